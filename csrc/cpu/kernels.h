@@ -1,0 +1,107 @@
+// The CPU kernels' arguments, and one table of entry points per instruction set.
+//
+// Every output element is summed in an order that depends on neither the batch nor the number of
+// threads, so a token's logits are the same bits however it was scheduled.
+#pragma once
+
+// Library headers come before any `#pragma GCC target`, so their inline code stays portable.
+#include <omp.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <type_traits>
+#include <utility>
+#include <vector>
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace outrider {
+
+enum class DType { kFloat32, kBFloat16, kFloat16 };
+
+// Weights are packed in panels of 16 outputs: [panel][input][16], or in bfloat16
+// [panel][input / 2][16][2]. Outputs are padded to a multiple of 64, and inputs to one of 2.
+constexpr int kPanel = 16;
+
+struct Linear {
+  void* out;            // [rows, outputs], float32 if float_out
+  const void* x;        // [rows, inputs]
+  const void* weights;  // packed
+  const void* bias;     // [outputs], or null
+  int64_t rows, inputs, outputs;
+  bool float_out;
+};
+
+struct AddRmsNorm {
+  void* out;          // [rows, width]
+  void* residual;     // [rows, width], updated in place
+  const void* delta;  // [rows, width], or null
+  const void* weight;
+  int64_t rows, width;
+  float eps;
+};
+
+struct SiluMul {
+  void* out;            // [rows, width]
+  const void* gate_up;  // [rows, 2 * width]
+  int64_t rows, width;
+};
+
+// One layer of the cache: [block][K or V][kv_heads][block_size][head_dim].
+struct PagedKv {
+  void* data;
+  int64_t block_stride, kv_heads, block_size, head_dim;
+
+  int64_t key_offset(int64_t block, int64_t head, int64_t token) const {
+    return block * block_stride + (head * block_size + token) * head_dim;
+  }
+  int64_t key_to_value() const { return kv_heads * block_size * head_dim; }
+};
+
+struct RopeStore {
+  void* qkv;  // [tokens, heads + 2 * kv_heads, head_dim], rotated in place
+  PagedKv kv;
+  const void *q_norm, *k_norm;  // [head_dim], or null
+  const float* rotations;       // [position][cos, sin][head_dim / 2]
+  const int32_t *positions, *slots;
+  int64_t tokens, heads;
+  float eps;
+};
+
+struct Attention {
+  void* out;  // [tokens, heads, head_dim]
+  const void* qkv;
+  PagedKv kv;
+  const int32_t *query_starts, *kv_lens, *table_starts, *block_ids;
+  int64_t requests, heads;
+};
+
+struct SampleSettings {
+  uint32_t key_low, key_high;
+  int32_t top_k;
+  float temperature, top_p, min_p;
+};
+
+struct Sample {
+  int32_t* out;         // [rows]
+  const float* logits;  // [rows, vocab]
+  const SampleSettings* settings;
+  int64_t rows, vocab;
+};
+
+struct Kernels {
+  void (*linear)(DType, const Linear&);
+  void (*add_rms_norm)(DType, const AddRmsNorm&);
+  void (*silu_mul)(DType, const SiluMul&);
+  void (*rope_store)(DType, const RopeStore&);
+  void (*attention)(DType, const Attention&);
+  void (*sample)(const Sample&);
+};
+
+extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Bf16;
+
+}  // namespace outrider

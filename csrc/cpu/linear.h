@@ -1,0 +1,162 @@
+// out = x W^T + bias on packed weights. A tile of a few rows stays in registers while a strip of
+// weights streams past once, so verifying a few tokens costs about as much as decoding one.
+
+constexpr int kTileRows = LANES == 16 ? 6 : 5;
+constexpr int kBlockRows = 16 * kTileRows;  // rows that share one pass over the weights
+constexpr int kNarrow = LANES == 16 ? 4 : 2;  // vectors across a strip: what the registers hold
+constexpr int kWide = 4;                      // the same for one or two rows
+constexpr int kPrefetchBytes = 2048;
+
+#ifdef DOT_BF16_PAIRS
+template <class T>
+constexpr bool kMultipliesPairs = std::is_same_v<T, BF16>;
+#else
+template <class T>
+constexpr bool kMultipliesPairs = false;
+#define DOT_BF16_PAIRS(sum, a, b) (sum)
+#endif
+
+template <class T>
+struct Tile {
+  const float* x;  // the tile's first row; pairs of bfloat16 where kMultipliesPairs
+  int64_t x_stride;
+  const T* weights;  // the strip's first vector
+  int64_t panel_stride;
+  const char* prefetch;  // advances by prefetch_step for each pair of inputs
+  int64_t prefetch_step;
+  int64_t row, column;
+};
+
+// sum += a * b in sum's own register. Given the choice, GCC moves sums about and spills them.
+INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+#ifdef INTRINSIC
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+}
+
+// The weights of input `which` of a pair, for LANES outputs.
+template <class T>
+INLINE Floats load_weights(const T* pair, int which) {
+  if constexpr (std::is_same_v<T, BF16>) {
+    Words both = read<Words>(pair);
+    return (Floats)(which ? both & 0xffff0000 : both << 16);
+  } else {
+    return load(pair + which * kPanel);
+  }
+}
+
+template <class T>
+constexpr int64_t weight_offset(int64_t column, int64_t panel_stride) {
+  return column / kPanel * panel_stride + column % kPanel * (std::is_same_v<T, BF16> ? 2 : 1);
+}
+
+template <class T, int kRows, int kVectors>
+void multiply_tile(const Linear& op, const Tile<T>& tile) {
+  Floats sums[kRows][kVectors];
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Floats{};
+  }
+  const float* x = tile.x;
+  const T* weights = tile.weights;
+  const char* prefetch = tile.prefetch;
+  const int64_t x_stride = tile.x_stride, panel_stride = tile.panel_stride;
+  for (const T* end = weights + panel_stride; weights != end; weights += 2 * kPanel) {
+    UNROLL for (int panel = 0; panel * kPanel < kVectors * LANES; ++panel) {
+      UNROLL for (size_t line = 0; line < 2 * kPanel * sizeof(T); line += 64) {
+        __builtin_prefetch(prefetch + panel * panel_stride * sizeof(T) + line, 0, 3);
+      }
+    }
+    prefetch += tile.prefetch_step;
+    UNROLL for (int which = 0; which < (kMultipliesPairs<T> ? 1 : 2); ++which, ++x) {
+      Floats w[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        const T* pair = weights + weight_offset<T>(v * LANES, panel_stride);
+        w[v] = kMultipliesPairs<T> ? read<Floats>(pair) : load_weights(pair, which);
+      }
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          if constexpr (kMultipliesPairs<T>) {
+            sums[r][v] = DOT_BF16_PAIRS(sums[r][v], read<uint32_t>(x + r * x_stride) + Words{}, w[v]);
+          } else {
+            accumulate(sums[r][v], splat(x[r * x_stride]), w[v]);
+          }
+        }
+      }
+      // Keeps the compiler from holding weights across the pair, which would spill the sums.
+      asm volatile("" : "+r"(weights));
+    }
+  }
+  float results[kRows][kVectors * LANES];
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    UNROLL for (int v = 0; v < kVectors; ++v) store(results[r] + v * LANES, sums[r][v]);
+  }
+  const int64_t width = std::min<int64_t>(kVectors * LANES, op.outputs - tile.column);
+  for (int r = 0; r < kRows; ++r) {
+    for (int64_t i = 0; i < width; i += LANES) {
+      Floats y = load(results[r] + i);
+      if (op.bias) y += load(static_cast<const T*>(op.bias) + tile.column + i, width - i);
+      int64_t at = (tile.row + r) * op.outputs + tile.column + i;
+      if (op.float_out) store(static_cast<float*>(op.out) + at, y, width - i);
+      else store(static_cast<T*>(op.out) + at, y, width - i);
+    }
+  }
+}
+
+// Multiplies rows [first, first + rows) by this thread's share of the strips.
+template <class T>
+void multiply_block(const Linear& op, const float* x, int64_t x_stride, int64_t first, int rows) {
+  static constexpr void (*kByHeight[])(const Linear&, const Tile<T>&) = {
+      multiply_tile<T, 1, kWide>,   multiply_tile<T, 2, kWide>,   multiply_tile<T, 3, kNarrow>,
+      multiply_tile<T, 4, kNarrow>, multiply_tile<T, 5, kNarrow>, multiply_tile<T, kTileRows, kNarrow>};
+  // Tiles are of even height, so if there are several, all have 3 rows or more.
+  const int tiles = ceil_div(rows, kTileRows), width = (rows <= 2 ? kWide : kNarrow) * LANES;
+  const int64_t panel_stride = round_up(op.inputs, 2) * kPanel, pair_bytes = 2 * kPanel * sizeof(T);
+  const T* packed = static_cast<const T*>(op.weights);
+#pragma omp for schedule(static) nowait
+  for (int64_t column = 0; column < op.outputs; column += width) {
+    const T* strip = packed + weight_offset<T>(column, panel_stride);
+    const T* next = packed + weight_offset<T>(column + width, panel_stride);
+    for (int t = 0; t < tiles; ++t) {
+      const int top = rows * t / tiles, bottom = rows * (t + 1) / tiles;
+      // One tile fetches just ahead of itself; several each fetch a share of the next strip.
+      const char* prefetch = tiles == 1
+                                 ? reinterpret_cast<const char*>(strip) + kPrefetchBytes
+                                 : reinterpret_cast<const char*>(next + panel_stride * t / tiles);
+      kByHeight[bottom - top - 1](op, {x + (first + top) * x_stride, x_stride, strip, panel_stride,
+                                       prefetch, ceil_div(pair_bytes, tiles), first + top, column});
+    }
+  }
+}
+
+template <class T>
+void linear(const Linear& op) {
+  // An odd number of cache lines a row keeps a tile's rows in different cache sets.
+  const int64_t x_stride = round_up(op.inputs, 32) + 16;
+  static thread_local std::vector<float> buffer;
+  float* x = scratch(buffer, op.rows * x_stride);
+  auto stage_row = [&](int64_t row) {
+    const T* from = static_cast<const T*>(op.x) + row * op.inputs;
+    if constexpr (kMultipliesPairs<T>) {
+      x[row * x_stride + op.inputs / 2] = 0;
+      std::memcpy(x + row * x_stride, from, op.inputs * sizeof(T));
+    } else {
+      to_floats(x + row * x_stride, from, op.inputs);
+    }
+  };
+  const bool few = op.rows <= kTileRows;  // too few to be worth a barrier
+  if (few) for (int64_t row = 0; row < op.rows; ++row) stage_row(row);
+  const int64_t blocks = ceil_div(op.rows, kBlockRows);
+#pragma omp parallel
+  {
+    if (!few) {
+#pragma omp for schedule(static)
+      for (int64_t row = 0; row < op.rows; ++row) stage_row(row);
+    }
+    for (int64_t block = 0; block < blocks; ++block) {
+      const int64_t first = op.rows * block / blocks;
+      multiply_block<T>(op, x, x_stride, first, op.rows * (block + 1) / blocks - first);
+    }
+  }
+}

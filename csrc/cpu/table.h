@@ -1,0 +1,32 @@
+// Compiles every kernel for one instruction set. The including file defines:
+//   LANES           floats in a vector
+//   KERNEL_TABLE    the table to fill
+//   INTRINSIC       optional: the x86 intrinsic of this width
+//   DOT_BF16_PAIRS  optional: sum + the dot product of each lane's two bfloat16 values
+
+namespace outrider {
+namespace {
+
+#include "simd.h"
+// Each of these builds on simd.h alone.
+#include "attention.h"
+#include "fused.h"
+#include "linear.h"
+#include "sample.h"
+
+#define BY_DTYPE(kernel)                                      \
+  [](DType dtype, const auto& args) {                         \
+    if (dtype == DType::kFloat32) return kernel<float>(args); \
+    if (dtype == DType::kBFloat16) return kernel<BF16>(args); \
+    return kernel<F16>(args);                                 \
+  }
+
+}  // namespace
+
+// constexpr: an initialiser that ran at load time could use instructions that this CPU lacks.
+constexpr Kernels KERNEL_TABLE = {
+    BY_DTYPE(linear),     BY_DTYPE(add_rms_norm), BY_DTYPE(silu_mul),
+    BY_DTYPE(rope_store), BY_DTYPE(attention),    sample,
+};
+
+}  // namespace outrider

@@ -1,0 +1,115 @@
+"""The CPU back end: packs weights and calls the kernels of `csrc/cpu`."""
+
+import mmap
+from contextlib import suppress
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from runtime.kernels import _cpu  # type: ignore[attr-defined]  # after torch, to share its OpenMP threads
+from runtime.kernels.interface import Batch, Kernels, Matrix, query_heads
+
+_DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_PANEL = 16  # the packed layout is described in csrc/cpu/kernels.h
+_SLAB_BYTES = 256 << 20
+
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU can run, fastest first."""
+    return list(_cpu.supported_kernels())
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _paged(kv: Tensor) -> tuple[int, ...]:
+    _, _, kv_heads, block_size, head_dim = kv.shape
+    return kv.data_ptr(), kv.stride(0), kv_heads, block_size, head_dim
+
+
+class NativeKernels(Kernels):
+    def __init__(self, instruction_set: str) -> None:
+        self.name = instruction_set
+        self._native = _cpu.supported_kernels()[instruction_set]
+        self._slab = torch.empty(0, dtype=torch.uint8)
+
+    def _allocate(self, size: int) -> Tensor:
+        """Carves weights from slabs of huge pages: decoding streams them, and would miss the TLB every 4 KB."""
+        if size > len(self._slab):
+            memory = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
+            with suppress(OSError):  # a kernel without transparent huge pages refuses the hint
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            self._slab = torch.frombuffer(memory, dtype=torch.uint8)
+        piece, self._slab = self._slab[:size], self._slab[size:]
+        return piece
+
+    def pack(self, weights: Tensor, bias: Tensor | None = None) -> Matrix:
+        outputs, inputs = weights.shape
+        if outputs % 64 or inputs % 2:
+            weights = F.pad(weights, (0, inputs % 2, 0, -outputs % 64))
+        together = 2 if weights.dtype == torch.bfloat16 else 1
+        panels = weights.view(len(weights) // _PANEL, _PANEL, -1, together).transpose(1, 2)
+        packed = self._allocate(weights.nbytes).view(weights.dtype).view(panels.shape)
+        return Matrix(packed.copy_(panels), bias, outputs)
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        return table.weights[tokens // _PANEL, :, tokens % _PANEL].flatten(1).contiguous()
+
+    def linear(self, x: Tensor, matrix: Matrix, float_out: bool = False) -> Tensor:
+        rows, inputs = x.shape
+        out = torch.empty(rows, matrix.outputs, dtype=torch.float32 if float_out else x.dtype)
+        addresses = out.data_ptr(), x.data_ptr(), matrix.weights.data_ptr(), _address(matrix.bias)
+        self._native.linear(_DTYPE_CODES[x.dtype], *addresses, rows, inputs, matrix.outputs, float_out)
+        return out
+
+    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        out = torch.empty_like(residual)
+        addresses = out.data_ptr(), residual.data_ptr(), _address(delta), weight.data_ptr()
+        self._native.add_rms_norm(_DTYPE_CODES[out.dtype], *addresses, *out.shape, eps)
+        return out
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        rows, width = gate_up.shape
+        out = torch.empty(rows, width // 2, dtype=gate_up.dtype)
+        self._native.silu_mul(_DTYPE_CODES[out.dtype], out.data_ptr(), gate_up.data_ptr(), rows, width // 2)
+        return out
+
+    def rope_store(
+        self, qkv: Tensor, kv: Tensor, batch: Batch, rotations: Tensor, norms: tuple[Tensor, Tensor] | None, eps: float
+    ) -> None:
+        self._native.rope_store(
+            _DTYPE_CODES[qkv.dtype],
+            qkv.data_ptr(),
+            *_paged(kv),
+            *map(_address, norms or (None, None)),
+            rotations.data_ptr(),
+            batch.positions.data_ptr(),
+            batch.slots.data_ptr(),
+            qkv.shape[0],
+            query_heads(qkv, kv),
+            eps,
+        )
+
+    def attention(self, qkv: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+        heads = query_heads(qkv, kv)
+        out = torch.empty(qkv.shape[0], heads * kv.shape[4], dtype=qkv.dtype)
+        self._native.attention(
+            _DTYPE_CODES[qkv.dtype],
+            out.data_ptr(),
+            qkv.data_ptr(),
+            *_paged(kv),
+            batch.query_starts.data_ptr(),
+            batch.kv_lens.data_ptr(),
+            batch.table_starts.data_ptr(),
+            batch.block_ids.data_ptr(),
+            batch.kv_lens.shape[0],
+            heads,
+        )
+        return out
+
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        out = torch.empty(logits.shape[0], dtype=torch.int32)
+        self._native.sample(out.data_ptr(), logits.data_ptr(), settings.data_ptr(), *logits.shape)
+        return out
