@@ -47,6 +47,10 @@ class Kernels(ABC):
         """Prepares [outputs, inputs] weights for `linear` and `embed`."""
         return Matrix(weights, bias, len(weights))
 
+    def first_outputs(self, matrix: Matrix, outputs: int) -> Matrix:
+        """A view of an unbiased matrix with only its first `outputs`."""
+        return Matrix(matrix.weights[:outputs], None, outputs)
+
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         """Rows of a packed matrix, so that a tied head and embedding are one copy."""
         return F.embedding(tokens, table.weights)

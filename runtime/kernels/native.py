@@ -54,6 +54,9 @@ class NativeKernels(Kernels):
         packed = self._allocate(weights.nbytes).view(weights.dtype).view(panels.shape)
         return Matrix(packed.copy_(panels), bias, outputs)
 
+    def first_outputs(self, matrix: Matrix, outputs: int) -> Matrix:
+        return Matrix(matrix.weights, None, outputs)
+
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         return table.weights[tokens // _PANEL, :, tokens % _PANEL].flatten(1).contiguous()
 

@@ -1,0 +1,1 @@
+"""What callers see: prompts in, text out, on any engine."""

@@ -1,0 +1,88 @@
+"""Runs a frontend on its own thread, for callers on any other."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from runtime.api.frontend import Frontend
+from runtime.api.outputs import RequestOutput
+from runtime.api.request import Request
+from runtime.engine.errors import EngineError
+
+logger = logging.getLogger(__name__)
+
+Event = RequestOutput | EngineError
+Deliver = Callable[[list[tuple[Request, Event]]], None]
+
+
+class EngineThread:
+    """Every submitted request ends in exactly one finished output or one error.
+
+    `deliver` is called on the engine's thread with each step's events, and must not block.
+    """
+
+    def __init__(self, frontend: Frontend, deliver: Deliver) -> None:
+        self.frontend, self._deliver = frontend, deliver
+        self.failure: EngineError | None = None
+        self._lock = threading.Lock()
+        self._live: dict[str, tuple[Request, bool]] = {}  # and whether it streams
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="outrider-engine", daemon=True)
+        self._thread.start()
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def submit(self, request: Request, stream: bool) -> None:
+        with self._lock:
+            if self.failure:
+                raise EngineError(str(self.failure))
+            if request.id in self._live:
+                raise ValueError(f"request id {request.id!r} is already in use")
+            self._live[request.id] = request, stream
+            self._inbox.put(partial(self.frontend.submit, request))
+
+    def find(self, request_id: str) -> Request | None:
+        return self._live.get(request_id, (None,))[0]
+
+    def abort(self, request: Request) -> None:
+        if request.unfinished:
+            self._inbox.put(partial(self.frontend.abort, request))
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        failure = EngineError("the engine is closed")
+        try:
+            while self._read_inbox():
+                self._report(self.frontend.step())
+        except Exception as error:
+            logger.exception("the engine failed")
+            failure = error if isinstance(error, EngineError) else EngineError(f"the engine failed: {error}")
+        with self._lock:
+            self.failure, orphans, self._live = failure, self._live, {}
+        self._deliver([(request, failure) for request, _ in orphans.values()])
+        self.frontend.close()
+
+    def _read_inbox(self) -> bool:
+        """Does all that callers have asked, waiting for them if idle. False once closed."""
+        with suppress(queue.Empty):
+            while action := self._inbox.get(block=not self.frontend.busy):
+                action()
+            return False
+        return True
+
+    def _report(self, changed: list[Request]) -> None:
+        events: list[tuple[Request, Event]] = []
+        with self._lock:
+            for request in changed:
+                _, stream = self._live[request.id] if request.unfinished else self._live.pop(request.id)
+                if stream or not request.unfinished:
+                    events.append((request, request.output(only_new=stream)))
+        if events:
+            self._deliver(events)

@@ -1,0 +1,29 @@
+"""Chooses and starts the engine that the options describe."""
+
+from runtime.api.tokenizer import Tokenizer
+from runtime.engine.options import EngineOptions
+from runtime.engine.protocol import Engine
+from runtime.engine.startup import start_local
+from runtime.engine.trace import Trace
+from runtime.model.config import ModelConfig, load_config
+
+
+def load_draft_config(options: EngineOptions, target: ModelConfig, tokenizer: Tokenizer | None) -> ModelConfig | None:
+    if options.draft_model in (None, "ngram"):
+        return None
+    draft = load_config(str(options.draft_model), options.dtype, longest=target.context)
+    draft_tokenizer = Tokenizer.load(draft)
+    if tokenizer and draft_tokenizer:
+        # Vocabularies may be padded differently, and one may add tokens at the end; those they share must agree.
+        ours, theirs = ({index: token for token, index in each.vocabulary().items()} for each in (tokenizer, draft_tokenizer))
+        for index in sorted(ours.keys() & theirs.keys()):
+            if ours[index] != theirs[index]:
+                raise ValueError(
+                    f"the draft {draft.name} has another tokenizer than {target.name}: "
+                    f"token {index} is {theirs[index]!r} there and {ours[index]!r} here"
+                )
+    return draft
+
+
+def start_engine(options: EngineOptions, config: ModelConfig, tokenizer: Tokenizer | None, trace: Trace) -> Engine:
+    return start_local(options, config, load_draft_config(options, config, tokenizer), trace)

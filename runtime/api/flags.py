@@ -1,0 +1,82 @@
+"""What the commands share: flags made from the option dataclasses, logging, and exit statuses."""
+
+import argparse
+import logging
+import signal
+import sys
+import types
+import typing
+from collections.abc import Callable, Collection
+from dataclasses import fields
+from typing import Any, NoReturn
+
+from runtime.engine.errors import EngineError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, module: str, description: str | None) -> None:
+        super().__init__(f"python -m {module}", "%(prog)s [options]", description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\n")
+
+
+def _number_or_word(number: type) -> Callable[[str], Any]:
+    def number_or_auto(text: str) -> Any:
+        return text if text == "auto" else number(text)
+
+    return number_or_auto
+
+
+def _count_or_none(text: str) -> int | None:
+    return None if text.lower() == "none" else int(text)
+
+
+def add_flags(parser: argparse.ArgumentParser, options: type, title: str, only: Collection[str] | None = None) -> None:
+    """A flag for each field. One that is not given stays out of the namespace, so that other defaults can apply."""
+    group = parser.add_argument_group(title)
+    for option in fields(options):
+        if only is not None and option.name not in only:
+            continue
+        kinds = typing.get_args(option.type) if isinstance(option.type, types.UnionType) else (option.type,)
+        items = [typing.get_args(kind)[0] for kind in kinds if typing.get_origin(kind)]
+        how: dict[str, Any] = {"type": kinds[0], "choices": option.metadata.get("choices")}
+        if kinds == (bool,):
+            how = {"action": argparse.BooleanOptionalAction}
+        elif items:
+            how = {"type": items[0], "action": "extend", "nargs": "+"}
+        elif str in kinds[1:]:
+            how = {"type": _number_or_word(typing.cast(type, kinds[0]))}
+        elif option.name == "max_tokens":
+            how = {"type": _count_or_none}
+        default = "" if option.default in (None, ()) else f" (default: {option.default})"
+        flag, required = f"--{option.name.replace('_', '-')}", option.name == "model"
+        group.add_argument(flag, default=argparse.SUPPRESS, required=required, help=option.metadata["help"] + default, **how)
+
+
+def given(arguments: argparse.Namespace, options: type) -> dict[str, Any]:
+    return {option.name: getattr(arguments, option.name) for option in fields(options) if hasattr(arguments, option.name)}
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which unwinds as Ctrl-C does."""
+
+
+def _terminate(number: int, frame: object) -> NoReturn:
+    raise Terminated
+
+
+def run_command(command: Callable[[], int]) -> NoReturn:
+    """Runs a command's body, and turns its failures into one line and an exit status."""
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("runtime").setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        sys.exit(command())
+    except (KeyboardInterrupt, ValueError, EngineError, OSError, MemoryError) as error:
+        if isinstance(error, KeyboardInterrupt):
+            message, status = "interrupted", 143 if isinstance(error, Terminated) else 130
+        else:
+            message, status = f"error: {str(error) or 'out of memory'}", 2 if isinstance(error, ValueError) else 1
+        print("; ".join([message, *getattr(error, "__notes__", [])]), file=sys.stderr)
+        sys.exit(status)

@@ -1,0 +1,196 @@
+"""Turns prompts into sequences for an engine, and its tokens into outputs. `LLM` and `AsyncLLM` both drive one."""
+
+import itertools
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from runtime.api.engines import start_engine
+from runtime.api.request import Request, Sample
+from runtime.api.tokenizer import Tokenizer
+from runtime.engine.errors import EngineError
+from runtime.engine.options import EngineOptions
+from runtime.engine.params import SamplingParams, check_integer, shown
+from runtime.engine.protocol import Engine
+from runtime.engine.sequence import Sequence, Speculation
+from runtime.engine.trace import Trace
+from runtime.model.config import first_line, load_config
+
+logger = logging.getLogger(__name__)
+
+# Text, or a mapping with one of prompt, prompt_token_ids, and messages (with any chat_template_kwargs).
+Prompt = str | Mapping[str, Any]
+PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
+
+
+class Frontend:
+    """`prepare` may be called from any thread; the rest from one at a time."""
+
+    def __init__(self, options: EngineOptions, trace: Trace | None = None) -> None:
+        self.options = options
+        self.config = config = load_config(options.model, options.dtype, options.max_model_len)
+        self.tokenizer = tokenizer = Tokenizer.load(config)
+        try:
+            self.default_params = SamplingParams(**config.sampling_defaults)
+        except ValueError as error:
+            raise ValueError(f"the generation_config.json of {config.name} is unusable: {error}") from error
+        tokenizer_eos = [tokenizer.eos_token_id] if tokenizer and tokenizer.eos_token_id is not None else []
+        self._eos_tokens = config.eos_token_ids or tokenizer_eos
+        engine = start_engine(options, config, tokenizer, trace or Trace())
+        self._engine: Engine | None = engine
+        self._engine_stats, self.capacity, self.concurrency = engine.stats, engine.capacity, engine.concurrency
+        logger.info("%s in %s, context %d; %s", config.name, config.dtype_name, config.context, engine.description)
+        self.requests: dict[str, Request] = {}
+        self._samples: dict[Sequence, Sample] = {}
+        self._aborted: list[Request] = []
+        self._numbers = itertools.count()
+        counted = "requests", "prompt_tokens", "cached_prompt_tokens", "generated_tokens", *asdict(Speculation())
+        self._counts = Counter(dict.fromkeys(counted, 0))
+        self._first_arrival = self._last_token = 0.0
+        self._failure = "the engine is closed"
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise EngineError(self._failure)
+        return self._engine
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._samples or self._aborted)
+
+    @property
+    def live_samples(self) -> int:
+        return len(self._samples)
+
+    def prepare(
+        self, prompt: Prompt, params: SamplingParams | None, request_id: str | None = None, indices: Iterable[int] | None = None
+    ) -> Request:
+        """Checks and tokenises a request, and raises ValueError if it cannot run. It changes nothing."""
+        params = self.default_params if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"sampling parameters must be a SamplingParams, not {shown(params)}")
+        if request_id is not None and not isinstance(request_id, str):
+            raise ValueError(f"request_id must be a string, not {shown(request_id)}")
+        text, tokens = self._tokenise({"prompt": prompt} if isinstance(prompt, str) else prompt)
+        vocab = self.config.vocab_size
+        for token in params.stop_token_ids or ():
+            check_integer("each of stop_token_ids", token, 0, vocab - 1)
+        for name in ("logprobs", "prompt_logprobs"):
+            check_integer(name, getattr(params, name) or 0, 0, vocab)
+        if params.stop:
+            self._need_tokenizer("stop strings")
+        request_id = f"request-{next(self._numbers)}" if request_id is None else request_id
+        max_len = self._max_len(len(tokens), params.max_tokens)
+        return Request(request_id, text, tokens, params, max_len, self._eos_tokens, self.tokenizer, indices)
+
+    def _need_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ValueError(f"{self.config.name} has no tokenizer, which {purpose} need; use token ids")
+        return self.tokenizer
+
+    def _tokenise(self, prompt: Any) -> tuple[str | None, list[int]]:
+        if not isinstance(prompt, Mapping):
+            raise ValueError(f"a prompt must be text or a mapping, not {shown(prompt)}")
+        for name in prompt.keys() - {*PROMPT_FIELDS, "chat_template_kwargs"}:
+            raise ValueError(f"a prompt has no field {shown(name)}")
+        given = [name for name in PROMPT_FIELDS if prompt.get(name) is not None]
+        if len(given) != 1:
+            raise ValueError(f"exactly one of {', '.join(PROMPT_FIELDS)} is needed; found {' and '.join(given) or 'none'}")
+        text, value = None, prompt[given[0]]
+        if given == ["messages"]:
+            tokenizer = self._need_tokenizer("messages")
+            text = tokenizer.render_chat(value, prompt.get("chat_template_kwargs"))
+            value = tokenizer.encode(text, add_special_tokens=False)
+        elif given == ["prompt"]:
+            if not isinstance(text := value, str):
+                raise ValueError(f"prompt must be text, not {shown(text)}")
+            value = self._need_tokenizer("text prompts").encode(text) if text else []
+        elif not isinstance(value, list | tuple):
+            raise ValueError(f"prompt_token_ids must be a list, not {shown(value)}")
+        context, last = self.config.context, self.config.vocab_size - 1
+        if not value:
+            raise ValueError("the prompt is empty")
+        if len(value) >= context:
+            raise ValueError(f"the prompt has {len(value)} tokens, and the context of {context} must also hold the output")
+        return text, [
+            token if type(token) is int and 0 <= token <= last else check_integer("a token id", token, 0, last)
+            for token in value
+        ]
+
+    def _max_len(self, prompt_len: int, max_tokens: int | None) -> int:
+        longest = self.capacity + 1  # the last token needs no KV
+        wanted = min(self.config.context, prompt_len + max_tokens if max_tokens else max(longest, prompt_len + 1))
+        if wanted > longest:
+            raise ValueError(
+                f"the request needs KV for {wanted - 1} tokens and the whole cache holds {self.capacity}; "
+                "lower max_tokens, or raise kv_cache_tokens (and host_kv_gb, if set)"
+            )
+        return wanted
+
+    def submit(self, request: Request) -> None:
+        if request.id in self.requests:
+            raise ValueError(f"request id {request.id!r} is already in use")
+        for sample in request.samples:
+            self.engine.add(sample.sequence)
+            self._samples[sample.sequence] = sample
+        self.requests[request.id] = request
+        self._first_arrival = self._first_arrival or time.monotonic()
+
+    def step(self) -> list[Request]:
+        """Runs one engine step, and returns the requests that have something new."""
+        changed, self._aborted = dict.fromkeys(self._aborted), []
+        engine = self.engine
+        try:
+            advanced = engine.step() if self._samples else []
+        except BaseException as error:  # the engine stopped halfway, so its state cannot be trusted
+            self._failure = f"the engine failed: {first_line(error)}"
+            self.close()
+            if isinstance(error, Exception) and not isinstance(error, EngineError):
+                raise EngineError(self._failure) from error
+            raise
+        now = time.monotonic()
+        for sequence in advanced:
+            sample, in_engine = self._samples[sequence], not sequence.finish_reason
+            sample.catch_up()
+            sample.request.metrics.first_token_time = sample.request.metrics.first_token_time or now
+            changed[sample.request] = None
+            if sequence.finish_reason:
+                if in_engine:
+                    engine.remove(sequence)
+                self._retire(sample, now)
+        return list(changed)
+
+    def abort(self, request: Request | None) -> None:
+        """Ends a request where it is; the next step reports it. One that is not running is ignored."""
+        if request and self.requests.get(request.id) is request:
+            for sample in request.samples:
+                if not sample.sequence.finish_reason:
+                    sample.sequence.end(sample.tokens, "abort")
+                    if self._engine:
+                        self._engine.remove(sample.sequence)
+                    self._retire(sample, time.monotonic())
+            self._aborted.append(request)
+
+    def _retire(self, sample: Sample, now: float) -> None:
+        request = sample.request
+        del self._samples[sample.sequence]
+        request.count_finished(sample, now)
+        self._last_token = now
+        self._counts.update(asdict(sample.sequence.speculation), generated_tokens=sample.tokens)
+        if not request.unfinished:
+            del self.requests[request.id]
+            cached = request.samples[0].sequence.cached_tokens or 0
+            self._counts.update(requests=1, prompt_tokens=len(request.prompt_tokens), cached_prompt_tokens=cached)
+
+    def stats(self) -> dict[str, Any]:
+        elapsed = max(0.0, self._last_token - self._first_arrival)
+        return {**self._counts, "elapsed_s": elapsed, **asdict(self._engine_stats)}
+
+    def close(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.close()

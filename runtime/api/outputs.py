@@ -1,0 +1,46 @@
+"""What a request gives back. The names are vLLM's."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float  # of the model's raw distribution, before temperature and penalties
+    rank: int  # 1 is the likeliest
+    decoded_token: str | None
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None  # for each token: itself first, then the likeliest
+    finish_reason: str | None  # stop, length, abort or error
+    stop_reason: int | str | None  # the stop token or string
+
+
+@dataclass
+class RequestMetrics:
+    """Times are on the `time.monotonic` clock. Counts are summed over the samples."""
+
+    arrival_time: float
+    first_token_time: float | None = None
+    finished_time: float | None = None
+    rounds: int = 0
+    draft_tokens: int = 0
+    verified_drafts: int = 0
+    accepted_tokens: int = 0
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int
+    metrics: RequestMetrics

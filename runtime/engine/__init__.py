@@ -1,0 +1,1 @@
+"""Sequences, scheduling and verification, and the engine for one device."""

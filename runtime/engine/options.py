@@ -1,0 +1,77 @@
+"""Engine options, defined once: keywords of `LLM` and `AsyncLLM`, and flags of the commands."""
+
+import difflib
+import os
+from dataclasses import dataclass, fields
+from typing import Any
+
+from runtime.engine.params import check_flag, check_integer, check_number, described, shown
+
+MAX_DEPTH = 16
+_AUTO_DEPTH = 7
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    model: str = described(None, "a hub name, or a folder with config.json and safetensors")
+    dtype: str = described("auto", "auto is the checkpoint's", choices=("auto", "float32", "bfloat16", "float16"))
+    device: str = described("auto", "auto, cpu, cuda or cuda:N; or one for each worker, separated by commas")
+    load_format: str = described("safetensors", "dummy makes random weights", choices=("safetensors", "dummy"))
+    max_model_len: int | None = described(None, "the most tokens in a prompt and its output; default: the model's")
+    max_num_seqs: int = described(128, "the most sequences in a batch")
+    max_num_batched_tokens: int = described(2048, "the most tokens in a forward; longer prompts are chunked")
+    block_size: int = described(16, "tokens in a KV block")
+    enable_prefix_caching: bool = described(True, "reuse the KV of prompts that begin alike")
+    enforce_eager: bool = described(False, "do not use CUDA graphs")
+    kv_cache_tokens: int | None = described(None, "KV capacity of each worker; default: from free memory")
+    gpu_memory_utilization: float = described(0.9, "the share of a GPU's memory that the engine may take")
+    draft_model: str | None = described(None, "speculate with this model, or with prompt lookup: ngram")
+    num_speculative_tokens: int | str = described("auto", "drafts in a round, or auto")
+
+    @classmethod
+    def from_keywords(cls, **keywords: Any) -> "EngineOptions":
+        known = [option.name for option in fields(cls)]
+        for name in keywords.keys() - set(known):
+            hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
+            raise ValueError(f"unknown option {name!r}{hint}")
+        return cls(**{name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in keywords.items()})
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            name, value, choices = option.name, getattr(self, option.name), option.metadata.get("choices")
+            if value is None and option.default is None and name != "model":
+                continue
+            if choices and value not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {shown(value)}")
+            if option.type in (str, str | None) and not (isinstance(value, str) and value):
+                raise ValueError(f"{name} must be a name, not {shown(value)}")
+            if option.type in (int, int | None):
+                check_integer(name, value, option.metadata.get("least", 1), 2**31 - 1)
+            if option.type == float | None:
+                check_number(name, value, option.metadata.get("least", 0), 1e9)
+            if option.type is bool:
+                check_flag(name, value)
+        check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0.01, 1)
+        if self.kv_cache_tokens is not None and self.kv_cache_tokens < self.block_size:
+            raise ValueError(f"kv_cache_tokens must be at least one block of {self.block_size}")
+        if self.num_speculative_tokens != "auto":
+            check_integer("num_speculative_tokens", self.num_speculative_tokens, 0, MAX_DEPTH)
+        self._check_combination()
+
+    def _check_combination(self) -> None:
+        self._needs("draft_model", "num_speculative_tokens")
+
+    def _is_set(self, name: str) -> bool:
+        return getattr(self, name) != self.__dataclass_fields__[name].default
+
+    def _needs(self, needed: str, *names: str) -> None:
+        for name in names:
+            if self._is_set(name) and not self._is_set(needed):
+                raise ValueError(f"{name} needs {needed}")
+
+    @property
+    def max_depth(self) -> int:
+        """The most drafts that a round can have."""
+        if self.draft_model is None:
+            return 0
+        return _AUTO_DEPTH if self.num_speculative_tokens == "auto" else int(self.num_speculative_tokens)

@@ -1,0 +1,34 @@
+"""What `api/` needs of an engine, whether it is one device, a pipeline or a pool."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from runtime.engine.sequence import Sequence
+
+
+@dataclass
+class EngineStats:
+    preemptions: int = 0
+    recomputed_tokens: int = 0
+    ticks: int = 0
+    h2d_bytes: int = 0
+    d2h_bytes: int = 0
+    migrations: int = 0
+    worker_restarts: int = 0
+
+
+class Engine(Protocol):
+    stats: EngineStats
+    capacity: int  # the most positions of KV that one sequence can have
+    concurrency: int  # how many sequences keep it busy
+    description: str  # the effective settings, in a line
+
+    def add(self, sequence: Sequence) -> None: ...
+
+    def step(self) -> list[Sequence]:
+        """Makes some progress, and returns the sequences that gained tokens. Finished ones have left the engine."""
+
+    def remove(self, sequence: Sequence) -> None:
+        """Drops a sequence that was ended from outside, by an abort or a stop string."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,132 @@
+"""One sample being generated: committed tokens, a tentative tail, the stop rules and verification."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from runtime.model.chunk import Chunk, Draws, SamplingRule, TokenScore
+from runtime.paged_kv.block_pool import BlockPool, BlockTable, chain_hash
+
+
+@dataclass(slots=True)
+class Speculation:
+    """How a sequence's drafts fared."""
+
+    rounds: int = 0
+    draft_tokens: int = 0
+    verified_drafts: int = 0  # drafts whose predecessors were all accepted
+    accepted_tokens: int = 0
+
+
+class Sequence:
+    def __init__(
+        self,
+        prompt: list[int],
+        max_len: int,
+        rule: SamplingRule = SamplingRule(),  # noqa: B008 (immutable)
+        eos_tokens: Collection[int] = (),
+        stop_tokens: Collection[int] = (),
+    ) -> None:
+        self.tokens = list(prompt)  # those past `committed` are the tail
+        self.committed = self.prompt_len = len(prompt)
+        self.max_len, self.rule = max_len, rule
+        self._eos_tokens, self._stop_tokens = eos_tokens, stop_tokens
+        self.scores: list[TokenScore] = []
+        self.prompt_scores: list[TokenScore] = []  # from position 1
+        self.finish_reason: str | None = None
+        self.stop_reason: int | str | None = None
+        self.tables: dict[BlockPool, BlockTable] = {}  # every cache that holds it
+        self.epoch = 0  # results of work issued under an earlier one are stale
+        self.cached_tokens: int | None = None  # the prefix-cache hit at its first admission
+        self.speculation = Speculation()
+        self._last_verdict = False, False  # whether the last committed token was drafted, and rightly
+        self._hashes: list[bytes] = []
+
+    @property
+    def tail(self) -> int:
+        return len(self.tokens) - self.committed
+
+    @property
+    def room(self) -> int:
+        """How much the tail may grow. The last position is never an input, so it needs no draft and no KV."""
+        return self.max_len - 1 - len(self.tokens)
+
+    @property
+    def unscored_from(self) -> int | None:
+        """The first prompt position whose logprob is wanted and missing."""
+        position = len(self.prompt_scores) + 1
+        return position if self.rule.prompt_logprobs is not None and position < self.prompt_len else None
+
+    def hashes(self, block_size: int) -> list[bytes]:
+        """The names of the blocks that committed tokens fill."""
+        for start in range(len(self._hashes) * block_size, self.committed - block_size + 1, block_size):
+            previous = self._hashes[-1] if self._hashes else b""
+            self._hashes.append(chain_hash(previous, self.tokens[start : start + block_size]))
+        return self._hashes
+
+    def reusable_hashes(self, block_size: int) -> list[bytes]:
+        """Those that a cache may supply: every row that gives logits has to be computed."""
+        return self.hashes(block_size)[: ((self.unscored_from or self.committed) - 1) // block_size]
+
+    def chunk(self, start: int, end: int, blocks: list[int]) -> Chunk:
+        """The work for positions [start, end). Rows from the last committed token on are sampled."""
+        sampled = max(0, end - max(start, self.committed - 1))
+        history = self.tokens[:start] if sampled and self.rule.penalised else ()
+        scored_from = max(self.unscored_from or self.prompt_len, start + 1)
+        scored = self.tokens[scored_from : min(end + 1, self.prompt_len)]
+        return Chunk(self.tokens[start:end], start, blocks, sampled, self.rule, history, scored, scored_from)
+
+    def verify(self, chunk: Chunk, draws: Draws) -> bool:
+        """Commits the target's draws for as long as the tail agrees with them. Plain decoding has no tail.
+
+        Returns False if it rejected a draft.
+        """
+        self.prompt_scores += draws.prompt_scores[len(self.prompt_scores) + 1 - chunk.scored_from :]
+        counts = self.speculation
+        counts.rounds += bool(draws.tokens and self.tail)
+        for index, token in enumerate(draws.tokens):
+            assert chunk.end - chunk.sampled + 1 + index == self.committed
+            drafted = self.tail > 0
+            agreed = drafted and self.tokens[self.committed] == token
+            counts.verified_drafts += drafted
+            counts.accepted_tokens += agreed
+            self._last_verdict = drafted, agreed
+            if drafted and not agreed:
+                self.drop_tail()
+            if not agreed:
+                self.tokens.append(token)
+            self.committed += 1
+            self.scores += draws.scores[index : index + 1]
+            self._apply_stop_rules(token)
+            if self.finish_reason or not agreed:
+                return agreed or not drafted
+        return True
+
+    def propose(self, drafts: list[int]) -> None:
+        self.tokens += drafts
+        self.speculation.draft_tokens += len(drafts)
+
+    def drop_tail(self) -> None:
+        """Rolls back. KV past the committed tokens stays where it is, and is overwritten in time."""
+        del self.tokens[self.committed :]
+        for table in self.tables.values():
+            table.computed = min(table.computed, self.committed)
+
+    def _apply_stop_rules(self, token: int) -> None:
+        if token in self._eos_tokens:
+            self.finish_reason = "stop"
+        elif token in self._stop_tokens:
+            self.finish_reason, self.stop_reason = "stop", token
+        elif self.committed == self.max_len:
+            self.finish_reason = "length"
+
+    def end(self, keep: int, reason: str, stop_reason: str | None = None) -> None:
+        """Ends it from outside after `keep` generated tokens. Any others came in the latest accepted run."""
+        counts, dropped = self.speculation, self.committed - self.prompt_len - keep
+        if dropped:
+            drafted, agreed = self._last_verdict
+            counts.verified_drafts -= dropped - 1 + drafted
+            counts.accepted_tokens -= dropped - 1 + agreed
+        self.committed = self.prompt_len + keep
+        self.drop_tail()
+        del self.scores[keep:]
+        self.finish_reason, self.stop_reason = reason, stop_reason

@@ -1,0 +1,1 @@
+"""Configuration, loading, the decoder, the sampler and CUDA graphs."""

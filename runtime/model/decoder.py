@@ -1,0 +1,99 @@
+"""The decoder of the Llama, Mistral and Qwen families, as a stage: a range of layers over a ragged batch."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from runtime.kernels import Batch, Kernels, Matrix
+from runtime.model.config import ModelConfig
+from runtime.model.rope import rotation_table
+from runtime.model.weights import Weights
+
+EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens", "lm_head", "model.norm.weight"
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    attention_norm: Tensor
+    qkv: Matrix
+    qk_norms: tuple[Tensor, Tensor] | None
+    attention_out: Matrix
+    mlp_norm: Tensor
+    gate_up: Matrix
+    down: Matrix
+
+
+class Stage:
+    """Holds the embedding if its layers come first, and the head if they come last or `with_head`."""
+
+    def __init__(
+        self, config: ModelConfig, weights: Weights, kernels: Kernels, layers: range | None = None, with_head: bool = False
+    ) -> None:
+        self.config, self.kernels = config, kernels
+        layers = layers or range(config.layers)
+        # The largest matrices load first, while there is most room for the copy that packing makes.
+        tied_or_own_head = EMBEDDING if config.tied_head else HEAD
+        names = {EMBEDDING} if layers.start == 0 else set()
+        if with_head or layers.stop == config.layers:
+            names.add(tied_or_own_head)
+        tables = {name: self._pack(weights, config.hidden_size, {name: config.vocab_size}) for name in names}
+        self.embedding, self.head = tables.get(EMBEDDING), tables.get(tied_or_own_head)
+        self.final_norm = weights.read(FINAL_NORM, (config.hidden_size,)) if layers.stop == config.layers else None
+        self.layers = [self.load_layer(weights, f"model.layers.{index}") for index in layers]
+        self.device = self.layers[0].mlp_norm.device
+        self._rotations = rotation_table(config.rope, config.head_dim, config.context).to(self.device)
+
+    def _pack(self, weights: Weights, inputs: int, outputs: dict[str, int]) -> Matrix:
+        """One matrix from the projections that read the same input."""
+
+        def joined(suffix: str, *more_shape: int) -> Tensor:
+            parts = [weights.read(f"{name}.{suffix}", (rows, *more_shape)) for name, rows in outputs.items()]
+            return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+        biased = next(iter(outputs)).rpartition(".")[2] in self.config.biased
+        return self.kernels.pack(joined("weight", inputs), joined("bias") if biased else None)
+
+    def load_layer(self, weights: Weights, prefix: str) -> Layer:
+        config, attention, mlp = self.config, f"{prefix}.self_attn", f"{prefix}.mlp"
+        hidden, inner = config.hidden_size, config.intermediate_size
+        q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
+
+        def head_norm(name: str) -> Tensor:
+            return weights.read(f"{attention}.{name}.weight", (config.head_dim,))
+
+        return Layer(
+            attention_norm=weights.read(f"{prefix}.input_layernorm.weight", (hidden,)),
+            qkv=self._pack(weights, hidden, {f"{attention}.q_proj": q, f"{attention}.k_proj": kv, f"{attention}.v_proj": kv}),
+            qk_norms=(head_norm("q_norm"), head_norm("k_norm")) if config.qk_norm else None,
+            attention_out=self._pack(weights, q, {f"{attention}.o_proj": hidden}),
+            mlp_norm=weights.read(f"{prefix}.post_attention_layernorm.weight", (hidden,)),
+            gate_up=self._pack(weights, hidden, {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}),
+            down=self._pack(weights, inner, {f"{mlp}.down_proj": hidden}),
+        )
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        assert self.embedding is not None
+        return self.kernels.embed(tokens, self.embedding)
+
+    def forward(self, hidden: Tensor, batch: Batch, cache: list[Tensor], layers: list[Layer] | None = None) -> None:
+        """Runs the layers on the residual stream, [tokens, hidden_size], in place. `cache` has one entry a layer."""
+        kernels, eps = self.kernels, self.config.norm_eps
+        delta = None
+        for layer, kv in zip(layers or self.layers, cache, strict=True):
+            qkv = kernels.linear(kernels.add_rms_norm(hidden, delta, layer.attention_norm, eps), layer.qkv)
+            kernels.rope_store(qkv, kv, batch, self._rotations, layer.qk_norms, eps)
+            delta = self._project(kernels.attention(qkv, kv, batch), layer.attention_out)
+            gate_up = kernels.linear(kernels.add_rms_norm(hidden, delta, layer.mlp_norm, eps), layer.gate_up)
+            delta = self._project(kernels.silu_mul(gate_up), layer.down)
+        hidden += delta
+
+    def _project(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """Back into the residual stream: the one place where tensor shards must be summed."""
+        return self.kernels.linear(x, matrix)
+
+    def logits(self, hidden: Tensor, norm: Tensor | None = None) -> Tensor:
+        """float32 [rows, vocab_size], through the model's final norm or another."""
+        norm = self.final_norm if norm is None else norm
+        assert self.head is not None and norm is not None
+        return self.kernels.linear(self.kernels.add_rms_norm(hidden, None, norm, self.config.norm_eps), self.head, True)

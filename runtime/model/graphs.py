@@ -1,0 +1,75 @@
+"""CUDA graphs of a forward, keyed by (requests, query length), over one set of static buffers."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from runtime.kernels import Batch
+from runtime.model.staging import on_host, pack_batch, packed_size, view_batch
+
+Replay = Callable[[], object]
+Recorder = Callable[[Replay], Replay]
+_MOST_TOKENS = 512  # beyond this the device, not the launches, sets the pace
+
+
+def cuda_recorder(device: torch.device) -> Recorder:
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def record(run: Replay) -> Replay:
+        # Compiling and cuBLAS's per-stream set-up cannot happen during a capture.
+        stream.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(stream):
+            run()
+        graph = torch.cuda.CUDAGraph()
+        # thread_local: a host program's other threads may go on using CUDA.
+        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+            run()
+        return graph.replay
+
+    return record
+
+
+class Graphs:
+    def __init__(
+        self,
+        forward: Callable[[Tensor, Batch], None],
+        like_hidden: Tensor,
+        max_requests: int,
+        query_lens: Iterable[int],
+        blocks_each: int,
+        record: Recorder,
+    ) -> None:
+        """`forward` updates its first argument in place, so one buffer is every graph's input and output."""
+        sizes = [1, 2, 4, *range(8, 64, 8), *range(64, _MOST_TOKENS + 1, 32)]
+        self._sizes = [size for size in sizes if size < max_requests] + [max_requests]
+        self._query_lens = sorted(set(query_lens))
+        shapes = [(size, length) for size in self._sizes for length in self._query_lens if size * length <= _MOST_TOKENS]
+        device = like_hidden.device
+        self.hidden = like_hidden.new_zeros(_MOST_TOKENS, like_hidden.shape[1])
+        capacity = packed_size(_MOST_TOKENS, min(max_requests, _MOST_TOKENS), blocks_each)
+        self.packed = torch.zeros(capacity, dtype=torch.int32, device=device)
+        self._graphs: dict[tuple[int, int], tuple[Tensor, Replay]] = {}
+        # Largest first, so that the others fit in the memory that it leaves in the shared pool.
+        for requests, length in sorted(shapes, key=lambda shape: -shape[0] * shape[1]):
+            tokens = requests * length
+            self.load(on_host(pack_batch([], 1, tokens, requests), device))  # all padding: no KV is touched
+            ids, batch = view_batch(self.packed, tokens, requests, length)
+            self._graphs[requests, length] = ids, record(partial(forward, self.hidden[:tokens], batch))
+
+    def shape_for(self, requests: int, max_query_len: int) -> tuple[int, int] | None:
+        """The smallest captured shape that holds such a batch."""
+        size, length = bisect_left(self._sizes, requests), bisect_left(self._query_lens, max_query_len)
+        if size == len(self._sizes) or length == len(self._query_lens):
+            return None
+        shape = self._sizes[size], self._query_lens[length]
+        return shape if shape in self._graphs else None
+
+    def load(self, packed: Tensor) -> None:
+        self.packed[: len(packed)].copy_(packed, non_blocking=True)
+
+    def __getitem__(self, shape: tuple[int, int]) -> tuple[Tensor, Replay]:
+        """The static token ids of a shape, and its replay."""
+        return self._graphs[shape]

@@ -1,0 +1,89 @@
+"""A stage with its cache: runs chunks, eagerly or as a graph, and samples from the result."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from runtime.kernels import Batch
+from runtime.model.chunk import Chunk, SamplingRule
+from runtime.model.decoder import Stage
+from runtime.model.graphs import Graphs, Recorder, cuda_recorder
+from runtime.model.sampler import Samples
+from runtime.model.staging import on_host, pack_batch, resolve, upload, view_batch
+from runtime.paged_kv.block_pool import blocks_for
+
+
+@contextmanager
+def computing_on(device: torch.device) -> Iterator[None]:
+    """Both settings belong to the thread, and a step may come from any."""
+    with torch.inference_mode(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        yield
+
+
+class Runner:
+    """Call its methods inside `computing_on(runner.device)`."""
+
+    def __init__(self, stage: Stage, cache: Tensor) -> None:
+        self.stage, self.cache, self.device = stage, cache, cache.device
+        self.num_blocks, self.block_size = cache.shape[0], cache.shape[4]
+        self._layer_caches = list(cache.unbind(1))
+        self._graphs: Graphs | None = None
+
+    def _compute(self, hidden: Tensor, batch: Batch) -> None:
+        self.stage.forward(hidden, batch, self._layer_caches)
+
+    def forward(self, chunks: Sequence[Chunk], unread: Tensor | None = None, hidden: Tensor | None = None) -> Tensor:
+        """The residual stream after this stage, valid until the next call. A later stage is given `hidden`."""
+        lengths = [len(chunk.tokens) for chunk in chunks]
+        tokens, longest, graphs = sum(lengths), max(lengths), self._graphs
+        if graphs and (shape := graphs.shape_for(len(chunks), longest)):
+            requests, length = shape
+            graphs.load(on_host(pack_batch(chunks, self.block_size, requests * length, requests), self.device))
+            ids, replay = graphs[shape]
+            static = graphs.hidden[:tokens]
+            static.copy_(self.stage.embed(resolve(ids[:tokens], unread)) if hidden is None else hidden)
+            replay()
+            return static
+        packed = upload(pack_batch(chunks, self.block_size, tokens, len(chunks)), self.device)
+        ids, batch = view_batch(packed, tokens, len(chunks), longest, not any(chunk.start for chunk in chunks))
+        hidden = self.stage.embed(resolve(ids, unread)) if hidden is None else hidden
+        self._compute(hidden, batch)
+        return hidden
+
+    def sample(self, hidden: Tensor, chunks: Sequence[Chunk], unread: Tensor | None = None) -> Samples:
+        return Samples(self.stage.kernels, self.stage.logits, hidden, chunks, unread)
+
+    def run(self, chunks: Sequence[Chunk], unread: Tensor | None = None) -> Samples:
+        return self.sample(self.forward(chunks, unread), chunks, unread)
+
+    def scratch_chunks(self, requests: int, query_len: int, context: int = 0) -> list[Chunk]:
+        """Work for warming up and timing. It overwrites the first blocks, so it must precede real work."""
+        each = blocks_for(context + query_len, self.block_size)
+        tables = ([(request * each + i) % self.num_blocks for i in range(each)] for request in range(requests))
+        return [Chunk([0] * query_len, context, blocks, query_len, SamplingRule(temperature=1.0)) for blocks in tables]
+
+    def _blank_hidden(self, tokens: int) -> Tensor:
+        return self.cache.new_zeros(tokens, self.stage.config.hidden_size)
+
+    def warm_up(self) -> None:
+        """Compiles every kernel variant, so that no request waits for one. They differ by query length alone."""
+        for length in (1, 2, 4, 8, 16, 32, 64, 128):
+            # Starting at position 1 keeps it on the paged kernel.
+            chunks = self.scratch_chunks(1, min(length, self.stage.config.context - 1), context=1)
+            hidden = self.forward(chunks, hidden=self._blank_hidden(len(chunks[0].tokens)))
+        if self.stage.final_norm is not None:
+            self.sample(hidden, chunks)
+
+    def capture(self, max_requests: int, query_lens: Iterable[int], record: Recorder | None = None) -> None:
+        blocks_each = blocks_for(self.stage.config.context, self.block_size)
+        record = record or cuda_recorder(self.device)
+        self._graphs = Graphs(self._compute, self._blank_hidden(0), max_requests, query_lens, blocks_each, record)
+
+    def prepare(self, max_requests: int, query_lens: Iterable[int], enforce_eager: bool) -> None:
+        """All the start-up work that this device gains from."""
+        if self.device.type == "cuda":
+            self.warm_up()
+            if not enforce_eager:
+                self.capture(max_requests, query_lens)

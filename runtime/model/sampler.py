@@ -1,0 +1,156 @@
+"""Draws tokens on position-keyed noise, and scores them. Nothing here waits for the device.
+
+The token at position p is the argmax of the processed logits plus Gumbel noise keyed by (noise seed, p).
+So it is the same whichever batch, worker or mode computes it, and a draft is right exactly when it equals it.
+"""
+
+import struct
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from runtime.kernels import Kernels
+from runtime.model.chunk import Chunk, Draws, TokenScore
+from runtime.model.staging import Download, resolve, upload
+
+SCORED_ROWS = 128  # prompt rows whose logits exist at once
+_SETTINGS = struct.Struct("=Qifff")  # one row of what Kernels.sample takes
+_MASK = 2**64 - 1
+
+
+def noise_key(seed: int, position: int) -> int:
+    """SplitMix64's output number `position`."""
+    x = seed + position * 0x9E3779B97F4A7C15 & _MASK
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
+    return x ^ x >> 31
+
+
+def _draws(chunks: Sequence[Chunk]) -> Iterator[tuple[Chunk, int]]:
+    """For each row of the logits, its chunk and the position of the token that it draws."""
+    return ((chunk, chunk.end - back) for chunk in chunks for back in reversed(range(chunk.sampled)))
+
+
+def _penalise(logits: Tensor, chunks: Sequence[Chunk], unread: Tensor | None) -> None:
+    """Touches only the logits of tokens seen so far. The row for position p sees exactly the tokens before p."""
+    device, vocab = logits.device, logits.shape[1]
+    seen, rows, generated, strengths = array("i"), array("i"), array("f"), array("f")
+    for row, (chunk, position) in enumerate(_draws(chunks)):
+        rule = chunk.rule
+        strengths.extend((rule.repetition_penalty, rule.presence_penalty, rule.frequency_penalty))
+        if rule.penalised:
+            seen.extend(chunk.history)
+            seen.extend(chunk.tokens[: position - chunk.start])
+            rows += array("i", [row]) * position
+            generated += array("f", [0]) * rule.prompt_len + array("f", [1]) * (position - rule.prompt_len)
+    row_of, in_output = upload(rows, device).long(), upload(generated, device)
+    repetition, presence, frequency = upload(strengths, device).view(-1, 3)[row_of].unbind(1)
+    flat, at = logits.view(-1), row_of * vocab + resolve(upload(seen, device), unread)
+    values = flat[at]
+    # The logits serve as their own counters: sums of ones are exact in any order.
+    counts = flat.index_fill_(0, at, 0).index_add_(0, at, in_output)[at]
+    values = torch.where(values > 0, values / repetition, values * repetition)
+    flat.scatter_(0, at, values - frequency * counts - presence * counts.clamp(max=1))
+
+
+def _ban(logits: Tensor, chunks: Sequence[Chunk]) -> None:
+    at, vocab = array("q"), logits.shape[1]
+    for row, (chunk, position) in enumerate(_draws(chunks)):
+        if position < chunk.rule.banned_until:
+            at.extend(row * vocab + token for token in chunk.rule.banned if token < vocab)
+    if at:
+        logits.view(-1).index_fill_(0, upload(at, logits.device), -torch.inf)
+
+
+def _score(logprobs: Tensor, tokens: Tensor, top: int) -> Tensor:
+    """Flat int32; each row is rank, the `top` tokens, then the float32 bits of its own logprob and theirs."""
+    own = logprobs.gather(1, tokens.long()[:, None])
+    rank = (logprobs > own).sum(1, keepdim=True, dtype=torch.int32) + 1
+    top_logprobs, top_tokens = logprobs.topk(top)
+    return torch.cat([rank, top_tokens.int(), own.view(torch.int32), top_logprobs.view(torch.int32)], dim=1).flatten()
+
+
+class Samples:
+    """One forward's draws. `tokens` can feed the next forward at once; `read` waits for the device."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        head: Callable[[Tensor], Tensor],
+        hidden: Tensor,
+        chunks: Sequence[Chunk],
+        unread: Tensor | None = None,
+    ) -> None:
+        self._chunks, self._unread = chunks, unread
+        self._scores: list[Tensor] = []
+        self._top = max((chunk.rule.logprobs or 0 for chunk in chunks), default=0)
+        self._download: Download | None = None
+        rows, prompts, end = array("i"), [], 0
+        for chunk in chunks:
+            end += len(chunk.tokens)
+            rows.extend(range(end - chunk.sampled, end))
+            if chunk.scored:
+                prompts.append((chunk, end - (chunk.end - chunk.scored_from) - 1))
+        self.tokens = hidden.new_empty(0, dtype=torch.int32)
+        if rows:
+            wanted = hidden if len(rows) == len(hidden) else hidden[upload(rows, hidden.device)]
+            self._draw(kernels, head(wanted))
+        for chunk, first_row in prompts:
+            for done in range(0, len(chunk.scored), SCORED_ROWS):
+                tokens = upload(array("i", chunk.scored[done : done + SCORED_ROWS]), hidden.device)
+                logits = head(hidden.narrow(0, first_row + done, len(tokens)))
+                self._scores.append(_score(logits.log_softmax(1), tokens, chunk.rule.prompt_logprobs or 0))
+
+    def _draw(self, kernels: Kernels, logits: Tensor) -> None:
+        chunks, device = self._chunks, logits.device
+        settings, to_score, penalised = array("i"), array("i"), False
+        for row, (chunk, position) in enumerate(_draws(chunks)):
+            rule = chunk.rule
+            key = noise_key(rule.noise_seed, position)
+            settings.frombytes(_SETTINGS.pack(key, rule.top_k, rule.temperature, rule.top_p, rule.min_p))
+            penalised |= rule.penalised
+            if rule.logprobs is not None:
+                to_score.append(row)
+        if to_score:
+            scored_rows = upload(to_score, device)
+            raw_logprobs = logits[scored_rows].log_softmax(1)
+        if penalised:
+            _penalise(logits, chunks, self._unread)
+        _ban(logits, chunks)
+        self.tokens = kernels.sample(logits, upload(settings, device).view(-1, 6))
+        if to_score:
+            self._scores.append(_score(raw_logprobs, self.tokens[scored_rows], self._top))
+
+    def send(self) -> "Samples":
+        """Starts the step's one read-back: the draws, their scores, and the tokens that were unread."""
+        parts = [self.tokens, *self._scores] + ([] if self._unread is None else [self._unread])
+        self._download = Download(torch.cat(parts) if len(parts) > 1 else self.tokens)
+        return self
+
+    def read(self) -> tuple[list[Draws], list[int]]:
+        """Each chunk's draws, and the values of `unread`."""
+        assert self._download is not None, "send() comes first"
+        packed = self._download.wait()
+        words, floats = packed.tolist(), packed.view(torch.float32).tolist() if self._scores else []
+        tokens, at = iter(words), len(self.tokens)
+
+        def scores(count: int, stored: int, wanted: int | None) -> list[TokenScore]:
+            nonlocal at
+            if wanted is None:
+                return []
+            rows = []
+            for _ in range(count):
+                own = at + 1 + stored
+                rows.append(TokenScore(floats[own], words[at], words[at + 1 : at + 1 + wanted], floats[own + 1 : own + 1 + wanted]))
+                at += 2 + 2 * stored
+            return rows
+
+        drawn = [scores(chunk.sampled, self._top, chunk.rule.logprobs) for chunk in self._chunks]
+        results = []
+        for chunk, drawn_scores in zip(self._chunks, drawn, strict=True):
+            top = chunk.rule.prompt_logprobs
+            results.append(Draws(list(islice(tokens, chunk.sampled)), drawn_scores, scores(len(chunk.scored), top or 0, top)))
+        return results, words[at:]

@@ -1,0 +1,84 @@
+"""Carries a step's integers to the device in one copy, and its results back in one, without waiting."""
+
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from runtime.kernels import Batch
+from runtime.model.chunk import Chunk
+
+
+def on_host(values: "array[int] | array[float]", device: torch.device) -> Tensor:
+    """Pinned if bound for a GPU. Torch's allocator reuses a pinned buffer only once its copy has run."""
+    tensor = torch.frombuffer(values, dtype={"i": torch.int32, "q": torch.int64, "f": torch.float32}[values.typecode])
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(values: "array[int] | array[float]", device: torch.device) -> Tensor:
+    return on_host(values, device).to(device, non_blocking=True)
+
+
+def resolve(tokens: Tensor, unread: Tensor | None) -> Tensor:
+    """Replaces negative tokens with the ones that they stand for."""
+    return tokens if unread is None else torch.where(tokens < 0, unread[tokens.clamp(max=0)], tokens)
+
+
+class Download:
+    """An int32 tensor on its way to the host."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._done = tensor, None
+        if tensor.is_cuda:
+            self._tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
+            self._done = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait(self) -> Tensor:
+        if self._done is not None:
+            self._done.synchronize()
+        return self._tensor
+
+
+def _section_sizes(tokens: int, requests: int) -> list[int]:
+    """Tokens, positions, slots, query starts, KV lengths, table starts. The block tables follow.
+
+    Each starts on 16 bytes, or Triton would compile a kernel again for the other alignment.
+    """
+    return [-(-size // 4) * 4 for size in (tokens, tokens, tokens, requests + 1, requests, requests)]
+
+
+def pack_batch(chunks: Sequence[Chunk], block_size: int, tokens: int, requests: int) -> "array[int]":
+    """The chunks' metadata, padded to `tokens` and `requests`."""
+    ids, positions, slots, tables = array("i"), array("i"), array("i"), array("i")
+    table_starts = []
+    for chunk in chunks:
+        span, blocks = range(chunk.start, chunk.end), chunk.blocks
+        ids.extend(chunk.tokens)
+        positions.extend(span)
+        slots.extend([blocks[position // block_size] * block_size + position % block_size for position in span])
+        table_starts.append(len(tables))
+        tables.extend(blocks)
+    query_starts = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
+    sections = ids, positions, slots, query_starts, [chunk.end for chunk in chunks], table_starts
+    packed = array("i")
+    for values, padding, size in zip(sections, (0, 0, -1, len(ids), 0, 0), _section_sizes(tokens, requests), strict=True):
+        end = len(packed) + size
+        packed.extend(values)
+        packed.extend([padding] * (end - len(packed)))
+    return packed + tables
+
+
+def view_batch(
+    packed: Tensor, tokens: int, requests: int, max_query_len: int, all_from_start: bool = False
+) -> tuple[Tensor, Batch]:
+    """The token ids and the batch within what `pack_batch` wrote."""
+    sizes = _section_sizes(tokens, requests)
+    ids, positions, slots, query_starts, kv_lens, table_starts, tables = packed.split([*sizes, len(packed) - sum(sizes)])
+    by_request = query_starts[: requests + 1], kv_lens[:requests], table_starts[:requests]
+    return ids[:tokens], Batch(positions[:tokens], slots[:tokens], *by_request, tables, max_query_len, all_from_start)
+
+
+def packed_size(tokens: int, requests: int, blocks_each: int) -> int:
+    return sum(_section_sizes(tokens, requests)) + requests * blocks_each

@@ -1,0 +1,1 @@
+"""Paged KV: which blocks hold what, the tensors behind them, and moving them through host memory."""

@@ -1,0 +1,99 @@
+"""Who holds each block of a cache, and the prefix cache over the blocks that nobody holds. Integers only."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+def blocks_for(tokens: int, block_size: int) -> int:
+    return -(-tokens // block_size)
+
+
+def chain_hash(previous: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a block by every token up to its end. A cryptographic hash, so equal names mean equal KV."""
+    return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
+
+
+@dataclass(slots=True)
+class BlockTable:
+    """One sequence's share of one cache. Work raises `computed`; rollback lowers it."""
+
+    blocks: list[int] = field(default_factory=list)
+    computed: int = 0  # positions whose KV is valid
+    published: int = 0  # leading blocks already offered to the prefix cache
+
+
+class BlockPool:
+    def __init__(self, num_blocks: int, block_size: int, prefix_caching: bool = True) -> None:
+        self.num_blocks = num_blocks
+        self.block_size = block_size
+        self.prefix_caching = prefix_caching
+        self._holders = [0] * num_blocks
+        # Also the eviction order: blocks that hold nothing, then cached ones, least recently used first.
+        self._free: OrderedDict[int, None] = OrderedDict.fromkeys(range(num_blocks))
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._free)
+
+    def missing(self, table: BlockTable, tokens: int) -> int:
+        """How many more blocks `table` needs to hold `tokens` positions."""
+        return max(0, blocks_for(tokens, self.block_size) - len(table.blocks))
+
+    def reserve(self, table: BlockTable, tokens: int) -> bool:
+        """Grows `table` to hold `tokens` positions, or changes nothing and returns False."""
+        missing = self.missing(table, tokens)
+        if missing > len(self._free):
+            return False
+        for _ in range(missing):
+            block, _ = self._free.popitem(last=False)
+            if block in self._hash_by_block:
+                del self._block_by_hash[self._hash_by_block.pop(block)]
+            self._holders[block] = 1
+            table.blocks.append(block)
+        return True
+
+    def cached_prefix(self, hashes: Sequence[bytes]) -> list[int]:
+        blocks = []
+        for name in hashes:
+            if name not in self._block_by_hash:
+                break
+            blocks.append(self._block_by_hash[name])
+        return blocks
+
+    def cost(self, cached: list[int], tokens: int) -> int:
+        """The free blocks that `open` would take."""
+        return blocks_for(tokens, self.block_size) - sum(self._holders[block] > 0 for block in cached)
+
+    def open(self, cached: list[int], tokens: int) -> BlockTable:
+        """A table for `tokens` positions that starts with a `cached_prefix`. Its `cost` must be free."""
+        assert self.cost(cached, tokens) <= len(self._free)
+        for block in cached:
+            self._free.pop(block, None)
+            self._holders[block] += 1
+        table = BlockTable(list(cached), len(cached) * self.block_size, len(cached))
+        self.reserve(table, tokens)
+        return table
+
+    def publish(self, table: BlockTable, hashes: Sequence[bytes]) -> None:
+        """Offers the computed blocks to later sequences. `hashes` covers committed tokens only."""
+        if not self.prefix_caching:
+            return
+        for index in range(table.published, min(len(hashes), table.computed // self.block_size)):
+            if hashes[index] not in self._block_by_hash:
+                self._block_by_hash[hashes[index]] = table.blocks[index]
+                self._hash_by_block[table.blocks[index]] = hashes[index]
+            table.published = index + 1
+
+    def release(self, table: BlockTable) -> None:
+        # Last block first: a prefix is evicted from its end, and empty blocks come back in ascending runs.
+        for block in reversed(table.blocks):
+            self._holders[block] -= 1
+            if self._holders[block] == 0:
+                self._free[block] = None
+                self._free.move_to_end(block, last=block in self._hash_by_block)
+        table.blocks, table.computed, table.published = [], 0, 0
