@@ -1,0 +1,170 @@
+"""What every benchmark shares: flags, workloads, timing and the report."""
+
+import argparse
+import json
+import random
+import statistics
+import subprocess
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runtime import SamplingParams
+from runtime.engine.costs import Stopwatch
+from runtime.engine.memory import choose_devices
+
+MODELS = Path(__file__).parent / "models"
+SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
+Row = dict[str, Any]
+
+
+def parser_for(description: str | None, plots: bool = False) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--tiny", action="store_true", help="a tiny dummy model and workload, to check that it runs")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    if plots:
+        parser.add_argument("--plot", type=Path, help="also draw the results into this image")
+    return parser
+
+
+def parse(parser: argparse.ArgumentParser, **tiny_defaults: Any) -> argparse.Namespace:
+    if parser.parse_args().tiny:
+        parser.set_defaults(**tiny_defaults)
+    return parser.parse_args()
+
+
+def device_of(arguments: argparse.Namespace) -> torch.device:
+    return choose_devices(arguments.device.split(",")[0])[0]
+
+
+def is_bundled(model: str) -> bool:
+    return (MODELS / model / "config.json").exists()
+
+
+def model_path(model: str) -> str:
+    return str(MODELS / model) if is_bundled(model) else model
+
+
+def model_options(model: str) -> dict[str, Any]:
+    """A name in bench/models means dummy weights of that shape."""
+    return {"model": model_path(model), "load_format": "dummy" if is_bundled(model) else "safetensors"}
+
+
+def random_prompts(count: int, length: int, seed: int = 0) -> list[dict[str, Any]]:
+    draw = random.Random(seed)
+    return [{"prompt_token_ids": draw.choices(range(20, 250), k=length)} for _ in range(count)]
+
+
+def read_prompts(path: Path) -> list[Row]:
+    """Rows with `messages` and a `category`, such as Spec-Bench's first turns."""
+    with path.open(encoding="utf-8-sig") as file:
+        return [json.loads(line) for line in file if line.strip()]
+
+
+def short_prompts(path: Path, count: int, most_characters: int = 400) -> list[Row]:
+    """Short rows, taken from each category in turn."""
+    by_category: dict[str, list[Row]] = {}
+    for row in read_prompts(path):
+        if len(row["messages"][0]["content"]) <= most_characters:
+            by_category.setdefault(row.get("category", "all"), []).append(row)
+    ranked = [(turn, row) for rows in by_category.values() for turn, row in enumerate(rows)]
+    return [row for _, row in sorted(ranked, key=lambda pair: pair[0])[:count]]
+
+
+def exactly(tokens: int) -> SamplingParams:
+    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+
+
+def median_seconds(run: Callable[[], object], device: torch.device, repeats: int = 7) -> float:
+    run()
+    watch = Stopwatch(device)
+    for _ in range(repeats):
+        run()
+        watch.mark()
+    return statistics.median(watch.laps())
+
+
+def ceilings(device: torch.device, dtype: torch.dtype, tiny: bool) -> Row:
+    """Memory bandwidth and matrix-product rate, by torch's own kernels."""
+    source = torch.ones(2**18 if tiny else 2**28, device=device)
+    side = 128 if tiny else 8192 if device.type == "cuda" else 1024
+    if device.type == "cuda":  # a copy moves each byte twice
+        target = torch.empty_like(source)
+        bandwidth = 2 * source.nbytes / median_seconds(lambda: target.copy_(source), device)
+    else:
+        bandwidth = source.nbytes / median_seconds(source.sum, device)
+    squares = [torch.randn(side, side, device=device).to(each) for each in {dtype, torch.float32}]
+    seconds = min(median_seconds(partial(torch.mm, square, square), device, 3) for square in squares)
+    return {"memory GB/s": bandwidth / 1e9, "matmul GFLOP/s": 2 * side**3 / seconds / 1e9}
+
+
+def _output_of(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, cwd=MODELS, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+
+
+def machine(device: torch.device) -> Row:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    facts = {
+        "cpu": next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "unknown"),
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+        "commit": _output_of("git", "describe", "--always", "--dirty"),
+    }
+    if device.type == "cuda":
+        query = "--query-gpu=driver_version,pcie.link.gen.max,pcie.link.width.current"
+        link = _output_of("nvidia-smi", query, "--format=csv,noheader")
+        facts |= {"gpu": torch.cuda.get_device_name(device), "driver, PCIe generation, lanes": link}
+    return facts
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    return "" if value is None else str(value)
+
+
+def print_table(title: str, rows: Sequence[Row]) -> None:
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [columns, *([_cell(row.get(name)) for name in columns] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    print(f"\n{title}\n")
+    for line in lines:
+        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)) + " |", flush=True)
+
+
+def report(arguments: argparse.Namespace, tables: dict[str, list[Row]]) -> None:
+    tables = {"Machine": [machine(device_of(arguments))], **tables}
+    for title, rows in tables.items():
+        print_table(title, rows)
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"arguments": vars(arguments), **tables}, indent=1, default=str) + "\n")
+
+
+def plot(path: Path | None, panels: Sequence[tuple[str, list[Row], str, str, str]], log_x: bool = False) -> None:
+    """Each panel is (title, rows, x column, y column, the column that names a line)."""
+    if path is None:
+        return
+    from matplotlib.figure import Figure
+
+    columns = min(3, len(panels)) if len(panels) != 4 else 2
+    lines_of_panels = -(-len(panels) // columns)
+    figure = Figure(figsize=(4.8 * columns, 3.6 * lines_of_panels), layout="constrained")
+    for index, (title, rows, x, y, series) in enumerate(panels, 1):
+        axes = figure.add_subplot(lines_of_panels, columns, index, title=title, xlabel=x, ylabel=y)
+        for name in dict.fromkeys(row[series] for row in rows):
+            points = [(row[x], row[y]) for row in rows if row[series] == name and row.get(y) is not None]
+            axes.plot([point[0] for point in points], [point[1] for point in points], marker="o", label=str(name))
+        if log_x:
+            axes.set_xscale("log", base=2)
+        axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize="small")
+    figure.savefig(path, dpi=80)

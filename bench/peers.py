@@ -1,0 +1,53 @@
+"""The runtimes that Outrider is measured beside."""
+
+import json
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.common import is_bundled, model_path
+
+
+def load_transformers(model: str, dtype: torch.dtype, device: torch.device) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if not is_bundled(model):
+        return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+    with device:
+        config = transformers.AutoConfig.from_pretrained(model_path(model))
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def transformers_seconds(model: Any, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:
+    """Seconds to the first token, and from there to the last. A GPU gets a static cache, and so compiled steps."""
+    times = []
+
+    class Clock:
+        def put(self, tokens: torch.Tensor) -> None:  # called with the prompt, then with each step's tokens
+            times.append(time.perf_counter())
+
+        def end(self) -> None:
+            pass
+
+    ids = torch.tensor(prompts, device=model.device)
+    cache = {"cache_implementation": "static"} if ids.is_cuda else {}
+    lengths = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
+    for _ in range(2 if ids.is_cuda else 1):  # the first run compiles
+        times.clear()
+        model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, streamer=Clock(), **lengths, **cache)
+    return times[1] - times[0], times[-1] - times[1]
+
+
+def llama_cpp_rates(program: Path, gguf: Path, flags: list[str], batch: int, prompt: int, new: int) -> tuple[float, float]:
+    """Prefill and decode tokens/s from `llama-batched-bench`, on as many threads as torch uses."""
+    threads = torch.get_num_threads()
+    settings = {"-m": gguf, "-npl": batch, "-npp": prompt, "-ntg": new, "-c": batch * (prompt + new + 256), "-t": threads}
+    command = [str(program), *(str(word) for pair in settings.items() for word in pair), *flags, "--output-format", "jsonl"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    result = json.loads(next(line for line in lines if line.startswith("{")))
+    return result["speed_pp"], result["speed_tg"]

@@ -1,0 +1,143 @@
+"""Speculative decoding by category and batch size, beside plain decoding and transformers' assisted generation.
+
+Dummy weights cannot agree with each other, so with them the drafts are computed in full and then replaced
+by ones that are right at a scripted rate.
+"""
+
+import argparse
+import random
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench import peers
+from bench.common import SMOL, Row, device_of, exactly, is_bundled, model_options, model_path, parse, parser_for
+from bench.common import random_prompts, report, short_prompts
+from runtime import LLM, RequestOutput, SamplingParams
+from runtime.engine.drafters import Drafter
+from runtime.engine.local import LocalEngine
+from runtime.engine.sequence import Sequence
+from runtime.model.config import DTYPES
+
+
+class ScriptedDrafter:
+    """Pays for a real drafter's work, but makes each draft match plain decoding with probability `rate`."""
+
+    def __init__(self, drafter: Drafter, rate: float, answers: dict[tuple[int, ...], list[int]]) -> None:
+        self._drafter, self._rate, self._answers, self._draw = drafter, rate, answers, random.Random(0)
+        self.backlog = drafter.backlog
+
+    def propose(self, allowed: dict[Sequence, int]) -> torch.Tensor | None:
+        unread = self._drafter.propose(allowed)
+        for sequence in allowed:
+            answer = self._answers[tuple(sequence.tokens[: sequence.prompt_len])]
+            right = answer[sequence.committed - sequence.prompt_len :][: sequence.tail]
+            sequence.tokens[sequence.committed :] = [token if self._draw.random() < self._rate else token ^ 1 for token in right]
+        return unread
+
+
+def arguments() -> argparse.Namespace:
+    parser = parser_for(__doc__)
+    parser.add_argument("--model", default=SMOL.format("1.7B"), help="a checkpoint, or a shape in bench/models")
+    parser.add_argument("--draft-model", default=SMOL.format("135M"))
+    parser.add_argument("--dtype", default="bfloat16", choices=DTYPES)
+    parser.add_argument("--prompts", type=Path, help="JSON Lines with messages and category; default: random tokens")
+    parser.add_argument("--count", type=int, default=12, help="prompts, and at least one batch of them")
+    parser.add_argument("--new-tokens", type=int, default=64)
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 32])
+    parser.add_argument("--depths", nargs="+", default=["4", "auto"], help="each a number or auto, or ngram:DEPTH")
+    parser.add_argument("--scripted-rate", type=float, help="script the acceptance; default with dummy weights: 0.7")
+    parser.add_argument("--assisted", action=argparse.BooleanOptionalAction, default=True, help="run transformers at batch 1")
+    tiny = {"model": "tiny", "draft_model": "tiny", "dtype": "float32", "count": 2, "new_tokens": 12, "batches": [1, 2]}
+    return parse(parser, **tiny)
+
+
+def start(args: argparse.Namespace, depth: str | None, answers: dict[tuple[int, ...], list[int]]) -> LLM:
+    options: dict[str, Any] = {"max_num_seqs": max(args.batches), "enable_prefix_caching": False, "max_model_len": 1024}
+    if depth is not None:
+        ngram, _, depth = depth.rpartition(":")
+        options |= {"draft_model": ngram or model_path(args.draft_model), "num_speculative_tokens": depth if depth == "auto" else int(depth)}
+    llm = LLM(**model_options(args.model), dtype=args.dtype, device=args.device, kv_cache_tokens=1024 * max(args.batches), **options)
+    engine = llm._frontend.engine
+    if isinstance(engine, LocalEngine) and engine.drafter and args.scripted_rate is not None:
+        engine.drafter = ScriptedDrafter(engine.drafter, args.scripted_rate, answers)
+    return llm
+
+
+def tally(results: list[RequestOutput], plain: list[RequestOutput], seconds: float) -> dict[str, float]:
+    first_token = min(result.metrics.first_token_time or 0 for result in results)
+    pairs = [(ours.outputs[0].token_ids, theirs.outputs[0].token_ids) for ours, theirs in zip(results, plain, strict=True)]
+    return {
+        "seconds": seconds,
+        "decode seconds": max(result.metrics.finished_time or 0 for result in results) - first_token,
+        "tokens": sum(len(ours) for ours, _ in pairs),
+        "requests": len(pairs),
+        "differing": sum(ours != theirs for ours, theirs in pairs),
+        "rounds": sum(result.metrics.rounds for result in results),
+        "accepted": sum(result.metrics.accepted_tokens for result in results),
+    }
+
+
+def summarise(name: str, totals: Counter[str], plain: Counter[str]) -> Row:
+    def decode_rate(counts: Counter[str]) -> float:
+        return (counts["tokens"] - counts["requests"]) / counts["decode seconds"]
+
+    rate = totals["tokens"] / totals["seconds"]
+    row = {"mode": name, "tokens/s": rate, "speed-up": rate / (plain["tokens"] / plain["seconds"])}
+    if totals["decode seconds"]:
+        row["after the first token"] = decode_rate(totals) / decode_rate(plain)
+        row["tokens a round"] = 1 + totals["accepted"] / max(totals["rounds"], 1)
+    return row | {"outputs that differ": f"{totals['differing']} of {totals['requests']}"}
+
+
+def assisted(target: Any, draft: Any, plain: RequestOutput, new_tokens: int) -> dict[str, float]:
+    ids = torch.tensor([plain.prompt_token_ids], device=target.device)
+    started = time.perf_counter()
+    output = target.generate(ids, attention_mask=torch.ones_like(ids), assistant_model=draft, do_sample=False, max_new_tokens=new_tokens)
+    tokens = output[0, ids.shape[1] :].tolist()
+    return {"seconds": time.perf_counter() - started, "tokens": len(tokens), "requests": 1, "differing": tokens != plain.outputs[0].token_ids}
+
+
+def main() -> None:
+    args = arguments()
+    if is_bundled(args.model) and args.scripted_rate is None:
+        args.scripted_rate = 0.7
+    answers: dict[tuple[int, ...], list[int]] = {}
+    engines = {"plain": start(args, None, answers)} | {f"depth {depth}": start(args, depth, answers) for depth in args.depths}
+    compare = args.assisted and 1 in args.batches and args.scripted_rate is None
+    models = [peers.load_transformers(name, DTYPES[args.dtype], device_of(args)) for name in (args.model, args.draft_model) if compare]
+    params = SamplingParams(temperature=0, max_tokens=args.new_tokens) if args.scripted_rate is None else exactly(args.new_tokens)
+
+    totals: dict[tuple[int, str], dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+    for batch in args.batches:
+        count = max(args.count, batch)
+        rows = short_prompts(args.prompts, count) if args.prompts else random_prompts(count, 32)
+        for first in range(0, len(rows) - batch + 1, batch):  # modes alternate, so that noise falls on all alike
+            prompts = [{key: row[key] for key in ("messages", "prompt_token_ids") if key in row} for row in rows[first : first + batch]]
+            counts, plain = {}, []
+            for name, llm in engines.items():
+                started = time.perf_counter()
+                results = llm.generate(prompts, params)
+                plain = plain or results
+                counts[name] = tally(results, plain, time.perf_counter() - started)
+                answers |= {tuple(result.prompt_token_ids): result.outputs[0].token_ids for result in plain}
+            if models and batch == 1:
+                counts["transformers assisted"] = assisted(models[0], models[1], plain[0], args.new_tokens)
+            for category in {"all", rows[first].get("category", "all") if batch == 1 else "all"}:
+                for name, count_of_mode in counts.items():
+                    totals[batch, category][name].update(count_of_mode)
+
+    table = [
+        {"batch": batch, "category": category, **summarise(name, mode, modes["plain"])}
+        for (batch, category), modes in sorted(totals.items())
+        for name, mode in modes.items()
+    ]
+    scripted = "" if args.scripted_rate is None else f", acceptance SCRIPTED at {args.scripted_rate}"
+    report(args, {f"{args.draft_model} drafting for {args.model} in {args.dtype}{scripted}": table})
+
+
+if __name__ == "__main__":
+    main()
