@@ -1,22 +1,66 @@
 """Builds the native extensions. None links against torch, so one build serves every torch."""
 
+import os
+import shutil
+import subprocess
 from glob import glob
+from pathlib import Path
 
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
-from setuptools import setup
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+
+def find_cuda() -> Path | None:
+    """The toolkit's folder. The nvcc on the path can be a wrapper that lies elsewhere."""
+    if os.environ.get("OUTRIDER_CUDA") == "0":
+        return None
+    nvcc = shutil.which("nvcc")
+    homes = [os.environ.get("CUDA_HOME"), nvcc and Path(nvcc).resolve().parents[1], "/usr/local/cuda"]
+    for home in map(Path, filter(None, [*homes, *sorted(glob("/usr/local/cuda-*"), reverse=True)])):
+        if (home / "bin/nvcc").exists() and (home / "include/cuda_runtime_api.h").exists():
+            return home
+    return None
+
+
+def extension(name: str, folder: str, compile_args: tuple[str, ...] = (), link_args: tuple[str, ...] = ()) -> Extension:
+    return Pybind11Extension(
+        name,
+        sorted(path for path in glob(f"{folder}/*.cpp") if "cuda" not in path),
+        depends=glob(f"{folder}/*"),
+        cxx_std=17,
+        extra_compile_args=["-O3", *compile_args],
+        extra_link_args=list(link_args),
+    )
+
+
+class Build(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        if ext.name.endswith("_dma") and (cuda := find_cuda()):
+            kernel = Path(self.build_temp, "kv_copy.o")
+            kernel.parent.mkdir(parents=True, exist_ok=True)
+            # Machine code for Ampere to Hopper, and PTX that later cards compile for themselves.
+            targets = ["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]"]
+            flags = ["-O3", "-std=c++17", "-Xcompiler=-fPIC", *targets]
+            subprocess.run([cuda / "bin/nvcc", *flags, "-c", "csrc/dma/kv_copy.cu", "-o", kernel], check=True)
+            ext.sources.append("csrc/dma/cuda_link.cpp")
+            ext.define_macros.append(("OUTRIDER_CUDA", None))
+            ext.include_dirs.append(str(cuda / "include"))
+            ext.library_dirs += [str(cuda / "lib64"), str(cuda / "lib")]
+            ext.extra_objects.append(str(kernel))
+            ext.libraries += ["cudart_static", "rt", "dl"]
+        super().build_extension(ext)
+
 
 ParallelCompile().install()
+# Only explicit fused multiply-adds, so that every tile shape rounds alike. GCC's own AVX-512 header warns.
+CPU_FLAGS = ("-fopenmp", "-ffp-contract=off", "-Wno-psabi", "-Wno-maybe-uninitialized")
 
 setup(
     ext_modules=[
-        Pybind11Extension(
-            "runtime.kernels._cpu",
-            sorted(glob("csrc/cpu/*.cpp")),
-            depends=glob("csrc/cpu/*.h"),
-            cxx_std=17,
-            # Only explicit fused multiply-adds, so that every tile shape rounds alike.
-            extra_compile_args=["-O3", "-fopenmp", "-ffp-contract=off", "-Wno-psabi", "-Wno-maybe-uninitialized"],
-            extra_link_args=["-fopenmp"],
-        )
-    ]
+        extension("runtime.kernels._cpu", "csrc/cpu", CPU_FLAGS, ("-fopenmp",)),
+        extension("runtime.paged_kv._dma", "csrc/dma", link_args=("-pthread",)),
+        extension("runtime.workers._ipc", "csrc/ipc"),
+    ],
+    cmdclass={"build_ext": Build},
 )

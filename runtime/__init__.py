@@ -8,11 +8,20 @@ if TYPE_CHECKING:
     from runtime.api.async_llm import AsyncLLM
     from runtime.api.llm import LLM
     from runtime.api.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
-    from runtime.engine.errors import EngineError
+    from runtime.errors import EngineError
     from runtime.engine.params import SamplingParams
 
-__all__ = ["LLM", "AsyncLLM", "CompletionOutput", "EngineError", "Logprob", "RequestMetrics", "RequestOutput", "SamplingParams"]
-_HOMES = {"LLM": "api.llm", "AsyncLLM": "api.async_llm", "EngineError": "engine.errors", "SamplingParams": "engine.params"}
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "EngineError",
+    "Logprob",
+    "RequestMetrics",
+    "RequestOutput",
+    "SamplingParams",
+]
+_HOMES = {"LLM": "api.llm", "AsyncLLM": "api.async_llm", "EngineError": "errors", "SamplingParams": "engine.params"}
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 

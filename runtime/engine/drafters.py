@@ -49,7 +49,9 @@ def draft_chunk(sequence: Sequence, start: int, end: int, blocks: list[int], voc
     """A chunk for a draft model: the target's noise, no logprobs, and no token beyond the draft's vocabulary."""
     chunk = sequence.chunk(start, end, blocks)
     tokens, history = ([min(token, vocab_size - 1) for token in part] for part in (chunk.tokens, chunk.history))
-    return Chunk(tokens, start, blocks, chunk.sampled, chunk.rule._replace(logprobs=None, prompt_logprobs=None), history)
+    return Chunk(
+        tokens, start, blocks, chunk.sampled, chunk.rule._replace(logprobs=None, prompt_logprobs=None), history
+    )
 
 
 def run_draft(runner: Runner, chunks: Items[Chunk], depths: Items[int]) -> tuple[Tensor, list[list[int]]]:

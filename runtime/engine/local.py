@@ -10,9 +10,11 @@ from runtime.engine.depth import DepthController
 from runtime.engine.drafters import Drafter
 from runtime.engine.scheduler import Scheduler, Work
 from runtime.engine.sequence import Sequence
+from runtime.engine.swapping import SwappingScheduler, run_swaps
 from runtime.engine.trace import Trace
 from runtime.model.runner import Runner, computing_on
 from runtime.model.sampler import Samples
+from runtime.workers.migration import MigratingCache
 
 
 @dataclass
@@ -33,7 +35,9 @@ class LocalEngine:
         description: str,
         drafter: Drafter | None = None,
         depth: int | DepthController = 0,
+        swap_cache: MigratingCache | None = None,
     ) -> None:
+        self._swap_cache = swap_cache
         self.runner, self.scheduler, self.drafter, self.depth = runner, scheduler, drafter, depth
         self.stats, self.description, self._trace = scheduler.stats, description, trace
         self.capacity, self.concurrency = scheduler.capacity, scheduler.max_seqs
@@ -80,7 +84,10 @@ class LocalEngine:
         return (1, nearest) if self.depth.probe(len(decoding), backlogs[nearest]) else (0, None)
 
     def _launch(self, depth: int, probing: Sequence | None, unread: Tensor | None) -> _Step | None:
-        if not (plan := self.scheduler.plan()):
+        plan = self.scheduler.plan()
+        if self._swap_cache and isinstance(self.scheduler, SwappingScheduler):
+            run_swaps(self.scheduler, self._swap_cache, self._trace)
+        if not plan:
             return None
         watch = Stopwatch(self.runner.device)
         forwards, allowed = 0, self.scheduler.allow_drafts(plan, depth, probing) if depth else {}
@@ -129,7 +136,9 @@ class LocalEngine:
         rows = sum(len(item.chunk.tokens) for item in step.work)
         if step.draft_rows:
             self._trace.span("compute", "draft", step.watch.started, drafting, requests=step.draft_rows)
-        self._trace.span("compute", "forward", step.watch.started + drafting, forward, requests=len(step.work), tokens=rows)
+        self._trace.span(
+            "compute", "forward", step.watch.started + drafting, forward, requests=len(step.work), tokens=rows
+        )
         if isinstance(self.depth, DepthController):
             self.depth.observe(accepted, verified)
             if rows == sum(item.chunk.sampled for item in step.work):  # prefill rows skip the head, and cost less
@@ -139,9 +148,10 @@ class LocalEngine:
 
     def close(self) -> None:
         self._in_flight = None
-        self.scheduler.close()
+        if self._swap_cache:
+            self._swap_cache.close()
         device = self.runner.device
-        del self.runner, self.drafter
+        del self.runner, self.drafter, self._swap_cache
         if device.type == "cuda":
             with computing_on(device):
                 torch.cuda.synchronize()

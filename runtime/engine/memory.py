@@ -45,6 +45,12 @@ def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return free
 
 
+def host_store_tokens(gigabytes: float, token_bytes: int) -> int:
+    if gigabytes * GB > (free := free_host_bytes()):
+        raise ValueError(f"host_kv_gb {gigabytes:g} does not fit in memory: {free / GB:.1f} GB is free")
+    return int(gigabytes * GB) // token_bytes
+
+
 def _working_bytes(config: ModelConfig, options: EngineOptions, device: torch.device) -> int:
     """An upper estimate of a step's activations and logits, and on a GPU of the graphs and library workspaces."""
     per_token = 4 * config.intermediate_size + 4 * config.hidden_size + 4 * config.heads * config.head_dim
@@ -55,7 +61,12 @@ def _working_bytes(config: ModelConfig, options: EngineOptions, device: torch.de
 
 
 def kv_blocks(
-    options: EngineOptions, config: ModelConfig, device: torch.device, weights: dict[str, int], block_bytes: int, sharers: int = 1
+    options: EngineOptions,
+    config: ModelConfig,
+    device: torch.device,
+    weights: dict[str, int],
+    block_bytes: int,
+    sharers: int = 1,
 ) -> int:
     """Blocks for a worker that is about to load `weights` (bytes by name), as one of `sharers` on its device."""
     if device.type == "cuda":
@@ -67,17 +78,23 @@ def kv_blocks(
     spare = budget - _working_bytes(config, options, device)
     for name, size in weights.items():
         if size + block_bytes > spare:
-            raise ValueError(f"{name} does not fit in memory: it needs {size / GB:.2f} GB and {device} has {max(spare, 0) / GB:.2f} GB left")
+            raise ValueError(
+                f"{name} does not fit in memory: it needs {size / GB:.2f} GB and {device} has {max(spare, 0) / GB:.2f} GB left"
+            )
         spare -= size
     if options.kv_cache_tokens is not None:
         blocks = options.kv_cache_tokens // options.block_size
         if blocks * block_bytes > spare:
             most = spare // block_bytes * options.block_size
-            raise ValueError(f"kv_cache_tokens {options.kv_cache_tokens} does not fit in memory: {device} has room for {most}")
+            raise ValueError(
+                f"kv_cache_tokens {options.kv_cache_tokens} does not fit in memory: {device} has room for {most}"
+            )
         return blocks
     if device.type == "cpu":
         whole_context = (config.context // options.block_size + 1) * block_bytes
         spare = min(spare // 2 // sharers, max(_CPU_DEFAULT_BYTES // sharers, whole_context))
     # More than every sequence at full length would serve only the prefix cache; it also keeps slots within int32.
-    useful = min(2 * options.max_num_seqs * (config.context // options.block_size + 1), (2**31 - 1) // options.block_size)
+    useful = min(
+        2 * options.max_num_seqs * (config.context // options.block_size + 1), (2**31 - 1) // options.block_size
+    )
     return max(1, min(spare // block_bytes, useful))

@@ -27,6 +27,32 @@ class EngineOptions:
     gpu_memory_utilization: float = described(0.9, "the share of a GPU's memory that the engine may take")
     draft_model: str | None = described(None, "speculate with this model, or with prompt lookup: ngram")
     num_speculative_tokens: int | str = described("auto", "drafts in a round, or auto")
+    draft_workers: int = described(0, "processes in the draft pool", least=0)
+    target_workers: int = described(0, "processes in the target pool", least=0)
+    pool_policy: str = described("pooled", "pooled, paired, colocated, or your own module:Class")
+    pool_residency: str = described("on", "off reloads all KV each round, as the paper does", choices=("on", "off"))
+    draft_max_num_seqs: int | None = described(None, "the most sequences in a draft batch; default: from the profile")
+    service_interval_ms: float | None = described(
+        None, "how soon a request should get its next stage; default: from the profile"
+    )
+    batch_slack_ms: float | None = described(
+        None, "how much longer it may wait for a fuller batch; default: from the profile"
+    )
+    host_kv_gb: float | None = described(
+        None, "size of the host KV store; with it, one device also preempts by swapping", least=1e-9
+    )
+    dma_placement: str | None = described(
+        None, "where copies are submitted; default: process on a GPU, else thread", choices=("process", "thread")
+    )
+    pipeline_parallel_size: int = described(1, "stages that the layers are split over")
+    tensor_parallel_size: int = described(1, "shards that each layer is split over")
+    adapter: str | None = described(None, "a folder from runtime.train; turns speculative parallelism on")
+    drop_ratio: float | str = described("auto", "the share of the least confident drafts to drop, or auto")
+    lookahead: str | None = described(
+        None,
+        "delay admissions that would lead to evictions; default: on with a length predictor",
+        choices=("on", "off"),
+    )
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> "EngineOptions":
@@ -34,7 +60,9 @@ class EngineOptions:
         for name in keywords.keys() - set(known):
             hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
             raise ValueError(f"unknown option {name!r}{hint}")
-        return cls(**{name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in keywords.items()})
+        return cls(
+            **{name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in keywords.items()}
+        )
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -56,10 +84,37 @@ class EngineOptions:
             raise ValueError(f"kv_cache_tokens must be at least one block of {self.block_size}")
         if self.num_speculative_tokens != "auto":
             check_integer("num_speculative_tokens", self.num_speculative_tokens, 0, MAX_DEPTH)
+        if self.drop_ratio != "auto":
+            check_number("drop_ratio", self.drop_ratio, 0, 1)
         self._check_combination()
 
     def _check_combination(self) -> None:
-        self._needs("draft_model", "num_speculative_tokens")
+        self._needs("draft_model", "num_speculative_tokens", "draft_workers")
+        self._needs("draft_workers", "target_workers", "pool_policy", "pool_residency", "draft_max_num_seqs")
+        self._needs("draft_workers", "service_interval_ms", "batch_slack_ms")
+        self._needs("target_workers", "draft_workers")
+        self._needs("pipeline_parallel_size", "adapter")
+        self._needs("adapter", "drop_ratio")
+        if self.pooled:
+            if self.draft_model == "ngram" or self.num_speculative_tokens == 0:
+                raise ValueError("draft workers need a draft model and at least one speculative token")
+            if self.pool_policy in ("paired", "colocated") and self.draft_workers != self.target_workers:
+                raise ValueError(f"pool_policy {self.pool_policy} needs as many draft workers as target workers")
+            if self.lookahead == "on":
+                raise ValueError("lookahead does not apply to pools, which never recompute evicted KV")
+        else:
+            self._needs("host_kv_gb", "dma_placement")
+        for name in ("draft_model", "host_kv_gb"):
+            if self.ranks > 1 and self._is_set(name):
+                raise ValueError(f"{name} cannot be combined with pipeline or tensor parallelism")
+
+    @property
+    def pooled(self) -> bool:
+        return self.draft_workers > 0
+
+    @property
+    def ranks(self) -> int:
+        return self.pipeline_parallel_size * self.tensor_parallel_size
 
     def _is_set(self, name: str) -> bool:
         return getattr(self, name) != self.__dataclass_fields__[name].default

@@ -8,6 +8,7 @@ stage runs its work in order, so later work may read, or reuse the blocks of, wo
 from collections import deque
 from typing import NamedTuple
 
+from runtime.engine.lookahead import Lookahead
 from runtime.engine.protocol import EngineStats
 from runtime.engine.sequence import Sequence
 from runtime.model.chunk import Chunk
@@ -25,8 +26,11 @@ class Work(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, max_seqs: int, max_tokens: int, stats: EngineStats) -> None:
+    def __init__(
+        self, pool: BlockPool, max_seqs: int, max_tokens: int, stats: EngineStats, lookahead: Lookahead | None = None
+    ) -> None:
         self.pool, self.max_seqs, self.max_tokens, self.stats = pool, max_seqs, max_tokens, stats
+        self.lookahead = lookahead
         self.capacity = pool.num_blocks * pool.block_size
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
@@ -42,12 +46,11 @@ class Scheduler:
             self.waiting.remove(sequence)
             self._lost.pop(sequence, None)
 
-    def close(self) -> None:
-        """Frees anything held beside the pool."""
-
     def plan(self, most_seqs: int | None = None) -> dict[Sequence, int]:
         """Chooses the next batch and reserves its blocks: how many tokens each sequence computes."""
         plan: dict[Sequence, int] = {}
+        if self.lookahead:
+            self.lookahead.tick()
         budget, most_seqs, preemptions = self.max_tokens, most_seqs or self.max_seqs, self.stats.preemptions
         for sequence in self.running:  # preemption takes from the list's end, so never one already planned
             count = min(len(sequence.tokens) - sequence.tables[self.pool].computed, budget)
@@ -68,7 +71,12 @@ class Scheduler:
         for sequence in plan:
             table, count = sequence.tables[self.pool], min(depth, sequence.room, budget)
             decoding = table.computed == sequence.committed - 1 >= sequence.prompt_len
-            if decoding and count > 0 and only in (None, sequence) and self.pool.reserve(table, len(sequence.tokens) + count):
+            if (
+                decoding
+                and count > 0
+                and only in (None, sequence)
+                and self.pool.reserve(table, len(sequence.tokens) + count)
+            ):
                 allowed[sequence] = count
                 budget -= count
         return allowed
@@ -77,7 +85,9 @@ class Scheduler:
         work = []
         for sequence, count in plan.items():
             table = sequence.tables[self.pool]
-            work.append(Work(sequence, sequence.epoch, sequence.chunk(table.computed, table.computed + count, table.blocks)))
+            work.append(
+                Work(sequence, sequence.epoch, sequence.chunk(table.computed, table.computed + count, table.blocks))
+            )
             table.computed += count
             self.pool.publish(table, sequence.hashes(self.pool.block_size))
         return work
@@ -117,13 +127,18 @@ class Scheduler:
         table = sequence.tables[self.pool] = self.pool.open(cached, len(sequence.tokens))
         self.running.append(self.waiting.popleft())
         self._started(sequence)
+        if self.lookahead:
+            self.lookahead.admitted()
         if sequence.cached_tokens is None:
             sequence.cached_tokens = table.computed
         self.stats.recomputed_tokens += max(0, self._lost.pop(sequence, 0) - table.computed)
         return True
 
     def _may_start(self, sequence: Sequence, cached: list[int]) -> bool:
-        return self.pool.cost(cached, len(sequence.tokens)) <= self.pool.num_free
+        cost = self.pool.cost(cached, len(sequence.tokens))
+        return cost <= self.pool.num_free and (
+            not self.lookahead or self.lookahead.allows(sequence, cost, self.running, self.pool)
+        )
 
     def _started(self, sequence: Sequence) -> None:
         """Called once an admitted sequence has its blocks."""

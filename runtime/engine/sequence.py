@@ -38,6 +38,7 @@ class Sequence:
         self.epoch = 0  # results of work issued under an earlier one are stale
         self.cached_tokens: int | None = None  # the prefix-cache hit at its first admission
         self.speculation = Speculation()
+        self.ends_within = 0, 0.0  # a length predictor's bound on the remaining tokens, and its precision
         self._last_verdict = False, False  # whether the last committed token was drafted, and rightly
         self._hashes: list[bytes] = []
 

@@ -1,15 +1,20 @@
 """Loads models and assembles the engine for one device."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 
-from runtime.engine.costs import measure_rows
+from runtime.engine.costs import CostCurve, measure_rows
 from runtime.engine.depth import DepthController
 from runtime.engine.drafters import Drafter, ModelDrafter, NgramDrafter
 from runtime.engine.local import LocalEngine
-from runtime.engine.memory import choose_devices, kv_blocks
+from runtime.engine.lookahead import Lookahead
+from runtime.engine.memory import choose_devices, host_store_tokens, kv_blocks
 from runtime.engine.options import EngineOptions
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduler import Scheduler
+from runtime.engine.swapping import SwappingScheduler, measure_copies
 from runtime.engine.trace import Trace
 from runtime.kernels import kernels_for
 from runtime.model.config import ModelConfig
@@ -18,9 +23,13 @@ from runtime.model.runner import Runner, computing_on
 from runtime.model.weights import open_weights
 from runtime.paged_kv.block_pool import BlockPool
 from runtime.paged_kv.cache import allocate_cache
+from runtime.paged_kv.host_store import HostStore
+from runtime.workers.migration import MigratingCache
 
 
-def load_runner(config: ModelConfig, options: EngineOptions, cache: torch.Tensor, draw_below: int | None = None) -> Runner:
+def load_runner(
+    config: ModelConfig, options: EngineOptions, cache: torch.Tensor, draw_below: int | None = None
+) -> Runner:
     """A whole model over `cache`. A draft with more padding in its vocabulary draws only below the target's."""
     stage = Stage(config, open_weights(config, options.load_format, cache.device), kernels_for(cache.device))
     if stage.head and draw_below is not None and draw_below < config.vocab_size:
@@ -28,33 +37,49 @@ def load_runner(config: ModelConfig, options: EngineOptions, cache: torch.Tensor
     return Runner(stage, cache)
 
 
+def _start_drafter(
+    options: EngineOptions, draft: ModelConfig | None, target: Runner, target_cost: Callable[[], CostCurve]
+) -> tuple[Drafter | None, int | DepthController]:
+    drafter: Drafter | None = NgramDrafter() if options.draft_model == "ngram" else None
+    if draft:
+        cache = allocate_cache(draft.kv_layout(target.block_size), target.num_blocks, target.device)
+        runner = load_runner(draft, options, cache, target.stage.config.vocab_size)
+        runner.prepare(options.max_num_seqs, (1, 2), options.enforce_eager)
+        pool = BlockPool(target.num_blocks, target.block_size, options.enable_prefix_caching)
+        drafter = ModelDrafter(runner, pool, options.max_num_batched_tokens)
+    if drafter is None or options.num_speculative_tokens != "auto":
+        return drafter, options.max_depth
+    draft_cost = measure_rows(runner, options.max_num_batched_tokens) if draft else None
+    return drafter, DepthController(options.max_depth, target_cost(), draft_cost)
+
+
 def start_local(options: EngineOptions, config: ModelConfig, draft: ModelConfig | None, trace: Trace) -> LocalEngine:
     (device,) = choose_devices(options.device)
-    size, depth = options.block_size, options.max_depth
+    size, layout = options.block_size, config.kv_layout(options.block_size)
     weights = {config.name: config.weight_bytes} | ({f"the draft {draft.name}": draft.weight_bytes} if draft else {})
-    block_bytes = sum(model.kv_layout(size).block_bytes for model in (config, draft) if model)
-    blocks = kv_blocks(options, config, device, weights, block_bytes)
-
-    def new_pool() -> BlockPool:
-        return BlockPool(blocks, size, options.enable_prefix_caching)
-
+    blocks = kv_blocks(
+        options, config, device, weights, sum(each.kv_layout(size).block_bytes for each in (config, draft) if each)
+    )
     with computing_on(device):
-        runner = load_runner(config, options, allocate_cache(config.kv_layout(size), blocks, device))
-        runner.prepare(options.max_num_seqs, range(1, depth + 2), options.enforce_eager)
-        drafter: Drafter | None = NgramDrafter() if options.draft_model == "ngram" else None
-        draft_runner = None
-        if draft:
-            cache = allocate_cache(draft.kv_layout(size), blocks, device)
-            draft_runner = load_runner(draft, options, cache, config.vocab_size)
-            draft_runner.prepare(options.max_num_seqs, (1, 2), options.enforce_eager)
-            drafter = ModelDrafter(draft_runner, new_pool(), options.max_num_batched_tokens)
-        controller = None
-        if drafter and options.num_speculative_tokens == "auto":
-            rows = min(options.max_num_seqs * (depth + 1), options.max_num_batched_tokens)
-            draft_curve = measure_rows(draft_runner, rows) if draft_runner else None
-            controller = DepthController(depth, measure_rows(runner, rows), draft_curve)
-    scheduler = Scheduler(new_pool(), options.max_num_seqs, options.max_num_batched_tokens, EngineStats())
+        swap_cache = None
+        if options.host_kv_gb:
+            store = HostStore(layout, host_store_tokens(options.host_kv_gb, layout.token_bytes))
+            swap_cache = MigratingCache(store, blocks, device, options.dma_placement)
+        runner = load_runner(
+            config, options, swap_cache.tensor if swap_cache else allocate_cache(layout, blocks, device)
+        )
+        runner.prepare(options.max_num_seqs, range(1, options.max_depth + 2), options.enforce_eager)
+        cost = functools.cache(lambda: measure_rows(runner, options.max_num_batched_tokens))  # only if something asks
+        drafter, depth = _start_drafter(options, draft, runner, cost)
+        lookahead = Lookahead(1, cost()) if options.lookahead == "on" else None
+        pool = BlockPool(blocks, size, options.enable_prefix_caching)
+        basics = pool, options.max_num_seqs, options.max_num_batched_tokens, EngineStats(), lookahead
+        scheduler = (
+            SwappingScheduler(*basics, store, cost(), measure_copies(swap_cache)) if swap_cache else Scheduler(*basics)
+        )
     description = f"{device} with {runner.stage.kernels.name} kernels, KV for {blocks * size} tokens"
     if drafter:
         description += f", drafts from {options.draft_model} at depth {options.num_speculative_tokens}"
-    return LocalEngine(runner, scheduler, trace, description, drafter, controller or depth)
+    if swap_cache:
+        description += f", host KV for {store.num_blocks * size} tokens copied by a {swap_cache.placement}"
+    return LocalEngine(runner, scheduler, trace, description, drafter, depth, swap_cache)

@@ -1,7 +1,7 @@
 """What a scheduler asks of a model, and what comes back. Plain values, so they cross processes as they are."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class SamplingRule(NamedTuple):
@@ -62,3 +62,14 @@ class Draws(NamedTuple):
     tokens: Sequence[int] = ()
     scores: Sequence[TokenScore] = ()
     prompt_scores: Sequence[TokenScore] = ()
+
+
+def chunk_from_message(fields: list[Any]) -> Chunk:
+    """Named tuples arrive from another process as lists."""
+    chunk = Chunk(*fields)
+    return chunk._replace(rule=SamplingRule(*chunk.rule))
+
+
+def draws_from_message(fields: list[Any]) -> Draws:
+    tokens, *scores = fields
+    return Draws(tokens, *([TokenScore(*score) for score in part] for part in scores))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from runtime.errors import check_version
 from runtime.model.rope import inverse_frequencies
 from runtime.paged_kv.cache import KVLayout
 
@@ -73,6 +74,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:
+    return check_version(read_json(path), path, kind, version)
+
+
 def _locate(model: str) -> Path:
     """The folder with the model's small files. Weights are fetched later, by whoever needs them."""
     if Path(model).expanduser().is_dir():
@@ -82,9 +87,13 @@ def _locate(model: str) -> Path:
 
     try:
         with disable_progress_bars():
-            return Path(huggingface_hub.snapshot_download(model, allow_patterns=["*.json", "*.jinja", "*.model", "*.txt"]))
+            return Path(
+                huggingface_hub.snapshot_download(model, allow_patterns=["*.json", "*.jinja", "*.model", "*.txt"])
+            )
     except Exception as error:  # the hub client's errors share no base class
-        raise ValueError(f"model {model!r} is not a folder, and the hub did not give it: {first_line(error)}") from error
+        raise ValueError(
+            f"model {model!r} is not a folder, and the hub did not give it: {first_line(error)}"
+        ) from error
 
 
 def load_config(model: str, dtype: str = "auto", max_model_len: int | None = None, longest: int = 2**31) -> ModelConfig:

@@ -1,6 +1,8 @@
 """The decoder of the Llama, Mistral and Qwen families, as a stage: a range of layers over a ragged batch."""
 
+import copy
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -28,7 +30,12 @@ class Stage:
     """Holds the embedding if its layers come first, and the head if they come last or `with_head`."""
 
     def __init__(
-        self, config: ModelConfig, weights: Weights, kernels: Kernels, layers: range | None = None, with_head: bool = False
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        kernels: Kernels,
+        layers: range | None = None,
+        with_head: bool = False,
     ) -> None:
         self.config, self.kernels = config, kernels
         layers = layers or range(config.layers)
@@ -64,7 +71,9 @@ class Stage:
 
         return Layer(
             attention_norm=weights.read(f"{prefix}.input_layernorm.weight", (hidden,)),
-            qkv=self._pack(weights, hidden, {f"{attention}.q_proj": q, f"{attention}.k_proj": kv, f"{attention}.v_proj": kv}),
+            qkv=self._pack(
+                weights, hidden, {f"{attention}.q_proj": q, f"{attention}.k_proj": kv, f"{attention}.v_proj": kv}
+            ),
             qk_norms=(head_norm("q_norm"), head_norm("k_norm")) if config.qk_norm else None,
             attention_out=self._pack(weights, q, {f"{attention}.o_proj": hidden}),
             mlp_norm=weights.read(f"{prefix}.post_attention_layernorm.weight", (hidden,)),
@@ -76,11 +85,15 @@ class Stage:
         assert self.embedding is not None
         return self.kernels.embed(tokens, self.embedding)
 
-    def forward(self, hidden: Tensor, batch: Batch, cache: list[Tensor], layers: list[Layer] | None = None) -> None:
+    def embed_on_host(self, tokens: list[int]) -> Tensor:
+        """For an embedding that was left in host memory."""
+        return Stage.embed(self, torch.tensor(tokens)).to(self.device)
+
+    def forward(self, hidden: Tensor, batch: Batch, cache: list[Tensor]) -> None:
         """Runs the layers on the residual stream, [tokens, hidden_size], in place. `cache` has one entry a layer."""
         kernels, eps = self.kernels, self.config.norm_eps
         delta = None
-        for layer, kv in zip(layers or self.layers, cache, strict=True):
+        for layer, kv in zip(self.layers, cache, strict=True):
             qkv = kernels.linear(kernels.add_rms_norm(hidden, delta, layer.attention_norm, eps), layer.qkv)
             kernels.rope_store(qkv, kv, batch, self._rotations, layer.qk_norms, eps)
             delta = self._project(kernels.attention(qkv, kv, batch), layer.attention_out)
@@ -92,8 +105,14 @@ class Stage:
         """Back into the residual stream: the one place where tensor shards must be summed."""
         return self.kernels.linear(x, matrix)
 
-    def logits(self, hidden: Tensor, norm: Tensor | None = None) -> Tensor:
-        """float32 [rows, vocab_size], through the model's final norm or another."""
-        norm = self.final_norm if norm is None else norm
-        assert self.head is not None and norm is not None
-        return self.kernels.linear(self.kernels.add_rms_norm(hidden, None, norm, self.config.norm_eps), self.head, True)
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32 [rows, vocab_size]."""
+        assert self.head is not None and self.final_norm is not None
+        normed = self.kernels.add_rms_norm(hidden, None, self.final_norm, self.config.norm_eps)
+        return self.kernels.linear(normed, self.head, float_out=True)
+
+    def with_layers(self, layers: list[Layer], final_norm: Tensor | None = None) -> Self:
+        """A stage of other layers that shares this one's embedding and head."""
+        other = copy.copy(self)
+        other.layers, other.final_norm = layers, final_norm
+        return other

@@ -46,7 +46,9 @@ class Graphs:
         sizes = [1, 2, 4, *range(8, 64, 8), *range(64, _MOST_TOKENS + 1, 32)]
         self._sizes = [size for size in sizes if size < max_requests] + [max_requests]
         self._query_lens = sorted(set(query_lens))
-        shapes = [(size, length) for size in self._sizes for length in self._query_lens if size * length <= _MOST_TOKENS]
+        shapes = [
+            (size, length) for size in self._sizes for length in self._query_lens if size * length <= _MOST_TOKENS
+        ]
         device = like_hidden.device
         self.hidden = like_hidden.new_zeros(_MOST_TOKENS, like_hidden.shape[1])
         capacity = packed_size(_MOST_TOKENS, min(max_requests, _MOST_TOKENS), blocks_each)

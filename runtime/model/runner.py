@@ -36,6 +36,8 @@ class Runner:
 
     def forward(self, chunks: Sequence[Chunk], unread: Tensor | None = None, hidden: Tensor | None = None) -> Tensor:
         """The residual stream after this stage, valid until the next call. A later stage is given `hidden`."""
+        if hidden is None and self.stage.embedding and self.stage.embedding.weights.device != self.device:
+            hidden = self.stage.embed_on_host([token for chunk in chunks for token in chunk.tokens])
         lengths = [len(chunk.tokens) for chunk in chunks]
         tokens, longest, graphs = sum(lengths), max(lengths), self._graphs
         if graphs and (shape := graphs.shape_for(len(chunks), longest)):

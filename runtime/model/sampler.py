@@ -144,7 +144,11 @@ class Samples:
             rows = []
             for _ in range(count):
                 own = at + 1 + stored
-                rows.append(TokenScore(floats[own], words[at], words[at + 1 : at + 1 + wanted], floats[own + 1 : own + 1 + wanted]))
+                rows.append(
+                    TokenScore(
+                        floats[own], words[at], words[at + 1 : at + 1 + wanted], floats[own + 1 : own + 1 + wanted]
+                    )
+                )
                 at += 2 + 2 * stored
             return rows
 
@@ -152,5 +156,7 @@ class Samples:
         results = []
         for chunk, drawn_scores in zip(self._chunks, drawn, strict=True):
             top = chunk.rule.prompt_logprobs
-            results.append(Draws(list(islice(tokens, chunk.sampled)), drawn_scores, scores(len(chunk.scored), top or 0, top)))
+            results.append(
+                Draws(list(islice(tokens, chunk.sampled)), drawn_scores, scores(len(chunk.scored), top or 0, top))
+            )
         return results, words[at:]

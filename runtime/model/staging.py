@@ -32,7 +32,9 @@ class Download:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._done = tensor, None
         if tensor.is_cuda:
-            self._tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
+            self._tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(
+                tensor, non_blocking=True
+            )
             self._done = torch.cuda.current_stream(tensor.device).record_event()
 
     def wait(self) -> Tensor:
@@ -63,7 +65,9 @@ def pack_batch(chunks: Sequence[Chunk], block_size: int, tokens: int, requests: 
     query_starts = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
     sections = ids, positions, slots, query_starts, [chunk.end for chunk in chunks], table_starts
     packed = array("i")
-    for values, padding, size in zip(sections, (0, 0, -1, len(ids), 0, 0), _section_sizes(tokens, requests), strict=True):
+    for values, padding, size in zip(
+        sections, (0, 0, -1, len(ids), 0, 0), _section_sizes(tokens, requests), strict=True
+    ):
         end = len(packed) + size
         packed.extend(values)
         packed.extend([padding] * (end - len(packed)))
@@ -75,7 +79,9 @@ def view_batch(
 ) -> tuple[Tensor, Batch]:
     """The token ids and the batch within what `pack_batch` wrote."""
     sizes = _section_sizes(tokens, requests)
-    ids, positions, slots, query_starts, kv_lens, table_starts, tables = packed.split([*sizes, len(packed) - sum(sizes)])
+    ids, positions, slots, query_starts, kv_lens, table_starts, tables = packed.split(
+        [*sizes, len(packed) - sum(sizes)]
+    )
     by_request = query_starts[: requests + 1], kv_lens[:requests], table_starts[:requests]
     return ids[:tokens], Batch(positions[:tokens], slots[:tokens], *by_request, tables, max_query_len, all_from_start)
 

@@ -70,7 +70,9 @@ class DummyWeights:
         tensor = torch.ones(shape, dtype=self._dtype, device=self._device)
         if "norm" not in name and not tensor.is_meta:
             bound = shape[-1] ** -0.5
-            tensor.uniform_(-bound, bound, generator=torch.Generator(self._device).manual_seed(zlib.crc32(name.encode())))
+            tensor.uniform_(
+                -bound, bound, generator=torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+            )
         return tensor if part == WHOLE else tensor[part].clone(memory_format=torch.contiguous_format)
 
 

@@ -23,7 +23,9 @@ class TritonKernels(Kernels):
         if device.type == "cpu" and not triton.knobs.runtime.interpret:
             raise ValueError("the Triton kernels run on a CPU only with TRITON_INTERPRET=1")
         on_gpu = device.type == "cuda"
-        self.processors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else _STAND_IN_PROCESSORS
+        self.processors = (
+            torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else _STAND_IN_PROCESSORS
+        )
         self._flash = None
         if importlib.util.find_spec("flash_attn"):
             try:
