@@ -11,7 +11,7 @@ from runtime.api.engine_thread import EngineThread, Event
 from runtime.api.frontend import Frontend, Prompt
 from runtime.api.outputs import RequestOutput
 from runtime.api.request import Request
-from runtime.engine.errors import EngineError
+from runtime.errors import EngineError
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import SamplingParams
 

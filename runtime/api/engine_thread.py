@@ -10,7 +10,7 @@ from functools import partial
 from runtime.api.frontend import Frontend
 from runtime.api.outputs import RequestOutput
 from runtime.api.request import Request
-from runtime.engine.errors import EngineError
+from runtime.errors import EngineError
 
 logger = logging.getLogger(__name__)
 

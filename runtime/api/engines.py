@@ -15,7 +15,9 @@ def load_draft_config(options: EngineOptions, target: ModelConfig, tokenizer: To
     draft_tokenizer = Tokenizer.load(draft)
     if tokenizer and draft_tokenizer:
         # Vocabularies may be padded differently, and one may add tokens at the end; those they share must agree.
-        ours, theirs = ({index: token for token, index in each.vocabulary().items()} for each in (tokenizer, draft_tokenizer))
+        ours, theirs = (
+            {index: token for token, index in each.vocabulary().items()} for each in (tokenizer, draft_tokenizer)
+        )
         for index in sorted(ours.keys() & theirs.keys()):
             if ours[index] != theirs[index]:
                 raise ValueError(
@@ -26,4 +28,22 @@ def load_draft_config(options: EngineOptions, target: ModelConfig, tokenizer: To
 
 
 def start_engine(options: EngineOptions, config: ModelConfig, tokenizer: Tokenizer | None, trace: Trace) -> Engine:
-    return start_local(options, config, load_draft_config(options, config, tokenizer), trace)
+    if options.ranks > 1:
+        from runtime.pipeline.engine import PipelineEngine
+
+        serve_if_not_first_rank(options)
+        return PipelineEngine(options, config, trace)
+    draft = load_draft_config(options, config, tokenizer)
+    if options.pooled and draft:
+        from runtime.pool.engine import PoolEngine
+
+        return PoolEngine(options, config, draft, trace)
+    return start_local(options, config, draft, trace)
+
+
+def serve_if_not_first_rank(options: EngineOptions) -> None:
+    """Under torchrun every process runs the same program. In all but the first, this serves a stage and then exits."""
+    from runtime.pipeline.rendezvous import join_driver, torchrun_rank
+
+    if options.ranks > 1 and torchrun_rank():
+        join_driver()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from dataclasses import fields
 from typing import Any, NoReturn
 
-from runtime.engine.errors import EngineError
+from runtime.errors import EngineError
 
 
 class Parser(argparse.ArgumentParser):
@@ -51,11 +51,15 @@ def add_flags(parser: argparse.ArgumentParser, options: type, title: str, only: 
             how = {"type": _count_or_none}
         default = "" if option.default in (None, ()) else f" (default: {option.default})"
         flag, required = f"--{option.name.replace('_', '-')}", option.name == "model"
-        group.add_argument(flag, default=argparse.SUPPRESS, required=required, help=option.metadata["help"] + default, **how)
+        group.add_argument(
+            flag, default=argparse.SUPPRESS, required=required, help=option.metadata["help"] + default, **how
+        )
 
 
 def given(arguments: argparse.Namespace, options: type) -> dict[str, Any]:
-    return {option.name: getattr(arguments, option.name) for option in fields(options) if hasattr(arguments, option.name)}
+    return {
+        option.name: getattr(arguments, option.name) for option in fields(options) if hasattr(arguments, option.name)
+    }
 
 
 class Terminated(KeyboardInterrupt):

@@ -11,7 +11,7 @@ from typing import Any
 from runtime.api.engines import start_engine
 from runtime.api.request import Request, Sample
 from runtime.api.tokenizer import Tokenizer
-from runtime.engine.errors import EngineError
+from runtime.errors import EngineError
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import SamplingParams, check_integer, shown
 from runtime.engine.protocol import Engine
@@ -67,7 +67,11 @@ class Frontend:
         return len(self._samples)
 
     def prepare(
-        self, prompt: Prompt, params: SamplingParams | None, request_id: str | None = None, indices: Iterable[int] | None = None
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        request_id: str | None = None,
+        indices: Iterable[int] | None = None,
     ) -> Request:
         """Checks and tokenises a request, and raises ValueError if it cannot run. It changes nothing."""
         params = self.default_params if params is None else params
@@ -99,7 +103,9 @@ class Frontend:
             raise ValueError(f"a prompt has no field {shown(name)}")
         given = [name for name in PROMPT_FIELDS if prompt.get(name) is not None]
         if len(given) != 1:
-            raise ValueError(f"exactly one of {', '.join(PROMPT_FIELDS)} is needed; found {' and '.join(given) or 'none'}")
+            raise ValueError(
+                f"exactly one of {', '.join(PROMPT_FIELDS)} is needed; found {' and '.join(given) or 'none'}"
+            )
         text, value = None, prompt[given[0]]
         if given == ["messages"]:
             tokenizer = self._need_tokenizer("messages")
@@ -115,7 +121,9 @@ class Frontend:
         if not value:
             raise ValueError("the prompt is empty")
         if len(value) >= context:
-            raise ValueError(f"the prompt has {len(value)} tokens, and the context of {context} must also hold the output")
+            raise ValueError(
+                f"the prompt has {len(value)} tokens, and the context of {context} must also hold the output"
+            )
         return text, [
             token if type(token) is int and 0 <= token <= last else check_integer("a token id", token, 0, last)
             for token in value

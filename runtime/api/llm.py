@@ -47,7 +47,10 @@ class LLM:
     ) -> list[RequestOutput]:
         """Replies to one conversation, or to each in a list of them."""
         several = isinstance(messages, list) and messages and isinstance(messages[0], list)
-        prompts = [{"messages": each, "chat_template_kwargs": chat_template_kwargs} for each in (messages if several else [messages])]
+        prompts = [
+            {"messages": each, "chat_template_kwargs": chat_template_kwargs}
+            for each in (messages if several else [messages])
+        ]
         return self.generate(prompts, sampling_params)
 
     def add_request(self, request_id: str, prompt: Prompt, sampling_params: SamplingParams | None = None) -> None:

@@ -51,7 +51,12 @@ class Sample:
                 continue
             new = self._detokenizer.add(token)
             self.text += new
-            if params.stop and new and self.tokens > params.min_tokens and (found := find_stop(self.text, len(new), params.stop)):
+            if (
+                params.stop
+                and new
+                and self.tokens > params.min_tokens
+                and (found := find_stop(self.text, len(new), params.stop))
+            ):
                 start, stop = found
                 self.text = self.text[: start + len(stop) * params.include_stop_str_in_output]
                 sequence.end(self.tokens, "stop", stop)
@@ -109,7 +114,9 @@ class Request:
         self.samples: list[Sample] = []
         for index in range(params.n) if indices is None else indices:
             # One sample scores the prompt for all.
-            own = rule._replace(noise_seed=hash64(seed, index), prompt_logprobs=None if self.samples else params.prompt_logprobs)
+            own = rule._replace(
+                noise_seed=hash64(seed, index), prompt_logprobs=None if self.samples else params.prompt_logprobs
+            )
             sequence = Sequence(prompt_tokens, max_len, own, () if params.ignore_eos else eos_tokens, stop_tokens)
             self.samples.append(Sample(self, index, sequence))
         self.unfinished = len(self.samples)

@@ -64,7 +64,9 @@ class Tokenizer:
         if not self._hf.chat_template:
             raise ValueError("this model has no chat template; give it a plain prompt")
         try:
-            return self._hf.apply_chat_template(conversation, tokenize=False, add_generation_prompt=open_reply, **variables)
+            return self._hf.apply_chat_template(
+                conversation, tokenize=False, add_generation_prompt=open_reply, **variables
+            )
         except Exception as error:  # a template may raise anything
             raise ValueError(f"the chat template refused the messages: {first_line(error)}") from error
 

@@ -1,0 +1,182 @@
+"""What `python -m runtime.generate` does once its arguments are parsed."""
+
+import argparse
+import json
+import logging
+import os
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, TextIO
+
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from runtime.api.frontend import Frontend
+from runtime.api.jobs.job import Job, check_unchanged
+from runtime.api.jobs.ledger import Ledger
+from runtime.api.jobs.output import JobFile, Stream
+from runtime.api.jobs.reading import Record, open_input, read_records
+from runtime.api.jobs.rows import Row, parse_record
+from runtime.engine.options import EngineOptions
+from runtime.engine.params import SamplingParams
+from runtime.engine.trace import Trace
+from runtime.model.config import load_config
+from runtime.model.weights import fingerprint
+
+logger = logging.getLogger(__name__)
+
+
+class _Input:
+    """The rows of one shard. A file can be read more than once."""
+
+    def __init__(self, arguments: argparse.Namespace, stack: ExitStack, reread: bool) -> None:
+        self._arguments, self._file, self.seekable = arguments, None, True
+        if arguments.input is None:
+            return
+        self._file = stack.enter_context(open_input(arguments.input))
+        if reread and not self._file.seekable():
+            spool = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(self._file.buffer, spool)
+            spool.flush()
+            self._file = stack.enter_context(open_input(spool.fileno()))
+        self.seekable = self._file.seekable()
+
+    def _records(self) -> Iterator[Record]:
+        if self._file is None:
+            return iter([Record(0, 1, self._arguments.prompt, plain_text=True)])
+        if self.seekable:
+            self._file.seek(0)
+        return read_records(self._file, self._arguments.input.lower().endswith(".txt"))
+
+    def _in_shard(self, record: Record) -> bool:
+        index, count = self._arguments.shard
+        return record.number % count == index
+
+    def count(self) -> int | None:
+        return sum(map(self._in_shard, self._records())) if self.seekable else None
+
+    def rows(self, ledger: Ledger) -> Iterator[Row]:
+        return self._rows(self._records(), ledger)  # not a generator itself: a file of the wrong kind is refused now
+
+    def _rows(self, records: Iterator[Record], ledger: Ledger) -> Iterator[Row]:
+        for record in records:  # other shards' ids count too, so that the shards together equal the whole job
+            row = parse_record(record, self._arguments.chat, self._arguments.chat_template_kwargs)
+            if not row.error and (first := ledger.first_line_of(row.key, row.line)) != row.line:
+                row.fail(f"duplicate id {row.key!r}, first used on line {first}")
+            if self._in_shard(record):
+                yield row
+
+
+def _open_output(arguments: argparse.Namespace) -> Stream:
+    path: Path | None = arguments.output
+    if path is None or str(path) in ("-", "/dev/stdout"):
+        return Stream(sys.stdout.fileno())
+    if path.exists() and not path.is_file():
+        with _open_to_write(path) as file:
+            return Stream(os.dup(file.fileno()))
+    return JobFile(path, arguments.resume, arguments.overwrite)
+
+
+def _open_to_write(path: Path, mode: str = "w") -> TextIO:
+    try:
+        return open(path, mode, encoding="utf-8")  # type: ignore[return-value]
+    except OSError as error:
+        raise ValueError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _describe_job(arguments: argparse.Namespace, options: EngineOptions, sampling: dict[str, Any]) -> dict[str, Any]:
+    """All that decides the results. Devices, modes and batch sizes do not."""
+    config = load_config(options.model, options.dtype, options.max_model_len)
+    model = {"model weights": fingerprint(config, options.load_format), "dtype": config.dtype_name}
+    job = {"chat": arguments.chat, "chat_template_kwargs": arguments.chat_template_kwargs, "shard": arguments.shard}
+    return model | job | asdict(SamplingParams(**config.sampling_defaults | sampling))
+
+
+def _print_samples(frontend: Frontend, row: Row, params: SamplingParams) -> Counter[str]:
+    """`--prompt`: streams the first sample's text, then prints any others."""
+    if row.error:
+        raise ValueError(row.error.partition(": ")[2])
+    request = frontend.prepare(row.prompt, params)
+    frontend.submit(request)
+    while frontend.busy:
+        if frontend.step():
+            print(request.samples[0].output(only_new=True).text, end="", flush=True)
+    outputs = request.output().outputs
+    print("", *(output.text for output in outputs[1:]), sep="\n\n", flush=True)
+    return Counter({"cut off": int(any(output.finish_reason == "length" for output in outputs))})
+
+
+def _summary(stats: dict[str, Any], counts: Counter[str]) -> str:
+    rate = stats["generated_tokens"] / stats["elapsed_s"] if stats["elapsed_s"] else 0.0
+    parts = [
+        f"{stats['requests']:,} rows done",
+        f"{counts['errors']:,} failed",
+        f"{counts['cut off']:,} cut off by length",
+        f"{stats['prompt_tokens']:,} prompt tokens ({stats['cached_prompt_tokens']:,} cached)",
+        f"{stats['generated_tokens']:,} generated in {stats['elapsed_s']:.1f} s ({rate:,.1f} tokens/s)",
+    ]
+    if stats["verified_drafts"]:
+        acceptance, per_round = (
+            stats["accepted_tokens"] / stats["verified_drafts"],
+            1 + stats["accepted_tokens"] / stats["rounds"],
+        )
+        parts.append(f"{acceptance:.0%} of verified drafts accepted ({per_round:.2f} tokens a round)")
+    parts += [f"{stats[name]:,} {name.replace('_', ' ')}" for name in ("preemptions", "worker_restarts") if stats[name]]
+    parts += [f"{counts[name]:,} {name} kept" for name in ("earlier rows", "earlier errors") if counts[name]]
+    return ", ".join(parts)
+
+
+def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: dict[str, Any]) -> int:
+    with ExitStack() as stack:
+        # Everything that can be refused is, before the weights load and before any file is changed.
+        source, ledger = _Input(arguments, stack, reread=arguments.resume), Ledger()
+        total = source.count()
+        rows = None if source.seekable else source.rows(ledger)
+        output = stack.enter_context(closing(_open_output(arguments)))
+        stats_file = stack.enter_context(_open_to_write(arguments.stats, "a")) if arguments.stats else None
+        job = _describe_job(arguments, options, sampling) if isinstance(output, JobFile) else {}
+        if isinstance(output, JobFile) and output.resuming:
+            output.recall(ledger, arguments.retry_errors)
+            output.check(job)
+            check_unchanged(source.rows(ledger), ledger)
+        trace = Trace(stack.enter_context(_open_to_write(arguments.trace)) if arguments.trace else None)
+        stack.callback(trace.finish)
+        frontend = stack.enter_context(closing(Frontend(options, trace)))
+        defaults = replace(frontend.default_params, **sampling)
+        shown = {
+            name: value
+            for name, value in asdict(defaults).items()
+            if name in ("temperature", "max_tokens") or value != getattr(SamplingParams, name)
+        }
+        logger.info("sampling with %s", ", ".join(f"{name}={value}" for name, value in shown.items()))
+
+        rows = rows or source.rows(ledger)
+        try:
+            if arguments.input is None and arguments.output is None:
+                counts = _print_samples(frontend, next(rows), defaults)
+            else:
+                output.begin(job)
+                with (
+                    tqdm(total=total, unit="row", mininterval=0.2 if sys.stderr.isatty() else 30) as bar,
+                    logging_redirect_tqdm(),
+                ):
+                    run = Job(frontend, defaults, output, ledger, bar.update)
+                    run.run(rows)
+                counts = run.counts
+        except BaseException as error:
+            if isinstance(output, JobFile):
+                error.add_note(f"finished rows are in {arguments.output}; run the same command with --resume to go on")
+            raise
+        finally:
+            if stats_file:
+                if arguments.stats.is_file():
+                    stats_file.truncate(0)
+                stats_file.write(json.dumps(frontend.stats(), indent=2) + "\n")
+        logger.info("%s", _summary(frontend.stats(), counts))
+        return 3 if counts["errors"] or counts["earlier errors"] else 0

@@ -1,0 +1,107 @@
+"""The loop of a batch job: keeps the engine fed from the input, and writes each row as it finishes."""
+
+import difflib
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from runtime.api.frontend import Frontend
+from runtime.api.jobs.ledger import Ledger
+from runtime.api.jobs.output import Stream
+from runtime.api.jobs.results import error_row, result_rows
+from runtime.api.jobs.rows import PROMPT_FIELDS, SAMPLING_FIELDS, Row
+from runtime.api.request import Request, hash64
+from runtime.engine.params import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+
+def check_unchanged(rows: Iterable[Row], ledger: Ledger) -> None:
+    """Refuses an input in which a row that an earlier run started is different, or gone."""
+    for row in rows:
+        if not row.error and ledger.take_started(row.key) not in (None, row.digest):
+            raise ValueError(
+                f"cannot resume: the row with id {row.key!r}, on line {row.line}, has changed since the job began"
+            )
+    if (key := ledger.any_started()) is not None:
+        raise ValueError(f"cannot resume: the row with id {key!r} has changed or left the input since the job began")
+
+
+class Job:
+    def __init__(
+        self,
+        frontend: Frontend,
+        defaults: SamplingParams,
+        output: Stream,
+        ledger: Ledger,
+        row_done: Callable[[], object],
+    ) -> None:
+        self._frontend, self._defaults, self._output, self._ledger, self._row_done = (
+            frontend,
+            defaults,
+            output,
+            ledger,
+            row_done,
+        )
+        self.counts: Counter[str] = Counter()  # errors, earlier rows, earlier errors, cut off
+        self._running: dict[Request, Row] = {}
+        self._field_names: set[str] = set()
+
+    def run(self, rows: Iterator[Row]) -> None:
+        frontend = self._frontend
+        while True:
+            while frontend.live_samples < 2 * frontend.concurrency and (row := next(rows, None)):
+                self._start(row)
+            if not frontend.busy:
+                return
+            for request in frontend.step():
+                if not request.unfinished:
+                    self._finish(self._running.pop(request), request)
+
+    def _start(self, row: Row) -> None:
+        done, request = self._ledger.done(row.key), None
+        if -row.line in done:
+            self.counts["earlier errors"] += 1
+        else:
+            try:
+                request = None if row.error else self._prepare(row, done)
+            except ValueError as error:
+                row.fail(error)
+        if request:
+            self._output.started(row.key, row.digest)
+            self._running[request] = row
+            self._frontend.submit(request)
+            return
+        if row.error and -row.line not in done:
+            self._output.write([error_row(row)])
+            self.counts["errors"] += 1
+        self._row_done()
+
+    def _prepare(self, row: Row, done: set[int]) -> Request | None:
+        self._warn_of_typos(row)
+        seed = None if self._defaults.seed is None else hash64(self._defaults.seed, row.key)
+        params = replace(self._defaults, **{"seed": seed, **row.sampling})
+        if row.call:  # all its samples are in one output row
+            row.call.sampling = {"logprobs": params.logprobs}
+            missing = [] if 0 in done else list(range(params.n))
+        else:
+            missing = [index for index in range(params.n) if index not in done]
+        self.counts["earlier rows"] += not missing
+        return self._frontend.prepare(row.prompt, params, indices=missing) if missing else None
+
+    def _warn_of_typos(self, row: Row) -> None:
+        for name in row.metadata.keys() - self._field_names if len(self._field_names) < 1000 else ():
+            self._field_names.add(name)
+            for close in difflib.get_close_matches(
+                name[:40].lower(), (*SAMPLING_FIELDS, *PROMPT_FIELDS), 1, cutoff=0.8
+            ):
+                logger.warning("warning: line %d: %r is kept as metadata; did you mean %r?", row.line, name, close)
+
+    def _finish(self, row: Row, request: Request) -> None:
+        result, params = request.output(), request.params
+        self._output.write(
+            result_rows(row, result, self._frontend.config.name, params.logprobs, params.prompt_logprobs)
+        )
+        self.counts["cut off"] += any(output.finish_reason == "length" for output in result.outputs)
+        self._row_done()

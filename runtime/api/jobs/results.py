@@ -1,0 +1,65 @@
+"""The output rows of a finished or failed input row."""
+
+import hashlib
+import time
+from typing import Any
+
+from runtime.api import openai
+from runtime.api.jobs.rows import Row
+from runtime.api.outputs import Logprob, RequestOutput
+
+
+def _scored(token: int, entries: dict[int, Logprob], top: int) -> dict[str, Any]:
+    def entry(each: int) -> dict[str, Any]:
+        return {"token_id": each, "token": entries[each].decoded_token, "logprob": entries[each].logprob}
+
+    likeliest = sorted(entries, key=lambda each: entries[each].rank)[:top]
+    return {**entry(token), "rank": entries[token].rank, "top_logprobs": [entry(each) for each in likeliest]}
+
+
+def _batch_envelope(row: Row) -> tuple[str, dict[str, Any]]:
+    identifier = hashlib.blake2b(row.key.encode(), digest_size=12).hexdigest()
+    return identifier, {"id": f"batch_req_{identifier}", "custom_id": row.id, "response": None, "error": None}
+
+
+def result_rows(
+    row: Row, result: RequestOutput, model: str, top: int | None, prompt_top: int | None
+) -> list[dict[str, Any]]:
+    """One for each sample, or one in all for the OpenAI batch format."""
+    if row.call:
+        identifier, envelope = _batch_envelope(row)
+        body = openai.Reply(row.call, identifier, model, int(time.time())).whole([result])
+        return [envelope | {"response": {"status_code": 200, "request_id": identifier, "body": body}}]
+    shared: dict[str, Any] = {"prompt_tokens": len(result.prompt_token_ids)}
+    if result.prompt_logprobs is not None:
+        scored = zip(result.prompt_token_ids, result.prompt_logprobs, strict=True)
+        shared["prompt_logprobs"] = [entries and _scored(token, entries, prompt_top or 0) for token, entries in scored]
+    rows = []
+    for output in result.outputs:
+        own = {
+            "id": row.id,
+            "index": output.index,
+            "text": output.text,
+            "token_ids": output.token_ids,
+            "finish_reason": output.finish_reason,
+        }
+        own |= shared
+        if output.logprobs is not None:
+            own["logprobs"] = [_scored(*pair, top or 0) for pair in zip(output.token_ids, output.logprobs, strict=True)]
+        rows.append(own | ({"metadata": row.metadata} if row.metadata else {}))
+    return rows
+
+
+def error_row(row: Row) -> dict[str, Any]:
+    if row.openai_format:
+        return _batch_envelope(row)[1] | {"error": {"code": "invalid_request", "message": row.error}}
+    return {"id": row.id, "error": row.error}
+
+
+def identify(stored: dict[str, Any]) -> tuple[str, int]:
+    """An output row's id, and its sample index; or for an error row, minus its input line."""
+    key, error = str(stored["custom_id"] if "custom_id" in stored else stored["id"]), stored.get("error")
+    if not error:
+        return key, int(stored.get("index", 0))
+    message = error["message"] if isinstance(error, dict) else error
+    return key, -int(message.removeprefix("line ").partition(":")[0])

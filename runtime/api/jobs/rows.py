@@ -1,0 +1,118 @@
+"""What one input record asks for. Any record gives a row, with an error if need be."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from runtime.api import openai
+from runtime.api.jobs.reading import MAX_LINE_CHARACTERS, Record
+from runtime.engine.params import SamplingParams, shown
+
+SAMPLING_FIELDS = tuple(option.name for option in fields(SamplingParams))
+PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids", "chat_template_kwargs")
+
+
+@dataclass
+class Row:
+    line: int
+    id: str | int | float
+    error: str | None = None
+    digest: str = ""  # of its content, however it was spaced or ordered
+    prompt: dict[str, Any] = field(default_factory=dict)
+    sampling: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    openai_format: bool = False
+    call: openai.Call | None = None
+
+    @property
+    def key(self) -> str:
+        """7 and "7" are one id."""
+        return str(self.id)
+
+    def fail(self, cause: object) -> "Row":
+        self.error = f"line {self.line}: {cause}"
+        return self
+
+
+def _whole_numbers(value: Any) -> Any:
+    """Data frames write 16 as 16.0 in a column that has gaps."""
+    if isinstance(value, list):
+        return [_whole_numbers(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
+def parse_record(record: Record, chat: bool = False, template_kwargs: dict[str, Any] | None = None) -> Row:
+    row = Row(record.line, record.number)
+    try:
+        _fill(row, record)
+    except RecursionError:
+        return row.fail("the JSON is nested too deeply")
+    except ValueError as error:
+        return row.fail(error)
+    if (
+        chat
+        and not row.openai_format
+        and isinstance(text := row.prompt.get("prompt"), str)
+        and text
+        and "messages" not in row.prompt
+    ):
+        row.prompt["messages"] = [{"role": "user", "content": row.prompt.pop("prompt")}]
+    if template_kwargs and isinstance(own := row.prompt.get("chat_template_kwargs", {}), dict):
+        row.prompt["chat_template_kwargs"] = template_kwargs | own
+    return row
+
+
+def _decode(record: Record) -> dict[str, Any]:
+    if record.text is None:
+        raise ValueError(f"the line is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
+    try:
+        data = {"prompt": record.text} if record.plain_text else json.loads(record.text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}") from None
+    if not isinstance(data, dict):
+        raise ValueError(f"a row must be a JSON object, not {shown(data)}")
+    return data
+
+
+def _fill(row: Row, record: Record) -> None:
+    data = _decode(record)
+    row.openai_format = "custom_id" in data and ("body" in data or "url" in data)
+    name = "custom_id" if row.openai_format else "id"
+    if (given := _whole_numbers(data.get(name))) is not None:
+        if type(given) not in (str, int, float) or given != given or given in (float("inf"), float("-inf")):
+            raise ValueError(f"{name} must be a string or a number, not {shown(given)}")
+        row.id = given.encode(errors="replace").decode() if isinstance(given, str) else given
+    try:
+        content = json.dumps(data, sort_keys=True, ensure_ascii=False, allow_nan=False).encode()
+    except UnicodeEncodeError:
+        raise ValueError("the line is not valid UTF-8") from None
+    except ValueError:
+        bad = next(key for key, value in data.items() if not _is_finite(value))
+        raise ValueError(f"{bad} holds NaN or an infinity") from None
+    row.digest = hashlib.blake2b(content, digest_size=8).hexdigest()
+    if row.openai_format:
+        if (data.get("method") or "POST") != "POST":
+            raise ValueError(f"method must be POST, not {shown(data['method'])}")
+        row.call = call = openai.parse_call(data.get("url"), data.get("body"))
+        if call.stream or len(call.prompts) != 1:
+            raise ValueError("a batch row takes one prompt, and cannot stream")
+        row.prompt, row.sampling = call.prompts[0], call.sampling
+        return
+    for key, value in data.items():
+        if key not in (*SAMPLING_FIELDS, *PROMPT_FIELDS, *openai.RESERVED, "id"):
+            row.metadata[key] = value
+        elif value is None or key == "id":
+            continue
+        elif key in openai.RESERVED:
+            raise ValueError(f"{key} is not supported")
+        else:
+            (row.sampling if key in SAMPLING_FIELDS else row.prompt)[key] = _whole_numbers(value)
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,85 @@
+"""Generates text for a prompt, or for every row of a file."""
+
+import argparse
+import json
+import os
+import re
+from functools import partial
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from runtime.api.flags import Parser, add_flags, given, run_command
+from runtime.engine.options import EngineOptions
+from runtime.engine.params import SamplingParams
+
+
+def _shard(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)/(\d+)", text)) or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(f"must be I/N with I from 0 to N - 1, not {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return dict(**json.loads(text))
+    except (ValueError, TypeError):
+        raise argparse.ArgumentTypeError(f"must be a JSON object, not {text!r}") from None
+
+
+def _parser() -> Parser:
+    parser = Parser("runtime.generate", __doc__)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", help="one prompt; its text is printed")
+    source.add_argument("-i", "--input", help="JSON Lines, - for standard input, or .txt with one prompt a line")
+    parser.add_argument("-o", "--output", type=Path, help="JSON Lines; default: standard output")
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--resume", action="store_true", help="run only the samples that the output lacks")
+    existing.add_argument("--overwrite", action="store_true", help="start again if the output exists")
+    parser.add_argument("--retry-errors", action="store_true", help="with --resume, run failed rows again too")
+    parser.add_argument(
+        "--shard", type=_shard, default=(0, 1), metavar="I/N", help="take the records whose number modulo N is I"
+    )
+    parser.add_argument("--chat", action="store_true", help="send plain prompts through the chat template")
+    parser.add_argument(
+        "--chat-template-kwargs", type=_json_object, metavar="JSON", help="variables for the chat template"
+    )
+    parser.add_argument("--stats", type=Path, help="write the statistics here, as JSON")
+    parser.add_argument("--trace", type=Path, help="write a Perfetto timeline here")
+    add_flags(parser, EngineOptions, "engine")
+    add_flags(parser, SamplingParams, "sampling (the checkpoint's generation_config.json overrides these defaults)")
+    return parser
+
+
+def _check_paths(arguments: argparse.Namespace) -> None:
+    if arguments.resume and arguments.output is None:
+        raise ValueError("--resume needs -o, the output to go on with")
+    if arguments.retry_errors and not arguments.resume:
+        raise ValueError("--retry-errors needs --resume")
+    named = {"input": "/dev/stdin" if arguments.input == "-" else arguments.input, "output": arguments.output}
+    named |= {
+        "job file": arguments.output and f"{arguments.output}.job",
+        "statistics": arguments.stats,
+        "trace": arguments.trace,
+    }
+    files = {name: path for name, path in named.items() if path and (os.path.isfile(path) or not os.path.exists(path))}
+    for (name, path), (other_name, other) in combinations(files.items(), 2):
+        both_exist = os.path.exists(path) and os.path.exists(other)
+        if os.path.samefile(path, other) if both_exist else os.path.realpath(path) == os.path.realpath(other):
+            raise ValueError(f"the {other_name} and the {name} are the same file, {other}")
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    options, sampling = EngineOptions(**given(arguments, EngineOptions)), given(arguments, SamplingParams)
+    SamplingParams(**{"max_tokens": None, **sampling})
+    _check_paths(arguments)
+    # Imported only now, so that --help and a bad flag answer at once.
+    from runtime.api.engines import serve_if_not_first_rank
+    from runtime.api.jobs.command import generate
+
+    serve_if_not_first_rank(options)
+    return generate(arguments, options, sampling)
+
+
+if __name__ == "__main__":
+    run_command(partial(_run, _parser().parse_args()))
