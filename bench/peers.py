@@ -43,11 +43,26 @@ def transformers_seconds(model: Any, prompts: list[list[int]], new_tokens: int) 
     return times[1] - times[0], times[-1] - times[1]
 
 
-def llama_cpp_rates(program: Path, gguf: Path, flags: list[str], batch: int, prompt: int, new: int) -> tuple[float, float]:
+def llama_cpp_rates(
+    program: Path, gguf: Path, flags: list[str], batch: int, prompt: int, new: int
+) -> tuple[float, float]:
     """Prefill and decode tokens/s from `llama-batched-bench`, on as many threads as torch uses."""
     threads = torch.get_num_threads()
-    settings = {"-m": gguf, "-npl": batch, "-npp": prompt, "-ntg": new, "-c": batch * (prompt + new + 256), "-t": threads}
-    command = [str(program), *(str(word) for pair in settings.items() for word in pair), *flags, "--output-format", "jsonl"]
+    settings = {
+        "-m": gguf,
+        "-npl": batch,
+        "-npp": prompt,
+        "-ntg": new,
+        "-c": batch * (prompt + new + 256),
+        "-t": threads,
+    }
+    command = [
+        str(program),
+        *(str(word) for pair in settings.items() for word in pair),
+        *flags,
+        "--output-format",
+        "jsonl",
+    ]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     result = json.loads(next(line for line in lines if line.startswith("{")))
     return result["speed_pp"], result["speed_tg"]

@@ -35,7 +35,9 @@ class ScriptedDrafter:
         for sequence in allowed:
             answer = self._answers[tuple(sequence.tokens[: sequence.prompt_len])]
             right = answer[sequence.committed - sequence.prompt_len :][: sequence.tail]
-            sequence.tokens[sequence.committed :] = [token if self._draw.random() < self._rate else token ^ 1 for token in right]
+            sequence.tokens[sequence.committed :] = [
+                token if self._draw.random() < self._rate else token ^ 1 for token in right
+            ]
         return unread
 
 
@@ -50,7 +52,9 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 32])
     parser.add_argument("--depths", nargs="+", default=["4", "auto"], help="each a number or auto, or ngram:DEPTH")
     parser.add_argument("--scripted-rate", type=float, help="script the acceptance; default with dummy weights: 0.7")
-    parser.add_argument("--assisted", action=argparse.BooleanOptionalAction, default=True, help="run transformers at batch 1")
+    parser.add_argument(
+        "--assisted", action=argparse.BooleanOptionalAction, default=True, help="run transformers at batch 1"
+    )
     tiny = {"model": "tiny", "draft_model": "tiny", "dtype": "float32", "count": 2, "new_tokens": 12, "batches": [1, 2]}
     return parse(parser, **tiny)
 
@@ -59,8 +63,17 @@ def start(args: argparse.Namespace, depth: str | None, answers: dict[tuple[int, 
     options: dict[str, Any] = {"max_num_seqs": max(args.batches), "enable_prefix_caching": False, "max_model_len": 1024}
     if depth is not None:
         ngram, _, depth = depth.rpartition(":")
-        options |= {"draft_model": ngram or model_path(args.draft_model), "num_speculative_tokens": depth if depth == "auto" else int(depth)}
-    llm = LLM(**model_options(args.model), dtype=args.dtype, device=args.device, kv_cache_tokens=1024 * max(args.batches), **options)
+        options |= {
+            "draft_model": ngram or model_path(args.draft_model),
+            "num_speculative_tokens": depth if depth == "auto" else int(depth),
+        }
+    llm = LLM(
+        **model_options(args.model),
+        dtype=args.dtype,
+        device=args.device,
+        kv_cache_tokens=1024 * max(args.batches),
+        **options,
+    )
     engine = llm._frontend.engine
     if isinstance(engine, LocalEngine) and engine.drafter and args.scripted_rate is not None:
         engine.drafter = ScriptedDrafter(engine.drafter, args.scripted_rate, answers)
@@ -69,7 +82,9 @@ def start(args: argparse.Namespace, depth: str | None, answers: dict[tuple[int, 
 
 def tally(results: list[RequestOutput], plain: list[RequestOutput], seconds: float) -> dict[str, float]:
     first_token = min(result.metrics.first_token_time or 0 for result in results)
-    pairs = [(ours.outputs[0].token_ids, theirs.outputs[0].token_ids) for ours, theirs in zip(results, plain, strict=True)]
+    pairs = [
+        (ours.outputs[0].token_ids, theirs.outputs[0].token_ids) for ours, theirs in zip(results, plain, strict=True)
+    ]
     return {
         "seconds": seconds,
         "decode seconds": max(result.metrics.finished_time or 0 for result in results) - first_token,
@@ -96,9 +111,16 @@ def summarise(name: str, totals: Counter[str], plain: Counter[str]) -> Row:
 def assisted(target: Any, draft: Any, plain: RequestOutput, new_tokens: int) -> dict[str, float]:
     ids = torch.tensor([plain.prompt_token_ids], device=target.device)
     started = time.perf_counter()
-    output = target.generate(ids, attention_mask=torch.ones_like(ids), assistant_model=draft, do_sample=False, max_new_tokens=new_tokens)
+    output = target.generate(
+        ids, attention_mask=torch.ones_like(ids), assistant_model=draft, do_sample=False, max_new_tokens=new_tokens
+    )
     tokens = output[0, ids.shape[1] :].tolist()
-    return {"seconds": time.perf_counter() - started, "tokens": len(tokens), "requests": 1, "differing": tokens != plain.outputs[0].token_ids}
+    return {
+        "seconds": time.perf_counter() - started,
+        "tokens": len(tokens),
+        "requests": 1,
+        "differing": tokens != plain.outputs[0].token_ids,
+    }
 
 
 def main() -> None:
@@ -106,17 +128,30 @@ def main() -> None:
     if is_bundled(args.model) and args.scripted_rate is None:
         args.scripted_rate = 0.7
     answers: dict[tuple[int, ...], list[int]] = {}
-    engines = {"plain": start(args, None, answers)} | {f"depth {depth}": start(args, depth, answers) for depth in args.depths}
+    engines = {"plain": start(args, None, answers)} | {
+        f"depth {depth}": start(args, depth, answers) for depth in args.depths
+    }
     compare = args.assisted and 1 in args.batches and args.scripted_rate is None
-    models = [peers.load_transformers(name, DTYPES[args.dtype], device_of(args)) for name in (args.model, args.draft_model) if compare]
-    params = SamplingParams(temperature=0, max_tokens=args.new_tokens) if args.scripted_rate is None else exactly(args.new_tokens)
+    models = [
+        peers.load_transformers(name, DTYPES[args.dtype], device_of(args))
+        for name in (args.model, args.draft_model)
+        if compare
+    ]
+    params = (
+        SamplingParams(temperature=0, max_tokens=args.new_tokens)
+        if args.scripted_rate is None
+        else exactly(args.new_tokens)
+    )
 
     totals: dict[tuple[int, str], dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     for batch in args.batches:
         count = max(args.count, batch)
         rows = short_prompts(args.prompts, count) if args.prompts else random_prompts(count, 32)
         for first in range(0, len(rows) - batch + 1, batch):  # modes alternate, so that noise falls on all alike
-            prompts = [{key: row[key] for key in ("messages", "prompt_token_ids") if key in row} for row in rows[first : first + batch]]
+            prompts = [
+                {key: row[key] for key in ("messages", "prompt_token_ids") if key in row}
+                for row in rows[first : first + batch]
+            ]
             counts, plain = {}, []
             for name, llm in engines.items():
                 started = time.perf_counter()

@@ -31,7 +31,9 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--transformers", nargs="*", choices=DTYPES, help="its dtypes; default: ours; none leaves it out")
+    parser.add_argument(
+        "--transformers", nargs="*", choices=DTYPES, help="its dtypes; default: ours; none leaves it out"
+    )
     parser.add_argument("--llama-cpp", type=Path, nargs=2, metavar=("LLAMA_BATCHED_BENCH", "GGUF"))
     parser.add_argument("--llama-cpp-flags", default="")
     return parse(parser, model="tiny", dtype="float32", batches=[1, 4], prompt_tokens=16, new_tokens=4, repeats=1)
@@ -43,14 +45,23 @@ def main() -> None:
     config = load_config(model_path(args.model), args.dtype)
     # One forward takes every prompt, as the peers' do, so that the decode time is of decoding alone.
     limits = {"max_num_seqs": largest, "max_num_batched_tokens": largest * prompt, "enable_prefix_caching": False}
-    llm = LLM(**model_options(args.model), dtype=args.dtype, device=args.device, kv_cache_tokens=largest * (prompt + new + 16), **limits)
+    llm = LLM(
+        **model_options(args.model),
+        dtype=args.dtype,
+        device=args.device,
+        kv_cache_tokens=largest * (prompt + new + 16),
+        **limits,
+    )
     rates: dict[tuple[str, int], list[tuple[float, float]]] = defaultdict(list)
 
     def record(name: str, batch: int, seconds: tuple[float, float]) -> None:
         rates[name, batch].append((batch * prompt / seconds[0], batch * (new - 1) / seconds[1]))
 
     outrider_seconds(llm, largest, prompt, new)  # a warm-up that also reaches the peak memory, before any peer loads
-    peak, kv = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, largest * (prompt + new) * config.kv_layout(1).token_bytes
+    peak, kv = (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        largest * (prompt + new) * config.kv_layout(1).token_bytes,
+    )
     memory = {"peak host GB": peak / 1e9, "weights GB": config.weight_bytes / 1e9, "KV in use GB": kv / 1e9}
     limit = ceilings(device, config.dtype, args.tiny)
     dtypes = [args.dtype] if args.transformers is None else args.transformers
@@ -60,7 +71,9 @@ def main() -> None:
             record("outrider", batch, outrider_seconds(llm, batch, prompt, new))
             if args.llama_cpp:
                 program, gguf = args.llama_cpp
-                rates["llama.cpp", batch].append(peers.llama_cpp_rates(program, gguf, shlex.split(args.llama_cpp_flags), batch, prompt, new))
+                rates["llama.cpp", batch].append(
+                    peers.llama_cpp_rates(program, gguf, shlex.split(args.llama_cpp_flags), batch, prompt, new)
+                )
             for name, model in models.items():
                 ids = [each["prompt_token_ids"] for each in random_prompts(batch, prompt)]
                 record(name, batch, peers.transformers_seconds(model, ids, new))
@@ -77,7 +90,11 @@ def main() -> None:
             row |= {"outrider's prefill ×": ours[0] / prefill, "outrider's decode ×": ours[1] / decode}
         rows.append(row)
     report(args, {"Ceilings": [limit], "Memory": [memory], f"{args.model}, {prompt} + {new} tokens": rows})
-    plot(args.plot, [(phase, rows, "batch", f"{phase} tokens/s", "runtime") for phase in ("decode", "prefill")], log_x=True)
+    plot(
+        args.plot,
+        [(phase, rows, "batch", f"{phase} tokens/s", "runtime") for phase in ("decode", "prefill")],
+        log_x=True,
+    )
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Spexis: one model over several processes, its pipeline filled by self-speculation."""

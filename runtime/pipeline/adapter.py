@@ -1,0 +1,114 @@
+"""The drafting adapter and the length predictor: their folder, and running them on a first stage.
+
+    x = h + linear(norm(h));  x = decoder_layer(x);  draft logits = frozen_head(norm(x))
+
+The paper's adapter has only the attention half of the layer.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from runtime.engine.lookahead import THRESHOLDS
+from runtime.model.chunk import Chunk
+from runtime.model.config import ModelConfig, read_versioned
+from runtime.model.runner import Runner
+from runtime.model.weights import Weights, fingerprint
+from runtime.paged_kv.cache import allocate_cache
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter.json", "adapter.safetensors"
+_FORMAT, _VERSION = "outrider-adapter", 1
+PREDICTOR_WIDTH = 512
+
+
+@dataclass
+class AdapterConfig:
+    model: str
+    fingerprint: str
+    stages: int
+    exit_layer: int  # the layers before the adapter
+    length_cutoffs: list[float] = field(default_factory=list)  # for each threshold; empty with no predictor
+    length_precisions: list[float] = field(default_factory=list)
+    report: dict[str, Any] = field(default_factory=dict)  # held-out figures from training
+
+    def to_json(self) -> str:
+        return json.dumps({"format": _FORMAT, "version": _VERSION, **asdict(self)}, indent=2) + "\n"
+
+    @classmethod
+    def read(cls, folder: str | Path) -> "AdapterConfig":
+        path = Path(folder).expanduser() / CONFIG_FILE
+        stored = read_versioned(path, _FORMAT, _VERSION)
+        try:
+            return cls(**{name: value for name, value in stored.items() if name not in ("format", "version")})
+        except TypeError as error:
+            raise ValueError(f"{path} is not valid: {error}") from error
+
+    def check(self, config: ModelConfig, load_format: str, stages: int) -> None:
+        if self.fingerprint != fingerprint(config, load_format):
+            raise ValueError(f"the adapter was trained for {self.model}, and {config.name} has other weights")
+        if self.stages != stages:
+            raise ValueError(f"the adapter was trained for {self.stages} pipeline stages, not {stages}")
+
+
+def predictor_shapes(hidden_size: int) -> list[tuple[int, int]]:
+    return [(PREDICTOR_WIDTH, hidden_size), (PREDICTOR_WIDTH, PREDICTOR_WIDTH), (len(THRESHOLDS), PREDICTOR_WIDTH)]
+
+
+def length_logits(hidden: Tensor, layers: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    """[rows, thresholds]: whether the answer ends within that many tokens, from the draft layer's output."""
+    x = F.rms_norm(hidden.float(), hidden.shape[-1:])
+    for weight, bias in layers[:-1]:
+        x = F.gelu(F.linear(x, weight, bias))
+    return F.linear(x, *layers[-1])
+
+
+class Adapter:
+    """Has one KV layer of its own, addressed by the first stage's block tables."""
+
+    def __init__(self, first: Runner, weights: Weights, predicts_length: bool) -> None:
+        stage, size = first.stage, first.stage.config.hidden_size
+        self._kernels, self._eps = stage.kernels, stage.config.norm_eps
+        self._norm = weights.read("input_norm.weight", (size,))
+        self._linear = stage.kernels.pack(weights.read("input.weight", (size, size)))
+        own_stage = stage.with_layers([stage.load_layer(weights, "layer")], weights.read("norm.weight", (size,)))
+        self.runner = Runner(
+            own_stage, allocate_cache(stage.config.kv_layout(first.block_size, 1), first.num_blocks, first.device)
+        )
+        self._predictor = [
+            (
+                weights.read(f"length.{index}.weight", shape).float(),
+                weights.read(f"length.{index}.bias", shape[:1]).float(),
+            )
+            for index, shape in enumerate(predictor_shapes(size) if predicts_length else [])
+        ]
+
+    def forward(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Tensor:
+        normed = self._kernels.add_rms_norm(exit_hidden, None, self._norm, self._eps)
+        return self.runner.forward(chunks, hidden=exit_hidden + self._kernels.linear(normed, self._linear))
+
+    def draft(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> list[tuple[int, float, list[float]] | None]:
+        """For each chunk that samples: the draft of its next token, the draft's logprob, and the length scores."""
+        # One draft, for the last row, on the target's own noise.
+        wanted = [
+            chunk._replace(
+                sampled=min(chunk.sampled, 1), scored=(), rule=chunk.rule._replace(logprobs=0, prompt_logprobs=None)
+            )
+            for chunk in chunks
+        ]
+        hidden = self.forward(wanted, exit_hidden)
+        samples = self.runner.sample(hidden, wanted).send()
+        lengths: list[list[float]] = [[] for _ in chunks]
+        if self._predictor:
+            last_rows = torch.tensor([len(chunk.tokens) for chunk in chunks]).cumsum(0) - 1
+            lengths = length_logits(hidden[last_rows.to(hidden.device)], self._predictor).sigmoid().tolist()
+        draws, _ = samples.read()
+        return [
+            (draw.tokens[0], draw.scores[0].logprob, scores) if draw.tokens else None
+            for draw, scores in zip(draws, lengths, strict=True)
+        ]

@@ -1,0 +1,105 @@
+"""The engine for a model split over processes: it drives the ranks tick by tick."""
+
+import time
+from dataclasses import asdict
+
+from runtime.engine.costs import CostCurve
+from runtime.engine.lookahead import Lookahead
+from runtime.engine.memory import choose_devices
+from runtime.engine.options import EngineOptions
+from runtime.engine.protocol import EngineStats
+from runtime.engine.scheduler import Scheduler
+from runtime.engine.sequence import Sequence
+from runtime.engine.trace import Trace
+from runtime.model.chunk import draws_from_message
+from runtime.model.config import ModelConfig
+from runtime.paged_kv.block_pool import BlockPool
+from runtime.pipeline.adapter import AdapterConfig
+from runtime.pipeline.layout import check_shards, split_layers
+from runtime.pipeline.rendezvous import Ranks, torchrun_rank
+from runtime.pipeline.schedule import PipelineSchedule
+from runtime.pipeline.selection import Selector
+
+
+class PipelineEngine:
+    def __init__(self, options: EngineOptions, config: ModelConfig, trace: Trace) -> None:
+        stages, self._shards, self._trace = options.pipeline_parallel_size, options.tensor_parallel_size, trace
+        check_shards(config, self._shards)
+        if torchrun_rank() is None:
+            choose_devices(options.device, options.ranks)  # refuses a bad list before any process starts
+        adapter = AdapterConfig.read(options.adapter) if options.adapter else None
+        layers = split_layers(config, stages)
+        if adapter:
+            adapter.check(config, options.load_format, stages)
+            layers = split_layers(config, stages, drafting=True, first=adapter.exit_layer)
+        length_rules = list(zip(adapter.length_cutoffs, adapter.length_precisions, strict=True)) if adapter else []
+        looks_ahead = options.lookahead == "on" or (options.lookahead is None and bool(length_rules))
+        tunes_drop = adapter is not None and options.drop_ratio == "auto"
+        settings = {
+            "options": asdict(options),
+            "config": asdict(config),
+            "layers": [(each.start, each.stop) for each in layers],
+            "predict_length": looks_ahead and bool(length_rules),
+            "measure": [1, 4, 16, 64] if looks_ahead or tunes_drop else [],
+        }
+        self._ranks = Ranks(options.ranks, settings)
+        try:
+            ready = self._ranks.collect(set(range(options.ranks)))
+        except BaseException:
+            self._ranks.close()
+            raise
+        _, blocks, _, how = ready[0]
+        curves = [CostCurve(message[2]) for message in ready.values() if message[2]]
+        self._tick_cost = (
+            CostCurve((rows, max(curve(rows) for curve in curves)) for rows in curves[0].sizes) if curves else None
+        )
+        lookahead = Lookahead(stages, self._tick_cost) if looks_ahead and self._tick_cost else None
+        selector = (
+            Selector(stages, None if tunes_drop else float(options.drop_ratio), self._tick_cost) if adapter else None
+        )
+
+        self.stats = EngineStats()
+        pool = BlockPool(blocks, options.block_size, options.enable_prefix_caching)
+        self.scheduler = Scheduler(pool, options.max_num_seqs, options.max_num_batched_tokens, self.stats, lookahead)
+        self.schedule = PipelineSchedule(self.scheduler, stages, selector, length_rules)
+        self.capacity, self.concurrency = self.scheduler.capacity, options.max_num_seqs
+        self.description = f"layers split {'+'.join(str(len(each)) for each in layers)}, {self._shards} shard(s) each, on {how}, KV for {self.capacity} tokens"
+        self.description += (
+            f", speculating with drop ratio {options.drop_ratio}" * bool(adapter) + ", lookahead on" * looks_ahead
+        )
+        self._between_ticks = True
+
+    def add(self, sequence: Sequence) -> None:
+        self.scheduler.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+
+    def step(self) -> list[Sequence]:
+        self._between_ticks, started = False, time.monotonic()
+        commands, shards = self.schedule.begin_tick(), self._shards
+        busy = [stage for stage, command in enumerate(commands) if command.chunks or command.incoming_rows]
+        for stage in busy:
+            for shard in range(shards):
+                self._ranks.send(stage * shards + shard, "tick", *commands[stage])
+        replies = {
+            rank // shards: reply for rank, reply in self._ranks.collect({stage * shards for stage in busy}).items()
+        }
+        self._between_ticks = True
+        rows = [sum(len(chunk.tokens) for chunk in command.chunks) for command in commands]
+        for stage, (_, _, _, seconds) in replies.items():  # on this machine's clock, since ranks may be on others
+            self._trace.span(
+                f"stage {stage}", "forward", started, seconds, requests=len(commands[stage].chunks), tokens=rows[stage]
+            )
+        if (
+            self._tick_cost
+            and max(rows)
+            and all(len(chunk.tokens) == 1 for command in commands for chunk in command.chunks)
+        ):
+            self._tick_cost.observe(max(rows), time.monotonic() - started)
+        results = {stage: reply[1] for stage, reply in replies.items()}
+        draws = [draws_from_message(each) for each in results.pop(len(commands) - 1, None) or ()]
+        return self.schedule.end_tick(results.get(0), draws)
+
+    def close(self) -> None:
+        self._ranks.close(orderly=self._between_ticks)

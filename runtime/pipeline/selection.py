@@ -1,0 +1,62 @@
+"""Selective speculation (Spexis 5.1): which drafts are worth a row, and the share to drop."""
+
+from bisect import bisect_left, insort
+from collections import deque
+
+from runtime.engine.costs import CostCurve
+
+
+def tokens_per_tick(batch: float, stages: int, accuracy: float, drop: float = 0.0) -> float:
+    """Equation 2, where a token is early only if its draft was kept and right. Exact, unlike equation 4."""
+    return batch / (stages - (stages - 1) * (1 - drop) * accuracy)
+
+
+def rows_per_tick(batch: float, stages: int, accuracy: float, drop: float = 0.0) -> float:
+    """The first stage's rows: one for each token, and those run behind a wrong draft until its verdict comes.
+
+    Equation 3 approximates this.
+    """
+    behind_a_wrong_draft = sum((1 - drop) ** ahead for ahead in range(stages - 1))
+    return tokens_per_tick(batch, stages, accuracy, drop) * (1 + (1 - drop) * (1 - accuracy) * behind_a_wrong_draft)
+
+
+class Selector:
+    """Ranks a draft against recent ones, not against its batch, so that it also works at batch 1."""
+
+    _WINDOW, _RETUNE_EVERY = 512, 64
+    _CHOICES = tuple(tenth / 10 for tenth in range(10))
+
+    def __init__(self, stages: int, drop: float | None, tick_cost: CostCurve | None = None) -> None:
+        """With no `drop`, it is tuned from the outcomes and `tick_cost`, a tick's seconds by rows."""
+        self._stages, self._tick_cost, self._tuned = stages, tick_cost, drop is None
+        self.drop = drop or 0.0
+        self._recent: deque[float] = deque()
+        self._ranked: list[float] = []
+        self._outcomes: deque[tuple[float, bool]] = deque(maxlen=2 * self._WINDOW)
+        self._since_tuning = 0
+        self.early = 0.5  # the share of recent tokens that took one tick
+
+    def keeps(self, confidence: float) -> bool:
+        """`confidence` is the log of the draft's probability, summed over the request's unverified tokens."""
+        below = bisect_left(self._ranked, confidence)
+        keep = self.drop < 1 and below >= int(self.drop * (len(self._ranked) + 1))
+        self._recent.append(confidence)
+        insort(self._ranked, confidence)
+        if len(self._recent) > self._WINDOW:
+            del self._ranked[bisect_left(self._ranked, self._recent.popleft())]
+        return keep
+
+    def observe(self, confidence: float, right: bool, kept: bool, batch: int) -> None:
+        """Dropped drafts are judged too, so every drop ratio stays measured."""
+        self.early += 0.01 * ((right and kept) - self.early)
+        self._outcomes.append((confidence, right))
+        self._since_tuning += 1
+        if self._tuned and self._since_tuning >= self._RETUNE_EVERY:
+            self._since_tuning = 0
+            ranked = [right for _, right in sorted(self._outcomes)]
+            self.drop = max(self._CHOICES, key=lambda drop: self._rate(batch, ranked[int(drop * len(ranked)) :], drop))
+
+    def _rate(self, batch: int, kept: list[bool], drop: float) -> float:
+        assert self._tick_cost is not None
+        shape = batch, self._stages, sum(kept) / len(kept), drop
+        return tokens_per_tick(*shape) / self._tick_cost(rows_per_tick(*shape))

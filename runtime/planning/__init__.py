@@ -1,0 +1,1 @@
+"""Profiles, cost models, and choosing a deployment."""

@@ -1,0 +1,1 @@
+"""NebulaSD: draft and target workers that serve shared pools of requests."""

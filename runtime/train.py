@@ -1,0 +1,94 @@
+"""Trains the drafting adapter and the length predictor for a pipeline. Run it again to go on after a kill."""
+
+import argparse
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from runtime.api.flags import Parser, add_flags, given, run_command
+from runtime.api.jobs.reading import open_input, read_records
+from runtime.api.jobs.rows import parse_record
+from runtime.engine.options import EngineOptions
+from runtime.engine.params import check_integer, check_number
+
+_OPTIONS = (
+    "model",
+    "dtype",
+    "device",
+    "load_format",
+    "max_model_len",
+    "max_num_seqs",
+    "kv_cache_tokens",
+    "gpu_memory_utilization",
+)
+
+
+def _prompts(path: str, chat: bool) -> Iterator[dict[str, Any]]:
+    """The file's prompts, over and over. Its sampling fields are not used."""
+    while True:
+        with open_input(path) as file:
+            for record in read_records(file, plain_text=path.endswith(".txt")):
+                row = parse_record(record, chat=chat)
+                if row.error:
+                    raise ValueError(f"{path}, {row.error}")
+                yield row.prompt
+
+
+def _print_report(folder: Path, report: dict[str, Any]) -> None:
+    held_out = report["held out"]
+    print(f"wrote {folder}, trained on {report['answer tokens generated']:,} generated tokens")
+    print(f"draft accuracy on {held_out['tokens']:,} held-out tokens: {held_out['accuracy']:.3f}")
+    for drop, accuracy in held_out["accuracy after dropping the least confident"].items():
+        print(f"  dropping the least confident {drop}: {accuracy:.3f}")
+    for bound, (precision, recall) in report["length precision and recall"].items():
+        print(f"remaining length {bound:>8}: precision {precision:.2f}, recall {recall:.2f}")
+
+
+def _train(arguments: argparse.Namespace, started: float) -> int:
+    options = EngineOptions(**given(arguments, EngineOptions))
+    stages, minutes = (
+        check_integer("--stages", arguments.stages, 2),
+        check_number("--minutes", arguments.minutes, 0.01, 1e6),
+    )
+    if (arguments.output / "adapter.json").exists() and not arguments.overwrite:
+        raise ValueError(f"{arguments.output} already holds an adapter; pass --overwrite to train another")
+    prompts = None
+    if arguments.input:
+        if arguments.input == "-":
+            raise ValueError("training reads its prompts several times, so it needs a file")
+        with open_input(arguments.input) as file:
+            count = sum(1 for _ in read_records(file, plain_text=arguments.input.endswith(".txt")))
+        if not count:
+            raise ValueError(f"{arguments.input} has no prompts")
+        prompts = _prompts(arguments.input, arguments.chat)
+        for _ in range(count):  # a bad row is refused now, not half an hour in
+            next(prompts)
+    from runtime.training.run import TrainingRun
+
+    run = TrainingRun(options, stages, arguments.output, minutes, arguments.seed, started)
+    try:
+        _print_report(arguments.output, run.run(prompts).report)
+    except KeyboardInterrupt as error:
+        error.add_note("run the same command again to go on")
+        raise
+    return 0
+
+
+def main() -> None:
+    started = time.monotonic()
+    parser = Parser("runtime.train", __doc__)
+    parser.add_argument("--stages", type=int, required=True, help="the pipeline_parallel_size that it is for")
+    parser.add_argument("-o", "--output", type=Path, required=True, help="the adapter's folder")
+    parser.add_argument("-i", "--input", help="prompts, as for runtime.generate; default: the model writes its own")
+    parser.add_argument("--chat", action="store_true", help="send plain prompts through the chat template")
+    parser.add_argument("--minutes", type=float, default=30, help="the time budget (default: 30)")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--overwrite", action="store_true", help="replace a finished adapter")
+    add_flags(parser, EngineOptions, "engine", only=_OPTIONS)
+    run_command(partial(_train, parser.parse_args(), started))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Distils the adapter and the length predictor from a frozen model."""

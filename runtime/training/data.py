@@ -1,0 +1,176 @@
+"""Has the runtime answer prompts, and keeps on disk what the adapter learns from. Memory holds one shard."""
+
+import itertools
+import os
+import random
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from runtime.api.frontend import Frontend
+from runtime.api.request import Request
+from runtime.engine.local import LocalEngine
+from runtime.engine.params import SamplingParams
+from runtime.kernels import Batch
+from runtime.model.chunk import Chunk
+from runtime.model.runner import Runner
+
+TEACHER_TOKENS = 16  # of the full model's distribution, kept for each position
+_SHARD_ANSWERS = 64
+_REWRITES = ("Summarize this:\n\n{}", "{}\n\nWhat is the main point of this text?", "Rewrite this more simply:\n\n{}",
+             "{}\n\nAnswer briefly: what is mentioned first above?", "Translate into German: {:.160}")  # fmt: skip
+
+
+class Answer(NamedTuple):
+    hidden: Tensor  # [prompt + answer - 1, hidden_size] the first stage's output
+    top_tokens: Tensor  # [answer, TEACHER_TOKENS], for the last rows of `hidden`
+    top_logprobs: Tensor
+    ended: Tensor  # [] whether the model ended it. One cut off by a token limit has no known ending
+
+
+def save_atomically(tensors: dict[str, Tensor], path: Path) -> None:
+    partial = path.with_suffix(".partial")
+    save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, partial)
+    os.replace(partial, path)
+
+
+def shards(folder: Path) -> list[Path]:
+    return sorted(folder.glob("answers-*.safetensors"))
+
+
+def read_shard(path: Path) -> list[Answer]:
+    tensors = load_file(path)
+    return [
+        Answer(*(tensors[f"{index}.{name}"] for name in Answer._fields))
+        for index in range(len(tensors) // len(Answer._fields))
+    ]
+
+
+class _RecordingRunner(Runner):
+    """Keeps the residual stream at the exit layer as it goes by, so no second pass is needed."""
+
+    def __init__(self, runner: Runner, exit_layer: int) -> None:
+        super().__init__(runner.stage, runner.cache)
+        self._exit = exit_layer
+        self._halves = [
+            self.stage.with_layers(layers)
+            for layers in (self.stage.layers[:exit_layer], self.stage.layers[exit_layer:])
+        ]
+        self.recordings: dict[int, Tensor] = {}  # by noise seed, which is unique to a sequence
+
+    def _compute(self, hidden: Tensor, batch: Batch) -> None:
+        self._halves[0].forward(hidden, batch, self._layer_caches[: self._exit])
+        self._at_exit = hidden.to("cpu", copy=True)
+        self._halves[1].forward(hidden, batch, self._layer_caches[self._exit :])
+
+    def forward(self, chunks: Sequence[Chunk], unread: Tensor | None = None, hidden: Tensor | None = None) -> Tensor:
+        output = super().forward(chunks, unread, hidden)
+        for chunk, rows in zip(chunks, self._at_exit.split([len(chunk.tokens) for chunk in chunks]), strict=True):
+            if (recording := self.recordings.get(chunk.rule.noise_seed)) is not None:
+                recording[chunk.start : chunk.end] = rows
+        return output
+
+
+class Collector:
+    def __init__(
+        self, frontend: Frontend, exit_layer: int, prompts: Iterator[dict[str, Any]] | None, seed: int, max_tokens: int
+    ) -> None:
+        """With no `prompts`, the model writes its own: it continues a conversation from where a user's turn opens."""
+        engine = frontend.engine
+        assert isinstance(engine, LocalEngine)
+        engine.runner = self._runner = _RecordingRunner(engine.runner, exit_layer)
+        engine.overlap = False
+        self._frontend, self._given, self._draw, self._max_tokens = frontend, prompts, random.Random(seed), max_tokens
+        self._written: deque[dict[str, Any]] = deque()
+        try:
+            conversation = (
+                frontend.tokenizer.render_chat([{"role": "user", "content": "\0"}]) if frontend.tokenizer else ""
+            )
+        except ValueError:  # a base model has no turns: its own text is both prompt and answer
+            conversation = ""
+        self._opening = (
+            frontend.tokenizer.encode(conversation.partition("\0")[0], False)
+            if frontend.tokenizer and conversation
+            else []
+        )
+
+    def _params(self, **fields: Any) -> SamplingParams:
+        return SamplingParams(seed=self._draw.getrandbits(63), **fields)
+
+    def _submit_next(self) -> None:
+        frontend = self._frontend
+        if self._written:
+            prompt = self._written.popleft()
+        elif self._given:
+            prompt = next(self._given)
+        elif self._opening:
+            frontend.submit(
+                frontend.prepare({"prompt_token_ids": self._opening}, self._params(min_p=0.01, max_tokens=64))
+            )
+            return
+        else:
+            prompt = {"prompt_token_ids": [self._draw.randrange(frontend.config.vocab_size)]}
+        top = min(TEACHER_TOKENS, frontend.config.vocab_size)
+        params = self._params(temperature=self._draw.choice((0.0, 0.4, 0.7)), max_tokens=self._max_tokens, logprobs=top)
+        try:
+            request = frontend.prepare(prompt, params)
+        except ValueError:  # longer than the training context
+            return
+        sequence = request.samples[0].sequence
+        shape = sequence.max_len, frontend.config.hidden_size
+        self._runner.recordings[sequence.rule.noise_seed] = torch.empty(shape, dtype=frontend.config.dtype)
+        frontend.submit(request)
+
+    def _finished(self, request: Request) -> Answer | None:
+        sample = request.samples[0]
+        sequence, text = sample.sequence, sample.text.strip()
+        recording = self._runner.recordings.pop(sequence.rule.noise_seed, None)
+        if recording is None:
+            if text:
+                self._written.append({"messages": [{"role": "user", "content": text}]})
+            return None
+        if self._opening and len(text) > 300 and self._draw.random() < 0.2:  # tasks on a given text teach it to copy
+            self._written.append({"messages": [{"role": "user", "content": self._draw.choice(_REWRITES).format(text)}]})
+        if not sequence.scores:
+            return None
+        top_tokens = torch.tensor([score.top_tokens for score in sequence.scores], dtype=torch.int32)
+        top_logprobs = torch.tensor([score.top_logprobs for score in sequence.scores], dtype=torch.float16)
+        return Answer(
+            recording[: sequence.committed - 1],
+            top_tokens,
+            top_logprobs,
+            torch.tensor(sequence.finish_reason == "stop"),
+        )
+
+    def collect(self, folder: Path, deadline: float, most_bytes: int, progress: Callable[[int], None]) -> None:
+        """Adds shards until the deadline. `progress` gets each shard's answer tokens once it is safe on disk."""
+        frontend, answers = self._frontend, []
+        numbers, stored = itertools.count(len(shards(folder))), sum(path.stat().st_size for path in shards(folder))
+        while frontend.busy or not (time.monotonic() > deadline or stored > most_bytes):
+            if time.monotonic() > deadline or stored > most_bytes:
+                for request in list(frontend.requests.values()):
+                    frontend.abort(request)
+            else:
+                for _ in range(min(8, frontend.concurrency - frontend.live_samples)):
+                    self._submit_next()
+            finished = (self._finished(request) for request in frontend.step() if not request.unfinished)
+            answers += [answer for answer in finished if answer]
+            if len(answers) >= _SHARD_ANSWERS or (answers and not frontend.busy):
+                path = folder / f"answers-{next(numbers):06}.safetensors"
+                save_atomically(
+                    {
+                        f"{i}.{name}": value
+                        for i, answer in enumerate(answers)
+                        for name, value in answer._asdict().items()
+                    },
+                    path,
+                )
+                stored += path.stat().st_size
+                progress(sum(len(answer.top_tokens) for answer in answers))
+                answers = []

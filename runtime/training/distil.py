@@ -1,0 +1,107 @@
+"""Trains the adapter on the stored answers, against the clock, and measures it."""
+
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runtime.training.data import Answer, read_shard
+from runtime.training.student import Student
+
+_LEARNING_RATE = 0.012  # as a share of each tensor's own scale
+_BATCH_TOKENS = {"cpu": 768, "cuda": 4096}
+_SHARDS_MIXED = 4
+
+
+def in_batches(answers: Iterable[Answer], tokens: int) -> Iterator[list[Answer]]:
+    batch: list[Answer] = []
+    for answer in answers:
+        batch.append(answer)
+        if sum(len(each.top_tokens) for each in batch) >= tokens:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+def shuffled(paths: list[Path], draw: random.Random) -> Iterator[Answer]:
+    """Epoch after epoch, with a few shards in memory at a time."""
+    while True:
+        order = draw.sample(paths, len(paths))
+        for first in range(0, len(order), _SHARDS_MIXED):
+            answers = [answer for path in order[first : first + _SHARDS_MIXED] for answer in read_shard(path)]
+            yield from draw.sample(answers, len(answers))
+
+
+def schedule(done: float) -> float:
+    """The learning rate's factor when `done` of the time has passed: a short warm-up, then down to nothing."""
+    return max(0.0, min(0.05 + done / 0.02, (1 - done) / 0.7, 1.0))
+
+
+class Distiller:
+    def __init__(self, student: Student, weights: dict[str, Tensor], stream_scale: float) -> None:
+        """`stream_scale` is the residual stream's size at the exit, which the input map must be able to move."""
+        self._student, student.weights = student, weights
+        groups = []
+        for name, tensor in weights.items():
+            scale = (
+                stream_scale / len(tensor) ** 0.5
+                if name == "input.weight"
+                else float(tensor.detach().square().mean().sqrt())
+            )
+            groups.append({"params": [tensor.requires_grad_()], "peak": _LEARNING_RATE * max(scale, 1e-3)})
+        self._optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
+
+    def step(self, batch: list[Answer], rate: float) -> float:
+        for group in self._optimiser.param_groups:
+            group["lr"] = group["peak"] * rate
+        loss = self._student.loss(batch)
+        loss.backward()
+        self._optimiser.step()
+        self._optimiser.zero_grad()
+        return loss.item()
+
+    def train(self, answers: Iterator[Answer], start: float, end: float, progress: Callable[[float], None]) -> None:
+        """Runs until `end`, on a schedule that began at `start`, perhaps in an earlier process."""
+        for batch in in_batches(answers, _BATCH_TOKENS[self._student.device.type]):
+            progress(self.step(batch, schedule((time.monotonic() - start) / max(end - start, 1e-9))))
+            if time.monotonic() >= end:
+                return
+
+
+def stream_scale(answers: list[Answer]) -> float:
+    return float(
+        torch.cat([answer.hidden[-len(answer.top_tokens) :] for answer in answers])
+        .float()
+        .square()
+        .mean(1)
+        .sqrt()
+        .median()
+    )
+
+
+def accuracy_report(correct: Tensor, confidence: Tensor) -> dict[str, Any]:
+    ranked = correct[confidence.argsort(descending=True)].float()
+    kept = {
+        f"{drop}%": ranked[: max(1, len(ranked) * (100 - drop) // 100)].mean().item() for drop in (10, 20, 30, 50, 70)
+    }
+    return {
+        "tokens": len(ranked),
+        "accuracy": ranked.mean().item(),
+        "accuracy after dropping the least confident": kept,
+    }
+
+
+@torch.no_grad()
+def measure_accuracy(student: Student, answers: Iterable[Answer]) -> dict[str, Any]:
+    """How often the adapter's likeliest token is the model's, overall and among the more confident drafts."""
+    correct, confidence = [], []
+    for answer in answers:
+        top = student.logits(student.hidden([answer])).softmax(1).max(1)
+        correct.append(top.indices.cpu() == answer.top_tokens[:, 0])
+        confidence.append(top.values.cpu())
+    return accuracy_report(torch.cat(correct), torch.cat(confidence))

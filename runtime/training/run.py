@@ -1,0 +1,214 @@
+"""A whole training run: collect answers, distil the adapter, train the length predictor, within a time budget.
+
+Work in progress lives in a folder inside the output, so that the same command goes on after a kill.
+"""
+
+import itertools
+import json
+import logging
+import math
+import os
+import random
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+from tqdm import tqdm
+
+from runtime.api.frontend import Frontend
+from runtime.engine.lookahead import THRESHOLDS
+from runtime.engine.memory import GB, choose_devices
+from runtime.engine.options import EngineOptions
+from runtime.model.config import load_config, read_versioned
+from runtime.model.weights import fingerprint, open_weights
+from runtime.pipeline.adapter import CONFIG_FILE, WEIGHTS_FILE, AdapterConfig
+from runtime.pipeline.layout import split_layers
+from runtime.training import distil, lengths
+from runtime.training.data import Answer, Collector, read_shard, save_atomically, shards
+from runtime.training.student import Student, initial_weights
+
+logger = logging.getLogger(__name__)
+
+# When each phase ends, as a share of the budget. Generating a token costs far more than training on it.
+_COLLECTED, _LAYER_CHOSEN, _DISTILLED, _PREDICTOR_TRAINED = 0.60, 0.64, 0.91, 0.96
+_CONTEXT, _ANSWER_TOKENS = 1024, 256
+_SAVE_EVERY_SECONDS = 30
+_FORMAT, _VERSION = "outrider-training", 1
+
+
+def _write(path: Path, text: str) -> None:
+    path.with_suffix(".partial").write_text(text)
+    os.replace(path.with_suffix(".partial"), path)
+
+
+class TrainingRun:
+    def __init__(
+        self, options: EngineOptions, stages: int, output: Path, minutes: float, seed: int, started: float
+    ) -> None:
+        """`started` is when the command began, on the monotonic clock: loading counts against the budget too."""
+        self._config = config = load_config(options.model, options.dtype, options.max_model_len, longest=_CONTEXT)
+        self._options = replace(options, max_model_len=config.context, enable_prefix_caching=False, enforce_eager=True)
+        (self._device,) = choose_devices(options.device)
+        exit_layer = split_layers(config, stages, drafting=True)[0].stop
+        self.adapter = AdapterConfig(config.name, fingerprint(config, options.load_format), stages, exit_layer)
+        self._output, self._work, self._budget = output, output / "in-progress", minutes * 60
+        self._state: dict[str, Any] = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "fingerprint": self.adapter.fingerprint,
+            "stages": stages,
+        }
+        self._state |= {"seconds": 0.0, "tokens": 0, "distilling_from": None}
+        if (self._work / "state.json").exists():
+            self._state = read_versioned(self._work / "state.json", _FORMAT, _VERSION)
+            if (self._state["fingerprint"], self._state["stages"]) != (self.adapter.fingerprint, stages):
+                raise ValueError(f"{output} holds an unfinished run for another model or split; choose another folder")
+            logger.info("resuming after %.1f minutes", self._state["seconds"] / 60)
+        self._work.mkdir(parents=True, exist_ok=True)
+        self._start = started - self._state["seconds"]
+        self._draw = random.Random(f"{seed} {self._state['seconds']}")
+        torch.manual_seed(self._draw.getrandbits(63))
+        self._saved = time.monotonic()
+
+    def _at(self, share: float) -> float:
+        return self._start + share * self._budget
+
+    def _show(self, phase: str, detail: str = "") -> None:
+        self._bar.set_description_str(phase, refresh=False)
+        self._bar.set_postfix_str(detail, refresh=False)
+        self._bar.update(min(int(time.monotonic() - self._start), int(self._bar.total)) - self._bar.n)
+
+    def _save_state(self) -> None:
+        self._saved = time.monotonic()
+        self._state["seconds"] = self._saved - self._start
+        _write(self._work / "state.json", json.dumps(self._state))
+
+    def run(self, prompts: Iterator[dict[str, Any]] | None) -> AdapterConfig:
+        shape = "{desc}: {percentage:3.0f}%|{bar}| {n}/{total} s{postfix}"
+        with tqdm(total=math.ceil(self._budget), bar_format=shape, mininterval=1 if os.isatty(2) else 30) as self._bar:
+            if self._state["distilling_from"] is None:
+                self._collect(prompts)
+            paths = shards(self._work)
+            answers = sum(len(read_shard(path)) for path in paths[:2])
+            if answers < 3:
+                raise ValueError("too few answers were generated to train on; raise --minutes")
+            student = Student(
+                self._config, open_weights(self._config, self._options.load_format, self._device), self._device
+            )
+            training, calibration, held_out = self._split(paths)
+            self._distil(student, training)
+            self._show("training the length predictor")
+            layers = lengths.train_predictor(student, training, self._config.hidden_size, self._at(_PREDICTOR_TRAINED))
+            self._show("measuring")
+            self._measure(student, layers, calibration, held_out)
+        predictor = {
+            f"length.{i}.{name}": tensor
+            for i, layer in enumerate(layers)
+            for name, tensor in zip(("weight", "bias"), layer, strict=True)
+        }
+        save_atomically(student.weights | predictor, self._output / WEIGHTS_FILE)
+        _write(self._output / CONFIG_FILE, self.adapter.to_json())
+        shutil.rmtree(self._work)
+        return self.adapter
+
+    def _collect(self, prompts: Iterator[dict[str, Any]] | None) -> None:
+        def stored(tokens: int) -> None:
+            self._state["tokens"] += tokens
+            self._save_state()
+            self._show("answering prompts", f"{self._state['tokens']:,} tokens")
+
+        frontend = Frontend(self._options)
+        # However slow loading was, collecting gets some time.
+        deadline = max(self._at(_COLLECTED), time.monotonic() + (0 if shards(self._work) else 0.2 * self._budget))
+        most_bytes = min(64 * GB, shutil.disk_usage(self._work).free // 2)
+        collector = Collector(frontend, self.adapter.exit_layer, prompts, self._draw.getrandbits(63), _ANSWER_TOKENS)
+        collector.collect(self._work, deadline, most_bytes, stored)
+        frontend.close()
+
+    def _split(self, paths: list[Path]) -> tuple[Iterator[Answer], list[Answer], list[Answer]]:
+        """Answers to train on, without end; to calibrate on; and to report on."""
+        if len(paths) < 8:
+            answers = [answer for path in paths for answer in read_shard(path)]
+            kept = [answer for index, answer in enumerate(answers) if index % 10 > 1]
+            return itertools.cycle(self._draw.sample(kept, len(kept))), answers[0::10], answers[1::10]
+        # Not the first shards, where short answers come early, nor the last, which the deadline cut off.
+        held = paths[3:-2][:: max(1, len(paths) // 4)][: max(1, min(4, len(paths) // 10))]
+        answers = [answer for path in held for answer in read_shard(path)]
+        return distil.shuffled([path for path in paths if path not in held], self._draw), answers[0::2], answers[1::2]
+
+    def _choose_layer(self, student: Student, answers: Iterator[Answer], scale: float) -> dict[str, Tensor]:
+        """Starts from each of several later layers for a few steps, and keeps the one that learns best."""
+        weights = open_weights(self._config, self._options.load_format, self._device)
+        later = range(self.adapter.exit_layer, self._config.layers)
+        candidates = later[::-1][:: math.ceil(len(later) / 16)]
+        batches, seconds = (
+            distil.in_batches(answers, 384),
+            (self._at(_LAYER_CHOSEN) - time.monotonic()) / len(candidates),
+        )
+        trial: list[list[Answer]] = []
+        losses = {}
+        for layer in candidates:
+            distiller, end = (
+                distil.Distiller(student, initial_weights(self._config, weights, layer), scale),
+                time.monotonic() + seconds,
+            )
+            seen = [distiller.step(batch, 1.0) for batch in trial]
+            while not losses and (
+                not trial or (time.monotonic() < end and len(trial) < 64)
+            ):  # the first sets the trial's length
+                trial.append(next(batches))
+                seen.append(distiller.step(trial[-1], 1.0))
+            losses[layer] = sum(seen[len(seen) // 2 :])
+            self._show("choosing a layer to start from")
+        self._state["layer"] = min(losses, key=losses.__getitem__)
+        return initial_weights(self._config, weights, self._state["layer"])
+
+    def _distil(self, student: Student, answers: Iterator[Answer]) -> None:
+        checkpoint, scale = self._work / "adapter.safetensors", distil.stream_scale(list(itertools.islice(answers, 8)))
+
+        def save() -> None:
+            save_atomically(student.weights, checkpoint)
+            self._save_state()
+
+        def stepped(loss: float) -> None:
+            self._show("distilling", f"loss {loss:.2f}")
+            if time.monotonic() - self._saved > _SAVE_EVERY_SECONDS:
+                save()
+
+        if self._state["distilling_from"] is None:
+            weights = self._choose_layer(student, answers, scale)
+            self._state["distilling_from"] = time.monotonic() - self._start
+        else:
+            weights = {name: tensor.to(self._device, copy=True) for name, tensor in load_file(checkpoint).items()}
+        distiller = distil.Distiller(student, weights, scale)
+        save()
+        distiller.train(answers, self._start + self._state["distilling_from"], self._at(_DISTILLED), stepped)
+        save()
+
+    def _measure(
+        self, student: Student, layers: lengths.Layers, calibration: list[Answer], held_out: list[Answer]
+    ) -> None:
+        adapter = self.adapter
+        adapter.length_cutoffs = [
+            lengths.calibrate(*column) for column in lengths.scores_and_labels(student, layers, calibration)
+        ]
+        columns = lengths.scores_and_labels(student, layers, held_out)
+        figures = [
+            lengths.precision_and_recall(*column, cutoff)
+            for column, cutoff in zip(columns, adapter.length_cutoffs, strict=True)
+        ]
+        adapter.length_precisions = [precision for precision, _ in figures]
+        adapter.report = {
+            "answer tokens generated": self._state["tokens"],
+            "started from layer": self._state["layer"],
+            "held out": distil.measure_accuracy(student, held_out),
+            "length precision and recall": {
+                f"under {tokens}": pair for tokens, pair in zip(THRESHOLDS, figures, strict=True)
+            },
+        }
