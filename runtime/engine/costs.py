@@ -18,6 +18,14 @@ class CostCurve:
     def __init__(self, points: Iterable[Iterable[float]]) -> None:
         self.sizes, self.seconds = (list(column) for column in zip(*sorted(map(tuple, points)), strict=True))
 
+    @classmethod
+    def checked(cls, points: Iterable[Iterable[float]]) -> "CostCurve":
+        """From a file that someone may have written by hand."""
+        curve = cls(points)
+        if len(set(curve.sizes)) < len(curve.sizes) or not all(0 < value < float("inf") for value in curve.seconds):
+            raise ValueError("a curve needs distinct sizes and positive values")
+        return curve
+
     @property
     def points(self) -> list[tuple[float, float]]:
         return list(zip(self.sizes, self.seconds, strict=True))

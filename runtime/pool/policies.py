@@ -1,0 +1,127 @@
+"""Which requests go into a worker's next batch. The planner sees to it that any choice is safe."""
+
+import pkgutil
+from collections.abc import Collection, Sequence
+from itertools import islice
+from typing import Protocol
+
+from runtime.pool.state import DRAFT, TARGET, Request, StageSpec, Worker
+
+
+class Opportunity(Protocol):
+    """A worker's standby batch, open for more requests. Times are predictions, in seconds."""
+
+    worker: Worker
+    spec: StageSpec  # its stage's
+    specs: Sequence[StageSpec]  # both, by stage
+    pool_size: int  # the workers of its stage
+    now: float
+    free_at: float  # when the worker will be
+    eligible: Collection[Request]  # those whose next stage is this worker's, in the order that they became so
+
+    @property
+    def room(self) -> int: ...
+
+    def start_alone(self, request: Request) -> float:
+        """When the worker could start `request` by itself (equation 6)."""
+
+    def add(self, request: Request, bound: float = ...) -> bool:
+        """Adds it, unless it does not fit or the batch would then start after any member's `bound` (equation 8)."""
+
+
+class Policy(Protocol):
+    """Experimental: this protocol, and the state that it exposes, may change in any release."""
+
+    def fill(self, opportunity: Opportunity) -> None: ...
+
+
+class Pooled:
+    """Worker-triggered batch reconstruction: Algorithm 1."""
+
+    def fill(self, opportunity: Opportunity) -> None:
+        spec, free_at, room = opportunity.spec, opportunity.free_at, opportunity.room
+        starts = {request: opportunity.start_alone(request) for request in islice(opportunity.eligible, 2 * room)}
+
+        def rank(request: Request) -> tuple[bool, float, int]:
+            # Finished predecessors first, oldest first, which ages those passed over. Waits within one
+            # slack count as equal, so that a worker prefers the requests whose KV it holds.
+            if request.running is None:
+                return False, request.ready_at + min(starts[request] - free_at, spec.slack), request.arrival
+            return True, starts[request], request.arrival
+
+        for request in sorted(starts, key=rank)[:room]:
+            opportunity.add(
+                request, max(request.ready_at + spec.service_interval, starts[request]) + spec.slack
+            )  # equation 7
+
+
+def _awaits_verification(request: Request) -> bool:
+    return request.stage == TARGET and (request.sequence.tail > 0 or bool(request.running and request.running.depth))
+
+
+class Paired:
+    """The paper's Native Distributed baseline: draft i and target i keep a cohort of requests between them.
+
+    A cohort is drafted as one batch, once all of it has been verified. With one cohort a pair, the two
+    workers strictly alternate.
+    """
+
+    cohorts_a_pair = 1
+    sized_by = DRAFT
+
+    def __init__(self) -> None:
+        self._cohorts: dict[int, list[list[Request]]] = {}
+        self._assigned: set[Request] = set()
+
+    def fill(self, opportunity: Opportunity) -> None:
+        worker, eligible = opportunity.worker, opportunity.eligible
+        cohorts = self._cohorts.setdefault(worker.index, [[] for _ in range(self.cohorts_a_pair)])
+        for cohort in cohorts:
+            self._assigned.difference_update(request for request in cohort if request.ended)
+            cohort[:] = [request for request in cohort if not request.ended]
+            if worker.stage == TARGET:
+                self._recruit(cohort, opportunity)
+        for cohort in sorted(cohorts, key=lambda cohort: min((request.ready_at for request in cohort), default=0)):
+            if worker.stage == DRAFT and any(map(_awaits_verification, cohort)):
+                continue
+            members = sorted(
+                (request for request in cohort if request in eligible), key=lambda request: request.ready_at
+            )
+            standby = worker.standby
+            if members and not (standby and standby.items and next(iter(standby.items)) not in cohort):
+                for request in members[: opportunity.room]:
+                    opportunity.add(request)
+
+    def _recruit(self, cohort: list[Request], opportunity: Opportunity) -> None:
+        newcomers = [request for request in opportunity.eligible if request not in self._assigned]
+        fair_share = -(-(len(self._assigned) + len(newcomers)) // (opportunity.pool_size * self.cohorts_a_pair))
+        for request in newcomers[: max(0, min(opportunity.specs[self.sized_by].max_batch, fair_share) - len(cohort))]:
+            cohort.append(request)
+            self._assigned.add(request)
+
+
+class PairedTwoCohorts(Paired):
+    """One cohort is drafted while the other is verified."""
+
+    cohorts_a_pair = 2
+
+
+class Colocated(Paired):
+    """Each pair shares one device, and drafts and verifies one batch in turn."""
+
+    sized_by = TARGET
+
+
+def make_policy(name: str) -> Policy:
+    built_in = {"pooled": Pooled, "paired": Paired, "colocated": Colocated}
+    if name in built_in:
+        return built_in[name]()
+    if ":" not in name:
+        raise ValueError(f"pool_policy must be {', '.join(built_in)} or module:Class, not {name!r}")
+    try:
+        policy = pkgutil.resolve_name(name)()
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise ValueError(f"cannot load the pool policy {name}: {error}") from error
+    if not callable(getattr(policy, "fill", None)):
+        raise ValueError(f"the pool policy {name} has no fill method")
+    return policy

@@ -1,0 +1,74 @@
+"""The pool's worker processes: starting them, hearing from them, and telling when one has died or hung."""
+
+import os
+import time
+from collections import deque
+from typing import Any
+
+from runtime.errors import EngineError
+from runtime.workers.channel import PeerGone
+from runtime.workers.launcher import Worker, raise_reported
+from runtime.workers.rings import Mailbox
+
+_MOST_FAILURES, _WITHIN_SECONDS = 4, 600
+_START_SECONDS = 1800
+
+
+class WorkerProcess:
+    """One place in a pool. Each process that fills it gets a new mailbox, so a dead one's results can never arrive."""
+
+    def __init__(self, name: str, settings: dict[str, Any], host_fd: int, env: dict[str, str]) -> None:
+        self.name, self.settings, self._host_fd, self._env = f"worker {name}", settings, host_fd, env
+        self.patience = float(os.environ.get("OUTRIDER_WORKER_TIMEOUT_S", 60))
+        self._failures: deque[float] = deque(maxlen=_MOST_FAILURES)
+        self._start()
+
+    def _start(self) -> None:
+        self.mailbox = Mailbox()
+        settings, fds = {**self.settings, "mailbox": self.mailbox.address}, [self._host_fd, *self.mailbox.fds]
+        self.child = Worker(self.name, "runtime.pool.worker:serve", settings, fds, self._env)
+        self._status, self._heard = 0, time.monotonic()
+
+    def replace(self, cause: str) -> None:
+        self.child.close()
+        self._failures.append(time.monotonic())
+        if len(self._failures) == _MOST_FAILURES and self._failures[-1] - self._failures[0] < _WITHIN_SECONDS:
+            raise EngineError(
+                f"{cause}; it has failed {_MOST_FAILURES} times in {_WITHIN_SECONDS // 60} minutes, and is not replaced again"
+            )
+        self._start()
+
+    def read_channel(self) -> list[list[Any]]:
+        """Start-up messages. Raises EngineError, or ValueError for bad input, if the process has ended."""
+        try:
+            messages = self.child.channel.available()
+        except PeerGone:
+            raise EngineError(f"{self.name} {self.child.cause_of_death()}") from None
+        for message in messages:
+            if message[0] == "failed":
+                raise_reported(self.name, message)
+        return messages
+
+    def tell(self, word: str) -> None:
+        try:
+            self.child.channel.send(word)
+        except PeerGone:
+            raise EngineError(f"{self.name} {self.child.cause_of_death()}") from None
+
+    def heard(self) -> None:
+        self._heard = time.monotonic()
+
+    def newly_started(self) -> tuple[int, float] | None:
+        """The batch that it has begun since the last call, and when, from its status row."""
+        status, (batch_id, started, *_) = self.mailbox.status()
+        if status <= self._status:
+            return None
+        self._status = status
+        self.heard()
+        return batch_id, started / 1e9
+
+    def check_progress(self, expected_seconds: float | None) -> None:
+        """`expected_seconds` is for the work that it owes; None while it starts."""
+        limit = _START_SECONDS if expected_seconds is None else self.patience + 20 * expected_seconds
+        if time.monotonic() - self._heard > limit:
+            raise EngineError(f"{self.name} made no progress for {limit:.0f} s")

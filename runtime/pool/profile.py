@@ -1,0 +1,92 @@
+"""Measured costs of the two stages, and the planner's settings that follow from them."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from runtime.engine.costs import CostCurve
+from runtime.engine.depth import tokens_per_round
+from runtime.model.config import read_versioned
+from runtime.pool.state import DRAFT, TARGET, StageSpec
+
+_FORMAT, _VERSION = "outrider-pool-profile", 1
+Points = Sequence[Sequence[float]]
+# The paper's service intervals (160 and 130 ms) and slack (30 ms), over its round of 87 + 28 ms.
+_SERVICE_INTERVALS, _SLACK = (160 / 115, 130 / 115), 30 / 115
+
+
+@dataclass
+class StageProfile:
+    forward: Points  # (rows, seconds)
+    copy: Points  # (tokens, seconds)
+    token_bytes: int
+    activity: Points = ((1, 1.0),)  # (requests, share of the device at work), where known
+
+
+@dataclass
+class PoolProfile:
+    source: str  # the models and hardware, in words
+    draft: StageProfile
+    target: StageProfile
+
+    @property
+    def stages(self) -> tuple[StageProfile, StageProfile]:
+        return self.draft, self.target
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": _FORMAT, "version": _VERSION, **asdict(self)}
+
+    def write(self, path: Path) -> None:
+        path.write_text(json.dumps(self.to_dict()) + "\n")
+
+    @classmethod
+    def read(cls, path: Path) -> "PoolProfile":
+        stored = read_versioned(path, _FORMAT, _VERSION)
+        try:
+            profile = cls(stored["source"], StageProfile(**stored["draft"]), StageProfile(**stored["target"]))
+            for stage in profile.stages:
+                for points in (stage.forward, stage.copy, stage.activity):
+                    CostCurve.checked(points)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} is not a valid pool profile: {error!r}") from error
+        return profile
+
+
+def stage_seconds(costs: Sequence[CostCurve], batches: Sequence[float], depth: int) -> tuple[float, float]:
+    return depth * costs[DRAFT](batches[DRAFT]), costs[TARGET](batches[TARGET] * (depth + 1))
+
+
+def default_draft_batch(draft: CostCurve, target_batch: int) -> int:
+    """Up to four times the target's, for as long as a larger batch makes a draft clearly cheaper."""
+    batch = target_batch
+    while batch < 4 * target_batch and draft(2 * batch) < 1.5 * draft(batch):
+        batch *= 2
+    return batch
+
+
+def default_bounds(costs: Sequence[CostCurve], batches: Sequence[int], depth: int) -> tuple[list[float], float]:
+    """The service interval of each stage, and the slack."""
+    round_seconds = sum(stage_seconds(costs, batches, depth))
+    return [share * round_seconds for share in _SERVICE_INTERVALS], _SLACK * round_seconds
+
+
+def rounds_per_second(
+    costs: Sequence[CostCurve], limits: Sequence[int], workers: Sequence[int], requests: int, depth: int
+) -> float:
+    """Equation 3, and Little's law where there are too few requests to keep a stage busy."""
+    batches = [min(limit, max(1.0, requests / sum(workers))) for limit in limits]
+    seconds = stage_seconds(costs, batches, depth)
+    capacities = [count * batch / each for count, batch, each in zip(workers, batches, seconds, strict=True)]
+    return min(*capacities, requests / sum(seconds))
+
+
+def best_depth(specs: Sequence[StageSpec], workers: Sequence[int], requests: int, acceptance: float, most: int) -> int:
+    costs, limits = [spec.forward_cost for spec in specs], [spec.max_batch for spec in specs]
+    return max(
+        range(1, most + 1),
+        key=lambda depth: (
+            tokens_per_round(acceptance, depth) * rounds_per_second(costs, limits, workers, requests, depth)
+        ),
+    )

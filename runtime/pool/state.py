@@ -1,0 +1,123 @@
+"""What the planner knows: requests, workers, and the batches in their banks. Policies read these."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from runtime.engine.costs import CostCurve
+from runtime.engine.sequence import Sequence
+from runtime.paged_kv.block_pool import BlockPool, BlockTable
+from runtime.paged_kv.extents import Extent, Extents
+
+DRAFT, TARGET = 0, 1
+STAGE_NAMES = ("draft", "target")
+
+
+class Bank(Enum):
+    """Equation E.2. A bank with no batch is free."""
+
+    FILLING = auto()
+    READY = auto()
+    COMPUTING = auto()
+    EXPORTING = auto()
+
+
+@dataclass
+class StageSpec:
+    """One model's side of the pool."""
+
+    forward_cost: CostCurve  # a forward's seconds by rows
+    copy_cost: CostCurve  # a copy's seconds by tokens, all of a batch together, since they share one link
+    token_bytes: int
+    context: int
+    host: Extents
+    max_batch: int
+    service_interval: float  # g, in seconds
+    slack: float  # Delta
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    sequence: Sequence
+    arrival: int  # its number in the order of admission
+    extents: tuple[Extent, Extent]  # by stage
+    stage: int = TARGET  # the stage that will compute it next
+    ready_at: float = 0.0  # when the stage before ended, or is predicted to (equation 4)
+    running: "Item | None" = None  # its part in a computing batch, which is the predecessor that it waits for
+    planned: "Item | None" = None  # its part in a standby batch
+    ended: bool = False
+    last_worker: list["Worker | None"] = field(default_factory=lambda: [None, None])
+    exported_at: list[float] = field(default_factory=lambda: [0.0, 0.0])  # predicted, while a write-back is under way
+    exports: list[int] = field(default_factory=lambda: [0, 0])
+    reached: list[int] = field(default_factory=lambda: [0, 0])  # the most committed positions ever computed
+
+
+@dataclass(eq=False, slots=True)
+class Item:
+    request: Request
+    batch: "Batch"
+    table: BlockTable
+    rows: int  # granted from the batch's token budget
+    depth: int  # for a draft: the tokens to propose
+    sourced: bool = False  # its restore has been issued, or it needs none
+    start: int = 0  # once dispatched: the positions that its first forward computes
+    end: int = 0
+
+
+@dataclass(eq=False)
+class Batch:
+    id: int
+    worker: "Worker"
+    items: dict[Request, Item] = field(default_factory=dict)
+    bank: Bank = Bank.FILLING
+    rows: int = 0
+    missing: int = 0  # tokens of KV to restore
+    inputs_at: float = 0.0  # predicted: the last predecessor's end
+    sources_at: float = 0.0  # predicted: the last write-back's end
+    bound: float = float("inf")  # the least of its requests' service bounds (equation 7)
+    restores: int = 0  # in flight
+    waiting: int = 0  # requests whose predecessor has not ended
+    unsourced: int = 0
+    unblocked_at: float | None = None  # since when only its KV has held it back
+    ends_at: float = 0.0  # predicted, once dispatched
+    predicted_seconds: float = 0.0
+
+
+@dataclass(eq=False)
+class Transfer:
+    """A copy of ranges of positions, each (item, start, end)."""
+
+    batch: Batch
+    to_host: bool
+    ranges: list[tuple[Item, int, int]]
+
+    @property
+    def tokens(self) -> int:
+        return sum(end - start for _, start, end in self.ranges)
+
+
+@dataclass(eq=False)
+class Worker:
+    stage: int
+    index: int
+    pool: BlockPool
+    up: bool = True
+    shares_device_with: "Worker | None" = None  # the two never compute at once
+    batches: list[Batch] = field(default_factory=list)  # at most two, oldest first
+    transfers: list[Transfer] = field(default_factory=list)
+    pins: dict[Request, int] = field(default_factory=dict)  # how many batches and copies hold each request's blocks
+    idle: dict[Request, None] = field(default_factory=dict)  # resident and unpinned, least recently used first
+
+    @property
+    def name(self) -> str:
+        return f"{STAGE_NAMES[self.stage]} {self.index}"
+
+    @property
+    def standby(self) -> Batch | None:
+        return self.batches[-1] if self.batches and self.batches[-1].bank in (Bank.FILLING, Bank.READY) else None
+
+    @property
+    def computing(self) -> list[Batch]:
+        return [batch for batch in self.batches if batch.bank is Bank.COMPUTING]
+
+    def free_at(self, now: float) -> float:
+        return max([now, *(batch.ends_at for batch in self.computing)])

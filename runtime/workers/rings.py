@@ -1,0 +1,79 @@
+"""A mailbox between two processes: a ring each way, a doorbell each, and a status row that only the worker writes."""
+
+import os
+import weakref
+from contextlib import suppress
+from typing import Any
+
+import msgpack
+
+from runtime.paged_kv.shared import SharedMemory
+from runtime.workers import _ipc  # type: ignore[attr-defined]
+
+RING_BYTES = 1 << 20
+
+
+class Doorbell:
+    """It carries no data, so any number of rings may merge into one."""
+
+    def __init__(self, fd: int | None = None) -> None:
+        self._fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC) if fd is None else fd
+        weakref.finalize(self, os.close, self._fd)
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def ring(self) -> None:
+        os.eventfd_write(self._fd, 1)
+
+    def clear(self) -> None:
+        with suppress(BlockingIOError):
+            os.eventfd_read(self._fd)
+
+
+class Mailbox:
+    """One end. Records are msgpack arrays, of any length. Only one thread may send and receive."""
+
+    def __init__(self, address: list[int] | None = None, ring_bytes: int = RING_BYTES) -> None:
+        """The driver's end makes the mailbox; the worker's is opened from its `address`."""
+        ring_bytes, memory_fd, *bell_fds = address or (ring_bytes, None, None, None)
+        self._memory = memory = SharedMemory(2 * ring_bytes + _ipc.STATUS_ROW_BYTES, memory_fd)
+        bells = [Doorbell(fd) for fd in bell_fds]
+        rings = [_ipc.Ring(memory.address + offset, ring_bytes) for offset in (0, ring_bytes)]
+        self.fds = [memory.fd, *(bell.fileno() for bell in bells)]
+        self.address = [ring_bytes, *self.fds]
+        side = -1 if address else 1
+        (self._outgoing, self._incoming), (self._their_bell, self._bell) = rings[::side], bells[::side]
+        self._status = memory.address + 2 * ring_bytes
+        self._unpacker, self._unsent = msgpack.Unpacker(max_buffer_size=2**30), bytearray()
+
+    def fileno(self) -> int:
+        """Readable when `receive` has work: records have come, or a full ring has room again."""
+        return self._bell.fileno()
+
+    def send(self, *record: Any) -> None:
+        """Never blocks. What a full ring refuses waits here until the reader has made room."""
+        self._unsent += msgpack.packb(record)
+        self._flush()
+
+    def _flush(self) -> None:
+        if self._unsent:
+            written = self._outgoing.write(self._unsent)
+            del self._unsent[:written]
+            self._their_bell.ring()
+
+    def receive(self) -> list[list[Any]]:
+        self._bell.clear()
+        self._flush()
+        data, wake_producer = self._incoming.read()
+        if wake_producer:
+            self._their_bell.ring()
+        self._unpacker.feed(data)
+        return list(self._unpacker)
+
+    def publish(self, *fields: int) -> None:
+        _ipc.publish(self._status, fields)
+
+    def status(self) -> tuple[int, list[int]]:
+        """The row's sequence number (-1 if it is torn) and its fields."""
+        return _ipc.snapshot(self._status)

@@ -1,0 +1,133 @@
+"""Tiny random checkpoints that transformers writes, and workloads to compare modes on."""
+
+import json
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from runtime import SamplingParams
+
+ROOT = Path(__file__).parents[1]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BOS, EOS, VOCAB = 256, 257, 258
+TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ mood }}[assistant]"
+
+
+def write_tokenizer(folder, reverse=False):
+    """One token a byte, and it adds a BOS to plain text."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+
+
+def write_checkpoint(folder, family="llama", shard_size="1GB", seed=0, **settings):
+    shape = {
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    }
+    shape |= {
+        "vocab_size": VOCAB,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.15,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+    }
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **shape | settings)
+    ).eval()
+    for name, parameter in model.named_parameters():  # they start as ones and zeros, which would hide a mix-up
+        if "norm" in name or "bias" in name:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    write_tokenizer(folder)
+    return model
+
+
+def edit_weights(folder, change):
+    path = Path(folder) / "model.safetensors"
+    save_file(change({name: tensor.clone() for name, tensor in load_file(path).items()}), path)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def mixed_workload(count=14, seed=0, longest=70, new_tokens=24):
+    """Prompts that share prefixes and repeat themselves, with every kind of sampling among them."""
+    draw = random.Random(seed)
+    shared = draw.choices(range(256), k=33)
+    kinds = [
+        {"temperature": 0},
+        {"temperature": 0.8, "top_p": 0.9, "n": 2},
+        {"temperature": 0, "repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.3, "logprobs": 2},
+        {"temperature": 1.0, "top_k": 5, "min_tokens": 6, "stop_token_ids": list(range(0, 256, 9))},
+        {"temperature": 0.5, "min_p": 0.1, "prompt_logprobs": 1, "logprobs": 0},
+        {"temperature": 0, "stop": ["e", "7", "A", "z"]},
+        {"temperature": 1.5, "frequency_penalty": -0.5},
+    ]
+    prompts = [shared * (index % 2) + draw.choices(range(8), k=draw.randint(1, longest - 33)) for index in range(count)]
+    params = [
+        SamplingParams(seed=index, max_tokens=draw.randint(new_tokens // 2, new_tokens), **kinds[index % len(kinds)])
+        for index in range(count)
+    ]
+    return [{"prompt_token_ids": prompt} for prompt in prompts], params
+
+
+def assert_same_results(results, expected):
+    def logprobs(rows):
+        return [entry.logprob for row in rows or () if row for entry in row.values()]
+
+    assert len(results) == len(expected)
+    for result, wanted in zip(results, expected, strict=True):
+        torch.testing.assert_close(
+            logprobs(result.prompt_logprobs), logprobs(wanted.prompt_logprobs), atol=2e-4, rtol=0
+        )
+        for ours, theirs in zip(result.outputs, wanted.outputs, strict=True):
+            assert ours.token_ids == theirs.token_ids
+            assert (ours.text, ours.finish_reason, ours.stop_reason) == (
+                theirs.text,
+                theirs.finish_reason,
+                theirs.stop_reason,
+            )
+            torch.testing.assert_close(logprobs(ours.logprobs), logprobs(theirs.logprobs), atol=2e-4, rtol=0)
+
+
+def run_python(*arguments, **options):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, **{"cwd": ROOT, **options}
+    )
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+def all_gone(processes):
+    def gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(gone, processes))
