@@ -60,7 +60,8 @@ class LocalEngine:
             if previous and depth:  # a drafter needs the tokens that are still on the device
                 self._next_depth = depth, probing
                 return self._collect(previous)
-            step = self._launch(depth, probing, previous.samples.tokens if previous else None)
+            unread = previous.samples.tokens if previous and len(previous.samples.tokens) else None
+            step = self._launch(depth, probing, unread)
             if step and self.overlap and not depth:
                 advanced = self._collect(previous) if previous else []
                 self._stand_in_for_draws(step)

@@ -41,7 +41,7 @@ def expected_memory(requests: Items[tuple[int, int, int, float]], stages: int, t
     """
     length, limit, bound, precision = np.array(requests, dtype=float).reshape(-1, 4).T[:, :, None]
     alive = (limit > _TOKENS) * (1 - precision * (bound <= _TOKENS))  # [request, k]
-    return progress(stages, round(theta, 2)) @ (alive * (length + _TOKENS)).sum(0)
+    return progress(stages, theta) @ (alive * (length + _TOKENS)).sum(0)
 
 
 def gain(interval: float, batch: int, prefill_ratio: float, evictions: int, waited: float, delay: float) -> float:
@@ -76,7 +76,7 @@ class Lookahead:
 
         def growth(sequences: list[Sequence]) -> Floats:
             requests = [(len(each.tokens), each.max_len - each.committed, *each.ends_within) for each in sequences]
-            memory = expected_memory(requests, self.stages, self.theta)
+            memory = expected_memory(requests, self.stages, round(self.theta, 2))
             return memory - memory[0]
 
         # What is left of the spare space at each tick, before the candidate's own growth.

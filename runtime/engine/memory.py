@@ -1,6 +1,7 @@
 """Which devices to use, and how much KV fits on them."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -66,16 +67,22 @@ def kv_blocks(
     device: torch.device,
     weights: dict[str, int],
     block_bytes: int,
-    sharers: int = 1,
+    neighbours: Sequence[int] = (),
 ) -> int:
-    """Blocks for a worker that is about to load `weights` (bytes by name), as one of `sharers` on its device."""
+    """Blocks for a worker that is about to load `weights` (bytes by name).
+
+    `neighbours` has the weight bytes of the other workers on its device. What all the weights leave is shared equally.
+    """
+    sharers, working = 1 + len(neighbours), _working_bytes(config, options, device)
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        budget = min(free, int(total * options.gpu_memory_utilization) // sharers)
+        own = sum(weights.values()) + working
+        left = int(total * options.gpu_memory_utilization) - own - sum(neighbours) - len(neighbours) * working
+        budget = min(free, own + left // sharers)
     else:
         budget = free_host_bytes()
-    spare = budget - _working_bytes(config, options, device)
+    spare = budget - working
     for name, size in weights.items():
         if size + block_bytes > spare:
             raise ValueError(

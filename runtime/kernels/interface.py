@@ -85,7 +85,7 @@ class Kernels(ABC):
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         """One int32 token for each row of float32 `logits`, which it may overwrite.
 
-        `settings` is int32 [rows, 6]: the noise key's low and high words, top_k (0 for none), and the
+        `settings` is int32 [rows, 6]: the low and high words of a well-mixed noise key, top_k (0 for none), and the
         float32 bits of temperature (0 for greedy), top_p and min_p.
         """
 

@@ -1,5 +1,6 @@
 """CUDA graphs of a forward, keyed by (requests, query length), over one set of static buffers."""
 
+import gc
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -23,10 +24,14 @@ def cuda_recorder(device: torch.device) -> Recorder:
         stream.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(stream):
             run()
-        graph = torch.cuda.CUDAGraph()
-        # thread_local: a host program's other threads may go on using CUDA.
-        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-            run()
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # collecting an old graph during a capture would spoil it
+        try:  # thread_local: a host program's other threads may go on using CUDA
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                run()
+        finally:
+            if collecting:
+                gc.enable()
         return graph.replay
 
     return record

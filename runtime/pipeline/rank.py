@@ -20,7 +20,7 @@ from runtime.model.config import ModelConfig
 from runtime.model.decoder import EMBEDDING, Stage
 from runtime.model.runner import Runner, computing_on
 from runtime.model.staging import upload
-from runtime.model.weights import SafetensorsWeights, Weights, open_weights
+from runtime.model.weights import WHOLE, Part, SafetensorsWeights, Weights, open_weights
 from runtime.paged_kv.cache import allocate_cache
 from runtime.pipeline.adapter import WEIGHTS_FILE, Adapter
 from runtime.pipeline.links import Group
@@ -60,7 +60,14 @@ class Rank:
         }
         block_bytes = own.kv_layout(options.block_size, kv_layers).block_bytes
         self.blocks = min(
-            map(int, self._exchange(store, "blocks", kv_blocks(options, config, device, weights, block_bytes, sharers)))
+            map(
+                int,
+                self._exchange(
+                    store,
+                    "blocks",
+                    kv_blocks(options, config, device, weights, block_bytes, [*weights.values()] * (sharers - 1)),
+                ),
+            )
         )
         self._runner, self._adapter = self._load(own)
         # gloo cannot be captured in a graph, so shards that use it run eagerly.
@@ -86,12 +93,9 @@ class Rank:
     def _load(self, own: ModelConfig) -> tuple[Runner, Adapter | None]:
         options, config, device, shards = self._options, self._config, self.device, self._shards
         # A first stage that drafts also holds a head. An embedding of its own then stays in host memory (section 6).
-        on_host = {f"{EMBEDDING}.weight"} if self._drafts and not (config.tied_head or shards) else set()
-        weights = _PartlyOnHost(
-            open_weights(config, options.load_format, device),
-            open_weights(config, options.load_format, torch.device("cpu")),
-            on_host,
-        )
+        weights = open_weights(config, options.load_format, device)
+        if self._drafts and not (config.tied_head or shards):
+            weights = _EmbeddingOnHost(weights)
         parts = config, weights, kernels_for(device), self._layers, self._drafts
         stage = ShardedStage(*parts, shards) if shards else Stage(*parts)
         runner = Runner(
@@ -107,9 +111,13 @@ class Rank:
         hidden = self._runner.forward(chunks, hidden=hidden)
         if self._next is None:
             return self._runner.sample(hidden, chunks).send().read()[0]
+        drafts = self._adapter.draft(chunks, hidden) if self._adapter else None
+        if self.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()  # so that the reply's time is the work's
+        # Last, because NCCL's send holds the GPU until the next tick, and a kernel's first launch would wait for it.
         if pass_on:
             self._next.send(hidden)
-        return self._adapter.draft(chunks, hidden) if self._adapter else None
+        return drafts
 
     def tick(self, chunks: list[Chunk], incoming_rows: int, kept_rows: list[int] | None) -> Any:
         """The last stage returns draws, and a first stage with an adapter, drafts."""
@@ -130,12 +138,13 @@ class Rank:
         return CostCurve((rows, fastest(partial(run, rows), self.device, 2, float("inf"))) for rows in sizes)
 
 
-class _PartlyOnHost:
-    def __init__(self, on_device: Weights, on_host: Weights, names: set[str]) -> None:
-        self._on_device, self._on_host, self._names = on_device, on_host, names
+class _EmbeddingOnHost:
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
 
-    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = (slice(None),)) -> torch.Tensor:
-        return (self._on_host if name in self._names else self._on_device).read(name, shape, part)
+    def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> torch.Tensor:
+        tensor = self._weights.read(name, shape, part)
+        return tensor.cpu() if name.startswith(EMBEDDING) else tensor
 
 
 def serve(channel: Channel, settings: dict[str, Any]) -> None:

@@ -94,7 +94,11 @@ class PoolEngine:
                 "config": asdict(config),
                 "label": f"the {STAGE_NAMES[stage]} {config.name}",
                 "device": str(device),
-                "sharers": devices.count(device),
+                "neighbours": [
+                    self._configs[place[0]].weight_bytes
+                    for place, other in zip(places, devices, strict=True)
+                    if other == device and place != (stage, index)
+                ],
                 "blocks": None,
                 "host": (store.num_blocks * store.block_size, store.memory.fd),
                 "draw_below": self._configs[TARGET].vocab_size,

@@ -58,6 +58,7 @@ class Planner:
             self.waiting.remove(sequence)
             return
         request.ended = True
+        sequence.drop_tail()
         self.eligible[request.stage].pop(request, None)
         self._unplan(request)
         for worker in (worker for pool in self.workers for worker in pool if request in worker.idle):

@@ -17,6 +17,7 @@ from runtime.engine.startup import load_runner
 from runtime.model.chunk import Draws, chunk_from_message
 from runtime.model.config import ModelConfig
 from runtime.model.runner import Runner, computing_on
+from runtime.model.staging import Download
 from runtime.paged_kv.host_store import HostStore
 from runtime.workers.channel import Channel, readable
 from runtime.workers.copier import Copier
@@ -42,7 +43,7 @@ def _compute(runner: Runner, messages: list[Any], depths: list[int] | None) -> l
     if depths is None:
         return runner.run(chunks).send().read()[0]
     unread, references = run_draft(runner, chunks, depths)
-    tokens = unread.tolist()
+    tokens = Download(unread).wait().tolist()  # waits even if there are none: the KV is written back next
     return [Draws([tokens[reference] for reference in each]) for each in references]
 
 
@@ -68,7 +69,7 @@ def serve(channel: Channel, settings: dict[str, Any]) -> None:
     with computing_on(device):
         weights = {settings["label"]: config.weight_bytes}
         blocks = settings["blocks"] or kv_blocks(
-            options, config, device, weights, layout.block_bytes, settings["sharers"]
+            options, config, device, weights, layout.block_bytes, settings["neighbours"]
         )
         copier = Copier(store, blocks, device, options.dma_placement)
         runner = load_runner(config, options, copier.cache, settings["draw_below"])

@@ -1,0 +1,98 @@
+"""Compiles, for one real target, every launch that the engine makes. It needs a process without the interpreter."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from runtime.kernels import kernels_for
+from runtime.model.config import load_config
+from runtime.model.decoder import Stage
+from runtime.model.runner import Runner
+from runtime.model.weights import DummyWeights
+from runtime.paged_kv.cache import allocate_cache
+
+META = torch.device("meta")
+compiled = {}
+
+
+class Driver:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", int(sys.argv[1]), 32)
+
+
+def compile_only(self, *args, grid, warmup, _run=JITFunction.run, **kwargs):
+    kernel = _run(self, *args, grid=grid, warmup=True, **kwargs)
+    compiled[kernel.hash] = kernel
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        dump = subprocess.run(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name],
+            capture_output=True,
+            text=True,
+            check=True,
+        ).stdout
+    return {
+        "name": kernel.name,
+        "warps": kernel.metadata.num_warps,
+        "shared": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", dump)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", dump)[1]),
+        "tensor cores": bool(re.search(r"HG?MMA", dump)),
+        "wide loads": bool(re.search(r"LDG(STS)?\.E\S*\.128", dump)),
+    }
+
+
+def main():
+    triton.runtime.driver.set_active(Driver())
+    JITFunction.run = compile_only
+    report = {}
+    for model in sys.argv[2:]:
+        compiled.clear()
+        folder, dtype = model.split(":")
+        config = load_config(folder, dtype)
+        stage = Stage(
+            config, DummyWeights(config, META), kernels_for(META, "triton"), range(config.layers - 1, config.layers)
+        )
+        stage.kernels.processors = 132
+        runner = Runner(stage, allocate_cache(config.kv_layout(16), 4096, META)[:, :1])
+        runner.warm_up()
+        after_warm_up = len(compiled)
+        for requests, length, context in (
+            (1, 1, 5000),
+            (3, 5, 17),
+            (16, 1, 16),
+            (17, 3, 0),
+            (1, 700, 0),
+            (33, 16, 300),
+            (200, 1, 1),
+        ):
+            chunks = runner.scratch_chunks(requests, length, context)
+            runner.sample(
+                runner.forward(chunks, hidden=runner.cache.new_empty(requests * length, config.hidden_size)), chunks
+            )
+        report[model] = {
+            "after warm-up": len(compiled) - after_warm_up,
+            "kernels": [describe(kernel) for kernel in compiled.values()],
+        }
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""What can be checked of the GPU path with no GPU: generated code, host syncs, graph buffers and overlap."""
+
+import json
+import os
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
+
+from runtime import LLM, SamplingParams
+from runtime.engine.drafters import run_draft
+from runtime.engine.memory import GB, kv_blocks
+from runtime.engine.options import EngineOptions
+from runtime.kernels import kernels_for
+from runtime.model.chunk import Chunk, SamplingRule
+from runtime.model.config import load_config
+from runtime.model.decoder import Stage
+from runtime.model.runner import Runner, computing_on
+from runtime.model.weights import DummyWeights
+from runtime.paged_kv.cache import allocate_cache
+from tests.support import ROOT, assert_same_results, mixed_workload, run_python
+
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+
+
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_every_launch_compiles_without_spills(target):
+    models = [f"bench/models/{name}:bfloat16" for name in ("qwen3-0.6b", "qwen3-8b", "smollm2-360m")] + [
+        "bench/models/smollm2-360m:float32"
+    ]
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = run_python("-m", "tests.compile_for_gpus", target, *models, env=env)
+    assert done.returncode == 0, done.stderr
+    for model, report in json.loads(done.stdout).items():
+        assert report["after warm-up"] == 0, model
+        assert {kernel["name"] for kernel in report["kernels"]} == {
+            "_add_rms_norm",
+            "_silu_mul",
+            "_rope_store",
+            "_paged_attention",
+            "_merge_splits",
+            "_sample",
+        }
+        for kernel in report["kernels"]:
+            assert kernel["stack"] == 0 and kernel["shared"] <= SHARED_MEMORY[target], (model, kernel)
+            if kernel["name"] == "_paged_attention":
+                assert kernel["wide loads"] and kernel["tensor cores"] == model.endswith("bfloat16"), (model, kernel)
+
+
+def test_whole_engine_on_the_triton_kernels(tiny, tiny_draft, llm, monkeypatch):
+    prompts = [{"prompt_token_ids": list(range(20))}, {"prompt_token_ids": [7, 8]}]
+    params = [SamplingParams(temperature=0, max_tokens=4), SamplingParams(seed=1, top_k=20, max_tokens=4)]
+    expected = llm.generate(prompts, params)
+    monkeypatch.setenv("OUTRIDER_KERNELS", "triton")
+    with LLM(tiny, max_num_batched_tokens=16, draft_model=tiny_draft, num_speculative_tokens=2) as engine:
+        assert engine._frontend.engine.runner.stage.kernels.name == "triton"
+        assert_same_results(engine.generate(prompts, params), expected)
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_step_never_reads_the_device(tiny, monkeypatch, graphs):
+    """A meta tensor raises if its values are asked for, as a captured graph would."""
+    launches, meta, config = [], torch.device("meta"), load_config(str(tiny))
+
+    def launch(kernel, *arguments, **options):
+        assert all(each.is_meta for each in arguments if isinstance(each, torch.Tensor))
+        launches.append(kernel)
+
+    for function in (JITFunction, InterpretedFunction):
+        monkeypatch.setattr(function, "run", launch)
+    runner = Runner(
+        Stage(config, DummyWeights(config, meta), kernels_for(meta, "triton")),
+        allocate_cache(config.kv_layout(16), 8, meta),
+    )
+    if graphs:
+        runner.capture(2, (1, 2), record=lambda run: run)
+    rule = SamplingRule(temperature=1, repetition_penalty=1.2, prompt_len=2, banned=[1], banned_until=9, logprobs=2)
+    chunks = [Chunk([5], 3, [0], 1, rule, [1, 2, 3]), Chunk([6, 7], 0, [1], 1, scored=[7], scored_from=1)]
+    launches.clear()
+    unread, _ = run_draft(runner, chunks, [3, 2])
+    samples = runner.run([Chunk([5, -1, -2], 3, [0], 3, rule, [1, 2, 3])], unread).send()
+    assert len(launches) >= 4 * (5 * config.layers + 2)
+    with pytest.raises(NotImplementedError):
+        samples.read()
+    with FakeTensorMode(allow_non_fake_inputs=True):  # also refuses a CPU operand beside a device one
+        runner.stage.logits(runner.stage.embed(torch.zeros(2, dtype=torch.int32, device=meta)))
+
+
+@pytest.mark.parametrize("drafting", [False, True])
+def test_graph_buffers_padding_and_overlap(tiny, tiny_draft, plain_results, drafting):
+    """Replays the graphs' work eagerly. A padded row that wrote to live KV would change the tokens."""
+    options = {"draft_model": tiny_draft, "num_speculative_tokens": 3} if drafting else {}
+    replays = []
+    with LLM(tiny, device="cpu", max_num_seqs=6, kv_cache_tokens=192, **options) as llm:
+        engine = llm._frontend.engine
+        engine.overlap = True
+        with computing_on(engine.runner.device):
+            for runner in [engine.runner, *([engine.drafter.runner] if drafting else [])]:
+                runner.capture(6, (1, 2, 4), record=lambda run: lambda: replays.append(run()))
+        assert_same_results(llm.generate(*mixed_workload()), plain_results)
+        assert len(replays) > 50 and llm.stats()["preemptions"] > 0
+        assert engine.scheduler.pool.num_free == engine.scheduler.pool.num_blocks
+
+
+def test_the_next_step_is_launched_before_this_one_is_read(tiny):
+    with LLM(tiny, max_num_batched_tokens=2) as llm:
+        engine = llm._frontend.engine
+        engine.overlap = True
+        llm.add_request("a", {"prompt_token_ids": [1, 2, 3]}, SamplingParams(max_tokens=5, ignore_eos=True))
+        assert llm.step() == llm.step() == []  # the first chunk draws nothing
+        (update,) = llm.step()
+        assert len(update.outputs[0].token_ids) == 1 and engine._in_flight.work[0].chunk.tokens == [-1]
+
+
+def test_workers_on_one_gpu_share_what_their_weights_leave(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (79 * GB, 79 * GB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
+    draft, target = (load_config(str(ROOT / "bench/models" / name)) for name in ("qwen3-0.6b", "qwen3-8b"))
+    workers, used = [draft, draft, target, target], 0
+    for index, config in enumerate(workers):
+        neighbours = [other.weight_bytes for other in workers[:index] + workers[index + 1 :]]
+        block_bytes = config.kv_layout(16).block_bytes
+        blocks = kv_blocks(
+            EngineOptions("m"), config, torch.device("cuda", 0), {"m": config.weight_bytes}, block_bytes, neighbours
+        )
+        assert blocks * 16 > 40000
+        used += config.weight_bytes + blocks * block_bytes
+    assert used < 0.9 * 79 * GB

@@ -1,0 +1,282 @@
+"""Every tuned kernel against the reference: each CPU instruction set, and Triton on a GPU or in its interpreter."""
+
+import importlib.machinery
+import importlib.util
+import struct
+import subprocess
+import sys
+import sysconfig
+import types
+
+import pybind11
+import pytest
+import torch
+
+from runtime.kernels import kernels_for, native
+from runtime.kernels.reference import ReferenceKernels, gumbel
+from runtime.model.chunk import Chunk
+from runtime.model.rope import rotation_table
+from runtime.model.sampler import noise_key
+from runtime.model.staging import pack_batch, upload, view_batch
+from runtime.paged_kv.cache import KVLayout, allocate_cache
+from tests.support import ROOT
+
+pytestmark = pytest.mark.xdist_group("kernels")
+REFERENCE = ReferenceKernels()
+GPU = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+CPU_BACKENDS = [*native.instruction_sets(), "16 lanes, emulated"]
+every_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+
+
+@pytest.fixture(scope="module")
+def emulated(tmp_path_factory):
+    """The AVX-512 kernels' source, tiles and pair products, on whatever CPU this is."""
+    path = tmp_path_factory.mktemp("emulated") / "_cpu.so"
+    includes = [f"-I{folder}" for folder in (ROOT / "csrc/cpu", pybind11.get_include(), sysconfig.get_path("include"))]
+    sources = [ROOT / "csrc/cpu/module.cpp", ROOT / "tests/native/isa_emulated.cpp"]
+    subprocess.run(
+        [
+            "g++",
+            "-std=c++17",
+            "-O0",
+            "-w",
+            "-fopenmp",
+            "-shared",
+            "-fPIC",
+            "-fvisibility=hidden",
+            *includes,
+            *sources,
+            "-o",
+            path,
+        ],
+        check=True,
+    )
+    spec = importlib.util.spec_from_file_location("emulated._cpu", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture(params=[*CPU_BACKENDS, "triton"])
+def backend(request, monkeypatch):
+    torch.manual_seed(0)
+    if request.param == "triton":
+        return kernels_for(GPU, "triton"), GPU
+    if "emulated" in request.param:
+        monkeypatch.setattr(native, "_cpu", request.getfixturevalue("emulated"))
+        return native.NativeKernels("portable"), torch.device("cpu")
+    return kernels_for(torch.device("cpu"), request.param), torch.device("cpu")
+
+
+def close(ours, reference):
+    tolerance = TOLERANCE[reference.dtype]
+    torch.testing.assert_close(ours, reference, atol=tolerance, rtol=tolerance, equal_nan=True)
+
+
+def make_batch(spans, block_size, device, first_block=1, padding=0):
+    """`spans` is (earlier positions, queries) for each request, on shuffled blocks. Returns the batch and its blocks."""
+    counts = [-(-(start + queries) // block_size) for start, queries in spans]
+    tables = (torch.randperm(sum(counts)) + first_block).split(counts)
+    chunks = [
+        Chunk([0] * queries, start, table.tolist()) for (start, queries), table in zip(spans, tables, strict=True)
+    ]
+    tokens, requests = sum(queries for _, queries in spans) + padding, len(spans) + padding
+    packed = upload(pack_batch(chunks, block_size, tokens, requests), device)
+    return view_batch(packed, tokens, requests, max(queries for _, queries in spans))[1], chunks
+
+
+def filled_cache(chunks, kv_heads, head_dim, block_size, dtype, device):
+    """A middle layer of a cache that is NaN wherever no request has KV."""
+    cache = torch.full(
+        (max(max(chunk.blocks) for chunk in chunks) + 2, 3, 2, kv_heads, block_size, head_dim),
+        torch.nan,
+        dtype=dtype,
+        device=device,
+    )
+    for chunk in chunks:
+        positions = torch.arange(chunk.end)
+        values = torch.randn(chunk.end, 2, kv_heads, head_dim).to(device, dtype)
+        cache[:, 1][torch.tensor(chunk.blocks)[positions // block_size], :, :, positions % block_size] = values
+    return cache
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 64, 128), (2, 33, 70), (5, 96, 17), (6, 40, 64), (7, 64, 200), (101, 18, 80)]
+)
+def test_linear(backend, dtype, rows, inputs, outputs):
+    kernels, device = backend
+    x, weights, bias = (
+        torch.randn(shape).to(device, dtype) for shape in ((rows, inputs), (outputs, inputs), (outputs,))
+    )
+    weights /= inputs**0.5
+    matrix = kernels.pack(weights, bias)
+    expected = torch.nn.functional.linear(x.float(), weights.float(), bias.float()).to(dtype)
+    close(kernels.linear(x, matrix), expected)
+    assert kernels.linear(x, matrix, float_out=True).dtype == torch.float32
+    close(kernels.linear(x, matrix, float_out=True).to(dtype), expected)
+    if inputs % 2 == 0:
+        tokens = torch.tensor([outputs - 1, 0, 3], dtype=torch.int32, device=device)
+        assert torch.equal(kernels.embed(tokens, matrix), weights[tokens])
+
+
+@every_dtype
+@pytest.mark.parametrize("width", [64, 100, 1100])
+def test_norm_and_activation(backend, dtype, width):
+    kernels, device = backend
+    residual, delta, gains = (torch.randn(shape).to(device, dtype) for shape in ((3, width), (3, width), (width,)))
+    for added in (None, delta):
+        ours, theirs = residual.clone(), residual.clone()
+        close(kernels.add_rms_norm(ours, added, gains, 1e-5), REFERENCE.add_rms_norm(theirs, added, gains, 1e-5))
+        close(ours, theirs)
+    gate_up = torch.cat([delta * 30, residual], dim=1)  # wide enough to saturate the exponential
+    close(kernels.silu_mul(gate_up), REFERENCE.silu_mul(gate_up))
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "normed"), [(4, 2, 16, True), (7, 1, 80, False), (2, 2, 12, True)]
+)
+def test_rope_store_writes_its_slots_and_nothing_else(backend, dtype, heads, kv_heads, head_dim, normed):
+    kernels, device = backend
+    batch, chunks = make_batch([(0, 5), (14, 3)], 16, device, padding=2)
+    cache = filled_cache(chunks, kv_heads, head_dim, 16, dtype, device)
+    qkv = torch.randn(10, (heads + 2 * kv_heads) * head_dim).to(device, dtype)
+    norms = tuple(torch.randn(2, head_dim).to(device, dtype)) if normed else None
+    rotations = rotation_table({"rope_type": "default", "rope_theta": 100}, head_dim, 32).to(device)
+    their_qkv, their_cache = qkv.clone(), cache.clone()
+    kernels.rope_store(qkv, cache[:, 1], batch, rotations, norms, 1e-6)
+    REFERENCE.rope_store(their_qkv, their_cache[:, 1], batch, rotations, norms, 1e-6)
+    close(qkv[:8], their_qkv[:8])
+    close(cache, their_cache)
+
+
+ATTENTION_CASES = {
+    "mixed": (4, 2, 16, 16, [(0, 70), (40, 1), (17, 5), (0, 1), (31, 33)]),
+    "split decode": (4, 1, 64, 16, [(600, 1)]),
+    "split verification across a split's edge": (2, 1, 32, 16, [(254, 5), (3, 5)]),
+    "head size 80, 3 a group": (6, 2, 80, 16, [(20, 7), (0, 3)]),
+    "head size 96, 7 a group": (7, 1, 96, 4, [(65, 1), (9, 20)]),
+    "odd blocks": (2, 2, 12, 7, [(30, 9)]),
+}
+
+
+@every_dtype
+@pytest.mark.parametrize("case", ATTENTION_CASES)
+def test_attention(backend, dtype, case):
+    kernels, device = backend
+    heads, kv_heads, head_dim, block_size, spans = ATTENTION_CASES[case]
+    batch, chunks = make_batch(spans, block_size, device, padding=1)
+    kv = filled_cache(chunks, kv_heads, head_dim, block_size, dtype, device)[:, 1]
+    qkv = torch.randn(len(batch.slots), (heads + 2 * kv_heads) * head_dim).to(device, dtype)
+    close(kernels.attention(qkv, kv, batch)[:-1], REFERENCE.attention(qkv, kv, batch)[:-1])
+
+
+def test_offsets_beyond_32_bits(backend):
+    kernels, device = backend
+    layout = KVLayout(2048, 1, 16, torch.float16)
+    first = 2**31 * layout.dtype.itemsize // layout.block_bytes + 1
+    kv = allocate_cache(layout, first + 2, device)[:, 0]
+    batch, _ = make_batch([(0, 20)], 16, device, first_block=first)
+    qkv = torch.randn(20, 4 * 16).to(device, layout.dtype)
+    kernels.rope_store(
+        qkv, kv, batch, rotation_table({"rope_type": "default", "rope_theta": 100}, 16, 32).to(device), None, 0
+    )
+    assert torch.equal(kv[batch.block_ids[0], 1, 0], qkv[:16, 48:])
+    close(kernels.attention(qkv, kv, batch), REFERENCE.attention(qkv, kv, batch))
+
+
+def settings_for(keys, top_k=0, temperature=1.0, top_p=1.0, min_p=0.0):
+    rows = b"".join(struct.pack("=Qifff", key, top_k, temperature, top_p, min_p) for key in keys)
+    return torch.frombuffer(bytearray(rows), dtype=torch.int32).view(-1, 6)
+
+
+@pytest.mark.parametrize("vocab", [50, 8200])
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": 0}, {}, {"top_k": 1}, {"top_k": 7, "temperature": 3}, {"top_k": 10**6}, {"top_p": 0.3}, {"top_p": 1e-9},
+     {"min_p": 0.2}, {"min_p": 1}, {"top_k": 20, "top_p": 0.7, "min_p": 0.01, "temperature": 2}],
+    ids=str,
+)  # fmt: skip
+def test_sampling_gives_the_reference_tokens(backend, vocab, options):
+    kernels, device = backend
+    rows = 2 if kernels.name == "triton" and device.type == "cpu" else 64
+    logits = torch.randn(rows, vocab) * 2
+    logits[:, 3] = -torch.inf
+    logits[0, [9, 41]] = logits.max() + 1  # a tie
+    settings = settings_for(torch.randint(2**62, (rows,)).mul(2).tolist(), **options)
+    assert (
+        kernels.sample(logits.to(device, copy=True), settings.to(device)).tolist()
+        == REFERENCE.sample(logits, settings).tolist()
+    )
+
+
+def test_nan_logits_still_give_a_token_in_range(backend):
+    kernels, device = backend
+    settings = torch.cat([settings_for([1], temperature=0), settings_for([2], top_p=0.5, top_k=3)])
+    tokens = kernels.sample(torch.full((2, 50), torch.nan, device=device), settings.to(device))
+    assert ((tokens >= 0) & (tokens < 50)).all()
+
+
+def test_noise_is_gumbel_and_independent():
+    noise = gumbel(settings_for(noise_key(seed, position) for seed in range(8) for position in range(8))[:, :2], 20000)
+    assert noise.mean() == pytest.approx(0.5772, abs=0.005)
+    assert noise.var() == pytest.approx(torch.pi**2 / 6, abs=0.02)
+    assert (noise.corrcoef() - torch.eye(64)).abs().max() < 0.04
+
+
+@every_dtype
+@pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
+def test_cpu_results_are_the_same_bits_in_any_batch(backend, dtype):
+    kernels, device = backend
+    x, matrix = torch.randn(23, 96).to(dtype), kernels.pack(torch.randn(70, 96).to(dtype))
+    for size in range(1, 8):
+        assert torch.equal(
+            torch.cat([kernels.linear(part, matrix, True) for part in x.split(size)]), kernels.linear(x, matrix, True)
+        )
+    batch, (chunk,) = make_batch([(0, 80)], 16, device)
+    kv, qkv = filled_cache([chunk], 2, 16, 16, dtype, device)[:, 1], torch.randn(80, 8 * 16).to(dtype)
+    whole = kernels.attention(qkv, kv, batch)
+    for start, count in ((79, 1), (30, 5), (7, 50)):
+        _, part = view_batch(
+            upload(pack_batch([Chunk([0] * count, start, chunk.blocks)], 16, count, 1), device), count, 1, count
+        )
+        assert torch.equal(kernels.attention(qkv[start : start + count], kv, part), whole[start : start + count])
+
+
+def test_flash_attn_takes_whole_prompts_only(monkeypatch):
+    calls = []
+
+    def flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=0.0, softmax_scale=None, causal=False
+    ):
+        """A stand-in with the documented signature: q is (total, heads, head_dim), and the lengths are int32."""
+        assert cu_seqlens_q.dtype == torch.int32 and max_seqlen_q == max_seqlen_k == cu_seqlens_k.diff().max()
+        assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
+        calls.append(len(q))
+        parts = zip(*(x.float().transpose(0, 1).split(cu_seqlens_q.diff().tolist(), 1) for x in (q, k, v)), strict=True)
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return (
+            torch.cat([attend(*part, is_causal=causal, scale=softmax_scale, enable_gqa=True) for part in parts], 1)
+            .transpose(0, 1)
+            .to(q.dtype)
+        )
+
+    module = types.ModuleType("flash_attn")
+    module.__spec__, module.flash_attn_varlen_func = (
+        importlib.machinery.ModuleSpec("flash_attn", None),
+        flash_attn_varlen_func,
+    )
+    monkeypatch.setitem(sys.modules, "flash_attn", module)
+    kernels = kernels_for(GPU, "triton")
+    _, chunks = make_batch([(0, 9), (0, 4)], 16, GPU)
+    packed = upload(pack_batch(chunks, 16, 13, 2), GPU)
+    kv, qkv = filled_cache(chunks, 2, 16, 16, torch.float16, GPU)[:, 1], torch.randn(13, 8 * 16).to(GPU, torch.float16)
+    for from_start in (True, False):
+        _, batch = view_batch(packed, 13, 2, 9, from_start)
+        kernels.rope_store(
+            qkv, kv, batch, rotation_table({"rope_type": "default", "rope_theta": 100}, 16, 32).to(GPU), None, 0
+        )
+        close(kernels.attention(qkv, kv, batch), REFERENCE.attention(qkv, kv, batch))
+    assert calls == [13] and kernels.name == "triton+flash-attn"

@@ -1,0 +1,199 @@
+"""Pipelines of real processes, and the adapters that they draft with."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from runtime import LLM, EngineError, SamplingParams
+from runtime.model.chunk import Chunk
+from runtime.model.config import load_config
+from runtime.model.weights import SafetensorsWeights, fingerprint, open_weights
+from runtime.pipeline.adapter import Adapter, AdapterConfig
+from runtime.training import lengths
+from runtime.training.data import Answer
+from runtime.training.student import Student, initial_weights
+from tests.support import (
+    ROOT,
+    all_gone,
+    assert_same_results,
+    edit_weights,
+    mixed_workload,
+    wait_until,
+    write_checkpoint,
+)
+
+TIGHT = {"kv_cache_tokens": 192, "max_num_batched_tokens": 24}
+
+
+@pytest.fixture(scope="module")
+def shallow(tmp_path_factory):
+    """A tied, biased model whose later layers change little, so that even an untrained adapter is often right."""
+    folder = tmp_path_factory.mktemp("shallow")
+    write_checkpoint(folder, tie_word_embeddings=True, attention_bias=True, mlp_bias=True, vocab_size=259)
+    later = tuple(
+        f"model.layers.{index}.{part}" for index in (1, 2, 3) for part in ("self_attn.o_proj", "mlp.down_proj")
+    )
+    edit_weights(
+        folder, lambda tensors: {name: x * 0.1 if name.startswith(later) else x for name, x in tensors.items()}
+    )
+    with LLM(folder) as llm:
+        return folder, llm.generate(*mixed_workload())
+
+
+def write_adapter(folder, model, stages, useless=False):
+    config = load_config(str(model))
+    tensors = initial_weights(config, open_weights(config, "safetensors", torch.device("cpu")), 3)
+    tensors["norm.weight"] *= -1 if useless else 1
+    save_file(tensors, folder / "adapter.safetensors")
+    (folder / "adapter.json").write_text(
+        AdapterConfig(config.name, fingerprint(config, "safetensors"), stages, 1).to_json()
+    )
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("stages", "shards", "adapter"),
+    [(2, 1, None), (3, 1, None), (4, 1, None), (1, 2, None), (2, 2, None), (1, 4, None),
+     (2, 1, "good"), (3, 1, "good"), (4, 1, "good"), (2, 2, "good"), (2, 1, "useless"), (4, 1, "useless")],
+)  # fmt: skip
+def test_the_tokens_of_plain_decoding(shallow, tmp_path, stages, shards, adapter):
+    model, expected = shallow
+    options = (
+        {
+            "adapter": write_adapter(tmp_path, model, stages, adapter == "useless"),
+            "drop_ratio": "auto" if stages == 3 else 0.2,
+        }
+        if adapter
+        else {}
+    )
+    with LLM(model, pipeline_parallel_size=stages, tensor_parallel_size=shards, **TIGHT, **options) as llm:
+        assert_same_results(llm.generate(*mixed_workload()), expected)
+        stats = llm.stats()
+        assert stats["preemptions"] > 0 and stats["cached_prompt_tokens"] > 0
+        if adapter:
+            assert stats["accepted_tokens"] < stats["verified_drafts"]
+            assert (stats["accepted_tokens"] > 0.3 * stats["verified_drafts"]) == (adapter == "good")
+        else:
+            llm.generate("x", SamplingParams(max_tokens=11, ignore_eos=True))
+            assert llm.stats()["ticks"] - stats["ticks"] == 10 * stages
+
+
+def test_a_rank_that_dies_ends_them_all(tiny):
+    with LLM(tiny, pipeline_parallel_size=3) as llm:
+        ranks = [psutil.Process(worker.process.pid) for worker in llm._frontend.engine._ranks._workers]
+        llm.add_request("a", "hello", SamplingParams(max_tokens=400, ignore_eos=True))
+        llm.step()
+        ranks[1].kill()
+        with pytest.raises(EngineError, match="rank 1 was killed by SIGKILL"):
+            while True:
+                llm.step()
+        assert all_gone(ranks)
+
+
+def test_an_adapter_for_another_model_or_split_is_refused(tiny, tiny_draft, tmp_path):
+    write_adapter(tmp_path, tiny, 2)
+    for model, stages, cause in ((tiny_draft, 2, "other weights"), (tiny, 3, "2 pipeline stages, not 3")):
+        with pytest.raises(ValueError, match=cause):
+            LLM(model, pipeline_parallel_size=stages, adapter=tmp_path)
+
+
+def test_two_torchrun_nodes(tiny, llm, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    (tmp_path / "in.jsonl").write_text('{"prompt": "hello", "seed": 4}\n')
+    job = [
+        "-m",
+        "runtime.generate",
+        "--model",
+        tiny,
+        "--pipeline-parallel-size=2",
+        "--max-tokens=12",
+        "-i",
+        tmp_path / "in.jsonl",
+        "-o",
+        tmp_path / "out.jsonl",
+    ]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--nproc-per-node=1",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    nodes = [subprocess.Popen([*torchrun, f"--node-rank={rank}", *job], cwd=ROOT) for rank in range(2)]
+    try:
+        assert [node.wait(200) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+    (expected,) = llm.generate("hello", SamplingParams(seed=4, max_tokens=12))
+    assert json.loads((tmp_path / "out.jsonl").read_text())["token_ids"] == expected.outputs[0].token_ids
+
+
+def test_training_resumes_after_a_kill_and_its_adapter_drafts_well(shallow, tmp_path):
+    model, expected = shallow
+    command = [
+        sys.executable,
+        "-m",
+        "runtime.train",
+        "--model",
+        model,
+        "--stages=2",
+        "-o",
+        tmp_path,
+        "--minutes=0.4",
+        "--max-model-len=96",
+        "--max-num-seqs=32",
+    ]
+    with subprocess.Popen(command, cwd=ROOT) as first:
+        wait_until(lambda: (tmp_path / "in-progress/state.json").exists() or first.poll() is not None, 120)
+        first.send_signal(signal.SIGKILL)
+    second = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert second.returncode == 0 and "resuming after" in second.stderr and "draft accuracy" in second.stdout, (
+        second.stderr
+    )
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["adapter.json", "adapter.safetensors"]
+    assert load_file(tmp_path / "adapter.safetensors")["input.weight"].any()
+    assert "--overwrite" in subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stderr
+
+    with LLM(model, pipeline_parallel_size=2, adapter=tmp_path, drop_ratio=0, **TIGHT) as llm:
+        assert llm._frontend.engine.scheduler.lookahead
+        assert_same_results(llm.generate(*mixed_workload()), expected)
+        (result,) = llm.generate("x", SamplingParams(temperature=0.4, seed=0, max_tokens=90, ignore_eos=True))
+    assert result.metrics.accepted_tokens > 0.5 * result.metrics.verified_drafts
+
+
+def test_the_trained_form_and_the_served_form_agree(tmp_path):
+    write_checkpoint(tmp_path, "qwen3", head_dim=16, attention_bias=True)
+    config, cpu = load_config(str(tmp_path)), torch.device("cpu")
+    student = Student(config, open_weights(config, "safetensors", cpu), cpu)
+    student.weights = initial_weights(config, open_weights(config, "safetensors", cpu), 2) | {
+        "input.weight": torch.randn(64, 64) / 8
+    }
+    save_file(student.weights, tmp_path / "adapter.safetensors")
+    with LLM(tmp_path, device="cpu") as llm, torch.inference_mode():
+        adapter = Adapter(
+            llm._frontend.engine.runner, SafetensorsWeights(config, cpu, tmp_path / "adapter.safetensors"), False
+        )
+        hidden = torch.randn(20, 64)
+        served = adapter.runner.stage.logits(adapter.forward([Chunk([0] * 20, 0, [1, 0])], hidden))
+        trained = student.logits(student.hidden([Answer(hidden, torch.zeros(7), None, None)]))
+    torch.testing.assert_close(served[-7:], trained, atol=1e-4, rtol=1e-4)
+
+
+def test_a_cut_off_answer_is_not_an_ending():
+    truth, known = lengths.labels([Answer(None, torch.zeros(6), None, torch.tensor(ended)) for ended in (True, False)])
+    assert truth[:, 0].tolist() == [0, 0, 1, 1, 1, 1] + [0] * 6
+    assert known[:, 0].tolist() == [1] * 6 + [1, 1, 0, 0, 0, 0]
+    scores, truth = torch.linspace(1, 0, 100), torch.arange(100) < 40
+    assert lengths.precision_and_recall(scores, truth, lengths.calibrate(scores, truth)) == (40 / 48, 1)
+    assert lengths.calibrate(scores, ~truth) == lengths.NEVER

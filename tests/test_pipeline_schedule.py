@@ -1,0 +1,180 @@
+"""The pipeline's schedule and Spexis's formulas, against direct simulation."""
+
+import random
+
+import numpy as np
+import pytest
+
+from runtime import LLM, SamplingParams
+from runtime.engine.costs import CostCurve
+from runtime.engine.lookahead import HORIZON, Lookahead, expected_memory, gain, progress
+from runtime.engine.protocol import EngineStats
+from runtime.engine.scheduler import Scheduler
+from runtime.engine.sequence import Sequence
+from runtime.model.chunk import Draws
+from runtime.model.config import load_config
+from runtime.paged_kv.block_pool import BlockPool
+from runtime.pipeline.layout import check_shards, split_layers
+from runtime.pipeline.schedule import PipelineSchedule
+from runtime.pipeline.selection import Selector, rows_per_tick, tokens_per_tick
+from tests.fake_model import FakeCache, expected_tokens, random_sequence
+from tests.support import ROOT, assert_same_results
+
+COST = CostCurve([(1, 1.0), (100, 10.0)])
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_every_stage_reads_the_right_kv(seed):
+    """Through rejections, dropped rows, preemption, aborts and the prefix cache."""
+    draw = random.Random(seed)
+    stages, pool = draw.randint(2, 4), BlockPool(draw.randint(12, 30), 3)
+    lookahead = Lookahead(stages, COST) if draw.random() < 0.3 else None
+    scheduler = Scheduler(pool, draw.randint(1, 6), draw.randint(1, 20), EngineStats(), lookahead)
+    selector = draw.choice([None, Selector(stages, 0.0), Selector(stages, 0.4), Selector(stages, None, COST)])
+    schedule, caches = PipelineSchedule(scheduler, stages, selector), [FakeCache(3) for _ in range(stages)]
+    arriving, finished, sent = [random_sequence(draw) for _ in range(20)], [], [[] for _ in range(stages)]
+    for _ in range(10000):
+        if arriving and draw.random() < 0.3:
+            scheduler.add(arriving.pop())
+        if (live := [*scheduler.running, *scheduler.waiting]) and draw.random() < 0.01:
+            scheduler.remove(draw.choice(live))
+        commands = schedule.begin_tick()
+        rows = [
+            [(chunk.start + i, token) for chunk in command.chunks for i, token in enumerate(chunk.tokens)]
+            for command in commands
+        ]
+        for command, own, incoming in zip(commands[1:], rows[1:], sent, strict=False):
+            assert command.incoming_rows == len(incoming)
+            assert own == (incoming if command.kept_rows is None else [incoming[row] for row in command.kept_rows])
+        sent, results = (
+            rows,
+            [[cache.run(chunk) for chunk in command.chunks] for cache, command in zip(caches, commands, strict=True)],
+        )
+        drafts = [
+            (each.tokens[-1] if draw.random() < 0.7 else 1, -draw.random(), []) if each.tokens else None
+            for each in results[0]
+        ]
+        finished += [sequence for sequence in schedule.end_tick(drafts, results[-1]) if sequence.finish_reason]
+        if not (arriving or scheduler.running or scheduler.waiting):
+            break
+    assert not (arriving or scheduler.running or scheduler.waiting) and pool.num_free == pool.num_blocks
+    assert finished and all(sequence.tokens == expected_tokens(sequence) for sequence in finished)
+
+
+class CoinToss(Selector):
+    """Drops drafts independently, as the formulas assume."""
+
+    def keeps(self, confidence):
+        return random.random() >= self.drop
+
+
+@pytest.mark.parametrize(
+    ("stages", "accuracy", "drop"), [(2, 0.785, 0), (4, 0.634, 0), (4, 0.7, 0.3), (3, 0.3, 0.5), (3, 0, 1)]
+)
+def test_equations_2_to_4(stages, accuracy, drop):
+    random.seed(0)
+    batch, ticks, pool = 24, 1500, BlockPool(24 * 100, 16, prefix_caching=False)
+    scheduler = Scheduler(pool, batch, 999, EngineStats())
+    schedule, sequences, rows = (
+        PipelineSchedule(scheduler, stages, CoinToss(stages, drop)),
+        [Sequence([0], 9999) for _ in range(batch)],
+        0,
+    )
+    for sequence in sequences:
+        scheduler.add(sequence)
+    for _ in range(ticks):
+        first, *_, last = schedule.begin_tick()
+        rows += len(first.chunks)
+        schedule.end_tick(
+            [(int(random.random() >= accuracy), 0.0, []) for _ in first.chunks], [Draws([0]) for _ in last.chunks]
+        )
+        assert all(sequence.tail < stages + 1 for sequence in sequences)  # the only KV beyond plain decoding's
+    measured = sum(sequence.committed - 1 for sequence in sequences) / ticks
+    assert measured == pytest.approx(tokens_per_tick(batch, stages, accuracy, drop), rel=0.02)
+    assert rows / ticks == pytest.approx(rows_per_tick(batch, stages, accuracy, drop), rel=0.02)
+    # The paper's equations 3 and 4 are exact with no dropping, and otherwise near.
+    equation_3 = batch / (1 + drop * (stages - 1))
+    equation_4 = drop * equation_3 + (1 - drop) * equation_3 / (stages - accuracy * (stages - 1))
+    assert rows / ticks == pytest.approx(equation_3, rel=0.2 if drop else 0.02)
+    assert measured == pytest.approx(equation_4, rel=0.15 if drop else 0.02)
+
+
+def test_the_selector_drops_its_share_and_tunes_it():
+    draw, fixed = random.Random(0), Selector(2, 0.3)
+    assert sum(not fixed.keeps(draw.random()) for _ in range(5000)) == pytest.approx(1500, rel=0.05)
+    free_rows, costly_rows = (
+        Selector(2, None, CostCurve([(1, 1.0)])),
+        Selector(2, None, CostCurve([(1, 2.0), (100, 101.0)])),
+    )
+    for selector in (free_rows, costly_rows):
+        for _ in range(1000):
+            confidence = draw.random()
+            selector.observe(confidence, draw.random() < confidence, True, 32)
+    assert free_rows.drop == 0 and costly_rows.drop >= 0.5
+
+
+@pytest.mark.parametrize(
+    ("stages", "theta", "tokens"), [(2, 0.785, 52.7), (2, 0.596, 45.5), (4, 0.634, 30.5), (1, 1.0, 64), (3, 0.0, 21)]
+)
+def test_the_memory_estimate_against_monte_carlo(stages, theta, tokens):
+    assert progress(stages, theta).sum(1) == pytest.approx(1)
+    assert progress(stages, theta)[-1] @ np.arange(HORIZON + 1) == pytest.approx(tokens, rel=0.01)
+    draw, runs = np.random.default_rng(0), 10000
+    requests = [(100, 500, 0, 0.0), (40, 10, 0, 0.0), (200, 300, 16, 0.8), (70, 30, 8, 0.7)]
+    simulated = np.zeros(HORIZON + 1)
+    for length, limit, bound, precision in requests:
+        arrivals = np.where(draw.random((runs, HORIZON)) < theta, 1, stages).cumsum(1)
+        made = (arrivals[:, :, None] <= np.arange(HORIZON + 1)).sum(1)
+        ends_after = np.where(draw.random((runs, 1)) < precision, bound, limit)
+        simulated += np.where(made < ends_after, length + made, 0).mean(0)
+    assert expected_memory(requests, stages, theta) == pytest.approx(simulated, rel=0.02)
+
+
+@pytest.mark.parametrize(("evictions", "delay"), [([(10, 5)], 20), ([(5, 3), (20, 9)], 4), ([(30, 1)], 60)])
+def test_the_gain_against_a_tick_by_tick_count(evictions, delay):
+    interval, batch, prefill_ratio = 64, 6, 3.0
+
+    def throughput(admitted_at, evictions):
+        tokens = seconds = 0
+        for tick in range(interval):
+            tokens += batch + (tick >= admitted_at) - sum(start <= tick < start + wait for start, wait in evictions)
+            seconds += (
+                prefill_ratio if tick == admitted_at or any(tick == start + wait for start, wait in evictions) else 1
+            )
+        return tokens / seconds
+
+    expected = throughput(delay, []) / throughput(0, evictions)
+    assert gain(
+        interval, batch, prefill_ratio, len(evictions), sum(wait for _, wait in evictions), delay
+    ) == pytest.approx(expected)
+
+
+def test_lookahead_avoids_recomputation_and_delays_nothing_when_memory_is_ample(tiny):
+    draw = random.Random(0)
+    prompts = [{"prompt_token_ids": draw.choices(range(256), k=30)} for _ in range(30)]
+    params = [SamplingParams(seed=index, max_tokens=draw.randint(20, 70)) for index in range(30)]
+    outcomes = {}
+    for lookahead, capacity in (("off", 400), ("on", 400), ("on", 9000)):
+        with LLM(tiny, kv_cache_tokens=capacity, block_size=4, lookahead=lookahead, enable_prefix_caching=False) as llm:
+            policy = llm._frontend.engine.scheduler.lookahead
+            if policy:
+                policy.tick_cost = COST
+            outcomes[lookahead, capacity] = (
+                llm.generate(prompts, params),
+                llm.stats()["recomputed_tokens"],
+                policy and policy.delays,
+            )
+    (eager, eager_recomputed, _), (careful, recomputed, delays), (_, _, ample_delays) = outcomes.values()
+    assert_same_results(careful, eager)
+    assert recomputed <= eager_recomputed / 2 and delays > 0 and ample_delays == 0
+
+
+def test_layers_split_to_balance_the_heads():
+    config = load_config(str(ROOT / "bench/models/qwen3-0.6b"))  # its head costs as much as 10 layers
+    assert [len(each) for each in split_layers(config, 2)] == [19, 9]
+    assert [len(each) for each in split_layers(config, 3, drafting=True)] == [6, 16, 6]
+    assert split_layers(config, 2, drafting=True, first=20) == [range(20), range(20, 28)]
+    with pytest.raises(ValueError, match="too few"):
+        split_layers(config, 29)
+    with pytest.raises(ValueError, match="does not divide the attention heads"):
+        check_shards(config, 3)

@@ -1,0 +1,184 @@
+"""The planner under shuffled events, the simulator against the paper, and the mailbox."""
+
+import json
+import os
+import random
+from collections import deque
+
+import pytest
+
+from runtime.engine.costs import CostCurve
+from runtime.model.chunk import Draws
+from runtime.paged_kv.block_pool import BlockPool
+from runtime.paged_kv.extents import Extents
+from runtime.pool.planner import Planner
+from runtime.pool.policies import make_policy
+from runtime.pool.profile import PoolProfile
+from runtime.pool.simulator import Scenario, Simulation
+from runtime.pool.state import DRAFT, TARGET, Batch, StageSpec, Worker
+from runtime.workers.channel import readable
+from runtime.workers.rings import Mailbox
+from tests.fake_model import FakeCache, expected_tokens, random_sequence
+from tests.support import ROOT
+
+SIZE = 3
+PAPER = ROOT / "bench/profiles/nebulasd-rtx4090.json"
+
+
+class FakeWorker:
+    """Three queues, as a real one has, each of which moves only when the test says."""
+
+    def __init__(self, host):
+        self.cache, self.host, self.queues = FakeCache(SIZE), host, {"run": deque(), True: deque(), False: deque()}
+
+    def accept(self, command):
+        if isinstance(command, Batch):
+            items = command.items.values()
+            self.queues["run"].append(
+                (
+                    command,
+                    [
+                        (item.request.sequence.chunk(item.start, item.end, list(item.table.blocks)), item.depth)
+                        for item in items
+                    ],
+                )
+            )
+            return
+        stage = command.batch.worker.stage
+        slots = [
+            (self.cache.slot(item.table.blocks, at), item.request.extents[stage].first_block * SIZE + at)
+            for item, start, end in command.ranges
+            for at in range(start, end)
+        ]
+        self.queues[command.to_host].append((command, slots))
+
+    def copy(self, transfer, slots):
+        for cached, stored in slots:
+            if transfer.to_host:
+                self.host[stored] = self.cache.slots[cached]
+            else:
+                self.cache.slots[cached] = self.host[stored]
+
+    def draft(self, chunk, depth, draw):
+        drafts, draws = [], self.cache.run(chunk)
+        for _ in range(depth):
+            drafts.append(draws.tokens[0] if draw.random() < 0.7 else 1)
+            if len(drafts) < depth:
+                chunk = chunk._replace(tokens=drafts[-1:], start=chunk.end)
+                draws = self.cache.run(chunk)
+        return Draws(drafts)
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_shuffled_completions_aborts_and_failures(seed):
+    """No deadlock, starvation or leak, and every forward reads exactly its own request's KV."""
+    draw = random.Random(seed)
+    policy = draw.choice(
+        [
+            "pooled",
+            "pooled",
+            "pooled",
+            "paired",
+            "colocated",
+            "runtime.pool.policies:PairedTwoCohorts",
+            "examples.pool_policy:ShortestFirst",
+        ]
+    )
+    counts = [draw.randint(1, 3), draw.randint(1, 3)] if policy == "pooled" else [2, 2]
+    residency, contexts, costs = draw.random() < 0.7, (draw.choice((14, 40)), 40), CostCurve([(1, 1.0), (9, 3.0)])
+    specs = [
+        StageSpec(costs, costs, 1, context, Extents(draw.choice((14, 90)), SIZE), draw.randint(1, 5), 2.0, 1.0)
+        for context in contexts
+    ]
+    workers = [
+        [Worker(stage, index, BlockPool(draw.choice((14, 40)), SIZE, residency)) for index in range(counts[stage])]
+        for stage in (DRAFT, TARGET)
+    ]
+    for first, second in zip(*workers, strict=True) if policy == "colocated" else ():
+        first.shares_device_with, second.shares_device_with = second, first
+    planner, hosts = (
+        Planner(specs, workers, make_policy(policy), draw.choice((5, 12, 99)), draw.randint(1, 4), residency),
+        ({}, {}),
+    )
+    fakes = {worker: FakeWorker(hosts[worker.stage]) for pool in workers for worker in pool}
+    arriving, finished, failure_rate = [random_sequence(draw) for _ in range(20)], [], draw.choice((0, 0.02))
+
+    for now in range(20000):
+        live, worker = [*planner.requests, *planner.waiting], draw.choice(list(fakes))
+        pending = [(fake, kind) for fake in fakes.values() for kind, queue in fake.queues.items() if queue]
+        if not (arriving or pending) and all(each.up for each in fakes):
+            break
+        if arriving and draw.random() < 0.2:
+            planner.add(arriving.pop())
+        elif live and draw.random() < 0.005:
+            sequence = draw.choice(live)
+            sequence.end(sequence.committed - sequence.prompt_len, "abort")
+            planner.remove(sequence)
+        elif not worker.up and draw.random() < 0.3:
+            worker.up = True
+        elif live and draw.random() < failure_rate:
+            planner.failed(worker, now)
+            fakes[worker] = FakeWorker(hosts[worker.stage])
+        elif pending:
+            fake, kind = draw.choice(pending)
+            command, work = fake.queues[kind].popleft()
+            if kind == "run":
+                drafting = command.worker.stage == DRAFT
+                advanced = planner.computed(
+                    command,
+                    [fake.draft(chunk, depth, draw) if drafting else fake.cache.run(chunk) for chunk, depth in work],
+                    now,
+                )
+                finished += [sequence for sequence in advanced if sequence.finish_reason]
+            else:
+                fake.copy(command, work)
+                planner.copied(command)
+        for command in planner.plan(now):
+            fakes[(command if isinstance(command, Batch) else command.batch).worker].accept(command)
+        for each in fakes:
+            assert len(each.batches) <= 2 and all(batch.rows <= planner.max_tokens for batch in each.computing)
+            assert not (each.computing and each.shares_device_with and each.shares_device_with.computing)
+
+    assert not (arriving or planner.requests or planner.waiting)
+    assert all(each.pool.num_free == each.pool.num_blocks and not each.batches for each in fakes)
+    assert all(spec.host.num_free == spec.host.num_blocks for spec in specs)
+    assert finished and all(sequence.tokens == expected_tokens(sequence) for sequence in finished)
+
+
+@pytest.mark.parametrize(
+    ("workers", "requests", "batches", "policy", "published", "tolerance"),
+    [((4, 4), 512, (128, 32), "colocated", 1109, 0.1), ((2, 2), 512, (128, 32), "paired", 1273, 0.1),
+     ((2, 2), 512, (128, 32), "pooled", 2219, 0.05), ((3, 16), 2048, (512, 32), "pooled", 17408, 0.05)],
+)  # fmt: skip
+def test_the_simulator_gives_the_papers_rates(workers, requests, batches, policy, published, tolerance):
+    outcome = Simulation(
+        PoolProfile.read(PAPER), Scenario(workers, requests, batches, policy, prefill=False, window=(1, 2.5))
+    ).run()
+    assert outcome.rounds_per_second == pytest.approx(published, rel=tolerance)
+
+
+def test_profiles_round_trip_and_are_checked(tmp_path):
+    path, profile = tmp_path / "profile.json", PoolProfile.read(PAPER)
+    profile.write(path)
+    assert PoolProfile.read(path) == profile
+    for change, cause in (
+        ({"version": 2}, "format version 2"),
+        ({"draft": {}}, "not a valid"),
+        ({"format": "x"}, "not an outrider"),
+    ):
+        path.write_text(json.dumps(profile.to_dict() | change))
+        with pytest.raises(ValueError, match=cause):
+            PoolProfile.read(path)
+
+
+def test_a_full_ring_holds_records_back_and_loses_none():
+    driver = Mailbox(ring_bytes=256)
+    worker = Mailbox([driver.address[0], *map(os.dup, driver.fds)])
+    sent, received = [["record", list(range(size))] for size in range(0, 600, 50)], []
+    for record in sent:
+        driver.send(*record)
+    while ready := readable([driver, worker], 0):  # only doorbells move it on
+        received += (worker if worker.fileno() in ready else driver).receive()
+    assert received == sent
+    worker.publish(7, 8)
+    assert driver.status() == (1, [7, 8, 0, 0, 0, 0, 0])

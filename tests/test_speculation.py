@@ -1,0 +1,173 @@
+import shutil
+
+import pytest
+import torch
+
+from runtime import LLM, SamplingParams
+from runtime.engine.costs import CostCurve
+from runtime.engine.depth import DepthController
+from runtime.engine.drafters import NgramDrafter
+from runtime.engine.sequence import Sequence
+from tests.support import VOCAB, assert_same_results, edit_json, edit_weights, mixed_workload, write_tokenizer
+
+PRESSURE = {"kv_cache_tokens": 160, "max_num_batched_tokens": 20}
+
+
+def some_right_some_wrong(stats):
+    return 0 < stats["accepted_tokens"] < stats["verified_drafts"] <= stats["draft_tokens"]
+
+
+@pytest.mark.parametrize("options", [{}, PRESSURE], ids=["roomy", "tight"])
+@pytest.mark.parametrize("depth", [1, 2, 4, 7, 16])
+@pytest.mark.parametrize("drafter", ["model", "ngram"])
+def test_the_tokens_of_plain_decoding(tiny, tiny_draft, llm, drafter, depth, options):
+    prompts, params = mixed_workload()
+    # A reward for repeating gives prompt lookup something to find.
+    prompts += [{"prompt_token_ids": [index, 2, 3]} for index in range(4)]
+    params += [
+        SamplingParams(seed=index, temperature=index % 2, max_tokens=60, presence_penalty=-2, repetition_penalty=0.5)
+        for index in range(4)
+    ]
+    with LLM(
+        tiny, draft_model=tiny_draft if drafter == "model" else "ngram", num_speculative_tokens=depth, **options
+    ) as engine:
+        results = engine.generate(prompts, params)
+        stats = engine.stats()
+    assert_same_results(results, llm.generate(prompts, params))
+    assert some_right_some_wrong(stats) and (stats["preemptions"] > 0) == bool(options)
+    assert stats["accepted_tokens"] == sum(result.metrics.accepted_tokens for result in results)
+    assert stats["generated_tokens"] == sum(len(output.token_ids) for result in results for output in result.outputs)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_auto_switches_depth_without_changing_tokens(tiny, tiny_draft, plain_results, monkeypatch, overlap):
+    depths = iter([0, 0, 3, 3, 0, 1, 0, 0, 0, 7] * 1000)
+    monkeypatch.setattr(DepthController, "choose", lambda *_: next(depths))
+    monkeypatch.setattr(DepthController, "probe", lambda _, batch, backlog: batch % 2)
+    with LLM(tiny, draft_model=tiny_draft, **PRESSURE) as llm:
+        llm._frontend.engine.overlap = overlap
+        assert_same_results(llm.generate(*mixed_workload()), plain_results)
+        assert some_right_some_wrong(llm.stats())
+
+
+@pytest.mark.parametrize("ending", ["stop token", "stop string", "max_tokens"])
+def test_an_ending_inside_an_accepted_run(tiny, llm, ending):
+    (whole,) = llm.generate("abc", SamplingParams(temperature=0, max_tokens=8))[0].outputs
+    decode = llm._frontend.tokenizer.decode
+    at = next(
+        index
+        for index in range(2, 7)
+        if decode([whole.token_ids[index]]).isascii() and whole.token_ids[index] not in whole.token_ids[:index]
+    )
+    fields = {
+        "stop token": {"stop_token_ids": [whole.token_ids[at]]},
+        "stop string": {"stop": decode([whole.token_ids[at]])},
+        "max_tokens": {"max_tokens": at + 1},
+    }
+    params = SamplingParams(temperature=0, logprobs=1, **fields[ending])
+    with LLM(tiny, draft_model=tiny, num_speculative_tokens=8) as engine:  # its own draft is always right
+        results = engine.generate("abc", params)
+        stats = engine.stats()
+    assert_same_results(results, llm.generate("abc", params))
+    assert (stats["generated_tokens"], stats["rounds"]) == (at + 1, 1)
+    assert stats["accepted_tokens"] == stats["verified_drafts"] == at - (ending == "max_tokens")
+
+
+def test_a_round_is_depth_draft_forwards_even_after_full_acceptance(tiny, monkeypatch):
+    with LLM(tiny, draft_model=tiny, num_speculative_tokens=3) as llm:
+        runner, lengths = llm._frontend.engine.drafter.runner, []
+        monkeypatch.setattr(
+            runner,
+            "run",
+            lambda chunks, unread, run=runner.run: lengths.append(len(chunks[0].tokens)) or run(chunks, unread),
+        )
+        llm.generate({"prompt_token_ids": [1, 2, 3, 4]}, SamplingParams(seed=3, max_tokens=13, ignore_eos=True))
+    assert lengths == [5, 1, 1, 2, 1, 1, 2, 1, 1]
+
+
+@pytest.fixture
+def draft(tiny_draft, tmp_path):
+    return shutil.copytree(tiny_draft, tmp_path / "draft")
+
+
+def test_context_limits(tiny, draft):
+    edit_json(draft / "config.json", max_position_embeddings=30)
+    prompts, params = (
+        [{"prompt_token_ids": list(range(length))} for length in (5, 28, 47)],
+        SamplingParams(temperature=0, ignore_eos=True),
+    )
+    with (
+        LLM(tiny, max_model_len=48) as plain,
+        LLM(tiny, max_model_len=48, draft_model=draft, num_speculative_tokens=5) as llm,
+    ):
+        results = llm.generate(prompts, params)
+        assert_same_results(results, plain.generate(prompts, params))
+        assert llm.stats()["accepted_tokens"] > 0
+    assert [(len(result.outputs[0].token_ids), result.outputs[0].finish_reason) for result in results] == [
+        (43, "length"),
+        (20, "length"),
+        (1, "length"),
+    ]
+
+
+@pytest.mark.parametrize("padded", ["draft", "target"])
+def test_vocabularies_padded_differently(tiny, draft, padded):
+    def pad(tensors):  # the padding is often drawn, to show that it does no harm
+        return {name: torch.cat([x, 1.5 * x[:30]]) if len(x) == VOCAB else x for name, x in tensors.items()}
+
+    edit_weights(draft, pad)
+    edit_json(draft / "config.json", vocab_size=VOCAB + 30)
+    target, drafter = (tiny, draft) if padded == "draft" else (draft, tiny)
+    with LLM(target) as plain, LLM(target, draft_model=drafter, num_speculative_tokens=3) as llm:
+        assert_same_results(llm.generate(*mixed_workload()), plain.generate(*mixed_workload()))
+        assert some_right_some_wrong(llm.stats())
+
+
+def test_unusable_drafts_are_refused(tiny, draft):
+    edit_json(draft / "config.json", intermediate_size=2**31)
+    with pytest.raises(ValueError, match=r"the draft .* does not fit in memory"):
+        LLM(tiny, draft_model=draft)
+    write_tokenizer(draft, reverse=True)
+    with pytest.raises(ValueError, match="another tokenizer"):
+        LLM(tiny, draft_model=draft)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "drafts"),
+    [
+        ([1, 2, 3, 4, 5, 9, 2, 3, 7, 1, 2, 3], [4, 5, 9]),
+        ([5, 6, 5, 6], [5, 6, 5]),
+        ([1, 2, 3], []),
+        ([256, 512, 0, 9, 1, 2], []),
+        ([7], []),
+    ],
+)
+def test_prompt_lookup(tokens, drafts):
+    sequence = Sequence(tokens, 99)
+    NgramDrafter().propose({sequence: 3})
+    assert sequence.tokens == tokens + drafts
+
+
+def test_auto_depth_follows_acceptance_and_batch_size():
+    controller = DepthController(
+        7, CostCurve([(1, 0.1), (6, 0.1), (12, 0.2)]), CostCurve([(1, 0.01), (6, 0.01), (12, 0.02)])
+    )
+    assert controller.choose(1) >= 2 and controller.choose(32) == 0
+    assert not any(controller.probe(32, 0) for _ in range(500))
+    for _ in range(60):
+        controller.observe(0, 1)
+    assert controller.choose(1) == 0
+    probes = 0
+    for _ in range(100):  # the draft has become good, and only probes can tell
+        if controller.choose(1) == 0 and controller.probe(1, 0):
+            probes += 1
+            controller.observe(1, 1)
+    assert controller.choose(1) > 0 and 0 < probes < 10
+
+
+def test_a_cost_curve_learns():
+    curve = CostCurve([(1, 1.0), (4, 1.0)])
+    for _ in range(100):
+        curve.observe(1, 1.0)
+        curve.observe(16, 3.0)
+    assert curve(1) == pytest.approx(1, rel=0.05) and curve(16) == pytest.approx(3, rel=0.05)
