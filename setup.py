@@ -34,7 +34,30 @@ def extension(name: str, folder: str, compile_args: tuple[str, ...] = (), link_a
     )
 
 
+# The C interface is a plain shared library. It finds libpython at run time, so it builds where there is none.
+C_LIBRARY = Extension(
+    "runtime.embed.liboutrider",
+    sorted(glob("csrc/embed/*.cpp")),
+    depends=glob("csrc/embed/*"),
+    libraries=["dl"],
+    extra_compile_args=["-std=c++17", "-fvisibility=hidden", "-g0"],
+    extra_link_args=["-pthread", "-Wl,-soname,liboutrider.so", "-Wl,--no-undefined"],
+)
+
+
 class Build(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        if fullname.endswith("liboutrider"):
+            return os.path.join(*fullname.split(".")) + ".so"
+        return super().get_ext_filename(fullname)
+
+    def run(self) -> None:
+        super().run()
+        include = Path(self.get_ext_fullpath(C_LIBRARY.name)).with_name("include")
+        include.mkdir(exist_ok=True)
+        for header in ("outrider.h", "outrider.hpp"):
+            self.copy_file(f"csrc/embed/{header}", str(include))
+
     def build_extension(self, ext: Extension) -> None:
         if ext.name.endswith("_dma") and (cuda := find_cuda()):
             kernel = Path(self.build_temp, "kv_copy.o")
@@ -61,6 +84,7 @@ setup(
         extension("runtime.kernels._cpu", "csrc/cpu", CPU_FLAGS, ("-fopenmp",)),
         extension("runtime.paged_kv._dma", "csrc/dma", link_args=("-pthread",)),
         extension("runtime.workers._ipc", "csrc/ipc"),
+        C_LIBRARY,
     ],
     cmdclass={"build_ext": Build},
 )

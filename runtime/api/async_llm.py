@@ -3,22 +3,32 @@
 import asyncio
 import os
 from collections import defaultdict
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from runtime.api.engine_thread import EngineThread, Event
-from runtime.api.frontend import Frontend, Prompt
+from runtime.api.frontend import Prompt
 from runtime.api.outputs import RequestOutput
 from runtime.api.request import Request
-from runtime.errors import EngineError
 from runtime.engine.options import EngineOptions
-from runtime.engine.params import SamplingParams
+from runtime.engine.params import SamplingParams, shown
+from runtime.errors import EngineError
 
 
-def _put_all(events: list[tuple[asyncio.Queue[Event], Event]]) -> None:
-    for inbox, event in events:
-        inbox.put_nowait(event)
+@dataclass
+class _Reader:
+    """One caller's wait for its requests. The inbox is unbounded, so a slow reader stalls nobody."""
+
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    inbox: asyncio.Queue[tuple[Request, Event]] = field(default_factory=asyncio.Queue)
+    aborted: bool = False
+
+
+def _put_all(events: list[tuple[_Reader, Request, Event]]) -> None:
+    for reader, request, event in events:
+        reader.inbox.put_nowait((request, event))
 
 
 class AsyncLLM:
@@ -28,9 +38,10 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._frontend = Frontend(EngineOptions.from_keywords(model=model, **options))
-        self._readers: dict[Request, tuple[asyncio.AbstractEventLoop, asyncio.Queue[Event]]] = {}
-        self._thread = EngineThread(self._frontend, self._deliver)
+        self._readers: dict[Request, _Reader] = {}
+        self._named: dict[str, _Reader] = {}  # from before tokenising, so that no abort comes too early
+        self._thread = EngineThread(EngineOptions.from_keywords(model=model, **options), self._deliver)
+        self._frontend = self._thread.frontend
 
     @property
     def default_sampling_params(self) -> SamplingParams:
@@ -46,44 +57,75 @@ class AsyncLLM:
         by_loop = defaultdict(list)
         for request, event in events:
             if reader := self._readers.get(request):
-                by_loop[reader[0]].append((reader[1], event))
+                by_loop[reader.loop].append((reader, request, event))
         for loop, its_events in by_loop.items():
             with suppress(RuntimeError):  # the loop has closed, and its readers with it
                 loop.call_soon_threadsafe(_put_all, its_events)
 
     async def _updates(
-        self, prompt: Prompt, params: SamplingParams | None, request_id: str | None, stream: bool
-    ) -> AsyncGenerator[RequestOutput]:
-        request = await asyncio.to_thread(self._frontend.prepare, prompt, params, request_id)
-        inbox: asyncio.Queue[Event] = asyncio.Queue()  # unbounded, so a slow reader stalls nobody
-        self._readers[request] = asyncio.get_running_loop(), inbox
+        self, prompts: Sequence[Prompt], params: SamplingParams | None, request_id: str | None, stream: bool
+    ) -> AsyncGenerator[tuple[int, RequestOutput]]:
+        def prepare() -> dict[Request, int]:
+            return {self._frontend.prepare(prompt, params, request_id): index for index, prompt in enumerate(prompts)}
+
+        if isinstance(prompts, str) or not isinstance(prompts, Sequence):
+            raise ValueError(f"prompts must be a list, not {shown(prompts)}")
+        reader = _Reader()
+        unfinished: dict[Request, int] = {}
+        named = isinstance(request_id, str) and self._named.setdefault(request_id, reader) is reader
         try:
-            self._thread.submit(request, stream)
-            while True:
-                event = await inbox.get()
+            unfinished = await asyncio.to_thread(prepare)
+            for request in unfinished:
+                self._readers[request] = reader
+                self._thread.submit(request, stream)
+                if reader.aborted:
+                    self._thread.abort(request)
+            while unfinished:
+                request, event = await reader.inbox.get()
                 if isinstance(event, EngineError):
                     raise EngineError(str(event))
-                yield event
+                position = unfinished[request]
                 if event.finished:
-                    return
+                    del unfinished[request], self._readers[request]
+                yield position, event
         finally:
-            del self._readers[request]
-            self._thread.abort(request)
+            if named:
+                del self._named[str(request_id)]
+            for request in unfinished:
+                self._readers.pop(request, None)
+                self._thread.abort(request)
 
-    def stream(
+    async def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput]:
         """Updates that each hold only what is new. Cancelling the task or closing the stream aborts the request."""
-        return self._updates(prompt, sampling_params, request_id, stream=True)
+        async with aclosing(self._updates([prompt], sampling_params, request_id, stream=True)) as updates:
+            async for _, update in updates:
+                yield update
 
     async def generate(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
     ) -> RequestOutput:
-        async with aclosing(self._updates(prompt, sampling_params, request_id, stream=False)) as updates:
-            return await anext(updates)
+        (result,) = [each async for _, each in self._updates([prompt], sampling_params, request_id, stream=False)]
+        return result
+
+    def stream_many(
+        self, prompts: Sequence[Prompt], sampling_params: SamplingParams | None = None
+    ) -> AsyncGenerator[tuple[int, RequestOutput]]:
+        """The updates of several prompts, each with its prompt's position. If any prompt is unusable, none is run."""
+        return self._updates(prompts, sampling_params, None, stream=True)
+
+    async def generate_many(
+        self, prompts: Sequence[Prompt], sampling_params: SamplingParams | None = None
+    ) -> list[RequestOutput]:
+        """One result for each prompt, in order. If any prompt is unusable, none is run."""
+        results = {index: each async for index, each in self._updates(prompts, sampling_params, None, stream=False)}
+        return [results[index] for index in sorted(results)]
 
     async def abort(self, request_id: str) -> None:
         """The request's reader gets a last update, with `finish_reason` abort. An unknown id is ignored."""
+        if reader := self._named.get(request_id):
+            reader.aborted = True
         if request := self._thread.find(request_id):
             self._thread.abort(request)
 

@@ -1,15 +1,19 @@
 """Runs a frontend on its own thread, for callers on any other."""
 
+import atexit
 import logging
 import queue
+import signal
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
 from runtime.api.frontend import Frontend
 from runtime.api.outputs import RequestOutput
 from runtime.api.request import Request
+from runtime.engine.options import EngineOptions
 from runtime.errors import EngineError
 
 logger = logging.getLogger(__name__)
@@ -21,17 +25,29 @@ Deliver = Callable[[list[tuple[Request, Event]]], None]
 class EngineThread:
     """Every submitted request ends in exactly one finished output or one error.
 
-    `deliver` is called on the engine's thread with each step's events, and must not block.
+    `deliver` is called on the engine's thread with each step's events, and once more when the engine stops. It must
+    not block. The model is loaded on that thread too: a second thread that computed would have its own OpenMP team.
     """
 
-    def __init__(self, frontend: Frontend, deliver: Deliver) -> None:
-        self.frontend, self._deliver = frontend, deliver
+    def __init__(self, options: EngineOptions, deliver: Deliver) -> None:
+        self._deliver = deliver
         self.failure: EngineError | None = None
         self._lock = threading.Lock()
         self._live: dict[str, tuple[Request, bool]] = {}  # and whether it streams
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="outrider-engine", daemon=True)
+        self._loaded: Future[Frontend] = Future()
+        self._thread = threading.Thread(target=self._run, args=(options,), name="outrider-engine", daemon=True)
         self._thread.start()
+        try:
+            self._loaded.result()
+        except BaseException:  # after a Ctrl-C the load goes on, and its result must be freed
+            self._inbox.put(None)
+            raise
+        atexit.register(self.close)  # a daemon thread that is cut off in native code can abort the process
+
+    @property
+    def frontend(self) -> Frontend:
+        return self._loaded.result()
 
     def __len__(self) -> int:
         return len(self._live)
@@ -55,8 +71,19 @@ class EngineThread:
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join()
+        atexit.unregister(self.close)
 
-    def _run(self) -> None:
+    def _run(self, options: EngineOptions) -> None:
+        # A C host may not ignore SIGPIPE as Python does, and a write to a dead worker must not kill it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        try:
+            self._loaded.set_result(Frontend(options))
+        except BaseException as error:
+            self._loaded.set_exception(error)
+        else:
+            self._serve()
+
+    def _serve(self) -> None:
         failure = EngineError("the engine is closed")
         try:
             while self._read_inbox():

@@ -12,8 +12,18 @@ MAX_PROMPTS = 2048
 _SAMPLING = {option.name for option in fields(SamplingParams)} - {"logprobs", "prompt_logprobs"}
 _LABELS = {"model", "user", "metadata", "safety_identifier", "prompt_cache_key"}  # they do not change the reply
 # Parameters that cannot be honoured, but for the value that asks for nothing.
-_NEUTRAL: dict[str, Any] = {"echo": False, "best_of": 1, "suffix": "", "logit_bias": {}, "tools": [], "tool_choice": "none", "store": False,
-            "response_format": {"type": "text"}, "modalities": ["text"], "service_tier": "auto"}  # fmt: skip
+_NEUTRAL: dict[str, Any] = {
+    "echo": False,
+    "best_of": 1,
+    "suffix": "",
+    "logit_bias": {},
+    "tools": [],
+    "tool_choice": "none",
+    "store": False,
+    "response_format": {"type": "text"},
+    "modalities": ["text"],
+    "service_tier": "auto",
+}
 
 
 @dataclass
@@ -39,7 +49,9 @@ def parse_call(url: Any, body: Any) -> Call:
             raise ValueError("messages is missing")
         prompts = [{name: left.pop(name) for name in ("messages", "chat_template_kwargs") if name in left}]
         if "max_completion_tokens" in left:
-            sampling["max_tokens"] = left.pop("max_completion_tokens")
+            limit = left.pop("max_completion_tokens")
+            if sampling.setdefault("max_tokens", limit) != limit:
+                raise ValueError("max_tokens and max_completion_tokens differ; give only one")
         if check_flag("logprobs", left.pop("logprobs", False)):
             sampling["logprobs"] = check_integer("top_logprobs", left.pop("top_logprobs", 0), 0)
         elif left.pop("top_logprobs", 0):
@@ -51,12 +63,15 @@ def parse_call(url: Any, body: Any) -> Call:
     stream, options = check_flag("stream", left.pop("stream", False)), left.pop("stream_options", {})
     if not isinstance(options, dict) or any(value for name, value in options.items() if name != "include_usage"):
         raise ValueError(f"stream_options can only set include_usage, not {shown(options)}")
+    stream_usage = check_flag("include_usage", options.get("include_usage") or False)
+    if stream_usage and not stream:
+        raise ValueError("stream_options needs stream to be true")
     if not isinstance(left.get("model", ""), str):
         raise ValueError(f"model must be a name, not {shown(left['model'])}")
     for name in left.keys() - _LABELS:
         if name not in _NEUTRAL or left[name] != _NEUTRAL[name]:
             raise ValueError(f"the parameter {shown(name)} is not supported")
-    return Call(chat, left.get("model"), prompts, sampling, stream, bool(options.get("include_usage")))
+    return Call(chat, left.get("model"), prompts, sampling, stream, stream_usage)
 
 
 def _completion_prompts(prompt: Any) -> list[dict[str, Any]]:
@@ -106,6 +121,7 @@ class Reply:
             "model": model,
         }
         self._offsets: dict[int, int] = {}  # for each choice begun, the length of its tokens' text
+        self._ended: set[int] = set()
 
     def body(self, choices: list[dict[str, Any]], counts: dict[str, Any] | None = None) -> dict[str, Any]:
         return {**self._header, "choices": choices, "usage": counts}
@@ -118,6 +134,16 @@ class Reply:
             cached_tokens,
         )
         return self.body([self.choice(index, output) for index, output in enumerate(outputs)], counts)
+
+    def chunks(self, position: int, update: RequestOutput) -> list[dict[str, Any]]:
+        """One for each sample that has something new in an update of the prompt at `position`."""
+        chunks = []
+        for index, output in enumerate(update.outputs, position * len(update.outputs)):
+            if index not in self._ended and (output.token_ids or output.text or output.finish_reason):
+                chunks.append(self.body([self.choice(index, output)]))
+            if output.finish_reason:
+                self._ended.add(index)
+        return chunks
 
     def choice(self, index: int, output: CompletionOutput) -> dict[str, Any]:
         first, content = index not in self._offsets, {"content": output.text}

@@ -1,0 +1,230 @@
+"""The Python half of the C interface. `csrc/embed/outrider.h` states the contracts, and its functions call `call`."""
+
+import itertools
+import json
+import logging
+import os
+import threading
+from collections import deque
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runtime.api.engine_thread import EngineThread, Event
+from runtime.api.jobs.reading import Record
+from runtime.api.jobs.results import result_rows
+from runtime.api.jobs.rows import Row, parse_record
+from runtime.api.request import Request
+from runtime.engine.options import EngineOptions
+from runtime.engine.params import check_integer, shown
+from runtime.errors import EngineError
+
+logger = logging.getLogger(__name__)
+
+_ANY_REQUEST = 0
+_DEFAULT_MAX_REQUESTS = 1024
+
+
+class _Status(IntEnum):
+    OK = 0
+    INVALID = 1
+    QUEUE_FULL = 2
+    ENGINE_FAILED = 3
+    INTERNAL = 5
+
+
+class _QueueFull(Exception):
+    pass
+
+
+class _CEvent(NamedTuple):
+    """The fields of an `outrider_event`, in its order."""
+
+    request: int
+    sample: int
+    last: bool
+    status: _Status
+    token_ids: bytes
+    text: bytes
+    finish_reason: bytes
+    json: bytes
+    error: bytes = b""
+
+
+def _c_string(text: object) -> bytes:
+    return str(text).replace("\0", "\\0").encode(errors="replace")
+
+
+@dataclass
+class _Stream:
+    """A request, from its submission until its last event has been taken."""
+
+    id: int
+    row: Row
+    request: Request
+    events: deque[_CEvent] = field(default_factory=deque)
+    ended_samples: set[int] = field(default_factory=set)
+
+    def add(self, update: Event) -> None:
+        if isinstance(update, EngineError):
+            row_json, error = _c_string(json.dumps({"id": self.row.id, "error": str(update)})), _c_string(update)
+            self.events.append(_CEvent(self.id, 0, True, _Status.ENGINE_FAILED, b"", b"", b"error", row_json, error))
+            return
+        params = self.request.params
+        if not update.finished:
+            update.prompt_logprobs = None  # they are long, so only the end has them
+        for row in result_rows(self.row, update, "", params.logprobs, params.prompt_logprobs):
+            sample, reason = row["index"], row["finish_reason"] or ""
+            if sample in self.ended_samples or not (row["token_ids"] or row["text"] or reason):
+                continue
+            if reason:
+                self.ended_samples.add(sample)
+            last = len(self.ended_samples) == params.n
+            tokens, text = np.array(row["token_ids"], np.int32).tobytes(), row["text"].encode()
+            self.events.append(
+                _CEvent(self.id, sample, last, _Status.OK, tokens, text, reason.encode(), json.dumps(row).encode())
+            )
+
+
+def _parse_options(options_json: bytes) -> tuple[EngineOptions, int]:
+    try:
+        options = json.loads(options_json)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"the options are not valid JSON: {error}") from None
+    if not isinstance(options, dict):
+        raise ValueError(f"the options must be a JSON object, not {shown(options)}")
+    max_requests = check_integer("max_requests", options.pop("max_requests", _DEFAULT_MAX_REQUESTS), 1)
+    return EngineOptions.from_keywords(**options), max_requests
+
+
+def _parse_row(request_id: int, row_json: bytes, token_ids: bytes | None) -> Row:
+    row = parse_record(Record(number=request_id, line=1, text=row_json.decode(errors="surrogateescape")))
+    if row.error:
+        raise ValueError(row.error.removeprefix("line 1: "))
+    if row.openai_format:
+        raise ValueError("rows in the OpenAI batch format are for files; give the prompt and its parameters directly")
+    if token_ids is not None:
+        if "prompt_token_ids" in row.prompt:
+            raise ValueError("the prompt is given both in token_ids and in the row")
+        row.prompt["prompt_token_ids"] = np.frombuffer(token_ids, np.int32).tolist()
+    return row
+
+
+class _Engine:
+    """An `outrider_engine`. Each public method is the C function of that name."""
+
+    def __init__(self, options_json: bytes) -> None:
+        options, self._max_requests = _parse_options(options_json)
+        self._changed = threading.Condition()  # guards all that follows
+        self._streams: dict[int, _Stream] = {}
+        self._ready: dict[int, _Stream] = {}  # those with events, longest waiting first
+        self._failure: EngineError | None = None  # set along with the last events, so no reader misses one
+        self._readable = False
+        self._fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        try:
+            self._thread = EngineThread(options, self._deliver)
+        except BaseException:
+            os.close(self._fd)
+            raise
+
+    def submit(self, request_id: int, row_json: bytes, token_ids: bytes | None) -> None:
+        if request_id == _ANY_REQUEST:
+            raise ValueError("a request's id cannot be 0")
+        frontend, row = self._thread.frontend, _parse_row(request_id, row_json, token_ids)
+        request = frontend.prepare(row.prompt, replace(frontend.default_params, **row.sampling), str(request_id))
+        with self._changed:
+            if request_id in self._streams:
+                raise ValueError(f"request id {request_id} is already in use")
+            if len(self._thread) >= self._max_requests:
+                raise _QueueFull(f"the queue is full: max_requests is {self._max_requests}")
+            self._thread.submit(request, stream=True)
+            self._streams[request_id] = _Stream(request_id, row, request)
+
+    def _deliver(self, updates: list[tuple[Request, Event]]) -> None:
+        with self._changed:
+            for request, update in updates:
+                stream = self._streams[int(request.id)]
+                stream.add(update)
+                if stream.events:
+                    self._ready[stream.id] = stream
+            self._failure = self._thread.failure
+            self._update_fd()
+            self._changed.notify_all()
+
+    def _update_fd(self) -> None:
+        readable = bool(self._ready or self._failure)
+        if readable and not self._readable:
+            os.eventfd_write(self._fd, 1)
+        elif self._readable and not readable:
+            os.eventfd_read(self._fd)
+        self._readable = readable
+
+    def next_events(self, request_id: int, timeout_ms: int, capacity: int) -> list[_CEvent]:
+        def next_stream() -> _Stream | None:
+            return next(iter(self._ready.values()), None) if request_id == _ANY_REQUEST else self._ready.get(request_id)
+
+        def is_unknown() -> bool:
+            return request_id != _ANY_REQUEST and request_id not in self._streams
+
+        timeout = timeout_ms / 1000 if timeout_ms >= 0 else None
+        events: list[_CEvent] = []
+        with self._changed:
+            self._changed.wait_for(lambda: next_stream() or self._failure or is_unknown(), timeout)
+            if is_unknown():
+                raise ValueError(f"request {request_id} is unknown, or its last event has been taken")
+            while len(events) < capacity and (stream := next_stream()):
+                events.append(stream.events.popleft())
+                if not stream.events:
+                    del self._ready[stream.id]
+                if events[-1].last:
+                    del self._streams[stream.id]
+            if self._failure and not events:
+                raise EngineError(str(self._failure))
+            self._update_fd()
+        return events
+
+    def event_fd(self) -> int:
+        return self._fd
+
+    def cancel(self, request_id: int) -> None:
+        if request := self._thread.find(str(request_id)):
+            self._thread.abort(request)
+
+    def stats(self) -> str:
+        return json.dumps(self._thread.frontend.stats())
+
+    def destroy(self) -> None:
+        self._thread.close()
+        os.close(self._fd)  # nothing touches it again: a stopped engine stays readable
+
+
+_engines: dict[int, _Engine] = {}
+_handles = itertools.count(1)
+
+
+def _dispatch(name: str, handle: int, arguments: tuple[Any, ...]) -> Any:
+    if name == "create":
+        handle = next(_handles)
+        _engines[handle] = _Engine(*arguments)
+        return handle
+    engine = _engines.pop(handle, None) if name == "destroy" else _engines.get(handle)
+    if engine is None:
+        raise ValueError("the engine is NULL, or has been destroyed")
+    return getattr(engine, name)(*arguments)
+
+
+def call(name: str, handle: int, arguments: tuple[Any, ...]) -> tuple[_Status, bytes, Any]:
+    """Runs `outrider_<name>`, and gives its status, its error message and its result."""
+    try:
+        return _Status.OK, b"", _dispatch(name, handle, arguments)
+    except ValueError as error:
+        return _Status.INVALID, _c_string(error), None
+    except _QueueFull as error:
+        return _Status.QUEUE_FULL, _c_string(error), None
+    except EngineError as error:
+        return _Status.ENGINE_FAILED, _c_string(error), None
+    except Exception as error:
+        logger.exception("outrider_%s failed", name)
+        return _Status.INTERNAL, _c_string(repr(error)), None

@@ -1,0 +1,1 @@
+"""The installed C interface: its library, its headers and its CMake package."""

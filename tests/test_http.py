@@ -1,0 +1,218 @@
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import openai
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from runtime import SamplingParams
+from tests.support import ROOT, run_python, wait_until
+
+pytestmark = pytest.mark.xdist_group("http")
+
+KEY = "secret"
+HELLO = [{"role": "user", "content": "Hello"}]
+LONG = {"model": "tiny", "prompt": "a", "max_tokens": 500, "extra_body": {"ignore_eos": True}}
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    address: str
+    client: openai.OpenAI
+
+    def fetch(self, path, body=None, key=KEY):
+        data = json.dumps(body).encode() if isinstance(body, dict | list) else body
+        request = urllib.request.Request(self.address + path, data, {"Authorization": f"Bearer {key}"})
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.fetch("/metrics")[1])
+        (value,) = [each.value for family in families for each in family.samples if each.name == f"outrider_{name}"]
+        return value
+
+
+@contextmanager
+def serving(model, *flags):
+    command = [sys.executable, "-m", "runtime.serve", "--model", model, "--served-model-name=tiny", "--port=0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=ROOT) as process:
+        try:
+            log = ""
+            while not (ready := re.search(r"serving tiny at (http://127\.0\.0\.1:\d+)", log)):
+                log += (line := process.stderr.readline())
+                assert line, log
+            direct = openai.DefaultHttpxClient(trust_env=False)
+            with openai.OpenAI(base_url=f"{ready[1]}/v1", api_key=KEY, max_retries=0, http_client=direct) as client:
+                yield Server(process, ready[1], client)
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    with serving(tiny, f"--api-key={KEY}", "--max-body-bytes=10000", "--max-queued-seqs=64") as running:
+        yield running
+
+
+def test_completions(server, llm):
+    prompts, sampling = ["Once", "upon a"], {"n": 2, "seed": 3, "max_tokens": 30, "stop": ["e", "7"], "logprobs": 2}
+    results = llm.generate(prompts, SamplingParams(**sampling))
+    expected = [output for result in results for output in result.outputs]
+    whole = server.client.completions.create(model="tiny", prompt=prompts, **sampling)
+    *chunks, counted = server.client.completions.create(
+        model="tiny", prompt=prompts, stream=True, stream_options={"include_usage": True}, **sampling
+    )
+    assert len(whole.choices) == 4
+    for index, output in enumerate(expected):
+        logprobs = [entries[token].logprob for token, entries in zip(output.token_ids, output.logprobs, strict=True)]
+        for choices in (whole.choices, [chunk.choices[0] for chunk in chunks]):
+            parts = [choice for choice in choices if choice.index == index]
+            assert "".join(part.text for part in parts) == output.text
+            assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + [output.finish_reason]
+            scores = [score for part in parts for score in part.logprobs.token_logprobs]
+            assert scores == pytest.approx(logprobs, abs=2e-4)
+    for usage in (whole.usage, counted.usage):
+        assert usage.prompt_tokens == sum(len(result.prompt_token_ids) for result in results)
+        assert usage.completion_tokens == sum(len(output.token_ids) for output in expected)
+
+
+def test_chat(server, llm):
+    expected = llm.chat(HELLO, SamplingParams(temperature=0, max_tokens=12))[0].outputs[0]
+    call = {"model": "tiny", "messages": HELLO, "temperature": 0, "max_completion_tokens": 12}
+    (choice,) = server.client.chat.completions.create(**call, logprobs=True, top_logprobs=3).choices
+    assert (choice.message.role, choice.message.content) == ("assistant", expected.text)
+    assert [len(entry.top_logprobs) for entry in choice.logprobs.content] == [3] * len(expected.token_ids)
+    deltas = [chunk.choices[0].delta for chunk in server.client.chat.completions.create(**call, stream=True)]
+    assert [delta.role for delta in deltas] == ["assistant"] + [None] * (len(deltas) - 1)
+    assert "".join(delta.content for delta in deltas) == expected.text
+
+
+def test_models_health_and_metrics(server):
+    assert [model.id for model in server.client.models.list()] == ["tiny"]
+    assert server.client.models.retrieve("tiny").id == "tiny"
+    assert server.fetch("/health", key="")[0] == 200
+    names = "generated_tokens_total", "time_to_first_token_seconds_count"
+    before = [server.metric(name) for name in names]
+    server.client.completions.create(**LONG | {"max_tokens": 5})
+    assert [server.metric(name) for name in names] == [before[0] + 5, before[1] + 1]
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "cause"),
+    [
+        (b"{", 400, "not valid JSON"),
+        (b"[" * 9000, 400, "not valid JSON"),
+        ([], 400, "JSON object"),
+        ({}, 400, "prompt is missing"),
+        ({"prompt": "a", "logit_bias": {"1": 2}}, 400, "logit_bias"),
+        ({"prompt": "a", "response_format": {"type": "json_object"}}, 400, "response_format"),
+        ({"prompt": "a", "temprature": 0}, 400, "temprature"),
+        ({"prompt": "a", "temperature": -1}, 400, "temperature"),
+        ({"prompt": "a", "stream_options": {"include_usage": True}}, 400, "needs stream"),
+        ({"prompt": ["a", "a" * 600], "stream": True}, 400, "context"),
+        ({"prompt": "a", "n": 65}, 400, "limit is 64"),
+        ({"prompt": "a", "model": "other"}, 404, "other"),
+        ({"prompt": "a" * 10000}, 413, "10000"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_refusals_have_openais_shape(server, body, status, cause):
+    got, text = server.fetch("/v1/completions", body)
+    error = json.loads(text)["error"]
+    assert (got, error.keys()) == (status, {"message", "type", "param", "code"})
+    assert cause in error["message"]
+
+
+def test_the_client_understands_refusals(server):
+    with pytest.raises(openai.AuthenticationError):
+        server.client.with_options(api_key="wrong").models.list()
+    with pytest.raises(openai.BadRequestError, match="tools"):
+        tool = {"type": "function", "function": {"name": "f"}}
+        server.client.chat.completions.create(model="tiny", messages=HELLO, tools=[tool])
+    with pytest.raises(openai.NotFoundError):
+        server.client.embeddings.create(model="tiny", input="a")
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_full_queue_refuses_and_a_disconnect_aborts(server, stream):
+    requests, tokens = server.metric("requests_total"), server.metric("generated_tokens_total")
+    body = json.dumps({"prompt": "a", "n": 64, "max_tokens": 500, "ignore_eos": True, "stream": stream})
+    headers = f"Host: localhost\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}"
+    with socket.create_connection(("127.0.0.1", int(server.address.rpartition(":")[2]))) as connection:
+        connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode())
+        wait_until(lambda: server.metric("sequences_in_flight") == 64)
+        with pytest.raises(openai.RateLimitError, match="queue"):
+            server.client.completions.create(**LONG)
+    wait_until(lambda: server.metric("requests_total") == requests + 1)
+    assert server.metric("generated_tokens_total") - tokens < 64 * 500
+    assert server.metric("sequences_in_flight") == 0
+
+
+def test_the_client_example(server, llm):
+    environment = os.environ | {"OUTRIDER_API_KEY": KEY, "NO_PROXY": "127.0.0.1"}
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples/http_client.py", server.address], capture_output=True, env=environment
+    )
+    expected = llm.chat(HELLO, SamplingParams(temperature=0, max_tokens=24))[0].outputs[0].text
+    assert done.stdout.decode() == expected + "\n", done.stderr
+
+
+def test_sigterm_drains(tiny):
+    with serving(tiny) as server:
+        chunks = server.client.completions.create(**LONG, stream=True, stream_options={"include_usage": True})
+        server.process.send_signal(signal.SIGTERM)
+        assert list(chunks)[-1].usage.completion_tokens == 500
+        assert server.process.wait() == 143
+        assert "Traceback" not in server.process.stderr.read()
+
+
+def test_calls_that_outlast_the_drain_get_an_error(tiny):
+    with serving(tiny, "--drain-seconds=0") as server:
+        chunks = server.client.completions.create(**LONG, n=64, stream=True)
+        server.process.send_signal(signal.SIGTERM)
+        with pytest.raises(openai.APIError, match="closed"):
+            list(chunks)
+        assert server.process.wait() == 143
+
+
+def test_a_dead_pipeline_fails_its_streams_and_its_health(tiny):
+    with serving(tiny, "--pipeline-parallel-size=2") as server:
+        chunks = server.client.completions.create(**LONG, n=16, stream=True)
+        psutil.Process(server.process.pid).children()[-1].kill()
+        with pytest.raises(openai.APIError, match="SIGKILL"):
+            list(chunks)
+        assert server.fetch("/health")[0] == server.fetch("/v1/completions", {"prompt": "a"})[0] == 503
+
+
+def test_help_does_not_import_torch():
+    done = run_python("-X", "importtime", "-m", "runtime.serve", "--help")
+    assert "--api-key" in done.stdout and "torch" not in done.stderr
+
+
+def test_a_missing_extra_is_one_line():
+    script = "import runpy, sys; sys.modules['aiohttp'] = None; runpy.run_module('runtime.serve', run_name='__main__')"
+    done = run_python("-c", script, "--model=any")
+    assert (done.returncode, done.stderr) == (2, "error: the server needs its extra: pip install 'outrider[serve]'\n")
+
+
+def test_a_port_in_use_is_one_line(server, tiny):
+    port = server.address.rpartition(":")[2]
+    done = run_python("-m", "runtime.serve", "--model", tiny, "--port", port)
+    assert (done.returncode, done.stderr) == (
+        1,
+        f"error: cannot listen on 127.0.0.1 port {port}: Address already in use\n",
+    )
