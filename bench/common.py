@@ -75,6 +75,10 @@ def short_prompts(path: Path, count: int, most_characters: int = 400) -> list[Ro
     return [row for _, row in sorted(ranked, key=lambda pair: pair[0])[:count]]
 
 
+def prompt_of(row: Row) -> Row:
+    return {key: value for key, value in row.items() if key in ("messages", "prompt_token_ids")}
+
+
 def exactly(tokens: int) -> SamplingParams:
     return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
 

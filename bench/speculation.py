@@ -14,8 +14,21 @@ from typing import Any
 import torch
 
 from bench import peers
-from bench.common import SMOL, Row, device_of, exactly, is_bundled, model_options, model_path, parse, parser_for
-from bench.common import random_prompts, report, short_prompts
+from bench.common import (
+    SMOL,
+    Row,
+    device_of,
+    exactly,
+    is_bundled,
+    model_options,
+    model_path,
+    parse,
+    parser_for,
+    prompt_of,
+    random_prompts,
+    report,
+    short_prompts,
+)
 from runtime import LLM, RequestOutput, SamplingParams
 from runtime.engine.drafters import Drafter
 from runtime.engine.local import LocalEngine
@@ -148,11 +161,9 @@ def main() -> None:
         count = max(args.count, batch)
         rows = short_prompts(args.prompts, count) if args.prompts else random_prompts(count, 32)
         for first in range(0, len(rows) - batch + 1, batch):  # modes alternate, so that noise falls on all alike
-            prompts = [
-                {key: row[key] for key in ("messages", "prompt_token_ids") if key in row}
-                for row in rows[first : first + batch]
-            ]
-            counts, plain = {}, []
+            prompts = [prompt_of(row) for row in rows[first : first + batch]]
+            counts: dict[str, dict[str, float]] = {}
+            plain: list[RequestOutput] = []
             for name, llm in engines.items():
                 started = time.perf_counter()
                 results = llm.generate(prompts, params)

@@ -1,4 +1,4 @@
-"""Prefill and decode tokens/s by batch size, beside transformers and llama.cpp. Runs alternate, and medians are shown."""
+"""Prefill and decode tokens/s by batch size, beside transformers and llama.cpp. Medians of alternating runs."""
 
 import argparse
 import resource
@@ -9,8 +9,20 @@ from collections import defaultdict
 from pathlib import Path
 
 from bench import peers
-from bench.common import SMOL, Row, ceilings, device_of, exactly, model_options, model_path, parse, parser_for, plot
-from bench.common import random_prompts, report
+from bench.common import (
+    SMOL,
+    Row,
+    ceilings,
+    device_of,
+    exactly,
+    model_options,
+    model_path,
+    parse,
+    parser_for,
+    plot,
+    random_prompts,
+    report,
+)
 from runtime import LLM
 from runtime.model.config import DTYPES, load_config
 

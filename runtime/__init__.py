@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from runtime.api.async_llm import AsyncLLM
     from runtime.api.llm import LLM
     from runtime.api.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
-    from runtime.errors import EngineError
     from runtime.engine.params import SamplingParams
+    from runtime.errors import EngineError
 
 __all__ = [
     "LLM",

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from pathlib import Path
@@ -71,7 +72,7 @@ def _check_paths(arguments: argparse.Namespace) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     options, sampling = EngineOptions(**given(arguments, EngineOptions)), given(arguments, SamplingParams)
-    SamplingParams(**{"max_tokens": None, **sampling})
+    replace(SamplingParams(max_tokens=None), **sampling)  # a bad value is refused now
     _check_paths(arguments)
     # Imported only now, so that --help and a bad flag answer at once.
     from runtime.api.engines import serve_if_not_first_rank

@@ -1,4 +1,4 @@
-"""A model for the schedulers' property tests. Its next token is a hash of the KV that it reads, so any wrong block shows."""
+"""A model for the schedulers' property tests. Its next token is a hash of its KV, so a wrong block shows."""
 
 from runtime.engine.sequence import Sequence
 from runtime.model.chunk import Draws

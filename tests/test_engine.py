@@ -111,8 +111,25 @@ def test_a_bad_prompt_runs_nothing_and_leaves_the_engine_usable(llm, prompt):
     assert llm.stats()["requests"] == before + 1
 
 
-@pytest.mark.parametrize("fields", [{"n": 0}, {"n": 10**9}, {"temperature": math.nan}, {"temperature": "1"}, {"top_p": 0}, {"max_tokens": 0}, {"max_tokens": True},
-    {"min_tokens": 300}, {"stop": [""]}, {"stop": ["a"] * 1000}, {"stop_token_ids": 3}, {"logprobs": 10**6}, {"repetition_penalty": 0}, {"ignore_eos": 1}])  # fmt: skip
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"n": 0},
+        {"n": 10**9},
+        {"temperature": math.nan},
+        {"temperature": "1"},
+        {"top_p": 0},
+        {"max_tokens": 0},
+        {"max_tokens": True},
+        {"min_tokens": 300},
+        {"stop": [""]},
+        {"stop": ["a"] * 1000},
+        {"stop_token_ids": 3},
+        {"logprobs": 10**6},
+        {"repetition_penalty": 0},
+        {"ignore_eos": 1},
+    ],
+)
 def test_bad_sampling_parameters(fields):
     with pytest.raises(ValueError, match=next(iter(fields))):
         SamplingParams(**fields)

@@ -75,7 +75,7 @@ def close(ours, reference):
 
 
 def make_batch(spans, block_size, device, first_block=1, padding=0):
-    """`spans` is (earlier positions, queries) for each request, on shuffled blocks. Returns the batch and its blocks."""
+    """`spans` is (earlier positions, queries) for each request, on shuffled blocks. Returns batch and chunks."""
     counts = [-(-(start + queries) // block_size) for start, queries in spans]
     tables = (torch.randperm(sum(counts)) + first_block).split(counts)
     chunks = [
@@ -195,10 +195,20 @@ def settings_for(keys, top_k=0, temperature=1.0, top_p=1.0, min_p=0.0):
 @pytest.mark.parametrize("vocab", [50, 8200])
 @pytest.mark.parametrize(
     "options",
-    [{"temperature": 0}, {}, {"top_k": 1}, {"top_k": 7, "temperature": 3}, {"top_k": 10**6}, {"top_p": 0.3}, {"top_p": 1e-9},
-     {"min_p": 0.2}, {"min_p": 1}, {"top_k": 20, "top_p": 0.7, "min_p": 0.01, "temperature": 2}],
+    [
+        {"temperature": 0},
+        {},
+        {"top_k": 1},
+        {"top_k": 7, "temperature": 3},
+        {"top_k": 10**6},
+        {"top_p": 0.3},
+        {"top_p": 1e-9},
+        {"min_p": 0.2},
+        {"min_p": 1},
+        {"top_k": 20, "top_p": 0.7, "min_p": 0.01, "temperature": 2},
+    ],
     ids=str,
-)  # fmt: skip
+)
 def test_sampling_gives_the_reference_tokens(backend, vocab, options):
     kernels, device = backend
     rows = 2 if kernels.name == "triton" and device.type == "cpu" else 64

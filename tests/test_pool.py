@@ -101,9 +101,10 @@ def test_an_unguarded_script_runs_once_and_its_death_leaves_nothing(tiny, tiny_d
     script.write_text(
         f"""from runtime import LLM, SamplingParams
 print("started", flush=True)
-engines = [LLM({str(tiny)!r}, draft_model={str(tiny_draft)!r}, draft_workers=1, target_workers=1, dma_placement="process"),
-           LLM({str(tiny)!r}, pipeline_parallel_size=2)]
-print(len({{llm.generate("hi", SamplingParams(seed=1, max_tokens=9))[0].outputs[0].text for llm in engines}}), flush=True)
+model, draft, params = {str(tiny)!r}, {str(tiny_draft)!r}, SamplingParams(seed=1, max_tokens=9)
+engines = [LLM(model, draft_model=draft, draft_workers=1, target_workers=1, dma_placement="process"),
+           LLM(model, pipeline_parallel_size=2)]
+print(len({{llm.generate("hi", params)[0].outputs[0].text for llm in engines}}), flush=True)
 input()"""
     )
     shared_before = set(os.listdir("/dev/shm"))

@@ -11,12 +11,12 @@ from typing import Any
 from runtime.api.engines import start_engine
 from runtime.api.request import Request, Sample
 from runtime.api.tokenizer import Tokenizer
-from runtime.errors import EngineError
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import SamplingParams, check_integer, shown
 from runtime.engine.protocol import Engine
 from runtime.engine.sequence import Sequence, Speculation
 from runtime.engine.trace import Trace
+from runtime.errors import EngineError
 from runtime.model.config import first_line, load_config
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,10 @@ from runtime.model.sampler import SCORED_ROWS
 
 GB = 2**30
 _CPU_DEFAULT_BYTES = 4 * GB
-_CGROUP_FILES = (("memory.max", "memory.current", "memory.stat", "inactive_file"),
-                 ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_inactive_file"))  # fmt: skip
+_CGROUP_FILES = (  # version 2, then version 1: the limit, the usage, and where the idle page cache is counted
+    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_inactive_file"),
+)
 
 
 def choose_devices(spec: str, workers: int = 1) -> list[torch.device]:
@@ -86,7 +88,8 @@ def kv_blocks(
     for name, size in weights.items():
         if size + block_bytes > spare:
             raise ValueError(
-                f"{name} does not fit in memory: it needs {size / GB:.2f} GB and {device} has {max(spare, 0) / GB:.2f} GB left"
+                f"{name} does not fit in memory: it needs {size / GB:.2f} GB "
+                f"and {device} has {max(spare, 0) / GB:.2f} GB left"
             )
         spare -= size
     if options.kv_cache_tokens is not None:

@@ -144,7 +144,7 @@ class Scheduler:
         """Called once an admitted sequence has its blocks."""
 
     def _being_computed(self, hashes: list[bytes], index: int, plan: dict[Sequence, int]) -> bool:
-        """Whether this very step fills block `index`, as for a request's samples. One step later it is free to share."""
+        """Whether this very step fills block `index`, as for a request's samples. A step later it can be shared."""
         if not self.pool.prefix_caching or index == len(hashes):
             return False
         wanted, size = hashes[index : index + 1], self.pool.block_size

@@ -128,7 +128,9 @@ def load_config(model: str, dtype: str = "auto", max_model_len: int | None = Non
 
     generation_file = folder / "generation_config.json"
     generation = read_json(generation_file) if generation_file.exists() else {}
-    eos = next((ids for ids in (generation.get("eos_token_id"), hf.eos_token_id) if ids is not None), [])
+    eos: int | list[int] = next(
+        (ids for ids in (generation.get("eos_token_id"), hf.eos_token_id) if ids is not None), []
+    )
     stored_dtype = str(hf.dtype).removeprefix("torch.")
     return ModelConfig(
         name=model,

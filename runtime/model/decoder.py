@@ -99,6 +99,7 @@ class Stage:
             delta = self._project(kernels.attention(qkv, kv, batch), layer.attention_out)
             gate_up = kernels.linear(kernels.add_rms_norm(hidden, delta, layer.mlp_norm, eps), layer.gate_up)
             delta = self._project(kernels.silu_mul(gate_up), layer.down)
+        assert delta is not None
         hidden += delta
 
     def _project(self, x: Tensor, matrix: Matrix) -> Tensor:

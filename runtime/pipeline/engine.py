@@ -63,7 +63,10 @@ class PipelineEngine:
         self.scheduler = Scheduler(pool, options.max_num_seqs, options.max_num_batched_tokens, self.stats, lookahead)
         self.schedule = PipelineSchedule(self.scheduler, stages, selector, length_rules)
         self.capacity, self.concurrency = self.scheduler.capacity, options.max_num_seqs
-        self.description = f"layers split {'+'.join(str(len(each)) for each in layers)}, {self._shards} shard(s) each, on {how}, KV for {self.capacity} tokens"
+        self.description = (
+            f"layers split {'+'.join(str(len(each)) for each in layers)}, {self._shards} shard(s) each, "
+            f"on {how}, KV for {self.capacity} tokens"
+        )
         self.description += (
             f", speculating with drop ratio {options.drop_ratio}" * bool(adapter) + ", lookahead on" * looks_ahead
         )

@@ -72,7 +72,7 @@ class Rank:
         self._runner, self._adapter = self._load(own)
         # gloo cannot be captured in a graph, so shards that use it run eagerly.
         self.eager = options.enforce_eager or (self._shards is not None and not use_nccl)
-        for runner in filter(None, (self._runner, self._adapter and self._adapter.runner)):
+        for runner in [self._runner, self._adapter.runner] if self._adapter else [self._runner]:
             runner.prepare(options.max_num_seqs, (1,), self.eager)
         self.transport = "NCCL" if use_nccl else "gloo"
 

@@ -6,6 +6,7 @@ enters the first stage again on the very next tick, on the same KV.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -44,7 +45,8 @@ class PipelineSchedule:
         length_rules: Items[tuple[float, float]] = (),
     ) -> None:
         """`length_rules` has the length predictor's (cut-off, precision) for each threshold."""
-        self.scheduler, self.selector, self._length_rules = scheduler, selector, length_rules
+        self.scheduler, self.selector, self.length_rules = scheduler, selector, length_rules
+        self.on_draft: Callable[[Sequence, int, Draft], object] | None = None  # for measuring an adapter
         self._stages: list[list[_Item]] = [[] for _ in range(stages)]
 
     def begin_tick(self) -> list[Command]:
@@ -102,7 +104,9 @@ class PipelineSchedule:
 
     def _consider(self, item: _Item, draft: Draft, in_flight: list[_Item], selector: Selector) -> None:
         sequence, (token, logprob, length_scores) = item.work.sequence, draft
-        rules = zip(THRESHOLDS, length_scores, self._length_rules, strict=False)
+        if self.on_draft:
+            self.on_draft(sequence, item.work.chunk.end, draft)
+        rules = zip(THRESHOLDS, length_scores, self.length_rules, strict=False)
         sequence.ends_within = next(
             ((tokens, precision) for tokens, score, (cutoff, precision) in rules if score >= cutoff), (0, 0.0)
         )

@@ -74,7 +74,8 @@ class PoolEngine:
         )
         _, _, kernels, placement = loaded[workers[TARGET][0]]
         self.description = (
-            f"{options.draft_workers} draft and {options.target_workers} target workers ({options.pool_policy}) with {kernels} kernels, "
+            f"{options.draft_workers} draft and {options.target_workers} target workers ({options.pool_policy}) "
+            f"with {kernels} kernels, "
             f"depth {options.num_speculative_tokens}, host KV for {tokens} tokens copied by a {placement}"
         )
 
@@ -132,7 +133,7 @@ class PoolEngine:
             process.tell("measure" if worker in firsts else "serve")
         measured = self._hear_from(firsts)
         stages = [
-            StageProfile(*measured[worker][1:], store.layout.token_bytes)
+            StageProfile(measured[worker][1], measured[worker][2], store.layout.token_bytes)
             for worker, store in zip(firsts, self._stores, strict=True)
         ]
         device = self._processes[firsts[TARGET]].settings["device"]

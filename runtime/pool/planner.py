@@ -20,7 +20,6 @@ from runtime.pool.batching import Opening
 from runtime.pool.policies import Policy
 from runtime.pool.state import DRAFT, TARGET, Bank, Batch, Item, Request, StageSpec, Transfer, Worker
 
-
 Command = Transfer | Batch  # answer with `copied`, and for a batch to run, with `computed`
 
 

@@ -113,7 +113,7 @@ class Colocated(Paired):
 
 
 def make_policy(name: str) -> Policy:
-    built_in = {"pooled": Pooled, "paired": Paired, "colocated": Colocated}
+    built_in: dict[str, type[Policy]] = {"pooled": Pooled, "paired": Paired, "colocated": Colocated}
     if name in built_in:
         return built_in[name]()
     if ":" not in name:

@@ -33,9 +33,7 @@ class WorkerProcess:
         self.child.close()
         self._failures.append(time.monotonic())
         if len(self._failures) == _MOST_FAILURES and self._failures[-1] - self._failures[0] < _WITHIN_SECONDS:
-            raise EngineError(
-                f"{cause}; it has failed {_MOST_FAILURES} times in {_WITHIN_SECONDS // 60} minutes, and is not replaced again"
-            )
+            raise EngineError(f"{cause}; it has failed {_MOST_FAILURES} times in {_WITHIN_SECONDS // 60} minutes")
         self._start()
 
     def read_channel(self) -> list[list[Any]]:

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import random
+import time
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
 
@@ -48,6 +49,7 @@ class Outcome:
     mean_batch: list[float]  # by stage
     kv_wait: list[float]  # exposed seconds a batch, by stage
     h2d_bytes: int
+    planning_seconds: float  # real time in the planner's `plan`, a batch
 
 
 class Simulation:
@@ -145,7 +147,7 @@ class Simulation:
             self._tokens += (low < now <= high) * (sum(request.sequence.committed for request in event.items) - before)
 
     def run(self) -> Outcome:
-        scenario, planner, now = self._scenario, self.planner, 0.0
+        scenario, planner, now, planning = self._scenario, self.planner, 0.0, 0.0
         arrivals: Items[float] = [0.0] * scenario.requests
         if scenario.arrivals_per_second:
             arrivals = list(
@@ -162,7 +164,10 @@ class Simulation:
             now = self._events[0][0]
             while self._events and self._events[0][0] == now:  # all that happens at one instant, then one plan
                 self._apply(heapq.heappop(self._events)[2], now)
-            for command in planner.plan(now):
+            started = time.perf_counter()
+            commands = planner.plan(now)
+            planning += time.perf_counter() - started
+            for command in commands:
                 if isinstance(command, Batch):
                     self._begin(command, now)
                 else:
@@ -180,4 +185,5 @@ class Simulation:
             [size / max(count, 1) for size, count in zip(self._batched, self._batches, strict=True)],
             [wait / max(count, 1) for wait, count in zip(planner.exposed_kv_wait, self._batches, strict=True)],
             planner.stats.h2d_bytes,
+            planning / max(sum(self._batches), 1),
         )

@@ -86,7 +86,7 @@ def serve(channel: Channel, settings: dict[str, Any]) -> None:
         def control() -> None:
             with computing_on(device):
                 if device.type == "cuda":
-                    # The planner orders copies against compute. An idle stream keeps them from waiting for the running batch.
+                    # The planner orders copies against compute; on an idle stream they do not wait for a batch.
                     torch.cuda.set_stream(torch.cuda.Stream())
                 _control(mailbox, copier, batches, results, bell)
 

@@ -82,7 +82,7 @@ class TrainingRun:
     def _show(self, phase: str, detail: str = "") -> None:
         self._bar.set_description_str(phase, refresh=False)
         self._bar.set_postfix_str(detail, refresh=False)
-        self._bar.update(min(int(time.monotonic() - self._start), int(self._bar.total)) - self._bar.n)
+        self._bar.update(min(int(time.monotonic() - self._start), math.ceil(self._budget)) - self._bar.n)
 
     def _save_state(self) -> None:
         self._saved = time.monotonic()
@@ -152,7 +152,7 @@ class TrainingRun:
             (self._at(_LAYER_CHOSEN) - time.monotonic()) / len(candidates),
         )
         trial: list[list[Answer]] = []
-        losses = {}
+        losses: dict[int, float] = {}
         for layer in candidates:
             distiller, end = (
                 distil.Distiller(student, initial_weights(self._config, weights, layer), scale),

@@ -54,7 +54,7 @@ class Worker:
         env: Mapping[str, str] = {},
         own_group: bool = True,
     ) -> None:
-        """`fds` keep their numbers. In its own group it does not get the terminal's Ctrl-C, and its helpers end with it."""
+        """`fds` keep their numbers. In its own group it gets no Ctrl-C, and its helpers end with it."""
         self.name = name
         ours, theirs = socket.socketpair()
         watched, lifeline = os.pipe()  # closes when this process ends, however it ends

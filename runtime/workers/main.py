@@ -15,7 +15,7 @@ from runtime.workers.channel import Channel, PeerGone
 
 
 def reporting_failure(channel: Channel, body: Callable[[], object]) -> NoReturn:
-    """Runs `body` on any thread, and ends the process with it. Nothing is left to clean up: memory goes with the process."""
+    """Runs `body` on any thread, and ends the process with it. Its memory needs no other cleaning up."""
     try:
         body()
     except Exception as error:

@@ -41,7 +41,7 @@ class _Input:
             return
         self._file = stack.enter_context(open_input(arguments.input))
         if reread and not self._file.seekable():
-            spool = stack.enter_context(tempfile.TemporaryFile())
+            spool = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (the stack closes it)
             shutil.copyfileobj(self._file.buffer, spool)
             spool.flush()
             self._file = stack.enter_context(open_input(spool.fileno()))

@@ -58,6 +58,6 @@ def read_records(file: TextIO, plain_text: bool = False) -> Iterator[Record]:
             return itertools.chain(start, records)
     if start and not all(record.text is None for record in start):
         raise ValueError(
-            'the input is not JSON Lines, one object a line such as {"prompt": "Hi"}; name it .txt for one prompt a line'
+            'the input is not JSON Lines, with lines such as {"prompt": "Hi"}; name it .txt for one prompt a line'
         )
     return itertools.chain(start, records)

@@ -36,7 +36,7 @@ def result_rows(
         shared["prompt_logprobs"] = [entries and _scored(token, entries, prompt_top or 0) for token, entries in scored]
     rows = []
     for output in result.outputs:
-        own = {
+        own: dict[str, Any] = {
             "id": row.id,
             "index": output.index,
             "text": output.text,

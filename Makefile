@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(shell find csrc -type f)
+
+.PHONY: install demo test lint
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml setup.py constraints.txt $(NATIVE)
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/python -m runtime.generate --model HuggingFaceTB/SmolLM2-135M-Instruct --chat --temperature 0 \
+		--max-tokens 96 --prompt "Why is the sky blue?"
+
+# One thread a test process: there is a process for each core.
+test: install
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist loadgroup
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,190 @@
+"""How much KV migration slows the model, and how fast it goes: NebulaSD's figures 7 to 9, on this hardware."""
+
+import argparse
+import ctypes
+import itertools
+import statistics
+import time
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from bench.common import Row, device_of, median_seconds, model_path, parse, parser_for, plot, report
+from runtime.engine.costs import Stopwatch
+from runtime.engine.drafters import run_draft
+from runtime.engine.options import EngineOptions
+from runtime.engine.startup import load_runner
+from runtime.migration import Copy, HostStore, MigratingCache
+from runtime.model.config import load_config
+from runtime.model.runner import computing_on
+from runtime.model.staging import Download
+from runtime.paged_kv.block_pool import blocks_for
+from runtime.workers.copier import WINDOW_BYTES
+
+MIB, BLOCK, CONTEXT = 2**20, 16, 128
+
+
+def spread(name: str, values: list[float]) -> Row:
+    return {name: statistics.median(values), f"{name} range": f"{min(values):.3g} to {max(values):.3g}"}
+
+
+class Rig:
+    """A model over a cache whose first blocks are the model's own, and whose others are copied, in shuffled order."""
+
+    def __init__(self, args: argparse.Namespace, role: str, placement: str) -> None:
+        self.args, self.role, self.device, self.batch = args, role, device_of(args), getattr(args, f"{role}_batch")
+        config = load_config(model_path(getattr(args, role)), longest=2 * CONTEXT)
+        self.layout = config.kv_layout(BLOCK)
+        own, copied = (
+            self.batch * blocks_for(CONTEXT + 2 * args.depth, BLOCK),
+            self.blocks(max(args.sizes)) + self.blocks(min(args.sizes)),
+        )
+        self.store = HostStore(self.layout, copied * BLOCK)
+        self.cache = MigratingCache(self.store, own + copied, self.device, placement)
+        self.cache.tensor.zero_()
+        self.runner = load_runner(config, EngineOptions(config.name, load_format="dummy"), self.cache.tensor)
+        self.runner.prepare(self.batch, (1, args.depth + 1), args.eager)
+        # Each has its extent and cache blocks: one for the measured copy, and a small one to queue behind it.
+        tables = (torch.randperm(copied) + own).split([self.blocks(max(args.sizes)), self.blocks(min(args.sizes))])
+        self.requests = [(self.store.reserve(len(table) * BLOCK), table.tolist()) for table in tables]
+        for size, request in ((max(args.sizes), 0), (min(args.sizes), 1)):  # touches every page
+            for direction in ("D2H", "H2D"):
+                self.copy(direction, size, request).wait()
+
+    def blocks(self, mebibytes: float) -> int:
+        return max(1, round(mebibytes * MIB / self.layout.block_bytes))
+
+    def bound(self, bounded: bool) -> None:
+        self.cache.h2d_window_bytes = self.cache.d2h_window_bytes = WINDOW_BYTES if bounded else None
+
+    def copy(self, direction: str, mebibytes: float, request: int = 0) -> Copy:
+        (extent, table), tokens = self.requests[request], self.blocks(mebibytes) * BLOCK
+        assert extent is not None
+        extent.valid = 0 if direction == "D2H" else tokens
+        return self.cache.write_back(extent, table, tokens) if direction == "D2H" else self.cache.restore(extent, table)
+
+    def foreground(self) -> tuple[float, float]:
+        """The seconds of one draft round or verification, and of its read-back alone."""
+        depth, started = self.args.depth, time.perf_counter()
+        if self.role == "draft":
+            chunks = self.runner.scratch_chunks(self.batch, depth, CONTEXT)
+            tokens, _ = run_draft(
+                self.runner, [chunk._replace(tokens=[0], sampled=1) for chunk in chunks], [depth] * self.batch
+            )
+        else:
+            tokens = self.runner.run(self.runner.scratch_chunks(self.batch, depth + 1, CONTEXT)).tokens
+        watch = Stopwatch(self.device)
+        download = Download(tokens)
+        watch.mark()
+        download.wait()
+        return time.perf_counter() - started, watch.laps()[0]
+
+    def slowdown(self, direction: str, mebibytes: float) -> Row:
+        """Equation D.1, for a step that starts with the copy. Steps with and without one alternate."""
+        slowdowns, waits = [], []
+        for _ in range(self.args.repeats):
+            alone, _ = self.foreground()
+            copy = self.copy(direction, mebibytes)
+            overlapped, wait = self.foreground()
+            copy.wait()
+            slowdowns.append(100 * (overlapped / alone - 1))
+            waits.append(wait * 1e3)
+        return spread("slowdown %", slowdowns) | spread("read-back ms", waits)
+
+    def d2h_behind_h2d(self) -> Row:
+        latencies = []
+        for _ in range(self.args.repeats):
+            large, started = self.copy("H2D", max(self.args.sizes)), time.perf_counter()
+            self.copy("D2H", min(self.args.sizes), 1).wait()
+            latencies.append((time.perf_counter() - started) * 1e3)
+            large.wait()
+        return spread("D2H ms", latencies)
+
+    def bandwidth(self, direction: str) -> Row:
+        mebibytes, cpu = max(self.args.sizes), torch.device("cpu")
+        size = self.blocks(mebibytes) * self.layout.block_bytes
+        host = torch.ones(size, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+        to, source = (host, host.to(self.device, copy=True))[:: 1 if direction == "D2H" else -1]
+        # One contiguous copy of as many bytes: pinned on a GPU, and a single memcpy on a CPU.
+        plain = (
+            partial(to.copy_, source)
+            if self.device.type == "cuda"
+            else partial(ctypes.memmove, to.data_ptr(), source.data_ptr(), size)
+        )
+        rates, shares = [], []
+        for _ in range(self.args.repeats):
+            ours = median_seconds(lambda: self.copy(direction, mebibytes).wait(), cpu, 1)
+            rates.append(size / ours / 1e9)
+            shares.append(median_seconds(plain, cpu, 1) / ours)
+        return spread("GB/s", rates) | spread("share of a plain copy", shares)
+
+
+def arguments() -> argparse.Namespace:
+    parser = parser_for(__doc__, plots=True)
+    parser.add_argument(
+        "--paper", action="store_true", help="the paper's models and batches, depth 4, eager, H2D bounded and D2H not"
+    )
+    for role in ("draft", "target"):
+        parser.add_argument(
+            f"--{role}",
+            help="a shape in bench/models, or a checkpoint's; default: the paper's on a GPU, else smollm2-360m",
+        )
+        parser.add_argument(f"--{role}-batch", type=int)
+    parser.add_argument("--depth", type=int, default=4)
+    parser.add_argument("--eager", action="store_true")
+    parser.add_argument("--sizes", type=float, nargs="+", default=[2, 32, 256, 1024], help="MiB")
+    parser.add_argument("--placements", nargs="+", default=["thread", "process"], choices=["thread", "process"])
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parse(parser, draft="tiny", target="tiny", sizes=[0.1, 1], repeats=1)
+    paper = {"draft": "qwen3-0.6b", "target": "qwen3-8b", "draft_batch": 128, "target_batch": 32}
+    if args.paper:
+        vars(args).update(
+            {} if args.tiny else paper | {"sizes": [2**power for power in range(1, 11)]}, depth=4, eager=True
+        )
+    small = {"draft": "smollm2-360m", "target": "smollm2-360m", "draft_batch": 2, "target_batch": 2}
+    for name, value in (paper if device_of(args).type == "cuda" else small).items():
+        vars(args)[name] = vars(args)[name] or value
+    return args
+
+
+def settings(args: argparse.Namespace) -> Iterator[tuple[str, bool]]:
+    return iter([("H2D", True), ("D2H", False)]) if args.paper else itertools.product(("H2D", "D2H"), (True, False))
+
+
+def main() -> None:
+    args = arguments()
+    slowdowns, behind, bandwidths = [], [], []
+    for role, placement in itertools.product(("draft", "target"), args.placements):
+        with computing_on(device_of(args)), (rig := Rig(args, role, placement)).cache:
+            rig.foreground()
+            for direction, bounded in settings(args):
+                rig.bound(bounded)
+                copy = f"{direction}, {placement}, {'bounded' if bounded else 'unbounded'}"
+                slowdowns += [
+                    {"model": role, "copy": copy, "MiB": size, **rig.slowdown(direction, size)} for size in args.sizes
+                ]
+                if role == "target":
+                    bandwidths.append({"copy": copy, **rig.bandwidth(direction)})
+            for bounded in (True, False) if role == "target" else ():
+                rig.bound(bounded)
+                behind.append({"placement": placement, "H2D bounded": bounded, **rig.d2h_behind_h2d()})
+        del rig
+    report(
+        args,
+        {
+            "Foreground under a copy": slowdowns,
+            "A small D2H behind the largest H2D": behind,
+            "Scattered blocks, the largest size": bandwidths,
+        },
+    )
+    by_model = {role: [row for row in slowdowns if row["model"] == role] for role in ("draft", "target")}
+    plot(
+        args.plot,
+        [(role, rows, "MiB", y, "copy") for y in ("slowdown %", "read-back ms") for role, rows in by_model.items()],
+        log_x=True,
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,251 @@
+"""PP, TP, SP and selective SP at equal KV memory (Spexis figures 4 to 8), and adapter accuracy (Tables 3 and 4)."""
+
+import argparse
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.common import (
+    SMOL,
+    Row,
+    model_options,
+    parse,
+    parser_for,
+    plot,
+    random_prompts,
+    read_prompts,
+    report,
+    short_prompts,
+)
+from runtime import SamplingParams
+from runtime.api.frontend import Frontend
+from runtime.api.request import Request
+from runtime.engine.lookahead import THRESHOLDS
+from runtime.engine.options import EngineOptions
+from runtime.model.config import load_config
+from runtime.pipeline.adapter import AdapterConfig
+from runtime.pipeline.engine import PipelineEngine
+from runtime.pipeline.layout import allowed_splits
+from runtime.pipeline.selection import tokens_per_tick
+from runtime.planning.layouts import CostModel, Workload
+from runtime.planning.profile import measure_decoding, measure_profile
+from runtime.training.distil import accuracy_report
+from runtime.training.lengths import precision_and_recall
+
+SECTIONS = ("throughput", "latency", "breakdown", "accuracy")
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args, self.config = args, load_config(model_options(args.model)["model"])
+        self.base = EngineOptions(**model_options(args.model), device=args.device, kv_cache_tokens=args.kv_tokens)
+        self.adapter = AdapterConfig.read(args.adapter) if args.adapter else None
+        self.modes = {"PP": replace(self.base, pipeline_parallel_size=args.stages)}
+        if (1, args.stages) in allowed_splits(self.config, args.stages):
+            self.modes["TP"] = replace(self.base, tensor_parallel_size=args.stages)
+        for name, drop in {"SP": 0.0, "selective SP": args.drop_ratio}.items() if args.adapter else ():
+            self.modes[name] = replace(self.modes["PP"], adapter=args.adapter, drop_ratio=drop, lookahead="off")
+
+    def prompts(self, count: int) -> list[dict[str, Any]]:
+        return (
+            [{"messages": row["messages"]} for row in short_prompts(self.args.prompts, count)]
+            if self.args.prompts
+            else random_prompts(count, 32)
+        )
+
+    def throughput(self) -> list[Row]:
+        """Steady decoding, beside what `runtime.plan` predicts from a profile of other batch sizes."""
+        args, rows = self.args, []
+        profile = measure_profile(
+            replace(self.base, kv_cache_tokens=None), self.config, args.stages, 80, None, args.adapter, args.seconds / 2
+        )
+        for name, options in {"one process": self.base, **self.modes}.items():
+            with closing(Frontend(options)) as frontend:
+                for batch in args.batches:
+                    seconds, ticks, tokens, accuracy = measure_decoding(frontend, self.prompts(batch), args.seconds, 24)
+                    row: Row = {
+                        "mode": name,
+                        "batch": batch,
+                        "tokens/s": tokens / seconds,
+                        "tick ms": 1e3 * seconds / ticks,
+                        "tokens a tick": tokens / ticks,
+                    }
+                    stages, drop = (
+                        options.pipeline_parallel_size,
+                        float(options.drop_ratio) if options.adapter else None,
+                    )
+                    if drop is not None and accuracy is not None:
+                        row |= {"accuracy": accuracy, "by equation 2": tokens_per_tick(batch, stages, accuracy, drop)}
+                    model = CostModel(profile, self.config, Workload(batch, 64, 32))
+                    candidates = (
+                        [each for each in model.rank(args.stages) if "all cores" in each.name]
+                        if options.ranks == 1
+                        else []
+                    )
+                    predicted = (
+                        candidates[0]
+                        if candidates
+                        else model.split(1, stages, options.tensor_parallel_size, drop, accuracy or 0)
+                    )
+                    rows.append(
+                        row
+                        | {
+                            "predicted tokens/s": predicted and predicted.decode_rate,
+                            "error %": predicted and 100 * (predicted.decode_rate / row["tokens/s"] - 1),
+                        }
+                    )
+        return rows
+
+    def serve(
+        self, frontend: Frontend, prompts: Sequence[Any], new_tokens: int, arrivals: Iterator[float]
+    ) -> list[Request]:
+        """Runs greedy requests to their natural ends; each arrives that many seconds from now."""
+        params, started = SamplingParams(temperature=0, max_tokens=new_tokens), time.monotonic()
+        requests = [frontend.prepare(prompt, params) for prompt in prompts]
+        for request, arrival in zip(requests, arrivals, strict=False):
+            request.metrics.arrival_time = started + arrival
+            while (wait := started + arrival - time.monotonic()) > 0:
+                frontend.step() if frontend.busy else time.sleep(wait)
+            frontend.submit(request)
+        while frontend.busy:
+            frontend.step()
+        return requests
+
+    def latency(self) -> list[Row]:
+        rows = []
+        for name, options in self.modes.items():
+            with closing(Frontend(replace(options, enable_prefix_caching=False))) as frontend:
+                for rate in self.args.rates:
+                    draw = random.Random(0)
+                    arrivals = itertools.accumulate(map(draw.expovariate, itertools.repeat(rate)))
+                    requests = self.serve(
+                        frontend, self.prompts(self.args.requests // 2), self.args.new_tokens // 4, arrivals
+                    )
+                    each = [
+                        ((r.metrics.finished_time or 0) - r.metrics.arrival_time) / r.samples[0].tokens
+                        for r in requests
+                    ]
+                    rows.append({"mode": name, "requests/s": rate, "ms a token": 1e3 * statistics.fmean(each)})
+        return rows
+
+    def breakdown(self) -> list[Row]:
+        """With KV memory short: each technique added in turn."""
+        modes = {name: options for name, options in self.modes.items() if name != "TP"}
+        best = list(modes.values())[-1]
+        modes["+ lookahead from max_tokens"] = replace(best, lookahead="on")
+        if self.adapter and self.adapter.length_cutoffs:
+            modes["+ length predictor"] = replace(best, lookahead="on")
+        rows, expected = [], None
+        for name, options in modes.items():
+            with closing(Frontend(replace(options, kv_cache_tokens=self.args.short_kv_tokens))) as frontend:
+                engine = frontend.engine
+                if isinstance(engine, PipelineEngine) and "max_tokens" in name:
+                    engine.schedule.length_rules = ()
+                requests = self.serve(
+                    frontend, self.prompts(self.args.requests), self.args.new_tokens, itertools.repeat(0)
+                )
+                stats, outputs = frontend.stats(), [request.output().outputs[0] for request in requests]
+            expected = expected or outputs
+            row = {"mode": name, "tokens/s": stats["generated_tokens"] / stats["elapsed_s"], "ticks": stats["ticks"]}
+            row |= {
+                "preemptions": stats["preemptions"],
+                "recomputed tokens": stats["recomputed_tokens"],
+                "same output": outputs == expected,
+            }
+            rows.append(row | {"natural endings": sum(output.finish_reason == "stop" for output in outputs)})
+        return rows
+
+    def accuracy(self) -> tuple[list[Row], list[Row]]:
+        """Every prompt of the file, greedy, with no draft dropped."""
+        assert self.adapter is not None
+        prompts = (
+            [{"messages": row["messages"]} for row in read_prompts(self.args.prompts)]
+            if self.args.prompts
+            else self.prompts(8)
+        )
+        drafts: dict[Any, dict[int, Any]] = {}
+        with closing(
+            Frontend(replace(self.modes["SP"], lookahead="on", kv_cache_tokens=None, max_num_batched_tokens=256))
+        ) as frontend:
+            engine = frontend.engine
+            assert isinstance(engine, PipelineEngine)
+            engine.schedule.on_draft = lambda sequence, position, draft: drafts.setdefault(sequence, {}).update(
+                {position: draft}
+            )
+            requests = self.serve(frontend, prompts, 8 if self.args.tiny else 128, itertools.repeat(0))
+        # The last draft made for a position is the one that stood on the true tokens.
+        cases: list[Any] = [
+            (each, at, *drafts[each][at])
+            for each in (r.samples[0].sequence for r in requests)
+            for at in range(each.prompt_len, each.committed)
+        ]
+        figures = accuracy_report(
+            torch.tensor([each.tokens[at] == token for each, at, token, _, _ in cases]),
+            torch.tensor([case[3] for case in cases]),
+        )
+        kept = {
+            f"dropping {drop}": value
+            for drop, value in figures.pop("accuracy after dropping the least confident").items()
+        }
+        lengths = []
+        for index, (tokens, cutoff) in enumerate(zip(THRESHOLDS, self.adapter.length_cutoffs, strict=False)):
+            known = [
+                (scores[index], each.committed - 1 - at < tokens)
+                for each, at, _, _, scores in cases
+                if each.finish_reason == "stop" or each.committed - 1 - at >= tokens
+            ]
+            scores, truth = (torch.tensor([case[column] for case in known]) for column in (0, 1))
+            precision, recall = precision_and_recall(scores, truth.bool(), cutoff)
+            lengths.append(
+                {"ends within": tokens, "precision": precision, "recall": recall, "true cases": int(truth.sum())}
+            )
+        return [{"prompts": len(prompts), **figures, **kept}], lengths
+
+
+def main() -> None:
+    parser = parser_for(__doc__, plots=True)
+    parser.add_argument("--model", default=SMOL.format("135M"), help="a checkpoint, or a shape in bench/models")
+    parser.add_argument("--adapter", help="from runtime.train; without one, only PP and TP run")
+    parser.add_argument("--stages", type=int, default=2, help="and TP's shards, where the model allows that many")
+    parser.add_argument("--prompts", type=Path, help="JSON Lines with messages; default: random tokens")
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS[:3])
+    parser.add_argument("--drop-ratio", type=float, default=0.3)
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 2, 8, 24])
+    parser.add_argument("--seconds", type=float, default=3.0, help="of decoding for each batch size")
+    parser.add_argument("--rates", type=float, nargs="+", default=[1, 2, 4], help="arrivals a second")
+    parser.add_argument("--requests", type=int, default=24)
+    parser.add_argument("--new-tokens", type=int, default=192)
+    parser.add_argument("--kv-tokens", type=int, default=16384)
+    parser.add_argument("--short-kv-tokens", type=int, default=1024)
+    args = parse(
+        parser, model="tiny", batches=[2], seconds=0.02, rates=[100], requests=4, new_tokens=16, short_kv_tokens=96
+    )
+    if "accuracy" in args.sections and not args.adapter:
+        parser.error("the accuracy section needs --adapter")
+    bench, tables = Bench(args), {}
+    for section in args.sections:
+        if section == "accuracy":
+            tables["accuracy"], tables["remaining length"] = bench.accuracy()
+        else:
+            tables[section] = getattr(bench, section)()
+    report(args, tables)
+    panels = [
+        ("throughput", "batch", "tokens/s"),
+        ("throughput", "batch", "tokens a tick"),
+        ("throughput", "tokens/s", "predicted tokens/s"),
+        ("latency", "requests/s", "ms a token"),
+    ]
+    if drawn := [(title, tables[title], x, y, "mode") for title, x, y in panels if title in tables]:
+        plot(args.plot, drawn)
+
+
+if __name__ == "__main__":
+    main()

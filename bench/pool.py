@@ -1,0 +1,152 @@
+"""Real draft and target pools under each policy: rates, batch sizes, gaps, exposed KV wait and bytes moved."""
+
+import argparse
+import io
+import json
+import statistics
+from collections import defaultdict
+from contextlib import closing
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from bench.common import (
+    SMOL,
+    Row,
+    exactly,
+    is_bundled,
+    model_options,
+    model_path,
+    parse,
+    parser_for,
+    prompt_of,
+    random_prompts,
+    report,
+    short_prompts,
+)
+from runtime.api.frontend import Frontend
+from runtime.engine.options import EngineOptions
+from runtime.engine.trace import Trace
+from runtime.pool.engine import PoolEngine
+from runtime.pool.state import STAGE_NAMES
+
+
+def computes(timeline: list[Row]) -> dict[str, list[Row]]:
+    """Each worker's batches."""
+    names, by_worker = (
+        {event["tid"]: event["args"]["name"] for event in timeline if event["ph"] == "M"},
+        defaultdict(list),
+    )
+    for event in timeline:
+        if event["name"] == "compute":
+            by_worker[names[event["tid"]]].append(event)
+    return by_worker
+
+
+def busy_share(batches: list[Row], start: float, end: float) -> float:
+    return sum(max(0, min(each["ts"] + each["dur"], end) - max(each["ts"], start)) for each in batches) / (end - start)
+
+
+def run(args: argparse.Namespace, options: EngineOptions, name: str) -> Row:
+    text = io.StringIO()
+    trace = Trace(text)
+    rows = (
+        short_prompts(args.prompts, args.requests)
+        if args.prompts
+        else random_prompts(args.requests, args.prompt_tokens)
+    )
+    with closing(Frontend(options, trace)) as frontend:
+        engine = frontend.engine
+        assert isinstance(engine, PoolEngine)
+        requests = [frontend.prepare(prompt_of(row), exactly(args.new_tokens)) for row in rows]
+        for request in requests:
+            frontend.submit(request)
+        while frontend.busy:
+            frontend.step()
+        stats, waits = frontend.stats(), engine.planner.exposed_kv_wait
+        if args.save_profile:
+            engine.profile.write(args.save_profile)
+    trace.finish()
+    if args.trace:
+        args.trace.with_stem(f"{args.trace.stem}-{name.replace(' ', '-').replace(':', '-')}").write_text(
+            text.getvalue()
+        )
+
+    by_worker, seconds = computes(json.loads(text.getvalue())), stats["elapsed_s"]
+    row: Row = {"policy": name, "tokens/s": stats["generated_tokens"] / seconds, "rounds/s": stats["rounds"] / seconds}
+    for stage, stage_name in enumerate(STAGE_NAMES):
+        workers = [batches for worker, batches in by_worker.items() if worker.startswith(stage_name)]
+        gaps = [
+            after["ts"] - before["ts"] - before["dur"] for batches in workers for before, after in pairwise(batches)
+        ]
+        sizes = [batch["args"]["requests"] for batches in workers for batch in batches]
+        row |= {
+            f"{stage_name} batch": statistics.fmean(sizes),
+            f"{stage_name} gap ms": statistics.fmean(gaps or [0]) / 1e3,
+        }
+        row[f"{stage_name} KV wait ms"] = 1e3 * waits[stage] / len(sizes)
+    served = sum(batch["dur"] * batch["args"]["requests"] for batches in by_worker.values() for batch in batches) / 1e6
+    row["service"] = served / sum(
+        (request.metrics.finished_time or 0) - request.metrics.arrival_time for request in requests
+    )
+    # Steady state is the middle of the run: after the first prefills, and before the requests run out.
+    begun = 1e6 * min(request.metrics.arrival_time for request in requests)
+    row["busiest worker"] = max(
+        busy_share(batches, begun + 0.2e6 * seconds, begun + 0.8e6 * seconds) for batches in by_worker.values()
+    )
+    return row | {
+        "H2D MB": stats["h2d_bytes"] / 1e6,
+        "D2H MB": stats["d2h_bytes"] / 1e6,
+        "migrations": stats["migrations"],
+    }
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--model", default=SMOL.format("360M"), help="a checkpoint, or a shape in bench/models")
+    parser.add_argument("--draft-model", default=SMOL.format("135M"))
+    parser.add_argument("--workers", type=int, nargs=2, default=[2, 2], metavar=("DRAFT", "TARGET"))
+    parser.add_argument("--batches", type=int, nargs=2, default=[8, 4], metavar=("DRAFT", "TARGET"))
+    parser.add_argument(
+        "--policies",
+        nargs="+",
+        default=["pooled", "off", "paired", "colocated"],
+        help="off is pooled without residency",
+    )
+    parser.add_argument("--depth", type=int, default=4)
+    parser.add_argument("--prompts", type=Path, help="JSON Lines with messages; default: random tokens")
+    parser.add_argument("--requests", type=int, default=16)
+    parser.add_argument("--prompt-tokens", type=int, default=64)
+    parser.add_argument("--new-tokens", type=int, default=64)
+    parser.add_argument("--trace", type=Path, help="write a Perfetto timeline for each policy, named after this")
+    parser.add_argument("--save-profile", type=Path, help="write the measured profile, for bench.simulate")
+    args = parse(
+        parser, model="tiny", draft_model="tiny", workers=[1, 1], policies=["pooled"], requests=6, new_tokens=12
+    )
+    pool: dict[str, Any] = {
+        "draft_workers": args.workers[0],
+        "target_workers": args.workers[1],
+        "draft_max_num_seqs": args.batches[0],
+        "max_num_seqs": args.batches[1],
+    }
+    options = EngineOptions(
+        **model_options(args.model),
+        device=args.device,
+        draft_model=model_path(args.draft_model),
+        num_speculative_tokens=args.depth,
+        max_model_len=1024,
+        **pool,
+    )
+    rows = [
+        run(args, replace(options, pool_residency="off"), "pooled without residency")
+        if name == "off"
+        else run(args, replace(options, pool_policy=name), name)
+        for name in args.policies
+    ]
+    caveat = "; dummy weights, so tokens/s says nothing of real acceptance" * is_bundled(args.model)
+    report(args, {f"{args.workers[0]} × {args.draft_model} + {args.workers[1]} × {args.model}{caveat}": rows})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""Predicts the speed of each way to run a model on some devices, and prints the commands for the fastest."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from runtime.api.flags import Parser, add_flags, given, run_command
+from runtime.engine.options import EngineOptions
+from runtime.engine.params import check_integer, check_number
+
+
+def _plan(arguments: argparse.Namespace) -> int:
+    options = EngineOptions(**given(arguments, EngineOptions))
+    for name in ("devices", "concurrency", "prompt_tokens", "new_tokens"):
+        check_integer(f"--{name.replace('_', '-')}", getattr(arguments, name), 1, 4096 if name == "devices" else 2**31)
+    check_number("--acceptance", arguments.acceptance, 0, 1)
+    if arguments.save_profile and not arguments.save_profile.parent.is_dir():
+        raise ValueError(f"cannot write {arguments.save_profile}: its folder does not exist")
+    from runtime.model.config import load_config
+    from runtime.pipeline.adapter import AdapterConfig
+    from runtime.planning.advice import advise
+    from runtime.planning.layouts import CostModel, Workload
+    from runtime.planning.profile import Profile, measure_profile, shape_of
+
+    config = load_config(options.model, options.dtype, options.max_model_len)
+    draft = load_config(arguments.draft, options.dtype, longest=config.context) if arguments.draft else None
+    adapter = (
+        (arguments.adapter_folder, AdapterConfig.read(arguments.adapter_folder)) if arguments.adapter_folder else None
+    )
+    workload = Workload(arguments.concurrency, arguments.prompt_tokens, arguments.new_tokens, arguments.acceptance)
+    if arguments.profile:
+        profile = Profile.read(arguments.profile)
+        if profile.shape != shape_of(config):
+            raise ValueError(f"{arguments.profile} is a profile of {profile.model}, which has another shape or dtype")
+        if draft and profile.draft_model != draft.name:
+            raise ValueError(f"{arguments.profile} was not measured with the draft {draft.name}")
+    else:
+        context = workload.prompt_tokens + workload.new_tokens // 2
+        profile = measure_profile(
+            options, config, arguments.devices, context, arguments.draft, arguments.adapter_folder
+        )
+        if arguments.save_profile:
+            profile.write(arguments.save_profile)
+    if not (ranking := CostModel(profile, config, workload, draft, adapter).rank(arguments.devices)):
+        raise ValueError(f"{config.name} and one request do not fit on {arguments.devices} such device(s)")
+    model_flags = [
+        word
+        for name in ("model", "dtype", "load_format")
+        if hasattr(arguments, name)
+        for word in (f"--{name.replace('_', '-')}", getattr(arguments, name))
+    ]
+    print(advise(ranking, profile, workload, arguments.devices, model_flags))
+    return 0
+
+
+def main() -> None:
+    parser = Parser("runtime.plan", __doc__)
+    parser.add_argument("--devices", type=int, required=True, help="GPUs, or on a CPU, shares of the cores")
+    parser.add_argument("--draft-model", dest="draft", help="also consider speculation and pools with this draft")
+    parser.add_argument(
+        "--adapter", dest="adapter_folder", help="also consider speculative parallelism with this adapter"
+    )
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--profile", type=Path, help="read a saved profile, and measure nothing")
+    source.add_argument("--save-profile", type=Path, help="save what is measured here")
+    parser.add_argument("--concurrency", type=int, default=32, help="requests at once (default: 32)")
+    parser.add_argument("--prompt-tokens", type=int, default=128, help="of a typical request (default: 128)")
+    parser.add_argument("--new-tokens", type=int, default=128, help="of a typical request (default: 128)")
+    parser.add_argument(
+        "--acceptance", type=float, default=0.7, help="the draft model's, as a job's summary gives it (default: 0.7)"
+    )
+    add_flags(
+        parser,
+        EngineOptions,
+        "engine",
+        only=("model", "dtype", "device", "load_format", "max_model_len", "gpu_memory_utilization"),
+    )
+    run_command(partial(_plan, parser.parse_args()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,179 @@
+"""What a deployment's speed is predicted from: step times measured on real engines, kept in a versioned file."""
+
+import json
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from runtime.api.frontend import Frontend, Prompt
+from runtime.engine.costs import CostCurve
+from runtime.engine.memory import choose_devices, free_host_bytes
+from runtime.engine.options import EngineOptions
+from runtime.engine.params import SamplingParams
+from runtime.model.config import ModelConfig, read_versioned
+from runtime.pipeline.adapter import AdapterConfig
+from runtime.pipeline.layout import allowed_splits
+
+logger = logging.getLogger(__name__)
+_FORMAT, _VERSION = "outrider-profile", 1
+PROFILED_BATCHES = (1, 4, 16, 64)
+
+
+@dataclass
+class Profile:
+    model: str
+    shape: list[int]  # to tell whether it is for the model at hand
+    hardware: str
+    device_bytes: int
+    devices: int  # that the machine had
+    cpu_threads: int  # of one "device" on a CPU; 0 on GPUs
+    context: int
+    prefill_seconds: float  # a token, on one device
+    draft_model: str | None = None
+    # A tick's (rows, seconds), by `tick_name`; also "draft", and on a CPU "all cores".
+    ticks: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
+
+    def write(self, path: Path) -> None:
+        path.write_text(json.dumps({"format": _FORMAT, "version": _VERSION, **asdict(self)}) + "\n")
+
+    @classmethod
+    def read(cls, path: Path) -> "Profile":
+        stored = read_versioned(path, _FORMAT, _VERSION)
+        try:
+            profile = cls(**{name: value for name, value in stored.items() if name not in ("format", "version")})
+            for points in (profile.ticks[tick_name(1, 1)], *profile.ticks.values()):
+                CostCurve.checked(points)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} is not a valid profile: {error!r}") from error
+        return profile
+
+
+def shape_of(config: ModelConfig) -> list[int]:
+    return [config.layers, config.layer_bytes, config.head_bytes]
+
+
+def tick_name(stages: int, shards: int, speculating: bool = False) -> str:
+    return f"{'SP' if speculating else 'PP'}{stages} TP{shards}"
+
+
+class Decoding(NamedTuple):
+    seconds: float
+    steps: int
+    tokens: int
+    accuracy: float | None  # of the drafts verified meanwhile
+
+
+def measure_decoding(frontend: Frontend, prompts: Sequence[Prompt], seconds: float, least_steps: int = 6) -> Decoding:
+    """Steady decoding: from when every prompt is in, for about `seconds`."""
+    requests = [
+        frontend.prepare(prompt, SamplingParams(temperature=0, max_tokens=None, ignore_eos=True)) for prompt in prompts
+    ]
+    sequences = [request.samples[0].sequence for request in requests]
+
+    def counts() -> torch.Tensor:
+        return torch.tensor(
+            [(each.committed, each.speculation.accepted_tokens, each.speculation.verified_drafts) for each in sequences]
+        ).sum(0)
+
+    for request in requests:
+        frontend.submit(request)
+    while not all(request.samples[0].tokens > 1 or not request.unfinished for request in requests):
+        frontend.step()
+    before, started, steps = counts(), time.perf_counter(), 0
+    while not steps or (
+        (steps < least_steps or time.perf_counter() - started < seconds) and frontend.live_samples == len(requests)
+    ):
+        frontend.step()
+        steps += 1
+    elapsed, (tokens, accepted, verified) = time.perf_counter() - started, (counts() - before).tolist()
+    for request in requests:
+        frontend.abort(request)
+    frontend.step()
+    return Decoding(elapsed, steps, tokens, accepted / verified if verified else None)
+
+
+def _tick_curve(frontend: Frontend, context: int, seconds: float) -> list[tuple[float, float]]:
+    """The prompts share all but their last token, so the prefix cache spares the prefill."""
+    micro_batches = 1 if frontend.options.adapter else frontend.options.pipeline_parallel_size
+    points = []
+    for rows in PROFILED_BATCHES:
+        prompts = [
+            {"prompt_token_ids": [1] * context + [index % frontend.config.vocab_size]}
+            for index in range(rows * micro_batches)
+        ]
+        measured = measure_decoding(frontend, prompts, seconds)
+        points.append((float(rows), measured.seconds / measured.steps))
+    return points
+
+
+def _prefill_seconds(frontend: Frontend, tokens: int) -> float:
+    tokens = min(tokens, frontend.config.context - 1)
+    started = time.perf_counter()
+    frontend.submit(frontend.prepare({"prompt_token_ids": [2] * tokens}, SamplingParams(max_tokens=1)))
+    while frontend.busy:
+        frontend.step()
+    return (time.perf_counter() - started) / tokens
+
+
+def measure_profile(
+    options: EngineOptions,
+    config: ModelConfig,
+    devices: int,
+    context: int,
+    draft: str | None,
+    adapter: str | None,
+    seconds: float = 1.0,
+) -> Profile:
+    """Runs each layout of `devices` that this machine can, for `seconds` a batch size.
+
+    On a CPU, a device is a share of the cores.
+    """
+    device, threads = choose_devices(options.device.split(",")[0])[0], torch.get_num_threads()
+    on_cpu, context = (
+        device.type == "cpu",
+        max(1, min(context, config.context // 2) // options.block_size) * options.block_size,
+    )
+    present = min(devices, threads if on_cpu else torch.cuda.device_count())
+    memory = (
+        free_host_bytes() // present
+        if on_cpu
+        else int(torch.cuda.mem_get_info(device)[1] * options.gpu_memory_utilization)
+    )
+    hardware = f"{threads} CPU threads" if on_cpu else f"{present} × {torch.cuda.get_device_name(device)}"
+    profile = Profile(
+        config.name, shape_of(config), hardware, memory, present, threads // present * on_cpu, context, 0.0, draft
+    )
+
+    def measure(name: str, own_threads: int, **changes: Any) -> float:
+        logger.info("profiling %s", name)
+        batch = PROFILED_BATCHES[-1] * changes.get("pipeline_parallel_size", 1)
+        torch.set_num_threads(own_threads)
+        try:
+            with closing(Frontend(replace(options, max_num_seqs=batch, **changes))) as frontend:
+                profile.ticks[name] = _tick_curve(frontend, context, seconds)
+                return _prefill_seconds(frontend, 256 if on_cpu else 2048) if frontend.options.ranks == 1 else 0.0
+        finally:
+            torch.set_num_threads(threads)
+
+    one = {"device": str(device)}
+    if config.weight_bytes > memory:
+        raise ValueError(
+            f"profiling runs {config.name} on one device, where it does not fit; pass --profile from a larger one"
+        )
+    profile.prefill_seconds = measure(tick_name(1, 1), profile.cpu_threads or threads, **one)
+    if draft:
+        measure("draft", profile.cpu_threads or threads, model=draft, **one)
+    if on_cpu and present > 1:
+        measure("all cores", threads, **one)
+    for stages, shards in allowed_splits(config, present) if present > 1 else ():
+        split = {"pipeline_parallel_size": stages, "tensor_parallel_size": shards}
+        measure(tick_name(stages, shards), threads, **split)
+        if adapter and AdapterConfig.read(adapter).stages == stages:
+            measure(tick_name(stages, shards, True), threads, adapter=adapter, drop_ratio=0.0, **split)
+    return profile

@@ -1,0 +1,36 @@
+"""Each benchmark runs. Their figures are never tested."""
+
+import json
+
+import pytest
+
+from bench.gpu_check import PARTS
+from tests.support import run_python
+
+
+def test_gpu_check_rehearses_on_a_cpu(tmp_path):
+    parts = [name for name in PARTS if name != "build"]  # installing has just done that, and other tests use its files
+    done = run_python(
+        "-m",
+        "bench.gpu_check",
+        "--device=cpu",
+        "--tiny",
+        "--out",
+        tmp_path,
+        "--json",
+        tmp_path / "all.json",
+        "--only",
+        *parts,
+    )
+    assert done.returncode == 0, done.stdout
+    assert [row["result"] for row in json.loads((tmp_path / "all.json").read_text())] == ["ok"] * len(parts)
+    assert "SCRIPTED" in (tmp_path / "speculation.json").read_text()
+
+
+@pytest.mark.parametrize("command", ["simulate --plot", "simulate --paper --plot", "pipeline --plot", "jobs"])
+def test_the_other_benchmarks_run(tmp_path, command):
+    name, *flags = command.replace("--plot", f"--plot={tmp_path / 'plot.png'}").split()
+    done = run_python("-m", f"bench.{name}", "--tiny", "--json", tmp_path / "out.json", *flags)
+    assert done.returncode == 0, done.stderr
+    assert all(json.loads((tmp_path / "out.json").read_text()).values())
+    assert (tmp_path / "plot.png").exists() == ("--plot" in command)
