@@ -38,7 +38,7 @@ from runtime.pipeline.selection import tokens_per_tick
 from runtime.planning.layouts import CostModel, Workload
 from runtime.planning.profile import measure_decoding, measure_profile
 from runtime.training.distil import accuracy_report
-from runtime.training.lengths import precision_and_recall
+from runtime.training.lengths import calibrate, precision_and_recall
 
 SECTIONS = ("throughput", "latency", "breakdown", "accuracy")
 
@@ -204,9 +204,9 @@ class Bench:
             ]
             scores, truth = (torch.tensor([case[column] for case in known]) for column in (0, 1))
             precision, recall = precision_and_recall(scores, truth.bool(), cutoff)
-            lengths.append(
-                {"ends within": tokens, "precision": precision, "recall": recall, "true cases": int(truth.sum())}
-            )
+            _, best = precision_and_recall(scores, truth.bool(), calibrate(scores, truth.bool(), 0.7))
+            row = {"ends within": tokens, "precision": precision, "recall": recall, "true cases": int(truth.sum())}
+            lengths.append(row | {"recall at precision 0.7, with hindsight": best})
         return [{"prompts": len(prompts), **figures, **kept}], lengths
 
 

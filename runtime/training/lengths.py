@@ -57,12 +57,12 @@ def scores_and_labels(student: Student, layers: Layers, answers: Iterable[Answer
     return [(score[mask], true[mask]) for score, true, mask in zip(scores, truth, known, strict=True)]
 
 
-def calibrate(scores: Tensor, truth: Tensor) -> float:
-    """The lowest cut-off that reaches TARGET_PRECISION."""
+def calibrate(scores: Tensor, truth: Tensor, precision: float = TARGET_PRECISION) -> float:
+    """The lowest cut-off that reaches `precision`."""
     ranked, order = scores.sort(descending=True)
     counts = torch.arange(1, len(scores) + 1)
     # The extra two are imagined misses, so that a few lucky rows at the top do not count as precision.
-    (precise,) = torch.nonzero(truth[order].cumsum(0) / (counts + 2) >= TARGET_PRECISION, as_tuple=True)
+    (precise,) = torch.nonzero(truth[order].cumsum(0) / (counts + 2) >= precision, as_tuple=True)
     return ranked[precise[-1]].item() if len(precise) else NEVER
 
 
