@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from runtime import LLM, EngineError, SamplingParams
-from tests.support import all_gone, assert_same_results, mixed_workload, wait_until
+from tests.support import ROOT, all_gone, assert_same_results, mixed_workload, wait_until
 
 
 def pool(tiny, tiny_draft, drafts=2, targets=2, **options):
@@ -108,7 +108,13 @@ print(len({{llm.generate("hi", params)[0].outputs[0].text for llm in engines}}),
 input()"""
     )
     shared_before = set(os.listdir("/dev/shm"))
-    with subprocess.Popen([sys.executable, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as parent:
+    with subprocess.Popen(
+        [sys.executable, script],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as parent:
         assert [parent.stdout.readline(), parent.stdout.readline()] == ["started\n", "1\n"]
         children = psutil.Process(parent.pid).children(recursive=True)
         listening = [each.laddr.ip for child in children for each in child.net_connections() if each.status == "LISTEN"]

@@ -23,6 +23,9 @@ class CudaLink : public Link {
     }
   }
 
+  // After a failed call, earlier work may still be using the buffers.
+  ~CudaLink() override { CUDA_REPORT(cudaStreamSynchronize(stream_.get())); }
+
   std::function<void()> mark(uintptr_t stream) override {
     OnDevice on(device_);
     Event event = new_event();

@@ -38,8 +38,8 @@ def shuffled(paths: list[Path], draw: random.Random) -> Iterator[Answer]:
 
 
 def schedule(done: float) -> float:
-    """The learning rate's factor when `done` of the time has passed: a short warm-up, then down to nothing."""
-    return max(0.0, min(0.05 + done / 0.02, (1 - done) / 0.7, 1.0))
+    """The learning rate's factor when `done` of the time has passed: a short warm-up, then down to almost nothing."""
+    return max(0.01, min(0.05 + done / 0.02, (1 - done) / 0.7, 1.0))
 
 
 class Distiller:

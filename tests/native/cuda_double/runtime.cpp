@@ -65,6 +65,14 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { MAY_FAIL; *
 cudaError_t cudaEventDestroy(cudaEvent_t event) { delete event; return cudaSuccess; }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) { MAY_FAIL; event->reached.wait(); return cudaSuccess; }
 
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  auto drained = std::make_shared<std::promise<void>>();
+  const auto done = drained->get_future();
+  fake::enqueue(stream, [drained] { drained->set_value(); });
+  done.wait();
+  return cudaSuccess;
+}
+
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   fake::enqueue(stream, nullptr);
   stream->thread.join();
