@@ -20,6 +20,7 @@ from bench.common import (
     parse,
     parser_for,
     plot,
+    prompt_of,
     random_prompts,
     read_prompts,
     report,
@@ -166,48 +167,38 @@ class Bench:
     def accuracy(self) -> tuple[list[Row], list[Row]]:
         """Every prompt of the file, greedy, with no draft dropped."""
         assert self.adapter is not None
-        prompts = (
-            [{"messages": row["messages"]} for row in read_prompts(self.args.prompts)]
-            if self.args.prompts
-            else self.prompts(8)
-        )
-        drafts: dict[Any, dict[int, Any]] = {}
-        with closing(
-            Frontend(replace(self.modes["SP"], lookahead="on", kv_cache_tokens=None, max_num_batched_tokens=256))
-        ) as frontend:
-            engine = frontend.engine
-            assert isinstance(engine, PipelineEngine)
-            engine.schedule.on_draft = lambda sequence, position, draft: drafts.setdefault(sequence, {}).update(
-                {position: draft}
+        rows = read_prompts(self.args.prompts) if self.args.prompts else self.prompts(8)
+        made: dict[tuple[object, int], Any] = {}  # the last draft for a position is the one on the true tokens
+
+        def record(sequence: object, position: int, *drafts: Any) -> None:
+            made[sequence, position] = drafts
+
+        options = replace(self.modes["SP"], lookahead="on", kv_cache_tokens=None, max_num_batched_tokens=256)
+        with closing(Frontend(options)) as frontend:
+            assert isinstance(frontend.engine, PipelineEngine)
+            frontend.engine.schedule.on_draft = record
+            requests = self.serve(
+                frontend, list(map(prompt_of, rows)), 8 if self.args.tiny else 128, itertools.repeat(0)
             )
-            requests = self.serve(frontend, prompts, 8 if self.args.tiny else 128, itertools.repeat(0))
-        # The last draft made for a position is the one that stood on the true tokens.
-        cases: list[Any] = [
-            (each, at, *drafts[each][at])
-            for each in (r.samples[0].sequence for r in requests)
-            for at in range(each.prompt_len, each.committed)
-        ]
-        figures = accuracy_report(
-            torch.tensor([each.tokens[at] == token for each, at, token, _, _ in cases]),
-            torch.tensor([case[3] for case in cases]),
-        )
-        kept = {
-            f"dropping {drop}": value
-            for drop, value in figures.pop("accuracy after dropping the least confident").items()
-        }
+        sequences = [request.samples[0].sequence for request in requests]
+        cases = [(each, at) for each in sequences for at in range(each.prompt_len, each.committed)]
+
+        accuracies = []
+        for which, name in enumerate(("the adapter alone", "with prompt lookup, as served")):
+            right = torch.tensor([each.tokens[at] == made[each, at][which][0] for each, at in cases])
+            figures = accuracy_report(right, torch.tensor([made[case][which][1] for case in cases]))
+            kept = figures.pop("accuracy after dropping the least confident")
+            accuracies.append({"drafts": name, **figures, **{f"dropping {drop}": kept[drop] for drop in kept}})
         lengths = []
         for index, (tokens, cutoff) in enumerate(zip(THRESHOLDS, self.adapter.length_cutoffs, strict=False)):
-            known = [
-                (scores[index], each.committed - 1 - at < tokens)
-                for each, at, _, _, scores in cases
-                if each.finish_reason == "stop" or each.committed - 1 - at >= tokens
-            ]
-            scores, truth = (torch.tensor([case[column] for case in known]) for column in (0, 1))
-            precision, recall = precision_and_recall(scores, truth.bool(), cutoff)
-            _, best = precision_and_recall(scores, truth.bool(), calibrate(scores, truth.bool(), 0.7))
+            known = [(each, at) for each, at in cases if each.finish_reason == "stop" or each.committed - at > tokens]
+            scores = torch.tensor([made[case][0][2][index] for case in known])
+            truth = torch.tensor([each.committed - at <= tokens for each, at in known], dtype=torch.bool)
+            precision, recall = precision_and_recall(scores, truth, cutoff)
+            _, best = precision_and_recall(scores, truth, calibrate(scores, truth, 0.7))
             row = {"ends within": tokens, "precision": precision, "recall": recall, "true cases": int(truth.sum())}
             lengths.append(row | {"recall at precision 0.7, with hindsight": best})
-        return [{"prompts": len(prompts), **figures, **kept}], lengths
+        return accuracies, lengths
 
 
 def main() -> None:

@@ -74,6 +74,8 @@ def test_the_tokens_of_plain_decoding(shallow, tmp_path, stages, shards, adapter
         else {}
     )
     with LLM(model, pipeline_parallel_size=stages, tensor_parallel_size=shards, **TIGHT, **options) as llm:
+        if adapter == "useless":
+            llm._frontend.engine.schedule.second_opinion = None
         assert_same_results(llm.generate(*mixed_workload()), expected)
         stats = llm.stats()
         assert stats["preemptions"] > 0 and stats["cached_prompt_tokens"] > 0

@@ -16,6 +16,7 @@ from runtime.model.config import load_config
 from runtime.paged_kv.block_pool import BlockPool
 from runtime.pipeline.layout import check_shards, split_layers
 from runtime.pipeline.schedule import PipelineSchedule
+from runtime.pipeline.second_opinion import SecondOpinion
 from runtime.pipeline.selection import Selector, rows_per_tick, tokens_per_tick
 from tests.fake_model import FakeCache, expected_tokens, random_sequence
 from tests.support import ROOT, assert_same_results
@@ -31,7 +32,10 @@ def test_every_stage_reads_the_right_kv(seed):
     lookahead = Lookahead(stages, COST) if draw.random() < 0.3 else None
     scheduler = Scheduler(pool, draw.randint(1, 6), draw.randint(1, 20), EngineStats(), lookahead)
     selector = draw.choice([None, Selector(stages, 0.0), Selector(stages, 0.4), Selector(stages, None, COST)])
-    schedule, caches = PipelineSchedule(scheduler, stages, selector), [FakeCache(3) for _ in range(stages)]
+    schedule, caches = (
+        PipelineSchedule(scheduler, stages, selector, (), SecondOpinion()),
+        [FakeCache(3) for _ in range(stages)],
+    )
     arriving, finished, sent = [random_sequence(draw) for _ in range(20)], [], [[] for _ in range(stages)]
     for _ in range(10000):
         if arriving and draw.random() < 0.3:
@@ -97,6 +101,16 @@ def test_equations_2_to_4(stages, accuracy, drop):
     equation_4 = drop * equation_3 + (1 - drop) * equation_3 / (stages - accuracy * (stages - 1))
     assert rows / ticks == pytest.approx(equation_3, rel=0.2 if drop else 0.02)
     assert measured == pytest.approx(equation_4, rel=0.15 if drop else 0.02)
+
+
+def test_prompt_lookup_overrules_an_unsure_adapter_while_it_is_right():
+    second, context = SecondOpinion(), [1, 2, 3, 9, 1, 2]
+    assert second.improve([1, 2, 3], True, 7, -5.0) == (7, -5.0, None)
+    assert second.improve(context, True, 7, -0.01)[0] == 7
+    token, _, opinion = second.improve(context, True, 7, -2.0)
+    assert token == 3
+    opinion.record.observe(0, 50, memory=500)
+    assert second.improve(context, True, 7, -2.0)[0] == 7
 
 
 def test_the_selector_drops_its_share_and_tunes_it():

@@ -12,6 +12,8 @@ from runtime.model.chunk import Chunk
 from runtime.model.runner import Runner
 from runtime.paged_kv.block_pool import BlockPool
 
+NGRAM_LENGTHS = (4, 3, 2)
+
 
 class Drafter(Protocol):
     def propose(self, allowed: dict[Sequence, int]) -> Tensor | None:
@@ -21,28 +23,28 @@ class Drafter(Protocol):
         """How many tokens it must read, beyond a round's usual, before it can draft for `sequence`."""
 
 
-class NgramDrafter:
-    """Prompt lookup: finds where the last few tokens stood before, and proposes what followed there."""
+def look_up(tokens: list[int], count: int) -> tuple[int, list[int]]:
+    """Finds where the last few tokens stood before. Returns how many matched, and `count` that followed there."""
+    text = array("i", tokens).tobytes()  # so that the search runs in C
+    for length in NGRAM_LENGTHS:
+        pattern, end = text[-4 * length :], len(text) - 4
+        while (found := text.rfind(pattern, 0, end)) >= 0:
+            if found % 4 == 0:
+                following = tokens[found // 4 + length :][:count]
+                return length, (following * count)[:count]  # a match near the end is a loop, so it goes round
+            end = found + len(pattern) - 1
+    return 0, []
 
-    LENGTHS = (4, 3, 2)
+
+class NgramDrafter:
+    """Prompt lookup."""
 
     def propose(self, allowed: dict[Sequence, int]) -> None:
         for sequence, count in allowed.items():
-            sequence.propose(self._continuation(sequence.tokens, count))
+            sequence.propose(look_up(sequence.tokens, count)[1])
 
     def backlog(self, sequence: Sequence) -> int:
         return 0
-
-    def _continuation(self, tokens: list[int], count: int) -> list[int]:
-        text = array("i", tokens).tobytes()  # so that the search runs in C
-        for length in self.LENGTHS:
-            pattern, end = text[-4 * length :], len(text) - 4
-            while (found := text.rfind(pattern, 0, end)) >= 0:
-                if found % 4 == 0:
-                    following = tokens[found // 4 + length :][:count]
-                    return (following * count)[:count]  # a match near the end is a loop, so it goes round
-                end = found + len(pattern) - 1
-        return []
 
 
 def draft_chunk(sequence: Sequence, start: int, end: int, blocks: list[int], vocab_size: int) -> Chunk:

@@ -18,6 +18,7 @@ from runtime.pipeline.adapter import AdapterConfig
 from runtime.pipeline.layout import check_shards, split_layers
 from runtime.pipeline.rendezvous import Ranks, torchrun_rank
 from runtime.pipeline.schedule import PipelineSchedule
+from runtime.pipeline.second_opinion import SecondOpinion
 from runtime.pipeline.selection import Selector
 
 
@@ -61,7 +62,7 @@ class PipelineEngine:
         self.stats = EngineStats()
         pool = BlockPool(blocks, options.block_size, options.enable_prefix_caching)
         self.scheduler = Scheduler(pool, options.max_num_seqs, options.max_num_batched_tokens, self.stats, lookahead)
-        self.schedule = PipelineSchedule(self.scheduler, stages, selector, length_rules)
+        self.schedule = PipelineSchedule(self.scheduler, stages, selector, length_rules, SecondOpinion())
         self.capacity, self.concurrency = self.scheduler.capacity, options.max_num_seqs
         self.description = (
             f"layers split {'+'.join(str(len(each)) for each in layers)}, {self._shards} shard(s) each, "

@@ -15,6 +15,7 @@ from runtime.engine.lookahead import THRESHOLDS
 from runtime.engine.scheduler import Scheduler, Work
 from runtime.engine.sequence import Sequence
 from runtime.model.chunk import Chunk, Draws
+from runtime.pipeline.second_opinion import Opinion, SecondOpinion
 from runtime.pipeline.selection import Selector
 
 Draft = tuple[int, float, list[float]]  # token, logprob, length scores
@@ -34,6 +35,7 @@ class _Item:
     logprob: float = 0.0
     confidence: float = 0.0  # with the logprobs of the unverified drafts before it
     kept: bool = False
+    opinion: Opinion | None = None
 
 
 class PipelineSchedule:
@@ -43,10 +45,13 @@ class PipelineSchedule:
         stages: int,
         selector: Selector | None,
         length_rules: Items[tuple[float, float]] = (),
+        second_opinion: SecondOpinion | None = None,
     ) -> None:
         """`length_rules` has the length predictor's (cut-off, precision) for each threshold."""
         self.scheduler, self.selector, self.length_rules = scheduler, selector, length_rules
-        self.on_draft: Callable[[Sequence, int, Draft], object] | None = None  # for measuring an adapter
+        self.second_opinion = second_opinion
+        # For measuring: the position, the adapter's draft, and the token and logprob that were used.
+        self.on_draft: Callable[[Sequence, int, Draft, tuple[int, float]], object] | None = None
         self._stages: list[list[_Item]] = [[] for _ in range(stages)]
 
     def begin_tick(self) -> list[Command]:
@@ -86,6 +91,8 @@ class PipelineSchedule:
         sequence, _, chunk = item.work
         if item.work.stale:
             return False
+        if item.opinion:
+            item.opinion.record.observe(item.opinion.token == draws.tokens[0], 1, memory=500)
         if self.selector and item.draft is not None:
             self.selector.observe(
                 item.confidence, item.draft == draws.tokens[0], item.kept, len(self.scheduler.running)
@@ -104,8 +111,11 @@ class PipelineSchedule:
 
     def _consider(self, item: _Item, draft: Draft, in_flight: list[_Item], selector: Selector) -> None:
         sequence, (token, logprob, length_scores) = item.work.sequence, draft
+        if self.second_opinion:
+            greedy = sequence.rule.temperature == 0
+            token, logprob, item.opinion = self.second_opinion.improve(sequence.tokens, greedy, token, logprob)
         if self.on_draft:
-            self.on_draft(sequence, item.work.chunk.end, draft)
+            self.on_draft(sequence, item.work.chunk.end, draft, (token, logprob))
         rules = zip(THRESHOLDS, length_scores, self.length_rules, strict=False)
         sequence.ends_within = next(
             ((tokens, precision) for tokens, score, (cutoff, precision) in rules if score >= cutoff), (0, 0.0)
