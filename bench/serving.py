@@ -8,6 +8,7 @@ import asyncio
 import ctypes
 import json
 import multiprocessing
+import operator
 import re
 import statistics
 import subprocess
@@ -142,9 +143,9 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--model", default=SMOL.format("135M"), help="a checkpoint, or a shape in bench/models")
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--requests", type=int, default=16, help="all at once")
-    parser.add_argument("--prompt-tokens", type=int, default=32)
-    parser.add_argument("--new-tokens", type=int, default=48)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--prompt-tokens", type=int, default=8)
+    parser.add_argument("--new-tokens", type=int, default=24)
+    parser.add_argument("--repeats", type=int, default=15)
     return parse(parser, model="tiny", requests=4, prompt_tokens=8, new_tokens=8, repeats=1)
 
 
@@ -160,10 +161,14 @@ def main() -> None:
             for mode, process in processes.items():
                 process.send((prompts, args.new_tokens))
                 rates[mode].append(process.recv())
-    medians = {mode: statistics.median(runs[1:]) for mode, runs in rates.items()}
+    # Each ratio is of neighbouring runs, so that a slow spell of the machine falls on both.
     rows = [
-        {"interface": mode, "tokens/s": rate, "× LLM.generate": rate / medians["LLM.generate"]}
-        for mode, rate in medians.items()
+        {
+            "interface": mode,
+            "tokens/s": statistics.median(runs[1:]),
+            "× LLM.generate": statistics.median(map(operator.truediv, runs[1:], rates["LLM.generate"][1:])),
+        }
+        for mode, runs in rates.items()
     ]
     report(args, {f"{args.model}, {args.requests} requests of {args.prompt_tokens} + {args.new_tokens} tokens": rows})
 

@@ -82,7 +82,10 @@ def test_workers_that_die_or_hang_are_replaced(tiny, tiny_draft, llm, monkeypatc
 def test_repeated_failure_is_a_clear_error(tiny, tiny_draft):
     with pool(tiny, tiny_draft, 1, 1) as llm:
         target = list(llm._frontend.engine._processes.values())[1]
+        target._heard -= 3600  # an idle hour is no hang
+        target.child.process.send_signal(signal.SIGSTOP)
         llm.add_request("a", "hello", SamplingParams(max_tokens=400, ignore_eos=True))
+        assert llm.step() == [] and llm.stats()["worker_restarts"] == 0
         with pytest.raises(EngineError, match=r"target 0 was killed by SIGKILL; it has failed 4 times"):
             for _ in range(1000):
                 target.child.process.kill()

@@ -15,7 +15,7 @@ from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
 from runtime.pool.profile import PoolProfile
 from runtime.pool.simulator import Scenario, Simulation
-from runtime.pool.state import DRAFT, TARGET, Batch, StageSpec, Worker
+from runtime.pool.state import DRAFT, TARGET, Batch, StageSpec, Worker, share_devices
 from runtime.workers.channel import readable
 from runtime.workers.rings import Mailbox
 from tests.fake_model import FakeCache, expected_tokens, random_sequence
@@ -94,8 +94,8 @@ def test_shuffled_completions_aborts_and_failures(seed):
         [Worker(stage, index, BlockPool(draw.choice((14, 40)), SIZE, residency)) for index in range(counts[stage])]
         for stage in (DRAFT, TARGET)
     ]
-    for first, second in zip(*workers, strict=True) if policy == "colocated" else ():
-        first.shares_device_with, second.shares_device_with = second, first
+    if policy == "colocated":
+        share_devices(workers)
     planner, hosts = (
         Planner(specs, workers, make_policy(policy), draw.choice((5, 12, 99)), draw.randint(1, 4), residency),
         ({}, {}),

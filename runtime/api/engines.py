@@ -35,9 +35,9 @@ def start_engine(options: EngineOptions, config: ModelConfig, tokenizer: Tokeniz
         return PipelineEngine(options, config, trace)
     draft = load_draft_config(options, config, tokenizer)
     if options.pooled and draft:
-        from runtime.pool.engine import PoolEngine
+        from runtime.pool.startup import start_pool
 
-        return PoolEngine(options, config, draft, trace)
+        return start_pool(options, config, draft, trace)
     return start_local(options, config, draft, trace)
 
 

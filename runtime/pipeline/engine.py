@@ -36,12 +36,13 @@ class PipelineEngine:
         length_rules = list(zip(adapter.length_cutoffs, adapter.length_precisions, strict=True)) if adapter else []
         looks_ahead = options.lookahead == "on" or (options.lookahead is None and bool(length_rules))
         tunes_drop = adapter is not None and options.drop_ratio == "auto"
+        sizes = [1, 4, 16, 64] if looks_ahead or tunes_drop else []  # of the ticks to time
         settings = {
             "options": asdict(options),
             "config": asdict(config),
             "layers": [(each.start, each.stop) for each in layers],
             "predict_length": looks_ahead and bool(length_rules),
-            "measure": [1, 4, 16, 64] if looks_ahead or tunes_drop else [],
+            "measure": sizes,
         }
         self._ranks = Ranks(options.ranks, settings)
         try:
@@ -50,14 +51,13 @@ class PipelineEngine:
             self._ranks.close()
             raise
         _, blocks, _, how = ready[0]
-        curves = [CostCurve(message[2]) for message in ready.values() if message[2]]
-        self._tick_cost = (
-            CostCurve((rows, max(curve(rows) for curve in curves)) for rows in curves[0].sizes) if curves else None
-        )
-        lookahead = Lookahead(stages, self._tick_cost) if looks_ahead and self._tick_cost else None
-        selector = (
-            Selector(stages, None if tunes_drop else float(options.drop_ratio), self._tick_cost) if adapter else None
-        )
+        self._tick_cost = lookahead = selector = None
+        if sizes:
+            curves = [CostCurve(message[2]) for message in ready.values()]
+            self._tick_cost = CostCurve((rows, max(curve(rows) for curve in curves)) for rows in sizes)
+            lookahead = Lookahead(stages, self._tick_cost) if looks_ahead else None
+        if adapter:
+            selector = Selector(stages, None if tunes_drop else float(options.drop_ratio), self._tick_cost)
 
         self.stats = EngineStats()
         pool = BlockPool(blocks, options.block_size, options.enable_prefix_caching)
@@ -68,9 +68,10 @@ class PipelineEngine:
             f"layers split {'+'.join(str(len(each)) for each in layers)}, {self._shards} shard(s) each, "
             f"on {how}, KV for {self.capacity} tokens"
         )
-        self.description += (
-            f", speculating with drop ratio {options.drop_ratio}" * bool(adapter) + ", lookahead on" * looks_ahead
-        )
+        if adapter:
+            self.description += f", speculating with drop ratio {options.drop_ratio}"
+        if lookahead:
+            self.description += ", lookahead on"
         self._between_ticks = True
 
     def add(self, sequence: Sequence) -> None:
@@ -86,22 +87,17 @@ class PipelineEngine:
         for stage in busy:
             for shard in range(shards):
                 self._ranks.send(stage * shards + shard, "tick", *commands[stage])
-        replies = {
-            rank // shards: reply for rank, reply in self._ranks.collect({stage * shards for stage in busy}).items()
-        }
+        replies = self._ranks.collect({stage * shards for stage in busy})
         self._between_ticks = True
         rows = [sum(len(chunk.tokens) for chunk in command.chunks) for command in commands]
-        for stage, (_, _, _, seconds) in replies.items():  # on this machine's clock, since ranks may be on others
-            self._trace.span(
-                f"stage {stage}", "forward", started, seconds, requests=len(commands[stage].chunks), tokens=rows[stage]
-            )
-        if (
-            self._tick_cost
-            and max(rows)
-            and all(len(chunk.tokens) == 1 for command in commands for chunk in command.chunks)
-        ):
+        results = {}
+        for stage in busy:
+            _, results[stage], seconds = replies[stage * shards]
+            # It starts on this machine's clock, since ranks may be on others.
+            self._trace.span(f"stage {stage}", "forward", started, seconds, tokens=rows[stage])
+        only_decoding = sum(rows) == sum(len(command.chunks) for command in commands) > 0
+        if self._tick_cost and only_decoding:
             self._tick_cost.observe(max(rows), time.monotonic() - started)
-        results = {stage: reply[1] for stage, reply in replies.items()}
         draws = [draws_from_message(each) for each in results.pop(len(commands) - 1, None) or ()]
         return self.schedule.end_tick(results.get(0), draws)
 

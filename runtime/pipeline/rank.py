@@ -171,4 +171,4 @@ def serve(channel: Channel, settings: dict[str, Any]) -> None:
             started = time.monotonic()
             result = rank.tick([chunk_from_message(chunk) for chunk in chunks], incoming_rows, kept_rows)
             if rank.shard == 0:
-                channel.send("done", result, started, time.monotonic() - started)
+                channel.send("done", result, time.monotonic() - started)

@@ -6,8 +6,8 @@ from runtime.planning.layouts import Prediction, Workload
 from runtime.planning.profile import Profile
 
 
-def _commands(best: Prediction, profile: Profile, model_flags: str, devices: int) -> list[str]:
-    job = f"python -m runtime.generate {model_flags}{best.flags} --max-num-seqs {best.batch} -i prompts.jsonl"
+def _commands(best: Prediction, profile: Profile, model_flags: list[str], devices: int) -> list[str]:
+    job = f"python -m runtime.generate {shlex.join([*model_flags, *best.flags])} --max-num-seqs {best.batch} -i prompts.jsonl"
     if best.replicas == 1:
         return [f"{job} -o out.jsonl"]
     each, lines = devices // best.replicas, []
@@ -26,16 +26,16 @@ def advise(
     rows = [("layout", "tokens/s", "decoding", "batch", "bottleneck", "extrapolated", "flags")]
     for each in ranking:
         name = each.name + f", {each.replicas} replicas" * (each.replicas > 1)
-        rates = (f"{rate:,.1f}" for rate in (each.tokens_per_second(workload), each.decode_rate))
+        rates = (f"{rate:,.1f}" for rate in (each.tokens_per_second, each.decode_rate))
         rows.append(
             (
                 name,
                 next(rates),
                 next(rates),
                 str(each.batch),
-                each.bottleneck,
+                str(each.bottleneck),
                 "; ".join(each.extrapolated) or "no",
-                each.flags.strip(),
+                shlex.join(each.flags),
             )
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -52,6 +52,6 @@ def advise(
             *("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows),
             "",
             f"{verdict} To run it:",
-            *(f"  {line}" for line in _commands(best, profile, shlex.join(model_flags), devices)),
+            *(f"  {line}" for line in _commands(best, profile, model_flags, devices)),
         ]
     )

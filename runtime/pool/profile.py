@@ -12,6 +12,7 @@ from runtime.model.config import read_versioned
 from runtime.pool.state import DRAFT, TARGET, StageSpec
 
 _FORMAT, _VERSION = "outrider-pool-profile", 1
+MOST_DRAFT_BATCH_RATIO = 4
 Points = Sequence[Sequence[float]]
 # The paper's service intervals (160 and 130 ms) and slack (30 ms), over its round of 87 + 28 ms.
 _SERVICE_INTERVALS, _SLACK = (160 / 115, 130 / 115), 30 / 115
@@ -22,7 +23,10 @@ class StageProfile:
     forward: Points  # (rows, seconds)
     copy: Points  # (tokens, seconds)
     token_bytes: int
-    activity: Points = ((1, 1.0),)  # (requests, share of the device at work), where known
+    activity: MOST_DRAFT_BATCH_RATIO = 4
+
+
+Points = ((1, 1.0),)  # (requests, share of the device at work), where known
 
 
 @dataclass
@@ -59,9 +63,9 @@ def stage_seconds(costs: Sequence[CostCurve], batches: Sequence[float], depth: i
 
 
 def default_draft_batch(draft: CostCurve, target_batch: int) -> int:
-    """Up to four times the target's, for as long as a larger batch makes a draft clearly cheaper."""
+    """A multiple of the target's, for as long as a larger batch makes a draft clearly cheaper."""
     batch = target_batch
-    while batch < 4 * target_batch and draft(2 * batch) < 1.5 * draft(batch):
+    while batch < MOST_DRAFT_BATCH_RATIO * target_batch and draft(2 * batch) < 1.5 * draft(batch):
         batch *= 2
     return batch
 

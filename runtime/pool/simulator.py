@@ -15,7 +15,7 @@ from runtime.paged_kv.extents import Extents
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
 from runtime.pool.profile import PoolProfile, default_bounds
-from runtime.pool.state import DRAFT, TARGET, Batch, Item, StageSpec, Transfer, Worker
+from runtime.pool.state import DRAFT, TARGET, Batch, Item, StageSpec, Transfer, Worker, share_devices
 
 _BLOCK_SIZE = 16
 
@@ -76,8 +76,8 @@ class Simulation:
                     for index in range(scenario.workers[stage])
                 ]
             )
-        for drafting, verifying in zip(*self.workers, strict=True) if scenario.policy == "colocated" else ():
-            drafting.shares_device_with, verifying.shares_device_with = verifying, drafting
+        if scenario.policy == "colocated":
+            share_devices(self.workers)
         self.planner = Planner(
             specs,
             self.workers,

@@ -121,3 +121,9 @@ class Worker:
 
     def free_at(self, now: float) -> float:
         return max([now, *(batch.ends_at for batch in self.computing)])
+
+
+def share_devices(pools: list[list[Worker]]) -> None:
+    """Puts draft i and target i on one device."""
+    for drafting, verifying in zip(*pools, strict=True):
+        drafting.shares_device_with, verifying.shares_device_with = verifying, drafting
