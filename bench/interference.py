@@ -36,10 +36,8 @@ class Rig:
         self.args, self.role, self.device, self.batch = args, role, device_of(args), getattr(args, f"{role}_batch")
         config = load_config(model_path(getattr(args, role)), longest=2 * CONTEXT)
         self.layout = config.kv_layout(BLOCK)
-        own, copied = (
-            self.batch * blocks_for(CONTEXT + 2 * args.depth, BLOCK),
-            self.blocks(max(args.sizes)) + self.blocks(min(args.sizes)),
-        )
+        own = self.batch * blocks_for(CONTEXT + 2 * args.depth, BLOCK)
+        copied = self.blocks(max(args.sizes)) + self.blocks(min(args.sizes))
         self.store = HostStore(self.layout, copied * BLOCK)
         self.cache = MigratingCache(self.store, own + copied, self.device, placement)
         self.cache.tensor.zero_()
@@ -166,9 +164,10 @@ def main() -> None:
                 ]
                 if role == "target":
                     bandwidths.append({"copy": copy, **rig.bandwidth(direction)})
-            for bounded in (True, False) if role == "target" else ():
-                rig.bound(bounded)
-                behind.append({"placement": placement, "H2D bounded": bounded, **rig.d2h_behind_h2d()})
+            if role == "target":
+                for bounded in (True, False):
+                    rig.bound(bounded)
+                    behind.append({"placement": placement, "H2D bounded": bounded, **rig.d2h_behind_h2d()})
         del rig
     report(
         args,

@@ -57,10 +57,8 @@ class Bench:
         config, (qkv, kv, batch) = self.config, self.paged(requests, context, queries)
         seconds = self.seconds(partial(self.kernels.attention, qkv, kv, batch))
         flops = 4 * requests * queries * (context - queries / 2) * config.heads * config.head_dim
-        q, (k, v) = (
-            self.random(requests, config.heads, queries, config.head_dim),
-            self.random(2, requests, config.kv_heads, context, config.head_dim),
-        )
+        q = self.random(requests, config.heads, queries, config.head_dim)
+        (k, v) = self.random(2, requests, config.kv_heads, context, config.head_dim)
         fused = self.seconds(
             partial(F.scaled_dot_product_attention, q, k, v, is_causal=queries == context, enable_gqa=True)
         )
@@ -78,10 +76,8 @@ class Bench:
         from runtime.kernels.triton.attention import launch_for, paged_attention
 
         config, times = self.config, {}
-        group, processors = (
-            config.heads // config.kv_heads,
-            torch.cuda.get_device_properties(self.device).multi_processor_count,
-        )
+        group = config.heads // config.kv_heads
+        processors = torch.cuda.get_device_properties(self.device).multi_processor_count
         usual = launch_for(batch.max_query_len * group, group, config.head_dim, config.dtype)
         for keys, warps, stages in itertools.product((32, 64, 128), (4, 8), (2, 3)):
             launch = usual._replace(keys=keys, warps=warps, stages=stages)
@@ -96,10 +92,8 @@ class Bench:
         config, kernels = self.config, self.kernels
         hidden, gate_up = self.random(rows, config.hidden_size), self.random(rows, 2 * config.intermediate_size)
         qkv, kv, batch = self.paged(rows, _BLOCK, 1)
-        rotations, logits = (
-            rotation_table(config.rope, config.head_dim, _BLOCK).to(self.device),
-            3 * self.random(rows, config.vocab_size).float(),
-        )
+        rotations = rotation_table(config.rope, config.head_dim, _BLOCK).to(self.device)
+        logits = 3 * self.random(rows, config.vocab_size).float()
         runs: dict[str, Callable[[], object]] = {
             "norm": partial(
                 kernels.add_rms_norm, hidden, torch.zeros_like(hidden), self.random(config.hidden_size), 1e-6

@@ -52,8 +52,9 @@ class Bench:
         self.modes = {"PP": replace(self.base, pipeline_parallel_size=args.stages)}
         if (1, args.stages) in allowed_splits(self.config, args.stages):
             self.modes["TP"] = replace(self.base, tensor_parallel_size=args.stages)
-        for name, drop in {"SP": 0.0, "selective SP": args.drop_ratio}.items() if args.adapter else ():
-            self.modes[name] = replace(self.modes["PP"], adapter=args.adapter, drop_ratio=drop, lookahead="off")
+        if args.adapter:
+            for name, drop in {"SP": 0.0, "selective SP": args.drop_ratio}.items():
+                self.modes[name] = replace(self.modes["PP"], adapter=args.adapter, drop_ratio=drop, lookahead="off")
 
     def prompts(self, count: int) -> list[dict[str, Any]]:
         return (
@@ -79,10 +80,8 @@ class Bench:
                         "tick ms": 1e3 * seconds / ticks,
                         "tokens a tick": tokens / ticks,
                     }
-                    stages, drop = (
-                        options.pipeline_parallel_size,
-                        float(options.drop_ratio) if options.adapter else None,
-                    )
+                    stages = options.pipeline_parallel_size
+                    drop = float(options.drop_ratio) if options.adapter else None
                     if drop is not None and accuracy is not None:
                         row |= {"accuracy": accuracy, "by equation 2": tokens_per_tick(batch, stages, accuracy, drop)}
                     model = CostModel(profile, self.config, Workload(batch, 64, 32))
@@ -114,7 +113,10 @@ class Bench:
         for request, arrival in zip(requests, arrivals, strict=False):
             request.metrics.arrival_time = started + arrival
             while (wait := started + arrival - time.monotonic()) > 0:
-                frontend.step() if frontend.busy else time.sleep(wait)
+                if frontend.busy:
+                    frontend.step()
+                else:
+                    time.sleep(wait)
             frontend.submit(request)
         while frontend.busy:
             frontend.step()

@@ -34,10 +34,8 @@ from runtime.pool.state import STAGE_NAMES
 
 def computes(timeline: list[Row]) -> dict[str, list[Row]]:
     """Each worker's batches."""
-    names, by_worker = (
-        {event["tid"]: event["args"]["name"] for event in timeline if event["ph"] == "M"},
-        defaultdict(list),
-    )
+    names = {event["tid"]: event["args"]["name"] for event in timeline if event["ph"] == "M"}
+    by_worker = defaultdict(list)
     for event in timeline:
         if event["name"] == "compute":
             by_worker[names[event["tid"]]].append(event)

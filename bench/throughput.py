@@ -70,10 +70,8 @@ def main() -> None:
         rates[name, batch].append((batch * prompt / seconds[0], batch * (new - 1) / seconds[1]))
 
     outrider_seconds(llm, largest, prompt, new)  # a warm-up that also reaches the peak memory, before any peer loads
-    peak, kv = (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
-        largest * (prompt + new) * config.kv_layout(1).token_bytes,
-    )
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    kv = largest * (prompt + new) * config.kv_layout(1).token_bytes
     memory = {"peak host GB": peak / 1e9, "weights GB": config.weight_bytes / 1e9, "KV in use GB": kv / 1e9}
     limit = ceilings(device, config.dtype, args.tiny)
     dtypes = [args.dtype] if args.transformers is None else args.transformers

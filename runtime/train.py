@@ -48,10 +48,8 @@ def _print_report(folder: Path, report: dict[str, Any]) -> None:
 
 def _train(arguments: argparse.Namespace, started: float) -> int:
     options = EngineOptions(**given(arguments, EngineOptions))
-    stages, minutes = (
-        check_integer("--stages", arguments.stages, 2),
-        check_number("--minutes", arguments.minutes, 0.01, 1e6),
-    )
+    stages = check_integer("--stages", arguments.stages, 2)
+    minutes = check_number("--minutes", arguments.minutes, 0.01, 1e6)
     if (arguments.output / "adapter.json").exists() and not arguments.overwrite:
         raise ValueError(f"{arguments.output} already holds an adapter; pass --overwrite to train another")
     prompts = None

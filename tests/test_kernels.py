@@ -274,10 +274,8 @@ def test_flash_attn_takes_whole_prompts_only(monkeypatch):
         )
 
     module = types.ModuleType("flash_attn")
-    module.__spec__, module.flash_attn_varlen_func = (
-        importlib.machinery.ModuleSpec("flash_attn", None),
-        flash_attn_varlen_func,
-    )
+    module.__spec__ = importlib.machinery.ModuleSpec("flash_attn", None)
+    module.flash_attn_varlen_func = flash_attn_varlen_func
     monkeypatch.setitem(sys.modules, "flash_attn", module)
     kernels = kernels_for(GPU, "triton")
     _, chunks = make_batch([(0, 9), (0, 4)], 16, GPU)

@@ -137,11 +137,9 @@ def test_preemption_by_swapping(tiny, tiny_draft, plain_results, placement, over
         tiny, kv_cache_tokens=128, block_size=4, host_kv_gb=300 * 1024 / 2**30, dma_placement=placement, **options
     ) as llm:
         engine = llm._frontend.engine
-        engine.overlap, engine.scheduler.copy_cost, engine.scheduler.compute_cost = (
-            overlap,
-            CostCurve([(1, 0.0)]),
-            CostCurve([(0, 1.0), (1, 2.0)]),
-        )
+        engine.overlap = overlap
+        engine.scheduler.copy_cost = CostCurve([(1, 0.0)])
+        engine.scheduler.compute_cost = CostCurve([(0, 1.0), (1, 2.0)])
         assert_same_results(llm.generate(*mixed_workload()), plain_results)
         stats = llm.stats()
         assert stats["preemptions"] and stats["d2h_bytes"] and stats["h2d_bytes"] and not stats["recomputed_tokens"]

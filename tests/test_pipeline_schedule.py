@@ -32,10 +32,8 @@ def test_every_stage_reads_the_right_kv(seed):
     lookahead = Lookahead(stages, COST) if draw.random() < 0.3 else None
     scheduler = Scheduler(pool, draw.randint(1, 6), draw.randint(1, 20), EngineStats(), lookahead)
     selector = draw.choice([None, Selector(stages, 0.0), Selector(stages, 0.4), Selector(stages, None, COST)])
-    schedule, caches = (
-        PipelineSchedule(scheduler, stages, selector, (), SecondOpinion()),
-        [FakeCache(3) for _ in range(stages)],
-    )
+    schedule = PipelineSchedule(scheduler, stages, selector, (), SecondOpinion())
+    caches = [FakeCache(3) for _ in range(stages)]
     arriving, finished, sent = [random_sequence(draw) for _ in range(20)], [], [[] for _ in range(stages)]
     for _ in range(10000):
         if arriving and draw.random() < 0.3:
@@ -50,10 +48,10 @@ def test_every_stage_reads_the_right_kv(seed):
         for command, own, incoming in zip(commands[1:], rows[1:], sent, strict=False):
             assert command.incoming_rows == len(incoming)
             assert own == (incoming if command.kept_rows is None else [incoming[row] for row in command.kept_rows])
-        sent, results = (
-            rows,
-            [[cache.run(chunk) for chunk in command.chunks] for cache, command in zip(caches, commands, strict=True)],
-        )
+        sent = rows
+        results = [
+            [cache.run(chunk) for chunk in command.chunks] for cache, command in zip(caches, commands, strict=True)
+        ]
         drafts = [
             (each.tokens[-1] if draw.random() < 0.7 else 1, -draw.random(), []) if each.tokens else None
             for each in results[0]
@@ -79,11 +77,9 @@ def test_equations_2_to_4(stages, accuracy, drop):
     random.seed(0)
     batch, ticks, pool = 24, 1500, BlockPool(24 * 100, 16, prefix_caching=False)
     scheduler = Scheduler(pool, batch, 999, EngineStats())
-    schedule, sequences, rows = (
-        PipelineSchedule(scheduler, stages, CoinToss(stages, drop)),
-        [Sequence([0], 9999) for _ in range(batch)],
-        0,
-    )
+    schedule = PipelineSchedule(scheduler, stages, CoinToss(stages, drop))
+    sequences = [Sequence([0], 9999) for _ in range(batch)]
+    rows = 0
     for sequence in sequences:
         scheduler.add(sequence)
     for _ in range(ticks):
@@ -116,10 +112,8 @@ def test_prompt_lookup_overrules_an_unsure_adapter_while_it_is_right():
 def test_the_selector_drops_its_share_and_tunes_it():
     draw, fixed = random.Random(0), Selector(2, 0.3)
     assert sum(not fixed.keeps(draw.random()) for _ in range(5000)) == pytest.approx(1500, rel=0.05)
-    free_rows, costly_rows = (
-        Selector(2, None, CostCurve([(1, 1.0)])),
-        Selector(2, None, CostCurve([(1, 2.0), (100, 101.0)])),
-    )
+    free_rows = Selector(2, None, CostCurve([(1, 1.0)]))
+    costly_rows = Selector(2, None, CostCurve([(1, 2.0), (100, 101.0)]))
     for selector in (free_rows, costly_rows):
         for _ in range(1000):
             confidence = draw.random()

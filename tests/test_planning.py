@@ -23,10 +23,8 @@ def ranking(concurrency, devices=2, tp_seconds=0.030, gigabytes=80, **extras):
         "SP2 TP1": [(1, 0.011), (16, 0.011), (64, 0.044)],
         "draft": [(1, 0.002), (64, 0.002)],
     }
-    profile, workload = (
-        Profile(TARGET, shape_of(config), "made up", gigabytes * 2**30, 2, 0, 256, 1e-5, DRAFT, ticks),
-        Workload(concurrency, 128, 256),
-    )
+    profile = Profile(TARGET, shape_of(config), "made up", gigabytes * 2**30, 2, 0, 256, 1e-5, DRAFT, ticks)
+    workload = Workload(concurrency, 128, 256)
     ranked = CostModel(profile, config, workload, **extras).rank(devices)
     return {each.name: each for each in ranked}, advise(ranked, profile, workload, devices, ["--model", "m"])
 

@@ -96,10 +96,8 @@ def test_shuffled_completions_aborts_and_failures(seed):
     ]
     if policy == "colocated":
         share_devices(workers)
-    planner, hosts = (
-        Planner(specs, workers, make_policy(policy), draw.choice((5, 12, 99)), draw.randint(1, 4), residency),
-        ({}, {}),
-    )
+    planner = Planner(specs, workers, make_policy(policy), draw.choice((5, 12, 99)), draw.randint(1, 4), residency)
+    hosts = ({}, {})
     fakes = {worker: FakeWorker(hosts[worker.stage]) for pool in workers for worker in pool}
     arriving, finished, failure_rate = [random_sequence(draw) for _ in range(20)], [], draw.choice((0, 0.02))
 

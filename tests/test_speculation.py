@@ -92,10 +92,8 @@ def draft(tiny_draft, tmp_path):
 
 def test_context_limits(tiny, draft):
     edit_json(draft / "config.json", max_position_embeddings=30)
-    prompts, params = (
-        [{"prompt_token_ids": list(range(length))} for length in (5, 28, 47)],
-        SamplingParams(temperature=0, ignore_eos=True),
-    )
+    prompts = [{"prompt_token_ids": list(range(length))} for length in (5, 28, 47)]
+    params = SamplingParams(temperature=0, ignore_eos=True)
     with (
         LLM(tiny, max_model_len=48) as plain,
         LLM(tiny, max_model_len=48, draft_model=draft, num_speculative_tokens=5) as llm,

@@ -1,7 +1,31 @@
 #include "link.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 namespace outrider {
 namespace {
+
+constexpr int64_t kUncachedBytes = 16 << 10;
+
+// Writes past the caches, which saves reading each line first and leaves them to the model.
+// memcpy does that only for one long run, and cannot know that these pieces add up to one.
+void copy_uncached(char* to, const char* from, int64_t bytes) {
+  int64_t at = 0;
+#ifdef __SSE2__
+  if (reinterpret_cast<uintptr_t>(to) % 64 == 0) {
+    for (; at + 64 <= bytes; at += 64) {
+      __builtin_prefetch(from + at + 1024);
+      for (int64_t i = at; i < at + 64; i += 16) {
+        _mm_stream_si128(reinterpret_cast<__m128i*>(to + i), _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i)));
+      }
+    }
+    _mm_sfence();
+  }
+#endif
+  std::memcpy(to + at, from + at, bytes - at);
+}
 
 class CpuLink : public Link {
  public:
@@ -18,7 +42,9 @@ class CpuLink : public Link {
       for (int64_t at = 0; at < bytes; at += piece) {
         char* cache = ends_.cache + geometry.offset(run.cache_block, run.first, run.tokens, at);
         char* host = ends_.host + geometry.offset(run.host_block, run.first, run.tokens, at);
-        std::memcpy(to_host_ ? host : cache, to_host_ ? cache : host, piece);
+        char *to = to_host_ ? host : cache, *from = to_host_ ? cache : host;
+        if (piece >= kUncachedBytes) copy_uncached(to, from, piece);
+        else std::memcpy(to, from, piece);
       }
     }
   }

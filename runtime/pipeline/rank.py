@@ -52,29 +52,21 @@ class Rank:
 
         # Every rank uses the same block tables, so all take the least that any has room for.
         own = shard_config(config, shards)
-        kv_layers = len(self._layers) + self._drafts
-        heads = (self._stage == 0) + (self._next is None or self._drafts)
-        weights = {
-            f"stage {self._stage} of {config.name}": kv_layers * own.layer_bytes
-            + min(heads, 2 - config.tied_head) * own.head_bytes
-        }
-        block_bytes = own.kv_layout(options.block_size, kv_layers).block_bytes
-        self.blocks = min(
-            map(
-                int,
-                self._exchange(
-                    store,
-                    "blocks",
-                    kv_blocks(options, config, device, weights, block_bytes, [*weights.values()] * (sharers - 1)),
-                ),
-            )
-        )
+        self.blocks = min(map(int, self._exchange(store, "blocks", self._blocks_that_fit(own, sharers))))
         self._runner, self._adapter = self._load(own)
         # gloo cannot be captured in a graph, so shards that use it run eagerly.
         self.eager = options.enforce_eager or (self._shards is not None and not use_nccl)
         for runner in [self._runner, self._adapter.runner] if self._adapter else [self._runner]:
             runner.prepare(options.max_num_seqs, (1,), self.eager)
         self.transport = "NCCL" if use_nccl else "gloo"
+
+    def _blocks_that_fit(self, own: ModelConfig, sharers: int) -> int:
+        layers = len(self._layers) + self._drafts
+        tables = min((self._stage == 0) + (self._next is None or self._drafts), 1 if own.tied_head else 2)
+        size = layers * own.layer_bytes + tables * own.head_bytes
+        weights = {f"stage {self._stage} of {own.name}": size}
+        block_bytes = own.kv_layout(self._options.block_size, layers).block_bytes
+        return kv_blocks(self._options, self._config, self.device, weights, block_bytes, [size] * (sharers - 1))
 
     def _exchange(self, store: dist.Store, name: str, value: object) -> list[str]:
         store.set(f"{name} {self._settings['rank']}", str(value))
@@ -98,9 +90,8 @@ class Rank:
             weights = _EmbeddingOnHost(weights)
         parts = config, weights, kernels_for(device), self._layers, self._drafts
         stage = ShardedStage(*parts, shards) if shards else Stage(*parts)
-        runner = Runner(
-            stage, allocate_cache(own.kv_layout(options.block_size, len(self._layers)), self.blocks, device)
-        )
+        layout = own.kv_layout(options.block_size, len(self._layers))
+        runner = Runner(stage, allocate_cache(layout, self.blocks, device))
         if not self._drafts:
             return runner, None
         stored: Weights = SafetensorsWeights(config, device, Path(str(options.adapter)).expanduser() / WEIGHTS_FILE)
@@ -162,9 +153,9 @@ def serve(channel: Channel, settings: dict[str, Any]) -> None:
     with computing_on(device):
         rank = Rank(settings, device)
         curve = rank.measure(settings["measure"]).points if settings["measure"] else None
-        how = f"{device} with {kernels_for(device).name} kernels over {rank.transport}" + ", eager" * (
-            rank.eager and device.type == "cuda"
-        )
+        how = f"{device} with {kernels_for(device).name} kernels over {rank.transport}"
+        if rank.eager and device.type == "cuda":
+            how += ", without graphs"
         channel.send("ready", rank.blocks, curve, how)
         while (message := channel.receive())[0] == "tick":
             _, chunks, incoming_rows, kept_rows = message

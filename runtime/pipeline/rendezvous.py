@@ -75,9 +75,10 @@ class Ranks:
         self._workers: list[Worker] = []
         self._channels: list[Channel] = []
         try:
-            self._start_under_torchrun(count, settings) if torchrun_rank() == 0 else self._start_locally(
-                count, settings
-            )
+            if torchrun_rank() == 0:
+                self._start_under_torchrun(count, settings)
+            else:
+                (self._start_locally(count, settings))
         except BaseException:
             self.close()
             raise
@@ -159,8 +160,9 @@ class Ranks:
                 raise EngineError(f"{worker.name} {worker.cause_of_death()}")
 
     def close(self, orderly: bool = False) -> None:
-        for rank in range(len(self._workers), len(self._channels)) if orderly else ():
-            self.send(rank, "stop")
+        if orderly:
+            for rank in range(len(self._workers), len(self._channels)):
+                self.send(rank, "stop")
         self._cleanup.close()
 
 

@@ -7,7 +7,8 @@ from runtime.planning.profile import Profile
 
 
 def _commands(best: Prediction, profile: Profile, model_flags: list[str], devices: int) -> list[str]:
-    job = f"python -m runtime.generate {shlex.join([*model_flags, *best.flags])} --max-num-seqs {best.batch} -i prompts.jsonl"
+    flags = shlex.join([*model_flags, *best.flags])
+    job = f"python -m runtime.generate {flags} --max-num-seqs {best.batch} -i prompts.jsonl"
     if best.replicas == 1:
         return [f"{job} -o out.jsonl"]
     each, lines = devices // best.replicas, []

@@ -159,28 +159,29 @@ class CostModel:
         fitting = [self._batch(1, 1, model)[0] for model in (draft, self._config)]
         limits = [max(1, count // 2) for count in fitting]  # a worker holds two banks
         sizes = [min(limit, max(1, requests // devices)) for limit in limits]
-        for drafts in range(1, devices) if min(fitting) >= 1 else ():
-            workers = drafts, devices - drafts
-            rates = {
-                k: gain * rounds_per_second(costs, limits, workers, requests, k) for k, gain in self._gains.items()
-            }
-            depth = max(rates, key=rates.__getitem__)
-            seconds = stage_seconds(costs, sizes, depth)
-            slower = min((DRAFT, TARGET), key=lambda stage: workers[stage] * sizes[stage] / seconds[stage])
-            pool = Prediction(
-                "pool {}+{}".format(*workers),
-                [
-                    *flags,
-                    f"--num-speculative-tokens={depth}",
-                    f"--draft-workers={drafts}",
-                    f"--target-workers={workers[TARGET]}",
-                ],
-                sizes[TARGET],
-                rates[depth],
-                f"{STAGE_NAMES[slower]} workers",
-                [*notes, "layout not profiled"],
-            )
-            yield self._complete(pool, 1, workers[TARGET], sizes[TARGET] * (depth + 1))
+        if min(fitting) >= 1:
+            for drafts in range(1, devices):
+                workers = drafts, devices - drafts
+                rates = {
+                    k: gain * rounds_per_second(costs, limits, workers, requests, k) for k, gain in self._gains.items()
+                }
+                depth = max(rates, key=rates.__getitem__)
+                seconds = stage_seconds(costs, sizes, depth)
+                slower = min((DRAFT, TARGET), key=lambda stage: workers[stage] * sizes[stage] / seconds[stage])
+                pool = Prediction(
+                    "pool {}+{}".format(*workers),
+                    [
+                        *flags,
+                        f"--num-speculative-tokens={depth}",
+                        f"--draft-workers={drafts}",
+                        f"--target-workers={workers[TARGET]}",
+                    ],
+                    sizes[TARGET],
+                    rates[depth],
+                    f"{STAGE_NAMES[slower]} workers",
+                    [*notes, "layout not profiled"],
+                )
+                yield self._complete(pool, 1, workers[TARGET], sizes[TARGET] * (depth + 1))
 
     def rank(self, devices: int) -> list[Prediction]:
         """Every layout of `devices` that fits, fastest first."""

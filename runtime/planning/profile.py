@@ -171,9 +171,10 @@ def measure_profile(
         measure("draft", profile.cpu_threads or threads, model=draft, **one)
     if on_cpu and present > 1:
         measure("all cores", threads, **one)
-    for stages, shards in allowed_splits(config, present) if present > 1 else ():
-        split = {"pipeline_parallel_size": stages, "tensor_parallel_size": shards}
-        measure(tick_name(stages, shards), threads, **split)
-        if adapter and AdapterConfig.read(adapter).stages == stages:
-            measure(tick_name(stages, shards, True), threads, adapter=adapter, drop_ratio=0.0, **split)
+    if present > 1:
+        for stages, shards in allowed_splits(config, present):
+            split = {"pipeline_parallel_size": stages, "tensor_parallel_size": shards}
+            measure(tick_name(stages, shards), threads, **split)
+            if adapter and AdapterConfig.read(adapter).stages == stages:
+                measure(tick_name(stages, shards, True), threads, adapter=adapter, drop_ratio=0.0, **split)
     return profile

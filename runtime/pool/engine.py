@@ -108,7 +108,10 @@ class PoolEngine:
             if worker.up and not (worker.computing or worker.transfers):
                 process.heard()  # its silence counts only from when it has work
         for command in self.planner.plan(time.monotonic()):
-            self._run(command) if isinstance(command, Batch) else self._copy(command)
+            if isinstance(command, Batch):
+                self._run(command)
+            else:
+                self._copy(command)
 
     def _run(self, batch: Batch) -> None:
         items, mailbox = batch.items.values(), self._processes[batch.worker].mailbox

@@ -73,9 +73,8 @@ class Planner:
         while progressed:  # a dispatch opens opportunities for the other stage, and for its own standby bank
             progressed = False
             for stage in (TARGET, DRAFT):
-                for worker in sorted(
-                    (each for each in self.workers[stage] if each.up), key=lambda each: each.free_at(now)
-                ):
+                available = (worker for worker in self.workers[stage] if worker.up)
+                for worker in sorted(available, key=lambda each: each.free_at(now)):
                     progressed |= self._serve(worker, now)
         commands, self._commands = self._commands, []
         return commands
@@ -161,9 +160,8 @@ class Planner:
             if item.end < len(sequence.tokens):
                 sequence.drop_tail()
                 item.end, item.depth = min(item.end, sequence.committed), 0
-            self.stats.recomputed_tokens += max(0, min(request.reached[stage], item.end) - item.start) * (
-                stage == TARGET
-            )
+            if stage == TARGET:
+                self.stats.recomputed_tokens += max(0, min(request.reached[stage], item.end) - item.start)
         if not batch.items:
             return
         batch.rows = sum(item.end - item.start for item in batch.items.values())

@@ -81,8 +81,9 @@ def _hear_from(processes: Processes, count: int) -> dict[Worker, list[Any]]:
     while len(messages) < count:
         ready = readable((process.child.channel for process in processes.values()), 1)
         for worker, process in processes.items():
-            for message in process.read_channel() if process.child.channel.fileno() in ready else ():
-                messages[worker] = message
+            if process.child.channel.fileno() in ready:
+                for message in process.read_channel():
+                    messages[worker] = message
             process.check_progress(None)
     return messages
 

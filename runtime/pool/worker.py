@@ -53,12 +53,16 @@ def _control(
     while True:
         ready = readable([mailbox, copier, bell])
         for kind, *command in mailbox.receive():
-            batches.put(command) if kind == "run" else copier.submit(*command)
+            if kind == "run":
+                batches.put(command)
+            else:
+                copier.submit(*command)
         bell.clear()
         while not results.empty():
             mailbox.send("computed", *results.get())
-        for finished in copier.take_finished() if copier.fileno() in ready else ():
-            mailbox.send("copied", *finished)
+        if copier.fileno() in ready:
+            for finished in copier.take_finished():
+                mailbox.send("copied", *finished)
 
 
 def serve(channel: Channel, settings: dict[str, Any]) -> None:

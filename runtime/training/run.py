@@ -147,21 +147,16 @@ class TrainingRun:
         weights = open_weights(self._config, self._options.load_format, self._device)
         later = range(self.adapter.exit_layer, self._config.layers)
         candidates = later[::-1][:: math.ceil(len(later) / 16)]
-        batches, seconds = (
-            distil.in_batches(answers, 384),
-            (self._at(_LAYER_CHOSEN) - time.monotonic()) / len(candidates),
-        )
+        batches = distil.in_batches(answers, 384)
+        seconds = (self._at(_LAYER_CHOSEN) - time.monotonic()) / len(candidates)
         trial: list[list[Answer]] = []
         losses: dict[int, float] = {}
         for layer in candidates:
-            distiller, end = (
-                distil.Distiller(student, initial_weights(self._config, weights, layer), scale),
-                time.monotonic() + seconds,
-            )
+            distiller = distil.Distiller(student, initial_weights(self._config, weights, layer), scale)
+            end = time.monotonic() + seconds
             seen = [distiller.step(batch, 1.0) for batch in trial]
-            while not losses and (
-                not trial or (time.monotonic() < end and len(trial) < 64)
-            ):  # the first sets the trial's length
+            # The first candidate sets the trial's length.
+            while not losses and (not trial or (time.monotonic() < end and len(trial) < 64)):
                 trial.append(next(batches))
                 seen.append(distiller.step(trial[-1], 1.0))
             losses[layer] = sum(seen[len(seen) // 2 :])

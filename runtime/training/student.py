@@ -67,10 +67,8 @@ class Student:
         x = x + self._linear(self._norm(x, "input_norm"), "input")
         normed = self._norm(x, "layer.input_layernorm")
         queries = self._heads(normed[rows], "q", positions[rows]).split(asked, dim=1)
-        keys, values = (
-            self._heads(normed, "k", positions).split(lengths, dim=1),
-            self._heads(normed, "v").split(lengths, dim=1),
-        )
+        keys = self._heads(normed, "k", positions).split(lengths, dim=1)
+        values = self._heads(normed, "v").split(lengths, dim=1)
         attended = []
         for q, k, v in zip(queries, keys, values, strict=True):
             visible = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=self.device).tril(

@@ -88,12 +88,13 @@ class MigratingCache:
 
     def _retire(self, timeout: float | None) -> None:
         assert self._copier is not None
-        for ticket, started, seconds in self._copier.take_finished() if readable([self._copier], timeout) else ():
-            copy, extent, version = self._pending.pop(ticket)
-            copy.started, copy.seconds = started, seconds
-            if version == extent.version:
-                extent.valid = copy.length
-            self._forget(copy, extent)
+        if readable([self._copier], timeout):
+            for ticket, started, seconds in self._copier.take_finished():
+                copy, extent, version = self._pending.pop(ticket)
+                copy.started, copy.seconds = started, seconds
+                if version == extent.version:
+                    extent.valid = copy.length
+                self._forget(copy, extent)
 
     def _forget(self, copy: Copy, extent: Extent) -> None:
         copy._cache = None

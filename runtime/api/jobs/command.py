@@ -122,10 +122,8 @@ def _summary(stats: dict[str, Any], counts: Counter[str]) -> str:
         f"{stats['generated_tokens']:,} generated in {stats['elapsed_s']:.1f} s ({rate:,.1f} tokens/s)",
     ]
     if stats["verified_drafts"]:
-        acceptance, per_round = (
-            stats["accepted_tokens"] / stats["verified_drafts"],
-            1 + stats["accepted_tokens"] / stats["rounds"],
-        )
+        acceptance = stats["accepted_tokens"] / stats["verified_drafts"]
+        per_round = 1 + stats["accepted_tokens"] / stats["rounds"]
         parts.append(f"{acceptance:.0%} of verified drafts accepted ({per_round:.2f} tokens a round)")
     parts += [f"{stats[name]:,} {name.replace('_', ' ')}" for name in ("preemptions", "worker_restarts") if stats[name]]
     parts += [f"{counts[name]:,} {name} kept" for name in ("earlier rows", "earlier errors") if counts[name]]

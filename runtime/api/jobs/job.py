@@ -37,13 +37,11 @@ class Job:
         ledger: Ledger,
         row_done: Callable[[], object],
     ) -> None:
-        self._frontend, self._defaults, self._output, self._ledger, self._row_done = (
-            frontend,
-            defaults,
-            output,
-            ledger,
-            row_done,
-        )
+        self._frontend = frontend
+        self._defaults = defaults
+        self._output = output
+        self._ledger = ledger
+        self._row_done = row_done
         self.counts: Counter[str] = Counter()  # errors, earlier rows, earlier errors, cut off
         self._running: dict[Request, Row] = {}
         self._field_names: set[str] = set()
@@ -91,12 +89,13 @@ class Job:
         return self._frontend.prepare(row.prompt, params, indices=missing) if missing else None
 
     def _warn_of_typos(self, row: Row) -> None:
-        for name in row.metadata.keys() - self._field_names if len(self._field_names) < 1000 else ():
-            self._field_names.add(name)
-            for close in difflib.get_close_matches(
-                name[:40].lower(), (*SAMPLING_FIELDS, *PROMPT_FIELDS), 1, cutoff=0.8
-            ):
-                logger.warning("warning: line %d: %r is kept as metadata; did you mean %r?", row.line, name, close)
+        if len(self._field_names) < 1000:
+            for name in row.metadata.keys() - self._field_names:
+                self._field_names.add(name)
+                for close in difflib.get_close_matches(
+                    name[:40].lower(), (*SAMPLING_FIELDS, *PROMPT_FIELDS), 1, cutoff=0.8
+                ):
+                    logger.warning("warning: line %d: %r is kept as metadata; did you mean %r?", row.line, name, close)
 
     def _finish(self, row: Row, request: Request) -> None:
         result, params = request.output(), request.params

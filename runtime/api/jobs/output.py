@@ -106,7 +106,10 @@ class JobFile(Stream):
     def begin(self, job: dict[str, Any]) -> None:
         if self.resuming:
             _drop_torn_line(self._job_path)
-            self._drop_errors() if self._retry_errors else _drop_torn_line(self._path)
+            if self._retry_errors:
+                self._drop_errors()
+            else:
+                _drop_torn_line(self._path)
         self._fd = os.open(
             self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if self.resuming else os.O_TRUNC), 0o666
         )

@@ -90,10 +90,8 @@ def _sample(out: tl.tensor, logits: tl.tensor, settings: tl.tensor, VOCAB: tl.co
                 mass += tl.where(gaps <= widest, tl.exp(-gaps), 0.0)
             widest = _cut_off(row, peak, temperature, widest, top_p * tl.sum(mass), VOCAB, TILE, True)
 
-        key_low, key_high = (
-            tl.load(setting).to(tl.uint32, bitcast=True),
-            tl.load(setting + 1).to(tl.uint32, bitcast=True),
-        )
+        key_low = tl.load(setting).to(tl.uint32, bitcast=True)
+        key_high = tl.load(setting + 1).to(tl.uint32, bitcast=True)
         best = tl.full([TILE], float("-inf"), tl.float32)
         for start in range(0, VOCAB, TILE):
             tokens = start + tl.arange(0, TILE)
