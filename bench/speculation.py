@@ -132,7 +132,7 @@ def assisted(target: Any, draft: Any, plain: RequestOutput, new_tokens: int) -> 
         "seconds": time.perf_counter() - started,
         "tokens": len(tokens),
         "requests": 1,
-        "differing": tokens != plain.outputs[0].token_ids,
+        "differing": int(tokens != plain.outputs[0].token_ids),
     }
 
 
