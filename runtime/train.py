@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime.api.flags import Parser, add_flags, given, run_command
-from runtime.api.jobs.reading import open_input, read_records
+from runtime.api.jobs.reading import is_plain_text, open_input, read_records
 from runtime.api.jobs.rows import parse_record
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import check_integer, check_number
@@ -29,7 +29,7 @@ def _prompts(path: str, chat: bool) -> Iterator[dict[str, Any]]:
     """The file's prompts, over and over. Its sampling fields are not used."""
     while True:
         with open_input(path) as file:
-            for record in read_records(file, plain_text=path.endswith(".txt")):
+            for record in read_records(file, is_plain_text(path)):
                 row = parse_record(record, chat=chat)
                 if row.error:
                     raise ValueError(f"{path}, {row.error}")
@@ -57,7 +57,7 @@ def _train(arguments: argparse.Namespace, started: float) -> int:
         if arguments.input == "-":
             raise ValueError("training reads its prompts several times, so it needs a file")
         with open_input(arguments.input) as file:
-            count = sum(1 for _ in read_records(file, plain_text=arguments.input.endswith(".txt")))
+            count = sum(1 for _ in read_records(file, is_plain_text(arguments.input)))
         if not count:
             raise ValueError(f"{arguments.input} has no prompts")
         prompts = _prompts(arguments.input, arguments.chat)

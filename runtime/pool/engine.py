@@ -55,8 +55,8 @@ class PoolEngine:
         for worker, process in processes.items():
             advanced += self._read_events(worker, process)
             try:
-                if process.child.channel.fileno() in ready and process.read_channel():  # a replacement has loaded
-                    process.tell("serve")
+                if process.child.channel.fileno() in ready and process.child.messages():  # a replacement has loaded
+                    process.child.send("serve")
                     worker.up = True
                 if worker.computing or worker.transfers:
                     process.check_progress(sum(batch.predicted_seconds for batch in worker.computing))

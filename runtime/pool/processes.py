@@ -6,8 +6,7 @@ from collections import deque
 from typing import Any
 
 from runtime.errors import EngineError
-from runtime.workers.channel import PeerGone
-from runtime.workers.launcher import Worker, raise_reported
+from runtime.workers.launcher import Worker
 from runtime.workers.rings import Mailbox
 
 _MOST_FAILURES, _WITHIN_SECONDS = 4, 600
@@ -35,23 +34,6 @@ class WorkerProcess:
         if len(self._failures) == _MOST_FAILURES and self._failures[-1] - self._failures[0] < _WITHIN_SECONDS:
             raise EngineError(f"{cause}; it has failed {_MOST_FAILURES} times in {_WITHIN_SECONDS // 60} minutes")
         self._start()
-
-    def read_channel(self) -> list[list[Any]]:
-        """Start-up messages. Raises EngineError, or ValueError for bad input, if the process has ended."""
-        try:
-            messages = self.child.channel.available()
-        except PeerGone:
-            raise EngineError(f"{self.name} {self.child.cause_of_death()}") from None
-        for message in messages:
-            if message[0] == "failed":
-                raise_reported(self.name, message)
-        return messages
-
-    def tell(self, word: str) -> None:
-        try:
-            self.child.channel.send(word)
-        except PeerGone:
-            raise EngineError(f"{self.name} {self.child.cause_of_death()}") from None
 
     def heard(self) -> None:
         self._heard = time.monotonic()

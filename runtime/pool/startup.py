@@ -82,7 +82,7 @@ def _hear_from(processes: Processes, count: int) -> dict[Worker, list[Any]]:
         ready = readable((process.child.channel for process in processes.values()), 1)
         for worker, process in processes.items():
             if process.child.channel.fileno() in ready:
-                for message in process.read_channel():
+                for message in process.child.messages():
                     messages[worker] = message
             process.check_progress(None)
     return messages
@@ -90,7 +90,7 @@ def _hear_from(processes: Processes, count: int) -> dict[Worker, list[Any]]:
 
 def _measure(processes: Processes, stores: list[HostStore]) -> list[StageProfile]:
     for worker, process in processes.items():
-        process.tell("serve" if worker.index else "measure")
+        process.child.send("serve" if worker.index else "measure")
     curves = {worker.stage: message[1:] for worker, message in _hear_from(processes, 2).items()}
     return [
         StageProfile(curves[stage][0], curves[stage][1], stores[stage].layout.token_bytes) for stage in (DRAFT, TARGET)

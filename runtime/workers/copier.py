@@ -5,14 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.errors import EngineError
 from runtime.paged_kv import _dma  # type: ignore[attr-defined]
 from runtime.paged_kv.cache import allocate_cache
 from runtime.paged_kv.extents import Segment
 from runtime.paged_kv.host_store import HostStore
 from runtime.paged_kv.shared import SharedMemory
-from runtime.workers.channel import PeerGone
-from runtime.workers.launcher import Worker, raise_reported
+from runtime.workers.launcher import Worker
 
 WINDOW_BYTES = 32 * 2**20
 Finished = tuple[int, float, float]  # ticket, start on the monotonic clock, seconds
@@ -85,19 +83,9 @@ class Copier:
             raw, fds = torch.as_tensor(_DeviceArray(memory, size), device=torch.device("cuda", self._gpu)), [host.fd]
             settings |= {"cache": memory.handle(), "fence": self._fence.handle()}
         self._process = Worker("the DMA process", "runtime.workers.dma:serve", settings, fds, own_group=False)
-        while not self._messages(self._process):
+        while not self._process.messages():
             pass
         return raw
-
-    def _messages(self, process: Worker) -> list[list[Any]]:
-        try:
-            messages = process.channel.available()
-        except PeerGone:
-            raise EngineError(f"{process.name} {process.cause_of_death()}") from None
-        for message in messages:
-            if message[0] == "failed":
-                raise_reported(process.name, message)
-        return messages
 
     def submit(self, ticket: int, to_host: bool, plan: list[Segment], window_bytes: int = WINDOW_BYTES) -> None:
         """Starts a copy, after the work now on this thread's stream. Nothing moves if the plan is out of range."""
@@ -108,10 +96,7 @@ class Copier:
         self._ends.check(plan)
         if self._fence:
             self._fence.record(stream)
-        try:
-            self._process.channel.send(ticket, to_host, plan, window_bytes)
-        except PeerGone:
-            raise EngineError(f"{self._process.name} {self._process.cause_of_death()}") from None
+        self._process.send(ticket, to_host, plan, window_bytes)
 
     def fileno(self) -> int:
         """Readable when `take_finished` has news."""
@@ -121,7 +106,7 @@ class Copier:
         """Call it when `fileno` is readable."""
         if self._process is None:
             return self._queue.take_finished()
-        return [tuple(each) for _, finished in self._messages(self._process) for each in finished]
+        return [tuple(each) for _, finished in self._process.messages() for each in finished]
 
     def close(self) -> None:
         """Stops the queue, so that the memory can go."""

@@ -76,6 +76,23 @@ class Worker:
         with suppress(PeerGone):  # the first read reports it
             self.channel.send(settings)
 
+    def send(self, *message: Any) -> None:
+        try:
+            self.channel.send(*message)
+        except PeerGone:
+            raise EngineError(f"{self.name} {self.cause_of_death()}") from None
+
+    def messages(self) -> list[list[Any]]:
+        """Call it when the channel is readable. Raises EngineError, or ValueError for bad input, if it has ended."""
+        try:
+            messages = self.channel.available()
+        except PeerGone:
+            raise EngineError(f"{self.name} {self.cause_of_death()}") from None
+        for message in messages:
+            if message[0] == "failed":
+                raise_reported(self.name, message)
+        return messages
+
     def cause_of_death(self) -> str:
         try:
             status = self.process.wait(2)

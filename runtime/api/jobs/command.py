@@ -21,7 +21,7 @@ from runtime.api.frontend import Frontend
 from runtime.api.jobs.job import Job, check_unchanged
 from runtime.api.jobs.ledger import Ledger
 from runtime.api.jobs.output import JobFile, Stream
-from runtime.api.jobs.reading import Record, open_input, read_records
+from runtime.api.jobs.reading import Record, is_plain_text, open_input, read_records
 from runtime.api.jobs.rows import Row, parse_record
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import SamplingParams
@@ -52,7 +52,7 @@ class _Input:
             return iter([Record(0, 1, self._arguments.prompt, plain_text=True)])
         if self.seekable:
             self._file.seek(0)
-        return read_records(self._file, self._arguments.input.lower().endswith(".txt"))
+        return read_records(self._file, is_plain_text(self._arguments.input))
 
     def _in_shard(self, record: Record) -> bool:
         index, count = self._arguments.shard

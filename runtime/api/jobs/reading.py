@@ -26,6 +26,10 @@ def open_input(path: str | int) -> TextIO:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
 
 
+def is_plain_text(path: str) -> bool:
+    return path.lower().endswith(".txt")
+
+
 def _lines(file: TextIO) -> Iterator[str | None]:
     while line := file.readline(MAX_LINE_CHARACTERS + 1):
         if line.endswith("\n") or len(line) <= MAX_LINE_CHARACTERS:
