@@ -27,8 +27,8 @@ class Launch(NamedTuple):
 
 
 # The smallest shape that holds a request's queries is used, or else the last. They fit sm_89's 99 KB of
-# shared memory, the least of the targets. A table spares users the autotuner's start-up time.
-_HALF_PRECISION = (Launch(16, 64, 4, 3), Launch(32, 64, 4, 3), Launch(64, 64, 4, 2), Launch(128, 64, 8, 2))
+# shared memory, and wider key tiles would spill registers on sm_80. A table spares users the autotuner's start-up time.
+_HALF_PRECISION = (Launch(16, 64, 4, 3), Launch(32, 64, 4, 3), Launch(64, 32, 4, 3), Launch(128, 32, 8, 3))
 _LARGE_ELEMENTS = (Launch(16, 16, 8, 2),)  # float32, or heads wider than 128
 
 
@@ -236,6 +236,7 @@ def paged_attention(qkv: Tensor, kv: Tensor, batch: Batch, processors: int, laun
         UPCAST=triton.knobs.runtime.interpret and qkv.dtype == torch.bfloat16,  # the interpreter has no bfloat16 maths
         num_warps=launch.warps,
         num_stages=launch.stages,
+        maxnreg=255,  # left to itself, ptxas may spill a few registers to fit one more program
     )
     if splits > 1:
         _merge_splits[(tokens * heads,)](output, partials, log_totals, splits, head_dim, padded_dim, MAX_SPLITS)
