@@ -13,7 +13,7 @@ from runtime.paged_kv.block_pool import BlockPool
 from runtime.paged_kv.extents import Extents
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
-from runtime.pool.profile import PoolProfile
+from runtime.pool.profile import PoolProfile, StageProfile
 from runtime.pool.simulator import Scenario, Simulation
 from runtime.pool.state import DRAFT, TARGET, Batch, StageSpec, Worker, share_devices
 from runtime.workers.channel import readable
@@ -180,3 +180,9 @@ def test_a_full_ring_holds_records_back_and_loses_none():
     assert received == sent
     worker.publish(7, 8)
     assert driver.status() == (1, [7, 8, 0, 0, 0, 0, 0])
+
+
+def test_a_measured_profile_needs_no_activity(tmp_path):
+    stage = StageProfile([(1, 0.01), (16, 0.02)], [(0, 1e-4), (1024, 1e-3)], 64)
+    PoolProfile("measured", stage, stage).write(tmp_path / "profile.json")
+    assert Simulation(PoolProfile.read(tmp_path / "profile.json"), Scenario((1, 1), 4)).run().rounds_per_second > 0

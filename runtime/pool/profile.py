@@ -23,10 +23,7 @@ class StageProfile:
     forward: Points  # (rows, seconds)
     copy: Points  # (tokens, seconds)
     token_bytes: int
-    activity: MOST_DRAFT_BATCH_RATIO = 4
-
-
-Points = ((1, 1.0),)  # (requests, share of the device at work), where known
+    activity: Points = ((1, 1.0),)  # (requests, share of the device at work), where known
 
 
 @dataclass
