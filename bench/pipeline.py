@@ -57,11 +57,8 @@ class Bench:
                 self.modes[name] = replace(self.modes["PP"], adapter=args.adapter, drop_ratio=drop, lookahead="off")
 
     def prompts(self, count: int) -> list[dict[str, Any]]:
-        return (
-            [{"messages": row["messages"]} for row in short_prompts(self.args.prompts, count)]
-            if self.args.prompts
-            else random_prompts(count, 32)
-        )
+        rows = short_prompts(self.args.prompts, count) if self.args.prompts else random_prompts(count, 32)
+        return list(map(prompt_of, rows))
 
     def throughput(self) -> list[Row]:
         """Steady decoding, beside what `runtime.plan` predicts from a profile of other batch sizes."""
