@@ -15,11 +15,14 @@ import torch
 from runtime.kernels import kernels_for, native
 from runtime.kernels.reference import ReferenceKernels, gumbel
 from runtime.model.chunk import Chunk
+from runtime.model.config import load_config
+from runtime.model.decoder import Stage
 from runtime.model.rope import rotation_table
 from runtime.model.sampler import noise_key
 from runtime.model.staging import pack_batch, upload, view_batch
+from runtime.model.weights import open_weights
 from runtime.paged_kv.cache import KVLayout, allocate_cache
-from tests.support import ROOT
+from tests.support import ROOT, write_checkpoint
 
 pytestmark = pytest.mark.xdist_group("kernels")
 REFERENCE = ReferenceKernels()
@@ -103,7 +106,7 @@ def filled_cache(chunks, kv_heads, head_dim, block_size, dtype, device):
 
 @every_dtype
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"), [(1, 64, 128), (2, 33, 70), (5, 96, 17), (6, 40, 64), (7, 64, 200), (101, 18, 80)]
+    ("rows", "inputs", "outputs"), [(1, 64, 128), (1, 600, 200), (2, 33, 70), (5, 96, 17), (6, 40, 64), (7, 64, 200), (101, 18, 80)]
 )
 def test_linear(backend, dtype, rows, inputs, outputs):
     kernels, device = backend
@@ -253,6 +256,22 @@ def test_cpu_results_are_the_same_bits_in_any_batch(backend, dtype):
             upload(pack_batch([Chunk([0] * count, start, chunk.blocks)], 16, count, 1), device), count, 1, count
         )
         assert torch.equal(kernels.attention(qkv[start : start + count], kv, part), whole[start : start + count])
+
+
+@every_dtype
+@pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
+def test_the_fused_layers_give_the_bits_of_the_separate_kernels(backend, dtype, tmp_path):
+    kernels, device = backend
+    write_checkpoint(tmp_path, "qwen3", head_dim=40, attention_bias=True)
+    config = load_config(str(tmp_path), str(dtype).removeprefix("torch."))
+    stage = Stage(config, open_weights(config, "safetensors", device), kernels)
+    batch, _ = make_batch([(0, 19), (40, 1), (3, 4)], 16, device, first_block=0)
+    hidden, cache = torch.randn(24, 64).to(dtype), torch.randn(6, *config.kv_layout(16).block_shape).to(dtype)
+    fused_hidden, fused_cache = hidden.clone(), cache.clone()
+    stage._fused(fused_hidden, batch, fused_cache.unbind(1))
+    stage._fused = None
+    stage.forward(hidden, batch, cache.unbind(1))
+    assert torch.equal(fused_hidden, hidden) and torch.equal(fused_cache, cache)
 
 
 def test_flash_attn_takes_whole_prompts_only(monkeypatch):

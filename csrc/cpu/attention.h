@@ -1,125 +1,170 @@
 // Causal attention over the paged cache, with an online softmax. A task is one KV head and a run of
-// one request's queries; it reads each key once for all of them. Key tiles start at fixed positions,
-// so a query's result does not depend on the queries beside it.
+// one request's queries; it reads each key from memory once for all of them. Key tiles start at fixed
+// positions, so a query's result does not depend on the queries beside it.
 
 constexpr int kKeyTile = 32;
 constexpr int kQueryRun = 32;
+constexpr int kQueriesAtOnce = 4;  // what the registers hold
+constexpr int kSpan = 2 * LANES;   // elements of a head that one step takes
 
-// One query head's running softmax: `sum` is the total of exp(score - peak) by lane.
-struct Softmax {
-  Floats sum;
+// One query head. `query` and `out` are in the order of load_span.
+struct Query {
+  Floats sum;  // of exp(score - peak), by lane
   float peak;
+  int position;
+  float *query, *out;
 };
 
-// out = out * decay + weights . values, for kVectors vectors of a head.
-template <int kVectors>
-INLINE void add_values(float* out, const float* values, int64_t dim, const float* weights, int count,
-                       Floats decay) {
-  Floats sums[kVectors];
-  UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = load(out + v * LANES) * decay;
-  for (int key = 0; key < count; ++key, values += dim) {
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-      sums[v] = fma(splat(weights[key]), load(values + v * LANES), sums[v]);
-    }
+template <class T>
+struct KeyTile {
+  const T* keys[kKeyTile];  // past `count`, the request's last key again
+  int first, count;
+};
+
+// kSpan elements as two vectors. In bfloat16 they are the even and the odd ones, which needs no shuffle.
+template <bool kWhole, class T>
+INLINE void load_span(Floats* to, const T* from, int64_t left) {
+  if (!kWhole && left < kSpan) {
+    T padded[kSpan] = {};
+    std::memcpy(padded, from, left * sizeof(T));
+    load_span<true>(to, padded, kSpan);
+  } else if constexpr (std::is_same_v<T, BF16>) {
+    to[0] = (Floats)(read<Words>(from) << 16), to[1] = (Floats)(read<Words>(from) & 0xffff0000);
+  } else {
+    to[0] = load(from), to[1] = load(from + LANES);
   }
-  UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * LANES, sums[v]);
 }
 
-// Folds the first `count` keys of a tile into one query head. keys: [dim / LANES][kKeyTile][LANES].
-INLINE void attend_tile(const float* query, const float* keys, const float* values, int64_t dim,
-                        int count, Softmax& softmax, float* out) {
-  Floats scores[kKeyTile / LANES], peaks = splat(softmax.peak);
+template <class T>
+INLINE void store_span(T* to, Floats a, Floats b, int64_t left) {
+  const Ints order = std::is_same_v<T, BF16> ? lane_index() / 2 + lane_index() % 2 * LANES : lane_index();
+  store(to, __builtin_shuffle(a, b, order), left);
+  if (left <= LANES) return;
+  store(to + LANES, __builtin_shuffle(a, b, order + (std::is_same_v<T, BF16> ? LANES / 2 : LANES)), left - LANES);
+}
+
+// Turns a query's products with a tile, not yet summed across lanes, into weights. Returns the factor
+// by which its earlier weights shrink.
+INLINE float update_softmax(Query& query, Floats* products, int visible, float* weights) {
+  Floats scores[kKeyTile / LANES], peaks = splat(query.peak), sum = {};
   UNROLL for (int part = 0; part < kKeyTile / LANES; ++part) {
-    Floats dots[LANES] = {};
-    for (int64_t d = 0; d < dim; d += LANES) {
-      const float* column = keys + d * kKeyTile + part * LANES * LANES;
-      const Floats q = load(query + d);
-      UNROLL for (int key = 0; key < LANES; ++key) dots[key] = fma(q, load(column + key * LANES), dots[key]);
-    }
-    scores[part] = lane_index() + part * LANES < count ? sum_each(dots) : splat(-INFINITY);
+    scores[part] = lane_index() + part * LANES < visible ? sum_each(products + part * LANES) : splat(-INFINITY);
     peaks = max(peaks, scores[part]);
   }
   const float peak = max_lanes(peaks);
-  const Floats decay = exp(splat(softmax.peak - peak));
-  Floats sum = {};
-  float weights[kKeyTile];
+  const Floats decay = exp(splat(query.peak - peak));
   UNROLL for (int part = 0; part < kKeyTile / LANES; ++part) {
     const Floats weight = exp(scores[part] - peak);
     store(weights + part * LANES, weight);
     sum += weight;
   }
-  softmax = {fma(softmax.sum, decay, sum), peak};
-  int64_t d = 0;
-  for (; d + 8 * LANES <= dim; d += 8 * LANES) add_values<8>(out + d, values + d, dim, weights, count, decay);
-  for (; d + 4 * LANES <= dim; d += 4 * LANES) add_values<4>(out + d, values + d, dim, weights, count, decay);
-  for (; d < dim; d += LANES) add_values<1>(out + d, values + d, dim, weights, count, decay);
+  query.sum = fma(query.sum, decay, sum), query.peak = peak;
+  return decay[0];
 }
 
-// Finds the keys of positions [first, first + kKeyTile) that lie before `end`; returns how many.
-template <class T>
-INLINE int find_keys(const T** keys, const PagedKv& kv, const int32_t* blocks, int64_t head, int first,
-                     int end) {
-  const int count = std::clamp(end - first, 0, kKeyTile), block_size = kv.block_size;
-  for (int i = 0, block = first / block_size, token = first % block_size; i < count; ++i) {
-    keys[i] = static_cast<const T*>(kv.data) + kv.key_offset(blocks[block], head, token);
-    if (++token == block_size) token = 0, ++block;
+// Folds a tile into kCount queries. Blocks are too far apart for the hardware to guess, so it fetches
+// `next` as it goes, a little at a time: a burst of prefetches would stall the arithmetic.
+template <class T, int kCount, bool kWhole>
+void attend_tile(Query* queries, const KeyTile<T>& tile, const KeyTile<T>& next, const PagedKv& kv) {
+  const int64_t dim = kv.head_dim, padded = round_up(dim, kSpan), to_value = kv.key_to_value();
+  Floats products[kCount][kKeyTile];
+  for (int key = 0; key < kKeyTile; key += 2) {
+    Floats sums[kCount][2] = {};
+    const float* query = queries->query;
+    for (int64_t d = 0; d < dim; d += kSpan) {
+      Floats k[2][2];
+      UNROLL for (int i = 0; i < 2; ++i) {
+        __builtin_prefetch(next.keys[key + i] + d);
+        load_span<kWhole>(k[i], tile.keys[key + i] + d, dim - d);
+      }
+      UNROLL for (int half = 0; half < 2; ++half) {
+        UNROLL for (int q = 0; q < kCount; ++q) {
+          const Floats x = load(query + q * padded + d + half * LANES);
+          UNROLL for (int i = 0; i < 2; ++i) accumulate(sums[q][i], x, k[i][half]);
+        }
+      }
+    }
+    UNROLL for (int q = 0; q < kCount; ++q) products[q][key] = sums[q][0], products[q][key + 1] = sums[q][1];
   }
-  return count;
+
+  float weights[kCount][kKeyTile], decays[kCount];
+  for (int q = 0; q < kCount; ++q) {
+    decays[q] = update_softmax(queries[q], products[q], queries[q].position + 1 - tile.first, weights[q]);
+  }
+
+  const T* const* ahead = next.keys;
+  for (int64_t d = 0, ahead_d = 0; d < dim; d += kSpan) {
+    Floats sums[kCount][2];
+    UNROLL for (int q = 0; q < kCount; ++q) {
+      UNROLL for (int half = 0; half < 2; ++half) sums[q][half] = load(queries[q].out + d + half * LANES) * decays[q];
+    }
+    for (int key = 0; key < tile.count; ++key) {
+      __builtin_prefetch(*ahead + to_value + ahead_d);
+      if ((ahead_d += kSpan) >= dim) ahead_d = 0, ++ahead;
+      Floats v[2];
+      load_span<kWhole>(v, tile.keys[key] + to_value + d, dim - d);
+      UNROLL for (int q = 0; q < kCount; ++q) {
+        UNROLL for (int half = 0; half < 2; ++half) accumulate(sums[q][half], splat(weights[q][key]), v[half]);
+      }
+    }
+    UNROLL for (int q = 0; q < kCount; ++q) {
+      UNROLL for (int half = 0; half < 2; ++half) store(queries[q].out + d + half * LANES, sums[q][half]);
+    }
+  }
 }
 
+// The keys of positions from `first` on, in a request that has `end`.
 template <class T>
+INLINE void find_keys(KeyTile<T>& tile, const PagedKv& kv, const int32_t* blocks, int64_t head, int first, int end) {
+  const int start = std::min(first, end - 1), block_size = kv.block_size;
+  tile.first = first, tile.count = std::min(end - first, kKeyTile);
+  for (int i = 0, block = start / block_size, token = start % block_size; i < kKeyTile; ++i) {
+    tile.keys[i] = static_cast<const T*>(kv.data) + kv.key_offset(blocks[block], head, token);
+    if (i + 1 < tile.count && ++token == block_size) token = 0, ++block;
+  }
+}
+
+template <class T, bool kWhole>
 void attend_run(const Attention& op, int request, int64_t kv_head, int first_token) {
-  const PagedKv kv = op.kv;
-  const int64_t group = op.heads / kv.kv_heads, head_dim = kv.head_dim, dim = round_up(head_dim, LANES);
-  const int last_token = op.query_starts[request + 1];
+  static constexpr decltype(&attend_tile<T, 1, kWhole>) kByCount[kQueriesAtOnce] = {
+      attend_tile<T, 1, kWhole>, attend_tile<T, 2, kWhole>, attend_tile<T, 3, kWhole>, attend_tile<T, 4, kWhole>};
+  const PagedKv& kv = op.kv;
+  const int64_t dim = kv.head_dim, padded = round_up(dim, kSpan);
+  const int group = op.heads / kv.kv_heads, last_token = op.query_starts[request + 1];
   const int tokens = std::min(kQueryRun, last_token - first_token), rows = tokens * group;
   const int first_position = op.kv_lens[request] - (last_token - first_token), end = first_position + tokens;
   const int32_t* blocks = op.block_ids + op.table_starts[request];
 
   static thread_local std::vector<float> buffer;
-  float* keys = scratch(buffer, 2 * (kKeyTile + rows) * dim + rows * sizeof(Softmax) / sizeof(float));
-  float *values = keys + kKeyTile * dim, *queries = values + kKeyTile * dim, *outs = queries + rows * dim;
-  Softmax* softmaxes = reinterpret_cast<Softmax*>(outs + rows * dim);
-
-  const float scale = 1.f / std::sqrt(float(head_dim));
+  float* floats = scratch(buffer, rows * (2 * padded + sizeof(Query) / sizeof(float)));
+  Query* queries = reinterpret_cast<Query*>(floats + 2 * rows * padded);
+  const float scale = 1.f / std::sqrt(float(dim));
   for (int row = 0; row < rows; ++row) {
     const int64_t head = (first_token + row / group) * (op.heads + 2 * kv.kv_heads) + kv_head * group + row % group;
-    for (int64_t d = 0; d < dim; d += LANES) {
-      store(queries + row * dim + d, load(static_cast<const T*>(op.qkv) + head * head_dim + d, head_dim - d) * scale);
-      store(outs + row * dim + d, Floats{});
+    Query& query = queries[row] = {
+        Floats{}, -INFINITY, first_position + row / group, floats + row * padded, floats + (rows + row) * padded};
+    for (int64_t d = 0; d < dim; d += kSpan) {
+      Floats span[2];
+      load_span<kWhole>(span, static_cast<const T*>(op.qkv) + head * dim + d, dim - d);
+      store(query.query + d, span[0] * scale), store(query.query + d + LANES, span[1] * scale);
     }
-    softmaxes[row] = {Floats{}, -INFINITY};
+    std::fill_n(query.out, padded, 0.f);
   }
 
-  const T* sources[kKeyTile];
-  int count = find_keys(sources, kv, blocks, kv_head, 0, end);
-  for (int first = 0; first < end; first += kKeyTile) {
-    for (int key = 0; key < count; ++key) {
-      for (int64_t d = 0; d < dim; d += LANES) {
-        store(keys + d * kKeyTile + key * LANES, load(sources[key] + d, head_dim - d));
-        store(values + key * dim + d, load(sources[key] + kv.key_to_value() + d, head_dim - d));
-      }
-    }
-    count = find_keys(sources, kv, blocks, kv_head, first + kKeyTile, end);
-    for (int key = 0; key < count; ++key) {  // blocks are too far apart for the hardware to guess
-      for (int64_t d = 0; d < head_dim; d += 64 / sizeof(T)) {
-        __builtin_prefetch(sources[key] + d, 0, 2);
-        __builtin_prefetch(sources[key] + kv.key_to_value() + d, 0, 2);
-      }
-    }
-    for (int token = std::max(0, first - first_position); token < tokens; ++token) {
-      const int visible = std::min(kKeyTile, first_position + token + 1 - first);
-      for (int row = token * group; row < (token + 1) * group; ++row) {
-        attend_tile(queries + row * dim, keys, values, dim, visible, softmaxes[row], outs + row * dim);
-      }
+  KeyTile<T> tiles[2], *tile = tiles, *next = tiles + 1;
+  for (find_keys(*tile, kv, blocks, kv_head, 0, end); tile->count > 0; std::swap(tile, next)) {
+    find_keys(*next, kv, blocks, kv_head, tile->first + kKeyTile, end);
+    for (int row = std::max(0, tile->first - first_position) * group; row < rows; row += kQueriesAtOnce) {
+      kByCount[std::min(rows - row, kQueriesAtOnce) - 1](queries + row, *tile, *next, kv);
     }
   }
 
   for (int row = 0; row < rows; ++row) {
     const int64_t head = (first_token + row / group) * op.heads + kv_head * group + row % group;
-    const float inverse = 1.f / sum_lanes(softmaxes[row].sum);
-    for (int64_t d = 0; d < dim; d += LANES) {
-      store(static_cast<T*>(op.out) + head * head_dim + d, load(outs + row * dim + d) * inverse, head_dim - d);
+    const float inverse = 1.f / sum_lanes(queries[row].sum), *out = queries[row].out;
+    for (int64_t d = 0; d < dim; d += kSpan) {
+      store_span(static_cast<T*>(op.out) + head * dim + d, load(out + d) * inverse, load(out + d + LANES) * inverse,
+                 dim - d);
     }
   }
 }
@@ -132,10 +177,11 @@ void attention(const Attention& op) {
       runs.emplace_back(request, token);
     }
   }
+  const auto attend = op.kv.head_dim % kSpan ? attend_run<T, false> : attend_run<T, true>;
   // Backwards, because a prompt's last queries see the most keys.
 #pragma omp parallel for schedule(dynamic)
   for (int64_t task = runs.size() * op.kv.kv_heads - 1; task >= 0; --task) {
     const auto [request, token] = runs[task / op.kv.kv_heads];
-    attend_run<T>(op, request, task % op.kv.kv_heads, token);
+    attend(op, request, task % op.kv.kv_heads, token);
   }
 }

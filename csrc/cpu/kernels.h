@@ -39,7 +39,7 @@ struct Linear {
 struct AddRmsNorm {
   void* out;          // [rows, width]
   void* residual;     // [rows, width], updated in place
-  const void* delta;  // [rows, width], or null
+  const void* delta;  // [rows, width], or null; may be `out`
   const void* weight;
   int64_t rows, width;
   float eps;

@@ -3,9 +3,10 @@
 
 constexpr int kTileRows = LANES == 16 ? 6 : 5;
 constexpr int kBlockRows = 16 * kTileRows;  // rows that share one pass over the weights
-constexpr int kNarrow = LANES == 16 ? 4 : 2;  // vectors across a strip: what the registers hold
-constexpr int kWide = 4;                      // the same for one or two rows
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 2048;          // shared by a strip's panels
+
+// Vectors across a strip: what the registers hold. Memory is fastest when four panels stream at once.
+constexpr int strip_vectors(int rows) { return rows == 1 ? 4 * kPanel / LANES : rows == 2 || LANES == 16 ? 4 : 2; }
 
 #ifdef DOT_BF16_PAIRS
 template <class T>
@@ -27,15 +28,6 @@ struct Tile {
   int64_t row, column;
 };
 
-// sum += a * b in sum's own register. Given the choice, GCC moves sums about and spills them.
-INLINE void accumulate(Floats& sum, Floats a, Floats b) {
-#ifdef INTRINSIC
-  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#else
-  sum += a * b;
-#endif
-}
-
 // The weights of input `which` of a pair, for LANES outputs.
 template <class T>
 INLINE Floats load_weights(const T* pair, int which) {
@@ -52,8 +44,9 @@ constexpr int64_t weight_offset(int64_t column, int64_t panel_stride) {
   return column / kPanel * panel_stride + column % kPanel * (std::is_same_v<T, BF16> ? 2 : 1);
 }
 
-template <class T, int kRows, int kVectors>
+template <class T, int kRows>
 void multiply_tile(const Linear& op, const Tile<T>& tile) {
+  constexpr int kVectors = strip_vectors(kRows), kPanels = ceil_div(kVectors * LANES, kPanel);
   Floats sums[kRows][kVectors];
   UNROLL for (int r = 0; r < kRows; ++r) {
     UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Floats{};
@@ -63,12 +56,15 @@ void multiply_tile(const Linear& op, const Tile<T>& tile) {
   const char* prefetch = tile.prefetch;
   const int64_t x_stride = tile.x_stride, panel_stride = tile.panel_stride;
   for (const T* end = weights + panel_stride; weights != end; weights += 2 * kPanel) {
-    UNROLL for (int panel = 0; panel * kPanel < kVectors * LANES; ++panel) {
+    UNROLL for (int panel = 0; panel < kPanels; ++panel) {
       UNROLL for (size_t line = 0; line < 2 * kPanel * sizeof(T); line += 64) {
         __builtin_prefetch(prefetch + panel * panel_stride * sizeof(T) + line, 0, 3);
       }
     }
     prefetch += tile.prefetch_step;
+    if (kRows <= 2 && prefetch == reinterpret_cast<const char*>(end)) {  // on to the next strip
+      prefetch += (kPanels - 1) * panel_stride * sizeof(T);
+    }
     UNROLL for (int which = 0; which < (kMultipliesPairs<T> ? 1 : 2); ++which, ++x) {
       Floats w[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -108,10 +104,10 @@ void multiply_tile(const Linear& op, const Tile<T>& tile) {
 template <class T>
 void multiply_block(const Linear& op, const float* x, int64_t x_stride, int64_t first, int rows) {
   static constexpr void (*kByHeight[])(const Linear&, const Tile<T>&) = {
-      multiply_tile<T, 1, kWide>,   multiply_tile<T, 2, kWide>,   multiply_tile<T, 3, kNarrow>,
-      multiply_tile<T, 4, kNarrow>, multiply_tile<T, 5, kNarrow>, multiply_tile<T, kTileRows, kNarrow>};
+      multiply_tile<T, 1>, multiply_tile<T, 2>, multiply_tile<T, 3>,
+      multiply_tile<T, 4>, multiply_tile<T, 5>, multiply_tile<T, kTileRows>};
   // Tiles are of even height, so if there are several, all have 3 rows or more.
-  const int tiles = ceil_div(rows, kTileRows), width = (rows <= 2 ? kWide : kNarrow) * LANES;
+  const int tiles = ceil_div(rows, kTileRows), width = strip_vectors(rows) * LANES;
   const int64_t panel_stride = round_up(op.inputs, 2) * kPanel, pair_bytes = 2 * kPanel * sizeof(T);
   const T* packed = static_cast<const T*>(op.weights);
 #pragma omp for schedule(static) nowait
@@ -122,7 +118,7 @@ void multiply_block(const Linear& op, const float* x, int64_t x_stride, int64_t 
       const int top = rows * t / tiles, bottom = rows * (t + 1) / tiles;
       // One tile fetches just ahead of itself; several each fetch a share of the next strip.
       const char* prefetch = tiles == 1
-                                 ? reinterpret_cast<const char*>(strip) + kPrefetchBytes
+                                 ? reinterpret_cast<const char*>(strip) + kPrefetchBytes / ceil_div(width, kPanel)
                                  : reinterpret_cast<const char*>(next + panel_stride * t / tiles);
       kByHeight[bottom - top - 1](op, {x + (first + top) * x_stride, x_stride, strip, panel_stride,
                                        prefetch, ceil_div(pair_bytes, tiles), first + top, column});

@@ -1,7 +1,9 @@
 // runtime.kernels._cpu: the kernel tables, called with raw addresses and without the GIL.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include "kernels.h"
+#include "layers.h"
 
 namespace py = pybind11;
 using namespace outrider;
@@ -75,6 +77,18 @@ PYBIND11_MODULE(_cpu, module) {
               N head_dim, P query_starts, P kv_lens, P table_starts, P block_ids, N requests, N heads) {
              const PagedKv kv{cache, block_stride, kv_heads, block_size, head_dim};
              k.attention(DType(dtype), {out, qkv, kv, query_starts, kv_lens, table_starts, block_ids, requests, heads});
+           },
+           no_gil)
+      .def("layers",
+           [](const Kernels& k, int dtype, P layers, const std::vector<uintptr_t>& caches, N block_stride, N kv_heads,
+              N block_size, N head_dim, P residual, P narrow, P middle, P wide, P rotations, P positions, P slots,
+              P query_starts, P kv_lens, P table_starts, P block_ids, N tokens, N hidden, N inner, N requests, N heads,
+              float eps) {
+             const PagedKv kv{nullptr, block_stride, kv_heads, block_size, head_dim};
+             run_layers(k, DType(dtype),
+                        {layers, caches, residual, narrow, middle, wide, hidden, inner,
+                         {wide, kv, nullptr, nullptr, rotations, positions, slots, tokens, heads, eps},
+                         {middle, wide, kv, query_starts, kv_lens, table_starts, block_ids, requests, heads}});
            },
            no_gil)
       .def("sample",

@@ -59,6 +59,15 @@ INLINE Halves to_f16(Floats x) {
 }
 #endif
 
+// sum += a * b in sum's own register. Given the choice, GCC moves sums about and spills them.
+INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+#ifdef INTRINSIC
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+}
+
 INLINE Halves to_bf16(Floats x) {
   Words nearest_even = ((Words)x + 0x7fff + ((Words)x >> 16 & 1)) >> 16;
   return __builtin_convertvector(x == x ? nearest_even : 0x7fc0 + Words{}, Halves);

@@ -4,9 +4,9 @@ import os
 
 import torch
 
-from runtime.kernels.interface import Batch, Kernels, Matrix
+from runtime.kernels.interface import Batch, Forward, Kernels, Layer, Matrix
 
-__all__ = ["Batch", "Kernels", "Matrix", "kernels_for"]
+__all__ = ["Batch", "Forward", "Kernels", "Layer", "Matrix", "kernels_for"]
 
 
 def kernels_for(device: torch.device, name: str | None = None) -> Kernels:

@@ -1,6 +1,7 @@
 """The operations that a decoder needs, and the batch layout that they share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -34,6 +35,20 @@ class Matrix:
     outputs: int
 
 
+@dataclass(frozen=True, slots=True)
+class Layer:
+    attention_norm: Tensor
+    qkv: Matrix
+    qk_norms: tuple[Tensor, Tensor] | None
+    attention_out: Matrix
+    mlp_norm: Tensor
+    gate_up: Matrix
+    down: Matrix
+
+
+Forward = Callable[[Tensor, Batch, list[Tensor]], None]  # as Stage.forward
+
+
 class Kernels(ABC):
     """One back end. Activations are contiguous [tokens, width]; arithmetic is float32, rounded once.
 
@@ -59,6 +74,10 @@ class Kernels(ABC):
         """x W^T + bias, as float32 if `float_out`."""
         out = F.linear(x, matrix.weights, matrix.bias)
         return out.to(torch.float32) if float_out else out
+
+    def fuse(self, layers: Sequence[Layer], rotations: Tensor, eps: float) -> Forward | None:
+        """These layers as one call, if the back end has that. It gives the same bits as the separate operations."""
+        return None
 
     @abstractmethod
     def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> Tensor:

@@ -1,14 +1,14 @@
 """The CPU back end: packs weights and calls the kernels of `csrc/cpu`."""
 
-import mmap
-from contextlib import suppress
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.kernels import _cpu  # type: ignore[attr-defined]  # after torch, to share its OpenMP threads
-from runtime.kernels.interface import Batch, Kernels, Matrix, query_heads
+from runtime.kernels.interface import Batch, Forward, Kernels, Layer, Matrix, query_heads
+from runtime.kernels.pages import huge_pages
 
 _DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _PANEL = 16  # the packed layout is described in csrc/cpu/kernels.h
@@ -29,6 +29,14 @@ def _paged(kv: Tensor) -> tuple[int, ...]:
     return kv.data_ptr(), kv.stride(0), kv_heads, block_size, head_dim
 
 
+def _layer_addresses(layer: Layer) -> list[int]:
+    """A `Layer` of csrc/cpu/layers.h."""
+    tensors = [layer.attention_norm, *(layer.qk_norms or (None, None)), layer.mlp_norm]
+    for matrix in (layer.qkv, layer.attention_out, layer.gate_up, layer.down):
+        tensors += matrix.weights, matrix.bias
+    return list(map(_address, tensors))
+
+
 class NativeKernels(Kernels):
     def __init__(self, instruction_set: str) -> None:
         self.name = instruction_set
@@ -36,12 +44,8 @@ class NativeKernels(Kernels):
         self._slab = torch.empty(0, dtype=torch.uint8)
 
     def _allocate(self, size: int) -> Tensor:
-        """Carves weights from slabs of huge pages: decoding streams them, and would miss the TLB every 4 KB."""
         if size > len(self._slab):
-            memory = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
-            with suppress(OSError):  # a kernel without transparent huge pages refuses the hint
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            self._slab = torch.frombuffer(memory, dtype=torch.uint8)
+            self._slab = huge_pages(max(size, _SLAB_BYTES))
         piece, self._slab = self._slab[:size], self._slab[size:]
         return piece
 
@@ -111,6 +115,34 @@ class NativeKernels(Kernels):
             heads,
         )
         return out
+
+    def fuse(self, layers: Sequence[Layer], rotations: Tensor, eps: float) -> Forward:
+        table = torch.tensor([_layer_addresses(layer) for layer in layers])
+        qkv, gate_up = layers[0].qkv.outputs, layers[0].gate_up.outputs
+
+        def forward(hidden: Tensor, batch: Batch, cache: list[Tensor]) -> None:
+            assert len(cache) == len(layers)  # which also keeps the weights alive
+            _, _, kv_heads, _, head_dim = cache[0].shape
+            tokens, heads = len(hidden), qkv // head_dim - 2 * kv_heads
+            narrow = torch.empty_like(hidden)
+            middle = hidden.new_empty(tokens, max(heads * head_dim, gate_up // 2))
+            wide = hidden.new_empty(tokens, max(qkv, gate_up))
+            by_request = batch.query_starts, batch.kv_lens, batch.table_starts, batch.block_ids
+            self._native.layers(
+                _DTYPE_CODES[hidden.dtype],
+                table.data_ptr(),
+                [kv.data_ptr() for kv in cache],
+                *_paged(cache[0])[1:],
+                *map(_address, (hidden, narrow, middle, wide, rotations, batch.positions, batch.slots, *by_request)),
+                *hidden.shape,
+                gate_up // 2,
+                len(batch.kv_lens),
+                heads,
+                eps,
+            )
+            hidden += narrow
+
+        return forward
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         out = torch.empty(logits.shape[0], dtype=torch.int32)

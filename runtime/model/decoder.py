@@ -1,29 +1,17 @@
 """The decoder of the Llama, Mistral and Qwen families, as a stage: a range of layers over a ragged batch."""
 
 import copy
-from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from runtime.kernels import Batch, Kernels, Matrix
+from runtime.kernels import Batch, Forward, Kernels, Layer, Matrix
 from runtime.model.config import ModelConfig
 from runtime.model.rope import rotation_table
 from runtime.model.weights import Weights
 
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens", "lm_head", "model.norm.weight"
-
-
-@dataclass(frozen=True, slots=True)
-class Layer:
-    attention_norm: Tensor
-    qkv: Matrix
-    qk_norms: tuple[Tensor, Tensor] | None
-    attention_out: Matrix
-    mlp_norm: Tensor
-    gate_up: Matrix
-    down: Matrix
 
 
 class Stage:
@@ -50,6 +38,10 @@ class Stage:
         self.layers = [self.load_layer(weights, f"model.layers.{index}") for index in layers]
         self.device = self.layers[0].mlp_norm.device
         self._rotations = rotation_table(config.rope, config.head_dim, config.context).to(self.device)
+        self._fused = self._fuse()
+
+    def _fuse(self) -> Forward | None:
+        return self.kernels.fuse(self.layers, self._rotations, self.config.norm_eps)
 
     def _pack(self, weights: Weights, inputs: int, outputs: dict[str, int]) -> Matrix:
         """One matrix from the projections that read the same input."""
@@ -91,6 +83,8 @@ class Stage:
 
     def forward(self, hidden: Tensor, batch: Batch, cache: list[Tensor]) -> None:
         """Runs the layers on the residual stream, [tokens, hidden_size], in place. `cache` has one entry a layer."""
+        if self._fused:
+            return self._fused(hidden, batch, cache)
         kernels, eps = self.kernels, self.config.norm_eps
         delta = None
         for layer, kv in zip(self.layers, cache, strict=True):
@@ -116,4 +110,5 @@ class Stage:
         """A stage of other layers that shares this one's embedding and head."""
         other = copy.copy(self)
         other.layers, other.final_norm = layers, final_norm
+        other._fused = other._fuse()
         return other

@@ -1,11 +1,12 @@
 """The tensor behind a block pool."""
 
 import math
-import mmap
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from runtime.kernels.pages import huge_pages
 
 
 @dataclass(frozen=True)
@@ -35,5 +36,4 @@ def allocate_cache(layout: KVLayout, num_blocks: int, device: torch.device) -> T
     """[blocks, layers, 2, kv_heads, block_size, head_dim]. On a CPU, a page costs nothing until written."""
     if device.type != "cpu":
         return torch.empty(num_blocks, *layout.block_shape, dtype=layout.dtype, device=device)
-    memory = mmap.mmap(-1, num_blocks * layout.block_bytes, flags=mmap.MAP_PRIVATE)
-    return torch.frombuffer(memory, dtype=layout.dtype).view(num_blocks, *layout.block_shape)
+    return huge_pages(num_blocks * layout.block_bytes).view(layout.dtype).view(num_blocks, *layout.block_shape)

@@ -62,6 +62,9 @@ class ShardedStage(Stage):
         held = (own >= 0) & (own < self.config.vocab_size)
         return self._group.sum(super().embed(own * held) * held[:, None])
 
+    def _fuse(self) -> None:
+        """Shards meet twice in every layer."""
+
     def _project(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._group.sum(super()._project(x, matrix))
 

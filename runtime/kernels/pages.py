@@ -1,0 +1,14 @@
+"""Host memory for what a CPU's decoding streams: weights and KV."""
+
+import mmap
+from contextlib import suppress
+
+import torch
+
+
+def huge_pages(size: int) -> torch.Tensor:
+    """Bytes that cost nothing until written. With ordinary pages, a stream would miss the TLB every 4 KB."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel without transparent huge pages refuses the hint
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
