@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from runtime.kernels import kernels_for
+from runtime.kernels.triton.attention import Gpu
 from runtime.model.config import load_config
 from runtime.model.decoder import Stage
 from runtime.model.runner import Runner
@@ -48,13 +49,22 @@ def describe(kernel):
             text=True,
             check=True,
         ).stdout
+    registers, threads = int(re.search(r"REG:(\d+)", dump)[1]), 32 * kernel.metadata.num_warps
+    fitting = (
+        2048 // threads,
+        65536 // (-(-registers // 8) * 8 * threads),
+        228 * 1024 // (kernel.metadata.shared + 1024),
+    )
+    buffers = re.findall(r"local_alloc.*memdesc<(\d+)x\d+x\d+xb?f16", kernel.asm["ttgir"])
     return {
         "name": kernel.name,
         "warps": kernel.metadata.num_warps,
         "shared": kernel.metadata.shared,
-        "registers": int(re.search(r"REG:(\d+)", dump)[1]),
+        "registers": registers,
+        "programs on an H100's processor": min(32, *fitting),
+        "key buffers": min(map(int, buffers), default=0),
         "stack": int(re.search(r"STACK:(\d+)", dump)[1]),
-        "tensor cores": bool(re.search(r"HG?MMA", dump)),
+        "tensor cores": match[0] if (match := re.search(r"HG?MMA", dump)) else None,
         "wide loads": bool(re.search(r"LDG(STS)?\.E\S*\.128", dump)),
     }
 
@@ -70,7 +80,7 @@ def main():
         stage = Stage(
             config, DummyWeights(config, META), kernels_for(META, "triton"), range(config.layers - 1, config.layers)
         )
-        stage.kernels.processors = 132
+        stage.kernels.gpu = Gpu(132, int(sys.argv[1]) // 10)
         runner = Runner(stage, allocate_cache(config.kv_layout(16), 4096, META)[:, :1])
         runner.warm_up()
         after_warm_up = len(compiled)

@@ -41,12 +41,15 @@ def test_every_launch_compiles_without_spills(target):
             "_rope_store",
             "_paged_attention",
             "_merge_splits",
+            "_row_product",
             "_sample",
         }
         for kernel in report["kernels"]:
             assert kernel["stack"] == 0 and kernel["shared"] <= SHARED_MEMORY[target], (model, kernel)
-            if kernel["name"] == "_paged_attention":
-                assert kernel["wide loads"] and kernel["tensor cores"] == model.endswith("bfloat16"), (model, kernel)
+            if kernel["name"] in ("_paged_attention", "_row_product"):
+                assert kernel["wide loads"], (model, kernel)
+            if kernel["name"] == "_paged_attention" and model.endswith("bfloat16"):
+                assert kernel["tensor cores"] and kernel["key buffers"] >= 2, (model, kernel)
 
 
 def test_whole_engine_on_the_triton_kernels(tiny, tiny_draft, llm, monkeypatch):

@@ -12,8 +12,9 @@ import pybind11
 import pytest
 import torch
 
-from runtime.kernels import kernels_for, native
+from runtime.kernels import Matrix, kernels_for, native
 from runtime.kernels.reference import ReferenceKernels, gumbel
+from runtime.kernels.triton.one_token import row_product
 from runtime.model.chunk import Chunk
 from runtime.model.config import load_config
 from runtime.model.decoder import Stage
@@ -106,7 +107,8 @@ def filled_cache(chunks, kv_heads, head_dim, block_size, dtype, device):
 
 @every_dtype
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"), [(1, 64, 128), (1, 600, 200), (2, 33, 70), (5, 96, 17), (6, 40, 64), (7, 64, 200), (101, 18, 80)]
+    ("rows", "inputs", "outputs"),
+    [(1, 64, 128), (1, 600, 200), (2, 33, 70), (5, 96, 17), (6, 40, 64), (7, 64, 200), (101, 18, 80)],
 )
 def test_linear(backend, dtype, rows, inputs, outputs):
     kernels, device = backend
@@ -206,6 +208,7 @@ def settings_for(keys, top_k=0, temperature=1.0, top_p=1.0, min_p=0.0):
         {"top_k": 10**6},
         {"top_p": 0.3},
         {"top_p": 1e-9},
+        {"top_p": 0.05, "temperature": 5},
         {"min_p": 0.2},
         {"min_p": 1},
         {"top_k": 20, "top_p": 0.7, "min_p": 0.01, "temperature": 2},
@@ -227,8 +230,10 @@ def test_sampling_gives_the_reference_tokens(backend, vocab, options):
 
 def test_nan_logits_still_give_a_token_in_range(backend):
     kernels, device = backend
-    settings = torch.cat([settings_for([1], temperature=0), settings_for([2], top_p=0.5, top_k=3)])
-    tokens = kernels.sample(torch.full((2, 50), torch.nan, device=device), settings.to(device))
+    settings = torch.cat([settings_for([1], temperature=0), settings_for([2, 3], top_p=0.5, top_k=3)])
+    logits = torch.full((3, 50), torch.nan, device=device)
+    logits[2], logits[2, 7] = 0, torch.inf
+    tokens = kernels.sample(logits, settings.to(device))
     assert ((tokens >= 0) & (tokens < 50)).all()
 
 
@@ -272,6 +277,23 @@ def test_the_fused_layers_give_the_bits_of_the_separate_kernels(backend, dtype, 
     stage._fused = None
     stage.forward(hidden, batch, cache.unbind(1))
     assert torch.equal(fused_hidden, hidden) and torch.equal(fused_cache, cache)
+
+
+@every_dtype
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 16), (2100, 14)])
+def test_a_row_product_takes_in_its_neighbours(dtype, inputs, outputs):
+    torch.manual_seed(0)
+    x, norm, weights, bias, residual = (
+        torch.randn(shape).to(GPU, dtype) for shape in ((1, inputs), inputs, (outputs, inputs), outputs, (1, outputs))
+    )
+    matrix = Matrix(weights / inputs**0.5, bias, outputs)
+    exact = Matrix(matrix.weights.float(), bias.float(), outputs)
+    product = REFERENCE.linear(REFERENCE.add_rms_norm(x.float(), None, norm.float(), 1e-5), exact)
+    close(row_product(x, matrix, norm, 1e-5), product.to(dtype))
+    close(row_product(x, matrix, norm, 1e-5, gated=True), REFERENCE.silu_mul(product).to(dtype))
+    expected = residual + REFERENCE.linear(x.float(), exact)
+    row_product(x, matrix, add_to=residual)
+    close(residual, expected.to(dtype))
 
 
 def test_flash_attn_takes_whole_prompts_only(monkeypatch):

@@ -46,7 +46,7 @@ class Layer:
     down: Matrix
 
 
-Forward = Callable[[Tensor, Batch, list[Tensor]], None]  # as Stage.forward
+Forward = Callable[[Tensor, Batch, list[Tensor]], bool]  # as Stage.forward; False if it leaves this batch undone
 
 
 class Kernels(ABC):
@@ -76,7 +76,7 @@ class Kernels(ABC):
         return out.to(torch.float32) if float_out else out
 
     def fuse(self, layers: Sequence[Layer], rotations: Tensor, eps: float) -> Forward | None:
-        """These layers as one call, if the back end has that. It gives the same bits as the separate operations."""
+        """A faster way through these layers than one operation at a time, if the back end has one."""
         return None
 
     @abstractmethod

@@ -120,7 +120,7 @@ class NativeKernels(Kernels):
         table = torch.tensor([_layer_addresses(layer) for layer in layers])
         qkv, gate_up = layers[0].qkv.outputs, layers[0].gate_up.outputs
 
-        def forward(hidden: Tensor, batch: Batch, cache: list[Tensor]) -> None:
+        def forward(hidden: Tensor, batch: Batch, cache: list[Tensor]) -> bool:
             assert len(cache) == len(layers)  # which also keeps the weights alive
             _, _, kv_heads, _, head_dim = cache[0].shape
             tokens, heads = len(hidden), qkv // head_dim - 2 * kv_heads
@@ -141,6 +141,7 @@ class NativeKernels(Kernels):
                 eps,
             )
             hidden += narrow
+            return True
 
         return forward
 

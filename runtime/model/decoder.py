@@ -83,8 +83,8 @@ class Stage:
 
     def forward(self, hidden: Tensor, batch: Batch, cache: list[Tensor]) -> None:
         """Runs the layers on the residual stream, [tokens, hidden_size], in place. `cache` has one entry a layer."""
-        if self._fused:
-            return self._fused(hidden, batch, cache)
+        if self._fused and self._fused(hidden, batch, cache):
+            return
         kernels, eps = self.kernels, self.config.norm_eps
         delta = None
         for layer, kv in zip(self.layers, cache, strict=True):

@@ -26,14 +26,23 @@ class Launch(NamedTuple):
     stages: int
 
 
-# The smallest shape that holds a request's queries is used, or else the last. They fit sm_89's 99 KB of
-# shared memory, and wider key tiles would spill registers on sm_80. A table spares users the autotuner's start-up time.
-_HALF_PRECISION = (Launch(16, 64, 4, 3), Launch(32, 64, 4, 3), Launch(64, 32, 4, 3), Launch(128, 32, 8, 3))
+class Gpu(NamedTuple):
+    processors: int
+    generation: int  # the compute capability's major number
+
+
+# The smallest shape that holds a request's queries is used, or else the last. A table spares users the autotuner's
+# start-up time. Triton divides the stages between the block table's loads and the keys' that depend on them, so it
+# takes five for one tile to load while another is used. These fit sm_89's 99 KB of shared memory and sm_80's registers.
+_HALF_PRECISION = (Launch(16, 64, 4, 5), Launch(32, 64, 4, 5), Launch(64, 32, 4, 5), Launch(128, 32, 8, 5))
+_ON_HOPPER = (*_HALF_PRECISION[:2], Launch(64, 64, 4, 5), Launch(128, 64, 8, 5))
 _LARGE_ELEMENTS = (Launch(16, 16, 8, 2),)  # float32, or heads wider than 128
 
 
-def launch_for(rows: int, group: int, head_dim: int, dtype: torch.dtype) -> Launch:
-    table = _LARGE_ELEMENTS if dtype == torch.float32 or head_dim > 128 else _HALF_PRECISION
+def launch_for(rows: int, group: int, head_dim: int, dtype: torch.dtype, gpu: Gpu) -> Launch:
+    table: tuple[Launch, ...] = _ON_HOPPER if gpu.generation == 9 else _HALF_PRECISION
+    if dtype == torch.float32 or head_dim > 128:
+        table = _LARGE_ELEMENTS
     launch = next((launch for launch in table if launch.rows >= rows), table[-1])
     return launch._replace(rows=max(launch.rows, triton.next_power_of_2(group)))
 
@@ -198,15 +207,15 @@ def _merge_splits(
     tl.store(output + head * HEAD_DIM + dims, merged, mask=dims < HEAD_DIM)
 
 
-def paged_attention(qkv: Tensor, kv: Tensor, batch: Batch, processors: int, launch: Launch | None = None) -> Tensor:
+def paged_attention(qkv: Tensor, kv: Tensor, batch: Batch, gpu: Gpu, launch: Launch | None = None) -> Tensor:
     """The grid depends on shapes alone, never on lengths, so a captured graph serves any contexts."""
     _, _, kv_heads, block_size, head_dim = kv.shape
     tokens, requests, heads = len(qkv), len(batch.kv_lens), query_heads(qkv, kv)
     group = heads // kv_heads
-    launch = launch or launch_for(batch.max_query_len * group, group, head_dim, qkv.dtype)
+    launch = launch or launch_for(batch.max_query_len * group, group, head_dim, qkv.dtype, gpu)
     tile_tokens = launch.rows // group
     tiles = requests if batch.max_query_len <= tile_tokens else tokens // tile_tokens + requests
-    splits = max(1, min(MAX_SPLITS, 2 * processors // (tiles * kv_heads)))
+    splits = max(1, min(MAX_SPLITS, 2 * gpu.processors // (tiles * kv_heads)))
     padded_dim = max(16, triton.next_power_of_2(head_dim))
 
     output = qkv.new_empty(tokens, heads * head_dim)

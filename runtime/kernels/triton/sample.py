@@ -31,36 +31,54 @@ def _gaps(row: tl.tensor, tokens: tl.tensor, peak: tl.tensor, temperature: tl.te
 
 
 @triton.jit
-def _cut_off(
-    row: tl.tensor,
-    peak: tl.tensor,
-    temperature: tl.tensor,
-    widest: tl.tensor,
-    limit: tl.tensor,
-    VOCAB: tl.constexpr,
-    TILE: tl.constexpr,
-    BY_MASS: tl.constexpr,
+def _bits(gaps: tl.tensor) -> tl.tensor:
+    return gaps.to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def _kth_gap(
+    row: tl.tensor, peak: tl.tensor, temperature: tl.tensor, k: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
-    """The widest gap, up to `widest`, such that narrower ones number (or weigh) less than `limit`."""
+    """The bits of the widest gap such that fewer than `k` are narrower."""
     found = tl.zeros([], tl.uint32)
     for digit in range(16):  # two bits a pass
         step = tl.full([], 1, tl.uint32) << (30 - 2 * digit)
-        first, second, third = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
+        first, second, third = tl.zeros([TILE], tl.int32), tl.zeros([TILE], tl.int32), tl.zeros([TILE], tl.int32)
         for start in range(0, VOCAB, TILE):
-            gaps = _gaps(row, start + tl.arange(0, TILE), peak, temperature, VOCAB)
-            bits = gaps.to(tl.uint32, bitcast=True)
-            weights = tl.exp(-gaps) if BY_MASS else 1.0
-            first += tl.where(bits < found + step, weights, 0.0)
-            second += tl.where(bits < found + 2 * step, weights, 0.0)
-            third += tl.where(bits < found + 3 * step, weights, 0.0)
-        under = (tl.sum(first) < limit).to(tl.uint32) + (tl.sum(second) < limit).to(tl.uint32)
-        found += (under + (tl.sum(third) < limit).to(tl.uint32)) * step
-    return tl.minimum(found, widest.to(tl.uint32, bitcast=True)).to(tl.float32, bitcast=True)
+            bits = _bits(_gaps(row, start + tl.arange(0, TILE), peak, temperature, VOCAB))
+            first += (bits < found + step).to(tl.int32)
+            second += (bits < found + 2 * step).to(tl.int32)
+            third += (bits < found + 3 * step).to(tl.int32)
+        under = (tl.sum(first) < k).to(tl.uint32) + (tl.sum(second) < k).to(tl.uint32)
+        found += (under + (tl.sum(third) < k).to(tl.uint32)) * step
+    return found
 
 
 @triton.jit
 def _first_best(best: tl.tensor, where: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
     return tl.min(tl.where(best == tl.max(best), where, VOCAB - 1))
+
+
+@triton.jit
+def _draw(
+    row: tl.tensor,
+    peak: tl.tensor,
+    temperature: tl.tensor,
+    setting: tl.tensor,
+    below: tl.tensor,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """The winner among the tokens whose gap's bits are below `below`."""
+    key_low, key_high = tl.load(setting).to(tl.uint32, bitcast=True), tl.load(setting + 1).to(tl.uint32, bitcast=True)
+    best, where = tl.full([TILE], float("-inf"), tl.float32), tl.zeros([TILE], tl.int32)
+    for start in range(0, VOCAB, TILE):
+        tokens = start + tl.arange(0, TILE)
+        gaps = _gaps(row, tokens, peak, temperature, VOCAB)
+        x = tl.where(_bits(gaps) < below, _gumbel(tokens, key_low, key_high) - gaps, float("-inf"))
+        where = tl.where(x > best, tokens, where)
+        best = tl.maximum(x, best)
+    return _first_best(best, where, VOCAB)
 
 
 @triton.jit
@@ -75,31 +93,32 @@ def _sample(out: tl.tensor, logits: tl.tensor, settings: tl.tensor, VOCAB: tl.co
         x = tl.load(row + tokens, mask=tokens < VOCAB, other=float("-inf"))
         where = tl.where(x > best, tokens, where)
         best = tl.maximum(x, best)
+    winner = _first_best(best, where, VOCAB)
 
     if temperature > 0:
         peak, top_k = tl.max(best), tl.load(setting + 2)
         top_p = tl.load(setting + 4).to(tl.float32, bitcast=True)
         min_p = tl.load(setting + 5).to(tl.float32, bitcast=True)
-        widest = tl.where(min_p > 0, tl.abs(tl.log(tl.maximum(min_p, 1e-37))), float("inf"))
+        widest = _bits(tl.where(min_p > 0, tl.abs(tl.log(tl.maximum(min_p, 1e-37))), float("inf")))
         if top_k > 0:
-            widest = _cut_off(row, peak, temperature, widest, top_k.to(tl.float32), VOCAB, TILE, False)
-        if top_p < 1:
-            mass = tl.zeros([TILE], tl.float32)
-            for start in range(0, VOCAB, TILE):
-                gaps = _gaps(row, start + tl.arange(0, TILE), peak, temperature, VOCAB)
-                mass += tl.where(gaps <= widest, tl.exp(-gaps), 0.0)
-            widest = _cut_off(row, peak, temperature, widest, top_p * tl.sum(mass), VOCAB, TILE, True)
+            widest = tl.minimum(widest, _kth_gap(row, peak, temperature, top_k, VOCAB, TILE))
 
-        key_low = tl.load(setting).to(tl.uint32, bitcast=True)
-        key_high = tl.load(setting + 1).to(tl.uint32, bitcast=True)
-        best = tl.full([TILE], float("-inf"), tl.float32)
-        for start in range(0, VOCAB, TILE):
-            tokens = start + tl.arange(0, TILE)
-            gaps = _gaps(row, tokens, peak, temperature, VOCAB)
-            x = tl.where(gaps <= widest, _gumbel(tokens, key_low, key_high) - gaps, float("-inf"))
-            where = tl.where(x > best, tokens, where)
-            best = tl.maximum(x, best)
-    tl.store(out + tl.program_id(0), _first_best(best, where, VOCAB))
+        # If the winner is outside the nucleus, so is every token no likelier: draw again among the rest.
+        below = widest + 1
+        while below > 0:
+            winner = _draw(row, peak, temperature, setting, below, VOCAB, TILE)
+            again_below = tl.zeros([], tl.uint32)
+            if top_p < 1:
+                own = _bits(_gaps(row, winner, peak, temperature, VOCAB))
+                total, likelier = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
+                for start in range(0, VOCAB, TILE):
+                    gaps = _gaps(row, start + tl.arange(0, TILE), peak, temperature, VOCAB)
+                    total += tl.where(_bits(gaps) <= widest, tl.exp(-gaps), 0.0)
+                    likelier += tl.where(_bits(gaps) < own, tl.exp(-gaps), 0.0)
+                if (own < below) & (tl.sum(likelier) >= top_p * tl.sum(total)):  # NaN logits fail the first
+                    again_below = own
+            below = again_below
+    tl.store(out + tl.program_id(0), winner)
 
 
 def sample(logits: Tensor, settings: Tensor) -> Tensor:
