@@ -92,18 +92,19 @@ def median_seconds(run: Callable[[], object], device: torch.device, repeats: int
     return statistics.median(watch.laps())
 
 
-def ceilings(device: torch.device, dtype: torch.dtype, tiny: bool) -> Row:
-    """Memory bandwidth and matrix-product rate, by torch's own kernels."""
-    source = torch.ones(2**18 if tiny else 2**28, device=device)
-    side = 128 if tiny else 8192 if device.type == "cuda" else 1024
+def memory_bandwidth(device: torch.device, tiny: bool) -> float:
+    """Bytes a second, by torch's own kernels: on a GPU of a copy, and on a CPU of the faster of two ways to read."""
+    source = torch.ones(2**8 if tiny else 2**18, 1024, device=device)
     if device.type == "cuda":  # a copy moves each byte twice
-        target = torch.empty_like(source)
-        bandwidth = 2 * source.nbytes / median_seconds(lambda: target.copy_(source), device)
-    else:
-        bandwidth = source.nbytes / median_seconds(source.sum, device)
+        return 2 * source.nbytes / median_seconds(partial(torch.empty_like(source).copy_, source), device)
+    return source.nbytes / min(median_seconds(read, device) for read in (source.sum, partial(source.mv, source[0])))
+
+
+def ceilings(device: torch.device, dtype: torch.dtype, tiny: bool) -> Row:
+    side = 128 if tiny else 8192 if device.type == "cuda" else 1024
     squares = [torch.randn(side, side, device=device).to(each) for each in {dtype, torch.float32}]
     seconds = min(median_seconds(partial(torch.mm, square, square), device, 3) for square in squares)
-    return {"memory GB/s": bandwidth / 1e9, "matmul GFLOP/s": 2 * side**3 / seconds / 1e9}
+    return {"memory GB/s": memory_bandwidth(device, tiny) / 1e9, "matmul GFLOP/s": 2 * side**3 / seconds / 1e9}
 
 
 def _output_of(*command: str) -> str:

@@ -22,7 +22,7 @@ PARTS = {
     "build": (100, "setup.py build_ext --inplace", None),
     "kernel-tests": (
         120,
-        "-m pytest -q -n 12 tests/test_kernels.py -k triton",
+        "-m pytest -q -n 12 tests/test_kernels.py -k 'triton or row_product'",
         "-m pytest -q tests/test_kernels.py -k 'triton and offsets'",
     ),
     "engine-tests": (
@@ -32,7 +32,7 @@ PARTS = {
         "-m pytest -q tests/test_engine.py -k abort",
     ),
     "kernels": (50, "-m bench.kernels", None),
-    "throughput": (70, "-m bench.throughput --model qwen3-8b --transformers", "-m bench.throughput"),
+    "throughput": (70, "-m bench.throughput --model qwen3-8b --transformers", "-m bench.throughput --transformers"),
     "draft-forward": (
         40,
         "-m bench.throughput --model qwen3-0.6b --transformers --batches 1",
@@ -51,6 +51,7 @@ PARTS = {
         "-m bench.pool",
     ),
     "sweep": (240, "-m bench.kernels --sweep", None),
+    "transformers": (240, "-m bench.throughput --model qwen3-8b --batches 1 32 --repeats 1", "-m bench.throughput"),
 }
 
 
@@ -59,8 +60,12 @@ def run_part(name: str, args: argparse.Namespace, seconds_left: float) -> str:
     command = [sys.executable, *shlex.split(tiny if args.tiny and tiny else full)]
     if "bench." in full:
         command += ["--device", args.device, "--json", str(args.out / f"{name}.json"), *["--tiny"] * args.tiny]
+    rehearsed = name == "sweep" and args.device == "cpu"
+    env = os.environ | ({"OUTRIDER_KERNELS": "triton", "TRITON_INTERPRET": "1"} if rehearsed else {})
     with (args.out / f"{name}.log").open("w") as log:
-        part = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=subprocess.STDOUT, start_new_session=True)
+        part = subprocess.Popen(
+            command, cwd=ROOT, env=env, stdout=log, stderr=subprocess.STDOUT, start_new_session=True
+        )
         try:
             return "ok" if part.wait(min(limit, seconds_left)) == 0 else "FAILED"
         except subprocess.TimeoutExpired:

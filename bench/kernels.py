@@ -3,7 +3,9 @@
 import argparse
 import itertools
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +31,7 @@ class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         self.device, self.config = device_of(args), load_config(model_path(args.model))
         self.kernels, self.limits = kernels_for(self.device), ceilings(self.device, self.config.dtype, args.tiny)
+        self.on_triton = self.kernels.name.startswith("triton")
 
     def random(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, device=self.device, dtype=self.config.dtype)
@@ -68,25 +71,46 @@ class Bench:
             "GFLOP/s": flops / seconds / 1e9,
         }
         row["speed over PyTorch's, unpaged"] = fused / seconds
-        return row | (self.sweep(qkv, kv, batch) if sweep and self.device.type == "cuda" else {})
+        return row | (self.sweep(qkv, kv, batch) if sweep and self.on_triton else {})
 
     def sweep(self, qkv: torch.Tensor, kv: torch.Tensor, batch: Batch) -> Row:
-        from triton.runtime.errors import OutOfResources
-
         from runtime.kernels.triton.attention import launch_for, paged_attention
 
-        config, times = self.config, {}
+        config, gpu = self.config, self.kernels.gpu  # type: ignore[attr-defined]
         group = config.heads // config.kv_heads
-        processors = torch.cuda.get_device_properties(self.device).multi_processor_count
-        usual = launch_for(batch.max_query_len * group, group, config.head_dim, config.dtype)
-        for keys, warps, stages in itertools.product((32, 64, 128), (4, 8), (2, 3)):
-            launch = usual._replace(keys=keys, warps=warps, stages=stages)
-            try:
-                times[launch] = self.seconds(partial(paged_attention, qkv, kv, batch, processors, launch))
-            except OutOfResources:
-                continue
+        usual = launch_for(batch.max_query_len * group, group, config.head_dim, config.dtype, gpu)
+        shapes = itertools.product((32, 64, 128), (4, 8), (3, 5, 7))
+        launches = [usual._replace(keys=keys, warps=warps, stages=stages) for keys, warps, stages in shapes]
+        return self.best(launches, partial(paged_attention, qkv, kv, batch, gpu))
+
+    def best(self, launches: list[Any], run: Callable[..., object]) -> Row:
+        """With no GPU, the first launch alone runs, in Triton's interpreter."""
+        from triton.runtime.errors import OutOfResources
+
+        times = {}
+        for launch in launches if self.device.type == "cuda" else launches[:1]:
+            with suppress(OutOfResources):
+                times[launch] = self.seconds(partial(run, launch=launch))
         best = min(times, key=times.__getitem__)
         return {"best launch": str(best), "its ms": times[best] * 1e3}
+
+    def one_token(self, name: str, outputs: int, inputs: int, sweep: bool) -> Row:
+        """Triton's product of one row, beside torch's. Each goes through more matrices than a GPU's cache holds."""
+        from runtime.kernels.triton.one_token import Launch, row_product
+
+        x, size = self.random(1, inputs), outputs * inputs * self.config.dtype.itemsize
+        count = -(-(2**28) // size) if self.device.type == "cuda" else 1
+        matrices = [self.kernels.pack(self.random(outputs, inputs)) for _ in range(count)]
+
+        def run(product: Callable[..., object], **options: Any) -> None:
+            for matrix in matrices:
+                product(x, matrix, **options)
+
+        ours, theirs = (self.seconds(partial(run, product)) for product in (row_product, self.kernels.linear))
+        row: Row = {"matrix": name, "copies": count, "ms": ours * 1e3, "speed over torch's": theirs / ours}
+        row["share of bandwidth"] = count * size / ours / 1e9 / self.limits["memory GB/s"]
+        launches = [Launch(rows, 256 * warps, warps) for rows, warps in itertools.product((2, 4, 8), (2, 4, 8))]
+        return row | (self.best(launches, partial(run, row_product)) if sweep else {})
 
     def per_token(self, rows: int) -> Row:
         config, kernels = self.config, self.kernels
@@ -116,25 +140,25 @@ class Bench:
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--model", help="a shape in bench/models; default: qwen3-8b on a GPU, else smollm2-360m")
-    parser.add_argument("--sweep", action="store_true", help="on a GPU, also find attention's best launch shape")
+    parser.add_argument("--sweep", action="store_true", help="also find the Triton kernels' best launch shapes")
     args = parse(parser, model="tiny")
     device = device_of(args)
     args.model = args.model or ("qwen3-8b" if device.type == "cuda" else "smollm2-360m")
     with computing_on(device):
         bench = Bench(args)
-        attention = [
-            bench.attention(*case, args.sweep)
-            for case in ([(2, 64, 1), (1, 32, 32)] if args.tiny else _CASES[device.type])
-        ]
-        others = [bench.per_token(rows) for rows in (1, 32)]
-    report(
-        args,
-        {
+        cases = [(2, 64, 1), (1, 32, 32)] if args.tiny else _CASES[device.type]
+        tables = {
             "Ceilings": [bench.limits],
-            f"Attention, {args.model}, {bench.kernels.name} kernels": attention,
-            "Other kernels": others,
-        },
-    )
+            f"Attention, {args.model}, {bench.kernels.name} kernels": [
+                bench.attention(*case, args.sweep) for case in cases
+            ],
+            "Other kernels": [bench.per_token(rows) for rows in (1, 2 if args.tiny else 32)],
+        }
+        if bench.on_triton:
+            hidden, inner = bench.config.hidden_size, bench.config.intermediate_size
+            shapes = {"gate and up": (2 * inner, hidden), "down": (hidden, inner), "square": (hidden, hidden)}
+            tables["One token"] = [bench.one_token(name, *shape, args.sweep) for name, shape in shapes.items()]
+    report(args, tables)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,13 @@ import shlex
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
 
 from bench import peers
 from bench.common import (
@@ -15,24 +21,183 @@ from bench.common import (
     ceilings,
     device_of,
     exactly,
+    memory_bandwidth,
     model_options,
     model_path,
     parse,
     parser_for,
     plot,
+    prompt_of,
     random_prompts,
     report,
+    short_prompts,
 )
-from runtime import LLM
+from runtime import LLM, SamplingParams
+from runtime.api.frontend import Frontend
+from runtime.engine.local import LocalEngine
+from runtime.engine.options import EngineOptions
 from runtime.model.config import DTYPES, load_config
+from runtime.model.runner import Runner
 
 
-def outrider_seconds(llm: LLM, batch: int, prompt_tokens: int, new_tokens: int) -> tuple[float, float]:
+def outrider_seconds(llm: LLM, prompts: list[Row], new_tokens: int) -> tuple[float, float]:
     """Seconds until every request has its first token, and from there to the last."""
     started = time.monotonic()
-    results = llm.generate(random_prompts(batch, prompt_tokens), exactly(new_tokens))
+    results = llm.generate(prompts, exactly(new_tokens))
     first = max(result.metrics.first_token_time or 0 for result in results)
     return first - started, max(result.metrics.finished_time or 0 for result in results) - first
+
+
+def runner_of(frontend: Frontend) -> Runner:
+    assert isinstance(frontend.engine, LocalEngine)
+    return frontend.engine.runner
+
+
+def start_decoding(frontend: Frontend, prompts: list[Row], params: SamplingParams) -> None:
+    requests = [frontend.prepare(prompt, params) for prompt in prompts]
+    for request in requests:
+        frontend.submit(request)
+    while not all(request.samples[0].tokens for request in requests):
+        frontend.step()
+
+
+def step_seconds(frontend: Frontend, steps: int) -> float:
+    started = time.perf_counter()
+    for _ in range(steps):
+        frontend.step()
+    return (time.perf_counter() - started) / steps
+
+
+def share_outside_the_model(frontend: Frontend, steps: int) -> float:
+    """On a CPU, of a step's time, what is not the layers or the head. On a GPU, that in which it is idle."""
+    runner, inside = runner_of(frontend), []
+    if runner.device.type == "cuda":
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            step_seconds(frontend, steps)
+            torch.cuda.synchronize()
+        # From the first launch's start to the last one's end: the host is a step ahead of both.
+        spans = [event.time_range for event in profile.events() if event.device_type.name == "CUDA"]
+        whole = max(span.end for span in spans) - min(span.start for span in spans)
+        return 1 - sum(span.elapsed_us() for span in spans) / whole
+
+    def timed(run: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*arguments: Any) -> Any:
+            started, result = time.perf_counter(), run(*arguments)
+            inside.append(time.perf_counter() - started)
+            return result
+
+        return wrapper
+
+    with ExitStack() as patches:
+        for name in ("forward", "logits"):
+            patches.enter_context(mock.patch.object(runner.stage, name, timed(getattr(runner.stage, name))))
+        seconds = step_seconds(frontend, steps)
+    return 1 - sum(inside) / (seconds * steps)
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args, self.device = args, device_of(args)
+        self.config = load_config(model_path(args.model), args.dtype)
+        self.options = {
+            **model_options(args.model),
+            "dtype": args.dtype,
+            "device": args.device,
+            "enable_prefix_caching": False,
+        }
+
+    def llama_cpp(self, batch: int, prompt: int, new: int, prefill_once: bool = False) -> tuple[float, float]:
+        flags = shlex.split(self.args.llama_cpp_flags) + ["-pps"] * prefill_once
+        program, gguf = self.args.llama_cpp
+        return peers.llama_cpp_rates(program, gguf, flags, batch, prompt, new)
+
+    def beside_llama_cpp(self, ours: float, theirs: Callable[[], tuple[float, float]]) -> Row:
+        row = {"decode tokens/s": ours}
+        if self.args.llama_cpp:
+            row["llama.cpp's, plain"] = theirs()[1]
+            row["outrider's ×"] = ours / row["llama.cpp's, plain"]
+        return row
+
+    def by_batch(self) -> tuple[list[Row], Row]:
+        """Also the peak memory."""
+        args, config = self.args, self.config
+        prompt, new, largest = args.prompt_tokens, args.new_tokens, max(args.batches)
+        rates: dict[tuple[str, int], list[tuple[float, float]]] = defaultdict(list)
+        bandwidths: dict[int, list[float]] = defaultdict(list)
+
+        def record(name: str, batch: int, seconds: tuple[float, float]) -> None:
+            rates[name, batch].append((batch * prompt / seconds[0], batch * (new - 1) / seconds[1]))
+
+        # One forward takes every prompt, as the peers' do, so that the decode time is of decoding alone.
+        limits = {"max_num_seqs": largest, "max_num_batched_tokens": largest * prompt}
+        with LLM(**self.options, **limits, kv_cache_tokens=largest * (prompt + new + 16)) as llm:
+            outrider_seconds(llm, random_prompts(1, prompt), 2)  # a warm-up
+            peak, models = 0, {}
+            for _ in range(args.repeats):
+                for batch in sorted(args.batches, reverse=True):
+                    prompts = random_prompts(batch, prompt)
+                    record("outrider", batch, outrider_seconds(llm, prompts, new))
+                    if not peak:  # before anything else takes memory
+                        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+                        for name in [args.dtype] if args.transformers is None else args.transformers:
+                            models[name] = peers.load_transformers(args.model, DTYPES[name], self.device)
+                    bandwidths[batch].append(memory_bandwidth(self.device, args.tiny))
+                    if args.llama_cpp:
+                        rates["llama.cpp", batch].append(self.llama_cpp(batch, prompt, new))
+                    for name, model in models.items():
+                        ids = [each["prompt_token_ids"] for each in prompts]
+                        record(f"transformers {name}", batch, peers.transformers_seconds(model, ids, new))
+
+        rows: list[Row] = []
+        for (name, batch), runs in sorted(rates.items(), key=lambda item: item[0][1]):
+            prefill, decode = (statistics.median(column) for column in zip(*runs, strict=True))
+            row = {"runtime": name, "batch": batch, "prefill tokens/s": prefill, "decode tokens/s": decode}
+            if name == "outrider":
+                ours, kv = (prefill, decode), batch * (prompt + new / 2) * config.kv_layout(1).token_bytes
+                step_bytes = config.layers * config.layer_bytes + config.head_bytes + kv
+                row["share of memory bandwidth"] = decode / batch * step_bytes / statistics.median(bandwidths[batch])
+            else:
+                row |= {"outrider's prefill ×": ours[0] / prefill, "outrider's decode ×": ours[1] / decode}
+            rows.append(row)
+        kv = largest * (prompt + new) * config.kv_layout(1).token_bytes
+        return rows, {"peak host GB": peak / 1e9, "weights GB": config.weight_bytes / 1e9, "KV in use GB": kv / 1e9}
+
+    def long_context(self, batch: int, context: int) -> Row:
+        """Prefill would take minutes on a CPU, so each request's own KV is filled with random values instead."""
+        new = self.args.new_tokens
+        limits = {"max_num_seqs": batch, "max_num_batched_tokens": batch * context}
+        options = EngineOptions(**self.options, **limits, kv_cache_tokens=batch * (context + new + 32))
+        with closing(Frontend(options)) as frontend:
+            runner = runner_of(frontend)
+            with torch.inference_mode(), mock.patch.object(runner, "_compute"):
+                runner.cache[:] = torch.randn_like(runner.cache[0])
+                start_decoding(frontend, random_prompts(batch, context), exactly(new + 2))
+            ours = batch / step_seconds(frontend, new)
+        return {"batch": batch, "context": context} | self.beside_llama_cpp(
+            ours, lambda: self.llama_cpp(batch, context, new, prefill_once=True)
+        )
+
+    def speculation(self) -> Row:
+        """One request at a time, on real prompts if there are any: random tokens would say nothing of acceptance."""
+        args, new = self.args, 8 if self.args.tiny else 96
+        rows = short_prompts(args.prompts, args.draft_prompts) if args.prompts else random_prompts(2, 16)
+        with LLM(**self.options, draft_model=model_path(args.draft_model), kv_cache_tokens=1024) as llm:
+            pairs = [
+                self.beside_llama_cpp(
+                    (new - 1) / outrider_seconds(llm, [prompt_of(row)], new)[1], lambda: self.llama_cpp(1, 16, 16)
+                )
+                for row in rows
+            ]
+        means = {name: statistics.harmonic_mean(pair[name] for pair in pairs) for name in pairs[0]}
+        return {"draft": args.draft_model, "prompts": len(rows), "new tokens": new} | means
+
+    def overhead(self) -> Row:
+        batch, steps = max(self.args.batches), self.args.new_tokens
+        params = SamplingParams(temperature=0.8, top_p=0.9, seed=0, max_tokens=steps + 4, ignore_eos=True)
+        options = EngineOptions(**self.options, max_num_seqs=batch, kv_cache_tokens=batch * (steps + 32))
+        with closing(Frontend(options)) as frontend:
+            start_decoding(frontend, random_prompts(batch, 4), params)
+            return {"batch": batch, "share of a step": share_outside_the_model(frontend, steps)}
 
 
 def arguments() -> argparse.Namespace:
@@ -43,63 +208,34 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--long", type=int, nargs=2, metavar=("BATCH", "CONTEXT"), help="also decode at this context")
+    parser.add_argument("--draft-model", help="also decode one request at a time with this draft")
+    parser.add_argument("--prompts", type=Path, help="for the draft: JSON Lines with messages")
+    parser.add_argument("--draft-prompts", type=int, default=8, help="how many of them")
     parser.add_argument(
         "--transformers", nargs="*", choices=DTYPES, help="its dtypes; default: ours; none leaves it out"
     )
     parser.add_argument("--llama-cpp", type=Path, nargs=2, metavar=("LLAMA_BATCHED_BENCH", "GGUF"))
     parser.add_argument("--llama-cpp-flags", default="")
-    return parse(parser, model="tiny", dtype="float32", batches=[1, 4], prompt_tokens=16, new_tokens=4, repeats=1)
+    tiny = {"model": "tiny", "dtype": "float32", "batches": [1, 4], "prompt_tokens": 16, "new_tokens": 4, "repeats": 1}
+    return parse(parser, **tiny, long=[2, 64], draft_model="tiny")
 
 
 def main() -> None:
     args = arguments()
-    device, prompt, new, largest = device_of(args), args.prompt_tokens, args.new_tokens, max(args.batches)
-    config = load_config(model_path(args.model), args.dtype)
-    # One forward takes every prompt, as the peers' do, so that the decode time is of decoding alone.
-    limits = {"max_num_seqs": largest, "max_num_batched_tokens": largest * prompt, "enable_prefix_caching": False}
-    llm = LLM(
-        **model_options(args.model),
-        dtype=args.dtype,
-        device=args.device,
-        kv_cache_tokens=largest * (prompt + new + 16),
-        **limits,
-    )
-    rates: dict[tuple[str, int], list[tuple[float, float]]] = defaultdict(list)
-
-    def record(name: str, batch: int, seconds: tuple[float, float]) -> None:
-        rates[name, batch].append((batch * prompt / seconds[0], batch * (new - 1) / seconds[1]))
-
-    outrider_seconds(llm, largest, prompt, new)  # a warm-up that also reaches the peak memory, before any peer loads
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    kv = largest * (prompt + new) * config.kv_layout(1).token_bytes
-    memory = {"peak host GB": peak / 1e9, "weights GB": config.weight_bytes / 1e9, "KV in use GB": kv / 1e9}
-    limit = ceilings(device, config.dtype, args.tiny)
-    dtypes = [args.dtype] if args.transformers is None else args.transformers
-    models = {f"transformers {name}": peers.load_transformers(args.model, DTYPES[name], device) for name in dtypes}
-    for _ in range(args.repeats):
-        for batch in args.batches:
-            record("outrider", batch, outrider_seconds(llm, batch, prompt, new))
-            if args.llama_cpp:
-                program, gguf = args.llama_cpp
-                rates["llama.cpp", batch].append(
-                    peers.llama_cpp_rates(program, gguf, shlex.split(args.llama_cpp_flags), batch, prompt, new)
-                )
-            for name, model in models.items():
-                ids = [each["prompt_token_ids"] for each in random_prompts(batch, prompt)]
-                record(name, batch, peers.transformers_seconds(model, ids, new))
-
-    rows: list[Row] = []
-    step_bytes = config.layers * config.layer_bytes + config.head_bytes
-    for (name, batch), runs in rates.items():
-        prefill, decode = (statistics.median(column) for column in zip(*runs, strict=True))
-        row = {"runtime": name, "batch": batch, "prefill tokens/s": prefill, "decode tokens/s": decode}
-        if name == "outrider":
-            ours = prefill, decode
-            row["share of memory bandwidth"] = decode / batch * step_bytes / 1e9 / limit["memory GB/s"]
-        else:
-            row |= {"outrider's prefill ×": ours[0] / prefill, "outrider's decode ×": ours[1] / decode}
-        rows.append(row)
-    report(args, {"Ceilings": [limit], "Memory": [memory], f"{args.model}, {prompt} + {new} tokens": rows})
+    bench = Bench(args)
+    rows, memory = bench.by_batch()
+    tables = {
+        "Ceilings": [ceilings(bench.device, bench.config.dtype, args.tiny)],
+        "Memory": [memory],
+        f"{args.model}, {args.prompt_tokens} + {args.new_tokens} tokens": rows,
+        "Outside the model, with top-p": [bench.overhead()],
+    }
+    if args.long:
+        tables["Long context"] = [bench.long_context(*args.long)]
+    if args.draft_model:
+        tables["With a draft"] = [bench.speculation()]
+    report(args, tables)
     plot(
         args.plot,
         [(phase, rows, "batch", f"{phase} tokens/s", "runtime") for phase in ("decode", "prefill")],
