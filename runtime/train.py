@@ -26,14 +26,13 @@ _OPTIONS = (
 
 
 def _prompts(path: str, chat: bool) -> Iterator[dict[str, Any]]:
-    """The file's prompts, over and over. Its sampling fields are not used."""
-    while True:
-        with open_input(path) as file:
-            for record in read_records(file, is_plain_text(path)):
-                row = parse_record(record, chat=chat)
-                if row.error:
-                    raise ValueError(f"{path}, {row.error}")
-                yield row.prompt
+    """The file's sampling fields are not used."""
+    with open_input(path) as file:
+        for record in read_records(file, is_plain_text(path)):
+            row = parse_record(record, chat=chat)
+            if row.error:
+                raise ValueError(f"{path}, {row.error}")
+            yield row.prompt
 
 
 def _print_report(folder: Path, report: dict[str, Any]) -> None:
@@ -52,17 +51,13 @@ def _train(arguments: argparse.Namespace, started: float) -> int:
     minutes = check_number("--minutes", arguments.minutes, 0.01, 1e6)
     if (arguments.output / "adapter.json").exists() and not arguments.overwrite:
         raise ValueError(f"{arguments.output} already holds an adapter; pass --overwrite to train another")
-    prompts = None
+    prompts: Iterator[dict[str, Any]] = iter(())
     if arguments.input:
         if arguments.input == "-":
-            raise ValueError("training reads its prompts several times, so it needs a file")
-        with open_input(arguments.input) as file:
-            count = sum(1 for _ in read_records(file, is_plain_text(arguments.input)))
-        if not count:
+            raise ValueError("training reads its prompts twice, so it needs a file")
+        if not sum(1 for _ in _prompts(arguments.input, arguments.chat)):  # a bad row is refused now, not later
             raise ValueError(f"{arguments.input} has no prompts")
         prompts = _prompts(arguments.input, arguments.chat)
-        for _ in range(count):  # a bad row is refused now, not half an hour in
-            next(prompts)
     from runtime.training.run import TrainingRun
 
     run = TrainingRun(options, stages, arguments.output, minutes, arguments.seed, started)
@@ -79,7 +74,7 @@ def main() -> None:
     parser = Parser("runtime.train", __doc__)
     parser.add_argument("--stages", type=int, required=True, help="the pipeline_parallel_size that it is for")
     parser.add_argument("-o", "--output", type=Path, required=True, help="the adapter's folder")
-    parser.add_argument("-i", "--input", help="prompts, as for runtime.generate; default: the model writes its own")
+    parser.add_argument("-i", "--input", help="prompts as for runtime.generate; after them the model writes its own")
     parser.add_argument("--chat", action="store_true", help="send plain prompts through the chat template")
     parser.add_argument("--minutes", type=float, default=30, help="the time budget (default: 30)")
     parser.add_argument("--seed", type=int, default=0)

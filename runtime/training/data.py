@@ -4,7 +4,6 @@ import itertools
 import os
 import random
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,11 +19,10 @@ from runtime.engine.params import SamplingParams
 from runtime.kernels import Batch
 from runtime.model.chunk import Chunk
 from runtime.model.runner import Runner
+from runtime.training.prompts import Material, Prompt, PromptWriter
 
 TEACHER_TOKENS = 16  # of the full model's distribution, kept for each position
 _SHARD_ANSWERS = 64
-_REWRITES = ("Summarize this:\n\n{}", "{}\n\nWhat is the main point of this text?", "Rewrite this more simply:\n\n{}",
-             "{}\n\nAnswer briefly: what is mentioned first above?", "Translate into German: {:.160}")  # fmt: skip
 
 
 class Answer(NamedTuple):
@@ -79,64 +77,45 @@ class _RecordingRunner(Runner):
 
 class Collector:
     def __init__(
-        self, frontend: Frontend, exit_layer: int, prompts: Iterator[dict[str, Any]] | None, seed: int, max_tokens: int
+        self, frontend: Frontend, exit_layer: int, prompts: Iterator[Prompt], seed: int, max_tokens: int
     ) -> None:
-        """With no `prompts`, the model writes its own: it continues a conversation from where a user's turn opens."""
         engine = frontend.engine
         assert isinstance(engine, LocalEngine)
         engine.runner = self._runner = _RecordingRunner(engine.runner, exit_layer)
         engine.overlap = False
-        self._frontend, self._given, self._draw, self._max_tokens = frontend, prompts, random.Random(seed), max_tokens
-        self._written: deque[dict[str, Any]] = deque()
-        try:
-            conversation = (
-                frontend.tokenizer.render_chat([{"role": "user", "content": "\0"}]) if frontend.tokenizer else ""
-            )
-        except ValueError:  # a base model has no turns: its own text is both prompt and answer
-            conversation = ""
-        self._opening = (
-            frontend.tokenizer.encode(conversation.partition("\0")[0], False)
-            if frontend.tokenizer and conversation
-            else []
-        )
+        self._frontend, self._draw, self._max_tokens = frontend, random.Random(seed), max_tokens
+        self._writer = PromptWriter(frontend.tokenizer, frontend.config.vocab_size, prompts, self._draw)
+        self._materials: dict[int, Material] = {}  # by noise seed
 
     def _params(self, **fields: Any) -> SamplingParams:
         return SamplingParams(seed=self._draw.getrandbits(63), **fields)
 
     def _submit_next(self) -> None:
-        frontend = self._frontend
-        if self._written:
-            prompt = self._written.popleft()
-        elif self._given:
-            prompt = next(self._given)
-        elif self._opening:
-            frontend.submit(
-                frontend.prepare({"prompt_token_ids": self._opening}, self._params(min_p=0.01, max_tokens=64))
-            )
-            return
+        frontend, work = self._frontend, self._writer.next()
+        if isinstance(work, Material):
+            prompt, params = {"prompt_token_ids": work.tokens}, self._params(min_p=0.02, max_tokens=work.max_tokens)
         else:
-            prompt = {"prompt_token_ids": [self._draw.randrange(frontend.config.vocab_size)]}
-        top = min(TEACHER_TOKENS, frontend.config.vocab_size)
-        params = self._params(temperature=self._draw.choice((0.0, 0.4, 0.7)), max_tokens=self._max_tokens, logprobs=top)
+            top, temperature = min(TEACHER_TOKENS, frontend.config.vocab_size), self._draw.choice((0.0, 0.0, 0.6))
+            prompt, params = work, self._params(temperature=temperature, max_tokens=self._max_tokens, logprobs=top)
         try:
             request = frontend.prepare(prompt, params)
         except ValueError:  # longer than the training context
             return
         sequence = request.samples[0].sequence
-        shape = sequence.max_len, frontend.config.hidden_size
-        self._runner.recordings[sequence.rule.noise_seed] = torch.empty(shape, dtype=frontend.config.dtype)
+        if isinstance(work, Material):
+            self._materials[sequence.rule.noise_seed] = work
+        else:
+            shape = sequence.max_len, frontend.config.hidden_size
+            self._runner.recordings[sequence.rule.noise_seed] = torch.empty(shape, dtype=frontend.config.dtype)
         frontend.submit(request)
 
     def _finished(self, request: Request) -> Answer | None:
         sample = request.samples[0]
-        sequence, text = sample.sequence, sample.text.strip()
-        recording = self._runner.recordings.pop(sequence.rule.noise_seed, None)
-        if recording is None:
-            if text:
-                self._written.append({"messages": [{"role": "user", "content": text}]})
+        sequence = sample.sequence
+        if material := self._materials.pop(sequence.rule.noise_seed, None):
+            self._writer.wrote(material, sample.text)
             return None
-        if self._opening and len(text) > 300 and self._draw.random() < 0.2:  # tasks on a given text teach it to copy
-            self._written.append({"messages": [{"role": "user", "content": self._draw.choice(_REWRITES).format(text)}]})
+        recording = self._runner.recordings.pop(sequence.rule.noise_seed)
         if not sequence.scores:
             return None
         top_tokens = torch.tensor([score.top_tokens for score in sequence.scores], dtype=torch.int32)

@@ -31,6 +31,7 @@ from runtime.pipeline.adapter import CONFIG_FILE, WEIGHTS_FILE, AdapterConfig
 from runtime.pipeline.layout import split_layers
 from runtime.training import distil, lengths
 from runtime.training.data import Answer, Collector, read_shard, save_atomically, shards
+from runtime.training.prompts import Prompt
 from runtime.training.student import Student, initial_weights
 
 logger = logging.getLogger(__name__)
@@ -89,7 +90,7 @@ class TrainingRun:
         self._state["seconds"] = self._saved - self._start
         _write(self._work / "state.json", json.dumps(self._state))
 
-    def run(self, prompts: Iterator[dict[str, Any]] | None) -> AdapterConfig:
+    def run(self, prompts: Iterator[Prompt]) -> AdapterConfig:
         shape = "{desc}: {percentage:3.0f}%|{bar}| {n}/{total} s{postfix}"
         with tqdm(total=math.ceil(self._budget), bar_format=shape, mininterval=1 if os.isatty(2) else 30) as self._bar:
             if self._state["distilling_from"] is None:
@@ -117,7 +118,7 @@ class TrainingRun:
         shutil.rmtree(self._work)
         return self.adapter
 
-    def _collect(self, prompts: Iterator[dict[str, Any]] | None) -> None:
+    def _collect(self, prompts: Iterator[Prompt]) -> None:
         def stored(tokens: int) -> None:
             self._state["tokens"] += tokens
             self._save_state()

@@ -1,0 +1,118 @@
+"""Training prompts of many kinds and lengths, made from text that the model itself writes.
+
+Left alone, a chat model asks itself short, similar questions. An adapter trained on those copies poorly from a long
+prompt, and the length predictor never sees a short answer. So the model is started off with different words, and
+also writes passages, on which tasks are set.
+"""
+
+import random
+import re
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from runtime.api.tokenizer import Tokenizer
+
+Prompt = dict[str, Any]
+
+_QUESTIONS = ("Who", "Who was the", "Who played", "When did", "When was the", "Where is", "Where did", "Which",
+              "What is the", "What was the name of", "How many", "How long", "What does", "Is", "Why")  # fmt: skip
+_REQUESTS = ("", "", "", "Write a", "Explain", "Give me", "Describe", "Imagine", "You are", "List", "How do I",
+             "Mary has", "Tom buys", "A shop sells", "A class has", "If a", "Jane earns $", "There are")  # fmt: skip
+_PASSAGES = ("(CNN) --", "LONDON (Reuters) -", "Police have", "A man who", "The government", "The club", "Researchers",
+             "The film was", "The song was", "The city of", "In 19", "In 20", "Born in", "The first", "The series",
+             "The company", "During the war,", "Last week,", "The species", "She was")  # fmt: skip
+_FOREIGN = {
+    "German": (
+        "Die Polizei hat",
+        "Die Stadt ist",
+        "Er sagte, dass",
+        "Es gibt viele",
+        "Wir haben uns",
+        "Nach dem Spiel",
+    ),
+    "French": ("Le président a", "Il y a beaucoup"),
+    "Spanish": ("El gobierno ha", "La ciudad es"),
+}
+_ON_A_SENTENCE = ("Translate into {language}: {text}", "Rewrite this: {text}", "Correct the grammar: {text}")
+_ON_FOREIGN_TEXT = ("Translate from {language} into English: {text}", "Translate to English:\n{text}")
+_ON_A_PASSAGE = ("Summarize this:\n\n{text}", "Summarize: {text}", "{text}\n\nWhat is the main point of this text?",
+                 "{text}\n{question}", "{text}\n\nQuestion: {question}", "Answer from the text. {question}\n\n{text}",
+                 "Extract the names and dates:\n{text}")  # fmt: skip
+_KEPT = 256  # of each kind of material
+
+
+class Material(NamedTuple):
+    """Text for the model to go on with. Hand what it writes to `PromptWriter.wrote`."""
+
+    kind: str  # "question", "request", "passage" or a language
+    start: str
+    tokens: list[int]
+    max_tokens: int
+
+
+def _user(text: str) -> Prompt:
+    return {"messages": [{"role": "user", "content": text}]}
+
+
+class PromptWriter:
+    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, given: Iterator[Prompt], draw: random.Random):
+        self._tokenizer, self._vocab_size, self._given, self._draw = tokenizer, vocab_size, given, draw
+        self._ready: deque[Prompt] = deque()
+        self._passages: deque[str] = deque(maxlen=_KEPT)
+        self._questions: deque[str] = deque(maxlen=_KEPT)
+        self._opening = ""  # a conversation, up to where the user's words begin
+        if tokenizer:
+            with suppress(ValueError):  # a base model has no turns
+                self._opening = tokenizer.render_chat(_user("\0")["messages"]).partition("\0")[0]
+
+    def next(self) -> Prompt | Material:
+        """The given prompts come first."""
+        draw = self._draw
+        if prompt := (self._ready.popleft() if self._ready else next(self._given, None)):
+            return prompt
+        if not self._opening:  # its own text is both prompt and answer
+            return {"prompt_token_ids": [draw.randrange(self._vocab_size)]}
+        kind = draw.choices(("question", "request", "foreign", "passage", "task"), (24, 26, 14, 6, 30))[0]
+        if kind == "task" and self._passages and self._questions:
+            return _user(self._task())
+        if kind == "question":
+            return self._material(kind, self._opening, _QUESTIONS, 24)
+        if kind == "request":
+            return self._material(kind, self._opening, _REQUESTS, 80)
+        if kind == "foreign":
+            language = draw.choices(list(_FOREIGN), [len(starts) for starts in _FOREIGN.values()])[0]
+            return self._material(language, "", _FOREIGN[language], draw.randrange(16, 64))
+        return self._material("passage", "", _PASSAGES, 192)
+
+    def _material(self, kind: str, context: str, starts: tuple[str, ...], max_tokens: int) -> Material:
+        assert self._tokenizer
+        start = self._draw.choice(starts)
+        return Material(kind, start, self._tokenizer.encode(context + start, not context), max_tokens)
+
+    def _task(self) -> str:
+        draw = self._draw
+        if draw.random() < 0.3:
+            sentence = draw.choice(re.split(r"(?<=[.!?])\s+", draw.choice(self._passages)))
+            return draw.choice(_ON_A_SENTENCE).format(text=sentence, language=draw.choice(list(_FOREIGN)))
+        text = "\n".join(draw.choices(self._passages, k=draw.choice((1, 1, 2, 3, 4))))
+        return draw.choice(_ON_A_PASSAGE).format(text=text, question=draw.choice(self._questions))
+
+    def wrote(self, material: Material, continuation: str) -> None:
+        text = (material.start + continuation).strip()
+        if not text:
+            return
+        if material.kind == "passage":
+            self._passages.append(text)
+            return
+        if material.kind == "question":
+            text = "".join(text.partition("?")[:2])
+            self._questions.append(text)
+            if self._draw.random() < 0.3:  # as typed into a search box
+                text = text.lower().rstrip("?")
+        elif material.kind in _FOREIGN:
+            text = text.partition("\n")[0]
+            whole_sentences = text[: text.rfind(".") + 1] or text + "."
+            text = self._draw.choice(_ON_FOREIGN_TEXT).format(text=whole_sentences, language=material.kind)
+        self._ready.append(_user(text))
