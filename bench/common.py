@@ -14,7 +14,7 @@ import torch
 
 from runtime import SamplingParams
 from runtime.engine.costs import Stopwatch
-from runtime.engine.memory import choose_devices
+from runtime.engine.memory import first_device
 
 MODELS = Path(__file__).parent / "models"
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
@@ -38,7 +38,7 @@ def parse(parser: argparse.ArgumentParser, **tiny_defaults: Any) -> argparse.Nam
 
 
 def device_of(arguments: argparse.Namespace) -> torch.device:
-    return choose_devices(arguments.device.split(",")[0])[0]
+    return first_device(arguments.device)
 
 
 def is_bundled(model: str) -> bool:

@@ -99,7 +99,7 @@ class Bench:
         from runtime.kernels.triton.one_token import Launch, row_product
 
         x, size = self.random(1, inputs), outputs * inputs * self.config.dtype.itemsize
-        count = -(-(2**28) // size) if self.device.type == "cuda" else 1
+        count = min(256, -(-(2**28) // size)) if self.device.type == "cuda" else 1
         matrices = [self.kernels.pack(self.random(outputs, inputs)) for _ in range(count)]
 
         def run(product: Callable[..., object], **options: Any) -> None:

@@ -37,11 +37,12 @@ from runtime.pipeline.engine import PipelineEngine
 from runtime.pipeline.layout import allowed_splits
 from runtime.pipeline.selection import tokens_per_tick
 from runtime.planning.layouts import CostModel, Workload
-from runtime.planning.profile import measure_decoding, measure_profile
+from runtime.planning.profile import measure_decoding, measure_profile, median_curve, tick_name, time_ticks
 from runtime.training.distil import accuracy_report
 from runtime.training.lengths import calibrate, precision_and_recall
 
 SECTIONS = ("throughput", "latency", "breakdown", "accuracy")
+_CONTEXT = 80  # about that of the short prompts while they are timed
 
 
 class Bench:
@@ -61,44 +62,41 @@ class Bench:
         return list(map(prompt_of, rows))
 
     def throughput(self) -> list[Row]:
-        """Steady decoding, beside what `runtime.plan` predicts from a profile of other batch sizes."""
+        """Steady decoding, beside what `runtime.plan` predicts from other batch sizes and the accuracy seen here.
+
+        It predicts twice: from a profile taken first, and from one whose passes alternate with the measurements.
+        The two differ by how much the machine's own speed has drifted.
+        """
         args, rows = self.args, []
-        profile = measure_profile(
-            replace(self.base, kv_cache_tokens=None), self.config, args.stages, 80, None, args.adapter, args.seconds / 2
-        )
+        unlimited = replace(self.base, kv_cache_tokens=None)
+        earlier = measure_profile(unlimited, self.config, args.stages, _CONTEXT, None, args.adapter, args.seconds)
         for name, options in {"one process": self.base, **self.modes}.items():
+            passes, rounds = [], []
             with closing(Frontend(options)) as frontend:
-                for batch in args.batches:
-                    seconds, ticks, tokens, accuracy = measure_decoding(frontend, self.prompts(batch), args.seconds, 24)
-                    row: Row = {
-                        "mode": name,
-                        "batch": batch,
-                        "tokens/s": tokens / seconds,
-                        "tick ms": 1e3 * seconds / ticks,
-                        "tokens a tick": tokens / ticks,
-                    }
-                    stages = options.pipeline_parallel_size
-                    drop = float(options.drop_ratio) if options.adapter else None
-                    if drop is not None and accuracy is not None:
-                        row |= {"accuracy": accuracy, "by equation 2": tokens_per_tick(batch, stages, accuracy, drop)}
-                    model = CostModel(profile, self.config, Workload(batch, 64, 32))
-                    candidates = (
-                        [each for each in model.rank(args.stages) if "all cores" in each.name]
-                        if options.ranks == 1
-                        else []
-                    )
-                    predicted = (
-                        candidates[0]
-                        if candidates
-                        else model.split(1, stages, options.tensor_parallel_size, drop, accuracy or 0)
-                    )
-                    rows.append(
-                        row
-                        | {
-                            "predicted tokens/s": predicted and predicted.decode_rate,
-                            "error %": predicted and 100 * (predicted.decode_rate / row["tokens/s"] - 1),
-                        }
-                    )
+                for _ in range(args.repeats):
+                    passes.append(time_ticks(frontend, earlier.context, args.seconds / 2))
+                    rounds.append([measure_decoding(frontend, self.prompts(n), args.seconds, 24) for n in args.batches])
+            stages, shards = options.pipeline_parallel_size, options.tensor_parallel_size
+            drop = float(options.drop_ratio) if options.adapter else None
+            # One process is profiled on its share of the cores, but here it has them all.
+            layout = tick_name(stages, shards, drop is not None)
+            if options.ranks == 1:
+                earlier.ticks[layout] = earlier.ticks.get("all cores", earlier.ticks[layout])
+            alternating = replace(earlier, ticks=earlier.ticks | {layout: median_curve(passes)})
+            for batch, runs in zip(args.batches, zip(*rounds, strict=True), strict=True):
+                tick = statistics.median(run.seconds / run.steps for run in runs)
+                tokens = statistics.fmean(run.tokens / run.steps for run in runs)
+                accuracy = statistics.fmean(run.accuracy or 0 for run in runs)
+                row: Row = {"mode": name, "batch": batch, "tokens/s": tokens / tick, "tick ms": 1e3 * tick}
+                row["tokens a tick"] = tokens
+                if drop is not None:
+                    row |= {"accuracy": accuracy, "by equation 2": tokens_per_tick(batch, stages, accuracy, drop)}
+                for which, profile in (("first", earlier), ("alternating", alternating)):
+                    model = CostModel(profile, self.config, Workload(batch, _CONTEXT, 1))
+                    if predicted := model.split(1, stages, shards, drop, accuracy):
+                        row["predicted tokens/s"] = predicted.decode_rate
+                        row[f"error %, {which}"] = 100 * (predicted.decode_rate / row["tokens/s"] - 1)
+                rows.append(row)
         return rows
 
     def serve(
@@ -173,12 +171,11 @@ class Bench:
             made[sequence, position] = drafts
 
         options = replace(self.modes["SP"], lookahead="on", kv_cache_tokens=None, max_num_batched_tokens=256)
+        limit = 72 if self.args.tiny else self.args.new_tokens
         with closing(Frontend(options)) as frontend:
             assert isinstance(frontend.engine, PipelineEngine)
             frontend.engine.schedule.on_draft = record
-            requests = self.serve(
-                frontend, list(map(prompt_of, rows)), 8 if self.args.tiny else 128, itertools.repeat(0)
-            )
+            requests = self.serve(frontend, list(map(prompt_of, rows)), limit, itertools.repeat(0))
         sequences = [request.samples[0].sequence for request in requests]
         cases = [(each, at) for each in sequences for at in range(each.prompt_len, each.committed)]
 
@@ -190,7 +187,8 @@ class Bench:
             accuracies.append({"drafts": name, **figures, **{f"dropping {drop}": kept[drop] for drop in kept}})
         lengths = []
         for index, (tokens, cutoff) in enumerate(zip(THRESHOLDS, self.adapter.length_cutoffs, strict=False)):
-            known = [(each, at) for each, at in cases if each.finish_reason == "stop" or each.committed - at > tokens]
+            # Near the token limit only the endings are known, and counting those alone would flatter precision.
+            known = [(each, at) for each, at in cases if each.max_len - at > tokens]
             scores = torch.tensor([made[case][0][2][index] for case in known])
             truth = torch.tensor([each.committed - at <= tokens for each, at in known], dtype=torch.bool)
             precision, recall = precision_and_recall(scores, truth, cutoff)
@@ -208,16 +206,16 @@ def main() -> None:
     parser.add_argument("--prompts", type=Path, help="JSON Lines with messages; default: random tokens")
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS[:3])
     parser.add_argument("--drop-ratio", type=float, default=0.3)
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 2, 8, 24])
-    parser.add_argument("--seconds", type=float, default=3.0, help="of decoding for each batch size")
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 6, 12, 24])
+    parser.add_argument("--seconds", type=float, default=1.0, help="of decoding for each batch size")
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rates", type=float, nargs="+", default=[1, 2, 4], help="arrivals a second")
     parser.add_argument("--requests", type=int, default=24)
     parser.add_argument("--new-tokens", type=int, default=192)
     parser.add_argument("--kv-tokens", type=int, default=16384)
     parser.add_argument("--short-kv-tokens", type=int, default=1024)
-    args = parse(
-        parser, model="tiny", batches=[2], seconds=0.02, rates=[100], requests=4, new_tokens=16, short_kv_tokens=96
-    )
+    tiny = {"batches": [2], "seconds": 0.02, "repeats": 1, "rates": [100], "requests": 4, "new_tokens": 16}
+    args = parse(parser, model="tiny", short_kv_tokens=96, **tiny)
     if "accuracy" in args.sections and not args.adapter:
         parser.error("the accuracy section needs --adapter")
     bench, tables = Bench(args), {}

@@ -77,6 +77,8 @@ def share_outside_the_model(frontend: Frontend, steps: int) -> float:
             torch.cuda.synchronize()
         # From the first launch's start to the last one's end: the host is a step ahead of both.
         spans = [event.time_range for event in profile.events() if event.device_type.name == "CUDA"]
+        if not spans:  # the profiler could not start
+            return float("nan")
         whole = max(span.end for span in spans) - min(span.start for span in spans)
         return 1 - sum(span.elapsed_us() for span in spans) / whole
 
@@ -165,9 +167,9 @@ class Bench:
     def long_context(self, batch: int, context: int) -> Row:
         """Prefill would take minutes on a CPU, so each request's own KV is filled with random values instead."""
         new = self.args.new_tokens
-        limits = {"max_num_seqs": batch, "max_num_batched_tokens": batch * context}
-        options = EngineOptions(**self.options, **limits, kv_cache_tokens=batch * (context + new + 32))
+        options = EngineOptions(**self.options, max_num_seqs=batch, kv_cache_tokens=batch * (context + new + 32))
         with closing(Frontend(options)) as frontend:
+            frontend.engine.scheduler.max_tokens = batch * context  # type: ignore[attr-defined]  # all start together
             runner = runner_of(frontend)
             with torch.inference_mode(), mock.patch.object(runner, "_compute"):
                 runner.cache[:] = torch.randn_like(runner.cache[0])

@@ -1,10 +1,12 @@
 """What can be checked of the GPU path with no GPU: generated code, host syncs, graph buffers and overlap."""
 
+import itertools
 import json
 import os
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
@@ -17,6 +19,7 @@ from runtime.kernels import kernels_for
 from runtime.model.chunk import Chunk, SamplingRule
 from runtime.model.config import load_config
 from runtime.model.decoder import Stage
+from runtime.model.graphs import _own_stream
 from runtime.model.runner import Runner, computing_on
 from runtime.model.weights import DummyWeights
 from runtime.paged_kv.cache import allocate_cache
@@ -91,6 +94,18 @@ def test_a_step_never_reads_the_device(tiny, monkeypatch, graphs):
         runner.stage.logits(runner.stage.embed(torch.zeros(2, dtype=torch.int32, device=meta)))
 
 
+@pytest.mark.parametrize(("tokens", "expected"), [(1, 7), (2, 10)])
+def test_launches_in_a_decoding_layer(tiny, monkeypatch, tokens, expected):
+    launches, meta, config = [], torch.device("meta"), load_config(str(tiny))
+    stage = Stage(config, DummyWeights(config, meta), kernels_for(meta, "triton"))
+    for function in (JITFunction, InterpretedFunction):
+        monkeypatch.setattr(function, "run", lambda kernel, *_, **__: launches.append(kernel))
+    monkeypatch.setattr(F, "linear", lambda *arguments, run=F.linear: launches.append("cuBLAS") or run(*arguments))
+    runner = Runner(stage, allocate_cache(config.kv_layout(16), 8, meta))
+    runner.forward(runner.scratch_chunks(tokens, 1))
+    assert len(launches) == expected * config.layers
+
+
 @pytest.mark.parametrize("drafting", [False, True])
 def test_graph_buffers_padding_and_overlap(tiny, tiny_draft, plain_results, drafting):
     """Replays the graphs' work eagerly. A padded row that wrote to live KV would change the tokens."""
@@ -115,6 +130,21 @@ def test_the_next_step_is_launched_before_this_one_is_read(tiny):
         assert llm.step() == llm.step() == []  # the first chunk draws nothing
         (update,) = llm.step()
         assert len(update.outputs[0].token_ids) == 1 and engine._in_flight.work[0].chunk.tokens == [-1]
+
+
+def test_live_graphs_never_share_a_capture_stream(monkeypatch):
+    handles = itertools.cycle(range(32))
+
+    class Stream:
+        def __init__(self, device):
+            self.cuda_stream = next(handles)
+
+    monkeypatch.setattr(torch.cuda, "Stream", Stream)
+    held = [_own_stream(None) for _ in range(32)]
+    with pytest.raises(ValueError, match="too many engines"):
+        _own_stream(None)
+    del held[7]
+    assert _own_stream(None).cuda_stream == 7
 
 
 def test_workers_on_one_gpu_share_what_their_weights_leave(monkeypatch):

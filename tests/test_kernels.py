@@ -296,6 +296,17 @@ def test_a_row_product_takes_in_its_neighbours(dtype, inputs, outputs):
     close(residual, expected.to(dtype))
 
 
+def test_triton_prefill_gives_the_same_bits_each_time():
+    """On a GPU, a race between a wide tile's warp groups would show as a result that moves."""
+    tokens, heads, repeats = (4096, 32, 50) if GPU.type == "cuda" else (40, 4, 1)
+    kernels, (batch, chunks) = kernels_for(GPU, "triton"), make_batch([(0, tokens)], 16, GPU)
+    kv = filled_cache(chunks, heads // 4, 128, 16, torch.bfloat16, GPU)[:, 1]
+    qkv = torch.randn(tokens, heads * 3 // 2 * 128).to(GPU, torch.bfloat16)
+    first = kernels.attention(qkv, kv, batch)
+    close(first, REFERENCE.attention(qkv, kv, batch))
+    assert all(torch.equal(kernels.attention(qkv, kv, batch), first) for _ in range(repeats))
+
+
 def test_flash_attn_takes_whole_prompts_only(monkeypatch):
     calls = []
 

@@ -1,10 +1,13 @@
 """Pipelines of real processes, and the adapters that they draft with."""
 
+import itertools
 import json
 import signal
 import socket
 import subprocess
 import sys
+import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -12,7 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from runtime import LLM, EngineError, SamplingParams
-from runtime.model.chunk import Chunk
+from runtime.model.chunk import Chunk, SamplingRule
 from runtime.model.config import load_config
 from runtime.model.weights import SafetensorsWeights, fingerprint, open_weights
 from runtime.pipeline.adapter import Adapter, AdapterConfig
@@ -78,7 +81,12 @@ def test_the_tokens_of_plain_decoding(shallow, tmp_path, stages, shards, adapter
             llm._frontend.engine.schedule.second_opinion = None
         assert_same_results(llm.generate(*mixed_workload()), expected)
         stats = llm.stats()
+        assert not llm._frontend.engine.schedule.in_transit
         assert stats["preemptions"] > 0 and stats["cached_prompt_tokens"] > 0
+        llm.add_request("aborted", "hello", SamplingParams(max_tokens=8))
+        llm.step()
+        llm.abort("aborted")
+        assert not llm._frontend.engine.schedule.in_transit and llm.step()[0].finished
         if adapter:
             assert stats["accepted_tokens"] < stats["verified_drafts"]
             assert (stats["accepted_tokens"] > 0.3 * stats["verified_drafts"]) == (adapter == "good")
@@ -192,10 +200,33 @@ def test_the_trained_form_and_the_served_form_agree(tmp_path):
     torch.testing.assert_close(served[-7:], trained, atol=1e-4, rtol=1e-4)
 
 
+def test_the_predictor_learns_endings_and_is_served_as_trained(tiny):
+    torch.manual_seed(0)
+
+    def answer(prompt):  # as long as its prompt, and nothing in the hidden states says so
+        return Answer(torch.randn(2 * prompt - 1, 64), torch.zeros(prompt), None, torch.tensor(True))
+
+    answers = (answer(int(torch.randint(8, 100, ()))) for _ in itertools.count())
+    layers = lengths.train_predictor(answers, 10000, torch.device("cpu"), time.monotonic() + 1e6)
+    scores, truth = lengths.scores_and_labels(layers, list(itertools.islice(answers, 50)))[2]
+    assert min(lengths.precision_and_recall(scores, truth, 0.5)) > 0.8
+
+    config, cpu, one = load_config(str(tiny)), torch.device("cpu"), answer(10)
+    tensors = initial_weights(config, open_weights(config, "safetensors", cpu), 2)
+    for index, (weight, bias) in enumerate(layers):
+        tensors |= {f"length.{index}.weight": weight, f"length.{index}.bias": bias}
+    with LLM(tiny, device="cpu") as llm, torch.inference_mode():
+        adapter = Adapter(llm._frontend.engine.runner, SimpleNamespace(read=lambda name, _: tensors[name]), True)
+        ((_, _, served),) = adapter.draft([Chunk([0] * 14, 0, [0], 1, SamplingRule(prompt_len=10))], one.hidden[:14])
+    assert served == pytest.approx([score[4].item() for score, _ in lengths.scores_and_labels(layers, [one])], abs=1e-5)
+
+
 def test_a_cut_off_answer_is_not_an_ending():
     truth, known = lengths.labels([Answer(None, torch.zeros(6), None, torch.tensor(ended)) for ended in (True, False)])
     assert truth[:, 0].tolist() == [0, 0, 1, 1, 1, 1] + [0] * 6
     assert known[:, 0].tolist() == [1] * 6 + [1, 1, 0, 0, 0, 0]
+    _, known = lengths.labels([Answer(None, torch.zeros(250), None, torch.tensor(True))])
+    assert known.sum(0).tolist() == [250, 248, 240, 224, 192]
     scores, truth = torch.linspace(1, 0, 100), torch.arange(100) < 40
     assert lengths.precision_and_recall(scores, truth, lengths.calibrate(scores, truth)) == (40 / 48, 1)
     assert lengths.calibrate(scores, ~truth) == lengths.NEVER

@@ -1,10 +1,14 @@
+from contextlib import closing
+
 import pytest
 
+from runtime.api.frontend import Frontend
+from runtime.engine.options import EngineOptions
 from runtime.model.config import load_config
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.planning.advice import advise
 from runtime.planning.layouts import CostModel, Workload
-from runtime.planning.profile import Profile, shape_of
+from runtime.planning.profile import Profile, median_curve, shape_of, time_ticks
 from tests.support import ROOT, run_python
 
 TARGET, DRAFT = (str(ROOT / "bench/models" / name) for name in ("qwen3-8b", "qwen3-0.6b"))
@@ -46,6 +50,12 @@ def test_table_1():
         and "--adapter folder --drop-ratio 0 " in text
         and layouts["TP 2"].bottleneck == "communication"
     )
+
+
+def test_a_lone_request_has_its_own_point_on_a_pipelines_curve(tiny):
+    with closing(Frontend(EngineOptions(str(tiny), pipeline_parallel_size=2))) as frontend:
+        assert list(time_ticks(frontend, 16, 0)) == [0.5, 1, 4, 16, 64]
+    assert median_curve([{1: 2.0, 4: 3.0}, {1: 9.0, 4: 3.5}, {1: 2.5, 4: 1.0}]) == [(1, 2.5), (4, 3.0)]
 
 
 def test_it_says_when_plain_decoding_or_tp_wins():

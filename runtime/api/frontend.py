@@ -12,18 +12,17 @@ from runtime.api.engines import start_engine
 from runtime.api.request import Request, Sample
 from runtime.api.tokenizer import Tokenizer
 from runtime.engine.options import EngineOptions
-from runtime.engine.params import SamplingParams, check_integer, shown
+from runtime.engine.params import PROMPT_FIELDS, PROMPT_KINDS, SamplingParams, check_integer, shown
 from runtime.engine.protocol import Engine
 from runtime.engine.sequence import Sequence, Speculation
 from runtime.engine.trace import Trace
-from runtime.errors import EngineError
-from runtime.model.config import first_line, load_config
+from runtime.errors import EngineError, first_line
+from runtime.model.config import load_config
 
 logger = logging.getLogger(__name__)
 
 # Text, or a mapping with one of prompt, prompt_token_ids, and messages (with any chat_template_kwargs).
 Prompt = str | Mapping[str, Any]
-PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 
 
 class Frontend:
@@ -99,12 +98,12 @@ class Frontend:
     def _tokenise(self, prompt: Any) -> tuple[str | None, list[int]]:
         if not isinstance(prompt, Mapping):
             raise ValueError(f"a prompt must be text or a mapping, not {shown(prompt)}")
-        for name in prompt.keys() - {*PROMPT_FIELDS, "chat_template_kwargs"}:
+        for name in prompt.keys() - set(PROMPT_FIELDS):
             raise ValueError(f"a prompt has no field {shown(name)}")
-        given = [name for name in PROMPT_FIELDS if prompt.get(name) is not None]
+        given = [name for name in PROMPT_KINDS if prompt.get(name) is not None]
         if len(given) != 1:
             raise ValueError(
-                f"exactly one of {', '.join(PROMPT_FIELDS)} is needed; found {' and '.join(given) or 'none'}"
+                f"exactly one of {', '.join(PROMPT_KINDS)} is needed; found {' and '.join(given) or 'none'}"
             )
         text, value = None, prompt[given[0]]
         if given == ["messages"]:

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from runtime.engine.params import shown
-from runtime.model.config import ModelConfig, first_line
+from runtime.errors import first_line
+from runtime.model.config import ModelConfig
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # These steer transformers itself, where the others are variables of the template.
@@ -51,7 +52,7 @@ class Tokenizer:
     def decode(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
         return self._backend.decode(tokens, skip_special_tokens=skip_special_tokens)
 
-    def render_chat(self, messages: Any, variables: Any = None, open_reply: bool = True) -> str:
+    def render_chat(self, messages: Any, variables: Any = None) -> str:
         """The text of a conversation. It holds the template's own special tokens, so encode it without more."""
         if not isinstance(messages, list) or not messages:
             raise ValueError(f"messages must be a list of one or more messages, not {shown(messages)}")
@@ -64,9 +65,7 @@ class Tokenizer:
         if not self._hf.chat_template:
             raise ValueError("this model has no chat template; give it a plain prompt")
         try:
-            return self._hf.apply_chat_template(
-                conversation, tokenize=False, add_generation_prompt=open_reply, **variables
-            )
+            return self._hf.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True, **variables)
         except Exception as error:  # a template may raise anything
             raise ValueError(f"the chat template refused the messages: {first_line(error)}") from error
 

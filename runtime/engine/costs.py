@@ -95,7 +95,8 @@ def fastest(run: Callable[[], object], device: torch.device, repeats: int = 3, e
 def measure_rows(runner: Runner, most_rows: int) -> CostCurve:
     """A forward's time by its number of rows. It stops once time grows with rows, where a line will do."""
     points: list[tuple[float, float]] = []
-    for rows in (1, 4, 8, 16, 32, 64, 128, 256, 512):
+    # 5 and 6 are the heights of the CPU kernels' tiles, past which the time jumps.
+    for rows in (1, 4, 5, 6, 8, 16, 32, 64, 128, 256, 512):
         points.append((rows, fastest(partial(runner.run, runner.scratch_chunks(rows, 1)), runner.device)))
         if rows >= most_rows or (rows >= 16 and points[-1][1] > 1.6 * points[-2][1]):
             break

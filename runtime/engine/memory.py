@@ -38,6 +38,10 @@ def choose_devices(spec: str, workers: int = 1) -> list[torch.device]:
     return devices
 
 
+def first_device(spec: str) -> torch.device:
+    return choose_devices(spec.split(",")[0])[0]
+
+
 def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """Free memory, within the container's limit. Idle page cache counts as free."""
     free = psutil.virtual_memory().available

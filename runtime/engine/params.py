@@ -10,6 +10,8 @@ MAX_SAMPLES = 4096
 MAX_LOGPROBS = 256
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
+PROMPT_KINDS = ("prompt", "messages", "prompt_token_ids")
+PROMPT_FIELDS = (*PROMPT_KINDS, "chat_template_kwargs")
 
 
 def described(default: Any, help: str, **more: Any) -> Any:

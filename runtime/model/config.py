@@ -1,15 +1,15 @@
 """Finds a checkpoint, reads its configuration, and refuses what the decoder cannot run."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from runtime.errors import check_version
+from runtime.errors import first_line
 from runtime.model.rope import inverse_frequencies
 from runtime.paged_kv.cache import KVLayout
+from runtime.stored import read_json
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -58,24 +58,6 @@ class ModelConfig:
 
     def kv_layout(self, block_size: int, layers: int | None = None) -> KVLayout:
         return KVLayout(layers or self.layers, self.kv_heads, self.head_dim, self.dtype, block_size)
-
-
-def first_line(error: BaseException) -> str:
-    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from error
-    if not isinstance(value, dict):
-        raise ValueError(f"{path} does not hold a JSON object")
-    return value
-
-
-def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:
-    return check_version(read_json(path), path, kind, version)
 
 
 def _locate(model: str) -> Path:

@@ -4,6 +4,7 @@ import gc
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from functools import partial
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -14,10 +15,22 @@ from runtime.model.staging import on_host, pack_batch, packed_size, view_batch
 Replay = Callable[[], object]
 Recorder = Callable[[Replay], Replay]
 _MOST_TOKENS = 512  # beyond this the device, not the launches, sets the pace
+_captured_on: WeakValueDictionary[int, torch.cuda.Stream] = WeakValueDictionary()
+
+
+def _own_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch deals streams from a pool of 32, and freeing a graph frees its stream's cuBLAS workspace."""
+    for attempt in range(64):
+        if attempt == 32:
+            gc.collect()  # a closed engine's graphs may be waiting for it
+        stream = torch.cuda.Stream(device)
+        if _captured_on.setdefault(stream.cuda_stream, stream) is stream:
+            return stream
+    raise ValueError("too many engines hold CUDA graphs in this process; close some, or pass enforce_eager")
 
 
 def cuda_recorder(device: torch.device) -> Recorder:
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+    pool, stream = torch.cuda.graph_pool_handle(), _own_stream(device)
 
     def record(run: Replay) -> Replay:
         # Compiling and cuBLAS's per-stream set-up cannot happen during a capture.
@@ -32,6 +45,7 @@ def cuda_recorder(device: torch.device) -> Recorder:
         finally:
             if collecting:
                 gc.enable()
+        graph.stream = stream  # type: ignore[attr-defined]  # keeps it taken
         return graph.replay
 
     return record

@@ -10,7 +10,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from runtime.model.config import ModelConfig, first_line, read_json
+from runtime.errors import first_line
+from runtime.model.config import ModelConfig
+from runtime.stored import read_json
 
 Part = tuple[slice, ...]
 WHOLE: Part = (slice(None),)

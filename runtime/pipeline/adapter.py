@@ -17,13 +17,14 @@ from torch import Tensor
 
 from runtime.engine.lookahead import THRESHOLDS
 from runtime.model.chunk import Chunk
-from runtime.model.config import ModelConfig, read_versioned
+from runtime.model.config import ModelConfig
 from runtime.model.runner import Runner
 from runtime.model.weights import Weights, fingerprint
 from runtime.paged_kv.cache import allocate_cache
+from runtime.stored import Format
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter.json", "adapter.safetensors"
-_FORMAT, _VERSION = "outrider-adapter", 1
+_FORMAT = Format("outrider-adapter", version=1)
 PREDICTOR_WIDTH = 512
 
 
@@ -38,14 +39,14 @@ class AdapterConfig:
     report: dict[str, Any] = field(default_factory=dict)  # held-out figures from training
 
     def to_json(self) -> str:
-        return json.dumps({"format": _FORMAT, "version": _VERSION, **asdict(self)}, indent=2) + "\n"
+        return json.dumps(_FORMAT.stamp(asdict(self)), indent=2) + "\n"
 
     @classmethod
     def read(cls, folder: str | Path) -> "AdapterConfig":
         path = Path(folder).expanduser() / CONFIG_FILE
-        stored = read_versioned(path, _FORMAT, _VERSION)
+        stored = _FORMAT.read(path)
         try:
-            return cls(**{name: value for name, value in stored.items() if name not in ("format", "version")})
+            return cls(**stored)
         except TypeError as error:
             raise ValueError(f"{path} is not valid: {error}") from error
 
@@ -57,12 +58,20 @@ class AdapterConfig:
 
 
 def predictor_shapes(hidden_size: int) -> list[tuple[int, int]]:
-    return [(PREDICTOR_WIDTH, hidden_size), (PREDICTOR_WIDTH, PREDICTOR_WIDTH), (len(THRESHOLDS), PREDICTOR_WIDTH)]
+    width = PREDICTOR_WIDTH
+    return [(width, hidden_size + 2), (width, width), (len(THRESHOLDS), width)]
 
 
-def length_logits(hidden: Tensor, layers: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-    """[rows, thresholds]: whether the answer ends within that many tokens, from the draft layer's output."""
-    x = F.rms_norm(hidden.float(), hidden.shape[-1:])
+def length_inputs(hidden: Tensor, counts: Tensor) -> Tensor:
+    """The first stage's output, and `counts`: [rows, 2] the tokens of the prompt, and of the answer so far.
+
+    The paper has no counts. A hidden state holds them only vaguely.
+    """
+    return torch.cat([F.rms_norm(hidden.float(), hidden.shape[-1:]), (counts.clamp(0, 1024) + 4).log()], dim=1)
+
+
+def length_logits(x: Tensor, layers: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    """[rows, thresholds]: whether the answer ends within that many tokens."""
     for weight, bias in layers[:-1]:
         x = F.gelu(F.linear(x, weight, bias))
     return F.linear(x, *layers[-1])
@@ -106,7 +115,9 @@ class Adapter:
         lengths: list[list[float]] = [[] for _ in chunks]
         if self._predictor:
             last_rows = torch.tensor([len(chunk.tokens) for chunk in chunks]).cumsum(0) - 1
-            lengths = length_logits(hidden[last_rows.to(hidden.device)], self._predictor).sigmoid().tolist()
+            counts = torch.tensor([(chunk.rule.prompt_len, chunk.end - chunk.rule.prompt_len) for chunk in chunks])
+            inputs = length_inputs(exit_hidden[last_rows.to(hidden.device)], counts.to(hidden.device))
+            lengths = length_logits(inputs, self._predictor).sigmoid().tolist()
         draws, _ = samples.read()
         return [
             (draw.tokens[0], draw.scores[0].logprob, scores) if draw.tokens else None

@@ -1,6 +1,7 @@
 """The engine for a model split over processes: it drives the ranks tick by tick."""
 
 import time
+from contextlib import suppress
 from dataclasses import asdict
 
 from runtime.engine.costs import CostCurve
@@ -11,6 +12,7 @@ from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduler import Scheduler
 from runtime.engine.sequence import Sequence
 from runtime.engine.trace import Trace
+from runtime.errors import EngineError
 from runtime.model.chunk import draws_from_message
 from runtime.model.config import ModelConfig
 from runtime.paged_kv.block_pool import BlockPool
@@ -79,8 +81,20 @@ class PipelineEngine:
 
     def remove(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
+        with suppress(EngineError):  # the next step reports a rank's death
+            self._drain()
 
     def step(self) -> list[Sequence]:
+        advanced = self._tick()
+        self._drain()
+        return advanced
+
+    def _drain(self) -> None:
+        """An idle engine gets no steps, and a send that NCCL cannot match spins on the GPU until it times out."""
+        while self.schedule.in_transit and not (self.scheduler.running or self.scheduler.waiting):
+            self._tick()
+
+    def _tick(self) -> list[Sequence]:
         self._between_ticks, started = False, time.monotonic()
         commands, shards = self.schedule.begin_tick(), self._shards
         busy = [stage for stage, command in enumerate(commands) if command.chunks or command.incoming_rows]

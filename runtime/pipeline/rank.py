@@ -141,14 +141,9 @@ class _EmbeddingOnHost:
 def serve(channel: Channel, settings: dict[str, Any]) -> None:
     options = settings["options"]
     ranks = options["pipeline_parallel_size"] * options["tensor_parallel_size"]
-    # Under torchrun, a bare `cuda` counts within each machine.
-    index = (
-        settings["rank"]
-        if "," in options["device"]
-        else int(os.environ.get("LOCAL_RANK", 0))
-        if settings["torchrun"]
-        else settings["rank"]
-    )
+    index = settings["rank"]
+    if settings["torchrun"] and "," not in options["device"]:  # a bare `cuda` counts within each machine
+        index = int(os.environ.get("LOCAL_RANK", 0))
     device = choose_devices(options["device"], ranks)[index]
     with computing_on(device):
         rank = Rank(settings, device)

@@ -78,7 +78,7 @@ class Ranks:
             if torchrun_rank() == 0:
                 self._start_under_torchrun(count, settings)
             else:
-                (self._start_locally(count, settings))
+                self._start_locally(count, settings)
         except BaseException:
             self.close()
             raise

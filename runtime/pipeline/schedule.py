@@ -54,6 +54,11 @@ class PipelineSchedule:
         self.on_draft: Callable[[Sequence, int, Draft, tuple[int, float]], object] | None = None
         self._stages: list[list[_Item]] = [[] for _ in range(stages)]
 
+    @property
+    def in_transit(self) -> bool:
+        """Whether a stage has sent rows that the next has yet to receive."""
+        return any(self._stages[:-1])
+
     def begin_tick(self) -> list[Command]:
         """A command for each stage. One with no chunks and no incoming rows need not be sent."""
         scheduler, count = self.scheduler, len(self._stages)

@@ -115,7 +115,7 @@ class CostModel:
         tick, notes = self._tick(stages, shards, drop is not None)
         names, flags = [], []
         if drop is None:
-            rows, tokens = float(-(-batch // stages)), batch / stages
+            rows, tokens = batch / stages if batch < stages else -(-batch // stages), batch / stages
             limit = "pipeline bubbles" if batch < stages else None
         else:
             rows, tokens = (count(batch, stages, accuracy, drop) for count in (rows_per_tick, tokens_per_tick))

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import statistics
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -13,16 +14,18 @@ import torch
 
 from runtime.api.frontend import Frontend, Prompt
 from runtime.engine.costs import CostCurve
-from runtime.engine.memory import choose_devices, free_host_bytes
+from runtime.engine.memory import first_device, free_host_bytes
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import SamplingParams
-from runtime.model.config import ModelConfig, read_versioned
+from runtime.model.config import ModelConfig
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.pipeline.layout import allowed_splits
+from runtime.stored import Format
 
 logger = logging.getLogger(__name__)
-_FORMAT, _VERSION = "outrider-profile", 1
+_FORMAT = Format("outrider-profile", version=1)
 PROFILED_BATCHES = (1, 4, 16, 64)
+_PASSES = 3  # over the batch sizes, so that a slow spell of the machine does not bend the curve
 
 
 @dataclass
@@ -40,13 +43,13 @@ class Profile:
     ticks: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
 
     def write(self, path: Path) -> None:
-        path.write_text(json.dumps({"format": _FORMAT, "version": _VERSION, **asdict(self)}) + "\n")
+        path.write_text(json.dumps(_FORMAT.stamp(asdict(self))) + "\n")
 
     @classmethod
     def read(cls, path: Path) -> "Profile":
-        stored = read_versioned(path, _FORMAT, _VERSION)
+        stored = _FORMAT.read(path)
         try:
-            profile = cls(**{name: value for name, value in stored.items() if name not in ("format", "version")})
+            profile = cls(**stored)
             for points in (profile.ticks[tick_name(1, 1)], *profile.ticks.values()):
                 CostCurve.checked(points)
         except (KeyError, TypeError, ValueError) as error:
@@ -69,7 +72,7 @@ class Decoding(NamedTuple):
     accuracy: float | None  # of the drafts verified meanwhile
 
 
-def measure_decoding(frontend: Frontend, prompts: Sequence[Prompt], seconds: float, least_steps: int = 6) -> Decoding:
+def measure_decoding(frontend: Frontend, prompts: Sequence[Prompt], seconds: float, least_steps: int) -> Decoding:
     """Steady decoding: from when every prompt is in, for about `seconds`."""
     requests = [
         frontend.prepare(prompt, SamplingParams(temperature=0, max_tokens=None, ignore_eos=True)) for prompt in prompts
@@ -98,18 +101,22 @@ def measure_decoding(frontend: Frontend, prompts: Sequence[Prompt], seconds: flo
     return Decoding(elapsed, steps, tokens, accepted / verified if verified else None)
 
 
-def _tick_curve(frontend: Frontend, context: int, seconds: float) -> list[tuple[float, float]]:
-    """The prompts share all but their last token, so the prefix cache spares the prefill."""
-    micro_batches = 1 if frontend.options.adapter else frontend.options.pipeline_parallel_size
-    points = []
-    for rows in PROFILED_BATCHES:
-        prompts = [
-            {"prompt_token_ids": [1] * context + [index % frontend.config.vocab_size]}
-            for index in range(rows * micro_batches)
-        ]
-        measured = measure_decoding(frontend, prompts, seconds)
-        points.append((float(rows), measured.seconds / measured.steps))
-    return points
+def time_ticks(frontend: Frontend, context: int, seconds: float) -> dict[float, float]:
+    """A tick's seconds by its rows. A lone request in a pipeline counts as a fraction of a row."""
+    options, vocab = frontend.options, frontend.config.vocab_size
+    micro_batches = 1 if options.adapter else options.pipeline_parallel_size
+    batches = sorted({1, *(rows * micro_batches for rows in PROFILED_BATCHES)})
+    # A shared prompt spares a CPU minutes of prefill, but shared KV is read faster. A GPU can afford the truth.
+    shared = first_device(options.device).type == "cpu"
+    shared |= 2 * batches[-1] * context > frontend.engine.capacity
+    own_tokens = (index % vocab for index in range(batches[-1]))
+    prompts = [{"prompt_token_ids": [1 if shared else own] * context + [own]} for own in own_tokens]
+    runs = {batch / micro_batches: measure_decoding(frontend, prompts[:batch], seconds, 4) for batch in batches}
+    return {rows: run.seconds / run.steps for rows, run in runs.items()}
+
+
+def median_curve(passes: Sequence[dict[float, float]]) -> list[tuple[float, float]]:
+    return [(rows, statistics.median(each[rows] for each in passes)) for rows in passes[0]]
 
 
 def _prefill_seconds(frontend: Frontend, tokens: int) -> float:
@@ -134,7 +141,7 @@ def measure_profile(
 
     On a CPU, a device is a share of the cores.
     """
-    device, threads = choose_devices(options.device.split(",")[0])[0], torch.get_num_threads()
+    device, threads = first_device(options.device), torch.get_num_threads()
     on_cpu, context = (
         device.type == "cpu",
         max(1, min(context, config.context // 2) // options.block_size) * options.block_size,
@@ -156,7 +163,9 @@ def measure_profile(
         torch.set_num_threads(own_threads)
         try:
             with closing(Frontend(replace(options, max_num_seqs=batch, **changes))) as frontend:
-                profile.ticks[name] = _tick_curve(frontend, context, seconds)
+                profile.ticks[name] = median_curve(
+                    [time_ticks(frontend, context, seconds / _PASSES) for _ in range(_PASSES)]
+                )
                 return _prefill_seconds(frontend, 256 if on_cpu else 2048) if frontend.options.ranks == 1 else 0.0
         finally:
             torch.set_num_threads(threads)

@@ -78,13 +78,9 @@ class Opening:
         """Pins blocks for `tokens` positions, evicting idle requests as needed: their KV is on the host."""
         worker, pool, sequence = self.worker, self.worker.pool, request.sequence
         table = sequence.tables.get(pool)
-        cached = (
-            []
-            if table
-            else pool.cached_prefix(sequence.reusable_hashes(pool.block_size))
-            if pool.prefix_caching
-            else []
-        )
+        cached = []
+        if pool.prefix_caching and not table:
+            cached = pool.cached_prefix(sequence.reusable_hashes(pool.block_size))
         while (pool.missing(table, tokens) if table else pool.cost(cached, tokens)) > pool.num_free:
             if (victim := next((other for other in worker.idle if other is not request), None)) is None:
                 return None

@@ -8,10 +8,10 @@ from typing import Any
 
 from runtime.engine.costs import CostCurve
 from runtime.engine.depth import tokens_per_round
-from runtime.model.config import read_versioned
 from runtime.pool.state import DRAFT, TARGET, StageSpec
+from runtime.stored import Format
 
-_FORMAT, _VERSION = "outrider-pool-profile", 1
+_FORMAT = Format("outrider-pool-profile", version=1)
 MOST_DRAFT_BATCH_RATIO = 4
 Points = Sequence[Sequence[float]]
 # The paper's service intervals (160 and 130 ms) and slack (30 ms), over its round of 87 + 28 ms.
@@ -37,14 +37,14 @@ class PoolProfile:
         return self.draft, self.target
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": _FORMAT, "version": _VERSION, **asdict(self)}
+        return _FORMAT.stamp(asdict(self))
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps(self.to_dict()) + "\n")
 
     @classmethod
     def read(cls, path: Path) -> "PoolProfile":
-        stored = read_versioned(path, _FORMAT, _VERSION)
+        stored = _FORMAT.read(path)
         try:
             profile = cls(stored["source"], StageProfile(**stored["draft"]), StageProfile(**stored["target"]))
             for stage in profile.stages:

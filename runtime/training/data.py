@@ -12,16 +12,17 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from runtime.api.frontend import Frontend
+from runtime.api.frontend import Frontend, Prompt
 from runtime.api.request import Request
 from runtime.engine.local import LocalEngine
 from runtime.engine.params import SamplingParams
 from runtime.kernels import Batch
 from runtime.model.chunk import Chunk
 from runtime.model.runner import Runner
-from runtime.training.prompts import Material, Prompt, PromptWriter
+from runtime.training.prompts import Material, PromptWriter
 
 TEACHER_TOKENS = 16  # of the full model's distribution, kept for each position
+ANSWER_TOKENS = 256
 _SHARD_ANSWERS = 64
 
 
@@ -76,14 +77,12 @@ class _RecordingRunner(Runner):
 
 
 class Collector:
-    def __init__(
-        self, frontend: Frontend, exit_layer: int, prompts: Iterator[Prompt], seed: int, max_tokens: int
-    ) -> None:
+    def __init__(self, frontend: Frontend, exit_layer: int, prompts: Iterator[Prompt], seed: int) -> None:
         engine = frontend.engine
         assert isinstance(engine, LocalEngine)
         engine.runner = self._runner = _RecordingRunner(engine.runner, exit_layer)
         engine.overlap = False
-        self._frontend, self._draw, self._max_tokens = frontend, random.Random(seed), max_tokens
+        self._frontend, self._draw = frontend, random.Random(seed)
         self._writer = PromptWriter(frontend.tokenizer, frontend.config.vocab_size, prompts, self._draw)
         self._materials: dict[int, Material] = {}  # by noise seed
 
@@ -93,10 +92,11 @@ class Collector:
     def _submit_next(self) -> None:
         frontend, work = self._frontend, self._writer.next()
         if isinstance(work, Material):
-            prompt, params = {"prompt_token_ids": work.tokens}, self._params(min_p=0.02, max_tokens=work.max_tokens)
+            prompt: Prompt = {"prompt_token_ids": work.tokens}
+            params = self._params(min_p=0.02, max_tokens=work.max_tokens)
         else:
             top, temperature = min(TEACHER_TOKENS, frontend.config.vocab_size), self._draw.choice((0.0, 0.0, 0.6))
-            prompt, params = work, self._params(temperature=temperature, max_tokens=self._max_tokens, logprobs=top)
+            prompt, params = work, self._params(temperature=temperature, max_tokens=ANSWER_TOKENS, logprobs=top)
         try:
             request = frontend.prepare(prompt, params)
         except ValueError:  # longer than the training context

@@ -1,60 +1,84 @@
-"""Trains the remaining-length predictor on the adapter's hidden states, and calibrates its cut-offs."""
+"""Trains the remaining-length predictor on the first stage's output, and calibrates its cut-offs."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.engine.lookahead import THRESHOLDS
-from runtime.pipeline.adapter import length_logits, predictor_shapes
-from runtime.training.data import Answer
+from runtime.pipeline.adapter import length_inputs, length_logits, predictor_shapes
+from runtime.training.data import ANSWER_TOKENS, Answer
 from runtime.training.distil import in_batches, schedule
-from runtime.training.student import Student
 
 Layers = list[tuple[Tensor, Tensor]]
 TARGET_PRECISION = 0.8
 NEVER = 2.0  # a cut-off that no score reaches
+_MOST_EPOCHS = 4  # an answer has one ending, so more would only memorise them
+_SHUFFLED_ROWS, _BATCH_ROWS = 2**16, 256
+_COUNT_WEIGHT = 4  # two inputs among hundreds would otherwise be slow to matter
 
 
 def labels(answers: list[Answer]) -> tuple[Tensor, Tensor]:
     """[rows, thresholds] each: whether fewer tokens than that follow the one drawn, and whether that is known.
 
-    An answer cut off by a token limit is not an ending: near the cut, nothing is known.
+    An answer cut off by a token limit is not an ending: near the cut, nothing is known. Near the usual limit, true
+    endings are left out too, or all answers that get there would seem to end.
     """
-    following = torch.cat([torch.arange(len(answer.top_tokens)).flip(0) for answer in answers])
-    ended = torch.cat([answer.ended.expand(len(answer.top_tokens)) for answer in answers])
-    near_end = following[:, None] < torch.tensor(THRESHOLDS)
-    return near_end & ended[:, None], ~near_end | ended[:, None]
+    positions, thresholds = [torch.arange(len(answer.top_tokens)) for answer in answers], torch.tensor(THRESHOLDS)
+    near_end = torch.cat([each.flip(0) for each in positions])[:, None] < thresholds
+    ended = torch.cat([answer.ended.expand(len(answer.top_tokens)) for answer in answers])[:, None]
+    return near_end & ended, (~near_end | ended) & (torch.cat(positions)[:, None] + thresholds < ANSWER_TOKENS)
 
 
-def train_predictor(student: Student, answers: Iterator[Answer], hidden_size: int, end: float) -> Layers:
-    linears = [
-        torch.nn.Linear(inputs, outputs, device=student.device) for outputs, inputs in predictor_shapes(hidden_size)
-    ]
+def inputs(answers: list[Answer]) -> Tensor:
+    def of(answer: Answer) -> Tensor:
+        generated = torch.arange(len(answer.top_tokens))
+        prompt = torch.full_like(generated, len(answer.hidden) - len(generated) + 1)
+        return length_inputs(answer.hidden[-len(generated) :], torch.stack([prompt, generated], dim=1))
+
+    return torch.cat([of(answer) for answer in answers])
+
+
+def _shuffled_rows(answers: Iterator[Answer], most: int) -> Iterator[tuple[Tensor, ...]]:
+    """Batches of inputs and labels. An answer's own rows are too alike to make one."""
+    for group in in_batches(answers, most):
+        columns = inputs(group), *labels(group)
+        for rows in torch.randperm(len(columns[0])).split(_BATCH_ROWS):
+            yield tuple(column[rows] for column in columns)
+
+
+def train_predictor(answers: Iterator[Answer], tokens: int, device: torch.device, end: float) -> Layers:
+    """`answers` never ends, and has about `tokens` in an epoch. Stops by the time `end`."""
+    spread, mean = torch.std_mean(inputs(next(in_batches(answers, 8192))).to(device), dim=0)
+    scale = 1 / spread.clamp(min=1e-2)
+    scale[-2:] *= _COUNT_WEIGHT
+    linears = [torch.nn.Linear(shape[1], shape[0], device=device) for shape in predictor_shapes(len(mean) - 2)]
     layers: Layers = [(linear.weight, linear.bias) for linear in linears]
-    optimiser = torch.optim.AdamW([tensor for layer in layers for tensor in layer], weight_decay=0.3, fused=True)
-    start = time.monotonic()
-    for batch in in_batches(answers, 2048):
-        with torch.no_grad():
-            hidden = student.hidden(batch)
-        truth, known = (part.to(student.device).float() for part in labels(batch))
-        optimiser.param_groups[0]["lr"] = 2e-3 * schedule((time.monotonic() - start) / max(end - start, 1e-9))
-        F.binary_cross_entropy_with_logits(length_logits(F.dropout(hidden, 0.1), layers), truth, known).backward()
+    optimiser = torch.optim.AdamW([tensor for layer in layers for tensor in layer], weight_decay=1.0, fused=True)
+    start, seen = time.monotonic(), 0
+    for batch in _shuffled_rows(answers, min(tokens, _SHUFFLED_ROWS)):
+        x, truth, known = (column.to(device).float() for column in batch)
+        x = (x - mean) * scale
+        x[:, :-2] = F.dropout(x[:, :-2], 0.2)
+        done = max((time.monotonic() - start) / max(end - start, 1e-9), seen / (_MOST_EPOCHS * tokens))
+        optimiser.param_groups[0]["lr"] = 2e-3 * schedule(done)
+        F.binary_cross_entropy_with_logits(length_logits(x, layers), truth, known).backward()
         optimiser.step()
         optimiser.zero_grad()
-        if time.monotonic() >= end:
+        seen += len(x)
+        if done >= 1:
             break
-    return layers
+    (weight, bias), *rest = [(weight.detach().cpu(), bias.detach().cpu()) for weight, bias in layers]
+    weight = weight * scale.cpu()  # the first layer takes in the standardisation
+    return [(weight, bias - weight @ mean.cpu()), *rest]
 
 
-@torch.no_grad()
-def scores_and_labels(student: Student, layers: Layers, answers: Iterable[Answer]) -> list[tuple[Tensor, Tensor]]:
+def scores_and_labels(layers: Layers, answers: list[Answer]) -> list[tuple[Tensor, Tensor]]:
     """For each threshold, the scores and the truth at the positions where it is known."""
-    parts = [(length_logits(student.hidden([answer]), layers).sigmoid().cpu(), *labels([answer])) for answer in answers]
-    scores, truth, known = (torch.cat(column).T for column in zip(*parts, strict=True))
-    return [(score[mask], true[mask]) for score, true, mask in zip(scores, truth, known, strict=True)]
+    scores, (truth, known) = length_logits(inputs(answers), layers).sigmoid(), labels(answers)
+    return [(score[mask], true[mask]) for score, true, mask in zip(scores.T, truth.T, known.T, strict=True)]
 
 
 def calibrate(scores: Tensor, truth: Tensor, precision: float = TARGET_PRECISION) -> float:

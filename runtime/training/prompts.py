@@ -12,9 +12,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from runtime.api.frontend import Prompt
 from runtime.api.tokenizer import Tokenizer
-
-Prompt = dict[str, Any]
 
 _QUESTIONS = ("Who", "Who was the", "Who played", "When did", "When was the", "Where is", "Where did", "Which",
               "What is the", "What was the name of", "How many", "How long", "What does", "Is", "Why")  # fmt: skip
@@ -52,12 +51,14 @@ class Material(NamedTuple):
     max_tokens: int
 
 
-def _user(text: str) -> Prompt:
+def _user(text: str) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": text}]}
 
 
 class PromptWriter:
-    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, given: Iterator[Prompt], draw: random.Random):
+    def __init__(
+        self, tokenizer: Tokenizer | None, vocab_size: int, given: Iterator[Prompt], draw: random.Random
+    ) -> None:
         self._tokenizer, self._vocab_size, self._given, self._draw = tokenizer, vocab_size, given, draw
         self._ready: deque[Prompt] = deque()
         self._passages: deque[str] = deque(maxlen=_KEPT)

@@ -21,26 +21,26 @@ from safetensors.torch import load_file
 from torch import Tensor
 from tqdm import tqdm
 
-from runtime.api.frontend import Frontend
+from runtime.api.frontend import Frontend, Prompt
 from runtime.engine.lookahead import THRESHOLDS
 from runtime.engine.memory import GB, choose_devices
 from runtime.engine.options import EngineOptions
-from runtime.model.config import load_config, read_versioned
+from runtime.model.config import load_config
 from runtime.model.weights import fingerprint, open_weights
 from runtime.pipeline.adapter import CONFIG_FILE, WEIGHTS_FILE, AdapterConfig
 from runtime.pipeline.layout import split_layers
+from runtime.stored import Format
 from runtime.training import distil, lengths
 from runtime.training.data import Answer, Collector, read_shard, save_atomically, shards
-from runtime.training.prompts import Prompt
 from runtime.training.student import Student, initial_weights
 
 logger = logging.getLogger(__name__)
 
 # When each phase ends, as a share of the budget. Generating a token costs far more than training on it.
-_COLLECTED, _LAYER_CHOSEN, _DISTILLED, _PREDICTOR_TRAINED = 0.60, 0.64, 0.91, 0.96
-_CONTEXT, _ANSWER_TOKENS = 1024, 256
+_COLLECTED, _LAYER_CHOSEN, _DISTILLED, _PREDICTOR_TRAINED = 0.70, 0.73, 0.94, 0.98
+_CONTEXT = 1024
 _SAVE_EVERY_SECONDS = 30
-_FORMAT, _VERSION = "outrider-training", 1
+_FORMAT = Format("outrider-training", version=1)
 
 
 def _write(path: Path, text: str) -> None:
@@ -60,14 +60,12 @@ class TrainingRun:
         self.adapter = AdapterConfig(config.name, fingerprint(config, options.load_format), stages, exit_layer)
         self._output, self._work, self._budget = output, output / "in-progress", minutes * 60
         self._state: dict[str, Any] = {
-            "format": _FORMAT,
-            "version": _VERSION,
             "fingerprint": self.adapter.fingerprint,
             "stages": stages,
         }
-        self._state |= {"seconds": 0.0, "tokens": 0, "distilling_from": None}
+        self._state |= {"seconds": 0.0, "tokens": 0, "prompts": 0, "distilling_from": None}
         if (self._work / "state.json").exists():
-            self._state = read_versioned(self._work / "state.json", _FORMAT, _VERSION)
+            self._state = _FORMAT.read(self._work / "state.json")
             if (self._state["fingerprint"], self._state["stages"]) != (self.adapter.fingerprint, stages):
                 raise ValueError(f"{output} holds an unfinished run for another model or split; choose another folder")
             logger.info("resuming after %.1f minutes", self._state["seconds"] / 60)
@@ -88,7 +86,7 @@ class TrainingRun:
     def _save_state(self) -> None:
         self._saved = time.monotonic()
         self._state["seconds"] = self._saved - self._start
-        _write(self._work / "state.json", json.dumps(self._state))
+        _write(self._work / "state.json", json.dumps(_FORMAT.stamp(self._state)))
 
     def run(self, prompts: Iterator[Prompt]) -> AdapterConfig:
         shape = "{desc}: {percentage:3.0f}%|{bar}| {n}/{total} s{postfix}"
@@ -105,7 +103,9 @@ class TrainingRun:
             training, calibration, held_out = self._split(paths)
             self._distil(student, training)
             self._show("training the length predictor")
-            layers = lengths.train_predictor(student, training, self._config.hidden_size, self._at(_PREDICTOR_TRAINED))
+            layers = lengths.train_predictor(
+                training, self._state["tokens"], self._device, self._at(_PREDICTOR_TRAINED)
+            )
             self._show("measuring")
             self._measure(student, layers, calibration, held_out)
         predictor = {
@@ -124,11 +124,16 @@ class TrainingRun:
             self._save_state()
             self._show("answering prompts", f"{self._state['tokens']:,} tokens")
 
+        def not_yet_taken() -> Iterator[Prompt]:
+            for prompt in itertools.islice(prompts, self._state["prompts"], None):
+                self._state["prompts"] += 1
+                yield prompt
+
         frontend = Frontend(self._options)
         # However slow loading was, collecting gets some time.
         deadline = max(self._at(_COLLECTED), time.monotonic() + (0 if shards(self._work) else 0.2 * self._budget))
         most_bytes = min(64 * GB, shutil.disk_usage(self._work).free // 2)
-        collector = Collector(frontend, self.adapter.exit_layer, prompts, self._draw.getrandbits(63), _ANSWER_TOKENS)
+        collector = Collector(frontend, self.adapter.exit_layer, not_yet_taken(), self._draw.getrandbits(63))
         collector.collect(self._work, deadline, most_bytes, stored)
         frontend.close()
 
@@ -139,7 +144,7 @@ class TrainingRun:
             kept = [answer for index, answer in enumerate(answers) if index % 10 > 1]
             return itertools.cycle(self._draw.sample(kept, len(kept))), answers[0::10], answers[1::10]
         # Not the first shards, where short answers come early, nor the last, which the deadline cut off.
-        held = paths[3:-2][:: max(1, len(paths) // 4)][: max(1, min(4, len(paths) // 10))]
+        held = paths[3:-2][:: max(1, len(paths) // 8)][: min(8, len(paths) // 8)]
         answers = [answer for path in held for answer in read_shard(path)]
         return distil.shuffled([path for path in paths if path not in held], self._draw), answers[0::2], answers[1::2]
 
@@ -192,9 +197,9 @@ class TrainingRun:
     ) -> None:
         adapter = self.adapter
         adapter.length_cutoffs = [
-            lengths.calibrate(*column) for column in lengths.scores_and_labels(student, layers, calibration)
+            lengths.calibrate(*column) for column in lengths.scores_and_labels(layers, calibration)
         ]
-        columns = lengths.scores_and_labels(student, layers, held_out)
+        columns = lengths.scores_and_labels(layers, held_out)
         figures = [
             lengths.precision_and_recall(*column, cutoff)
             for column, cutoff in zip(columns, adapter.length_cutoffs, strict=True)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from runtime.errors import EngineError
+from runtime.errors import EngineError, first_line
 from runtime.workers.channel import Channel, PeerGone
 
 
@@ -22,8 +22,7 @@ def reporting_failure(channel: Channel, body: Callable[[], object]) -> NoReturn:
         if not isinstance(error, ValueError | EngineError | PeerGone):
             traceback.print_exc()
         with suppress(PeerGone):
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            channel.send("failed", isinstance(error, ValueError), cause)
+            channel.send("failed", isinstance(error, ValueError), first_line(error))
         os._exit(1)
     os._exit(0)
 

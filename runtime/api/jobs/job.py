@@ -10,9 +10,9 @@ from runtime.api.frontend import Frontend
 from runtime.api.jobs.ledger import Ledger
 from runtime.api.jobs.output import Stream
 from runtime.api.jobs.results import error_row, result_rows
-from runtime.api.jobs.rows import PROMPT_FIELDS, SAMPLING_FIELDS, Row
+from runtime.api.jobs.rows import SAMPLING_FIELDS, Row
 from runtime.api.request import Request, hash64
-from runtime.engine.params import SamplingParams
+from runtime.engine.params import PROMPT_FIELDS, SamplingParams
 
 logger = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from typing import Any
 
 from runtime.api.jobs.ledger import Ledger
 from runtime.api.jobs.results import identify
-from runtime.errors import check_version
+from runtime.stored import Format
 
-_FORMAT, _VERSION = "outrider-job", 1
+_FORMAT = Format("outrider-job", version=1)
 _SYNC_SECONDS = 5
 # JSON allows these raw, but many readers take them for line ends.
 _LINE_BREAKS = {0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"}
@@ -86,7 +86,7 @@ class JobFile(Stream):
                 raise ValueError(
                     f"cannot resume {self._path}: {self._job_path}, which says what the job was, is missing"
                 )
-            self._recorded = check_version(json.loads(header), self._job_path, _FORMAT, _VERSION)["job"]
+            self._recorded = _FORMAT.fields(json.loads(header), self._job_path)["job"]
             for line in lines:
                 ledger.mark_started(*json.loads(line))
             for number, line in enumerate(_whole_lines(self._path), 1):
@@ -115,7 +115,7 @@ class JobFile(Stream):
         )
         if not self.resuming:
             os.ftruncate(self._job_fd, 0)
-            _write_lines(self._job_fd, [{"format": _FORMAT, "version": _VERSION, "job": job}])
+            _write_lines(self._job_fd, [_FORMAT.stamp({"job": job})])
             os.fsync(self._job_fd)
 
     def _drop_errors(self) -> None:

@@ -7,10 +7,9 @@ from typing import Any
 
 from runtime.api import openai
 from runtime.api.jobs.reading import MAX_LINE_CHARACTERS, Record
-from runtime.engine.params import SamplingParams, shown
+from runtime.engine.params import PROMPT_FIELDS, SamplingParams, shown
 
 SAMPLING_FIELDS = tuple(option.name for option in fields(SamplingParams))
-PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids", "chat_template_kwargs")
 
 
 @dataclass

@@ -17,6 +17,9 @@ class Launch(NamedTuple):
     warps: int = 4
 
 
+_USUAL = Launch()
+
+
 @triton.jit
 def _row_product(
     out: tl.tensor,  # [OUTPUTS]
@@ -74,7 +77,7 @@ def row_product(
     eps: float = 0.0,
     gated: bool = False,
     add_to: Tensor | None = None,
-    launch: Launch = Launch(),  # noqa: B008
+    launch: Launch = _USUAL,
 ) -> Tensor:
     """The product of one row, RMS-normalised if `norm`. If `gated`, silu(left half) * right half of it."""
     outputs, inputs = matrix.outputs // (1 + gated), x.shape[1]
