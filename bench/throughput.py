@@ -109,9 +109,11 @@ class Bench:
         }
 
     def llama_cpp(self, batch: int, prompt: int, new: int, prefill_once: bool = False) -> tuple[float, float]:
-        flags = shlex.split(self.args.llama_cpp_flags) + ["-pps"] * prefill_once
+        """Prefill and decode tokens/s, each with whichever flags are faster for it."""
         program, gguf = self.args.llama_cpp
-        return peers.llama_cpp_rates(program, gguf, flags, batch, prompt, new)
+        settings = (shlex.split(flags) + ["-pps"] * prefill_once for flags in self.args.llama_cpp_flags)
+        rates = [peers.llama_cpp_rates(program, gguf, flags, batch, prompt, new) for flags in settings]
+        return max(prefill for prefill, _ in rates), max(decode for _, decode in rates)
 
     def beside_llama_cpp(self, ours: float, theirs: Callable[[], tuple[float, float]]) -> Row:
         row = {"decode tokens/s": ours}
@@ -218,7 +220,7 @@ def arguments() -> argparse.Namespace:
         "--transformers", nargs="*", choices=DTYPES, help="its dtypes; default: ours; none leaves it out"
     )
     parser.add_argument("--llama-cpp", type=Path, nargs=2, metavar=("LLAMA_BATCHED_BENCH", "GGUF"))
-    parser.add_argument("--llama-cpp-flags", default="")
+    parser.add_argument("--llama-cpp-flags", nargs="+", default=["-fa on", "-fa off"], help="its best of these counts")
     tiny = {"model": "tiny", "dtype": "float32", "batches": [1, 4], "prompt_tokens": 16, "new_tokens": 4, "repeats": 1}
     return parse(parser, **tiny, long=[2, 64], draft_model="tiny")
 
