@@ -72,9 +72,10 @@ class Bench:
         earlier = measure_profile(unlimited, self.config, args.stages, _CONTEXT, None, args.adapter, args.seconds)
         for name, options in {"one process": self.base, **self.modes}.items():
             passes, rounds = [], []
-            with closing(Frontend(options)) as frontend:
+            profiled = replace(options, drop_ratio=0.0) if options.adapter else options  # as `runtime.plan` does
+            with closing(Frontend(options)) as frontend, closing(Frontend(profiled)) as twin:
                 for _ in range(args.repeats):
-                    passes.append(time_ticks(frontend, earlier.context, args.seconds / 2))
+                    passes.append(time_ticks(twin, earlier.context, args.seconds / 2))
                     rounds.append([measure_decoding(frontend, self.prompts(n), args.seconds, 24) for n in args.batches])
             stages, shards = options.pipeline_parallel_size, options.tensor_parallel_size
             drop = float(options.drop_ratio) if options.adapter else None
@@ -207,8 +208,8 @@ def main() -> None:
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS[:3])
     parser.add_argument("--drop-ratio", type=float, default=0.3)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 6, 12, 24])
-    parser.add_argument("--seconds", type=float, default=1.0, help="of decoding for each batch size")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=0.6, help="of decoding for each batch size")
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--rates", type=float, nargs="+", default=[1, 2, 4], help="arrivals a second")
     parser.add_argument("--requests", type=int, default=24)
     parser.add_argument("--new-tokens", type=int, default=192)
