@@ -38,6 +38,7 @@ from runtime.engine.local import LocalEngine
 from runtime.engine.options import EngineOptions
 from runtime.model.config import DTYPES, load_config
 from runtime.model.runner import Runner
+from runtime.planning.profile import start_decoding
 
 
 def outrider_seconds(llm: LLM, prompts: list[Row], new_tokens: int) -> tuple[float, float]:
@@ -51,14 +52,6 @@ def outrider_seconds(llm: LLM, prompts: list[Row], new_tokens: int) -> tuple[flo
 def runner_of(frontend: Frontend) -> Runner:
     assert isinstance(frontend.engine, LocalEngine)
     return frontend.engine.runner
-
-
-def start_decoding(frontend: Frontend, prompts: list[Row], params: SamplingParams) -> None:
-    requests = [frontend.prepare(prompt, params) for prompt in prompts]
-    for request in requests:
-        frontend.submit(request)
-    while not all(request.samples[0].tokens for request in requests):
-        frontend.step()
 
 
 def step_seconds(frontend: Frontend, steps: int) -> float:
@@ -175,7 +168,7 @@ class Bench:
             runner = runner_of(frontend)
             with torch.inference_mode(), mock.patch.object(runner, "_compute"):
                 runner.cache[:] = torch.randn_like(runner.cache[0])
-                start_decoding(frontend, random_prompts(batch, context), exactly(new + 2))
+                start_decoding(frontend, random_prompts(batch, context), exactly(new + 3))
             ours = batch / step_seconds(frontend, new)
         return {"batch": batch, "context": context} | self.beside_llama_cpp(
             ours, lambda: self.llama_cpp(batch, context, new, prefill_once=True)
@@ -197,7 +190,7 @@ class Bench:
 
     def overhead(self) -> Row:
         batch, steps = max(self.args.batches), self.args.new_tokens
-        params = SamplingParams(temperature=0.8, top_p=0.9, seed=0, max_tokens=steps + 4, ignore_eos=True)
+        params = SamplingParams(temperature=0.8, top_p=0.9, seed=0, max_tokens=steps + 5, ignore_eos=True)
         options = EngineOptions(**self.options, max_num_seqs=batch, kv_cache_tokens=batch * (steps + 32))
         with closing(Frontend(options)) as frontend:
             start_decoding(frontend, random_prompts(batch, 4), params)

@@ -1,5 +1,6 @@
 """Cost models (Spexis Table 1, NebulaSD equation 3): each way to use the devices, and its predicted speed."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -115,7 +116,8 @@ class CostModel:
         tick, notes = self._tick(stages, shards, drop is not None)
         names, flags = [], []
         if drop is None:
-            rows, tokens = batch / stages if batch < stages else -(-batch // stages), batch / stages
+            tokens = batch / stages
+            rows = tokens if batch < stages else math.ceil(tokens)
             limit = "pipeline bubbles" if batch < stages else None
         else:
             rows, tokens = (count(batch, stages, accuracy, drop) for count in (rows_per_tick, tokens_per_tick))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from runtime.api.frontend import Frontend, Prompt
+from runtime.api.request import Request
 from runtime.engine.costs import CostCurve
 from runtime.engine.memory import first_device, free_host_bytes
 from runtime.engine.options import EngineOptions
@@ -72,11 +73,19 @@ class Decoding(NamedTuple):
     accuracy: float | None  # of the drafts verified meanwhile
 
 
+def start_decoding(frontend: Frontend, prompts: Sequence[Prompt], params: SamplingParams) -> list[Request]:
+    """Submits the prompts, and steps until every one is past its prefill."""
+    requests = [frontend.prepare(prompt, params) for prompt in prompts]
+    for request in requests:
+        frontend.submit(request)
+    while not all(request.samples[0].tokens > 1 or not request.unfinished for request in requests):
+        frontend.step()
+    return requests
+
+
 def measure_decoding(frontend: Frontend, prompts: Sequence[Prompt], seconds: float, least_steps: int) -> Decoding:
     """Steady decoding: from when every prompt is in, for about `seconds`."""
-    requests = [
-        frontend.prepare(prompt, SamplingParams(temperature=0, max_tokens=None, ignore_eos=True)) for prompt in prompts
-    ]
+    requests = start_decoding(frontend, prompts, SamplingParams(temperature=0, max_tokens=None, ignore_eos=True))
     sequences = [request.samples[0].sequence for request in requests]
 
     def counts() -> torch.Tensor:
@@ -84,10 +93,6 @@ def measure_decoding(frontend: Frontend, prompts: Sequence[Prompt], seconds: flo
             [(each.committed, each.speculation.accepted_tokens, each.speculation.verified_drafts) for each in sequences]
         ).sum(0)
 
-    for request in requests:
-        frontend.submit(request)
-    while not all(request.samples[0].tokens > 1 or not request.unfinished for request in requests):
-        frontend.step()
     before, started, steps = counts(), time.perf_counter(), 0
     while not steps or (
         (steps < least_steps or time.perf_counter() - started < seconds) and frontend.live_samples == len(requests)

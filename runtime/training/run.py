@@ -62,8 +62,11 @@ class TrainingRun:
         self._state: dict[str, Any] = {
             "fingerprint": self.adapter.fingerprint,
             "stages": stages,
+            "seconds": 0.0,
+            "tokens": 0,
+            "prompts": 0,
+            "distilling_from": None,
         }
-        self._state |= {"seconds": 0.0, "tokens": 0, "prompts": 0, "distilling_from": None}
         if (self._work / "state.json").exists():
             self._state = _FORMAT.read(self._work / "state.json")
             if (self._state["fingerprint"], self._state["stages"]) != (self.adapter.fingerprint, stages):
