@@ -1,8 +1,11 @@
 """Builds the native extensions. None links against torch, so one build serves every torch."""
 
+import json
 import os
+import re
 import shutil
 import subprocess
+import sys
 from glob import glob
 from pathlib import Path
 
@@ -20,6 +23,19 @@ def find_cuda() -> Path | None:
     for home in map(Path, filter(None, [*homes, *sorted(glob("/usr/local/cuda-*"), reverse=True)])):
         if (home / "bin/nvcc").exists() and (home / "include/cuda_runtime_api.h").exists():
             return home
+    return None
+
+
+def compile_kernel(nvcc: Path, output: Path) -> str | None:
+    """Returns why it could not, if so."""
+    banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    if (release := re.search(r"release (\d+)\.(\d+)", banner)) and (int(release[1]), int(release[2])) < (11, 8):
+        return f"{nvcc} is {release[0]}, and 11.8 or newer is needed"
+    # Machine code for Ampere to Hopper, and PTX that later cards compile for themselves.
+    targets = ["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]"]
+    flags = ["-O3", "-std=c++17", "-Xcompiler=-fPIC", *targets]
+    if subprocess.run([nvcc, *flags, "-c", "csrc/dma/kv_copy.cu", "-o", output]).returncode:
+        return f"{nvcc} failed, as it does with a host compiler that is too new for it"
     return None
 
 
@@ -59,20 +75,25 @@ class Build(build_ext):
             self.copy_file(f"csrc/embed/{header}", str(include))
 
     def build_extension(self, ext: Extension) -> None:
-        if ext.name.endswith("_dma") and (cuda := find_cuda()):
-            kernel = Path(self.build_temp, "kv_copy.o")
-            kernel.parent.mkdir(parents=True, exist_ok=True)
-            # Machine code for Ampere to Hopper, and PTX that later cards compile for themselves.
-            targets = ["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]"]
-            flags = ["-O3", "-std=c++17", "-Xcompiler=-fPIC", *targets]
-            subprocess.run([cuda / "bin/nvcc", *flags, "-c", "csrc/dma/kv_copy.cu", "-o", kernel], check=True)
-            ext.sources.append("csrc/dma/cuda_link.cpp")
-            ext.define_macros.append(("OUTRIDER_CUDA", None))
-            ext.include_dirs.append(str(cuda / "include"))
-            ext.library_dirs += [str(cuda / "lib64"), str(cuda / "lib")]
-            ext.extra_objects.append(str(kernel))
-            ext.libraries += ["cudart_static", "rt", "dl"]
+        if ext.name.endswith("_dma"):
+            self.add_cuda(ext)
         super().build_extension(ext)
+
+    def add_cuda(self, ext: Extension) -> None:
+        """Only moving KV on a GPU needs it, so without it the rest is built, and the extension records why."""
+        kernel = Path(self.build_temp, "kv_copy.o")
+        kernel.parent.mkdir(parents=True, exist_ok=True)
+        cuda = find_cuda()
+        if reason := compile_kernel(cuda / "bin/nvcc", kernel) if cuda else "no CUDA toolkit was used":
+            print(f"warning: building without CUDA, since {reason}", file=sys.stderr)
+            ext.define_macros.append(("OUTRIDER_NO_CUDA_REASON", json.dumps(reason)))
+            return
+        ext.sources.append("csrc/dma/cuda_link.cpp")
+        ext.define_macros.append(("OUTRIDER_CUDA", None))
+        ext.include_dirs.append(str(cuda / "include"))
+        ext.library_dirs += [str(cuda / "lib64"), str(cuda / "lib")]
+        ext.extra_objects.append(str(kernel))
+        ext.libraries += ["cudart_static", "rt", "dl"]
 
 
 ParallelCompile().install()

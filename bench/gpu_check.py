@@ -22,7 +22,7 @@ PARTS = {
     "build": (100, "setup.py build_ext --inplace", None),
     "kernel-tests": (
         120,
-        "-m pytest -q -n 12 tests/test_kernels.py -k 'triton or row_product'",
+        "-m pytest -q -n 12 tests/test_kernels.py tests/test_real_shapes.py -k 'triton or real_shapes'",
         "-m pytest -q tests/test_kernels.py -k 'triton and offsets'",
     ),
     "engine-tests": (

@@ -9,131 +9,150 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.common import Row, ceilings, device_of, median_seconds, model_path, parse, parser_for, report
-from runtime.kernels import Batch, kernels_for
+from runtime.engine.memory import free_host_bytes
+from runtime.kernels import Batch, Norm, kernels_for
 from runtime.model.chunk import Chunk
 from runtime.model.config import load_config
 from runtime.model.graphs import cuda_recorder
 from runtime.model.rope import rotation_table
 from runtime.model.runner import computing_on
 from runtime.model.staging import pack_batch, upload, view_batch
+from runtime.paged_kv.cache import allocate_cache
 
 _BLOCK = 16
-# (requests, context, queries each)
+# For each case, every request's context, and how many queries each has.
 _CASES = {
-    "cuda": [(64, 4096, 1), (64, 4096, 5), (1, 32768, 1), (1, 32768, 5), (1, 4096, 4096)],
-    "cpu": [(32, 2048, 1), (32, 2048, 5), (1, 8192, 1), (1, 1024, 1024)],
+    "cuda": [
+        *(([4096] * 64, queries) for queries in (1, 5)),
+        *(([32768], queries) for queries in (1, 5)),
+        ([32768] + [512] * 63, 1),
+        ([4096], 4096),
+    ],
+    "cpu": [([2048] * 32, 1), ([2048] * 32, 5), ([8192], 1), ([1024], 1024)],
 }
+_SAMPLING = {"greedy": (0, 0.0, 1.0), "top-p": (0, 1.0, 0.9), "top-k and top-p": (20, 0.6, 0.95)}
 
 
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         self.device, self.config = device_of(args), load_config(model_path(args.model))
         self.kernels, self.limits = kernels_for(self.device), ceilings(self.device, self.config.dtype, args.tiny)
-        self.on_triton = self.kernels.name.startswith("triton")
+        self.on_gpu, self.on_triton = self.device.type == "cuda", self.kernels.name.startswith("triton")
+        self.free_bytes = torch.cuda.mem_get_info(self.device)[0] if self.on_gpu else free_host_bytes()
 
     def random(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, device=self.device, dtype=self.config.dtype)
 
-    def seconds(self, run: Callable[[], object]) -> float:
-        """On a GPU, ten launches replay as a graph, so that Python's share is not timed."""
-        if self.device.type == "cpu":
+    def seconds(self, run: Callable[[], object], calls: int = 10) -> float:
+        """On a GPU, the calls replay as a graph, so that Python's share is not timed."""
+        if not self.on_gpu:
             return median_seconds(run, self.device)
-        return median_seconds(cuda_recorder(self.device)(lambda: [run() for _ in range(10)]), self.device) / 10
+        return median_seconds(cuda_recorder(self.device)(lambda: [run() for _ in range(calls)]), self.device) / calls
 
-    def paged(self, requests: int, context: int, queries: int) -> tuple[torch.Tensor, torch.Tensor, Batch]:
-        config, each = self.config, context // _BLOCK
-        chunks = [
-            Chunk([0] * queries, context - queries, table.tolist())
-            for table in torch.randperm(requests * each).split(each)
-        ]
-        packed = upload(pack_batch(chunks, _BLOCK, requests * queries, requests), self.device)
-        qkv = self.random(requests * queries, (config.heads + 2 * config.kv_heads) * config.head_dim)
-        return (
-            qkv,
-            self.random(requests * each, 2, config.kv_heads, _BLOCK, config.head_dim),
-            view_batch(packed, requests * queries, requests, queries)[1],
-        )
+    def paged(self, contexts: list[int], queries: int) -> tuple[torch.Tensor, list[torch.Tensor], Batch]:
+        """On shuffled blocks of the engine's own cache, with as many of the model's layers as fit."""
+        config, counts, tokens = self.config, [context // _BLOCK for context in contexts], len(contexts) * queries
+        tables = torch.randperm(sum(counts)).split(counts)
+        chunks = [Chunk([0] * queries, len(table) * _BLOCK - queries, table.tolist()) for table in tables]
+        packed = upload(pack_batch(chunks, _BLOCK, tokens, len(chunks)), self.device)
+        fitting = int(0.6 * self.free_bytes) // (sum(counts) * config.kv_layout(_BLOCK, 1).block_bytes)
+        cache = allocate_cache(config.kv_layout(_BLOCK, min(config.layers, max(1, fitting))), sum(counts), self.device)
+        qkv = self.random(tokens, (config.heads + 2 * config.kv_heads) * config.head_dim)
+        return qkv, list(cache.normal_().unbind(1)), view_batch(packed, tokens, len(chunks), queries)[1]
 
-    def attention(self, requests: int, context: int, queries: int, sweep: bool) -> Row:
-        config, (qkv, kv, batch) = self.config, self.paged(requests, context, queries)
-        seconds = self.seconds(partial(self.kernels.attention, qkv, kv, batch))
-        flops = 4 * requests * queries * (context - queries / 2) * config.heads * config.head_dim
+    def attention(self, contexts: list[int], queries: int, sweep: bool) -> Row:
+        """A layer's time, in a pass through all the cache's layers."""
+        config, (qkv, layers, batch) = self.config, self.paged(contexts, queries)
+
+        def run(prepare: Callable[..., Any], **options: Any) -> None:
+            attend = prepare(batch, config.heads, layers[0], **options)
+            for kv in layers:
+                attend(qkv, kv)
+
+        seconds = self.seconds(partial(run, self.kernels.attention_for), 1) / len(layers)
+        flops = sum(4 * queries * (context - queries / 2) * config.heads * config.head_dim for context in contexts)
+        described = " + ".join(f"{contexts.count(context)} × {context}" for context in dict.fromkeys(contexts))
+        row: Row = {"contexts": described, "queries": queries, "layers": len(layers), "ms": seconds * 1e3}
+        row["share of bandwidth"] = layers[0].nbytes / seconds / 1e9 / self.limits["memory GB/s"]
+        row["GFLOP/s"] = flops / seconds / 1e9
+        if len(set(contexts)) == 1:
+            theirs = self.pytorch_seconds(len(contexts), contexts[0], queries)
+            row["speed over PyTorch's flash, unpaged"] = theirs[0] / seconds
+            row["over its best"] = min(theirs) / seconds
+        if sweep and self.on_triton:
+            from runtime.kernels.triton.attention import launch_for, paged_attention
+
+            gpu, group = self.kernels.gpu, config.heads // config.kv_heads  # type: ignore[attr-defined]
+            usual = launch_for(queries * group, group, config.head_dim, config.dtype, gpu)
+            shapes = itertools.product((32, 64, 128), (4, 8), (2, 3, 4))
+            launches = [usual._replace(keys=keys, warps=warps, stages=stages) for keys, warps, stages in shapes]
+            row |= self.best(launches, partial(run, paged_attention, gpu=gpu), len(layers))
+        return row
+
+    def pytorch_seconds(self, requests: int, context: int, queries: int) -> list[float]:
+        """Of its flash attention, then on a GPU of its cuDNN's."""
+        config, times = self.config, []
         q = self.random(requests, config.heads, queries, config.head_dim)
-        (k, v) = self.random(2, requests, config.kv_heads, context, config.head_dim)
-        fused = self.seconds(
-            partial(F.scaled_dot_product_attention, q, k, v, is_causal=queries == context, enable_gqa=True)
-        )
-        row: Row = {"requests": requests, "context": context, "queries": queries, "ms": seconds * 1e3}
-        row |= {
-            "share of bandwidth": kv.nbytes / seconds / 1e9 / self.limits["memory GB/s"],
-            "GFLOP/s": flops / seconds / 1e9,
-        }
-        row["speed over PyTorch's, unpaged"] = fused / seconds
-        return row | (self.sweep(qkv, kv, batch) if sweep and self.on_triton else {})
+        k, v = self.random(2, requests, config.kv_heads, context, config.head_dim)
+        attend = partial(F.scaled_dot_product_attention, q, k, v, is_causal=queries == context, enable_gqa=True)
+        for backend in [SDPBackend.FLASH_ATTENTION, *[SDPBackend.CUDNN_ATTENTION] * self.on_gpu]:
+            with sdpa_kernel([backend, SDPBackend.MATH], set_priority=True):
+                times.append(self.seconds(attend))
+        return times
 
-    def sweep(self, qkv: torch.Tensor, kv: torch.Tensor, batch: Batch) -> Row:
-        from runtime.kernels.triton.attention import launch_for, paged_attention
-
-        config, gpu = self.config, self.kernels.gpu  # type: ignore[attr-defined]
-        group = config.heads // config.kv_heads
-        usual = launch_for(batch.max_query_len * group, group, config.head_dim, config.dtype, gpu)
-        shapes = itertools.product((32, 64, 128), (4, 8), (3, 5, 7))
-        launches = [usual._replace(keys=keys, warps=warps, stages=stages) for keys, warps, stages in shapes]
-        return self.best(launches, partial(paged_attention, qkv, kv, batch, gpu))
-
-    def best(self, launches: list[Any], run: Callable[..., object]) -> Row:
+    def best(self, launches: list[Any], run: Callable[..., object], launches_a_run: int) -> Row:
         """With no GPU, the first launch alone runs, in Triton's interpreter."""
         from triton.runtime.errors import OutOfResources
 
         times = {}
-        for launch in launches if self.device.type == "cuda" else launches[:1]:
+        for launch in launches if self.on_gpu else launches[:1]:
             with suppress(OutOfResources):
-                times[launch] = self.seconds(partial(run, launch=launch))
+                times[launch] = self.seconds(partial(run, launch=launch), 1) / launches_a_run
         best = min(times, key=times.__getitem__)
         return {"best launch": str(best), "its ms": times[best] * 1e3}
 
-    def one_token(self, name: str, outputs: int, inputs: int, sweep: bool) -> Row:
-        """Triton's product of one row, beside torch's. Each goes through more matrices than a GPU's cache holds."""
-        from runtime.kernels.triton.one_token import Launch, row_product
+    def product(self, name: str, rows: int, outputs: int, inputs: int, sweep: bool) -> Row:
+        """Triton's product beside torch's. Each goes through more matrices than a GPU's cache holds."""
+        from runtime.kernels.triton.products import launch_for, product
 
-        x, size = self.random(1, inputs), outputs * inputs * self.config.dtype.itemsize
-        count = min(256, -(-(2**28) // size)) if self.device.type == "cuda" else 1
+        x, out = self.random(rows, inputs), self.random(rows, outputs)
+        size = outputs * inputs * x.itemsize
+        count = min(256, -(-(2**30) // size)) if self.on_gpu else 1
         matrices = [self.kernels.pack(self.random(outputs, inputs)) for _ in range(count)]
 
-        def run(product: Callable[..., object], **options: Any) -> None:
+        def run(launch: Any = None) -> None:
             for matrix in matrices:
-                product(x, matrix, **options)
+                product(out, x, matrix, None, False, self.kernels.gpu, launch)  # type: ignore[attr-defined]
 
-        ours, theirs = (self.seconds(partial(run, product)) for product in (row_product, self.kernels.linear))
-        row: Row = {"matrix": name, "copies": count, "ms": ours * 1e3, "speed over torch's": theirs / ours}
-        row["share of bandwidth"] = count * size / ours / 1e9 / self.limits["memory GB/s"]
-        launches = [Launch(rows, 256 * warps, warps) for rows, warps in itertools.product((2, 4, 8), (2, 4, 8))]
-        return row | (self.best(launches, partial(run, row_product)) if sweep else {})
+        ours = self.seconds(run, 1) / count
+        theirs = self.seconds(lambda: [F.linear(x, matrix.weights) for matrix in matrices], 1) / count
+        row: Row = {"matrix": name, "rows": rows, "ms": ours * 1e3, "speed over torch's": theirs / ours}
+        row["share of bandwidth"] = size / ours / 1e9 / self.limits["memory GB/s"]
+        if sweep:
+            usual = launch_for(rows, outputs, inputs, False)
+            shapes = itertools.product((usual.outputs, 2 * usual.outputs), (usual.inputs // 2, usual.inputs), (4, 8))
+            launches = [usual._replace(outputs=own, inputs=step, warps=warps) for own, step, warps in shapes]
+            row |= self.best(launches, run, count)
+        return row
 
     def per_token(self, rows: int) -> Row:
         config, kernels = self.config, self.kernels
         hidden, gate_up = self.random(rows, config.hidden_size), self.random(rows, 2 * config.intermediate_size)
-        qkv, kv, batch = self.paged(rows, _BLOCK, 1)
+        qkv, layers, batch = self.paged([_BLOCK] * rows, 1)
         rotations = rotation_table(config.rope, config.head_dim, _BLOCK).to(self.device)
         logits = 3 * self.random(rows, config.vocab_size).float()
         runs: dict[str, Callable[[], object]] = {
-            "norm": partial(
-                kernels.add_rms_norm, hidden, torch.zeros_like(hidden), self.random(config.hidden_size), 1e-6
-            ),
-            "rope and store": partial(kernels.rope_store, qkv, kv, batch, rotations, None, 1e-6),
+            "norm": partial(kernels.rms_norm, hidden, Norm(self.random(config.hidden_size), 1e-6)),
+            "rope and store": partial(kernels.rope_store, qkv, layers[0], batch, rotations, None),
             "silu": partial(kernels.silu_mul, gate_up),
-            "gate and up": partial(
-                kernels.linear, hidden, kernels.pack(self.random(gate_up.shape[1], config.hidden_size))
-            ),
         }
-        for name, (temperature, top_p) in {"greedy": (0.0, 1.0), "top-p": (1.0, 0.9)}.items():
+        for name, (top_k, temperature, top_p) in _SAMPLING.items():
             floats = torch.tensor([[temperature, top_p, 0]] * rows).view(torch.int32)
-            settings = torch.cat([torch.randint(2**31, (rows, 2)).int(), torch.zeros(rows, 1).int(), floats], 1).to(
-                self.device
-            )
-            runs[name] = partial(kernels.sample, logits, settings)
+            settings = torch.cat([torch.randint(2**31, (rows, 2)).int(), torch.full((rows, 1), top_k).int(), floats], 1)
+            runs[name] = partial(kernels.sample, logits, settings.to(self.device))
         return {"rows": rows} | {f"{name} µs": self.seconds(run) * 1e6 for name, run in runs.items()}
 
 
@@ -146,7 +165,7 @@ def main() -> None:
     args.model = args.model or ("qwen3-8b" if device.type == "cuda" else "smollm2-360m")
     with computing_on(device):
         bench = Bench(args)
-        cases = [(2, 64, 1), (1, 32, 32)] if args.tiny else _CASES[device.type]
+        cases = [([32, 32], 1), ([32], 32)] if args.tiny else _CASES[device.type]
         tables = {
             "Ceilings": [bench.limits],
             f"Attention, {args.model}, {bench.kernels.name} kernels": [
@@ -157,7 +176,9 @@ def main() -> None:
         if bench.on_triton:
             hidden, inner = bench.config.hidden_size, bench.config.intermediate_size
             shapes = {"gate and up": (2 * inner, hidden), "down": (hidden, inner), "square": (hidden, hidden)}
-            tables["One token"] = [bench.one_token(name, *shape, args.sweep) for name, shape in shapes.items()]
+            tables["Products"] = [
+                bench.product(name, rows, *shape, args.sweep) for rows in (1, 8) for name, shape in shapes.items()
+            ]
     report(args, tables)
 
 

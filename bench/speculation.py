@@ -1,7 +1,7 @@
 """Speculative decoding by category and batch size, beside plain decoding and transformers' assisted generation.
 
-Dummy weights cannot agree with each other, so with them the drafts are computed in full and then replaced
-by ones that are right at a scripted rate.
+Dummy weights cannot agree with each other, so with them the drafts are computed and verified in full, and then
+each is declared right at a scripted rate.
 """
 
 import argparse
@@ -30,28 +30,21 @@ from bench.common import (
     short_prompts,
 )
 from runtime import LLM, RequestOutput, SamplingParams
-from runtime.engine.drafters import Drafter
-from runtime.engine.local import LocalEngine
 from runtime.engine.sequence import Sequence
+from runtime.model.chunk import Chunk, Draws
 from runtime.model.config import DTYPES
 
 
-class ScriptedDrafter:
-    """Pays for a real drafter's work, but makes each draft match plain decoding with probability `rate`."""
+def script_verdicts(rate: float) -> None:
+    """From now on in this process, the target agrees with each draft with probability `rate`."""
+    verify, chance = Sequence.verify, random.Random(0)
 
-    def __init__(self, drafter: Drafter, rate: float, answers: dict[tuple[int, ...], list[int]]) -> None:
-        self._drafter, self._rate, self._answers, self._draw = drafter, rate, answers, random.Random(0)
-        self.backlog = drafter.backlog
+    def scripted(sequence: Sequence, chunk: Chunk, draws: Draws) -> bool:
+        drafts = sequence.tokens[sequence.committed :][: len(draws.tokens)]
+        verdicts = [draft if chance.random() < rate else draft ^ 1 for draft in drafts]
+        return verify(sequence, chunk, draws._replace(tokens=[*verdicts, *draws.tokens[len(drafts) :]]))
 
-    def propose(self, allowed: dict[Sequence, int]) -> torch.Tensor | None:
-        unread = self._drafter.propose(allowed)
-        for sequence in allowed:
-            answer = self._answers[tuple(sequence.tokens[: sequence.prompt_len])]
-            right = answer[sequence.committed - sequence.prompt_len :][: sequence.tail]
-            sequence.tokens[sequence.committed :] = [
-                token if self._draw.random() < self._rate else token ^ 1 for token in right
-            ]
-        return unread
+    Sequence.verify = scripted  # type: ignore[method-assign,assignment]
 
 
 def arguments() -> argparse.Namespace:
@@ -72,7 +65,7 @@ def arguments() -> argparse.Namespace:
     return parse(parser, **tiny)
 
 
-def start(args: argparse.Namespace, depth: str | None, answers: dict[tuple[int, ...], list[int]]) -> LLM:
+def start(args: argparse.Namespace, depth: str | None) -> LLM:
     options: dict[str, Any] = {"max_num_seqs": max(args.batches), "enable_prefix_caching": False, "max_model_len": 1024}
     if depth is not None:
         ngram, _, depth = depth.rpartition(":")
@@ -80,17 +73,13 @@ def start(args: argparse.Namespace, depth: str | None, answers: dict[tuple[int, 
             "draft_model": ngram or model_path(args.draft_model),
             "num_speculative_tokens": depth if depth == "auto" else int(depth),
         }
-    llm = LLM(
+    return LLM(
         **model_options(args.model),
         dtype=args.dtype,
         device=args.device,
         kv_cache_tokens=1024 * max(args.batches),
         **options,
     )
-    engine = llm._frontend.engine
-    if isinstance(engine, LocalEngine) and engine.drafter and args.scripted_rate is not None:
-        engine.drafter = ScriptedDrafter(engine.drafter, args.scripted_rate, answers)
-    return llm
 
 
 def tally(results: list[RequestOutput], plain: list[RequestOutput], seconds: float) -> dict[str, float]:
@@ -140,10 +129,9 @@ def main() -> None:
     args = arguments()
     if is_bundled(args.model) and args.scripted_rate is None:
         args.scripted_rate = 0.7
-    answers: dict[tuple[int, ...], list[int]] = {}
-    engines = {"plain": start(args, None, answers)} | {
-        f"depth {depth}": start(args, depth, answers) for depth in args.depths
-    }
+    if args.scripted_rate is not None:
+        script_verdicts(args.scripted_rate)
+    engines = {"plain": start(args, None)} | {f"depth {depth}": start(args, depth) for depth in args.depths}
     compare = args.assisted and 1 in args.batches and args.scripted_rate is None
     models = [
         peers.load_transformers(name, DTYPES[args.dtype], device_of(args))
@@ -169,7 +157,6 @@ def main() -> None:
                 results = llm.generate(prompts, params)
                 plain = plain or results
                 counts[name] = tally(results, plain, time.perf_counter() - started)
-                answers |= {tuple(result.prompt_token_ids): result.outputs[0].token_ids for result in plain}
             if models and batch == 1:
                 counts["transformers assisted"] = assisted(models[0], models[1], plain[0], args.new_tokens)
             for category in {"all", rows[first].get("category", "all") if batch == 1 else "all"}:
@@ -181,6 +168,9 @@ def main() -> None:
         for (batch, category), modes in sorted(totals.items())
         for name, mode in modes.items()
     ]
+    if args.scripted_rate is not None:
+        for row in table:
+            del row["outputs that differ"]
     scripted = "" if args.scripted_rate is None else f", acceptance SCRIPTED at {args.scripted_rate}"
     report(args, {f"{args.draft_model} drafting for {args.model} in {args.dtype}{scripted}": table})
 

@@ -72,8 +72,11 @@ def share_outside_the_model(frontend: Frontend, steps: int) -> float:
         spans = [event.time_range for event in profile.events() if event.device_type.name == "CUDA"]
         if not spans:  # the profiler could not start
             return float("nan")
-        whole = max(span.end for span in spans) - min(span.start for span in spans)
-        return 1 - sum(span.elapsed_us() for span in spans) / whole
+        spans.sort(key=lambda span: span.start)
+        idle, reached = 0.0, spans[0].start
+        for span in spans:  # they overlap where a kernel is launched early
+            idle, reached = idle + max(0, span.start - reached), max(reached, span.end)
+        return idle / (reached - spans[0].start)
 
     def timed(run: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*arguments: Any) -> Any:

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from runtime.kernels import kernels_for
-from runtime.kernels.triton.attention import Gpu
+from runtime.kernels.triton.gpu import Gpu
 from runtime.model.config import load_config
 from runtime.model.decoder import Stage
 from runtime.model.runner import Runner
@@ -37,6 +37,18 @@ class Driver:
 def compile_only(self, *args, grid, warmup, _run=JITFunction.run, **kwargs):
     kernel = _run(self, *args, grid=grid, warmup=True, **kwargs)
     compiled[kernel.hash] = kernel
+
+
+def unguarded_copies(ptx):
+    """Copies into shared memory that no barrier parts from a wait for wgmma, which only one warp group has passed.
+
+    The other may still be reading that memory (triton#11047).
+    """
+    count, waited = 0, False
+    for instruction in re.findall(r"wgmma\.wait_group|bar(?:rier)?\.sync|cp\.async\.c[ag]", ptx):
+        count += waited and instruction.startswith("cp")
+        waited = instruction.startswith("wgmma")
+    return count
 
 
 def describe(kernel):
@@ -65,6 +77,7 @@ def describe(kernel):
         "key buffers": min(map(int, buffers), default=0),
         "stack": int(re.search(r"STACK:(\d+)", dump)[1]),
         "tensor cores": match[0] if (match := re.search(r"HG?MMA", dump)) else None,
+        "unguarded copies": unguarded_copies(kernel.asm["ptx"]),
         "wide loads": bool(re.search(r"LDG(STS)?\.E\S*\.128", dump)),
     }
 

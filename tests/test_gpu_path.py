@@ -19,7 +19,7 @@ from runtime.kernels import kernels_for
 from runtime.model.chunk import Chunk, SamplingRule
 from runtime.model.config import load_config
 from runtime.model.decoder import Stage
-from runtime.model.graphs import _own_stream
+from runtime.model.graphs import _CaptureStream
 from runtime.model.runner import Runner, computing_on
 from runtime.model.weights import DummyWeights
 from runtime.paged_kv.cache import allocate_cache
@@ -39,17 +39,19 @@ def test_every_launch_compiles_without_spills(target):
     for model, report in json.loads(done.stdout).items():
         assert report["after warm-up"] == 0, model
         assert {kernel["name"] for kernel in report["kernels"]} == {
-            "_add_rms_norm",
+            "_rms_norm",
             "_silu_mul",
             "_rope_store",
             "_paged_attention",
-            "_merge_splits",
+            "_merge_parts",
+            "_plan",
             "_row_product",
             "_sample",
-        }
+        } | ({"_tile_product"} if model.endswith("bfloat16") else set())
         for kernel in report["kernels"]:
             assert kernel["stack"] == 0 and kernel["shared"] <= SHARED_MEMORY[target], (model, kernel)
-            if kernel["name"] in ("_paged_attention", "_row_product"):
+            assert kernel["warps"] <= 4 or not kernel["unguarded copies"], (model, kernel)
+            if kernel["name"] in ("_paged_attention", "_row_product", "_tile_product"):
                 assert kernel["wide loads"], (model, kernel)
             if kernel["name"] == "_paged_attention" and model.endswith("bfloat16"):
                 assert kernel["tensor cores"] and kernel["key buffers"] >= 2, (model, kernel)
@@ -94,16 +96,16 @@ def test_a_step_never_reads_the_device(tiny, monkeypatch, graphs):
         runner.stage.logits(runner.stage.embed(torch.zeros(2, dtype=torch.int32, device=meta)))
 
 
-@pytest.mark.parametrize(("tokens", "expected"), [(1, 7), (2, 10)])
+@pytest.mark.parametrize(("tokens", "expected"), [(1, 7), (2, 9)])
 def test_launches_in_a_decoding_layer(tiny, monkeypatch, tokens, expected):
-    launches, meta, config = [], torch.device("meta"), load_config(str(tiny))
+    launches, meta, config = [], torch.device("meta"), load_config(str(tiny), "bfloat16")
     stage = Stage(config, DummyWeights(config, meta), kernels_for(meta, "triton"))
     for function in (JITFunction, InterpretedFunction):
         monkeypatch.setattr(function, "run", lambda kernel, *_, **__: launches.append(kernel))
     monkeypatch.setattr(F, "linear", lambda *arguments, run=F.linear: launches.append("cuBLAS") or run(*arguments))
     runner = Runner(stage, allocate_cache(config.kv_layout(16), 8, meta))
     runner.forward(runner.scratch_chunks(tokens, 1))
-    assert len(launches) == expected * config.layers
+    assert len(launches) == 1 + expected * config.layers  # the attention's plan serves them all
 
 
 @pytest.mark.parametrize("drafting", [False, True])
@@ -136,15 +138,17 @@ def test_live_graphs_never_share_a_capture_stream(monkeypatch):
     handles = itertools.cycle(range(32))
 
     class Stream:
+        __slots__ = ["cuda_stream"]  # a weak reference to it is refused
+
         def __init__(self, device):
             self.cuda_stream = next(handles)
 
     monkeypatch.setattr(torch.cuda, "Stream", Stream)
-    held = [_own_stream(None) for _ in range(32)]
+    held = [_CaptureStream(None) for _ in range(32)]
     with pytest.raises(ValueError, match="too many engines"):
-        _own_stream(None)
+        _CaptureStream(None)
     del held[7]
-    assert _own_stream(None).cuda_stream == 7
+    assert _CaptureStream(None).stream.cuda_stream == 7
 
 
 def test_workers_on_one_gpu_share_what_their_weights_leave(monkeypatch):

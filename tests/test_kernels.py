@@ -12,9 +12,9 @@ import pybind11
 import pytest
 import torch
 
-from runtime.kernels import Matrix, kernels_for, native
+from runtime.kernels import NO_TOKEN, Matrix, Norm, kernels_for, native
+from runtime.kernels.interface import query_heads
 from runtime.kernels.reference import ReferenceKernels, gumbel
-from runtime.kernels.triton.one_token import row_product
 from runtime.model.chunk import Chunk
 from runtime.model.config import load_config
 from runtime.model.decoder import Stage
@@ -78,6 +78,10 @@ def close(ours, reference):
     torch.testing.assert_close(ours, reference, atol=tolerance, rtol=tolerance, equal_nan=True)
 
 
+def attention(kernels, qkv, kv, batch):
+    return kernels.attention_for(batch, query_heads(qkv, kv), kv)(qkv, kv)
+
+
 def make_batch(spans, block_size, device, first_block=1, padding=0):
     """`spans` is (earlier positions, queries) for each request, on shuffled blocks. Returns batch and chunks."""
     counts = [-(-(start + queries) // block_size) for start, queries in spans]
@@ -131,10 +135,7 @@ def test_linear(backend, dtype, rows, inputs, outputs):
 def test_norm_and_activation(backend, dtype, width):
     kernels, device = backend
     residual, delta, gains = (torch.randn(shape).to(device, dtype) for shape in ((3, width), (3, width), (width,)))
-    for added in (None, delta):
-        ours, theirs = residual.clone(), residual.clone()
-        close(kernels.add_rms_norm(ours, added, gains, 1e-5), REFERENCE.add_rms_norm(theirs, added, gains, 1e-5))
-        close(ours, theirs)
+    close(kernels.rms_norm(residual, Norm(gains, 1e-5)), REFERENCE.rms_norm(residual, Norm(gains, 1e-5)))
     gate_up = torch.cat([delta * 30, residual], dim=1)  # wide enough to saturate the exponential
     close(kernels.silu_mul(gate_up), REFERENCE.silu_mul(gate_up))
 
@@ -148,11 +149,12 @@ def test_rope_store_writes_its_slots_and_nothing_else(backend, dtype, heads, kv_
     batch, chunks = make_batch([(0, 5), (14, 3)], 16, device, padding=2)
     cache = filled_cache(chunks, kv_heads, head_dim, 16, dtype, device)
     qkv = torch.randn(10, (heads + 2 * kv_heads) * head_dim).to(device, dtype)
-    norms = tuple(torch.randn(2, head_dim).to(device, dtype)) if normed else None
+    norms = tuple(Norm(gains, 1e-6) for gains in torch.randn(2, head_dim).to(device, dtype)) if normed else None
     rotations = rotation_table({"rope_type": "default", "rope_theta": 100}, head_dim, 32).to(device)
+    qkv[2, -1], qkv[6, -head_dim] = torch.nan, torch.inf  # in values
     their_qkv, their_cache = qkv.clone(), cache.clone()
-    kernels.rope_store(qkv, cache[:, 1], batch, rotations, norms, 1e-6)
-    REFERENCE.rope_store(their_qkv, their_cache[:, 1], batch, rotations, norms, 1e-6)
+    kernels.rope_store(qkv, cache[:, 1], batch, rotations, norms)
+    REFERENCE.rope_store(their_qkv, their_cache[:, 1], batch, rotations, norms)
     close(qkv[:8], their_qkv[:8])
     close(cache, their_cache)
 
@@ -163,6 +165,8 @@ ATTENTION_CASES = {
     "split verification across a split's edge": (2, 1, 32, 16, [(254, 5), (3, 5)]),
     "head size 80, 3 a group": (6, 2, 80, 16, [(20, 7), (0, 3)]),
     "head size 96, 7 a group": (7, 1, 96, 4, [(65, 1), (9, 20)]),
+    "one long context among short ones": (2, 1, 16, 16, [(5, 1), (900, 2), (30, 1), (0, 2), (500, 1)]),
+    "a late chunk of a prompt": (4, 1, 16, 16, [(500, 40)]),
     "odd blocks": (2, 2, 12, 7, [(30, 9)]),
 }
 
@@ -175,7 +179,7 @@ def test_attention(backend, dtype, case):
     batch, chunks = make_batch(spans, block_size, device, padding=1)
     kv = filled_cache(chunks, kv_heads, head_dim, block_size, dtype, device)[:, 1]
     qkv = torch.randn(len(batch.slots), (heads + 2 * kv_heads) * head_dim).to(device, dtype)
-    close(kernels.attention(qkv, kv, batch)[:-1], REFERENCE.attention(qkv, kv, batch)[:-1])
+    close(attention(kernels, qkv, kv, batch)[:-1], attention(REFERENCE, qkv, kv, batch)[:-1])
 
 
 def test_offsets_beyond_32_bits(backend):
@@ -186,10 +190,10 @@ def test_offsets_beyond_32_bits(backend):
     batch, _ = make_batch([(0, 20)], 16, device, first_block=first)
     qkv = torch.randn(20, 4 * 16).to(device, layout.dtype)
     kernels.rope_store(
-        qkv, kv, batch, rotation_table({"rope_type": "default", "rope_theta": 100}, 16, 32).to(device), None, 0
+        qkv, kv, batch, rotation_table({"rope_type": "default", "rope_theta": 100}, 16, 32).to(device), None
     )
     assert torch.equal(kv[batch.block_ids[0], 1, 0], qkv[:16, 48:])
-    close(kernels.attention(qkv, kv, batch), REFERENCE.attention(qkv, kv, batch))
+    close(attention(kernels, qkv, kv, batch), attention(REFERENCE, qkv, kv, batch))
 
 
 def settings_for(keys, top_k=0, temperature=1.0, top_p=1.0, min_p=0.0):
@@ -205,6 +209,7 @@ def settings_for(keys, top_k=0, temperature=1.0, top_p=1.0, min_p=0.0):
         {},
         {"top_k": 1},
         {"top_k": 7, "temperature": 3},
+        {"top_k": 5000, "temperature": 50},
         {"top_k": 10**6},
         {"top_p": 0.3},
         {"top_p": 1e-9},
@@ -228,13 +233,12 @@ def test_sampling_gives_the_reference_tokens(backend, vocab, options):
     )
 
 
-def test_nan_logits_still_give_a_token_in_range(backend):
+@pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_p": 0.5, "top_k": 3}], ids=str)
+def test_logits_that_are_not_numbers_give_no_token(backend, options):
     kernels, device = backend
-    settings = torch.cat([settings_for([1], temperature=0), settings_for([2, 3], top_p=0.5, top_k=3)])
-    logits = torch.full((3, 50), torch.nan, device=device)
-    logits[2], logits[2, 7] = 0, torch.inf
-    tokens = kernels.sample(logits, settings.to(device))
-    assert ((tokens >= 0) & (tokens < 50)).all()
+    logits = torch.zeros(5, 50, device=device)
+    logits[0], logits[1, 49], logits[2, 7], logits[3], logits[4, 11] = torch.nan, torch.nan, torch.inf, -torch.inf, 99
+    assert kernels.sample(logits, settings_for(range(5), **options).to(device)).tolist() == [NO_TOKEN] * 4 + [11]
 
 
 def test_noise_is_gumbel_and_independent():
@@ -251,16 +255,17 @@ def test_cpu_results_are_the_same_bits_in_any_batch(backend, dtype):
     x, matrix = torch.randn(23, 96).to(dtype), kernels.pack(torch.randn(70, 96).to(dtype))
     for size in range(1, 8):
         assert torch.equal(
-            torch.cat([kernels.linear(part, matrix, True) for part in x.split(size)]), kernels.linear(x, matrix, True)
+            torch.cat([kernels.linear(part, matrix, float_out=True) for part in x.split(size)]),
+            kernels.linear(x, matrix, float_out=True),
         )
     batch, (chunk,) = make_batch([(0, 80)], 16, device)
     kv, qkv = filled_cache([chunk], 2, 16, 16, dtype, device)[:, 1], torch.randn(80, 8 * 16).to(dtype)
-    whole = kernels.attention(qkv, kv, batch)
+    whole = attention(kernels, qkv, kv, batch)
     for start, count in ((79, 1), (30, 5), (7, 50)):
         _, part = view_batch(
             upload(pack_batch([Chunk([0] * count, start, chunk.blocks)], 16, count, 1), device), count, 1, count
         )
-        assert torch.equal(kernels.attention(qkv[start : start + count], kv, part), whole[start : start + count])
+        assert torch.equal(attention(kernels, qkv[start : start + count], kv, part), whole[start : start + count])
 
 
 @every_dtype
@@ -280,20 +285,19 @@ def test_the_fused_layers_give_the_bits_of_the_separate_kernels(backend, dtype, 
 
 
 @every_dtype
-@pytest.mark.parametrize(("inputs", "outputs"), [(64, 16), (2100, 14)])
-def test_a_row_product_takes_in_its_neighbours(dtype, inputs, outputs):
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 64, 16), (1, 2100, 14), (5, 320, 70), (70, 64, 16)])
+def test_a_triton_product_takes_in_its_neighbours(dtype, rows, inputs, outputs):
     torch.manual_seed(0)
-    x, norm, weights, bias, residual = (
-        torch.randn(shape).to(GPU, dtype) for shape in ((1, inputs), inputs, (outputs, inputs), outputs, (1, outputs))
-    )
-    matrix = Matrix(weights / inputs**0.5, bias, outputs)
-    exact = Matrix(matrix.weights.float(), bias.float(), outputs)
-    product = REFERENCE.linear(REFERENCE.add_rms_norm(x.float(), None, norm.float(), 1e-5), exact)
-    close(row_product(x, matrix, norm, 1e-5), product.to(dtype))
-    close(row_product(x, matrix, norm, 1e-5, gated=True), REFERENCE.silu_mul(product).to(dtype))
-    expected = residual + REFERENCE.linear(x.float(), exact)
-    row_product(x, matrix, add_to=residual)
-    close(residual, expected.to(dtype))
+    kernels, shapes = kernels_for(GPU, "triton"), ((rows, inputs), inputs, (outputs, inputs), outputs, (rows, outputs))
+    x, gains, weights, bias, residual = (torch.randn(shape).to(GPU, dtype) for shape in shapes)
+    norm, weights = Norm(gains, 1e-5), weights / inputs**0.5 / 2
+    for matrix in (Matrix(weights, bias, outputs), Matrix(weights, None, outputs)):
+        exact = Matrix(weights.float(), None if matrix.bias is None else bias.float(), outputs)
+        for gated in (False, True):
+            close(kernels.linear(x, matrix, norm, gated), REFERENCE.linear(x.float(), exact, norm, gated).to(dtype))
+        expected = residual + REFERENCE.linear(x.float(), exact)
+        kernels.linear(x, matrix, add_to=residual)
+        close(residual, expected.to(dtype))
 
 
 def test_triton_prefill_gives_the_same_bits_each_time():
@@ -302,9 +306,9 @@ def test_triton_prefill_gives_the_same_bits_each_time():
     kernels, (batch, chunks) = kernels_for(GPU, "triton"), make_batch([(0, tokens)], 16, GPU)
     kv = filled_cache(chunks, heads // 4, 128, 16, torch.bfloat16, GPU)[:, 1]
     qkv = torch.randn(tokens, heads * 3 // 2 * 128).to(GPU, torch.bfloat16)
-    first = kernels.attention(qkv, kv, batch)
-    close(first, REFERENCE.attention(qkv, kv, batch))
-    assert all(torch.equal(kernels.attention(qkv, kv, batch), first) for _ in range(repeats))
+    first = attention(kernels, qkv, kv, batch)
+    close(first, attention(REFERENCE, qkv, kv, batch))
+    assert all(torch.equal(attention(kernels, qkv, kv, batch), first) for _ in range(repeats))
 
 
 def test_flash_attn_takes_whole_prompts_only(monkeypatch):
@@ -336,7 +340,15 @@ def test_flash_attn_takes_whole_prompts_only(monkeypatch):
     for from_start in (True, False):
         _, batch = view_batch(packed, 13, 2, 9, from_start)
         kernels.rope_store(
-            qkv, kv, batch, rotation_table({"rope_type": "default", "rope_theta": 100}, 16, 32).to(GPU), None, 0
+            qkv, kv, batch, rotation_table({"rope_type": "default", "rope_theta": 100}, 16, 32).to(GPU), None
         )
-        close(kernels.attention(qkv, kv, batch), REFERENCE.attention(qkv, kv, batch))
+        close(attention(kernels, qkv, kv, batch), attention(REFERENCE, qkv, kv, batch))
     assert calls == [13] and kernels.name == "triton+flash-attn"
+
+
+def test_a_flash_attn_without_the_call_is_passed_over(monkeypatch, caplog):
+    module = types.ModuleType("flash_attn")  # as flash-attn-4 installs it
+    module.__spec__ = importlib.machinery.ModuleSpec("flash_attn", None)
+    monkeypatch.setitem(sys.modules, "flash_attn", module)
+    assert kernels_for(GPU, "triton").name == "triton"
+    assert "flash-attn is installed but unusable" in caplog.text

@@ -64,6 +64,17 @@ INLINE void rotate_head(T* head, const T* norm, const float* cos_sin, int64_t ha
   }
 }
 
+// Moves what is not finite from a value to its key: see Kernels.rope_store in runtime/kernels/interface.py.
+template <class T>
+INLINE void contain(T* key, T* value, int64_t dim) {
+  for (int64_t i = 0; i < dim; i += LANES) {
+    const Floats v = load(value + i, dim - i);
+    const Ints finite = v - v == 0;
+    store(key + i, finite ? load(key + i, dim - i) : splat(NAN), dim - i);
+    store(value + i, finite ? v : Floats{}, dim - i);
+  }
+}
+
 template <class T>
 void rope_store(const RopeStore& op) {
   const PagedKv& kv = op.kv;
@@ -79,8 +90,10 @@ void rope_store(const RopeStore& op) {
     }
     for (int64_t head = 0; head < kv.kv_heads; ++head) {
       T* key = static_cast<T*>(kv.data) + kv.key_offset(slot / kv.block_size, head, slot % kv.block_size);
-      std::memcpy(key, row + (op.heads + head) * dim, dim * sizeof(T));
-      std::memcpy(key + kv.key_to_value(), row + (op.heads + kv.kv_heads + head) * dim, dim * sizeof(T));
+      T *new_key = row + (op.heads + head) * dim, *new_value = new_key + kv.kv_heads * dim;
+      contain(new_key, new_value, dim);
+      std::memcpy(key, new_key, dim * sizeof(T));
+      std::memcpy(key + kv.key_to_value(), new_value, dim * sizeof(T));
     }
   }
 }

@@ -86,6 +86,8 @@ struct SampleSettings {
   float temperature, top_p, min_p;
 };
 
+constexpr int32_t kNoToken = -1;
+
 struct Sample {
   int32_t* out;         // [rows]
   const float* logits;  // [rows, vocab]

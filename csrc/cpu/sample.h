@@ -36,7 +36,11 @@ INLINE int32_t argmax(int64_t count, Value value) {
 }
 
 inline int32_t sample_row(const float* logits, int64_t vocab, const SampleSettings& settings) {
-  const int32_t likeliest = argmax(vocab, [&](int64_t i) { return load_logits(logits, i, vocab); });
+  const int32_t likeliest = argmax(vocab, [&](int64_t i) {
+    const Floats x = load_logits(logits, i, vocab);
+    return x == x ? x : splat(INFINITY);
+  });
+  if (!std::isfinite(logits[likeliest])) return kNoToken;
   if (settings.temperature == 0) return likeliest;
 
   static thread_local std::vector<float> buffer;
@@ -66,7 +70,7 @@ inline int32_t sample_row(const float* logits, int64_t vocab, const SampleSettin
     const int32_t winner = argmax(vocab, [&](int64_t i) {
       return load(scaled + i) > above ? load(noisy + i) : splat(-INFINITY);
     });
-    if (settings.top_p >= 1 || !(scaled[winner] > above)) return winner;  // the latter for NaN logits
+    if (settings.top_p >= 1) return winner;
     above = scaled[winner];
     Floats likelier = {};
     for (int32_t i = 0; i < vocab; i += LANES) likelier += load(scaled + i) > above ? load(weights + i) : Floats{};

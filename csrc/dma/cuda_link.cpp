@@ -2,6 +2,7 @@
 
 #include "cuda_objects.h"
 #include "link.h"
+#include "pinned_store.h"
 
 namespace outrider {
 namespace {
@@ -12,7 +13,7 @@ constexpr int64_t kStagingBytes = 16 << 20;
 class CudaLink : public Link {
  public:
   CudaLink(const Endpoints& ends, Direction direction, int device, bool use_kernel)
-      : ends_(ends), to_host_(direction == kToHost), device_(device) {
+      : ends_(ends), to_host_(direction == kToHost), device_(device), store_(PinnedStore::of(ends)) {
     OnDevice on(device);
     stream_ = new_stream();
     done_ = new_event(cudaEventBlockingSync);  // the queue's thread sleeps, and does not spin
@@ -40,15 +41,10 @@ class CudaLink : public Link {
     const Geometry& geometry = ends_.geometry;
     for (const Run& run : window) {
       const bool whole = run.tokens >= geometry.block_size;
-      const int64_t bytes = geometry.bytes(run.tokens);
-      char* cache = ends_.cache + geometry.offset(run.cache_block, run.first, run.tokens, 0);
-      char* host = ends_.host + geometry.offset(run.host_block, run.first, run.tokens, 0);
-      if (whole && (bytes >= kLongRunBytes || !staging_bytes_)) {
-        transfer(cache, host, bytes);
+      if (whole && (geometry.bytes(run.tokens) >= kLongRunBytes || !staging_bytes_)) {
+        transfer_blocks(run);
       } else if (!staging_bytes_) {
-        const int64_t pitch = geometry.plane_bytes(), width = run.tokens * geometry.token_bytes;
-        CUDA_CHECK(cudaMemcpy2DAsync(to_host_ ? host : cache, pitch, to_host_ ? cache : host, pitch, width,
-                                     geometry.planes, kind(), stream_.get()));
+        transfer_part_of_a_block(run);
       } else {
         for (int64_t block = 0; block * geometry.block_size < run.tokens; ++block) {
           stage({run.cache_block + block, run.host_block + block, run.first, std::min(run.tokens, geometry.block_size)});
@@ -63,6 +59,25 @@ class CudaLink : public Link {
 
   void transfer(char* device, char* host, int64_t bytes) {
     CUDA_CHECK(cudaMemcpyAsync(to_host_ ? host : device, to_host_ ? device : host, bytes, kind(), stream_.get()));
+  }
+
+  void transfer_blocks(const Run& run) {
+    const int64_t block_bytes = ends_.geometry.block_bytes(), blocks = run.tokens / ends_.geometry.block_size;
+    for (int64_t done = 0, count; done < blocks; done += count) {
+      const int64_t host_block = run.host_block + done;
+      count = std::min(blocks - done, store_->pin(host_block) - host_block);
+      transfer(ends_.cache + (run.cache_block + done) * block_bytes, ends_.host + host_block * block_bytes, count * block_bytes);
+    }
+  }
+
+  void transfer_part_of_a_block(const Segment& segment) {
+    const Geometry& geometry = ends_.geometry;
+    store_->pin(segment.host_block);
+    char* cache = ends_.cache + geometry.offset(segment.cache_block, segment.first, segment.tokens, 0);
+    char* host = ends_.host + geometry.offset(segment.host_block, segment.first, segment.tokens, 0);
+    const int64_t pitch = geometry.plane_bytes(), width = segment.tokens * geometry.token_bytes;
+    CUDA_CHECK(cudaMemcpy2DAsync(to_host_ ? host : cache, pitch, to_host_ ? cache : host, pitch, width, geometry.planes,
+                                 kind(), stream_.get()));
   }
 
   void stage(const Segment& segment) {
@@ -94,6 +109,7 @@ class CudaLink : public Link {
   const Endpoints ends_;
   const bool to_host_;
   const int device_;
+  const std::shared_ptr<PinnedStore> store_;
   Stream stream_;
   Event done_;
   Memory on_device_, on_host_;

@@ -72,6 +72,11 @@ inline Memory pinned_memory(size_t bytes) {
   return {memory, [](void* memory) { CUDA_REPORT(cudaFreeHost(memory)); }};
 }
 
+inline Memory registered_memory(void* memory, size_t bytes) {
+  CUDA_CHECK(cudaHostRegister(memory, bytes, cudaHostRegisterPortable));
+  return {memory, [](void* memory) { CUDA_REPORT(cudaHostUnregister(memory)); }};
+}
+
 // The chunked KV copy kernel, in kv_copy.cu.
 cudaError_t gather_on_gpu(const Gather& gather, char* blocks, char* packed, bool unpack, cudaStream_t stream);
 

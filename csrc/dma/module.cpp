@@ -36,7 +36,6 @@ Handle from_bytes(const std::string& bytes) {
 }
 
 struct SharedMemory { Memory memory; };
-struct Registration { Memory memory; };
 
 // Orders another process's copies after this one's compute. One side records, and the other relays
 // the event onto a stream that it then names in Queue::submit.
@@ -64,13 +63,6 @@ void bind_cuda(py::module_& module) {
         CUDA_CHECK(cudaIpcGetMemHandle(&handle, self.memory.get()));
         return to_bytes(handle);
       });
-  py::class_<Registration>(module, "Registration").def(py::init([](int device, uintptr_t address, size_t bytes) {
-    py::gil_scoped_release no_gil;
-    OnDevice on(device);
-    void* memory = reinterpret_cast<void*>(address);
-    CUDA_CHECK(cudaHostRegister(memory, bytes, cudaHostRegisterPortable));
-    return Registration{{memory, [](void* memory) { CUDA_REPORT(cudaHostUnregister(memory)); }}};
-  }));
   py::class_<Fence>(module, "Fence")
       .def(py::init([](int device) {
         OnDevice on(device);
@@ -131,5 +123,7 @@ PYBIND11_MODULE(_dma, module) {
       .def("fileno", &Queue::doorbell);
 #ifdef OUTRIDER_CUDA
   bind_cuda(module);
+#else
+  module.attr("no_cuda_reason") = OUTRIDER_NO_CUDA_REASON;
 #endif
 }

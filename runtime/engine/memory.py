@@ -9,7 +9,7 @@ import torch
 
 from runtime.engine.options import EngineOptions
 from runtime.model.config import ModelConfig
-from runtime.model.sampler import SCORED_ROWS
+from runtime.model.sampler import LOGIT_ROWS
 
 GB = 2**30
 _CPU_DEFAULT_BYTES = 4 * GB
@@ -61,10 +61,11 @@ def host_store_tokens(gigabytes: float, token_bytes: int) -> int:
 def _working_bytes(config: ModelConfig, options: EngineOptions, device: torch.device) -> int:
     """An upper estimate of a step's activations and logits, and on a GPU of the graphs and library workspaces."""
     per_token = 4 * config.intermediate_size + 4 * config.hidden_size + 4 * config.heads * config.head_dim
-    rows = max(SCORED_ROWS, min(options.max_num_seqs * (options.max_depth + 1), options.max_num_batched_tokens))
+    activations = options.max_num_batched_tokens * per_token * config.dtype.itemsize
     if device.type == "cpu":
-        return options.max_num_batched_tokens * per_token * config.dtype.itemsize
-    return options.max_num_batched_tokens * per_token * config.dtype.itemsize + 12 * rows * config.vocab_size + GB
+        return activations
+    logits = 4 * LOGIT_ROWS * config.vocab_size * torch.float32.itemsize  # with their logprobs and two temporaries
+    return activations + logits + GB // 2
 
 
 def kv_blocks(

@@ -4,9 +4,9 @@ import os
 
 import torch
 
-from runtime.kernels.interface import Batch, Forward, Kernels, Layer, Matrix
+from runtime.kernels.interface import NO_TOKEN, Batch, Forward, Kernels, Layer, Matrix, Norm
 
-__all__ = ["Batch", "Forward", "Kernels", "Layer", "Matrix", "kernels_for"]
+__all__ = ["NO_TOKEN", "Batch", "Forward", "Kernels", "Layer", "Matrix", "Norm", "kernels_for"]
 
 
 def kernels_for(device: torch.device, name: str | None = None) -> Kernels:

@@ -3,10 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+NO_TOKEN = -1  # what is drawn from logits that hold NaN or +inf, or nothing above -inf
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,18 +38,26 @@ class Matrix:
     outputs: int
 
 
+class Norm(NamedTuple):
+    """An RMS norm."""
+
+    gains: Tensor
+    eps: float
+
+
 @dataclass(frozen=True, slots=True)
 class Layer:
-    attention_norm: Tensor
+    attention_norm: Norm
     qkv: Matrix
-    qk_norms: tuple[Tensor, Tensor] | None
+    qk_norms: tuple[Norm, Norm] | None
     attention_out: Matrix
-    mlp_norm: Tensor
+    mlp_norm: Norm
     gate_up: Matrix
     down: Matrix
 
 
-Forward = Callable[[Tensor, Batch, list[Tensor]], bool]  # as Stage.forward; False if it leaves this batch undone
+Forward = Callable[[Tensor, Batch, list[Tensor]], None]  # as Stage.forward
+Attention = Callable[[Tensor, Tensor], Tensor]  # from a layer's qkv and kv, to [tokens, heads * head_dim]
 
 
 class Kernels(ABC):
@@ -70,18 +81,31 @@ class Kernels(ABC):
         """Rows of a packed matrix, so that a tied head and embedding are one copy."""
         return F.embedding(tokens, table.weights)
 
-    def linear(self, x: Tensor, matrix: Matrix, float_out: bool = False) -> Tensor:
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        norm: Norm | None = None,
+        gated: bool = False,
+        add_to: Tensor | None = None,
+        float_out: bool = False,
+    ) -> Tensor:
+        """A product with what surrounds it, so that a back end can fuse as it likes. This is its definition."""
+        y = self.multiply(self.rms_norm(x, norm) if norm else x, matrix, float_out)
+        y = self.silu_mul(y) if gated else y
+        return y if add_to is None else add_to.add_(y)
+
+    def multiply(self, x: Tensor, matrix: Matrix, float_out: bool) -> Tensor:
         """x W^T + bias, as float32 if `float_out`."""
         out = F.linear(x, matrix.weights, matrix.bias)
         return out.to(torch.float32) if float_out else out
 
-    def fuse(self, layers: Sequence[Layer], rotations: Tensor, eps: float) -> Forward | None:
+    def fuse(self, layers: Sequence[Layer], rotations: Tensor) -> Forward | None:
         """A faster way through these layers than one operation at a time, if the back end has one."""
         return None
 
     @abstractmethod
-    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        """Adds `delta` to `residual` in place, and returns the sum normalised."""
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     @abstractmethod
     def silu_mul(self, gate_up: Tensor) -> Tensor:
@@ -89,20 +113,23 @@ class Kernels(ABC):
 
     @abstractmethod
     def rope_store(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, rotations: Tensor, norms: tuple[Tensor, Tensor] | None, eps: float
+        self, qkv: Tensor, kv: Tensor, batch: Batch, rotations: Tensor, norms: tuple[Norm, Norm] | None
     ) -> None:
         """Normalises (if `norms`) and rotates q and k in place, then writes k and v to their slots.
 
         `rotations` is float32 [positions, head_dim]: the cosines, then the sines.
+
+        Where v is not finite it becomes 0, and k becomes NaN. A masked key does no harm, but a masked value is still
+        multiplied by 0, so it would spoil earlier positions, which other requests may share.
         """
 
     @abstractmethod
-    def attention(self, qkv: Tensor, kv: Tensor, batch: Batch) -> Tensor:
-        """Causal attention of each query over its request's cached KV: [tokens, heads * head_dim]."""
+    def attention_for(self, batch: Batch, heads: int, like_kv: Tensor) -> Attention:
+        """Causal attention of each query over its request's cached KV, prepared once for all layers."""
 
     @abstractmethod
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
-        """One int32 token for each row of float32 `logits`, which it may overwrite.
+        """One int32 token for each row of float32 `logits`, which it may overwrite; or NO_TOKEN.
 
         `settings` is int32 [rows, 6]: the low and high words of a well-mixed noise key, top_k (0 for none), and the
         float32 bits of temperature (0 for greedy), top_p and min_p.

@@ -1,13 +1,14 @@
 """The CPU back end: packs weights and calls the kernels of `csrc/cpu`."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.kernels import _cpu  # type: ignore[attr-defined]  # after torch, to share its OpenMP threads
-from runtime.kernels.interface import Batch, Forward, Kernels, Layer, Matrix, query_heads
+from runtime.kernels.interface import Attention, Batch, Forward, Kernels, Layer, Matrix, Norm, query_heads
 from runtime.kernels.pages import huge_pages
 
 _DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -29,9 +30,13 @@ def _paged(kv: Tensor) -> tuple[int, ...]:
     return kv.data_ptr(), kv.stride(0), kv_heads, block_size, head_dim
 
 
+def _gains(norms: tuple[Norm, Norm] | None) -> list[Tensor | None]:
+    return [norm.gains for norm in norms] if norms else [None, None]
+
+
 def _layer_addresses(layer: Layer) -> list[int]:
     """A `Layer` of csrc/cpu/layers.h."""
-    tensors = [layer.attention_norm, *(layer.qk_norms or (None, None)), layer.mlp_norm]
+    tensors = [layer.attention_norm.gains, *_gains(layer.qk_norms), layer.mlp_norm.gains]
     for matrix in (layer.qkv, layer.attention_out, layer.gate_up, layer.down):
         tensors += matrix.weights, matrix.bias
     return list(map(_address, tensors))
@@ -64,17 +69,17 @@ class NativeKernels(Kernels):
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         return table.weights[tokens // _PANEL, :, tokens % _PANEL].flatten(1).contiguous()
 
-    def linear(self, x: Tensor, matrix: Matrix, float_out: bool = False) -> Tensor:
+    def multiply(self, x: Tensor, matrix: Matrix, float_out: bool) -> Tensor:
         rows, inputs = x.shape
         out = torch.empty(rows, matrix.outputs, dtype=torch.float32 if float_out else x.dtype)
         addresses = out.data_ptr(), x.data_ptr(), matrix.weights.data_ptr(), _address(matrix.bias)
         self._native.linear(_DTYPE_CODES[x.dtype], *addresses, rows, inputs, matrix.outputs, float_out)
         return out
 
-    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        out = torch.empty_like(residual)
-        addresses = out.data_ptr(), residual.data_ptr(), _address(delta), weight.data_ptr()
-        self._native.add_rms_norm(_DTYPE_CODES[out.dtype], *addresses, *out.shape, eps)
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        out = torch.empty_like(x)
+        addresses = out.data_ptr(), x.data_ptr(), _address(None), norm.gains.data_ptr()
+        self._native.add_rms_norm(_DTYPE_CODES[out.dtype], *addresses, *out.shape, norm.eps)
         return out
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
@@ -84,23 +89,25 @@ class NativeKernels(Kernels):
         return out
 
     def rope_store(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, rotations: Tensor, norms: tuple[Tensor, Tensor] | None, eps: float
+        self, qkv: Tensor, kv: Tensor, batch: Batch, rotations: Tensor, norms: tuple[Norm, Norm] | None
     ) -> None:
         self._native.rope_store(
             _DTYPE_CODES[qkv.dtype],
             qkv.data_ptr(),
             *_paged(kv),
-            *map(_address, norms or (None, None)),
+            *map(_address, _gains(norms)),
             rotations.data_ptr(),
             batch.positions.data_ptr(),
             batch.slots.data_ptr(),
             qkv.shape[0],
             query_heads(qkv, kv),
-            eps,
+            norms[0].eps if norms else 0.0,
         )
 
-    def attention(self, qkv: Tensor, kv: Tensor, batch: Batch) -> Tensor:
-        heads = query_heads(qkv, kv)
+    def attention_for(self, batch: Batch, heads: int, like_kv: Tensor) -> Attention:
+        return partial(self._attention, batch, heads)
+
+    def _attention(self, batch: Batch, heads: int, qkv: Tensor, kv: Tensor) -> Tensor:
         out = torch.empty(qkv.shape[0], heads * kv.shape[4], dtype=qkv.dtype)
         self._native.attention(
             _DTYPE_CODES[qkv.dtype],
@@ -116,11 +123,11 @@ class NativeKernels(Kernels):
         )
         return out
 
-    def fuse(self, layers: Sequence[Layer], rotations: Tensor, eps: float) -> Forward:
+    def fuse(self, layers: Sequence[Layer], rotations: Tensor) -> Forward:
         table = torch.tensor([_layer_addresses(layer) for layer in layers])
         qkv, gate_up = layers[0].qkv.outputs, layers[0].gate_up.outputs
 
-        def forward(hidden: Tensor, batch: Batch, cache: list[Tensor]) -> bool:
+        def forward(hidden: Tensor, batch: Batch, cache: list[Tensor]) -> None:
             assert len(cache) == len(layers)  # which also keeps the weights alive
             _, _, kv_heads, _, head_dim = cache[0].shape
             tokens, heads = len(hidden), qkv // head_dim - 2 * kv_heads
@@ -138,10 +145,9 @@ class NativeKernels(Kernels):
                 gate_up // 2,
                 len(batch.kv_lens),
                 heads,
-                eps,
+                layers[0].mlp_norm.eps,
             )
             hidden += narrow
-            return True
 
         return forward
 

@@ -1,18 +1,19 @@
 """Each kernel in plain PyTorch: the definition that the tuned ones are tested against."""
 
+from functools import partial
 from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.kernels.interface import Batch, Kernels, query_heads
+from runtime.kernels.interface import NO_TOKEN, Attention, Batch, Kernels, Norm, query_heads
 
 _WORD = 0xFFFFFFFF
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(x.float(), weight.shape, weight.float(), eps)
+def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    return F.rms_norm(x.float(), norm.gains.shape, norm.gains.float(), norm.eps)
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -34,29 +35,32 @@ def gumbel(keys: Tensor, vocab: int) -> Tensor:
 class ReferenceKernels(Kernels):
     name = "reference"
 
-    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        if delta is not None:
-            residual += delta
-        return _rms_norm(residual, weight, eps).to(residual.dtype)
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return _rms_norm(x, norm).to(x.dtype)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=1)
         return (F.silu(gate) * up).to(gate_up.dtype)
 
     def rope_store(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, rotations: Tensor, norms: tuple[Tensor, Tensor] | None, eps: float
+        self, qkv: Tensor, kv: Tensor, batch: Batch, rotations: Tensor, norms: tuple[Norm, Norm] | None
     ) -> None:
         _, _, kv_heads, block_size, head_dim = kv.shape
         q, k, v = qkv.unflatten(1, (-1, head_dim)).split([query_heads(qkv, kv), kv_heads, kv_heads], dim=1)
         cos, sin = rotations[batch.positions, None].chunk(2, dim=2)
         for index, heads in enumerate((q, k)):
-            a, b = (_rms_norm(heads, norms[index], eps) if norms else heads.float()).chunk(2, dim=2)
+            a, b = (_rms_norm(heads, norms[index]) if norms else heads.float()).chunk(2, dim=2)
             heads.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2))
+        k.masked_fill_(~v.isfinite(), torch.nan)
+        v.nan_to_num_(0, 0, 0)
         live = batch.slots >= 0
         slots = batch.slots[live]
         kv[slots // block_size, :, :, slots % block_size] = torch.stack([k, v], dim=1)[live]
 
-    def attention(self, qkv: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+    def attention_for(self, batch: Batch, heads: int, like_kv: Tensor) -> Attention:
+        return partial(self._attention, batch)
+
+    def _attention(self, batch: Batch, qkv: Tensor, kv: Tensor) -> Tensor:
         _, _, _, block_size, head_dim = kv.shape
         q = qkv.unflatten(1, (-1, head_dim))[:, : query_heads(qkv, kv)]
         out = torch.zeros_like(q)
@@ -67,8 +71,9 @@ class ReferenceKernels(Kernels):
             blocks = batch.block_ids[batch.table_starts[request] + positions // block_size]
             k, v = kv[blocks, :, :, positions % block_size].float().permute(1, 2, 0, 3)  # [kv_heads, keys, head_dim]
             visible = positions <= positions[start - end :, None]
-            queries = q[start:end].float().transpose(0, 1)
-            out[start:end] = F.scaled_dot_product_attention(queries, k, v, visible, enable_gqa=True).transpose(0, 1)
+            queries = q[start:end].float().unflatten(1, (len(k), -1))  # [queries, kv_heads, group, head_dim]
+            scores = torch.einsum("qhgd,hkd->hgqk", queries, k).where(visible, -torch.inf) / head_dim**0.5
+            out[start:end] = torch.einsum("hgqk,hkd->qhgd", scores.softmax(3), v).flatten(1, 2)
         return out.flatten(1)
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
@@ -83,4 +88,4 @@ class ReferenceKernels(Kernels):
         in_nucleus = (probabilities.cumsum(1) - probabilities < top_p) | (top_p >= 1)
         floor = floor.maximum(ranked.gather(1, in_nucleus.sum(1, keepdim=True).clamp(min=1) - 1))
         noisy = (scaled + gumbel(settings[:, :2], vocab)).where(scaled >= floor, -torch.inf)
-        return noisy.where(temperature > 0, logits).argmax(1).int()
+        return noisy.where(temperature > 0, logits).argmax(1).int().where(logits.amax(1).isfinite(), NO_TOKEN)

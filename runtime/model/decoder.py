@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from runtime.kernels import Batch, Forward, Kernels, Layer, Matrix
+from runtime.kernels import Batch, Forward, Kernels, Layer, Matrix, Norm
 from runtime.model.config import ModelConfig
 from runtime.model.rope import rotation_table
 from runtime.model.weights import Weights
@@ -34,14 +34,14 @@ class Stage:
             names.add(tied_or_own_head)
         tables = {name: self._pack(weights, config.hidden_size, {name: config.vocab_size}) for name in names}
         self.embedding, self.head = tables.get(EMBEDDING), tables.get(tied_or_own_head)
-        self.final_norm = weights.read(FINAL_NORM, (config.hidden_size,)) if layers.stop == config.layers else None
+        self.final_norm = self.load_norm(weights, FINAL_NORM) if layers.stop == config.layers else None
         self.layers = [self.load_layer(weights, f"model.layers.{index}") for index in layers]
-        self.device = self.layers[0].mlp_norm.device
+        self.device = self.layers[0].mlp_norm.gains.device
         self._rotations = rotation_table(config.rope, config.head_dim, config.context).to(self.device)
         self._fused = self._fuse()
 
     def _fuse(self) -> Forward | None:
-        return self.kernels.fuse(self.layers, self._rotations, self.config.norm_eps)
+        return self.kernels.fuse(self.layers, self._rotations)
 
     def _pack(self, weights: Weights, inputs: int, outputs: dict[str, int]) -> Matrix:
         """One matrix from the projections that read the same input."""
@@ -53,22 +53,25 @@ class Stage:
         biased = next(iter(outputs)).rpartition(".")[2] in self.config.biased
         return self.kernels.pack(joined("weight", inputs), joined("bias") if biased else None)
 
+    def load_norm(self, weights: Weights, name: str, width: int | None = None) -> Norm:
+        return Norm(weights.read(name, (width or self.config.hidden_size,)), self.config.norm_eps)
+
     def load_layer(self, weights: Weights, prefix: str) -> Layer:
         config, attention, mlp = self.config, f"{prefix}.self_attn", f"{prefix}.mlp"
         hidden, inner = config.hidden_size, config.intermediate_size
         q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
 
-        def head_norm(name: str) -> Tensor:
-            return weights.read(f"{attention}.{name}.weight", (config.head_dim,))
+        def head_norm(name: str) -> Norm:
+            return self.load_norm(weights, f"{attention}.{name}.weight", config.head_dim)
 
         return Layer(
-            attention_norm=weights.read(f"{prefix}.input_layernorm.weight", (hidden,)),
+            attention_norm=self.load_norm(weights, f"{prefix}.input_layernorm.weight"),
             qkv=self._pack(
                 weights, hidden, {f"{attention}.q_proj": q, f"{attention}.k_proj": kv, f"{attention}.v_proj": kv}
             ),
             qk_norms=(head_norm("q_norm"), head_norm("k_norm")) if config.qk_norm else None,
             attention_out=self._pack(weights, q, {f"{attention}.o_proj": hidden}),
-            mlp_norm=weights.read(f"{prefix}.post_attention_layernorm.weight", (hidden,)),
+            mlp_norm=self.load_norm(weights, f"{prefix}.post_attention_layernorm.weight"),
             gate_up=self._pack(weights, hidden, {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}),
             down=self._pack(weights, inner, {f"{mlp}.down_proj": hidden}),
         )
@@ -83,30 +86,28 @@ class Stage:
 
     def forward(self, hidden: Tensor, batch: Batch, cache: list[Tensor]) -> None:
         """Runs the layers on the residual stream, [tokens, hidden_size], in place. `cache` has one entry a layer."""
-        if self._fused and self._fused(hidden, batch, cache):
+        if self._fused:
+            self._fused(hidden, batch, cache)
             return
-        kernels, eps = self.kernels, self.config.norm_eps
-        delta = None
+        kernels = self.kernels
+        attend = kernels.attention_for(batch, self.config.heads, cache[0])
         for layer, kv in zip(self.layers, cache, strict=True):
-            qkv = kernels.linear(kernels.add_rms_norm(hidden, delta, layer.attention_norm, eps), layer.qkv)
-            kernels.rope_store(qkv, kv, batch, self._rotations, layer.qk_norms, eps)
-            delta = self._project(kernels.attention(qkv, kv, batch), layer.attention_out)
-            gate_up = kernels.linear(kernels.add_rms_norm(hidden, delta, layer.mlp_norm, eps), layer.gate_up)
-            delta = self._project(kernels.silu_mul(gate_up), layer.down)
-        assert delta is not None
-        hidden += delta
+            qkv = kernels.linear(hidden, layer.qkv, layer.attention_norm)
+            kernels.rope_store(qkv, kv, batch, self._rotations, layer.qk_norms)
+            self._project(attend(qkv, kv), layer.attention_out, hidden)
+            inner = kernels.linear(hidden, layer.gate_up, layer.mlp_norm, gated=True)
+            self._project(inner, layer.down, hidden)
 
-    def _project(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def _project(self, x: Tensor, matrix: Matrix, hidden: Tensor) -> None:
         """Back into the residual stream: the one place where tensor shards must be summed."""
-        return self.kernels.linear(x, matrix)
+        self.kernels.linear(x, matrix, add_to=hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [rows, vocab_size]."""
         assert self.head is not None and self.final_norm is not None
-        normed = self.kernels.add_rms_norm(hidden, None, self.final_norm, self.config.norm_eps)
-        return self.kernels.linear(normed, self.head, float_out=True)
+        return self.kernels.linear(hidden, self.head, self.final_norm, float_out=True)
 
-    def with_layers(self, layers: list[Layer], final_norm: Tensor | None = None) -> Self:
+    def with_layers(self, layers: list[Layer], final_norm: Norm | None = None) -> Self:
         """A stage of other layers that shares this one's embedding and head."""
         other = copy.copy(self)
         other.layers, other.final_norm = layers, final_norm

@@ -3,7 +3,9 @@
 import gc
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -15,38 +17,51 @@ from runtime.model.staging import on_host, pack_batch, packed_size, view_batch
 Replay = Callable[[], object]
 Recorder = Callable[[Replay], Replay]
 _MOST_TOKENS = 512  # beyond this the device, not the launches, sets the pace
-_captured_on: WeakValueDictionary[int, torch.cuda.Stream] = WeakValueDictionary()
 
 
-def _own_stream(device: torch.device) -> torch.cuda.Stream:
-    """torch deals streams from a pool of 32, and freeing a graph frees its stream's cuBLAS workspace."""
-    for attempt in range(64):
-        if attempt == 32:
-            gc.collect()  # a closed engine's graphs may be waiting for it
-        stream = torch.cuda.Stream(device)
-        if _captured_on.setdefault(stream.cuda_stream, stream) is stream:
-            return stream
-    raise ValueError("too many engines hold CUDA graphs in this process; close some, or pass enforce_eager")
+class _CaptureStream:
+    """A stream that nothing else captures on. torch deals them from a pool of 32, each with one cuBLAS workspace.
+
+    The weak references are to this holder, since torch 2.11 leaves those to a Stream dangling (pytorch#183403).
+    """
+
+    _taken: ClassVar[WeakValueDictionary[int, "_CaptureStream"]] = WeakValueDictionary()
+
+    def __init__(self, device: torch.device) -> None:
+        for attempt in range(64):
+            if attempt == 32:
+                gc.collect()  # a closed engine's graphs may be waiting for it
+            self.stream = torch.cuda.Stream(device)
+            if self._taken.setdefault(self.stream.cuda_stream, self) is self:
+                return
+        raise ValueError("too many engines hold CUDA graphs in this process; close some, or pass enforce_eager")
+
+
+@dataclass
+class _Recording:
+    graph: torch.cuda.CUDAGraph
+    captured_on: _CaptureStream  # which stays taken for as long as the graph lives
+
+    def __call__(self) -> None:
+        self.graph.replay()
 
 
 def cuda_recorder(device: torch.device) -> Recorder:
-    pool, stream = torch.cuda.graph_pool_handle(), _own_stream(device)
+    pool, own = torch.cuda.graph_pool_handle(), _CaptureStream(device)
 
     def record(run: Replay) -> Replay:
-        # Compiling and cuBLAS's per-stream set-up cannot happen during a capture.
-        stream.wait_stream(torch.cuda.current_stream(device))
-        with torch.cuda.stream(stream):
-            run()
+        # Nothing can compile during a capture. This run is not on the capture's stream, so that the capture allocates
+        # cuBLAS's workspace, in the graphs' pool: elsewhere torch.compile could free it (pytorch#192061).
+        run()
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
         gc.disable()  # collecting an old graph during a capture would spoil it
         try:  # thread_local: a host program's other threads may go on using CUDA
-            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool=pool, stream=own.stream, capture_error_mode="thread_local"):
                 run()
         finally:
             if collecting:
                 gc.enable()
-        graph.stream = stream  # type: ignore[attr-defined]  # keeps it taken
-        return graph.replay
+        return _Recording(graph, own)
 
     return record
 

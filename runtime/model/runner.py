@@ -75,8 +75,8 @@ class Runner:
             # Starting at position 1 keeps it on the paged kernel.
             chunks = self.scratch_chunks(1, min(length, self.stage.config.context - 1), context=1)
             hidden = self.forward(chunks, hidden=self._blank_hidden(len(chunks[0].tokens)))
-        if self.stage.final_norm is not None:
-            self.sample(hidden, chunks)
+            if self.stage.final_norm is not None:
+                self.sample(hidden, chunks)
 
     def capture(self, max_requests: int, query_lens: Iterable[int], record: Recorder | None = None) -> None:
         blocks_each = blocks_for(self.stage.config.context, self.block_size)

@@ -6,7 +6,7 @@ So it is the same whichever batch, worker or mode computes it, and a draft is ri
 
 import struct
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 import torch
@@ -16,9 +16,10 @@ from runtime.kernels import Kernels
 from runtime.model.chunk import Chunk, Draws, TokenScore
 from runtime.model.staging import Download, resolve, upload
 
-SCORED_ROWS = 128  # prompt rows whose logits exist at once
+LOGIT_ROWS = 256  # whose logits exist at once: enough to pay for reading the head's weights
 _SETTINGS = struct.Struct("=Qifff")  # one row of what Kernels.sample takes
 _MASK = 2**64 - 1
+Draw = tuple[Chunk, int]  # a row of logits: its chunk, and the position of the token that it draws
 
 
 def noise_key(seed: int, position: int) -> int:
@@ -29,16 +30,11 @@ def noise_key(seed: int, position: int) -> int:
     return x ^ x >> 31
 
 
-def _draws(chunks: Sequence[Chunk]) -> Iterator[tuple[Chunk, int]]:
-    """For each row of the logits, its chunk and the position of the token that it draws."""
-    return ((chunk, chunk.end - back) for chunk in chunks for back in reversed(range(chunk.sampled)))
-
-
-def _penalise(logits: Tensor, chunks: Sequence[Chunk], unread: Tensor | None) -> None:
+def _penalise(logits: Tensor, draws: Sequence[Draw], unread: Tensor | None) -> None:
     """Touches only the logits of tokens seen so far. The row for position p sees exactly the tokens before p."""
     device, vocab = logits.device, logits.shape[1]
     seen, rows, generated, strengths = array("i"), array("i"), array("f"), array("f")
-    for row, (chunk, position) in enumerate(_draws(chunks)):
+    for row, (chunk, position) in enumerate(draws):
         rule = chunk.rule
         strengths.extend((rule.repetition_penalty, rule.presence_penalty, rule.frequency_penalty))
         if rule.penalised:
@@ -56,9 +52,9 @@ def _penalise(logits: Tensor, chunks: Sequence[Chunk], unread: Tensor | None) ->
     flat.scatter_(0, at, values - frequency * counts - presence * counts.clamp(max=1))
 
 
-def _ban(logits: Tensor, chunks: Sequence[Chunk]) -> None:
+def _ban(logits: Tensor, draws: Sequence[Draw]) -> None:
     at, vocab = array("q"), logits.shape[1]
-    for row, (chunk, position) in enumerate(_draws(chunks)):
+    for row, (chunk, position) in enumerate(draws):
         if position < chunk.rule.banned_until:
             at.extend(row * vocab + token for token in chunk.rule.banned if token < vocab)
     if at:
@@ -97,17 +93,20 @@ class Samples:
         self.tokens = hidden.new_empty(0, dtype=torch.int32)
         if rows:
             wanted = hidden if len(rows) == len(hidden) else hidden[upload(rows, hidden.device)]
-            self._draw(kernels, head(wanted))
+            draws = [(chunk, chunk.end - back) for chunk in chunks for back in reversed(range(chunk.sampled))]
+            slices = [slice(first, first + LOGIT_ROWS) for first in range(0, len(draws), LOGIT_ROWS)]
+            drawn = [self._draw(kernels, head(wanted[part]), draws[part]) for part in slices]
+            self.tokens = torch.cat(drawn) if len(drawn) > 1 else drawn[0]
         for chunk, first_row in prompts:
-            for done in range(0, len(chunk.scored), SCORED_ROWS):
-                tokens = upload(array("i", chunk.scored[done : done + SCORED_ROWS]), hidden.device)
+            for done in range(0, len(chunk.scored), LOGIT_ROWS):
+                tokens = upload(array("i", chunk.scored[done : done + LOGIT_ROWS]), hidden.device)
                 logits = head(hidden.narrow(0, first_row + done, len(tokens)))
                 self._scores.append(_score(logits.log_softmax(1), tokens, chunk.rule.prompt_logprobs or 0))
 
-    def _draw(self, kernels: Kernels, logits: Tensor) -> None:
-        chunks, device = self._chunks, logits.device
+    def _draw(self, kernels: Kernels, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        device = logits.device
         settings, to_score, penalised = array("i"), array("i"), False
-        for row, (chunk, position) in enumerate(_draws(chunks)):
+        for row, (chunk, position) in enumerate(draws):
             rule = chunk.rule
             key = noise_key(rule.noise_seed, position)
             settings.frombytes(_SETTINGS.pack(key, rule.top_k, rule.temperature, rule.top_p, rule.min_p))
@@ -118,11 +117,12 @@ class Samples:
             scored_rows = upload(to_score, device)
             raw_logprobs = logits[scored_rows].log_softmax(1)
         if penalised:
-            _penalise(logits, chunks, self._unread)
-        _ban(logits, chunks)
-        self.tokens = kernels.sample(logits, upload(settings, device).view(-1, 6))
+            _penalise(logits, draws, self._unread)
+        _ban(logits, draws)
+        tokens = kernels.sample(logits, upload(settings, device).view(-1, 6))
         if to_score:
-            self._scores.append(_score(raw_logprobs, self.tokens[scored_rows], self._top))
+            self._scores.append(_score(raw_logprobs, tokens[scored_rows].clamp(min=0), self._top))
+        return tokens
 
     def send(self) -> "Samples":
         """Starts the step's one read-back: the draws, their scores, and the tokens that were unread."""

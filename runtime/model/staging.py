@@ -22,8 +22,8 @@ def upload(values: "array[int] | array[float]", device: torch.device) -> Tensor:
 
 
 def resolve(tokens: Tensor, unread: Tensor | None) -> Tensor:
-    """Replaces negative tokens with the ones that they stand for."""
-    return tokens if unread is None else torch.where(tokens < 0, unread[tokens.clamp(max=0)], tokens)
+    """Replaces negative tokens with the ones that they stand for. NO_TOKEN becomes 0: what follows it is never used."""
+    return tokens if unread is None else torch.where(tokens < 0, unread[tokens.clamp(max=0)].clamp(min=0), tokens)
 
 
 class Download:

@@ -4,7 +4,6 @@ import ctypes
 import mmap
 import os
 import weakref
-from typing import Any
 
 
 class SharedMemory:
@@ -19,7 +18,3 @@ class SharedMemory:
         weakref.finalize(self, os.close, fd)
         self.buffer = mmap.mmap(fd, size)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
-        self.registration: Any = None  # with CUDA, once for the process
-
-    def __del__(self) -> None:
-        self.registration = None  # before the pages are unmapped

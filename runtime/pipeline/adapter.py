@@ -82,10 +82,9 @@ class Adapter:
 
     def __init__(self, first: Runner, weights: Weights, predicts_length: bool) -> None:
         stage, size = first.stage, first.stage.config.hidden_size
-        self._kernels, self._eps = stage.kernels, stage.config.norm_eps
-        self._norm = weights.read("input_norm.weight", (size,))
+        self._kernels, self._norm = stage.kernels, stage.load_norm(weights, "input_norm.weight")
         self._linear = stage.kernels.pack(weights.read("input.weight", (size, size)))
-        own_stage = stage.with_layers([stage.load_layer(weights, "layer")], weights.read("norm.weight", (size,)))
+        own_stage = stage.with_layers([stage.load_layer(weights, "layer")], stage.load_norm(weights, "norm.weight"))
         self.runner = Runner(
             own_stage, allocate_cache(stage.config.kv_layout(first.block_size, 1), first.num_blocks, first.device)
         )
@@ -98,8 +97,8 @@ class Adapter:
         ]
 
     def forward(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Tensor:
-        normed = self._kernels.add_rms_norm(exit_hidden, None, self._norm, self._eps)
-        return self.runner.forward(chunks, hidden=exit_hidden + self._kernels.linear(normed, self._linear))
+        mapped = self._kernels.linear(exit_hidden, self._linear, self._norm)
+        return self.runner.forward(chunks, hidden=exit_hidden + mapped)
 
     def draft(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> list[tuple[int, float, list[float]] | None]:
         """For each chunk that samples: the draft of its next token, the draft's logprob, and the length scores."""

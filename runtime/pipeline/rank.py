@@ -38,6 +38,8 @@ class Rank:
         self._stage, self.shard = divmod(settings["rank"], shards)
         self._layers = range(*settings["layers"][self._stage])
         self._drafts = options.adapter is not None and self._stage == 0
+        # A first stage that drafts also holds a head. An embedding of its own then stays in host memory (section 6).
+        self._embedding_on_host = self._drafts and not config.tied_head and shards == 1 and device.type != "cpu"
         store = open_store(settings["store"])
         sharers, use_nccl = self._meet(store)
 
@@ -62,7 +64,8 @@ class Rank:
 
     def _blocks_that_fit(self, own: ModelConfig, sharers: int) -> int:
         layers = len(self._layers) + self._drafts
-        tables = min((self._stage == 0) + (self._next is None or self._drafts), 1 if own.tied_head else 2)
+        has_embedding, has_head = self._stage == 0 and not self._embedding_on_host, self._next is None or self._drafts
+        tables = min(has_embedding + has_head, 1 if own.tied_head else 2)
         size = layers * own.layer_bytes + tables * own.head_bytes
         weights = {f"stage {self._stage} of {own.name}": size}
         block_bytes = own.kv_layout(self._options.block_size, layers).block_bytes
@@ -84,9 +87,8 @@ class Rank:
 
     def _load(self, own: ModelConfig) -> tuple[Runner, Adapter | None]:
         options, config, device, shards = self._options, self._config, self.device, self._shards
-        # A first stage that drafts also holds a head. An embedding of its own then stays in host memory (section 6).
         weights = open_weights(config, options.load_format, device)
-        if self._drafts and not (config.tied_head or shards):
+        if self._embedding_on_host:
             weights = _EmbeddingOnHost(weights)
         parts = config, weights, kernels_for(device), self._layers, self._drafts
         stage = ShardedStage(*parts, shards) if shards else Stage(*parts)

@@ -65,8 +65,8 @@ class ShardedStage(Stage):
     def _fuse(self) -> None:
         """Shards meet twice in every layer."""
 
-    def _project(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return self._group.sum(super()._project(x, matrix))
+    def _project(self, x: Tensor, matrix: Matrix, hidden: Tensor) -> None:
+        hidden += self._group.sum(self.kernels.linear(x, matrix))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return torch.cat(self._group.gather(super().logits(hidden)), dim=1)[:, : self._whole_vocab].contiguous()

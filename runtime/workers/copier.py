@@ -17,10 +17,10 @@ Finished = tuple[int, float, float]  # ticket, start on the monotonic clock, sec
 
 
 def check_migration(device: torch.device) -> None:
-    if device.type == "cuda" and not hasattr(_dma, "Fence"):
+    if device.type == "cuda" and (reason := getattr(_dma, "no_cuda_reason", None)):
         raise ValueError(
-            "moving KV on a GPU needs Outrider's CUDA extension, and this build was made without nvcc: "
-            "install the CUDA toolkit (or set CUDA_HOME), then reinstall Outrider"
+            f"moving KV on a GPU needs Outrider's CUDA extension, which was not built, since {reason}: "
+            "install a CUDA toolkit (or set CUDA_HOME), then reinstall Outrider"
         )
 
 
@@ -60,8 +60,6 @@ class Copier:
             self.cache = allocate_cache(layout, num_blocks, device)
         self._ends = _dma.Endpoints(geometry, self.cache.data_ptr(), num_blocks, store.memory.address, store.num_blocks)
         if self.placement == "thread":
-            if self._gpu >= 0 and store.memory.registration is None:
-                store.memory.registration = _dma.Registration(self._gpu, store.memory.address, store.memory.size)
             self._queue = _dma.Queue(self._ends, self._gpu, True)
 
     def _start_process(self, geometry: tuple[int, int, int], num_blocks: int) -> Tensor:

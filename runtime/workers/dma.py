@@ -16,7 +16,6 @@ def serve(channel: Channel, settings: dict[str, Any]) -> None:
         cache = SharedMemory(*settings["cache"])
     else:
         cache, fence = _dma.DeviceMemory.open(gpu, settings["cache"]), _dma.Fence.open(gpu, settings["fence"])
-        host.registration = _dma.Registration(gpu, host.address, host.size)
     ends = _dma.Endpoints(geometry, cache.address, settings["cache_blocks"], host.address, settings["host_blocks"])
     queue = _dma.Queue(ends, gpu, False)
     channel.send("ready")

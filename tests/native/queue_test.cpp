@@ -5,6 +5,7 @@
 #include <numeric>
 #include <random>
 
+#define OUTRIDER_SLAB_BYTES (7 * 4 * 8 * 512)  // seven blocks
 #include "cuda_objects.h"
 #include "ipc.h"
 #include "queue.h"
@@ -77,6 +78,19 @@ void copies_follow_compute_both_ways_at_once(bool kernel, int64_t window) {
   REQUIRE((fake::take_kernel_launches() > 0) == kernel);
 }
 
+void only_the_slabs_in_use_are_pinned() {
+  {
+    Rig rig(false);
+    REQUIRE(fake::pinned_bytes() == 0);
+    for (Direction way : {kToHost, kToDevice}) {
+      rig.submit(way, {{0, 6, 0, 8}, {1, 7, 0, 8}, {5, kBlocks - 1, 3, 2}}, 0);
+      rig.wait(1);
+    }
+    REQUIRE(fake::pinned_bytes() == (7 + 7 + kBlocks % 7) * kBlockBytes);
+  }
+  REQUIRE(fake::pinned_bytes() == 0);
+}
+
 void every_failed_call_is_reported(bool kernel) {
   for (int call = 1;; ++call) {
     bool reported = false;
@@ -127,6 +141,7 @@ int main(int argc, char**) {
   for (bool kernel : {true, false}) {
     for (int64_t window : {0, 50000}) copies_follow_compute_both_ways_at_once(kernel, window);
   }
+  only_the_slabs_in_use_are_pinned();
   for (bool kernel : {true, false}) every_failed_call_is_reported(kernel);
   ring_and_status_row_under_contention();
 }

@@ -1,11 +1,11 @@
 """Ragged paged attention: one kernel for any mix of prefill, decode and verification.
 
-A program takes a tile of one request's queries for every head that shares a KV head, so each key
-is read once for the whole group. When there are too few programs to fill the GPU, each also takes
-only one split of the keys, and a second kernel merges the splits.
+A program takes one piece (see `attention_plan.py`) for every head that shares a KV head, so each key is read once
+for the whole group. A second kernel merges the parts of the tiles whose keys were split.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,10 +13,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from runtime.kernels.interface import Batch, query_heads
-
-MAX_SPLITS = 64
-_MIN_SPLIT_KEYS = tl.constexpr(128)
+from runtime.kernels.interface import Batch
+from runtime.kernels.triton.attention_plan import (
+    END_KEY,
+    FIELDS,
+    FIRST_KEY,
+    FIRST_POSITION,
+    FIRST_TOKEN,
+    MOST_PARTS,
+    PART,
+    PARTS,
+    TABLE_START,
+    TOKENS,
+    plan,
+)
+from runtime.kernels.triton.gpu import Gpu, await_inputs, must_upcast
 
 
 class Launch(NamedTuple):
@@ -24,11 +35,9 @@ class Launch(NamedTuple):
     keys: int
     warps: int
     stages: int
-
-
-class Gpu(NamedTuple):
-    processors: int
-    generation: int  # the compute capability's major number
+    pieces_a_processor: int = 2  # that the batch's keys are shared out among
+    least_share: int = 128
+    ahead: bool = False
 
 
 # The smallest shape that holds a request's queries is used, or else the last. A table spares users the autotuner's
@@ -48,17 +57,6 @@ def launch_for(rows: int, group: int, head_dim: int, dtype: torch.dtype, gpu: Gp
 
 
 @triton.jit
-def _find_request(query_starts: tl.tensor, requests: tl.tensor, tile: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
-    """Request r owns the tiles from query_starts[r] // TOKENS + r on. One wide load beats a binary search."""
-    begun = tl.zeros([256], tl.int32)
-    for first in range(0, requests, 256):
-        index = first + tl.arange(0, 256)
-        starts = tl.load(query_starts + index, mask=index < requests, other=0)
-        begun += ((index < requests) & (starts // TOKENS + index <= tile)).to(tl.int32)
-    return tl.sum(begun) - 1
-
-
-@triton.jit
 def _attend(
     out: tl.tensor,  # [rows, dim] unnormalised
     peak: tl.tensor,  # [rows] largest score so far, in log2 units
@@ -75,26 +73,32 @@ def _attend(
     BLOCK_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     KEYS: tl.constexpr,
+    AHEAD: tl.constexpr,
     CAUSAL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Folds keys [start, end) into the online softmax. Unless CAUSAL, they are whole tiles that every row sees."""
     dims = tl.arange(0, q.shape[1])[None, :]
+    if AHEAD:
+        first_keys = start + tl.arange(0, KEYS)
+        upcoming = tl.load(table + first_keys // BLOCK_SIZE, mask=first_keys < end, other=0)
     for first in range(start, end, KEYS):
-        keys = first + tl.arange(0, KEYS)
-        if CAUSAL:
+        keys = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
+        if AHEAD:
+            blocks = upcoming
+            upcoming = tl.load(table + (keys + KEYS) // BLOCK_SIZE, mask=keys + KEYS < end, other=0)
+        elif CAUSAL:
             blocks = tl.load(table + keys // BLOCK_SIZE, mask=keys < end, other=0)
-            present = (keys < end)[:, None] & (dims < HEAD_DIM)
         else:
             blocks = tl.load(table + keys // BLOCK_SIZE)
-            present = dims < HEAD_DIM
+        present = (keys < end)[:, None] & (dims < HEAD_DIM) if CAUSAL else dims < HEAD_DIM
         at = head_keys + (blocks.to(tl.int64) * block_stride + keys % BLOCK_SIZE * HEAD_DIM)[:, None] + dims
         k = tl.load(at, mask=present, other=0.0).to(q.dtype)
         v = tl.load(at + KEY_TO_VALUE, mask=present, other=0.0).to(q.dtype)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
+        products = tl.dot(q, tl.trans(k), input_precision="ieee")
         if CAUSAL:
-            scores = tl.where(keys[None, :] <= positions[:, None], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
+            products = tl.where(keys[None, :] <= positions[:, None], products, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(products, 1) * SCALE)
+        weights = tl.exp2(products * SCALE - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
         out = tl.dot(weights.to(q.dtype), v, out * decay[:, None], input_precision="ieee")
@@ -102,46 +106,35 @@ def _attend(
     return out, peak, total
 
 
-@triton.jit(do_not_specialize=["requests"])
+@triton.jit
 def _paged_attention(
     output: tl.tensor,  # [tokens, heads, head_dim]
-    partials: tl.tensor,  # [tokens, heads, splits, head_dim] float32, if there are several splits
-    log_totals: tl.tensor,  # [tokens, heads, splits]
+    partials: tl.tensor,  # [split pieces, kv_heads, ROWS, head_dim] float32
+    log_totals: tl.tensor,  # [split pieces, kv_heads, ROWS]
+    pieces: tl.tensor,
     qkv: tl.tensor,
     kv: tl.tensor,
-    query_starts: tl.tensor,
-    kv_lens: tl.tensor,
-    table_starts: tl.tensor,
     block_ids: tl.tensor,
     block_stride: tl.tensor,
-    requests: tl.tensor,
     SCALE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    UPCAST: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    UPCAST: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    TOKENS: tl.constexpr = ROWS // GROUP
-    tiles = tl.num_programs(0) // KV_HEADS
-    tile = tiles - 1 - tl.program_id(0) // KV_HEADS  # a prompt's last tile sees the most keys, so it starts first
-    kv_head = tl.program_id(0) % KV_HEADS
-    split, splits = tl.program_id(1), tl.num_programs(1)
-    if tiles == requests:
-        request = tile
-        skipped = tile * 0
-    else:
-        request = _find_request(query_starts, requests, tile, TOKENS)
-        skipped = (tile - request - tl.load(query_starts + request) // TOKENS) * TOKENS
-    first_token = tl.load(query_starts + request) + skipped
-    remaining = tl.load(query_starts + request + 1) - first_token
-    if remaining <= 0:
+    await_inputs(EARLY)
+    piece, kv_head = pieces + tl.program_id(0) // KV_HEADS * FIELDS, tl.program_id(0) % KV_HEADS
+    first_token, tokens = tl.load(piece + FIRST_TOKEN), tl.load(piece + TOKENS)
+    first_position, table = tl.load(piece + FIRST_POSITION), block_ids + tl.load(piece + TABLE_START)
+    start, end, parts = tl.load(piece + FIRST_KEY), tl.load(piece + END_KEY), tl.load(piece + PARTS)
+    if tokens == 0:
         return
-    first_position = tl.load(kv_lens + request) - remaining
-    tokens = tl.minimum(remaining, TOKENS)
 
     rows, dims = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)[None, :]
     token = (first_token + rows // GROUP).to(tl.int64)
@@ -152,101 +145,109 @@ def _paged_attention(
     if UPCAST:
         q = q.to(tl.float32)
 
-    # Splits begin on tile boundaries. Only keys from `diagonal` on are hidden from some row.
-    visible = first_position + tokens
-    share = tl.cdiv(tl.maximum(tl.cdiv(visible, splits), _MIN_SPLIT_KEYS), KEYS) * KEYS
-    start = split * share
-    end = tl.minimum(start + share, visible)
-    diagonal = tl.maximum(start, tl.minimum(end, first_position + 1) // KEYS * KEYS)
-
     out = tl.zeros([ROWS, PADDED_DIM], tl.float32)
     peak = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row that sees no key stays free of NaN
     total = tl.zeros([ROWS], tl.float32)
     positions = first_position + rows // GROUP
     head_keys = kv + kv_head * BLOCK_SIZE * HEAD_DIM
-    table = block_ids + tl.load(table_starts + request)
     KEY_TO_VALUE: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD_DIM
-    out, peak, total = _attend(
-        out, peak, total, q, positions, head_keys, table, block_stride, start, diagonal,
-        SCALE, KEY_TO_VALUE, BLOCK_SIZE, HEAD_DIM, KEYS, False,
-    )  # fmt: skip
+    # Only keys from `diagonal` on are hidden from some row. A narrow tile has time to mask them all.
+    diagonal = start
+    if ROWS >= 64:
+        diagonal = tl.maximum(start, tl.minimum(end, first_position + 1) // KEYS * KEYS)
+        out, peak, total = _attend(
+            out, peak, total, q, positions, head_keys, table, block_stride, start, diagonal,
+            SCALE, KEY_TO_VALUE, BLOCK_SIZE, HEAD_DIM, KEYS, AHEAD, False,
+        )  # fmt: skip
     out, peak, total = _attend(
         out, peak, total, q, positions, head_keys, table, block_stride, diagonal, end,
-        SCALE, KEY_TO_VALUE, BLOCK_SIZE, HEAD_DIM, KEYS, True,
+        SCALE, KEY_TO_VALUE, BLOCK_SIZE, HEAD_DIM, KEYS, AHEAD, True,
     )  # fmt: skip
 
-    saw_keys = total > 0
-    total = tl.where(saw_keys, total, 1.0)
+    saw_no_key = total == 0  # false for NaN, which must reach the logits
+    total = tl.where(saw_no_key, 1.0, total)
     out = out * (1.0 / total)[:, None]
-    at = (token * GROUP * KV_HEADS + head) * splits + split
-    if splits == 1:
-        tl.store(output + at[:, None] * HEAD_DIM + dims, out, mask=inside)
+    if parts == 1:
+        tl.store(output + ((token * GROUP * KV_HEADS + head) * HEAD_DIM)[:, None] + dims, out, mask=inside)
     else:
-        tl.store(partials + at[:, None] * HEAD_DIM + dims, out, mask=inside & saw_keys[:, None])
-        tl.store(log_totals + at, tl.where(saw_keys, peak + tl.log2(total), float("-inf")), mask=live)
+        at = tl.program_id(0) * ROWS + rows
+        tl.store(partials + at[:, None] * HEAD_DIM + dims, out, mask=inside)
+        tl.store(log_totals + at, tl.where(saw_no_key, float("-inf"), peak + tl.log2(total)), mask=live)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _merge_splits(
+@triton.jit
+def _merge_parts(
     output: tl.tensor,
     partials: tl.tensor,
     log_totals: tl.tensor,
-    splits: tl.tensor,
+    pieces: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    PADDED_SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    head = tl.program_id(0).to(tl.int64)  # over tokens x heads
-    split, dims = tl.arange(0, PADDED_SPLITS), tl.arange(0, PADDED_DIM)
-    logs = tl.load(log_totals + head * splits + split, mask=split < splits, other=float("-inf"))
-    used = (split < splits) & (logs > float("-inf"))
-    weights = tl.exp2(logs - tl.max(logs))
-    at = partials + (head * splits + split)[:, None] * HEAD_DIM + dims[None, :]
-    parts = tl.load(at, mask=used[:, None] & (dims < HEAD_DIM)[None, :], other=0.0)
-    merged = tl.sum(parts * weights[:, None], 0) / tl.sum(weights)
-    tl.store(output + head * HEAD_DIM + dims, merged, mask=dims < HEAD_DIM)
+    """The programs of a tile's pieces divide its rows among themselves."""
+    await_inputs(EARLY)
+    piece, kv_head = pieces + tl.program_id(0) // KV_HEADS * FIELDS, tl.program_id(0) % KV_HEADS
+    first_token, tokens = tl.load(piece + FIRST_TOKEN), tl.load(piece + TOKENS)
+    own_part, parts = tl.load(piece + PART), tl.load(piece + PARTS)
+    if parts <= 1:
+        return
+    part, dims = tl.arange(0, MOST_PARTS), tl.arange(0, PADDED_DIM)
+    first_rows = (tl.program_id(0) + (part - own_part) * KV_HEADS) * ROWS
+    inside = (part < parts)[:, None] & (dims < HEAD_DIM)[None, :]
+    for row in range(own_part + parts * tl.program_id(1), tokens * GROUP, parts * tl.num_programs(1)):
+        logs = tl.load(log_totals + first_rows + row, mask=part < parts, other=float("-inf"))
+        values = tl.load(partials + (first_rows + row)[:, None] * HEAD_DIM + dims[None, :], mask=inside, other=0.0)
+        weights = tl.exp2(logs - tl.max(logs))
+        merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
+        head = ((first_token + row // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
+        tl.store(output + head * HEAD_DIM + dims, merged, mask=dims < HEAD_DIM)
 
 
-def paged_attention(qkv: Tensor, kv: Tensor, batch: Batch, gpu: Gpu, launch: Launch | None = None) -> Tensor:
-    """The grid depends on shapes alone, never on lengths, so a captured graph serves any contexts."""
-    _, _, kv_heads, block_size, head_dim = kv.shape
-    tokens, requests, heads = len(qkv), len(batch.kv_lens), query_heads(qkv, kv)
+def paged_attention(
+    batch: Batch, heads: int, like_kv: Tensor, gpu: Gpu, launch: Launch | None = None
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """Plans the batch, and returns the attention of one layer."""
+    _, _, kv_heads, block_size, head_dim = like_kv.shape
     group = heads // kv_heads
-    launch = launch or launch_for(batch.max_query_len * group, group, head_dim, qkv.dtype, gpu)
-    tile_tokens = launch.rows // group
-    tiles = requests if batch.max_query_len <= tile_tokens else tokens // tile_tokens + requests
-    splits = max(1, min(MAX_SPLITS, 2 * gpu.processors // (tiles * kv_heads)))
-    padded_dim = max(16, triton.next_power_of_2(head_dim))
+    launch = launch or launch_for(batch.max_query_len * group, group, head_dim, like_kv.dtype, gpu)
+    shares = max(2, launch.pieces_a_processor * gpu.processors // kv_heads)
+    pieces = plan(batch, launch.rows // group, launch.keys, shares, launch.least_share)
+    log_totals = like_kv.new_empty(pieces.most_split, kv_heads, launch.rows, dtype=torch.float32)
+    partials = log_totals.new_empty(*log_totals.shape, head_dim)
+    row_groups = min(16, triton.cdiv(min(launch.rows, batch.max_query_len * group), 4))
+    shape = {
+        "KV_HEADS": kv_heads,
+        "GROUP": group,
+        "HEAD_DIM": head_dim,
+        "PADDED_DIM": max(16, triton.next_power_of_2(head_dim)),
+        "ROWS": launch.rows,
+        **gpu.early_launch,
+    }
 
-    output = qkv.new_empty(tokens, heads * head_dim)
-    partial_rows = tokens * heads * splits if splits > 1 else 1
-    partials = qkv.new_empty(partial_rows, head_dim, dtype=torch.float32)
-    log_totals = qkv.new_empty(partial_rows, dtype=torch.float32)
-    _paged_attention[tiles * kv_heads, splits](
-        output,
-        partials,
-        log_totals,
-        qkv,
-        kv,
-        batch.query_starts,
-        batch.kv_lens,
-        batch.table_starts,
-        batch.block_ids,
-        kv.stride(0),
-        requests,
-        SCALE=math.log2(math.e) / math.sqrt(head_dim),
-        KV_HEADS=kv_heads,
-        GROUP=group,
-        BLOCK_SIZE=block_size,
-        HEAD_DIM=head_dim,
-        PADDED_DIM=padded_dim,
-        ROWS=launch.rows,
-        KEYS=launch.keys,
-        UPCAST=triton.knobs.runtime.interpret and qkv.dtype == torch.bfloat16,  # the interpreter has no bfloat16 maths
-        num_warps=launch.warps,
-        num_stages=launch.stages,
-        maxnreg=255,  # left to itself, ptxas may spill a few registers to fit one more program
-    )
-    if splits > 1:
-        _merge_splits[(tokens * heads,)](output, partials, log_totals, splits, head_dim, padded_dim, MAX_SPLITS)
-    return output
+    def attend(qkv: Tensor, kv: Tensor) -> Tensor:
+        output = qkv.new_empty(len(qkv), heads * head_dim)
+        shared = output, partials, log_totals, pieces.rows
+        _paged_attention[(len(pieces.rows) * kv_heads,)](
+            *shared,
+            qkv,
+            kv,
+            batch.block_ids,
+            kv.stride(0),
+            SCALE=math.log2(math.e) / math.sqrt(head_dim),
+            BLOCK_SIZE=block_size,
+            KEYS=launch.keys,
+            AHEAD=launch.ahead,
+            UPCAST=must_upcast(qkv),
+            num_warps=launch.warps,
+            num_stages=launch.stages,
+            maxnreg=255,  # left to itself, ptxas may spill a few registers to fit one more program
+            **shape,
+        )
+        _merge_parts[pieces.most_split * kv_heads, row_groups](*shared, num_warps=2, **shape)
+        return output
+
+    return attend

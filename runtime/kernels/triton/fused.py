@@ -5,40 +5,41 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from runtime.kernels.interface import Batch, query_heads
+from runtime.kernels.interface import Batch, Norm, query_heads
+from runtime.kernels.triton.gpu import Gpu, await_inputs
 
 
 @triton.jit
-def _add_rms_norm(
+def _rms_norm(
     out: tl.tensor,
-    residual: tl.tensor,
-    delta: tl.tensor,
-    weight: tl.tensor,
+    rows: tl.tensor,
+    gains: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_inputs(EARLY)
     columns = tl.arange(0, PADDED)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    x = tl.load(residual + at, mask=inside, other=0.0)
-    gain = tl.load(weight + columns, mask=inside, other=0.0).to(tl.float32)
-    if delta is not None:
-        x = (x.to(tl.float32) + tl.load(delta + at, mask=inside, other=0.0).to(tl.float32)).to(x.dtype)
-        tl.store(residual + at, x, mask=inside)
-    x = x.to(tl.float32)
+    x = tl.load(rows + at, mask=inside, other=0.0).to(tl.float32)
+    gain = tl.load(gains + columns, mask=inside, other=0.0).to(tl.float32)
     tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, mask=inside)
 
 
-def add_rms_norm(residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-    rows, width = residual.shape
-    out, padded = torch.empty_like(residual), triton.next_power_of_2(width)
-    _add_rms_norm[(rows,)](out, residual, delta, weight, eps, width, padded, num_warps=max(1, min(16, padded // 256)))
+def rms_norm(x: Tensor, norm: Norm, gpu: Gpu) -> Tensor:
+    rows, width = x.shape
+    out, padded = torch.empty_like(x), triton.next_power_of_2(width)
+    _rms_norm[(rows,)](out, x, *norm, width, padded, num_warps=max(1, min(16, padded // 512)), **gpu.early_launch)
     return out
 
 
 @triton.jit
-def _silu_mul(out: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _silu_mul(
+    out: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr
+) -> None:
+    await_inputs(EARLY)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
@@ -47,10 +48,10 @@ def _silu_mul(out: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, COLUMNS: 
     tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, mask=inside)
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
+def silu_mul(gate_up: Tensor, gpu: Gpu) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _silu_mul[rows, triton.cdiv(width, 1024)](out, gate_up, width, 1024)
+    _silu_mul[rows, triton.cdiv(width, 1024)](out, gate_up, width, 1024, **gpu.early_launch)
     return out
 
 
@@ -71,10 +72,12 @@ def _rope_store(
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
     ROWS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """One token and KV head. The tile's rows are the group's queries, then the key, then the value."""
+    await_inputs(EARLY)
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    slot = tl.load(slots + token)
+    slot, position = tl.load(slots + token), tl.load(positions + token)
     if slot < 0:
         return
     rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED_HALF)[None, :]
@@ -89,19 +92,28 @@ def _rope_store(
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / (2 * HALF) + eps)[:, None]
         a *= scale * _gains(q_norm + dims, k_norm + dims, rows < GROUP, in_half)
         b *= scale * _gains(q_norm + HALF + dims, k_norm + HALF + dims, rows < GROUP, in_half)
-    angles = rotations + tl.load(positions + token).to(tl.int64) * (2 * HALF) + dims
+    angles = rotations + position.to(tl.int64) * (2 * HALF) + dims
     cos, sin = tl.load(angles, mask=in_half, other=0.0), tl.load(angles + HALF, mask=in_half, other=0.0)
     rotated = rows <= GROUP
     a, b = tl.where(rotated, a * cos - b * sin, raw_a), tl.where(rotated, b * cos + a * sin, raw_b)
+    a, b = _contain(a, rows, GROUP), _contain(b, rows, GROUP)
     # A small tile is held by several warps at once: all must have read it before any overwrites it.
     tl.debug_barrier()
-    tl.store(at, a, mask=inside & rotated)
-    tl.store(at + HALF, b, mask=inside & rotated)
+    tl.store(at, a, mask=inside)
+    tl.store(at + HALF, b, mask=inside)
 
     within_block = (((rows - GROUP) * KV_HEADS + kv_head) * BLOCK_SIZE + slot % BLOCK_SIZE) * (2 * HALF)
     cached = kv + (slot // BLOCK_SIZE).to(tl.int64) * block_stride + within_block + dims
     tl.store(cached, a, mask=inside & (rows >= GROUP))
     tl.store(cached + HALF, b, mask=inside & (rows >= GROUP))
+
+
+@triton.jit
+def _contain(tile: tl.tensor, rows: tl.tensor, KEY_ROW: tl.constexpr) -> tl.tensor:
+    """Moves what is not finite from the value to the key: see `Kernels.rope_store`."""
+    bad = (rows == KEY_ROW + 1) & ~(tl.abs(tile) < float("inf"))
+    in_a_bad_column = tl.max(bad.to(tl.int32), 0)[None, :] > 0
+    return tl.where(bad, 0.0, tl.where((rows == KEY_ROW) & in_a_bad_column, float("nan"), tile))
 
 
 @triton.jit
@@ -111,7 +123,7 @@ def _gains(q_norm: tl.tensor, k_norm: tl.tensor, is_query: tl.tensor, mask: tl.t
 
 
 def rope_store(
-    qkv: Tensor, kv: Tensor, batch: Batch, rotations: Tensor, norms: tuple[Tensor, Tensor] | None, eps: float
+    qkv: Tensor, kv: Tensor, batch: Batch, rotations: Tensor, norms: tuple[Norm, Norm] | None, gpu: Gpu
 ) -> None:
     _, _, kv_heads, block_size, head_dim = kv.shape
     group = query_heads(qkv, kv) // kv_heads
@@ -119,12 +131,12 @@ def rope_store(
     _rope_store[len(qkv), kv_heads](
         qkv,
         kv,
-        *(norms or (None, None)),
+        *([norm.gains for norm in norms] if norms else (None, None)),
         rotations,
         batch.positions,
         batch.slots,
         kv.stride(0),
-        eps,
+        norms[0].eps if norms else 0.0,
         KV_HEADS=kv_heads,
         GROUP=group,
         BLOCK_SIZE=block_size,
@@ -132,4 +144,5 @@ def rope_store(
         PADDED_HALF=padded_half,
         ROWS=rows,
         num_warps=max(1, min(8, rows * padded_half // 256)),
+        **gpu.early_launch,
     )

@@ -2,12 +2,20 @@
 
 The filters work on a token's gap, (largest logit - logit) / temperature. Gaps are not negative, so
 their float32 bits order as integers, and a cut-off can be found bit by bit.
+
+A program takes one row, as tiles of LANES tokens. Top-k reads the row twice. The first pass finds each lane's best
+token, and the k-th best of those bounds the cut-off. The second gives each lane a shortlist of its tokens within that
+bound, which is seldom longer than one. All the rest reads only the shortlists.
 """
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from runtime.kernels import interface
+
+_NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
 
 
 @triton.jit
@@ -36,22 +44,14 @@ def _bits(gaps: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _kth_gap(
-    row: tl.tensor, peak: tl.tensor, temperature: tl.tensor, k: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
+def _tile(
+    index: tl.tensor, shortlists: tl.tensor, lengths: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tensor:
-    """The bits of the widest gap such that fewer than `k` are narrower."""
-    found = tl.zeros([], tl.uint32)
-    for digit in range(16):  # two bits a pass
-        step = tl.full([], 1, tl.uint32) << (30 - 2 * digit)
-        first, second, third = tl.zeros([TILE], tl.int32), tl.zeros([TILE], tl.int32), tl.zeros([TILE], tl.int32)
-        for start in range(0, VOCAB, TILE):
-            bits = _bits(_gaps(row, start + tl.arange(0, TILE), peak, temperature, VOCAB))
-            first += (bits < found + step).to(tl.int32)
-            second += (bits < found + 2 * step).to(tl.int32)
-            third += (bits < found + 3 * step).to(tl.int32)
-        under = (tl.sum(first) < k).to(tl.uint32) + (tl.sum(second) < k).to(tl.uint32)
-        found += (under + (tl.sum(third) < k).to(tl.uint32)) * step
-    return found
+    """A tile of tokens: of the lanes' shortlists, or with none, of the vocabulary. VOCAB stands for no token."""
+    tokens = index * LANES + tl.arange(0, LANES)
+    if shortlists is not None:
+        tokens = tl.load(shortlists + tokens, mask=index < lengths, other=VOCAB)
+    return tokens
 
 
 @triton.jit
@@ -60,69 +60,123 @@ def _first_best(best: tl.tensor, where: tl.tensor, VOCAB: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def _kth_of(bits: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """The largest value such that fewer than `k` of `bits` are below it."""
+    found = tl.zeros([], tl.uint32)
+    for bit in range(31):
+        trial = found + (tl.full([], 1, tl.uint32) << (30 - bit))
+        found = tl.where(tl.sum((bits < trial).to(tl.int32)) < k, trial, found)
+    return found
+
+
+@triton.jit
+def _kth_gap(
+    row: tl.tensor,
+    peak: tl.tensor,
+    temperature: tl.tensor,
+    k: tl.tensor,
+    shortlists: tl.tensor,
+    lengths: tl.tensor,
+    VOCAB: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    """As `_kth_of`, over the gaps of the shortlists."""
+    found, tiles = tl.zeros([], tl.uint32), tl.max(lengths)
+    for bit in range(31):
+        trial, narrower = found + (tl.full([], 1, tl.uint32) << (30 - bit)), tl.zeros([LANES], tl.int32)
+        for index in range(tiles):
+            gaps = _gaps(row, _tile(index, shortlists, lengths, VOCAB, LANES), peak, temperature, VOCAB)
+            narrower += (_bits(gaps) < trial).to(tl.int32)
+        found = tl.where(tl.sum(narrower) < k, trial, found)
+    return found
+
+
+@triton.jit
 def _draw(
     row: tl.tensor,
     peak: tl.tensor,
     temperature: tl.tensor,
     setting: tl.tensor,
-    below: tl.tensor,
+    widest: tl.tensor,
+    tiles: tl.tensor,
+    shortlists: tl.tensor,
+    lengths: tl.tensor,
     VOCAB: tl.constexpr,
-    TILE: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> tl.tensor:
-    """The winner among the tokens whose gap's bits are below `below`."""
+    """The winner among the tokens whose gap's bits are at most `widest`, and within their nucleus."""
     key_low, key_high = tl.load(setting).to(tl.uint32, bitcast=True), tl.load(setting + 1).to(tl.uint32, bitcast=True)
-    best, where = tl.full([TILE], float("-inf"), tl.float32), tl.zeros([TILE], tl.int32)
-    for start in range(0, VOCAB, TILE):
-        tokens = start + tl.arange(0, TILE)
-        gaps = _gaps(row, tokens, peak, temperature, VOCAB)
-        x = tl.where(_bits(gaps) < below, _gumbel(tokens, key_low, key_high) - gaps, float("-inf"))
-        where = tl.where(x > best, tokens, where)
-        best = tl.maximum(x, best)
-    return _first_best(best, where, VOCAB)
+    top_p = tl.load(setting + 4).to(tl.float32, bitcast=True)
+    # If the winner is outside the nucleus, so is every token no likelier: draw again among the rest.
+    winner, below = tl.zeros([], tl.int32), widest + 1
+    while below > 0:
+        best, where = tl.full([LANES], float("-inf"), tl.float32), tl.zeros([LANES], tl.int32)
+        for index in range(tiles):
+            tokens = _tile(index, shortlists, lengths, VOCAB, LANES)
+            gaps = _gaps(row, tokens, peak, temperature, VOCAB)
+            x = tl.where(_bits(gaps) < below, _gumbel(tokens, key_low, key_high) - gaps, float("-inf"))
+            where = tl.where(x > best, tokens, where)
+            best = tl.maximum(x, best)
+        winner, below = _first_best(best, where, VOCAB), tl.zeros([], tl.uint32)
+        if top_p < 1:
+            own = _bits(_gaps(row, winner, peak, temperature, VOCAB))
+            total, likelier = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.float32)
+            for index in range(tiles):
+                gaps = _gaps(row, _tile(index, shortlists, lengths, VOCAB, LANES), peak, temperature, VOCAB)
+                total += tl.where(_bits(gaps) <= widest, tl.exp(-gaps), 0.0)
+                likelier += tl.where(_bits(gaps) < own, tl.exp(-gaps), 0.0)
+            if tl.sum(likelier) >= top_p * tl.sum(total):
+                below = own
+    return winner
 
 
 @triton.jit
-def _sample(out: tl.tensor, logits: tl.tensor, settings: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr) -> None:
-    row = logits + tl.program_id(0).to(tl.int64) * VOCAB
-    setting = settings + tl.program_id(0) * 6
+def _sample(
+    out: tl.tensor,
+    logits: tl.tensor,
+    settings: tl.tensor,
+    scratch: tl.tensor,  # as the logits, but int32
+    VOCAB: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    row, setting = logits + tl.program_id(0).to(tl.int64) * VOCAB, settings + tl.program_id(0) * 6
     temperature = tl.load(setting + 3).to(tl.float32, bitcast=True)
+    TILES: tl.constexpr = (VOCAB + LANES - 1) // LANES
+    lanes = tl.arange(0, LANES)
 
-    best, where = tl.full([TILE], float("-inf"), tl.float32), tl.zeros([TILE], tl.int32)
-    for start in range(0, VOCAB, TILE):
-        tokens = start + tl.arange(0, TILE)
+    best, where = tl.full([LANES], float("-inf"), tl.float32), tl.zeros([LANES], tl.int32)
+    for index in tl.range(TILES, loop_unroll_factor=4):
+        tokens = index * LANES + lanes
         x = tl.load(row + tokens, mask=tokens < VOCAB, other=float("-inf"))
+        x = tl.where(x == x, x, float("inf"))
         where = tl.where(x > best, tokens, where)
         best = tl.maximum(x, best)
-    winner = _first_best(best, where, VOCAB)
+    winner, peak = _first_best(best, where, VOCAB), tl.max(best)
 
-    if temperature > 0:
-        peak, top_k = tl.max(best), tl.load(setting + 2)
-        top_p = tl.load(setting + 4).to(tl.float32, bitcast=True)
-        min_p = tl.load(setting + 5).to(tl.float32, bitcast=True)
+    if tl.abs(peak) == float("inf"):
+        winner = tl.full([], _NO_TOKEN, tl.int32)
+    elif temperature > 0:
+        top_k, min_p = tl.load(setting + 2), tl.load(setting + 5).to(tl.float32, bitcast=True)
         widest = _bits(tl.where(min_p > 0, tl.abs(tl.log(tl.maximum(min_p, 1e-37))), float("inf")))
-        if top_k > 0:
-            widest = tl.minimum(widest, _kth_gap(row, peak, temperature, top_k, VOCAB, TILE))
-
-        # If the winner is outside the nucleus, so is every token no likelier: draw again among the rest.
-        below = widest + 1
-        while below > 0:
-            winner = _draw(row, peak, temperature, setting, below, VOCAB, TILE)
-            again_below = tl.zeros([], tl.uint32)
-            if top_p < 1:
-                own = _bits(_gaps(row, winner, peak, temperature, VOCAB))
-                total, likelier = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
-                for start in range(0, VOCAB, TILE):
-                    gaps = _gaps(row, start + tl.arange(0, TILE), peak, temperature, VOCAB)
-                    total += tl.where(_bits(gaps) <= widest, tl.exp(-gaps), 0.0)
-                    likelier += tl.where(_bits(gaps) < own, tl.exp(-gaps), 0.0)
-                if (own < below) & (tl.sum(likelier) >= top_p * tl.sum(total)):  # NaN logits fail the first
-                    again_below = own
-            below = again_below
+        if (top_k > 0) & (top_k < VOCAB):
+            widest = tl.minimum(widest, _kth_of(_bits(tl.abs(peak - best) / temperature), top_k))
+            shortlists, lengths = scratch + tl.program_id(0).to(tl.int64) * VOCAB, tl.zeros([LANES], tl.int32)
+            for index in range(TILES):
+                tokens = index * LANES + lanes
+                kept = (_bits(_gaps(row, tokens, peak, temperature, VOCAB)) <= widest) & (tokens < VOCAB)
+                tl.store(shortlists + lengths * LANES + lanes, tokens, mask=kept)
+                lengths += kept.to(tl.int32)
+            tl.debug_barrier()  # another thread may read a lane's shortlist
+            if tl.max(lengths) > 1:  # else the bound was the cut-off
+                widest = tl.minimum(widest, _kth_gap(row, peak, temperature, top_k, shortlists, lengths, VOCAB, LANES))
+            winner = _draw(row, peak, temperature, setting, widest, tl.max(lengths), shortlists, lengths, VOCAB, LANES)
+        else:
+            winner = _draw(row, peak, temperature, setting, widest, TILES, None, None, VOCAB, LANES)
     tl.store(out + tl.program_id(0), winner)
 
 
-def sample(logits: Tensor, settings: Tensor) -> Tensor:
+def sample(logits: Tensor, settings: Tensor, lanes: int = 4096, warps: int = 16) -> Tensor:
     rows, vocab = logits.shape
-    out = logits.new_empty(rows, dtype=torch.int32)
-    _sample[(rows,)](out, logits, settings, vocab, min(8192, triton.next_power_of_2(vocab)), num_warps=16)
+    out, scratch = logits.new_empty(rows, dtype=torch.int32), torch.empty_like(logits, dtype=torch.int32)
+    _sample[(rows,)](out, logits, settings, scratch, vocab, min(lanes, triton.next_power_of_2(vocab)), num_warps=warps)
     return out

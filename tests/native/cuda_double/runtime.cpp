@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <deque>
 #include <future>
+#include <map>
 #include <mutex>
 #include <random>
 #include <thread>
@@ -13,6 +14,15 @@ namespace {
 std::atomic<bool> waits_ignored;
 std::atomic<int> calls_to_failure, launches;
 std::atomic<size_t> most_in_flight;
+std::mutex pins_mutex;
+std::map<const char*, size_t> pins;  // each range's start and bytes
+
+bool in_one_pinned_range(const void* memory, size_t bytes) {
+  std::lock_guard lock(pins_mutex);
+  const char* start = static_cast<const char*>(memory);
+  auto range = pins.upper_bound(start);
+  return range != pins.begin() && (--range, start + bytes <= range->first + range->second);
+}
 }  // namespace
 
 #define MAY_FAIL \
@@ -52,14 +62,37 @@ void fake::fail_call(int number) { calls_to_failure = number; }
 bool fake::failure_pending() { return calls_to_failure > 0; }
 size_t fake::take_most_bytes_in_flight() { return most_in_flight.exchange(0); }
 int fake::take_kernel_launches() { return launches.exchange(0); }
+size_t fake::pinned_bytes() {
+  std::lock_guard lock(pins_mutex);
+  size_t total = 0;
+  for (const auto& [start, bytes] : pins) total += bytes;
+  return total;
+}
+
+cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned) {
+  MAY_FAIL;
+  std::lock_guard lock(pins_mutex);
+  return pins.emplace(static_cast<char*>(memory), bytes).second ? cudaSuccess : cudaErrorUnknown;
+}
+
+cudaError_t cudaHostUnregister(void* memory) {
+  std::lock_guard lock(pins_mutex);
+  return pins.erase(static_cast<char*>(memory)) ? cudaSuccess : cudaErrorUnknown;
+}
+
+cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
+  MAY_FAIL;
+  std::lock_guard lock(pins_mutex);
+  pins.emplace(static_cast<char*>(*memory = std::malloc(bytes)), bytes);
+  return cudaSuccess;
+}
 
 const char* cudaGetErrorString(cudaError_t) { return "injected"; }
 cudaError_t cudaGetDevice(int* device) { MAY_FAIL; *device = 0; return cudaSuccess; }
 cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 cudaError_t cudaMalloc(void** memory, size_t bytes) { MAY_FAIL; *memory = std::malloc(bytes); return cudaSuccess; }
 cudaError_t cudaFree(void* memory) { std::free(memory); return cudaSuccess; }
-cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) { return cudaMalloc(memory, bytes); }
-cudaError_t cudaFreeHost(void* memory) { return cudaFree(memory); }
+cudaError_t cudaFreeHost(void* memory) { cudaHostUnregister(memory); return cudaFree(memory); }
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) { MAY_FAIL; *stream = new FakeStream; return cudaSuccess; }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { MAY_FAIL; *event = new FakeEvent; return cudaSuccess; }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { delete event; return cudaSuccess; }
@@ -95,8 +128,10 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width, size_t height,
-                              cudaMemcpyKind, cudaStream_t stream) {
+                              cudaMemcpyKind kind, cudaStream_t stream) {
   MAY_FAIL;
+  const void* host = kind == cudaMemcpyDeviceToHost ? to : from;
+  if (!in_one_pinned_range(host, (height - 1) * to_pitch + width)) return cudaErrorUnknown;
   const size_t bytes = stream->in_flight += width * height;
   for (size_t most = most_in_flight; most < bytes && !most_in_flight.compare_exchange_weak(most, bytes);) continue;
   fake::enqueue(stream, [=] {

@@ -1,0 +1,53 @@
+"""What the kernels know of their card, and how one starts before the last has ended.
+
+A decoding step is hundreds of short kernels, and memory idles between them. From Hopper on, a kernel can be launched
+early (CUDA's programmatic dependent launch): it starts while those before it run, and may fetch weights meanwhile.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+class Gpu(NamedTuple):
+    processors: int
+    generation: int  # the compute capability's major number
+    early: int = 1
+
+    @property
+    def early_launch(self) -> dict[str, Any]:
+        """The launch arguments of a kernel that calls `await_inputs`."""
+        early = self.early if self.generation >= 9 else 0
+        return {"EARLY": early, "launch_pdl": bool(early)}
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    """Every program calls this before it loads, stores or returns. Then all earlier kernels have ended."""
+    if EARLY == 1:
+        gdc_launch_dependents()
+        gdc_wait()
+    if EARLY == 2:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(starts: tl.tensor, wanted: tl.tensor, BYTES: tl.constexpr) -> None:
+    """Asks for BYTES from each wanted address to be brought into the L2 cache. All are multiples of 16."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $3; mov.b32 $0, 0; }",
+        "=r,l,r,r",
+        [starts.to(tl.int64), wanted.to(tl.int32), tl.full(starts.shape, BYTES, tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+def must_upcast(tensor: torch.Tensor) -> bool:
+    """Triton's interpreter has no bfloat16 arithmetic."""
+    return triton.knobs.runtime.interpret and tensor.dtype == torch.bfloat16
