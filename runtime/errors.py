@@ -1,8 +1,16 @@
 """Bad input is a ValueError, and leaves the engine usable. EngineError is the other kind of failure."""
 
+import os
+
 
 class EngineError(RuntimeError):
     """The engine has failed or is closed, and cannot go on."""
+
+
+def check_not_forked(owner: int) -> None:
+    """For what needs threads, workers or a GPU that the process `owner` started."""
+    if os.getpid() != owner:
+        raise EngineError("this engine cannot be used after a fork; create one in the child, or start it with spawn")
 
 
 def first_line(error: BaseException) -> str:

@@ -22,8 +22,9 @@ def _plan(arguments: argparse.Namespace) -> int:
     from runtime.planning.layouts import CostModel, Workload
     from runtime.planning.profile import Profile, measure_profile, shape_of
 
-    config = load_config(options.model, options.dtype, options.max_model_len)
-    draft = load_config(arguments.draft, options.dtype, longest=config.context) if arguments.draft else None
+    load_format = "dummy" if arguments.profile else options.load_format  # a saved profile needs no weights
+    config = load_config(options.model, options.dtype, options.max_model_len, load_format=load_format)
+    draft = load_config(arguments.draft, options.dtype, None, config.context, load_format) if arguments.draft else None
     adapter = (
         (arguments.adapter_folder, AdapterConfig.read(arguments.adapter_folder)) if arguments.adapter_folder else None
     )
@@ -45,9 +46,9 @@ def _plan(arguments: argparse.Namespace) -> int:
         raise ValueError(f"{config.name} and one request do not fit on {arguments.devices} such device(s)")
     model_flags = [
         word
-        for name in ("model", "dtype", "load_format")
-        if hasattr(arguments, name)
-        for word in (f"--{name.replace('_', '-')}", getattr(arguments, name))
+        for name, value in given(arguments, EngineOptions).items()
+        if name != "device" or value == "cpu"  # the commands choose among GPUs themselves
+        for word in (f"--{name.replace('_', '-')}", str(value))
     ]
     print(advise(ranking, profile, workload, arguments.devices, model_flags))
     return 0

@@ -28,6 +28,9 @@ def _parser() -> Parser:
         "--max-queued-seqs", type=int, default=1024, help="waiting or running; more is a 429 (default: %(default)s)"
     )
     parser.add_argument(
+        "--max-call-logprobs", type=int, default=10**6, help="that one call could return (default: %(default)s)"
+    )
+    parser.add_argument(
         "--drain-seconds", type=float, default=30, help="for calls to finish after SIGTERM (default: %(default)s)"
     )
     add_flags(parser, EngineOptions, "engine")
@@ -38,6 +41,7 @@ def _check(arguments: argparse.Namespace) -> None:
     check_integer("--port", arguments.port, 0, 65535)
     check_integer("--max-body-bytes", arguments.max_body_bytes, 1)
     check_integer("--max-queued-seqs", arguments.max_queued_seqs, 1)
+    check_integer("--max-call-logprobs", arguments.max_call_logprobs, 1)
     check_number("--drain-seconds", arguments.drain_seconds, 0, 1e6)
     if arguments.api_key == "":
         raise ValueError("the API key is empty; leave it unset to serve without one")
@@ -63,12 +67,13 @@ def _run(arguments: argparse.Namespace) -> int:
     # Imported only now, so that --help and a bad flag answer at once.
     from runtime.api.async_llm import AsyncLLM
     from runtime.api.engines import serve_if_not_first_rank
-    from runtime.api.http import Server
+    from runtime.api.http import Limits, Server
 
     serve_if_not_first_rank(options)
     with _bind(arguments.host, arguments.port) as listener:
         llm, name = AsyncLLM(**asdict(options)), arguments.served_model_name or options.model
-        server = Server(llm, name, arguments.api_key, arguments.max_body_bytes, arguments.max_queued_seqs)
+        limits = Limits(arguments.max_body_bytes, arguments.max_queued_seqs, arguments.max_call_logprobs)
+        server = Server(llm, name, arguments.api_key, limits)
         return 128 + asyncio.run(server.run(listener, arguments.drain_seconds))
 
 

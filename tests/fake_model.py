@@ -13,7 +13,9 @@ def next_token(context):
 
 def random_sequence(draw):
     prompt = [0, 1, 2, 0, 1, 2, 0, 1][: draw.randint(0, 8)] + draw.choices(range(3), k=draw.randint(1, 10))
-    return Sequence(prompt, len(prompt) + draw.randint(1, 16), eos_tokens=[EOS])
+    sequence = Sequence(prompt, len(prompt) + draw.randint(1, 16), eos_tokens=[EOS])
+    sequence.caller = draw.choice(("large", "large", "other", object()))
+    return sequence
 
 
 def expected_tokens(sequence):

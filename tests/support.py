@@ -66,6 +66,23 @@ def edit_weights(folder, change):
     save_file(change({name: tensor.clone() for name, tensor in load_file(path).items()}), path)
 
 
+def script_model(folder, follows):
+    """Makes the next token depend on the last alone. `follows` has the likeliest ones after each, and after None."""
+
+    def rewrite(tensors):
+        embedding, head = (tensors[name].zero_() for name in ("model.embed_tokens.weight", "lm_head.weight"))
+        embedding[:, list(follows).index(None)] = 1
+        for column, (token, following) in enumerate(follows.items()):
+            if token is not None:
+                embedding[token] = torch.eye(embedding.shape[1])[column]
+            for rank, each in enumerate(following):
+                head[each, column] = 5 - rank
+        tensors["model.norm.weight"].fill_(1)
+        return {name: x * 0 if "o_proj" in name or "down_proj" in name else x for name, x in tensors.items()}
+
+    edit_weights(folder, rewrite)
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 

@@ -27,7 +27,9 @@ def test_gpu_check_rehearses_on_a_cpu(tmp_path):
     assert "SCRIPTED" in (tmp_path / "speculation.json").read_text()
 
 
-@pytest.mark.parametrize("command", ["simulate --plot", "simulate --paper --plot", "pipeline --plot", "jobs"])
+@pytest.mark.parametrize(
+    "command", ["simulate --plot", "simulate --paper --plot", "pipeline --plot", "jobs", "neighbours"]
+)
 def test_the_other_benchmarks_run(tmp_path, command):
     name, *flags = command.replace("--plot", f"--plot={tmp_path / 'plot.png'}").split()
     done = run_python("-m", f"bench.{name}", "--tiny", "--json", tmp_path / "out.json", *flags)

@@ -120,6 +120,7 @@ def test_bad_requests_are_a_code_and_a_message(host):
         ((1, {}, [-1]), "token id"),
         ((1, {"prompt": "a", "top_p": 2}), "top_p"),
         ((1, {"prompt": "a", "tools": [1]}), "tools"),
+        ((1, {"prompt": "a", "guided_json": {"type": "object"}}), "guided_json"),
         ((0, {"prompt": "a"}), "cannot be 0"),
         ((1, {"prompt": "a"}, None, 8), "struct_size"),
     ]:

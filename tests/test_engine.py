@@ -9,10 +9,8 @@ from collections import Counter
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models
 
 from runtime import LLM, EngineError, SamplingParams
-from runtime.api.detokenizer import Detokenizer
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduler import Scheduler
 from runtime.paged_kv.block_pool import BlockPool
@@ -34,8 +32,10 @@ def ids(*tokens):
     ],
     ids=str,
 )
-def test_batching_changes_nothing(tiny, plain_results, options):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_batching_changes_nothing(tiny, plain_results, options, overlap):
     with LLM(tiny, **options) as llm:
+        llm._frontend.engine.overlap = overlap
         assert_same_results(llm.generate(*mixed_workload()), plain_results)
         assert llm.stats()["cached_prompt_tokens"] > 0
         assert (llm.stats()["recomputed_tokens"] > 0) == ("kv_cache_tokens" in options)
@@ -83,9 +83,11 @@ def test_the_same_whole_blocks_twice(tiny, prompt_logprobs):
     assert len(second[0].prompt_logprobs or ()) == (32 if prompt_logprobs else 0)
 
 
-def test_preemption_one_token_past_a_block(tiny, llm):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_preemption_one_token_past_a_block(tiny, llm, overlap):
     prompts, params = [ids(*range(16)), ids(*range(50, 66))], SamplingParams(seed=1, max_tokens=10, ignore_eos=True)
     with LLM(tiny, kv_cache_tokens=48) as small:
+        small._frontend.engine.overlap = overlap
         assert_same_results(small.generate(prompts, params), llm.generate(prompts, params))
         assert small.stats()["preemptions"] == 1
 
@@ -118,7 +120,7 @@ def test_a_bad_prompt_runs_nothing_and_leaves_the_engine_usable(llm, prompt):
         {"n": 10**9},
         {"temperature": math.nan},
         {"temperature": "1"},
-        {"top_p": 0},
+        {"top_p": -0.1},
         {"max_tokens": 0},
         {"max_tokens": True},
         {"min_tokens": 300},
@@ -152,6 +154,14 @@ def test_samples_follow_the_distribution(llm, fields):
     common = expected > 5
     chi_square = ((seen - expected) ** 2 / expected)[common].sum()
     assert torch.special.gammaincc((common.sum() - 1) / 2, chi_square / 2) > 1e-3
+
+
+def test_logits_are_scored_in_slices(llm, plain_results, monkeypatch):
+    stage, rows = llm._frontend.engine.runner.stage, []
+    monkeypatch.setattr("runtime.model.sampler.LOGIT_ROWS", 3)
+    monkeypatch.setattr(stage, "logits", lambda x, head=stage.logits: rows.append(len(x)) or head(x))
+    assert_same_results(llm.generate(*mixed_workload()), plain_results)
+    assert max(rows) == 3
 
 
 def test_unseeded_requests_differ(llm):
@@ -216,29 +226,10 @@ def test_stop_strings_are_held_back(llm, monkeypatch, fields, pieces, reason):
     assert updates[-1].stop_reason == reason
 
 
-def test_sentencepiece_spaces_and_byte_fallback():
-    words = ["▁Hello", "▁world", "<0xE2>", "<0x82>", "<0xAC>", "!"]
-    backend = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, [], byte_fallback=True))
-    backend.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    )
-    for prompt in ([0], [0, 2, 3, 4]):
-        detokenizer = Detokenizer(backend, prompt, True)
-        assert [detokenizer.add(token) for token in (2, 3, 4, 2, 3, 4, 1, 1, 5)] == [
-            "",
-            "",
-            "€",
-            "",
-            "",
-            "€",
-            " world",
-            " world",
-            "!",
-        ]
-
-
-def test_abort_frees_blocks_and_reports_once(tiny):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_abort_frees_blocks_and_reports_once(tiny, overlap):
     with LLM(tiny, max_num_seqs=1) as llm:
+        llm._frontend.engine.overlap = overlap
         for name in "ab":
             llm.add_request(name, "hello", SamplingParams(ignore_eos=True))
         llm.step()

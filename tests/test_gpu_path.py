@@ -166,3 +166,14 @@ def test_workers_on_one_gpu_share_what_their_weights_leave(monkeypatch):
         assert blocks * 16 > 40000
         used += config.weight_bytes + blocks * block_bytes
     assert used < 0.9 * 79 * GB
+
+
+def test_a_24_gb_card_keeps_room_for_kv(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (23.5 * GB, 24 * GB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
+    configs = [load_config(str(ROOT / "bench/models" / name)) for name in ("qwen3-8b", "qwen3-0.6b")]
+    weights = {config.name: config.weight_bytes for config in configs}
+    block_bytes = sum(config.kv_layout(16).block_bytes for config in configs)
+    options = EngineOptions("m", draft_model="d")
+    assert 16 * kv_blocks(options, configs[0], torch.device("cuda", 0), weights, block_bytes) > 15000

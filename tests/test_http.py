@@ -101,6 +101,35 @@ def test_chat(server, llm):
     assert "".join(delta.content for delta in deltas) == expected.text
 
 
+def test_a_chat_with_no_limit_runs_to_the_context(server):
+    call = {"model": "tiny", "messages": HELLO, "extra_body": {"ignore_eos": True}}
+    assert server.client.chat.completions.create(**call).usage.total_tokens == 512
+
+
+def test_a_chat_with_no_limit_is_cut_at_the_limit_on_logprobs(tiny):
+    call = {"model": "tiny", "messages": HELLO, "logprobs": True, "extra_body": {"ignore_eos": True}}
+    with serving(tiny, "--max-call-logprobs=900") as server:
+        assert server.client.chat.completions.create(**call, top_logprobs=2).usage.completion_tokens == 300
+        with pytest.raises(openai.BadRequestError, match="the limit is 900"):
+            server.client.chat.completions.create(**call, top_logprobs=3)
+
+
+def test_the_clients_own_stream_adds_up(server):
+    call = {"model": "tiny", "messages": HELLO, "n": 2, "seed": 1, "max_tokens": 9, "logprobs": True}
+    with server.client.chat.completions.stream(**call) as stream:
+        streamed = stream.until_done().current_completion_snapshot.choices
+    for ours, whole in zip(streamed, server.client.chat.completions.create(**call).choices, strict=True):
+        assert [entry.bytes for entry in ours.logprobs.content] == [entry.bytes for entry in whole.logprobs.content]
+        assert ours.message.content == whole.message.content
+
+
+def test_replies_have_the_fields_that_the_specification_requires(server):
+    body = {"messages": HELLO, "max_tokens": 2, "logprobs": True}
+    (choice,) = json.loads(server.fetch("/v1/chat/completions", body)[1])["choices"]
+    assert choice["message"].keys() == {"role", "content", "refusal"}
+    assert choice["logprobs"].keys() == {"content", "refusal"}
+
+
 def test_models_health_and_metrics(server):
     assert [model.id for model in server.client.models.list()] == ["tiny"]
     assert server.client.models.retrieve("tiny").id == "tiny"
@@ -115,7 +144,9 @@ def test_models_health_and_metrics(server):
     ("body", "status", "cause"),
     [
         (b"{", 400, "not valid JSON"),
-        (b"[" * 9000, 400, "not valid JSON"),
+        (b"[" * 9000, 400, "nests deeper"),
+        (b'{"prompt": ' + b"[" * 900 + b"]" * 900 + b"}", 400, "nests deeper"),
+        ({"prompt": "a", "n": 16, "logprobs": 256, "max_tokens": 256}, 400, "the limit is 1,000,000"),
         ([], 400, "JSON object"),
         ({}, 400, "prompt is missing"),
         ({"prompt": "a", "logit_bias": {"1": 2}}, 400, "logit_bias"),

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from runtime.api.jobs.output import JobFile
 from runtime.api.jobs.reading import Record
 from runtime.api.jobs.results import error_row
 from runtime.api.jobs.rows import parse_record
-from tests.support import ROOT, run_python, wait_until
+from tests.support import ROOT, edit_json, edit_weights, run_python, wait_until
 
 ROWS = [
     {"id": "a", "prompt": "one\u2028two", "n": 2, "source": {"page": 3}},
@@ -137,7 +138,7 @@ def test_each_bad_row_gets_an_error_and_the_rest_finish(job, monkeypatch):
         b'{"prompt": "\xff"}': "not valid UTF-8",
         b'{"id": "a", "prompt": "x"}': "duplicate id 'a', first used on line 1",
         b'{"prompt": 5}': "prompt must be text",
-        b'{"prompt": "x", "top_p": NaN}': "top_p holds NaN",
+        b'{"prompt": "x", "top_p": NaN}': "'top_p' holds NaN",
         b'{"prompt": ""}': "empty",
         b'{"prompt_token_ids": [9999]}': "token id must be between",
         b'{"prompt": "x"': "not valid JSON",
@@ -145,7 +146,7 @@ def test_each_bad_row_gets_an_error_and_the_rest_finish(job, monkeypatch):
         b'{"prompt": "x", "n": 100000}': "n must be between",
         b'{"prompt": "x", "tools": [1]}': "tools is not supported",
         b'{"prompt": "x", "messages": []}': "exactly one of",
-        b"[" * 4000: "nested too deeply",
+        b"[" * 4000: "nests deeper than the limit",
     }
     assert job(content=b"\n".join([b'{"id": "a", "prompt": "x"}', *bad, b'{"prompt": "last"}'])) == 3
     errors = sorted((row["error"] for row in job.rows() if "error" in row), key=lambda text: int(text.split()[1][:-1]))
@@ -230,6 +231,76 @@ def test_resuming_another_job_is_refused(job, tiny_draft):
     assert job("--resume", content=SAVED["CRLF"]) == 0 and job.output.read_bytes() == before
     job.output.with_name("out.jsonl.job").write_text('{"format": "outrider-job", "version": 99}\n')
     assert job("--resume") == 2 and "format version 99" in job.stderr
+
+
+@pytest.mark.parametrize("change", ["context", "embedding", "one weight", "rope", "template"])
+def test_resuming_with_another_model_is_refused(job, tiny, tmp_path, change):
+    assert job(content=CLEAN) == 0
+    model, before = shutil.copytree(tiny, tmp_path / "model"), job.output.read_bytes()
+    edit_weights(model, lambda tensors: {name.removeprefix("model."): x.double() for name, x in tensors.items()})
+    assert job("--resume", "--model", model) == 0
+    if change in ("embedding", "one weight"):
+        name = "embed_tokens.weight" if change == "embedding" else "layers.1.mlp.up_proj.weight"
+        edit_weights(model, lambda tensors: [tensors[name][77, 5].add_(0.001), tensors][1])
+    elif change == "rope":
+        edit_json(model / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+    elif change == "template":
+        (model / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert job("--resume", "--model", model, *["--max-model-len=100"] * (change == "context")) == 2
+    assert "it was started with" in job.stderr and job.output.read_bytes() == before
+
+
+@pytest.mark.parametrize("header", [{"job": []}, {"job": {}}, {}])
+def test_a_bad_field_of_a_job_file(job, header):
+    assert job(content=CLEAN) == 0
+    job.output.with_name("out.jsonl.job").write_text(as_lines([{"format": "outrider-job", "version": 1} | header]))
+    assert job("--resume") == 2 and job.stderr.count("\n") == 1
+    assert f"out.jsonl.job is not valid: {'model weights' if header.get('job') == {} else 'job'}" in job.stderr
+
+
+def test_a_setting_is_honoured_or_an_error(job, caplog):
+    refused = [{"guided_json": {"type": "object"}}, {"guided_choice": ["a"]}, {"logit_bias": {"5": 9}}, {"best_of": 3}]
+    refused.append({"max_tokens": 3, "max_completion_tokens": 2})
+    honoured = [{"max_completion_tokens": 2}, {"max_new_tokens": 2.0, "logit_bias": {}, "guided_json": None}]
+    rows = [{"prompt": "a", "ignore_eos": True, "page": 7} | each for each in refused + honoured]
+    assert job(content=as_lines(rows)) == 3
+    assert all(row["metadata"] == {"page": 7} for row in job.rows())
+    for row, asked in zip(job.rows(), refused, strict=False):
+        assert next(iter(asked)) in row["error"] and row["error"] in caplog.text
+    assert [len(row["token_ids"]) for row in job.rows()[len(refused) :]] == [2, 2]
+
+
+def test_a_job_that_fails_throughout_says_why_once(job, caplog):
+    assert job(content="".join(f'{{"question": "{index}", "score": NaN}}\n' for index in range(200))) == 3
+    assert caplog.text.count("'score' holds NaN") == 1 and job.rows()[0]["metadata"] == {"question": "0"}
+
+
+@pytest.mark.parametrize("name", ["out.parquet", "out.jsonl.gz"])
+def test_an_output_named_for_another_format_gets_a_warning(job, name, caplog):
+    assert job("-o", job.output.with_name(name), content=CLEAN) == 0 and "written as plain JSON Lines" in caplog.text
+
+
+def test_deep_nesting_fails_its_own_row(job):
+    depths = [199, 200, *range(900, 1000), 50_000]
+    content = "".join(f'{{"prompt": "a", "deep": {"[" * depth}{"]" * depth}}}\n' for depth in depths)
+    assert job(content=content) == job("--resume") == 3
+    assert sorted("limit of 200" in row.get("error", "") for row in job.rows()) == [False] + [True] * (len(depths) - 1)
+
+
+def test_an_openai_chat_row_runs_to_the_context(job):
+    del job.arguments[4:6]  # --max-tokens
+    chat = {"messages": [{"role": "user", "content": "hi"}], "ignore_eos": True}
+    rows = [
+        {"custom_id": "azure", "url": "/chat/completions", "body": chat},
+        {"custom_id": "completion", "url": "/completions", "body": {"prompt": "a", "ignore_eos": True}},
+        {"id": "plain", **chat},
+    ]
+    assert job(content=as_lines(rows)) == 0
+    azure, completion, plain = job.rows()
+    assert azure["response"]["body"]["usage"]["total_tokens"] == 512
+    assert completion["response"]["body"]["usage"]["completion_tokens"] == len(plain["token_ids"]) == 256
+    assert job("--resume", "--max-tokens=256") == 2 and job("--overwrite", "--max-tokens=5") == 0
+    assert job.rows()[0]["response"]["body"]["usage"]["completion_tokens"] == 5
 
 
 def test_shards_together_are_the_whole_job(job):

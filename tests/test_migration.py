@@ -118,14 +118,14 @@ def test_host_space_is_reused_once_a_request_and_its_copies_retire():
             live.append(extent)
         else:
             extents.release(live.pop(draw.randrange(len(live))))
-        blocks = [block for each in live for block in range(each.first_block, each.first_block + each.blocks)]
+        blocks = [block for each in live for block in each.blocks]
         assert len(set(blocks)) == len(blocks) == 40 - extents.num_free
     live[0].copies = 1
     for extent in live:
         extents.release(extent)
     assert extents.reserve(160) is None
     extents.copy_retired(live[0])
-    assert extents.reserve(160).blocks == 40
+    assert extents.reserve(160).blocks == list(range(40))
 
 
 @pytest.mark.parametrize(
@@ -151,8 +151,8 @@ def test_preemption_by_swapping(tiny, tiny_draft, plain_results, placement, over
 
 def test_the_cuda_part_is_built_where_nvcc_is(monkeypatch):
     assert hasattr(_dma, "Fence") or not shutil.which("nvcc")
-    monkeypatch.delattr(_dma, "Fence", raising=False)
-    with pytest.raises(ValueError, match="install the CUDA toolkit"):
+    monkeypatch.setattr(_dma, "no_cuda_reason", "nvcc is old", raising=False)
+    with pytest.raises(ValueError, match="since nvcc is old: install a CUDA toolkit"):
         check_migration(torch.device("cuda"))
 
 

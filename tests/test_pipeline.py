@@ -17,7 +17,8 @@ from safetensors.torch import load_file, save_file
 from runtime import LLM, EngineError, SamplingParams
 from runtime.model.chunk import Chunk, SamplingRule
 from runtime.model.config import load_config
-from runtime.model.weights import SafetensorsWeights, fingerprint, open_weights
+from runtime.model.fingerprint import fingerprint
+from runtime.model.weights import SafetensorsWeights, open_weights
 from runtime.pipeline.adapter import Adapter, AdapterConfig
 from runtime.training import lengths
 from runtime.training.data import Answer
@@ -50,9 +51,9 @@ def shallow(tmp_path_factory):
         return folder, llm.generate(*mixed_workload())
 
 
-def write_adapter(folder, model, stages, useless=False):
+def write_adapter(folder, model, stages, useless=False, layer=3):
     config = load_config(str(model))
-    tensors = initial_weights(config, open_weights(config, "safetensors", torch.device("cpu")), 3)
+    tensors = initial_weights(config, open_weights(config, "safetensors", torch.device("cpu")), layer)
     tensors["norm.weight"] *= -1 if useless else 1
     save_file(tensors, folder / "adapter.safetensors")
     (folder / "adapter.json").write_text(

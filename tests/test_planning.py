@@ -81,10 +81,12 @@ def test_memory_and_extrapolation_are_named():
 
 def test_a_saved_profile_gives_the_same_plan(tiny, tiny_draft, tmp_path):
     command = ["-m", "runtime.plan", "--model", tiny, "--draft-model", tiny_draft, "--devices=2"]
+    command.append("--max-model-len=400")
     first = run_python(*command, "--save-profile", tmp_path / "profile.json")
     second = run_python(*command, "--profile", tmp_path / "profile.json")
     assert first.returncode == 0 and "python -m runtime.generate" in first.stdout and second.stdout == first.stdout, (
         first.stderr
     )
+    assert "--max-model-len 400" in first.stdout
     other = run_python(*command, "--profile", tmp_path / "profile.json", "--dtype=float16")
     assert other.returncode == 2 and "another shape or dtype" in other.stderr

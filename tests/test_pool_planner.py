@@ -11,6 +11,7 @@ from runtime.engine.costs import CostCurve
 from runtime.model.chunk import Draws
 from runtime.paged_kv.block_pool import BlockPool
 from runtime.paged_kv.extents import Extents
+from runtime.pool import admission
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
 from runtime.pool.profile import PoolProfile, StageProfile
@@ -46,7 +47,7 @@ class FakeWorker:
             return
         stage = command.batch.worker.stage
         slots = [
-            (self.cache.slot(item.table.blocks, at), item.request.extents[stage].first_block * SIZE + at)
+            (self.cache.slot(item.table.blocks, at), self.cache.slot(item.request.extents[stage].blocks, at))
             for item, start, end in command.ranges
             for at in range(start, end)
         ]
@@ -70,9 +71,10 @@ class FakeWorker:
 
 
 @pytest.mark.parametrize("seed", range(300))
-def test_shuffled_completions_aborts_and_failures(seed):
+def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
     """No deadlock, starvation or leak, and every forward reads exactly its own request's KV."""
     draw = random.Random(seed)
+    monkeypatch.setattr(admission, "RESERVED_AHEAD", (1, 256)[seed % 2])
     policy = draw.choice(
         [
             "pooled",
@@ -131,6 +133,9 @@ def test_shuffled_completions_aborts_and_failures(seed):
             else:
                 fake.copy(command, work)
                 planner.copied(command)
+            if draw.random() < failure_rate:  # in the same step as its last event
+                planner.failed(worker, now)
+                fakes[worker] = FakeWorker(hosts[worker.stage])
         for command in planner.plan(now):
             fakes[(command if isinstance(command, Batch) else command.batch).worker].accept(command)
         for each in fakes:

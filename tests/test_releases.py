@@ -11,7 +11,7 @@ import pytest
 from runtime import LLM, SamplingParams
 from tests.releases import surface
 from tests.releases.record import HELLO, JOB_FLAGS, PLAN_FLAGS, TRAINING_FLAGS
-from tests.support import ROOT, SMOL, run_python
+from tests.support import ROOT, SMOL, edit_weights, run_python
 from tests.test_embed import printed_tokens, run
 from tests.test_http import serving
 
@@ -125,3 +125,9 @@ def test_a_c_host_built_on_the_released_header(stored):
     with LLM("model") as llm:
         (result,) = llm.generate({"prompt_token_ids": [1, 2, 3]}, SamplingParams(seed=1, max_tokens=12))
     assert printed_tokens(done) == [result.outputs[0].token_ids] * 2
+
+
+def test_an_old_fingerprint_still_tells_models_apart(stored):
+    edit_weights("model", lambda tensors: tensors | {"model.norm.weight": tensors["model.norm.weight"] + 1})
+    with pytest.raises(ValueError, match="has other weights"):
+        LLM("model", pipeline_parallel_size=2, adapter="adapter")

@@ -2,19 +2,20 @@
 
 import random
 
+from runtime.api.request import PromptTokens
 from runtime.training.prompts import Material, PromptWriter
 
 
 class ChatTokenizer:
-    def render_chat(self, messages):
-        return f"<user>{messages[0]['content']}</user>"
+    def apply(self, prompt):
+        return PromptTokens(f"<user>{prompt['messages'][0]['content']}</user>", [])
 
     def encode(self, text, add_special_tokens):
         return list(text.encode())
 
 
 def test_given_prompts_come_first_and_then_short_and_long_ones():
-    writer = PromptWriter(ChatTokenizer(), 256, iter([{"prompt": "mine"}]), random.Random(0))
+    writer = PromptWriter(ChatTokenizer(), ChatTokenizer(), 256, iter([{"prompt": "mine"}]), random.Random(0))
     assert writer.next() == {"prompt": "mine"}
     texts = []
     for _ in range(500):
@@ -27,5 +28,5 @@ def test_given_prompts_come_first_and_then_short_and_long_ones():
 
 
 def test_a_model_with_no_chat_template_goes_on_from_a_token():
-    (token,) = PromptWriter(None, 5, iter(()), random.Random(0)).next()["prompt_token_ids"]
+    (token,) = PromptWriter(None, None, 5, iter(()), random.Random(0)).next()["prompt_token_ids"]
     assert 0 <= token < 5

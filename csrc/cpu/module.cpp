@@ -50,6 +50,7 @@ PYBIND11_MODULE(_cpu, module) {
   using N = int64_t;
   const py::call_guard<py::gil_scoped_release> no_gil;
   module.def("supported_kernels", supported_kernels);
+  module.def("set_threads", [](int threads) { omp_set_num_threads(threads); });  // of the calling thread alone
   py::class_<Kernels>(module, "Kernels", py::module_local())
       .def("linear",
            [](const Kernels& k, int dtype, P out, P x, P weights, P bias, N rows, N inputs, N outputs,

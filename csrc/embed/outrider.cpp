@@ -1,6 +1,8 @@
 // The C functions. They only carry values across: runtime/api/embedding.py holds the engines and makes the decisions.
 #include "interpreter.h"  // Python.h must come first
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <memory>
@@ -63,6 +65,8 @@ void unpack(PyObject* value, const char* format, Outputs*... outputs) {
 class Gil {
  public:
   Gil() {
+    static const pid_t owner = getpid();  // in a forked child, the GIL may be held by a thread that is not there
+    if (getpid() != owner) throw Failure(OUTRIDER_UNAVAILABLE, "Outrider cannot be used after a fork; exec first");
     if (!python().Py_IsInitialized()) throw Failure(OUTRIDER_UNAVAILABLE, "the host has finalised Python");
     state_ = python().PyGILState_Ensure();
   }

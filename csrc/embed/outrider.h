@@ -28,8 +28,8 @@ typedef enum outrider_status {
   OUTRIDER_INVALID = 1,       /* a bad argument, option, model or request; the engine stays usable */
   OUTRIDER_QUEUE_FULL = 2,    /* submit again once a request has finished */
   OUTRIDER_ENGINE_FAILED = 3, /* the engine cannot go on; destroy it */
-  OUTRIDER_UNAVAILABLE = 4,   /* Python or the package cannot be loaded */
-  OUTRIDER_INTERNAL = 5       /* anything else, such as a lack of memory */
+  OUTRIDER_UNAVAILABLE = 4,   /* Python or the package cannot be loaded; or this process forked after using them */
+  OUTRIDER_INTERNAL = 5       /* anything else, such as a lack of memory, or logits that are NaN */
 } outrider_status;
 
 typedef struct outrider_request {

@@ -14,10 +14,10 @@ from runtime.api.outputs import RequestOutput
 from runtime.api.request import Request
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import SamplingParams, shown
-from runtime.errors import EngineError
+from runtime.errors import EngineError, check_not_forked
 
 
-@dataclass
+@dataclass(eq=False)
 class _Reader:
     """One caller's wait for its requests. The inbox is unbounded, so a slow reader stalls nobody."""
 
@@ -66,8 +66,10 @@ class AsyncLLM:
         self, prompts: Sequence[Prompt], params: SamplingParams | None, request_id: str | None, stream: bool
     ) -> AsyncGenerator[tuple[int, RequestOutput]]:
         def prepare() -> dict[Request, int]:
-            return {self._frontend.prepare(prompt, params, request_id): index for index, prompt in enumerate(prompts)}
+            requests = (self._frontend.prepare(prompt, params, request_id, caller=reader) for prompt in prompts)
+            return {request: index for index, request in enumerate(requests)}
 
+        check_not_forked(self._thread.owner)
         if isinstance(prompts, str) or not isinstance(prompts, Sequence):
             raise ValueError(f"prompts must be a list, not {shown(prompts)}")
         reader = _Reader()

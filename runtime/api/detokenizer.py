@@ -1,51 +1,70 @@
-"""Tokens to text as they arrive, and the stop strings in it."""
+"""A sample's tokens to text as they arrive, up to any stop string."""
 
-from collections.abc import Sequence
+import codecs
 
+from runtime.api.stops import StopFinder
 from runtime.api.tokenizer import Tokenizer
+from runtime.engine.params import SamplingParams
 
-_INCOMPLETE = "\ufffd"
+_BROKEN = "\ufffd"
+
+
+def stops_with_special_tokens(tokenizer: Tokenizer, params: SamplingParams) -> dict[str, int]:
+    """The stop strings that hold a token which the text leaves out, each with the length that the text shows of it."""
+    shown_lengths = {}
+    for stop in (params.stop or ()) if params.skip_special_tokens else ():
+        shown = stop
+        for special in tokenizer.special_tokens.values():
+            shown = shown.replace(special, "")
+        if shown != stop:
+            shown_lengths[stop] = len(shown)
+    return shown_lengths
 
 
 class Detokenizer:
-    """A token's text can depend on the one before it, so each is decoded in a short window."""
+    def __init__(
+        self, tokenizer: Tokenizer, params: SamplingParams, opening: bool, hidden_stops: dict[str, int]
+    ) -> None:
+        """`opening` is whether the text follows no other. `hidden_stops` is from `stops_with_special_tokens`."""
+        self._tokenizer, self._params, self.opening, self._hidden_stops = tokenizer, params, opening, hidden_stops
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._broken = 0  # trailing bytes that are no character: shown only if text follows
+        self._in_text = StopFinder(params.stop) if params.stop else None
+        self._with_specials = StopFinder(hidden_stops) if hidden_stops else None
+        self.settled: list[str] = []
+        self.held = ""  # it may yet turn out to begin a stop string
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:
-        self._tokenizer, self._skip = tokenizer, skip_special_tokens
-        # The window always begins on a whole character.
-        endings = (prompt[-count:] for count in range(1, 9))
-        self._window = next((end for end in endings if (text := self._decode(end)) and _INCOMPLETE not in text), [])
-        self._context = len(self._window)  # its leading tokens, whose text is all out
-        self._given = len(self._decode(self._window))
+    def add(self, token: int, may_stop: bool) -> str | None:
+        """Returns the stop string that this token completes, if any."""
+        skipped = self._tokenizer.special_tokens.get(token) if self._params.skip_special_tokens else None
+        new = "" if skipped else self._characters(token)
+        text, unsure = self.held + new, 0
+        for finder, seen in ((self._in_text, new), (self._with_specials, skipped or new)):
+            if finder and (stop := finder.add(seen, may_stop)):
+                own = len(stop.string) if finder is self._in_text else self._hidden_stops[stop.string]
+                dropped = stop.beyond + (0 if self._params.include_stop_str_in_output else own)
+                self._settle(text[: max(0, len(text) - dropped)], unsure=0)
+                return stop.string
+            if finder and not self._params.include_stop_str_in_output:
+                unsure = max(unsure, len(finder.begun))
+        self._settle(text, unsure)
+        return None
 
-    def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, self._skip)
+    def _characters(self, token: int) -> str:
+        """A character that is split over tokens comes with its last byte."""
+        decoded = self._utf8.decode(self._tokenizer.bytes_of(token, self.opening))
+        self.opening = False
+        whole = decoded.rstrip(_BROKEN)
+        if not whole:
+            self._broken += len(decoded)
+            return ""
+        earlier, self._broken = _BROKEN * self._broken, len(decoded) - len(whole)
+        return earlier + whole
 
-    def add(self, token: int) -> str:
-        """The new text. A character that is split over tokens comes with its last byte."""
-        self._window.append(token)
-        decoded = self._decode(self._window)
-        new = decoded.rstrip(_INCOMPLETE)[self._given :]
-        self._given += len(new)
-        if new and not decoded.endswith(_INCOMPLETE):
-            del self._window[: self._context]
-            self._context, self._given = len(self._window), len(self._decode(self._window))
-        return new
+    def _settle(self, text: str, unsure: int) -> None:
+        sure = max(0, len(text) - unsure)
+        self.settled.append(text[:sure])
+        self.held = text[sure:]
 
-
-def find_stop(text: str, new_characters: int, stops: Sequence[str]) -> tuple[int, str] | None:
-    """The earliest stop string that ends within the text's last `new_characters`, and where it starts."""
-    starts = ((text.find(stop, max(0, len(text) - new_characters - len(stop) + 1)), stop) for stop in stops)
-    return min(((start, stop) for start, stop in starts if start >= 0), default=None)
-
-
-def safe_length(text: str, stops: Sequence[str]) -> int:
-    """How much of the text can be streamed: all but an ending that could grow into a stop string."""
-    safe = len(text)
-    for stop in stops:
-        start = max(0, len(text) - len(stop) + 1)
-        while 0 <= (start := text.find(stop[0], start)) < safe:
-            if stop.startswith(text[start:]):
-                safe = start
-            start += 1
-    return safe
+    def finish(self) -> None:
+        self._settle(self.held, unsure=0)

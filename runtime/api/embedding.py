@@ -14,8 +14,9 @@ import numpy as np
 
 from runtime.api.engine_thread import EngineThread, Event
 from runtime.api.jobs.reading import Record
-from runtime.api.jobs.results import result_rows
+from runtime.api.jobs.results import error_row, result_rows
 from runtime.api.jobs.rows import Row, parse_record
+from runtime.api.outputs import failure_of
 from runtime.api.request import Request
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import check_integer, shown
@@ -67,10 +68,16 @@ class _Stream:
     events: deque[_CEvent] = field(default_factory=deque)
     ended_samples: set[int] = field(default_factory=set)
 
+    def _fail(self, status: _Status, cause: str) -> None:
+        row_json = json.dumps(error_row(replace(self.row, error=cause))).encode()
+        self.events.append(_CEvent(self.id, 0, True, status, b"", b"", b"error", row_json, _c_string(cause)))
+
     def add(self, update: Event) -> None:
         if isinstance(update, EngineError):
-            row_json, error = _c_string(json.dumps({"id": self.row.id, "error": str(update)})), _c_string(update)
-            self.events.append(_CEvent(self.id, 0, True, _Status.ENGINE_FAILED, b"", b"", b"error", row_json, error))
+            self._fail(_Status.ENGINE_FAILED, str(update))
+            return
+        if cause := failure_of(update):
+            self._fail(_Status.INTERNAL, cause)
             return
         params = self.request.params
         if not update.finished:
@@ -101,8 +108,8 @@ def _parse_options(options_json: bytes) -> tuple[EngineOptions, int]:
 
 def _parse_row(request_id: int, row_json: bytes, token_ids: bytes | None) -> Row:
     row = parse_record(Record(number=request_id, line=1, text=row_json.decode(errors="surrogateescape")))
-    if row.error:
-        raise ValueError(row.error.removeprefix("line 1: "))
+    if cause := row.error or row.refusal:
+        raise ValueError(cause.removeprefix("line 1: "))
     if row.openai_format:
         raise ValueError("rows in the OpenAI batch format are for files; give the prompt and its parameters directly")
     if token_ids is not None:

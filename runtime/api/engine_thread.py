@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import os
 import queue
 import signal
 import threading
@@ -14,7 +15,7 @@ from runtime.api.frontend import Frontend
 from runtime.api.outputs import RequestOutput
 from runtime.api.request import Request
 from runtime.engine.options import EngineOptions
-from runtime.errors import EngineError
+from runtime.errors import EngineError, check_not_forked
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class EngineThread:
     """
 
     def __init__(self, options: EngineOptions, deliver: Deliver) -> None:
-        self._deliver = deliver
+        self._deliver, self.owner = deliver, os.getpid()
         self.failure: EngineError | None = None
         self._lock = threading.Lock()
         self._live: dict[str, tuple[Request, bool]] = {}  # and whether it streams
@@ -53,6 +54,7 @@ class EngineThread:
         return len(self._live)
 
     def submit(self, request: Request, stream: bool) -> None:
+        check_not_forked(self.owner)
         with self._lock:
             if self.failure:
                 raise EngineError(str(self.failure))

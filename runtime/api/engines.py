@@ -11,7 +11,9 @@ from runtime.model.config import ModelConfig, load_config
 def load_draft_config(options: EngineOptions, target: ModelConfig, tokenizer: Tokenizer | None) -> ModelConfig | None:
     if options.draft_model in (None, "ngram"):
         return None
-    draft = load_config(str(options.draft_model), options.dtype, longest=target.context)
+    draft = load_config(
+        str(options.draft_model), options.dtype, longest=target.context, load_format=options.load_format
+    )
     draft_tokenizer = Tokenizer.load(draft)
     if tokenizer and draft_tokenizer:
         # Vocabularies may be padded differently, and one may add tokens at the end; those they share must agree.

@@ -2,26 +2,30 @@
 
 import itertools
 import logging
+import os
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
+from runtime.api.chat import ChatTemplate
 from runtime.api.engines import start_engine
-from runtime.api.request import Request, Sample
+from runtime.api.request import PromptTokens, Request, Sample
 from runtime.api.tokenizer import Tokenizer
+from runtime.engine.memory import first_device
 from runtime.engine.options import EngineOptions
-from runtime.engine.params import PROMPT_FIELDS, PROMPT_KINDS, SamplingParams, check_integer, shown
+from runtime.engine.params import CHAT_FLAGS, PROMPT_FIELDS, PROMPT_KINDS, SamplingParams, check_integer, shown
 from runtime.engine.protocol import Engine
 from runtime.engine.sequence import Sequence, Speculation
 from runtime.engine.trace import Trace
-from runtime.errors import EngineError, first_line
+from runtime.errors import EngineError, check_not_forked, first_line
+from runtime.kernels.cores import keep_forks_working
 from runtime.model.config import load_config
 
 logger = logging.getLogger(__name__)
 
-# Text, or a mapping with one of prompt, prompt_token_ids, and messages (with any chat_template_kwargs).
+# Text, or a mapping with one of prompt, prompt_token_ids, and messages (with the other PROMPT_FIELDS).
 Prompt = str | Mapping[str, Any]
 
 
@@ -29,15 +33,21 @@ class Frontend:
     """`prepare` may be called from any thread; the rest from one at a time."""
 
     def __init__(self, options: EngineOptions, trace: Trace | None = None) -> None:
+        keep_forks_working()
         self.options = options
-        self.config = config = load_config(options.model, options.dtype, options.max_model_len)
+        self.config = config = load_config(
+            options.model, options.dtype, options.max_model_len, load_format=options.load_format
+        )
         self.tokenizer = tokenizer = Tokenizer.load(config)
+        self.chat_template = ChatTemplate(tokenizer) if tokenizer else None
         try:
             self.default_params = SamplingParams(**config.sampling_defaults)
         except ValueError as error:
             raise ValueError(f"the generation_config.json of {config.name} is unusable: {error}") from error
         tokenizer_eos = [tokenizer.eos_token_id] if tokenizer and tokenizer.eos_token_id is not None else []
-        self._eos_tokens = config.eos_token_ids or tokenizer_eos
+        self.eos_tokens = sorted({*config.eos_token_ids, *tokenizer_eos})
+        # In OpenAI's format a chat has no limit of its own.
+        self.openai_chat_params = replace(self.default_params, max_tokens=config.sampling_defaults.get("max_tokens"))
         engine = start_engine(options, config, tokenizer, trace or Trace())
         self._engine: Engine | None = engine
         self._engine_stats, self.capacity, self.concurrency = engine.stats, engine.capacity, engine.concurrency
@@ -50,11 +60,16 @@ class Frontend:
         self._counts = Counter(dict.fromkeys(counted, 0))
         self._first_arrival = self._last_token = 0.0
         self._failure = "the engine is closed"
+        self._owner = os.getpid()
+        has_helpers = options.pooled or options.ranks > 1 or options.host_kv_gb
+        self._survives_a_fork = not has_helpers and first_device(options.device).type == "cpu"
 
     @property
     def engine(self) -> Engine:
         if self._engine is None:
             raise EngineError(self._failure)
+        if not self._survives_a_fork:
+            check_not_forked(self._owner)
         return self._engine
 
     @property
@@ -71,6 +86,7 @@ class Frontend:
         params: SamplingParams | None,
         request_id: str | None = None,
         indices: Iterable[int] | None = None,
+        caller: Hashable = None,
     ) -> Request:
         """Checks and tokenises a request, and raises ValueError if it cannot run. It changes nothing."""
         params = self.default_params if params is None else params
@@ -78,7 +94,7 @@ class Frontend:
             raise ValueError(f"sampling parameters must be a SamplingParams, not {shown(params)}")
         if request_id is not None and not isinstance(request_id, str):
             raise ValueError(f"request_id must be a string, not {shown(request_id)}")
-        text, tokens = self._tokenise({"prompt": prompt} if isinstance(prompt, str) else prompt)
+        tokenised = self._tokenise({"prompt": prompt} if isinstance(prompt, str) else prompt)
         vocab = self.config.vocab_size
         for token in params.stop_token_ids or ():
             check_integer("each of stop_token_ids", token, 0, vocab - 1)
@@ -87,15 +103,15 @@ class Frontend:
         if params.stop:
             self._need_tokenizer("stop strings")
         request_id = f"request-{next(self._numbers)}" if request_id is None else request_id
-        max_len = self._max_len(len(tokens), params.max_tokens)
-        return Request(request_id, text, tokens, params, max_len, self._eos_tokens, self.tokenizer, indices)
+        max_len = self._max_len(len(tokenised.tokens), params.max_tokens)
+        return Request(request_id, tokenised, params, max_len, self.eos_tokens, self.tokenizer, indices, caller)
 
     def _need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             raise ValueError(f"{self.config.name} has no tokenizer, which {purpose} need; use token ids")
         return self.tokenizer
 
-    def _tokenise(self, prompt: Any) -> tuple[str | None, list[int]]:
+    def _tokenise(self, prompt: Any) -> PromptTokens:
         if not isinstance(prompt, Mapping):
             raise ValueError(f"a prompt must be text or a mapping, not {shown(prompt)}")
         for name in prompt.keys() - set(PROMPT_FIELDS):
@@ -105,11 +121,13 @@ class Frontend:
             raise ValueError(
                 f"exactly one of {', '.join(PROMPT_KINDS)} is needed; found {' and '.join(given) or 'none'}"
             )
-        text, value = None, prompt[given[0]]
+        text, value, new_turn = None, prompt[given[0]], False
         if given == ["messages"]:
-            tokenizer = self._need_tokenizer("messages")
-            text = tokenizer.render_chat(value, prompt.get("chat_template_kwargs"))
-            value = tokenizer.encode(text, add_special_tokens=False)
+            self._need_tokenizer("messages")
+            assert self.chat_template
+            text, value, new_turn = self.chat_template.apply(prompt)
+        elif flag := next((name for name in CHAT_FLAGS if prompt.get(name)), None):
+            raise ValueError(f"{flag} needs messages")
         elif given == ["prompt"]:
             if not isinstance(text := value, str):
                 raise ValueError(f"prompt must be text, not {shown(text)}")
@@ -123,10 +141,11 @@ class Frontend:
             raise ValueError(
                 f"the prompt has {len(value)} tokens, and the context of {context} must also hold the output"
             )
-        return text, [
+        tokens = [
             token if type(token) is int and 0 <= token <= last else check_integer("a token id", token, 0, last)
             for token in value
         ]
+        return PromptTokens(text, tokens, new_turn)
 
     def _max_len(self, prompt_len: int, max_tokens: int | None) -> int:
         longest = self.capacity + 1  # the last token needs no KV
@@ -134,7 +153,7 @@ class Frontend:
         if wanted > longest:
             raise ValueError(
                 f"the request needs KV for {wanted - 1} tokens and the whole cache holds {self.capacity}; "
-                "lower max_tokens, or raise kv_cache_tokens (and host_kv_gb, if set)"
+                "lower max_tokens, or raise kv_cache_tokens (and in a pool, host_kv_gb)"
             )
         return wanted
 
@@ -159,7 +178,7 @@ class Frontend:
             if isinstance(error, Exception) and not isinstance(error, EngineError):
                 raise EngineError(self._failure) from error
             raise
-        now = time.monotonic()
+        now, failures = time.monotonic(), {}
         for sequence in advanced:
             sample, in_engine = self._samples[sequence], not sequence.finish_reason
             sample.catch_up()
@@ -169,18 +188,25 @@ class Frontend:
                 if in_engine:
                     engine.remove(sequence)
                 self._retire(sample, now)
+            if sequence.finish_reason == "error":
+                failures[sample.request] = str(sequence.stop_reason)
+        for request, cause in failures.items():
+            self._end(request, "error", cause)
         return list(changed)
 
     def abort(self, request: Request | None) -> None:
         """Ends a request where it is; the next step reports it. One that is not running is ignored."""
         if request and self.requests.get(request.id) is request:
-            for sample in request.samples:
-                if not sample.sequence.finish_reason:
-                    sample.sequence.end(sample.tokens, "abort")
-                    if self._engine:
-                        self._engine.remove(sample.sequence)
-                    self._retire(sample, time.monotonic())
+            self._end(request, "abort")
             self._aborted.append(request)
+
+    def _end(self, request: Request, reason: str, cause: str | None = None) -> None:
+        for sample in request.samples:
+            if not sample.sequence.finish_reason:
+                sample.sequence.end(sample.tokens, reason, cause)
+                if self._engine:
+                    self._engine.remove(sample.sequence)
+                self._retire(sample, time.monotonic())
 
     def _retire(self, sample: Sample, now: float) -> None:
         request = sample.request
@@ -199,5 +225,5 @@ class Frontend:
 
     def close(self) -> None:
         engine, self._engine = self._engine, None
-        if engine:
+        if engine and os.getpid() == self._owner:
             engine.close()

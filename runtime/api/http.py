@@ -4,15 +4,17 @@ import asyncio
 import hmac
 import json
 import logging
+import os
 import signal
 import socket
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import aclosing, contextmanager, suppress
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
+import psutil
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -21,13 +23,15 @@ from prometheus_client.registry import Collector
 
 from runtime.api import openai
 from runtime.api.async_llm import AsyncLLM
-from runtime.api.outputs import RequestOutput
+from runtime.api.nesting import TOO_DEEP, nests_too_deeply
+from runtime.api.outputs import RequestOutput, failure_of
 from runtime.engine.params import SamplingParams, shown
 from runtime.errors import EngineError
 
 logger = logging.getLogger(__name__)
 
 _OPEN_PATHS = ("/health", "/metrics")
+_LEAST_OPEN_ENDED_TOKENS = 256  # a chat with no max_tokens is refused, not cut shorter than this
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
@@ -40,7 +44,8 @@ class _Refusal(Exception):
 def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """The status and the body that report a failure."""
     if isinstance(error, _Refusal):
-        return error.status, openai.error_body(str(error), code=error.code)
+        kind = "server_error" if error.status >= 500 else "invalid_request_error"
+        return error.status, openai.error_body(str(error), kind, error.code)
     if isinstance(error, web.HTTPException):
         return error.status, openai.error_body(error.text or error.reason)
     if isinstance(error, ValueError):
@@ -83,20 +88,42 @@ def _server_events(*bodies: dict[str, Any]) -> bytes:
 
 async def _read_json(request: web.Request) -> Any:
     try:
-        return json.loads(await request.read())
-    except (ValueError, RecursionError, web.RequestPayloadError) as error:
+        body = json.loads(await request.read())
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    except (ValueError, web.RequestPayloadError) as error:
         raise ValueError(f"the body is not valid JSON: {error}") from None
+    if nests_too_deeply(body):
+        raise ValueError(TOO_DEEP)
+    return body
+
+
+def _raise_if_failed(result: RequestOutput) -> None:
+    if cause := failure_of(result):
+        raise _Refusal(500, cause, "generation_failed")
+
+
+@dataclass(frozen=True)
+class Limits:
+    body_bytes: int
+    sequences: int  # in the queue: a call counts as its prompts times `n`, until it has been answered
+    logprobs: int  # in one call's reply
+
+
+def _exit_now(received: signal.Signals) -> NoReturn:
+    for worker in psutil.Process().children(recursive=True):  # one that is stopped would not see this process end
+        with suppress(psutil.NoSuchProcess):
+            worker.kill()
+    os._exit(128 + received)
 
 
 class Server:
-    """`max_sequences` bounds the queue: a call counts as its prompts times `n`, until it has been answered."""
-
-    def __init__(self, llm: AsyncLLM, model: str, api_key: str | None, max_body_bytes: int, max_sequences: int) -> None:
-        self._llm, self._model, self._api_key = llm, model, api_key
-        self._max_sequences, self._sequences = max_sequences, 0
+    def __init__(self, llm: AsyncLLM, model: str, api_key: str | None, limits: Limits) -> None:
+        self._llm, self._frontend, self._model, self._api_key = llm, llm._frontend, model, api_key
+        self._max_sequences, self._max_logprobs, self._sequences = limits.sequences, limits.logprobs, 0
         self._metrics, self._started = _Metrics(llm), int(time.time())
         self._metrics.sequences.set_function(lambda: self._sequences)
-        self._app = web.Application(middlewares=[self._guard], client_max_size=max_body_bytes)
+        self._app = web.Application(middlewares=[self._guard], client_max_size=limits.body_bytes)
         self._app.add_routes(
             [
                 web.post(openai.COMPLETION_URL, self._complete),
@@ -115,7 +142,8 @@ class Server:
             asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
         # A disconnect cancels the handler, and that aborts its requests.
         runner = web.AppRunner(self._app, handler_cancellation=True, shutdown_timeout=drain_seconds + 1)
-        async with self._llm:
+        impatient = None
+        try:
             await runner.setup()
             site = web.SockSite(runner, listener, backlog=socket.SOMAXCONN)
             await site.start()
@@ -124,6 +152,11 @@ class Server:
             logger.info("draining for up to %g s; another signal stops at once", drain_seconds)
             drained, impatient = asyncio.create_task(runner.cleanup()), asyncio.create_task(signals.get())
             await asyncio.wait([drained, impatient], timeout=drain_seconds, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            closed = asyncio.create_task(self._llm.close())
+            await asyncio.wait([closed, impatient or closed], return_when=asyncio.FIRST_COMPLETED)
+        if not (await asyncio.wait([closed], timeout=1))[0]:  # the engine is in a long step, or waits for a worker
+            _exit_now(received)
         await asyncio.wait([drained], timeout=1)  # for the calls that were cut off to send their error
         return received
 
@@ -162,16 +195,33 @@ class Server:
         finally:
             self._sequences -= sequences
 
+    def _params(self, call: openai.Call) -> SamplingParams:
+        defaults = self._frontend.openai_chat_params if call.chat else self._frontend.default_params
+        params = replace(defaults, **call.sampling)
+        if params.logprobs is None:
+            return params
+        each_token, context = len(call.prompts) * params.n * (params.logprobs + 1), self._frontend.config.context
+        affordable, wanted = self._max_logprobs // each_token, min(params.max_tokens or context, context)
+        if wanted <= affordable:
+            return params
+        if params.max_tokens is None and affordable >= max(_LEAST_OPEN_ENDED_TOKENS, params.min_tokens):
+            return replace(params, max_tokens=affordable)
+        raise ValueError(
+            f"the call could return {wanted * each_token:,} logprobs, and the limit is {self._max_logprobs:,}; "
+            "lower max_tokens, n or the number of logprobs"
+        )
+
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         call = openai.parse_call(request.path, await _read_json(request))
         self._check_model(call.model)
-        params = replace(self._llm.default_sampling_params, **call.sampling)
+        params = self._params(call)
         reply = openai.Reply(call, uuid.uuid4().hex, self._model, int(time.time()))
         with self._place_in_queue(len(call.prompts) * params.n):
             if call.stream:
                 return await self._stream(request, call, params, reply)
             results = await self._llm.generate_many(call.prompts, params)
         for result in results:
+            _raise_if_failed(result)
             self._metrics.observe(result)
         return web.json_response(reply.whole(results, sum(result.num_cached_tokens for result in results)))
 
@@ -185,6 +235,7 @@ class Server:
             try:
                 async with aclosing(self._llm.stream_many(call.prompts, params)) as updates:
                     async for position, update in updates:
+                        _raise_if_failed(update)
                         await response.prepare(request)
                         await response.write(_server_events(*reply.chunks(position, update)))
                         new_tokens += sum(len(output.token_ids) for output in update.outputs)
@@ -194,7 +245,7 @@ class Server:
                             self._metrics.observe(update)
                 counts = openai.usage(prompt_tokens, new_tokens, cached_tokens)
                 closing = [reply.body([], counts)] if call.stream_usage else []
-            except EngineError as error:
+            except (EngineError, _Refusal) as error:
                 if not response.prepared:
                     raise
                 closing = [_describe(error)[1]]

@@ -35,7 +35,9 @@ class LLM:
         each = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(f"{len(each)} sampling parameters were given for {len(prompts)} prompts")
-        requests = [frontend.prepare(prompt, params) for prompt, params in zip(prompts, each, strict=True)]
+        requests = [
+            frontend.prepare(prompt, params, caller="generate") for prompt, params in zip(prompts, each, strict=True)
+        ]
         for request in requests:
             frontend.submit(request)
         while frontend.busy:
@@ -43,14 +45,22 @@ class LLM:
         return [request.output() for request in requests]
 
     def chat(
-        self, messages: list[Any], sampling_params: Params = None, *, chat_template_kwargs: dict[str, Any] | None = None
+        self,
+        messages: list[Any],
+        sampling_params: Params = None,
+        *,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        continue_final_message: bool | None = None,
+        add_generation_prompt: bool | None = None,
     ) -> list[RequestOutput]:
         """Replies to one conversation, or to each in a list of them."""
         several = isinstance(messages, list) and messages and isinstance(messages[0], list)
-        prompts = [
-            {"messages": each, "chat_template_kwargs": chat_template_kwargs}
-            for each in (messages if several else [messages])
-        ]
+        settings = {
+            "chat_template_kwargs": chat_template_kwargs,
+            "continue_final_message": continue_final_message,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        prompts = [{"messages": each, **settings} for each in (messages if several else [messages])]
         return self.generate(prompts, sampling_params)
 
     def add_request(self, request_id: str, prompt: Prompt, sampling_params: SamplingParams | None = None) -> None:

@@ -1,10 +1,12 @@
 """OpenAI's completion and chat formats, for the HTTP server and for batch files."""
 
+import codecs
+from collections import defaultdict
 from dataclasses import dataclass, fields
 from typing import Any
 
 from runtime.api.outputs import CompletionOutput, Logprob, RequestOutput
-from runtime.engine.params import SamplingParams, check_flag, check_integer, shown
+from runtime.engine.params import CHAT_FLAGS, SamplingParams, check_flag, check_integer, shown
 
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
 RESERVED = ("response_format", "structured_outputs", "tools")
@@ -38,6 +40,8 @@ class Call:
 
 def parse_call(url: Any, body: Any) -> Call:
     """A parameter that would have to be ignored is an error."""
+    if f"/v1{url}" in (CHAT_URL, COMPLETION_URL):  # as Azure writes it
+        url = f"/v1{url}"
     if url not in (CHAT_URL, COMPLETION_URL):
         raise ValueError(f"url must be {CHAT_URL} or {COMPLETION_URL}, not {shown(url)}")
     if not isinstance(body, dict):
@@ -47,7 +51,7 @@ def parse_call(url: Any, body: Any) -> Call:
     if chat:
         if "messages" not in left:
             raise ValueError("messages is missing")
-        prompts = [{name: left.pop(name) for name in ("messages", "chat_template_kwargs") if name in left}]
+        prompts = [{name: left.pop(name) for name in ("messages", "chat_template_kwargs", *CHAT_FLAGS) if name in left}]
         if "max_completion_tokens" in left:
             limit = left.pop("max_completion_tokens")
             if sampling.setdefault("max_tokens", limit) != limit:
@@ -98,14 +102,41 @@ def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int | None 
     return counts if cached_tokens is None else {**counts, "prompt_tokens_details": {"cached_tokens": cached_tokens}}
 
 
-def _token(token: int, entry: Logprob) -> str:
-    return f"token_id:{token}" if entry.decoded_token is None else entry.decoded_token
+def _name(token: int, entry: Logprob) -> str:
+    """Part of a character has no text, and is named by its bytes, as OpenAI does."""
+    if entry.token_bytes is None:
+        return f"token_id:{token}"
+    try:
+        return entry.token_bytes.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.token_bytes)
+
+
+def _by_name(entries: dict[int, Logprob]) -> dict[str, float]:
+    """Of two tokens with the same text, the later is named by its id."""
+    named: dict[str, float] = {}
+    for token, entry in entries.items():
+        name = _name(token, entry)
+        named[f"token_id:{token}" if name in named else name] = entry.logprob
+    return named
 
 
 def _chat_entry(token: int, entry: Logprob) -> dict[str, Any]:
-    text = _token(token, entry)
-    # A token that is part of a character has no text to take bytes from.
-    return {"token": text, "logprob": entry.logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
+    spelled = None if entry.token_bytes is None else list(entry.token_bytes)
+    return {"token": _name(token, entry), "logprob": entry.logprob, "bytes": spelled}
+
+
+class _Offsets:
+    """Where each of a choice's tokens begins in their text, in characters."""
+
+    def __init__(self) -> None:
+        self._utf8, self._characters = codecs.getincrementaldecoder("utf-8")("replace"), 0
+
+    def advance(self, token: int, entry: Logprob) -> int:
+        offset = self._characters
+        spelled = _name(token, entry).encode() if entry.token_bytes is None else entry.token_bytes
+        self._characters += len(self._utf8.decode(spelled))
+        return offset
 
 
 class Reply:
@@ -120,11 +151,12 @@ class Reply:
             "created": created,
             "model": model,
         }
-        self._offsets: dict[int, int] = {}  # for each choice begun, the length of its tokens' text
+        self._offsets: dict[int, _Offsets] = defaultdict(_Offsets)
+        self._begun: set[int] = set()
         self._ended: set[int] = set()
 
     def body(self, choices: list[dict[str, Any]], counts: dict[str, Any] | None = None) -> dict[str, Any]:
-        return {**self._header, "choices": choices, "usage": counts}
+        return {**self._header, "choices": choices} | ({"usage": counts} if counts or self._call.stream_usage else {})
 
     def whole(self, results: list[RequestOutput], cached_tokens: int | None = None) -> dict[str, Any]:
         outputs = [output for result in results for output in result.outputs]
@@ -140,20 +172,22 @@ class Reply:
         chunks = []
         for index, output in enumerate(update.outputs, position * len(update.outputs)):
             if index not in self._ended and (output.token_ids or output.text or output.finish_reason):
+                if self._call.chat and index not in self._begun:
+                    self._begun.add(index)
+                    role = {"role": "assistant", "content": ""}
+                    chunks.append(self.body([{"index": index, "delta": role, "logprobs": None, "finish_reason": None}]))
                 chunks.append(self.body([self.choice(index, output)]))
             if output.finish_reason:
                 self._ended.add(index)
         return chunks
 
     def choice(self, index: int, output: CompletionOutput) -> dict[str, Any]:
-        first, content = index not in self._offsets, {"content": output.text}
-        self._offsets.setdefault(index, 0)
         choice = {"index": index, "logprobs": self._logprobs(index, output), "finish_reason": output.finish_reason}
         if not self._call.chat:
             return choice | {"text": output.text}
-        return choice | {
-            "delta" if self._call.stream else "message": {"role": "assistant", **content} if first else content
-        }
+        if self._call.stream:
+            return choice | {"delta": {"content": output.text}}
+        return choice | {"message": {"role": "assistant", "content": output.text, "refusal": None}}
 
     def _logprobs(self, index: int, output: CompletionOutput) -> dict[str, Any] | None:
         if output.logprobs is None:
@@ -166,14 +200,10 @@ class Reply:
                 content.append(
                     {**_chat_entry(token, entries[token]), "top_logprobs": [_chat_entry(*pair) for pair in likeliest]}
                 )
-            return {"content": content}
-        texts, offsets = [_token(token, entries[token]) for token, entries in rows], []
-        for text in texts:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(text)
+            return {"content": content, "refusal": None}
         return {
-            "tokens": texts,
+            "tokens": [_name(token, entries[token]) for token, entries in rows],
             "token_logprobs": [entries[token].logprob for token, entries in rows],
-            "top_logprobs": [{_token(*pair): pair[1].logprob for pair in entries.items()} for _, entries in rows],
-            "text_offset": offsets,
+            "top_logprobs": [_by_name(entries) for _, entries in rows],
+            "text_offset": [self._offsets[index].advance(token, entries[token]) for token, entries in rows],
         }

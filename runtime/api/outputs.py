@@ -1,6 +1,6 @@
 """What a request gives back. The names are vLLM's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -8,6 +8,7 @@ class Logprob:
     logprob: float  # of the model's raw distribution, before temperature and penalties
     rank: int  # 1 is the likeliest
     decoded_token: str | None
+    token_bytes: bytes | None = field(default=None, compare=False)  # exact even where it is only part of a character
 
 
 @dataclass
@@ -18,7 +19,7 @@ class CompletionOutput:
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None  # for each token: itself first, then the likeliest
     finish_reason: str | None  # stop, length, abort or error
-    stop_reason: int | str | None  # the stop token or string
+    stop_reason: int | str | None  # the stop token or string, or the cause of an error
 
 
 @dataclass
@@ -44,3 +45,8 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     metrics: RequestMetrics
+
+
+def failure_of(result: RequestOutput) -> str | None:
+    """Why the request failed, if it did."""
+    return next((str(output.stop_reason) for output in result.outputs if output.finish_reason == "error"), None)

@@ -1,31 +1,57 @@
-"""Text and conversations to token ids, with errors that name the cause."""
+"""Text to token ids, and each token back to its bytes."""
 
+import logging
+import re
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from runtime.engine.params import shown
 from runtime.errors import first_line
 from runtime.model.config import ModelConfig
 
+logger = logging.getLogger(__name__)
+
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-# These steer transformers itself, where the others are variables of the template.
-_NOT_TEMPLATE_VARIABLES = {"chat_template", "conversation", "messages", "tools", "documents", "add_generation_prompt"}
+_PIECE_CHARACTERS = 16384  # of a long text, counted at a time
+_TOKENS_ADDED_BY_A_CUT = 32  # a generous bound
+
+
+def check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the prompt is not valid Unicode: it has a lone surrogate at {error.start}") from None
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """GPT-2's spelling of bytes: a printable one is itself, and the others follow on from U+0100."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
+
+
+_BYTE_OF = _byte_level_alphabet()
 
 
 class Tokenizer:
     def __init__(self, config: ModelConfig) -> None:
         from transformers import AutoTokenizer
 
+        if find_spec("mistral_common") and (Path(config.folder) / "tekken.json").exists():
+            logger.warning("warning: mistral_common is not used; %s runs with transformers' tokenizer", config.name)
         try:
-            self._hf = AutoTokenizer.from_pretrained(config.folder, trust_remote_code=False)
-            self._backend = self._hf.backend_tokenizer
+            self.hf = AutoTokenizer.from_pretrained(config.folder, trust_remote_code=False, mistral_format=False)
+            self.backend = self.hf.backend_tokenizer
         except Exception as error:  # the loaders raise many unrelated types
             raise ValueError(f"cannot load the tokenizer of {config.name}: {first_line(error)}") from error
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self.backend.no_truncation()
+        self.backend.no_padding()
         self._context = config.context
-        self.eos_token_id: int | None = self._hf.eos_token_id
+        self.eos_token_id: int | None = self.hf.eos_token_id
+        added = self.backend.get_added_tokens_decoder()
+        self.special_tokens: dict[int, str] = {index: token.content for index, token in added.items() if token.special}
+        self._bytes: dict[int, bytes] = {}
 
     @classmethod
     def load(cls, config: ModelConfig) -> "Tokenizer | None":
@@ -33,54 +59,55 @@ class Tokenizer:
         return cls(config) if any((Path(config.folder) / name).exists() for name in _TOKENIZER_FILES) else None
 
     def vocabulary(self) -> dict[str, int]:
-        return self._backend.get_vocab()
+        return self.backend.get_vocab()
 
     @cached_property
     def _longest_token(self) -> int:
         return max(map(len, self.vocabulary()))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if len(text) > 8 * self._context and len(text) > self._longest_token * self._context:
+        check_unicode(text)
+        if len(text) > 4 * self._context and self._is_beyond_the_context(text):
             raise ValueError(f"the prompt has {len(text)} characters, far beyond the context of {self._context} tokens")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"the prompt is not valid Unicode: it has a lone surrogate at {error.start}") from None
-        # The batch call is the one that releases the GIL.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return encode_with(self.backend, text, add_special_tokens)
 
-    def decode(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
-        return self._backend.decode(tokens, skip_special_tokens=skip_special_tokens)
+    def _is_beyond_the_context(self, text: str) -> bool:
+        """It stops counting once that is sure, so the work is in proportion to the context and not to the text."""
+        tokens = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            tokens += len(encode_with(self.backend, text[start : start + _PIECE_CHARACTERS])) - _TOKENS_ADDED_BY_A_CUT
+            if tokens >= self._context or (start > 8 * self._context and start > self._longest_token * self._context):
+                return True
+        return False
 
-    def render_chat(self, messages: Any, variables: Any = None) -> str:
-        """The text of a conversation. It holds the template's own special tokens, so encode it without more."""
-        if not isinstance(messages, list) or not messages:
-            raise ValueError(f"messages must be a list of one or more messages, not {shown(messages)}")
-        conversation = [_plain_message(message, index) for index, message in enumerate(messages)]
-        variables = {} if variables is None else variables
-        if not isinstance(variables, dict):
-            raise ValueError(f"chat_template_kwargs must be an object, not {shown(variables)}")
-        for name in variables.keys() & _NOT_TEMPLATE_VARIABLES:
-            raise ValueError(f"chat_template_kwargs cannot set {name}")
-        if not self._hf.chat_template:
-            raise ValueError("this model has no chat template; give it a plain prompt")
-        try:
-            return self._hf.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True, **variables)
-        except Exception as error:  # a template may raise anything
-            raise ValueError(f"the chat template refused the messages: {first_line(error)}") from error
+    def bytes_of(self, token: int, opening: bool = False) -> bytes:
+        """What a token adds to a text. One that is `opening` it loses the space that SentencePiece puts first."""
+        if opening:
+            return self._spell([], token)
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(self._a_word, token)
+        return self._bytes[token]
+
+    @cached_property
+    def _a_word(self) -> list[int]:
+        return encode_with(self.backend, "a")
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        decoder = self.backend.decoder
+        return decoder is not None and b"ByteLevel" in decoder.__getstate__()
+
+    def _spell(self, before: list[int], token: int) -> bytes:
+        context, text = (self.backend.decode(each, skip_special_tokens=False) for each in (before, [*before, token]))
+        if "\ufffd" in text:  # part of a character, which only the vocabulary's own spelling shows
+            piece = self.backend.id_to_token(token)
+            if fallback := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+                return bytes.fromhex(fallback[1])
+            if self._is_byte_level and set(piece) <= _BYTE_OF.keys():
+                return bytes(_BYTE_OF[symbol] for symbol in piece)
+        return text[len(context) :].encode()
 
 
-def _plain_message(message: Any, index: int) -> dict[str, Any]:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise ValueError(f"messages[{index}] must be an object with a role and content, not {shown(message)}")
-    if message.get("tool_calls"):
-        raise ValueError(f"messages[{index}] has tool_calls, which are not supported")
-    content = message.get("content")
-    if isinstance(content, list):
-        for part in content:
-            if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-                raise ValueError(f"messages[{index}] has a content part that is not text: {shown(part)}")
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise ValueError(f"the content of messages[{index}] must be text, not {shown(content)}")
-    return {**message, "content": content}
+def encode_with(backend: Any, text: str, add_special_tokens: bool = False) -> list[int]:
+    # The batch call is the one that releases the GIL.
+    return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids

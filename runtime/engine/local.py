@@ -57,7 +57,8 @@ class LocalEngine:
             previous, self._in_flight = self._in_flight, None
             depth, probing = self._next_depth or self._choose_depth()
             self._next_depth = None
-            if previous and depth:  # a drafter needs the tokens that are still on the device
+            # A drafter needs the tokens that are still on the device, and a preempted sequence would lose its own.
+            if previous and (depth or self.scheduler.would_preempt()):
                 self._next_depth = depth, probing
                 return self._collect(previous)
             unread = previous.samples.tokens if previous and len(previous.samples.tokens) else None
@@ -125,7 +126,7 @@ class LocalEngine:
             accepted, verified = accepted - counts.accepted_tokens, verified - counts.verified_drafts
             sequence.verify(chunk, draws)
             accepted, verified = accepted + counts.accepted_tokens, verified + counts.verified_drafts
-            if sequence.committed > before:
+            if sequence.committed > before or sequence.finish_reason:
                 advanced.append(sequence)
             if sequence.finish_reason:
                 self.scheduler.remove(sequence)

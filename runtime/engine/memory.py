@@ -34,6 +34,11 @@ def choose_devices(spec: str, workers: int = 1) -> list[torch.device]:
         index = int(match[1]) if match[1] else worker % max(gpus, 1)
         if index >= gpus:
             raise ValueError(f"device {name} was asked for, but torch {torch.__version__} sees {gpus} GPU(s)")
+        if not torch.cuda.is_available():  # the count comes from the driver's tools, which work with any version
+            raise ValueError(
+                f"torch {torch.__version__} cannot use this GPU, most likely because the NVIDIA driver is too old for "
+                f"CUDA {torch.version.cuda}: update the driver, install a torch built for its CUDA, or use device cpu"
+            )
         devices.append(torch.device("cuda", index))
     return devices
 

@@ -101,7 +101,7 @@ class EngineOptions:
             if self.pool_policy in ("paired", "colocated") and self.draft_workers != self.target_workers:
                 raise ValueError(f"pool_policy {self.pool_policy} needs as many draft workers as target workers")
             if self.lookahead == "on":
-                raise ValueError("lookahead does not apply to pools, which never recompute evicted KV")
+                raise ValueError("lookahead does not apply to pools, which restore evicted KV from the host")
         else:
             self._needs("host_kv_gb", "dma_placement")
         for name in ("draft_model", "host_kv_gb"):

@@ -11,7 +11,8 @@ MAX_LOGPROBS = 256
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
 PROMPT_KINDS = ("prompt", "messages", "prompt_token_ids")
-PROMPT_FIELDS = (*PROMPT_KINDS, "chat_template_kwargs")
+CHAT_FLAGS = ("continue_final_message", "add_generation_prompt")
+PROMPT_FIELDS = (*PROMPT_KINDS, "chat_template_kwargs", *CHAT_FLAGS)
 
 
 def described(default: Any, help: str, **more: Any) -> Any:
@@ -52,10 +53,10 @@ class SamplingParams:
 
     n: int = described(1, "samples for each prompt")
     temperature: float = described(1.0, "0 is greedy")
-    top_p: float = described(1.0, "keep the likeliest tokens that reach this probability")
+    top_p: float = described(1.0, "keep the likeliest tokens that reach this probability; 0 is greedy")
     top_k: int = described(0, "keep this many tokens; 0 or -1 keeps all")
     min_p: float = described(0.0, "drop tokens less likely than this share of the likeliest")
-    seed: int | None = described(None, "gives the same tokens in every run, batch and mode")
+    seed: int | None = described(None, "the same tokens in every run, batch and mode (on a GPU, in float32)")
     max_tokens: int | None = described(256, "the most tokens to generate; none is up to the context limit")
     min_tokens: int = described(0, "tokens to generate before anything can stop it")
     stop: str | Sequence[str] | None = described((), "stop at this text; repeatable")
@@ -76,7 +77,7 @@ class SamplingParams:
 
         normalise("n", check_integer, 1, MAX_SAMPLES)
         normalise("temperature", check_number, 0, 1e6)
-        normalise("top_p", check_number, 1e-30, 1)
+        normalise("top_p", check_number, 0, 1)
         normalise("top_k", check_integer, -1)
         normalise("min_p", check_number, 0, 1)
         normalise("seed", check_integer, -(2**63), 2**64 - 1, optional=True)

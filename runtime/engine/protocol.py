@@ -26,7 +26,7 @@ class Engine(Protocol):
     def add(self, sequence: Sequence) -> None: ...
 
     def step(self) -> list[Sequence]:
-        """Makes some progress, and returns the sequences that gained tokens. Finished ones have left the engine."""
+        """Makes some progress, and returns the sequences that gained tokens or failed. Finished ones have left it."""
 
     def remove(self, sequence: Sequence) -> None:
         """Drops a sequence that was ended from outside, by an abort or a stop string."""

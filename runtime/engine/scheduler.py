@@ -1,16 +1,17 @@
 """Continuous batching over one block pool. Integers only: no tensors, clock or I/O.
 
 There are no phases. Each sequence has a computed count that chases its token count, and a step spends a
-token budget on closing the gaps, oldest sequence first. A schedule counts as computed once issued: every
+token budget on closing the gaps. A schedule counts as computed once issued: every
 stage runs its work in order, so later work may read, or reuse the blocks of, work still in flight.
 """
 
-from collections import deque
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from runtime.engine.lookahead import Lookahead
 from runtime.engine.protocol import EngineStats
 from runtime.engine.sequence import Sequence
+from runtime.engine.waiting import WaitingRoom
 from runtime.model.chunk import Chunk
 from runtime.paged_kv.block_pool import BlockPool
 
@@ -25,6 +26,23 @@ class Work(NamedTuple):
         return self.epoch != self.sequence.epoch
 
 
+def share_budget(gaps: dict[Sequence, int], budget: int) -> dict[Sequence, int]:
+    """The smallest gaps are closed first. Half of what decoding leaves is kept for the oldest prompt."""
+    if sum(gaps.values()) <= budget:
+        return gaps
+    prompts = [sequence for sequence, gap in gaps.items() if gap > 1]
+    shares = dict.fromkeys(gaps, 0)
+    if prompts:
+        after_decoding = max(0, budget - (len(gaps) - len(prompts)))
+        shares[prompts[0]] = min(gaps[prompts[0]], (after_decoding + 1) // 2)
+        budget -= shares[prompts[0]]
+    for sequence in sorted(gaps, key=gaps.__getitem__):
+        more = min(gaps[sequence] - shares[sequence], budget)
+        shares[sequence] += more
+        budget -= more
+    return {sequence: share for sequence, share in shares.items() if share}
+
+
 class Scheduler:
     def __init__(
         self, pool: BlockPool, max_seqs: int, max_tokens: int, stats: EngineStats, lookahead: Lookahead | None = None
@@ -32,12 +50,12 @@ class Scheduler:
         self.pool, self.max_seqs, self.max_tokens, self.stats = pool, max_seqs, max_tokens, stats
         self.lookahead = lookahead
         self.capacity = pool.num_blocks * pool.block_size
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = WaitingRoom(max_seqs)
         self.running: list[Sequence] = []  # oldest first
         self._lost: dict[Sequence, int] = {}  # positions that a preempted sequence had computed
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if self.pool in sequence.tables:
@@ -46,24 +64,31 @@ class Scheduler:
             self.waiting.remove(sequence)
             self._lost.pop(sequence, None)
 
-    def plan(self, most_seqs: int | None = None) -> dict[Sequence, int]:
-        """Chooses the next batch and reserves its blocks: how many tokens each sequence computes."""
-        plan: dict[Sequence, int] = {}
+    def would_preempt(self) -> bool:
+        """Whether the running sequences have outgrown the pool."""
+        pool = self.pool
+        if pool.num_free >= len(self.running):
+            return False
+        return sum(pool.missing(each.tables[pool], len(each.tokens)) for each in self.running) > pool.num_free
+
+    def plan(self, most_draws: int | None = None) -> dict[Sequence, int]:
+        """Chooses the next batch and reserves its blocks: how many tokens each sequence computes.
+
+        `most_draws` limits its sequences, not counting prompts that are too long to end in it.
+        """
         if self.lookahead:
             self.lookahead.tick()
-        budget, most_seqs, preemptions = self.max_tokens, most_seqs or self.max_seqs, self.stats.preemptions
+        gaps: dict[Sequence, int] = {}
+        places, preemptions = most_draws or self.max_seqs, self.stats.preemptions
         for sequence in self.running:  # preemption takes from the list's end, so never one already planned
-            count = min(len(sequence.tokens) - sequence.tables[self.pool].computed, budget)
-            if count and len(plan) < most_seqs and self._make_room(sequence):
-                plan[sequence] = count
-                budget -= count
-        while self.waiting and budget and len(plan) < most_seqs and self.stats.preemptions == preemptions:
-            sequence = self.waiting[0]
-            if not self._admit(sequence, plan):
-                break
-            plan[sequence] = min(len(sequence.tokens) - sequence.tables[self.pool].computed, budget)
-            budget -= plan[sequence]
-        return plan
+            gap = len(sequence.tokens) - sequence.tables[self.pool].computed
+            may_draw = gap <= self.max_tokens
+            if gap and (places or not may_draw) and self._make_room(sequence):
+                gaps[sequence] = gap
+                places -= may_draw
+        if self.stats.preemptions == preemptions:
+            self._admit(gaps, most_draws)
+        return share_budget(gaps, self.max_tokens)
 
     def allow_drafts(self, plan: dict[Sequence, int], depth: int, only: Sequence | None = None) -> dict[Sequence, int]:
         """How many drafts each decoding sequence may add. Drafts take only spare budget and spare blocks."""
@@ -105,10 +130,11 @@ class Scheduler:
         self.stats.preemptions += 1
         self._lost[sequence] = min(sequence.tables[self.pool].computed, sequence.committed - 1)
         self._stop_running(sequence)
-        self.waiting.appendleft(sequence)
+        self.waiting.put_back(sequence)
 
     def _stop_running(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        self.waiting.unseat(sequence)
         sequence.epoch += 1
         sequence.drop_tail()
         for pool, table in sequence.tables.items():
@@ -116,36 +142,71 @@ class Scheduler:
             pool.release(table)
         sequence.tables.clear()
 
-    def _admit(self, sequence: Sequence, plan: dict[Sequence, int]) -> bool:
-        """Starts the head of the queue if all its tokens fit, so that a prefill is never preempted by itself."""
-        if len(self.running) == self.max_seqs:
+    def _admit(self, gaps: dict[Sequence, int], most_draws: int | None) -> None:
+        """Starts waiting sequences and adds their gaps. All of one's tokens must fit, so it never preempts itself."""
+        pool = self.pool
+        passed: set[Hashable] = set()
+        while len(passed) <= self.max_seqs and (sequence := self.waiting.next_in_turn(passed)):
+            if len(self.running) == self.max_seqs and not self.waiting.makes_way_for(sequence):
+                return
+            backlog = sum(gaps.values())
+            if self.max_tokens <= backlog < 2 * self.max_tokens:  # this step is full, and the next has room
+                return
+            hashes = sequence.reusable_hashes(pool.block_size)
+            cached = pool.cached_prefix(hashes)
+            gap = len(sequence.tokens) - len(cached) * pool.block_size
+            if self._being_computed(hashes, len(cached)):
+                passed.add(sequence)
+            elif backlog >= self.max_tokens and not self._overtakes(sequence, gap, gaps):
+                passed.add(sequence.caller)
+            elif self._has_place(sequence, gaps, most_draws) and self._find_seat(sequence, cached, gaps):
+                self._start(sequence, cached)
+                gaps[sequence] = len(sequence.tokens) - sequence.tables[pool].computed
+            else:
+                return
+
+    def _being_computed(self, hashes: list[bytes], index: int) -> bool:
+        """Whether a running sequence is about to fill block `index`, as for a request's samples. Then it is shared."""
+        if not self.pool.prefix_caching or index == len(hashes):
             return False
-        hashes = sequence.reusable_hashes(self.pool.block_size)
-        cached = self.pool.cached_prefix(hashes)
-        if self._being_computed(hashes, len(cached), plan) or not self._may_start(sequence, cached):
-            return False
+        wanted, size = hashes[index : index + 1], self.pool.block_size
+        return any(
+            other.tables[self.pool].computed < (index + 1) * size and other.hashes(size)[index : index + 1] == wanted
+            for other in self.running
+        )
+
+    def _overtakes(self, sequence: Sequence, gap: int, gaps: dict[Sequence, int]) -> bool:
+        """Whether it is far shorter than a prompt under way, and would get a share of this step."""
+        return 2 * gap <= max(gaps.values()) and sequence in share_budget(gaps | {sequence: gap}, self.max_tokens)
+
+    def _has_place(self, sequence: Sequence, gaps: dict[Sequence, int], most_draws: int | None) -> bool:
+        if most_draws is None or self.waiting.makes_way_for(sequence):
+            return True
+        return sum(gap <= self.max_tokens for gap in gaps.values()) < most_draws
+
+    def _find_seat(self, sequence: Sequence, cached: list[int], gaps: dict[Sequence, int]) -> bool:
+        """A seat and blocks, if need be from the youngest sequences of a caller that has more than its share."""
+        pool = self.pool
+        while len(self.running) == self.max_seqs or pool.cost(cached, len(sequence.tokens)) > pool.num_free:
+            if not (owing := self.waiting.makes_way_for(sequence)):
+                return False
+            victim = next(each for each in reversed(self.running) if each.caller in owing)
+            gaps.pop(victim, None)
+            self._preempt(victim)
+        if not self.lookahead or self.waiting.makes_way_for(sequence):
+            return True
+        return self.lookahead.allows(sequence, pool.cost(cached, len(sequence.tokens)), self.running, pool)
+
+    def _start(self, sequence: Sequence, cached: list[int]) -> None:
         table = sequence.tables[self.pool] = self.pool.open(cached, len(sequence.tokens))
-        self.running.append(self.waiting.popleft())
+        self.waiting.seat(sequence)
+        self.running.append(sequence)
         self._started(sequence)
         if self.lookahead:
             self.lookahead.admitted()
         if sequence.cached_tokens is None:
             sequence.cached_tokens = table.computed
         self.stats.recomputed_tokens += max(0, self._lost.pop(sequence, 0) - table.computed)
-        return True
-
-    def _may_start(self, sequence: Sequence, cached: list[int]) -> bool:
-        cost = self.pool.cost(cached, len(sequence.tokens))
-        return cost <= self.pool.num_free and (
-            not self.lookahead or self.lookahead.allows(sequence, cost, self.running, self.pool)
-        )
 
     def _started(self, sequence: Sequence) -> None:
         """Called once an admitted sequence has its blocks."""
-
-    def _being_computed(self, hashes: list[bytes], index: int, plan: dict[Sequence, int]) -> bool:
-        """Whether this very step fills block `index`, as for a request's samples. A step later it can be shared."""
-        if not self.pool.prefix_caching or index == len(hashes):
-            return False
-        wanted, size = hashes[index : index + 1], self.pool.block_size
-        return any(count > 1 and other.hashes(size)[index : index + 1] == wanted for other, count in plan.items())

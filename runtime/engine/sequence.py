@@ -1,8 +1,10 @@
 """One sample being generated: committed tokens, a tentative tail, the stop rules and verification."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 
+from runtime.kernels import NO_TOKEN
 from runtime.model.chunk import Chunk, Draws, SamplingRule, TokenScore
 from runtime.paged_kv.block_pool import BlockPool, BlockTable, chain_hash
 
@@ -29,6 +31,7 @@ class Sequence:
         self.tokens = list(prompt)  # those past `committed` are the tail
         self.committed = self.prompt_len = len(prompt)
         self.max_len, self.rule = max_len, rule
+        self.caller: Hashable = None  # seats are shared fairly among callers
         self._eos_tokens, self._stop_tokens = eos_tokens, stop_tokens
         self.scores: list[TokenScore] = []
         self.prompt_scores: list[TokenScore] = []  # from position 1
@@ -81,11 +84,18 @@ class Sequence:
 
         Returns False if it rejected a draft.
         """
-        self.prompt_scores += draws.prompt_scores[len(self.prompt_scores) + 1 - chunk.scored_from :]
+        for score in draws.prompt_scores[len(self.prompt_scores) + 1 - chunk.scored_from :]:
+            if math.isnan(score.logprob):
+                self._fail(position=len(self.prompt_scores) + 1)
+                return True
+            self.prompt_scores.append(score)
         counts = self.speculation
         counts.rounds += bool(draws.tokens and self.tail)
         for index, token in enumerate(draws.tokens):
             assert chunk.end - chunk.sampled + 1 + index == self.committed
+            if token == NO_TOKEN:
+                self._fail(position=self.committed)
+                return True
             drafted = self.tail > 0
             agreed = drafted and self.tokens[self.committed] == token
             counts.verified_drafts += drafted
@@ -111,6 +121,13 @@ class Sequence:
         del self.tokens[self.committed :]
         for table in self.tables.values():
             table.computed = min(table.computed, self.committed)
+
+    def _fail(self, position: int) -> None:
+        self.finish_reason = "error"
+        self.stop_reason = (
+            f"the logits for position {position} are NaN or infinite, or no token is allowed there; "
+            "a weight may be damaged, or float16 may have overflowed (try bfloat16)"
+        )
 
     def _apply_stop_rules(self, token: int) -> None:
         if token in self._eos_tokens:

@@ -17,6 +17,7 @@ from runtime.engine.scheduler import Scheduler
 from runtime.engine.swapping import SwappingScheduler, measure_copies
 from runtime.engine.trace import Trace
 from runtime.kernels import kernels_for
+from runtime.kernels.cores import thread_limit
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
 from runtime.model.runner import Runner, computing_on
@@ -78,6 +79,8 @@ def start_local(options: EngineOptions, config: ModelConfig, draft: ModelConfig 
             SwappingScheduler(*basics, store, cost(), measure_copies(swap_cache)) if swap_cache else Scheduler(*basics)
         )
     description = f"{device} with {runner.stage.kernels.name} kernels, KV for {blocks * size} tokens"
+    if device.type == "cpu":
+        description += f", up to {thread_limit()} thread(s)"
     if drafter:
         description += f", drafts from {options.draft_model} at depth {options.num_speculative_tokens}"
     if swap_cache:

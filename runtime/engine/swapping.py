@@ -1,5 +1,6 @@
 """Preemption by swapping to the host store, where that is cheaper than computing the KV again."""
 
+import itertools
 from functools import partial
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ class Swap(NamedTuple):
 
 
 class SwappingScheduler(Scheduler):
-    """A sequence's host space is reserved at admission, so a full store delays admission and never fails a swap."""
+    """Host space is taken when a sequence is swapped out. What a full store cannot hold is computed again."""
 
     def __init__(
         self,
@@ -40,7 +41,6 @@ class SwappingScheduler(Scheduler):
         """The curves give seconds by tokens."""
         super().__init__(pool, max_seqs, max_tokens, stats, lookahead)
         self.host, self.compute_cost, self.copy_cost = host, compute_cost, copy_cost
-        self.capacity = min(self.capacity, host.num_blocks * host.block_size)
         self.swaps: list[Swap] = []  # to be done, in order, before the step that was last planned
         self._extents: dict[Sequence, Extent] = {}
 
@@ -49,24 +49,20 @@ class SwappingScheduler(Scheduler):
         if extent := self._extents.pop(sequence, None):
             self.host.release(extent)
 
-    def _may_start(self, sequence: Sequence, cached: list[int]) -> bool:
-        if sequence not in self._extents and (extent := self.host.reserve(sequence.max_len - 1)):
-            self._extents[sequence] = extent
-        return sequence in self._extents and super()._may_start(sequence, cached)
-
     def _started(self, sequence: Sequence) -> None:
-        extent, table = self._extents[sequence], sequence.tables[self.pool]
-        if extent.valid > table.computed:
+        extent, table = self._extents.get(sequence), sequence.tables[self.pool]
+        if extent and extent.valid > table.computed:
             self.swaps.append(Swap(False, extent, table.blocks, table.computed))
             table.computed = extent.valid
 
     def _preempt(self, sequence: Sequence) -> None:
-        extent, table = self._extents[sequence], sequence.tables[self.pool]
+        extent, table = self._extents.setdefault(sequence, Extent()), sequence.tables[self.pool]
         # A prompt position whose logprob is still missing has to be computed again.
         length = min(table.computed, (sequence.unscored_from or sequence.committed) - 1)
         unsaved = length - extent.valid
         # The host's part is restored either way. Recomputed rows ride in a forward that would run anyway.
-        if unsaved > 0 and 2 * self.copy_cost(unsaved) < self.compute_cost(1 + unsaved) - self.compute_cost(1):
+        pays = unsaved > 0 and 2 * self.copy_cost(unsaved) < self.compute_cost(1 + unsaved) - self.compute_cost(1)
+        if pays and self.host.grow(extent, length):
             self.swaps.append(Swap(True, extent, table.blocks, length))
         super()._preempt(sequence)
 
@@ -74,15 +70,14 @@ class SwappingScheduler(Scheduler):
 def run_swaps(scheduler: SwappingScheduler, cache: MigratingCache, trace: Trace) -> None:
     """The step that follows reuses the blocks written back, and reads those restored, so it waits."""
     swaps, scheduler.swaps = scheduler.swaps, []
-    copies = [
-        (cache.write_back if to_host else cache.restore)(extent, blocks, length)
-        for to_host, extent, blocks, length in swaps
-    ]
-    for swap, copy in zip(swaps, copies, strict=True):
-        copy.wait()
-        scheduler.stats.d2h_bytes += copy.bytes * swap.to_host
-        scheduler.stats.h2d_bytes += copy.bytes * (not swap.to_host)
-        trace.span("copies", "D2H" if swap.to_host else "H2D", copy.started or 0, copy.seconds or 0, bytes=copy.bytes)
+    # The two directions are not ordered, and a restore may be into blocks that were just swapped out.
+    for to_host, run in itertools.groupby(swaps, key=lambda swap: swap.to_host):
+        start = cache.write_back if to_host else cache.restore
+        for copy in [start(extent, blocks, length) for _, extent, blocks, length in run]:
+            copy.wait()
+            scheduler.stats.d2h_bytes += copy.bytes * to_host
+            scheduler.stats.h2d_bytes += copy.bytes * (not to_host)
+            trace.span("copies", "D2H" if to_host else "H2D", copy.started or 0, copy.seconds or 0, bytes=copy.bytes)
 
 
 def measure_copies(cache: MigratingCache) -> CostCurve:

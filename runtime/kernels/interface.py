@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -68,6 +69,10 @@ class Kernels(ABC):
     """
 
     name: str
+
+    def computing(self) -> AbstractContextManager[None]:
+        """What a step's operations run inside."""
+        return nullcontext()
 
     def pack(self, weights: Tensor, bias: Tensor | None = None) -> Matrix:
         """Prepares [outputs, inputs] weights for `linear` and `embed`."""

@@ -1,6 +1,7 @@
 """The CPU back end: packs weights and calls the kernels of `csrc/cpu`."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.kernels import _cpu  # type: ignore[attr-defined]  # after torch, to share its OpenMP threads
+from runtime.kernels.cores import FreeCores
 from runtime.kernels.interface import Attention, Batch, Forward, Kernels, Layer, Matrix, Norm, query_heads
 from runtime.kernels.pages import huge_pages
 
@@ -47,6 +49,10 @@ class NativeKernels(Kernels):
         self.name = instruction_set
         self._native = _cpu.supported_kernels()[instruction_set]
         self._slab = torch.empty(0, dtype=torch.uint8)
+        self._cores = FreeCores()
+
+    def computing(self) -> AbstractContextManager[None]:
+        return self._cores.taken()
 
     def _allocate(self, size: int) -> Tensor:
         if size > len(self._slab):

@@ -1,19 +1,28 @@
 """Finds a checkpoint, reads its configuration, and refuses what the decoder cannot run."""
 
-from dataclasses import dataclass
+import functools
+import logging
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from runtime.errors import first_line
+from runtime.model.checkpoint import Checkpoint
+from runtime.model.hub import locate
 from runtime.model.rope import inverse_frequencies
 from runtime.paged_kv.cache import KVLayout
-from runtime.stored import read_json
+from runtime.stored import check_types, read_json
+
+logger = logging.getLogger(__name__)
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_SIZES = (
+    "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim",
+    "vocab_size", "max_position_embeddings",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -56,40 +65,36 @@ class ModelConfig:
     def weight_bytes(self) -> int:
         return self.layers * self.layer_bytes + (1 if self.tied_head else 2) * self.head_bytes
 
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.name, self.folder, self.tied_head)
+
     def kv_layout(self, block_size: int, layers: int | None = None) -> KVLayout:
         return KVLayout(layers or self.layers, self.kv_heads, self.head_dim, self.dtype, block_size)
 
 
-def _locate(model: str) -> Path:
-    """The folder with the model's small files. Weights are fetched later, by whoever needs them."""
-    if Path(model).expanduser().is_dir():
-        return Path(model).expanduser()
-    import huggingface_hub
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+def load_config(
+    model: str,
+    dtype: str = "auto",
+    max_model_len: int | None = None,
+    longest: int = 2**31,
+    load_format: str = "dummy",
+) -> ModelConfig:
+    """`max_model_len` must be within the model's context; `longest` only caps it.
 
-    try:
-        with disable_progress_bars():
-            return Path(
-                huggingface_hub.snapshot_download(model, allow_patterns=["*.json", "*.jinja", "*.model", "*.txt"])
-            )
-    except Exception as error:  # the hub client's errors share no base class
-        raise ValueError(
-            f"model {model!r} is not a folder, and the hub did not give it: {first_line(error)}"
-        ) from error
-
-
-def load_config(model: str, dtype: str = "auto", max_model_len: int | None = None, longest: int = 2**31) -> ModelConfig:
-    """`max_model_len` must be within the model's context; `longest` only caps it."""
+    Unless `load_format` is dummy, the stored weights have the last word, as in transformers.
+    """
     import transformers
 
-    folder = _locate(model)
+    folder = locate(model)
     raw = read_json(folder / "config.json")
     family = raw.get("model_type")
     if family not in FAMILIES:
         raise ValueError(f"{model} is a {family!r} model; the supported families are {', '.join(FAMILIES)}")
     if raw.get("quantization_config"):
         raise ValueError(f"{model} is quantised, which is not supported")
-    if not all(name.endswith("ForCausalLM") for name in raw.get("architectures") or ()):
+    _check_fields(raw, folder / "config.json")
+    # A base model's weights are a causal model's, if its head is tied.
+    if not all(name.endswith(("ForCausalLM", "Model")) for name in raw.get("architectures") or ()):
         raise ValueError(f"{model} is a {raw['architectures'][0]}, not a causal language model")
     try:
         hf = transformers.CONFIG_MAPPING[family].from_dict(raw)
@@ -102,7 +107,10 @@ def load_config(model: str, dtype: str = "auto", max_model_len: int | None = Non
         original = rope.setdefault("original_max_position_embeddings", context)
         rope["factor"] = rope.get("factor") or context / original
         context = max(context, int(original * rope["factor"]))
-    inverse_frequencies(rope, head_dim)  # refuses an unknown kind now, before any weights load
+    try:
+        inverse_frequencies(rope, head_dim)  # refuses an unknown kind now, before any weights load
+    except (KeyError, TypeError, ArithmeticError) as error:
+        raise ValueError(f"{folder / 'config.json'} is not valid: rope_parameters is {rope}: {error!r}") from error
     if max_model_len is not None and max_model_len > context:
         raise ValueError(f"max_model_len {max_model_len} is beyond the {context} positions of {model}")
     context = max_model_len or min(context, longest)
@@ -110,11 +118,12 @@ def load_config(model: str, dtype: str = "auto", max_model_len: int | None = Non
 
     generation_file = folder / "generation_config.json"
     generation = read_json(generation_file) if generation_file.exists() else {}
+    check_types(generation, {"eos_token_id": int | list[int] | None}, generation_file)
     eos: int | list[int] = next(
         (ids for ids in (generation.get("eos_token_id"), hf.eos_token_id) if ids is not None), []
     )
     stored_dtype = str(hf.dtype).removeprefix("torch.")
-    return ModelConfig(
+    config = ModelConfig(
         name=model,
         folder=str(folder.absolute()),
         dtype_name=dtype if dtype != "auto" else stored_dtype if stored_dtype in DTYPES else "float32",
@@ -134,6 +143,33 @@ def load_config(model: str, dtype: str = "auto", max_model_len: int | None = Non
         eos_token_ids=[token for token in ([eos] if isinstance(eos, int) else eos) if 0 <= token < hf.vocab_size],
         sampling_defaults=_sampling_defaults(generation),
     )
+    return config if load_format == "dummy" else _as_stored(config)
+
+
+def _check_fields(raw: dict[str, Any], path: Path) -> None:
+    check_types(raw, {"architectures": list[str] | None} | dict.fromkeys(_SIZES, int | None), path)
+    for name in _SIZES:
+        if raw.get(name) is not None and raw[name] < 1:
+            raise ValueError(f"{path} is not valid: {name} must be at least 1, not {raw[name]}")
+    for name in ("rope_scaling", "rope_parameters"):
+        check_types(raw, {name: dict[str, Any] | None}, path)
+        numbers = "factor", "rope_theta", "original_max_position_embeddings"
+        check_types(raw.get(name) or {}, dict.fromkeys(numbers, float | None), path)
+
+
+def _as_stored(config: ModelConfig) -> ModelConfig:
+    checkpoint = config.checkpoint()
+    if config.tied_head and checkpoint.has_a_head_of_its_own():
+        _warn_once(f"{config.name} says that its head is tied, but stores another one, which is used")
+        config = replace(config, tied_head=False)
+    if (stored_layers := checkpoint.layers()) > config.layers:
+        _warn_once(f"{config.name} stores {stored_layers} layers, and its config.json uses only {config.layers}")
+    return config
+
+
+@functools.lru_cache(maxsize=2)  # a job reads its config twice
+def _warn_once(message: str) -> None:
+    logger.warning("warning: %s", message)
 
 
 def _refuse_unsupported(model: str, hf: Any, context: int) -> None:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from runtime.kernels import Batch, Forward, Kernels, Layer, Matrix, Norm
+from runtime.model.checkpoint import EMBEDDING, HEAD
 from runtime.model.config import ModelConfig
 from runtime.model.rope import rotation_table
 from runtime.model.weights import Weights
 
-EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens", "lm_head", "model.norm.weight"
+FINAL_NORM = "model.norm.weight"
 
 
 class Stage:

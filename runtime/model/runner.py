@@ -36,6 +36,10 @@ class Runner:
 
     def forward(self, chunks: Sequence[Chunk], unread: Tensor | None = None, hidden: Tensor | None = None) -> Tensor:
         """The residual stream after this stage, valid until the next call. A later stage is given `hidden`."""
+        with self.stage.kernels.computing():
+            return self._forward(chunks, unread, hidden)
+
+    def _forward(self, chunks: Sequence[Chunk], unread: Tensor | None, hidden: Tensor | None) -> Tensor:
         if hidden is None and self.stage.embedding and self.stage.embedding.weights.device != self.device:
             hidden = self.stage.embed_on_host([token for chunk in chunks for token in chunk.tokens])
         lengths = [len(chunk.tokens) for chunk in chunks]
@@ -55,7 +59,8 @@ class Runner:
         return hidden
 
     def sample(self, hidden: Tensor, chunks: Sequence[Chunk], unread: Tensor | None = None) -> Samples:
-        return Samples(self.stage.kernels, self.stage.logits, hidden, chunks, unread)
+        with self.stage.kernels.computing():
+            return Samples(self.stage.kernels, self.stage.logits, hidden, chunks, unread)
 
     def run(self, chunks: Sequence[Chunk], unread: Tensor | None = None) -> Samples:
         return self.sample(self.forward(chunks, unread), chunks, unread)

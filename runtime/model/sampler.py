@@ -17,6 +17,7 @@ from runtime.model.chunk import Chunk, Draws, TokenScore
 from runtime.model.staging import Download, resolve, upload
 
 LOGIT_ROWS = 256  # whose logits exist at once: enough to pay for reading the head's weights
+LEAST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 _SETTINGS = struct.Struct("=Qifff")  # one row of what Kernels.sample takes
 _MASK = 2**64 - 1
 Draw = tuple[Chunk, int]  # a row of logits: its chunk, and the position of the token that it draws
@@ -63,6 +64,7 @@ def _ban(logits: Tensor, draws: Sequence[Draw]) -> None:
 
 def _score(logprobs: Tensor, tokens: Tensor, top: int) -> Tensor:
     """Flat int32; each row is rank, the `top` tokens, then the float32 bits of its own logprob and theirs."""
+    logprobs = logprobs.clamp_(min=LEAST_LOGPROB)
     own = logprobs.gather(1, tokens.long()[:, None])
     rank = (logprobs > own).sum(1, keepdim=True, dtype=torch.int32) + 1
     top_logprobs, top_tokens = logprobs.topk(top)

@@ -1,8 +1,8 @@
 """Who holds which part of a host store, and the plans that copy it. Integers only."""
 
-from bisect import bisect
+import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from runtime.paged_kv.block_pool import blocks_for
 
@@ -11,10 +11,9 @@ Segment = tuple[int, int, int, int]  # cache block, host block, first token in t
 
 @dataclass(eq=False)
 class Extent:
-    """One request's adjacent host blocks. They stay put for as long as it lives."""
+    """One request's host blocks. They stay put for as long as it lives, and more can be added."""
 
-    first_block: int
-    blocks: int
+    blocks: list[int] = field(default_factory=list)
     valid: int = 0  # leading positions whose KV is here
     version: int = 0  # raised by each rollback; a write-back begun under an earlier one does not count
     copies: int = 0  # in flight
@@ -30,14 +29,14 @@ class Extent:
 
 def plan_copy(extent: Extent, blocks: Sequence[int], start: int, end: int, block_size: int) -> list[Segment]:
     """The segments for positions [start, end) of a request whose cache blocks are `blocks`."""
-    if start < 0 or end > min(extent.blocks, len(blocks)) * block_size:
-        room = f"its extent holds {extent.blocks * block_size} and its blocks {len(blocks) * block_size}"
+    if start < 0 or end > min(len(extent.blocks), len(blocks)) * block_size:
+        room = f"its extent holds {len(extent.blocks) * block_size} and its blocks {len(blocks) * block_size}"
         raise ValueError(f"cannot copy positions {start} to {end} of a request: {room}")
     plan = []
     while start < end:
         index, first = divmod(start, block_size)
         tokens = min(block_size - first, end - start)
-        plan.append((blocks[index], extent.first_block + index, first, tokens))
+        plan.append((blocks[index], extent.blocks[index], first, tokens))
         start += tokens
     return plan
 
@@ -45,27 +44,42 @@ def plan_copy(extent: Extent, blocks: Sequence[int], start: int, end: int, block
 class Extents:
     def __init__(self, num_blocks: int, block_size: int) -> None:
         self.num_blocks, self.block_size = num_blocks, block_size
-        self._gaps = [(0, num_blocks)]  # [start, end), in order, never adjacent
+        self.retiring = 0  # blocks that are released, and wait for a copy to end
+        # The lowest blocks are taken first, so that few pages are ever touched.
+        self._returned: list[int] = []  # a heap
+        self._first_unused = 0
 
     @property
     def num_free(self) -> int:
-        return sum(end - start for start, end in self._gaps)
+        return len(self._returned) + self.num_blocks - self._first_unused
 
     def reserve(self, tokens: int) -> Extent | None:
-        """Room for a request's whole life (equation E.1), or None if there is none just now."""
-        blocks = blocks_for(tokens, self.block_size)
-        if not 0 < blocks <= self.num_blocks:
+        """Room for `tokens` positions, or None if there is none just now."""
+        if not 0 < blocks_for(tokens, self.block_size) <= self.num_blocks:
             raise ValueError(f"cannot reserve {tokens} tokens in a host store of {self.num_blocks * self.block_size}")
-        for index, (start, end) in enumerate(self._gaps):  # lowest first, so that few pages are ever touched
-            if end - start >= blocks:
-                self._gaps[index : index + 1] = [(start + blocks, end)] * (end - start > blocks)
-                return Extent(start, blocks)
-        return None
+        extent = Extent()
+        return extent if self.grow(extent, tokens) else None
+
+    def missing(self, extent: Extent, tokens: int) -> int:
+        """How many more blocks `extent` needs to hold `tokens` positions."""
+        return max(0, blocks_for(tokens, self.block_size) - len(extent.blocks))
+
+    def grow(self, extent: Extent, tokens: int) -> bool:
+        """Makes `extent` hold `tokens` positions, or changes nothing and returns False."""
+        missing = self.missing(extent, tokens)
+        if not missing or missing > self.num_free:
+            return not missing
+        reused = min(missing, len(self._returned))
+        extent.blocks += [heapq.heappop(self._returned) for _ in range(reused)]
+        extent.blocks += range(self._first_unused, self._first_unused + missing - reused)
+        self._first_unused += missing - reused
+        return True
 
     def release(self, extent: Extent) -> None:
         """The space is reused as soon as the extent's last copy retires."""
         if not extent.released:
             extent.released = True
+            self.retiring += len(extent.blocks)
             self._recycle(extent)
 
     def copy_retired(self, extent: Extent) -> None:
@@ -73,13 +87,7 @@ class Extents:
         self._recycle(extent)
 
     def _recycle(self, extent: Extent) -> None:
-        if extent.copies or not extent.released:
-            return
-        start, end = extent.first_block, extent.first_block + extent.blocks
-        index = bisect(self._gaps, (start, end))
-        if index < len(self._gaps) and self._gaps[index][0] == end:
-            end = self._gaps.pop(index)[1]
-        if index and self._gaps[index - 1][1] == start:
-            index -= 1
-            start = self._gaps.pop(index)[0]
-        self._gaps.insert(index, (start, end))
+        if extent.released and not extent.copies:
+            self.retiring -= len(extent.blocks)
+            for block in extent.blocks:
+                heapq.heappush(self._returned, block)

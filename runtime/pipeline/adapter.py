@@ -16,15 +16,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.engine.lookahead import THRESHOLDS
+from runtime.kernels import NO_TOKEN
 from runtime.model.chunk import Chunk
 from runtime.model.config import ModelConfig
+from runtime.model.fingerprint import fingerprint
 from runtime.model.runner import Runner
-from runtime.model.weights import Weights, fingerprint
+from runtime.model.weights import Weights
 from runtime.paged_kv.cache import allocate_cache
-from runtime.stored import Format
+from runtime.stored import Format, check_types
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter.json", "adapter.safetensors"
-_FORMAT = Format("outrider-adapter", version=1)
+_FORMAT = Format("outrider-adapter", version=2)
 PREDICTOR_WIDTH = 512
 
 
@@ -45,13 +47,20 @@ class AdapterConfig:
     def read(cls, folder: str | Path) -> "AdapterConfig":
         path = Path(folder).expanduser() / CONFIG_FILE
         stored = _FORMAT.read(path)
+        check_types(stored, cls.__annotations__, path)
         try:
-            return cls(**stored)
+            adapter = cls(**stored)
         except TypeError as error:
             raise ValueError(f"{path} is not valid: {error}") from error
+        for name, least in (("stages", 2), ("exit_layer", 1)):
+            if stored[name] < least:
+                raise ValueError(f"{path} is not valid: {name} must be at least {least}, not {stored[name]}")
+        if {len(adapter.length_cutoffs), len(adapter.length_precisions)} not in ({0}, {len(THRESHOLDS)}):
+            raise ValueError(f"{path} is not valid: length_cutoffs and length_precisions need {len(THRESHOLDS)} each")
+        return adapter
 
     def check(self, config: ModelConfig, load_format: str, stages: int) -> None:
-        if self.fingerprint != fingerprint(config, load_format):
+        if self.fingerprint != fingerprint(config, load_format, like=self.fingerprint):
             raise ValueError(f"the adapter was trained for {self.model}, and {config.name} has other weights")
         if self.stages != stages:
             raise ValueError(f"the adapter was trained for {self.stages} pipeline stages, not {stages}")
@@ -119,6 +128,6 @@ class Adapter:
             lengths = length_logits(inputs, self._predictor).sigmoid().tolist()
         draws, _ = samples.read()
         return [
-            (draw.tokens[0], draw.scores[0].logprob, scores) if draw.tokens else None
+            (draw.tokens[0], draw.scores[0].logprob, scores) if draw.tokens and draw.tokens[0] != NO_TOKEN else None
             for draw, scores in zip(draws, lengths, strict=True)
         ]

@@ -1,7 +1,6 @@
 """The engine for a model split over processes: it drives the ranks tick by tick."""
 
 import time
-from contextlib import suppress
 from dataclasses import asdict
 
 from runtime.engine.costs import CostCurve
@@ -22,6 +21,7 @@ from runtime.pipeline.rendezvous import Ranks, torchrun_rank
 from runtime.pipeline.schedule import PipelineSchedule
 from runtime.pipeline.second_opinion import SecondOpinion
 from runtime.pipeline.selection import Selector
+from runtime.workers.channel import worker_timeout
 
 
 class PipelineEngine:
@@ -45,10 +45,11 @@ class PipelineEngine:
             "layers": [(each.start, each.stop) for each in layers],
             "predict_length": looks_ahead and bool(length_rules),
             "measure": sizes,
+            "timeout": worker_timeout(),
         }
         self._ranks = Ranks(options.ranks, settings)
         try:
-            ready = self._ranks.collect(set(range(options.ranks)))
+            ready = self._ranks.collect(set(range(options.ranks)), starting=True)
         except BaseException:
             self._ranks.close()
             raise
@@ -75,16 +76,22 @@ class PipelineEngine:
         if lookahead:
             self.description += ", lookahead on"
         self._between_ticks = True
+        self._failure: EngineError | None = None  # met while removing a sequence, for the next step to report
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
-        with suppress(EngineError):  # the next step reports a rank's death
-            self._drain()
+        if self._failure is None:
+            try:
+                self._drain()
+            except EngineError as error:
+                self._failure = error
 
     def step(self) -> list[Sequence]:
+        if self._failure:
+            raise self._failure
         advanced = self._tick()
         self._drain()
         return advanced

@@ -2,8 +2,10 @@
 
 import os
 import socket
+import threading
 import time
 from array import array
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,9 +17,10 @@ from runtime.engine.costs import CostCurve, fastest
 from runtime.engine.memory import choose_devices, kv_blocks
 from runtime.engine.options import EngineOptions
 from runtime.kernels import kernels_for
+from runtime.model.checkpoint import EMBEDDING
 from runtime.model.chunk import Chunk, chunk_from_message
 from runtime.model.config import ModelConfig
-from runtime.model.decoder import EMBEDDING, Stage
+from runtime.model.decoder import Stage
 from runtime.model.runner import Runner, computing_on
 from runtime.model.staging import upload
 from runtime.model.weights import WHOLE, Part, SafetensorsWeights, Weights, open_weights
@@ -26,7 +29,7 @@ from runtime.pipeline.adapter import WEIGHTS_FILE, Adapter
 from runtime.pipeline.links import Group
 from runtime.pipeline.rendezvous import open_store
 from runtime.pipeline.sharding import ShardedStage, ShardedWeights, shard_config
-from runtime.workers.channel import Channel
+from runtime.workers.channel import Channel, PeerGone
 
 
 class Rank:
@@ -140,6 +143,13 @@ class _EmbeddingOnHost:
         return tensor.cpu() if name.startswith(EMBEDDING) else tensor
 
 
+def _stay_in_touch(channel: Channel, seconds: float) -> None:
+    with suppress(PeerGone):
+        while True:
+            time.sleep(seconds)
+            channel.send("alive")
+
+
 def serve(channel: Channel, settings: dict[str, Any]) -> None:
     options = settings["options"]
     ranks = options["pipeline_parallel_size"] * options["tensor_parallel_size"]
@@ -154,6 +164,7 @@ def serve(channel: Channel, settings: dict[str, Any]) -> None:
         if rank.eager and device.type == "cuda":
             how += ", without graphs"
         channel.send("ready", rank.blocks, curve, how)
+        threading.Thread(target=_stay_in_touch, args=(channel, settings["timeout"] / 4), daemon=True).start()
         while (message := channel.receive())[0] == "tick":
             _, chunks, incoming_rows, kept_rows = message
             started = time.monotonic()

@@ -13,12 +13,12 @@ from datetime import timedelta
 from typing import Any
 
 import msgpack
-import torch
 import torch.distributed as dist
 
 from runtime.errors import EngineError
-from runtime.workers.channel import Channel, PeerGone, readable
-from runtime.workers.launcher import Worker, raise_reported, share_of_cores
+from runtime.kernels.cores import thread_limit
+from runtime.workers.channel import Channel, PeerGone, readable, worker_timeout
+from runtime.workers.launcher import START_SECONDS, Worker, raise_reported, share_of_cores
 
 _ENTRY = "runtime.pipeline.rank:serve"
 _JOIN_SECONDS = 600
@@ -71,7 +71,7 @@ class Ranks:
     """The driver's connections to every rank. Any death ends them all, with an error that names it."""
 
     def __init__(self, count: int, settings: dict[str, Any]) -> None:
-        self._cleanup = ExitStack()
+        self._cleanup, self._timeout = ExitStack(), worker_timeout()
         self._workers: list[Worker] = []
         self._channels: list[Channel] = []
         try:
@@ -89,7 +89,7 @@ class Ranks:
             _ENTRY,
             {**settings, "rank": rank},
             fds,
-            share_of_cores(torch.get_num_threads(), sharing_cores),
+            share_of_cores(thread_limit(), sharing_cores),
         )
         self._cleanup.callback(worker.close)
         self._workers.append(worker)
@@ -128,25 +128,36 @@ class Ranks:
                         joined[int.from_bytes(greeting[_SECRET_BYTES:])] = _watched(connection)
         self._channels += [joined[rank] for rank in range(1, count)]
         for rank in range(1, count):
+            joined[rank].limit_sends()
             self.send(rank, settings)
 
     def send(self, rank: int, *message: Any) -> None:
         with suppress(PeerGone):  # `collect` reports it, after any last words
             self._channels[rank].send(*message)
 
-    def collect(self, ranks: set[int]) -> dict[int, list[Any]]:
-        """One message from each of `ranks`, watching all the others meanwhile."""
+    def collect(self, ranks: set[int], starting: bool = False) -> dict[int, list[Any]]:
+        """One message from each of `ranks`, watching all the others meanwhile.
+
+        A tick may take any time, so each rank also says now and then that it is alive.
+        """
+        patience, heard = START_SECONDS if starting else self._timeout, [time.monotonic()] * len(self._channels)
         messages: dict[int, list[Any]] = {}
         by_fd = {channel.fileno(): rank for rank, channel in enumerate(self._channels)}
         while messages.keys() != ranks:
-            for fd in readable(by_fd):
-                rank = by_fd[fd]
+            ready = readable(by_fd, max(0, min(heard) + patience - time.monotonic()))
+            for fd, rank in by_fd.items():
+                if fd not in ready:
+                    if time.monotonic() - heard[rank] >= patience:
+                        raise EngineError(f"rank {rank} has not answered for {patience:g} s")
+                    continue
+                heard[rank] = time.monotonic()
                 try:
                     for message in self._channels[rank].available():
                         if message[0] == "failed":
                             self._blame_the_killed()
                             raise_reported(f"rank {rank}", message)
-                        messages[rank] = message
+                        if message[0] != "alive":
+                            messages[rank] = message
                 except PeerGone as error:
                     cause = self._workers[rank].cause_of_death() if rank < len(self._workers) else f"was lost ({error})"
                     raise EngineError(f"rank {rank} {cause}") from None

@@ -112,7 +112,7 @@ class PipelineSchedule:
             sequence.epoch += 1
         if sequence.finish_reason:
             self.scheduler.remove(sequence)
-        return bool(draws.tokens)
+        return bool(draws.tokens or sequence.finish_reason)
 
     def _consider(self, item: _Item, draft: Draft, in_flight: list[_Item], selector: Selector) -> None:
         sequence, (token, logprob, length_scores) = item.work.sequence, draft

@@ -18,10 +18,11 @@ from runtime.engine.costs import CostCurve
 from runtime.engine.memory import first_device, free_host_bytes
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import SamplingParams
+from runtime.kernels.cores import thread_limit
 from runtime.model.config import ModelConfig
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.pipeline.layout import allowed_splits
-from runtime.stored import Format
+from runtime.stored import Format, check_types
 
 logger = logging.getLogger(__name__)
 _FORMAT = Format("outrider-profile", version=1)
@@ -49,6 +50,7 @@ class Profile:
     @classmethod
     def read(cls, path: Path) -> "Profile":
         stored = _FORMAT.read(path)
+        check_types(stored, cls.__annotations__, path)
         try:
             profile = cls(**stored)
             for points in (profile.ticks[tick_name(1, 1)], *profile.ticks.values()):
@@ -133,6 +135,17 @@ def _prefill_seconds(frontend: Frontend, tokens: int) -> float:
     return (time.perf_counter() - started) / tokens
 
 
+def describe_devices(options: EngineOptions, wanted: int) -> tuple[str, int, int]:
+    """The hardware in words, the bytes that a device may use, and how many of the `wanted` devices are here."""
+    device = first_device(options.device)
+    if device.type == "cpu":
+        present = min(wanted, thread_limit())
+        return f"{thread_limit()} CPU threads", free_host_bytes() // present, present
+    present = min(wanted, torch.cuda.device_count())
+    memory = int(torch.cuda.mem_get_info(device)[1] * options.gpu_memory_utilization)
+    return f"{present} × {torch.cuda.get_device_name(device)}", memory, present
+
+
 def measure_profile(
     options: EngineOptions,
     config: ModelConfig,
@@ -146,18 +159,10 @@ def measure_profile(
 
     On a CPU, a device is a share of the cores.
     """
-    device, threads = first_device(options.device), torch.get_num_threads()
-    on_cpu, context = (
-        device.type == "cpu",
-        max(1, min(context, config.context // 2) // options.block_size) * options.block_size,
-    )
-    present = min(devices, threads if on_cpu else torch.cuda.device_count())
-    memory = (
-        free_host_bytes() // present
-        if on_cpu
-        else int(torch.cuda.mem_get_info(device)[1] * options.gpu_memory_utilization)
-    )
-    hardware = f"{threads} CPU threads" if on_cpu else f"{present} × {torch.cuda.get_device_name(device)}"
+    device, threads = first_device(options.device), thread_limit()
+    on_cpu = device.type == "cpu"
+    context = max(1, min(context, config.context // 2) // options.block_size) * options.block_size
+    hardware, memory, present = describe_devices(options, devices)
     profile = Profile(
         config.name, shape_of(config), hardware, memory, present, threads // present * on_cpu, context, 0.0, draft
     )

@@ -8,7 +8,6 @@ Only committed KV is written back. Every write to a host position therefore carr
 and copies from different workers need no order among themselves.
 """
 
-from collections import deque
 from collections.abc import Sequence as Items
 
 from runtime.engine.depth import Acceptance
@@ -16,6 +15,7 @@ from runtime.engine.protocol import EngineStats
 from runtime.engine.sequence import Sequence
 from runtime.model.chunk import Draws
 from runtime.paged_kv.block_pool import BlockPool
+from runtime.pool.admission import Admission
 from runtime.pool.batching import Opening
 from runtime.pool.policies import Policy
 from runtime.pool.state import DRAFT, TARGET, Bank, Batch, Item, Request, StageSpec, Transfer, Worker
@@ -42,18 +42,17 @@ class Planner:
         self.stats, self.acceptance = EngineStats(), Acceptance()
         self.evictions, self.exposed_kv_wait = 0, [0.0, 0.0]
         self.next_batch_id = 0
-        self.waiting: deque[Sequence] = deque()
-        self.requests: dict[Sequence, Request] = {}
+        self._admission = Admission(specs, self.concurrency, max_depth)
+        self.waiting, self.requests = self._admission.waiting, self._admission.requests
         self.eligible: tuple[dict[Request, None], ...] = ({}, {})
-        self._arrivals = 0
         self._commands: list[Command] = []
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Its blocks and host space go once every command that touches them has finished."""
-        if (request := self.requests.pop(sequence, None)) is None:
+        if (request := self.requests.get(sequence)) is None:
             self.waiting.remove(sequence)
             return
         request.ended = True
@@ -63,8 +62,7 @@ class Planner:
         for worker in (worker for pool in self.workers for worker in pool if request in worker.idle):
             del worker.idle[request]
             worker.pool.release(sequence.tables.pop(worker.pool))
-        for spec, extent in zip(self.specs, request.extents, strict=True):
-            spec.host.release(extent)
+        self._admission.release(request)
 
     def plan(self, now: float) -> list[Command]:
         """Call it once after each group of events."""
@@ -80,16 +78,11 @@ class Planner:
         return commands
 
     def _admit(self, now: float) -> None:
-        while self.waiting and len(self.requests) < self.concurrency:
-            tokens = self.waiting[0].max_len - 1
-            if (target := self.specs[TARGET].host.reserve(tokens)) is None:
-                return
-            if (draft := self.specs[DRAFT].host.reserve(min(tokens, self.specs[DRAFT].context))) is None:
-                self.specs[TARGET].host.release(target)
-                return
-            self._arrivals += 1
-            request = Request(self.waiting.popleft(), self._arrivals, (draft, target), ready_at=now)
-            self.requests[request.sequence] = request
+        while victim := self._admission.in_the_way():
+            self.remove(victim.sequence)
+            self.waiting.put_back(victim.sequence)
+            self.stats.preemptions += 1
+        while request := self._admission.admit_next(now):
             self.eligible[TARGET][request] = None
 
     def _serve(self, worker: Worker, now: float) -> bool:
@@ -207,10 +200,12 @@ class Planner:
             if sequence.finish_reason:
                 self.remove(sequence)
                 continue
-            committed, valid = min(table.computed, sequence.committed), request.extents[stage].valid
+            committed, extent = min(table.computed, sequence.committed), request.extents[stage]
             request.reached[stage] = max(request.reached[stage], committed)
-            if committed > valid:
-                ranges.append((item, valid, committed))
+            self._admission.grow(request)
+            storable = min(committed, len(extent.blocks) * worker.pool.block_size)  # the rest may be computed again
+            if storable > extent.valid:
+                ranges.append((item, extent.valid, storable))
                 request.exports[stage] += 1
             if request.planned is None:
                 self.eligible[request.stage].setdefault(request)
@@ -228,7 +223,7 @@ class Planner:
         accepted, verified = counts.accepted_tokens, counts.verified_drafts
         sequence.verify(sequence.chunk(item.start, item.end, item.table.blocks), draws)
         self.acceptance.observe(counts.accepted_tokens - accepted, counts.verified_drafts - verified, memory=1000)
-        return bool(draws.tokens)
+        return bool(draws.tokens or sequence.finish_reason)
 
     def _predecessor_ended(self, request: Request, now: float) -> None:
         request.running, request.ready_at = None, now
@@ -287,6 +282,7 @@ class Planner:
 
     def failed(self, worker: Worker, now: float) -> None:
         """Forgets all that a dead worker held or owed. Its requests go on from the host store, or by recomputation."""
+        self._commands = [each for each in self._commands if each not in worker.transfers]  # not yet sent
         for transfer in list(worker.transfers):
             self.copied(transfer, arrived=False)
         for batch in reversed(list(worker.batches)):

@@ -1,16 +1,15 @@
 """The pool's worker processes: starting them, hearing from them, and telling when one has died or hung."""
 
-import os
 import time
 from collections import deque
 from typing import Any
 
 from runtime.errors import EngineError
-from runtime.workers.launcher import Worker
+from runtime.workers.channel import worker_timeout
+from runtime.workers.launcher import START_SECONDS, Worker
 from runtime.workers.rings import Mailbox
 
 _MOST_FAILURES, _WITHIN_SECONDS = 4, 600
-_START_SECONDS = 1800
 
 
 class WorkerProcess:
@@ -18,7 +17,7 @@ class WorkerProcess:
 
     def __init__(self, name: str, settings: dict[str, Any], host_fd: int, env: dict[str, str]) -> None:
         self.name, self.settings, self._host_fd, self._env = f"worker {name}", settings, host_fd, env
-        self.patience = float(os.environ.get("OUTRIDER_WORKER_TIMEOUT_S", 60))
+        self.patience = worker_timeout()
         self._failures: deque[float] = deque(maxlen=_MOST_FAILURES)
         self._start()
 
@@ -49,6 +48,6 @@ class WorkerProcess:
 
     def check_progress(self, expected_seconds: float | None) -> None:
         """`expected_seconds` is for the work that it owes; None while it starts."""
-        limit = _START_SECONDS if expected_seconds is None else self.patience + 20 * expected_seconds
+        limit = START_SECONDS if expected_seconds is None else self.patience + 20 * expected_seconds
         if time.monotonic() - self._heard > limit:
             raise EngineError(f"{self.name} made no progress for {limit:.0f} s")

@@ -9,7 +9,7 @@ from typing import Any
 from runtime.engine.costs import CostCurve
 from runtime.engine.depth import tokens_per_round
 from runtime.pool.state import DRAFT, TARGET, StageSpec
-from runtime.stored import Format
+from runtime.stored import Format, check_types
 
 _FORMAT = Format("outrider-pool-profile", version=1)
 MOST_DRAFT_BATCH_RATIO = 4
@@ -48,6 +48,7 @@ class PoolProfile:
         try:
             profile = cls(stored["source"], StageProfile(**stored["draft"]), StageProfile(**stored["target"]))
             for stage in profile.stages:
+                check_types(asdict(stage), {"token_bytes": int}, path)
                 for points in (stage.forward, stage.copy, stage.activity):
                     CostCurve.checked(points)
         except (KeyError, TypeError, ValueError) as error:

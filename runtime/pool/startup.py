@@ -4,12 +4,11 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
-import torch
-
 from runtime.engine.costs import CostCurve
 from runtime.engine.memory import GB, choose_devices, free_host_bytes, host_store_tokens
 from runtime.engine.options import EngineOptions
 from runtime.engine.trace import Trace
+from runtime.kernels.cores import thread_limit
 from runtime.model.config import ModelConfig
 from runtime.paged_kv.block_pool import BlockPool
 from runtime.paged_kv.host_store import HostStore
@@ -25,6 +24,7 @@ from runtime.workers.launcher import share_of_cores
 
 Processes = dict[Worker, WorkerProcess]
 _MOST_DEFAULT_HOST_BYTES = 32 * GB
+_TYPICAL_TOKENS = 1024
 
 
 def _batch_limits(options: EngineOptions) -> tuple[int, int]:
@@ -53,7 +53,7 @@ def _spawn(
         devices = choose_devices(options.device, len(workers))
     else:
         devices = choose_devices(options.device, at_once) * (len(workers) // at_once)
-    places, env = dict(zip(workers, devices, strict=True)), share_of_cores(torch.get_num_threads(), at_once)
+    places, env = dict(zip(workers, devices, strict=True)), share_of_cores(thread_limit(), at_once)
     processes = {}
     for worker, device in places.items():
         check_migration(device)
@@ -142,5 +142,10 @@ def start_pool(options: EngineOptions, target: ModelConfig, draft: ModelConfig, 
         f"with {kernels} kernels, depth {options.num_speculative_tokens}, "
         f"host KV for {host_tokens} tokens copied by a {placement}"
     )
+    if (admitted := host_tokens // min(target.context, _TYPICAL_TOKENS)) < planner.concurrency:
+        description += (
+            f" (room for {admitted} requests of {min(target.context, _TYPICAL_TOKENS)} tokens, where the workers "
+            f"could take {planner.concurrency}; host_kv_gb raises it)"
+        )
     capacity = min(held[TARGET], host_tokens)
     return PoolEngine(options, planner, processes, profile, draft.vocab_size, capacity, description, trace)

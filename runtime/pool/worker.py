@@ -44,7 +44,8 @@ def _compute(runner: Runner, messages: list[Any], depths: list[int] | None) -> l
         return runner.run(chunks).send().read()[0]
     unread, references = run_draft(runner, chunks, depths)
     tokens = Download(unread).wait().tolist()  # waits even if there are none: the KV is written back next
-    return [Draws([tokens[reference] for reference in each]) for each in references]
+    # As in `resolve`, NO_TOKEN becomes 0: a guess like any other.
+    return [Draws([max(0, tokens[reference]) for reference in each]) for each in references]
 
 
 def _control(

@@ -83,7 +83,9 @@ class Collector:
         engine.runner = self._runner = _RecordingRunner(engine.runner, exit_layer)
         engine.overlap = False
         self._frontend, self._draw = frontend, random.Random(seed)
-        self._writer = PromptWriter(frontend.tokenizer, frontend.config.vocab_size, prompts, self._draw)
+        self._writer = PromptWriter(
+            frontend.tokenizer, frontend.chat_template, frontend.config.vocab_size, prompts, self._draw
+        )
         self._materials: dict[int, Material] = {}  # by noise seed
 
     def _params(self, **fields: Any) -> SamplingParams:
@@ -98,7 +100,7 @@ class Collector:
             top, temperature = min(TEACHER_TOKENS, frontend.config.vocab_size), self._draw.choice((0.0, 0.0, 0.6))
             prompt, params = work, self._params(temperature=temperature, max_tokens=ANSWER_TOKENS, logprobs=top)
         try:
-            request = frontend.prepare(prompt, params)
+            request = frontend.prepare(prompt, params, caller=self)
         except ValueError:  # longer than the training context
             return
         sequence = request.samples[0].sequence
@@ -112,8 +114,10 @@ class Collector:
     def _finished(self, request: Request) -> Answer | None:
         sample = request.samples[0]
         sequence = sample.sequence
+        if sequence.finish_reason == "error":
+            raise ValueError(f"the model cannot answer: {sequence.stop_reason}")
         if material := self._materials.pop(sequence.rule.noise_seed, None):
-            self._writer.wrote(material, sample.text)
+            self._writer.wrote(material, sample.output(only_new=False).text)
             return None
         recording = self._runner.recordings.pop(sequence.rule.noise_seed)
         if not sequence.scores:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from runtime.api.chat import ChatTemplate
 from runtime.api.frontend import Prompt
 from runtime.api.tokenizer import Tokenizer
 
@@ -57,16 +58,21 @@ def _user(text: str) -> dict[str, Any]:
 
 class PromptWriter:
     def __init__(
-        self, tokenizer: Tokenizer | None, vocab_size: int, given: Iterator[Prompt], draw: random.Random
+        self,
+        tokenizer: Tokenizer | None,
+        template: ChatTemplate | None,
+        vocab_size: int,
+        given: Iterator[Prompt],
+        draw: random.Random,
     ) -> None:
         self._tokenizer, self._vocab_size, self._given, self._draw = tokenizer, vocab_size, given, draw
         self._ready: deque[Prompt] = deque()
         self._passages: deque[str] = deque(maxlen=_KEPT)
         self._questions: deque[str] = deque(maxlen=_KEPT)
         self._opening = ""  # a conversation, up to where the user's words begin
-        if tokenizer:
+        if template:
             with suppress(ValueError):  # a base model has no turns
-                self._opening = tokenizer.render_chat(_user("\0")["messages"]).partition("\0")[0]
+                self._opening = str(template.apply(_user("\0")).text).partition("\0")[0]
 
     def next(self) -> Prompt | Material:
         """The given prompts come first."""

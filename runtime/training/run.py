@@ -26,10 +26,11 @@ from runtime.engine.lookahead import THRESHOLDS
 from runtime.engine.memory import GB, choose_devices
 from runtime.engine.options import EngineOptions
 from runtime.model.config import load_config
-from runtime.model.weights import fingerprint, open_weights
+from runtime.model.fingerprint import fingerprint
+from runtime.model.weights import open_weights
 from runtime.pipeline.adapter import CONFIG_FILE, WEIGHTS_FILE, AdapterConfig
 from runtime.pipeline.layout import split_layers
-from runtime.stored import Format
+from runtime.stored import Format, check_types
 from runtime.training import distil, lengths
 from runtime.training.data import Answer, Collector, read_shard, save_atomically, shards
 from runtime.training.student import Student, initial_weights
@@ -40,7 +41,15 @@ logger = logging.getLogger(__name__)
 _COLLECTED, _LAYER_CHOSEN, _DISTILLED, _PREDICTOR_TRAINED = 0.70, 0.73, 0.94, 0.98
 _CONTEXT = 1024
 _SAVE_EVERY_SECONDS = 30
-_FORMAT = Format("outrider-training", version=1)
+_FORMAT = Format("outrider-training", version=2)
+_STATE_TYPES = {
+    "fingerprint": str,
+    "stages": int,
+    "seconds": float,
+    "tokens": int,
+    "prompts": int,
+    "distilling_from": float | None,
+}
 
 
 def _write(path: Path, text: str) -> None:
@@ -53,7 +62,9 @@ class TrainingRun:
         self, options: EngineOptions, stages: int, output: Path, minutes: float, seed: int, started: float
     ) -> None:
         """`started` is when the command began, on the monotonic clock: loading counts against the budget too."""
-        self._config = config = load_config(options.model, options.dtype, options.max_model_len, longest=_CONTEXT)
+        self._config = config = load_config(
+            options.model, options.dtype, options.max_model_len, _CONTEXT, options.load_format
+        )
         self._options = replace(options, max_model_len=config.context, enable_prefix_caching=False, enforce_eager=True)
         (self._device,) = choose_devices(options.device)
         exit_layer = split_layers(config, stages, drafting=True)[0].stop
@@ -69,8 +80,14 @@ class TrainingRun:
         }
         if (self._work / "state.json").exists():
             self._state = _FORMAT.read(self._work / "state.json")
-            if (self._state["fingerprint"], self._state["stages"]) != (self.adapter.fingerprint, stages):
+            check_types(self._state, _STATE_TYPES, self._work / "state.json", required=True)
+            stored = self._state["fingerprint"]
+            same_model = stored == self.adapter.fingerprint or stored == fingerprint(
+                config, options.load_format, stored
+            )
+            if not same_model or self._state["stages"] != stages:
                 raise ValueError(f"{output} holds an unfinished run for another model or split; choose another folder")
+            self._state["fingerprint"] = self.adapter.fingerprint
             logger.info("resuming after %.1f minutes", self._state["seconds"] / 60)
         self._work.mkdir(parents=True, exist_ok=True)
         self._start = started - self._state["seconds"]

@@ -1,12 +1,24 @@
 """Messages of plain values over a stream socket. Nothing is pickled."""
 
+import os
 import select
 import socket
+import struct
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import msgpack
+
+
+def worker_timeout() -> float:
+    """The seconds of silence after which a worker that owes work is taken to have hung."""
+    text = os.environ.get("OUTRIDER_WORKER_TIMEOUT_S", "60")
+    with suppress(ValueError):
+        if 0 < float(text) <= 1e6:
+            return float(text)
+    raise ValueError(f"OUTRIDER_WORKER_TIMEOUT_S must be a number of seconds, up to a million, not {text!r}")
 
 
 def readable(sources: Iterable[Any], timeout: float | None = None) -> set[int]:
@@ -29,6 +41,11 @@ class Channel:
 
     def fileno(self) -> int:
         return self.socket.fileno()
+
+    def limit_sends(self) -> None:
+        """A send to a peer that has stopped reading then fails, and does not block for ever."""
+        seconds, microseconds = divmod(int(worker_timeout() * 1e6), 10**6)
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", seconds, microseconds))
 
     def send(self, *message: Any) -> None:
         try:

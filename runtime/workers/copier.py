@@ -1,10 +1,13 @@
 """A cache with a copy queue to a host store: on threads of this process, or in a DMA process of its own."""
 
+import ctypes
+import os
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from runtime.errors import check_not_forked
 from runtime.paged_kv import _dma  # type: ignore[attr-defined]
 from runtime.paged_kv.cache import allocate_cache
 from runtime.paged_kv.extents import Segment
@@ -43,6 +46,7 @@ class Copier:
     _fence: Any = None
 
     def __init__(self, store: HostStore, num_blocks: int, device: torch.device, placement: str | None = None) -> None:
+        self._owner = os.getpid()
         check_migration(device)
         # A process keeps submission off the model's CUDA context (NebulaSD appendix D). A CPU has none.
         self.placement = placement or ("process" if device.type == "cuda" else "thread")
@@ -87,6 +91,7 @@ class Copier:
 
     def submit(self, ticket: int, to_host: bool, plan: list[Segment], window_bytes: int = WINDOW_BYTES) -> None:
         """Starts a copy, after the work now on this thread's stream. Nothing moves if the plan is out of range."""
+        check_not_forked(self._owner)
         stream = torch.cuda.current_stream(self._gpu).cuda_stream if self._gpu >= 0 else 0
         if self._process is None:
             self._queue.submit(ticket, to_host, plan, window_bytes, stream)
@@ -108,6 +113,8 @@ class Copier:
 
     def close(self) -> None:
         """Stops the queue, so that the memory can go."""
+        if os.getpid() != self._owner:  # stopping the queue would wait for threads that a forked child lacks
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._queue))
         self._queue = None
         if self._process:
             self._process.close()

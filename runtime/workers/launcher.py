@@ -14,6 +14,8 @@ from typing import Any, NoReturn
 from runtime.errors import EngineError
 from runtime.workers.channel import Channel, PeerGone
 
+START_SECONDS = 1800  # for a worker to load
+
 
 def python_executable() -> str:
     """In a program that embeds Python, sys.executable can be that program."""
@@ -73,6 +75,7 @@ class Worker:
             os.close(watched)
         self.channel = Channel(ours)
         self.close = weakref.finalize(self, _end, self.process, lifeline, self.channel, os.getpid(), own_group)
+        self.channel.limit_sends()
         with suppress(PeerGone):  # the first read reports it
             self.channel.send(settings)
 
@@ -97,5 +100,5 @@ class Worker:
         try:
             status = self.process.wait(2)
         except subprocess.TimeoutExpired:
-            return "closed its connection"
+            return "stopped answering"
         return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"

@@ -8,10 +8,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from runtime.errors import EngineError
 from runtime.paged_kv.extents import Extent, plan_copy
 from runtime.paged_kv.host_store import HostStore
-from runtime.workers.channel import readable
+from runtime.workers.channel import readable, worker_timeout
 from runtime.workers.copier import WINDOW_BYTES, Copier
+
+_SLOWEST_BYTES_A_SECOND = 1e8
 
 
 @dataclass(eq=False)
@@ -30,8 +33,10 @@ class Copy:
         return self._cache is None
 
     def wait(self) -> Self:
-        while self._cache:
-            self._cache._retire(timeout=None)
+        while cache := self._cache:
+            patience = worker_timeout() + self.bytes / _SLOWEST_BYTES_A_SECOND
+            if not cache._retire(patience):
+                raise EngineError(f"the DMA {cache.placement} has finished no copy for {patience:.0f} s")
         return self
 
 
@@ -86,15 +91,17 @@ class MigratingCache:
         self._pending[ticket] = copy, extent, extent.version if to_host else None
         return copy
 
-    def _retire(self, timeout: float | None) -> None:
+    def _retire(self, timeout: float) -> bool:
+        """False if there was no news in that time."""
         assert self._copier is not None
-        if readable([self._copier], timeout):
+        if ready := readable([self._copier], timeout):
             for ticket, started, seconds in self._copier.take_finished():
                 copy, extent, version = self._pending.pop(ticket)
                 copy.started, copy.seconds = started, seconds
                 if version == extent.version:
                     extent.valid = copy.length
                 self._forget(copy, extent)
+        return bool(ready)
 
     def _forget(self, copy: Copy, extent: Extent) -> None:
         copy._cache = None

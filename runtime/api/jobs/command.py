@@ -18,16 +18,17 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from runtime.api.frontend import Frontend
+from runtime.api.jobs.description import CHAT_MAX_TOKENS, describe_job, describe_text
 from runtime.api.jobs.job import Job, check_unchanged
 from runtime.api.jobs.ledger import Ledger
 from runtime.api.jobs.output import JobFile, Stream
 from runtime.api.jobs.reading import Record, is_plain_text, open_input, read_records
 from runtime.api.jobs.rows import Row, parse_record
+from runtime.api.outputs import failure_of
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import SamplingParams
 from runtime.engine.trace import Trace
-from runtime.model.config import load_config
-from runtime.model.weights import fingerprint
+from runtime.errors import EngineError
 
 logger = logging.getLogger(__name__)
 
@@ -90,14 +91,6 @@ def _open_to_write(path: Path, mode: str = "w") -> TextIO:
         raise ValueError(f"cannot write {path}: {error.strerror}") from error
 
 
-def _describe_job(arguments: argparse.Namespace, options: EngineOptions, sampling: dict[str, Any]) -> dict[str, Any]:
-    """All that decides the results. Devices, modes and batch sizes do not."""
-    config = load_config(options.model, options.dtype, options.max_model_len)
-    model = {"model weights": fingerprint(config, options.load_format), "dtype": config.dtype_name}
-    job = {"chat": arguments.chat, "chat_template_kwargs": arguments.chat_template_kwargs, "shard": arguments.shard}
-    return model | job | asdict(SamplingParams(**config.sampling_defaults | sampling))
-
-
 def _print_samples(frontend: Frontend, row: Row, params: SamplingParams) -> Counter[str]:
     """`--prompt`: streams the first sample's text, then prints any others."""
     if row.error:
@@ -107,7 +100,10 @@ def _print_samples(frontend: Frontend, row: Row, params: SamplingParams) -> Coun
     while frontend.busy:
         if frontend.step():
             print(request.samples[0].output(only_new=True).text, end="", flush=True)
-    outputs = request.output().outputs
+    result = request.output()
+    if cause := failure_of(result):
+        raise EngineError(cause)
+    outputs = result.outputs
     print("", *(output.text for output in outputs[1:]), sep="\n\n", flush=True)
     return Counter({"cut off": int(any(output.finish_reason == "length" for output in outputs))})
 
@@ -115,7 +111,7 @@ def _print_samples(frontend: Frontend, row: Row, params: SamplingParams) -> Coun
 def _summary(stats: dict[str, Any], counts: Counter[str]) -> str:
     rate = stats["generated_tokens"] / stats["elapsed_s"] if stats["elapsed_s"] else 0.0
     parts = [
-        f"{stats['requests']:,} rows done",
+        f"{stats['requests'] - counts['failed midway']:,} rows done",
         f"{counts['errors']:,} failed",
         f"{counts['cut off']:,} cut off by length",
         f"{stats['prompt_tokens']:,} prompt tokens ({stats['cached_prompt_tokens']:,} cached)",
@@ -138,15 +134,22 @@ def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: di
         rows = None if source.seekable else source.rows(ledger)
         output = stack.enter_context(closing(_open_output(arguments)))
         stats_file = stack.enter_context(_open_to_write(arguments.stats, "a")) if arguments.stats else None
-        job = _describe_job(arguments, options, sampling) if isinstance(output, JobFile) else {}
-        if isinstance(output, JobFile) and output.resuming:
-            output.recall(ledger, arguments.retry_errors)
+        job: dict[str, Any] = {}
+        if isinstance(output, JobFile):
+            if output.resuming:
+                output.recall(ledger, arguments.retry_errors)
+            job = describe_job(arguments, options, sampling, output.recorded)
             output.check(job)
-            check_unchanged(source.rows(ledger), ledger)
+            if output.resuming:
+                check_unchanged(source.rows(ledger), ledger)
         trace = Trace(stack.enter_context(_open_to_write(arguments.trace)) if arguments.trace else None)
         stack.callback(trace.finish)
         frontend = stack.enter_context(closing(Frontend(options, trace)))
+        if isinstance(output, JobFile):
+            job |= describe_text(frontend)
+            output.check(job)
         defaults = replace(frontend.default_params, **sampling)
+        chat_max_tokens = job.get(CHAT_MAX_TOKENS, sampling.get("max_tokens", frontend.openai_chat_params.max_tokens))
         shown = {
             name: value
             for name, value in asdict(defaults).items()
@@ -164,7 +167,7 @@ def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: di
                     tqdm(total=total, unit="row", mininterval=0.2 if sys.stderr.isatty() else 30) as bar,
                     logging_redirect_tqdm(),
                 ):
-                    run = Job(frontend, defaults, output, ledger, bar.update)
+                    run = Job(frontend, defaults, chat_max_tokens, output, ledger, bar.update)
                     run.run(rows)
                 counts = run.counts
         except BaseException as error:

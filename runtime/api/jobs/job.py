@@ -2,19 +2,23 @@
 
 import difflib
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from runtime.api.frontend import Frontend
 from runtime.api.jobs.ledger import Ledger
 from runtime.api.jobs.output import Stream
 from runtime.api.jobs.results import error_row, result_rows
 from runtime.api.jobs.rows import SAMPLING_FIELDS, Row
+from runtime.api.outputs import failure_of
 from runtime.api.request import Request, hash64
 from runtime.engine.params import PROMPT_FIELDS, SamplingParams
 
 logger = logging.getLogger(__name__)
+_CAUSES_SHOWN = 5
 
 
 def check_unchanged(rows: Iterable[Row], ledger: Ledger) -> None:
@@ -33,18 +37,22 @@ class Job:
         self,
         frontend: Frontend,
         defaults: SamplingParams,
+        chat_max_tokens: int | None,
         output: Stream,
         ledger: Ledger,
         row_done: Callable[[], object],
     ) -> None:
+        """`chat_max_tokens` is the default for chat rows in OpenAI's format."""
         self._frontend = frontend
+        self._chat_max_tokens = chat_max_tokens
         self._defaults = defaults
         self._output = output
         self._ledger = ledger
         self._row_done = row_done
-        self.counts: Counter[str] = Counter()  # errors, earlier rows, earlier errors, cut off
+        self.counts: Counter[str] = Counter()  # errors, failed midway, earlier rows, earlier errors, cut off
         self._running: dict[Request, Row] = {}
         self._field_names: set[str] = set()
+        self._causes: set[str] = set()
 
     def run(self, rows: Iterator[Row]) -> None:
         frontend = self._frontend
@@ -72,21 +80,33 @@ class Job:
             self._frontend.submit(request)
             return
         if row.error and -row.line not in done:
-            self._output.write([error_row(row)])
-            self.counts["errors"] += 1
+            self._write_error(row)
         self._row_done()
+
+    def _write_error(self, row: Row) -> None:
+        self._output.write([error_row(row)])
+        self.counts["errors"] += 1
+        kind = re.sub(r"\d+|'.*'", "", str(row.error))
+        if kind not in self._causes and len(self._causes) < _CAUSES_SHOWN:
+            self._causes.add(kind)
+            logger.warning("failed: %s", row.error)
 
     def _prepare(self, row: Row, done: set[int]) -> Request | None:
         self._warn_of_typos(row)
         seed = None if self._defaults.seed is None else hash64(self._defaults.seed, row.key)
-        params = replace(self._defaults, **{"seed": seed, **row.sampling})
+        defaults: dict[str, Any] = {"seed": seed}
+        if row.call and row.call.chat:
+            defaults["max_tokens"] = self._chat_max_tokens
+        params = replace(self._defaults, **defaults | row.sampling)
         if row.call:  # all its samples are in one output row
             row.call.sampling = {"logprobs": params.logprobs}
             missing = [] if 0 in done else list(range(params.n))
         else:
             missing = [index for index in range(params.n) if index not in done]
         self.counts["earlier rows"] += not missing
-        return self._frontend.prepare(row.prompt, params, indices=missing) if missing else None
+        if missing and row.refusal:
+            raise ValueError(row.refusal)
+        return self._frontend.prepare(row.prompt, params, indices=missing, caller=self) if missing else None
 
     def _warn_of_typos(self, row: Row) -> None:
         if len(self._field_names) < 1000:
@@ -99,8 +119,11 @@ class Job:
 
     def _finish(self, row: Row, request: Request) -> None:
         result, params = request.output(), request.params
-        self._output.write(
-            result_rows(row, result, self._frontend.config.name, params.logprobs, params.prompt_logprobs)
-        )
-        self.counts["cut off"] += any(output.finish_reason == "length" for output in result.outputs)
+        if cause := failure_of(result):
+            self._write_error(row.fail(cause))
+            self.counts["failed midway"] += 1
+        else:
+            model = self._frontend.config.name
+            self._output.write(result_rows(row, result, model, params.logprobs, params.prompt_logprobs))
+            self.counts["cut off"] += any(output.finish_reason == "length" for output in result.outputs)
         self._row_done()

@@ -5,6 +5,7 @@ The job file is JSON Lines: what the job is, then [id, digest] for each input ro
 
 import fcntl
 import json
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -14,10 +15,16 @@ from typing import Any
 
 from runtime.api.jobs.ledger import Ledger
 from runtime.api.jobs.results import identify
-from runtime.stored import Format
+from runtime.stored import Format, check_types
 
-_FORMAT = Format("outrider-job", version=1)
+logger = logging.getLogger(__name__)
+
+_FORMAT = Format("outrider-job", version=2)
 _SYNC_SECONDS = 5
+_OTHER_FORMATS = (
+    ".gz", ".bz2", ".xz", ".zst", ".zip", ".parquet", ".arrow", ".feather", ".csv", ".tsv", ".xlsx", ".json", ".yaml",
+    ".pkl", ".db", ".sqlite",
+)  # fmt: skip
 # JSON allows these raw, but many readers take them for line ends.
 _LINE_BREAKS = {0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"}
 
@@ -71,7 +78,7 @@ class JobFile(Stream):
         except BlockingIOError:
             raise ValueError(f"another job is writing {path}") from None
         self.resuming = resume and path.exists() and path.stat().st_size > 0
-        self._recorded: dict[str, Any] = {}
+        self.recorded: dict[str, Any] = {}  # what the job was, if it is being resumed
         self._retry_errors, self._synced = False, time.monotonic()
         if path.exists() and not (resume or overwrite):
             self.close()
@@ -86,24 +93,31 @@ class JobFile(Stream):
                 raise ValueError(
                     f"cannot resume {self._path}: {self._job_path}, which says what the job was, is missing"
                 )
-            self._recorded = _FORMAT.fields(json.loads(header), self._job_path)["job"]
+            fields = _FORMAT.fields(json.loads(header), self._job_path)
+            check_types(fields, {"job": dict[str, Any]}, self._job_path, required=True)
+            check_types(fields["job"], {"model weights": str}, self._job_path, required=True)
+            self.recorded = fields["job"]
             for line in lines:
-                ledger.mark_started(*json.loads(line))
+                started = json.loads(line)
+                check_types({"a started row": started}, {"a started row": list[str]}, self._job_path)
+                ledger.mark_started(*started)
             for number, line in enumerate(_whole_lines(self._path), 1):
                 where = Path(f"{self._path}, line {number},")
                 key, sample = identify(json.loads(line)) if line.strip() else ("", -1)
                 if sample >= 0 or not retry_errors:
                     ledger.mark_done(key, sample)
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError) as error:
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"cannot resume: {where} is not as a job wrote it") from error
 
     def check(self, job: dict[str, Any]) -> None:
         for name, value in json.loads(json.dumps(job)).items():
-            if self._recorded.get(name, value) != value:
-                was = f"{name} {self._recorded[name]!r}, not {value!r}"
+            if self.recorded.get(name, value) != value:
+                was = f"{name} {self.recorded[name]!r}, not {value!r}"
                 raise ValueError(f"cannot resume {self._path}: it was started with {was}; --overwrite starts again")
 
     def begin(self, job: dict[str, Any]) -> None:
+        if self._path.suffix.lower() in _OTHER_FORMATS:
+            logger.warning("warning: despite its name, %s is written as plain JSON Lines", self._path)
         if self.resuming:
             _drop_torn_line(self._job_path)
             if self._retry_errors:

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from runtime.api import openai
-from runtime.api.jobs.rows import Row
+from runtime.api.jobs.rows import Row, is_writable
 from runtime.api.outputs import Logprob, RequestOutput
 
 
@@ -53,7 +53,8 @@ def result_rows(
 def error_row(row: Row) -> dict[str, Any]:
     if row.openai_format:
         return _batch_envelope(row)[1] | {"error": {"code": "invalid_request", "message": row.error}}
-    return {"id": row.id, "error": row.error}
+    metadata = {key: value for key, value in row.metadata.items() if is_writable({key: value})}
+    return {"id": row.id, "error": row.error} | ({"metadata": metadata} if metadata else {})
 
 
 def identify(stored: dict[str, Any]) -> tuple[str, int]:

@@ -1,0 +1,155 @@
+"""Conversations to token ids, through the checkpoint's template. What users wrote never becomes a special token.
+
+The conversation is rendered a second time with a mask on each character of theirs that could begin one. The special
+tokens that are left in that text are the template's own.
+"""
+
+import re
+import secrets
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from runtime.api.request import PromptTokens
+from runtime.api.tokenizer import Tokenizer, check_unicode, encode_with
+from runtime.engine.params import check_flag, shown
+from runtime.errors import first_line
+
+Message = dict[str, Any]
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+# These steer transformers itself, where the others are variables of the template.
+_NOT_TEMPLATE_VARIABLES = {"chat_template", "conversation", "messages", "tools", "documents", "tokenize"}
+_FIRST_MASK = 0xD800  # masks are lone surrogates, which no accepted text holds
+
+
+def _any_of(texts: list[str]) -> re.Pattern[str]:
+    """The longest matches first, as in a tokenizer. With no texts it matches nothing."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, specials = tokenizer, list(tokenizer.special_tokens.values())
+        self.source = str(tokenizer.hf.chat_template or "")
+        openers = sorted({special[0] for special in specials})
+        self._special, self._opener = _any_of(specials), _any_of(openers)
+        self._masks = {opener: chr(_FIRST_MASK + rank) for rank, opener in enumerate(openers)}
+        self._unmasking = str.maketrans({mask: opener for opener, mask in self._masks.items()})
+        self._marker = secrets.token_hex(16)
+        self._control_tokens = set(tokenizer.special_tokens)
+        model = tokenizer.backend.model
+        if getattr(model, "unk_token", None) and not getattr(model, "byte_fallback", False):
+            self._control_tokens.discard(tokenizer.hf.unk_token_id)  # it also stands for rare characters
+
+    def apply(self, prompt: Mapping[str, Any]) -> PromptTokens:
+        messages = self._messages(prompt["messages"])
+        variables = _variables(prompt, messages[-1]["role"])
+        text = self._render(messages, variables)
+        tokens = self._tokenizer.encode(text, add_special_tokens=False)
+        masked = self._render_masked(messages, variables, text)
+        if len(self._specials_among(tokens)) > len(self._special.findall(masked)):
+            tokens = self._encode_literally(masked)
+        return PromptTokens(text, tokens, new_turn=not variables["continue_final_message"])
+
+    def _messages(self, messages: Any) -> list[Message]:
+        if not isinstance(messages, list) or not messages:
+            raise ValueError(f"messages must be a list of one or more messages, not {shown(messages)}")
+        plain = [_plain_message(message, index) for index, message in enumerate(messages)]
+        if not self.source:
+            raise ValueError("this model has no chat template; give it a plain prompt")
+        for index, role in enumerate(message["role"] for message in plain):
+            if role not in _ROLES and not self._names_role(role):
+                raise ValueError(f"messages[{index}] has the role {shown(role)}; it must be one of {', '.join(_ROLES)}")
+        return plain
+
+    def _names_role(self, role: str) -> bool:
+        """Whether the template compares roles with this one, as Llama 3's does with ipython."""
+        return bool(re.search(rf"""role\W{{0,3}}\s*==\s*['"]{re.escape(role[:100])}['"]""", self.source))
+
+    def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        try:
+            return self._tokenizer.hf.apply_chat_template(messages, tokenize=False, **variables)
+        except Exception as error:  # a template may raise anything
+            raise ValueError(f"the chat template refused the messages: {first_line(error)}") from error
+
+    def _render_masked(self, messages: list[Message], variables: dict[str, Any], text: str) -> str:
+        # A template that looks for tags in a message must still find them. Then only whole special tokens are masked.
+        for pattern in (self._opener, self._special):
+            masked_messages = [self._masked(message, pattern) for message in messages]
+            masked = text if masked_messages == messages else self._render(masked_messages, variables)
+            if masked.translate(self._unmasking) == text:
+                break
+        return masked
+
+    def _masked(self, message: Message, pattern: re.Pattern[str]) -> Message:
+        def mask(match: re.Match[str]) -> str:
+            return self._masks[match[0][0]] + match[0][1:]
+
+        if message["role"] == "assistant":
+            return message
+        texts = {name: value for name, value in message.items() if isinstance(value, str) and name != "role"}
+        return message | {name: pattern.sub(mask, value) for name, value in texts.items()}
+
+    def _specials_among(self, tokens: list[int]) -> list[int]:
+        return [token for token in tokens if token in self._control_tokens]
+
+    @cached_property
+    def _literal(self) -> tuple[Any, dict[int, int]]:
+        """A tokenizer that knows special tokens only after the marker, and the real id of each that it gives."""
+        from tokenizers import AddedToken
+        from tokenizers import Tokenizer as Backend
+
+        backend: Any = Backend.from_str(self._tokenizer.backend.to_str())
+        backend.encode_special_tokens = True
+        added = {index: token for index, token in backend.get_added_tokens_decoder().items() if token.special}
+        marked = {
+            index: AddedToken(
+                self._marker + token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
+            )
+            for index, token in added.items()
+        }
+        backend.add_tokens(list(marked.values()))
+        return backend, {backend.token_to_id(token.content): index for index, token in marked.items()}
+
+    def _encode_literally(self, masked: str) -> list[int]:
+        backend, real_ids = self._literal
+        marked = self._special.sub(lambda match: self._marker + match[0], masked)
+        tokens = encode_with(backend, marked.translate(self._unmasking))
+        if merged := self._specials_among(tokens):
+            special = self._tokenizer.special_tokens[merged[0]]
+            raise ValueError(f"a message holds {special!r}, which this tokenizer cannot spell as plain text")
+        return [real_ids.get(token, token) for token in tokens]
+
+
+def _variables(prompt: Mapping[str, Any], last_role: str) -> dict[str, Any]:
+    given = {} if prompt.get("chat_template_kwargs") is None else prompt["chat_template_kwargs"]
+    if not isinstance(given, dict):
+        raise ValueError(f"chat_template_kwargs must be an object, not {shown(given)}")
+    for name in given.keys() & _NOT_TEMPLATE_VARIABLES:
+        raise ValueError(f"chat_template_kwargs cannot set {name}")
+
+    def flag(name: str, default: bool) -> bool:
+        return check_flag(name, given.get(name, default) if prompt.get(name) is None else prompt[name])
+
+    continuing = flag("continue_final_message", False)
+    adding = flag("add_generation_prompt", not continuing)
+    if continuing and (adding or last_role != "assistant"):
+        raise ValueError("continue_final_message needs a last message from the assistant, and no add_generation_prompt")
+    return given | {"continue_final_message": continuing, "add_generation_prompt": adding}
+
+
+def _plain_message(message: Any, index: int) -> Message:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise ValueError(f"messages[{index}] must be an object with a role and content, not {shown(message)}")
+    if message.get("tool_calls"):
+        raise ValueError(f"messages[{index}] has tool_calls, which are not supported")
+    content = message.get("content")
+    if isinstance(content, list):
+        for part in content:
+            if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+                raise ValueError(f"messages[{index}] has a content part that is not text: {shown(part)}")
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise ValueError(f"the content of messages[{index}] must be text, not {shown(content)}")
+    check_unicode(content)
+    return {**message, "role": "system" if message["role"] == "developer" else message["role"], "content": content}

@@ -1,0 +1,40 @@
+"""All that decides a job's results, which resuming must find unchanged. Devices, modes and batch sizes do not."""
+
+import argparse
+import hashlib
+from dataclasses import asdict
+from typing import Any
+
+from runtime.api.frontend import Frontend
+from runtime.engine.options import EngineOptions
+from runtime.engine.params import SamplingParams
+from runtime.model.config import load_config
+from runtime.model.fingerprint import fingerprint
+
+CHAT_MAX_TOKENS = "max_tokens of OpenAI chat rows"
+
+
+def describe_job(
+    arguments: argparse.Namespace, options: EngineOptions, sampling: dict[str, Any], recorded: dict[str, Any]
+) -> dict[str, Any]:
+    """`recorded` is the description of the job being resumed, if any. What version 1 lacks is not compared."""
+    config = load_config(options.model, options.dtype, options.max_model_len, load_format=options.load_format)
+    model = {
+        "model weights": fingerprint(config, options.load_format, like=recorded.get("model weights")),
+        "dtype": config.dtype_name,
+        "max_model_len": config.context,
+        "rotary embeddings": config.rope,
+        "norm epsilon": config.norm_eps,
+    }
+    job = {"chat": arguments.chat, "chat_template_kwargs": arguments.chat_template_kwargs, "shard": arguments.shard}
+    settings = config.sampling_defaults | sampling
+    params = SamplingParams(**settings)
+    is_version_1 = recorded and CHAT_MAX_TOKENS not in recorded  # where chat rows had the same default as any other
+    chat_max_tokens = params.max_tokens if is_version_1 else settings.get("max_tokens")
+    return model | job | asdict(params) | {CHAT_MAX_TOKENS: chat_max_tokens}
+
+
+def describe_text(frontend: Frontend) -> dict[str, Any]:
+    """The part that is known once the tokenizer has loaded."""
+    template = frontend.chat_template.source if frontend.chat_template else ""
+    return {"chat template": hashlib.sha256(template.encode()).hexdigest()[:16], "end tokens": frontend.eos_tokens}

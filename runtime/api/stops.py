@@ -1,0 +1,31 @@
+"""Finds stop strings in text as it arrives. A character's cost does not grow with the text."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Stop(NamedTuple):
+    string: str
+    beyond: int  # the characters that came after it
+
+
+class StopFinder:
+    def __init__(self, stops: Iterable[str]) -> None:
+        self._stops = tuple(sorted(stops))
+        self.begun = ""  # the text's longest ending that could grow into a stop string
+
+    def add(self, new: str, armed: bool) -> Stop | None:
+        """If `armed`, gives the stop string that starts earliest, of those that end within `new`."""
+        text, old = self.begun + new, len(self.begun)
+        first = next((start for start in range(len(text)) if self._could_grow(text[start:])), len(text))
+        self.begun = text[first:]
+        if not (armed and any(text.endswith(self._stops, 0, end) for end in range(old + 1, len(text) + 1))):
+            return None
+        starts = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops)
+        start, stop = min((start, stop) for start, stop in starts if start >= 0)
+        return Stop(stop, len(text) - start - len(stop))
+
+    def _could_grow(self, ending: str) -> bool:
+        following = bisect_right(self._stops, ending)
+        return following < len(self._stops) and self._stops[following].startswith(ending)

@@ -1,0 +1,91 @@
+"""How many threads the CPU kernels use: as many as there are cores that no other process is using.
+
+OpenMP's threads spin while they wait for each other, so one that is off its core stalls the rest. Results do not
+depend on the number of threads, so it can change at any step.
+"""
+
+import functools
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+
+from runtime.kernels import _cpu  # type: ignore[attr-defined]  # after torch, to share its OpenMP threads
+
+logger = logging.getLogger(__name__)
+_WINDOW_SECONDS = 0.2  # the system counts a core's time in hundredths
+
+
+def quota(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The cores' worth of time that this process's cgroup, and each above it, allows."""
+    allowed = float("inf")
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # Version 1 has a tree for each controller, and version 2 has one in all.
+        root, names = (
+            (cgroups / "cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us")) if controllers else (cgroups, ("cpu.max",))
+        )
+        own = Path(path.lstrip("/"))
+        for folder in (root / each for each in (own, *own.parents) if (root / each / names[0]).exists()):
+            limit, period = " ".join((folder / name).read_text() for name in names).split()
+            if limit not in ("max", "-1"):
+                allowed = min(allowed, int(limit) / int(period))
+    return allowed
+
+
+def thread_limit() -> int:
+    """torch's setting, within the quota."""
+    return max(1, int(min(torch.get_num_threads(), quota())))
+
+
+class FreeCores:
+    def __init__(self) -> None:
+        self._free = self._quota = quota()
+        self._said = False
+        self._look()
+
+    def _look(self) -> None:
+        """Notes the seconds that other processes have had on this one's cores. Niced ones give way, so do not count."""
+        self._cores, self._looked = os.sched_getaffinity(0), time.monotonic()
+        times = [each for core, each in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores]
+        self._used_by_others = sum(each.user + each.system for each in times) - time.process_time()
+
+    def threads(self, wanted: int) -> int:
+        if (elapsed := time.monotonic() - self._looked) > _WINDOW_SECONDS:
+            before = self._used_by_others
+            self._look()
+            self._free = min(self._quota, round(len(self._cores) - (self._used_by_others - before) / elapsed))
+        threads = max(1, int(min(wanted, self._free)))
+        if threads < wanted and not self._said:
+            self._said = True
+            logger.info(
+                "computing on %d of %d threads while the other cores are busy or beyond the quota", threads, wanted
+            )
+        return threads
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        """Applies to this thread's kernels and torch's alike, and leaves the caller's setting as it was."""
+        wanted = torch.get_num_threads()
+        _cpu.set_threads(self.threads(wanted))
+        try:
+            yield
+        finally:
+            _cpu.set_threads(wanted)
+
+
+def _after_fork() -> None:
+    torch.set_num_threads(1)
+
+
+@functools.cache
+def keep_forks_working() -> None:
+    """OpenMP's threads are not in a forked child, which would wait for them for ever. So it computes on one."""
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,92 @@
+"""Finds a checkpoint's tensors wherever transformers would: which file, and under which name."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from runtime.model.hub import fetch
+from runtime.stored import check_types, read_json
+
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+_SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise ValueError(f"cannot read {path}: {error}") from error
+
+
+def _usual_name(stored: str) -> str:
+    """A base model's tensors lack the prefix, and a wrapped model's have it twice."""
+    bare = re.sub(r"^(model\.)+", "", stored)
+    return bare if bare.startswith(HEAD) else f"model.{bare}"
+
+
+class Checkpoint:
+    def __init__(self, model: str, folder: str | Path, tied_head: bool) -> None:
+        self._model, self._folder, self._tied_head = model, Path(folder), tied_head
+
+    @cached_property
+    def _entry(self) -> str:
+        """The one file of weights, or their index."""
+        named = read_json(self._folder / "config.json").get("transformers_weights")
+        if named is None:
+            is_sharded = (self._folder / _INDEX).exists() and not (self._folder / _SINGLE_FILE).exists()
+            return _INDEX if is_sharded else _SINGLE_FILE
+        if not (isinstance(named, str) and named.endswith((".safetensors", ".safetensors.index.json"))):
+            raise ValueError(f"{self._folder / 'config.json'} is not valid: transformers_weights must name safetensors")
+        return named
+
+    def _fetch(self, filename: str) -> Path:
+        if Path(filename).is_absolute() or ".." in Path(filename).parts:
+            raise ValueError(f"{self._model} names the file {filename}, which is outside its folder")
+        return fetch(self._model, self._folder, filename)
+
+    @cached_property
+    def _places(self) -> dict[str, tuple[str, str]]:
+        """Each tensor's file and stored name, by its usual name."""
+        path = self._fetch(self._entry)
+        if self._entry.endswith(".json"):
+            index = read_json(path)
+            check_types(index, {"weight_map": dict[str, str]}, path, required=True)
+            files = index["weight_map"]
+        else:
+            with opened(path) as file:
+                files = dict.fromkeys(file.keys(), self._entry)
+        return {_usual_name(name): (filename, name) for name, filename in files.items()}
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._places)
+
+    def find(self, name: str) -> tuple[Path, str]:
+        """A tensor's file, which is downloaded if need be, and its name there."""
+        if name == f"{EMBEDDING}.weight" and name not in self._places and self._tied_head:  # either name may hold it
+            name = f"{HEAD}.weight"
+        if name not in self._places:
+            raise ValueError(f"{self._model} has no tensor {name}")
+        filename, stored_name = self._places[name]
+        return self._fetch(filename), stored_name
+
+    def _whole(self, name: str) -> torch.Tensor:
+        path, stored_name = self.find(name)
+        with opened(path) as file:
+            return file.get_tensor(stored_name)
+
+    def has_a_head_of_its_own(self) -> bool:
+        names = f"{EMBEDDING}.weight", f"{HEAD}.weight"
+        return all(name in self._places for name in names) and not torch.equal(*map(self._whole, names))
+
+    def layers(self) -> int:
+        numbers = (re.match(r"model\.layers\.(\d+)\.", name) for name in self._places)
+        return max((int(number[1]) + 1 for number in numbers if number), default=0)

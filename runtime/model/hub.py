@@ -1,0 +1,47 @@
+"""A checkpoint's files, from a folder or from the hub."""
+
+from pathlib import Path
+
+from runtime.errors import first_line
+
+
+def _hub_failure(model: str, error: BaseException) -> str:
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+    for cause in (error, error.__cause__):
+        if isinstance(cause, GatedRepoError):
+            return f"it is gated: accept its terms at https://huggingface.co/{model}, and set HF_TOKEN to your token"
+        if isinstance(cause, RepositoryNotFoundError):
+            return "it does not exist, or it is private or gated and HF_TOKEN does not give access"
+    return first_line(error)
+
+
+def locate(model: str) -> Path:
+    """The folder with the model's small files. Weights are fetched later, by whoever needs them."""
+    if Path(model).expanduser().is_dir():
+        return Path(model).expanduser()
+    import huggingface_hub
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with disable_progress_bars():
+            return Path(
+                huggingface_hub.snapshot_download(model, allow_patterns=["*.json", "*.jinja", "*.model", "*.txt"])
+            )
+    except Exception as error:  # the hub client's errors share no base class
+        cause = _hub_failure(model, error)
+        raise ValueError(f"model {model!r} is not a folder, and the hub did not give it: {cause}") from error
+
+
+def fetch(model: str, folder: Path, filename: str) -> Path:
+    """A file of the revision that `locate` gave."""
+    if (folder / filename).exists():
+        return folder / filename
+    if Path(model).expanduser().is_dir():
+        raise ValueError(f"{model} has no {filename}; only safetensors weights are read")
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(model, filename, revision=folder.name))
+    except Exception as error:  # the hub client's errors share no base class
+        raise ValueError(f"cannot download {filename} of {model}: {_hub_failure(model, error)}") from error

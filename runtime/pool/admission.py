@@ -1,0 +1,75 @@
+"""Which requests are in a pool, and their room in the host stores.
+
+The paper reserves a request's whole length at once (equation E.1). A chat may run to the end of the context, so here
+room is reserved some way ahead and grows with the request.
+"""
+
+from collections.abc import Sequence as Items
+
+from runtime.engine.sequence import Sequence
+from runtime.engine.waiting import WaitingRoom
+from runtime.pool.state import DRAFT, TARGET, Request, StageSpec
+
+RESERVED_AHEAD = 256  # tokens
+
+
+class Admission:
+    def __init__(self, specs: Items[StageSpec], concurrency: int, max_depth: int) -> None:
+        self._specs, self._concurrency = specs, concurrency
+        self._round = max_depth + 1  # the most tokens that one commits
+        self.waiting = WaitingRoom(concurrency)
+        self.requests: dict[Sequence, Request] = {}  # oldest first
+        self._outgrown: dict[Request, None] = {}
+        self._arrivals = 0
+
+    def _tokens(self, sequence: Sequence, stage: int, ahead: int) -> int:
+        return min(sequence.committed + ahead, sequence.max_len - 1, self._specs[stage].context)
+
+    def admit_next(self, now: float) -> Request | None:
+        sequence = self.waiting.next_in_turn()
+        # A preempted sequence has tables until the last command on it has finished.
+        if sequence is None or sequence.tables or self._outgrown:
+            return None
+        if len(self.requests) >= self._concurrency and not self.waiting.makes_way_for(sequence):
+            return None
+        hosts = [spec.host for spec in self._specs]
+        if (target := hosts[TARGET].reserve(self._tokens(sequence, TARGET, RESERVED_AHEAD))) is None:
+            return None
+        if (draft := hosts[DRAFT].reserve(self._tokens(sequence, DRAFT, RESERVED_AHEAD))) is None:
+            hosts[TARGET].release(target)
+            return None
+        self._arrivals += 1
+        self.waiting.seat(sequence)
+        request = self.requests[sequence] = Request(sequence, self._arrivals, (draft, target), ready_at=now)
+        return request
+
+    def release(self, request: Request) -> None:
+        del self.requests[request.sequence]
+        self.waiting.unseat(request.sequence)
+        self._outgrown.pop(request, None)
+        for spec, extent in zip(self._specs, request.extents, strict=True):
+            spec.host.release(extent)
+
+    def grow(self, request: Request) -> None:
+        """Makes room for its next round. If a store is full, nothing is admitted until it has that room."""
+        grown = [
+            spec.host.grow(request.extents[stage], self._tokens(request.sequence, stage, self._round))
+            for stage, spec in enumerate(self._specs)
+        ]
+        if all(grown):
+            self._outgrown.pop(request, None)
+        else:
+            self._outgrown[request] = None
+
+    def in_the_way(self) -> Request | None:
+        """The request to preempt so that the others can grow, unless enough space is about to come free."""
+        for request in list(self._outgrown):
+            self.grow(request)
+        for stage, spec in enumerate(self._specs):
+            missing = sum(
+                spec.host.missing(request.extents[stage], self._tokens(request.sequence, stage, self._round))
+                for request in self._outgrown
+            )
+            if missing > spec.host.num_free + spec.host.retiring:
+                return next(reversed(self.requests.values()))
+        return None

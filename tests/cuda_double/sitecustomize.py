@@ -1,0 +1,5 @@
+"""With this folder on PYTHONPATH, a process and all its workers see two GPUs: see `double.py`."""
+
+import double
+
+double.install()

@@ -1,0 +1,143 @@
+"""Runs the lines of `runtime` that only a GPU reaches, against the double in `tests/cuda_double`."""
+
+import ast
+import json
+import os
+import re
+
+import pytest
+
+from runtime import LLM, SamplingParams
+from tests.support import ROOT, run_python, write_checkpoint
+from tests.test_pipeline import write_adapter
+
+pytestmark = pytest.mark.xdist_group("cuda-double")
+
+PROMPTS = [{"prompt_token_ids": [1, 2, 3]}, {"prompt_token_ids": [7, 8, 7, 8]}]
+SAMPLING = {"seed": 1, "max_tokens": 4, "top_k": 3, "logprobs": 1, "repetition_penalty": 1.2}
+ENGINE = f"""
+import json, sys
+from runtime import LLM, SamplingParams
+from runtime.engine.costs import CostCurve
+with LLM(**json.loads(sys.argv[1])) as llm:
+    if hasattr(scheduler := getattr(llm._frontend.engine, "scheduler", None), "copy_cost"):
+        scheduler.copy_cost, scheduler.compute_cost = CostCurve([(1, 0.0)]), CostCurve([(0, 1.0), (1, 2.0)])
+    results = llm.generate({PROMPTS}, SamplingParams(**{SAMPLING}))
+    print(json.dumps([[each.outputs[0].token_ids for each in results], llm.stats(), llm._frontend.engine.description]))
+"""
+# What the double cannot reach. docs/gpu.md names each.
+NOT_RUN = {"kernels/triton/products.py": "tl.extra.cuda.num_warps"}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("small")
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+    write_checkpoint(folder, num_hidden_layers=2, max_position_embeddings=9, initializer_range=0.4, **shape)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def log(tmp_path_factory):
+    return tmp_path_factory.mktemp("lines") / "log"
+
+
+def on_the_double(log, *arguments):
+    paths = os.pathsep.join([str(ROOT / "tests/cuda_double"), str(ROOT)])
+    return run_python(*arguments, env=os.environ | {"PYTHONPATH": paths, "LINES_RUN": str(log)})
+
+
+def run_engine(model, log, **options):
+    options |= {"model": str(model), "max_num_seqs": 2, "max_num_batched_tokens": 4, "block_size": 4}
+    done = on_the_double(log, "-c", ENGINE, json.dumps(options, default=str))
+    assert done.returncode == 0, done.stderr
+    tokens, stats, description = json.loads(done.stdout)
+    with LLM(model, device="cpu") as llm:
+        assert tokens == [each.outputs[0].token_ids for each in llm.generate(PROMPTS, SamplingParams(**SAMPLING))]
+    return stats, description
+
+
+@pytest.mark.parametrize(
+    ("mistake", "objection"),
+    [
+        ("Download(x)._tensor.tolist()", "before its event"),
+        ("Download(x).wait().tolist(); x + torch.ones(2)", "was given tensors on"),
+        ("cuda_recorder(x.device)(x.tolist)", "a wait during a capture"),
+    ],
+)
+def test_the_double_objects(tmp_path, mistake, objection):
+    imports = "import torch; from runtime.model.graphs import *; from runtime.model.staging import *"
+    done = on_the_double(tmp_path / "log", "-c", f"{imports}; x = torch.ones(2, device='cuda'); {mistake}")
+    assert re.search(f"Objection: .*{objection}", done.stderr), done.stderr
+
+
+def test_one_device_with_graphs_overlap_and_swapping(model, log):
+    stats, description = run_engine(model, log, kv_cache_tokens=12, host_kv_gb=1e-4, dtype="float16")
+    assert stats["d2h_bytes"] and "cuda:0 with triton kernels" in description and "by a process" in description
+
+
+def test_a_pool(model, log):
+    options = {"draft_workers": 1, "target_workers": 1, "num_speculative_tokens": 1, "dma_placement": "thread"}
+    stats, _ = run_engine(model, log, draft_model=model, enforce_eager=True, **options)
+    assert stats["accepted_tokens"]
+
+
+def test_stages_on_their_own_gpus(model, log, tmp_path):
+    adapter = write_adapter(tmp_path, model, 2, layer=1)
+    _, description = run_engine(model, log, pipeline_parallel_size=2, adapter=adapter, drop_ratio=0)
+    assert "over NCCL" in description
+
+
+def test_shards_that_share_a_gpu(model, log):
+    _, description = run_engine(model, log, tensor_parallel_size=2, device="cuda:0")
+    assert "over gloo, without graphs" in description
+
+
+def test_a_profile_names_the_card(model, log):
+    script = f"""
+from runtime.engine.options import EngineOptions
+from runtime.planning import profile
+from runtime.training import distil
+print(profile.describe_devices(EngineOptions({str(model)!r}), 4))
+"""
+    done = on_the_double(log, "-c", script)
+    assert "2 × double" in done.stdout, done.stderr
+
+
+def test_logits_of_many_rows_are_not_rounded(log):
+    script = """
+import torch
+from runtime.kernels import kernels_for
+x, kernels = torch.full((100, 16), 1.001, dtype=torch.float16, device="cuda"), kernels_for(torch.device("cuda"))
+print(kernels.linear(x, kernels.pack(x), float_out=True)[0, 0].item() == 16 * x[0, 0].item() ** 2)
+"""
+    done = on_the_double(log, "-c", script)
+    assert done.stdout == "True\n", done.stderr
+
+
+def lines_for_cuda(path):
+    """Statements that name CUDA or pinned memory, and those directly under a condition that does."""
+    source, lines = path.read_text(), set()
+    for node in ast.walk(ast.parse(source)):
+        own = node.test if isinstance(node, ast.If) else node
+        simple = isinstance(node, ast.Assign | ast.Expr | ast.Return | ast.If)
+        code = re.sub(r"^(['\"]).*", "", ast.unparse(own), flags=re.S) if simple else ""
+        if re.search(r"cuda|pin_memory|_gpu\b|\bgpu <|_fence|use_nccl|_on_host", code):
+            negated = re.search(r"^not |gpu <", code)
+            branch = (node.orelse if negated else node.body) if isinstance(node, ast.If) else []
+            lines |= {each.lineno for each in (node, *branch) if not isinstance(each, ast.Raise)}
+    return {number: source.splitlines()[number - 1].strip() for number in lines}
+
+
+def test_every_line_for_cuda_has_run(log):
+    """It comes last, and needs the tests above."""
+    run, package = set(log.read_text().split()), ROOT / "runtime"
+    wanted = {
+        f"{name}:{number}": line
+        for path in package.rglob("*.py")
+        for name in [str(path.relative_to(package))]
+        for number, line in lines_for_cuda(path).items()
+        if NOT_RUN.get(name, "\0") not in line
+    }
+    assert len(wanted) > 60
+    assert not (missed := {where: line for where, line in wanted.items() if where not in run}), str(missed)

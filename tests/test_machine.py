@@ -1,0 +1,213 @@
+"""Busy cores, quotas, forks, and processes that stop."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+import psutil
+import pytest
+import torch
+
+from runtime import LLM, EngineError, SamplingParams
+from runtime.migration import HostStore, KVLayout, MigratingCache
+from tests.support import ROOT, all_gone, run_python, wait_until
+from tests.test_http import serving
+
+TWO_THREADS = os.environ | {"OMP_NUM_THREADS": "2", "CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, float("inf")),
+        ("0::/", {"cpu.max": "250000 100000"}, 2.5),
+        ("0::/jobs/7", {"jobs/cpu.max": "300000 100000", "jobs/7/cpu.max": "max 100000"}, 3),
+        ("3:cpu,cpuacct:/docker/a\n2:cpuset:/", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "50000"}, 1),
+    ],
+)
+def test_a_cgroups_quota(tmp_path, membership, files, cores):
+    from runtime.kernels.cores import quota
+
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert quota(tmp_path, tmp_path / "membership") == cores
+
+
+def test_threads_follow_the_free_cores_and_the_quota(monkeypatch):
+    """On a simulated machine of eight cores."""
+    from types import SimpleNamespace
+
+    from runtime.kernels import cores
+
+    clock = SimpleNamespace(now=0.0, own=0.0, all=0.0)
+    monkeypatch.setattr(cores, "time", SimpleNamespace(monotonic=lambda: clock.now, process_time=lambda: clock.own))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    monkeypatch.setattr(psutil, "cpu_times", lambda **_: [SimpleNamespace(user=clock.all / 8, system=0)] * 16)
+    monkeypatch.setattr(cores, "quota", lambda: 6.5)
+    free, chosen = cores.FreeCores(), []
+    for own, others in ((6, 0), (4, 4), (0.5, 7.5), (1, 0.2)):
+        clock.now, clock.own, clock.all = clock.now + 1, clock.own + own, clock.all + own + others
+        chosen.append(free.threads(wanted=8))
+    assert chosen == [6, 4, 1, 6] and free.threads(wanted=2) == 2
+
+
+def test_an_engine_gives_up_threads_to_a_busy_neighbour(tiny):
+    script = f"""
+import os, subprocess, sys, time, torch
+from runtime import LLM, SamplingParams
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+llm, seen = LLM({str(tiny)!r}), []
+stage = llm._frontend.engine.runner.stage
+stage.logits = lambda x, head=stage.logits: seen.append(torch.get_num_threads()) or head(x)
+spin = "import time\\nend = time.time() + 20\\nwhile time.time() < end: pass"
+neighbours = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(2)]
+deadline = time.time() + 15
+while 1 not in seen and time.time() < deadline:
+    llm.generate("a", SamplingParams(max_tokens=4))
+for each in neighbours:
+    each.kill()
+print(min(seen), torch.get_num_threads())
+"""
+    done = run_python("-c", script, env=TWO_THREADS)
+    assert done.stdout.split() == ["1", "2"], done.stderr
+
+
+def test_a_forked_child_works_or_is_told(tiny):
+    script = f"""
+import asyncio, os, signal, sys, torch
+from runtime import LLM, AsyncLLM, EngineError, SamplingParams
+def tokens(llm):
+    return llm.generate("hello " * 50, SamplingParams(seed=1, max_tokens=5))[0].outputs[0].token_ids
+model = {str(tiny)!r}
+plain, swapping, threaded = LLM(model), LLM(model, host_kv_gb=0.01), AsyncLLM(model)
+piped = LLM(model, pipeline_parallel_size=2)
+expected = tokens(plain)
+torch.ones(10**6).sum()
+if not os.fork():
+    signal.alarm(60)
+    assert tokens(plain) == tokens(LLM(model)) == expected
+    for use in (lambda: tokens(swapping), lambda: tokens(piped), lambda: asyncio.run(threaded.generate("a"))):
+        try:
+            use()
+        except EngineError as error:
+            print("fork" in str(error), flush=True)
+    swapping.close(), piped.close()
+    sys.exit()
+assert os.wait()[1] == 0 and tokens(swapping) == tokens(piped) == expected
+"""
+    done = run_python("-c", script, env=TWO_THREADS)
+    assert (done.returncode, done.stdout.split()) == (0, ["True"] * 3), done.stderr
+
+
+def test_a_forked_c_host_is_told():
+    script = """
+import ctypes, os
+library = ctypes.CDLL("runtime/embed/liboutrider.so")
+library.outrider_last_error.restype = ctypes.c_char_p
+def create():
+    return library.outrider_create(b"{}", ctypes.byref(ctypes.c_void_p())), b"fork" in library.outrider_last_error()
+print(*create(), flush=True)
+os.wait() if os.fork() else print(*create())
+"""
+    assert run_python("-c", script).stdout.splitlines() == ["1 False", "4 True"]
+
+
+@pytest.mark.timeout(90)
+@pytest.mark.parametrize("options", [{"pipeline_parallel_size": 2}, {"tensor_parallel_size": 2}], ids=str)
+def test_a_stopped_rank_is_noticed(tiny, monkeypatch, options):
+    monkeypatch.setenv("OUTRIDER_WORKER_TIMEOUT_S", "2")
+    with LLM(tiny, **options) as llm:
+        ranks = [psutil.Process(worker.process.pid) for worker in llm._frontend.engine._ranks._workers]
+        llm.generate("a", SamplingParams(max_tokens=3))
+        ranks[1].suspend()
+        with pytest.raises(EngineError, match="rank 1 has not answered for 2 s"):
+            llm.generate("a", SamplingParams(max_tokens=3))
+        assert all_gone(ranks)
+
+
+def test_a_slow_tick_is_not_taken_for_a_hang(tiny, tmp_path, monkeypatch):
+    slow = "import runtime.pipeline.rank as r, time\nr.Rank.tick = lambda *a, t=r.Rank.tick: time.sleep(3) or t(*a)\n"
+    (tmp_path / "slow_rank.py").write_text(slow + "serve = r.serve\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("runtime.pipeline.rendezvous._ENTRY", "slow_rank:serve")
+    monkeypatch.setenv("OUTRIDER_WORKER_TIMEOUT_S", "2")
+    with LLM(tiny, tensor_parallel_size=2) as llm:
+        assert llm.generate("a", SamplingParams(max_tokens=1))[0].finished
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("blocks", [1, 100_000], ids=["waiting", "sending a long plan"])
+def test_a_stopped_dma_process_is_noticed(monkeypatch, blocks):
+    monkeypatch.setenv("OUTRIDER_WORKER_TIMEOUT_S", "1")
+    store = HostStore(KVLayout(1, 1, 8, torch.float16, 1), blocks)
+    with MigratingCache(store, blocks, "cpu", "process") as cache:
+        cache._copier._process.process.send_signal(signal.SIGSTOP)
+        with pytest.raises(EngineError, match=r"the DMA process (has finished no copy|stopped answering)"):
+            cache.write_back(store.reserve(blocks), range(blocks), blocks).wait()
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("timeout", [2, 1000])
+def test_a_server_with_a_stopped_rank(tiny, monkeypatch, timeout):
+    monkeypatch.setenv("OUTRIDER_WORKER_TIMEOUT_S", str(timeout))
+    with serving(tiny, "--pipeline-parallel-size=2") as server:
+        ranks = psutil.Process(server.process.pid).children()
+        try:
+            ranks[0].suspend()
+            if timeout == 2:
+                assert server.fetch("/v1/completions", {"prompt": "a"})[0] == server.fetch("/health")[0] == 503
+                return
+
+            def call():
+                with suppress(OSError):
+                    server.fetch("/v1/completions", {"prompt": "a"})
+
+            threading.Thread(target=call, daemon=True).start()
+            wait_until(lambda: server.metric("sequences_in_flight") == 1)
+            server.process.terminate()
+            assert "draining" in server.process.stderr.readline()
+            server.process.terminate()
+            assert server.process.wait(20) == 143
+            wait_until(lambda: all_gone(ranks), 10)
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                ranks[0].kill()
+
+
+def test_a_driver_that_is_too_old(tiny, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ValueError, match="update the driver"):
+        LLM(tiny)
+
+
+@pytest.mark.parametrize(("release", "reason"), [("11.4", "11.8 or newer is needed"), ("12.0", "failed")])
+def test_an_unusable_nvcc_leaves_the_rest_to_build(tmp_path, release, reason):
+    for name in ("bin/nvcc", "include/cuda_runtime_api.h"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(
+            f'#!/bin/sh\necho "Cuda compilation tools, release {release}"\n[ $1 = --version ]\n'
+        )
+        (tmp_path / name).chmod(0o755)
+    script = f"""
+import runpy, setuptools
+setuptools.setup = lambda **_: None
+setup = runpy.run_path("setup.py")
+build = setup["Build"](setuptools.Distribution())
+build.build_temp = {str(tmp_path)!r}
+extension = setup["extension"]("_dma", "csrc/dma")
+build.add_cuda(extension)
+print(extension.define_macros, extension.libraries)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=ROOT,
+        env=os.environ | {"CUDA_HOME": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert reason in done.stdout and "cudart" not in done.stdout and "building without CUDA" in done.stderr, done.stderr
