@@ -79,6 +79,23 @@ def through_c(options: Row) -> Iterator[Run]:
 
 
 @contextmanager
+def server_for(options: Row) -> Iterator[tuple[str, int]]:
+    """Its address and its process id."""
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    command = [sys.executable, "-m", "runtime.serve", "--port=0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            log = ""
+            while not (ready := re.search(r"serving .* at (http\S+)", log)):
+                if not (server.stderr and (line := server.stderr.readline())):
+                    raise RuntimeError(f"the server did not start: {log}")
+                log += line
+            yield ready[1], server.pid
+        finally:
+            server.terminate()
+
+
+@contextmanager
 def over_http(options: Row) -> Iterator[Run]:
     async def stream(session: aiohttp.ClientSession, prompt: Row, new: int) -> int:
         body = {"prompt": prompt["prompt_token_ids"], "stream": True, "stream_options": {"include_usage": True}}
@@ -91,19 +108,8 @@ def over_http(options: Row) -> Iterator[Run]:
         async with aiohttp.ClientSession(address, connector=connector, raise_for_status=True) as session:
             return sum(await asyncio.gather(*(stream(session, prompt, new) for prompt in prompts)))
 
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    command = [sys.executable, "-m", "runtime.serve", "--port=0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            log = ""
-            while not (ready := re.search(r"serving .* at (http\S+)", log)):
-                if not (server.stderr and (line := server.stderr.readline())):
-                    raise RuntimeError(f"the server did not start: {log}")
-                log += line
-            address = ready[1]
-            yield lambda prompts, new: asyncio.run(run(prompts, new))
-        finally:
-            server.terminate()
+    with server_for(options) as (address, _):
+        yield lambda prompts, new: asyncio.run(run(prompts, new))
 
 
 MODES = {"LLM.generate": blocking, "AsyncLLM": asynchronous, "C interface": through_c, "HTTP": over_http}
