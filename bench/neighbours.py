@@ -120,8 +120,10 @@ def two_engines(args: argparse.Namespace) -> Row:
     with ExitStack() as stack:
         first, second = (stack.enter_context(process_for("LLM.generate", options)) for _ in range(2))
         for _ in range(1 + args.repeats):  # the first warms up
-            first.send(work)
-            alone.append(first.recv())
+            for _ in range(2):  # the first lets it find that the cores are free again
+                first.send(work)
+                rate = first.recv()
+            alone.append(rate)
             first.send(work)
             second.send(work)
             together.append(min(first.recv(), second.recv()))
@@ -132,7 +134,7 @@ def two_engines(args: argparse.Namespace) -> Row:
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--model", default=SMOL.format("135M"), help="of the two engines")
-    parser.add_argument("--new-tokens", type=int, default=400)
+    parser.add_argument("--new-tokens", type=int, default=200)
     parser.add_argument("--repeats", type=int, default=5)
     args = parse(parser, model="tiny", new_tokens=8, repeats=1)
     scale = 0.01 if args.tiny else 1
