@@ -51,11 +51,11 @@ def test_samples_that_wait_for_a_prefix_do_not_block_the_queue(tiny):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("long_ones", [1, 2])
-def test_a_short_prompt_passes_a_long_one(roomy, mode, long_ones):
+@pytest.mark.parametrize(("long_ones", "n"), [(1, 1), (2, 2), (2, 200)])
+def test_a_short_prompt_passes_a_long_one(roomy, mode, long_ones, n):
     with start(roomy, mode, max_num_batched_tokens=256) as llm:
         for index in range(long_ones):
-            llm.add_request(f"long {index}", ids(6000, first=index), exactly(1, n=2))
+            llm.add_request(f"long {index}", ids(6000), exactly(1, n=n))
         llm.step()
         llm.add_request("short", ids(20, first=9), exactly(4))
         assert steps_until_a_token(llm, "short") <= 3
@@ -85,11 +85,26 @@ def test_a_thousand_samples_make_way(tiny, llm, mode, options):
     assert tokens == [output.token_ids for output in llm.generate(ids(20), exactly(40, n=128))[0].outputs]
 
 
-def test_a_thousand_samples_make_way_in_a_pool(tiny, tiny_draft):
-    with LLM(tiny, draft_model=tiny_draft, draft_workers=1, target_workers=1, max_num_seqs=4) as llm:
+@pytest.mark.parametrize(
+    ("tokens", "options"),
+    [(1, {"enable_prefix_caching": False, "max_num_batched_tokens": 256}), (100, {"kv_cache_tokens": 1024})],
+    ids=["by the budget", "by the cache"],
+)
+def test_a_thousand_samples_that_are_held_to_a_few_seats(tiny, tokens, options):
+    with LLM(tiny, **options) as llm:
+        llm.add_request("many", ids(100), exactly(tokens, n=1000))
+        for _ in range(60):
+            llm.step()
+        llm.add_request("short", ids(100, first=9), exactly(4))
+        assert steps_until_a_token(llm, "short") <= 3
+
+
+@pytest.mark.parametrize("options", [{"max_num_seqs": 4}, {"host_kv_gb": 0.003}], ids=str)
+def test_a_thousand_samples_make_way_in_a_pool(tiny, tiny_draft, options):
+    with LLM(tiny, draft_model=tiny_draft, draft_workers=1, target_workers=1, **options) as llm:
         llm.add_request("many", ids(20), exactly(200, n=1000))
         steps_until_a_token(llm, "many")
-        llm.add_request("short", ids(20, first=9), exactly(4))
+        llm.add_request("short", ids(300, first=9), exactly(4))
         steps_until_a_token(llm, "short")
         assert llm.stats()["generated_tokens"] <= 4  # no sample had to finish first
 

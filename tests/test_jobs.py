@@ -21,7 +21,7 @@ from runtime.api.jobs.output import JobFile
 from runtime.api.jobs.reading import Record
 from runtime.api.jobs.results import error_row
 from runtime.api.jobs.rows import parse_record
-from tests.support import ROOT, edit_json, edit_weights, run_python, wait_until
+from tests.support import ROOT, edit_json, edit_weights, run_python, wait_until, write_tokenizer
 
 ROWS = [
     {"id": "a", "prompt": "one\u2028two", "n": 2, "source": {"page": 3}},
@@ -233,7 +233,7 @@ def test_resuming_another_job_is_refused(job, tiny_draft):
     assert job("--resume") == 2 and "format version 99" in job.stderr
 
 
-@pytest.mark.parametrize("change", ["context", "embedding", "one weight", "rope", "template"])
+@pytest.mark.parametrize("change", ["context", "embedding", "one weight", "rope", "template", "vocabulary"])
 def test_resuming_with_another_model_is_refused(job, tiny, tmp_path, change):
     assert job(content=CLEAN) == 0
     model, before = shutil.copytree(tiny, tmp_path / "model"), job.output.read_bytes()
@@ -244,6 +244,8 @@ def test_resuming_with_another_model_is_refused(job, tiny, tmp_path, change):
         edit_weights(model, lambda tensors: [tensors[name][77, 5].add_(0.001), tensors][1])
     elif change == "rope":
         edit_json(model / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+    elif change == "vocabulary":
+        write_tokenizer(model, reverse=True)
     elif change == "template":
         (model / "chat_template.jinja").write_text("{{ messages[0].content }}")
     assert job("--resume", "--model", model, *["--max-model-len=100"] * (change == "context")) == 2
@@ -259,7 +261,7 @@ def test_a_bad_field_of_a_job_file(job, header):
 
 
 def test_a_setting_is_honoured_or_an_error(job, caplog):
-    refused = [{"guided_json": {"type": "object"}}, {"guided_choice": ["a"]}, {"logit_bias": {"5": 9}}, {"best_of": 3}]
+    refused = [{"guided_json": {}}, {"guided_choice": ["a"]}, {"logit_bias": {"5": 9}}, {"best_of": 3}]
     refused.append({"max_tokens": 3, "max_completion_tokens": 2})
     honoured = [{"max_completion_tokens": 2}, {"max_new_tokens": 2.0, "logit_bias": {}, "guided_json": None}]
     rows = [{"prompt": "a", "ignore_eos": True, "page": 7} | each for each in refused + honoured]
@@ -268,6 +270,13 @@ def test_a_setting_is_honoured_or_an_error(job, caplog):
     for row, asked in zip(job.rows(), refused, strict=False):
         assert next(iter(asked)) in row["error"] and row["error"] in caplog.text
     assert [len(row["token_ids"]) for row in job.rows()[len(refused) :]] == [2, 2]
+
+
+def test_a_column_that_may_be_a_setting_gets_a_warning(job, caplog):
+    assert job(content=as_lines([{"prompt": "a", "regex": "b+"}])) == 0
+    assert (
+        job.rows()[0]["metadata"] == {"regex": "b+"} and "'regex' is kept as metadata, and has no effect" in caplog.text
+    )
 
 
 def test_a_job_that_fails_throughout_says_why_once(job, caplog):

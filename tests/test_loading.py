@@ -65,6 +65,22 @@ def test_one_file_overrules_an_index_that_was_left_behind(copy, tmp_path):
     assert_transformers_tokens(copy)
 
 
+def test_an_index_that_disagrees_with_its_shards(tmp_path):
+    write_checkpoint(tmp_path, shard_size="100KB")
+    index = tmp_path / "model.safetensors.index.json"
+    listed = json.loads(index.read_text())["weight_map"]
+    edit_json(
+        index, weight_map={name.removeprefix("model."): file for name, file in listed.items() if "norm" not in name}
+    )
+    assert_transformers_tokens(tmp_path)
+
+
+def test_a_broken_generation_config(copy, caplog):
+    (copy / "generation_config.json").write_text("")
+    assert_transformers_tokens(copy)
+    assert "it is left out" in caplog.text
+
+
 def test_a_config_that_names_its_weights(copy):
     (copy / "model.safetensors").rename(copy / "other.safetensors")
     edit_json(copy / "config.json", transformers_weights="other.safetensors")

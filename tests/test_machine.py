@@ -53,6 +53,8 @@ def test_threads_follow_the_free_cores_and_the_quota(monkeypatch):
         clock.now, clock.own, clock.all = clock.now + 1, clock.own + own, clock.all + own + others
         chosen.append(free.threads(wanted=8))
     assert chosen == [6, 4, 1, 6] and free.threads(wanted=2) == 2
+    with cores.FreeCores().taken():  # another engine of this process
+        assert free.threads(wanted=8) == 3
 
 
 def test_an_engine_gives_up_threads_to_a_busy_neighbour(tiny):

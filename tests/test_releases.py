@@ -96,6 +96,19 @@ def test_a_half_finished_job_resumes(stored, name):
     assert rows(f"job/{name}") == rows("job/whole.jsonl")
 
 
+def test_a_half_finished_job_keeps_its_rules_for_settings(stored):
+    """The release took these for metadata."""
+    settings = {"max_new_tokens": 1, "guided_json": {}}
+    with open("job/in.jsonl", "a") as file:
+        file.write(json.dumps({"id": "new", "prompt": "a", "max_tokens": 3, "ignore_eos": True} | settings) + "\n")
+    done = command(
+        "runtime.generate", "--model=model", "-i", "job/in.jsonl", "-o", "job/out.jsonl", "--resume", *JOB_FLAGS
+    )
+    rows = map(json.loads, Path("job/out.jsonl").read_bytes().splitlines())
+    new = next(row for row in rows if row["id"] == "new")
+    assert (len(new["token_ids"]), new["metadata"]) == (3, settings) and "has no effect" in done.stderr
+
+
 def test_an_adapter_drafts(stored):
     with LLM("model", pipeline_parallel_size=2, adapter="adapter", drop_ratio=0) as llm:
         assert_released_tokens(llm)

@@ -121,7 +121,16 @@ def test_the_tokenizers_end_token_also_ends_it(copy):
 
 @pytest.mark.parametrize(
     ("stop", "text", "tokens"),
-    [("<s>", "ab", 3), ("b<s>", "a", 3), ("<s>c", "ab", 4), ("b<s>cd", "a", 5), ("bc", "a", 4), ("s", "abcd", 6)],
+    [
+        ("<s>", "ab", 3),
+        ("b<s>", "a", 3),
+        ("<s>c", "ab", 4),
+        ("b<s>cd", "a", 5),
+        ("bc", "a", 4),
+        ("s", "abcd", 6),
+        (["b<s>c", "c"], "a", 4),
+        ("d</s>", "abc", 6),
+    ],
 )
 def test_a_stop_string_with_a_special_token(copy, stop, text, tokens):
     a, b, c, d = range(64, 68)
@@ -205,6 +214,7 @@ def test_other_conversations_tokenise_as_in_transformers(smol, continuing):
         ("m.content", ["<", "/s>"], "</s>"),
         ("m.content | replace('/think', '')", ["</s/think>"], "</s>"),
         ("m.content ~ ('!' if '<b>' in m.content else '')", ["<b></s>"], "<b></s>!"),
+        ("m.content | replace('/think', '') ~ ('!' if '<b>' in m.content else '')", ["<b></s/think>"], "<b></s>!"),
         ("m.content | tojson", ["</s>"], '"</s>"'),
     ],
 )
@@ -228,7 +238,7 @@ def test_the_text_beside_an_escaped_token_is_unchanged(llama_2):
 
 
 def test_roles(copy):
-    template = "{% for m in messages if m.role == 'system' or m['role'] == 'ipython' %}{{ m.content }}{% endfor %}"
+    template = "{% for m in messages if m.role in ['system', 'ipython'] %}{{ m.content }}{% endfor %}"
     (copy / "chat_template.jinja").write_text(template)
     with LLM(copy) as llm:
         assert llm.chat([said("developer", "rules"), said("ipython", "!")], ONE)[0].prompt == "rules!"

@@ -33,6 +33,9 @@ class ChatTemplate:
         self.source = str(tokenizer.hf.chat_template or "")
         openers = sorted({special[0] for special in specials})
         self._special, self._opener = _any_of(specials), _any_of(openers)
+        self._quoted = {match[2] for match in re.finditer(r"""(?=(['"])([^'"\n]+)\1)""", self.source)}
+        tags = _any_of([text for text in self._quoted if text[0] in openers])
+        self._opener_of_no_tag = re.compile(f"{self._special.pattern}|(?!{tags.pattern})(?:{self._opener.pattern})")
         self._masks = {opener: chr(_FIRST_MASK + rank) for rank, opener in enumerate(openers)}
         self._unmasking = str.maketrans({mask: opener for opener, mask in self._masks.items()})
         self._marker = secrets.token_hex(16)
@@ -57,14 +60,13 @@ class ChatTemplate:
         plain = [_plain_message(message, index) for index, message in enumerate(messages)]
         if not self.source:
             raise ValueError("this model has no chat template; give it a plain prompt")
-        for index, role in enumerate(message["role"] for message in plain):
-            if role not in _ROLES and not self._names_role(role):
+        for index, message in enumerate(plain):
+            role = message["role"]
+            if role == "developer" and role not in self._quoted:
+                message["role"] = "system"
+            elif role not in _ROLES and role not in self._quoted:  # as Llama 3's template does ipython
                 raise ValueError(f"messages[{index}] has the role {shown(role)}; it must be one of {', '.join(_ROLES)}")
         return plain
-
-    def _names_role(self, role: str) -> bool:
-        """Whether the template compares roles with this one, as Llama 3's does with ipython."""
-        return bool(re.search(rf"""role\W{{0,3}}\s*==\s*['"]{re.escape(role[:100])}['"]""", self.source))
 
     def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         try:
@@ -73,8 +75,8 @@ class ChatTemplate:
             raise ValueError(f"the chat template refused the messages: {first_line(error)}") from error
 
     def _render_masked(self, messages: list[Message], variables: dict[str, Any], text: str) -> str:
-        # A template that looks for tags in a message must still find them. Then only whole special tokens are masked.
-        for pattern in (self._opener, self._special):
+        # A template that looks for tags in a message must still find them, so then those that it names are spared.
+        for pattern in (self._opener, self._opener_of_no_tag, self._special):
             masked_messages = [self._masked(message, pattern) for message in messages]
             masked = text if masked_messages == messages else self._render(masked_messages, variables)
             if masked.translate(self._unmasking) == text:
@@ -152,4 +154,4 @@ def _plain_message(message: Any, index: int) -> Message:
     if not isinstance(content, str):
         raise ValueError(f"the content of messages[{index}] must be text, not {shown(content)}")
     check_unicode(content)
-    return {**message, "role": "system" if message["role"] == "developer" else message["role"], "content": content}
+    return {**message, "content": content}

@@ -36,19 +36,24 @@ class Detokenizer:
 
     def add(self, token: int, may_stop: bool) -> str | None:
         """Returns the stop string that this token completes, if any."""
-        skipped = self._tokenizer.special_tokens.get(token) if self._params.skip_special_tokens else None
+        skipped = self._tokenizer.special_tokens[token] if self.skips(token) else None
         new = "" if skipped else self._characters(token)
-        text, unsure = self.held + new, 0
+        text, keeps_stop = self.held + new, self._params.include_stop_str_in_output
+        found, unsure = [], 0  # each stop string with how far before the text's end it starts, and ends
         for finder, seen in ((self._in_text, new), (self._with_specials, skipped or new)):
             if finder and (stop := finder.add(seen, may_stop)):
                 own = len(stop.string) if finder is self._in_text else self._hidden_stops[stop.string]
-                dropped = stop.beyond + (0 if self._params.include_stop_str_in_output else own)
-                self._settle(text[: max(0, len(text) - dropped)], unsure=0)
-                return stop.string
-            if finder and not self._params.include_stop_str_in_output:
-                unsure = max(unsure, len(finder.begun))
-        self._settle(text, unsure)
-        return None
+                found.append((stop.beyond + own, stop.beyond, stop.string))
+            unsure = max(unsure, len(finder.begun) if finder and not keeps_stop else 0)
+        if not found:
+            self._settle(text, unsure)
+            return None
+        start, end, string = max(found)
+        self._settle(text[: max(0, len(text) - (end if keeps_stop else start))], unsure=0)
+        return string
+
+    def skips(self, token: int) -> bool:
+        return self._params.skip_special_tokens and token in self._tokenizer.special_tokens
 
     def _characters(self, token: int) -> str:
         """A character that is split over tokens comes with its last byte."""

@@ -67,9 +67,12 @@ class Sample:
                 self._total_logprob += score.logprob
             self.tokens += 1
             is_stop_token = sequence.finish_reason == "stop" and position + 1 == sequence.committed
-            if not detokenizer or (is_stop_token and not params.include_stop_str_in_output):
+            if not detokenizer:
                 continue
-            if stop := detokenizer.add(token, may_stop=self.tokens > params.min_tokens):
+            if is_stop_token and not params.include_stop_str_in_output:
+                if detokenizer.skips(token):  # it shows no text, but may complete a stop string
+                    detokenizer.add(token, may_stop=True)
+            elif stop := detokenizer.add(token, may_stop=self.tokens > params.min_tokens):
                 sequence.end(self.tokens, "stop", stop)
 
     def output(self, only_new: bool) -> CompletionOutput:

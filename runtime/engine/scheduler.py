@@ -146,7 +146,7 @@ class Scheduler:
         """Starts waiting sequences and adds their gaps. All of one's tokens must fit, so it never preempts itself."""
         pool = self.pool
         passed: set[Hashable] = set()
-        while len(passed) <= self.max_seqs and (sequence := self.waiting.next_in_turn(passed)):
+        while len(passed) <= 2 * self.max_seqs and (sequence := self.waiting.next_in_turn(passed)):
             if len(self.running) == self.max_seqs and not self.waiting.makes_way_for(sequence):
                 return
             backlog = sum(gaps.values())
@@ -156,7 +156,7 @@ class Scheduler:
             cached = pool.cached_prefix(hashes)
             gap = len(sequence.tokens) - len(cached) * pool.block_size
             if self._being_computed(hashes, len(cached)):
-                passed.add(sequence)
+                passed.add(sequence if len(passed) < self.max_seqs else sequence.caller)
             elif backlog >= self.max_tokens and not self._overtakes(sequence, gap, gaps):
                 passed.add(sequence.caller)
             elif self._has_place(sequence, gaps, most_draws) and self._find_seat(sequence, cached, gaps):
@@ -185,7 +185,7 @@ class Scheduler:
         return sum(gap <= self.max_tokens for gap in gaps.values()) < most_draws
 
     def _find_seat(self, sequence: Sequence, cached: list[int], gaps: dict[Sequence, int]) -> bool:
-        """A seat and blocks, if need be from the youngest sequences of a caller that has more than its share."""
+        """A seat and blocks, if need be from the youngest sequences of a large caller."""
         pool = self.pool
         while len(self.running) == self.max_seqs or pool.cost(cached, len(sequence.tokens)) > pool.num_free:
             if not (owing := self.waiting.makes_way_for(sequence)):

@@ -1,7 +1,7 @@
 """The sequences that wait for a seat in an engine, and who holds the seats.
 
-A caller's sequences start in the order that they came. So do all callers', until one holds an eighth of the seats:
-then those with fewer go first, and it gives a seat up to a caller that has none.
+Sequences start in the order that they came, but for those of a large caller: one that wants over an eighth of the
+seats. Once it has a seat the others go first, and it gives up all but one to callers that have none.
 """
 
 from collections import Counter, OrderedDict
@@ -12,7 +12,7 @@ from runtime.engine.sequence import Sequence
 
 class WaitingRoom:
     def __init__(self, seats: int) -> None:
-        self._share = max(1, seats // 8)
+        self._large_above = max(1, seats // 8)
         self._lines: OrderedDict[Hashable, OrderedDict[Sequence, None]] = OrderedDict()  # by caller
         self._seats: Counter[Hashable] = Counter()
         self._count = 0
@@ -49,21 +49,26 @@ class WaitingRoom:
         if not self._seats[sequence.caller]:
             del self._seats[sequence.caller]
 
+    def _seats_if_large(self, caller: Hashable) -> int:
+        seats = self._seats[caller]
+        return seats if seats + len(self._lines.get(caller, ())) > self._large_above else 0
+
     def next_in_turn(self, passed: Container[Hashable] = ()) -> Sequence | None:
         """`passed` has the sequences, and the callers, to look beyond."""
-        best, fewest_shares = None, float("inf")
+        best, fewest_seats = None, float("inf")
         for caller, line in self._lines.items():
-            shares = self._seats[caller] // self._share
-            if shares >= fewest_shares or caller in passed:
+            seats = self._seats_if_large(caller)
+            if seats >= fewest_seats or caller in passed:
                 continue
             if first := next((sequence for sequence in line if sequence not in passed), None):
-                best, fewest_shares = first, shares
-            if fewest_shares == 0:
+                best, fewest_seats = first, seats
+            if fewest_seats == 0:
                 break
         return best
 
     def makes_way_for(self, sequence: Sequence) -> Container[Hashable]:
         """The caller that owes `sequence` a seat, if there is one."""
-        if self._seats[sequence.caller]:
+        if self._seats[sequence.caller] or not self._seats:
             return ()
-        return [caller for caller, seats in self._seats.most_common(1) if seats > self._share]
+        largest = max(self._seats, key=self._seats_if_large)
+        return [largest] if self._seats_if_large(largest) > 1 else ()

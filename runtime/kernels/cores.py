@@ -1,4 +1,4 @@
-"""How many threads the CPU kernels use: as many as there are cores that no other process is using.
+"""How many threads the CPU kernels use: as many as there are cores that no other process or engine is using.
 
 OpenMP's threads spin while they wait for each other, so one that is off its core stalls the rest. Results do not
 depend on the number of threads, so it can change at any step.
@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import ClassVar
 
 import psutil
 import torch
@@ -46,8 +47,11 @@ def thread_limit() -> int:
 
 
 class FreeCores:
+    _computing: ClassVar[set["FreeCores"]] = set()  # in this process just now, each on a thread of its own
+
     def __init__(self) -> None:
-        self._free = self._quota = quota()
+        self._quota = quota()
+        self._free = min(self._quota, len(os.sched_getaffinity(0)))
         self._said = False
         self._look()
 
@@ -62,7 +66,7 @@ class FreeCores:
             before = self._used_by_others
             self._look()
             self._free = min(self._quota, round(len(self._cores) - (self._used_by_others - before) / elapsed))
-        threads = max(1, int(min(wanted, self._free)))
+        threads = max(1, int(min(wanted, self._free / (1 + len(self._computing)))))
         if threads < wanted and not self._said:
             self._said = True
             logger.info(
@@ -75,9 +79,11 @@ class FreeCores:
         """Applies to this thread's kernels and torch's alike, and leaves the caller's setting as it was."""
         wanted = torch.get_num_threads()
         _cpu.set_threads(self.threads(wanted))
+        self._computing.add(self)
         try:
             yield
         finally:
+            self._computing.discard(self)
             _cpu.set_threads(wanted)
 
 

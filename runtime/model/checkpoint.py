@@ -59,11 +59,15 @@ class Checkpoint:
         if self._entry.endswith(".json"):
             index = read_json(path)
             check_types(index, {"weight_map": dict[str, str]}, path, required=True)
-            files = index["weight_map"]
+            listed, filenames = index["weight_map"], sorted(set(index["weight_map"].values()))
         else:
-            with opened(path) as file:
-                files = dict.fromkeys(file.keys(), self._entry)
-        return {_usual_name(name): (filename, name) for name, filename in files.items()}
+            listed, filenames = {}, [self._entry]
+        # A file that is at hand knows its tensors better than the index does.
+        places = {_usual_name(name): (filename, name) for name, filename in listed.items()}
+        for filename in (each for each in filenames if not listed or (self._folder / each).exists()):
+            with opened(self._fetch(filename)) as file:
+                places |= {_usual_name(name): (filename, name) for name in set(file.keys())}
+        return places
 
     @property
     def names(self) -> list[str]:

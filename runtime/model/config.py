@@ -94,7 +94,7 @@ def load_config(
         raise ValueError(f"{model} is quantised, which is not supported")
     _check_fields(raw, folder / "config.json")
     # A base model's weights are a causal model's, if its head is tied.
-    if not all(name.endswith(("ForCausalLM", "Model")) for name in raw.get("architectures") or ()):
+    if not all(name.endswith("ForCausalLM") or "For" not in name for name in raw.get("architectures") or ()):
         raise ValueError(f"{model} is a {raw['architectures'][0]}, not a causal language model")
     try:
         hf = transformers.CONFIG_MAPPING[family].from_dict(raw)
@@ -117,7 +117,11 @@ def load_config(
     _refuse_unsupported(model, hf, context)
 
     generation_file = folder / "generation_config.json"
-    generation = read_json(generation_file) if generation_file.exists() else {}
+    try:
+        generation = read_json(generation_file) if generation_file.exists() else {}
+    except ValueError as error:
+        _warn_once(f"{error}; it is left out, as in transformers")
+        generation = {}
     check_types(generation, {"eos_token_id": int | list[int] | None}, generation_file)
     eos: int | list[int] = next(
         (ids for ids in (generation.get("eos_token_id"), hf.eos_token_id) if ids is not None), []

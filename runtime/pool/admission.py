@@ -8,6 +8,7 @@ from collections.abc import Sequence as Items
 
 from runtime.engine.sequence import Sequence
 from runtime.engine.waiting import WaitingRoom
+from runtime.paged_kv.block_pool import blocks_for
 from runtime.pool.state import DRAFT, TARGET, Request, StageSpec
 
 RESERVED_AHEAD = 256  # tokens
@@ -17,7 +18,7 @@ class Admission:
     def __init__(self, specs: Items[StageSpec], concurrency: int, max_depth: int) -> None:
         self._specs, self._concurrency = specs, concurrency
         self._round = max_depth + 1  # the most tokens that one commits
-        self.waiting = WaitingRoom(concurrency)
+        self.waiting = WaitingRoom(specs[TARGET].max_batch)
         self.requests: dict[Sequence, Request] = {}  # oldest first
         self._outgrown: dict[Request, None] = {}
         self._arrivals = 0
@@ -61,8 +62,13 @@ class Admission:
         else:
             self._outgrown[request] = None
 
+    def _lacks(self, stage: int, blocks: int) -> bool:
+        """Space that is about to come free counts."""
+        host = self._specs[stage].host
+        return blocks > host.num_free + host.retiring
+
     def in_the_way(self) -> Request | None:
-        """The request to preempt so that the others can grow, unless enough space is about to come free."""
+        """The request to preempt, so that the others can grow or a new caller can start."""
         for request in list(self._outgrown):
             self.grow(request)
         for stage, spec in enumerate(self._specs):
@@ -70,6 +76,12 @@ class Admission:
                 spec.host.missing(request.extents[stage], self._tokens(request.sequence, stage, self._round))
                 for request in self._outgrown
             )
-            if missing > spec.host.num_free + spec.host.retiring:
+            if self._lacks(stage, missing):
                 return next(reversed(self.requests.values()))
+        if (newcomer := self.waiting.next_in_turn()) is None:
+            return None
+        for stage, spec in enumerate(self._specs):
+            blocks = blocks_for(self._tokens(newcomer, stage, RESERVED_AHEAD), spec.host.block_size)
+            if self._lacks(stage, blocks) and (owing := self.waiting.makes_way_for(newcomer)):
+                return next(each for each in reversed(self.requests.values()) if each.sequence.caller in owing)
         return None

@@ -18,7 +18,7 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from runtime.api.frontend import Frontend
-from runtime.api.jobs.description import CHAT_MAX_TOKENS, describe_job, describe_text
+from runtime.api.jobs.description import CHAT_MAX_TOKENS, describe_job, describe_text, is_version_1
 from runtime.api.jobs.job import Job, check_unchanged
 from runtime.api.jobs.ledger import Ledger
 from runtime.api.jobs.output import JobFile, Stream
@@ -38,6 +38,7 @@ class _Input:
 
     def __init__(self, arguments: argparse.Namespace, stack: ExitStack, reread: bool) -> None:
         self._arguments, self._file, self.seekable = arguments, None, True
+        self.version_1 = False  # whether the job being resumed began as that
         if arguments.input is None:
             return
         self._file = stack.enter_context(open_input(arguments.input))
@@ -67,7 +68,7 @@ class _Input:
 
     def _rows(self, records: Iterator[Record], ledger: Ledger) -> Iterator[Row]:
         for record in records:  # other shards' ids count too, so that the shards together equal the whole job
-            row = parse_record(record, self._arguments.chat, self._arguments.chat_template_kwargs)
+            row = parse_record(record, self._arguments.chat, self._arguments.chat_template_kwargs, self.version_1)
             if not row.error and (first := ledger.first_line_of(row.key, row.line)) != row.line:
                 row.fail(f"duplicate id {row.key!r}, first used on line {first}")
             if self._in_shard(record):
@@ -138,6 +139,7 @@ def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: di
         if isinstance(output, JobFile):
             if output.resuming:
                 output.recall(ledger, arguments.retry_errors)
+            source.version_1 = is_version_1(output.recorded)
             job = describe_job(arguments, options, sampling, output.recorded)
             output.check(job)
             if output.resuming:

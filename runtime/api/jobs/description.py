@@ -14,6 +14,14 @@ from runtime.model.fingerprint import fingerprint
 CHAT_MAX_TOKENS = "max_tokens of OpenAI chat rows"
 
 
+def is_version_1(recorded: dict[str, Any]) -> bool:
+    return bool(recorded) and CHAT_MAX_TOKENS not in recorded
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 def describe_job(
     arguments: argparse.Namespace, options: EngineOptions, sampling: dict[str, Any], recorded: dict[str, Any]
 ) -> dict[str, Any]:
@@ -29,12 +37,17 @@ def describe_job(
     job = {"chat": arguments.chat, "chat_template_kwargs": arguments.chat_template_kwargs, "shard": arguments.shard}
     settings = config.sampling_defaults | sampling
     params = SamplingParams(**settings)
-    is_version_1 = recorded and CHAT_MAX_TOKENS not in recorded  # where chat rows had the same default as any other
-    chat_max_tokens = params.max_tokens if is_version_1 else settings.get("max_tokens")
+    # In version 1, chat rows had the same default as any other.
+    chat_max_tokens = params.max_tokens if is_version_1(recorded) else settings.get("max_tokens")
     return model | job | asdict(params) | {CHAT_MAX_TOKENS: chat_max_tokens}
 
 
 def describe_text(frontend: Frontend) -> dict[str, Any]:
     """The part that is known once the tokenizer has loaded."""
     template = frontend.chat_template.source if frontend.chat_template else ""
-    return {"chat template": hashlib.sha256(template.encode()).hexdigest()[:16], "end tokens": frontend.eos_tokens}
+    vocabulary = frontend.tokenizer.vocabulary() if frontend.tokenizer else {}
+    return {
+        "vocabulary": _digest("\n".join(sorted(vocabulary, key=vocabulary.__getitem__))),
+        "chat template": _digest(template),
+        "end tokens": frontend.eos_tokens,
+    }

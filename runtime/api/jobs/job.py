@@ -13,6 +13,7 @@ from runtime.api.jobs.ledger import Ledger
 from runtime.api.jobs.output import Stream
 from runtime.api.jobs.results import error_row, result_rows
 from runtime.api.jobs.rows import SAMPLING_FIELDS, Row
+from runtime.api.jobs.settings import MAYBE_SETTINGS, is_foreign_setting
 from runtime.api.outputs import failure_of
 from runtime.api.request import Request, hash64
 from runtime.engine.params import PROMPT_FIELDS, SamplingParams
@@ -112,6 +113,9 @@ class Job:
         if len(self._field_names) < 1000:
             for name in row.metadata.keys() - self._field_names:
                 self._field_names.add(name)
+                if name in MAYBE_SETTINGS or is_foreign_setting(name):
+                    logger.warning("warning: line %d: %r is kept as metadata, and has no effect", row.line, name)
+                    continue
                 for close in difflib.get_close_matches(
                     name[:40].lower(), (*SAMPLING_FIELDS, *PROMPT_FIELDS), 1, cutoff=0.8
                 ):

@@ -23,7 +23,7 @@ _FORMAT = Format("outrider-job", version=2)
 _SYNC_SECONDS = 5
 _OTHER_FORMATS = (
     ".gz", ".bz2", ".xz", ".zst", ".zip", ".parquet", ".arrow", ".feather", ".csv", ".tsv", ".xlsx", ".json", ".yaml",
-    ".pkl", ".db", ".sqlite",
+    ".pkl", ".db", ".sqlite", ".gzip", ".zstd", ".lz4", ".tar", ".tgz", ".pq", ".avro", ".orc", ".npy", ".pt", ".xml",
 )  # fmt: skip
 # JSON allows these raw, but many readers take them for line ends.
 _LINE_BREAKS = {0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"}

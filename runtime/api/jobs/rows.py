@@ -7,24 +7,11 @@ from typing import Any
 
 from runtime.api import openai
 from runtime.api.jobs.reading import MAX_LINE_CHARACTERS, Record
+from runtime.api.jobs.settings import is_foreign_setting, translate
 from runtime.api.nesting import TOO_DEEP, nests_too_deeply
-from runtime.engine.params import PROMPT_FIELDS, SamplingParams, shown
+from runtime.engine.params import PROMPT_FIELDS, PROMPT_KINDS, SamplingParams, shown
 
 SAMPLING_FIELDS = tuple(option.name for option in fields(SamplingParams))
-_OTHER_NAMES = {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens"}
-# Settings of OpenAI's, vLLM's and transformers' that cannot be honoured. As metadata they would be silently ignored.
-_UNSUPPORTED = {
-    *openai.RESERVED, "tool_choice", "function_call", "logit_bias", "top_logprobs", "best_of", "reasoning_effort",
-    "guided_json", "guided_choice", "guided_regex", "guided_grammar", "guided_decoding", "structural_tag",
-    "allowed_token_ids", "bad_words", "bad_words_ids", "truncate_prompt_tokens", "use_beam_search", "chat_template",
-    "sampling_params", "generation_config", "extra_body", "do_sample", "num_beams", "num_return_sequences",
-    "min_new_tokens", "typical_p", "length_penalty", "no_repeat_ngram_size", "stop_sequences", "stop_strings",
-}  # fmt: skip
-_NEUTRAL = {
-    "best_of": 1, "num_beams": 1, "num_return_sequences": 1, "typical_p": 1, "length_penalty": 1, "do_sample": True,
-    "top_logprobs": 0, "min_new_tokens": 0, "no_repeat_ngram_size": 0, "use_beam_search": False, "tool_choice": "none",
-}  # fmt: skip
-_NOT_METADATA = {*SAMPLING_FIELDS, *PROMPT_FIELDS, *_OTHER_NAMES, *_UNSUPPORTED, "id"}
 
 
 @dataclass
@@ -57,10 +44,13 @@ def _whole_numbers(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
-def parse_record(record: Record, chat: bool = False, template_kwargs: dict[str, Any] | None = None) -> Row:
+def parse_record(
+    record: Record, chat: bool = False, template_kwargs: dict[str, Any] | None = None, version_1: bool = False
+) -> Row:
+    """A job that began as `version_1` knew fewer settings, and goes on taking the others for metadata."""
     row = Row(record.line, record.number)
     try:
-        _fill(row, record)
+        _fill(row, record, version_1)
     except RecursionError:
         return row.fail(TOO_DEEP)
     except ValueError as error:
@@ -90,12 +80,14 @@ def _decode(record: Record) -> dict[str, Any]:
     return data
 
 
-def _fill(row: Row, record: Record) -> None:
+def _fill(row: Row, record: Record, version_1: bool) -> None:
     data = _decode(record)
     row.openai_format = "custom_id" in data and ("body" in data or "url" in data)
-    too_deep = nests_too_deeply(data)
-    if not (row.openai_format or too_deep):
-        row.metadata = {key: value for key, value in data.items() if key not in _NOT_METADATA}
+    settings = {key: value for key, value in data.items() if _is_setting(key, version_1)}
+    if nests_too_deeply(data):
+        row.refusal = TOO_DEEP
+    elif not row.openai_format:
+        row.metadata = {key: value for key, value in data.items() if key not in settings and key != "id"}
     name = "custom_id" if row.openai_format else "id"
     if (given := _whole_numbers(data.get(name))) is not None:
         if type(given) not in (str, int, float) or given != given or given in (float("inf"), float("-inf")):
@@ -109,9 +101,10 @@ def _fill(row: Row, record: Record) -> None:
         bad = next(key for key, value in data.items() if not is_writable({key: value}))
         raise ValueError(f"{shown(bad)} holds NaN, an infinity or bad UTF-8") from None
     row.digest = hashlib.blake2b(content, digest_size=8).hexdigest()
-    if too_deep:
-        row.refusal = TOO_DEEP
-    elif row.openai_format:
+    settings = {key: _whole_numbers(value) for key, value in settings.items() if value is not None}
+    if row.openai_format:
+        if (misplaced := settings.keys() - PROMPT_FIELDS) and not version_1:
+            raise ValueError(f"{shown(min(misplaced))} belongs in the body")
         if (data.get("method") or "POST") != "POST":
             raise ValueError(f"method must be POST, not {shown(data['method'])}")
         row.call = call = openai.parse_call(data.get("url"), data.get("body"))
@@ -119,20 +112,22 @@ def _fill(row: Row, record: Record) -> None:
             raise ValueError("a batch row takes one prompt, and cannot stream")
         row.prompt, row.sampling = call.prompts[0], call.sampling
     else:
-        _take_settings(row, {key: _whole_numbers(data[key]) for key in data if key in _NOT_METADATA})
+        _take_settings(row, settings)
+
+
+def _is_setting(name: str, version_1: bool) -> bool:
+    if version_1:
+        return name in (*SAMPLING_FIELDS, *PROMPT_KINDS, "chat_template_kwargs", *openai.RESERVED)
+    return name in SAMPLING_FIELDS or name in PROMPT_FIELDS or is_foreign_setting(name)
 
 
 def _take_settings(row: Row, settings: dict[str, Any]) -> None:
-    for key, value in settings.items():
-        if value is None or key == "id":
-            continue
-        if key in PROMPT_FIELDS:
-            row.prompt[key] = value
-        elif key in _UNSUPPORTED:
-            if value not in ([], {}, "", _NEUTRAL.get(key)):
-                row.refusal = f"{key} is not supported"
-        elif row.sampling.setdefault(_OTHER_NAMES.get(key, key), value) != value:
-            row.refusal = f"max_tokens is given under two names ({', '.join(_OTHER_NAMES)}), with different values"
+    row.prompt = {name: value for name, value in settings.items() if name in PROMPT_FIELDS}
+    row.sampling = {name: value for name, value in settings.items() if name in SAMPLING_FIELDS}
+    for name in filter(is_foreign_setting, settings):
+        for own, value in translate(name, settings[name]).items():
+            if row.sampling.setdefault(own, value) != value:
+                raise ValueError(f"{own} and {name} disagree; give only one")
 
 
 def is_writable(value: Any) -> bool:
