@@ -16,7 +16,7 @@ from runtime.engine.drafters import run_draft
 from runtime.engine.options import EngineOptions
 from runtime.engine.startup import load_runner
 from runtime.migration import Copy, HostStore, MigratingCache
-from runtime.model.config import load_config
+from runtime.model.describe import load_config
 from runtime.model.runner import computing_on
 from runtime.model.staging import Download
 from runtime.paged_kv.block_pool import blocks_for

@@ -15,9 +15,9 @@ from bench.common import Row, ceilings, device_of, median_seconds, model_path, p
 from runtime.engine.memory import free_host_bytes
 from runtime.kernels import Batch, Norm, kernels_for
 from runtime.model.chunk import Chunk
-from runtime.model.config import load_config
+from runtime.model.describe import load_config
 from runtime.model.graphs import cuda_recorder
-from runtime.model.rope import rotation_table
+from runtime.model.rope import rotary_for
 from runtime.model.runner import computing_on
 from runtime.model.staging import pack_batch, upload, view_batch
 from runtime.paged_kv.cache import allocate_cache
@@ -68,7 +68,7 @@ class Bench:
         config, (qkv, layers, batch) = self.config, self.paged(contexts, queries)
 
         def run(prepare: Callable[..., Any], **options: Any) -> None:
-            attend = prepare(batch, config.heads, layers[0], **options)
+            attend = prepare(batch, config.heads, layers[0], config.attention_scale, 0, **options)
             for kv in layers:
                 attend(qkv, kv)
 
@@ -125,7 +125,7 @@ class Bench:
 
         def run(launch: Any = None) -> None:
             for matrix in matrices:
-                product(out, x, matrix, None, False, self.kernels.gpu, launch)  # type: ignore[attr-defined]
+                product(out, x, matrix, None, None, False, self.kernels.gpu, launch)  # type: ignore[attr-defined]
 
         ours = self.seconds(run, 1) / count
         theirs = self.seconds(lambda: [F.linear(x, matrix.weights) for matrix in matrices], 1) / count
@@ -140,14 +140,13 @@ class Bench:
 
     def per_token(self, rows: int) -> Row:
         config, kernels = self.config, self.kernels
-        hidden, gate_up = self.random(rows, config.hidden_size), self.random(rows, 2 * config.intermediate_size)
+        hidden = self.random(rows, config.hidden_size)
         qkv, layers, batch = self.paged([_BLOCK] * rows, 1)
-        rotations = rotation_table(config.rope, config.head_dim, _BLOCK).to(self.device)
+        rotary = rotary_for(config.kinds[0].rope, config.head_dim, _BLOCK, self.device)
         logits = 3 * self.random(rows, config.vocab_size).float()
         runs: dict[str, Callable[[], object]] = {
-            "norm": partial(kernels.rms_norm, hidden, Norm(self.random(config.hidden_size), 1e-6)),
-            "rope and store": partial(kernels.rope_store, qkv, layers[0], batch, rotations, None),
-            "silu": partial(kernels.silu_mul, gate_up),
+            "norm": partial(kernels.rms_norm, hidden, Norm(self.random(config.hidden_size).float(), 1e-6)),
+            "rope and store": partial(kernels.rope_store, qkv, layers[0], batch, rotary),
         }
         for name, (top_k, temperature, top_p) in _SAMPLING.items():
             floats = torch.tensor([[temperature, top_p, 0]] * rows).view(torch.int32)

@@ -31,7 +31,7 @@ from runtime.api.frontend import Frontend
 from runtime.api.request import Request
 from runtime.engine.lookahead import THRESHOLDS
 from runtime.engine.options import EngineOptions
-from runtime.model.config import load_config
+from runtime.model.describe import load_config
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.pipeline.engine import PipelineEngine
 from runtime.pipeline.layout import allowed_splits

@@ -36,7 +36,8 @@ from runtime import LLM, SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.engine.local import LocalEngine
 from runtime.engine.options import EngineOptions
-from runtime.model.config import DTYPES, load_config
+from runtime.model.config import DTYPES
+from runtime.model.describe import load_config
 from runtime.model.runner import Runner
 from runtime.planning.profile import start_decoding
 
@@ -87,8 +88,8 @@ def share_outside_the_model(frontend: Frontend, steps: int) -> float:
         return wrapper
 
     with ExitStack() as patches:
-        for name in ("forward", "logits"):
-            patches.enter_context(mock.patch.object(runner.stage, name, timed(getattr(runner.stage, name))))
+        for owner, name in ((runner, "_compute"), (runner.stage, "logits")):
+            patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
         seconds = step_seconds(frontend, steps)
     return 1 - sum(inside) / (seconds * steps)
 

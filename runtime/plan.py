@@ -16,14 +16,16 @@ def _plan(arguments: argparse.Namespace) -> int:
     check_number("--acceptance", arguments.acceptance, 0, 1)
     if arguments.save_profile and not arguments.save_profile.parent.is_dir():
         raise ValueError(f"cannot write {arguments.save_profile}: its folder does not exist")
-    from runtime.model.config import load_config
+    from runtime.model.describe import load_config
     from runtime.pipeline.adapter import AdapterConfig
     from runtime.planning.advice import advise
     from runtime.planning.layouts import CostModel, Workload
     from runtime.planning.profile import Profile, measure_profile, shape_of
 
     load_format = "dummy" if arguments.profile else options.load_format  # a saved profile needs no weights
-    config = load_config(options.model, options.dtype, options.max_model_len, load_format=load_format)
+    config = load_config(
+        options.model, options.dtype, options.max_model_len, load_format=load_format, lora=options.lora
+    )
     draft = load_config(arguments.draft, options.dtype, None, config.context, load_format) if arguments.draft else None
     adapter = (
         (arguments.adapter_folder, AdapterConfig.read(arguments.adapter_folder)) if arguments.adapter_folder else None
@@ -74,7 +76,7 @@ def main() -> None:
         parser,
         EngineOptions,
         "engine",
-        only=("model", "dtype", "device", "load_format", "max_model_len", "gpu_memory_utilization"),
+        only=("model", "dtype", "device", "load_format", "max_model_len", "gpu_memory_utilization", "lora"),
     )
     run_command(partial(_plan, parser.parse_args()))
 

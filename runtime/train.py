@@ -22,6 +22,7 @@ _OPTIONS = (
     "max_num_seqs",
     "kv_cache_tokens",
     "gpu_memory_utilization",
+    "lora",
 )
 
 

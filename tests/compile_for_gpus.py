@@ -13,8 +13,8 @@ from triton.runtime.jit import JITFunction
 
 from runtime.kernels import kernels_for
 from runtime.kernels.triton.gpu import Gpu
-from runtime.model.config import load_config
 from runtime.model.decoder import Stage
+from runtime.model.describe import load_config
 from runtime.model.runner import Runner
 from runtime.model.weights import DummyWeights
 from runtime.paged_kv.cache import allocate_cache
@@ -91,10 +91,10 @@ def main():
         folder, dtype = model.split(":")
         config = load_config(folder, dtype)
         stage = Stage(
-            config, DummyWeights(config, META), kernels_for(META, "triton"), range(config.layers - 1, config.layers)
+            config, DummyWeights(config, META), kernels_for(META, "triton"), range(config.layers - 2, config.layers)
         )
         stage.kernels.gpu = Gpu(132, int(sys.argv[1]) // 10)
-        runner = Runner(stage, allocate_cache(config.kv_layout(16), 4096, META)[:, :1])
+        runner = Runner(stage, allocate_cache(config.kv_layout(16), 4096, META)[:, :2])
         runner.warm_up()
         after_warm_up = len(compiled)
         for requests, length, context in (

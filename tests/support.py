@@ -1,5 +1,6 @@
 """Tiny random checkpoints that transformers writes, and workloads to compare modes on."""
 
+import copy
 import json
 import random
 import subprocess
@@ -48,10 +49,11 @@ def write_checkpoint(folder, family="llama", shard_size="1GB", seed=0, **setting
         "initializer_range": 0.15,
         "bos_token_id": BOS,
         "eos_token_id": EOS,
+        "pad_token_id": None,
     }
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **shape | settings)
+        transformers.AutoConfig.for_model(family, **copy.deepcopy(shape | settings))
     ).eval()
     for name, parameter in model.named_parameters():  # they start as ones and zeros, which would hide a mix-up
         if "norm" in name or "bias" in name:

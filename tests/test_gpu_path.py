@@ -1,5 +1,6 @@
 """What can be checked of the GPU path with no GPU: generated code, host syncs, graph buffers and overlap."""
 
+import copy
 import itertools
 import json
 import os
@@ -7,6 +8,7 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
@@ -17,44 +19,67 @@ from runtime.engine.memory import GB, kv_blocks
 from runtime.engine.options import EngineOptions
 from runtime.kernels import kernels_for
 from runtime.model.chunk import Chunk, SamplingRule
-from runtime.model.config import load_config
 from runtime.model.decoder import Stage
+from runtime.model.describe import load_config
 from runtime.model.graphs import _CaptureStream
 from runtime.model.runner import Runner, computing_on
 from runtime.model.weights import DummyWeights
 from runtime.paged_kv.cache import allocate_cache
-from tests.support import ROOT, assert_same_results, mixed_workload, run_python
+from tests.families import FAMILIES
+from tests.support import ROOT, assert_same_results, mixed_workload, run_python, write_checkpoint
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
 
-@pytest.mark.parametrize("target", SHARED_MEMORY)
-def test_every_launch_compiles_without_spills(target):
-    models = [f"bench/models/{name}:bfloat16" for name in ("qwen3-0.6b", "qwen3-8b", "smollm2-360m")] + [
-        "bench/models/smollm2-360m:float32"
-    ]
+# What decides each family's kernels, at real sizes. The other sizes are shared, and so compile once.
+REAL_SIZES = {"hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
+OWN_SIZES = {
+    "gemma 3": {"head_dim": 256, "num_attention_heads": 8},
+    "phi-3": {"hidden_size": 3072, "num_attention_heads": 32, "num_key_value_heads": 32},
+    "phi-4": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75}},
+    "granite moe": {"num_local_experts": 32, "num_experts_per_tok": 8, "intermediate_size": 512},
+    "mixtral": {"num_local_experts": 8},
+    "qwen3 moe": {"num_local_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+}
+DENSE_KERNELS = {"_rms_norm", "_rope_store", "_paged_attention", "_merge_parts", "_plan", "_row_product", "_sample"}
+EXPERT_KERNELS = {"_choose", "_list_choices", "_expert_product", "_sum_choices"}
+
+
+def assert_compiles_well(target, models):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = run_python("-m", "tests.compile_for_gpus", target, *models, env=env)
     assert done.returncode == 0, done.stderr
     for model, report in json.loads(done.stdout).items():
+        is_16_bit, is_sparse = model.endswith("bfloat16"), "moe" in model or "mixtral" in model
         assert report["after warm-up"] == 0, model
-        assert {kernel["name"] for kernel in report["kernels"]} == {
-            "_rms_norm",
-            "_silu_mul",
-            "_rope_store",
-            "_paged_attention",
-            "_merge_parts",
-            "_plan",
-            "_row_product",
-            "_sample",
-        } | ({"_tile_product"} if model.endswith("bfloat16") else set())
+        expected = (
+            DENSE_KERNELS | (EXPERT_KERNELS if is_sparse else {"_gated"}) | ({"_tile_product"} if is_16_bit else set())
+        )
+        assert {kernel["name"] for kernel in report["kernels"]} == expected, model
         for kernel in report["kernels"]:
             assert kernel["stack"] == 0 and kernel["shared"] <= SHARED_MEMORY[target], (model, kernel)
             assert kernel["warps"] <= 4 or not kernel["unguarded copies"], (model, kernel)
-            if kernel["name"] in ("_paged_attention", "_row_product", "_tile_product"):
+            if kernel["name"] in ("_paged_attention", "_row_product", "_tile_product", "_expert_product"):
                 assert kernel["wide loads"], (model, kernel)
-            if kernel["name"] == "_paged_attention" and model.endswith("bfloat16"):
+            if kernel["name"] in ("_paged_attention", "_expert_product") and is_16_bit:
                 assert kernel["tensor cores"] and kernel["key buffers"] >= 2, (model, kernel)
+
+
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_every_launch_compiles_without_spills(target):
+    models = [f"bench/models/{name}:bfloat16" for name in ("qwen3-0.6b", "qwen3-8b", "smollm2-360m")]
+    assert_compiles_well(target, [*models, "bench/models/smollm2-360m:float32"])
+
+
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_every_family_compiles_without_spills(tmp_path_factory, target):
+    folder = tmp_path_factory.mktemp("configs")
+    for name, settings in copy.deepcopy(FAMILIES).items():
+        settings |= REAL_SIZES | ({"head_dim": 128} if "head_dim" in settings else {}) | OWN_SIZES.get(name, {})
+        settings |= {"sliding_window": 1024} if "sliding_window" in settings else {}
+        settings |= {"num_hidden_layers": 4, "vocab_size": 32768, "max_position_embeddings": 8192, "pad_token_id": None}
+        transformers.AutoConfig.for_model(settings.pop("family"), **settings).save_pretrained(folder / name)
+    assert_compiles_well(target, [*(f"{folder / name}:bfloat16" for name in FAMILIES), f"{folder}/granite moe:float32"])
 
 
 def test_whole_engine_on_the_triton_kernels(tiny, tiny_draft, llm, monkeypatch):
@@ -68,9 +93,11 @@ def test_whole_engine_on_the_triton_kernels(tiny, tiny_draft, llm, monkeypatch):
 
 
 @pytest.mark.parametrize("graphs", [False, True])
-def test_a_step_never_reads_the_device(tiny, monkeypatch, graphs):
+@pytest.mark.parametrize("family", ["llama", "olmo 3", "qwen3 moe"])
+def test_a_step_never_reads_the_device(tmp_path, monkeypatch, graphs, family):
     """A meta tensor raises if its values are asked for, as a captured graph would."""
-    launches, meta, config = [], torch.device("meta"), load_config(str(tiny))
+    write_checkpoint(tmp_path, **FAMILIES[family])
+    launches, meta, config = [], torch.device("meta"), load_config(str(tmp_path))
 
     def launch(kernel, *arguments, **options):
         assert all(each.is_meta for each in arguments if isinstance(each, torch.Tensor))

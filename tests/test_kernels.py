@@ -2,6 +2,7 @@
 
 import importlib.machinery
 import importlib.util
+import itertools
 import struct
 import subprocess
 import sys
@@ -12,24 +13,22 @@ import pybind11
 import pytest
 import torch
 
-from runtime.kernels import NO_TOKEN, Matrix, Norm, kernels_for, native
+from runtime.kernels import NO_TOKEN, Experts, Gate, Norm, kernels_for, native
 from runtime.kernels.interface import query_heads
 from runtime.kernels.reference import ReferenceKernels, gumbel
 from runtime.model.chunk import Chunk
-from runtime.model.config import load_config
-from runtime.model.decoder import Stage
-from runtime.model.rope import rotation_table
+from runtime.model.rope import rotary_for
 from runtime.model.sampler import noise_key
 from runtime.model.staging import pack_batch, upload, view_batch
-from runtime.model.weights import open_weights
 from runtime.paged_kv.cache import KVLayout, allocate_cache
-from tests.support import ROOT, write_checkpoint
+from tests.support import ROOT
 
 pytestmark = pytest.mark.xdist_group("kernels")
 REFERENCE = ReferenceKernels()
 GPU = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 CPU_BACKENDS = [*native.instruction_sets(), "16 lanes, emulated"]
+ROPE = {"rope_type": "default", "rope_theta": 100}
 every_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 
 
@@ -78,8 +77,8 @@ def close(ours, reference):
     torch.testing.assert_close(ours, reference, atol=tolerance, rtol=tolerance, equal_nan=True)
 
 
-def attention(kernels, qkv, kv, batch):
-    return kernels.attention_for(batch, query_heads(qkv, kv), kv)(qkv, kv)
+def attention(kernels, qkv, kv, batch, window=0):
+    return kernels.attention_for(batch, query_heads(qkv, kv), kv, 0.9 / kv.shape[4] ** 0.5, window)(qkv, kv)
 
 
 def make_batch(spans, block_size, device, first_block=1, padding=0):
@@ -132,31 +131,80 @@ def test_linear(backend, dtype, rows, inputs, outputs):
 
 @every_dtype
 @pytest.mark.parametrize("width", [64, 100, 1100])
-def test_norm_and_activation(backend, dtype, width):
+def test_norms(backend, dtype, width):
     kernels, device = backend
-    residual, delta, gains = (torch.randn(shape).to(device, dtype) for shape in ((3, width), (3, width), (width,)))
-    close(kernels.rms_norm(residual, Norm(gains, 1e-5)), REFERENCE.rms_norm(residual, Norm(gains, 1e-5)))
-    gate_up = torch.cat([delta * 30, residual], dim=1)  # wide enough to saturate the exponential
-    close(kernels.silu_mul(gate_up), REFERENCE.silu_mul(gate_up))
+    x, residual = (torch.randn(3, width).to(device, dtype) for _ in range(2))
+    norm, narrow = (Norm(torch.randn(size, device=device), 1e-5) for size in (width, 24))
+    close(kernels.rms_norm(x, norm), REFERENCE.rms_norm(x, norm))
+    close(kernels.rms_norm(x, norm, residual.clone()), REFERENCE.rms_norm(x, norm, residual))
+    close(kernels.rms_norm_columns(x.clone(), 16, narrow), REFERENCE.rms_norm_columns(x, 16, narrow))
+
+
+ROTARIES = {
+    "whole": ROPE,
+    "partial": ROPE | {"partial_rotary_factor": 0.5},
+    "scaled queries": ROPE | {"llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 4},
+    "none": None,
+}
 
 
 @every_dtype
+@pytest.mark.parametrize("rope", ROTARIES)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "normed"), [(4, 2, 16, True), (7, 1, 80, False), (2, 2, 12, True)]
 )
-def test_rope_store_writes_its_slots_and_nothing_else(backend, dtype, heads, kv_heads, head_dim, normed):
+def test_rope_store_writes_its_slots_and_nothing_else(backend, dtype, rope, heads, kv_heads, head_dim, normed):
     kernels, device = backend
     batch, chunks = make_batch([(0, 5), (14, 3)], 16, device, padding=2)
     cache = filled_cache(chunks, kv_heads, head_dim, 16, dtype, device)
     qkv = torch.randn(10, (heads + 2 * kv_heads) * head_dim).to(device, dtype)
-    norms = tuple(Norm(gains, 1e-6) for gains in torch.randn(2, head_dim).to(device, dtype)) if normed else None
-    rotations = rotation_table({"rope_type": "default", "rope_theta": 100}, head_dim, 32).to(device)
+    norms = tuple(Norm(gains.to(device, copy=True), 1e-6) for gains in torch.randn(2, head_dim)) if normed else None
+    rotary, their_cache = rotary_for(ROTARIES[rope], head_dim, 32, device), cache.clone()
     qkv[2, -1], qkv[6, -head_dim] = torch.nan, torch.inf  # in values
-    their_qkv, their_cache = qkv.clone(), cache.clone()
-    kernels.rope_store(qkv, cache[:, 1], batch, rotations, norms)
-    REFERENCE.rope_store(their_qkv, their_cache[:, 1], batch, rotations, norms)
-    close(qkv[:8], their_qkv[:8])
+    expected = REFERENCE.rope_store(qkv, their_cache[:, 1], batch, rotary, norms)
+    close(kernels.rope_store(qkv, cache[:, 1], batch, rotary, norms)[:8], expected[:8])
     close(cache, their_cache)
+
+
+def random_experts(kernels, device, dtype, count, chosen, hidden, inner, gate=Gate.SILU, renormalise=True):
+    generator = torch.Generator().manual_seed(0)
+    router, gate_up, down = (
+        (torch.randn(shape, generator=generator) / shape[-1] ** 0.5).to(dtype).to(device)
+        for shape in ((count, hidden), (count, 2 * inner, hidden), (count, hidden, inner))
+    )
+    router[1] = router[0]  # a tie
+    return Experts(
+        kernels.pack(router), kernels.pack(gate_up), kernels.pack(down, scale=0.7), gate, chosen, renormalise
+    )
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    ("tokens", "shape"),
+    [(1, (8, 2, 64, 32)), (5, (6, 3, 40, 17, Gate.GELU, False)), (1, (3, 3, 33, 70)), (130, (3, 2, 32, 16))],
+    ids=str,
+)
+def test_experts(backend, dtype, tokens, shape):
+    kernels, device = backend
+    # Multiples of 1/4, so that the router's logits, and with them the choices, hardly depend on rounding.
+    x, residual = ((torch.randn(tokens, shape[2]) * 4).round().div(4).to(device, dtype) for _ in range(2))
+    x[1:2, 0] = torch.nan
+    ours, theirs = (random_experts(each, device, dtype, *shape) for each in (kernels, REFERENCE))
+    close(kernels.experts(x, ours), REFERENCE.experts(x, theirs))
+    close(kernels.experts(x, ours, residual.clone()), REFERENCE.experts(x, theirs, residual))
+
+
+def test_an_expert_that_is_not_chosen_is_not_read(backend):
+    kernels, device = backend
+    x, (router, weights) = (
+        torch.ones(3, 16, device=device),
+        (torch.ones(shape, device=device) for shape in ((4, 16), (4, 32, 16))),
+    )
+    router[2], weights[2] = -1, torch.nan
+    experts = Experts(
+        kernels.pack(router), kernels.pack(weights), kernels.pack(weights[:, :16].contiguous()), Gate.SILU, 3, True
+    )
+    assert kernels.experts(x, experts).isfinite().all()
 
 
 ATTENTION_CASES = {
@@ -167,19 +215,32 @@ ATTENTION_CASES = {
     "head size 96, 7 a group": (7, 1, 96, 4, [(65, 1), (9, 20)]),
     "one long context among short ones": (2, 1, 16, 16, [(5, 1), (900, 2), (30, 1), (0, 2), (500, 1)]),
     "a late chunk of a prompt": (4, 1, 16, 16, [(500, 40)]),
+    "head size 256": (4, 2, 256, 16, [(70, 1), (3, 20)]),
     "odd blocks": (2, 2, 12, 7, [(30, 9)]),
 }
 
 
 @every_dtype
 @pytest.mark.parametrize("case", ATTENTION_CASES)
-def test_attention(backend, dtype, case):
+@pytest.mark.parametrize("window", [0, 9])
+def test_attention(backend, dtype, case, window):
     kernels, device = backend
     heads, kv_heads, head_dim, block_size, spans = ATTENTION_CASES[case]
     batch, chunks = make_batch(spans, block_size, device, padding=1)
     kv = filled_cache(chunks, kv_heads, head_dim, block_size, dtype, device)[:, 1]
     qkv = torch.randn(len(batch.slots), (heads + 2 * kv_heads) * head_dim).to(device, dtype)
-    close(attention(kernels, qkv, kv, batch)[:-1], attention(REFERENCE, qkv, kv, batch)[:-1])
+    close(attention(kernels, qkv, kv, batch, window)[:-1], attention(REFERENCE, qkv, kv, batch, window)[:-1])
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_keys_before_the_window_are_not_read(backend, queries):
+    kernels, device = backend
+    batch, chunks = make_batch([(1000, queries)], 16, device)
+    kv = filled_cache(chunks, 1, 16, 16, torch.float16, device)[:, 1]
+    qkv = torch.randn(queries, 4 * 16).to(device, torch.float16)
+    expected = attention(REFERENCE, qkv, kv, batch, 400)
+    kv[chunks[0].blocks[: 512 // 16]] = torch.nan  # a value that was read would spread this, however masked
+    close(attention(kernels, qkv, kv, batch, 400), expected)
 
 
 def test_offsets_beyond_32_bits(backend):
@@ -189,9 +250,7 @@ def test_offsets_beyond_32_bits(backend):
     kv = allocate_cache(layout, first + 2, device)[:, 0]
     batch, _ = make_batch([(0, 20)], 16, device, first_block=first)
     qkv = torch.randn(20, 4 * 16).to(device, layout.dtype)
-    kernels.rope_store(
-        qkv, kv, batch, rotation_table({"rope_type": "default", "rope_theta": 100}, 16, 32).to(device), None
-    )
+    kernels.rope_store(qkv, kv, batch, rotary_for(ROPE, 16, 32, device))
     assert torch.equal(kv[batch.block_ids[0], 1, 0], qkv[:16, 48:])
     close(attention(kernels, qkv, kv, batch), attention(REFERENCE, qkv, kv, batch))
 
@@ -260,44 +319,45 @@ def test_cpu_results_are_the_same_bits_in_any_batch(backend, dtype):
         )
     batch, (chunk,) = make_batch([(0, 80)], 16, device)
     kv, qkv = filled_cache([chunk], 2, 16, 16, dtype, device)[:, 1], torch.randn(80, 8 * 16).to(dtype)
-    whole = attention(kernels, qkv, kv, batch)
-    for start, count in ((79, 1), (30, 5), (7, 50)):
+    for window, (start, count) in itertools.product((0, 20), ((79, 1), (30, 5), (7, 50))):
+        whole = attention(kernels, qkv, kv, batch, window)
         _, part = view_batch(
             upload(pack_batch([Chunk([0] * count, start, chunk.blocks)], 16, count, 1), device), count, 1, count
         )
-        assert torch.equal(attention(kernels, qkv[start : start + count], kv, part), whole[start : start + count])
-
-
-@every_dtype
-@pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
-def test_the_fused_layers_give_the_bits_of_the_separate_kernels(backend, dtype, tmp_path):
-    kernels, device = backend
-    write_checkpoint(tmp_path, "qwen3", head_dim=40, attention_bias=True)
-    config = load_config(str(tmp_path), str(dtype).removeprefix("torch."))
-    stage = Stage(config, open_weights(config, "safetensors", device), kernels)
-    batch, _ = make_batch([(0, 19), (40, 1), (3, 4)], 16, device, first_block=0)
-    hidden, cache = torch.randn(24, 64).to(dtype), torch.randn(6, *config.kv_layout(16).block_shape).to(dtype)
-    fused_hidden, fused_cache = hidden.clone(), cache.clone()
-    stage._fused(fused_hidden, batch, fused_cache.unbind(1))
-    stage._fused = None
-    stage.forward(hidden, batch, cache.unbind(1))
-    assert torch.equal(fused_hidden, hidden) and torch.equal(fused_cache, cache)
+        assert torch.equal(
+            attention(kernels, qkv[start : start + count], kv, part, window), whole[start : start + count]
+        )
+    experts = random_experts(kernels, device, dtype, 6, 3, 96, 40)
+    for size in (1, 2, 7):
+        assert torch.equal(
+            torch.cat([kernels.experts(part, experts) for part in x.split(size)]), kernels.experts(x, experts)
+        )
 
 
 @every_dtype
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 64, 16), (1, 2100, 14), (5, 320, 70), (70, 64, 16)])
-def test_a_triton_product_takes_in_its_neighbours(dtype, rows, inputs, outputs):
-    torch.manual_seed(0)
-    kernels, shapes = kernels_for(GPU, "triton"), ((rows, inputs), inputs, (outputs, inputs), outputs, (rows, outputs))
-    x, gains, weights, bias, residual = (torch.randn(shape).to(GPU, dtype) for shape in shapes)
-    norm, weights = Norm(gains, 1e-5), weights / inputs**0.5 / 2
-    for matrix in (Matrix(weights, bias, outputs), Matrix(weights, None, outputs)):
-        exact = Matrix(weights.float(), None if matrix.bias is None else bias.float(), outputs)
-        for gated in (False, True):
-            close(kernels.linear(x, matrix, norm, gated), REFERENCE.linear(x.float(), exact, norm, gated).to(dtype))
+def test_a_product_takes_in_its_neighbours(backend, dtype, rows, inputs, outputs):
+    kernels, device = backend
+    shapes = (rows, inputs), inputs, (outputs, inputs), outputs, (rows, outputs)
+    x, gains, weights, bias, residual = (torch.randn(shape).to(device, dtype) for shape in shapes)
+    norm, weights = Norm(gains.float(), 1e-5), weights / inputs**0.5 / 2
+    for own_bias, scale in ((bias, 1), (None, 0.6), (bias, 0.6)):
+        matrix = kernels.pack(weights, own_bias, scale)
+        exact = REFERENCE.pack(weights.float(), None if own_bias is None else bias.float(), scale)
+        for gate in (None, *Gate):
+            close(kernels.linear(x, matrix, norm, gate), REFERENCE.linear(x.float(), exact, norm, gate).to(dtype))
         expected = residual + REFERENCE.linear(x.float(), exact)
-        kernels.linear(x, matrix, add_to=residual)
-        close(residual, expected.to(dtype))
+        close(kernels.linear(x, matrix, add_to=residual), expected.to(dtype))
+
+
+@pytest.mark.parametrize("gate", Gate)
+def test_an_activation_saturates(backend, gate):
+    kernels, device = backend
+    x, matrix = torch.randn(20, 64, device=device) * 40, torch.eye(64, device=device)
+    close(
+        kernels.linear(x, kernels.pack(matrix), gate=gate) / 40,
+        REFERENCE.linear(x, REFERENCE.pack(matrix), gate=gate) / 40,
+    )
 
 
 def test_triton_prefill_gives_the_same_bits_each_time():
@@ -339,9 +399,7 @@ def test_flash_attn_takes_whole_prompts_only(monkeypatch):
     kv, qkv = filled_cache(chunks, 2, 16, 16, torch.float16, GPU)[:, 1], torch.randn(13, 8 * 16).to(GPU, torch.float16)
     for from_start in (True, False):
         _, batch = view_batch(packed, 13, 2, 9, from_start)
-        kernels.rope_store(
-            qkv, kv, batch, rotation_table({"rope_type": "default", "rope_theta": 100}, 16, 32).to(GPU), None
-        )
+        kernels.rope_store(qkv, kv, batch, rotary_for(ROPE, 16, 32, GPU))
         close(attention(kernels, qkv, kv, batch), attention(REFERENCE, qkv, kv, batch))
     assert calls == [13] and kernels.name == "triton+flash-attn"
 

@@ -12,7 +12,7 @@ from runtime.engine.options import EngineOptions
 from runtime.engine.startup import load_runner
 from runtime.migration import HostStore, KVLayout, MigratingCache
 from runtime.model.chunk import Chunk
-from runtime.model.config import load_config
+from runtime.model.describe import load_config
 from runtime.paged_kv import _dma
 from runtime.paged_kv.extents import Extents
 from runtime.workers.copier import check_migration

@@ -10,14 +10,14 @@ import transformers
 from runtime import LLM, SamplingParams
 from runtime.engine.memory import free_host_bytes
 from runtime.kernels import kernels_for
-from runtime.model.config import load_config
 from runtime.model.decoder import Stage
+from runtime.model.describe import load_config
 from runtime.model.weights import SafetensorsWeights
+from tests.families import FAMILIES
 from tests.support import BOS, ROOT, SMOL, VOCAB, edit_json, edit_weights, write_checkpoint
 
 ORIGINAL = {"original_max_position_embeddings": 64, "rope_theta": 500.0}
-CHECKPOINTS = {
-    "llama": {},
+CHECKPOINTS = FAMILIES | {
     "llama, tied and sharded": {"tie_word_embeddings": True, "shard_size": "100KB"},
     "llama with biases": {"attention_bias": True, "mlp_bias": True},
     "llama 3 rope": {
@@ -30,8 +30,12 @@ CHECKPOINTS = {
         }
     },
     "linear rope": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 300.0}},
-    "mistral": {"family": "mistral", "sliding_window": None, "head_dim": 24},
-    "qwen2": {"family": "qwen2", "num_attention_heads": 7, "num_key_value_heads": 1, "hidden_size": 56},
+    "qwen2, 7 heads a group": {
+        "family": "qwen2",
+        "num_attention_heads": 7,
+        "num_key_value_heads": 1,
+        "hidden_size": 56,
+    },
     "qwen3 with yarn": {
         "family": "qwen3",
         "head_dim": 80,
@@ -144,7 +148,10 @@ def test_old_style_rope_settings(copy):
     (copy / "config.json").write_text(
         json.dumps(config | {"rope_theta": 123.0, "rope_scaling": {"type": "linear", "factor": 2.0}})
     )
-    assert load_config(str(copy)).rope.items() >= {"rope_theta": 123.0, "rope_type": "linear", "factor": 2.0}.items()
+    assert (
+        load_config(str(copy)).kinds[0].rope.items()
+        >= {"rope_theta": 123.0, "rope_type": "linear", "factor": 2.0}.items()
+    )
 
 
 def test_exactly_one_bos(llm):
@@ -160,7 +167,10 @@ def test_exactly_one_bos(llm):
     ("change", "cause"),
     [
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
-        ({"model_type": "mistral", "sliding_window": 64}, "sliding window of 64"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping is not supported"),
+        ({"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 3}, "has only 2"),
+        ({"model_type": "paligemma", "text_config": {"model_type": "gemma"}, "vision_config": {}}, "'paligemma' model"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal language model"),
         ({"model_type": "gpt2"}, "'gpt2' model"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "'dynamic' is not supported"),
         ({"hidden_act": "gelu"}, "gelu"),

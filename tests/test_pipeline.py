@@ -16,13 +16,15 @@ from safetensors.torch import load_file, save_file
 
 from runtime import LLM, EngineError, SamplingParams
 from runtime.model.chunk import Chunk, SamplingRule
-from runtime.model.config import load_config
+from runtime.model.describe import load_config
 from runtime.model.fingerprint import fingerprint
-from runtime.model.weights import SafetensorsWeights, open_weights
+from runtime.model.lora import open_weights
+from runtime.model.weights import SafetensorsWeights
 from runtime.pipeline.adapter import Adapter, AdapterConfig
 from runtime.training import lengths
 from runtime.training.data import Answer
 from runtime.training.student import Student, initial_weights
+from tests.families import FAMILIES
 from tests.support import (
     ROOT,
     all_gone,
@@ -57,7 +59,7 @@ def write_adapter(folder, model, stages, useless=False, layer=3):
     tensors["norm.weight"] *= -1 if useless else 1
     save_file(tensors, folder / "adapter.safetensors")
     (folder / "adapter.json").write_text(
-        AdapterConfig(config.name, fingerprint(config, "safetensors"), stages, 1).to_json()
+        AdapterConfig(config.name, fingerprint(config, "safetensors"), stages, 1, like_layer=layer).to_json()
     )
     return folder
 
@@ -183,22 +185,30 @@ def test_training_resumes_after_a_kill_and_its_adapter_drafts_well(shallow, tmp_
     assert result.metrics.accepted_tokens > 0.5 * result.metrics.verified_drafts
 
 
-def test_the_trained_form_and_the_served_form_agree(tmp_path):
-    write_checkpoint(tmp_path, "qwen3", head_dim=16, attention_bias=True)
+@pytest.mark.parametrize("family", ["qwen3", "gemma 3", "olmo 3", "phi-4", "granite moe", "mixtral"])
+def test_the_trained_form_and_the_served_form_agree(tmp_path, family):
+    write_checkpoint(tmp_path, **FAMILIES[family])
     config, cpu = load_config(str(tmp_path)), torch.device("cpu")
-    student = Student(config, open_weights(config, "safetensors", cpu), cpu)
+    student = Student(config, "safetensors", cpu)
+    student.like_layer = 2
     student.weights = initial_weights(config, open_weights(config, "safetensors", cpu), 2) | {
         "input.weight": torch.randn(64, 64) / 8
     }
     save_file(student.weights, tmp_path / "adapter.safetensors")
     with LLM(tmp_path, device="cpu") as llm, torch.inference_mode():
         adapter = Adapter(
-            llm._frontend.engine.runner, SafetensorsWeights(config, cpu, tmp_path / "adapter.safetensors"), False
+            llm._frontend.engine.runner, SafetensorsWeights(config, cpu, tmp_path / "adapter.safetensors"), 2, False
         )
         hidden = torch.randn(20, 64)
         served = adapter.runner.stage.logits(adapter.forward([Chunk([0] * 20, 0, [1, 0])], hidden))
         trained = student.logits(student.hidden([Answer(hidden, torch.zeros(7), None, None)]))
     torch.testing.assert_close(served[-7:], trained, atol=1e-4, rtol=1e-4)
+    student = Student(config, "safetensors", cpu)
+    student.weights = load_file(tmp_path / "adapter.safetensors")
+    for tensor in student.weights.values():
+        tensor.requires_grad_()
+    student.loss([Answer(torch.randn(40, 64), torch.randint(200, (30, 4)), torch.randn(30, 4), None)]).backward()
+    assert all(tensor.grad.isfinite().all() and tensor.grad.any() for name, tensor in student.weights.items())
 
 
 def test_the_predictor_learns_endings_and_is_served_as_trained(tiny):
@@ -217,7 +227,7 @@ def test_the_predictor_learns_endings_and_is_served_as_trained(tiny):
     for index, (weight, bias) in enumerate(layers):
         tensors |= {f"length.{index}.weight": weight, f"length.{index}.bias": bias}
     with LLM(tiny, device="cpu") as llm, torch.inference_mode():
-        adapter = Adapter(llm._frontend.engine.runner, SimpleNamespace(read=lambda name, _: tensors[name]), True)
+        adapter = Adapter(llm._frontend.engine.runner, SimpleNamespace(read=lambda name, *_: tensors[name]), 2, True)
         ((_, _, served),) = adapter.draft([Chunk([0] * 14, 0, [0], 1, SamplingRule(prompt_len=10))], one.hidden[:14])
     assert served == pytest.approx([score[4].item() for score, _ in lengths.scores_and_labels(layers, [one])], abs=1e-5)
 

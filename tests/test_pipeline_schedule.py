@@ -12,7 +12,7 @@ from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduler import Scheduler
 from runtime.engine.sequence import Sequence
 from runtime.model.chunk import Draws
-from runtime.model.config import load_config
+from runtime.model.describe import load_config
 from runtime.paged_kv.block_pool import BlockPool
 from runtime.pipeline.layout import check_shards, split_layers
 from runtime.pipeline.schedule import PipelineSchedule

@@ -4,7 +4,7 @@ import pytest
 
 from runtime.api.frontend import Frontend
 from runtime.engine.options import EngineOptions
-from runtime.model.config import load_config
+from runtime.model.describe import load_config
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.planning.advice import advise
 from runtime.planning.layouts import CostModel, Workload

@@ -12,8 +12,8 @@ import torch
 from runtime.kernels import kernels_for
 from runtime.kernels.triton import attention
 from runtime.model.chunk import Chunk
-from runtime.model.config import load_config
 from runtime.model.decoder import Stage
+from runtime.model.describe import load_config
 from runtime.model.runner import Runner, computing_on
 from runtime.model.weights import DummyWeights
 from runtime.paged_kv.cache import allocate_cache
@@ -48,7 +48,7 @@ class LivelyWeights(DummyWeights):
         super().__init__(config, DEVICE)
         self._wanted = dtype
 
-    def read(self, name, shape):
+    def read(self, name, shape, part=None):
         if "norm" not in name:
             return super().read(name, shape).to(self._wanted)
         gains = torch.rand(shape, generator=torch.Generator().manual_seed(len(name))) + 0.75
@@ -57,7 +57,7 @@ class LivelyWeights(DummyWeights):
 
 def runner_on(kernels, dtype):
     config = load_config(str(ROOT / "bench/models/qwen3-8b"), "bfloat16", 2048)
-    config = replace(config, layers=2, **({} if ON_GPU else NARROW))
+    config = replace(config, kinds=config.kinds[:2], **({} if ON_GPU else NARROW))
     weights, config = LivelyWeights(config, getattr(torch, dtype)), replace(config, dtype_name=dtype)
     cache = allocate_cache(config.kv_layout(16), 128 * max(map(len, FORWARDS)), DEVICE).fill_(torch.nan)
     return Runner(Stage(config, weights, kernels_for(DEVICE, kernels)), cache)

@@ -91,9 +91,9 @@ def test_a_continued_message_keeps_its_space(llama_2_client):
 def test_any_tokens_give_the_text_of_transformers(request, name):
     from runtime.api.detokenizer import Detokenizer
     from runtime.api.tokenizer import Tokenizer
-    from runtime.model.config import load_config
+    from runtime.model.describe import load_config
 
-    tokenizer = Tokenizer(load_config(name if name == SMOL else str(request.getfixturevalue(name))))
+    tokenizer = Tokenizer.load(load_config(name if name == SMOL else str(request.getfixturevalue(name))))
     draw = random.Random(0)
     for _ in range(200):
         text = "".join(draw.choices(["Yes", " ", "  ", " it", "\n", FOX, "é", "雨", "</s>", "<|im_end|>", "."], k=8))

@@ -11,7 +11,7 @@ constexpr int kSpan = 2 * LANES;   // elements of a head that one step takes
 struct Query {
   Floats sum;  // of exp(score - peak), by lane
   float peak;
-  int position;
+  int oldest, position;  // the first and the last key that it sees
   float *query, *out;
 };
 
@@ -45,10 +45,12 @@ INLINE void store_span(T* to, Floats a, Floats b, int64_t left) {
 
 // Turns a query's products with a tile, not yet summed across lanes, into weights. Returns the factor
 // by which its earlier weights shrink.
-INLINE float update_softmax(Query& query, Floats* products, int visible, float* weights) {
+INLINE float update_softmax(Query& query, Floats* products, int first_key, float* weights) {
   Floats scores[kKeyTile / LANES], peaks = splat(query.peak), sum = {};
   UNROLL for (int part = 0; part < kKeyTile / LANES; ++part) {
-    scores[part] = lane_index() + part * LANES < visible ? sum_each(products + part * LANES) : splat(-INFINITY);
+    const Ints key = first_key + part * LANES + lane_index();
+    const Ints visible = (key >= query.oldest) & (key <= query.position);
+    scores[part] = visible ? sum_each(products + part * LANES) : splat(-INFINITY);
     peaks = max(peaks, scores[part]);
   }
   const float peak = max_lanes(peaks);
@@ -89,7 +91,7 @@ void attend_tile(Query* queries, const KeyTile<T>& tile, const KeyTile<T>& next,
 
   float weights[kCount][kKeyTile], decays[kCount];
   for (int q = 0; q < kCount; ++q) {
-    decays[q] = update_softmax(queries[q], products[q], queries[q].position + 1 - tile.first, weights[q]);
+    decays[q] = update_softmax(queries[q], products[q], tile.first, weights[q]);
   }
 
   const T* const* ahead = next.keys;
@@ -130,29 +132,32 @@ void attend_run(const Attention& op, int request, int64_t kv_head, int first_tok
       attend_tile<T, 1, kWhole>, attend_tile<T, 2, kWhole>, attend_tile<T, 3, kWhole>, attend_tile<T, 4, kWhole>};
   const PagedKv& kv = op.kv;
   const int64_t dim = kv.head_dim, padded = round_up(dim, kSpan);
-  const int group = op.heads / kv.kv_heads, last_token = op.query_starts[request + 1];
+  const int group = op.heads / kv.kv_heads, last_token = op.batch.query_starts[request + 1];
   const int tokens = std::min(kQueryRun, last_token - first_token), rows = tokens * group;
-  const int first_position = op.kv_lens[request] - (last_token - first_token), end = first_position + tokens;
-  const int32_t* blocks = op.block_ids + op.table_starts[request];
+  const int first_position = op.batch.kv_lens[request] - (last_token - first_token), end = first_position + tokens;
+  const int32_t* blocks = op.batch.block_ids + op.batch.table_starts[request];
 
   static thread_local std::vector<float> buffer;
   float* floats = scratch(buffer, rows * (2 * padded + sizeof(Query) / sizeof(float)));
   Query* queries = reinterpret_cast<Query*>(floats + 2 * rows * padded);
-  const float scale = 1.f / std::sqrt(float(dim));
+  auto oldest_key = [&](int position) { return op.window ? std::max(0, position + 1 - op.window) : 0; };
   for (int row = 0; row < rows; ++row) {
     const int64_t head = (first_token + row / group) * (op.heads + 2 * kv.kv_heads) + kv_head * group + row % group;
+    const int position = first_position + row / group;
+    // The peak is finite, so that a tile with no visible key changes nothing.
     Query& query = queries[row] = {
-        Floats{}, -INFINITY, first_position + row / group, floats + row * padded, floats + (rows + row) * padded};
+        Floats{}, -1e30f, oldest_key(position), position, floats + row * padded, floats + (rows + row) * padded};
     for (int64_t d = 0; d < dim; d += kSpan) {
       Floats span[2];
       load_span<kWhole>(span, static_cast<const T*>(op.qkv) + head * dim + d, dim - d);
-      store(query.query + d, span[0] * scale), store(query.query + d + LANES, span[1] * scale);
+      store(query.query + d, span[0] * op.scale), store(query.query + d + LANES, span[1] * op.scale);
     }
     std::fill_n(query.out, padded, 0.f);
   }
 
   KeyTile<T> tiles[2], *tile = tiles, *next = tiles + 1;
-  for (find_keys(*tile, kv, blocks, kv_head, 0, end); tile->count > 0; std::swap(tile, next)) {
+  const int first_key = oldest_key(first_position) / kKeyTile * kKeyTile;
+  for (find_keys(*tile, kv, blocks, kv_head, first_key, end); tile->count > 0; std::swap(tile, next)) {
     find_keys(*next, kv, blocks, kv_head, tile->first + kKeyTile, end);
     for (int row = std::max(0, tile->first - first_position) * group; row < rows; row += kQueriesAtOnce) {
       kByCount[std::min(rows - row, kQueriesAtOnce) - 1](queries + row, *tile, *next, kv);
@@ -172,8 +177,8 @@ void attend_run(const Attention& op, int request, int64_t kv_head, int first_tok
 template <class T>
 void attention(const Attention& op) {
   std::vector<std::pair<int, int>> runs;  // (request, first token)
-  for (int request = 0; request < op.requests; ++request) {
-    for (int token = op.query_starts[request]; token < op.query_starts[request + 1]; token += kQueryRun) {
+  for (int request = 0; request < op.batch.requests; ++request) {
+    for (int token = op.batch.query_starts[request]; token < op.batch.query_starts[request + 1]; token += kQueryRun) {
       runs.emplace_back(request, token);
     }
   }

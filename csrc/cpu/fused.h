@@ -13,55 +13,56 @@ INLINE float inverse_rms(const T* x, int64_t width, float eps) {
 }
 
 template <class T>
-void add_rms_norm(const AddRmsNorm& op) {
+void rms_norm(const RmsNorm& op) {
   const int64_t width = op.width;
-  const T* weight = static_cast<const T*>(op.weight);
 #pragma omp parallel for if (op.rows * width > kWorthThreads)
   for (int64_t row = 0; row < op.rows; ++row) {
-    T* residual = static_cast<T*>(op.residual) + row * width;
-    T* out = static_cast<T*>(op.out) + row * width;
-    if (op.delta) {
-      const T* delta = static_cast<const T*>(op.delta) + row * width;
-      for (int64_t i = 0; i < width; i += LANES) {
-        store(residual + i, load(residual + i, width - i) + load(delta + i, width - i), width - i);
-      }
-    }
-    const float scale = inverse_rms(residual, width, op.eps);
+    const T* x = static_cast<const T*>(op.x) + row * op.row_stride;
+    T* out = static_cast<T*>(op.out) + row * op.row_stride;
+    const float scale = op.gains ? inverse_rms(x, width, op.eps) : 1.f;
     for (int64_t i = 0; i < width; i += LANES) {
-      store(out + i, load(residual + i, width - i) * scale * load(weight + i, width - i), width - i);
+      Floats y = load(x + i, width - i);
+      if (op.gains) y = y * scale * load(op.gains + i, width - i);
+      store(out + i, op.add ? y + load(out + i, width - i) : y, width - i);
     }
   }
 }
 
+// Both activations are x * sigmoid(f(x)).
 template <class T>
-void silu_mul(const SiluMul& op) {
-  const int64_t width = op.width;
-#pragma omp parallel for if (op.rows * width > kWorthThreads)
-  for (int64_t row = 0; row < op.rows; ++row) {
-    const T* gate = static_cast<const T*>(op.gate_up) + row * 2 * width;
-    T* out = static_cast<T*>(op.out) + row * width;
-    for (int64_t i = 0; i < width; i += LANES) {
-      Floats g = load(gate + i, width - i), up = load(gate + width + i, width - i);
-      store(out + i, g / (1.f + exp(-g)) * up, width - i);
-    }
+INLINE void gate_row(T* out, const T* gate_up, int64_t width, Gate gate) {
+  for (int64_t i = 0; i < width; i += LANES) {
+    const Floats x = load(gate_up + i, width - i), up = load(gate_up + width + i, width - i);
+    const Floats f = gate == Gate::kGelu ? 1.59576912f * (x + 0.044715f * x * x * x) : x;
+    store(out + i, x / (1.f + exp(-f)) * up, width - i);
   }
 }
 
-// Normalises one head if `norm` is given, and rotates element i with i + half.
 template <class T>
-INLINE void rotate_head(T* head, const T* norm, const float* cos_sin, int64_t half, float eps) {
-  const float scale = norm ? inverse_rms(head, 2 * half, eps) : 1.f;
+void gated(const Gated& op) {
+#pragma omp parallel for if (op.rows * op.width > kWorthThreads)
+  for (int64_t row = 0; row < op.rows; ++row) {
+    const T* gate_up = static_cast<const T*>(op.gate_up) + row * 2 * op.width;
+    gate_row(static_cast<T*>(op.out) + row * op.width, gate_up, op.width, op.gate);
+  }
+}
+
+// Normalises one head if `gains` are given, rotates element i with i + half, and multiplies by `factor`.
+template <class T>
+INLINE void rotate_head(const RopeStore& op, T* head, const float* gains, const float* cos_sin, float factor) {
+  const int64_t dim = op.kv.head_dim, half = op.half;
+  const float scale = gains ? inverse_rms(head, dim, op.eps) : 1.f;
+  auto normalised = [&](int64_t i, int64_t left) {
+    return gains ? load(head + i, left) * scale * load(gains + i, left) : load(head + i, left);
+  };
   for (int64_t i = 0; i < half; i += LANES) {
     const int64_t left = half - i;
-    Floats a = load(head + i, left), b = load(head + half + i, left);
-    if (norm) {
-      a = a * scale * load(norm + i, left);
-      b = b * scale * load(norm + half + i, left);
-    }
-    Floats cos = load(cos_sin + i, left), sin = load(cos_sin + half + i, left);
-    store(head + i, fma(a, cos, -(b * sin)), left);
-    store(head + half + i, fma(b, cos, a * sin), left);
+    const Floats a = normalised(i, left), b = normalised(half + i, left);
+    const Floats cos = load(cos_sin + i, left), sin = load(cos_sin + half + i, left);
+    store(head + i, fma(a, cos, -(b * sin)) * factor, left);
+    store(head + half + i, fma(b, cos, a * sin) * factor, left);
   }
+  for (int64_t i = 2 * half; i < dim; i += LANES) store(head + i, normalised(i, dim - i) * factor, dim - i);
 }
 
 // Moves what is not finite from a value to its key: see Kernels.rope_store in runtime/kernels/interface.py.
@@ -79,14 +80,15 @@ template <class T>
 void rope_store(const RopeStore& op) {
   const PagedKv& kv = op.kv;
   const int64_t dim = kv.head_dim, width = (op.heads + 2 * kv.kv_heads) * dim;
-#pragma omp parallel for if (op.tokens * width > kWorthThreads)
-  for (int64_t token = 0; token < op.tokens; ++token) {
-    const int64_t slot = op.slots[token];
+#pragma omp parallel for if (op.batch.tokens * width > kWorthThreads)
+  for (int64_t token = 0; token < op.batch.tokens; ++token) {
+    const int64_t slot = op.batch.slots[token], position = op.batch.positions[token];
     if (slot < 0) continue;  // padding
     T* row = static_cast<T*>(op.qkv) + token * width;
     for (int64_t head = 0; head < op.heads + kv.kv_heads; ++head) {
-      const T* norm = static_cast<const T*>(head < op.heads ? op.q_norm : op.k_norm);
-      rotate_head(row + head * dim, norm, op.rotations + op.positions[token] * dim, dim / 2, op.eps);
+      const bool is_query = head < op.heads;
+      const float factor = is_query && op.query_scales ? op.query_scales[position] : 1.f;
+      rotate_head(op, row + head * dim, is_query ? op.q_norm : op.k_norm, op.rotations + position * 2 * op.half, factor);
     }
     for (int64_t head = 0; head < kv.kv_heads; ++head) {
       T* key = static_cast<T*>(kv.data) + kv.key_offset(slot / kv.block_size, head, slot % kv.block_size);

@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <numeric>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -27,28 +28,49 @@ enum class DType { kFloat32, kBFloat16, kFloat16 };
 // [panel][input / 2][16][2]. Outputs are padded to a multiple of 64, and inputs to one of 2.
 constexpr int kPanel = 16;
 
+enum class Gate { kSilu = 1, kGelu };
+
+// Where a ragged batch's tokens lie: Batch in runtime/kernels/interface.py.
+struct Batch {
+  const int32_t *positions, *slots, *query_starts, *kv_lens, *table_starts, *block_ids;
+  int64_t tokens, requests;
+};
+
 struct Linear {
   void* out;            // [rows, outputs], float32 if float_out
   const void* x;        // [rows, inputs]
   const void* weights;  // packed
   const void* bias;     // [outputs], or null
   int64_t rows, inputs, outputs;
-  bool float_out;
+  float scale;
+  bool float_out, add;  // with `add`, the result is added to `out`
 };
 
-struct AddRmsNorm {
-  void* out;          // [rows, width]
-  void* residual;     // [rows, width], updated in place
-  const void* delta;  // [rows, width], or null; may be `out`
-  const void* weight;
-  int64_t rows, width;
+struct RmsNorm {
+  void* out;  // may be `x`
+  const void* x;
+  const float* gains;  // [width]; with none, it only copies
+  int64_t rows, width, row_stride;
   float eps;
+  bool add;
 };
 
-struct SiluMul {
+struct Gated {
   void* out;            // [rows, width]
   const void* gate_up;  // [rows, 2 * width]
   int64_t rows, width;
+  Gate gate;
+};
+
+struct Experts {
+  void* out;                   // [rows, hidden]
+  const void* x;               // [rows, hidden]
+  const float* router_logits;  // [rows, experts]
+  const void *gate_up, *down;  // packed, one expert after another
+  int64_t rows, hidden, inner, experts, chosen;
+  Gate gate;
+  float scale;
+  bool renormalise, add;
 };
 
 // One layer of the cache: [block][K or V][kv_heads][block_size][head_dim].
@@ -65,10 +87,11 @@ struct PagedKv {
 struct RopeStore {
   void* qkv;  // [tokens, heads + 2 * kv_heads, head_dim], rotated in place
   PagedKv kv;
-  const void *q_norm, *k_norm;  // [head_dim], or null
-  const float* rotations;       // [position][cos, sin][head_dim / 2]
-  const int32_t *positions, *slots;
-  int64_t tokens, heads;
+  Batch batch;
+  const float *q_norm, *k_norm;  // [head_dim], or null
+  const float* rotations;        // [position][cos, sin][half]
+  const float* query_scales;     // [position], or null
+  int64_t heads, half;
   float eps;
 };
 
@@ -76,8 +99,10 @@ struct Attention {
   void* out;  // [tokens, heads, head_dim]
   const void* qkv;
   PagedKv kv;
-  const int32_t *query_starts, *kv_lens, *table_starts, *block_ids;
-  int64_t requests, heads;
+  Batch batch;
+  int64_t heads;
+  float scale;
+  int window;  // 0 for none
 };
 
 struct SampleSettings {
@@ -97,8 +122,9 @@ struct Sample {
 
 struct Kernels {
   void (*linear)(DType, const Linear&);
-  void (*add_rms_norm)(DType, const AddRmsNorm&);
-  void (*silu_mul)(DType, const SiluMul&);
+  void (*experts)(DType, const Experts&);
+  void (*rms_norm)(DType, const RmsNorm&);
+  void (*gated)(DType, const Gated&);
   void (*rope_store)(DType, const RopeStore&);
   void (*attention)(DType, const Attention&);
   void (*sample)(const Sample&);

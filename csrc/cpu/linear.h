@@ -1,4 +1,4 @@
-// out = x W^T + bias on packed weights. A tile of a few rows stays in registers while a strip of
+// out = (x W^T + bias) * scale on packed weights. A tile of a few rows stays in registers while a strip of
 // weights streams past once, so verifying a few tokens costs about as much as decoding one.
 
 constexpr int kTileRows = LANES == 16 ? 6 : 5;
@@ -93,16 +93,38 @@ void multiply_tile(const Linear& op, const Tile<T>& tile) {
     for (int64_t i = 0; i < width; i += LANES) {
       Floats y = load(results[r] + i);
       if (op.bias) y += load(static_cast<const T*>(op.bias) + tile.column + i, width - i);
+      y *= op.scale;
       int64_t at = (tile.row + r) * op.outputs + tile.column + i;
+      if (op.add) y += load(static_cast<const T*>(op.out) + at, width - i);
       if (op.float_out) store(static_cast<float*>(op.out) + at, y, width - i);
       else store(static_cast<T*>(op.out) + at, y, width - i);
     }
   }
 }
 
-// Multiplies rows [first, first + rows) by this thread's share of the strips.
+// Rows of activations in the form that tiles read.
 template <class T>
-void multiply_block(const Linear& op, const float* x, int64_t x_stride, int64_t first, int rows) {
+struct StagedRows {
+  float* data;
+  int64_t inputs, stride;
+
+  // An odd number of cache lines a row keeps a tile's rows in different cache sets.
+  StagedRows(std::vector<float>& buffer, int64_t rows, int64_t inputs)
+      : data(scratch(buffer, rows * (round_up(inputs, 32) + 16))), inputs(inputs), stride(round_up(inputs, 32) + 16) {}
+
+  void set(int64_t row, const T* from) const {
+    if constexpr (kMultipliesPairs<T>) {
+      data[row * stride + inputs / 2] = 0;
+      std::memcpy(data + row * stride, from, inputs * sizeof(T));
+    } else {
+      to_floats(data + row * stride, from, inputs);
+    }
+  }
+};
+
+// Multiplies rows [first, first + rows) by the strip that starts at `column`.
+template <class T>
+INLINE void multiply_strip(const Linear& op, const StagedRows<T>& x, int64_t first, int rows, int64_t column) {
   static constexpr void (*kByHeight[])(const Linear&, const Tile<T>&) = {
       multiply_tile<T, 1>, multiply_tile<T, 2>, multiply_tile<T, 3>,
       multiply_tile<T, 4>, multiply_tile<T, 5>, multiply_tile<T, kTileRows>};
@@ -110,37 +132,23 @@ void multiply_block(const Linear& op, const float* x, int64_t x_stride, int64_t 
   const int tiles = ceil_div(rows, kTileRows), width = strip_vectors(rows) * LANES;
   const int64_t panel_stride = round_up(op.inputs, 2) * kPanel, pair_bytes = 2 * kPanel * sizeof(T);
   const T* packed = static_cast<const T*>(op.weights);
-#pragma omp for schedule(static) nowait
-  for (int64_t column = 0; column < op.outputs; column += width) {
-    const T* strip = packed + weight_offset<T>(column, panel_stride);
-    const T* next = packed + weight_offset<T>(column + width, panel_stride);
-    for (int t = 0; t < tiles; ++t) {
-      const int top = rows * t / tiles, bottom = rows * (t + 1) / tiles;
-      // One tile fetches just ahead of itself; several each fetch a share of the next strip.
-      const char* prefetch = tiles == 1
-                                 ? reinterpret_cast<const char*>(strip) + kPrefetchBytes / ceil_div(width, kPanel)
-                                 : reinterpret_cast<const char*>(next + panel_stride * t / tiles);
-      kByHeight[bottom - top - 1](op, {x + (first + top) * x_stride, x_stride, strip, panel_stride,
-                                       prefetch, ceil_div(pair_bytes, tiles), first + top, column});
-    }
+  const T* strip = packed + weight_offset<T>(column, panel_stride);
+  const T* next = packed + weight_offset<T>(column + width, panel_stride);
+  for (int t = 0; t < tiles; ++t) {
+    const int top = rows * t / tiles, bottom = rows * (t + 1) / tiles;
+    // One tile fetches just ahead of itself; several each fetch a share of the next strip.
+    const char* prefetch = tiles == 1 ? reinterpret_cast<const char*>(strip) + kPrefetchBytes / ceil_div(width, kPanel)
+                                      : reinterpret_cast<const char*>(next + panel_stride * t / tiles);
+    kByHeight[bottom - top - 1](op, {x.data + (first + top) * x.stride, x.stride, strip, panel_stride,
+                                     prefetch, ceil_div(pair_bytes, tiles), first + top, column});
   }
 }
 
 template <class T>
 void linear(const Linear& op) {
-  // An odd number of cache lines a row keeps a tile's rows in different cache sets.
-  const int64_t x_stride = round_up(op.inputs, 32) + 16;
   static thread_local std::vector<float> buffer;
-  float* x = scratch(buffer, op.rows * x_stride);
-  auto stage_row = [&](int64_t row) {
-    const T* from = static_cast<const T*>(op.x) + row * op.inputs;
-    if constexpr (kMultipliesPairs<T>) {
-      x[row * x_stride + op.inputs / 2] = 0;
-      std::memcpy(x + row * x_stride, from, op.inputs * sizeof(T));
-    } else {
-      to_floats(x + row * x_stride, from, op.inputs);
-    }
-  };
+  const StagedRows<T> x(buffer, op.rows, op.inputs);
+  auto stage_row = [&](int64_t row) { x.set(row, static_cast<const T*>(op.x) + row * op.inputs); };
   const bool few = op.rows <= kTileRows;  // too few to be worth a barrier
   if (few) for (int64_t row = 0; row < op.rows; ++row) stage_row(row);
   const int64_t blocks = ceil_div(op.rows, kBlockRows);
@@ -151,8 +159,11 @@ void linear(const Linear& op) {
       for (int64_t row = 0; row < op.rows; ++row) stage_row(row);
     }
     for (int64_t block = 0; block < blocks; ++block) {
-      const int64_t first = op.rows * block / blocks;
-      multiply_block<T>(op, x, x_stride, first, op.rows * (block + 1) / blocks - first);
+      const int64_t first = op.rows * block / blocks, rows = op.rows * (block + 1) / blocks - first;
+#pragma omp for schedule(static) nowait
+      for (int64_t column = 0; column < op.outputs; column += strip_vectors(rows) * LANES) {
+        multiply_strip(op, x, first, rows, column);
+      }
     }
   }
 }

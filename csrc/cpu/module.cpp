@@ -3,7 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "kernels.h"
-#include "layers.h"
+#include "queue.h"
 
 namespace py = pybind11;
 using namespace outrider;
@@ -51,50 +51,57 @@ PYBIND11_MODULE(_cpu, module) {
   const py::call_guard<py::gil_scoped_release> no_gil;
   module.def("supported_kernels", supported_kernels);
   module.def("set_threads", [](int threads) { omp_set_num_threads(threads); });  // of the calling thread alone
-  py::class_<Kernels>(module, "Kernels", py::module_local())
+  py::class_<Kernels>(module, "Kernels", py::module_local());
+  py::class_<Batch>(module, "Batch", py::module_local())
+      .def(py::init([](P positions, P slots, P query_starts, P kv_lens, P table_starts, P block_ids, N tokens, N requests) {
+        return Batch{positions, slots, query_starts, kv_lens, table_starts, block_ids, tokens, requests};
+      }));
+  py::class_<PagedKv>(module, "PagedKv", py::module_local())
+      .def(py::init([](P data, N block_stride, N kv_heads, N block_size, N head_dim) {
+        return PagedKv{data, block_stride, kv_heads, block_size, head_dim};
+      }));
+  py::class_<Queue>(module, "Queue", py::module_local())
+      .def(py::init<const Kernels&, bool>())
+      .def("replay", &Queue::replay, no_gil)
       .def("linear",
-           [](const Kernels& k, int dtype, P out, P x, P weights, P bias, N rows, N inputs, N outputs,
-              bool float_out) { k.linear(DType(dtype), {out, x, weights, bias, rows, inputs, outputs, float_out}); },
-           no_gil)
-      .def("add_rms_norm",
-           [](const Kernels& k, int dtype, P out, P residual, P delta, P weight, N rows, N width, float eps) {
-             k.add_rms_norm(DType(dtype), {out, residual, delta, weight, rows, width, eps});
+           [](Queue& queue, int dtype, P out, P x, P weights, P bias, N rows, N inputs, N outputs, float scale,
+              bool float_out, bool add) {
+             queue.issue(&Kernels::linear, dtype, Linear{out, x, weights, bias, rows, inputs, outputs, scale, float_out, add});
            },
            no_gil)
-      .def("silu_mul",
-           [](const Kernels& k, int dtype, P out, P gate_up, N rows, N width) {
-             k.silu_mul(DType(dtype), {out, gate_up, rows, width});
+      .def("experts",
+           [](Queue& queue, int dtype, P out, P x, P logits, P gate_up, P down, N rows, N hidden, N inner, N experts,
+              N chosen, int gate, float scale, bool renormalise, bool add) {
+             queue.issue(&Kernels::experts, dtype,
+                         Experts{out, x, logits, gate_up, down, rows, hidden, inner, experts, chosen, Gate(gate), scale,
+                                 renormalise, add});
+           },
+           no_gil)
+      .def("rms_norm",
+           [](Queue& queue, int dtype, P out, P x, P gains, N rows, N width, N row_stride, float eps, bool add) {
+             queue.issue(&Kernels::rms_norm, dtype, RmsNorm{out, x, gains, rows, width, row_stride, eps, add});
+           },
+           no_gil)
+      .def("gated",
+           [](Queue& queue, int dtype, P out, P gate_up, N rows, N width, int gate) {
+             queue.issue(&Kernels::gated, dtype, Gated{out, gate_up, rows, width, Gate(gate)});
            },
            no_gil)
       .def("rope_store",
-           [](const Kernels& k, int dtype, P qkv, P cache, N block_stride, N kv_heads, N block_size, N head_dim,
-              P q_norm, P k_norm, P rotations, P positions, P slots, N tokens, N heads, float eps) {
-             const PagedKv kv{cache, block_stride, kv_heads, block_size, head_dim};
-             k.rope_store(DType(dtype), {qkv, kv, q_norm, k_norm, rotations, positions, slots, tokens, heads, eps});
+           [](Queue& queue, int dtype, P qkv, const PagedKv& kv, const Batch& batch, P q_norm, P k_norm, P rotations,
+              P query_scales, N heads, N half, float eps) {
+             queue.issue(&Kernels::rope_store, dtype,
+                         RopeStore{qkv, kv, batch, q_norm, k_norm, rotations, query_scales, heads, half, eps});
            },
            no_gil)
       .def("attention",
-           [](const Kernels& k, int dtype, P out, P qkv, P cache, N block_stride, N kv_heads, N block_size,
-              N head_dim, P query_starts, P kv_lens, P table_starts, P block_ids, N requests, N heads) {
-             const PagedKv kv{cache, block_stride, kv_heads, block_size, head_dim};
-             k.attention(DType(dtype), {out, qkv, kv, query_starts, kv_lens, table_starts, block_ids, requests, heads});
-           },
-           no_gil)
-      .def("layers",
-           [](const Kernels& k, int dtype, P layers, const std::vector<uintptr_t>& caches, N block_stride, N kv_heads,
-              N block_size, N head_dim, P residual, P narrow, P middle, P wide, P rotations, P positions, P slots,
-              P query_starts, P kv_lens, P table_starts, P block_ids, N tokens, N hidden, N inner, N requests, N heads,
-              float eps) {
-             const PagedKv kv{nullptr, block_stride, kv_heads, block_size, head_dim};
-             run_layers(k, DType(dtype),
-                        {layers, caches, residual, narrow, middle, wide, hidden, inner,
-                         {wide, kv, nullptr, nullptr, rotations, positions, slots, tokens, heads, eps},
-                         {middle, wide, kv, query_starts, kv_lens, table_starts, block_ids, requests, heads}});
+           [](Queue& queue, int dtype, P out, P qkv, const PagedKv& kv, const Batch& batch, N heads, float scale, int window) {
+             queue.issue(&Kernels::attention, dtype, Attention{out, qkv, kv, batch, heads, scale, window});
            },
            no_gil)
       .def("sample",
-           [](const Kernels& k, P out, P logits, P settings, N rows, N vocab) {
-             k.sample({out, logits, settings, rows, vocab});
+           [](const Queue& queue, P out, P logits, P settings, N rows, N vocab) {
+             queue.kernels.sample({out, logits, settings, rows, vocab});
            },
            no_gil);
 }

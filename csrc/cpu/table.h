@@ -13,6 +13,8 @@ namespace {
 #include "fused.h"
 #include "linear.h"
 #include "sample.h"
+// And this on the products and the activation.
+#include "experts.h"
 
 #define BY_DTYPE(kernel)                                      \
   [](DType dtype, const auto& args) {                         \
@@ -25,8 +27,8 @@ namespace {
 
 // constexpr: an initialiser that ran at load time could use instructions that this CPU lacks.
 constexpr Kernels KERNEL_TABLE = {
-    BY_DTYPE(linear),     BY_DTYPE(add_rms_norm), BY_DTYPE(silu_mul),
-    BY_DTYPE(rope_store), BY_DTYPE(attention),    sample,
+    BY_DTYPE(linear),     BY_DTYPE(experts),   BY_DTYPE(rms_norm), BY_DTYPE(gated),
+    BY_DTYPE(rope_store), BY_DTYPE(attention), sample,
 };
 
 }  // namespace outrider

@@ -5,7 +5,8 @@ from runtime.engine.options import EngineOptions
 from runtime.engine.protocol import Engine
 from runtime.engine.startup import start_local
 from runtime.engine.trace import Trace
-from runtime.model.config import ModelConfig, load_config
+from runtime.model.config import ModelConfig
+from runtime.model.describe import load_config
 
 
 def load_draft_config(options: EngineOptions, target: ModelConfig, tokenizer: Tokenizer | None) -> ModelConfig | None:

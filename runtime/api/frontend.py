@@ -18,10 +18,10 @@ from runtime.engine.options import EngineOptions
 from runtime.engine.params import CHAT_FLAGS, PROMPT_FIELDS, PROMPT_KINDS, SamplingParams, check_integer, shown
 from runtime.engine.protocol import Engine
 from runtime.engine.sequence import Sequence, Speculation
+from runtime.engine.startup import config_for
 from runtime.engine.trace import Trace
 from runtime.errors import EngineError, check_not_forked, first_line
 from runtime.kernels.cores import keep_forks_working
-from runtime.model.config import load_config
 
 logger = logging.getLogger(__name__)
 
@@ -35,9 +35,7 @@ class Frontend:
     def __init__(self, options: EngineOptions, trace: Trace | None = None) -> None:
         keep_forks_working()
         self.options = options
-        self.config = config = load_config(
-            options.model, options.dtype, options.max_model_len, load_format=options.load_format
-        )
+        self.config = config = config_for(options)
         self.tokenizer = tokenizer = Tokenizer.load(config)
         self.chat_template = ChatTemplate(tokenizer) if tokenizer else None
         try:

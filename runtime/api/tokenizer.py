@@ -35,13 +35,13 @@ _BYTE_OF = _byte_level_alphabet()
 
 
 class Tokenizer:
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, folder: str) -> None:
         from transformers import AutoTokenizer
 
-        if find_spec("mistral_common") and (Path(config.folder) / "tekken.json").exists():
+        if find_spec("mistral_common") and (Path(folder) / "tekken.json").exists():
             logger.warning("warning: mistral_common is not used; %s runs with transformers' tokenizer", config.name)
         try:
-            self.hf = AutoTokenizer.from_pretrained(config.folder, trust_remote_code=False, mistral_format=False)
+            self.hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
             self.backend = self.hf.backend_tokenizer
         except Exception as error:  # the loaders raise many unrelated types
             raise ValueError(f"cannot load the tokenizer of {config.name}: {first_line(error)}") from error
@@ -55,8 +55,11 @@ class Tokenizer:
 
     @classmethod
     def load(cls, config: ModelConfig) -> "Tokenizer | None":
-        """None for a checkpoint that comes without one, and so takes token ids only."""
-        return cls(config) if any((Path(config.folder) / name).exists() for name in _TOKENIZER_FILES) else None
+        """None for a checkpoint that comes without one, and so takes token ids only. An adapter's own comes first."""
+        for folder in filter(None, (config.lora_folder, config.folder)):
+            if any((Path(folder) / name).exists() for name in _TOKENIZER_FILES):
+                return cls(config, folder)
+        return None
 
     def vocabulary(self) -> dict[str, int]:
         return self.backend.get_vocab()

@@ -65,7 +65,8 @@ def host_store_tokens(gigabytes: float, token_bytes: int) -> int:
 
 def _working_bytes(config: ModelConfig, options: EngineOptions, device: torch.device) -> int:
     """An upper estimate of a step's activations and logits, and on a GPU of the graphs and library workspaces."""
-    per_token = 4 * config.intermediate_size + 4 * config.hidden_size + 4 * config.heads * config.head_dim
+    experts = config.chosen_experts * (config.expert_size + config.hidden_size)
+    per_token = 4 * (max(config.intermediate_size, experts) + config.hidden_size + config.heads * config.head_dim)
     activations = options.max_num_batched_tokens * per_token * config.dtype.itemsize
     if device.type == "cpu":
         return activations

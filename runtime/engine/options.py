@@ -53,6 +53,7 @@ class EngineOptions:
         "delay admissions that would lead to evictions; default: on with a length predictor",
         choices=("on", "off"),
     )
+    lora: str | None = described(None, "a PEFT adapter, to merge into the weights as they load")
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> "EngineOptions":
@@ -93,6 +94,8 @@ class EngineOptions:
         self._needs("draft_workers", "target_workers", "pool_policy", "pool_residency", "draft_max_num_seqs")
         self._needs("draft_workers", "service_interval_ms", "batch_slack_ms")
         self._needs("target_workers", "draft_workers")
+        if self.adapter and os.path.exists(os.path.join(os.path.expanduser(self.adapter), "adapter_config.json")):
+            raise ValueError(f"{self.adapter} is a PEFT adapter; give it as lora (--lora), not as adapter")
         self._needs("pipeline_parallel_size", "adapter")
         self._needs("adapter", "drop_ratio")
         if self.pooled:

@@ -20,12 +20,17 @@ from runtime.kernels import kernels_for
 from runtime.kernels.cores import thread_limit
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
+from runtime.model.describe import load_config
+from runtime.model.lora import open_weights
 from runtime.model.runner import Runner, computing_on
-from runtime.model.weights import open_weights
 from runtime.paged_kv.block_pool import BlockPool
 from runtime.paged_kv.cache import allocate_cache
 from runtime.paged_kv.host_store import HostStore
 from runtime.workers.migration import MigratingCache
+
+
+def config_for(options: EngineOptions, longest: int = 2**31) -> ModelConfig:
+    return load_config(options.model, options.dtype, options.max_model_len, longest, options.load_format, options.lora)
 
 
 def load_runner(

@@ -4,9 +4,21 @@ import os
 
 import torch
 
-from runtime.kernels.interface import NO_TOKEN, Batch, Forward, Kernels, Layer, Matrix, Norm
+from runtime.kernels.interface import NO_TOKEN, Attention, Batch, Experts, Forward, Gate, Kernels, Matrix, Norm, Rotary
 
-__all__ = ["NO_TOKEN", "Batch", "Forward", "Kernels", "Layer", "Matrix", "Norm", "kernels_for"]
+__all__ = [
+    "NO_TOKEN",
+    "Attention",
+    "Batch",
+    "Experts",
+    "Forward",
+    "Gate",
+    "Kernels",
+    "Matrix",
+    "Norm",
+    "Rotary",
+    "kernels_for",
+]
 
 
 def kernels_for(device: torch.device, name: str | None = None) -> Kernels:

@@ -1,12 +1,12 @@
 """The operations that a decoder needs, and the batch layout that they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -32,32 +32,48 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    """A linear layer, with its weights in the layout of the kernels that packed it."""
+    """(x W^T + bias) * scale, with W in the layout of the kernels that packed it. Experts have a W each."""
 
     weights: Tensor
     bias: Tensor | None
     outputs: int
+    scale: float = 1.0
 
 
 class Norm(NamedTuple):
     """An RMS norm."""
 
-    gains: Tensor
+    gains: Tensor  # float32
     eps: float
 
 
+class Gate(IntEnum):
+    """The activation of a gated product, which gives gate(left half) * right half."""
+
+    SILU = 1
+    GELU = 2  # its tanh approximation
+
+
+class Rotary(NamedTuple):
+    """Rotates the start of each head, element i with i + half. It may cover none of it."""
+
+    table: Tensor  # float32 [positions, 2 * half]: the cosines, then the sines
+    query_scales: Tensor | None = None  # float32 [positions]
+
+
 @dataclass(frozen=True, slots=True)
-class Layer:
-    attention_norm: Norm
-    qkv: Matrix
-    qk_norms: tuple[Norm, Norm] | None
-    attention_out: Matrix
-    mlp_norm: Norm
+class Experts:
+    """Gated feed-forwards, of which each token takes the `chosen` that the router likes best, weighted by softmax."""
+
+    router: Matrix
     gate_up: Matrix
     down: Matrix
+    gate: Gate
+    chosen: int
+    renormalise: bool  # the softmax is over the chosen ones alone
 
 
-Forward = Callable[[Tensor, Batch, list[Tensor]], None]  # as Stage.forward
+Forward = Callable[[Tensor, Batch], None]  # updates the residual stream in place
 Attention = Callable[[Tensor, Tensor], Tensor]  # from a layer's qkv and kv, to [tokens, heads * head_dim]
 
 
@@ -66,6 +82,9 @@ class Kernels(ABC):
 
     `kv` is one layer of the cache, [blocks, 2, kv_heads, block_size, head_dim], with any block stride.
     `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim].
+
+    An operation returns its result. The tuned back ends make it in place where they can, in `add_to` or `qkv`.
+    The reference never does, so that it can be differentiated.
     """
 
     name: str
@@ -74,63 +93,65 @@ class Kernels(ABC):
         """What a step's operations run inside."""
         return nullcontext()
 
-    def pack(self, weights: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Prepares [outputs, inputs] weights for `linear` and `embed`."""
-        return Matrix(weights, bias, len(weights))
+    def replayed(self, forward: Forward, like_hidden: Tensor) -> Forward:
+        """`forward`, which calls only these kernels, without Python's share of its time if the back end can do that."""
+        return forward
+
+    def pack(self, weights: Tensor, bias: Tensor | None = None, scale: float = 1.0) -> Matrix:
+        """Prepares [outputs, inputs] weights for `linear` and `embed`, or [experts, outputs, inputs] for `experts`."""
+        return Matrix(weights, bias, weights.shape[-2], scale)
 
     def first_outputs(self, matrix: Matrix, outputs: int) -> Matrix:
         """A view of an unbiased matrix with only its first `outputs`."""
-        return Matrix(matrix.weights[:outputs], None, outputs)
+        return replace(matrix, weights=matrix.weights[:outputs], outputs=outputs)
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         """Rows of a packed matrix, so that a tied head and embedding are one copy."""
         return F.embedding(tokens, table.weights)
 
+    def copy(self, x: Tensor, to: Tensor) -> None:
+        """Into the first rows of `to`."""
+        to[: len(x)] = x
+
+    @abstractmethod
     def linear(
         self,
         x: Tensor,
         matrix: Matrix,
         norm: Norm | None = None,
-        gated: bool = False,
+        gate: Gate | None = None,
         add_to: Tensor | None = None,
         float_out: bool = False,
     ) -> Tensor:
-        """A product with what surrounds it, so that a back end can fuse as it likes. This is its definition."""
-        y = self.multiply(self.rms_norm(x, norm) if norm else x, matrix, float_out)
-        y = self.silu_mul(y) if gated else y
-        return y if add_to is None else add_to.add_(y)
-
-    def multiply(self, x: Tensor, matrix: Matrix, float_out: bool) -> Tensor:
-        """x W^T + bias, as float32 if `float_out`."""
-        out = F.linear(x, matrix.weights, matrix.bias)
-        return out.to(torch.float32) if float_out else out
-
-    def fuse(self, layers: Sequence[Layer], rotations: Tensor) -> Forward | None:
-        """A faster way through these layers than one operation at a time, if the back end has one."""
-        return None
+        """add_to + gate(matrix(norm(x))): a product with what surrounds it, so that a back end can fuse as it likes."""
 
     @abstractmethod
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+    def experts(self, x: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
+        """Of experts that the router likes equally, the first is chosen."""
 
     @abstractmethod
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        """silu(left half) * right half."""
+    def rms_norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def rms_norm_columns(self, x: Tensor, first: int, norm: Norm) -> Tensor:
+        """`x` with the norm applied to as many columns as it has gains, from `first` on."""
 
     @abstractmethod
     def rope_store(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, rotations: Tensor, norms: tuple[Norm, Norm] | None
-    ) -> None:
-        """Normalises (if `norms`) and rotates q and k in place, then writes k and v to their slots.
-
-        `rotations` is float32 [positions, head_dim]: the cosines, then the sines.
+        self, qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: tuple[Norm, Norm] | None = None
+    ) -> Tensor:
+        """Normalises (if `norms`) and rotates each head of q and k, then writes k and v to their slots.
 
         Where v is not finite it becomes 0, and k becomes NaN. A masked key does no harm, but a masked value is still
         multiplied by 0, so it would spoil earlier positions, which other requests may share.
         """
 
     @abstractmethod
-    def attention_for(self, batch: Batch, heads: int, like_kv: Tensor) -> Attention:
-        """Causal attention of each query over its request's cached KV, prepared once for all layers."""
+    def attention_for(self, batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int = 0) -> Attention:
+        """Causal attention of each query over its request's cached KV, prepared once for all layers of a kind.
+
+        With a `window`, a query sees that many keys, its own included.
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:

@@ -1,8 +1,11 @@
 """The CPU back end: packs weights and calls the kernels of `csrc/cpu`."""
 
-from collections.abc import Sequence
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,12 +13,24 @@ from torch import Tensor
 
 from runtime.kernels import _cpu  # type: ignore[attr-defined]  # after torch, to share its OpenMP threads
 from runtime.kernels.cores import FreeCores
-from runtime.kernels.interface import Attention, Batch, Forward, Kernels, Layer, Matrix, Norm, query_heads
+from runtime.kernels.interface import (
+    Attention,
+    Batch,
+    Experts,
+    Forward,
+    Gate,
+    Kernels,
+    Matrix,
+    Norm,
+    Rotary,
+    query_heads,
+)
 from runtime.kernels.pages import huge_pages
 
 _DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _PANEL = 16  # the packed layout is described in csrc/cpu/kernels.h
 _SLAB_BYTES = 256 << 20
+_MOST_REPLAYED_TOKENS = 256  # beyond this, Python's share of the time does not show
 
 
 def instruction_sets() -> list[str]:
@@ -27,32 +42,64 @@ def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _paged(kv: Tensor) -> tuple[int, ...]:
-    _, _, kv_heads, block_size, head_dim = kv.shape
-    return kv.data_ptr(), kv.stride(0), kv_heads, block_size, head_dim
+def _paged(kv: Tensor) -> Any:
+    return _cpu.PagedKv(kv.data_ptr(), kv.stride(0), *kv.shape[2:])
 
 
-def _gains(norms: tuple[Norm, Norm] | None) -> list[Tensor | None]:
-    return [norm.gains for norm in norms] if norms else [None, None]
+def _batch(batch: Batch) -> Any:
+    tensors = batch.positions, batch.slots, batch.query_starts, batch.kv_lens, batch.table_starts, batch.block_ids
+    return _cpu.Batch(*map(_address, tensors), len(batch.slots), len(batch.kv_lens))
 
 
-def _layer_addresses(layer: Layer) -> list[int]:
-    """A `Layer` of csrc/cpu/layers.h."""
-    tensors = [layer.attention_norm.gains, *_gains(layer.qk_norms), layer.mlp_norm.gains]
-    for matrix in (layer.qkv, layer.attention_out, layer.gate_up, layer.down):
-        tensors += matrix.weights, matrix.bias
-    return list(map(_address, tensors))
+def _new(rows: int, width: int, dtype: torch.dtype) -> Tensor:
+    return torch.empty(rows, width, dtype=dtype)
+
+
+class _RecordedBuffers:
+    """A recording's activations. They outlive their tensors, and one whose tensor has gone serves a later call."""
+
+    def __init__(self) -> None:
+        self._unused: dict[int, list[Tensor]] = defaultdict(list)
+
+    def new(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        unused = self._unused[size := rows * width * dtype.itemsize]
+        buffer = unused.pop() if unused else torch.empty(size, dtype=torch.uint8)
+        loan = buffer.numpy().data
+        weakref.finalize(loan, unused.append, buffer)
+        return torch.frombuffer(loan, dtype=dtype).view(rows, width)
 
 
 class NativeKernels(Kernels):
     def __init__(self, instruction_set: str) -> None:
         self.name = instruction_set
-        self._native = _cpu.supported_kernels()[instruction_set]
+        self._table = _cpu.supported_kernels()[instruction_set]
+        self._queue = _cpu.Queue(self._table, False)
+        self._new: Callable[[int, int, torch.dtype], Tensor] = _new
         self._slab = torch.empty(0, dtype=torch.uint8)
         self._cores = FreeCores()
 
     def computing(self) -> AbstractContextManager[None]:
         return self._cores.taken()
+
+    def replayed(self, forward: Forward, like_hidden: Tensor) -> Forward:
+        recording, buffers, immediate = _cpu.Queue(self._table, True), _RecordedBuffers(), self._queue
+        static = like_hidden.new_empty(_MOST_REPLAYED_TOKENS, like_hidden.shape[1])
+        nothing = torch.empty(0, dtype=torch.int32)
+        self._queue, self._new = recording, buffers.new
+        try:
+            forward(static, Batch(nothing, nothing, nothing, nothing, nothing, nothing, max_query_len=0))
+        finally:
+            self._queue, self._new = immediate, _new
+
+        def replay(hidden: Tensor, batch: Batch, kept_alive: object = buffers) -> None:
+            if len(hidden) > _MOST_REPLAYED_TOKENS:
+                forward(hidden, batch)
+                return
+            rows = static[: len(hidden)].copy_(hidden)
+            recording.replay(_batch(batch))
+            hidden.copy_(rows)
+
+        return replay
 
     def _allocate(self, size: int) -> Tensor:
         if size > len(self._slab):
@@ -60,104 +107,104 @@ class NativeKernels(Kernels):
         piece, self._slab = self._slab[:size], self._slab[size:]
         return piece
 
-    def pack(self, weights: Tensor, bias: Tensor | None = None) -> Matrix:
-        outputs, inputs = weights.shape
+    def pack(self, weights: Tensor, bias: Tensor | None = None, scale: float = 1.0) -> Matrix:
+        outputs, inputs = weights.shape[-2:]
         if outputs % 64 or inputs % 2:
             weights = F.pad(weights, (0, inputs % 2, 0, -outputs % 64))
         together = 2 if weights.dtype == torch.bfloat16 else 1
-        panels = weights.view(len(weights) // _PANEL, _PANEL, -1, together).transpose(1, 2)
+        panels = weights.view(-1, _PANEL, weights.shape[-1] // together, together).transpose(1, 2)
         packed = self._allocate(weights.nbytes).view(weights.dtype).view(panels.shape)
-        return Matrix(packed.copy_(panels), bias, outputs)
+        return Matrix(packed.copy_(panels), bias, outputs, scale)
 
     def first_outputs(self, matrix: Matrix, outputs: int) -> Matrix:
-        return Matrix(matrix.weights, None, outputs)
+        return replace(matrix, outputs=outputs)
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         return table.weights[tokens // _PANEL, :, tokens % _PANEL].flatten(1).contiguous()
 
-    def multiply(self, x: Tensor, matrix: Matrix, float_out: bool) -> Tensor:
-        rows, inputs = x.shape
-        out = torch.empty(rows, matrix.outputs, dtype=torch.float32 if float_out else x.dtype)
-        addresses = out.data_ptr(), x.data_ptr(), matrix.weights.data_ptr(), _address(matrix.bias)
-        self._native.linear(_DTYPE_CODES[x.dtype], *addresses, rows, inputs, matrix.outputs, float_out)
+    def copy(self, x: Tensor, to: Tensor) -> None:
+        self._normalise(to, x, None, add=False)
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        norm: Norm | None = None,
+        gate: Gate | None = None,
+        add_to: Tensor | None = None,
+        float_out: bool = False,
+    ) -> Tensor:
+        x = self.rms_norm(x, norm) if norm else x
+        (rows, inputs), dtype, adding = x.shape, _DTYPE_CODES[x.dtype], add_to is not None
+        y = self._new(rows, matrix.outputs, torch.float32 if float_out else x.dtype) if add_to is None else add_to
+        addresses = map(_address, (y, x, matrix.weights, matrix.bias))
+        self._queue.linear(dtype, *addresses, rows, inputs, matrix.outputs, matrix.scale, float_out, adding)
+        if gate is None:
+            return y
+        assert not (adding or float_out)
+        out = self._new(rows, matrix.outputs // 2, x.dtype)
+        self._queue.gated(dtype, out.data_ptr(), y.data_ptr(), *out.shape, gate)
         return out
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        out = torch.empty_like(x)
-        addresses = out.data_ptr(), x.data_ptr(), _address(None), norm.gains.data_ptr()
-        self._native.add_rms_norm(_DTYPE_CODES[out.dtype], *addresses, *out.shape, norm.eps)
+    def experts(self, x: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
+        logits = self.linear(x, experts.router, float_out=True)
+        out = self._new(len(x), x.shape[1], x.dtype) if add_to is None else add_to
+        self._queue.experts(
+            _DTYPE_CODES[x.dtype],
+            *map(_address, (out, x, logits, experts.gate_up.weights, experts.down.weights)),
+            *x.shape,
+            experts.gate_up.outputs // 2,
+            experts.router.outputs,
+            experts.chosen,
+            experts.gate,
+            experts.down.scale,
+            experts.renormalise,
+            add_to is not None,
+        )
         return out
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        rows, width = gate_up.shape
-        out = torch.empty(rows, width // 2, dtype=gate_up.dtype)
-        self._native.silu_mul(_DTYPE_CODES[out.dtype], out.data_ptr(), gate_up.data_ptr(), rows, width // 2)
+    def _normalise(self, out: Tensor, x: Tensor, norm: Norm | None, add: bool) -> Tensor:
+        gains, eps = norm or (None, 0.0)
+        addresses = map(_address, (out, x, gains))
+        self._queue.rms_norm(_DTYPE_CODES[x.dtype], *addresses, *x.shape, x.stride(0), eps, add)
         return out
+
+    def rms_norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
+        out = self._new(len(x), x.shape[1], x.dtype) if add_to is None else add_to
+        return self._normalise(out, x, norm, add=add_to is not None)
+
+    def rms_norm_columns(self, x: Tensor, first: int, norm: Norm) -> Tensor:
+        columns = x.narrow(1, first, len(norm.gains))
+        self._normalise(columns, columns, norm, add=False)
+        return x
 
     def rope_store(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, rotations: Tensor, norms: tuple[Norm, Norm] | None
-    ) -> None:
-        self._native.rope_store(
+        self, qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: tuple[Norm, Norm] | None = None
+    ) -> Tensor:
+        gains = [norm.gains for norm in norms] if norms else [None, None]
+        self._queue.rope_store(
             _DTYPE_CODES[qkv.dtype],
             qkv.data_ptr(),
-            *_paged(kv),
-            *map(_address, _gains(norms)),
-            rotations.data_ptr(),
-            batch.positions.data_ptr(),
-            batch.slots.data_ptr(),
-            qkv.shape[0],
+            _paged(kv),
+            _batch(batch),
+            *map(_address, (*gains, *rotary)),
             query_heads(qkv, kv),
+            rotary.table.shape[1] // 2,
             norms[0].eps if norms else 0.0,
         )
+        return qkv
 
-    def attention_for(self, batch: Batch, heads: int, like_kv: Tensor) -> Attention:
-        return partial(self._attention, batch, heads)
-
-    def _attention(self, batch: Batch, heads: int, qkv: Tensor, kv: Tensor) -> Tensor:
-        out = torch.empty(qkv.shape[0], heads * kv.shape[4], dtype=qkv.dtype)
-        self._native.attention(
-            _DTYPE_CODES[qkv.dtype],
-            out.data_ptr(),
-            qkv.data_ptr(),
-            *_paged(kv),
-            batch.query_starts.data_ptr(),
-            batch.kv_lens.data_ptr(),
-            batch.table_starts.data_ptr(),
-            batch.block_ids.data_ptr(),
-            batch.kv_lens.shape[0],
-            heads,
-        )
-        return out
-
-    def fuse(self, layers: Sequence[Layer], rotations: Tensor) -> Forward:
-        table = torch.tensor([_layer_addresses(layer) for layer in layers])
-        qkv, gate_up = layers[0].qkv.outputs, layers[0].gate_up.outputs
-
-        def forward(hidden: Tensor, batch: Batch, cache: list[Tensor]) -> None:
-            assert len(cache) == len(layers)  # which also keeps the weights alive
-            _, _, kv_heads, _, head_dim = cache[0].shape
-            tokens, heads = len(hidden), qkv // head_dim - 2 * kv_heads
-            narrow = torch.empty_like(hidden)
-            middle = hidden.new_empty(tokens, max(heads * head_dim, gate_up // 2))
-            wide = hidden.new_empty(tokens, max(qkv, gate_up))
-            by_request = batch.query_starts, batch.kv_lens, batch.table_starts, batch.block_ids
-            self._native.layers(
-                _DTYPE_CODES[hidden.dtype],
-                table.data_ptr(),
-                [kv.data_ptr() for kv in cache],
-                *_paged(cache[0])[1:],
-                *map(_address, (hidden, narrow, middle, wide, rotations, batch.positions, batch.slots, *by_request)),
-                *hidden.shape,
-                gate_up // 2,
-                len(batch.kv_lens),
-                heads,
-                layers[0].mlp_norm.eps,
+    def attention_for(self, batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int = 0) -> Attention:
+        def attend(qkv: Tensor, kv: Tensor) -> Tensor:
+            out, dtype = self._new(len(qkv), heads * kv.shape[4], qkv.dtype), _DTYPE_CODES[qkv.dtype]
+            self._queue.attention(
+                dtype, out.data_ptr(), qkv.data_ptr(), _paged(kv), _batch(batch), heads, scale, window
             )
-            hidden += narrow
+            return out
 
-        return forward
+        return attend
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         out = torch.empty(logits.shape[0], dtype=torch.int32)
-        self._native.sample(out.data_ptr(), logits.data_ptr(), settings.data_ptr(), *logits.shape)
+        self._queue.sample(out.data_ptr(), logits.data_ptr(), settings.data_ptr(), *logits.shape)
         return out

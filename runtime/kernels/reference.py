@@ -1,4 +1,4 @@
-"""Each kernel in plain PyTorch: the definition that the tuned ones are tested against."""
+"""Each kernel in plain PyTorch: the definition that the tuned ones are tested against, and what training runs."""
 
 from functools import partial
 from itertools import pairwise
@@ -7,13 +7,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.kernels.interface import NO_TOKEN, Attention, Batch, Kernels, Norm, query_heads
+from runtime.kernels.interface import (
+    NO_TOKEN,
+    Attention,
+    Batch,
+    Experts,
+    Gate,
+    Kernels,
+    Matrix,
+    Norm,
+    Rotary,
+    query_heads,
+)
 
 _WORD = 0xFFFFFFFF
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    return F.rms_norm(x.float(), norm.gains.shape, norm.gains.float(), norm.eps)
+    return F.rms_norm(x.float(), norm.gains.shape, norm.gains, norm.eps)
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -32,35 +43,74 @@ def gumbel(keys: Tensor, vocab: int) -> Tensor:
     return -torch.log(-torch.log1p(-v))
 
 
+def _gated(gate_up: Tensor, gate: Gate) -> Tensor:
+    left, right = gate_up.float().chunk(2, dim=-1)
+    return ((F.silu(left) if gate is Gate.SILU else F.gelu(left, approximate="tanh")) * right).to(gate_up.dtype)
+
+
+def _rotated(heads: Tensor, cos_sin: Tensor) -> Tensor:
+    cos, sin = cos_sin.tensor_split(2, dim=2)
+    half = cos.shape[2]
+    a, b, rest = heads.tensor_split([half, 2 * half], dim=2)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2)
+
+
 class ReferenceKernels(Kernels):
     name = "reference"
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return _rms_norm(x, norm).to(x.dtype)
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        norm: Norm | None = None,
+        gate: Gate | None = None,
+        add_to: Tensor | None = None,
+        float_out: bool = False,
+    ) -> Tensor:
+        y = F.linear(self.rms_norm(x, norm) if norm else x, matrix.weights, matrix.bias)
+        y = (y.float() if float_out else y) * matrix.scale
+        y = _gated(y, gate) if gate else y
+        return y if add_to is None else add_to + y
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.float().chunk(2, dim=1)
-        return (F.silu(gate) * up).to(gate_up.dtype)
+    def experts(self, x: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
+        ranked = F.linear(x.float(), experts.router.weights.float()).sort(dim=1, descending=True, stable=True)
+        chosen, logits = ranked.indices[:, : experts.chosen], ranked.values
+        shares = (logits[:, : experts.chosen] if experts.renormalise else logits).softmax(1)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert, (gate_up, down) in enumerate(zip(experts.gate_up.weights, experts.down.weights, strict=True)):
+            tokens, rank = torch.where(chosen == expert)
+            y = F.linear(_gated(F.linear(x[tokens], gate_up), experts.gate), down)
+            total = total.index_add(0, tokens, y * shares[tokens, rank, None])
+        return (total * experts.down.scale + (0 if add_to is None else add_to)).to(x.dtype)
+
+    def rms_norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
+        y = _rms_norm(x, norm)
+        return (y if add_to is None else add_to + y).to(x.dtype)
+
+    def rms_norm_columns(self, x: Tensor, first: int, norm: Norm) -> Tensor:
+        before, columns, after = x.tensor_split([first, first + len(norm.gains)], dim=1)
+        return torch.cat([before, self.rms_norm(columns, norm), after], dim=1)
 
     def rope_store(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, rotations: Tensor, norms: tuple[Norm, Norm] | None
-    ) -> None:
+        self, qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: tuple[Norm, Norm] | None = None
+    ) -> Tensor:
         _, _, kv_heads, block_size, head_dim = kv.shape
-        q, k, v = qkv.unflatten(1, (-1, head_dim)).split([query_heads(qkv, kv), kv_heads, kv_heads], dim=1)
-        cos, sin = rotations[batch.positions, None].chunk(2, dim=2)
-        for index, heads in enumerate((q, k)):
-            a, b = (_rms_norm(heads, norms[index]) if norms else heads.float()).chunk(2, dim=2)
-            heads.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2))
-        k.masked_fill_(~v.isfinite(), torch.nan)
-        v.nan_to_num_(0, 0, 0)
+        q, k, v = qkv.float().unflatten(1, (-1, head_dim)).split([query_heads(qkv, kv), kv_heads, kv_heads], dim=1)
+        if norms:
+            q, k = _rms_norm(q, norms[0]), _rms_norm(k, norms[1])
+        q, k = (_rotated(heads, rotary.table[batch.positions, None]) for heads in (q, k))
+        if rotary.query_scales is not None:
+            q = q * rotary.query_scales[batch.positions, None, None]
+        k, v = k.where(v.isfinite(), torch.nan), v.where(v.isfinite(), 0)
         live = batch.slots >= 0
         slots = batch.slots[live]
-        kv[slots // block_size, :, :, slots % block_size] = torch.stack([k, v], dim=1)[live]
+        kv[slots // block_size, :, :, slots % block_size] = torch.stack([k, v], dim=1)[live].to(kv.dtype)
+        return torch.cat([q, k, v], dim=1).flatten(1).to(qkv.dtype)
 
-    def attention_for(self, batch: Batch, heads: int, like_kv: Tensor) -> Attention:
-        return partial(self._attention, batch)
+    def attention_for(self, batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int = 0) -> Attention:
+        return partial(self._attention, batch, scale, window)
 
-    def _attention(self, batch: Batch, qkv: Tensor, kv: Tensor) -> Tensor:
+    def _attention(self, batch: Batch, scale: float, window: int, qkv: Tensor, kv: Tensor) -> Tensor:
         _, _, _, block_size, head_dim = kv.shape
         q = qkv.unflatten(1, (-1, head_dim))[:, : query_heads(qkv, kv)]
         out = torch.zeros_like(q)
@@ -70,9 +120,10 @@ class ReferenceKernels(Kernels):
             positions = torch.arange(int(batch.kv_lens[request]), device=kv.device)
             blocks = batch.block_ids[batch.table_starts[request] + positions // block_size]
             k, v = kv[blocks, :, :, positions % block_size].float().permute(1, 2, 0, 3)  # [kv_heads, keys, head_dim]
-            visible = positions <= positions[start - end :, None]
+            distances = positions[start - end :, None] - positions
+            visible = (distances >= 0) & (distances < (window or len(positions)))
             queries = q[start:end].float().unflatten(1, (len(k), -1))  # [queries, kv_heads, group, head_dim]
-            scores = torch.einsum("qhgd,hkd->hgqk", queries, k).where(visible, -torch.inf) / head_dim**0.5
+            scores = torch.einsum("qhgd,hkd->hgqk", queries * scale, k).where(visible, -torch.inf)
             out[start:end] = torch.einsum("hgqk,hkd->qhgd", scores.softmax(3), v).flatten(1, 2)
         return out.flatten(1)
 

@@ -13,7 +13,8 @@ from safetensors import SafetensorError, safe_open
 from runtime.model.hub import fetch
 from runtime.stored import check_types, read_json
 
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens", "lm_head", "model.norm.weight"
+TABLES = f"{EMBEDDING}.weight", f"{HEAD}.weight"
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -26,15 +27,16 @@ def opened(path: Path) -> Iterator[Any]:
         raise ValueError(f"cannot read {path}: {error}") from error
 
 
-def _usual_name(stored: str) -> str:
-    """A base model's tensors lack the prefix, and a wrapped model's have it twice."""
-    bare = re.sub(r"^(model\.)+", "", stored)
+def usual_name(stored: str) -> str:
+    """A base model's tensors lack the prefix, a wrapped model's have more, and stacked experts lack the suffix."""
+    bare = re.sub(r"^((model|language_model|text_model)\.)+", "", stored) + ".weight" * stored.endswith("_proj")
     return bare if bare.startswith(HEAD) else f"model.{bare}"
 
 
 class Checkpoint:
-    def __init__(self, model: str, folder: str | Path, tied_head: bool) -> None:
-        self._model, self._folder, self._tied_head = model, Path(folder), tied_head
+    def __init__(self, model: str, folder: str | Path, one_table: bool) -> None:
+        """With `one_table`, the embedding and the head stand in for each other if only one is stored."""
+        self._model, self._folder, self._one_table = model, Path(folder), one_table
 
     @cached_property
     def _entry(self) -> str:
@@ -63,10 +65,10 @@ class Checkpoint:
         else:
             listed, filenames = {}, [self._entry]
         # A file that is at hand knows its tensors better than the index does.
-        places = {_usual_name(name): (filename, name) for name, filename in listed.items()}
+        places = {usual_name(name): (filename, name) for name, filename in listed.items()}
         for filename in (each for each in filenames if not listed or (self._folder / each).exists()):
             with opened(self._fetch(filename)) as file:
-                places |= {_usual_name(name): (filename, name) for name in set(file.keys())}
+                places |= {usual_name(name): (filename, name) for name in set(file.keys())}
         return places
 
     @property
@@ -75,8 +77,8 @@ class Checkpoint:
 
     def find(self, name: str) -> tuple[Path, str]:
         """A tensor's file, which is downloaded if need be, and its name there."""
-        if name == f"{EMBEDDING}.weight" and name not in self._places and self._tied_head:  # either name may hold it
-            name = f"{HEAD}.weight"
+        if name in TABLES and name not in self._places and self._one_table:
+            name = TABLES[1 - TABLES.index(name)]
         if name not in self._places:
             raise ValueError(f"{self._model} has no tensor {name}")
         filename, stored_name = self._places[name]
@@ -88,8 +90,7 @@ class Checkpoint:
             return file.get_tensor(stored_name)
 
     def has_a_head_of_its_own(self) -> bool:
-        names = f"{EMBEDDING}.weight", f"{HEAD}.weight"
-        return all(name in self._places for name in names) and not torch.equal(*map(self._whole, names))
+        return all(name in self._places for name in TABLES) and not torch.equal(*map(self._whole, TABLES))
 
     def layers(self) -> int:
         numbers = (re.match(r"model\.layers\.(\d+)\.", name) for name in self._places)

@@ -1,22 +1,27 @@
-"""The decoder of the Llama, Mistral and Qwen families, as a stage: a range of layers over a ragged batch."""
+"""The decoder of every family, as a stage: a range of layers over a ragged batch. This is the one loop of layers."""
 
 import copy
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from runtime.kernels import Batch, Forward, Kernels, Layer, Matrix, Norm
-from runtime.model.checkpoint import EMBEDDING, HEAD
-from runtime.model.config import ModelConfig
-from runtime.model.rope import rotation_table
+from runtime.kernels import Batch, Experts, Kernels, Norm, Rotary
+from runtime.model.checkpoint import EMBEDDING, FINAL_NORM, HEAD
+from runtime.model.config import LayerKind, ModelConfig
+from runtime.model.layers import Layer, Mlp, SelfAttention, load_layer, norm_of
+from runtime.model.rope import rotary_for
+from runtime.model.tensors import Tensors
 from runtime.model.weights import Weights
-
-FINAL_NORM = "model.norm.weight"
 
 
 class Stage:
     """Holds the embedding if its layers come first, and the head if they come last or `with_head`."""
+
+    calls_only_kernels = True  # in `forward`, which can therefore be replayed
 
     def __init__(
         self,
@@ -26,91 +31,85 @@ class Stage:
         layers: range | None = None,
         with_head: bool = False,
     ) -> None:
-        self.config, self.kernels = config, kernels
-        layers = layers or range(config.layers)
+        self.config, self.kernels, self._whole_config = self._own_part(config), kernels, config
+        self.device, layers = weights.device, range(config.layers) if layers is None else layers
+        is_first, is_last = layers.start == 0, layers.stop == config.layers
         # The largest matrices load first, while there is most room for the copy that packing makes.
-        tied_or_own_head = EMBEDDING if config.tied_head else HEAD
-        names = {EMBEDDING} if layers.start == 0 else set()
-        if with_head or layers.stop == config.layers:
-            names.add(tied_or_own_head)
-        tables = {name: self._pack(weights, config.hidden_size, {name: config.vocab_size}) for name in names}
-        self.embedding, self.head = tables.get(EMBEDDING), tables.get(tied_or_own_head)
-        self.final_norm = self.load_norm(weights, FINAL_NORM) if layers.stop == config.layers else None
-        self.layers = [self.load_layer(weights, f"model.layers.{index}") for index in layers]
-        self.device = self.layers[0].mlp_norm.gains.device
-        self._rotations = rotation_table(config.rope, config.head_dim, config.context).to(self.device)
-        self._fused = self._fuse()
+        table = functools.cache(lambda name: kernels.pack(self._tensors(weights).vocabulary(name)))
+        self.embedding = table(EMBEDDING) if is_first else None
+        self.head = None
+        if with_head or is_last:
+            self.head = replace(table(EMBEDDING if config.tied_head else HEAD), scale=config.logit_scale)
+        self.final_norm = self.load_norm(weights, FINAL_NORM) if is_last else None
+        self._rotaries: dict[str, Rotary] = {}  # layers with the same parameters share one
+        self.layers = [self.load_layer(weights, f"model.layers.{index}", config.kinds[index]) for index in layers]
 
-    def _fuse(self) -> Forward | None:
-        return self.kernels.fuse(self.layers, self._rotations)
+    def _own_part(self, config: ModelConfig) -> ModelConfig:
+        return config
 
-    def _pack(self, weights: Weights, inputs: int, outputs: dict[str, int]) -> Matrix:
-        """One matrix from the projections that read the same input."""
+    def _tensors(self, weights: Weights) -> Tensors:
+        return Tensors(self._whole_config, weights)
 
-        def joined(suffix: str, *more_shape: int) -> Tensor:
-            parts = [weights.read(f"{name}.{suffix}", (rows, *more_shape)) for name, rows in outputs.items()]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
+    def load_norm(self, weights: Weights, name: str) -> Norm:
+        return norm_of(self.config, weights.read(name, (self.config.hidden_size,)))
 
-        biased = next(iter(outputs)).rpartition(".")[2] in self.config.biased
-        return self.kernels.pack(joined("weight", inputs), joined("bias") if biased else None)
+    def load_layer(self, weights: Weights, prefix: str, kind: LayerKind) -> Layer:
+        if (key := repr(kind.rope)) not in self._rotaries:
+            self._rotaries[key] = rotary_for(kind.rope, self.config.head_dim, self.config.context, self.device)
+        return load_layer(self._tensors(weights), prefix, kind, self._rotaries[key], self.kernels)
 
-    def load_norm(self, weights: Weights, name: str, width: int | None = None) -> Norm:
-        return Norm(weights.read(name, (width or self.config.hidden_size,)), self.config.norm_eps)
-
-    def load_layer(self, weights: Weights, prefix: str) -> Layer:
-        config, attention, mlp = self.config, f"{prefix}.self_attn", f"{prefix}.mlp"
-        hidden, inner = config.hidden_size, config.intermediate_size
-        q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
-
-        def head_norm(name: str) -> Norm:
-            return self.load_norm(weights, f"{attention}.{name}.weight", config.head_dim)
-
-        return Layer(
-            attention_norm=self.load_norm(weights, f"{prefix}.input_layernorm.weight"),
-            qkv=self._pack(
-                weights, hidden, {f"{attention}.q_proj": q, f"{attention}.k_proj": kv, f"{attention}.v_proj": kv}
-            ),
-            qk_norms=(head_norm("q_norm"), head_norm("k_norm")) if config.qk_norm else None,
-            attention_out=self._pack(weights, q, {f"{attention}.o_proj": hidden}),
-            mlp_norm=self.load_norm(weights, f"{prefix}.post_attention_layernorm.weight"),
-            gate_up=self._pack(weights, hidden, {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}),
-            down=self._pack(weights, inner, {f"{mlp}.down_proj": hidden}),
-        )
+    def with_layers(self, layers: list[Layer], final_norm: Norm) -> Self:
+        """A stage of other layers that shares this one's embedding and head."""
+        other = copy.copy(self)
+        other.layers, other.final_norm = layers, final_norm
+        return other
 
     def embed(self, tokens: Tensor) -> Tensor:
         assert self.embedding is not None
-        return self.kernels.embed(tokens, self.embedding)
+        rows = self.kernels.embed(tokens, self.embedding)
+        return rows if self.config.embedding_scale == 1 else rows * self.config.embedding_scale
 
     def embed_on_host(self, tokens: list[int]) -> Tensor:
         """For an embedding that was left in host memory."""
         return Stage.embed(self, torch.tensor(tokens)).to(self.device)
 
-    def forward(self, hidden: Tensor, batch: Batch, cache: list[Tensor]) -> None:
-        """Runs the layers on the residual stream, [tokens, hidden_size], in place. `cache` has one entry a layer."""
-        if self._fused:
-            self._fused(hidden, batch, cache)
-            return
-        kernels = self.kernels
-        attend = kernels.attention_for(batch, self.config.heads, cache[0])
-        for layer, kv in zip(self.layers, cache, strict=True):
-            qkv = kernels.linear(hidden, layer.qkv, layer.attention_norm)
-            kernels.rope_store(qkv, kv, batch, self._rotations, layer.qk_norms)
-            self._project(attend(qkv, kv), layer.attention_out, hidden)
-            inner = kernels.linear(hidden, layer.gate_up, layer.mlp_norm, gated=True)
-            self._project(inner, layer.down, hidden)
+    def forward(self, hidden: Tensor, batch: Batch, cache: list[Tensor], taps: Mapping[int, Tensor] = {}) -> Tensor:
+        """Runs the layers on the residual stream, [tokens, hidden_size]: in place, except on the reference kernels.
 
-    def _project(self, x: Tensor, matrix: Matrix, hidden: Tensor) -> None:
-        """Back into the residual stream: the one place where tensor shards must be summed."""
-        self.kernels.linear(x, matrix, add_to=hidden)
+        `cache` has one entry a layer. `taps[i]` receives the stream as it enters this stage's layer i.
+        """
+        kernels, config = self.kernels, self.config
+        attention_for = functools.cache(
+            functools.partial(kernels.attention_for, batch, config.heads, cache[0], config.attention_scale)
+        )
+        for index, (layer, kv) in enumerate(zip(self.layers, cache, strict=True)):
+            if index in taps:
+                kernels.copy(hidden, taps[index])
+            for branch in layer:
+                match block := branch.block:
+                    case SelfAttention():
+                        qkv = kernels.linear(hidden, block.qkv, branch.norm)
+                        qkv = self._normalise_across_heads(qkv, block.qk_norms) if block.qk_norms else qkv
+                        qkv = kernels.rope_store(qkv, kv, batch, block.rotary, block.head_norms)
+                        finish = functools.partial(kernels.linear, attention_for(block.window)(qkv, kv), block.out)
+                    case Mlp():
+                        inner = kernels.linear(hidden, block.gate_up, branch.norm, block.gate)
+                        finish = functools.partial(kernels.linear, inner, block.down)
+                    case Experts():
+                        normed = kernels.rms_norm(hidden, branch.norm) if branch.norm else hidden
+                        finish = functools.partial(kernels.experts, normed, block)
+                hidden = self._join(hidden, finish, branch.post_norm)
+        return hidden
+
+    def _normalise_across_heads(self, qkv: Tensor, norms: tuple[Norm, Norm]) -> Tensor:
+        q_norm, k_norm = norms
+        return self.kernels.rms_norm_columns(self.kernels.rms_norm_columns(qkv, 0, q_norm), len(q_norm.gains), k_norm)
+
+    def _join(self, hidden: Tensor, finish: Callable[..., Tensor], post_norm: Norm | None) -> Tensor:
+        """Adds a branch to the stream. `finish` is its last product, which can take the sum in."""
+        return self.kernels.rms_norm(finish(), post_norm, add_to=hidden) if post_norm else finish(add_to=hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [rows, vocab_size]."""
         assert self.head is not None and self.final_norm is not None
         return self.kernels.linear(hidden, self.head, self.final_norm, float_out=True)
-
-    def with_layers(self, layers: list[Layer], final_norm: Norm | None = None) -> Self:
-        """A stage of other layers that shares this one's embedding and head."""
-        other = copy.copy(self)
-        other.layers, other.final_norm = layers, final_norm
-        other._fused = other._fuse()
-        return other

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import torch
 
-from runtime.model.checkpoint import EMBEDDING, HEAD, opened
+from runtime.model.checkpoint import FINAL_NORM, TABLES, opened
 from runtime.model.config import ModelConfig
+from runtime.model.lora import lora_of
+from runtime.model.tensors import stored_tensors
 from runtime.model.weights import SafetensorsWeights
 
 _VERSION_1_LENGTH = 16
-_ROWS_AT_ONCE = 4096
+_VALUES_AT_ONCE = 2**22
 
 
 def fingerprint(config: ModelConfig, load_format: str, like: str | None = None) -> str:
@@ -22,14 +24,16 @@ def fingerprint(config: ModelConfig, load_format: str, like: str | None = None) 
     is_version_1 = like is not None and len(like) == _VERSION_1_LENGTH
     if load_format != "dummy":
         digest.update(_rows_of_three_tensors(config) if is_version_1 else _checksums(config))
+    if lora := lora_of(config):
+        digest.update(repr((lora.scales, [_checksum(lora.path, name) for name in lora.shapes])).encode())
     return digest.hexdigest()[: _VERSION_1_LENGTH if is_version_1 else 32]
 
 
 def _checksums(config: ModelConfig) -> bytes:
     checkpoint = config.checkpoint()
-    layers = tuple(f"model.layers.{index}." for index in range(config.layers))
-    names = [f"{EMBEDDING}.weight", "model.norm.weight", *[f"{HEAD}.weight"] * (not config.tied_head)]
-    names += [name for name in checkpoint.names if name.startswith(layers) and name.endswith(("weight", "bias"))]
+    names = [FINAL_NORM, *TABLES[: 1 if config.tied_head else 2]]
+    for layer, kind in enumerate(config.kinds):
+        names += dict.fromkeys(f"model.layers.{layer}.{name}" for name, _ in stored_tensors(config, kind))
     places = [checkpoint.find(name) for name in names]
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         return repr(list(threads.map(_checksum, *zip(*places, strict=True)))).encode()
@@ -39,11 +43,11 @@ def _checksum(path: Path, name: str) -> int:
     """Of the values as bfloat16, the usual stored type, wherever that is exact; and otherwise as float32."""
     checksum = 0
     with opened(path) as file:
-        for rows in file.get_tensor(name).split(_ROWS_AT_ONCE):
-            if rows.dtype != torch.bfloat16:
-                rounded = rows.bfloat16()
-                rows = rounded if torch.equal(rounded.to(rows.dtype), rows) else rows.float()
-            checksum = zlib.crc32(rows.view(torch.uint8).numpy().data, checksum)
+        for values in file.get_tensor(name).flatten().split(_VALUES_AT_ONCE):
+            if values.dtype != torch.bfloat16:
+                rounded = values.bfloat16()
+                values = rounded if torch.equal(rounded.to(values.dtype), values) else values.float()
+            checksum = zlib.crc32(values.view(torch.uint8).numpy().data, checksum)
     return checksum
 
 
@@ -51,7 +55,7 @@ def _rows_of_three_tensors(config: ModelConfig) -> bytes:
     weights = SafetensorsWeights(replace(config, dtype_name="float32"), torch.device("cpu"))
     last, hidden = f"model.layers.{config.layers - 1}", config.hidden_size
     shapes = {
-        "model.norm.weight": (hidden,),
+        FINAL_NORM: (hidden,),
         f"{last}.self_attn.v_proj.weight": (config.kv_heads * config.head_dim, hidden),
         f"{last}.mlp.down_proj.weight": (hidden, config.intermediate_size),
     }

@@ -6,26 +6,54 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runtime.kernels import Rotary
+
+
+def _original(rope: dict[str, Any], trained: int) -> int:
+    return rope.get("original_max_position_embeddings") or trained
+
+
+def positions_of(rope: dict[str, Any] | None, trained: int) -> tuple[int, int]:
+    """The default context and the longest. `trained` is the config's max_position_embeddings."""
+    if rope and rope["rope_type"] == "yarn" and rope.get("factor"):
+        longest = max(trained, int(_original(rope, trained) * rope["factor"]))
+        return longest, longest
+    return _original(rope, trained) if rope and rope["rope_type"] == "longrope" else trained, trained
+
+
+def fixed_for(context: int, rope: dict[str, Any], trained: int) -> dict[str, Any]:
+    """With every default filled in. LongRoPE's factors are chosen here, once, so that they cannot depend on a batch."""
+    if rope["rope_type"] not in ("yarn", "longrope"):
+        return dict(rope)
+    original = _original(rope, trained)
+    fixed = rope | {"original_max_position_embeddings": original, "factor": rope.get("factor") or trained / original}
+    if rope["rope_type"] == "longrope":
+        fixed["factors"] = rope["long_factor" if context > original else "short_factor"]
+    return fixed
+
 
 def inverse_frequencies(rope: dict[str, Any], head_dim: int) -> Tensor:
-    """[head_dim / 2] radians per position."""
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise ValueError("partial rotary embeddings are not supported")
-    plain = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
-    # Every scaling slows each frequency by `factor`, but for the share of it that is `kept`.
+    """Radians per position, for each pair of a head's rotated elements."""
+    width = int(head_dim * (rope.get("partial_rotary_factor") or 1))
+    plain = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
+    # Most scalings slow each frequency by `factor`, but for the share of it that is `kept`.
     match rope["rope_type"]:
         case "default":
             return plain
+        case "longrope":
+            if len(rope["factors"]) != len(plain):
+                raise ValueError(f"LongRoPE needs {len(plain)} factors, and the config has {len(rope['factors'])}")
+            return plain / torch.tensor(rope["factors"], dtype=torch.float32)
         case "linear":
             kept = torch.zeros_like(plain)
         case "llama3":
             turns = plain * rope["original_max_position_embeddings"] / (2 * math.pi)
             kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
         case "yarn":
-            fast, slow = _yarn_ramp(rope, head_dim)
+            fast, slow = _yarn_ramp(rope, width)
             kept = 1 - (torch.arange(len(plain)) - fast) / (slow - fast or 1e-3)
         case other:
-            raise ValueError(f"RoPE scaling {other!r} is not supported; linear, llama3 and yarn are")
+            raise ValueError(f"RoPE scaling {other!r} is not supported; linear, llama3, yarn and longrope are")
     return torch.lerp(plain / rope["factor"], plain, kept.clamp(0, 1))
 
 
@@ -42,17 +70,26 @@ def _yarn_ramp(rope: dict[str, Any], head_dim: int) -> tuple[float, float]:
 
 
 def _amplitude(rope: dict[str, Any]) -> float:
-    if rope["rope_type"] != "yarn":
+    if rope["rope_type"] not in ("yarn", "longrope"):
         return 1.0
     if rope.get("attention_factor") is not None:
         return rope["attention_factor"]
+    if rope["rope_type"] == "longrope":
+        return math.sqrt(1 + math.log(max(rope["factor"], 1), rope["original_max_position_embeddings"]))
     growth = 0.1 * math.log(max(rope["factor"], 1))
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         return (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
     return 1 + growth
 
 
-def rotation_table(rope: dict[str, Any], head_dim: int, positions: int) -> Tensor:
-    """float32 [positions, head_dim]: the cosines, then the sines."""
-    angles = torch.arange(positions, dtype=torch.float32)[:, None] * inverse_frequencies(rope, head_dim)
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * _amplitude(rope)
+def rotary_for(rope: dict[str, Any] | None, head_dim: int, context: int, device: torch.device) -> Rotary:
+    if rope is None:
+        return Rotary(torch.empty(context, 0, device=device))
+    positions = torch.arange(context, dtype=torch.float32)
+    angles = positions[:, None] * inverse_frequencies(rope, head_dim)
+    table = torch.cat([angles.cos(), angles.sin()], dim=1) * _amplitude(rope)
+    if not (beta := rope.get("llama_4_scaling_beta")):
+        return Rotary(table.to(device))
+    # Attention grows sharper with each multiple of the original context.
+    query_scales = 1 + beta * (positions // rope["original_max_position_embeddings"]).log1p()
+    return Rotary(table.to(device), query_scales.to(device))

@@ -1,6 +1,6 @@
 """A stage with its cache: runs chunks, eagerly or as a graph, and samples from the result."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -25,14 +25,18 @@ def computing_on(device: torch.device) -> Iterator[None]:
 class Runner:
     """Call its methods inside `computing_on(runner.device)`."""
 
-    def __init__(self, stage: Stage, cache: Tensor) -> None:
+    def __init__(self, stage: Stage, cache: Tensor, taps: Mapping[int, Tensor] = {}) -> None:
+        """Each forward fills the first rows of the `taps`: see `Stage.forward`."""
         self.stage, self.cache, self.device = stage, cache, cache.device
         self.num_blocks, self.block_size = cache.shape[0], cache.shape[4]
-        self._layer_caches = list(cache.unbind(1))
         self._graphs: Graphs | None = None
+        layer_caches = list(cache.unbind(1))
 
-    def _compute(self, hidden: Tensor, batch: Batch) -> None:
-        self.stage.forward(hidden, batch, self._layer_caches)
+        def compute(hidden: Tensor, batch: Batch) -> None:
+            if (result := stage.forward(hidden, batch, layer_caches, taps)) is not hidden:
+                hidden.copy_(result)
+
+        self._compute = stage.kernels.replayed(compute, self._blank_hidden(0)) if stage.calls_only_kernels else compute
 
     def forward(self, chunks: Sequence[Chunk], unread: Tensor | None = None, hidden: Tensor | None = None) -> Tensor:
         """The residual stream after this stage, valid until the next call. A later stage is given `hidden`."""

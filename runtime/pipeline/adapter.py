@@ -16,9 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.engine.lookahead import THRESHOLDS
-from runtime.kernels import NO_TOKEN
+from runtime.kernels import NO_TOKEN, Norm
 from runtime.model.chunk import Chunk
 from runtime.model.config import ModelConfig
+from runtime.model.decoder import Stage
 from runtime.model.fingerprint import fingerprint
 from runtime.model.runner import Runner
 from runtime.model.weights import Weights
@@ -39,6 +40,7 @@ class AdapterConfig:
     length_cutoffs: list[float] = field(default_factory=list)  # for each threshold; empty with no predictor
     length_precisions: list[float] = field(default_factory=list)
     report: dict[str, Any] = field(default_factory=dict)  # held-out figures from training
+    like_layer: int = 0  # the model's layer whose kind the adapter's has
 
     def to_json(self) -> str:
         return json.dumps(_FORMAT.stamp(asdict(self)), indent=2) + "\n"
@@ -62,6 +64,8 @@ class AdapterConfig:
     def check(self, config: ModelConfig, load_format: str, stages: int) -> None:
         if self.fingerprint != fingerprint(config, load_format, like=self.fingerprint):
             raise ValueError(f"the adapter was trained for {self.model}, and {config.name} has other weights")
+        if not 0 <= self.like_layer < config.layers:
+            raise ValueError(f"the adapter's like_layer is {self.like_layer}, and the model has {config.layers} layers")
         if self.stages != stages:
             raise ValueError(f"the adapter was trained for {self.stages} pipeline stages, not {stages}")
 
@@ -86,28 +90,37 @@ def length_logits(x: Tensor, layers: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
     return F.linear(x, *layers[-1])
 
 
+class AdapterLayer:
+    """Its weights, on the kernels of `stage`, whose head it shares. Training runs this on the reference kernels."""
+
+    def __init__(self, stage: Stage, weights: Weights, like_layer: int) -> None:
+        config, self._kernels = stage.config, stage.kernels
+        self._norm = Norm(weights.read("input_norm.weight", (config.hidden_size,)).float(), config.norm_eps)
+        self._linear = stage.kernels.pack(weights.read("input.weight", (config.hidden_size, config.hidden_size)))
+        layer = stage.load_layer(weights, "layer", config.kinds[like_layer])
+        self.stage = stage.with_layers([layer], stage.load_norm(weights, "norm.weight"))
+
+    def inputs(self, exit_hidden: Tensor) -> Tensor:
+        return exit_hidden + self._kernels.linear(exit_hidden, self._linear, self._norm)
+
+
 class Adapter:
     """Has one KV layer of its own, addressed by the first stage's block tables."""
 
-    def __init__(self, first: Runner, weights: Weights, predicts_length: bool) -> None:
-        stage, size = first.stage, first.stage.config.hidden_size
-        self._kernels, self._norm = stage.kernels, stage.load_norm(weights, "input_norm.weight")
-        self._linear = stage.kernels.pack(weights.read("input.weight", (size, size)))
-        own_stage = stage.with_layers([stage.load_layer(weights, "layer")], stage.load_norm(weights, "norm.weight"))
-        self.runner = Runner(
-            own_stage, allocate_cache(stage.config.kv_layout(first.block_size, 1), first.num_blocks, first.device)
-        )
+    def __init__(self, first: Runner, weights: Weights, like_layer: int, predicts_length: bool) -> None:
+        self._layer, config = AdapterLayer(first.stage, weights, like_layer), first.stage.config
+        cache = allocate_cache(config.kv_layout(first.block_size, 1), first.num_blocks, first.device)
+        self.runner = Runner(self._layer.stage, cache)
         self._predictor = [
             (
                 weights.read(f"length.{index}.weight", shape).float(),
                 weights.read(f"length.{index}.bias", shape[:1]).float(),
             )
-            for index, shape in enumerate(predictor_shapes(size) if predicts_length else [])
+            for index, shape in enumerate(predictor_shapes(config.hidden_size) if predicts_length else [])
         ]
 
     def forward(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Tensor:
-        mapped = self._kernels.linear(exit_hidden, self._linear, self._norm)
-        return self.runner.forward(chunks, hidden=exit_hidden + mapped)
+        return self.runner.forward(chunks, hidden=self._layer.inputs(exit_hidden))
 
     def draft(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> list[tuple[int, float, list[float]] | None]:
         """For each chunk that samples: the draft of its next token, the draft's logprob, and the length scores."""

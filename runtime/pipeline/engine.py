@@ -44,6 +44,7 @@ class PipelineEngine:
             "config": asdict(config),
             "layers": [(each.start, each.stop) for each in layers],
             "predict_length": looks_ahead and bool(length_rules),
+            "adapter_like_layer": adapter and adapter.like_layer,
             "measure": sizes,
             "timeout": worker_timeout(),
         }

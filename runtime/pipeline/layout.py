@@ -1,6 +1,7 @@
 """How a model is cut into stages and shards."""
 
 from runtime.model.config import ModelConfig
+from runtime.model.sharding import undivided
 
 
 def split_layers(config: ModelConfig, stages: int, drafting: bool = False, first: int | None = None) -> list[range]:
@@ -19,19 +20,12 @@ def split_layers(config: ModelConfig, stages: int, drafting: bool = False, first
     return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(stages)]
 
 
-def _undivided(config: ModelConfig, shards: int) -> str | None:
-    sizes = {"attention heads": config.heads, "MLP width": config.intermediate_size}
-    if shards % config.kv_heads:  # with a multiple of the KV heads, each is held by several shards
-        sizes["KV heads"] = config.kv_heads
-    return next((f"the {name} of {config.name} ({size})" for name, size in sizes.items() if size % shards), None)
-
-
 def check_shards(config: ModelConfig, shards: int) -> None:
-    if what := _undivided(config, shards):
+    if what := undivided(config, shards):
         raise ValueError(f"tensor_parallel_size {shards} does not divide {what}")
 
 
 def allowed_splits(config: ModelConfig, ranks: int) -> list[tuple[int, int]]:
     """Each (stages, shards) that the model allows on that many ranks."""
     splits = ((stages, ranks // stages) for stages in range(1, min(ranks, config.layers) + 1) if ranks % stages == 0)
-    return [(stages, shards) for stages, shards in splits if not _undivided(config, shards)]
+    return [(stages, shards) for stages, shards in splits if not undivided(config, shards)]

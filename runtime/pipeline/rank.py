@@ -21,14 +21,15 @@ from runtime.model.checkpoint import EMBEDDING
 from runtime.model.chunk import Chunk, chunk_from_message
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
+from runtime.model.lora import open_weights
 from runtime.model.runner import Runner, computing_on
+from runtime.model.sharding import ShardedStage, shard_config
 from runtime.model.staging import upload
-from runtime.model.weights import WHOLE, Part, SafetensorsWeights, Weights, open_weights
+from runtime.model.weights import WHOLE, Part, SafetensorsWeights, Weights
 from runtime.paged_kv.cache import allocate_cache
 from runtime.pipeline.adapter import WEIGHTS_FILE, Adapter
 from runtime.pipeline.links import Group
 from runtime.pipeline.rendezvous import open_store
-from runtime.pipeline.sharding import ShardedStage, ShardedWeights, shard_config
 from runtime.workers.channel import Channel, PeerGone
 
 
@@ -69,7 +70,8 @@ class Rank:
         layers = len(self._layers) + self._drafts
         has_embedding, has_head = self._stage == 0 and not self._embedding_on_host, self._next is None or self._drafts
         tables = min(has_embedding + has_head, 1 if own.tied_head else 2)
-        size = layers * own.layer_bytes + tables * own.head_bytes
+        kinds = [own.kinds[layer] for layer in (*self._layers, *[self._settings["adapter_like_layer"]] * self._drafts)]
+        size = sum(map(own.bytes_of, kinds)) + tables * own.head_bytes
         weights = {f"stage {self._stage} of {own.name}": size}
         block_bytes = own.kv_layout(self._options.block_size, layers).block_bytes
         return kv_blocks(self._options, self._config, self.device, weights, block_bytes, [size] * (sharers - 1))
@@ -99,9 +101,8 @@ class Rank:
         runner = Runner(stage, allocate_cache(layout, self.blocks, device))
         if not self._drafts:
             return runner, None
-        stored: Weights = SafetensorsWeights(config, device, Path(str(options.adapter)).expanduser() / WEIGHTS_FILE)
-        stored = ShardedWeights(stored, config, shards.rank, shards.size) if shards else stored
-        return runner, Adapter(runner, stored, self._settings["predict_length"])
+        stored = SafetensorsWeights(config, device, Path(str(options.adapter)).expanduser() / WEIGHTS_FILE)
+        return runner, Adapter(runner, stored, self._settings["adapter_like_layer"], self._settings["predict_length"])
 
     def _compute(self, chunks: list[Chunk], hidden: torch.Tensor | None, pass_on: bool = True) -> Any:
         hidden = self._runner.forward(chunks, hidden=hidden)
@@ -136,7 +137,7 @@ class Rank:
 
 class _EmbeddingOnHost:
     def __init__(self, weights: Weights) -> None:
-        self._weights = weights
+        self._weights, self.device = weights, weights.device
 
     def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> torch.Tensor:
         tensor = self._weights.read(name, shape, part)

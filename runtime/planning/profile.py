@@ -187,7 +187,7 @@ def measure_profile(
         )
     profile.prefill_seconds = measure(tick_name(1, 1), profile.cpu_threads or threads, **one)
     if draft:
-        measure("draft", profile.cpu_threads or threads, model=draft, **one)
+        measure("draft", profile.cpu_threads or threads, model=draft, lora=None, **one)
     if on_cpu and present > 1:
         measure("all cores", threads, **one)
     if present > 1:

@@ -16,7 +16,6 @@ from runtime.api.frontend import Frontend, Prompt
 from runtime.api.request import Request
 from runtime.engine.local import LocalEngine
 from runtime.engine.params import SamplingParams
-from runtime.kernels import Batch
 from runtime.model.chunk import Chunk
 from runtime.model.runner import Runner
 from runtime.training.prompts import Material, PromptWriter
@@ -54,23 +53,15 @@ def read_shard(path: Path) -> list[Answer]:
 class _RecordingRunner(Runner):
     """Keeps the residual stream at the exit layer as it goes by, so no second pass is needed."""
 
-    def __init__(self, runner: Runner, exit_layer: int) -> None:
-        super().__init__(runner.stage, runner.cache)
-        self._exit = exit_layer
-        self._halves = [
-            self.stage.with_layers(layers)
-            for layers in (self.stage.layers[:exit_layer], self.stage.layers[exit_layer:])
-        ]
+    def __init__(self, runner: Runner, exit_layer: int, most_tokens: int) -> None:
+        self._at_exit = runner.cache.new_empty(most_tokens, runner.stage.config.hidden_size)
+        super().__init__(runner.stage, runner.cache, taps={exit_layer: self._at_exit})
         self.recordings: dict[int, Tensor] = {}  # by noise seed, which is unique to a sequence
-
-    def _compute(self, hidden: Tensor, batch: Batch) -> None:
-        self._halves[0].forward(hidden, batch, self._layer_caches[: self._exit])
-        self._at_exit = hidden.to("cpu", copy=True)
-        self._halves[1].forward(hidden, batch, self._layer_caches[self._exit :])
 
     def forward(self, chunks: Sequence[Chunk], unread: Tensor | None = None, hidden: Tensor | None = None) -> Tensor:
         output = super().forward(chunks, unread, hidden)
-        for chunk, rows in zip(chunks, self._at_exit.split([len(chunk.tokens) for chunk in chunks]), strict=True):
+        at_exit = self._at_exit[: len(output)].cpu().split([len(chunk.tokens) for chunk in chunks])
+        for chunk, rows in zip(chunks, at_exit, strict=True):
             if (recording := self.recordings.get(chunk.rule.noise_seed)) is not None:
                 recording[chunk.start : chunk.end] = rows
         return output
@@ -80,7 +71,9 @@ class Collector:
     def __init__(self, frontend: Frontend, exit_layer: int, prompts: Iterator[Prompt], seed: int) -> None:
         engine = frontend.engine
         assert isinstance(engine, LocalEngine)
-        engine.runner = self._runner = _RecordingRunner(engine.runner, exit_layer)
+        engine.runner = self._runner = _RecordingRunner(
+            engine.runner, exit_layer, frontend.options.max_num_batched_tokens
+        )
         engine.overlap = False
         self._frontend, self._draw = frontend, random.Random(seed)
         self._writer = PromptWriter(

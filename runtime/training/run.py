@@ -25,9 +25,9 @@ from runtime.api.frontend import Frontend, Prompt
 from runtime.engine.lookahead import THRESHOLDS
 from runtime.engine.memory import GB, choose_devices
 from runtime.engine.options import EngineOptions
-from runtime.model.config import load_config
+from runtime.engine.startup import config_for
 from runtime.model.fingerprint import fingerprint
-from runtime.model.weights import open_weights
+from runtime.model.lora import open_weights
 from runtime.pipeline.adapter import CONFIG_FILE, WEIGHTS_FILE, AdapterConfig
 from runtime.pipeline.layout import split_layers
 from runtime.stored import Format, check_types
@@ -62,9 +62,7 @@ class TrainingRun:
         self, options: EngineOptions, stages: int, output: Path, minutes: float, seed: int, started: float
     ) -> None:
         """`started` is when the command began, on the monotonic clock: loading counts against the budget too."""
-        self._config = config = load_config(
-            options.model, options.dtype, options.max_model_len, _CONTEXT, options.load_format
-        )
+        self._config = config = config_for(options, _CONTEXT)
         self._options = replace(options, max_model_len=config.context, enable_prefix_caching=False, enforce_eager=True)
         (self._device,) = choose_devices(options.device)
         exit_layer = split_layers(config, stages, drafting=True)[0].stop
@@ -117,9 +115,7 @@ class TrainingRun:
             answers = sum(len(read_shard(path)) for path in paths[:2])
             if answers < 3:
                 raise ValueError("too few answers were generated to train on; raise --minutes")
-            student = Student(
-                self._config, open_weights(self._config, self._options.load_format, self._device), self._device
-            )
+            student = Student(self._config, self._options.load_format, self._device)
             training, calibration, held_out = self._split(paths)
             self._distil(student, training)
             self._show("training the length predictor")
@@ -178,6 +174,7 @@ class TrainingRun:
         trial: list[list[Answer]] = []
         losses: dict[int, float] = {}
         for layer in candidates:
+            student.like_layer = layer
             distiller = distil.Distiller(student, initial_weights(self._config, weights, layer), scale)
             end = time.monotonic() + seconds
             seen = [distiller.step(batch, 1.0) for batch in trial]
@@ -207,6 +204,7 @@ class TrainingRun:
             self._state["distilling_from"] = time.monotonic() - self._start
         else:
             weights = {name: tensor.to(self._device, copy=True) for name, tensor in load_file(checkpoint).items()}
+        student.like_layer = self.adapter.like_layer = self._state["layer"]
         distiller = distil.Distiller(student, weights, scale)
         save()
         distiller.train(answers, self._start + self._state["distilling_from"], self._at(_DISTILLED), stepped)

@@ -1,13 +1,22 @@
-"""The adapter in differentiable form. `runtime/pipeline/adapter.py` runs the same weights on the tuned kernels."""
+"""The adapter being trained: the decoder's own loop of layers, on the differentiable reference kernels."""
+
+import itertools
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from runtime.kernels.reference import ReferenceKernels
+from runtime.model.checkpoint import FINAL_NORM
+from runtime.model.chunk import Chunk
 from runtime.model.config import ModelConfig
-from runtime.model.decoder import EMBEDDING, FINAL_NORM, HEAD
-from runtime.model.rope import rotation_table
-from runtime.model.weights import Weights
+from runtime.model.decoder import Stage
+from runtime.model.lora import open_weights
+from runtime.model.staging import pack_batch, upload, view_batch
+from runtime.model.tensors import stored_tensors
+from runtime.model.weights import WHOLE, Part, Weights
+from runtime.pipeline.adapter import AdapterLayer
 from runtime.training.data import Answer
 
 _RANDOM_NEGATIVES = 1536
@@ -15,75 +24,58 @@ _RANDOM_NEGATIVES = 1536
 
 def initial_weights(config: ModelConfig, weights: Weights, layer: int) -> dict[str, Tensor]:
     """A copy of one of the model's own later layers, behind a linear map that starts as the identity."""
-    hidden, inner = config.hidden_size, config.intermediate_size
-    q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    projections = {"self_attn.q_proj": (q, hidden), "self_attn.k_proj": (kv, hidden), "self_attn.v_proj": (kv, hidden),
-                   "self_attn.o_proj": (hidden, q), "mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden),
-                   "mlp.down_proj": (hidden, inner)}  # fmt: skip
-    shapes: dict[str, tuple[int, ...]] = {f"{name}.weight": shape for name, shape in projections.items()}
-    shapes |= {
-        f"{name}.bias": shape[:1] for name, shape in projections.items() if name.partition(".")[2] in config.biased
-    }
-    shapes |= {f"{name}_layernorm.weight": (hidden,) for name in ("input", "post_attention")}
-    shapes |= {f"self_attn.{name}_norm.weight": (config.head_dim,) for name in "qk" if config.qk_norm}
+    hidden = config.hidden_size
     tensors = {
-        f"layer.{name}": weights.read(f"model.layers.{layer}.{name}", shape).float() for name, shape in shapes.items()
+        f"layer.{name}": weights.read(f"model.layers.{layer}.{name}", shape).float()
+        for name, shape in stored_tensors(config, config.kinds[layer])
     }
     norm = tensors["norm.weight"] = weights.read(FINAL_NORM, (hidden,)).float()
     return tensors | {"input_norm.weight": torch.ones_like(norm), "input.weight": norm.new_zeros(hidden, hidden)}
 
 
 class Student:
-    def __init__(self, config: ModelConfig, weights: Weights, device: torch.device) -> None:
-        self._config, self.device = config, device
-        name = EMBEDDING if config.tied_head else HEAD
-        self._head = weights.read(f"{name}.weight", (config.vocab_size, config.hidden_size)).float()
-        self._rotations = rotation_table(config.rope, config.head_dim, config.context).to(device)
+    """Set `weights` and `like_layer` before use. It is the source of its own weights, so gradients reach them."""
+
+    def __init__(self, config: ModelConfig, load_format: str, device: torch.device) -> None:
+        config, no_layers = replace(config, dtype_name="float32"), range(config.layers, config.layers)
+        self._stage = Stage(config, open_weights(config, load_format, device), ReferenceKernels(), no_layers)
+        self.device, self.like_layer = device, 0
         self.weights: dict[str, Tensor] = {}
 
-    def _norm(self, x: Tensor, name: str) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], self.weights[f"{name}.weight"], self._config.norm_eps)
+    def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> Tensor:
+        return self.weights[name][part]
 
-    def _linear(self, x: Tensor, name: str) -> Tensor:
-        return F.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
-
-    def _heads(self, x: Tensor, name: str, positions: Tensor | None = None) -> Tensor:
-        """[heads, tokens, head_dim], rotated if `positions` are given."""
-        x = self._linear(x, f"layer.self_attn.{name}_proj").unflatten(1, (-1, self._config.head_dim)).transpose(0, 1)
-        if positions is None:
-            return x
-        a, b = (self._norm(x, f"layer.self_attn.{name}_norm") if self._config.qk_norm else x).chunk(2, dim=2)
-        cos, sin = self._rotations[positions].chunk(2, dim=1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2)
+    def _forward(self, adapter: AdapterLayer, answers: list[Answer], spans: list[range], cache: Tensor) -> Tensor:
+        """The cache's blocks are single positions: those of each answer in turn."""
+        starts = itertools.accumulate((len(answer.hidden) for answer in answers), initial=0)
+        chunks = [
+            Chunk([0] * len(span), span.start, range(start, start + span.stop))
+            for span, start in zip(spans, starts, strict=False)
+        ]
+        rows = torch.cat([answer.hidden[span.start : span.stop] for answer, span in zip(answers, spans, strict=True)])
+        packed = upload(pack_batch(chunks, 1, len(rows), len(chunks)), self.device)
+        _, batch = view_batch(packed, len(rows), len(chunks), max(map(len, spans)))
+        return adapter.stage.forward(adapter.inputs(rows.to(self.device).float()), batch, [cache])
 
     def hidden(self, answers: list[Answer]) -> Tensor:
-        """The adapter's output at every position that predicts a token of an answer. Prompts give keys only."""
-        lengths, asked = [len(answer.hidden) for answer in answers], [len(answer.top_tokens) for answer in answers]
-        positions = torch.cat([torch.arange(length) for length in lengths]).to(self.device)
-        rows = torch.cat(
-            [torch.arange(length) >= length - count for length, count in zip(lengths, asked, strict=True)]
-        ).to(self.device)
-        x = torch.cat([answer.hidden for answer in answers]).to(self.device).float()
-        x = x + self._linear(self._norm(x, "input_norm"), "input")
-        normed = self._norm(x, "layer.input_layernorm")
-        queries = self._heads(normed[rows], "q", positions[rows]).split(asked, dim=1)
-        keys = self._heads(normed, "k", positions).split(lengths, dim=1)
-        values = self._heads(normed, "v").split(lengths, dim=1)
-        attended = []
-        for q, k, v in zip(queries, keys, values, strict=True):
-            visible = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=self.device).tril(
-                k.shape[1] - q.shape[1]
-            )
-            attended.append(
-                F.scaled_dot_product_attention(q[None], k[None], v[None], visible, enable_gqa=True)[0].transpose(0, 1)
-            )
-        x = x[rows] + self._linear(torch.cat(attended).flatten(1), "layer.self_attn.o_proj")
-        normed = self._norm(x, "layer.post_attention_layernorm")
-        gated = F.silu(self._linear(normed, "layer.mlp.gate_proj")) * self._linear(normed, "layer.mlp.up_proj")
-        return x + self._linear(gated, "layer.mlp.down_proj")
+        """The adapter's normalised output at every position that predicts a token of an answer."""
+        adapter, config = AdapterLayer(self._stage, self, self.like_layer), self._stage.config
+        positions = sum(len(answer.hidden) for answer in answers)
+        cache = torch.zeros(positions, *config.kv_layout(1, 1).block_shape[1:], device=self.device)
+        asked = [range(len(answer.hidden) - len(answer.top_tokens), len(answer.hidden)) for answer in answers]
+        # Prompts give only keys and values. On their own, the rest of their work needs no backward pass.
+        if any(span.start for span in asked):
+            self._forward(adapter, answers, [range(span.start) for span in asked], cache)
+        assert adapter.stage.final_norm
+        return self._stage.kernels.rms_norm(self._forward(adapter, answers, asked, cache), adapter.stage.final_norm)
+
+    @property
+    def _head(self) -> Tensor:
+        assert self._stage.head
+        return self._stage.head.weights
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._norm(hidden, "norm") @ self._head.T
+        return hidden * self._stage.config.logit_scale @ self._head.T
 
     def loss(self, answers: list[Answer]) -> Tensor:
         """Cross-entropy against the full model's distribution.
@@ -102,5 +94,6 @@ class Student:
         others = unnamed[torch.randperm(len(unnamed), device=self.device)[:_RANDOM_NEGATIVES]]
         log_weights = teacher.new_zeros(len(named) + len(others))
         log_weights[len(named) :] = torch.tensor(max(len(unnamed), 1) / max(len(others), 1)).log()
-        logits = F.linear(self._norm(self.hidden(answers), "norm"), self._head[torch.cat([named, others])], log_weights)
+        hidden = self.hidden(answers) * self._stage.config.logit_scale
+        logits = F.linear(hidden, self._head[torch.cat([named, others])], log_weights)
         return -(teacher * logits.log_softmax(1).gather(1, columns)).sum(1).mean()

@@ -8,7 +8,7 @@ from typing import Any
 from runtime.api.frontend import Frontend
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import SamplingParams
-from runtime.model.config import load_config
+from runtime.engine.startup import config_for
 from runtime.model.fingerprint import fingerprint
 
 CHAT_MAX_TOKENS = "max_tokens of OpenAI chat rows"
@@ -26,12 +26,13 @@ def describe_job(
     arguments: argparse.Namespace, options: EngineOptions, sampling: dict[str, Any], recorded: dict[str, Any]
 ) -> dict[str, Any]:
     """`recorded` is the description of the job being resumed, if any. What version 1 lacks is not compared."""
-    config = load_config(options.model, options.dtype, options.max_model_len, load_format=options.load_format)
+    config = config_for(options)
     model = {
         "model weights": fingerprint(config, options.load_format, like=recorded.get("model weights")),
         "dtype": config.dtype_name,
         "max_model_len": config.context,
-        "rotary embeddings": config.rope,
+        "rotary embeddings": [kind.rope for kind in config.kinds],
+        "windows": [kind.window for kind in config.kinds],
         "norm epsilon": config.norm_eps,
     }
     job = {"chat": arguments.chat, "chat_template_kwargs": arguments.chat_template_kwargs, "shard": arguments.shard}

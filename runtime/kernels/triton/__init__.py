@@ -6,12 +6,14 @@ import logging
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 import triton
 from torch import Tensor
 
 from runtime.errors import first_line
-from runtime.kernels.interface import Attention, Batch, Kernels, Matrix, Norm
+from runtime.kernels.interface import Attention, Batch, Experts, Gate, Kernels, Matrix, Norm, Rotary
 from runtime.kernels.triton import attention, fused, products, sample
+from runtime.kernels.triton.experts import mix
 from runtime.kernels.triton.gpu import Gpu
 
 logger = logging.getLogger(__name__)
@@ -25,6 +27,14 @@ def _flash_attention() -> Callable[..., Tensor] | None:
     except (ImportError, AttributeError) as error:  # built for another torch; or flash-attn-4, which has no such call
         logger.warning("warning: flash-attn is installed but unusable, so Triton's is used: %s", first_line(error))
         return None
+
+
+def _multiply(x: Tensor, matrix: Matrix, float_out: bool) -> Tensor:
+    if float_out and x.is_cuda and x.dtype != torch.float32 and matrix.bias is None:
+        y = torch.mm(x, matrix.weights.T, out_dtype=torch.float32)  # logits are never rounded to 16 bits
+    else:
+        y = F.linear(x, matrix.weights, matrix.bias).to(torch.float32 if float_out else x.dtype)
+    return y if matrix.scale == 1 else y.mul_(matrix.scale)
 
 
 class TritonKernels(Kernels):
@@ -45,45 +55,50 @@ class TritonKernels(Kernels):
         x: Tensor,
         matrix: Matrix,
         norm: Norm | None = None,
-        gated: bool = False,
+        gate: Gate | None = None,
         add_to: Tensor | None = None,
         float_out: bool = False,
     ) -> Tensor:
         if norm and len(x) > 1:
             x, norm = self.rms_norm(x, norm), None
         if len(x) <= (1 if x.dtype == torch.float32 else products.FEW_ROWS):  # float32 has no use for tensor cores
-            shape, dtype = (len(x), matrix.outputs // (1 + gated)), torch.float32 if float_out else x.dtype
+            shape, dtype = (len(x), matrix.outputs // (2 if gate else 1)), torch.float32 if float_out else x.dtype
             out = x.new_empty(shape, dtype=dtype) if add_to is None else add_to
-            products.product(out, x, matrix, norm, add_to is not None, self.gpu)
+            products.product(out, x, matrix, norm, gate, add_to is not None, self.gpu)
             return out
-        if add_to is not None and matrix.bias is None and not gated:
-            return add_to.addmm_(x, matrix.weights.T)
-        return super().linear(x, matrix, None, gated, add_to, float_out)
+        if add_to is not None and matrix.bias is None and not gate:
+            return add_to.addmm_(x, matrix.weights.T, alpha=matrix.scale)
+        y = _multiply(x, matrix, float_out)
+        y = fused.gated(y, gate, self.gpu) if gate else y
+        return y if add_to is None else add_to.add_(y)
 
-    def multiply(self, x: Tensor, matrix: Matrix, float_out: bool) -> Tensor:
-        if float_out and x.is_cuda and x.dtype != torch.float32 and matrix.bias is None:
-            return torch.mm(x, matrix.weights.T, out_dtype=torch.float32)  # logits are never rounded to 16 bits
-        return super().multiply(x, matrix, float_out)
+    def experts(self, x: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
+        logits, out = self.linear(x, experts.router, float_out=True), torch.empty_like(x) if add_to is None else add_to
+        return mix(out, x, logits, experts, add_to is not None, self.gpu)
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return fused.rms_norm(x, norm, self.gpu)
+    def rms_norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
+        return fused.rms_norm(torch.empty_like(x) if add_to is None else add_to, x, norm, add_to is not None, self.gpu)
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        return fused.silu_mul(gate_up, self.gpu)
+    def rms_norm_columns(self, x: Tensor, first: int, norm: Norm) -> Tensor:
+        columns = x.narrow(1, first, len(norm.gains))
+        fused.rms_norm(columns, columns, norm, False, self.gpu)
+        return x
 
     def rope_store(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, rotations: Tensor, norms: tuple[Norm, Norm] | None
-    ) -> None:
-        fused.rope_store(qkv, kv, batch, rotations, norms, self.gpu)
+        self, qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: tuple[Norm, Norm] | None = None
+    ) -> Tensor:
+        fused.rope_store(qkv, kv, batch, rotary, norms, self.gpu)
+        return qkv
 
-    def attention_for(self, batch: Batch, heads: int, like_kv: Tensor) -> Attention:
+    def attention_for(self, batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int = 0) -> Attention:
         _, _, kv_heads, _, head_dim = like_kv.shape
         flash, starts, longest = self._flash, batch.query_starts, batch.max_query_len
-        if not (flash and batch.all_from_start and like_kv.dtype != torch.float32 and head_dim <= 256):
-            return attention.paged_attention(batch, heads, like_kv, self.gpu)
+        sees_whole_prompts = batch.all_from_start and longest <= (window or longest)
+        if not (flash and sees_whole_prompts and like_kv.dtype != torch.float32 and head_dim <= 256):
+            return attention.paged_attention(batch, heads, like_kv, scale, window, self.gpu)
 
         def whole_prompts(qkv: Tensor, kv: Tensor) -> Tensor:
             q, k, v = qkv.unflatten(1, (-1, head_dim)).split([heads, kv_heads, kv_heads], dim=1)
-            return flash(q, k, v, starts, starts, longest, longest, causal=True).flatten(1)
+            return flash(q, k, v, starts, starts, longest, longest, softmax_scale=scale, causal=True).flatten(1)
 
         return whole_prompts

@@ -45,13 +45,16 @@ class Launch(NamedTuple):
 # takes five for one tile to load while another is used. These fit sm_89's 99 KB of shared memory and sm_80's registers.
 _HALF_PRECISION = (Launch(16, 64, 4, 5), Launch(32, 64, 4, 5), Launch(64, 32, 4, 5), Launch(128, 32, 8, 5))
 _ON_HOPPER = (*_HALF_PRECISION[:2], Launch(64, 64, 4, 5), Launch(128, 64, 8, 5))
-_LARGE_ELEMENTS = (Launch(16, 16, 8, 2),)  # float32, or heads wider than 128
+_WIDE_HEADS = (Launch(16, 32, 4, 5), Launch(32, 32, 8, 5))  # of up to 256
+_LARGE_ELEMENTS = (Launch(16, 16, 8, 2),)  # float32, or heads that are wider still
 
 
 def launch_for(rows: int, group: int, head_dim: int, dtype: torch.dtype, gpu: Gpu) -> Launch:
     table: tuple[Launch, ...] = _ON_HOPPER if gpu.generation == 9 else _HALF_PRECISION
-    if dtype == torch.float32 or head_dim > 128:
+    if dtype == torch.float32 or head_dim > 256:
         table = _LARGE_ELEMENTS
+    elif head_dim > 128:
+        table = _WIDE_HEADS
     launch = next((launch for launch in table if launch.rows >= rows), table[-1])
     return launch._replace(rows=max(launch.rows, triton.next_power_of_2(group)))
 
@@ -74,6 +77,7 @@ def _attend(
     HEAD_DIM: tl.constexpr,
     KEYS: tl.constexpr,
     AHEAD: tl.constexpr,
+    WINDOW: tl.constexpr,
     CAUSAL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Folds keys [start, end) into the online softmax. Unless CAUSAL, they are whole tiles that every row sees."""
@@ -96,7 +100,10 @@ def _attend(
         v = tl.load(at + KEY_TO_VALUE, mask=present, other=0.0).to(q.dtype)
         products = tl.dot(q, tl.trans(k), input_precision="ieee")
         if CAUSAL:
-            products = tl.where(keys[None, :] <= positions[:, None], products, float("-inf"))
+            visible = keys[None, :] <= positions[:, None]
+            if WINDOW:
+                visible &= keys[None, :] > positions[:, None] - WINDOW
+            products = tl.where(visible, products, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(products, 1) * SCALE)
         weights = tl.exp2(products * SCALE - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
@@ -120,6 +127,7 @@ def _paged_attention(
     BLOCK_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
     AHEAD: tl.constexpr,
+    WINDOW: tl.constexpr,
     UPCAST: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -151,17 +159,17 @@ def _paged_attention(
     positions = first_position + rows // GROUP
     head_keys = kv + kv_head * BLOCK_SIZE * HEAD_DIM
     KEY_TO_VALUE: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD_DIM
-    # Only keys from `diagonal` on are hidden from some row. A narrow tile has time to mask them all.
+    # Only keys from `diagonal` on are hidden from some row. A narrow tile has time to mask them all, and a window must.
     diagonal = start
-    if ROWS >= 64:
+    if ROWS >= 64 and not WINDOW:
         diagonal = tl.maximum(start, tl.minimum(end, first_position + 1) // KEYS * KEYS)
         out, peak, total = _attend(
             out, peak, total, q, positions, head_keys, table, block_stride, start, diagonal,
-            SCALE, KEY_TO_VALUE, BLOCK_SIZE, HEAD_DIM, KEYS, AHEAD, False,
+            SCALE, KEY_TO_VALUE, BLOCK_SIZE, HEAD_DIM, KEYS, AHEAD, WINDOW, False,
         )  # fmt: skip
     out, peak, total = _attend(
         out, peak, total, q, positions, head_keys, table, block_stride, diagonal, end,
-        SCALE, KEY_TO_VALUE, BLOCK_SIZE, HEAD_DIM, KEYS, AHEAD, True,
+        SCALE, KEY_TO_VALUE, BLOCK_SIZE, HEAD_DIM, KEYS, AHEAD, WINDOW, True,
     )  # fmt: skip
 
     saw_no_key = total == 0  # false for NaN, which must reach the logits
@@ -208,14 +216,14 @@ def _merge_parts(
 
 
 def paged_attention(
-    batch: Batch, heads: int, like_kv: Tensor, gpu: Gpu, launch: Launch | None = None
+    batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int, gpu: Gpu, launch: Launch | None = None
 ) -> Callable[[Tensor, Tensor], Tensor]:
     """Plans the batch, and returns the attention of one layer."""
     _, _, kv_heads, block_size, head_dim = like_kv.shape
     group = heads // kv_heads
     launch = launch or launch_for(batch.max_query_len * group, group, head_dim, like_kv.dtype, gpu)
     shares = max(2, launch.pieces_a_processor * gpu.processors // kv_heads)
-    pieces = plan(batch, launch.rows // group, launch.keys, shares, launch.least_share)
+    pieces = plan(batch, launch.rows // group, launch.keys, window, shares, launch.least_share)
     log_totals = like_kv.new_empty(pieces.most_split, kv_heads, launch.rows, dtype=torch.float32)
     partials = log_totals.new_empty(*log_totals.shape, head_dim)
     row_groups = min(16, triton.cdiv(min(launch.rows, batch.max_query_len * group), 4))
@@ -237,10 +245,11 @@ def paged_attention(
             kv,
             batch.block_ids,
             kv.stride(0),
-            SCALE=math.log2(math.e) / math.sqrt(head_dim),
+            SCALE=math.log2(math.e) * scale,
             BLOCK_SIZE=block_size,
             KEYS=launch.keys,
             AHEAD=launch.ahead,
+            WINDOW=window,
             UPCAST=must_upcast(qkv),
             num_warps=launch.warps,
             num_stages=launch.stages,

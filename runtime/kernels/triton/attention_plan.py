@@ -28,13 +28,21 @@ class Pieces(NamedTuple):
 
 @triton.jit
 def _sizes(
-    query_starts: tl.tensor, kv_lens: tl.tensor, request: tl.tensor, requests: tl.tensor, TILE: tl.constexpr
+    query_starts: tl.tensor,
+    kv_lens: tl.tensor,
+    request: tl.tensor,
+    requests: tl.tensor,
+    TILE: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The tiles and the keys of each of `request`."""
+    """The tiles of each of `request`, and the most keys that one of those reads."""
     real = request < requests
     starts = tl.load(query_starts + request, mask=real, other=0)
     ends = tl.load(query_starts + request + 1, mask=real, other=0)
-    return tl.cdiv(ends - starts, TILE), tl.load(kv_lens + request, mask=real, other=0)
+    keys = tl.load(kv_lens + request, mask=real, other=0)
+    if WINDOW:
+        keys = tl.minimum(keys, WINDOW + TILE)
+    return tl.cdiv(ends - starts, TILE), keys
 
 
 @triton.jit
@@ -52,19 +60,20 @@ def _plan(
     shares: tl.tensor,
     TILE: tl.constexpr,
     KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,
     LEAST_SHARE: tl.constexpr,
 ) -> None:
     """A program writes one piece."""
     lanes = tl.arange(0, _REQUESTS_AT_ONCE)
     all_keys = tl.zeros([], tl.int64)
     for first in range(0, requests, _REQUESTS_AT_ONCE):
-        tiles, keys = _sizes(query_starts, kv_lens, first + lanes, requests, TILE)
+        tiles, keys = _sizes(query_starts, kv_lens, first + lanes, requests, TILE, WINDOW)
         all_keys += tl.sum(tiles.to(tl.int64) * keys)
     share = tl.minimum(tl.maximum(tl.cdiv(all_keys, shares), LEAST_SHARE), 2**30).to(tl.int32)
 
     split_pieces = tl.zeros([], tl.int32)
     for first in range(0, requests, _REQUESTS_AT_ONCE):
-        tiles, keys = _sizes(query_starts, kv_lens, first + lanes, requests, TILE)
+        tiles, keys = _sizes(query_starts, kv_lens, first + lanes, requests, TILE, WINDOW)
         split_pieces += tl.sum(tl.where(_parts(keys, share) > 1, tiles * _parts(keys, share), 0))
 
     # Among the pieces of its own kind, split or whole, this one is number `rank`. Which request has that one?
@@ -72,7 +81,7 @@ def _plan(
     rank = tl.program_id(0) - tl.where(is_split, 0, split_pieces)
     request, before, counted = tl.zeros([], tl.int32), tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     for first in range(0, requests, _REQUESTS_AT_ONCE):
-        tiles, keys = _sizes(query_starts, kv_lens, first + lanes, requests, TILE)
+        tiles, keys = _sizes(query_starts, kv_lens, first + lanes, requests, TILE, WINDOW)
         counts = tl.where((_parts(keys, share) > 1) == is_split, tiles * _parts(keys, share), 0)
         passed = counted + tl.cumsum(counts) <= rank
         request += tl.sum(passed.to(tl.int32))
@@ -83,26 +92,28 @@ def _plan(
     if request >= requests:
         tl.store(piece + tl.arange(0, FIELDS), 0)
         return
-    own_tiles, own_keys = _sizes(query_starts, kv_lens, request, requests, TILE)
+    own_tiles, own_keys = _sizes(query_starts, kv_lens, request, requests, TILE, WINDOW)
     parts = _parts(own_keys, share)
     tile = own_tiles - 1 - (rank - before) // parts  # a prompt's last tile sees the most keys, so it starts first
     part = (rank - before) % parts
     first_token = tl.load(query_starts + request) + tile * TILE
     remaining = tl.load(query_starts + request + 1) - first_token
     tokens = tl.minimum(remaining, TILE)
-    visible = own_keys - remaining + tokens
-    steps = tl.cdiv(visible, KEYS)
+    first_position = tl.load(kv_lens + request) - remaining
+    visible = first_position + tokens
+    skipped = tl.maximum(first_position + 1 - WINDOW, 0) // KEYS if WINDOW else 0  # steps before the window
+    steps = tl.cdiv(visible, KEYS) - skipped
     tl.store(piece + FIRST_TOKEN, first_token)
     tl.store(piece + TOKENS, tokens)
-    tl.store(piece + FIRST_POSITION, own_keys - remaining)
+    tl.store(piece + FIRST_POSITION, first_position)
     tl.store(piece + TABLE_START, tl.load(table_starts + request))
-    tl.store(piece + FIRST_KEY, steps * part // parts * KEYS)
-    tl.store(piece + END_KEY, tl.minimum(steps * (part + 1) // parts * KEYS, visible))
+    tl.store(piece + FIRST_KEY, (skipped + steps * part // parts) * KEYS)
+    tl.store(piece + END_KEY, tl.minimum((skipped + steps * (part + 1) // parts) * KEYS, visible))
     tl.store(piece + PART, part)
     tl.store(piece + PARTS, parts)
 
 
-def plan(batch: Batch, tile: int, keys: int, shares: int, least_share: int) -> Pieces:
+def plan(batch: Batch, tile: int, keys: int, window: int, shares: int, least_share: int) -> Pieces:
     """`tile` is a tile's tokens, and parts begin on multiples of `keys`.
 
     The number of rows depends on shapes alone, never on lengths, so a captured graph serves any contexts.
@@ -112,5 +123,5 @@ def plan(batch: Batch, tile: int, keys: int, shares: int, least_share: int) -> P
     most_split = min(shares, tiles * MOST_PARTS.value)
     rows = batch.kv_lens.new_empty(tiles - 1 + most_split, FIELDS.value, dtype=torch.int32)
     by_request = batch.query_starts, batch.kv_lens, batch.table_starts
-    _plan[(len(rows),)](rows, *by_request, requests, shares, tile, keys, least_share)
+    _plan[(len(rows),)](rows, *by_request, requests, shares, tile, keys, window, least_share)
     return Pieces(rows, most_split)

@@ -1,12 +1,13 @@
 """The per-token operations between the matrix products, each in one launch."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from runtime.kernels.interface import Batch, Norm, query_heads
+from runtime.kernels.interface import Batch, Gate, Norm, Rotary, query_heads
 from runtime.kernels.triton.gpu import Gpu, await_inputs
+
+_GELU = tl.constexpr(Gate.GELU.value)
 
 
 @triton.jit
@@ -16,28 +17,48 @@ def _rms_norm(
     gains: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
     PADDED: tl.constexpr,
+    ADD: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
     columns = tl.arange(0, PADDED)
     inside = columns < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    at = tl.program_id(0).to(tl.int64) * ROW_STRIDE + columns
     x = tl.load(rows + at, mask=inside, other=0.0).to(tl.float32)
-    gain = tl.load(gains + columns, mask=inside, other=0.0).to(tl.float32)
-    tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, mask=inside)
+    y = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(gains + columns, mask=inside, other=0.0)
+    if ADD:
+        y += tl.load(out + at, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + at, y, mask=inside)
 
 
-def rms_norm(x: Tensor, norm: Norm, gpu: Gpu) -> Tensor:
+def rms_norm(out: Tensor, x: Tensor, norm: Norm, add: bool, gpu: Gpu) -> Tensor:
+    """`out` has the strides of `x`, and may be `x`."""
     rows, width = x.shape
-    out, padded = torch.empty_like(x), triton.next_power_of_2(width)
-    _rms_norm[(rows,)](out, x, *norm, width, padded, num_warps=max(1, min(16, padded // 512)), **gpu.early_launch)
+    padded = triton.next_power_of_2(width)
+    warps = max(1, min(16, padded // 512))
+    _rms_norm[(rows,)](out, x, *norm, width, x.stride(0), padded, add, num_warps=warps, **gpu.early_launch)
     return out
 
 
 @triton.jit
-def _silu_mul(
-    out: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr
+def activate(x: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
+    """Both activations are x * sigmoid(f(x))."""
+    f = x
+    if GATE == _GELU:
+        f = 1.59576912 * (x + 0.044715 * x * x * x)
+    return x * tl.sigmoid(f)
+
+
+@triton.jit
+def _gated(
+    out: tl.tensor,
+    gate_up: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    GATE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
     row = tl.program_id(0).to(tl.int64)
@@ -45,13 +66,13 @@ def _silu_mul(
     inside = columns < WIDTH
     gate = tl.load(gate_up + row * 2 * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, mask=inside)
+    tl.store(out + row * WIDTH + columns, activate(gate, GATE) * up, mask=inside)
 
 
-def silu_mul(gate_up: Tensor, gpu: Gpu) -> Tensor:
+def gated(gate_up: Tensor, gate: Gate, gpu: Gpu) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _silu_mul[rows, triton.cdiv(width, 1024)](out, gate_up, width, 1024, **gpu.early_launch)
+    _gated[rows, triton.cdiv(width, 1024)](out, gate_up, width, 1024, gate.value, **gpu.early_launch)
     return out
 
 
@@ -62,6 +83,7 @@ def _rope_store(
     q_norm: tl.tensor,
     k_norm: tl.tensor,
     rotations: tl.tensor,
+    query_scales: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     block_stride: tl.tensor,
@@ -69,43 +91,43 @@ def _rope_store(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     HALF: tl.constexpr,
-    PADDED_HALF: tl.constexpr,
     ROWS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """One token and KV head. The tile's rows are the group's queries, then the key, then the value."""
     await_inputs(EARLY)
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    slot, position = tl.load(slots + token), tl.load(positions + token)
+    slot, position = tl.load(slots + token), tl.load(positions + token).to(tl.int64)
     if slot < 0:
         return
-    rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED_HALF)[None, :]
-    in_half = dims < HALF
-    inside = (rows <= GROUP + 1) & in_half
-    head = tl.where(rows < GROUP, kv_head * GROUP + rows, rows * KV_HEADS + kv_head)
-    at = qkv + (token * (GROUP + 2) * KV_HEADS + head) * (2 * HALF) + dims
-    raw_a = tl.load(at, mask=inside, other=0.0).to(tl.float32)
-    raw_b = tl.load(at + HALF, mask=inside, other=0.0).to(tl.float32)
-    a, b = raw_a, raw_b
+    rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
+    is_query, in_head, rotated = rows < GROUP, dims < HEAD_DIM, dims < 2 * HALF
+    inside = (rows <= GROUP + 1) & in_head
+    head = tl.where(is_query, kv_head * GROUP + rows, rows * KV_HEADS + kv_head)
+    start = qkv + (token * (GROUP + 2) * KV_HEADS + head) * HEAD_DIM
+    partner_dims = tl.where(dims < HALF, dims + HALF, dims - HALF)  # what each element is rotated with
+    raw = tl.load(start + dims, mask=inside, other=0.0).to(tl.float32)
+    x, partner = raw, tl.load(start + partner_dims, mask=inside & rotated, other=0.0).to(tl.float32)
     if q_norm is not None:
-        scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / (2 * HALF) + eps)[:, None]
-        a *= scale * _gains(q_norm + dims, k_norm + dims, rows < GROUP, in_half)
-        b *= scale * _gains(q_norm + HALF + dims, k_norm + HALF + dims, rows < GROUP, in_half)
-    angles = rotations + position.to(tl.int64) * (2 * HALF) + dims
-    cos, sin = tl.load(angles, mask=in_half, other=0.0), tl.load(angles + HALF, mask=in_half, other=0.0)
-    rotated = rows <= GROUP
-    a, b = tl.where(rotated, a * cos - b * sin, raw_a), tl.where(rotated, b * cos + a * sin, raw_b)
-    a, b = _contain(a, rows, GROUP), _contain(b, rows, GROUP)
-    # A small tile is held by several warps at once: all must have read it before any overwrites it.
-    tl.debug_barrier()
-    tl.store(at, a, mask=inside)
-    tl.store(at + HALF, b, mask=inside)
+        scale = tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + eps)[:, None]
+        x *= scale * _gains(q_norm + dims, k_norm + dims, is_query, in_head)
+        partner *= scale * _gains(q_norm + partner_dims, k_norm + partner_dims, is_query, rotated)
+    if HALF:
+        angles = rotations + position * (2 * HALF) + dims % HALF
+        cos, sin = tl.load(angles, mask=rotated, other=1.0), tl.load(angles + HALF, mask=rotated, other=0.0)
+        x = x * cos + partner * tl.where(dims < HALF, -sin, sin)
+    if query_scales is not None:
+        x *= tl.where(is_query, tl.load(query_scales + position), 1.0)
+    x = _contain(tl.where(rows <= GROUP, x, raw), rows, GROUP)
+    tl.debug_barrier()  # all warps must have read the tile before any overwrites it
+    tl.store(start + dims, x, mask=inside)
 
-    within_block = (((rows - GROUP) * KV_HEADS + kv_head) * BLOCK_SIZE + slot % BLOCK_SIZE) * (2 * HALF)
+    within_block = (((rows - GROUP) * KV_HEADS + kv_head) * BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD_DIM
     cached = kv + (slot // BLOCK_SIZE).to(tl.int64) * block_stride + within_block + dims
-    tl.store(cached, a, mask=inside & (rows >= GROUP))
-    tl.store(cached + HALF, b, mask=inside & (rows >= GROUP))
+    tl.store(cached, x, mask=inside & (rows >= GROUP))
 
 
 @triton.jit
@@ -118,21 +140,25 @@ def _contain(tile: tl.tensor, rows: tl.tensor, KEY_ROW: tl.constexpr) -> tl.tens
 
 @triton.jit
 def _gains(q_norm: tl.tensor, k_norm: tl.tensor, is_query: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    q_gain = tl.load(q_norm, mask=mask, other=0.0).to(tl.float32)
-    return tl.where(is_query, q_gain, tl.load(k_norm, mask=mask, other=0.0).to(tl.float32))
+    return tl.where(is_query, tl.load(q_norm, mask=mask, other=0.0), tl.load(k_norm, mask=mask, other=0.0))
 
 
 def rope_store(
-    qkv: Tensor, kv: Tensor, batch: Batch, rotations: Tensor, norms: tuple[Norm, Norm] | None, gpu: Gpu
+    qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: tuple[Norm, Norm] | None, gpu: Gpu
 ) -> None:
     _, _, kv_heads, block_size, head_dim = kv.shape
     group = query_heads(qkv, kv) // kv_heads
-    rows, padded_half = triton.next_power_of_2(group + 2), triton.next_power_of_2(head_dim // 2)
+    rows, padded_dim, half = (
+        triton.next_power_of_2(group + 2),
+        triton.next_power_of_2(head_dim),
+        rotary.table.shape[1] // 2,
+    )
     _rope_store[len(qkv), kv_heads](
         qkv,
         kv,
         *([norm.gains for norm in norms] if norms else (None, None)),
-        rotations,
+        rotary.table if half else None,
+        rotary.query_scales,
         batch.positions,
         batch.slots,
         kv.stride(0),
@@ -140,9 +166,10 @@ def rope_store(
         KV_HEADS=kv_heads,
         GROUP=group,
         BLOCK_SIZE=block_size,
-        HALF=head_dim // 2,
-        PADDED_HALF=padded_half,
+        HEAD_DIM=head_dim,
+        PADDED_DIM=padded_dim,
+        HALF=half,
         ROWS=rows,
-        num_warps=max(1, min(8, rows * padded_half // 256)),
+        num_warps=max(1, min(8, rows * padded_dim // 256)),
         **gpu.early_launch,
     )

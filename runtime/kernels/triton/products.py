@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from runtime.kernels.interface import Matrix, Norm
+from runtime.kernels.interface import Gate, Matrix, Norm
+from runtime.kernels.triton.fused import activate
 from runtime.kernels.triton.gpu import Gpu, await_inputs, must_upcast, prefetch
 
 FEW_ROWS = 16  # with more, cuBLAS is as fast
@@ -34,19 +35,19 @@ def _prefetch_weights(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     OWN: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     BYTES: tl.constexpr,
 ) -> None:
     """The start of each of this program's rows of weights, a thread a row."""
     if BYTES:
         thread = tl.arange(0, 32 * tl.extra.cuda.num_warps())
         output = tl.program_id(0).to(tl.int64) * OWN + thread % OWN
-        wanted = (thread < OWN * (1 + GATED)) & (output < OUTPUTS)
+        wanted = (thread < OWN * (2 if GATE else 1)) & (output < OUTPUTS)
         prefetch(weights + (thread // OWN * OUTPUTS + output) * INPUTS, wanted, BYTES)
 
 
 @triton.jit
-def _read_once(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def read_once(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(at, mask=mask, other=0.0, eviction_policy="evict_first")
 
 
@@ -59,15 +60,17 @@ def _finish(
     bias: tl.tensor,
     outputs: tl.tensor,
     OUTPUTS: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
+    SCALE: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:
     if bias is not None:
         y += tl.load(bias + outputs, mask=outputs < OUTPUTS, other=0.0).to(tl.float32)
-        if GATED:
+        if GATE:
             up += tl.load(bias + OUTPUTS + outputs, mask=outputs < OUTPUTS, other=0.0).to(tl.float32)
-    if GATED:
-        y *= tl.sigmoid(y) * up
+    y *= SCALE
+    if GATE:
+        y = activate(y, GATE) * up * SCALE
     if ADD:
         y += tl.load(at, mask=inside, other=0.0).to(tl.float32)
         tl.debug_barrier()  # several warps may hold a value: all must have read it before one overwrites it
@@ -78,7 +81,7 @@ def _finish(
 def _row_product(
     out: tl.tensor,  # [OUTPUTS]
     x: tl.tensor,  # [INPUTS]
-    weights: tl.tensor,  # [OUTPUTS, INPUTS]; if GATED, the gate's and then as many again
+    weights: tl.tensor,  # [OUTPUTS, INPUTS]; if GATE, the gate's and then as many again
     bias: tl.tensor,
     gains: tl.tensor,  # of the norm, or None
     eps: tl.tensor,
@@ -88,11 +91,12 @@ def _row_product(
     STEP: tl.constexpr,
     DEPTH: tl.constexpr,
     PREFETCHED_BYTES: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
+    SCALE: tl.constexpr,
     ADD: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    _prefetch_weights(weights, OUTPUTS, INPUTS, OWN, GATED, PREFETCHED_BYTES)
+    _prefetch_weights(weights, OUTPUTS, INPUTS, OWN, GATE, PREFETCHED_BYTES)
     await_inputs(EARLY)
     outputs = tl.program_id(0).to(tl.int64) * OWN + tl.arange(0, OWN)
     live = outputs < OUTPUTS
@@ -103,16 +107,16 @@ def _row_product(
         values = tl.load(x + inputs, mask=inputs < INPUTS, other=0.0).to(tl.float32)
         if gains is not None:  # the norm's scale is applied at the end
             squares += values * values
-            values *= tl.load(gains + inputs, mask=inputs < INPUTS, other=0.0).to(tl.float32)
+            values *= tl.load(gains + inputs, mask=inputs < INPUTS, other=0.0)
         at, inside = weights + outputs[:, None] * INPUTS + inputs, live[:, None] & (inputs < INPUTS)
-        sums += _read_once(at, inside).to(tl.float32) * values
-        if GATED:
-            ups += _read_once(at + OUTPUTS * INPUTS, inside).to(tl.float32) * values
+        sums += read_once(at, inside).to(tl.float32) * values
+        if GATE:
+            ups += read_once(at + OUTPUTS * INPUTS, inside).to(tl.float32) * values
     y, up = tl.sum(sums, 1), tl.sum(ups, 1)
     if gains is not None:
         scale = tl.rsqrt(tl.sum(squares) / INPUTS + eps)
         y, up = y * scale, up * scale
-    _finish(out + outputs, live, y, up, bias, outputs, OUTPUTS, GATED, ADD)
+    _finish(out + outputs, live, y, up, bias, outputs, OUTPUTS, GATE, SCALE, ADD)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -129,12 +133,13 @@ def _tile_product(
     OWN: tl.constexpr,
     STEP: tl.constexpr,
     PREFETCHED_BYTES: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
+    SCALE: tl.constexpr,
     ADD: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """The weights are the tensor cores' left operand, whose side of a tile is the long one."""
-    _prefetch_weights(weights, OUTPUTS, INPUTS, OWN, GATED, PREFETCHED_BYTES)
+    _prefetch_weights(weights, OUTPUTS, INPUTS, OWN, GATE, PREFETCHED_BYTES)
     await_inputs(EARLY)
     outputs = tl.program_id(0).to(tl.int64) * OWN + tl.arange(0, OWN)[:, None]
     rows = tl.arange(0, ROWS)[None, :]
@@ -146,20 +151,26 @@ def _tile_product(
         if UPCAST:
             values = values.to(tl.float32)
         at, inside = weights + outputs * INPUTS + inputs[None, :], (outputs < OUTPUTS) & (inputs[None, :] < INPUTS)
-        y = tl.dot(_read_once(at, inside).to(values.dtype), values, y, input_precision="ieee")
-        if GATED:
-            up = tl.dot(_read_once(at + OUTPUTS * INPUTS, inside).to(values.dtype), values, up, input_precision="ieee")
+        y = tl.dot(read_once(at, inside).to(values.dtype), values, y, input_precision="ieee")
+        if GATE:
+            up = tl.dot(read_once(at + OUTPUTS * INPUTS, inside).to(values.dtype), values, up, input_precision="ieee")
     inside = (outputs < OUTPUTS) & (rows < row_count)
-    _finish(out + rows * OUTPUTS + outputs, inside, y, up, bias, outputs, OUTPUTS, GATED, ADD)
+    _finish(out + rows * OUTPUTS + outputs, inside, y, up, bias, outputs, OUTPUTS, GATE, SCALE, ADD)
 
 
 def product(
-    out: Tensor, x: Tensor, matrix: Matrix, norm: Norm | None, add: bool, gpu: Gpu, launch: Launch | None = None
+    out: Tensor,
+    x: Tensor,
+    matrix: Matrix,
+    norm: Norm | None,
+    gate: Gate | None,
+    add: bool,
+    gpu: Gpu,
+    launch: Launch | None = None,
 ) -> None:
-    """Writes or adds to `out`. If that is half as wide as the matrix, the product is gated. `norm` needs one row."""
+    """Writes or adds to `out`. `norm` needs one row."""
     (rows, inputs), outputs = x.shape, out.shape[1]
-    gated = outputs != matrix.outputs
-    launch = launch or launch_for(rows, outputs, inputs, gated)
+    launch = launch or launch_for(rows, outputs, inputs, gate is not None)
     early = gpu.early_launch
     can_prefetch = early["EARLY"] and inputs * x.itemsize % 16 == 0
     grid, tensors = (triton.cdiv(outputs, launch.outputs),), (out, x, matrix.weights, matrix.bias)
@@ -169,7 +180,8 @@ def product(
         "OWN": launch.outputs,
         "STEP": min(launch.inputs, max(16, triton.next_power_of_2(inputs))),
         "PREFETCHED_BYTES": min(launch.prefetched, inputs) * x.itemsize if can_prefetch else 0,
-        "GATED": gated,
+        "GATE": int(gate or 0),
+        "SCALE": matrix.scale,
         "ADD": add,
         "num_warps": launch.warps,
     }

@@ -1,0 +1,106 @@
+// A mixture of experts. Each of a token's choices is a row, and the rows are sorted by expert, so that
+// an expert's weights stream past once for all its tokens. A token's results are summed in the order
+// of its own choices.
+
+constexpr int64_t kStripGroup = 64;  // outputs that one task takes: whole strips of any height
+
+struct Routing {
+  std::vector<int> expert, row;  // [tokens, chosen]: each choice's expert, and its place once sorted
+  std::vector<float> share;      // [tokens, chosen]
+  std::vector<int> starts;       // [experts + 1]: each expert's first row
+  std::vector<int> active;       // the experts that have any
+};
+
+// A NaN is never the best, but makes the shares NaN.
+inline void choose(const Experts& op, const float* logits, int* chosen, float* shares) {
+  for (int rank = 0; rank < op.chosen; ++rank) {
+    int best = -1;
+    for (int expert = 0; expert < op.experts; ++expert) {
+      const bool better = best < 0 || logits[expert] > logits[best];
+      if (better && std::find(chosen, chosen + rank, expert) == chosen + rank) best = expert;
+    }
+    chosen[rank] = best;
+  }
+  auto weight = [&](int expert) { return std::exp(logits[expert] - logits[chosen[0]]); };
+  float of_chosen = 0, of_all = 0;
+  for (int rank = 0; rank < op.chosen; ++rank) of_chosen += shares[rank] = weight(chosen[rank]);
+  for (int expert = 0; expert < op.experts; ++expert) of_all += weight(expert);
+  const float total = op.renormalise && !std::isnan(of_all) ? of_chosen : of_all;
+  for (int rank = 0; rank < op.chosen; ++rank) shares[rank] /= total;
+}
+
+inline Routing route(const Experts& op) {
+  const size_t choices = op.rows * op.chosen;
+  Routing routing{std::vector<int>(choices), std::vector<int>(choices), std::vector<float>(choices),
+                  std::vector<int>(op.experts + 1), {}};
+#pragma omp parallel for if (op.rows > 32)
+  for (int64_t token = 0; token < op.rows; ++token) {
+    const int64_t first = token * op.chosen;
+    choose(op, op.router_logits + token * op.experts, &routing.expert[first], &routing.share[first]);
+  }
+  for (size_t choice = 0; choice < choices; ++choice) routing.row[choice] = routing.starts[routing.expert[choice] + 1]++;
+  for (int expert = 0; expert < op.experts; ++expert) {
+    if (routing.starts[expert + 1]) routing.active.push_back(expert);
+    routing.starts[expert + 1] += routing.starts[expert];
+  }
+  for (size_t choice = 0; choice < choices; ++choice) routing.row[choice] += routing.starts[routing.expert[choice]];
+  return routing;
+}
+
+// Each expert's rows by its own weights, which follow those of `op`. The whole team calls it.
+template <class T>
+void multiply_by_expert(const Linear& op, const StagedRows<T>& x, const Routing& routing) {
+  const int64_t groups = ceil_div(op.outputs, kStripGroup), tasks = routing.active.size() * groups;
+  // Long runs keep the weights streaming, and several a thread even out the experts' rows.
+  const int64_t run = std::clamp<int64_t>(tasks / (4 * omp_get_num_threads()), 1, groups);
+#pragma omp for schedule(dynamic, run)
+  for (int64_t task = 0; task < tasks; ++task) {
+    const int expert = routing.active[task / groups], start = routing.starts[expert];
+    const int64_t count = routing.starts[expert + 1] - start, blocks = ceil_div(count, kBlockRows);
+    const int64_t first_column = task % groups * kStripGroup, end = std::min(first_column + kStripGroup, op.outputs);
+    Linear own = op;
+    own.weights = static_cast<const T*>(op.weights) + expert * groups * kStripGroup * round_up(op.inputs, 2);
+    for (int64_t block = 0; block < blocks; ++block) {
+      const int64_t first = count * block / blocks, rows = count * (block + 1) / blocks - first;
+      for (int64_t column = first_column; column < end; column += strip_vectors(rows) * LANES) {
+        multiply_strip(own, x, start + first, rows, column);
+      }
+    }
+  }
+}
+
+template <class T>
+void experts(const Experts& op) {
+  const Routing routing = route(op);
+  const int64_t rows = op.rows * op.chosen, hidden = op.hidden, inner = op.inner;
+  static thread_local std::vector<float> buffers[4];
+  const StagedRows<T> inputs(buffers[0], rows, hidden), activations(buffers[1], rows, inner);
+  T* gate_up = reinterpret_cast<T*>(scratch(buffers[2], ceil_div(rows * 2 * inner * sizeof(T), sizeof(float))));
+  float* results = scratch(buffers[3], rows * hidden);
+#pragma omp parallel
+  {
+#pragma omp for schedule(static)
+    for (int64_t choice = 0; choice < rows; ++choice) {
+      inputs.set(routing.row[choice], static_cast<const T*>(op.x) + choice / op.chosen * hidden);
+    }
+    multiply_by_expert({gate_up, nullptr, op.gate_up, nullptr, rows, hidden, 2 * inner, 1.f, false, false}, inputs, routing);
+#pragma omp for schedule(static)
+    for (int64_t row = 0; row < rows; ++row) {
+      T* own = gate_up + row * 2 * inner;
+      gate_row(own, own, inner, op.gate);
+      activations.set(row, own);
+    }
+    multiply_by_expert({results, nullptr, op.down, nullptr, rows, inner, hidden, op.scale, true, false}, activations, routing);
+#pragma omp for schedule(static) nowait
+    for (int64_t token = 0; token < op.rows; ++token) {
+      T* out = static_cast<T*>(op.out) + token * hidden;
+      for (int64_t i = 0; i < hidden; i += LANES) {
+        Floats sum = {};
+        for (int64_t choice = token * op.chosen; choice < (token + 1) * op.chosen; ++choice) {
+          sum = fma(splat(routing.share[choice]), load(results + routing.row[choice] * hidden + i, hidden - i), sum);
+        }
+        store(out + i, op.add ? sum + load(out + i, hidden - i) : sum, hidden - i);
+      }
+    }
+  }
+}

@@ -1,0 +1,183 @@
+"""A mixture of experts, with grids that depend on shapes alone, so that it runs inside a graph.
+
+A choice is one of a token's experts, numbered token * CHOSEN + rank. The kernels choose, list each expert's choices,
+multiply those by its weights (twice), and sum each token's results in the order of its choices.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from runtime.kernels.interface import Experts, Gate, Matrix
+from runtime.kernels.triton.fused import activate
+from runtime.kernels.triton.gpu import Gpu, await_inputs, must_upcast
+
+_CHOICES_AT_ONCE = tl.constexpr(1024)
+_COLUMNS = tl.constexpr(512)
+
+
+class Launch(NamedTuple):
+    rows: int  # of an expert's, at a time
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+def launch_for(tokens: int, dtype: torch.dtype) -> Launch:
+    if dtype == torch.float32:
+        return Launch(16, 32, 32, 4, 2)
+    return Launch(16, 32, 128, 4, 4) if tokens <= 64 else Launch(64, 64, 64, 4, 3)
+
+
+@triton.jit
+def _choose(
+    choices: tl.tensor,  # [tokens, CHOSEN] experts
+    shares: tl.tensor,  # [tokens, CHOSEN]
+    router_logits: tl.tensor,
+    EXPERTS: tl.constexpr,
+    PADDED: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    RENORMALISE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    await_inputs(EARLY)
+    token, experts = tl.program_id(0), tl.arange(0, PADDED)
+    logits = tl.load(router_logits + token * EXPERTS + experts, mask=experts < EXPERTS, other=float("-inf"))
+    liking = tl.where(logits == logits, logits, float("inf"))  # a NaN is chosen, and so reaches the result
+    ranks = tl.full([PADDED], CHOSEN, tl.int32)
+    for rank in tl.static_range(CHOSEN):
+        left = (ranks == CHOSEN) & (experts < EXPERTS)
+        best = tl.max(tl.where(left, liking, float("-inf")))
+        ranks = tl.where(experts == tl.min(tl.where(left & (liking == best), experts, PADDED)), rank, ranks)
+    chosen, weights = ranks < CHOSEN, tl.exp(logits - tl.max(liking))
+    total = tl.sum(tl.where(chosen, weights, 0.0)) if RENORMALISE else tl.sum(weights)
+    tl.store(choices + token * CHOSEN + ranks, experts, mask=chosen)
+    tl.store(shares + token * CHOSEN + ranks, weights / total, mask=chosen)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _list_choices(
+    lists: tl.tensor,  # [experts, 1 + tokens]: how many choices an expert has, then those
+    choices: tl.tensor,
+    tokens: tl.tensor,
+    CHOSEN: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    await_inputs(EARLY)
+    own_list, count = lists + tl.program_id(0) * (1 + tokens), tl.zeros([], tl.int32)
+    for first in range(0, tokens * CHOSEN, _CHOICES_AT_ONCE):
+        numbers = first + tl.arange(0, _CHOICES_AT_ONCE)
+        own = tl.load(choices + numbers, mask=numbers < tokens * CHOSEN, other=-1) == tl.program_id(0)
+        tl.store(own_list + count + tl.cumsum(own.to(tl.int32)), numbers, mask=own)
+        count += tl.sum(own.to(tl.int32))
+    tl.store(own_list, count)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _expert_product(
+    out: tl.tensor,  # [choices, OUTPUTS]
+    x: tl.tensor,  # [choices / CHOICES_A_ROW, INPUTS]
+    weights: tl.tensor,  # [experts, OUTPUTS, INPUTS]; with a GATE, twice the outputs
+    lists: tl.tensor,
+    tokens: tl.tensor,
+    CHOICES_A_ROW: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    OWN: tl.constexpr,
+    STEP: tl.constexpr,
+    GATE: tl.constexpr,
+    UPCAST: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A program takes some outputs of one expert, for all its choices. An expert with none reads no weights."""
+    await_inputs(EARLY)
+    expert = tl.program_id(1).to(tl.int64)
+    own_list = lists + expert * (1 + tokens)
+    count = tl.load(own_list)
+    outputs = tl.program_id(0) * OWN + tl.arange(0, OWN)[:, None]
+    own_weights = weights + (expert * OUTPUTS * (2 if GATE else 1) + outputs) * INPUTS
+    for first in range(0, count, ROWS):
+        rows = first + tl.arange(0, ROWS)[None, :]
+        choices = tl.load(own_list + 1 + rows, mask=rows < count, other=0).to(tl.int64)
+        y, up = tl.zeros([OWN, ROWS], tl.float32), tl.zeros([OWN, ROWS], tl.float32)
+        for start in range(0, INPUTS, STEP):
+            inputs = start + tl.arange(0, STEP)
+            present = (rows < count) & (inputs[:, None] < INPUTS)
+            values = tl.load(x + choices // CHOICES_A_ROW * INPUTS + inputs[:, None], mask=present, other=0.0)
+            if UPCAST:
+                values = values.to(tl.float32)
+            at, inside = own_weights + inputs[None, :], (outputs < OUTPUTS) & (inputs[None, :] < INPUTS)
+            y = tl.dot(tl.load(at, mask=inside, other=0.0).to(values.dtype), values, y, input_precision="ieee")
+            if GATE:
+                second_half = tl.load(at + OUTPUTS * INPUTS, mask=inside, other=0.0)
+                up = tl.dot(second_half.to(values.dtype), values, up, input_precision="ieee")
+        if GATE:
+            y = activate(y, GATE) * up
+        tl.store(out + choices * OUTPUTS + outputs, y, mask=(rows < count) & (outputs < OUTPUTS))
+
+
+@triton.jit
+def _sum_choices(
+    out: tl.tensor,
+    results: tl.tensor,  # [choices, WIDTH]
+    shares: tl.tensor,
+    WIDTH: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    SCALE: tl.constexpr,
+    ADD: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    await_inputs(EARLY)
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
+    inside, total = columns < WIDTH, tl.zeros([_COLUMNS], tl.float32)
+    for rank in tl.static_range(CHOSEN):
+        choice = token * CHOSEN + rank
+        result = tl.load(results + choice * WIDTH + columns, mask=inside, other=0.0)
+        total += tl.load(shares + choice) * result.to(tl.float32)
+    total *= SCALE
+    if ADD:
+        total += tl.load(out + token * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, total, mask=inside)
+
+
+def _product(x: Tensor, matrix: Matrix, gate: Gate | None, lists: Tensor, choices: int, gpu: Gpu) -> Tensor:
+    tokens, inputs, outputs = lists.shape[1] - 1, x.shape[1], matrix.outputs // (2 if gate else 1)
+    out, launch = x.new_empty(choices, outputs), launch_for(tokens, x.dtype)
+    _expert_product[triton.cdiv(outputs, launch.outputs), len(lists)](
+        out,
+        x,
+        matrix.weights,
+        lists,
+        tokens,
+        CHOICES_A_ROW=choices // len(x),
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        ROWS=launch.rows,
+        OWN=launch.outputs,
+        STEP=min(launch.inputs, max(16, triton.next_power_of_2(inputs))),
+        GATE=int(gate or 0),
+        UPCAST=must_upcast(x),
+        num_warps=launch.warps,
+        num_stages=launch.stages,
+        **gpu.early_launch,
+    )
+    return out
+
+
+def mix(out: Tensor, x: Tensor, router_logits: Tensor, experts: Experts, add: bool, gpu: Gpu) -> Tensor:
+    (tokens, count), chosen, width, early = router_logits.shape, experts.chosen, x.shape[1], gpu.early_launch
+    choices, shares = (x.new_empty(tokens * chosen, dtype=dtype) for dtype in (torch.int32, torch.float32))
+    lists = choices.new_empty(count, 1 + tokens)
+    padded = triton.next_power_of_2(count)
+    _choose[(tokens,)](choices, shares, router_logits, count, padded, chosen, experts.renormalise, num_warps=1, **early)
+    _list_choices[(count,)](lists, choices, tokens, chosen, **early)
+    inner = _product(x, experts.gate_up, experts.gate, lists, len(choices), gpu)
+    results = _product(inner, experts.down, None, lists, len(choices), gpu)
+    grid = tokens, triton.cdiv(width, _COLUMNS.value)
+    _sum_choices[grid](out, results, shares, width, chosen, experts.down.scale, add, **early)
+    return out

@@ -1,0 +1,194 @@
+"""Reads a checkpoint's configuration into a `ModelConfig`, and refuses what the decoder cannot run."""
+
+import functools
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from runtime.model.config import DTYPES, LayerKind, ModelConfig
+from runtime.model.families import FAMILIES, expert_names
+from runtime.model.hub import locate
+from runtime.model.layers import GATES
+from runtime.model.lora import PEFT_CONFIG, base_model_of, with_lora
+from runtime.model.rope import fixed_for, inverse_frequencies, positions_of
+from runtime.stored import check_types, read_json
+
+logger = logging.getLogger(__name__)
+
+_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_SIZES = (
+    "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim",
+    "vocab_size", "max_position_embeddings", "num_local_experts", "num_experts", "num_experts_per_tok",
+    "moe_intermediate_size", "decoder_sparse_step",
+)  # fmt: skip
+
+
+def load_config(
+    model: str,
+    dtype: str = "auto",
+    max_model_len: int | None = None,
+    longest: int = 2**31,
+    load_format: str = "dummy",
+    lora: str | None = None,
+) -> ModelConfig:
+    """`max_model_len` must be within the model's context; `longest` only caps it.
+
+    Unless `load_format` is dummy, the stored weights have the last word, as in transformers.
+    """
+    folder = locate(model)
+    if (folder / PEFT_CONFIG).exists() and not (folder / "config.json").exists():
+        if lora:
+            raise ValueError(f"{model} is itself a PEFT adapter; give lora a base model")
+        model, lora = base_model_of(folder), model
+        folder = locate(model)
+    whole, text = _parse(model, folder / "config.json")
+    try:
+        config = _describe(model, folder, whole, text, max_model_len, longest)
+    except (LookupError, TypeError, ArithmeticError) as error:
+        raise ValueError(f"{folder / 'config.json'} is not valid: {error!r}") from error
+    config = config if dtype == "auto" else replace(config, dtype_name=dtype)
+    config = config if load_format == "dummy" else _as_stored(config)
+    return with_lora(config, lora) if lora else config
+
+
+def _parse(model: str, path: Path) -> tuple[Any, Any]:
+    """transformers' config of the whole checkpoint, and of its text model: the same, unless it has a vision tower."""
+    import transformers
+
+    raw = read_json(path)
+    _check_fields(raw, path)
+    model_type = raw.get("model_type")
+    has_a_tower = raw.get("text_config") and "vision_config" in raw and model_type in transformers.CONFIG_MAPPING
+    unsupported = f"{model} is a {model_type!r} model; the supported families are {', '.join(FAMILIES)}"
+    if model_type not in FAMILIES and not has_a_tower:
+        raise ValueError(unsupported)
+    if raw.get("quantization_config") or (raw.get("text_config") or {}).get("quantization_config"):
+        raise ValueError(f"{model} is quantised, which is not supported")
+    for name in raw.get("architectures") or ():
+        # A base model's weights are a causal model's, if its head is tied.
+        if "For" in name and not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
+            raise ValueError(f"{model} is a {name}, not a causal language model")
+    try:
+        whole = transformers.CONFIG_MAPPING[model_type].from_dict(raw)
+    except Exception as error:  # its validation raises several unrelated types
+        raise ValueError(f"{path} is not valid: {' '.join(str(error).split())}") from error
+    text = whole.get_text_config()
+    if text.model_type not in FAMILIES:
+        raise ValueError(unsupported)
+    return whole, text
+
+
+def _check_fields(raw: dict[str, Any], path: Path) -> None:
+    nested = dict.fromkeys(("text_config", "rope_scaling", "rope_parameters"), dict[str, Any] | None)
+    check_types(raw, {"model_type": str, "architectures": list[str] | None} | nested, path)
+    if raw.get("model_type") in FAMILIES:
+        check_types(raw, dict.fromkeys((*_SIZES, "sliding_window"), int | None), path)
+        for name in _SIZES:
+            if raw.get(name) is not None and raw[name] < 1:
+                raise ValueError(f"{path} is not valid: {name} must be at least 1, not {raw[name]}")
+    numbers = dict.fromkeys(("factor", "rope_theta", "original_max_position_embeddings"), float | None)
+    for name in ("rope_scaling", "rope_parameters"):
+        check_types(raw.get(name) or {}, numbers, path)
+    if raw.get("text_config"):
+        _check_fields(raw["text_config"], path)
+
+
+def _describe(model: str, folder: Path, whole: Any, hf: Any, max_model_len: int | None, longest: int) -> ModelConfig:
+    family = FAMILIES[hf.model_type]
+    head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+    usual = {"activation": getattr(hf, "hidden_act", None), "attention_scale": head_dim**-0.5}
+    settings = usual | family.settings(hf)
+    usual_layer = {"rope": hf.rope_parameters, "sparse": "experts" in settings}
+    kinds = [LayerKind(**usual_layer | family.layer_settings(hf, layer)) for layer in range(hf.num_hidden_layers)]
+    context = _context(model, hf, max_model_len, longest, kinds)
+    generation = _generation_config(folder)
+    ends = (source.get("eos_token_id") for source in (generation, vars(whole), vars(hf)))
+    eos: int | list[int] = next((ids for ids in ends if ids is not None), [])
+    stored_dtype = str(whole.dtype or hf.dtype).removeprefix("torch.")
+    config = ModelConfig(
+        name=model,
+        folder=str(folder.absolute()),
+        dtype_name=stored_dtype if stored_dtype in DTYPES else "float32",
+        kinds=[_within(context, kind, hf.max_position_embeddings) for kind in kinds],
+        names=family.names,
+        hidden_size=hf.hidden_size,
+        intermediate_size=hf.intermediate_size,
+        heads=hf.num_attention_heads,
+        kv_heads=hf.num_key_value_heads,
+        head_dim=head_dim,
+        vocab_size=hf.vocab_size,
+        context=context,
+        norm_eps=hf.rms_norm_eps,
+        tied_head=any(getattr(each, "tie_word_embeddings", False) for each in (whole, hf)),
+        eos_token_ids=[token for token in ([eos] if isinstance(eos, int) else eos) if 0 <= token < hf.vocab_size],
+        sampling_defaults=_sampling_defaults(generation),
+        **settings,
+    )
+    _refuse_unsupported(config)
+    return config
+
+
+def _context(model: str, hf: Any, max_model_len: int | None, longest: int, kinds: list[LayerKind]) -> int:
+    usual, most = max(positions_of(kind.rope, hf.max_position_embeddings) for kind in kinds)
+    if max_model_len is not None and max_model_len > most:
+        raise ValueError(f"max_model_len {max_model_len} is beyond the {most} positions of {model}")
+    return max_model_len or min(usual, longest)
+
+
+def _within(context: int, kind: LayerKind, trained_positions: int) -> LayerKind:
+    """A window that holds the whole context is none."""
+    rope = kind.rope and fixed_for(context, kind.rope, trained_positions)
+    return kind._replace(rope=rope, window=kind.window if 0 < kind.window < context else 0)
+
+
+def _refuse_unsupported(config: ModelConfig) -> None:
+    if config.activation not in GATES:
+        raise ValueError(f"{config.name} uses the activation {config.activation!r}; supported are {', '.join(GATES)}")
+    if config.heads % config.kv_heads:
+        raise ValueError(f"{config.name} has {config.heads} heads, not a multiple of its KV heads")
+    if config.chosen_experts > config.experts:
+        raise ValueError(f"{config.name} chooses {config.chosen_experts} experts, and has only {config.experts}")
+    for rope in filter(None, (kind.rope for kind in config.kinds)):
+        inverse_frequencies(rope, config.head_dim)  # refuses an unknown kind now, before any weights load
+
+
+def _as_stored(config: ModelConfig) -> ModelConfig:
+    checkpoint = config.checkpoint()
+    if config.tied_head and checkpoint.has_a_head_of_its_own():
+        _warn_once(f"{config.name} says that its head is tied, but stores another one, which is used")
+        config = replace(config, tied_head=False)
+    if (stored_layers := checkpoint.layers()) > config.layers:
+        _warn_once(f"{config.name} stores {stored_layers} layers, and its config.json uses only {config.layers}")
+    # transformers can also save experts as it holds them: stacked, and under its own names.
+    if stacked := next((name for name in checkpoint.names if name.endswith(".experts.gate_up_proj.weight")), None):
+        block = stacked.split(".")[3]
+        router = "mlp.gate" if block == "mlp" else f"{block}.router"
+        experts = (f"{block}.experts.{name}_proj" for name in ("gate_up", "gate_up", "down"))
+        config = replace(config, names=config.names | expert_names(router, *experts))
+    return config
+
+
+@functools.lru_cache(maxsize=2)  # a job reads its config twice
+def _warn_once(message: str) -> None:
+    logger.warning("warning: %s", message)
+
+
+def _generation_config(folder: Path) -> dict[str, Any]:
+    path = folder / "generation_config.json"
+    try:
+        generation = read_json(path) if path.exists() else {}
+    except ValueError as error:
+        _warn_once(f"{error}; it is left out, as in transformers")
+        return {}
+    check_types(generation, {"eos_token_id": int | list[int] | None}, path)
+    return generation
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    defaults = {name: generation[name] for name in _SAMPLING_DEFAULTS if generation.get(name) is not None}
+    if generation.get("max_new_tokens"):
+        defaults["max_tokens"] = generation["max_new_tokens"]
+    if generation.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults

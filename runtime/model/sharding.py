@@ -1,0 +1,81 @@
+"""Tensor parallelism, applied from outside the decoder: it is given a narrower model, and told where shards meet."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from runtime.kernels import Kernels, Norm
+from runtime.model.config import ModelConfig
+from runtime.model.decoder import Stage
+from runtime.model.tensors import Tensors
+from runtime.model.weights import Weights
+
+
+class Shards(Protocol):
+    rank: int
+    size: int
+
+    def sum(self, tensor: Tensor) -> Tensor: ...
+
+    def gather(self, tensor: Tensor) -> list[Tensor]: ...
+
+
+def undivided(config: ModelConfig, shards: int) -> str | None:
+    """What keeps the model from being split that many ways, if anything does."""
+    sizes = {"attention heads": config.heads, "experts' width": config.expert_size}
+    if not all(kind.sparse for kind in config.kinds):
+        sizes["MLP width"] = config.intermediate_size
+    if shards % config.kv_heads:  # with a multiple of the KV heads, each is held by several shards
+        sizes["KV heads"] = config.kv_heads
+    return next((f"the {name} of {config.name} ({size})" for name, size in sizes.items() if size % shards), None)
+
+
+def shard_config(config: ModelConfig, shards: int) -> ModelConfig:
+    """Every shard holds a slice of every expert, so that their loads are equal whatever the routing."""
+    return replace(
+        config,
+        heads=config.heads // shards,
+        kv_heads=max(1, config.kv_heads // shards),
+        intermediate_size=config.intermediate_size // shards,
+        expert_size=config.expert_size // shards,
+        vocab_size=-(-config.vocab_size // shards),
+    )
+
+
+class ShardedStage(Stage):
+    calls_only_kernels = False
+
+    def __init__(
+        self, config: ModelConfig, weights: Weights, kernels: Kernels, layers: range, with_head: bool, shards: Shards
+    ) -> None:
+        self._shards = shards
+        super().__init__(config, weights, kernels, layers, with_head)
+
+    def _own_part(self, config: ModelConfig) -> ModelConfig:
+        return shard_config(config, self._shards.size)
+
+    def _tensors(self, weights: Weights) -> Tensors:
+        return Tensors(self._whole_config, weights, self._shards.rank, self._shards.size)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        own = tokens - self._shards.rank * self.config.vocab_size
+        held = (own >= 0) & (own < self.config.vocab_size)
+        return self._shards.sum(super().embed(own * held).where(held[:, None], 0))
+
+    def _normalise_across_heads(self, qkv: Tensor, norms: tuple[Norm, Norm]) -> Tensor:
+        q, k, _ = qkv.tensor_split([len(norms[0].gains), len(norms[0].gains) + len(norms[1].gains)], dim=1)
+        own_means = torch.stack([part.float().square().mean(1, keepdim=True) for part in (q, k)])
+        for part, norm, mean in zip((q, k), norms, self._shards.sum(own_means) / self._shards.size, strict=True):
+            part.copy_(part * (mean + norm.eps).rsqrt() * norm.gains)
+        return qkv
+
+    def _join(self, hidden: Tensor, finish: Callable[..., Tensor], post_norm: Norm | None) -> Tensor:
+        branch = self._shards.sum(finish())
+        return self.kernels.rms_norm(branch, post_norm, add_to=hidden) if post_norm else hidden.add_(branch)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        whole = torch.cat(self._shards.gather(super().logits(hidden)), dim=1)
+        return whole[:, : self._whole_config.vocab_size].contiguous()

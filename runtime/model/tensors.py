@@ -1,0 +1,84 @@
+"""Reads a model's tensors by role: wherever its family stores them, and only one shard's part."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from runtime.model.config import LayerKind, ModelConfig
+from runtime.model.families import EXPERT_ROLES, SHAPES, UNDIVIDED_SIZES
+from runtime.model.weights import Weights
+
+
+def _stored_with(config: ModelConfig, role: str) -> list[str]:
+    """The roles that share its tensor, in the order of their rows."""
+    return [other for other in SHAPES if config.names.get(other) == config.names[role]]
+
+
+def _is_stacked(config: ModelConfig, role: str) -> bool:
+    return role in EXPERT_ROLES and "{expert}" not in config.names[role]
+
+
+def _stored_shape(config: ModelConfig, role: str) -> tuple[int, ...]:
+    rows = sum(config.shape(other)[0] for other in _stored_with(config, role))
+    return (*[config.experts] * _is_stacked(config, role), rows, *config.shape(role)[1:])
+
+
+def _stored_names(config: ModelConfig, role: str) -> list[str]:
+    copies = config.experts if "{expert}" in config.names[role] else 1
+    return [config.names[role].format(expert=expert) for expert in range(copies)]
+
+
+def stored_tensors(config: ModelConfig, kind: LayerKind) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """The name and shape of each of a layer's tensors, as a checkpoint has them."""
+    for role in config.roles(kind):
+        for name in _stored_names(config, role):
+            yield f"{name}.weight", _stored_shape(config, role)
+            if role in config.biased:
+                yield f"{name}.bias", _stored_shape(config, role)[:1]
+
+
+class Tensors:
+    def __init__(self, config: ModelConfig, weights: Weights, shard: int = 0, shards: int = 1) -> None:
+        """`config` is the whole model's."""
+        self.config, self.weights, self._shard, self._shards = config, weights, shard, shards
+
+    def _own(self, size: str, start: int = 0) -> slice:
+        """With more shards than KV heads, each head is held by several."""
+        pieces = (
+            1
+            if size in UNDIVIDED_SIZES
+            else min(self._shards, self.config.kv_heads)
+            if size == "keys"
+            else self._shards
+        )
+        width = self.config.sizes[size] // pieces
+        start += self._shard * pieces // self._shards * width
+        return slice(start, start + width)
+
+    def _own_rows(self, role: str) -> slice:
+        together = _stored_with(self.config, role)
+        return self._own(
+            SHAPES[role][0], sum(self.config.shape(other)[0] for other in together[: together.index(role)])
+        )
+
+    def weight(self, prefix: str, role: str) -> Tensor:
+        """Those of experts are [experts, outputs, inputs]."""
+        config, stacked = self.config, _is_stacked(self.config, role)
+        part = (*[slice(None)] * stacked, self._own_rows(role), *map(self._own, SHAPES[role][1:]))
+        shape = _stored_shape(config, role)
+        each = [self.weights.read(f"{prefix}.{name}.weight", shape, part) for name in _stored_names(config, role)]
+        return torch.stack(each) if role in EXPERT_ROLES and not stacked else each[0]
+
+    def bias(self, prefix: str, role: str) -> Tensor:
+        name, shape = f"{prefix}.{self.config.names[role]}.bias", _stored_shape(self.config, role)[:1]
+        bias = self.weights.read(name, shape, (self._own_rows(role),))
+        is_summed = SHAPES[role][0] in UNDIVIDED_SIZES  # over the shards, so it must enter only once
+        return torch.zeros_like(bias) if is_summed and self._shard else bias
+
+    def vocabulary(self, name: str) -> Tensor:
+        """The embedding or the head. The last shard's is padded."""
+        shape, rows = (self.config.vocab_size, self.config.hidden_size), -(-self.config.vocab_size // self._shards)
+        own = self.weights.read(f"{name}.weight", shape, (slice(self._shard * rows, (self._shard + 1) * rows),))
+        return F.pad(own, (0, 0, 0, rows - len(own))) if len(own) < rows else own

@@ -1,0 +1,43 @@
+"""A tiny checkpoint of every family, with all that is particular to it turned on. Windows are short."""
+
+WINDOWS = {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"] * 2}
+YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 16, "rope_theta": 500.0}
+TWO_ROPES = {"sliding_attention": {"rope_type": "default", "rope_theta": 100.0}, "full_attention": YARN}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.6, "logits_scaling": 2.0}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 300.0,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.5, 2.0],
+    "long_factor": [1.0, 2.0, 3.0, 5.0, 8.0, 13.0],
+}
+
+FAMILIES = {
+    "llama": {"family": "llama"},
+    "mistral": {"family": "mistral", "sliding_window": 11, "head_dim": 24},
+    "ministral": {"family": "ministral", "head_dim": 16, **WINDOWS},
+    "ministral 3": {
+        "family": "ministral3",
+        "head_dim": 16,
+        "rope_parameters": YARN | {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "qwen2": {"family": "qwen2", "use_sliding_window": True, **WINDOWS},
+    "qwen3": {"family": "qwen3", "head_dim": 16, "attention_bias": True},
+    "smollm3": {"family": "smollm3", "no_rope_layer_interval": 2},
+    "olmo 2": {"family": "olmo2"},
+    "olmo 3": {"family": "olmo3", "rope_parameters": TWO_ROPES, **WINDOWS},
+    "granite": {"family": "granite", "tie_word_embeddings": True, "mlp_bias": True, **GRANITE},
+    "gemma 3": {
+        "family": "gemma3_text",
+        "head_dim": 32,
+        "query_pre_attn_scalar": 50,
+        "rope_parameters": TWO_ROPES,
+        **WINDOWS,
+    },
+    "phi-3": {"family": "phi3", "sliding_window": 11},
+    "phi-4": {"family": "phi3", "original_max_position_embeddings": 128, "rope_parameters": LONGROPE},
+    "granite moe": {"family": "granitemoe", "intermediate_size": 40, **GRANITE, **EXPERTS},
+    "mixtral": {"family": "mixtral", "sliding_window": 11, "intermediate_size": 40, **EXPERTS},
+    "qwen3 moe": {"family": "qwen3_moe", "moe_intermediate_size": 24, "mlp_only_layers": [1], **EXPERTS},
+}

@@ -1,0 +1,135 @@
+"""Every family in every mode and on every back end. `test_models.py` holds each to transformers' logits."""
+
+import pytest
+import torch
+import transformers
+
+from runtime import LLM, SamplingParams
+from runtime.kernels import kernels_for
+from runtime.model import families
+from runtime.model.chunk import Chunk
+from runtime.model.decoder import Stage
+from runtime.model.describe import load_config
+from runtime.model.lora import open_weights
+from runtime.model.runner import Runner
+from runtime.model.staging import pack_batch, upload, view_batch
+from tests.families import FAMILIES
+from tests.support import assert_same_results, mixed_workload, write_checkpoint, write_tokenizer
+from tests.test_pipeline import write_adapter
+
+CPU = torch.device("cpu")
+WORKLOAD = mixed_workload(count=7)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """Gives a family's folder, and the results of plain decoding."""
+    written = {}
+
+    def get(name):
+        if name not in written:
+            write_checkpoint(folder := tmp_path_factory.mktemp("family"), **FAMILIES[name])
+            with LLM(folder, max_num_seqs=1, enable_prefix_caching=False) as llm:
+                written[name] = folder, llm.generate(*WORKLOAD)
+        return written[name]
+
+    return get
+
+
+def test_every_family_has_a_test_checkpoint():
+    assert {settings["family"] for settings in FAMILIES.values()} == families.FAMILIES.keys()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_speculation_and_swapping(checkpoint, tiny, name):
+    folder, expected = checkpoint(name)
+    for options in (
+        {"draft_model": folder, "num_speculative_tokens": 3},
+        {"draft_model": "ngram", "num_speculative_tokens": 2, "max_num_batched_tokens": 9},
+        {"kv_cache_tokens": 128, "host_kv_gb": 0.01},
+    ):
+        with LLM(folder, **options) as llm:
+            assert_same_results(llm.generate(*WORKLOAD), expected)
+
+
+@pytest.mark.parametrize("mode", ["stages and shards", "pool"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_modes_with_workers(checkpoint, tmp_path, name, mode):
+    folder, expected = checkpoint(name)
+    options = {"draft_model": folder, "draft_workers": 1, "target_workers": 1, "num_speculative_tokens": 2}
+    if mode != "pool":
+        adapter = write_adapter(tmp_path, folder, 2)
+        options = {"pipeline_parallel_size": 2, "tensor_parallel_size": 2, "adapter": adapter, "drop_ratio": 0}
+    with LLM(folder, **options) as llm:
+        assert_same_results(llm.generate(*WORKLOAD), expected)
+
+
+def test_norms_across_heads_with_more_shards_than_kv_heads(checkpoint):
+    folder, expected = checkpoint("olmo 2")
+    with LLM(folder, tensor_parallel_size=4) as llm:
+        assert_same_results(llm.generate(*WORKLOAD), expected)
+
+
+@pytest.mark.parametrize("kernels", ["triton", "reference"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_other_back_ends(checkpoint, monkeypatch, name, kernels):
+    folder, _ = checkpoint(name)
+    prompt, params = {"prompt_token_ids": list(range(18))}, SamplingParams(temperature=0, max_tokens=2, logprobs=3)
+    with LLM(folder, device="cpu") as llm:
+        expected = llm.generate(prompt, params)
+    monkeypatch.setenv("OUTRIDER_KERNELS", kernels)
+    with LLM(folder, enforce_eager=kernels == "reference") as llm:
+        assert_same_results(llm.generate(prompt, params), expected)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_replay_gives_the_bits_of_the_loop(checkpoint, name):
+    config = load_config(str(checkpoint(name)[0]), "bfloat16")
+    stage = Stage(config, open_weights(config, "safetensors", CPU), kernels_for(CPU))
+    cache = torch.randn(6, *config.kv_layout(16).block_shape).bfloat16()
+    taps, own_taps = ({2: torch.zeros(30, 64).bfloat16()} for _ in range(2))
+    runner = Runner(stage, cache.clone(), taps)
+    for chunks in ([Chunk([0] * 19, 0, [1, 0]), Chunk([0], 40, [2, 4, 3])], [Chunk([0] * 3, 2, [5])]):
+        tokens = sum(len(chunk.tokens) for chunk in chunks)
+        hidden = torch.randn(tokens, 64).bfloat16()
+        _, batch = view_batch(upload(pack_batch(chunks, 16, tokens, len(chunks)), CPU), tokens, len(chunks), 19)
+        looped = stage.forward(hidden.clone(), batch, cache.unbind(1), own_taps)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(stage, "forward", None)
+            assert torch.equal(runner.forward(chunks, hidden=hidden), looped)
+        assert torch.equal(runner.cache, cache) and torch.equal(taps[2], own_taps[2]) and taps[2].any()
+
+
+def scores_match(model, folder, tokens, **options):
+    with LLM(folder, **options) as llm:
+        (result,) = llm.generate({"prompt_token_ids": tokens}, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    ours = torch.tensor([row[token].logprob for token, row in zip(tokens[1:], result.prompt_logprobs[1:], strict=True)])
+    theirs = model(input_ids=torch.tensor([tokens])).logits[0, :-1].log_softmax(1)[range(len(ours)), tokens[1:]]
+    return torch.allclose(ours, theirs, atol=3e-4, rtol=0)
+
+
+def test_longrope_factors_are_fixed_at_start_up(tmp_path):
+    model, tokens = write_checkpoint(tmp_path, **FAMILIES["phi-4"]), list(range(200))
+    assert load_config(str(tmp_path)).context == 128
+    assert scores_match(model, tmp_path, tokens[:100]) and scores_match(model, tmp_path, tokens, max_model_len=300)
+    assert not scores_match(model, tmp_path, tokens[:100], max_model_len=300)  # transformers takes the short ones here
+
+
+@pytest.mark.parametrize("name", ["granite moe", "mixtral", "qwen3 moe"])
+def test_experts_saved_as_transformers_holds_them(tmp_path, name):
+    model = write_checkpoint(tmp_path, **FAMILIES[name])
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert scores_match(model, tmp_path, list(range(30)))
+
+
+@pytest.mark.parametrize(("wrapper", "name"), [("gemma3", "gemma 3"), ("mistral3", "ministral 3"), ("llava", "llama")])
+def test_a_checkpoint_with_a_vision_tower_runs_as_text(tmp_path, wrapper, name):
+    text = write_checkpoint(tmp_path / "text", **FAMILIES[name]).config
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"image_size": 28, "patch_size": 14} | ({"head_dim": 8} if wrapper == "mistral3" else {})
+    more = {"mm_tokens_per_image": 4} if wrapper == "gemma3" else {"image_token_index": 255}
+    config = transformers.AutoConfig.for_model(wrapper, text_config=text.to_dict(), vision_config=vision, **more)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    model.save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    assert scores_match(model, tmp_path, list(range(30)))
