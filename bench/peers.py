@@ -11,16 +11,16 @@ import torch
 from bench.common import is_bundled, model_path
 
 
-def load_transformers(model: str, dtype: torch.dtype, device: torch.device) -> Any:
+def load_transformers(model: str, dtype: torch.dtype, device: torch.device, **options: Any) -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if not is_bundled(model):
-        return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+        return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **options).to(device)
     with device:
         config = transformers.AutoConfig.from_pretrained(model_path(model))
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options).eval()
 
 
 def transformers_seconds(model: Any, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:

@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -119,6 +120,13 @@ class Bench:
             row["outrider's ×"] = ours / row["llama.cpp's, plain"]
         return row
 
+    def transformers_models(self, dtype: str) -> dict[str, Any]:
+        """With experts, one for each of its ways to run them."""
+        load = partial(peers.load_transformers, self.args.model, DTYPES[dtype], self.device)
+        if not self.config.experts:
+            return {dtype: load()}
+        return {f"{dtype}, {way}": load(experts_implementation=way) for way in ("eager", "grouped_mm")}
+
     def by_batch(self) -> tuple[list[Row], Row]:
         """Also the peak memory."""
         args, config = self.args, self.config
@@ -141,7 +149,7 @@ class Bench:
                     if not peak:  # before anything else takes memory
                         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
                         for name in [args.dtype] if args.transformers is None else args.transformers:
-                            models[name] = peers.load_transformers(args.model, DTYPES[name], self.device)
+                            models |= self.transformers_models(name)
                     bandwidths[batch].append(memory_bandwidth(self.device, args.tiny))
                     if args.llama_cpp:
                         rates["llama.cpp", batch].append(self.llama_cpp(batch, prompt, new))
@@ -156,7 +164,9 @@ class Bench:
             if name == "outrider":
                 ours, kv = (prefill, decode), batch * (prompt + new / 2) * config.kv_layout(1).token_bytes
                 step_bytes = config.layers * config.layer_bytes + config.head_bytes + kv
-                row["share of memory bandwidth"] = decode / batch * step_bytes / statistics.median(bandwidths[batch])
+                if batch == 1 or not config.experts:  # else the bytes depend on the routing
+                    row["GB/s"] = decode / batch * step_bytes / 1e9
+                    row["share of memory bandwidth"] = row["GB/s"] * 1e9 / statistics.median(bandwidths[batch])
             else:
                 row |= {"outrider's prefill ×": ours[0] / prefill, "outrider's decode ×": ours[1] / decode}
             rows.append(row)

@@ -1,5 +1,6 @@
 """Compiles, for one real target, every launch that the engine makes. It needs a process without the interpreter."""
 
+import functools
 import json
 import re
 import subprocess
@@ -51,6 +52,7 @@ def unguarded_copies(ptx):
     return count
 
 
+@functools.cache  # models share kernels
 def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])

@@ -28,7 +28,7 @@ def test_gpu_check_rehearses_on_a_cpu(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "command", ["simulate --plot", "simulate --paper --plot", "pipeline --plot", "jobs", "neighbours"]
+    "command", ["simulate --plot", "simulate --paper --plot", "pipeline --plot", "jobs", "neighbours", "agreement"]
 )
 def test_the_other_benchmarks_run(tmp_path, command):
     name, *flags = command.replace("--plot", f"--plot={tmp_path / 'plot.png'}").split()

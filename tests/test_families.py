@@ -52,8 +52,14 @@ def test_speculation_and_swapping(checkpoint, tiny, name):
             assert_same_results(llm.generate(*WORKLOAD), expected)
 
 
-@pytest.mark.parametrize("mode", ["stages and shards", "pool"])
-@pytest.mark.parametrize("name", FAMILIES)
+# A pool's workers load a model as one device does, so only families with every kind of layer between them start one.
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        *((name, "stages and shards") for name in FAMILIES),
+        *((name, "pool") for name in ("gemma 3", "olmo 3", "qwen3 moe")),
+    ],
+)
 def test_modes_with_workers(checkpoint, tmp_path, name, mode):
     folder, expected = checkpoint(name)
     options = {"draft_model": folder, "draft_workers": 1, "target_workers": 1, "num_speculative_tokens": 2}
@@ -74,7 +80,7 @@ def test_norms_across_heads_with_more_shards_than_kv_heads(checkpoint):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_other_back_ends(checkpoint, monkeypatch, name, kernels):
     folder, _ = checkpoint(name)
-    prompt, params = {"prompt_token_ids": list(range(18))}, SamplingParams(temperature=0, max_tokens=2, logprobs=3)
+    prompt, params = {"prompt_token_ids": list(range(17))}, SamplingParams(temperature=0, max_tokens=2, logprobs=3)
     with LLM(folder, device="cpu") as llm:
         expected = llm.generate(prompt, params)
     monkeypatch.setenv("OUTRIDER_KERNELS", kernels)
