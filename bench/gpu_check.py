@@ -28,7 +28,7 @@ PARTS = {
     "engine-tests": (
         120,
         f"{_PYTEST} tests/test_models.py tests/test_engine.py tests/test_migration.py tests/test_speculation.py "
-        "-k 'not smollm2 and not sanitizers and not properties'",
+        "-k 'not smollm2 and not sanitizers and not properties and not logits_match'",
         "-m pytest -q tests/test_engine.py -k abort",
     ),
     "kernels": (50, "-m bench.kernels", None),
@@ -40,6 +40,16 @@ PARTS = {
     ),
     "interference": (90, "-m bench.interference --sizes 2 1024 --repeats 3", "-m bench.interference"),
     "speculation": (90, f"-m bench.speculation {_PAIR} --count 4 --depths 4", "-m bench.speculation"),
+    "family-tests": (
+        100,
+        "-m pytest -q -n 12 tests/test_models.py -k logits_match_transformers",
+        "-m pytest -q tests/test_models.py -k 'logits_match_transformers and mixtral'",
+    ),
+    "experts": (
+        90,
+        "-m bench.throughput --model qwen3-30b-a3b --transformers --batches 1 32 --repeats 1",
+        "-m bench.throughput --transformers --batches 1",
+    ),
     "process-tests": (
         120,
         f"{_PYTEST} tests/test_pool.py tests/test_pipeline.py -k plain_decoding",

@@ -87,7 +87,7 @@ class Bench:
 
             gpu, group = self.kernels.gpu, config.heads // config.kv_heads  # type: ignore[attr-defined]
             usual = launch_for(queries * group, group, config.head_dim, config.dtype, gpu)
-            shapes = itertools.product((32, 64, 128), (4, 8), (2, 3, 4))
+            shapes = itertools.product((32, 64, 128), (4, 8), (3, 5, 7))
             launches = [usual._replace(keys=keys, warps=warps, stages=stages) for keys, warps, stages in shapes]
             row |= self.best(launches, partial(run, paged_attention, gpu=gpu), len(layers))
         return row
@@ -132,7 +132,7 @@ class Bench:
         row: Row = {"matrix": name, "rows": rows, "ms": ours * 1e3, "speed over torch's": theirs / ours}
         row["share of bandwidth"] = size / ours / 1e9 / self.limits["memory GB/s"]
         if sweep:
-            usual = launch_for(rows, outputs, inputs, False)
+            usual = launch_for(rows)
             shapes = itertools.product((usual.outputs, 2 * usual.outputs), (usual.inputs // 2, usual.inputs), (4, 8))
             launches = [usual._replace(outputs=own, inputs=step, warps=warps) for own, step, warps in shapes]
             row |= self.best(launches, run, count)

@@ -141,7 +141,8 @@ class Bench:
         limits = {"max_num_seqs": largest, "max_num_batched_tokens": largest * prompt}
         with LLM(**self.options, **limits, kv_cache_tokens=largest * (prompt + new + 16)) as llm:
             outrider_seconds(llm, random_prompts(1, prompt), 2)  # a warm-up
-            peak, models = 0, {}
+            peak = 0
+            models: dict[str, Any] = {}
             for _ in range(args.repeats):
                 for batch in sorted(args.batches, reverse=True):
                     prompts = random_prompts(batch, prompt)

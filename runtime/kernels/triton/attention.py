@@ -35,10 +35,9 @@ class Launch(NamedTuple):
     keys: int
     warps: int
     stages: int
-    pieces_a_processor: int = 2  # that the batch's keys are shared out among
-    least_share: int = 128
-    ahead: bool = False
 
+
+_PIECES_A_PROCESSOR = 2  # that the batch's keys are shared out among
 
 # The smallest shape that holds a request's queries is used, or else the last. A table spares users the autotuner's
 # start-up time. Triton divides the stages between the block table's loads and the keys' that depend on them, so it
@@ -76,21 +75,14 @@ def _attend(
     BLOCK_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     KEYS: tl.constexpr,
-    AHEAD: tl.constexpr,
     WINDOW: tl.constexpr,
     CAUSAL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Folds keys [start, end) into the online softmax. Unless CAUSAL, they are whole tiles that every row sees."""
     dims = tl.arange(0, q.shape[1])[None, :]
-    if AHEAD:
-        first_keys = start + tl.arange(0, KEYS)
-        upcoming = tl.load(table + first_keys // BLOCK_SIZE, mask=first_keys < end, other=0)
     for first in range(start, end, KEYS):
         keys = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
-        if AHEAD:
-            blocks = upcoming
-            upcoming = tl.load(table + (keys + KEYS) // BLOCK_SIZE, mask=keys + KEYS < end, other=0)
-        elif CAUSAL:
+        if CAUSAL:
             blocks = tl.load(table + keys // BLOCK_SIZE, mask=keys < end, other=0)
         else:
             blocks = tl.load(table + keys // BLOCK_SIZE)
@@ -126,7 +118,6 @@ def _paged_attention(
     SCALE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
-    AHEAD: tl.constexpr,
     WINDOW: tl.constexpr,
     UPCAST: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -165,11 +156,11 @@ def _paged_attention(
         diagonal = tl.maximum(start, tl.minimum(end, first_position + 1) // KEYS * KEYS)
         out, peak, total = _attend(
             out, peak, total, q, positions, head_keys, table, block_stride, start, diagonal,
-            SCALE, KEY_TO_VALUE, BLOCK_SIZE, HEAD_DIM, KEYS, AHEAD, WINDOW, False,
+            SCALE, KEY_TO_VALUE, BLOCK_SIZE, HEAD_DIM, KEYS, WINDOW, False,
         )  # fmt: skip
     out, peak, total = _attend(
         out, peak, total, q, positions, head_keys, table, block_stride, diagonal, end,
-        SCALE, KEY_TO_VALUE, BLOCK_SIZE, HEAD_DIM, KEYS, AHEAD, WINDOW, True,
+        SCALE, KEY_TO_VALUE, BLOCK_SIZE, HEAD_DIM, KEYS, WINDOW, True,
     )  # fmt: skip
 
     saw_no_key = total == 0  # false for NaN, which must reach the logits
@@ -222,8 +213,8 @@ def paged_attention(
     _, _, kv_heads, block_size, head_dim = like_kv.shape
     group = heads // kv_heads
     launch = launch or launch_for(batch.max_query_len * group, group, head_dim, like_kv.dtype, gpu)
-    shares = max(2, launch.pieces_a_processor * gpu.processors // kv_heads)
-    pieces = plan(batch, launch.rows // group, launch.keys, window, shares, launch.least_share)
+    shares = max(2, _PIECES_A_PROCESSOR * gpu.processors // kv_heads)
+    pieces = plan(batch, launch.rows // group, launch.keys, window, shares)
     log_totals = like_kv.new_empty(pieces.most_split, kv_heads, launch.rows, dtype=torch.float32)
     partials = log_totals.new_empty(*log_totals.shape, head_dim)
     row_groups = min(16, triton.cdiv(min(launch.rows, batch.max_query_len * group), 4))
@@ -248,7 +239,6 @@ def paged_attention(
             SCALE=math.log2(math.e) * scale,
             BLOCK_SIZE=block_size,
             KEYS=launch.keys,
-            AHEAD=launch.ahead,
             WINDOW=window,
             UPCAST=must_upcast(qkv),
             num_warps=launch.warps,

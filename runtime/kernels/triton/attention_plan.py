@@ -15,6 +15,7 @@ from torch import Tensor
 from runtime.kernels.interface import Batch
 
 MOST_PARTS = tl.constexpr(32)
+_LEAST_SHARE = tl.constexpr(128)  # keys
 _REQUESTS_AT_ONCE = tl.constexpr(256)
 # A piece is a row of these int32 fields. One with no tokens is padding.
 FIRST_TOKEN, TOKENS, FIRST_POSITION, TABLE_START, FIRST_KEY, END_KEY, PART, PARTS = map(tl.constexpr, range(8))
@@ -61,7 +62,6 @@ def _plan(
     TILE: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
-    LEAST_SHARE: tl.constexpr,
 ) -> None:
     """A program writes one piece."""
     lanes = tl.arange(0, _REQUESTS_AT_ONCE)
@@ -69,7 +69,7 @@ def _plan(
     for first in range(0, requests, _REQUESTS_AT_ONCE):
         tiles, keys = _sizes(query_starts, kv_lens, first + lanes, requests, TILE, WINDOW)
         all_keys += tl.sum(tiles.to(tl.int64) * keys)
-    share = tl.minimum(tl.maximum(tl.cdiv(all_keys, shares), LEAST_SHARE), 2**30).to(tl.int32)
+    share = tl.minimum(tl.maximum(tl.cdiv(all_keys, shares), _LEAST_SHARE), 2**30).to(tl.int32)
 
     split_pieces = tl.zeros([], tl.int32)
     for first in range(0, requests, _REQUESTS_AT_ONCE):
@@ -113,7 +113,7 @@ def _plan(
     tl.store(piece + PARTS, parts)
 
 
-def plan(batch: Batch, tile: int, keys: int, window: int, shares: int, least_share: int) -> Pieces:
+def plan(batch: Batch, tile: int, keys: int, window: int, shares: int) -> Pieces:
     """`tile` is a tile's tokens, and parts begin on multiples of `keys`.
 
     The number of rows depends on shapes alone, never on lengths, so a captured graph serves any contexts.
@@ -123,5 +123,5 @@ def plan(batch: Batch, tile: int, keys: int, window: int, shares: int, least_sha
     most_split = min(shares, tiles * MOST_PARTS.value)
     rows = batch.kv_lens.new_empty(tiles - 1 + most_split, FIELDS.value, dtype=torch.int32)
     by_request = batch.query_starts, batch.kv_lens, batch.table_starts
-    _plan[(len(rows),)](rows, *by_request, requests, shares, tile, keys, window, least_share)
+    _plan[(len(rows),)](rows, *by_request, requests, shares, tile, keys, window)
     return Pieces(rows, most_split)

@@ -1,7 +1,7 @@
 """What the kernels know of their card, and how one starts before the last has ended.
 
 A decoding step is hundreds of short kernels, and memory idles between them. From Hopper on, a kernel can be launched
-early (CUDA's programmatic dependent launch): it starts while those before it run, and may fetch weights meanwhile.
+early (CUDA's programmatic dependent launch): it starts while the one before it runs, and may fetch weights meanwhile.
 """
 
 from typing import Any, NamedTuple
@@ -15,22 +15,17 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 class Gpu(NamedTuple):
     processors: int
     generation: int  # the compute capability's major number
-    early: int = 1
 
     @property
     def early_launch(self) -> dict[str, Any]:
         """The launch arguments of a kernel that calls `await_inputs`."""
-        early = self.early if self.generation >= 9 else 0
-        return {"EARLY": early, "launch_pdl": bool(early)}
+        return dict.fromkeys(("EARLY", "launch_pdl"), self.generation >= 9)
 
 
 @triton.jit
 def await_inputs(EARLY: tl.constexpr) -> None:
     """Every program calls this before it loads, stores or returns. Then all earlier kernels have ended."""
-    if EARLY == 1:
-        gdc_launch_dependents()
-        gdc_wait()
-    if EARLY == 2:
+    if EARLY:
         gdc_wait()
         gdc_launch_dependents()
 

@@ -12,7 +12,7 @@ from runtime.kernels.interface import Gate, Matrix, Norm
 from runtime.kernels.triton.fused import activate
 from runtime.kernels.triton.gpu import Gpu, await_inputs, must_upcast, prefetch
 
-FEW_ROWS = 16  # with more, cuBLAS is as fast
+FEW_ROWS = 16  # one tile of the tensor cores; more go to cuBLAS
 
 
 class Launch(NamedTuple):
@@ -23,10 +23,8 @@ class Launch(NamedTuple):
     prefetched: int  # inputs of each output that it fetches while earlier kernels run
 
 
-def launch_for(rows: int, outputs: int, inputs: int, gated: bool) -> Launch:
-    if rows == 1:
-        return Launch(4, 1024, 4, 2, 1024)
-    return Launch(32, 128, 4, 4, 1024)
+def launch_for(rows: int) -> Launch:
+    return Launch(4, 1024, 4, 2, 1024) if rows == 1 else Launch(32, 128, 4, 4, 1024)
 
 
 @triton.jit
@@ -170,7 +168,7 @@ def product(
 ) -> None:
     """Writes or adds to `out`. `norm` needs one row."""
     (rows, inputs), outputs = x.shape, out.shape[1]
-    launch = launch or launch_for(rows, outputs, inputs, gate is not None)
+    launch = launch or launch_for(rows)
     early = gpu.early_launch
     can_prefetch = early["EARLY"] and inputs * x.itemsize % 16 == 0
     grid, tensors = (triton.cdiv(outputs, launch.outputs),), (out, x, matrix.weights, matrix.bias)

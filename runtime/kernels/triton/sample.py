@@ -175,8 +175,8 @@ def _sample(
     tl.store(out + tl.program_id(0), winner)
 
 
-def sample(logits: Tensor, settings: Tensor, lanes: int = 4096, warps: int = 16) -> Tensor:
+def sample(logits: Tensor, settings: Tensor) -> Tensor:
     rows, vocab = logits.shape
     out, scratch = logits.new_empty(rows, dtype=torch.int32), torch.empty_like(logits, dtype=torch.int32)
-    _sample[(rows,)](out, logits, settings, scratch, vocab, min(lanes, triton.next_power_of_2(vocab)), num_warps=warps)
+    _sample[(rows,)](out, logits, settings, scratch, vocab, min(4096, triton.next_power_of_2(vocab)), num_warps=16)
     return out
