@@ -106,6 +106,12 @@ def test_a_replay_gives_the_bits_of_the_loop(checkpoint, name):
         assert torch.equal(runner.cache, cache) and torch.equal(taps[2], own_taps[2]) and taps[2].any()
 
 
+def test_timing_work_has_distinct_tokens(llm):
+    """Equal ones would all choose the same experts."""
+    chunks = llm._frontend.engine.runner.scratch_chunks(8, 2)
+    assert len({token for chunk in chunks for token in chunk.tokens}) == 16
+
+
 def scores_match(model, folder, tokens, **options):
     with LLM(folder, **options) as llm:
         (result,) = llm.generate({"prompt_token_ids": tokens}, SamplingParams(max_tokens=1, prompt_logprobs=0))

@@ -26,6 +26,7 @@ CASES = {
     "a tied embedding": ({"tie_word_embeddings": True}, {"target_modules": ["embed_tokens"]}),
     "a saved head that was tied": ({"tie_word_embeddings": True}, SOME | {"modules_to_save": ["lm_head"]}),
     "fused projections": (FAMILIES["phi-3"], {"target_modules": ["qkv_proj", "gate_up_proj"]}),
+    "a saved router": (FAMILIES["mixtral"], {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}),
     "the attention of a mixture": (FAMILIES["mixtral"], {"target_modules": ["q_proj", "v_proj"]}),
 }
 
@@ -51,8 +52,11 @@ def test_logits_match_peft(tmp_path, case):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_added_tokens(tmp_path, tied):
-    tuned = write_lora(tmp_path, {"tie_word_embeddings": tied}, SOME, added_tokens=3)
+@pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "embed_tokens"]], ids=str)
+def test_added_tokens(tmp_path, tied, targets):
+    saved = ["lm_head"] if "embed_tokens" in targets and not tied else None
+    settings = {"target_modules": targets, "modules_to_save": saved}
+    tuned = write_lora(tmp_path, {"tie_word_embeddings": tied}, settings, added_tokens=3)
     assert scores_match(tuned, tmp_path / "lora", [*TOKENS, 260, 4])
 
 

@@ -50,6 +50,7 @@ class ModelConfig:
     renormalise: bool = True  # the chosen experts' shares sum to 1
     lora: str | None = None  # a PEFT adapter to merge: its name or folder
     lora_folder: str | None = None
+    lora_unties: bool = False  # the base's head is tied, and the adapter changes it or the embedding alone
 
     def __post_init__(self) -> None:  # from another process, the kinds arrive as lists
         object.__setattr__(self, "kinds", [LayerKind(*kind) for kind in self.kinds])
@@ -103,8 +104,7 @@ class ModelConfig:
         return sum(map(self.bytes_of, self.kinds)) + (1 if self.tied_head else 2) * self.head_bytes
 
     def checkpoint(self) -> Checkpoint:
-        # An adapter may have untied the head.
-        return Checkpoint(self.name, self.folder, one_table=self.tied_head or self.lora is not None)
+        return Checkpoint(self.name, self.folder, one_table=self.tied_head or self.lora_unties)
 
     def kv_layout(self, block_size: int, layers: int | None = None) -> KVLayout:
         return KVLayout(layers or self.layers, self.kv_heads, self.head_dim, self.dtype, block_size)

@@ -37,6 +37,9 @@ class Stage:
         # The largest matrices load first, while there is most room for the copy that packing makes.
         table = functools.cache(lambda name: kernels.pack(self._tensors(weights).vocabulary(name)))
         self.embedding = table(EMBEDDING) if is_first else None
+        self._embedding_scale = torch.tensor(
+            config.embedding_scale, dtype=config.dtype
+        ).item()  # rounded, as in training
         self.head = None
         if with_head or is_last:
             self.head = replace(table(EMBEDDING if config.tied_head else HEAD), scale=config.logit_scale)
@@ -67,7 +70,7 @@ class Stage:
     def embed(self, tokens: Tensor) -> Tensor:
         assert self.embedding is not None
         rows = self.kernels.embed(tokens, self.embedding)
-        return rows if self.config.embedding_scale == 1 else rows * self.config.embedding_scale
+        return rows if self._embedding_scale == 1 else rows * self._embedding_scale
 
     def embed_on_host(self, tokens: list[int]) -> Tensor:
         """For an embedding that was left in host memory."""

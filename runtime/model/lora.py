@@ -29,7 +29,7 @@ _ENDINGS = {
     "bias": ("bias", "saved"),
 }
 _NOT_MERGEABLE = (
-    "alora_invocation_tokens", "layer_replication", "target_parameters", "trainable_token_indices", "use_qalora",
+    "alora_invocation_tokens", "layer_replication", "trainable_token_indices", "use_qalora",
     "use_bdlora", "arrow_config", "kasa_config", "fan_in_fan_out",
 )  # fmt: skip
 _SAME_BASE = (True, False, "gaussian", "eva", "orthogonal")  # the other initialisations change the base's weights
@@ -43,7 +43,7 @@ def base_model_of(folder: Path) -> str:
 
 
 class Lora:
-    def __init__(self, name: str, folder: Path) -> None:
+    def __init__(self, name: str, folder: Path, config: ModelConfig) -> None:
         self._name, self._settings = name, read_json(folder / PEFT_CONFIG)
         self._check_settings(folder / PEFT_CONFIG)
         self.path = fetch(name, folder, PEFT_WEIGHTS)
@@ -57,8 +57,19 @@ class Lora:
             module = stored.removeprefix("base_model.model.").removesuffix(f".{ending}")
             tensor, piece = _ENDINGS[ending]
             target = usual_name(f"{module}.{tensor}")
+            if config.experts:  # transformers renames routers as it loads them
+                target = re.sub(r"(mlp\.gate|block_sparse_moe\.router)(?=\.weight)", config.names["router"], target)
             self.changes.setdefault(target, {})[piece] = stored
             self.scales[target] = self._scale(module)
+        if config.tied_head or config.lora_unties:
+            self._share_a_saved_base()
+
+    def _share_a_saved_base(self) -> None:
+        """A tied table that was saved under one name, perhaps with added tokens, is the base of both."""
+        for table, other in (TABLES, TABLES[::-1]):
+            if stored := self.changes.get(table, {}).get("base"):
+                self.changes.setdefault(other, {}).setdefault("base", stored)
+                self.scales.setdefault(other, 1.0)
 
     def _check_settings(self, path: Path) -> None:
         settings, patterns = self._settings, dict.fromkeys(("rank_pattern", "alpha_pattern"), dict[str, float] | None)
@@ -66,6 +77,8 @@ class Lora:
             raise ValueError(f"{self._name} is a {settings.get('peft_type')} adapter; only LORA can be merged")
         check_types(settings, {"r": int, "lora_alpha": float}, path, required=True)
         check_types(settings, patterns, path)
+        if settings.get("target_parameters"):
+            raise ValueError(f"the adapter {self._name} changes stacked experts, which only PEFT can merge")
         for name in filter(settings.get, _NOT_MERGEABLE):
             raise ValueError(f"the adapter {self._name} uses {name}, which cannot be merged")
         if (start := settings.get("init_lora_weights", True)) not in _SAME_BASE:
@@ -113,7 +126,7 @@ class Lora:
 
 def with_lora(config: ModelConfig, name: str) -> ModelConfig:
     folder = locate(name)
-    lora, known = Lora(name, folder), {*TABLES, FINAL_NORM}
+    lora, known = Lora(name, folder, config), {*TABLES, FINAL_NORM}
     for layer, kind in enumerate(config.kinds):
         known.update(f"model.layers.{layer}.{tensor}" for tensor, _ in stored_tensors(config, kind))
     for target in sorted(lora.changes.keys() - known):
@@ -123,12 +136,14 @@ def with_lora(config: ModelConfig, name: str) -> ModelConfig:
     rows = [
         lora.shapes[stored][0] for pieces in tables for piece, stored in pieces.items() if piece in ("saved", "base")
     ]
+    unties = config.tied_head and any(pieces.keys() != {"base"} for pieces in tables)
     return replace(
         config,
         lora=name,
         lora_folder=str(folder.absolute()),
         vocab_size=max(rows, default=config.vocab_size),
-        tied_head=config.tied_head and all(pieces.keys() == {"base"} for pieces in tables),
+        tied_head=config.tied_head and not unties,
+        lora_unties=unties,
     )
 
 
@@ -143,7 +158,7 @@ class _MergedWeights:
 
 
 def lora_of(config: ModelConfig) -> Lora | None:
-    return Lora(config.lora, Path(config.lora_folder)) if config.lora and config.lora_folder else None
+    return Lora(config.lora, Path(config.lora_folder), config) if config.lora and config.lora_folder else None
 
 
 def open_weights(config: ModelConfig, load_format: str, device: torch.device) -> Weights:

@@ -1,5 +1,6 @@
 """A stage with its cache: runs chunks, eagerly or as a graph, and samples from the result."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
@@ -73,7 +74,9 @@ class Runner:
         """Work for warming up and timing. It overwrites the first blocks, so it must precede real work."""
         each = blocks_for(context + query_len, self.block_size)
         tables = ([(request * each + i) % self.num_blocks for i in range(each)] for request in range(requests))
-        return [Chunk([0] * query_len, context, blocks, query_len, SamplingRule(temperature=1.0)) for blocks in tables]
+        # Equal tokens would all choose the same experts, and so look cheaper than real ones.
+        tokens, rule = itertools.cycle(range(self.stage.config.vocab_size)), SamplingRule(temperature=1.0)
+        return [Chunk(list(itertools.islice(tokens, query_len)), context, blocks, query_len, rule) for blocks in tables]
 
     def _blank_hidden(self, tokens: int) -> Tensor:
         return self.cache.new_zeros(tokens, self.stage.config.hidden_size)

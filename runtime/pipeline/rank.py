@@ -128,8 +128,11 @@ class Rank:
     def measure(self, sizes: list[int]) -> CostCurve:
         """A tick's seconds by rows. The sizes are given, because the shards of a stage must run in step."""
 
+        varied = torch.randn(max(sizes), self._config.hidden_size, generator=torch.Generator().manual_seed(0))
+        varied = varied.to(self.device)  # so that the rows choose different experts
+
         def run(rows: int) -> None:
-            hidden = self._runner.cache.new_zeros(rows, self._config.hidden_size)
+            hidden = varied[:rows].to(self._config.dtype, copy=True)
             self._compute(self._runner.scratch_chunks(rows, 1), hidden, pass_on=False)
 
         return CostCurve((rows, fastest(partial(run, rows), self.device, 2, float("inf"))) for rows in sizes)

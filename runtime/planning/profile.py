@@ -129,7 +129,12 @@ def median_curve(passes: Sequence[dict[float, float]]) -> list[tuple[float, floa
 def _prefill_seconds(frontend: Frontend, tokens: int) -> float:
     tokens = min(tokens, frontend.config.context - 1)
     started = time.perf_counter()
-    frontend.submit(frontend.prepare({"prompt_token_ids": [2] * tokens}, SamplingParams(max_tokens=1)))
+    frontend.submit(
+        frontend.prepare(
+            {"prompt_token_ids": [(2 + index) % frontend.config.vocab_size for index in range(tokens)]},
+            SamplingParams(max_tokens=1),
+        )
+    )
     while frontend.busy:
         frontend.step()
     return (time.perf_counter() - started) / tokens
