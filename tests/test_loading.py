@@ -90,8 +90,7 @@ def test_a_config_that_names_its_weights(copy):
 def test_layers_that_the_config_leaves_out(copy, caplog):
     edit_json(copy / "config.json", num_hidden_layers=3)
     assert_transformers_tokens(copy)
-    assert ("runtime.model.config", logging.WARNING) in [record[:2] for record in caplog.record_tuples]
-    assert "stores 4 layers" in caplog.text
+    assert [level for _, level, message in caplog.record_tuples if "stores 4 layers" in message] == [logging.WARNING]
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def test_the_tokens_of_plain_decoding(shallow, tmp_path, stages, shards, adapter
         stats = llm.stats()
         assert not llm._frontend.engine.schedule.in_transit
         assert stats["preemptions"] > 0 and stats["cached_prompt_tokens"] > 0
-        llm.add_request("aborted", "hello", SamplingParams(max_tokens=8))
+        llm.add_request("aborted", "hello", SamplingParams(max_tokens=8, ignore_eos=True))
         llm.step()
         llm.abort("aborted")
         assert not llm._frontend.engine.schedule.in_transit and llm.step()[0].finished
