@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import shutil
+from unittest import mock
 
 import pytest
 import sentencepiece
@@ -20,6 +21,15 @@ LLAMA_2_TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'assistant' %}{{ ' ' + m.content + ' ' + eos_token }}"
     "{% else %}{{ bos_token + '[INST] ' + m.content + ' [/INST]' }}{% endif %}{% endfor %}"
 )
+
+
+def watch_tokenizer(llm, monkeypatch):
+    """Records the calls to the tokenizer's backend, which the first release kept under another name."""
+    tokenizer = llm._frontend.tokenizer
+    name = next(name for name in ("backend", "_backend") if hasattr(tokenizer, name))
+    real = getattr(tokenizer, name)
+    monkeypatch.setattr(tokenizer, name, backend := mock.Mock(wraps=real, decoder=real.decoder))
+    return backend
 
 
 def said(role, content):
@@ -159,23 +169,12 @@ def test_stop_strings_against_a_plain_search():
 
 
 @pytest.mark.parametrize("repeated", [BOS, 187], ids=["a skipped token", "a byte that begins no character"])
-def test_a_long_run_without_text_is_decoded_in_linear_time(copy, repeated):
+def test_a_long_run_without_text_is_decoded_in_linear_time(copy, monkeypatch, repeated):
     script_model(copy, {None: [repeated]})
     with LLM(copy) as llm:
-        tokenizer, decoded = llm._frontend.tokenizer, []
-        name = next(name for name in ("backend", "_backend") if hasattr(tokenizer, name))
-        backend = getattr(tokenizer, name)
-
-        class Counting:
-            def __getattr__(self, name):
-                return getattr(backend, name)
-
-            def decode(self, tokens, **options):
-                decoded.append(len(tokens))
-                return backend.decode(tokens, **options)
-
-        setattr(tokenizer, name, Counting())
+        backend = watch_tokenizer(llm, monkeypatch)
         (output,) = llm.generate("a", SamplingParams(temperature=0, max_tokens=400))[0].outputs
+    decoded = [len(call.args[0]) for call in backend.decode.call_args_list]
     assert (len(output.token_ids), output.text) == (400, "") and sum(decoded) < 1000
 
 
@@ -251,22 +250,11 @@ def test_roles(copy):
 @pytest.mark.xdist_group("smol")
 def test_a_huge_prompt_is_refused_after_little_work(smol, monkeypatch):
     llm, _ = smol
-    tokenizer, encoded = llm._frontend.tokenizer, []
-    name = next(name for name in ("backend", "_backend") if hasattr(tokenizer, name))
-    backend = getattr(tokenizer, name)
-
-    class Counting:
-        def __getattr__(self, name):
-            return getattr(backend, name)
-
-        def encode_batch_fast(self, texts, **options):
-            encoded.extend(map(len, texts))
-            return backend.encode_batch_fast(texts, **options)
-
-    monkeypatch.setattr(tokenizer, name, Counting())
+    backend = watch_tokenizer(llm, monkeypatch)
     for prompt in ("word " * 100_000, {"messages": [said("user", "word " * 100_000)]}):
         with pytest.raises(ValueError, match="context of 8192"):
             llm.generate(prompt)
+    encoded = [len(text) for call in backend.encode_batch_fast.call_args_list for text in call.args[0]]
     assert sum(encoded) < 2 * 8 * 8192
     assert len(llm._frontend.prepare(" government" * 8000, ONE).prompt_tokens) == 8000
 

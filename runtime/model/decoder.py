@@ -37,9 +37,8 @@ class Stage:
         # The largest matrices load first, while there is most room for the copy that packing makes.
         table = functools.cache(lambda name: kernels.pack(self._tensors(weights).vocabulary(name)))
         self.embedding = table(EMBEDDING) if is_first else None
-        self._embedding_scale = torch.tensor(
-            config.embedding_scale, dtype=config.dtype
-        ).item()  # rounded, as in training
+        # Rounded to the model's dtype, as transformers does.
+        self._embedding_scale = torch.tensor(config.embedding_scale, dtype=config.dtype).item()
         self.head = None
         if with_head or is_last:
             self.head = replace(table(EMBEDDING if config.tied_head else HEAD), scale=config.logit_scale)

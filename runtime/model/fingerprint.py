@@ -11,7 +11,7 @@ import torch
 from runtime.model.checkpoint import FINAL_NORM, TABLES, opened
 from runtime.model.config import ModelConfig
 from runtime.model.lora import lora_of
-from runtime.model.tensors import stored_tensors
+from runtime.model.tensors import layer_tensor_names
 from runtime.model.weights import SafetensorsWeights
 
 _VERSION_1_LENGTH = 16
@@ -31,9 +31,7 @@ def fingerprint(config: ModelConfig, load_format: str, like: str | None = None) 
 
 def _checksums(config: ModelConfig) -> bytes:
     checkpoint = config.checkpoint()
-    names = [FINAL_NORM, *TABLES[: 1 if config.tied_head else 2]]
-    for layer, kind in enumerate(config.kinds):
-        names += dict.fromkeys(f"model.layers.{layer}.{name}" for name, _ in stored_tensors(config, kind))
+    names = [FINAL_NORM, *TABLES[: 1 if config.tied_head else 2], *layer_tensor_names(config)]
     places = [checkpoint.find(name) for name in names]
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         return repr(list(threads.map(_checksum, *zip(*places, strict=True)))).encode()

@@ -10,7 +10,7 @@ from torch import Tensor
 from runtime.model.checkpoint import FINAL_NORM, TABLES, opened, usual_name
 from runtime.model.config import ModelConfig
 from runtime.model.hub import fetch, locate
-from runtime.model.tensors import stored_tensors
+from runtime.model.tensors import layer_tensor_names
 from runtime.model.weights import WHOLE, DummyWeights, Part, SafetensorsWeights, Weights
 from runtime.stored import check_types, read_json
 
@@ -126,9 +126,7 @@ class Lora:
 
 def with_lora(config: ModelConfig, name: str) -> ModelConfig:
     folder = locate(name)
-    lora, known = Lora(name, folder, config), {*TABLES, FINAL_NORM}
-    for layer, kind in enumerate(config.kinds):
-        known.update(f"model.layers.{layer}.{tensor}" for tensor, _ in stored_tensors(config, kind))
+    lora, known = Lora(name, folder, config), {*TABLES, FINAL_NORM, *layer_tensor_names(config)}
     for target in sorted(lora.changes.keys() - known):
         raise ValueError(f"the adapter {name} changes {target}, which {config.name} does not have")
     tables = [lora.changes[table] for table in TABLES if table in lora.changes]

@@ -39,6 +39,16 @@ def stored_tensors(config: ModelConfig, kind: LayerKind) -> Iterator[tuple[str, 
                 yield f"{name}.bias", _stored_shape(config, role)[:1]
 
 
+def layer_tensor_names(config: ModelConfig) -> list[str]:
+    """Of every layer's tensors, each once."""
+    names = (
+        f"model.layers.{layer}.{name}"
+        for layer, kind in enumerate(config.kinds)
+        for name, _ in stored_tensors(config, kind)
+    )
+    return list(dict.fromkeys(names))
+
+
 class Tensors:
     def __init__(self, config: ModelConfig, weights: Weights, shard: int = 0, shards: int = 1) -> None:
         """`config` is the whole model's."""
