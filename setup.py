@@ -104,7 +104,7 @@ setup(
     ext_modules=[
         extension("runtime.kernels._cpu", "csrc/cpu", CPU_FLAGS, ("-fopenmp",)),
         extension("runtime.paged_kv._dma", "csrc/dma", link_args=("-pthread",)),
-        extension("runtime.workers._ipc", "csrc/ipc"),
+        extension("runtime.executor.processes._ipc", "csrc/ipc"),
         C_LIBRARY,
     ],
     cmdclass={"build_ext": Build},

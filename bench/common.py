@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from runtime import SamplingParams
-from runtime.engine.costs import Stopwatch
-from runtime.engine.memory import first_device
+from runtime.executor.devices import first_device
+from runtime.executor.stopwatch import Stopwatch
 
 MODELS = Path(__file__).parent / "models"
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"

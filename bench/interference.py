@@ -11,16 +11,16 @@ from functools import partial
 import torch
 
 from bench.common import Row, device_of, median_seconds, model_path, parse, parser_for, plot, report
-from runtime.engine.costs import Stopwatch
-from runtime.engine.drafters import run_draft
-from runtime.engine.options import EngineOptions
-from runtime.engine.startup import load_runner
+from runtime.executor.copier import WINDOW_BYTES
+from runtime.executor.loading import load_runner
+from runtime.executor.stopwatch import Stopwatch
 from runtime.migration import Copy, HostStore, MigratingCache
+from runtime.model.chunk import Drafting
 from runtime.model.describe import load_config
+from runtime.model.drafting import run_drafting
 from runtime.model.runner import computing_on
 from runtime.model.staging import Download
 from runtime.paged_kv.block_pool import blocks_for
-from runtime.workers.copier import WINDOW_BYTES
 
 MIB, BLOCK, CONTEXT = 2**20, 16, 128
 
@@ -41,7 +41,7 @@ class Rig:
         self.store = HostStore(self.layout, copied * BLOCK)
         self.cache = MigratingCache(self.store, own + copied, self.device, placement)
         self.cache.tensor.zero_()
-        self.runner = load_runner(config, EngineOptions(config.name, load_format="dummy"), self.cache.tensor)
+        self.runner = load_runner(config, "dummy", self.cache.tensor)
         self.runner.prepare(self.batch, (1, args.depth + 1), args.eager)
         # Each has its extent and cache blocks: one for the measured copy, and a small one to queue behind it.
         tables = (torch.randperm(copied) + own).split([self.blocks(max(args.sizes)), self.blocks(min(args.sizes))])
@@ -67,9 +67,8 @@ class Rig:
         depth, started = self.args.depth, time.perf_counter()
         if self.role == "draft":
             chunks = self.runner.scratch_chunks(self.batch, depth, CONTEXT)
-            tokens, _ = run_draft(
-                self.runner, [chunk._replace(tokens=[0], sampled=1) for chunk in chunks], [depth] * self.batch
-            )
+            last_tokens = [chunk._replace(tokens=[0], sampled=1) for chunk in chunks]
+            tokens = run_drafting(self.runner, Drafting(last_tokens, [depth] * self.batch))
         else:
             tokens = self.runner.run(self.runner.scratch_chunks(self.batch, depth + 1, CONTEXT)).tokens
         watch = Stopwatch(self.device)

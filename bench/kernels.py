@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.common import Row, ceilings, device_of, median_seconds, model_path, parse, parser_for, report
-from runtime.engine.memory import free_host_bytes
+from runtime.executor.memory import free_host_bytes
 from runtime.kernels import Batch, Norm, kernels_for
 from runtime.model.chunk import Chunk
 from runtime.model.describe import load_config

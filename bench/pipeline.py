@@ -29,15 +29,17 @@ from bench.common import (
 from runtime import SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.api.request import Request
-from runtime.engine.lookahead import THRESHOLDS
 from runtime.engine.options import EngineOptions
-from runtime.model.describe import load_config
+from runtime.engine.startup import config_for
+from runtime.model.chunk import LENGTH_THRESHOLDS
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.pipeline.engine import PipelineEngine
 from runtime.pipeline.layout import allowed_splits
 from runtime.pipeline.selection import tokens_per_tick
 from runtime.planning.layouts import CostModel, Workload
-from runtime.planning.profile import measure_decoding, measure_profile, median_curve, tick_name, time_ticks
+from runtime.planning.profile import tick_name
+from runtime.planning.profiler import Profiler
+from runtime.planning.timing import measure_decoding, median_curve, time_ticks
 from runtime.training.distil import accuracy_report
 from runtime.training.lengths import calibrate, precision_and_recall
 
@@ -47,7 +49,7 @@ _CONTEXT = 80  # about that of the short prompts while they are timed
 
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
-        self.args, self.config = args, load_config(model_options(args.model)["model"])
+        self.args, self.config = args, config_for(EngineOptions(**model_options(args.model)))
         self.base = EngineOptions(**model_options(args.model), device=args.device, kv_cache_tokens=args.kv_tokens)
         self.adapter = AdapterConfig.read(args.adapter) if args.adapter else None
         self.modes = {"PP": replace(self.base, pipeline_parallel_size=args.stages)}
@@ -69,7 +71,7 @@ class Bench:
         """
         args, rows = self.args, []
         unlimited = replace(self.base, kv_cache_tokens=None)
-        earlier = measure_profile(unlimited, self.config, args.stages, _CONTEXT, None, args.adapter, args.seconds)
+        earlier = Profiler(unlimited, self.config, args.stages, _CONTEXT, args.seconds).measure(None, args.adapter)
         for name, options in {"one process": self.base, **self.modes}.items():
             passes, rounds = [], []
             profiled = replace(options, drop_ratio=0.0) if options.adapter else options  # as `runtime.plan` does
@@ -187,7 +189,7 @@ class Bench:
             kept = figures.pop("accuracy after dropping the least confident")
             accuracies.append({"drafts": name, **figures, **{f"dropping {drop}": kept[drop] for drop in kept}})
         lengths = []
-        for index, (tokens, cutoff) in enumerate(zip(THRESHOLDS, self.adapter.length_cutoffs, strict=False)):
+        for index, (tokens, cutoff) in enumerate(zip(LENGTH_THRESHOLDS, self.adapter.length_cutoffs, strict=False)):
             # Near the token limit only the endings are known, and counting those alone would flatter precision.
             known = [(each, at) for each, at in cases if each.max_len - at > tokens]
             scores = torch.tensor([made[case][0][2][index] for case in known])

@@ -35,12 +35,13 @@ from bench.common import (
 )
 from runtime import LLM, SamplingParams
 from runtime.api.frontend import Frontend
-from runtime.engine.local import LocalEngine
 from runtime.engine.options import EngineOptions
+from runtime.engine.stepping import StepEngine
+from runtime.executor.in_process import InProcessExecutor
 from runtime.model.config import DTYPES
 from runtime.model.describe import load_config
 from runtime.model.runner import Runner
-from runtime.planning.profile import start_decoding
+from runtime.planning.timing import start_decoding
 
 
 def outrider_seconds(llm: LLM, prompts: list[Row], new_tokens: int) -> tuple[float, float]:
@@ -52,8 +53,8 @@ def outrider_seconds(llm: LLM, prompts: list[Row], new_tokens: int) -> tuple[flo
 
 
 def runner_of(frontend: Frontend) -> Runner:
-    assert isinstance(frontend.engine, LocalEngine)
-    return frontend.engine.runner
+    assert isinstance(frontend.engine, StepEngine) and isinstance(frontend.engine.executor, InProcessExecutor)
+    return frontend.engine.executor.rank.holdings.runner
 
 
 def step_seconds(frontend: Frontend, steps: int) -> float:

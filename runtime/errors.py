@@ -2,9 +2,15 @@
 
 import os
 
+NO_TOKEN = -1  # what is drawn from logits that hold NaN or +inf, or nothing above -inf. It fails only its request
+
 
 class EngineError(RuntimeError):
     """The engine has failed or is closed, and cannot go on."""
+
+
+class GaveUp(EngineError):
+    """A supervisor will not replace a process that has failed."""
 
 
 def check_not_forked(owner: int) -> None:

@@ -1,16 +1,14 @@
 """Generates text for a prompt, or for every row of a file."""
 
 import argparse
-import json
 import os
 import re
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from pathlib import Path
-from typing import Any
 
-from runtime.api.flags import Parser, add_flags, given, run_command
+from runtime.api.flags import Parser, add_chat_flags, add_flags, given, run_command
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import SamplingParams
 
@@ -19,13 +17,6 @@ def _shard(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"(\d+)/(\d+)", text)) or int(match[1]) >= int(match[2]):
         raise argparse.ArgumentTypeError(f"must be I/N with I from 0 to N - 1, not {text!r}")
     return int(match[1]), int(match[2])
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        return dict(**json.loads(text))
-    except (ValueError, TypeError):
-        raise argparse.ArgumentTypeError(f"must be a JSON object, not {text!r}") from None
 
 
 def _parser() -> Parser:
@@ -41,10 +32,7 @@ def _parser() -> Parser:
     parser.add_argument(
         "--shard", type=_shard, default=(0, 1), metavar="I/N", help="take the records whose number modulo N is I"
     )
-    parser.add_argument("--chat", action="store_true", help="send plain prompts through the chat template")
-    parser.add_argument(
-        "--chat-template-kwargs", type=_json_object, metavar="JSON", help="variables for the chat template"
-    )
+    add_chat_flags(parser)
     parser.add_argument("--stats", type=Path, help="write the statistics here, as JSON")
     parser.add_argument("--trace", type=Path, help="write a Perfetto timeline here")
     add_flags(parser, EngineOptions, "engine")

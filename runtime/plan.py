@@ -20,7 +20,8 @@ def _plan(arguments: argparse.Namespace) -> int:
     from runtime.pipeline.adapter import AdapterConfig
     from runtime.planning.advice import advise
     from runtime.planning.layouts import CostModel, Workload
-    from runtime.planning.profile import Profile, measure_profile, shape_of
+    from runtime.planning.profile import Profile, shape_of
+    from runtime.planning.profiler import Profiler
 
     load_format = "dummy" if arguments.profile else options.load_format  # a saved profile needs no weights
     config = load_config(
@@ -39,12 +40,11 @@ def _plan(arguments: argparse.Namespace) -> int:
             raise ValueError(f"{arguments.profile} was not measured with the draft {draft.name}")
     else:
         context = workload.prompt_tokens + workload.new_tokens // 2
-        profile = measure_profile(
-            options, config, arguments.devices, context, arguments.draft, arguments.adapter_folder
-        )
+        profile = Profiler(options, config, arguments.devices, context).measure(draft, arguments.adapter_folder)
         if arguments.save_profile:
             profile.write(arguments.save_profile)
-    if not (ranking := CostModel(profile, config, workload, draft, adapter).rank(arguments.devices)):
+    ranking, left_out = CostModel(profile, config, workload, draft, adapter).rank(arguments.devices)
+    if not ranking:
         raise ValueError(f"{config.name} and one request do not fit on {arguments.devices} such device(s)")
     model_flags = [
         word
@@ -52,7 +52,7 @@ def _plan(arguments: argparse.Namespace) -> int:
         if name != "device" or value == "cpu"  # the commands choose among GPUs themselves
         for word in (f"--{name.replace('_', '-')}", str(value))
     ]
-    print(advise(ranking, profile, workload, arguments.devices, model_flags))
+    print(advise(ranking, left_out, profile, workload, arguments.devices, model_flags))
     return 0
 
 

@@ -3,15 +3,17 @@
 import argparse
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from runtime.api.flags import Parser, add_flags, given, run_command
+from runtime.api.flags import Parser, add_chat_flags, add_flags, given, run_command
 from runtime.api.jobs.reading import is_plain_text, open_input, read_records
 from runtime.api.jobs.rows import parse_record
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import check_integer, check_number
+from runtime.training.state import DEFAULT_MAX_TOKENS
 
 _OPTIONS = (
     "model",
@@ -23,14 +25,16 @@ _OPTIONS = (
     "kv_cache_tokens",
     "gpu_memory_utilization",
     "lora",
+    "tensor_parallel_size",
 )
 
 
-def _prompts(path: str, chat: bool) -> Iterator[dict[str, Any]]:
+def _prompts(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """The file's sampling fields are not used."""
+    path = arguments.input
     with open_input(path) as file:
         for record in read_records(file, is_plain_text(path)):
-            row = parse_record(record, chat=chat)
+            row = parse_record(record, arguments.chat, arguments.chat_template_kwargs)
             if row.error:
                 raise ValueError(f"{path}, {row.error}")
             yield row.prompt
@@ -42,6 +46,10 @@ def _print_report(folder: Path, report: dict[str, Any]) -> None:
     print(f"draft accuracy on {held_out['tokens']:,} held-out tokens: {held_out['accuracy']:.3f}")
     for drop, accuracy in held_out["accuracy after dropping the least confident"].items():
         print(f"  dropping the least confident {drop}: {accuracy:.3f}")
+    ended = report["answers that ended"]
+    print(
+        f"{ended:.0%} of answers ended by themselves" + "; raise --max-tokens to learn more of endings" * (ended < 0.5)
+    )
     for bound, (precision, recall) in report["length precision and recall"].items():
         print(f"remaining length {bound:>8}: precision {precision:.2f}, recall {recall:.2f}")
 
@@ -50,18 +58,24 @@ def _train(arguments: argparse.Namespace, started: float) -> int:
     options = EngineOptions(**given(arguments, EngineOptions))
     stages = check_integer("--stages", arguments.stages, 2)
     minutes = check_number("--minutes", arguments.minutes, 0.01, 1e6)
+    max_tokens = check_integer("--max-tokens", arguments.max_tokens, 1, 2**20)
+    from runtime.api.engines import serve_if_not_first_rank
+    from runtime.training.run import Recipe, TrainingRun, stages_to_collect_on
+
+    if not hasattr(arguments, "pipeline_parallel_size"):
+        options = replace(options, pipeline_parallel_size=stages_to_collect_on(options, stages))
+    serve_if_not_first_rank(options)
     if (arguments.output / "adapter.json").exists() and not arguments.overwrite:
         raise ValueError(f"{arguments.output} already holds an adapter; pass --overwrite to train another")
     prompts: Iterator[dict[str, Any]] = iter(())
     if arguments.input:
         if arguments.input == "-":
             raise ValueError("training reads its prompts twice, so it needs a file")
-        if not sum(1 for _ in _prompts(arguments.input, arguments.chat)):  # a bad row is refused now, not later
+        if not sum(1 for _ in _prompts(arguments)):  # a bad row is refused now, not later
             raise ValueError(f"{arguments.input} has no prompts")
-        prompts = _prompts(arguments.input, arguments.chat)
-    from runtime.training.run import TrainingRun
-
-    run = TrainingRun(options, stages, arguments.output, minutes, arguments.seed, started)
+        prompts = _prompts(arguments)
+    recipe = Recipe(stages, minutes, arguments.seed, max_tokens, arguments.chat_template_kwargs)
+    run = TrainingRun(options, recipe, arguments.output, started)
     try:
         _print_report(arguments.output, run.run(prompts).report)
     except KeyboardInterrupt as error:
@@ -76,7 +90,16 @@ def main() -> None:
     parser.add_argument("--stages", type=int, required=True, help="the pipeline_parallel_size that it is for")
     parser.add_argument("-o", "--output", type=Path, required=True, help="the adapter's folder")
     parser.add_argument("-i", "--input", help="prompts as for runtime.generate; after them the model writes its own")
-    parser.add_argument("--chat", action="store_true", help="send plain prompts through the chat template")
+    add_chat_flags(parser)
+    parser.add_argument(
+        "--max-tokens", type=int, default=DEFAULT_MAX_TOKENS, help="the most in an answer (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--pipeline-parallel-size",
+        type=int,
+        default=argparse.SUPPRESS,
+        help="the stages that answer the prompts; default: one if the model fits, and otherwise --stages",
+    )
     parser.add_argument("--minutes", type=float, default=30, help="the time budget (default: 30)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--overwrite", action="store_true", help="replace a finished adapter")

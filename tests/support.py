@@ -150,3 +150,12 @@ def all_gone(processes):
             return True
 
     return all(map(gone, processes))
+
+
+def holdings(llm):
+    """The runners of an engine that has one device."""
+    return llm._frontend.engine.executor.rank.holdings
+
+
+def processes_of(executor):
+    return [psutil.Process(member.process.pid) for member in executor.team.members]

@@ -96,9 +96,9 @@ def test_shards_that_share_a_gpu(model, log):
 def test_a_profile_names_the_card(model, log):
     script = f"""
 from runtime.engine.options import EngineOptions
-from runtime.planning import profile
+from runtime.planning import profiler
 from runtime.training import distil
-print(profile.describe_devices(EngineOptions({str(model)!r}), 4))
+print(profiler.describe_devices(EngineOptions({str(model)!r}), 4))
 """
     done = on_the_double(log, "-c", script)
     assert "2 × double" in done.stdout, done.stderr

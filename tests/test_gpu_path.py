@@ -14,19 +14,20 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from runtime import LLM, SamplingParams
-from runtime.engine.drafters import run_draft
-from runtime.engine.memory import GB, kv_blocks
 from runtime.engine.options import EngineOptions
+from runtime.engine.startup import limits_of
+from runtime.executor.memory import GB, kv_blocks
 from runtime.kernels import kernels_for
-from runtime.model.chunk import Chunk, SamplingRule
+from runtime.model.chunk import Chunk, Drafting, SamplingRule
 from runtime.model.decoder import Stage
 from runtime.model.describe import load_config
+from runtime.model.drafting import run_drafting
 from runtime.model.graphs import _CaptureStream
 from runtime.model.runner import Runner, computing_on
 from runtime.model.weights import DummyWeights
 from runtime.paged_kv.cache import allocate_cache
 from tests.families import FAMILIES
-from tests.support import ROOT, assert_same_results, mixed_workload, run_python, write_checkpoint
+from tests.support import ROOT, assert_same_results, holdings, mixed_workload, run_python, write_checkpoint
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
@@ -88,7 +89,7 @@ def test_whole_engine_on_the_triton_kernels(tiny, tiny_draft, llm, monkeypatch):
     expected = llm.generate(prompts, params)
     monkeypatch.setenv("OUTRIDER_KERNELS", "triton")
     with LLM(tiny, max_num_batched_tokens=16, draft_model=tiny_draft, num_speculative_tokens=2) as engine:
-        assert engine._frontend.engine.runner.stage.kernels.name == "triton"
+        assert holdings(engine).runner.stage.kernels.name == "triton"
         assert_same_results(engine.generate(prompts, params), expected)
 
 
@@ -114,7 +115,7 @@ def test_a_step_never_reads_the_device(tmp_path, monkeypatch, graphs, family):
     rule = SamplingRule(temperature=1, repetition_penalty=1.2, prompt_len=2, banned=[1], banned_until=9, logprobs=2)
     chunks = [Chunk([5], 3, [0], 1, rule, [1, 2, 3]), Chunk([6, 7], 0, [1], 1, scored=[7], scored_from=1)]
     launches.clear()
-    unread, _ = run_draft(runner, chunks, [3, 2])
+    unread = run_drafting(runner, Drafting(chunks, [3, 2]))
     samples = runner.run([Chunk([5, -1, -2], 3, [0], 3, rule, [1, 2, 3])], unread).send()
     assert len(launches) >= 4 * (5 * config.layers + 2)
     with pytest.raises(NotImplementedError):
@@ -143,8 +144,8 @@ def test_graph_buffers_padding_and_overlap(tiny, tiny_draft, plain_results, draf
     with LLM(tiny, device="cpu", max_num_seqs=6, kv_cache_tokens=192, **options) as llm:
         engine = llm._frontend.engine
         engine.overlap = True
-        with computing_on(engine.runner.device):
-            for runner in [engine.runner, *([engine.drafter.runner] if drafting else [])]:
+        with computing_on(holdings(llm).runner.device):
+            for runner in filter(None, (holdings(llm).runner, holdings(llm).draft_runner)):
                 runner.capture(6, (1, 2, 4), record=lambda run: lambda: replays.append(run()))
         assert_same_results(llm.generate(*mixed_workload()), plain_results)
         assert len(replays) > 50 and llm.stats()["preemptions"] > 0
@@ -188,7 +189,12 @@ def test_workers_on_one_gpu_share_what_their_weights_leave(monkeypatch):
         neighbours = [other.weight_bytes for other in workers[:index] + workers[index + 1 :]]
         block_bytes = config.kv_layout(16).block_bytes
         blocks = kv_blocks(
-            EngineOptions("m"), config, torch.device("cuda", 0), {"m": config.weight_bytes}, block_bytes, neighbours
+            limits_of(EngineOptions("m")),
+            config,
+            torch.device("cuda", 0),
+            {"m": config.weight_bytes},
+            block_bytes,
+            neighbours,
         )
         assert blocks * 16 > 40000
         used += config.weight_bytes + blocks * block_bytes
@@ -202,5 +208,5 @@ def test_a_24_gb_card_keeps_room_for_kv(monkeypatch):
     configs = [load_config(str(ROOT / "bench/models" / name)) for name in ("qwen3-8b", "qwen3-0.6b")]
     weights = {config.name: config.weight_bytes for config in configs}
     block_bytes = sum(config.kv_layout(16).block_bytes for config in configs)
-    options = EngineOptions("m", draft_model="d")
+    options = limits_of(EngineOptions("m", draft_model="d"))
     assert 16 * kv_blocks(options, configs[0], torch.device("cuda", 0), weights, block_bytes) > 15000

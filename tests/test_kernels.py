@@ -13,7 +13,8 @@ import pybind11
 import pytest
 import torch
 
-from runtime.kernels import NO_TOKEN, Experts, Gate, Norm, kernels_for, native
+from runtime.errors import NO_TOKEN
+from runtime.kernels import Experts, Gate, Norm, kernels_for, native
 from runtime.kernels.interface import query_heads
 from runtime.kernels.reference import ReferenceKernels, gumbel
 from runtime.model.chunk import Chunk

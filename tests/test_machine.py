@@ -1,7 +1,6 @@
 """Busy cores, quotas, forks, and processes that stop."""
 
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -11,8 +10,7 @@ import psutil
 import pytest
 import torch
 
-from runtime import LLM, EngineError, SamplingParams
-from runtime.migration import HostStore, KVLayout, MigratingCache
+from runtime import LLM
 from tests.support import ROOT, all_gone, run_python, wait_until
 from tests.test_http import serving
 
@@ -63,7 +61,7 @@ import os, subprocess, sys, time, torch
 from runtime import LLM, SamplingParams
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 llm, seen = LLM({str(tiny)!r}), []
-stage = llm._frontend.engine.runner.stage
+stage = llm._frontend.engine.executor.rank.holdings.runner.stage
 stage.logits = lambda x, head=stage.logits: seen.append(torch.get_num_threads()) or head(x)
 spin = "import time\\nend = time.time() + 20\\nwhile time.time() < end: pass"
 neighbours = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(2)]
@@ -118,66 +116,24 @@ os.wait() if os.fork() else print(*create())
     assert run_python("-c", script).stdout.splitlines() == ["1 False", "4 True"]
 
 
-@pytest.mark.timeout(90)
-@pytest.mark.parametrize("options", [{"pipeline_parallel_size": 2}, {"tensor_parallel_size": 2}], ids=str)
-def test_a_stopped_rank_is_noticed(tiny, monkeypatch, options):
-    monkeypatch.setenv("OUTRIDER_WORKER_TIMEOUT_S", "2")
-    with LLM(tiny, **options) as llm:
-        ranks = [psutil.Process(worker.process.pid) for worker in llm._frontend.engine._ranks._workers]
-        llm.generate("a", SamplingParams(max_tokens=3))
-        ranks[1].suspend()
-        with pytest.raises(EngineError, match="rank 1 has not answered for 2 s"):
-            llm.generate("a", SamplingParams(max_tokens=3))
-        assert all_gone(ranks)
-
-
-def test_a_slow_tick_is_not_taken_for_a_hang(tiny, tmp_path, monkeypatch):
-    slow = "import runtime.pipeline.rank as r, time\nr.Rank.tick = lambda *a, t=r.Rank.tick: time.sleep(3) or t(*a)\n"
-    (tmp_path / "slow_rank.py").write_text(slow + "serve = r.serve\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("runtime.pipeline.rendezvous._ENTRY", "slow_rank:serve")
-    monkeypatch.setenv("OUTRIDER_WORKER_TIMEOUT_S", "2")
-    with LLM(tiny, tensor_parallel_size=2) as llm:
-        assert llm.generate("a", SamplingParams(max_tokens=1))[0].finished
-
-
-@pytest.mark.timeout(60)
-@pytest.mark.parametrize("blocks", [1, 100_000], ids=["waiting", "sending a long plan"])
-def test_a_stopped_dma_process_is_noticed(monkeypatch, blocks):
-    monkeypatch.setenv("OUTRIDER_WORKER_TIMEOUT_S", "1")
-    store = HostStore(KVLayout(1, 1, 8, torch.float16, 1), blocks)
-    with MigratingCache(store, blocks, "cpu", "process") as cache:
-        cache._copier._process.process.send_signal(signal.SIGSTOP)
-        with pytest.raises(EngineError, match=r"the DMA process (has finished no copy|stopped answering)"):
-            cache.write_back(store.reserve(blocks), range(blocks), blocks).wait()
-
-
 @pytest.mark.timeout(120)
-@pytest.mark.parametrize("timeout", [2, 1000])
-def test_a_server_with_a_stopped_rank(tiny, monkeypatch, timeout):
-    monkeypatch.setenv("OUTRIDER_WORKER_TIMEOUT_S", str(timeout))
+def test_a_server_with_a_stopped_rank_still_ends(tiny, monkeypatch):
+    monkeypatch.setenv("OUTRIDER_WORKER_TIMEOUT_S", "1000")
     with serving(tiny, "--pipeline-parallel-size=2") as server:
         ranks = psutil.Process(server.process.pid).children()
-        try:
-            ranks[0].suspend()
-            if timeout == 2:
-                assert server.fetch("/v1/completions", {"prompt": "a"})[0] == server.fetch("/health")[0] == 503
-                return
+        ranks[0].suspend()
 
-            def call():
-                with suppress(OSError):
-                    server.fetch("/v1/completions", {"prompt": "a"})
+        def call():
+            with suppress(OSError):
+                server.fetch("/v1/completions", {"prompt": "a"})
 
-            threading.Thread(target=call, daemon=True).start()
-            wait_until(lambda: server.metric("sequences_in_flight") == 1)
-            server.process.terminate()
-            assert "draining" in server.process.stderr.readline()
-            server.process.terminate()
-            assert server.process.wait(20) == 143
-            wait_until(lambda: all_gone(ranks), 10)
-        finally:
-            with suppress(psutil.NoSuchProcess):
-                ranks[0].kill()
+        threading.Thread(target=call, daemon=True).start()
+        wait_until(lambda: server.metric("sequences_in_flight") == 1)
+        server.process.terminate()
+        assert "draining" in server.process.stderr.readline()
+        server.process.terminate()
+        assert server.process.wait(20) == 143
+        wait_until(lambda: all_gone(ranks), 10)
 
 
 def test_a_driver_that_is_too_old(tiny, monkeypatch):

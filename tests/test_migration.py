@@ -8,14 +8,13 @@ import torch
 
 from runtime import LLM, EngineError, SamplingParams
 from runtime.engine.costs import CostCurve
-from runtime.engine.options import EngineOptions
-from runtime.engine.startup import load_runner
+from runtime.executor.copier import check_migration
+from runtime.executor.loading import load_runner
 from runtime.migration import HostStore, KVLayout, MigratingCache
 from runtime.model.chunk import Chunk
 from runtime.model.describe import load_config
 from runtime.paged_kv import _dma
 from runtime.paged_kv.extents import Extents
-from runtime.workers.copier import check_migration
 from tests.support import ROOT, assert_same_results, mixed_workload
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -75,7 +74,7 @@ def test_a_request_moved_every_step_gives_the_same_tokens(tiny, llm, placement):
     store = HostStore(config.kv_layout(16), 64)
     with MigratingCache(store, 4, DEVICE, placement) as first, MigratingCache(store, 4, DEVICE, placement) as second:
         sides = [
-            (cache, load_runner(config, EngineOptions(str(tiny)), cache.tensor), blocks)
+            (cache, load_runner(config, "safetensors", cache.tensor), blocks)
             for cache, blocks in ((first, [0, 1, 2, 3]), (second, [2, 0, 3, 1]))
         ]
         extent, written = store.reserve(64), []

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from runtime import LLM, SamplingParams
-from runtime.engine.memory import free_host_bytes
+from runtime.executor.memory import free_host_bytes
 from runtime.kernels import kernels_for
 from runtime.model.decoder import Stage
 from runtime.model.describe import load_config

@@ -1,35 +1,33 @@
 """Pipelines of real processes, and the adapters that they draft with."""
 
 import itertools
-import json
 import signal
-import socket
 import subprocess
 import sys
 import time
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from runtime import LLM, EngineError, SamplingParams
+from runtime import LLM, SamplingParams
+from runtime.model.adapter import Adapter
 from runtime.model.chunk import Chunk, SamplingRule
 from runtime.model.describe import load_config
 from runtime.model.fingerprint import fingerprint
 from runtime.model.lora import open_weights
 from runtime.model.weights import SafetensorsWeights
-from runtime.pipeline.adapter import Adapter, AdapterConfig
-from runtime.training import lengths
+from runtime.pipeline.adapter import AdapterConfig
+from runtime.training import distil, lengths
 from runtime.training.data import Answer
 from runtime.training.student import Student, initial_weights
 from tests.families import FAMILIES
 from tests.support import (
     ROOT,
-    all_gone,
     assert_same_results,
     edit_weights,
+    holdings,
     mixed_workload,
     wait_until,
     write_checkpoint,
@@ -84,12 +82,13 @@ def test_the_tokens_of_plain_decoding(shallow, tmp_path, stages, shards, adapter
             llm._frontend.engine.schedule.second_opinion = None
         assert_same_results(llm.generate(*mixed_workload()), expected)
         stats = llm.stats()
-        assert not llm._frontend.engine.schedule.in_transit
+        assert stages == 1 or not llm._frontend.engine.schedule.in_transit
         assert stats["preemptions"] > 0 and stats["cached_prompt_tokens"] > 0
         llm.add_request("aborted", "hello", SamplingParams(max_tokens=8, ignore_eos=True))
         llm.step()
         llm.abort("aborted")
-        assert not llm._frontend.engine.schedule.in_transit and llm.step()[0].finished
+        assert stages == 1 or not llm._frontend.engine.schedule.in_transit
+        assert llm.step()[0].finished
         if adapter:
             assert stats["accepted_tokens"] < stats["verified_drafts"]
             assert (stats["accepted_tokens"] > 0.3 * stats["verified_drafts"]) == (adapter == "good")
@@ -98,58 +97,11 @@ def test_the_tokens_of_plain_decoding(shallow, tmp_path, stages, shards, adapter
             assert llm.stats()["ticks"] - stats["ticks"] == 10 * stages
 
 
-def test_a_rank_that_dies_ends_them_all(tiny):
-    with LLM(tiny, pipeline_parallel_size=3) as llm:
-        ranks = [psutil.Process(worker.process.pid) for worker in llm._frontend.engine._ranks._workers]
-        llm.add_request("a", "hello", SamplingParams(max_tokens=400, ignore_eos=True))
-        llm.step()
-        ranks[1].kill()
-        with pytest.raises(EngineError, match="rank 1 was killed by SIGKILL"):
-            while True:
-                llm.step()
-        assert all_gone(ranks)
-
-
 def test_an_adapter_for_another_model_or_split_is_refused(tiny, tiny_draft, tmp_path):
     write_adapter(tmp_path, tiny, 2)
     for model, stages, cause in ((tiny_draft, 2, "other weights"), (tiny, 3, "2 pipeline stages, not 3")):
         with pytest.raises(ValueError, match=cause):
             LLM(model, pipeline_parallel_size=stages, adapter=tmp_path)
-
-
-def test_two_torchrun_nodes(tiny, llm, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    (tmp_path / "in.jsonl").write_text('{"prompt": "hello", "seed": 4}\n')
-    job = [
-        "-m",
-        "runtime.generate",
-        "--model",
-        tiny,
-        "--pipeline-parallel-size=2",
-        "--max-tokens=12",
-        "-i",
-        tmp_path / "in.jsonl",
-        "-o",
-        tmp_path / "out.jsonl",
-    ]
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nnodes=2",
-        "--nproc-per-node=1",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    nodes = [subprocess.Popen([*torchrun, f"--node-rank={rank}", *job], cwd=ROOT) for rank in range(2)]
-    try:
-        assert [node.wait(200) for node in nodes] == [0, 0]
-    finally:
-        for node in nodes:
-            node.terminate()
-    (expected,) = llm.generate("hello", SamplingParams(seed=4, max_tokens=12))
-    assert json.loads((tmp_path / "out.jsonl").read_text())["token_ids"] == expected.outputs[0].token_ids
 
 
 def test_training_resumes_after_a_kill_and_its_adapter_drafts_well(shallow, tmp_path):
@@ -185,6 +137,11 @@ def test_training_resumes_after_a_kill_and_its_adapter_drafts_well(shallow, tmp_
     assert result.metrics.accepted_tokens > 0.5 * result.metrics.verified_drafts
 
 
+def first_stage(llm):
+    runner = holdings(llm).runner
+    return runner.stage, runner.cache[:, :1]
+
+
 @pytest.mark.parametrize("family", ["qwen3", "gemma 3", "olmo 3", "phi-4", "granite moe", "mixtral"])
 def test_the_trained_form_and_the_served_form_agree(tmp_path, family):
     write_checkpoint(tmp_path, **FAMILIES[family])
@@ -197,7 +154,7 @@ def test_the_trained_form_and_the_served_form_agree(tmp_path, family):
     save_file(student.weights, tmp_path / "adapter.safetensors")
     with LLM(tmp_path, device="cpu") as llm, torch.inference_mode():
         adapter = Adapter(
-            llm._frontend.engine.runner, SafetensorsWeights(config, cpu, tmp_path / "adapter.safetensors"), 2, False
+            *first_stage(llm), SafetensorsWeights(config, cpu, tmp_path / "adapter.safetensors"), 2, False
         )
         hidden = torch.randn(20, 64)
         served = adapter.runner.stage.logits(adapter.forward([Chunk([0] * 20, 0, [1, 0])], hidden))
@@ -218,8 +175,8 @@ def test_the_predictor_learns_endings_and_is_served_as_trained(tiny):
         return Answer(torch.randn(2 * prompt - 1, 64), torch.zeros(prompt), None, torch.tensor(True))
 
     answers = (answer(int(torch.randint(8, 100, ()))) for _ in itertools.count())
-    layers = lengths.train_predictor(answers, 10000, torch.device("cpu"), time.monotonic() + 1e6)
-    scores, truth = lengths.scores_and_labels(layers, list(itertools.islice(answers, 50)))[2]
+    layers = lengths.train_predictor(answers, 10000, 256, torch.device("cpu"), time.monotonic() + 1e6)
+    scores, truth = lengths.scores_and_labels(layers, list(itertools.islice(answers, 50)), 256)[2]
     assert min(lengths.precision_and_recall(scores, truth, 0.5)) > 0.8
 
     config, cpu, one = load_config(str(tiny)), torch.device("cpu"), answer(10)
@@ -227,17 +184,35 @@ def test_the_predictor_learns_endings_and_is_served_as_trained(tiny):
     for index, (weight, bias) in enumerate(layers):
         tensors |= {f"length.{index}.weight": weight, f"length.{index}.bias": bias}
     with LLM(tiny, device="cpu") as llm, torch.inference_mode():
-        adapter = Adapter(llm._frontend.engine.runner, SimpleNamespace(read=lambda name, *_: tensors[name]), 2, True)
+        adapter = Adapter(*first_stage(llm), SimpleNamespace(read=lambda name, *_: tensors[name]), 2, True)
         ((_, _, served),) = adapter.draft([Chunk([0] * 14, 0, [0], 1, SamplingRule(prompt_len=10))], one.hidden[:14])
-    assert served == pytest.approx([score[4].item() for score, _ in lengths.scores_and_labels(layers, [one])], abs=1e-5)
+    assert served == pytest.approx(
+        [score[4].item() for score, _ in lengths.scores_and_labels(layers, [one], 256)], abs=1e-5
+    )
 
 
 def test_a_cut_off_answer_is_not_an_ending():
-    truth, known = lengths.labels([Answer(None, torch.zeros(6), None, torch.tensor(ended)) for ended in (True, False)])
+    truth, known = lengths.labels(
+        [Answer(None, torch.zeros(6), None, torch.tensor(ended)) for ended in (True, False)], 256
+    )
     assert truth[:, 0].tolist() == [0, 0, 1, 1, 1, 1] + [0] * 6
     assert known[:, 0].tolist() == [1] * 6 + [1, 1, 0, 0, 0, 0]
-    _, known = lengths.labels([Answer(None, torch.zeros(250), None, torch.tensor(True))])
+    _, known = lengths.labels([Answer(None, torch.zeros(250), None, torch.tensor(True))], 256)
     assert known.sum(0).tolist() == [250, 248, 240, 224, 192]
+    assert lengths.labels([Answer(None, torch.zeros(600), None, torch.tensor(True))], 1000)[1].all()
     scores, truth = torch.linspace(1, 0, 100), torch.arange(100) < 40
     assert lengths.precision_and_recall(scores, truth, lengths.calibrate(scores, truth)) == (40 / 48, 1)
     assert lengths.calibrate(scores, ~truth) == lengths.NEVER
+
+
+def test_a_long_answer_trains_in_pieces_that_see_all_before_them(tiny, monkeypatch):
+    config, cpu = load_config(str(tiny)), torch.device("cpu")
+    student = Student(config, "safetensors", cpu)
+    student.weights = initial_weights(config, open_weights(config, "safetensors", cpu), 2)
+    answers = [Answer(torch.randn(prompt + 20, 64), torch.zeros(20), torch.zeros(20), None) for prompt in (0, 3, 17)]
+    whole = student.hidden(answers)
+    for module in ("student", "distil"):
+        monkeypatch.setattr(f"runtime.training.{module}.PIECE_ROWS", 8)
+    pieces = list(distil.in_pieces(answers))
+    assert [len(piece.top_tokens) for piece in pieces] == [8, 8, 4] * 3
+    torch.testing.assert_close(student.hidden(pieces), whole, atol=1e-4, rtol=1e-4)

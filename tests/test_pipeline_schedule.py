@@ -11,10 +11,11 @@ from runtime.engine.lookahead import HORIZON, Lookahead, expected_memory, gain, 
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduler import Scheduler
 from runtime.engine.sequence import Sequence
+from runtime.engine.startup import check_shards
 from runtime.model.chunk import Draws
 from runtime.model.describe import load_config
 from runtime.paged_kv.block_pool import BlockPool
-from runtime.pipeline.layout import check_shards, split_layers
+from runtime.pipeline.layout import split_layers
 from runtime.pipeline.schedule import PipelineSchedule
 from runtime.pipeline.second_opinion import SecondOpinion
 from runtime.pipeline.selection import Selector, rows_per_tick, tokens_per_tick

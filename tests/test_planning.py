@@ -3,19 +3,22 @@ from contextlib import closing
 import pytest
 
 from runtime.api.frontend import Frontend
+from runtime.engine.depth import tokens_per_round
 from runtime.engine.options import EngineOptions
 from runtime.model.describe import load_config
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.planning.advice import advise
 from runtime.planning.layouts import CostModel, Workload
-from runtime.planning.profile import Profile, median_curve, shape_of, time_ticks
+from runtime.planning.profile import Profile, shape_of
+from runtime.planning.profiler import Timing, extend
+from runtime.planning.timing import median_curve, spread_of, time_ticks
 from tests.support import ROOT, run_python
 
 TARGET, DRAFT = (str(ROOT / "bench/models" / name) for name in ("qwen3-8b", "qwen3-0.6b"))
 REPORT = {"held out": {"accuracy": 0.75, "accuracy after dropping the least confident": {"30%": 0.85}}}
 
 
-def ranking(concurrency, devices=2, tp_seconds=0.030, gigabytes=80, **extras):
+def ranking(concurrency, devices=2, tp_seconds=0.030, gigabytes=80, spreads=None, **extras):
     """On made-up devices where a step takes 20 ms up to 16 rows."""
     config = load_config(TARGET)
     ticks = {
@@ -27,10 +30,12 @@ def ranking(concurrency, devices=2, tp_seconds=0.030, gigabytes=80, **extras):
         "SP2 TP1": [(1, 0.011), (16, 0.011), (64, 0.044)],
         "draft": [(1, 0.002), (64, 0.002)],
     }
-    profile = Profile(TARGET, shape_of(config), "made up", gigabytes * 2**30, 2, 0, 256, 1e-5, DRAFT, ticks)
+    profile = Profile(
+        TARGET, shape_of(config), "made up", gigabytes * 2**30, 2, 0, 256, 1e-5, DRAFT, ticks, spreads or {}
+    )
     workload = Workload(concurrency, 128, 256)
-    ranked = CostModel(profile, config, workload, **extras).rank(devices)
-    return {each.name: each for each in ranked}, advise(ranked, profile, workload, devices, ["--model", "m"])
+    ranked, left_out = CostModel(profile, config, workload, **extras).rank(devices)
+    return {each.name: each for each in ranked}, advise(ranked, left_out, profile, workload, devices, ["--model", "m"])
 
 
 def test_table_1():
@@ -45,11 +50,8 @@ def test_table_1():
         "SP 2 dropping 0.3": 8 / 1.405 / 0.011,
     }
     assert rates == pytest.approx(expected)
-    assert (
-        "SP 2 wins" in text
-        and "--adapter folder --drop-ratio 0 " in text
-        and layouts["TP 2"].bottleneck == "communication"
-    )
+    assert next(iter(layouts)) == "SP 2" and "--adapter folder --drop-ratio 0 " in text
+    assert layouts["TP 2"].bottleneck == "communication"
 
 
 def test_a_lone_request_has_its_own_point_on_a_pipelines_curve(tiny):
@@ -58,25 +60,36 @@ def test_a_lone_request_has_its_own_point_on_a_pipelines_curve(tiny):
     assert median_curve([{1: 2.0, 4: 3.0}, {1: 9.0, 4: 3.5}, {1: 2.5, 4: 1.0}]) == [(1, 2.5), (4, 3.0)]
 
 
-def test_it_says_when_plain_decoding_or_tp_wins():
+def test_a_winner_is_named_only_beyond_the_error():
     assert "TP 2 wins; no speculative mode" in ranking(1, tp_seconds=0.011)[1]
-    assert "Draft model wins" in ranking(1, draft=load_config(DRAFT))[1]
-    _, text = ranking(127, draft=load_config(DRAFT))
-    assert (
-        "Plain decoding wins" in text
-        and "CUDA_VISIBLE_DEVICES=1 " in text
-        and "--shard 1/2" in text
-        and "pool 1+1" in text
-    )
+    for close in (ranking(1, tp_seconds=0.018)[1], ranking(1, tp_seconds=0.011, spreads={"PP1 TP2": 0.5})[1]):
+        assert "Too close to call, within the error: TP 2; " in close and " wins" not in close
+    assert spread_of([{1: 9.0, 4: 2.0}, {1: 10.0, 4: 2.0}, {1: 13.0, 4: 2.0}]) == 0.1
+
+
+def test_drafts_combine_with_every_split():
+    layouts, _ = ranking(1, devices=4, tp_seconds=0.011, draft=load_config(DRAFT))
+    assert {"draft model", "draft model × PP 2", "draft model × TP 2", "pool 1+3", "pool 2+1 × TP 2"} <= layouts.keys()
+    best = max(tokens_per_round(0.7, depth) / (0.002 * depth + 0.011) for depth in range(1, 8))
+    assert layouts["draft model × TP 2"].decode_rate == pytest.approx(best)
+    layouts, text = ranking(127, draft=load_config(DRAFT))
+    assert next(iter(layouts)) == "plain decoding" and "--data-parallel-size 2 --max-num-seqs 64" in text
 
 
 def test_memory_and_extrapolation_are_named():
-    layouts, _ = ranking(500, devices=4, gigabytes=12)
+    layouts, text = ranking(500, devices=4, gigabytes=12)
     assert "plain decoding" not in layouts and layouts["PP 2"].bottleneck == "KV memory"
-    assert (
-        "layout not profiled" in layouts["PP 2 × TP 2"].extrapolated
-        and "layout not profiled" not in layouts["PP 2"].extrapolated
-    )
+    assert "Left out, plain decoding: the model and one request do not fit 1 device(s)" in text
+    assert "not profiled: it needs 4 devices, and the profiled machine has 2" in layouts["PP 2 × TP 2"].extrapolated
+    assert not any("not profiled" in note for note in layouts["PP 2"].extrapolated)
+    assert "Left out, TP 3: 3 does not divide the attention heads" in ranking(1, devices=3)[1]
+    assert all(f"\n{column}: " in text for column in text.splitlines()[2].split())
+
+
+def test_a_few_layers_are_extended_to_all_with_their_error():
+    shallow, deep = (Timing([(1, 1 + 0.5 * layers)], 0.01, 0.1 * layers) for layers in (2, 8))
+    whole = extend(shallow, deep, factor=(80 - 2) / (8 - 2))
+    assert whole.curve == [(1, 41)] and whole.prefill_seconds == pytest.approx(8) and whole.spread > 0.02
 
 
 def test_a_saved_profile_gives_the_same_plan(tiny, tiny_draft, tmp_path):

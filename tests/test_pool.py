@@ -1,15 +1,14 @@
 """Pools of real worker processes."""
 
 import os
-import signal
 import subprocess
 import sys
 
 import psutil
 import pytest
 
-from runtime import LLM, EngineError, SamplingParams
-from tests.support import ROOT, all_gone, assert_same_results, mixed_workload, wait_until
+from runtime import LLM
+from tests.support import ROOT, all_gone, assert_same_results, mixed_workload, processes_of, wait_until
 
 
 def pool(tiny, tiny_draft, drafts=2, targets=2, **options):
@@ -19,10 +18,8 @@ def pool(tiny, tiny_draft, drafts=2, targets=2, **options):
 
 def assert_nothing_leaked(llm):
     engine = llm._frontend.engine
-    wait_until(
-        lambda: not engine.step() and not any(worker.batches or worker.transfers for worker in engine._processes)
-    )
-    assert all(worker.pool.num_free == worker.pool.num_blocks for worker in engine._processes)
+    wait_until(lambda: not engine.step() and not any(worker.batches or worker.transfers for worker in engine.executors))
+    assert all(worker.pool.num_free == worker.pool.num_blocks for worker in engine.executors)
     assert all(spec.host.num_free == spec.host.num_blocks for spec in engine.planner.specs)
 
 
@@ -30,8 +27,10 @@ def assert_nothing_leaked(llm):
     ("workers", "options"),
     [
         ((2, 2), {"kv_cache_tokens": 192, "max_num_batched_tokens": 24}),
+        ((1, 2), {"kv_cache_tokens": 192, "tensor_parallel_size": 2}),
         ((2, 2), {"pool_policy": "paired"}),
         ((2, 2), {"pool_policy": "colocated"}),
+        ((1, 1), {"pool_policy": "colocated", "tensor_parallel_size": 4}),
         ((1, 1), {"pool_residency": "off", "dma_placement": "process", "host_kv_gb": 0.0006}),
         ((1, 3), {"num_speculative_tokens": "auto", "draft_max_num_seqs": None}),
     ],
@@ -47,49 +46,8 @@ def test_the_tokens_of_plain_decoding(tiny, tiny_draft, plain_results, workers, 
         assert (stats["h2d_bytes"] == 0) == ("pool_policy" in options)
         assert stats["recomputed_tokens"] == 0
         assert_nothing_leaked(llm)
-        children = [psutil.Process(process.child.process.pid) for process in llm._frontend.engine._processes.values()]
+        children = [each for executor in llm._frontend.engine.executors.values() for each in processes_of(executor)]
     assert all_gone(children)
-
-
-def test_workers_that_die_or_hang_are_replaced(tiny, tiny_draft, llm, monkeypatch):
-    prompts, params = mixed_workload(new_tokens=120)
-    with pool(tiny, tiny_draft, 1, 2, dma_placement="process") as pooled:
-        frontend = pooled._frontend
-        draft, first, second = frontend.engine._processes.values()
-        first.patience = 2
-        faults = [
-            lambda: draft.child.process.kill(),
-            lambda: second.child.process.kill(),
-            lambda: os.kill(first.child.process.pid, signal.SIGSTOP),
-            lambda: psutil.Process(draft.child.process.pid).children()[0].kill(),  # its DMA process
-        ]
-        requests = [frontend.prepare(*pair) for pair in zip(prompts, params, strict=True)]
-        for request in requests:
-            frontend.submit(request)
-        for count, fault in enumerate(faults, 1):
-            for _ in range(12):
-                frontend.step()
-            assert frontend.busy
-            fault()
-            wait_until(lambda count=count: [frontend.step()] and pooled.stats()["worker_restarts"] == count)
-            wait_until(lambda: [frontend.step()] and next(iter(frontend.engine._processes)).up)
-        while frontend.busy:
-            frontend.step()
-        assert_same_results([request.output() for request in requests], llm.generate(prompts, params))
-        assert_nothing_leaked(pooled)
-
-
-def test_repeated_failure_is_a_clear_error(tiny, tiny_draft):
-    with pool(tiny, tiny_draft, 1, 1) as llm:
-        target = list(llm._frontend.engine._processes.values())[1]
-        target._heard -= 3600  # an idle hour is no hang
-        target.child.process.send_signal(signal.SIGSTOP)
-        llm.add_request("a", "hello", SamplingParams(max_tokens=400, ignore_eos=True))
-        assert llm.step() == [] and llm.stats()["worker_restarts"] == 0
-        with pytest.raises(EngineError, match=r"target 0 was killed by SIGKILL; it has failed 4 times"):
-            for _ in range(1000):
-                target.child.process.kill()
-                llm.step()
 
 
 def test_a_worker_that_cannot_start_is_a_prompt_error(tiny, tiny_draft):

@@ -8,7 +8,10 @@ from collections import deque
 import pytest
 
 from runtime.engine.costs import CostCurve
-from runtime.model.chunk import Draws
+from runtime.executor.commands import Run
+from runtime.executor.processes.channel import readable
+from runtime.executor.processes.mailbox import Mailbox
+from runtime.model.chunk import Chunk, Draws
 from runtime.paged_kv.block_pool import BlockPool
 from runtime.paged_kv.extents import Extents
 from runtime.pool import admission
@@ -17,8 +20,6 @@ from runtime.pool.policies import make_policy
 from runtime.pool.profile import PoolProfile, StageProfile
 from runtime.pool.simulator import Scenario, Simulation
 from runtime.pool.state import DRAFT, TARGET, Batch, StageSpec, Worker, share_devices
-from runtime.workers.channel import readable
-from runtime.workers.rings import Mailbox
 from tests.fake_model import FakeCache, expected_tokens, random_sequence
 from tests.support import ROOT
 
@@ -177,12 +178,14 @@ def test_profiles_round_trip_and_are_checked(tmp_path):
 def test_a_full_ring_holds_records_back_and_loses_none():
     driver = Mailbox(ring_bytes=256)
     worker = Mailbox([driver.address[0], *map(os.dup, driver.fds)])
-    sent, received = [["record", list(range(size))] for size in range(0, 600, 50)], []
+    sent, received = [Run(size, chunks=[Chunk(list(range(size)), 0, [])]) for size in range(0, 600, 50)], []
     for record in sent:
-        driver.send(*record)
+        driver.send(record)
     while ready := readable([driver, worker], 0):  # only doorbells move it on
         received += (worker if worker.fileno() in ready else driver).receive()
-    assert received == sent
+    assert [(run.ticket, run.chunks[0].tokens) for run in received] == [
+        (run.ticket, run.chunks[0].tokens) for run in sent
+    ]
     worker.publish(7, 8)
     assert driver.status() == (1, [7, 8, 0, 0, 0, 0, 0])
 

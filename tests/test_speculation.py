@@ -8,7 +8,7 @@ from runtime.engine.costs import CostCurve
 from runtime.engine.depth import DepthController
 from runtime.engine.drafters import NgramDrafter
 from runtime.engine.sequence import Sequence
-from tests.support import VOCAB, assert_same_results, edit_json, edit_weights, mixed_workload, write_tokenizer
+from tests.support import VOCAB, assert_same_results, edit_json, edit_weights, holdings, mixed_workload, write_tokenizer
 
 PRESSURE = {"kv_cache_tokens": 160, "max_num_batched_tokens": 20}
 
@@ -75,11 +75,11 @@ def test_an_ending_inside_an_accepted_run(tiny, llm, ending):
 
 def test_a_round_is_depth_draft_forwards_even_after_full_acceptance(tiny, monkeypatch):
     with LLM(tiny, draft_model=tiny, num_speculative_tokens=3) as llm:
-        runner, lengths = llm._frontend.engine.drafter.runner, []
+        runner, lengths = holdings(llm).draft_runner, []
         monkeypatch.setattr(
             runner,
             "run",
-            lambda chunks, unread, run=runner.run: lengths.append(len(chunks[0].tokens)) or run(chunks, unread),
+            lambda chunks, unread=None, run=runner.run: lengths.append(len(chunks[0].tokens)) or run(chunks, unread),
         )
         llm.generate({"prompt_token_ids": [1, 2, 3, 4]}, SamplingParams(seed=3, max_tokens=13, ignore_eos=True))
     assert lengths == [5, 1, 1, 2, 1, 1, 2, 1, 1]

@@ -1,4 +1,4 @@
-// runtime.workers._ipc: rings and status rows over memory that Python maps.
+// runtime.executor.processes._ipc: rings and status rows over memory that Python maps.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 

@@ -19,6 +19,8 @@ from runtime.errors import EngineError, check_not_forked
 
 logger = logging.getLogger(__name__)
 
+_IDLE_SECONDS = 1  # between looks at an idle engine's children
+
 Event = RequestOutput | EngineError
 Deliver = Callable[[list[tuple[Request, Event]]], None]
 
@@ -89,7 +91,7 @@ class EngineThread:
         failure = EngineError("the engine is closed")
         try:
             while self._read_inbox():
-                self._report(self.frontend.step())
+                self._report(self.frontend.step(even_if_idle=self.frontend.options.has_children))
         except Exception as error:
             logger.exception("the engine failed")
             failure = error if isinstance(error, EngineError) else EngineError(f"the engine failed: {error}")
@@ -100,8 +102,9 @@ class EngineThread:
 
     def _read_inbox(self) -> bool:
         """Does all that callers have asked, waiting for them if idle. False once closed."""
+        idle_seconds = _IDLE_SECONDS if self.frontend.options.has_children else None
         with suppress(queue.Empty):
-            while action := self._inbox.get(block=not self.frontend.busy):
+            while action := self._inbox.get(not self.frontend.busy, idle_seconds):
                 action()
             return False
         return True

@@ -1,12 +1,36 @@
 """Chooses and starts the engine that the options describe."""
 
+from functools import partial
+from typing import NamedTuple
+
 from runtime.api.tokenizer import Tokenizer
+from runtime.engine.observer import Tap
 from runtime.engine.options import EngineOptions
 from runtime.engine.protocol import Engine
-from runtime.engine.startup import start_local
+from runtime.engine.replicas import ReplicaEngine
+from runtime.engine.startup import Blueprint, check_shards, start_stepping
 from runtime.engine.trace import Trace
+from runtime.executor.devices import device_names, site_of
+from runtime.executor.processes import torchrun
+from runtime.executor.processes.child import Child, Member, share_of_cores
+from runtime.executor.processes.records import message
+from runtime.executor.processes.supervisor import Supervisor
+from runtime.kernels.cores import thread_limit
 from runtime.model.config import ModelConfig
 from runtime.model.describe import load_config
+from runtime.pipeline.startup import start_pipeline
+from runtime.pool.startup import start_pool
+
+_REPLICA_ENTRY = "runtime.api.replica_process:serve"
+
+
+@message
+class ReplicaSpec(NamedTuple):
+    options: EngineOptions
+    config: ModelConfig
+    draft: ModelConfig | None
+    replica: int
+    traced: bool
 
 
 def load_draft_config(options: EngineOptions, target: ModelConfig, tokenizer: Tokenizer | None) -> ModelConfig | None:
@@ -30,23 +54,60 @@ def load_draft_config(options: EngineOptions, target: ModelConfig, tokenizer: To
     return draft
 
 
-def start_engine(options: EngineOptions, config: ModelConfig, tokenizer: Tokenizer | None, trace: Trace) -> Engine:
-    if options.ranks > 1:
-        from runtime.pipeline.engine import PipelineEngine
+def start_engine(
+    options: EngineOptions, config: ModelConfig, tokenizer: Tokenizer | None, trace: Trace, tap: Tap | None = None
+) -> Engine:
+    check_shards(config, options.tensor_parallel_size)
+    serve_if_not_first_rank(options)
+    spec = ReplicaSpec(options, config, load_draft_config(options, config, tokenizer), 0, trace.recording)
+    return start_replica(spec, trace, tap) if options.data_parallel_size == 1 else _start_replicas(spec, trace)
 
-        serve_if_not_first_rank(options)
-        return PipelineEngine(options, config, trace)
-    draft = load_draft_config(options, config, tokenizer)
-    if options.pooled and draft:
-        from runtime.pool.startup import start_pool
 
-        return start_pool(options, config, draft, trace)
-    return start_local(options, config, draft, trace)
+def start_replica(spec: ReplicaSpec, trace: Trace, tap: Tap | None = None) -> Engine:
+    """One replica's engine, with its scheduler in this process."""
+    options = spec.options
+    site = site_of(options.device, options.devices, spec.replica, options.data_parallel_size, options.spans_torchrun)
+    blueprint = Blueprint(options, spec.config, spec.draft, site, trace, tap)
+    if options.pooled:
+        return start_pool(blueprint)
+    return start_pipeline(blueprint) if options.pipeline_parallel_size > 1 else start_stepping(blueprint)
+
+
+def _start_replicas(first: ReplicaSpec, trace: Trace) -> Engine:
+    options, here = first.options, torchrun.world()
+    count = options.data_parallel_size
+    device_names(options.device, count * options.devices)  # refuses a bad list before any process starts
+    env = {} if here else share_of_cores(thread_limit(), count)  # torchrun shares the cores itself
+
+    def start_here(index: int) -> list[Member]:
+        return [Child(f"replica {index}", _REPLICA_ENTRY, first._replace(replica=index), env=env)]
+
+    supervisor = Supervisor()
+    try:
+        for index in range(1 if here else count):
+            supervisor.add(partial(start_here, index))
+        if here:
+            each = here.size // count
+            for rank, channel in sorted(torchrun.invite(range(each, here.size, each)).items()):
+                member = Member(
+                    f"replica {rank // each}", channel, _REPLICA_ENTRY, first._replace(replica=rank // each)
+                )
+                supervisor.add(partial(list, [member]))
+        prefix_caching = options.enable_prefix_caching and options.pool_residency == "on"
+        return ReplicaEngine(supervisor, options.block_size, prefix_caching, trace)
+    except BaseException:
+        supervisor.close()
+        raise
 
 
 def serve_if_not_first_rank(options: EngineOptions) -> None:
-    """Under torchrun every process runs the same program. In all but the first, this serves a stage and then exits."""
-    from runtime.pipeline.rendezvous import join_driver, torchrun_rank
-
-    if options.ranks > 1 and torchrun_rank():
-        join_driver()
+    """Under torchrun every process runs the same program. In all but the first, this serves the first and exits."""
+    if not (options.spans_torchrun and (here := torchrun.world())):
+        return
+    replicas, ranks = options.data_parallel_size, options.data_parallel_size * options.ranks
+    allowed = {f"{replicas} replicas": replicas} if replicas > 1 else {}
+    allowed |= {} if options.pooled or ranks == replicas else {f"{ranks} ranks": ranks}
+    if here.size not in allowed.values():
+        raise ValueError(f"torchrun started {here.size} processes, and this layout has {' with '.join(allowed)}")
+    if here.rank:
+        torchrun.join(here.rank)

@@ -1,6 +1,7 @@
 """What the commands share: flags made from the option dataclasses, logging, and exit statuses."""
 
 import argparse
+import json
 import logging
 import signal
 import sys
@@ -54,6 +55,20 @@ def add_flags(parser: argparse.ArgumentParser, options: type, title: str, only: 
         group.add_argument(
             flag, default=argparse.SUPPRESS, required=required, help=option.metadata["help"] + default, **how
         )
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return dict(**json.loads(text))
+    except (ValueError, TypeError):
+        raise argparse.ArgumentTypeError(f"must be a JSON object, not {text!r}") from None
+
+
+def add_chat_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--chat", action="store_true", help="send plain prompts through the chat template")
+    parser.add_argument(
+        "--chat-template-kwargs", type=_json_object, metavar="JSON", help="variables for the chat template"
+    )
 
 
 def given(arguments: argparse.Namespace, options: type) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from runtime.api.chat import ChatTemplate
 from runtime.api.engines import start_engine
 from runtime.api.request import PromptTokens, Request, Sample
 from runtime.api.tokenizer import Tokenizer
-from runtime.engine.memory import first_device
+from runtime.engine.observer import Tap
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import CHAT_FLAGS, PROMPT_FIELDS, PROMPT_KINDS, SamplingParams, check_integer, shown
 from runtime.engine.protocol import Engine
@@ -21,7 +21,9 @@ from runtime.engine.sequence import Sequence, Speculation
 from runtime.engine.startup import config_for
 from runtime.engine.trace import Trace
 from runtime.errors import EngineError, check_not_forked, first_line
+from runtime.executor.devices import first_device
 from runtime.kernels.cores import keep_forks_working
+from runtime.model.config import ModelConfig
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +34,17 @@ Prompt = str | Mapping[str, Any]
 class Frontend:
     """`prepare` may be called from any thread; the rest from one at a time."""
 
-    def __init__(self, options: EngineOptions, trace: Trace | None = None) -> None:
+    def __init__(
+        self,
+        options: EngineOptions,
+        trace: Trace | None = None,
+        config: ModelConfig | None = None,
+        tap: Tap | None = None,
+    ) -> None:
+        """`config` stands in for the one that the options name."""
         keep_forks_working()
         self.options = options
-        self.config = config = config_for(options)
+        self.config = config = config or config_for(options)
         self.tokenizer = tokenizer = Tokenizer.load(config)
         self.chat_template = ChatTemplate(tokenizer) if tokenizer else None
         try:
@@ -46,7 +55,7 @@ class Frontend:
         self.eos_tokens = sorted({*config.eos_token_ids, *tokenizer_eos})
         # In OpenAI's format a chat has no limit of its own.
         self.openai_chat_params = replace(self.default_params, max_tokens=config.sampling_defaults.get("max_tokens"))
-        engine = start_engine(options, config, tokenizer, trace or Trace())
+        engine = start_engine(options, config, tokenizer, trace or Trace(), tap)
         self._engine: Engine | None = engine
         self._engine_stats, self.capacity, self.concurrency = engine.stats, engine.capacity, engine.concurrency
         logger.info("%s in %s, context %d; %s", config.name, config.dtype_name, config.context, engine.description)
@@ -59,8 +68,7 @@ class Frontend:
         self._first_arrival = self._last_token = 0.0
         self._failure = "the engine is closed"
         self._owner = os.getpid()
-        has_helpers = options.pooled or options.ranks > 1 or options.host_kv_gb
-        self._survives_a_fork = not has_helpers and first_device(options.device).type == "cpu"
+        self._survives_a_fork = not options.has_children and first_device(options.device).type == "cpu"
 
     @property
     def engine(self) -> Engine:
@@ -164,12 +172,15 @@ class Frontend:
         self.requests[request.id] = request
         self._first_arrival = self._first_arrival or time.monotonic()
 
-    def step(self) -> list[Request]:
-        """Runs one engine step, and returns the requests that have something new."""
+    def step(self, even_if_idle: bool = False) -> list[Request]:
+        """Runs one engine step, and returns the requests that have something new.
+
+        An idle step lets the engine notice, and replace, a child that has failed.
+        """
         changed, self._aborted = dict.fromkeys(self._aborted), []
         engine = self.engine
         try:
-            advanced = engine.step() if self._samples else []
+            advanced = engine.step() if self._samples or even_if_idle else []
         except BaseException as error:  # the engine stopped halfway, so its state cannot be trusted
             self._failure = f"the engine failed: {first_line(error)}"
             self.close()

@@ -1,13 +1,7 @@
 """How long work takes: measured at start-up, corrected as it runs."""
 
-import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
-from functools import partial
-
-import torch
-
-from runtime.model.runner import Runner
+from collections.abc import Iterable
 
 
 class CostCurve:
@@ -54,50 +48,3 @@ class CostCurve:
             upper, share = self._between(size)
             self.seconds[upper - 1] *= 1 + error * (1 - share)
             self.seconds[upper] *= 1 + error * share
-
-
-class Stopwatch:
-    """Times work on a device without waiting for it. Read `laps` once the work is known to be done."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._on_gpu = device.type == "cuda"
-        self._times: list[float] = []
-        self._events: list[torch.cuda.Event] = []
-        self.mark()
-
-    def mark(self) -> None:
-        self._times.append(time.monotonic())
-        if self._on_gpu:
-            self._events.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
-
-    @property
-    def started(self) -> float:
-        return self._times[0]
-
-    def laps(self) -> list[float]:
-        if not self._on_gpu:
-            return [after - before for before, after in zip(self._times, self._times[1:], strict=False)]
-        self._events[-1].synchronize()
-        return [before.elapsed_time(after) / 1e3 for before, after in zip(self._events, self._events[1:], strict=False)]
-
-
-def fastest(run: Callable[[], object], device: torch.device, repeats: int = 3, enough_seconds: float = 0.3) -> float:
-    """The best of a few runs; fewer if they are slow."""
-    times: list[float] = []
-    while len(times) < repeats and sum(times) < enough_seconds:
-        watch = Stopwatch(device)
-        run()
-        watch.mark()
-        times += watch.laps()
-    return min(times)
-
-
-def measure_rows(runner: Runner, most_rows: int) -> CostCurve:
-    """A forward's time by its number of rows. It stops once time grows with rows, where a line will do."""
-    points: list[tuple[float, float]] = []
-    # 5 and 6 are the heights of the CPU kernels' tiles, past which the time jumps.
-    for rows in (1, 4, 5, 6, 8, 16, 32, 64, 128, 256, 512):
-        points.append((rows, fastest(partial(runner.run, runner.scratch_chunks(rows, 1)), runner.device)))
-        if rows >= most_rows or (rows >= 16 and points[-1][1] > 1.6 * points[-2][1]):
-            break
-    return CostCurve(points)

@@ -37,16 +37,17 @@ class DepthController:
         self._probe_seconds = 0.0
         self._probing = False
 
-    def choose(self, batch: int, backlog: int = 0, remaining: float = 64) -> int:
+    def choose(self, batch: int, backlog: int = 0, remaining: float = 64, draft_weight: float = 1) -> int:
         """The depth for `batch` decoding sequences that have about `remaining` tokens each to go.
 
-        `backlog` is the tokens that the drafter must read first.
+        `backlog` is the tokens that the drafter must read first. `draft_weight` is the share of forwards that wait
+        for drafting: in a pipeline with idle stages, only some of the ticks.
         """
-        return self._best(self._acceptance.rate, batch, backlog, remaining)
+        return self._best(self._acceptance.rate, batch, backlog, remaining, draft_weight)
 
-    def _best(self, rate: float, batch: int, backlog: int, remaining: float) -> int:
-        draft_step = self.draft(batch) if self.draft else 0.0
-        catching_up = (self.draft(batch + backlog) - draft_step) / remaining if self.draft else 0.0
+    def _best(self, rate: float, batch: int, backlog: int, remaining: float, draft_weight: float = 1) -> int:
+        draft_step = draft_weight * self.draft(batch) if self.draft else 0.0
+        catching_up = (draft_weight * self.draft(batch + backlog) - draft_step) / remaining if self.draft else 0.0
         seconds = [self.target(batch) / self._MARGIN]
         for depth in range(1, self._max_depth + 1):
             round_seconds = self.target(batch * (depth + 1)) + depth * draft_step

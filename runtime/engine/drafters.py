@@ -1,26 +1,24 @@
 """Drafters: each adds guesses to the tails of decoding sequences."""
 
 from array import array
-from collections.abc import Sequence as Items
 from typing import Protocol
 
-import torch
-from torch import Tensor
-
 from runtime.engine.sequence import Sequence
-from runtime.model.chunk import Chunk
-from runtime.model.runner import Runner
+from runtime.model.chunk import Chunk, Drafting
 from runtime.paged_kv.block_pool import BlockPool
 
 NGRAM_LENGTHS = (4, 3, 2)
 
 
 class Drafter(Protocol):
-    def propose(self, allowed: dict[Sequence, int]) -> Tensor | None:
-        """Adds up to the allowed number of drafts to each sequence. Negative ones index the returned tensor."""
+    def propose(self, allowed: dict[Sequence, int]) -> Drafting | None:
+        """Adds up to the allowed number of drafts to each sequence. Negative ones come of the returned work."""
 
     def backlog(self, sequence: Sequence) -> int:
         """How many tokens it must read, beyond a round's usual, before it can draft for `sequence`."""
+
+    def lose_all(self) -> None:
+        """The executor has lost its KV."""
 
 
 def look_up(tokens: list[int], count: int) -> tuple[int, list[int]]:
@@ -46,6 +44,9 @@ class NgramDrafter:
     def backlog(self, sequence: Sequence) -> int:
         return 0
 
+    def lose_all(self) -> None:
+        pass
+
 
 def draft_chunk(sequence: Sequence, start: int, end: int, blocks: list[int], vocab_size: int) -> Chunk:
     """A chunk for a draft model: the target's noise, no logprobs, and no token beyond the draft's vocabulary."""
@@ -56,51 +57,32 @@ def draft_chunk(sequence: Sequence, start: int, end: int, blocks: list[int], voc
     )
 
 
-def run_draft(runner: Runner, chunks: Items[Chunk], depths: Items[int]) -> tuple[Tensor, list[list[int]]]:
-    """Drafts `depths[i]` tokens after `chunks[i]` with no read-back. Returns them, and where each chunk's are.
-
-    A chunk samples one row if its depth is above 0, and none otherwise.
-    """
-    drafts: list[list[int]] = [[] for _ in chunks]
-    active, unread = dict(enumerate(chunks)), None
-    while True:
-        tokens = runner.run(list(active.values()), unread).tokens
-        # New tokens go in front, so that indices from the end stay valid.
-        unread = tokens if unread is None else torch.cat([tokens, unread])
-        following = {}
-        for reference, index in enumerate((index for index in active if depths[index]), -len(unread)):
-            drafts[index].append(reference)
-            if len(drafts[index]) < depths[index]:
-                chunk = active[index]
-                history = [*chunk.history, *chunk.tokens] if chunk.rule.penalised else ()
-                following[index] = Chunk([reference], chunk.end, chunk.blocks, 1, chunk.rule, history)
-        if not (active := following):
-            return unread, drafts
-
-
 class ModelDrafter:
     """A smaller model with its own cache. It reads a sequence only once asked to draft for it."""
 
-    def __init__(self, runner: Runner, pool: BlockPool, max_tokens: int) -> None:
-        self.runner, self._pool, self._max_tokens = runner, pool, max_tokens
+    def __init__(self, pool: BlockPool, max_tokens: int, context: int, vocab_size: int) -> None:
+        self._pool, self._max_tokens, self._context, self._vocab_size = pool, max_tokens, context, vocab_size
+
+    def lose_all(self) -> None:
+        self._pool.forget_prefixes()
 
     def backlog(self, sequence: Sequence) -> int:
         table = sequence.tables.get(self._pool)
         return max(0, sequence.committed - 2 - (table.computed if table else 0))
 
-    def propose(self, allowed: dict[Sequence, int]) -> Tensor | None:
-        pool, config, budget = self._pool, self.runner.stage.config, self._max_tokens
+    def propose(self, allowed: dict[Sequence, int]) -> Drafting | None:
+        pool, budget = self._pool, self._max_tokens
         sequences, chunks, depths = [], [], []
         for sequence in sorted(allowed, key=self.backlog):
             # The last draft is never an input. Past its own context, the draft leaves the target to go on alone.
-            depth = min(allowed[sequence], config.context + 1 - sequence.committed)
+            depth = min(allowed[sequence], self._context + 1 - sequence.committed)
             if depth <= 0 or not budget or not self._reserve(sequence, sequence.committed + depth - 1):
                 continue
             # After a fully accepted round two tokens are new, and this one forward takes both.
             table = sequence.tables[pool]
             end = min(sequence.committed, table.computed + budget)
             depth = depth if end == sequence.committed else 0
-            chunks.append(draft_chunk(sequence, table.computed, end, table.blocks, config.vocab_size))
+            chunks.append(draft_chunk(sequence, table.computed, end, table.blocks, self._vocab_size))
             sequences.append(sequence)
             depths.append(depth)
             budget -= end - table.computed
@@ -108,10 +90,10 @@ class ModelDrafter:
             pool.publish(table, sequence.hashes(pool.block_size))
         if not chunks:
             return None
-        unread, drafts = run_draft(self.runner, chunks, depths)
-        for sequence, references in zip(sequences, drafts, strict=True):
+        drafting = Drafting(chunks, depths)
+        for sequence, references in zip(sequences, drafting.references(), strict=True):
             sequence.propose(references)
-        return unread if any(depths) else None
+        return drafting
 
     def _reserve(self, sequence: Sequence, tokens: int) -> bool:
         pool = self._pool

@@ -12,7 +12,6 @@ from runtime.engine.sequence import Sequence
 from runtime.paged_kv.block_pool import BlockPool
 
 HORIZON = 64  # ticks
-THRESHOLDS = (4, 8, 16, 32, 64)  # the length predictor says whether an answer ends within each
 Floats = NDArray[np.float64]
 _TOKENS = np.arange(HORIZON + 1)
 

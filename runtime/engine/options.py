@@ -54,6 +54,7 @@ class EngineOptions:
         choices=("on", "off"),
     )
     lora: str | None = described(None, "a PEFT adapter, to merge into the weights as they load")
+    data_parallel_size: int = described(1, "replicas of the whole layout, each with a scheduler process")
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> "EngineOptions":
@@ -105,11 +106,12 @@ class EngineOptions:
                 raise ValueError(f"pool_policy {self.pool_policy} needs as many draft workers as target workers")
             if self.lookahead == "on":
                 raise ValueError("lookahead does not apply to pools, which restore evicted KV from the host")
+            if self.pipeline_parallel_size > 1:
+                raise ValueError("a pool's target cannot be a pipeline; shard it with tensor_parallel_size")
         else:
             self._needs("host_kv_gb", "dma_placement")
-        for name in ("draft_model", "host_kv_gb"):
-            if self.ranks > 1 and self._is_set(name):
-                raise ValueError(f"{name} cannot be combined with pipeline or tensor parallelism")
+        if self.adapter and self.draft_model:
+            raise ValueError("adapter cannot be combined with draft_model: each would draft the same positions")
 
     @property
     def pooled(self) -> bool:
@@ -117,7 +119,27 @@ class EngineOptions:
 
     @property
     def ranks(self) -> int:
+        """Of one copy of the model."""
         return self.pipeline_parallel_size * self.tensor_parallel_size
+
+    @property
+    def devices(self) -> int:
+        """How many one replica takes from `device`. A co-located draft worker needs none of its own."""
+        if not self.pooled:
+            return self.ranks
+        targets = self.target_workers * self.ranks
+        listed_in_full = self.device.count(",") + 1 == self.data_parallel_size * (self.draft_workers + targets)
+        return targets if self.pool_policy == "colocated" and not listed_in_full else self.draft_workers + targets
+
+    @property
+    def spans_torchrun(self) -> bool:
+        """Whether torchrun's processes make one engine. Otherwise each runs its own."""
+        return self.data_parallel_size > 1 or (self.ranks > 1 and not self.pooled)
+
+    @property
+    def has_children(self) -> bool:
+        """Processes, or the copy queue's threads."""
+        return self.pooled or self.ranks * self.data_parallel_size > 1 or self.host_kv_gb is not None
 
     def _is_set(self, name: str) -> bool:
         return getattr(self, name) != self.__dataclass_fields__[name].default

@@ -12,6 +12,7 @@ from runtime.engine.lookahead import Lookahead
 from runtime.engine.protocol import EngineStats
 from runtime.engine.sequence import Sequence
 from runtime.engine.waiting import WaitingRoom
+from runtime.executor.commands import Move
 from runtime.model.chunk import Chunk
 from runtime.paged_kv.block_pool import BlockPool
 
@@ -126,8 +127,22 @@ class Scheduler:
                 return False
         return True
 
+    def take_swaps(self) -> list[Move]:
+        """The copies that each stage must make, in order, before the work that was last issued."""
+        return []
+
+    def lose_all(self) -> None:
+        """The executor has lost its KV. Every sequence starts again from its committed tokens."""
+        for sequence in reversed(list(self.running)):
+            self._send_back(sequence)
+        self.pool.forget_prefixes()
+        self.stats.worker_restarts += 1
+
     def _preempt(self, sequence: Sequence) -> None:
         self.stats.preemptions += 1
+        self._send_back(sequence)
+
+    def _send_back(self, sequence: Sequence) -> None:
         self._lost[sequence] = min(sequence.tables[self.pool].computed, sequence.committed - 1)
         self._stop_running(sequence)
         self.waiting.put_back(sequence)

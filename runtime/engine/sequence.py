@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Collection, Hashable
+from collections.abc import Sequence as Items
 from dataclasses import dataclass
 
-from runtime.kernels import NO_TOKEN
-from runtime.model.chunk import Chunk, Draws, SamplingRule, TokenScore
+from runtime.errors import NO_TOKEN
+from runtime.model.chunk import Chunk, Draws, SamplingRule, TokenScore, resolved
 from runtime.paged_kv.block_pool import BlockPool, BlockTable, chain_hash
 
 
@@ -32,7 +33,7 @@ class Sequence:
         self.committed = self.prompt_len = len(prompt)
         self.max_len, self.rule = max_len, rule
         self.caller: Hashable = None  # seats are shared fairly among callers
-        self._eos_tokens, self._stop_tokens = eos_tokens, stop_tokens
+        self.eos_tokens, self.stop_tokens = eos_tokens, stop_tokens
         self.scores: list[TokenScore] = []
         self.prompt_scores: list[TokenScore] = []  # from position 1
         self.finish_reason: str | None = None
@@ -42,7 +43,7 @@ class Sequence:
         self.cached_tokens: int | None = None  # the prefix-cache hit at its first admission
         self.speculation = Speculation()
         self.ends_within = 0, 0.0  # a length predictor's bound on the remaining tokens, and its precision
-        self._last_verdict = False, False  # whether the last committed token was drafted, and rightly
+        self.last_verdict = False, False  # whether the last committed token was drafted, and rightly
         self._hashes: list[bytes] = []
 
     @property
@@ -100,7 +101,7 @@ class Sequence:
             agreed = drafted and self.tokens[self.committed] == token
             counts.verified_drafts += drafted
             counts.accepted_tokens += agreed
-            self._last_verdict = drafted, agreed
+            self.last_verdict = drafted, agreed
             if drafted and not agreed:
                 self.drop_tail()
             if not agreed:
@@ -116,6 +117,10 @@ class Sequence:
         self.tokens += drafts
         self.speculation.draft_tokens += len(drafts)
 
+    def resolve_tail(self, unread: Items[int]) -> None:
+        """Replaces drafts that were still on the device with their values."""
+        self.tokens[self.committed :] = resolved(self.tokens[self.committed :], unread)
+
     def drop_tail(self) -> None:
         """Rolls back. KV past the committed tokens stays where it is, and is overwritten in time."""
         del self.tokens[self.committed :]
@@ -130,9 +135,9 @@ class Sequence:
         )
 
     def _apply_stop_rules(self, token: int) -> None:
-        if token in self._eos_tokens:
+        if token in self.eos_tokens:
             self.finish_reason = "stop"
-        elif token in self._stop_tokens:
+        elif token in self.stop_tokens:
             self.finish_reason, self.stop_reason = "stop", token
         elif self.committed == self.max_len:
             self.finish_reason = "length"
@@ -141,7 +146,7 @@ class Sequence:
         """Ends it from outside after `keep` generated tokens. Any others came in the latest accepted run."""
         counts, dropped = self.speculation, self.committed - self.prompt_len - keep
         if dropped:
-            drafted, agreed = self._last_verdict
+            drafted, agreed = self.last_verdict
             counts.verified_drafts -= dropped - 1 + drafted
             counts.accepted_tokens -= dropped - 1 + agreed
         self.committed = self.prompt_len + keep

@@ -1,93 +1,171 @@
-"""Loads models and assembles the engine for one device."""
+"""Assembles an engine's parts from the options: its executor, scheduler and speculator."""
 
 import functools
-from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
-import torch
-
-from runtime.engine.costs import CostCurve, measure_rows
+from runtime.engine.costs import CostCurve
 from runtime.engine.depth import DepthController
 from runtime.engine.drafters import Drafter, ModelDrafter, NgramDrafter
-from runtime.engine.local import LocalEngine
 from runtime.engine.lookahead import Lookahead
-from runtime.engine.memory import choose_devices, host_store_tokens, kv_blocks
+from runtime.engine.measuring import measure_copies, measure_rows
+from runtime.engine.observer import Observer, Tap
 from runtime.engine.options import EngineOptions
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduler import Scheduler
-from runtime.engine.swapping import SwappingScheduler, measure_copies
+from runtime.engine.speculation import Speculator
+from runtime.engine.stepping import StepEngine
+from runtime.engine.swapping import SwappingScheduler
 from runtime.engine.trace import Trace
-from runtime.kernels import kernels_for
+from runtime.executor.commands import Executor
+from runtime.executor.devices import Site
+from runtime.executor.in_process import InProcessExecutor
+from runtime.executor.memory import host_store_tokens
+from runtime.executor.processes.child import share_of_cores
+from runtime.executor.processes.supervisor import Supervisor
+from runtime.executor.ranks import RankExecutor
+from runtime.executor.spec import ExecutorSpec, Limits, Post
 from runtime.kernels.cores import thread_limit
 from runtime.model.config import ModelConfig
-from runtime.model.decoder import Stage
 from runtime.model.describe import load_config
-from runtime.model.lora import open_weights
-from runtime.model.runner import Runner, computing_on
+from runtime.model.sharding import shard_config, undivided
 from runtime.paged_kv.block_pool import BlockPool
-from runtime.paged_kv.cache import allocate_cache
-from runtime.paged_kv.host_store import HostStore
-from runtime.workers.migration import MigratingCache
+from runtime.paged_kv.extents import Extents
 
 
 def config_for(options: EngineOptions, longest: int = 2**31) -> ModelConfig:
     return load_config(options.model, options.dtype, options.max_model_len, longest, options.load_format, options.lora)
 
 
-def load_runner(
-    config: ModelConfig, options: EngineOptions, cache: torch.Tensor, draw_below: int | None = None
-) -> Runner:
-    """A whole model over `cache`. A draft with more padding in its vocabulary draws only below the target's."""
-    stage = Stage(config, open_weights(config, options.load_format, cache.device), kernels_for(cache.device))
-    if stage.head and draw_below is not None and draw_below < config.vocab_size:
-        stage.head = stage.kernels.first_outputs(stage.head, draw_below)
-    return Runner(stage, cache)
+def check_shards(config: ModelConfig, shards: int) -> None:
+    if what := undivided(config, shards):
+        raise ValueError(f"tensor_parallel_size {shards} does not divide {what}")
 
 
-def _start_drafter(
-    options: EngineOptions, draft: ModelConfig | None, target: Runner, target_cost: Callable[[], CostCurve]
-) -> tuple[Drafter | None, int | DepthController]:
-    drafter: Drafter | None = NgramDrafter() if options.draft_model == "ngram" else None
-    if draft:
-        cache = allocate_cache(draft.kv_layout(target.block_size), target.num_blocks, target.device)
-        runner = load_runner(draft, options, cache, target.stage.config.vocab_size)
-        runner.prepare(options.max_num_seqs, (1, 2), options.enforce_eager)
-        pool = BlockPool(target.num_blocks, target.block_size, options.enable_prefix_caching)
-        drafter = ModelDrafter(runner, pool, options.max_num_batched_tokens)
-    if drafter is None or options.num_speculative_tokens != "auto":
-        return drafter, options.max_depth
-    draft_cost = measure_rows(runner, options.max_num_batched_tokens) if draft else None
-    return drafter, DepthController(options.max_depth, target_cost(), draft_cost)
-
-
-def start_local(options: EngineOptions, config: ModelConfig, draft: ModelConfig | None, trace: Trace) -> LocalEngine:
-    (device,) = choose_devices(options.device)
-    size, layout = options.block_size, config.kv_layout(options.block_size)
-    weights = {config.name: config.weight_bytes} | ({f"the draft {draft.name}": draft.weight_bytes} if draft else {})
-    blocks = kv_blocks(
-        options, config, device, weights, sum(each.kv_layout(size).block_bytes for each in (config, draft) if each)
+def limits_of(options: EngineOptions, sharing_replicas: int = 1) -> Limits:
+    return Limits(
+        options.block_size,
+        options.max_num_seqs,
+        options.max_num_batched_tokens,
+        options.kv_cache_tokens,
+        options.gpu_memory_utilization,
+        sharing_replicas,
     )
-    with computing_on(device):
-        swap_cache = None
-        if options.host_kv_gb:
-            store = HostStore(layout, host_store_tokens(options.host_kv_gb, layout.token_bytes))
-            swap_cache = MigratingCache(store, blocks, device, options.dma_placement)
-        runner = load_runner(
-            config, options, swap_cache.tensor if swap_cache else allocate_cache(layout, blocks, device)
-        )
-        runner.prepare(options.max_num_seqs, range(1, options.max_depth + 2), options.enforce_eager)
-        cost = functools.cache(lambda: measure_rows(runner, options.max_num_batched_tokens))  # only if something asks
-        drafter, depth = _start_drafter(options, draft, runner, cost)
-        lookahead = Lookahead(1, cost()) if options.lookahead == "on" else None
-        pool = BlockPool(blocks, size, options.enable_prefix_caching)
-        basics = pool, options.max_num_seqs, options.max_num_batched_tokens, EngineStats(), lookahead
-        scheduler = (
-            SwappingScheduler(*basics, store, cost(), measure_copies(swap_cache)) if swap_cache else Scheduler(*basics)
-        )
-    description = f"{device} with {runner.stage.kernels.name} kernels, KV for {blocks * size} tokens"
-    if device.type == "cpu":
-        description += f", up to {thread_limit()} thread(s)"
-    if drafter:
-        description += f", drafts from {options.draft_model} at depth {options.num_speculative_tokens}"
-    if swap_cache:
-        description += f", host KV for {store.num_blocks * size} tokens copied by a {swap_cache.placement}"
-    return LocalEngine(runner, scheduler, trace, description, drafter, depth, swap_cache)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that one replica's engine is built from."""
+
+    options: EngineOptions
+    config: ModelConfig
+    draft: ModelConfig | None
+    site: Site
+    trace: Trace
+    tap: Tap | None = None
+
+    @property
+    def token_bytes(self) -> int:
+        """Of KV, over all ranks."""
+        shards = self.options.tensor_parallel_size
+        return shards * shard_config(self.config, shards).kv_layout(1).token_bytes
+
+    def spec(self, **fields: Any) -> ExecutorSpec:
+        """For the model on one stage, but for the `fields` given."""
+        options = self.options
+        usual: dict[str, Any] = {
+            "model": self.config,
+            "limits": limits_of(options, self.site.sharing_replicas),
+            "stage_layers": [self.config.layers],
+            "shards": options.tensor_parallel_size,
+            "load_format": options.load_format,
+            "enforce_eager": options.enforce_eager,
+            "max_depth": options.max_depth,
+            "dma_placement": options.dma_placement,
+            "tapped_layer": self.tap.layer if self.tap else None,
+        }
+        return ExecutorSpec(**usual | fields)
+
+
+def _start_executor(spec: ExecutorSpec, site: Site) -> Executor:
+    if spec.ranks == 1:
+        return InProcessExecutor(spec, site.devices[0])
+    supervisor = Supervisor()
+    posts = [Post(device, rank) for rank, device in enumerate(site.devices)]
+    try:
+        env = share_of_cores(thread_limit(), spec.ranks)
+        executor = RankExecutor(spec, posts, supervisor, env, torchrun_ranks=site.torchrun_ranks)
+        executor.wait_until_loaded()
+    except BaseException:
+        supervisor.close()
+        raise
+    return executor
+
+
+class Assembly:
+    """Starts the executor, and builds on it what a step engine and a pipeline share. A failure within it closes it."""
+
+    def __init__(self, blueprint: Blueprint, **spec_fields: Any) -> None:
+        self._blueprint, self._options = blueprint, blueprint.options
+        self._host_tokens = 0
+        if gigabytes := self._options.host_kv_gb:
+            self._host_tokens = host_store_tokens(gigabytes, blueprint.token_bytes, blueprint.site.machine_replicas)
+        spec = blueprint.spec(draft=blueprint.draft, host_tokens=self._host_tokens, **spec_fields)
+        self.executor = _start_executor(spec, blueprint.site)
+        self._stats = EngineStats()
+        self.observer = Observer(self._stats, blueprint.trace, blueprint.token_bytes // spec.stages, blueprint.tap)
+
+    def __enter__(self) -> "Assembly":
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure:
+            self.executor.close()
+
+    @functools.cached_property
+    def forward_cost(self) -> CostCurve:
+        """The slowest stage's seconds by rows. It is measured only if something asks."""
+        return measure_rows(self.executor, self._options.max_num_batched_tokens)
+
+    def _pool(self) -> BlockPool:
+        return BlockPool(self.executor.loaded.blocks, self._options.block_size, self._options.enable_prefix_caching)
+
+    def scheduler(self, looks_ahead: bool) -> Scheduler:
+        options, size, token_bytes = self._options, self._options.block_size, self._blueprint.token_bytes
+        lookahead = Lookahead(self.executor.stages, self.forward_cost) if looks_ahead else None
+        basics = self._pool(), options.max_num_seqs, options.max_num_batched_tokens, self._stats, lookahead
+        if not self._host_tokens:
+            return Scheduler(*basics)
+        host = Extents(self._host_tokens // size, size)
+        copy_cost = measure_copies(self.executor, host.num_blocks, size, token_bytes, beside=False)
+        return SwappingScheduler(*basics, host, token_bytes, self.forward_cost, copy_cost)
+
+    def speculator(self) -> Speculator | None:
+        options, draft, most_rows = self._options, self._blueprint.draft, self._options.max_num_batched_tokens
+        if options.draft_model is None:
+            return None
+        drafter: Drafter = NgramDrafter()
+        if draft:
+            drafter = ModelDrafter(self._pool(), most_rows, draft.context, draft.vocab_size)
+        if options.num_speculative_tokens != "auto":
+            return Speculator(drafter, options.max_depth)
+        draft_cost = measure_rows(self.executor, most_rows, draft=True) if draft else None
+        return Speculator(drafter, DepthController(options.max_depth, self.forward_cost, draft_cost))
+
+    def describe(self) -> str:
+        options, (blocks, description, dma_placement) = self._options, self.executor.loaded
+        if options.tensor_parallel_size > 1:
+            description = f"{options.tensor_parallel_size} shards on {description}"
+        description += f", KV for {blocks * options.block_size} tokens"
+        if options.draft_model:
+            description += f", drafts from {options.draft_model} at depth {options.num_speculative_tokens}"
+        if dma_placement:
+            description += f", host KV for {self._host_tokens} tokens copied by a {dma_placement}"
+        return description
+
+
+def start_stepping(blueprint: Blueprint) -> StepEngine:
+    options = blueprint.options
+    with Assembly(blueprint) as parts:
+        scheduler, speculator = parts.scheduler(options.lookahead == "on"), parts.speculator()
+        return StepEngine(parts.executor, scheduler, speculator, parts.observer, parts.describe(), options.ranks > 1)

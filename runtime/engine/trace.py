@@ -8,7 +8,7 @@ class Trace:
     """Written as it happens, so memory stays flat. With no file it records nothing."""
 
     def __init__(self, file: TextIO | None = None) -> None:
-        self._file = file
+        self._file, self.recording = file, file is not None
         self._tracks: dict[str, int] = {}
         self._separator = "["
 

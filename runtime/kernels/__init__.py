@@ -4,10 +4,9 @@ import os
 
 import torch
 
-from runtime.kernels.interface import NO_TOKEN, Attention, Batch, Experts, Forward, Gate, Kernels, Matrix, Norm, Rotary
+from runtime.kernels.interface import Attention, Batch, Experts, Forward, Gate, Kernels, Matrix, Norm, Rotary
 
 __all__ = [
-    "NO_TOKEN",
     "Attention",
     "Batch",
     "Experts",

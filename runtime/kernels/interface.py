@@ -10,8 +10,6 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-NO_TOKEN = -1  # what is drawn from logits that hold NaN or +inf, or nothing above -inf
-
 
 @dataclass(frozen=True, slots=True)
 class Batch:

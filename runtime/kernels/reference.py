@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from runtime.errors import NO_TOKEN
 from runtime.kernels.interface import (
-    NO_TOKEN,
     Attention,
     Batch,
     Experts,

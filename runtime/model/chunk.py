@@ -1,7 +1,9 @@
 """What a scheduler asks of a model, and what comes back. Plain values, so they cross processes as they are."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+LENGTH_THRESHOLDS = (4, 8, 16, 32, 64)  # a length predictor says whether an answer ends within each
 
 
 class SamplingRule(NamedTuple):
@@ -47,6 +49,10 @@ class Chunk(NamedTuple):
         return self.start + len(self.tokens)
 
 
+def resolved(tokens: Sequence[int], unread: Sequence[int]) -> list[int]:
+    return [unread[token] if token < 0 else token for token in tokens]
+
+
 class TokenScore(NamedTuple):
     """A token's raw logprob and rank, and the likeliest tokens at its position."""
 
@@ -64,12 +70,27 @@ class Draws(NamedTuple):
     prompt_scores: Sequence[TokenScore] = ()
 
 
-def chunk_from_message(fields: list[Any]) -> Chunk:
-    """Named tuples arrive from another process as lists."""
-    chunk = Chunk(*fields)
-    return chunk._replace(rule=SamplingRule(*chunk.rule))
+class Drafting(NamedTuple):
+    """Asks a draft model for `depths[i]` tokens after `chunks[i]`, which samples one row unless that is 0."""
+
+    chunks: Sequence[Chunk]
+    depths: Sequence[int]
+
+    def references(self) -> list[list[int]]:
+        """Each chunk's drafts, as negative tokens. A forward's draws go in front of those before it."""
+        references: list[list[int]] = [[] for _ in self.chunks]
+        drawn = 0
+        for forward in range(max(self.depths)):
+            drawing = [own for own, depth in zip(references, self.depths, strict=True) if depth > forward]
+            drawn += len(drawing)
+            for reference, own in enumerate(drawing, -drawn):
+                own.append(reference)
+        return references
 
 
-def draws_from_message(fields: list[Any]) -> Draws:
-    tokens, *scores = fields
-    return Draws(tokens, *([TokenScore(*score) for score in part] for part in scores))
+class EarlyDraft(NamedTuple):
+    """A first stage's guess at the token that the last will draw."""
+
+    token: int
+    logprob: float
+    length_scores: Sequence[float]  # for each of LENGTH_THRESHOLDS; none without a predictor

@@ -52,9 +52,6 @@ class ModelConfig:
     lora_folder: str | None = None
     lora_unties: bool = False  # the base's head is tied, and the adapter changes it or the embedding alone
 
-    def __post_init__(self) -> None:  # from another process, the kinds arrive as lists
-        object.__setattr__(self, "kinds", [LayerKind(*kind) for kind in self.kinds])
-
     @property
     def layers(self) -> int:
         return len(self.kinds)
@@ -98,6 +95,11 @@ class ModelConfig:
     @property
     def head_bytes(self) -> int:
         return self.vocab_size * self.hidden_size * self.dtype.itemsize
+
+    @property
+    def step_bytes(self) -> int:
+        """What one token reads of all the weights."""
+        return self.layers * self.layer_bytes + self.head_bytes
 
     @property
     def weight_bytes(self) -> int:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from runtime.kernels import Batch, Experts, Kernels, Norm, Rotary
 from runtime.model.checkpoint import EMBEDDING, FINAL_NORM, HEAD
+from runtime.model.chunk import SamplingRule
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.layers import Layer, Mlp, SelfAttention, load_layer, norm_of
 from runtime.model.rope import rotary_for
@@ -115,3 +116,11 @@ class Stage:
         """float32 [rows, vocab_size]."""
         assert self.head is not None and self.final_norm is not None
         return self.kernels.linear(hidden, self.head, self.final_norm, float_out=True)
+
+    def logits_to_draw(self, hidden: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
+        """As `logits`, with as much of each row as `draw` needs for its rule. A shard may leave the rest out."""
+        return self.logits(hidden)
+
+    def draw(self, logits: Tensor, settings: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
+        """As `Kernels.sample`."""
+        return self.kernels.sample(logits, settings)

@@ -16,7 +16,7 @@ from runtime.model.staging import on_host, pack_batch, packed_size, view_batch
 
 Replay = Callable[[], object]
 Recorder = Callable[[Replay], Replay]
-_MOST_TOKENS = 512  # beyond this the device, not the launches, sets the pace
+MOST_TOKENS = 512  # beyond this the device, not the launches, sets the pace
 
 
 class _CaptureStream:
@@ -77,15 +77,13 @@ class Graphs:
         record: Recorder,
     ) -> None:
         """`forward` updates its first argument in place, so one buffer is every graph's input and output."""
-        sizes = [1, 2, 4, *range(8, 64, 8), *range(64, _MOST_TOKENS + 1, 32)]
+        sizes = [1, 2, 4, *range(8, 64, 8), *range(64, MOST_TOKENS + 1, 32)]
         self._sizes = [size for size in sizes if size < max_requests] + [max_requests]
         self._query_lens = sorted(set(query_lens))
-        shapes = [
-            (size, length) for size in self._sizes for length in self._query_lens if size * length <= _MOST_TOKENS
-        ]
+        shapes = [(size, length) for size in self._sizes for length in self._query_lens if size * length <= MOST_TOKENS]
         device = like_hidden.device
-        self.hidden = like_hidden.new_zeros(_MOST_TOKENS, like_hidden.shape[1])
-        capacity = packed_size(_MOST_TOKENS, min(max_requests, _MOST_TOKENS), blocks_each)
+        self.hidden = like_hidden.new_zeros(MOST_TOKENS, like_hidden.shape[1])
+        capacity = packed_size(MOST_TOKENS, min(max_requests, MOST_TOKENS), blocks_each)
         self.packed = torch.zeros(capacity, dtype=torch.int32, device=device)
         self._graphs: dict[tuple[int, int], tuple[Tensor, Replay]] = {}
         # Largest first, so that the others fit in the memory that it leaves in the shared pool.

@@ -65,7 +65,7 @@ class Runner:
 
     def sample(self, hidden: Tensor, chunks: Sequence[Chunk], unread: Tensor | None = None) -> Samples:
         with self.stage.kernels.computing():
-            return Samples(self.stage.kernels, self.stage.logits, hidden, chunks, unread)
+            return Samples(self.stage, hidden, chunks, unread)
 
     def run(self, chunks: Sequence[Chunk], unread: Tensor | None = None) -> Samples:
         return self.sample(self.forward(chunks, unread), chunks, unread)
@@ -77,6 +77,11 @@ class Runner:
         # Equal tokens would all choose the same experts, and so look cheaper than real ones.
         tokens, rule = itertools.cycle(range(self.stage.config.vocab_size)), SamplingRule(temperature=1.0)
         return [Chunk(list(itertools.islice(tokens, query_len)), context, blocks, query_len, rule) for blocks in tables]
+
+    def scratch_hidden(self, tokens: int) -> Tensor:
+        """A later stage's input for `scratch_chunks`. The rows vary, and are the same on every shard."""
+        rows = torch.arange(tokens * self.stage.config.hidden_size, device=self.device).view(tokens, -1)
+        return (rows * rows % 1009).float().sin().to(self.cache.dtype)
 
     def _blank_hidden(self, tokens: int) -> Tensor:
         return self.cache.new_zeros(tokens, self.stage.config.hidden_size)

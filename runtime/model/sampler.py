@@ -6,14 +6,14 @@ So it is the same whichever batch, worker or mode computes it, and a draft is ri
 
 import struct
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 import torch
 from torch import Tensor
 
-from runtime.kernels import Kernels
 from runtime.model.chunk import Chunk, Draws, TokenScore
+from runtime.model.decoder import Stage
 from runtime.model.staging import Download, resolve, upload
 
 LOGIT_ROWS = 256  # whose logits exist at once: enough to pay for reading the head's weights
@@ -74,14 +74,7 @@ def _score(logprobs: Tensor, tokens: Tensor, top: int) -> Tensor:
 class Samples:
     """One forward's draws. `tokens` can feed the next forward at once; `read` waits for the device."""
 
-    def __init__(
-        self,
-        kernels: Kernels,
-        head: Callable[[Tensor], Tensor],
-        hidden: Tensor,
-        chunks: Sequence[Chunk],
-        unread: Tensor | None = None,
-    ) -> None:
+    def __init__(self, stage: Stage, hidden: Tensor, chunks: Sequence[Chunk], unread: Tensor | None = None) -> None:
         self._chunks, self._unread = chunks, unread
         self._scores: list[Tensor] = []
         self._top = max((chunk.rule.logprobs or 0 for chunk in chunks), default=0)
@@ -97,16 +90,17 @@ class Samples:
             wanted = hidden if len(rows) == len(hidden) else hidden[upload(rows, hidden.device)]
             draws = [(chunk, chunk.end - back) for chunk in chunks for back in reversed(range(chunk.sampled))]
             slices = [slice(first, first + LOGIT_ROWS) for first in range(0, len(draws), LOGIT_ROWS)]
-            drawn = [self._draw(kernels, head(wanted[part]), draws[part]) for part in slices]
+            drawn = [self._draw(stage, wanted[part], draws[part]) for part in slices]
             self.tokens = torch.cat(drawn) if len(drawn) > 1 else drawn[0]
         for chunk, first_row in prompts:
             for done in range(0, len(chunk.scored), LOGIT_ROWS):
                 tokens = upload(array("i", chunk.scored[done : done + LOGIT_ROWS]), hidden.device)
-                logits = head(hidden.narrow(0, first_row + done, len(tokens)))
+                logits = stage.logits(hidden.narrow(0, first_row + done, len(tokens)))
                 self._scores.append(_score(logits.log_softmax(1), tokens, chunk.rule.prompt_logprobs or 0))
 
-    def _draw(self, kernels: Kernels, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        device = logits.device
+    def _draw(self, stage: Stage, hidden: Tensor, draws: Sequence[Draw]) -> Tensor:
+        device, rules = hidden.device, [chunk.rule for chunk, _ in draws]
+        logits = stage.logits_to_draw(hidden, rules)
         settings, to_score, penalised = array("i"), array("i"), False
         for row, (chunk, position) in enumerate(draws):
             rule = chunk.rule
@@ -121,7 +115,7 @@ class Samples:
         if penalised:
             _penalise(logits, draws, self._unread)
         _ban(logits, draws)
-        tokens = kernels.sample(logits, upload(settings, device).view(-1, 6))
+        tokens = stage.draw(logits, upload(settings, device).view(-1, 6), rules)
         if to_score:
             self._scores.append(_score(raw_logprobs, tokens[scored_rows].clamp(min=0), self._top))
         return tokens

@@ -1,26 +1,21 @@
 """Tensor parallelism, applied from outside the decoder: it is given a narrower model, and told where shards meet."""
 
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Protocol
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from runtime.kernels import Kernels, Norm
+from runtime.model.candidates import Shards, draw_among_candidates, needs_whole_logits
+from runtime.model.chunk import SamplingRule
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
+from runtime.model.staging import upload
 from runtime.model.tensors import Tensors
 from runtime.model.weights import Weights
-
-
-class Shards(Protocol):
-    rank: int
-    size: int
-
-    def sum(self, tensor: Tensor) -> Tensor: ...
-
-    def gather(self, tensor: Tensor) -> list[Tensor]: ...
 
 
 def undivided(config: ModelConfig, shards: int) -> str | None:
@@ -53,6 +48,9 @@ class ShardedStage(Stage):
     ) -> None:
         self._shards = shards
         super().__init__(config, weights, kernels, layers, with_head)
+        each, vocabulary = self.config.vocab_size, range(config.vocab_size)
+        self._own_tokens = vocabulary[shards.rank * each :][:each]
+        self._smallest_shard = len(vocabulary[(shards.size - 1) * each :])
 
     def _own_part(self, config: ModelConfig) -> ModelConfig:
         return shard_config(config, self._shards.size)
@@ -77,5 +75,38 @@ class ShardedStage(Stage):
         return self.kernels.rms_norm(branch, post_norm, add_to=hidden) if post_norm else hidden.add_(branch)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        whole = torch.cat(self._shards.gather(super().logits(hidden)), dim=1)
-        return whole[:, : self._whole_config.vocab_size].contiguous()
+        return self._gathered(super().logits(hidden))
+
+    def _gathered(self, own_logits: Tensor) -> Tensor:
+        return torch.cat(self._shards.gather(own_logits), dim=1)[:, : self._whole_config.vocab_size].contiguous()
+
+    def _rows_by_need(self, rules: Sequence[SamplingRule]) -> tuple[list[int], list[int]]:
+        """Those that need whole logits, and those for which candidates will do."""
+        needs = [needs_whole_logits(rule, self._smallest_shard) for rule in rules]
+        return [row for row, need in enumerate(needs) if need], [row for row, need in enumerate(needs) if not need]
+
+    def _index(self, rows: list[int]) -> Tensor:
+        return upload(array("q", rows), self.device)
+
+    def logits_to_draw(self, hidden: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
+        whole_rows, candidate_rows = self._rows_by_need(rules)
+        if not candidate_rows:
+            return self.logits(hidden)
+        own, own_logits = self._own_tokens, super().logits(hidden)
+        logits = own_logits.new_full((len(hidden), self._whole_config.vocab_size), -torch.inf)
+        logits[:, own.start : own.stop] = own_logits[:, : len(own)]
+        if whole_rows:
+            rows = self._index(whole_rows)
+            logits[rows] = self._gathered(own_logits[rows])
+        return logits
+
+    def draw(self, logits: Tensor, settings: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
+        whole_rows, candidate_rows = self._rows_by_need(rules)
+        among_candidates = partial(draw_among_candidates, self.kernels, self._shards, self._own_tokens)
+        if not (whole_rows and candidate_rows):
+            return self.kernels.sample(logits, settings) if whole_rows else among_candidates(logits, settings, rules)
+        whole, others = self._index(whole_rows), self._index(candidate_rows)
+        tokens = settings.new_empty(len(rules))
+        tokens[whole] = self.kernels.sample(logits[whole], settings[whole])
+        tokens[others] = among_candidates(logits[others], settings[others], [rules[row] for row in candidate_rows])
+        return tokens

@@ -89,6 +89,11 @@ class BlockPool:
                 self._hash_by_block[table.blocks[index]] = hashes[index]
             table.published = index + 1
 
+    def forget_prefixes(self) -> None:
+        """For when the blocks' KV is no longer what their names say."""
+        self._block_by_hash.clear()
+        self._hash_by_block.clear()
+
     def release(self, table: BlockTable) -> None:
         # Last block first: a prefix is evicted from its end, and empty blocks come back in ascending runs.
         for block in reversed(table.blocks):

@@ -4,25 +4,23 @@ from runtime.model.config import ModelConfig
 from runtime.model.sharding import undivided
 
 
-def split_layers(config: ModelConfig, stages: int, drafting: bool = False, first: int | None = None) -> list[range]:
+def split_layers(
+    config: ModelConfig, stages: int, drafting: bool = False, first: int | None = None, draft_bytes: float = 0
+) -> list[range]:
     """Each stage's layers, so that the slowest stage is as fast as it can be.
 
     The last stage also runs the head. So does a first stage that drafts, after the adapter's layer.
-    `first` fixes the first stage's layers, as an adapter does.
+    `first` fixes the first stage's layers, as an adapter does. `draft_bytes` is what a draft model reads there a tick.
     """
     if stages > config.layers:
         raise ValueError(f"{config.name} has {config.layers} layers, too few for {stages} pipeline stages")
     head = config.head_bytes / config.layer_bytes
     extra = [(head + 1) * (drafting and stage == 0) + head * (stage == stages - 1) for stage in range(stages)]
+    extra[0] += draft_bytes / config.layer_bytes
     counts = [first or 1] + [1] * (stages - 1)
     for _ in range(config.layers - sum(counts)):
         counts[min(range(bool(first), stages), key=lambda stage: round(counts[stage] + extra[stage], 1))] += 1
     return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(stages)]
-
-
-def check_shards(config: ModelConfig, shards: int) -> None:
-    if what := undivided(config, shards):
-        raise ValueError(f"tensor_parallel_size {shards} does not divide {what}")
 
 
 def allowed_splits(config: ModelConfig, ranks: int) -> list[tuple[int, int]]:

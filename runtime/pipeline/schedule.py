@@ -1,30 +1,23 @@
 """The pipeline's beat, as a state machine over integers.
 
-On each tick every stage runs one batch, and the batches then move up a stage. Without drafts a sequence
-waits for its token to come out of the last stage, so the sequences form micro-batches. With drafts it
-enters the first stage again on the very next tick, on the same KV.
+On each tick every stage runs one batch, and the batches then move up a stage. Without an adapter a sequence
+waits for its tokens to come out of the last stage, so the sequences form micro-batches; a drafter's round travels as
+one chunk. With an adapter it enters the first stage again on the very next tick, on the same KV.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from runtime.engine.lookahead import THRESHOLDS
 from runtime.engine.scheduler import Scheduler, Work
 from runtime.engine.sequence import Sequence
-from runtime.model.chunk import Chunk, Draws
+from runtime.engine.speculation import Speculator
+from runtime.executor.commands import Move, Run
+from runtime.model.chunk import LENGTH_THRESHOLDS, Draws, EarlyDraft, resolved
 from runtime.pipeline.second_opinion import Opinion, SecondOpinion
 from runtime.pipeline.selection import Selector
-
-Draft = tuple[int, float, list[float]]  # token, logprob, length scores
-
-
-class Command(NamedTuple):
-    chunks: list[Chunk]
-    incoming_rows: int  # what the stage before sent
-    kept_rows: list[int] | None  # which of them are still wanted; None for all
 
 
 @dataclass(eq=False)
@@ -46,39 +39,70 @@ class PipelineSchedule:
         selector: Selector | None,
         length_rules: Items[tuple[float, float]] = (),
         second_opinion: SecondOpinion | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
         """`length_rules` has the length predictor's (cut-off, precision) for each threshold."""
         self.scheduler, self.selector, self.length_rules = scheduler, selector, length_rules
-        self.second_opinion = second_opinion
+        self.second_opinion, self.speculator = second_opinion, speculator
         # For measuring: the position, the adapter's draft, and the token and logprob that were used.
-        self.on_draft: Callable[[Sequence, int, Draft, tuple[int, float]], object] | None = None
+        self.on_draft: Callable[[Sequence, int, EarlyDraft, tuple[int, float]], object] | None = None
         self._stages: list[list[_Item]] = [[] for _ in range(stages)]
+        self._swaps: list[list[Move]] = [[] for _ in range(stages)]  # they travel with the batch that they precede
+        self._tickets = itertools.count()
 
     @property
     def in_transit(self) -> bool:
         """Whether a stage has sent rows that the next has yet to receive."""
         return any(self._stages[:-1])
 
-    def begin_tick(self) -> list[Command]:
-        """A command for each stage. One with no chunks and no incoming rows need not be sent."""
-        scheduler, count = self.scheduler, len(self._stages)
-        sequences = min(len(scheduler.running) + len(scheduler.waiting), scheduler.max_seqs)
-        entering = [
-            _Item(work) for work in scheduler.issue(scheduler.plan(None if self.selector else -(-sequences // count)))
-        ]
-        commands, moved = [Command([item.work.chunk for item in entering], 0, None)], [entering]
-        for items in self._stages[:-1]:
-            rows = [not item.doomed for item in items for _ in item.work.chunk.tokens]
-            moved.append([item for item in items if not item.doomed])
-            kept = None if all(rows) else [row for row, wanted in enumerate(rows) if wanted]
-            commands.append(Command([item.work.chunk for item in moved[-1]], len(rows), kept))
-        self._stages = moved
-        work = [item.work for items in moved for item in items if not item.work.stale]
-        scheduler.stats.ticks += any(chunk.start >= sequence.prompt_len for sequence, _, chunk in work)
-        return commands
+    def work_on(self, stage: int) -> list[Work]:
+        return [item.work for item in self._stages[stage]]
 
-    def end_tick(self, drafts: Items[Draft | None] | None, draws: Items[Draws]) -> list[Sequence]:
-        """Takes the first stage's drafts and the last stage's draws. Returns the sequences that gained tokens."""
+    def begin_tick(self) -> list[Run]:
+        """A run for each stage. One with no swaps, chunks or incoming rows need not be sent."""
+        first = self._enter()
+        runs = [first]
+        self._swaps = [list(first.swaps), *self._swaps[:-1]]
+        for stage, arriving in enumerate(self._stages[1:], 1):
+            rows = [not item.doomed for item in arriving for _ in item.work.chunk.tokens]
+            self._stages[stage] = [item for item in arriving if not item.doomed]
+            kept = None if all(rows) else [row for row, wanted in enumerate(rows) if wanted]
+            chunks = [item.work.chunk for item in self._stages[stage]]
+            runs.append(Run(next(self._tickets), self._swaps[stage], None, chunks, False, len(rows), kept))
+        work = (item.work for items in self._stages for item in items if not item.work.stale)
+        self.scheduler.stats.ticks += any(chunk.start >= sequence.prompt_len for sequence, _, chunk in work)
+        return runs
+
+    def _enter(self) -> Run:
+        """Moves every batch up a stage, and makes the first stage's."""
+        scheduler, stages = self.scheduler, len(self._stages)
+        sequences = min(len(scheduler.running) + len(scheduler.waiting), scheduler.max_seqs)
+        plan, drafting = scheduler.plan(None if self.selector else -(-sequences // stages)), None
+        if self.speculator and plan:
+            choice = self.speculator.choose(plan, min(1, sequences / stages))
+            drafting = self.speculator.add_drafts(scheduler, plan, choice)
+        work = scheduler.issue(plan)
+        self._stages = [[_Item(each) for each in work], *self._stages[:-1]]
+        return Run(next(self._tickets), scheduler.take_swaps() if work else (), drafting, [each.chunk for each in work])
+
+    def lose_all(self) -> None:
+        """The executor has lost its KV, and all that was between its stages."""
+        self._stages, self._swaps = [[] for _ in self._stages], [[] for _ in self._stages]
+        self.scheduler.lose_all()
+        if self.speculator:
+            self.speculator.drafter.lose_all()
+
+    def read_drafts(self, unread: Items[int]) -> None:
+        """Takes a draft model's tokens from the first stage. Later stages need them for penalties."""
+        for item in self._stages[0]:
+            sequence, epoch, chunk = item.work
+            if chunk.sampled > 1:
+                item.work = Work(sequence, epoch, chunk._replace(tokens=resolved(chunk.tokens, unread)))
+                if not item.work.stale:
+                    sequence.resolve_tail(unread)
+
+    def end_tick(self, drafts: Items[EarlyDraft | None], draws: Items[Draws]) -> list[Sequence]:
+        """Takes the adapter's drafts and the last stage's draws. Returns the sequences that gained tokens."""
         in_flight: dict[Sequence, list[_Item]] = defaultdict(list)  # and still to be verified after this tick
         for item in (item for items in self._stages[:-1] for item in items if not item.work.stale):
             in_flight[item.work.sequence].append(item)
@@ -104,7 +128,8 @@ class PipelineSchedule:
             )
             if self.scheduler.lookahead:
                 self.scheduler.lookahead.theta = self.selector.early
-        if not sequence.verify(chunk, draws):
+        verify = self.speculator.verify if self.speculator else Sequence.verify
+        if not verify(sequence, chunk, draws):
             # Everything of it behind this row stood on the wrong draft. Work that is stale for any other
             # reason runs on, because the prefix cache may already count on its KV.
             for later in behind:
@@ -114,14 +139,14 @@ class PipelineSchedule:
             self.scheduler.remove(sequence)
         return bool(draws.tokens or sequence.finish_reason)
 
-    def _consider(self, item: _Item, draft: Draft, in_flight: list[_Item], selector: Selector) -> None:
+    def _consider(self, item: _Item, draft: EarlyDraft, in_flight: list[_Item], selector: Selector) -> None:
         sequence, (token, logprob, length_scores) = item.work.sequence, draft
         if self.second_opinion:
             greedy = sequence.rule.temperature == 0
             token, logprob, item.opinion = self.second_opinion.improve(sequence.tokens, greedy, token, logprob)
         if self.on_draft:
             self.on_draft(sequence, item.work.chunk.end, draft, (token, logprob))
-        rules = zip(THRESHOLDS, length_scores, self.length_rules, strict=False)
+        rules = zip(LENGTH_THRESHOLDS, length_scores, self.length_rules, strict=False)
         sequence.ends_within = next(
             ((tokens, precision) for tokens, score, (cutoff, precision) in rules if score >= cutoff), (0, 0.0)
         )

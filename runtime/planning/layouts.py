@@ -1,14 +1,16 @@
 """Cost models (Spexis Table 1, NebulaSD equation 3): each way to use the devices, and its predicted speed."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from runtime.engine.costs import CostCurve
 from runtime.engine.depth import tokens_per_round
 from runtime.model.config import ModelConfig
+from runtime.model.sharding import undivided
 from runtime.pipeline.adapter import AdapterConfig
-from runtime.pipeline.layout import allowed_splits, split_layers
+from runtime.pipeline.layout import split_layers
 from runtime.pipeline.selection import rows_per_tick, tokens_per_tick
 from runtime.planning.profile import Profile, tick_name
 from runtime.pool.profile import rounds_per_second, stage_seconds
@@ -17,6 +19,8 @@ from runtime.pool.state import DRAFT, STAGE_NAMES, TARGET
 _DEPTHS = range(1, 8)
 # For a link that was not profiled: a message's latency, and bytes a second.
 _ASSUMED_LINKS = {"cpu": (2e-4, 2e9), "gpu": (2e-5, 25e9)}
+# A prediction's least error: what `bench.pipeline` finds of the cost models, and an allowance for extrapolating.
+_MODEL_ERROR, _EXTRAPOLATED_ERROR = 0.1, 0.25
 
 
 @dataclass(frozen=True)
@@ -35,8 +39,29 @@ class Prediction:
     decode_rate: float  # tokens/s, of one replica until `_complete`
     bottleneck: str | None
     extrapolated: list[str]
+    error: float  # as a share, either way
     replicas: int = 1
     tokens_per_second: float = 0.0  # generated tokens, with the time that their prompts take
+
+
+class _Tick(NamedTuple):
+    seconds: CostCurve  # by rows
+    extrapolated: list[str]
+    spread: float
+
+
+def _split_name(stages: int, shards: int, kind: str = "PP", suffix: str = "") -> str:
+    return " × ".join([f"{kind} {stages}{suffix}"] * (stages > 1) + [f"TP {shards}"] * (shards > 1))
+
+
+def _split_flags(stages: int, shards: int) -> list[str]:
+    return ["--pipeline-parallel-size", str(stages)] * (stages > 1) + ["--tensor-parallel-size", str(shards)] * (
+        shards > 1
+    )
+
+
+def _divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]
 
 
 class CostModel:
@@ -62,20 +87,24 @@ class CostModel:
         latency, rate = _ASSUMED_LINKS["cpu" if self._profile.cpu_threads else "gpu"]
         return latency + rows * self._config.hidden_size * self._config.dtype.itemsize / rate
 
-    def _tick(self, stages: int, shards: int, speculating: bool) -> tuple[Callable[[float], float], list[str]]:
-        """A tick's seconds by rows, and what was extrapolated."""
-        if points := self._profile.ticks.get(tick_name(stages, shards, speculating)):
-            return CostCurve(points), []
-        config, head = self._config, self._config.head_bytes / self._config.layer_bytes
+    def _tick(self, stages: int, shards: int, speculating: bool = False) -> _Tick:
+        profile, config, name = self._profile, self._config, tick_name(stages, shards, speculating)
+        few_layers = [f"scaled from {profile.timed_layers} of {config.layers} layers"] * bool(profile.timed_layers)
+        if points := profile.ticks.get(name):
+            return _Tick(CostCurve(points), few_layers * (stages * shards == 1), profile.spreads.get(name, 0.0))
+        head = config.head_bytes / config.layer_bytes
         layers = [len(each) for each in split_layers(config, stages, speculating)]
         slowest = max(layers[0] + (head + 1) * speculating, layers[-1] + head, *layers) / (config.layers + head)
         # Two ring all-reduces a layer, and a hand-over.
         messages = 2 * max(layers) * 2 * (shards - 1) / shards + (stages > 1)
-
-        def seconds(rows: float) -> float:
-            return self._step(rows) * slowest / shards + messages * self._link_seconds(rows)
-
-        return seconds, ["layout not profiled"]
+        seconds = CostCurve(
+            (rows, step * slowest / shards + messages * self._link_seconds(rows)) for rows, step in self._step.points
+        )
+        too_few = f"it needs {stages * shards} devices, and the profiled machine has {profile.devices}"
+        reason = profile.not_profiled.get(
+            name, too_few if stages * shards > profile.devices else "the profile lacks it"
+        )
+        return _Tick(seconds, [f"not profiled: {reason}", *few_layers], profile.spreads.get(tick_name(1, 1), 0.0))
 
     def _batch(self, replicas: int, ranks: int, *models: ModelConfig) -> tuple[int, str | None]:
         """The requests that a replica runs at once, and the bottleneck if memory is what limits them."""
@@ -94,16 +123,19 @@ class CostModel:
             "replicas share memory bandwidth": busy > 1 and profile.cpu_threads,
             "context unlike the profile's": not 0.5 <= context / profile.context <= 2,
         }
+        extrapolated = prediction.extrapolated + [doubt for doubt, applies in doubts.items() if applies]
         decoding = workload.new_tokens / prediction.decode_rate
         prefilling = workload.prompt_tokens * profile.prefill_seconds / prefill_ranks
         device_limit = "compute" if self._step(2 * rows) > 1.5 * self._step(rows) else "reading the weights"
         return replace(
             prediction,
+            flags=prediction.flags + ["--data-parallel-size", str(replicas)] * (replicas > 1),
             replicas=replicas,
             decode_rate=busy * prediction.decode_rate,
             tokens_per_second=busy * workload.new_tokens / (decoding + prefilling),
             bottleneck="prefill" if prefilling > decoding else prediction.bottleneck or device_limit,
-            extrapolated=prediction.extrapolated + [doubt for doubt, applies in doubts.items() if applies],
+            extrapolated=extrapolated,
+            error=max(prediction.error, _EXTRAPOLATED_ERROR if extrapolated else _MODEL_ERROR),
         )
 
     def split(
@@ -113,27 +145,20 @@ class CostModel:
         batch, memory_limit = self._batch(replicas, stages * shards, self._config)
         if batch < 1:
             return None
-        tick, notes = self._tick(stages, shards, drop is not None)
-        names, flags = [], []
+        tick, flags = self._tick(stages, shards, drop is not None), _split_flags(stages, shards)
         if drop is None:
-            tokens = batch / stages
+            name, tokens = _split_name(stages, shards) or "plain decoding", batch / stages
             rows = tokens if batch < stages else math.ceil(tokens)
             limit = "pipeline bubbles" if batch < stages else None
         else:
+            name = _split_name(stages, shards, "SP", f" dropping {drop:g}" if drop else "")
             rows, tokens = (count(batch, stages, accuracy, drop) for count in (rows_per_tick, tokens_per_tick))
             limit = "rejected drafts" if tokens < 0.75 * rows else None
-        if stages > 1:
-            names.append(f"{'PP' if drop is None else 'SP'} {stages}{f' dropping {drop:g}' if drop else ''}")
-            flags += ["--pipeline-parallel-size", str(stages)]
-        if drop is not None and self._adapter:
-            flags += ["--adapter", self._adapter[0], "--drop-ratio", f"{drop:g}"]
-        if shards > 1:
-            names.append(f"TP {shards}")
-            flags += ["--tensor-parallel-size", str(shards)]
-            if tick(rows) > 1.5 * self._step(rows) / (stages * shards):
-                limit = "communication"
-        name = " × ".join(names) or "plain decoding"
-        one = Prediction(name, flags, batch, tokens / tick(rows), memory_limit or limit, notes)
+            flags += ["--adapter", self._adapter[0], "--drop-ratio", f"{drop:g}"] if self._adapter else []
+        if shards > 1 and tick.seconds(rows) > 1.5 * self._step(rows) / (stages * shards):
+            limit = "communication"
+        rate = tokens / tick.seconds(rows)
+        one = Prediction(name, flags, batch, rate, memory_limit or limit, tick.extrapolated, tick.spread)
         return self._complete(one, replicas, stages * shards, rows)
 
     def _speculative_splits(self, replicas: int, stages: int, shards: int) -> Iterator[Prediction | None]:
@@ -145,54 +170,89 @@ class CostModel:
             selective = (self.split(replicas, stages, shards, int(drop[:-1]) / 100, kept[drop]) for drop in kept)
             yield max(filter(None, selective), key=lambda each: each.decode_rate, default=None)
 
-    def _with_draft(self, draft: ModelConfig, devices: int) -> Iterator[Prediction]:
-        """One-device speculation on every device, and each pool, all at their best depth."""
-        costs, requests = (CostCurve(self._profile.ticks["draft"]), self._step), self._workload.concurrency
-        notes, flags = [f"acceptance {self._workload.acceptance:g} assumed"], ["--draft-model", draft.name]
-        batch, limit = self._batch(devices, 1, self._config, draft)
-        if batch >= 1:
-            rates = {k: batch * gain / sum(stage_seconds(costs, (batch, batch), k)) for k, gain in self._gains.items()}
-            depth = max(rates, key=rates.__getitem__)
-            one = Prediction(
-                "draft model", [*flags, f"--num-speculative-tokens={depth}"], batch, rates[depth], limit, notes
-            )
-            yield self._complete(one, devices, 1, batch * (depth + 1))
+    def _drafting(self, draft: ModelConfig, depth: int) -> tuple[list[str], str]:
+        """The flags, and what is assumed."""
+        flags = ["--draft-model", draft.name, f"--num-speculative-tokens={depth}"]
+        return flags, f"acceptance {self._workload.acceptance:g} assumed"
 
-        fitting = [self._batch(1, 1, model)[0] for model in (draft, self._config)]
+    def with_draft(self, draft: ModelConfig, replicas: int, stages: int, shards: int) -> Prediction | None:
+        """A draft model on the first rank, at its best depth. A round crosses every stage once."""
+        batch, limit = self._batch(replicas, stages * shards, self._config, draft)
+        if batch < 1:
+            return None
+        tick, draft_cost, together = (
+            self._tick(stages, shards),
+            CostCurve(self._profile.ticks["draft"]),
+            -(-batch // stages),
+        )
+        rates = {
+            depth: batch * gain / (depth * draft_cost(together) + stages * tick.seconds(together * (depth + 1)))
+            for depth, gain in self._gains.items()
+        }
+        depth = max(rates, key=rates.__getitem__)
+        flags, assumed = self._drafting(draft, depth)
+        name = " × ".join(filter(None, ["draft model", _split_name(stages, shards)]))
+        notes = [assumed, *tick.extrapolated]
+        one = Prediction(name, flags + _split_flags(stages, shards), batch, rates[depth], limit, notes, tick.spread)
+        return self._complete(one, replicas, stages * shards, together * (depth + 1))
+
+    def pool(self, draft: ModelConfig, drafts: int, targets: int, shards: int) -> Prediction | None:
+        """At its best depth."""
+        tick, workers, requests = self._tick(1, shards), (drafts, targets), self._workload.concurrency
+        costs = CostCurve(self._profile.ticks["draft"]), tick.seconds
+        fitting = self._batch(1, 1, draft)[0], self._batch(1, shards, self._config)[0]
+        if min(fitting) < 1:
+            return None
         limits = [max(1, count // 2) for count in fitting]  # a worker holds two banks
-        sizes = [min(limit, max(1, requests // devices)) for limit in limits]
-        if min(fitting) >= 1:
-            for drafts in range(1, devices):
-                workers = drafts, devices - drafts
-                rates = {
-                    k: gain * rounds_per_second(costs, limits, workers, requests, k) for k, gain in self._gains.items()
-                }
-                depth = max(rates, key=rates.__getitem__)
-                seconds = stage_seconds(costs, sizes, depth)
-                slower = min((DRAFT, TARGET), key=lambda stage: workers[stage] * sizes[stage] / seconds[stage])
-                pool = Prediction(
-                    "pool {}+{}".format(*workers),
-                    [
-                        *flags,
-                        f"--num-speculative-tokens={depth}",
-                        f"--draft-workers={drafts}",
-                        f"--target-workers={workers[TARGET]}",
-                    ],
-                    sizes[TARGET],
-                    rates[depth],
-                    f"{STAGE_NAMES[slower]} workers",
-                    [*notes, "layout not profiled"],
-                )
-                yield self._complete(pool, 1, workers[TARGET], sizes[TARGET] * (depth + 1))
+        sizes = [min(limit, max(1, requests // sum(workers))) for limit in limits]
+        rates = {k: gain * rounds_per_second(costs, limits, workers, requests, k) for k, gain in self._gains.items()}
+        depth = max(rates, key=rates.__getitem__)
+        seconds = stage_seconds(costs, sizes, depth)
+        slower = min((DRAFT, TARGET), key=lambda stage: workers[stage] * sizes[stage] / seconds[stage])
+        flags, assumed = self._drafting(draft, depth)
+        one = Prediction(
+            " × ".join(filter(None, [f"pool {drafts}+{targets}", _split_name(1, shards)])),
+            [*flags, f"--draft-workers={drafts}", f"--target-workers={targets}", *_split_flags(1, shards)],
+            sizes[TARGET],
+            rates[depth],
+            f"{STAGE_NAMES[slower]} workers",
+            [assumed, "not profiled: a pool is predicted from its two models' steps", *tick.extrapolated],
+            tick.spread,
+        )
+        return self._complete(one, 1, targets * shards, sizes[TARGET] * (depth + 1))
 
-    def rank(self, devices: int) -> list[Prediction]:
-        """Every layout of `devices` that fits, fastest first."""
-        found: list[Prediction | None] = [*self._with_draft(self._draft, devices)] if self._draft else []
-        for replicas in (count for count in range(1, devices + 1) if devices % count == 0):
-            for stages, shards in allowed_splits(self._config, devices // replicas):
-                found += [self.split(replicas, stages, shards), *self._speculative_splits(replicas, stages, shards)]
+    def _pools(self, draft: ModelConfig, devices: int) -> Iterator[Prediction | None]:
+        for drafts in range(1, devices):
+            for shards in (each for each in _divisors(devices - drafts) if not undivided(self._config, each)):
+                yield self.pool(draft, drafts, (devices - drafts) // shards, shards)
+
+    def _on_all_cores(self, devices: int) -> Prediction | None:
         batch, limit = self._batch(1, devices, self._config)
-        if (points := self._profile.ticks.get("all cores")) and devices == self._profile.devices and batch >= 1:
-            one = Prediction("plain decoding on all cores", [], batch, batch / CostCurve(points)(batch), limit, [])
-            found.append(self._complete(one, 1, devices, batch))
-        return sorted(filter(None, found), key=lambda each: -each.tokens_per_second)
+        if not (points := self._profile.ticks.get("all cores")) or devices != self._profile.devices or batch < 1:
+            return None
+        rate, spread = batch / CostCurve(points)(batch), self._profile.spreads.get("all cores", 0.0)
+        one = Prediction("plain decoding on all cores", [], batch, rate, limit, [], spread)
+        return self._complete(one, 1, devices, batch)
+
+    def _why_not(self, stages: int, shards: int) -> str | None:
+        if stages > self._config.layers:
+            return f"the model has only {self._config.layers} layers"
+        if what := undivided(self._config, shards):
+            return f"{shards} does not divide {what}"
+        if self._batch(1, stages * shards, self._config)[0] < 1:
+            return f"the model and one request do not fit {stages * shards} device(s)"
+        return None
+
+    def rank(self, devices: int) -> tuple[list[Prediction], dict[str, str]]:
+        """Every layout of `devices` that can run, fastest first; and why each other split cannot."""
+        found = [self._on_all_cores(devices), *(self._pools(self._draft, devices) if self._draft else ())]
+        left_out = {}
+        for ranks in _divisors(devices):
+            for stages in _divisors(ranks):
+                layout = devices // ranks, stages, ranks // stages
+                if reason := self._why_not(*layout[1:]):
+                    left_out[_split_name(*layout[1:]) or "plain decoding"] = reason
+                    continue
+                found += [self.split(*layout), *self._speculative_splits(*layout)]
+                found += [self.with_draft(self._draft, *layout)] if self._draft else []
+        return sorted(filter(None, found), key=lambda each: -each.tokens_per_second), left_out

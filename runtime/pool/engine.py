@@ -1,23 +1,21 @@
 """The engine for draft and target pools: carries the planner's commands to the workers, and their events back."""
 
 import itertools
-import logging
 import time
 
 from runtime.engine.drafters import draft_chunk
 from runtime.engine.options import EngineOptions
 from runtime.engine.sequence import Sequence
 from runtime.engine.trace import Trace
-from runtime.errors import EngineError
-from runtime.model.chunk import draws_from_message
+from runtime.executor.commands import Event, Move, Moved, Ran, Run
+from runtime.executor.processes.supervisor import Lost, Supervisor
+from runtime.executor.ranks import RankExecutor
+from runtime.model.chunk import Drafting, Draws, resolved
 from runtime.paged_kv.extents import plan_copy
 from runtime.pool.planner import Planner
-from runtime.pool.processes import WorkerProcess
 from runtime.pool.profile import PoolProfile, best_depth
 from runtime.pool.state import TARGET, Batch, Transfer, Worker
-from runtime.workers.channel import readable
 
-logger = logging.getLogger(__name__)
 _LONGEST_WAIT = 0.02  # a step returns this often, so that its caller can add and abort requests
 
 
@@ -26,7 +24,8 @@ class PoolEngine:
         self,
         options: EngineOptions,
         planner: Planner,
-        processes: dict[Worker, WorkerProcess],
+        supervisor: Supervisor,
+        executors: dict[Worker, RankExecutor],
         profile: PoolProfile,
         draft_vocab: int,
         capacity: int,
@@ -35,8 +34,10 @@ class PoolEngine:
     ) -> None:
         self.planner, self.profile, self.capacity, self.description = planner, profile, capacity, description
         self.stats, self.concurrency = planner.stats, planner.concurrency
-        self._options, self._processes, self._draft_vocab, self._trace = options, processes, draft_vocab, trace
+        self._supervisor, self.executors = supervisor, executors
+        self._options, self._draft_vocab, self._trace = options, draft_vocab, trace
         self._copies: dict[int, Transfer] = {}
+        self._draftings: dict[Batch, Drafting] = {}
         self._tickets = itertools.count(1)
 
     def add(self, sequence: Sequence) -> None:
@@ -48,95 +49,81 @@ class PoolEngine:
     def step(self) -> list[Sequence]:
         """Events are turned into commands at once, so workers go on while the caller reads the tokens."""
         self._issue_commands()
-        processes, advanced = self._processes, []
-        ready = readable(
-            (end for each in processes.values() for end in (each.mailbox, each.child.channel)), _LONGEST_WAIT
-        )
-        for worker, process in processes.items():
-            advanced += self._read_events(worker, process)
-            try:
-                if process.child.channel.fileno() in ready and process.child.messages():  # a replacement has loaded
-                    process.child.send("serve")
-                    worker.up = True
-                if worker.computing or worker.transfers:
-                    process.check_progress(sum(batch.predicted_seconds for batch in worker.computing))
-                elif not worker.up:
-                    process.check_progress(None)
-            except (EngineError, ValueError) as error:
-                self._replace(worker, process, str(error))
+        self._supervisor.wait(_LONGEST_WAIT)
+        advanced = []
+        for worker, executor in self.executors.items():
+            events = executor.events()
+            if begun := executor.newly_started():
+                for batch in (batch for batch in worker.computing if batch.id == begun[0]):
+                    self.planner.started(batch, begun[1])
+            for event in events:
+                advanced += self._apply(worker, event)
         self._issue_commands()
         return advanced
 
-    def _replace(self, worker: Worker, process: WorkerProcess, cause: str) -> None:
-        process.replace(cause)  # the old process is dead before its requests' host space can be reused
-        logger.warning("warning: %s; starting another", cause)
-        self._copies = {
-            ticket: transfer for ticket, transfer in self._copies.items() if transfer.batch.worker is not worker
-        }
-        self.planner.failed(worker, time.monotonic())
+    def _apply(self, worker: Worker, event: Event) -> list[Sequence]:
+        if isinstance(event, Ran):
+            return self._computed(next(batch for batch in worker.computing if batch.id == event.ticket), event)
+        if isinstance(event, Moved):
+            self._copied(self._copies.pop(event.ticket), event)
+        elif isinstance(event, Lost):
+            self._copies = {ticket: each for ticket, each in self._copies.items() if each.batch.worker is not worker}
+            self._draftings = {batch: each for batch, each in self._draftings.items() if batch.worker is not worker}
+            self.planner.failed(worker, time.monotonic())
+        else:  # a replacement has loaded
+            worker.up = True
+        return []
 
-    def _read_events(self, worker: Worker, process: WorkerProcess) -> list[Sequence]:
-        planner, spec, advanced = self.planner, self.planner.specs[worker.stage], []
-        if begun := process.newly_started():
-            for batch in (batch for batch in worker.computing if batch.id == begun[0]):
-                planner.started(batch, begun[1])
-        for kind, number, *results, started, seconds in process.mailbox.receive():
-            process.heard()
-            if kind == "copied":
-                transfer = self._copies.pop(number)
-                name = "D2H" if transfer.to_host else "H2D"
-                self._trace.span(
-                    f"{worker.name} {name}", name, started, seconds, bytes=transfer.tokens * spec.token_bytes
-                )
-                spec.copy_cost.observe(transfer.tokens, seconds)
-                planner.copied(transfer)
-                continue
-            batch = next(batch for batch in worker.computing if batch.id == number)
-            self._trace.span(worker.name, "compute", started, seconds, requests=len(batch.items), tokens=batch.rows)
-            size = len(batch.items) if any(item.depth > 1 for item in batch.items.values()) else batch.rows
-            spec.forward_cost.observe(size, spec.forward_cost(size) * seconds / batch.predicted_seconds)
-            advanced += planner.computed(batch, [draws_from_message(draws) for draws in results[0]], time.monotonic())
-            if self._options.num_speculative_tokens == "auto" and planner.requests:
-                counts = [len(pool) for pool in planner.workers]
-                planner.depth = best_depth(
-                    planner.specs, counts, len(planner.requests), planner.acceptance.rate, planner.max_depth
-                )
+    def _copied(self, transfer: Transfer, moved: Moved) -> None:
+        worker, name = transfer.batch.worker, "D2H" if transfer.to_host else "H2D"
+        spec, tokens = self.planner.specs[worker.stage], transfer.tokens
+        self._trace.span(f"{worker.name} {name}", name, moved.started, moved.seconds, bytes=tokens * spec.token_bytes)
+        spec.copy_cost.observe(tokens, moved.seconds)
+        self.stats.worker_restarts += moved.dma_restarts
+        self.planner.copied(transfer)
+
+    def _computed(self, batch: Batch, ran: Ran) -> list[Sequence]:
+        planner, worker, seconds = self.planner, batch.worker, ran.drafting_seconds + ran.seconds
+        self._trace.span(worker.name, "compute", ran.started, seconds, requests=len(batch.items), tokens=batch.rows)
+        cost = planner.specs[worker.stage].forward_cost
+        size = len(batch.items) if any(item.depth > 1 for item in batch.items.values()) else batch.rows
+        cost.observe(size, cost(size) * seconds / batch.predicted_seconds)
+        results = ran.draws
+        if drafting := self._draftings.pop(batch, None):
+            results = [Draws(resolved(references, ran.unread)) for references in drafting.references()]
+        advanced = planner.computed(batch, results, time.monotonic())
+        if self._options.num_speculative_tokens == "auto" and planner.requests:
+            counts = [len(pool) for pool in planner.workers]
+            planner.depth = best_depth(
+                planner.specs, counts, len(planner.requests), planner.acceptance.rate, planner.max_depth
+            )
         return advanced
 
     def _issue_commands(self) -> None:
-        for worker, process in self._processes.items():
-            if worker.up and not (worker.computing or worker.transfers):
-                process.heard()  # its silence counts only from when it has work
         for command in self.planner.plan(time.monotonic()):
             if isinstance(command, Batch):
-                self._run(command)
+                self.executors[command.worker].submit(self._run_of(command))
             else:
-                self._copy(command)
+                self.executors[command.batch.worker].submit(self._move_of(command))
 
-    def _run(self, batch: Batch) -> None:
-        items, mailbox = batch.items.values(), self._processes[batch.worker].mailbox
+    def _run_of(self, batch: Batch) -> Run:
+        items = batch.items.values()
         if batch.worker.stage == TARGET:
-            mailbox.send(
-                "run",
-                batch.id,
-                [item.request.sequence.chunk(item.start, item.end, item.table.blocks) for item in items],
-                None,
-            )
-            return
+            chunks = [item.request.sequence.chunk(item.start, item.end, item.table.blocks) for item in items]
+            return Run(batch.id, chunks=chunks)
         vocab = self._draft_vocab
         chunks = [draft_chunk(item.request.sequence, item.start, item.end, item.table.blocks, vocab) for item in items]
-        mailbox.send("run", batch.id, chunks, [item.depth for item in items])
+        drafting = self._draftings[batch] = Drafting(chunks, [item.depth for item in items])
+        return Run(batch.id, drafting=drafting)
 
-    def _copy(self, transfer: Transfer) -> None:
-        worker, ticket, plan = transfer.batch.worker, next(self._tickets), []
+    def _move_of(self, transfer: Transfer) -> Move:
+        """Every shard of the worker copies these segments, of its own heads."""
+        stage, size, segments = transfer.batch.worker.stage, self._options.block_size, []
         for item, start, end in transfer.ranges:
-            plan += plan_copy(
-                item.request.extents[worker.stage], item.table.blocks, start, end, self._options.block_size
-            )
-        self._copies[ticket] = transfer
-        self._processes[worker].mailbox.send("copy", ticket, transfer.to_host, plan)
+            segments += plan_copy(item.request.extents[stage], item.table.blocks, start, end, size)
+        self._copies[ticket := next(self._tickets)] = transfer
+        return Move(ticket, transfer.to_host, segments)
 
     def close(self) -> None:
-        for process in self._processes.values():
-            process.child.close()
-        self._processes.clear()
+        self._supervisor.close()
+        self.executors.clear()

@@ -1,30 +1,53 @@
 """Starts a pool's host stores and workers, measures them, and sets up the planner from what it finds."""
 
-from contextlib import ExitStack
-from dataclasses import asdict
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
 
 from runtime.engine.costs import CostCurve
-from runtime.engine.memory import GB, choose_devices, free_host_bytes, host_store_tokens
+from runtime.engine.measuring import measure_copies, measure_rows
 from runtime.engine.options import EngineOptions
-from runtime.engine.trace import Trace
+from runtime.engine.startup import Blueprint
+from runtime.executor.copier import check_migration
+from runtime.executor.memory import GB, free_host_bytes, host_store_tokens
+from runtime.executor.processes.child import share_of_cores
+from runtime.executor.processes.supervisor import Supervisor
+from runtime.executor.ranks import RankExecutor
+from runtime.executor.spec import Post
 from runtime.kernels.cores import thread_limit
 from runtime.model.config import ModelConfig
+from runtime.model.sharding import shard_config
 from runtime.paged_kv.block_pool import BlockPool
+from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.host_store import HostStore
 from runtime.pool.engine import PoolEngine
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
-from runtime.pool.processes import WorkerProcess
 from runtime.pool.profile import MOST_DRAFT_BATCH_RATIO, PoolProfile, StageProfile, default_bounds, default_draft_batch
-from runtime.pool.state import DRAFT, STAGE_NAMES, TARGET, StageSpec, Worker, share_devices
-from runtime.workers.channel import readable
-from runtime.workers.copier import check_migration
-from runtime.workers.launcher import share_of_cores
+from runtime.pool.state import DRAFT, TARGET, StageSpec, Worker, share_devices
 
-Processes = dict[Worker, WorkerProcess]
 _MOST_DEFAULT_HOST_BYTES = 32 * GB
 _TYPICAL_TOKENS = 1024
+
+
+class _Side(NamedTuple):
+    """The drafts' half of a pool, or the targets'."""
+
+    config: ModelConfig
+    stores: list[HostStore]  # one for each shard's heads. They are addressed alike, so the first keeps the accounts
+
+    @property
+    def host(self) -> Extents:
+        return self.stores[0]
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(store.layout.token_bytes for store in self.stores)
+
+    @property
+    def shard_bytes(self) -> int:
+        return self.config.weight_bytes // len(self.stores)
 
 
 def _batch_limits(options: EngineOptions) -> tuple[int, int]:
@@ -32,74 +55,67 @@ def _batch_limits(options: EngineOptions) -> tuple[int, int]:
     return options.draft_max_num_seqs or MOST_DRAFT_BATCH_RATIO * options.max_num_seqs, options.max_num_seqs
 
 
-def _host_stores(options: EngineOptions, configs: list[ModelConfig]) -> list[HostStore]:
-    layouts = [config.kv_layout(options.block_size) for config in configs]
-    token_bytes = sum(layout.token_bytes for layout in layouts)
+def _sides(blueprint: Blueprint, draft: ModelConfig) -> list[_Side]:
+    options, target, replicas = blueprint.options, blueprint.config, blueprint.site.machine_replicas
+    size, shards = options.block_size, options.tensor_parallel_size
+    token_bytes = draft.kv_layout(size).token_bytes + blueprint.token_bytes
     if options.host_kv_gb:
-        tokens = host_store_tokens(options.host_kv_gb, token_bytes)
+        tokens = host_store_tokens(options.host_kv_gb, token_bytes, replicas)
     else:
         drafting, verifying = _batch_limits(options)
         in_banks = 2 * (options.draft_workers * drafting + options.target_workers * verifying)
-        affordable = min(free_host_bytes() // 4, _MOST_DEFAULT_HOST_BYTES) // token_bytes
-        tokens = min(affordable, in_banks * (configs[TARGET].context + options.block_size))
-    return [HostStore(layout, tokens) for layout in layouts]
-
-
-def _spawn(
-    options: EngineOptions, configs: list[ModelConfig], stores: list[HostStore], workers: list[Worker], stack: ExitStack
-) -> Processes:
-    at_once = options.target_workers if options.pool_policy == "colocated" else len(workers)
-    if options.device.count(",") + 1 == len(workers):
-        devices = choose_devices(options.device, len(workers))
-    else:
-        devices = choose_devices(options.device, at_once) * (len(workers) // at_once)
-    places, env = dict(zip(workers, devices, strict=True)), share_of_cores(thread_limit(), at_once)
-    processes = {}
-    for worker, device in places.items():
-        check_migration(device)
-        config, store = configs[worker.stage], stores[worker.stage]
-        neighbours = [other for other in workers if other is not worker and places[other] == device]
-        settings = {
-            "options": asdict(options),
-            "config": asdict(config),
-            "label": f"the {STAGE_NAMES[worker.stage]} {config.name}",
-            "device": str(device),
-            "neighbours": [configs[other.stage].weight_bytes for other in neighbours],
-            "blocks": None,
-            "host": (store.num_blocks * store.block_size, store.memory.fd),
-            "draw_below": configs[TARGET].vocab_size,
-            "max_batch": _batch_limits(options)[worker.stage],
-        }
-        processes[worker] = WorkerProcess(worker.name, settings, store.memory.fd, env)
-        stack.callback(processes[worker].child.close)
-    return processes
-
-
-def _hear_from(processes: Processes, count: int) -> dict[Worker, list[Any]]:
-    """A start-up message from `count` workers. Any worker's failure at this point is an error."""
-    messages: dict[Worker, list[Any]] = {}
-    while len(messages) < count:
-        ready = readable((process.child.channel for process in processes.values()), 1)
-        for worker, process in processes.items():
-            if process.child.channel.fileno() in ready:
-                for message in process.child.messages():
-                    messages[worker] = message
-            process.check_progress(None)
-    return messages
-
-
-def _measure(processes: Processes, stores: list[HostStore]) -> list[StageProfile]:
-    for worker, process in processes.items():
-        process.child.send("serve" if worker.index else "measure")
-    curves = {worker.stage: message[1:] for worker, message in _hear_from(processes, 2).items()}
+        affordable = min(free_host_bytes() // 4 // replicas, _MOST_DEFAULT_HOST_BYTES) // token_bytes
+        tokens = min(affordable, in_banks * (target.context + size))
+    shard_layout = shard_config(target, shards).kv_layout(size)
     return [
-        StageProfile(curves[stage][0], curves[stage][1], stores[stage].layout.token_bytes) for stage in (DRAFT, TARGET)
+        _Side(draft, [HostStore(draft.kv_layout(size), tokens)]),
+        _Side(target, [HostStore(shard_layout, tokens) for _ in range(shards)]),
     ]
 
 
-def _specs(
-    options: EngineOptions, profile: PoolProfile, stores: list[HostStore], contexts: list[int]
-) -> list[StageSpec]:
+def _devices_by_worker(blueprint: Blueprint, pools: list[list[Worker]]) -> dict[Worker, list[str]]:
+    """The drafts' come first in the site's. If it has none for them, each takes its target's first."""
+    devices, shards = list(blueprint.site.devices), blueprint.options.tensor_parallel_size
+    of_targets = devices[-shards * len(pools[TARGET]) :]
+    of_drafts = devices[: -len(of_targets)] or of_targets[::shards]
+    return {worker: [of_drafts[worker.index]] for worker in pools[DRAFT]} | {
+        worker: of_targets[worker.index * shards :][:shards] for worker in pools[TARGET]
+    }
+
+
+def _start_workers(
+    blueprint: Blueprint, sides: list[_Side], pools: list[list[Worker]], supervisor: Supervisor
+) -> dict[Worker, RankExecutor]:
+    options, devices = blueprint.options, _devices_by_worker(blueprint, pools)
+    at_once = options.target_workers * options.ranks + options.draft_workers * (options.pool_policy != "colocated")
+    executors = {}
+    for worker, own_devices in devices.items():
+        side, posts = sides[worker.stage], []
+        for shard, (device, store) in enumerate(zip(own_devices, side.stores, strict=True)):
+            check_migration(torch.device(device))
+            others = (other for other in devices if other is not worker for each in devices[other] if each == device)
+            posts.append(
+                Post(device, shard, tuple(sides[other.stage].shard_bytes for other in others), store.memory.fd)
+            )
+        spec = blueprint.spec(host_tokens=side.host.num_blocks * options.block_size)
+        if worker.stage == DRAFT:
+            limits = replace(spec.limits, max_num_seqs=_batch_limits(options)[DRAFT])
+            spec = replace(spec, model=side.config, stage_layers=[side.config.layers], shards=1, limits=limits)
+            spec = replace(spec, draw_below=blueprint.config.vocab_size)
+        env = share_of_cores(thread_limit(), at_once)
+        executors[worker] = RankExecutor(spec, posts, supervisor, env, f"worker {worker.name}")
+    for executor in executors.values():
+        executor.wait_until_loaded()
+    return executors
+
+
+def _measure(options: EngineOptions, executor: RankExecutor, side: _Side) -> StageProfile:
+    forward = measure_rows(executor, options.max_num_batched_tokens)
+    copy = measure_copies(executor, side.host.num_blocks, options.block_size, side.token_bytes, beside=True)
+    return StageProfile(forward.points, copy.points, side.token_bytes)
+
+
+def _specs(options: EngineOptions, profile: PoolProfile, hosts: list[Extents], contexts: list[int]) -> list[StageSpec]:
     costs = [CostCurve(stage.forward) for stage in profile.stages]
     draft_batch = options.draft_max_num_seqs or default_draft_batch(costs[DRAFT], options.max_num_seqs)
     batches = draft_batch, options.max_num_seqs
@@ -108,44 +124,54 @@ def _specs(
         intervals = [options.service_interval_ms / 1e3] * 2
     if options.batch_slack_ms is not None:
         slack = options.batch_slack_ms / 1e3
-    by_stage = zip(costs, profile.stages, contexts, stores, batches, intervals, strict=True)
+    by_stage = zip(costs, profile.stages, contexts, hosts, batches, intervals, strict=True)
     return [
-        StageSpec(cost, CostCurve(measured.copy), measured.token_bytes, context, store, batch, interval, slack)
-        for cost, measured, context, store, batch, interval in by_stage
+        StageSpec(cost, CostCurve(measured.copy), measured.token_bytes, context, host, batch, interval, slack)
+        for cost, measured, context, host, batch, interval in by_stage
     ]
 
 
-def start_pool(options: EngineOptions, target: ModelConfig, draft: ModelConfig, trace: Trace) -> PoolEngine:
-    policy, configs, size = make_policy(options.pool_policy), [draft, target], options.block_size
-    stores, residency = _host_stores(options, configs), options.pool_residency == "on"
+def _describe(blueprint: Blueprint, target: RankExecutor, host_tokens: int, concurrency: int) -> str:
+    options, typical = blueprint.options, min(blueprint.config.context, _TYPICAL_TOKENS)
+    sharded = f" of {options.ranks} shards" * (options.ranks > 1)
+    description = (
+        f"{options.draft_workers} draft and {options.target_workers} target workers{sharded} ({options.pool_policy}), "
+        f"the first target on {target.loaded.description}, depth {options.num_speculative_tokens}, "
+        f"host KV for {host_tokens} tokens copied by a {target.loaded.dma_placement}"
+    )
+    if host_tokens // typical < concurrency:
+        description += (
+            f" (room for {host_tokens // typical} requests of {typical} tokens, where the workers "
+            f"could take {concurrency}; host_kv_gb raises it)"
+        )
+    return description
+
+
+def start_pool(blueprint: Blueprint) -> PoolEngine:
+    options, target, draft = blueprint.options, blueprint.config, blueprint.draft
+    assert draft is not None
+    policy, size, residency = make_policy(options.pool_policy), options.block_size, options.pool_residency == "on"
+    sides, supervisor = _sides(blueprint, draft), Supervisor()
     counts = enumerate((options.draft_workers, options.target_workers))
     pools = [[Worker(stage, index, BlockPool(0, size)) for index in range(count)] for stage, count in counts]
     if options.pool_policy == "colocated":
         share_devices(pools)
-    with ExitStack() as on_failure:
-        processes = _spawn(options, configs, stores, [*pools[DRAFT], *pools[TARGET]], on_failure)
-        loaded = _hear_from(processes, len(processes))
-        device = processes[pools[TARGET][0]].settings["device"]
-        profile = PoolProfile(f"{draft.name} drafting for {target.name} on {device}", *_measure(processes, stores))
-        on_failure.pop_all()
-    for worker, process in processes.items():
-        process.settings["blocks"] = blocks = loaded[worker][1]  # a replacement has the same
-        worker.pool = BlockPool(blocks, size, options.enable_prefix_caching and residency)
+    try:
+        executors = _start_workers(blueprint, sides, pools, supervisor)
+        measured = [_measure(options, executors[pool[0]], side) for pool, side in zip(pools, sides, strict=True)]
+    except BaseException:
+        supervisor.close()
+        raise
+    profile = PoolProfile(f"{draft.name} drafting for {target.name} on {blueprint.site.devices[-1]}", *measured)
+    for worker, executor in executors.items():
+        worker.pool = BlockPool(executor.loaded.blocks, size, options.enable_prefix_caching and residency)
     held = [size * min(worker.pool.num_blocks for worker in pool) for pool in pools]
-    specs = _specs(options, profile, stores, [min(configs[stage].context, held[stage]) for stage in (DRAFT, TARGET)])
+    contexts = [min(side.config.context, tokens) for side, tokens in zip(sides, held, strict=True)]
+    specs = _specs(options, profile, [side.host for side in sides], contexts)
     planner = Planner(specs, pools, policy, options.max_num_batched_tokens, options.max_depth, residency)
-
-    _, _, kernels, placement = loaded[pools[TARGET][0]]
-    host_tokens = size * stores[TARGET].num_blocks
-    description = (
-        f"{options.draft_workers} draft and {options.target_workers} target workers ({options.pool_policy}) "
-        f"with {kernels} kernels, depth {options.num_speculative_tokens}, "
-        f"host KV for {host_tokens} tokens copied by a {placement}"
-    )
-    if (admitted := host_tokens // min(target.context, _TYPICAL_TOKENS)) < planner.concurrency:
-        description += (
-            f" (room for {admitted} requests of {min(target.context, _TYPICAL_TOKENS)} tokens, where the workers "
-            f"could take {planner.concurrency}; host_kv_gb raises it)"
-        )
+    host_tokens = size * sides[TARGET].host.num_blocks
+    description = _describe(blueprint, executors[pools[TARGET][0]], host_tokens, planner.concurrency)
     capacity = min(held[TARGET], host_tokens)
-    return PoolEngine(options, planner, processes, profile, draft.vocab_size, capacity, description, trace)
+    return PoolEngine(
+        options, planner, supervisor, executors, profile, draft.vocab_size, capacity, description, blueprint.trace
+    )

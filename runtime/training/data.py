@@ -4,7 +4,8 @@ import itertools
 import os
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from collections.abc import Sequence as Items
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,15 +15,14 @@ from torch import Tensor
 
 from runtime.api.frontend import Frontend, Prompt
 from runtime.api.request import Request
-from runtime.engine.local import LocalEngine
 from runtime.engine.params import SamplingParams
-from runtime.model.chunk import Chunk
-from runtime.model.runner import Runner
+from runtime.engine.scheduler import Work
+from runtime.engine.sequence import Sequence
+from runtime.model.config import ModelConfig
 from runtime.training.prompts import Material, PromptWriter
 
 TEACHER_TOKENS = 16  # of the full model's distribution, kept for each position
-ANSWER_TOKENS = 256
-_SHARD_ANSWERS = 64
+_SHARD_ANSWERS, _SHARD_POSITIONS = 64, 2**16  # a shard ends at either
 
 
 class Answer(NamedTuple):
@@ -50,36 +50,32 @@ def read_shard(path: Path) -> list[Answer]:
     ]
 
 
-class _RecordingRunner(Runner):
-    """Keeps the residual stream at the exit layer as it goes by, so no second pass is needed."""
+class Recorder:
+    """Keeps the stream at the exit layer as it goes by, on whichever rank, so no second pass is needed."""
 
-    def __init__(self, runner: Runner, exit_layer: int, most_tokens: int) -> None:
-        self._at_exit = runner.cache.new_empty(most_tokens, runner.stage.config.hidden_size)
-        super().__init__(runner.stage, runner.cache, taps={exit_layer: self._at_exit})
-        self.recordings: dict[int, Tensor] = {}  # by noise seed, which is unique to a sequence
+    def __init__(self, config: ModelConfig) -> None:
+        self._config = config
+        self.recordings: dict[Sequence, Tensor] = {}
 
-    def forward(self, chunks: Sequence[Chunk], unread: Tensor | None = None, hidden: Tensor | None = None) -> Tensor:
-        output = super().forward(chunks, unread, hidden)
-        at_exit = self._at_exit[: len(output)].cpu().split([len(chunk.tokens) for chunk in chunks])
-        for chunk, rows in zip(chunks, at_exit, strict=True):
-            if (recording := self.recordings.get(chunk.rule.noise_seed)) is not None:
+    def start(self, sequence: Sequence) -> None:
+        self.recordings[sequence] = torch.empty(sequence.max_len, self._config.hidden_size, dtype=self._config.dtype)
+
+    def receive(self, work: Items[Work], tapped: bytes) -> None:
+        stream = torch.frombuffer(bytearray(tapped), dtype=self._config.dtype).view(-1, self._config.hidden_size)
+        for (sequence, _, chunk), rows in zip(
+            work, stream.split([len(each.chunk.tokens) for each in work]), strict=True
+        ):
+            if (recording := self.recordings.get(sequence)) is not None:
                 recording[chunk.start : chunk.end] = rows
-        return output
 
 
 class Collector:
-    def __init__(self, frontend: Frontend, exit_layer: int, prompts: Iterator[Prompt], seed: int) -> None:
-        engine = frontend.engine
-        assert isinstance(engine, LocalEngine)
-        engine.runner = self._runner = _RecordingRunner(
-            engine.runner, exit_layer, frontend.options.max_num_batched_tokens
-        )
-        engine.overlap = False
-        self._frontend, self._draw = frontend, random.Random(seed)
-        self._writer = PromptWriter(
-            frontend.tokenizer, frontend.chat_template, frontend.config.vocab_size, prompts, self._draw
-        )
-        self._materials: dict[int, Material] = {}  # by noise seed
+    def __init__(
+        self, frontend: Frontend, recorder: Recorder, writer: PromptWriter, max_tokens: int, draw: random.Random
+    ) -> None:
+        self._frontend, self._recorder, self._writer = frontend, recorder, writer
+        self._max_tokens, self._draw = max_tokens, draw
+        self._materials: dict[Sequence, Material] = {}
 
     def _params(self, **fields: Any) -> SamplingParams:
         return SamplingParams(seed=self._draw.getrandbits(63), **fields)
@@ -91,17 +87,16 @@ class Collector:
             params = self._params(min_p=0.02, max_tokens=work.max_tokens)
         else:
             top, temperature = min(TEACHER_TOKENS, frontend.config.vocab_size), self._draw.choice((0.0, 0.0, 0.6))
-            prompt, params = work, self._params(temperature=temperature, max_tokens=ANSWER_TOKENS, logprobs=top)
+            prompt, params = work, self._params(temperature=temperature, max_tokens=self._max_tokens, logprobs=top)
         try:
             request = frontend.prepare(prompt, params, caller=self)
         except ValueError:  # longer than the training context
             return
         sequence = request.samples[0].sequence
         if isinstance(work, Material):
-            self._materials[sequence.rule.noise_seed] = work
+            self._materials[sequence] = work
         else:
-            shape = sequence.max_len, frontend.config.hidden_size
-            self._runner.recordings[sequence.rule.noise_seed] = torch.empty(shape, dtype=frontend.config.dtype)
+            self._recorder.start(sequence)
         frontend.submit(request)
 
     def _finished(self, request: Request) -> Answer | None:
@@ -109,10 +104,10 @@ class Collector:
         sequence = sample.sequence
         if sequence.finish_reason == "error":
             raise ValueError(f"the model cannot answer: {sequence.stop_reason}")
-        if material := self._materials.pop(sequence.rule.noise_seed, None):
+        if material := self._materials.pop(sequence, None):
             self._writer.wrote(material, sample.output(only_new=False).text)
             return None
-        recording = self._runner.recordings.pop(sequence.rule.noise_seed)
+        recording = self._recorder.recordings.pop(sequence)
         if not sequence.scores:
             return None
         top_tokens = torch.tensor([score.top_tokens for score in sequence.scores], dtype=torch.int32)
@@ -137,7 +132,8 @@ class Collector:
                     self._submit_next()
             finished = (self._finished(request) for request in frontend.step() if not request.unfinished)
             answers += [answer for answer in finished if answer]
-            if len(answers) >= _SHARD_ANSWERS or (answers and not frontend.busy):
+            full = len(answers) >= _SHARD_ANSWERS or sum(len(each.hidden) for each in answers) >= _SHARD_POSITIONS
+            if full or (answers and not frontend.busy):
                 path = folder / f"answers-{next(numbers):06}.safetensors"
                 save_atomically(
                     {

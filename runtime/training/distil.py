@@ -10,11 +10,20 @@ import torch
 from torch import Tensor
 
 from runtime.training.data import Answer, read_shard
-from runtime.training.student import Student
+from runtime.training.student import PIECE_ROWS, Student
 
 _LEARNING_RATE = 0.012  # as a share of each tensor's own scale
 _BATCH_TOKENS = {"cpu": 768, "cuda": 4096}
 _SHARDS_MIXED = 4
+
+
+def in_pieces(answers: Iterable[Answer]) -> Iterator[Answer]:
+    """A long answer as several. To each, the ones before it are part of the prompt."""
+    for hidden, top_tokens, top_logprobs, ended in answers:
+        prompt = len(hidden) - len(top_tokens)
+        for first in range(0, len(top_tokens), PIECE_ROWS):
+            rows = slice(first, first + PIECE_ROWS)
+            yield Answer(hidden[: prompt + rows.stop], top_tokens[rows], top_logprobs[rows], ended)
 
 
 def in_batches(answers: Iterable[Answer], tokens: int) -> Iterator[list[Answer]]:
@@ -67,7 +76,7 @@ class Distiller:
 
     def train(self, answers: Iterator[Answer], start: float, end: float, progress: Callable[[float], None]) -> None:
         """Runs until `end`, on a schedule that began at `start`, perhaps in an earlier process."""
-        for batch in in_batches(answers, _BATCH_TOKENS[self._student.device.type]):
+        for batch in in_batches(in_pieces(answers), _BATCH_TOKENS[self._student.device.type]):
             progress(self.step(batch, schedule((time.monotonic() - start) / max(end - start, 1e-9))))
             if time.monotonic() >= end:
                 return
@@ -100,7 +109,7 @@ def accuracy_report(correct: Tensor, confidence: Tensor) -> dict[str, Any]:
 def measure_accuracy(student: Student, answers: Iterable[Answer]) -> dict[str, Any]:
     """How often the adapter's likeliest token is the model's, overall and among the more confident drafts."""
     correct, confidence = [], []
-    for answer in answers:
+    for answer in in_pieces(answers):
         top = student.logits(student.hidden([answer])).softmax(1).max(1)
         correct.append(top.indices.cpu() == answer.top_tokens[:, 0])
         confidence.append(top.values.cpu())

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.engine.lookahead import THRESHOLDS
-from runtime.pipeline.adapter import length_inputs, length_logits, predictor_shapes
-from runtime.training.data import ANSWER_TOKENS, Answer
+from runtime.model.adapter import length_inputs, length_logits, predictor_shapes
+from runtime.model.chunk import LENGTH_THRESHOLDS
+from runtime.training.data import Answer
 from runtime.training.distil import in_batches, schedule
 
 Layers = list[tuple[Tensor, Tensor]]
@@ -20,16 +20,19 @@ _SHUFFLED_ROWS, _BATCH_ROWS = 2**16, 256
 _COUNT_WEIGHT = 4  # two inputs among hundreds would otherwise be slow to matter
 
 
-def labels(answers: list[Answer]) -> tuple[Tensor, Tensor]:
+def labels(answers: list[Answer], max_tokens: int) -> tuple[Tensor, Tensor]:
     """[rows, thresholds] each: whether fewer tokens than that follow the one drawn, and whether that is known.
 
-    An answer cut off by a token limit is not an ending: near the cut, nothing is known. Near the usual limit, true
+    An answer cut off by a token limit is not an ending: near the cut, nothing is known. Near `max_tokens`, true
     endings are left out too, or all answers that get there would seem to end.
     """
-    positions, thresholds = [torch.arange(len(answer.top_tokens)) for answer in answers], torch.tensor(THRESHOLDS)
+    positions, thresholds = (
+        [torch.arange(len(answer.top_tokens)) for answer in answers],
+        torch.tensor(LENGTH_THRESHOLDS),
+    )
     near_end = torch.cat([each.flip(0) for each in positions])[:, None] < thresholds
     ended = torch.cat([answer.ended.expand(len(answer.top_tokens)) for answer in answers])[:, None]
-    return near_end & ended, (~near_end | ended) & (torch.cat(positions)[:, None] + thresholds < ANSWER_TOKENS)
+    return near_end & ended, (~near_end | ended) & (torch.cat(positions)[:, None] + thresholds < max_tokens)
 
 
 def inputs(answers: list[Answer]) -> Tensor:
@@ -41,15 +44,17 @@ def inputs(answers: list[Answer]) -> Tensor:
     return torch.cat([of(answer) for answer in answers])
 
 
-def _shuffled_rows(answers: Iterator[Answer], most: int) -> Iterator[tuple[Tensor, ...]]:
+def _shuffled_rows(answers: Iterator[Answer], most: int, max_tokens: int) -> Iterator[tuple[Tensor, ...]]:
     """Batches of inputs and labels. An answer's own rows are too alike to make one."""
     for group in in_batches(answers, most):
-        columns = inputs(group), *labels(group)
+        columns = inputs(group), *labels(group, max_tokens)
         for rows in torch.randperm(len(columns[0])).split(_BATCH_ROWS):
             yield tuple(column[rows] for column in columns)
 
 
-def train_predictor(answers: Iterator[Answer], tokens: int, device: torch.device, end: float) -> Layers:
+def train_predictor(
+    answers: Iterator[Answer], tokens: int, max_tokens: int, device: torch.device, end: float
+) -> Layers:
     """`answers` never ends, and has about `tokens` in an epoch. Stops by the time `end`."""
     spread, mean = torch.std_mean(inputs(next(in_batches(answers, 8192))).to(device), dim=0)
     scale = 1 / spread.clamp(min=1e-2)
@@ -58,7 +63,7 @@ def train_predictor(answers: Iterator[Answer], tokens: int, device: torch.device
     layers: Layers = [(linear.weight, linear.bias) for linear in linears]
     optimiser = torch.optim.AdamW([tensor for layer in layers for tensor in layer], weight_decay=1.0, fused=True)
     start, seen = time.monotonic(), 0
-    for batch in _shuffled_rows(answers, min(tokens, _SHUFFLED_ROWS)):
+    for batch in _shuffled_rows(answers, min(tokens, _SHUFFLED_ROWS), max_tokens):
         x, truth, known = (column.to(device).float() for column in batch)
         x = (x - mean) * scale
         x[:, :-2] = F.dropout(x[:, :-2], 0.2)
@@ -75,9 +80,9 @@ def train_predictor(answers: Iterator[Answer], tokens: int, device: torch.device
     return [(weight, bias - weight @ mean.cpu()), *rest]
 
 
-def scores_and_labels(layers: Layers, answers: list[Answer]) -> list[tuple[Tensor, Tensor]]:
+def scores_and_labels(layers: Layers, answers: list[Answer], max_tokens: int) -> list[tuple[Tensor, Tensor]]:
     """For each threshold, the scores and the truth at the positions where it is known."""
-    scores, (truth, known) = length_logits(inputs(answers), layers).sigmoid(), labels(answers)
+    scores, (truth, known) = length_logits(inputs(answers), layers).sigmoid(), labels(answers, max_tokens)
     return [(score[mask], true[mask]) for score, true, mask in zip(scores.T, truth.T, known.T, strict=True)]
 
 

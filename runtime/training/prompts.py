@@ -9,7 +9,7 @@ import random
 import re
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 from runtime.api.chat import ChatTemplate
@@ -52,10 +52,6 @@ class Material(NamedTuple):
     max_tokens: int
 
 
-def _user(text: str) -> dict[str, Any]:
-    return {"messages": [{"role": "user", "content": text}]}
-
-
 class PromptWriter:
     def __init__(
         self,
@@ -64,15 +60,22 @@ class PromptWriter:
         vocab_size: int,
         given: Iterator[Prompt],
         draw: random.Random,
+        template_kwargs: dict[str, Any] | None = None,
     ) -> None:
+        self._template_kwargs = template_kwargs
         self._tokenizer, self._vocab_size, self._given, self._draw = tokenizer, vocab_size, given, draw
         self._ready: deque[Prompt] = deque()
         self._passages: deque[str] = deque(maxlen=_KEPT)
         self._questions: deque[str] = deque(maxlen=_KEPT)
         self._opening = ""  # a conversation, up to where the user's words begin
+        if template_kwargs and not template:
+            raise ValueError("--chat-template-kwargs needs a model with a chat template")
         if template:
-            with suppress(ValueError):  # a base model has no turns
-                self._opening = str(template.apply(_user("\0")).text).partition("\0")[0]
+            with nullcontext() if template_kwargs else suppress(ValueError):  # a base model has no turns
+                self._opening = str(template.apply(self._user("\0")).text).partition("\0")[0]
+
+    def _user(self, text: str) -> dict[str, Any]:
+        return {"messages": [{"role": "user", "content": text}], "chat_template_kwargs": self._template_kwargs}
 
     def next(self) -> Prompt | Material:
         """The given prompts come first."""
@@ -83,7 +86,7 @@ class PromptWriter:
             return {"prompt_token_ids": [draw.randrange(self._vocab_size)]}
         kind = draw.choices(("question", "request", "foreign", "passage", "task"), (24, 26, 14, 6, 30))[0]
         if kind == "task" and self._passages and self._questions:
-            return _user(self._task())
+            return self._user(self._task())
         if kind == "question":
             return self._material(kind, self._opening, _QUESTIONS, 24)
         if kind == "request":
@@ -122,4 +125,4 @@ class PromptWriter:
             text = text.partition("\n")[0]
             whole_sentences = text[: text.rfind(".") + 1] or text + "."
             text = self._draw.choice(_ON_FOREIGN_TEXT).format(text=whole_sentences, language=material.kind)
-        self._ready.append(_user(text))
+        self._ready.append(self._user(text))

@@ -10,11 +10,13 @@ import math
 import os
 import random
 import shutil
+import statistics
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file
@@ -22,76 +24,83 @@ from torch import Tensor
 from tqdm import tqdm
 
 from runtime.api.frontend import Frontend, Prompt
-from runtime.engine.lookahead import THRESHOLDS
-from runtime.engine.memory import GB, choose_devices
+from runtime.engine.observer import Tap
 from runtime.engine.options import EngineOptions
 from runtime.engine.startup import config_for
+from runtime.executor.devices import first_device
+from runtime.executor.memory import GB, device_bytes
+from runtime.executor.processes import torchrun
+from runtime.model.chunk import LENGTH_THRESHOLDS
 from runtime.model.fingerprint import fingerprint
 from runtime.model.lora import open_weights
 from runtime.pipeline.adapter import CONFIG_FILE, WEIGHTS_FILE, AdapterConfig
 from runtime.pipeline.layout import split_layers
-from runtime.stored import Format, check_types
 from runtime.training import distil, lengths
-from runtime.training.data import Answer, Collector, read_shard, save_atomically, shards
+from runtime.training.data import Answer, Collector, Recorder, read_shard, save_atomically, shards
+from runtime.training.prompts import PromptWriter
+from runtime.training.state import DEFAULT_MAX_TOKENS, TrainingState, write_atomically
 from runtime.training.student import Student, initial_weights
 
 logger = logging.getLogger(__name__)
 
 # When each phase ends, as a share of the budget. Generating a token costs far more than training on it.
 _COLLECTED, _LAYER_CHOSEN, _DISTILLED, _PREDICTOR_TRAINED = 0.70, 0.73, 0.94, 0.98
-_CONTEXT = 1024
+_PROMPT_TOKENS = 768  # that the context leaves beside an answer
 _SAVE_EVERY_SECONDS = 30
-_FORMAT = Format("outrider-training", version=2)
-_STATE_TYPES = {
-    "fingerprint": str,
-    "stages": int,
-    "seconds": float,
-    "tokens": int,
-    "prompts": int,
-    "distilling_from": float | None,
-}
+_MOST_WEIGHT_SHARE = 0.8  # of a device's memory, for a model to be run there whole
 
 
-def _write(path: Path, text: str) -> None:
-    path.with_suffix(".partial").write_text(text)
-    os.replace(path.with_suffix(".partial"), path)
+class Recipe(NamedTuple):
+    stages: int
+    minutes: float
+    seed: int
+    max_tokens: int  # of an answer
+    chat_template_kwargs: dict[str, Any] | None
+
+
+def stages_to_collect_on(options: EngineOptions, stages: int) -> int:
+    """For when none are asked for: one if the model fits, and otherwise the adapter's."""
+    if here := torchrun.world():
+        return max(1, here.size // options.tensor_parallel_size)
+    room = device_bytes(first_device(options.device), options.gpu_memory_utilization) * options.tensor_parallel_size
+    return 1 if config_for(options).weight_bytes <= _MOST_WEIGHT_SHARE * room else stages
 
 
 class TrainingRun:
-    def __init__(
-        self, options: EngineOptions, stages: int, output: Path, minutes: float, seed: int, started: float
-    ) -> None:
+    def __init__(self, options: EngineOptions, recipe: Recipe, output: Path, started: float) -> None:
         """`started` is when the command began, on the monotonic clock: loading counts against the budget too."""
-        self._config = config = config_for(options, _CONTEXT)
-        self._options = replace(options, max_model_len=config.context, enable_prefix_caching=False, enforce_eager=True)
-        (self._device,) = choose_devices(options.device)
+        self._config = config = config_for(options, _PROMPT_TOKENS + max(recipe.max_tokens, DEFAULT_MAX_TOKENS))
+        self._options = replace(options, enable_prefix_caching=False)
+        self._device, stages = first_device(options.device), recipe.stages
         exit_layer = split_layers(config, stages, drafting=True)[0].stop
         self.adapter = AdapterConfig(config.name, fingerprint(config, options.load_format), stages, exit_layer)
-        self._output, self._work, self._budget = output, output / "in-progress", minutes * 60
-        self._state: dict[str, Any] = {
-            "fingerprint": self.adapter.fingerprint,
-            "stages": stages,
-            "seconds": 0.0,
-            "tokens": 0,
-            "prompts": 0,
-            "distilling_from": None,
-        }
+        self._output, self._work, self._budget = output, output / "in-progress", recipe.minutes * 60
+        self._state = TrainingState(self.adapter.fingerprint, stages, recipe.max_tokens, recipe.chat_template_kwargs)
         if (self._work / "state.json").exists():
-            self._state = _FORMAT.read(self._work / "state.json")
-            check_types(self._state, _STATE_TYPES, self._work / "state.json", required=True)
-            stored = self._state["fingerprint"]
-            same_model = stored == self.adapter.fingerprint or stored == fingerprint(
-                config, options.load_format, stored
-            )
-            if not same_model or self._state["stages"] != stages:
-                raise ValueError(f"{output} holds an unfinished run for another model or split; choose another folder")
-            self._state["fingerprint"] = self.adapter.fingerprint
-            logger.info("resuming after %.1f minutes", self._state["seconds"] / 60)
+            self._resume(TrainingState.read(self._work / "state.json"))
         self._work.mkdir(parents=True, exist_ok=True)
-        self._start = started - self._state["seconds"]
-        self._draw = random.Random(f"{seed} {self._state['seconds']}")
+        self._start = started - self._state.seconds
+        self._draw = random.Random(f"{recipe.seed} {self._state.seconds}")
         torch.manual_seed(self._draw.getrandbits(63))
         self._saved = time.monotonic()
+
+    def _resume(self, stored: TrainingState) -> None:
+        asked, load_format = self._state, self._options.load_format
+        same_model = stored.fingerprint == asked.fingerprint or stored.fingerprint == fingerprint(
+            self._config, load_format, stored.fingerprint
+        )
+        if not same_model or stored.stages != asked.stages:
+            raise ValueError(
+                f"{self._output} holds an unfinished run for another model or split; choose another folder"
+            )
+        for name in ("max_tokens", "chat_template_kwargs"):
+            if getattr(stored, name) != getattr(asked, name):
+                began = f"--{name.replace('_', '-')} {json.dumps(getattr(stored, name))}"
+                raise ValueError(
+                    f"{self._output} holds an unfinished run with {began}; keep that, or choose another folder"
+                )
+        self._state = replace(stored, fingerprint=asked.fingerprint)
+        logger.info("resuming after %.1f minutes", stored.seconds / 60)
 
     def _at(self, share: float) -> float:
         return self._start + share * self._budget
@@ -103,14 +112,16 @@ class TrainingRun:
 
     def _save_state(self) -> None:
         self._saved = time.monotonic()
-        self._state["seconds"] = self._saved - self._start
-        _write(self._work / "state.json", json.dumps(_FORMAT.stamp(self._state)))
+        self._state.seconds = self._saved - self._start
+        self._state.write(self._work / "state.json")
 
     def run(self, prompts: Iterator[Prompt]) -> AdapterConfig:
         shape = "{desc}: {percentage:3.0f}%|{bar}| {n}/{total} s{postfix}"
         with tqdm(total=math.ceil(self._budget), bar_format=shape, mininterval=1 if os.isatty(2) else 30) as self._bar:
-            if self._state["distilling_from"] is None:
+            if self._state.distilling_from is None:
                 self._collect(prompts)
+            elif self._options.spans_torchrun:
+                torchrun.dismiss_the_uninvited()
             paths = shards(self._work)
             answers = sum(len(read_shard(path)) for path in paths[:2])
             if answers < 3:
@@ -120,7 +131,7 @@ class TrainingRun:
             self._distil(student, training)
             self._show("training the length predictor")
             layers = lengths.train_predictor(
-                training, self._state["tokens"], self._device, self._at(_PREDICTOR_TRAINED)
+                training, self._state.tokens, self._state.max_tokens, self._device, self._at(_PREDICTOR_TRAINED)
             )
             self._show("measuring")
             self._measure(student, layers, calibration, held_out)
@@ -130,28 +141,31 @@ class TrainingRun:
             for name, tensor in zip(("weight", "bias"), layer, strict=True)
         }
         save_atomically(student.weights | predictor, self._output / WEIGHTS_FILE)
-        _write(self._output / CONFIG_FILE, self.adapter.to_json())
+        write_atomically(self._output / CONFIG_FILE, self.adapter.to_json())
         shutil.rmtree(self._work)
         return self.adapter
 
     def _collect(self, prompts: Iterator[Prompt]) -> None:
         def stored(tokens: int) -> None:
-            self._state["tokens"] += tokens
+            self._state.tokens += tokens
             self._save_state()
-            self._show("answering prompts", f"{self._state['tokens']:,} tokens")
+            self._show("answering prompts", f"{self._state.tokens:,} tokens")
 
         def not_yet_taken() -> Iterator[Prompt]:
-            for prompt in itertools.islice(prompts, self._state["prompts"], None):
-                self._state["prompts"] += 1
+            for prompt in itertools.islice(prompts, self._state.prompts, None):
+                self._state.prompts += 1
                 yield prompt
 
-        frontend = Frontend(self._options)
-        # However slow loading was, collecting gets some time.
-        deadline = max(self._at(_COLLECTED), time.monotonic() + (0 if shards(self._work) else 0.2 * self._budget))
-        most_bytes = min(64 * GB, shutil.disk_usage(self._work).free // 2)
-        collector = Collector(frontend, self.adapter.exit_layer, not_yet_taken(), self._draw.getrandbits(63))
-        collector.collect(self._work, deadline, most_bytes, stored)
-        frontend.close()
+        recorder, draw = Recorder(self._config), random.Random(self._draw.getrandbits(63))
+        tap = Tap(self.adapter.exit_layer, recorder.receive)
+        with closing(Frontend(self._options, config=self._config, tap=tap)) as frontend:
+            # However slow loading was, collecting gets some time.
+            deadline = max(self._at(_COLLECTED), time.monotonic() + (0 if shards(self._work) else 0.2 * self._budget))
+            most_bytes = min(64 * GB, shutil.disk_usage(self._work).free // 2)
+            text = frontend.tokenizer, frontend.chat_template, self._config.vocab_size
+            writer = PromptWriter(*text, not_yet_taken(), draw, self._state.chat_template_kwargs)
+            collector = Collector(frontend, recorder, writer, self._state.max_tokens, draw)
+            collector.collect(self._work, deadline, most_bytes, stored)
 
     def _split(self, paths: list[Path]) -> tuple[Iterator[Answer], list[Answer], list[Answer]]:
         """Answers to train on, without end; to calibrate on; and to report on."""
@@ -169,7 +183,7 @@ class TrainingRun:
         weights = open_weights(self._config, self._options.load_format, self._device)
         later = range(self.adapter.exit_layer, self._config.layers)
         candidates = later[::-1][:: math.ceil(len(later) / 16)]
-        batches = distil.in_batches(answers, 384)
+        batches = distil.in_batches(distil.in_pieces(answers), 384)
         seconds = (self._at(_LAYER_CHOSEN) - time.monotonic()) / len(candidates)
         trial: list[list[Answer]] = []
         losses: dict[int, float] = {}
@@ -184,8 +198,8 @@ class TrainingRun:
                 seen.append(distiller.step(trial[-1], 1.0))
             losses[layer] = sum(seen[len(seen) // 2 :])
             self._show("choosing a layer to start from")
-        self._state["layer"] = min(losses, key=losses.__getitem__)
-        return initial_weights(self._config, weights, self._state["layer"])
+        self._state.layer = min(losses, key=losses.__getitem__)
+        return initial_weights(self._config, weights, self._state.layer)
 
     def _distil(self, student: Student, answers: Iterator[Answer]) -> None:
         checkpoint, scale = self._work / "adapter.safetensors", distil.stream_scale(list(itertools.islice(answers, 8)))
@@ -199,35 +213,36 @@ class TrainingRun:
             if time.monotonic() - self._saved > _SAVE_EVERY_SECONDS:
                 save()
 
-        if self._state["distilling_from"] is None:
+        if self._state.distilling_from is None:
             weights = self._choose_layer(student, answers, scale)
-            self._state["distilling_from"] = time.monotonic() - self._start
+            self._state.distilling_from = time.monotonic() - self._start
         else:
             weights = {name: tensor.to(self._device, copy=True) for name, tensor in load_file(checkpoint).items()}
-        student.like_layer = self.adapter.like_layer = self._state["layer"]
+        student.like_layer = self.adapter.like_layer = self._state.layer
         distiller = distil.Distiller(student, weights, scale)
         save()
-        distiller.train(answers, self._start + self._state["distilling_from"], self._at(_DISTILLED), stepped)
+        distiller.train(answers, self._start + self._state.distilling_from, self._at(_DISTILLED), stepped)
         save()
 
     def _measure(
         self, student: Student, layers: lengths.Layers, calibration: list[Answer], held_out: list[Answer]
     ) -> None:
-        adapter = self.adapter
+        adapter, max_tokens = self.adapter, self._state.max_tokens
         adapter.length_cutoffs = [
-            lengths.calibrate(*column) for column in lengths.scores_and_labels(layers, calibration)
+            lengths.calibrate(*column) for column in lengths.scores_and_labels(layers, calibration, max_tokens)
         ]
-        columns = lengths.scores_and_labels(layers, held_out)
+        columns = lengths.scores_and_labels(layers, held_out, max_tokens)
         figures = [
             lengths.precision_and_recall(*column, cutoff)
             for column, cutoff in zip(columns, adapter.length_cutoffs, strict=True)
         ]
         adapter.length_precisions = [precision for precision, _ in figures]
         adapter.report = {
-            "answer tokens generated": self._state["tokens"],
-            "started from layer": self._state["layer"],
+            "answer tokens generated": self._state.tokens,
+            "answers that ended": statistics.fmean(bool(answer.ended) for answer in calibration + held_out),
+            "started from layer": self._state.layer,
             "held out": distil.measure_accuracy(student, held_out),
             "length precision and recall": {
-                f"under {tokens}": pair for tokens, pair in zip(THRESHOLDS, figures, strict=True)
+                f"under {tokens}": pair for tokens, pair in zip(LENGTH_THRESHOLDS, figures, strict=True)
             },
         }

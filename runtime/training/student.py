@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.kernels.reference import ReferenceKernels
+from runtime.model.adapter import AdapterLayer
 from runtime.model.checkpoint import FINAL_NORM
 from runtime.model.chunk import Chunk
 from runtime.model.config import ModelConfig
@@ -16,9 +17,9 @@ from runtime.model.lora import open_weights
 from runtime.model.staging import pack_batch, upload, view_batch
 from runtime.model.tensors import stored_tensors
 from runtime.model.weights import WHOLE, Part, Weights
-from runtime.pipeline.adapter import AdapterLayer
 from runtime.training.data import Answer
 
+PIECE_ROWS = 512  # of one answer in a forward: the reference attention holds rows × keys scores a head
 _RANDOM_NEGATIVES = 1536
 
 
@@ -64,8 +65,9 @@ class Student:
         cache = torch.zeros(positions, *config.kv_layout(1, 1).block_shape[1:], device=self.device)
         asked = [range(len(answer.hidden) - len(answer.top_tokens), len(answer.hidden)) for answer in answers]
         # Prompts give only keys and values. On their own, the rest of their work needs no backward pass.
-        if any(span.start for span in asked):
-            self._forward(adapter, answers, [range(span.start) for span in asked], cache)
+        for first in range(0, max(span.start for span in asked), PIECE_ROWS):
+            pieces = [range(min(first, span.start), min(first + PIECE_ROWS, span.start)) for span in asked]
+            self._forward(adapter, answers, pieces, cache)
         assert adapter.stage.final_norm
         return self._stage.kernels.rms_norm(self._forward(adapter, answers, asked, cache), adapter.stage.final_norm)
 

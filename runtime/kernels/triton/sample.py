@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from runtime.kernels import interface
+from runtime.errors import NO_TOKEN
 
-_NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
+_NO_TOKEN = tl.constexpr(NO_TOKEN)
 
 
 @triton.jit

@@ -8,13 +8,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from runtime.errors import EngineError
+from runtime.executor.commands import Move
+from runtime.executor.copier import WINDOW_BYTES, Copier
 from runtime.paged_kv.extents import Extent, plan_copy
 from runtime.paged_kv.host_store import HostStore
-from runtime.workers.channel import readable, worker_timeout
-from runtime.workers.copier import WINDOW_BYTES, Copier
-
-_SLOWEST_BYTES_A_SECOND = 1e8
 
 
 @dataclass(eq=False)
@@ -34,9 +31,7 @@ class Copy:
 
     def wait(self) -> Self:
         while cache := self._cache:
-            patience = worker_timeout() + self.bytes / _SLOWEST_BYTES_A_SECOND
-            if not cache._retire(patience):
-                raise EngineError(f"the DMA {cache.placement} has finished no copy for {patience:.0f} s")
+            cache._retire(timeout=None)
         return self
 
 
@@ -84,24 +79,22 @@ class MigratingCache:
             raise ValueError("the cache is closed")
         layout, ticket = self.store.layout, next(self._tickets)
         plan = plan_copy(extent, blocks, start, end, layout.block_size)
-        self._copier.submit(ticket, to_host, plan, (self.d2h_window_bytes if to_host else self.h2d_window_bytes) or 0)
+        window_bytes = self.d2h_window_bytes if to_host else self.h2d_window_bytes
+        self._copier.submit(Move(ticket, to_host, plan), window_bytes or 0)
         copy = Copy(max(0, end - start) * layout.token_bytes, max(start, end), _cache=self)
         extent.copies += 1
         self.store.in_flight[extent] = copy.wait
         self._pending[ticket] = copy, extent, extent.version if to_host else None
         return copy
 
-    def _retire(self, timeout: float) -> bool:
-        """False if there was no news in that time."""
+    def _retire(self, timeout: float | None) -> None:
         assert self._copier is not None
-        if ready := readable([self._copier], timeout):
-            for ticket, started, seconds in self._copier.take_finished():
-                copy, extent, version = self._pending.pop(ticket)
-                copy.started, copy.seconds = started, seconds
-                if version == extent.version:
-                    extent.valid = copy.length
-                self._forget(copy, extent)
-        return bool(ready)
+        for moved in self._copier.finished(timeout):
+            copy, extent, version = self._pending.pop(moved.ticket)
+            copy.started, copy.seconds = moved.started, moved.seconds
+            if version == extent.version:
+                extent.valid = copy.length
+            self._forget(copy, extent)
 
     def _forget(self, copy: Copy, extent: Extent) -> None:
         copy._cache = None

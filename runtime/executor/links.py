@@ -1,5 +1,6 @@
 """Tensors between ranks. Groups are private objects, so nothing here touches torch.distributed's globals."""
 
+import socket
 from datetime import timedelta
 from typing import Any
 
@@ -7,7 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# Deaths are noticed by the driver, not here. A rank may wait this long for a slow peer's weights to load.
+from runtime.executor.processes import torchrun
+from runtime.executor.spec import ExecutorSpec, Post
+
+# Deaths are noticed by the supervisor, not here. A rank may wait this long for a slow peer's weights to load.
 _PATIENCE = timedelta(hours=2)
 
 
@@ -39,6 +43,10 @@ class Group:
         self._backend.allreduce([staged]).wait()
         return tensor.copy_(staged)
 
+    def from_first(self, tensor: Tensor) -> Tensor:
+        """Rank 0's values."""
+        return self.sum(tensor.clone() if self.rank == 0 else torch.zeros_like(tensor))
+
     def gather(self, tensor: Tensor) -> list[Tensor]:
         staged = self._staged(tensor).copy_(tensor)
         parts = [torch.empty_like(staged) for _ in range(self.size)]
@@ -64,3 +72,46 @@ class Group:
             self.send(token)
         else:
             self.receive(token)
+
+
+class Links:
+    """One rank's groups: the shards of its stage, and the same shard of the stages on either side."""
+
+    def __init__(self, spec: ExecutorSpec, post: Post, device: torch.device) -> None:
+        self._rank, self._ranks = post.rank, spec.ranks
+        self.shards: Group | None = None
+        self.previous: Group | None = None
+        self.next: Group | None = None
+        self.sharers, self.use_nccl = 1, False  # the executor's ranks on this device; whether each has its own GPU
+        if spec.ranks == 1:
+            return
+        if post.store_name:
+            self._store, address = torchrun.open_store(post.store_name), torchrun.own_address()
+        else:
+            self._store, address = dist.FileStore(f"/proc/self/fd/{post.store_fd}", -1), "127.0.0.1"
+        self._store.set_timeout(_PATIENCE)
+        self._meet(device)
+
+        def group(name: str, rank: int, size: int) -> Group:
+            return Group(self._store, name, rank, size, self.use_nccl, address)
+
+        stage, shard = divmod(post.rank, spec.shards)
+        self.shards = group(f"stage {stage}", shard, spec.shards) if spec.shards > 1 else None
+        self.previous = group(f"link {stage} {shard}", 1, 2) if stage else None
+        self.next = group(f"link {stage + 1} {shard}", 0, 2) if stage + 1 < spec.stages else None
+        for link in filter(None, (self.previous, self.next)):
+            link.connect(device)
+
+    def exchange(self, name: str, value: object) -> list[str]:
+        """Every rank's value, at start-up."""
+        if self._ranks == 1:
+            return [str(value)]
+        self._store.set(f"{name} {self._rank}", str(value))
+        return [self._store.get(f"{name} {rank}").decode() for rank in range(self._ranks)]
+
+    def _meet(self, device: torch.device) -> None:
+        on_gpu = device.type == "cuda"
+        place = f"gpu {torch.cuda.get_device_properties(device).uuid}" if on_gpu else f"cpu {socket.gethostname()}"
+        places = self.exchange("place", place)
+        self.sharers = places.count(place)
+        self.use_nccl = all(each.startswith("gpu") for each in places) and len(set(places)) == len(places)

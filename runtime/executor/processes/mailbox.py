@@ -1,14 +1,14 @@
-"""A mailbox between two processes: a ring each way, a doorbell each, and a status row that only the worker writes."""
+"""A mailbox between two processes: a ring each way, a doorbell each, and a status row that only the child writes."""
 
 import os
+import threading
 import weakref
 from contextlib import suppress
 from typing import Any
 
-import msgpack
-
+from runtime.executor.processes import _ipc  # type: ignore[attr-defined]
+from runtime.executor.processes.records import Decoder, encode
 from runtime.paged_kv.shared import SharedMemory
-from runtime.workers import _ipc  # type: ignore[attr-defined]
 
 RING_BYTES = 1 << 20
 
@@ -32,10 +32,10 @@ class Doorbell:
 
 
 class Mailbox:
-    """One end. Records are msgpack arrays, of any length. Only one thread may send and receive."""
+    """One end, which is a `Line`. Messages may have any length."""
 
     def __init__(self, address: list[int] | None = None, ring_bytes: int = RING_BYTES) -> None:
-        """The driver's end makes the mailbox; the worker's is opened from its `address`."""
+        """The parent's end makes the mailbox; the child's is opened from its `address`."""
         ring_bytes, memory_fd, *bell_fds = address or (ring_bytes, None, None, None)
         self._memory = memory = SharedMemory(2 * ring_bytes + _ipc.STATUS_ROW_BYTES, memory_fd)
         bells = [Doorbell(fd) for fd in bell_fds]
@@ -45,31 +45,35 @@ class Mailbox:
         side = -1 if address else 1
         (self._outgoing, self._incoming), (self._their_bell, self._bell) = rings[::side], bells[::side]
         self._status = memory.address + 2 * ring_bytes
-        self._unpacker, self._unsent = msgpack.Unpacker(max_buffer_size=2**30), bytearray()
+        self._decoder, self._unsent = Decoder(), bytearray()
+        self._sending = threading.Lock()
 
     def fileno(self) -> int:
-        """Readable when `receive` has work: records have come, or a full ring has room again."""
+        """Readable when `receive` has work: messages have come, or a full ring has room again."""
         return self._bell.fileno()
 
-    def send(self, *record: Any) -> None:
+    def send(self, record: object) -> None:
         """Never blocks. What a full ring refuses waits here until the reader has made room."""
-        self._unsent += msgpack.packb(record)
-        self._flush()
+        self._write(encode(record))
 
-    def _flush(self) -> None:
-        if self._unsent:
+    def _write(self, data: bytes) -> None:
+        with self._sending:
+            self._unsent += data
             written = self._outgoing.write(self._unsent)
             del self._unsent[:written]
-            self._their_bell.ring()
+        self._their_bell.ring()
 
-    def receive(self) -> list[list[Any]]:
+    def receive(self) -> list[Any]:
         self._bell.clear()
-        self._flush()
+        with self._sending:
+            held_back = bool(self._unsent)
+        if held_back:
+            self._write(b"")
         data, wake_producer = self._incoming.read()
         if wake_producer:
             self._their_bell.ring()
-        self._unpacker.feed(data)
-        return list(self._unpacker)
+        self._decoder.feed(data)
+        return list(self._decoder)
 
     def publish(self, *fields: int) -> None:
         _ipc.publish(self._status, fields)

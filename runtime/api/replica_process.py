@@ -1,0 +1,83 @@
+"""A replica's process: one engine of any layout, driven by messages from the front."""
+
+from contextlib import closing
+
+from runtime.api.engines import ReplicaSpec, start_replica
+from runtime.engine.protocol import Engine
+from runtime.engine.replica_messages import Drop, Mirror, Progress, Ready, Span, Take
+from runtime.engine.sequence import Sequence
+from runtime.engine.trace import Trace
+from runtime.executor.processes.channel import Line, readable
+from runtime.executor.processes.control import Stop
+
+_IDLE_SECONDS = 1  # between looks at its own children
+
+
+class ForwardedTrace(Trace):
+    def __init__(self, recording: bool) -> None:
+        super().__init__()
+        self.recording = recording
+        self.spans: list[Span] = []
+
+    def span(self, track: str, name: str, start: float, seconds: float, **details: int) -> None:
+        if self.recording:
+            self.spans.append(Span(track, name, start, seconds, details))
+
+
+class ReplicaServer:
+    def __init__(self, line: Line, engine: Engine, trace: ForwardedTrace) -> None:
+        self._line, self._engine, self._trace = line, engine, trace
+        self._by_number: dict[int, Mirror] = {}
+        self._by_sequence: dict[Sequence, Mirror] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._by_number)
+
+    def handle(self, record: Take | Drop) -> None:
+        if isinstance(record, Take):
+            self._take(Mirror(record))
+        else:
+            self._drop(record.number)
+
+    def step(self) -> None:
+        self._report(self._engine.step())
+
+    def _take(self, mirror: Mirror) -> None:
+        sequence, capacity = mirror.sequence, self._engine.capacity
+        self._by_number[mirror.number] = self._by_sequence[sequence] = mirror
+        if sequence.max_len - 1 <= capacity:
+            self._engine.add(sequence)
+        else:  # a replacement has found less memory free than the first did
+            sequence.finish_reason = "error"
+            sequence.stop_reason = f"the request needs KV for {sequence.max_len - 1} tokens, and {capacity} now fit"
+            self._report([sequence])
+
+    def _drop(self, number: int) -> None:
+        if mirror := self._by_number.pop(number, None):  # or else it has just finished
+            del self._by_sequence[mirror.sequence]
+            self._engine.remove(mirror.sequence)
+
+    def _report(self, advanced: list[Sequence]) -> None:
+        if not advanced:
+            return
+        mirrors = [self._by_sequence[sequence] for sequence in dict.fromkeys(advanced)]
+        self._line.send(Progress([mirror.update() for mirror in mirrors], self._engine.stats, self._trace.spans))
+        self._trace.spans = []
+        for mirror in mirrors:
+            if mirror.sequence.finish_reason:
+                del self._by_number[mirror.number], self._by_sequence[mirror.sequence]
+
+
+def serve(line: Line, spec: ReplicaSpec) -> None:
+    trace = ForwardedTrace(spec.traced)
+    with closing(start_replica(spec, trace)) as engine:
+        line.send(Ready(engine.capacity, engine.concurrency, engine.description))
+        server = ReplicaServer(line, engine, trace)
+        while True:
+            for record in line.receive():
+                if isinstance(record, Stop):
+                    return
+                server.handle(record)
+            if server.busy or not readable([line], _IDLE_SECONDS):
+                server.step()

@@ -1,0 +1,59 @@
+"""Times an executor at start-up, before it holds any KV."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from runtime.engine.costs import CostCurve
+from runtime.errors import EngineError
+from runtime.executor.commands import Command, Event, Executor, Move, Ran, Rehearse, Run
+from runtime.executor.processes.supervisor import Lost
+
+_TIMED_COPY_BYTES = 2**24
+
+
+def fastest(timed: Callable[[], float], repeats: int = 3, enough_seconds: float = 0.3) -> float:
+    """The best of a few runs; fewer if they are slow."""
+    times: list[float] = []
+    while len(times) < repeats and sum(times) < enough_seconds:
+        times.append(timed())
+    return min(times)
+
+
+def _on_every_stage(executor: Executor, command: Command) -> list[Event]:
+    for stage in range(executor.stages):
+        executor.submit(command._replace(ticket=stage), stage)
+    answers: list[Event] = []
+    while len(answers) < executor.stages:
+        answers += executor.collect()
+        if lost := next((each for each in answers if isinstance(each, Lost)), None):
+            raise EngineError(lost.cause)
+    return answers
+
+
+def measure_rows(executor: Executor, most_rows: int, draft: bool = False) -> CostCurve:
+    """The slowest stage's seconds by rows. It stops once time grows with rows, where a line will do."""
+
+    def rehearse(rows: int) -> float:
+        answers = _on_every_stage(executor, Rehearse(0, rows, draft))
+        return max(each.seconds for each in answers if isinstance(each, Ran))
+
+    points: list[tuple[float, float]] = []
+    # 5 and 6 are the heights of the CPU kernels' tiles, past which the time jumps.
+    for rows in (1, 4, 5, 6, 8, 16, 32, 64, 128, 256, 512):
+        points.append((rows, fastest(partial(rehearse, rows))))
+        if rows >= most_rows or (rows >= 16 and points[-1][1] > 1.6 * points[-2][1]):
+            break
+    return CostCurve(points)
+
+
+def measure_copies(executor: Executor, host_blocks: int, block_size: int, token_bytes: int, beside: bool) -> CostCurve:
+    """A restore's seconds by tokens: `beside` compute as in a pool, or else as a swap."""
+
+    def restore(blocks: int) -> float:
+        move, started = Move(0, False, [(block, block, 0, block_size) for block in range(blocks)]), time.monotonic()
+        _on_every_stage(executor, move if beside else Run(0, swaps=[move]))
+        return time.monotonic() - started
+
+    most = max(1, min(executor.loaded.blocks, host_blocks, _TIMED_COPY_BYTES // (block_size * token_bytes)))
+    return CostCurve((blocks * block_size, fastest(partial(restore, blocks))) for blocks in (0, most))

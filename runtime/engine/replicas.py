@@ -1,0 +1,113 @@
+"""The engine for `data_parallel_size`: routes sequences to replicas, each a process with a whole engine of its own."""
+
+import itertools
+import math
+from collections import deque
+from dataclasses import fields
+
+from runtime.engine.protocol import EngineStats
+from runtime.engine.replica_messages import Drop, Progress, Ready, Take
+from runtime.engine.router import Replica, Router
+from runtime.engine.sequence import Sequence
+from runtime.engine.trace import Trace
+from runtime.errors import EngineError
+from runtime.executor.processes.supervisor import Lost, Supervisor
+
+_LONGEST_WAIT = 0.02  # a step returns this often, so that its caller can add and abort requests
+_COUNTS = [count.name for count in fields(EngineStats)]
+
+
+class ReplicaEngine:
+    def __init__(self, supervisor: Supervisor, block_size: int, prefix_caching: bool, trace: Trace) -> None:
+        """The supervisor has a team for each replica. This waits until they have loaded."""
+        self._supervisor, self._teams, self._trace = supervisor, list(supervisor.teams), trace
+        ready = [self._wait_until_ready(index) for index in range(len(self._teams))]
+        self.capacity = min(each.capacity for each in ready)
+        self.concurrency = sum(each.concurrency for each in ready)
+        self.description = f"{len(ready)} replicas, the first with {ready[0].description}"
+        # The spare seats keep a replica full while the news of an ending is on its way here.
+        replicas = [
+            Replica(index, math.ceil(each.concurrency * 9 / 8), each.capacity // block_size)
+            for index, each in enumerate(ready)
+        ]
+        self.router, self.stats = Router(replicas, block_size, prefix_caching), EngineStats()
+        self._counted = [EngineStats() for _ in replicas]  # of each present process, already in `stats`
+        self._unread: list[deque[Progress]] = [deque() for _ in replicas]
+        self._numbers: dict[Sequence, int] = {}  # a new one for each placing, so that late news is told apart
+        self._sequences: dict[int, Sequence] = {}
+        self._next_number = itertools.count()
+
+    def _wait_until_ready(self, index: int) -> Ready:
+        while not (news := self._teams[index].take_news()):
+            self._supervisor.wait(None)
+        if lost := next((record for _, record in news if isinstance(record, Lost)), None):
+            raise EngineError(lost.cause)
+        return news[0][1]
+
+    def add(self, sequence: Sequence) -> None:
+        self.router.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if replica := self.router.remove(sequence):
+            self._send(replica, Drop(self._forget(sequence)))
+
+    def _forget(self, sequence: Sequence) -> int:
+        del self._sequences[number := self._numbers.pop(sequence)]
+        return number
+
+    def _send(self, replica: Replica, record: Take | Drop) -> None:
+        self._teams[replica.index].members[0].send(record)
+
+    def _place(self) -> None:
+        for sequence, replica in self.router.place():
+            self._numbers[sequence] = number = next(self._next_number)
+            self._sequences[number] = sequence
+            self._send(replica, Take.of(number, sequence))
+
+    def step(self) -> list[Sequence]:
+        """Takes one step's news from each replica, so that a stop string is seen in the round that made it."""
+        self._place()
+        self._supervisor.wait(0 if any(self._unread) else _LONGEST_WAIT)
+        advanced = []
+        for replica, team, unread in zip(self.router.replicas, self._teams, self._unread, strict=True):
+            for _, record in team.take_news():
+                if isinstance(record, Progress):
+                    unread.append(record)
+                elif isinstance(record, Lost):
+                    self._lose(replica)
+                else:
+                    replica.up = True
+            if unread:
+                advanced += self._apply(replica, unread.popleft())
+        return advanced
+
+    def _lose(self, replica: Replica) -> None:
+        for sequence in replica.work:
+            self._forget(sequence)
+        self.router.lose(replica)
+        self._unread[replica.index].clear()
+        self._counted[replica.index] = EngineStats()
+        self.stats.worker_restarts += 1
+
+    def _apply(self, replica: Replica, progress: Progress) -> list[Sequence]:
+        before, self._counted[replica.index] = self._counted[replica.index], progress.stats
+        for name in _COUNTS:
+            gained = getattr(progress.stats, name) - getattr(before, name)
+            setattr(self.stats, name, getattr(self.stats, name) + gained)
+        for track, name, start, seconds, details in progress.spans:
+            self._trace.span(f"replica {replica.index} {track}", name, start, seconds, **details)
+        advanced = []
+        for update in progress.updates:
+            if (sequence := self._sequences.get(update.number)) is None:  # it has been dropped
+                continue
+            update.apply(sequence)
+            advanced.append(sequence)
+            if sequence.finish_reason:
+                self.router.remove(sequence)
+                self._forget(sequence)
+            else:
+                self.router.advanced(sequence)
+        return advanced
+
+    def close(self) -> None:
+        self._supervisor.close()

@@ -1,0 +1,124 @@
+"""The engine for one stage, whole or in shards: schedule, draft if that pays, run one forward, verify."""
+
+import itertools
+from collections import deque
+from typing import NamedTuple
+
+from runtime.engine.observer import Observer
+from runtime.engine.scheduler import Scheduler, Work
+from runtime.engine.sequence import Sequence
+from runtime.engine.speculation import Choice, Speculator
+from runtime.executor.commands import Event, Executor, Ran, Run
+from runtime.executor.processes.supervisor import Lost
+
+
+class _Step(NamedTuple):
+    work: list[Work]
+    run: Run
+
+
+class StepEngine:
+    def __init__(
+        self,
+        executor: Executor,
+        scheduler: Scheduler,
+        speculator: Speculator | None,
+        observer: Observer,
+        description: str,
+        counts_ticks: bool,
+    ) -> None:
+        self.executor, self.scheduler, self.speculator, self._observer = executor, scheduler, speculator, observer
+        self.stats, self.description, self._counts_ticks = scheduler.stats, description, counts_ticks
+        self.capacity, self.concurrency = scheduler.capacity, scheduler.max_seqs
+        self.overlap = executor.asynchronous  # the next step is scheduled while this one runs
+        self._in_flight: _Step | None = None
+        self._put_off: Choice | None = None  # until the step in flight has been collected
+        self._events: deque[Event] = deque()
+        self._tickets = itertools.count()
+
+    def add(self, sequence: Sequence) -> None:
+        self.scheduler.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+
+    def step(self) -> list[Sequence]:
+        previous, self._in_flight = self._in_flight, None
+        choice = self._put_off or (self.speculator.choose(self.scheduler.running) if self.speculator else Choice())
+        self._put_off = None
+        # A drafter needs the tokens that are still on the device, and a preempted sequence would lose its own.
+        if previous and (choice.depth or self.scheduler.would_preempt()):
+            self._put_off = choice
+            return self._collect(previous)
+        step = self._launch(choice, follows=previous is not None)
+        if step and self.overlap and not choice.depth:
+            self._in_flight = step
+            advanced = self._collect(previous) if previous else []
+            if self._in_flight:
+                self._stand_in_for_draws(step)
+            return advanced
+        if finished := step or previous:
+            return self._collect(finished)
+        if any(isinstance(event, Lost) for event in self.executor.collect(wait=False)):
+            self._lose_all()
+        return []
+
+    def _launch(self, choice: Choice, follows: bool) -> _Step | None:
+        if not (plan := self.scheduler.plan()):
+            return None
+        drafting = self.speculator.add_drafts(self.scheduler, plan, choice) if self.speculator else None
+        work = self.scheduler.issue(plan)
+        run = Run(next(self._tickets), self.scheduler.take_swaps(), drafting, [item.chunk for item in work], follows)
+        self.executor.submit(run)
+        if self._counts_ticks:
+            self.stats.ticks += any(chunk.start >= sequence.prompt_len for sequence, _, chunk in work)
+        return _Step(work, run)
+
+    def _stand_in_for_draws(self, step: _Step) -> None:
+        """Gives each sequence its unread draw as a tail, so that the next step can be scheduled now."""
+        sampling = [item for item in step.work if item.chunk.sampled]
+        for reference, item in enumerate(sampling, -len(sampling)):
+            if not item.stale and item.sequence.room > 0:
+                item.sequence.tokens.append(reference)
+
+    def _next_answer(self) -> Ran | Lost:
+        while True:
+            self._events += [] if self._events else self.executor.collect()
+            if isinstance(event := self._events.popleft(), Ran | Lost):
+                return event
+
+    def _lose_all(self) -> None:
+        self._in_flight = self._put_off = None
+        self.scheduler.lose_all()
+        if self.speculator:
+            self.speculator.drafter.lose_all()
+
+    def _collect(self, step: _Step) -> list[Sequence]:
+        if isinstance(ran := self._next_answer(), Lost):
+            self._lose_all()
+            return []
+        assert ran.ticket == step.run.ticket
+        advanced, verify = [], self.speculator.verify if self.speculator else Sequence.verify
+        for (sequence, epoch, chunk), draws in zip(step.work, ran.draws, strict=True):
+            if epoch != sequence.epoch:
+                continue
+            before = sequence.committed
+            if chunk.sampled > 1:  # the tail is drafts
+                sequence.resolve_tail(ran.unread)
+            elif chunk.sampled:  # any tail is this very draw's stand-in, whose KV is already being computed
+                del sequence.tokens[before:]
+            verify(sequence, chunk, draws)
+            if sequence.committed > before or sequence.finish_reason:
+                advanced.append(sequence)
+            if sequence.finish_reason:
+                self.scheduler.remove(sequence)
+        self._observer.ran("compute", step.work, step.run, ran, ran.started)
+        if self.speculator:
+            self.speculator.learn_forward(step.run.chunks, ran.seconds)
+            if step.run.drafting:
+                self.speculator.learn_drafting(step.run.drafting, ran.drafting_seconds)
+        return advanced
+
+    def close(self) -> None:
+        self._in_flight = None
+        self.executor.close()

@@ -1,0 +1,157 @@
+"""A cache with a copy queue to a host store: on threads of this process, or in a DMA process of its own."""
+
+import ctypes
+import os
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runtime.errors import EngineError, check_not_forked
+from runtime.executor.commands import Move, Moved
+from runtime.executor.dma import DmaSpec, WindowedMove
+from runtime.executor.processes.channel import readable
+from runtime.executor.processes.child import Child
+from runtime.executor.processes.supervisor import Lost, Supervisor, Team
+from runtime.executor.processes.watchdog import patience
+from runtime.paged_kv import _dma  # type: ignore[attr-defined]
+from runtime.paged_kv.cache import allocate_cache
+from runtime.paged_kv.host_store import HostStore
+from runtime.paged_kv.shared import SharedMemory
+
+WINDOW_BYTES = 32 * 2**20
+_SLOWEST_BYTES_A_SECOND = 1e8
+_ENTRY = "runtime.executor.dma:serve"
+
+
+def check_migration(device: torch.device) -> None:
+    if device.type == "cuda" and (reason := getattr(_dma, "no_cuda_reason", None)):
+        raise ValueError(
+            f"moving KV on a GPU needs Outrider's CUDA extension, which was not built, since {reason}: "
+            "install a CUDA toolkit (or set CUDA_HOME), then reinstall Outrider"
+        )
+
+
+class _DeviceArray:
+    """Lets torch adopt, and keep alive, memory that the extension allocated."""
+
+    def __init__(self, memory: Any, size: int) -> None:
+        self._memory = memory
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (memory.address, False),
+            "version": 2,
+        }
+
+
+class Copier:
+    _queue: Any = None
+    _supervisor: Supervisor | None = None
+    _fence: Any = None
+
+    def __init__(self, store: HostStore, num_blocks: int, device: torch.device, placement: str | None = None) -> None:
+        self._owner = os.getpid()
+        check_migration(device)
+        # A process keeps submission off the model's CUDA context (NebulaSD appendix D). A CPU has none.
+        self.placement = placement or ("process" if device.type == "cuda" else "thread")
+        if self.placement not in ("process", "thread"):
+            raise ValueError(f"placement must be process or thread, not {placement!r}")
+        layout, self._store = store.layout, store
+        self._pending: dict[int, WindowedMove] = {}
+        self._pending_bytes = 0  # of all the copies since there were none
+        self._progressed = 0.0
+        self._restarts = 0
+        self._gpu = (
+            -1 if device.type != "cuda" else torch.cuda.current_device() if device.index is None else device.index
+        )
+        geometry = layout.layers * 2 * layout.kv_heads, layout.block_size, layout.head_dim * layout.dtype.itemsize
+        if self.placement == "process":
+            raw = self._start_process(geometry, num_blocks)
+            self.cache: Tensor = raw.view(layout.dtype).view(num_blocks, *layout.block_shape)
+        else:
+            self.cache = allocate_cache(layout, num_blocks, device)
+        self._ends = _dma.Endpoints(geometry, self.cache.data_ptr(), num_blocks, store.memory.address, store.num_blocks)
+        if self.placement == "thread":
+            self._queue = _dma.Queue(self._ends, self._gpu, True)
+
+    def _start_process(self, geometry: tuple[int, int, int], num_blocks: int) -> Tensor:
+        """This process owns both memories, so they outlast any DMA process."""
+        host, size = self._store.memory, num_blocks * self._store.layout.block_bytes
+        spec = DmaSpec(self._gpu, geometry, (host.size, host.fd), self._store.num_blocks, None, num_blocks)
+        if self._gpu < 0:
+            self._shared = shared = SharedMemory(size)
+            raw, fds = torch.frombuffer(shared.buffer, dtype=torch.uint8), [host.fd, shared.fd]
+            spec = spec._replace(cache=(size, shared.fd))
+        else:
+            torch.cuda.empty_cache()  # this allocation is outside torch's pool
+            memory, self._fence = _dma.DeviceMemory(self._gpu, size), _dma.Fence(self._gpu)
+            raw, fds = torch.as_tensor(_DeviceArray(memory, size), device=torch.device("cuda", self._gpu)), [host.fd]
+            spec = spec._replace(cache=memory.handle(), fence=self._fence.handle())
+        self._supervisor = Supervisor()
+        self._team: Team = self._supervisor.add(lambda: [Child("the DMA process", _ENTRY, spec, fds)])
+        while not self._team.take_news():
+            self._supervisor.wait(None)
+        return raw
+
+    @property
+    def _seconds_allowed(self) -> float:
+        return patience() + self._pending_bytes / _SLOWEST_BYTES_A_SECOND
+
+    def submit(self, move: Move, window_bytes: int = WINDOW_BYTES) -> None:
+        """Starts a copy, after the work now on this thread's stream. Nothing moves if it is out of range."""
+        check_not_forked(self._owner)
+        stream = torch.cuda.current_stream(self._gpu).cuda_stream if self._gpu >= 0 else 0
+        if self._supervisor is None:
+            self._queue.submit(*move, window_bytes, stream)
+        else:
+            self._ends.check(move.segments)
+        if not self._pending:
+            self._pending_bytes, self._progressed = 0, time.monotonic()
+        self._pending_bytes += len(move.segments) * self._store.layout.block_bytes
+        self._pending[move.ticket] = windowed = WindowedMove(move, window_bytes, self._seconds_allowed)
+        if self._fence:
+            self._fence.record(stream)
+        if self._supervisor:
+            self._team.members[0].send(windowed)
+
+    def finished(self, timeout: float | None, also: Iterable[Any] = ()) -> list[Moved]:
+        """The copies that have ended. It may return before `timeout` with none, and does once `also` is readable."""
+        moved = self._hear(self._supervisor, timeout, also) if self._supervisor else self._take(timeout, also)
+        for each in moved:
+            del self._pending[each.ticket]
+        return moved
+
+    def _take(self, timeout: float | None, also: Iterable[Any]) -> list[Moved]:
+        if timeout is None and self._pending:
+            timeout = self._seconds_allowed
+        if self._queue.fileno() in readable([self._queue, *also], timeout):
+            self._progressed = time.monotonic()
+            return [Moved(*each) for each in self._queue.take_finished()]
+        if self._pending and time.monotonic() - self._progressed > self._seconds_allowed:
+            raise EngineError(f"the DMA thread has finished no copy for {self._seconds_allowed:.0f} s")
+        return []
+
+    def _hear(self, supervisor: Supervisor, timeout: float | None, also: Iterable[Any]) -> list[Moved]:
+        supervisor.wait(timeout, also)
+        moved: dict[int, Moved] = {}
+        for _, record in self._team.take_news():
+            if isinstance(record, Moved):
+                moved[record.ticket], self._restarts = record._replace(dma_restarts=self._restarts), 0
+            elif isinstance(record, Lost):  # neither end of a copy may change until it is done, so it can be repeated
+                self._restarts += 1
+                for ticket in (ticket for ticket in self._pending if ticket not in moved):
+                    self._team.members[0].send(self._pending[ticket])
+        return list(moved.values())
+
+    def close(self) -> None:
+        """Stops the queue, so that the memory can go."""
+        if os.getpid() != self._owner:  # stopping the queue would wait for threads that a forked child lacks
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._queue))
+        self._queue = None
+        if self._supervisor:
+            self._supervisor.close()
+
+    __del__ = close

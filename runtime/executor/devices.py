@@ -1,0 +1,68 @@
+"""Which device each worker of a replica computes on."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from runtime.executor.processes.torchrun import world
+
+
+def device_named(name: str, worker: int = 0) -> torch.device:
+    """A bare `cuda` deals a machine's workers out over its GPUs."""
+    if not (match := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", name)):
+        raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    gpus = torch.cuda.device_count()
+    if name == "cpu" or (name == "auto" and not gpus):
+        return torch.device("cpu")
+    index = int(match[1]) if match[1] else worker % max(gpus, 1)
+    if index >= gpus:
+        raise ValueError(f"device {name} was asked for, but torch {torch.__version__} sees {gpus} GPU(s)")
+    if not torch.cuda.is_available():  # the count comes from the driver's tools, which work with any version
+        raise ValueError(
+            f"torch {torch.__version__} cannot use this GPU, most likely because the NVIDIA driver is too old for "
+            f"CUDA {torch.version.cuda}: update the driver, install a torch built for its CUDA, or use device cpu"
+        )
+    return torch.device("cuda", index)
+
+
+def device_names(option: str, workers: int) -> list[str]:
+    """One a worker, from the `device` option."""
+    names = [name.strip() for name in option.split(",")]
+    if len(names) not in (1, workers):
+        raise ValueError(f"device lists {len(names)} devices for {workers} worker(s)")
+    return names * (workers // len(names))
+
+
+def first_device(option: str) -> torch.device:
+    return device_named(option.split(",")[0].strip())
+
+
+class Site(NamedTuple):
+    """Where one replica runs."""
+
+    devices: Sequence[str]  # one a worker
+    sharing_replicas: int = 1  # the most that have any one of those devices
+    machine_replicas: int = 1  # that divide this machine's host memory
+    torchrun_ranks: Sequence[int] = ()  # if each of its ranks is one of torchrun's processes
+
+
+def _on_one_machine(names: list[str], workers: int, replica: int) -> Site:
+    """`names` are those of all the machine's replicas."""
+    devices = [str(device_named(name, worker)) for worker, name in enumerate(names)]
+    by_replica = [devices[first : first + workers] for first in range(0, len(devices), workers)]
+    own = by_replica[replica]
+    return Site(own, max(sum(device in each for each in by_replica) for device in own), len(by_replica))
+
+
+def site_of(option: str, workers: int, replica: int = 0, replicas: int = 1, spans_torchrun: bool = False) -> Site:
+    """Under torchrun there is a process for each replica, which starts its own workers, or else one for each rank."""
+    names, here = device_names(option, replicas * workers), world()
+    if here is None or not spans_torchrun:
+        return _on_one_machine(names, workers, replica)
+    if here.size == replicas:
+        first = (replica - here.local_rank) * workers
+        return _on_one_machine(names[first : first + here.local_size * workers], workers, here.local_rank)
+    ranks = range(replica * workers, (replica + 1) * workers)
+    return Site([names[rank] for rank in ranks], torchrun_ranks=ranks)

@@ -1,0 +1,52 @@
+"""The DMA process: maps a cache and a host store, and runs the copy queue for its parent. It needs no torch."""
+
+from typing import Any, NamedTuple
+
+from runtime.executor.commands import Move, Moved
+from runtime.executor.processes import watchdog
+from runtime.executor.processes.channel import Line, readable
+from runtime.executor.processes.records import message
+from runtime.paged_kv import _dma  # type: ignore[attr-defined]
+from runtime.paged_kv.shared import SharedMemory
+
+
+@message
+class DmaSpec(NamedTuple):
+    gpu: int  # -1 for a CPU
+    geometry: tuple[int, int, int]  # planes in a block, tokens in a plane, bytes of each
+    host: tuple[int, int]  # size, descriptor
+    host_blocks: int
+    cache: Any  # on a CPU as `host`; on a GPU, its IPC handle
+    cache_blocks: int
+    fence: Any = None  # on a GPU, the IPC handle of the event that copies wait for
+
+
+@message
+class Mapped(NamedTuple):
+    """It has opened both memories."""
+
+
+@message
+class WindowedMove(NamedTuple):
+    move: Move
+    window_bytes: int
+    seconds_allowed: float
+
+
+def serve(line: Line, spec: DmaSpec) -> None:
+    host, fence = SharedMemory(*spec.host), None
+    if spec.gpu < 0:
+        cache = SharedMemory(*spec.cache)
+    else:
+        cache, fence = _dma.DeviceMemory.open(spec.gpu, spec.cache), _dma.Fence.open(spec.gpu, spec.fence)
+    ends = _dma.Endpoints(spec.geometry, cache.address, spec.cache_blocks, host.address, spec.host_blocks)
+    queue = _dma.Queue(ends, spec.gpu, False)
+    line.send(Mapped())
+    while True:
+        ready = readable([line, queue])
+        for move, window_bytes, seconds_allowed in line.receive():
+            watchdog.begin(move.ticket, seconds_allowed)
+            queue.submit(*move, window_bytes, fence.relay() if fence else 0)
+        for ticket, started, seconds in queue.take_finished() if queue.fileno() in ready else ():
+            watchdog.end(ticket)
+            line.send(Moved(ticket, started, seconds))

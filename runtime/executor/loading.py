@@ -1,0 +1,125 @@
+"""Loads one rank's share of a model: sizes its cache, and builds its runners."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from runtime.executor.copier import Copier
+from runtime.executor.links import Links
+from runtime.executor.memory import kv_blocks
+from runtime.executor.spec import ExecutorSpec, Post
+from runtime.kernels import kernels_for
+from runtime.model.adapter import Adapter
+from runtime.model.checkpoint import EMBEDDING
+from runtime.model.config import ModelConfig
+from runtime.model.decoder import Stage
+from runtime.model.graphs import MOST_TOKENS
+from runtime.model.lora import open_weights
+from runtime.model.runner import Runner
+from runtime.model.sharding import ShardedStage, shard_config
+from runtime.model.weights import WHOLE, Part, SafetensorsWeights, Weights
+from runtime.paged_kv.cache import allocate_cache
+from runtime.paged_kv.host_store import HostStore
+
+
+@dataclass
+class Holdings:
+    """What a rank computes with."""
+
+    runner: Runner
+    draft_runner: Runner | None
+    adapter: Adapter | None
+    copier: Copier | None
+    tap: Tensor | None  # each forward fills its first rows
+    eager: bool
+
+
+def load_runner(config: ModelConfig, load_format: str, cache: Tensor, draw_below: int | None = None) -> Runner:
+    """A whole model over `cache`. A draft with more padding in its vocabulary draws only below the target's."""
+    stage = Stage(config, open_weights(config, load_format, cache.device), kernels_for(cache.device))
+    if stage.head and draw_below is not None and draw_below < config.vocab_size:
+        stage.head = stage.kernels.first_outputs(stage.head, draw_below)
+    return Runner(stage, cache)
+
+
+class _EmbeddingOnHost:
+    def __init__(self, weights: Weights) -> None:
+        self._weights, self.device = weights, weights.device
+
+    def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> Tensor:
+        tensor = self._weights.read(name, shape, part)
+        return tensor.cpu() if name.startswith(EMBEDDING) else tensor
+
+
+class Loader:
+    def __init__(self, spec: ExecutorSpec, post: Post, device: torch.device, links: Links) -> None:
+        self._spec, self._post, self._device, self._links = spec, post, device, links
+        self._stage = post.rank // spec.shards
+        self._layers = spec.layers_of(self._stage)
+        self._own = shard_config(spec.model, spec.shards)
+        self._draft = spec.draft if post.rank == 0 else None
+        self._adapter = spec.adapter if self._stage == 0 else None
+        self._layout = self._own.kv_layout(spec.limits.block_size, len(self._layers) + bool(self._adapter))
+        # A first stage that drafts also holds a head. An embedding of its own then stays in host memory (section 6).
+        has_both = self._adapter is not None and not spec.model.tied_head
+        self._embedding_on_host = has_both and spec.shards == 1 and device.type != "cpu"
+
+    def _weight_bytes(self) -> int:
+        own, adapter = self._own, self._adapter
+        has_embedding = self._stage == 0 and not self._embedding_on_host
+        has_head = self._links.next is None or adapter is not None
+        tables = min(has_embedding + has_head, 1 if own.tied_head else 2)
+        layers = [*self._layers, adapter.like_layer] if adapter else self._layers
+        return sum(own.bytes_of(own.kinds[layer]) for layer in layers) + tables * own.head_bytes
+
+    def _blocks_that_fit(self) -> int:
+        spec, size, block_bytes = self._spec, self._weight_bytes(), self._layout.block_bytes
+        part = "the draft " if spec.draw_below else f"rank {self._post.rank} of " if spec.ranks > 1 else ""
+        weights = {part + spec.model.name: size}
+        neighbours = [*self._post.neighbours, *[size] * (self._links.sharers - 1)]
+        if self._draft:
+            weights[f"the draft {self._draft.name}"] = self._draft.weight_bytes
+            block_bytes += self._draft.kv_layout(spec.limits.block_size).block_bytes
+        return kv_blocks(spec.limits, spec.model, self._device, weights, block_bytes, neighbours)
+
+    def _load_runner(self, cache: Tensor) -> tuple[Runner, Tensor | None]:
+        spec, shards = self._spec, self._links.shards
+        if spec.draw_below:
+            return load_runner(spec.model, spec.load_format, cache, spec.draw_below), None
+        weights = open_weights(spec.model, spec.load_format, self._device)
+        if self._embedding_on_host:
+            weights = _EmbeddingOnHost(weights)
+        parts = spec.model, weights, kernels_for(self._device), self._layers, self._adapter is not None
+        stage = ShardedStage(*parts, shards) if shards else Stage(*parts)
+        if spec.tapped_layer is None or spec.tapped_layer not in self._layers:
+            return Runner(stage, cache), None
+        tap = cache.new_empty(max(spec.limits.max_num_batched_tokens, MOST_TOKENS), spec.model.hidden_size)
+        return Runner(stage, cache, {self._layers.index(spec.tapped_layer): tap}), tap
+
+    def load(self) -> Holdings:
+        spec, links, device = self._spec, self._links, self._device
+        # Every rank uses the same block tables, so all take the least that any has room for.
+        blocks = spec.blocks or min(map(int, links.exchange("blocks", self._blocks_that_fit())))
+        copier = adapter = draft_runner = None
+        if spec.host_tokens:
+            store = HostStore(self._layout, spec.host_tokens, self._post.host_fd)
+            copier = Copier(store, blocks, device, spec.dma_placement)
+        cache = copier.cache if copier else allocate_cache(self._layout, blocks, device)
+        runner, tap = self._load_runner(cache[:, : len(self._layers)])
+
+        # gloo cannot be captured in a graph, so shards that use it run eagerly.
+        eager = spec.enforce_eager or (links.shards is not None and not links.use_nccl)
+        batch = spec.limits.max_num_seqs
+        runner.prepare(batch, range(1, spec.max_depth + 2), eager)
+        if self._adapter:
+            file, like_layer, predicts_length = self._adapter
+            stored = SafetensorsWeights(spec.model, device, Path(file).expanduser())
+            adapter = Adapter(runner.stage, cache[:, -1:], stored, like_layer, predicts_length)
+            adapter.runner.prepare(batch, (1,), eager)
+        if self._draft:
+            draft_cache = allocate_cache(self._draft.kv_layout(spec.limits.block_size), blocks, device)
+            draft_runner = load_runner(self._draft, spec.load_format, draft_cache, spec.model.vocab_size)
+            draft_runner.prepare(batch, (1, 2), spec.enforce_eager)
+        return Holdings(runner, draft_runner, adapter, copier, tap, eager)

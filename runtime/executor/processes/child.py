@@ -1,0 +1,139 @@
+"""One supervised process: a new interpreter on this machine, or one that torchrun started."""
+
+import fcntl
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from runtime.executor.processes.channel import Channel, Line, PeerGone
+from runtime.executor.processes.control import Greeting, Stop
+from runtime.executor.processes.mailbox import Mailbox
+from runtime.executor.processes.watchdog import patience
+
+_EXIT_SECONDS = 5
+
+
+def python_executable() -> str:
+    """In a program that embeds Python, sys.executable can be that program."""
+    if Path(sys.executable or "").name.startswith("python"):
+        return sys.executable
+    return str(Path(sys.exec_prefix, "bin", f"python{sys.version_info.major}.{sys.version_info.minor}"))
+
+
+def share_of_cores(threads: int, processes: int) -> dict[str, str]:
+    """The environment for one of `processes` that compute at the same time on `threads` cores."""
+    return {"OMP_NUM_THREADS": str(max(1, threads // processes))}
+
+
+class Member:
+    """By itself, a process that another machine runs. Its channel is also its line."""
+
+    def __init__(
+        self, name: str, channel: Channel, entry: str, argument: object, mailbox: Mailbox | None = None
+    ) -> None:
+        """`entry` is a "module:function", which the process calls with its line and `argument`."""
+        self.name, self.channel, self.mailbox = name, channel, mailbox
+        self.line: Line = mailbox or channel
+        self.silent_seconds = 0.0
+        self.serving = False  # it has sent a message of its own, so its imports are over
+        channel.limit_sends(patience())
+        with suppress(PeerGone):  # the first read reports it
+            channel.send(Greeting(entry, mailbox.address if mailbox else None, patience() / 4))
+            channel.send(argument)
+
+    def send(self, record: object) -> None:
+        try:
+            self.line.send(record)
+        except PeerGone:  # perhaps halfway. The next read reports it, after any last words
+            with suppress(OSError):
+                self.channel.socket.shutdown(socket.SHUT_RDWR)
+
+    def killed(self) -> bool:
+        return False
+
+    def cause_of_death(self) -> str:
+        return "was lost: its process or its machine has gone"
+
+    def dismiss(self) -> None:
+        """Lets it end as one whose work is done."""
+        self.send(Stop())
+
+    def close(self) -> None:
+        self.channel.close()
+
+
+def _has_ended(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def _end(process: subprocess.Popen[bytes], lifeline: int, channel: Channel, owner: int) -> None:
+    if os.getpid() != owner:  # a fork of the caller is exiting
+        return
+    descendants = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+    process.kill()
+    process.wait()
+    os.close(lifeline)
+    channel.close()
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while not all(map(_has_ended, descendants)) and time.monotonic() < deadline:  # their lifelines end them
+        time.sleep(0.002)
+
+
+class Child(Member):
+    """It never imports the caller's script, gets no Ctrl-C, and never outlives the caller."""
+
+    def __init__(
+        self, name: str, entry: str, argument: object, fds: Collection[int] = (), env: Mapping[str, str] = {}
+    ) -> None:
+        """`fds` keep their numbers. Each child has a new mailbox, so a dead one's results can never arrive."""
+        mailbox, (ours, theirs) = Mailbox(), socket.socketpair()
+        watched, lifeline = os.pipe()  # closes when this process ends, however it ends
+        paths = os.pathsep.join([str(Path(__file__).parents[3]), *filter(None, sys.path)])
+        try:
+            self.process = subprocess.Popen(
+                [python_executable(), "-P", "-m", "runtime.executor.processes.main", str(theirs.fileno()), name],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno(), watched, *mailbox.fds, *fds],
+                env={**os.environ, "PYTHONPATH": paths, **env},
+                start_new_session=True,
+            )
+            # The kernel then kills the child when the lifeline closes, even if it is stopped or stuck.
+            fcntl.fcntl(watched, fcntl.F_SETOWN, self.process.pid)
+            fcntl.fcntl(watched, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(watched, fcntl.F_SETFL, os.O_ASYNC)
+        finally:
+            theirs.close()
+            os.close(watched)
+        channel = Channel(ours)
+        self._end = weakref.finalize(self, _end, self.process, lifeline, channel, os.getpid())
+        super().__init__(name, channel, entry, argument, mailbox)
+
+    def killed(self) -> bool:
+        return (self.process.poll() or 0) < 0
+
+    def cause_of_death(self) -> str:
+        try:
+            status = self.process.wait(2)
+        except subprocess.TimeoutExpired:
+            return "stopped answering"
+        return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+
+    def dismiss(self) -> None:
+        super().dismiss()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(_EXIT_SECONDS)
+
+    def close(self) -> None:
+        self._end()

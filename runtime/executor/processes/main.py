@@ -1,0 +1,64 @@
+"""What a supervised process runs: `python -m runtime.executor.processes.main CHANNEL_FD NAME`. The name is for `ps`."""
+
+import logging
+import os
+import pkgutil
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from runtime.errors import GaveUp, first_line
+from runtime.executor.processes import watchdog
+from runtime.executor.processes.channel import Channel, PeerGone
+from runtime.executor.processes.control import Alive, Failed, Greeting, Logged
+from runtime.executor.processes.mailbox import Mailbox
+
+
+class _ToSupervisor(logging.Handler):
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(logging.WARNING)
+        self._channel = channel
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(PeerGone):
+            self._channel.send(Logged(record.levelno, record.getMessage()))
+
+
+def _last_words(channel: Channel, error: BaseException | None) -> NoReturn:
+    """Its memory needs no cleaning up, and its children end with it."""
+    # torch raises RuntimeError when a peer has died, which the supervisor reports better than a traceback would.
+    if not isinstance(error, ValueError | RuntimeError | OSError):
+        traceback.print_exception(error)
+    text = first_line(error) if error else "a thread ended"
+    with suppress(PeerGone):
+        channel.send(Failed(text, isinstance(error, ValueError), isinstance(error, GaveUp)))
+    os._exit(1)
+
+
+def in_background(body: Callable[[], object]) -> None:
+    """On a thread whose failure, like any thread's here, ends the process."""
+    threading.Thread(target=body, daemon=True).start()
+
+
+def serve(channel: Channel) -> NoReturn:
+    """Becomes what the supervisor at the other end asks for, and exits when that returns."""
+    threading.excepthook = lambda failure: _last_words(channel, failure.exc_value)
+    logger = logging.getLogger("runtime")
+    logger.addHandler(_ToSupervisor(channel))
+    logger.propagate = False
+    try:
+        greeting: Greeting = channel.next()
+        in_background(lambda: watchdog.watch(lambda: channel.send(Alive()), greeting.beat_seconds))
+        entry = pkgutil.resolve_name(greeting.entry)  # which also makes its messages known
+        entry(Mailbox(greeting.mailbox) if greeting.mailbox else channel, channel.next())
+    except Exception as error:
+        _last_words(channel, error)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    serve(Channel(socket.socket(fileno=int(sys.argv[1]))))

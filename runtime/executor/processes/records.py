@@ -1,0 +1,74 @@
+"""Typed messages between processes. They travel as msgpack, and are rebuilt from their annotations.
+
+Nothing is pickled, so a peer on another machine can send only the plain values of a registered class.
+"""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import msgpack
+
+Kind = TypeVar("Kind", bound=type)
+Rebuild = Callable[[Any], Any]
+_KINDS: dict[str, type] = {}
+
+
+def message(kind: Kind) -> Kind:
+    """Lets a named tuple or a dataclass be sent by itself. The records within it need no mark."""
+    assert _KINDS.setdefault(kind.__name__, kind) is kind, f"two messages are called {kind.__name__}"
+    return kind
+
+
+def _fields_of(record: Any) -> list[Any]:
+    return [getattr(record, field.name) for field in dataclasses.fields(record)]
+
+
+def encode(record: object) -> bytes:
+    return msgpack.packb((type(record).__name__, record), default=_fields_of)
+
+
+def _record_rebuilder(kind: type) -> Rebuild:
+    rebuilders = map(_rebuilder, typing.get_type_hints(kind).values())
+    nested = [(index, rebuild) for index, rebuild in enumerate(rebuilders) if rebuild]
+
+    def rebuild_record(fields: list[Any]) -> Any:
+        for index, rebuild in nested:
+            if fields[index]:  # None and an empty list stay as they are
+                fields[index] = rebuild(fields[index])
+        return kind(*fields)
+
+    return rebuild_record
+
+
+@functools.cache
+def _rebuilder(annotation: Any) -> Rebuild | None:
+    """From what msgpack gives to a value of that type. None if they are the same."""
+    origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
+    if dataclasses.is_dataclass(annotation) or hasattr(annotation, "_fields"):
+        return _record_rebuilder(typing.cast(type, annotation))
+    if origin in (list, Sequence) and (each := _rebuilder(inner[0])):
+        return lambda items: [None if item is None else each(item) for item in items]
+    if origin in (types.UnionType, typing.Union):  # of a record, only with None
+        return next(filter(None, map(_rebuilder, inner)), None)
+    return None
+
+
+class Decoder:
+    """Takes a stream in pieces of any size."""
+
+    def __init__(self) -> None:
+        self._unpacker = msgpack.Unpacker(max_buffer_size=2**30)
+
+    def feed(self, data: bytes) -> None:
+        self._unpacker.feed(data)
+
+    def __iter__(self) -> "Decoder":
+        return self
+
+    def __next__(self) -> Any:
+        name, fields = next(self._unpacker)
+        return typing.cast(Rebuild, _rebuilder(_KINDS[name]))(fields)

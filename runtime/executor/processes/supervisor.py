@@ -1,0 +1,145 @@
+"""Starts, watches and replaces every child process: ranks, pool workers, replicas and DMA processes."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from runtime.errors import GaveUp
+from runtime.executor.processes.channel import PeerGone, readable
+from runtime.executor.processes.child import Child, Member
+from runtime.executor.processes.control import Alive, Failed, Logged
+from runtime.executor.processes.watchdog import patience
+
+logger = logging.getLogger(__name__)
+MOST_FAILURES, WITHIN_SECONDS = 4, 600
+_IMPORT_SECONDS = 60  # a new interpreter may be silent for this long, whatever the patience
+
+
+class Lost(NamedTuple):
+    """A team has failed, and all that it held or owed is gone. What is sent from now on goes to its replacement."""
+
+    cause: str
+
+
+class Team:
+    """Processes that fail and are replaced together, as ranks must: the others would wait in a collective for ever."""
+
+    def __init__(self, start: Callable[[], Iterable[Member]]) -> None:
+        self._start = start
+        self.members: list[Member] = []
+        self._news: list[tuple[int, Any]] = []
+        self._failures: deque[float] = deque(maxlen=MOST_FAILURES)
+        self._has_served = False
+
+    @property
+    def spans_machines(self) -> bool:
+        return not all(isinstance(member, Child) for member in self.members)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._news)
+
+    def take_news(self) -> list[tuple[int, Any]]:
+        """Each message with its member's index, in order; and `Lost`."""
+        news, self._news = self._news, []
+        return news
+
+    def start(self) -> None:
+        self.members = []
+        for member in self._start():  # one by one, so that a failure halfway leaves none unaccounted for
+            self.members.append(member)
+
+    def report(self, index: int, record: object) -> None:
+        self._news.append((index, record))
+        self.members[index].serving = True
+        self._has_served = self._has_served or all(member.serving for member in self.members)
+
+    def replace(self, failure: Failed) -> None:
+        """Or raises, if another try is of no use. The old processes are dead before anyone hears of it."""
+        replaceable = self._has_served and not self.spans_machines and not failure.final
+        self.close()
+        if not replaceable:
+            raise (ValueError if failure.bad_input and not self._has_served else GaveUp)(failure.text)
+        self._failures.append(time.monotonic())
+        if len(self._failures) == MOST_FAILURES and self._failures[-1] - self._failures[0] < WITHIN_SECONDS:
+            raise GaveUp(f"{failure.text}; it has failed {MOST_FAILURES} times in {WITHIN_SECONDS // 60} minutes")
+        logger.warning("warning: %s; starting another", failure.text)
+        self._news.append((0, Lost(failure.text)))
+        self.start()
+
+    def close(self) -> None:
+        for member in self.members:
+            member.close()
+
+
+class Supervisor:
+    """It has no thread of its own, and acts only within `wait`."""
+
+    def __init__(self) -> None:
+        self.teams: list[Team] = []
+        self._patience = patience()
+        self._looked = time.monotonic()
+        self._failed = False
+
+    def add(self, start: Callable[[], Iterable[Member]]) -> Team:
+        """`start` makes the team's members, now and after each failure."""
+        self.teams.append(team := Team(start))
+        team.start()
+        return team
+
+    def wait(self, timeout: float | None, also: Iterable[Any] = ()) -> None:
+        """Files what has come with each team, and replaces those that have failed.
+
+        It returns as soon as anything arrives, on `also` too; and in any case often enough to notice silence.
+        """
+        longest = self._patience / 4
+        members = [member for team in self.teams for member in team.members]
+        sources = [*also, *(end for member in members for end in (member.channel, member.line))]
+        ready = readable(sources, longest if timeout is None else min(timeout, longest))
+        # Time in which nobody looked counts for little: this process may have been suspended with its children.
+        before, self._looked = self._looked, time.monotonic()
+        watched_seconds = min(self._looked - before, longest)
+        for team in self.teams:
+            if failure := self._look_at(team, ready, watched_seconds):
+                self._failed = True
+                team.replace(failure)
+                self._failed = False
+
+    def _look_at(self, team: Team, ready: set[int], watched_seconds: float) -> Failed | None:
+        for index, member in enumerate(team.members):
+            speaking = [end for end in dict.fromkeys((member.line, member.channel)) if end.fileno() in ready]
+            member.silent_seconds = 0.0 if speaking else member.silent_seconds + watched_seconds
+            if member.silent_seconds >= (limit := max(self._patience, 0 if member.serving else _IMPORT_SECONDS)):
+                return Failed(f"{member.name} has not answered for {limit:g} s", False, False)
+            try:
+                records = [record for end in speaking for record in end.receive()]
+            except PeerGone:
+                return Failed(f"{member.name} {member.cause_of_death()}", False, False)
+            for record in records:
+                if isinstance(record, Failed):
+                    return self._explain(team, member, record)
+                if isinstance(record, Logged):
+                    logger.log(record.level, "%s (%s)", record.text, member.name)
+                elif not isinstance(record, Alive):
+                    team.report(index, record)
+        return None
+
+    def _explain(self, team: Team, member: Member, failure: Failed) -> Failed:
+        if failure.bad_input:
+            return failure
+        if len(team.members) > 1:  # a death makes the neighbours fail too, and they may be heard first
+            time.sleep(0.1)
+        if killed := next((other for other in team.members if other.killed()), None):
+            return Failed(f"{killed.name} {killed.cause_of_death()}", False, False)
+        return failure._replace(text=f"{member.name} failed: {failure.text}")
+
+    def close(self) -> None:
+        """Processes that torchrun started are told first, so that they exit with success."""
+        teams, self.teams = self.teams, []
+        if not self._failed and any(team.spans_machines for team in teams):
+            for member in (member for team in teams for member in team.members):
+                member.dismiss()
+        for team in teams:
+            team.close()

@@ -1,0 +1,131 @@
+"""How processes that torchrun started find each other: one invites, and the others join it and are supervised."""
+
+import hmac
+import os
+import secrets
+import select
+import socket
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from datetime import timedelta
+from typing import NamedTuple, NoReturn
+
+import torch.distributed as dist
+
+from runtime.errors import EngineError
+from runtime.executor.processes.channel import Channel
+from runtime.executor.processes.main import in_background, serve
+from runtime.executor.processes.records import Decoder, encode, message
+
+JOIN_SECONDS = 600
+_SECRET_BYTES = 32
+
+
+class World(NamedTuple):
+    """This process among torchrun's."""
+
+    rank: int
+    size: int
+    local_rank: int  # on its machine
+    local_size: int
+
+
+@message
+class Invitation(NamedTuple):
+    address: str | None  # None if there is nothing to join
+    port: int = 0
+    secret: bytes = b""
+
+
+def world() -> World | None:
+    if "TORCHELASTIC_RUN_ID" not in os.environ or int(os.environ["WORLD_SIZE"]) == 1:
+        return None
+    return World(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
+
+
+def open_store(name: str) -> dist.Store:
+    """A part of torchrun's own."""
+    timeout = timedelta(seconds=JOIN_SECONDS)
+    server = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout)
+    return dist.PrefixStore(f"outrider {os.environ.get('TORCHELASTIC_RESTART_COUNT')} {name}", server)
+
+
+def own_address() -> str:
+    """The address of this machine on its route to the master. Connecting a datagram socket sends nothing."""
+    routes = socket.getaddrinfo(os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"], type=socket.SOCK_DGRAM)
+    family, _, _, _, master = min(routes, key=lambda route: route[0] != socket.AF_INET)
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(master)
+        return probe.getsockname()[0]
+
+
+def _watched(connection: socket.socket) -> Channel:
+    """A machine that vanishes without closing its connections is noticed within 20 seconds."""
+    connection.settimeout(None)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in {
+        socket.TCP_NODELAY: 1,
+        socket.TCP_KEEPIDLE: 5,
+        socket.TCP_KEEPINTVL: 3,
+        socket.TCP_USER_TIMEOUT: 15000,
+    }.items():
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+    return Channel(connection)
+
+
+def _send_invitations(ranks: Collection[int], invitation: Invitation) -> None:
+    store = open_store("invitations")
+    for rank in ranks:
+        store.set(str(rank), encode(invitation))  # type: ignore[arg-type]
+
+
+def invite(ranks: Collection[int]) -> dict[int, Channel]:
+    """A channel to each of those processes. They call in with a secret from torchrun's store."""
+    address, secret = own_address(), secrets.token_bytes(_SECRET_BYTES)
+    joined: dict[int, Channel] = {}
+    with socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET) as server:
+        _send_invitations(ranks, Invitation(address, server.getsockname()[1], secret))
+        server.settimeout(JOIN_SECONDS)
+        while len(joined) < len(ranks):
+            try:
+                connection, _ = server.accept()
+            except TimeoutError:
+                missing = ", ".join(str(rank) for rank in ranks if rank not in joined)
+                raise EngineError(f"torchrun's rank {missing} did not join within {JOIN_SECONDS} s") from None
+            connection.settimeout(5)
+            greeting = b""
+            with suppress(OSError):
+                greeting = connection.recv(_SECRET_BYTES + 4, socket.MSG_WAITALL)
+            if hmac.compare_digest(greeting[:_SECRET_BYTES], secret):
+                joined[int.from_bytes(greeting[_SECRET_BYTES:])] = _watched(connection)
+            else:
+                connection.close()
+    return joined
+
+
+def dismiss_the_uninvited() -> None:
+    """For a first process that turns out to need no others."""
+    if here := world():
+        _send_invitations(range(1, here.size), Invitation(None))
+
+
+def join(rank: int) -> NoReturn:
+    """Serves whoever invites this process until they end, and then exits."""
+    decoder = Decoder()
+    decoder.feed(open_store("invitations").get(str(rank)))
+    invitation: Invitation = next(decoder)
+    if invitation.address is None:
+        os._exit(0)
+    channel = _watched(socket.create_connection((invitation.address, invitation.port)))
+    channel.socket.sendall(invitation.secret + rank.to_bytes(4))
+
+    def exit_with_supervisor() -> None:  # this process may be blocked on a peer, and not reading
+        poll = select.poll()
+        poll.register(channel, select.POLLRDHUP)
+        poll.poll()
+        time.sleep(10)  # an orderly stop is over in this time
+        os._exit(1)
+
+    in_background(exit_with_supervisor)
+    serve(channel)

@@ -1,0 +1,121 @@
+"""The executor for ranks in other processes: stages × shards, on this machine or on torchrun's."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from runtime.errors import EngineError
+from runtime.executor.commands import Command, Event, Loaded, Moved, Ran
+from runtime.executor.processes import torchrun
+from runtime.executor.processes.child import Child, Member
+from runtime.executor.processes.supervisor import Lost, Supervisor
+from runtime.executor.spec import ExecutorSpec, Post, RankSpec
+
+ENTRY = "runtime.executor.rank_process:serve"
+
+
+class RankExecutor:
+    """It starts its ranks at once. `wait_until_loaded` comes next, so that several executors can load together."""
+
+    asynchronous = True
+
+    def __init__(
+        self,
+        spec: ExecutorSpec,
+        posts: Sequence[Post],
+        supervisor: Supervisor,
+        env: Mapping[str, str],
+        name: str | None = None,
+        torchrun_ranks: Sequence[int] = (),
+    ) -> None:
+        """The first of `torchrun_ranks` is this process, whose rank runs in a child."""
+        self.spec, self.stages = spec, spec.stages
+        self._posts, self._supervisor, self._env, self._name = posts, supervisor, env, name
+        self._torchrun_ranks = torchrun_ranks
+        self._loaded_ranks: dict[int, Loaded] = {}
+        self._answers: dict[tuple[type, int], dict[int, Ran | Moved]] = defaultdict(dict)  # by kind and ticket; by rank
+        self._status = 0
+        self.team = supervisor.add(self._start_under_torchrun if torchrun_ranks else self._start_here)
+
+    def _name_of(self, rank: int) -> str:
+        if self._name and len(self._posts) == 1:
+            return self._name
+        return f"rank {rank}" + (f" of {self._name}" if self._name else "")
+
+    def _start_here(self) -> Iterator[Member]:
+        with tempfile.TemporaryFile() as store:  # nameless, so a kill leaves nothing
+            for post in self._posts:
+                fds = [store.fileno(), *([] if post.host_fd is None else [post.host_fd])]
+                order = RankSpec(self.spec, post._replace(store_fd=store.fileno()))
+                yield Child(self._name_of(post.rank), ENTRY, order, fds, self._env)
+
+    def _start_under_torchrun(self) -> Iterator[Member]:
+        first, *others = self._torchrun_ranks
+        orders = [RankSpec(self.spec, post._replace(store_name=f"ranks from {first}")) for post in self._posts]
+        yield Child(self._name_of(0), ENTRY, orders[0])
+        for rank, channel in sorted(torchrun.invite(others).items()):
+            yield Member(self._name_of(rank - first), channel, ENTRY, orders[rank - first])
+
+    def wait_until_loaded(self) -> None:
+        (event, *_) = self.collect()
+        if isinstance(event, Lost):
+            raise EngineError(event.cause)
+        assert isinstance(event, Loaded)
+        self.loaded = event
+        self.spec = replace(self.spec, blocks=event.blocks)  # a replacement has the same
+
+    def submit(self, command: Command, stage: int = 0) -> None:
+        shards = self.spec.shards
+        for member in self.team.members[stage * shards : (stage + 1) * shards]:
+            member.send(command)
+
+    def collect(self, wait: bool = True) -> list[Event]:
+        self._supervisor.wait(0)
+        while not (events := self.events()) and wait:
+            self._supervisor.wait(None)
+        return events
+
+    def events(self) -> list[Event]:
+        """From what the supervisor has filed. An answer counts once every rank that was asked has given it.
+
+        Nothing comes before a `Lost`, or the engine would build on it, and send the replacement work that it cannot do.
+        """
+        events: list[Event] = []
+        for rank, record in self.team.take_news():
+            if isinstance(record, Lost):
+                self._loaded_ranks.clear()
+                self._answers.clear()
+                self._status = 0
+                events = [*(each for each in events if isinstance(each, Lost)), record]
+            elif isinstance(record, Loaded):
+                self._loaded_ranks[rank] = record
+                events += [self._loaded_ranks[0]] if len(self._loaded_ranks) == self.spec.ranks else []
+            elif answer := self._combine(rank, record):
+                events.append(answer)
+        return events
+
+    def _combine(self, rank: int, answer: Ran | Moved) -> Ran | Moved | None:
+        """The first shard's answer has the results."""
+        if self.spec.shards == 1:
+            return answer
+        answers = self._answers[key := (type(answer), answer.ticket)]
+        answers[rank] = answer
+        if len(answers) < self.spec.shards:
+            return None
+        del self._answers[key]
+        return answers[min(answers)]._replace(dma_restarts=sum(each.dma_restarts for each in answers.values()))
+
+    def newly_started(self) -> tuple[int, float] | None:
+        """The ticket of the run that it has begun since the last call, and when, from the first rank's status row."""
+        mailbox = self.team.members[0].mailbox
+        assert mailbox is not None
+        status, (ticket, started, *_) = mailbox.status()
+        if status <= self._status:
+            return None
+        self._status = status
+        return ticket, started / 1e9
+
+    def close(self) -> None:
+        """And every other executor of its supervisor."""
+        self._supervisor.close()

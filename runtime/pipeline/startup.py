@@ -1,0 +1,52 @@
+"""Splits a model into stages, and assembles the pipeline's engine."""
+
+import os
+
+from runtime.engine.startup import Assembly, Blueprint
+from runtime.executor.spec import AdapterSpec
+from runtime.pipeline.adapter import WEIGHTS_FILE, AdapterConfig
+from runtime.pipeline.engine import PipelineEngine
+from runtime.pipeline.layout import split_layers
+from runtime.pipeline.schedule import PipelineSchedule
+from runtime.pipeline.second_opinion import SecondOpinion
+from runtime.pipeline.selection import Selector
+
+_TYPICAL_AUTO_DEPTH = 2
+
+
+def _split(blueprint: Blueprint, adapter: AdapterConfig | None) -> list[int]:
+    options, config, stages = blueprint.options, blueprint.config, blueprint.options.pipeline_parallel_size
+    draft_bytes = 0
+    if blueprint.draft:  # it is not sharded, so it weighs more against the stages' layers
+        depth = _TYPICAL_AUTO_DEPTH if options.num_speculative_tokens == "auto" else options.max_depth
+        draft_bytes = depth * blueprint.draft.step_bytes * options.tensor_parallel_size
+    layers = split_layers(config, stages, draft_bytes=draft_bytes)
+    if adapter:
+        adapter.check(config, options.load_format, stages)
+        layers = split_layers(config, stages, drafting=True, first=adapter.exit_layer)
+    return [len(each) for each in layers]
+
+
+def start_pipeline(blueprint: Blueprint) -> PipelineEngine:
+    options, stages = blueprint.options, blueprint.options.pipeline_parallel_size
+    adapter = AdapterConfig.read(options.adapter) if options.adapter else None
+    stage_layers = _split(blueprint, adapter)
+    length_rules = list(zip(adapter.length_cutoffs, adapter.length_precisions, strict=True)) if adapter else []
+    looks_ahead = options.lookahead == "on" or (options.lookahead is None and bool(length_rules))
+    tunes_drop = adapter is not None and options.drop_ratio == "auto"
+    adapter_spec = None
+    if adapter:
+        weights_file = os.path.join(str(options.adapter), WEIGHTS_FILE)
+        adapter_spec = AdapterSpec(weights_file, adapter.like_layer, looks_ahead and bool(length_rules))
+
+    with Assembly(blueprint, stage_layers=stage_layers, adapter=adapter_spec) as parts:
+        tick_cost = parts.forward_cost if looks_ahead or tunes_drop else None
+        selector = Selector(stages, None if tunes_drop else float(options.drop_ratio), tick_cost) if adapter else None
+        scheduler, speculator = parts.scheduler(looks_ahead), parts.speculator()
+        schedule = PipelineSchedule(scheduler, stages, selector, length_rules, SecondOpinion(), speculator)
+        description = f"layers split {'+'.join(map(str, stage_layers))}, {parts.describe()}"
+        if adapter:
+            description += f", speculating with drop ratio {options.drop_ratio}"
+        if looks_ahead:
+            description += ", lookahead on"
+        return PipelineEngine(parts.executor, schedule, tick_cost, parts.observer, description)

@@ -1,0 +1,151 @@
+"""Measures a profile: runs each layout that this machine can, and notes why it cannot run the others."""
+
+import logging
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from runtime.api.frontend import Frontend
+from runtime.engine.options import EngineOptions
+from runtime.executor.devices import first_device
+from runtime.executor.memory import device_bytes
+from runtime.kernels.cores import thread_limit
+from runtime.model.config import ModelConfig
+from runtime.pipeline.adapter import AdapterConfig
+from runtime.pipeline.layout import allowed_splits
+from runtime.planning.profile import Profile, shape_of, tick_name
+from runtime.planning.timing import PROFILED_BATCHES, median_curve, prefill_seconds, spread_of, time_ticks
+
+logger = logging.getLogger(__name__)
+_PASSES = 3  # over the batch sizes, so that a slow spell of the machine does not bend the curve
+_MOST_WEIGHT_SHARE = 0.8  # of a device's memory, for weights to fit there
+_MOST_TIMED_LAYERS = 8  # of a model that does not fit
+
+
+class Timing(NamedTuple):
+    curve: list[tuple[float, float]]
+    spread: float
+    prefill_seconds: float
+
+
+def describe_devices(options: EngineOptions, wanted: int) -> tuple[str, int, int]:
+    """The hardware in words, the bytes that a device may use, and how many of the `wanted` devices are here."""
+    device = first_device(options.device)
+    if device.type == "cpu":
+        present, hardware = min(wanted, thread_limit()), f"{thread_limit()} CPU threads"
+    else:
+        present = min(wanted, torch.cuda.device_count())
+        hardware = f"{present} × {torch.cuda.get_device_name(device)}"
+    return hardware, device_bytes(device, options.gpu_memory_utilization, present), present
+
+
+def first_layers(config: ModelConfig, layers: int) -> ModelConfig:
+    return replace(config, kinds=config.kinds[:layers])
+
+
+def extend(shallow: Timing, deep: Timing, factor: float) -> Timing:
+    """The whole model's, which has `factor` times as many layers beyond `shallow` as `deep` has."""
+
+    def extended(low: float, high: float) -> float:
+        return high + (factor - 1) * max(0.0, high - low)
+
+    pairs = list(zip(shallow.curve, deep.curve, strict=True))
+    curve = [(rows, extended(low, high)) for (rows, low), (_, high) in pairs]
+    # Each timing's own error is multiplied too.
+    errors = (
+        (factor * deep.spread * high + (factor - 1) * shallow.spread * low) / extended(low, high)
+        for (_, low), (_, high) in pairs
+    )
+    return Timing(curve, sum(errors) / len(pairs), extended(shallow.prefill_seconds, deep.prefill_seconds))
+
+
+class Profiler:
+    """On a CPU, a device is a share of the cores."""
+
+    def __init__(
+        self, options: EngineOptions, config: ModelConfig, devices: int, context: int, seconds: float = 1.0
+    ) -> None:
+        """Each batch size is timed for `seconds`."""
+        self._options, self._config, self._devices, self._seconds = options, config, devices, seconds
+        self._device, self._threads = first_device(options.device), thread_limit()
+        context = max(1, min(context, config.context // 2) // options.block_size) * options.block_size
+        hardware, memory, present = describe_devices(options, devices)
+        cpu_threads = self._threads // present if self._device.type == "cpu" else 0
+        self._profile = Profile(config.name, shape_of(config), hardware, memory, present, cpu_threads, context, 0.0)
+
+    def _time(self, config: ModelConfig, devices: int, **changes: Any) -> Timing:
+        batch, on_cpu = PROFILED_BATCHES[-1] * changes.get("pipeline_parallel_size", 1), self._profile.cpu_threads
+        options = replace(self._options, max_num_seqs=batch, **changes)
+        if options.ranks == 1:
+            options = replace(options, device=str(self._device))
+        all_of_them = devices == self._profile.devices or not on_cpu
+        torch.set_num_threads(self._threads if all_of_them else devices * self._profile.cpu_threads)
+        try:
+            with closing(Frontend(options, config=config)) as frontend:
+                passes = [time_ticks(frontend, self._profile.context, self._seconds / _PASSES) for _ in range(_PASSES)]
+                prefill = prefill_seconds(frontend, 256 if on_cpu else 2048) if options.ranks == 1 else 0.0
+        finally:
+            torch.set_num_threads(self._threads)
+        return Timing(median_curve(passes), spread_of(passes), prefill)
+
+    def _keep(self, name: str, timing: Timing) -> None:
+        self._profile.ticks[name], self._profile.spreads[name] = timing.curve, timing.spread
+
+    def _room(self, devices: int, in_one_process: bool) -> float:
+        """For weights."""
+        if in_one_process:
+            return _MOST_WEIGHT_SHARE * device_bytes(self._device, self._options.gpu_memory_utilization)
+        return _MOST_WEIGHT_SHARE * self._profile.device_bytes * devices
+
+    def _fits(self, config: ModelConfig) -> bool:
+        return config.weight_bytes <= self._room(1, in_one_process=False)
+
+    def _time_one_device(self) -> Timing:
+        config = self._config
+        if self._fits(config):
+            logger.info("profiling one device")
+            return self._time(config, 1)
+        most = min(_MOST_TIMED_LAYERS, config.layers - 1)
+        deep = next((layers for layers in range(most, 1, -1) if self._fits(first_layers(config, layers))), None)
+        if deep is None:
+            raise ValueError(f"profiling runs two layers of {config.name} on one device, and not even those fit")
+        shallow, self._profile.timed_layers = max(1, deep // 4), deep
+        logger.info("%s does not fit one device; profiling %d and %d of its layers", config.name, shallow, deep)
+        low, high = (self._time(first_layers(config, layers), 1) for layers in (shallow, deep))
+        return extend(low, high, factor=(config.layers - shallow) / (deep - shallow))
+
+    def _try(self, name: str, devices: int, **changes: Any) -> None:
+        """Times a layout of the whole model, or notes why not."""
+        present = self._profile.devices
+        if devices > present:
+            self._profile.not_profiled[name] = f"it needs {devices} devices, and the profiled machine has {present}"
+        elif self._config.weight_bytes > self._room(devices, in_one_process=not changes):
+            self._profile.not_profiled[name] = "its weights leave too little of the profiled machine's memory"
+        else:
+            logger.info("profiling %s", name)
+            try:
+                self._keep(name, self._time(self._config, devices, **changes))
+            except ValueError as error:  # the stages' shares are uneven, so only loading tells for sure
+                if "not fit in memory" not in str(error):
+                    raise
+                self._profile.not_profiled[name] = str(error)
+
+    def measure(self, draft: ModelConfig | None, adapter: str | None) -> Profile:
+        profile = self._profile
+        self._keep(tick_name(1, 1), one_device := self._time_one_device())
+        profile.prefill_seconds = one_device.prefill_seconds
+        if draft:
+            logger.info("profiling the draft")
+            profile.draft_model = draft.name
+            self._keep("draft", self._time(draft, 1))
+        if profile.cpu_threads and profile.devices > 1:
+            self._try("all cores", profile.devices)
+        for ranks in (count for count in range(2, self._devices + 1) if self._devices % count == 0):
+            for stages, shards in allowed_splits(self._config, ranks):
+                split = {"pipeline_parallel_size": stages, "tensor_parallel_size": shards}
+                self._try(tick_name(stages, shards), ranks, **split)
+                if adapter and AdapterConfig.read(adapter).stages == stages:
+                    self._try(tick_name(stages, shards, True), ranks, adapter=adapter, drop_ratio=0.0, **split)
+        return profile
