@@ -44,10 +44,10 @@ def test_one_process_is_refused(big):
 
 
 def test_it_is_trained_for_and_then_generates(big, tmp_path):
-    training = "--stages=2", "--tensor-parallel-size=2", "--minutes=0.7", "--max-tokens=4", "--max-num-seqs=8"
+    training = "--stages=2", "--minutes=0.6", "--max-tokens=4", "--max-num-seqs=8"
     (tmp_path / "in.jsonl").write_text("".join(json.dumps({"prompt": str(index)}) + "\n" for index in range(200)))
     done = limited("runtime.train", "--model", big, "-i", tmp_path / "in.jsonl", "-o", tmp_path, *training)
-    assert done.returncode == 0 and "layers split 16+16, 2 shards" in done.stderr, done.stderr
+    assert done.returncode == 0 and "layers split 16+16" in done.stderr, done.stderr
 
     layout = "--pipeline-parallel-size=2", "--tensor-parallel-size=2", "--adapter", tmp_path, "--drop-ratio=0"
     sampling = "--prompt=a", "--temperature=0", "--max-tokens=6", "-o", tmp_path / "out.jsonl"

@@ -5,6 +5,8 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
+from random import Random
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +14,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from runtime import LLM, SamplingParams
+from runtime.api.frontend import Frontend
+from runtime.engine.observer import Tap
+from runtime.engine.options import EngineOptions
 from runtime.model.adapter import Adapter
 from runtime.model.chunk import Chunk, SamplingRule
 from runtime.model.describe import load_config
@@ -20,7 +25,8 @@ from runtime.model.lora import open_weights
 from runtime.model.weights import SafetensorsWeights
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.training import distil, lengths
-from runtime.training.data import Answer
+from runtime.training.data import Answer, Collector, Recorder
+from runtime.training.prompts import PromptWriter
 from runtime.training.student import Student, initial_weights
 from tests.families import FAMILIES
 from tests.support import (
@@ -118,10 +124,14 @@ def test_training_resumes_after_a_kill_and_its_adapter_drafts_well(shallow, tmp_
         "--minutes=0.4",
         "--max-model-len=96",
         "--max-num-seqs=32",
+        "--max-tokens=80",
+        '--chat-template-kwargs={"mood": "!"}',
     ]
     with subprocess.Popen(command, cwd=ROOT) as first:
         wait_until(lambda: (tmp_path / "in-progress/state.json").exists() or first.poll() is not None, 120)
         first.send_signal(signal.SIGKILL)
+    changed = subprocess.run([*command, "--max-tokens=70"], cwd=ROOT, capture_output=True, text=True)
+    assert changed.returncode == 2 and "an unfinished run with --max-tokens 80" in changed.stderr
     second = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert second.returncode == 0 and "resuming after" in second.stderr and "draft accuracy" in second.stdout, (
         second.stderr
@@ -135,6 +145,28 @@ def test_training_resumes_after_a_kill_and_its_adapter_drafts_well(shallow, tmp_
         assert_same_results(llm.generate(*mixed_workload()), expected)
         (result,) = llm.generate("x", SamplingParams(temperature=0.4, seed=0, max_tokens=90, ignore_eos=True))
     assert result.metrics.accepted_tokens > 0.5 * result.metrics.verified_drafts
+
+
+@pytest.mark.parametrize(("stages", "shards"), [(1, 2), (3, 1), (2, 2)])
+def test_any_layout_collects_the_same_answers(tiny, stages, shards):
+    def collect(**layout):
+        options, draw = (
+            EngineOptions(str(tiny), enable_prefix_caching=False, max_num_batched_tokens=8, **layout),
+            Random(0),
+        )
+        recorder, prompts = Recorder(load_config(str(tiny))), iter([{"prompt": "one"}, {"prompt": "another"}])
+        with closing(Frontend(options, tap=Tap(2, recorder.receive))) as frontend:
+            collector = Collector(frontend, recorder, PromptWriter(None, None, 258, prompts, draw), 5, draw)
+            collector._submit_next(), collector._submit_next()
+            answers = []
+            while frontend.busy:
+                answers += [collector._finished(request) for request in frontend.step() if not request.unfinished]
+        return sorted(answers, key=lambda answer: len(answer.hidden))
+
+    expected = collect()
+    assert [(len(answer.hidden), len(answer.top_tokens)) for answer in expected] == [(4 + 4, 5), (8 + 4, 5)]
+    answers = collect(pipeline_parallel_size=stages, tensor_parallel_size=shards)
+    torch.testing.assert_close(answers, expected, atol=1e-2, rtol=1e-3)
 
 
 def first_stage(llm):

@@ -11,6 +11,7 @@ from runtime.executor.processes import torchrun
 from runtime.executor.processes.child import Child, Member
 from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.spec import ExecutorSpec, Post, RankSpec
+from runtime.paged_kv.shared import SharedMemory
 
 ENTRY = "runtime.executor.rank_process:serve"
 
@@ -28,11 +29,15 @@ class RankExecutor:
         env: Mapping[str, str],
         name: str | None = None,
         torchrun_ranks: Sequence[int] = (),
+        host_memories: Sequence[SharedMemory] = (),
     ) -> None:
-        """The first of `torchrun_ranks` is this process, whose rank runs in a child."""
+        """The first of `torchrun_ranks` is this process, whose rank runs in a child.
+
+        `host_memories` has a host store for each rank, if they are shared with other executors.
+        """
         self.spec, self.stages = spec, spec.stages
         self._posts, self._supervisor, self._env, self._name = posts, supervisor, env, name
-        self._torchrun_ranks = torchrun_ranks
+        self._torchrun_ranks, self._host_memories = torchrun_ranks, host_memories
         self._loaded_ranks: dict[int, Loaded] = {}
         self._answers: dict[tuple[type, int], dict[int, Ran | Moved]] = defaultdict(dict)  # by kind and ticket; by rank
         self._status = 0
@@ -46,8 +51,9 @@ class RankExecutor:
     def _start_here(self) -> Iterator[Member]:
         with tempfile.TemporaryFile() as store:  # nameless, so a kill leaves nothing
             for post in self._posts:
-                fds = [store.fileno(), *([] if post.host_fd is None else [post.host_fd])]
-                order = RankSpec(self.spec, post._replace(store_fd=store.fileno()))
+                host_fd = self._host_memories[post.rank].fd if self._host_memories else None
+                fds = [fd for fd in (store.fileno(), host_fd) if fd is not None]
+                order = RankSpec(self.spec, post._replace(store_fd=store.fileno(), host_fd=host_fd))
                 yield Child(self._name_of(post.rank), ENTRY, order, fds, self._env)
 
     def _start_under_torchrun(self) -> Iterator[Member]:

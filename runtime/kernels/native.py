@@ -25,7 +25,7 @@ from runtime.kernels.interface import (
     Rotary,
     query_heads,
 )
-from runtime.kernels.pages import huge_pages
+from runtime.kernels.pages import huge_pages, untouched_pages_count
 
 _DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _PANEL = 16  # the packed layout is described in csrc/cpu/kernels.h
@@ -103,7 +103,7 @@ class NativeKernels(Kernels):
 
     def _allocate(self, size: int) -> Tensor:
         if size > len(self._slab):
-            self._slab = huge_pages(max(size, _SLAB_BYTES))
+            self._slab = huge_pages(size if untouched_pages_count() else max(size, _SLAB_BYTES))
         piece, self._slab = self._slab[:size], self._slab[size:]
         return piece
 

@@ -1,6 +1,7 @@
 """Host memory for what a CPU's decoding streams: weights and KV."""
 
 import mmap
+import resource
 from contextlib import suppress
 
 import torch
@@ -12,3 +13,9 @@ def huge_pages(size: int) -> torch.Tensor:
     with suppress(OSError):  # a kernel without transparent huge pages refuses the hint
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def untouched_pages_count() -> bool:
+    """Under `ulimit -d` or `ulimit -v`, whatever is mapped counts against the process."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
+    return any(limit != resource.RLIM_INFINITY for limit in limits)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from runtime.kernels.pages import untouched_pages_count
 from runtime.model.hub import fetch
 from runtime.stored import check_types, read_json
 
@@ -20,10 +21,10 @@ _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 @contextmanager
 def opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt") as file:
+    try:  # mapping is several times faster
+        with safe_open(path, "pt", backend="pread" if untouched_pages_count() else "mmap") as file:
             yield file
-    except (SafetensorError, OSError) as error:
+    except (SafetensorError, OSError, MemoryError) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
 
 

@@ -91,19 +91,17 @@ def _start_workers(
     executors = {}
     for worker, own_devices in devices.items():
         side, posts = sides[worker.stage], []
-        for shard, (device, store) in enumerate(zip(own_devices, side.stores, strict=True)):
+        for shard, device in enumerate(own_devices):
             check_migration(torch.device(device))
             others = (other for other in devices if other is not worker for each in devices[other] if each == device)
-            posts.append(
-                Post(device, shard, tuple(sides[other.stage].shard_bytes for other in others), store.memory.fd)
-            )
+            posts.append(Post(device, shard, tuple(sides[other.stage].shard_bytes for other in others)))
         spec = blueprint.spec(host_tokens=side.host.num_blocks * options.block_size)
         if worker.stage == DRAFT:
             limits = replace(spec.limits, max_num_seqs=_batch_limits(options)[DRAFT])
             spec = replace(spec, model=side.config, stage_layers=[side.config.layers], shards=1, limits=limits)
             spec = replace(spec, draw_below=blueprint.config.vocab_size)
-        env = share_of_cores(thread_limit(), at_once)
-        executors[worker] = RankExecutor(spec, posts, supervisor, env, f"worker {worker.name}")
+        env, memories = share_of_cores(thread_limit(), at_once), [store.memory for store in side.stores]
+        executors[worker] = RankExecutor(spec, posts, supervisor, env, f"worker {worker.name}", host_memories=memories)
     for executor in executors.values():
         executor.wait_until_loaded()
     return executors

@@ -31,7 +31,7 @@ class Team:
         self.members: list[Member] = []
         self._news: list[tuple[int, Any]] = []
         self._failures: deque[float] = deque(maxlen=MOST_FAILURES)
-        self._has_served = False
+        self.has_served = False
 
     @property
     def spans_machines(self) -> bool:
@@ -54,14 +54,14 @@ class Team:
     def report(self, index: int, record: object) -> None:
         self._news.append((index, record))
         self.members[index].serving = True
-        self._has_served = self._has_served or all(member.serving for member in self.members)
+        self.has_served = self.has_served or all(member.serving for member in self.members)
 
     def replace(self, failure: Failed) -> None:
         """Or raises, if another try is of no use. The old processes are dead before anyone hears of it."""
-        replaceable = self._has_served and not self.spans_machines and not failure.final
+        replaceable = self.has_served and not self.spans_machines and not failure.final
         self.close()
         if not replaceable:
-            raise (ValueError if failure.bad_input and not self._has_served else GaveUp)(failure.text)
+            raise (ValueError if failure.bad_input and not self.has_served else GaveUp)(failure.text)
         self._failures.append(time.monotonic())
         if len(self._failures) == MOST_FAILURES and self._failures[-1] - self._failures[0] < WITHIN_SECONDS:
             raise GaveUp(f"{failure.text}; it has failed {MOST_FAILURES} times in {WITHIN_SECONDS // 60} minutes")
@@ -127,7 +127,7 @@ class Supervisor:
         return None
 
     def _explain(self, team: Team, member: Member, failure: Failed) -> Failed:
-        if failure.bad_input:
+        if failure.bad_input and not team.has_served:
             return failure
         if len(team.members) > 1:  # a death makes the neighbours fail too, and they may be heard first
             time.sleep(0.1)
