@@ -159,3 +159,7 @@ def holdings(llm):
 
 def processes_of(executor):
     return [psutil.Process(member.process.pid) for member in executor.team.members]
+
+
+def descendants():
+    return set(psutil.Process().children(recursive=True))

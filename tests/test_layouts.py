@@ -15,7 +15,7 @@ from runtime.engine.depth import DepthController
 from runtime.engine.options import EngineOptions
 from runtime.engine.trace import Trace
 from runtime.executor.devices import site_of
-from tests.support import all_gone, assert_same_results, mixed_workload, run_python
+from tests.support import all_gone, assert_same_results, descendants, mixed_workload, run_python
 from tests.test_pipeline import write_adapter
 
 TP, PP = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
@@ -83,8 +83,9 @@ def test_replicas(tiny, tiny_draft, llm, layout):
     options = {"plain": {}, "pool": drafting | {"draft_workers": 1, "target_workers": 1}}.get(layout, drafting | PP)
     trace = Trace(text := io.StringIO())
     prompts, params = mixed_workload(28)
+    others = descendants()
     with closing(Frontend(EngineOptions(str(tiny), data_parallel_size=2, max_num_seqs=3, **options), trace)) as front:
-        children = psutil.Process().children(recursive=True)
+        children = descendants() - others
         requests = [front.prepare(*pair) for pair in zip(prompts, params, strict=True)]
         for request in requests:
             front.submit(request)

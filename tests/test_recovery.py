@@ -12,7 +12,7 @@ import torch
 
 from runtime import LLM, EngineError, SamplingParams
 from runtime.migration import HostStore, KVLayout, MigratingCache
-from tests.support import ROOT, all_gone, assert_same_results, mixed_workload, processes_of, run_python, wait_until
+from tests.support import ROOT, all_gone, assert_same_results, descendants, mixed_workload, processes_of, run_python, wait_until
 from tests.test_http import serving
 from tests.test_layouts import PP, TIGHT, TP, always_swap
 from tests.test_pipeline import write_adapter
@@ -29,8 +29,8 @@ def impatient(monkeypatch):
 
 
 def named(name, parent=None):
-    """The oldest descendant that `ps` shows under that name."""
-    for process in sorted(psutil.Process(parent).children(recursive=True), key=lambda each: each.pid):
+    """The youngest descendant that `ps` shows under that name."""
+    for process in sorted(psutil.Process(parent).children(recursive=True), key=lambda each: -each.pid):
         with suppress(psutil.NoSuchProcess):
             if process.cmdline()[-1:] == [name]:
                 return process
@@ -57,7 +57,7 @@ def named(name, parent=None):
 def test_requests_go_on_with_the_same_tokens(tiny, tiny_draft, llm, tmp_path, options, faults):
     files = {"draft_model": tiny_draft, "adapter": write_adapter(tmp_path, tiny, 2)}
     prompts, params = mixed_workload(new_tokens=90)
-    expected, seen = llm.generate(prompts, params), set()
+    expected, seen, others = llm.generate(prompts, params), set(), descendants()
     with LLM(tiny, **{name: files.get(name, value) for name, value in options.items()}) as faulty:
         frontend = faulty._frontend
         if "host_kv_gb" in options:
@@ -68,18 +68,19 @@ def test_requests_go_on_with_the_same_tokens(tiny, tiny_draft, llm, tmp_path, op
                 frontend.submit(request)
             while sum(sample.tokens for request in requests for sample in request.samples) < 60:
                 frontend.step()
-            seen |= set(psutil.Process().children(recursive=True))
+            seen |= descendants() - others
             named(name).send_signal(fault)
             while frontend.busy:
                 frontend.step()
             assert_same_results([request.output() for request in requests], expected)
             assert faulty.stats()["worker_restarts"] == count
-        seen |= set(psutil.Process().children(recursive=True))
+        seen |= descendants() - others
     assert all_gone(seen)
 
 
 @pytest.mark.parametrize(("options", "name"), [(PP, "rank 1"), (POOL, "worker target 0")], ids=["stages", "pool"])
 def test_repeated_failure_is_a_clear_error(tiny, options, name):
+    others = descendants()
     with LLM(tiny, **options | ({"draft_model": tiny} if "draft_model" in options else {})) as llm:
         llm.add_request("a", "hello", SamplingParams(max_tokens=400, ignore_eos=True))
         with pytest.raises(EngineError, match=f"{name} was killed by SIGKILL; it has failed 4 times"):
@@ -87,7 +88,7 @@ def test_repeated_failure_is_a_clear_error(tiny, options, name):
                 with suppress(AssertionError):
                     named(name).kill()
                 llm.step()
-        assert not psutil.Process().children()
+        assert descendants() <= others
 
 
 def test_a_job_whose_replicas_keep_failing_keeps_its_rows_and_resumes(tiny, llm, tmp_path):

@@ -59,6 +59,18 @@ def test_a_job_on_two_replicas(tiny, llm, tmp_path, flags, processes):
     assert [row["token_ids"] for row in rows] == expected and "replica 1" in (tmp_path / "trace").read_text()
 
 
+def test_a_script_that_ends_with_a_step_in_flight_and_closes_nothing(tiny, llm, tmp_path, monkeypatch):
+    (expected,) = llm.generate("a", SamplingParams(temperature=0, max_tokens=5))[0].outputs
+    (tmp_path / "script.py").write_text(
+        f"""from runtime import LLM, SamplingParams
+llm = LLM({str(tiny)!r}, tensor_parallel_size=2)
+llm.generate("a", SamplingParams(temperature=0, stop_token_ids=[{expected.token_ids[-1]}]))"""
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with two_nodes("script") as nodes:
+        assert [node.wait(200) for node in nodes] == [0, 0], nodes[0].stderr.read()
+
+
 def test_a_lost_machine_is_a_clear_error(tiny, tmp_path):
     out, rows = tmp_path / "out.jsonl", [{"prompt": "a"}] * 20000
     with two_nodes(*job(tiny, tmp_path, rows, "--data-parallel-size=2")) as nodes:

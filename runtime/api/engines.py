@@ -85,7 +85,8 @@ def _start_replicas(first: ReplicaSpec, trace: Trace) -> Engine:
     supervisor = Supervisor()
     try:
         for index in range(1 if here else count):
-            supervisor.add(partial(start_here, index))
+            # With a process for each rank, the first replica's other ranks are torchrun's, and end with it.
+            supervisor.add(partial(start_here, index), replaceable=here is None or here.size == count)
         if here:
             each = here.size // count
             for rank, channel in sorted(torchrun.invite(range(each, here.size, each)).items()):

@@ -12,7 +12,8 @@ from runtime.engine.startup import Blueprint
 from runtime.executor.copier import check_migration
 from runtime.executor.memory import GB, free_host_bytes, host_store_tokens
 from runtime.executor.processes.child import share_of_cores
-from runtime.executor.processes.supervisor import Supervisor
+from runtime.errors import EngineError
+from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.ranks import RankExecutor
 from runtime.executor.spec import Post
 from runtime.kernels.cores import thread_limit
@@ -157,6 +158,9 @@ def start_pool(blueprint: Blueprint) -> PoolEngine:
     try:
         executors = _start_workers(blueprint, sides, pools, supervisor)
         measured = [_measure(options, executors[pool[0]], side) for pool, side in zip(pools, sides, strict=True)]
+        events = (event for executor in executors.values() for event in executor.events())
+        if lost := next((event for event in events if isinstance(event, Lost)), None):
+            raise EngineError(lost.cause)
     except BaseException:
         supervisor.close()
         raise

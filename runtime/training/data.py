@@ -22,6 +22,7 @@ from runtime.model.config import ModelConfig
 from runtime.training.prompts import Material, PromptWriter
 
 TEACHER_TOKENS = 16  # of the full model's distribution, kept for each position
+_MOST_REFUSED = 1000
 _SHARD_ANSWERS, _SHARD_POSITIONS = 64, 2**16  # a shard ends at either
 
 
@@ -73,9 +74,12 @@ class Collector:
     def __init__(
         self, frontend: Frontend, recorder: Recorder, writer: PromptWriter, max_tokens: int, draw: random.Random
     ) -> None:
+        if min(max_tokens, frontend.config.context - 1) > frontend.capacity:
+            raise ValueError(f"--max-tokens {max_tokens} is more than the KV cache holds: {frontend.capacity} tokens")
         self._frontend, self._recorder, self._writer = frontend, recorder, writer
         self._max_tokens, self._draw = max_tokens, draw
         self._materials: dict[Sequence, Material] = {}
+        self._refused_in_a_row = 0
 
     def _params(self, **fields: Any) -> SamplingParams:
         return SamplingParams(seed=self._draw.getrandbits(63), **fields)
@@ -90,8 +94,13 @@ class Collector:
             prompt, params = work, self._params(temperature=temperature, max_tokens=self._max_tokens, logprobs=top)
         try:
             request = frontend.prepare(prompt, params, caller=self)
-        except ValueError:  # longer than the training context
+        except ValueError as error:  # a few may be longer than the training context
+            self._refused_in_a_row += 1
+            if self._refused_in_a_row == _MOST_REFUSED:
+                raise ValueError(f"{_MOST_REFUSED} training prompts in a row were refused: {error}") from error
             return
+        if not isinstance(work, Material):
+            self._refused_in_a_row = 0
         sequence = request.samples[0].sequence
         if isinstance(work, Material):
             self._materials[sequence] = work

@@ -15,11 +15,21 @@ from pathlib import Path
 import psutil
 
 from runtime.executor.processes.channel import Channel, Line, PeerGone
-from runtime.executor.processes.control import Greeting, Stop
+from runtime.executor.processes.control import Greeting
 from runtime.executor.processes.mailbox import Mailbox
 from runtime.executor.processes.watchdog import patience
 
 _EXIT_SECONDS = 5
+_lifelines: set[int] = set()
+
+
+def _drop_lifelines() -> None:
+    """In a fork, whose copies would keep the children alive."""
+    while _lifelines:
+        os.close(_lifelines.pop())
+
+
+os.register_at_fork(after_in_child=_drop_lifelines)
 
 
 def python_executable() -> str:
@@ -63,9 +73,8 @@ class Member:
     def cause_of_death(self) -> str:
         return "was lost: its process or its machine has gone"
 
-    def dismiss(self) -> None:
-        """Lets it end as one whose work is done."""
-        self.send(Stop())
+    def wait_for_exit(self) -> None:
+        """For a short while, after a `Stop`."""
 
     def close(self) -> None:
         self.channel.close()
@@ -83,6 +92,7 @@ def _end(process: subprocess.Popen[bytes], lifeline: int, channel: Channel, owne
     descendants = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
     process.kill()
     process.wait()
+    _lifelines.remove(lifeline)
     os.close(lifeline)
     channel.close()
     deadline = time.monotonic() + _EXIT_SECONDS
@@ -99,6 +109,7 @@ class Child(Member):
         """`fds` keep their numbers. Each child has a new mailbox, so a dead one's results can never arrive."""
         mailbox, (ours, theirs) = Mailbox(), socket.socketpair()
         watched, lifeline = os.pipe()  # closes when this process ends, however it ends
+        _lifelines.add(lifeline)
         paths = os.pathsep.join([str(Path(__file__).parents[3]), *filter(None, sys.path)])
         try:
             self.process = subprocess.Popen(
@@ -130,8 +141,7 @@ class Child(Member):
             return "stopped answering"
         return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 
-    def dismiss(self) -> None:
-        super().dismiss()
+    def wait_for_exit(self) -> None:
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(_EXIT_SECONDS)
 

@@ -6,16 +6,20 @@ import pkgutil
 import socket
 import sys
 import threading
+import time
 import traceback
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from runtime.errors import GaveUp, first_line
 from runtime.executor.processes import watchdog
 from runtime.executor.processes.channel import Channel, PeerGone
-from runtime.executor.processes.control import Alive, Failed, Greeting, Logged
-from runtime.executor.processes.mailbox import Mailbox
+from runtime.executor.processes.control import Alive, Failed, Greeting, Logged, Stop
+from runtime.executor.processes.mailbox import Doorbell, Mailbox
+
+_STOP_SECONDS = 60
 
 
 class _ToSupervisor(logging.Handler):
@@ -36,12 +40,38 @@ def _last_words(channel: Channel, error: BaseException | None) -> NoReturn:
     text = first_line(error) if error else "a thread ended"
     with suppress(PeerGone):
         channel.send(Failed(text, isinstance(error, ValueError), isinstance(error, GaveUp)))
+    time.sleep(1)  # if a peer has only been dismissed first, this one's own `Stop` is about to come
     os._exit(1)
 
 
 def in_background(body: Callable[[], object]) -> None:
     """On a thread whose failure, like any thread's here, ends the process."""
     threading.Thread(target=body, daemon=True).start()
+
+
+class _Drained:
+    """A channel that a thread keeps reading. Its sender never finds it full, and its loss ends a process that is busy."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.send, self.send_encoded = channel.send, channel.send_encoded
+        self._records: deque[Any] = deque()
+        self._bell = Doorbell()
+        in_background(lambda: self._drain(channel))
+
+    def _drain(self, channel: Channel) -> None:
+        record = None
+        while not isinstance(record, Stop):
+            self._records.append(record := channel.next())
+            self._bell.ring()
+        time.sleep(_STOP_SECONDS)
+        raise TimeoutError("it was told to stop, and has not")
+
+    def fileno(self) -> int:
+        return self._bell.fileno()
+
+    def receive(self) -> list[Any]:
+        self._bell.clear()
+        return [self._records.popleft() for _ in range(len(self._records))]
 
 
 def serve(channel: Channel) -> NoReturn:
@@ -54,7 +84,8 @@ def serve(channel: Channel) -> NoReturn:
         greeting: Greeting = channel.next()
         in_background(lambda: watchdog.watch(lambda: channel.send(Alive()), greeting.beat_seconds))
         entry = pkgutil.resolve_name(greeting.entry)  # which also makes its messages known
-        entry(Mailbox(greeting.mailbox) if greeting.mailbox else channel, channel.next())
+        argument = channel.next()
+        entry(Mailbox(greeting.mailbox) if greeting.mailbox else _Drained(channel), argument)
     except Exception as error:
         _last_words(channel, error)
     os._exit(0)

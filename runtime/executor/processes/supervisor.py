@@ -1,7 +1,9 @@
 """Starts, watches and replaces every child process: ranks, pool workers, replicas and DMA processes."""
 
 import logging
+import os
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -9,7 +11,7 @@ from typing import Any, NamedTuple
 from runtime.errors import GaveUp
 from runtime.executor.processes.channel import PeerGone, readable
 from runtime.executor.processes.child import Child, Member
-from runtime.executor.processes.control import Alive, Failed, Logged
+from runtime.executor.processes.control import Alive, Failed, Logged, Stop
 from runtime.executor.processes.watchdog import patience
 
 logger = logging.getLogger(__name__)
@@ -26,8 +28,8 @@ class Lost(NamedTuple):
 class Team:
     """Processes that fail and are replaced together, as ranks must: the others would wait in a collective for ever."""
 
-    def __init__(self, start: Callable[[], Iterable[Member]]) -> None:
-        self._start = start
+    def __init__(self, start: Callable[[], Iterable[Member]], replaceable: bool) -> None:
+        self._start, self._replaceable = start, replaceable
         self.members: list[Member] = []
         self._news: list[tuple[int, Any]] = []
         self._failures: deque[float] = deque(maxlen=MOST_FAILURES)
@@ -47,7 +49,6 @@ class Team:
         return news
 
     def start(self) -> None:
-        self.members = []
         for member in self._start():  # one by one, so that a failure halfway leaves none unaccounted for
             self.members.append(member)
 
@@ -58,7 +59,7 @@ class Team:
 
     def replace(self, failure: Failed) -> None:
         """Or raises, if another try is of no use. The old processes are dead before anyone hears of it."""
-        replaceable = self.has_served and not self.spans_machines and not failure.final
+        replaceable = self._replaceable and self.has_served and not self.spans_machines and not failure.final
         self.close()
         if not replaceable:
             raise (ValueError if failure.bad_input and not self.has_served else GaveUp)(failure.text)
@@ -70,8 +71,20 @@ class Team:
         self.start()
 
     def close(self) -> None:
-        for member in self.members:
-            member.close()
+        while self.members:
+            self.members.pop().close()
+
+
+def _close(teams: list[Team], owner: int) -> None:
+    """Unless a team has failed, processes that torchrun started are told first, so that they exit with success."""
+    if os.getpid() == owner and any(team.spans_machines for team in teams) and all(team.members for team in teams):
+        members = [member for team in teams for member in team.members]
+        for member in members:
+            member.send(Stop())
+        for member in members:
+            member.wait_for_exit()
+    while teams:
+        teams.pop().close()
 
 
 class Supervisor:
@@ -81,12 +94,14 @@ class Supervisor:
         self.teams: list[Team] = []
         self._patience = patience()
         self._looked = time.monotonic()
-        self._failed = False
+        self._owner = os.getpid()
 
-    def add(self, start: Callable[[], Iterable[Member]]) -> Team:
+    def add(self, start: Callable[[], Iterable[Member]], replaceable: bool = True) -> Team:
         """`start` makes the team's members, now and after each failure."""
-        self.teams.append(team := Team(start))
+        self.teams.append(team := Team(start, replaceable))
         team.start()
+        if team.spans_machines:  # a script may never close its engine
+            weakref.finalize(self, _close, self.teams, self._owner)
         return team
 
     def wait(self, timeout: float | None, also: Iterable[Any] = ()) -> None:
@@ -103,9 +118,7 @@ class Supervisor:
         watched_seconds = min(self._looked - before, longest)
         for team in self.teams:
             if failure := self._look_at(team, ready, watched_seconds):
-                self._failed = True
                 team.replace(failure)
-                self._failed = False
 
     def _look_at(self, team: Team, ready: set[int], watched_seconds: float) -> Failed | None:
         for index, member in enumerate(team.members):
@@ -136,10 +149,4 @@ class Supervisor:
         return failure._replace(text=f"{member.name} failed: {failure.text}")
 
     def close(self) -> None:
-        """Processes that torchrun started are told first, so that they exit with success."""
-        teams, self.teams = self.teams, []
-        if not self._failed and any(team.spans_machines for team in teams):
-            for member in (member for team in teams for member in team.members):
-                member.dismiss()
-        for team in teams:
-            team.close()
+        _close(self.teams, self._owner)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from runtime.errors import EngineError
 from runtime.executor.processes.channel import Channel
-from runtime.executor.processes.main import in_background, serve
+from runtime.executor.processes.main import serve
 from runtime.executor.processes.records import Decoder, encode, message
 
 JOIN_SECONDS = 600
@@ -60,15 +60,19 @@ def own_address() -> str:
         return probe.getsockname()[0]
 
 
-def _watched(connection: socket.socket) -> Channel:
-    """A machine that vanishes without closing its connections is noticed within 20 seconds."""
+def _watched(connection: socket.socket, peer_always_reads: bool) -> Channel:
+    """A machine that vanishes without closing its connections is noticed within 20 seconds.
+
+    The limit on unacknowledged data would also end a connection to a peer that only pauses.
+    """
     connection.settimeout(None)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in {
         socket.TCP_NODELAY: 1,
         socket.TCP_KEEPIDLE: 5,
         socket.TCP_KEEPINTVL: 3,
-        socket.TCP_USER_TIMEOUT: 15000,
+        socket.TCP_KEEPCNT: 4,
+        socket.TCP_USER_TIMEOUT: 15000 if peer_always_reads else 0,
     }.items():
         connection.setsockopt(socket.IPPROTO_TCP, option, value)
     return Channel(connection)
@@ -98,7 +102,7 @@ def invite(ranks: Collection[int]) -> dict[int, Channel]:
             with suppress(OSError):
                 greeting = connection.recv(_SECRET_BYTES + 4, socket.MSG_WAITALL)
             if hmac.compare_digest(greeting[:_SECRET_BYTES], secret):
-                joined[int.from_bytes(greeting[_SECRET_BYTES:])] = _watched(connection)
+                joined[int.from_bytes(greeting[_SECRET_BYTES:])] = _watched(connection, peer_always_reads=True)
             else:
                 connection.close()
     return joined
@@ -117,15 +121,6 @@ def join(rank: int) -> NoReturn:
     invitation: Invitation = next(decoder)
     if invitation.address is None:
         os._exit(0)
-    channel = _watched(socket.create_connection((invitation.address, invitation.port)))
+    channel = _watched(socket.create_connection((invitation.address, invitation.port)), peer_always_reads=False)
     channel.socket.sendall(invitation.secret + rank.to_bytes(4))
-
-    def exit_with_supervisor() -> None:  # this process may be blocked on a peer, and not reading
-        poll = select.poll()
-        poll.register(channel, select.POLLRDHUP)
-        poll.poll()
-        time.sleep(10)  # an orderly stop is over in this time
-        os._exit(1)
-
-    in_background(exit_with_supervisor)
     serve(channel)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 
 START_SECONDS = 1800  # for work whose time cannot be guessed: loading, and a first forward
-_allowed: dict[Hashable, tuple[float, float]] = {}  # each piece of work under way: when it began, and its seconds
+_allowed: dict[Hashable, float] = {}  # the seconds that each piece of work under way may take
 
 
 def patience() -> float:
@@ -23,7 +23,7 @@ def patience() -> float:
 
 
 def begin(work: Hashable, seconds: float) -> None:
-    _allowed[work] = time.monotonic(), seconds
+    _allowed[work] = seconds
 
 
 def end(work: Hashable) -> None:
@@ -40,10 +40,16 @@ def within(seconds: float) -> Iterator[None]:
 
 
 def watch(beat: Callable[[], None], interval: float) -> None:
-    """Beats until some work is overdue, and then raises TimeoutError."""
+    """Beats until some work is overdue, and then raises TimeoutError.
+
+    Time is counted in beats, so a whole job that is suspended for a while is not taken to have hung.
+    """
+    beats: dict[Hashable, int] = {}
     while True:
-        for began, seconds in list(_allowed.values()):
-            if time.monotonic() - began > seconds:
+        allowed = dict(_allowed)
+        beats = {work: beats.get(work, -1) + 1 for work in allowed}
+        for work, seconds in allowed.items():
+            if beats[work] * interval >= seconds:
                 raise TimeoutError(f"it made no progress for {seconds:.0f} s")
         beat()
         time.sleep(interval)
