@@ -42,7 +42,7 @@ class Rig:
         self.cache = MigratingCache(self.store, own + copied, self.device, placement)
         self.cache.tensor.zero_()
         self.runner = load_runner(config, "dummy", self.cache.tensor)
-        self.runner.prepare(self.batch, (1, args.depth + 1), args.eager)
+        self.runner.prepare(self.batch, self.batch * (args.depth + 1), (1, args.depth + 1), args.eager)
         # Each has its extent and cache blocks: one for the measured copy, and a small one to queue behind it.
         tables = (torch.randperm(copied) + own).split([self.blocks(max(args.sizes)), self.blocks(min(args.sizes))])
         self.requests = [(self.store.reserve(len(table) * BLOCK), table.tolist()) for table in tables]

@@ -1,6 +1,7 @@
 """Predicts the speed of each way to run a model on some devices, and prints the commands for the fastest."""
 
 import argparse
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from runtime.engine.params import check_integer, check_number
 
 
 def _plan(arguments: argparse.Namespace) -> int:
+    if getattr(arguments, "device", "").startswith("emulated:"):
+        arguments.load_format = getattr(arguments, "load_format", "dummy")
     options = EngineOptions(**given(arguments, EngineOptions))
     for name in ("devices", "concurrency", "prompt_tokens", "new_tokens"):
         check_integer(f"--{name.replace('_', '-')}", getattr(arguments, name), 1, 4096 if name == "devices" else 2**31)
@@ -19,6 +22,7 @@ def _plan(arguments: argparse.Namespace) -> int:
     from runtime.model.describe import load_config
     from runtime.pipeline.adapter import AdapterConfig
     from runtime.planning.advice import advise
+    from runtime.planning.emulated import emulated_profile
     from runtime.planning.layouts import CostModel, Workload
     from runtime.planning.profile import Profile, shape_of
     from runtime.planning.profiler import Profiler
@@ -28,9 +32,11 @@ def _plan(arguments: argparse.Namespace) -> int:
         options.model, options.dtype, options.max_model_len, load_format=load_format, lora=options.lora
     )
     draft = load_config(arguments.draft, options.dtype, None, config.context, load_format) if arguments.draft else None
-    adapter = (
-        (arguments.adapter_folder, AdapterConfig.read(arguments.adapter_folder)) if arguments.adapter_folder else None
-    )
+    adapter = None
+    if folder := arguments.adapter_folder:
+        replace(options, adapter=folder, pipeline_parallel_size=2)  # refuses one that these devices cannot take
+        scripted = AdapterConfig.scripted(config, 2, arguments.acceptance) if options.emulated else None
+        adapter = folder, scripted or AdapterConfig.read(folder)
     workload = Workload(arguments.concurrency, arguments.prompt_tokens, arguments.new_tokens, arguments.acceptance)
     if arguments.profile:
         profile = Profile.read(arguments.profile)
@@ -40,7 +46,10 @@ def _plan(arguments: argparse.Namespace) -> int:
             raise ValueError(f"{arguments.profile} was not measured with the draft {draft.name}")
     else:
         context = workload.prompt_tokens + workload.new_tokens // 2
-        profile = Profiler(options, config, arguments.devices, context).measure(draft, arguments.adapter_folder)
+        if options.emulated:
+            profile = emulated_profile(options, config, arguments.devices, context, draft)
+        else:
+            profile = Profiler(options, config, arguments.devices, context).measure(draft, arguments.adapter_folder)
         if arguments.save_profile:
             profile.write(arguments.save_profile)
     ranking, left_out = CostModel(profile, config, workload, draft, adapter).rank(arguments.devices)
@@ -49,9 +58,10 @@ def _plan(arguments: argparse.Namespace) -> int:
     model_flags = [
         word
         for name, value in given(arguments, EngineOptions).items()
-        if name != "device" or value == "cpu"  # the commands choose among GPUs themselves
+        if name != "device" or value == "cpu" or options.emulated  # the commands choose among GPUs themselves
         for word in (f"--{name.replace('_', '-')}", str(value))
     ]
+    model_flags += ["--scripted-acceptance", str(arguments.acceptance)] if options.emulated else []
     print(advise(ranking, left_out, profile, workload, arguments.devices, model_flags))
     return 0
 
@@ -70,7 +80,10 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=int, default=128, help="of a typical request (default: 128)")
     parser.add_argument("--new-tokens", type=int, default=128, help="of a typical request (default: 128)")
     parser.add_argument(
-        "--acceptance", type=float, default=0.7, help="the draft model's, as a job's summary gives it (default: 0.7)"
+        "--acceptance",
+        type=float,
+        default=0.7,
+        help="the draft model's, as a job's summary gives it; on emulated cards, an adapter's too (default: 0.7)",
     )
     add_flags(
         parser,

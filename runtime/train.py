@@ -56,6 +56,8 @@ def _print_report(folder: Path, report: dict[str, Any]) -> None:
 
 def _train(arguments: argparse.Namespace, started: float) -> int:
     options = EngineOptions(**given(arguments, EngineOptions))
+    if options.emulated:
+        raise ValueError("an emulated card has no model to train on; there, pass --adapter scripted to other commands")
     stages = check_integer("--stages", arguments.stages, 2)
     minutes = check_number("--minutes", arguments.minutes, 0.01, 1e6)
     max_tokens = check_integer("--max-tokens", arguments.max_tokens, 1, 2**20)

@@ -18,7 +18,7 @@ SAMPLING = {"seed": 1, "max_tokens": 4, "top_k": 3, "logprobs": 1, "repetition_p
 ENGINE = f"""
 import json, sys
 from runtime import LLM, SamplingParams
-from runtime.engine.costs import CostCurve
+from runtime.curves import CostCurve
 with LLM(**json.loads(sys.argv[1])) as llm:
     if hasattr(scheduler := getattr(llm._frontend.engine, "scheduler", None), "copy_cost"):
         scheduler.copy_cost, scheduler.compute_cost = CostCurve([(1, 0.0)]), CostCurve([(0, 1.0), (1, 2.0)])

@@ -10,7 +10,7 @@ import pytest
 
 from runtime import LLM, SamplingParams
 from runtime.api.frontend import Frontend
-from runtime.engine.costs import CostCurve
+from runtime.curves import CostCurve
 from runtime.engine.depth import DepthController
 from runtime.engine.options import EngineOptions
 from runtime.engine.trace import Trace

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from runtime import LLM, EngineError, SamplingParams
-from runtime.engine.costs import CostCurve
+from runtime.curves import CostCurve
 from runtime.executor.copier import check_migration
 from runtime.executor.loading import load_runner
 from runtime.migration import HostStore, KVLayout, MigratingCache

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from runtime import LLM, SamplingParams
-from runtime.engine.costs import CostCurve
+from runtime.curves import CostCurve
 from runtime.engine.lookahead import HORIZON, Lookahead, expected_memory, gain, progress
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduler import Scheduler

@@ -12,7 +12,16 @@ import torch
 
 from runtime import LLM, EngineError, SamplingParams
 from runtime.migration import HostStore, KVLayout, MigratingCache
-from tests.support import ROOT, all_gone, assert_same_results, descendants, mixed_workload, processes_of, run_python, wait_until
+from tests.support import (
+    ROOT,
+    all_gone,
+    assert_same_results,
+    descendants,
+    mixed_workload,
+    processes_of,
+    run_python,
+    wait_until,
+)
 from tests.test_http import serving
 from tests.test_layouts import PP, TIGHT, TP, always_swap
 from tests.test_pipeline import write_adapter

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from runtime import LLM, SamplingParams
-from runtime.engine.costs import CostCurve
+from runtime.curves import CostCurve
 from runtime.engine.depth import DepthController
 from runtime.engine.drafters import NgramDrafter
 from runtime.engine.sequence import Sequence

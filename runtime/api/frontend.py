@@ -43,7 +43,7 @@ class Frontend:
     ) -> None:
         """`config` stands in for the one that the options name."""
         keep_forks_working()
-        self.options = options
+        self.options, self.emulated = options, options.emulated
         self.config = config = config or config_for(options)
         self.tokenizer = tokenizer = Tokenizer.load(config)
         self.chat_template = ChatTemplate(tokenizer) if tokenizer else None
@@ -55,7 +55,9 @@ class Frontend:
         self.eos_tokens = sorted({*config.eos_token_ids, *tokenizer_eos})
         # In OpenAI's format a chat has no limit of its own.
         self.openai_chat_params = replace(self.default_params, max_tokens=config.sampling_defaults.get("max_tokens"))
-        engine = start_engine(options, config, tokenizer, trace or Trace(), tap)
+        trace = trace or Trace()
+        trace.title = "emulated" if self.emulated else None
+        engine = start_engine(options, config, tokenizer, trace, tap)
         self._engine: Engine | None = engine
         self._engine_stats, self.capacity, self.concurrency = engine.stats, engine.capacity, engine.concurrency
         logger.info("%s in %s, context %d; %s", config.name, config.dtype_name, config.context, engine.description)
@@ -110,7 +112,9 @@ class Frontend:
             self._need_tokenizer("stop strings")
         request_id = f"request-{next(self._numbers)}" if request_id is None else request_id
         max_len = self._max_len(len(tokenised.tokens), params.max_tokens)
-        return Request(request_id, tokenised, params, max_len, self.eos_tokens, self.tokenizer, indices, caller)
+        return Request(
+            request_id, tokenised, params, max_len, self.eos_tokens, self.tokenizer, indices, caller, self.emulated
+        )
 
     def _need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -230,7 +234,11 @@ class Frontend:
 
     def stats(self) -> dict[str, Any]:
         elapsed = max(0.0, self._last_token - self._first_arrival)
-        return {**self._counts, "elapsed_s": elapsed, **asdict(self._engine_stats)}
+        of_engine = asdict(self._engine_stats)
+        busy_seconds = of_engine.pop("busy_s")
+        busy_share = min(1.0, busy_seconds / elapsed) if elapsed else 0.0
+        stats = {**self._counts, "elapsed_s": elapsed, "busy_share": busy_share, **of_engine}
+        return stats | {"emulated": True} if self.emulated else stats
 
     def close(self) -> None:
         engine, self._engine = self._engine, None

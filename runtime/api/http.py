@@ -215,7 +215,7 @@ class Server:
         call = openai.parse_call(request.path, await _read_json(request))
         self._check_model(call.model)
         params = self._params(call)
-        reply = openai.Reply(call, uuid.uuid4().hex, self._model, int(time.time()))
+        reply = openai.Reply(call, uuid.uuid4().hex, self._model, int(time.time()), self._llm._frontend.emulated)
         with self._place_in_queue(len(call.prompts) * params.n):
             if call.stream:
                 return await self._stream(request, call, params, reply)

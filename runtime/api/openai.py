@@ -142,7 +142,7 @@ class _Offsets:
 class Reply:
     """Builds the reply to one call, whole or as a stream of chunks."""
 
-    def __init__(self, call: Call, identifier: str, model: str, created: int) -> None:
+    def __init__(self, call: Call, identifier: str, model: str, created: int, emulated: bool) -> None:
         self._call = call
         kind = ("chat.completion.chunk" if call.stream else "chat.completion") if call.chat else "text_completion"
         self._header = {
@@ -150,7 +150,7 @@ class Reply:
             "object": kind,
             "created": created,
             "model": model,
-        }
+        } | ({"system_fingerprint": "emulated"} if emulated else {})
         self._offsets: dict[int, _Offsets] = defaultdict(_Offsets)
         self._begun: set[int] = set()
         self._ended: set[int] = set()

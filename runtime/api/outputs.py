@@ -45,6 +45,7 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     metrics: RequestMetrics
+    emulated: bool = False  # its tokens mean nothing, and its times are an emulated card's
 
 
 def failure_of(result: RequestOutput) -> str | None:

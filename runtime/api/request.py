@@ -105,6 +105,7 @@ class Request:
         tokenizer: Tokenizer | None,
         indices: Iterable[int] | None = None,
         caller: Hashable = None,
+        emulated: bool = False,
     ) -> None:
         """`indices` picks some of the `n` samples; each is the same whichever others run.
 
@@ -112,7 +113,7 @@ class Request:
         """
         prompt_tokens, caller = prompt.tokens, object() if caller is None else caller
         self.id, self.prompt, self.prompt_tokens = request_id, prompt.text, prompt_tokens
-        self.params, self.tokenizer = params, tokenizer
+        self.params, self.tokenizer, self.emulated = params, tokenizer, emulated
         self.metrics = RequestMetrics(time.monotonic())
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         seed = secrets.randbits(64) if params.seed is None else params.seed
@@ -157,6 +158,7 @@ class Request:
             not self.unfinished,
             first.cached_tokens or 0,
             replace(self.metrics),
+            self.emulated,
         )
 
     def count_finished(self, sample: Sample, now: float) -> None:

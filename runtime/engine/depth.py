@@ -1,6 +1,6 @@
 """`num_speculative_tokens="auto"`: the depth that gives the most tokens a second, from what is measured."""
 
-from runtime.engine.costs import CostCurve
+from runtime.curves import CostCurve
 
 
 def tokens_per_round(acceptance: float, depth: int) -> float:

@@ -1,13 +1,10 @@
 """Drafters: each adds guesses to the tails of decoding sequences."""
 
-from array import array
 from typing import Protocol
 
 from runtime.engine.sequence import Sequence
 from runtime.model.chunk import Chunk, Drafting
-from runtime.paged_kv.block_pool import BlockPool
-
-NGRAM_LENGTHS = (4, 3, 2)
+from runtime.paged_kv.block_pool import BlockPool, BlockTable
 
 
 class Drafter(Protocol):
@@ -21,25 +18,12 @@ class Drafter(Protocol):
         """The executor has lost its KV."""
 
 
-def look_up(tokens: list[int], count: int) -> tuple[int, list[int]]:
-    """Finds where the last few tokens stood before. Returns how many matched, and `count` that followed there."""
-    text = array("i", tokens).tobytes()  # so that the search runs in C
-    for length in NGRAM_LENGTHS:
-        pattern, end = text[-4 * length :], len(text) - 4
-        while (found := text.rfind(pattern, 0, end)) >= 0:
-            if found % 4 == 0:
-                following = tokens[found // 4 + length :][:count]
-                return length, (following * count)[:count]  # a match near the end is a loop, so it goes round
-            end = found + len(pattern) - 1
-    return 0, []
-
-
 class NgramDrafter:
     """Prompt lookup."""
 
     def propose(self, allowed: dict[Sequence, int]) -> None:
         for sequence, count in allowed.items():
-            sequence.propose(look_up(sequence.tokens, count)[1])
+            sequence.propose(sequence.look_up(count)[1])
 
     def backlog(self, sequence: Sequence) -> int:
         return 0
@@ -48,13 +32,14 @@ class NgramDrafter:
         pass
 
 
-def draft_chunk(sequence: Sequence, start: int, end: int, blocks: list[int], vocab_size: int) -> Chunk:
+def draft_chunk(sequence: Sequence, start: int, end: int, table: BlockTable, vocab_size: int) -> Chunk:
     """A chunk for a draft model: the target's noise, no logprobs, and no token beyond the draft's vocabulary."""
-    chunk = sequence.chunk(start, end, blocks)
-    tokens, history = ([min(token, vocab_size - 1) for token in part] for part in (chunk.tokens, chunk.history))
-    return Chunk(
-        tokens, start, blocks, chunk.sampled, chunk.rule._replace(logprobs=None, prompt_logprobs=None), history
-    )
+    chunk = sequence.chunk(start, end, table)
+    tokens, _, blocks, sampled, rule, history, *_ = chunk
+    if rule.logprobs is None and rule.prompt_logprobs is None and not history and max(tokens) < vocab_size:
+        return chunk
+    tokens, history = ([min(token, vocab_size - 1) for token in part] for part in (tokens, history))
+    return Chunk(tokens, start, blocks, sampled, rule._replace(logprobs=None, prompt_logprobs=None), history)
 
 
 class ModelDrafter:
@@ -82,7 +67,7 @@ class ModelDrafter:
             table = sequence.tables[pool]
             end = min(sequence.committed, table.computed + budget)
             depth = depth if end == sequence.committed else 0
-            chunks.append(draft_chunk(sequence, table.computed, end, table.blocks, self._vocab_size))
+            chunks.append(draft_chunk(sequence, table.computed, end, table, self._vocab_size))
             sequences.append(sequence)
             depths.append(depth)
             budget -= end - table.computed

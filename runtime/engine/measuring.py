@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from runtime.engine.costs import CostCurve
+from runtime.curves import CostCurve
 from runtime.errors import EngineError
 from runtime.executor.commands import Command, Event, Executor, Move, Ran, Rehearse, Run
 from runtime.executor.processes.supervisor import Lost
 
 _TIMED_COPY_BYTES = 2**24
+_TIMED_REQUESTS, _TIMED_CONTEXT = 16, 1024
 
 
 def fastest(timed: Callable[[], float], repeats: int = 3, enough_seconds: float = 0.3) -> float:
@@ -21,8 +22,7 @@ def fastest(timed: Callable[[], float], repeats: int = 3, enough_seconds: float 
 
 
 def _on_every_stage(executor: Executor, command: Command) -> list[Event]:
-    for stage in range(executor.stages):
-        executor.submit(command._replace(ticket=stage), stage)
+    executor.submit(command)
     answers: list[Event] = []
     while len(answers) < executor.stages:
         answers += executor.collect()
@@ -31,20 +31,28 @@ def _on_every_stage(executor: Executor, command: Command) -> list[Event]:
     return answers
 
 
+def _rehearse(executor: Executor, rehearsal: Rehearse) -> float:
+    return max(each.seconds for each in _on_every_stage(executor, rehearsal) if isinstance(each, Ran))
+
+
 def measure_rows(executor: Executor, most_rows: int, draft: bool = False) -> CostCurve:
     """The slowest stage's seconds by rows. It stops once time grows with rows, where a line will do."""
-
-    def rehearse(rows: int) -> float:
-        answers = _on_every_stage(executor, Rehearse(0, rows, draft))
-        return max(each.seconds for each in answers if isinstance(each, Ran))
-
     points: list[tuple[float, float]] = []
     # 5 and 6 are the heights of the CPU kernels' tiles, past which the time jumps.
     for rows in (1, 4, 5, 6, 8, 16, 32, 64, 128, 256, 512):
-        points.append((rows, fastest(partial(rehearse, rows))))
+        points.append((rows, fastest(partial(_rehearse, executor, Rehearse(0, rows, draft)))))
         if rows >= most_rows or (rows >= 16 and points[-1][1] > 1.6 * points[-2][1]):
             break
     return CostCurve(points)
+
+
+def measure_keys(executor: Executor, positions: int) -> float:
+    """What each position of a request's context adds to a forward, in seconds. At most `positions` fit."""
+    context = min(_TIMED_CONTEXT, positions - 1)
+    short, long = (
+        fastest(partial(_rehearse, executor, Rehearse(0, _TIMED_REQUESTS, context=each))) for each in (0, context)
+    )
+    return max(0.0, long - short) / (_TIMED_REQUESTS * max(context, 1))
 
 
 def measure_copies(executor: Executor, host_blocks: int, block_size: int, token_bytes: int, beside: bool) -> CostCurve:

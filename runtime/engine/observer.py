@@ -16,22 +16,26 @@ class Tap(NamedTuple):
 
 
 class Observer:
-    def __init__(self, stats: EngineStats, trace: Trace, token_bytes: int, tap: Tap | None) -> None:
-        self._stats, self._trace, self._token_bytes, self._tap = stats, trace, token_bytes, tap
+    def __init__(self, stats: EngineStats, trace: Trace, stages: int, token_bytes: int, tap: Tap | None) -> None:
+        self._stats, self._trace, self._stages, self._token_bytes, self._tap = stats, trace, stages, token_bytes, tap
 
-    def ran(self, track: str, work: Items[Work], run: Run, ran: Ran, started: float) -> None:
+    def ran(self, work: Items[Work], run: Run, ran: Ran) -> None:
         self._stats.worker_restarts += ran.dma_restarts
+        self._stats.busy_s += ran.busy_seconds / self._stages
         if self._tap and ran.tapped:
             self._tap.receive(work, ran.tapped)
-        if not self._trace.recording:
-            return
+        if self._trace.recording:
+            self._draw(work, run, ran)
+
+    def _draw(self, work: Items[Work], run: Run, ran: Ran) -> None:
+        trace, track = self._trace, f"stage {ran.stage}" if self._stages > 1 else "compute"
         moves = {move.ticket: move for move in run.swaps}
         for moved in ran.swaps:
-            move = moves[moved.ticket]
-            size = self._token_bytes * sum(tokens for *_, tokens in move.segments)
-            began = started + moved.started - ran.started
-            self._trace.span("copies", "D2H" if move.to_host else "H2D", began, moved.seconds, bytes=size)
-        if run.drafting:
-            self._trace.span(track, "draft", started, ran.drafting_seconds, requests=len(run.drafting.chunks))
-        rows = sum(len(chunk.tokens) for chunk in run.chunks)
-        self._trace.span(track, "forward", started + ran.drafting_seconds, ran.seconds, requests=len(work), tokens=rows)
+            _, to_host, segments = moves[moved.ticket]
+            size = self._token_bytes * sum(tokens for *_, tokens in segments) // self._stages
+            copies = "copies" if self._stages == 1 else f"{track} copies"
+            trace.span(copies, "D2H" if to_host else "H2D", moved.started, moved.seconds, bytes=size)
+        if run.drafting and ran.stage == 0:
+            trace.span(track, "draft", ran.started, ran.drafting_seconds, requests=len(run.drafting.chunks))
+        rows = sum(len(item.chunk.tokens) for item in work)
+        trace.span(track, "forward", ran.started + ran.drafting_seconds, ran.seconds, requests=len(work), tokens=rows)

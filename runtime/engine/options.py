@@ -9,13 +9,17 @@ from runtime.engine.params import check_flag, check_integer, check_number, descr
 
 MAX_DEPTH = 16
 _AUTO_DEPTH = 7
+_EMULATED, _SCRIPTED_ACCEPTANCE = "emulated:", 0.7
+SCRIPTED = "scripted"  # the adapter of an emulated card
 
 
 @dataclass(frozen=True)
 class EngineOptions:
     model: str = described(None, "a hub name, or a folder with config.json and safetensors")
     dtype: str = described("auto", "auto is the checkpoint's", choices=("auto", "float32", "bfloat16", "float16"))
-    device: str = described("auto", "auto, cpu, cuda or cuda:N; or one for each worker, separated by commas")
+    device: str = described(
+        "auto", "auto, cpu, cuda, cuda:N or emulated:CARD; or one for each worker, separated by commas"
+    )
     load_format: str = described("safetensors", "dummy makes random weights", choices=("safetensors", "dummy"))
     max_model_len: int | None = described(None, "the most tokens in a prompt and its output; default: the model's")
     max_num_seqs: int = described(128, "the most sequences in a batch")
@@ -55,6 +59,9 @@ class EngineOptions:
     )
     lora: str | None = described(None, "a PEFT adapter, to merge into the weights as they load")
     data_parallel_size: int = described(1, "replicas of the whole layout, each with a scheduler process")
+    scripted_acceptance: float | None = described(
+        None, "on emulated cards: the chance that a draft is right; default: 0.7"
+    )
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> "EngineOptions":
@@ -89,6 +96,30 @@ class EngineOptions:
         if self.drop_ratio != "auto":
             check_number("drop_ratio", self.drop_ratio, 0, 1)
         self._check_combination()
+        self._check_emulation()
+
+    def _check_emulation(self) -> None:
+        if self.scripted_acceptance is not None:
+            check_number("scripted_acceptance", self.scripted_acceptance, 0, 1)
+        if not self.emulated:
+            if self.scripted_acceptance is not None:
+                raise ValueError("scripted_acceptance needs an emulated device, such as emulated:h100")
+        elif not all(name.strip().startswith(_EMULATED) for name in self.device.split(",")):
+            raise ValueError("emulated devices cannot be mixed with real ones")
+        elif self.load_format != "dummy":
+            raise ValueError("an emulated card has no weights, so it needs load_format dummy")
+        elif self.adapter not in (None, SCRIPTED):
+            raise ValueError(f"an emulated card has no weights, so its adapter must be {SCRIPTED}")
+
+    @property
+    def emulated(self) -> bool:
+        return any(name.strip().startswith(_EMULATED) for name in self.device.split(","))
+
+    @property
+    def acceptance_script(self) -> float | None:
+        if not self.emulated:
+            return None
+        return _SCRIPTED_ACCEPTANCE if self.scripted_acceptance is None else self.scripted_acceptance
 
     def _check_combination(self) -> None:
         self._needs("draft_model", "num_speculative_tokens", "draft_workers")

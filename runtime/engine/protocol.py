@@ -15,6 +15,7 @@ class EngineStats:
     d2h_bytes: int = 0
     migrations: int = 0
     worker_restarts: int = 0
+    busy_s: float = 0.0  # that a device has computed for, on average; in a pool, a target
 
 
 class Engine(Protocol):

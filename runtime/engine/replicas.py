@@ -93,6 +93,7 @@ class ReplicaEngine:
         before, self._counted[replica.index] = self._counted[replica.index], progress.stats
         for name in _COUNTS:
             gained = getattr(progress.stats, name) - getattr(before, name)
+            gained = gained / len(self._teams) if name == "busy_s" else gained
             setattr(self.stats, name, getattr(self.stats, name) + gained)
         for track, name, start, seconds, details in progress.spans:
             self._trace.span(f"replica {replica.index} {track}", name, start, seconds, **details)

@@ -5,7 +5,7 @@ token budget on closing the gaps. A schedule counts as computed once issued: eve
 stage runs its work in order, so later work may read, or reuse the blocks of, work still in flight.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Container, Hashable
 from typing import NamedTuple
 
 from runtime.engine.lookahead import Lookahead
@@ -65,31 +65,44 @@ class Scheduler:
             self.waiting.remove(sequence)
             self._lost.pop(sequence, None)
 
-    def would_preempt(self) -> bool:
-        """Whether the running sequences have outgrown the pool."""
+    def would_preempt(self, more_tokens: int = 0) -> bool:
+        """Whether the running sequences have outgrown the pool, or would with that many more each."""
         pool = self.pool
         if pool.num_free >= len(self.running):
             return False
-        return sum(pool.missing(each.tables[pool], len(each.tokens)) for each in self.running) > pool.num_free
+        missing = (pool.missing(each.tables[pool], len(each.tokens) + more_tokens) for each in self.running)
+        return sum(missing) > pool.num_free
 
-    def plan(self, most_draws: int | None = None) -> dict[Sequence, int]:
+    def plan(
+        self,
+        most_draws: int | None = None,
+        expecting: Container[Sequence] = (),
+        prompt_budget: Callable[[int], int] | None = None,
+    ) -> dict[Sequence, int]:
         """Chooses the next batch and reserves its blocks: how many tokens each sequence computes.
 
         `most_draws` limits its sequences, not counting prompts that are too long to end in it.
+        Each of `expecting` gets a row for a token that is not known yet.
+        `prompt_budget` limits prefill, given the rows that wait for it.
         """
         if self.lookahead:
             self.lookahead.tick()
         gaps: dict[Sequence, int] = {}
         places, preemptions = most_draws or self.max_seqs, self.stats.preemptions
         for sequence in self.running:  # preemption takes from the list's end, so never one already planned
-            gap = len(sequence.tokens) - sequence.tables[self.pool].computed
+            tokens = len(sequence.tokens) + (sequence in expecting)
+            gap = tokens - sequence.tables[self.pool].computed
             may_draw = gap <= self.max_tokens
-            if gap and (places or not may_draw) and self._make_room(sequence):
+            if gap and (places or not may_draw) and self._make_room(sequence, min(tokens, sequence.max_len - 1)):
                 gaps[sequence] = gap
                 places -= may_draw
         if self.stats.preemptions == preemptions:
             self._admit(gaps, most_draws)
-        return share_budget(gaps, self.max_tokens)
+        budget = self.max_tokens
+        if prompt_budget and (backlog := sum(gap for gap in gaps.values() if gap > 1)):
+            decoding = sum(gaps.values()) - backlog
+            budget = min(budget, decoding + prompt_budget(backlog))
+        return share_budget(gaps, budget)
 
     def allow_drafts(self, plan: dict[Sequence, int], depth: int, only: Sequence | None = None) -> dict[Sequence, int]:
         """How many drafts each decoding sequence may add. Drafts take only spare budget and spare blocks."""
@@ -111,16 +124,14 @@ class Scheduler:
         work = []
         for sequence, count in plan.items():
             table = sequence.tables[self.pool]
-            work.append(
-                Work(sequence, sequence.epoch, sequence.chunk(table.computed, table.computed + count, table.blocks))
-            )
+            work.append(Work(sequence, sequence.epoch, sequence.chunk(table.computed, table.computed + count, table)))
             table.computed += count
             self.pool.publish(table, sequence.hashes(self.pool.block_size))
         return work
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Preempts the youngest sequences until `sequence` fits. False if it was itself the youngest."""
-        while not self.pool.reserve(sequence.tables[self.pool], len(sequence.tokens)):
+    def _make_room(self, sequence: Sequence, tokens: int) -> bool:
+        """Preempts the youngest until `sequence` has blocks for `tokens`. False if it was itself the youngest."""
+        while not self.pool.reserve(sequence.tables[self.pool], tokens):
             victim = self.running[-1]
             self._preempt(victim)
             if victim is sequence:
@@ -152,6 +163,7 @@ class Scheduler:
         self.waiting.unseat(sequence)
         sequence.epoch += 1
         sequence.drop_tail()
+        sequence.lookup = None
         for pool, table in sequence.tables.items():
             pool.publish(table, sequence.hashes(pool.block_size))
             pool.release(table)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Hashable
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
 
+from runtime.engine.lookup import PromptLookup
 from runtime.errors import NO_TOKEN
 from runtime.model.chunk import Chunk, Draws, SamplingRule, TokenScore, resolved
 from runtime.paged_kv.block_pool import BlockPool, BlockTable, chain_hash
@@ -31,7 +32,7 @@ class Sequence:
     ) -> None:
         self.tokens = list(prompt)  # those past `committed` are the tail
         self.committed = self.prompt_len = len(prompt)
-        self.max_len, self.rule = max_len, rule
+        self.max_len, self.rule, self.penalised = max_len, rule, rule.penalised
         self.caller: Hashable = None  # seats are shared fairly among callers
         self.eos_tokens, self.stop_tokens = eos_tokens, stop_tokens
         self.scores: list[TokenScore] = []
@@ -44,6 +45,7 @@ class Sequence:
         self.speculation = Speculation()
         self.ends_within = 0, 0.0  # a length predictor's bound on the remaining tokens, and its precision
         self.last_verdict = False, False  # whether the last committed token was drafted, and rightly
+        self.lookup: PromptLookup | None = None  # made when it is first asked
         self._hashes: list[bytes] = []
 
     @property
@@ -72,13 +74,17 @@ class Sequence:
         """Those that a cache may supply: every row that gives logits has to be computed."""
         return self.hashes(block_size)[: ((self.unscored_from or self.committed) - 1) // block_size]
 
-    def chunk(self, start: int, end: int, blocks: list[int]) -> Chunk:
-        """The work for positions [start, end). Rows from the last committed token on are sampled."""
-        sampled = max(0, end - max(start, self.committed - 1))
-        history = self.tokens[:start] if sampled and self.rule.penalised else ()
+    def chunk(self, start: int, end: int, table: BlockTable) -> Chunk:
+        """The work for positions [start, end), which must then run. It samples from the last committed token on."""
+        sampled, rule = max(0, end - max(start, self.committed - 1)), self.rule
+        history: Items[int] = ()
+        if sampled and self.penalised:
+            history, table.told = self.tokens[table.told : start], end
+        if rule.prompt_logprobs is None:
+            return Chunk(self.tokens[start:end], start, table.blocks, sampled, rule, history)
         scored_from = max(self.unscored_from or self.prompt_len, start + 1)
         scored = self.tokens[scored_from : min(end + 1, self.prompt_len)]
-        return Chunk(self.tokens[start:end], start, blocks, sampled, self.rule, history, scored, scored_from)
+        return Chunk(self.tokens[start:end], start, table.blocks, sampled, rule, history, scored, scored_from)
 
     def verify(self, chunk: Chunk, draws: Draws) -> bool:
         """Commits the target's draws for as long as the tail agrees with them. Plain decoding has no tail.
@@ -113,6 +119,11 @@ class Sequence:
                 return agreed or not drafted
         return True
 
+    def look_up(self, count: int) -> tuple[int, list[int]]:
+        """Finds where its last few tokens stood before. Returns how many matched, and `count` that followed there."""
+        self.lookup = self.lookup or PromptLookup()
+        return self.lookup.find(self.tokens, self.committed, count)
+
     def propose(self, drafts: list[int]) -> None:
         self.tokens += drafts
         self.speculation.draft_tokens += len(drafts)
@@ -125,7 +136,7 @@ class Sequence:
         """Rolls back. KV past the committed tokens stays where it is, and is overwritten in time."""
         del self.tokens[self.committed :]
         for table in self.tables.values():
-            table.computed = min(table.computed, self.committed)
+            table.computed, table.told = min(table.computed, self.committed), min(table.told, self.committed)
 
     def _fail(self, position: int) -> None:
         self.finish_reason = "error"

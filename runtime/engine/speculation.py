@@ -1,5 +1,6 @@
 """Rounds of drafts, for any engine whose scheduler plans forwards: how deep, for whom, and what was learnt."""
 
+import math
 from collections.abc import Iterable
 from collections.abc import Sequence as Items
 from typing import NamedTuple
@@ -21,7 +22,8 @@ class Speculator:
         self.drafter, self.depth = drafter, depth
         self._accepted = self._verified = 0  # since the controller last heard
 
-    def choose(self, sequences: Iterable[Sequence], draft_weight: float = 1) -> Choice:
+    def choose(self, sequences: Iterable[Sequence], stages: int = 1) -> Choice:
+        """In a pipeline, the sequences make a batch for each stage."""
         if isinstance(self.depth, int):
             return Choice(self.depth)
         decoding = [each for each in sequences if each.committed > each.prompt_len and each.room > 0]
@@ -29,10 +31,12 @@ class Speculator:
             return Choice()
         backlogs = {sequence: self.drafter.backlog(sequence) for sequence in decoding}
         remaining = sum(min(sequence.room, 128) for sequence in decoding) / len(decoding)
-        if depth := self.depth.choose(len(decoding), sum(backlogs.values()), remaining, draft_weight):
+        batches = min(stages, len(decoding))
+        batch, backlog = math.ceil(len(decoding) / batches), sum(backlogs.values()) // batches
+        if depth := self.depth.choose(batch, backlog, remaining, batches / stages):
             return Choice(depth)
         nearest = min(decoding, key=backlogs.__getitem__)
-        return Choice(1, nearest) if self.depth.probe(len(decoding), backlogs[nearest]) else Choice()
+        return Choice(1, nearest) if self.depth.probe(batch, backlogs[nearest]) else Choice()
 
     def add_drafts(self, scheduler: Scheduler, plan: dict[Sequence, int], choice: Choice) -> Drafting | None:
         """Lengthens the tails and the plan. Returns what a draft model must run first."""

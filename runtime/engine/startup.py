@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.engine.costs import CostCurve
+from runtime.curves import CostCurve
 from runtime.engine.depth import DepthController
 from runtime.engine.drafters import Drafter, ModelDrafter, NgramDrafter
 from runtime.engine.lookahead import Lookahead
@@ -82,6 +82,7 @@ class Blueprint:
             "enforce_eager": options.enforce_eager,
             "max_depth": options.max_depth,
             "dma_placement": options.dma_placement,
+            "scripted_acceptance": options.acceptance_script,
             "tapped_layer": self.tap.layer if self.tap else None,
         }
         return ExecutorSpec(**usual | fields)
@@ -109,11 +110,11 @@ class Assembly:
         self._blueprint, self._options = blueprint, blueprint.options
         self._host_tokens = 0
         if gigabytes := self._options.host_kv_gb:
-            self._host_tokens = host_store_tokens(gigabytes, blueprint.token_bytes, blueprint.site.machine_replicas)
+            self._host_tokens = host_store_tokens(gigabytes, blueprint.token_bytes, blueprint.site.host_bytes)
         spec = blueprint.spec(draft=blueprint.draft, host_tokens=self._host_tokens, **spec_fields)
         self.executor = _start_executor(spec, blueprint.site)
         self._stats = EngineStats()
-        self.observer = Observer(self._stats, blueprint.trace, blueprint.token_bytes // spec.stages, blueprint.tap)
+        self.observer = Observer(self._stats, blueprint.trace, spec.stages, blueprint.token_bytes, blueprint.tap)
 
     def __enter__(self) -> "Assembly":
         return self

@@ -99,7 +99,7 @@ class StepEngine:
             return []
         assert ran.ticket == step.run.ticket
         advanced, verify = [], self.speculator.verify if self.speculator else Sequence.verify
-        for (sequence, epoch, chunk), draws in zip(step.work, ran.draws, strict=True):
+        for (sequence, epoch, chunk), draws in zip(step.work, ran.draws.by_chunk(step.run.chunks), strict=True):
             if epoch != sequence.epoch:
                 continue
             before = sequence.committed
@@ -112,7 +112,7 @@ class StepEngine:
                 advanced.append(sequence)
             if sequence.finish_reason:
                 self.scheduler.remove(sequence)
-        self._observer.ran("compute", step.work, step.run, ran, ran.started)
+        self._observer.ran(step.work, step.run, ran)
         if self.speculator:
             self.speculator.learn_forward(step.run.chunks, ran.seconds)
             if step.run.drafting:

@@ -2,7 +2,7 @@
 
 import itertools
 
-from runtime.engine.costs import CostCurve
+from runtime.curves import CostCurve
 from runtime.engine.lookahead import Lookahead
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduler import Scheduler

@@ -8,6 +8,7 @@ class Trace:
     """Written as it happens, so memory stays flat. With no file it records nothing."""
 
     def __init__(self, file: TextIO | None = None) -> None:
+        self.title: str | None = None  # of the whole timeline
         self._file, self.recording = file, file is not None
         self._tracks: dict[str, int] = {}
         self._separator = "["
@@ -18,6 +19,8 @@ class Trace:
             return
         if track not in self._tracks:
             self._tracks[track] = len(self._tracks) + 1
+            if self.title and len(self._tracks) == 1:
+                self._write(track, ph="M", name="process_name", args={"name": self.title})
             self._write(track, ph="M", name="thread_name", args={"name": track})
         self._write(track, ph="X", name=name, ts=start * 1e6, dur=seconds * 1e6, args=details)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from runtime.executor.processes.records import message
 from runtime.executor.processes.supervisor import Lost
-from runtime.model.chunk import Chunk, Drafting, Draws, EarlyDraft
+from runtime.model.chunk import Chunk, Drafting, Draws, EarlyDrafts
 from runtime.paged_kv.extents import Segment
 
 
@@ -28,38 +28,52 @@ class Moved(NamedTuple):
 
 @message
 class Run(NamedTuple):
-    """A stage's next work, in the order of these fields. `Ran` answers it."""
+    """A batch, which goes through every stage. Each stage does the fields in order, and answers with `Ran`."""
 
     ticket: int
     swaps: Sequence[Move] = ()
-    drafting: Drafting | None = None  # the chunks' negative tokens stand for these drafts
+    drafting: Drafting | None = None  # on the first stage. The chunks' negative tokens stand for these drafts
     chunks: Sequence[Chunk] = ()
-    follows: bool = False  # or else for the draws of the run before
-    incoming_rows: int = 0  # of hidden states, from the stage before
-    kept_rows: Sequence[int] | None = None  # which of them are still wanted; None for all
+    follows: bool = False  # or else, on one stage, for the draws of the run before
+    open_rows: Sequence[Chunk] = ()  # of one token each, not known yet. With any, the run waits for its `Settle`
+
+
+@message
+class Settle(NamedTuple):
+    """Completes the last run: which of its open rows are wanted after all, each with its position and token."""
+
+    rows: Sequence[int]
+    positions: Sequence[int]
+    tokens: Sequence[int]
+
+    def chunks(self, open_rows: Sequence[Chunk]) -> list[Chunk]:
+        return [Chunk([token], position, *open_rows[row][2:]) for row, position, token in zip(*self, strict=True)]
 
 
 @message
 class Ran(NamedTuple):
     ticket: int
-    started: float
+    stage: int
+    started: float  # on the monotonic clock
     drafting_seconds: float
     seconds: float  # of the forward and its sampling
+    busy_seconds: float  # of both, less any time in which the device is known to have waited
     dma_restarts: int = 0
     swaps: Sequence[Moved] = ()
-    unread: Sequence[int] = ()  # what the negative tokens stood for
-    draws: Sequence[Draws] = ()  # by chunk, from the last stage
-    early_drafts: Sequence[EarlyDraft | None] = ()  # by chunk, from a first stage with an adapter
+    unread: Sequence[int] = ()  # what the negative tokens stood for, from the last stage
+    draws: Draws = Draws()  # from the last stage
+    early_drafts: EarlyDrafts = EarlyDrafts()  # from a first stage with an adapter
     tapped: bytes = b""  # [rows, hidden_size], from the stage that holds the tapped layer
 
 
 @message
 class Rehearse(NamedTuple):
-    """Times a forward of made-up rows, which overwrites the first blocks. `Ran` answers it."""
+    """Times a forward of made-up rows on each stage, which overwrites the first blocks. `Ran` answers it."""
 
     ticket: int
     rows: int
     draft: bool = False  # of the draft model
+    context: int = 0  # positions before each row
 
 
 @message
@@ -71,18 +85,18 @@ class Loaded(NamedTuple):
     dma_placement: str | None
 
 
-Command = Run | Move | Rehearse
+Command = Run | Settle | Move | Rehearse
 Event = Ran | Moved | Loaded | Lost
 
 
 class Executor(Protocol):
-    """One model on stages × shards. Each stage does its commands in order, and every shard of it does the same."""
+    """One model on stages × shards. Every rank gets every command, and does them in order."""
 
     stages: int
     loaded: Loaded
     asynchronous: bool  # `submit` returns while the device still computes
 
-    def submit(self, command: Command, stage: int = 0) -> None: ...
+    def submit(self, command: Command) -> None: ...
 
     def collect(self, wait: bool = True) -> list[Event]:
         """What has happened since the last call. With `wait`, it has at least one event."""

@@ -6,13 +6,23 @@ from typing import NamedTuple
 
 import torch
 
+from runtime.executor.memory import free_host_bytes
 from runtime.executor.processes.torchrun import world
+
+_EMULATED = re.compile(r"emulated:(.+?)(#\d+)?")  # the number tells a machine's cards apart
+
+
+def emulated_card(name: str) -> str | None:
+    """Its name or file, if the device is one."""
+    return match[1] if (match := _EMULATED.fullmatch(name)) else None
 
 
 def device_named(name: str, worker: int = 0) -> torch.device:
-    """A bare `cuda` deals a machine's workers out over its GPUs."""
+    """A bare `cuda` deals a machine's workers out over its GPUs. An emulated card's tensors are on the CPU."""
+    if emulated_card(name):
+        return torch.device("cpu")
     if not (match := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", name)):
-        raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
+        raise ValueError(f"device must be auto, cpu, cuda, cuda:N or emulated:CARD, not {name!r}")
     gpus = torch.cuda.device_count()
     if name == "cpu" or (name == "auto" and not gpus):
         return torch.device("cpu")
@@ -43,17 +53,29 @@ class Site(NamedTuple):
     """Where one replica runs."""
 
     devices: Sequence[str]  # one a worker
+    host_bytes: int  # its share of the machine's free memory
     sharing_replicas: int = 1  # the most that have any one of those devices
-    machine_replicas: int = 1  # that divide this machine's host memory
     torchrun_ranks: Sequence[int] = ()  # if each of its ranks is one of torchrun's processes
+
+
+def _host_bytes(device: str) -> int:
+    if card := emulated_card(device):
+        from runtime.executor.emulated.card import read_card
+
+        return read_card(card).host_bytes
+    return free_host_bytes()
 
 
 def _on_one_machine(names: list[str], workers: int, replica: int) -> Site:
     """`names` are those of all the machine's replicas."""
-    devices = [str(device_named(name, worker)) for worker, name in enumerate(names)]
+    devices = [
+        f"{name}#{worker}" if emulated_card(name) else str(device_named(name, worker))
+        for worker, name in enumerate(names)
+    ]
     by_replica = [devices[first : first + workers] for first in range(0, len(devices), workers)]
     own = by_replica[replica]
-    return Site(own, max(sum(device in each for each in by_replica) for device in own), len(by_replica))
+    sharing_replicas = max(sum(device in each for each in by_replica) for device in own)
+    return Site(own, _host_bytes(own[0]) // len(by_replica), sharing_replicas)
 
 
 def site_of(option: str, workers: int, replica: int = 0, replicas: int = 1, spans_torchrun: bool = False) -> Site:
@@ -65,4 +87,5 @@ def site_of(option: str, workers: int, replica: int = 0, replicas: int = 1, span
         first = (replica - here.local_rank) * workers
         return _on_one_machine(names[first : first + here.local_size * workers], workers, here.local_rank)
     ranks = range(replica * workers, (replica + 1) * workers)
-    return Site([names[rank] for rank in ranks], torchrun_ranks=ranks)
+    all_machines = _host_bytes(names[0]) * here.size // here.local_size  # taking them to be alike
+    return Site([names[rank] for rank in ranks], all_machines // replicas, torchrun_ranks=ranks)

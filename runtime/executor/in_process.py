@@ -2,10 +2,9 @@
 
 from collections import deque
 
-import torch
-
-from runtime.executor.commands import Command, Event, Move
-from runtime.executor.rank import Pending, Rank
+from runtime.executor.commands import Command, Event, Rehearse, Run
+from runtime.executor.opening import open_rank
+from runtime.executor.rank import Pending
 from runtime.executor.spec import ExecutorSpec, Post
 
 
@@ -13,13 +12,13 @@ class InProcessExecutor:
     stages = 1
 
     def __init__(self, spec: ExecutorSpec, device: str) -> None:
-        self.rank = Rank(spec, Post(device), torch.device(device))
+        self.rank = open_rank(spec, Post(device))
         self.loaded = self.rank.describe()
-        self.asynchronous = self.rank.device.type != "cpu"
+        self.asynchronous = self.rank.asynchronous
         self._pending: deque[Pending] = deque()
 
-    def submit(self, command: Command, stage: int = 0) -> None:
-        assert not isinstance(command, Move), "here, moves go with a run"
+    def submit(self, command: Command) -> None:
+        assert isinstance(command, Run | Rehearse)
         self._pending.append(self.rank.launch(command))
 
     def collect(self, wait: bool = True) -> list[Event]:

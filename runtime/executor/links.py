@@ -1,6 +1,8 @@
 """Tensors between ranks. Groups are private objects, so nothing here touches torch.distributed's globals."""
 
 import socket
+from collections import deque
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -13,6 +15,7 @@ from runtime.executor.spec import ExecutorSpec, Post
 
 # Deaths are noticed by the supervisor, not here. A rank may wait this long for a slow peer's weights to load.
 _PATIENCE = timedelta(hours=2)
+_MOST_SENDS = 4  # under way
 
 
 class Group:
@@ -30,7 +33,7 @@ class Group:
             options = backends.ProcessGroupGloo._Options()
             options._devices, options._timeout = [backends.ProcessGroupGloo.create_device(hostname=address)], _PATIENCE
             self._backend = backends.ProcessGroupGloo(store, rank, size, options)
-        self._sending: tuple[Any, Tensor] | None = None
+        self._sending: deque[tuple[Any, Tensor]] = deque()
 
     def _staged(self, tensor: Tensor) -> Tensor:
         """Where the back end can reach a tensor of this shape."""
@@ -54,16 +57,24 @@ class Group:
         return [part.to(tensor.device) for part in parts]
 
     def send(self, tensor: Tensor) -> None:
-        """From rank 0 to rank 1 of a pair. It returns at once: the other end receives on the next tick."""
+        """From rank 0 to rank 1 of a pair. It returns at once, and the transfer runs beside the next batch."""
         copy = self._staged(torch.empty_like(tensor)).copy_(tensor)
-        if self._sending:
-            self._sending[0].wait()
-        self._sending = self._backend.send([copy], 1, 0), copy
+        if len(self._sending) == _MOST_SENDS:
+            self._sending.popleft()[0].wait()
+        self._sending.append((self._backend.send([copy], 1, 0), copy))
 
-    def receive(self, into: Tensor) -> Tensor:
+    def post_receive(self, into: Tensor) -> Callable[[], Tensor]:
+        """Call it on an idle stream, so that the transfer runs beside compute. The result waits on its caller's."""
         staged = self._staged(into)
-        self._backend.recv([staged], 0, 0).wait()
-        return into.copy_(staged, non_blocking=True)
+        work = self._backend.recv([staged], 0, 0)
+
+        def take() -> Tensor:
+            work.wait()
+            if into.is_cuda:
+                into.record_stream(torch.cuda.current_stream())
+            return into.copy_(staged, non_blocking=True)
+
+        return take
 
     def connect(self, device: torch.device) -> None:
         """NCCL sets a pair up on first use, and blocks until both ends do: that cannot wait for a tick."""
@@ -71,13 +82,15 @@ class Group:
         if self.rank == 0:
             self.send(token)
         else:
-            self.receive(token)
+            self.post_receive(token)()
 
 
 class Links:
     """One rank's groups: the shards of its stage, and the same shard of the stages on either side."""
 
-    def __init__(self, spec: ExecutorSpec, post: Post, device: torch.device) -> None:
+    def __init__(
+        self, spec: ExecutorSpec, post: Post, device: torch.device, kind: Callable[..., Group] = Group
+    ) -> None:
         self._rank, self._ranks = post.rank, spec.ranks
         self.shards: Group | None = None
         self.previous: Group | None = None
@@ -93,7 +106,7 @@ class Links:
         self._meet(device)
 
         def group(name: str, rank: int, size: int) -> Group:
-            return Group(self._store, name, rank, size, self.use_nccl, address)
+            return kind(self._store, name, rank, size, self.use_nccl, address)
 
         stage, shard = divmod(post.rank, spec.shards)
         self.shards = group(f"stage {stage}", shard, spec.shards) if spec.shards > 1 else None

@@ -8,20 +8,21 @@ from torch import Tensor
 
 from runtime.executor.copier import Copier
 from runtime.executor.links import Links
-from runtime.executor.memory import kv_blocks
-from runtime.executor.spec import ExecutorSpec, Post
+from runtime.executor.memory import Room, kv_blocks, room_on
+from runtime.executor.spec import AdapterSpec, ExecutorSpec, Post
 from runtime.kernels import kernels_for
 from runtime.model.adapter import Adapter
 from runtime.model.checkpoint import EMBEDDING
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
-from runtime.model.graphs import MOST_TOKENS
 from runtime.model.lora import open_weights
 from runtime.model.runner import Runner
 from runtime.model.sharding import ShardedStage, shard_config
 from runtime.model.weights import WHOLE, Part, SafetensorsWeights, Weights
 from runtime.paged_kv.cache import allocate_cache
 from runtime.paged_kv.host_store import HostStore
+
+_MOST_SCRATCH_ROWS = 512  # in a forward that warms up or is timed
 
 
 @dataclass
@@ -82,7 +83,7 @@ class Loader:
         if self._draft:
             weights[f"the draft {self._draft.name}"] = self._draft.weight_bytes
             block_bytes += self._draft.kv_layout(spec.limits.block_size).block_bytes
-        return kv_blocks(spec.limits, spec.model, self._device, weights, block_bytes, neighbours)
+        return kv_blocks(spec.limits, spec.model, self._room(), weights, block_bytes, neighbours)
 
     def _load_runner(self, cache: Tensor) -> tuple[Runner, Tensor | None]:
         spec, shards = self._spec, self._links.shards
@@ -95,31 +96,48 @@ class Loader:
         stage = ShardedStage(*parts, shards) if shards else Stage(*parts)
         if spec.tapped_layer is None or spec.tapped_layer not in self._layers:
             return Runner(stage, cache), None
-        tap = cache.new_empty(max(spec.limits.max_num_batched_tokens, MOST_TOKENS), spec.model.hidden_size)
+        tap = cache.new_empty(spec.limits.max_num_batched_tokens + _MOST_SCRATCH_ROWS, spec.model.hidden_size)
         return Runner(stage, cache, {self._layers.index(spec.tapped_layer): tap}), tap
 
+    def _allocate(self, blocks: int) -> tuple[Tensor, Copier | None]:
+        if not self._spec.host_tokens:
+            return allocate_cache(self._layout, blocks, self._device), None
+        store = HostStore(self._layout, self._spec.host_tokens, self._post.host_fd)
+        copier = Copier(store, blocks, self._device, self._spec.dma_placement)
+        return copier.cache, copier
+
+    def _load_adapter(self, adapter: AdapterSpec, first: Runner) -> Adapter:
+        stored = SafetensorsWeights(self._spec.model, self._device, Path(adapter.weights_file).expanduser())
+        return Adapter(first.stage, self._cache[:, -1:], stored, adapter.like_layer, adapter.predicts_length)
+
+    def _load_draft(self, draft: ModelConfig, blocks: int) -> Runner:
+        cache = allocate_cache(draft.kv_layout(self._spec.limits.block_size), blocks, self._device)
+        return load_runner(draft, self._spec.load_format, cache, self._spec.model.vocab_size)
+
+    def _prepare(self, runner: Runner, query_lens: tuple[int, ...], eager: bool) -> None:
+        runner.prepare(self._spec.limits.max_num_seqs, self._spec.limits.max_num_batched_tokens, query_lens, eager)
+
+    def _runs_eagerly(self) -> bool:
+        """gloo cannot be captured in a graph, so shards that use it do."""
+        return self._spec.enforce_eager or (self._links.shards is not None and not self._links.use_nccl)
+
+    def _room(self) -> Room:
+        return room_on(self._device)
+
     def load(self) -> Holdings:
-        spec, links, device = self._spec, self._links, self._device
+        spec, links = self._spec, self._links
         # Every rank uses the same block tables, so all take the least that any has room for.
         blocks = spec.blocks or min(map(int, links.exchange("blocks", self._blocks_that_fit())))
-        copier = adapter = draft_runner = None
-        if spec.host_tokens:
-            store = HostStore(self._layout, spec.host_tokens, self._post.host_fd)
-            copier = Copier(store, blocks, device, spec.dma_placement)
-        cache = copier.cache if copier else allocate_cache(self._layout, blocks, device)
-        runner, tap = self._load_runner(cache[:, : len(self._layers)])
+        adapter = draft_runner = None
+        self._cache, copier = self._allocate(blocks)
+        runner, tap = self._load_runner(self._cache[:, : len(self._layers)])
 
-        # gloo cannot be captured in a graph, so shards that use it run eagerly.
-        eager = spec.enforce_eager or (links.shards is not None and not links.use_nccl)
-        batch = spec.limits.max_num_seqs
-        runner.prepare(batch, range(1, spec.max_depth + 2), eager)
+        eager = self._runs_eagerly()
+        self._prepare(runner, (1, spec.max_depth + 1), eager)
         if self._adapter:
-            file, like_layer, predicts_length = self._adapter
-            stored = SafetensorsWeights(spec.model, device, Path(file).expanduser())
-            adapter = Adapter(runner.stage, cache[:, -1:], stored, like_layer, predicts_length)
-            adapter.runner.prepare(batch, (1,), eager)
+            adapter = self._load_adapter(self._adapter, runner)
+            self._prepare(adapter.runner, (1,), eager)
         if self._draft:
-            draft_cache = allocate_cache(self._draft.kv_layout(spec.limits.block_size), blocks, device)
-            draft_runner = load_runner(self._draft, spec.load_format, draft_cache, spec.model.vocab_size)
-            draft_runner.prepare(batch, (1, 2), spec.enforce_eager)
+            draft_runner = self._load_draft(self._draft, blocks)
+            self._prepare(draft_runner, (1, 2), spec.enforce_eager)
         return Holdings(runner, draft_runner, adapter, copier, tap, eager)

@@ -3,6 +3,7 @@
 import resource
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -38,27 +39,42 @@ def free_process_bytes() -> int:
     return free
 
 
-def device_bytes(device: torch.device, gpu_memory_utilization: float, sharers: int = 1) -> int:
-    """What one worker could have. On a CPU, `sharers` divide the memory."""
-    if device.type == "cuda":
-        return int(torch.cuda.mem_get_info(device)[1] * gpu_memory_utilization)
-    return min(free_process_bytes(), free_host_bytes() // sharers)
-
-
-def host_store_tokens(gigabytes: float, token_bytes: int, replicas: int = 1) -> int:
+def host_store_tokens(gigabytes: float, token_bytes: int, free_bytes: int) -> int:
     """At least one, so that a store that is too small is refused rather than left out."""
-    if gigabytes * GB * replicas > (free := free_host_bytes()):
-        each = f" for each of {replicas} replicas" * (replicas > 1)
-        raise ValueError(f"host_kv_gb {gigabytes:g}{each} does not fit in memory: {free / GB:.1f} GB is free")
+    if gigabytes * GB > free_bytes:
+        raise ValueError(
+            f"host_kv_gb {gigabytes:g} does not fit in memory: a replica has {free_bytes / GB:.1f} GB free"
+        )
     return max(1, int(gigabytes * GB) // token_bytes)
 
 
-def _working_bytes(config: ModelConfig, limits: Limits, device: torch.device) -> int:
+class Room(NamedTuple):
+    """A device's memory, in bytes."""
+
+    name: str
+    free: int
+    card_total: int | None  # None on a CPU
+
+
+def room_on(device: torch.device) -> Room:
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        return Room(str(device), free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device), total)
+    return Room(str(device), free_process_bytes(), None)
+
+
+def device_bytes(device: torch.device, gpu_memory_utilization: float, sharers: int = 1) -> int:
+    """What one worker could have. On a CPU, `sharers` divide the memory."""
+    _, free, total = room_on(device)
+    return int(total * gpu_memory_utilization) if total else min(free, free_host_bytes() // sharers)
+
+
+def _working_bytes(config: ModelConfig, limits: Limits, room: Room) -> int:
     """An upper estimate of a step's activations and logits, and on a GPU of the graphs and library workspaces."""
     experts = config.chosen_experts * (config.expert_size + config.hidden_size)
     per_token = 4 * (max(config.intermediate_size, experts) + config.hidden_size + config.heads * config.head_dim)
     activations = limits.max_num_batched_tokens * per_token * config.dtype.itemsize
-    if device.type == "cpu":
+    if room.card_total is None:
         return activations
     logits = 4 * LOGIT_ROWS * config.vocab_size * torch.float32.itemsize  # with their logprobs and two temporaries
     return activations + logits + GB // 2
@@ -67,7 +83,7 @@ def _working_bytes(config: ModelConfig, limits: Limits, device: torch.device) ->
 def kv_blocks(
     limits: Limits,
     config: ModelConfig,
-    device: torch.device,
+    room: Room,
     weights: dict[str, int],
     block_bytes: int,
     neighbours: Sequence[int] = (),
@@ -76,10 +92,9 @@ def kv_blocks(
 
     `neighbours` has the weight bytes of the other workers on its device. What all the weights leave is shared equally.
     """
-    sharers, working = 1 + len(neighbours), _working_bytes(config, limits, device)
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    sharers, working = 1 + len(neighbours), _working_bytes(config, limits, room)
+    budget, total = room.free, room.card_total
+    if total is not None:
         own = sum(weights.values()) + working
         left = (
             int(total * limits.gpu_memory_utilization / limits.sharing_replicas)
@@ -87,15 +102,13 @@ def kv_blocks(
             - sum(neighbours)
             - len(neighbours) * working
         )
-        budget = min(free, own + left // sharers)
-    else:
-        budget = free_process_bytes()
+        budget = min(budget, own + left // sharers)
     spare = budget - working
     for name, size in weights.items():
         if size + block_bytes > spare:
             raise ValueError(
                 f"{name} does not fit in memory: it needs {size / GB:.2f} GB "
-                f"and {device} has {max(spare, 0) / GB:.2f} GB left"
+                f"and {room.name} has {max(spare, 0) / GB:.2f} GB left"
             )
         spare -= size
     if limits.kv_cache_tokens is not None:
@@ -103,10 +116,10 @@ def kv_blocks(
         if blocks * block_bytes > spare:
             most = spare // block_bytes * limits.block_size
             raise ValueError(
-                f"kv_cache_tokens {limits.kv_cache_tokens} does not fit in memory: {device} has room for {most}"
+                f"kv_cache_tokens {limits.kv_cache_tokens} does not fit in memory: {room.name} has room for {most}"
             )
         return blocks
-    if device.type == "cpu":
+    if total is None:
         whole_context = (config.context // limits.block_size + 1) * block_bytes
         sharers *= limits.sharing_replicas
         spare = min(spare // 2 // sharers, max(_CPU_DEFAULT_BYTES // sharers, whole_context))

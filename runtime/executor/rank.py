@@ -1,26 +1,26 @@
 """One shard of one stage: it does an executor's commands on its device, in whichever process it lives."""
 
 import itertools
-from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from runtime.errors import NO_TOKEN
 from runtime.executor.commands import Loaded, Move, Moved, Ran, Rehearse, Run
 from runtime.executor.links import Links
-from runtime.executor.loading import Loader
+from runtime.executor.loading import Holdings, Loader
 from runtime.executor.processes import watchdog
 from runtime.executor.spec import ExecutorSpec, Post
 from runtime.executor.stopwatch import Stopwatch
 from runtime.kernels.cores import thread_limit
-from runtime.model.chunk import Drafting
+from runtime.model.chunk import EarlyDrafts
 from runtime.model.drafting import run_drafting
 from runtime.model.runner import computing_on
 from runtime.model.sampler import Samples
-from runtime.model.staging import Download, upload
+from runtime.model.staging import Download
 
 Pending = Callable[[], Ran]  # waits for the device
 _SLOWDOWN_ALLOWED = 20
@@ -33,41 +33,90 @@ def _rows_of(command: Run | Rehearse) -> int:
     return max(1, sum(len(chunk.tokens) for chunk in chunks))
 
 
+def _is_typical(command: Run | Rehearse) -> bool:
+    """Whether its time says anything of later runs' on every rank."""
+    return not command.draft if isinstance(command, Rehearse) else bool(command.chunks or command.drafting)
+
+
+class Arrivals(NamedTuple):
+    """What the stage before is to send for a run. Each waits for its tensor."""
+
+    hidden: Callable[[], Tensor]
+    drafts: Callable[[], Tensor] | None
+
+
+class _Results(NamedTuple):
+    """A run's, perhaps still on the device."""
+
+    samples: Samples | None = None
+    drafts: Download | None = None  # if there are no samples for them to come with
+    early_drafts: Callable[[], EarlyDrafts] | None = None
+    tapped: Download | None = None
+
+
 class Rank:
     def __init__(self, spec: ExecutorSpec, post: Post, device: torch.device) -> None:
         self.device, self._spec = device, spec
         with computing_on(device), watchdog.within(watchdog.START_SECONDS):
-            self._links = Links(spec, post, device)
-            self.holdings = Loader(spec, post, device, self._links).load()
-        self._reports = post.rank % spec.shards == 0  # the other shards have the same results
+            self._links, self.holdings = self._load(post)
+        self._stage, shard = divmod(post.rank, spec.shards)
+        self._reports = shard == 0  # the other shards have the same results
         self._last_draws: Tensor | None = None
         self._patience = watchdog.patience()
         self._row_seconds: deque[float] = deque(maxlen=16)  # of the last runs
 
-    def describe(self) -> Loaded:
-        runner, copier = self.holdings.runner, self.holdings.copier
-        description = f"{self.device} with {runner.stage.kernels.name} kernels"
+    def _load(self, post: Post) -> tuple[Links, Holdings]:
+        links = Links(self._spec, post, self.device)
+        return links, Loader(self._spec, post, self.device, links).load()
+
+    def _stopwatch(self) -> Stopwatch:
+        return Stopwatch(self.device)
+
+    @property
+    def asynchronous(self) -> bool:
+        return self.device.type != "cpu"
+
+    def _description(self) -> str:
+        description = f"{self.device} with {self.holdings.runner.stage.kernels.name} kernels"
         if self.device.type == "cpu":
             description += f" on up to {thread_limit()} thread(s)"
         if self._spec.ranks > 1:
             description += " over NCCL" if self._links.use_nccl else " over gloo"
-        if self.holdings.eager and self.device.type == "cuda":
-            description += ", without graphs"
-        return Loaded(runner.num_blocks, description, copier.placement if copier else None)
+        return description
 
-    def launch(self, command: Run | Rehearse) -> Pending:
+    def describe(self) -> Loaded:
+        holdings, description = self.holdings, self._description()
+        description += ", without graphs" if holdings.eager and self.asynchronous else ""
+        return Loaded(holdings.runner.num_blocks, description, holdings.copier.placement if holdings.copier else None)
+
+    def expect(self, run: Run) -> Arrivals | None:
+        """Posts a run's receives. It may be called early, from another thread, for each run in turn."""
+        link, runner = self._links.previous, self.holdings.runner
+        if link is None or not run.chunks:
+            return None
+        rows, drafts = sum(len(chunk.tokens) for chunk in run.chunks), sum(run.drafting.depths if run.drafting else ())
+        hidden = link.post_receive(runner.cache.new_empty(rows, runner.stage.config.hidden_size))
+        return Arrivals(hidden, link.post_receive(self._no_tokens(drafts)) if drafts else None)
+
+    def _no_tokens(self, count: int) -> Tensor:
+        return torch.empty(count, dtype=torch.int32, device=self.device)
+
+    def launch(self, command: Run | Rehearse, arrivals: Arrivals | None = None) -> Pending:
         """On a GPU it returns once the work is queued."""
         with computing_on(self.device):
             swaps = self._swap(command.swaps) if isinstance(command, Run) else []
             rows, work = _rows_of(command), object()
             watchdog.begin(work, self._seconds_allowed(rows))
-            pending = self._run(command) if isinstance(command, Run) else self._rehearse(command)
+            watch, results = self._run(command, arrivals) if isinstance(command, Run) else self._rehearse(command)
 
         def finish() -> Ran:
-            ran = pending()
+            drafting, forward = laps = watch.laps()
+            times = watch.started, drafting, forward, watch.busy_seconds(laps)
+            ran = Ran(command.ticket, self._stage, *times, sum(each.dma_restarts for each in swaps), swaps)
             watchdog.end(work)
-            self._row_seconds.append((ran.drafting_seconds + ran.seconds) / rows)
-            return ran._replace(swaps=swaps, dma_restarts=sum(each.dma_restarts for each in swaps)) if swaps else ran
+            if _is_typical(command):
+                self._row_seconds.append(sum(laps) / rows)
+            return self._with_results(ran, results) if self._reports else ran
 
         return finish
 
@@ -76,7 +125,7 @@ class Rank:
             return watchdog.START_SECONDS
         # A peer may first wait for its DMA process to be replaced.
         waiting = 3 * self._patience if self._spec.host_tokens else self._patience
-        return waiting + _SLOWDOWN_ALLOWED * rows * max(recent)
+        return waiting + _SLOWDOWN_ALLOWED * self._spec.stages * rows * max(recent)
 
     def _swap(self, swaps: Sequence[Move]) -> list[Moved]:
         """The forward that follows reuses the blocks written back, and reads those restored, so it waits."""
@@ -92,70 +141,70 @@ class Rank:
                 moved += copier.finished(None)
         return moved
 
-    def _receive(self, run: Run) -> Tensor | None:
-        if not (self._links.previous and run.incoming_rows):
+    def _unread(self, run: Run, arrivals: Arrivals | None) -> Tensor | None:
+        """What the run's negative tokens stand for. Every shard takes the first's."""
+        if arrivals:
+            return arrivals.drafts() if arrivals.drafts else None
+        unread = self._last_draws if run.follows else None
+        if run.drafting and self._reports:
+            unread = run_drafting(self.holdings.draft_runner or self.holdings.runner, run.drafting)
+        elif run.drafting:
+            unread = self._no_tokens(sum(run.drafting.depths))
+        if unread is None or not len(unread):
             return None
-        into = self.holdings.runner.cache.new_empty(run.incoming_rows, self._spec.model.hidden_size)
-        hidden = self._links.previous.receive(into)
-        return hidden[upload(array("i", run.kept_rows), self.device)] if run.kept_rows else hidden
+        return self._links.shards.from_first(unread) if self._links.shards else unread
 
-    def _draft(self, drafting: Drafting) -> Tensor:
-        if self._reports:
-            return run_drafting(self.holdings.draft_runner or self.holdings.runner, drafting)
-        return torch.empty(sum(drafting.depths), dtype=torch.int32, device=self.device)
-
-    def _run(self, run: Run) -> Pending:
-        holdings, links = self.holdings, self._links
-        hidden = self._receive(run)
-        watch = Stopwatch(self.device)
-        unread = self._draft(run.drafting) if run.drafting else self._last_draws if run.follows else None
-        if unread is not None and not len(unread):
-            unread = None
-        if unread is not None and links.shards:
-            unread = links.shards.from_first(unread)
+    def _run(self, run: Run, arrivals: Arrivals | None) -> tuple[Stopwatch, _Results]:
+        holdings, onward = self.holdings, self._links.next
+        hidden = arrivals.hidden() if arrivals else None
+        watch = self._stopwatch()
+        unread = self._unread(run, arrivals)
         watch.mark()
+        if not run.chunks:
+            drafts = None if unread is None else Download(unread)
+            watch.mark()
+            return watch, _Results(drafts=drafts)
 
-        ran, samples = Ran(run.ticket, 0, 0, 0), None
-        if run.chunks:
-            hidden = holdings.runner.forward(run.chunks, unread, hidden)
-            if links.next is None:
-                samples = holdings.runner.sample(hidden, run.chunks, unread).send()
-                self._last_draws = samples.tokens
-            if holdings.adapter:
-                ran = ran._replace(early_drafts=holdings.adapter.draft(run.chunks, hidden))
-            if holdings.tap is not None and self._reports:
-                ran = ran._replace(tapped=holdings.tap[: len(hidden)].cpu().view(torch.uint8).numpy().tobytes())
-        drafts = Download(unread) if unread is not None and samples is None else None
+        hidden = holdings.runner.forward(run.chunks, unread, hidden)
+        samples = early_drafts = tapped = None
+        if onward:  # before the adapter runs, so that the transfer has that much of a start
+            for tensor in (hidden,) if unread is None else (hidden, unread):
+                onward.send(tensor)
+        else:
+            samples = holdings.runner.sample(hidden, run.chunks, unread).send()
+            self._last_draws = samples.tokens
+        if holdings.adapter:
+            early_drafts = holdings.adapter.draft(run.chunks, hidden)
+        if holdings.tap is not None and self._reports:
+            tapped = Download(holdings.tap[: len(hidden)].clone())
         watch.mark()
-        # Last, because NCCL's send holds the GPU until the next tick, and a kernel's first launch would wait for it.
-        if links.next and run.chunks and hidden is not None:
-            links.next.send(hidden)
-        return partial(self._read, ran, watch, samples, drafts)
+        return watch, _Results(samples, None, early_drafts, tapped)
 
-    def _read(self, ran: Ran, watch: Stopwatch, samples: Samples | None, drafts: Download | None) -> Ran:
-        timed = Ran(ran.ticket, watch.started, *watch.laps())  # type: ignore[arg-type]
-        if not self._reports:
-            return timed
-        draws, unread = samples.read() if samples else ([], drafts.wait().tolist() if drafts else [])
-        # As on the device, NO_TOKEN becomes 0: a guess like any other.
-        unread = [max(0, token) for token in unread]
-        return timed._replace(unread=unread, draws=draws, early_drafts=ran.early_drafts, tapped=ran.tapped)
+    def _with_results(self, ran: Ran, results: _Results) -> Ran:
+        samples, drafts, early_drafts, tapped = results
+        draws, unread = samples.read() if samples else (ran.draws, drafts.wait().tolist() if drafts else [])
+        return ran._replace(
+            # As on the device, NO_TOKEN becomes 0: a guess like any other.
+            unread=[max(0, token) for token in unread] if NO_TOKEN in unread else unread,
+            draws=draws,
+            early_drafts=early_drafts() if early_drafts else ran.early_drafts,
+            tapped=tapped.wait().view(torch.uint8).numpy().tobytes() if tapped else b"",
+        )
 
-    def _rehearse(self, rehearsal: Rehearse) -> Pending:
+    def _rehearse(self, rehearsal: Rehearse) -> tuple[Stopwatch, _Results]:
         runner = self.holdings.draft_runner if rehearsal.draft else self.holdings.runner
-        watch = Stopwatch(self.device)
+        chunks = runner.scratch_chunks(rehearsal.rows, 1, rehearsal.context) if runner else []
+        hidden = runner.scratch_hidden(rehearsal.rows) if runner and self._links.previous else None
+        watch = self._stopwatch()
         watch.mark()
         if runner:
-            chunks, hidden = runner.scratch_chunks(rehearsal.rows, 1), None
-            if self._links.previous:
-                hidden = runner.scratch_hidden(rehearsal.rows)
             hidden = runner.forward(chunks, hidden=hidden)
             if runner.stage.final_norm is not None:
                 runner.sample(hidden, chunks)
             if self.holdings.adapter:
                 self.holdings.adapter.draft(chunks, hidden)
         watch.mark()
-        return partial(self._read, Ran(rehearsal.ticket, 0, 0, 0), watch, None, None)
+        return watch, _Results()
 
     def close(self) -> None:
         if self.holdings.copier:

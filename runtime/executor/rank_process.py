@@ -1,7 +1,7 @@
 """A rank in a process of its own. Three threads keep its device from ever waiting for a message.
 
 The main one launches runs and does nothing else. One waits for their results and reports them. One takes commands,
-and hands moves to the copy queue.
+posts their receives, and hands moves to the copy queue.
 """
 
 import os
@@ -10,28 +10,38 @@ import time
 
 import torch
 
-from runtime.executor.commands import Move, Rehearse, Run
+from runtime.executor.commands import Move, Rehearse, Run, Settle
 from runtime.executor.copier import Copier
-from runtime.executor.devices import device_named
+from runtime.executor.opening import open_rank
 from runtime.executor.processes.channel import Line, readable
 from runtime.executor.processes.control import Stop
 from runtime.executor.processes.mailbox import Mailbox
 from runtime.executor.processes.main import in_background
-from runtime.executor.processes.torchrun import world
-from runtime.executor.rank import Pending, Rank
+from runtime.executor.rank import Arrivals, Pending, Rank
 from runtime.executor.spec import RankSpec
 from runtime.model.runner import computing_on
 
+Queue = queue.SimpleQueue[tuple[Run | Rehearse, Arrivals | None]]
 
-def _take_commands(line: Line, runs: queue.SimpleQueue[Run | Rehearse], copier: Copier | None) -> None:
+
+def _take_commands(line: Line, rank: Rank, runs: Queue, copier: Copier | None) -> None:
+    unsettled = Run(0)
     while True:
         for command in line.receive():
-            if isinstance(command, Stop):
-                os._exit(0)
-            if isinstance(command, Move) and copier:
-                copier.submit(command)
-            else:
-                runs.put(command)
+            match command:
+                case Run(open_rows=[_, *_]):
+                    unsettled = command
+                case Settle():
+                    run = unsettled._replace(chunks=[*unsettled.chunks, *command.chunks(unsettled.open_rows)])
+                    runs.put((run, rank.expect(run)))
+                case Run():
+                    runs.put((command, rank.expect(command)))
+                case Rehearse():
+                    runs.put((command, None))
+                case Move() if copier:
+                    copier.submit(command)
+                case Stop():
+                    os._exit(0)
         if copier:
             for moved in copier.finished(None, also=[line]):
                 line.send(moved)
@@ -41,18 +51,16 @@ def _take_commands(line: Line, runs: queue.SimpleQueue[Run | Rehearse], copier: 
 
 def serve(line: Line, order: RankSpec) -> None:
     spec, post = order
-    here = world() if post.store_name else None  # a bare `cuda` counts within each machine
-    device = device_named(post.device, here.local_rank if here else 0)
-    rank = Rank(spec, post, device)
-    runs: queue.SimpleQueue[Run | Rehearse] = queue.SimpleQueue()
+    rank = open_rank(spec, post)
+    device, runs = rank.device, Queue()
     launched: queue.SimpleQueue[Pending] = queue.SimpleQueue()
 
     def take_commands() -> None:
         with computing_on(device):
             if device.type == "cuda":
-                # The planner orders moves against compute; on an idle stream they do not wait for a batch.
+                # On an idle stream, moves and receives do not wait for a batch. The planner orders moves itself.
                 torch.cuda.set_stream(torch.cuda.Stream())
-            _take_commands(line, runs, rank.holdings.copier if post.host_fd is not None else None)
+            _take_commands(line, rank, runs, rank.holdings.copier if post.host_fd is not None else None)
 
     def report() -> None:
         with computing_on(device):
@@ -63,7 +71,7 @@ def serve(line: Line, order: RankSpec) -> None:
     in_background(take_commands)
     in_background(report)
     while True:
-        command = runs.get()
+        command, arrivals = runs.get()
         if isinstance(line, Mailbox):
             line.publish(command.ticket, time.monotonic_ns())
-        launched.put(rank.launch(command))
+        launched.put(rank.launch(command, arrivals))

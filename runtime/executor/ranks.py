@@ -1,6 +1,7 @@
 """The executor for ranks in other processes: stages × shards, on this machine or on torchrun's."""
 
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,11 +10,19 @@ from runtime.errors import EngineError
 from runtime.executor.commands import Command, Event, Loaded, Moved, Ran
 from runtime.executor.processes import torchrun
 from runtime.executor.processes.child import Child, Member
+from runtime.executor.processes.records import encode
 from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.spec import ExecutorSpec, Post, RankSpec
 from runtime.paged_kv.shared import SharedMemory
 
 ENTRY = "runtime.executor.rank_process:serve"
+
+
+def _on_this_clock(ran: Ran) -> Ran:
+    """An answer from another machine is taken to have ended as it arrived."""
+    offset = time.monotonic() - ran.seconds - ran.drafting_seconds - ran.started
+    swaps = [moved._replace(started=moved.started + offset) for moved in ran.swaps]
+    return ran._replace(started=ran.started + offset, swaps=swaps)
 
 
 class RankExecutor:
@@ -39,7 +48,7 @@ class RankExecutor:
         self._posts, self._supervisor, self._env, self._name = posts, supervisor, env, name
         self._torchrun_ranks, self._host_memories = torchrun_ranks, host_memories
         self._loaded_ranks: dict[int, Loaded] = {}
-        self._answers: dict[tuple[type, int], dict[int, Ran | Moved]] = defaultdict(dict)  # by kind and ticket; by rank
+        self._answers: dict[tuple[type, int, int], dict[int, Ran | Moved]] = defaultdict(dict)  # then by rank
         self._status = 0
         self.team = supervisor.add(self._start_under_torchrun if torchrun_ranks else self._start_here)
 
@@ -71,10 +80,10 @@ class RankExecutor:
         self.loaded = event
         self.spec = replace(self.spec, blocks=event.blocks)  # a replacement has the same
 
-    def submit(self, command: Command, stage: int = 0) -> None:
-        shards = self.spec.shards
-        for member in self.team.members[stage * shards : (stage + 1) * shards]:
-            member.send(command)
+    def submit(self, command: Command) -> None:
+        data = encode(command)
+        for member in self.team.members:
+            member.send_encoded(data)
 
     def collect(self, wait: bool = True) -> list[Event]:
         self._supervisor.wait(0)
@@ -103,9 +112,11 @@ class RankExecutor:
 
     def _combine(self, rank: int, answer: Ran | Moved) -> Ran | Moved | None:
         """The first shard's answer has the results."""
+        if isinstance(answer, Ran) and not isinstance(self.team.members[rank], Child):
+            answer = _on_this_clock(answer)
         if self.spec.shards == 1:
             return answer
-        answers = self._answers[key := (type(answer), answer.ticket)]
+        answers = self._answers[key := (type(answer), answer.ticket, rank // self.spec.shards)]
         answers[rank] = answer
         if len(answers) < self.spec.shards:
             return None

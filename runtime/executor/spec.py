@@ -40,6 +40,7 @@ class ExecutorSpec:
     host_tokens: int = 0  # in a host store. Each rank has one for its own layers and heads
     dma_placement: str | None = None
     tapped_layer: int | None = None  # the stream that enters it comes back with each run
+    scripted_acceptance: float | None = None  # on an emulated card
     blocks: int | None = None  # by default, as many as fit every rank
 
     @property

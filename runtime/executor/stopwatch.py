@@ -1,6 +1,7 @@
 """Times work on a device without waiting for it."""
 
 import time
+from itertools import pairwise
 
 import torch
 
@@ -13,18 +14,23 @@ class Stopwatch:
         self._times: list[float] = []
         self._events: list[torch.cuda.Event] = []
         self.mark()
+        self.started = self._times[0]  # on the monotonic clock
 
     def mark(self) -> None:
         self._times.append(time.monotonic())
         if self._on_gpu:
             self._events.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
 
-    @property
-    def started(self) -> float:
-        return self._times[0]
+    def busy_seconds(self, laps: list[float]) -> float:
+        """A device's events do not show the gaps between its kernels."""
+        return sum(laps)
 
     def laps(self) -> list[float]:
         if not self._on_gpu:
-            return [after - before for before, after in zip(self._times, self._times[1:], strict=False)]
+            return [after - before for before, after in pairwise(self._times)]
+        still_running = not self._events[-1].query()
         self._events[-1].synchronize()
-        return [before.elapsed_time(after) / 1e3 for before, after in zip(self._events, self._events[1:], strict=False)]
+        laps = [before.elapsed_time(after) / 1e3 for before, after in pairwise(self._events)]
+        if still_running:  # so it has just ended, and may have been queued for long
+            self.started = time.monotonic() - sum(laps)
+        return laps

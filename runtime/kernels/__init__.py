@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from runtime.kernels.interface import Attention, Batch, Experts, Forward, Gate, Kernels, Matrix, Norm, Rotary
+from runtime.kernels.interface import Attention, Batch, Experts, Forward, Gate, Kernels, Matrix, Norm, Penalised, Rotary
 
 __all__ = [
     "Attention",
@@ -15,6 +15,7 @@ __all__ = [
     "Kernels",
     "Matrix",
     "Norm",
+    "Penalised",
     "Rotary",
     "kernels_for",
 ]

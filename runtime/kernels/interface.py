@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -71,6 +72,16 @@ class Experts:
     renormalise: bool  # the softmax is over the chosen ones alone
 
 
+class Penalised(NamedTuple):
+    """The rows of logits that have penalties, and where the tokens that they have seen lie."""
+
+    rows: Tensor  # int32 [penalised, 4]: the row, its first entry in `block_ids`, its tokens, those of its prompt
+    strengths: Tensor  # float32 [penalised, 3]: repetition, presence, frequency
+    block_ids: Tensor
+    tokens: Tensor  # int32 [blocks, block_size]
+    seen: int  # the tokens of all the rows together
+
+
 Forward = Callable[[Tensor, Batch], None]  # updates the residual stream in place
 Attention = Callable[[Tensor, Tensor], Tensor]  # from a layer's qkv and kv, to [tokens, heads * head_dim]
 
@@ -86,6 +97,7 @@ class Kernels(ABC):
     """
 
     name: str
+    prefers_whole_prompts_eager = False  # it has a faster attention for them, which a graph cannot hold
 
     def computing(self) -> AbstractContextManager[None]:
         """What a step's operations run inside."""
@@ -110,6 +122,21 @@ class Kernels(ABC):
     def copy(self, x: Tensor, to: Tensor) -> None:
         """Into the first rows of `to`."""
         to[: len(x)] = x
+
+    def penalise(self, logits: Tensor, penalised: Penalised) -> None:
+        """In place. It touches only the logits of tokens that have been seen."""
+        rows, strengths, block_ids, tokens, seen = penalised
+        row, table_start, length, prompt_len = rows.long().unbind(1)
+        owner = torch.repeat_interleave(length, output_size=seen)  # [seen], as all that follows
+        position = torch.arange(seen, device=logits.device) - (length.cumsum(0) - length)[owner]
+        block, offset = block_ids[table_start[owner] + position // tokens.shape[1]], position % tokens.shape[1]
+        flat, at = logits.view(-1), row[owner] * logits.shape[1] + tokens[block, offset]
+        repetition, presence, frequency = strengths[owner].unbind(1)
+        values = flat[at]
+        # The logits serve as their own counters: sums of ones are exact in any order.
+        counts = flat.index_fill_(0, at, 0).index_add_(0, at, (position >= prompt_len[owner]).float())[at]
+        values = torch.where(values > 0, values / repetition, values * repetition)
+        flat.scatter_(0, at, values - frequency * counts - presence * counts.clamp(max=1))
 
     @abstractmethod
     def linear(

@@ -5,17 +5,19 @@
 The paper's adapter has only the attention half of the layer.
 """
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.errors import NO_TOKEN
 from runtime.kernels import Norm
-from runtime.model.chunk import LENGTH_THRESHOLDS, Chunk, EarlyDraft
+from runtime.model.chunk import LENGTH_THRESHOLDS, Chunk, EarlyDrafts
 from runtime.model.decoder import Stage
 from runtime.model.runner import Runner
+from runtime.model.staging import Download, upload
 from runtime.model.weights import Weights
 
 PREDICTOR_WIDTH = 512
@@ -55,6 +57,14 @@ class AdapterLayer:
         return exit_hidden + self._kernels.linear(exit_hidden, self._linear, self._norm)
 
 
+def one_draft_each(chunks: Sequence[Chunk], logprobs: int | None) -> list[Chunk]:
+    """For the last row of each chunk that samples, on the target's own noise."""
+    return [
+        Chunk(tokens, start, blocks, min(sampled, 1), rule._replace(logprobs=logprobs, prompt_logprobs=None), history)
+        for tokens, start, blocks, sampled, rule, history, *_ in chunks
+    ]
+
+
 class Adapter:
     """Its `cache` is one more layer of the first stage's, so it has the same block tables and is swapped with them."""
 
@@ -72,27 +82,16 @@ class Adapter:
     def forward(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Tensor:
         return self.runner.forward(chunks, hidden=self._layer.inputs(exit_hidden))
 
-    def draft(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> list[EarlyDraft | None]:
-        """One for each chunk that samples."""
-        # One draft, for the last row, on the target's own noise.
-        wanted = [
-            chunk._replace(
-                sampled=min(chunk.sampled, 1), scored=(), rule=chunk.rule._replace(logprobs=0, prompt_logprobs=None)
-            )
-            for chunk in chunks
-        ]
-        hidden = self.forward(wanted, exit_hidden)
-        samples = self.runner.sample(hidden, wanted).send()
-        lengths: list[list[float]] = [[] for _ in chunks]
-        if self._predictor:
-            last_rows = torch.tensor([len(chunk.tokens) for chunk in chunks]).cumsum(0) - 1
-            counts = torch.tensor([(chunk.rule.prompt_len, chunk.end - chunk.rule.prompt_len) for chunk in chunks])
-            inputs = length_inputs(exit_hidden[last_rows.to(hidden.device)], counts.to(hidden.device))
-            lengths = length_logits(inputs, self._predictor).sigmoid().tolist()
-        draws, _ = samples.read()
-        return [
-            EarlyDraft(draw.tokens[0], draw.scores[0].logprob, scores)
-            if draw.tokens and draw.tokens[0] != NO_TOKEN
-            else None
-            for draw, scores in zip(draws, lengths, strict=True)
-        ]
+    def draft(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Callable[[], EarlyDrafts]:
+        """The result waits for the device."""
+        wanted = one_draft_each(chunks, logprobs=0)
+        samples = self.runner.sample(self.forward(wanted, exit_hidden), wanted).send()
+        lengths = self._predict_lengths(wanted, exit_hidden) if self._predictor and len(samples.tokens) else None
+        return lambda: EarlyDrafts(*samples.read_with_logprobs(), lengths.wait().tolist() if lengths else ())
+
+    def _predict_lengths(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Download:
+        facts = array("i")  # for each chunk that samples: its last row, the prompt's tokens, and the answer's
+        for chunk, end in zip(chunks, accumulate(len(chunk.tokens) for chunk in chunks), strict=True):
+            facts.extend((end - 1, chunk.rule.prompt_len, chunk.end - chunk.rule.prompt_len) if chunk.sampled else ())
+        last_rows, counts = upload(facts, exit_hidden.device).view(-1, 3).split([1, 2], dim=1)
+        return Download(length_logits(length_inputs(exit_hidden[last_rows[:, 0]], counts), self._predictor).sigmoid())

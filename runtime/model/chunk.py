@@ -1,6 +1,7 @@
 """What a scheduler asks of a model, and what comes back. Plain values, so they cross processes as they are."""
 
 from collections.abc import Sequence
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 LENGTH_THRESHOLDS = (4, 8, 16, 32, 64)  # a length predictor says whether an answer ends within each
@@ -40,7 +41,7 @@ class Chunk(NamedTuple):
     blocks: Sequence[int]
     sampled: int = 0  # this many last rows each draw the token after them
     rule: SamplingRule = SamplingRule()
-    history: Sequence[int] = ()  # the tokens before `start`, if the rule is penalised
+    history: Sequence[int] = ()  # for penalties: the tokens just before `start` that this cache has not been told
     scored: Sequence[int] = ()  # prompt tokens whose logprobs are wanted, from position `scored_from`
     scored_from: int = 0
 
@@ -63,11 +64,23 @@ class TokenScore(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """A chunk's results."""
+    """A chunk's results; or a whole batch's, end to end."""
 
     tokens: Sequence[int] = ()
     scores: Sequence[TokenScore] = ()
     prompt_scores: Sequence[TokenScore] = ()
+
+    def by_chunk(self, chunks: Sequence[Chunk]) -> list["Draws"]:
+        tokens, scores, prompt_scores = self
+        token_ends = accumulate(chunk.sampled for chunk in chunks)
+        draws = [Draws(tokens[end - chunk.sampled : end]) for chunk, end in zip(chunks, token_ends, strict=True)]
+        if not (scores or prompt_scores):
+            return draws
+        drawn, scored = iter(scores), iter(prompt_scores)
+        for index, chunk in enumerate(chunks):
+            own = list(islice(drawn, chunk.sampled)) if chunk.rule.logprobs is not None else []
+            draws[index] = Draws(draws[index].tokens, own, list(islice(scored, len(chunk.scored))))
+        return draws
 
 
 class Drafting(NamedTuple):
@@ -88,9 +101,9 @@ class Drafting(NamedTuple):
         return references
 
 
-class EarlyDraft(NamedTuple):
-    """A first stage's guess at the token that the last will draw."""
+class EarlyDrafts(NamedTuple):
+    """A first stage's guesses at what the last will draw: one for each chunk that samples."""
 
-    token: int
-    logprob: float
-    length_scores: Sequence[float]  # for each of LENGTH_THRESHOLDS; none without a predictor
+    tokens: Sequence[int] = ()
+    logprobs: Sequence[float] = ()
+    length_scores: Sequence[Sequence[float]] = ()  # for each of LENGTH_THRESHOLDS; none without a predictor

@@ -12,11 +12,10 @@ def run_drafting(runner: Runner, drafting: Drafting) -> Tensor:
     drafts = runner.run(drafting.chunks).tokens
     active = list(zip(drafting.chunks, drafting.references(), strict=True))
     for forward in range(1, max(drafting.depths)):
-        active = [(_after(chunk, own[forward - 1]), own) for chunk, own in active if len(own) > forward]
+        active = [
+            (Chunk([own[forward - 1]], chunk.end, chunk.blocks, 1, chunk.rule), own)
+            for chunk, own in active
+            if len(own) > forward
+        ]
         drafts = torch.cat([runner.run([chunk for chunk, _ in active], drafts).tokens, drafts])
     return drafts
-
-
-def _after(chunk: Chunk, token: int) -> Chunk:
-    history = [*chunk.history, *chunk.tokens] if chunk.rule.penalised else ()
-    return Chunk([token], chunk.end, chunk.blocks, 1, chunk.rule, history)

@@ -1,11 +1,16 @@
-"""CUDA graphs of a forward, keyed by (requests, query length), over one set of static buffers."""
+"""CUDA graphs of a forward, keyed by their tokens, over one set of static buffers.
+
+Any ragged batch fits one. Attention's tiles depend on the longest query, so there is a series of graphs for each of a
+few lengths: decoding, verifying, and one for batches with prefill in them.
+"""
 
 import gc
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from itertools import pairwise
+from typing import ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -16,7 +21,7 @@ from runtime.model.staging import on_host, pack_batch, packed_size, view_batch
 
 Replay = Callable[[], object]
 Recorder = Callable[[Replay], Replay]
-MOST_TOKENS = 512  # beyond this the device, not the launches, sets the pace
+MOST_TOKENS = 8192
 
 
 class _CaptureStream:
@@ -66,44 +71,57 @@ def cuda_recorder(device: torch.device) -> Recorder:
     return record
 
 
+class Shape(NamedTuple):
+    tokens: int
+    requests: int
+    query_len: int
+
+
+def token_counts(most: int) -> list[int]:
+    """Close enough together that padding is at most 7 tokens, or an eighth."""
+    counts = [1, 2, 4, 8]
+    while counts[-1] < most:
+        counts.append(counts[-1] + max(8, 2 ** (counts[-1].bit_length() - 4)))
+    return [count for count in counts if count < most] + [most]
+
+
 class Graphs:
     def __init__(
         self,
         forward: Callable[[Tensor, Batch], None],
         like_hidden: Tensor,
         max_requests: int,
+        max_tokens: int,
         query_lens: Iterable[int],
         blocks_each: int,
         record: Recorder,
     ) -> None:
         """`forward` updates its first argument in place, so one buffer is every graph's input and output."""
-        sizes = [1, 2, 4, *range(8, 64, 8), *range(64, MOST_TOKENS + 1, 32)]
-        self._sizes = [size for size in sizes if size < max_requests] + [max_requests]
-        self._query_lens = sorted(set(query_lens))
-        shapes = [(size, length) for size in self._sizes for length in self._query_lens if size * length <= MOST_TOKENS]
-        device = like_hidden.device
-        self.hidden = like_hidden.new_zeros(MOST_TOKENS, like_hidden.shape[1])
-        capacity = packed_size(MOST_TOKENS, min(max_requests, MOST_TOKENS), blocks_each)
+        max_tokens, device = min(max_tokens, MOST_TOKENS), like_hidden.device
+        lengths = sorted({min(length, max_tokens) for length in (*query_lens, max_tokens)})
+        self._series: dict[int, list[Shape]] = {}  # by query length, shortest first
+        for shorter, length in pairwise([0, *lengths]):
+            counts = (count for count in token_counts(min(max_tokens, max_requests * length)) if count > shorter)
+            self._series[length] = [Shape(count, min(count, max_requests), min(count, length)) for count in counts]
+        self.hidden = like_hidden.new_zeros(max_tokens, like_hidden.shape[1])
+        capacity = packed_size(max_tokens, min(max_requests, max_tokens), blocks_each)
         self.packed = torch.zeros(capacity, dtype=torch.int32, device=device)
-        self._graphs: dict[tuple[int, int], tuple[Tensor, Replay]] = {}
+        self._graphs: dict[Shape, tuple[Tensor, Replay]] = {}
         # Largest first, so that the others fit in the memory that it leaves in the shared pool.
-        for requests, length in sorted(shapes, key=lambda shape: -shape[0] * shape[1]):
-            tokens = requests * length
-            self.load(on_host(pack_batch([], 1, tokens, requests), device))  # all padding: no KV is touched
-            ids, batch = view_batch(self.packed, tokens, requests, length)
-            self._graphs[requests, length] = ids, record(partial(forward, self.hidden[:tokens], batch))
+        for shape in sorted((shape for series in self._series.values() for shape in series), reverse=True):
+            self.load(on_host(pack_batch([], 1, shape.tokens, shape.requests), device))  # all padding: no KV is touched
+            ids, batch = view_batch(self.packed, *shape)
+            self._graphs[shape] = ids, record(partial(forward, self.hidden[: shape.tokens], batch))
 
-    def shape_for(self, requests: int, max_query_len: int) -> tuple[int, int] | None:
+    def shape_for(self, tokens: int, requests: int, longest_query: int) -> Shape | None:
         """The smallest captured shape that holds such a batch."""
-        size, length = bisect_left(self._sizes, requests), bisect_left(self._query_lens, max_query_len)
-        if size == len(self._sizes) or length == len(self._query_lens):
-            return None
-        shape = self._sizes[size], self._query_lens[length]
-        return shape if shape in self._graphs else None
+        series = next((series for length, series in self._series.items() if length >= longest_query), [])
+        index = bisect_left(series, (tokens,))
+        return series[index] if index < len(series) and series[index].requests >= requests else None
 
     def load(self, packed: Tensor) -> None:
         self.packed[: len(packed)].copy_(packed, non_blocking=True)
 
-    def __getitem__(self, shape: tuple[int, int]) -> tuple[Tensor, Replay]:
+    def __getitem__(self, shape: Shape) -> tuple[Tensor, Replay]:
         """The static token ids of a shape, and its replay."""
         return self._graphs[shape]

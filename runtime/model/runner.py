@@ -11,9 +11,12 @@ from runtime.kernels import Batch
 from runtime.model.chunk import Chunk, SamplingRule
 from runtime.model.decoder import Stage
 from runtime.model.graphs import Graphs, Recorder, cuda_recorder
+from runtime.model.penalties import Histories
 from runtime.model.sampler import Samples
 from runtime.model.staging import on_host, pack_batch, resolve, upload, view_batch
 from runtime.paged_kv.block_pool import blocks_for
+
+_LAUNCH_BOUND_TOKENS = 512  # beyond this the device, not the launches, sets an eager forward's pace
 
 
 @contextmanager
@@ -31,6 +34,7 @@ class Runner:
         self.stage, self.cache, self.device = stage, cache, cache.device
         self.num_blocks, self.block_size = cache.shape[0], cache.shape[4]
         self._graphs: Graphs | None = None
+        self._histories = Histories(self.num_blocks if stage.head else 0, self.block_size, self.device)
         layer_caches = list(cache.unbind(1))
 
         def compute(hidden: Tensor, batch: Batch) -> None:
@@ -49,23 +53,25 @@ class Runner:
             hidden = self.stage.embed_on_host([token for chunk in chunks for token in chunk.tokens])
         lengths = [len(chunk.tokens) for chunk in chunks]
         tokens, longest, graphs = sum(lengths), max(lengths), self._graphs
-        if graphs and (shape := graphs.shape_for(len(chunks), longest)):
-            requests, length = shape
-            graphs.load(on_host(pack_batch(chunks, self.block_size, requests * length, requests), self.device))
+        all_from_start = not any(chunk.start for chunk in chunks)
+        if all_from_start and tokens > _LAUNCH_BOUND_TOKENS and self.stage.kernels.prefers_whole_prompts_eager:
+            graphs = None
+        if graphs and (shape := graphs.shape_for(tokens, len(chunks), longest)):
+            graphs.load(on_host(pack_batch(chunks, self.block_size, shape.tokens, shape.requests), self.device))
             ids, replay = graphs[shape]
             static = graphs.hidden[:tokens]
             static.copy_(self.stage.embed(resolve(ids[:tokens], unread)) if hidden is None else hidden)
             replay()
             return static
         packed = upload(pack_batch(chunks, self.block_size, tokens, len(chunks)), self.device)
-        ids, batch = view_batch(packed, tokens, len(chunks), longest, not any(chunk.start for chunk in chunks))
+        ids, batch = view_batch(packed, tokens, len(chunks), longest, all_from_start)
         hidden = self.stage.embed(resolve(ids, unread)) if hidden is None else hidden
         self._compute(hidden, batch)
         return hidden
 
     def sample(self, hidden: Tensor, chunks: Sequence[Chunk], unread: Tensor | None = None) -> Samples:
         with self.stage.kernels.computing():
-            return Samples(self.stage, hidden, chunks, unread)
+            return Samples(self.stage, self._histories, hidden, chunks, unread)
 
     def run(self, chunks: Sequence[Chunk], unread: Tensor | None = None) -> Samples:
         return self.sample(self.forward(chunks, unread), chunks, unread)
@@ -95,14 +101,19 @@ class Runner:
             if self.stage.final_norm is not None:
                 self.sample(hidden, chunks)
 
-    def capture(self, max_requests: int, query_lens: Iterable[int], record: Recorder | None = None) -> None:
+    def capture(
+        self, max_requests: int, max_tokens: int, query_lens: Iterable[int], record: Recorder | None = None
+    ) -> None:
+        """`query_lens` are those that deserve a series of graphs, besides prefill's."""
         blocks_each = blocks_for(self.stage.config.context, self.block_size)
         record = record or cuda_recorder(self.device)
-        self._graphs = Graphs(self._compute, self._blank_hidden(0), max_requests, query_lens, blocks_each, record)
+        self._graphs = Graphs(
+            self._compute, self._blank_hidden(0), max_requests, max_tokens, query_lens, blocks_each, record
+        )
 
-    def prepare(self, max_requests: int, query_lens: Iterable[int], enforce_eager: bool) -> None:
+    def prepare(self, max_requests: int, max_tokens: int, query_lens: Iterable[int], enforce_eager: bool) -> None:
         """All the start-up work that this device gains from."""
         if self.device.type == "cuda":
             self.warm_up()
             if not enforce_eager:
-                self.capture(max_requests, query_lens)
+                self.capture(max_requests, max_tokens, query_lens)

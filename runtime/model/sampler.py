@@ -7,20 +7,19 @@ So it is the same whichever batch, worker or mode computes it, and a draft is ri
 import struct
 from array import array
 from collections.abc import Sequence
-from itertools import islice
 
 import torch
 from torch import Tensor
 
 from runtime.model.chunk import Chunk, Draws, TokenScore
 from runtime.model.decoder import Stage
-from runtime.model.staging import Download, resolve, upload
+from runtime.model.penalties import Draw, Histories
+from runtime.model.staging import Download, upload
 
 LOGIT_ROWS = 256  # whose logits exist at once: enough to pay for reading the head's weights
 LEAST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 _SETTINGS = struct.Struct("=Qifff")  # one row of what Kernels.sample takes
 _MASK = 2**64 - 1
-Draw = tuple[Chunk, int]  # a row of logits: its chunk, and the position of the token that it draws
 
 
 def noise_key(seed: int, position: int) -> int:
@@ -29,28 +28,6 @@ def noise_key(seed: int, position: int) -> int:
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
     return x ^ x >> 31
-
-
-def _penalise(logits: Tensor, draws: Sequence[Draw], unread: Tensor | None) -> None:
-    """Touches only the logits of tokens seen so far. The row for position p sees exactly the tokens before p."""
-    device, vocab = logits.device, logits.shape[1]
-    seen, rows, generated, strengths = array("i"), array("i"), array("f"), array("f")
-    for row, (chunk, position) in enumerate(draws):
-        rule = chunk.rule
-        strengths.extend((rule.repetition_penalty, rule.presence_penalty, rule.frequency_penalty))
-        if rule.penalised:
-            seen.extend(chunk.history)
-            seen.extend(chunk.tokens[: position - chunk.start])
-            rows += array("i", [row]) * position
-            generated += array("f", [0]) * rule.prompt_len + array("f", [1]) * (position - rule.prompt_len)
-    row_of, in_output = upload(rows, device).long(), upload(generated, device)
-    repetition, presence, frequency = upload(strengths, device).view(-1, 3)[row_of].unbind(1)
-    flat, at = logits.view(-1), row_of * vocab + resolve(upload(seen, device), unread)
-    values = flat[at]
-    # The logits serve as their own counters: sums of ones are exact in any order.
-    counts = flat.index_fill_(0, at, 0).index_add_(0, at, in_output)[at]
-    values = torch.where(values > 0, values / repetition, values * repetition)
-    flat.scatter_(0, at, values - frequency * counts - presence * counts.clamp(max=1))
 
 
 def _ban(logits: Tensor, draws: Sequence[Draw]) -> None:
@@ -74,8 +51,11 @@ def _score(logprobs: Tensor, tokens: Tensor, top: int) -> Tensor:
 class Samples:
     """One forward's draws. `tokens` can feed the next forward at once; `read` waits for the device."""
 
-    def __init__(self, stage: Stage, hidden: Tensor, chunks: Sequence[Chunk], unread: Tensor | None = None) -> None:
-        self._chunks, self._unread = chunks, unread
+    def __init__(
+        self, stage: Stage, histories: Histories, hidden: Tensor, chunks: Sequence[Chunk], unread: Tensor | None = None
+    ) -> None:
+        self._chunks, self._histories, self._unread = chunks, histories, unread
+        histories.record(chunks, unread)
         self._scores: list[Tensor] = []
         self._top = max((chunk.rule.logprobs or 0 for chunk in chunks), default=0)
         self._download: Download | None = None
@@ -101,19 +81,17 @@ class Samples:
     def _draw(self, stage: Stage, hidden: Tensor, draws: Sequence[Draw]) -> Tensor:
         device, rules = hidden.device, [chunk.rule for chunk, _ in draws]
         logits = stage.logits_to_draw(hidden, rules)
-        settings, to_score, penalised = array("i"), array("i"), False
+        settings, to_score = array("i"), array("i")
         for row, (chunk, position) in enumerate(draws):
             rule = chunk.rule
             key = noise_key(rule.noise_seed, position)
             settings.frombytes(_SETTINGS.pack(key, rule.top_k, rule.temperature, rule.top_p, rule.min_p))
-            penalised |= rule.penalised
             if rule.logprobs is not None:
                 to_score.append(row)
         if to_score:
             scored_rows = upload(to_score, device)
             raw_logprobs = logits[scored_rows].log_softmax(1)
-        if penalised:
-            _penalise(logits, draws, self._unread)
+        self._histories.penalise(stage.kernels, logits, draws)
         _ban(logits, draws)
         tokens = stage.draw(logits, upload(settings, device).view(-1, 6), rules)
         if to_score:
@@ -126,33 +104,37 @@ class Samples:
         self._download = Download(torch.cat(parts) if len(parts) > 1 else self.tokens)
         return self
 
-    def read(self) -> tuple[list[Draws], list[int]]:
-        """Each chunk's draws, and the values of `unread`."""
+    def _wait(self) -> Tensor:
         assert self._download is not None, "send() comes first"
-        packed = self._download.wait()
-        words, floats = packed.tolist(), packed.view(torch.float32).tolist() if self._scores else []
-        tokens, at = iter(words), len(self.tokens)
+        return self._download.wait()
 
-        def scores(count: int, stored: int, wanted: int | None) -> list[TokenScore]:
+    def read(self) -> tuple[Draws, list[int]]:
+        """The batch's draws, and the values of `unread`."""
+        packed, at = self._wait(), len(self.tokens)
+        words = packed.tolist()
+        if not self._scores:
+            return Draws(words[:at]), words[at:]
+        floats = packed.view(torch.float32).tolist()
+
+        def take(stored: int, wanted: int) -> TokenScore:
+            """The next of `_score`'s rows."""
             nonlocal at
-            if wanted is None:
-                return []
-            rows = []
-            for _ in range(count):
-                own = at + 1 + stored
-                rows.append(
-                    TokenScore(
-                        floats[own], words[at], words[at + 1 : at + 1 + wanted], floats[own + 1 : own + 1 + wanted]
-                    )
-                )
-                at += 2 + 2 * stored
-            return rows
-
-        drawn = [scores(chunk.sampled, self._top, chunk.rule.logprobs) for chunk in self._chunks]
-        results = []
-        for chunk, drawn_scores in zip(self._chunks, drawn, strict=True):
-            top = chunk.rule.prompt_logprobs
-            results.append(
-                Draws(list(islice(tokens, chunk.sampled)), drawn_scores, scores(len(chunk.scored), top or 0, top))
+            rank, own = at, at + 1 + stored
+            at += 2 + 2 * stored
+            return TokenScore(
+                floats[own], words[rank], words[rank + 1 : rank + 1 + wanted], floats[own + 1 : own + 1 + wanted]
             )
-        return results, words[at:]
+
+        scores, prompt_scores = [], []
+        for chunk in self._chunks:
+            if (wanted := chunk.rule.logprobs) is not None:
+                scores += [take(self._top, wanted) for _ in range(chunk.sampled)]
+        for chunk in self._chunks:
+            wanted = chunk.rule.prompt_logprobs or 0
+            prompt_scores += [take(wanted, wanted) for _ in chunk.scored]
+        return Draws(words[: len(self.tokens)], scores, prompt_scores), words[at:]
+
+    def read_with_logprobs(self) -> tuple[list[int], list[float]]:
+        """Quicker than `read`, where every draw asked for its logprob and nothing else was asked."""
+        packed, count = self._wait(), len(self.tokens)
+        return packed[:count].tolist(), packed.view(torch.float32)[count + 1 : 3 * count : 2].tolist()

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -27,7 +26,7 @@ def resolve(tokens: Tensor, unread: Tensor | None) -> Tensor:
 
 
 class Download:
-    """An int32 tensor on its way to the host."""
+    """A tensor on its way to the host."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._done = tensor, None
@@ -54,16 +53,22 @@ def _section_sizes(tokens: int, requests: int) -> list[int]:
 def pack_batch(chunks: Sequence[Chunk], block_size: int, tokens: int, requests: int) -> "array[int]":
     """The chunks' metadata, padded to `tokens` and `requests`."""
     ids, positions, slots, tables = array("i"), array("i"), array("i"), array("i")
-    table_starts = []
+    table_starts, query_starts, kv_lens = [], [0], []
     for chunk in chunks:
-        span, blocks = range(chunk.start, chunk.end), chunk.blocks
-        ids.extend(chunk.tokens)
-        positions.extend(span)
-        slots.extend([blocks[position // block_size] * block_size + position % block_size for position in span])
+        own_ids, start, blocks = chunk[:3]
+        end = start + len(own_ids)
+        ids.extend(own_ids)
+        if end == start + 1:  # as in decoding, where this loop is the whole cost
+            positions.append(start)
+            slots.append(blocks[start // block_size] * block_size + start % block_size)
+        else:
+            positions.extend(span := range(start, end))
+            slots.extend([blocks[position // block_size] * block_size + position % block_size for position in span])
+        query_starts.append(len(ids))
+        kv_lens.append(end)
         table_starts.append(len(tables))
-        tables.extend(blocks)
-    query_starts = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
-    sections = ids, positions, slots, query_starts, [chunk.end for chunk in chunks], table_starts
+        tables.fromlist(blocks if isinstance(blocks, list) else list(blocks))
+    sections = ids, positions, slots, query_starts, kv_lens, table_starts
     packed = array("i")
     for values, padding, size in zip(
         sections, (0, 0, -1, len(ids), 0, 0), _section_sizes(tokens, requests), strict=True

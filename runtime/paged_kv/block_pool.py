@@ -23,6 +23,7 @@ class BlockTable:
     blocks: list[int] = field(default_factory=list)
     computed: int = 0  # positions whose KV is valid
     published: int = 0  # leading blocks already offered to the prefix cache
+    told: int = 0  # positions whose token ids the cache has too, for penalties
 
 
 class BlockPool:
@@ -101,4 +102,4 @@ class BlockPool:
             if self._holders[block] == 0:
                 self._free[block] = None
                 self._free.move_to_end(block, last=block in self._hash_by_block)
-        table.blocks, table.computed, table.published = [], 0, 0
+        table.blocks, table.computed, table.published, table.told = [], 0, 0, 0

@@ -8,6 +8,7 @@ from typing import Any
 from runtime.model.chunk import LENGTH_THRESHOLDS
 from runtime.model.config import ModelConfig
 from runtime.model.fingerprint import fingerprint
+from runtime.pipeline.layout import split_layers
 from runtime.stored import Format, check_types
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter.json", "adapter.safetensors"
@@ -44,6 +45,16 @@ class AdapterConfig:
         if {len(adapter.length_cutoffs), len(adapter.length_precisions)} not in ({0}, {count}):
             raise ValueError(f"{path} is not valid: length_cutoffs and length_precisions need {count} each")
         return adapter
+
+    @classmethod
+    def scripted(cls, config: ModelConfig, stages: int, acceptance: float) -> "AdapterConfig":
+        """An emulated card's. A draft's chance is u^(1 / acceptance - 1) for a uniform u, so dropping keeps high u."""
+        exit_layer, power = split_layers(config, stages, drafting=True)[0].stop, 1 / max(acceptance, 1e-9)
+        kept = {
+            f"{drop}%": acceptance * (1 - (drop / 100) ** power) / (1 - drop / 100) for drop in (10, 20, 30, 50, 70)
+        }
+        report = {"held out": {"accuracy": acceptance, "accuracy after dropping the least confident": kept}}
+        return cls(config.name, fingerprint(config, "dummy"), stages, exit_layer, report=report)
 
     def check(self, config: ModelConfig, load_format: str, stages: int) -> None:
         if self.fingerprint != fingerprint(config, load_format, like=self.fingerprint):

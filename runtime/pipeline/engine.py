@@ -1,14 +1,14 @@
-"""The engine for a model split into stages: it drives the executor tick by tick."""
+"""The engine for a model split into stages: it carries the schedule's batches to the executor, and results back."""
 
-import time
+from collections import defaultdict
 
-from runtime.engine.costs import CostCurve
+from runtime.curves import CostCurve
 from runtime.engine.observer import Observer
 from runtime.engine.sequence import Sequence
-from runtime.errors import EngineError
-from runtime.executor.commands import Executor, Ran, Run
+from runtime.executor.commands import Command, Executor, Ran
 from runtime.executor.processes.supervisor import Lost
-from runtime.pipeline.schedule import PipelineSchedule
+from runtime.model.chunk import EarlyDrafts
+from runtime.pipeline.schedule import Batch, PipelineSchedule, Results
 
 
 class PipelineEngine:
@@ -25,72 +25,72 @@ class PipelineEngine:
         self._tick_cost, self._observer, self.description = tick_cost, observer, description
         self.stats = self.scheduler.stats
         self.capacity, self.concurrency = self.scheduler.capacity, self.scheduler.max_seqs
-        self._failure: EngineError | None = None  # met while removing a sequence, for the next step to report
+        self._answers: dict[int, dict[int, Ran]] = defaultdict(dict)  # by ticket, then stage
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
-        if self._failure is None:
-            try:
-                self._drain()
-            except EngineError as error:
-                self._failure = error
 
     def step(self) -> list[Sequence]:
-        if self._failure:
-            raise self._failure
-        advanced = self._tick()
-        self._drain()
+        """Ends one tick and begins the next, so the caller's work on text is done while the devices compute."""
+        schedule = self.schedule
+        if ahead := schedule.prepare():
+            self._submit(schedule.plan(ahead=True))
+        if (results := self._wait_for_results()) is None:
+            self._answers.clear()
+            schedule.lose_all()
+            return []
+        self._submit(schedule.settle(results))
+        self._note(finished := schedule.batches[-1])
+        advanced = schedule.end_tick(results)
+        if not ahead:
+            self._submit(schedule.plan(ahead=False))
+        schedule.begin_tick()
+        self._learn(finished)
         return advanced
 
-    def _drain(self) -> None:
-        """An idle engine gets no steps, and a send that NCCL cannot match spins on the GPU until it times out."""
-        while self.schedule.in_transit and not (self.scheduler.running or self.scheduler.waiting):
-            self._tick()
+    def _submit(self, command: Command | None) -> None:
+        if command is not None:
+            self.executor.submit(command)
 
-    def _run(self, runs: dict[int, Run]) -> dict[int, Ran] | None:
-        """By stage. None if the ranks were lost."""
-        for stage, run in runs.items():
-            self.executor.submit(run, stage)
-        answers: dict[int, Ran] = {}
+    def _wait_for_results(self) -> Results | None:
+        """None if the ranks were lost."""
+        first, last, stages = self.schedule.batches[0], self.schedule.batches[-1], self.executor.stages
+        of_first = self._answers[first.run.ticket] if first.run and first.guesses else None
+        of_last = self._answers[last.run.ticket] if last.run else None
+
+        def missing() -> bool:
+            return (of_first is not None and 0 not in of_first) or (of_last is not None and len(of_last) < stages)
+
         while True:
-            for event in self.executor.collect(wait=bool(runs)):
+            for event in self.executor.collect(wait=missing()):
                 if isinstance(event, Lost):
                     return None
                 if isinstance(event, Ran):
-                    answers[event.ticket] = event
-            if len(answers) == len(runs):
-                return {stage: answers[run.ticket] for stage, run in runs.items()}
+                    self._answers[event.ticket][event.stage] = event
+            if not missing():
+                break
+        drafts = of_first[0].early_drafts if of_first else EarlyDrafts()
+        return Results(drafts, of_last[stages - 1].draws, of_last[stages - 1].unread) if of_last else Results(drafts)
 
-    def _tick(self) -> list[Sequence]:
-        schedule, started = self.schedule, time.monotonic()
-        every = schedule.begin_tick()
-        runs = {stage: run for stage, run in enumerate(every) if run.swaps or run.chunks or run.incoming_rows}
-        if (answers := self._run(runs)) is None:
-            schedule.lose_all()
-            return []
-        for stage, ran in answers.items():  # on this machine's clock, since ranks may be on others
-            self._observer.ran(f"stage {stage}", schedule.work_on(stage), runs[stage], ran, started)
-        first, last = answers.get(0), answers.get(len(every) - 1)
-        if first and first.unread:
-            schedule.read_drafts(first.unread)
-        advanced = schedule.end_tick(first.early_drafts if first else (), last.draws if last else ())
-        self._learn(every, answers, time.monotonic() - started)
-        return advanced
+    def _note(self, batch: Batch) -> None:
+        if batch.run and batch.work:
+            for ran in self._answers[batch.run.ticket].values():
+                self._observer.ran(batch.work, batch.run, ran)
 
-    def _learn(self, runs: list[Run], answers: dict[int, Ran], tick_seconds: float) -> None:
-        if speculator := self.schedule.speculator:
-            if runs[0].drafting:
-                speculator.learn_drafting(runs[0].drafting, answers[0].drafting_seconds)
-            if runs[-1].chunks:
-                speculator.learn_forward(runs[-1].chunks, answers[len(runs) - 1].seconds)
+    def _learn(self, batch: Batch) -> None:
+        if batch.run is None:
             return
-        rows = [sum(len(chunk.tokens) for chunk in run.chunks) for run in runs]
-        only_decoding = sum(rows) == sum(len(run.chunks) for run in runs) > 0
-        if self._tick_cost and only_decoding:
-            self._tick_cost.observe(max(rows), tick_seconds)
+        answers, chunks = self._answers.pop(batch.run.ticket), [item.chunk for item in batch.work]
+        slowest = max(ran.seconds for ran in answers.values())
+        if chunks and (speculator := self.schedule.speculator):
+            speculator.learn_forward(chunks, slowest)
+            if batch.run.drafting:
+                speculator.learn_drafting(batch.run.drafting, answers[0].drafting_seconds)
+        elif chunks and self._tick_cost and not batch.prefill_rows:
+            self._tick_cost.observe(len(chunks), slowest)
 
     def close(self) -> None:
         self.executor.close()

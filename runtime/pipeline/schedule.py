@@ -1,34 +1,75 @@
 """The pipeline's beat, as a state machine over integers.
 
-On each tick every stage runs one batch, and the batches then move up a stage. Without an adapter a sequence
-waits for its tokens to come out of the last stage, so the sequences form micro-batches; a drafter's round travels as
-one chunk. With an adapter it enters the first stage again on the very next tick, on the same KV.
+On each tick every stage has one batch, and the batches then move up a stage. Without an adapter a sequence waits for
+its tokens to come out of the last stage, so the sequences form micro-batches; a drafter's round travels as one chunk.
+With an adapter it enters the first stage again on the very next tick, on the same KV.
+
+The next batch is planned while this tick runs. A sequence whose token is on its way gets an *open row*. When the
+results come, `settle` only fills those in, and the devices go on; `end_tick` then does the accounts.
+
+    prepare -> plan(ahead=True) -> settle -> end_tick -> begin_tick       or, where it must know the results,
+    prepare -> settle -> end_tick -> plan(ahead=False) -> begin_tick
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from collections.abc import Sequence as Items
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from runtime.engine.scheduler import Scheduler, Work
 from runtime.engine.sequence import Sequence
-from runtime.engine.speculation import Speculator
-from runtime.executor.commands import Move, Run
-from runtime.model.chunk import LENGTH_THRESHOLDS, Draws, EarlyDraft, resolved
-from runtime.pipeline.second_opinion import Opinion, SecondOpinion
+from runtime.engine.speculation import Choice, Speculator
+from runtime.errors import NO_TOKEN
+from runtime.executor.commands import Run, Settle
+from runtime.model.chunk import LENGTH_THRESHOLDS, Chunk, Draws, EarlyDrafts
+from runtime.pipeline.second_opinion import Hint, SecondOpinion
 from runtime.pipeline.selection import Selector
+
+# The least prefill in a batch, beside decoding and alone. Less would save no time, and only delay the first token.
+_LEAST_PREFILL, _LEAST_LONE_PREFILL = 32, 256
+
+
+class Results(NamedTuple):
+    """What a tick ends with."""
+
+    drafts: EarlyDrafts = EarlyDrafts()  # from the first stage
+    draws: Draws = Draws()  # from the last
+    unread: Items[int] = ()  # a draft model's tokens, in the last stage's batch
+
+
+@dataclass(eq=False, slots=True)
+class _Guess:
+    """The adapter's draft of the token that one row will draw."""
+
+    index: int  # among its tick's drafts
+    hint: Hint | None
+    confidence: float  # the logprobs of the unverified drafts before it; and once it is made, its own too
+    adapters_token: int = NO_TOKEN
+    token: int = NO_TOKEN  # that, or the hint's
+    logprob: float = 0.0
+    kept: bool = False
 
 
 @dataclass(eq=False)
-class _Item:
-    work: Work
-    doomed: bool = False
-    draft: int | None = None  # of the token that this work will draw
-    logprob: float = 0.0
-    confidence: float = 0.0  # with the logprobs of the unverified drafts before it
-    kept: bool = False
-    opinion: Opinion | None = None
+class Batch:
+    run: Run | None = None  # None if it has nothing in it
+    work: list[Work] = field(default_factory=list)
+    guesses: dict[Sequence, _Guess] = field(default_factory=dict)
+    prefill_rows: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class _OpenRow:
+    """It takes the last stage's draw, unless that only confirms a draft; and otherwise the first stage's guess."""
+
+    sequence: Sequence
+    epoch: int
+    draw_index: int | None = None
+    drafted: int | None = None  # for the position of that draw
+    guess: _Guess | None = None
 
 
 class PipelineSchedule:
@@ -44,115 +85,192 @@ class PipelineSchedule:
         """`length_rules` has the length predictor's (cut-off, precision) for each threshold."""
         self.scheduler, self.selector, self.length_rules = scheduler, selector, length_rules
         self.second_opinion, self.speculator = second_opinion, speculator
-        # For measuring: the position, the adapter's draft, and the token and logprob that were used.
-        self.on_draft: Callable[[Sequence, int, EarlyDraft, tuple[int, float]], object] | None = None
-        self._stages: list[list[_Item]] = [[] for _ in range(stages)]
-        self._swaps: list[list[Move]] = [[] for _ in range(stages)]  # they travel with the batch that they precede
+        # For measuring: the position; the adapter's token, logprob and length scores; the token and logprob used.
+        self.on_draft: Callable[[Sequence, int, tuple[int, float, Items[float]], tuple[int, float]], object] | None = (
+            None
+        )
+        self.batches = [Batch() for _ in range(stages)]  # by stage
+        self._next = Batch()
+        self._open_rows: list[_OpenRow] = []
+        self._settled: Settle | None = None
+        self._choice = Choice()
         self._tickets = itertools.count()
-
-    @property
-    def in_transit(self) -> bool:
-        """Whether a stage has sent rows that the next has yet to receive."""
-        return any(self._stages[:-1])
-
-    def work_on(self, stage: int) -> list[Work]:
-        return [item.work for item in self._stages[stage]]
-
-    def begin_tick(self) -> list[Run]:
-        """A run for each stage. One with no swaps, chunks or incoming rows need not be sent."""
-        first = self._enter()
-        runs = [first]
-        self._swaps = [list(first.swaps), *self._swaps[:-1]]
-        for stage, arriving in enumerate(self._stages[1:], 1):
-            rows = [not item.doomed for item in arriving for _ in item.work.chunk.tokens]
-            self._stages[stage] = [item for item in arriving if not item.doomed]
-            kept = None if all(rows) else [row for row, wanted in enumerate(rows) if wanted]
-            chunks = [item.work.chunk for item in self._stages[stage]]
-            runs.append(Run(next(self._tickets), self._swaps[stage], None, chunks, False, len(rows), kept))
-        work = (item.work for items in self._stages for item in items if not item.work.stale)
-        self.scheduler.stats.ticks += any(chunk.start >= sequence.prompt_len for sequence, _, chunk in work)
-        return runs
-
-    def _enter(self) -> Run:
-        """Moves every batch up a stage, and makes the first stage's."""
-        scheduler, stages = self.scheduler, len(self._stages)
-        sequences = min(len(scheduler.running) + len(scheduler.waiting), scheduler.max_seqs)
-        plan, drafting = scheduler.plan(None if self.selector else -(-sequences // stages)), None
-        if self.speculator and plan:
-            choice = self.speculator.choose(plan, min(1, sequences / stages))
-            drafting = self.speculator.add_drafts(scheduler, plan, choice)
-        work = scheduler.issue(plan)
-        self._stages = [[_Item(each) for each in work], *self._stages[:-1]]
-        return Run(next(self._tickets), scheduler.take_swaps() if work else (), drafting, [each.chunk for each in work])
 
     def lose_all(self) -> None:
         """The executor has lost its KV, and all that was between its stages."""
-        self._stages, self._swaps = [[] for _ in self._stages], [[] for _ in self._stages]
+        self.batches, self._next, self._open_rows = [Batch() for _ in self.batches], Batch(), []
         self.scheduler.lose_all()
         if self.speculator:
             self.speculator.drafter.lose_all()
 
-    def read_drafts(self, unread: Items[int]) -> None:
-        """Takes a draft model's tokens from the first stage. Later stages need them for penalties."""
-        for item in self._stages[0]:
-            sequence, epoch, chunk = item.work
-            if chunk.sampled > 1:
-                item.work = Work(sequence, epoch, chunk._replace(tokens=resolved(chunk.tokens, unread)))
-                if not item.work.stale:
-                    sequence.resolve_tail(unread)
+    def prepare(self) -> bool:
+        """Begins a step. Returns whether the next batch can be planned before this tick's results."""
+        if self.selector:
+            self._await_guesses()
+        if self.speculator:  # a drafter needs the tokens, and a round's verdict may be any number of them
+            self._choice = self.speculator.choose(self.scheduler.running, len(self.batches))
+            if self._choice.depth or any(item.chunk.sampled > 1 for item in self.batches[-1].work):
+                return False
+        return not self.scheduler.would_preempt(more_tokens=1)  # a victim would lose the token that is on its way
 
-    def end_tick(self, drafts: Items[EarlyDraft | None], draws: Items[Draws]) -> list[Sequence]:
-        """Takes the adapter's drafts and the last stage's draws. Returns the sequences that gained tokens."""
-        in_flight: dict[Sequence, list[_Item]] = defaultdict(list)  # and still to be verified after this tick
-        for item in (item for items in self._stages[:-1] for item in items if not item.work.stale):
-            in_flight[item.work.sequence].append(item)
-        finishing = zip(self._stages[-1], draws, strict=True)
-        advanced = [
-            item.work.sequence for item, drawn in finishing if self._verify(item, drawn, in_flight[item.work.sequence])
+    def _await_guesses(self) -> None:
+        """Works out all that the first stage's drafts will be judged by."""
+        unverified: dict[Sequence, float] = defaultdict(float)
+        for batch in self.batches[1:-1]:
+            for sequence, epoch, _ in batch.work:
+                if epoch == sequence.epoch and (guess := batch.guesses.get(sequence)):
+                    unverified[sequence] += guess.logprob
+        first, second_opinion = self.batches[0], self.second_opinion
+        for index, (sequence, epoch, _) in enumerate(item for item in first.work if item.chunk.sampled):
+            if epoch == sequence.epoch:
+                hint = second_opinion.hint(sequence) if second_opinion else None
+                first.guesses[sequence] = _Guess(index, hint, unverified.get(sequence, 0.0))
+
+    def _expected_rows(self) -> dict[Sequence, _OpenRow]:
+        """For each sequence that this tick may give a token to run, and that has nothing else to."""
+        rows: dict[Sequence, _OpenRow] = {}
+        for index, (sequence, epoch, _) in enumerate(item for item in self.batches[-1].work if item.chunk.sampled):
+            if epoch == sequence.epoch and sequence.committed < sequence.max_len - 1:
+                drafted = sequence.tokens[sequence.committed] if sequence.tail else None
+                rows[sequence] = _OpenRow(sequence, epoch, index, drafted)
+        for sequence, guess in self.batches[0].guesses.items():
+            if sequence.room > 0:
+                rows.setdefault(sequence, _OpenRow(sequence, sequence.epoch)).guess = guess
+        pool = self.scheduler.pool
+        return {
+            sequence: row for sequence, row in rows.items() if sequence.tables[pool].computed == len(sequence.tokens)
+        }
+
+    def _prompt_budget(self, backlog: int) -> int:
+        """An equal share with the batches ahead of it, since a tick lasts as long as its slowest stage."""
+        ahead = sum(batch.prefill_rows for batch in self.batches[:-1])
+        alone = not any(sequence.committed > sequence.prompt_len for sequence in self.scheduler.running)
+        return max(math.ceil((backlog + ahead) / len(self.batches)), _LEAST_LONE_PREFILL if alone else _LEAST_PREFILL)
+
+    def plan(self, ahead: bool) -> Run | None:
+        """The batch that enters next, if there is any work for one."""
+        scheduler, expected = self.scheduler, self._expected_rows() if ahead else {}
+        sequences = min(len(scheduler.running) + len(scheduler.waiting), scheduler.max_seqs)
+        most_draws = None if self.selector else math.ceil(sequences / len(self.batches))
+        plan, drafting = scheduler.plan(most_draws, expected, self._prompt_budget), None
+        self._next, self._open_rows, self._settled = Batch(), [], None
+        if not plan:
+            return None
+        # One that has just made way for another caller, and been admitted again, starts over.
+        self._open_rows = [
+            row for sequence, row in expected.items() if sequence in plan and sequence.epoch == row.epoch
         ]
-        if drafts and self.selector:
-            for item, draft in zip(self._stages[0], drafts, strict=True):
-                if draft and not item.work.stale:
-                    self._consider(item, draft, in_flight[item.work.sequence], self.selector)
-        return advanced
+        for row in self._open_rows:
+            del plan[row.sequence]
+        prefill_rows = sum(count for count in plan.values() if count > 1)
+        if self.speculator:
+            drafting = self.speculator.add_drafts(scheduler, plan, self._choice)
+        work = scheduler.issue(plan)
+        tables = (row.sequence.tables[scheduler.pool] for row in self._open_rows)
+        templates = [
+            Chunk((), 0, table.blocks, 1, row.sequence.rule) for row, table in zip(self._open_rows, tables, strict=True)
+        ]
+        run = Run(
+            next(self._tickets), scheduler.take_swaps(), drafting, [item.chunk for item in work], False, templates
+        )
+        self._next = Batch(run, work, prefill_rows=prefill_rows)
+        return run
 
-    def _verify(self, item: _Item, draws: Draws, behind: list[_Item]) -> bool:
-        sequence, _, chunk = item.work
-        if item.work.stale:
-            return False
-        if item.opinion:
-            item.opinion.record.observe(item.opinion.token == draws.tokens[0], 1, memory=500)
-        if self.selector and item.draft is not None:
-            self.selector.observe(
-                item.confidence, item.draft == draws.tokens[0], item.kept, len(self.scheduler.running)
-            )
+    def _make_guesses(self, drafts: EarlyDrafts) -> None:
+        tokens, logprobs, _ = drafts
+        for guess in self.batches[0].guesses.values():
+            guess.adapters_token = token = tokens[guess.index]
+            if token == NO_TOKEN or not self.selector:
+                continue
+            logprob = logprobs[guess.index]
+            guess.token, guess.logprob = guess.hint.improve(token, logprob) if guess.hint else (token, logprob)
+            guess.confidence += guess.logprob
+            guess.kept = self.selector.keeps(guess.confidence)
+
+    def settle(self, results: Results) -> Settle | None:
+        """All that stands between a tick's results and the next tick. None if the next batch has no open rows."""
+        self._make_guesses(results.drafts)
+        rows, positions, tokens, drawn = [], [], [], results.draws.tokens
+        for number, row in enumerate(self._open_rows):
+            if row.draw_index is not None and (token := drawn[row.draw_index]) != row.drafted:
+                position = row.sequence.committed
+            elif row.guess and row.guess.kept:
+                position, token = len(row.sequence.tokens), row.guess.token
+            else:
+                continue
+            if token != NO_TOKEN:
+                rows.append(number)
+                positions.append(position)
+                tokens.append(token)
+        self._settled = Settle(rows, positions, tokens) if self._open_rows else None
+        return self._settled
+
+    def end_tick(self, results: Results) -> list[Sequence]:
+        """Call `settle` first. Returns the sequences that gained tokens."""
+        first, last = self.batches[0], self.batches[-1]
+        guessed = [item for item in first.work if item.sequence in first.guesses]
+        advanced = []
+        for item, draws in zip(last.work, results.draws.by_chunk([item.chunk for item in last.work]), strict=True):
+            if not item.stale and self._verify(item, draws, results.unread):
+                advanced.append(item.sequence)
+        if self.selector:
+            live = [item for item in guessed if not item.stale and first.guesses[item.sequence].token != NO_TOKEN]
+            for item in live:
+                self._adopt(item, first.guesses[item.sequence], results.drafts)
+            self.selector.rank(first.guesses[item.sequence].confidence for item in live)
             if self.scheduler.lookahead:
                 self.scheduler.lookahead.theta = self.selector.early
-        verify = self.speculator.verify if self.speculator else Sequence.verify
-        if not verify(sequence, chunk, draws):
-            # Everything of it behind this row stood on the wrong draft. Work that is stale for any other
-            # reason runs on, because the prefix cache may already count on its KV.
-            for later in behind:
-                later.doomed = True
-            sequence.epoch += 1
+        return advanced
+
+    def _verify(self, item: Work, draws: Draws, unread: Items[int]) -> bool:
+        sequence, _, chunk = item
+        if (guess := self.batches[-1].guesses.get(sequence)) and guess.token != NO_TOKEN and self.selector:
+            self.selector.observe(
+                guess.confidence, guess.token == draws.tokens[0], guess.kept, len(self.scheduler.running)
+            )
+            if guess.hint:
+                guess.hint.record(guess.adapters_token).observe(guess.hint.token == draws.tokens[0], 1, memory=500)
+        if unread and chunk.sampled > 1:
+            sequence.resolve_tail(unread)
+        if not (self.speculator.verify if self.speculator else Sequence.verify)(sequence, chunk, draws):
+            sequence.epoch += (
+                1  # all its rows behind this one stood on the wrong draft. They run on, and are overwritten
+            )
         if sequence.finish_reason:
             self.scheduler.remove(sequence)
         return bool(draws.tokens or sequence.finish_reason)
 
-    def _consider(self, item: _Item, draft: EarlyDraft, in_flight: list[_Item], selector: Selector) -> None:
-        sequence, (token, logprob, length_scores) = item.work.sequence, draft
-        if self.second_opinion:
-            greedy = sequence.rule.temperature == 0
-            token, logprob, item.opinion = self.second_opinion.improve(sequence.tokens, greedy, token, logprob)
+    def _adopt(self, item: Work, guess: _Guess, drafts: EarlyDrafts) -> None:
+        sequence, scores = item.sequence, drafts.length_scores[guess.index] if drafts.length_scores else ()
         if self.on_draft:
-            self.on_draft(sequence, item.work.chunk.end, draft, (token, logprob))
-        rules = zip(LENGTH_THRESHOLDS, length_scores, self.length_rules, strict=False)
-        sequence.ends_within = next(
-            ((tokens, precision) for tokens, score, (cutoff, precision) in rules if score >= cutoff), (0, 0.0)
-        )
-        if sequence.room > 0:
-            item.draft, item.logprob = token, logprob
-            item.confidence = sum(each.logprob for each in in_flight)
-            item.kept = selector.keeps(item.confidence)
-            if item.kept:
-                sequence.propose([token])
+            adapters = guess.adapters_token, drafts.logprobs[guess.index], scores
+            self.on_draft(sequence, item.chunk.end, adapters, (guess.token, guess.logprob))
+        if scores:
+            rules = zip(LENGTH_THRESHOLDS, scores, self.length_rules, strict=False)
+            said = ((tokens, precision) for tokens, score, (cutoff, precision) in rules if score >= cutoff)
+            sequence.ends_within = next(said, (0, 0.0))
+        if guess.kept and sequence.room > 0:
+            sequence.propose([guess.token])
+
+    def begin_tick(self) -> None:
+        """Moves every batch up a stage."""
+        if self._settled and self._next.run:
+            chunks = self._settled.chunks(self._next.run.open_rows)
+            for number, chunk in zip(self._settled.rows, chunks, strict=True):
+                self._next.work.append(self._close(self._open_rows[number].sequence, chunk))
+        self.batches, self._next = [self._next, *self.batches[:-1]], Batch()
+        self._open_rows, self._settled = [], None
+        work = (item for batch in self.batches for item in batch.work if not item.stale)
+        self.scheduler.stats.ticks += any(chunk.start >= sequence.prompt_len for sequence, _, chunk in work)
+
+    def _close(self, sequence: Sequence, chunk: Chunk) -> Work:
+        """Counts a settled row as issued."""
+        pool = self.scheduler.pool
+        if sequence.finish_reason:
+            return Work(sequence, sequence.epoch - 1, chunk)
+        table = sequence.tables[pool]
+        assert table.computed == chunk.start and sequence.tokens[chunk.start :] == chunk.tokens
+        table.computed = table.told = chunk.end
+        if sequence.committed // pool.block_size > table.published:
+            pool.publish(table, sequence.hashes(pool.block_size))
+        return Work(sequence, sequence.epoch, chunk)

@@ -1,9 +1,11 @@
 """Selective speculation (Spexis 5.1): which drafts are worth a row, and the share to drop."""
 
+import math
 from bisect import bisect_left, insort
 from collections import deque
+from collections.abc import Iterable
 
-from runtime.engine.costs import CostCurve
+from runtime.curves import CostCurve
 
 
 def tokens_per_tick(batch: float, stages: int, accuracy: float, drop: float = 0.0) -> float:
@@ -35,16 +37,21 @@ class Selector:
         self._outcomes: deque[tuple[float, bool]] = deque(maxlen=2 * self._WINDOW)
         self._since_tuning = 0
         self.early = 0.5  # the share of recent tokens that took one tick
+        self.rank(())
 
     def keeps(self, confidence: float) -> bool:
         """`confidence` is the log of the draft's probability, summed over the request's unverified tokens."""
-        below = bisect_left(self._ranked, confidence)
-        keep = self.drop < 1 and below >= int(self.drop * (len(self._ranked) + 1))
-        self._recent.append(confidence)
-        insort(self._ranked, confidence)
-        if len(self._recent) > self._WINDOW:
-            del self._ranked[bisect_left(self._ranked, self._recent.popleft())]
-        return keep
+        return confidence >= self._least_kept
+
+    def rank(self, confidences: Iterable[float]) -> None:
+        """Takes a tick's, after it has been decided."""
+        for confidence in confidences:
+            self._recent.append(confidence)
+            insort(self._ranked, confidence)
+            if len(self._recent) > self._WINDOW:
+                del self._ranked[bisect_left(self._ranked, self._recent.popleft())]
+        dropped = int(self.drop * len(self._ranked))
+        self._least_kept = math.inf if self.drop == 1 else self._ranked[dropped] if dropped else -math.inf
 
     def observe(self, confidence: float, right: bool, kept: bool, batch: int) -> None:
         """Dropped drafts are judged too, so every drop ratio stays measured."""

@@ -29,7 +29,11 @@ def _split(blueprint: Blueprint, adapter: AdapterConfig | None) -> list[int]:
 
 def start_pipeline(blueprint: Blueprint) -> PipelineEngine:
     options, stages = blueprint.options, blueprint.options.pipeline_parallel_size
-    adapter = AdapterConfig.read(options.adapter) if options.adapter else None
+    adapter = None
+    if options.adapter and options.acceptance_script is not None:
+        adapter = AdapterConfig.scripted(blueprint.config, stages, options.acceptance_script)
+    elif options.adapter:
+        adapter = AdapterConfig.read(options.adapter)
     stage_layers = _split(blueprint, adapter)
     length_rules = list(zip(adapter.length_cutoffs, adapter.length_precisions, strict=True)) if adapter else []
     looks_ahead = options.lookahead == "on" or (options.lookahead is None and bool(length_rules))

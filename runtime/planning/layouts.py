@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from runtime.engine.costs import CostCurve
+from runtime.curves import CostCurve
 from runtime.engine.depth import tokens_per_round
+from runtime.engine.options import SCRIPTED
 from runtime.model.config import ModelConfig
 from runtime.model.sharding import undivided
 from runtime.pipeline.adapter import AdapterConfig
@@ -48,6 +49,11 @@ class _Tick(NamedTuple):
     seconds: CostCurve  # by rows
     extrapolated: list[str]
     spread: float
+    context_seconds: float = 0.0  # of each row's, reading its context
+
+    def verifying(self, requests: float, depth: int) -> float:
+        """A request's drafts read its context only once."""
+        return self.seconds(requests * (depth + 1)) - requests * depth * self.context_seconds
 
 
 def _split_name(stages: int, shards: int, kind: str = "PP", suffix: str = "") -> str:
@@ -91,7 +97,11 @@ class CostModel:
         profile, config, name = self._profile, self._config, tick_name(stages, shards, speculating)
         few_layers = [f"scaled from {profile.timed_layers} of {config.layers} layers"] * bool(profile.timed_layers)
         if points := profile.ticks.get(name):
-            return _Tick(CostCurve(points), few_layers * (stages * shards == 1), profile.spreads.get(name, 0.0))
+            notes, context_seconds = (
+                few_layers * (stages * shards == 1),
+                profile.key_seconds.get(name, 0) * profile.context,
+            )
+            return _Tick(CostCurve(points), notes, profile.spreads.get(name, 0.0), context_seconds)
         head = config.head_bytes / config.layer_bytes
         layers = [len(each) for each in split_layers(config, stages, speculating)]
         slowest = max(layers[0] + (head + 1) * speculating, layers[-1] + head, *layers) / (config.layers + head)
@@ -163,8 +173,10 @@ class CostModel:
 
     def _speculative_splits(self, replicas: int, stages: int, shards: int) -> Iterator[Prediction | None]:
         """SP, and selective SP at its best drop ratio."""
-        adapter = self._adapter[1] if self._adapter else None
-        if adapter and adapter.stages == stages and (measured := adapter.report.get("held out")):
+        if self._adapter is None or stages == 1:
+            return
+        folder, adapter = self._adapter
+        if (adapter.stages == stages or folder == SCRIPTED) and (measured := adapter.report.get("held out")):
             yield self.split(replicas, stages, shards, 0.0, measured["accuracy"])
             kept = measured["accuracy after dropping the least confident"]
             selective = (self.split(replicas, stages, shards, int(drop[:-1]) / 100, kept[drop]) for drop in kept)
@@ -186,7 +198,7 @@ class CostModel:
             -(-batch // stages),
         )
         rates = {
-            depth: batch * gain / (depth * draft_cost(together) + stages * tick.seconds(together * (depth + 1)))
+            depth: batch * gain / (depth * draft_cost(together) + stages * tick.verifying(together, depth))
             for depth, gain in self._gains.items()
         }
         depth = max(rates, key=rates.__getitem__)

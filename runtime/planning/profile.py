@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from runtime.engine.costs import CostCurve
+from runtime.curves import CostCurve
 from runtime.model.config import ModelConfig
 from runtime.stored import Format, check_types
 
@@ -27,6 +27,7 @@ class Profile:
     # Version 2 adds the rest.
     spreads: dict[str, float] = field(default_factory=dict)  # by tick: how far its passes were apart, as a share
     not_profiled: dict[str, str] = field(default_factory=dict)  # by tick: why
+    key_seconds: dict[str, float] = field(default_factory=dict)  # by tick: a position of one row's context, if known
     timed_layers: int = 0  # the most that ran on one device, if that is not all of them
 
     def write(self, path: Path) -> None:

@@ -3,7 +3,6 @@
 import itertools
 import time
 
-from runtime.engine.drafters import draft_chunk
 from runtime.engine.options import EngineOptions
 from runtime.engine.sequence import Sequence
 from runtime.engine.trace import Trace
@@ -27,7 +26,6 @@ class PoolEngine:
         supervisor: Supervisor,
         executors: dict[Worker, RankExecutor],
         profile: PoolProfile,
-        draft_vocab: int,
         capacity: int,
         description: str,
         trace: Trace,
@@ -35,9 +33,9 @@ class PoolEngine:
         self.planner, self.profile, self.capacity, self.description = planner, profile, capacity, description
         self.stats, self.concurrency = planner.stats, planner.concurrency
         self._supervisor, self.executors = supervisor, executors
-        self._options, self._draft_vocab, self._trace = options, draft_vocab, trace
+        self._options, self._trace = options, trace
         self._copies: dict[int, Transfer] = {}
-        self._draftings: dict[Batch, Drafting] = {}
+        self._runs: dict[Batch, Run] = {}
         self._tickets = itertools.count(1)
 
     def add(self, sequence: Sequence) -> None:
@@ -68,7 +66,7 @@ class PoolEngine:
             self._copied(self._copies.pop(event.ticket), event)
         elif isinstance(event, Lost):
             self._copies = {ticket: each for ticket, each in self._copies.items() if each.batch.worker is not worker}
-            self._draftings = {batch: each for batch, each in self._draftings.items() if batch.worker is not worker}
+            self._runs = {batch: each for batch, each in self._runs.items() if batch.worker is not worker}
             self.planner.failed(worker, time.monotonic())
         else:  # a replacement has loaded
             worker.up = True
@@ -88,9 +86,12 @@ class PoolEngine:
         cost = planner.specs[worker.stage].forward_cost
         size = len(batch.items) if any(item.depth > 1 for item in batch.items.values()) else batch.rows
         cost.observe(size, cost(size) * seconds / batch.predicted_seconds)
-        results = ran.draws
-        if drafting := self._draftings.pop(batch, None):
-            results = [Draws(resolved(references, ran.unread)) for references in drafting.references()]
+        run = self._runs.pop(batch)
+        if run.drafting:
+            results = [Draws(resolved(references, ran.unread)) for references in run.drafting.references()]
+        else:
+            results = ran.draws.by_chunk(run.chunks)
+            self.stats.busy_s += ran.busy_seconds / len(planner.workers[TARGET])
         advanced = planner.computed(batch, results, time.monotonic())
         if self._options.num_speculative_tokens == "auto" and planner.requests:
             counts = [len(pool) for pool in planner.workers]
@@ -102,19 +103,16 @@ class PoolEngine:
     def _issue_commands(self) -> None:
         for command in self.planner.plan(time.monotonic()):
             if isinstance(command, Batch):
-                self.executors[command.worker].submit(self._run_of(command))
+                self._runs[command] = run = self._run_of(command)
+                self.executors[command.worker].submit(run)
             else:
                 self.executors[command.batch.worker].submit(self._move_of(command))
 
     def _run_of(self, batch: Batch) -> Run:
-        items = batch.items.values()
+        chunks = [item.chunk for item in batch.items.values()]
         if batch.worker.stage == TARGET:
-            chunks = [item.request.sequence.chunk(item.start, item.end, item.table.blocks) for item in items]
             return Run(batch.id, chunks=chunks)
-        vocab = self._draft_vocab
-        chunks = [draft_chunk(item.request.sequence, item.start, item.end, item.table.blocks, vocab) for item in items]
-        drafting = self._draftings[batch] = Drafting(chunks, [item.depth for item in items])
-        return Run(batch.id, drafting=drafting)
+        return Run(batch.id, drafting=Drafting(chunks, [item.depth for item in batch.items.values()]))
 
     def _move_of(self, transfer: Transfer) -> Move:
         """Every shard of the worker copies these segments, of its own heads."""

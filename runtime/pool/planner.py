@@ -11,6 +11,7 @@ and copies from different workers need no order among themselves.
 from collections.abc import Sequence as Items
 
 from runtime.engine.depth import Acceptance
+from runtime.engine.drafters import draft_chunk
 from runtime.engine.protocol import EngineStats
 from runtime.engine.sequence import Sequence
 from runtime.model.chunk import Draws
@@ -155,6 +156,9 @@ class Planner:
                 item.end, item.depth = min(item.end, sequence.committed), 0
             if stage == TARGET:
                 self.stats.recomputed_tokens += max(0, min(request.reached[stage], item.end) - item.start)
+                item.chunk = sequence.chunk(item.start, item.end, item.table)
+            else:
+                item.chunk = draft_chunk(sequence, item.start, item.end, item.table, self.specs[DRAFT].vocab_size)
         if not batch.items:
             return
         batch.rows = sum(item.end - item.start for item in batch.items.values())
@@ -221,7 +225,7 @@ class Planner:
     def _verify(self, item: Item, draws: Draws) -> bool:
         sequence, counts = item.request.sequence, item.request.sequence.speculation
         accepted, verified = counts.accepted_tokens, counts.verified_drafts
-        sequence.verify(sequence.chunk(item.start, item.end, item.table.blocks), draws)
+        sequence.verify(item.chunk, draws)
         self.acceptance.observe(counts.accepted_tokens - accepted, counts.verified_drafts - verified, memory=1000)
         return bool(draws.tokens or sequence.finish_reason)
 

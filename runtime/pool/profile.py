@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from runtime.engine.costs import CostCurve
+from runtime.curves import CostCurve
 from runtime.engine.depth import tokens_per_round
 from runtime.pool.state import DRAFT, TARGET, StageSpec
 from runtime.stored import Format, check_types

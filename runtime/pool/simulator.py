@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
 
-from runtime.engine.costs import CostCurve
+from runtime.curves import CostCurve
 from runtime.engine.sequence import Sequence
 from runtime.model.chunk import Draws
 from runtime.paged_kv.block_pool import BlockPool, blocks_for

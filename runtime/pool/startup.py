@@ -3,16 +3,13 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
-from runtime.engine.costs import CostCurve
+from runtime.curves import CostCurve
 from runtime.engine.measuring import measure_copies, measure_rows
 from runtime.engine.options import EngineOptions
 from runtime.engine.startup import Blueprint
-from runtime.executor.copier import check_migration
-from runtime.executor.memory import GB, free_host_bytes, host_store_tokens
-from runtime.executor.processes.child import share_of_cores
 from runtime.errors import EngineError
+from runtime.executor.memory import GB, host_store_tokens
+from runtime.executor.processes.child import share_of_cores
 from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.ranks import RankExecutor
 from runtime.executor.spec import Post
@@ -57,15 +54,15 @@ def _batch_limits(options: EngineOptions) -> tuple[int, int]:
 
 
 def _sides(blueprint: Blueprint, draft: ModelConfig) -> list[_Side]:
-    options, target, replicas = blueprint.options, blueprint.config, blueprint.site.machine_replicas
+    options, target, free_bytes = blueprint.options, blueprint.config, blueprint.site.host_bytes
     size, shards = options.block_size, options.tensor_parallel_size
     token_bytes = draft.kv_layout(size).token_bytes + blueprint.token_bytes
     if options.host_kv_gb:
-        tokens = host_store_tokens(options.host_kv_gb, token_bytes, replicas)
+        tokens = host_store_tokens(options.host_kv_gb, token_bytes, free_bytes)
     else:
         drafting, verifying = _batch_limits(options)
         in_banks = 2 * (options.draft_workers * drafting + options.target_workers * verifying)
-        affordable = min(free_host_bytes() // 4 // replicas, _MOST_DEFAULT_HOST_BYTES) // token_bytes
+        affordable = min(free_bytes // 4, _MOST_DEFAULT_HOST_BYTES) // token_bytes
         tokens = min(affordable, in_banks * (target.context + size))
     shard_layout = shard_config(target, shards).kv_layout(size)
     return [
@@ -93,7 +90,6 @@ def _start_workers(
     for worker, own_devices in devices.items():
         side, posts = sides[worker.stage], []
         for shard, device in enumerate(own_devices):
-            check_migration(torch.device(device))
             others = (other for other in devices if other is not worker for each in devices[other] if each == device)
             posts.append(Post(device, shard, tuple(sides[other.stage].shard_bytes for other in others)))
         spec = blueprint.spec(host_tokens=side.host.num_blocks * options.block_size)
@@ -170,10 +166,9 @@ def start_pool(blueprint: Blueprint) -> PoolEngine:
     held = [size * min(worker.pool.num_blocks for worker in pool) for pool in pools]
     contexts = [min(side.config.context, tokens) for side, tokens in zip(sides, held, strict=True)]
     specs = _specs(options, profile, [side.host for side in sides], contexts)
+    specs[DRAFT].vocab_size = draft.vocab_size
     planner = Planner(specs, pools, policy, options.max_num_batched_tokens, options.max_depth, residency)
     host_tokens = size * sides[TARGET].host.num_blocks
     description = _describe(blueprint, executors[pools[TARGET][0]], host_tokens, planner.concurrency)
     capacity = min(held[TARGET], host_tokens)
-    return PoolEngine(
-        options, planner, supervisor, executors, profile, draft.vocab_size, capacity, description, blueprint.trace
-    )
+    return PoolEngine(options, planner, supervisor, executors, profile, capacity, description, blueprint.trace)

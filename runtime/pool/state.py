@@ -3,13 +3,15 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from runtime.engine.costs import CostCurve
+from runtime.curves import CostCurve
 from runtime.engine.sequence import Sequence
+from runtime.model.chunk import Chunk
 from runtime.paged_kv.block_pool import BlockPool, BlockTable
 from runtime.paged_kv.extents import Extent, Extents
 
 DRAFT, TARGET = 0, 1
 STAGE_NAMES = ("draft", "target")
+_NO_CHUNK = Chunk((), 0, ())
 
 
 class Bank(Enum):
@@ -33,6 +35,8 @@ class StageSpec:
     max_batch: int
     service_interval: float  # g, in seconds
     slack: float  # Delta
+    key_seconds: float = 0.0  # that each position of each request's context adds to a forward
+    vocab_size: int = 2**31
 
 
 @dataclass(eq=False, slots=True)
@@ -61,6 +65,7 @@ class Item:
     sourced: bool = False  # its restore has been issued, or it needs none
     start: int = 0  # once dispatched: the positions that its first forward computes
     end: int = 0
+    chunk: Chunk = _NO_CHUNK  # and that forward
 
 
 @dataclass(eq=False)
@@ -70,6 +75,7 @@ class Batch:
     items: dict[Request, Item] = field(default_factory=dict)
     bank: Bank = Bank.FILLING
     rows: int = 0
+    keys: int = 0  # once dispatched: its requests' contexts together
     missing: int = 0  # tokens of KV to restore
     inputs_at: float = 0.0  # predicted: the last predecessor's end
     sources_at: float = 0.0  # predicted: the last write-back's end

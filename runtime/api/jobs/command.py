@@ -124,7 +124,7 @@ def _summary(stats: dict[str, Any], counts: Counter[str]) -> str:
         parts.append(f"{acceptance:.0%} of verified drafts accepted ({per_round:.2f} tokens a round)")
     parts += [f"{stats[name]:,} {name.replace('_', ' ')}" for name in ("preemptions", "worker_restarts") if stats[name]]
     parts += [f"{counts[name]:,} {name} kept" for name in ("earlier rows", "earlier errors") if counts[name]]
-    return ", ".join(parts)
+    return "emulated: " * ("emulated" in stats) + ", ".join(parts)
 
 
 def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: dict[str, Any]) -> int:

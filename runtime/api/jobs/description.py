@@ -27,8 +27,9 @@ def describe_job(
 ) -> dict[str, Any]:
     """`recorded` is the description of the job being resumed, if any. What version 1 lacks is not compared."""
     config = config_for(options)
+    weights = fingerprint(config, options.load_format, like=recorded.get("model weights"))
     model = {
-        "model weights": fingerprint(config, options.load_format, like=recorded.get("model weights")),
+        "model weights": "emulated" if options.emulated else weights,
         "dtype": config.dtype_name,
         "max_model_len": config.context,
         "rotary embeddings": [kind.rope for kind in config.kinds],

@@ -28,9 +28,10 @@ def result_rows(
     """One for each sample, or one in all for the OpenAI batch format."""
     if row.call:
         identifier, envelope = _batch_envelope(row)
-        body = openai.Reply(row.call, identifier, model, int(time.time())).whole([result])
+        body = openai.Reply(row.call, identifier, model, int(time.time()), result.emulated).whole([result])
         return [envelope | {"response": {"status_code": 200, "request_id": identifier, "body": body}}]
     shared: dict[str, Any] = {"prompt_tokens": len(result.prompt_token_ids)}
+    shared |= {"emulated": True} if result.emulated else {}
     if result.prompt_logprobs is not None:
         scored = zip(result.prompt_token_ids, result.prompt_logprobs, strict=True)
         shared["prompt_logprobs"] = [entries and _scored(token, entries, prompt_top or 0) for token, entries in scored]

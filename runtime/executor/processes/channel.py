@@ -18,6 +18,9 @@ class Line(Protocol):
 
     def send(self, record: object) -> None: ...
 
+    def send_encoded(self, data: bytes) -> None:
+        """For a message that goes to several."""
+
     def receive(self) -> list[Any]:
         """The messages that have arrived. It never waits."""
 
@@ -49,9 +52,12 @@ class Channel:
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", seconds, microseconds))
 
     def send(self, record: object) -> None:
+        self.send_encoded(encode(record))
+
+    def send_encoded(self, data: bytes) -> None:
         try:
             with self._sending:
-                self.socket.sendall(encode(record), socket.MSG_NOSIGNAL)
+                self.socket.sendall(data, socket.MSG_NOSIGNAL)
         except OSError as error:
             raise PeerGone(str(error)) from error
 

@@ -17,6 +17,7 @@ import psutil
 from runtime.executor.processes.channel import Channel, Line, PeerGone
 from runtime.executor.processes.control import Greeting
 from runtime.executor.processes.mailbox import Mailbox
+from runtime.executor.processes.records import encode
 from runtime.executor.processes.watchdog import patience
 
 _EXIT_SECONDS = 5
@@ -61,8 +62,11 @@ class Member:
             channel.send(argument)
 
     def send(self, record: object) -> None:
+        self.send_encoded(encode(record))
+
+    def send_encoded(self, data: bytes) -> None:
         try:
-            self.line.send(record)
+            self.line.send_encoded(data)
         except PeerGone:  # perhaps halfway. The next read reports it, after any last words
             with suppress(OSError):
                 self.channel.socket.shutdown(socket.SHUT_RDWR)

@@ -54,9 +54,9 @@ class Mailbox:
 
     def send(self, record: object) -> None:
         """Never blocks. What a full ring refuses waits here until the reader has made room."""
-        self._write(encode(record))
+        self.send_encoded(encode(record))
 
-    def _write(self, data: bytes) -> None:
+    def send_encoded(self, data: bytes) -> None:
         with self._sending:
             self._unsent += data
             written = self._outgoing.write(self._unsent)
@@ -68,7 +68,7 @@ class Mailbox:
         with self._sending:
             held_back = bool(self._unsent)
         if held_back:
-            self._write(b"")
+            self.send_encoded(b"")
         data, wake_producer = self._incoming.read()
         if wake_producer:
             self._their_bell.ring()

@@ -50,7 +50,7 @@ def in_background(body: Callable[[], object]) -> None:
 
 
 class _Drained:
-    """A channel that a thread keeps reading. Its sender never finds it full, and its loss ends a process that is busy."""
+    """A channel that a thread keeps reading, so its sender never finds it full and its loss ends a busy process."""
 
     def __init__(self, channel: Channel) -> None:
         self.send, self.send_encoded = channel.send, channel.send_encoded

@@ -3,9 +3,7 @@
 import hmac
 import os
 import secrets
-import select
 import socket
-import time
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import timedelta

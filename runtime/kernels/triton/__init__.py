@@ -49,6 +49,7 @@ class TritonKernels(Kernels):
             self.gpu = Gpu(card.multi_processor_count, card.major)
         self._flash = _flash_attention()
         self.name = "triton+flash-attn" if self._flash else "triton"
+        self.prefers_whole_prompts_eager = self._flash is not None
 
     def linear(
         self,

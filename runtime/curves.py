@@ -1,4 +1,4 @@
-"""How long work takes: measured at start-up, corrected as it runs."""
+"""Curves of how long work takes: measured at start-up, corrected as it runs."""
 
 from bisect import bisect_left
 from collections.abc import Iterable

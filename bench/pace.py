@@ -1,0 +1,105 @@
+"""Steady decoding in real time, for the benchmarks that run on emulated cards."""
+
+import atexit
+import functools
+import itertools
+import json
+import shutil
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bench.common import MODELS, is_bundled
+from runtime import SamplingParams
+from runtime.api.frontend import Frontend
+from runtime.api.request import Request
+from runtime.executor.devices import emulated_card
+from runtime.executor.emulated.card import path_of
+
+
+@functools.cache
+def _scratch() -> Path:
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    return Path(folder)
+
+
+@functools.cache
+def with_tokenizer(shape: str) -> str:
+    """A bundled shape with a vocabulary of made-up words, so that the host's work includes its text."""
+    if not is_bundled(shape):
+        return shape
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    folder = Path(shutil.copytree(MODELS / shape, _scratch() / shape))
+    words = ("Ġ" + "".join(letters) for letters in itertools.product("abcdefghijklmnopqrstuvwxyz", repeat=4))
+    pieces = itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words)
+    vocab_size = json.loads((folder / "config.json").read_text())["vocab_size"]
+    tokenizer = Tokenizer(models.BPE(dict(zip(pieces, range(vocab_size), strict=False)), []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    return str(folder)
+
+
+def slowed(device: str, slowdown: float) -> str:
+    """The same emulated card, with every duration that many times as long."""
+    if slowdown == 1:
+        return device
+    card = json.loads(path_of(str(emulated_card(device))).read_text())
+    card["figures"]["slowdown"] = {"value": slowdown, "source": "So that this machine's cores can carry the processes"}
+    (path := _scratch() / f"slowed-{slowdown}.json").write_text(json.dumps(card))
+    return f"emulated:{path}"
+
+
+class Pace(NamedTuple):
+    seconds: float
+    tokens: int
+    rounds: int
+    busy_seconds: float
+    driver_seconds: float  # of this process's CPU
+    context: float  # the requests' mean length
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.seconds
+
+    @property
+    def busy_share(self) -> float:
+        return self.busy_seconds / self.seconds
+
+
+def _so_far(frontend: Frontend, requests: Sequence[Request]) -> Pace:
+    sequences = [request.samples[0].sequence for request in requests]
+    tokens, rounds = sum(each.committed for each in sequences), sum(each.speculation.rounds for each in sequences)
+    return Pace(time.monotonic(), tokens, rounds, frontend.engine.stats.busy_s, time.process_time(), 0)
+
+
+def steady(
+    frontend: Frontend, prompts: Sequence[Any], params: SamplingParams, seconds: float, streaming: bool = False
+) -> Pace:
+    """From when every request has decoded a token until the first ends, or for `seconds`. The rest are then aborted."""
+    requests = [frontend.prepare(prompt, params, caller="bench") for prompt in prompts]
+    for request in requests:
+        frontend.submit(request)
+
+    def step() -> bool:
+        changed = frontend.step()
+        for request in changed if streaming else ():
+            request.output(only_new=True)
+        return bool(changed)
+
+    while not all(request.samples[0].tokens > 1 for request in requests):
+        step()
+    before = _so_far(frontend, requests)
+    while not step() or (frontend.live_samples == len(requests) and time.monotonic() < before.seconds + seconds):
+        if not frontend.busy:
+            break
+    after = _so_far(frontend, requests)
+    for request in requests:
+        frontend.abort(request)
+    frontend.step()
+    pace = Pace(*(late - early for early, late in zip(before, after, strict=True)))  # type: ignore[arg-type]
+    return pace._replace(context=(before.tokens + after.tokens) / 2 / len(requests))

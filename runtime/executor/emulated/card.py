@@ -1,0 +1,98 @@
+"""A card's file."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from runtime.curves import CostCurve
+from runtime.executor.memory import GB
+from runtime.model.config import ModelConfig
+from runtime.stored import Format, check_types
+
+FORMAT = Format("outrider-card", version=1)
+_BUNDLED = Path(__file__).parent / "cards"
+
+
+@dataclass(frozen=True)
+class Figures:
+    memory_gb: float
+    memory_gb_s: float
+    memory_share: float  # of that rate, which kernels reach
+    tflops: float
+    tflops_share: float
+    launch_us: float  # that each kernel costs the card
+    eager_launch_us: float  # that each costs the host, outside a graph
+    link_gb_s: float  # to other cards
+    link_us: float
+    host_link_gb_s: float
+    host_link_both_gb_s: float  # in all, with copies both ways at once
+    host_link_us: float
+    host_memory_gb: float
+    slowdown: float = 1.0  # everything lasts this many times as long, so that few cores can carry many cards
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    figures: Figures
+    curves: Mapping[tuple[int, int], CostCurve]  # a whole forward's measured seconds by rows; by (layers, hidden size)
+
+    @property
+    def memory_bytes(self) -> int:
+        return int(self.figures.memory_gb * GB)
+
+    @property
+    def host_bytes(self) -> int:
+        return int(self.figures.host_memory_gb * GB)
+
+    def curve_of(self, config: ModelConfig) -> CostCurve | None:
+        return self.curves.get((config.layers, config.hidden_size))
+
+    def kernel_seconds(self, bytes_moved: float, operations: float = 0) -> float:
+        figures = self.figures
+        moving = bytes_moved / (figures.memory_gb_s * figures.memory_share * 1e9)
+        return max(moving, operations / (figures.tflops * figures.tflops_share * 1e12)) + figures.launch_us / 1e6
+
+    def link_seconds(self, size: float) -> float:
+        return self.figures.link_us / 1e6 + size / (self.figures.link_gb_s * 1e9)
+
+    def host_link_seconds(self, size: float, both_ways: bool = False) -> float:
+        figures = self.figures
+        rate = min(figures.host_link_gb_s, figures.host_link_both_gb_s / (2 if both_ways else 1))
+        return figures.host_link_us / 1e6 + size / (rate * 1e9)
+
+
+def path_of(card: str) -> Path:
+    """A bundled card's name, or a file."""
+    bundled = {path.stem: path for path in _BUNDLED.glob("*.json")}
+    if card not in bundled and not Path(card).expanduser().is_file():
+        raise ValueError(f"there is no emulated card {card!r}: give a card's file, or {', '.join(sorted(bundled))}")
+    return bundled.get(card) or Path(card).expanduser()
+
+
+def _figure(name: str, stored: Any, path: Path) -> float:
+    if name not in {each.name for each in fields(Figures)}:
+        raise ValueError(f"{path} is not valid: a card has no figure {name!r}")
+    if not isinstance(stored, dict) or stored.keys() != {"value", "source"}:
+        raise ValueError(f"{path} is not valid: {name} must have a value and a source")
+    if type(value := stored["value"]) not in (int, float) or not 0 < value < float("inf"):
+        raise ValueError(f"{path} is not valid: {name} must be a number above 0, not {json.dumps(value)[:60]}")
+    return value
+
+
+def read_card(card: str) -> Card:
+    stored: dict[str, Any] = {"curves": []} | FORMAT.read(path := path_of(card))
+    check_types(stored, {"name": str, "figures": dict[str, Any], "curves": list[dict[str, Any]]}, path, required=True)
+    values = {"slowdown": 1.0} | {name: _figure(name, each, path) for name, each in stored["figures"].items()}
+    check_types(values, Figures.__annotations__, path, required=True)
+    curves = {}
+    for curve in stored["curves"]:
+        kinds = {"layers": int, "hidden_size": int, "seconds": list[list[float]], "source": str}
+        check_types(curve, kinds, path, required=True)
+        try:
+            curves[curve["layers"], curve["hidden_size"]] = CostCurve.checked(curve["seconds"])
+        except ValueError as error:
+            raise ValueError(f"{path} is not valid: {error}") from error
+    return Card(str(stored["name"]), Figures(**values), curves)

@@ -1,0 +1,113 @@
+"""A rank on an emulated card. It replaces what a real one loads, and inherits all that it does."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from runtime.executor.copier import Copier
+from runtime.executor.emulated.card import read_card
+from runtime.executor.emulated.clock import Clock, EmulatedStopwatch
+from runtime.executor.emulated.model import EmulatedStage, ScriptedAdapter, emulated_layout
+from runtime.executor.emulated.roofline import Roofline
+from runtime.executor.emulated.transfers import EmulatedCopier, EmulatedGroup
+from runtime.executor.links import Links
+from runtime.executor.loading import Holdings, Loader
+from runtime.executor.memory import Room
+from runtime.executor.rank import Rank
+from runtime.executor.spec import AdapterSpec, ExecutorSpec, Post
+from runtime.executor.stopwatch import Stopwatch
+from runtime.model.adapter import Adapter
+from runtime.model.config import LayerKind, ModelConfig
+from runtime.model.graphs import Replay
+from runtime.model.runner import Runner
+from runtime.paged_kv.cache import allocate_cache
+from runtime.paged_kv.host_store import HostStore
+
+_CPU = torch.device("cpu")
+
+
+class _EmulatedLoader(Loader):
+    def __init__(self, spec: ExecutorSpec, post: Post, links: Links, clock: Clock) -> None:
+        links.sharers = links.exchange("card", post.device).count(post.device)
+        super().__init__(spec, post, torch.device("meta"), links)  # which, as a card is, is not the host
+        self._clock = clock
+        self._stored_layout = emulated_layout(1 + bool(self._adapter), spec.limits.block_size)
+
+    def _room(self) -> Room:
+        card = self._clock.card
+        return Room(f"an emulated {card.name}", card.memory_bytes, card.memory_bytes)
+
+    def _runs_eagerly(self) -> bool:
+        return self._spec.enforce_eager
+
+    def _allocate(self, blocks: int) -> tuple[Tensor, Copier | None]:
+        spec, shared = self._spec, self._post.host_fd
+        if not spec.host_tokens:
+            return allocate_cache(self._stored_layout, blocks, _CPU), None
+        store, token_bytes = HostStore(self._stored_layout, spec.host_tokens, shared), self._layout.token_bytes
+        copier = EmulatedCopier(store, blocks, spec.dma_placement, self._clock, token_bytes, shared is not None)
+        return copier.cache, copier
+
+    def _stage_of(self, config: ModelConfig, kinds: Sequence[LayerKind], drafts: bool, sharded: bool) -> EmulatedStage:
+        spec, links = self._spec, self._links
+        roofline = Roofline(self._clock.card, config, kinds, spec.shards if sharded else 1)
+        return EmulatedStage(
+            replace(config, vocab_size=spec.draw_below or spec.model.vocab_size),
+            roofline,
+            self._clock,
+            is_first=links.previous is None,
+            is_last=drafts or links.next is None,
+            acceptance=spec.scripted_acceptance if drafts else None,
+            align=links.shards.align if sharded and isinstance(links.shards, EmulatedGroup) else None,
+        )
+
+    def _load_runner(self, cache: Tensor) -> tuple[Runner, Tensor | None]:
+        config, kinds = self._spec.model, [self._spec.model.kinds[layer] for layer in self._layers]
+        return Runner(
+            self._stage_of(config, kinds, drafts=bool(self._spec.draw_below), sharded=True), cache[:, :1]
+        ), None
+
+    def _load_adapter(self, adapter: AdapterSpec, first: Runner) -> Adapter:
+        config = self._spec.model
+        stage = self._stage_of(config, [config.kinds[adapter.like_layer]], drafts=True, sharded=True)
+        return ScriptedAdapter(stage, self._cache[:, -1:])
+
+    def _load_draft(self, draft: ModelConfig, blocks: int) -> Runner:
+        stage = self._stage_of(draft, draft.kinds, drafts=True, sharded=False)
+        return Runner(stage, allocate_cache(emulated_layout(1, self._spec.limits.block_size), blocks, _CPU))
+
+    def _prepare(self, runner: Runner, query_lens: tuple[int, ...], eager: bool) -> None:
+        def replay(forward: Replay) -> None:
+            self._clock.in_graph = True
+            forward()
+            self._clock.in_graph = False
+
+        if not eager:
+            limits = self._spec.limits
+            runner.capture(limits.max_num_seqs, limits.max_num_batched_tokens, query_lens, partial(partial, replay))
+
+
+class EmulatedRank(Rank):
+    def __init__(self, spec: ExecutorSpec, post: Post, card: str) -> None:
+        self._clock = Clock(read_card(card))
+        super().__init__(spec, post, _CPU)
+
+    def _load(self, post: Post) -> tuple[Links, Holdings]:
+        spec = self._spec
+        row_bytes = spec.model.hidden_size * spec.model.dtype.itemsize
+        links = Links(spec, post, _CPU, partial(EmulatedGroup, self._clock, row_bytes))
+        return links, _EmulatedLoader(spec, post, links, self._clock).load()
+
+    def _stopwatch(self) -> Stopwatch:
+        return EmulatedStopwatch(self._clock.stream)
+
+    @property
+    def asynchronous(self) -> bool:
+        return True
+
+    def _description(self) -> str:
+        card = self._clock.card
+        return f"an emulated {card.name}" + f" slowed {card.figures.slowdown:g} times" * (card.figures.slowdown != 1)

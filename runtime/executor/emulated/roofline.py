@@ -1,0 +1,113 @@
+"""A card's time for a model's work. A kernel takes the longer of its bytes and its arithmetic, plus its launch."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.executor.emulated.card import Card
+from runtime.model.config import LayerKind, ModelConfig
+from runtime.model.sharding import shard_config
+
+Lengths = NDArray[np.int64]
+_SAMPLING_KERNELS = 4  # around the head and the sampler: a norm, a selection of rows, two copies
+_CANDIDATE_KERNELS, _PENALTY_KERNELS = 16, 24
+
+
+class Cost(NamedTuple):
+    seconds: float = 0.0  # of the card
+    launches: int = 0
+
+    def plus(self, other: "Cost", times: int = 1) -> "Cost":
+        return Cost(self.seconds + times * other.seconds, self.launches + times * other.launches)
+
+
+class Roofline:
+    """For one shard of some layers. The kernels are those that the Triton back end launches."""
+
+    def __init__(self, card: Card, config: ModelConfig, kinds: Sequence[LayerKind], shards: int) -> None:
+        self._card, self._own, self._shards = card, shard_config(config, shards), shards
+        self._layers = Counter((kind.window, kind.sparse) for kind in kinds)
+        self._measured, self._measured_share = card.curve_of(config), len(kinds) / config.layers / shards
+        self._element = config.dtype.itemsize
+
+    def _kernel(self, elements: float, operations: float = 0) -> Cost:
+        return Cost(self._card.kernel_seconds(elements * self._element, operations), 1)
+
+    def _product(self, rows: float, inputs: int, outputs: int, matrices: float = 1) -> Cost:
+        return self._kernel(matrices * inputs * outputs + rows * (inputs + outputs), 2 * rows * inputs * outputs)
+
+    def _attention(self, query_lens: Lengths, kv_lens: Lengths, window: int) -> Cost:
+        own = self._own
+        keys = np.minimum(kv_lens, window + query_lens) if window else kv_lens
+        pairs = float((query_lens * (keys - (query_lens - 1) / 2)).sum())  # of a query and a key that it sees
+        return self._kernel(2 * own.sizes["keys"] * float(keys.sum()), 4 * pairs * own.sizes["queries"])
+
+    def _feed_forward(self, rows: int, sparse: bool) -> list[Cost]:
+        own, hidden = self._own, self._own.hidden_size
+        if not sparse:
+            inner = own.intermediate_size
+            gating = [self._kernel(3 * rows * inner)] * (rows > 16)  # on fewer, the product takes it in
+            return [self._product(rows, hidden, 2 * inner), *gating, self._product(rows, inner, hidden)]
+        read = own.experts * (1 - (1 - own.chosen_experts / own.experts) ** rows)  # if the router has no favourites
+        choices = rows * own.chosen_experts
+        return [
+            self._product(rows, hidden, own.experts),
+            *[self._kernel(choices)] * 2,
+            self._product(choices, hidden, 2 * own.expert_size, read),
+            self._product(choices, own.expert_size, hidden, read),
+            self._kernel(choices * hidden),
+        ]
+
+    def _all_reduce(self, rows: int) -> Cost:
+        size = rows * self._own.hidden_size * self._element
+        return Cost(self._card.link_seconds(2 * (self._shards - 1) / self._shards * size), 1)
+
+    def forward(self, rows: int, query_lens: Lengths, kv_lens: Lengths) -> Cost:
+        """`rows` includes a graph's padding."""
+        own, total = self._own, Cost()
+        hidden, queries, keys = own.hidden_size, own.sizes["queries"], own.sizes["keys"]
+        for (window, sparse), count in self._layers.items():
+            kernels = [
+                *[self._kernel(2 * rows * hidden)] * 2 * (rows > 1),  # the norms
+                self._product(rows, hidden, queries + 2 * keys),
+                self._kernel(2 * rows * (queries + 2 * keys)),  # rotating, and storing KV
+                self._attention(query_lens, kv_lens, window),
+                self._kernel(0),  # merging its parts
+                self._product(rows, queries, hidden),
+                *self._feed_forward(rows, sparse),
+            ]
+            for cost in kernels:
+                total = total.plus(cost, count)
+        if self._measured:
+            total = Cost(self._measured(int(query_lens.sum())) * self._measured_share, total.launches)
+        if self._shards > 1:
+            total = total.plus(self._all_reduce(rows).plus(self._kernel(3 * rows * hidden)), 2 * self._layers.total())
+        return total
+
+    def _beside_the_curve(self, cost: Cost) -> Cost:
+        """A measured forward includes its sampling."""
+        return Cost(0, cost.launches) if self._measured else cost
+
+    def embedding(self, rows: int) -> Cost:
+        cost = self._beside_the_curve(self._kernel(2 * rows * self._own.hidden_size))
+        return cost.plus(self._all_reduce(rows), self._shards > 1)
+
+    def head(self, rows: int) -> Cost:
+        product = self._product(rows, self._own.hidden_size, self._own.vocab_size)
+        return self._beside_the_curve(product.plus(self._kernel(0), _SAMPLING_KERNELS))
+
+    def sampling(self, rows: int, whole_rows: int) -> Cost:
+        """`whole_rows` are those whose logits the shards exchange."""
+        vocab, shards = self._own.vocab_size * self._shards, self._shards
+        one_pass = Cost(self._card.kernel_seconds(4 * rows * vocab), 1)
+        cost = self._beside_the_curve(one_pass)
+        if shards > 1:
+            exchange = Cost(self._card.link_seconds(4 * whole_rows * vocab * (shards - 1) / shards), 1)
+            cost = cost.plus(one_pass, 3).plus(self._kernel(0), _CANDIDATE_KERNELS).plus(exchange)
+        return cost
+
+    def penalties(self, seen: int) -> Cost:
+        return Cost().plus(Cost(self._card.kernel_seconds(3 * 8 * seen), 1), _PENALTY_KERNELS)

@@ -1,0 +1,75 @@
+"""A profile of emulated cards. It is worked out from the card's figures, so nothing has to run."""
+
+import numpy as np
+
+from runtime.engine.options import EngineOptions
+from runtime.executor.devices import emulated_card
+from runtime.executor.emulated.card import Card, read_card
+from runtime.executor.emulated.roofline import Roofline
+from runtime.model.config import ModelConfig
+from runtime.model.graphs import token_counts
+from runtime.pipeline.layout import allowed_splits, split_layers
+from runtime.planning.profile import Profile, shape_of, tick_name
+
+_ROWS = token_counts(4096)
+
+
+def card_of(options: EngineOptions) -> Card:
+    return read_card(str(emulated_card(options.device.split(",")[0].strip())))
+
+
+class Stages:
+    """A model on stages × shards of a card."""
+
+    def __init__(
+        self, card: Card, config: ModelConfig, stages: int = 1, shards: int = 1, speculating: bool = False
+    ) -> None:
+        split = split_layers(config, stages, drafting=speculating)
+        self._stages = [Roofline(card, config, config.kinds[each.start : each.stop], shards) for each in split]
+        self._adapter = Roofline(card, config, config.kinds[:1], shards) if speculating else None
+        self._card, self._row_bytes = card, config.hidden_size * config.dtype.itemsize
+
+    def stage_seconds(self, requests: int, context: int, query_len: int = 1) -> list[float]:
+        rows, lengths = requests * query_len, (np.full(requests, query_len), np.full(requests, context + query_len))
+        first, last = self._stages[0], self._stages[-1]
+        seconds = [stage.forward(rows, *lengths).seconds for stage in self._stages]
+        seconds[0] += first.embedding(rows).seconds
+        seconds[-1] += last.head(rows).plus(last.sampling(rows, 0)).seconds
+        if adapter := self._adapter:
+            seconds[0] += (
+                adapter.forward(rows, *lengths).plus(adapter.head(rows)).plus(adapter.sampling(rows, rows)).seconds
+            )
+        return seconds
+
+    def tick_seconds(self, requests: int, context: int, query_len: int = 1) -> float:
+        """The slowest stage's, or the link's; or a batch's way round, shared among the batches on it."""
+        seconds, hops = self.stage_seconds(requests, context, query_len), len(self._stages) - 1
+        link = self._card.link_seconds(requests * query_len * self._row_bytes) if hops else 0.0
+        return max(*seconds, link, (sum(seconds) + hops * link) / len(seconds))
+
+
+def emulated_profile(
+    options: EngineOptions, config: ModelConfig, devices: int, context: int, draft: ModelConfig | None
+) -> Profile:
+    card = card_of(options)
+    memory, prefill_rows = int(card.memory_bytes * options.gpu_memory_utilization), options.max_num_batched_tokens
+    prompts = np.full(max(1, prefill_rows // context), min(context, prefill_rows))
+    prefill_rows = int(prompts.sum())
+    prefill = Roofline(card, config, config.kinds, 1).forward(prefill_rows, prompts, prompts)
+    hardware = f"{devices} × emulated {card.name}"
+    profile = Profile(
+        config.name, shape_of(config), hardware, memory, devices, 0, context, prefill.seconds / prefill_rows
+    )
+
+    def add(name: str, stages: Stages) -> None:
+        profile.ticks[name] = [(rows, stages.tick_seconds(rows, context)) for rows in _ROWS]
+        profile.key_seconds[name] = (stages.tick_seconds(64, context) - stages.tick_seconds(64, 0)) / (64 * context)
+
+    for ranks in (count for count in range(1, devices + 1) if devices % count == 0 or count in (2, 4, 8)):
+        for stages, shards in allowed_splits(config, ranks):
+            for speculating in {False, stages > 1}:
+                add(tick_name(stages, shards, speculating), Stages(card, config, stages, shards, speculating))
+    if draft:
+        profile.draft_model = draft.name
+        add("draft", Stages(card, draft))
+    return profile
