@@ -103,6 +103,7 @@ CPU_FLAGS = ("-fopenmp", "-ffp-contract=off", "-Wno-psabi", "-Wno-maybe-uninitia
 setup(
     ext_modules=[
         extension("runtime.kernels._cpu", "csrc/cpu", CPU_FLAGS, ("-fopenmp",)),
+        extension("runtime.model._staging", "csrc/staging"),
         extension("runtime.paged_kv._dma", "csrc/dma", link_args=("-pthread",)),
         extension("runtime.executor.processes._ipc", "csrc/ipc"),
         C_LIBRARY,

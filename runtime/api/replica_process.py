@@ -9,6 +9,7 @@ from runtime.engine.sequence import Sequence
 from runtime.engine.trace import Trace
 from runtime.executor.processes.channel import Line, readable
 from runtime.executor.processes.control import Stop
+from runtime.executor.processes.main import collect_garbage_rarely
 
 _IDLE_SECONDS = 1  # between looks at its own children
 
@@ -72,6 +73,7 @@ class ReplicaServer:
 def serve(line: Line, spec: ReplicaSpec) -> None:
     trace = ForwardedTrace(spec.traced)
     with closing(start_replica(spec, trace)) as engine:
+        collect_garbage_rarely()
         line.send(Ready(engine.capacity, engine.concurrency, engine.description))
         server = ReplicaServer(line, engine, trace)
         while True:

@@ -1,12 +1,13 @@
-"""A rank in a process of its own. Three threads keep its device from ever waiting for a message.
+"""A rank in a process of its own. Its threads keep its device from waiting for a message.
 
-The main one launches runs and does nothing else. One waits for their results and reports them. One takes commands,
-posts their receives, and hands moves to the copy queue.
+The main one launches runs. One waits for their results and reports them. Where commands cannot wait for a launch,
+a third takes them: it posts a later stage's receives, and hands a pool's moves to the copy queue.
 """
 
 import os
 import queue
 import time
+from collections.abc import Iterator
 
 import torch
 
@@ -16,28 +17,29 @@ from runtime.executor.opening import open_rank
 from runtime.executor.processes.channel import Line, readable
 from runtime.executor.processes.control import Stop
 from runtime.executor.processes.mailbox import Mailbox
-from runtime.executor.processes.main import in_background
+from runtime.executor.processes.main import collect_garbage_rarely, in_background
 from runtime.executor.rank import Arrivals, Pending, Rank
 from runtime.executor.spec import RankSpec
 from runtime.model.runner import computing_on
 
-Queue = queue.SimpleQueue[tuple[Run | Rehearse, Arrivals | None]]
+Launch = tuple[Run | Rehearse, Arrivals | None]
 
 
-def _take_commands(line: Line, rank: Rank, runs: Queue, copier: Copier | None) -> None:
+def _launches(line: Line, rank: Rank, copier: Copier | None) -> Iterator[Launch]:
+    """Does the other commands on the way."""
     unsettled = Run(0)
     while True:
         for command in line.receive():
             match command:
-                case Run(open_rows=[_, *_]):
-                    unsettled = command
                 case Settle():
                     run = unsettled._replace(chunks=[*unsettled.chunks, *command.chunks(unsettled.open_rows)])
-                    runs.put((run, rank.expect(run)))
+                    yield run, rank.expect(run)
+                case Run() if command.open_rows:
+                    unsettled = command
                 case Run():
-                    runs.put((command, rank.expect(command)))
+                    yield command, rank.expect(command)
                 case Rehearse():
-                    runs.put((command, None))
+                    yield command, None
                 case Move() if copier:
                     copier.submit(command)
                 case Stop():
@@ -49,29 +51,40 @@ def _take_commands(line: Line, rank: Rank, runs: Queue, copier: Copier | None) -
             readable([line])
 
 
-def serve(line: Line, order: RankSpec) -> None:
-    spec, post = order
-    rank = open_rank(spec, post)
-    device, runs = rank.device, Queue()
-    launched: queue.SimpleQueue[Pending] = queue.SimpleQueue()
+def _on_another_thread(launches: Iterator[Launch], device: torch.device) -> Iterator[Launch]:
+    taken: queue.SimpleQueue[Launch] = queue.SimpleQueue()
 
-    def take_commands() -> None:
+    def take() -> None:
         with computing_on(device):
             if device.type == "cuda":
                 # On an idle stream, moves and receives do not wait for a batch. The planner orders moves itself.
                 torch.cuda.set_stream(torch.cuda.Stream())
-            _take_commands(line, rank, runs, rank.holdings.copier if post.host_fd is not None else None)
+            for launch in launches:
+                taken.put(launch)
+
+    in_background(take)
+    while True:
+        yield taken.get()
+
+
+def serve(line: Line, order: RankSpec) -> None:
+    spec, post = order
+    rank = open_rank(spec, post)
+    launched: queue.SimpleQueue[Pending] = queue.SimpleQueue()
 
     def report() -> None:
-        with computing_on(device):
+        with computing_on(rank.device):
             while True:
                 line.send(launched.get()())
 
+    collect_garbage_rarely()
     line.send(rank.describe())
-    in_background(take_commands)
     in_background(report)
-    while True:
-        command, arrivals = runs.get()
-        if isinstance(line, Mailbox):
+    in_pool = post.host_fd is not None
+    launches = _launches(line, rank, rank.holdings.copier if in_pool else None)
+    if in_pool or post.rank >= spec.shards:
+        launches = _on_another_thread(launches, rank.device)
+    for command, arrivals in launches:
+        if in_pool and isinstance(line, Mailbox):
             line.publish(command.ticket, time.monotonic_ns())
         launched.put(rank.launch(command, arrivals))

@@ -86,7 +86,8 @@ class RankExecutor:
             member.send_encoded(data)
 
     def collect(self, wait: bool = True) -> list[Event]:
-        self._supervisor.wait(0)
+        if not wait:
+            self._supervisor.wait(0)
         while not (events := self.events()) and wait:
             self._supervisor.wait(None)
         return events

@@ -62,9 +62,9 @@ class Stage:
         return load_layer(self._tensors(weights), prefix, kind, self._rotaries[key], self.kernels)
 
     def with_layers(self, layers: list[Layer], final_norm: Norm) -> Self:
-        """A stage of other layers that shares this one's embedding and head."""
+        """A stage of other layers that shares this one's head."""
         other = copy.copy(self)
-        other.layers, other.final_norm = layers, final_norm
+        other.layers, other.final_norm, other.embedding = layers, final_norm, None
         return other
 
     def embed(self, tokens: Tensor) -> Tensor:

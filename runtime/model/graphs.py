@@ -88,7 +88,7 @@ def token_counts(most: int) -> list[int]:
 class Graphs:
     def __init__(
         self,
-        forward: Callable[[Tensor, Batch], None],
+        forward: Callable[[Tensor, Tensor, Batch], None],
         like_hidden: Tensor,
         max_requests: int,
         max_tokens: int,
@@ -96,7 +96,7 @@ class Graphs:
         blocks_each: int,
         record: Recorder,
     ) -> None:
-        """`forward` updates its first argument in place, so one buffer is every graph's input and output."""
+        """`forward` takes token ids, and a stream that it updates in place: one buffer is every graph's output."""
         max_tokens, device = min(max_tokens, MOST_TOKENS), like_hidden.device
         lengths = sorted({min(length, max_tokens) for length in (*query_lens, max_tokens)})
         self._series: dict[int, list[Shape]] = {}  # by query length, shortest first
@@ -111,7 +111,7 @@ class Graphs:
         for shape in sorted((shape for series in self._series.values() for shape in series), reverse=True):
             self.load(on_host(pack_batch([], 1, shape.tokens, shape.requests), device))  # all padding: no KV is touched
             ids, batch = view_batch(self.packed, *shape)
-            self._graphs[shape] = ids, record(partial(forward, self.hidden[: shape.tokens], batch))
+            self._graphs[shape] = ids, record(partial(forward, ids, self.hidden[: shape.tokens], batch))
 
     def shape_for(self, tokens: int, requests: int, longest_query: int) -> Shape | None:
         """The smallest captured shape that holds such a batch."""

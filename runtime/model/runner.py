@@ -34,6 +34,7 @@ class Runner:
         self.stage, self.cache, self.device = stage, cache, cache.device
         self.num_blocks, self.block_size = cache.shape[0], cache.shape[4]
         self._graphs: Graphs | None = None
+        self._embeds = stage.embedding is not None and stage.embedding.weights.device == self.device
         self._histories = Histories(self.num_blocks if stage.head else 0, self.block_size, self.device)
         layer_caches = list(cache.unbind(1))
 
@@ -49,7 +50,7 @@ class Runner:
             return self._forward(chunks, unread, hidden)
 
     def _forward(self, chunks: Sequence[Chunk], unread: Tensor | None, hidden: Tensor | None) -> Tensor:
-        if hidden is None and self.stage.embedding and self.stage.embedding.weights.device != self.device:
+        if hidden is None and not self._embeds:
             hidden = self.stage.embed_on_host([token for chunk in chunks for token in chunk.tokens])
         lengths = [len(chunk.tokens) for chunk in chunks]
         tokens, longest, graphs = sum(lengths), max(lengths), self._graphs
@@ -60,7 +61,10 @@ class Runner:
             graphs.load(on_host(pack_batch(chunks, self.block_size, shape.tokens, shape.requests), self.device))
             ids, replay = graphs[shape]
             static = graphs.hidden[:tokens]
-            static.copy_(self.stage.embed(resolve(ids[:tokens], unread)) if hidden is None else hidden)
+            if hidden is not None:
+                static.copy_(hidden)
+            elif unread is not None:
+                ids.copy_(resolve(ids, unread))
             replay()
             return static
         packed = upload(pack_batch(chunks, self.block_size, tokens, len(chunks)), self.device)
@@ -107,9 +111,11 @@ class Runner:
         """`query_lens` are those that deserve a series of graphs, besides prefill's."""
         blocks_each = blocks_for(self.stage.config.context, self.block_size)
         record = record or cuda_recorder(self.device)
-        self._graphs = Graphs(
-            self._compute, self._blank_hidden(0), max_requests, max_tokens, query_lens, blocks_each, record
-        )
+
+        def forward(ids: Tensor, hidden: Tensor, batch: Batch) -> None:
+            self._compute(hidden.copy_(self.stage.embed(ids)) if self._embeds else hidden, batch)
+
+        self._graphs = Graphs(forward, self._blank_hidden(0), max_requests, max_tokens, query_lens, blocks_each, record)
 
     def prepare(self, max_requests: int, max_tokens: int, query_lens: Iterable[int], enforce_eager: bool) -> None:
         """All the start-up work that this device gains from."""

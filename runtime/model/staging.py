@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from runtime.kernels import Batch
+from runtime.model import _staging  # type: ignore[attr-defined]
 from runtime.model.chunk import Chunk
 
 
@@ -52,31 +53,7 @@ def _section_sizes(tokens: int, requests: int) -> list[int]:
 
 def pack_batch(chunks: Sequence[Chunk], block_size: int, tokens: int, requests: int) -> "array[int]":
     """The chunks' metadata, padded to `tokens` and `requests`."""
-    ids, positions, slots, tables = array("i"), array("i"), array("i"), array("i")
-    table_starts, query_starts, kv_lens = [], [0], []
-    for chunk in chunks:
-        own_ids, start, blocks = chunk[:3]
-        end = start + len(own_ids)
-        ids.extend(own_ids)
-        if end == start + 1:  # as in decoding, where this loop is the whole cost
-            positions.append(start)
-            slots.append(blocks[start // block_size] * block_size + start % block_size)
-        else:
-            positions.extend(span := range(start, end))
-            slots.extend([blocks[position // block_size] * block_size + position % block_size for position in span])
-        query_starts.append(len(ids))
-        kv_lens.append(end)
-        table_starts.append(len(tables))
-        tables.fromlist(blocks if isinstance(blocks, list) else list(blocks))
-    sections = ids, positions, slots, query_starts, kv_lens, table_starts
-    packed = array("i")
-    for values, padding, size in zip(
-        sections, (0, 0, -1, len(ids), 0, 0), _section_sizes(tokens, requests), strict=True
-    ):
-        end = len(packed) + size
-        packed.extend(values)
-        packed.extend([padding] * (end - len(packed)))
-    return packed + tables
+    return array("i", _staging.pack(chunks, block_size, _section_sizes(tokens, requests)))
 
 
 def view_batch(

@@ -6,6 +6,8 @@ from runtime.executor.emulated.card import Card
 from runtime.executor.emulated.roofline import Cost
 from runtime.executor.stopwatch import Stopwatch
 
+_SHORTEST_SLEEP = 0.0003  # seconds. A shorter one would be mostly its own delay
+
 
 def sleep_until(moment: float) -> None:
     time.sleep(max(0.0, moment - time.monotonic()))
@@ -23,9 +25,9 @@ class Resource:
     def next_start(self) -> float:
         return max(self.free_at, time.monotonic())
 
-    def occupy(self, seconds: float, not_before: float = 0.0) -> tuple[float, float]:
-        """Queues work, and returns its start and its end."""
-        start = max(self.next_start, not_before)
+    def occupy(self, seconds: float, asked_at: float | None = None) -> tuple[float, float]:
+        """Queues work, by default now, and returns its start and its end."""
+        start = max(self.free_at, time.monotonic() if asked_at is None else asked_at)
         self.free_at = start + seconds * self._slowdown
         self.busy_seconds += seconds * self._slowdown
         return start, self.free_at
@@ -39,15 +41,24 @@ class Clock:
     def __init__(self, card: Card) -> None:
         self.card = card
         self.stream, self.link, self.to_host, self.to_card = (Resource(card) for _ in range(4))
-        self.in_graph = False
+        self.graph_launched_at: float | None = (
+            None  # during a replay: the time that emulating it takes is not the host's
+        )
 
     def launch(self, cost: Cost) -> None:
         """It returns at once from a graph. Otherwise it takes the host's time, and no kernel runs before its launch."""
-        self.stream.occupy(cost.seconds)
-        if not self.in_graph:
-            figures = self.card.figures
-            time.sleep(cost.launches * figures.eager_launch_us / 1e6 * figures.slowdown)
+        self.stream.occupy(cost.seconds, self.graph_launched_at)
+        if self.graph_launched_at is None:
+            self.spend_launching(cost.launches)
             self.stream.wait_until(time.monotonic())
+
+    def spend_launching(self, launches: int) -> None:
+        figures = self.card.figures
+        end = time.monotonic() + launches * figures.eager_launch_us / 1e6 * figures.slowdown
+        if end - time.monotonic() > _SHORTEST_SLEEP:
+            sleep_until(end)
+        while time.monotonic() < end:
+            pass
 
 
 class EmulatedStopwatch(Stopwatch):

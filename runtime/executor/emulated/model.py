@@ -91,7 +91,8 @@ class EmulatedStage(Stage):
         """With an `acceptance` it drafts for `target`. `align` waits for the other shards."""
         self.config, self.device = replace(target, hidden_size=2), torch.device("cpu")
         self.kernels, nothing = _Kernels(clock, roofline), torch.empty(0)
-        self.embedding, self.head = None, Matrix(nothing, None, target.vocab_size)
+        self.head = Matrix(nothing, None, target.vocab_size)
+        self.embedding = self.head if is_first else None
         self.final_norm = Norm(nothing, 0) if is_last else None
         self._roofline, self._clock, self._align = roofline, clock, align
         self._is_first, self._acceptance = is_first, acceptance
@@ -144,6 +145,7 @@ class EmulatedStage(Stage):
 
 class ScriptedAdapter(Adapter):
     def __init__(self, stage: EmulatedStage, cache: Tensor) -> None:
+        stage.embedding = None
         self._stage, self.runner = stage, Runner(stage, cache)
 
     def draft(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Callable[[], EarlyDrafts]:

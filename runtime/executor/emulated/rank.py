@@ -1,5 +1,6 @@
 """A rank on an emulated card. It replaces what a real one loads, and inherits all that it does."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -81,9 +82,10 @@ class _EmulatedLoader(Loader):
 
     def _prepare(self, runner: Runner, query_lens: tuple[int, ...], eager: bool) -> None:
         def replay(forward: Replay) -> None:
-            self._clock.in_graph = True
+            self._clock.spend_launching(1)
+            self._clock.graph_launched_at = time.monotonic()
             forward()
-            self._clock.in_graph = False
+            self._clock.graph_launched_at = None
 
         if not eager:
             limits = self._spec.limits

@@ -61,7 +61,7 @@ class EmulatedCopier(Copier):
         clock, size = self._clock, self._token_bytes * sum(segment[3] for segment in move.segments)
         way, other_way = (clock.to_host, clock.to_card) if move.to_host else (clock.to_card, clock.to_host)
         seconds = clock.card.host_link_seconds(size, both_ways=other_way.free_at > way.next_start)
-        self._spans[move.ticket] = way.occupy(seconds, 0.0 if self._beside_compute else clock.stream.next_start)
+        self._spans[move.ticket] = way.occupy(seconds, None if self._beside_compute else clock.stream.next_start)
         super().submit(move, window_bytes)
 
     def finished(self, timeout: float | None, also: Iterable[Any] = ()) -> list[Moved]:
