@@ -1,6 +1,7 @@
 """A sample's tokens to text as they arrive, up to any stop string."""
 
 import codecs
+from itertools import filterfalse
 
 from runtime.api.stops import StopFinder
 from runtime.api.tokenizer import Tokenizer
@@ -37,7 +38,7 @@ class Detokenizer:
     def add(self, token: int, may_stop: bool) -> str | None:
         """Returns the stop string that this token completes, if any."""
         skipped = self._tokenizer.special_tokens[token] if self.skips(token) else None
-        new = "" if skipped else self._characters(token)
+        new = "" if skipped else self._characters(self._tokenizer.bytes_of(token, self.opening))
         text, keeps_stop = self.held + new, self._params.include_stop_str_in_output
         found, unsure = [], 0  # each stop string with how far before the text's end it starts, and ends
         for finder, seen in ((self._in_text, new), (self._with_specials, skipped or new)):
@@ -52,12 +53,22 @@ class Detokenizer:
         self._settle(text[: max(0, len(text) - (end if keeps_stop else start))], unsure=0)
         return string
 
+    def add_all(self, tokens: list[int]) -> None:
+        """As `add` for each, where there are no stop strings to look for."""
+        if self._params.skip_special_tokens:
+            tokens = list(filterfalse(self._tokenizer.special_tokens.__contains__, tokens))
+        if tokens and self.opening:
+            self.settled.append(self._characters(self._tokenizer.bytes_of(tokens[0], opening=True)))
+            tokens = tokens[1:]
+        if tokens:
+            self.settled.append(self._characters(self._tokenizer.bytes_of_all(tokens)))
+
     def skips(self, token: int) -> bool:
         return self._params.skip_special_tokens and token in self._tokenizer.special_tokens
 
-    def _characters(self, token: int) -> str:
+    def _characters(self, spelled: bytes) -> str:
         """A character that is split over tokens comes with its last byte."""
-        decoded = self._utf8.decode(self._tokenizer.bytes_of(token, self.opening))
+        decoded = self._utf8.decode(spelled)
         self.opening = False
         whole = decoded.rstrip(_BROKEN)
         if not whole:

@@ -195,12 +195,14 @@ class Frontend:
         for sequence in advanced:
             sample, in_engine = self._samples[sequence], not sequence.finish_reason
             sample.catch_up()
-            sample.request.metrics.first_token_time = sample.request.metrics.first_token_time or now
             changed[sample.request] = None
-            if sequence.finish_reason:
-                if in_engine:
-                    engine.remove(sequence)
-                self._retire(sample, now)
+            if sample.request.metrics.first_token_time is None:
+                sample.request.metrics.first_token_time = now
+            if not sequence.finish_reason:
+                continue
+            if in_engine:
+                engine.remove(sequence)
+            self._retire(sample, now)
             if sequence.finish_reason == "error":
                 failures[sample.request] = str(sequence.stop_reason)
         for request, cause in failures.items():

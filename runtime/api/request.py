@@ -4,7 +4,7 @@ import hashlib
 import secrets
 import time
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import NamedTuple
 
@@ -55,10 +55,14 @@ class Sample:
         self.logprobs: list[dict[int, Logprob]] = []
         self._total_logprob = 0.0
         self._sent_pieces = self._sent_tokens = 0
+        self._text_can_wait = not request.params.stop and request.params.logprobs is None  # until it is asked for
 
     def catch_up(self) -> None:
         """Reads the sequence's new tokens one by one, so that a stop string ends it where plain decoding would."""
         sequence, params, detokenizer = self.sequence, self.request.params, self._detokenizer
+        if self._text_can_wait:
+            self.tokens = sequence.committed - sequence.prompt_len
+            return
         while (position := sequence.prompt_len + self.tokens) < sequence.committed:
             token = sequence.tokens[position]
             if params.logprobs is not None:
@@ -77,6 +81,10 @@ class Sample:
 
     def output(self, only_new: bool) -> CompletionOutput:
         sequence, detokenizer = self.sequence, self._detokenizer
+        first_unsent, end = sequence.prompt_len + self._sent_tokens, sequence.prompt_len + self.tokens
+        if detokenizer and self._text_can_wait and end > first_unsent:
+            hides_last = sequence.finish_reason == "stop" and not self.request.params.include_stop_str_in_output
+            detokenizer.add_all(sequence.tokens[first_unsent : end - hides_last])
         if detokenizer and detokenizer.held and sequence.finish_reason:
             detokenizer.finish()
         pieces = detokenizer.settled if detokenizer else []
@@ -86,7 +94,7 @@ class Sample:
         return CompletionOutput(
             self.index,
             "".join(pieces[first_piece:]),
-            sequence.tokens[sequence.prompt_len + first : sequence.prompt_len + self.tokens],
+            sequence.tokens[sequence.prompt_len + first : end],
             self._total_logprob if scored else None,
             self.logprobs[first:] if scored else None,
             sequence.finish_reason,
@@ -157,7 +165,7 @@ class Request:
             [sample.output(only_new) for sample in self.samples],
             not self.unfinished,
             first.cached_tokens or 0,
-            replace(self.metrics),
+            RequestMetrics(**vars(self.metrics)),
             self.emulated,
         )
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -51,7 +51,7 @@ class Tokenizer:
         self.eos_token_id: int | None = self.hf.eos_token_id
         added = self.backend.get_added_tokens_decoder()
         self.special_tokens: dict[int, str] = {index: token.content for index, token in added.items() if token.special}
-        self._bytes: dict[int, bytes] = {}
+        self._bytes_after_a_word = cache(lambda token: self._spell(self._a_word, token))
 
     @classmethod
     def load(cls, config: ModelConfig) -> "Tokenizer | None":
@@ -87,13 +87,18 @@ class Tokenizer:
         """What a token adds to a text. One that is `opening` it loses the space that SentencePiece puts first."""
         if opening:
             return self._spell([], token)
-        if token not in self._bytes:
-            self._bytes[token] = self._spell(self._a_word, token)
-        return self._bytes[token]
+        return self._bytes_after_a_word(token)
+
+    def bytes_of_all(self, tokens: list[int]) -> bytes:
+        return b"".join(map(self._bytes_after_a_word, tokens))
 
     @cached_property
     def _a_word(self) -> list[int]:
         return encode_with(self.backend, "a")
+
+    @cached_property
+    def _a_word_length(self) -> int:
+        return len(self.backend.decode(self._a_word, skip_special_tokens=False))
 
     @cached_property
     def _is_byte_level(self) -> bool:
@@ -101,14 +106,14 @@ class Tokenizer:
         return decoder is not None and b"ByteLevel" in decoder.__getstate__()
 
     def _spell(self, before: list[int], token: int) -> bytes:
-        context, text = (self.backend.decode(each, skip_special_tokens=False) for each in (before, [*before, token]))
+        text = self.backend.decode([*before, token], skip_special_tokens=False)
         if "\ufffd" in text:  # part of a character, which only the vocabulary's own spelling shows
             piece = self.backend.id_to_token(token)
             if fallback := re.fullmatch("<0x([0-9A-F]{2})>", piece):
                 return bytes.fromhex(fallback[1])
             if self._is_byte_level and set(piece) <= _BYTE_OF.keys():
                 return bytes(_BYTE_OF[symbol] for symbol in piece)
-        return text[len(context) :].encode()
+        return text[self._a_word_length if before else 0 :].encode()
 
 
 def encode_with(backend: Any, text: str, add_special_tokens: bool = False) -> list[int]:

@@ -35,7 +35,7 @@ class NgramDrafter:
 def draft_chunk(sequence: Sequence, start: int, end: int, table: BlockTable, vocab_size: int) -> Chunk:
     """A chunk for a draft model: the target's noise, no logprobs, and no token beyond the draft's vocabulary."""
     chunk = sequence.chunk(start, end, table)
-    tokens, _, blocks, sampled, rule, history, *_ = chunk
+    tokens, _, blocks, sampled, rule, history, _, _ = chunk
     if rule.logprobs is None and rule.prompt_logprobs is None and not history and max(tokens) < vocab_size:
         return chunk
     tokens, history = ([min(token, vocab_size - 1) for token in part] for part in (tokens, history))

@@ -35,6 +35,7 @@ class Sequence:
         self.max_len, self.rule, self.penalised = max_len, rule, rule.penalised
         self.caller: Hashable = None  # seats are shared fairly among callers
         self.eos_tokens, self.stop_tokens = eos_tokens, stop_tokens
+        self._endings = frozenset((*eos_tokens, *stop_tokens)) if stop_tokens else eos_tokens
         self.scores: list[TokenScore] = []
         self.prompt_scores: list[TokenScore] = []  # from position 1
         self.finish_reason: str | None = None
@@ -60,8 +61,9 @@ class Sequence:
     @property
     def unscored_from(self) -> int | None:
         """The first prompt position whose logprob is wanted and missing."""
-        position = len(self.prompt_scores) + 1
-        return position if self.rule.prompt_logprobs is not None and position < self.prompt_len else None
+        if self.rule.prompt_logprobs is None or len(self.prompt_scores) + 1 >= self.prompt_len:
+            return None
+        return len(self.prompt_scores) + 1
 
     def hashes(self, block_size: int) -> list[bytes]:
         """The names of the blocks that committed tokens fill."""
@@ -76,7 +78,8 @@ class Sequence:
 
     def chunk(self, start: int, end: int, table: BlockTable) -> Chunk:
         """The work for positions [start, end), which must then run. It samples from the last committed token on."""
-        sampled, rule = max(0, end - max(start, self.committed - 1)), self.rule
+        first_sampled, rule = start if start >= self.committed else self.committed - 1, self.rule
+        sampled = end - first_sampled if end > first_sampled else 0
         history: Items[int] = ()
         if sampled and self.penalised:
             history, table.told = self.tokens[table.told : start], end
@@ -91,32 +94,46 @@ class Sequence:
 
         Returns False if it rejected a draft.
         """
-        for score in draws.prompt_scores[len(self.prompt_scores) + 1 - chunk.scored_from :]:
+        if draws.prompt_scores and not self._score_prompt(draws.prompt_scores, chunk.scored_from):
+            return True
+        tokens, counts, first = self.tokens, self.speculation, self.committed
+        assert not draws.tokens or chunk.start + len(chunk.tokens) - chunk.sampled + 1 == first
+        drafted_until, position = len(tokens), first
+        drafted = agreed = False
+        for token in draws.tokens:
+            if token == NO_TOKEN:
+                self._fail(position)
+                break
+            drafted = position < drafted_until
+            agreed = drafted and tokens[position] == token
+            if not agreed:
+                if drafted:
+                    self.committed = position
+                    self.drop_tail()
+                tokens.append(token)
+            position += 1
+            if token in self._endings or position == self.max_len:
+                self._finish(token)
+                break
+            if not agreed:
+                break
+        if position == first:
+            return True
+        self.committed, self.last_verdict = position, (drafted, agreed)
+        counts.rounds += first < drafted_until
+        counts.verified_drafts += position - first - (not drafted)
+        counts.accepted_tokens += position - first - (not agreed)
+        if draws.scores:
+            self.scores += draws.scores[: position - first]
+        return agreed or not drafted
+
+    def _score_prompt(self, scores: Items[TokenScore], scored_from: int) -> bool:
+        """False if one is not a number."""
+        for score in scores[len(self.prompt_scores) + 1 - scored_from :]:
             if math.isnan(score.logprob):
                 self._fail(position=len(self.prompt_scores) + 1)
-                return True
+                return False
             self.prompt_scores.append(score)
-        counts = self.speculation
-        counts.rounds += bool(draws.tokens and self.tail)
-        for index, token in enumerate(draws.tokens):
-            assert chunk.end - chunk.sampled + 1 + index == self.committed
-            if token == NO_TOKEN:
-                self._fail(position=self.committed)
-                return True
-            drafted = self.tail > 0
-            agreed = drafted and self.tokens[self.committed] == token
-            counts.verified_drafts += drafted
-            counts.accepted_tokens += agreed
-            self.last_verdict = drafted, agreed
-            if drafted and not agreed:
-                self.drop_tail()
-            if not agreed:
-                self.tokens.append(token)
-            self.committed += 1
-            self.scores += draws.scores[index : index + 1]
-            self._apply_stop_rules(token)
-            if self.finish_reason or not agreed:
-                return agreed or not drafted
         return True
 
     def look_up(self, count: int) -> tuple[int, list[int]]:
@@ -124,7 +141,7 @@ class Sequence:
         self.lookup = self.lookup or PromptLookup()
         return self.lookup.find(self.tokens, self.committed, count)
 
-    def propose(self, drafts: list[int]) -> None:
+    def propose(self, drafts: Items[int]) -> None:
         self.tokens += drafts
         self.speculation.draft_tokens += len(drafts)
 
@@ -134,9 +151,13 @@ class Sequence:
 
     def drop_tail(self) -> None:
         """Rolls back. KV past the committed tokens stays where it is, and is overwritten in time."""
-        del self.tokens[self.committed :]
+        committed = self.committed
+        del self.tokens[committed:]
         for table in self.tables.values():
-            table.computed, table.told = min(table.computed, self.committed), min(table.told, self.committed)
+            if table.computed > committed:
+                table.computed = committed
+            if table.told > committed:
+                table.told = committed
 
     def _fail(self, position: int) -> None:
         self.finish_reason = "error"
@@ -145,13 +166,10 @@ class Sequence:
             "a weight may be damaged, or float16 may have overflowed (try bfloat16)"
         )
 
-    def _apply_stop_rules(self, token: int) -> None:
-        if token in self.eos_tokens:
-            self.finish_reason = "stop"
-        elif token in self.stop_tokens:
-            self.finish_reason, self.stop_reason = "stop", token
-        elif self.committed == self.max_len:
-            self.finish_reason = "length"
+    def _finish(self, token: int) -> None:
+        self.finish_reason = "stop" if token in self._endings else "length"
+        if token in self.stop_tokens and token not in self.eos_tokens:
+            self.stop_reason = token
 
     def end(self, keep: int, reason: str, stop_reason: str | None = None) -> None:
         """Ends it from outside after `keep` generated tokens. Any others came in the latest accepted run."""

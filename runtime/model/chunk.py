@@ -89,16 +89,23 @@ class Drafting(NamedTuple):
     chunks: Sequence[Chunk]
     depths: Sequence[int]
 
-    def references(self) -> list[list[int]]:
-        """Each chunk's drafts, as negative tokens. A forward's draws go in front of those before it."""
-        references: list[list[int]] = [[] for _ in self.chunks]
-        drawn = 0
-        for forward in range(max(self.depths)):
-            drawing = [own for own, depth in zip(references, self.depths, strict=True) if depth > forward]
-            drawn += len(drawing)
-            for reference, own in enumerate(drawing, -drawn):
-                own.append(reference)
-        return references
+    def references(self) -> list[Sequence[int]]:
+        """Each chunk's drafts, as negative tokens."""
+        return self.by_chunk(range(-sum(self.depths), 0))
+
+    def by_chunk(self, drafts: Sequence[int]) -> list[Sequence[int]]:
+        """A forward's draws go in front of those before it, so that references from the end stay true."""
+        count, deepest = len(self.chunks), max(self.depths)
+        if deepest * count == len(drafts) > 0:  # every chunk is in every forward
+            return [drafts[first::-count] for first in range(len(drafts) - count, len(drafts))]
+        own_drafts: list[list[int]] = [[] for _ in self.chunks]
+        end = len(drafts)
+        for forward in range(deepest):
+            drawing = [own for own, depth in zip(own_drafts, self.depths, strict=True) if depth > forward]
+            for own, token in zip(drawing, drafts[end - len(drawing) : end], strict=True):
+                own.append(token)
+            end -= len(drawing)
+        return list(own_drafts)
 
 
 class EarlyDrafts(NamedTuple):

@@ -29,13 +29,13 @@ class Extent:
 
 def plan_copy(extent: Extent, blocks: Sequence[int], start: int, end: int, block_size: int) -> list[Segment]:
     """The segments for positions [start, end) of a request whose cache blocks are `blocks`."""
-    if start < 0 or end > min(len(extent.blocks), len(blocks)) * block_size:
+    if start < 0 or end > len(extent.blocks) * block_size or end > len(blocks) * block_size:
         room = f"its extent holds {len(extent.blocks) * block_size} and its blocks {len(blocks) * block_size}"
         raise ValueError(f"cannot copy positions {start} to {end} of a request: {room}")
     plan = []
     while start < end:
-        index, first = divmod(start, block_size)
-        tokens = min(block_size - first, end - start)
+        index, first = start // block_size, start % block_size
+        tokens = end - start if end - start < block_size - first else block_size - first
         plan.append((blocks[index], extent.blocks[index], first, tokens))
         start += tokens
     return plan
@@ -84,7 +84,8 @@ class Extents:
 
     def copy_retired(self, extent: Extent) -> None:
         extent.copies -= 1
-        self._recycle(extent)
+        if extent.released:
+            self._recycle(extent)
 
     def _recycle(self, extent: Extent) -> None:
         if extent.released and not extent.copies:

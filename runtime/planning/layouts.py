@@ -14,7 +14,7 @@ from runtime.pipeline.adapter import AdapterConfig
 from runtime.pipeline.layout import split_layers
 from runtime.pipeline.selection import rows_per_tick, tokens_per_tick
 from runtime.planning.profile import Profile, tick_name
-from runtime.pool.profile import rounds_per_second, stage_seconds
+from runtime.pool.profile import cost_of, rounds_per_second, stage_seconds
 from runtime.pool.state import DRAFT, STAGE_NAMES, TARGET
 
 _DEPTHS = range(1, 8)
@@ -211,7 +211,7 @@ class CostModel:
     def pool(self, draft: ModelConfig, drafts: int, targets: int, shards: int) -> Prediction | None:
         """At its best depth."""
         tick, workers, requests = self._tick(1, shards), (drafts, targets), self._workload.concurrency
-        costs = CostCurve(self._profile.ticks["draft"]), tick.seconds
+        costs = cost_of(CostCurve(self._profile.ticks["draft"])), tick.verifying
         fitting = self._batch(1, 1, draft)[0], self._batch(1, shards, self._config)[0]
         if min(fitting) < 1:
             return None

@@ -41,7 +41,11 @@ class Admission:
             return None
         self._arrivals += 1
         self.waiting.seat(sequence)
-        request = self.requests[sequence] = Request(sequence, self._arrivals, (draft, target), ready_at=now)
+        last_input, draft_context = sequence.max_len - 1, self._specs[DRAFT].context
+        limits = min(last_input, draft_context), min(last_input, self._specs[TARGET].context)
+        drafts_until = min(last_input, draft_context + 1)  # the last draft is never the draft model's input
+        request = Request(sequence, self._arrivals, (draft, target), limits, drafts_until, ready_at=now)
+        self.requests[sequence] = request
         return request
 
     def release(self, request: Request) -> None:
@@ -59,6 +63,12 @@ class Admission:
         ]
         if all(grown):
             self._outgrown.pop(request, None)
+            rooms = (
+                len(extent.blocks) * spec.host.block_size
+                for extent, spec in zip(request.extents, self._specs, strict=True)
+            )
+            short = [room for room, limit in zip(rooms, request.limits, strict=True) if room < limit]
+            request.roomy_until = min(short) - self._round if short else request.sequence.max_len
         else:
             self._outgrown[request] = None
 

@@ -9,11 +9,12 @@ from runtime.engine.trace import Trace
 from runtime.executor.commands import Event, Move, Moved, Ran, Run
 from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.ranks import RankExecutor
-from runtime.model.chunk import Drafting, Draws, resolved
+from runtime.model.chunk import Drafting, Draws
 from runtime.paged_kv.extents import plan_copy
 from runtime.pool.planner import Planner
-from runtime.pool.profile import PoolProfile, best_depth
+from runtime.pool.profile import PoolProfile
 from runtime.pool.state import TARGET, Batch, Transfer, Worker
+from runtime.pool.tuning import Tuner
 
 _LONGEST_WAIT = 0.02  # a step returns this often, so that its caller can add and abort requests
 
@@ -35,18 +36,23 @@ class PoolEngine:
         self._supervisor, self.executors = supervisor, executors
         self._options, self._trace = options, trace
         self._copies: dict[int, Transfer] = {}
+        self._requests_changed = False
         self._runs: dict[Batch, Run] = {}
+        self._tuner = Tuner(planner, chooses_depth=options.num_speculative_tokens == "auto")
         self._tickets = itertools.count(1)
 
     def add(self, sequence: Sequence) -> None:
         self.planner.add(sequence)
+        self._requests_changed = True
 
     def remove(self, sequence: Sequence) -> None:
         self.planner.remove(sequence)
+        self._requests_changed = True
 
     def step(self) -> list[Sequence]:
         """Events are turned into commands at once, so workers go on while the caller reads the tokens."""
-        self._issue_commands()
+        if self._requests_changed:
+            self._issue_commands()
         self._supervisor.wait(_LONGEST_WAIT)
         advanced = []
         for worker, executor in self.executors.items():
@@ -83,24 +89,17 @@ class PoolEngine:
     def _computed(self, batch: Batch, ran: Ran) -> list[Sequence]:
         planner, worker, seconds = self.planner, batch.worker, ran.drafting_seconds + ran.seconds
         self._trace.span(worker.name, "compute", ran.started, seconds, requests=len(batch.items), tokens=batch.rows)
-        cost = planner.specs[worker.stage].forward_cost
-        size = len(batch.items) if any(item.depth > 1 for item in batch.items.values()) else batch.rows
-        cost.observe(size, cost(size) * seconds / batch.predicted_seconds)
+        self._tuner.observe(batch, seconds)
         run = self._runs.pop(batch)
         if run.drafting:
-            results = [Draws(resolved(references, ran.unread)) for references in run.drafting.references()]
+            results = list(map(Draws, run.drafting.by_chunk(ran.unread)))
         else:
             results = ran.draws.by_chunk(run.chunks)
             self.stats.busy_s += ran.busy_seconds / len(planner.workers[TARGET])
-        advanced = planner.computed(batch, results, time.monotonic())
-        if self._options.num_speculative_tokens == "auto" and planner.requests:
-            counts = [len(pool) for pool in planner.workers]
-            planner.depth = best_depth(
-                planner.specs, counts, len(planner.requests), planner.acceptance.rate, planner.max_depth
-            )
-        return advanced
+        return planner.computed(batch, results, time.monotonic())
 
     def _issue_commands(self) -> None:
+        self._requests_changed = False
         for command in self.planner.plan(time.monotonic()):
             if isinstance(command, Batch):
                 self._runs[command] = run = self._run_of(command)

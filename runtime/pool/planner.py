@@ -8,6 +8,7 @@ Only committed KV is written back. Every write to a host position therefore carr
 and copies from different workers need no order among themselves.
 """
 
+from collections.abc import Iterable
 from collections.abc import Sequence as Items
 
 from runtime.engine.depth import Acceptance
@@ -47,6 +48,8 @@ class Planner:
         self.waiting, self.requests = self._admission.waiting, self._admission.requests
         self.eligible: tuple[dict[Request, None], ...] = ({}, {})
         self._commands: list[Command] = []
+        self._changes = 0  # to who is eligible, and to when they are ready
+        self.probes = 0  # requests that may still be drafted for while the depth is 0
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.add(sequence)
@@ -56,7 +59,7 @@ class Planner:
         if (request := self.requests.get(sequence)) is None:
             self.waiting.remove(sequence)
             return
-        request.ended = True
+        request.ended, self._changes = True, self._changes + 1
         sequence.drop_tail()
         self.eligible[request.stage].pop(request, None)
         self._unplan(request)
@@ -85,12 +88,15 @@ class Planner:
             self.stats.preemptions += 1
         while request := self._admission.admit_next(now):
             self.eligible[TARGET][request] = None
+            self._changes += 1
 
     def _serve(self, worker: Worker, now: float) -> bool:
         """Tops up the worker's standby batch, prepares it, and runs it if it can. True if that moved any request on."""
         batch, limit = worker.standby, self.specs[worker.stage].max_batch
-        if self.eligible[worker.stage] and (len(batch.items) < limit if batch else len(worker.batches) < 2):
-            self._policy.fill(Opening(self, worker, now))
+        has_room = len(batch.items) < limit if batch else len(worker.batches) < 2
+        if self.eligible[worker.stage] and has_room and (batch is None or worker.offered != self._changes):
+            self._policy.fill(opening := Opening(self, worker, now))
+            worker.offered = -1 if opening.lacked_blocks else self._changes
             batch = worker.standby
         if batch is None:
             return False
@@ -100,8 +106,9 @@ class Planner:
             batch.bank = Bank.READY
         # Line 10. A full batch may queue behind the running one; any other stays open for more requests.
         neighbour = worker.shares_device_with
-        busy = (worker.computing and (len(batch.items) < limit or neighbour)) or (neighbour and neighbour.computing)
-        if batch.waiting or busy:
+        may_queue = len(batch.items) == limit and not neighbour
+        device_taken = (worker.computing and not may_queue) or (neighbour and neighbour.computing)
+        if batch.waiting or device_taken:
             return False
         if batch.bank is Bank.FILLING:
             if batch.unblocked_at is None:
@@ -112,12 +119,11 @@ class Planner:
 
     def _restore(self, batch: Batch) -> None:
         stage, ranges = batch.worker.stage, []
-        for request, item in batch.items.items():
-            if item.sourced or (request.exports[stage] and item.table.computed < request.reached[stage]):
+        for request in list(batch.unsourced):
+            item, extent = batch.items[request], request.extents[stage]
+            if request.exports[stage] and item.table.computed < request.reached[stage]:
                 continue  # what it lacks is still on its way to the host
-            item.sourced = True
-            batch.unsourced -= 1
-            extent = request.extents[stage]
+            del batch.unsourced[request]
             if extent.valid > item.table.computed:
                 ranges.append((item, item.table.computed, extent.valid))
                 self.stats.migrations += request.last_worker[stage] is not batch.worker
@@ -125,11 +131,11 @@ class Planner:
             self._transfer(Transfer(batch, False, ranges))
 
     def _transfer(self, transfer: Transfer) -> None:
-        worker = transfer.batch.worker
+        worker, stage = transfer.batch.worker, transfer.batch.worker.stage
         for item, _, _ in transfer.ranges:
-            item.request.extents[worker.stage].copies += 1
-            worker.pins[item.request] += 1
-        moved = transfer.tokens * self.specs[worker.stage].token_bytes
+            item.request.extents[stage].copies += 1
+            worker.pins[item.request] += not transfer.to_host  # its batch holds a write-back's blocks until the end
+        moved = transfer.tokens * self.specs[stage].token_bytes
         self.stats.d2h_bytes += moved * transfer.to_host
         self.stats.h2d_bytes += moved * (not transfer.to_host)
         transfer.batch.restores += not transfer.to_host
@@ -137,133 +143,174 @@ class Planner:
         self._commands.append(transfer)
 
     def _dispatch(self, batch: Batch, now: float) -> None:
-        worker, stage, spare = batch.worker, batch.worker.stage, self.max_tokens - batch.rows
+        worker, stage, spec = batch.worker, batch.worker.stage, self.specs[batch.worker.stage]
         if batch.unblocked_at is not None:
             self.exposed_kv_wait[stage] += max(0.0, now - batch.unblocked_at)  # equation G.1
-        for request, item in list(batch.items.items()):
-            sequence = request.sequence
-            item.depth = min(item.depth, self._most_drafts(sequence))
-            if stage == DRAFT and item.depth <= 0:
-                self._reroute(request, TARGET)
-                continue
-            # A draft's host KV may include the last committed token, whose logits are needed all the same.
-            item.start = min(item.table.computed, (sequence.unscored_from or sequence.committed) - 1)
-            extra = max(0, min(len(sequence.tokens) - item.start - item.rows, spare))  # KV that a failure lost
-            spare -= extra
-            item.end = min(len(sequence.tokens), item.start + item.rows + extra)
-            if item.end < len(sequence.tokens):
-                sequence.drop_tail()
-                item.end, item.depth = min(item.end, sequence.committed), 0
-            if stage == TARGET:
-                self.stats.recomputed_tokens += max(0, min(request.reached[stage], item.end) - item.start)
-                item.chunk = sequence.chunk(item.start, item.end, item.table)
-            else:
-                item.chunk = draft_chunk(sequence, item.start, item.end, item.table, self.specs[DRAFT].vocab_size)
+        self._cut_chunks(batch)
         if not batch.items:
             return
-        batch.rows = sum(item.end - item.start for item in batch.items.values())
-        cost, depth = self.specs[stage].forward_cost, max(item.depth for item in batch.items.values())
-        batch.predicted_seconds = cost(batch.rows) + max(0, depth - 1) * cost(len(batch.items))
-        batch.ends_at = worker.free_at(now) + batch.predicted_seconds
+        forwards = max([item.depth for item in batch.items.values()]) or 1
+        reading_keys = forwards * batch.keys * spec.key_seconds
+        forward_seconds = spec.forward_cost(batch.rows) + (forwards - 1) * spec.forward_cost(len(batch.items))
+        batch.predicted_seconds, batch.forwards = forward_seconds + reading_keys, forwards
+        batch.ends_at = ends_at = worker.free_at(now) + batch.predicted_seconds
         batch.bank = Bank.COMPUTING
         for request, item in batch.items.items():
-            sequence = request.sequence
-            request.planned, request.running, request.ready_at = None, item, batch.ends_at
+            request.planned, request.running, request.ready_at = None, item, ends_at
             request.last_worker[stage] = worker
-            drafts_next = stage == TARGET and item.end == len(sequence.tokens) and self._most_drafts(sequence) > 1
-            request.stage = DRAFT if drafts_next else TARGET
-            if stage == DRAFT or drafts_next:  # a target batch after a target batch is planned once this one has ended
+            request.stage = DRAFT if stage == TARGET and self._drafts_next(item) else TARGET
+            if request.stage != stage:  # a target batch after a target batch is planned once this one has ended
                 self.eligible[request.stage][request] = None
+        self._changes += 1
         self._commands.append(batch)
 
-    def _most_drafts(self, sequence: Sequence) -> int:
-        return min(sequence.max_len - 1, self.specs[DRAFT].context + 1) - sequence.committed
+    def _cut_chunks(self, batch: Batch) -> None:
+        """Now that every predecessor has ended: the positions that each request computes."""
+        drafting, vocab_size = batch.worker.stage == DRAFT, self.specs[DRAFT].vocab_size
+        spare, rows, keys = self.max_tokens - batch.rows, 0, 0
+        for request, item in list(batch.items.items()):
+            sequence, table = request.sequence, item.table
+            if drafting and item.depth > (most_drafts := request.drafts_until - sequence.committed):
+                item.depth = most_drafts
+                if most_drafts <= 0:
+                    self._reroute(request, TARGET)
+                    continue
+            # A draft's host KV may include the last committed token, whose logits are needed all the same.
+            last_cached = (sequence.unscored_from or sequence.committed) - 1
+            start, end = table.computed if table.computed < last_cached else last_cached, len(sequence.tokens)
+            if (ungranted := end - start - item.rows) > 0:  # KV that a failure lost, or the rest of a prompt
+                if ungranted > spare:
+                    sequence.drop_tail()
+                    end, item.depth = min(start + item.rows + max(0, spare), sequence.committed), 0
+                spare -= min(ungranted, max(0, spare))
+            if drafting:
+                item.chunk = draft_chunk(sequence, start, end, table, vocab_size)
+            else:
+                item.chunk = sequence.chunk(start, end, table)
+                if start < request.reached[TARGET]:
+                    self.stats.recomputed_tokens += min(request.reached[TARGET], end) - start
+            item.start, item.end = start, end
+            rows, keys = rows + end - start, keys + end
+        batch.rows, batch.keys = rows, keys
+
+    def _drafts_next(self, item: Item) -> bool:
+        sequence = item.request.sequence
+        if item.end < len(sequence.tokens) or item.request.drafts_until - sequence.committed <= 1:
+            return False
+        if not self.depth and self.probes:
+            self.probes -= 1
+            return True
+        return self.depth > 0
 
     def started(self, batch: Batch, at: float) -> None:
         """Equation 4, from the observed start."""
-        batch.ends_at = at + batch.predicted_seconds
+        batch.ends_at = ends_at = at + batch.predicted_seconds
         for request in batch.items:
-            request.ready_at = batch.ends_at
+            request.ready_at = ends_at
 
     def computed(self, batch: Batch, results: Items[Draws], now: float) -> list[Sequence]:
         """Takes each item's drafts or draws. Returns the sequences that gained tokens."""
-        worker, stage, advanced, ranges = batch.worker, batch.worker.stage, [], []
-        batch.bank = Bank.EXPORTING
-        for (request, item), draws in zip(batch.items.items(), results, strict=True):
-            sequence, table = request.sequence, item.table
-            self._predecessor_ended(request, now)
-            if request.ended:
-                continue
-            table.computed = item.end + max(0, item.depth - 1)
-            if stage == DRAFT:
-                sequence.propose(list(draws.tokens))
-            elif self._verify(item, draws):
-                advanced.append(sequence)
-            if worker.pool.prefix_caching:
-                worker.pool.publish(table, sequence.hashes(worker.pool.block_size))
-            if sequence.finish_reason:
-                self.remove(sequence)
-                continue
-            committed, extent = min(table.computed, sequence.committed), request.extents[stage]
-            request.reached[stage] = max(request.reached[stage], committed)
-            self._admission.grow(request)
-            storable = min(committed, len(extent.blocks) * worker.pool.block_size)  # the rest may be computed again
-            if storable > extent.valid:
-                ranges.append((item, extent.valid, storable))
-                request.exports[stage] += 1
-            if request.planned is None:
-                self.eligible[request.stage].setdefault(request)
-        if ranges:
+        batch.bank, self._changes = Bank.EXPORTING, self._changes + 1
+        for request in batch.items:
+            request.running, request.ready_at = None, now
+            if request.planned:
+                request.planned.batch.waiting -= 1
+        advanced = self._verify(batch, results) if batch.worker.stage == TARGET else self._propose(batch, results)
+        if ranges := self._unsaved_ranges(batch):
+            stage = batch.worker.stage
             self._transfer(transfer := Transfer(batch, True, ranges))
             exported_at = now + self.specs[stage].copy_cost(transfer.tokens)
             for item, _, _ in ranges:
+                item.request.exports[stage] += 1
                 item.request.exported_at[stage] = exported_at
         else:
             self._retire(batch)
         return advanced
 
-    def _verify(self, item: Item, draws: Draws) -> bool:
-        sequence, counts = item.request.sequence, item.request.sequence.speculation
-        accepted, verified = counts.accepted_tokens, counts.verified_drafts
-        sequence.verify(item.chunk, draws)
-        self.acceptance.observe(counts.accepted_tokens - accepted, counts.verified_drafts - verified, memory=1000)
-        return bool(draws.tokens or sequence.finish_reason)
+    def _propose(self, batch: Batch, results: Items[Draws]) -> list[Sequence]:
+        for (request, item), draws in zip(batch.items.items(), results, strict=True):
+            if not request.ended:
+                item.table.computed = item.end + item.depth - 1 if item.depth else item.end
+                request.sequence.propose(draws.tokens)
+        return []
 
-    def _predecessor_ended(self, request: Request, now: float) -> None:
-        request.running, request.ready_at = None, now
-        if request.planned:
-            request.planned.batch.waiting -= 1
+    def _verify(self, batch: Batch, results: Items[Draws]) -> list[Sequence]:
+        advanced, accepted, verified = [], 0, 0
+        for (request, item), draws in zip(batch.items.items(), results, strict=True):
+            if request.ended:
+                continue
+            sequence, counts = request.sequence, request.sequence.speculation
+            accepted_before, verified_before = counts.accepted_tokens, counts.verified_drafts
+            item.table.computed = item.end
+            sequence.verify(item.chunk, draws)
+            accepted += counts.accepted_tokens - accepted_before
+            verified += counts.verified_drafts - verified_before
+            if draws.tokens or sequence.finish_reason:
+                advanced.append(sequence)
+            if sequence.finish_reason:
+                batch.worker.pool.publish(item.table, sequence.hashes(batch.worker.pool.block_size))
+                self.remove(sequence)
+        # Probes are rare, so older evidence has to give way to them sooner.
+        self.acceptance.observe(accepted, verified, memory=1000 if self.depth else 16)
+        return advanced
+
+    def _unsaved_ranges(self, batch: Batch) -> list[tuple[Item, int, int]]:
+        """Each request goes on, and its new KV is offered to the prefix cache and the host."""
+        stage, pool, ranges = batch.worker.stage, batch.worker.pool, []
+        size = pool.block_size
+        # A lone draft worker's KV has nowhere to migrate. It saves whole blocks, and would compute the rest again.
+        saved_together = size if stage == DRAFT and self.residency and len(self.workers[DRAFT]) == 1 else 1
+        for request, item in batch.items.items():
+            if request.ended:
+                continue
+            sequence, table, extent = request.sequence, item.table, request.extents[stage]
+            if request.planned is None:
+                self.eligible[request.stage].setdefault(request)
+            if sequence.committed > request.roomy_until:
+                self._admission.grow(request)
+            committed = table.computed if table.computed < sequence.committed else sequence.committed
+            if pool.prefix_caching and committed // size > table.published:
+                pool.publish(table, sequence.hashes(size))
+            committed -= committed % saved_together
+            if committed > request.reached[stage]:
+                request.reached[stage] = committed
+            if committed > extent.valid and (storable := min(committed, len(extent.blocks) * size)) > extent.valid:
+                ranges.append((item, extent.valid, storable))  # the rest may be computed again
+        return ranges
 
     def copied(self, transfer: Transfer, arrived: bool = True) -> None:
-        batch, worker = transfer.batch, transfer.batch.worker
+        batch, worker, stage = transfer.batch, transfer.batch.worker, transfer.batch.worker.stage
         worker.transfers.remove(transfer)
-        batch.restores -= not transfer.to_host
+        copy_retired = self.specs[stage].host.copy_retired
         for item, _, end in transfer.ranges:
-            request, extent = item.request, item.request.extents[worker.stage]
-            request.exports[worker.stage] -= transfer.to_host
-            if arrived and transfer.to_host:
-                extent.valid = max(extent.valid, end)
-            elif arrived:
-                item.table.computed = max(item.table.computed, end)
-            self.specs[worker.stage].host.copy_retired(extent)
-            self._unpin(worker, request)
+            request, extent = item.request, item.request.extents[stage]
+            if transfer.to_host:
+                request.exports[stage] -= 1
+                if arrived and end > extent.valid:
+                    extent.valid = end
+            else:
+                if arrived and end > item.table.computed:
+                    item.table.computed = end
+                self._unpin(worker, (request,))
+            copy_retired(extent)
         if transfer.to_host:
             self._retire(batch)
+        else:
+            batch.restores -= 1
 
     def _retire(self, batch: Batch) -> None:
         batch.worker.batches.remove(batch)
-        for request in batch.items:
-            self._unpin(batch.worker, request)
+        self._unpin(batch.worker, batch.items)
 
-    def _unpin(self, worker: Worker, request: Request) -> None:
-        worker.pins[request] -= 1
-        if worker.pins[request]:
-            return
-        del worker.pins[request]
-        if self.residency and not request.ended:
-            worker.idle[request] = None
-        else:
-            worker.pool.release(request.sequence.tables.pop(worker.pool))
+    def _unpin(self, worker: Worker, requests: Iterable[Request]) -> None:
+        pins = worker.pins
+        for request in requests:
+            if (others := pins.pop(request) - 1) > 0:
+                pins[request] = others
+            elif self.residency and not request.ended:
+                worker.idle[request] = None
+            else:
+                worker.pool.release(request.sequence.tables.pop(worker.pool))
 
     def _unplan(self, request: Request) -> None:
         item, request.planned = request.planned, None
@@ -273,15 +320,15 @@ class Planner:
         del batch.items[request]
         batch.rows -= item.rows
         batch.waiting -= request.running is not None
-        batch.unsourced -= not item.sourced
-        self._unpin(batch.worker, request)
+        batch.unsourced.pop(request, None)
+        self._unpin(batch.worker, (request,))
         if not batch.items:
             batch.worker.batches.remove(batch)
 
     def _reroute(self, request: Request, stage: int) -> None:
         self._unplan(request)
         self.eligible[request.stage].pop(request, None)
-        request.stage = stage
+        request.stage, self._changes = stage, self._changes + 1
         self.eligible[stage][request] = None
 
     def failed(self, worker: Worker, now: float) -> None:

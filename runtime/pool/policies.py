@@ -17,7 +17,10 @@ class Opportunity(Protocol):
     pool_size: int  # the workers of its stage
     now: float
     free_at: float  # when the worker will be
-    eligible: Collection[Request]  # those whose next stage is this worker's, in the order that they became so
+
+    @property
+    def eligible(self) -> Collection[Request]:
+        """Those whose next stage is this worker's, in the order that they became so."""
 
     @property
     def room(self) -> int: ...
@@ -39,20 +42,23 @@ class Pooled:
     """Worker-triggered batch reconstruction: Algorithm 1."""
 
     def fill(self, opportunity: Opportunity) -> None:
-        spec, free_at, room = opportunity.spec, opportunity.free_at, opportunity.room
-        starts = {request: opportunity.start_alone(request) for request in islice(opportunity.eligible, 2 * room)}
-
-        def rank(request: Request) -> tuple[bool, float, int]:
-            # Finished predecessors first, oldest first, which ages those passed over. Waits within one
-            # slack count as equal, so that a worker prefers the requests whose KV it holds.
+        free_at, room = opportunity.free_at, opportunity.room
+        interval, slack = opportunity.spec.service_interval, opportunity.spec.slack
+        # Finished predecessors first, oldest first, which ages those passed over. Waits within one
+        # slack count as equal, so that a worker prefers the requests whose KV it holds.
+        finished, unfinished = [], []
+        for request in islice(opportunity.eligible, 2 * room):
+            start = opportunity.start_alone(request)
             if request.running is None:
-                return False, request.ready_at + min(starts[request] - free_at, spec.slack), request.arrival
-            return True, starts[request], request.arrival
-
-        for request in sorted(starts, key=rank)[:room]:
-            opportunity.add(
-                request, max(request.ready_at + spec.service_interval, starts[request]) + spec.slack
-            )  # equation 7
+                wait = start - free_at
+                finished.append((request.ready_at + (wait if wait < slack else slack), request.arrival, start, request))
+            else:
+                unfinished.append((start, request.arrival, start, request))
+        for _, _, start, request in [*sorted(finished), *sorted(unfinished)][:room]:
+            due = request.ready_at + interval
+            added = opportunity.add(request, (due if due > start else start) + slack)  # equation 7
+            if not added and request.running:  # the rest would start later still
+                return
 
 
 def _awaits_verification(request: Request) -> bool:

@@ -1,7 +1,7 @@
 """Measured costs of the two stages, and the planner's settings that follow from them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from runtime.engine.depth import tokens_per_round
 from runtime.pool.state import DRAFT, TARGET, StageSpec
 from runtime.stored import Format, check_types
 
-_FORMAT = Format("outrider-pool-profile", version=1)
+_FORMAT = Format("outrider-pool-profile", version=2)
 MOST_DRAFT_BATCH_RATIO = 4
 Points = Sequence[Sequence[float]]
 # The paper's service intervals (160 and 130 ms) and slack (30 ms), over its round of 87 + 28 ms.
@@ -24,6 +24,7 @@ class StageProfile:
     copy: Points  # (tokens, seconds)
     token_bytes: int
     activity: Points = ((1, 1.0),)  # (requests, share of the device at work), where known
+    key_seconds: float = 0.0  # that each position of each request's context adds to a forward; from version 2
 
 
 @dataclass
@@ -48,7 +49,7 @@ class PoolProfile:
         try:
             profile = cls(stored["source"], StageProfile(**stored["draft"]), StageProfile(**stored["target"]))
             for stage in profile.stages:
-                check_types(asdict(stage), {"token_bytes": int}, path)
+                check_types(asdict(stage), {"token_bytes": int, "key_seconds": float}, path)
                 for points in (stage.forward, stage.copy, stage.activity):
                     CostCurve.checked(points)
         except (KeyError, TypeError, ValueError) as error:
@@ -56,8 +57,16 @@ class PoolProfile:
         return profile
 
 
-def stage_seconds(costs: Sequence[CostCurve], batches: Sequence[float], depth: int) -> tuple[float, float]:
-    return depth * costs[DRAFT](batches[DRAFT]), costs[TARGET](batches[TARGET] * (depth + 1))
+Cost = Callable[[float, int], float]  # a forward's seconds, by its requests and the drafts that each has
+
+
+def cost_of(curve: CostCurve, context_seconds: float = 0.0) -> Cost:
+    """`context_seconds` is what reading one request's context adds, however many rows it has."""
+    return lambda requests, drafts: curve(requests * (drafts + 1)) + requests * context_seconds
+
+
+def stage_seconds(costs: Sequence[Cost], batches: Sequence[float], depth: int) -> tuple[float, float]:
+    return depth * costs[DRAFT](batches[DRAFT], 0), costs[TARGET](batches[TARGET], depth)
 
 
 def default_draft_batch(draft: CostCurve, target_batch: int) -> int:
@@ -70,25 +79,34 @@ def default_draft_batch(draft: CostCurve, target_batch: int) -> int:
 
 def default_bounds(costs: Sequence[CostCurve], batches: Sequence[int], depth: int) -> tuple[list[float], float]:
     """The service interval of each stage, and the slack."""
-    round_seconds = sum(stage_seconds(costs, batches, depth))
+    round_seconds = sum(stage_seconds([cost_of(each) for each in costs], batches, depth))
     return [share * round_seconds for share in _SERVICE_INTERVALS], _SLACK * round_seconds
 
 
+def batches_for(limits: Sequence[int], workers: Sequence[int], requests: int, depth: int) -> list[float]:
+    """By stage, with the requests spread over all the workers that have work."""
+    working = sum(workers) if depth else workers[TARGET]
+    return [min(limit, max(1.0, requests / working)) for limit in limits]
+
+
 def rounds_per_second(
-    costs: Sequence[CostCurve], limits: Sequence[int], workers: Sequence[int], requests: int, depth: int
+    costs: Sequence[Cost], limits: Sequence[int], workers: Sequence[int], requests: int, depth: int
 ) -> float:
     """Equation 3, and Little's law where there are too few requests to keep a stage busy."""
-    batches = [min(limit, max(1.0, requests / sum(workers))) for limit in limits]
+    batches = batches_for(limits, workers, requests, depth)
     seconds = stage_seconds(costs, batches, depth)
-    capacities = [count * batch / each for count, batch, each in zip(workers, batches, seconds, strict=True)]
+    capacities = [count * batch / each for count, batch, each in zip(workers, batches, seconds, strict=True) if each]
     return min(*capacities, requests / sum(seconds))
 
 
-def best_depth(specs: Sequence[StageSpec], workers: Sequence[int], requests: int, acceptance: float, most: int) -> int:
-    costs, limits = [spec.forward_cost for spec in specs], [spec.max_batch for spec in specs]
-    return max(
-        range(1, most + 1),
-        key=lambda depth: (
-            tokens_per_round(acceptance, depth) * rounds_per_second(costs, limits, workers, requests, depth)
-        ),
-    )
+def best_depth(
+    specs: Sequence[StageSpec], workers: Sequence[int], requests: int, context: float, acceptance: float, most: int
+) -> int:
+    """0 where the targets are faster by themselves."""
+    costs = [cost_of(spec.forward_cost, context * spec.key_seconds) for spec in specs]
+    limits = [spec.max_batch for spec in specs]
+
+    def tokens_per_second(depth: int) -> float:
+        return tokens_per_round(acceptance, depth) * rounds_per_second(costs, limits, workers, requests, depth)
+
+    return max(range(most + 1), key=tokens_per_second)

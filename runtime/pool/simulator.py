@@ -66,7 +66,17 @@ class Simulation:
             copy_cost = CostCurve([(0, 0.0)] if scenario.ideal_copies else measured.copy)
             host, limit = Extents(all_blocks, _BLOCK_SIZE), scenario.batches[stage]
             specs.append(
-                StageSpec(costs[stage], copy_cost, measured.token_bytes, longest, host, limit, intervals[stage], slack)
+                StageSpec(
+                    costs[stage],
+                    copy_cost,
+                    measured.token_bytes,
+                    longest,
+                    host,
+                    limit,
+                    intervals[stage],
+                    slack,
+                    measured.key_seconds,
+                )
             )
             needed = all_blocks if residency else min(all_blocks, 2 * limit * blocks_for(longest, _BLOCK_SIZE))
             blocks = max(scenario.kv_tokens, longest + _BLOCK_SIZE) // _BLOCK_SIZE if scenario.kv_tokens else needed

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from runtime.curves import CostCurve
-from runtime.engine.measuring import measure_copies, measure_rows
+from runtime.engine.measuring import measure_copies, measure_keys, measure_rows
 from runtime.engine.options import EngineOptions
 from runtime.engine.startup import Blueprint
 from runtime.errors import EngineError
@@ -107,7 +107,8 @@ def _start_workers(
 def _measure(options: EngineOptions, executor: RankExecutor, side: _Side) -> StageProfile:
     forward = measure_rows(executor, options.max_num_batched_tokens)
     copy = measure_copies(executor, side.host.num_blocks, options.block_size, side.token_bytes, beside=True)
-    return StageProfile(forward.points, copy.points, side.token_bytes)
+    key_seconds = measure_keys(executor, min(side.config.context, executor.loaded.blocks * options.block_size))
+    return StageProfile(forward.points, copy.points, side.token_bytes, key_seconds=key_seconds)
 
 
 def _specs(options: EngineOptions, profile: PoolProfile, hosts: list[Extents], contexts: list[int]) -> list[StageSpec]:
@@ -121,7 +122,17 @@ def _specs(options: EngineOptions, profile: PoolProfile, hosts: list[Extents], c
         slack = options.batch_slack_ms / 1e3
     by_stage = zip(costs, profile.stages, contexts, hosts, batches, intervals, strict=True)
     return [
-        StageSpec(cost, CostCurve(measured.copy), measured.token_bytes, context, host, batch, interval, slack)
+        StageSpec(
+            cost,
+            CostCurve(measured.copy),
+            measured.token_bytes,
+            context,
+            host,
+            batch,
+            interval,
+            slack,
+            measured.key_seconds,
+        )
         for cost, measured, context, host, batch, interval in by_stage
     ]
 

@@ -44,6 +44,9 @@ class Request:
     sequence: Sequence
     arrival: int  # its number in the order of admission
     extents: tuple[Extent, Extent]  # by stage
+    limits: tuple[int, int]  # by stage: the most positions of KV that it can come to have
+    drafts_until: int  # the end of the positions that a draft model can guess
+    roomy_until: int = 0  # the committed tokens up to which its extents have room for another round
     stage: int = TARGET  # the stage that will compute it next
     ready_at: float = 0.0  # when the stage before ended, or is predicted to (equation 4)
     running: "Item | None" = None  # its part in a computing batch, which is the predecessor that it waits for
@@ -52,7 +55,7 @@ class Request:
     last_worker: list["Worker | None"] = field(default_factory=lambda: [None, None])
     exported_at: list[float] = field(default_factory=lambda: [0.0, 0.0])  # predicted, while a write-back is under way
     exports: list[int] = field(default_factory=lambda: [0, 0])
-    reached: list[int] = field(default_factory=lambda: [0, 0])  # the most committed positions ever computed
+    reached: list[int] = field(default_factory=lambda: [0, 0])  # the most positions that the host was to have
 
 
 @dataclass(eq=False, slots=True)
@@ -62,7 +65,6 @@ class Item:
     table: BlockTable
     rows: int  # granted from the batch's token budget
     depth: int  # for a draft: the tokens to propose
-    sourced: bool = False  # its restore has been issued, or it needs none
     start: int = 0  # once dispatched: the positions that its first forward computes
     end: int = 0
     chunk: Chunk = _NO_CHUNK  # and that forward
@@ -82,10 +84,11 @@ class Batch:
     bound: float = float("inf")  # the least of its requests' service bounds (equation 7)
     restores: int = 0  # in flight
     waiting: int = 0  # requests whose predecessor has not ended
-    unsourced: int = 0
+    unsourced: dict[Request, None] = field(default_factory=dict)  # those whose restore has yet to be issued
     unblocked_at: float | None = None  # since when only its KV has held it back
     ends_at: float = 0.0  # predicted, once dispatched
     predicted_seconds: float = 0.0
+    forwards: int = 1
 
 
 @dataclass(eq=False)
@@ -95,10 +98,10 @@ class Transfer:
     batch: Batch
     to_host: bool
     ranges: list[tuple[Item, int, int]]
+    tokens: int = field(init=False)
 
-    @property
-    def tokens(self) -> int:
-        return sum(end - start for _, start, end in self.ranges)
+    def __post_init__(self) -> None:
+        self.tokens = sum([end - start for _, start, end in self.ranges])
 
 
 @dataclass(eq=False)
@@ -111,6 +114,7 @@ class Worker:
     batches: list[Batch] = field(default_factory=list)  # at most two, oldest first
     transfers: list[Transfer] = field(default_factory=list)
     pins: dict[Request, int] = field(default_factory=dict)  # how many batches and copies hold each request's blocks
+    offered: int = -1  # the planner's count of changes when the policy last filled its standby batch
     idle: dict[Request, None] = field(default_factory=dict)  # resident and unpinned, least recently used first
 
     @property
