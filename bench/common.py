@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from runtime import SamplingParams
-from runtime.executor.devices import first_device
+from runtime.executor.devices import emulated_card, first_device
 from runtime.executor.stopwatch import Stopwatch
 
 MODELS = Path(__file__).parent / "models"
@@ -39,6 +39,10 @@ def parse(parser: argparse.ArgumentParser, **tiny_defaults: Any) -> argparse.Nam
 
 def device_of(arguments: argparse.Namespace) -> torch.device:
     return first_device(arguments.device)
+
+
+def is_emulated(arguments: argparse.Namespace) -> bool:
+    return emulated_card(arguments.device) is not None
 
 
 def is_bundled(model: str) -> bool:
@@ -146,6 +150,11 @@ def print_table(title: str, rows: Sequence[Row]) -> None:
 
 
 def report(arguments: argparse.Namespace, tables: dict[str, list[Row]]) -> None:
+    if is_emulated(arguments):
+        tables = {
+            f"Emulated ({arguments.device}), with any acceptance scripted: {title}": rows
+            for title, rows in tables.items()
+        }
     tables = {"Machine": [machine(device_of(arguments))], **tables}
     for title, rows in tables.items():
         print_table(title, rows)

@@ -31,6 +31,7 @@ PARTS = {
         "-k 'not smollm2 and not sanitizers and not properties and not logits_match'",
         "-m pytest -q tests/test_engine.py -k abort",
     ),
+    "card": (30, "-m bench.card", None),
     "kernels": (50, "-m bench.kernels", None),
     "throughput": (70, "-m bench.throughput --model qwen3-8b --transformers", "-m bench.throughput --transformers"),
     "draft-forward": (
@@ -52,7 +53,7 @@ PARTS = {
     ),
     "process-tests": (
         120,
-        f"{_PYTEST} tests/test_pool.py tests/test_pipeline.py -k plain_decoding",
+        f"{_PYTEST} tests/test_pool.py tests/test_pipeline.py tests/test_layouts.py -k 'plain_decoding or shards_and'",
         "-m pytest -q tests/test_pipeline.py -k refused",
     ),
     "pool": (

@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.common import MODELS, is_bundled
+from bench.common import MODELS, is_bundled, random_prompts
 from runtime import SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.api.request import Request
 from runtime.executor.devices import emulated_card
 from runtime.executor.emulated.card import path_of
+from runtime.garbage import collect_garbage_rarely
 
 
 @functools.cache
@@ -59,7 +60,6 @@ class Pace(NamedTuple):
     tokens: int
     rounds: int
     busy_seconds: float
-    driver_seconds: float  # of this process's CPU
     context: float  # the requests' mean length
 
     @property
@@ -74,20 +74,19 @@ class Pace(NamedTuple):
 def _so_far(frontend: Frontend, requests: Sequence[Request]) -> Pace:
     sequences = [request.samples[0].sequence for request in requests]
     tokens, rounds = sum(each.committed for each in sequences), sum(each.speculation.rounds for each in sequences)
-    return Pace(time.monotonic(), tokens, rounds, frontend.engine.stats.busy_s, time.process_time(), 0)
+    return Pace(time.monotonic(), tokens, rounds, frontend.engine.stats.busy_s, 0)
 
 
-def steady(
-    frontend: Frontend, prompts: Sequence[Any], params: SamplingParams, seconds: float, streaming: bool = False
-) -> Pace:
-    """From when every request has decoded a token until the first ends, or for `seconds`. The rest are then aborted."""
+def steady(frontend: Frontend, prompts: Sequence[Any], params: SamplingParams, seconds: float) -> Pace:
+    """From when every request has decoded a token until the first ends, or for `seconds`. Every request streams."""
     requests = [frontend.prepare(prompt, params, caller="bench") for prompt in prompts]
+    collect_garbage_rarely()  # as the commands do
     for request in requests:
         frontend.submit(request)
 
     def step() -> bool:
         changed = frontend.step()
-        for request in changed if streaming else ():
+        for request in changed:
             request.output(only_new=True)
         return bool(changed)
 
@@ -103,3 +102,14 @@ def steady(
     frontend.step()
     pace = Pace(*(late - early for early, late in zip(before, after, strict=True)))  # type: ignore[arg-type]
     return pace._replace(context=(before.tokens + after.tokens) / 2 / len(requests))
+
+
+def median_pace(
+    frontend: Frontend, requests: int, prompt_tokens: int, params: SamplingParams, seconds: float, repeats: int
+) -> tuple[Pace, str]:
+    """The run with the median rate, and the range of the rates."""
+    paces = (
+        steady(frontend, random_prompts(requests, prompt_tokens, seed), params, seconds) for seed in range(repeats)
+    )
+    ranked = sorted(paces, key=lambda pace: pace.tokens_per_second)
+    return ranked[len(ranked) // 2], f"{ranked[0].tokens_per_second:,.0f} to {ranked[-1].tokens_per_second:,.0f}"

@@ -2,10 +2,8 @@
 
 import argparse
 import itertools
-import random
 import statistics
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +11,11 @@ from typing import Any
 
 import torch
 
+from bench import pipeline_pace
 from bench.common import (
     SMOL,
     Row,
+    is_emulated,
     model_options,
     parse,
     parser_for,
@@ -26,10 +26,11 @@ from bench.common import (
     report,
     short_prompts,
 )
+from bench.pace import with_tokenizer
 from runtime import SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.api.request import Request
-from runtime.engine.options import EngineOptions
+from runtime.engine.options import SCRIPTED, EngineOptions
 from runtime.engine.startup import config_for
 from runtime.model.chunk import LENGTH_THRESHOLDS
 from runtime.pipeline.adapter import AdapterConfig
@@ -43,7 +44,7 @@ from runtime.planning.timing import measure_decoding, median_curve, time_ticks
 from runtime.training.distil import accuracy_report
 from runtime.training.lengths import calibrate, precision_and_recall
 
-SECTIONS = ("throughput", "latency", "breakdown", "accuracy")
+SECTIONS = ("throughput", "latency", "breakdown", "accuracy", "steady", "arrivals")
 _CONTEXT = 80  # about that of the short prompts while they are timed
 
 
@@ -52,8 +53,14 @@ class Bench:
         self.args, self.config = args, config_for(EngineOptions(**model_options(args.model)))
         self.base = EngineOptions(**model_options(args.model), device=args.device, kv_cache_tokens=args.kv_tokens)
         self.adapter = AdapterConfig.read(args.adapter) if args.adapter else None
+        if is_emulated(args):
+            emulated = {"model": with_tokenizer(args.model), "scripted_acceptance": args.acceptance}
+            self.base, args.adapter = replace(self.base, kv_cache_tokens=None, **emulated), SCRIPTED
         self.modes = {"PP": replace(self.base, pipeline_parallel_size=args.stages)}
-        if (1, args.stages) in allowed_splits(self.config, args.stages):
+        if args.stages == 1:
+            self.modes = {"one device": self.base}
+            return
+        if (1, args.stages) in allowed_splits(self.config, args.stages) and args.shards:
             self.modes["TP"] = replace(self.base, tensor_parallel_size=args.stages)
         if args.adapter:
             for name, drop in {"SP": 0.0, "selective SP": args.drop_ratio}.items():
@@ -103,38 +110,28 @@ class Bench:
         return rows
 
     def serve(
-        self, frontend: Frontend, prompts: Sequence[Any], new_tokens: int, arrivals: Iterator[float]
+        self, frontend: Frontend, prompts: Sequence[Any], new_tokens: int, arrivals: Iterable[float]
     ) -> list[Request]:
-        """Runs greedy requests to their natural ends; each arrives that many seconds from now."""
-        params, started = SamplingParams(temperature=0, max_tokens=new_tokens), time.monotonic()
-        requests = [frontend.prepare(prompt, params) for prompt in prompts]
-        for request, arrival in zip(requests, arrivals, strict=False):
-            request.metrics.arrival_time = started + arrival
-            while (wait := started + arrival - time.monotonic()) > 0:
-                if frontend.busy:
-                    frontend.step()
-                else:
-                    time.sleep(wait)
-            frontend.submit(request)
-        while frontend.busy:
-            frontend.step()
-        return requests
+        """Greedy requests, to their natural ends."""
+        params = itertools.repeat(SamplingParams(temperature=0, max_tokens=new_tokens))
+        return pipeline_pace.serve(frontend, prompts, params, arrivals)
+
+    def steady(self) -> list[Row]:
+        return pipeline_pace.steady(self.args, self.modes)
+
+    def arrivals(self) -> list[Row]:
+        return pipeline_pace.arrivals(self.args, {name: each for name, each in self.modes.items() if name != "TP"})
 
     def latency(self) -> list[Row]:
         rows = []
         for name, options in self.modes.items():
             with closing(Frontend(replace(options, enable_prefix_caching=False))) as frontend:
                 for rate in self.args.rates:
-                    draw = random.Random(0)
-                    arrivals = itertools.accumulate(map(draw.expovariate, itertools.repeat(rate)))
-                    requests = self.serve(
-                        frontend, self.prompts(self.args.requests // 2), self.args.new_tokens // 4, arrivals
+                    prompts, arrivals = self.prompts(self.args.requests // 2), pipeline_pace.poisson(rate)
+                    requests = self.serve(frontend, prompts, self.args.new_tokens // 4, arrivals)
+                    rows.append(
+                        {"mode": name, "requests/s": rate, "ms a token": pipeline_pace.normalised_latency(requests)}
                     )
-                    each = [
-                        ((r.metrics.finished_time or 0) - r.metrics.arrival_time) / r.samples[0].tokens
-                        for r in requests
-                    ]
-                    rows.append({"mode": name, "requests/s": rate, "ms a token": 1e3 * statistics.fmean(each)})
         return rows
 
     def breakdown(self) -> list[Row]:
@@ -207,7 +204,14 @@ def main() -> None:
     parser.add_argument("--adapter", help="from runtime.train; without one, only PP and TP run")
     parser.add_argument("--stages", type=int, default=2, help="and TP's shards, where the model allows that many")
     parser.add_argument("--prompts", type=Path, help="JSON Lines with messages; default: random tokens")
-    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS[:3])
+    parser.add_argument(
+        "--sections", nargs="+", choices=SECTIONS, help="default: the first three; on emulated cards, steady"
+    )
+    parser.add_argument("--shards", action=argparse.BooleanOptionalAction, default=True, help="also run TP")
+    parser.add_argument("--acceptance", type=float, default=0.7, help="scripted, on emulated cards")
+    parser.add_argument("--prompt-tokens", type=int, default=256, help="in the last two sections")
+    parser.add_argument("--penalties", action="store_true", help="in the steady section")
+    parser.add_argument("--arrival-seconds", type=float, default=20, help="for which requests go on arriving")
     parser.add_argument("--drop-ratio", type=float, default=0.3)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 6, 12, 24])
     parser.add_argument("--seconds", type=float, default=0.6, help="of decoding for each batch size")
@@ -218,7 +222,10 @@ def main() -> None:
     parser.add_argument("--kv-tokens", type=int, default=16384)
     parser.add_argument("--short-kv-tokens", type=int, default=1024)
     tiny = {"batches": [2], "seconds": 0.02, "repeats": 1, "rates": [100], "requests": 4, "new_tokens": 16}
-    args = parse(parser, model="tiny", short_kv_tokens=96, **tiny)
+    args = parse(parser, model="tiny", short_kv_tokens=96, prompt_tokens=16, arrival_seconds=0.04, **tiny)
+    args.sections = args.sections or (["steady"] if is_emulated(args) else SECTIONS[:3])
+    if is_emulated(args) and set(args.sections) - {"steady", "arrivals"}:
+        parser.error("emulated cards run only the steady and arrivals sections")
     if "accuracy" in args.sections and not args.adapter:
         parser.error("the accuracy section needs --adapter")
     bench, tables = Bench(args), {}
@@ -233,8 +240,14 @@ def main() -> None:
         ("throughput", "batch", "tokens a tick"),
         ("throughput", "tokens/s", "predicted tokens/s"),
         ("latency", "requests/s", "ms a token"),
+        ("steady", "batch", "tokens/s"),
+        ("arrivals", "requests/s", "ms a token"),
     ]
-    if drawn := [(title, tables[title], x, y, "mode") for title, x, y in panels if title in tables]:
+    if drawn := [
+        (f"{title}, emulated" if is_emulated(args) else title, tables[title], x, y, "mode")
+        for title, x, y in panels
+        if title in tables
+    ]:
         plot(args.plot, drawn)
 
 

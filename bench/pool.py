@@ -4,6 +4,7 @@ import argparse
 import io
 import json
 import statistics
+import time
 from collections import defaultdict
 from contextlib import closing
 from dataclasses import replace
@@ -16,6 +17,7 @@ from bench.common import (
     Row,
     exactly,
     is_bundled,
+    is_emulated,
     model_options,
     model_path,
     parse,
@@ -25,9 +27,14 @@ from bench.common import (
     report,
     short_prompts,
 )
+from bench.pace import median_pace, with_tokenizer
 from runtime.api.frontend import Frontend
+from runtime.api.request import Request
+from runtime.engine.depth import tokens_per_round
 from runtime.engine.options import EngineOptions
 from runtime.engine.trace import Trace
+from runtime.garbage import collect_garbage_rarely
+from runtime.planning.emulated import Stages, card_of
 from runtime.pool.engine import PoolEngine
 from runtime.pool.state import STAGE_NAMES
 
@@ -46,6 +53,51 @@ def busy_share(batches: list[Row], start: float, end: float) -> float:
     return sum(max(0, min(each["ts"] + each["dur"], end) - max(each["ts"], start)) for each in batches) / (end - start)
 
 
+def drive(frontend: Frontend, requests: list[Request], streaming: bool) -> float:
+    """Runs them to their outputs. Returns the seconds of CPU that this process took."""
+    collect_garbage_rarely()  # as the commands do
+    started = time.process_time()
+    for request in requests:
+        frontend.submit(request)
+    while frontend.busy:
+        for request in frontend.step():
+            if streaming or not request.unfinished:
+                request.output(only_new=streaming)
+    return time.process_time() - started
+
+
+def driver_cost(args: argparse.Namespace, options: EngineOptions) -> list[Row]:
+    """Everything that the driver does, from submitting to text, over the rounds."""
+    samples: dict[str, list[float]] = {"as generate does": [], "streaming": []}
+    with closing(Frontend(options)) as frontend:
+        for repeat in range(args.repeats):
+            for name, own in samples.items():
+                prompts = random_prompts(args.requests, args.prompt_tokens, 2 * repeat + (name == "streaming"))
+                requests = [frontend.prepare(prompt, exactly(args.new_tokens)) for prompt in prompts]
+                seconds = drive(frontend, requests, streaming=name == "streaming")
+                own.append(1e6 * seconds / sum(request.metrics.rounds for request in requests))
+        per_round = frontend.stats()["generated_tokens"] / frontend.stats()["rounds"]
+    return [
+        {"outputs": name, "µs a request-round": statistics.median(own), "range": f"{min(own):.0f} to {max(own):.0f}"}
+        | {"tokens a round": per_round}
+        for name, own in samples.items()
+    ]
+
+
+def steady_decoding(args: argparse.Namespace, options: EngineOptions, name: str) -> Row:
+    with closing(Frontend(options)) as frontend:
+        params = exactly(args.new_tokens)
+        pace, spread = median_pace(frontend, args.requests, args.prompt_tokens, params, args.seconds, args.repeats)
+    row: Row = {"policy": name, "tokens/s": pace.tokens_per_second, "range": spread}
+    row |= {"rounds/s": pace.rounds / pace.seconds, "targets busy": pace.busy_share}
+    if options.emulated:
+        batch, target = options.max_num_seqs, Stages(card_of(options), frontend.config)
+        rounds = options.target_workers * batch / target.tick_seconds(batch, int(pace.context), args.depth + 1)
+        allowed = rounds * tokens_per_round(args.acceptance, args.depth)
+        row |= {"the targets allow": allowed, "share of that": pace.tokens_per_second / allowed}
+    return row
+
+
 def run(args: argparse.Namespace, options: EngineOptions, name: str) -> Row:
     text = io.StringIO()
     trace = Trace(text)
@@ -58,13 +110,10 @@ def run(args: argparse.Namespace, options: EngineOptions, name: str) -> Row:
         engine = frontend.engine
         assert isinstance(engine, PoolEngine)
         requests = [frontend.prepare(prompt_of(row), exactly(args.new_tokens)) for row in rows]
-        for request in requests:
-            frontend.submit(request)
-        while frontend.busy:
-            frontend.step()
+        driver_seconds = drive(frontend, requests, streaming=False)
         stats, waits = frontend.stats(), engine.planner.exposed_kv_wait
         if args.save_profile:
-            engine.profile.write(args.save_profile)
+            replace(engine.profile, driver_seconds=driver_seconds / max(stats["rounds"], 1)).write(args.save_profile)
     trace.finish()
     if args.trace:
         args.trace.with_stem(f"{args.trace.stem}-{name.replace(' ', '-').replace(':', '-')}").write_text(
@@ -100,6 +149,12 @@ def run(args: argparse.Namespace, options: EngineOptions, name: str) -> Row:
     }
 
 
+def with_policy(options: EngineOptions, name: str) -> tuple[str, EngineOptions]:
+    if name == "off":
+        return "pooled without residency", replace(options, pool_residency="off")
+    return name, replace(options, pool_policy=name)
+
+
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--model", default=SMOL.format("360M"), help="a checkpoint, or a shape in bench/models")
@@ -112,6 +167,16 @@ def main() -> None:
         default=["pooled", "off", "paired", "colocated"],
         help="off is pooled without residency",
     )
+    parser.add_argument(
+        "--measure",
+        choices=["job", "steady", "driver"],
+        default="job",
+        help="a whole job; steady decoding, with every request streaming; or the driver's CPU",
+    )
+    parser.add_argument("--acceptance", type=float, default=0.7, help="scripted, on emulated cards")
+    parser.add_argument("--seconds", type=float, default=5, help="the most of steady decoding")
+    parser.add_argument("--repeats", type=int, default=5, help="of steady decoding, and of the driver's")
+    parser.add_argument("--host-kv-gb", type=float)
     parser.add_argument("--depth", type=int, default=4)
     parser.add_argument("--prompts", type=Path, help="JSON Lines with messages; default: random tokens")
     parser.add_argument("--requests", type=int, default=16)
@@ -120,7 +185,14 @@ def main() -> None:
     parser.add_argument("--trace", type=Path, help="write a Perfetto timeline for each policy, named after this")
     parser.add_argument("--save-profile", type=Path, help="write the measured profile, for bench.simulate")
     args = parse(
-        parser, model="tiny", draft_model="tiny", workers=[1, 1], policies=["pooled"], requests=6, new_tokens=12
+        parser,
+        model="tiny",
+        draft_model="tiny",
+        workers=[1, 1],
+        policies=["pooled"],
+        requests=6,
+        new_tokens=12,
+        repeats=1,
     )
     pool: dict[str, Any] = {
         "draft_workers": args.workers[0],
@@ -129,20 +201,26 @@ def main() -> None:
         "max_num_seqs": args.batches[1],
     }
     options = EngineOptions(
-        **model_options(args.model),
+        with_tokenizer(args.model),
+        load_format=model_options(args.model)["load_format"],
+        scripted_acceptance=args.acceptance if is_emulated(args) else None,
+        host_kv_gb=args.host_kv_gb,
         device=args.device,
         draft_model=model_path(args.draft_model),
         num_speculative_tokens=args.depth,
         max_model_len=1024,
         **pool,
     )
-    rows = [
-        run(args, replace(options, pool_residency="off"), "pooled without residency")
-        if name == "off"
-        else run(args, replace(options, pool_policy=name), name)
-        for name in args.policies
-    ]
-    caveat = "; dummy weights, so tokens/s says nothing of real acceptance" * is_bundled(args.model)
+    policies = dict(with_policy(options, name) for name in args.policies)
+    measure = steady_decoding if args.measure == "steady" else run
+    rows = (
+        driver_cost(args, options)
+        if args.measure == "driver"
+        else [measure(args, each, name) for name, each in policies.items()]
+    )
+    caveat = "; dummy weights, so tokens/s says nothing of real acceptance" * (
+        is_bundled(args.model) and not is_emulated(args)
+    )
     report(args, {f"{args.workers[0]} × {args.draft_model} + {args.workers[1]} × {args.model}{caveat}": rows})
 
 

@@ -20,6 +20,7 @@ _PUBLISHED = [
     (39680, replace(_STEADY, workers=(8, 40), requests=4800, batches=(512, 24))),
     (139264, replace(_STEADY, workers=(24, 128), requests=16384, batches=(512, 32))),
 ]
+_DRIVER_MICROSECONDS = 36  # as docs/performance.md gives it
 _FIGURE_10 = {128: 1813, 256: 1626, 512: 1147}
 
 
@@ -44,7 +45,12 @@ def simulate(profile: PoolProfile, scenario: Scenario) -> Row:
 
 def paper(args: argparse.Namespace, profile: PoolProfile) -> None:
     rates = [
-        {**simulate(profile, scenario), "published": rate} for rate, scenario in _PUBLISHED[: 1 if args.tiny else None]
+        {
+            **simulate(profile, replace(scenario, driver_seconds=args.driver_us / 1e6)),
+            "with a free driver": simulate(profile, scenario)["rounds/s"],
+            "published": rate,
+        }
+        for rate, scenario in _PUBLISHED[: 1 if args.tiny else None]
     ]
     growth = []
     for residency in (False, True):
@@ -58,6 +64,7 @@ def paper(args: argparse.Namespace, profile: PoolProfile) -> None:
                 ideal_copies=False,
                 residency=residency,
                 kv_tokens=args.kv_tokens,
+                driver_seconds=args.driver_us / 1e6,
             )
             growth.append(
                 {
@@ -92,8 +99,13 @@ def main() -> None:
     parser.add_argument("--copies", default="ideal", choices=["ideal", "limited"])
     parser.add_argument("--residency", default="on", choices=["on", "off"])
     parser.add_argument("--kv-tokens", type=int, help="of each worker; default: room for every request")
+    parser.add_argument(
+        "--driver-us", type=float, help=f"CPU for a request's round; default: the profile's, or {_DRIVER_MICROSECONDS}"
+    )
     args = parse(parser, requests=[8, 16], new_tokens=16)
     profile = PoolProfile.read(args.profile)
+    if args.driver_us is None:
+        args.driver_us = 1e6 * profile.driver_seconds if profile.driver_seconds else _DRIVER_MICROSECONDS
     if args.paper:
         return paper(args, profile)
     rows = []
@@ -112,6 +124,7 @@ def main() -> None:
             args.new_tokens,
             args.length_spread,
             args.arrivals,
+            driver_seconds=args.driver_us / 1e6,
         )
         base = replace(
             base, ideal_copies=args.copies == "ideal", residency=args.residency == "on", kv_tokens=args.kv_tokens

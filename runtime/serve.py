@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from runtime.api.flags import Parser, add_flags, given, run_command
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import check_integer, check_number
+from runtime.garbage import collect_garbage_rarely
 
 
 def _parser() -> Parser:
@@ -72,6 +73,7 @@ def _run(arguments: argparse.Namespace) -> int:
     serve_if_not_first_rank(options)
     with _bind(arguments.host, arguments.port) as listener:
         llm, name = AsyncLLM(**asdict(options)), arguments.served_model_name or options.model
+        collect_garbage_rarely()
         limits = Limits(arguments.max_body_bytes, arguments.max_queued_seqs, arguments.max_call_logprobs)
         server = Server(llm, name, arguments.api_key, limits)
         return 128 + asyncio.run(server.run(listener, arguments.drain_seconds))

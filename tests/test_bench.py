@@ -5,6 +5,7 @@ import json
 import pytest
 
 from bench.gpu_check import PARTS
+from runtime.executor.emulated.card import read_card
 from tests.support import run_python
 
 
@@ -24,15 +25,30 @@ def test_gpu_check_rehearses_on_a_cpu(tmp_path):
     )
     assert done.returncode == 0, done.stdout
     assert [row["result"] for row in json.loads((tmp_path / "all.json").read_text())] == ["ok"] * len(parts)
+    assert read_card(str(tmp_path / "card-file.json")).figures.memory_gb_s > 0
     assert "SCRIPTED" in (tmp_path / "speculation.json").read_text()
 
 
 @pytest.mark.parametrize(
-    "command", ["simulate --plot", "simulate --paper --plot", "pipeline --plot", "jobs", "neighbours", "agreement"]
+    "command",
+    [
+        "simulate --plot",
+        "simulate --paper --plot",
+        "pipeline --plot",
+        "pipeline --device=emulated:h100 --no-shards --drop-ratio=0 --sections steady arrivals",
+        "pool --device=emulated:h100 --measure=steady",
+        "pool --measure=driver",
+        "layouts --plot",
+        "replicas",
+        "jobs",
+        "neighbours",
+        "agreement",
+    ],
 )
 def test_the_other_benchmarks_run(tmp_path, command):
     name, *flags = command.replace("--plot", f"--plot={tmp_path / 'plot.png'}").split()
     done = run_python("-m", f"bench.{name}", "--tiny", "--json", tmp_path / "out.json", *flags)
     assert done.returncode == 0, done.stderr
     assert all(json.loads((tmp_path / "out.json").read_text()).values())
+    assert ("Emulated" in done.stdout) == ("emulated" in command or name == "layouts")
     assert (tmp_path / "plot.png").exists() == ("--plot" in command)

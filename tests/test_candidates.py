@@ -11,6 +11,7 @@ from runtime.kernels import kernels_for
 from runtime.model.chunk import Chunk, SamplingRule
 from runtime.model.decoder import Stage
 from runtime.model.describe import load_config
+from runtime.model.penalties import Histories
 from runtime.model.sampler import Samples
 from runtime.model.sharding import ShardedStage
 from runtime.model.weights import DummyWeights
@@ -46,18 +47,22 @@ def sample(tiny, monkeypatch):
 
     def run(logits, chunks, count):
         if count == 1:
-            return Samples(Stage(*parts), logits, chunks).send().read()[0], 0
+            return Samples(Stage(*parts), Histories(40, 16, CPU), logits, chunks).send().read()[0], 0
         shared = threading.Barrier(count), [None] * count
         stages = [ShardedStage(*parts, False, ThreadShards(rank, *shared)) for rank in range(count)]
         with ThreadPoolExecutor(count) as threads:
-            draws = list(threads.map(lambda stage: Samples(stage, logits, chunks).send().read()[0], stages))
+            draws = list(
+                threads.map(
+                    lambda stage: Samples(stage, Histories(40, 16, CPU), logits, chunks).send().read()[0], stages
+                )
+            )
         assert all(repr(each) == repr(draws[0]) for each in draws)
         return draws[0], stages[0]._shards.sent_bytes
 
     return run
 
 
-def random_chunk(draw):
+def random_chunk(draw, block):
     rule = SamplingRule(
         noise_seed=draw.getrandbits(64),
         temperature=draw.choice([0, 0.5, 1, 4]),
@@ -69,7 +74,7 @@ def random_chunk(draw):
         banned_until=draw.choice([0, 99]),
         logprobs=draw.choice([None] * 7 + [2]),
     )
-    return Chunk([0], 9, [], 1, rule, draw.choices(range(VOCAB), k=9))
+    return Chunk([0], 9, [block], 1, rule, draw.choices(range(VOCAB), k=9))
 
 
 @pytest.mark.parametrize("levels", [2, 30, None], ids=["mostly ties", "many ties", "no ties"])
@@ -77,7 +82,7 @@ def random_chunk(draw):
 def test_the_same_draws_as_from_whole_logits(sample, shards, levels):
     draw, noise = random.Random(shards), torch.Generator().manual_seed(shards)
     for _ in range(40):
-        chunks = [random_chunk(draw) for _ in range(draw.choice([1, 1, 40]))]
+        chunks = [random_chunk(draw, block) for block in range(draw.choice([1, 1, 40]))]
         logits = 2 * torch.randn(len(chunks), VOCAB, generator=noise)
         logits = (logits / 8 * levels).round() * 8 / levels if levels else logits
         if len(chunks) > 1:

@@ -16,13 +16,13 @@ from triton.runtime.jit import JITFunction
 from runtime import LLM, SamplingParams
 from runtime.engine.options import EngineOptions
 from runtime.engine.startup import limits_of
-from runtime.executor.memory import GB, kv_blocks
+from runtime.executor.memory import GB, kv_blocks, room_on
 from runtime.kernels import kernels_for
 from runtime.model.chunk import Chunk, Drafting, SamplingRule
 from runtime.model.decoder import Stage
 from runtime.model.describe import load_config
 from runtime.model.drafting import run_drafting
-from runtime.model.graphs import _CaptureStream
+from runtime.model.graphs import Graphs, _CaptureStream
 from runtime.model.runner import Runner, computing_on
 from runtime.model.weights import DummyWeights
 from runtime.paged_kv.cache import allocate_cache
@@ -111,7 +111,7 @@ def test_a_step_never_reads_the_device(tmp_path, monkeypatch, graphs, family):
         allocate_cache(config.kv_layout(16), 8, meta),
     )
     if graphs:
-        runner.capture(2, (1, 2), record=lambda run: run)
+        runner.capture(2, 8, (1, 2), record=lambda run: run)
     rule = SamplingRule(temperature=1, repetition_penalty=1.2, prompt_len=2, banned=[1], banned_until=9, logprobs=2)
     chunks = [Chunk([5], 3, [0], 1, rule, [1, 2, 3]), Chunk([6, 7], 0, [1], 1, scored=[7], scored_from=1)]
     launches.clear()
@@ -140,16 +140,29 @@ def test_launches_in_a_decoding_layer(tiny, monkeypatch, tokens, expected):
 def test_graph_buffers_padding_and_overlap(tiny, tiny_draft, plain_results, drafting):
     """Replays the graphs' work eagerly. A padded row that wrote to live KV would change the tokens."""
     options = {"draft_model": tiny_draft, "num_speculative_tokens": 3} if drafting else {}
-    replays = []
+    replays, forwards = [], []
     with LLM(tiny, device="cpu", max_num_seqs=6, kv_cache_tokens=192, **options) as llm:
         engine = llm._frontend.engine
         engine.overlap = True
         with computing_on(holdings(llm).runner.device):
             for runner in filter(None, (holdings(llm).runner, holdings(llm).draft_runner)):
-                runner.capture(6, (1, 2, 4), record=lambda run: lambda: replays.append(run()))
+                runner.capture(6, 2048, (1, 4), record=lambda run: lambda: replays.append(run()))
+                runner.forward = lambda *arguments, run=runner.forward: forwards.append(1) or run(*arguments)
         assert_same_results(llm.generate(*mixed_workload()), plain_results)
-        assert len(replays) > 50 and llm.stats()["preemptions"] > 0
+        assert len(replays) == len(forwards) > 50 and llm.stats()["preemptions"] > 0
         assert engine.scheduler.pool.num_free == engine.scheduler.pool.num_blocks
+
+
+def test_a_graph_holds_any_batch_with_little_padding():
+    graphs = Graphs(None, torch.empty(0, 1), 128, 2048, (1, 5), 4, record=lambda run: run)
+    assert len(graphs._graphs) < 110 and graphs.shape_for(2049, 1, 2049) is None
+    for tokens in range(1, 2049):
+        for longest in {1, 2, 5, 6, tokens}:
+            if longest <= tokens <= 128 * longest:
+                requests = min(128, tokens - longest + 1)
+                shape = graphs.shape_for(tokens, requests, longest)
+                assert tokens <= shape.tokens <= max(tokens + 7, tokens * 9 / 8)
+                assert shape.requests >= requests and longest <= shape.query_len <= (5 if longest <= 5 else 2048)
 
 
 def test_the_next_step_is_launched_before_this_one_is_read(tiny):
@@ -191,7 +204,7 @@ def test_workers_on_one_gpu_share_what_their_weights_leave(monkeypatch):
         blocks = kv_blocks(
             limits_of(EngineOptions("m")),
             config,
-            torch.device("cuda", 0),
+            room_on(torch.device("cuda", 0)),
             {"m": config.weight_bytes},
             block_bytes,
             neighbours,
@@ -209,4 +222,4 @@ def test_a_24_gb_card_keeps_room_for_kv(monkeypatch):
     weights = {config.name: config.weight_bytes for config in configs}
     block_bytes = sum(config.kv_layout(16).block_bytes for config in configs)
     options = limits_of(EngineOptions("m", draft_model="d"))
-    assert 16 * kv_blocks(options, configs[0], torch.device("cuda", 0), weights, block_bytes) > 15000
+    assert 16 * kv_blocks(options, configs[0], room_on(torch.device("cuda", 0)), weights, block_bytes) > 15000

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import openai
@@ -220,11 +220,14 @@ def test_calls_that_outlast_the_drain_get_an_error(tiny):
         assert server.process.wait() == 143
 
 
-def test_a_dead_pipeline_fails_its_streams_and_its_health(tiny):
+def test_a_pipeline_that_keeps_dying_fails_its_streams_and_its_health(tiny):
     with serving(tiny, "--pipeline-parallel-size=2") as server:
         chunks = server.client.completions.create(**LONG, n=16, stream=True)
-        psutil.Process(server.process.pid).children()[-1].kill()
-        with pytest.raises(openai.APIError, match="SIGKILL"):
+        while server.fetch("/health")[0] == 200:
+            with suppress(psutil.NoSuchProcess):
+                for rank in psutil.Process(server.process.pid).children():
+                    rank.kill()
+        with pytest.raises(openai.APIError, match="SIGKILL; it has failed 4 times"):
             list(chunks)
         assert server.fetch("/health")[0] == server.fetch("/v1/completions", {"prompt": "a"})[0] == 503
 

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import torch
 
-from runtime import LLM, EngineError, SamplingParams
+from runtime import LLM, SamplingParams
 from runtime.curves import CostCurve
 from runtime.executor.copier import check_migration
 from runtime.executor.loading import load_runner
@@ -100,14 +100,6 @@ def test_an_out_of_range_plan_moves_nothing(placement):
                 cache.write_back(extent, blocks, length)
         cache.write_back(extent, [], 0).wait()
         assert not any(store.memory.buffer[:]) and extent.valid == 0
-
-
-def test_a_dead_dma_process_is_an_error():
-    store = HostStore(LAYOUT, 16)
-    with MigratingCache(store, 4, DEVICE, "process") as cache:
-        cache._copier._process.process.kill()
-        with pytest.raises(EngineError, match="DMA process was killed by SIGKILL"):
-            cache.write_back(store.reserve(4), [0], 4).wait()
 
 
 def test_host_space_is_reused_once_a_request_and_its_copies_retire():

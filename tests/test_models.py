@@ -209,7 +209,7 @@ def test_damaged_weights_are_refused(copy):
         ({"max_model_len": 10**6}, "beyond the 512"),
         ({"kv_cache_tokens": 2**31 - 1}, "does not fit"),
         ({"num_speculative_tokens": 3}, "needs draft_model"),
-        ({"draft_model": "ngram", "pipeline_parallel_size": 2}, "cannot be combined"),
+        ({"draft_model": "ngram", "pipeline_parallel_size": 2, "adapter": "a"}, "cannot be combined"),
         ({"draft_model": "x", "draft_workers": 1, "target_workers": 2, "pool_policy": "paired"}, "as many"),
     ],
 )

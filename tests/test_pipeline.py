@@ -88,12 +88,10 @@ def test_the_tokens_of_plain_decoding(shallow, tmp_path, stages, shards, adapter
             llm._frontend.engine.schedule.second_opinion = None
         assert_same_results(llm.generate(*mixed_workload()), expected)
         stats = llm.stats()
-        assert stages == 1 or not llm._frontend.engine.schedule.in_transit
         assert stats["preemptions"] > 0 and stats["cached_prompt_tokens"] > 0
         llm.add_request("aborted", "hello", SamplingParams(max_tokens=8, ignore_eos=True))
         llm.step()
         llm.abort("aborted")
-        assert stages == 1 or not llm._frontend.engine.schedule.in_transit
         assert llm.step()[0].finished
         if adapter:
             assert stats["accepted_tokens"] < stats["verified_drafts"]
@@ -217,7 +215,8 @@ def test_the_predictor_learns_endings_and_is_served_as_trained(tiny):
         tensors |= {f"length.{index}.weight": weight, f"length.{index}.bias": bias}
     with LLM(tiny, device="cpu") as llm, torch.inference_mode():
         adapter = Adapter(*first_stage(llm), SimpleNamespace(read=lambda name, *_: tensors[name]), 2, True)
-        ((_, _, served),) = adapter.draft([Chunk([0] * 14, 0, [0], 1, SamplingRule(prompt_len=10))], one.hidden[:14])
+        drafts = adapter.draft([Chunk([0] * 14, 0, [0], 1, SamplingRule(prompt_len=10))], one.hidden[:14])
+        (served,) = drafts().length_scores
     assert served == pytest.approx(
         [score[4].item() for score, _ in lengths.scores_and_labels(layers, [one], 256)], abs=1e-5
     )

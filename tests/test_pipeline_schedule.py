@@ -7,16 +7,18 @@ import pytest
 
 from runtime import LLM, SamplingParams
 from runtime.curves import CostCurve
+from runtime.engine.drafters import NgramDrafter
 from runtime.engine.lookahead import HORIZON, Lookahead, expected_memory, gain, progress
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduler import Scheduler
 from runtime.engine.sequence import Sequence
+from runtime.engine.speculation import Speculator
 from runtime.engine.startup import check_shards
-from runtime.model.chunk import Draws
+from runtime.model.chunk import Draws, EarlyDrafts
 from runtime.model.describe import load_config
 from runtime.paged_kv.block_pool import BlockPool
 from runtime.pipeline.layout import split_layers
-from runtime.pipeline.schedule import PipelineSchedule
+from runtime.pipeline.schedule import PipelineSchedule, Results
 from runtime.pipeline.second_opinion import SecondOpinion
 from runtime.pipeline.selection import Selector, rows_per_tick, tokens_per_tick
 from tests.fake_model import FakeCache, expected_tokens, random_sequence
@@ -25,43 +27,88 @@ from tests.support import ROOT, assert_same_results
 COST = CostCurve([(1, 1.0), (100, 10.0)])
 
 
-@pytest.mark.parametrize("seed", range(150))
+def tick(schedule, launch, results, may_plan_ahead=True):
+    """As the engine's step. `launch` gets each run with all its chunks, and `results` gives the tick's."""
+    ahead = schedule.prepare() and may_plan_ahead
+    run = schedule.plan(ahead=True) if ahead else None
+    settle = schedule.settle(ended := results(schedule.batches[0].run, schedule.batches[-1].run))
+    advanced = schedule.end_tick(ended)
+    if run := run if ahead else schedule.plan(ahead=False):
+        assert (settle is None) == (not run.open_rows)
+        launch(run, [*run.chunks, *(settle.chunks(run.open_rows) if settle else ())])
+    schedule.begin_tick()
+    return advanced
+
+
+@pytest.mark.parametrize("seed", range(300))
 def test_every_stage_reads_the_right_kv(seed):
-    """Through rejections, dropped rows, preemption, aborts and the prefix cache."""
+    """Through rejections, dropped drafts, rounds of lookup, preemption, aborts, failures and the prefix cache."""
     draw = random.Random(seed)
     stages, pool = draw.randint(2, 4), BlockPool(draw.randint(12, 30), 3)
     lookahead = Lookahead(stages, COST) if draw.random() < 0.3 else None
     scheduler = Scheduler(pool, draw.randint(1, 6), draw.randint(1, 20), EngineStats(), lookahead)
-    selector = draw.choice([None, Selector(stages, 0.0), Selector(stages, 0.4), Selector(stages, None, COST)])
-    schedule = PipelineSchedule(scheduler, stages, selector, (), SecondOpinion())
-    caches = [FakeCache(3) for _ in range(stages)]
-    arriving, finished, sent = [random_sequence(draw) for _ in range(20)], [], [[] for _ in range(stages)]
+    selector = draw.choice([None, None, Selector(stages, 0.0), Selector(stages, 0.4), Selector(stages, None, COST)])
+    speculator = Speculator(NgramDrafter(), 0) if selector is None and seed % 2 else None
+    schedule = PipelineSchedule(scheduler, stages, selector, (), SecondOpinion(), speculator)
+    cache, drawn, open_rows = FakeCache(3), {}, 0  # every stage does the same work in the same order
+    arriving, finished = [random_sequence(draw) for _ in range(20)], []
+
+    def launch(run, chunks):
+        nonlocal open_rows
+        open_rows += len(run.open_rows)
+        assert sum(len(chunk.tokens) for chunk in chunks) <= scheduler.max_tokens
+        drawn[run.ticket] = [token for chunk in chunks for token in cache.run(chunk).tokens]
+
+    def results(first, last):
+        drafts = [token if draw.random() < 0.7 else 1 for token in drawn[first.ticket]] if first else []
+        return Results(EarlyDrafts(drafts, [-draw.random() for _ in drafts]), Draws(drawn[last.ticket] if last else []))
+
     for _ in range(10000):
         if arriving and draw.random() < 0.3:
             scheduler.add(arriving.pop())
         if (live := [*scheduler.running, *scheduler.waiting]) and draw.random() < 0.01:
             scheduler.remove(draw.choice(live))
-        commands = schedule.begin_tick()
-        rows = [
-            [(chunk.start + i, token) for chunk in command.chunks for i, token in enumerate(chunk.tokens)]
-            for command in commands
-        ]
-        for command, own, incoming in zip(commands[1:], rows[1:], sent, strict=False):
-            assert command.incoming_rows == len(incoming)
-            assert own == (incoming if command.kept_rows is None else [incoming[row] for row in command.kept_rows])
-        sent = rows
-        results = [
-            [cache.run(chunk) for chunk in command.chunks] for cache, command in zip(caches, commands, strict=True)
-        ]
-        drafts = [
-            (each.tokens[-1] if draw.random() < 0.7 else 1, -draw.random(), []) if each.tokens else None
-            for each in results[0]
-        ]
-        finished += [sequence for sequence in schedule.end_tick(drafts, results[-1]) if sequence.finish_reason]
+        if draw.random() < 0.005:
+            schedule.lose_all()
+            cache.slots.clear()
+        if speculator and draw.random() < 0.1:
+            speculator.depth = draw.choice([0, 0, 3])
+        advanced = tick(schedule, launch, results, may_plan_ahead=draw.random() < 0.9)
+        finished += [sequence for sequence in advanced if sequence.finish_reason]
         if not (arriving or scheduler.running or scheduler.waiting):
             break
     assert not (arriving or scheduler.running or scheduler.waiting) and pool.num_free == pool.num_blocks
     assert finished and all(sequence.tokens == expected_tokens(sequence) for sequence in finished)
+    assert open_rows or speculator
+
+
+def run_with_zeros(schedule, ticks, accuracy=0.0, arrivals=()):
+    """The model always draws 0. Returns each batch's chunks."""
+    batches, by_ticket = [], {}
+
+    def launch(run, chunks):
+        batches.append(chunks)
+        by_ticket[run.ticket] = sum(chunk.sampled for chunk in chunks)
+
+    def results(first, last):
+        drafts = [int(random.random() >= accuracy) for _ in range(by_ticket[first.ticket] if first else 0)]
+        return Results(EarlyDrafts(drafts, [0.0] * len(drafts)), Draws([0] * (by_ticket[last.ticket] if last else 0)))
+
+    for number in range(ticks):
+        if number in arrivals:
+            schedule.scheduler.add(arrivals[number])
+        tick(schedule, launch, results)
+        assert all(each.tail <= len(schedule.batches) for each in schedule.scheduler.running)  # the only extra KV
+    return batches
+
+
+def test_a_prompt_is_spread_level_over_the_stages():
+    scheduler = Scheduler(BlockPool(200, 16), 8, 2048, EngineStats())
+    schedule = PipelineSchedule(scheduler, 4, None)
+    for token in range(4):
+        scheduler.add(Sequence([token], 99))
+    batches = run_with_zeros(schedule, 14, arrivals={8: Sequence([9] * 1000, 1001)})
+    assert [sum(len(chunk.tokens) for chunk in chunks) for chunks in batches[8:]] == [251] * 4 + [1] * 2
 
 
 class CoinToss(Selector):
@@ -80,16 +127,9 @@ def test_equations_2_to_4(stages, accuracy, drop):
     scheduler = Scheduler(pool, batch, 999, EngineStats())
     schedule = PipelineSchedule(scheduler, stages, CoinToss(stages, drop))
     sequences = [Sequence([0], 9999) for _ in range(batch)]
-    rows = 0
     for sequence in sequences:
         scheduler.add(sequence)
-    for _ in range(ticks):
-        first, *_, last = schedule.begin_tick()
-        rows += len(first.chunks)
-        schedule.end_tick(
-            [(int(random.random() >= accuracy), 0.0, []) for _ in first.chunks], [Draws([0]) for _ in last.chunks]
-        )
-        assert all(sequence.tail < stages + 1 for sequence in sequences)  # the only KV beyond plain decoding's
+    rows = sum(map(len, run_with_zeros(schedule, ticks, accuracy)))
     measured = sum(sequence.committed - 1 for sequence in sequences) / ticks
     assert measured == pytest.approx(tokens_per_tick(batch, stages, accuracy, drop), rel=0.02)
     assert rows / ticks == pytest.approx(rows_per_tick(batch, stages, accuracy, drop), rel=0.02)
@@ -101,18 +141,17 @@ def test_equations_2_to_4(stages, accuracy, drop):
 
 
 def test_prompt_lookup_overrules_an_unsure_adapter_while_it_is_right():
-    second, context = SecondOpinion(), [1, 2, 3, 9, 1, 2]
-    assert second.improve([1, 2, 3], True, 7, -5.0) == (7, -5.0, None)
-    assert second.improve(context, True, 7, -0.01)[0] == 7
-    token, _, opinion = second.improve(context, True, 7, -2.0)
-    assert token == 3
-    opinion.record.observe(0, 50, memory=500)
-    assert second.improve(context, True, 7, -2.0)[0] == 7
+    second, quoting = SecondOpinion(), Sequence([1, 2, 3, 9, 1, 2], 99)
+    assert second.hint(Sequence([1, 2, 3], 99)) is None
+    assert [second.hint(quoting).improve(7, logprob)[0] for logprob in (-0.01, -2.0)] == [7, 3]
+    second.hint(quoting).record(7).observe(0, 50, memory=500)
+    assert second.hint(quoting).improve(7, -2.0)[0] == 7
 
 
 def test_the_selector_drops_its_share_and_tunes_it():
     draw, fixed = random.Random(0), Selector(2, 0.3)
-    assert sum(not fixed.keeps(draw.random()) for _ in range(5000)) == pytest.approx(1500, rel=0.05)
+    confidences = (draw.random() for _ in range(5000))
+    assert sum((not fixed.keeps(each), fixed.rank([each]))[0] for each in confidences) == pytest.approx(1500, rel=0.05)
     free_rows = Selector(2, None, CostCurve([(1, 1.0)]))
     costly_rows = Selector(2, None, CostCurve([(1, 2.0), (100, 101.0)]))
     for selector in (free_rows, costly_rows):

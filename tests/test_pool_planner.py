@@ -17,7 +17,7 @@ from runtime.paged_kv.extents import Extents
 from runtime.pool import admission
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
-from runtime.pool.profile import PoolProfile, StageProfile
+from runtime.pool.profile import PoolProfile, StageProfile, best_depth
 from runtime.pool.simulator import Scenario, Simulation
 from runtime.pool.state import DRAFT, TARGET, Batch, StageSpec, Worker, share_devices
 from tests.fake_model import FakeCache, expected_tokens, random_sequence
@@ -39,10 +39,7 @@ class FakeWorker:
             self.queues["run"].append(
                 (
                     command,
-                    [
-                        (item.request.sequence.chunk(item.start, item.end, list(item.table.blocks)), item.depth)
-                        for item in items
-                    ],
+                    [(item.chunk._replace(blocks=list(item.chunk.blocks)), item.depth) for item in items],
                 )
             )
             return
@@ -109,6 +106,8 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
         pending = [(fake, kind) for fake in fakes.values() for kind, queue in fake.queues.items() if queue]
         if not (arriving or pending) and all(each.up for each in fakes):
             break
+        if seed % 3 == 0 and draw.random() < 0.05:
+            planner.depth, planner.probes = draw.randint(0, planner.max_depth), draw.randint(0, 1)
         if arriving and draw.random() < 0.2:
             planner.add(arriving.pop())
         elif live and draw.random() < 0.005:
@@ -166,7 +165,7 @@ def test_profiles_round_trip_and_are_checked(tmp_path):
     profile.write(path)
     assert PoolProfile.read(path) == profile
     for change, cause in (
-        ({"version": 2}, "format version 2"),
+        ({"version": 3}, "format version 3"),
         ({"draft": {}}, "not a valid"),
         ({"format": "x"}, "not an outrider"),
     ):
@@ -194,3 +193,20 @@ def test_a_measured_profile_needs_no_activity(tmp_path):
     stage = StageProfile([(1, 0.01), (16, 0.02)], [(0, 1e-4), (1024, 1e-3)], 64)
     PoolProfile("measured", stage, stage).write(tmp_path / "profile.json")
     assert Simulation(PoolProfile.read(tmp_path / "profile.json"), Scenario((1, 1), 4)).run().rounds_per_second > 0
+
+
+def test_the_simulator_charges_the_drivers_time():
+    scenario = Scenario((3, 16), 2048, (512, 32), prefill=False, window=(1, 2.5), driver_seconds=2e-4)
+    assert Simulation(PoolProfile.read(PAPER), scenario).run().rounds_per_second == pytest.approx(5000, rel=0.1)
+
+
+def test_the_depth_follows_the_load_and_the_contexts():
+    def spec(seconds, key_seconds):  # bound by its weights up to 256 rows
+        return StageSpec(
+            CostCurve([(1, seconds), (256, seconds), (512, 2 * seconds)]), None, 1, 1, None, 256, 1, 1, key_seconds
+        )
+
+    specs = [spec(0.001, 1e-9), spec(0.01, 1e-7)]
+    assert best_depth(specs, (1, 2), 8, 100, 0.7, 7) > 2
+    assert best_depth(specs, (1, 2), 2000, 10, 0.7, 7) == best_depth(specs, (1, 2), 8, 100, 0.02, 7) == 0
+    assert best_depth(specs, (1, 2), 2000, 8000, 0.7, 7) > 2  # drafts share the reading of a long context

@@ -71,7 +71,7 @@ def excess_error(forwards, embedding_on_host=False):
         if embedding_on_host:
             ours.stage.embedding = replace(ours.stage.embedding, weights=ours.stage.embedding.weights.cpu())
         if ON_GPU:
-            ours.capture(40, (1, 5))
+            ours.capture(40, 512, (1, 5))
         torch.manual_seed(0)
         tables, vocab = torch.randperm(ours.num_blocks).view(-1, 128).tolist(), ours.stage.config.vocab_size
         lengths, errors = [0] * len(tables), {ours: [], rounded: []}

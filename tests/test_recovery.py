@@ -138,11 +138,11 @@ def test_a_rank_that_still_answers(tiny, llm, tmp_path, monkeypatch, slow_run, s
         f"""import itertools, os, time
 from runtime.executor.rank import Rank
 from runtime.executor.rank_process import serve
-def run(rank, command, usual=Rank._run, runs=itertools.count(1)):
+def run(*arguments, usual=Rank._run, runs=itertools.count(1)):
     if next(runs) == {slow_run} and not os.path.exists(flag := {str(tmp_path / "flag")!r}):
         open(flag, "w")
         time.sleep({seconds})
-    return usual(rank, command)
+    return usual(*arguments)
 Rank._run = run
 """
     )

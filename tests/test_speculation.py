@@ -1,3 +1,4 @@
+import random
 import shutil
 
 import pytest
@@ -169,3 +170,44 @@ def test_a_cost_curve_learns():
         curve.observe(1, 1.0)
         curve.observe(16, 3.0)
     assert curve(1) == pytest.approx(1, rel=0.05) and curve(16) == pytest.approx(3, rel=0.05)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_prompt_lookup_finds_the_latest_longest_match_as_the_tokens_grow(seed):
+    draw = random.Random(seed)
+    sequence = Sequence([draw.randrange(5)], 999)
+    for _ in range(120):
+        tokens = sequence.tokens
+        places = ((length, end) for length in (4, 3, 2) for end in range(len(tokens) - 1, length - 1, -1))
+        length, end = next(
+            (each for each in places if tokens[each[1] - each[0] : each[1]] == tokens[-each[0] :]), (0, 0)
+        )
+        assert sequence.look_up(3) == (length, (tokens[end:] * 3)[:3] if length else [])
+        sequence.tokens += draw.choices(range(5), k=draw.randint(1, 3))
+        sequence.committed = len(sequence.tokens)
+
+
+def test_prompt_lookup_reads_only_what_is_new():
+    class Counted(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            Counted.reads += 1
+            return super().__getitem__(index)
+
+    sequence = Sequence([1], 10**6)
+    sequence.tokens, sequence.committed = Counted(random.Random(0).choices(range(4), k=50_000)), 50_000
+    sequence.look_up(1)
+    Counted.reads = 0
+    sequence.tokens.append(1)
+    sequence.committed += 1
+    assert sequence.look_up(1)[0] > 0 and Counted.reads < 200
+
+
+def test_a_penalised_history_is_sent_once(tiny, tiny_draft):
+    with LLM(tiny, draft_model=tiny_draft, num_speculative_tokens=3, max_num_batched_tokens=64) as llm:
+        executor, runs = llm._frontend.engine.executor, []
+        executor.submit = lambda run, submit=executor.submit: runs.append(run) or submit(run)
+        llm.generate("a" * 300, SamplingParams(seed=0, max_tokens=100, ignore_eos=True, frequency_penalty=1))
+    assert sum(len(chunk.history) for run in runs for chunk in run.chunks) == 256
+    assert sum(len(chunk.history) for run in runs if run.drafting for chunk in run.drafting.chunks) < 400

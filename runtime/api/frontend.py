@@ -6,6 +6,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from runtime.engine.startup import config_for
 from runtime.engine.trace import Trace
 from runtime.errors import EngineError, check_not_forked, first_line
 from runtime.executor.devices import first_device
+from runtime.garbage import no_collection
 from runtime.kernels.cores import keep_forks_working
 from runtime.model.config import ModelConfig
 
@@ -69,7 +71,7 @@ class Frontend:
         self._counts = Counter(dict.fromkeys(counted, 0))
         self._first_arrival = self._last_token = 0.0
         self._failure = "the engine is closed"
-        self._owner = os.getpid()
+        self._owner, self._drives_children = os.getpid(), options.has_children
         self._survives_a_fork = not options.has_children and first_device(options.device).type == "cpu"
 
     @property
@@ -184,7 +186,8 @@ class Frontend:
         changed, self._aborted = dict.fromkeys(self._aborted), []
         engine = self.engine
         try:
-            advanced = engine.step() if self._samples or even_if_idle else []
+            with no_collection() if self._drives_children else nullcontext():
+                advanced = engine.step() if self._samples or even_if_idle else []
         except BaseException as error:  # the engine stopped halfway, so its state cannot be trusted
             self._failure = f"the engine failed: {first_line(error)}"
             self.close()

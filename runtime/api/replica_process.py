@@ -9,7 +9,7 @@ from runtime.engine.sequence import Sequence
 from runtime.engine.trace import Trace
 from runtime.executor.processes.channel import Line, readable
 from runtime.executor.processes.control import Stop
-from runtime.executor.processes.main import collect_garbage_rarely
+from runtime.garbage import collect_garbage_rarely
 
 _IDLE_SECONDS = 1  # between looks at its own children
 

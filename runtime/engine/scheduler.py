@@ -16,6 +16,8 @@ from runtime.executor.commands import Move
 from runtime.model.chunk import Chunk
 from runtime.paged_kv.block_pool import BlockPool
 
+SHORT_PROMPT = 64  # tokens. Cutting one up would save no time, and only delay its first token
+
 
 class Work(NamedTuple):
     sequence: Sequence
@@ -83,7 +85,7 @@ class Scheduler:
 
         `most_draws` limits its sequences, not counting prompts that are too long to end in it.
         Each of `expecting` gets a row for a token that is not known yet.
-        `prompt_budget` limits prefill, given the rows that wait for it.
+        `prompt_budget` limits the rows of long prompts, given how many of those wait.
         """
         if self.lookahead:
             self.lookahead.tick()
@@ -99,9 +101,8 @@ class Scheduler:
         if self.stats.preemptions == preemptions:
             self._admit(gaps, most_draws)
         budget = self.max_tokens
-        if prompt_budget and (backlog := sum(gap for gap in gaps.values() if gap > 1)):
-            decoding = sum(gaps.values()) - backlog
-            budget = min(budget, decoding + prompt_budget(backlog))
+        if prompt_budget and (backlog := sum(gap for gap in gaps.values() if gap > SHORT_PROMPT)):
+            budget = min(budget, sum(gaps.values()) - backlog + prompt_budget(backlog))
         return share_budget(gaps, budget)
 
     def allow_drafts(self, plan: dict[Sequence, int], depth: int, only: Sequence | None = None) -> dict[Sequence, int]:

@@ -17,9 +17,10 @@ from runtime.executor.opening import open_rank
 from runtime.executor.processes.channel import Line, readable
 from runtime.executor.processes.control import Stop
 from runtime.executor.processes.mailbox import Mailbox
-from runtime.executor.processes.main import collect_garbage_rarely, in_background
+from runtime.executor.processes.main import in_background
 from runtime.executor.rank import Arrivals, Pending, Rank
 from runtime.executor.spec import RankSpec
+from runtime.garbage import collect_garbage_rarely
 from runtime.model.runner import computing_on
 
 Launch = tuple[Run | Rehearse, Arrivals | None]

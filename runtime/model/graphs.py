@@ -16,6 +16,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from runtime.garbage import no_collection
 from runtime.kernels import Batch
 from runtime.model.staging import on_host, pack_batch, packed_size, view_batch
 
@@ -58,14 +59,10 @@ def cuda_recorder(device: torch.device) -> Recorder:
         # Nothing can compile during a capture. This run is not on the capture's stream, so that the capture allocates
         # cuBLAS's workspace, in the graphs' pool: elsewhere torch.compile could free it (pytorch#192061).
         run()
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        gc.disable()  # collecting an old graph during a capture would spoil it
-        try:  # thread_local: a host program's other threads may go on using CUDA
-            with torch.cuda.graph(graph, pool=pool, stream=own.stream, capture_error_mode="thread_local"):
-                run()
-        finally:
-            if collecting:
-                gc.enable()
+        graph = torch.cuda.CUDAGraph()
+        # Collecting an old graph would spoil the capture. thread_local: a host's other threads may go on using CUDA.
+        with no_collection(), torch.cuda.graph(graph, pool=pool, stream=own.stream, capture_error_mode="thread_local"):
+            run()
         return _Recording(graph, own)
 
     return record

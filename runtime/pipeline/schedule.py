@@ -19,7 +19,7 @@ from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from runtime.engine.scheduler import Scheduler, Work
+from runtime.engine.scheduler import SHORT_PROMPT, Scheduler, Work
 from runtime.engine.sequence import Sequence
 from runtime.engine.speculation import Choice, Speculator
 from runtime.errors import NO_TOKEN
@@ -28,8 +28,7 @@ from runtime.model.chunk import LENGTH_THRESHOLDS, Chunk, Draws, EarlyDrafts
 from runtime.pipeline.second_opinion import Hint, SecondOpinion
 from runtime.pipeline.selection import Selector
 
-# The least prefill in a batch, beside decoding and alone. Less would save no time, and only delay the first token.
-_LEAST_PREFILL, _LEAST_LONE_PREFILL = 32, 256
+_SHORT_LONE_PROMPT = 256  # as SHORT_PROMPT, with no decoding to keep level for
 
 
 class Results(NamedTuple):
@@ -145,7 +144,7 @@ class PipelineSchedule:
         """An equal share with the batches ahead of it, since a tick lasts as long as its slowest stage."""
         ahead = sum(batch.prefill_rows for batch in self.batches[:-1])
         alone = not any(sequence.committed > sequence.prompt_len for sequence in self.scheduler.running)
-        return max(math.ceil((backlog + ahead) / len(self.batches)), _LEAST_LONE_PREFILL if alone else _LEAST_PREFILL)
+        return max(math.ceil((backlog + ahead) / len(self.batches)), _SHORT_LONE_PROMPT if alone else SHORT_PROMPT)
 
     def plan(self, ahead: bool) -> Run | None:
         """The batch that enters next, if there is any work for one."""

@@ -18,6 +18,7 @@ from runtime.pool.profile import cost_of, rounds_per_second, stage_seconds
 from runtime.pool.state import DRAFT, STAGE_NAMES, TARGET
 
 _DEPTHS = range(1, 8)
+_WORKING_BYTES = 2 * 2**30  # of a GPU, for activations, logits and graphs
 # For a link that was not profiled: a message's latency, and bytes a second.
 _ASSUMED_LINKS = {"cpu": (2e-4, 2e9), "gpu": (2e-5, 25e9)}
 # A prediction's least error: what `bench.pipeline` finds of the cost models, and an allowance for extrapolating.
@@ -118,7 +119,9 @@ class CostModel:
 
     def _batch(self, replicas: int, ranks: int, *models: ModelConfig) -> tuple[int, str | None]:
         """The requests that a replica runs at once, and the bottleneck if memory is what limits them."""
-        spare = 0.9 * self._profile.device_bytes * ranks - sum(model.weight_bytes for model in models)
+        memory = self._profile.device_bytes
+        usable = 0.9 * memory if self._profile.cpu_threads else memory - _WORKING_BYTES
+        spare = usable * ranks - sum(model.weight_bytes for model in models)
         token_bytes = sum(model.kv_layout(1).token_bytes for model in models)
         fitting = int(spare // (token_bytes * (self._workload.prompt_tokens + self._workload.new_tokens)))
         wanted = -(-self._workload.concurrency // replicas)

@@ -13,6 +13,7 @@ from runtime.stored import Format, check_types
 
 _FORMAT = Format("outrider-pool-profile", version=2)
 MOST_DRAFT_BATCH_RATIO = 4
+_SHORT_CONTEXT = 256
 Points = Sequence[Sequence[float]]
 # The paper's service intervals (160 and 130 ms) and slack (30 ms), over its round of 87 + 28 ms.
 _SERVICE_INTERVALS, _SLACK = (160 / 115, 130 / 115), 30 / 115
@@ -32,6 +33,7 @@ class PoolProfile:
     source: str  # the models and hardware, in words
     draft: StageProfile
     target: StageProfile
+    driver_seconds: float | None = None  # of CPU for a request's round, if that was measured; from version 2
 
     @property
     def stages(self) -> tuple[StageProfile, StageProfile]:
@@ -48,6 +50,8 @@ class PoolProfile:
         stored = _FORMAT.read(path)
         try:
             profile = cls(stored["source"], StageProfile(**stored["draft"]), StageProfile(**stored["target"]))
+            check_types(stored, {"driver_seconds": float | None}, path)
+            profile.driver_seconds = stored.get("driver_seconds")
             for stage in profile.stages:
                 check_types(asdict(stage), {"token_bytes": int, "key_seconds": float}, path)
                 for points in (stage.forward, stage.copy, stage.activity):
@@ -69,10 +73,10 @@ def stage_seconds(costs: Sequence[Cost], batches: Sequence[float], depth: int) -
     return depth * costs[DRAFT](batches[DRAFT], 0), costs[TARGET](batches[TARGET], depth)
 
 
-def default_draft_batch(draft: CostCurve, target_batch: int) -> int:
+def default_draft_batch(draft: StageProfile, target_batch: int) -> int:
     """A multiple of the target's, for as long as a larger batch makes a draft clearly cheaper."""
-    batch = target_batch
-    while batch < MOST_DRAFT_BATCH_RATIO * target_batch and draft(2 * batch) < 1.5 * draft(batch):
+    batch, cost = target_batch, cost_of(CostCurve(draft.forward), _SHORT_CONTEXT * draft.key_seconds)
+    while batch < MOST_DRAFT_BATCH_RATIO * target_batch and cost(2 * batch, 0) < 1.5 * cost(batch, 0):
         batch *= 2
     return batch
 

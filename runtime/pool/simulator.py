@@ -37,6 +37,7 @@ class Scenario:
     residency: bool = False
     kv_tokens: int | None = None  # of each worker; None holds every request
     window: tuple[float, float] | None = None  # the virtual seconds to measure; None is the whole run
+    driver_seconds: float = 0.0  # for a request's round. The driver takes one batch's results at a time
     seed: int = 0
 
 
@@ -98,7 +99,8 @@ class Simulation:
         )
         self._events: list[tuple[float, int, Sequence | Batch | Transfer]] = []
         self._order = itertools.count()
-        self._free_at: dict[object, float] = {}  # of each worker, and of each direction of its link
+        self._free_at: dict[object, float] = {}  # of the driver, each worker, and each direction of its link
+        self._with_driver: set[Batch] = set()
         self._busy = self._served = self._lived = self._rounds = self._tokens = 0.0
         self._batches, self._batched = [0, 0], [0, 0]
 
@@ -148,7 +150,11 @@ class Simulation:
             self.planner.add(event)
         elif isinstance(event, Transfer):
             self.planner.copied(event)
+        elif self._scenario.driver_seconds and event not in self._with_driver:
+            self._with_driver.add(event)
+            self._occupy("driver", now, len(event.items) * self._scenario.driver_seconds / 2, event)
         else:
+            self._with_driver.discard(event)
             before = sum(request.sequence.committed for request in event.items)
             self.planner.computed(
                 event, [self._results(event.worker.stage, item) for item in event.items.values()], now

@@ -113,7 +113,7 @@ def _measure(options: EngineOptions, executor: RankExecutor, side: _Side) -> Sta
 
 def _specs(options: EngineOptions, profile: PoolProfile, hosts: list[Extents], contexts: list[int]) -> list[StageSpec]:
     costs = [CostCurve(stage.forward) for stage in profile.stages]
-    draft_batch = options.draft_max_num_seqs or default_draft_batch(costs[DRAFT], options.max_num_seqs)
+    draft_batch = options.draft_max_num_seqs or default_draft_batch(profile.draft, options.max_num_seqs)
     batches = draft_batch, options.max_num_seqs
     intervals, slack = default_bounds(costs, batches, min(options.max_depth, 4))
     if options.service_interval_ms is not None:
@@ -171,7 +171,9 @@ def start_pool(blueprint: Blueprint) -> PoolEngine:
     except BaseException:
         supervisor.close()
         raise
-    profile = PoolProfile(f"{draft.name} drafting for {target.name} on {blueprint.site.devices[-1]}", *measured)
+    profile = PoolProfile(
+        f"{draft.name} drafting for {target.name} on {blueprint.site.devices[-1]}", measured[DRAFT], measured[TARGET]
+    )
     for worker, executor in executors.items():
         worker.pool = BlockPool(executor.loaded.blocks, size, options.enable_prefix_caching and residency)
     held = [size * min(worker.pool.num_blocks for worker in pool) for pool in pools]

@@ -76,6 +76,9 @@ class Event:
     def ended(self):
         return self._number <= self._stream.reached
 
+    def query(self):
+        return self.ended
+
     def synchronize(self):
         _refuse_in_a_capture("a wait")
         self._stream.reached = max(self._stream.reached, self._number)
@@ -292,6 +295,7 @@ def install():
     import transformers.modeling_rope_utils  # noqa: F401 (it looks for a real GPU as it loads)
 
     memory = 2**31
+    Tensor.record_stream = lambda tensor, stream: None
     vars(torch.cuda).update(
         is_available=lambda: True,
         device_count=lambda: 2,

@@ -29,6 +29,7 @@ from runtime.engine.options import EngineOptions
 from runtime.engine.params import SamplingParams
 from runtime.engine.trace import Trace
 from runtime.errors import EngineError
+from runtime.garbage import collect_garbage_rarely
 
 logger = logging.getLogger(__name__)
 
@@ -147,6 +148,7 @@ def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: di
         trace = Trace(stack.enter_context(_open_to_write(arguments.trace)) if arguments.trace else None)
         stack.callback(trace.finish)
         frontend = stack.enter_context(closing(Frontend(options, trace)))
+        collect_garbage_rarely()
         if isinstance(output, JobFile):
             job |= describe_text(frontend)
             output.check(job)

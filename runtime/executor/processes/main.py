@@ -1,6 +1,5 @@
 """What a supervised process runs: `python -m runtime.executor.processes.main CHANNEL_FD NAME`. The name is for `ps`."""
 
-import gc
 import logging
 import os
 import pkgutil
@@ -48,12 +47,6 @@ def _last_words(channel: Channel, error: BaseException | None) -> NoReturn:
 def in_background(body: Callable[[], object]) -> None:
     """On a thread whose failure, like any thread's here, ends the process."""
     threading.Thread(target=body, daemon=True).start()
-
-
-def collect_garbage_rarely() -> None:
-    """Once loaded. A step makes thousands of short-lived tuples, and each collection would hold up a device."""
-    gc.freeze()
-    gc.set_threshold(50_000)
 
 
 class _Drained:
