@@ -16,10 +16,11 @@ from runtime.planning.emulated import emulated_profile
 from runtime.planning.layouts import CostModel, Prediction, Workload
 
 
-def rivals(args: argparse.Namespace, cards: int, requests: int, context: int) -> Iterator[tuple[str, Prediction]]:
+def rivals(args: argparse.Namespace, cards: int, requests: int, slowdown: float) -> Iterator[tuple[str, Prediction]]:
     """Each kind of layout, as `runtime.plan` would set it up for that many requests."""
-    options = EngineOptions(model_path(args.model), device=args.device, load_format="dummy")
+    options = EngineOptions(model_path(args.model), device=slowed(args.device, slowdown), load_format="dummy")
     config, draft = config_for(options), load_config(model_path(args.draft_model), load_format="dummy")
+    context = args.prompt_tokens + 32
     profile = emulated_profile(options, config, cards, context, draft)
     adapter = SCRIPTED, AdapterConfig.scripted(config, 2, args.acceptance)
     ranking, _ = CostModel(profile, config, Workload(requests, context, 1, args.acceptance), draft, adapter).rank(cards)
@@ -63,7 +64,7 @@ def main() -> None:
     parser.add_argument("--cards", type=int, nargs="+", default=[4, 8])
     parser.add_argument("--requests-a-card", type=int, nargs="+", default=[1, 16, 128])
     parser.add_argument("--prompt-tokens", type=int, default=64)
-    parser.add_argument("--slowdown-a-card", type=float, default=1.5, help="so that this machine's cores keep up")
+    parser.add_argument("--slowdown-a-card", type=float, default=2.0, help="so that this machine's cores keep up")
     parser.add_argument("--seconds", type=float, default=0.3, help="of decoding for each point, on the cards' clock")
     args = parse(parser, model="tiny", draft_model="tiny", cards=[2], requests_a_card=[2], seconds=0.02)
     tables: dict[str, list[Row]] = {}
@@ -71,13 +72,12 @@ def main() -> None:
         slowdown = cards * args.slowdown_a_card
         rows = tables[f"{cards} emulated cards, clock slowed {slowdown:g}×"] = []
         for requests in (cards * each for each in args.requests_a_card):
-            for kind, prediction in rivals(args, cards, requests, args.prompt_tokens + 32):
+            for kind, prediction in rivals(args, cards, requests, slowdown):
                 rate = measure(args, prediction, requests, slowdown)
                 row: Row = {"layout": kind, "requests": requests, "total tokens/s": rate}
                 row |= {"each request's tokens/s": rate / requests, "planned": prediction.decode_rate}
-                flags = " ".join(
-                    flag for flag in prediction.flags if "=" in flag or "parallel" in flag or flag.isdigit()
-                )
+                flags = " ".join(flag.removeprefix("--") for flag in prediction.flags if "=" in flag)
+                flags += f" ({prediction.name}, batch {prediction.batch})"
                 rows.append(row | {"error %": 100 * (prediction.decode_rate / rate - 1), "flags": flags})
     report(args, tables)
     plot(

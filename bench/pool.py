@@ -211,12 +211,12 @@ def main() -> None:
         max_model_len=1024,
         **pool,
     )
-    policies = dict(with_policy(options, name) for name in args.policies)
+    policies = (with_policy(options, name) for name in args.policies)
     measure = steady_decoding if args.measure == "steady" else run
     rows = (
         driver_cost(args, options)
         if args.measure == "driver"
-        else [measure(args, each, name) for name, each in policies.items()]
+        else [measure(args, each, name) for name, each in policies]
     )
     caveat = "; dummy weights, so tokens/s says nothing of real acceptance" * (
         is_bundled(args.model) and not is_emulated(args)

@@ -67,7 +67,7 @@ class Frontend:
         self._samples: dict[Sequence, Sample] = {}
         self._aborted: list[Request] = []
         self._numbers = itertools.count()
-        counted = "requests", "prompt_tokens", "cached_prompt_tokens", "generated_tokens", *asdict(Speculation())
+        counted = "requests", "prompt_tokens", "cached_prompt_tokens", "generated_tokens", *Speculation().counts()
         self._counts = Counter(dict.fromkeys(counted, 0))
         self._first_arrival = self._last_token = 0.0
         self._failure = "the engine is closed"
@@ -231,7 +231,7 @@ class Frontend:
         del self._samples[sample.sequence]
         request.count_finished(sample, now)
         self._last_token = now
-        self._counts.update(asdict(sample.sequence.speculation), generated_tokens=sample.tokens)
+        self._counts.update(sample.sequence.speculation.counts(), generated_tokens=sample.tokens)
         if not request.unfinished:
             del self.requests[request.id]
             cached = request.samples[0].sequence.cached_tokens or 0

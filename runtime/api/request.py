@@ -4,7 +4,6 @@ import hashlib
 import secrets
 import time
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import asdict
 from functools import partial
 from typing import NamedTuple
 
@@ -170,7 +169,7 @@ class Request:
         )
 
     def count_finished(self, sample: Sample, now: float) -> None:
-        for name, count in asdict(sample.sequence.speculation).items():
+        for name, count in sample.sequence.speculation.counts().items():
             setattr(self.metrics, name, getattr(self.metrics, name) + count)
         self.unfinished -= 1
         if not self.unfinished:

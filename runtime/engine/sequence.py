@@ -20,6 +20,9 @@ class Speculation:
     verified_drafts: int = 0  # drafts whose predecessors were all accepted
     accepted_tokens: int = 0
 
+    def counts(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in self.__slots__}
+
 
 class Sequence:
     def __init__(

@@ -12,6 +12,10 @@ from runtime.pipeline.layout import allowed_splits, split_layers
 from runtime.planning.profile import Profile, shape_of, tick_name
 
 _ROWS = token_counts(4096)
+_ROUND_HOST_SECONDS, _REQUEST_HOST_SECONDS = (
+    6e-4,
+    3e-5,
+)  # an emulated card's idle time, on the host of docs/performance.md
 
 
 def card_of(options: EngineOptions) -> Card:
@@ -59,6 +63,11 @@ def emulated_profile(
     hardware = f"{devices} × emulated {card.name}"
     profile = Profile(
         config.name, shape_of(config), hardware, memory, devices, 0, context, prefill.seconds / prefill_rows
+    )
+
+    profile.round_host_seconds = (
+        _ROUND_HOST_SECONDS / card.figures.slowdown,
+        _REQUEST_HOST_SECONDS / card.figures.slowdown,
     )
 
     def add(name: str, stages: Stages) -> None:

@@ -13,9 +13,9 @@ from runtime.model.sharding import undivided
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.pipeline.layout import split_layers
 from runtime.pipeline.selection import rows_per_tick, tokens_per_tick
+from runtime.planning.pools import pool_rate
 from runtime.planning.profile import Profile, tick_name
-from runtime.pool.profile import cost_of, rounds_per_second, stage_seconds
-from runtime.pool.state import DRAFT, STAGE_NAMES, TARGET
+from runtime.pool.profile import cost_of
 
 _DEPTHS = range(1, 8)
 _WORKING_BYTES = 2 * 2**30  # of a GPU, for activations, logits and graphs
@@ -185,6 +185,10 @@ class CostModel:
             selective = (self.split(replicas, stages, shards, int(drop[:-1]) / 100, kept[drop]) for drop in kept)
             yield max(filter(None, selective), key=lambda each: each.decode_rate, default=None)
 
+    def _host(self, requests: float) -> float:
+        for_batch, for_request = self._profile.round_host_seconds
+        return for_batch + requests * for_request
+
     def _drafting(self, draft: ModelConfig, depth: int) -> tuple[list[str], str]:
         """The flags, and what is assumed."""
         flags = ["--draft-model", draft.name, f"--num-speculative-tokens={depth}"]
@@ -201,7 +205,9 @@ class CostModel:
             -(-batch // stages),
         )
         rates = {
-            depth: batch * gain / (depth * draft_cost(together) + stages * tick.verifying(together, depth))
+            depth: batch
+            * gain
+            / (self._host(together) + depth * draft_cost(together) + stages * tick.verifying(together, depth))
             for depth, gain in self._gains.items()
         }
         depth = max(rates, key=rates.__getitem__)
@@ -218,23 +224,21 @@ class CostModel:
         fitting = self._batch(1, 1, draft)[0], self._batch(1, shards, self._config)[0]
         if min(fitting) < 1:
             return None
-        limits = [max(1, count // 2) for count in fitting]  # a worker holds two banks
-        sizes = [min(limit, max(1, requests // sum(workers))) for limit in limits]
-        rates = {k: gain * rounds_per_second(costs, limits, workers, requests, k) for k, gain in self._gains.items()}
-        depth = max(rates, key=rates.__getitem__)
-        seconds = stage_seconds(costs, sizes, depth)
-        slower = min((DRAFT, TARGET), key=lambda stage: workers[stage] * sizes[stage] / seconds[stage])
+        most = max(1, min(fitting) // 2)  # a worker holds two banks
+        rates = {depth: pool_rate(costs, workers, requests, depth, most, self._host) for depth in _DEPTHS}
+        depth = max(rates, key=lambda each: self._gains[each] * rates[each].rounds_per_second)
+        rounds_per_second, batch, bottleneck = rates[depth]
         flags, assumed = self._drafting(draft, depth)
         one = Prediction(
             " × ".join(filter(None, [f"pool {drafts}+{targets}", _split_name(1, shards)])),
             [*flags, f"--draft-workers={drafts}", f"--target-workers={targets}", *_split_flags(1, shards)],
-            sizes[TARGET],
-            rates[depth],
-            f"{STAGE_NAMES[slower]} workers",
+            batch,
+            self._gains[depth] * rounds_per_second,
+            bottleneck,
             [assumed, "not profiled: a pool is predicted from its two models' steps", *tick.extrapolated],
             tick.spread,
         )
-        return self._complete(one, 1, targets * shards, sizes[TARGET] * (depth + 1))
+        return self._complete(one, 1, targets * shards, batch * (depth + 1))
 
     def _pools(self, draft: ModelConfig, devices: int) -> Iterator[Prediction | None]:
         for drafts in range(1, devices):

@@ -28,6 +28,8 @@ class Profile:
     spreads: dict[str, float] = field(default_factory=dict)  # by tick: how far its passes were apart, as a share
     not_profiled: dict[str, str] = field(default_factory=dict)  # by tick: why
     key_seconds: dict[str, float] = field(default_factory=dict)  # by tick: a position of one row's context, if known
+    # The host's share of a round of drafts, which cannot be planned ahead: for the batch, and for each request.
+    round_host_seconds: tuple[float, float] = (0.0, 0.0)
     timed_layers: int = 0  # the most that ran on one device, if that is not all of them
 
     def write(self, path: Path) -> None:

@@ -72,7 +72,7 @@ class Opening:
             return False
         tokens = longest + depth - 1 if depth else longest
         if table is None or not planner.residency or tokens > len(table.blocks) * self._pool.block_size:
-            table = self._reserve(request, min(tokens, request.limits[stage]))
+            table = self._reserve(request, table, min(tokens, request.limits[stage]))
         if table is None:
             self.lacked_blocks = True
             return False
@@ -86,19 +86,20 @@ class Opening:
         self.worker.idle.pop(request, None)
         self.worker.pins[request] = self.worker.pins.get(request, 0) + 1
         batch.items[request] = request.planned = Item(request, batch, table, rows, depth)
-        batch.bank, batch.inputs_at, batch.sources_at, batch.bound = Bank.FILLING, inputs_at, sources_at, bound
+        batch.inputs_at, batch.sources_at, batch.bound = inputs_at, sources_at, bound
         batch.rows += rows
         batch.missing = missing
         batch.waiting += running is not None
         if table.computed < reached:
-            batch.unsourced[request] = None
+            batch.unsourced[request], batch.bank = None, Bank.FILLING
         del self.eligible[request]
         return True
 
-    def _reserve(self, request: Request, tokens: int) -> BlockTable | None:
+    def _reserve(self, request: Request, table: BlockTable | None, tokens: int) -> BlockTable | None:
         """Blocks for `tokens` positions. It evicts idle requests as needed: their KV is on the host."""
         worker, pool, sequence = self.worker, self._pool, request.sequence
-        table = sequence.tables.get(pool)
+        if table and self._planner.residency and pool.reserve(table, tokens):
+            return table
         cached = []
         if pool.prefix_caching and not table:
             cached = pool.cached_prefix(sequence.reusable_hashes(pool.block_size))

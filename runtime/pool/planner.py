@@ -203,8 +203,9 @@ class Planner:
         return self.depth > 0
 
     def started(self, batch: Batch, at: float) -> None:
-        """Equation 4, from the observed start."""
-        batch.ends_at = ends_at = at + batch.predicted_seconds
+        """Equation 4, from the observed start. On a GPU that is its launch, and it may be queued behind another."""
+        ahead = (other.ends_at for other in batch.worker.computing if other.id < batch.id)
+        batch.ends_at = ends_at = max([at, *ahead]) + batch.predicted_seconds
         for request in batch.items:
             request.ready_at = ends_at
 

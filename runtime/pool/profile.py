@@ -15,8 +15,8 @@ _FORMAT = Format("outrider-pool-profile", version=2)
 MOST_DRAFT_BATCH_RATIO = 4
 _SHORT_CONTEXT = 256
 Points = Sequence[Sequence[float]]
-# The paper's service intervals (160 and 130 ms) and slack (30 ms), over its round of 87 + 28 ms.
-_SERVICE_INTERVALS, _SLACK = (160 / 115, 130 / 115), 30 / 115
+# The paper's figures, in milliseconds, by stage.
+_PAPER_COMPUTE, _PAPER_INTERVALS, _PAPER_SLACK = (87, 28), (160, 130), 30
 
 
 @dataclass
@@ -81,10 +81,17 @@ def default_draft_batch(draft: StageProfile, target_batch: int) -> int:
     return batch
 
 
-def default_bounds(costs: Sequence[CostCurve], batches: Sequence[int], depth: int) -> tuple[list[float], float]:
-    """The service interval of each stage, and the slack."""
-    round_seconds = sum(stage_seconds([cost_of(each) for each in costs], batches, depth))
-    return [share * round_seconds for share in _SERVICE_INTERVALS], _SLACK * round_seconds
+def default_bounds(costs: Sequence[CostCurve], batches: Sequence[int], depth: int) -> tuple[list[float], list[float]]:
+    """Each stage's service interval and slack: the paper's, scaled to the round.
+
+    A stage that is quicker beside the other than it was there scales by its own time. It would otherwise stand idle,
+    waiting to fill a batch that it could have run several times over.
+    """
+    seconds = stage_seconds([cost_of(each) for each in costs], batches, depth)
+    of_round = sum(seconds) / sum(_PAPER_COMPUTE)
+    scales = [min(of_round, own / papers) for own, papers in zip(seconds, _PAPER_COMPUTE, strict=True)]
+    intervals = [scale * interval for scale, interval in zip(scales, _PAPER_INTERVALS, strict=True)]
+    return intervals, [scale * _PAPER_SLACK for scale in scales]
 
 
 def batches_for(limits: Sequence[int], workers: Sequence[int], requests: int, depth: int) -> list[float]:
@@ -94,7 +101,12 @@ def batches_for(limits: Sequence[int], workers: Sequence[int], requests: int, de
 
 
 def rounds_per_second(
-    costs: Sequence[Cost], limits: Sequence[int], workers: Sequence[int], requests: int, depth: int
+    costs: Sequence[Cost],
+    limits: Sequence[int],
+    workers: Sequence[int],
+    requests: int,
+    depth: int,
+    host_seconds: float = 0,
 ) -> float:
     """Equation 3, and Little's law where there are too few requests to keep a stage busy."""
     batches = batches_for(limits, workers, requests, depth)

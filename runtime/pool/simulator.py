@@ -60,7 +60,7 @@ class Simulation:
         longest = int((scenario.prompt_tokens + scenario.new_tokens) * (1 + scenario.length_spread)) + 2
         all_blocks = scenario.requests * blocks_for(longest, _BLOCK_SIZE)
         costs = [CostCurve(stage.forward) for stage in profile.stages]
-        intervals, slack = default_bounds(costs, (scenario.batches[TARGET],) * 2, scenario.depth)
+        intervals, slacks = default_bounds(costs, (scenario.batches[TARGET],) * 2, scenario.depth)
         residency = scenario.residency or scenario.policy != "pooled"  # the baselines never move a request
         specs, self.workers = [], []
         for stage, measured in enumerate(profile.stages):
@@ -75,7 +75,7 @@ class Simulation:
                     host,
                     limit,
                     intervals[stage],
-                    slack,
+                    slacks[stage],
                     measured.key_seconds,
                 )
             )

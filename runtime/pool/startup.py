@@ -115,12 +115,12 @@ def _specs(options: EngineOptions, profile: PoolProfile, hosts: list[Extents], c
     costs = [CostCurve(stage.forward) for stage in profile.stages]
     draft_batch = options.draft_max_num_seqs or default_draft_batch(profile.draft, options.max_num_seqs)
     batches = draft_batch, options.max_num_seqs
-    intervals, slack = default_bounds(costs, batches, min(options.max_depth, 4))
+    intervals, slacks = default_bounds(costs, batches, min(options.max_depth, 4))
     if options.service_interval_ms is not None:
         intervals = [options.service_interval_ms / 1e3] * 2
     if options.batch_slack_ms is not None:
-        slack = options.batch_slack_ms / 1e3
-    by_stage = zip(costs, profile.stages, contexts, hosts, batches, intervals, strict=True)
+        slacks = [options.batch_slack_ms / 1e3] * 2
+    by_stage = zip(costs, profile.stages, contexts, hosts, batches, intervals, slacks, strict=True)
     return [
         StageSpec(
             cost,
@@ -133,7 +133,7 @@ def _specs(options: EngineOptions, profile: PoolProfile, hosts: list[Extents], c
             slack,
             measured.key_seconds,
         )
-        for cost, measured, context, host, batch, interval in by_stage
+        for cost, measured, context, host, batch, interval, slack in by_stage
     ]
 
 
