@@ -64,8 +64,9 @@ def main() -> None:
     parser.add_argument("--cards", type=int, nargs="+", default=[4, 8])
     parser.add_argument("--requests-a-card", type=int, nargs="+", default=[1, 16, 128])
     parser.add_argument("--prompt-tokens", type=int, default=64)
-    parser.add_argument("--slowdown-a-card", type=float, default=2.0, help="so that this machine's cores keep up")
+    parser.add_argument("--slowdown-a-card", type=float, default=3.0, help="so that this machine's cores keep up")
     parser.add_argument("--seconds", type=float, default=0.3, help="of decoding for each point, on the cards' clock")
+    parser.add_argument("--only", nargs="+", help="these layouts, by their names in the results")
     args = parse(parser, model="tiny", draft_model="tiny", cards=[2], requests_a_card=[2], seconds=0.02)
     tables: dict[str, list[Row]] = {}
     for cards in args.cards:
@@ -73,6 +74,8 @@ def main() -> None:
         rows = tables[f"{cards} emulated cards, clock slowed {slowdown:g}×"] = []
         for requests in (cards * each for each in args.requests_a_card):
             for kind, prediction in rivals(args, cards, requests, slowdown):
+                if args.only and kind not in args.only:
+                    continue
                 rate = measure(args, prediction, requests, slowdown)
                 row: Row = {"layout": kind, "requests": requests, "total tokens/s": rate}
                 row |= {"each request's tokens/s": rate / requests, "planned": prediction.decode_rate}

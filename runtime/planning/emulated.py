@@ -14,7 +14,7 @@ from runtime.planning.profile import Profile, shape_of, tick_name
 _ROWS = token_counts(4096)
 _ROUND_HOST_SECONDS, _REQUEST_HOST_SECONDS = (
     6e-4,
-    3e-5,
+    4e-5,
 )  # an emulated card's idle time, on the host of docs/performance.md
 
 

@@ -15,6 +15,7 @@ from runtime.pipeline.layout import split_layers
 from runtime.pipeline.selection import rows_per_tick, tokens_per_tick
 from runtime.planning.pools import pool_rate
 from runtime.planning.profile import Profile, tick_name
+from runtime.pool.admission import MOST_DEFAULT_HOST_BYTES, RESERVED_AHEAD
 from runtime.pool.profile import cost_of
 
 _DEPTHS = range(1, 8)
@@ -225,13 +226,20 @@ class CostModel:
         if min(fitting) < 1:
             return None
         most = max(1, min(fitting) // 2)  # a worker holds two banks
-        rates = {depth: pool_rate(costs, workers, requests, depth, most, self._host) for depth in _DEPTHS}
+        rates = {
+            depth: pool_rate(costs, workers, requests, depth, most, self._profile.round_host_seconds)
+            for depth in _DEPTHS
+        }
         depth = max(rates, key=lambda each: self._gains[each] * rates[each].rounds_per_second)
-        rounds_per_second, batch, bottleneck = rates[depth]
+        rounds_per_second, draft_batch, batch, bottleneck = rates[depth]
         flags, assumed = self._drafting(draft, depth)
+        flags += [f"--draft-workers={drafts}", f"--target-workers={targets}", f"--draft-max-num-seqs={draft_batch}"]
+        tokens = requests * (self._workload.prompt_tokens + self._workload.new_tokens + RESERVED_AHEAD)
+        host_bytes = tokens * sum(model.kv_layout(1).token_bytes for model in (draft, self._config))
+        flags += [f"--host-kv-gb={math.ceil(host_bytes / 2**30)}"] * (host_bytes > MOST_DEFAULT_HOST_BYTES / 2)
         one = Prediction(
             " × ".join(filter(None, [f"pool {drafts}+{targets}", _split_name(1, shards)])),
-            [*flags, f"--draft-workers={drafts}", f"--target-workers={targets}", *_split_flags(1, shards)],
+            flags + _split_flags(1, shards),
             batch,
             self._gains[depth] * rounds_per_second,
             bottleneck,

@@ -12,6 +12,7 @@ from runtime.paged_kv.block_pool import blocks_for
 from runtime.pool.state import DRAFT, TARGET, Request, StageSpec
 
 RESERVED_AHEAD = 256  # tokens
+MOST_DEFAULT_HOST_BYTES = 32 * 2**30
 
 
 class Admission:

@@ -46,12 +46,14 @@ class Pooled:
         interval, slack = opportunity.spec.service_interval, opportunity.spec.slack
         # Finished predecessors first, oldest first, which ages those passed over. Waits within one
         # slack count as equal, so that a worker prefers the requests whose KV it holds.
-        finished, unfinished = [], []
+        finished, unfinished, ready_now = [], [], 0
         for request in islice(opportunity.eligible, 2 * room):
             start = opportunity.start_alone(request)
             if request.running is None:
                 wait = start - free_at
                 finished.append((request.ready_at + (wait if wait < slack else slack), request.arrival, start, request))
+                if (ready_now := ready_now + (wait == 0)) == room:  # later ones could do no better
+                    break
             else:
                 unfinished.append((start, request.arrival, start, request))
         for _, _, start, request in [*sorted(finished), *sorted(unfinished)][:room]:

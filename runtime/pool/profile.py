@@ -106,7 +106,6 @@ def rounds_per_second(
     workers: Sequence[int],
     requests: int,
     depth: int,
-    host_seconds: float = 0,
 ) -> float:
     """Equation 3, and Little's law where there are too few requests to keep a stage busy."""
     batches = batches_for(limits, workers, requests, depth)

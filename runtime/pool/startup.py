@@ -8,7 +8,7 @@ from runtime.engine.measuring import measure_copies, measure_keys, measure_rows
 from runtime.engine.options import EngineOptions
 from runtime.engine.startup import Blueprint
 from runtime.errors import EngineError
-from runtime.executor.memory import GB, host_store_tokens
+from runtime.executor.memory import host_store_tokens
 from runtime.executor.processes.child import share_of_cores
 from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.ranks import RankExecutor
@@ -19,13 +19,13 @@ from runtime.model.sharding import shard_config
 from runtime.paged_kv.block_pool import BlockPool
 from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.host_store import HostStore
+from runtime.pool.admission import MOST_DEFAULT_HOST_BYTES
 from runtime.pool.engine import PoolEngine
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
 from runtime.pool.profile import MOST_DRAFT_BATCH_RATIO, PoolProfile, StageProfile, default_bounds, default_draft_batch
 from runtime.pool.state import DRAFT, TARGET, StageSpec, Worker, share_devices
 
-_MOST_DEFAULT_HOST_BYTES = 32 * GB
 _TYPICAL_TOKENS = 1024
 
 
@@ -62,7 +62,7 @@ def _sides(blueprint: Blueprint, draft: ModelConfig) -> list[_Side]:
     else:
         drafting, verifying = _batch_limits(options)
         in_banks = 2 * (options.draft_workers * drafting + options.target_workers * verifying)
-        affordable = min(free_bytes // 4, _MOST_DEFAULT_HOST_BYTES) // token_bytes
+        affordable = min(free_bytes // 4, MOST_DEFAULT_HOST_BYTES) // token_bytes
         tokens = min(affordable, in_banks * (target.context + size))
     shard_layout = shard_config(target, shards).kv_layout(size)
     return [
