@@ -18,7 +18,7 @@ import psutil
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from runtime.api import openai
@@ -70,9 +70,11 @@ class _Metrics(Collector):
             for name, end in (("time_to_first_token", "its first token"), ("request_duration", "its last token"))
         )
 
-    def collect(self) -> Iterator[CounterMetricFamily]:
+    def collect(self) -> Iterator[CounterMetricFamily | GaugeMetricFamily]:
         for name, value in self._llm.stats().items():
-            if name != "elapsed_s":
+            if name in ("busy_share", "emulated"):
+                yield GaugeMetricFamily(f"outrider_{name}", f"The engine's {name}", value)
+            elif name != "elapsed_s":
                 yield CounterMetricFamily(f"outrider_{name}", f"The engine's count of {name}", value)
 
     def observe(self, finished: RequestOutput) -> None:
