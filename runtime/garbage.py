@@ -1,8 +1,11 @@
-"""Keeps Python's collector off the devices' path. A step makes thousands of short-lived tuples, and no cycles."""
+"""When freed memory goes back. A step makes thousands of short-lived tuples, and a collection holds up a device."""
 
+import ctypes
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # malloc.h
 
 
 def collect_garbage_rarely() -> None:
@@ -21,3 +24,17 @@ def no_collection() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
+
+
+@contextmanager
+def large_blocks_returned() -> Iterator[None]:
+    """For loading, in a process that is Outrider's own. Each tensor that is read is freed again once it is packed.
+
+    glibc would keep those in its heap, where the holes come to as much again as the weights. Afterwards it has the
+    thresholds that it would have settled on, so that activations reuse their pages.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)  # musl has none, and needs none
+    mallopt(_MMAP_THRESHOLD, 2**20)
+    yield
+    mallopt(_MMAP_THRESHOLD, 32 * 2**20)
+    mallopt(_TRIM_THRESHOLD, 64 * 2**20)

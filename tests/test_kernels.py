@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from runtime.errors import NO_TOKEN
-from runtime.kernels import Experts, Gate, Norm, kernels_for, native
+from runtime.kernels import Experts, Gate, Norm, Penalised, kernels_for, native
 from runtime.kernels.interface import query_heads
 from runtime.kernels.reference import ReferenceKernels, gumbel
 from runtime.model.chunk import Chunk
@@ -411,3 +411,25 @@ def test_a_flash_attn_without_the_call_is_passed_over(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "flash_attn", module)
     assert kernels_for(GPU, "triton").name == "triton"
     assert "flash-attn is installed but unusable" in caplog.text
+
+
+@pytest.mark.parametrize("block_size", [3, 16])
+def test_penalties_count_each_rows_own_tokens(backend, block_size):
+    kernels, device = backend
+    tokens, block_ids = torch.randint(40, (800, block_size)).int(), torch.randperm(800).int()
+    rows = torch.tensor([[3, 0, 1, 1], [0, 5, 30, 7], [1, 5, 31, 7], [4, 100, 1500, 1400]]).int()
+    strengths = torch.tensor([[2, 0, 0], [1.3, 0.5, 0.25], [1, -2, 0], [0.5, 0, 1]])
+    logits = torch.randn(5, 50)
+    logits[0, :9] = -torch.inf
+    expected = logits.clone()
+    for (row, first, length, prompt), (repetition, presence, frequency) in zip(rows.tolist(), strengths, strict=True):
+        seen = tokens[block_ids[first:]].flatten()[:length].tolist()
+        for token in set(seen):
+            x, count = expected[row, token], seen[prompt:].count(token)
+            expected[row, token] = (
+                (x / repetition if x > 0 else x * repetition) - frequency * count - presence * (count > 0)
+            )
+    for each, place in ((kernels, device), (REFERENCE, "cpu")):
+        ours, inputs = logits.to(place, copy=True), (part.to(place) for part in (rows, strengths, block_ids, tokens))
+        each.penalise(ours, Penalised(*inputs, seen=1562))
+        close(ours.cpu(), expected)

@@ -139,15 +139,16 @@ def test_what_is_still_refused(options, reason):
 @pytest.mark.parametrize(
     ("option", "replica", "torchrun", "expected"),
     [
-        ("cuda", 1, None, (["cuda:2", "cuda:3"], 2, 4, ())),
-        ("cuda:0,cuda:1,cuda:1,cuda:2,cuda:3,cuda:3,cpu,cpu", 2, None, (["cuda:3"] * 2, 1, 4, ())),
-        ("cuda", 2, (2, 4, 0, 2), (["cuda:0", "cuda:1"], 1, 2, ())),
-        ("cuda", 3, (6, 8, 2, 4), (["cuda"] * 2, 1, 1, range(6, 8))),
+        ("cuda", 1, None, (["cuda:2", "cuda:3"], 25, 2, ())),
+        ("cuda:0,cuda:1,cuda:1,cuda:2,cuda:3,cuda:3,cpu,cpu", 2, None, (["cuda:3"] * 2, 25, 1, ())),
+        ("cuda", 2, (2, 4, 0, 2), (["cuda:0", "cuda:1"], 50, 1, ())),
+        ("cuda", 3, (6, 8, 2, 4), (["cuda"] * 2, 50, 1, range(6, 8))),
     ],
 )
 def test_four_replicas_of_two_ranks_on_machines_with_four_gpus(monkeypatch, option, replica, torchrun, expected):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("runtime.executor.devices.free_host_bytes", lambda: 100)
     if torchrun:
         names = ("TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         for name, value in zip(names, (0, *torchrun), strict=True):

@@ -210,3 +210,19 @@ def test_the_depth_follows_the_load_and_the_contexts():
     assert best_depth(specs, (1, 2), 8, 100, 0.7, 7) > 2
     assert best_depth(specs, (1, 2), 2000, 10, 0.7, 7) == best_depth(specs, (1, 2), 8, 100, 0.02, 7) == 0
     assert best_depth(specs, (1, 2), 2000, 8000, 0.7, 7) > 2  # drafts share the reading of a long context
+
+
+def test_a_probe_is_not_starved_on_a_shared_device():
+    simulation = Simulation(PoolProfile.read(PAPER), Scenario((1, 1), 8, policy="colocated", new_tokens=200))
+    planner, longest_lead = simulation.planner, 0
+    planner.depth, planner.probes = 0, 1
+
+    def computed(*arguments, usual=planner.computed):
+        nonlocal longest_lead
+        lengths = [sequence.committed for sequence in planner.requests]
+        longest_lead = max(longest_lead, max(lengths) - min(lengths))
+        return usual(*arguments)
+
+    planner.computed = computed
+    simulation.run()
+    assert planner.probes == 0 and longest_lead < 5

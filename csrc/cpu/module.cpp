@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "kernels.h"
+#include "penalties.h"
 #include "queue.h"
 
 namespace py = pybind11;
@@ -104,4 +105,10 @@ PYBIND11_MODULE(_cpu, module) {
              queue.kernels.sample({out, logits, settings, rows, vocab});
            },
            no_gil);
+  module.def(
+      "penalise",
+      [](P logits, P rows, P strengths, P block_ids, P tokens, N count, N vocab, N block_size) {
+        penalise({logits, rows, strengths, block_ids, tokens, count, vocab, block_size});
+      },
+      no_gil);
 }

@@ -43,6 +43,7 @@ class Sequence:
         self.prompt_scores: list[TokenScore] = []  # from position 1
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
+        self.plans_ahead = True  # False if its next row can be made only once its last token is known
         self.tables: dict[BlockPool, BlockTable] = {}  # every cache that holds it
         self.epoch = 0  # results of work issued under an earlier one are stale
         self.cached_tokens: int | None = None  # the prefix-cache hit at its first admission

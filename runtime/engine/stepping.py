@@ -78,7 +78,7 @@ class StepEngine:
         """Gives each sequence its unread draw as a tail, so that the next step can be scheduled now."""
         sampling = [item for item in step.work if item.chunk.sampled]
         for reference, item in enumerate(sampling, -len(sampling)):
-            if not item.stale and item.sequence.room > 0:
+            if not item.stale and item.sequence.room > 0 and item.sequence.plans_ahead:
                 item.sequence.tokens.append(reference)
 
     def _next_answer(self) -> Ran | Lost:

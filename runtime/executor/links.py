@@ -21,13 +21,17 @@ _MOST_SENDS = 4  # under way
 class Group:
     """NCCL between GPUs. gloo on CPUs, and through host memory for ranks that share a GPU, which NCCL refuses."""
 
-    def __init__(self, store: dist.Store, name: str, rank: int, size: int, use_nccl: bool, address: str) -> None:
+    def __init__(
+        self, store: dist.Store, name: str, rank: int, size: int, use_nccl: bool, address: str, is_link: bool
+    ) -> None:
         self.rank, self.size, self.use_nccl = rank, size, use_nccl
         store = dist.PrefixStore(name, store)
         backends: Any = dist
         if use_nccl:
             options = backends.ProcessGroupNCCL.Options()
             options._timeout = _PATIENCE
+            if is_link:  # a receive that is posted early holds its processors until the send comes
+                options.config.max_ctas = 2
             self._backend = backends.ProcessGroupNCCL(store, rank, size, options)
         else:
             options = backends.ProcessGroupGloo._Options()
@@ -105,11 +109,11 @@ class Links:
         self._store.set_timeout(_PATIENCE)
         self._meet(device)
 
-        def group(name: str, rank: int, size: int) -> Group:
-            return kind(self._store, name, rank, size, self.use_nccl, address)
+        def group(name: str, rank: int, size: int, is_link: bool = True) -> Group:
+            return kind(self._store, name, rank, size, self.use_nccl, address, is_link)
 
         stage, shard = divmod(post.rank, spec.shards)
-        self.shards = group(f"stage {stage}", shard, spec.shards) if spec.shards > 1 else None
+        self.shards = group(f"stage {stage}", shard, spec.shards, is_link=False) if spec.shards > 1 else None
         self.previous = group(f"link {stage} {shard}", 1, 2) if stage else None
         self.next = group(f"link {stage + 1} {shard}", 0, 2) if stage + 1 < spec.stages else None
         for link in filter(None, (self.previous, self.next)):

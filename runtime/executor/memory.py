@@ -77,7 +77,8 @@ def _working_bytes(config: ModelConfig, limits: Limits, room: Room) -> int:
     if room.card_total is None:
         return activations
     logits = 4 * LOGIT_ROWS * config.vocab_size * torch.float32.itemsize  # with their logprobs and two temporaries
-    return activations + logits + GB // 2
+    # The graphs keep their activations, beside a draft's or an eager forward's. One set is at most 3/4 of the bound.
+    return 3 * activations // 2 + logits + GB // 2
 
 
 def kv_blocks(

@@ -20,7 +20,7 @@ from runtime.executor.processes.mailbox import Mailbox
 from runtime.executor.processes.main import in_background
 from runtime.executor.rank import Arrivals, Pending, Rank
 from runtime.executor.spec import RankSpec
-from runtime.garbage import collect_garbage_rarely
+from runtime.garbage import collect_garbage_rarely, large_blocks_returned
 from runtime.model.runner import computing_on
 
 Launch = tuple[Run | Rehearse, Arrivals | None]
@@ -70,7 +70,8 @@ def _on_another_thread(launches: Iterator[Launch], device: torch.device) -> Iter
 
 def serve(line: Line, order: RankSpec) -> None:
     spec, post = order
-    rank = open_rank(spec, post)
+    with large_blocks_returned():
+        rank = open_rank(spec, post)
     launched: queue.SimpleQueue[Pending] = queue.SimpleQueue()
 
     def report() -> None:

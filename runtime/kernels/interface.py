@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -123,21 +122,6 @@ class Kernels(ABC):
         """Into the first rows of `to`."""
         to[: len(x)] = x
 
-    def penalise(self, logits: Tensor, penalised: Penalised) -> None:
-        """In place. It touches only the logits of tokens that have been seen."""
-        rows, strengths, block_ids, tokens, seen = penalised
-        row, table_start, length, prompt_len = rows.long().unbind(1)
-        owner = torch.repeat_interleave(length, output_size=seen)  # [seen], as all that follows
-        position = torch.arange(seen, device=logits.device) - (length.cumsum(0) - length)[owner]
-        block, offset = block_ids[table_start[owner] + position // tokens.shape[1]], position % tokens.shape[1]
-        flat, at = logits.view(-1), row[owner] * logits.shape[1] + tokens[block, offset]
-        repetition, presence, frequency = strengths[owner].unbind(1)
-        values = flat[at]
-        # The logits serve as their own counters: sums of ones are exact in any order.
-        counts = flat.index_fill_(0, at, 0).index_add_(0, at, (position >= prompt_len[owner]).float())[at]
-        values = torch.where(values > 0, values / repetition, values * repetition)
-        flat.scatter_(0, at, values - frequency * counts - presence * counts.clamp(max=1))
-
     @abstractmethod
     def linear(
         self,
@@ -177,6 +161,10 @@ class Kernels(ABC):
 
         With a `window`, a query sees that many keys, its own included.
         """
+
+    @abstractmethod
+    def penalise(self, logits: Tensor, penalised: Penalised) -> None:
+        """In place, for each token that a row has seen. Presence and frequency count only those past its prompt."""
 
     @abstractmethod
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:

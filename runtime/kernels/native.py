@@ -22,6 +22,7 @@ from runtime.kernels.interface import (
     Kernels,
     Matrix,
     Norm,
+    Penalised,
     Rotary,
     query_heads,
 )
@@ -203,6 +204,12 @@ class NativeKernels(Kernels):
             return out
 
         return attend
+
+    def penalise(self, logits: Tensor, penalised: Penalised) -> None:
+        rows, strengths, block_ids, tokens, _ = penalised
+        _cpu.penalise(
+            *map(_address, (logits, rows, strengths, block_ids, tokens)), len(rows), logits.shape[1], tokens.shape[1]
+        )
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         out = torch.empty(logits.shape[0], dtype=torch.int32)

@@ -16,6 +16,7 @@ from runtime.kernels.interface import (
     Kernels,
     Matrix,
     Norm,
+    Penalised,
     Rotary,
     query_heads,
 )
@@ -126,6 +127,20 @@ class ReferenceKernels(Kernels):
             scores = torch.einsum("qhgd,hkd->hgqk", queries * scale, k).where(visible, -torch.inf)
             out[start:end] = torch.einsum("hgqk,hkd->qhgd", scores.softmax(3), v).flatten(1, 2)
         return out.flatten(1)
+
+    def penalise(self, logits: Tensor, penalised: Penalised) -> None:
+        rows, strengths, block_ids, tokens, seen = penalised
+        row, table_start, length, prompt_len = rows.long().unbind(1)
+        owner = torch.repeat_interleave(length, output_size=seen)  # [seen], as all that follows
+        position = torch.arange(seen, device=logits.device) - (length.cumsum(0) - length)[owner]
+        block, offset = block_ids[table_start[owner] + position // tokens.shape[1]], position % tokens.shape[1]
+        flat, at = logits.view(-1), row[owner] * logits.shape[1] + tokens[block, offset]
+        repetition, presence, frequency = strengths[owner].unbind(1)
+        values = flat[at]
+        # The logits serve as their own counters: sums of ones are exact in any order.
+        counts = flat.index_fill_(0, at, 0).index_add_(0, at, (position >= prompt_len[owner]).float())[at]
+        values = torch.where(values > 0, values / repetition, values * repetition)
+        flat.scatter_(0, at, values - frequency * counts - presence * counts.clamp(max=1))
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         """The filters run in vLLM's order: min-p, top-k, top-p. Tokens tied at a cut-off are all kept."""

@@ -74,7 +74,7 @@ class Stage:
 
     def embed_on_host(self, tokens: list[int]) -> Tensor:
         """For an embedding that was left in host memory."""
-        return Stage.embed(self, torch.tensor(tokens)).to(self.device)
+        return Stage.embed(self, torch.tensor(tokens)).pin_memory().to(self.device, non_blocking=True)
 
     def forward(self, hidden: Tensor, batch: Batch, cache: list[Tensor], taps: Mapping[int, Tensor] = {}) -> Tensor:
         """Runs the layers on the residual stream, [tokens, hidden_size]: in place, except on the reference kernels.

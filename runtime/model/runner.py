@@ -17,6 +17,7 @@ from runtime.model.staging import on_host, pack_batch, resolve, upload, view_bat
 from runtime.paged_kv.block_pool import blocks_for
 
 _LAUNCH_BOUND_TOKENS = 512  # beyond this the device, not the launches, sets an eager forward's pace
+_EVERY_OPTION = SamplingRule(repetition_penalty=2, banned=[0], banned_until=2, logprobs=1)
 
 
 @contextmanager
@@ -104,6 +105,8 @@ class Runner:
             hidden = self.forward(chunks, hidden=self._blank_hidden(len(chunks[0].tokens)))
             if self.stage.final_norm is not None:
                 self.sample(hidden, chunks)
+        if self.stage.final_norm is not None:
+            self.sample(self._blank_hidden(1), [Chunk([0], 0, [0], 1, _EVERY_OPTION)])
 
     def capture(
         self, max_requests: int, max_tokens: int, query_lens: Iterable[int], record: Recorder | None = None

@@ -137,7 +137,9 @@ class PipelineSchedule:
                 rows.setdefault(sequence, _OpenRow(sequence, sequence.epoch)).guess = guess
         pool = self.scheduler.pool
         return {
-            sequence: row for sequence, row in rows.items() if sequence.tables[pool].computed == len(sequence.tokens)
+            sequence: row
+            for sequence, row in rows.items()
+            if sequence.plans_ahead and sequence.tables[pool].computed == len(sequence.tokens)
         }
 
     def _prompt_budget(self, backlog: int) -> int:

@@ -40,9 +40,8 @@ class Stages:
         seconds[0] += first.embedding(rows).seconds
         seconds[-1] += last.head(rows).plus(last.sampling(rows, 0)).seconds
         if adapter := self._adapter:
-            seconds[0] += (
-                adapter.forward(rows, *lengths).plus(adapter.head(rows)).plus(adapter.sampling(rows, rows)).seconds
-            )
+            drafting = adapter.forward(rows, *lengths).plus(adapter.head(rows)).plus(adapter.sampling(rows, rows))
+            seconds[0] += drafting.plus(adapter.around_an_adapter(rows, rows)).seconds
         return seconds
 
     def tick_seconds(self, requests: int, context: int, query_len: int = 1) -> float:

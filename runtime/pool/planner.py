@@ -107,7 +107,7 @@ class Planner:
         # Line 10. A full batch may queue behind the running one; any other stays open for more requests.
         neighbour = worker.shares_device_with
         may_queue = len(batch.items) == limit and not neighbour
-        device_taken = (worker.computing and not may_queue) or (neighbour and neighbour.computing)
+        device_taken = (worker.computing and not may_queue) or (neighbour and neighbour.goes_before(batch))
         if batch.waiting or device_taken:
             return False
         if batch.bank is Bank.FILLING:

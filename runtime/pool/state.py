@@ -129,6 +129,11 @@ class Worker:
     def computing(self) -> list[Batch]:
         return [batch for batch in self.batches if batch.bank is Bank.COMPUTING]
 
+    def goes_before(self, batch: Batch) -> bool:
+        """Whether it has the device that it shares, or an older batch that could run there now."""
+        own = self.standby
+        return bool(self.computing or (own and own.id < batch.id and own.bank is Bank.READY and not own.waiting))
+
     def free_at(self, now: float) -> float:
         return max([now, *(batch.ends_at for batch in self.computing)])
 

@@ -265,7 +265,7 @@ def _install_nccl():
         options._devices = [gloo.create_device(hostname="127.0.0.1")]
         return gloo(store, rank, size, options)
 
-    nccl.Options = types.SimpleNamespace
+    nccl.Options = lambda: types.SimpleNamespace(config=types.SimpleNamespace())
     torch.distributed.ProcessGroupNCCL = nccl
 
 

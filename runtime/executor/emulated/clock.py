@@ -1,6 +1,7 @@
 """An emulated card's time. Values are computed at launch; this says when the card would have had them."""
 
 import time
+from itertools import pairwise
 
 from runtime.executor.emulated.card import Card
 from runtime.executor.emulated.roofline import Cost
@@ -65,7 +66,7 @@ class EmulatedStopwatch(Stopwatch):
     def __init__(self, stream: Resource) -> None:
         self._stream, self._times = stream, [stream.next_start]
         self._busy_before = self._busy = stream.busy_seconds
-        self.started, self._on_gpu = self._times[0], False
+        self.started = self._times[0]
 
     def mark(self) -> None:
         self._times.append(self._stream.next_start)
@@ -73,7 +74,7 @@ class EmulatedStopwatch(Stopwatch):
 
     def laps(self) -> list[float]:
         sleep_until(self._times[-1])
-        return super().laps()
+        return [after - before for before, after in pairwise(self._times)]
 
     def busy_seconds(self, laps: list[float]) -> float:
         return self._busy - self._busy_before

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from runtime.executor.emulated.clock import Clock
-from runtime.executor.emulated.roofline import Roofline
+from runtime.executor.emulated.roofline import Cost, Roofline
 from runtime.kernels import Batch, Matrix, Norm, Penalised
 from runtime.kernels.reference import ReferenceKernels
 from runtime.model.adapter import Adapter, one_draft_each
@@ -28,6 +28,7 @@ from runtime.paged_kv.cache import KVLayout
 Words = NDArray[Any]  # uint64
 _TOKEN, _CONTEXT = 0, 1  # the columns of the residual stream
 _SPECIAL_TOKENS = 32
+_HOST_TABLE_ROWS = 2048
 
 
 def emulated_layout(layers: int, block_size: int) -> KVLayout:
@@ -70,7 +71,7 @@ class _Kernels(ReferenceKernels):
         self._clock, self._roofline = clock, roofline
 
     def penalise(self, logits: Tensor, penalised: Penalised) -> None:
-        self._clock.launch(self._roofline.penalties(penalised.seen))
+        self._clock.launch(self._roofline.penalties(len(penalised.rows), penalised.seen))
 
 
 class EmulatedStage(Stage):
@@ -105,6 +106,20 @@ class EmulatedStage(Stage):
     def embed(self, tokens: Tensor) -> Tensor:
         self._clock.launch(self._roofline.embedding(len(tokens)))
         return tokens.long()[:, None].repeat(1, 2)
+
+    def keep_embedding_on_host(self, config: ModelConfig) -> None:
+        """Its rows are then really gathered and staged, from a small table."""
+        self.embedding = Matrix(torch.empty(0, device="meta"), None, config.vocab_size)
+        self._host_table = torch.ones(_HOST_TABLE_ROWS, config.hidden_size, dtype=config.dtype)
+
+    def embed_on_host(self, tokens: list[int]) -> Tensor:
+        ids = torch.tensor(tokens)
+        staged = torch.nn.functional.embedding(ids % _HOST_TABLE_ROWS, self._host_table).clone()
+        self._clock.launch(Cost(staged.nbytes / (self._clock.card.figures.host_link_gb_s * 1e9), 2))
+        return ids[:, None].repeat(1, 2)
+
+    def charge_for_adapting(self, rows: int, drawn: int) -> None:
+        self._clock.launch(self._roofline.around_an_adapter(rows, drawn))
 
     def forward(self, hidden: Tensor, batch: Batch, cache: list[Tensor], taps: Mapping[int, Tensor] = {}) -> Tensor:
         if self._align:
@@ -152,5 +167,6 @@ class ScriptedAdapter(Adapter):
         wanted, chances = one_draft_each(chunks, logprobs=None), list[float]()
         self._stage.chances = chances
         samples = self.runner.sample(self.runner.forward(wanted, hidden=exit_hidden.clone()), wanted).send()
+        self._stage.charge_for_adapting(len(exit_hidden), len(chances))
         logprobs = np.log(np.maximum(chances, 1e-30))
         return lambda: EarlyDrafts(samples.read()[0].tokens, logprobs.tolist())

@@ -67,9 +67,10 @@ class _EmulatedLoader(Loader):
 
     def _load_runner(self, cache: Tensor) -> tuple[Runner, Tensor | None]:
         config, kinds = self._spec.model, [self._spec.model.kinds[layer] for layer in self._layers]
-        return Runner(
-            self._stage_of(config, kinds, drafts=bool(self._spec.draw_below), sharded=True), cache[:, :1]
-        ), None
+        stage = self._stage_of(config, kinds, drafts=bool(self._spec.draw_below), sharded=True)
+        if self._embedding_on_host:
+            stage.keep_embedding_on_host(config)
+        return Runner(stage, cache[:, :1]), None
 
     def _load_adapter(self, adapter: AdapterSpec, first: Runner) -> Adapter:
         config = self._spec.model

@@ -13,7 +13,9 @@ from runtime.model.sharding import shard_config
 
 Lengths = NDArray[np.int64]
 _SAMPLING_KERNELS = 4  # around the head and the sampler: a norm, a selection of rows, two copies
-_CANDIDATE_KERNELS, _PENALTY_KERNELS = 16, 24
+_CANDIDATE_KERNELS = 16
+_SCORING_PASSES = 8  # over the logits, reads and writes together
+_SECTOR_BYTES = 32
 
 
 class Cost(NamedTuple):
@@ -109,5 +111,15 @@ class Roofline:
             cost = cost.plus(one_pass, 3).plus(self._kernel(0), _CANDIDATE_KERNELS).plus(exchange)
         return cost
 
-    def penalties(self, seen: int) -> Cost:
-        return Cost().plus(Cost(self._card.kernel_seconds(3 * 8 * seen), 1), _PENALTY_KERNELS)
+    def penalties(self, rows: int, seen: int) -> Cost:
+        """Clearing the counts; then for each token that was seen, four scattered accesses."""
+        clearing = Cost(self._card.kernel_seconds(4 * rows * self._own.vocab_size * self._shards), 1)
+        return clearing.plus(Cost(self._card.kernel_seconds(4 * _SECTOR_BYTES * seen), 1)).plus(self._kernel(0), 4)
+
+    def around_an_adapter(self, rows: int, drawn: int) -> Cost:
+        """Its input map, and the logprobs of its drafts."""
+        hidden, vocab = self._own.hidden_size, self._own.vocab_size * self._shards
+        input_map = self._product(rows, hidden, hidden).plus(self._kernel(3 * rows * hidden), 2)
+        return input_map.plus(Cost(self._card.kernel_seconds(4 * drawn * vocab), 1), _SCORING_PASSES).plus(
+            self._kernel(0), 6
+        )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from runtime.errors import first_line
 from runtime.kernels.interface import Attention, Batch, Experts, Gate, Kernels, Matrix, Norm, Rotary
-from runtime.kernels.triton import attention, fused, products, sample
+from runtime.kernels.triton import attention, fused, penalties, products, sample
 from runtime.kernels.triton.experts import mix
 from runtime.kernels.triton.gpu import Gpu
 
@@ -38,6 +38,7 @@ def _multiply(x: Tensor, matrix: Matrix, float_out: bool) -> Tensor:
 
 
 class TritonKernels(Kernels):
+    penalise = staticmethod(penalties.penalise)
     sample = staticmethod(sample.sample)
 
     def __init__(self, device: torch.device) -> None:
