@@ -17,7 +17,7 @@ from runtime.engine.startup import check_shards
 from runtime.model.chunk import Draws, EarlyDrafts
 from runtime.model.describe import load_config
 from runtime.paged_kv.block_pool import BlockPool
-from runtime.pipeline.layout import split_layers
+from runtime.pipeline.layout import exit_layer_for, split_layers
 from runtime.pipeline.schedule import PipelineSchedule, Results
 from runtime.pipeline.second_opinion import SecondOpinion
 from runtime.pipeline.selection import Selector, rows_per_tick, tokens_per_tick
@@ -222,6 +222,8 @@ def test_layers_split_to_balance_the_heads():
     assert [len(each) for each in split_layers(config, 2)] == [19, 9]
     assert [len(each) for each in split_layers(config, 3, drafting=True)] == [6, 16, 6]
     assert split_layers(config, 2, drafting=True, first=20) == [range(20), range(20, 28)]
+    level = load_config(str(ROOT / "bench/models/qwen3-32b"), load_format="dummy")
+    assert (split_layers(level, 2, drafting=True)[0].stop, exit_layer_for(level, 2)) == (32, 31)
     with pytest.raises(ValueError, match="too few"):
         split_layers(config, 29)
     with pytest.raises(ValueError, match="does not divide the attention heads"):

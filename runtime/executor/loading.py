@@ -22,6 +22,7 @@ from runtime.model.weights import WHOLE, Part, SafetensorsWeights, Weights
 from runtime.paged_kv.cache import allocate_cache
 from runtime.paged_kv.host_store import HostStore
 
+LEAST_SHARE_TO_SAVE = 0.05
 _MOST_SCRATCH_ROWS = 512  # in a forward that warms up or is timed
 
 
@@ -63,9 +64,12 @@ class Loader:
         self._draft = spec.draft if post.rank == 0 else None
         self._adapter = spec.adapter if self._stage == 0 else None
         self._layout = self._own.kv_layout(spec.limits.block_size, len(self._layers) + bool(self._adapter))
-        # A first stage that drafts also holds a head. An embedding of its own then stays in host memory (section 6).
-        has_both = self._adapter is not None and not spec.model.tied_head
-        self._embedding_on_host = has_both and spec.shards == 1 and device.type != "cpu"
+        # A first stage that drafts also holds a head. An embedding of its own can then stay in host memory (section
+        # 6). That adds to every tick, so it is done only where it gains a fair share of KV.
+        self._embedding_on_host = False
+        if self._adapter and not spec.model.tied_head and spec.shards == 1 and device.type != "cpu":
+            spare = self._room().free - self._weight_bytes()
+            self._embedding_on_host = spec.model.head_bytes > LEAST_SHARE_TO_SAVE * spare
 
     def _weight_bytes(self) -> int:
         own, adapter = self._own, self._adapter

@@ -89,7 +89,7 @@ class Samples:
             if rule.logprobs is not None:
                 to_score.append(row)
         if to_score:
-            scored_rows = upload(to_score, device)
+            scored_rows = upload(to_score, device) if len(to_score) < len(draws) else slice(None)
             raw_logprobs = logits[scored_rows].log_softmax(1)
         self._histories.penalise(stage.kernels, logits, draws)
         _ban(logits, draws)

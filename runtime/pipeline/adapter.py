@@ -8,7 +8,7 @@ from typing import Any
 from runtime.model.chunk import LENGTH_THRESHOLDS
 from runtime.model.config import ModelConfig
 from runtime.model.fingerprint import fingerprint
-from runtime.pipeline.layout import split_layers
+from runtime.pipeline.layout import exit_layer_for
 from runtime.stored import Format, check_types
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter.json", "adapter.safetensors"
@@ -49,7 +49,7 @@ class AdapterConfig:
     @classmethod
     def scripted(cls, config: ModelConfig, stages: int, acceptance: float) -> "AdapterConfig":
         """An emulated card's. A draft's chance is u^(1 / acceptance - 1) for a uniform u, so dropping keeps high u."""
-        exit_layer, power = split_layers(config, stages, drafting=True)[0].stop, 1 / max(acceptance, 1e-9)
+        exit_layer, power = exit_layer_for(config, stages), 1 / max(acceptance, 1e-9)
         kept = {
             f"{drop}%": acceptance * (1 - (drop / 100) ** power) / (1 - drop / 100) for drop in (10, 20, 30, 50, 70)
         }

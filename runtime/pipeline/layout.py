@@ -23,6 +23,11 @@ def split_layers(
     return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(stages)]
 
 
+def exit_layer_for(config: ModelConfig, stages: int) -> int:
+    """The layers of a first stage with a new adapter. It also waits for the driver on each tick, so gets less."""
+    return split_layers(config, stages, drafting=True, draft_bytes=config.layer_bytes / 2)[0].stop
+
+
 def allowed_splits(config: ModelConfig, ranks: int) -> list[tuple[int, int]]:
     """Each (stages, shards) that the model allows on that many ranks."""
     splits = ((stages, ranks // stages) for stages in range(1, min(ranks, config.layers) + 1) if ranks % stages == 0)

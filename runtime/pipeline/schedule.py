@@ -30,6 +30,9 @@ from runtime.pipeline.selection import Selector
 
 _SHORT_LONE_PROMPT = 256  # as SHORT_PROMPT, with no decoding to keep level for
 
+# For measuring. It gets the position; the adapter's token, logprob and length scores; and the token and logprob used.
+DraftListener = Callable[[Sequence, int, tuple[int, float, Items[float]], tuple[int, float]], object]
+
 
 class Results(NamedTuple):
     """What a tick ends with."""
@@ -84,10 +87,7 @@ class PipelineSchedule:
         """`length_rules` has the length predictor's (cut-off, precision) for each threshold."""
         self.scheduler, self.selector, self.length_rules = scheduler, selector, length_rules
         self.second_opinion, self.speculator = second_opinion, speculator
-        # For measuring: the position; the adapter's token, logprob and length scores; the token and logprob used.
-        self.on_draft: Callable[[Sequence, int, tuple[int, float, Items[float]], tuple[int, float]], object] | None = (
-            None
-        )
+        self.on_draft: DraftListener | None = None
         self.batches = [Batch() for _ in range(stages)]  # by stage
         self._next = Batch()
         self._open_rows: list[_OpenRow] = []

@@ -8,7 +8,7 @@ from runtime.executor.emulated.card import Card, read_card
 from runtime.executor.emulated.roofline import Roofline
 from runtime.model.config import ModelConfig
 from runtime.model.graphs import token_counts
-from runtime.pipeline.layout import allowed_splits, split_layers
+from runtime.pipeline.layout import allowed_splits, exit_layer_for, split_layers
 from runtime.planning.profile import Profile, shape_of, tick_name
 
 _ROWS = token_counts(4096)
@@ -28,7 +28,7 @@ class Stages:
     def __init__(
         self, card: Card, config: ModelConfig, stages: int = 1, shards: int = 1, speculating: bool = False
     ) -> None:
-        split = split_layers(config, stages, drafting=speculating)
+        split = split_layers(config, stages, speculating, exit_layer_for(config, stages) if speculating else None)
         self._stages = [Roofline(card, config, config.kinds[each.start : each.stop], shards) for each in split]
         self._adapter = Roofline(card, config, config.kinds[:1], shards) if speculating else None
         self._card, self._row_bytes = card, config.hidden_size * config.dtype.itemsize

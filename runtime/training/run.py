@@ -34,7 +34,7 @@ from runtime.model.chunk import LENGTH_THRESHOLDS
 from runtime.model.fingerprint import fingerprint
 from runtime.model.lora import open_weights
 from runtime.pipeline.adapter import CONFIG_FILE, WEIGHTS_FILE, AdapterConfig
-from runtime.pipeline.layout import split_layers
+from runtime.pipeline.layout import exit_layer_for, split_layers
 from runtime.training import distil, lengths
 from runtime.training.data import Answer, Collector, Recorder, read_shard, save_atomically, shards
 from runtime.training.prompts import PromptWriter
@@ -72,10 +72,12 @@ class TrainingRun:
         self._config = config = config_for(options, _PROMPT_TOKENS + max(recipe.max_tokens, DEFAULT_MAX_TOKENS))
         self._options = replace(options, enable_prefix_caching=False)
         self._device, stages = first_device(options.device), recipe.stages
-        exit_layer = split_layers(config, stages, drafting=True)[0].stop
+        exit_layer = exit_layer_for(config, stages)
         self.adapter = AdapterConfig(config.name, fingerprint(config, options.load_format), stages, exit_layer)
         self._output, self._work, self._budget = output, output / "in-progress", recipe.minutes * 60
-        self._state = TrainingState(self.adapter.fingerprint, stages, recipe.max_tokens, recipe.chat_template_kwargs)
+        self._state = TrainingState(
+            self.adapter.fingerprint, stages, recipe.max_tokens, recipe.chat_template_kwargs, exit_layer
+        )
         if (self._work / "state.json").exists():
             self._resume(TrainingState.read(self._work / "state.json"))
         self._work.mkdir(parents=True, exist_ok=True)
@@ -99,7 +101,10 @@ class TrainingRun:
                 raise ValueError(
                     f"{self._output} holds an unfinished run with {began}; keep that, or choose another folder"
                 )
-        self._state = replace(stored, fingerprint=asked.fingerprint)
+        # Before version 3 the exit was not stored, and the first stage had no allowance for the driver.
+        exit_layer = stored.exit_layer or split_layers(self._config, stored.stages, drafting=True)[0].stop
+        self._state = replace(stored, fingerprint=asked.fingerprint, exit_layer=exit_layer)
+        self.adapter.exit_layer = exit_layer
         logger.info("resuming after %.1f minutes", stored.seconds / 60)
 
     def _at(self, share: float) -> float:

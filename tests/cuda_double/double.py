@@ -325,3 +325,6 @@ def install():
     Devices().__enter__()
     if log := os.environ.get("LINES_RUN"):
         _log_lines(log)
+    from runtime.executor import loading
+
+    loading.LEAST_SHARE_TO_SAVE = 0  # so that a tiny model's embedding stays on the host

@@ -33,8 +33,8 @@ _CPU = torch.device("cpu")
 class _EmulatedLoader(Loader):
     def __init__(self, spec: ExecutorSpec, post: Post, links: Links, clock: Clock) -> None:
         links.sharers = links.exchange("card", post.device).count(post.device)
-        super().__init__(spec, post, torch.device("meta"), links)  # which, as a card is, is not the host
         self._clock = clock
+        super().__init__(spec, post, torch.device("meta"), links)  # which, as a card is, is not the host
         self._stored_layout = emulated_layout(1 + bool(self._adapter), spec.limits.block_size)
 
     def _room(self) -> Room:

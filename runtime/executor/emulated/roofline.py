@@ -14,7 +14,7 @@ from runtime.model.sharding import shard_config
 Lengths = NDArray[np.int64]
 _SAMPLING_KERNELS = 4  # around the head and the sampler: a norm, a selection of rows, two copies
 _CANDIDATE_KERNELS = 16
-_SCORING_PASSES = 8  # over the logits, reads and writes together
+_SCORING_PASSES = 6  # over the logits, reads and writes together
 _SECTOR_BYTES = 32
 
 
