@@ -104,7 +104,8 @@ class Opening:
         if pool.prefix_caching and not table:
             cached = pool.cached_prefix(sequence.reusable_hashes(pool.block_size))
         while (pool.missing(table, tokens) if table else pool.cost(cached, tokens)) > pool.num_free:
-            if (victim := next((other for other in worker.idle if other is not request), None)) is None:
+            # Requests take turns, so the one that ran last is the one that will be needed last.
+            if (victim := next((other for other in reversed(worker.idle) if other is not request), None)) is None:
                 return None
             del worker.idle[victim]
             pool.release(victim.sequence.tables.pop(pool))
