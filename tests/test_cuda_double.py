@@ -47,12 +47,12 @@ def on_the_double(log, *arguments):
     return run_python(*arguments, env=os.environ | {"PYTHONPATH": paths, "LINES_RUN": str(log)})
 
 
-def run_engine(model, log, **options):
+def run_engine(model, log, plain=None, **options):
     options |= {"model": str(model), "max_num_seqs": 2, "max_num_batched_tokens": 4, "block_size": 4}
     done = on_the_double(log, "-c", ENGINE, json.dumps(options, default=str))
     assert done.returncode == 0, done.stderr
     tokens, stats, description = json.loads(done.stdout)
-    with LLM(model, device="cpu") as llm:
+    with LLM(model, **plain or {"device": "cpu"}) as llm:
         assert tokens == [each.outputs[0].token_ids for each in llm.generate(PROMPTS, SamplingParams(**SAMPLING))]
     return stats, description
 
@@ -91,6 +91,12 @@ def test_stages_on_their_own_gpus(model, log, tmp_path):
 def test_shards_that_share_a_gpu(model, log):
     _, description = run_engine(model, log, tensor_parallel_size=2, device="cuda:0")
     assert "over gloo, without graphs" in description
+
+
+def test_emulated_stages_with_the_embedding_on_the_host(model, log):
+    card = {"device": "emulated:h100", "load_format": "dummy"}
+    stats, _ = run_engine(model, log, plain=card, pipeline_parallel_size=2, adapter="scripted", drop_ratio=0, **card)
+    assert stats["verified_drafts"]
 
 
 def test_a_profile_names_the_card(model, log):
