@@ -234,9 +234,8 @@ class PipelineSchedule:
         if unread and chunk.sampled > 1:
             sequence.resolve_tail(unread)
         if not (self.speculator.verify if self.speculator else Sequence.verify)(sequence, chunk, draws):
-            sequence.epoch += (
-                1  # all its rows behind this one stood on the wrong draft. They run on, and are overwritten
-            )
+            # All its rows behind this one stood on the wrong draft. They run on, and are overwritten.
+            sequence.epoch += 1
         if sequence.finish_reason:
             self.scheduler.remove(sequence)
         return bool(draws.tokens or sequence.finish_reason)

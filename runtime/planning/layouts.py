@@ -63,9 +63,9 @@ def _split_name(stages: int, shards: int, kind: str = "PP", suffix: str = "") ->
 
 
 def _split_flags(stages: int, shards: int) -> list[str]:
-    return ["--pipeline-parallel-size", str(stages)] * (stages > 1) + ["--tensor-parallel-size", str(shards)] * (
-        shards > 1
-    )
+    stage_flags = ["--pipeline-parallel-size", str(stages)] if stages > 1 else []
+    shard_flags = ["--tensor-parallel-size", str(shards)] if shards > 1 else []
+    return stage_flags + shard_flags
 
 
 def _divisors(number: int) -> list[int]:
@@ -99,10 +99,8 @@ class CostModel:
         profile, config, name = self._profile, self._config, tick_name(stages, shards, speculating)
         few_layers = [f"scaled from {profile.timed_layers} of {config.layers} layers"] * bool(profile.timed_layers)
         if points := profile.ticks.get(name):
-            notes, context_seconds = (
-                few_layers * (stages * shards == 1),
-                profile.key_seconds.get(name, 0) * profile.context,
-            )
+            notes = few_layers if stages * shards == 1 else []
+            context_seconds = profile.key_seconds.get(name, 0) * profile.context
             return _Tick(CostCurve(points), notes, profile.spreads.get(name, 0.0), context_seconds)
         head = config.head_bytes / config.layer_bytes
         layers = [len(each) for each in split_layers(config, stages, speculating)]
@@ -200,17 +198,13 @@ class CostModel:
         batch, limit = self._batch(replicas, stages * shards, self._config, draft)
         if batch < 1:
             return None
-        tick, draft_cost, together = (
-            self._tick(stages, shards),
-            CostCurve(self._profile.ticks["draft"]),
-            -(-batch // stages),
-        )
-        rates = {
-            depth: batch
-            * gain
-            / (self._host(together) + depth * draft_cost(together) + stages * tick.verifying(together, depth))
-            for depth, gain in self._gains.items()
-        }
+        tick, draft_cost = self._tick(stages, shards), CostCurve(self._profile.ticks["draft"])
+        together = math.ceil(batch / stages)
+
+        def round_seconds(depth: int) -> float:
+            return self._host(together) + depth * draft_cost(together) + stages * tick.verifying(together, depth)
+
+        rates = {depth: batch * gain / round_seconds(depth) for depth, gain in self._gains.items()}
         depth = max(rates, key=rates.__getitem__)
         flags, assumed = self._drafting(draft, depth)
         name = " × ".join(filter(None, ["draft model", _split_name(stages, shards)]))

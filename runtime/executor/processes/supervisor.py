@@ -39,10 +39,6 @@ class Team:
     def spans_machines(self) -> bool:
         return not all(isinstance(member, Child) for member in self.members)
 
-    @property
-    def has_news(self) -> bool:
-        return bool(self._news)
-
     def take_news(self) -> list[tuple[int, Any]]:
         """Each message with its member's index, in order; and `Lost`."""
         news, self._news = self._news, []
