@@ -1,5 +1,7 @@
 """Bad input is a ValueError, and leaves the engine usable. EngineError is the other kind of failure."""
 
+import functools
+import logging
 import os
 
 NO_TOKEN = -1  # what is drawn from logits that hold NaN or +inf, or nothing above -inf. It fails only its request
@@ -21,3 +23,8 @@ def check_not_forked(owner: int) -> None:
 
 def first_line(error: BaseException) -> str:
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+@functools.lru_cache(maxsize=4)  # a job reads its config twice, and every layer may have the same to say
+def warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning("warning: %s", message)

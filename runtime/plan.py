@@ -9,6 +9,11 @@ from runtime.api.flags import Parser, add_flags, given, run_command
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import check_integer, check_number
 
+_OPTIONS = (
+    "model", "dtype", "device", "load_format", "max_model_len", "gpu_memory_utilization", "lora", "quantization",
+    "kv_cache_dtype",
+)  # fmt: skip
+
 
 def _plan(arguments: argparse.Namespace) -> int:
     if getattr(arguments, "device", "").startswith("emulated:"):
@@ -19,7 +24,7 @@ def _plan(arguments: argparse.Namespace) -> int:
     check_number("--acceptance", arguments.acceptance, 0, 1)
     if arguments.save_profile and not arguments.save_profile.parent.is_dir():
         raise ValueError(f"cannot write {arguments.save_profile}: its folder does not exist")
-    from runtime.model.describe import load_config
+    from runtime.engine.startup import config_for, draft_config_for
     from runtime.pipeline.adapter import AdapterConfig
     from runtime.planning.advice import advise
     from runtime.planning.emulated import emulated_profile
@@ -27,11 +32,9 @@ def _plan(arguments: argparse.Namespace) -> int:
     from runtime.planning.profile import Profile, shape_of
     from runtime.planning.profiler import Profiler
 
-    load_format = "dummy" if arguments.profile else options.load_format  # a saved profile needs no weights
-    config = load_config(
-        options.model, options.dtype, options.max_model_len, load_format=load_format, lora=options.lora
-    )
-    draft = load_config(arguments.draft, options.dtype, None, config.context, load_format) if arguments.draft else None
+    source = replace(options, load_format="dummy") if arguments.profile else options  # a saved profile needs no weights
+    config = config_for(source)
+    draft = draft_config_for(source, arguments.draft, config) if arguments.draft else None
     adapter = None
     if folder := arguments.adapter_folder:
         replace(options, adapter=folder, pipeline_parallel_size=2)  # refuses one that these devices cannot take
@@ -85,12 +88,7 @@ def main() -> None:
         default=0.7,
         help="the draft model's, as a job's summary gives it; on emulated cards, an adapter's too (default: 0.7)",
     )
-    add_flags(
-        parser,
-        EngineOptions,
-        "engine",
-        only=("model", "dtype", "device", "load_format", "max_model_len", "gpu_memory_utilization", "lora"),
-    )
+    add_flags(parser, EngineOptions, "engine", only=_OPTIONS)
     run_command(partial(_plan, parser.parse_args()))
 
 

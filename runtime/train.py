@@ -18,6 +18,7 @@ from runtime.training.state import DEFAULT_MAX_TOKENS
 _OPTIONS = (
     "model",
     "dtype",
+    "quantization",
     "device",
     "load_format",
     "max_model_len",

@@ -90,8 +90,8 @@ def main():
     report = {}
     for model in sys.argv[2:]:
         compiled.clear()
-        folder, dtype = model.split(":")
-        config = load_config(folder, dtype)
+        folder, dtype, *settings = model.split(":")
+        config = load_config(folder, dtype, **dict(setting.split("=") for setting in settings))
         stage = Stage(
             config, DummyWeights(config, META), kernels_for(META, "triton"), range(config.layers - 2, config.layers)
         )
@@ -109,9 +109,7 @@ def main():
             (200, 1, 1),
         ):
             chunks = runner.scratch_chunks(requests, length, context)
-            runner.sample(
-                runner.forward(chunks, hidden=runner.cache.new_empty(requests * length, config.hidden_size)), chunks
-            )
+            runner.sample(runner.forward(chunks, hidden=runner.stage.new_hidden(requests * length)), chunks)
         report[model] = {
             "after warm-up": len(compiled) - after_warm_up,
             "kernels": [describe(kernel) for kernel in compiled.values()],

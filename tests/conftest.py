@@ -1,6 +1,10 @@
+import importlib.util
 import os
 import shutil
+import subprocess
+import sysconfig
 
+import pybind11
 import pytest
 import torch
 
@@ -9,7 +13,8 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 from runtime import LLM
-from tests.support import edit_weights, mixed_workload, write_checkpoint
+from runtime.kernels import kernels_for, native
+from tests.support import CPU_BACKENDS, GPU, ROOT, edit_weights, mixed_workload, write_checkpoint
 
 
 @pytest.fixture(scope="session")
@@ -42,3 +47,43 @@ def plain_results(tiny):
     """What plain decoding gives for `mixed_workload()`, one request at a time."""
     with LLM(tiny, max_num_seqs=1, enable_prefix_caching=False) as engine:
         return engine.generate(*mixed_workload())
+
+
+@pytest.fixture(scope="session")
+def emulated(tmp_path_factory):
+    """The AVX-512 kernels' source, tiles and pair products, on whatever CPU this is."""
+    path = tmp_path_factory.mktemp("emulated") / "_cpu.so"
+    includes = [f"-I{folder}" for folder in (ROOT / "csrc/cpu", pybind11.get_include(), sysconfig.get_path("include"))]
+    sources = [ROOT / "csrc/cpu/module.cpp", ROOT / "tests/native/isa_emulated.cpp"]
+    subprocess.run(
+        [
+            "g++",
+            "-std=c++17",
+            "-O0",
+            "-w",
+            "-fopenmp",
+            "-shared",
+            "-fPIC",
+            "-fvisibility=hidden",
+            *includes,
+            *sources,
+            "-o",
+            path,
+        ],
+        check=True,
+    )
+    spec = importlib.util.spec_from_file_location("emulated._cpu", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture(params=[*CPU_BACKENDS, "triton"])
+def backend(request, monkeypatch):
+    torch.manual_seed(0)
+    if request.param == "triton":
+        return kernels_for(GPU, "triton"), GPU
+    if "emulated" in request.param:
+        monkeypatch.setattr(native, "_cpu", request.getfixturevalue("emulated"))
+        return native.NativeKernels("portable"), torch.device("cpu")
+    return kernels_for(torch.device("cpu"), request.param), torch.device("cpu")

@@ -15,8 +15,11 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from runtime import SamplingParams
+from runtime.kernels.native import instruction_sets
 
 ROOT = Path(__file__).parents[1]
+GPU = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # with none, Triton is interpreted
+CPU_BACKENDS = [*instruction_sets(), "16 lanes, emulated"]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BOS, EOS, VOCAB = 256, 257, 258
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ mood }}[assistant]"

@@ -1,76 +1,31 @@
 """Every tuned kernel against the reference: each CPU instruction set, and Triton on a GPU or in its interpreter."""
 
 import importlib.machinery
-import importlib.util
 import itertools
 import struct
-import subprocess
 import sys
-import sysconfig
 import types
 
-import pybind11
 import pytest
 import torch
 
 from runtime.errors import NO_TOKEN
-from runtime.kernels import Experts, Gate, Norm, Penalised, kernels_for, native
+from runtime.kernels import Experts, Gate, Norm, Penalised, kernels_for
 from runtime.kernels.interface import query_heads
+from runtime.kernels.quantised import head_dim_of
 from runtime.kernels.reference import ReferenceKernels, gumbel
 from runtime.model.chunk import Chunk
 from runtime.model.rope import rotary_for
 from runtime.model.sampler import noise_key
 from runtime.model.staging import pack_batch, upload, view_batch
 from runtime.paged_kv.cache import KVLayout, allocate_cache
-from tests.support import ROOT
+from tests.support import CPU_BACKENDS, GPU
 
 pytestmark = pytest.mark.xdist_group("kernels")
 REFERENCE = ReferenceKernels()
-GPU = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-CPU_BACKENDS = [*native.instruction_sets(), "16 lanes, emulated"]
 ROPE = {"rope_type": "default", "rope_theta": 100}
 every_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-
-
-@pytest.fixture(scope="module")
-def emulated(tmp_path_factory):
-    """The AVX-512 kernels' source, tiles and pair products, on whatever CPU this is."""
-    path = tmp_path_factory.mktemp("emulated") / "_cpu.so"
-    includes = [f"-I{folder}" for folder in (ROOT / "csrc/cpu", pybind11.get_include(), sysconfig.get_path("include"))]
-    sources = [ROOT / "csrc/cpu/module.cpp", ROOT / "tests/native/isa_emulated.cpp"]
-    subprocess.run(
-        [
-            "g++",
-            "-std=c++17",
-            "-O0",
-            "-w",
-            "-fopenmp",
-            "-shared",
-            "-fPIC",
-            "-fvisibility=hidden",
-            *includes,
-            *sources,
-            "-o",
-            path,
-        ],
-        check=True,
-    )
-    spec = importlib.util.spec_from_file_location("emulated._cpu", path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-@pytest.fixture(params=[*CPU_BACKENDS, "triton"])
-def backend(request, monkeypatch):
-    torch.manual_seed(0)
-    if request.param == "triton":
-        return kernels_for(GPU, "triton"), GPU
-    if "emulated" in request.param:
-        monkeypatch.setattr(native, "_cpu", request.getfixturevalue("emulated"))
-        return native.NativeKernels("portable"), torch.device("cpu")
-    return kernels_for(torch.device("cpu"), request.param), torch.device("cpu")
 
 
 def close(ours, reference):
@@ -79,7 +34,7 @@ def close(ours, reference):
 
 
 def attention(kernels, qkv, kv, batch, window=0):
-    return kernels.attention_for(batch, query_heads(qkv, kv), kv, 0.9 / kv.shape[4] ** 0.5, window)(qkv, kv)
+    return kernels.attention_for(batch, query_heads(qkv, kv), kv, 0.9 / head_dim_of(kv) ** 0.5, window)(qkv, kv)
 
 
 def make_batch(spans, block_size, device, first_block=1, padding=0):

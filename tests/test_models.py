@@ -111,9 +111,9 @@ def test_a_stage_reads_only_its_own_layers(tiny):
     config, names = load_config(str(tiny)), []
 
     class Spy(SafetensorsWeights):
-        def read(self, name, *rest):
+        def _floats(self, name, *rest):
             names.append(name)
-            return super().read(name, *rest)
+            return super()._floats(name, *rest)
 
     Stage(config, Spy(config, torch.device("cpu")), kernels_for(torch.device("cpu")), range(1, 3))
     assert {".".join(name.split(".")[:3]) for name in names} == {"model.layers.1", "model.layers.2"}
@@ -166,7 +166,7 @@ def test_exactly_one_bos(llm):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping is not supported"),
         ({"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 3}, "has only 2"),
         ({"model_type": "paligemma", "text_config": {"model_type": "gemma"}, "vision_config": {}}, "'paligemma' model"),
@@ -188,7 +188,7 @@ def test_unsupported_checkpoints_are_refused_in_one_line(copy, change, cause):
 
 def test_damaged_weights_are_refused(copy):
     edit_weights(copy, lambda tensors: tensors | {"lm_head.weight": tensors["lm_head.weight"].to(torch.int8)})
-    with pytest.raises(ValueError, match="I8; quantised"):
+    with pytest.raises(ValueError, match="I8, with no scales"):
         LLM(copy)
     (copy / "model.safetensors").write_bytes(b"truncated")
     with pytest.raises(ValueError, match="cannot read"):

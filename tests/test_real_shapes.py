@@ -69,7 +69,7 @@ def excess_error(forwards, embedding_on_host=False):
         ours, rounded = runner_on("triton", DTYPE), runner_on("reference", DTYPE)
         reference = runner_on("reference", "float32")
         if embedding_on_host:
-            ours.stage.embedding = replace(ours.stage.embedding, weights=ours.stage.embedding.weights.cpu())
+            ours.stage.embedding = ours.stage.embedding.on_host()
         if ON_GPU:
             ours.capture(40, 512, (1, 5))
         torch.manual_seed(0)

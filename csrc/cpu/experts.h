@@ -2,8 +2,6 @@
 // an expert's weights stream past once for all its tokens. A token's results are summed in the order
 // of its own choices.
 
-constexpr int64_t kStripGroup = 64;  // outputs that one task takes: whole strips of any height
-
 struct Routing {
   std::vector<int> expert, row;  // [tokens, chosen]: each choice's expert, and its place once sorted
   std::vector<float> share;      // [tokens, chosen]
@@ -47,48 +45,45 @@ inline Routing route(const Experts& op) {
   return routing;
 }
 
-// Each expert's rows by its own weights, which follow those of `op`. The whole team calls it.
-template <class T>
-void multiply_by_expert(const Linear& op, const StagedRows<T>& x, const Routing& routing) {
-  const int64_t groups = ceil_div(op.outputs, kStripGroup), tasks = routing.active.size() * groups;
+// Each expert's rows by its own weights. The whole team calls it, and a task is whole strips of any height.
+template <class Rows>
+void multiply_by_expert(const Linear& op, const Rows& x, const Routing& routing) {
+  const int64_t groups = ceil_div(op.outputs, kWidestStrip), tasks = routing.active.size() * groups;
   // Long runs keep the weights streaming, and several a thread even out the experts' rows.
   const int64_t run = std::clamp<int64_t>(tasks / (4 * omp_get_num_threads()), 1, groups);
 #pragma omp for schedule(dynamic, run)
   for (int64_t task = 0; task < tasks; ++task) {
     const int expert = routing.active[task / groups], start = routing.starts[expert];
     const int64_t count = routing.starts[expert + 1] - start, blocks = ceil_div(count, kBlockRows);
-    const int64_t first_column = task % groups * kStripGroup, end = std::min(first_column + kStripGroup, op.outputs);
-    Linear own = op;
-    own.weights = static_cast<const T*>(op.weights) + expert * groups * kStripGroup * round_up(op.inputs, 2);
+    const int64_t first_column = task % groups * kWidestStrip, end = std::min(first_column + kWidestStrip, op.outputs);
     for (int64_t block = 0; block < blocks; ++block) {
       const int64_t first = count * block / blocks, rows = count * (block + 1) / blocks - first;
       for (int64_t column = first_column; column < end; column += strip_vectors(rows) * LANES) {
-        multiply_strip(own, x, start + first, rows, column);
+        multiply_strip(op, x, start + first, rows, column, expert);
       }
     }
   }
 }
 
-template <class T>
-void experts(const Experts& op) {
+template <class T, class Inputs, class Activations>
+void mix(const Experts& op, const Inputs& inputs, const Activations& activations) {
   const Routing routing = route(op);
   const int64_t rows = op.rows * op.chosen, hidden = op.hidden, inner = op.inner;
-  static thread_local std::vector<float> buffers[4];
-  const StagedRows<T> inputs(buffers[0], rows, hidden), activations(buffers[1], rows, inner);
-  T* gate_up = reinterpret_cast<T*>(scratch(buffers[2], ceil_div(rows * 2 * inner * sizeof(T), sizeof(float))));
-  float* results = scratch(buffers[3], rows * hidden);
+  static thread_local std::vector<float> buffers[2];
+  T* gate_up = reinterpret_cast<T*>(scratch(buffers[0], ceil_div(rows * 2 * inner * sizeof(T), sizeof(float))));
+  float* results = scratch(buffers[1], rows * hidden);
 #pragma omp parallel
   {
 #pragma omp for schedule(static)
     for (int64_t choice = 0; choice < rows; ++choice) {
-      inputs.set(routing.row[choice], static_cast<const T*>(op.x) + choice / op.chosen * hidden);
+      inputs.set(routing.row[choice], static_cast<const T*>(op.x) + choice / op.chosen * hidden, routing.expert[choice]);
     }
     multiply_by_expert({gate_up, nullptr, op.gate_up, nullptr, rows, hidden, 2 * inner, 1.f, false, false}, inputs, routing);
 #pragma omp for schedule(static)
-    for (int64_t row = 0; row < rows; ++row) {
-      T* own = gate_up + row * 2 * inner;
+    for (int64_t choice = 0; choice < rows; ++choice) {
+      T* own = gate_up + routing.row[choice] * 2 * inner;
       gate_row(own, own, inner, op.gate);
-      activations.set(row, own);
+      activations.set(routing.row[choice], own, routing.expert[choice]);
     }
     multiply_by_expert({results, nullptr, op.down, nullptr, rows, inner, hidden, op.scale, true, false}, activations, routing);
 #pragma omp for schedule(static) nowait
@@ -103,4 +98,13 @@ void experts(const Experts& op) {
       }
     }
   }
+}
+
+template <class T>
+void experts(const Experts& op) {
+  static thread_local std::vector<float> buffers[2];
+  const int64_t rows = op.rows * op.chosen;
+  with_rows_for<T>(op.gate_up, buffers[0], rows, op.hidden, [&](const auto& inputs) {
+    with_rows_for<T>(op.down, buffers[1], rows, op.inner, [&](const auto& activations) { mix<T>(op, inputs, activations); });
+  });
 }

@@ -77,6 +77,26 @@ INLINE void contain(T* key, T* value, int64_t dim) {
 }
 
 template <class T>
+INLINE void quantise_head(int8_t* to, const T* head, int64_t dim) {
+  for (int64_t first = 0; first < dim; first += kKvGroup) {
+    const int64_t end = std::min(first + kKvGroup, dim);
+    Floats largest = {};
+    for (int64_t i = first; i < end; i += LANES) largest = larger(largest, abs(load(head + i, end - i)));
+    largest = largest_in_every_lane(largest);
+    const Floats factor = codes_per_unit(largest);
+    for (int64_t i = first; i < end; i += LANES) store(to + i, load(head + i, end - i) * factor, end - i);
+    const float scale = largest[0] / 127;
+    std::memcpy(to + dim + first / kKvGroup * sizeof scale, &scale, sizeof scale);
+  }
+}
+
+template <class T>
+INLINE void store_head(const PagedKv& kv, int64_t offset, const T* head) {
+  if (kv.is_int8()) quantise_head(static_cast<int8_t*>(kv.data) + offset, head, kv.head_dim);
+  else std::memcpy(static_cast<T*>(kv.data) + offset, head, kv.head_dim * sizeof(T));
+}
+
+template <class T>
 void rope_store(const RopeStore& op) {
   const PagedKv& kv = op.kv;
   const int64_t dim = kv.head_dim, width = (op.heads + 2 * kv.kv_heads) * dim;
@@ -91,11 +111,11 @@ void rope_store(const RopeStore& op) {
       rotate_head(op, row + head * dim, is_query ? op.q_norm : op.k_norm, op.rotations + position * 2 * op.half, factor);
     }
     for (int64_t head = 0; head < kv.kv_heads; ++head) {
-      T* key = static_cast<T*>(kv.data) + kv.key_offset(slot / kv.block_size, head, slot % kv.block_size);
+      const int64_t key = kv.key_offset(slot / kv.block_size, head, slot % kv.block_size);
       T *new_key = row + (op.heads + head) * dim, *new_value = new_key + kv.kv_heads * dim;
       contain(new_key, new_value, dim);
-      std::memcpy(key, new_key, dim * sizeof(T));
-      std::memcpy(key + kv.key_to_value(), new_value, dim * sizeof(T));
+      store_head(kv, key, new_key);
+      store_head(kv, key + kv.key_to_value(), new_value);
     }
   }
 }

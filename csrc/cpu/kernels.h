@@ -18,6 +18,9 @@
 #include <vector>
 #ifdef __x86_64__
 #include <immintrin.h>
+#if __GNUC__ >= 11
+#define HAS_AVX2_VNNI
+#endif
 #endif
 
 namespace outrider {
@@ -28,6 +31,18 @@ enum class DType { kFloat32, kBFloat16, kFloat16 };
 // [panel][input / 2][16][2]. Outputs are padded to a multiple of 64, and inputs to one of 2.
 constexpr int kPanel = 16;
 
+// A packed matrix, or one for each expert. If quantised, a weight is scale * (code - zero): see
+// runtime/kernels/quantised.py. A panel's codes are [input / 4][16][4] at 8 bits. At 4 bits they are
+// [input / 8][16][4], and byte i holds input i and, above it, input i + 4.
+struct Weights {
+  const void* values;
+  const void* scales;    // float16 [panel][group][16]; null if the values are floats
+  const uint8_t* zeros;  // [panel][group][16], in 256ths of the codes' range
+  const int32_t* order;  // [inputs], the column of x that each takes, or -1; null if they are in order
+  int64_t inputs;        // with their padding
+  int64_t bits, group;
+};
+
 enum class Gate { kSilu = 1, kGelu };
 
 // Where a ragged batch's tokens lie: Batch in runtime/kernels/interface.py.
@@ -37,14 +52,28 @@ struct Batch {
 };
 
 struct Linear {
-  void* out;            // [rows, outputs], float32 if float_out
-  const void* x;        // [rows, inputs]
-  const void* weights;  // packed
-  const void* bias;     // [outputs], or null
+  void* out;      // [rows, outputs], float32 if float_out
+  const void* x;  // [rows, inputs]
+  Weights weights;
+  const void* bias;  // [outputs], or null
   int64_t rows, inputs, outputs;
   float scale;
   bool float_out, add;  // with `add`, the result is added to `out`
 };
+
+// Searches for each group's scale and zero: `search` in runtime/kernels/scale_search.py, which gives the settings.
+struct Quantise {
+  uint8_t* codes;           // [outputs, inputs]
+  void* scales;             // float16 [outputs, inputs / group]
+  uint8_t* zeros;           // [outputs, inputs / group]
+  const void* weights;      // [outputs, inputs]
+  const float* importance;  // [inputs]
+  int64_t outputs, inputs, bits, group;
+  std::vector<float> overshoots;
+  int refits;
+};
+
+constexpr int kLargestGroup = 128;
 
 struct RmsNorm {
   void* out;  // may be `x`
@@ -66,22 +95,26 @@ struct Experts {
   void* out;                   // [rows, hidden]
   const void* x;               // [rows, hidden]
   const float* router_logits;  // [rows, experts]
-  const void *gate_up, *down;  // packed, one expert after another
+  Weights gate_up, down;
   int64_t rows, hidden, inner, experts, chosen;
   Gate gate;
   float scale;
   bool renormalise, add;
 };
 
-// One layer of the cache: [block][K or V][kv_heads][block_size][head_dim].
+constexpr int kKvGroup = 32;
+
+// One layer of the cache: [block][K or V][kv_heads][block_size][head_width]. In int8, a head's
+// codes are followed by a float32 scale for each kKvGroup of them.
 struct PagedKv {
   void* data;
-  int64_t block_stride, kv_heads, block_size, head_dim;
+  int64_t block_stride, kv_heads, block_size, head_width, head_dim;
 
+  bool is_int8() const { return head_width != head_dim; }
   int64_t key_offset(int64_t block, int64_t head, int64_t token) const {
-    return block * block_stride + (head * block_size + token) * head_dim;
+    return block * block_stride + (head * block_size + token) * head_width;
   }
-  int64_t key_to_value() const { return kv_heads * block_size * head_dim; }
+  int64_t key_to_value() const { return kv_heads * block_size * head_width; }
 };
 
 struct RopeStore {
@@ -127,9 +160,10 @@ struct Kernels {
   void (*gated)(DType, const Gated&);
   void (*rope_store)(DType, const RopeStore&);
   void (*attention)(DType, const Attention&);
+  void (*quantise)(DType, const Quantise&);
   void (*sample)(const Sample&);
 };
 
-extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Bf16;
+extern const Kernels kPortable, kAvx2, kAvx2Vnni, kAvx512, kAvx512Vnni, kAvx512Bf16;
 
 }  // namespace outrider

@@ -1,154 +1,15 @@
-// out = (x W^T + bias) * scale on packed weights. A tile of a few rows stays in registers while a strip of
-// weights streams past once, so verifying a few tokens costs about as much as decoding one.
+// out = (x W^T + bias) * scale on packed weights.
 
-constexpr int kTileRows = LANES == 16 ? 6 : 5;
-constexpr int kBlockRows = 16 * kTileRows;  // rows that share one pass over the weights
-constexpr int kPrefetchBytes = 2048;          // shared by a strip's panels
-
-// Vectors across a strip: what the registers hold. Memory is fastest when four panels stream at once.
-constexpr int strip_vectors(int rows) { return rows == 1 ? 4 * kPanel / LANES : rows == 2 || LANES == 16 ? 4 : 2; }
-
-#ifdef DOT_BF16_PAIRS
-template <class T>
-constexpr bool kMultipliesPairs = std::is_same_v<T, BF16>;
-#else
-template <class T>
-constexpr bool kMultipliesPairs = false;
-#define DOT_BF16_PAIRS(sum, a, b) (sum)
-#endif
-
-template <class T>
-struct Tile {
-  const float* x;  // the tile's first row; pairs of bfloat16 where kMultipliesPairs
-  int64_t x_stride;
-  const T* weights;  // the strip's first vector
-  int64_t panel_stride;
-  const char* prefetch;  // advances by prefetch_step for each pair of inputs
-  int64_t prefetch_step;
-  int64_t row, column;
-};
-
-// The weights of input `which` of a pair, for LANES outputs.
-template <class T>
-INLINE Floats load_weights(const T* pair, int which) {
-  if constexpr (std::is_same_v<T, BF16>) {
-    Words both = read<Words>(pair);
-    return (Floats)(which ? both & 0xffff0000 : both << 16);
-  } else {
-    return load(pair + which * kPanel);
-  }
+// Calls `use` with room for rows of activations, in the form that `weights` take.
+template <class T, class Use>
+INLINE void with_rows_for(const Weights& weights, std::vector<float>& buffer, int64_t rows, int64_t inputs, Use use) {
+  if (weights.scales) use(IntegerRows<T>(buffer, rows, inputs, weights));
+  else use(FloatRows<T>(buffer, rows, inputs));
 }
 
-template <class T>
-constexpr int64_t weight_offset(int64_t column, int64_t panel_stride) {
-  return column / kPanel * panel_stride + column % kPanel * (std::is_same_v<T, BF16> ? 2 : 1);
-}
-
-template <class T, int kRows>
-void multiply_tile(const Linear& op, const Tile<T>& tile) {
-  constexpr int kVectors = strip_vectors(kRows), kPanels = ceil_div(kVectors * LANES, kPanel);
-  Floats sums[kRows][kVectors];
-  UNROLL for (int r = 0; r < kRows; ++r) {
-    UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Floats{};
-  }
-  const float* x = tile.x;
-  const T* weights = tile.weights;
-  const char* prefetch = tile.prefetch;
-  const int64_t x_stride = tile.x_stride, panel_stride = tile.panel_stride;
-  for (const T* end = weights + panel_stride; weights != end; weights += 2 * kPanel) {
-    UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-      UNROLL for (size_t line = 0; line < 2 * kPanel * sizeof(T); line += 64) {
-        __builtin_prefetch(prefetch + panel * panel_stride * sizeof(T) + line, 0, 3);
-      }
-    }
-    prefetch += tile.prefetch_step;
-    if (kRows <= 2 && prefetch == reinterpret_cast<const char*>(end)) {  // on to the next strip
-      prefetch += (kPanels - 1) * panel_stride * sizeof(T);
-    }
-    UNROLL for (int which = 0; which < (kMultipliesPairs<T> ? 1 : 2); ++which, ++x) {
-      Floats w[kVectors];
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        const T* pair = weights + weight_offset<T>(v * LANES, panel_stride);
-        w[v] = kMultipliesPairs<T> ? read<Floats>(pair) : load_weights(pair, which);
-      }
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        UNROLL for (int v = 0; v < kVectors; ++v) {
-          if constexpr (kMultipliesPairs<T>) {
-            sums[r][v] = DOT_BF16_PAIRS(sums[r][v], read<uint32_t>(x + r * x_stride) + Words{}, w[v]);
-          } else {
-            accumulate(sums[r][v], splat(x[r * x_stride]), w[v]);
-          }
-        }
-      }
-      // Keeps the compiler from holding weights across the pair, which would spill the sums.
-      asm volatile("" : "+r"(weights));
-    }
-  }
-  float results[kRows][kVectors * LANES];
-  UNROLL for (int r = 0; r < kRows; ++r) {
-    UNROLL for (int v = 0; v < kVectors; ++v) store(results[r] + v * LANES, sums[r][v]);
-  }
-  const int64_t width = std::min<int64_t>(kVectors * LANES, op.outputs - tile.column);
-  for (int r = 0; r < kRows; ++r) {
-    for (int64_t i = 0; i < width; i += LANES) {
-      Floats y = load(results[r] + i);
-      if (op.bias) y += load(static_cast<const T*>(op.bias) + tile.column + i, width - i);
-      y *= op.scale;
-      int64_t at = (tile.row + r) * op.outputs + tile.column + i;
-      if (op.add) y += load(static_cast<const T*>(op.out) + at, width - i);
-      if (op.float_out) store(static_cast<float*>(op.out) + at, y, width - i);
-      else store(static_cast<T*>(op.out) + at, y, width - i);
-    }
-  }
-}
-
-// Rows of activations in the form that tiles read.
-template <class T>
-struct StagedRows {
-  float* data;
-  int64_t inputs, stride;
-
-  // An odd number of cache lines a row keeps a tile's rows in different cache sets.
-  StagedRows(std::vector<float>& buffer, int64_t rows, int64_t inputs)
-      : data(scratch(buffer, rows * (round_up(inputs, 32) + 16))), inputs(inputs), stride(round_up(inputs, 32) + 16) {}
-
-  void set(int64_t row, const T* from) const {
-    if constexpr (kMultipliesPairs<T>) {
-      data[row * stride + inputs / 2] = 0;
-      std::memcpy(data + row * stride, from, inputs * sizeof(T));
-    } else {
-      to_floats(data + row * stride, from, inputs);
-    }
-  }
-};
-
-// Multiplies rows [first, first + rows) by the strip that starts at `column`.
-template <class T>
-INLINE void multiply_strip(const Linear& op, const StagedRows<T>& x, int64_t first, int rows, int64_t column) {
-  static constexpr void (*kByHeight[])(const Linear&, const Tile<T>&) = {
-      multiply_tile<T, 1>, multiply_tile<T, 2>, multiply_tile<T, 3>,
-      multiply_tile<T, 4>, multiply_tile<T, 5>, multiply_tile<T, kTileRows>};
-  // Tiles are of even height, so if there are several, all have 3 rows or more.
-  const int tiles = ceil_div(rows, kTileRows), width = strip_vectors(rows) * LANES;
-  const int64_t panel_stride = round_up(op.inputs, 2) * kPanel, pair_bytes = 2 * kPanel * sizeof(T);
-  const T* packed = static_cast<const T*>(op.weights);
-  const T* strip = packed + weight_offset<T>(column, panel_stride);
-  const T* next = packed + weight_offset<T>(column + width, panel_stride);
-  for (int t = 0; t < tiles; ++t) {
-    const int top = rows * t / tiles, bottom = rows * (t + 1) / tiles;
-    // One tile fetches just ahead of itself; several each fetch a share of the next strip.
-    const char* prefetch = tiles == 1 ? reinterpret_cast<const char*>(strip) + kPrefetchBytes / ceil_div(width, kPanel)
-                                      : reinterpret_cast<const char*>(next + panel_stride * t / tiles);
-    kByHeight[bottom - top - 1](op, {x.data + (first + top) * x.stride, x.stride, strip, panel_stride,
-                                     prefetch, ceil_div(pair_bytes, tiles), first + top, column});
-  }
-}
-
-template <class T>
-void linear(const Linear& op) {
-  static thread_local std::vector<float> buffer;
-  const StagedRows<T> x(buffer, op.rows, op.inputs);
-  auto stage_row = [&](int64_t row) { x.set(row, static_cast<const T*>(op.x) + row * op.inputs); };
+template <class T, class Rows>
+void multiply(const Linear& op, const Rows& x) {
+  auto stage_row = [&](int64_t row) { x.set(row, static_cast<const T*>(op.x) + row * op.inputs, 0); };
   const bool few = op.rows <= kTileRows;  // too few to be worth a barrier
   if (few) for (int64_t row = 0; row < op.rows; ++row) stage_row(row);
   const int64_t blocks = ceil_div(op.rows, kBlockRows);
@@ -162,8 +23,14 @@ void linear(const Linear& op) {
       const int64_t first = op.rows * block / blocks, rows = op.rows * (block + 1) / blocks - first;
 #pragma omp for schedule(static) nowait
       for (int64_t column = 0; column < op.outputs; column += strip_vectors(rows) * LANES) {
-        multiply_strip(op, x, first, rows, column);
+        multiply_strip(op, x, first, rows, column, 0);
       }
     }
   }
+}
+
+template <class T>
+void linear(const Linear& op) {
+  static thread_local std::vector<float> buffer;
+  with_rows_for<T>(op.weights, buffer, op.rows, op.inputs, [&](const auto& x) { multiply<T>(op, x); });
 }

@@ -27,8 +27,13 @@ py::dict supported_kernels() {
 #ifdef __x86_64__
   const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512bf16")) add("avx512bf16", kAvx512Bf16);
+  const bool avx512_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (avx512_vnni && __builtin_cpu_supports("avx512bf16")) add("avx512bf16", kAvx512Bf16);
+  if (avx512_vnni) add("avx512vnni", kAvx512Vnni);
   if (avx512) add("avx512", kAvx512);
+#ifdef HAS_AVX2_VNNI
+  if (__builtin_cpu_supports("avxvnni")) add("avx2vnni", kAvx2Vnni);
+#endif
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) add("avx2", kAvx2);
 #endif
   add("portable", kPortable);
@@ -58,21 +63,26 @@ PYBIND11_MODULE(_cpu, module) {
         return Batch{positions, slots, query_starts, kv_lens, table_starts, block_ids, tokens, requests};
       }));
   py::class_<PagedKv>(module, "PagedKv", py::module_local())
-      .def(py::init([](P data, N block_stride, N kv_heads, N block_size, N head_dim) {
-        return PagedKv{data, block_stride, kv_heads, block_size, head_dim};
+      .def(py::init([](P data, N block_stride, N kv_heads, N block_size, N head_width, N head_dim) {
+        return PagedKv{data, block_stride, kv_heads, block_size, head_width, head_dim};
+      }));
+  py::class_<Weights>(module, "Weights", py::module_local())
+      .def(py::init([](P values, N inputs) { return Weights{values, nullptr, nullptr, nullptr, inputs, 0, 0}; }))
+      .def(py::init([](P values, P scales, P zeros, P order, N inputs, N bits, N group) {
+        return Weights{values, scales, zeros, order, inputs, bits, group};
       }));
   py::class_<Queue>(module, "Queue", py::module_local())
       .def(py::init<const Kernels&, bool>())
       .def("replay", &Queue::replay, no_gil)
       .def("linear",
-           [](Queue& queue, int dtype, P out, P x, P weights, P bias, N rows, N inputs, N outputs, float scale,
-              bool float_out, bool add) {
+           [](Queue& queue, int dtype, P out, P x, const Weights& weights, P bias, N rows, N inputs, N outputs,
+              float scale, bool float_out, bool add) {
              queue.issue(&Kernels::linear, dtype, Linear{out, x, weights, bias, rows, inputs, outputs, scale, float_out, add});
            },
            no_gil)
       .def("experts",
-           [](Queue& queue, int dtype, P out, P x, P logits, P gate_up, P down, N rows, N hidden, N inner, N experts,
-              N chosen, int gate, float scale, bool renormalise, bool add) {
+           [](Queue& queue, int dtype, P out, P x, P logits, const Weights& gate_up, const Weights& down, N rows,
+              N hidden, N inner, N experts, N chosen, int gate, float scale, bool renormalise, bool add) {
              queue.issue(&Kernels::experts, dtype,
                          Experts{out, x, logits, gate_up, down, rows, hidden, inner, experts, chosen, Gate(gate), scale,
                                  renormalise, add});
@@ -98,6 +108,13 @@ PYBIND11_MODULE(_cpu, module) {
       .def("attention",
            [](Queue& queue, int dtype, P out, P qkv, const PagedKv& kv, const Batch& batch, N heads, float scale, int window) {
              queue.issue(&Kernels::attention, dtype, Attention{out, qkv, kv, batch, heads, scale, window});
+           },
+           no_gil)
+      .def("quantise",
+           [](const Queue& queue, int dtype, P codes, P scales, P zeros, P weights, P importance, N outputs, N inputs,
+              N bits, N group, const std::vector<float>& overshoots, int refits) {
+             queue.kernels.quantise(
+                 DType(dtype), {codes, scales, zeros, weights, importance, outputs, inputs, bits, group, overshoots, refits});
            },
            no_gil)
       .def("sample",

@@ -7,6 +7,8 @@ typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef int8_t Bytes __attribute__((vector_size(LANES)));
+typedef long long Register __attribute__((vector_size(4 * LANES)));
 typedef long long HalfRegister __attribute__((vector_size(2 * LANES)));
 
 struct BF16 { uint16_t bits; };
@@ -40,7 +42,13 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return INTRINSIC(fmadd_ps)(a, 
 INLINE Words widen(Halves h) { return (Words)INTRINSIC(cvtepu16_epi32)((HalfRegister)h); }
 INLINE Floats from_f16(Halves h) { return INTRINSIC(cvtph_ps)((HalfRegister)h); }
 INLINE Halves to_f16(Floats x) { return (Halves)INTRINSIC(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE Ints widen(Bytes bytes) {
+  __m128i low = {};
+  std::memcpy(&low, &bytes, LANES);
+  return (Ints)INTRINSIC(cvtepi8_epi32)(low);
+}
 #else
+INLINE Ints widen(Bytes bytes) { return __builtin_convertvector(bytes, Ints); }
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Words widen(Halves h) { return __builtin_convertvector(h, Words); }
 INLINE Floats from_f16(Halves h) {
@@ -73,11 +81,22 @@ INLINE Halves to_bf16(Floats x) {
   return __builtin_convertvector(x == x ? nearest_even : 0x7fc0 + Words{}, Halves);
 }
 
+INLINE Floats to_float(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// To the nearest, and from a tie to the even one, for magnitudes below 2^22.
+INLINE Ints to_int(Floats x) { return (Ints)(x + 0x1.8p23f) - 0x4b400000; }
+
+INLINE Floats load(const int8_t* from) { return to_float(widen(read<Bytes>(from))); }
+INLINE Floats load(const uint8_t* from) { return to_float(widen(read<Bytes>(from)) & 0xff); }
 INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE Floats load(const BF16* from) { return (Floats)(widen(read<Halves>(from)) << 16); }
 INLINE Floats load(const F16* from) { return from_f16(read<Halves>(from)); }
 
 INLINE void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
+INLINE void store(int8_t* to, Floats x) {
+  const Bytes bytes = __builtin_convertvector(to_int(x), Bytes);
+  std::memcpy(to, &bytes, sizeof bytes);
+}
 template <class T>
 INLINE void store(T* to, Floats x) {
   Halves bits = std::is_same_v<T, BF16> ? to_bf16(x) : to_f16(x);
@@ -108,6 +127,11 @@ INLINE void to_floats(float* to, const T* from, int64_t count) {
 }
 
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+INLINE Floats abs(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+// The larger of two magnitudes, where a NaN is the largest of all.
+INLINE Floats larger(Floats a, Floats b) { return (Floats)((Ints)a > (Ints)b ? (Ints)a : (Ints)b); }
 
 INLINE float sum_lanes(Floats x) {
   UNROLL for (int step = LANES / 2; step; step /= 2) x += __builtin_shuffle(x, lane_index() ^ step);
@@ -120,6 +144,14 @@ INLINE float max_lanes(Floats x) {
   }
   return x[0];
 }
+
+INLINE Floats largest_in_every_lane(Floats x) {
+  UNROLL for (int step = LANES / 2; step; step /= 2) x = larger(x, __builtin_shuffle(x, lane_index() ^ step));
+  return x;
+}
+
+// What turns a value into its 8-bit code, in a group whose `largest` magnitude becomes 127.
+INLINE Floats codes_per_unit(Floats largest) { return largest > 1e-30f ? 127.f / largest : Floats{}; }
 
 // Lane i of the result is the sum of the lanes of x[i]. Overwrites x.
 template <int kStep = 1>
@@ -154,5 +186,5 @@ INLINE Floats log(Floats x) {
   Floats m = (Floats)((Words)x - ((Words)n << 23));
   Floats s = (m - 1.f) / (m + 1.f), series = splat(2.f / 9);
   for (float term : {2.f / 7, 2.f / 5, 2.f / 3, 2.f}) series = fma(series, s * s, splat(term));
-  return fma(__builtin_convertvector(n, Floats), splat(0.693147181f), s * series);
+  return fma(to_float(n), splat(0.693147181f), s * series);
 }

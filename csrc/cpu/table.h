@@ -3,6 +3,7 @@
 //   KERNEL_TABLE    the table to fill
 //   INTRINSIC       optional: the x86 intrinsic of this width
 //   DOT_BF16_PAIRS  optional: sum + the dot product of each lane's two bfloat16 values
+//   DOT_BYTES       optional: adds to a sum the dot product of each lane's four unsigned and four signed bytes
 
 namespace outrider {
 namespace {
@@ -11,9 +12,14 @@ namespace {
 // Each of these builds on simd.h alone.
 #include "attention.h"
 #include "fused.h"
-#include "linear.h"
 #include "sample.h"
-// And this on the products and the activation.
+#include "scale_search.h"
+#include "tiles.h"
+// The products build on the tiles.
+#include "float_product.h"
+#include "integer_product.h"
+// And these on the products and the activation.
+#include "linear.h"
 #include "experts.h"
 
 #define BY_DTYPE(kernel)                                      \
@@ -28,7 +34,7 @@ namespace {
 // constexpr: an initialiser that ran at load time could use instructions that this CPU lacks.
 constexpr Kernels KERNEL_TABLE = {
     BY_DTYPE(linear),     BY_DTYPE(experts),   BY_DTYPE(rms_norm), BY_DTYPE(gated),
-    BY_DTYPE(rope_store), BY_DTYPE(attention), sample,
+    BY_DTYPE(rope_store), BY_DTYPE(attention), BY_DTYPE(quantise), sample,
 };
 
 }  // namespace outrider

@@ -8,7 +8,7 @@ from runtime.engine.observer import Tap
 from runtime.engine.options import EngineOptions
 from runtime.engine.protocol import Engine
 from runtime.engine.replicas import ReplicaEngine
-from runtime.engine.startup import Blueprint, check_shards, start_stepping
+from runtime.engine.startup import Blueprint, check_shards, draft_config_for, start_stepping
 from runtime.engine.trace import Trace
 from runtime.executor.devices import device_names, site_of
 from runtime.executor.processes import torchrun
@@ -17,7 +17,6 @@ from runtime.executor.processes.records import message
 from runtime.executor.processes.supervisor import Supervisor
 from runtime.kernels.cores import thread_limit
 from runtime.model.config import ModelConfig
-from runtime.model.describe import load_config
 from runtime.pipeline.startup import start_pipeline
 from runtime.pool.startup import start_pool
 
@@ -36,9 +35,7 @@ class ReplicaSpec(NamedTuple):
 def load_draft_config(options: EngineOptions, target: ModelConfig, tokenizer: Tokenizer | None) -> ModelConfig | None:
     if options.draft_model in (None, "ngram"):
         return None
-    draft = load_config(
-        str(options.draft_model), options.dtype, longest=target.context, load_format=options.load_format
-    )
+    draft = draft_config_for(options, str(options.draft_model), target)
     draft_tokenizer = Tokenizer.load(draft)
     if tokenizer and draft_tokenizer:
         # Vocabularies may be padded differently, and one may add tokens at the end; those they share must agree.

@@ -62,7 +62,7 @@ class Frontend:
         engine = start_engine(options, config, tokenizer, trace, tap)
         self._engine: Engine | None = engine
         self._engine_stats, self.capacity, self.concurrency = engine.stats, engine.capacity, engine.concurrency
-        logger.info("%s in %s, context %d; %s", config.name, config.dtype_name, config.context, engine.description)
+        logger.info("%s in %s, context %d; %s", config.name, config.precision, config.context, engine.description)
         self.requests: dict[str, Request] = {}
         self._samples: dict[Sequence, Sample] = {}
         self._aborted: list[Request] = []

@@ -62,6 +62,10 @@ class EngineOptions:
     scripted_acceptance: float | None = described(
         None, "on emulated cards: the chance that a draft is right; default: 0.7"
     )
+    quantization: str | None = described(
+        None, "quantise a float checkpoint's weights as they load", choices=("int8", "int4")
+    )
+    kv_cache_dtype: str = described("auto", "auto is the model's dtype", choices=("auto", "int8"))
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> "EngineOptions":

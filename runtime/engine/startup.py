@@ -34,7 +34,26 @@ from runtime.paged_kv.extents import Extents
 
 
 def config_for(options: EngineOptions, longest: int = 2**31) -> ModelConfig:
-    return load_config(options.model, options.dtype, options.max_model_len, longest, options.load_format, options.lora)
+    return load_config(
+        options.model,
+        options.dtype,
+        options.max_model_len,
+        longest,
+        options.load_format,
+        options.lora,
+        options.quantization,
+        options.kv_cache_dtype,
+    )
+
+
+def draft_config_for(options: EngineOptions, draft: str, target: ModelConfig) -> ModelConfig:
+    return load_config(
+        draft,
+        options.dtype,
+        longest=target.context,
+        load_format=options.load_format,
+        kv_cache_dtype=options.kv_cache_dtype,
+    )
 
 
 def check_shards(config: ModelConfig, shards: int) -> None:

@@ -67,7 +67,7 @@ class Copier:
         self._gpu = (
             -1 if device.type != "cuda" else torch.cuda.current_device() if device.index is None else device.index
         )
-        geometry = layout.layers * 2 * layout.kv_heads, layout.block_size, layout.head_dim * layout.dtype.itemsize
+        geometry = layout.layers * 2 * layout.kv_heads, layout.block_size, layout.head_width * layout.dtype.itemsize
         if self.placement == "process":
             raw = self._start_process(geometry, num_blocks)
             self.cache: Tensor = raw.view(layout.dtype).view(num_blocks, *layout.block_shape)

@@ -12,13 +12,12 @@ from runtime.executor.memory import Room, kv_blocks, room_on
 from runtime.executor.spec import AdapterSpec, ExecutorSpec, Post
 from runtime.kernels import kernels_for
 from runtime.model.adapter import Adapter
-from runtime.model.checkpoint import EMBEDDING
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
 from runtime.model.lora import open_weights
 from runtime.model.runner import Runner
 from runtime.model.sharding import ShardedStage, shard_config
-from runtime.model.weights import WHOLE, Part, SafetensorsWeights, Weights
+from runtime.model.weights import SafetensorsWeights
 from runtime.paged_kv.cache import allocate_cache
 from runtime.paged_kv.host_store import HostStore
 
@@ -46,15 +45,6 @@ def load_runner(config: ModelConfig, load_format: str, cache: Tensor, draw_below
     return Runner(stage, cache)
 
 
-class _EmbeddingOnHost:
-    def __init__(self, weights: Weights) -> None:
-        self._weights, self.device = weights, weights.device
-
-    def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> Tensor:
-        tensor = self._weights.read(name, shape, part)
-        return tensor.cpu() if name.startswith(EMBEDDING) else tensor
-
-
 class Loader:
     def __init__(self, spec: ExecutorSpec, post: Post, device: torch.device, links: Links) -> None:
         self._spec, self._post, self._device, self._links = spec, post, device, links
@@ -69,15 +59,15 @@ class Loader:
         self._embedding_on_host = False
         if self._adapter and not spec.model.tied_head and spec.shards == 1 and device.type != "cpu":
             spare = self._room().free - self._weight_bytes()
-            self._embedding_on_host = spec.model.head_bytes > LEAST_SHARE_TO_SAVE * spare
+            self._embedding_on_host = spec.model.embedding_bytes > LEAST_SHARE_TO_SAVE * spare
 
     def _weight_bytes(self) -> int:
         own, adapter = self._own, self._adapter
         has_embedding = self._stage == 0 and not self._embedding_on_host
         has_head = self._links.next is None or adapter is not None
-        tables = min(has_embedding + has_head, 1 if own.tied_head else 2)
+        tables = has_embedding * own.embedding_bytes, has_head * own.head_bytes
         layers = [*self._layers, adapter.like_layer] if adapter else self._layers
-        return sum(own.bytes_of(own.kinds[layer]) for layer in layers) + tables * own.head_bytes
+        return sum(own.bytes_of(own.kinds[layer]) for layer in layers) + (max(tables) if own.tied_head else sum(tables))
 
     def _blocks_that_fit(self) -> int:
         spec, size, block_bytes = self._spec, self._weight_bytes(), self._layout.block_bytes
@@ -94,13 +84,11 @@ class Loader:
         if spec.draw_below:
             return load_runner(spec.model, spec.load_format, cache, spec.draw_below), None
         weights = open_weights(spec.model, spec.load_format, self._device)
-        if self._embedding_on_host:
-            weights = _EmbeddingOnHost(weights)
         parts = spec.model, weights, kernels_for(self._device), self._layers, self._adapter is not None
-        stage = ShardedStage(*parts, shards) if shards else Stage(*parts)
+        stage = ShardedStage(*parts, shards) if shards else Stage(*parts, self._embedding_on_host)
         if spec.tapped_layer is None or spec.tapped_layer not in self._layers:
             return Runner(stage, cache), None
-        tap = cache.new_empty(spec.limits.max_num_batched_tokens + _MOST_SCRATCH_ROWS, spec.model.hidden_size)
+        tap = stage.new_hidden(spec.limits.max_num_batched_tokens + _MOST_SCRATCH_ROWS)
         return Runner(stage, cache, {self._layers.index(spec.tapped_layer): tap}), tap
 
     def _allocate(self, blocks: int) -> tuple[Tensor, Copier | None]:

@@ -52,7 +52,7 @@ class MigratingCache:
             raise ValueError(f"num_blocks must be at least 1, not {num_blocks}")
         self.store, self.h2d_window_bytes, self.d2h_window_bytes = store, h2d_window_bytes, d2h_window_bytes
         self._copier: Copier | None = Copier(store, num_blocks, torch.device(device), placement)
-        self.tensor: Tensor = self._copier.cache  # [blocks, layers, 2, kv_heads, block_size, head_dim]
+        self.tensor: Tensor = self._copier.cache  # [blocks, layers, 2, kv_heads, block_size, head_width]
         self.placement = self._copier.placement
         self._tickets = itertools.count()
         self._pending: dict[int, tuple[Copy, Extent, int | None]] = {}  # with the version, for a write-back

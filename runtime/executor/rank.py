@@ -95,7 +95,7 @@ class Rank:
         if link is None or not run.chunks:
             return None
         rows, drafts = sum(len(chunk.tokens) for chunk in run.chunks), sum(run.drafting.depths if run.drafting else ())
-        hidden = link.post_receive(runner.cache.new_empty(rows, runner.stage.config.hidden_size))
+        hidden = link.post_receive(runner.stage.new_hidden(rows))
         return Arrivals(hidden, link.post_receive(self._no_tokens(drafts)) if drafts else None)
 
     def _no_tokens(self, count: int) -> Tensor:

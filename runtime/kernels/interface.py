@@ -7,8 +7,12 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from runtime.kernels import scale_search
+from runtime.kernels.quantised import Quantised, Scaling, WeightFormat, head_dim_of, pack_codes, unpack_codes
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +40,14 @@ class Matrix:
     bias: Tensor | None
     outputs: int
     scale: float = 1.0
+    scaling: Scaling | None = None  # if `weights` are codes
+
+    def on_host(self) -> "Matrix":
+        """Of an unbiased matrix."""
+        scaling = self.scaling and self.scaling.mapped(Tensor.cpu)
+        if scaling and scaling.order is not None:
+            scaling = scaling._replace(order=scaling.order.cpu())
+        return replace(self, weights=self.weights.cpu(), scaling=scaling)
 
 
 class Norm(NamedTuple):
@@ -89,6 +101,7 @@ class Kernels(ABC):
     """One back end. Activations are contiguous [tokens, width]; arithmetic is float32, rounded once.
 
     `kv` is one layer of the cache, [blocks, 2, kv_heads, block_size, head_dim], with any block stride.
+    In int8, each head's codes are followed by their scales.
     `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim].
 
     An operation returns its result. The tuned back ends make it in place where they can, in `add_to` or `qkv`.
@@ -106,17 +119,44 @@ class Kernels(ABC):
         """`forward`, which calls only these kernels, without Python's share of its time if the back end can do that."""
         return forward
 
-    def pack(self, weights: Tensor, bias: Tensor | None = None, scale: float = 1.0) -> Matrix:
+    def search_scales(
+        self, codes: Tensor, scales: Tensor, zeros: Tensor, weights: Tensor, importance: Tensor, format: WeightFormat
+    ) -> None:
+        scale_search.search(codes, scales, zeros, weights, importance, format)
+
+    def quantise(self, weights: Tensor, format: WeightFormat, importance: Tensor) -> Quantised:
+        """[outputs, inputs] weights, with the least squared error when each input's counts by its `importance`."""
+        outputs, inputs = weights.shape
+        columns = format.padded(inputs)
+        if columns > inputs:
+            weights, importance = F.pad(weights, (0, columns - inputs)), F.pad(importance, (0, columns - inputs))
+        codes = weights.new_empty(outputs, columns, dtype=torch.uint8)
+        scales = weights.new_empty(outputs, columns // format.group, dtype=torch.float16)
+        zeros = torch.empty_like(scales, dtype=torch.uint8)
+        if not weights.is_meta:
+            self.search_scales(codes, scales, zeros, weights.contiguous(), importance, format)
+        return Quantised(codes, Scaling(format, scales, zeros, None, inputs, weights.dtype))
+
+    def pack(self, weights: Tensor | Quantised, bias: Tensor | None = None, scale: float = 1.0) -> Matrix:
         """Prepares [outputs, inputs] weights for `linear` and `embed`, or [experts, outputs, inputs] for `experts`."""
-        return Matrix(weights, bias, weights.shape[-2], scale)
+        if isinstance(weights, Tensor):
+            return Matrix(weights, bias, weights.shape[-2], scale)
+        codes, scaling = weights
+        packed = pack_codes(codes, scaling.format)
+        return Matrix(packed, bias, codes.shape[-2], scale, scaling.mapped(Tensor.contiguous))
 
     def first_outputs(self, matrix: Matrix, outputs: int) -> Matrix:
         """A view of an unbiased matrix with only its first `outputs`."""
-        return replace(matrix, weights=matrix.weights[:outputs], outputs=outputs)
+        scaling = matrix.scaling and matrix.scaling.mapped(lambda tensor: tensor[:outputs])
+        return replace(matrix, weights=matrix.weights[:outputs], outputs=outputs, scaling=scaling)
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         """Rows of a packed matrix, so that a tied head and embedding are one copy."""
-        return F.embedding(tokens, table.weights)
+        rows = F.embedding(tokens, table.weights)
+        if table.scaling is None:
+            return rows
+        scaling = table.scaling.mapped(lambda tensor: F.embedding(tokens, tensor))
+        return Quantised(unpack_codes(rows, scaling.format), scaling).dequantised().to(scaling.dtype).contiguous()
 
     def copy(self, x: Tensor, to: Tensor) -> None:
         """Into the first rows of `to`."""
@@ -132,7 +172,10 @@ class Kernels(ABC):
         add_to: Tensor | None = None,
         float_out: bool = False,
     ) -> Tensor:
-        """add_to + gate(matrix(norm(x))): a product with what surrounds it, so that a back end can fuse as it likes."""
+        """add_to + gate(matrix(norm(x))): a product with what surrounds it, so that a back end can fuse as it likes.
+
+        With quantised weights, a back end may round the activations to 8 bits, in spans of at most 64 within a row.
+        """
 
     @abstractmethod
     def experts(self, x: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
@@ -176,5 +219,4 @@ class Kernels(ABC):
 
 
 def query_heads(qkv: Tensor, kv: Tensor) -> int:
-    _, _, kv_heads, _, head_dim = kv.shape
-    return qkv.shape[1] // head_dim - 2 * kv_heads
+    return qkv.shape[1] // head_dim_of(kv) - 2 * kv.shape[2]

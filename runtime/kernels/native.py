@@ -27,9 +27,11 @@ from runtime.kernels.interface import (
     query_heads,
 )
 from runtime.kernels.pages import huge_pages, untouched_pages_count
+from runtime.kernels.quantised import Quantised, WeightFormat, head_dim_of
+from runtime.kernels.scale_search import OVERSHOOTS, REFITS
 
 _DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_PANEL = 16  # the packed layout is described in csrc/cpu/kernels.h
+_PANEL, _STRIP = 16, 64  # the packed layout is described in csrc/cpu/kernels.h
 _SLAB_BYTES = 256 << 20
 _MOST_REPLAYED_TOKENS = 256  # beyond this, Python's share of the time does not show
 
@@ -44,7 +46,15 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def _paged(kv: Tensor) -> Any:
-    return _cpu.PagedKv(kv.data_ptr(), kv.stride(0), *kv.shape[2:])
+    return _cpu.PagedKv(kv.data_ptr(), kv.stride(0), *kv.shape[2:], head_dim_of(kv))
+
+
+def _weights(matrix: Matrix) -> Any:
+    values, scaling = matrix.weights, matrix.scaling
+    if scaling is None:
+        return _cpu.Weights(values.data_ptr(), values.shape[1] * values.shape[3])
+    addresses = map(_address, (values, scaling.scales, scaling.zeros, scaling.order))
+    return _cpu.Weights(*addresses, scaling.scales.shape[1] * scaling.format.group, *scaling.format)
 
 
 def _batch(batch: Batch) -> Any:
@@ -108,20 +118,45 @@ class NativeKernels(Kernels):
         piece, self._slab = self._slab[:size], self._slab[size:]
         return piece
 
-    def pack(self, weights: Tensor, bias: Tensor | None = None, scale: float = 1.0) -> Matrix:
-        outputs, inputs = weights.shape[-2:]
-        if outputs % 64 or inputs % 2:
-            weights = F.pad(weights, (0, inputs % 2, 0, -outputs % 64))
-        together = 2 if weights.dtype == torch.bfloat16 else 1
-        panels = weights.view(-1, _PANEL, weights.shape[-1] // together, together).transpose(1, 2)
-        packed = self._allocate(weights.nbytes).view(weights.dtype).view(panels.shape)
-        return Matrix(packed.copy_(panels), bias, outputs, scale)
+    def search_scales(
+        self, codes: Tensor, scales: Tensor, zeros: Tensor, weights: Tensor, importance: Tensor, format: WeightFormat
+    ) -> None:
+        addresses = map(_address, (codes, scales, zeros, weights, importance))
+        settings = OVERSHOOTS[format.bits], REFITS[format.bits]
+        self._queue.quantise(_DTYPE_CODES[weights.dtype], *addresses, *weights.shape, *format, *settings)
+
+    def _in_panels(self, matrix: Tensor, together: int = 1) -> Tensor:
+        """From [outputs, columns] to [panels, columns / together, _PANEL, together]."""
+        if matrix.shape[-2] % _STRIP:
+            matrix = F.pad(matrix, (0, 0, 0, -matrix.shape[-2] % _STRIP))
+        panels = matrix.reshape(-1, _PANEL, matrix.shape[-1] // together, together).transpose(1, 2)
+        return self._allocate(matrix.nbytes).view(matrix.dtype).view(panels.shape).copy_(panels)
+
+    def pack(self, weights: Tensor | Quantised, bias: Tensor | None = None, scale: float = 1.0) -> Matrix:
+        if isinstance(weights, Tensor):
+            pairs = F.pad(weights, (0, 1)) if weights.shape[-1] % 2 else weights
+            packed = self._in_panels(pairs, together=2 if weights.dtype == torch.bfloat16 else 1)
+            return Matrix(packed, bias, weights.shape[-2], scale)
+        codes, scaling = weights
+        quads = codes.contiguous().view(torch.int32)
+        if scaling.format.bits == 4:
+            quads = (quads[..., 1::2] << 4).bitwise_or_(quads[..., 0::2])
+        return Matrix(self._in_panels(quads), bias, codes.shape[-2], scale, scaling.mapped(self._in_panels))
 
     def first_outputs(self, matrix: Matrix, outputs: int) -> Matrix:
         return replace(matrix, outputs=outputs)
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
-        return table.weights[tokens // _PANEL, :, tokens % _PANEL].flatten(1).contiguous()
+        panel, place = tokens // _PANEL, tokens % _PANEL
+
+        def rows_of(panels: Tensor) -> Tensor:
+            return panels[panel, :, place].flatten(1).contiguous()
+
+        rows, scaling = rows_of(table.weights), table.scaling
+        if scaling is None:
+            return rows
+        quads = rows if scaling.format.bits == 8 else torch.stack([rows, rows >> 4], dim=2).flatten(1) & 0x0F0F0F0F
+        return Quantised(quads.view(torch.uint8), scaling.mapped(rows_of)).dequantised().to(scaling.dtype).contiguous()
 
     def copy(self, x: Tensor, to: Tensor) -> None:
         self._normalise(to, x, None, add=False)
@@ -138,8 +173,8 @@ class NativeKernels(Kernels):
         x = self.rms_norm(x, norm) if norm else x
         (rows, inputs), dtype, adding = x.shape, _DTYPE_CODES[x.dtype], add_to is not None
         y = self._new(rows, matrix.outputs, torch.float32 if float_out else x.dtype) if add_to is None else add_to
-        addresses = map(_address, (y, x, matrix.weights, matrix.bias))
-        self._queue.linear(dtype, *addresses, rows, inputs, matrix.outputs, matrix.scale, float_out, adding)
+        operands = y.data_ptr(), x.data_ptr(), _weights(matrix), _address(matrix.bias)
+        self._queue.linear(dtype, *operands, rows, inputs, matrix.outputs, matrix.scale, float_out, adding)
         if gate is None:
             return y
         assert not (adding or float_out)
@@ -152,7 +187,8 @@ class NativeKernels(Kernels):
         out = self._new(len(x), x.shape[1], x.dtype) if add_to is None else add_to
         self._queue.experts(
             _DTYPE_CODES[x.dtype],
-            *map(_address, (out, x, logits, experts.gate_up.weights, experts.down.weights)),
+            *map(_address, (out, x, logits)),
+            *map(_weights, (experts.gate_up, experts.down)),
             *x.shape,
             experts.gate_up.outputs // 2,
             experts.router.outputs,
@@ -197,7 +233,7 @@ class NativeKernels(Kernels):
 
     def attention_for(self, batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int = 0) -> Attention:
         def attend(qkv: Tensor, kv: Tensor) -> Tensor:
-            out, dtype = self._new(len(qkv), heads * kv.shape[4], qkv.dtype), _DTYPE_CODES[qkv.dtype]
+            out, dtype = self._new(len(qkv), heads * head_dim_of(kv), qkv.dtype), _DTYPE_CODES[qkv.dtype]
             self._queue.attention(
                 dtype, out.data_ptr(), qkv.data_ptr(), _paged(kv), _batch(batch), heads, scale, window
             )

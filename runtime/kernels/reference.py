@@ -20,6 +20,7 @@ from runtime.kernels.interface import (
     Rotary,
     query_heads,
 )
+from runtime.kernels.quantised import KV_GROUP, Quantised, head_dim_of, unpack_codes
 
 _WORD = 0xFFFFFFFF
 
@@ -42,6 +43,34 @@ def gumbel(keys: Tensor, vocab: int) -> Tensor:
     # The largest noise comes from the smallest v, where float32 is finest. The factor keeps v below 1.
     v = ((bits >> 1).float() + 0.5) * ((1 - 2**-24) * 2**-31)
     return -torch.log(-torch.log1p(-v))
+
+
+def float_weights(matrix: Matrix) -> Tensor:
+    """Of a matrix that these kernels packed."""
+    if matrix.scaling is None:
+        return matrix.weights
+    codes = unpack_codes(matrix.weights, matrix.scaling.format)
+    return Quantised(codes, matrix.scaling).dequantised().to(matrix.scaling.dtype)
+
+
+def as_cached(heads: Tensor, dtype: torch.dtype) -> Tensor:
+    """From [..., head_dim] to what a cache of `dtype` holds."""
+    if dtype != torch.int8:
+        return heads.to(dtype)
+    head_dim = heads.shape[-1]
+    groups = F.pad(heads.float(), (0, -head_dim % KV_GROUP)).unflatten(-1, (-1, KV_GROUP))
+    largest = groups.abs().amax(-1, keepdim=True)
+    codes = (groups * (127 / largest)).nan_to_num(0, 0, 0).round().flatten(-2)[..., :head_dim]
+    return torch.cat([codes.to(torch.int8), (largest[..., 0] / 127).view(torch.int8)], dim=-1)
+
+
+def from_cached(heads: Tensor) -> Tensor:
+    """float32 [..., head_dim]."""
+    if heads.dtype != torch.int8:
+        return heads.float()
+    head_dim = head_dim_of(heads)
+    scales = heads[..., head_dim:].contiguous().view(torch.float32)
+    return heads[..., :head_dim] * scales.repeat_interleave(KV_GROUP, dim=-1)[..., :head_dim]
 
 
 def _gated(gate_up: Tensor, gate: Gate) -> Tensor:
@@ -68,7 +97,7 @@ class ReferenceKernels(Kernels):
         add_to: Tensor | None = None,
         float_out: bool = False,
     ) -> Tensor:
-        y = F.linear(self.rms_norm(x, norm) if norm else x, matrix.weights, matrix.bias)
+        y = F.linear(self.rms_norm(x, norm) if norm else x, float_weights(matrix), matrix.bias)
         y = (y.float() if float_out else y) * matrix.scale
         y = _gated(y, gate) if gate else y
         return y if add_to is None else add_to + y
@@ -78,7 +107,8 @@ class ReferenceKernels(Kernels):
         chosen, logits = ranked.indices[:, : experts.chosen], ranked.values
         shares = (logits[:, : experts.chosen] if experts.renormalise else logits).softmax(1)
         total = torch.zeros_like(x, dtype=torch.float32)
-        for expert, (gate_up, down) in enumerate(zip(experts.gate_up.weights, experts.down.weights, strict=True)):
+        each_expert = zip(float_weights(experts.gate_up), float_weights(experts.down), strict=True)
+        for expert, (gate_up, down) in enumerate(each_expert):
             tokens, rank = torch.where(chosen == expert)
             y = F.linear(_gated(F.linear(x[tokens], gate_up), experts.gate), down)
             total = total.index_add(0, tokens, y * shares[tokens, rank, None])
@@ -95,7 +125,7 @@ class ReferenceKernels(Kernels):
     def rope_store(
         self, qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: tuple[Norm, Norm] | None = None
     ) -> Tensor:
-        _, _, kv_heads, block_size, head_dim = kv.shape
+        (kv_heads, block_size), head_dim = kv.shape[2:4], head_dim_of(kv)
         q, k, v = qkv.float().unflatten(1, (-1, head_dim)).split([query_heads(qkv, kv), kv_heads, kv_heads], dim=1)
         if norms:
             q, k = _rms_norm(q, norms[0]), _rms_norm(k, norms[1])
@@ -105,14 +135,15 @@ class ReferenceKernels(Kernels):
         k, v = k.where(v.isfinite(), torch.nan), v.where(v.isfinite(), 0)
         live = batch.slots >= 0
         slots = batch.slots[live]
-        kv[slots // block_size, :, :, slots % block_size] = torch.stack([k, v], dim=1)[live].to(kv.dtype)
+        heads = torch.stack([k, v], dim=1)[live].to(qkv.dtype)
+        kv[slots // block_size, :, :, slots % block_size] = as_cached(heads, kv.dtype)
         return torch.cat([q, k, v], dim=1).flatten(1).to(qkv.dtype)
 
     def attention_for(self, batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int = 0) -> Attention:
         return partial(self._attention, batch, scale, window)
 
     def _attention(self, batch: Batch, scale: float, window: int, qkv: Tensor, kv: Tensor) -> Tensor:
-        _, _, _, block_size, head_dim = kv.shape
+        block_size, head_dim = kv.shape[3], head_dim_of(kv)
         q = qkv.unflatten(1, (-1, head_dim))[:, : query_heads(qkv, kv)]
         out = torch.zeros_like(q)
         for request, (start, end) in enumerate(pairwise(batch.query_starts.tolist())):
@@ -120,7 +151,8 @@ class ReferenceKernels(Kernels):
                 continue
             positions = torch.arange(int(batch.kv_lens[request]), device=kv.device)
             blocks = batch.block_ids[batch.table_starts[request] + positions // block_size]
-            k, v = kv[blocks, :, :, positions % block_size].float().permute(1, 2, 0, 3)  # [kv_heads, keys, head_dim]
+            cached = from_cached(kv[blocks, :, :, positions % block_size])
+            k, v = cached.permute(1, 2, 0, 3)  # [kv_heads, keys, head_dim]
             distances = positions[start - end :, None] - positions
             visible = (distances >= 0) & (distances < (window or len(positions)))
             queries = q[start:end].float().unflatten(1, (len(k), -1))  # [queries, kv_heads, group, head_dim]

@@ -16,6 +16,11 @@ from runtime.stored import check_types, read_json
 
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens", "lm_head", "model.norm.weight"
 TABLES = f"{EMBEDDING}.weight", f"{HEAD}.weight"
+# What a quantised module may store in the place of its `weight`, or beside it. It has one of the first three.
+_QUANTISED_PARTS = (
+    "qweight", "weight_scale", "weight_scale_inv", "qzeros", "scales", "g_idx", "weight_packed", "weight_zero_point",
+    "weight_g_idx",
+)  # fmt: skip
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -30,14 +35,15 @@ def opened(path: Path) -> Iterator[Any]:
 
 def usual_name(stored: str) -> str:
     """A base model's tensors lack the prefix, a wrapped model's have more, and stacked experts lack the suffix."""
-    bare = re.sub(r"^((model|language_model|text_model)\.)+", "", stored) + ".weight" * stored.endswith("_proj")
+    bare = re.sub(r"^((model|language_model|text_model)\.)+", "", stored)
+    bare = re.sub(r"_proj(_scale(_inv)?)?$", r"_proj.weight\1", bare)
     return bare if bare.startswith(HEAD) else f"model.{bare}"
 
 
 class Checkpoint:
     def __init__(self, model: str, folder: str | Path, one_table: bool) -> None:
         """With `one_table`, the embedding and the head stand in for each other if only one is stored."""
-        self._model, self._folder, self._one_table = model, Path(folder), one_table
+        self.model, self._folder, self._one_table = model, Path(folder), one_table
 
     @cached_property
     def _entry(self) -> str:
@@ -52,8 +58,8 @@ class Checkpoint:
 
     def _fetch(self, filename: str) -> Path:
         if Path(filename).is_absolute() or ".." in Path(filename).parts:
-            raise ValueError(f"{self._model} names the file {filename}, which is outside its folder")
-        return fetch(self._model, self._folder, filename)
+            raise ValueError(f"{self.model} names the file {filename}, which is outside its folder")
+        return fetch(self.model, self._folder, filename)
 
     @cached_property
     def _places(self) -> dict[str, tuple[str, str]]:
@@ -76,22 +82,38 @@ class Checkpoint:
     def names(self) -> list[str]:
         return sorted(self._places)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def is_quantised(self, name: str) -> bool:
+        """`name` is the one that a matrix has as floats."""
+        return any(f"{name.removesuffix('.weight')}.{part}" in self for part in _QUANTISED_PARTS[:3])
+
+    def parts_of(self, name: str) -> list[str]:
+        """The names of all that is stored for a tensor."""
+        if not self.is_quantised(name):
+            return [name]
+        names = (f"{name.removesuffix('.weight')}.{part}" for part in ("weight", *_QUANTISED_PARTS))
+        return [name for name in names if name in self]
+
     def find(self, name: str) -> tuple[Path, str]:
         """A tensor's file, which is downloaded if need be, and its name there."""
         if name in TABLES and name not in self._places and self._one_table:
             name = TABLES[1 - TABLES.index(name)]
         if name not in self._places:
-            raise ValueError(f"{self._model} has no tensor {name}")
+            raise ValueError(f"{self.model} has no tensor {name}")
         filename, stored_name = self._places[name]
         return self._fetch(filename), stored_name
 
-    def _whole(self, name: str) -> torch.Tensor:
+    def whole(self, name: str) -> torch.Tensor:
         path, stored_name = self.find(name)
         with opened(path) as file:
             return file.get_tensor(stored_name)
 
     def has_a_head_of_its_own(self) -> bool:
-        return all(name in self._places for name in TABLES) and not torch.equal(*map(self._whole, TABLES))
+        if any(map(self.is_quantised, TABLES)):
+            return all(name in self or self.is_quantised(name) for name in TABLES)
+        return all(name in self for name in TABLES) and not torch.equal(*map(self.whole, TABLES))
 
     def layers(self) -> int:
         numbers = (re.match(r"model\.layers\.(\d+)\.", name) for name in self._places)

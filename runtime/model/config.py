@@ -1,13 +1,15 @@
 """A model, described in plain values, so that it can be sent to a worker, which then needs no transformers."""
 
-import math
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 
-from runtime.model.checkpoint import Checkpoint
+from runtime.kernels.quantised import WeightFormat
+from runtime.model.checkpoint import TABLES, Checkpoint
 from runtime.model.families import DENSE_ROLES, EXPERT_ROLES, SHAPES
+from runtime.model.schemes import Scheme
 from runtime.paged_kv.cache import KVLayout
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -17,6 +19,7 @@ class LayerKind(NamedTuple):
     rope: dict[str, Any] | None  # transformers' parameters
     window: int = 0  # the keys that a query sees; 0 for all
     sparse: bool = False  # its feed-forward is experts
+    formats: Mapping[str, WeightFormat] = {}  # by role; the others hold floats
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,10 @@ class ModelConfig:
     lora: str | None = None  # a PEFT adapter to merge: its name or folder
     lora_folder: str | None = None
     lora_unties: bool = False  # the base's head is tied, and the adapter changes it or the embedding alone
+    scheme: Scheme | None = None  # of a quantised checkpoint
+    quantization: str | None = None  # of a float checkpoint, as it loads
+    table_formats: dict[str, WeightFormat] = field(default_factory=dict)  # by name; the others hold floats
+    kv_cache_dtype: str = "auto"
 
     @property
     def layers(self) -> int:
@@ -81,11 +88,32 @@ class ModelConfig:
         sizes = self.sizes
         return tuple(sizes[size] for size in SHAPES[role])
 
+    def unquantised(self) -> "ModelConfig":
+        """With floats in memory, whatever the checkpoint stores."""
+        kinds = [kind._replace(formats={}) for kind in self.kinds]
+        return replace(self, kinds=kinds, quantization=None, table_formats={}, kv_cache_dtype="auto")
+
+    @property
+    def weight_type(self) -> str | None:
+        """None for floats."""
+        return self.scheme.name if self.scheme else self.quantization
+
+    @property
+    def precision(self) -> str:
+        weights = f" with {self.weight_type} weights" if self.weight_type else ""
+        kv = "" if self.kv_cache_dtype == "auto" else f" {'and' if weights else 'with'} {self.kv_cache_dtype} KV"
+        return self.dtype_name + weights + kv
+
+    def matrix_bytes(self, format: WeightFormat | None, outputs: int, inputs: int) -> int:
+        return format.bytes_of(outputs, inputs) if format else outputs * inputs * self.dtype.itemsize
+
     def bytes_of(self, kind: LayerKind, experts: int | None = None) -> int:
         """Of a layer's matrices, with all its experts or only that many."""
         matrices = (role for role in self.roles(kind) if len(SHAPES[role]) == 2)
         copies = dict.fromkeys(EXPERT_ROLES, experts or self.experts)
-        return sum(math.prod(self.shape(role)) * copies.get(role, 1) for role in matrices) * self.dtype.itemsize
+        return sum(
+            copies.get(role, 1) * self.matrix_bytes(kind.formats.get(role), *self.shape(role)) for role in matrices
+        )
 
     @property
     def layer_bytes(self) -> int:
@@ -93,8 +121,16 @@ class ModelConfig:
         return sum(self.bytes_of(kind, self.chosen_experts) for kind in self.kinds) // self.layers
 
     @property
+    def embedding_bytes(self) -> int:
+        return self.matrix_bytes(self.table_formats.get(TABLES[0]), self.vocab_size, self.hidden_size)
+
+    @property
+    def head_format(self) -> WeightFormat | None:
+        return self.table_formats.get(TABLES[0 if self.tied_head else 1])
+
+    @property
     def head_bytes(self) -> int:
-        return self.vocab_size * self.hidden_size * self.dtype.itemsize
+        return self.matrix_bytes(self.head_format, self.vocab_size, self.hidden_size)
 
     @property
     def step_bytes(self) -> int:
@@ -103,10 +139,12 @@ class ModelConfig:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(map(self.bytes_of, self.kinds)) + (1 if self.tied_head else 2) * self.head_bytes
+        return sum(map(self.bytes_of, self.kinds)) + self.embedding_bytes + (0 if self.tied_head else self.head_bytes)
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(self.name, self.folder, one_table=self.tied_head or self.lora_unties)
 
     def kv_layout(self, block_size: int, layers: int | None = None) -> KVLayout:
-        return KVLayout(layers or self.layers, self.kv_heads, self.head_dim, self.dtype, block_size)
+        scaled = self.kv_cache_dtype == "int8"
+        dtype = torch.int8 if scaled else self.dtype
+        return KVLayout(layers or self.layers, self.kv_heads, self.head_dim, dtype, block_size, scaled)

@@ -9,11 +9,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from runtime.kernels import Batch, Experts, Kernels, Norm, Rotary
-from runtime.model.checkpoint import EMBEDDING, FINAL_NORM, HEAD
+from runtime.kernels import Batch, Experts, Kernels, Matrix, Norm, Rotary
+from runtime.model.checkpoint import FINAL_NORM, TABLES
 from runtime.model.chunk import SamplingRule
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.layers import Layer, Mlp, SelfAttention, load_layer, norm_of
+from runtime.model.quantising import as_held
 from runtime.model.rope import rotary_for
 from runtime.model.tensors import Tensors
 from runtime.model.weights import Weights
@@ -31,18 +32,21 @@ class Stage:
         kernels: Kernels,
         layers: range | None = None,
         with_head: bool = False,
+        embedding_on_host: bool = False,
     ) -> None:
         self.config, self.kernels, self._whole_config = self._own_part(config), kernels, config
         self.device, layers = weights.device, range(config.layers) if layers is None else layers
         is_first, is_last = layers.start == 0, layers.stop == config.layers
         # The largest matrices load first, while there is most room for the copy that packing makes.
-        table = functools.cache(lambda name: kernels.pack(self._tensors(weights).vocabulary(name)))
-        self.embedding = table(EMBEDDING) if is_first else None
+        table, (embedding, head) = functools.cache(functools.partial(self._load_table, weights)), TABLES
+        self.embedding = None
+        if is_first:
+            self.embedding = self._load_table(weights, embedding).on_host() if embedding_on_host else table(embedding)
         # Rounded to the model's dtype, as transformers does.
         self._embedding_scale = torch.tensor(config.embedding_scale, dtype=config.dtype).item()
         self.head = None
         if with_head or is_last:
-            self.head = replace(table(EMBEDDING if config.tied_head else HEAD), scale=config.logit_scale)
+            self.head = replace(table(embedding if config.tied_head else head), scale=config.logit_scale)
         self.final_norm = self.load_norm(weights, FINAL_NORM) if is_last else None
         self._rotaries: dict[str, Rotary] = {}  # layers with the same parameters share one
         self.layers = [self.load_layer(weights, f"model.layers.{index}", config.kinds[index]) for index in layers]
@@ -52,6 +56,10 @@ class Stage:
 
     def _tensors(self, weights: Weights) -> Tensors:
         return Tensors(self._whole_config, weights)
+
+    def _load_table(self, weights: Weights, name: str) -> Matrix:
+        format = self.config.table_formats.get(name)
+        return self.kernels.pack(as_held([self._tensors(weights).vocabulary(name)], format, self.kernels))
 
     def load_norm(self, weights: Weights, name: str) -> Norm:
         return norm_of(self.config, weights.read(name, (self.config.hidden_size,)))
@@ -66,6 +74,10 @@ class Stage:
         other = copy.copy(self)
         other.layers, other.final_norm, other.embedding = layers, final_norm, None
         return other
+
+    def new_hidden(self, tokens: int) -> Tensor:
+        """Room for the residual stream."""
+        return torch.empty(tokens, self.config.hidden_size, dtype=self.config.dtype, device=self.device)
 
     def embed(self, tokens: Tensor) -> Tensor:
         assert self.embedding is not None

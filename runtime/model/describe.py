@@ -1,20 +1,19 @@
 """Reads a checkpoint's configuration into a `ModelConfig`, and refuses what the decoder cannot run."""
 
-import functools
-import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from runtime.errors import warn_once
 from runtime.model.config import DTYPES, LayerKind, ModelConfig
 from runtime.model.families import FAMILIES, expert_names
-from runtime.model.hub import locate
+from runtime.model.formats import quantised_as_stored, quantised_on_load
+from runtime.model.hub import locate, refuse_gguf
 from runtime.model.layers import GATES
 from runtime.model.lora import PEFT_CONFIG, base_model_of, with_lora
 from runtime.model.rope import fixed_for, inverse_frequencies, positions_of
+from runtime.model.schemes import Scheme, scheme_of
 from runtime.stored import check_types, read_json
-
-logger = logging.getLogger(__name__)
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _SIZES = (
@@ -31,6 +30,8 @@ def load_config(
     longest: int = 2**31,
     load_format: str = "dummy",
     lora: str | None = None,
+    quantization: str | None = None,
+    kv_cache_dtype: str = "auto",
 ) -> ModelConfig:
     """`max_model_len` must be within the model's context; `longest` only caps it.
 
@@ -42,20 +43,28 @@ def load_config(
             raise ValueError(f"{model} is itself a PEFT adapter; give lora a base model")
         model, lora = base_model_of(folder), model
         folder = locate(model)
-    whole, text = _parse(model, folder / "config.json")
+    whole, text, scheme = _parse(model, folder / "config.json")
     try:
         config = _describe(model, folder, whole, text, max_model_len, longest)
     except (LookupError, TypeError, ArithmeticError) as error:
         raise ValueError(f"{folder / 'config.json'} is not valid: {error!r}") from error
+    if kv_cache_dtype == "int8" and config.head_dim % 4:  # its scales would not be aligned
+        raise ValueError(f"kv_cache_dtype int8 needs a head_dim that 4 divides; that of {model} is {config.head_dim}")
+    config = replace(config, scheme=scheme, kv_cache_dtype=kv_cache_dtype)
     config = config if dtype == "auto" else replace(config, dtype_name=dtype)
     config = config if load_format == "dummy" else _as_stored(config)
-    return with_lora(config, lora) if lora else config
+    config = with_lora(config, lora) if lora else config
+    if quantization:
+        return quantised_on_load(config, quantization)
+    return quantised_as_stored(config, load_format) if scheme else config
 
 
-def _parse(model: str, path: Path) -> tuple[Any, Any]:
+def _parse(model: str, path: Path) -> tuple[Any, Any, Scheme | None]:
     """transformers' config of the whole checkpoint, and of its text model: the same, unless it has a vision tower."""
     import transformers
 
+    if not path.exists():
+        refuse_gguf(model)
     raw = read_json(path)
     _check_fields(raw, path)
     model_type = raw.get("model_type")
@@ -63,8 +72,7 @@ def _parse(model: str, path: Path) -> tuple[Any, Any]:
     unsupported = f"{model} is a {model_type!r} model; the supported families are {', '.join(FAMILIES)}"
     if model_type not in FAMILIES and not has_a_tower:
         raise ValueError(unsupported)
-    if raw.get("quantization_config") or (raw.get("text_config") or {}).get("quantization_config"):
-        raise ValueError(f"{model} is quantised, which is not supported")
+    scheme = scheme_of(model, raw, path)
     for name in raw.get("architectures") or ():
         # A base model's weights are a causal model's, if its head is tied.
         if "For" in name and not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
@@ -76,7 +84,7 @@ def _parse(model: str, path: Path) -> tuple[Any, Any]:
     text = whole.get_text_config()
     if text.model_type not in FAMILIES:
         raise ValueError(unsupported)
-    return whole, text
+    return whole, text, scheme
 
 
 def _check_fields(raw: dict[str, Any], path: Path) -> None:
@@ -156,10 +164,10 @@ def _refuse_unsupported(config: ModelConfig) -> None:
 def _as_stored(config: ModelConfig) -> ModelConfig:
     checkpoint = config.checkpoint()
     if config.tied_head and checkpoint.has_a_head_of_its_own():
-        _warn_once(f"{config.name} says that its head is tied, but stores another one, which is used")
+        warn_once(f"{config.name} says that its head is tied, but stores another one, which is used")
         config = replace(config, tied_head=False)
     if (stored_layers := checkpoint.layers()) > config.layers:
-        _warn_once(f"{config.name} stores {stored_layers} layers, and its config.json uses only {config.layers}")
+        warn_once(f"{config.name} stores {stored_layers} layers, and its config.json uses only {config.layers}")
     # transformers can also save experts as it holds them: stacked, and under its own names.
     if stacked := next((name for name in checkpoint.names if name.endswith(".experts.gate_up_proj.weight")), None):
         block = stacked.split(".")[3]
@@ -169,17 +177,12 @@ def _as_stored(config: ModelConfig) -> ModelConfig:
     return config
 
 
-@functools.lru_cache(maxsize=2)  # a job reads its config twice
-def _warn_once(message: str) -> None:
-    logger.warning("warning: %s", message)
-
-
 def _generation_config(folder: Path) -> dict[str, Any]:
     path = folder / "generation_config.json"
     try:
         generation = read_json(path) if path.exists() else {}
     except ValueError as error:
-        _warn_once(f"{error}; it is left out, as in transformers")
+        warn_once(f"{error}; it is left out, as in transformers")
         return {}
     check_types(generation, {"eos_token_id": int | list[int] | None}, path)
     return generation

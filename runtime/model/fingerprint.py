@@ -32,17 +32,20 @@ def fingerprint(config: ModelConfig, load_format: str, like: str | None = None) 
 def _checksums(config: ModelConfig) -> bytes:
     checkpoint = config.checkpoint()
     names = [FINAL_NORM, *TABLES[: 1 if config.tied_head else 2], *layer_tensor_names(config)]
-    places = [checkpoint.find(name) for name in names]
+    places = [checkpoint.find(part) for name in names for part in checkpoint.parts_of(name)]
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         return repr(list(threads.map(_checksum, *zip(*places, strict=True)))).encode()
 
 
 def _checksum(path: Path, name: str) -> int:
-    """Of the values as bfloat16, the usual stored type, wherever that is exact; and otherwise as float32."""
+    """Of the values as bfloat16, the usual stored type, wherever that is exact; and otherwise as float32.
+
+    Codes are taken as they are.
+    """
     checksum = 0
     with opened(path) as file:
         for values in file.get_tensor(name).flatten().split(_VALUES_AT_ONCE):
-            if values.dtype != torch.bfloat16:
+            if values.dtype in (torch.float16, torch.float32, torch.float64):
                 rounded = values.bfloat16()
                 values = rounded if torch.equal(rounded.to(values.dtype), values) else values.float()
             checksum = zlib.crc32(values.view(torch.uint8).numpy().data, checksum)

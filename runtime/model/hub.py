@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from runtime.errors import first_line
+from runtime.model.schemes import WHAT_TO_USE
 
 
 def _hub_failure(model: str, error: BaseException) -> str:
@@ -16,10 +17,19 @@ def _hub_failure(model: str, error: BaseException) -> str:
     return first_line(error)
 
 
+def refuse_gguf(model: str) -> None:
+    """For a model that lacks a file: that may be why."""
+    path = Path(model).expanduser()
+    if any(path.glob("*.gguf")) if path.is_dir() else "gguf" in path.name.lower():
+        raise ValueError(f"{model} is in the GGUF format, which is not supported; {WHAT_TO_USE}")
+
+
 def locate(model: str) -> Path:
     """The folder with the model's small files. Weights are fetched later, by whoever needs them."""
     if Path(model).expanduser().is_dir():
         return Path(model).expanduser()
+    if model.lower().endswith(".gguf"):
+        refuse_gguf(model)
     import huggingface_hub
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -29,6 +39,7 @@ def locate(model: str) -> Path:
                 huggingface_hub.snapshot_download(model, allow_patterns=["*.json", "*.jinja", "*.model", "*.txt"])
             )
     except Exception as error:  # the hub client's errors share no base class
+        refuse_gguf(model)
         cause = _hub_failure(model, error)
         raise ValueError(f"model {model!r} is not a folder, and the hub did not give it: {cause}") from error
 
@@ -38,10 +49,12 @@ def fetch(model: str, folder: Path, filename: str) -> Path:
     if (folder / filename).exists():
         return folder / filename
     if Path(model).expanduser().is_dir():
+        refuse_gguf(model)
         raise ValueError(f"{model} has no {filename}; only safetensors weights are read")
     import huggingface_hub
 
     try:
         return Path(huggingface_hub.hf_hub_download(model, filename, revision=folder.name))
     except Exception as error:  # the hub client's errors share no base class
+        refuse_gguf(model)
         raise ValueError(f"cannot download {filename} of {model}: {_hub_failure(model, error)}") from error

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from runtime.kernels import Experts, Gate, Kernels, Matrix, Norm, Rotary
 from runtime.model.config import LayerKind, ModelConfig
+from runtime.model.families import EXPERT_ROLES
+from runtime.model.quantising import as_held, experts_as_held
 from runtime.model.tensors import Tensors
 
 GATES = {"silu": Gate.SILU, "swish": Gate.SILU, "gelu_pytorch_tanh": Gate.GELU}
@@ -49,7 +51,7 @@ def load_layer(tensors: Tensors, prefix: str, kind: LayerKind, rotary: Rotary, k
     config = tensors.config
 
     def norm(role: str) -> Norm | None:
-        return norm_of(config, tensors.weight(prefix, role)) if role in config.names else None
+        return norm_of(config, tensors.gains(prefix, role)) if role in config.names else None
 
     def norms(q_role: str, k_role: str) -> tuple[Norm, Norm] | None:
         q, k = norm(q_role), norm(k_role)
@@ -57,9 +59,14 @@ def load_layer(tensors: Tensors, prefix: str, kind: LayerKind, rotary: Rotary, k
 
     def matrix(*roles: str, scale: float = 1.0) -> Matrix:
         """One, from the projections that read the same input."""
-        parts = [tensors.weight(prefix, role) for role in roles]
+        parts_of_each = list(zip(*(tensors.matrices(prefix, role) for role in roles), strict=True))
+        format = kind.formats.get(roles[0])
+        if roles[0] in EXPERT_ROLES:
+            held = experts_as_held(parts_of_each, format, kernels)
+        else:
+            held = as_held(parts_of_each[0], format, kernels)
         bias = torch.cat([tensors.bias(prefix, role) for role in roles]) if roles[0] in config.biased else None
-        return kernels.pack(torch.cat(parts, dim=-2) if len(parts) > 1 else parts[0], bias, scale)
+        return kernels.pack(held, bias, scale)
 
     attention = SelfAttention(
         qkv=matrix("q", "k", "v"),

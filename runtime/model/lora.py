@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from runtime.kernels.quantised import Quantised
 from runtime.model.checkpoint import FINAL_NORM, TABLES, opened, usual_name
 from runtime.model.config import ModelConfig
 from runtime.model.hub import fetch, locate
@@ -145,7 +146,7 @@ def with_lora(config: ModelConfig, name: str) -> ModelConfig:
     )
 
 
-class _MergedWeights:
+class _MergedWeights(Weights):
     def __init__(self, base: Weights, exact_base: Weights, lora: Lora, dtype: torch.dtype) -> None:
         self._base, self._exact_base, self._lora, self._dtype, self.device = base, exact_base, lora, dtype, base.device
 
@@ -153,6 +154,9 @@ class _MergedWeights:
         if name not in self._lora.changes:
             return self._base.read(name, shape, part)
         return self._lora.merge(name, shape, self._exact_base)[part].to(self._dtype, copy=True).contiguous()
+
+    def read_matrix(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor | Quantised:
+        return self.read(name, shape, part) if name in self._lora.changes else self._base.read_matrix(name, shape, part)
 
 
 def lora_of(config: ModelConfig) -> Lora | None:

@@ -92,10 +92,10 @@ class Runner:
     def scratch_hidden(self, tokens: int) -> Tensor:
         """A later stage's input for `scratch_chunks`. The rows vary, and are the same on every shard."""
         rows = torch.arange(tokens * self.stage.config.hidden_size, device=self.device).view(tokens, -1)
-        return (rows * rows % 1009).float().sin().to(self.cache.dtype)
+        return self.stage.new_hidden(tokens).copy_((rows * rows % 1009).float().sin())
 
     def _blank_hidden(self, tokens: int) -> Tensor:
-        return self.cache.new_zeros(tokens, self.stage.config.hidden_size)
+        return self.stage.new_hidden(tokens).zero_()
 
     def warm_up(self) -> None:
         """Compiles every kernel variant, so that no request waits for one. They differ by query length alone."""

@@ -1,11 +1,12 @@
 """Reads a model's tensors by role: wherever its family stores them, and only one shard's part."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from runtime.kernels.quantised import Quantised
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.families import EXPERT_ROLES, SHAPES, UNDIVIDED_SIZES
 from runtime.model.weights import Weights
@@ -16,16 +17,16 @@ def _stored_with(config: ModelConfig, role: str) -> list[str]:
     return [other for other in SHAPES if config.names.get(other) == config.names[role]]
 
 
-def _is_stacked(config: ModelConfig, role: str) -> bool:
+def is_stacked(config: ModelConfig, role: str) -> bool:
     return role in EXPERT_ROLES and "{expert}" not in config.names[role]
 
 
 def _stored_shape(config: ModelConfig, role: str) -> tuple[int, ...]:
     rows = sum(config.shape(other)[0] for other in _stored_with(config, role))
-    return (*[config.experts] * _is_stacked(config, role), rows, *config.shape(role)[1:])
+    return (*[config.experts] * is_stacked(config, role), rows, *config.shape(role)[1:])
 
 
-def _stored_names(config: ModelConfig, role: str) -> list[str]:
+def stored_names(config: ModelConfig, role: str) -> list[str]:
     copies = config.experts if "{expert}" in config.names[role] else 1
     return [config.names[role].format(expert=expert) for expert in range(copies)]
 
@@ -33,7 +34,7 @@ def _stored_names(config: ModelConfig, role: str) -> list[str]:
 def stored_tensors(config: ModelConfig, kind: LayerKind) -> Iterator[tuple[str, tuple[int, ...]]]:
     """The name and shape of each of a layer's tensors, as a checkpoint has them."""
     for role in config.roles(kind):
-        for name in _stored_names(config, role):
+        for name in stored_names(config, role):
             yield f"{name}.weight", _stored_shape(config, role)
             if role in config.biased:
                 yield f"{name}.bias", _stored_shape(config, role)[:1]
@@ -73,13 +74,17 @@ class Tensors:
             SHAPES[role][0], sum(self.config.shape(other)[0] for other in together[: together.index(role)])
         )
 
-    def weight(self, prefix: str, role: str) -> Tensor:
-        """Those of experts are [experts, outputs, inputs]."""
-        config, stacked = self.config, _is_stacked(self.config, role)
-        part = (*[slice(None)] * stacked, self._own_rows(role), *map(self._own, SHAPES[role][1:]))
-        shape = _stored_shape(config, role)
-        each = [self.weights.read(f"{prefix}.{name}.weight", shape, part) for name in _stored_names(config, role)]
-        return torch.stack(each) if role in EXPERT_ROLES and not stacked else each[0]
+    def gains(self, prefix: str, role: str) -> Tensor:
+        name = f"{prefix}.{self.config.names[role]}.weight"
+        return self.weights.read(name, _stored_shape(self.config, role), (self._own_rows(role),))
+
+    def matrices(self, prefix: str, role: str) -> Sequence[Tensor | Quantised]:
+        """One for each expert, or else only one."""
+        shape, part = _stored_shape(self.config, role), (self._own_rows(role), self._own(SHAPES[role][1]))
+        names = [f"{prefix}.{name}.weight" for name in stored_names(self.config, role)]
+        if is_stacked(self.config, role):
+            return self.weights.read(names[0], shape, (slice(None), *part)).unbind()
+        return [self.weights.read_matrix(name, shape, part) for name in names]
 
     def bias(self, prefix: str, role: str) -> Tensor:
         name, shape = f"{prefix}.{self.config.names[role]}.bias", _stored_shape(self.config, role)[:1]
@@ -87,8 +92,12 @@ class Tensors:
         is_summed = SHAPES[role][0] in UNDIVIDED_SIZES  # over the shards, so it must enter only once
         return torch.zeros_like(bias) if is_summed and self._shard else bias
 
-    def vocabulary(self, name: str) -> Tensor:
+    def vocabulary(self, name: str) -> Tensor | Quantised:
         """The embedding or the head. The last shard's is padded."""
         shape, rows = (self.config.vocab_size, self.config.hidden_size), -(-self.config.vocab_size // self._shards)
-        own = self.weights.read(f"{name}.weight", shape, (slice(self._shard * rows, (self._shard + 1) * rows),))
-        return F.pad(own, (0, 0, 0, rows - len(own))) if len(own) < rows else own
+        own = self.weights.read_matrix(name, shape, (slice(self._shard * rows, (self._shard + 1) * rows), slice(None)))
+
+        def padded(tensor: Tensor) -> Tensor:
+            return F.pad(tensor, (0, 0, 0, rows - len(tensor))) if len(tensor) < rows else tensor
+
+        return padded(own) if isinstance(own, Tensor) else own.mapped(padded)

@@ -1,33 +1,65 @@
 """Sources of weights. Each gives one tensor at a time, so loading never holds a second copy of the model."""
 
 import zlib
+from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from runtime.kernels.quantised import Quantised
 from runtime.model.checkpoint import opened
+from runtime.model.codes import StoredMatrix, read_stored
 from runtime.model.config import ModelConfig
+from runtime.model.schemes import WHAT_TO_USE
 
 Part = tuple[slice, ...]
 WHOLE: Part = (slice(None),)
 
 
-class Weights(Protocol):
+class Weights(ABC):
     device: torch.device
 
+    @abstractmethod
     def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> Tensor:
         """`part` of the tensor `name`, which must have `shape`, contiguous and in the model's dtype."""
 
+    def read_matrix(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor | Quantised:
+        """As `read`, but it keeps its codes if it is stored with any that the kernels take."""
+        return self.read(name, shape, part)
 
-class SafetensorsWeights:
+
+class SafetensorsWeights(Weights):
     def __init__(self, config: ModelConfig, device: torch.device, file: Path | None = None) -> None:
         """They are the model's own, unless a `file` is given."""
         self._dtype, self.device, self._file = config.dtype, device, file
-        self._checkpoint = config.checkpoint()
+        self._checkpoint, self._scheme = config.checkpoint(), config.scheme
+
+    def _quantised(self, name: str, shape: tuple[int, ...]) -> StoredMatrix | None:
+        if self._file or not self._checkpoint.is_quantised(name):
+            return None
+        if self._scheme is None:
+            raise ValueError(
+                f"{self._checkpoint.model} stores {name} quantised, but its config.json has no quantization_config"
+            )
+        return read_stored(self._checkpoint, self._scheme, name, shape, self.device)
+
+    def _dequantised(self, stored: StoredMatrix, part: Part) -> Tensor:
+        return stored.dequantised()[part].to(self._dtype).contiguous()
+
+    def read_matrix(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor | Quantised:
+        if not (stored := self._quantised(name, shape)):
+            return self._floats(name, shape, part)
+        if not stored.keeps_its_codes:
+            return self._dequantised(stored, part)
+        rows, columns = part
+        return stored.regrouped(rows, columns, self._dtype)
 
     def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> Tensor:
+        stored = self._quantised(name, shape)
+        return self._dequantised(stored, part) if stored else self._floats(name, shape, part)
+
+    def _floats(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
         path, name = (self._file, name) if self._file else self._checkpoint.find(name)
         with opened(path) as file:  # mapped anew for each tensor, so that the pages already read leave the process
             if self._file and name not in set(file.keys()):
@@ -36,11 +68,11 @@ class SafetensorsWeights:
             if tuple(stored.get_shape()) != shape:
                 raise ValueError(f"{name} in {path} has shape {stored.get_shape()}, not {list(shape)}")
             if stored.get_dtype() not in ("F64", "F32", "F16", "BF16"):
-                raise ValueError(f"{name} in {path} is {stored.get_dtype()}; quantised weights are not supported")
+                raise ValueError(f"{name} in {path} is {stored.get_dtype()}, with no scales; {WHAT_TO_USE}")
             return stored[part].to(self.device, self._dtype, copy=True).contiguous()
 
 
-class DummyWeights:
+class DummyWeights(Weights):
     """Random weights that depend only on their names, so every worker and shard sees the same model."""
 
     def __init__(self, config: ModelConfig, device: torch.device) -> None:

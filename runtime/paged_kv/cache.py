@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from runtime.kernels.pages import huge_pages
+from runtime.kernels.quantised import int8_head_width
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,16 @@ class KVLayout:
     head_dim: int
     dtype: torch.dtype
     block_size: int = 16
+    scaled: bool = False  # of int8: each head's codes are followed by their scales, so that any copy takes both
+
+    @property
+    def head_width(self) -> int:
+        """The elements of one token's head."""
+        return int8_head_width(self.head_dim) if self.scaled else self.head_dim
 
     @property
     def block_shape(self) -> tuple[int, ...]:
-        return self.layers, 2, self.kv_heads, self.block_size, self.head_dim
+        return self.layers, 2, self.kv_heads, self.block_size, self.head_width
 
     @property
     def block_bytes(self) -> int:
@@ -33,7 +40,7 @@ class KVLayout:
 
 
 def allocate_cache(layout: KVLayout, num_blocks: int, device: torch.device) -> Tensor:
-    """[blocks, layers, 2, kv_heads, block_size, head_dim]. On a CPU, a page costs nothing until written."""
+    """[blocks, layers, 2, kv_heads, block_size, head_width]. On a CPU, a page costs nothing until written."""
     if device.type != "cpu":
         return torch.empty(num_blocks, *layout.block_shape, dtype=layout.dtype, device=device)
     return huge_pages(num_blocks * layout.block_bytes).view(layout.dtype).view(num_blocks, *layout.block_shape)

@@ -49,7 +49,8 @@ class Profile:
 
 
 def shape_of(config: ModelConfig) -> list[int]:
-    return [config.layers, config.layer_bytes, config.head_bytes]
+    kv_bytes = [] if config.kv_cache_dtype == "auto" else [config.kv_layout(1).token_bytes]
+    return [config.layers, config.layer_bytes, config.head_bytes, *kv_bytes]
 
 
 def tick_name(stages: int, shards: int, speculating: bool = False) -> str:

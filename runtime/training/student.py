@@ -34,11 +34,11 @@ def initial_weights(config: ModelConfig, weights: Weights, layer: int) -> dict[s
     return tensors | {"input_norm.weight": torch.ones_like(norm), "input.weight": norm.new_zeros(hidden, hidden)}
 
 
-class Student:
+class Student(Weights):
     """Set `weights` and `like_layer` before use. It is the source of its own weights, so gradients reach them."""
 
     def __init__(self, config: ModelConfig, load_format: str, device: torch.device) -> None:
-        config, no_layers = replace(config, dtype_name="float32"), range(config.layers, config.layers)
+        config, no_layers = replace(config.unquantised(), dtype_name="float32"), range(config.layers, config.layers)
         self._stage = Stage(config, open_weights(config, load_format, device), ReferenceKernels(), no_layers)
         self.device, self.like_layer = device, 0
         self.weights: dict[str, Tensor] = {}

@@ -31,6 +31,8 @@ def describe_job(
     model = {
         "model weights": "emulated" if options.emulated else weights,
         "dtype": config.dtype_name,
+        "quantization": config.quantization,
+        "kv_cache_dtype": config.kv_cache_dtype,
         "max_model_len": config.context,
         "rotary embeddings": [kind.rope for kind in config.kinds],
         "windows": [kind.window for kind in config.kinds],

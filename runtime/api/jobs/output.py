@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _FORMAT = Format("outrider-job", version=2)
 _SYNC_SECONDS = 5
+_WHEN_NOT_RECORDED = {"quantization": None, "kv_cache_dtype": "auto"}  # by a release that had no other
 _OTHER_FORMATS = (
     ".gz", ".bz2", ".xz", ".zst", ".zip", ".parquet", ".arrow", ".feather", ".csv", ".tsv", ".xlsx", ".json", ".yaml",
     ".pkl", ".db", ".sqlite", ".gzip", ".zstd", ".lz4", ".tar", ".tgz", ".pq", ".avro", ".orc", ".npy", ".pt", ".xml",
@@ -110,9 +111,10 @@ class JobFile(Stream):
             raise ValueError(f"cannot resume: {where} is not as a job wrote it") from error
 
     def check(self, job: dict[str, Any]) -> None:
+        recorded = self.recorded and _WHEN_NOT_RECORDED | self.recorded
         for name, value in json.loads(json.dumps(job)).items():
-            if self.recorded.get(name, value) != value:
-                was = f"{name} {self.recorded[name]!r}, not {value!r}"
+            if recorded.get(name, value) != value:
+                was = f"{name} {recorded[name]!r}, not {value!r}"
                 raise ValueError(f"cannot resume {self._path}: it was started with {was}; --overwrite starts again")
 
     def begin(self, job: dict[str, Any]) -> None:

@@ -48,7 +48,9 @@ class Card:
         return int(self.figures.host_memory_gb * GB)
 
     def curve_of(self, config: ModelConfig) -> CostCurve | None:
-        return self.curves.get((config.layers, config.hidden_size))
+        """The curves were measured with floats."""
+        is_quantised = config.weight_type or config.kv_cache_dtype != "auto"
+        return None if is_quantised else self.curves.get((config.layers, config.hidden_size))
 
     def kernel_seconds(self, bytes_moved: float, operations: float = 0) -> float:
         figures = self.figures

@@ -103,6 +103,9 @@ class EmulatedStage(Stage):
         self._drawing_from = np.empty(0, np.uint64)
         self.chances: list[float] | None = None  # if someone wants them: that each draft is right
 
+    def new_hidden(self, tokens: int) -> Tensor:
+        return torch.empty(tokens, self.config.hidden_size, dtype=torch.int64)
+
     def embed(self, tokens: Tensor) -> Tensor:
         self._clock.launch(self._roofline.embedding(len(tokens)))
         return tokens.long()[:, None].repeat(1, 2)

@@ -1,6 +1,5 @@
 """A card's time for a model's work. A kernel takes the longer of its bytes and its arithmetic, plus its launch."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.executor.emulated.card import Card
+from runtime.kernels.quantised import WeightFormat
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.sharding import shard_config
 
@@ -31,35 +31,43 @@ class Roofline:
 
     def __init__(self, card: Card, config: ModelConfig, kinds: Sequence[LayerKind], shards: int) -> None:
         self._card, self._own, self._shards = card, shard_config(config, shards), shards
-        self._layers = Counter((kind.window, kind.sparse) for kind in kinds)
+        alike = [kind._replace(rope=None) for kind in kinds]  # which does not change a layer's cost
+        self._kinds = [(kind, alike.count(kind)) for index, kind in enumerate(alike) if alike.index(kind) == index]
+        self._layers = len(kinds)
         self._measured, self._measured_share = card.curve_of(config), len(kinds) / config.layers / shards
         self._element = config.dtype.itemsize
+        self._kv_elements = self._own.kv_layout(1, 1).token_bytes / self._element  # as many as have a token's bytes
 
     def _kernel(self, elements: float, operations: float = 0) -> Cost:
         return Cost(self._card.kernel_seconds(elements * self._element, operations), 1)
 
-    def _product(self, rows: float, inputs: int, outputs: int, matrices: float = 1) -> Cost:
-        return self._kernel(matrices * inputs * outputs + rows * (inputs + outputs), 2 * rows * inputs * outputs)
+    def _product(
+        self, rows: float, inputs: int, outputs: int, format: WeightFormat | None = None, matrices: float = 1
+    ) -> Cost:
+        """Codes are unpacked to floats, so they save bytes and no arithmetic."""
+        weights = matrices * self._own.matrix_bytes(format, outputs, inputs) / self._element
+        return self._kernel(weights + rows * (inputs + outputs), 2 * rows * inputs * outputs)
 
     def _attention(self, query_lens: Lengths, kv_lens: Lengths, window: int) -> Cost:
         own = self._own
         keys = np.minimum(kv_lens, window + query_lens) if window else kv_lens
         pairs = float((query_lens * (keys - (query_lens - 1) / 2)).sum())  # of a query and a key that it sees
-        return self._kernel(2 * own.sizes["keys"] * float(keys.sum()), 4 * pairs * own.sizes["queries"])
+        return self._kernel(self._kv_elements * float(keys.sum()), 4 * pairs * own.sizes["queries"])
 
-    def _feed_forward(self, rows: int, sparse: bool) -> list[Cost]:
-        own, hidden = self._own, self._own.hidden_size
-        if not sparse:
+    def _feed_forward(self, rows: int, kind: LayerKind) -> list[Cost]:
+        own, hidden, format_of = self._own, self._own.hidden_size, kind.formats.get
+        if not kind.sparse:
             inner = own.intermediate_size
             gating = [self._kernel(3 * rows * inner)] * (rows > 16)  # on fewer, the product takes it in
-            return [self._product(rows, hidden, 2 * inner), *gating, self._product(rows, inner, hidden)]
+            gate_up = self._product(rows, hidden, 2 * inner, format_of("gate"))
+            return [gate_up, *gating, self._product(rows, inner, hidden, format_of("down"))]
         read = own.experts * (1 - (1 - own.chosen_experts / own.experts) ** rows)  # if the router has no favourites
         choices = rows * own.chosen_experts
         return [
             self._product(rows, hidden, own.experts),
             *[self._kernel(choices)] * 2,
-            self._product(choices, hidden, 2 * own.expert_size, read),
-            self._product(choices, own.expert_size, hidden, read),
+            self._product(choices, hidden, 2 * own.expert_size, format_of("expert_gate"), read),
+            self._product(choices, own.expert_size, hidden, format_of("expert_down"), read),
             self._kernel(choices * hidden),
         ]
 
@@ -71,22 +79,22 @@ class Roofline:
         """`rows` includes a graph's padding."""
         own, total = self._own, Cost()
         hidden, queries, keys = own.hidden_size, own.sizes["queries"], own.sizes["keys"]
-        for (window, sparse), count in self._layers.items():
+        for kind, count in self._kinds:
             kernels = [
                 *[self._kernel(2 * rows * hidden)] * 2 * (rows > 1),  # the norms
-                self._product(rows, hidden, queries + 2 * keys),
+                self._product(rows, hidden, queries + 2 * keys, kind.formats.get("q")),
                 self._kernel(2 * rows * (queries + 2 * keys)),  # rotating, and storing KV
-                self._attention(query_lens, kv_lens, window),
+                self._attention(query_lens, kv_lens, kind.window),
                 self._kernel(0),  # merging its parts
-                self._product(rows, queries, hidden),
-                *self._feed_forward(rows, sparse),
+                self._product(rows, queries, hidden, kind.formats.get("attention_out")),
+                *self._feed_forward(rows, kind),
             ]
             for cost in kernels:
                 total = total.plus(cost, count)
         if self._measured:
             total = Cost(self._measured(int(query_lens.sum())) * self._measured_share, total.launches)
         if self._shards > 1:
-            total = total.plus(self._all_reduce(rows).plus(self._kernel(3 * rows * hidden)), 2 * self._layers.total())
+            total = total.plus(self._all_reduce(rows).plus(self._kernel(3 * rows * hidden)), 2 * self._layers)
         return total
 
     def _beside_the_curve(self, cost: Cost) -> Cost:
@@ -98,7 +106,7 @@ class Roofline:
         return cost.plus(self._all_reduce(rows), self._shards > 1)
 
     def head(self, rows: int) -> Cost:
-        product = self._product(rows, self._own.hidden_size, self._own.vocab_size)
+        product = self._product(rows, self._own.hidden_size, self._own.vocab_size, self._own.head_format)
         return self._beside_the_curve(product.plus(self._kernel(0), _SAMPLING_KERNELS))
 
     def sampling(self, rows: int, whole_rows: int) -> Cost:

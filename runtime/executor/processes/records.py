@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import types
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgpack
@@ -52,6 +52,8 @@ def _rebuilder(annotation: Any) -> Rebuild | None:
         return _record_rebuilder(typing.cast(type, annotation))
     if origin in (list, Sequence) and (each := _rebuilder(inner[0])):
         return lambda items: [None if item is None else each(item) for item in items]
+    if origin in (dict, Mapping) and (each_value := _rebuilder(inner[1])):
+        return lambda items: {key: each_value(item) for key, item in items.items()}
     if origin in (types.UnionType, typing.Union):  # of a record, only with None
         return next(filter(None, map(_rebuilder, inner)), None)
     return None

@@ -1,4 +1,4 @@
-"""The GPU back end: Triton kernels, with cuBLAS for the products of many rows."""
+"""The GPU back end: Triton kernels, with cuBLAS for the products of many rows and float weights."""
 
 import importlib
 import importlib.util
@@ -12,7 +12,9 @@ from torch import Tensor
 
 from runtime.errors import first_line
 from runtime.kernels.interface import Attention, Batch, Experts, Gate, Kernels, Matrix, Norm, Rotary
-from runtime.kernels.triton import attention, fused, penalties, products, sample
+from runtime.kernels.quantised import head_dim_of
+from runtime.kernels.triton import attention, fused, penalties, products, quantised_products, sample
+from runtime.kernels.triton.codes import in_order_of
 from runtime.kernels.triton.experts import mix
 from runtime.kernels.triton.gpu import Gpu
 
@@ -61,12 +63,15 @@ class TritonKernels(Kernels):
         add_to: Tensor | None = None,
         float_out: bool = False,
     ) -> Tensor:
-        if norm and len(x) > 1:
+        is_reordered = matrix.scaling is not None and matrix.scaling.order is not None
+        if norm and (len(x) > 1 or is_reordered):
             x, norm = self.rms_norm(x, norm), None
-        if len(x) <= (1 if x.dtype == torch.float32 else products.FEW_ROWS):  # float32 has no use for tensor cores
+        few_rows = 1 if x.dtype == torch.float32 else products.FEW_ROWS  # float32 has no use for tensor cores
+        if matrix.scaling or len(x) <= few_rows:
             shape, dtype = (len(x), matrix.outputs // (2 if gate else 1)), torch.float32 if float_out else x.dtype
             out = x.new_empty(shape, dtype=dtype) if add_to is None else add_to
-            products.product(out, x, matrix, norm, gate, add_to is not None, self.gpu)
+            product = quantised_products.product if matrix.scaling else products.product
+            product(out, in_order_of(matrix, x, self.gpu), matrix, norm, gate, add_to is not None, self.gpu)
             return out
         if add_to is not None and matrix.bias is None and not gate:
             return add_to.addmm_(x, matrix.weights.T, alpha=matrix.scale)
@@ -93,10 +98,11 @@ class TritonKernels(Kernels):
         return qkv
 
     def attention_for(self, batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int = 0) -> Attention:
-        _, _, kv_heads, _, head_dim = like_kv.shape
+        kv_heads, head_dim = like_kv.shape[2], head_dim_of(like_kv)
         flash, starts, longest = self._flash, batch.query_starts, batch.max_query_len
         sees_whole_prompts = batch.all_from_start and longest <= (window or longest)
-        if not (flash and sees_whole_prompts and like_kv.dtype != torch.float32 and head_dim <= 256):
+        # With 8-bit KV, a prompt must see its keys as later tokens will: rounded.
+        if not (flash and sees_whole_prompts and like_kv.itemsize == 2 and head_dim <= 256):
             return attention.paged_attention(batch, heads, like_kv, scale, window, self.gpu)
 
         def whole_prompts(qkv: Tensor, kv: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Batch
+from runtime.kernels.quantised import head_dim_of
 from runtime.kernels.triton.attention_plan import (
     END_KEY,
     FIELDS,
@@ -27,6 +28,7 @@ from runtime.kernels.triton.attention_plan import (
     TOKENS,
     plan,
 )
+from runtime.kernels.triton.cached import load_heads
 from runtime.kernels.triton.gpu import Gpu, await_inputs, must_upcast
 
 
@@ -74,22 +76,22 @@ def _attend(
     KEY_TO_VALUE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    HEAD_WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
     CAUSAL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Folds keys [start, end) into the online softmax. Unless CAUSAL, they are whole tiles that every row sees."""
-    dims = tl.arange(0, q.shape[1])[None, :]
     for first in range(start, end, KEYS):
         keys = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
         if CAUSAL:
             blocks = tl.load(table + keys // BLOCK_SIZE, mask=keys < end, other=0)
         else:
             blocks = tl.load(table + keys // BLOCK_SIZE)
-        present = (keys < end)[:, None] & (dims < HEAD_DIM) if CAUSAL else dims < HEAD_DIM
-        at = head_keys + (blocks.to(tl.int64) * block_stride + keys % BLOCK_SIZE * HEAD_DIM)[:, None] + dims
-        k = tl.load(at, mask=present, other=0.0).to(q.dtype)
-        v = tl.load(at + KEY_TO_VALUE, mask=present, other=0.0).to(q.dtype)
+        present = (keys < end)[:, None] if CAUSAL else tl.full([1, 1], True, tl.int1)
+        at = head_keys + (blocks.to(tl.int64) * block_stride + keys % BLOCK_SIZE * HEAD_WIDTH)[:, None]
+        k = load_heads(at, present, HEAD_DIM, q.shape[1]).to(q.dtype)
+        v = load_heads(at + KEY_TO_VALUE, present, HEAD_DIM, q.shape[1]).to(q.dtype)
         products = tl.dot(q, tl.trans(k), input_precision="ieee")
         if CAUSAL:
             visible = keys[None, :] <= positions[:, None]
@@ -117,6 +119,7 @@ def _paged_attention(
     block_stride: tl.tensor,
     SCALE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    HEAD_WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
     UPCAST: tl.constexpr,
@@ -148,19 +151,19 @@ def _paged_attention(
     peak = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row that sees no key stays free of NaN
     total = tl.zeros([ROWS], tl.float32)
     positions = first_position + rows // GROUP
-    head_keys = kv + kv_head * BLOCK_SIZE * HEAD_DIM
-    KEY_TO_VALUE: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD_DIM
+    head_keys = kv + kv_head * BLOCK_SIZE * HEAD_WIDTH
+    KEY_TO_VALUE: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD_WIDTH
     # Only keys from `diagonal` on are hidden from some row. A narrow tile has time to mask them all, and a window must.
     diagonal = start
     if ROWS >= 64 and not WINDOW:
         diagonal = tl.maximum(start, tl.minimum(end, first_position + 1) // KEYS * KEYS)
         out, peak, total = _attend(
             out, peak, total, q, positions, head_keys, table, block_stride, start, diagonal,
-            SCALE, KEY_TO_VALUE, BLOCK_SIZE, HEAD_DIM, KEYS, WINDOW, False,
+            SCALE, KEY_TO_VALUE, BLOCK_SIZE, HEAD_DIM, HEAD_WIDTH, KEYS, WINDOW, False,
         )  # fmt: skip
     out, peak, total = _attend(
         out, peak, total, q, positions, head_keys, table, block_stride, diagonal, end,
-        SCALE, KEY_TO_VALUE, BLOCK_SIZE, HEAD_DIM, KEYS, WINDOW, True,
+        SCALE, KEY_TO_VALUE, BLOCK_SIZE, HEAD_DIM, HEAD_WIDTH, KEYS, WINDOW, True,
     )  # fmt: skip
 
     saw_no_key = total == 0  # false for NaN, which must reach the logits
@@ -210,7 +213,7 @@ def paged_attention(
     batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int, gpu: Gpu, launch: Launch | None = None
 ) -> Callable[[Tensor, Tensor], Tensor]:
     """Plans the batch, and returns the attention of one layer."""
-    _, _, kv_heads, block_size, head_dim = like_kv.shape
+    (_, _, kv_heads, block_size, head_width), head_dim = like_kv.shape, head_dim_of(like_kv)
     group = heads // kv_heads
     launch = launch or launch_for(batch.max_query_len * group, group, head_dim, like_kv.dtype, gpu)
     shares = max(2, _PIECES_A_PROCESSOR * gpu.processors // kv_heads)
@@ -238,6 +241,7 @@ def paged_attention(
             kv.stride(0),
             SCALE=math.log2(math.e) * scale,
             BLOCK_SIZE=block_size,
+            HEAD_WIDTH=head_width,
             KEYS=launch.keys,
             WINDOW=window,
             UPCAST=must_upcast(qkv),

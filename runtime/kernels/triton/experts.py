@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Experts, Gate, Matrix
+from runtime.kernels.triton.codes import add_group, arguments_of, in_order_of
 from runtime.kernels.triton.fused import activate
 from runtime.kernels.triton.gpu import Gpu, await_inputs, must_upcast
 
@@ -84,6 +85,10 @@ def _expert_product(
     weights: tl.tensor,  # [experts, OUTPUTS, INPUTS]; with a GATE, twice the outputs
     lists: tl.tensor,
     tokens: tl.tensor,
+    scales: tl.tensor,  # None, unless the weights are codes
+    zeros: tl.tensor,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
     CHOICES_A_ROW: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -100,25 +105,36 @@ def _expert_product(
     own_list = lists + expert * (1 + tokens)
     count = tl.load(own_list)
     outputs = tl.program_id(0) * OWN + tl.arange(0, OWN)[:, None]
-    own_weights = weights + (expert * OUTPUTS * (2 if GATE else 1) + outputs) * INPUTS
+    lines, live = expert * OUTPUTS * (2 if GATE else 1) + outputs, outputs < OUTPUTS  # of all the experts' weights
     for first in range(0, count, ROWS):
         rows = first + tl.arange(0, ROWS)[None, :]
         choices = tl.load(own_list + 1 + rows, mask=rows < count, other=0).to(tl.int64)
         y, up = tl.zeros([OWN, ROWS], tl.float32), tl.zeros([OWN, ROWS], tl.float32)
-        for start in range(0, INPUTS, STEP):
-            inputs = start + tl.arange(0, STEP)
-            present = (rows < count) & (inputs[:, None] < INPUTS)
-            values = tl.load(x + choices // CHOICES_A_ROW * INPUTS + inputs[:, None], mask=present, other=0.0)
-            if UPCAST:
-                values = values.to(tl.float32)
-            at, inside = own_weights + inputs[None, :], (outputs < OUTPUTS) & (inputs[None, :] < INPUTS)
-            y = tl.dot(tl.load(at, mask=inside, other=0.0).to(values.dtype), values, y, input_precision="ieee")
-            if GATE:
-                second_half = tl.load(at + OUTPUTS * INPUTS, mask=inside, other=0.0)
-                up = tl.dot(second_half.to(values.dtype), values, up, input_precision="ieee")
+        x_rows, live_rows = x + choices // CHOICES_A_ROW * INPUTS, rows < count
+        if scales is None:
+            for start in range(0, INPUTS, STEP):
+                inputs = start + tl.arange(0, STEP)
+                values = tl.load(x_rows + inputs[:, None], mask=live_rows & (inputs[:, None] < INPUTS), other=0.0)
+                if UPCAST:
+                    values = values.to(tl.float32)
+                at, inside = weights + lines * INPUTS + inputs[None, :], live & (inputs[None, :] < INPUTS)
+                y = tl.dot(tl.load(at, mask=inside, other=0.0).to(values.dtype), values, y, input_precision="ieee")
+                if GATE:
+                    second_half = tl.load(at + OUTPUTS * INPUTS, mask=inside, other=0.0)
+                    up = tl.dot(second_half.to(values.dtype), values, up, input_precision="ieee")
+        else:
+            for group in range((INPUTS + GROUP - 1) // GROUP):
+                y = add_group(
+                    y, x_rows, live_rows, weights, scales, zeros, lines, live, group, INPUTS, BITS, GROUP, UPCAST
+                )
+                if GATE:
+                    up = add_group(
+                        up, x_rows, live_rows, weights, scales, zeros, OUTPUTS + lines, live, group,
+                        INPUTS, BITS, GROUP, UPCAST,
+                    )  # fmt: skip
         if GATE:
             y = activate(y, GATE) * up
-        tl.store(out + choices * OUTPUTS + outputs, y, mask=(rows < count) & (outputs < OUTPUTS))
+        tl.store(out + choices * OUTPUTS + outputs, y, mask=live_rows & live)
 
 
 @triton.jit
@@ -145,16 +161,18 @@ def _sum_choices(
     tl.store(out + token * WIDTH + columns, total, mask=inside)
 
 
-def _product(x: Tensor, matrix: Matrix, gate: Gate | None, lists: Tensor, choices: int, gpu: Gpu) -> Tensor:
+def _product(x: Tensor, matrix: Matrix, gate: Gate | None, lists: Tensor, choices: Tensor, gpu: Gpu) -> Tensor:
+    x = in_order_of(matrix, x, gpu, choices)
     tokens, inputs, outputs = lists.shape[1] - 1, x.shape[1], matrix.outputs // (2 if gate else 1)
-    out, launch = x.new_empty(choices, outputs), launch_for(tokens, x.dtype)
+    out, launch = x.new_empty(len(choices), outputs), launch_for(tokens, x.dtype)
     _expert_product[triton.cdiv(outputs, launch.outputs), len(lists)](
         out,
         x,
         matrix.weights,
         lists,
         tokens,
-        CHOICES_A_ROW=choices // len(x),
+        **arguments_of(matrix),
+        CHOICES_A_ROW=len(choices) // len(x),
         OUTPUTS=outputs,
         INPUTS=inputs,
         ROWS=launch.rows,
@@ -176,8 +194,8 @@ def mix(out: Tensor, x: Tensor, router_logits: Tensor, experts: Experts, add: bo
     padded = triton.next_power_of_2(count)
     _choose[(tokens,)](choices, shares, router_logits, count, padded, chosen, experts.renormalise, num_warps=1, **early)
     _list_choices[(count,)](lists, choices, tokens, chosen, **early)
-    inner = _product(x, experts.gate_up, experts.gate, lists, len(choices), gpu)
-    results = _product(inner, experts.down, None, lists, len(choices), gpu)
+    inner = _product(x, experts.gate_up, experts.gate, lists, choices, gpu)
+    results = _product(inner, experts.down, None, lists, choices, gpu)
     grid = tokens, triton.cdiv(width, _COLUMNS.value)
     _sum_choices[grid](out, results, shares, width, chosen, experts.down.scale, add, **early)
     return out

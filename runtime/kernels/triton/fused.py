@@ -5,6 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Batch, Gate, Norm, Rotary, query_heads
+from runtime.kernels.quantised import head_dim_of
+from runtime.kernels.triton.cached import store_heads
 from runtime.kernels.triton.gpu import Gpu, await_inputs
 
 _GELU = tl.constexpr(Gate.GELU.value)
@@ -92,6 +94,7 @@ def _rope_store(
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    HEAD_WIDTH: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
@@ -125,9 +128,9 @@ def _rope_store(
     tl.debug_barrier()  # all warps must have read the tile before any overwrites it
     tl.store(start + dims, x, mask=inside)
 
-    within_block = (((rows - GROUP) * KV_HEADS + kv_head) * BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD_DIM
-    cached = kv + (slot // BLOCK_SIZE).to(tl.int64) * block_stride + within_block + dims
-    tl.store(cached, x, mask=inside & (rows >= GROUP))
+    within_block = (((rows - GROUP) * KV_HEADS + kv_head) * BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD_WIDTH
+    cached = kv + (slot // BLOCK_SIZE).to(tl.int64) * block_stride + within_block
+    store_heads(cached, x, (rows == GROUP) | (rows == GROUP + 1), HEAD_DIM)
 
 
 @triton.jit
@@ -146,7 +149,7 @@ def _gains(q_norm: tl.tensor, k_norm: tl.tensor, is_query: tl.tensor, mask: tl.t
 def rope_store(
     qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: tuple[Norm, Norm] | None, gpu: Gpu
 ) -> None:
-    _, _, kv_heads, block_size, head_dim = kv.shape
+    (_, _, kv_heads, block_size, head_width), head_dim = kv.shape, head_dim_of(kv)
     group = query_heads(qkv, kv) // kv_heads
     rows, padded_dim, half = (
         triton.next_power_of_2(group + 2),
@@ -167,6 +170,7 @@ def rope_store(
         GROUP=group,
         BLOCK_SIZE=block_size,
         HEAD_DIM=head_dim,
+        HEAD_WIDTH=head_width,
         PADDED_DIM=padded_dim,
         HALF=half,
         ROWS=rows,

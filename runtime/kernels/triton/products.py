@@ -28,7 +28,7 @@ def launch_for(rows: int) -> Launch:
 
 
 @triton.jit
-def _prefetch_weights(
+def prefetch_weights(
     weights: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -50,7 +50,7 @@ def read_once(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _finish(
+def finish(
     at: tl.tensor,
     inside: tl.tensor,
     y: tl.tensor,
@@ -94,7 +94,7 @@ def _row_product(
     ADD: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    _prefetch_weights(weights, OUTPUTS, INPUTS, OWN, GATE, PREFETCHED_BYTES)
+    prefetch_weights(weights, OUTPUTS, INPUTS, OWN, GATE, PREFETCHED_BYTES)
     await_inputs(EARLY)
     outputs = tl.program_id(0).to(tl.int64) * OWN + tl.arange(0, OWN)
     live = outputs < OUTPUTS
@@ -114,7 +114,7 @@ def _row_product(
     if gains is not None:
         scale = tl.rsqrt(tl.sum(squares) / INPUTS + eps)
         y, up = y * scale, up * scale
-    _finish(out + outputs, live, y, up, bias, outputs, OUTPUTS, GATE, SCALE, ADD)
+    finish(out + outputs, live, y, up, bias, outputs, OUTPUTS, GATE, SCALE, ADD)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -137,7 +137,7 @@ def _tile_product(
     EARLY: tl.constexpr,
 ) -> None:
     """The weights are the tensor cores' left operand, whose side of a tile is the long one."""
-    _prefetch_weights(weights, OUTPUTS, INPUTS, OWN, GATE, PREFETCHED_BYTES)
+    prefetch_weights(weights, OUTPUTS, INPUTS, OWN, GATE, PREFETCHED_BYTES)
     await_inputs(EARLY)
     outputs = tl.program_id(0).to(tl.int64) * OWN + tl.arange(0, OWN)[:, None]
     rows = tl.arange(0, ROWS)[None, :]
@@ -153,7 +153,7 @@ def _tile_product(
         if GATE:
             up = tl.dot(read_once(at + OUTPUTS * INPUTS, inside).to(values.dtype), values, up, input_precision="ieee")
     inside = (outputs < OUTPUTS) & (rows < row_count)
-    _finish(out + rows * OUTPUTS + outputs, inside, y, up, bias, outputs, OUTPUTS, GATE, SCALE, ADD)
+    finish(out + rows * OUTPUTS + outputs, inside, y, up, bias, outputs, OUTPUTS, GATE, SCALE, ADD)
 
 
 def product(

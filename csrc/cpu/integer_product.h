@@ -1,0 +1,212 @@
+// Tiles of a product with quantised weights. Activations are rounded to 8 bits a span at a time, so that
+//
+//   x . w = the sum over spans of x's scale * w's scale * (x's codes . w's codes - w's zero * the sum of x's codes)
+//
+// The bracket is a sum of integers, exact on every instruction set. A row is rounded by itself, and spans are added
+// in order, so a result depends on neither the batch nor the threads.
+
+constexpr int kLongestSpan = 64;
+constexpr int kLineBytes = 4 * kPanel;  // four bytes of codes for each output of a panel
+
+// Of a span of activations. Its codes follow.
+struct SpanHeader {
+  float scale, sum_of_codes;
+};
+
+// A lane holds four unsigned codes of one output's weights, and four signed ones of the activations.
+// `Dots<kBits>::add` adds up their products, and `total` gives each lane's sum.
+#if defined(DOT_BYTES)
+template <int kBits>
+struct Dots {
+  static INLINE void add(Ints& sum, Words weights, Words x) { DOT_BYTES(sum, weights, x); }
+  static INLINE Ints total(Ints sum) { return sum; }
+};
+#elif defined(INTRINSIC)
+// vpmaddubsw adds the products in pairs, and saturates at 16 bits. `round_span` keeps the sum of a pair of activations
+// within 128, so a pair of 8-bit products fits (255 * 128), and so does a whole span of 4-bit ones (16 * 15 * 128).
+template <int kBits>
+struct Dots {
+  static INLINE Ints add_halves(Register x) { return (Ints)INTRINSIC(madd_epi16)(x, INTRINSIC(set1_epi16)(1)); }
+  static INLINE void add(Ints& sum, Words weights, Words x) {
+    const Register pairs = INTRINSIC(maddubs_epi16)((Register)weights, (Register)x);
+    if constexpr (kBits == 4) asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(pairs));
+    else asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(add_halves(pairs)));
+  }
+  static INLINE Ints total(Ints sum) { return kBits == 4 ? add_halves((Register)sum) : sum; }
+};
+#else
+template <int kBits>
+struct Dots {
+  static INLINE void add(Ints& sum, Words weights, Words x) {
+    typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+    typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
+    const Shorts even = (Shorts)(weights & 0x00ff00ff) * ((Shorts)((UnsignedShorts)x << 8) >> 8);
+    const Shorts odd = (Shorts)((UnsignedShorts)weights >> 8) * ((Shorts)x >> 8);
+    const Words pairs = (Words)(even + odd);  // they fit: see `round_span`
+    sum += ((Ints)(pairs << 16) >> 16) + ((Ints)pairs >> 16);
+  }
+  static INLINE Ints total(Ints sum) { return sum; }
+};
+#endif
+
+// Neither a code nor the sum of an even and the next odd one exceeds 127 before rounding, or 128 after.
+// Where one value stands out, which is where precision matters, the second limit costs next to nothing.
+INLINE void round_span(int8_t* to, const float* x, int span) {
+  Floats largest = {}, sum = {};
+  for (int i = 0; i < span; i += LANES) {
+    const Floats own = load(x + i), pair = own + __builtin_shuffle(own, lane_index() ^ 1);
+    largest = larger(largest, larger(abs(own), abs(pair)));
+  }
+  largest = largest_in_every_lane(largest);
+  const Floats factor = codes_per_unit(largest);
+  for (int i = 0; i < span; i += LANES) {
+    const Floats codes = to_float(to_int(load(x + i) * factor));
+    store(to + sizeof(SpanHeader) + i, codes);
+    sum += codes;
+  }
+  const SpanHeader header = {largest[0] / 127, sum_lanes(sum)};
+  std::memcpy(to, &header, sizeof header);
+}
+
+// Rows of activations in the form that tiles read: span after span, in the order of the weights' inputs.
+template <class T>
+struct IntegerRows {
+  const Weights& weights;
+  int64_t inputs, span, stride;
+  int8_t* data;
+
+  IntegerRows(std::vector<float>& buffer, int64_t rows, int64_t inputs, const Weights& weights)
+      : weights(weights),
+        inputs(inputs),
+        span(std::min<int64_t>(weights.group, kLongestSpan)),
+        stride(weights.inputs / span * (sizeof(SpanHeader) + span)),
+        data(reinterpret_cast<int8_t*>(scratch(buffer, rows * stride / sizeof(float)))) {}
+
+  void set(int64_t row, const T* from, int64_t expert) const {
+    const int32_t* order = weights.order ? weights.order + expert * weights.inputs : nullptr;
+    int8_t* to = data + row * stride;
+    for (int64_t first = 0; first < weights.inputs; first += span, to += sizeof(SpanHeader) + span) {
+      float x[kLongestSpan];
+      if (order) {
+        T gathered[kLongestSpan];
+        for (int i = 0; i < span; ++i) gathered[i] = order[first + i] < 0 ? T{} : from[order[first + i]];
+        for (int i = 0; i < span; i += LANES) store(x + i, load(gathered + i));
+      } else {
+        for (int64_t i = 0, left = inputs - first; i < span; i += LANES) {
+          store(x + i, i < left ? load(from + first + i, left - i) : Floats{});
+        }
+      }
+      round_span(to, x, span);
+    }
+  }
+};
+
+struct IntegerTile {
+  const int8_t* x;  // the tile's first row
+  int64_t x_stride, span;
+  const uint8_t* codes;  // these three are of the strip's first panel
+  const F16* scales;
+  const uint8_t* zeros;
+  int64_t panel_bytes, groups, spans_a_group;
+  const uint8_t* prefetch;  // advances by prefetch_step for each line of a panel
+  int64_t prefetch_step;
+};
+
+// Each row's dot products over one span. Advances `x`, `codes` and `prefetch` past it.
+template <int kBits, int kRows, int kVectors>
+INLINE void dot_span(Ints (&dots)[kRows][kVectors], const IntegerTile& tile, const int8_t*& x, const uint8_t*& codes,
+                     const uint8_t*& prefetch) {
+  constexpr int kPanels = ceil_div(kVectors * LANES, kPanel), kQuadsALine = 8 / kBits;
+  const int64_t x_stride = tile.x_stride, panel_bytes = tile.panel_bytes;
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] = Ints{};
+  }
+  for (const int8_t* end = x + tile.span; x != end; codes += kLineBytes, prefetch += tile.prefetch_step) {
+    UNROLL for (int panel = 0; panel < kPanels; ++panel) __builtin_prefetch(prefetch + panel * panel_bytes, 0, 3);
+    UNROLL for (int quad = 0; quad < kQuadsALine; ++quad, x += 4) {
+      auto weights_of = [&](int v) __attribute__((always_inline)) {
+        const Words bytes = read<Words>(codes + v * LANES / kPanel * panel_bytes + v * LANES % kPanel * 4);
+        return kBits == 8 ? bytes : bytes >> 4 * quad & 0x0f0f0f0f;
+      };
+      if constexpr (kRows == 1) {  // its strip is too wide for the registers to hold
+        const Words quad_of_x = read<uint32_t>(x) + Words{};
+        UNROLL for (int v = 0; v < kVectors; ++v) Dots<kBits>::add(dots[0][v], weights_of(v), quad_of_x);
+      } else {
+        Words w[kVectors];
+        UNROLL for (int v = 0; v < kVectors; ++v) w[v] = weights_of(v);
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          const Words quad_of_x = read<uint32_t>(x + r * x_stride) + Words{};
+          UNROLL for (int v = 0; v < kVectors; ++v) Dots<kBits>::add(dots[r][v], w[v], quad_of_x);
+        }
+      }
+      // Keeps the compiler from holding weights across the line, which would spill the sums.
+      asm volatile("" : "+r"(codes));
+    }
+  }
+}
+
+// The registers hold a span's integer sums, so the float ones lie in `sums`, [kRows][kWidestStrip].
+template <int kBits, int kRows>
+void multiply_integer_tile(const IntegerTile& shared, float* sums) {
+  constexpr int kVectors = strip_vectors(kRows), kPanels = ceil_div(kVectors * LANES, kPanel);
+  constexpr float kZeroUnit = (1 << kBits) / 256.f;
+  const IntegerTile tile = shared;  // which no store can change
+  const int64_t scales_a_panel = tile.groups * kPanel;
+  const int8_t* x = tile.x;
+  const uint8_t *codes = tile.codes, *prefetch = tile.prefetch;
+  std::fill_n(sums, kRows * kWidestStrip, 0.f);
+  for (int64_t group = 0; group < tile.groups; ++group) {
+    UNROLL for (int panel = 0; panel < kPanels; ++panel) {  // the next strip's
+      const int64_t at = (kPanels + panel) * scales_a_panel + group * kPanel;
+      __builtin_prefetch(tile.scales + at, 0, 3);
+      __builtin_prefetch(tile.zeros + at, 0, 3);
+    }
+    for (int64_t span = 0; span < tile.spans_a_group; ++span) {
+      const int8_t* headers = x;
+      x += sizeof(SpanHeader);
+      Ints dots[kRows][kVectors];
+      dot_span<kBits>(dots, tile, x, codes, prefetch);
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        const int64_t at = v * LANES / kPanel * scales_a_panel + group * kPanel + v * LANES % kPanel;
+        const Floats scale = load(tile.scales + at);
+        const Floats zero = load(tile.zeros + at) * -kZeroUnit;
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          const SpanHeader header = read<SpanHeader>(headers + r * tile.x_stride);
+          const Floats dot = fma(zero, splat(header.sum_of_codes), to_float(Dots<kBits>::total(dots[r][v])));
+          float* sum = sums + r * kWidestStrip + v * LANES;
+          store(sum, fma(dot, scale * header.scale, load(sum)));
+        }
+      }
+    }
+  }
+}
+
+template <int kBits>
+constexpr void (*kIntegerTiles[])(const IntegerTile&, float*) = {
+    multiply_integer_tile<kBits, 1>, multiply_integer_tile<kBits, 2>, multiply_integer_tile<kBits, 3>,
+    multiply_integer_tile<kBits, 4>, multiply_integer_tile<kBits, 5>, multiply_integer_tile<kBits, kTileRows>};
+
+// As for FloatRows.
+template <class T>
+INLINE void multiply_strip(const Linear& op, const IntegerRows<T>& x, int64_t first, int rows, int64_t column,
+                           int64_t expert) {
+  const Weights& weights = op.weights;
+  const int tiles = ceil_div(rows, kTileRows), width = strip_vectors(rows) * LANES;
+  const int64_t panel = expert * panels_of(op.outputs) + column / kPanel, within = column % kPanel;
+  const int64_t panel_bytes = weights.inputs * kPanel * weights.bits / 8, groups = weights.inputs / weights.group;
+  const int64_t first_scale = panel * groups * kPanel + within;
+  const uint8_t* codes = static_cast<const uint8_t*>(weights.values) + panel * panel_bytes + within * 4;
+  const F16* scales = static_cast<const F16*>(weights.scales) + first_scale;
+  const uint8_t* zeros = weights.zeros + first_scale;
+  const uint8_t* next = codes + ceil_div(width, kPanel) * panel_bytes;
+  const auto by_height = weights.bits == 4 ? kIntegerTiles<4> : kIntegerTiles<8>;
+  for (int t = 0; t < tiles; ++t) {
+    const int top = rows * t / tiles, height = rows * (t + 1) / tiles - top;
+    alignas(64) float sums[kTileRows * kWidestStrip];
+    // Each tile fetches a share of the next strip.
+    by_height[height - 1]({x.data + (first + top) * x.stride, x.stride, x.span, codes, scales, zeros, panel_bytes, groups,
+                           weights.group / x.span, next + panel_bytes * t / tiles, ceil_div(kLineBytes, tiles)},
+                          sums);
+    for (int r = 0; r < height; ++r) finish_row<T>(op, sums + r * kWidestStrip, first + top + r, column, width);
+  }
+}

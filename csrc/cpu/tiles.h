@@ -1,0 +1,28 @@
+// How a product is cut up. A tile of a few rows stays in registers while a strip of weights streams past once,
+// so verifying a few tokens costs about as much as decoding one.
+
+constexpr int kTileRows = LANES == 16 ? 6 : 5;
+constexpr int kBlockRows = 16 * kTileRows;  // rows that share one pass over the weights
+constexpr int kPrefetchBytes = 2048;        // shared by a strip's panels
+constexpr int kWidestStrip = 4 * kPanel;
+
+// Vectors across a strip: what the registers hold. Memory is fastest when four panels stream at once.
+constexpr int strip_vectors(int rows) { return rows == 1 ? kWidestStrip / LANES : rows == 2 || LANES == 16 ? 4 : 2; }
+
+// Each expert's matrix is padded to whole strips.
+constexpr int64_t panels_of(int64_t outputs) { return round_up(outputs, kWidestStrip) / kPanel; }
+
+// Writes one row of a tile's `sums`, [width], with the bias, the scale and the residual.
+template <class T>
+INLINE void finish_row(const Linear& op, const float* sums, int64_t row, int64_t column, int64_t width) {
+  width = std::min(width, op.outputs - column);
+  for (int64_t i = 0; i < width; i += LANES) {
+    Floats y = load(sums + i);
+    if (op.bias) y += load(static_cast<const T*>(op.bias) + column + i, width - i);
+    y *= op.scale;
+    const int64_t at = row * op.outputs + column + i;
+    if (op.add) y += load(static_cast<const T*>(op.out) + at, width - i);
+    if (op.float_out) store(static_cast<float*>(op.out) + at, y, width - i);
+    else store(static_cast<T*>(op.out) + at, y, width - i);
+  }
+}

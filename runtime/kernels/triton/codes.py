@@ -1,0 +1,97 @@
+"""What the products with quantised weights share: codes are unpacked in registers, between their load and their use.
+
+A plane is the codes at one place in a group's bytes. At 4 bits there are two, each of consecutive inputs.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from runtime.kernels.interface import Matrix
+from runtime.kernels.triton.gpu import Gpu, await_inputs
+
+_COLUMNS = tl.constexpr(512)
+
+
+def arguments_of(matrix: Matrix) -> dict[str, Any]:
+    """For a kernel that calls the functions here. Floats have no scales."""
+    if (scaling := matrix.scaling) is None:
+        return {"scales": None, "zeros": None, "BITS": 0, "GROUP": 0}
+    return {
+        "scales": scaling.scales,
+        "zeros": scaling.zeros,
+        "BITS": scaling.format.bits,
+        "GROUP": scaling.format.group,
+    }
+
+
+@triton.jit
+def steps_from_zero(packed: tl.tensor, zeros: tl.tensor, BITS: tl.constexpr, PLANE: tl.constexpr) -> tl.tensor:
+    """code - zero, in float32. A conversion would be the slowest instruction, so codes become bits of 2^15 + code."""
+    codes = packed.to(tl.int32) >> BITS * PLANE & (1 << BITS) - 1
+    raised = (codes << 8 | 0x47000000).to(tl.float32, bitcast=True)
+    return raised - (zeros.to(tl.float32) * ((1 << BITS) / 256) + 32768.0)
+
+
+@triton.jit
+def add_group(
+    y: tl.tensor,  # [outputs, rows]
+    x_rows: tl.tensor,  # [1, rows] where each starts
+    live_rows: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    outputs: tl.tensor,  # [outputs, 1]
+    live_outputs: tl.tensor,
+    group: tl.tensor,
+    INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    UPCAST: tl.constexpr,
+) -> tl.tensor:
+    """Adds one group's products to `y`. With a `group` of [groups, 1, 1], `y` has a tile for each."""
+    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+    BYTES: tl.constexpr = GROUP * BITS // 8
+    at, inside, places = outputs * GROUPS + group, live_outputs & (group < GROUPS), tl.arange(0, BYTES)
+    packed = tl.load(weights + at * BYTES + places[None, :], mask=inside, other=0)
+    scale, zero = tl.load(scales + at, mask=inside, other=0.0), tl.load(zeros + at, mask=inside, other=0)
+    for plane in tl.static_range(8 // BITS):
+        inputs = group * GROUP + plane * BYTES + places[:, None]
+        values = tl.load(x_rows + inputs, mask=live_rows & (inputs < INPUTS), other=0.0)
+        if UPCAST:
+            values = values.to(tl.float32)
+        unpacked = steps_from_zero(packed, zero, BITS, plane) * scale.to(tl.float32)
+        y = tl.dot(unpacked.to(values.dtype), values, y, input_precision="ieee")
+    return y
+
+
+@triton.jit
+def _reorder(
+    out: tl.tensor,  # [rows, COLUMNS]
+    x: tl.tensor,  # [rows / COPIES, INPUTS]
+    orders: tl.tensor,  # [experts, COLUMNS]
+    experts: tl.tensor,  # [rows]; None if there is one order
+    COPIES: tl.constexpr,
+    INPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    await_inputs(EARLY)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
+    if experts is not None:
+        orders += tl.load(experts + row) * COLUMNS
+    inputs = tl.load(orders + columns, mask=columns < COLUMNS, other=-1)
+    values = tl.load(x + row // COPIES * INPUTS + inputs, mask=inputs >= 0, other=0.0)
+    tl.store(out + row * COLUMNS + columns, values, mask=columns < COLUMNS)
+
+
+def in_order_of(matrix: Matrix, x: Tensor, gpu: Gpu, experts: Tensor | None = None) -> Tensor:
+    """Activations in the order of the matrix's columns. Experts each have their own, so each choice gets a row."""
+    if matrix.scaling is None or (order := matrix.scaling.order) is None:
+        return x
+    rows, columns = len(x if experts is None else experts), order.shape[-1]
+    out, grid = x.new_empty(rows, columns), (rows, triton.cdiv(columns, _COLUMNS.value))
+    _reorder[grid](out, x, order, experts, rows // len(x), x.shape[1], columns, **gpu.early_launch)
+    return out

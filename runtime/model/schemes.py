@@ -1,0 +1,114 @@
+"""Reads a checkpoint's `quantization_config`, and refuses by name what cannot be loaded.
+
+Only weights are read. What a scheme says about activations and KV is left out: they keep more precision here.
+"""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from runtime.kernels.quantised import GROUP_SIZES, WeightFormat
+from runtime.stored import check_types
+
+INT8 = WeightFormat(8, 64)
+WHAT_TO_USE = (
+    "use a GPTQ, AWQ, compressed-tensors or FP8 checkpoint in safetensors, "
+    "or the float checkpoint with quantization int8 or int4"
+)
+_COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_COMPRESSED_STRATEGIES = ("tensor", "channel", "group", "block")
+
+Settings = dict[str, Any]
+
+
+class Scheme(NamedTuple):
+    """What the tensors cannot say for themselves. Each matrix has its own bits and groups, as its shapes show."""
+
+    name: str
+    format: WeightFormat  # in memory: the widest, if the layers differ
+    spans: list[int]  # how many inputs, or outputs, may share a scale
+    zeros_less_one: bool = False
+
+
+class _Unsupported(Exception):
+    """Its text names the scheme."""
+
+
+def scheme_of(model: str, raw_config: Settings, path: Path) -> Scheme | None:
+    places = [(raw_config, "quantization_config"), (raw_config, "compression_config")]
+    places.append((raw_config.get("text_config") or {}, "quantization_config"))
+    for holder, key in places:
+        check_types(holder, {key: Settings | None}, path)
+    if not (settings := next((holder[key] for holder, key in places if holder.get(key)), None)):
+        return None
+    name = str(settings.get("quant_method", "a scheme without a quant_method")).lower()
+    try:
+        if name not in _READERS:
+            raise _Unsupported(name)
+        return _READERS[name](settings)
+    except _Unsupported as scheme:
+        raise ValueError(f"{model} is quantised with {scheme}, which is not supported; {WHAT_TO_USE}") from None
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is not valid: its quantization_config gives {error!r}") from error
+
+
+def _spans(*sizes: Any) -> list[int]:
+    """A size of -1, or none, means that a whole row shares a scale."""
+    if any(size is not None and type(size) is not int for size in sizes):
+        raise TypeError(f"groups and blocks must have whole sizes, not {list(sizes)}")
+    return [size for size in sizes if size and size > 0]
+
+
+def _integers(name: str, bits: Any, spans: list[int]) -> WeightFormat:
+    if bits not in (4, 8):
+        raise _Unsupported(f"{bits}-bit {name}")
+    fitting = (group for group in GROUP_SIZES if all(span % group == 0 for span in spans))
+    return WeightFormat(int(bits), next(fitting, GROUP_SIZES[-1]))
+
+
+def _gptq(settings: Settings) -> Scheme:
+    layout = settings.get("checkpoint_format") or settings.get("format") or "gptq"
+    if settings.get("is_marlin_format") or layout not in ("gptq", "gptq_v2"):
+        raise _Unsupported(f"gptq in the {'marlin' if settings.get('is_marlin_format') else layout} layout")
+    rules = [settings, *filter(None, (settings.get("dynamic") or {}).values())]  # the others are for some layers
+    spans = _spans(*(rule.get("group_size") for rule in rules))
+    widest = max(_integers("gptq", rule.get("bits", settings["bits"]), spans) for rule in rules)
+    return Scheme("gptq", widest, spans, zeros_less_one=layout == "gptq")
+
+
+def _awq(settings: Settings) -> Scheme:
+    if (layout := (settings.get("version") or settings.get("format") or "gemm").lower()) != "gemm":
+        raise _Unsupported(f"awq in the {layout} layout")
+    if (bits := settings.get("bits", 4)) != 4:
+        raise _Unsupported(f"{bits}-bit awq")
+    spans = _spans(settings.get("group_size", 128))
+    return Scheme("awq", _integers("awq", bits, spans), spans)
+
+
+def _fp8(settings: Settings) -> Scheme:
+    return Scheme("fp8", INT8, _spans(*settings.get("weight_block_size") or ()))
+
+
+def _compressed_tensors(settings: Settings) -> Scheme:
+    name = "compressed-tensors"
+    if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        raise _Unsupported(f"{name} in the {sparsity} format")
+    if settings.get("transform_config"):
+        raise _Unsupported(f"{name} with transforms")
+    formats, spans = [], []
+    for group in filter(lambda group: group.get("weights"), (settings.get("config_groups") or {}).values()):
+        weights = group["weights"]
+        if (layout := group.get("format") or settings["format"]) not in _COMPRESSED_FORMATS:
+            raise _Unsupported(f"{name} in the {layout} format")
+        if (strategy := weights.get("strategy") or "tensor") not in _COMPRESSED_STRATEGIES:
+            raise _Unsupported(f"{name} scaled by {strategy}")
+        own_spans = _spans(weights.get("group_size"), *weights.get("block_structure") or ())
+        bits, is_float = weights.get("num_bits", 8), weights.get("type") == "float"
+        if is_float and bits != 8:
+            raise _Unsupported(f"{name} with {bits}-bit floats")
+        is_packed = layout == "pack-quantized"  # otherwise a code takes a byte, whatever its bits
+        formats.append(INT8 if is_float else _integers(name, bits if is_packed else 8, own_spans))
+        spans += own_spans
+    return Scheme(name, max(formats, default=INT8), spans)
+
+
+_READERS = {"gptq": _gptq, "awq": _awq, "fp8": _fp8, "compressed-tensors": _compressed_tensors}
