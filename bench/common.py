@@ -15,6 +15,8 @@ import torch
 from runtime import SamplingParams
 from runtime.executor.devices import emulated_card, first_device
 from runtime.executor.stopwatch import Stopwatch
+from runtime.kernels.quantised import head_dim_of
+from runtime.kernels.reference import as_cached
 
 MODELS = Path(__file__).parent / "models"
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
@@ -81,6 +83,11 @@ def short_prompts(path: Path, count: int, most_characters: int = 400) -> list[Ro
 
 def prompt_of(row: Row) -> Row:
     return {key: value for key, value in row.items() if key in ("messages", "prompt_token_ids")}
+
+
+def random_block(cache: torch.Tensor) -> torch.Tensor:
+    """Normal keys and values, as one of its blocks holds them."""
+    return as_cached(torch.randn(*cache.shape[1:-1], head_dim_of(cache), device=cache.device), cache.dtype)
 
 
 def exactly(tokens: int) -> SamplingParams:

@@ -25,6 +25,11 @@ PARTS = {
         "-m pytest -q -n 12 tests/test_kernels.py tests/test_real_shapes.py -k 'triton or real_shapes'",
         "-m pytest -q tests/test_kernels.py -k 'triton and offsets'",
     ),
+    "quantised-tests": (
+        120,
+        "-m pytest -q -n 12 tests/test_quantised_kernels.py tests/test_quantised.py -k 'triton or published'",
+        "-m pytest -q tests/test_quantised_kernels.py -k 'triton and saturate'",
+    ),
     "engine-tests": (
         120,
         f"{_PYTEST} tests/test_models.py tests/test_engine.py tests/test_migration.py tests/test_speculation.py "
@@ -34,6 +39,11 @@ PARTS = {
     "card": (30, "-m bench.card", None),
     "kernels": (50, "-m bench.kernels", None),
     "throughput": (70, "-m bench.throughput --model qwen3-8b --transformers", "-m bench.throughput --transformers"),
+    "quantised": (
+        90,
+        "-m bench.throughput --model qwen3-8b --transformers --quantization int4",
+        "-m bench.throughput --transformers --batches 1 --quantization int4 --kv-cache-dtype int8",
+    ),
     "draft-forward": (
         40,
         "-m bench.throughput --model qwen3-0.6b --transformers --batches 1",
@@ -62,6 +72,7 @@ PARTS = {
         "-m bench.pool",
     ),
     "sweep": (240, "-m bench.kernels --sweep", None),
+    "quantised-sweep": (240, "-m bench.kernels --sweep --quantization int4 --kv-cache-dtype int8", None),
     "transformers": (240, "-m bench.throughput --model qwen3-8b --batches 1 32 --repeats 1", "-m bench.throughput"),
 }
 
@@ -71,7 +82,7 @@ def run_part(name: str, args: argparse.Namespace, seconds_left: float) -> str:
     command = [sys.executable, *shlex.split(tiny if args.tiny and tiny else full)]
     if "bench." in full:
         command += ["--device", args.device, "--json", str(args.out / f"{name}.json"), *["--tiny"] * args.tiny]
-    rehearsed = name == "sweep" and args.device == "cpu"
+    rehearsed = name.endswith("sweep") and args.device == "cpu"
     env = os.environ | ({"OUTRIDER_KERNELS": "triton", "TRITON_INTERPRET": "1"} if rehearsed else {})
     with (args.out / f"{name}.log").open("w") as log:
         part = subprocess.Popen(
@@ -104,7 +115,7 @@ def main() -> None:
         summary.append({"part": name, "result": result, "seconds": round(time.monotonic() - started)})
         if "NOT RUN" not in result and (result != "ok" or "bench." in PARTS[name][1]):
             print(f"\n== {name}", *(args.out / f"{name}.log").read_text().splitlines()[-50:], sep="\n", flush=True)
-    print("", *(f"{row['part']:15} {row['seconds']:4} s  {row['result']}" for row in summary), sep="\n")
+    print("", *(f"{row['part']:16} {row['seconds']:4} s  {row['result']}" for row in summary), sep="\n")
     if args.json:
         args.json.write_text(json.dumps(summary, indent=1) + "\n")
     sys.exit(any(row["result"] in ("FAILED", "TIMED OUT") for row in summary))

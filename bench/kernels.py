@@ -11,14 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bench.common import Row, ceilings, device_of, median_seconds, model_path, parse, parser_for, report
+from bench.common import Row, ceilings, device_of, median_seconds, model_path, parse, parser_for, random_block, report
 from runtime.executor.memory import free_host_bytes
 from runtime.kernels import Batch, Norm, kernels_for
 from runtime.model.chunk import Chunk
 from runtime.model.describe import load_config
+from runtime.model.formats import INT4
 from runtime.model.graphs import cuda_recorder
+from runtime.model.quantising import as_held
 from runtime.model.rope import rotary_for
 from runtime.model.runner import computing_on
+from runtime.model.schemes import INT8
 from runtime.model.staging import pack_batch, upload, view_batch
 from runtime.paged_kv.cache import allocate_cache
 
@@ -38,7 +41,9 @@ _SAMPLING = {"greedy": (0, 0.0, 1.0), "top-p": (0, 1.0, 0.9), "top-k and top-p":
 
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
-        self.device, self.config = device_of(args), load_config(model_path(args.model))
+        self.device = device_of(args)
+        self.config = load_config(model_path(args.model), kv_cache_dtype=args.kv_cache_dtype)
+        self.format = {"int4": INT4, "int8": INT8, None: None}[args.quantization]
         self.kernels, self.limits = kernels_for(self.device), ceilings(self.device, self.config.dtype, args.tiny)
         self.on_gpu, self.on_triton = self.device.type == "cuda", self.kernels.name.startswith("triton")
         self.free_bytes = torch.cuda.mem_get_info(self.device)[0] if self.on_gpu else free_host_bytes()
@@ -61,7 +66,11 @@ class Bench:
         fitting = int(0.6 * self.free_bytes) // (sum(counts) * config.kv_layout(_BLOCK, 1).block_bytes)
         cache = allocate_cache(config.kv_layout(_BLOCK, min(config.layers, max(1, fitting))), sum(counts), self.device)
         qkv = self.random(tokens, (config.heads + 2 * config.kv_heads) * config.head_dim)
-        return qkv, list(cache.normal_().unbind(1)), view_batch(packed, tokens, len(chunks), queries)[1]
+        return (
+            qkv,
+            list(cache.copy_(random_block(cache)).unbind(1)),
+            view_batch(packed, tokens, len(chunks), queries)[1],
+        )
 
     def attention(self, contexts: list[int], queries: int, sweep: bool) -> Row:
         """A layer's time, in a pass through all the cache's layers."""
@@ -86,7 +95,7 @@ class Bench:
             from runtime.kernels.triton.attention import launch_for, paged_attention
 
             gpu, group = self.kernels.gpu, config.heads // config.kv_heads  # type: ignore[attr-defined]
-            usual = launch_for(queries * group, group, config.head_dim, config.dtype, gpu)
+            usual = launch_for(queries * group, group, config.head_dim, layers[0].dtype, gpu)
             shapes = itertools.product((32, 64, 128), (4, 8), (3, 5, 7))
             launches = [usual._replace(keys=keys, warps=warps, stages=stages) for keys, warps, stages in shapes]
             row |= self.best(launches, partial(run, paged_attention, gpu=gpu), len(layers))
@@ -115,28 +124,38 @@ class Bench:
         return {"best launch": str(best), "its ms": times[best] * 1e3}
 
     def product(self, name: str, rows: int, outputs: int, inputs: int, sweep: bool) -> Row:
-        """Triton's product beside torch's. Each goes through more matrices than a GPU's cache holds."""
-        from runtime.kernels.triton.products import launch_for, product
+        """Triton's product beside torch's of floats. Each goes through more matrices than a GPU's cache holds."""
+        from runtime.kernels.triton import products, quantised_products
 
         x, out = self.random(rows, inputs), self.random(rows, outputs)
-        size = outputs * inputs * x.itemsize
-        count = min(256, -(-(2**30) // size)) if self.on_gpu else 1
-        matrices = [self.kernels.pack(self.random(outputs, inputs)) for _ in range(count)]
+        size = self.config.matrix_bytes(self.format, outputs, inputs)
+        count = min(256, -(-(2**28) // size)) if self.on_gpu else 1
+        floats = [self.random(outputs, inputs) for _ in range(count)]
+        matrices = [self.kernels.pack(as_held([weights], self.format, self.kernels)) for weights in floats]
+        product = quantised_products.product if self.format else products.product
 
         def run(launch: Any = None) -> None:
             for matrix in matrices:
                 product(out, x, matrix, None, None, False, self.kernels.gpu, launch)  # type: ignore[attr-defined]
 
         ours = self.seconds(run, 1) / count
-        theirs = self.seconds(lambda: [F.linear(x, matrix.weights) for matrix in matrices], 1) / count
+        theirs = self.seconds(lambda: [F.linear(x, weights) for weights in floats], 1) / count
         row: Row = {"matrix": name, "rows": rows, "ms": ours * 1e3, "speed over torch's": theirs / ours}
         row["share of bandwidth"] = size / ours / 1e9 / self.limits["memory GB/s"]
         if sweep:
-            usual = launch_for(rows)
-            shapes = itertools.product((usual.outputs, 2 * usual.outputs), (usual.inputs // 2, usual.inputs), (4, 8))
-            launches = [usual._replace(outputs=own, inputs=step, warps=warps) for own, step, warps in shapes]
-            row |= self.best(launches, run, count)
+            row |= self.best(self.product_launches(rows), run, count)
         return row
+
+    def product_launches(self, rows: int) -> list[Any]:
+        from runtime.kernels.triton import products, quantised_products
+
+        if self.format:
+            own = quantised_products.launch_for(rows, self.format.group, self.config.dtype)
+            sizes = itertools.product((own.lines, 2 * own.lines), (1, 2, 3, 4))
+            return [own._replace(lines=lines, depth=depth) for lines, depth in sizes]
+        usual = products.launch_for(rows)
+        shapes = itertools.product((usual.outputs, 2 * usual.outputs), (usual.inputs // 2, usual.inputs), (4, 8))
+        return [usual._replace(outputs=own, inputs=step, warps=warps) for own, step, warps in shapes]
 
     def per_token(self, rows: int) -> Row:
         config, kernels = self.config, self.kernels
@@ -159,6 +178,8 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--model", help="a shape in bench/models; default: qwen3-8b on a GPU, else smollm2-360m")
     parser.add_argument("--sweep", action="store_true", help="also find the Triton kernels' best launch shapes")
+    parser.add_argument("--quantization", choices=("int8", "int4"), help="of the products' weights")
+    parser.add_argument("--kv-cache-dtype", default="auto", choices=("auto", "int8"))
     args = parse(parser, model="tiny")
     device = device_of(args)
     args.model = args.model or ("qwen3-8b" if device.type == "cuda" else "smollm2-360m")
@@ -175,8 +196,9 @@ def main() -> None:
         if bench.on_triton:
             hidden, inner = bench.config.hidden_size, bench.config.intermediate_size
             shapes = {"gate and up": (2 * inner, hidden), "down": (hidden, inner), "square": (hidden, hidden)}
+            heights = (1, 8, 64, 2048) if args.quantization and not args.tiny else (1, 8)  # floats go on to cuBLAS
             tables["Products"] = [
-                bench.product(name, rows, *shape, args.sweep) for rows in (1, 8) for name, shape in shapes.items()
+                bench.product(name, rows, *shape, args.sweep) for rows in heights for name, shape in shapes.items()
             ]
     report(args, tables)
 

@@ -66,3 +66,15 @@ def llama_cpp_rates(
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     result = json.loads(next(line for line in lines if line.startswith("{")))
     return result["speed_pp"], result["speed_tg"]
+
+
+def openvino_seconds(
+    python: Path, gguf: Path, properties: dict[str, Any], prompts: list[list[int]], new_tokens: int
+) -> tuple[float, float]:
+    """Seconds to the first token, and from there to the last, on as many threads as torch uses."""
+    settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads()} | properties, prompts, new_tokens
+    script = Path(__file__).with_name("openvino_peer.py")
+    command = [str(python), "-P", str(script), str(gguf), *map(json.dumps, settings)]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    prefill, decode = json.loads(lines[-1])
+    return prefill, decode

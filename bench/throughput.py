@@ -1,6 +1,7 @@
-"""Prefill and decode tokens/s by batch size, beside transformers and llama.cpp. Medians of alternating runs."""
+"""Prefill and decode tokens/s by batch size, beside other runtimes. Medians of alternating runs."""
 
 import argparse
+import json
 import resource
 import shlex
 import statistics
@@ -29,6 +30,7 @@ from bench.common import (
     parser_for,
     plot,
     prompt_of,
+    random_block,
     random_prompts,
     report,
     short_prompts,
@@ -36,10 +38,10 @@ from bench.common import (
 from runtime import LLM, SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.engine.options import EngineOptions
+from runtime.engine.startup import config_for
 from runtime.engine.stepping import StepEngine
 from runtime.executor.in_process import InProcessExecutor
 from runtime.model.config import DTYPES
-from runtime.model.describe import load_config
 from runtime.model.runner import Runner
 from runtime.planning.timing import start_decoding
 
@@ -99,13 +101,15 @@ def share_outside_the_model(frontend: Frontend, steps: int) -> float:
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.device = args, device_of(args)
-        self.config = load_config(model_path(args.model), args.dtype)
         self.options = {
             **model_options(args.model),
             "dtype": args.dtype,
             "device": args.device,
             "enable_prefix_caching": False,
+            "quantization": args.quantization,
+            "kv_cache_dtype": args.kv_cache_dtype,
         }
+        self.config = config_for(EngineOptions(**self.options))
 
     def llama_cpp(self, batch: int, prompt: int, new: int, prefill_once: bool = False) -> tuple[float, float]:
         """Prefill and decode tokens/s, each with whichever flags are faster for it."""
@@ -113,6 +117,12 @@ class Bench:
         settings = (shlex.split(flags) + ["-pps"] * prefill_once for flags in self.args.llama_cpp_flags)
         rates = [peers.llama_cpp_rates(program, gguf, flags, batch, prompt, new) for flags in settings]
         return max(prefill for prefill, _ in rates), max(decode for _, decode in rates)
+
+    def openvino(self, prompts: list[list[int]], new: int) -> tuple[float, float]:
+        """Seconds of prefill and of decoding, each with whichever properties are faster for it."""
+        python, gguf = self.args.openvino
+        times = [peers.openvino_seconds(python, gguf, each, prompts, new) for each in self.args.openvino_properties]
+        return min(prefill for prefill, _ in times), min(decode for _, decode in times)
 
     def beside_llama_cpp(self, ours: float, theirs: Callable[[], tuple[float, float]]) -> Row:
         row = {"decode tokens/s": ours}
@@ -129,7 +139,7 @@ class Bench:
         return {f"{dtype}, {way}": load(experts_implementation=way) for way in ("eager", "grouped_mm")}
 
     def by_batch(self) -> tuple[list[Row], Row]:
-        """Also the peak memory."""
+        """Also the peak memory, and the time to load."""
         args, config = self.args, self.config
         prompt, new, largest = args.prompt_tokens, args.new_tokens, max(args.batches)
         rates: dict[tuple[str, int], list[tuple[float, float]]] = defaultdict(list)
@@ -140,7 +150,9 @@ class Bench:
 
         # One forward takes every prompt, as the peers' do, so that the decode time is of decoding alone.
         limits = {"max_num_seqs": largest, "max_num_batched_tokens": largest * prompt}
+        started = time.monotonic()
         with LLM(**self.options, **limits, kv_cache_tokens=largest * (prompt + new + 16)) as llm:
+            loading = time.monotonic() - started
             outrider_seconds(llm, random_prompts(1, prompt), 2)  # a warm-up
             peak = 0
             models: dict[str, Any] = {}
@@ -155,8 +167,10 @@ class Bench:
                     bandwidths[batch].append(memory_bandwidth(self.device, args.tiny))
                     if args.llama_cpp:
                         rates["llama.cpp", batch].append(self.llama_cpp(batch, prompt, new))
+                    ids = [each["prompt_token_ids"] for each in prompts]
+                    if args.openvino:
+                        record("OpenVINO GenAI", batch, self.openvino(ids, new))
                     for name, model in models.items():
-                        ids = [each["prompt_token_ids"] for each in prompts]
                         record(f"transformers {name}", batch, peers.transformers_seconds(model, ids, new))
 
         rows: list[Row] = []
@@ -173,7 +187,8 @@ class Bench:
                 row |= {"outrider's prefill ×": ours[0] / prefill, "outrider's decode ×": ours[1] / decode}
             rows.append(row)
         kv = largest * (prompt + new) * config.kv_layout(1).token_bytes
-        return rows, {"peak host GB": peak / 1e9, "weights GB": config.weight_bytes / 1e9, "KV in use GB": kv / 1e9}
+        sizes = {"peak host GB": peak / 1e9, "weights GB": config.weight_bytes / 1e9, "KV in use GB": kv / 1e9}
+        return rows, sizes | {"seconds to load": loading}
 
     def long_context(self, batch: int, context: int) -> Row:
         """Prefill would take minutes on a CPU, so each request's own KV is filled with random values instead."""
@@ -183,7 +198,7 @@ class Bench:
             frontend.engine.scheduler.max_tokens = batch * context  # type: ignore[attr-defined]  # all start together
             runner = runner_of(frontend)
             with torch.inference_mode(), mock.patch.object(runner, "_compute"):
-                runner.cache[:] = torch.randn_like(runner.cache[0])
+                runner.cache[:] = random_block(runner.cache)
                 start_decoding(frontend, random_prompts(batch, context), exactly(new + 3))
             ours = batch / step_seconds(frontend, new)
         return {"batch": batch, "context": context} | self.beside_llama_cpp(
@@ -217,6 +232,8 @@ def arguments() -> argparse.Namespace:
     parser = parser_for(__doc__, plots=True)
     parser.add_argument("--model", default=SMOL.format("360M"), help="a checkpoint, or a shape in bench/models")
     parser.add_argument("--dtype", default="bfloat16", choices=DTYPES)
+    parser.add_argument("--quantization", choices=("int8", "int4"))
+    parser.add_argument("--kv-cache-dtype", default="auto", choices=("auto", "int8"))
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--new-tokens", type=int, default=64)
@@ -230,6 +247,14 @@ def arguments() -> argparse.Namespace:
     )
     parser.add_argument("--llama-cpp", type=Path, nargs=2, metavar=("LLAMA_BATCHED_BENCH", "GGUF"))
     parser.add_argument("--llama-cpp-flags", nargs="+", default=["-fa on", "-fa off"], help="its best of these counts")
+    parser.add_argument("--openvino", type=Path, nargs=2, metavar=("ITS_PYTHON", "GGUF"))
+    parser.add_argument(
+        "--openvino-properties",
+        type=json.loads,
+        nargs="+",
+        default=[{}, {"INFERENCE_PRECISION_HINT": "f32"}],
+        help="JSON objects; its best of these counts",
+    )
     tiny = {"model": "tiny", "dtype": "float32", "batches": [1, 4], "prompt_tokens": 16, "new_tokens": 4, "repeats": 1}
     return parse(parser, **tiny, long=[2, 64], draft_model="tiny")
 
@@ -241,7 +266,7 @@ def main() -> None:
     tables = {
         "Ceilings": [ceilings(bench.device, bench.config.dtype, args.tiny)],
         "Memory": [memory],
-        f"{args.model}, {args.prompt_tokens} + {args.new_tokens} tokens": rows,
+        f"{args.model} in {bench.config.precision}, {args.prompt_tokens} + {args.new_tokens} tokens": rows,
         "Outside the model, with top-p": [bench.overhead()],
     }
     if args.long:

@@ -80,6 +80,7 @@ def describe(kernel):
         "stack": int(re.search(r"STACK:(\d+)", dump)[1]),
         "tensor cores": match[0] if (match := re.search(r"HG?MMA", dump)) else None,
         "unguarded copies": unguarded_copies(kernel.asm["ptx"]),
+        "flushes subnormals": bool(re.search(r"F(MUL|FMA)\.FTZ", dump)),
         "wide loads": bool(re.search(r"LDG(STS)?\.E\S*\.128", dump)),
     }
 

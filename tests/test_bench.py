@@ -43,6 +43,7 @@ def test_gpu_check_rehearses_on_a_cpu(tmp_path):
         "jobs",
         "neighbours",
         "agreement",
+        "quality",
     ],
 )
 def test_the_other_benchmarks_run(tmp_path, command):

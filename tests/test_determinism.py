@@ -1,4 +1,4 @@
-"""On a CPU, 16-bit results too are the same whatever the batch, the threads and the mode."""
+"""On a CPU, 16-bit and quantised results too are the same whatever the batch, the threads and the mode."""
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from tests.support import mixed_workload, write_checkpoint
 from tests.test_pipeline import write_adapter
 
 WORKLOAD = mixed_workload(longest=150)
+QUANTISED = {"quantization": "int4", "kv_cache_dtype": "int8"}
 
 
 def exact_results(model, **options):
@@ -28,26 +29,31 @@ def wide(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module", params=[{}, QUANTISED], ids=["bfloat16", "quantised"])
+def precision(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def alone(wide):
-    return exact_results(wide, max_num_seqs=1, enable_prefix_caching=False)
+def alone(wide, precision):
+    return exact_results(wide, max_num_seqs=1, enable_prefix_caching=False, **precision)
 
 
 @pytest.mark.parametrize("kernels", instruction_sets())
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_any_number_of_threads(wide, monkeypatch, kernels, dtype):
+@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"dtype": "float32"}, QUANTISED], ids=str)
+def test_any_number_of_threads(wide, monkeypatch, kernels, options):
     monkeypatch.setenv("OUTRIDER_KERNELS", kernels)
     results, teams, head = [], set(), Stage.logits
     monkeypatch.setattr(Stage, "logits", lambda *given: teams.add(torch.get_num_threads()) or head(*given))
     for threads in (1, 2, 3):
         monkeypatch.setattr(cores.FreeCores, "threads", lambda *_, threads=threads: threads)
-        with LLM(wide, device="cpu", dtype=dtype) as llm:
+        with LLM(wide, device="cpu", **options) as llm:
             results.append([each.outputs for each in llm.generate(*mixed_workload(longest=150, new_tokens=12))])
     assert teams == {1, 2, 3} and results[0] == results[1] == results[2]
 
 
 @pytest.mark.parametrize("mode", ["batch", "chunks", "swapping", "lookup", "draft", "pool", "pipeline", "adapter"])
-def test_bfloat16_in_any_batch_and_mode(wide, alone, tiny_draft, tmp_path, mode):
+def test_any_batch_and_mode(wide, precision, alone, tiny_draft, tmp_path, mode):
     drafting = {"draft_model": wide, "num_speculative_tokens": 3}
     options = {
         "batch": {},
@@ -59,4 +65,4 @@ def test_bfloat16_in_any_batch_and_mode(wide, alone, tiny_draft, tmp_path, mode)
         "pipeline": {"pipeline_parallel_size": 3},
         "adapter": {"pipeline_parallel_size": 2, "adapter": write_adapter(tmp_path, wide, 2), "drop_ratio": 0},
     }[mode]
-    assert exact_results(wide, **options) == alone
+    assert exact_results(wide, **options, **precision) == alone

@@ -45,26 +45,50 @@ OWN_SIZES = {
 DENSE_KERNELS = {"_rms_norm", "_rope_store", "_paged_attention", "_merge_parts", "_plan", "_row_product", "_sample"}
 DENSE_KERNELS |= {"_penalise"}
 EXPERT_KERNELS = {"_choose", "_list_choices", "_expert_product", "_sum_choices"}
+QUANTISED_KERNELS = {"_quantised_row_product", "_quantised_tile_product"}
 
 
-def assert_compiles_well(target, models):
+def compiled_well(target, models):
+    """Each model's kernels, once they have passed what all must."""
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = run_python("-m", "tests.compile_for_gpus", target, *models, env=env)
     assert done.returncode == 0, done.stderr
-    for model, report in json.loads(done.stdout).items():
-        is_16_bit, is_sparse = model.endswith("bfloat16"), "moe" in model or "mixtral" in model
+    reports = json.loads(done.stdout)
+    for model, report in reports.items():
         assert report["after warm-up"] == 0, model
-        expected = (
-            DENSE_KERNELS | (EXPERT_KERNELS if is_sparse else {"_gated"}) | ({"_tile_product"} if is_16_bit else set())
-        )
-        assert {kernel["name"] for kernel in report["kernels"]} == expected, model
         for kernel in report["kernels"]:
             assert kernel["stack"] == 0 and kernel["shared"] <= SHARED_MEMORY[target], (model, kernel)
             assert kernel["warps"] <= 4 or not kernel["unguarded copies"], (model, kernel)
-            if kernel["name"] in ("_paged_attention", "_row_product", "_tile_product", "_expert_product"):
+            if kernel["name"].endswith(("_paged_attention", "_product")):
                 assert kernel["wide loads"], (model, kernel)
+    return {model: report["kernels"] for model, report in reports.items()}
+
+
+def assert_compiles_well(target, models):
+    for model, kernels in compiled_well(target, models).items():
+        is_16_bit, is_sparse = model.endswith("bfloat16"), "moe" in model or "mixtral" in model
+        expected = (
+            DENSE_KERNELS | (EXPERT_KERNELS if is_sparse else {"_gated"}) | ({"_tile_product"} if is_16_bit else set())
+        )
+        assert {kernel["name"] for kernel in kernels} == expected, model
+        for kernel in kernels:
             if kernel["name"] in ("_paged_attention", "_expert_product") and is_16_bit:
                 assert kernel["tensor cores"] and kernel["key buffers"] >= 2, (model, kernel)
+
+
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_quantised_launches_compile_without_spills(tmp_path, target):
+    settings = {"num_hidden_layers": 2, "num_experts": 8, "num_experts_per_tok": 2, "vocab_size": 32768}
+    settings["quantization_config"] = {"quant_method": "gptq", "bits": 8 if target == 89 else 4, "group_size": 128}
+    transformers.AutoConfig.for_model("qwen3_moe", **settings).save_pretrained(tmp_path)
+    models = ["bench/models/qwen3-8b:bfloat16:quantization=int4:kv_cache_dtype=int8", f"{tmp_path}:float16"]
+    for model, kernels in compiled_well(target, models).items():
+        assert {kernel["name"] for kernel in kernels} >= QUANTISED_KERNELS, model
+        for kernel in kernels:
+            if kernel["name"] == "_quantised_row_product":
+                assert kernel["shared"] <= 64 and not kernel["flushes subnormals"], (model, kernel)
+            if kernel["name"] in ("_quantised_tile_product", "_expert_product", "_paged_attention"):
+                assert kernel["tensor cores"], (model, kernel)
 
 
 @pytest.mark.parametrize("target", SHARED_MEMORY)
@@ -96,10 +120,11 @@ def test_whole_engine_on_the_triton_kernels(tiny, tiny_draft, llm, monkeypatch):
 
 @pytest.mark.parametrize("graphs", [False, True])
 @pytest.mark.parametrize("family", ["llama", "olmo 3", "qwen3 moe"])
-def test_a_step_never_reads_the_device(tmp_path, monkeypatch, graphs, family):
+@pytest.mark.parametrize("precision", [{}, {"quantization": "int4", "kv_cache_dtype": "int8"}], ids=str)
+def test_a_step_never_reads_the_device(tmp_path, monkeypatch, graphs, family, precision):
     """A meta tensor raises if its values are asked for, as a captured graph would."""
     write_checkpoint(tmp_path, **FAMILIES[family])
-    launches, meta, config = [], torch.device("meta"), load_config(str(tmp_path))
+    launches, meta, config = [], torch.device("meta"), load_config(str(tmp_path), **precision)
 
     def launch(kernel, *arguments, **options):
         assert all(each.is_meta for each in arguments if isinstance(each, torch.Tensor))

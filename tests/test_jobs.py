@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import resource
 import shutil
 import signal
@@ -215,6 +216,17 @@ def test_resuming_from_any_byte_gives_the_unbroken_job(job, tiny_draft):
         job.output.write_bytes(whole[:size])
         assert job("--resume", "--max-num-seqs", 1, "--draft-model", tiny_draft, "--num-speculative-tokens", 2) == 0
         assert job.rows() == expected
+
+
+@pytest.mark.parametrize("name", ["quantization", "kv_cache_dtype"])
+def test_a_job_keeps_its_quantisation(job, name):
+    flag, record = f"--{name.replace('_', '-')}=int8", job.output.with_name("out.jsonl.job")
+    assert job(flag, content=CLEAN) == 0 and job("--resume", flag) == 0
+    assert job("--resume") == 2 and f"started with {name} 'int8'" in job.stderr
+    assert job("--overwrite") == 0
+    older, removed = re.subn(rf'"{name}": ?[^,]+,', "", record.read_text())
+    record.write_text(older)
+    assert removed == 1 and job("--resume", flag) == 2 and job("--resume") == 0
 
 
 def test_resuming_another_job_is_refused(job, tiny_draft):

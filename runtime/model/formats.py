@@ -10,7 +10,7 @@ from runtime.model.lora import lora_of
 from runtime.model.schemes import INT8
 from runtime.model.tensors import is_stacked, stored_names
 
-INT4 = WeightFormat(4, 64)
+INT4, _FINE_INT4 = WeightFormat(4, 64), WeightFormat(4, 32)
 # The roles that one product reads together. A router is small, and its ties matter, so it always keeps floats.
 _PRODUCTS = (
     ("q", "k", "v"), ("attention_out",), ("gate", "up"), ("down",), ("expert_gate", "expert_up"), ("expert_down",),
@@ -29,13 +29,18 @@ def _with_layer_formats(config: ModelConfig, format_of: FormatOfProduct) -> Mode
 
 
 def quantised_on_load(config: ModelConfig, quantization: str) -> ModelConfig:
-    """In int4, the matrices that lose most at 4 bits keep 8: the tables, and the first and last layers' `down`."""
+    """In int4, the matrices that lose most at 4 bits keep 8: the tables, and the first and last layers' `down`.
+
+    Attention's inputs are the next most sensitive for their size, and get smaller groups.
+    """
     if config.scheme:
         raise ValueError(f"{config.name} is already quantised with {config.scheme.name}; leave quantization out")
 
     def format_of(layer: int, roles: Sequence[str]) -> WeightFormat:
         is_sensitive = "down" in roles and (layer < config.layers // 8 or layer == config.layers - 1)
-        return INT8 if quantization == "int8" or is_sensitive else INT4
+        if quantization == "int8" or is_sensitive:
+            return INT8
+        return _FINE_INT4 if "q" in roles else INT4
 
     config = replace(config, quantization=quantization, table_formats=dict.fromkeys(TABLES, INT8))
     return _with_layer_formats(config, format_of)

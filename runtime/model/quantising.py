@@ -13,7 +13,7 @@ from runtime.model.schemes import INT8
 Parts = Sequence[Tensor | Quantised]  # that read the same input
 
 _ROWS_TO_JUDGE_BY = 512
-_IMPORTANCE_POWER = -2.0
+_IMPORTANCE_POWER = -4.0
 _IMPORTANCE_RANGE = 1.0, 64.0
 
 

@@ -56,6 +56,8 @@ def launch_for(rows: int, group: int, head_dim: int, dtype: torch.dtype, gpu: Gp
         table = _LARGE_ELEMENTS
     elif head_dim > 128:
         table = _WIDE_HEADS
+    elif dtype == torch.int8:  # over codes, the widest tile's two warp groups would race (triton#11047)
+        table = table[:-1]
     launch = next((launch for launch in table if launch.rows >= rows), table[-1])
     return launch._replace(rows=max(launch.rows, triton.next_power_of_2(group)))
 

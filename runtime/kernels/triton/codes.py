@@ -12,6 +12,7 @@ from torch import Tensor
 from runtime.kernels.interface import Matrix
 from runtime.kernels.triton.gpu import Gpu, await_inputs
 
+RESTORE = tl.constexpr(2.0**69)  # the part of 2^149 that `times_codes` leaves out, to stay within float32
 _COLUMNS = tl.constexpr(512)
 
 
@@ -28,11 +29,21 @@ def arguments_of(matrix: Matrix) -> dict[str, Any]:
 
 
 @triton.jit
-def steps_from_zero(packed: tl.tensor, zeros: tl.tensor, BITS: tl.constexpr, PLANE: tl.constexpr) -> tl.tensor:
-    """code - zero, in float32. A conversion would be the slowest instruction, so codes become bits of 2^15 + code."""
-    codes = packed.to(tl.int32) >> BITS * PLANE & (1 << BITS) - 1
-    raised = (codes << 8 | 0x47000000).to(tl.float32, bitcast=True)
-    return raised - (zeros.to(tl.float32) * ((1 << BITS) / 256) + 32768.0)
+def times_codes(packed: tl.tensor, factors: tl.tensor, PLACE: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """factors * the codes at bit PLACE / RESTORE, in float32.
+
+    Converting an integer would be the slowest instruction of all. But its bits, as they lie, are the subnormal float
+    code * 2^(PLACE - 149), which a GPU multiplies exactly and at full speed.
+    """
+    subnormals = (packed & ((1 << BITS) - 1 << PLACE)).to(tl.float32, bitcast=True)
+    return subnormals * (factors * (2.0 ** (149 - PLACE) / RESTORE))
+
+
+@triton.jit
+def scaling_at(scales: tl.tensor, zeros: tl.tensor, mask: tl.tensor, BITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Scales, and zeros in codes, as float32."""
+    scale, zero = tl.load(scales, mask=mask, other=0.0), tl.load(zeros, mask=mask, other=0)
+    return scale.to(tl.float32), zero.to(tl.float32) * ((1 << BITS) / 256)
 
 
 @triton.jit
@@ -55,14 +66,14 @@ def add_group(
     GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
     BYTES: tl.constexpr = GROUP * BITS // 8
     at, inside, places = outputs * GROUPS + group, live_outputs & (group < GROUPS), tl.arange(0, BYTES)
-    packed = tl.load(weights + at * BYTES + places[None, :], mask=inside, other=0)
-    scale, zero = tl.load(scales + at, mask=inside, other=0.0), tl.load(zeros + at, mask=inside, other=0)
+    packed = tl.load(weights + at * BYTES + places[None, :], mask=inside, other=0).to(tl.int32)
+    scale, zero = scaling_at(scales + at, zeros + at, inside, BITS)
     for plane in tl.static_range(8 // BITS):
         inputs = group * GROUP + plane * BYTES + places[:, None]
         values = tl.load(x_rows + inputs, mask=live_rows & (inputs < INPUTS), other=0.0)
         if UPCAST:
             values = values.to(tl.float32)
-        unpacked = steps_from_zero(packed, zero, BITS, plane) * scale.to(tl.float32)
+        unpacked = times_codes(packed, scale, BITS * plane, BITS) * RESTORE - zero * scale
         y = tl.dot(unpacked.to(values.dtype), values, y, input_precision="ieee")
     return y
 

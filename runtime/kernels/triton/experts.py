@@ -28,9 +28,11 @@ class Launch(NamedTuple):
     stages: int
 
 
-def launch_for(tokens: int, dtype: torch.dtype) -> Launch:
+def launch_for(tokens: int, dtype: torch.dtype, is_quantised: bool = False) -> Launch:
     if dtype == torch.float32:
-        return Launch(16, 32, 32, 4, 2)
+        return Launch(16, 16, 0, 8, 2) if is_quantised else Launch(16, 32, 32, 4, 2)
+    if is_quantised:  # a step is one group, and a warp has 16 outputs
+        return Launch(16, 32, 0, 2, 4) if tokens <= 64 else Launch(64, 64, 0, 4, 3)
     return Launch(16, 32, 128, 4, 4) if tokens <= 64 else Launch(64, 64, 64, 4, 3)
 
 
@@ -164,7 +166,7 @@ def _sum_choices(
 def _product(x: Tensor, matrix: Matrix, gate: Gate | None, lists: Tensor, choices: Tensor, gpu: Gpu) -> Tensor:
     x = in_order_of(matrix, x, gpu, choices)
     tokens, inputs, outputs = lists.shape[1] - 1, x.shape[1], matrix.outputs // (2 if gate else 1)
-    out, launch = x.new_empty(len(choices), outputs), launch_for(tokens, x.dtype)
+    out, launch = x.new_empty(len(choices), outputs), launch_for(tokens, x.dtype, matrix.scaling is not None)
     _expert_product[triton.cdiv(outputs, launch.outputs), len(lists)](
         out,
         x,
@@ -182,6 +184,7 @@ def _product(x: Tensor, matrix: Matrix, gate: Gate | None, lists: Tensor, choice
         UPCAST=must_upcast(x),
         num_warps=launch.warps,
         num_stages=launch.stages,
+        maxnreg=255,  # as for attention
         **gpu.early_launch,
     )
     return out

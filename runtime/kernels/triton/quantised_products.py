@@ -8,31 +8,81 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Gate, Matrix, Norm
-from runtime.kernels.triton.codes import add_group, arguments_of, steps_from_zero
+from runtime.kernels.triton.codes import RESTORE, add_group, arguments_of, scaling_at, times_codes
 from runtime.kernels.triton.gpu import Gpu, await_inputs, must_upcast
 from runtime.kernels.triton.products import finish, prefetch_weights, read_once
 
-_PIECE = tl.constexpr(16)  # bytes in one load of a thread. A group is whole pieces
-_PREFETCHED_BYTES = 2048  # of each output
+_PIECES = tl.constexpr(32)  # in a step of a single row's product: one for each thread of its warp
+_PIECE_BYTES = tl.constexpr(16)  # one load of a thread. A group is whole pieces
+_PREFETCHED_BYTES = 2048  # of each line
 
 
 class Launch(NamedTuple):
     rows: int  # of a program
-    outputs: int  # of a program, with a gate's two halves together
-    inputs: int  # of one step of its loop; 0 for one group
+    lines: int  # of a program: rows of weights, of which a gated output has two
+    groups: int  # in a step of a tile's loop. Few rows give few programs, so then each warp takes a group
     warps: int
     depth: int  # steps whose loads are in flight at once
 
 
-def launch_for(rows: int, dtype: torch.dtype) -> Launch:
-    """Few rows give few programs, so their warps share out the groups of a step."""
+def launch_for(rows: int, group: int, dtype: torch.dtype) -> Launch:
+    """These fit sm_89's shared memory. Triton unpacks in registers only if each warp has 16 lines."""
     if rows == 1:
-        return Launch(1, 8, 1024, 4, 2)
+        return Launch(1, 8, 0, 1, 2)
     if dtype == torch.float32:  # which has no use for tensor cores
-        return Launch(16, 32, 0, 8, 2)
-    if rows <= 96:
-        return Launch(16 if rows <= 16 else 32, 32, 256, 4, 3)
-    return Launch(128, 128, 0, 8, 3)
+        return Launch(16, 16, 1, 8, 2)
+    if rows <= 16:
+        return Launch(16, 16, 4, 4, 4)
+    return Launch(32, 64, 1, 4, 4) if rows <= 96 else Launch(128, 64, 1, 4, 3 if group <= 64 else 2)
+
+
+@triton.jit
+def _lines(
+    program: tl.tensor, OUTPUTS: tl.constexpr, OWN: tl.constexpr, GATE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A program's rows of weights, [lines, 1], and which of them exist. A gate's row is followed by its other half."""
+    HALVES: tl.constexpr = 2 if GATE else 1
+    numbers = tl.arange(0, OWN * HALVES)[:, None]
+    outputs = program.to(tl.int64) * OWN + numbers // HALVES
+    return numbers % HALVES * OUTPUTS + outputs, outputs < OUTPUTS
+
+
+@triton.jit
+def _apart(fours: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """From [a, b, 4] to four of [a, b]."""
+    even, odd = fours.reshape(fours.shape[0], fours.shape[1], 2, 2).split()
+    first, third = even.split()
+    second, fourth = odd.split()
+    return first, second, third, fourth
+
+
+@triton.jit
+def _piece_dots(
+    words: tl.tensor,  # [lines, pieces, 4]
+    x: tl.tensor,
+    gains: tl.tensor,
+    first_inputs: tl.tensor,  # [pieces]
+    INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    PLANE_INPUTS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For each piece: codes . (x * gains), the sum of x * gains, and that of x^2, for the norm's scale."""
+    dots = tl.zeros([words.shape[0], words.shape[1]], tl.float32)
+    total, squares = tl.zeros(first_inputs.shape, tl.float32), tl.zeros(first_inputs.shape, tl.float32)
+    each_word = _apart(words)
+    for word in tl.static_range(4):
+        for plane in tl.static_range(8 // BITS):
+            inputs = first_inputs[:, None] + plane * PLANE_INPUTS + 4 * word + tl.arange(0, 4)[None, :]
+            values = tl.load(x + inputs, mask=inputs < INPUTS, other=0.0).to(tl.float32)
+            if gains is not None:
+                squares += tl.sum(values * values, 1)
+                values *= tl.load(gains + inputs, mask=inputs < INPUTS, other=0.0)
+            total += tl.sum(values, 1)
+            each_value = _apart(values[None, :, :])
+            for byte in tl.static_range(4):  # a subnormal has room for half a word
+                half = each_word[word] >> byte // 2 * 16
+                dots += times_codes(half, each_value[byte], byte % 2 * 8 + plane * BITS, BITS)
+    return dots * RESTORE, total, squares
 
 
 @triton.jit
@@ -50,7 +100,6 @@ def _quantised_row_product(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     OWN: tl.constexpr,
-    STEP: tl.constexpr,
     DEPTH: tl.constexpr,
     PREFETCHED_BYTES: tl.constexpr,
     GATE: tl.constexpr,
@@ -58,31 +107,26 @@ def _quantised_row_product(
     ADD: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
+    """Each thread keeps its own pieces from the load to the sum, so nothing passes through shared memory."""
     GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
     BYTES: tl.constexpr = GROUP * BITS // 8
-    STEP_BYTES: tl.constexpr = STEP * BITS // 8
-    HALVES: tl.constexpr = 2 if GATE else 1
-    prefetch_weights(weights, OUTPUTS, GROUPS * BYTES, OWN, GATE, PREFETCHED_BYTES)
+    LINE_BYTES: tl.constexpr = GROUPS * BYTES
+    prefetch_weights(weights, OUTPUTS, LINE_BYTES, OWN, GATE, PREFETCHED_BYTES)
     await_inputs(EARLY)
-    lines = tl.arange(0, OWN * HALVES)[:, None]  # an output's gate, then its other half
-    outputs = tl.program_id(0).to(tl.int64) * OWN + lines // HALVES
-    first_group, live = (lines % HALVES * OUTPUTS + outputs) * GROUPS, outputs < OUTPUTS
-    sums, squares = tl.zeros([OWN * HALVES, STEP_BYTES // _PIECE], tl.float32), tl.zeros([1, STEP_BYTES], tl.float32)
-    for start in tl.range(0, GROUPS * BYTES, STEP_BYTES, loop_unroll_factor=DEPTH):
-        places = start + tl.arange(0, STEP_BYTES)[None, :]
-        packed = read_once(weights + first_group * BYTES + places, live & (places < GROUPS * BYTES))
-        groups = (start + tl.arange(0, STEP_BYTES // _PIECE)[None, :] * _PIECE) // BYTES  # of each piece
-        scale = tl.load(scales + first_group + groups, mask=live & (groups < GROUPS), other=0.0).to(tl.float32)
-        zero = tl.load(zeros + first_group + groups, mask=live & (groups < GROUPS), other=0)
-        pieces = packed.reshape(OWN * HALVES, STEP_BYTES // _PIECE, _PIECE)
-        for plane in tl.static_range(8 // BITS):
-            inputs = places // BYTES * GROUP + plane * BYTES + places % BYTES
-            values = tl.load(x + inputs, mask=inputs < INPUTS, other=0.0).to(tl.float32)
-            if gains is not None:  # the norm's scale is applied at the end
-                squares += values * values
-                values *= tl.load(gains + inputs, mask=inputs < INPUTS, other=0.0)
-            steps = steps_from_zero(pieces, zero[:, :, None], BITS, plane)
-            sums += tl.sum(steps * values.reshape(1, STEP_BYTES // _PIECE, _PIECE), 2) * scale
+    lines, live = _lines(tl.program_id(0), OUTPUTS, OWN, GATE)
+    first_words = (weights + lines * LINE_BYTES).to(tl.pointer_type(tl.int32))
+    sums, squares = tl.zeros([lines.shape[0], _PIECES], tl.float32), tl.zeros([_PIECES], tl.float32)
+    for start in tl.range(0, LINE_BYTES, _PIECES * _PIECE_BYTES, loop_unroll_factor=DEPTH):
+        places = start // 4 + tl.arange(0, _PIECES * 4)[None, :]
+        words = read_once(first_words + places, live & (places < LINE_BYTES // 4)).reshape(lines.shape[0], _PIECES, 4)
+        first_bytes = start + tl.arange(0, _PIECES) * _PIECE_BYTES
+        groups = first_bytes // BYTES
+        at = lines * GROUPS + groups[None, :]
+        scale, zero = scaling_at(scales + at, zeros + at, live & (groups < GROUPS)[None, :], BITS)
+        first_inputs = groups * GROUP + first_bytes % BYTES
+        dots, sum_of_x, own_squares = _piece_dots(words, x, gains, first_inputs, INPUTS, BITS, BYTES)
+        sums += (dots - zero * sum_of_x[None, :]) * scale
+        squares += own_squares
     y = tl.sum(sums, 1)
     if gains is not None:
         y *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
@@ -118,24 +162,24 @@ def _quantised_tile_product(
     """Programs with the same weights are neighbours in the grid, so that the L2 cache serves all but the first."""
     await_inputs(EARLY)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[None, :]
-    outputs = tl.program_id(1).to(tl.int64) * OWN + tl.arange(0, OWN)[:, None]
-    x_rows, live_rows, live = x + rows * INPUTS, rows < row_count, outputs < OUTPUTS
+    lines, live = _lines(tl.program_id(1), OUTPUTS, OWN, GATE)
+    x_rows, live_rows = x + rows * INPUTS, rows < row_count
     if GROUPS_A_STEP > 1:
-        y, in_step = tl.zeros([GROUPS_A_STEP, OWN, ROWS], tl.float32), tl.arange(0, GROUPS_A_STEP)[:, None, None]
+        y = tl.zeros([GROUPS_A_STEP, lines.shape[0], ROWS], tl.float32)
+        in_step = tl.arange(0, GROUPS_A_STEP)[:, None, None]
     else:
-        y, in_step = tl.zeros([OWN, ROWS], tl.float32), 0
-    up = y
+        y, in_step = tl.zeros([lines.shape[0], ROWS], tl.float32), 0
     for first in range(0, (INPUTS + GROUP - 1) // GROUP, GROUPS_A_STEP):
         group = first + in_step
-        y = add_group(y, x_rows, live_rows, weights, scales, zeros, outputs, live, group, INPUTS, BITS, GROUP, UPCAST)
-        if GATE:
-            up = add_group(
-                up, x_rows, live_rows, weights, scales, zeros, OUTPUTS + outputs, live, group,
-                INPUTS, BITS, GROUP, UPCAST,
-            )  # fmt: skip
+        y = add_group(y, x_rows, live_rows, weights, scales, zeros, lines, live, group, INPUTS, BITS, GROUP, UPCAST)
     if GROUPS_A_STEP > 1:
-        y, up = tl.sum(y, 0), tl.sum(up, 0)
-    finish(out + rows * OUTPUTS + outputs, live & live_rows, y, up, bias, outputs, OUTPUTS, GATE, SCALE, ADD)
+        y = tl.sum(y, 0)
+    up = y
+    if GATE:
+        y, up = y.reshape(OWN, 2, ROWS).permute(0, 2, 1).split()
+    outputs = tl.program_id(1) * OWN + tl.arange(0, OWN)[:, None]
+    inside = (outputs < OUTPUTS) & live_rows
+    finish(out + rows * OUTPUTS + outputs, inside, y, up, bias, outputs, OUTPUTS, GATE, SCALE, ADD)
 
 
 def product(
@@ -150,8 +194,9 @@ def product(
 ) -> None:
     """Writes or adds to `out`. `x` is in the order of the matrix's columns. `norm` needs one row."""
     (rows, inputs), outputs, early = x.shape, out.shape[1], gpu.early_launch
-    launch, codes = launch or launch_for(rows, x.dtype), arguments_of(matrix)
-    own, tensors = launch.outputs // (2 if gate else 1), (out, x, matrix.weights, matrix.bias)
+    codes = arguments_of(matrix)
+    launch = launch or launch_for(rows, codes["GROUP"], x.dtype)
+    own, tensors = launch.lines // (2 if gate else 1), (out, x, matrix.weights, matrix.bias)
     shape: dict[str, Any] = {
         "OUTPUTS": outputs,
         "INPUTS": inputs,
@@ -168,7 +213,6 @@ def product(
         _quantised_row_product[(triton.cdiv(outputs, own),)](
             *tensors,
             *(norm or (None, 0.0)),
-            STEP=launch.inputs,
             DEPTH=launch.depth,
             PREFETCHED_BYTES=prefetched,
             **shape,
@@ -179,7 +223,7 @@ def product(
             *tensors,
             rows,
             ROWS=launch.rows,
-            GROUPS_A_STEP=max(1, launch.inputs // codes["GROUP"]),
+            GROUPS_A_STEP=launch.groups,
             UPCAST=must_upcast(x),
             num_stages=launch.depth,
             maxnreg=255,

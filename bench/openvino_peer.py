@@ -1,0 +1,41 @@
+"""Times OpenVINO GenAI for `bench.throughput`. It runs in OpenVINO's own environment, so it imports nothing of ours.
+
+Arguments: a GGUF file, then as JSON its properties, the prompts' token ids and the number of new tokens.
+"""
+
+import json
+import sys
+import time
+from typing import Any
+
+import numpy as np
+import openvino
+import openvino_genai as genai
+
+
+def seconds(pipeline: Any, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:
+    """To the first token, and from there to the last. One step takes every prompt."""
+    config = genai.GenerationConfig(max_new_tokens=new_tokens, ignore_eos=True)
+    started = time.perf_counter()
+    handles = [
+        pipeline.add_request(index, openvino.Tensor(np.array([prompt])), config) for index, prompt in enumerate(prompts)
+    ]
+    ends = []
+    while pipeline.has_non_finished_requests():
+        pipeline.step()
+        ends.append(time.perf_counter())
+    assert len(ends) == new_tokens and len(handles) == len(prompts)  # a request ends when its handle goes
+    return ends[0] - started, ends[-1] - ends[0]
+
+
+def main() -> None:
+    properties, prompts, new_tokens = map(json.loads, sys.argv[2:])
+    scheduler = genai.SchedulerConfig()
+    scheduler.max_num_batched_tokens, scheduler.cache_size = sum(map(len, prompts)), 2
+    pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduler, "CPU", properties)
+    seconds(pipeline, prompts, 2)  # it compiles for each shape
+    print(json.dumps(seconds(pipeline, prompts, new_tokens)))
+
+
+if __name__ == "__main__":
+    main()
