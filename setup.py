@@ -98,7 +98,7 @@ class Build(build_ext):
 
 ParallelCompile().install()
 # Only explicit fused multiply-adds, so that every tile shape rounds alike. GCC's own AVX-512 header warns.
-CPU_FLAGS = ("-fopenmp", "-ffp-contract=off", "-Wno-psabi", "-Wno-maybe-uninitialized")
+CPU_FLAGS = ("-fopenmp", "-ffp-contract=off", "-Wno-psabi", "-Wno-maybe-uninitialized", "-Wno-uninitialized")
 
 setup(
     ext_modules=[

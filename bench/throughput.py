@@ -252,7 +252,7 @@ def arguments() -> argparse.Namespace:
         "--openvino-properties",
         type=json.loads,
         nargs="+",
-        default=[{}, {"INFERENCE_PRECISION_HINT": "f32"}],
+        default=[{}, {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "32"}],
         help="JSON objects; its best of these counts",
     )
     tiny = {"model": "tiny", "dtype": "float32", "batches": [1, 4], "prompt_tokens": 16, "new_tokens": 4, "repeats": 1}

@@ -58,7 +58,7 @@ void multiply_by_expert(const Linear& op, const Rows& x, const Routing& routing)
     const int64_t first_column = task % groups * kWidestStrip, end = std::min(first_column + kWidestStrip, op.outputs);
     for (int64_t block = 0; block < blocks; ++block) {
       const int64_t first = count * block / blocks, rows = count * (block + 1) / blocks - first;
-      for (int64_t column = first_column; column < end; column += strip_vectors(rows) * LANES) {
+      for (int64_t column = first_column; column < end; column += x.strip_width(rows)) {
         multiply_strip(op, x, start + first, rows, column, expert);
       }
     }

@@ -9,6 +9,11 @@ constexpr bool kMultipliesPairs = false;
 #define DOT_BF16_PAIRS(sum, a, b) (sum)
 #endif
 
+// Vectors across a strip: what the registers hold. Memory is fastest when four panels stream at once.
+constexpr int float_strip_vectors(int rows) {
+  return rows == 1 ? kWidestStrip / LANES : rows == 2 || LANES == 16 ? 4 : 2;
+}
+
 template <class T>
 struct Tile {
   const float* x;  // the tile's first row; pairs of bfloat16 where kMultipliesPairs
@@ -38,7 +43,7 @@ constexpr int64_t weight_offset(int64_t column, int64_t panel_stride) {
 
 template <class T, int kRows>
 void multiply_tile(const Linear& op, const Tile<T>& tile) {
-  constexpr int kVectors = strip_vectors(kRows), kPanels = ceil_div(kVectors * LANES, kPanel);
+  constexpr int kVectors = float_strip_vectors(kRows), kPanels = ceil_div(kVectors * LANES, kPanel);
   Floats sums[kRows][kVectors];
   UNROLL for (int r = 0; r < kRows; ++r) {
     UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Floats{};
@@ -86,6 +91,8 @@ void multiply_tile(const Linear& op, const Tile<T>& tile) {
 // Rows of activations in the form that tiles read.
 template <class T>
 struct FloatRows {
+  static constexpr int strip_width(int rows) { return float_strip_vectors(rows) * LANES; }
+
   float* data;
   int64_t inputs, stride;
 
@@ -111,7 +118,7 @@ INLINE void multiply_strip(const Linear& op, const FloatRows<T>& x, int64_t firs
       multiply_tile<T, 1>, multiply_tile<T, 2>, multiply_tile<T, 3>,
       multiply_tile<T, 4>, multiply_tile<T, 5>, multiply_tile<T, kTileRows>};
   // Tiles are of even height, so if there are several, all have 3 rows or more.
-  const int tiles = ceil_div(rows, kTileRows), width = strip_vectors(rows) * LANES;
+  const int tiles = ceil_div(rows, kTileRows), width = x.strip_width(rows);
   const int64_t panel_stride = op.weights.inputs * kPanel, pair_bytes = 2 * kPanel * sizeof(T);
   const T* packed = static_cast<const T*>(op.weights.values) + expert * panels_of(op.outputs) * panel_stride;
   const T* strip = packed + weight_offset<T>(column, panel_stride);

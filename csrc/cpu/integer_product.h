@@ -8,6 +8,9 @@
 constexpr int kLongestSpan = 64;
 constexpr int kLineBytes = 4 * kPanel;  // four bytes of codes for each output of a panel
 
+// Vectors across a strip. Each needs two sums a row, of integers and of floats, and 32 registers hold them all.
+constexpr int integer_strip_vectors(int rows) { return rows == 1 ? kWidestStrip / LANES : rows == 2 ? 4 : 2; }
+
 // Of a span of activations. Its codes follow.
 struct SpanHeader {
   float scale, sum_of_codes;
@@ -71,6 +74,8 @@ INLINE void round_span(int8_t* to, const float* x, int span) {
 // Rows of activations in the form that tiles read: span after span, in the order of the weights' inputs.
 template <class T>
 struct IntegerRows {
+  static constexpr int strip_width(int rows) { return integer_strip_vectors(rows) * LANES; }
+
   const Weights& weights;
   int64_t inputs, span, stride;
   int8_t* data;
@@ -145,16 +150,19 @@ INLINE void dot_span(Ints (&dots)[kRows][kVectors], const IntegerTile& tile, con
   }
 }
 
-// The registers hold a span's integer sums, so the float ones lie in `sums`, [kRows][kWidestStrip].
+// Fills `sums`, [kRows][kWidestStrip].
 template <int kBits, int kRows>
 void multiply_integer_tile(const IntegerTile& shared, float* sums) {
-  constexpr int kVectors = strip_vectors(kRows), kPanels = ceil_div(kVectors * LANES, kPanel);
+  constexpr int kVectors = integer_strip_vectors(kRows), kPanels = ceil_div(kVectors * LANES, kPanel);
   constexpr float kZeroUnit = (1 << kBits) / 256.f;
   const IntegerTile tile = shared;  // which no store can change
   const int64_t scales_a_panel = tile.groups * kPanel;
   const int8_t* x = tile.x;
   const uint8_t *codes = tile.codes, *prefetch = tile.prefetch;
-  std::fill_n(sums, kRows * kWidestStrip, 0.f);
+  Floats totals[kRows][kVectors];
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    UNROLL for (int v = 0; v < kVectors; ++v) totals[r][v] = Floats{};
+  }
   for (int64_t group = 0; group < tile.groups; ++group) {
     UNROLL for (int panel = 0; panel < kPanels; ++panel) {  // the next strip's
       const int64_t at = (kPanels + panel) * scales_a_panel + group * kPanel;
@@ -173,11 +181,13 @@ void multiply_integer_tile(const IntegerTile& shared, float* sums) {
         UNROLL for (int r = 0; r < kRows; ++r) {
           const SpanHeader header = read<SpanHeader>(headers + r * tile.x_stride);
           const Floats dot = fma(zero, splat(header.sum_of_codes), to_float(Dots<kBits>::total(dots[r][v])));
-          float* sum = sums + r * kWidestStrip + v * LANES;
-          store(sum, fma(dot, scale * header.scale, load(sum)));
+          totals[r][v] = fma(dot, scale * header.scale, totals[r][v]);
         }
       }
     }
+  }
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    UNROLL for (int v = 0; v < kVectors; ++v) store(sums + r * kWidestStrip + v * LANES, totals[r][v]);
   }
 }
 
@@ -191,7 +201,7 @@ template <class T>
 INLINE void multiply_strip(const Linear& op, const IntegerRows<T>& x, int64_t first, int rows, int64_t column,
                            int64_t expert) {
   const Weights& weights = op.weights;
-  const int tiles = ceil_div(rows, kTileRows), width = strip_vectors(rows) * LANES;
+  const int tiles = ceil_div(rows, kTileRows), width = x.strip_width(rows);
   const int64_t panel = expert * panels_of(op.outputs) + column / kPanel, within = column % kPanel;
   const int64_t panel_bytes = weights.inputs * kPanel * weights.bits / 8, groups = weights.inputs / weights.group;
   const int64_t first_scale = panel * groups * kPanel + within;

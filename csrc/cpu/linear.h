@@ -22,7 +22,7 @@ void multiply(const Linear& op, const Rows& x) {
     for (int64_t block = 0; block < blocks; ++block) {
       const int64_t first = op.rows * block / blocks, rows = op.rows * (block + 1) / blocks - first;
 #pragma omp for schedule(static) nowait
-      for (int64_t column = 0; column < op.outputs; column += strip_vectors(rows) * LANES) {
+      for (int64_t column = 0; column < op.outputs; column += x.strip_width(rows)) {
         multiply_strip(op, x, first, rows, column, 0);
       }
     }

@@ -6,9 +6,6 @@ constexpr int kBlockRows = 16 * kTileRows;  // rows that share one pass over the
 constexpr int kPrefetchBytes = 2048;        // shared by a strip's panels
 constexpr int kWidestStrip = 4 * kPanel;
 
-// Vectors across a strip: what the registers hold. Memory is fastest when four panels stream at once.
-constexpr int strip_vectors(int rows) { return rows == 1 ? kWidestStrip / LANES : rows == 2 || LANES == 16 ? 4 : 2; }
-
 // Each expert's matrix is padded to whole strips.
 constexpr int64_t panels_of(int64_t outputs) { return round_up(outputs, kWidestStrip) / kPanel; }
 
