@@ -4,18 +4,22 @@ import json
 import shutil
 from dataclasses import fields, is_dataclass
 
+import numpy as np
 import pytest
 import torch
 
 from runtime import LLM, SamplingParams
+from runtime.executor.emulated.card import read_card
+from runtime.executor.emulated.roofline import Roofline
 from runtime.kernels import Matrix, kernels_for
 from runtime.model.decoder import Stage
 from runtime.model.describe import load_config
 from runtime.model.fingerprint import fingerprint
 from runtime.model.lora import open_weights
+from runtime.planning.profile import shape_of
 from tests.families import FAMILIES
 from tests.schemes import awq, compressed, compressed_settings, fp8, gptq, quantise_checkpoint
-from tests.support import ROOT, edit_json, edit_weights, write_checkpoint
+from tests.support import ROOT, edit_json, edit_weights, run_python, write_checkpoint
 from tests.test_lora import write_lora
 
 CPU = torch.device("cpu")
@@ -129,6 +133,28 @@ def test_the_sizes_of_a_real_shape():
     assert 16 * int4.weight_bytes / floats.weight_bytes <= 5.1
     in_8_bits = load_config(str(ROOT / "bench/models/qwen3-8b"), kv_cache_dtype="int8")
     assert in_8_bits.kv_layout(16).token_bytes == 36 * 2 * 8 * (128 + 16)
+
+
+def test_emulated_cards_and_plans_know_the_formats():
+    model = str(ROOT / "bench/models/qwen3-8b")
+    configs = [load_config(model, **each) for each in ({}, {"quantization": "int4"}, {"kv_cache_dtype": "int8"})]
+
+    def step_seconds(config, requests, context):
+        roofline = Roofline(read_card("h100"), config, config.kinds, 1)
+        return roofline.forward(requests, np.full(requests, 1), np.full(requests, context)).seconds
+
+    floats, int4, int8_kv = configs
+    assert step_seconds(int4, 1, 16) < 0.5 * step_seconds(floats, 1, 16)
+    assert step_seconds(int8_kv, 64, 8192) < 0.7 * step_seconds(floats, 64, 8192)
+    assert len({tuple(shape_of(config)) for config in configs}) == 3
+
+
+def test_an_adapter_trains_on_a_quantised_checkpoint(tmp_path):
+    codes, _ = write_pair(tmp_path, *CASES["gptq with its head"])
+    flags = "--stages=2", "--minutes=0.1", "--max-model-len=64", "--max-tokens=16"
+    done = run_python("-m", "runtime.train", "--model", codes, "-o", tmp_path / "adapter", *flags)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "adapter/adapter.safetensors").exists()
 
 
 def test_matrices_of_one_product_that_differ_are_held_in_8_bits(tmp_path, caplog):

@@ -25,7 +25,7 @@ class Launch(NamedTuple):
     depth: int  # steps whose loads are in flight at once
 
 
-def launch_for(rows: int, group: int, dtype: torch.dtype) -> Launch:
+def launch_for(rows: int, group: int, dtype: torch.dtype, gpu: Gpu) -> Launch:
     """These fit sm_89's shared memory. Triton unpacks in registers only if each warp has 16 lines."""
     if rows == 1:
         return Launch(1, 8, 0, 1, 2)
@@ -33,7 +33,12 @@ def launch_for(rows: int, group: int, dtype: torch.dtype) -> Launch:
         return Launch(16, 16, 1, 8, 2)
     if rows <= 16:
         return Launch(16, 16, 4, 4, 4)
-    return Launch(32, 64, 1, 4, 4) if rows <= 96 else Launch(128, 64, 1, 4, 3 if group <= 64 else 2)
+    if rows <= 96:  # a step's activations must give each thread 16 bytes
+        return Launch(32 if group > 32 else 64, 64, 1, 4, 4)
+    if group <= 64:
+        return Launch(128, 64, 1, 4, 3)
+    # Before Hopper a step's activations pass through registers, where 128 rows of a large group do not fit.
+    return Launch(128, 64, 1, 4, 2) if gpu.generation >= 9 else Launch(64, 64, 1, 4, 3)
 
 
 @triton.jit
@@ -195,7 +200,7 @@ def product(
     """Writes or adds to `out`. `x` is in the order of the matrix's columns. `norm` needs one row."""
     (rows, inputs), outputs, early = x.shape, out.shape[1], gpu.early_launch
     codes = arguments_of(matrix)
-    launch = launch or launch_for(rows, codes["GROUP"], x.dtype)
+    launch = launch or launch_for(rows, codes["GROUP"], x.dtype, gpu)
     own, tensors = launch.lines // (2 if gate else 1), (out, x, matrix.weights, matrix.bias)
     shape: dict[str, Any] = {
         "OUTPUTS": outputs,
