@@ -150,8 +150,7 @@ class Bench:
         from runtime.kernels.triton import products, quantised_products
 
         if self.format:
-            gpu = self.kernels.gpu  # type: ignore[attr-defined]
-            own = quantised_products.launch_for(rows, self.format.group, self.config.dtype, gpu)
+            own = quantised_products.launch_for(rows, self.format.group, self.config.dtype)
             sizes = itertools.product((own.lines, 2 * own.lines), (1, 2, 3, 4))
             return [own._replace(lines=lines, depth=depth) for lines, depth in sizes]
         usual = products.launch_for(rows)

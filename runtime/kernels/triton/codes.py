@@ -14,6 +14,7 @@ from runtime.kernels.triton.gpu import Gpu, await_inputs
 
 RESTORE = tl.constexpr(2.0**69)  # the part of 2^149 that `times_codes` leaves out, to stay within float32
 _COLUMNS = tl.constexpr(512)
+LONGEST_SPAN = 64  # more codes at once would not leave a large tile enough registers
 
 
 def arguments_of(matrix: Matrix) -> dict[str, Any]:
@@ -47,7 +48,7 @@ def scaling_at(scales: tl.tensor, zeros: tl.tensor, mask: tl.tensor, BITS: tl.co
 
 
 @triton.jit
-def add_group(
+def add_span(
     y: tl.tensor,  # [outputs, rows]
     x_rows: tl.tensor,  # [1, rows] where each starts
     live_rows: tl.tensor,
@@ -56,20 +57,23 @@ def add_group(
     zeros: tl.tensor,
     outputs: tl.tensor,  # [outputs, 1]
     live_outputs: tl.tensor,
-    group: tl.tensor,
+    span: tl.tensor,
     INPUTS: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
     UPCAST: tl.constexpr,
 ) -> tl.tensor:
-    """Adds one group's products to `y`. With a `group` of [groups, 1, 1], `y` has a tile for each."""
+    """Adds to `y` the products of a span: SPAN of one group's codes. With spans of [spans, 1, 1], it has a tile each."""
     GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
     BYTES: tl.constexpr = GROUP * BITS // 8
-    at, inside, places = outputs * GROUPS + group, live_outputs & (group < GROUPS), tl.arange(0, BYTES)
-    packed = tl.load(weights + at * BYTES + places[None, :], mask=inside, other=0).to(tl.int32)
+    SPAN_BYTES: tl.constexpr = SPAN * BITS // 8
+    group, first_byte = span // (GROUP // SPAN), span % (GROUP // SPAN) * SPAN_BYTES
+    at, inside, places = outputs * GROUPS + group, live_outputs & (group < GROUPS), tl.arange(0, SPAN_BYTES)
+    packed = tl.load(weights + at * BYTES + first_byte + places[None, :], mask=inside, other=0).to(tl.int32)
     scale, zero = scaling_at(scales + at, zeros + at, inside, BITS)
     for plane in tl.static_range(8 // BITS):
-        inputs = group * GROUP + plane * BYTES + places[:, None]
+        inputs = group * GROUP + plane * BYTES + first_byte + places[:, None]
         values = tl.load(x_rows + inputs, mask=live_rows & (inputs < INPUTS), other=0.0)
         if UPCAST:
             values = values.to(tl.float32)

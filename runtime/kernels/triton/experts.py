@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Experts, Gate, Matrix
-from runtime.kernels.triton.codes import add_group, arguments_of, in_order_of
+from runtime.kernels.triton.codes import LONGEST_SPAN, add_span, arguments_of, in_order_of
 from runtime.kernels.triton.fused import activate
 from runtime.kernels.triton.gpu import Gpu, await_inputs, must_upcast
 
@@ -30,9 +30,9 @@ class Launch(NamedTuple):
 
 def launch_for(tokens: int, dtype: torch.dtype, is_quantised: bool = False) -> Launch:
     if dtype == torch.float32:
-        return Launch(16, 16, 0, 8, 2) if is_quantised else Launch(16, 32, 32, 4, 2)
-    if is_quantised:  # a step is one group, and a warp has 16 outputs
-        return Launch(16, 32, 0, 2, 4) if tokens <= 64 else Launch(64, 64, 0, 4, 3)
+        return Launch(16, 16, LONGEST_SPAN, 8, 2) if is_quantised else Launch(16, 32, 32, 4, 2)
+    if is_quantised:  # a step is one span, and a warp has 16 outputs
+        return Launch(16, 32, LONGEST_SPAN, 2, 4) if tokens <= 64 else Launch(64, 64, LONGEST_SPAN, 4, 3)
     return Launch(16, 32, 128, 4, 4) if tokens <= 64 else Launch(64, 64, 64, 4, 3)
 
 
@@ -125,14 +125,14 @@ def _expert_product(
                     second_half = tl.load(at + OUTPUTS * INPUTS, mask=inside, other=0.0)
                     up = tl.dot(second_half.to(values.dtype), values, up, input_precision="ieee")
         else:
-            for group in range((INPUTS + GROUP - 1) // GROUP):
-                y = add_group(
-                    y, x_rows, live_rows, weights, scales, zeros, lines, live, group, INPUTS, BITS, GROUP, UPCAST
+            for span in range((INPUTS + GROUP - 1) // GROUP * (GROUP // STEP)):
+                y = add_span(
+                    y, x_rows, live_rows, weights, scales, zeros, lines, live, span, INPUTS, BITS, GROUP, STEP, UPCAST
                 )
                 if GATE:
-                    up = add_group(
-                        up, x_rows, live_rows, weights, scales, zeros, OUTPUTS + lines, live, group,
-                        INPUTS, BITS, GROUP, UPCAST,
+                    up = add_span(
+                        up, x_rows, live_rows, weights, scales, zeros, OUTPUTS + lines, live, span,
+                        INPUTS, BITS, GROUP, STEP, UPCAST,
                     )  # fmt: skip
         if GATE:
             y = activate(y, GATE) * up
@@ -167,6 +167,9 @@ def _product(x: Tensor, matrix: Matrix, gate: Gate | None, lists: Tensor, choice
     x = in_order_of(matrix, x, gpu, choices)
     tokens, inputs, outputs = lists.shape[1] - 1, x.shape[1], matrix.outputs // (2 if gate else 1)
     out, launch = x.new_empty(len(choices), outputs), launch_for(tokens, x.dtype, matrix.scaling is not None)
+    step = min(
+        launch.inputs, matrix.scaling.format.group if matrix.scaling else max(16, triton.next_power_of_2(inputs))
+    )
     _expert_product[triton.cdiv(outputs, launch.outputs), len(lists)](
         out,
         x,
@@ -179,7 +182,7 @@ def _product(x: Tensor, matrix: Matrix, gate: Gate | None, lists: Tensor, choice
         INPUTS=inputs,
         ROWS=launch.rows,
         OWN=launch.outputs,
-        STEP=min(launch.inputs, max(16, triton.next_power_of_2(inputs))),
+        STEP=step,
         GATE=int(gate or 0),
         UPCAST=must_upcast(x),
         num_warps=launch.warps,

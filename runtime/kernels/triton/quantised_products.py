@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Gate, Matrix, Norm
-from runtime.kernels.triton.codes import RESTORE, add_group, arguments_of, scaling_at, times_codes
+from runtime.kernels.triton.codes import LONGEST_SPAN, RESTORE, add_span, arguments_of, scaling_at, times_codes
 from runtime.kernels.triton.gpu import Gpu, await_inputs, must_upcast
 from runtime.kernels.triton.products import finish, prefetch_weights, read_once
 
@@ -25,7 +25,7 @@ class Launch(NamedTuple):
     depth: int  # steps whose loads are in flight at once
 
 
-def launch_for(rows: int, group: int, dtype: torch.dtype, gpu: Gpu) -> Launch:
+def launch_for(rows: int, group: int, dtype: torch.dtype) -> Launch:
     """These fit sm_89's shared memory. Triton unpacks in registers only if each warp has 16 lines."""
     if rows == 1:
         return Launch(1, 8, 0, 1, 2)
@@ -35,10 +35,7 @@ def launch_for(rows: int, group: int, dtype: torch.dtype, gpu: Gpu) -> Launch:
         return Launch(16, 16, 4, 4, 4)
     if rows <= 96:  # a step's activations must give each thread 16 bytes
         return Launch(32 if group > 32 else 64, 64, 1, 4, 4)
-    if group <= 64:
-        return Launch(128, 64, 1, 4, 3)
-    # Before Hopper a step's activations pass through registers, where 128 rows of a large group do not fit.
-    return Launch(128, 64, 1, 4, 2) if gpu.generation >= 9 else Launch(64, 64, 1, 4, 3)
+    return Launch(128, 64, 1, 4, 3)
 
 
 @triton.jit
@@ -153,6 +150,7 @@ def _quantised_tile_product(
     zeros: tl.tensor,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
     ROWS: tl.constexpr,
     UPCAST: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -174,9 +172,9 @@ def _quantised_tile_product(
         in_step = tl.arange(0, GROUPS_A_STEP)[:, None, None]
     else:
         y, in_step = tl.zeros([lines.shape[0], ROWS], tl.float32), 0
-    for first in range(0, (INPUTS + GROUP - 1) // GROUP, GROUPS_A_STEP):
-        group = first + in_step
-        y = add_group(y, x_rows, live_rows, weights, scales, zeros, lines, live, group, INPUTS, BITS, GROUP, UPCAST)
+    for first in range(0, (INPUTS + GROUP - 1) // GROUP * (GROUP // SPAN), GROUPS_A_STEP):
+        span = first + in_step
+        y = add_span(y, x_rows, live_rows, weights, scales, zeros, lines, live, span, INPUTS, BITS, GROUP, SPAN, UPCAST)
     if GROUPS_A_STEP > 1:
         y = tl.sum(y, 0)
     up = y
@@ -200,7 +198,7 @@ def product(
     """Writes or adds to `out`. `x` is in the order of the matrix's columns. `norm` needs one row."""
     (rows, inputs), outputs, early = x.shape, out.shape[1], gpu.early_launch
     codes = arguments_of(matrix)
-    launch = launch or launch_for(rows, codes["GROUP"], x.dtype, gpu)
+    launch = launch or launch_for(rows, codes["GROUP"], x.dtype)
     own, tensors = launch.lines // (2 if gate else 1), (out, x, matrix.weights, matrix.bias)
     shape: dict[str, Any] = {
         "OUTPUTS": outputs,
@@ -227,6 +225,7 @@ def product(
         _quantised_tile_product[triton.cdiv(rows, launch.rows), triton.cdiv(outputs, own)](
             *tensors,
             rows,
+            SPAN=codes["GROUP"] if launch.groups > 1 else min(codes["GROUP"], LONGEST_SPAN),
             ROWS=launch.rows,
             GROUPS_A_STEP=launch.groups,
             UPCAST=must_upcast(x),
