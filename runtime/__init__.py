@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from runtime.api.async_llm import AsyncLLM
     from runtime.api.llm import LLM
     from runtime.api.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
-    from runtime.engine.params import SamplingParams
+    from runtime.engine.params import SamplingParams, StructuredOutputsParams
     from runtime.errors import EngineError
 
 __all__ = [
@@ -20,8 +20,15 @@ __all__ = [
     "RequestMetrics",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
 ]
-_HOMES = {"LLM": "api.llm", "AsyncLLM": "api.async_llm", "EngineError": "errors", "SamplingParams": "engine.params"}
+_HOMES = {
+    "LLM": "api.llm",
+    "AsyncLLM": "api.async_llm",
+    "EngineError": "errors",
+    "SamplingParams": "engine.params",
+    "StructuredOutputsParams": "engine.params",
+}
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from runtime.api.flags import Parser, add_chat_flags, add_flags, given, run_command
 from runtime.engine.options import EngineOptions
-from runtime.engine.params import SamplingParams
+from runtime.engine.params import SamplingParams, check_schema
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -33,6 +33,9 @@ def _parser() -> Parser:
         "--shard", type=_shard, default=(0, 1), metavar="I/N", help="take the records whose number modulo N is I"
     )
     add_chat_flags(parser)
+    parser.add_argument(
+        "--json-schema", type=Path, metavar="FILE", help="constrains every row that has no constraint of its own"
+    )
     parser.add_argument("--stats", type=Path, help="write the statistics here, as JSON")
     parser.add_argument("--trace", type=Path, help="write a Perfetto timeline here")
     add_flags(parser, EngineOptions, "engine")
@@ -50,6 +53,7 @@ def _check_paths(arguments: argparse.Namespace) -> None:
         "job file": arguments.output and f"{arguments.output}.job",
         "statistics": arguments.stats,
         "trace": arguments.trace,
+        "schema": arguments.json_schema,
     }
     files = {name: path for name, path in named.items() if path and (os.path.isfile(path) or not os.path.exists(path))}
     for (name, path), (other_name, other) in combinations(files.items(), 2):
@@ -58,14 +62,29 @@ def _check_paths(arguments: argparse.Namespace) -> None:
             raise ValueError(f"the {other_name} and the {name} are the same file, {other}")
 
 
+def _read_schema(path: Path) -> str:
+    try:
+        return check_schema(str(path), path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text") from None
+
+
 def _run(arguments: argparse.Namespace) -> int:
     options, sampling = EngineOptions(**given(arguments, EngineOptions)), given(arguments, SamplingParams)
-    replace(SamplingParams(max_tokens=None), **sampling)  # a bad value is refused now
+    if arguments.json_schema:
+        if "structured_outputs" in sampling:
+            raise ValueError("give only one of --json-schema and --structured-outputs")
+        sampling["structured_outputs"] = {"json": _read_schema(arguments.json_schema)}
+    params = replace(SamplingParams(max_tokens=None), **sampling)  # a bad value is refused now
     _check_paths(arguments)
     # Imported only now, so that --help and a bad flag answer at once.
     from runtime.api.engines import serve_if_not_first_rank
     from runtime.api.jobs.command import generate
+    from runtime.api.structured.grammars import check_structure
 
+    check_structure(params)
     serve_if_not_first_rank(options)
     return generate(arguments, options, sampling)
 

@@ -15,7 +15,6 @@ def random_sequence(draw):
     prompt = [0, 1, 2, 0, 1, 2, 0, 1][: draw.randint(0, 8)] + draw.choices(range(3), k=draw.randint(1, 10))
     sequence = Sequence(prompt, len(prompt) + draw.randint(1, 16), eos_tokens=[EOS])
     sequence.caller = draw.choice(("large", "large", "other", object()))
-    sequence.plans_ahead = len(prompt) % 5 > 0
     return sequence
 
 

@@ -1,11 +1,13 @@
 """Tiny random checkpoints that transformers writes, and workloads to compare modes on."""
 
 import copy
+import itertools
 import json
 import random
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -111,6 +113,34 @@ def mixed_workload(count=14, seed=0, longest=70, new_tokens=24):
         for index in range(count)
     ]
     return [{"prompt_token_ids": prompt} for prompt in prompts], params
+
+
+RECORD = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "tags": {"type": "array", "items": {"enum": ["red", "green"]}, "maxItems": 3},
+    },
+    "required": ["name", "age", "tags"],
+}
+
+
+def constrained_workload():
+    """The mixed workload, with every kind of constraint on most of its requests."""
+    kinds = [
+        {"structured_outputs": {"json": RECORD}},
+        {"structured_outputs": {"regex": "[a-d]{3,9}(, then the same again [a-d]{2}){2}"}, "bad_words": ["ab", "dd"]},
+        {},
+        {"structured_outputs": {"choice": ["positive", "negative", "neither of those"]}},
+        {"allowed_token_ids": list(range(40, 50)), "logit_bias": {41: 2, 42: -100}},
+        {"structured_outputs": {"grammar": 'start: "(" start ")" | /[0-9]{4}/ " plus " start | "zero"'}},
+        {"structured_outputs": {"json_object": True}},
+        {"structured_outputs": {"json": RECORD}, "max_tokens": 7},
+    ]
+    prompts, params = mixed_workload(count=16)
+    unhindered = {"max_tokens": 80, "stop_token_ids": ()}
+    return prompts, [replace(each, **unhindered | kind) for each, kind in zip(params, itertools.cycle(kinds))]
 
 
 def assert_same_results(results, expected):

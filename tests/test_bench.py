@@ -44,6 +44,7 @@ def test_gpu_check_rehearses_on_a_cpu(tmp_path):
         "neighbours",
         "agreement",
         "quality",
+        "structured",
     ],
 )
 def test_the_other_benchmarks_run(tmp_path, command):

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.xdist_group("cuda-double")
 
 PROMPTS = [{"prompt_token_ids": [1, 2, 3]}, {"prompt_token_ids": [7, 8, 7, 8]}]
 SAMPLING = {"seed": 1, "max_tokens": 4, "top_k": 3, "logprobs": 1, "repetition_penalty": 1.2}
+MASKED = {"allowed_token_ids": list(range(0, 256, 3)), "logit_bias": {6: 2}}
 ENGINE = f"""
 import json, sys
 from runtime import LLM, SamplingParams
@@ -22,7 +23,7 @@ from runtime.curves import CostCurve
 with LLM(**json.loads(sys.argv[1])) as llm:
     if hasattr(scheduler := getattr(llm._frontend.engine, "scheduler", None), "copy_cost"):
         scheduler.copy_cost, scheduler.compute_cost = CostCurve([(1, 0.0)]), CostCurve([(0, 1.0), (1, 2.0)])
-    results = llm.generate({PROMPTS}, SamplingParams(**{SAMPLING}))
+    results = llm.generate({PROMPTS}, SamplingParams(**json.loads(sys.argv[2])))
     print(json.dumps([[each.outputs[0].token_ids for each in results], llm.stats(), llm._frontend.engine.description]))
 """
 # What the double cannot reach. docs/gpu.md names each.
@@ -48,12 +49,13 @@ def on_the_double(log, *arguments):
 
 
 def run_engine(model, log, plain=None, **options):
+    sampling = SAMPLING if plain else SAMPLING | MASKED  # an emulated card takes no constraint
     options |= {"model": str(model), "max_num_seqs": 2, "max_num_batched_tokens": 4, "block_size": 4}
-    done = on_the_double(log, "-c", ENGINE, json.dumps(options, default=str))
+    done = on_the_double(log, "-c", ENGINE, json.dumps(options, default=str), json.dumps(sampling))
     assert done.returncode == 0, done.stderr
     tokens, stats, description = json.loads(done.stdout)
     with LLM(model, **plain or {"device": "cpu"}) as llm:
-        assert tokens == [each.outputs[0].token_ids for each in llm.generate(PROMPTS, SamplingParams(**SAMPLING))]
+        assert tokens == [each.outputs[0].token_ids for each in llm.generate(PROMPTS, SamplingParams(**sampling))]
     return stats, description
 
 

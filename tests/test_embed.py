@@ -95,6 +95,16 @@ def test_events_add_up_to_what_python_gets(host, llm):
     assert json.loads(stats.value)["requests"] == 1
 
 
+def test_a_constraint_and_a_call(host):
+    assert host.submit(1, {"prompt": "a", "structured_outputs": {"choice": ["yes", "no"]}}) == OK
+    assert "".join(event.text for event in host.events_of(1)) in ("yes", "no")
+    tools = [{"type": "function", "function": {"name": "ping"}}]
+    named = {"messages": [{"role": "user", "content": "?"}], "tools": tools, "tool_choice": tools[0]}
+    assert host.submit(2, named) == OK
+    calls = [call["function"] for event in host.events_of(2) for call in event.row.get("tool_calls", ())]
+    assert calls == [{"name": "ping", "arguments": "{}"}]
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -120,7 +130,7 @@ def test_bad_requests_are_a_code_and_a_message(host):
         ((1, {}, [-1]), "token id"),
         ((1, {"prompt": "a", "top_p": 2}), "top_p"),
         ((1, {"prompt": "a", "tools": [1]}), "tools"),
-        ((1, {"prompt": "a", "guided_json": {"type": "object"}}), "guided_json"),
+        ((1, {"prompt": "a", "guided_json": {"type": "thing"}}), "cannot be enforced"),
         ((0, {"prompt": "a"}), "cannot be 0"),
         ((1, {"prompt": "a"}, None, 8), "struct_size"),
     ]:

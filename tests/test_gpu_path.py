@@ -43,7 +43,7 @@ OWN_SIZES = {
     "qwen3 moe": {"num_local_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
 }
 DENSE_KERNELS = {"_rms_norm", "_rope_store", "_paged_attention", "_merge_parts", "_plan", "_row_product", "_sample"}
-DENSE_KERNELS |= {"_penalise"}
+DENSE_KERNELS |= {"_penalise", "_mask"}
 EXPERT_KERNELS = {"_choose", "_list_choices", "_expert_product", "_sum_choices"}
 QUANTISED_KERNELS = {"_quantised_row_product", "_quantised_tile_product"}
 
@@ -199,22 +199,6 @@ def test_the_next_step_is_launched_before_this_one_is_read(tiny):
         assert llm.step() == llm.step() == []  # the first chunk draws nothing
         (update,) = llm.step()
         assert len(update.outputs[0].token_ids) == 1 and engine._in_flight.work[0].chunk.tokens == [-1]
-
-
-def test_a_request_may_forgo_planning_ahead_while_the_others_do_not(tiny, llm):
-    prompts, params = ["one", "two"], SamplingParams(seed=1, max_tokens=12, ignore_eos=True)
-    with LLM(tiny) as overlapping:
-        frontend, runs = overlapping._frontend, []
-        frontend.engine.overlap, executor = True, frontend.engine.executor
-        executor.submit = lambda run, submit=executor.submit: runs.append(run) or submit(run)
-        requests = [frontend.prepare(prompt, params) for prompt in prompts]
-        requests[0].samples[0].sequence.plans_ahead = False
-        for request in requests:
-            frontend.submit(request)
-        while frontend.busy:
-            frontend.step()
-    assert_same_results([request.output() for request in requests], llm.generate(prompts, params))
-    assert sum(chunk.tokens[0] < 0 for run in runs for chunk in run.chunks) == 11
 
 
 def test_live_graphs_never_share_a_capture_stream(monkeypatch):

@@ -16,7 +16,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from runtime import SamplingParams
-from tests.support import ROOT, run_python, wait_until
+from tests.support import BOS, ROOT, run_python, wait_until
 
 pytestmark = pytest.mark.xdist_group("http")
 
@@ -130,9 +130,71 @@ def test_replies_have_the_fields_that_the_specification_requires(server):
     assert choice["logprobs"].keys() == {"content", "refusal"}
 
 
+@pytest.mark.parametrize("new_tokens", [0, 2])
+def test_echo_scores_the_prompt(server, llm, new_tokens):
+    (expected,) = llm.generate("Où?", SamplingParams(temperature=0, max_tokens=new_tokens, prompt_logprobs=1))
+    prompt, output = expected.prompt_token_ids, expected.outputs[0]
+    scores = [row and row[token].logprob for token, row in zip(prompt, expected.prompt_logprobs, strict=True)]
+    call = {"model": "tiny", "prompt": "Où?", "echo": True, "logprobs": 1, "temperature": 0, "max_tokens": new_tokens}
+    whole = server.client.completions.create(**call)
+    assert (whole.usage.completion_tokens, whole.choices[0].finish_reason) == (new_tokens, "length")
+    for parts in (whole.choices, [chunk.choices[0] for chunk in server.client.completions.create(**call, stream=True)]):
+        assert "".join(part.text for part in parts) == "Où?" + output.text
+        got = [score for part in parts for score in part.logprobs.token_logprobs]
+        assert len(got) == len(prompt) + new_tokens and got[0] is None
+        assert got[1 : len(prompt)] == pytest.approx(scores[1:], abs=2e-4)
+        assert parts[0].logprobs.tokens[:5] == ["<s>", "O", "bytes:\\xc3", "bytes:\\xb9", "?"]
+        assert parts[0].logprobs.text_offset[:5] == [0, 0, 1, 1, 2]
+
+
+def test_prompt_logprobs_in_vllms_form(server, llm):
+    (expected,) = llm.chat(HELLO, SamplingParams(max_tokens=0, prompt_logprobs=2))
+    reply = server.client.chat.completions.create(
+        model="tiny", messages=HELLO, max_tokens=0, extra_body={"prompt_logprobs": 2}
+    )
+    assert reply.prompt_logprobs[0] is None
+    for ours, theirs in zip(reply.prompt_logprobs[1:], expected.prompt_logprobs[1:], strict=True):
+        assert {int(token): entry["rank"] for token, entry in ours.items()} == {
+            token: entry.rank for token, entry in theirs.items()
+        }
+
+
+def test_tokenize_and_detokenize(server, llm):
+    def post(path, **body):
+        return json.loads(server.fetch(path, body)[1])
+
+    counted = post("/tokenize", prompt="Où?", add_special_tokens=False)
+    assert (counted["count"], counted["max_model_len"]) == (4, 512)
+    assert post("/detokenize", tokens=counted["tokens"]) == {"prompt": "Où?"}
+    assert post("/tokenize", prompt="Où?")["tokens"] == [BOS, *counted["tokens"]]
+    assert (
+        post("/tokenize", messages=HELLO)["tokens"] == llm.chat(HELLO, SamplingParams(max_tokens=0))[0].prompt_token_ids
+    )
+    assert "token id" in post("/detokenize", tokens=[9999])["error"]["message"]
+
+
+def test_usage_in_every_chunk(server):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = server.client.completions.create(**LONG | {"max_tokens": 9}, stream=True, stream_options=options)
+    counts = [chunk.usage.completion_tokens for chunk in chunks]
+    assert counts == sorted(counts) and counts[0] > 0 and counts[-1] == 9
+
+
+def test_fields_that_ask_for_nothing_are_accepted(server):
+    nothing = {"tools": [], "tool_choice": "auto", "logit_bias": {}, "response_format": {"type": "text"}, "stop": None}
+    nothing |= {"store": False, "service_tier": "auto", "parallel_tool_calls": False, "functions": [], "audio": None}
+    assert server.fetch("/v1/chat/completions", {"messages": HELLO, "max_tokens": 1} | nothing)[0] == 200
+
+
+def test_refusals_are_logged(tiny):
+    with serving(tiny) as server:
+        server.fetch("/v1/completions", {"prompt": "a", "top_p": 2})
+        assert "POST '/v1/completions': 400, top_p must be" in server.process.stderr.readline()
+
+
 def test_models_health_and_metrics(server):
     assert [model.id for model in server.client.models.list()] == ["tiny"]
-    assert server.client.models.retrieve("tiny").id == "tiny"
+    assert server.client.models.retrieve("tiny").max_model_len == 512
     assert server.fetch("/health", key="")[0] == 200
     names = "generated_tokens_total", "time_to_first_token_seconds_count"
     before = [server.metric(name) for name in names]
@@ -149,8 +211,10 @@ def test_models_health_and_metrics(server):
         ({"prompt": "a", "n": 16, "logprobs": 256, "max_tokens": 256}, 400, "the limit is 1,000,000"),
         ([], 400, "JSON object"),
         ({}, 400, "prompt is missing"),
-        ({"prompt": "a", "logit_bias": {"1": 2}}, 400, "logit_bias"),
-        ({"prompt": "a", "response_format": {"type": "json_object"}}, 400, "response_format"),
+        ({"prompt": "a", "logit_bias": {"9999": 2}}, 400, "logit_bias"),
+        ({"prompt": "a", "response_format": {"type": "yaml"}}, 400, "response_format"),
+        ({"prompt": "a", "guided_regex": "("}, 400, "cannot be enforced"),
+        ({"prompt": "a", "suffix": "b"}, 400, "suffix"),
         ({"prompt": "a", "temprature": 0}, 400, "temprature"),
         ({"prompt": "a", "temperature": -1}, 400, "temperature"),
         ({"prompt": "a", "stream_options": {"include_usage": True}}, 400, "needs stream"),
@@ -171,9 +235,8 @@ def test_refusals_have_openais_shape(server, body, status, cause):
 def test_the_client_understands_refusals(server):
     with pytest.raises(openai.AuthenticationError):
         server.client.with_options(api_key="wrong").models.list()
-    with pytest.raises(openai.BadRequestError, match="tools"):
-        tool = {"type": "function", "function": {"name": "f"}}
-        server.client.chat.completions.create(model="tiny", messages=HELLO, tools=[tool])
+    with pytest.raises(openai.BadRequestError, match="there are no tools"):
+        server.client.chat.completions.create(model="tiny", messages=HELLO, tool_choice="required")
     with pytest.raises(openai.NotFoundError):
         server.client.embeddings.create(model="tiny", input="a")
 
@@ -185,12 +248,12 @@ def test_a_full_queue_refuses_and_a_disconnect_aborts(server, stream):
     headers = f"Host: localhost\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}"
     with socket.create_connection(("127.0.0.1", int(server.address.rpartition(":")[2]))) as connection:
         connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode())
-        wait_until(lambda: server.metric("sequences_in_flight") == 64)
+        wait_until(lambda: server.metric("sequences_in_flight") == 64 and server.metric("kv_usage") > 0)
         with pytest.raises(openai.RateLimitError, match="queue"):
             server.client.completions.create(**LONG)
     wait_until(lambda: server.metric("requests_total") == requests + 1)
     assert server.metric("generated_tokens_total") - tokens < 64 * 500
-    assert server.metric("sequences_in_flight") == 0
+    assert server.metric("sequences_in_flight") == server.metric("kv_usage") == 0
 
 
 def test_the_client_example(server, llm):

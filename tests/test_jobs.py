@@ -145,7 +145,7 @@ def test_each_bad_row_gets_an_error_and_the_rest_finish(job, monkeypatch):
         b'{"prompt": "x"': "not valid JSON",
         b'{"prompt": "' + b"x" * 12000 + b'"}': "longer than the limit",
         b'{"prompt": "x", "n": 100000}': "n must be between",
-        b'{"prompt": "x", "tools": [1]}': "tools is not supported",
+        b'{"prompt": "x", "tools": [1]}': "tools[0] must be",
         b'{"prompt": "x", "messages": []}': "exactly one of",
         b"[" * 4000: "nests deeper than the limit",
     }
@@ -272,8 +272,41 @@ def test_a_bad_field_of_a_job_file(job, header):
     assert f"out.jsonl.job is not valid: {'model weights' if header.get('job') == {} else 'job'}" in job.stderr
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_schema_constrains_the_rows_that_have_no_constraint(job, tmp_path, encoding):
+    schema = tmp_path / "schema.json"
+    schema.write_text('{"enum": ["é", 7]}\r\n', encoding)
+    own = [{}, {"guided_choice": ["a"]}, {"structured_outputs": {"regex": "b"}}, {"guided_regex": "("}]
+    body = {"prompt": "a", "response_format": {"type": "json_schema", "json_schema": {"schema": {"const": 1}}}}
+    rows = [*({"prompt": "a"} | each for each in own), {"custom_id": "z", "url": "/v1/completions", "body": body}]
+    assert job("--json-schema", schema, content=as_lines(rows)) == 3
+    by_default, chosen, matched, failed, batch = job.rows()
+    assert by_default["text"] in ('"é"', "7") and (chosen["text"], matched["text"]) == ("a", "b")
+    assert "cannot be enforced" in failed["error"] and batch["response"]["body"]["choices"][0]["text"] == "1"
+    schema.write_text('{"enum": [8]}')
+    assert job("--json-schema", schema, "--resume") == 2 and "structured_outputs" in job.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(b"{", "not valid JSON"), (b"[]", "an object"), (b'{"type": "thing"}', "cannot be enforced")]
+)
+def test_a_bad_schema_is_refused_before_the_job_begins(job, tmp_path, content, cause):
+    (tmp_path / "schema.json").write_bytes(content)
+    assert job("--json-schema", tmp_path / "schema.json", content=CLEAN) == 2
+    assert cause in job.stderr and not job.output.exists()
+
+
+def test_a_batch_file_can_score(job, llm):
+    body = {"prompt": "abc", "echo": True, "logprobs": 0, "max_tokens": 0}
+    assert job(content=as_lines([{"custom_id": "a", "url": "/v1/completions", "body": body}])) == 0
+    (choice,) = job.rows()[0]["response"]["body"]["choices"]
+    (expected,) = llm.generate("abc", SamplingParams(max_tokens=0, prompt_logprobs=0))
+    scores = [entry.logprob for row in expected.prompt_logprobs[1:] for entry in row.values()]
+    assert choice["text"] == "abc" and choice["logprobs"]["token_logprobs"][1:] == pytest.approx(scores, abs=2e-4)
+
+
 def test_a_setting_is_honoured_or_an_error(job, caplog):
-    refused = [{"guided_json": {}}, {"guided_choice": ["a"]}, {"logit_bias": {"5": 9}}, {"best_of": 3}]
+    refused = [{"guided_colour": "red"}, {"structural_tag": "a"}, {"bad_words_ids": [[5]]}, {"best_of": 3}]
     refused.append({"max_tokens": 3, "max_completion_tokens": 2})
     honoured = [{"max_completion_tokens": 2}, {"max_new_tokens": 2.0, "logit_bias": {}, "guided_json": None}]
     rows = [{"prompt": "a", "ignore_eos": True, "page": 7} | each for each in refused + honoured]

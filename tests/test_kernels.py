@@ -9,6 +9,7 @@ import types
 import pytest
 import torch
 
+from runtime.engine.constraints import mask_of
 from runtime.errors import NO_TOKEN
 from runtime.kernels import Experts, Gate, Norm, Penalised, kernels_for
 from runtime.kernels.interface import query_heads
@@ -388,3 +389,19 @@ def test_penalties_count_each_rows_own_tokens(backend, block_size):
         ours, inputs = logits.to(place, copy=True), (part.to(place) for part in (rows, strengths, block_ids, tokens))
         each.penalise(ours, Penalised(*inputs, seen=1562))
         close(ours.cpu(), expected)
+
+
+@pytest.mark.parametrize("vocab", [31, 64, 4100])
+def test_masks_rule_out_just_their_own_tokens(backend, vocab):
+    kernels, device = backend
+    allowed = [[vocab - 1], [token for token in range(vocab) if token % 37], range(0, vocab, 2), []]
+    masks = torch.frombuffer(bytearray(b"".join(mask_of(each, vocab) for each in allowed)), dtype=torch.int32)
+    chosen, logits = [2, -1, 0, 1, 3, 1], torch.randn(6, vocab)
+    expected = torch.full_like(logits, -torch.inf)
+    for row, own in enumerate(chosen):
+        kept = list(range(vocab) if own < 0 else allowed[own])
+        expected[row, kept] = logits[row, kept]
+    for each, place in ((kernels, device), (REFERENCE, "cpu")):
+        ours = logits.to(place, copy=True)
+        each.mask(ours, torch.tensor(chosen).int().to(place), masks.view(4, -1).to(place))
+        assert torch.equal(ours.cpu(), expected)

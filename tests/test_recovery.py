@@ -16,6 +16,7 @@ from tests.support import (
     ROOT,
     all_gone,
     assert_same_results,
+    constrained_workload,
     descendants,
     mixed_workload,
     processes_of,
@@ -65,7 +66,7 @@ def named(name, parent=None):
 )
 def test_requests_go_on_with_the_same_tokens(tiny, tiny_draft, llm, tmp_path, options, faults):
     files = {"draft_model": tiny_draft, "adapter": write_adapter(tmp_path, tiny, 2)}
-    prompts, params = mixed_workload(new_tokens=90)
+    prompts, params = map(list.__add__, mixed_workload(new_tokens=90), constrained_workload())
     expected, seen, others = llm.generate(prompts, params), set(), descendants()
     with LLM(tiny, **{name: files.get(name, value) for name, value in options.items()}) as faulty:
         frontend = faulty._frontend

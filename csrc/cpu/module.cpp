@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "kernels.h"
+#include "masks.h"
 #include "penalties.h"
 #include "queue.h"
 
@@ -127,5 +128,9 @@ PYBIND11_MODULE(_cpu, module) {
       [](P logits, P rows, P strengths, P block_ids, P tokens, N count, N vocab, N block_size) {
         penalise({logits, rows, strengths, block_ids, tokens, count, vocab, block_size});
       },
+      no_gil);
+  module.def(
+      "mask",
+      [](P logits, P chosen, P masks, N rows, N vocab, N words) { mask({logits, chosen, masks, rows, vocab, words}); },
       no_gil);
 }

@@ -6,12 +6,17 @@ tokens that are left in that text are the template's own.
 
 import re
 import secrets
-from collections.abc import Mapping
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
+from runtime.api.dialect import Dialect, ReplyForm
+from runtime.api.nesting import TOO_DEEP, nests_too_deeply
 from runtime.api.request import PromptTokens
 from runtime.api.tokenizer import Tokenizer, check_unicode, encode_with
+from runtime.api.tools.as_text import with_calls_as_text, with_results_as_text, with_tools_as_text
+from runtime.api.tools.syntaxes import HERMES, HERMES_FRAME, Syntax
+from runtime.api.tools.toolbox import Json, Toolbox, past_calls, toolbox_of
 from runtime.engine.params import check_flag, shown
 from runtime.errors import first_line
 
@@ -20,6 +25,14 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 # These steer transformers itself, where the others are variables of the template.
 _NOT_TEMPLATE_VARIABLES = {"chat_template", "conversation", "messages", "tools", "documents", "tokenize"}
 _FIRST_MASK = 0xD800  # masks are lone surrogates, which no accepted text holds
+_PROBE = "probe0123"  # a name that no template has, and an id that Mistral's accept
+
+
+class _Conversation(NamedTuple):
+    messages: list[Message]
+    tools: list[Json] | None
+    variables: dict[str, Any]
+    syntax: Syntax | None  # of its calls. None if the template cannot be left to say how tools are called
 
 
 def _any_of(texts: list[str]) -> re.Pattern[str]:
@@ -38,25 +51,64 @@ class ChatTemplate:
         self._opener_of_no_tag = re.compile(f"{self._special.pattern}|(?!{tags.pattern})(?:{self._opener.pattern})")
         self._masks = {opener: chr(_FIRST_MASK + rank) for rank, opener in enumerate(openers)}
         self._unmasking = str.maketrans({mask: opener for opener, mask in self._masks.items()})
+        self._dialect = Dialect(tokenizer, self.source)
         self._marker = secrets.token_hex(16)
         self._control_tokens = set(tokenizer.special_tokens)
         model = tokenizer.backend.model
         if getattr(model, "unk_token", None) and not getattr(model, "byte_fallback", False):
             self._control_tokens.discard(tokenizer.hf.unk_token_id)  # it also stands for rare characters
 
-    def apply(self, prompt: Mapping[str, Any]) -> PromptTokens:
-        messages = self._messages(prompt["messages"])
+    def apply(self, prompt: Mapping[str, Any], constrained: bool = False) -> PromptTokens:
+        """`constrained` is whether the answer must have a given form."""
+        messages, toolbox = self._messages(prompt["messages"]), toolbox_of(prompt)
         variables = _variables(prompt, messages[-1]["role"])
-        text = self._render(messages, variables)
+        syntax = self._own_syntax(toolbox, constrained)
+        conversation = _Conversation(messages, toolbox.definitions if toolbox else None, variables, syntax)
+        text = self._render(conversation)
         tokens = self._tokenizer.encode(text, add_special_tokens=False)
-        masked = self._render_masked(messages, variables, text)
+        masked = self._render_masked(conversation, text)
         if len(self._specials_among(tokens)) > len(self._special.findall(masked)):
             tokens = self._encode_literally(masked)
-        return PromptTokens(text, tokens, new_turn=not variables["continue_final_message"])
+
+        continuing = variables["continue_final_message"]
+        whole_text = not _separates_reasoning(prompt, toolbox, constrained)
+        form = ReplyForm(toolbox=toolbox, syntax=syntax or HERMES, whole_text=whole_text)
+        reasoning = self._dialect.reasoning_after(text, messages[-1]["content"] if continuing else None)
+        if self._dialect.markers:
+            form = form._replace(reasoning=reasoning, markers=self._dialect.markers)
+        return PromptTokens(text, tokens, not continuing, form)
+
+    def _own_syntax(self, toolbox: Toolbox | None, constrained: bool) -> Syntax | None:
+        """A grammar can hold only calls whose arguments are JSON."""
+        syntax = self._dialect.syntax
+        if syntax is None or toolbox is None:
+            return syntax
+        can_be_held = syntax.frame is not None or not (constrained or toolbox.holds_calls)
+        return syntax if can_be_held and self._shows_tools else None
+
+    def _shows(self, messages: list[Message], tools: list[Json] | None) -> bool:
+        try:
+            return _PROBE in self._through_template(messages, tools, {})
+        except ValueError:
+            return False
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        function = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
+        return self._shows([{"role": "user", "content": "?"}], [{"type": "function", "function": function}])
+
+    @cached_property
+    def _shows_calls(self) -> bool:
+        call = {"id": _PROBE.upper(), "type": "function", "function": {"name": _PROBE, "arguments": {}}}
+        return self._shows(
+            [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}], None
+        )
 
     def _messages(self, messages: Any) -> list[Message]:
         if not isinstance(messages, list) or not messages:
             raise ValueError(f"messages must be a list of one or more messages, not {shown(messages)}")
+        if nests_too_deeply(messages):
+            raise ValueError(TOO_DEEP)
         plain = [_plain_message(message, index) for index, message in enumerate(messages)]
         if not self.source:
             raise ValueError("this model has no chat template; give it a plain prompt")
@@ -68,29 +120,34 @@ class ChatTemplate:
                 raise ValueError(f"messages[{index}] has the role {shown(role)}; it must be one of {', '.join(_ROLES)}")
         return plain
 
-    def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
+    def _render(self, conversation: _Conversation) -> str:
+        """What the template would leave out of tools and calls is written into the messages."""
+        messages, tools, variables, syntax = conversation
+        has_calls = any("tool_calls" in message for message in messages)
+        if syntax is None and (tools or (has_calls and not self._shows_calls)):
+            messages = with_results_as_text(with_calls_as_text(messages, HERMES_FRAME))
+            messages, tools = with_tools_as_text(messages, tools) if tools else messages, None
+        elif syntax and has_calls and not self._shows_calls:
+            messages = with_calls_as_text(messages, syntax.frame or HERMES_FRAME)
+        return self._through_template(messages, tools, variables)
+
+    def _through_template(self, messages: list[Message], tools: list[Json] | None, variables: dict[str, Any]) -> str:
         try:
-            return self._tokenizer.hf.apply_chat_template(messages, tokenize=False, **variables)
+            return self._tokenizer.hf.apply_chat_template(messages, tools, tokenize=False, **variables)
         except Exception as error:  # a template may raise anything
             raise ValueError(f"the chat template refused the messages: {first_line(error)}") from error
 
-    def _render_masked(self, messages: list[Message], variables: dict[str, Any], text: str) -> str:
+    def _render_masked(self, conversation: _Conversation, text: str) -> str:
         # A template that looks for tags in a message must still find them, so then those that it names are spared.
         for pattern in (self._opener, self._opener_of_no_tag, self._special):
-            masked_messages = [self._masked(message, pattern) for message in messages]
-            masked = text if masked_messages == messages else self._render(masked_messages, variables)
+            hidden = _with_masks(conversation, partial(pattern.sub, self._mask))
+            masked = text if hidden == conversation else self._render(hidden)
             if masked.translate(self._unmasking) == text:
                 break
         return masked
 
-    def _masked(self, message: Message, pattern: re.Pattern[str]) -> Message:
-        def mask(match: re.Match[str]) -> str:
-            return self._masks[match[0][0]] + match[0][1:]
-
-        if message["role"] == "assistant":
-            return message
-        texts = {name: value for name, value in message.items() if isinstance(value, str) and name != "role"}
-        return message | {name: pattern.sub(mask, value) for name, value in texts.items()}
+    def _mask(self, match: re.Match[str]) -> str:
+        return self._masks[match[0][0]] + match[0][1:]
 
     def _specials_among(self, tokens: list[int]) -> list[int]:
         return [token for token in tokens if token in self._control_tokens]
@@ -123,6 +180,34 @@ class ChatTemplate:
         return [real_ids.get(token, token) for token in tokens]
 
 
+def _with_masks(conversation: _Conversation, mask: Callable[[str], str]) -> _Conversation:
+    """Over the tools, the arguments of calls, and every message but the assistant's own words."""
+
+    def within(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {within(key): within(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [within(item) for item in value]
+        return mask(value) if isinstance(value, str) else value
+
+    def is_masked(message: Message, name: str) -> bool:
+        return name == "tool_calls" if message["role"] == "assistant" else name != "role"
+
+    messages = [
+        {name: within(value) if is_masked(message, name) else value for name, value in message.items()}
+        for message in conversation.messages
+    ]
+    return conversation._replace(messages=messages, tools=within(conversation.tools))
+
+
+def _separates_reasoning(prompt: Mapping[str, Any], toolbox: Toolbox | None, constrained: bool) -> bool:
+    if prompt.get("separate_reasoning") is None:
+        return constrained or toolbox is not None
+    if not check_flag("separate_reasoning", prompt["separate_reasoning"]) and toolbox:
+        raise ValueError("a reply that may call tools is always divided, so separate_reasoning cannot be false")
+    return prompt["separate_reasoning"]
+
+
 def _variables(prompt: Mapping[str, Any], last_role: str) -> dict[str, Any]:
     given = {} if prompt.get("chat_template_kwargs") is None else prompt["chat_template_kwargs"]
     if not isinstance(given, dict):
@@ -143,9 +228,13 @@ def _variables(prompt: Mapping[str, Any], last_role: str) -> dict[str, Any]:
 def _plain_message(message: Any, index: int) -> Message:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError(f"messages[{index}] must be an object with a role and content, not {shown(message)}")
-    if message.get("tool_calls"):
-        raise ValueError(f"messages[{index}] has tool_calls, which are not supported")
-    content = message.get("content")
+    plain, content = {name: value for name, value in message.items() if name != "tool_calls"}, message.get("content")
+    if calls := past_calls(message.get("tool_calls"), f"messages[{index}].tool_calls"):
+        plain["tool_calls"] = calls
+    if message.get("reasoning") and not message.get("reasoning_content"):
+        plain["reasoning_content"] = message["reasoning"]  # as templates call it
+    if content is None and message["role"] in ("assistant", "tool"):
+        content = ""
     if isinstance(content, list):
         for part in content:
             if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
@@ -154,4 +243,4 @@ def _plain_message(message: Any, index: int) -> Message:
     if not isinstance(content, str):
         raise ValueError(f"the content of messages[{index}] must be text, not {shown(content)}")
     check_unicode(content)
-    return {**message, "content": content}
+    return plain | {"content": content}

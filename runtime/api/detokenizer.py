@@ -1,6 +1,7 @@
 """A sample's tokens to text as they arrive, up to any stop string."""
 
 import codecs
+from collections.abc import Mapping
 from itertools import filterfalse
 
 from runtime.api.stops import StopFinder
@@ -10,12 +11,12 @@ from runtime.engine.params import SamplingParams
 _BROKEN = "\ufffd"
 
 
-def stops_with_special_tokens(tokenizer: Tokenizer, params: SamplingParams) -> dict[str, int]:
+def stops_with_special_tokens(skipped: Mapping[int, str], params: SamplingParams) -> dict[str, int]:
     """The stop strings that hold a token which the text leaves out, each with the length that the text shows of it."""
     shown_lengths = {}
-    for stop in (params.stop or ()) if params.skip_special_tokens else ():
+    for stop in params.stop or ():
         shown = stop
-        for special in tokenizer.special_tokens.values():
+        for special in skipped.values():
             shown = shown.replace(special, "")
         if shown != stop:
             shown_lengths[stop] = len(shown)
@@ -24,9 +25,18 @@ def stops_with_special_tokens(tokenizer: Tokenizer, params: SamplingParams) -> d
 
 class Detokenizer:
     def __init__(
-        self, tokenizer: Tokenizer, params: SamplingParams, opening: bool, hidden_stops: dict[str, int]
+        self,
+        tokenizer: Tokenizer,
+        params: SamplingParams,
+        skipped: Mapping[int, str],
+        opening: bool,
+        hidden_stops: dict[str, int],
     ) -> None:
-        """`opening` is whether the text follows no other. `hidden_stops` is from `stops_with_special_tokens`."""
+        """The text leaves out the `skipped` tokens. `opening` is whether it follows no other text.
+
+        `hidden_stops` is from `stops_with_special_tokens`.
+        """
+        self._skipped = skipped
         self._tokenizer, self._params, self.opening, self._hidden_stops = tokenizer, params, opening, hidden_stops
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._broken = 0  # trailing bytes that are no character: shown only if text follows
@@ -37,7 +47,7 @@ class Detokenizer:
 
     def add(self, token: int, may_stop: bool) -> str | None:
         """Returns the stop string that this token completes, if any."""
-        skipped = self._tokenizer.special_tokens[token] if self.skips(token) else None
+        skipped = self._skipped.get(token)
         new = "" if skipped else self._characters(self._tokenizer.bytes_of(token, self.opening))
         text, keeps_stop = self.held + new, self._params.include_stop_str_in_output
         found, unsure = [], 0  # each stop string with how far before the text's end it starts, and ends
@@ -55,8 +65,7 @@ class Detokenizer:
 
     def add_all(self, tokens: list[int]) -> None:
         """As `add` for each, where there are no stop strings to look for."""
-        if self._params.skip_special_tokens:
-            tokens = list(filterfalse(self._tokenizer.special_tokens.__contains__, tokens))
+        tokens = list(filterfalse(self._skipped.__contains__, tokens))
         if tokens and self.opening:
             self.settled.append(self._characters(self._tokenizer.bytes_of(tokens[0], opening=True)))
             tokens = tokens[1:]
@@ -64,7 +73,7 @@ class Detokenizer:
             self.settled.append(self._characters(self._tokenizer.bytes_of_all(tokens)))
 
     def skips(self, token: int) -> bool:
-        return self._params.skip_special_tokens and token in self._tokenizer.special_tokens
+        return token in self._skipped
 
     def _characters(self, spelled: bytes) -> str:
         """A character that is split over tokens comes with its last byte."""

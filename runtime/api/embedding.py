@@ -79,16 +79,15 @@ class _Stream:
         if cause := failure_of(update):
             self._fail(_Status.INTERNAL, cause)
             return
-        params = self.request.params
         if not update.finished:
             update.prompt_logprobs = None  # they are long, so only the end has them
-        for row in result_rows(self.row, update, "", params.logprobs, params.prompt_logprobs):
+        for row in result_rows(self.row, self.request, update, ""):
             sample, reason = row["index"], row["finish_reason"] or ""
             if sample in self.ended_samples or not (row["token_ids"] or row["text"] or reason):
                 continue
             if reason:
                 self.ended_samples.add(sample)
-            last = len(self.ended_samples) == params.n
+            last = len(self.ended_samples) == self.request.params.n
             tokens, text = np.array(row["token_ids"], np.int32).tobytes(), row["text"].encode()
             self.events.append(
                 _CEvent(self.id, sample, last, _Status.OK, tokens, text, reason.encode(), json.dumps(row).encode())

@@ -13,6 +13,8 @@ from typing import Any, NoReturn
 
 from runtime.errors import EngineError
 
+_UNIONS = types.UnionType, typing.Union
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, module: str, description: str | None) -> None:
@@ -33,17 +35,26 @@ def _count_or_none(text: str) -> int | None:
     return None if text.lower() == "none" else int(text)
 
 
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return dict(**json.loads(text))
+    except (ValueError, TypeError):
+        raise argparse.ArgumentTypeError(f"must be a JSON object, not {text!r}") from None
+
+
 def add_flags(parser: argparse.ArgumentParser, options: type, title: str, only: Collection[str] | None = None) -> None:
     """A flag for each field. One that is not given stays out of the namespace, so that other defaults can apply."""
     group = parser.add_argument_group(title)
     for option in fields(options):
         if only is not None and option.name not in only:
             continue
-        kinds = typing.get_args(option.type) if isinstance(option.type, types.UnionType) else (option.type,)
+        kinds = typing.get_args(option.type) if typing.get_origin(option.type) in _UNIONS else (option.type,)
         items = [typing.get_args(kind)[0] for kind in kinds if typing.get_origin(kind)]
         how: dict[str, Any] = {"type": kinds[0], "choices": option.metadata.get("choices")}
         if kinds == (bool,):
             how = {"action": argparse.BooleanOptionalAction}
+        elif option.metadata.get("json"):
+            how = {"type": _json_object, "metavar": "JSON"}
         elif items:
             how = {"type": items[0], "action": "extend", "nargs": "+"}
         elif str in kinds[1:]:
@@ -55,13 +66,6 @@ def add_flags(parser: argparse.ArgumentParser, options: type, title: str, only: 
         group.add_argument(
             flag, default=argparse.SUPPRESS, required=required, help=option.metadata["help"] + default, **how
         )
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        return dict(**json.loads(text))
-    except (ValueError, TypeError):
-        raise argparse.ArgumentTypeError(f"must be a JSON object, not {text!r}") from None
 
 
 def add_chat_flags(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,11 @@ from typing import Any
 from runtime.api.chat import ChatTemplate
 from runtime.api.engines import start_engine
 from runtime.api.request import PromptTokens, Request, Sample
+from runtime.api.structured.compiler import Compiler
+from runtime.api.structured.specs import spec_for
 from runtime.api.tokenizer import Tokenizer
+from runtime.api.tools.toolbox import toolbox_of
+from runtime.engine.constraints import Constraint
 from runtime.engine.observer import Tap
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import CHAT_FLAGS, PROMPT_FIELDS, PROMPT_KINDS, SamplingParams, check_integer, shown
@@ -31,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 # Text, or a mapping with one of prompt, prompt_token_ids, and messages (with the other PROMPT_FIELDS).
 Prompt = str | Mapping[str, Any]
+_NEEDS_TOKENIZER = {"stop": "stop strings", "bad_words": "bad_words", "structured_outputs": "structured outputs"}
 
 
 class Frontend:
@@ -49,6 +54,7 @@ class Frontend:
         self.config = config = config or config_for(options)
         self.tokenizer = tokenizer = Tokenizer.load(config)
         self.chat_template = ChatTemplate(tokenizer) if tokenizer else None
+        self._compiler = Compiler(lambda: tokenizer)
         try:
             self.default_params = SamplingParams(**config.sampling_defaults)
         except ValueError as error:
@@ -87,6 +93,11 @@ class Frontend:
         return bool(self._samples or self._aborted)
 
     @property
+    def kv_usage(self) -> float:
+        engine = self._engine
+        return engine.kv_usage if engine else 0.0
+
+    @property
     def live_samples(self) -> int:
         return len(self._samples)
 
@@ -104,26 +115,46 @@ class Frontend:
             raise ValueError(f"sampling parameters must be a SamplingParams, not {shown(params)}")
         if request_id is not None and not isinstance(request_id, str):
             raise ValueError(f"request_id must be a string, not {shown(request_id)}")
-        tokenised = self._tokenise({"prompt": prompt} if isinstance(prompt, str) else prompt)
+        tokenised = self.tokenise(prompt, constrained=params.structured_outputs is not None)
         vocab = self.config.vocab_size
-        for token in params.stop_token_ids or ():
-            check_integer("each of stop_token_ids", token, 0, vocab - 1)
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            check_integer(f"each of {name}", max(getattr(params, name) or [0]), 0, vocab - 1)
         for name in ("logprobs", "prompt_logprobs"):
             check_integer(name, getattr(params, name) or 0, 0, vocab)
-        if params.stop:
-            self._need_tokenizer("stop strings")
+        for name, purpose in _NEEDS_TOKENIZER.items():
+            if getattr(params, name):
+                self.need_tokenizer(purpose)
         request_id = f"request-{next(self._numbers)}" if request_id is None else request_id
         max_len = self._max_len(len(tokenised.tokens), params.max_tokens)
+        tokenised = tokenised._replace(tokens=self.checked_tokens(tokenised.tokens))
+        constraint = self._constraint(params, tokenised)
         return Request(
-            request_id, tokenised, params, max_len, self.eos_tokens, self.tokenizer, indices, caller, self.emulated
+            request_id,
+            tokenised,
+            params,
+            max_len,
+            self.eos_tokens,
+            self.tokenizer,
+            indices,
+            caller,
+            self.emulated,
+            constraint,
         )
 
-    def _need_tokenizer(self, purpose: str) -> Tokenizer:
+    def _constraint(self, params: SamplingParams, prompt: PromptTokens) -> Constraint | None:
+        spec = spec_for(params, prompt.form, self.tokenizer, self.config.vocab_size, self.eos_tokens)
+        if spec and self.emulated:
+            raise ValueError("the tokens of an emulated card cannot follow a constraint")
+        return self._compiler.constraint(spec) if spec else None
+
+    def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             raise ValueError(f"{self.config.name} has no tokenizer, which {purpose} need; use token ids")
         return self.tokenizer
 
-    def _tokenise(self, prompt: Any) -> PromptTokens:
+    def tokenise(self, prompt: Any, constrained: bool = False) -> PromptTokens:
+        """`constrained` is whether the answer must have a given form."""
+        prompt = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(prompt, Mapping):
             raise ValueError(f"a prompt must be text or a mapping, not {shown(prompt)}")
         for name in prompt.keys() - set(PROMPT_FIELDS):
@@ -133,35 +164,40 @@ class Frontend:
             raise ValueError(
                 f"exactly one of {', '.join(PROMPT_KINDS)} is needed; found {' and '.join(given) or 'none'}"
             )
-        text, value, new_turn = None, prompt[given[0]], False
         if given == ["messages"]:
-            self._need_tokenizer("messages")
+            self.need_tokenizer("messages")
             assert self.chat_template
-            text, value, new_turn = self.chat_template.apply(prompt)
-        elif flag := next((name for name in CHAT_FLAGS if prompt.get(name)), None):
-            raise ValueError(f"{flag} needs messages")
-        elif given == ["prompt"]:
-            if not isinstance(text := value, str):
-                raise ValueError(f"prompt must be text, not {shown(text)}")
-            value = self._need_tokenizer("text prompts").encode(text) if text else []
-        elif not isinstance(value, list | tuple):
+            return self.chat_template.apply(prompt, constrained)
+        if name := next((name for name in (*CHAT_FLAGS, "separate_reasoning") if prompt.get(name)), None):
+            raise ValueError(f"{name} needs messages")
+        if toolbox_of(prompt):
+            raise ValueError("tools need messages")
+        value = prompt[given[0]]
+        if given == ["prompt"]:
+            if not isinstance(value, str):
+                raise ValueError(f"prompt must be text, not {shown(value)}")
+            return PromptTokens(value, self.need_tokenizer("text prompts").encode(value) if value else [])
+        if not isinstance(value, list | tuple):
             raise ValueError(f"prompt_token_ids must be a list, not {shown(value)}")
-        context, last = self.config.context, self.config.vocab_size - 1
-        if not value:
-            raise ValueError("the prompt is empty")
-        if len(value) >= context:
-            raise ValueError(
-                f"the prompt has {len(value)} tokens, and the context of {context} must also hold the output"
-            )
-        tokens = [
+        return PromptTokens(None, list(value))
+
+    def checked_tokens(self, tokens: list[Any]) -> list[int]:
+        last = self.config.vocab_size - 1
+        return [
             token if type(token) is int and 0 <= token <= last else check_integer("a token id", token, 0, last)
-            for token in value
+            for token in tokens
         ]
-        return PromptTokens(text, tokens, new_turn)
 
     def _max_len(self, prompt_len: int, max_tokens: int | None) -> int:
-        longest = self.capacity + 1  # the last token needs no KV
-        wanted = min(self.config.context, prompt_len + max_tokens if max_tokens else max(longest, prompt_len + 1))
+        context, longest = self.config.context, self.capacity + 1  # the last token needs no KV
+        if not prompt_len:
+            raise ValueError("the prompt is empty")
+        if prompt_len + (max_tokens != 0) > context:
+            raise ValueError(
+                f"the prompt has {prompt_len} tokens, and the context of {context} must also hold the output"
+            )
+        wanted = min(context, longest if max_tokens is None else prompt_len + max_tokens)
+        wanted = max(wanted, prompt_len + 1)  # one is drawn even if none is wanted
         if wanted > longest:
             raise ValueError(
                 f"the request needs KV for {wanted - 1} tokens and the whole cache holds {self.capacity}; "

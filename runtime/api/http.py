@@ -9,21 +9,24 @@ import signal
 import socket
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NoReturn
 
 import psutil
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-from prometheus_client.registry import Collector
+from prometheus_client import generate_latest
 
-from runtime.api import openai
 from runtime.api.async_llm import AsyncLLM
+from runtime.api.frontend import Frontend
+from runtime.api.metrics import Metrics
 from runtime.api.nesting import TOO_DEEP, nests_too_deeply
+from runtime.api.openai.calls import CHAT_URL, COMPLETION_URL, Body, Call, fields_of, parse_call
+from runtime.api.openai.replies import Reply, error_body
+from runtime.api.openai.tokenizing import detokenize, tokenize
 from runtime.api.outputs import RequestOutput, failure_of
 from runtime.engine.params import SamplingParams, shown
 from runtime.errors import EngineError
@@ -32,7 +35,6 @@ logger = logging.getLogger(__name__)
 
 _OPEN_PATHS = ("/health", "/metrics")
 _LEAST_OPEN_ENDED_TOKENS = 256  # a chat with no max_tokens is refused, not cut shorter than this
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
 class _Refusal(Exception):
@@ -45,43 +47,24 @@ def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """The status and the body that report a failure."""
     if isinstance(error, _Refusal):
         kind = "server_error" if error.status >= 500 else "invalid_request_error"
-        return error.status, openai.error_body(str(error), kind, error.code)
+        return error.status, error_body(str(error), kind, error.code)
     if isinstance(error, web.HTTPException):
-        return error.status, openai.error_body(error.text or error.reason)
+        return error.status, error_body(error.text or error.reason)
     if isinstance(error, ValueError):
-        return 400, openai.error_body(str(error))
+        return 400, error_body(str(error))
     if isinstance(error, EngineError):
-        return 503, openai.error_body(str(error), "server_error")
+        return 503, error_body(str(error), "server_error")
     logger.error("a request failed", exc_info=error)
-    return 500, openai.error_body("the server failed; its log has the cause", "server_error")
+    return 500, error_body("the server failed; its log has the cause", "server_error")
 
 
-class _Metrics(Collector):
-    def __init__(self, llm: AsyncLLM) -> None:
-        self._llm = llm
-        self.registry = registry = CollectorRegistry()  # its own, so that servers can share a process
-        registry.register(self)
-        self.responses = Counter("outrider_http_responses", "Responses by status", ["status"], registry=registry)
-        self.sequences = Gauge("outrider_sequences_in_flight", "Sequences waiting or running", registry=registry)
-        self._first_token, self._duration = (
-            Histogram(
-                f"outrider_{name}_seconds", f"From a prompt's arrival to {end}", buckets=_SECONDS, registry=registry
-            )
-            for name, end in (("time_to_first_token", "its first token"), ("request_duration", "its last token"))
-        )
-
-    def collect(self) -> Iterator[CounterMetricFamily | GaugeMetricFamily]:
-        for name, value in self._llm.stats().items():
-            if name in ("busy_share", "emulated"):
-                yield GaugeMetricFamily(f"outrider_{name}", f"The engine's {name}", value)
-            elif name != "elapsed_s":
-                yield CounterMetricFamily(f"outrider_{name}", f"The engine's count of {name}", value)
-
-    def observe(self, finished: RequestOutput) -> None:
-        times = finished.metrics
-        if times.first_token_time and times.finished_time:
-            self._first_token.observe(times.first_token_time - times.arrival_time)
-            self._duration.observe(times.finished_time - times.arrival_time)
+def _report(request: web.Request, error: Exception) -> tuple[int, dict[str, Any]]:
+    """As `_describe`, and logged: many clients show their users only the status."""
+    status, body = _describe(error)
+    logger.warning(
+        "%s %s: %d, %s", request.method, shown(request.path), status, " ".join(body["error"]["message"].split())
+    )
+    return status, body
 
 
 def _server_events(*bodies: dict[str, Any]) -> bytes:
@@ -123,13 +106,15 @@ class Server:
     def __init__(self, llm: AsyncLLM, model: str, api_key: str | None, limits: Limits) -> None:
         self._llm, self._frontend, self._model, self._api_key = llm, llm._frontend, model, api_key
         self._max_sequences, self._max_logprobs, self._sequences = limits.sequences, limits.logprobs, 0
-        self._metrics, self._started = _Metrics(llm), int(time.time())
+        self._metrics, self._started = Metrics(self._frontend), int(time.time())
         self._metrics.sequences.set_function(lambda: self._sequences)
         self._app = web.Application(middlewares=[self._guard], client_max_size=limits.body_bytes)
         self._app.add_routes(
             [
-                web.post(openai.COMPLETION_URL, self._complete),
-                web.post(openai.CHAT_URL, self._complete),
+                web.post(COMPLETION_URL, self._complete),
+                web.post(CHAT_URL, self._complete),
+                web.post("/tokenize", partial(self._convert, tokenize)),
+                web.post("/detokenize", partial(self._convert, detokenize)),
                 web.get("/v1/models", self._list_models),
                 web.get("/v1/models/{name:.+}", self._get_model),
                 web.get("/health", self._health),
@@ -168,7 +153,7 @@ class Server:
             self._check_key(request)
             response = await handler(request)
         except Exception as error:
-            status, body = _describe(error)
+            status, body = _report(request, error)
             response = web.json_response(body, status=status)
         self._metrics.responses.labels(response.status).inc()
         return response
@@ -197,27 +182,35 @@ class Server:
         finally:
             self._sequences -= sequences
 
-    def _params(self, call: openai.Call) -> SamplingParams:
+    async def _params(self, call: Call) -> SamplingParams:
+        """Within the limit on a reply's logprobs."""
         defaults = self._frontend.openai_chat_params if call.chat else self._frontend.default_params
-        params = replace(defaults, **call.sampling)
-        if params.logprobs is None:
+        params = await asyncio.to_thread(replace, defaults, **call.sampling)
+        of_prompts = 0
+        if params.prompt_logprobs is not None:
+            prompt_tokens = await asyncio.to_thread(self._count_tokens, call.prompts)
+            of_prompts = prompt_tokens * params.n * (params.prompt_logprobs + 1)
+        each_token = 0 if params.logprobs is None else len(call.prompts) * params.n * (params.logprobs + 1)
+        context = self._frontend.config.context
+        wanted = of_prompts + each_token * (context if params.max_tokens is None else min(params.max_tokens, context))
+        if wanted <= self._max_logprobs:
             return params
-        each_token, context = len(call.prompts) * params.n * (params.logprobs + 1), self._frontend.config.context
-        affordable, wanted = self._max_logprobs // each_token, min(params.max_tokens or context, context)
-        if wanted <= affordable:
-            return params
+        affordable = (self._max_logprobs - of_prompts) // max(1, each_token)
         if params.max_tokens is None and affordable >= max(_LEAST_OPEN_ENDED_TOKENS, params.min_tokens):
             return replace(params, max_tokens=affordable)
         raise ValueError(
-            f"the call could return {wanted * each_token:,} logprobs, and the limit is {self._max_logprobs:,}; "
+            f"the call could return {wanted:,} logprobs, and the limit is {self._max_logprobs:,}; "
             "lower max_tokens, n or the number of logprobs"
         )
 
+    def _count_tokens(self, prompts: list[dict[str, Any]]) -> int:
+        return sum(len(self._frontend.tokenise(prompt).tokens) for prompt in prompts)
+
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        call = openai.parse_call(request.path, await _read_json(request))
+        call, frontend = parse_call(request.path, await _read_json(request)), self._frontend
         self._check_model(call.model)
-        params = self._params(call)
-        reply = openai.Reply(call, uuid.uuid4().hex, self._model, int(time.time()), self._llm._frontend.emulated)
+        params = await self._params(call)
+        reply = Reply(call, uuid.uuid4().hex, self._model, int(time.time()), frontend.tokenizer, frontend.emulated)
         with self._place_in_queue(len(call.prompts) * params.n):
             if call.stream:
                 return await self._stream(request, call, params, reply)
@@ -225,14 +218,13 @@ class Server:
         for result in results:
             _raise_if_failed(result)
             self._metrics.observe(result)
-        return web.json_response(reply.whole(results, sum(result.num_cached_tokens for result in results)))
+        return web.json_response(reply.whole(results, with_cached=True))
 
     async def _stream(
-        self, request: web.Request, call: openai.Call, params: SamplingParams, reply: openai.Reply
+        self, request: web.Request, call: Call, params: SamplingParams, reply: Reply
     ) -> web.StreamResponse:
         """The headers wait for the first update, so that a failure before it has a status of its own."""
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-        prompt_tokens = new_tokens = cached_tokens = 0
         with suppress(ConnectionError):  # the client has gone
             try:
                 async with aclosing(self._llm.stream_many(call.prompts, params)) as updates:
@@ -240,22 +232,24 @@ class Server:
                         _raise_if_failed(update)
                         await response.prepare(request)
                         await response.write(_server_events(*reply.chunks(position, update)))
-                        new_tokens += sum(len(output.token_ids) for output in update.outputs)
                         if update.finished:
-                            prompt_tokens += len(update.prompt_token_ids)
-                            cached_tokens += update.num_cached_tokens
                             self._metrics.observe(update)
-                counts = openai.usage(prompt_tokens, new_tokens, cached_tokens)
-                closing = [reply.body([], counts)] if call.stream_usage else []
+                closing = reply.closing_chunks()
             except (EngineError, _Refusal) as error:
                 if not response.prepared:
                     raise
-                closing = [_describe(error)[1]]
+                closing = [_report(request, error)[1]]
             await response.write_eof(_server_events(*closing) + b"data: [DONE]\n\n")
         return response
 
+    async def _convert(self, convert: Callable[[Frontend, Body], dict[str, Any]], request: web.Request) -> web.Response:
+        given = fields_of(await _read_json(request))
+        self._check_model(given.get("model"))
+        return web.json_response(await asyncio.to_thread(convert, self._frontend, given))
+
     def _model_card(self) -> dict[str, Any]:
-        return {"id": self._model, "object": "model", "created": self._started, "owned_by": "outrider"}
+        card = {"id": self._model, "object": "model", "created": self._started, "owned_by": "outrider"}
+        return card | {"max_model_len": self._frontend.config.context}
 
     async def _list_models(self, request: web.Request) -> web.Response:
         return web.json_response({"object": "list", "data": [self._model_card()]})

@@ -52,6 +52,10 @@ class LLM:
         chat_template_kwargs: dict[str, Any] | None = None,
         continue_final_message: bool | None = None,
         add_generation_prompt: bool | None = None,
+        tools: list[dict[str, Any]] | None = None,
+        tool_choice: str | dict[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        separate_reasoning: bool | None = None,
     ) -> list[RequestOutput]:
         """Replies to one conversation, or to each in a list of them."""
         several = isinstance(messages, list) and messages and isinstance(messages[0], list)
@@ -59,6 +63,10 @@ class LLM:
             "chat_template_kwargs": chat_template_kwargs,
             "continue_final_message": continue_final_message,
             "add_generation_prompt": add_generation_prompt,
+            "tools": tools,
+            "tool_choice": tool_choice,
+            "parallel_tool_calls": parallel_tool_calls,
+            "separate_reasoning": separate_reasoning,
         }
         prompts = [{"messages": each, **settings} for each in (messages if several else [messages])]
         return self.generate(prompts, sampling_params)

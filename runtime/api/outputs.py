@@ -1,6 +1,7 @@
 """What a request gives back. The names are vLLM's."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None  # for each token: itself first, then the likeliest
     finish_reason: str | None  # stop, length, abort or error
     stop_reason: int | str | None  # the stop token or string, or the cause of an error
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None  # in OpenAI's shape
 
 
 @dataclass

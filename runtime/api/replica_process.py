@@ -1,8 +1,12 @@
 """A replica's process: one engine of any layout, driven by messages from the front."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 
 from runtime.api.engines import ReplicaSpec, start_replica
+from runtime.api.structured.compiler import Compiler
+from runtime.api.tokenizer import Tokenizer
+from runtime.engine.constraints import Constraint
 from runtime.engine.protocol import Engine
 from runtime.engine.replica_messages import Drop, Mirror, Progress, Ready, Span, Take
 from runtime.engine.sequence import Sequence
@@ -12,6 +16,7 @@ from runtime.executor.processes.control import Stop
 from runtime.garbage import collect_garbage_rarely
 
 _IDLE_SECONDS = 1  # between looks at its own children
+_COMPILING_SECONDS = 0.002  # between looks at the grammars that are being compiled
 
 
 class ForwardedTrace(Trace):
@@ -26,8 +31,10 @@ class ForwardedTrace(Trace):
 
 
 class ReplicaServer:
-    def __init__(self, line: Line, engine: Engine, trace: ForwardedTrace) -> None:
-        self._line, self._engine, self._trace = line, engine, trace
+    def __init__(self, line: Line, engine: Engine, trace: ForwardedTrace, compiler: Compiler) -> None:
+        self._line, self._engine, self._trace, self._compiler = line, engine, trace, compiler
+        self._compiling: dict[int, tuple[Take, Future[Constraint]]] = {}  # on other threads, so that steps go on
+        self._threads = ThreadPoolExecutor()
         self._by_number: dict[int, Mirror] = {}
         self._by_sequence: dict[Sequence, Mirror] = {}
 
@@ -35,13 +42,22 @@ class ReplicaServer:
     def busy(self) -> bool:
         return bool(self._by_number)
 
+    @property
+    def idle_seconds(self) -> float:
+        return _COMPILING_SECONDS if self._compiling else _IDLE_SECONDS
+
     def handle(self, record: Take | Drop) -> None:
-        if isinstance(record, Take):
-            self._take(Mirror(record))
-        else:
+        if isinstance(record, Drop):
             self._drop(record.number)
+        elif record.constraint:
+            self._compiling[record.number] = record, self._threads.submit(self._compiler.constraint, record.constraint)
+        else:
+            self._take(Mirror(record))
 
     def step(self) -> None:
+        for number in [number for number, (_, compiled) in self._compiling.items() if compiled.done()]:
+            take, compiled = self._compiling.pop(number)
+            self._take(Mirror(take, compiled.result()))  # the front has compiled the same, so it does not fail
         self._report(self._engine.step())
 
     def _take(self, mirror: Mirror) -> None:
@@ -55,6 +71,7 @@ class ReplicaServer:
             self._report([sequence])
 
     def _drop(self, number: int) -> None:
+        self._compiling.pop(number, None)
         if mirror := self._by_number.pop(number, None):  # or else it has just finished
             del self._by_sequence[mirror.sequence]
             self._engine.remove(mirror.sequence)
@@ -63,7 +80,8 @@ class ReplicaServer:
         if not advanced:
             return
         mirrors = [self._by_sequence[sequence] for sequence in dict.fromkeys(advanced)]
-        self._line.send(Progress([mirror.update() for mirror in mirrors], self._engine.stats, self._trace.spans))
+        updates = [mirror.update() for mirror in mirrors]
+        self._line.send(Progress(updates, self._engine.stats, self._trace.spans, self._engine.kv_usage))
         self._trace.spans = []
         for mirror in mirrors:
             if mirror.sequence.finish_reason:
@@ -75,11 +93,11 @@ def serve(line: Line, spec: ReplicaSpec) -> None:
     with closing(start_replica(spec, trace)) as engine:
         collect_garbage_rarely()
         line.send(Ready(engine.capacity, engine.concurrency, engine.description))
-        server = ReplicaServer(line, engine, trace)
+        server = ReplicaServer(line, engine, trace, Compiler(lambda: Tokenizer.load(spec.config)))
         while True:
             for record in line.receive():
                 if isinstance(record, Stop):
                     return
                 server.handle(record)
-            if server.busy or not readable([line], _IDLE_SECONDS):
+            if server.busy or not readable([line], server.idle_seconds):
                 server.step()

@@ -3,13 +3,16 @@
 import hashlib
 import secrets
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import NamedTuple
 
 from runtime.api.detokenizer import Detokenizer, stops_with_special_tokens
+from runtime.api.dialect import ReplyForm
 from runtime.api.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from runtime.api.reply_reader import Parts, ReplyReader
 from runtime.api.tokenizer import Tokenizer
+from runtime.engine.constraints import Constraint
 from runtime.engine.params import SamplingParams
 from runtime.engine.sequence import Sequence
 from runtime.model.chunk import SamplingRule, TokenScore
@@ -25,6 +28,7 @@ class PromptTokens(NamedTuple):
     text: str | None
     tokens: list[int]
     new_turn: bool = False  # the output starts a message of its own
+    form: ReplyForm = ReplyForm()
 
 
 def _logprobs(token: int, score: TokenScore, tokenizer: Tokenizer | None, opening: bool = False) -> dict[int, Logprob]:
@@ -41,15 +45,56 @@ def _logprobs(token: int, score: TokenScore, tokenizer: Tokenizer | None, openin
     return entries
 
 
-def _detokenizers(tokenizer: Tokenizer, params: SamplingParams, prompt: PromptTokens) -> Callable[[], Detokenizer]:
-    skipped = tokenizer.special_tokens if params.skip_special_tokens else ()
-    opening = prompt.new_turn or all(token in skipped for token in prompt.tokens)
-    return partial(Detokenizer, tokenizer, params, opening, stops_with_special_tokens(tokenizer, params))
+def _rule(params: SamplingParams, prompt_len: int, max_len: int, endings: Iterable[int]) -> SamplingRule:
+    """`endings` are the tokens that `min_tokens` holds back."""
+    greedy = params.temperature < _LEAST_TEMPERATURE or params.top_p < _LEAST_TOP_P
+    biases = params.logit_bias or {}
+    return SamplingRule(
+        temperature=0.0 if greedy else params.temperature,
+        top_k=params.top_k if 0 < params.top_k < 2**24 else 0,
+        top_p=1.0 if greedy else params.top_p,
+        min_p=params.min_p,
+        presence_penalty=params.presence_penalty,
+        frequency_penalty=params.frequency_penalty,
+        repetition_penalty=params.repetition_penalty,
+        prompt_len=prompt_len,
+        banned=sorted(endings) if params.min_tokens else (),
+        banned_until=prompt_len + min(params.min_tokens, max_len),
+        logprobs=params.logprobs,
+        biased=list(biases),
+        biases=list(biases.values()),
+    )
+
+
+class _TextMakers:
+    """Makes each sample's detokenizer, and the reader of its reply if that may have reasoning or calls."""
+
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, prompt: PromptTokens, has_grammar: bool) -> None:
+        self._prompt, skipped = prompt, tokenizer.special_tokens if params.skip_special_tokens else {}
+        # A grammar has allowed the first token's bytes as they are, with any space.
+        opening = not has_grammar and (prompt.new_turn or all(token in skipped for token in prompt.tokens))
+        self._hidden: list[str] = []
+        if markers := prompt.form.spelled_markers():
+            self._hidden = [text for text in skipped.values() if text in markers]
+            skipped = {token: text for token, text in skipped.items() if text not in self._hidden}
+        self.detokenizer = partial(
+            Detokenizer, tokenizer, params, skipped, opening, stops_with_special_tokens(skipped, params)
+        )
+
+    def reader(self, noise_seed: int) -> ReplyReader | None:
+        def call_id(number: int) -> str:
+            """Nine letters and digits, as Mistral's templates demand. A seed gives the same ones again."""
+            return f"{hash64(noise_seed, self._prompt.text, number):016x}"[:9]
+
+        form = self._prompt.form
+        return ReplyReader(form, self._hidden, call_id) if form.reasoning or form.toolbox else None
 
 
 class Sample:
-    def __init__(self, request: "Request", index: int, sequence: Sequence, detokenizer: Detokenizer | None) -> None:
-        self.request, self.index, self.sequence, self._detokenizer = request, index, sequence, detokenizer
+    def __init__(self, request: "Request", index: int, sequence: Sequence, text: _TextMakers | None) -> None:
+        self.request, self.index, self.sequence = request, index, sequence
+        self._detokenizer = text.detokenizer() if text else None
+        self._reader = text.reader(sequence.rule.noise_seed) if text else None
         self.tokens = 0  # that have been read from the sequence
         self.logprobs: list[dict[int, Logprob]] = []
         self._total_logprob = 0.0
@@ -59,6 +104,8 @@ class Sample:
     def catch_up(self) -> None:
         """Reads the sequence's new tokens one by one, so that a stop string ends it where plain decoding would."""
         sequence, params, detokenizer = self.sequence, self.request.params, self._detokenizer
+        if params.max_tokens == 0 and sequence.committed > sequence.prompt_len:  # the engine always draws one
+            sequence.end(0, "length")
         if self._text_can_wait:
             self.tokens = sequence.committed - sequence.prompt_len
             return
@@ -86,19 +133,27 @@ class Sample:
             detokenizer.add_all(sequence.tokens[first_unsent : end - hides_last])
         if detokenizer and detokenizer.held and sequence.finish_reason:
             detokenizer.finish()
-        pieces = detokenizer.settled if detokenizer else []
-        first_piece, first = (self._sent_pieces, self._sent_tokens) if only_new else (0, 0)
-        self._sent_pieces, self._sent_tokens = len(pieces), self.tokens
+        text, reasoning, tool_calls = self._parts(detokenizer.settled if detokenizer else [], only_new)
+        first, self._sent_tokens = self._sent_tokens if only_new else 0, self.tokens
         scored = self.request.params.logprobs is not None
         return CompletionOutput(
             self.index,
-            "".join(pieces[first_piece:]),
+            text,
             sequence.tokens[sequence.prompt_len + first : end],
             self._total_logprob if scored else None,
             self.logprobs[first:] if scored else None,
             sequence.finish_reason,
             sequence.stop_reason,
+            reasoning,
+            tool_calls,
         )
+
+    def _parts(self, pieces: list[str], only_new: bool) -> Parts:
+        first_new, self._sent_pieces = self._sent_pieces, len(pieces)
+        if self._reader is None:
+            return Parts("".join(pieces[first_new if only_new else 0 :]))
+        self._reader.read("".join(pieces[first_new:]), self.sequence.finish_reason)
+        return self._reader.parts(only_new)
 
 
 class Request:
@@ -113,6 +168,7 @@ class Request:
         indices: Iterable[int] | None = None,
         caller: Hashable = None,
         emulated: bool = False,
+        constraint: Constraint | None = None,
     ) -> None:
         """`indices` picks some of the `n` samples; each is the same whichever others run.
 
@@ -124,31 +180,20 @@ class Request:
         self.metrics = RequestMetrics(time.monotonic())
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         seed = secrets.randbits(64) if params.seed is None else params.seed
+        has_grammar = bool(constraint and constraint.spec.grammar)  # which then decides when it may end
         stop_tokens = frozenset(params.stop_token_ids or ())
-        greedy = params.temperature < _LEAST_TEMPERATURE or params.top_p < _LEAST_TOP_P
-        rule = SamplingRule(
-            temperature=0.0 if greedy else params.temperature,
-            top_k=params.top_k if 0 < params.top_k < 2**24 else 0,
-            top_p=1.0 if greedy else params.top_p,
-            min_p=params.min_p,
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
-            repetition_penalty=params.repetition_penalty,
-            prompt_len=len(prompt_tokens),
-            banned=sorted(stop_tokens.union(eos_tokens)) if params.min_tokens else (),
-            banned_until=len(prompt_tokens) + min(params.min_tokens, max_len),
-            logprobs=params.logprobs,
-        )
-        new_detokenizer = _detokenizers(tokenizer, params, prompt) if tokenizer else lambda: None
+        rule = _rule(params, len(prompt_tokens), max_len, () if has_grammar else stop_tokens.union(eos_tokens))
+        endings = eos_tokens if has_grammar or not params.ignore_eos else ()
+        text = _TextMakers(tokenizer, params, prompt, has_grammar) if tokenizer and params.detokenize else None
         self.samples: list[Sample] = []
         for index in range(params.n) if indices is None else indices:
             # One sample scores the prompt for all.
             own = rule._replace(
                 noise_seed=hash64(seed, index), prompt_logprobs=None if self.samples else params.prompt_logprobs
             )
-            sequence = Sequence(prompt_tokens, max_len, own, () if params.ignore_eos else eos_tokens, stop_tokens)
-            sequence.caller = caller
-            self.samples.append(Sample(self, index, sequence, new_detokenizer()))
+            sequence = Sequence(prompt_tokens, max_len, own, endings, stop_tokens)
+            sequence.caller, sequence.constraint = caller, constraint.fresh() if constraint else None
+            self.samples.append(Sample(self, index, sequence, text))
         self.unfinished = len(self.samples)
 
     def output(self, only_new: bool = False) -> RequestOutput:

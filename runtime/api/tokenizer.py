@@ -83,14 +83,19 @@ class Tokenizer:
                 return True
         return False
 
-    def bytes_of(self, token: int, opening: bool = False) -> bytes:
+    def bytes_of(self, token: int, opening: bool = False, remember: bool = True) -> bytes:
         """What a token adds to a text. One that is `opening` it loses the space that SentencePiece puts first."""
         if opening:
             return self._spell([], token)
-        return self._bytes_after_a_word(token)
+        return self._bytes_after_a_word(token) if remember else self._spell(self._a_word, token)
 
     def bytes_of_all(self, tokens: list[int]) -> bytes:
         return b"".join(map(self._bytes_after_a_word, tokens))
+
+    def decode(self, tokens: list[int]) -> str:
+        """A whole text, with its special tokens."""
+        opening = self.bytes_of(tokens[0], opening=True) if tokens else b""
+        return (opening + self.bytes_of_all(tokens[1:])).decode(errors="replace")
 
     @cached_property
     def _a_word(self) -> list[int]:

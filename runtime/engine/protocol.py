@@ -24,6 +24,10 @@ class Engine(Protocol):
     concurrency: int  # how many sequences keep it busy
     description: str  # the effective settings, in a line
 
+    @property
+    def kv_usage(self) -> float:
+        """The share of the target's KV that sequences hold, on average over the workers. Any thread may read it."""
+
     def add(self, sequence: Sequence) -> None: ...
 
     def step(self) -> list[Sequence]:

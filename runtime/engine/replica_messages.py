@@ -3,6 +3,7 @@
 from collections.abc import Sequence as Items
 from typing import NamedTuple
 
+from runtime.engine.constraints import Constraint, ConstraintSpec
 from runtime.engine.protocol import EngineStats
 from runtime.engine.sequence import Sequence, Speculation
 from runtime.executor.processes.records import message
@@ -30,6 +31,7 @@ class Take(NamedTuple):
     stop_tokens: list[int]
     prompt_scores: list[TokenScore]
     speculation: Speculation
+    constraint: ConstraintSpec | None
 
     @classmethod
     def of(cls, number: int, sequence: Sequence) -> "Take":
@@ -44,12 +46,14 @@ class Take(NamedTuple):
             list(sequence.stop_tokens),
             sequence.prompt_scores,
             sequence.speculation,
+            sequence.constraint.spec if sequence.constraint else None,
         )
 
-    def sequence(self) -> Sequence:
+    def sequence(self, constraint: Constraint | None) -> Sequence:
         sequence = Sequence(self.tokens, self.max_len, self.rule, self.eos_tokens, frozenset(self.stop_tokens))
         sequence.prompt_len, sequence.caller = self.prompt_len, self.caller
         sequence.prompt_scores, sequence.speculation = self.prompt_scores, self.speculation
+        sequence.constraint = constraint
         return sequence
 
 
@@ -85,8 +89,8 @@ class Update(NamedTuple):
 class Mirror:
     """The replica's copy of a sequence, and how much of it the front has."""
 
-    def __init__(self, take: Take) -> None:
-        self.number, self.sequence = take.number, take.sequence()
+    def __init__(self, take: Take, constraint: Constraint | None = None) -> None:
+        self.number, self.sequence = take.number, take.sequence(constraint)
         self._sent_tokens, self._sent_prompt_scores = len(take.tokens), len(take.prompt_scores)
 
     def update(self) -> Update:
@@ -124,3 +128,4 @@ class Progress(NamedTuple):
     updates: Items[Update]
     stats: EngineStats
     spans: Items[Span]
+    kv_usage: float

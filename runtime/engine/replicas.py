@@ -32,6 +32,7 @@ class ReplicaEngine:
         ]
         self.router, self.stats = Router(replicas, block_size, prefix_caching), EngineStats()
         self._counted = [EngineStats() for _ in replicas]  # of each present process, already in `stats`
+        self._kv_usages = [0.0 for _ in replicas]  # as each last said
         self._unread: list[deque[Progress]] = [deque() for _ in replicas]
         self._numbers: dict[Sequence, int] = {}  # a new one for each placing, so that late news is told apart
         self._sequences: dict[int, Sequence] = {}
@@ -43,6 +44,11 @@ class ReplicaEngine:
         if lost := next((record for _, record in news if isinstance(record, Lost)), None):
             raise EngineError(lost.cause)
         return news[0][1]
+
+    @property
+    def kv_usage(self) -> float:
+        busy = (self._kv_usages[replica.index] for replica in self.router.replicas if replica.work)
+        return sum(busy) / len(self._kv_usages)
 
     def add(self, sequence: Sequence) -> None:
         self.router.add(sequence)
@@ -91,6 +97,7 @@ class ReplicaEngine:
 
     def _apply(self, replica: Replica, progress: Progress) -> list[Sequence]:
         before, self._counted[replica.index] = self._counted[replica.index], progress.stats
+        self._kv_usages[replica.index] = progress.kv_usage
         for name in _COUNTS:
             gained = getattr(progress.stats, name) - getattr(before, name)
             gained = gained / len(self._teams) if name == "busy_s" else gained

@@ -105,6 +105,19 @@ class Scheduler:
             budget = min(budget, sum(gaps.values()) - backlog + prompt_budget(backlog))
         return share_budget(gaps, budget)
 
+    def add_forced(self, plan: dict[Sequence, int]) -> None:
+        """Lengthens the tails and the plan by the tokens that grammars force. They too take only what is spare."""
+        budget = self.max_tokens - sum(plan.values())
+        for sequence in [each for each in plan if each.constraint and not each.tail]:
+            table = sequence.tables[self.pool]
+            if table.computed + plan[sequence] != sequence.committed:  # it will not draw from its last token
+                continue
+            forced = sequence.forced_from(sequence.committed)[:budget]
+            if forced and self.pool.reserve(table, sequence.committed + len(forced)):
+                sequence.propose(forced, forced=True)
+                plan[sequence] += len(forced)
+                budget -= len(forced)
+
     def allow_drafts(self, plan: dict[Sequence, int], depth: int, only: Sequence | None = None) -> dict[Sequence, int]:
         """How many drafts each decoding sequence may add. Drafts take only spare budget and spare blocks."""
         allowed, budget = {}, self.max_tokens - sum(plan.values())
@@ -113,6 +126,7 @@ class Scheduler:
             decoding = table.computed == sequence.committed - 1 >= sequence.prompt_len
             if (
                 decoding
+                and not sequence.tail
                 and count > 0
                 and only in (None, sequence)
                 and self.pool.reserve(table, len(sequence.tokens) + count)

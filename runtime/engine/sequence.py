@@ -5,10 +5,13 @@ from collections.abc import Collection, Hashable
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
 
+from runtime.engine.constraints import Constraint, Output
 from runtime.engine.lookup import PromptLookup
 from runtime.errors import NO_TOKEN
 from runtime.model.chunk import Chunk, Draws, SamplingRule, TokenScore, resolved
 from runtime.paged_kv.block_pool import BlockPool, BlockTable, chain_hash
+
+MOST_FORCED = 32  # tokens in one round
 
 
 @dataclass(slots=True)
@@ -43,7 +46,8 @@ class Sequence:
         self.prompt_scores: list[TokenScore] = []  # from position 1
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
-        self.plans_ahead = True  # False if its next row can be made only once its last token is known
+        self.constraint: Constraint | None = None
+        self.drafts_are_forced = False  # its latest ones. They say nothing of a drafter's skill
         self.tables: dict[BlockPool, BlockTable] = {}  # every cache that holds it
         self.epoch = 0  # results of work issued under an earlier one are stale
         self.cached_tokens: int | None = None  # the prefix-cache hit at its first admission
@@ -145,8 +149,23 @@ class Sequence:
         self.lookup = self.lookup or PromptLookup()
         return self.lookup.find(self.tokens, self.committed, count)
 
-    def propose(self, drafts: Items[int]) -> None:
+    def _output(self, end: int) -> Output:
+        return Output(self.tokens, self.prompt_len, self.committed, end)
+
+    def masks(self, chunk: Chunk) -> list[bytes]:
+        """One for each of the chunk's draws. Its tokens must be known by now."""
+        assert self.constraint is not None
+        positions = range(chunk.end - chunk.sampled + 1, chunk.end + 1)
+        return [self.constraint.mask(self._output(position)) for position in positions]
+
+    def forced_from(self, position: int) -> list[int]:
+        """The tokens that its grammar forces there, as far as they can be drafts."""
+        most = min(MOST_FORCED, self.max_len - 1 - position)
+        return self.constraint.forced(self._output(position))[:most] if self.constraint and most > 0 else []
+
+    def propose(self, drafts: Items[int], forced: bool = False) -> None:
         self.tokens += drafts
+        self.drafts_are_forced = forced
         self.speculation.draft_tokens += len(drafts)
 
     def resolve_tail(self, unread: Items[int]) -> None:
@@ -165,6 +184,10 @@ class Sequence:
 
     def _fail(self, position: int) -> None:
         self.finish_reason = "error"
+        constraint = self.constraint if position >= self.prompt_len else None
+        if constraint and (cause := constraint.dead_end(self._output(position))):
+            self.stop_reason = f"after {position - self.prompt_len} tokens, {cause}"
+            return
         self.stop_reason = (
             f"the logits for position {position} are NaN or infinite, or no token is allowed there; "
             "a weight may be damaged, or float16 may have overflowed (try bfloat16)"

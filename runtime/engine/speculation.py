@@ -51,8 +51,9 @@ class Speculator:
         counts = sequence.speculation
         accepted_before, verified_before = counts.accepted_tokens, counts.verified_drafts
         no_rejection = sequence.verify(chunk, draws)
-        self._accepted += counts.accepted_tokens - accepted_before
-        self._verified += counts.verified_drafts - verified_before
+        if not sequence.drafts_are_forced:
+            self._accepted += counts.accepted_tokens - accepted_before
+            self._verified += counts.verified_drafts - verified_before
         return no_rejection
 
     def learn_drafting(self, drafting: Drafting, seconds: float) -> None:

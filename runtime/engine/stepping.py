@@ -4,17 +4,22 @@ import itertools
 from collections import deque
 from typing import NamedTuple
 
+from runtime.engine.masking import forced_tokens_pay, masks_for, needs_masks
 from runtime.engine.observer import Observer
 from runtime.engine.scheduler import Scheduler, Work
 from runtime.engine.sequence import Sequence
 from runtime.engine.speculation import Choice, Speculator
-from runtime.executor.commands import Event, Executor, Ran, Run
+from runtime.executor.commands import Drafted, Event, Executor, Ran, Run
 from runtime.executor.processes.supervisor import Lost
 
 
 class _Step(NamedTuple):
     work: list[Work]
     run: Run
+
+    @property
+    def verifies_drafts(self) -> bool:
+        return any(chunk.sampled > 1 for chunk in self.run.chunks)
 
 
 class StepEngine:
@@ -36,6 +41,10 @@ class StepEngine:
         self._events: deque[Event] = deque()
         self._tickets = itertools.count()
 
+    @property
+    def kv_usage(self) -> float:
+        return self.scheduler.pool.usage
+
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
 
@@ -46,17 +55,20 @@ class StepEngine:
         previous, self._in_flight = self._in_flight, None
         choice = self._put_off or (self.speculator.choose(self.scheduler.running) if self.speculator else Choice())
         self._put_off = None
-        # A drafter needs the tokens that are still on the device, and a preempted sequence would lose its own.
-        if previous and (choice.depth or self.scheduler.would_preempt()):
+        # Drafts need the tokens that are still on the device, and a preempted sequence would lose its own.
+        if previous and (choice.depth or self.scheduler.would_preempt() or forced_tokens_pay(self.scheduler.running)):
             self._put_off = choice
             return self._collect(previous)
         step = self._launch(choice, follows=previous is not None)
-        if step and self.overlap and not choice.depth:
+        if step and self.overlap and not choice.depth and not step.verifies_drafts:
             self._in_flight = step
             advanced = self._collect(previous) if previous else []
             if self._in_flight:
+                self._send_masks(step)
                 self._stand_in_for_draws(step)
             return advanced
+        if step and not self._send_masks(step):
+            return []
         if finished := step or previous:
             return self._collect(finished)
         if any(isinstance(event, Lost) for event in self.executor.collect(wait=False)):
@@ -66,25 +78,38 @@ class StepEngine:
     def _launch(self, choice: Choice, follows: bool) -> _Step | None:
         if not (plan := self.scheduler.plan()):
             return None
+        if not follows:
+            self.scheduler.add_forced(plan)
         drafting = self.speculator.add_drafts(self.scheduler, plan, choice) if self.speculator else None
         work = self.scheduler.issue(plan)
-        run = Run(next(self._tickets), self.scheduler.take_swaps(), drafting, [item.chunk for item in work], follows)
+        swaps, chunks = self.scheduler.take_swaps(), [item.chunk for item in work]
+        run = Run(next(self._tickets), swaps, drafting, chunks, follows, masked=needs_masks(work))
         self.executor.submit(run)
         if self._counts_ticks:
             self.stats.ticks += any(chunk.start >= sequence.prompt_len for sequence, _, chunk in work)
         return _Step(work, run)
 
+    def _send_masks(self, step: _Step) -> bool:
+        """Call it once the step before has been collected. False if the ranks were lost."""
+        drafted = self._next_answer() if step.run.reports_drafts else Drafted(step.run.ticket, ())
+        if isinstance(drafted, Lost):
+            self._lose_all()
+            return False
+        if step.run.masked:
+            self.executor.submit(masks_for(step.run.ticket, step.work, drafted.unread))
+        return True
+
     def _stand_in_for_draws(self, step: _Step) -> None:
         """Gives each sequence its unread draw as a tail, so that the next step can be scheduled now."""
         sampling = [item for item in step.work if item.chunk.sampled]
         for reference, item in enumerate(sampling, -len(sampling)):
-            if not item.stale and item.sequence.room > 0 and item.sequence.plans_ahead:
+            if not item.stale and item.sequence.room > 0:
                 item.sequence.tokens.append(reference)
 
-    def _next_answer(self) -> Ran | Lost:
+    def _next_answer(self) -> Ran | Drafted | Lost:
         while True:
             self._events += [] if self._events else self.executor.collect()
-            if isinstance(event := self._events.popleft(), Ran | Lost):
+            if isinstance(event := self._events.popleft(), Ran | Drafted | Lost):
                 return event
 
     def _lose_all(self) -> None:
@@ -97,7 +122,7 @@ class StepEngine:
         if isinstance(ran := self._next_answer(), Lost):
             self._lose_all()
             return []
-        assert ran.ticket == step.run.ticket
+        assert isinstance(ran, Ran) and ran.ticket == step.run.ticket
         advanced, verify = [], self.speculator.verify if self.speculator else Sequence.verify
         for (sequence, epoch, chunk), draws in zip(step.work, ran.draws.by_chunk(step.run.chunks), strict=True):
             if epoch != sequence.epoch:

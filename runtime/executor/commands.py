@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from runtime.executor.processes.records import message
 from runtime.executor.processes.supervisor import Lost
-from runtime.model.chunk import Chunk, Drafting, Draws, EarlyDrafts
+from runtime.model.chunk import Chunk, Drafting, Draws, EarlyDrafts, Masks
 from runtime.paged_kv.extents import Segment
 
 
@@ -36,6 +36,12 @@ class Run(NamedTuple):
     chunks: Sequence[Chunk] = ()
     follows: bool = False  # or else, on one stage, for the draws of the run before
     open_rows: Sequence[Chunk] = ()  # of one token each, not known yet. With any, the run waits for its `Settle`
+    masked: bool = False  # after the forward, the last stage waits for a `MasksFor`. That comes before the next run
+
+    @property
+    def reports_drafts(self) -> bool:
+        """Whether the first stage answers with `Drafted` before its forward, since the masks depend on the drafts."""
+        return self.masked and self.drafting is not None
 
 
 @message
@@ -48,6 +54,18 @@ class Settle(NamedTuple):
 
     def chunks(self, open_rows: Sequence[Chunk]) -> list[Chunk]:
         return [Chunk([token], position, *open_rows[row][2:]) for row, position, token in zip(*self, strict=True)]
+
+
+@message
+class Drafted(NamedTuple):
+    ticket: int
+    unread: Sequence[int]  # as `Ran` will have it
+
+
+@message
+class MasksFor(NamedTuple):
+    ticket: int  # of a run
+    masks: Masks
 
 
 @message
@@ -85,12 +103,12 @@ class Loaded(NamedTuple):
     dma_placement: str | None
 
 
-Command = Run | Settle | Move | Rehearse
-Event = Ran | Moved | Loaded | Lost
+Command = Run | Settle | MasksFor | Move | Rehearse
+Event = Ran | Drafted | Moved | Loaded | Lost
 
 
 class Executor(Protocol):
-    """One model on stages × shards. Every rank gets every command, and does them in order."""
+    """One model on stages × shards. Every rank gets every command that concerns it, and does them in order."""
 
     stages: int
     loaded: Loaded

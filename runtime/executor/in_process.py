@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from runtime.executor.commands import Command, Event, Rehearse, Run
+from runtime.executor.commands import Command, Event, MasksFor, Rehearse, Run
 from runtime.executor.opening import open_rank
 from runtime.executor.rank import Pending
 from runtime.executor.spec import ExecutorSpec, Post
@@ -18,8 +18,11 @@ class InProcessExecutor:
         self._pending: deque[Pending] = deque()
 
     def submit(self, command: Command) -> None:
-        assert isinstance(command, Run | Rehearse)
-        self._pending.append(self.rank.launch(command))
+        if isinstance(command, MasksFor):
+            self.rank.take_masks(command)
+        else:
+            assert isinstance(command, Run | Rehearse)
+            self.rank.launch(command, self._pending.append)
 
     def collect(self, wait: bool = True) -> list[Event]:
         return [self._pending.popleft()()] if wait else []

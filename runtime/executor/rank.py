@@ -3,26 +3,28 @@
 import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from runtime.errors import NO_TOKEN
-from runtime.executor.commands import Loaded, Move, Moved, Ran, Rehearse, Run
+from runtime.executor.commands import Drafted, Loaded, MasksFor, Move, Moved, Ran, Rehearse, Run
 from runtime.executor.links import Links
 from runtime.executor.loading import Holdings, Loader
 from runtime.executor.processes import watchdog
 from runtime.executor.spec import ExecutorSpec, Post
 from runtime.executor.stopwatch import Stopwatch
 from runtime.kernels.cores import thread_limit
-from runtime.model.chunk import EarlyDrafts
+from runtime.model.chunk import EarlyDrafts, Masks
 from runtime.model.drafting import run_drafting
 from runtime.model.runner import computing_on
 from runtime.model.sampler import Samples
 from runtime.model.staging import Download
 
-Pending = Callable[[], Ran]  # waits for the device
+Pending = Callable[[], Ran | Drafted]  # waits for the device
+Report = Callable[[Pending], object]
 _SLOWDOWN_ALLOWED = 20
 
 
@@ -38,11 +40,32 @@ def _is_typical(command: Run | Rehearse) -> bool:
     return not command.draft if isinstance(command, Rehearse) else bool(command.chunks or command.drafting)
 
 
+def _guesses(drafts: Sequence[int]) -> Sequence[int]:
+    """As on the device, NO_TOKEN becomes 0: a guess like any other."""
+    return [max(0, token) for token in drafts] if NO_TOKEN in drafts else drafts
+
+
 class Arrivals(NamedTuple):
     """What the stage before is to send for a run. Each waits for its tensor."""
 
     hidden: Callable[[], Tensor]
     drafts: Callable[[], Tensor] | None
+
+
+class _Forward(NamedTuple):
+    watch: Stopwatch
+    hidden: Tensor | None = None  # None if nothing follows from it
+    unread: Tensor | None = None
+
+
+class _Begun(NamedTuple):
+    """A command whose forward has been launched."""
+
+    command: Run | Rehearse
+    swaps: list[Moved]
+    forward: _Forward
+    watched: object  # its name for the watchdog
+    report: Report
 
 
 class _Results(NamedTuple):
@@ -62,6 +85,7 @@ class Rank:
         self._stage, shard = divmod(post.rank, spec.shards)
         self._reports = shard == 0  # the other shards have the same results
         self._last_draws: Tensor | None = None
+        self._awaiting_masks: dict[int, _Begun] = {}  # by ticket; at most one
         self._patience = watchdog.patience()
         self._row_seconds: deque[float] = deque(maxlen=16)  # of the last runs
 
@@ -101,24 +125,37 @@ class Rank:
     def _no_tokens(self, count: int) -> Tensor:
         return torch.empty(count, dtype=torch.int32, device=self.device)
 
-    def launch(self, command: Run | Rehearse, arrivals: Arrivals | None = None) -> Pending:
-        """On a GPU it returns once the work is queued."""
+    def launch(self, command: Run | Rehearse, report: Report, arrivals: Arrivals | None = None) -> None:
+        """On a GPU it returns once the work is queued. `report` is given each answer as soon as that is under way."""
         with computing_on(self.device):
-            swaps = self._swap(command.swaps) if isinstance(command, Run) else []
-            rows, work = _rows_of(command), object()
-            watchdog.begin(work, self._seconds_allowed(rows))
-            watch, results = self._run(command, arrivals) if isinstance(command, Run) else self._rehearse(command)
+            swaps, watched = self._swap(command.swaps) if isinstance(command, Run) else [], object()
+            watchdog.begin(watched, self._seconds_allowed(_rows_of(command)))
+            forward = self._run(command, arrivals, report) if isinstance(command, Run) else self._rehearse(command)
+            begun = _Begun(command, swaps, forward, watched, report)
+            if isinstance(command, Run) and command.masked and command.chunks and not self._links.next:
+                self._awaiting_masks[command.ticket] = begun
+            else:
+                self._conclude(begun, None)
 
-        def finish() -> Ran:
-            drafting, forward = laps = watch.laps()
-            times = watch.started, drafting, forward, watch.busy_seconds(laps)
-            ran = Ran(command.ticket, self._stage, *times, sum(each.dma_restarts for each in swaps), swaps)
-            watchdog.end(work)
-            if _is_typical(command):
-                self._row_seconds.append(sum(laps) / rows)
-            return self._with_results(ran, results) if self._reports else ran
+    def take_masks(self, given: MasksFor) -> None:
+        if begun := self._awaiting_masks.pop(given.ticket, None):  # a run may have settled to no rows at all
+            with computing_on(self.device):
+                self._conclude(begun, given.masks)
 
-        return finish
+    def _conclude(self, begun: _Begun, masks: Masks | None) -> None:
+        results = self._results(begun.command, begun.forward, masks) if isinstance(begun.command, Run) else _Results()
+        begun.forward.watch.mark()
+        begun.report(partial(self._answer, begun, results))
+
+    def _answer(self, begun: _Begun, results: _Results) -> Ran:
+        command, swaps, watch = begun.command, begun.swaps, begun.forward.watch
+        drafting, forward = laps = watch.laps()
+        times = watch.started, drafting, forward, watch.busy_seconds(laps)
+        ran = Ran(command.ticket, self._stage, *times, sum(each.dma_restarts for each in swaps), swaps)
+        watchdog.end(begun.watched)
+        if _is_typical(command):
+            self._row_seconds.append(sum(laps) / _rows_of(command))
+        return self._with_results(ran, results) if self._reports else ran
 
     def _seconds_allowed(self, rows: int) -> float:
         if not (recent := list(self._row_seconds)):
@@ -154,44 +191,45 @@ class Rank:
             return None
         return self._links.shards.from_first(unread) if self._links.shards else unread
 
-    def _run(self, run: Run, arrivals: Arrivals | None) -> tuple[Stopwatch, _Results]:
-        holdings, onward = self.holdings, self._links.next
+    def _run(self, run: Run, arrivals: Arrivals | None, report: Report) -> _Forward:
         hidden = arrivals.hidden() if arrivals else None
         watch = self._stopwatch()
         unread = self._unread(run, arrivals)
         watch.mark()
-        if not run.chunks:
-            drafts = None if unread is None else Download(unread)
-            watch.mark()
-            return watch, _Results(drafts=drafts)
+        if run.reports_drafts and self._reports and self._stage == 0:
+            drafts = Download(self._no_tokens(0) if unread is None else unread)
+            report(lambda: Drafted(run.ticket, _guesses(drafts.wait().tolist())))
+        return _Forward(watch, self.holdings.runner.forward(run.chunks, unread, hidden) if run.chunks else None, unread)
 
-        hidden = holdings.runner.forward(run.chunks, unread, hidden)
+    def _results(self, run: Run, forward: _Forward, masks: Masks | None) -> _Results:
+        """Launches all that follows a forward."""
+        holdings, onward, (_, hidden, unread) = self.holdings, self._links.next, forward
+        if hidden is None:
+            return _Results(drafts=None if unread is None else Download(unread))
         samples = early_drafts = tapped = None
         if onward:  # before the adapter runs, so that the transfer has that much of a start
             for tensor in (hidden,) if unread is None else (hidden, unread):
                 onward.send(tensor)
         else:
-            samples = holdings.runner.sample(hidden, run.chunks, unread).send()
+            samples = holdings.runner.sample(hidden, run.chunks, unread, masks).send()
             self._last_draws = samples.tokens
         if holdings.adapter:
             early_drafts = holdings.adapter.draft(run.chunks, hidden)
         if holdings.tap is not None and self._reports:
             tapped = Download(holdings.tap[: len(hidden)].clone())
-        watch.mark()
-        return watch, _Results(samples, None, early_drafts, tapped)
+        return _Results(samples, None, early_drafts, tapped)
 
     def _with_results(self, ran: Ran, results: _Results) -> Ran:
         samples, drafts, early_drafts, tapped = results
         draws, unread = samples.read() if samples else (ran.draws, drafts.wait().tolist() if drafts else [])
         return ran._replace(
-            # As on the device, NO_TOKEN becomes 0: a guess like any other.
-            unread=[max(0, token) for token in unread] if NO_TOKEN in unread else unread,
+            unread=_guesses(unread),
             draws=draws,
             early_drafts=early_drafts() if early_drafts else ran.early_drafts,
             tapped=tapped.wait().view(torch.uint8).numpy().tobytes() if tapped else b"",
         )
 
-    def _rehearse(self, rehearsal: Rehearse) -> tuple[Stopwatch, _Results]:
+    def _rehearse(self, rehearsal: Rehearse) -> _Forward:
         runner = self.holdings.draft_runner if rehearsal.draft else self.holdings.runner
         chunks = runner.scratch_chunks(rehearsal.rows, 1, rehearsal.context) if runner else []
         hidden = runner.scratch_hidden(rehearsal.rows) if runner and self._links.previous else None
@@ -203,13 +241,12 @@ class Rank:
                 runner.sample(hidden, chunks)
             if self.holdings.adapter:
                 self.holdings.adapter.draft(chunks, hidden)
-        watch.mark()
-        return watch, _Results()
+        return _Forward(watch)
 
     def close(self) -> None:
         if self.holdings.copier:
             self.holdings.copier.close()
-        del self.holdings, self._last_draws
+        del self.holdings, self._last_draws, self._awaiting_masks
         if self.device.type == "cuda":
             with computing_on(self.device):
                 torch.cuda.synchronize()

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import torch
 
-from runtime.executor.commands import Move, Rehearse, Run, Settle
+from runtime.executor.commands import MasksFor, Move, Rehearse, Run, Settle
 from runtime.executor.copier import Copier
 from runtime.executor.opening import open_rank
 from runtime.executor.processes.channel import Line, readable
@@ -23,7 +23,7 @@ from runtime.executor.spec import RankSpec
 from runtime.garbage import collect_garbage_rarely, large_blocks_returned
 from runtime.model.runner import computing_on
 
-Launch = tuple[Run | Rehearse, Arrivals | None]
+Launch = tuple[Run | Rehearse | MasksFor, Arrivals | None]
 
 
 def _launches(line: Line, rank: Rank, copier: Copier | None) -> Iterator[Launch]:
@@ -39,7 +39,7 @@ def _launches(line: Line, rank: Rank, copier: Copier | None) -> Iterator[Launch]
                     unsettled = command
                 case Run():
                     yield command, rank.expect(command)
-                case Rehearse():
+                case Rehearse() | MasksFor():
                     yield command, None
                 case Move() if copier:
                     copier.submit(command)
@@ -87,6 +87,9 @@ def serve(line: Line, order: RankSpec) -> None:
     if in_pool or post.rank >= spec.shards:
         launches = _on_another_thread(launches, rank.device)
     for command, arrivals in launches:
+        if isinstance(command, MasksFor):
+            rank.take_masks(command)
+            continue
         if in_pool and isinstance(line, Mailbox):
             line.publish(command.ticket, time.monotonic_ns())
-        launched.put(rank.launch(command, arrivals))
+        rank.launch(command, launched.put, arrivals)

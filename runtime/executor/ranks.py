@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from runtime.errors import EngineError
-from runtime.executor.commands import Command, Event, Loaded, Moved, Ran
+from runtime.executor.commands import Command, Drafted, Event, Loaded, MasksFor, Moved, Ran
 from runtime.executor.processes import torchrun
 from runtime.executor.processes.child import Child, Member
 from runtime.executor.processes.records import encode
@@ -81,8 +81,8 @@ class RankExecutor:
         self.spec = replace(self.spec, blocks=event.blocks)  # a replacement has the same
 
     def submit(self, command: Command) -> None:
-        data = encode(command)
-        for member in self.team.members:
+        data, members = encode(command), self.team.members
+        for member in members[-self.spec.shards :] if isinstance(command, MasksFor) else members:
             member.send_encoded(data)
 
     def collect(self, wait: bool = True) -> list[Event]:
@@ -107,6 +107,8 @@ class RankExecutor:
             elif isinstance(record, Loaded):
                 self._loaded_ranks[rank] = record
                 events += [self._loaded_ranks[0]] if len(self._loaded_ranks) == self.spec.ranks else []
+            elif isinstance(record, Drafted):  # only one rank says
+                events.append(record)
             elif answer := self._combine(rank, record):
                 events.append(answer)
         return events

@@ -210,6 +210,14 @@ class Kernels(ABC):
         """In place, for each token that a row has seen. Presence and frequency count only those past its prompt."""
 
     @abstractmethod
+    def mask(self, logits: Tensor, chosen: Tensor, masks: Tensor) -> None:
+        """In place, makes minus infinity of each token whose bit is 0 in its row's mask.
+
+        `masks` is int32 [masks, words], with token t at bit t % 32 of word t // 32. `chosen` is int32 [rows]: each
+        row's mask, or -1 for none.
+        """
+
+    @abstractmethod
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         """One int32 token for each row of float32 `logits`, which it may overwrite; or NO_TOKEN.
 

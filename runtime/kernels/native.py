@@ -247,6 +247,9 @@ class NativeKernels(Kernels):
             *map(_address, (logits, rows, strengths, block_ids, tokens)), len(rows), logits.shape[1], tokens.shape[1]
         )
 
+    def mask(self, logits: Tensor, chosen: Tensor, masks: Tensor) -> None:
+        _cpu.mask(*map(_address, (logits, chosen, masks)), *logits.shape, masks.shape[1])
+
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         out = torch.empty(logits.shape[0], dtype=torch.int32)
         self._queue.sample(out.data_ptr(), logits.data_ptr(), settings.data_ptr(), *logits.shape)

@@ -174,6 +174,12 @@ class ReferenceKernels(Kernels):
         values = torch.where(values > 0, values / repetition, values * repetition)
         flat.scatter_(0, at, values - frequency * counts - presence * counts.clamp(max=1))
 
+    def mask(self, logits: Tensor, chosen: Tensor, masks: Tensor) -> None:
+        tokens = torch.arange(logits.shape[1], device=logits.device)
+        words = masks[chosen.clamp(min=0)][:, tokens // 32]
+        is_allowed = (words >> tokens % 32 & 1).bool() | (chosen < 0)[:, None]
+        logits.masked_fill_(~is_allowed, -torch.inf)
+
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         """The filters run in vLLM's order: min-p, top-k, top-p. Tokens tied at a cut-off are all kept."""
         vocab = logits.shape[1]

@@ -23,6 +23,8 @@ class SamplingRule(NamedTuple):
     banned_until: int = 0
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    biased: Sequence[int] = ()  # distinct tokens, to whose logits `biases` are added
+    biases: Sequence[float] = ()
 
     @property
     def penalised(self) -> bool:
@@ -48,6 +50,17 @@ class Chunk(NamedTuple):
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+
+class Masks(NamedTuple):
+    """The tokens that each of a forward's draws may be. A mask has a bit for each token, in whole 32-bit words."""
+
+    chosen: Sequence[int]  # for each draw: its mask, or -1 for none
+    distinct: Sequence[bytes]
+
+
+def mask_bytes(vocab_size: int) -> int:
+    return -(-vocab_size // 32) * 4
 
 
 def resolved(tokens: Sequence[int], unread: Sequence[int]) -> list[int]:

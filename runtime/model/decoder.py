@@ -51,6 +51,11 @@ class Stage:
         self._rotaries: dict[str, Rotary] = {}  # layers with the same parameters share one
         self.layers = [self.load_layer(weights, f"model.layers.{index}", config.kinds[index]) for index in layers]
 
+    @property
+    def vocab_size(self) -> int:
+        """The width of its logits. A shard's own `config` may have less."""
+        return self._whole_config.vocab_size
+
     def _own_part(self, config: ModelConfig) -> ModelConfig:
         return config
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from runtime.kernels import Batch
-from runtime.model.chunk import Chunk, SamplingRule
+from runtime.model.chunk import Chunk, Masks, SamplingRule, mask_bytes
 from runtime.model.decoder import Stage
 from runtime.model.graphs import Graphs, Recorder, cuda_recorder
 from runtime.model.penalties import Histories
@@ -17,7 +17,7 @@ from runtime.model.staging import on_host, pack_batch, resolve, upload, view_bat
 from runtime.paged_kv.block_pool import blocks_for
 
 _LAUNCH_BOUND_TOKENS = 512  # beyond this the device, not the launches, sets an eager forward's pace
-_EVERY_OPTION = SamplingRule(repetition_penalty=2, banned=[0], banned_until=2, logprobs=1)
+_EVERY_OPTION = SamplingRule(repetition_penalty=2, banned=[0], banned_until=2, logprobs=1, biased=[0], biases=[1])
 
 
 @contextmanager
@@ -74,9 +74,11 @@ class Runner:
         self._compute(hidden, batch)
         return hidden
 
-    def sample(self, hidden: Tensor, chunks: Sequence[Chunk], unread: Tensor | None = None) -> Samples:
+    def sample(
+        self, hidden: Tensor, chunks: Sequence[Chunk], unread: Tensor | None = None, masks: Masks | None = None
+    ) -> Samples:
         with self.stage.kernels.computing():
-            return Samples(self.stage, self._histories, hidden, chunks, unread)
+            return Samples(self.stage, self._histories, hidden, chunks, unread, masks)
 
     def run(self, chunks: Sequence[Chunk], unread: Tensor | None = None) -> Samples:
         return self.sample(self.forward(chunks, unread), chunks, unread)
@@ -106,7 +108,8 @@ class Runner:
             if self.stage.final_norm is not None:
                 self.sample(hidden, chunks)
         if self.stage.final_norm is not None:
-            self.sample(self._blank_hidden(1), [Chunk([0], 0, [0], 1, _EVERY_OPTION)])
+            any_token = Masks([0], [b"\xff" * mask_bytes(self.stage.vocab_size)])
+            self.sample(self._blank_hidden(1), [Chunk([0], 0, [0], 1, _EVERY_OPTION)], masks=any_token)
 
     def capture(
         self, max_requests: int, max_tokens: int, query_lens: Iterable[int], record: Recorder | None = None

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from runtime.model.chunk import Chunk, Draws, TokenScore
+from runtime.model.chunk import Chunk, Draws, Masks, TokenScore
 from runtime.model.decoder import Stage
 from runtime.model.penalties import Draw, Histories
 from runtime.model.staging import Download, upload
@@ -28,6 +28,19 @@ def noise_key(seed: int, position: int) -> int:
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
     return x ^ x >> 31
+
+
+def _bias(logits: Tensor, draws: Sequence[Draw]) -> None:
+    at, biases, vocab = array("q"), array("f"), logits.shape[1]
+    for row, (chunk, _) in enumerate(draws):
+        if not chunk.rule.biased:
+            continue
+        for token, bias in zip(chunk.rule.biased, chunk.rule.biases, strict=True):
+            if token < vocab:  # a draft model may have fewer
+                at.append(row * vocab + token)
+                biases.append(bias)
+    if at:
+        logits.view(-1).index_add_(0, upload(at, logits.device), upload(biases, logits.device))
 
 
 def _ban(logits: Tensor, draws: Sequence[Draw]) -> None:
@@ -52,9 +65,19 @@ class Samples:
     """One forward's draws. `tokens` can feed the next forward at once; `read` waits for the device."""
 
     def __init__(
-        self, stage: Stage, histories: Histories, hidden: Tensor, chunks: Sequence[Chunk], unread: Tensor | None = None
+        self,
+        stage: Stage,
+        histories: Histories,
+        hidden: Tensor,
+        chunks: Sequence[Chunk],
+        unread: Tensor | None = None,
+        masks: Masks | None = None,
     ) -> None:
         self._chunks, self._histories, self._unread = chunks, histories, unread
+        self._masks: tuple[Tensor, Tensor] | None = None  # as `Kernels.mask` takes them
+        if masks and masks.distinct:
+            words = upload(array("i", b"".join(masks.distinct)), hidden.device)
+            self._masks = upload(array("i", masks.chosen), hidden.device), words.view(len(masks.distinct), -1)
         histories.record(chunks, unread)
         self._scores: list[Tensor] = []
         self._top = max((chunk.rule.logprobs or 0 for chunk in chunks), default=0)
@@ -70,7 +93,7 @@ class Samples:
             wanted = hidden if len(rows) == len(hidden) else hidden[upload(rows, hidden.device)]
             draws = [(chunk, chunk.end - back) for chunk in chunks for back in reversed(range(chunk.sampled))]
             slices = [slice(first, first + LOGIT_ROWS) for first in range(0, len(draws), LOGIT_ROWS)]
-            drawn = [self._draw(stage, wanted[part], draws[part]) for part in slices]
+            drawn = [self._draw(stage, wanted[part], draws[part], part) for part in slices]
             self.tokens = torch.cat(drawn) if len(drawn) > 1 else drawn[0]
         for chunk, first_row in prompts:
             for done in range(0, len(chunk.scored), LOGIT_ROWS):
@@ -78,7 +101,8 @@ class Samples:
                 logits = stage.logits(hidden.narrow(0, first_row + done, len(tokens)))
                 self._scores.append(_score(logits.log_softmax(1), tokens, chunk.rule.prompt_logprobs or 0))
 
-    def _draw(self, stage: Stage, hidden: Tensor, draws: Sequence[Draw]) -> Tensor:
+    def _draw(self, stage: Stage, hidden: Tensor, draws: Sequence[Draw], part: slice) -> Tensor:
+        """`part` is where these draws stand among the forward's."""
         device, rules = hidden.device, [chunk.rule for chunk, _ in draws]
         logits = stage.logits_to_draw(hidden, rules)
         settings, to_score = array("i"), array("i")
@@ -91,8 +115,12 @@ class Samples:
         if to_score:
             scored_rows = upload(to_score, device) if len(to_score) < len(draws) else slice(None)
             raw_logprobs = logits[scored_rows].log_softmax(1)
+        _bias(logits, draws)
         self._histories.penalise(stage.kernels, logits, draws)
         _ban(logits, draws)
+        if self._masks:
+            chosen, words = self._masks
+            stage.kernels.mask(logits, chosen[part], words)
         tokens = stage.draw(logits, upload(settings, device).view(-1, 6), rules)
         if to_score:
             self._scores.append(_score(raw_logprobs, tokens[scored_rows].clamp(min=0), self._top))

@@ -41,6 +41,11 @@ class BlockPool:
     def num_free(self) -> int:
         return len(self._free)
 
+    @property
+    def usage(self) -> float:
+        """The share of blocks that sequences hold. One that only the prefix cache names is free."""
+        return 1 - self.num_free / self.num_blocks
+
     def missing(self, table: BlockTable, tokens: int) -> int:
         """How many more blocks `table` needs to hold `tokens` positions."""
         return max(0, blocks_for(tokens, self.block_size) - len(table.blocks))

@@ -1,11 +1,13 @@
 """The engine for a model split into stages: it carries the schedule's batches to the executor, and results back."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 from runtime.curves import CostCurve
+from runtime.engine.masking import masks_for
 from runtime.engine.observer import Observer
 from runtime.engine.sequence import Sequence
-from runtime.executor.commands import Command, Executor, Ran
+from runtime.executor.commands import Command, Drafted, Executor, Ran
 from runtime.executor.processes.supervisor import Lost
 from runtime.model.chunk import EarlyDrafts
 from runtime.pipeline.schedule import Batch, PipelineSchedule, Results
@@ -26,6 +28,11 @@ class PipelineEngine:
         self.stats = self.scheduler.stats
         self.capacity, self.concurrency = self.scheduler.capacity, self.scheduler.max_seqs
         self._answers: dict[int, dict[int, Ran]] = defaultdict(dict)  # by ticket, then stage
+        self._drafted: Drafted | None = None  # of the batch that has just entered
+
+    @property
+    def kv_usage(self) -> float:
+        return self.scheduler.pool.usage
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
@@ -39,8 +46,6 @@ class PipelineEngine:
         if ahead := schedule.prepare():
             self._submit(schedule.plan(ahead=True))
         if (results := self._wait_for_results()) is None:
-            self._answers.clear()
-            schedule.lose_all()
             return []
         self._submit(schedule.settle(results))
         self._note(finished := schedule.batches[-1])
@@ -49,7 +54,32 @@ class PipelineEngine:
             self._submit(schedule.plan(ahead=False))
         schedule.begin_tick()
         self._learn(finished)
+        self._send_masks(schedule.batches[0])
         return advanced
+
+    def _send_masks(self, batch: Batch) -> None:
+        """They are made while the first stage computes, and the last one needs them."""
+        if batch.run is None or not batch.run.masked:
+            return
+        if batch.run.reports_drafts and not self._collect_while(lambda: self._drafted is None):
+            return
+        drafted, self._drafted = self._drafted, None
+        self.executor.submit(masks_for(batch.run.ticket, batch.work, drafted.unread if drafted else ()))
+
+    def _collect_while(self, missing: Callable[[], bool]) -> bool:
+        """False if the ranks were lost."""
+        while True:
+            for event in self.executor.collect(wait=missing()):
+                if isinstance(event, Lost):
+                    self._answers.clear()
+                    self.schedule.lose_all()
+                    return False
+                if isinstance(event, Ran):
+                    self._answers[event.ticket][event.stage] = event
+                elif isinstance(event, Drafted):
+                    self._drafted = event
+            if not missing():
+                return True
 
     def _submit(self, command: Command | None) -> None:
         if command is not None:
@@ -64,14 +94,8 @@ class PipelineEngine:
         def missing() -> bool:
             return (of_first is not None and 0 not in of_first) or (of_last is not None and len(of_last) < stages)
 
-        while True:
-            for event in self.executor.collect(wait=missing()):
-                if isinstance(event, Lost):
-                    return None
-                if isinstance(event, Ran):
-                    self._answers[event.ticket][event.stage] = event
-            if not missing():
-                break
+        if not self._collect_while(missing):
+            return None
         drafts = of_first[0].early_drafts if of_first else EarlyDrafts()
         return Results(drafts, of_last[stages - 1].draws, of_last[stages - 1].unread) if of_last else Results(drafts)
 

@@ -19,6 +19,7 @@ from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from runtime.engine.masking import forced_tokens_pay, needs_masks
 from runtime.engine.scheduler import SHORT_PROMPT, Scheduler, Work
 from runtime.engine.sequence import Sequence
 from runtime.engine.speculation import Choice, Speculator
@@ -49,8 +50,9 @@ class _Guess:
     index: int  # among its tick's drafts
     hint: Hint | None
     confidence: float  # the logprobs of the unverified drafts before it; and once it is made, its own too
+    forced: Items[int]  # by a grammar, from this position on
     adapters_token: int = NO_TOKEN
-    token: int = NO_TOKEN  # that, or the hint's
+    token: int = NO_TOKEN  # that, the hint's, or the forced one
     logprob: float = 0.0
     kept: bool = False
 
@@ -106,11 +108,18 @@ class PipelineSchedule:
         """Begins a step. Returns whether the next batch can be planned before this tick's results."""
         if self.selector:
             self._await_guesses()
-        if self.speculator:  # a drafter needs the tokens, and a round's verdict may be any number of them
-            self._choice = self.speculator.choose(self.scheduler.running, len(self.batches))
-            if self._choice.depth or any(item.chunk.sampled > 1 for item in self.batches[-1].work):
-                return False
+        elif self._rounds_need_results():
+            return False
         return not self.scheduler.would_preempt(more_tokens=1)  # a victim would lose the token that is on its way
+
+    def _rounds_need_results(self) -> bool:
+        """Drafts need the tokens, and a round's verdict may be any number of them."""
+        if self.speculator:
+            self._choice = self.speculator.choose(self.scheduler.running, len(self.batches))
+        ending = self.batches[-1].work
+        if self._choice.depth or any(item.chunk.sampled > 1 for item in ending):
+            return True
+        return forced_tokens_pay([item.sequence for item in ending if item.chunk.sampled and not item.stale])
 
     def _await_guesses(self) -> None:
         """Works out all that the first stage's drafts will be judged by."""
@@ -122,8 +131,9 @@ class PipelineSchedule:
         first, second_opinion = self.batches[0], self.second_opinion
         for index, (sequence, epoch, _) in enumerate(item for item in first.work if item.chunk.sampled):
             if epoch == sequence.epoch:
-                hint = second_opinion.hint(sequence) if second_opinion else None
-                first.guesses[sequence] = _Guess(index, hint, unverified.get(sequence, 0.0))
+                forced = sequence.forced_from(len(sequence.tokens)) if sequence.constraint else ()
+                hint = second_opinion.hint(sequence) if second_opinion and not forced else None
+                first.guesses[sequence] = _Guess(index, hint, unverified.get(sequence, 0.0), forced)
 
     def _expected_rows(self) -> dict[Sequence, _OpenRow]:
         """For each sequence that this tick may give a token to run, and that has nothing else to."""
@@ -137,9 +147,7 @@ class PipelineSchedule:
                 rows.setdefault(sequence, _OpenRow(sequence, sequence.epoch)).guess = guess
         pool = self.scheduler.pool
         return {
-            sequence: row
-            for sequence, row in rows.items()
-            if sequence.plans_ahead and sequence.tables[pool].computed == len(sequence.tokens)
+            sequence: row for sequence, row in rows.items() if sequence.tables[pool].computed == len(sequence.tokens)
         }
 
     def _prompt_budget(self, backlog: int) -> int:
@@ -157,6 +165,8 @@ class PipelineSchedule:
         self._next, self._open_rows, self._settled = Batch(), [], None
         if not plan:
             return None
+        if not self.selector:  # which takes forced tokens as its guesses
+            scheduler.add_forced(plan)
         # One that has just made way for another caller, and been admitted again, starts over.
         self._open_rows = [
             row for sequence, row in expected.items() if sequence in plan and sequence.epoch == row.epoch
@@ -171,9 +181,9 @@ class PipelineSchedule:
         templates = [
             Chunk((), 0, table.blocks, 1, row.sequence.rule) for row, table in zip(self._open_rows, tables, strict=True)
         ]
-        run = Run(
-            next(self._tickets), scheduler.take_swaps(), drafting, [item.chunk for item in work], False, templates
-        )
+        masked = needs_masks(work) or any(row.sequence.constraint for row in self._open_rows)
+        swaps, chunks = scheduler.take_swaps(), [item.chunk for item in work]
+        run = Run(next(self._tickets), swaps, drafting, chunks, open_rows=templates, masked=masked)
         self._next = Batch(run, work, prefill_rows=prefill_rows)
         return run
 
@@ -183,7 +193,7 @@ class PipelineSchedule:
             guess.adapters_token = token = tokens[guess.index]
             if token == NO_TOKEN or not self.selector:
                 continue
-            logprob = logprobs[guess.index]
+            token, logprob = (guess.forced[0], 0.0) if guess.forced else (token, logprobs[guess.index])
             guess.token, guess.logprob = guess.hint.improve(token, logprob) if guess.hint else (token, logprob)
             guess.confidence += guess.logprob
             guess.kept = self.selector.keeps(guess.confidence)

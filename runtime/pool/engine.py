@@ -1,9 +1,12 @@
 """The engine for draft and target pools: carries the planner's commands to the workers, and their events back."""
 
 import itertools
+import statistics
 import time
 
+from runtime.engine.masking import masks_for
 from runtime.engine.options import EngineOptions
+from runtime.engine.scheduler import Work
 from runtime.engine.sequence import Sequence
 from runtime.engine.trace import Trace
 from runtime.executor.commands import Event, Move, Moved, Ran, Run
@@ -40,6 +43,10 @@ class PoolEngine:
         self._runs: dict[Batch, Run] = {}
         self._tuner = Tuner(planner, chooses_depth=options.num_speculative_tokens == "auto")
         self._tickets = itertools.count(1)
+
+    @property
+    def kv_usage(self) -> float:
+        return statistics.fmean(worker.pool.usage for worker in self.planner.workers[TARGET])
 
     def add(self, sequence: Sequence) -> None:
         self.planner.add(sequence)
@@ -99,18 +106,30 @@ class PoolEngine:
         return planner.computed(batch, results, time.monotonic())
 
     def _issue_commands(self) -> None:
+        """Masks come last where they can, so that no worker waits for another's."""
         self._requests_changed = False
+        awaiting_masks: dict[Worker, Batch] = {}
         for command in self.planner.plan(time.monotonic()):
-            if isinstance(command, Batch):
-                self._runs[command] = run = self._run_of(command)
-                self.executors[command.worker].submit(run)
-            else:
+            if not isinstance(command, Batch):
                 self.executors[command.batch.worker].submit(self._move_of(command))
+                continue
+            if earlier := awaiting_masks.pop(command.worker, None):
+                self._send_masks(earlier)
+            self._runs[command] = run = self._run_of(command)
+            self.executors[command.worker].submit(run)
+            if run.masked:
+                awaiting_masks[command.worker] = command
+        for batch in awaiting_masks.values():
+            self._send_masks(batch)
+
+    def _send_masks(self, batch: Batch) -> None:
+        work = (Work(request.sequence, request.sequence.epoch, item.chunk) for request, item in batch.items.items())
+        self.executors[batch.worker].submit(masks_for(batch.id, work))
 
     def _run_of(self, batch: Batch) -> Run:
         chunks = [item.chunk for item in batch.items.values()]
         if batch.worker.stage == TARGET:
-            return Run(batch.id, chunks=chunks)
+            return Run(batch.id, chunks=chunks, masked=any(request.sequence.constraint for request in batch.items))
         return Run(batch.id, drafting=Drafting(chunks, [item.depth for item in batch.items.values()]))
 
     def _move_of(self, transfer: Transfer) -> Move:

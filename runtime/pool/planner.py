@@ -175,6 +175,8 @@ class Planner:
                 if most_drafts <= 0:
                     self._reroute(request, TARGET)
                     continue
+            if sequence.constraint and not drafting:
+                self._prefer_forced(item)
             # A draft's host KV may include the last committed token, whose logits are needed all the same.
             last_cached = (sequence.unscored_from or sequence.committed) - 1
             start, end = table.computed if table.computed < last_cached else last_cached, len(sequence.tokens)
@@ -192,6 +194,15 @@ class Planner:
             item.start, item.end = start, end
             rows, keys = rows + end - start, keys + end
         batch.rows, batch.keys = rows, keys
+
+    def _prefer_forced(self, item: Item) -> None:
+        """Tokens that a grammar forces take the place of drafts that do not begin with them."""
+        sequence, committed = item.request.sequence, item.request.sequence.committed
+        forced = sequence.forced_from(committed)[: self.max_depth]  # host space is reserved for such a round
+        is_drafted = sequence.tokens[committed : committed + len(forced)] == forced
+        if not is_drafted and item.batch.worker.pool.reserve(item.table, committed + len(forced)):
+            sequence.drop_tail()
+            sequence.propose(forced, forced=True)
 
     def _drafts_next(self, item: Item) -> bool:
         sequence = item.request.sequence
@@ -244,8 +255,9 @@ class Planner:
             accepted_before, verified_before = counts.accepted_tokens, counts.verified_drafts
             item.table.computed = item.end
             sequence.verify(item.chunk, draws)
-            accepted += counts.accepted_tokens - accepted_before
-            verified += counts.verified_drafts - verified_before
+            if not sequence.drafts_are_forced:
+                accepted += counts.accepted_tokens - accepted_before
+                verified += counts.verified_drafts - verified_before
             if draws.tokens or sequence.finish_reason:
                 advanced.append(sequence)
             if sequence.finish_reason:

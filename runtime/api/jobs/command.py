@@ -18,15 +18,15 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from runtime.api.frontend import Frontend
-from runtime.api.jobs.description import CHAT_MAX_TOKENS, describe_job, describe_text, is_version_1
+from runtime.api.jobs.description import CHAT_MAX_TOKENS, describe_job, describe_text, rules_of
 from runtime.api.jobs.job import Job, check_unchanged
 from runtime.api.jobs.ledger import Ledger
 from runtime.api.jobs.output import JobFile, Stream
 from runtime.api.jobs.reading import Record, is_plain_text, open_input, read_records
-from runtime.api.jobs.rows import Row, parse_record
+from runtime.api.jobs.rows import Row, Rules, parse_record
 from runtime.api.outputs import failure_of
 from runtime.engine.options import EngineOptions
-from runtime.engine.params import SamplingParams
+from runtime.engine.params import SamplingParams, shown
 from runtime.engine.trace import Trace
 from runtime.errors import EngineError
 from runtime.garbage import collect_garbage_rarely
@@ -39,7 +39,7 @@ class _Input:
 
     def __init__(self, arguments: argparse.Namespace, stack: ExitStack, reread: bool) -> None:
         self._arguments, self._file, self.seekable = arguments, None, True
-        self.version_1 = False  # whether the job being resumed began as that
+        self.rules = Rules()
         if arguments.input is None:
             return
         self._file = stack.enter_context(open_input(arguments.input))
@@ -69,7 +69,7 @@ class _Input:
 
     def _rows(self, records: Iterator[Record], ledger: Ledger) -> Iterator[Row]:
         for record in records:  # other shards' ids count too, so that the shards together equal the whole job
-            row = parse_record(record, self._arguments.chat, self._arguments.chat_template_kwargs, self.version_1)
+            row = parse_record(record, self._arguments.chat, self._arguments.chat_template_kwargs, self.rules)
             if not row.error and (first := ledger.first_line_of(row.key, row.line)) != row.line:
                 row.fail(f"duplicate id {row.key!r}, first used on line {first}")
             if self._in_shard(record):
@@ -140,7 +140,7 @@ def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: di
         if isinstance(output, JobFile):
             if output.resuming:
                 output.recall(ledger, arguments.retry_errors)
-            source.version_1 = is_version_1(output.recorded)
+            source.rules = rules_of(output.recorded)
             job = describe_job(arguments, options, sampling, output.recorded)
             output.check(job)
             if output.resuming:
@@ -154,12 +154,12 @@ def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: di
             output.check(job)
         defaults = replace(frontend.default_params, **sampling)
         chat_max_tokens = job.get(CHAT_MAX_TOKENS, sampling.get("max_tokens", frontend.openai_chat_params.max_tokens))
-        shown = {
-            name: value
+        unusual = {
+            name: shown(value)
             for name, value in asdict(defaults).items()
             if name in ("temperature", "max_tokens") or value != getattr(SamplingParams, name)
         }
-        logger.info("sampling with %s", ", ".join(f"{name}={value}" for name, value in shown.items()))
+        logger.info("sampling with %s", ", ".join(f"{name}={value}" for name, value in unusual.items()))
 
         rows = rows or source.rows(ledger)
         try:

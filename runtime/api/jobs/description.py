@@ -6,16 +6,22 @@ from dataclasses import asdict
 from typing import Any
 
 from runtime.api.frontend import Frontend
+from runtime.api.jobs.rows import Rules
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import SamplingParams
 from runtime.engine.startup import config_for
 from runtime.model.fingerprint import fingerprint
 
 CHAT_MAX_TOKENS = "max_tokens of OpenAI chat rows"
+_SEPARATE_REASONING = "separate_reasoning of OpenAI chat rows"
 
 
 def is_version_1(recorded: dict[str, Any]) -> bool:
     return bool(recorded) and CHAT_MAX_TOKENS not in recorded
+
+
+def rules_of(recorded: dict[str, Any]) -> Rules:
+    return Rules(is_version_1(recorded), recorded.get(_SEPARATE_REASONING, not recorded))
 
 
 def _digest(text: str) -> str:
@@ -43,7 +49,8 @@ def describe_job(
     params = SamplingParams(**settings)
     # In version 1, chat rows had the same default as any other.
     chat_max_tokens = params.max_tokens if is_version_1(recorded) else settings.get("max_tokens")
-    return model | job | asdict(params) | {CHAT_MAX_TOKENS: chat_max_tokens}
+    of_chat_rows = {CHAT_MAX_TOKENS: chat_max_tokens, _SEPARATE_REASONING: rules_of(recorded).separate_reasoning}
+    return model | job | asdict(params) | of_chat_rows
 
 
 def describe_text(frontend: Frontend) -> dict[str, Any]:

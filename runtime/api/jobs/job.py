@@ -113,7 +113,7 @@ class Job:
         if len(self._field_names) < 1000:
             for name in row.metadata.keys() - self._field_names:
                 self._field_names.add(name)
-                if name in MAYBE_SETTINGS or is_foreign_setting(name):
+                if name in (*MAYBE_SETTINGS, *SAMPLING_FIELDS, *PROMPT_FIELDS) or is_foreign_setting(name):
                     logger.warning("warning: line %d: %r is kept as metadata, and has no effect", row.line, name)
                     continue
                 for close in difflib.get_close_matches(
@@ -122,12 +122,11 @@ class Job:
                     logger.warning("warning: line %d: %r is kept as metadata; did you mean %r?", row.line, name, close)
 
     def _finish(self, row: Row, request: Request) -> None:
-        result, params = request.output(), request.params
+        result = request.output()
         if cause := failure_of(result):
             self._write_error(row.fail(cause))
             self.counts["failed midway"] += 1
         else:
-            model = self._frontend.config.name
-            self._output.write(result_rows(row, result, model, params.logprobs, params.prompt_logprobs))
+            self._output.write(result_rows(row, request, result, self._frontend.config.name))
             self.counts["cut off"] += any(output.finish_reason == "length" for output in result.outputs)
         self._row_done()

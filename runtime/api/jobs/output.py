@@ -21,7 +21,10 @@ logger = logging.getLogger(__name__)
 
 _FORMAT = Format("outrider-job", version=2)
 _SYNC_SECONDS = 5
-_WHEN_NOT_RECORDED = {"quantization": None, "kv_cache_dtype": "auto"}  # by a release that had no other
+_WHEN_NOT_RECORDED: dict[str, Any] = {  # by a release that had no other
+    "quantization": None, "kv_cache_dtype": "auto", "detokenize": True, "logit_bias": None, "allowed_token_ids": None,
+    "bad_words": [], "structured_outputs": None,
+}  # fmt: skip
 _OTHER_FORMATS = (
     ".gz", ".bz2", ".xz", ".zst", ".zip", ".parquet", ".arrow", ".feather", ".csv", ".tsv", ".xlsx", ".json", ".yaml",
     ".pkl", ".db", ".sqlite", ".gzip", ".zstd", ".lz4", ".tar", ".tgz", ".pq", ".avro", ".orc", ".npy", ".pt", ".xml",
@@ -114,7 +117,7 @@ class JobFile(Stream):
         recorded = self.recorded and _WHEN_NOT_RECORDED | self.recorded
         for name, value in json.loads(json.dumps(job)).items():
             if recorded.get(name, value) != value:
-                was = f"{name} {recorded[name]!r}, not {value!r}"
+                was = f"{name} {recorded[name]!r:.200}, not {value!r:.200}"
                 raise ValueError(f"cannot resume {self._path}: it was started with {was}; --overwrite starts again")
 
     def begin(self, job: dict[str, Any]) -> None:

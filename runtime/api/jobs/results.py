@@ -4,17 +4,18 @@ import hashlib
 import time
 from typing import Any
 
-from runtime.api import openai
 from runtime.api.jobs.rows import Row, is_writable
+from runtime.api.openai.logprobs import likeliest
+from runtime.api.openai.replies import Reply
 from runtime.api.outputs import Logprob, RequestOutput
+from runtime.api.request import Request
 
 
 def _scored(token: int, entries: dict[int, Logprob], top: int) -> dict[str, Any]:
     def entry(each: int) -> dict[str, Any]:
         return {"token_id": each, "token": entries[each].decoded_token, "logprob": entries[each].logprob}
 
-    likeliest = sorted(entries, key=lambda each: entries[each].rank)[:top]
-    return {**entry(token), "rank": entries[token].rank, "top_logprobs": [entry(each) for each in likeliest]}
+    return {**entry(token), "rank": entries[token].rank, "top_logprobs": list(map(entry, likeliest(entries, top)))}
 
 
 def _batch_envelope(row: Row) -> tuple[str, dict[str, Any]]:
@@ -22,14 +23,14 @@ def _batch_envelope(row: Row) -> tuple[str, dict[str, Any]]:
     return identifier, {"id": f"batch_req_{identifier}", "custom_id": row.id, "response": None, "error": None}
 
 
-def result_rows(
-    row: Row, result: RequestOutput, model: str, top: int | None, prompt_top: int | None
-) -> list[dict[str, Any]]:
+def result_rows(row: Row, request: Request, result: RequestOutput, model: str) -> list[dict[str, Any]]:
     """One for each sample, or one in all for the OpenAI batch format."""
     if row.call:
         identifier, envelope = _batch_envelope(row)
-        body = openai.Reply(row.call, identifier, model, int(time.time()), result.emulated).whole([result])
+        reply = Reply(row.call, identifier, model, int(time.time()), request.tokenizer, result.emulated)
+        body = reply.whole([result], with_cached=False)
         return [envelope | {"response": {"status_code": 200, "request_id": identifier, "body": body}}]
+    top, prompt_top = request.params.logprobs, request.params.prompt_logprobs
     shared: dict[str, Any] = {"prompt_tokens": len(result.prompt_token_ids)}
     shared |= {"emulated": True} if result.emulated else {}
     if result.prompt_logprobs is not None:
@@ -44,6 +45,7 @@ def result_rows(
             "token_ids": output.token_ids,
             "finish_reason": output.finish_reason,
         }
+        own |= {name: value for name in ("reasoning", "tool_calls") if (value := getattr(output, name))}
         own |= shared
         if output.logprobs is not None:
             own["logprobs"] = [_scored(*pair, top or 0) for pair in zip(output.token_ids, output.logprobs, strict=True)]

@@ -3,15 +3,24 @@
 import hashlib
 import json
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
-from runtime.api import openai
 from runtime.api.jobs.reading import MAX_LINE_CHARACTERS, Record
 from runtime.api.jobs.settings import is_foreign_setting, translate
 from runtime.api.nesting import TOO_DEEP, nests_too_deeply
-from runtime.engine.params import PROMPT_FIELDS, PROMPT_KINDS, SamplingParams, shown
+from runtime.api.openai.calls import Call, parse_call
+from runtime.engine.params import PROMPT_FIELDS, PROMPT_KINDS, TOOL_FIELDS, SamplingParams, shown
 
 SAMPLING_FIELDS = tuple(option.name for option in fields(SamplingParams))
+_REFUSED_BY_VERSION_1 = ("response_format", "structured_outputs", "tools")
+_UNKNOWN_TO_VERSION_1 = ("detokenize", "logit_bias", "allowed_token_ids", "bad_words")
+
+
+class Rules(NamedTuple):
+    """A job that is resumed keeps those that it began with."""
+
+    version_1: bool = False  # it knew fewer settings, and takes the others for metadata
+    separate_reasoning: bool = True  # in OpenAI's format
 
 
 @dataclass
@@ -25,7 +34,7 @@ class Row:
     sampling: dict[str, Any] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
     openai_format: bool = False
-    call: openai.Call | None = None
+    call: Call | None = None
 
     @property
     def key(self) -> str:
@@ -45,12 +54,14 @@ def _whole_numbers(value: Any) -> Any:
 
 
 def parse_record(
-    record: Record, chat: bool = False, template_kwargs: dict[str, Any] | None = None, version_1: bool = False
+    record: Record,
+    chat: bool = False,
+    template_kwargs: dict[str, Any] | None = None,
+    rules: Rules = Rules(),  # noqa: B008 (immutable)
 ) -> Row:
-    """A job that began as `version_1` knew fewer settings, and goes on taking the others for metadata."""
     row = Row(record.line, record.number)
     try:
-        _fill(row, record, version_1)
+        _fill(row, record, rules)
     except RecursionError:
         return row.fail(TOO_DEEP)
     except ValueError as error:
@@ -80,8 +91,9 @@ def _decode(record: Record) -> dict[str, Any]:
     return data
 
 
-def _fill(row: Row, record: Record, version_1: bool) -> None:
+def _fill(row: Row, record: Record, rules: Rules) -> None:
     data = _decode(record)
+    version_1 = rules.version_1 and not any(map(data.get, _REFUSED_BY_VERSION_1))  # it cannot have run any other row
     row.openai_format = "custom_id" in data and ("body" in data or "url" in data)
     settings = {key: value for key, value in data.items() if _is_setting(key, version_1)}
     if nests_too_deeply(data):
@@ -103,11 +115,11 @@ def _fill(row: Row, record: Record, version_1: bool) -> None:
     row.digest = hashlib.blake2b(content, digest_size=8).hexdigest()
     settings = {key: _whole_numbers(value) for key, value in settings.items() if value is not None}
     if row.openai_format:
-        if (misplaced := settings.keys() - PROMPT_FIELDS) and not version_1:
+        if (misplaced := _misplaced(settings)) and not version_1:
             raise ValueError(f"{shown(min(misplaced))} belongs in the body")
         if (data.get("method") or "POST") != "POST":
             raise ValueError(f"method must be POST, not {shown(data['method'])}")
-        row.call = call = openai.parse_call(data.get("url"), data.get("body"))
+        row.call = call = parse_call(data.get("url"), data.get("body"), rules.separate_reasoning)
         if call.stream or len(call.prompts) != 1:
             raise ValueError("a batch row takes one prompt, and cannot stream")
         row.prompt, row.sampling = call.prompts[0], call.sampling
@@ -115,9 +127,15 @@ def _fill(row: Row, record: Record, version_1: bool) -> None:
         _take_settings(row, settings)
 
 
+def _misplaced(settings: dict[str, Any]) -> list[str]:
+    """Beside the body of a row in OpenAI's format. A copy of its prompt may stand there."""
+    return [name for name in settings if name not in PROMPT_FIELDS or name in (*TOOL_FIELDS, "separate_reasoning")]
+
+
 def _is_setting(name: str, version_1: bool) -> bool:
     if version_1:
-        return name in (*SAMPLING_FIELDS, *PROMPT_KINDS, "chat_template_kwargs", *openai.RESERVED)
+        known = *SAMPLING_FIELDS, *PROMPT_KINDS, "chat_template_kwargs", *_REFUSED_BY_VERSION_1
+        return name in known and name not in _UNKNOWN_TO_VERSION_1
     return name in SAMPLING_FIELDS or name in PROMPT_FIELDS or is_foreign_setting(name)
 
 

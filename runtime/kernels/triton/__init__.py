@@ -13,7 +13,7 @@ from torch import Tensor
 from runtime.errors import first_line
 from runtime.kernels.interface import Attention, Batch, Experts, Gate, Kernels, Matrix, Norm, Rotary
 from runtime.kernels.quantised import head_dim_of
-from runtime.kernels.triton import attention, fused, penalties, products, quantised_products, sample
+from runtime.kernels.triton import attention, fused, masks, penalties, products, quantised_products, sample
 from runtime.kernels.triton.codes import in_order_of
 from runtime.kernels.triton.experts import mix
 from runtime.kernels.triton.gpu import Gpu
@@ -41,6 +41,7 @@ def _multiply(x: Tensor, matrix: Matrix, float_out: bool) -> Tensor:
 
 class TritonKernels(Kernels):
     penalise = staticmethod(penalties.penalise)
+    mask = staticmethod(masks.mask)
     sample = staticmethod(sample.sample)
 
     def __init__(self, device: torch.device) -> None:

@@ -64,7 +64,7 @@ def add_span(
     SPAN: tl.constexpr,
     UPCAST: tl.constexpr,
 ) -> tl.tensor:
-    """Adds to `y` the products of a span: SPAN of one group's codes. With spans of [spans, 1, 1], it has a tile each."""
+    """Adds to `y` the products of a span: SPAN of one group's codes. Spans of [spans, 1, 1] have a tile each."""
     GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
     BYTES: tl.constexpr = GROUP * BITS // 8
     SPAN_BYTES: tl.constexpr = SPAN * BITS // 8

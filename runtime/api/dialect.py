@@ -1,0 +1,89 @@
+"""How a model marks its reasoning and its tool calls, and so what form a reply to one conversation has."""
+
+import json
+import re
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from runtime.api.tokenizer import Tokenizer
+from runtime.api.tools.syntaxes import HERMES, Syntax, syntax_in, syntax_of_field
+from runtime.api.tools.toolbox import Json, Toolbox
+from runtime.errors import first_line, warn_once
+
+_REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
+
+
+class Markers(NamedTuple):
+    opening: str
+    closing: str
+
+
+_USUAL_MARKERS = Markers("<think>", "</think>"), Markers("[THINK]", "[/THINK]")
+
+
+class Reasoning(Enum):
+    """Where the prompt leaves the model."""
+
+    MAY_BEGIN = auto()
+    UNDER_WAY = auto()
+
+
+class ReplyForm(NamedTuple):
+    """Reasoning, if any, comes first. Then come text and calls."""
+
+    reasoning: Reasoning | None = None
+    markers: Markers = _USUAL_MARKERS[0]
+    toolbox: Toolbox | None = None
+    syntax: Syntax = HERMES
+    whole_text: bool = True  # the text keeps the reasoning
+
+    def spelled_markers(self) -> str:
+        """A text that holds every marker that is to be looked for."""
+        of_calls = json.dumps(self.syntax.field, ensure_ascii=False).replace("\\", "") if self.toolbox else ""
+        return of_calls + "".join(self.markers if self.reasoning else ())
+
+
+def _shipped_fields(tokenizer: Tokenizer) -> dict[str, Json]:
+    """Of the checkpoint's own response template."""
+    if not (template := getattr(tokenizer.hf, "response_template", None)):
+        return {}
+    from transformers.utils.chat_parsing import ResponseParser
+
+    try:
+        ResponseParser(template, prefix="")
+    except (ValueError, TypeError) as error:
+        warn_once(f"the checkpoint's response_template is not used: {first_line(error)}")
+        return {}
+    return template["fields"]
+
+
+def _literal(anchor: Any) -> str:
+    return (anchor[0] if isinstance(anchor, list) else anchor or "").strip()
+
+
+class Dialect:
+    """A checkpoint's response template comes first. What that does not say is told from its chat template."""
+
+    def __init__(self, tokenizer: Tokenizer, chat_template: str) -> None:
+        fields = _shipped_fields(tokenizer)
+        calls = fields.get("tool_calls", {})
+        self.syntax = syntax_of_field(calls) if calls.keys() & {"open", "open_pattern"} else syntax_in(chat_template)
+        reasoning = next((fields[name] for name in _REASONING_FIELDS if name in fields), {})
+        shipped = Markers(_literal(reasoning.get("open")), _literal(reasoning.get("close")))
+        known = chat_template + json.dumps(reasoning) + "".join(tokenizer.hf.get_added_vocab())
+        usual = (markers for markers in _USUAL_MARKERS if any(marker in known for marker in markers))
+        self.markers = shipped if all(shipped) else next(usual, None)
+
+    def reasoning_after(self, prompt: str, begun_reply: str | None) -> Reasoning | None:
+        """`begun_reply` is the message that the model is to go on with, if any. A template may open reasoning too."""
+        if self.markers is None:
+            return None
+        opening, closing = self.markers
+        if prompt.rstrip().endswith(closing):
+            return None
+        if prompt.rstrip().endswith(opening):
+            return Reasoning.UNDER_WAY
+        if not begun_reply:
+            return Reasoning.MAY_BEGIN
+        is_open = re.match(r"\s*" + re.escape(opening), begun_reply) and closing not in begun_reply
+        return Reasoning.UNDER_WAY if is_open else None

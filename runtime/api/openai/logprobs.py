@@ -1,0 +1,88 @@
+"""Logprobs in OpenAI's two forms, and in vLLM's for a prompt."""
+
+import codecs
+from collections.abc import Sequence
+from typing import Any
+
+from runtime.api.outputs import Logprob
+
+Scored = tuple[int, dict[int, Logprob] | None]  # a token and its entries. A prompt's first has none
+
+
+def likeliest(entries: dict[int, Logprob], top: int) -> dict[int, Logprob]:
+    return dict(sorted(entries.items(), key=lambda pair: pair[1].rank)[:top])
+
+
+def _own_and_likeliest(token: int, entries: dict[int, Logprob], top: int) -> dict[int, Logprob]:
+    return {token: entries[token]} | likeliest(entries, top)
+
+
+def _name(token: int, spelled: bytes | None) -> str:
+    """Part of a character has no text, and is named by its bytes, as OpenAI does."""
+    if spelled is None:
+        return f"token_id:{token}"
+    try:
+        return spelled.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)
+
+
+def _by_name(entries: dict[int, Logprob]) -> dict[str, float]:
+    """Of two tokens with the same text, the later is named by its id."""
+    named: dict[str, float] = {}
+    for token, entry in entries.items():
+        name = _name(token, entry.token_bytes)
+        named[f"token_id:{token}" if name in named else name] = entry.logprob
+    return named
+
+
+def of_chat(rows: Sequence[tuple[int, dict[int, Logprob]]], top: int) -> dict[str, Any]:
+    def described(token: int, entry: Logprob) -> dict[str, Any]:
+        spelled = None if entry.token_bytes is None else list(entry.token_bytes)
+        return {"token": _name(token, entry.token_bytes), "logprob": entry.logprob, "bytes": spelled}
+
+    content = [
+        described(token, entries[token])
+        | {"top_logprobs": [described(*pair) for pair in likeliest(entries, top).items()]}
+        for token, entries in rows
+    ]
+    return {"content": content, "refusal": None}
+
+
+def of_prompt(rows: Sequence[Scored], top: int) -> list[dict[str, Any] | None]:
+    def described(entries: dict[int, Logprob]) -> dict[str, Any]:
+        return {
+            str(token): {"logprob": entry.logprob, "rank": entry.rank, "decoded_token": entry.decoded_token}
+            for token, entry in entries.items()
+        }
+
+    return [described(_own_and_likeliest(token, entries, top)) if entries else None for token, entries in rows]
+
+
+class OfCompletion:
+    """One choice's, in pieces. It follows where each token begins in the text, in characters."""
+
+    def __init__(self, top: int) -> None:
+        self._top, self._utf8, self._characters = top, codecs.getincrementaldecoder("utf-8")("replace"), 0
+        self._columns: dict[str, list[Any]] = {}
+
+    def add(self, token: int, entries: dict[int, Logprob] | None, spelled: bytes | None) -> None:
+        name = _name(token, spelled)
+        row = {
+            "tokens": name,
+            "token_logprobs": entries[token].logprob if entries else None,
+            "top_logprobs": _by_name(_own_and_likeliest(token, entries, self._top)) if entries else None,
+            "text_offset": self._characters,
+        }
+        for column, value in row.items():
+            self._columns.setdefault(column, []).append(value)
+        self._characters += len(self._utf8.decode(name.encode() if spelled is None else spelled))
+
+    def end_prompt(self, text: str) -> None:
+        """What the tokenizer put before the text, such as a BOS, takes no room in it."""
+        added, self._characters = self._characters - len(text), len(text)
+        self._columns["text_offset"] = [max(0, offset - added) for offset in self._columns.get("text_offset", [])]
+
+    def take(self) -> dict[str, list[Any]]:
+        columns, self._columns = self._columns, {}
+        return {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []} | columns

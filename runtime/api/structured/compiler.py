@@ -1,0 +1,84 @@
+"""Compiles grammars for one vocabulary. Any thread may call, and llguidance works without the GIL."""
+
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from runtime.api.tokenizer import Tokenizer, encode_with
+from runtime.engine.constraints import Constraint, ConstraintSpec, briefly, without
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_GRAMMARS_KEPT = 64
+_BEFORE = "\x02"  # joins no token, and takes the space that SentencePiece puts before a text
+_SPECIAL = b"\xff"  # begins a special token's bytes, in llguidance
+
+
+class _Vocabulary:
+    """The tokenizer as llguidance asks for it, with the bytes that our own text is made of.
+
+    Its own reading of a tokenizer takes any added token in angle brackets for a special one, such as Gemma's `<b>`,
+    and turns a constant that quotes a special token into that token.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, endings: list[int]) -> None:
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        self._tokenizer, self._skipped = tokenizer, len(encode_with(tokenizer.backend, _BEFORE))
+        special = tokenizer.special_tokens.keys() | endings
+        self.tokens = [tokenizer.bytes_of(token, remember=False) for token in range(vocab_size)]
+        for token, spelled in enumerate(self.tokens):
+            if token in special or not spelled:  # the latter pad the model's vocabulary
+                self.tokens[token] = _SPECIAL + (spelled or f"<[{token}]>".encode())
+        self.eos_token_id = endings[0]
+        self.compiled: LLTokenizer | None = None
+        self.compiled = LLTokenizer(TokenizerWrapper(self), eos_token=endings)
+
+    def __call__(self, text: bytes | str) -> list[int]:
+        """The usual tokens of a piece of text, if they spell just that."""
+        wanted = text.encode() if isinstance(text, str) else text
+        tokens = encode_with(self._tokenizer.backend, _BEFORE + wanted.decode())[self._skipped :]
+        spelled = b"".join(self.tokens[token] for token in tokens if token < len(self.tokens))
+        return tokens if spelled == wanted or not self.compiled else self.compiled.greedy_tokenize(wanted.decode())
+
+
+class Compiler:
+    def __init__(self, load_tokenizer: Callable[[], Tokenizer | None]) -> None:
+        self._load_tokenizer, self._loading = load_tokenizer, threading.Lock()
+        self._vocabulary: _Vocabulary | None = None
+        self._compiled = lru_cache(_GRAMMARS_KEPT)(self._compile)
+
+    def constraint(self, spec: ConstraintSpec) -> Constraint:
+        """Raises ValueError if its grammar cannot be enforced."""
+        if spec.grammar is None:
+            return Constraint(spec, None)
+        return Constraint(spec, self._compiled(spec.grammar, spec.vocab_size, tuple(spec.endings)))
+
+    def vocabulary(self, vocab_size: int, endings: tuple[int, ...]) -> "LLTokenizer":
+        """The first call takes about a second. The arguments are the model's, and never change."""
+        with self._loading:
+            if self._vocabulary is None:
+                tokenizer = self._load_tokenizer()
+                assert tokenizer is not None
+                self._vocabulary = _Vocabulary(tokenizer, vocab_size, list(endings))
+        assert self._vocabulary.compiled is not None
+        return self._vocabulary.compiled
+
+    def _compile(self, grammar: str, vocab_size: int, endings: tuple[int, ...]) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self.vocabulary(vocab_size, endings), grammar, log_level=0, limits=limits)
+        # Some faults show only at the first token, or in taking it back, which rejected drafts need.
+        first_mask, trial = without(matcher.compute_bitmask(), endings), matcher.deep_copy()
+        allowed = np.flatnonzero(np.unpackbits(np.frombuffer(first_mask, np.uint8), bitorder="little"))
+        trial.rollback(trial.try_consume_tokens(allowed[:1].tolist()))
+        if trial.is_error():
+            raise ValueError(f"the constraint cannot be enforced: {briefly(trial.get_error())}")
+        return matcher

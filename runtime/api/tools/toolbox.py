@@ -1,0 +1,96 @@
+"""A request's `tools`, `tool_choice` and `parallel_tool_calls`, and the calls in its history, in OpenAI's shapes."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from runtime.api.nesting import TOO_DEEP, nests_too_deeply
+from runtime.engine.params import check_flag, check_list, check_schema, shown
+
+MAX_TOOLS = 512
+_NAME = re.compile(r'[^"\\<>\[\]{}\x00-\x1f]{1,128}')  # what every syntax can hold as it is
+
+Json = dict[str, Any]
+
+
+class Toolbox(NamedTuple):
+    definitions: list[Json]  # as they were given, for the prompt
+    functions: dict[str, Json]  # by name: those that may be called
+    required: bool
+    parallel: bool
+
+    @property
+    def holds_calls(self) -> bool:
+        """Whether a call's arguments must follow their schema."""
+        return self.required or any(function.get("strict") for function in self.functions.values())
+
+
+def _function_of(tool: Any, where: str) -> Json:
+    is_function = isinstance(tool, dict) and tool.get("type", "function") == "function"
+    function = tool.get("function") if is_function else None
+    if not isinstance(function, dict):
+        raise ValueError(f'{where} must be {{"type": "function", "function": {{"name": ...}}}}, not {shown(tool)}')
+    if not (isinstance(name := function.get("name"), str) and _NAME.fullmatch(name)):
+        raise ValueError(f"{where} needs a name of 1 to 128 characters, with no quotes or brackets, not {shown(name)}")
+    return function
+
+
+def _offered(tools: tuple[Any, ...]) -> dict[str, Json]:
+    functions: dict[str, Json] = {}
+    for index, tool in enumerate(tools):
+        function = _function_of(tool, f"tools[{index}]")
+        if function["name"] in functions:
+            raise ValueError(f"two tools are named {shown(function['name'])}")
+        if function.get("parameters") is not None:
+            check_schema(f"the parameters of tools[{index}]", function["parameters"])
+        functions[function["name"]] = function
+    return functions
+
+
+def _chosen(choices: Any, offered: dict[str, Json]) -> dict[str, Json]:
+    names = [_function_of(each, "tool_choice")["name"] for each in check_list("tool_choice", choices, MAX_TOOLS)]
+    for name in set(names) - offered.keys():
+        raise ValueError(f"tool_choice names {shown(name)}, which is not among the tools")
+    return {name: offered[name] for name in names}
+
+
+def toolbox_of(prompt: Mapping[str, Any]) -> Toolbox | None:
+    """None if no tool may be called. The model is then not told of any."""
+    tools = check_list("tools", prompt.get("tools"), MAX_TOOLS)
+    if nests_too_deeply(list(tools)):
+        raise ValueError(TOO_DEEP)
+    functions, choice = _offered(tools), "auto" if prompt.get("tool_choice") is None else prompt["tool_choice"]
+    parallel = prompt.get("parallel_tool_calls") is None or check_flag(
+        "parallel_tool_calls", prompt["parallel_tool_calls"]
+    )
+    match choice:
+        case "none" | "auto" | "required":
+            mode = choice
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": allowed}}:
+            functions = _chosen(allowed, functions)
+        case {"function": _}:
+            functions, mode, parallel = _chosen([choice], functions), "required", False
+        case _:
+            raise ValueError(
+                f"tool_choice must be none, auto, required, a function or allowed_tools, not {shown(choice)}"
+            )
+    if mode == "required" and not functions:
+        raise ValueError("tool_choice requires a call, and there are no tools")
+    return Toolbox(list(tools), functions, mode == "required", parallel) if functions and mode != "none" else None
+
+
+def past_calls(calls: Any, where: str) -> list[Json]:
+    """A message's `tool_calls` as chat templates take them: the arguments are an object, and not its text."""
+    plain = []
+    for call in check_list(where, calls, MAX_TOOLS):
+        function = _function_of(call, f"each of {where}")
+        arguments = function.get("arguments") or {}
+        try:
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"the arguments in {where} are not valid JSON: {error}") from None
+        if not isinstance(arguments, dict):
+            raise ValueError(f"the arguments in {where} must be an object, not {shown(arguments)}")
+        plain.append(call | {"type": "function", "function": function | {"arguments": arguments}})
+    return plain

@@ -1,0 +1,145 @@
+"""Which tokens a sequence may draw next. A mask depends only on the output before it, so every mode has the same."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from collections.abc import Sequence as Items
+from copy import copy
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from runtime.model.chunk import mask_bytes
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+
+class ConstraintSpec(NamedTuple):
+    """A request's constraints as plain values. A token must pass them all."""
+
+    vocab_size: int
+    allowed: bytes | None = None  # a mask for every position
+    bad_words: Items[Items[int]] = ()  # runs of tokens whose last may not follow the others
+    grammar: str | None = None  # in llguidance's format
+    endings: Items[int] = ()  # the tokens that end a grammar's text
+    least_tokens: int = 0  # before an ending, for as long as the grammar can go on
+
+
+def mask_of(tokens: Iterable[int], vocab_size: int) -> bytes:
+    bits = np.zeros(8 * mask_bytes(vocab_size), bool)
+    bits[list(tokens)] = True
+    return np.packbits(bits, bitorder="little").tobytes()
+
+
+def without(mask: bytes, tokens: Iterable[int]) -> bytes:
+    fewer = bytearray(mask)
+    for token in tokens:
+        fewer[token // 8] &= ~(1 << token % 8)
+    return bytes(fewer)
+
+
+def _common(mask: bytes, other: bytes) -> bytes:
+    return (np.frombuffer(mask, np.uint32) & np.frombuffer(other, np.uint32)).tobytes()
+
+
+def briefly(message: str) -> str:
+    """One of llguidance's, as a short line. It may quote a whole grammar before the cause."""
+    words = message.replace("<non-verbose/>", "").split()
+    return " ".join(word if len(word) <= 60 else word[:40] + "..." for word in words)[:500]
+
+
+class Output(NamedTuple):
+    """A sequence's output so far, without a copy: `tokens[start:end]`. Those before `committed` never change."""
+
+    tokens: list[int]
+    start: int
+    committed: int
+    end: int
+
+
+class _GrammarState:
+    """A matcher that follows one output, and goes back when drafts are rejected."""
+
+    def __init__(self, compiled: "LLMatcher", endings: Items[int]) -> None:
+        self._compiled, self._endings = compiled, frozenset(endings)
+        self._matcher: LLMatcher | None = None
+        self._read: list[int] = []
+        self._settled = 0  # of those read: how many are known to be committed
+        self.error: str | None = None  # the last limit of llguidance's that it has met
+
+    def has_failed(self) -> bool:
+        """A matcher never leaves an error, which may have come of a wrong draft. So it is then replaced."""
+        if self._matcher is None or not self._matcher.is_error():
+            return False
+        self.error, self._matcher = briefly(self._matcher.get_error()), None
+        return True
+
+    def after(self, output: Output) -> "LLMatcher | None":
+        """None if the output has left the grammar, or ended."""
+        tokens, start, committed, end = output
+        if self.has_failed() or self._matcher is None:
+            self._matcher, self._read, self._settled = self._compiled.deep_copy(), [], 0
+        matcher, read = self._matcher, self._read
+        comparable = min(len(read), end - start)
+        agreed = min(self._settled, comparable)
+        while agreed < comparable and read[agreed] == tokens[start + agreed]:
+            agreed += 1
+        if agreed < len(read):
+            matcher.rollback(len(read) - agreed)
+            del read[agreed:]
+        unread = tokens[start + agreed : end]
+        if unread and self._endings.isdisjoint(unread):
+            read += unread[: matcher.try_consume_tokens(unread)]
+        self._settled = min(len(read), committed - start)
+        return None if self.has_failed() or len(read) < end - start else matcher
+
+
+class Constraint:
+    """One sequence's. `compiled` is the spec's grammar, which is only ever copied, so requests can share it."""
+
+    def __init__(self, spec: ConstraintSpec, compiled: "LLMatcher | None") -> None:
+        self.spec, self._compiled, self._mask_bytes = spec, compiled, mask_bytes(spec.vocab_size)
+        self._grammar = _GrammarState(compiled, spec.endings) if compiled else None
+        self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for *before, last in spec.bad_words:
+            self._banned_after[tuple(before)].append(last)
+        self._lengths_before = {len(before) for before in self._banned_after}
+
+    def fresh(self) -> "Constraint":
+        """For another sample of the same request."""
+        other = copy(self)
+        other._grammar = _GrammarState(self._compiled, self.spec.endings) if self._compiled else None
+        return other
+
+    def mask(self, output: Output) -> bytes:
+        """For the token after `output`. After a draft that cannot be right, it may allow nothing."""
+        mask = self.spec.allowed
+        if self._grammar:
+            by_grammar = self._grammar_mask(self._grammar, output)
+            mask = by_grammar if mask is None else _common(mask, by_grammar)
+        assert mask is not None
+        for length in self._lengths_before:
+            if length <= output.end - output.start:
+                banned = self._banned_after.get(tuple(output.tokens[output.end - length : output.end]))
+                mask = without(mask, banned) if banned else mask
+        return mask
+
+    def _grammar_mask(self, grammar: _GrammarState, output: Output) -> bytes:
+        matcher = grammar.after(output)
+        mask = matcher.compute_bitmask()[: self._mask_bytes] if matcher else b""
+        if matcher is None or grammar.has_failed():
+            return bytes(self._mask_bytes)
+        if output.end - output.start < self.spec.least_tokens and any(going_on := without(mask, self.spec.endings)):
+            return going_on
+        return mask
+
+    def forced(self, output: Output) -> list[int]:
+        """The tokens after `output` at which the grammar leaves no choice."""
+        matcher = self._grammar.after(output) if self._grammar else None
+        return matcher.compute_ff_tokens() if matcher else []
+
+    def dead_end(self, output: Output) -> str | None:
+        """Why no token can follow `output`, if none can."""
+        if self._grammar and self._grammar.error:
+            return f"the constraint is too complex to follow: {self._grammar.error}"
+        return None if any(self.mask(output)) else "the constraints together allow no token"

@@ -1,0 +1,38 @@
+"""A batch's masks. They are made once its forward has been submitted, and reach the device in time for sampling."""
+
+from collections.abc import Iterable
+from collections.abc import Sequence as Items
+
+from runtime.engine.scheduler import Work
+from runtime.engine.sequence import Sequence
+from runtime.executor.commands import MasksFor
+from runtime.model.chunk import Masks
+
+_STEPS_LOST_BY_WAITING = 1 / 8  # about the host's share of a step on a GPU
+
+
+def needs_masks(work: Iterable[Work]) -> bool:
+    return any(sequence.constraint and chunk.sampled for sequence, _, chunk in work)
+
+
+def masks_for(ticket: int, work: Iterable[Work], unread: Items[int] = ()) -> MasksFor:
+    """`unread` has a draft model's tokens. Equal masks, as within any JSON string, are sent once."""
+    chosen: list[int] = []
+    distinct: dict[bytes, int] = {}
+    for sequence, epoch, chunk in work:
+        if sequence.constraint is None or epoch != sequence.epoch:
+            chosen += [-1] * chunk.sampled
+            continue
+        if unread:
+            sequence.resolve_tail(unread)
+        chosen += [distinct.setdefault(mask, len(distinct)) for mask in sequence.masks(chunk)]
+    return MasksFor(ticket, Masks(chosen, list(distinct)))
+
+
+def forced_tokens_pay(drawing: Items[Sequence]) -> bool:
+    """Whether to wait for these sequences' draws, in place of planning ahead, so that forced tokens can be drafts.
+
+    The first forced token of each is the one that is being drawn.
+    """
+    gained = sum(len(each.forced_from(each.committed)[1:]) for each in drawing if each.constraint)
+    return gained > _STEPS_LOST_BY_WAITING * len(drawing)

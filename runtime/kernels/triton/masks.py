@@ -1,0 +1,29 @@
+"""Rules out the tokens that a constraint does not allow. It only writes: no logit is read."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_TOKENS = 4096  # of a program
+
+
+@triton.jit
+def _mask(
+    logits: tl.tensor,  # [rows, VOCAB]
+    chosen: tl.tensor,  # [rows]
+    masks: tl.tensor,  # [masks, WORDS]
+    VOCAB: tl.constexpr,
+    WORDS: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    row, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
+    own = tl.load(chosen + row).to(tl.int64)
+    is_masked = (own >= 0) & (tokens < VOCAB)
+    words = tl.load(masks + own * WORDS + tokens // 32, mask=is_masked, other=-1)
+    is_banned = (words >> tokens % 32 & 1) == 0
+    tl.store(logits + row * VOCAB + tokens, float("-inf"), mask=is_banned)
+
+
+def mask(logits: Tensor, chosen: Tensor, masks: Tensor) -> None:
+    rows, vocab = logits.shape
+    _mask[rows, triton.cdiv(vocab, _TOKENS)](logits, chosen, masks, vocab, masks.shape[1], _TOKENS, num_warps=8)
