@@ -11,6 +11,7 @@ import pytest
 
 from runtime import LLM, SamplingParams, StructuredOutputsParams
 from runtime.api.structured.compiler import Compiler
+from runtime.api.structured.depth import MAX_PARTS
 from runtime.engine.constraints import Output
 from runtime.engine.params import MAX_CONSTRAINT_LENGTH
 from tests.support import EOS, RECORD, SMOL, assert_same_results, constrained_workload, edit_json
@@ -158,9 +159,19 @@ def test_constraints_that_contradict_fail_only_their_request(llm):
     assert failed.outputs[0].stop_reason == "after 1 tokens, the constraints together allow no token"
 
 
-def chained(count):
+def chained_schema(count):
     links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(count)}
     return {"$defs": links | {str(count): {"type": "null"}}, "$ref": "#/$defs/0"}
+
+
+def chained_grammar(count, name):
+    return f"start: {name}0\n" + "".join(f"{name}{n}: {name}{n + 1}\n" for n in range(count)) + f'{name}{count}: "null"'
+
+
+def test_the_longest_chains_of_references_overflow_no_stack(llm):
+    most = MAX_PARTS - 3
+    assert set(texts_of(llm, json=chained_schema(most))) == {"null"}
+    assert set(texts_of(llm, grammar=chained_grammar(most, "RULE"))) == {"null"}
 
 
 @pytest.mark.parametrize(
@@ -172,11 +183,15 @@ def chained(count):
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"json": {"$ref": "other.json"}}, "other.json"),
         ({"json": {"const": "a" * MAX_CONSTRAINT_LENGTH}}, "the limit is"),
+        ({"json": chained_schema(MAX_PARTS)}, "the limit is 4,096"),
+        ({"grammar": chained_grammar(MAX_PARTS, "rule")}, "the limit is 4,096"),
         ({"json": '{"items": ' * 300 + "{}" + "}" * 300}, "nests deeper"),
         ({"regex": r"(a)\1"}, "backreferences"),
-        ({"regex": "(" * 20000 + ")" * 20000}, "nest"),
+        ({"regex": "(" * 4000 + ")" * 4000}, "nest"),
+        ({"regex": "a?" * 5000}, "the limit is 4,096"),
+        ({"json": {"$ref": "#"}}, "no token can follow"),
         ({"grammar": "start: other"}, "other"),
-        ({"grammar": "start: " + "(" * 20000 + '"a"' + ")" * 20000}, "nest"),
+        ({"grammar": "start: " + "(" * 4000 + '"a"' + ")" * 4000}, "nest"),
         ({"grammar": 'start: text "b"\ntext[stop="b"]: /.*/'}, "cannot be enforced"),
         ({"choice": []}, "one or more"),
     ],

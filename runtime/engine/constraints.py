@@ -44,7 +44,8 @@ def _common(mask: bytes, other: bytes) -> bytes:
 
 def briefly(message: str) -> str:
     """One of llguidance's, as a short line. It may quote a whole grammar before the cause."""
-    words = message.replace("<non-verbose/>", "").split()
+    cause = message.partition("<backtrace>")[0].replace("<non-verbose/>", "")
+    words = cause.replace("NoExtensionBias", "no token can follow").split()
     return " ".join(word if len(word) <= 60 else word[:40] + "..." for word in words)[:500]
 
 

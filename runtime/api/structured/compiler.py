@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from runtime.api.structured.depth import on_a_deep_stack
 from runtime.api.tokenizer import Tokenizer, encode_with
 from runtime.engine.constraints import Constraint, ConstraintSpec, briefly, without
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _GRAMMARS_KEPT = 64
+_NEAR_CHARACTERS = 512  # more than a round drafts. Each mask asks for the tokens of all the text that is forced
 _BEFORE = "\x02"  # joins no token, and takes the space that SentencePiece puts before a text
 _SPECIAL = b"\xff"  # begins a special token's bytes, in llguidance
 
@@ -41,11 +43,15 @@ class _Vocabulary:
         self.compiled = LLTokenizer(TokenizerWrapper(self), eos_token=endings)
 
     def __call__(self, text: bytes | str) -> list[int]:
-        """The usual tokens of a piece of text, if they spell just that."""
-        wanted = text.encode() if isinstance(text, str) else text
-        tokens = encode_with(self._tokenizer.backend, _BEFORE + wanted.decode())[self._skipped :]
-        spelled = b"".join(self.tokens[token] for token in tokens if token < len(self.tokens))
-        return tokens if spelled == wanted or not self.compiled else self.compiled.greedy_tokenize(wanted.decode())
+        """The tokens of forced text: the usual ones for its beginning, if they spell just that."""
+        text = text if isinstance(text, str) else text.decode()
+        near, far = text[:_NEAR_CHARACTERS], text[_NEAR_CHARACTERS:]
+        tokens = encode_with(self._tokenizer.backend, _BEFORE + near)[self._skipped :]
+        if self.compiled is None:
+            return tokens
+        if b"".join(self.tokens[token] for token in tokens if token < len(self.tokens)) != near.encode():
+            return self.compiled.greedy_tokenize(text)
+        return tokens + self.compiled.greedy_tokenize(far)
 
 
 class Compiler:
@@ -60,7 +66,7 @@ class Compiler:
             return Constraint(spec, None)
         return Constraint(spec, self._compiled(spec.grammar, spec.vocab_size, tuple(spec.endings)))
 
-    def vocabulary(self, vocab_size: int, endings: tuple[int, ...]) -> "LLTokenizer":
+    def _vocabulary_of(self, vocab_size: int, endings: tuple[int, ...]) -> "LLTokenizer":
         """The first call takes about a second. The arguments are the model's, and never change."""
         with self._loading:
             if self._vocabulary is None:
@@ -73,8 +79,8 @@ class Compiler:
     def _compile(self, grammar: str, vocab_size: int, endings: tuple[int, ...]) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self.vocabulary(vocab_size, endings), grammar, log_level=0, limits=limits)
+        vocabulary, limits = self._vocabulary_of(vocab_size, endings), LLParserLimits(verbose_errors=False)
+        matcher = on_a_deep_stack(lambda: LLMatcher(vocabulary, grammar, log_level=0, limits=limits))
         # Some faults show only at the first token, or in taking it back, which rejected drafts need.
         first_mask, trial = without(matcher.compute_bitmask(), endings), matcher.deep_copy()
         allowed = np.flatnonzero(np.unpackbits(np.frombuffer(first_mask, np.uint8), bitorder="little"))

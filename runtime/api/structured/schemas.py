@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from runtime.api.nesting import TOO_DEEP, nests_too_deeply
+from runtime.api.structured.depth import check_parts
 
 Schema = dict[str, Any]
 # One way to space the output. So more of it is forced, and a model cannot go on for ever with white space.
@@ -41,6 +42,7 @@ def _lists_its_keys(part: Schema) -> bool:
 
 def enforced(text: str) -> Schema:
     """An object that lists its properties gets no others, unless it says that it may."""
+    check_parts(text, ("{", "true"), "schemas")
     schema = json.loads(text)
     if nests_too_deeply(schema):
         raise ValueError(TOO_DEEP)

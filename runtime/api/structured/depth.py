@@ -1,0 +1,32 @@
+"""llguidance follows references and brackets by recursion, and a stack that overflows ends the whole process.
+
+So a grammar has a limited number of parts, and is compiled on a stack that holds them even if each is inside the last.
+"""
+
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+MAX_PARTS = 4096
+_STACK_BYTES = MAX_PARTS * 2**15  # only the pages that are reached take memory
+_stack_size_lock = threading.Lock()  # the size is a setting of the process
+
+Result = TypeVar("Result")
+
+
+def check_parts(text: str, signs: Iterable[str], called: str) -> None:
+    """Each of `signs` stands for a part. Repeats are parts too, since a long run of them is slow to compile."""
+    if (parts := sum(map(text.count, (*signs, *"?*+")))) > MAX_PARTS:
+        raise ValueError(f"the constraint has {parts:,} {called} and repeats; the limit is {MAX_PARTS:,}")
+
+
+def on_a_deep_stack(work: Callable[[], Result]) -> Result:
+    with ThreadPoolExecutor(1) as thread:
+        with _stack_size_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
