@@ -5,6 +5,7 @@ import logging
 import os
 
 NO_TOKEN = -1  # what is drawn from logits that hold NaN or +inf, or nothing above -inf. It fails only its request
+DEAD_END = "the constraints cannot be followed"  # begins the cause of a running request's failure that is its own doing
 
 
 class EngineError(RuntimeError):

@@ -1,5 +1,6 @@
 """Constrained output has its form, and the same tokens in every mode."""
 
+import asyncio
 import json
 import random
 import re
@@ -9,7 +10,7 @@ import threading
 import jsonschema
 import pytest
 
-from runtime import LLM, SamplingParams, StructuredOutputsParams
+from runtime import LLM, AsyncLLM, SamplingParams, StructuredOutputsParams
 from runtime.api.structured.compiler import Compiler
 from runtime.api.structured.depth import MAX_PARTS
 from runtime.engine.constraints import Output
@@ -112,6 +113,11 @@ def test_closing_objects_contradicts_no_schema(llm, schema):
         jsonschema.validate(json.loads(output.text), schema)
 
 
+def test_a_bound_that_doubles_would_round_is_kept(llm):
+    schema = {"type": "integer", "minimum": 2**53 - 1, "maximum": 2**63 - 1, "description": "?" * 5000}
+    assert set(map(int, texts_of(llm, json=schema))) == {2**53 - 1, 2**53}
+
+
 def test_a_real_tokenizer_and_model(smol):
     outputs = sampled(smol, 4, "Zoë, 31, likes red. As JSON: ", structured_outputs={"json": RECORD})
     for output in outputs:
@@ -133,12 +139,17 @@ def test_biases_allowed_tokens_and_bad_words(llm):
     texts = [each.text for each in sampled(llm, allowed_token_ids=[a, b], bad_words=["aa", "bbb"], max_tokens=30)]
     assert all(re.fullmatch("[ab]{30}", text) and "aa" not in text and "bbb" not in text for text in texts)
     assert any("bb" in text for text in texts)
+    (newline,) = llm._frontend.tokenizer.encode("\n", False)
+    assert sampled(llm, 1, allowed_token_ids=[a, newline], bad_words=["\n"], max_tokens=9)[0].text == "a" * 9
 
 
 def test_a_grammar_decides_when_the_output_may_end(llm):
     wanted = {"structured_outputs": {"regex": "a{1,9}"}, "logit_bias": {EOS: 100}}
     assert sampled(llm, 1, **wanted)[0].text == "a"
     assert sampled(llm, 1, **wanted, min_tokens=4)[0].text == "aaaa"
+    a, b = llm._frontend.tokenizer.encode("ab", False)
+    stopping = {"structured_outputs": {"regex": "[ab]{9}"}, "logit_bias": {b: 100}, "stop_token_ids": [b]}
+    assert sampled(llm, 1, **stopping, min_tokens=4)[0].token_ids == [a, a, a, a, b]
     for beyond_its_end in ({"min_tokens": 20}, {"ignore_eos": True}):
         (output,) = sampled(llm, 1, **wanted, **beyond_its_end)
         assert (output.text, output.finish_reason) == ("a" * 9, "stop")
@@ -156,7 +167,10 @@ def test_constraints_that_contradict_fail_only_their_request(llm):
     contradictory = SamplingParams(structured_outputs={"choice": ["ab"]}, bad_words=["b"])
     failed, other = llm.generate(["a", "a"], [contradictory, SamplingParams(max_tokens=4, ignore_eos=True)])
     assert failed.outputs[0].finish_reason == "error" and other.outputs[0].finish_reason == "length"
-    assert failed.outputs[0].stop_reason == "after 1 tokens, the constraints together allow no token"
+    assert (
+        failed.outputs[0].stop_reason
+        == "the constraints cannot be followed beyond 1 tokens: together they allow no token"
+    )
 
 
 def chained_schema(count):
@@ -185,6 +199,10 @@ def test_the_longest_chains_of_references_overflow_no_stack(llm):
         ({"json": {"const": "a" * MAX_CONSTRAINT_LENGTH}}, "the limit is"),
         ({"json": chained_schema(MAX_PARTS)}, "the limit is 4,096"),
         ({"grammar": chained_grammar(MAX_PARTS, "rule")}, "the limit is 4,096"),
+        ({"json": {"required": list(map(str, range(5000)))}}, "the limit is 4,096"),
+        ({"json": {"properties": dict.fromkeys(map(str, range(5000)), False)}}, "the limit is 4,096"),
+        ({"json": {"enum": [1, {"id": 2**53 + 1}]}}, r"enum holds a number beyond 2\^53"),
+        ({"json": {"minimum": 2**53 + 1}}, r"minimum holds a number beyond 2\^53"),
         ({"json": '{"items": ' * 300 + "{}" + "}" * 300}, "nests deeper"),
         ({"regex": r"(a)\1"}, "backreferences"),
         ({"regex": "(" * 4000 + ")" * 4000}, "nest"),
@@ -202,17 +220,21 @@ def test_a_constraint_that_cannot_be_enforced_is_refused(llm, structure, cause):
         sampled(llm, structured_outputs=structure)
 
 
-def test_compiling_stalls_no_other_request(llm, monkeypatch):
-    began, may_end, compile_now = threading.Event(), threading.Event(), Compiler._compile
-    monkeypatch.setattr(Compiler, "_compile", lambda *given: began.set() or (may_end.wait(60) and compile_now(*given)))
-    tokenizer, slow = llm._frontend.tokenizer, SamplingParams(structured_outputs={"regex": "slow"})
-    monkeypatch.setattr(llm._frontend, "_compiler", Compiler(lambda: tokenizer))
-    thread = threading.Thread(target=llm._frontend.prepare, args=("a", slow))
-    thread.start()
-    assert began.wait(60) and sampled(llm, 1, allowed_token_ids=[1], max_tokens=2)[0].token_ids == [1, 1]
-    assert thread.is_alive()
-    may_end.set()
-    thread.join()
+def test_compiling_stalls_no_other_request(tiny, monkeypatch):
+    """There are more slow grammars than the event loop has threads."""
+    may_end, compile_now, slow = threading.Event(), Compiler._compile, SamplingParams(structured_outputs={"regex": "b"})
+    monkeypatch.setattr(Compiler, "_compile", lambda *given: may_end.wait(60) and compile_now(*given))
+
+    async def run():
+        async with AsyncLLM(tiny) as llm:
+            waiting = [asyncio.create_task(llm.generate("a", slow)) for _ in range(40)]
+            await asyncio.sleep(0)
+            await llm.generate("a", SamplingParams(max_tokens=2))
+            assert not any(task.done() for task in waiting) and not may_end.is_set()
+            may_end.set()
+            assert {result.outputs[0].text for result in await asyncio.gather(*waiting)} == {"b"}
+
+    asyncio.run(run())
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -214,6 +214,7 @@ def test_models_health_and_metrics(server):
         ({"prompt": "a", "logit_bias": {"9999": 2}}, 400, "logit_bias"),
         ({"prompt": "a", "response_format": {"type": "yaml"}}, 400, "response_format"),
         ({"prompt": "a", "guided_regex": "("}, 400, "cannot be enforced"),
+        ({"prompt": "a", "guided_regex": "a", "allowed_token_ids": [5]}, 400, "allow no token"),
         ({"prompt": "a", "suffix": "b"}, 400, "suffix"),
         ({"prompt": "a", "temprature": 0}, 400, "temprature"),
         ({"prompt": "a", "temperature": -1}, 400, "temperature"),

@@ -32,6 +32,7 @@ ADD, SAY = ("add", {"a": 2, "b": 3}), ("say", {"text": '1), "é"'})
 ADD_JSON, SAY_JSON = (json.dumps({"name": name, "arguments": arguments}) for name, arguments in (ADD, SAY))
 QUESTION = [{"role": "user", "content": "What is 2 + 3?"}]
 PAST_CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "add", "arguments": '{"a": 2, "b": 3}'}}
+DEEP_CALL = {"function": {"name": "add", "arguments": '{"a": ' + "[" * 600 + "]" * 600 + "}"}}
 HISTORY = [
     *QUESTION,
     {"role": "assistant", "content": None, "tool_calls": [PAST_CALL]},
@@ -116,6 +117,29 @@ def test_llamas_bare_json():
 def test_a_call_that_cannot_be_parsed_is_text_and_spoils_no_other(body):
     bad = f"<tool_call>{body}</tool_call>"
     assert read(f"{bad}<tool_call>{ADD_JSON}</tool_call>") == (bad, "", [ADD])
+
+
+@pytest.mark.parametrize("sign", ["<tool_call>", "[ARGS]"])
+def test_an_argument_may_quote_the_markers(sign):
+    quoting = ("say", {"text": 'a "</tool_call>" \\ [TOOL_CALLS]'})
+    assert read('A 5" nail.' + syntax_in(sign).frame.write([quoting, ADD]), sign) == ('A 5" nail.', "", [quoting, ADD])
+
+
+@pytest.mark.parametrize(
+    ("sign", "reply"),
+    [
+        ("<function_calls>", "add(a, b) is a function.\nsay()\nadd()"),
+        ("<function_calls>", '<function_calls>say("x")</function_calls>'),
+        ("<function=", "<tool_call>\n<function=add>\n<parameter=a>\n2\n</parameter>\n<parameter=b>\n3"),
+        ("<function=", "<tool_call>\n<function=add>\n2, 3\n</function>\n</tool_call>"),
+    ],
+)
+def test_no_part_of_a_call_is_passed_over(sign, reply):
+    assert read(reply, sign) == (reply, "", [])
+
+
+def test_an_answer_keeps_its_own_spaces_after_reasoning():
+    assert read("<think>Hm.</think>\n\n \nyes ") == (" \nyes ", "Hm.", [])
 
 
 def test_replies_that_end_early():
@@ -256,6 +280,7 @@ def test_tools_calls_and_results_never_hold_special_tokens(llm, caller):
         ({"tools": [tool("f", a={"type": "thing"})], "tool_choice": "required"}, "thing"),
         ({"tools": TOOLS, "separate_reasoning": False}, "separate_reasoning"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]}, "JSON"),
+        ({"messages": [{"role": "assistant", "tool_calls": [DEEP_CALL]}]}, "nests deeper"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -3,7 +3,8 @@
 import asyncio
 import os
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -15,6 +16,8 @@ from runtime.api.request import Request
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import SamplingParams, shown
 from runtime.errors import EngineError, check_not_forked
+
+_MOST_COMPILING = 32
 
 
 @dataclass(eq=False)
@@ -31,6 +34,11 @@ def _put_all(events: list[tuple[_Reader, Request, Event]]) -> None:
         reader.inbox.put_nowait((request, event))
 
 
+def _may_compile(prompts: Sequence[Prompt], params: SamplingParams | None) -> bool:
+    has_tools = any(isinstance(prompt, Mapping) and prompt.get("tools") for prompt in prompts)
+    return has_tools or bool(getattr(params, "structured_outputs", None))
+
+
 class AsyncLLM:
     """A model for many concurrent callers. Keywords are the engine options.
 
@@ -40,6 +48,7 @@ class AsyncLLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._readers: dict[Request, _Reader] = {}
         self._named: dict[str, _Reader] = {}  # from before tokenising, so that no abort comes too early
+        self._compiling = ThreadPoolExecutor(_MOST_COMPILING)  # slow grammars must not fill the loop's own threads
         self._thread = EngineThread(EngineOptions.from_keywords(model=model, **options), self._deliver)
         self._frontend = self._thread.frontend
 
@@ -72,11 +81,11 @@ class AsyncLLM:
         check_not_forked(self._thread.owner)
         if isinstance(prompts, str) or not isinstance(prompts, Sequence):
             raise ValueError(f"prompts must be a list, not {shown(prompts)}")
-        reader = _Reader()
+        reader, threads = _Reader(), self._compiling if _may_compile(prompts, params) else None
         unfinished: dict[Request, int] = {}
         named = isinstance(request_id, str) and self._named.setdefault(request_id, reader) is reader
         try:
-            unfinished = await asyncio.to_thread(prepare)
+            unfinished = await reader.loop.run_in_executor(threads, prepare)
             for request in unfinished:
                 self._readers[request] = reader
                 self._thread.submit(request, stream)

@@ -39,8 +39,8 @@ class ReplyForm(NamedTuple):
 
     def spelled_markers(self) -> str:
         """A text that holds every marker that is to be looked for."""
-        of_calls = json.dumps(self.syntax.field, ensure_ascii=False).replace("\\", "") if self.toolbox else ""
-        return of_calls + "".join(self.markers if self.reasoning else ())
+        of_calls = json.dumps([self.syntax.field, self.syntax.region], ensure_ascii=False) if self.toolbox else ""
+        return of_calls.replace("\\", "") + "".join(self.markers if self.reasoning else ())
 
 
 def _shipped_fields(tokenizer: Tokenizer) -> dict[str, Json]:

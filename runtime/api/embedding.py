@@ -20,7 +20,7 @@ from runtime.api.outputs import failure_of
 from runtime.api.request import Request
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import check_integer, shown
-from runtime.errors import EngineError
+from runtime.errors import DEAD_END, EngineError
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class _Stream:
             self._fail(_Status.ENGINE_FAILED, str(update))
             return
         if cause := failure_of(update):
-            self._fail(_Status.INTERNAL, cause)
+            self._fail(_Status.INVALID if cause.startswith(DEAD_END) else _Status.INTERNAL, cause)
             return
         if not update.finished:
             update.prompt_logprobs = None  # they are long, so only the end has them

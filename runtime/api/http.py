@@ -29,7 +29,7 @@ from runtime.api.openai.replies import Reply, error_body
 from runtime.api.openai.tokenizing import detokenize, tokenize
 from runtime.api.outputs import RequestOutput, failure_of
 from runtime.engine.params import SamplingParams, shown
-from runtime.errors import EngineError
+from runtime.errors import DEAD_END, EngineError
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ async def _read_json(request: web.Request) -> Any:
 
 def _raise_if_failed(result: RequestOutput) -> None:
     if cause := failure_of(result):
-        raise _Refusal(500, cause, "generation_failed")
+        raise _Refusal(400 if cause.startswith(DEAD_END) else 500, cause, "generation_failed")
 
 
 @dataclass(frozen=True)

@@ -19,33 +19,30 @@ class Parts(NamedTuple):
 
 
 class _Prose:
-    """Text that loses the white space around the markers that interrupt it."""
+    """Text that markers interrupt. It loses the line breaks after one, and any white space that no words follow."""
 
     def __init__(self) -> None:
         self.pieces: list[str] = []
         self._spaces = ""  # held until it is known what follows
-        self._after_marker = False
+        self._after_marker = False  # and no words since
+        self._begun = False  # anything but line breaks since the marker
 
     def add(self, text: str) -> None:
-        text = text.lstrip() if self._after_marker else text
+        text = text.lstrip("\n") if self._after_marker and not self._begun else text
+        self._begun |= bool(text)
         if words := text.rstrip():
             self.pieces.append(self._spaces + words)
             self._spaces, self._after_marker = "", False
         self._spaces += text[len(words) :]
 
     def interrupt(self) -> None:
-        self._after_marker = True
+        self._after_marker, self._begun = True, False
         if not self.pieces:
             self._spaces = ""
 
     def finish(self) -> None:
         if not self._after_marker:
             self.pieces.append(self._spaces)
-
-
-def _pattern(field: Json, anchor: str) -> str | None:
-    literals = [field[anchor]] if isinstance(field.get(anchor), str) else field.get(anchor, ())
-    return "|".join(map(re.escape, sorted(literals, key=len, reverse=True))) or field.get(f"{anchor}_pattern")
 
 
 def _regions(form: ReplyForm) -> Json:
@@ -57,7 +54,7 @@ def _regions(form: ReplyForm) -> Json:
             "close": form.markers.closing,
         }
     if form.toolbox:
-        opening, closing = _pattern(form.syntax.field, "open"), _pattern(form.syntax.field, "close")
+        opening, closing = form.syntax.markers
         fields["call"] = {
             "open_pattern": f"(?P<opening>{opening})(?P<closing>)",  # the second is for a call that is never closed
             "content_args": {"strip": False},

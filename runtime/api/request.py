@@ -182,7 +182,8 @@ class Request:
         seed = secrets.randbits(64) if params.seed is None else params.seed
         has_grammar = bool(constraint and constraint.spec.grammar)  # which then decides when it may end
         stop_tokens = frozenset(params.stop_token_ids or ())
-        rule = _rule(params, len(prompt_tokens), max_len, () if has_grammar else stop_tokens.union(eos_tokens))
+        held_back = stop_tokens.difference(eos_tokens) if has_grammar else stop_tokens.union(eos_tokens)
+        rule = _rule(params, len(prompt_tokens), max_len, held_back)
         endings = eos_tokens if has_grammar or not params.ignore_eos else ()
         text = _TextMakers(tokenizer, params, prompt, has_grammar) if tokenizer and params.detokenize else None
         self.samples: list[Sample] = []

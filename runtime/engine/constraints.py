@@ -142,5 +142,5 @@ class Constraint:
     def dead_end(self, output: Output) -> str | None:
         """Why no token can follow `output`, if none can."""
         if self._grammar and self._grammar.error:
-            return f"the constraint is too complex to follow: {self._grammar.error}"
-        return None if any(self.mask(output)) else "the constraints together allow no token"
+            return self._grammar.error
+        return None if any(self.mask(output)) else "together they allow no token"

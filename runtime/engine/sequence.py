@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from runtime.engine.constraints import Constraint, Output
 from runtime.engine.lookup import PromptLookup
-from runtime.errors import NO_TOKEN
+from runtime.errors import DEAD_END, NO_TOKEN
 from runtime.model.chunk import Chunk, Draws, SamplingRule, TokenScore, resolved
 from runtime.paged_kv.block_pool import BlockPool, BlockTable, chain_hash
 
@@ -186,7 +186,7 @@ class Sequence:
         self.finish_reason = "error"
         constraint = self.constraint if position >= self.prompt_len else None
         if constraint and (cause := constraint.dead_end(self._output(position))):
-            self.stop_reason = f"after {position - self.prompt_len} tokens, {cause}"
+            self.stop_reason = f"{DEAD_END} beyond {position - self.prompt_len} tokens: {cause}"
             return
         self.stop_reason = (
             f"the logits for position {position} are NaN or infinite, or no token is allowed there; "

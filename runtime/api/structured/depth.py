@@ -4,7 +4,7 @@ So a grammar has a limited number of parts, and is compiled on a stack that hold
 """
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -15,10 +15,14 @@ _stack_size_lock = threading.Lock()  # the size is a setting of the process
 Result = TypeVar("Result")
 
 
-def check_parts(text: str, signs: Iterable[str], called: str) -> None:
-    """Each of `signs` stands for a part. Repeats are parts too, since a long run of them is slow to compile."""
-    if (parts := sum(map(text.count, (*signs, *"?*+")))) > MAX_PARTS:
-        raise ValueError(f"the constraint has {parts:,} {called} and repeats; the limit is {MAX_PARTS:,}")
+def parts_in(pattern: str) -> int:
+    """Of a regex or a grammar: its lines and opening brackets, and its repeats, which are slow to compile in a run."""
+    return sum(map(pattern.count, "\n\r([{?*+"))
+
+
+def check_parts(parts: int) -> None:
+    if parts > MAX_PARTS:
+        raise ValueError(f"the constraint has {parts:,} parts (schemas, rules and repeats); the limit is {MAX_PARTS:,}")
 
 
 def on_a_deep_stack(work: Callable[[], Result]) -> Result:

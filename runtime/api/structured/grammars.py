@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from runtime.api.dialect import Reasoning, ReplyForm
-from runtime.api.structured.depth import check_parts, on_a_deep_stack
+from runtime.api.structured.depth import check_parts, on_a_deep_stack, parts_in
 from runtime.api.structured.schemas import enforced
 from runtime.api.tools.toolbox import Json, Toolbox
 from runtime.engine.constraints import briefly
@@ -32,10 +32,10 @@ def _answer(wanted: StructuredOutputsParams) -> Json:
     if wanted.choice:
         return {"lark_grammar": "start: " + " | ".join(map(_quoted, wanted.choice))}
     if wanted.regex is not None:
-        check_parts(wanted.regex, "([{", "opening brackets")
+        check_parts(parts_in(wanted.regex))
         return {"lark_grammar": f"start: /{regex_to_lark(wanted.regex)}/" if wanted.regex else 'start: ""'}
     if wanted.grammar is not None:
-        check_parts(wanted.grammar, "\n\r([{", "lines, opening brackets")
+        check_parts(parts_in(wanted.grammar))
         try:
             return {"lark_grammar": any_to_lark(wanted.grammar)}
         except Exception as error:  # the converter raises nothing more specific

@@ -14,7 +14,9 @@ def _runs_of(words: list[str], tokenizer: Tokenizer, vocab_size: int) -> list[li
     """Each word's tokens at the start of a text, and after a space. As in vLLM, other spellings are not banned."""
     runs = []
     for word in words:
-        bare, spaced = (tokenizer.encode(space + word.lstrip(), add_special_tokens=False) for space in ("", " "))
+        bare, spaced = (
+            tokenizer.encode(space + (word.lstrip(" ") or word), add_special_tokens=False) for space in ("", " ")
+        )
         runs += [bare] if spaced[1:] == bare else [bare, spaced]  # or else the space is a token of its own
     return [run for run in runs if run and max(run) < vocab_size]
 

@@ -1,6 +1,7 @@
 """The ways in which models write tool calls. Each is read by a field of one of transformers' response templates."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -36,11 +37,24 @@ class Frame(NamedTuple):
 class Syntax(NamedTuple):
     field: Json  # the response template's `tool_calls`
     frame: Frame | None = None
+    region: Json | None = None  # the markers around several of the field's calls, if it has any
+    body: str | None = (
+        None  # a pattern for a whole region, where the field's parser would pass over what is no argument
+    )
+
+    @property
+    def markers(self) -> tuple[str, str | None]:
+        """Patterns for the two ends of a region. Without the second, it runs to the end of the reply."""
+        anchors = self.region or self.field
+        return _pattern(anchors, "open") or "", _pattern(anchors, "close")
 
     def read(self, text: str, tools: list[Json] | None = None) -> list[Call]:
         """The calls in one region, markers included. Raises ValueError if it does not hold any."""
+        import regex
         from transformers.utils.chat_parsing import parse_response
 
+        if self.body and not regex.fullmatch(self.body, text, regex.DOTALL):
+            raise ValueError("not a call")
         template = {"start_anchor_pattern": r"\A", "fields": {"calls": self.field}}
         typed_by = None if self.field.get("content") == "json" else tools  # other forms give only text
         try:
@@ -50,6 +64,19 @@ class Syntax(NamedTuple):
         if not calls:
             raise ValueError("no call")
         return calls
+
+
+def _pattern(field: Json, anchor: str) -> str | None:
+    literals = [field[anchor]] if isinstance(field.get(anchor), str) else field.get(anchor, ())
+    return "|".join(map(re.escape, sorted(literals, key=len, reverse=True))) or field.get(f"{anchor}_pattern")
+
+
+def _sparing_strings(field: Json) -> Json:
+    """The same field, but a closing marker within a JSON string is part of that string."""
+    if field.get("content") != "json" or not (closing := _pattern(field, "close")):
+        return field
+    others = {name: value for name, value in field.items() if name != "close"}
+    return others | {"close_pattern": f"{_SKIPPED_STRING}|{closing}"}
 
 
 def _flat(value: Any) -> list[Any]:
@@ -67,7 +94,9 @@ def _call_of(parsed: Json) -> Call:
 
 _JSON_CALL = '{"name": "NAME", "arguments": ARGUMENTS}'
 _NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
-_JSON_VALUE = r"""(?P<value>(?P<any>"(?:\\.|[^"\\])*+"|[\[{](?:[\s,:]|(?&any))*+[\]}]|[^\s,:"\[\]{}()]++))"""
+_JSON_STRING = r'"(?:\\.|[^"\\\n])*+"'
+_SKIPPED_STRING = r'"(?:\\.|[^"\\\n])*+(?:"|\\?\Z)(*SKIP)(*FAIL)'  # or as much of one as has come
+_JSON_VALUE = rf"""(?P<any>{_JSON_STRING}|[\[{{](?:[\s,:]|(?&any))*+[\]}}]|[^\s,:"\[\]{{}}()]++)"""
 
 
 def _listed_after(marker: str) -> Syntax:
@@ -75,7 +104,7 @@ def _listed_after(marker: str) -> Syntax:
 
 
 HERMES_FRAME = Frame("<tool_call>", "\n", _JSON_CALL, "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
-HERMES = Syntax({"open": "<tool_call>", "close": "</tool_call>", "content": "json"}, HERMES_FRAME)
+HERMES = Syntax(_sparing_strings({"open": "<tool_call>", "close": "</tool_call>", "content": "json"}), HERMES_FRAME)
 _QWEN_XML = Syntax(
     {
         "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
@@ -83,25 +112,31 @@ _QWEN_XML = Syntax(
         "content": "xml-inline",
         "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
         "transform": _NAMED,
-    }
+    },
+    body=r"<tool_call>\s*<function=[^>]+>\s*(?><parameter=[^>\n]+>.*?</parameter>\s*)*</function>\s*(?:</tool_call>)?",
 )
 _MISTRAL_ARGS = Syntax(
-    {
-        "open_pattern": r"\[TOOL_CALLS\](?P<name>[^\[{]+)(?:\[CALL_ID\]\w*)?\[ARGS\]",
-        "close_pattern": r"(?=\[TOOL_CALLS\])",
-        "content": "json",
-        "transform": _NAMED,
-    },
+    _sparing_strings(
+        {
+            "open_pattern": r"\[TOOL_CALLS\](?P<name>[^\[{]+)(?:\[CALL_ID\]\w*)?\[ARGS\]",
+            "close_pattern": r"(?=\[TOOL_CALLS\])",
+            "content": "json",
+            "transform": _NAMED,
+        }
+    ),
     Frame("[TOOL_CALLS]", "", "NAME[ARGS]ARGUMENTS", "[TOOL_CALLS]", ""),
 )
 _OLMO_PYTHON = Syntax(  # one call a line, as name(key=JSON, ...)
     {
-        "open_pattern": r"(?:<function_calls>\s*|(?<=\)\n)|\A)(?P<name>[\w.-]+)\(",
-        "close_pattern": r"\)(?:\s*</function_calls>|\n(?=\w))",
+        "open_pattern": r"(?P<name>[\w.-]+)\(",
+        "close_pattern": rf"{_SKIPPED_STRING}|\)",
+        "repeats": True,
         "content": "xml-inline",
-        "content_args": {"tag_pattern": r"(?P<key>\w+)=" + _JSON_VALUE, "value_parser": {"name": "json"}},
+        "content_args": {"tag_pattern": rf"(?P<key>\w+)=(?P<value>{_JSON_VALUE})", "value_parser": {"name": "json"}},
         "transform": _NAMED,
-    }
+    },
+    region={"open": "<function_calls>", "close": "</function_calls>"},
+    body=rf"<function_calls>\s*(?>[\w.-]+\((?>\w+={_JSON_VALUE}[,\s]*)*\)\s*)+(?:</function_calls>)?",
 )
 _LLAMA = Syntax(
     {"open_pattern": r'(?=\{"(?:name|type)": )', "content": "json"},
@@ -125,11 +160,11 @@ def syntax_in(chat_template: str) -> Syntax | None:
 
 def syntax_of_field(field: Json) -> Syntax:
     """For a checkpoint's own response template. It has a frame if it reads what one of ours writes."""
-    shipped, sample = Syntax(field), [("name", {"key": "value"})]
+    shipped, sample = Syntax(_sparing_strings(field)), [("name", {"key": "value"})]
     for frame in filter(None, (syntax.frame for syntax in _BY_SIGN.values())):
         try:
             if shipped.read(frame.write(sample)) == sample:
-                return Syntax(field, frame)
+                return shipped._replace(frame=frame)
         except ValueError:
             continue
     return shipped

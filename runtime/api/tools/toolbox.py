@@ -90,6 +90,8 @@ def past_calls(calls: Any, where: str) -> list[Json]:
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         except (ValueError, RecursionError) as error:
             raise ValueError(f"the arguments in {where} are not valid JSON: {error}") from None
+        if nests_too_deeply(arguments):
+            raise ValueError(TOO_DEEP)
         if not isinstance(arguments, dict):
             raise ValueError(f"the arguments in {where} must be an object, not {shown(arguments)}")
         plain.append(call | {"type": "function", "function": function | {"arguments": arguments}})
