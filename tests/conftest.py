@@ -14,7 +14,11 @@ if not torch.cuda.is_available():
 
 from runtime import LLM
 from runtime.kernels import kernels_for, native
+from tests.interpreter import patch_once_a_launch
 from tests.support import CPU_BACKENDS, GPU, ROOT, edit_weights, mixed_workload, write_checkpoint
+
+if not torch.cuda.is_available():
+    patch_once_a_launch()
 
 
 @pytest.fixture(scope="session")

@@ -53,6 +53,10 @@ def test_threads_follow_the_free_cores_and_the_quota(monkeypatch):
     assert chosen == [6, 4, 1, 6] and free.threads(wanted=2) == 2
     with cores.FreeCores().taken():  # another engine of this process
         assert free.threads(wanted=8) == 3
+    for still_running, threads in ((0, 6), (5, 3)):  # after a minute in which others had every core
+        monkeypatch.setattr(cores, "_running_elsewhere", lambda count=still_running: count)
+        clock.now, clock.all = clock.now + 60, clock.all + 8 * 60
+        assert free.threads(wanted=8) == threads
 
 
 def test_an_engine_gives_up_threads_to_a_busy_neighbour(tiny):

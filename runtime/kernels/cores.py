@@ -20,6 +20,7 @@ from runtime.kernels import _cpu  # type: ignore[attr-defined]  # after torch, t
 
 logger = logging.getLogger(__name__)
 _WINDOW_SECONDS = 0.2  # the system counts a core's time in hundredths
+_STALE_SECONDS = 1
 
 
 def quota(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
@@ -46,6 +47,12 @@ def thread_limit() -> int:
     return max(1, int(min(torch.get_num_threads(), quota())))
 
 
+def _running_elsewhere() -> int:
+    """The threads, besides this one, that want a core at this instant."""
+    running, _ = Path("/proc/loadavg").read_text().split()[3].split("/")
+    return max(0, int(running) - 1)
+
+
 class FreeCores:
     _computing: ClassVar[set["FreeCores"]] = set()  # in this process just now, each on a thread of its own
 
@@ -65,7 +72,10 @@ class FreeCores:
         if (elapsed := time.monotonic() - self._looked) > _WINDOW_SECONDS:
             before = self._used_by_others
             self._look()
-            self._free = min(self._quota, round(len(self._cores) - (self._used_by_others - before) / elapsed))
+            busy = (self._used_by_others - before) / elapsed
+            if elapsed > _STALE_SECONDS:  # whoever used them may have ended, and the step to come may be a long prefill
+                busy = min(busy, _running_elsewhere())
+            self._free = min(self._quota, round(len(self._cores) - busy))
         threads = max(1, int(min(wanted, self._free / (1 + len(self._computing)))))
         if threads < wanted and not self._said:
             self._said = True

@@ -224,6 +224,10 @@ class Devices(TorchFunctionMode):
 def _install_triton():
     from triton.runtime.interpreter import InterpretedFunction
 
+    from tests.interpreter import patch_once_a_launch
+
+    patch_once_a_launch()
+
     def launch(kernel, *arguments, run=InterpretedFunction.run, **keywords):
         def operation():
             with torch._C.DisableTorchFunction():
