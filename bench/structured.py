@@ -5,6 +5,7 @@ import json
 import random
 import statistics
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -67,24 +68,29 @@ def asking(text: str) -> Row:
     return {"messages": [{"role": "user", "content": text}]}
 
 
-def validity(llm: LLM, count: int, max_tokens: int) -> Row:
+def is_met(schema: Schema, text: str) -> bool:
+    return jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker()).is_valid(json.loads(text))
+
+
+def validity(llm: LLM, count: int, max_tokens: int) -> list[Row]:
+    """Those that refer to `_PERSON` are counted apart: a comma there always opens one more level."""
     draw = random.Random(0)
-    schemas = [random_object(draw) | {"$defs": {"person": _PERSON}} for _ in range(count)]
+    objects = [random_object(draw) for _ in range(count)]
+    schemas = [each | {"$defs": {"person": _PERSON}} for each in objects]
     prompts = [asking(f"Write one short JSON record with {', '.join(schema['properties'])}.") for schema in schemas]
     params = [
         SamplingParams(temperature=1, seed=seed, max_tokens=max_tokens, structured_outputs={"json": schema})
         for seed, schema in enumerate(schemas)
     ]
-    outputs = [result.outputs[0] for result in llm.generate(prompts, params)]
-    ended = [pair for pair in zip(schemas, outputs, strict=True) if pair[1].finish_reason == "stop"]
-    valid = sum(
-        jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker()).is_valid(
-            json.loads(output.text)
-        )
-        for schema, output in ended
-    )
-    failed = sum(output.finish_reason == "error" for output in outputs)
-    return {"schemas": count, "ended with stop": len(ended), "of those, valid": valid, "failed": failed}
+    counts = {"not recursive": Counter[str](), "recursive": Counter[str]()}
+    for own, schema, result in zip(objects, schemas, llm.generate(prompts, params), strict=True):
+        output = result.outputs[0]
+        ended = output.finish_reason == "stop"
+        outcome = {"schemas": 1, "ended with stop": ended, "of those, valid": ended and is_met(schema, output.text)}
+        outcome["failed"] = output.finish_reason == "error"
+        kind = "recursive" if "$ref" in json.dumps(own) else "not recursive"
+        counts[kind].update({name: int(happened) for name, happened in outcome.items()})
+    return [{"kind": kind, **each} for kind, each in counts.items()]
 
 
 def gain(llm: LLM, people: Sequence[str], repeats: int) -> Row:
@@ -152,7 +158,7 @@ def main() -> None:
     options = {"model": args.model, "dtype": args.dtype, "device": args.device, "kv_cache_tokens": 16384}
     tables = {}
     with LLM(**options) as llm:
-        tables["Random schemas at temperature 1"] = [validity(llm, args.schemas, args.max_tokens)]
+        tables["Random schemas at temperature 1"] = validity(llm, args.schemas, args.max_tokens)
         tables["Three typed fields at batch 1"] = [gain(llm, _PEOPLE[: 1 if args.tiny else None], args.repeats)]
     tables[f"A step at batch {args.batch}"] = cost(EngineOptions(**options), args.batch, args.steps, args.repeats)
     report(args, tables)
