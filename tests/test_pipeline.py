@@ -214,7 +214,8 @@ def test_the_predictor_learns_endings_and_is_served_as_trained(tiny):
     for index, (weight, bias) in enumerate(layers):
         tensors |= {f"length.{index}.weight": weight, f"length.{index}.bias": bias}
     with LLM(tiny, device="cpu") as llm, torch.inference_mode():
-        adapter = Adapter(*first_stage(llm), SimpleNamespace(read=lambda name, *_: tensors[name]), 2, True)
+        stored = SimpleNamespace(read=lambda name, *_: tensors[name], read_matrix=lambda name, *_: tensors[name])
+        adapter = Adapter(*first_stage(llm), stored, 2, True)
         drafts = adapter.draft([Chunk([0] * 14, 0, [0], 1, SamplingRule(prompt_len=10))], one.hidden[:14])
         (served,) = drafts().length_scores
     assert served == pytest.approx(

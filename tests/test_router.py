@@ -27,6 +27,8 @@ def through_the_wire(record):
 
 
 class FakeEngine:
+    kv_usage = 0.0
+
     def __init__(self):
         self.scheduler, self.cache = Scheduler(BlockPool(14, 3), 3, 12, EngineStats()), FakeCache(3)
         self.stats, self.capacity = self.scheduler.stats, self.scheduler.capacity
@@ -51,7 +53,7 @@ class FakeTeam:
     def start(self):
         self.inbox, self.outbox, self.engine = [], [Ready(42, 3, "")], FakeEngine()
         line = SimpleNamespace(send=lambda record: self.outbox.append(through_the_wire(record)))
-        self.server = ReplicaServer(line, self.engine, ForwardedTrace(False))
+        self.server = ReplicaServer(line, self.engine, ForwardedTrace(False), compiler=None)
 
     def take_news(self):
         news, self.news = self.news, []
