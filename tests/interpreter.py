@@ -1,4 +1,4 @@
-"""Triton's interpreter, at about twice its speed."""
+"""Makes Triton's interpreter faster."""
 
 
 def patch_once_a_launch():
