@@ -17,7 +17,7 @@ from runtime.executor.stopwatch import Stopwatch
 from runtime.migration import Copy, HostStore, MigratingCache
 from runtime.model.chunk import Drafting
 from runtime.model.describe import load_config
-from runtime.model.drafting import run_drafting
+from runtime.model.drafting import DraftModel
 from runtime.model.runner import computing_on
 from runtime.model.staging import Download
 from runtime.paged_kv.block_pool import blocks_for
@@ -68,7 +68,7 @@ class Rig:
         if self.role == "draft":
             chunks = self.runner.scratch_chunks(self.batch, depth, CONTEXT)
             last_tokens = [chunk._replace(tokens=[0], sampled=1) for chunk in chunks]
-            tokens = run_drafting(self.runner, Drafting(last_tokens, [depth] * self.batch))
+            tokens, _ = DraftModel(self.runner).launch(Drafting(last_tokens, [depth] * self.batch))
         else:
             tokens = self.runner.run(self.runner.scratch_chunks(self.batch, depth + 1, CONTEXT)).tokens
         watch = Stopwatch(self.device)

@@ -7,10 +7,15 @@ from collections.abc import Iterable
 class CostCurve:
     """Seconds against a size: linear between the known points, and along the last slope beyond them."""
 
-    _LEARNING_RATE = 0.15
+    MOST_RISE = 1.5  # that one measurement is believed to show: it may have been a stall
+    _MOST_FALL = 0.5
+    _SHARED_RATE, _OWN_RATE, _STALE_RATE = 0.25, 0.04, 0.6
+    _STALE_AFTER = 24  # measurements at other sizes
 
     def __init__(self, points: Iterable[Iterable[float]]) -> None:
         self.sizes, self.seconds = (list(column) for column in zip(*sorted(map(tuple, points)), strict=True))
+        self._measurements = 0
+        self._last_measured: dict[float, int] = {}  # by size
 
     @classmethod
     def checked(cls, points: Iterable[Iterable[float]]) -> "CostCurve":
@@ -36,15 +41,33 @@ class CostCurve:
         low, high = self.seconds[upper - 1], self.seconds[upper]
         return high if share > 1 and high < low else low + share * (high - low)
 
+    def scale(self, factor: float) -> None:
+        self.seconds = [value * factor for value in self.seconds]
+
     def observe(self, size: float, seconds: float) -> None:
-        """Moves the curve towards a measurement. Half the correction is shared by every point, since a busy
-        machine or longer contexts slow all sizes; one stall cannot move it far."""
+        """Moves the curve towards a measurement.
+
+        A busy machine or longer contexts slow all sizes, so nearly all of the correction is shared. Otherwise a busy
+        spell would bend the curve at the sizes that were in use. But where a size has not been in use, the others have
+        kept the pace, and the error is its own.
+        """
         while size > self.sizes[-1]:
             self.seconds.append(self(2 * self.sizes[-1]))
             self.sizes.append(2 * self.sizes[-1])
-        error = self._LEARNING_RATE * (min(max(seconds / self(size), 0.5), 1.5) - 1)
-        self.seconds = [value * (1 + error) for value in self.seconds]
-        if len(self.sizes) > 1:
-            upper, share = self._between(size)
-            self.seconds[upper - 1] *= 1 + error * (1 - share)
-            self.seconds[upper] *= 1 + error * share
+        ratio = seconds / self(size)
+        error = min(max(ratio, self._MOST_FALL), self.MOST_RISE) - 1
+        if len(self.sizes) == 1:
+            self.scale(1 + self._SHARED_RATE * error)
+            return
+        upper, share = self._between(size)
+        nearest = self.sizes[upper if share > 0.5 else upper - 1]
+        self._measurements += 1
+        is_stale = self._measurements - self._last_measured.get(nearest, 0) > self._STALE_AFTER
+        self._last_measured[nearest] = self._measurements
+        if is_stale:  # a fall is no stall, so it is believed in full
+            own_error = ratio - 1 if ratio < self._MOST_FALL else error * self._STALE_RATE
+        else:
+            self.scale(1 + self._SHARED_RATE * error)
+            own_error = error * self._OWN_RATE
+        self.seconds[upper - 1] *= 1 + own_error * (1 - share)
+        self.seconds[upper] *= 1 + own_error * share

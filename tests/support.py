@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from runtime import SamplingParams
+from runtime.engine.depth import DepthController, Terms
 from runtime.kernels.native import instruction_sets
 
 ROOT = Path(__file__).parents[1]
@@ -88,6 +89,13 @@ def script_model(folder, follows):
         return {name: x * 0 if "o_proj" in name or "down_proj" in name else x for name, x in tensors.items()}
 
     edit_weights(folder, rewrite)
+
+
+def script_depths(monkeypatch, depths, probes=(None,)):
+    """`auto` goes round these choices. A token is worth so much that few drafts are dropped."""
+    depths, probes = itertools.cycle(depths), itertools.cycle(probes)
+    monkeypatch.setattr(DepthController, "choose", lambda *_: Terms(next(depths), token_seconds=0.01))
+    monkeypatch.setattr(DepthController, "probe", lambda *_: next(probes))
 
 
 def edit_json(path, **changes):

@@ -47,14 +47,12 @@ def sample(tiny, monkeypatch):
 
     def run(logits, chunks, count):
         if count == 1:
-            return Samples(Stage(*parts), Histories(40, 16, CPU), logits, chunks).send().read()[0], 0
+            return Samples(Stage(*parts), Histories(40, 16, CPU), logits, chunks).send().read(), 0
         shared = threading.Barrier(count), [None] * count
         stages = [ShardedStage(*parts, False, ThreadShards(rank, *shared)) for rank in range(count)]
         with ThreadPoolExecutor(count) as threads:
             draws = list(
-                threads.map(
-                    lambda stage: Samples(stage, Histories(40, 16, CPU), logits, chunks).send().read()[0], stages
-                )
+                threads.map(lambda stage: Samples(stage, Histories(40, 16, CPU), logits, chunks).send().read(), stages)
             )
         assert all(repr(each) == repr(draws[0]) for each in draws)
         return draws[0], stages[0]._shards.sent_bytes

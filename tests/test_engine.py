@@ -55,7 +55,8 @@ def test_scheduler_properties(seed):
         if (live := [*scheduler.running, *scheduler.waiting]) and draw.random() < 0.02:
             scheduler.remove(draw.choice(live))
         plan = scheduler.plan()
-        for sequence, count in scheduler.allow_drafts(plan, draw.randint(0, 3)).items():
+        wanted = {sequence: draw.randint(0, 3) for sequence in scheduler.may_draft(plan)}
+        for sequence, count in scheduler.allow_drafts(wanted, sum(plan.values())).items():
             sequence.propose(draw.choices(range(3), k=count))
             plan[sequence] += count
         assert sum(plan.values()) <= scheduler.max_tokens and len(scheduler.running) <= scheduler.max_seqs

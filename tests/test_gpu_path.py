@@ -21,7 +21,7 @@ from runtime.kernels import kernels_for
 from runtime.model.chunk import Chunk, Drafting, SamplingRule
 from runtime.model.decoder import Stage
 from runtime.model.describe import load_config
-from runtime.model.drafting import run_drafting
+from runtime.model.drafting import DraftModel
 from runtime.model.graphs import Graphs, _CaptureStream
 from runtime.model.runner import Runner, computing_on
 from runtime.model.weights import DummyWeights
@@ -141,7 +141,7 @@ def test_a_step_never_reads_the_device(tmp_path, monkeypatch, graphs, family, pr
     rule = SamplingRule(temperature=1, repetition_penalty=1.2, prompt_len=2, banned=[1], banned_until=9, logprobs=2)
     chunks = [Chunk([5], 3, [0], 1, rule, [1, 2, 3]), Chunk([6, 7], 0, [1], 1, scored=[7], scored_from=1)]
     launches.clear()
-    unread = run_drafting(runner, Drafting(chunks, [3, 2]))
+    unread, _ = DraftModel(runner).launch(Drafting(chunks, [3, 2]))
     samples = runner.run([Chunk([5, -1, -2], 3, [0], 3, rule, [1, 2, 3])], unread).send()
     assert len(launches) >= 4 * (5 * config.layers + 2)
     with pytest.raises(NotImplementedError):
@@ -171,7 +171,7 @@ def test_graph_buffers_padding_and_overlap(tiny, tiny_draft, plain_results, draf
         engine = llm._frontend.engine
         engine.overlap = True
         with computing_on(holdings(llm).runner.device):
-            for runner in filter(None, (holdings(llm).runner, holdings(llm).draft_runner)):
+            for runner in filter(None, (holdings(llm).runner, drafting and holdings(llm).drafter.runner)):
                 runner.capture(6, 2048, (1, 4), record=lambda run: lambda: replays.append(run()))
                 runner.forward = lambda *arguments, run=runner.forward: forwards.append(1) or run(*arguments)
         assert_same_results(llm.generate(*mixed_workload()), plain_results)

@@ -11,11 +11,10 @@ import pytest
 from runtime import LLM, SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.curves import CostCurve
-from runtime.engine.depth import DepthController
 from runtime.engine.options import EngineOptions
 from runtime.engine.trace import Trace
 from runtime.executor.devices import site_of
-from tests.support import all_gone, assert_same_results, descendants, mixed_workload, run_python
+from tests.support import all_gone, assert_same_results, descendants, mixed_workload, run_python, script_depths
 from tests.test_pipeline import write_adapter
 
 TP, PP = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
@@ -47,8 +46,7 @@ def test_drafts_on_shards_and_stages(tiny, tiny_draft, llm, layout, drafter):
 
 @pytest.mark.parametrize("layout", [TP, PP], ids=str)
 def test_the_depth_may_change_on_any_step(tiny, tiny_draft, plain_results, monkeypatch, layout):
-    depths = iter([0, 0, 3, 3, 0, 1, 0, 0, 0, 7] * 1000)
-    monkeypatch.setattr(DepthController, "choose", lambda *_: next(depths))
+    script_depths(monkeypatch, [0, 0, 3, 3, 0, 1, 0, 0, 0, 7])
     with LLM(tiny, draft_model=tiny_draft, host_kv_gb=0.01, **layout, **TIGHT) as llm:
         always_swap(llm)
         assert_same_results(llm.generate(*mixed_workload()), plain_results)

@@ -9,9 +9,10 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
 
 from runtime import LLM, SamplingParams
+from runtime.model.hub import locate
 from tests.support import ROOT, edit_json, edit_weights, run_python, write_checkpoint
 
 PROMPT = [5, 9, 200, 31]
@@ -143,6 +144,22 @@ def test_a_gated_model_names_the_token(copy, monkeypatch, gated):
     monkeypatch.setattr(huggingface_hub, gated, refuse)
     with pytest.raises(ValueError, match=r"is gated.*HF_TOKEN"):
         LLM("someone/gated")
+
+
+def test_a_mirror_that_lists_no_commit(copy, monkeypatch):
+    def snapshot(*_, local_files_only=False, **__):
+        if not local_files_only:
+            raise LocalEntryNotFoundError("404 for the tree")
+        return str(copy)
+
+    files, fetched = (
+        [SimpleNamespace(rfilename=name) for name in ("config.json", "onnx/config.json", "trainer_state.json")],
+        [],
+    )
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda _: SimpleNamespace(siblings=files))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: fetched.append(name))
+    assert locate("someone/model") == copy and fetched == ["config.json"]
 
 
 def test_mistral_common_does_not_stop_start_up(tmp_path):

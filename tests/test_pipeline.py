@@ -31,6 +31,7 @@ from runtime.training.student import Student, initial_weights
 from tests.families import FAMILIES
 from tests.support import (
     ROOT,
+    VOCAB,
     assert_same_results,
     edit_weights,
     holdings,
@@ -85,7 +86,7 @@ def test_the_tokens_of_plain_decoding(shallow, tmp_path, stages, shards, adapter
     )
     with LLM(model, pipeline_parallel_size=stages, tensor_parallel_size=shards, **TIGHT, **options) as llm:
         if adapter == "useless":
-            llm._frontend.engine.schedule.second_opinion = None
+            llm._frontend.engine.schedule.judge = None
         assert_same_results(llm.generate(*mixed_workload()), expected)
         stats = llm.stats()
         assert stats["preemptions"] > 0 and stats["cached_prompt_tokens"] > 0
@@ -184,7 +185,7 @@ def test_the_trained_form_and_the_served_form_agree(tmp_path, family):
     save_file(student.weights, tmp_path / "adapter.safetensors")
     with LLM(tmp_path, device="cpu") as llm, torch.inference_mode():
         adapter = Adapter(
-            *first_stage(llm), SafetensorsWeights(config, cpu, tmp_path / "adapter.safetensors"), 2, False
+            *first_stage(llm), SafetensorsWeights(config, cpu, tmp_path / "adapter.safetensors"), 2, False, VOCAB
         )
         hidden = torch.randn(20, 64)
         served = adapter.runner.stage.logits(adapter.forward([Chunk([0] * 20, 0, [1, 0])], hidden))
@@ -215,7 +216,7 @@ def test_the_predictor_learns_endings_and_is_served_as_trained(tiny):
         tensors |= {f"length.{index}.weight": weight, f"length.{index}.bias": bias}
     with LLM(tiny, device="cpu") as llm, torch.inference_mode():
         stored = SimpleNamespace(read=lambda name, *_: tensors[name], read_matrix=lambda name, *_: tensors[name])
-        adapter = Adapter(*first_stage(llm), stored, 2, True)
+        adapter = Adapter(*first_stage(llm), stored, 2, True, VOCAB)
         drafts = adapter.draft([Chunk([0] * 14, 0, [0], 1, SamplingRule(prompt_len=10))], one.hidden[:14])
         (served,) = drafts().length_scores
     assert served == pytest.approx(

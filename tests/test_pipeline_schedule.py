@@ -7,7 +7,7 @@ import pytest
 
 from runtime import LLM, SamplingParams
 from runtime.curves import CostCurve
-from runtime.engine.drafters import NgramDrafter
+from runtime.engine.judge import Judge
 from runtime.engine.lookahead import HORIZON, Lookahead, expected_memory, gain, progress
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduler import Scheduler
@@ -17,9 +17,8 @@ from runtime.engine.startup import check_shards
 from runtime.model.chunk import Draws, EarlyDrafts
 from runtime.model.describe import load_config
 from runtime.paged_kv.block_pool import BlockPool
-from runtime.pipeline.layout import exit_layer_for, split_layers
+from runtime.pipeline.layout import exit_layer_for, exit_layer_of_version_1, split_layers
 from runtime.pipeline.schedule import PipelineSchedule, Results
-from runtime.pipeline.second_opinion import SecondOpinion
 from runtime.pipeline.selection import Selector, rows_per_tick, tokens_per_tick
 from tests.fake_model import FakeCache, expected_tokens, random_sequence
 from tests.support import ROOT, assert_same_results
@@ -48,8 +47,8 @@ def test_every_stage_reads_the_right_kv(seed):
     lookahead = Lookahead(stages, COST) if draw.random() < 0.3 else None
     scheduler = Scheduler(pool, draw.randint(1, 6), draw.randint(1, 20), EngineStats(), lookahead)
     selector = draw.choice([None, None, Selector(stages, 0.0), Selector(stages, 0.4), Selector(stages, None, COST)])
-    speculator = Speculator(NgramDrafter(), 0) if selector is None and seed % 2 else None
-    schedule = PipelineSchedule(scheduler, stages, selector, (), SecondOpinion(), speculator)
+    speculator = Speculator(None, 0) if selector is None and seed % 2 else None
+    schedule = PipelineSchedule(scheduler, stages, selector, (), Judge(), speculator)
     cache, drawn, open_rows = FakeCache(3), {}, 0  # every stage does the same work in the same order
     arriving, finished = [random_sequence(draw) for _ in range(20)], []
 
@@ -140,14 +139,6 @@ def test_equations_2_to_4(stages, accuracy, drop):
     assert measured == pytest.approx(equation_4, rel=0.15 if drop else 0.02)
 
 
-def test_prompt_lookup_overrules_an_unsure_adapter_while_it_is_right():
-    second, quoting = SecondOpinion(), Sequence([1, 2, 3, 9, 1, 2], 99)
-    assert second.hint(Sequence([1, 2, 3], 99)) is None
-    assert [second.hint(quoting).improve(7, logprob)[0] for logprob in (-0.01, -2.0)] == [7, 3]
-    second.hint(quoting).record(7).observe(0, 50, memory=500)
-    assert second.hint(quoting).improve(7, -2.0)[0] == 7
-
-
 def test_the_selector_drops_its_share_and_tunes_it():
     draw, fixed = random.Random(0), Selector(2, 0.3)
     confidences = (draw.random() for _ in range(5000))
@@ -220,10 +211,11 @@ def test_lookahead_avoids_recomputation_and_delays_nothing_when_memory_is_ample(
 def test_layers_split_to_balance_the_heads():
     config = load_config(str(ROOT / "bench/models/qwen3-0.6b"))  # its head costs as much as 10 layers
     assert [len(each) for each in split_layers(config, 2)] == [19, 9]
-    assert [len(each) for each in split_layers(config, 3, drafting=True)] == [6, 16, 6]
+    assert [len(each) for each in split_layers(config, 3, drafting=True)] == [10, 14, 4]
+    assert exit_layer_of_version_1(config, 3) == 6
     assert split_layers(config, 2, drafting=True, first=20) == [range(20), range(20, 28)]
-    level = load_config(str(ROOT / "bench/models/qwen3-32b"), load_format="dummy")
-    assert (split_layers(level, 2, drafting=True)[0].stop, exit_layer_for(level, 2)) == (32, 31)
+    level = load_config(str(ROOT / "bench/models/qwen3-8b"), load_format="dummy")
+    assert (split_layers(level, 2, drafting=True)[0].stop, exit_layer_for(level, 2)) == (19, 18)
     with pytest.raises(ValueError, match="too few"):
         split_layers(config, 29)
     with pytest.raises(ValueError, match="does not divide the attention heads"):

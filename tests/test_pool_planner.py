@@ -11,7 +11,7 @@ from runtime.curves import CostCurve
 from runtime.executor.commands import Run
 from runtime.executor.processes.channel import readable
 from runtime.executor.processes.mailbox import Mailbox
-from runtime.model.chunk import Chunk, Draws
+from runtime.model.chunk import Chunk, Drafts
 from runtime.paged_kv.block_pool import BlockPool
 from runtime.paged_kv.extents import Extents
 from runtime.pool import admission
@@ -65,7 +65,7 @@ class FakeWorker:
             if len(drafts) < depth:
                 chunk = chunk._replace(tokens=drafts[-1:], start=chunk.end)
                 draws = self.cache.run(chunk)
-        return Draws(drafts)
+        return Drafts(drafts, [draw.random() for _ in drafts])
 
 
 @pytest.mark.parametrize("seed", range(300))
@@ -108,6 +108,7 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
             break
         if seed % 3 == 0 and draw.random() < 0.05:
             planner.depth, planner.probes = draw.randint(0, planner.max_depth), draw.randint(0, 1)
+            planner.least_chance = draw.choice((None, 0.0, 0.3))
         if arriving and draw.random() < 0.2:
             planner.add(arriving.pop())
         elif live and draw.random() < 0.005:
@@ -122,13 +123,10 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
         elif pending:
             fake, kind = draw.choice(pending)
             command, work = fake.queues[kind].popleft()
-            if kind == "run":
-                drafting = command.worker.stage == DRAFT
-                advanced = planner.computed(
-                    command,
-                    [fake.draft(chunk, depth, draw) if drafting else fake.cache.run(chunk) for chunk, depth in work],
-                    now,
-                )
+            if kind == "run" and command.worker.stage == DRAFT:
+                planner.drafted(command, [fake.draft(chunk, depth, draw) for chunk, depth in work], now)
+            elif kind == "run":
+                advanced = planner.verified(command, [fake.cache.run(chunk) for chunk, _ in work], now)
                 finished += [sequence for sequence in advanced if sequence.finish_reason]
             else:
                 fake.copy(command, work)
@@ -217,12 +215,12 @@ def test_a_probe_is_not_starved_on_a_shared_device():
     planner, longest_lead = simulation.planner, 0
     planner.depth, planner.probes = 0, 1
 
-    def computed(*arguments, usual=planner.computed):
+    def verified(*arguments, usual=planner.verified):
         nonlocal longest_lead
         lengths = [sequence.committed for sequence in planner.requests]
         longest_lead = max(longest_lead, max(lengths) - min(lengths))
         return usual(*arguments)
 
-    planner.computed = computed
+    planner.verified = verified
     simulation.run()
     assert planner.probes == 0 and longest_lead < 5

@@ -5,11 +5,19 @@ import pytest
 import torch
 
 from runtime import LLM, SamplingParams
-from runtime.curves import CostCurve
-from runtime.engine.depth import DepthController
-from runtime.engine.drafters import NgramDrafter
+from runtime.engine.judge import Judge
+from runtime.engine.lookup import LONGEST_MATCH
 from runtime.engine.sequence import Sequence
-from tests.support import VOCAB, assert_same_results, edit_json, edit_weights, holdings, mixed_workload, write_tokenizer
+from tests.support import (
+    VOCAB,
+    assert_same_results,
+    edit_json,
+    edit_weights,
+    holdings,
+    mixed_workload,
+    script_depths,
+    write_tokenizer,
+)
 
 PRESSURE = {"kv_cache_tokens": 160, "max_num_batched_tokens": 20}
 
@@ -42,9 +50,7 @@ def test_the_tokens_of_plain_decoding(tiny, tiny_draft, llm, drafter, depth, opt
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_auto_switches_depth_without_changing_tokens(tiny, tiny_draft, plain_results, monkeypatch, overlap):
-    depths = iter([0, 0, 3, 3, 0, 1, 0, 0, 0, 7] * 1000)
-    monkeypatch.setattr(DepthController, "choose", lambda *_: next(depths))
-    monkeypatch.setattr(DepthController, "probe", lambda _, batch, backlog: batch % 2)
+    script_depths(monkeypatch, [0, 0, 3, 3, 0, 1, 0, 0, 0, 7], probes=[None, 1, None, 0, 2, None, None])
     with LLM(tiny, draft_model=tiny_draft, **PRESSURE) as llm:
         llm._frontend.engine.overlap = overlap
         assert_same_results(llm.generate(*mixed_workload()), plain_results)
@@ -74,13 +80,11 @@ def test_an_ending_inside_an_accepted_run(tiny, llm, ending):
     assert stats["accepted_tokens"] == stats["verified_drafts"] == at - (ending == "max_tokens")
 
 
-def test_a_round_is_depth_draft_forwards_even_after_full_acceptance(tiny, monkeypatch):
+def test_a_round_is_depth_draft_forwards_even_after_full_acceptance(tiny):
     with LLM(tiny, draft_model=tiny, num_speculative_tokens=3) as llm:
-        runner, lengths = holdings(llm).draft_runner, []
-        monkeypatch.setattr(
-            runner,
-            "run",
-            lambda chunks, unread=None, run=runner.run: lengths.append(len(chunks[0].tokens)) or run(chunks, unread),
+        runner, lengths = holdings(llm).drafter.runner, []
+        runner.forward = lambda chunks, unread, run=runner.forward: (
+            lengths.append(len(chunks[0].tokens)) or run(chunks, unread)
         )
         llm.generate({"prompt_token_ids": [1, 2, 3, 4]}, SamplingParams(seed=3, max_tokens=13, ignore_eos=True))
     assert lengths == [5, 1, 1, 2, 1, 1, 2, 1, 1]
@@ -143,33 +147,8 @@ def test_unusable_drafts_are_refused(tiny, draft):
 )
 def test_prompt_lookup(tokens, drafts):
     sequence = Sequence(tokens, 99)
-    NgramDrafter().propose({sequence: 3})
+    Judge().add_copy(sequence, 3)
     assert sequence.tokens == tokens + drafts
-
-
-def test_auto_depth_follows_acceptance_and_batch_size():
-    controller = DepthController(
-        7, CostCurve([(1, 0.1), (6, 0.1), (12, 0.2)]), CostCurve([(1, 0.01), (6, 0.01), (12, 0.02)])
-    )
-    assert controller.choose(1) >= 2 and controller.choose(32) == 0
-    assert not any(controller.probe(32, 0) for _ in range(500))
-    for _ in range(60):
-        controller.observe(0, 1)
-    assert controller.choose(1) == 0
-    probes = 0
-    for _ in range(100):  # the draft has become good, and only probes can tell
-        if controller.choose(1) == 0 and controller.probe(1, 0):
-            probes += 1
-            controller.observe(1, 1)
-    assert controller.choose(1) > 0 and 0 < probes < 10
-
-
-def test_a_cost_curve_learns():
-    curve = CostCurve([(1, 1.0), (4, 1.0)])
-    for _ in range(100):
-        curve.observe(1, 1.0)
-        curve.observe(16, 3.0)
-    assert curve(1) == pytest.approx(1, rel=0.05) and curve(16) == pytest.approx(3, rel=0.05)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -178,7 +157,8 @@ def test_prompt_lookup_finds_the_latest_longest_match_as_the_tokens_grow(seed):
     sequence = Sequence([draw.randrange(5)], 999)
     for _ in range(120):
         tokens = sequence.tokens
-        places = ((length, end) for length in (4, 3, 2) for end in range(len(tokens) - 1, length - 1, -1))
+        lengths = range(LONGEST_MATCH, 1, -1)
+        places = ((length, end) for length in lengths for end in range(len(tokens) - 1, length - 1, -1))
         length, end = next(
             (each for each in places if tokens[each[1] - each[0] : each[1]] == tokens[-each[0] :]), (0, 0)
         )
@@ -206,8 +186,9 @@ def test_prompt_lookup_reads_only_what_is_new():
 
 def test_a_penalised_history_is_sent_once(tiny, tiny_draft):
     with LLM(tiny, draft_model=tiny_draft, num_speculative_tokens=3, max_num_batched_tokens=64) as llm:
-        executor, runs = llm._frontend.engine.executor, []
+        executor, runs, draftings = llm._frontend.engine.executor, [], []
+        executor.draft = lambda asked, draft=executor.draft: draftings.append(asked.drafting) or draft(asked)
         executor.submit = lambda run, submit=executor.submit: runs.append(run) or submit(run)
         llm.generate("a" * 300, SamplingParams(seed=0, max_tokens=100, ignore_eos=True, frequency_penalty=1))
     assert sum(len(chunk.history) for run in runs for chunk in run.chunks) == 256
-    assert sum(len(chunk.history) for run in runs if run.drafting for chunk in run.drafting.chunks) < 400
+    assert 0 < sum(len(chunk.history) for drafting in draftings for chunk in drafting.chunks) < 400

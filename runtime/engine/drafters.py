@@ -1,90 +1,86 @@
-"""Drafters: each adds guesses to the tails of decoding sequences."""
+"""A drafter's cache, as the engine keeps it: what it has read of each sequence, and what it must read next."""
 
-from typing import Protocol
+from collections.abc import Callable
 
 from runtime.engine.sequence import Sequence
-from runtime.model.chunk import Chunk, Drafting
+from runtime.executor.commands import Drafted
+from runtime.model.chunk import Chunk, Drafting, Drafts
 from runtime.paged_kv.block_pool import BlockPool, BlockTable
 
-
-class Drafter(Protocol):
-    def propose(self, allowed: dict[Sequence, int]) -> Drafting | None:
-        """Adds up to the allowed number of drafts to each sequence. Negative ones come of the returned work."""
-
-    def backlog(self, sequence: Sequence) -> int:
-        """How many tokens it must read, beyond a round's usual, before it can draft for `sequence`."""
-
-    def lose_all(self) -> None:
-        """The executor has lost its KV."""
+Ask = Callable[[Drafting], Drafted | None]  # waits for the executor. None if its ranks were lost
 
 
-class NgramDrafter:
-    """Prompt lookup."""
+def draft_chunk(sequence: Sequence, start: int, end: int, table: BlockTable, vocab_size: int, lead: int = 0) -> Chunk:
+    """A chunk for a drafter: the target's noise, no logprobs, and no token beyond the drafter's vocabulary.
 
-    def propose(self, allowed: dict[Sequence, int]) -> None:
-        for sequence, count in allowed.items():
-            sequence.propose(sequence.look_up(count)[1])
-
-    def backlog(self, sequence: Sequence) -> int:
-        return 0
-
-    def lose_all(self) -> None:
-        pass
-
-
-def draft_chunk(sequence: Sequence, start: int, end: int, table: BlockTable, vocab_size: int) -> Chunk:
-    """A chunk for a draft model: the target's noise, no logprobs, and no token beyond the draft's vocabulary."""
-    chunk = sequence.chunk(start, end, table)
-    tokens, _, blocks, sampled, rule, history, _, _ = chunk
-    if rule.logprobs is None and rule.prompt_logprobs is None and not history and max(tokens) < vocab_size:
-        return chunk
-    tokens, history = ([min(token, vocab_size - 1) for token in part] for part in (tokens, history))
-    return Chunk(tokens, start, blocks, sampled, rule._replace(logprobs=None, prompt_logprobs=None), history)
+    Its positions are those of the sequence without its first `lead` tokens.
+    """
+    rule, tokens = sequence.rule, sequence.tokens[lead + start : lead + end]
+    sampled, history = int(lead + end == len(sequence.tokens)), []
+    if sampled and sequence.penalised:
+        history, table.told = sequence.tokens[lead + table.told : lead + start], end
+    if history or max(tokens) >= vocab_size:
+        tokens, history = ([min(token, vocab_size - 1) for token in part] for part in (tokens, history))
+    if rule.logprobs is not None or rule.prompt_logprobs is not None:
+        rule = rule._replace(logprobs=None, prompt_logprobs=None)
+    return Chunk(tokens, start, table.blocks, sampled, rule.without_first(lead) if lead else rule, history)
 
 
 class ModelDrafter:
     """A smaller model with its own cache. It reads a sequence only once asked to draft for it."""
 
-    def __init__(self, pool: BlockPool, max_tokens: int, context: int, vocab_size: int) -> None:
-        self._pool, self._max_tokens, self._context, self._vocab_size = pool, max_tokens, context, vocab_size
+    lead = 0  # the first tokens of a sequence, which it does not read
+    usual_reading = 2  # the most tokens that are new to it after a round of its own drafts
+
+    def __init__(self, ask: Ask, pool: BlockPool, max_tokens: int, context: int, vocab_size: int) -> None:
+        self._ask, self.pool, self._max_tokens = ask, pool, max_tokens
+        self.context, self._vocab_size = context, vocab_size
 
     def lose_all(self) -> None:
-        self._pool.forget_prefixes()
+        self.pool.forget_prefixes()
 
     def backlog(self, sequence: Sequence) -> int:
-        table = sequence.tables.get(self._pool)
-        return max(0, sequence.committed - 2 - (table.computed if table else 0))
+        """How many tokens it must read, beyond a round's usual, before it can draft for `sequence`."""
+        table = sequence.tables.get(self.pool)
+        return max(0, sequence.committed - self.lead - self.usual_reading - (table.computed if table else 0))
 
-    def propose(self, allowed: dict[Sequence, int]) -> Drafting | None:
-        pool, budget = self._pool, self._max_tokens
-        sequences, chunks, depths = [], [], []
-        for sequence in sorted(allowed, key=self.backlog):
-            # The last draft is never an input. Past its own context, the draft leaves the target to go on alone.
-            depth = min(allowed[sequence], self._context + 1 - sequence.committed)
-            if depth <= 0 or not budget or not self._reserve(sequence, sequence.committed + depth - 1):
+    def draft(self, depths: dict[Sequence, int]) -> tuple[dict[Sequence, Drafts], Drafting, float]:
+        """Up to that many drafts after each sequence's tail; the work that this took, and its seconds."""
+        budget, chunks, granted = self._max_tokens, {}, []
+        for sequence in sorted(depths, key=self.backlog):
+            # The last draft is never an input. Past its own context, the drafter leaves the target to go on alone.
+            length = len(sequence.tokens) - self.lead
+            depth = min(depths[sequence], self.context + 1 - length)
+            if depth <= 0 or not budget or not self._reserve(sequence, length + depth - 1):
                 continue
-            # After a fully accepted round two tokens are new, and this one forward takes both.
-            table = sequence.tables[pool]
-            end = min(sequence.committed, table.computed + budget)
-            depth = depth if end == sequence.committed else 0
-            chunks.append(draft_chunk(sequence, table.computed, end, table, self._vocab_size))
-            sequences.append(sequence)
-            depths.append(depth)
-            budget -= end - table.computed
-            table.computed = end + max(0, depth - 1)
-            pool.publish(table, sequence.hashes(pool.block_size))
-        if not chunks:
-            return None
-        drafting = Drafting(chunks, depths)
-        for sequence, references in zip(sequences, drafting.references(), strict=True):
-            sequence.propose(references)
-        return drafting
+            table = sequence.tables[self.pool]
+            start = length - 1 if sequence.tail else table.computed
+            end = min(length, start + budget)
+            budget -= end - start
+            chunks[sequence] = draft_chunk(sequence, start, end, table, self._vocab_size, self.lead)
+            granted.append(depth if end == length else 0)
+            self.has_read(sequence, end + max(0, granted[-1] - 1))
+        drafting = self._drafting(chunks, granted)
+        if not chunks or not (drafted := self._ask(drafting)):
+            return {}, drafting, 0.0
+        return dict(zip(chunks, drafted.drafts, strict=True)), drafting, drafted.seconds
+
+    def _drafting(self, chunks: dict[Sequence, Chunk], depths: list[int]) -> Drafting:
+        return Drafting(list(chunks.values()), depths)
+
+    def has_read(self, sequence: Sequence, positions: int) -> None:
+        table = sequence.tables[self.pool]
+        table.computed = positions
+        self.pool.publish(table, self._block_names(sequence.hashes(self.pool.block_size)))
+
+    def _block_names(self, hashes: list[bytes]) -> list[bytes]:
+        return hashes
 
     def _reserve(self, sequence: Sequence, tokens: int) -> bool:
-        pool = self._pool
+        pool = self.pool
         if pool in sequence.tables:
             return pool.reserve(sequence.tables[pool], tokens)
-        cached = pool.cached_prefix(sequence.reusable_hashes(pool.block_size))
+        cached = pool.cached_prefix(self._block_names(sequence.reusable_hashes(pool.block_size)))
         if fits := pool.cost(cached, tokens) <= pool.num_free:
             sequence.tables[pool] = pool.open(cached, tokens)
         return fits

@@ -2,7 +2,7 @@
 
 from array import array
 
-LONGEST_MATCH = 4
+LONGEST_MATCH = 16
 _MOST_TRIES = 32  # of the places where the last two tokens stood, latest first
 
 

@@ -15,16 +15,14 @@ def needs_masks(work: Iterable[Work]) -> bool:
     return any(sequence.constraint and chunk.sampled for sequence, _, chunk in work)
 
 
-def masks_for(ticket: int, work: Iterable[Work], unread: Items[int] = ()) -> MasksFor:
-    """`unread` has a draft model's tokens. Equal masks, as within any JSON string, are sent once."""
+def masks_for(ticket: int, work: Iterable[Work]) -> MasksFor:
+    """Equal masks, as within any JSON string, are sent once."""
     chosen: list[int] = []
     distinct: dict[bytes, int] = {}
     for sequence, epoch, chunk in work:
         if sequence.constraint is None or epoch != sequence.epoch:
             chosen += [-1] * chunk.sampled
             continue
-        if unread:
-            sequence.resolve_tail(unread)
         chosen += [distinct.setdefault(mask, len(distinct)) for mask in sequence.masks(chunk)]
     return MasksFor(ticket, Masks(chosen, list(distinct)))
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduler import Work
 from runtime.engine.trace import Trace
-from runtime.executor.commands import Ran, Run
+from runtime.executor.commands import Drafted, Ran, Run
 
 
 class Tap(NamedTuple):
@@ -27,15 +27,20 @@ class Observer:
         if self._trace.recording:
             self._draw(work, run, ran)
 
+    def drafted(self, drafted: Drafted) -> None:
+        self._stats.busy_s += drafted.busy_seconds / self._stages
+        self._trace.span(self._track(0), "draft", drafted.started, drafted.seconds, requests=len(drafted.drafts))
+
+    def _track(self, stage: int) -> str:
+        return f"stage {stage}" if self._stages > 1 else "compute"
+
     def _draw(self, work: Items[Work], run: Run, ran: Ran) -> None:
-        trace, track = self._trace, f"stage {ran.stage}" if self._stages > 1 else "compute"
+        trace, track = self._trace, self._track(ran.stage)
         moves = {move.ticket: move for move in run.swaps}
         for moved in ran.swaps:
             _, to_host, segments = moves[moved.ticket]
             size = self._token_bytes * sum(tokens for *_, tokens in segments) // self._stages
             copies = "copies" if self._stages == 1 else f"{track} copies"
             trace.span(copies, "D2H" if to_host else "H2D", moved.started, moved.seconds, bytes=size)
-        if run.drafting and ran.stage == 0:
-            trace.span(track, "draft", ran.started, ran.drafting_seconds, requests=len(run.drafting.chunks))
         rows = sum(len(item.chunk.tokens) for item in work)
-        trace.span(track, "forward", ran.started + ran.drafting_seconds, ran.seconds, requests=len(work), tokens=rows)
+        trace.span(track, "forward", ran.started, ran.seconds, requests=len(work), tokens=rows)

@@ -66,6 +66,14 @@ class EngineOptions:
         None, "quantise a float checkpoint's weights as they load", choices=("int8", "int4")
     )
     kv_cache_dtype: str = described("auto", "auto is the model's dtype", choices=("auto", "int8"))
+    draft_quantization: str = described(
+        "auto",
+        "of the draft model's weights; auto is int8, unless it is tiny",
+        choices=("auto", "none", "int8", "int4"),
+    )
+    draft_vocab_size: int | None = described(
+        None, "the tokens that a draft model's or an adapter's head covers; default: a quarter, and at least 8192"
+    )
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> "EngineOptions":
@@ -126,7 +134,11 @@ class EngineOptions:
         return _SCRIPTED_ACCEPTANCE if self.scripted_acceptance is None else self.scripted_acceptance
 
     def _check_combination(self) -> None:
-        self._needs("draft_model", "num_speculative_tokens", "draft_workers")
+        self._needs("draft_model", "num_speculative_tokens", "draft_workers", "draft_quantization")
+        if self.draft_vocab_size and not (self.adapter or self.draft_model):
+            raise ValueError("draft_vocab_size needs draft_model or adapter")
+        if self.draft_model == "ngram" and (self.draft_vocab_size or self._is_set("draft_quantization")):
+            raise ValueError("draft_quantization and draft_vocab_size need a model to draft with, not ngram")
         self._needs("draft_workers", "target_workers", "pool_policy", "pool_residency", "draft_max_num_seqs")
         self._needs("draft_workers", "service_interval_ms", "batch_slack_ms")
         self._needs("target_workers", "draft_workers")

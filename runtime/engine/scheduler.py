@@ -5,7 +5,7 @@ token budget on closing the gaps. A schedule counts as computed once issued: eve
 stage runs its work in order, so later work may read, or reuse the blocks of, work still in flight.
 """
 
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Callable, Container, Hashable, Iterable
 from typing import NamedTuple
 
 from runtime.engine.lookahead import Lookahead
@@ -114,23 +114,23 @@ class Scheduler:
                 continue
             forced = sequence.forced_from(sequence.committed)[:budget]
             if forced and self.pool.reserve(table, sequence.committed + len(forced)):
-                sequence.propose(forced, forced=True)
+                sequence.propose(forced)
                 plan[sequence] += len(forced)
                 budget -= len(forced)
 
-    def allow_drafts(self, plan: dict[Sequence, int], depth: int, only: Sequence | None = None) -> dict[Sequence, int]:
-        """How many drafts each decoding sequence may add. Drafts take only spare budget and spare blocks."""
-        allowed, budget = {}, self.max_tokens - sum(plan.values())
-        for sequence in plan:
-            table, count = sequence.tables[self.pool], min(depth, sequence.room, budget)
-            decoding = table.computed == sequence.committed - 1 >= sequence.prompt_len
-            if (
-                decoding
-                and not sequence.tail
-                and count > 0
-                and only in (None, sequence)
-                and self.pool.reserve(table, len(sequence.tokens) + count)
-            ):
+    def may_draft(self, sequences: Iterable[Sequence]) -> list[Sequence]:
+        """Those that are decoding. None while swaps wait, since a drafter may use the blocks that they move."""
+        decoding = (
+            each for each in sequences if each.tables[self.pool].computed == each.committed - 1 >= each.prompt_len
+        )
+        return [] if self.has_swaps else [sequence for sequence in decoding if not sequence.tail]
+
+    def allow_drafts(self, wanted: dict[Sequence, int], rows: int) -> dict[Sequence, int]:
+        """How many drafts each may add to a batch of `rows`. Drafts take only spare budget and spare blocks."""
+        allowed, budget = {}, self.max_tokens - rows
+        for sequence, depth in wanted.items():
+            count = min(depth, sequence.room, budget)
+            if count > 0 and self.pool.reserve(sequence.tables[self.pool], len(sequence.tokens) + count):
                 allowed[sequence] = count
                 budget -= count
         return allowed
@@ -152,6 +152,10 @@ class Scheduler:
             if victim is sequence:
                 return False
         return True
+
+    @property
+    def has_swaps(self) -> bool:
+        return False
 
     def take_swaps(self) -> list[Move]:
         """The copies that each stage must make, in order, before the work that was last issued."""
@@ -179,8 +183,8 @@ class Scheduler:
         sequence.epoch += 1
         sequence.drop_tail()
         sequence.lookup = None
+        self.pool.publish(sequence.tables[self.pool], sequence.hashes(self.pool.block_size))
         for pool, table in sequence.tables.items():
-            pool.publish(table, sequence.hashes(pool.block_size))
             pool.release(table)
         sequence.tables.clear()
 

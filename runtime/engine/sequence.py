@@ -1,14 +1,17 @@
 """One sample being generated: committed tokens, a tentative tail, the stop rules and verification."""
 
 import math
+import operator
 from collections.abc import Collection, Hashable
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
+from itertools import accumulate
 
 from runtime.engine.constraints import Constraint, Output
+from runtime.engine.guesses import Guess
 from runtime.engine.lookup import PromptLookup
 from runtime.errors import DEAD_END, NO_TOKEN
-from runtime.model.chunk import Chunk, Draws, SamplingRule, TokenScore, resolved
+from runtime.model.chunk import Chunk, Draws, SamplingRule, TokenScore
 from runtime.paged_kv.block_pool import BlockPool, BlockTable, chain_hash
 
 MOST_FORCED = 32  # tokens in one round
@@ -47,7 +50,7 @@ class Sequence:
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
         self.constraint: Constraint | None = None
-        self.drafts_are_forced = False  # its latest ones. They say nothing of a drafter's skill
+        self.guesses: list[Guess] = []  # that the tail came of. They may go on beyond it
         self.tables: dict[BlockPool, BlockTable] = {}  # every cache that holds it
         self.epoch = 0  # results of work issued under an earlier one are stale
         self.cached_tokens: int | None = None  # the prefix-cache hit at its first admission
@@ -163,24 +166,38 @@ class Sequence:
         most = min(MOST_FORCED, self.max_len - 1 - position)
         return self.constraint.forced(self._output(position))[:most] if self.constraint and most > 0 else []
 
-    def propose(self, drafts: Items[int], forced: bool = False) -> None:
+    def propose(self, drafts: Items[int]) -> None:
         self.tokens += drafts
-        self.drafts_are_forced = forced
         self.speculation.draft_tokens += len(drafts)
 
-    def resolve_tail(self, unread: Items[int]) -> None:
-        """Replaces drafts that were still on the device with their values."""
-        self.tokens[self.committed :] = resolved(self.tokens[self.committed :], unread)
+    def add_guess(self, guess: Guess) -> None:
+        self.guesses.append(guess)
+        self.tokens.append(guess.token)
+        self.speculation.draft_tokens += 1
+
+    def chances(self) -> list[float]:
+        """That each guess will be accepted."""
+        return list(accumulate((guess.chance for guess in self.guesses), operator.mul))
+
+    def keep_drafts(self, count: int) -> None:
+        """Takes back the others, before any is verified."""
+        if count < self.tail:
+            self.speculation.draft_tokens -= self.tail - count
+            del self.tokens[self.committed + count :]
+            self.forget_kv_from(len(self.tokens))
 
     def drop_tail(self) -> None:
-        """Rolls back. KV past the committed tokens stays where it is, and is overwritten in time."""
-        committed = self.committed
-        del self.tokens[committed:]
+        del self.tokens[self.committed :]
+        self.guesses = []
+        self.forget_kv_from(self.committed)
+
+    def forget_kv_from(self, position: int) -> None:
+        """Rolls back. The KV stays where it is, and is overwritten in time."""
         for table in self.tables.values():
-            if table.computed > committed:
-                table.computed = committed
-            if table.told > committed:
-                table.told = committed
+            if table.computed > position:
+                table.computed = position
+            if table.told > position:
+                table.told = position
 
     def _fail(self, position: int) -> None:
         self.finish_reason = "error"

@@ -1,26 +1,47 @@
 """Rounds of drafts, for any engine whose scheduler plans forwards: how deep, for whom, and what was learnt."""
 
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 from collections.abc import Sequence as Items
 from typing import NamedTuple
 
-from runtime.engine.depth import DepthController
-from runtime.engine.drafters import Drafter
+from runtime.engine.depth import DepthController, Terms
+from runtime.engine.drafters import ModelDrafter
+from runtime.engine.judge import Judge
+from runtime.engine.options import MAX_DEPTH
 from runtime.engine.scheduler import Scheduler
 from runtime.engine.sequence import Sequence
-from runtime.model.chunk import Chunk, Drafting, Draws
+from runtime.model.chunk import Chunk, Drafting
+
+_MATCH_FOR_LONG_COPY = 4  # tokens
 
 
 class Choice(NamedTuple):
     depth: int = 0
-    probing: Sequence | None = None  # the one sequence that it applies to, if this is only a probe
+    terms: Terms | None = None  # under `auto`
+    batch: int = 0
+    is_probe: bool = False
+    only: Sequence | None = None  # the one sequence that a probe is for, if it is not for all
+
+    @property
+    def token_seconds(self) -> float | None:
+        """What a token is worth, if each sequence is to have its own depth."""
+        return self.terms.token_seconds if self.terms and not self.is_probe else None
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, depth: int | DepthController) -> None:
-        self.drafter, self.depth = drafter, depth
-        self._accepted = self._verified = 0  # since the controller last heard
+    def __init__(self, drafter: ModelDrafter | None, depth: int | DepthController, stepwise: bool = False) -> None:
+        """With no `drafter`, prompt lookup drafts alone.
+
+        If `stepwise`, each of the drafter's tokens is judged before the next is made. A GPU would wait for that.
+        """
+        self.drafter, self.depth, self._stepwise = drafter, depth, stepwise
+        self.judge = Judge()
+
+    def lose_all(self) -> None:
+        if self.drafter:
+            self.drafter.lose_all()
 
     def choose(self, sequences: Iterable[Sequence], stages: int = 1) -> Choice:
         """In a pipeline, the sequences make a batch for each stage."""
@@ -29,44 +50,84 @@ class Speculator:
         decoding = [each for each in sequences if each.committed > each.prompt_len and each.room > 0]
         if not decoding:
             return Choice()
-        backlogs = {sequence: self.drafter.backlog(sequence) for sequence in decoding}
+        backlogs = {sequence: self.drafter.backlog(sequence) if self.drafter else 0 for sequence in decoding}
         remaining = sum(min(sequence.room, 128) for sequence in decoding) / len(decoding)
         batches = min(stages, len(decoding))
         batch, backlog = math.ceil(len(decoding) / batches), sum(backlogs.values()) // batches
-        if depth := self.depth.choose(batch, backlog, remaining, batches / stages):
-            return Choice(depth)
-        nearest = min(decoding, key=backlogs.__getitem__)
-        return Choice(1, nearest) if self.depth.probe(batch, backlogs[nearest]) else Choice()
+        terms = self.depth.choose(batch, backlog, remaining, batches / stages)
+        only = None if terms.depth else min(decoding, key=backlogs.__getitem__)
+        depth = self.depth.probe(batch, terms, backlogs[only] if only else backlog)
+        return Choice(terms.depth, terms, batch) if depth is None else Choice(depth, terms, batch, True, only)
 
-    def add_drafts(self, scheduler: Scheduler, plan: dict[Sequence, int], choice: Choice) -> Drafting | None:
-        """Lengthens the tails and the plan. Returns what a draft model must run first."""
-        allowed = scheduler.allow_drafts(plan, *choice) if choice.depth else {}
-        drafting = self.drafter.propose(allowed) if allowed else None
+    def add_drafts(self, scheduler: Scheduler, plan: dict[Sequence, int], choice: Choice) -> None:
+        """Lengthens the tails and the plan. It waits for the drafter."""
+        allowed, drafting_seconds, rows = {}, 0.0, sum(plan.values())
+        if choice.depth:
+            decoding = (each for each in scheduler.may_draft(plan) if choice.only in (None, each))
+            allowed = scheduler.allow_drafts({each: self._most_drafts(each, choice) for each in decoding}, rows)
+        if allowed and self.drafter:
+            drafting_seconds = self._consult(self.drafter, allowed, rows, choice)
+        for sequence, most in allowed.items():
+            self.judge.add_copy(sequence, most - sequence.tail)
+        if allowed and choice.token_seconds:
+            self._trim(allowed, rows, choice.token_seconds)
         for sequence in allowed:
             plan[sequence] += sequence.tail
-        return drafting
+        if choice.is_probe and choice.terms:
+            self._controller.pay_for_probe(choice.batch, choice.depth, drafting_seconds, choice.terms)
 
-    def verify(self, sequence: Sequence, chunk: Chunk, draws: Draws) -> bool:
-        """`Sequence.verify`, counted."""
-        counts = sequence.speculation
-        accepted_before, verified_before = counts.accepted_tokens, counts.verified_drafts
-        no_rejection = sequence.verify(chunk, draws)
-        if not sequence.drafts_are_forced:
-            self._accepted += counts.accepted_tokens - accepted_before
-            self._verified += counts.verified_drafts - verified_before
-        return no_rejection
+    @property
+    def _controller(self) -> DepthController:
+        assert isinstance(self.depth, DepthController)
+        return self.depth
 
-    def learn_drafting(self, drafting: Drafting, seconds: float) -> None:
-        # After a fully accepted round two tokens are new. More is a backlog, which would not be timed as an equal.
-        caught_up = all(len(chunk.tokens) <= 2 for chunk in drafting.chunks)
-        if isinstance(self.depth, DepthController) and self.depth.draft and caught_up and any(drafting.depths):
-            self.depth.draft.observe(len(drafting.chunks), seconds / max(drafting.depths))
+    def _most_drafts(self, sequence: Sequence, choice: Choice) -> int:
+        if not choice.token_seconds:
+            return choice.depth
+        hint = self.judge.hint(sequence)
+        return MAX_DEPTH if hint and hint.matched >= _MATCH_FOR_LONG_COPY else self._controller.max_depth
+
+    def _consult(self, drafter: ModelDrafter, allowed: dict[Sequence, int], rows: int, choice: Choice) -> float:
+        """Adds the drafter's tokens to the tails. Returns its seconds."""
+        asking, total_seconds, stride = list(allowed), 0.0, 1 if self._stepwise else choice.depth
+        while True:
+            if choice.token_seconds:
+                asking = [sequence for sequence in asking if not self.judge.is_sure(sequence)]
+            depths = {sequence: min(stride, allowed[sequence] - sequence.tail) for sequence in asking}
+            drafts, drafting, seconds = drafter.draft(depths)
+            self._learn_drafting(drafter, drafting, seconds)
+            total_seconds += seconds
+            for sequence, own in drafts.items():
+                self.judge.add_drafts(sequence, own)
+            asking = [each for each, own in drafts.items() if own.tokens and each.tail < allowed[each]]
+            if asking and self._stepwise and choice.token_seconds:
+                asking = self._worth_a_forward(asking, rows + sum(each.tail for each in allowed), choice.token_seconds)
+            if not (asking and self._stepwise):
+                return total_seconds
+
+    def _worth_a_forward(self, sequences: Items[Sequence], rows: int, token_seconds: float) -> list[Sequence]:
+        chances = {sequence: sequence.chances()[-1] for sequence in sequences}
+        ranked = sorted(chances, key=chances.__getitem__, reverse=True)
+        return ranked[: self._controller.worth_a_forward([chances[each] for each in ranked], rows, token_seconds)]
+
+    def _trim(self, sequences: Collection[Sequence], rows: int, token_seconds: float) -> None:
+        """Keeps the batch's likeliest drafts, as many as pay for their rows."""
+        drafts = [(chance, sequence) for sequence in sequences for chance in sequence.chances()]
+        drafts.sort(key=lambda draft: draft[0], reverse=True)
+        count = self._controller.worth_a_row([chance for chance, _ in drafts], rows, token_seconds)
+        kept = Counter(sequence for _, sequence in drafts[:count])
+        for sequence in sequences:
+            sequence.keep_drafts(kept[sequence])
+
+    def _learn_drafting(self, drafter: ModelDrafter, drafting: Drafting, seconds: float) -> None:
+        caught_up = all(len(chunk.tokens) <= drafter.usual_reading for chunk in drafting.chunks)
+        if isinstance(self.depth, DepthController) and caught_up and seconds and any(drafting.depths):
+            self.depth.observe_drafting(len(drafting.chunks), seconds / max(drafting.depths))
 
     def learn_forward(self, chunks: Items[Chunk], seconds: float) -> None:
-        """Call it once the chunks have been verified."""
+        """Call it once the judge has verified the chunks."""
+        counts, rows = self.judge.take_counts(), sum(len(chunk.tokens) for chunk in chunks)
         if isinstance(self.depth, DepthController):
-            self.depth.observe(self._accepted, self._verified)
-            rows = sum(len(chunk.tokens) for chunk in chunks)
+            self.depth.observe(*counts)
             if rows == sum(chunk.sampled for chunk in chunks):  # prefill rows skip the head, and cost less
                 self.depth.target.observe(rows, seconds)
-        self._accepted = self._verified = 0

@@ -6,7 +6,7 @@ from typing import Any
 
 from runtime.curves import CostCurve
 from runtime.engine.depth import DepthController
-from runtime.engine.drafters import Drafter, ModelDrafter, NgramDrafter
+from runtime.engine.drafters import ModelDrafter
 from runtime.engine.lookahead import Lookahead
 from runtime.engine.measuring import measure_copies, measure_rows
 from runtime.engine.observer import Observer, Tap
@@ -17,7 +17,7 @@ from runtime.engine.speculation import Speculator
 from runtime.engine.stepping import StepEngine
 from runtime.engine.swapping import SwappingScheduler
 from runtime.engine.trace import Trace
-from runtime.executor.commands import Executor
+from runtime.executor.commands import Draft, Drafted, Executor
 from runtime.executor.devices import Site
 from runtime.executor.in_process import InProcessExecutor
 from runtime.executor.memory import host_store_tokens
@@ -26,11 +26,15 @@ from runtime.executor.processes.supervisor import Supervisor
 from runtime.executor.ranks import RankExecutor
 from runtime.executor.spec import ExecutorSpec, Limits, Post
 from runtime.kernels.cores import thread_limit
+from runtime.model.chunk import Drafting
 from runtime.model.config import ModelConfig
 from runtime.model.describe import load_config
+from runtime.model.formats import quantised_on_load
 from runtime.model.sharding import shard_config, undivided
 from runtime.paged_kv.block_pool import BlockPool
 from runtime.paged_kv.extents import Extents
+
+_LEAST_BYTES_TO_QUANTISE = 2**24  # a smaller draft's time is not that of reading its weights
 
 
 def config_for(options: EngineOptions, longest: int = 2**31) -> ModelConfig:
@@ -47,13 +51,25 @@ def config_for(options: EngineOptions, longest: int = 2**31) -> ModelConfig:
 
 
 def draft_config_for(options: EngineOptions, draft: str, target: ModelConfig) -> ModelConfig:
-    return load_config(
+    config = load_config(
         draft,
         options.dtype,
         longest=target.context,
         load_format=options.load_format,
         kv_cache_dtype=options.kv_cache_dtype,
-    )
+    ).as_drafter(options.draft_vocab_size)
+    quantization = options.draft_quantization
+    if quantization == "auto":
+        quantization = "none" if config.scheme or config.step_bytes < _LEAST_BYTES_TO_QUANTISE else "int8"
+    elif quantization != "none" and config.scheme:
+        raise ValueError(f"{draft} is already quantised with {config.scheme.name}; leave draft_quantization out")
+    return config if quantization == "none" else quantised_on_load(config, quantization)
+
+
+def describe_draft(draft: ModelConfig) -> str:
+    savings = [f"{draft.weight_type} weights"] if draft.weight_type else []
+    savings += [f"a head of {draft.covered_tokens} tokens"] if draft.covered_tokens < draft.vocab_size else []
+    return f"{draft.name} ({', '.join(savings)})" if savings else draft.name
 
 
 def check_shards(config: ModelConfig, shards: int) -> None:
@@ -160,17 +176,24 @@ class Assembly:
         copy_cost = measure_copies(self.executor, host.num_blocks, size, token_bytes, beside=False)
         return SwappingScheduler(*basics, host, token_bytes, self.forward_cost, copy_cost)
 
+    def _ask_drafter(self, drafting: Drafting) -> Drafted | None:
+        if drafted := self.executor.draft(Draft(0, drafting)):
+            self.observer.drafted(drafted)
+        return drafted
+
+    def _drafter(self, draft: ModelConfig) -> ModelDrafter:
+        most_rows = self._options.max_num_batched_tokens
+        return ModelDrafter(self._ask_drafter, self._pool(), most_rows, draft.context, draft.vocab_size)
+
     def speculator(self) -> Speculator | None:
-        options, draft, most_rows = self._options, self._blueprint.draft, self._options.max_num_batched_tokens
+        options, draft = self._options, self._blueprint.draft
         if options.draft_model is None:
             return None
-        drafter: Drafter = NgramDrafter()
-        if draft:
-            drafter = ModelDrafter(self._pool(), most_rows, draft.context, draft.vocab_size)
-        if options.num_speculative_tokens != "auto":
-            return Speculator(drafter, options.max_depth)
-        draft_cost = measure_rows(self.executor, most_rows, draft=True) if draft else None
-        return Speculator(drafter, DepthController(options.max_depth, self.forward_cost, draft_cost))
+        depth: int | DepthController = options.max_depth
+        if options.num_speculative_tokens == "auto":
+            draft_cost = measure_rows(self.executor, options.max_num_batched_tokens, draft=True) if draft else None
+            depth = DepthController(options.max_depth, self.forward_cost, draft_cost)
+        return Speculator(self._drafter(draft) if draft else None, depth, stepwise=not self.executor.asynchronous)
 
     def describe(self) -> str:
         options, (blocks, description, dma_placement) = self._options, self.executor.loaded
@@ -178,7 +201,8 @@ class Assembly:
             description = f"{options.tensor_parallel_size} shards on {description}"
         description += f", KV for {blocks * options.block_size} tokens"
         if options.draft_model:
-            description += f", drafts from {options.draft_model} at depth {options.num_speculative_tokens}"
+            drafter = describe_draft(self._blueprint.draft) if self._blueprint.draft else options.draft_model
+            description += f", drafts from {drafter} at depth {options.num_speculative_tokens}"
         if dma_placement:
             description += f", host KV for {self._host_tokens} tokens copied by a {dma_placement}"
         return description

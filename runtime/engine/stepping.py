@@ -9,7 +9,7 @@ from runtime.engine.observer import Observer
 from runtime.engine.scheduler import Scheduler, Work
 from runtime.engine.sequence import Sequence
 from runtime.engine.speculation import Choice, Speculator
-from runtime.executor.commands import Drafted, Event, Executor, Ran, Run
+from runtime.executor.commands import Event, Executor, Ran, Run
 from runtime.executor.processes.supervisor import Lost
 
 
@@ -67,8 +67,8 @@ class StepEngine:
                 self._send_masks(step)
                 self._stand_in_for_draws(step)
             return advanced
-        if step and not self._send_masks(step):
-            return []
+        if step:
+            self._send_masks(step)
         if finished := step or previous:
             return self._collect(finished)
         if any(isinstance(event, Lost) for event in self.executor.collect(wait=False)):
@@ -80,24 +80,20 @@ class StepEngine:
             return None
         if not follows:
             self.scheduler.add_forced(plan)
-        drafting = self.speculator.add_drafts(self.scheduler, plan, choice) if self.speculator else None
+        if self.speculator:
+            self.speculator.add_drafts(self.scheduler, plan, choice)
         work = self.scheduler.issue(plan)
         swaps, chunks = self.scheduler.take_swaps(), [item.chunk for item in work]
-        run = Run(next(self._tickets), swaps, drafting, chunks, follows, masked=needs_masks(work))
+        run = Run(next(self._tickets), swaps, chunks, follows, masked=needs_masks(work))
         self.executor.submit(run)
         if self._counts_ticks:
             self.stats.ticks += any(chunk.start >= sequence.prompt_len for sequence, _, chunk in work)
         return _Step(work, run)
 
-    def _send_masks(self, step: _Step) -> bool:
-        """Call it once the step before has been collected. False if the ranks were lost."""
-        drafted = self._next_answer() if step.run.reports_drafts else Drafted(step.run.ticket, ())
-        if isinstance(drafted, Lost):
-            self._lose_all()
-            return False
+    def _send_masks(self, step: _Step) -> None:
+        """Call it once the step before has been collected."""
         if step.run.masked:
-            self.executor.submit(masks_for(step.run.ticket, step.work, drafted.unread))
-        return True
+            self.executor.submit(masks_for(step.run.ticket, step.work))
 
     def _stand_in_for_draws(self, step: _Step) -> None:
         """Gives each sequence its unread draw as a tail, so that the next step can be scheduled now."""
@@ -106,31 +102,29 @@ class StepEngine:
             if not item.stale and item.sequence.room > 0:
                 item.sequence.tokens.append(reference)
 
-    def _next_answer(self) -> Ran | Drafted | Lost:
+    def _next_answer(self) -> Ran | Lost:
         while True:
             self._events += [] if self._events else self.executor.collect()
-            if isinstance(event := self._events.popleft(), Ran | Drafted | Lost):
+            if isinstance(event := self._events.popleft(), Ran | Lost):
                 return event
 
     def _lose_all(self) -> None:
         self._in_flight = self._put_off = None
         self.scheduler.lose_all()
         if self.speculator:
-            self.speculator.drafter.lose_all()
+            self.speculator.lose_all()
 
     def _collect(self, step: _Step) -> list[Sequence]:
         if isinstance(ran := self._next_answer(), Lost):
             self._lose_all()
             return []
         assert isinstance(ran, Ran) and ran.ticket == step.run.ticket
-        advanced, verify = [], self.speculator.verify if self.speculator else Sequence.verify
+        advanced, verify = [], self.speculator.judge.verify if self.speculator else Sequence.verify
         for (sequence, epoch, chunk), draws in zip(step.work, ran.draws.by_chunk(step.run.chunks), strict=True):
             if epoch != sequence.epoch:
                 continue
             before = sequence.committed
-            if chunk.sampled > 1:  # the tail is drafts
-                sequence.resolve_tail(ran.unread)
-            elif chunk.sampled:  # any tail is this very draw's stand-in, whose KV is already being computed
+            if chunk.sampled == 1:  # any tail is this very draw's stand-in, whose KV is already being computed
                 del sequence.tokens[before:]
             verify(sequence, chunk, draws)
             if sequence.committed > before or sequence.finish_reason:
@@ -140,8 +134,6 @@ class StepEngine:
         self._observer.ran(step.work, step.run, ran)
         if self.speculator:
             self.speculator.learn_forward(step.run.chunks, ran.seconds)
-            if step.run.drafting:
-                self.speculator.learn_drafting(step.run.drafting, ran.drafting_seconds)
         return advanced
 
     def close(self) -> None:

@@ -42,6 +42,10 @@ class SwappingScheduler(Scheduler):
         if extent := self._extents.pop(sequence, None):
             self.host.release(extent)
 
+    @property
+    def has_swaps(self) -> bool:
+        return bool(self._swaps)
+
     def take_swaps(self) -> list[Move]:
         swaps, self._swaps = self._swaps, []
         return swaps

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from runtime.executor.processes.records import message
 from runtime.executor.processes.supervisor import Lost
-from runtime.model.chunk import Chunk, Drafting, Draws, EarlyDrafts, Masks
+from runtime.model.chunk import Chunk, Drafting, Drafts, Draws, EarlyDrafts, Masks
 from runtime.paged_kv.extents import Segment
 
 
@@ -32,16 +32,10 @@ class Run(NamedTuple):
 
     ticket: int
     swaps: Sequence[Move] = ()
-    drafting: Drafting | None = None  # on the first stage. The chunks' negative tokens stand for these drafts
     chunks: Sequence[Chunk] = ()
-    follows: bool = False  # or else, on one stage, for the draws of the run before
+    follows: bool = False  # on one stage: the chunks' negative tokens stand for the draws of the run before
     open_rows: Sequence[Chunk] = ()  # of one token each, not known yet. With any, the run waits for its `Settle`
     masked: bool = False  # after the forward, the last stage waits for a `MasksFor`. That comes before the next run
-
-    @property
-    def reports_drafts(self) -> bool:
-        """Whether the first stage answers with `Drafted` before its forward, since the masks depend on the drafts."""
-        return self.masked and self.drafting is not None
 
 
 @message
@@ -57,9 +51,20 @@ class Settle(NamedTuple):
 
 
 @message
+class Draft(NamedTuple):
+    """For the first rank, which has the drafter. `Drafted` answers it."""
+
+    ticket: int
+    drafting: Drafting
+
+
+@message
 class Drafted(NamedTuple):
     ticket: int
-    unread: Sequence[int]  # as `Ran` will have it
+    started: float  # as in `Ran`
+    seconds: float
+    busy_seconds: float
+    drafts: Sequence[Drafts]  # by chunk
 
 
 @message
@@ -73,12 +78,10 @@ class Ran(NamedTuple):
     ticket: int
     stage: int
     started: float  # on the monotonic clock
-    drafting_seconds: float
     seconds: float  # of the forward and its sampling
-    busy_seconds: float  # of both, less any time in which the device is known to have waited
+    busy_seconds: float  # less any time in which the device is known to have waited
     dma_restarts: int = 0
     swaps: Sequence[Moved] = ()
-    unread: Sequence[int] = ()  # what the negative tokens stood for, from the last stage
     draws: Draws = Draws()  # from the last stage
     early_drafts: EarlyDrafts = EarlyDrafts()  # from a first stage with an adapter
     tapped: bytes = b""  # [rows, hidden_size], from the stage that holds the tapped layer
@@ -103,7 +106,7 @@ class Loaded(NamedTuple):
     dma_placement: str | None
 
 
-Command = Run | Settle | MasksFor | Move | Rehearse
+Command = Run | Draft | Settle | MasksFor | Move | Rehearse
 Event = Ran | Drafted | Moved | Loaded | Lost
 
 
@@ -118,5 +121,8 @@ class Executor(Protocol):
 
     def collect(self, wait: bool = True) -> list[Event]:
         """What has happened since the last call. With `wait`, it has at least one event."""
+
+    def draft(self, command: Draft) -> Drafted | None:
+        """Submits it and waits. None if the ranks were lost: commands are then dropped until that is collected."""
 
     def close(self) -> None: ...

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from runtime.executor.commands import Command, Event, MasksFor, Rehearse, Run
+from runtime.executor.commands import Command, Draft, Drafted, Event, MasksFor, Rehearse, Run
 from runtime.executor.opening import open_rank
 from runtime.executor.rank import Pending
 from runtime.executor.spec import ExecutorSpec, Post
@@ -26,6 +26,9 @@ class InProcessExecutor:
 
     def collect(self, wait: bool = True) -> list[Event]:
         return [self._pending.popleft()()] if wait else []
+
+    def draft(self, command: Draft) -> Drafted:
+        return self.rank.draft(command)()
 
     def close(self) -> None:
         self._pending.clear()

@@ -14,9 +14,11 @@ from runtime.kernels import kernels_for
 from runtime.model.adapter import Adapter
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
+from runtime.model.drafting import DraftModel
 from runtime.model.lora import open_weights
 from runtime.model.runner import Runner
 from runtime.model.sharding import ShardedStage, shard_config
+from runtime.model.shortlist import shortlist_for
 from runtime.model.weights import SafetensorsWeights
 from runtime.paged_kv.cache import allocate_cache
 from runtime.paged_kv.host_store import HostStore
@@ -30,19 +32,16 @@ class Holdings:
     """What a rank computes with."""
 
     runner: Runner
-    draft_runner: Runner | None
+    drafter: DraftModel | None  # in a pool's draft worker, it has the same runner
     adapter: Adapter | None
     copier: Copier | None
     tap: Tensor | None  # each forward fills its first rows
     eager: bool
 
 
-def load_runner(config: ModelConfig, load_format: str, cache: Tensor, draw_below: int | None = None) -> Runner:
-    """A whole model over `cache`. A draft with more padding in its vocabulary draws only below the target's."""
-    stage = Stage(config, open_weights(config, load_format, cache.device), kernels_for(cache.device))
-    if stage.head and draw_below is not None and draw_below < config.vocab_size:
-        stage.head = stage.kernels.first_outputs(stage.head, draw_below)
-    return Runner(stage, cache)
+def load_runner(config: ModelConfig, load_format: str, cache: Tensor) -> Runner:
+    """A whole model over `cache`."""
+    return Runner(Stage(config, open_weights(config, load_format, cache.device), kernels_for(cache.device)), cache)
 
 
 class Loader:
@@ -52,6 +51,7 @@ class Loader:
         self._layers = spec.layers_of(self._stage)
         self._own = shard_config(spec.model, spec.shards)
         self._draft = spec.draft if post.rank == 0 else None
+        self._target_vocab_size = spec.draw_below or spec.model.vocab_size
         self._adapter = spec.adapter if self._stage == 0 else None
         self._layout = self._own.kv_layout(spec.limits.block_size, len(self._layers) + bool(self._adapter))
         # A first stage that drafts also holds a head. An embedding of its own can then stay in host memory (section
@@ -67,7 +67,9 @@ class Loader:
         has_head = self._links.next is None or adapter is not None
         tables = has_embedding * own.embedding_bytes, has_head * own.head_bytes
         layers = [*self._layers, adapter.like_layer] if adapter else self._layers
-        return sum(own.bytes_of(own.kinds[layer]) for layer in layers) + (max(tables) if own.tied_head else sum(tables))
+        table_bytes = max(tables) if own.tied_head else sum(tables)
+        shortlist_bytes = (own.as_drafter(adapter.shortlist) if adapter else own).shortlist_bytes
+        return sum(own.bytes_of(own.kinds[layer]) for layer in layers) + table_bytes + shortlist_bytes
 
     def _blocks_that_fit(self) -> int:
         spec, size, block_bytes = self._spec, self._weight_bytes(), self._layout.block_bytes
@@ -81,8 +83,6 @@ class Loader:
 
     def _load_runner(self, cache: Tensor) -> tuple[Runner, Tensor | None]:
         spec, shards = self._spec, self._links.shards
-        if spec.draw_below:
-            return load_runner(spec.model, spec.load_format, cache, spec.draw_below), None
         weights = open_weights(spec.model, spec.load_format, self._device)
         parts = spec.model, weights, kernels_for(self._device), self._layers, self._adapter is not None
         stage = ShardedStage(*parts, shards) if shards else Stage(*parts, self._embedding_on_host)
@@ -100,11 +100,19 @@ class Loader:
 
     def _load_adapter(self, adapter: AdapterSpec, first: Runner) -> Adapter:
         stored = SafetensorsWeights(self._spec.model, self._device, Path(adapter.weights_file).expanduser())
-        return Adapter(first.stage, self._cache[:, -1:], stored, adapter.like_layer, adapter.predicts_length)
+        settings = adapter.like_layer, adapter.predicts_length, adapter.shortlist
+        return Adapter(first.stage, self._cache[:, -1:], stored, *settings)
 
-    def _load_draft(self, draft: ModelConfig, blocks: int) -> Runner:
-        cache = allocate_cache(draft.kv_layout(self._spec.limits.block_size), blocks, self._device)
-        return load_runner(draft, self._spec.load_format, cache, self._spec.model.vocab_size)
+    def _draft_cache(self, draft: ModelConfig, blocks: int) -> Tensor:
+        return allocate_cache(draft.kv_layout(self._spec.limits.block_size), blocks, self._device)
+
+    def _load_drafter(self, draft: ModelConfig, cache: Tensor) -> DraftModel:
+        """A draft with more padding in its vocabulary draws only below the target's."""
+        runner = load_runner(draft, self._spec.load_format, cache)
+        drawable, stage = range(min(draft.vocab_size, self._target_vocab_size)), runner.stage
+        assert stage.head is not None
+        stage.head = stage.kernels.first_outputs(stage.head, len(drawable))
+        return DraftModel(runner, shortlist_for(stage, draft.covered_tokens, drawable))
 
     def _prepare(self, runner: Runner, query_lens: tuple[int, ...], eager: bool) -> None:
         runner.prepare(self._spec.limits.max_num_seqs, self._spec.limits.max_num_batched_tokens, query_lens, eager)
@@ -120,16 +128,20 @@ class Loader:
         spec, links = self._spec, self._links
         # Every rank uses the same block tables, so all take the least that any has room for.
         blocks = spec.blocks or min(map(int, links.exchange("blocks", self._blocks_that_fit())))
-        adapter = draft_runner = None
         self._cache, copier = self._allocate(blocks)
-        runner, tap = self._load_runner(self._cache[:, : len(self._layers)])
-
         eager = self._runs_eagerly()
+        if spec.draw_below:
+            alone = self._load_drafter(spec.model, self._cache)
+            self._prepare(alone.runner, (1, spec.max_depth + 1), eager)
+            return Holdings(alone.runner, alone, None, copier, None, eager)
+
+        adapter = drafter = None
+        runner, tap = self._load_runner(self._cache[:, : len(self._layers)])
         self._prepare(runner, (1, spec.max_depth + 1), eager)
         if self._adapter:
             adapter = self._load_adapter(self._adapter, runner)
             self._prepare(adapter.runner, (1,), eager)
         if self._draft:
-            draft_runner = self._load_draft(self._draft, blocks)
-            self._prepare(draft_runner, (1, 2), spec.enforce_eager)
-        return Holdings(runner, draft_runner, adapter, copier, tap, eager)
+            drafter = self._load_drafter(self._draft, self._draft_cache(self._draft, blocks))
+            self._prepare(drafter.runner, (1, 2), spec.enforce_eager)
+        return Holdings(runner, drafter, adapter, copier, tap, eager)

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runtime.errors import NO_TOKEN
-from runtime.executor.commands import Drafted, Loaded, MasksFor, Move, Moved, Ran, Rehearse, Run
+from runtime.executor.commands import Draft, Drafted, Loaded, MasksFor, Move, Moved, Ran, Rehearse, Run
 from runtime.executor.links import Links
 from runtime.executor.loading import Holdings, Loader
 from runtime.executor.processes import watchdog
@@ -18,38 +17,25 @@ from runtime.executor.spec import ExecutorSpec, Post
 from runtime.executor.stopwatch import Stopwatch
 from runtime.kernels.cores import thread_limit
 from runtime.model.chunk import EarlyDrafts, Masks
-from runtime.model.drafting import run_drafting
 from runtime.model.runner import computing_on
 from runtime.model.sampler import Samples
 from runtime.model.staging import Download
 
 Pending = Callable[[], Ran | Drafted]  # waits for the device
 Report = Callable[[Pending], object]
+Arrival = Callable[[], Tensor]  # waits for the stream that the stage before sends
 _SLOWDOWN_ALLOWED = 20
 
 
 def _rows_of(command: Run | Rehearse) -> int:
     if isinstance(command, Rehearse):
         return command.rows
-    chunks = [*command.chunks, *(command.drafting.chunks if command.drafting else ())]
-    return max(1, sum(len(chunk.tokens) for chunk in chunks))
+    return max(1, sum(len(chunk.tokens) for chunk in command.chunks))
 
 
 def _is_typical(command: Run | Rehearse) -> bool:
     """Whether its time says anything of later runs' on every rank."""
-    return not command.draft if isinstance(command, Rehearse) else bool(command.chunks or command.drafting)
-
-
-def _guesses(drafts: Sequence[int]) -> Sequence[int]:
-    """As on the device, NO_TOKEN becomes 0: a guess like any other."""
-    return [max(0, token) for token in drafts] if NO_TOKEN in drafts else drafts
-
-
-class Arrivals(NamedTuple):
-    """What the stage before is to send for a run. Each waits for its tensor."""
-
-    hidden: Callable[[], Tensor]
-    drafts: Callable[[], Tensor] | None
+    return not command.draft if isinstance(command, Rehearse) else bool(command.chunks)
 
 
 class _Forward(NamedTuple):
@@ -72,7 +58,6 @@ class _Results(NamedTuple):
     """A run's, perhaps still on the device."""
 
     samples: Samples | None = None
-    drafts: Download | None = None  # if there are no samples for them to come with
     early_drafts: Callable[[], EarlyDrafts] | None = None
     tapped: Download | None = None
 
@@ -113,24 +98,36 @@ class Rank:
         description += ", without graphs" if holdings.eager and self.asynchronous else ""
         return Loaded(holdings.runner.num_blocks, description, holdings.copier.placement if holdings.copier else None)
 
-    def expect(self, run: Run) -> Arrivals | None:
-        """Posts a run's receives. It may be called early, from another thread, for each run in turn."""
-        link, runner = self._links.previous, self.holdings.runner
-        if link is None or not run.chunks:
-            return None
-        rows, drafts = sum(len(chunk.tokens) for chunk in run.chunks), sum(run.drafting.depths if run.drafting else ())
-        hidden = link.post_receive(runner.stage.new_hidden(rows))
-        return Arrivals(hidden, link.post_receive(self._no_tokens(drafts)) if drafts else None)
+    def expect(self, run: Run) -> Arrival | None:
+        """Posts a run's receive. It may be called early, from another thread, for each run in turn."""
+        link, stage = self._links.previous, self.holdings.runner.stage
+        return link.post_receive(stage.new_hidden(_rows_of(run))) if link and run.chunks else None
 
-    def _no_tokens(self, count: int) -> Tensor:
-        return torch.empty(count, dtype=torch.int32, device=self.device)
+    def draft(self, command: Draft) -> Callable[[], Drafted]:
+        """On a GPU it returns once the work is queued, and the result waits."""
+        drafter, drafting, watched = self.holdings.drafter, command.drafting, object()
+        assert drafter is not None
+        rows = sum(len(chunk.tokens) for chunk in drafting.chunks) + sum(drafting.depths)
+        with computing_on(self.device):
+            watchdog.begin(watched, self._seconds_allowed(rows))
+            watch = self._stopwatch()
+            drafts = drafter.draft(drafting)
+            watch.mark()
 
-    def launch(self, command: Run | Rehearse, report: Report, arrivals: Arrivals | None = None) -> None:
+        def answer() -> Drafted:
+            (seconds,) = laps = watch.laps()
+            watchdog.end(watched)
+            self._row_seconds.append(seconds / rows)
+            return Drafted(command.ticket, watch.started, seconds, watch.busy_seconds(laps), drafts())
+
+        return answer
+
+    def launch(self, command: Run | Rehearse, report: Report, arrival: Arrival | None = None) -> None:
         """On a GPU it returns once the work is queued. `report` is given each answer as soon as that is under way."""
         with computing_on(self.device):
             swaps, watched = self._swap(command.swaps) if isinstance(command, Run) else [], object()
             watchdog.begin(watched, self._seconds_allowed(_rows_of(command)))
-            forward = self._run(command, arrivals, report) if isinstance(command, Run) else self._rehearse(command)
+            forward = self._run(command, arrival) if isinstance(command, Run) else self._rehearse(command)
             begun = _Begun(command, swaps, forward, watched, report)
             if isinstance(command, Run) and command.masked and command.chunks and not self._links.next:
                 self._awaiting_masks[command.ticket] = begun
@@ -149,12 +146,12 @@ class Rank:
 
     def _answer(self, begun: _Begun, results: _Results) -> Ran:
         command, swaps, watch = begun.command, begun.swaps, begun.forward.watch
-        drafting, forward = laps = watch.laps()
-        times = watch.started, drafting, forward, watch.busy_seconds(laps)
+        (seconds,) = laps = watch.laps()
+        times = watch.started, seconds, watch.busy_seconds(laps)
         ran = Ran(command.ticket, self._stage, *times, sum(each.dma_restarts for each in swaps), swaps)
         watchdog.end(begun.watched)
         if _is_typical(command):
-            self._row_seconds.append(sum(laps) / _rows_of(command))
+            self._row_seconds.append(seconds / _rows_of(command))
         return self._with_results(ran, results) if self._reports else ran
 
     def _seconds_allowed(self, rows: int) -> float:
@@ -178,38 +175,25 @@ class Rank:
                 moved += copier.finished(None)
         return moved
 
-    def _unread(self, run: Run, arrivals: Arrivals | None) -> Tensor | None:
+    def _unread(self, run: Run) -> Tensor | None:
         """What the run's negative tokens stand for. Every shard takes the first's."""
-        if arrivals:
-            return arrivals.drafts() if arrivals.drafts else None
-        unread = self._last_draws if run.follows else None
-        if run.drafting and self._reports:
-            unread = run_drafting(self.holdings.draft_runner or self.holdings.runner, run.drafting)
-        elif run.drafting:
-            unread = self._no_tokens(sum(run.drafting.depths))
-        if unread is None or not len(unread):
+        if not run.follows or self._last_draws is None or not len(self._last_draws):
             return None
-        return self._links.shards.from_first(unread) if self._links.shards else unread
+        return self._links.shards.from_first(self._last_draws) if self._links.shards else self._last_draws
 
-    def _run(self, run: Run, arrivals: Arrivals | None, report: Report) -> _Forward:
-        hidden = arrivals.hidden() if arrivals else None
-        watch = self._stopwatch()
-        unread = self._unread(run, arrivals)
-        watch.mark()
-        if run.reports_drafts and self._reports and self._stage == 0:
-            drafts = Download(self._no_tokens(0) if unread is None else unread)
-            report(lambda: Drafted(run.ticket, _guesses(drafts.wait().tolist())))
+    def _run(self, run: Run, arrival: Arrival | None) -> _Forward:
+        hidden = arrival() if arrival else None
+        watch, unread = self._stopwatch(), self._unread(run)
         return _Forward(watch, self.holdings.runner.forward(run.chunks, unread, hidden) if run.chunks else None, unread)
 
     def _results(self, run: Run, forward: _Forward, masks: Masks | None) -> _Results:
         """Launches all that follows a forward."""
         holdings, onward, (_, hidden, unread) = self.holdings, self._links.next, forward
         if hidden is None:
-            return _Results(drafts=None if unread is None else Download(unread))
+            return _Results()
         samples = early_drafts = tapped = None
         if onward:  # before the adapter runs, so that the transfer has that much of a start
-            for tensor in (hidden,) if unread is None else (hidden, unread):
-                onward.send(tensor)
+            onward.send(hidden)
         else:
             samples = holdings.runner.sample(hidden, run.chunks, unread, masks).send()
             self._last_draws = samples.tokens
@@ -217,28 +201,26 @@ class Rank:
             early_drafts = holdings.adapter.draft(run.chunks, hidden)
         if holdings.tap is not None and self._reports:
             tapped = Download(holdings.tap[: len(hidden)].clone())
-        return _Results(samples, None, early_drafts, tapped)
+        return _Results(samples, early_drafts, tapped)
 
     def _with_results(self, ran: Ran, results: _Results) -> Ran:
-        samples, drafts, early_drafts, tapped = results
-        draws, unread = samples.read() if samples else (ran.draws, drafts.wait().tolist() if drafts else [])
+        samples, early_drafts, tapped = results
         return ran._replace(
-            unread=_guesses(unread),
-            draws=draws,
+            draws=samples.read() if samples else ran.draws,
             early_drafts=early_drafts() if early_drafts else ran.early_drafts,
             tapped=tapped.wait().view(torch.uint8).numpy().tobytes() if tapped else b"",
         )
 
     def _rehearse(self, rehearsal: Rehearse) -> _Forward:
-        runner = self.holdings.draft_runner if rehearsal.draft else self.holdings.runner
+        drafter = self.holdings.drafter
+        runner = (drafter and drafter.runner) if rehearsal.draft else self.holdings.runner
         chunks = runner.scratch_chunks(rehearsal.rows, 1, rehearsal.context) if runner else []
         hidden = runner.scratch_hidden(rehearsal.rows) if runner and self._links.previous else None
         watch = self._stopwatch()
-        watch.mark()
         if runner:
             hidden = runner.forward(chunks, hidden=hidden)
             if runner.stage.final_norm is not None:
-                runner.sample(hidden, chunks)
+                runner.sample(hidden, chunks, rated=rehearsal.draft)
             if self.holdings.adapter:
                 self.holdings.adapter.draft(chunks, hidden)
         return _Forward(watch)

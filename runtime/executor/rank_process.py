@@ -11,19 +11,19 @@ from collections.abc import Iterator
 
 import torch
 
-from runtime.executor.commands import MasksFor, Move, Rehearse, Run, Settle
+from runtime.executor.commands import Draft, MasksFor, Move, Rehearse, Run, Settle
 from runtime.executor.copier import Copier
 from runtime.executor.opening import open_rank
 from runtime.executor.processes.channel import Line, readable
 from runtime.executor.processes.control import Stop
 from runtime.executor.processes.mailbox import Mailbox
 from runtime.executor.processes.main import in_background
-from runtime.executor.rank import Arrivals, Pending, Rank
+from runtime.executor.rank import Arrival, Pending, Rank
 from runtime.executor.spec import RankSpec
 from runtime.garbage import collect_garbage_rarely, large_blocks_returned
 from runtime.model.runner import computing_on
 
-Launch = tuple[Run | Rehearse | MasksFor, Arrivals | None]
+Launch = tuple[Run | Draft | Rehearse | MasksFor, Arrival | None]
 
 
 def _launches(line: Line, rank: Rank, copier: Copier | None) -> Iterator[Launch]:
@@ -39,7 +39,7 @@ def _launches(line: Line, rank: Rank, copier: Copier | None) -> Iterator[Launch]
                     unsettled = command
                 case Run():
                     yield command, rank.expect(command)
-                case Rehearse() | MasksFor():
+                case Draft() | Rehearse() | MasksFor():
                     yield command, None
                 case Move() if copier:
                     copier.submit(command)
@@ -86,10 +86,13 @@ def serve(line: Line, order: RankSpec) -> None:
     launches = _launches(line, rank, rank.holdings.copier if in_pool else None)
     if in_pool or post.rank >= spec.shards:
         launches = _on_another_thread(launches, rank.device)
-    for command, arrivals in launches:
+    for command, arrival in launches:
         if isinstance(command, MasksFor):
             rank.take_masks(command)
             continue
         if in_pool and isinstance(line, Mailbox):
             line.publish(command.ticket, time.monotonic_ns())
-        rank.launch(command, launched.put, arrivals)
+        if isinstance(command, Draft):
+            launched.put(rank.draft(command))
+        else:
+            rank.launch(command, launched.put, arrival)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from runtime.errors import EngineError
-from runtime.executor.commands import Command, Drafted, Event, Loaded, MasksFor, Moved, Ran
+from runtime.executor.commands import Command, Draft, Drafted, Event, Loaded, MasksFor, Moved, Ran
 from runtime.executor.processes import torchrun
 from runtime.executor.processes.child import Child, Member
 from runtime.executor.processes.records import encode
@@ -20,7 +20,7 @@ ENTRY = "runtime.executor.rank_process:serve"
 
 def _on_this_clock(ran: Ran) -> Ran:
     """An answer from another machine is taken to have ended as it arrived."""
-    offset = time.monotonic() - ran.seconds - ran.drafting_seconds - ran.started
+    offset = time.monotonic() - ran.seconds - ran.started
     swaps = [moved._replace(started=moved.started + offset) for moved in ran.swaps]
     return ran._replace(started=ran.started + offset, swaps=swaps)
 
@@ -50,6 +50,7 @@ class RankExecutor:
         self._loaded_ranks: dict[int, Loaded] = {}
         self._answers: dict[tuple[type, int, int], dict[int, Ran | Moved]] = defaultdict(dict)  # then by rank
         self._status = 0
+        self._events: list[Event] = []  # not collected yet
         self.team = supervisor.add(self._start_under_torchrun if torchrun_ranks else self._start_here)
 
     def _name_of(self, rank: int) -> str:
@@ -81,9 +82,29 @@ class RankExecutor:
         self.spec = replace(self.spec, blocks=event.blocks)  # a replacement has the same
 
     def submit(self, command: Command) -> None:
+        if self._is_lost:
+            return
         data, members = encode(command), self.team.members
-        for member in members[-self.spec.shards :] if isinstance(command, MasksFor) else members:
+        if isinstance(command, Draft | MasksFor):
+            members = members[:1] if isinstance(command, Draft) else members[-self.spec.shards :]
+        for member in members:
             member.send_encoded(data)
+
+    @property
+    def _is_lost(self) -> bool:
+        """Whether the engine has yet to hear of a loss."""
+        return bool(self._events) and isinstance(self._events[0], Lost)
+
+    def draft(self, command: Draft) -> Drafted | None:
+        self.submit(command)
+        while True:
+            self._take_news()
+            if self._is_lost:
+                return None
+            if drafted := next((event for event in self._events if isinstance(event, Drafted)), None):
+                self._events.remove(drafted)
+                return drafted
+            self._supervisor.wait(None)
 
     def collect(self, wait: bool = True) -> list[Event]:
         if not wait:
@@ -93,17 +114,22 @@ class RankExecutor:
         return events
 
     def events(self) -> list[Event]:
+        self._take_news()
+        events, self._events = self._events, []
+        return events
+
+    def _take_news(self) -> None:
         """From what the supervisor has filed. An answer counts once every rank that was asked has given it.
 
         Nothing comes before a `Lost`, or the engine would build on it, and send the replacement work that it cannot do.
         """
-        events: list[Event] = []
+        events = self._events
         for rank, record in self.team.take_news():
             if isinstance(record, Lost):
                 self._loaded_ranks.clear()
                 self._answers.clear()
                 self._status = 0
-                events = [*(each for each in events if isinstance(each, Lost)), record]
+                events[:] = [*(each for each in events if isinstance(each, Lost)), record]
             elif isinstance(record, Loaded):
                 self._loaded_ranks[rank] = record
                 events += [self._loaded_ranks[0]] if len(self._loaded_ranks) == self.spec.ranks else []
@@ -111,7 +137,6 @@ class RankExecutor:
                 events.append(record)
             elif answer := self._combine(rank, record):
                 events.append(answer)
-        return events
 
     def _combine(self, rank: int, answer: Ran | Moved) -> Ran | Moved | None:
         """The first shard's answer has the results."""

@@ -23,6 +23,7 @@ class AdapterSpec(NamedTuple):
     weights_file: str
     like_layer: int
     predicts_length: bool
+    shortlist: int  # the most tokens that its head covers, on each shard
 
 
 @dataclass(frozen=True)

@@ -42,12 +42,20 @@ class Matrix:
     scale: float = 1.0
     scaling: Scaling | None = None  # if `weights` are codes
 
+    @property
+    def by_output(self) -> list[Tensor]:
+        """Of an unbiased matrix: the tensors that have a part for each output."""
+        return [self.weights, self.scaling.scales, self.scaling.zeros] if self.scaling else [self.weights]
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
+        """With the same change made to each of `by_output`."""
+        return replace(self, weights=change(self.weights), scaling=self.scaling and self.scaling.mapped(change))
+
     def on_host(self) -> "Matrix":
-        """Of an unbiased matrix."""
-        scaling = self.scaling and self.scaling.mapped(Tensor.cpu)
-        if scaling and scaling.order is not None:
-            scaling = scaling._replace(order=scaling.order.cpu())
-        return replace(self, weights=self.weights.cpu(), scaling=scaling)
+        moved = self.mapped(Tensor.cpu)
+        if moved.scaling is None or moved.scaling.order is None:
+            return moved
+        return replace(moved, scaling=moved.scaling._replace(order=moved.scaling.order.cpu()))
 
 
 class Norm(NamedTuple):
@@ -147,8 +155,12 @@ class Kernels(ABC):
 
     def first_outputs(self, matrix: Matrix, outputs: int) -> Matrix:
         """A view of an unbiased matrix with only its first `outputs`."""
-        scaling = matrix.scaling and matrix.scaling.mapped(lambda tensor: tensor[:outputs])
-        return replace(matrix, weights=matrix.weights[:outputs], outputs=outputs, scaling=scaling)
+        return replace(matrix.mapped(lambda tensor: tensor[:outputs]), outputs=outputs)
+
+    def copy_outputs(self, source: Matrix, outputs: Tensor, to: Matrix, places: Tensor) -> None:
+        """Gives `to` these `outputs` of `source`, at those `places`. The two are unbiased, and in one format."""
+        for whole, part in zip(source.by_output, to.by_output, strict=True):
+            part[places] = whole[outputs]
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         """Rows of a packed matrix, so that a tied head and embedding are one copy."""

@@ -144,7 +144,12 @@ class NativeKernels(Kernels):
         return Matrix(self._in_panels(quads), bias, codes.shape[-2], scale, scaling.mapped(self._in_panels))
 
     def first_outputs(self, matrix: Matrix, outputs: int) -> Matrix:
-        return replace(matrix, outputs=outputs)
+        panels = -(-outputs // _STRIP) * (_STRIP // _PANEL)
+        return replace(matrix.mapped(lambda tensor: tensor[:panels]), outputs=outputs)
+
+    def copy_outputs(self, source: Matrix, outputs: Tensor, to: Matrix, places: Tensor) -> None:
+        for whole, part in zip(source.by_output, to.by_output, strict=True):
+            part[places // _PANEL, :, places % _PANEL] = whole[outputs // _PANEL, :, outputs % _PANEL]
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         panel, place = tokens // _PANEL, tokens % _PANEL

@@ -17,6 +17,7 @@ from runtime.kernels import Norm
 from runtime.model.chunk import LENGTH_THRESHOLDS, Chunk, EarlyDrafts
 from runtime.model.decoder import Stage
 from runtime.model.runner import Runner
+from runtime.model.shortlist import shortlist_for
 from runtime.model.staging import Download, upload
 from runtime.model.weights import Weights
 
@@ -68,8 +69,11 @@ def one_draft_each(chunks: Sequence[Chunk], logprobs: int | None) -> list[Chunk]
 class Adapter:
     """Its `cache` is one more layer of the first stage's, so it has the same block tables and is swapped with them."""
 
-    def __init__(self, first: Stage, cache: Tensor, weights: Weights, like_layer: int, predicts_length: bool) -> None:
+    def __init__(
+        self, first: Stage, cache: Tensor, weights: Weights, like_layer: int, predicts_length: bool, shortlist: int
+    ) -> None:
         self._layer, config = AdapterLayer(first, weights, like_layer), first.config
+        self._shortlist = shortlist_for(self._layer.stage, shortlist, first.own_tokens)
         self.runner = Runner(self._layer.stage, cache)
         self._predictor = [
             (
@@ -85,6 +89,8 @@ class Adapter:
     def draft(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Callable[[], EarlyDrafts]:
         """The result waits for the device."""
         wanted = one_draft_each(chunks, logprobs=0)
+        if self._shortlist:
+            self._shortlist.cover(token for chunk in chunks for token in chunk.tokens)
         samples = self.runner.sample(self.forward(wanted, exit_hidden), wanted).send()
         lengths = self._predict_lengths(wanted, exit_hidden) if self._predictor and len(samples.tokens) else None
         return lambda: EarlyDrafts(*samples.read_with_logprobs(), lengths.wait().tolist() if lengths else ())

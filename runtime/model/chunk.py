@@ -5,6 +5,7 @@ from itertools import accumulate, islice
 from typing import NamedTuple
 
 LENGTH_THRESHOLDS = (4, 8, 16, 32, 64)  # a length predictor says whether an answer ends within each
+NOISE_STRIDE = 0x9E3779B97F4A7C15  # SplitMix64's, from one position to the next
 
 
 class SamplingRule(NamedTuple):
@@ -27,8 +28,20 @@ class SamplingRule(NamedTuple):
     biases: Sequence[float] = ()
 
     @property
+    def greedy(self) -> bool:
+        return self.temperature == 0
+
+    @property
     def penalised(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    def without_first(self, tokens: int) -> "SamplingRule":
+        """For the sequence without its first `tokens`: each draw has a lower position there, and the same noise."""
+        return self._replace(
+            noise_seed=(self.noise_seed + tokens * NOISE_STRIDE) % 2**64,
+            prompt_len=self.prompt_len - tokens,
+            banned_until=self.banned_until - tokens,
+        )
 
 
 class Chunk(NamedTuple):
@@ -63,10 +76,6 @@ def mask_bytes(vocab_size: int) -> int:
     return -(-vocab_size // 32) * 4
 
 
-def resolved(tokens: Sequence[int], unread: Sequence[int]) -> list[int]:
-    return [unread[token] if token < 0 else token for token in tokens]
-
-
 class TokenScore(NamedTuple):
     """A token's raw logprob and rank, and the likeliest tokens at its position."""
 
@@ -97,28 +106,18 @@ class Draws(NamedTuple):
 
 
 class Drafting(NamedTuple):
-    """Asks a draft model for `depths[i]` tokens after `chunks[i]`, which samples one row unless that is 0."""
+    """Asks a drafter for `depths[i]` tokens after `chunks[i]`, which samples one row unless that is 0."""
 
     chunks: Sequence[Chunk]
     depths: Sequence[int]
+    target_blocks: Sequence[Sequence[int]] = ()  # for a head: each chunk's table in the target's cache
 
-    def references(self) -> list[Sequence[int]]:
-        """Each chunk's drafts, as negative tokens."""
-        return self.by_chunk(range(-sum(self.depths), 0))
 
-    def by_chunk(self, drafts: Sequence[int]) -> list[Sequence[int]]:
-        """A forward's draws go in front of those before it, so that references from the end stay true."""
-        count, deepest = len(self.chunks), max(self.depths)
-        if deepest * count == len(drafts) > 0:  # every chunk is in every forward
-            return [drafts[first::-count] for first in range(len(drafts) - count, len(drafts))]
-        own_drafts: list[list[int]] = [[] for _ in self.chunks]
-        end = len(drafts)
-        for forward in range(deepest):
-            drawing = [own for own, depth in zip(own_drafts, self.depths, strict=True) if depth > forward]
-            for own, token in zip(drawing, drafts[end - len(drawing) : end], strict=True):
-                own.append(token)
-            end -= len(drawing)
-        return list(own_drafts)
+class Drafts(NamedTuple):
+    """A drafter's tokens for one chunk, each with the probability that it gave it."""
+
+    tokens: Sequence[int] = ()
+    probabilities: Sequence[float] = ()
 
 
 class EarlyDrafts(NamedTuple):

@@ -13,6 +13,7 @@ from runtime.model.schemes import Scheme
 from runtime.paged_kv.cache import KVLayout
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_LEAST_SHORTLIST, _SHORTLIST_DIVISOR = 8192, 4  # by default, a drafter's head covers a quarter of the tokens
 
 
 class LayerKind(NamedTuple):
@@ -58,6 +59,7 @@ class ModelConfig:
     quantization: str | None = None  # of a float checkpoint, as it loads
     table_formats: dict[str, WeightFormat] = field(default_factory=dict)  # by name; the others hold floats
     kv_cache_dtype: str = "auto"
+    shortlist: int | None = None  # as a drafter: the most tokens that its head covers
 
     @property
     def layers(self) -> int:
@@ -133,13 +135,30 @@ class ModelConfig:
         return self.matrix_bytes(self.head_format, self.vocab_size, self.hidden_size)
 
     @property
+    def covered_tokens(self) -> int:
+        return min(self.shortlist or self.vocab_size, self.vocab_size)
+
+    @property
+    def covered_head_bytes(self) -> int:
+        return self.matrix_bytes(self.head_format, self.covered_tokens, self.hidden_size)
+
+    @property
+    def shortlist_bytes(self) -> int:
+        """It is a copy, beside the whole head."""
+        return self.covered_head_bytes if self.covered_tokens < self.vocab_size else 0
+
+    def as_drafter(self, shortlist: int | None = None) -> "ModelConfig":
+        return replace(self, shortlist=shortlist or max(_LEAST_SHORTLIST, self.vocab_size // _SHORTLIST_DIVISOR))
+
+    @property
     def step_bytes(self) -> int:
         """What one token reads of all the weights."""
-        return self.layers * self.layer_bytes + self.head_bytes
+        return self.layers * self.layer_bytes + self.covered_head_bytes
 
     @property
     def weight_bytes(self) -> int:
-        return sum(map(self.bytes_of, self.kinds)) + self.embedding_bytes + (0 if self.tied_head else self.head_bytes)
+        tables = self.embedding_bytes + (0 if self.tied_head else self.head_bytes) + self.shortlist_bytes
+        return sum(map(self.bytes_of, self.kinds)) + tables
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(self.name, self.folder, one_table=self.tied_head or self.lora_unties)

@@ -44,9 +44,10 @@ class Stage:
             self.embedding = self._load_table(weights, embedding).on_host() if embedding_on_host else table(embedding)
         # Rounded to the model's dtype, as transformers does.
         self._embedding_scale = torch.tensor(config.embedding_scale, dtype=config.dtype).item()
-        self.head = None
+        self.head, self.own_tokens = None, range(config.vocab_size)
         if with_head or is_last:
             self.head = replace(table(embedding if config.tied_head else head), scale=config.logit_scale)
+        self.head_tokens: Tensor | None = None  # int64: the token of each of the head's outputs, if it has only some
         self.final_norm = self.load_norm(weights, FINAL_NORM) if is_last else None
         self._rotaries: dict[str, Rotary] = {}  # layers with the same parameters share one
         self.layers = [self.load_layer(weights, f"model.layers.{index}", config.kinds[index]) for index in layers]
@@ -130,9 +131,13 @@ class Stage:
         return self.kernels.rms_norm(finish(), post_norm, add_to=hidden) if post_norm else finish(add_to=hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """float32 [rows, vocab_size]."""
+        """float32 [rows, vocab_size]. Tokens that the head lacks get minus infinity, so each keeps its own noise."""
         assert self.head is not None and self.final_norm is not None
-        return self.kernels.linear(hidden, self.head, self.final_norm, float_out=True)
+        logits = self.kernels.linear(hidden, self.head, self.final_norm, float_out=True)
+        if self.head_tokens is None:
+            return logits
+        nothing = logits.new_full((len(logits), self.config.vocab_size), -torch.inf)
+        return nothing.scatter_(1, self.head_tokens.expand_as(logits), logits)
 
     def logits_to_draw(self, hidden: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
         """As `logits`, with as much of each row as `draw` needs for its rule. A shard may leave the rest out."""
@@ -141,3 +146,9 @@ class Stage:
     def draw(self, logits: Tensor, settings: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
         """As `Kernels.sample`."""
         return self.kernels.sample(logits, settings)
+
+    def draw_rated(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+        """A drafter's draws, and their probabilities. Any guess will do where there is no token to draw."""
+        probabilities = logits.softmax(1)
+        tokens = self.kernels.sample(logits, settings).clamp_(min=0)
+        return tokens, probabilities.gather(1, tokens.long()[:, None])[:, 0].nan_to_num_(0)

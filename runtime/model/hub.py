@@ -1,9 +1,13 @@
 """A checkpoint's files, from a folder or from the hub."""
 
+import re
 from pathlib import Path
 
 from runtime.errors import first_line
 from runtime.model.schemes import WHAT_TO_USE
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
+_NEEDED_FILES = re.compile(r"\w*(config|token|vocab|merges|chat_template)|model\.safetensors\.index")
 
 
 def _hub_failure(model: str, error: BaseException) -> str:
@@ -24,20 +28,30 @@ def refuse_gguf(model: str) -> None:
         raise ValueError(f"{model} is in the GGUF format, which is not supported; {WHAT_TO_USE}")
 
 
+def _download_small_files(model: str) -> Path:
+    import huggingface_hub as hub
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    try:
+        return Path(hub.snapshot_download(model, allow_patterns=_SMALL_FILES))
+    except LocalEntryNotFoundError:  # a mirror may have only what transformers asks for, and no listing of a commit
+        for file in hub.model_info(model).siblings or ():
+            if _NEEDED_FILES.match(file.rfilename):
+                hub.hf_hub_download(model, file.rfilename)
+        return Path(hub.snapshot_download(model, allow_patterns=_SMALL_FILES, local_files_only=True))
+
+
 def locate(model: str) -> Path:
     """The folder with the model's small files. Weights are fetched later, by whoever needs them."""
     if Path(model).expanduser().is_dir():
         return Path(model).expanduser()
     if model.lower().endswith(".gguf"):
         refuse_gguf(model)
-    import huggingface_hub
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
         with disable_progress_bars():
-            return Path(
-                huggingface_hub.snapshot_download(model, allow_patterns=["*.json", "*.jinja", "*.model", "*.txt"])
-            )
+            return _download_small_files(model)
     except Exception as error:  # the hub client's errors share no base class
         refuse_gguf(model)
         cause = _hub_failure(model, error)

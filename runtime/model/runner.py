@@ -75,10 +75,15 @@ class Runner:
         return hidden
 
     def sample(
-        self, hidden: Tensor, chunks: Sequence[Chunk], unread: Tensor | None = None, masks: Masks | None = None
+        self,
+        hidden: Tensor,
+        chunks: Sequence[Chunk],
+        unread: Tensor | None = None,
+        masks: Masks | None = None,
+        rated: bool = False,
     ) -> Samples:
         with self.stage.kernels.computing():
-            return Samples(self.stage, self._histories, hidden, chunks, unread, masks)
+            return Samples(self.stage, self._histories, hidden, chunks, unread, masks, rated)
 
     def run(self, chunks: Sequence[Chunk], unread: Tensor | None = None) -> Samples:
         return self.sample(self.forward(chunks, unread), chunks, unread)

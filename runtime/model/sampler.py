@@ -11,23 +11,28 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from runtime.model.chunk import Chunk, Draws, Masks, TokenScore
+from runtime.model.chunk import NOISE_STRIDE, Chunk, Draws, Masks, SamplingRule, TokenScore
 from runtime.model.decoder import Stage
 from runtime.model.penalties import Draw, Histories
 from runtime.model.staging import Download, upload
 
 LOGIT_ROWS = 256  # whose logits exist at once: enough to pay for reading the head's weights
 LEAST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
-_SETTINGS = struct.Struct("=Qifff")  # one row of what Kernels.sample takes
+_SETTINGS = struct.Struct("=Qifff")
 _MASK = 2**64 - 1
 
 
 def noise_key(seed: int, position: int) -> int:
     """SplitMix64's output number `position`."""
-    x = seed + position * 0x9E3779B97F4A7C15 & _MASK
+    x = seed + position * NOISE_STRIDE & _MASK
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
     return x ^ x >> 31
+
+
+def settings_of(rule: SamplingRule, key: int) -> bytes:
+    """A row of what `Kernels.sample` takes."""
+    return _SETTINGS.pack(key, rule.top_k, rule.temperature, rule.top_p, rule.min_p)
 
 
 def _bias(logits: Tensor, draws: Sequence[Draw]) -> None:
@@ -72,8 +77,11 @@ class Samples:
         chunks: Sequence[Chunk],
         unread: Tensor | None = None,
         masks: Masks | None = None,
+        rated: bool = False,
     ) -> None:
-        self._chunks, self._histories, self._unread = chunks, histories, unread
+        """If `rated`, as a drafter's draws are, they come with their `probabilities`."""
+        self._chunks, self._histories, self._rated = chunks, histories, rated
+        self.probabilities: list[Tensor] = []  # float32, in pieces
         self._masks: tuple[Tensor, Tensor] | None = None  # as `Kernels.mask` takes them
         if masks and masks.distinct:
             words = upload(array("i", b"".join(masks.distinct)), hidden.device)
@@ -108,8 +116,7 @@ class Samples:
         settings, to_score = array("i"), array("i")
         for row, (chunk, position) in enumerate(draws):
             rule = chunk.rule
-            key = noise_key(rule.noise_seed, position)
-            settings.frombytes(_SETTINGS.pack(key, rule.top_k, rule.temperature, rule.top_p, rule.min_p))
+            settings.frombytes(settings_of(rule, noise_key(rule.noise_seed, position)))
             if rule.logprobs is not None:
                 to_score.append(row)
         if to_score:
@@ -121,27 +128,30 @@ class Samples:
         if self._masks:
             chosen, words = self._masks
             stage.kernels.mask(logits, chosen[part], words)
-        tokens = stage.draw(logits, upload(settings, device).view(-1, 6), rules)
+        on_device = upload(settings, device).view(-1, 6)
+        if self._rated:
+            tokens, probabilities = stage.draw_rated(logits, on_device)
+            self.probabilities.append(probabilities)
+        else:
+            tokens = stage.draw(logits, on_device, rules)
         if to_score:
             self._scores.append(_score(raw_logprobs, tokens[scored_rows].clamp(min=0), self._top))
         return tokens
 
     def send(self) -> "Samples":
-        """Starts the step's one read-back: the draws, their scores, and the tokens that were unread."""
-        parts = [self.tokens, *self._scores] + ([] if self._unread is None else [self._unread])
-        self._download = Download(torch.cat(parts) if len(parts) > 1 else self.tokens)
+        """Starts the step's one read-back: the draws and their scores."""
+        self._download = Download(torch.cat([self.tokens, *self._scores]) if self._scores else self.tokens)
         return self
 
     def _wait(self) -> Tensor:
         assert self._download is not None, "send() comes first"
         return self._download.wait()
 
-    def read(self) -> tuple[Draws, list[int]]:
-        """The batch's draws, and the values of `unread`."""
+    def read(self) -> Draws:
         packed, at = self._wait(), len(self.tokens)
         words = packed.tolist()
         if not self._scores:
-            return Draws(words[:at]), words[at:]
+            return Draws(words)
         floats = packed.view(torch.float32).tolist()
 
         def take(stored: int, wanted: int) -> TokenScore:
@@ -160,7 +170,7 @@ class Samples:
         for chunk in self._chunks:
             wanted = chunk.rule.prompt_logprobs or 0
             prompt_scores += [take(wanted, wanted) for _ in chunk.scored]
-        return Draws(words[: len(self.tokens)], scores, prompt_scores), words[at:]
+        return Draws(words[: len(self.tokens)], scores, prompt_scores)
 
     def read_with_logprobs(self) -> tuple[list[int], list[float]]:
         """Quicker than `read`, where every draw asked for its logprob and nothing else was asked."""

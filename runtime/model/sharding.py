@@ -49,7 +49,7 @@ class ShardedStage(Stage):
         self._shards = shards
         super().__init__(config, weights, kernels, layers, with_head)
         each, vocabulary = self.config.vocab_size, range(config.vocab_size)
-        self._own_tokens = vocabulary[shards.rank * each :][:each]
+        self.own_tokens = vocabulary[shards.rank * each :][:each]
         self._smallest_shard = len(vocabulary[(shards.size - 1) * each :])
 
     def _own_part(self, config: ModelConfig) -> ModelConfig:
@@ -92,7 +92,7 @@ class ShardedStage(Stage):
         whole_rows, candidate_rows = self._rows_by_need(rules)
         if not candidate_rows:
             return self.logits(hidden)
-        own, own_logits = self._own_tokens, super().logits(hidden)
+        own, own_logits = self.own_tokens, super().logits(hidden)
         logits = own_logits.new_full((len(hidden), self._whole_config.vocab_size), -torch.inf)
         logits[:, own.start : own.stop] = own_logits[:, : len(own)]
         if whole_rows:
@@ -102,7 +102,7 @@ class ShardedStage(Stage):
 
     def draw(self, logits: Tensor, settings: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
         whole_rows, candidate_rows = self._rows_by_need(rules)
-        among_candidates = partial(draw_among_candidates, self.kernels, self._shards, self._own_tokens)
+        among_candidates = partial(draw_among_candidates, self.kernels, self._shards, self.own_tokens)
         if not (whole_rows and candidate_rows):
             return self.kernels.sample(logits, settings) if whole_rows else among_candidates(logits, settings, rules)
         whole, others = self._index(whole_rows), self._index(candidate_rows)

@@ -7,7 +7,7 @@ from runtime.curves import CostCurve
 from runtime.engine.masking import masks_for
 from runtime.engine.observer import Observer
 from runtime.engine.sequence import Sequence
-from runtime.executor.commands import Command, Drafted, Executor, Ran
+from runtime.executor.commands import Command, Executor, Ran
 from runtime.executor.processes.supervisor import Lost
 from runtime.model.chunk import EarlyDrafts
 from runtime.pipeline.schedule import Batch, PipelineSchedule, Results
@@ -28,7 +28,6 @@ class PipelineEngine:
         self.stats = self.scheduler.stats
         self.capacity, self.concurrency = self.scheduler.capacity, self.scheduler.max_seqs
         self._answers: dict[int, dict[int, Ran]] = defaultdict(dict)  # by ticket, then stage
-        self._drafted: Drafted | None = None  # of the batch that has just entered
 
     @property
     def kv_usage(self) -> float:
@@ -59,12 +58,8 @@ class PipelineEngine:
 
     def _send_masks(self, batch: Batch) -> None:
         """They are made while the first stage computes, and the last one needs them."""
-        if batch.run is None or not batch.run.masked:
-            return
-        if batch.run.reports_drafts and not self._collect_while(lambda: self._drafted is None):
-            return
-        drafted, self._drafted = self._drafted, None
-        self.executor.submit(masks_for(batch.run.ticket, batch.work, drafted.unread if drafted else ()))
+        if batch.run and batch.run.masked:
+            self.executor.submit(masks_for(batch.run.ticket, batch.work))
 
     def _collect_while(self, missing: Callable[[], bool]) -> bool:
         """False if the ranks were lost."""
@@ -76,8 +71,6 @@ class PipelineEngine:
                     return False
                 if isinstance(event, Ran):
                     self._answers[event.ticket][event.stage] = event
-                elif isinstance(event, Drafted):
-                    self._drafted = event
             if not missing():
                 return True
 
@@ -97,7 +90,7 @@ class PipelineEngine:
         if not self._collect_while(missing):
             return None
         drafts = of_first[0].early_drafts if of_first else EarlyDrafts()
-        return Results(drafts, of_last[stages - 1].draws, of_last[stages - 1].unread) if of_last else Results(drafts)
+        return Results(drafts, of_last[stages - 1].draws) if of_last else Results(drafts)
 
     def _note(self, batch: Batch) -> None:
         if batch.run and batch.work:
@@ -111,8 +104,6 @@ class PipelineEngine:
         slowest = max(ran.seconds for ran in answers.values())
         if chunks and (speculator := self.schedule.speculator):
             speculator.learn_forward(chunks, slowest)
-            if batch.run.drafting:
-                speculator.learn_drafting(batch.run.drafting, answers[0].drafting_seconds)
         elif chunks and self._tick_cost and not batch.prefill_rows:
             self._tick_cost.observe(len(chunks), slowest)
 

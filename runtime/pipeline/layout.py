@@ -4,19 +4,24 @@ from runtime.model.config import ModelConfig
 from runtime.model.sharding import undivided
 
 
+def adapter_in_layers(config: ModelConfig) -> float:
+    """What an adapter reads for a token."""
+    return 1 + config.as_drafter().covered_head_bytes / config.layer_bytes
+
+
 def split_layers(
     config: ModelConfig, stages: int, drafting: bool = False, first: int | None = None, draft_bytes: float = 0
 ) -> list[range]:
     """Each stage's layers, so that the slowest stage is as fast as it can be.
 
-    The last stage also runs the head. So does a first stage that drafts, after the adapter's layer.
+    The last stage also runs the head. A first stage that drafts runs the adapter's layer and a shortlist of it.
     `first` fixes the first stage's layers, as an adapter does. `draft_bytes` is what a draft model reads there a tick.
     """
     if stages > config.layers:
         raise ValueError(f"{config.name} has {config.layers} layers, too few for {stages} pipeline stages")
     head = config.head_bytes / config.layer_bytes
-    extra = [(head + 1) * (drafting and stage == 0) + head * (stage == stages - 1) for stage in range(stages)]
-    extra[0] += draft_bytes / config.layer_bytes
+    extra = [head * (stage == stages - 1) for stage in range(stages)]
+    extra[0] += drafting * adapter_in_layers(config) + draft_bytes / config.layer_bytes
     counts = [first or 1] + [1] * (stages - 1)
     for _ in range(config.layers - sum(counts)):
         counts[min(range(bool(first), stages), key=lambda stage: round(counts[stage] + extra[stage], 1))] += 1
@@ -26,6 +31,11 @@ def split_layers(
 def exit_layer_for(config: ModelConfig, stages: int) -> int:
     """The layers of a first stage with a new adapter. It also waits for the driver on each tick, so gets less."""
     return split_layers(config, stages, drafting=True, draft_bytes=config.layer_bytes / 2)[0].stop
+
+
+def exit_layer_of_version_1(config: ModelConfig, stages: int) -> int:
+    """Version 1 of the training state does not store it. Its split is for an adapter with the whole head."""
+    return split_layers(config, stages, draft_bytes=config.layer_bytes + config.head_bytes)[0].stop
 
 
 def allowed_splits(config: ModelConfig, ranks: int) -> list[tuple[int, int]]:

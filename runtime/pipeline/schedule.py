@@ -19,6 +19,8 @@ from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from runtime.engine.guesses import Guess
+from runtime.engine.judge import Hint, Judge
 from runtime.engine.masking import forced_tokens_pay, needs_masks
 from runtime.engine.scheduler import SHORT_PROMPT, Scheduler, Work
 from runtime.engine.sequence import Sequence
@@ -26,10 +28,10 @@ from runtime.engine.speculation import Choice, Speculator
 from runtime.errors import NO_TOKEN
 from runtime.executor.commands import Run, Settle
 from runtime.model.chunk import LENGTH_THRESHOLDS, Chunk, Draws, EarlyDrafts
-from runtime.pipeline.second_opinion import Hint, SecondOpinion
 from runtime.pipeline.selection import Selector
 
 _SHORT_LONE_PROMPT = 256  # as SHORT_PROMPT, with no decoding to keep level for
+_LEAST_CHANCE = 1e-9
 
 # For measuring. It gets the position; the adapter's token, logprob and length scores; and the token and logprob used.
 DraftListener = Callable[[Sequence, int, tuple[int, float, Items[float]], tuple[int, float]], object]
@@ -40,7 +42,6 @@ class Results(NamedTuple):
 
     drafts: EarlyDrafts = EarlyDrafts()  # from the first stage
     draws: Draws = Draws()  # from the last
-    unread: Items[int] = ()  # a draft model's tokens, in the last stage's batch
 
 
 @dataclass(eq=False, slots=True)
@@ -52,6 +53,7 @@ class _Guess:
     confidence: float  # the logprobs of the unverified drafts before it; and once it is made, its own too
     forced: Items[int]  # by a grammar, from this position on
     adapters_token: int = NO_TOKEN
+    weighed: Guess | None = None  # against the hint
     token: int = NO_TOKEN  # that, the hint's, or the forced one
     logprob: float = 0.0
     kept: bool = False
@@ -83,12 +85,12 @@ class PipelineSchedule:
         stages: int,
         selector: Selector | None,
         length_rules: Items[tuple[float, float]] = (),
-        second_opinion: SecondOpinion | None = None,
+        judge: Judge | None = None,
         speculator: Speculator | None = None,
     ) -> None:
         """`length_rules` has the length predictor's (cut-off, precision) for each threshold."""
         self.scheduler, self.selector, self.length_rules = scheduler, selector, length_rules
-        self.second_opinion, self.speculator = second_opinion, speculator
+        self.judge, self.speculator = judge, speculator
         self.on_draft: DraftListener | None = None
         self.batches = [Batch() for _ in range(stages)]  # by stage
         self._next = Batch()
@@ -102,7 +104,7 @@ class PipelineSchedule:
         self.batches, self._next, self._open_rows = [Batch() for _ in self.batches], Batch(), []
         self.scheduler.lose_all()
         if self.speculator:
-            self.speculator.drafter.lose_all()
+            self.speculator.lose_all()
 
     def prepare(self) -> bool:
         """Begins a step. Returns whether the next batch can be planned before this tick's results."""
@@ -128,11 +130,11 @@ class PipelineSchedule:
             for sequence, epoch, _ in batch.work:
                 if epoch == sequence.epoch and (guess := batch.guesses.get(sequence)):
                     unverified[sequence] += guess.logprob
-        first, second_opinion = self.batches[0], self.second_opinion
+        first, judge = self.batches[0], self.judge
         for index, (sequence, epoch, _) in enumerate(item for item in first.work if item.chunk.sampled):
             if epoch == sequence.epoch:
                 forced = sequence.forced_from(len(sequence.tokens)) if sequence.constraint else ()
-                hint = second_opinion.hint(sequence) if second_opinion and not forced else None
+                hint = judge.hint(sequence) if judge and not forced else None
                 first.guesses[sequence] = _Guess(index, hint, unverified.get(sequence, 0.0), forced)
 
     def _expected_rows(self) -> dict[Sequence, _OpenRow]:
@@ -161,7 +163,7 @@ class PipelineSchedule:
         scheduler, expected = self.scheduler, self._expected_rows() if ahead else {}
         sequences = min(len(scheduler.running) + len(scheduler.waiting), scheduler.max_seqs)
         most_draws = None if self.selector else math.ceil(sequences / len(self.batches))
-        plan, drafting = scheduler.plan(most_draws, expected, self._prompt_budget), None
+        plan = scheduler.plan(most_draws, expected, self._prompt_budget)
         self._next, self._open_rows, self._settled = Batch(), [], None
         if not plan:
             return None
@@ -175,7 +177,7 @@ class PipelineSchedule:
             del plan[row.sequence]
         prefill_rows = sum(count for count in plan.values() if count > 1)
         if self.speculator:
-            drafting = self.speculator.add_drafts(scheduler, plan, self._choice)
+            self.speculator.add_drafts(scheduler, plan, self._choice)
         work = scheduler.issue(plan)
         tables = (row.sequence.tables[scheduler.pool] for row in self._open_rows)
         templates = [
@@ -183,18 +185,20 @@ class PipelineSchedule:
         ]
         masked = needs_masks(work) or any(row.sequence.constraint for row in self._open_rows)
         swaps, chunks = scheduler.take_swaps(), [item.chunk for item in work]
-        run = Run(next(self._tickets), swaps, drafting, chunks, open_rows=templates, masked=masked)
+        run = Run(next(self._tickets), swaps, chunks, open_rows=templates, masked=masked)
         self._next = Batch(run, work, prefill_rows=prefill_rows)
         return run
 
     def _make_guesses(self, drafts: EarlyDrafts) -> None:
         tokens, logprobs, _ = drafts
-        for guess in self.batches[0].guesses.values():
+        for sequence, guess in self.batches[0].guesses.items():
             guess.adapters_token = token = tokens[guess.index]
             if token == NO_TOKEN or not self.selector:
                 continue
-            token, logprob = (guess.forced[0], 0.0) if guess.forced else (token, logprobs[guess.index])
-            guess.token, guess.logprob = guess.hint.improve(token, logprob) if guess.hint else (token, logprob)
+            guess.token, guess.logprob = (guess.forced[0], 0.0) if guess.forced else (token, logprobs[guess.index])
+            if guess.hint and self.judge:
+                guess.weighed = self.judge.weigh(token, math.exp(guess.logprob), guess.hint, sequence.rule.greedy)
+                guess.token, guess.logprob = guess.weighed.token, math.log(max(guess.weighed.chance, _LEAST_CHANCE))
             guess.confidence += guess.logprob
             guess.kept = self.selector.keeps(guess.confidence)
 
@@ -222,7 +226,7 @@ class PipelineSchedule:
         guessed = [item for item in first.work if item.sequence in first.guesses]
         advanced = []
         for item, draws in zip(last.work, results.draws.by_chunk([item.chunk for item in last.work]), strict=True):
-            if not item.stale and self._verify(item, draws, results.unread):
+            if not item.stale and self._verify(item, draws):
                 advanced.append(item.sequence)
         if self.selector:
             live = [item for item in guessed if not item.stale and first.guesses[item.sequence].token != NO_TOKEN]
@@ -233,17 +237,15 @@ class PipelineSchedule:
                 self.scheduler.lookahead.theta = self.selector.early
         return advanced
 
-    def _verify(self, item: Work, draws: Draws, unread: Items[int]) -> bool:
+    def _verify(self, item: Work, draws: Draws) -> bool:
         sequence, _, chunk = item
         if (guess := self.batches[-1].guesses.get(sequence)) and guess.token != NO_TOKEN and self.selector:
             self.selector.observe(
                 guess.confidence, guess.token == draws.tokens[0], guess.kept, len(self.scheduler.running)
             )
-            if guess.hint:
-                guess.hint.record(guess.adapters_token).observe(guess.hint.token == draws.tokens[0], 1, memory=500)
-        if unread and chunk.sampled > 1:
-            sequence.resolve_tail(unread)
-        if not (self.speculator.verify if self.speculator else Sequence.verify)(sequence, chunk, draws):
+            if guess.weighed:
+                guess.weighed.learn(draws.tokens[0])
+        if not (self.speculator.judge.verify if self.speculator else Sequence.verify)(sequence, chunk, draws):
             # All its rows behind this one stood on the wrong draft. They run on, and are overwritten.
             sequence.epoch += 1
         if sequence.finish_reason:

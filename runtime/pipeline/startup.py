@@ -2,13 +2,13 @@
 
 import os
 
+from runtime.engine.judge import Judge
 from runtime.engine.startup import Assembly, Blueprint
 from runtime.executor.spec import AdapterSpec
 from runtime.pipeline.adapter import WEIGHTS_FILE, AdapterConfig
 from runtime.pipeline.engine import PipelineEngine
 from runtime.pipeline.layout import split_layers
 from runtime.pipeline.schedule import PipelineSchedule
-from runtime.pipeline.second_opinion import SecondOpinion
 from runtime.pipeline.selection import Selector
 
 _TYPICAL_AUTO_DEPTH = 2
@@ -41,13 +41,14 @@ def start_pipeline(blueprint: Blueprint) -> PipelineEngine:
     adapter_spec = None
     if adapter:
         weights_file = os.path.join(str(options.adapter), WEIGHTS_FILE)
-        adapter_spec = AdapterSpec(weights_file, adapter.like_layer, looks_ahead and bool(length_rules))
+        shortlist = blueprint.config.as_drafter(options.draft_vocab_size).covered_tokens
+        adapter_spec = AdapterSpec(weights_file, adapter.like_layer, looks_ahead and bool(length_rules), shortlist)
 
     with Assembly(blueprint, stage_layers=stage_layers, adapter=adapter_spec) as parts:
         tick_cost = parts.forward_cost if looks_ahead or tunes_drop else None
         selector = Selector(stages, None if tunes_drop else float(options.drop_ratio), tick_cost) if adapter else None
         scheduler, speculator = parts.scheduler(looks_ahead), parts.speculator()
-        schedule = PipelineSchedule(scheduler, stages, selector, length_rules, SecondOpinion(), speculator)
+        schedule = PipelineSchedule(scheduler, stages, selector, length_rules, Judge(), speculator)
         description = f"layers split {'+'.join(map(str, stage_layers))}, {parts.describe()}"
         if adapter:
             description += f", speculating with drop ratio {options.drop_ratio}"

@@ -11,7 +11,7 @@ from runtime.engine.options import SCRIPTED
 from runtime.model.config import ModelConfig
 from runtime.model.sharding import undivided
 from runtime.pipeline.adapter import AdapterConfig
-from runtime.pipeline.layout import split_layers
+from runtime.pipeline.layout import adapter_in_layers, split_layers
 from runtime.pipeline.selection import rows_per_tick, tokens_per_tick
 from runtime.planning.pools import pool_rate
 from runtime.planning.profile import Profile, tick_name
@@ -104,7 +104,8 @@ class CostModel:
             return _Tick(CostCurve(points), notes, profile.spreads.get(name, 0.0), context_seconds)
         head = config.head_bytes / config.layer_bytes
         layers = [len(each) for each in split_layers(config, stages, speculating)]
-        slowest = max(layers[0] + (head + 1) * speculating, layers[-1] + head, *layers) / (config.layers + head)
+        first = layers[0] + adapter_in_layers(config) * speculating
+        slowest = max(first, layers[-1] + head, *layers) / (config.layers + head)
         # Two ring all-reduces a layer, and a hand-over.
         messages = 2 * max(layers) * 2 * (shards - 1) / shards + (stages > 1)
         seconds = CostCurve(

@@ -9,10 +9,10 @@ from runtime.engine.options import EngineOptions
 from runtime.engine.scheduler import Work
 from runtime.engine.sequence import Sequence
 from runtime.engine.trace import Trace
-from runtime.executor.commands import Event, Move, Moved, Ran, Run
+from runtime.executor.commands import Draft, Drafted, Event, Move, Moved, Ran, Run
 from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.ranks import RankExecutor
-from runtime.model.chunk import Drafting, Draws
+from runtime.model.chunk import Drafting
 from runtime.paged_kv.extents import plan_copy
 from runtime.pool.planner import Planner
 from runtime.pool.profile import PoolProfile
@@ -40,7 +40,6 @@ class PoolEngine:
         self._options, self._trace = options, trace
         self._copies: dict[int, Transfer] = {}
         self._requests_changed = False
-        self._runs: dict[Batch, Run] = {}
         self._tuner = Tuner(planner, chooses_depth=options.num_speculative_tokens == "auto")
         self._tickets = itertools.count(1)
 
@@ -73,13 +72,12 @@ class PoolEngine:
         return advanced
 
     def _apply(self, worker: Worker, event: Event) -> list[Sequence]:
-        if isinstance(event, Ran):
+        if isinstance(event, Ran | Drafted):
             return self._computed(next(batch for batch in worker.computing if batch.id == event.ticket), event)
         if isinstance(event, Moved):
             self._copied(self._copies.pop(event.ticket), event)
         elif isinstance(event, Lost):
             self._copies = {ticket: each for ticket, each in self._copies.items() if each.batch.worker is not worker}
-            self._runs = {batch: each for batch, each in self._runs.items() if batch.worker is not worker}
             self.planner.failed(worker, time.monotonic())
         else:  # a replacement has loaded
             worker.up = True
@@ -93,17 +91,16 @@ class PoolEngine:
         self.stats.worker_restarts += moved.dma_restarts
         self.planner.copied(transfer)
 
-    def _computed(self, batch: Batch, ran: Ran) -> list[Sequence]:
-        planner, worker, seconds = self.planner, batch.worker, ran.drafting_seconds + ran.seconds
-        self._trace.span(worker.name, "compute", ran.started, seconds, requests=len(batch.items), tokens=batch.rows)
+    def _computed(self, batch: Batch, answer: Ran | Drafted) -> list[Sequence]:
+        planner, started, seconds = self.planner, answer.started, answer.seconds
+        self._trace.span(batch.worker.name, "compute", started, seconds, requests=len(batch.items), tokens=batch.rows)
         self._tuner.observe(batch, seconds)
-        run = self._runs.pop(batch)
-        if run.drafting:
-            results = list(map(Draws, run.drafting.by_chunk(ran.unread)))
-        else:
-            results = ran.draws.by_chunk(run.chunks)
-            self.stats.busy_s += ran.busy_seconds / len(planner.workers[TARGET])
-        return planner.computed(batch, results, time.monotonic())
+        if isinstance(answer, Drafted):
+            planner.drafted(batch, answer.drafts, time.monotonic())
+            return []
+        self.stats.busy_s += answer.busy_seconds / len(planner.workers[TARGET])
+        draws = answer.draws.by_chunk([item.chunk for item in batch.items.values()])
+        return planner.verified(batch, draws, time.monotonic())
 
     def _issue_commands(self) -> None:
         """Masks come last where they can, so that no worker waits for another's."""
@@ -115,9 +112,9 @@ class PoolEngine:
                 continue
             if earlier := awaiting_masks.pop(command.worker, None):
                 self._send_masks(earlier)
-            self._runs[command] = run = self._run_of(command)
+            run = self._run_of(command)
             self.executors[command.worker].submit(run)
-            if run.masked:
+            if isinstance(run, Run) and run.masked:
                 awaiting_masks[command.worker] = command
         for batch in awaiting_masks.values():
             self._send_masks(batch)
@@ -126,11 +123,11 @@ class PoolEngine:
         work = (Work(request.sequence, request.sequence.epoch, item.chunk) for request, item in batch.items.items())
         self.executors[batch.worker].submit(masks_for(batch.id, work))
 
-    def _run_of(self, batch: Batch) -> Run:
+    def _run_of(self, batch: Batch) -> Run | Draft:
         chunks = [item.chunk for item in batch.items.values()]
         if batch.worker.stage == TARGET:
             return Run(batch.id, chunks=chunks, masked=any(request.sequence.constraint for request in batch.items))
-        return Run(batch.id, drafting=Drafting(chunks, [item.depth for item in batch.items.values()]))
+        return Draft(batch.id, Drafting(chunks, [item.depth for item in batch.items.values()]))
 
     def _move_of(self, transfer: Transfer) -> Move:
         """Every shard of the worker copies these segments, of its own heads."""

@@ -13,16 +13,17 @@ from collections.abc import Sequence as Items
 
 from runtime.engine.depth import Acceptance
 from runtime.engine.drafters import draft_chunk
+from runtime.engine.judge import Judge
 from runtime.engine.protocol import EngineStats
 from runtime.engine.sequence import Sequence
-from runtime.model.chunk import Draws
+from runtime.model.chunk import Drafts, Draws
 from runtime.paged_kv.block_pool import BlockPool
 from runtime.pool.admission import Admission
 from runtime.pool.batching import Opening
 from runtime.pool.policies import Policy
 from runtime.pool.state import DRAFT, TARGET, Bank, Batch, Item, Request, StageSpec, Transfer, Worker
 
-Command = Transfer | Batch  # answer with `copied`, and for a batch to run, with `computed`
+Command = Transfer | Batch  # answer with `copied`, and for a batch to run, with `drafted` or `verified`
 
 
 class Planner:
@@ -42,6 +43,8 @@ class Planner:
         # Enough to fill both banks of every worker.
         self.concurrency = sum(2 * len(pool) * spec.max_batch for spec, pool in zip(specs, workers, strict=True))
         self.stats, self.acceptance = EngineStats(), Acceptance()
+        self.judge = Judge()
+        self.least_chance: float | None = None  # that pays for a draft's row, if each request is to have its own depth
         self.evictions, self.exposed_kv_wait = 0, [0.0, 0.0]
         self.next_batch_id = 0
         self._admission = Admission(specs, self.concurrency, max_depth)
@@ -175,8 +178,8 @@ class Planner:
                 if most_drafts <= 0:
                     self._reroute(request, TARGET)
                     continue
-            if sequence.constraint and not drafting:
-                self._prefer_forced(item)
+            if not drafting:
+                self._fit_drafts(item)
             # A draft's host KV may include the last committed token, whose logits are needed all the same.
             last_cached = (sequence.unscored_from or sequence.committed) - 1
             start, end = table.computed if table.computed < last_cached else last_cached, len(sequence.tokens)
@@ -195,6 +198,15 @@ class Planner:
             rows, keys = rows + end - start, keys + end
         batch.rows, batch.keys = rows, keys
 
+    def _fit_drafts(self, item: Item) -> None:
+        """A copy may be longer than the round that its blocks were reserved for."""
+        sequence, pool = item.request.sequence, item.batch.worker.pool
+        held = len(item.table.blocks) * pool.block_size
+        if len(sequence.tokens) > held and not pool.reserve(item.table, len(sequence.tokens)):
+            sequence.keep_drafts(held - sequence.committed)
+        if sequence.constraint:
+            self._prefer_forced(item)
+
     def _prefer_forced(self, item: Item) -> None:
         """Tokens that a grammar forces take the place of drafts that do not begin with them."""
         sequence, committed = item.request.sequence, item.request.sequence.committed
@@ -202,7 +214,7 @@ class Planner:
         is_drafted = sequence.tokens[committed : committed + len(forced)] == forced
         if not is_drafted and item.batch.worker.pool.reserve(item.table, committed + len(forced)):
             sequence.drop_tail()
-            sequence.propose(forced, forced=True)
+            sequence.propose(forced)
 
     def _drafts_next(self, item: Item) -> bool:
         sequence = item.request.sequence
@@ -220,52 +232,59 @@ class Planner:
         for request in batch.items:
             request.ready_at = ends_at
 
-    def computed(self, batch: Batch, results: Items[Draws], now: float) -> list[Sequence]:
-        """Takes each item's drafts or draws. Returns the sequences that gained tokens."""
-        batch.bank, self._changes = Bank.EXPORTING, self._changes + 1
-        for request in batch.items:
-            request.running, request.ready_at = None, now
-            if request.planned:
-                request.planned.batch.waiting -= 1
-        advanced = self._verify(batch, results) if batch.worker.stage == TARGET else self._propose(batch, results)
-        if ranges := self._unsaved_ranges(batch):
-            stage = batch.worker.stage
-            self._transfer(transfer := Transfer(batch, True, ranges))
-            exported_at = now + self.specs[stage].copy_cost(transfer.tokens)
-            for item, _, _ in ranges:
-                item.request.exports[stage] += 1
-                item.request.exported_at[stage] = exported_at
-        else:
-            self._retire(batch)
-        return advanced
-
-    def _propose(self, batch: Batch, results: Items[Draws]) -> list[Sequence]:
-        for (request, item), draws in zip(batch.items.items(), results, strict=True):
+    def drafted(self, batch: Batch, results: Items[Drafts], now: float) -> None:
+        self._end(batch, now)
+        for (request, item), drafts in zip(batch.items.items(), results, strict=True):
             if not request.ended:
                 item.table.computed = item.end + item.depth - 1 if item.depth else item.end
-                request.sequence.propose(draws.tokens)
-        return []
+                if item.depth:
+                    self._propose(request.sequence, drafts, item.depth)
+        self._export(batch, now)
 
-    def _verify(self, batch: Batch, results: Items[Draws]) -> list[Sequence]:
-        advanced, accepted, verified = [], 0, 0
+    def _propose(self, sequence: Sequence, drafts: Drafts, depth: int) -> None:
+        self.judge.add_drafts(sequence, drafts)
+        if self.least_chance is None:
+            self.judge.add_copy(sequence, depth - sequence.tail)
+            return
+        self.judge.add_copy(sequence, min(self.max_depth - sequence.tail, sequence.room))
+        sequence.keep_drafts(sum(chance >= self.least_chance for chance in sequence.chances()))
+
+    def verified(self, batch: Batch, results: Items[Draws], now: float) -> list[Sequence]:
+        """Returns the sequences that gained tokens."""
+        self._end(batch, now)
+        advanced = []
         for (request, item), draws in zip(batch.items.items(), results, strict=True):
             if request.ended:
                 continue
-            sequence, counts = request.sequence, request.sequence.speculation
-            accepted_before, verified_before = counts.accepted_tokens, counts.verified_drafts
-            item.table.computed = item.end
-            sequence.verify(item.chunk, draws)
-            if not sequence.drafts_are_forced:
-                accepted += counts.accepted_tokens - accepted_before
-                verified += counts.verified_drafts - verified_before
+            sequence, item.table.computed = request.sequence, item.end
+            self.judge.verify(sequence, item.chunk, draws)
             if draws.tokens or sequence.finish_reason:
                 advanced.append(sequence)
             if sequence.finish_reason:
                 batch.worker.pool.publish(item.table, sequence.hashes(batch.worker.pool.block_size))
                 self.remove(sequence)
         # Probes are rare, so older evidence has to give way to them sooner.
-        self.acceptance.observe(accepted, verified, memory=1000 if self.depth else 16)
+        self.acceptance.observe(*self.judge.take_counts(), memory=1000 if self.depth else 16)
+        self._export(batch, now)
         return advanced
+
+    def _end(self, batch: Batch, now: float) -> None:
+        batch.bank, self._changes = Bank.EXPORTING, self._changes + 1
+        for request in batch.items:
+            request.running, request.ready_at = None, now
+            if request.planned:
+                request.planned.batch.waiting -= 1
+
+    def _export(self, batch: Batch, now: float) -> None:
+        if not (ranges := self._unsaved_ranges(batch)):
+            self._retire(batch)
+            return
+        stage = batch.worker.stage
+        self._transfer(transfer := Transfer(batch, True, ranges))
+        exported_at = now + self.specs[stage].copy_cost(transfer.tokens)
+        for item, _, _ in ranges:
+            item.request.exports[stage] += 1
+            item.request.exported_at[stage] = exported_at
 
     def _unsaved_ranges(self, batch: Batch) -> list[tuple[Item, int, int]]:
         """Each request goes on, and its new KV is offered to the prefix cache and the host."""

@@ -114,14 +114,17 @@ def rounds_per_second(
     return min(*capacities, requests / sum(seconds))
 
 
+def tokens_per_second(
+    specs: Sequence[StageSpec], workers: Sequence[int], requests: int, context: float, acceptance: float, depth: int
+) -> float:
+    costs = [cost_of(spec.forward_cost, context * spec.key_seconds) for spec in specs]
+    limits = [spec.max_batch for spec in specs]
+    return tokens_per_round(acceptance, depth) * rounds_per_second(costs, limits, workers, requests, depth)
+
+
 def best_depth(
     specs: Sequence[StageSpec], workers: Sequence[int], requests: int, context: float, acceptance: float, most: int
 ) -> int:
     """0 where the targets are faster by themselves."""
-    costs = [cost_of(spec.forward_cost, context * spec.key_seconds) for spec in specs]
-    limits = [spec.max_batch for spec in specs]
-
-    def tokens_per_second(depth: int) -> float:
-        return tokens_per_round(acceptance, depth) * rounds_per_second(costs, limits, workers, requests, depth)
-
-    return max(range(most + 1), key=tokens_per_second)
+    rates = [tokens_per_second(specs, workers, requests, context, acceptance, depth) for depth in range(most + 1)]
+    return rates.index(max(rates))

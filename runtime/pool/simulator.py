@@ -8,14 +8,15 @@ from collections.abc import Sequence as Items
 from dataclasses import dataclass
 
 from runtime.curves import CostCurve
+from runtime.engine.judge import Judge
 from runtime.engine.sequence import Sequence
-from runtime.model.chunk import Draws
+from runtime.model.chunk import Drafts, Draws
 from runtime.paged_kv.block_pool import BlockPool, blocks_for
 from runtime.paged_kv.extents import Extents
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
 from runtime.pool.profile import PoolProfile, default_bounds
-from runtime.pool.state import DRAFT, TARGET, Batch, Item, StageSpec, Transfer, Worker, share_devices
+from runtime.pool.state import DRAFT, TARGET, Batch, StageSpec, Transfer, Worker, share_devices
 
 _BLOCK_SIZE = 16
 
@@ -97,6 +98,7 @@ class Simulation:
             scenario.depth,
             residency,
         )
+        self.planner.judge = Judge(looks_up=False)  # the made-up tokens repeat
         self._events: list[tuple[float, int, Sequence | Batch | Transfer]] = []
         self._order = itertools.count()
         self._free_at: dict[object, float] = {}  # of the driver, each worker, and each direction of its link
@@ -138,12 +140,14 @@ class Simulation:
                 counted / seconds * sum(item.start >= item.request.sequence.prompt_len for item in batch.items.values())
             )
 
-    def _results(self, stage: int, item: Item) -> Draws:
+    def _complete(self, batch: Batch, now: float) -> None:
         """Every draft is 0. The target draws 0 where the script accepts it."""
-        if stage == DRAFT:
-            return Draws([0] * item.depth)
-        sampled = max(0, item.end - max(item.start, item.request.sequence.committed - 1))
-        return Draws([int(self._draw.random() >= self._scenario.acceptance) for _ in range(sampled)])
+        items, acceptance = batch.items.values(), self._scenario.acceptance
+        if batch.worker.stage == DRAFT:
+            self.planner.drafted(batch, [Drafts([0] * item.depth, [acceptance] * item.depth) for item in items], now)
+            return
+        draws = [Draws([int(self._draw.random() >= acceptance) for _ in range(item.chunk.sampled)]) for item in items]
+        self.planner.verified(batch, draws, now)
 
     def _apply(self, event: Sequence | Batch | Transfer, now: float) -> None:
         if isinstance(event, Sequence):
@@ -156,9 +160,7 @@ class Simulation:
         else:
             self._with_driver.discard(event)
             before = sum(request.sequence.committed for request in event.items)
-            self.planner.computed(
-                event, [self._results(event.worker.stage, item) for item in event.items.values()], now
-            )
+            self._complete(event, now)
             low, high = self._scenario.window or (-1.0, now)
             self._tokens += (low < now <= high) * (sum(request.sequence.committed for request in event.items) - before)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from runtime.curves import CostCurve
 from runtime.engine.measuring import measure_copies, measure_keys, measure_rows
 from runtime.engine.options import EngineOptions
-from runtime.engine.startup import Blueprint
+from runtime.engine.startup import Blueprint, describe_draft
 from runtime.errors import EngineError
 from runtime.executor.memory import host_store_tokens
 from runtime.executor.processes.child import share_of_cores
@@ -139,10 +139,12 @@ def _specs(options: EngineOptions, profile: PoolProfile, hosts: list[Extents], c
 
 def _describe(blueprint: Blueprint, target: RankExecutor, host_tokens: int, concurrency: int) -> str:
     options, typical = blueprint.options, min(blueprint.config.context, _TYPICAL_TOKENS)
+    assert blueprint.draft is not None
     sharded = f" of {options.ranks} shards" * (options.ranks > 1)
     description = (
         f"{options.draft_workers} draft and {options.target_workers} target workers{sharded} ({options.pool_policy}), "
-        f"the first target on {target.loaded.description}, depth {options.num_speculative_tokens}, "
+        f"the first target on {target.loaded.description}, "
+        f"drafts from {describe_draft(blueprint.draft)} at depth {options.num_speculative_tokens}, "
         f"host KV for {host_tokens} tokens copied by a {target.loaded.dma_placement}"
     )
     if host_tokens // typical < concurrency:

@@ -34,7 +34,7 @@ from runtime.model.chunk import LENGTH_THRESHOLDS
 from runtime.model.fingerprint import fingerprint
 from runtime.model.lora import open_weights
 from runtime.pipeline.adapter import CONFIG_FILE, WEIGHTS_FILE, AdapterConfig
-from runtime.pipeline.layout import exit_layer_for, split_layers
+from runtime.pipeline.layout import exit_layer_for, exit_layer_of_version_1
 from runtime.training import distil, lengths
 from runtime.training.data import Answer, Collector, Recorder, read_shard, save_atomically, shards
 from runtime.training.prompts import PromptWriter
@@ -102,7 +102,7 @@ class TrainingRun:
                     f"{self._output} holds an unfinished run with {began}; keep that, or choose another folder"
                 )
         # Before version 3 the exit was not stored, and the first stage had no allowance for the driver.
-        exit_layer = stored.exit_layer or split_layers(self._config, stored.stages, drafting=True)[0].stop
+        exit_layer = stored.exit_layer or exit_layer_of_version_1(self._config, stored.stages)
         self._state = replace(stored, fingerprint=asked.fingerprint, exit_layer=exit_layer)
         self.adapter.exit_layer = exit_layer
         logger.info("resuming after %.1f minutes", stored.seconds / 60)

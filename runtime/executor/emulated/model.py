@@ -145,20 +145,30 @@ class EmulatedStage(Stage):
         zeros = mmap.mmap(-1, 4 * len(hidden) * self.config.vocab_size, flags=mmap.MAP_PRIVATE)
         return torch.frombuffer(zeros, dtype=torch.float32).view(len(hidden), -1)
 
-    def draw(self, logits: Tensor, settings: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
-        whole = sum(self.chances is not None or needs_whole_logits(rule, MOST_CANDIDATES) for rule in rules)
-        self._clock.launch(self._roofline.sampling(len(rules), whole))
+    def _scripted(self, settings: Tensor) -> tuple[Tensor, NDArray[np.float64]]:
+        """The tokens, and the chance that each is right."""
         words = settings.numpy()
         noise = words.view(np.uint64)[:, 0] * (words[:, 3] != 0)  # the key, unless the temperature is 0
         choices = _mix(self._drawing_from ^ noise)
-        picks = choices % np.uint64(len(self._drawable))
+        picks, chances = choices % np.uint64(len(self._drawable)), np.ones(len(choices))
         if self._acceptance is not None:
             # Each draft has its own chance, which is its confidence too. Their mean is the acceptance.
             chances = _uniform(_mix(choices + 1)) ** (1 / max(self._acceptance, 1e-9) - 1)
             picks = (picks + (_uniform(_mix(choices + 2)) >= chances)) % np.uint64(len(self._drawable))
-            if self.chances is not None:
-                self.chances += chances.tolist()
-        return torch.from_numpy(self._drawable[picks].astype(np.int32))
+        return torch.from_numpy(self._drawable[picks].astype(np.int32)), chances
+
+    def draw(self, logits: Tensor, settings: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
+        whole = sum(self.chances is not None or needs_whole_logits(rule, MOST_CANDIDATES) for rule in rules)
+        self._clock.launch(self._roofline.sampling(len(settings), whole))
+        tokens, chances = self._scripted(settings)
+        if self.chances is not None:
+            self.chances += chances.tolist()
+        return tokens
+
+    def draw_rated(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+        self._clock.launch(self._roofline.sampling(len(settings), 0).plus(self._roofline.rating(len(settings))))
+        tokens, chances = self._scripted(settings)
+        return tokens, torch.from_numpy(chances.astype(np.float32))
 
 
 class ScriptedAdapter(Adapter):
@@ -172,4 +182,4 @@ class ScriptedAdapter(Adapter):
         samples = self.runner.sample(self.runner.forward(wanted, hidden=exit_hidden.clone()), wanted).send()
         self._stage.charge_for_adapting(len(exit_hidden), len(chances))
         logprobs = np.log(np.maximum(chances, 1e-30))
-        return lambda: EarlyDrafts(samples.read()[0].tokens, logprobs.tolist())
+        return lambda: EarlyDrafts(samples.read().tokens, logprobs.tolist())

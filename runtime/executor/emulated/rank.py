@@ -22,6 +22,7 @@ from runtime.executor.spec import AdapterSpec, ExecutorSpec, Post
 from runtime.executor.stopwatch import Stopwatch
 from runtime.model.adapter import Adapter
 from runtime.model.config import LayerKind, ModelConfig
+from runtime.model.drafting import DraftModel
 from runtime.model.graphs import Replay
 from runtime.model.runner import Runner
 from runtime.paged_kv.cache import allocate_cache
@@ -56,7 +57,7 @@ class _EmulatedLoader(Loader):
         spec, links = self._spec, self._links
         roofline = Roofline(self._clock.card, config, kinds, spec.shards if sharded else 1)
         return EmulatedStage(
-            replace(config, vocab_size=spec.draw_below or spec.model.vocab_size),
+            replace(config, vocab_size=self._target_vocab_size),
             roofline,
             self._clock,
             is_first=links.previous is None,
@@ -67,19 +68,21 @@ class _EmulatedLoader(Loader):
 
     def _load_runner(self, cache: Tensor) -> tuple[Runner, Tensor | None]:
         config, kinds = self._spec.model, [self._spec.model.kinds[layer] for layer in self._layers]
-        stage = self._stage_of(config, kinds, drafts=bool(self._spec.draw_below), sharded=True)
+        stage = self._stage_of(config, kinds, drafts=False, sharded=True)
         if self._embedding_on_host:
             stage.keep_embedding_on_host(config)
         return Runner(stage, cache[:, :1]), None
 
     def _load_adapter(self, adapter: AdapterSpec, first: Runner) -> Adapter:
-        config = self._spec.model
+        config = self._spec.model.as_drafter(adapter.shortlist)
         stage = self._stage_of(config, [config.kinds[adapter.like_layer]], drafts=True, sharded=True)
         return ScriptedAdapter(stage, self._cache[:, -1:])
 
-    def _load_draft(self, draft: ModelConfig, blocks: int) -> Runner:
-        stage = self._stage_of(draft, draft.kinds, drafts=True, sharded=False)
-        return Runner(stage, allocate_cache(emulated_layout(1, self._spec.limits.block_size), blocks, _CPU))
+    def _draft_cache(self, draft: ModelConfig, blocks: int) -> Tensor:
+        return allocate_cache(emulated_layout(1, self._spec.limits.block_size), blocks, _CPU)
+
+    def _load_drafter(self, draft: ModelConfig, cache: Tensor) -> DraftModel:
+        return DraftModel(Runner(self._stage_of(draft, draft.kinds, drafts=True, sharded=False), cache))
 
     def _prepare(self, runner: Runner, query_lens: tuple[int, ...], eager: bool) -> None:
         def replay(forward: Replay) -> None:

@@ -14,6 +14,8 @@ from runtime.model.sharding import shard_config
 Lengths = NDArray[np.int64]
 _SAMPLING_KERNELS = 4  # around the head and the sampler: a norm, a selection of rows, two copies
 _CANDIDATE_KERNELS = 16
+_SPREADING_KERNELS = 2  # that put a shortlist's logits among all the tokens
+_RATING_KERNELS = 4
 _SCORING_PASSES = 6  # over the logits, reads and writes together
 _SECTOR_BYTES = 32
 
@@ -105,8 +107,19 @@ class Roofline:
         cost = self._beside_the_curve(self._kernel(2 * rows * self._own.hidden_size))
         return cost.plus(self._all_reduce(rows), self._shards > 1)
 
+    def _over_logits(self, rows: int) -> Cost:
+        """One pass over a shard's."""
+        return Cost(self._card.kernel_seconds(4 * rows * self._own.vocab_size), 1)
+
+    def rating(self, rows: int) -> Cost:
+        """The probabilities of a drafter's draws: a softmax, which reads twice and writes once, and a selection."""
+        return self._beside_the_curve(self._over_logits(3 * rows).plus(self._kernel(0), _RATING_KERNELS))
+
     def head(self, rows: int) -> Cost:
-        product = self._product(rows, self._own.hidden_size, self._own.vocab_size, self._own.head_format)
+        own = self._own
+        product = self._product(rows, own.hidden_size, own.covered_tokens, own.head_format)
+        if own.shortlist_bytes:
+            product = product.plus(self._over_logits(rows), _SPREADING_KERNELS)
         return self._beside_the_curve(product.plus(self._kernel(0), _SAMPLING_KERNELS))
 
     def sampling(self, rows: int, whole_rows: int) -> Cost:
