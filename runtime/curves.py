@@ -14,7 +14,8 @@ class CostCurve:
 
     def __init__(self, points: Iterable[Iterable[float]]) -> None:
         self.sizes, self.seconds = (list(column) for column in zip(*sorted(map(tuple, points)), strict=True))
-        self._measurements = 0
+        self._measurements, self._was_as_expected = 0, True
+        self._unconfirmed: tuple[float, float] | None = None  # a size, and the error that may be its own
         self._last_measured: dict[float, int] = {}  # by size
 
     @classmethod
@@ -44,30 +45,51 @@ class CostCurve:
     def scale(self, factor: float) -> None:
         self.seconds = [value * factor for value in self.seconds]
 
+    def keep_pace(self, ratio: float) -> None:
+        """Moves the whole curve towards a measurement that was `ratio` times what was expected."""
+        self.scale(1 + self._SHARED_RATE * self._believed_error(ratio))
+
+    def _believed_error(self, ratio: float) -> float:
+        return min(max(ratio, self._MOST_FALL), self.MOST_RISE) - 1
+
     def observe(self, size: float, seconds: float) -> None:
         """Moves the curve towards a measurement.
 
         A busy machine or longer contexts slow all sizes, so nearly all of the correction is shared. Otherwise a busy
-        spell would bend the curve at the sizes that were in use. But where a size has not been in use, the others have
-        kept the pace, and the error is its own.
+        spell would bend the curve at the sizes that were in use. But where a size has not been in use, the error is its
+        own, if the measurements before and after it show that the machine has kept its pace.
         """
         while size > self.sizes[-1]:
             self.seconds.append(self(2 * self.sizes[-1]))
             self.sizes.append(2 * self.sizes[-1])
         ratio = seconds / self(size)
-        error = min(max(ratio, self._MOST_FALL), self.MOST_RISE) - 1
         if len(self.sizes) == 1:
-            self.scale(1 + self._SHARED_RATE * error)
+            self.keep_pace(ratio)
             return
+        is_as_expected = 1 / self.MOST_RISE < ratio < self.MOST_RISE
+        if self._unconfirmed and is_as_expected:
+            self._bend(*self._unconfirmed)
+            ratio = seconds / self(size)
+        self._unconfirmed = None
+        if not self._is_stale(size):
+            self.keep_pace(ratio)
+            self._bend(size, self._believed_error(ratio) * self._OWN_RATE)
+        elif is_as_expected:
+            self._bend(size, (ratio - 1) * self._STALE_RATE)
+        elif self._was_as_expected:  # a fall is no stall, so it is believed in full
+            self._unconfirmed = size, self._believed_error(ratio) * self._STALE_RATE if ratio > 1 else ratio - 1
+        self._was_as_expected = is_as_expected
+
+    def _is_stale(self, size: float) -> bool:
+        """It also counts the measurement."""
         upper, share = self._between(size)
         nearest = self.sizes[upper if share > 0.5 else upper - 1]
         self._measurements += 1
-        is_stale = self._measurements - self._last_measured.get(nearest, 0) > self._STALE_AFTER
+        since = self._measurements - self._last_measured.get(nearest, 0)
         self._last_measured[nearest] = self._measurements
-        if is_stale:  # a fall is no stall, so it is believed in full
-            own_error = ratio - 1 if ratio < self._MOST_FALL else error * self._STALE_RATE
-        else:
-            self.scale(1 + self._SHARED_RATE * error)
-            own_error = error * self._OWN_RATE
-        self.seconds[upper - 1] *= 1 + own_error * (1 - share)
-        self.seconds[upper] *= 1 + own_error * share
+        return since > self._STALE_AFTER
+
+    def _bend(self, size: float, error: float) -> None:
+        upper, share = self._between(size)
+        self.seconds[upper - 1] *= 1 + error * (1 - share)
+        self.seconds[upper] *= 1 + error * share
