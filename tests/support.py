@@ -8,9 +8,11 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partialmethod
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -18,7 +20,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from runtime import SamplingParams
 from runtime.engine.depth import DepthController, Terms
+from runtime.engine.judge import Judge
+from runtime.engine.sequence import Sequence
+from runtime.executor.loading import Loader
 from runtime.kernels.native import instruction_sets
+from runtime.model.rounds import Rounds
 
 ROOT = Path(__file__).parents[1]
 GPU = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # with none, Triton is interpreted
@@ -204,3 +210,74 @@ def processes_of(executor):
 
 def descendants():
     return set(psutil.Process().children(recursive=True))
+
+
+def with_whole_rounds(monkeypatch):
+    """A CPU's engines get them too. Each replay runs the Python that a GPU would have captured."""
+
+    def load_rounds(loader, *parts):
+        return loader._captured(Rounds(*parts, loader._spec.max_depth), lambda run: run)
+
+    monkeypatch.setattr(Loader, "_load_rounds", load_rounds)
+
+
+def record_drafts(monkeypatch):
+    """A dict that gets each of a drafter's tokens and probabilities, by all that they should depend on."""
+    drafts, weighed, weigh, add_guess = {}, [], Judge.weigh, Sequence.add_guess
+
+    def recording_weigh(judge, token, probability, *rest):
+        weighed.append((token, probability))
+        return weigh(judge, token, probability, *rest)
+
+    def recording_add(sequence, guess):
+        drafts[sequence.rule.noise_seed, sequence.committed, *sequence.tokens] = weighed.pop()
+        add_guess(sequence, guess)
+
+    monkeypatch.setattr(Judge, "__init__", partialmethod(Judge.__init__, looks_up=False))
+    monkeypatch.setattr(Judge, "weigh", recording_weigh)
+    monkeypatch.setattr(Sequence, "add_guess", recording_add)
+    return drafts
+
+
+def assert_same_drafts(drafts, expected, at_least=100):
+    shared = sorted(drafts.keys() & expected.keys())
+    assert len(shared) >= at_least
+    assert [drafts[key][0] for key in shared] == [expected[key][0] for key in shared]
+    assert [drafts[key][1] for key in shared] == pytest.approx([expected[key][1] for key in shared], abs=1e-4)
+
+
+def hot_workload(count=6, new_tokens=30):
+    """So hot that the noise, which a drafter shares, often decides. Whole rounds can draw all of it."""
+    prompts, _ = mixed_workload(count)
+    kinds = [
+        {"temperature": 3},
+        {"temperature": 2, "top_p": 0.98},
+        {"temperature": 0},
+        {"temperature": 3, "min_p": 0.01},
+    ]
+    each_kind = zip(range(count), itertools.cycle(kinds))
+    return prompts, [SamplingParams(seed=index, max_tokens=new_tokens + index, **kind) for index, kind in each_kind]
+
+
+def write_eagle_head(folder, draft_vocab_size=240, **fields):
+    """A random one for `write_checkpoint`'s model, in the authors' layout."""
+    shapes = {"fc": (64, 192), "norm": (64,), "lm_head": (draft_vocab_size, 64)}
+    layer = {"self_attn.q_proj": (64, 128), "self_attn.k_proj": (32, 128), "self_attn.v_proj": (32, 128)}
+    layer |= {
+        "self_attn.o_proj": (64, 64),
+        "mlp.gate_proj": (96, 64),
+        "mlp.up_proj": (96, 64),
+        "mlp.down_proj": (64, 96),
+    }
+    layer |= dict.fromkeys(("hidden_norm", "input_layernorm", "post_attention_layernorm"), (64,))
+    shapes |= {f"midlayer.{name}": shape for name, shape in layer.items()}
+    torch.manual_seed(0)
+    tensors = {f"{name}.weight": ("norm" in name) + 0.1 * torch.randn(shape) for name, shape in shapes.items()}
+    tensors["d2t"] = torch.randperm(VOCAB)[:draft_vocab_size].sort().values - torch.arange(draft_vocab_size)
+    config = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1}
+    config |= {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config |= {"vocab_size": VOCAB, "draft_vocab_size": draft_vocab_size, "max_position_embeddings": 16}
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config | {"torch_dtype": "float16"} | fields))
+    return folder

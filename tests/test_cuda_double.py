@@ -78,6 +78,22 @@ def test_one_device_with_graphs_overlap_and_swapping(model, log):
     assert stats["d2h_bytes"] and "cuda:0 with triton kernels" in description and "by a process" in description
 
 
+def test_whole_rounds_of_an_eagle_head(log):
+    script = """
+from runtime import LLM, SamplingParams
+options = {"draft_model": "tests/eagle/plain", "num_speculative_tokens": 1, "max_num_seqs": 1, "max_model_len": 16}
+prompt, params = {"prompt_token_ids": [1, 2, 3]}, SamplingParams(seed=0, temperature=3, max_tokens=7)
+for device in ("cuda", "cpu"):
+    with LLM("tests/eagle/target", device=device, max_num_batched_tokens=2, block_size=4, **options) as llm:
+        (result,) = llm.generate(prompt, params)
+        print(result.outputs[0].token_ids, result.metrics.accepted_tokens, llm._frontend.engine.description, sep=";")
+"""
+    done = on_the_double(log, "-c", script)
+    assert done.returncode == 0, done.stderr
+    (*on_the_gpu, description), (*on_the_cpu, _) = (line.split(";") for line in done.stdout.splitlines())
+    assert on_the_gpu == on_the_cpu and int(on_the_cpu[1]) and "whole rounds" in description
+
+
 def test_a_pool(model, log):
     options = {"draft_workers": 1, "target_workers": 1, "num_speculative_tokens": 1, "dma_placement": "thread"}
     stats, _ = run_engine(model, log, draft_model=model, enforce_eager=True, **options)

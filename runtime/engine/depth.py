@@ -128,6 +128,12 @@ class DepthController:
         elif self.draft:
             self.draft.scale(min(seconds / self.draft(rows), CostCurve.MOST_RISE))
 
+    def observe_round(self, batch: int, depth: int, seconds: float) -> None:
+        """Of one whose parts were not timed."""
+        ratio = seconds / (self.target(batch * (depth + 1)) + depth * self._drafting(batch))
+        for curve in filter(None, (self.target, self.draft)):
+            curve.keep_pace(ratio)
+
     def observe(self, accepted: int, verified: int) -> None:
         # Probes are rare, so older evidence has to give way to them sooner.
         self._acceptance.observe(accepted, verified, memory=100 if self._speculating else 8)

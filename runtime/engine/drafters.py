@@ -1,6 +1,7 @@
 """A drafter's cache, as the engine keeps it: what it has read of each sequence, and what it must read next."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from runtime.engine.sequence import Sequence
 from runtime.executor.commands import Drafted
@@ -8,6 +9,15 @@ from runtime.model.chunk import Chunk, Drafting, Drafts
 from runtime.paged_kv.block_pool import BlockPool, BlockTable
 
 Ask = Callable[[Drafting], Drafted | None]  # waits for the executor. None if its ranks were lost
+
+
+class Traits(NamedTuple):
+    """Of a drafter, as its `ModelConfig` has them."""
+
+    context: int
+    vocab_size: int
+    lead: int = 0
+    usual_reading: int = 2
 
 
 def draft_chunk(sequence: Sequence, start: int, end: int, table: BlockTable, vocab_size: int, lead: int = 0) -> Chunk:
@@ -29,12 +39,9 @@ def draft_chunk(sequence: Sequence, start: int, end: int, table: BlockTable, voc
 class ModelDrafter:
     """A smaller model with its own cache. It reads a sequence only once asked to draft for it."""
 
-    lead = 0  # the first tokens of a sequence, which it does not read
-    usual_reading = 2  # the most tokens that are new to it after a round of its own drafts
-
-    def __init__(self, ask: Ask, pool: BlockPool, max_tokens: int, context: int, vocab_size: int) -> None:
+    def __init__(self, ask: Ask, pool: BlockPool, max_tokens: int, traits: Traits) -> None:
         self._ask, self.pool, self._max_tokens = ask, pool, max_tokens
-        self.context, self._vocab_size = context, vocab_size
+        self.context, self._vocab_size, self.lead, self.usual_reading = traits
 
     def lose_all(self) -> None:
         self.pool.forget_prefixes()
@@ -84,3 +91,22 @@ class ModelDrafter:
         if fits := pool.cost(cached, tokens) <= pool.num_free:
             sequence.tables[pool] = pool.open(cached, tokens)
         return fits
+
+
+class FeatureDrafter(ModelDrafter):
+    """It reads features beside the tokens, which lie in the target's cache."""
+
+    def __init__(self, ask: Ask, pool: BlockPool, max_tokens: int, traits: Traits, target_pool: BlockPool) -> None:
+        super().__init__(ask, pool, max_tokens, traits)
+        self._target_pool = target_pool
+
+    def _drafting(self, chunks: dict[Sequence, Chunk], depths: list[int]) -> Drafting:
+        return Drafting(list(chunks.values()), depths, [each.tables[self._target_pool].blocks for each in chunks])
+
+    def has_read(self, sequence: Sequence, positions: int) -> None:
+        """What it read with guessed features is read again, even if the tokens were right."""
+        super().has_read(sequence, min(positions, sequence.committed - self.lead))
+
+    def _block_names(self, hashes: list[bytes]) -> list[bytes]:
+        """Each of its blocks ends on a token of the target's next one."""
+        return hashes[1:]

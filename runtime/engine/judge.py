@@ -7,7 +7,7 @@ from typing import NamedTuple
 from runtime.engine.guesses import Guess, Opinion, Record
 from runtime.engine.lookup import LONGEST_MATCH
 from runtime.engine.sequence import Sequence
-from runtime.model.chunk import Chunk, Drafts, Draws
+from runtime.model.chunk import Chunk, Drafts, Draws, RoundResult
 
 # Records are kept by grade: of the drafter's probability, and of the length of the lookup's match.
 _PROBABILITY_GRADES = (0.25, 0.5, 0.75, 0.9)
@@ -82,6 +82,13 @@ class Judge:
             if guess.token != token:
                 sequence.forget_kv_from(len(sequence.tokens) - 1)
                 return
+
+    def add_round(self, sequence: Sequence, result: RoundResult) -> None:
+        """Lengthens the tail by the drafts that a device has chosen, as far as there is room."""
+        steps = zip(result.drafts[: sequence.room], *result.own_drafts, strict=False)
+        for draft, own_token, probability in steps:
+            guess = self.weigh(own_token, probability, self.hint(sequence), sequence.rule.greedy)
+            sequence.add_guess(guess._replace(token=draft))
 
     def add_copy(self, sequence: Sequence, count: int) -> None:
         """Lengthens the tail by what followed its last tokens before, if they stood anywhere."""

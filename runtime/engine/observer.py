@@ -7,7 +7,7 @@ from typing import NamedTuple
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduler import Work
 from runtime.engine.trace import Trace
-from runtime.executor.commands import Drafted, Ran, Run
+from runtime.executor.commands import Drafted, Ran, Run, Verified
 
 
 class Tap(NamedTuple):
@@ -30,6 +30,11 @@ class Observer:
     def drafted(self, drafted: Drafted) -> None:
         self._stats.busy_s += drafted.busy_seconds / self._stages
         self._trace.span(self._track(0), "draft", drafted.started, drafted.seconds, requests=len(drafted.drafts))
+
+    def verified(self, verified: Verified, depth: int) -> None:
+        self._stats.busy_s += verified.busy_seconds
+        requests = len(verified.results)
+        self._trace.span(self._track(0), "round", verified.started, verified.seconds, requests=requests, depth=depth)
 
     def _track(self, stage: int) -> str:
         return f"stage {stage}" if self._stages > 1 else "compute"

@@ -75,6 +75,12 @@ class Scheduler:
         missing = (pool.missing(each.tables[pool], len(each.tokens) + more_tokens) for each in self.running)
         return sum(missing) > pool.num_free
 
+    def admits_none(self) -> bool:
+        """Whether it is sure that the next plan would start no sequence."""
+        if not (first := self.waiting.next_in_turn()):
+            return True
+        return len(self.running) == self.max_seqs and not self.waiting.makes_way_for(first)
+
     def plan(
         self,
         most_draws: int | None = None,

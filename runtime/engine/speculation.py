@@ -131,3 +131,10 @@ class Speculator:
             self.depth.observe(*counts)
             if rows == sum(chunk.sampled for chunk in chunks):  # prefill rows skip the head, and cost less
                 self.depth.target.observe(rows, seconds)
+
+    def learn_round(self, batch: int, depth: int, seconds: float) -> None:
+        """As `learn_forward`, for a whole round."""
+        counts = self.judge.take_counts()
+        if isinstance(self.depth, DepthController):
+            self.depth.observe(*counts)
+            self.depth.observe_round(batch, depth, seconds)

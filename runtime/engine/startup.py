@@ -6,7 +6,7 @@ from typing import Any
 
 from runtime.curves import CostCurve
 from runtime.engine.depth import DepthController
-from runtime.engine.drafters import ModelDrafter
+from runtime.engine.drafters import FeatureDrafter, ModelDrafter, Traits
 from runtime.engine.lookahead import Lookahead
 from runtime.engine.measuring import measure_copies, measure_rows
 from runtime.engine.observer import Observer, Tap
@@ -28,8 +28,12 @@ from runtime.executor.spec import ExecutorSpec, Limits, Post
 from runtime.kernels.cores import thread_limit
 from runtime.model.chunk import Drafting
 from runtime.model.config import ModelConfig
-from runtime.model.describe import load_config
+from runtime.model.describe import load_config, read_fields, reads_features
+from runtime.model.eagle_config import describe_eagle
+from runtime.model.features import feature_layers
 from runtime.model.formats import quantised_on_load
+from runtime.model.hub import locate
+from runtime.model.lora import PEFT_CONFIG
 from runtime.model.sharding import shard_config, undivided
 from runtime.paged_kv.block_pool import BlockPool
 from runtime.paged_kv.extents import Extents
@@ -50,14 +54,32 @@ def config_for(options: EngineOptions, longest: int = 2**31) -> ModelConfig:
     )
 
 
+def _eagle_config(options: EngineOptions, draft: str, target: ModelConfig) -> ModelConfig | None:
+    """None if `draft` is a whole model."""
+    folder = locate(draft)
+    fields = {} if (folder / PEFT_CONFIG).exists() else read_fields(draft, folder)
+    if not reads_features(fields):
+        return None
+    if options.pooled or options.pipeline_parallel_size > 1:
+        raise ValueError(f"{draft} reads the target's hidden states, so it cannot draft for a pipeline or in a pool")
+    if options.emulated:
+        raise ValueError(f"{draft} reads the target's hidden states, and an emulated card has none")
+    config = describe_eagle(draft, folder, fields, target, options.load_format)
+    if config.head_outputs < config.vocab_size and options.draft_vocab_size:
+        raise ValueError(f"{draft} already has a head of {config.head_outputs} tokens; leave draft_vocab_size out")
+    return config
+
+
 def draft_config_for(options: EngineOptions, draft: str, target: ModelConfig) -> ModelConfig:
-    config = load_config(
+    config = _eagle_config(options, draft, target) or load_config(
         draft,
         options.dtype,
         longest=target.context,
         load_format=options.load_format,
         kv_cache_dtype=options.kv_cache_dtype,
-    ).as_drafter(options.draft_vocab_size)
+    )
+    if config.head_outputs == config.vocab_size:
+        config = config.as_drafter(options.draft_vocab_size)
     quantization = options.draft_quantization
     if quantization == "auto":
         quantization = "none" if config.scheme or config.step_bytes < _LEAST_BYTES_TO_QUANTISE else "int8"
@@ -101,9 +123,10 @@ class Blueprint:
 
     @property
     def token_bytes(self) -> int:
-        """Of KV, over all ranks."""
+        """Of KV and features, over all ranks."""
         shards = self.options.tensor_parallel_size
-        return shards * shard_config(self.config, shards).kv_layout(1).token_bytes
+        own = shard_config(self.config, shards)
+        return own.kv_layout(1, shards * own.layers + feature_layers(own, self.draft)).token_bytes
 
     def spec(self, **fields: Any) -> ExecutorSpec:
         """For the model on one stage, but for the `fields` given."""
@@ -148,7 +171,7 @@ class Assembly:
             self._host_tokens = host_store_tokens(gigabytes, blueprint.token_bytes, blueprint.site.host_bytes)
         spec = blueprint.spec(draft=blueprint.draft, host_tokens=self._host_tokens, **spec_fields)
         self.executor = _start_executor(spec, blueprint.site)
-        self._stats = EngineStats()
+        self._stats, self._target_pool = EngineStats(), self._pool()
         self.observer = Observer(self._stats, blueprint.trace, spec.stages, blueprint.token_bytes, blueprint.tap)
 
     def __enter__(self) -> "Assembly":
@@ -169,7 +192,7 @@ class Assembly:
     def scheduler(self, looks_ahead: bool) -> Scheduler:
         options, size, token_bytes = self._options, self._options.block_size, self._blueprint.token_bytes
         lookahead = Lookahead(self.executor.stages, self.forward_cost) if looks_ahead else None
-        basics = self._pool(), options.max_num_seqs, options.max_num_batched_tokens, self._stats, lookahead
+        basics = self._target_pool, options.max_num_seqs, options.max_num_batched_tokens, self._stats, lookahead
         if not self._host_tokens:
             return Scheduler(*basics)
         host = Extents(self._host_tokens // size, size)
@@ -182,8 +205,9 @@ class Assembly:
         return drafted
 
     def _drafter(self, draft: ModelConfig) -> ModelDrafter:
-        most_rows = self._options.max_num_batched_tokens
-        return ModelDrafter(self._ask_drafter, self._pool(), most_rows, draft.context, draft.vocab_size)
+        traits = Traits(draft.context, draft.vocab_size, draft.lead, draft.usual_reading(self._options.max_depth))
+        basics = self._ask_drafter, self._pool(), self._options.max_num_batched_tokens, traits
+        return FeatureDrafter(*basics, self._target_pool) if draft.features else ModelDrafter(*basics)
 
     def speculator(self) -> Speculator | None:
         options, draft = self._options, self._blueprint.draft
@@ -196,20 +220,30 @@ class Assembly:
         return Speculator(self._drafter(draft) if draft else None, depth, stepwise=not self.executor.asynchronous)
 
     def describe(self) -> str:
-        options, (blocks, description, dma_placement) = self._options, self.executor.loaded
+        options, (blocks, description, dma_placement, most_in_a_round) = self._options, self.executor.loaded
         if options.tensor_parallel_size > 1:
             description = f"{options.tensor_parallel_size} shards on {description}"
         description += f", KV for {blocks * options.block_size} tokens"
         if options.draft_model:
             drafter = describe_draft(self._blueprint.draft) if self._blueprint.draft else options.draft_model
             description += f", drafts from {drafter} at depth {options.num_speculative_tokens}"
+        if any(most_in_a_round):
+            description += f", whole rounds for up to {max(most_in_a_round)} sequences"
         if dma_placement:
             description += f", host KV for {self._host_tokens} tokens copied by a {dma_placement}"
         return description
 
 
+def _round_depths(blueprint: Blueprint) -> list[int]:
+    """Only one shard has the drafter, and a whole round brings no hidden states back."""
+    options = blueprint.options
+    if options.ranks > 1 or blueprint.tap or not options.max_depth:
+        return []
+    return list(range(1 if options.num_speculative_tokens == "auto" else options.max_depth, options.max_depth + 1))
+
+
 def start_stepping(blueprint: Blueprint) -> StepEngine:
     options = blueprint.options
-    with Assembly(blueprint) as parts:
+    with Assembly(blueprint, round_depths=_round_depths(blueprint)) as parts:
         scheduler, speculator = parts.scheduler(options.lookahead == "on"), parts.speculator()
         return StepEngine(parts.executor, scheduler, speculator, parts.observer, parts.describe(), options.ranks > 1)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from runtime.engine.masking import forced_tokens_pay, masks_for, needs_masks
 from runtime.engine.observer import Observer
+from runtime.engine.rounds import Launched, WholeRounds
 from runtime.engine.scheduler import Scheduler, Work
 from runtime.engine.sequence import Sequence
 from runtime.engine.speculation import Choice, Speculator
@@ -37,7 +38,10 @@ class StepEngine:
         self.capacity, self.concurrency = scheduler.capacity, scheduler.max_seqs
         self.overlap = executor.asynchronous  # the next step is scheduled while this one runs
         self._in_flight: _Step | None = None
-        self._put_off: Choice | None = None  # until the step in flight has been collected
+        has_rounds = executor.loaded.most_in_a_round
+        self._rounds = WholeRounds(executor, scheduler, speculator, observer) if speculator and has_rounds else None
+        self._round_in_flight: Launched | None = None
+        self._put_off: Choice | None = None  # until what is in flight has been collected
         self._events: deque[Event] = deque()
         self._tickets = itertools.count()
 
@@ -52,9 +56,20 @@ class StepEngine:
         self.scheduler.remove(sequence)
 
     def step(self) -> list[Sequence]:
-        previous, self._in_flight = self._in_flight, None
         choice = self._put_off or (self.speculator.choose(self.scheduler.running) if self.speculator else Choice())
         self._put_off = None
+        if self._rounds and not self._in_flight:
+            unread = self._round_in_flight
+            self._round_in_flight = self._rounds.launch(choice, unread)
+            if unread:
+                self._put_off = None if self._round_in_flight else choice
+                return self._rounds.collect(unread)
+            if self._round_in_flight:
+                return []
+        return self._step_in_parts(choice)
+
+    def _step_in_parts(self, choice: Choice) -> list[Sequence]:
+        previous, self._in_flight = self._in_flight, None
         # Drafts need the tokens that are still on the device, and a preempted sequence would lose its own.
         if previous and (choice.depth or self.scheduler.would_preempt() or forced_tokens_pay(self.scheduler.running)):
             self._put_off = choice
@@ -137,5 +152,5 @@ class StepEngine:
         return advanced
 
     def close(self) -> None:
-        self._in_flight = None
+        self._in_flight = self._round_in_flight = None
         self.executor.close()

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from runtime.executor.processes.records import message
 from runtime.executor.processes.supervisor import Lost
-from runtime.model.chunk import Chunk, Drafting, Drafts, Draws, EarlyDrafts, Masks
+from runtime.model.chunk import Chunk, Drafting, Drafts, Draws, EarlyDrafts, Masks, RoundResult, RoundRow
 from runtime.paged_kv.extents import Segment
 
 
@@ -67,6 +67,20 @@ class Drafted(NamedTuple):
     drafts: Sequence[Drafts]  # by chunk
 
 
+class Round(NamedTuple):
+    """Drafts and verifies, on an executor that is `Loaded` for it. `Verified` answers it."""
+
+    rows: Sequence[RoundRow]
+    depth: int
+
+
+class Verified(NamedTuple):
+    started: float  # as in `Ran`
+    seconds: float
+    busy_seconds: float
+    results: Sequence[RoundResult]  # by row
+
+
 @message
 class MasksFor(NamedTuple):
     ticket: int  # of a run
@@ -104,10 +118,11 @@ class Loaded(NamedTuple):
     blocks: int
     description: str
     dma_placement: str | None
+    most_in_a_round: Sequence[int] = ()  # sequences, by depth
 
 
-Command = Run | Draft | Settle | MasksFor | Move | Rehearse
-Event = Ran | Drafted | Moved | Loaded | Lost
+Command = Run | Draft | Round | Settle | MasksFor | Move | Rehearse
+Event = Ran | Drafted | Verified | Moved | Loaded | Lost
 
 
 class Executor(Protocol):

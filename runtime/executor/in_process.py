@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from runtime.executor.commands import Command, Draft, Drafted, Event, MasksFor, Rehearse, Run
+from runtime.executor.commands import Command, Draft, Drafted, Event, MasksFor, Rehearse, Round, Run
 from runtime.executor.opening import open_rank
 from runtime.executor.rank import Pending
 from runtime.executor.spec import ExecutorSpec, Post
@@ -20,6 +20,8 @@ class InProcessExecutor:
     def submit(self, command: Command) -> None:
         if isinstance(command, MasksFor):
             self.rank.take_masks(command)
+        elif isinstance(command, Round):
+            self._pending.append(self.rank.round(command))
         else:
             assert isinstance(command, Run | Rehearse)
             self.rank.launch(command, self._pending.append)

@@ -1,6 +1,8 @@
 """Loads one rank's share of a model: sizes its cache, and builds its runners."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,15 +12,21 @@ from runtime.executor.copier import Copier
 from runtime.executor.links import Links
 from runtime.executor.memory import Room, kv_blocks, room_on
 from runtime.executor.spec import AdapterSpec, ExecutorSpec, Post
-from runtime.kernels import kernels_for
+from runtime.kernels import Matrix, kernels_for
 from runtime.model.adapter import Adapter
+from runtime.model.checkpoint import TABLES
 from runtime.model.config import ModelConfig
-from runtime.model.decoder import Stage
+from runtime.model.decoder import Stage, load_table
 from runtime.model.drafting import DraftModel
+from runtime.model.eagle import EagleFusion, EagleStage
+from runtime.model.features import FeatureModel, FeatureStore, FeatureWriter, feature_layers
+from runtime.model.graphs import Recorder, cuda_recorder
 from runtime.model.lora import open_weights
+from runtime.model.rounds import Rounds
 from runtime.model.runner import Runner
 from runtime.model.sharding import ShardedStage, shard_config
 from runtime.model.shortlist import shortlist_for
+from runtime.model.tensors import Tensors
 from runtime.model.weights import SafetensorsWeights
 from runtime.paged_kv.cache import allocate_cache
 from runtime.paged_kv.host_store import HostStore
@@ -37,6 +45,7 @@ class Holdings:
     copier: Copier | None
     tap: Tensor | None  # each forward fills its first rows
     eager: bool
+    rounds: Rounds | None = None
 
 
 def load_runner(config: ModelConfig, load_format: str, cache: Tensor) -> Runner:
@@ -53,7 +62,9 @@ class Loader:
         self._draft = spec.draft if post.rank == 0 else None
         self._target_vocab_size = spec.draw_below or spec.model.vocab_size
         self._adapter = spec.adapter if self._stage == 0 else None
-        self._layout = self._own.kv_layout(spec.limits.block_size, len(self._layers) + bool(self._adapter))
+        extra_layers = bool(self._adapter) + feature_layers(self._own, self._draft)
+        self._layout = self._own.kv_layout(spec.limits.block_size, len(self._layers) + extra_layers)
+        self._most_rows = spec.limits.max_num_batched_tokens + _MOST_SCRATCH_ROWS
         # A first stage that drafts also holds a head. An embedding of its own can then stay in host memory (section
         # 6). That adds to every tick, so it is done only where it gains a fair share of KV.
         self._embedding_on_host = False
@@ -71,13 +82,19 @@ class Loader:
         shortlist_bytes = (own.as_drafter(adapter.shortlist) if adapter else own).shortlist_bytes
         return sum(own.bytes_of(own.kinds[layer]) for layer in layers) + table_bytes + shortlist_bytes
 
+    @property
+    def _draft_shares_the_embedding(self) -> bool:
+        recipe = self._draft.features if self._draft else None
+        return recipe is not None and not recipe.has_embedding and self._spec.shards == 1
+
     def _blocks_that_fit(self) -> int:
         spec, size, block_bytes = self._spec, self._weight_bytes(), self._layout.block_bytes
         part = "the draft " if spec.draw_below else f"rank {self._post.rank} of " if spec.ranks > 1 else ""
         weights = {part + spec.model.name: size}
         neighbours = [*self._post.neighbours, *[size] * (self._links.sharers - 1)]
         if self._draft:
-            weights[f"the draft {self._draft.name}"] = self._draft.weight_bytes
+            shared = self._draft.embedding_bytes if self._draft_shares_the_embedding else 0
+            weights[f"the draft {self._draft.name}"] = self._draft.weight_bytes - shared
             block_bytes += self._draft.kv_layout(spec.limits.block_size).block_bytes
         return kv_blocks(spec.limits, spec.model, self._room(), weights, block_bytes, neighbours)
 
@@ -86,10 +103,18 @@ class Loader:
         weights = open_weights(spec.model, spec.load_format, self._device)
         parts = spec.model, weights, kernels_for(self._device), self._layers, self._adapter is not None
         stage = ShardedStage(*parts, shards) if shards else Stage(*parts, self._embedding_on_host)
-        if spec.tapped_layer is None or spec.tapped_layer not in self._layers:
-            return Runner(stage, cache), None
-        tap = stage.new_hidden(spec.limits.max_num_batched_tokens + _MOST_SCRATCH_ROWS)
-        return Runner(stage, cache, {self._layers.index(spec.tapped_layer): tap}), tap
+        taps: dict[int, Tensor] = defaultdict(partial(stage.new_hidden, self._most_rows))
+        tap = write_features = None
+        if spec.tapped_layer is not None and spec.tapped_layer in self._layers:
+            tap = taps[self._layers.index(spec.tapped_layer)]
+        if (draft := self._draft) and draft.features:
+            fuse = EagleFusion(draft, open_weights(draft, spec.load_format, self._device), stage.kernels)
+            streams = [taps[layer] for layer in draft.features.taps]
+            write_features = FeatureWriter(streams, fuse, self._feature_store(draft)).write
+        return Runner(stage, cache, dict(taps), write_features), tap
+
+    def _feature_store(self, draft: ModelConfig) -> FeatureStore:
+        return FeatureStore(self._cache[:, len(self._layers) :], draft)
 
     def _allocate(self, blocks: int) -> tuple[Tensor, Copier | None]:
         if not self._spec.host_tokens:
@@ -114,6 +139,31 @@ class Loader:
         stage.head = stage.kernels.first_outputs(stage.head, len(drawable))
         return DraftModel(runner, shortlist_for(stage, draft.covered_tokens, drawable))
 
+    def _whole_embedding(self, target: Stage) -> Matrix | None:
+        """The target's. The drafter has no shards, so beside a shard it needs a copy."""
+        if self._draft_shares_the_embedding:
+            return target.embedding
+        weights = open_weights(self._spec.model, self._spec.load_format, self._device)
+        return load_table(Tensors(self._spec.model, weights), TABLES[0], target.kernels)
+
+    def _load_feature_model(self, draft: ModelConfig, cache: Tensor, target: Stage) -> FeatureModel:
+        assert draft.features
+        embedding = None if draft.features.has_embedding else self._whole_embedding(target)
+        weights = open_weights(draft, self._spec.load_format, self._device)
+        stage = EagleStage(draft, weights, target.kernels, embedding, self._most_rows)
+        shortlist = shortlist_for(stage, draft.covered_tokens, range(draft.head_outputs))
+        return FeatureModel(stage, cache, self._feature_store(draft), shortlist)
+
+    def _load_rounds(self, target: Runner, drafter: DraftModel, draft: ModelConfig) -> Rounds | None:
+        if self._device.type != "cuda":
+            return None
+        return self._captured(Rounds(target, drafter, draft, self._spec.max_depth), cuda_recorder(self._device))
+
+    def _captured(self, rounds: Rounds, record: Recorder) -> Rounds:
+        limits = self._spec.limits
+        rounds.capture(limits.max_num_seqs, limits.max_num_batched_tokens, self._spec.round_depths, record)
+        return rounds
+
     def _prepare(self, runner: Runner, query_lens: tuple[int, ...], eager: bool) -> None:
         runner.prepare(self._spec.limits.max_num_seqs, self._spec.limits.max_num_batched_tokens, query_lens, eager)
 
@@ -135,13 +185,19 @@ class Loader:
             self._prepare(alone.runner, (1, spec.max_depth + 1), eager)
             return Holdings(alone.runner, alone, None, copier, None, eager)
 
-        adapter = drafter = None
+        adapter = drafter = rounds = None
         runner, tap = self._load_runner(self._cache[:, : len(self._layers)])
         self._prepare(runner, (1, spec.max_depth + 1), eager)
         if self._adapter:
             adapter = self._load_adapter(self._adapter, runner)
             self._prepare(adapter.runner, (1,), eager)
-        if self._draft:
-            drafter = self._load_drafter(self._draft, self._draft_cache(self._draft, blocks))
-            self._prepare(drafter.runner, (1, 2), spec.enforce_eager)
-        return Holdings(runner, drafter, adapter, copier, tap, eager)
+        if draft := self._draft:
+            cache = self._draft_cache(draft, blocks)
+            drafter = (
+                self._load_feature_model(draft, cache, runner.stage)
+                if draft.features
+                else self._load_drafter(draft, cache)
+            )
+            self._prepare(drafter.runner, (1, draft.usual_reading(spec.max_depth)), spec.enforce_eager)
+            rounds = self._load_rounds(runner, drafter, draft) if spec.round_depths and not eager else None
+        return Holdings(runner, drafter, adapter, copier, tap, eager, rounds)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runtime.executor.commands import Draft, Drafted, Loaded, MasksFor, Move, Moved, Ran, Rehearse, Run
+from runtime.executor.commands import Draft, Drafted, Loaded, MasksFor, Move, Moved, Ran, Rehearse, Round, Run, Verified
 from runtime.executor.links import Links
 from runtime.executor.loading import Holdings, Loader
 from runtime.executor.processes import watchdog
@@ -21,7 +21,7 @@ from runtime.model.runner import computing_on
 from runtime.model.sampler import Samples
 from runtime.model.staging import Download
 
-Pending = Callable[[], Ran | Drafted]  # waits for the device
+Pending = Callable[[], Ran | Drafted | Verified]  # waits for the device
 Report = Callable[[Pending], object]
 Arrival = Callable[[], Tensor]  # waits for the stream that the stage before sends
 _SLOWDOWN_ALLOWED = 20
@@ -96,7 +96,9 @@ class Rank:
     def describe(self) -> Loaded:
         holdings, description = self.holdings, self._description()
         description += ", without graphs" if holdings.eager and self.asynchronous else ""
-        return Loaded(holdings.runner.num_blocks, description, holdings.copier.placement if holdings.copier else None)
+        placement = holdings.copier.placement if holdings.copier else None
+        most_in_a_round = holdings.rounds.most_sequences if holdings.rounds else []
+        return Loaded(holdings.runner.num_blocks, description, placement, most_in_a_round)
 
     def expect(self, run: Run) -> Arrival | None:
         """Posts a run's receive. It may be called early, from another thread, for each run in turn."""
@@ -119,6 +121,20 @@ class Rank:
             watchdog.end(watched)
             self._row_seconds.append(seconds / rows)
             return Drafted(command.ticket, watch.started, seconds, watch.busy_seconds(laps), drafts())
+
+        return answer
+
+    def round(self, command: Round) -> Callable[[], Verified]:
+        """As `draft`. Only a rank in its engine's process has rounds, and no watchdog watches that."""
+        assert self.holdings.rounds is not None
+        with computing_on(self.device):
+            watch = self._stopwatch()
+            results = self.holdings.rounds.launch(*command)
+            watch.mark()
+
+        def answer() -> Verified:
+            (seconds,) = laps = watch.laps()
+            return Verified(watch.started, seconds, watch.busy_seconds(laps), results())
 
         return answer
 

@@ -1,5 +1,6 @@
 """What an executor is to load, and where each of its ranks stands."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,6 +44,7 @@ class ExecutorSpec:
     tapped_layer: int | None = None  # the stream that enters it comes back with each run
     scripted_acceptance: float | None = None  # on an emulated card
     blocks: int | None = None  # by default, as many as fit every rank
+    round_depths: Sequence[int] = ()  # of the whole rounds that it should have, if its device has graphs
 
     @property
     def stages(self) -> int:

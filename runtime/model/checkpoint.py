@@ -37,6 +37,7 @@ def usual_name(stored: str) -> str:
     """A base model's tensors lack the prefix, a wrapped model's have more, and stacked experts lack the suffix."""
     bare = re.sub(r"^((model|language_model|text_model)\.)+", "", stored)
     bare = re.sub(r"_proj(_scale(_inv)?)?$", r"_proj.weight\1", bare)
+    bare = re.sub(r"^midlayer\.", "layers.0.", bare)  # as EAGLE-3's authors call a head's layer
     return bare if bare.startswith(HEAD) else f"model.{bare}"
 
 

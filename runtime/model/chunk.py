@@ -120,6 +120,25 @@ class Drafts(NamedTuple):
     probabilities: Sequence[float] = ()
 
 
+class RoundRow(NamedTuple):
+    """One sequence's share of a whole round. The device adds what an earlier, unread round has gained."""
+
+    length: int  # its committed tokens, as far as the host knows
+    recent: Sequence[int]  # the last of them: the drafter's usual reading
+    earlier_row: int  # its place in the unread round, or -1
+    blocks: Sequence[int]
+    draft_blocks: Sequence[int]
+    rule: SamplingRule
+    hints: Sequence[int] = ()  # what prompt lookup expects after `recent`
+    overrules_below: float = 0.0  # while the hints come true, they replace drafts of a lower probability
+
+
+class RoundResult(NamedTuple):
+    own_drafts: Drafts  # the drafter's
+    drafts: Sequence[int]  # that were verified: its own, or hints
+    draws: Sequence[int]  # the target's: one more
+
+
 class EarlyDrafts(NamedTuple):
     """A first stage's guesses at what the last will draw: one for each chunk that samples."""
 

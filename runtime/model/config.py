@@ -23,6 +23,19 @@ class LayerKind(NamedTuple):
     formats: Mapping[str, WeightFormat] = {}  # by role; the others hold floats
 
 
+class FeatureRecipe(NamedTuple):
+    """Of a drafter that reads features: one vector a position, fused from its target's hidden states."""
+
+    taps: list[int]  # the target's layers whose inputs are fused. One past the last means that one's output
+    tap_size: int
+    head_outputs: int
+    has_embedding: bool  # else it takes the target's
+    norm_all_taps: bool = False
+    norm_each_tap: bool = False
+    norm_before_residual: bool = False
+    norm_output: bool = False  # as it becomes the next position's features
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     name: str
@@ -60,6 +73,7 @@ class ModelConfig:
     table_formats: dict[str, WeightFormat] = field(default_factory=dict)  # by name; the others hold floats
     kv_cache_dtype: str = "auto"
     shortlist: int | None = None  # as a drafter: the most tokens that its head covers
+    features: FeatureRecipe | None = None
 
     @property
     def layers(self) -> int:
@@ -131,12 +145,16 @@ class ModelConfig:
         return self.table_formats.get(TABLES[0 if self.tied_head else 1])
 
     @property
+    def head_outputs(self) -> int:
+        return self.features.head_outputs if self.features else self.vocab_size
+
+    @property
     def head_bytes(self) -> int:
-        return self.matrix_bytes(self.head_format, self.vocab_size, self.hidden_size)
+        return self.matrix_bytes(self.head_format, self.head_outputs, self.hidden_size)
 
     @property
     def covered_tokens(self) -> int:
-        return min(self.shortlist or self.vocab_size, self.vocab_size)
+        return min(self.shortlist or self.vocab_size, self.head_outputs)
 
     @property
     def covered_head_bytes(self) -> int:
@@ -145,10 +163,30 @@ class ModelConfig:
     @property
     def shortlist_bytes(self) -> int:
         """It is a copy, beside the whole head."""
-        return self.covered_head_bytes if self.covered_tokens < self.vocab_size else 0
+        return self.covered_head_bytes if self.covered_tokens < self.head_outputs else 0
 
     def as_drafter(self, shortlist: int | None = None) -> "ModelConfig":
         return replace(self, shortlist=shortlist or max(_LEAST_SHORTLIST, self.vocab_size // _SHORTLIST_DIVISOR))
+
+    @property
+    def lead(self) -> int:
+        """As a drafter: the first tokens that it does not read, since it pairs each with the features before it."""
+        return 1 if self.features else 0
+
+    def usual_reading(self, max_depth: int) -> int:
+        """As a drafter: the most tokens that it must read after a round of its own drafts.
+
+        A model has read all but the last draft and the target's token. But guessed features must give way to true ones.
+        """
+        return max_depth + 1 if self.features else 2
+
+    @property
+    def _feature_bytes(self) -> int:
+        """The matrix that fuses the taps, and the first attention's second input."""
+        if not self.features:
+            return 0
+        fusing = self.matrix_bytes(None, self.hidden_size, len(self.features.taps) * self.features.tap_size)
+        return fusing + sum(self.matrix_bytes(self.kinds[0].formats.get(role), *self.shape(role)) for role in "qkv")
 
     @property
     def step_bytes(self) -> int:
@@ -158,7 +196,7 @@ class ModelConfig:
     @property
     def weight_bytes(self) -> int:
         tables = self.embedding_bytes + (0 if self.tied_head else self.head_bytes) + self.shortlist_bytes
-        return sum(map(self.bytes_of, self.kinds)) + tables
+        return sum(map(self.bytes_of, self.kinds)) + tables + self._feature_bytes
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(self.name, self.folder, one_table=self.tied_head or self.lora_unties)

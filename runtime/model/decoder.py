@@ -20,6 +20,11 @@ from runtime.model.tensors import Tensors
 from runtime.model.weights import Weights
 
 
+def load_table(tensors: Tensors, name: str, kernels: Kernels) -> Matrix:
+    """The embedding or the head."""
+    return kernels.pack(as_held([tensors.vocabulary(name)], tensors.config.table_formats.get(name), kernels))
+
+
 class Stage:
     """Holds the embedding if its layers come first, and the head if they come last or `with_head`."""
 
@@ -64,8 +69,7 @@ class Stage:
         return Tensors(self._whole_config, weights)
 
     def _load_table(self, weights: Weights, name: str) -> Matrix:
-        format = self.config.table_formats.get(name)
-        return self.kernels.pack(as_held([self._tensors(weights).vocabulary(name)], format, self.kernels))
+        return load_table(self._tensors(weights), name, self.kernels)
 
     def load_norm(self, weights: Weights, name: str) -> Norm:
         return norm_of(self.config, weights.read(name, (self.config.hidden_size,)))
@@ -97,8 +101,14 @@ class Stage:
     def forward(self, hidden: Tensor, batch: Batch, cache: list[Tensor], taps: Mapping[int, Tensor] = {}) -> Tensor:
         """Runs the layers on the residual stream, [tokens, hidden_size]: in place, except on the reference kernels.
 
-        `cache` has one entry a layer. `taps[i]` receives the stream as it enters this stage's layer i.
+        `cache` has one entry a layer. `taps[i]` receives the stream after this stage's first i layers.
         """
+        return self._run_layers(hidden, hidden, batch, cache, taps)
+
+    def _run_layers(
+        self, hidden: Tensor, first_input: Tensor, batch: Batch, cache: list[Tensor], taps: Mapping[int, Tensor]
+    ) -> Tensor:
+        """The first layer's attention reads `first_input`."""
         kernels, config = self.kernels, self.config
         attention_for = functools.cache(
             functools.partial(kernels.attention_for, batch, config.heads, cache[0], config.attention_scale)
@@ -109,7 +119,7 @@ class Stage:
             for branch in layer:
                 match block := branch.block:
                     case SelfAttention():
-                        qkv = kernels.linear(hidden, block.qkv, branch.norm)
+                        qkv = kernels.linear(hidden if index else first_input, block.qkv, branch.norm)
                         qkv = self._normalise_across_heads(qkv, block.qk_norms) if block.qk_norms else qkv
                         qkv = kernels.rope_store(qkv, kv, batch, block.rotary, block.head_norms)
                         finish = functools.partial(kernels.linear, attention_for(block.window)(qkv, kv), block.out)
@@ -120,6 +130,8 @@ class Stage:
                         normed = kernels.rms_norm(hidden, branch.norm) if branch.norm else hidden
                         finish = functools.partial(kernels.experts, normed, block)
                 hidden = self._join(hidden, finish, branch.post_norm)
+        if len(self.layers) in taps:
+            kernels.copy(hidden, taps[len(self.layers)])
         return hidden
 
     def _normalise_across_heads(self, qkv: Tensor, norms: tuple[Norm, Norm]) -> Tensor:

@@ -43,29 +43,49 @@ def load_config(
             raise ValueError(f"{model} is itself a PEFT adapter; give lora a base model")
         model, lora = base_model_of(folder), model
         folder = locate(model)
-    whole, text, scheme = _parse(model, folder / "config.json")
-    try:
-        config = _describe(model, folder, whole, text, max_model_len, longest)
-    except (LookupError, TypeError, ArithmeticError) as error:
-        raise ValueError(f"{folder / 'config.json'} is not valid: {error!r}") from error
-    if kv_cache_dtype == "int8" and config.head_dim % 4:  # its scales would not be aligned
-        raise ValueError(f"kv_cache_dtype int8 needs a head_dim that 4 divides; that of {model} is {config.head_dim}")
-    config = replace(config, scheme=scheme, kv_cache_dtype=kv_cache_dtype)
+    fields = read_fields(model, folder)
+    if reads_features(fields):
+        raise ValueError(f"{model} only drafts, from another model's hidden states; give it as draft_model")
+    config = describe(model, folder, fields, max_model_len, longest, kv_cache_dtype)
     config = config if dtype == "auto" else replace(config, dtype_name=dtype)
     config = config if load_format == "dummy" else _as_stored(config)
     config = with_lora(config, lora) if lora else config
     if quantization:
         return quantised_on_load(config, quantization)
-    return quantised_as_stored(config, load_format) if scheme else config
+    return quantised_as_stored(config, load_format) if config.scheme else config
 
 
-def _parse(model: str, path: Path) -> tuple[Any, Any, Scheme | None]:
+def read_fields(model: str, folder: Path) -> dict[str, Any]:
+    if not (path := folder / "config.json").exists():
+        refuse_gguf(model)
+    return read_json(path)
+
+
+def reads_features(fields: dict[str, Any]) -> bool:
+    """Whether they describe a drafter that needs its target's hidden states."""
+    named = str(fields.get("architectures")).lower()
+    return "speculators_model_type" in fields or "draft_vocab_size" in fields or "eagle3" in named
+
+
+def describe(
+    model: str, folder: Path, fields: dict[str, Any], max_model_len: int | None, longest: int, kv_cache_dtype: str
+) -> ModelConfig:
+    """From the `fields` of a config.json alone."""
+    path = folder / "config.json"
+    whole, text, scheme = _parse(model, fields, path)
+    try:
+        config = _describe(model, folder, whole, text, max_model_len, longest)
+    except (LookupError, TypeError, ArithmeticError) as error:
+        raise ValueError(f"{path} is not valid: {error!r}") from error
+    if kv_cache_dtype == "int8" and config.head_dim % 4:  # its scales would not be aligned
+        raise ValueError(f"kv_cache_dtype int8 needs a head_dim that 4 divides; that of {model} is {config.head_dim}")
+    return replace(config, scheme=scheme, kv_cache_dtype=kv_cache_dtype)
+
+
+def _parse(model: str, raw: dict[str, Any], path: Path) -> tuple[Any, Any, Scheme | None]:
     """transformers' config of the whole checkpoint, and of its text model: the same, unless it has a vision tower."""
     import transformers
 
-    if not path.exists():
-        refuse_gguf(model)
-    raw = read_json(path)
     _check_fields(raw, path)
     model_type = raw.get("model_type")
     has_a_tower = raw.get("text_config") and "vision_config" in raw and model_type in transformers.CONFIG_MAPPING

@@ -1,7 +1,7 @@
 """A stage with its cache: runs chunks, eagerly or as a graph, and samples from the result."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -30,8 +30,14 @@ def computing_on(device: torch.device) -> Iterator[None]:
 class Runner:
     """Call its methods inside `computing_on(runner.device)`."""
 
-    def __init__(self, stage: Stage, cache: Tensor, taps: Mapping[int, Tensor] = {}) -> None:
-        """Each forward fills the first rows of the `taps`: see `Stage.forward`."""
+    def __init__(
+        self,
+        stage: Stage,
+        cache: Tensor,
+        taps: Mapping[int, Tensor] = {},
+        take_taps: Callable[[Batch], None] | None = None,
+    ) -> None:
+        """Each forward fills the first rows of the `taps` (see `Stage.forward`), and then calls `take_taps`."""
         self.stage, self.cache, self.device = stage, cache, cache.device
         self.num_blocks, self.block_size = cache.shape[0], cache.shape[4]
         self._graphs: Graphs | None = None
@@ -39,11 +45,23 @@ class Runner:
         self._histories = Histories(self.num_blocks if stage.head else 0, self.block_size, self.device)
         layer_caches = list(cache.unbind(1))
 
-        def compute(hidden: Tensor, batch: Batch) -> None:
+        def run_layers(hidden: Tensor, batch: Batch) -> None:
             if (result := stage.forward(hidden, batch, layer_caches, taps)) is not hidden:
                 hidden.copy_(result)
 
-        self._compute = stage.kernels.replayed(compute, self._blank_hidden(0)) if stage.calls_only_kernels else compute
+        replayed = stage.kernels.replayed(run_layers, self._blank_hidden(0)) if stage.calls_only_kernels else None
+        self._run_layers, self._take_taps = replayed or run_layers, take_taps
+
+    def _compute(self, hidden: Tensor, batch: Batch) -> None:
+        self._run_layers(hidden, batch)
+        if self._take_taps:
+            self._take_taps(batch)
+
+    def forward_on_device(self, tokens: Tensor, batch: Batch) -> Tensor:
+        """The residual stream, for a batch that the host has not seen."""
+        hidden = self.stage.embed(tokens)
+        self._compute(hidden, batch)
+        return hidden
 
     def forward(self, chunks: Sequence[Chunk], unread: Tensor | None = None, hidden: Tensor | None = None) -> Tensor:
         """The residual stream after this stage, valid until the next call. A later stage is given `hidden`."""

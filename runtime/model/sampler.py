@@ -20,14 +20,26 @@ LOGIT_ROWS = 256  # whose logits exist at once: enough to pay for reading the he
 LEAST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 _SETTINGS = struct.Struct("=Qifff")
 _MASK = 2**64 - 1
+_MIXERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
 def noise_key(seed: int, position: int) -> int:
     """SplitMix64's output number `position`."""
     x = seed + position * NOISE_STRIDE & _MASK
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-    x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
+    x = (x ^ x >> 30) * _MIXERS[0] & _MASK
+    x = (x ^ x >> 27) * _MIXERS[1] & _MASK
     return x ^ x >> 31
+
+
+def noise_keys(seeds: Tensor, positions: Tensor) -> Tensor:
+    """`noise_key` on a device. All are int64, which wraps as unsigned numbers do, but shifts its sign in."""
+
+    def folded(x: Tensor, bits: int) -> Tensor:
+        return x ^ (x >> bits & _MASK >> bits)
+
+    stride, first, second = (constant - 2**64 for constant in (NOISE_STRIDE, *_MIXERS))
+    x = folded(seeds + positions * stride, 30) * first
+    return folded(folded(x, 27) * second, 31)
 
 
 def settings_of(rule: SamplingRule, key: int) -> bytes:

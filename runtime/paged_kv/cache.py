@@ -38,6 +38,10 @@ class KVLayout:
     def token_bytes(self) -> int:
         return self.block_bytes // self.block_size
 
+    def layers_for(self, token_bytes: int) -> int:
+        """How many more layers would hold that much of something else for each token."""
+        return -(-token_bytes // (self.token_bytes // self.layers))
+
 
 def allocate_cache(layout: KVLayout, num_blocks: int, device: torch.device) -> Tensor:
     """[blocks, layers, 2, kv_heads, block_size, head_width]. On a CPU, a page costs nothing until written."""

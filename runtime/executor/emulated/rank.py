@@ -12,7 +12,7 @@ from runtime.executor.copier import Copier
 from runtime.executor.emulated.card import read_card
 from runtime.executor.emulated.clock import Clock, EmulatedStopwatch
 from runtime.executor.emulated.model import EmulatedStage, ScriptedAdapter, emulated_layout
-from runtime.executor.emulated.roofline import Roofline
+from runtime.executor.emulated.roofline import Roofline, between_forwards
 from runtime.executor.emulated.transfers import EmulatedCopier, EmulatedGroup
 from runtime.executor.links import Links
 from runtime.executor.loading import Holdings, Loader
@@ -24,11 +24,22 @@ from runtime.model.adapter import Adapter
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.drafting import DraftModel
 from runtime.model.graphs import Replay
+from runtime.model.rounds import Rounds
 from runtime.model.runner import Runner
 from runtime.paged_kv.cache import allocate_cache
 from runtime.paged_kv.host_store import HostStore
 
 _CPU = torch.device("cpu")
+
+
+class _EmulatedRounds(Rounds):
+    def __init__(self, clock: Clock, target: Runner, drafter: DraftModel, draft: ModelConfig, max_depth: int) -> None:
+        super().__init__(target, drafter, draft, max_depth)
+        self._clock = clock
+
+    def _run(self, count: int, depth: int) -> None:
+        self._clock.launch(between_forwards(self._clock.card, depth))
+        super()._run(count, depth)
 
 
 class _EmulatedLoader(Loader):
@@ -84,16 +95,24 @@ class _EmulatedLoader(Loader):
     def _load_drafter(self, draft: ModelConfig, cache: Tensor) -> DraftModel:
         return DraftModel(Runner(self._stage_of(draft, draft.kinds, drafts=True, sharded=False), cache))
 
-    def _prepare(self, runner: Runner, query_lens: tuple[int, ...], eager: bool) -> None:
-        def replay(forward: Replay) -> None:
+    def _recorded(self, run: Replay) -> Replay:
+        def replay() -> None:
             self._clock.spend_launching(1)
             self._clock.graph_launched_at = time.monotonic()
-            forward()
+            run()
             self._clock.graph_launched_at = None
 
+        return replay
+
+    def _load_rounds(self, target: Runner, drafter: DraftModel, draft: ModelConfig) -> Rounds:
+        return self._captured(
+            _EmulatedRounds(self._clock, target, drafter, draft, self._spec.max_depth), self._recorded
+        )
+
+    def _prepare(self, runner: Runner, query_lens: tuple[int, ...], eager: bool) -> None:
         if not eager:
             limits = self._spec.limits
-            runner.capture(limits.max_num_seqs, limits.max_num_batched_tokens, query_lens, partial(partial, replay))
+            runner.capture(limits.max_num_seqs, limits.max_num_batched_tokens, query_lens, self._recorded)
 
 
 class EmulatedRank(Rank):

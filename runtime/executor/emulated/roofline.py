@@ -16,6 +16,7 @@ _SAMPLING_KERNELS = 4  # around the head and the sampler: a norm, a selection of
 _CANDIDATE_KERNELS = 16
 _SPREADING_KERNELS = 2  # that put a shortlist's logits among all the tokens
 _RATING_KERNELS = 4
+_ROUND_KERNELS, _ROUND_KERNELS_A_DRAFT = 59, 17
 _SCORING_PASSES = 6  # over the logits, reads and writes together
 _SECTOR_BYTES = 32
 
@@ -26,6 +27,12 @@ class Cost(NamedTuple):
 
     def plus(self, other: "Cost", times: int = 1) -> "Cost":
         return Cost(self.seconds + times * other.seconds, self.launches + times * other.launches)
+
+
+def between_forwards(card: Card, depth: int) -> Cost:
+    """A whole round's work on its integers."""
+    kernels = _ROUND_KERNELS + depth * _ROUND_KERNELS_A_DRAFT
+    return Cost(kernels * card.kernel_seconds(0), kernels)
 
 
 class Roofline:

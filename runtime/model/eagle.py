@@ -1,0 +1,93 @@
+"""EAGLE-3 (Li et al., 2025), a drafter that reads features.
+
+features = fc([low, middle, high streams of the target])
+x = features + attention([norm(embedding), norm(features)]);  x += mlp(norm(x));  logits = head(norm(x))
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from runtime.kernels import Batch, Kernels, Matrix, Norm
+from runtime.kernels.quantised import Quantised
+from runtime.model.checkpoint import TABLES
+from runtime.model.config import ModelConfig
+from runtime.model.eagle_config import TOKEN_OFFSETS
+from runtime.model.features import FeatureStage
+from runtime.model.layers import norm_of
+from runtime.model.quantising import as_held
+from runtime.model.tensors import Tensors
+from runtime.model.weights import DummyWeights, Weights
+
+_FIRST_LAYER = "model.layers.0"
+
+
+class EagleFusion:
+    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels) -> None:
+        recipe = config.features
+        assert recipe is not None
+        self._kernels, self._tap_size, inputs = kernels, recipe.tap_size, len(recipe.taps) * recipe.tap_size
+
+        def norm(name: str, size: int) -> Norm:
+            return norm_of(config, weights.read(f"model.{name}.weight", (size,)))
+
+        self._whole_norm = norm("input_norm", inputs) if recipe.norm_all_taps else None
+        normed_taps = range(len(recipe.taps) if recipe.norm_each_tap else 0)
+        self._tap_norms = [norm(f"fc_norm.{tap}", recipe.tap_size) for tap in normed_taps]
+        self._matrix = kernels.pack(weights.read("model.fc.weight", (config.hidden_size, inputs)))
+
+    def __call__(self, taps: Sequence[Tensor]) -> Tensor:
+        joined = torch.cat(list(taps), dim=1)
+        if self._whole_norm:
+            joined = self._kernels.rms_norm(joined, self._whole_norm)
+        for tap, norm in enumerate(self._tap_norms):
+            joined = self._kernels.rms_norm_columns(joined, tap * self._tap_size, norm)
+        return self._kernels.linear(joined, self._matrix)
+
+
+class _Tensors(Tensors):
+    def matrices(self, prefix: str, role: str) -> Sequence[Tensor | Quantised]:
+        if prefix != _FIRST_LAYER or role not in ("q", "k", "v"):
+            return super().matrices(prefix, role)
+        outputs, inputs = self.config.shape(role)
+        return [self.weights.read(f"{prefix}.{self.config.names[role]}.weight", (outputs, 2 * inputs))]
+
+
+class EagleStage(FeatureStage):
+    def __init__(
+        self, config: ModelConfig, weights: Weights, kernels: Kernels, embedding: Matrix | None, most_rows: int
+    ) -> None:
+        """`embedding` is the target's, if it has none of its own."""
+        assert config.features
+        self._recipe, self._given_embedding = config.features, embedding
+        super().__init__(config, weights, kernels)
+        self.features = self.new_hidden(most_rows).zero_()
+        attention, feed_forward = self.layers[0]
+        assert attention.norm
+        self._embedding_norm, self.layers[0] = attention.norm, (replace(attention, norm=None), feed_forward)
+        self._feature_norm = self.load_norm(weights, f"{_FIRST_LAYER}.hidden_norm.weight")
+        if config.head_outputs < config.vocab_size:
+            self.head_tokens = torch.arange(config.head_outputs, device=self.device)
+            if not isinstance(weights, DummyWeights):
+                self.head_tokens += config.checkpoint().whole(TOKEN_OFFSETS).to(self.device, torch.int64)
+
+    def _tensors(self, weights: Weights) -> Tensors:
+        return _Tensors(self.config, weights)
+
+    def _load_table(self, weights: Weights, name: str) -> Matrix:
+        if name == TABLES[0]:
+            return self._given_embedding or super()._load_table(weights, name)
+        head = weights.read(name, (self.config.head_outputs, self.config.hidden_size))
+        return self.kernels.pack(as_held([head], self.config.head_format, self.kernels))
+
+    def forward(self, hidden: Tensor, batch: Batch, cache: list[Tensor], taps: Mapping[int, Tensor] = {}) -> Tensor:
+        features = self.features[: len(hidden)]
+        normed = self.kernels.rms_norm(features, self._feature_norm)
+        both = torch.cat([self.kernels.rms_norm(hidden, self._embedding_norm), normed], dim=1)
+        return self._run_layers(normed if self._recipe.norm_before_residual else features, both, batch, cache, taps)
+
+    def passed_on(self, hidden: Tensor) -> Tensor:
+        assert self.final_norm is not None
+        return self.kernels.rms_norm(hidden, self.final_norm) if self._recipe.norm_output else hidden

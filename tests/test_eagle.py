@@ -1,0 +1,187 @@
+"""EAGLE-3 heads. No token shows whether a drafter is fed rightly, so these compare its drafts too."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from runtime import LLM, SamplingParams
+from runtime.curves import CostCurve
+from runtime.engine.options import EngineOptions
+from runtime.engine.startup import config_for, draft_config_for
+from tests.support import (
+    ROOT,
+    VOCAB,
+    assert_same_drafts,
+    assert_same_results,
+    constrained_workload,
+    edit_json,
+    edit_weights,
+    holdings,
+    hot_workload,
+    mixed_workload,
+    record_drafts,
+    script_depths,
+    with_whole_rounds,
+    write_eagle_head,
+)
+
+REFERENCE = ROOT / "tests/eagle"
+
+
+@pytest.fixture(scope="module")
+def head(tmp_path_factory):
+    return write_eagle_head(tmp_path_factory.mktemp("eagle"))
+
+
+def assert_reference_logits(folder, name):
+    reference, seen = load_file(REFERENCE / "logits.safetensors"), {}
+    expected, prompt = reference[name], reference["prompt"].tolist()
+    with LLM(REFERENCE / "target", draft_model=folder, num_speculative_tokens=4) as llm:
+        engine, stage = llm._frontend.engine, holdings(llm).drafter.runner.stage
+        engine.speculator.judge.looks_up = False
+
+        def logits(hidden, whole=stage.logits):
+            (sequence,) = engine.scheduler.running
+            seen[sequence.committed - len(prompt) - 1, sequence.tail] = whole(hidden)[0, stage.head_tokens]
+            return whole(hidden)
+
+        stage.logits = logits
+        llm.generate({"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=len(expected) + 1))
+    assert len(seen) > 20
+    for place, drafted in seen.items():
+        torch.testing.assert_close(drafted, expected[place], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["plain", "normed", "deep"])
+def test_the_logits_are_those_of_the_speculators_package(name):
+    assert_reference_logits(REFERENCE / name, name)
+
+
+@pytest.mark.parametrize("fields", [{}, {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 3, 4]}}])
+def test_the_authors_layout_gives_the_same(tmp_path, fields):
+    folder = shutil.copytree(REFERENCE / "plain", tmp_path / "head")
+    layers = json.loads((folder / "config.json").read_text())["transformer_layer_config"]
+    (folder / "config.json").write_text(json.dumps(layers | {"draft_vocab_size": 40} | fields))
+    edit_weights(folder, lambda tensors: {name.replace("layers.0", "midlayer"): x for name, x in tensors.items()})
+    assert_reference_logits(folder, "plain")
+
+
+@pytest.fixture(scope="module")
+def plain_drafts(tiny, head, tmp_path_factory):
+    """Of one request at a time, and from a head that has the target's embedding as its own."""
+    folder = shutil.copytree(head, tmp_path_factory.mktemp("own") / "head")
+    embedding = load_file(tiny / "model.safetensors")["model.embed_tokens.weight"]
+    edit_weights(folder, lambda tensors: tensors | {"embed_tokens.weight": embedding})
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        drafts = record_drafts(monkeypatch)
+        with LLM(
+            tiny, draft_model=folder, num_speculative_tokens=3, max_num_seqs=1, enable_prefix_caching=False
+        ) as llm:
+            llm.generate(*hot_workload())
+    return drafts
+
+
+SETTINGS = {
+    "prefix caching": {"block_size": 4},
+    "chunked prefill": {"max_num_batched_tokens": 26},
+    "preemption": {"kv_cache_tokens": 140, "block_size": 4, "enable_prefix_caching": False},
+    "swapping": {"kv_cache_tokens": 140, "block_size": 4, "enable_prefix_caching": False, "host_kv_gb": 0.01},
+    "shards": {"tensor_parallel_size": 2},
+    "graphs": {},
+    "whole rounds": {},
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_no_setting_changes_a_draft_or_a_token(tiny, llm, head, plain_drafts, monkeypatch, setting):
+    drafts = record_drafts(monkeypatch)
+    if setting == "whole rounds":
+        with_whole_rounds(monkeypatch)
+    with LLM(tiny, draft_model=head, num_speculative_tokens=3, **SETTINGS[setting]) as drafted:
+        scheduler = drafted._frontend.engine.scheduler
+        if setting == "swapping":
+            scheduler.copy_cost, scheduler.compute_cost = CostCurve([(1, 0.0)]), CostCurve([(0, 1.0), (1, 2.0)])
+        if setting == "graphs":
+            with torch.inference_mode():
+                for runner in (holdings(drafted).runner, holdings(drafted).drafter.runner):
+                    runner.capture(128, 256, (1, 4), record=lambda run: run)
+        for _ in range(2):
+            drafts.clear()
+            results = drafted.generate(*hot_workload())
+            assert_same_results(results, llm.generate(*hot_workload()))
+            assert_same_drafts(drafts, plain_drafts)
+        stats = drafted.stats()
+    assert stats["accepted_tokens"] > 20
+    assert bool(stats["preemptions"]) == (setting in ("preemption", "swapping"))
+    assert bool(stats["d2h_bytes"]) == (setting == "swapping")
+    assert any(each.num_cached_tokens for each in results) == ("enable_prefix_caching" not in SETTINGS[setting])
+
+
+@pytest.mark.parametrize("workload", [mixed_workload, constrained_workload])
+def test_every_kind_of_request_keeps_its_tokens(tiny, llm, head, monkeypatch, workload):
+    script_depths(monkeypatch, [3, 0, 7, 1, 0, 0], probes=[None, None, 2])
+    with LLM(tiny, draft_model=head, max_num_batched_tokens=40, kv_cache_tokens=500) as drafted:
+        assert_same_results(drafted.generate(*workload()), llm.generate(*workload()))
+        assert drafted.stats()["verified_drafts"] > 0
+
+
+@pytest.mark.parametrize(
+    "options", [{"kv_cache_dtype": "int8"}, {"draft_quantization": "int8"}, {"dtype": "bfloat16"}], ids=str
+)
+def test_rough_numbers_leave_most_first_drafts(tiny, head, plain_drafts, monkeypatch, options):
+    drafts = record_drafts(monkeypatch)
+    with LLM(tiny, draft_model=head, num_speculative_tokens=3, **options) as drafted:
+        drafted.generate(*hot_workload())
+    same = [drafts[key][0] == plain_drafts[key][0] for key in drafts.keys() & plain_drafts.keys()]
+    assert len(same) > 50 and sum(same) > 0.9 * len(same)
+
+
+def test_a_head_with_every_token_gets_a_shortlist(tiny, llm, tmp_path):
+    whole = write_eagle_head(tmp_path, draft_vocab_size=VOCAB)
+    with LLM(tiny, draft_model=whole, num_speculative_tokens=2, draft_vocab_size=200) as drafted:
+        assert_same_results(drafted.generate(*hot_workload()), llm.generate(*hot_workload()))
+        assert len(holdings(drafted).drafter.runner.stage.head_tokens) == 200 and drafted.stats()["accepted_tokens"]
+
+
+def test_a_head_may_read_the_last_layers_output(tiny, tmp_path):
+    last = write_eagle_head(tmp_path, eagle_aux_hidden_state_layer_ids=[0, 1, 4])
+    with LLM(tiny, draft_model=last, num_speculative_tokens=1) as drafted, torch.inference_mode():
+        runner = holdings(drafted).runner
+        output = runner.forward(runner.scratch_chunks(1, 5))
+        torch.testing.assert_close(runner._take_taps.__self__._taps[2][:5], output)
+
+
+@pytest.mark.parametrize(
+    ("fields", "options", "cause"),
+    [
+        ({"hidden_size": 128}, {}, "hidden states of size 128, not 64"),
+        ({"hidden_size": 128, "target_hidden_size": 64}, {}, "has no embedding"),
+        ({"vocab_size": 300}, {}, "vocabulary has 300 tokens"),
+        ({"draft_vocab_size": 300}, {}, "its draft_vocab_size is 300"),
+        ({"draft_vocab_size": 100}, {}, "d2t of .* does not give"),
+        ({"draft_vocab_size": "many"}, {}, "draft_vocab_size must be"),
+        ({"eagle_aux_hidden_state_layer_ids": [2, 16, 29]}, {}, r"reads the layers \[2, 16, 29\], of 4"),
+        ({"speculators_model_type": "dflash"}, {}, "only eagle3"),
+        ({"model_type": "gpt2"}, {}, "has 'gpt2' layers"),
+        ({}, {"draft_vocab_size": 100}, "already has a head of 240"),
+        ({}, {"pipeline_parallel_size": 2}, "cannot draft for a pipeline"),
+        ({}, {"draft_workers": 1, "target_workers": 1}, "or in a pool"),
+        ({}, {"device": "emulated:h100", "load_format": "dummy"}, "an emulated card has none"),
+    ],
+)
+def test_what_is_refused(tiny, tmp_path, fields, options, cause):
+    edit_json(write_eagle_head(tmp_path) / "config.json", **fields)
+    options = EngineOptions(str(tiny), draft_model=str(tmp_path), **options)
+    with pytest.raises(ValueError, match=cause):
+        draft_config_for(options, str(tmp_path), config_for(options))
+
+
+def test_a_head_is_no_model_and_is_never_unpickled(tiny, tmp_path):
+    with pytest.raises(ValueError, match="give it as draft_model"):
+        LLM(write_eagle_head(tmp_path))
+    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(ValueError, match="only safetensors"):
+        LLM(tiny, draft_model=tmp_path)
