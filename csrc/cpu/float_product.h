@@ -55,11 +55,11 @@ void multiply_tile(const Linear& op, const Tile<T>& tile) {
   for (const T* end = weights + panel_stride; weights != end; weights += 2 * kPanel) {
     UNROLL for (int panel = 0; panel < kPanels; ++panel) {
       UNROLL for (size_t line = 0; line < 2 * kPanel * sizeof(T); line += 64) {
-        __builtin_prefetch(prefetch + panel * panel_stride * sizeof(T) + line, 0, 3);
+        fetch_ahead(prefetch + panel * panel_stride * sizeof(T) + line);
       }
     }
     prefetch += tile.prefetch_step;
-    if (kRows <= 2 && prefetch == reinterpret_cast<const char*>(end)) {  // on to the next strip
+    if (prefetch == reinterpret_cast<const char*>(end)) {  // on to the next strip
       prefetch += (kPanels - 1) * panel_stride * sizeof(T);
     }
     UNROLL for (int which = 0; which < (kMultipliesPairs<T> ? 1 : 2); ++which, ++x) {

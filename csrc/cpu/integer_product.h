@@ -127,7 +127,7 @@ INLINE void dot_span(Ints (&dots)[kRows][kVectors], const IntegerTile& tile, con
     UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] = Ints{};
   }
   for (const int8_t* end = x + tile.span; x != end; codes += kLineBytes, prefetch += tile.prefetch_step) {
-    UNROLL for (int panel = 0; panel < kPanels; ++panel) __builtin_prefetch(prefetch + panel * panel_bytes, 0, 3);
+    UNROLL for (int panel = 0; panel < kPanels; ++panel) fetch_ahead(prefetch + panel * panel_bytes);
     UNROLL for (int quad = 0; quad < kQuadsALine; ++quad, x += 4) {
       auto weights_of = [&](int v) __attribute__((always_inline)) {
         const Words bytes = read<Words>(codes + v * LANES / kPanel * panel_bytes + v * LANES % kPanel * 4);

@@ -3,8 +3,11 @@
 
 constexpr int kTileRows = LANES == 16 ? 6 : 5;
 constexpr int kBlockRows = 16 * kTileRows;  // rows that share one pass over the weights
-constexpr int kPrefetchBytes = 2048;        // shared by a strip's panels
+constexpr int kPrefetchBytes = 4096;        // shared by a strip's panels
 constexpr int kWidestStrip = 4 * kPanel;
+
+// Into the second-level cache. A strip does not fit the first, whose few miss buffers would also limit the rate.
+INLINE void fetch_ahead(const void* weights) { __builtin_prefetch(weights, 0, 2); }
 
 // Each expert's matrix is padded to whole strips.
 constexpr int64_t panels_of(int64_t outputs) { return round_up(outputs, kWidestStrip) / kPanel; }
