@@ -1,7 +1,12 @@
 """The runtimes that Outrider is measured beside."""
 
+import atexit
+import http.client
 import json
+import shlex
+import socket
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -78,3 +83,43 @@ def openvino_seconds(
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     prefill, decode = json.loads(lines[-1])
     return prefill, decode
+
+
+class LlamaServer:
+    """`llama-server`, which is where llama.cpp speculates. It listens on a socket file of its own."""
+
+    def __init__(self, command: str) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        self._socket = f"{self._folder.name}/llama.sock"
+        flags = (
+            "--host",
+            self._socket,
+            "--threads",
+            str(torch.get_num_threads()),
+            "--parallel",
+            "1",
+            "--ctx-size",
+            "2048",
+        )
+        self._process = subprocess.Popen([*shlex.split(command), *flags], stderr=subprocess.DEVNULL)
+        atexit.register(self._process.kill)
+        while not self._is_ready():
+            if self._process.poll() is not None:
+                raise RuntimeError(f"{command} ended with status {self._process.returncode}")
+            time.sleep(0.2)
+
+    def _request(self, method: str, route: str, body: object = None) -> dict[str, Any]:
+        connection = http.client.HTTPConnection("llama")
+        with socket.socket(socket.AF_UNIX) as connection.sock:
+            connection.sock.connect(self._socket)
+            connection.request(method, route, body and json.dumps(body))  # type: ignore[arg-type]
+            return json.load(connection.getresponse())
+
+    def _is_ready(self) -> bool:
+        return Path(self._socket).exists() and self._request("GET", "/health").get("status") == "ok"
+
+    def complete(self, prompt: list[int], new_tokens: int) -> tuple[list[int], dict[str, float]]:
+        """Its greedy tokens, and its own timings."""
+        settings = {"n_predict": new_tokens, "temperature": 0, "cache_prompt": False, "return_tokens": True}
+        answer = self._request("POST", "/completion", {"prompt": prompt} | settings)
+        return answer["tokens"], answer["timings"]

@@ -39,6 +39,8 @@ def test_gpu_check_rehearses_on_a_cpu(tmp_path):
         "pool --device=emulated:h100 --measure=steady",
         "pool --measure=driver",
         "layouts --plot",
+        "speculation --device=emulated:h100 --depths auto in-parts:2",
+        "speculation --busy-spell --batches=1 --depths no-lookup:2 whole-head:2 ngram:auto",
         "replicas",
         "jobs",
         "neighbours",

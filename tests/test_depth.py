@@ -1,10 +1,12 @@
 """`auto`, on made-up clocks."""
 
+import itertools
 import random
 
 import pytest
 
 from runtime.curves import CostCurve
+from runtime.engine import measuring
 from runtime.engine.depth import DepthController
 
 TARGET, DRAFT = [(1, 0.1), (4, 0.1), (6, 0.11), (8, 0.15), (16, 0.25)], [(1, 0.01), (6, 0.01), (12, 0.02)]
@@ -53,13 +55,13 @@ def test_no_batch_loses(batch, acceptance):
     assert run_rounds(new_controller(), 1000, acceptance, batch) > 0.97
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(20))
 @pytest.mark.parametrize(("target_slowed", "draft_slowed"), [(3, 3), (2, 30), (5, 1), (1, 20)])
 def test_it_recovers_from_a_busy_spell(seed, target_slowed, draft_slowed):
     """A drafter's short kernels wait for a descheduled thread as long as the target's long ones do."""
     controller = new_controller()
     before = run_rounds(controller, 500, 0.75, seed=seed)
-    run_rounds(controller, 300, 0.75, target_slowed=target_slowed, draft_slowed=draft_slowed, seed=seed)
+    run_rounds(controller, 300 + seed, 0.75, target_slowed=target_slowed, draft_slowed=draft_slowed, seed=seed)
     run_rounds(controller, 150, 0.75, seed=seed)
     assert run_rounds(controller, 500, 0.75, seed=seed) > 0.93 * before
 
@@ -92,3 +94,14 @@ def test_a_cost_curve_learns():
         curve.observe(1, 1.0)
         curve.observe(16, 3.0)
     assert curve(1) == pytest.approx(1, rel=0.05) and curve(16) == pytest.approx(3, rel=0.05)
+
+
+def test_a_stall_at_start_up_leaves_no_mark(monkeypatch):
+    truth, calls = CostCurve([*TARGET, (64, 1.0)]), itertools.count()
+
+    def rehearse(executor, rehearsal):
+        return truth(rehearsal.rows) * (5 if next(calls) in (2, 3, 4, 12) else 1)
+
+    monkeypatch.setattr(measuring, "_rehearse", rehearse)
+    measured = measuring.measure_rows(None, most_rows=2048)
+    assert measured.seconds == pytest.approx([truth(rows) for rows in measured.sizes], rel=0.06)

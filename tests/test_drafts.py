@@ -89,7 +89,7 @@ def test_which_drafts_are_quantised_by_default(tiny):
         return draft_config_for(options, str(model), config_for(options))
 
     small = ROOT / "bench/models/qwen3-0.6b"
-    assert (draft_of(small).weight_type, draft_of(small).covered_tokens) == ("int8", 151936 // 4)
+    assert (draft_of(small).weight_type, draft_of(small).covered_tokens) == ("int8", 28 * 15 * 1024 // 8)
     assert draft_of(small, draft_quantization="none").weight_type is None
     assert (draft_of(tiny).weight_type, draft_of(tiny).covered_tokens) == (None, VOCAB)
 

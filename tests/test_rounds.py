@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from runtime import LLM, SamplingParams
 from runtime.engine.judge import Judge
-from runtime.executor.commands import Round
+from runtime.executor.commands import Rehearse, Round
 from runtime.executor.emulated import roofline
 from runtime.model.chunk import Chunk, RoundRow, SamplingRule
 from runtime.model.sampler import noise_key, noise_keys
@@ -151,3 +151,12 @@ def test_an_emulated_card_is_charged_for_the_kernels_between_forwards(tiny, monk
         with Counter() as counter:
             rounds._run(1, depth)
     assert counter.kernels == roofline._ROUND_KERNELS + depth * roofline._ROUND_KERNELS_A_DRAFT
+
+
+def test_rows_beyond_the_most_sequences_are_timed_in_graphs(tiny):
+    with LLM(tiny, draft_model=tiny, device="emulated:h100", load_format="dummy", max_num_seqs=2) as llm:
+        clock, launches = llm._frontend.engine.executor.rank._clock, {}
+        for rows in (2, 8):
+            clock.spend_launching = launches.setdefault(rows, []).append
+            llm._frontend.engine.executor.submit(Rehearse(0, rows))
+    assert launches[8] == launches[2]

@@ -9,6 +9,8 @@ from runtime.errors import EngineError
 from runtime.executor.commands import Command, Event, Executor, Move, Ran, Rehearse, Run
 from runtime.executor.processes.supervisor import Lost
 
+_TIMED_ROWS = 1, 2, 4, 5, 6, 8, 16, 32, 64, 128, 256, 512  # past 5 or 6, the CPU kernels need a second tile
+_QUICK_PASS_SECONDS = 0.5
 _TIMED_COPY_BYTES = 2**24
 _TIMED_REQUESTS, _TIMED_CONTEXT = 16, 1024
 
@@ -36,23 +38,28 @@ def _rehearse(executor: Executor, rehearsal: Rehearse) -> float:
 
 
 def measure_rows(executor: Executor, most_rows: int, draft: bool = False) -> CostCurve:
-    """The slowest stage's seconds by rows. It stops once time grows with rows, where a line will do."""
-    points: list[tuple[float, float]] = []
-    # 5 and 6 are the heights of the CPU kernels' tiles, past which the time jumps.
-    for rows in (1, 4, 5, 6, 8, 16, 32, 64, 128, 256, 512):
-        points.append((rows, fastest(partial(_rehearse, executor, Rehearse(0, rows, draft)))))
-        if rows >= most_rows or (rows >= 16 and points[-1][1] > 1.6 * points[-2][1]):
+    """The slowest stage's seconds by rows. It stops once time grows with rows, where a line will do.
+
+    A busy moment must not bend the curve. So a size's timings are far apart, and none counts as slower than a larger.
+    """
+    seconds: dict[int, float] = {}
+    for rows in _TIMED_ROWS:
+        seconds[rows] = _rehearse(executor, Rehearse(0, rows, draft))
+        if rows >= most_rows or (rows >= 16 and seconds[rows] > 1.6 * seconds[rows // 2]):
             break
-    return CostCurve(points)
+    for _ in range(2 if sum(seconds.values()) < _QUICK_PASS_SECONDS else 1):
+        for rows, best in seconds.items():
+            seconds[rows] = min(best, _rehearse(executor, Rehearse(0, rows, draft)))
+    return CostCurve((rows, min(seconds[more] for more in seconds if more >= rows)) for rows in seconds)
 
 
 def measure_keys(executor: Executor, positions: int) -> float:
     """What each position of a request's context adds to a forward, in seconds. At most `positions` fit."""
     context = min(_TIMED_CONTEXT, positions - 1)
     short, long = (
-        fastest(partial(_rehearse, executor, Rehearse(0, _TIMED_REQUESTS, context=each))) for each in (0, context)
+        fastest(partial(_rehearse, executor, Rehearse(0, _TIMED_REQUESTS, context=each))) for each in (1, context)
     )
-    return max(0.0, long - short) / (_TIMED_REQUESTS * max(context, 1))
+    return max(0.0, long - short) / (_TIMED_REQUESTS * max(context - 1, 1))
 
 
 def measure_copies(executor: Executor, host_blocks: int, block_size: int, token_bytes: int, beside: bool) -> CostCurve:

@@ -72,7 +72,7 @@ class EngineOptions:
         choices=("auto", "none", "int8", "int4"),
     )
     draft_vocab_size: int | None = described(
-        None, "the tokens that a draft model's or an adapter's head covers; default: a quarter, and at least 8192"
+        None, "the tokens that a draft model's or an adapter's head covers; default: at least a quarter"
     )
 
     @classmethod

@@ -79,7 +79,7 @@ def draft_config_for(options: EngineOptions, draft: str, target: ModelConfig) ->
         kv_cache_dtype=options.kv_cache_dtype,
     )
     if config.head_outputs == config.vocab_size:
-        config = config.as_drafter(options.draft_vocab_size)
+        config = config.as_drafter(options.draft_vocab_size, config.layers)
     quantization = options.draft_quantization
     if quantization == "auto":
         quantization = "none" if config.scheme or config.step_bytes < _LEAST_BYTES_TO_QUANTISE else "int8"

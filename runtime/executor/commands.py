@@ -108,7 +108,7 @@ class Rehearse(NamedTuple):
     ticket: int
     rows: int
     draft: bool = False  # of the draft model
-    context: int = 0  # positions before each row
+    context: int = 0  # positions before each row, which is then a request of its own
 
 
 @message

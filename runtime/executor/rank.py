@@ -16,8 +16,8 @@ from runtime.executor.processes import watchdog
 from runtime.executor.spec import ExecutorSpec, Post
 from runtime.executor.stopwatch import Stopwatch
 from runtime.kernels.cores import thread_limit
-from runtime.model.chunk import EarlyDrafts, Masks
-from runtime.model.runner import computing_on
+from runtime.model.chunk import Chunk, EarlyDrafts, Masks
+from runtime.model.runner import Runner, computing_on
 from runtime.model.sampler import Samples
 from runtime.model.staging import Download
 
@@ -227,10 +227,17 @@ class Rank:
             tapped=tapped.wait().view(torch.uint8).numpy().tobytes() if tapped else b"",
         )
 
+    def _scratch_chunks(self, runner: Runner, rehearsal: Rehearse) -> list[Chunk]:
+        """A request a row, if a batch may have that many. No graph holds more, so they would be timed eagerly."""
+        rows, longest = rehearsal.rows, 1 if rehearsal.context else runner.stage.config.context
+        lengths = [length for length in range(1, min(rows, longest) + 1) if rows % length == 0]
+        length = next((each for each in lengths if rows // each <= self._spec.limits.max_num_seqs), lengths[-1])
+        return runner.scratch_chunks(rows // length, length, rehearsal.context)
+
     def _rehearse(self, rehearsal: Rehearse) -> _Forward:
         drafter = self.holdings.drafter
         runner = (drafter and drafter.runner) if rehearsal.draft else self.holdings.runner
-        chunks = runner.scratch_chunks(rehearsal.rows, 1, rehearsal.context) if runner else []
+        chunks = self._scratch_chunks(runner, rehearsal) if runner else []
         hidden = runner.scratch_hidden(rehearsal.rows) if runner and self._links.previous else None
         watch = self._stopwatch()
         if runner:

@@ -13,7 +13,7 @@ from runtime.model.schemes import Scheme
 from runtime.paged_kv.cache import KVLayout
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_LEAST_SHORTLIST, _SHORTLIST_DIVISOR = 8192, 4  # by default, a drafter's head covers a quarter of the tokens
+_LEAST_SHORTLIST = 8192
 
 
 class LayerKind(NamedTuple):
@@ -165,8 +165,10 @@ class ModelConfig:
         """It is a copy, beside the whole head."""
         return self.covered_head_bytes if self.covered_tokens < self.head_outputs else 0
 
-    def as_drafter(self, shortlist: int | None = None) -> "ModelConfig":
-        return replace(self, shortlist=shortlist or max(_LEAST_SHORTLIST, self.vocab_size // _SHORTLIST_DIVISOR))
+    def as_drafter(self, shortlist: int | None = None, layers: int = 1) -> "ModelConfig":
+        """By default its head covers a quarter of the tokens, or more while that costs an eighth of its `layers`."""
+        cheap_tokens = layers * self.layer_bytes * self.vocab_size // (8 * self.head_bytes)
+        return replace(self, shortlist=shortlist or max(_LEAST_SHORTLIST, self.vocab_size // 4, cheap_tokens))
 
     @property
     def lead(self) -> int:
