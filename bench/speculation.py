@@ -108,21 +108,57 @@ def start(args: argparse.Namespace, mode: str | None) -> LLM:
     return llm
 
 
-def tally(results: list[RequestOutput], plain: list[RequestOutput], seconds: float) -> dict[str, float]:
-    first_token = min(result.metrics.first_token_time or 0 for result in results)
-    pairs = [
-        (ours.outputs[0].token_ids, theirs.outputs[0].token_ids) for ours, theirs in zip(results, plain, strict=True)
-    ]
+class Turns:
+    """One mode's run of a batch. It is timed a step at a time, so that others can run in between."""
+
+    def __init__(self, llm: LLM, prompts: list[Row], params: SamplingParams) -> None:
+        self._frontend, caller = llm._frontend, object()
+        self._requests = [self._frontend.prepare(prompt, params, caller=caller) for prompt in prompts]
+        self.seconds = self.decode_seconds = 0.0
+        for request in self._requests:
+            self._frontend.submit(request)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._frontend.busy
+
+    @property
+    def tokens(self) -> int:
+        return sum(request.samples[0].tokens for request in self._requests)
+
+    def take(self) -> None:
+        is_decoding, started = self.tokens > 0, time.perf_counter()
+        while self.is_busy and not self._frontend.step():
+            pass
+        self.seconds += (seconds := time.perf_counter() - started)
+        self.decode_seconds += seconds * is_decoding
+
+    def results(self) -> list[RequestOutput]:
+        return [request.output() for request in self._requests]
+
+
+def run_in_turns(runs: list[Turns], on_a_cpu: bool) -> None:
+    """A shared CPU's speed wanders within seconds, so the mode that is furthest behind takes the next step.
+
+    A GPU would go on computing during the others' turns, so there each runs to its end.
+    """
+    while busy := [run for run in runs if run.is_busy]:
+        (min(busy, key=lambda run: run.tokens) if on_a_cpu else busy[0]).take()
+
+
+def tally(run: Turns, plain: list[RequestOutput]) -> dict[str, float]:
+    results = run.results()
+    accepted = sum(result.metrics.accepted_tokens for result in results)
+    pairs = zip(results, plain, strict=True)
     return {
-        "seconds": seconds,
-        "decode seconds": max(result.metrics.finished_time or 0 for result in results) - first_token,
-        "tokens": sum(len(ours) for ours, _ in pairs),
-        "requests": len(pairs),
-        "differing": sum(ours != theirs for ours, theirs in pairs),
-        "accepted": sum(result.metrics.accepted_tokens for result in results),
+        "seconds": run.seconds,
+        "decode seconds": run.decode_seconds,
+        "tokens": run.tokens,
+        "requests": len(results),
+        "differing": sum(ours.outputs[0].token_ids != theirs.outputs[0].token_ids for ours, theirs in pairs),
+        "accepted": accepted,
         "verified": sum(result.metrics.verified_drafts for result in results),
-        # After its first token, a request has a forward for each token that was not a draft.
-        "forwards": sum(len(ours) - 1 for ours, _ in pairs) - sum(each.metrics.accepted_tokens for each in results),
+        "forwards": run.tokens - len(results) - accepted,  # after the first token
     }
 
 
@@ -192,20 +228,16 @@ def workload(args: argparse.Namespace, count: int) -> list[Row]:
 
 
 def compare(args: argparse.Namespace, engines: dict[str, LLM], others: dict[str, Peer], batch: int) -> list[Row]:
-    """Modes take turns, so that the machine's noise falls on all alike."""
     params = SamplingParams(temperature=args.temperature, seed=0, max_tokens=args.new_tokens)
     params = params if args.scripted_rate is None else exactly(args.new_tokens)
     totals: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     rows = workload(args, max(args.count, batch))
     for first in range(0, len(rows) - batch + 1, batch):
         prompts = [prompt_of(row) for row in rows[first : first + batch]]
-        counts: dict[str, dict[str, float]] = {}
-        plain: list[RequestOutput] = []
-        for name, llm in engines.items():
-            started = time.perf_counter()
-            results = llm.generate(prompts, params)
-            plain = plain or results
-            counts[name] = tally(results, plain, time.perf_counter() - started)
+        runs = {name: Turns(llm, prompts, params) for name, llm in engines.items()}
+        run_in_turns(list(runs.values()), on_a_cpu=device_of(args).type == "cpu")
+        plain = runs["plain"].results()
+        counts = {name: tally(run, plain) for name, run in runs.items()}
         if batch == 1:
             counts |= {name: peer(plain[0], args.new_tokens) for name, peer in others.items()}
         for category in {"all", rows[first].get("category", "all") if batch == 1 else "all"}:

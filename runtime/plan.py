@@ -24,7 +24,8 @@ def _plan(arguments: argparse.Namespace) -> int:
     check_number("--acceptance", arguments.acceptance, 0, 1)
     if arguments.save_profile and not arguments.save_profile.parent.is_dir():
         raise ValueError(f"cannot write {arguments.save_profile}: its folder does not exist")
-    from runtime.engine.startup import config_for, draft_config_for
+    from runtime.engine.draft_config import draft_config_for
+    from runtime.engine.startup import config_for
     from runtime.pipeline.adapter import AdapterConfig
     from runtime.planning.advice import advise
     from runtime.planning.emulated import emulated_profile

@@ -97,7 +97,7 @@ def main():
             config, DummyWeights(config, META), kernels_for(META, "triton"), range(config.layers - 2, config.layers)
         )
         stage.kernels.gpu = Gpu(132, int(sys.argv[1]) // 10)
-        runner = Runner(stage, allocate_cache(config.kv_layout(16), 4096, META)[:, :2])
+        runner = Runner(stage, allocate_cache(config.kv_layout(16, config.cache_layers(config.kinds[-2:])), 4096, META))
         runner.warm_up()
         after_warm_up = len(compiled)
         for requests, length, context in (

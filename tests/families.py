@@ -12,6 +12,13 @@ LONGROPE = {
     "short_factor": [1.0, 1.1, 1.2, 1.3, 1.5, 2.0],
     "long_factor": [1.0, 2.0, 3.0, 5.0, 8.0, 13.0],
 }
+HYBRID = {
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
 
 FAMILIES = {
     "llama": {"family": "llama"},
@@ -40,4 +47,15 @@ FAMILIES = {
     "granite moe": {"family": "granitemoe", "intermediate_size": 40, **GRANITE, **EXPERTS},
     "mixtral": {"family": "mixtral", "sliding_window": 11, "intermediate_size": 40, **EXPERTS},
     "qwen3 moe": {"family": "qwen3_moe", "moe_intermediate_size": 24, "mlp_only_layers": [1], **EXPERTS},
+    "qwen3.5": {"family": "qwen3_5_text", "tie_word_embeddings": True, **HYBRID},
+    "qwen3.5 moe": {
+        "family": "qwen3_5_moe_text",
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 24,
+        "shared_expert_intermediate_size": 40,
+        "linear_conv_kernel_dim": 3,
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        **HYBRID,
+    },
 }

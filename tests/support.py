@@ -70,6 +70,8 @@ def write_checkpoint(folder, family="llama", shard_size="1GB", seed=0, **setting
     for name, parameter in model.named_parameters():  # they start as ones and zeros, which would hide a mix-up
         if "norm" in name or "bias" in name:
             parameter.data += 0.2 * torch.randn_like(parameter)
+        if "A_log" in name:  # some heads forget at once, and some remember for hundreds of positions
+            parameter.data = torch.linspace(-6, 1, len(parameter))
     model.save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder)
     return model

@@ -8,7 +8,9 @@ import re
 import pytest
 
 from runtime import LLM, SamplingParams
+from tests.families import FAMILIES
 from tests.support import ROOT, run_python, write_checkpoint
+from tests.test_hybrid import add_mtp_head
 from tests.test_pipeline import write_adapter
 
 pytestmark = pytest.mark.xdist_group("cuda-double")
@@ -78,17 +80,27 @@ def test_one_device_with_graphs_overlap_and_swapping(model, log):
     assert stats["d2h_bytes"] and "cuda:0 with triton kernels" in description and "by a process" in description
 
 
-def test_whole_rounds_of_an_eagle_head(log):
+def test_whole_rounds_of_a_hybrid_and_its_mtp_head(log, tmp_path):
+    shape = FAMILIES["qwen3.5"] | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    shape |= {
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1,
+    }
+    write_checkpoint(tmp_path, max_position_embeddings=9, **shape)
+    add_mtp_head(tmp_path, layer=1)
     script = """
+import sys
 from runtime import LLM, SamplingParams
-options = {"draft_model": "tests/eagle/plain", "num_speculative_tokens": 1, "max_num_seqs": 1, "max_model_len": 16}
-prompt, params = {"prompt_token_ids": [1, 2, 3]}, SamplingParams(seed=0, temperature=3, max_tokens=7)
+options = {"draft_model": "mtp", "num_speculative_tokens": 1, "max_num_seqs": 1}
+prompt, params = {"prompt_token_ids": [1, 2]}, SamplingParams(seed=0, temperature=9, max_tokens=7)
 for device in ("cuda", "cpu"):
-    with LLM("tests/eagle/target", device=device, max_num_batched_tokens=2, block_size=4, **options) as llm:
+    with LLM(sys.argv[1], device=device, max_num_batched_tokens=2, block_size=4, **options) as llm:
         (result,) = llm.generate(prompt, params)
         print(result.outputs[0].token_ids, result.metrics.accepted_tokens, llm._frontend.engine.description, sep=";")
 """
-    done = on_the_double(log, "-c", script)
+    done = on_the_double(log, "-c", script, tmp_path)
     assert done.returncode == 0, done.stderr
     (*on_the_gpu, description), (*on_the_cpu, _) = (line.split(";") for line in done.stdout.splitlines())
     assert on_the_gpu == on_the_cpu and int(on_the_cpu[1]) and "whole rounds" in description

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from runtime import LLM, SamplingParams
+from runtime.engine.draft_config import draft_config_for
 from runtime.engine.judge import Hint, Judge
 from runtime.engine.options import EngineOptions
 from runtime.engine.sequence import Sequence
-from runtime.engine.startup import config_for, draft_config_for
+from runtime.engine.startup import config_for
 from runtime.kernels import kernels_for
 from runtime.model.chunk import Drafts
 from runtime.model.decoder import Stage

@@ -9,8 +9,9 @@ from safetensors.torch import load_file
 
 from runtime import LLM, SamplingParams
 from runtime.curves import CostCurve
+from runtime.engine.draft_config import draft_config_for
 from runtime.engine.options import EngineOptions
-from runtime.engine.startup import config_for, draft_config_for
+from runtime.engine.startup import config_for
 from tests.support import (
     ROOT,
     VOCAB,

@@ -13,6 +13,7 @@ from runtime.model.describe import load_config
 from runtime.model.lora import open_weights
 from runtime.model.runner import Runner
 from runtime.model.staging import pack_batch, upload, view_batch
+from runtime.paged_kv.cells import StateBlocks
 from tests.families import FAMILIES
 from tests.support import assert_same_results, holdings, mixed_workload, write_checkpoint, write_tokenizer
 from tests.test_pipeline import write_adapter
@@ -92,18 +93,22 @@ def test_other_back_ends(checkpoint, monkeypatch, name, kernels):
 def test_a_replay_gives_the_bits_of_the_loop(checkpoint, name):
     config = load_config(str(checkpoint(name)[0]), "bfloat16")
     stage = Stage(config, open_weights(config, "safetensors", CPU), kernels_for(CPU))
-    cache = torch.randn(6, *config.kv_layout(16).block_shape).bfloat16()
+    cells = 2 * layout.blocks if (layout := config.cell_layout(16)) else 0
+    cache = torch.randn(6 + 3 * cells, *config.kv_layout(16).block_shape).bfloat16()
+    states = (StateBlocks(range(6 + cells * request, 6 + cells * (request + 1))) for request in range(3))
     taps, own_taps = ({2: torch.zeros(30, 64).bfloat16()} for _ in range(2))
     runner = Runner(stage, cache.clone(), taps)
     for chunks in ([Chunk([0] * 19, 0, [1, 0]), Chunk([0], 40, [2, 4, 3])], [Chunk([0] * 3, 2, [5])]):
+        chunks = [chunk._replace(state=next(states)) for chunk in chunks]
         tokens = sum(len(chunk.tokens) for chunk in chunks)
         hidden = torch.randn(tokens, 64).bfloat16()
         _, batch = view_batch(upload(pack_batch(chunks, 16, tokens, len(chunks)), CPU), tokens, len(chunks), 19)
-        looped = stage.forward(hidden.clone(), batch, cache.unbind(1), own_taps)
+        looped = stage.forward(hidden.clone(), batch, stage.layer_caches(cache), own_taps)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(stage, "forward", None)
             assert torch.equal(runner.forward(chunks, hidden=hidden), looped)
-        assert torch.equal(runner.cache, cache) and torch.equal(taps[2], own_taps[2]) and taps[2].any()
+        assert torch.equal(runner.cache.view(torch.int16), cache.view(torch.int16))
+        assert torch.equal(taps[2], own_taps[2]) and taps[2].any()
 
 
 def test_timing_work_has_distinct_tokens(llm):
@@ -127,7 +132,7 @@ def test_longrope_factors_are_fixed_at_start_up(tmp_path):
     assert not scores_match(model, tmp_path, tokens[:100], max_model_len=300)  # transformers takes the short ones here
 
 
-@pytest.mark.parametrize("name", ["granite moe", "mixtral", "qwen3 moe"])
+@pytest.mark.parametrize("name", ["granite moe", "mixtral", "qwen3 moe", "qwen3.5 moe"])
 def test_experts_saved_as_transformers_holds_them(tmp_path, name):
     model = write_checkpoint(tmp_path, **FAMILIES[name])
     model.save_pretrained(tmp_path, save_original_format=False)

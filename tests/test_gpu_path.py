@@ -34,6 +34,8 @@ SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
 # What decides each family's kernels, at real sizes. The other sizes are shared, and so compile once.
 REAL_SIZES = {"hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
+REAL_HYBRID = {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
+REAL_HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 OWN_SIZES = {
     "gemma 3": {"head_dim": 256, "num_attention_heads": 8},
     "phi-3": {"hidden_size": 3072, "num_attention_heads": 32, "num_key_value_heads": 32},
@@ -41,6 +43,14 @@ OWN_SIZES = {
     "granite moe": {"num_local_experts": 32, "num_experts_per_tok": 8, "intermediate_size": 512},
     "mixtral": {"num_local_experts": 8},
     "qwen3 moe": {"num_local_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    "qwen3.5": REAL_HYBRID,
+    "qwen3.5 moe": REAL_HYBRID
+    | {
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    },
 }
 DENSE_KERNELS = {"_rms_norm", "_rope_store", "_paged_attention", "_merge_parts", "_plan", "_row_product", "_sample"}
 DENSE_KERNELS |= {"_penalise", "_mask"}
@@ -59,7 +69,7 @@ def compiled_well(target, models):
         for kernel in report["kernels"]:
             assert kernel["stack"] == 0 and kernel["shared"] <= SHARED_MEMORY[target], (model, kernel)
             assert kernel["warps"] <= 4 or not kernel["unguarded copies"], (model, kernel)
-            if kernel["name"].endswith(("_paged_attention", "_product")):
+            if kernel["name"].endswith(("_paged_attention", "_product", "_delta_rule")):
                 assert kernel["wide loads"], (model, kernel)
     return {model: report["kernels"] for model, report in reports.items()}
 
@@ -70,6 +80,7 @@ def assert_compiles_well(target, models):
         expected = (
             DENSE_KERNELS | (EXPERT_KERNELS if is_sparse else {"_gated"}) | ({"_tile_product"} if is_16_bit else set())
         )
+        expected |= {"_delta_rule", "_sigmoid_gated", "_gated"} if "qwen3.5" in model else set()
         assert {kernel["name"] for kernel in kernels} == expected, model
         for kernel in kernels:
             if kernel["name"] in ("_paged_attention", "_expert_product") and is_16_bit:

@@ -17,10 +17,11 @@ from runtime.engine.startup import check_shards
 from runtime.model.chunk import Draws, EarlyDrafts
 from runtime.model.describe import load_config
 from runtime.paged_kv.block_pool import BlockPool
+from runtime.paged_kv.recurrent_pool import pool_for
 from runtime.pipeline.layout import exit_layer_for, exit_layer_of_version_1, split_layers
 from runtime.pipeline.schedule import PipelineSchedule, Results
 from runtime.pipeline.selection import Selector, rows_per_tick, tokens_per_tick
-from tests.fake_model import FakeCache, expected_tokens, random_sequence
+from tests.fake_model import FakeCache, cells_for, expected_tokens, random_sequence, with_room_for
 from tests.support import ROOT, assert_same_results
 
 COST = CostCurve([(1, 1.0), (100, 10.0)])
@@ -40,16 +41,16 @@ def tick(schedule, launch, results, may_plan_ahead=True):
 
 
 @pytest.mark.parametrize("seed", range(300))
-def test_every_stage_reads_the_right_kv(seed):
+def test_every_stage_reads_the_right_kv(seed, monkeypatch):
     """Through rejections, dropped drafts, rounds of lookup, preemption, aborts, failures and the prefix cache."""
-    draw = random.Random(seed)
-    stages, pool = draw.randint(2, 4), BlockPool(draw.randint(12, 30), 3)
+    draw, cells = random.Random(seed), cells_for(seed, monkeypatch)
+    stages, pool = draw.randint(2, 4), pool_for(with_room_for(cells, draw.randint(12, 30)), 3, True, cells)
     lookahead = Lookahead(stages, COST) if draw.random() < 0.3 else None
     scheduler = Scheduler(pool, draw.randint(1, 6), draw.randint(1, 20), EngineStats(), lookahead)
     selector = draw.choice([None, None, Selector(stages, 0.0), Selector(stages, 0.4), Selector(stages, None, COST)])
     speculator = Speculator(None, 0) if selector is None and seed % 2 else None
     schedule = PipelineSchedule(scheduler, stages, selector, (), Judge(), speculator)
-    cache, drawn, open_rows = FakeCache(3), {}, 0  # every stage does the same work in the same order
+    cache, drawn, open_rows = FakeCache(3, cells), {}, 0  # every stage does the same work in the same order
     arriving, finished = [random_sequence(draw) for _ in range(20)], []
 
     def launch(run, chunks):

@@ -12,15 +12,16 @@ from runtime.executor.commands import Run
 from runtime.executor.processes.channel import readable
 from runtime.executor.processes.mailbox import Mailbox
 from runtime.model.chunk import Chunk, Drafts
-from runtime.paged_kv.block_pool import BlockPool
+from runtime.paged_kv.cells import StateBlocks
 from runtime.paged_kv.extents import Extents
+from runtime.paged_kv.recurrent_pool import pool_for
 from runtime.pool import admission
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
 from runtime.pool.profile import PoolProfile, StageProfile, best_depth
 from runtime.pool.simulator import Scenario, Simulation
 from runtime.pool.state import DRAFT, TARGET, Batch, StageSpec, Worker, share_devices
-from tests.fake_model import FakeCache, expected_tokens, random_sequence
+from tests.fake_model import FakeCache, cells_for, expected_tokens, random_sequence, with_room_for
 from tests.support import ROOT
 
 SIZE = 3
@@ -30,8 +31,9 @@ PAPER = ROOT / "bench/profiles/nebulasd-rtx4090.json"
 class FakeWorker:
     """Three queues, as a real one has, each of which moves only when the test says."""
 
-    def __init__(self, host):
-        self.cache, self.host, self.queues = FakeCache(SIZE), host, {"run": deque(), True: deque(), False: deque()}
+    def __init__(self, host, extents):
+        self.cache, self.host, self._extents = FakeCache(SIZE, extents.cells), host, extents
+        self.queues = {"run": deque(), True: deque(), False: deque()}
 
     def accept(self, command):
         if isinstance(command, Batch):
@@ -44,26 +46,28 @@ class FakeWorker:
             )
             return
         stage = command.batch.worker.stage
-        slots = [
-            (self.cache.slot(item.table.blocks, at), self.cache.slot(item.request.extents[stage].blocks, at))
-            for item, start, end in command.ranges
-            for at in range(start, end)
-        ]
-        self.queues[command.to_host].append((command, slots))
+        plans = (self._extents.plan(item.request.extents[stage], item.table, *span) for item, *span in command.ranges)
+        segments = [segment for plan in plans for segment in plan]
+        assert sum(tokens for *_, tokens in segments) == command.tokens
+        self.queues[command.to_host].append((command, segments))
 
-    def copy(self, transfer, slots):
-        for cached, stored in slots:
-            if transfer.to_host:
-                self.host[stored] = self.cache.slots[cached]
-            else:
-                self.cache.slots[cached] = self.host[stored]
+    def copy(self, transfer, segments):
+        self.cache.copy(segments, self.host, transfer.to_host)
+
+    def die(self):
+        """In the middle of its first write-back."""
+        for transfer, segments in list(self.queues[True])[:1]:
+            self.copy(transfer, segments[::-2])
+        return FakeWorker(self.host, self._extents)
 
     def draft(self, chunk, depth, draw):
         drafts, draws = [], self.cache.run(chunk)
         for _ in range(depth):
             drafts.append(draws.tokens[0] if draw.random() < 0.7 else 1)
             if len(drafts) < depth:
-                chunk = chunk._replace(tokens=drafts[-1:], start=chunk.end)
+                chunk = chunk._replace(
+                    tokens=drafts[-1:], start=chunk.end, state=chunk.state and StateBlocks(chunk.state.cells)
+                )
                 draws = self.cache.run(chunk)
         return Drafts(drafts, [draw.random() for _ in drafts])
 
@@ -71,7 +75,7 @@ class FakeWorker:
 @pytest.mark.parametrize("seed", range(300))
 def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
     """No deadlock, starvation or leak, and every forward reads exactly its own request's KV."""
-    draw = random.Random(seed)
+    draw, cells = random.Random(seed), cells_for(seed, monkeypatch)
     monkeypatch.setattr(admission, "RESERVED_AHEAD", (1, 256)[seed % 2])
     policy = draw.choice(
         [
@@ -86,19 +90,20 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
     )
     counts = [draw.randint(1, 3), draw.randint(1, 3)] if policy == "pooled" else [2, 2]
     residency, contexts, costs = draw.random() < 0.7, (draw.choice((14, 40)), 40), CostCurve([(1, 1.0), (9, 3.0)])
+    stores = [Extents(with_room_for(cells, draw.choice((14, 90))), SIZE, cells) for _ in contexts]
     specs = [
-        StageSpec(costs, costs, 1, context, Extents(draw.choice((14, 90)), SIZE), draw.randint(1, 5), 2.0, 1.0)
-        for context in contexts
+        StageSpec(costs, costs, 1, *each, draw.randint(1, 5), 2.0, 1.0) for each in zip(contexts, stores, strict=True)
     ]
-    workers = [
-        [Worker(stage, index, BlockPool(draw.choice((14, 40)), SIZE, residency)) for index in range(counts[stage])]
-        for stage in (DRAFT, TARGET)
-    ]
+
+    def new_pool():
+        return pool_for(with_room_for(cells, draw.choice((14, 40))), SIZE, residency, cells)
+
+    workers = [[Worker(stage, index, new_pool()) for index in range(counts[stage])] for stage in (DRAFT, TARGET)]
     if policy == "colocated":
         share_devices(workers)
     planner = Planner(specs, workers, make_policy(policy), draw.choice((5, 12, 99)), draw.randint(1, 4), residency)
     hosts = ({}, {})
-    fakes = {worker: FakeWorker(hosts[worker.stage]) for pool in workers for worker in pool}
+    fakes = {worker: FakeWorker(hosts[worker.stage], stores[worker.stage]) for pool in workers for worker in pool}
     arriving, finished, failure_rate = [random_sequence(draw) for _ in range(20)], [], draw.choice((0, 0.02))
 
     for now in range(20000):
@@ -119,7 +124,7 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
             worker.up = True
         elif live and draw.random() < failure_rate:
             planner.failed(worker, now)
-            fakes[worker] = FakeWorker(hosts[worker.stage])
+            fakes[worker] = fakes[worker].die()
         elif pending:
             fake, kind = draw.choice(pending)
             command, work = fake.queues[kind].popleft()
@@ -133,7 +138,7 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
                 planner.copied(command)
             if draw.random() < failure_rate:  # in the same step as its last event
                 planner.failed(worker, now)
-                fakes[worker] = FakeWorker(hosts[worker.stage])
+                fakes[worker] = fakes[worker].die()
         for command in planner.plan(now):
             fakes[(command if isinstance(command, Batch) else command.batch).worker].accept(command)
         for each in fakes:

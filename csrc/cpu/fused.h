@@ -47,6 +47,20 @@ void gated(const Gated& op) {
   }
 }
 
+template <class T>
+void sigmoid_gated(const SigmoidGated& op) {
+#pragma omp parallel for if (op.rows * op.width > kWorthThreads)
+  for (int64_t row = 0; row < op.rows; ++row) {
+    T* x = static_cast<T*>(op.x) + row * op.width;
+    const T* gates = static_cast<const T*>(op.gates) + row * op.gate_width;
+    const Floats first_gate = splat(load(gates, 1)[0]);
+    for (int64_t i = 0; i < op.width; i += LANES) {
+      const int64_t left = op.width - i;
+      store(x + i, load(x + i, left) * sigmoid(op.gate_width == 1 ? first_gate : load(gates + i, left)), left);
+    }
+  }
+}
+
 // Normalises one head if `gains` are given, rotates element i with i + half, and multiplies by `factor`.
 template <class T>
 INLINE void rotate_head(const RopeStore& op, T* head, const float* gains, const float* cos_sin, float factor) {

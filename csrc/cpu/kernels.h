@@ -138,6 +138,33 @@ struct Attention {
   int window;  // 0 for none
 };
 
+constexpr int kCellPositions = 16, kConvWidth = 4;
+
+// Where a recurrent layer keeps its requests' past: Cells in runtime/kernels/interface.py.
+struct Cells {
+  char* data;
+  int64_t block_stride, block_bytes, state_blocks, log_blocks, layer;
+};
+
+// DeltaRule in runtime/kernels/interface.py has the equations.
+struct DeltaRule {
+  void* out;          // [tokens, value_heads, value_dim]
+  const void* qkvz;   // [tokens, the heads of q, then of k, v and z]
+  const void* ba;     // [tokens, 2, value_heads]
+  const float* conv;  // [kConvWidth, the channels of q, k and v]
+  const float *decay_rates, *step_biases, *gains;
+  Cells cells;
+  Batch batch;
+  int64_t key_heads, value_heads, key_dim, value_dim, record;
+  float eps;
+};
+
+struct SigmoidGated {
+  void* x;            // [rows, width], changed in place
+  const void* gates;  // [rows, gate_width], which is `width` or 1
+  int64_t rows, width, gate_width;
+};
+
 struct SampleSettings {
   uint32_t key_low, key_high;
   int32_t top_k;
@@ -160,6 +187,8 @@ struct Kernels {
   void (*gated)(DType, const Gated&);
   void (*rope_store)(DType, const RopeStore&);
   void (*attention)(DType, const Attention&);
+  void (*delta_rule)(DType, const DeltaRule&);
+  void (*sigmoid_gated)(DType, const SigmoidGated&);
   void (*quantise)(DType, const Quantise&);
   void (*sample)(const Sample&);
 };

@@ -67,6 +67,10 @@ PYBIND11_MODULE(_cpu, module) {
       .def(py::init([](P data, N block_stride, N kv_heads, N block_size, N head_width, N head_dim) {
         return PagedKv{data, block_stride, kv_heads, block_size, head_width, head_dim};
       }));
+  py::class_<Cells>(module, "Cells", py::module_local())
+      .def(py::init([](P data, N block_stride, N block_bytes, N state_blocks, N log_blocks, N layer) {
+        return Cells{data, block_stride, block_bytes, state_blocks, log_blocks, layer};
+      }));
   py::class_<Weights>(module, "Weights", py::module_local())
       .def(py::init([](P values, N inputs) { return Weights{values, nullptr, nullptr, nullptr, inputs, 0, 0}; }))
       .def(py::init([](P values, P scales, P zeros, P order, N inputs, N bits, N group) {
@@ -109,6 +113,20 @@ PYBIND11_MODULE(_cpu, module) {
       .def("attention",
            [](Queue& queue, int dtype, P out, P qkv, const PagedKv& kv, const Batch& batch, N heads, float scale, int window) {
              queue.issue(&Kernels::attention, dtype, Attention{out, qkv, kv, batch, heads, scale, window});
+           },
+           no_gil)
+      .def("delta_rule",
+           [](Queue& queue, int dtype, P out, P qkvz, P ba, P conv, P decay_rates, P step_biases, P gains,
+              const Cells& cells, const Batch& batch, N key_heads, N value_heads, N key_dim, N value_dim, N record,
+              float eps) {
+             queue.issue(&Kernels::delta_rule, dtype,
+                         DeltaRule{out, qkvz, ba, conv, decay_rates, step_biases, gains, cells, batch, key_heads,
+                                   value_heads, key_dim, value_dim, record, eps});
+           },
+           no_gil)
+      .def("sigmoid_gated",
+           [](Queue& queue, int dtype, P x, P gates, N rows, N width, N gate_width) {
+             queue.issue(&Kernels::sigmoid_gated, dtype, SigmoidGated{x, gates, rows, width, gate_width});
            },
            no_gil)
       .def("quantise",

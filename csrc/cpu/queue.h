@@ -27,7 +27,9 @@ class Queue {
  private:
   template <class Op>
   static Op on(const Batch& batch, Op op) {
-    if constexpr (std::is_same_v<Op, RopeStore> || std::is_same_v<Op, Attention>) op.batch = batch;
+    constexpr bool kHasBatch =
+        std::is_same_v<Op, RopeStore> || std::is_same_v<Op, Attention> || std::is_same_v<Op, DeltaRule>;
+    if constexpr (kHasBatch) op.batch = batch;
     else op.rows = batch.tokens;
     return op;
   }

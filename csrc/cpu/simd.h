@@ -180,6 +180,8 @@ INLINE Floats exp(Floats x) {
   return x < -87.f ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
 }
 
+INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }
+
 // ln(2^n m) = n ln(2) + 2 atanh((m - 1) / (m + 1)), for positive normal x.
 INLINE Floats log(Floats x) {
   Ints n = ((Ints)x - 0x3f3504f3) >> 23;  // leaves m in [sqrt(1/2), sqrt(2))

@@ -11,6 +11,7 @@ namespace {
 #include "simd.h"
 // Each of these builds on simd.h alone.
 #include "attention.h"
+#include "delta_rule.h"
 #include "fused.h"
 #include "sample.h"
 #include "scale_search.h"
@@ -33,8 +34,8 @@ namespace {
 
 // constexpr: an initialiser that ran at load time could use instructions that this CPU lacks.
 constexpr Kernels KERNEL_TABLE = {
-    BY_DTYPE(linear),     BY_DTYPE(experts),   BY_DTYPE(rms_norm), BY_DTYPE(gated),
-    BY_DTYPE(rope_store), BY_DTYPE(attention), BY_DTYPE(quantise), sample,
+    BY_DTYPE(linear),    BY_DTYPE(experts),    BY_DTYPE(rms_norm),      BY_DTYPE(gated),    BY_DTYPE(rope_store),
+    BY_DTYPE(attention), BY_DTYPE(delta_rule), BY_DTYPE(sigmoid_gated), BY_DTYPE(quantise), sample,
 };
 
 }  // namespace outrider

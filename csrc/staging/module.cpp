@@ -24,7 +24,8 @@ void append(Words& words, py::handle integers) {
 // `sizes` are those of the sections that runtime/model/staging.py describes. The block tables follow them.
 py::bytearray pack(const py::sequence& chunks, int32_t block_size, const py::sequence& sizes) {
   Words ids, positions, slots, query_starts{0}, kv_lens, table_starts, tables;
-  for (const py::tuple chunk : chunks) {  // tokens, start, blocks
+  for (const py::tuple chunk : chunks) {  // tokens, start, blocks, ..., state
+    if (const py::object state = chunk[chunk.size() - 1]; !state.is_none()) append(tables, state.attr("cells"));
     const size_t first = ids.size(), table = tables.size();
     append(ids, chunk[0]);
     append(tables, chunk[2]);

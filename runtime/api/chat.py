@@ -41,7 +41,8 @@ def _any_of(texts: list[str]) -> re.Pattern[str]:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, finds_preambles: bool = False) -> None:
+        self._finds_preambles = finds_preambles
         self._tokenizer, specials = tokenizer, list(tokenizer.special_tokens.values())
         self.source = str(tokenizer.hf.chat_template or "")
         openers = sorted({special[0] for special in specials})
@@ -76,7 +77,13 @@ class ChatTemplate:
         reasoning = self._dialect.reasoning_after(text, messages[-1]["content"] if continuing else None)
         if self._dialect.markers:
             form = form._replace(reasoning=reasoning, markers=self._dialect.markers)
-        return PromptTokens(text, tokens, not continuing, form)
+        has_preamble = self._finds_preambles and (toolbox or messages[0]["role"] != "user")
+        return PromptTokens(text, tokens, not continuing, form, self._preamble(text, messages) if has_preamble else 0)
+
+    def _preamble(self, text: str, messages: list[Message]) -> int:
+        """The tokens before the user's first words, but for the last, which may merge with them."""
+        words = next((message["content"].strip() for message in messages if message["role"] == "user"), "")
+        return max(0, len(self._tokenizer.encode(text[: max(0, text.find(words))], add_special_tokens=False)) - 1)
 
     def _own_syntax(self, toolbox: Toolbox | None, constrained: bool) -> Syntax | None:
         """A grammar can hold only calls whose arguments are JSON."""

@@ -4,11 +4,12 @@ from functools import partial
 from typing import NamedTuple
 
 from runtime.api.tokenizer import Tokenizer
+from runtime.engine.draft_config import draft_config_for
 from runtime.engine.observer import Tap
 from runtime.engine.options import EngineOptions
 from runtime.engine.protocol import Engine
 from runtime.engine.replicas import ReplicaEngine
-from runtime.engine.startup import Blueprint, check_shards, draft_config_for, start_stepping
+from runtime.engine.startup import Blueprint, check_shards, start_stepping
 from runtime.engine.trace import Trace
 from runtime.executor.devices import device_names, site_of
 from runtime.executor.processes import torchrun
@@ -36,7 +37,7 @@ def load_draft_config(options: EngineOptions, target: ModelConfig, tokenizer: To
     if options.draft_model in (None, "ngram"):
         return None
     draft = draft_config_for(options, str(options.draft_model), target)
-    draft_tokenizer = Tokenizer.load(draft)
+    draft_tokenizer = None if draft.is_mtp else Tokenizer.load(draft)
     if tokenizer and draft_tokenizer:
         # Vocabularies may be padded differently, and one may add tokens at the end; those they share must agree.
         ours, theirs = (

@@ -53,7 +53,7 @@ class Frontend:
         self.options, self.emulated = options, options.emulated
         self.config = config = config or config_for(options)
         self.tokenizer = tokenizer = Tokenizer.load(config)
-        self.chat_template = ChatTemplate(tokenizer) if tokenizer else None
+        self.chat_template = ChatTemplate(tokenizer, finds_preambles=config.recurrent_layers > 0) if tokenizer else None
         self._compiler = Compiler(lambda: tokenizer)
         try:
             self.default_params = SamplingParams(**config.sampling_defaults)

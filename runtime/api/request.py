@@ -29,6 +29,7 @@ class PromptTokens(NamedTuple):
     tokens: list[int]
     new_turn: bool = False  # the output starts a message of its own
     form: ReplyForm = ReplyForm()
+    preamble: int = 0  # as in `Sequence`
 
 
 def _logprobs(token: int, score: TokenScore, tokenizer: Tokenizer | None, opening: bool = False) -> dict[int, Logprob]:
@@ -194,6 +195,7 @@ class Request:
             )
             sequence = Sequence(prompt_tokens, max_len, own, endings, stop_tokens)
             sequence.caller, sequence.constraint = caller, constraint.fresh() if constraint else None
+            sequence.preamble = prompt.preamble
             self.samples.append(Sample(self, index, sequence, text))
         self.unfinished = len(self.samples)
 

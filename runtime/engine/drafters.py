@@ -20,8 +20,10 @@ class Traits(NamedTuple):
     usual_reading: int = 2
 
 
-def draft_chunk(sequence: Sequence, start: int, end: int, table: BlockTable, vocab_size: int, lead: int = 0) -> Chunk:
-    """A chunk for a drafter: the target's noise, no logprobs, and no token beyond the drafter's vocabulary.
+def draft_chunk(
+    sequence: Sequence, start: int, end: int, depth: int, table: BlockTable, vocab_size: int, lead: int = 0
+) -> Chunk:
+    """The first chunk of `depth` drafts: the target's noise, no logprobs, and no token beyond the vocabulary.
 
     Its positions are those of the sequence without its first `lead` tokens.
     """
@@ -33,7 +35,8 @@ def draft_chunk(sequence: Sequence, start: int, end: int, table: BlockTable, voc
         tokens, history = ([min(token, vocab_size - 1) for token in part] for part in (tokens, history))
     if rule.logprobs is not None or rule.prompt_logprobs is not None:
         rule = rule._replace(logprobs=None, prompt_logprobs=None)
-    return Chunk(tokens, start, table.blocks, sampled, rule.without_first(lead) if lead else rule, history)
+    rule, state = rule.without_first(lead) if lead else rule, table.state_for(start, end, max(0, depth - 1))
+    return Chunk(tokens, start, table.blocks, sampled, rule, history, (), 0, state)
 
 
 class ModelDrafter:
@@ -62,11 +65,12 @@ class ModelDrafter:
                 continue
             table = sequence.tables[self.pool]
             start = length - 1 if sequence.tail else table.computed
-            end = min(length, start + budget)
+            end = min(length, start + budget) if sequence.tail else table.chunk_end(min(length, start + budget))
             budget -= end - start
-            chunks[sequence] = draft_chunk(sequence, start, end, table, self._vocab_size, self.lead)
             granted.append(depth if end == length else 0)
+            chunks[sequence] = draft_chunk(sequence, start, end, granted[-1], table, self._vocab_size, self.lead)
             self.has_read(sequence, end + max(0, granted[-1] - 1))
+        self.pool.chunks_sent(sequence.tables[self.pool] for sequence in chunks)
         drafting = self._drafting(chunks, granted)
         if not chunks or not (drafted := self._ask(drafting)):
             return {}, drafting, 0.0
@@ -89,7 +93,7 @@ class ModelDrafter:
             return pool.reserve(sequence.tables[pool], tokens)
         cached = pool.cached_prefix(self._block_names(sequence.reusable_hashes(pool.block_size)))
         if fits := pool.cost(cached, tokens) <= pool.num_free:
-            sequence.tables[pool] = pool.open(cached, tokens)
+            sequence.open_table(pool, cached, tokens)
         return fits
 
 

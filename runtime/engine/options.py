@@ -29,7 +29,9 @@ class EngineOptions:
     enforce_eager: bool = described(False, "do not use CUDA graphs")
     kv_cache_tokens: int | None = described(None, "KV capacity of each worker; default: from free memory")
     gpu_memory_utilization: float = described(0.9, "the share of a GPU's memory that the engine may take")
-    draft_model: str | None = described(None, "speculate with this model, or with prompt lookup: ngram")
+    draft_model: str | None = described(
+        None, "speculate with this model or EAGLE-3 head, the checkpoint's own head (mtp), or prompt lookup (ngram)"
+    )
     num_speculative_tokens: int | str = described("auto", "drafts in a round, or auto")
     draft_workers: int = described(0, "processes in the draft pool", least=0)
     target_workers: int = described(0, "processes in the target pool", least=0)

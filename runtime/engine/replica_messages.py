@@ -32,6 +32,7 @@ class Take(NamedTuple):
     prompt_scores: list[TokenScore]
     speculation: Speculation
     constraint: ConstraintSpec | None
+    preamble: int = 0
 
     @classmethod
     def of(cls, number: int, sequence: Sequence) -> "Take":
@@ -47,13 +48,14 @@ class Take(NamedTuple):
             sequence.prompt_scores,
             sequence.speculation,
             sequence.constraint.spec if sequence.constraint else None,
+            sequence.preamble,
         )
 
     def sequence(self, constraint: Constraint | None) -> Sequence:
         sequence = Sequence(self.tokens, self.max_len, self.rule, self.eos_tokens, frozenset(self.stop_tokens))
         sequence.prompt_len, sequence.caller = self.prompt_len, self.caller
         sequence.prompt_scores, sequence.speculation = self.prompt_scores, self.speculation
-        sequence.constraint = constraint
+        sequence.constraint, sequence.preamble = constraint, self.preamble
         return sequence
 
 

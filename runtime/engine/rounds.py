@@ -60,13 +60,16 @@ class WholeRounds:
         fits = tokens <= self._drafter.context  # which is within the target's
         return fits and all(pool.reserve(table, tokens) for pool, table in sequence.tables.items())
 
-    def _row(self, sequence: Sequence, earlier_row: int, most_hints: int) -> RoundRow:
-        blocks, draft_blocks = (sequence.tables[pool].blocks for pool in (self._scheduler.pool, self._drafter.pool))
+    def _row(self, sequence: Sequence, earlier_row: int, most_ahead: int) -> RoundRow:
+        """Its inputs end at most `most_ahead` tokens past the committed ones."""
+        table, draft_table = sequence.tables[self._scheduler.pool], sequence.tables[self._drafter.pool]
+        end = sequence.committed + most_ahead
         recent = sequence.tokens[-self._drafter.usual_reading :]
-        row = RoundRow(sequence.committed, recent, earlier_row, blocks, draft_blocks, sequence.rule)
+        row = RoundRow(sequence.committed, recent, earlier_row, table.blocks, draft_table.blocks, sequence.rule)
+        row = row._replace(state=table.state_until(end), draft_state=draft_table.state_until(end))
         if not (hint := self._judge.hint(sequence)):
             return row
-        _, hints = sequence.look_up(most_hints)
+        _, hints = sequence.look_up(most_ahead)
         return row._replace(hints=hints, overrules_below=self._judge.overrules_below(hint, sequence.rule.greedy))
 
     def collect(self, launched: Launched) -> list[Sequence]:

@@ -52,7 +52,7 @@ class Scheduler:
     ) -> None:
         self.pool, self.max_seqs, self.max_tokens, self.stats = pool, max_seqs, max_tokens, stats
         self.lookahead = lookahead
-        self.capacity = pool.num_blocks * pool.block_size
+        self.capacity = pool.capacity
         self.waiting = WaitingRoom(max_seqs)
         self.running: list[Sequence] = []  # oldest first
         self._lost: dict[Sequence, int] = {}  # positions that a preempted sequence had computed
@@ -109,7 +109,11 @@ class Scheduler:
         budget = self.max_tokens
         if prompt_budget and (backlog := sum(gap for gap in gaps.values() if gap > SHORT_PROMPT)):
             budget = min(budget, sum(gaps.values()) - backlog + prompt_budget(backlog))
-        return share_budget(gaps, budget)
+        plan = share_budget(gaps, budget)
+        for sequence in [each for each, count in plan.items() if count > 1]:
+            table = sequence.tables[self.pool]
+            plan[sequence] = table.chunk_end(table.computed + plan[sequence]) - table.computed
+        return plan
 
     def add_forced(self, plan: dict[Sequence, int]) -> None:
         """Lengthens the tails and the plan by the tokens that grammars force. They too take only what is spare."""
@@ -118,7 +122,7 @@ class Scheduler:
             table = sequence.tables[self.pool]
             if table.computed + plan[sequence] != sequence.committed:  # it will not draw from its last token
                 continue
-            forced = sequence.forced_from(sequence.committed)[:budget]
+            forced = sequence.forced_from(sequence.committed)[: min(budget, self.pool.most_rollback)]
             if forced and self.pool.reserve(table, sequence.committed + len(forced)):
                 sequence.propose(forced)
                 plan[sequence] += len(forced)
@@ -148,6 +152,7 @@ class Scheduler:
             work.append(Work(sequence, sequence.epoch, sequence.chunk(table.computed, table.computed + count, table)))
             table.computed += count
             self.pool.publish(table, sequence.hashes(self.pool.block_size))
+        self.pool.chunks_sent(sequence.tables[self.pool] for sequence in plan)
         return work
 
     def _make_room(self, sequence: Sequence, tokens: int) -> bool:
@@ -221,11 +226,8 @@ class Scheduler:
         """Whether a running sequence is about to fill block `index`, as for a request's samples. Then it is shared."""
         if not self.pool.prefix_caching or index == len(hashes):
             return False
-        wanted, size = hashes[index : index + 1], self.pool.block_size
-        return any(
-            other.tables[self.pool].computed < (index + 1) * size and other.hashes(size)[index : index + 1] == wanted
-            for other in self.running
-        )
+        pool, size = self.pool, self.pool.block_size
+        return any(pool.will_publish(other.tables[pool], other.hashes(size), hashes, index) for other in self.running)
 
     def _overtakes(self, sequence: Sequence, gap: int, gaps: dict[Sequence, int]) -> bool:
         """Whether it is far shorter than a prompt under way, and would get a share of this step."""
@@ -250,7 +252,7 @@ class Scheduler:
         return self.lookahead.allows(sequence, pool.cost(cached, len(sequence.tokens)), self.running, pool)
 
     def _start(self, sequence: Sequence, cached: list[int]) -> None:
-        table = sequence.tables[self.pool] = self.pool.open(cached, len(sequence.tokens))
+        table = sequence.open_table(self.pool, cached, len(sequence.tokens))
         self.waiting.seat(sequence)
         self.running.append(sequence)
         self._started(sequence)

@@ -15,6 +15,7 @@ from runtime.model.chunk import Chunk, Draws, SamplingRule, TokenScore
 from runtime.paged_kv.block_pool import BlockPool, BlockTable, chain_hash
 
 MOST_FORCED = 32  # tokens in one round
+_TURN_OPENING = 8  # a prompt's last tokens, which a chat template may write otherwise once the turn is past
 
 
 @dataclass(slots=True)
@@ -42,6 +43,7 @@ class Sequence:
         self.tokens = list(prompt)  # those past `committed` are the tail
         self.committed = self.prompt_len = len(prompt)
         self.max_len, self.rule, self.penalised = max_len, rule, rule.penalised
+        self.preamble = 0  # its first tokens that other requests are likely to have too, such as a system prompt's
         self.caller: Hashable = None  # seats are shared fairly among callers
         self.eos_tokens, self.stop_tokens = eos_tokens, stop_tokens
         self._endings = frozenset((*eos_tokens, *stop_tokens)) if stop_tokens else eos_tokens
@@ -87,6 +89,14 @@ class Sequence:
         """Those that a cache may supply: every row that gives logits has to be computed."""
         return self.hashes(block_size)[: ((self.unscored_from or self.committed) - 1) // block_size]
 
+    def open_table(self, pool: BlockPool, cached: list[int], tokens: int) -> BlockTable:
+        """See `BlockPool.open`."""
+        table = self.tables[pool] = pool.open(cached, tokens)
+        pool.expect_branches(
+            table, self.reusable_hashes(pool.block_size), (self.preamble, self.prompt_len - _TURN_OPENING)
+        )
+        return table
+
     def chunk(self, start: int, end: int, table: BlockTable) -> Chunk:
         """The work for positions [start, end), which must then run. It samples from the last committed token on."""
         first_sampled, rule = start if start >= self.committed else self.committed - 1, self.rule
@@ -94,11 +104,12 @@ class Sequence:
         history: Items[int] = ()
         if sampled and self.penalised:
             history, table.told = self.tokens[table.told : start], end
+        state = table.state_for(start, end)
         if rule.prompt_logprobs is None:
-            return Chunk(self.tokens[start:end], start, table.blocks, sampled, rule, history)
+            return Chunk(self.tokens[start:end], start, table.blocks, sampled, rule, history, (), 0, state)
         scored_from = max(self.unscored_from or self.prompt_len, start + 1)
         scored = self.tokens[scored_from : min(end + 1, self.prompt_len)]
-        return Chunk(self.tokens[start:end], start, table.blocks, sampled, rule, history, scored, scored_from)
+        return Chunk(self.tokens[start:end], start, table.blocks, sampled, rule, history, scored, scored_from, state)
 
     def verify(self, chunk: Chunk, draws: Draws) -> bool:
         """Commits the target's draws for as long as the tail agrees with them. Plain decoding has no tail.

@@ -6,6 +6,7 @@ from typing import Any
 
 from runtime.curves import CostCurve
 from runtime.engine.depth import DepthController
+from runtime.engine.draft_config import describe_draft
 from runtime.engine.drafters import FeatureDrafter, ModelDrafter, Traits
 from runtime.engine.lookahead import Lookahead
 from runtime.engine.measuring import measure_copies, measure_rows
@@ -20,7 +21,7 @@ from runtime.engine.trace import Trace
 from runtime.executor.commands import Draft, Drafted, Executor
 from runtime.executor.devices import Site
 from runtime.executor.in_process import InProcessExecutor
-from runtime.executor.memory import host_store_tokens
+from runtime.executor.memory import host_store_tokens, with_one_cell
 from runtime.executor.processes.child import share_of_cores
 from runtime.executor.processes.supervisor import Supervisor
 from runtime.executor.ranks import RankExecutor
@@ -28,17 +29,13 @@ from runtime.executor.spec import ExecutorSpec, Limits, Post
 from runtime.kernels.cores import thread_limit
 from runtime.model.chunk import Drafting
 from runtime.model.config import ModelConfig
-from runtime.model.describe import load_config, read_fields, reads_features
-from runtime.model.eagle_config import describe_eagle
+from runtime.model.describe import load_config
 from runtime.model.features import feature_layers
-from runtime.model.formats import quantised_on_load
-from runtime.model.hub import locate
-from runtime.model.lora import PEFT_CONFIG
 from runtime.model.sharding import shard_config, undivided
 from runtime.paged_kv.block_pool import BlockPool
+from runtime.paged_kv.cells import CellLayout
 from runtime.paged_kv.extents import Extents
-
-_LEAST_BYTES_TO_QUANTISE = 2**24  # a smaller draft's time is not that of reading its weights
+from runtime.paged_kv.recurrent_pool import pool_for
 
 
 def config_for(options: EngineOptions, longest: int = 2**31) -> ModelConfig:
@@ -52,46 +49,6 @@ def config_for(options: EngineOptions, longest: int = 2**31) -> ModelConfig:
         options.quantization,
         options.kv_cache_dtype,
     )
-
-
-def _eagle_config(options: EngineOptions, draft: str, target: ModelConfig) -> ModelConfig | None:
-    """None if `draft` is a whole model."""
-    folder = locate(draft)
-    fields = {} if (folder / PEFT_CONFIG).exists() else read_fields(draft, folder)
-    if not reads_features(fields):
-        return None
-    if options.pooled or options.pipeline_parallel_size > 1:
-        raise ValueError(f"{draft} reads the target's hidden states, so it cannot draft for a pipeline or in a pool")
-    if options.emulated:
-        raise ValueError(f"{draft} reads the target's hidden states, and an emulated card has none")
-    config = describe_eagle(draft, folder, fields, target, options.load_format)
-    if config.head_outputs < config.vocab_size and options.draft_vocab_size:
-        raise ValueError(f"{draft} already has a head of {config.head_outputs} tokens; leave draft_vocab_size out")
-    return config
-
-
-def draft_config_for(options: EngineOptions, draft: str, target: ModelConfig) -> ModelConfig:
-    config = _eagle_config(options, draft, target) or load_config(
-        draft,
-        options.dtype,
-        longest=target.context,
-        load_format=options.load_format,
-        kv_cache_dtype=options.kv_cache_dtype,
-    )
-    if config.head_outputs == config.vocab_size:
-        config = config.as_drafter(options.draft_vocab_size, config.layers)
-    quantization = options.draft_quantization
-    if quantization == "auto":
-        quantization = "none" if config.scheme or config.step_bytes < _LEAST_BYTES_TO_QUANTISE else "int8"
-    elif quantization != "none" and config.scheme:
-        raise ValueError(f"{draft} is already quantised with {config.scheme.name}; leave draft_quantization out")
-    return config if quantization == "none" else quantised_on_load(config, quantization)
-
-
-def describe_draft(draft: ModelConfig) -> str:
-    savings = [f"{draft.weight_type} weights"] if draft.weight_type else []
-    savings += [f"a head of {draft.covered_tokens} tokens"] if draft.covered_tokens < draft.vocab_size else []
-    return f"{draft.name} ({', '.join(savings)})" if savings else draft.name
 
 
 def check_shards(config: ModelConfig, shards: int) -> None:
@@ -126,7 +83,11 @@ class Blueprint:
         """Of KV and features, over all ranks."""
         shards = self.options.tensor_parallel_size
         own = shard_config(self.config, shards)
-        return own.kv_layout(1, shards * own.layers + feature_layers(own, self.draft)).token_bytes
+        return own.kv_layout(1, shards * own.cache_layers(own.kinds) + feature_layers(own, self.draft)).token_bytes
+
+    @property
+    def cells(self) -> CellLayout | None:
+        return shard_config(self.config, self.options.tensor_parallel_size).cell_layout(self.options.block_size)
 
     def spec(self, **fields: Any) -> ExecutorSpec:
         """For the model on one stage, but for the `fields` given."""
@@ -168,10 +129,11 @@ class Assembly:
         self._blueprint, self._options = blueprint, blueprint.options
         self._host_tokens = 0
         if gigabytes := self._options.host_kv_gb:
-            self._host_tokens = host_store_tokens(gigabytes, blueprint.token_bytes, blueprint.site.host_bytes)
+            tokens = host_store_tokens(gigabytes, blueprint.token_bytes, blueprint.site.host_bytes)
+            self._host_tokens = with_one_cell(tokens, self._options.block_size, blueprint.cells)
         spec = blueprint.spec(draft=blueprint.draft, host_tokens=self._host_tokens, **spec_fields)
         self.executor = _start_executor(spec, blueprint.site)
-        self._stats, self._target_pool = EngineStats(), self._pool()
+        self._stats, self._target_pool = EngineStats(), self._pool(blueprint.cells)
         self.observer = Observer(self._stats, blueprint.trace, spec.stages, blueprint.token_bytes, blueprint.tap)
 
     def __enter__(self) -> "Assembly":
@@ -186,8 +148,9 @@ class Assembly:
         """The slowest stage's seconds by rows. It is measured only if something asks."""
         return measure_rows(self.executor, self._options.max_num_batched_tokens)
 
-    def _pool(self) -> BlockPool:
-        return BlockPool(self.executor.loaded.blocks, self._options.block_size, self._options.enable_prefix_caching)
+    def _pool(self, cells: CellLayout | None) -> BlockPool:
+        options = self._options
+        return pool_for(self.executor.loaded.blocks, options.block_size, options.enable_prefix_caching, cells)
 
     def scheduler(self, looks_ahead: bool) -> Scheduler:
         options, size, token_bytes = self._options, self._options.block_size, self._blueprint.token_bytes
@@ -195,7 +158,7 @@ class Assembly:
         basics = self._target_pool, options.max_num_seqs, options.max_num_batched_tokens, self._stats, lookahead
         if not self._host_tokens:
             return Scheduler(*basics)
-        host = Extents(self._host_tokens // size, size)
+        host = Extents(self._host_tokens // size, size, self._blueprint.cells)
         copy_cost = measure_copies(self.executor, host.num_blocks, size, token_bytes, beside=False)
         return SwappingScheduler(*basics, host, token_bytes, self.forward_cost, copy_cost)
 
@@ -206,7 +169,8 @@ class Assembly:
 
     def _drafter(self, draft: ModelConfig) -> ModelDrafter:
         traits = Traits(draft.context, draft.vocab_size, draft.lead, draft.usual_reading(self._options.max_depth))
-        basics = self._ask_drafter, self._pool(), self._options.max_num_batched_tokens, traits
+        pool = self._pool(draft.cell_layout(self._options.block_size))
+        basics = self._ask_drafter, pool, self._options.max_num_batched_tokens, traits
         return FeatureDrafter(*basics, self._target_pool) if draft.features else ModelDrafter(*basics)
 
     def speculator(self) -> Speculator | None:
@@ -224,6 +188,8 @@ class Assembly:
         if options.tensor_parallel_size > 1:
             description = f"{options.tensor_parallel_size} shards on {description}"
         description += f", KV for {blocks * options.block_size} tokens"
+        if cells := self._blueprint.cells:
+            description += f" (of which each request's recurrent state takes {2 * cells.blocks * options.block_size})"
         if options.draft_model:
             drafter = describe_draft(self._blueprint.draft) if self._blueprint.draft else options.draft_model
             description += f", drafts from {drafter} at depth {options.num_speculative_tokens}"

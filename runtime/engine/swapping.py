@@ -8,8 +8,8 @@ from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduler import Scheduler
 from runtime.engine.sequence import Sequence
 from runtime.executor.commands import Move
-from runtime.paged_kv.block_pool import BlockPool
-from runtime.paged_kv.extents import Extent, Extents, plan_copy
+from runtime.paged_kv.block_pool import BlockPool, BlockTable
+from runtime.paged_kv.extents import Extent, Extents
 
 
 class SwappingScheduler(Scheduler):
@@ -57,28 +57,30 @@ class SwappingScheduler(Scheduler):
         while self._extents:
             self.host.release(self._extents.popitem()[1])
 
-    def _swap(self, to_host: bool, extent: Extent, blocks: list[int], start: int, end: int) -> None:
-        segments = plan_copy(extent, blocks, start, end, self.pool.block_size)
-        self._swaps.append(Move(next(self._tickets), to_host, segments))
-        if to_host:
-            self.stats.d2h_bytes += (end - start) * self.token_bytes
-        else:
-            self.stats.h2d_bytes += (end - start) * self.token_bytes
+    def _swap(self, to_host: bool, extent: Extent, table: BlockTable, start: int, end: int) -> None:
+        self._swaps.append(Move(next(self._tickets), to_host, self.host.plan(extent, table, start, end)))
+        moved = self.host.copied_tokens(start, end) * self.token_bytes
+        self.stats.d2h_bytes += moved * to_host
+        self.stats.h2d_bytes += moved * (not to_host)
 
     def _started(self, sequence: Sequence) -> None:
         extent, table = self._extents.get(sequence), sequence.tables[self.pool]
         if extent and extent.valid > table.computed:
-            self._swap(False, extent, table.blocks, table.computed, extent.valid)
-            table.computed = extent.valid
+            self._swap(False, extent, table, table.computed, extent.valid)
+            table.restored(extent.valid)
 
     def _preempt(self, sequence: Sequence) -> None:
         extent, table = self._extents.setdefault(sequence, Extent()), sequence.tables[self.pool]
         # A prompt position whose logprob is still missing has to be computed again.
         length = min(table.computed, (sequence.unscored_from or sequence.committed) - 1)
-        unsaved = length - extent.valid
-        # The host's part is restored either way. Recomputed rows ride in a forward that would run anyway.
-        pays = unsaved > 0 and 2 * self.copy_cost(unsaved) < self.compute_cost(1 + unsaved) - self.compute_cost(1)
-        if pays and self.host.grow(extent, length):
-            self._swap(True, extent, table.blocks, extent.valid, length)
+        if table.can_resume_at(length) and self._pays(extent.valid, length) and self.host.grow(extent, length):
+            self._swap(True, extent, table, extent.valid, length)
             extent.valid = length
         super()._preempt(sequence)
+
+    def _pays(self, saved: int, length: int) -> bool:
+        """The host's part is restored either way. Recomputed rows ride in a forward that would run anyway."""
+        if length <= saved:
+            return False
+        recomputing = self.compute_cost(1 + length - saved) - self.compute_cost(1)
+        return 2 * self.copy_cost(self.host.copied_tokens(saved, length)) < recomputing

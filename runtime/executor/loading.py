@@ -1,6 +1,7 @@
 """Loads one rank's share of a model: sizes its cache, and builds its runners."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,27 +13,30 @@ from runtime.executor.copier import Copier
 from runtime.executor.links import Links
 from runtime.executor.memory import Room, kv_blocks, room_on
 from runtime.executor.spec import AdapterSpec, ExecutorSpec, Post
-from runtime.kernels import Matrix, kernels_for
+from runtime.kernels import Kernels, Matrix, kernels_for
 from runtime.model.adapter import Adapter
 from runtime.model.checkpoint import TABLES
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage, load_table
 from runtime.model.drafting import DraftModel
 from runtime.model.eagle import EagleFusion, EagleStage
-from runtime.model.features import FeatureModel, FeatureStore, FeatureWriter, feature_layers
+from runtime.model.features import FeatureModel, FeatureStage, FeatureStore, FeatureWriter, Fusion, feature_layers
 from runtime.model.graphs import Recorder, cuda_recorder
 from runtime.model.lora import open_weights
+from runtime.model.mtp import MtpFusion, MtpStage
 from runtime.model.rounds import Rounds
 from runtime.model.runner import Runner
 from runtime.model.sharding import ShardedStage, shard_config
 from runtime.model.shortlist import shortlist_for
 from runtime.model.tensors import Tensors
-from runtime.model.weights import SafetensorsWeights
+from runtime.model.weights import SafetensorsWeights, Weights
 from runtime.paged_kv.cache import allocate_cache
 from runtime.paged_kv.host_store import HostStore
 
 LEAST_SHARE_TO_SAVE = 0.05
 _MOST_SCRATCH_ROWS = 512  # in a forward that warms up or is timed
+_FUSIONS: dict[str, Callable[[ModelConfig, Weights, Kernels], Fusion]] = {"eagle3": EagleFusion, "mtp": MtpFusion}
+_FEATURE_STAGES: dict[str, type[FeatureStage]] = {"eagle3": EagleStage, "mtp": MtpStage}
 
 
 @dataclass
@@ -62,8 +66,11 @@ class Loader:
         self._draft = spec.draft if post.rank == 0 else None
         self._target_vocab_size = spec.draw_below or spec.model.vocab_size
         self._adapter = spec.adapter if self._stage == 0 else None
+        self._own_layers = self._own.cache_layers(
+            self._own.kinds[self._layers.start : self._layers.stop]
+        )  # of the cache
         extra_layers = bool(self._adapter) + feature_layers(self._own, self._draft)
-        self._layout = self._own.kv_layout(spec.limits.block_size, len(self._layers) + extra_layers)
+        self._layout = self._own.kv_layout(spec.limits.block_size, self._own_layers + extra_layers)
         self._most_rows = spec.limits.max_num_batched_tokens + _MOST_SCRATCH_ROWS
         # A first stage that drafts also holds a head. An embedding of its own can then stay in host memory (section
         # 6). That adds to every tick, so it is done only where it gains a fair share of KV.
@@ -82,10 +89,11 @@ class Loader:
         shortlist_bytes = (own.as_drafter(adapter.shortlist) if adapter else own).shortlist_bytes
         return sum(own.bytes_of(own.kinds[layer]) for layer in layers) + table_bytes + shortlist_bytes
 
-    @property
-    def _draft_shares_the_embedding(self) -> bool:
-        recipe = self._draft.features if self._draft else None
-        return recipe is not None and not recipe.has_embedding and self._spec.shards == 1
+    def _draft_bytes(self, draft: ModelConfig) -> int:
+        """Without the tables that it shares with the target."""
+        borrowed = draft.features.borrowed_tables if draft.features and self._spec.shards == 1 else []
+        sizes = dict(zip(TABLES, (draft.embedding_bytes, 0 if draft.tied_head else draft.head_bytes), strict=True))
+        return draft.weight_bytes - sum(sizes[name] for name in borrowed)
 
     def _blocks_that_fit(self) -> int:
         spec, size, block_bytes = self._spec, self._weight_bytes(), self._layout.block_bytes
@@ -93,10 +101,11 @@ class Loader:
         weights = {part + spec.model.name: size}
         neighbours = [*self._post.neighbours, *[size] * (self._links.sharers - 1)]
         if self._draft:
-            shared = self._draft.embedding_bytes if self._draft_shares_the_embedding else 0
-            weights[f"the draft {self._draft.name}"] = self._draft.weight_bytes - shared
+            weights[f"the draft {self._draft.name}"] = self._draft_bytes(self._draft)
             block_bytes += self._draft.kv_layout(spec.limits.block_size).block_bytes
-        return kv_blocks(spec.limits, spec.model, self._room(), weights, block_bytes, neighbours)
+        layouts = (model.cell_layout(spec.limits.block_size) for model in (self._own, spec.draft) if model)
+        state_blocks = max((cells.request_blocks for cells in layouts if cells), default=0)
+        return kv_blocks(spec.limits, spec.model, self._room(), weights, block_bytes, neighbours, state_blocks)
 
     def _load_runner(self, cache: Tensor) -> tuple[Runner, Tensor | None]:
         spec, shards = self._spec, self._links.shards
@@ -108,13 +117,15 @@ class Loader:
         if spec.tapped_layer is not None and spec.tapped_layer in self._layers:
             tap = taps[self._layers.index(spec.tapped_layer)]
         if (draft := self._draft) and draft.features:
-            fuse = EagleFusion(draft, open_weights(draft, spec.load_format, self._device), stage.kernels)
+            fuse = _FUSIONS[draft.features.kind](
+                draft, open_weights(draft, spec.load_format, self._device), stage.kernels
+            )
             streams = [taps[layer] for layer in draft.features.taps]
             write_features = FeatureWriter(streams, fuse, self._feature_store(draft)).write
         return Runner(stage, cache, dict(taps), write_features), tap
 
     def _feature_store(self, draft: ModelConfig) -> FeatureStore:
-        return FeatureStore(self._cache[:, len(self._layers) :], draft)
+        return FeatureStore(self._cache[:, self._own_layers :], draft)
 
     def _allocate(self, blocks: int) -> tuple[Tensor, Copier | None]:
         if not self._spec.host_tokens:
@@ -139,18 +150,19 @@ class Loader:
         stage.head = stage.kernels.first_outputs(stage.head, len(drawable))
         return DraftModel(runner, shortlist_for(stage, draft.covered_tokens, drawable))
 
-    def _whole_embedding(self, target: Stage) -> Matrix | None:
+    def _whole_table(self, target: Stage, name: str) -> Matrix:
         """The target's. The drafter has no shards, so beside a shard it needs a copy."""
-        if self._draft_shares_the_embedding:
-            return target.embedding
+        if self._spec.shards == 1 and (own := target.embedding if name == TABLES[0] else target.head):
+            return own
         weights = open_weights(self._spec.model, self._spec.load_format, self._device)
-        return load_table(Tensors(self._spec.model, weights), TABLES[0], target.kernels)
+        return load_table(Tensors(self._spec.model, weights), name, target.kernels)
 
     def _load_feature_model(self, draft: ModelConfig, cache: Tensor, target: Stage) -> FeatureModel:
         assert draft.features
-        embedding = None if draft.features.has_embedding else self._whole_embedding(target)
+        names = draft.features.borrowed_tables[: 1 if draft.tied_head else None]
+        borrowed = {name: self._whole_table(target, name) for name in names}
         weights = open_weights(draft, self._spec.load_format, self._device)
-        stage = EagleStage(draft, weights, target.kernels, embedding, self._most_rows)
+        stage = _FEATURE_STAGES[draft.features.kind](draft, weights, target.kernels, borrowed, self._most_rows)
         shortlist = shortlist_for(stage, draft.covered_tokens, range(draft.head_outputs))
         return FeatureModel(stage, cache, self._feature_store(draft), shortlist)
 
@@ -186,7 +198,7 @@ class Loader:
             return Holdings(alone.runner, alone, None, copier, None, eager)
 
         adapter = drafter = rounds = None
-        runner, tap = self._load_runner(self._cache[:, : len(self._layers)])
+        runner, tap = self._load_runner(self._cache[:, : self._own_layers])
         self._prepare(runner, (1, spec.max_depth + 1), eager)
         if self._adapter:
             adapter = self._load_adapter(self._adapter, runner)

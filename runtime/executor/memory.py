@@ -11,6 +11,7 @@ import torch
 from runtime.executor.spec import Limits
 from runtime.model.config import ModelConfig
 from runtime.model.sampler import LOGIT_ROWS
+from runtime.paged_kv.cells import CellLayout
 
 GB = 2**30
 _CPU_DEFAULT_BYTES = 4 * GB
@@ -48,6 +49,11 @@ def host_store_tokens(gigabytes: float, token_bytes: int, free_bytes: int) -> in
     return max(1, int(gigabytes * GB) // token_bytes)
 
 
+def with_one_cell(tokens: int, block_size: int, cells: CellLayout | None) -> int:
+    """The size of a host store that holds a request of `tokens`, with any recurrent state."""
+    return tokens + cells.blocks * block_size if cells and tokens >= block_size else tokens
+
+
 class Room(NamedTuple):
     """A device's memory, in bytes."""
 
@@ -72,7 +78,8 @@ def device_bytes(device: torch.device, gpu_memory_utilization: float, sharers: i
 def _working_bytes(config: ModelConfig, limits: Limits, room: Room) -> int:
     """An upper estimate of a step's activations and logits, and on a GPU of the graphs and library workspaces."""
     experts = config.chosen_experts * (config.expert_size + config.hidden_size)
-    per_token = 4 * (max(config.intermediate_size, experts) + config.hidden_size + config.heads * config.head_dim)
+    mixer = max(config.sizes["queries"], config.sizes["delta_keys"] + config.sizes["delta_values"])
+    per_token = 4 * (max(config.intermediate_size, experts + config.shared_expert_size) + config.hidden_size + mixer)
     activations = limits.max_num_batched_tokens * per_token * config.dtype.itemsize
     if room.card_total is None:
         return activations
@@ -88,10 +95,12 @@ def kv_blocks(
     weights: dict[str, int],
     block_bytes: int,
     neighbours: Sequence[int] = (),
+    state_blocks: int = 0,
 ) -> int:
     """Blocks for a worker that is about to load `weights` (bytes by name).
 
     `neighbours` has the weight bytes of the other workers on its device. What all the weights leave is shared equally.
+    A request of a recurrent model needs `state_blocks` beside its KV.
     """
     sharers, working = 1 + len(neighbours), _working_bytes(config, limits, room)
     budget, total = room.free, room.card_total
@@ -106,24 +115,24 @@ def kv_blocks(
         budget = min(budget, own + left // sharers)
     spare = budget - working
     for name, size in weights.items():
-        if size + block_bytes > spare:
+        if size + (1 + state_blocks) * block_bytes > spare:
             raise ValueError(
                 f"{name} does not fit in memory: it needs {size / GB:.2f} GB "
                 f"and {room.name} has {max(spare, 0) / GB:.2f} GB left"
             )
         spare -= size
     if limits.kv_cache_tokens is not None:
-        blocks = limits.kv_cache_tokens // limits.block_size
+        blocks = limits.kv_cache_tokens // limits.block_size + state_blocks
         if blocks * block_bytes > spare:
-            most = spare // block_bytes * limits.block_size
+            most = (spare // block_bytes - state_blocks) * limits.block_size
             raise ValueError(
                 f"kv_cache_tokens {limits.kv_cache_tokens} does not fit in memory: {room.name} has room for {most}"
             )
         return blocks
+    longest_request = config.context // limits.block_size + 1 + state_blocks
     if total is None:
-        whole_context = (config.context // limits.block_size + 1) * block_bytes
         sharers *= limits.sharing_replicas
-        spare = min(spare // 2 // sharers, max(_CPU_DEFAULT_BYTES // sharers, whole_context))
+        spare = min(spare // 2 // sharers, max(_CPU_DEFAULT_BYTES // sharers, longest_request * block_bytes))
     # More than every sequence at full length would serve only the prefix cache; it also keeps slots within int32.
-    useful = min(2 * limits.max_num_seqs * (config.context // limits.block_size + 1), (2**31 - 1) // limits.block_size)
-    return max(1, min(spare // block_bytes, useful))
+    useful = min(2 * limits.max_num_seqs * longest_request, (2**31 - 1) // limits.block_size)
+    return max(1 + state_blocks, min(spare // block_bytes, useful))

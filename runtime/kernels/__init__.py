@@ -4,11 +4,26 @@ import os
 
 import torch
 
-from runtime.kernels.interface import Attention, Batch, Experts, Forward, Gate, Kernels, Matrix, Norm, Penalised, Rotary
+from runtime.kernels.interface import (
+    Attention,
+    Batch,
+    Cells,
+    DeltaRule,
+    Experts,
+    Forward,
+    Gate,
+    Kernels,
+    Matrix,
+    Norm,
+    Penalised,
+    Rotary,
+)
 
 __all__ = [
     "Attention",
     "Batch",
+    "Cells",
+    "DeltaRule",
     "Experts",
     "Forward",
     "Gate",

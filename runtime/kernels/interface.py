@@ -14,6 +14,9 @@ from torch import Tensor
 from runtime.kernels import scale_search
 from runtime.kernels.quantised import Quantised, Scaling, WeightFormat, head_dim_of, pack_codes, unpack_codes
 
+CELL_POSITIONS = 16  # between two saved states of a recurrent layer. So far can a request always be rolled back
+CONV_WIDTH = 4
+
 
 @dataclass(frozen=True, slots=True)
 class Batch:
@@ -27,7 +30,7 @@ class Batch:
     query_starts: Tensor  # [requests + 1] each request's first token
     kv_lens: Tensor  # [requests] context length, this batch's tokens included
     table_starts: Tensor  # [requests] each request's first entry in block_ids
-    block_ids: Tensor  # every request's block table, end to end
+    block_ids: Tensor  # every request's block table, end to end. Any `Cells` of its own come just before it
     max_query_len: int
     all_from_start: bool = False  # no padding, and no request has earlier KV
 
@@ -89,6 +92,57 @@ class Experts:
     gate: Gate
     chosen: int
     renormalise: bool  # the softmax is over the chosen ones alone
+
+
+class DeltaShape(NamedTuple):
+    """Of a gated delta layer. Value heads share key heads, as queries do in attention."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def record(self) -> int:
+        """The elements that a value head keeps of a position: its q, k, v, b and a, padded for wide loads."""
+        return -(-(2 * self.key_dim + self.value_dim + 2) // 8) * 8
+
+    @property
+    def head_state(self) -> int:
+        """The floats of a value head's state: its matrix, then the records that the convolution still needs."""
+        return self.key_dim * self.value_dim + (CONV_WIDTH - 1) * self.record
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaRule:
+    """Gated DeltaNet (Yang et al., 2025). For each value head, with a state S of [key_dim, value_dim]:
+
+    q, k, v = silu(conv(q, k, v));  q /= |q| sqrt(key_dim);  k /= |k|
+    S *= exp(-decay_rate softplus(a + step_bias));  S += k sigmoid(b) (v - k S);  out = norm(q S) silu(z)
+    """
+
+    shape: DeltaShape
+    conv: Tensor  # float32 [CONV_WIDTH, the channels of q, k and v], the oldest position's first
+    decay_rates: Tensor  # float32 [value_heads]
+    step_biases: Tensor  # float32 [value_heads]
+    norm: Norm
+
+
+class Cells(NamedTuple):
+    """Where a recurrent layer keeps its requests' past.
+
+    Positions are cut into cells of CELL_POSITIONS. A cell holds the state at its start, and a log of its positions'
+    records, from which the state at any of them is rebuilt. A request has two: one for even cells, one for odd.
+
+    Each is `state_blocks` and then `log_blocks` of the cache's blocks, taken as flat memory. The states are float32
+    [layers, value_heads, head_state]. The log has the model's dtype, and each position has an equal share of it, which
+    begins with [layers, value_heads, record].
+    """
+
+    blocks: Tensor  # uint8 [blocks, block_bytes], with any block stride
+    state_blocks: int
+    log_blocks: int
+    layer: int  # among the recurrent layers that share these blocks
 
 
 class Penalised(NamedTuple):
@@ -216,6 +270,17 @@ class Kernels(ABC):
 
         With a `window`, a query sees that many keys, its own included.
         """
+
+    @abstractmethod
+    def delta_rule(self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: Batch) -> Tensor:
+        """[tokens, value_heads * value_dim], from the heads of q, k, v and z, and from b and a for each value head.
+
+        It starts from the cell of each request's first position, and writes the last two cells that it reaches.
+        """
+
+    @abstractmethod
+    def sigmoid_gated(self, x: Tensor, gates: Tensor) -> Tensor:
+        """x * sigmoid(gates), where a row has a gate for each element or one for all."""
 
     @abstractmethod
     def penalise(self, logits: Tensor, penalised: Penalised) -> None:

@@ -16,6 +16,8 @@ from runtime.kernels.cores import FreeCores
 from runtime.kernels.interface import (
     Attention,
     Batch,
+    Cells,
+    DeltaRule,
     Experts,
     Forward,
     Gate,
@@ -245,6 +247,24 @@ class NativeKernels(Kernels):
             return out
 
         return attend
+
+    def delta_rule(self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: Batch) -> Tensor:
+        shape, (blocks, *counts) = rule.shape, cells
+        out = self._new(len(qkvz), shape.value_heads * shape.value_dim, qkvz.dtype)
+        self._queue.delta_rule(
+            _DTYPE_CODES[qkvz.dtype],
+            *map(_address, (out, qkvz, ba, rule.conv, rule.decay_rates, rule.step_biases, rule.norm.gains)),
+            _cpu.Cells(blocks.data_ptr(), blocks.stride(0), blocks.shape[1], *counts),
+            _batch(batch),
+            *shape,
+            shape.record,
+            rule.norm.eps,
+        )
+        return out
+
+    def sigmoid_gated(self, x: Tensor, gates: Tensor) -> Tensor:
+        self._queue.sigmoid_gated(_DTYPE_CODES[x.dtype], x.data_ptr(), gates.data_ptr(), *x.shape, gates.shape[1])
+        return x
 
     def penalise(self, logits: Tensor, penalised: Penalised) -> None:
         rows, strengths, block_ids, tokens, _ = penalised

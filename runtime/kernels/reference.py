@@ -21,6 +21,7 @@ from runtime.kernels.interface import (
     query_heads,
 )
 from runtime.kernels.quantised import KV_GROUP, Quantised, head_dim_of, unpack_codes
+from runtime.kernels.reference_delta import delta_rule
 
 _WORD = 0xFFFFFFFF
 
@@ -87,6 +88,7 @@ def _rotated(heads: Tensor, cos_sin: Tensor) -> Tensor:
 
 class ReferenceKernels(Kernels):
     name = "reference"
+    delta_rule = staticmethod(delta_rule)
 
     def linear(
         self,
@@ -159,6 +161,9 @@ class ReferenceKernels(Kernels):
             scores = torch.einsum("qhgd,hkd->hgqk", queries * scale, k).where(visible, -torch.inf)
             out[start:end] = torch.einsum("hgqk,hkd->qhgd", scores.softmax(3), v).flatten(1, 2)
         return out.flatten(1)
+
+    def sigmoid_gated(self, x: Tensor, gates: Tensor) -> Tensor:
+        return (x * gates.float().sigmoid()).to(x.dtype)
 
     def penalise(self, logits: Tensor, penalised: Penalised) -> None:
         rows, strengths, block_ids, tokens, seen = penalised

@@ -34,9 +34,10 @@ def opened(path: Path) -> Iterator[Any]:
 
 
 def usual_name(stored: str) -> str:
-    """A base model's tensors lack the prefix, a wrapped model's have more, and stacked experts lack the suffix."""
+    """A base model's tensors lack the prefix, a wrapped model's have more, and bare parameters lack the suffix."""
     bare = re.sub(r"^((model|language_model|text_model)\.)+", "", stored)
     bare = re.sub(r"_proj(_scale(_inv)?)?$", r"_proj.weight\1", bare)
+    bare = re.sub(r"\.(A_log|dt_bias)$", r".\1.weight", bare)
     bare = re.sub(r"^midlayer\.", "layers.0.", bare)  # as EAGLE-3's authors call a head's layer
     return bare if bare.startswith(HEAD) else f"model.{bare}"
 

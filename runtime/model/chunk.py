@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import accumulate, islice
 from typing import NamedTuple
 
+from runtime.paged_kv.cells import StateBlocks
+
 LENGTH_THRESHOLDS = (4, 8, 16, 32, 64)  # a length predictor says whether an answer ends within each
 NOISE_STRIDE = 0x9E3779B97F4A7C15  # SplitMix64's, from one position to the next
 
@@ -59,6 +61,7 @@ class Chunk(NamedTuple):
     history: Sequence[int] = ()  # for penalties: the tokens just before `start` that this cache has not been told
     scored: Sequence[int] = ()  # prompt tokens whose logprobs are wanted, from position `scored_from`
     scored_from: int = 0
+    state: StateBlocks | None = None  # if the model has recurrent layers. `pack_batch` takes it to come last
 
     @property
     def end(self) -> int:
@@ -129,6 +132,8 @@ class RoundRow(NamedTuple):
     blocks: Sequence[int]
     draft_blocks: Sequence[int]
     rule: SamplingRule
+    state: StateBlocks | None = None
+    draft_state: StateBlocks | None = None
     hints: Sequence[int] = ()  # what prompt lookup expects after `recent`
     overrules_below: float = 0.0  # while the hints come true, they replace drafts of a lower probability
 

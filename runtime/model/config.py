@@ -1,16 +1,18 @@
 """A model, described in plain values, so that it can be sent to a worker, which then needs no transformers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 
+from runtime.kernels.interface import CELL_POSITIONS, DeltaShape
 from runtime.kernels.quantised import WeightFormat
 from runtime.model.checkpoint import TABLES, Checkpoint
-from runtime.model.families import DENSE_ROLES, EXPERT_ROLES, SHAPES
+from runtime.model.families import ATTENTION_ROLES, DELTA_ROLES, DENSE_ROLES, EXPERT_ROLES, SHAPES, SPARSE_ROLES
 from runtime.model.schemes import Scheme
 from runtime.paged_kv.cache import KVLayout
+from runtime.paged_kv.cells import CellLayout
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _LEAST_SHORTLIST = 8192
@@ -21,15 +23,17 @@ class LayerKind(NamedTuple):
     window: int = 0  # the keys that a query sees; 0 for all
     sparse: bool = False  # its feed-forward is experts
     formats: Mapping[str, WeightFormat] = {}  # by role; the others hold floats
+    recurrent: bool = False  # it has the gated delta rule in attention's place
 
 
 class FeatureRecipe(NamedTuple):
     """Of a drafter that reads features: one vector a position, fused from its target's hidden states."""
 
+    kind: str  # "eagle3" or "mtp"
     taps: list[int]  # the target's layers whose inputs are fused. One past the last means that one's output
     tap_size: int
     head_outputs: int
-    has_embedding: bool  # else it takes the target's
+    borrowed_tables: list[str]  # by name: those that it takes from the target
     norm_all_taps: bool = False
     norm_each_tap: bool = False
     norm_before_residual: bool = False
@@ -74,6 +78,9 @@ class ModelConfig:
     kv_cache_dtype: str = "auto"
     shortlist: int | None = None  # as a drafter: the most tokens that its head covers
     features: FeatureRecipe | None = None
+    delta: DeltaShape | None = None  # of the recurrent layers
+    conv_width: int = 0
+    shared_expert_size: int = 0
 
     @property
     def layers(self) -> int:
@@ -86,19 +93,29 @@ class ModelConfig:
     @property
     def sizes(self) -> dict[str, int]:
         """Those that `SHAPES` names."""
+        delta = self.delta or DeltaShape(0, 0, 0, 0)
         return {
+            "one": 1,
             "hidden": self.hidden_size,
             "head": self.head_dim,
             "queries": self.heads * self.head_dim,
+            "gated_queries": 2 * self.heads * self.head_dim,
             "keys": self.kv_heads * self.head_dim,
             "inner": self.intermediate_size,
             "experts": self.experts,
             "expert_inner": self.expert_size,
+            "shared_inner": self.shared_expert_size,
+            "delta_keys": delta.key_heads * delta.key_dim,
+            "delta_values": delta.value_heads * delta.value_dim,
+            "delta_heads": delta.value_heads,
+            "delta_head": delta.value_dim,
+            "conv": self.conv_width,
         }
 
     def roles(self, kind: LayerKind) -> list[str]:
-        absent = DENSE_ROLES if kind.sparse else ("router", *EXPERT_ROLES)
-        return [role for role in SHAPES if role in self.names and role not in absent]
+        other_mixer = ATTENTION_ROLES if kind.recurrent else DELTA_ROLES
+        other_feed_forward = DENSE_ROLES if kind.sparse else SPARSE_ROLES
+        return [role for role in SHAPES if role in self.names and role not in (*other_mixer, *other_feed_forward)]
 
     def shape(self, role: str) -> tuple[int, ...]:
         sizes = self.sizes
@@ -171,6 +188,10 @@ class ModelConfig:
         return replace(self, shortlist=shortlist or max(_LEAST_SHORTLIST, self.vocab_size // 4, cheap_tokens))
 
     @property
+    def is_mtp(self) -> bool:
+        return self.features is not None and self.features.kind == "mtp"
+
+    @property
     def lead(self) -> int:
         """As a drafter: the first tokens that it does not read, since it pairs each with the features before it."""
         return 1 if self.features else 0
@@ -184,9 +205,11 @@ class ModelConfig:
 
     @property
     def _feature_bytes(self) -> int:
-        """The matrix that fuses the taps, and the first attention's second input."""
+        """What it has beyond its layers and tables: `fc`, and in EAGLE-3 the first attention's second input."""
         if not self.features:
             return 0
+        if self.is_mtp:
+            return self.matrix_bytes(None, self.hidden_size, 2 * self.hidden_size)
         fusing = self.matrix_bytes(None, self.hidden_size, len(self.features.taps) * self.features.tap_size)
         return fusing + sum(self.matrix_bytes(self.kinds[0].formats.get(role), *self.shape(role)) for role in "qkv")
 
@@ -206,4 +229,33 @@ class ModelConfig:
     def kv_layout(self, block_size: int, layers: int | None = None) -> KVLayout:
         scaled = self.kv_cache_dtype == "int8"
         dtype = torch.int8 if scaled else self.dtype
-        return KVLayout(layers or self.layers, self.kv_heads, self.head_dim, dtype, block_size, scaled)
+        layers = layers or self.cache_layers(self.kinds)
+        return KVLayout(layers, self.kv_heads, self.head_dim, dtype, block_size, scaled)
+
+    @property
+    def attention_layers(self) -> list[int]:
+        return [layer for layer, kind in enumerate(self.kinds) if not kind.recurrent]
+
+    @property
+    def recurrent_layers(self) -> int:
+        return sum(kind.recurrent for kind in self.kinds)
+
+    def cache_layers(self, kinds: Sequence[LayerKind]) -> int:
+        """Of a stage with these layers. Cells have as many blocks on every stage, so its own must be large enough."""
+        recurrent, in_whole_cache = sum(kind.recurrent for kind in kinds), max(1, len(self.attention_layers))
+        for_cells = -(-recurrent * in_whole_cache // self.recurrent_layers) if recurrent else 0
+        return max(len(kinds) - recurrent, for_cells)
+
+    def cell_layout(self, block_size: int) -> CellLayout | None:
+        """None if no layer is recurrent."""
+        if not (self.delta and self.recurrent_layers):
+            return None
+        heads, block_bytes = self.recurrent_layers * self.delta.value_heads, self.kv_layout(block_size).block_bytes
+        state_bytes = heads * self.delta.head_state * torch.float32.itemsize
+        log_bytes = CELL_POSITIONS * heads * self.delta.record * self.dtype.itemsize
+        return CellLayout(CELL_POSITIONS, -(-state_bytes // block_bytes), -(-log_bytes // block_bytes))
+
+    def request_bytes(self, tokens: int) -> int:
+        """Of a cache, for a request of that length."""
+        cells = self.cell_layout(1)
+        return (tokens + (2 * cells.blocks if cells else 0)) * self.kv_layout(1).token_bytes

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Self
@@ -9,15 +10,17 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from runtime.kernels import Batch, Experts, Kernels, Matrix, Norm, Rotary
+from runtime.kernels import Attention, Batch, Cells, Experts, Kernels, Matrix, Norm, Rotary
 from runtime.model.checkpoint import FINAL_NORM, TABLES
 from runtime.model.chunk import SamplingRule
 from runtime.model.config import LayerKind, ModelConfig
-from runtime.model.layers import Layer, Mlp, SelfAttention, load_layer, norm_of
+from runtime.model.layers import GatedDelta, Layer, Mlp, SelfAttention, WithSharedExpert, load_layer, norm_of
 from runtime.model.quantising import as_held
 from runtime.model.rope import rotary_for
 from runtime.model.tensors import Tensors
 from runtime.model.weights import Weights
+
+LayerCaches = Sequence[Tensor | Cells]  # one for each layer: its `kv`, or its cells
 
 
 def load_table(tensors: Tensors, name: str, kernels: Kernels) -> Matrix:
@@ -98,41 +101,82 @@ class Stage:
         """For an embedding that was left in host memory."""
         return Stage.embed(self, torch.tensor(tokens)).pin_memory().to(self.device, non_blocking=True)
 
-    def forward(self, hidden: Tensor, batch: Batch, cache: list[Tensor], taps: Mapping[int, Tensor] = {}) -> Tensor:
+    def layer_caches(self, cache: Tensor) -> LayerCaches:
+        """Its layers' views of a whole cache."""
+        kv, layout = iter(cache.unbind(1)), self.config.cell_layout(block_size=cache.shape[4])
+        if layout is None:
+            return list(kv)
+        blocks = cache.flatten(1).view(torch.uint8)
+        cells = (Cells(blocks, layout.state_blocks, layout.log_blocks, layer) for layer in itertools.count())
+        return [next(cells) if isinstance(mixer.block, GatedDelta) else next(kv) for mixer, _ in self.layers]
+
+    def forward(self, hidden: Tensor, batch: Batch, cache: LayerCaches, taps: Mapping[int, Tensor] = {}) -> Tensor:
         """Runs the layers on the residual stream, [tokens, hidden_size]: in place, except on the reference kernels.
 
-        `cache` has one entry a layer. `taps[i]` receives the stream after this stage's first i layers.
+        `taps[i]` receives the stream after this stage's first i layers.
         """
         return self._run_layers(hidden, hidden, batch, cache, taps)
 
     def _run_layers(
-        self, hidden: Tensor, first_input: Tensor, batch: Batch, cache: list[Tensor], taps: Mapping[int, Tensor]
+        self, hidden: Tensor, first_input: Tensor, batch: Batch, cache: LayerCaches, taps: Mapping[int, Tensor]
     ) -> Tensor:
         """The first layer's attention reads `first_input`."""
-        kernels, config = self.kernels, self.config
-        attention_for = functools.cache(
-            functools.partial(kernels.attention_for, batch, config.heads, cache[0], config.attention_scale)
-        )
-        for index, (layer, kv) in enumerate(zip(self.layers, cache, strict=True)):
+        kernels, attentions = self.kernels, dict[int, Attention]()  # by window
+        for index, (layer, own_cache) in enumerate(zip(self.layers, cache, strict=True)):
             if index in taps:
                 kernels.copy(hidden, taps[index])
             for branch in layer:
                 match block := branch.block:
                     case SelfAttention():
-                        qkv = kernels.linear(hidden if index else first_input, block.qkv, branch.norm)
-                        qkv = self._normalise_across_heads(qkv, block.qk_norms) if block.qk_norms else qkv
-                        qkv = kernels.rope_store(qkv, kv, batch, block.rotary, block.head_norms)
-                        finish = functools.partial(kernels.linear, attention_for(block.window)(qkv, kv), block.out)
+                        assert isinstance(own_cache, Tensor)
+                        x = hidden if index else first_input
+                        attended = self._attend(x, branch.norm, block, own_cache, batch, attentions)
+                        finish = functools.partial(kernels.linear, attended, block.out)
+                    case GatedDelta():
+                        assert isinstance(own_cache, Cells)
+                        normed = self._normed(hidden, branch.norm)
+                        qkvz, ba = kernels.linear(normed, block.qkvz), kernels.linear(normed, block.ba)
+                        recalled = kernels.delta_rule(qkvz, ba, block.rule, own_cache, batch)
+                        finish = functools.partial(kernels.linear, recalled, block.out)
                     case Mlp():
                         inner = kernels.linear(hidden, block.gate_up, branch.norm, block.gate)
                         finish = functools.partial(kernels.linear, inner, block.down)
                     case Experts():
-                        normed = kernels.rms_norm(hidden, branch.norm) if branch.norm else hidden
-                        finish = functools.partial(kernels.experts, normed, block)
+                        finish = functools.partial(kernels.experts, self._normed(hidden, branch.norm), block)
+                    case WithSharedExpert():
+                        finish = functools.partial(self._with_shared_expert, self._normed(hidden, branch.norm), block)
                 hidden = self._join(hidden, finish, branch.post_norm)
         if len(self.layers) in taps:
             kernels.copy(hidden, taps[len(self.layers)])
         return hidden
+
+    def _normed(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return self.kernels.rms_norm(x, norm) if norm else x
+
+    def _attend(
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        block: SelfAttention,
+        kv: Tensor,
+        batch: Batch,
+        prepared: dict[int, Attention],
+    ) -> Tensor:
+        kernels, config, window = self.kernels, self.config, block.window
+        if window not in prepared:
+            prepared[window] = kernels.attention_for(batch, config.heads, kv, config.attention_scale, window)
+        qkv = kernels.linear(x, block.qkv, norm)
+        qkv = self._normalise_across_heads(qkv, block.qk_norms) if block.qk_norms else qkv
+        attended = prepared[window](kernels.rope_store(qkv, kv, batch, block.rotary, block.head_norms), kv)
+        if block.output_gates is None:
+            return attended
+        return kernels.sigmoid_gated(attended, kernels.linear(x, block.output_gates, norm))
+
+    def _with_shared_expert(self, x: Tensor, block: WithSharedExpert, add_to: Tensor | None = None) -> Tensor:
+        kernels, shared = self.kernels, block.shared
+        inner = kernels.linear(x, shared.gate_up, gate=shared.gate)
+        inner = kernels.sigmoid_gated(inner, kernels.linear(x, block.shared_router))
+        return kernels.linear(inner, shared.down, add_to=kernels.experts(x, block.routed, add_to))
 
     def _normalise_across_heads(self, qkv: Tensor, norms: tuple[Norm, Norm]) -> Tensor:
         q_norm, k_norm = norms

@@ -1,12 +1,14 @@
 """Reads a checkpoint's configuration into a `ModelConfig`, and refuses what the decoder cannot run."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from runtime.errors import warn_once
+from runtime.model.checkpoint import Checkpoint
 from runtime.model.config import DTYPES, LayerKind, ModelConfig
-from runtime.model.families import FAMILIES, expert_names
+from runtime.model.families import FAMILIES, Names, expert_names
 from runtime.model.formats import quantised_as_stored, quantised_on_load
 from runtime.model.hub import locate, refuse_gguf
 from runtime.model.layers import GATES
@@ -19,7 +21,8 @@ _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_pena
 _SIZES = (
     "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim",
     "vocab_size", "max_position_embeddings", "num_local_experts", "num_experts", "num_experts_per_tok",
-    "moe_intermediate_size", "decoder_sparse_step",
+    "moe_intermediate_size", "decoder_sparse_step", "shared_expert_intermediate_size", "linear_conv_kernel_dim",
+    "linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim",
 )  # fmt: skip
 
 
@@ -141,7 +144,7 @@ def _describe(model: str, folder: Path, whole: Any, hf: Any, max_model_len: int 
         kinds=[_within(context, kind, hf.max_position_embeddings) for kind in kinds],
         names=family.names,
         hidden_size=hf.hidden_size,
-        intermediate_size=hf.intermediate_size,
+        intermediate_size=getattr(hf, "intermediate_size", 0),
         heads=hf.num_attention_heads,
         kv_heads=hf.num_key_value_heads,
         head_dim=head_dim,
@@ -188,13 +191,17 @@ def _as_stored(config: ModelConfig) -> ModelConfig:
         config = replace(config, tied_head=False)
     if (stored_layers := checkpoint.layers()) > config.layers:
         warn_once(f"{config.name} stores {stored_layers} layers, and its config.json uses only {config.layers}")
-    # transformers can also save experts as it holds them: stacked, and under its own names.
-    if stacked := next((name for name in checkpoint.names if name.endswith(".experts.gate_up_proj.weight")), None):
-        block = stacked.split(".")[3]
-        router = "mlp.gate" if block == "mlp" else f"{block}.router"
-        experts = (f"{block}.experts.{name}_proj" for name in ("gate_up", "gate_up", "down"))
-        config = replace(config, names=config.names | expert_names(router, *experts))
-    return config
+    return replace(config, names=config.names | stacked_expert_names(checkpoint, "model.layers"))
+
+
+def stacked_expert_names(checkpoint: Checkpoint, layers: str) -> Names:
+    """transformers can also save experts as it holds them: stacked, and under its own names."""
+    pattern = re.compile(rf"{re.escape(layers)}\.\d+\.(\w+)\.experts\.gate_up_proj\.weight")
+    if not (stacked := next(filter(None, map(pattern.fullmatch, checkpoint.names)), None)):
+        return {}
+    block = stacked[1]
+    router = "mlp.gate" if block == "mlp" else f"{block}.router"
+    return expert_names(router, *(f"{block}.experts.{name}_proj" for name in ("gate_up", "gate_up", "down")))
 
 
 def _generation_config(folder: Path) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from runtime.model.chunk import Chunk, Drafting, Drafts
 from runtime.model.runner import Runner
 from runtime.model.shortlist import Shortlist
 from runtime.model.staging import Download
+from runtime.paged_kv.cells import StateBlocks
 
 
 class DraftModel:
@@ -47,11 +48,15 @@ class DraftModel:
             probabilities += [piece.view(torch.int32) for piece in samples.probabilities]
             unread, made = samples.tokens, made + 1
             chunks = {
-                owner: Chunk([reference], chunk.end, chunk.blocks, 1, chunk.rule)
+                owner: Chunk([reference], chunk.end, chunk.blocks, 1, chunk.rule, state=_without_copies(chunk))
                 for reference, (owner, chunk) in enumerate(drawing, -len(drawing))
                 if drafting.depths[owner] > made
             }
         return torch.cat([*tokens, *probabilities]), owners
+
+
+def _without_copies(chunk: Chunk) -> StateBlocks | None:
+    return chunk.state and StateBlocks(chunk.state.cells)
 
 
 def _by_chunk(packed: Tensor, owners: Sequence[int], chunks: int) -> list[Drafts]:

@@ -14,6 +14,7 @@ from runtime.kernels import Batch, Kernels, Matrix, Norm
 from runtime.kernels.quantised import Quantised
 from runtime.model.checkpoint import TABLES
 from runtime.model.config import ModelConfig
+from runtime.model.decoder import LayerCaches
 from runtime.model.eagle_config import TOKEN_OFFSETS
 from runtime.model.features import FeatureStage
 from runtime.model.layers import norm_of
@@ -57,13 +58,9 @@ class _Tensors(Tensors):
 
 class EagleStage(FeatureStage):
     def __init__(
-        self, config: ModelConfig, weights: Weights, kernels: Kernels, embedding: Matrix | None, most_rows: int
+        self, config: ModelConfig, weights: Weights, kernels: Kernels, borrowed: Mapping[str, Matrix], most_rows: int
     ) -> None:
-        """`embedding` is the target's, if it has none of its own."""
-        assert config.features
-        self._recipe, self._given_embedding = config.features, embedding
-        super().__init__(config, weights, kernels)
-        self.features = self.new_hidden(most_rows).zero_()
+        super().__init__(config, weights, kernels, borrowed, most_rows)
         attention, feed_forward = self.layers[0]
         assert attention.norm
         self._embedding_norm, self.layers[0] = attention.norm, (replace(attention, norm=None), feed_forward)
@@ -78,16 +75,12 @@ class EagleStage(FeatureStage):
 
     def _load_table(self, weights: Weights, name: str) -> Matrix:
         if name == TABLES[0]:
-            return self._given_embedding or super()._load_table(weights, name)
+            return super()._load_table(weights, name)
         head = weights.read(name, (self.config.head_outputs, self.config.hidden_size))
         return self.kernels.pack(as_held([head], self.config.head_format, self.kernels))
 
-    def forward(self, hidden: Tensor, batch: Batch, cache: list[Tensor], taps: Mapping[int, Tensor] = {}) -> Tensor:
+    def forward(self, hidden: Tensor, batch: Batch, cache: LayerCaches, taps: Mapping[int, Tensor] = {}) -> Tensor:
         features = self.features[: len(hidden)]
         normed = self.kernels.rms_norm(features, self._feature_norm)
         both = torch.cat([self.kernels.rms_norm(hidden, self._embedding_norm), normed], dim=1)
-        return self._run_layers(normed if self._recipe.norm_before_residual else features, both, batch, cache, taps)
-
-    def passed_on(self, hidden: Tensor) -> Tensor:
-        assert self.final_norm is not None
-        return self.kernels.rms_norm(hidden, self.final_norm) if self._recipe.norm_output else hidden
+        return self._run_layers(normed if self.recipe.norm_before_residual else features, both, batch, cache, taps)

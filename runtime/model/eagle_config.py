@@ -43,10 +43,11 @@ def describe_eagle(
         raise ValueError(f"{name} is quantised; give an EAGLE-3 head as floats, and use draft_quantization")
     config = replace(config, dtype_name=target.dtype_name, eos_token_ids=target.eos_token_ids)
     recipe = FeatureRecipe(
+        kind="eagle3",
         taps=_taps(fields, target.layers),
         tap_size=fields.get("target_hidden_size") or config.hidden_size,
         head_outputs=fields.get("draft_vocab_size") or config.vocab_size,
-        has_embedding=load_format != "dummy" and TABLES[0] in config.checkpoint(),
+        borrowed_tables=[] if load_format != "dummy" and TABLES[0] in config.checkpoint() else [TABLES[0]],
         **{ours: bool(fields.get(theirs)) for theirs, ours in _SWITCHES.items()},
     )
     config = replace(config, features=recipe)
@@ -82,7 +83,7 @@ def _mismatch(config: ModelConfig, recipe: FeatureRecipe, target: ModelConfig) -
         return f"its draft_vocab_size is {recipe.head_outputs}, for a vocabulary of {target.vocab_size}"
     if not all(0 <= tap <= target.layers for tap in recipe.taps):
         return f"it reads the layers {recipe.taps}, of {target.layers}"
-    if not recipe.has_embedding and config.hidden_size != target.hidden_size:
+    if recipe.borrowed_tables and config.hidden_size != target.hidden_size:
         return f"it has no embedding, and needs one of size {config.hidden_size}"
     return None
 

@@ -6,11 +6,14 @@ A role is a tensor's part in a layer. A family names the roles that it has, and 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from runtime.kernels.interface import CONV_WIDTH, DeltaShape
+
 # Each role's shape, as names of sizes. Tensor parallelism divides every size but these.
-UNDIVIDED_SIZES = ("hidden", "head", "experts")
+UNDIVIDED_SIZES = ("hidden", "head", "experts", "delta_head", "conv", "one")
 SHAPES = {
     "attention_norm": ("hidden",),
     "q": ("queries", "hidden"),
+    "gated_q": ("gated_queries", "hidden"),  # each head's query, then a gate for its output
     "k": ("keys", "hidden"),
     "v": ("keys", "hidden"),
     "q_head_norm": ("head",),
@@ -18,6 +21,19 @@ SHAPES = {
     "q_norm": ("queries",),  # across all heads
     "k_norm": ("keys",),
     "attention_out": ("hidden", "queries"),
+    "delta_q": ("delta_keys", "hidden"),
+    "delta_k": ("delta_keys", "hidden"),
+    "delta_v": ("delta_values", "hidden"),
+    "delta_z": ("delta_values", "hidden"),
+    "delta_b": ("delta_heads", "hidden"),
+    "delta_a": ("delta_heads", "hidden"),
+    "delta_q_conv": ("delta_keys", "one", "conv"),
+    "delta_k_conv": ("delta_keys", "one", "conv"),
+    "delta_v_conv": ("delta_values", "one", "conv"),
+    "delta_log_rates": ("delta_heads",),
+    "delta_step_biases": ("delta_heads",),
+    "delta_norm": ("delta_head",),
+    "delta_out": ("hidden", "delta_values"),
     "attention_post_norm": ("hidden",),  # of the branch, before it joins the residual stream
     "feed_forward_norm": ("hidden",),
     "feed_forward_post_norm": ("hidden",),
@@ -28,9 +44,16 @@ SHAPES = {
     "expert_gate": ("expert_inner", "hidden"),
     "expert_up": ("expert_inner", "hidden"),
     "expert_down": ("hidden", "expert_inner"),
+    "shared_gate": ("shared_inner", "hidden"),  # of an expert that every token takes
+    "shared_up": ("shared_inner", "hidden"),
+    "shared_down": ("hidden", "shared_inner"),
+    "shared_router": ("one", "hidden"),
 }
+ATTENTION_ROLES = ("q", "gated_q", "k", "v", "q_head_norm", "k_head_norm", "q_norm", "k_norm", "attention_out")
+DELTA_ROLES = tuple(role for role in SHAPES if role.startswith("delta_"))
 DENSE_ROLES = ("gate", "up", "down")
 EXPERT_ROLES = ("expert_gate", "expert_up", "expert_down")
+SPARSE_ROLES = ("router", *EXPERT_ROLES, "shared_gate", "shared_up", "shared_down", "shared_router")
 
 Names = dict[str, str]
 Settings = dict[str, Any]
@@ -62,10 +85,22 @@ _POST_NORMS = {
 _HEAD_NORMS = {"q_head_norm": "self_attn.q_norm", "k_head_norm": "self_attn.k_norm"}
 _LLAMA = _ATTENTION | _MLP | _PRE_NORMS
 _OLMO = _ATTENTION | _MLP | _POST_NORMS | {"q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
+_DELTA = (
+    dict.fromkeys(("delta_q", "delta_k", "delta_v"), "linear_attn.in_proj_qkv")
+    | dict.fromkeys(("delta_q_conv", "delta_k_conv", "delta_v_conv"), "linear_attn.conv1d")
+    | {f"delta_{name}": f"linear_attn.in_proj_{name}" for name in "zba"}
+    | {"delta_log_rates": "linear_attn.A_log", "delta_step_biases": "linear_attn.dt_bias"}
+    | {"delta_norm": "linear_attn.norm", "delta_out": "linear_attn.out_proj"}
+)
+_QWEN3_5 = {"gated_q" if role == "q" else role: name for role, name in _LLAMA.items()} | _HEAD_NORMS | _DELTA
+_SHARED_EXPERT = {f"shared_{role}": f"mlp.shared_expert.{role}_proj" for role in DENSE_ROLES}
 
 
 def expert_names(router: str, gate: str, up: str, down: str) -> Names:
     return {"router": router, "expert_gate": gate, "expert_up": up, "expert_down": down}
+
+
+_QWEN_EXPERTS = expert_names("mlp.gate", *(f"mlp.experts.{{expert}}.{role}_proj" for role in DENSE_ROLES))
 
 
 def _biases(hf: Any) -> Settings:
@@ -116,6 +151,30 @@ def _qwen3_moe_layer(hf: Any, layer: int) -> Settings:
     return _window(hf, layer) | {"sparse": not is_dense}
 
 
+def _qwen3_5(hf: Any) -> Settings:
+    heads = hf.linear_num_key_heads, hf.linear_num_value_heads
+    if hf.attention_bias:
+        raise ValueError("attention_bias is not supported beside gated attention")
+    if hf.linear_conv_kernel_dim > CONV_WIDTH:
+        raise ValueError(f"linear_conv_kernel_dim must be at most {CONV_WIDTH}, not {hf.linear_conv_kernel_dim}")
+    if heads[1] % heads[0]:
+        raise ValueError("linear_num_value_heads must be a multiple of linear_num_key_heads")
+    if hf.hidden_act not in ("silu", "swish"):
+        raise ValueError(f"a gated delta layer's activation must be silu, not {hf.hidden_act!r}")
+    shape = DeltaShape(*heads, hf.linear_key_head_dim, hf.linear_value_head_dim)
+    return {"delta": shape, "conv_width": hf.linear_conv_kernel_dim, "gain_offset": 1.0}
+
+
+def _qwen3_5_moe(hf: Any) -> Settings:
+    experts = {"experts": hf.num_experts, "chosen_experts": hf.num_experts_per_tok}
+    sizes = {"expert_size": hf.moe_intermediate_size, "shared_expert_size": hf.shared_expert_intermediate_size}
+    return _qwen3_5(hf) | experts | sizes
+
+
+def _hybrid_layer(hf: Any, layer: int) -> Settings:
+    return {"recurrent": {"linear_attention": True, "full_attention": False}[hf.layer_types[layer]]}
+
+
 FAMILIES = {
     "llama": Family(_LLAMA, _biases),
     "mistral": Family(_LLAMA, layer_settings=_window),
@@ -149,8 +208,14 @@ FAMILIES = {
         _window,
     ),
     "qwen3_moe": Family(
-        _LLAMA | _HEAD_NORMS | expert_names("mlp.gate", *(f"mlp.experts.{{expert}}.{n}_proj" for n in DENSE_ROLES)),
+        _LLAMA | _HEAD_NORMS | _QWEN_EXPERTS,
         lambda hf: _biases(hf) | _experts(hf, hf.moe_intermediate_size) | {"renormalise": hf.norm_topk_prob},
         _qwen3_moe_layer,
+    ),
+    "qwen3_5_text": Family(_QWEN3_5, _qwen3_5, _hybrid_layer),
+    "qwen3_5_moe_text": Family(
+        _QWEN3_5 | _QWEN_EXPERTS | _SHARED_EXPERT | {"shared_router": "mlp.shared_expert_gate"},
+        _qwen3_5_moe,
+        _hybrid_layer,
     ),
 }

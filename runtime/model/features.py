@@ -4,15 +4,14 @@ Each of the target's forwards fuses the streams at a few layers into one vector 
 reads a token with the features of the position before. Past what the target has seen, its own output stands in.
 """
 
-from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.kernels import Batch
+from runtime.kernels import Batch, Kernels, Matrix
 from runtime.model.chunk import Chunk, Drafting
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
@@ -20,6 +19,7 @@ from runtime.model.drafting import DraftModel
 from runtime.model.runner import Runner
 from runtime.model.shortlist import Shortlist
 from runtime.model.staging import upload
+from runtime.model.weights import Weights
 
 Fusion = Callable[[Sequence[Tensor]], Tensor]  # from the taps, to [tokens, the drafter's hidden size]
 
@@ -63,15 +63,26 @@ class FeatureWriter:
         self._store.write(slots[rows], features[rows])
 
 
-class FeatureStage(Stage, ABC):
+class FeatureStage(Stage):
     """Its `forward` is given the tokens' embeddings, and finds their features in the first rows of `features`."""
 
     calls_only_kernels = False
-    features: Tensor
 
-    @abstractmethod
+    def __init__(
+        self, config: ModelConfig, weights: Weights, kernels: Kernels, borrowed: Mapping[str, Matrix], most_rows: int
+    ) -> None:
+        """`borrowed` has the target's tables that the recipe names."""
+        assert config.features
+        self.recipe, self._borrowed = config.features, borrowed
+        super().__init__(config, weights, kernels)
+        self.features = self.new_hidden(most_rows).zero_()
+
+    def _load_table(self, weights: Weights, name: str) -> Matrix:
+        return self._borrowed.get(name) or super()._load_table(weights, name)
+
     def passed_on(self, hidden: Tensor) -> Tensor:
         """The features that its output stands for."""
+        return self._normed(hidden, self.final_norm if self.recipe.norm_output else None)
 
 
 class FeatureModel(DraftModel):

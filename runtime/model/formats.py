@@ -11,9 +11,11 @@ from runtime.model.schemes import INT8
 from runtime.model.tensors import is_stacked, stored_names
 
 INT4, _FINE_INT4 = WeightFormat(4, 64), WeightFormat(4, 32)
-# The roles that one product reads together. A router is small, and its ties matter, so it always keeps floats.
+# The roles that one product reads together. Routers and a delta layer's gates are small and sensitive, and keep floats.
 _PRODUCTS = (
     ("q", "k", "v"), ("attention_out",), ("gate", "up"), ("down",), ("expert_gate", "expert_up"), ("expert_down",),
+    ("gated_q", "k", "v"), ("delta_q", "delta_k", "delta_v", "delta_z"), ("delta_out",),
+    ("shared_gate", "shared_up"), ("shared_down",),
 )  # fmt: skip
 
 FormatOfProduct = Callable[[int, Sequence[str]], WeightFormat | None]  # from its layer and its roles
@@ -40,7 +42,7 @@ def quantised_on_load(config: ModelConfig, quantization: str) -> ModelConfig:
         is_sensitive = "down" in roles and (layer < config.layers // 8 or layer == config.layers - 1)
         if quantization == "int8" or is_sensitive:
             return INT8
-        return _FINE_INT4 if "q" in roles else INT4
+        return _FINE_INT4 if roles[0] in ("q", "gated_q", "delta_q") else INT4
 
     config = replace(config, quantization=quantization, table_formats=dict.fromkeys(TABLES, INT8))
     return _with_layer_formats(config, format_of)

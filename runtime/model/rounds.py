@@ -22,6 +22,7 @@ from runtime.model.runner import Runner
 from runtime.model.sampler import LOGIT_ROWS, noise_keys, settings_of
 from runtime.model.staging import Download, on_host
 from runtime.paged_kv.block_pool import blocks_for
+from runtime.paged_kv.cells import StateBlocks
 
 _MOST_SEQUENCES = 32  # beyond this a round is so long that the host's share does not show
 _SETTINGS_WORDS = 6
@@ -71,7 +72,8 @@ class Rounds:
         self._row_words = _SETTINGS_WORDS + _SCALARS.size // 4 + self._reading + self._hints
         zeros = partial(torch.zeros, dtype=torch.int32, device=target.device)
         self._tables_at = _MOST_SEQUENCES * self._row_words
-        table_words = 2 * _MOST_SEQUENCES * blocks_for(draft.context, target.block_size)
+        cell_blocks = target.cell_blocks + drafter.runner.cell_blocks
+        table_words = _MOST_SEQUENCES * (cell_blocks + 2 * blocks_for(draft.context, target.block_size))
         self._packed = zeros(self._tables_at + table_words)
         self._results = zeros(_MOST_SEQUENCES * (4 * max_depth + 1))
         # What the last round left. One more row stays zero, for the sequences that were not in it.
@@ -108,11 +110,14 @@ class Rounds:
         words, tables = array("i"), array("i")
         for row in (*rows, *[padding] * (count - len(rows))):
             is_live = row is not padding
-            starts = (len(tables), len(tables) + len(row.blocks)) if is_live else (0, 0)
+            starts = _add_table(tables, row.blocks, row.state), _add_table(tables, row.draft_blocks, row.draft_state)
             words.frombytes(settings_of(row.rule, row.rule.noise_seed))
-            words.frombytes(_SCALARS.pack(row.length, row.earlier_row, is_live, *starts, row.overrules_below))
+            words.frombytes(
+                _SCALARS.pack(
+                    row.length, row.earlier_row, is_live, *(starts if is_live else (0, 0)), row.overrules_below
+                )
+            )
             words.extend((*row.recent, *row.hints, *[0] * (self._hints - len(row.hints))))
-            tables.extend((*row.blocks, *row.draft_blocks))
         words.frombytes(bytes(4 * (self._tables_at - len(words))))
         packed = on_host(words + tables, self._packed.device)
         self._packed[: len(packed)].copy_(packed, non_blocking=True)
@@ -191,6 +196,12 @@ class Rounds:
         self._draws[:count, : depth + 1] = draws.clamp(min=0)  # what follows NO_TOKEN is never used
         results = torch.cat([torch.stack([*own_tokens, *probabilities, *drafts], dim=1), draws], dim=1)
         self._results[: results.numel()] = results.flatten()
+
+
+def _add_table(tables: "array[int]", blocks: Sequence[int], state: StateBlocks | None) -> int:
+    """As `Batch.block_ids` has it. Returns where it starts."""
+    tables.extend((*(state.cells if state else ()), *blocks))
+    return len(tables) - len(blocks)
 
 
 def _read(results: Tensor, depth: int) -> list[RoundResult]:

@@ -1,6 +1,7 @@
 """A stage with its cache: runs chunks, eagerly or as a graph, and samples from the result."""
 
 import itertools
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
@@ -15,6 +16,7 @@ from runtime.model.penalties import Histories
 from runtime.model.sampler import Samples
 from runtime.model.staging import on_host, pack_batch, resolve, upload, view_batch
 from runtime.paged_kv.block_pool import blocks_for
+from runtime.paged_kv.cells import StateBlocks
 
 _LAUNCH_BOUND_TOKENS = 512  # beyond this the device, not the launches, sets an eager forward's pace
 _EVERY_OPTION = SamplingRule(repetition_penalty=2, banned=[0], banned_until=2, logprobs=1, biased=[0], biases=[1])
@@ -43,7 +45,8 @@ class Runner:
         self._graphs: Graphs | None = None
         self._embeds = stage.embedding is not None and stage.embedding.weights.device == self.device
         self._histories = Histories(self.num_blocks if stage.head else 0, self.block_size, self.device)
-        layer_caches = list(cache.unbind(1))
+        layer_caches, cells = stage.layer_caches(cache), stage.config.cell_layout(self.block_size)
+        self.cell_blocks = 2 * cells.blocks if cells else 0  # that each request has before its table
 
         def run_layers(hidden: Tensor, batch: Batch) -> None:
             if (result := stage.forward(hidden, batch, layer_caches, taps)) is not hidden:
@@ -66,7 +69,18 @@ class Runner:
     def forward(self, chunks: Sequence[Chunk], unread: Tensor | None = None, hidden: Tensor | None = None) -> Tensor:
         """The residual stream after this stage, valid until the next call. A later stage is given `hidden`."""
         with self.stage.kernels.computing():
-            return self._forward(chunks, unread, hidden)
+            if not (states := [chunk.state for chunk in chunks if chunk.state] if self.cell_blocks else []):
+                return self._forward(chunks, unread, hidden)
+            self._copy_blocks(state.copied_before for state in states)
+            hidden = self._forward(chunks, unread, hidden)
+            self._copy_blocks(state.copied_after for state in states)
+            return hidden
+
+    def _copy_blocks(self, copies: Iterable[Sequence[int]]) -> None:
+        for copy in filter(None, copies):
+            sources, destinations = upload(array("q", copy), self.device).chunk(2)
+            words = self.cache.flatten(1).view(torch.int32)
+            words.index_copy_(0, destinations, words.index_select(0, sources))
 
     def _forward(self, chunks: Sequence[Chunk], unread: Tensor | None, hidden: Tensor | None) -> Tensor:
         if hidden is None and not self._embeds:
@@ -108,11 +122,15 @@ class Runner:
 
     def scratch_chunks(self, requests: int, query_len: int, context: int = 0) -> list[Chunk]:
         """Work for warming up and timing. It overwrites the first blocks, so it must precede real work."""
-        each = blocks_for(context + query_len, self.block_size)
-        tables = ([(request * each + i) % self.num_blocks for i in range(each)] for request in range(requests))
+        blocks, table_size = itertools.cycle(range(self.num_blocks)), blocks_for(context + query_len, self.block_size)
         # Equal tokens would all choose the same experts, and so look cheaper than real ones.
         tokens, rule = itertools.cycle(range(self.stage.config.vocab_size)), SamplingRule(temperature=1.0)
-        return [Chunk(list(itertools.islice(tokens, query_len)), context, blocks, query_len, rule) for blocks in tables]
+        chunks = []
+        for _ in range(requests):
+            table, cells = (list(itertools.islice(blocks, count)) for count in (table_size, self.cell_blocks))
+            chunk = Chunk(list(itertools.islice(tokens, query_len)), context, table, query_len, rule)
+            chunks.append(chunk._replace(state=StateBlocks(cells)) if cells else chunk)
+        return chunks
 
     def scratch_hidden(self, tokens: int) -> Tensor:
         """A later stage's input for `scratch_chunks`. The rows vary, and are the same on every shard."""
@@ -138,7 +156,7 @@ class Runner:
         self, max_requests: int, max_tokens: int, query_lens: Iterable[int], record: Recorder | None = None
     ) -> None:
         """`query_lens` are those that deserve a series of graphs, besides prefill's."""
-        blocks_each = blocks_for(self.stage.config.context, self.block_size)
+        blocks_each = self.cell_blocks + blocks_for(self.stage.config.context, self.block_size)
         record = record or cuda_recorder(self.device)
 
         def forward(ids: Tensor, hidden: Tensor, batch: Batch) -> None:

@@ -21,6 +21,9 @@ from runtime.model.weights import Weights
 def undivided(config: ModelConfig, shards: int) -> str | None:
     """What keeps the model from being split that many ways, if anything does."""
     sizes = {"attention heads": config.heads, "experts' width": config.expert_size}
+    sizes["shared expert's width"] = config.shared_expert_size
+    if config.delta:
+        sizes["linear attention's key heads"] = config.delta.key_heads
     if not all(kind.sparse for kind in config.kinds):
         sizes["MLP width"] = config.intermediate_size
     if shards % config.kv_heads:  # with a multiple of the KV heads, each is held by several shards
@@ -30,8 +33,12 @@ def undivided(config: ModelConfig, shards: int) -> str | None:
 
 def shard_config(config: ModelConfig, shards: int) -> ModelConfig:
     """Every shard holds a slice of every expert, so that their loads are equal whatever the routing."""
+    if delta := config.delta:
+        delta = delta._replace(key_heads=delta.key_heads // shards, value_heads=delta.value_heads // shards)
     return replace(
         config,
+        delta=delta,
+        shared_expert_size=config.shared_expert_size // shards,
         heads=config.heads // shards,
         kv_heads=max(1, config.kv_heads // shards),
         intermediate_size=config.intermediate_size // shards,

@@ -74,7 +74,8 @@ class Tensors:
             SHAPES[role][0], sum(self.config.shape(other)[0] for other in together[: together.index(role)])
         )
 
-    def gains(self, prefix: str, role: str) -> Tensor:
+    def floats(self, prefix: str, role: str) -> Tensor:
+        """Of a role that is no matrix."""
         name = f"{prefix}.{self.config.names[role]}.weight"
         return self.weights.read(name, _stored_shape(self.config, role), (self._own_rows(role),))
 

@@ -3,8 +3,10 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+
+from runtime.paged_kv.cells import StateBlocks
 
 
 def blocks_for(tokens: int, block_size: int) -> int:
@@ -25,8 +27,31 @@ class BlockTable:
     published: int = 0  # leading blocks already offered to the prefix cache
     told: int = 0  # positions whose token ids the cache has too, for penalties
 
+    # KV can go on from any position, and needs only its blocks. `RecurrentTable` has more to say.
+
+    def chunk_end(self, end: int) -> int:
+        """Where the next chunk should end, if it could go as far as `end`."""
+        return end
+
+    def state_for(self, start: int, end: int, drafts: int = 0) -> StateBlocks | None:
+        """For a chunk that will surely run, and that many positions after it."""
+        return None
+
+    def state_until(self, end: int) -> StateBlocks | None:
+        """For decoding whose positions are not known yet, but lie before `end`."""
+        return None
+
+    def can_resume_at(self, position: int) -> bool:
+        return True
+
+    def restored(self, end: int) -> None:
+        """A copy from the host has brought it that far."""
+        self.computed = end
+
 
 class BlockPool:
+    most_rollback = 2**31  # positions
+
     def __init__(self, num_blocks: int, block_size: int, prefix_caching: bool = True) -> None:
         self.num_blocks = num_blocks
         self.block_size = block_size
@@ -45,6 +70,14 @@ class BlockPool:
     def usage(self) -> float:
         """The share of blocks that sequences hold. One that only the prefix cache names is free."""
         return 1 - self.num_free / self.num_blocks
+
+    @property
+    def capacity(self) -> int:
+        """The most positions that one sequence can have."""
+        return self.num_blocks * self.block_size
+
+    def emptied(self) -> "BlockPool":
+        return BlockPool(self.num_blocks, self.block_size, self.prefix_caching)
 
     def missing(self, table: BlockTable, tokens: int) -> int:
         """How many more blocks `table` needs to hold `tokens` positions."""
@@ -78,12 +111,14 @@ class BlockPool:
     def open(self, cached: list[int], tokens: int) -> BlockTable:
         """A table for `tokens` positions that starts with a `cached_prefix`. Its `cost` must be free."""
         assert self.cost(cached, tokens) <= len(self._free)
+        self.reserve(table := self._held(cached), tokens)
+        return table
+
+    def _held(self, cached: list[int]) -> BlockTable:
         for block in cached:
             self._free.pop(block, None)
             self._holders[block] += 1
-        table = BlockTable(list(cached), len(cached) * self.block_size, len(cached))
-        self.reserve(table, tokens)
-        return table
+        return BlockTable(list(cached), len(cached) * self.block_size, len(cached))
 
     def publish(self, table: BlockTable, hashes: Sequence[bytes]) -> None:
         """Offers the computed blocks to later sequences. `hashes` covers committed tokens only."""
@@ -94,6 +129,16 @@ class BlockPool:
                 self._block_by_hash[hashes[index]] = table.blocks[index]
                 self._hash_by_block[table.blocks[index]] = hashes[index]
             table.published = index + 1
+
+    def will_publish(self, table: BlockTable, its_hashes: Sequence[bytes], hashes: Sequence[bytes], have: int) -> bool:
+        """Whether `table` is about to add to the `have` blocks that are cached of `hashes`."""
+        return table.computed < (have + 1) * self.block_size and its_hashes[have : have + 1] == hashes[have : have + 1]
+
+    def expect_branches(self, table: BlockTable, hashes: Sequence[bytes], positions: Iterable[int]) -> None:
+        """Says where later sequences are likely to part from this one. KV can be shared up to any block."""
+
+    def chunks_sent(self, tables: Iterable[BlockTable]) -> None:
+        """Says that whatever touches their blocks from now on will follow these tables' last chunks."""
 
     def forget_prefixes(self) -> None:
         """For when the blocks' KV is no longer what their names say."""

@@ -4,7 +4,9 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from runtime.paged_kv.block_pool import blocks_for
+from runtime.paged_kv.block_pool import BlockTable, blocks_for
+from runtime.paged_kv.cells import CellLayout
+from runtime.paged_kv.recurrent_pool import RecurrentTable
 
 Segment = tuple[int, int, int, int]  # cache block, host block, first token in the block, tokens
 
@@ -18,6 +20,7 @@ class Extent:
     version: int = 0  # raised by each rollback; a write-back begun under an earlier one does not count
     copies: int = 0  # in flight
     released: bool = False
+    cell: list[int] = field(default_factory=list)  # of a recurrent model: the one that position `valid` is in
 
     def roll_back(self, length: int) -> None:
         """KV from position `length` on is no longer the request's."""
@@ -42,8 +45,10 @@ def plan_copy(extent: Extent, blocks: Sequence[int], start: int, end: int, block
 
 
 class Extents:
-    def __init__(self, num_blocks: int, block_size: int) -> None:
-        self.num_blocks, self.block_size = num_blocks, block_size
+    def __init__(self, num_blocks: int, block_size: int, cells: CellLayout | None = None) -> None:
+        self.num_blocks, self.block_size, self.cells = num_blocks, block_size, cells
+        self._cell_blocks = cells.blocks if cells else 0
+        self.capacity = (num_blocks - self._cell_blocks) * block_size  # the most positions of one request
         self.retiring = 0  # blocks that are released, and wait for a copy to end
         # The lowest blocks are taken first, so that few pages are ever touched.
         self._returned: list[int] = []  # a heap
@@ -55,14 +60,14 @@ class Extents:
 
     def reserve(self, tokens: int) -> Extent | None:
         """Room for `tokens` positions, or None if there is none just now."""
-        if not 0 < blocks_for(tokens, self.block_size) <= self.num_blocks:
-            raise ValueError(f"cannot reserve {tokens} tokens in a host store of {self.num_blocks * self.block_size}")
+        if not 0 < tokens <= self.capacity:
+            raise ValueError(f"cannot reserve {tokens} tokens in a host store of {self.capacity}")
         extent = Extent()
         return extent if self.grow(extent, tokens) else None
 
     def missing(self, extent: Extent, tokens: int) -> int:
         """How many more blocks `extent` needs to hold `tokens` positions."""
-        return max(0, blocks_for(tokens, self.block_size) - len(extent.blocks))
+        return max(0, blocks_for(tokens, self.block_size) - len(extent.blocks)) + self._cell_blocks - len(extent.cell)
 
     def grow(self, extent: Extent, tokens: int) -> bool:
         """Makes `extent` hold `tokens` positions, or changes nothing and returns False."""
@@ -70,16 +75,36 @@ class Extents:
         if not missing or missing > self.num_free:
             return not missing
         reused = min(missing, len(self._returned))
-        extent.blocks += [heapq.heappop(self._returned) for _ in range(reused)]
-        extent.blocks += range(self._first_unused, self._first_unused + missing - reused)
+        taken = [heapq.heappop(self._returned) for _ in range(reused)]
+        taken += range(self._first_unused, self._first_unused + missing - reused)
         self._first_unused += missing - reused
+        for_the_cell = self._cell_blocks - len(extent.cell)
+        extent.cell += taken[:for_the_cell]
+        extent.blocks += taken[for_the_cell:]
         return True
+
+    def plan(self, extent: Extent, table: BlockTable, start: int, end: int) -> list[Segment]:
+        """The segments that bring one end of a copy from `start` positions to `end`, with any recurrent state."""
+        segments = plan_copy(extent, table.blocks, start, end, self.block_size)
+        if self.cells:
+            assert isinstance(table, RecurrentTable)
+            changed = self.cells.changed(start, end)
+            pairs = zip(self.cells.cell_of(end, table.cells.blocks)[changed], extent.cell[changed], strict=True)
+            segments += [(cache_block, host_block, 0, self.block_size) for cache_block, host_block in pairs]
+        return segments
+
+    def copied_tokens(self, start: int, end: int) -> int:
+        """The size of that plan."""
+        if not self.cells:
+            return end - start
+        changed = self.cells.changed(start, end)
+        return end - start + (changed.stop - changed.start) * self.block_size
 
     def release(self, extent: Extent) -> None:
         """The space is reused as soon as the extent's last copy retires."""
         if not extent.released:
             extent.released = True
-            self.retiring += len(extent.blocks)
+            self.retiring += len(extent.blocks) + len(extent.cell)
             self._recycle(extent)
 
     def copy_retired(self, extent: Extent) -> None:
@@ -89,6 +114,6 @@ class Extents:
 
     def _recycle(self, extent: Extent) -> None:
         if extent.released and not extent.copies:
-            self.retiring -= len(extent.blocks)
-            for block in extent.blocks:
+            self.retiring -= len(extent.blocks) + len(extent.cell)
+            for block in (*extent.blocks, *extent.cell):
                 heapq.heappush(self._returned, block)

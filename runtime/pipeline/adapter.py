@@ -53,13 +53,16 @@ class AdapterConfig:
         kept = {
             f"{drop}%": acceptance * (1 - (drop / 100) ** power) / (1 - drop / 100) for drop in (10, 20, 30, 50, 70)
         }
+        like_layer = min(config.attention_layers, default=0)
         report = {"held out": {"accuracy": acceptance, "accuracy after dropping the least confident": kept}}
-        return cls(config.name, fingerprint(config, "dummy"), stages, exit_layer, report=report)
+        return cls(config.name, fingerprint(config, "dummy"), stages, exit_layer, report=report, like_layer=like_layer)
 
     def check(self, config: ModelConfig, load_format: str, stages: int) -> None:
         if self.fingerprint != fingerprint(config, load_format, like=self.fingerprint):
             raise ValueError(f"the adapter was trained for {self.model}, and {config.name} has other weights")
         if not 0 <= self.like_layer < config.layers:
             raise ValueError(f"the adapter's like_layer is {self.like_layer}, and the model has {config.layers} layers")
+        if config.kinds[self.like_layer].recurrent:
+            raise ValueError(f"the adapter's like_layer is {self.like_layer}, which has no attention")
         if self.stages != stages:
             raise ValueError(f"the adapter was trained for {self.stages} pipeline stages, not {stages}")

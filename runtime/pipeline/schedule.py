@@ -179,15 +179,17 @@ class PipelineSchedule:
         if self.speculator:
             self.speculator.add_drafts(scheduler, plan, self._choice)
         work = scheduler.issue(plan)
-        tables = (row.sequence.tables[scheduler.pool] for row in self._open_rows)
-        templates = [
-            Chunk((), 0, table.blocks, 1, row.sequence.rule) for row, table in zip(self._open_rows, tables, strict=True)
-        ]
+        templates = [self._template(row.sequence) for row in self._open_rows]
         masked = needs_masks(work) or any(row.sequence.constraint for row in self._open_rows)
         swaps, chunks = scheduler.take_swaps(), [item.chunk for item in work]
         run = Run(next(self._tickets), swaps, chunks, open_rows=templates, masked=masked)
         self._next = Batch(run, work, prefill_rows=prefill_rows)
         return run
+
+    def _template(self, sequence: Sequence) -> Chunk:
+        """An open row: all of a chunk but its token and position."""
+        table = sequence.tables[self.scheduler.pool]
+        return Chunk((), 0, table.blocks, 1, sequence.rule, (), (), 0, table.state_until(len(sequence.tokens) + 1))
 
     def _make_guesses(self, drafts: EarlyDrafts) -> None:
         tokens, logprobs, _ = drafts

@@ -23,6 +23,8 @@ def _split(blueprint: Blueprint, adapter: AdapterConfig | None) -> list[int]:
     layers = split_layers(config, stages, draft_bytes=draft_bytes)
     if adapter:
         adapter.check(config, options.load_format, stages)
+        if (cells := config.cell_layout(options.block_size)) and stages > cells.positions:
+            raise ValueError(f"{config.name} is recurrent, so it can speculate over at most {cells.positions} stages")
         layers = split_layers(config, stages, drafting=True, first=adapter.exit_layer)
     return [len(each) for each in layers]
 

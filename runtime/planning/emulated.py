@@ -30,7 +30,8 @@ class Stages:
     ) -> None:
         split = split_layers(config, stages, speculating, exit_layer_for(config, stages) if speculating else None)
         self._stages = [Roofline(card, config, config.kinds[each.start : each.stop], shards) for each in split]
-        self._adapter = Roofline(card, config.as_drafter(), config.kinds[:1], shards) if speculating else None
+        like_first = [config.kinds[0]._replace(recurrent=False)]
+        self._adapter = Roofline(card, config.as_drafter(), like_first, shards) if speculating else None
         self._card, self._row_bytes = card, config.hidden_size * config.dtype.itemsize
 
     def stage_seconds(self, requests: int, context: int, query_len: int = 1) -> list[float]:

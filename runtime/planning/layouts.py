@@ -122,8 +122,8 @@ class CostModel:
         memory = self._profile.device_bytes
         usable = 0.9 * memory if self._profile.cpu_threads else memory - _WORKING_BYTES
         spare = usable * ranks - sum(model.weight_bytes for model in models)
-        token_bytes = sum(model.kv_layout(1).token_bytes for model in models)
-        fitting = int(spare // (token_bytes * (self._workload.prompt_tokens + self._workload.new_tokens)))
+        tokens = self._workload.prompt_tokens + self._workload.new_tokens
+        fitting = int(spare // sum(model.request_bytes(tokens) for model in models))
         wanted = -(-self._workload.concurrency // replicas)
         return (fitting, "KV memory") if fitting < wanted else (wanted, None)
 

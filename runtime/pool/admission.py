@@ -8,7 +8,7 @@ from collections.abc import Sequence as Items
 
 from runtime.engine.sequence import Sequence
 from runtime.engine.waiting import WaitingRoom
-from runtime.paged_kv.block_pool import blocks_for
+from runtime.paged_kv.extents import Extent
 from runtime.pool.state import DRAFT, TARGET, Request, StageSpec
 
 RESERVED_AHEAD = 256  # tokens
@@ -92,7 +92,7 @@ class Admission:
         if (newcomer := self.waiting.next_in_turn()) is None:
             return None
         for stage, spec in enumerate(self._specs):
-            blocks = blocks_for(self._tokens(newcomer, stage, RESERVED_AHEAD), spec.host.block_size)
+            blocks = spec.host.missing(Extent(), self._tokens(newcomer, stage, RESERVED_AHEAD))
             if self._lacks(stage, blocks) and (owing := self.waiting.makes_way_for(newcomer)):
                 return next(each for each in reversed(self.requests.values()) if each.sequence.caller in owing)
         return None

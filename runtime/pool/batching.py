@@ -90,7 +90,7 @@ class Opening:
         batch.rows += rows
         batch.missing = missing
         batch.waiting += running is not None
-        if table.computed < reached:
+        if table.computed < reached or (self.spec.host.cells and request.exports[stage]):
             batch.unsourced[request], batch.bank = None, Bank.FILLING
         del self.eligible[request]
         return True
@@ -113,7 +113,7 @@ class Opening:
         if table:
             pool.reserve(table, tokens)
         else:
-            table = sequence.tables[pool] = pool.open(cached, tokens)
+            table = sequence.open_table(pool, cached, tokens)
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = table.computed
         if not self._planner.residency:

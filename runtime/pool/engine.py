@@ -13,7 +13,6 @@ from runtime.executor.commands import Draft, Drafted, Event, Move, Moved, Ran, R
 from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.ranks import RankExecutor
 from runtime.model.chunk import Drafting
-from runtime.paged_kv.extents import plan_copy
 from runtime.pool.planner import Planner
 from runtime.pool.profile import PoolProfile
 from runtime.pool.state import TARGET, Batch, Transfer, Worker
@@ -131,9 +130,10 @@ class PoolEngine:
 
     def _move_of(self, transfer: Transfer) -> Move:
         """Every shard of the worker copies these segments, of its own heads."""
-        stage, size, segments = transfer.batch.worker.stage, self._options.block_size, []
+        stage, segments = transfer.batch.worker.stage, []
+        host = self.planner.specs[stage].host
         for item, start, end in transfer.ranges:
-            segments += plan_copy(item.request.extents[stage], item.table.blocks, start, end, size)
+            segments += host.plan(item.request.extents[stage], item.table, start, end)
         self._copies[ticket := next(self._tickets)] = transfer
         return Move(ticket, transfer.to_host, segments)
 

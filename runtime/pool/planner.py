@@ -5,7 +5,8 @@ eligible for the other, so that its KV is restored while its predecessor compute
 filling -> ready -> computing -> exporting, and keeps its requests' blocks pinned until the end.
 
 Only committed KV is written back. Every write to a host position therefore carries the same values,
-and copies from different workers need no order among themselves.
+and copies from different workers need no order among themselves. A recurrent model's cell is the exception: it is
+overwritten at both ends, so its request waits for each write-back.
 """
 
 from collections.abc import Iterable
@@ -17,7 +18,6 @@ from runtime.engine.judge import Judge
 from runtime.engine.protocol import EngineStats
 from runtime.engine.sequence import Sequence
 from runtime.model.chunk import Drafts, Draws
-from runtime.paged_kv.block_pool import BlockPool
 from runtime.pool.admission import Admission
 from runtime.pool.batching import Opening
 from runtime.pool.policies import Policy
@@ -121,20 +121,22 @@ class Planner:
         return True
 
     def _restore(self, batch: Batch) -> None:
-        stage, ranges = batch.worker.stage, []
+        stage, ranges, is_recurrent = batch.worker.stage, [], bool(self.specs[batch.worker.stage].host.cells)
         for request in list(batch.unsourced):
             item, extent = batch.items[request], request.extents[stage]
-            if request.exports[stage] and item.table.computed < request.reached[stage]:
-                continue  # what it lacks is still on its way to the host
+            if request.exports[stage] and (is_recurrent or item.table.computed < request.reached[stage]):
+                continue  # what it lacks, or would overwrite, is still on its way to the host
             del batch.unsourced[request]
             if extent.valid > item.table.computed:
                 ranges.append((item, item.table.computed, extent.valid))
                 self.stats.migrations += request.last_worker[stage] is not batch.worker
         if ranges:
-            self._transfer(Transfer(batch, False, ranges))
+            self._transfer(batch, False, ranges)
 
-    def _transfer(self, transfer: Transfer) -> None:
-        worker, stage = transfer.batch.worker, transfer.batch.worker.stage
+    def _transfer(self, batch: Batch, to_host: bool, ranges: list[tuple[Item, int, int]]) -> Transfer:
+        worker, stage = batch.worker, batch.worker.stage
+        copied_tokens = self.specs[stage].host.copied_tokens
+        transfer = Transfer(batch, to_host, ranges, sum([copied_tokens(start, end) for _, start, end in ranges]))
         for item, _, _ in transfer.ranges:
             item.request.extents[stage].copies += 1
             worker.pins[item.request] += not transfer.to_host  # its batch holds a write-back's blocks until the end
@@ -144,6 +146,7 @@ class Planner:
         transfer.batch.restores += not transfer.to_host
         worker.transfers.append(transfer)
         self._commands.append(transfer)
+        return transfer
 
     def _dispatch(self, batch: Batch, now: float) -> None:
         worker, stage, spec = batch.worker, batch.worker.stage, self.specs[batch.worker.stage]
@@ -188,8 +191,11 @@ class Planner:
                     sequence.drop_tail()
                     end, item.depth = min(start + item.rows + max(0, spare), sequence.committed), 0
                 spare -= min(ungranted, max(0, spare))
+            if end - start > 1 and (cut := table.chunk_end(end)) < min(end, sequence.committed):
+                sequence.drop_tail()
+                end, item.depth = cut, 0
             if drafting:
-                item.chunk = draft_chunk(sequence, start, end, table, vocab_size)
+                item.chunk = draft_chunk(sequence, start, end, item.depth, table, vocab_size)
             else:
                 item.chunk = sequence.chunk(start, end, table)
                 if start < request.reached[TARGET]:
@@ -270,6 +276,9 @@ class Planner:
 
     def _end(self, batch: Batch, now: float) -> None:
         batch.bank, self._changes = Bank.EXPORTING, self._changes + 1
+        batch.worker.pool.chunks_sent(
+            item.table for item in batch.items.values()
+        )  # only now, as copies run beside them
         for request in batch.items:
             request.running, request.ready_at = None, now
             if request.planned:
@@ -280,7 +289,7 @@ class Planner:
             self._retire(batch)
             return
         stage = batch.worker.stage
-        self._transfer(transfer := Transfer(batch, True, ranges))
+        transfer = self._transfer(batch, True, ranges)
         exported_at = now + self.specs[stage].copy_cost(transfer.tokens)
         for item, _, _ in ranges:
             item.request.exports[stage] += 1
@@ -291,7 +300,9 @@ class Planner:
         stage, pool, ranges = batch.worker.stage, batch.worker.pool, []
         size = pool.block_size
         # A lone draft worker's KV has nowhere to migrate. It saves whole blocks, and would compute the rest again.
-        saved_together = size if stage == DRAFT and self.residency and len(self.workers[DRAFT]) == 1 else 1
+        is_alone = stage == DRAFT and self.residency and len(self.workers[DRAFT]) == 1
+        is_recurrent = bool(self.specs[stage].host.cells)
+        saved_together = size if is_alone and not is_recurrent else 1
         for request, item in batch.items.items():
             if request.ended:
                 continue
@@ -304,10 +315,13 @@ class Planner:
             if pool.prefix_caching and committed // size > table.published:
                 pool.publish(table, sequence.hashes(size))
             committed -= committed % saved_together
+            if is_recurrent and committed == sequence.committed:  # the next chunk begins with the last token
+                committed -= 1
             if committed > request.reached[stage]:
                 request.reached[stage] = committed
-            if committed > extent.valid and (storable := min(committed, len(extent.blocks) * size)) > extent.valid:
-                ranges.append((item, extent.valid, storable))  # the rest may be computed again
+            storable = min(committed, len(extent.blocks) * size)  # the rest may be computed again
+            if storable > extent.valid and table.can_resume_at(storable):
+                ranges.append((item, extent.valid, storable))
         return ranges
 
     def copied(self, transfer: Transfer, arrived: bool = True) -> None:
@@ -320,9 +334,11 @@ class Planner:
                 request.exports[stage] -= 1
                 if arrived and end > extent.valid:
                     extent.valid = end
+                elif not arrived and extent.cell:  # which may be half overwritten
+                    extent.valid = 0
             else:
                 if arrived and end > item.table.computed:
-                    item.table.computed = end
+                    item.table.restored(end)
                 self._unpin(worker, (request,))
             copy_retired(extent)
         if transfer.to_host:
@@ -380,6 +396,6 @@ class Planner:
         for request in worker.idle:
             del request.sequence.tables[worker.pool]
         worker.idle.clear()
-        worker.pool = BlockPool(worker.pool.num_blocks, worker.pool.block_size, worker.pool.prefix_caching)
+        worker.pool = worker.pool.emptied()
         worker.up = False
         self.stats.worker_restarts += 1

@@ -4,11 +4,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from runtime.curves import CostCurve
+from runtime.engine.draft_config import describe_draft
 from runtime.engine.measuring import measure_copies, measure_keys, measure_rows
 from runtime.engine.options import EngineOptions
-from runtime.engine.startup import Blueprint, describe_draft
+from runtime.engine.startup import Blueprint
 from runtime.errors import EngineError
-from runtime.executor.memory import host_store_tokens
+from runtime.executor.memory import host_store_tokens, with_one_cell
 from runtime.executor.processes.child import share_of_cores
 from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.ranks import RankExecutor
@@ -19,6 +20,7 @@ from runtime.model.sharding import shard_config
 from runtime.paged_kv.block_pool import BlockPool
 from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.host_store import HostStore
+from runtime.paged_kv.recurrent_pool import pool_for
 from runtime.pool.admission import MOST_DEFAULT_HOST_BYTES
 from runtime.pool.engine import PoolEngine
 from runtime.pool.planner import Planner
@@ -33,11 +35,15 @@ class _Side(NamedTuple):
     """The drafts' half of a pool, or the targets'."""
 
     config: ModelConfig
-    stores: list[HostStore]  # one for each shard's heads. They are addressed alike, so the first keeps the accounts
+    stores: list[HostStore]  # one for each shard's heads. They are addressed alike
+    host: Extents  # the accounts of them all
 
-    @property
-    def host(self) -> Extents:
-        return self.stores[0]
+    @classmethod
+    def with_room(cls, config: ModelConfig, shards: int, tokens: int, block_size: int) -> "_Side":
+        own = shard_config(config, shards)
+        layout, cells = own.kv_layout(block_size), own.cell_layout(block_size)
+        stores = [HostStore(layout, with_one_cell(tokens, block_size, cells)) for _ in range(shards)]
+        return cls(config, stores, Extents(stores[0].num_blocks, block_size, cells))
 
     @property
     def token_bytes(self) -> int:
@@ -63,12 +69,9 @@ def _sides(blueprint: Blueprint, draft: ModelConfig) -> list[_Side]:
         drafting, verifying = _batch_limits(options)
         in_banks = 2 * (options.draft_workers * drafting + options.target_workers * verifying)
         affordable = min(free_bytes // 4, MOST_DEFAULT_HOST_BYTES) // token_bytes
-        tokens = min(affordable, in_banks * (target.context + size))
-    shard_layout = shard_config(target, shards).kv_layout(size)
-    return [
-        _Side(draft, [HostStore(draft.kv_layout(size), tokens)]),
-        _Side(target, [HostStore(shard_layout, tokens) for _ in range(shards)]),
-    ]
+        each = max(with_one_cell(target.context + size, size, model.cell_layout(size)) for model in (draft, target))
+        tokens = min(affordable, in_banks * each)
+    return [_Side.with_room(draft, 1, tokens, size), _Side.with_room(target, shards, tokens, size)]
 
 
 def _devices_by_worker(blueprint: Blueprint, pools: list[list[Worker]]) -> dict[Worker, list[str]]:
@@ -177,13 +180,14 @@ def start_pool(blueprint: Blueprint) -> PoolEngine:
         f"{draft.name} drafting for {target.name} on {blueprint.site.devices[-1]}", measured[DRAFT], measured[TARGET]
     )
     for worker, executor in executors.items():
-        worker.pool = BlockPool(executor.loaded.blocks, size, options.enable_prefix_caching and residency)
-    held = [size * min(worker.pool.num_blocks for worker in pool) for pool in pools]
+        cells = sides[worker.stage].host.cells
+        worker.pool = pool_for(executor.loaded.blocks, size, options.enable_prefix_caching and residency, cells)
+    held = [min(worker.pool.capacity for worker in pool) for pool in pools]
     contexts = [min(side.config.context, tokens) for side, tokens in zip(sides, held, strict=True)]
     specs = _specs(options, profile, [side.host for side in sides], contexts)
     specs[DRAFT].vocab_size = draft.vocab_size
     planner = Planner(specs, pools, policy, options.max_num_batched_tokens, options.max_depth, residency)
-    host_tokens = size * sides[TARGET].host.num_blocks
+    host_tokens = sides[TARGET].host.capacity
     description = _describe(blueprint, executors[pools[TARGET][0]], host_tokens, planner.concurrency)
     capacity = min(held[TARGET], host_tokens)
     return PoolEngine(options, planner, supervisor, executors, profile, capacity, description, blueprint.trace)

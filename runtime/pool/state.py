@@ -98,10 +98,7 @@ class Transfer:
     batch: Batch
     to_host: bool
     ranges: list[tuple[Item, int, int]]
-    tokens: int = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.tokens = sum([end - start for _, start, end in self.ranges])
+    tokens: int  # as many as have its bytes
 
 
 @dataclass(eq=False)

@@ -186,7 +186,8 @@ class TrainingRun:
     def _choose_layer(self, student: Student, answers: Iterator[Answer], scale: float) -> dict[str, Tensor]:
         """Starts from each of several later layers for a few steps, and keeps the one that learns best."""
         weights = open_weights(self._config, self._options.load_format, self._device)
-        later = range(self.adapter.exit_layer, self._config.layers)
+        attending = self._config.attention_layers  # an adapter has KV, and no recurrent state
+        later = [layer for layer in attending if layer >= self.adapter.exit_layer] or attending[-1:]
         candidates = later[::-1][:: math.ceil(len(later) / 16)]
         batches = distil.in_batches(distil.in_pieces(answers), 384)
         seconds = (self._at(_LAYER_CHOSEN) - time.monotonic()) / len(candidates)

@@ -21,7 +21,7 @@ from runtime.model.adapter import Adapter, one_draft_each
 from runtime.model.candidates import MOST_CANDIDATES, needs_whole_logits
 from runtime.model.chunk import Chunk, EarlyDrafts, SamplingRule
 from runtime.model.config import ModelConfig
-from runtime.model.decoder import Stage
+from runtime.model.decoder import LayerCaches, Stage
 from runtime.model.runner import Runner
 from runtime.paged_kv.cache import KVLayout
 
@@ -124,7 +124,11 @@ class EmulatedStage(Stage):
     def charge_for_adapting(self, rows: int, drawn: int) -> None:
         self._clock.launch(self._roofline.around_an_adapter(rows, drawn))
 
-    def forward(self, hidden: Tensor, batch: Batch, cache: list[Tensor], taps: Mapping[int, Tensor] = {}) -> Tensor:
+    def layer_caches(self, cache: Tensor) -> LayerCaches:
+        """A hybrid's cells take their room and their copies, but hold nothing."""
+        return cache.unbind(1)
+
+    def forward(self, hidden: Tensor, batch: Batch, cache: LayerCaches, taps: Mapping[int, Tensor] = {}) -> Tensor:
         if self._align:
             self._align()
         query_lens, kv_lens = (
@@ -133,6 +137,7 @@ class EmulatedStage(Stage):
         )
         self._clock.launch(self._roofline.forward(len(hidden), query_lens, kv_lens))
         stream = hidden.numpy().view(np.uint64)[: query_lens.sum()]
+        assert isinstance(cache[0], Tensor)
         own = _contexts(stream[:, _TOKEN], batch, cache[0])
         # A later stage keeps the context only if its own KV agrees with that of the stages before.
         stream[:, _CONTEXT] = own if self._is_first else own + own - stream[:, _CONTEXT]

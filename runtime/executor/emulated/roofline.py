@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.executor.emulated.card import Card
+from runtime.kernels.interface import CELL_POSITIONS
 from runtime.kernels.quantised import WeightFormat
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.sharding import shard_config
@@ -63,13 +64,45 @@ class Roofline:
         pairs = float((query_lens * (keys - (query_lens - 1) / 2)).sum())  # of a query and a key that it sees
         return self._kernel(self._kv_elements * float(keys.sum()), 4 * pairs * own.sizes["queries"])
 
+    def _attention_block(self, rows: int, query_lens: Lengths, kv_lens: Lengths, kind: LayerKind) -> list[Cost]:
+        own, format = self._own, kind.formats.get("k")
+        hidden, queries, keys = own.hidden_size, own.sizes["queries"], own.sizes["keys"]
+        gating = [self._product(rows, hidden, queries, format), self._kernel(3 * rows * queries)]
+        return [
+            self._product(rows, hidden, queries + 2 * keys, format),
+            self._kernel(2 * rows * (queries + 2 * keys)),  # rotating, and storing KV
+            self._attention(query_lens, kv_lens, kind.window),
+            self._kernel(0),  # merging its parts
+            *(gating if "gated_q" in own.names else ()),
+            self._product(rows, queries, hidden, kind.formats.get("attention_out")),
+        ]
+
+    def _delta_block(self, rows: int, requests: int, kind: LayerKind) -> list[Cost]:
+        """Each request reads a state and, on average, half a cell's log."""
+        own, format_of = self._own, kind.formats.get
+        assert own.delta
+        hidden, keys, values = own.hidden_size, own.sizes["delta_keys"], own.sizes["delta_values"]
+        of_a_head = own.delta.head_state * 4 / self._element + own.delta.record * CELL_POSITIONS / 2
+        return [
+            self._product(rows, hidden, 2 * (keys + values), format_of("delta_q")),
+            self._product(rows, hidden, 2 * own.delta.value_heads),
+            self._kernel(requests * own.delta.value_heads * of_a_head + rows * (2 * keys + 3 * values)),
+            self._product(rows, values, hidden, format_of("delta_out")),
+        ]
+
+    def _mlp(self, rows: int, inner: int, gate_up: WeightFormat | None, down: WeightFormat | None) -> list[Cost]:
+        hidden = self._own.hidden_size
+        gating = [self._kernel(3 * rows * inner)] * (rows > 16)  # on fewer, the product takes it in
+        return [self._product(rows, hidden, 2 * inner, gate_up), *gating, self._product(rows, inner, hidden, down)]
+
     def _feed_forward(self, rows: int, kind: LayerKind) -> list[Cost]:
         own, hidden, format_of = self._own, self._own.hidden_size, kind.formats.get
         if not kind.sparse:
-            inner = own.intermediate_size
-            gating = [self._kernel(3 * rows * inner)] * (rows > 16)  # on fewer, the product takes it in
-            gate_up = self._product(rows, hidden, 2 * inner, format_of("gate"))
-            return [gate_up, *gating, self._product(rows, inner, hidden, format_of("down"))]
+            return self._mlp(rows, own.intermediate_size, format_of("gate"), format_of("down"))
+        shared = []
+        if inner := own.shared_expert_size:
+            shared = self._mlp(rows, inner, format_of("shared_gate"), format_of("shared_down"))
+            shared += [self._product(rows, hidden, 1), self._kernel(2 * rows * inner)]
         read = own.experts * (1 - (1 - own.chosen_experts / own.experts) ** rows)  # if the router has no favourites
         choices = rows * own.chosen_experts
         return [
@@ -78,6 +111,7 @@ class Roofline:
             self._product(choices, hidden, 2 * own.expert_size, format_of("expert_gate"), read),
             self._product(choices, own.expert_size, hidden, format_of("expert_down"), read),
             self._kernel(choices * hidden),
+            *shared,
         ]
 
     def _all_reduce(self, rows: int) -> Cost:
@@ -86,19 +120,14 @@ class Roofline:
 
     def forward(self, rows: int, query_lens: Lengths, kv_lens: Lengths) -> Cost:
         """`rows` includes a graph's padding."""
-        own, total = self._own, Cost()
-        hidden, queries, keys = own.hidden_size, own.sizes["queries"], own.sizes["keys"]
+        hidden, total = self._own.hidden_size, Cost()
         for kind, count in self._kinds:
-            kernels = [
-                *[self._kernel(2 * rows * hidden)] * 2 * (rows > 1),  # the norms
-                self._product(rows, hidden, queries + 2 * keys, kind.formats.get("q")),
-                self._kernel(2 * rows * (queries + 2 * keys)),  # rotating, and storing KV
-                self._attention(query_lens, kv_lens, kind.window),
-                self._kernel(0),  # merging its parts
-                self._product(rows, queries, hidden, kind.formats.get("attention_out")),
-                *self._feed_forward(rows, kind),
-            ]
-            for cost in kernels:
+            norms = [self._kernel(2 * rows * hidden)] * 2 * (rows > 1)
+            if kind.recurrent:
+                mixer = self._delta_block(rows, int(np.count_nonzero(query_lens)), kind)
+            else:
+                mixer = self._attention_block(rows, query_lens, kv_lens, kind)
+            for cost in (*norms, *mixer, *self._feed_forward(rows, kind)):
                 total = total.plus(cost, count)
         if self._measured:
             total = Cost(self._measured(int(query_lens.sum())) * self._measured_share, total.launches)

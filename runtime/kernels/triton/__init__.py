@@ -11,10 +11,11 @@ import triton
 from torch import Tensor
 
 from runtime.errors import first_line
-from runtime.kernels.interface import Attention, Batch, Experts, Gate, Kernels, Matrix, Norm, Rotary
+from runtime.kernels.interface import Attention, Batch, Cells, DeltaRule, Experts, Gate, Kernels, Matrix, Norm, Rotary
 from runtime.kernels.quantised import head_dim_of
 from runtime.kernels.triton import attention, fused, masks, penalties, products, quantised_products, sample
 from runtime.kernels.triton.codes import in_order_of
+from runtime.kernels.triton.delta_rule import delta_rule
 from runtime.kernels.triton.experts import mix
 from runtime.kernels.triton.gpu import Gpu
 
@@ -97,6 +98,12 @@ class TritonKernels(Kernels):
     ) -> Tensor:
         fused.rope_store(qkv, kv, batch, rotary, norms, self.gpu)
         return qkv
+
+    def delta_rule(self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: Batch) -> Tensor:
+        return delta_rule(qkvz, ba, rule, cells, batch, self.gpu)
+
+    def sigmoid_gated(self, x: Tensor, gates: Tensor) -> Tensor:
+        return fused.sigmoid_gated(x, gates, self.gpu)
 
     def attention_for(self, batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int = 0) -> Attention:
         kv_heads, head_dim = like_kv.shape[2], head_dim_of(like_kv)

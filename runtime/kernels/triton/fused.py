@@ -79,6 +79,29 @@ def gated(gate_up: Tensor, gate: Gate, gpu: Gpu) -> Tensor:
 
 
 @triton.jit
+def _sigmoid_gated(
+    x: tl.tensor,
+    gates: tl.tensor,
+    WIDTH: tl.constexpr,
+    GATE_WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    await_inputs(EARLY)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside, own = columns < WIDTH, x + row * WIDTH + columns
+    gate = tl.load(gates + row * GATE_WIDTH + columns % GATE_WIDTH, mask=inside, other=0.0).to(tl.float32)
+    tl.store(own, tl.load(own, mask=inside, other=0.0).to(tl.float32) * tl.sigmoid(gate), mask=inside)
+
+
+def sigmoid_gated(x: Tensor, gates: Tensor, gpu: Gpu) -> Tensor:
+    rows, width = x.shape
+    _sigmoid_gated[rows, triton.cdiv(width, 1024)](x, gates, width, gates.shape[1], 1024, **gpu.early_launch)
+    return x
+
+
+@triton.jit
 def _rope_store(
     qkv: tl.tensor,
     kv: tl.tensor,

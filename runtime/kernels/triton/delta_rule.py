@@ -1,0 +1,172 @@
+"""The gated delta rule. A program takes one value head of one request through its positions, one by one.
+
+Its matrix stays in registers, and it shares nothing that it writes. So one launch serves any mix of chunks.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor, float32
+
+from runtime.kernels.interface import CELL_POSITIONS, Batch, Cells, DeltaRule
+from runtime.kernels.triton.gpu import Gpu, await_inputs
+
+_CELL = tl.constexpr(CELL_POSITIONS)
+_ELEMENTS_A_WARP = 1024  # of the matrix
+
+
+@triton.jit
+def _paged(
+    memory: tl.tensor, blocks: tl.tensor, at: tl.tensor, mask: tl.tensor, STRIDE: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """The addresses of the elements `at` of some blocks, taken end to end."""
+    return memory + tl.load(blocks + at // BLOCK, mask=mask, other=0).to(tl.int64) * STRIDE + at % BLOCK
+
+
+@triton.jit
+def _of_length(x: tl.tensor, length: tl.constexpr) -> tl.tensor:
+    return x * (tl.rsqrt(tl.sum(x * x) + 1e-6) * length)
+
+
+@triton.jit
+def _step(matrix: tl.tensor, k: tl.tensor, v: tl.tensor, b: tl.tensor, step: tl.tensor, rate: tl.tensor) -> tl.tensor:
+    softplus = tl.where(step > 20, step, tl.log(1 + tl.exp(tl.minimum(step, 20))))
+    matrix *= tl.exp(-rate * softplus)
+    correction = tl.sigmoid(b) * (v - tl.sum(k[:, None] * matrix, 0))
+    return matrix + k[:, None] * correction[None, :]
+
+
+@triton.jit(do_not_specialize=["first_place"])
+def _delta_rule(
+    out: tl.tensor,
+    qkvz: tl.tensor,
+    ba: tl.tensor,
+    conv: tl.tensor,
+    decay_rates: tl.tensor,
+    step_biases: tl.tensor,
+    gains: tl.tensor,
+    states: tl.tensor,
+    logs: tl.tensor,
+    query_starts: tl.tensor,
+    kv_lens: tl.tensor,
+    table_starts: tl.tensor,
+    block_ids: tl.tensor,
+    first_place: tl.tensor,
+    eps: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    VALUE_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    RECORD: tl.constexpr,
+    STATE_BLOCKS: tl.constexpr,
+    STATE_STRIDE: tl.constexpr,
+    STATE_BLOCK: tl.constexpr,
+    LOG_BLOCKS: tl.constexpr,
+    LOG_STRIDE: tl.constexpr,
+    LOG_BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    await_inputs(EARLY)
+    request, head = tl.program_id(0), tl.program_id(1)
+    first_row, end_row = tl.load(query_starts + request), tl.load(query_starts + request + 1)
+    if first_row == end_row:
+        return
+    end = tl.load(kv_lens + request)
+    start = end - (end_row - first_row)
+    CELL_BLOCKS: tl.constexpr = STATE_BLOCKS + LOG_BLOCKS
+    KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
+    CHANNELS: tl.constexpr = 2 * KEYS + VALUE_HEADS * VALUE_DIM
+    MATRIX: tl.constexpr = KEY_DIM * VALUE_DIM
+    cells = block_ids + tl.load(table_starts + request) - 2 * CELL_BLOCKS
+    place = first_place + head
+    state_at = place * (MATRIX + 3 * RECORD)
+
+    # A record is a tile of [dims, 4]: q, k, v and nothing. `tl.split` takes it apart within each thread.
+    dims, part = tl.arange(0, PADDED_DIM), tl.arange(0, 4)[None, :]
+    is_key, is_value = dims < KEY_DIM, dims < VALUE_DIM
+    inside = tl.where(part < 2, is_key[:, None], is_value[:, None] & (part == 2))
+    in_record = part * KEY_DIM + dims[:, None]
+    own_start = tl.where(part < 2, head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM, head * VALUE_DIM)
+    channel = part * KEYS + own_start + dims[:, None]
+    in_matrix, matrix_inside = dims[:, None] * VALUE_DIM + dims[None, :], is_key[:, None] & is_value[None, :]
+    rate, step_bias = tl.load(decay_rates + head), tl.load(step_biases + head)
+
+    # The first cell's state is zero, and is never stored.
+    first_cell = start // _CELL
+    cell, is_stored = cells + first_cell % 2 * CELL_BLOCKS, first_cell > 0
+    addresses = _paged(states, cell, state_at + in_matrix, matrix_inside, STATE_STRIDE, STATE_BLOCK)
+    matrix = tl.load(addresses, mask=matrix_inside & is_stored, other=0.0)
+    at, stored = state_at + MATRIX + in_record, inside & is_stored
+    oldest = tl.load(_paged(states, cell, at, inside, STATE_STRIDE, STATE_BLOCK), mask=stored, other=0.0)
+    older = tl.load(_paged(states, cell, at + RECORD, inside, STATE_STRIDE, STATE_BLOCK), mask=stored, other=0.0)
+    old = tl.load(_paged(states, cell, at + 2 * RECORD, inside, STATE_STRIDE, STATE_BLOCK), mask=stored, other=0.0)
+
+    for step in range(end - first_cell * _CELL):
+        position = first_cell * _CELL + step
+        is_new, row = position >= start, (first_row + position - start).to(tl.int64)
+        log = cells + position // _CELL % 2 * CELL_BLOCKS + STATE_BLOCKS
+        entry = position % _CELL * (LOG_BLOCKS * LOG_BLOCK) // _CELL + place * RECORD
+        logged = _paged(logs, log, entry + in_record, inside, LOG_STRIDE, LOG_BLOCK)
+        logged_b = _paged(logs, log, entry + 2 * KEY_DIM + VALUE_DIM, True, LOG_STRIDE, LOG_BLOCK)
+        logged_a = _paged(logs, log, entry + 2 * KEY_DIM + VALUE_DIM + 1, True, LOG_STRIDE, LOG_BLOCK)
+        own_row, own_b = qkvz + row * (CHANNELS + VALUE_HEADS * VALUE_DIM), ba + row * 2 * VALUE_HEADS + head
+        if is_new:
+            record = tl.load(own_row + channel, mask=inside, other=0.0)
+            b, a = tl.load(own_b), tl.load(own_b + VALUE_HEADS)
+        else:
+            record, b, a = tl.load(logged, mask=inside, other=0.0), tl.load(logged_b), tl.load(logged_a)
+        if is_new & (position // _CELL + 1 >= end // _CELL):
+            tl.store(logged, record, mask=inside)
+            tl.store(logged_b, b)
+            tl.store(logged_a, a)
+
+        newest, weights = record.to(tl.float32), conv + channel
+        mixed = oldest * tl.load(weights, mask=inside, other=0.0)
+        mixed += older * tl.load(weights + CHANNELS, mask=inside, other=0.0)
+        mixed += old * tl.load(weights + 2 * CHANNELS, mask=inside, other=0.0)
+        mixed += newest * tl.load(weights + 3 * CHANNELS, mask=inside, other=0.0)
+        oldest, older, old = older, old, newest
+        q_and_v, k_and_nothing = tl.split(tl.reshape(mixed * tl.sigmoid(mixed), (PADDED_DIM, 2, 2)))
+        q, v = tl.split(q_and_v)
+        k, _ = tl.split(k_and_nothing)
+        matrix = _step(matrix, _of_length(k, 1.0), v, b.to(tl.float32), a.to(tl.float32) + step_bias, rate)
+
+        if is_new:
+            output = tl.sum(_of_length(q, KEY_DIM**-0.5)[:, None] * matrix, 0)
+            output *= tl.rsqrt(tl.sum(output * output) / VALUE_DIM + eps) * tl.load(gains + dims, mask=is_value)
+            z = tl.load(own_row + CHANNELS + head * VALUE_DIM + dims, mask=is_value).to(tl.float32)
+            tl.store(out + (row * VALUE_HEADS + head) * VALUE_DIM + dims, output * z * tl.sigmoid(z), mask=is_value)
+        if (position + 1) % _CELL == 0:
+            tl.debug_barrier()  # every warp has read the first cell, whose blocks the third takes over
+            next_cell = (position + 1) // _CELL
+            if next_cell + 1 >= end // _CELL:
+                cell = cells + next_cell % 2 * CELL_BLOCKS
+                whole = _paged(states, cell, state_at + in_matrix, matrix_inside, STATE_STRIDE, STATE_BLOCK)
+                tl.store(whole, matrix, mask=matrix_inside)
+                tl.store(_paged(states, cell, at, inside, STATE_STRIDE, STATE_BLOCK), oldest, mask=inside)
+                tl.store(_paged(states, cell, at + RECORD, inside, STATE_STRIDE, STATE_BLOCK), older, mask=inside)
+                tl.store(_paged(states, cell, at + 2 * RECORD, inside, STATE_STRIDE, STATE_BLOCK), old, mask=inside)
+
+
+def delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: Batch, gpu: Gpu) -> Tensor:
+    shape, states, logs = rule.shape, cells.blocks.view(float32), cells.blocks.view(qkvz.dtype)
+    out = qkvz.new_empty(len(qkvz), shape.value_heads * shape.value_dim)
+    padded_dim = triton.next_power_of_2(max(shape.key_dim, shape.value_dim))
+    _delta_rule[len(batch.kv_lens), shape.value_heads](
+        *(out, qkvz, ba, rule.conv, rule.decay_rates, rule.step_biases, rule.norm.gains, states, logs),
+        *(batch.query_starts, batch.kv_lens, batch.table_starts, batch.block_ids),
+        cells.layer * shape.value_heads,
+        rule.norm.eps,
+        *shape,
+        PADDED_DIM=padded_dim,
+        RECORD=shape.record,
+        STATE_BLOCKS=cells.state_blocks,
+        STATE_STRIDE=states.stride(0),
+        STATE_BLOCK=states.shape[1],
+        LOG_BLOCKS=cells.log_blocks,
+        LOG_STRIDE=logs.stride(0),
+        LOG_BLOCK=logs.shape[1],
+        num_warps=max(1, min(16, padded_dim**2 // _ELEMENTS_A_WARP)),
+        **gpu.early_launch,
+    )
+    return out

@@ -1,0 +1,68 @@
+"""Qwen3.5's multi-token head, a drafter that reads features. It is wired as in vLLM and SGLang:
+
+features = final_norm(the target's last stream)
+x = layer(fc([norm(embedding), norm(features)]));  the next features = norm(x);  logits = the target's head(those)
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from runtime.kernels import Batch, Kernels, Matrix, Norm
+from runtime.model.checkpoint import FINAL_NORM, TABLES
+from runtime.model.config import FeatureRecipe, LayerKind, ModelConfig
+from runtime.model.decoder import LayerCaches
+from runtime.model.describe import stacked_expert_names
+from runtime.model.families import FAMILIES
+from runtime.model.features import FeatureStage
+from runtime.model.layers import Layer, norm_of
+from runtime.model.weights import Weights
+
+_PREFIX = "model.mtp"
+
+
+def describe_mtp(target: ModelConfig, load_format: str) -> ModelConfig:
+    """A checkpoint with several such layers is drafted for by its first."""
+    if target.delta is None or (load_format != "dummy" and f"{_PREFIX}.norm.weight" not in target.checkpoint()):
+        raise ValueError(f"draft_model mtp needs a Qwen3.5 checkpoint with its mtp tensors, and {target.name} has none")
+    # Its experts may be stored otherwise than the target's.
+    names = FAMILIES["qwen3_5_moe_text" if target.experts else "qwen3_5_text"].names
+    if load_format != "dummy":
+        names = names | stacked_expert_names(target.checkpoint(), f"{_PREFIX}.layers")
+    recipe = FeatureRecipe(
+        "mtp", [target.layers], target.hidden_size, target.vocab_size, list(TABLES), norm_output=True
+    )
+    kind = target.kinds[-1]._replace(recurrent=False, formats={})
+    return replace(target, kinds=[kind], names=names, features=recipe, quantization=None, lora=None, lora_folder=None)
+
+
+class MtpFusion:
+    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels) -> None:
+        self._kernels, self._norm = kernels, norm_of(config, weights.read(FINAL_NORM, (config.hidden_size,)))
+
+    def __call__(self, taps: Sequence[Tensor]) -> Tensor:
+        return self._kernels.rms_norm(taps[0], self._norm)
+
+
+class MtpStage(FeatureStage):
+    def __init__(
+        self, config: ModelConfig, weights: Weights, kernels: Kernels, borrowed: Mapping[str, Matrix], most_rows: int
+    ) -> None:
+        super().__init__(config, weights, kernels, borrowed, most_rows)
+        self.final_norm = self._own_norm(weights, "norm")
+        self._embedding_norm = self._own_norm(weights, "pre_fc_norm_embedding")
+        self._feature_norm = self._own_norm(weights, "pre_fc_norm_hidden")
+        self._fc = kernels.pack(weights.read(f"{_PREFIX}.fc.weight", (config.hidden_size, 2 * config.hidden_size)))
+
+    def _own_norm(self, weights: Weights, name: str) -> Norm:
+        return self.load_norm(weights, f"{_PREFIX}.{name}.weight")
+
+    def load_layer(self, weights: Weights, prefix: str, kind: LayerKind) -> Layer:
+        return super().load_layer(weights, f"{_PREFIX}.layers.0", kind)
+
+    def forward(self, hidden: Tensor, batch: Batch, cache: LayerCaches, taps: Mapping[int, Tensor] = {}) -> Tensor:
+        embedded = self.kernels.rms_norm(hidden, self._embedding_norm)
+        features = self.kernels.rms_norm(self.features[: len(hidden)], self._feature_norm)
+        return super().forward(self.kernels.linear(torch.cat([embedded, features], dim=1), self._fc), batch, cache)
