@@ -17,6 +17,7 @@ from runtime.executor.devices import emulated_card, first_device
 from runtime.executor.stopwatch import Stopwatch
 from runtime.kernels.quantised import head_dim_of
 from runtime.kernels.reference import as_cached
+from runtime.model.config import ModelConfig
 
 MODELS = Path(__file__).parent / "models"
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
@@ -189,3 +190,8 @@ def plot(path: Path | None, panels: Sequence[tuple[str, list[Row], str, str, str
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small")
     figure.savefig(path, dpi=80)
+
+
+def room_for(config: ModelConfig, requests: int, tokens: int) -> int:
+    """A `kv_cache_tokens` that holds that many requests of that length, with any recurrent state."""
+    return requests * config.request_bytes(tokens) // config.kv_layout(1).token_bytes

@@ -35,6 +35,7 @@ from bench.common import (
     random_prompts,
     read_prompts,
     report,
+    room_for,
     short_prompts,
 )
 from bench.pace import median_pace, with_tokenizer
@@ -42,6 +43,7 @@ from runtime import LLM, RequestOutput, SamplingParams
 from runtime.engine.sequence import Sequence
 from runtime.model.chunk import Chunk, Draws
 from runtime.model.config import DTYPES
+from runtime.model.describe import load_config
 
 Peer = Callable[[RequestOutput, int], dict[str, float]]  # its counts, given plain decoding's result and its limit
 _VARIANTS = "ngram", "no-lookup", "whole-head", "in-parts"
@@ -88,7 +90,8 @@ def arguments() -> argparse.Namespace:
 def start(args: argparse.Namespace, mode: str | None) -> LLM:
     context = 4096 if args.categories else 1024
     options: dict[str, Any] = {"max_num_seqs": max(args.batches), "enable_prefix_caching": False}
-    options |= model_options(args.model) | {"max_model_len": context, "kv_cache_tokens": context * max(args.batches)}
+    room = room_for(load_config(model_path(args.model), args.dtype), max(args.batches), context)
+    options |= model_options(args.model) | {"max_model_len": context, "kv_cache_tokens": room}
     variant, _, depth = (mode or "").rpartition(":")
     if variant not in ("", *_VARIANTS):
         raise SystemExit(f"{mode} is not a depth, or one after any of {_VARIANTS}")

@@ -33,6 +33,7 @@ from bench.common import (
     random_block,
     random_prompts,
     report,
+    room_for,
     short_prompts,
 )
 from runtime import LLM, SamplingParams
@@ -151,7 +152,7 @@ class Bench:
         # One forward takes every prompt, as the peers' do, so that the decode time is of decoding alone.
         limits = {"max_num_seqs": largest, "max_num_batched_tokens": largest * prompt}
         started = time.monotonic()
-        with LLM(**self.options, **limits, kv_cache_tokens=largest * (prompt + new + 16)) as llm:
+        with LLM(**self.options, **limits, kv_cache_tokens=room_for(config, largest, prompt + new + 32)) as llm:
             loading = time.monotonic() - started
             outrider_seconds(llm, random_prompts(1, prompt), 2)  # a warm-up
             peak = 0
@@ -186,14 +187,15 @@ class Bench:
             else:
                 row |= {"outrider's prefill ×": ours[0] / prefill, "outrider's decode ×": ours[1] / decode}
             rows.append(row)
-        kv = largest * (prompt + new) * config.kv_layout(1).token_bytes
+        kv = largest * config.request_bytes(prompt + new)
         sizes = {"peak host GB": peak / 1e9, "weights GB": config.weight_bytes / 1e9, "KV in use GB": kv / 1e9}
         return rows, sizes | {"seconds to load": loading}
 
     def long_context(self, batch: int, context: int) -> Row:
         """Prefill would take minutes on a CPU, so each request's own KV is filled with random values instead."""
         new = self.args.new_tokens
-        options = EngineOptions(**self.options, max_num_seqs=batch, kv_cache_tokens=batch * (context + new + 32))
+        room = room_for(self.config, batch, context + new + 32)
+        options = EngineOptions(**self.options, max_num_seqs=batch, kv_cache_tokens=room)
         with closing(Frontend(options)) as frontend:
             frontend.engine.scheduler.max_tokens = batch * context  # type: ignore[attr-defined]  # all start together
             runner = runner_of(frontend)
@@ -222,7 +224,8 @@ class Bench:
     def overhead(self) -> Row:
         batch, steps = max(self.args.batches), self.args.new_tokens
         params = SamplingParams(temperature=0.8, top_p=0.9, seed=0, max_tokens=steps + 5, ignore_eos=True)
-        options = EngineOptions(**self.options, max_num_seqs=batch, kv_cache_tokens=batch * (steps + 32))
+        room = room_for(self.config, batch, steps + 32)
+        options = EngineOptions(**self.options, max_num_seqs=batch, kv_cache_tokens=room)
         with closing(Frontend(options)) as frontend:
             start_decoding(frontend, random_prompts(batch, 4), params)
             return {"batch": batch, "share of a step": share_outside_the_model(frontend, steps)}

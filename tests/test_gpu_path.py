@@ -130,7 +130,7 @@ def test_whole_engine_on_the_triton_kernels(tiny, tiny_draft, llm, monkeypatch):
 
 
 @pytest.mark.parametrize("graphs", [False, True])
-@pytest.mark.parametrize("family", ["llama", "olmo 3", "qwen3 moe"])
+@pytest.mark.parametrize("family", ["llama", "olmo 3", "qwen3 moe", "qwen3.5 moe"])
 @pytest.mark.parametrize("precision", [{}, {"quantization": "int4", "kv_cache_dtype": "int8"}], ids=str)
 def test_a_step_never_reads_the_device(tmp_path, monkeypatch, graphs, family, precision):
     """A meta tensor raises if its values are asked for, as a captured graph would."""

@@ -173,29 +173,14 @@ def test_the_published_layout_with_its_vision_tower(tmp_path, wrapper, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "scheme", "shards"),
-    [("qwen3.5", schemes.gptq(ordered=True), 2), ("qwen3.5", schemes.compressed(), 1), ("qwen3.5 moe", schemes.awq(), 1),
-     ("qwen3.5 moe", schemes.fp8(block=[16, 16]), 1)],
-    ids=["gptq", "compressed", "awq", "fp8"],
-)  # fmt: skip
-def test_a_quantised_checkpoint_with_its_mtp_head(tmp_path, monkeypatch, name, scheme, shards):
-    """The reference kernels do not round activations, so codes give the logits of the floats that they stand for."""
-    monkeypatch.setenv("OUTRIDER_KERNELS", "reference")
-    write_checkpoint(tmp_path / "codes", **FAMILIES[name] | {"linear_value_head_dim": 16, "linear_key_head_dim": 16})
-    add_mtp_head(tmp_path / "codes")
-    shutil.copytree(tmp_path / "codes", tmp_path / "floats")
-    schemes.quantise_checkpoint(tmp_path / "codes", tmp_path / "floats", scheme, r"lm_head|gate$|conv1d|proj_[ab]$|fc$")
-    prompt, params = {"prompt_token_ids": list(range(20))}, SamplingParams(temperature=0, max_tokens=4, logprobs=0)
-    with (
-        LLM(tmp_path / "floats") as floats,
-        LLM(tmp_path / "codes", draft_model="mtp", tensor_parallel_size=shards) as llm,
-    ):
-        ours, theirs = (each.generate(prompt, params)[0].outputs[0] for each in (llm, floats))
-        assert llm._frontend.config.kinds[0].formats.keys() >= {"delta_q", "delta_z", "delta_out"}
-    assert ours.token_ids == theirs.token_ids
-    assert ours.cumulative_logprob == pytest.approx(
-        theirs.cumulative_logprob, abs=0.15 if "weight_block_size" in scheme[0] else 1e-3
-    )
+    "floats", ["lm_head|conv1d|mtp", "lm_head|conv1d"], ids=["a head of floats", "a head of codes"]
+)
+def test_mtp_in_a_quantised_checkpoint(hybrid, tmp_path, floats):
+    codes, exact = (shutil.copytree(hybrid, tmp_path / name) for name in ("codes", "floats"))
+    schemes.quantise_checkpoint(codes, exact, schemes.compressed(8, 16), floats)
+    with LLM(codes) as alone, LLM(codes, draft_model="mtp", num_speculative_tokens=3, draft_quantization="int8") as llm:
+        assert_same_results(llm.generate(*hot_workload()), alone.generate(*hot_workload()))
+        assert llm.stats()["accepted_tokens"] > 20
 
 
 def test_quantised_as_it_loads_with_8_bit_kv(hybrid):

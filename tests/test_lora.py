@@ -26,6 +26,7 @@ CASES = {
     "a tied embedding": ({"tie_word_embeddings": True}, {"target_modules": ["embed_tokens"]}),
     "a saved head that was tied": ({"tie_word_embeddings": True}, SOME | {"modules_to_save": ["lm_head"]}),
     "fused projections": (FAMILIES["phi-3"], {"target_modules": ["qkv_proj", "gate_up_proj"]}),
+    "a hybrid": (FAMILIES["qwen3.5"], {"target_modules": ["in_proj_qkv", "in_proj_a", "out_proj", "q_proj"]}),
     "a saved router": (FAMILIES["mixtral"], {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}),
     "the attention of a mixture": (FAMILIES["mixtral"], {"target_modules": ["q_proj", "v_proj"]}),
 }

@@ -58,7 +58,9 @@ def test_logits_match_transformers_however_it_is_scheduled(tmp_path, name):
     model = write_checkpoint(tmp_path, vocab_size=100, bos_token_id=None, eos_token_id=None, **CHECKPOINTS[name])
     prompts = [{"prompt_token_ids": torch.randint(100, (length,)).tolist()} for length in (45, 1, 32)]
     params = SamplingParams(temperature=0, max_tokens=20, logprobs=100, prompt_logprobs=100)
-    for options in ({}, {"max_num_seqs": 1, "max_num_batched_tokens": 7}, {"kv_cache_tokens": 84, "block_size": 4}):
+    cells = load_config(str(tmp_path)).cell_layout(4)
+    small = 84 + (4 * (3 * 2 * cells.blocks - cells.request_blocks) if cells else 0)  # beside three requests' states
+    for options in ({}, {"max_num_seqs": 1, "max_num_batched_tokens": 7}, {"kv_cache_tokens": small, "block_size": 4}):
         with LLM(tmp_path, **options) as llm:
             for result in llm.generate(prompts, params):
                 tokens = torch.tensor([result.prompt_token_ids + result.outputs[0].token_ids[:-1]])

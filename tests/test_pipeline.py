@@ -173,25 +173,26 @@ def first_stage(llm):
     return runner.stage, runner.cache[:, :1]
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma 3", "olmo 3", "phi-4", "granite moe", "mixtral"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma 3", "olmo 3", "phi-4", "granite moe", "mixtral", "qwen3.5 moe"])
 def test_the_trained_form_and_the_served_form_agree(tmp_path, family):
     write_checkpoint(tmp_path, **FAMILIES[family])
     config, cpu = load_config(str(tmp_path)), torch.device("cpu")
     student = Student(config, "safetensors", cpu)
-    student.like_layer = 2
-    student.weights = initial_weights(config, open_weights(config, "safetensors", cpu), 2) | {
+    student.like_layer = layer = 3 if config.kinds[2].recurrent else 2
+    student.weights = initial_weights(config, open_weights(config, "safetensors", cpu), layer) | {
         "input.weight": torch.randn(64, 64) / 8
     }
     save_file(student.weights, tmp_path / "adapter.safetensors")
     with LLM(tmp_path, device="cpu") as llm, torch.inference_mode():
         adapter = Adapter(
-            *first_stage(llm), SafetensorsWeights(config, cpu, tmp_path / "adapter.safetensors"), 2, False, VOCAB
+            *first_stage(llm), SafetensorsWeights(config, cpu, tmp_path / "adapter.safetensors"), layer, False, VOCAB
         )
         hidden = torch.randn(20, 64)
         served = adapter.runner.stage.logits(adapter.forward([Chunk([0] * 20, 0, [1, 0])], hidden))
         trained = student.logits(student.hidden([Answer(hidden, torch.zeros(7), None, None)]))
     torch.testing.assert_close(served[-7:], trained, atol=1e-4, rtol=1e-4)
     student = Student(config, "safetensors", cpu)
+    student.like_layer = layer
     student.weights = load_file(tmp_path / "adapter.safetensors")
     for tensor in student.weights.values():
         tensor.requires_grad_()

@@ -25,6 +25,16 @@ from tests.test_lora import write_lora
 CPU = torch.device("cpu")
 SHAPE = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "initializer_range": 0.06}
 MIXTURE = FAMILIES["qwen3 moe"] | {"moe_intermediate_size": 64}
+WIDE_HEADS = {
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+}
+HYBRID = FAMILIES["qwen3.5"] | WIDE_HEADS
+HYBRID_MIXTURE = (
+    FAMILIES["qwen3.5 moe"] | WIDE_HEADS | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+)
+HYBRID_FLOATS = r"lm_head|gate$|conv1d|in_proj_[ab]"
 # A scheme, the model's settings, and the modules that keep floats if not the usual ones.
 CODES_KEPT = {
     "gptq": (gptq(), {}),
@@ -35,6 +45,9 @@ CODES_KEPT = {
     "gptq with its head": (gptq(ordered=True), {"vocab_size": 264}, "nothing"),
     "gptq experts in activation order": (gptq(ordered=True), MIXTURE),
     "gptq with fused projections": (gptq(group=64), FAMILIES["phi-3"]),
+    "gptq hybrid in activation order": (gptq(ordered=True), HYBRID, HYBRID_FLOATS),
+    "awq hybrid with experts": (awq(), HYBRID_MIXTURE, HYBRID_FLOATS),
+    "compressed hybrid, with its small gates": (compressed(), HYBRID_MIXTURE, "lm_head|conv1d"),
     "awq": (awq(), {"tie_word_embeddings": True}),
     "awq experts": (awq(64), FAMILIES["mixtral"] | {"intermediate_size": 64}),
     "awq with layers left": (awq(), {}, r"lm_head|layers\.0\.mlp|layers\.1\.self_attn\.k_proj"),
@@ -48,6 +61,7 @@ CODES_KEPT = {
 HELD_IN_INT8 = {
     "fp8 by tensor": (fp8(), {}),
     "fp8 by block": (fp8([48, 80]), MIXTURE),
+    "fp8 hybrid": (fp8([48, 80]), HYBRID, HYBRID_FLOATS),
     "fp8 by output, stacked experts": (fp8(by_output=True), FAMILIES["granite moe"]),
 }
 CASES = CODES_KEPT | HELD_IN_INT8
@@ -79,7 +93,9 @@ def test_published_formats(tmp_path, monkeypatch, case):
     assert mean_error(logprobs(codes), exact) < (1e-5 if case in CODES_KEPT else 0.02)
 
 
-@pytest.mark.parametrize("case", ["gptq with its head", "gptq experts in activation order", "awq experts"])
+@pytest.mark.parametrize(
+    "case", ["gptq with its head", "gptq experts in activation order", "awq experts", "awq hybrid with experts"]
+)
 def test_shards_may_divide_a_group(tmp_path, monkeypatch, case):
     codes, floats = write_pair(tmp_path, *CASES[case])
     monkeypatch.setenv("OUTRIDER_KERNELS", "reference")

@@ -11,7 +11,7 @@ from runtime.kernels.interface import CELL_POSITIONS, Batch, Cells, DeltaRule
 from runtime.kernels.triton.gpu import Gpu, await_inputs
 
 _CELL = tl.constexpr(CELL_POSITIONS)
-_ELEMENTS_A_WARP = 1024  # of the matrix
+_ELEMENTS_A_WARP = 2048  # of the matrix
 
 
 @triton.jit
@@ -101,7 +101,8 @@ def _delta_rule(
     older = tl.load(_paged(states, cell, at + RECORD, inside, STATE_STRIDE, STATE_BLOCK), mask=stored, other=0.0)
     old = tl.load(_paged(states, cell, at + 2 * RECORD, inside, STATE_STRIDE, STATE_BLOCK), mask=stored, other=0.0)
 
-    for step in range(end - first_cell * _CELL):
+    # Addresses that were hoisted out of the loop would take the matrix's registers.
+    for step in tl.range(end - first_cell * _CELL, disable_licm=True):
         position = first_cell * _CELL + step
         is_new, row = position >= start, (first_row + position - start).to(tl.int64)
         log = cells + position // _CELL % 2 * CELL_BLOCKS + STATE_BLOCKS
