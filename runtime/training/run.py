@@ -70,6 +70,8 @@ class TrainingRun:
     def __init__(self, options: EngineOptions, recipe: Recipe, output: Path, started: float) -> None:
         """`started` is when the command began, on the monotonic clock: loading counts against the budget too."""
         self._config = config = config_for(options, _PROMPT_TOKENS + max(recipe.max_tokens, DEFAULT_MAX_TOKENS))
+        if not config.attention_layers:
+            raise ValueError(f"an adapter starts as one of the model's attention layers, and {config.name} has none")
         self._options = replace(options, enable_prefix_caching=False)
         self._device, stages = first_device(options.device), recipe.stages
         exit_layer = exit_layer_for(config, stages)
