@@ -184,7 +184,9 @@ class DeltaHead {
     const float* ba = newest + 2 * op_.key_dim + op_.value_dim;
     const float step = ba[1] + op_.step_biases[head_], softplus = step > 20 ? step : std::log1p(std::exp(step));
     float* out = position < start_ ? nullptr : outputs_ + entry * record;
-    return {q, k, v, out, std::exp(-op_.decay_rates[head_] * softplus), 1 / (1 + std::exp(-ba[0]))};
+    const float log_decay = -op_.decay_rates[head_] * softplus;
+    const float decay = log_decay < -50 ? 0 : std::exp(log_decay);  // subnormal products are slow on some CPUs
+    return {q, k, v, out, decay, 1 / (1 + std::exp(-ba[0]))};
   }
 
   void finish(int position, const float* output) {
