@@ -12,6 +12,7 @@ from pathlib import Path
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 
 def find_cuda() -> Path | None:
@@ -96,6 +97,16 @@ class Build(build_ext):
         ext.libraries += ["cudart_static", "rt", "dl"]
 
 
+class BuildWithBenchmarks(build_py):
+    """They go inside `runtime`, where `outrider bench` finds them, so that no top-level `bench` is installed."""
+
+    def run(self) -> None:
+        super().run()
+        if not self.editable_mode:
+            folder = Path(self.build_lib, "runtime/_benchmarks/bench")
+            shutil.copytree("bench", folder, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
+
+
 ParallelCompile().install()
 # Only explicit fused multiply-adds, so that every tile shape rounds alike. GCC's own AVX-512 header warns.
 CPU_FLAGS = ("-fopenmp", "-ffp-contract=off", "-Wno-psabi", "-Wno-maybe-uninitialized", "-Wno-uninitialized")
@@ -108,5 +119,5 @@ setup(
         extension("runtime.executor.processes._ipc", "csrc/ipc"),
         C_LIBRARY,
     ],
-    cmdclass={"build_ext": Build},
+    cmdclass={"build_ext": Build, "build_py": BuildWithBenchmarks},
 )

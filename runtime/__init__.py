@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from runtime.api.async_llm import AsyncLLM
     from runtime.api.llm import LLM
     from runtime.api.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+    from runtime.api.vllm_names import EngineArgs, TextPrompt, TokensPrompt
     from runtime.engine.params import SamplingParams, StructuredOutputsParams
     from runtime.errors import EngineError
 
@@ -15,16 +16,22 @@ __all__ = [
     "LLM",
     "AsyncLLM",
     "CompletionOutput",
+    "EngineArgs",
     "EngineError",
     "Logprob",
     "RequestMetrics",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
 _HOMES = {
     "LLM": "api.llm",
     "AsyncLLM": "api.async_llm",
+    "EngineArgs": "api.vllm_names",
+    "TextPrompt": "api.vllm_names",
+    "TokensPrompt": "api.vllm_names",
     "EngineError": "errors",
     "SamplingParams": "engine.params",
     "StructuredOutputsParams": "engine.params",

@@ -14,6 +14,12 @@ def collect_garbage_rarely() -> None:
     gc.set_threshold(50_000)
 
 
+def give_memory_back() -> None:
+    """What has been freed goes to the system, and not only to this process's heap."""
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(0)
+
+
 @contextmanager
 def no_collection() -> Iterator[None]:
     """It leaves a host program's settings as they were."""

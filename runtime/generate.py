@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from itertools import combinations
 from pathlib import Path
@@ -11,6 +11,8 @@ from pathlib import Path
 from runtime.api.flags import Parser, add_chat_flags, add_flags, given, run_command
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import SamplingParams, check_schema
+
+_OPTIONS = [option.name for option in fields(EngineOptions) if option.name != "seed"]  # --seed is the rows'
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -23,7 +25,11 @@ def _parser() -> Parser:
     parser = Parser("runtime.generate", __doc__)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", help="one prompt; its text is printed")
-    source.add_argument("-i", "--input", help="JSON Lines, - for standard input, or .txt with one prompt a line")
+    source.add_argument(
+        "-i", "--input", help="JSON Lines (- for standard input), .json, .csv, .tsv, .parquet or .txt; plain or .gz"
+    )
+    parser.add_argument("--prompt-template", metavar="TEXT", help="makes prompts of columns, as in 'Summarise: {text}'")
+    parser.add_argument("--ordered", action="store_true", help="the finished output is in the input's order")
     parser.add_argument("-o", "--output", type=Path, help="JSON Lines; default: standard output")
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="run only the samples that the output lacks")
@@ -38,7 +44,7 @@ def _parser() -> Parser:
     )
     parser.add_argument("--stats", type=Path, help="write the statistics here, as JSON")
     parser.add_argument("--trace", type=Path, help="write a Perfetto timeline here")
-    add_flags(parser, EngineOptions, "engine")
+    add_flags(parser, EngineOptions, "engine", only=_OPTIONS)
     add_flags(parser, SamplingParams, "sampling (the checkpoint's generation_config.json overrides these defaults)")
     return parser
 
@@ -46,6 +52,8 @@ def _parser() -> Parser:
 def _check_paths(arguments: argparse.Namespace) -> None:
     if arguments.resume and arguments.output is None:
         raise ValueError("--resume needs -o, the output to go on with")
+    if arguments.prompt_template is not None and arguments.input is None:
+        raise ValueError("--prompt-template needs -i, whose columns it reads")
     if arguments.retry_errors and not arguments.resume:
         raise ValueError("--retry-errors needs --resume")
     named = {"input": "/dev/stdin" if arguments.input == "-" else arguments.input, "output": arguments.output}
@@ -72,7 +80,7 @@ def _read_schema(path: Path) -> str:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    options, sampling = EngineOptions(**given(arguments, EngineOptions)), given(arguments, SamplingParams)
+    options, sampling = EngineOptions(**given(arguments, EngineOptions, _OPTIONS)), given(arguments, SamplingParams)
     if arguments.json_schema:
         if "structured_outputs" in sampling:
             raise ValueError("give only one of --json-schema and --structured-outputs")
@@ -90,4 +98,4 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 if __name__ == "__main__":
-    run_command(partial(_run, _parser().parse_args()))
+    run_command(partial(_run, _parser().parse_command()))

@@ -11,7 +11,7 @@ from runtime.engine.params import check_integer, check_number
 
 _OPTIONS = (
     "model", "dtype", "device", "load_format", "max_model_len", "gpu_memory_utilization", "lora", "quantization",
-    "kv_cache_dtype",
+    "kv_cache_dtype", "revision",
 )  # fmt: skip
 
 
@@ -90,7 +90,7 @@ def main() -> None:
         help="the draft model's, as a job's summary gives it; on emulated cards, an adapter's too (default: 0.7)",
     )
     add_flags(parser, EngineOptions, "engine", only=_OPTIONS)
-    run_command(partial(_plan, parser.parse_args()))
+    run_command(partial(_plan, parser.parse_command()))
 
 
 if __name__ == "__main__":

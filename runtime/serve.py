@@ -80,4 +80,4 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 if __name__ == "__main__":
-    run_command(partial(_run, _parser().parse_args()))
+    run_command(partial(_run, _parser().parse_command()))

@@ -3,13 +3,15 @@
 import argparse
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from runtime.api.flags import Parser, add_chat_flags, add_flags, given, run_command
-from runtime.api.jobs.reading import is_plain_text, open_input, read_records
+from runtime.api.jobs.columns import Columns
+from runtime.api.jobs.formats import InputFile
 from runtime.api.jobs.rows import parse_record
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import check_integer, check_number
@@ -26,6 +28,9 @@ _OPTIONS = (
     "kv_cache_tokens",
     "gpu_memory_utilization",
     "lora",
+    "revision",
+    "tokenizer",
+    "chat_template",
     "tensor_parallel_size",
 )
 
@@ -33,8 +38,8 @@ _OPTIONS = (
 def _prompts(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """The file's sampling fields are not used."""
     path = arguments.input
-    with open_input(path) as file:
-        for record in read_records(file, is_plain_text(path)):
+    with closing(InputFile(path)) as file:
+        for record in file.records(Columns()):
             row = parse_record(record, arguments.chat, arguments.chat_template_kwargs)
             if row.error:
                 raise ValueError(f"{path}, {row.error}")
@@ -56,7 +61,7 @@ def _print_report(folder: Path, report: dict[str, Any]) -> None:
 
 
 def _train(arguments: argparse.Namespace, started: float) -> int:
-    options = EngineOptions(**given(arguments, EngineOptions))
+    options = EngineOptions(**given(arguments, EngineOptions, _OPTIONS))
     if options.emulated:
         raise ValueError("an emulated card has no model to train on; there, pass --adapter scripted to other commands")
     stages = check_integer("--stages", arguments.stages, 2)
@@ -107,7 +112,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--overwrite", action="store_true", help="replace a finished adapter")
     add_flags(parser, EngineOptions, "engine", only=_OPTIONS)
-    run_command(partial(_train, parser.parse_args(), started))
+    run_command(partial(_train, parser.parse_command(), started))
 
 
 if __name__ == "__main__":

@@ -279,3 +279,13 @@ def test_the_installed_wheel_runs_a_job(installed, tiny, llm, tmp_path):
 
 def test_an_install_from_git_runs_a_job(tiny, llm, tmp_path):
     check_job(install(f"git+file://{ROOT}", tmp_path), tiny, llm, tmp_path)
+
+
+def test_the_wheels_command_generates_and_runs_benchmarks(installed, tiny, llm, tmp_path):
+    outrider = installed.with_name("outrider")
+    done = run(
+        outrider, "generate", tiny, "--prompt", "a", "--seed=1", "--temperature=0", "--max-tokens=4", cwd=tmp_path
+    )
+    assert done.stdout == llm.generate("a", SamplingParams(temperature=0, max_tokens=4))[0].outputs[0].text + "\n"
+    assert "Machine" in run(outrider, "bench", "interference", "--tiny", cwd=tmp_path).stdout
+    assert "No module named 'bench'" in run(installed, "-c", "import bench", cwd=tmp_path, check=False).stderr

@@ -19,7 +19,7 @@ from runtime import SamplingParams, generate
 from runtime.api.flags import run_command
 from runtime.api.jobs import reading
 from runtime.api.jobs.output import JobFile
-from runtime.api.jobs.reading import Record
+from runtime.api.jobs.reading import record_of
 from runtime.api.jobs.results import error_row
 from runtime.api.jobs.rows import parse_record
 from tests.support import ROOT, edit_json, edit_weights, run_python, wait_until, write_tokenizer
@@ -169,7 +169,7 @@ def test_each_bad_row_gets_an_error_and_the_rest_finish(job, monkeypatch):
         json.dumps(ROWS).encode(),
         json.dumps(ROWS, indent=1).encode(),
         CLEAN.encode("utf-16"),
-        b"PAR1\x15\x00\xff",
+        b"\x89PNG\x15\x00\xff",
     ],
 )
 def test_another_kind_of_file_is_one_message_before_the_model_loads(job, content):
@@ -325,8 +325,8 @@ def test_a_column_that_may_be_a_setting_gets_a_warning(job, caplog):
 
 
 def test_a_job_that_fails_throughout_says_why_once(job, caplog):
-    assert job(content="".join(f'{{"question": "{index}", "score": NaN}}\n' for index in range(200))) == 3
-    assert caplog.text.count("'score' holds NaN") == 1 and job.rows()[0]["metadata"] == {"question": "0"}
+    assert job(content="".join(f'{{"prompt": "x", "page": "{index}", "score": NaN}}\n' for index in range(200))) == 3
+    assert caplog.text.count("'score' holds NaN") == 1 and job.rows()[0]["metadata"] == {"page": "0"}
 
 
 @pytest.mark.parametrize("name", ["out.parquet", "out.jsonl.gz"])
@@ -446,7 +446,7 @@ def test_any_line_gives_a_request_or_an_error_row(llm, seed):
             at = draw.randrange(len(text))
             text = text[:at] + draw.choice(["", "\udcff", '"', "{", "\0"]) + text[at + 1 :]
         row = parse_record(
-            Record(0, 1, text), chat=draw.random() < 0.5, template_kwargs=draw.choice([None, {"mood": 1}])
+            record_of(0, 1, text), chat=draw.random() < 0.5, template_kwargs=draw.choice([None, {"mood": 1}])
         )
         try:
             if not row.error:

@@ -54,7 +54,7 @@ class AsyncLLM:
 
     @property
     def default_sampling_params(self) -> SamplingParams:
-        return self._frontend.default_params
+        return self._frontend.default_params.clone()
 
     @property
     def failure(self) -> EngineError | None:
@@ -81,6 +81,7 @@ class AsyncLLM:
         check_not_forked(self._thread.owner)
         if isinstance(prompts, str) or not isinstance(prompts, Sequence):
             raise ValueError(f"prompts must be a list, not {shown(prompts)}")
+        params = params.clone() if isinstance(params, SamplingParams) else params  # before the caller can go on
         reader, threads = _Reader(), self._compiling if _may_compile(prompts, params) else None
         unfinished: dict[Request, int] = {}
         named = isinstance(request_id, str) and self._named.setdefault(request_id, reader) is reader

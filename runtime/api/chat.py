@@ -41,10 +41,11 @@ def _any_of(texts: list[str]) -> re.Pattern[str]:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, finds_preambles: bool = False) -> None:
-        self._finds_preambles = finds_preambles
+    def __init__(self, tokenizer: Tokenizer, finds_preambles: bool = False, source: str | None = None) -> None:
+        """By default it is the tokenizer's own."""
+        self._finds_preambles, self._other_source = finds_preambles, source
         self._tokenizer, specials = tokenizer, list(tokenizer.special_tokens.values())
-        self.source = str(tokenizer.hf.chat_template or "")
+        self.source = str(source or tokenizer.hf.chat_template or "")
         openers = sorted({special[0] for special in specials})
         self._special, self._opener = _any_of(specials), _any_of(openers)
         self._quoted = {match[2] for match in re.finditer(r"""(?=(['"])([^'"\n]+)\1)""", self.source)}
@@ -140,7 +141,8 @@ class ChatTemplate:
 
     def _through_template(self, messages: list[Message], tools: list[Json] | None, variables: dict[str, Any]) -> str:
         try:
-            return self._tokenizer.hf.apply_chat_template(messages, tools, tokenize=False, **variables)
+            apply = self._tokenizer.hf.apply_chat_template
+            return apply(messages, tools, chat_template=self._other_source, tokenize=False, **variables)
         except Exception as error:  # a template may raise anything
             raise ValueError(f"the chat template refused the messages: {first_line(error)}") from error
 

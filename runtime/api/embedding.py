@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runtime.api.engine_thread import EngineThread, Event
-from runtime.api.jobs.reading import Record
+from runtime.api.jobs.reading import record_of
 from runtime.api.jobs.results import error_row, result_rows
 from runtime.api.jobs.rows import Row, parse_record
 from runtime.api.outputs import failure_of
@@ -106,7 +106,7 @@ def _parse_options(options_json: bytes) -> tuple[EngineOptions, int]:
 
 
 def _parse_row(request_id: int, row_json: bytes, token_ids: bytes | None) -> Row:
-    row = parse_record(Record(number=request_id, line=1, text=row_json.decode(errors="surrogateescape")))
+    row = parse_record(record_of(number=request_id, line=1, text=row_json.decode(errors="surrogateescape")))
     if cause := row.error or row.refusal:
         raise ValueError(cause.removeprefix("line 1: "))
     if row.openai_format:

@@ -18,7 +18,17 @@ _UNIONS = types.UnionType, typing.Union
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, module: str, description: str | None) -> None:
-        super().__init__(f"python -m {module}", "%(prog)s [options]", description, allow_abbrev=False)
+        program = sys.argv[0] if sys.argv[0].startswith("outrider ") else f"python -m {module}"
+        super().__init__(program, "%(prog)s [MODEL] [options]", description, allow_abbrev=False)
+
+    def parse_command(self) -> argparse.Namespace:
+        """The model may be the first argument, without its flag."""
+        words = sys.argv[1:]
+        if not words or words[0].startswith("-"):
+            return self.parse_args(words)
+        if any(word.partition("=")[0] == "--model" for word in words):
+            self.error(f"the model is given twice: as {words[0]}, and with --model")
+        return self.parse_args(["--model", *words])
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}\n")
@@ -42,9 +52,14 @@ def _json_object(text: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(f"must be a JSON object, not {text!r}") from None
 
 
-def add_flags(parser: argparse.ArgumentParser, options: type, title: str, only: Collection[str] | None = None) -> None:
-    """A flag for each field. One that is not given stays out of the namespace, so that other defaults can apply."""
-    group = parser.add_argument_group(title)
+def add_flags(
+    parser: argparse.ArgumentParser, options: type, title: str | None = None, only: Collection[str] | None = None
+) -> None:
+    """A flag for each field. One that is not given stays out of the namespace, so that other defaults can apply.
+
+    With no `title`, the parser is a host program's, which may have a default model.
+    """
+    group = parser.add_argument_group(title) if title else parser
     for option in fields(options):
         if only is not None and option.name not in only:
             continue
@@ -62,7 +77,7 @@ def add_flags(parser: argparse.ArgumentParser, options: type, title: str, only: 
         elif option.name == "max_tokens":
             how = {"type": _count_or_none}
         default = "" if option.default in (None, ()) else f" (default: {option.default})"
-        flag, required = f"--{option.name.replace('_', '-')}", option.name == "model"
+        flag, required = f"--{option.name.replace('_', '-')}", option.name == "model" and title is not None
         group.add_argument(
             flag, default=argparse.SUPPRESS, required=required, help=option.metadata["help"] + default, **how
         )
@@ -75,10 +90,9 @@ def add_chat_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def given(arguments: argparse.Namespace, options: type) -> dict[str, Any]:
-    return {
-        option.name: getattr(arguments, option.name) for option in fields(options) if hasattr(arguments, option.name)
-    }
+def given(arguments: argparse.Namespace, options: type, only: Collection[str] | None = None) -> dict[str, Any]:
+    names = (option.name for option in fields(options) if only is None or option.name in only)
+    return {name: getattr(arguments, name) for name in names if hasattr(arguments, name)}
 
 
 class Terminated(KeyboardInterrupt):

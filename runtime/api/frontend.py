@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, replace
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 from runtime.api.chat import ChatTemplate
 from runtime.api.engines import start_engine
-from runtime.api.request import PromptTokens, Request, Sample
+from runtime.api.request import PromptTokens, Request, Sample, hash64
 from runtime.api.structured.compiler import Compiler
 from runtime.api.structured.specs import spec_for
 from runtime.api.tokenizer import Tokenizer
@@ -20,21 +21,24 @@ from runtime.api.tools.toolbox import toolbox_of
 from runtime.engine.constraints import Constraint
 from runtime.engine.observer import Tap
 from runtime.engine.options import EngineOptions
-from runtime.engine.params import CHAT_FLAGS, PROMPT_FIELDS, PROMPT_KINDS, SamplingParams, check_integer, shown
-from runtime.engine.protocol import Engine
+from runtime.engine.params import CHAT_FLAGS, PROMPT_FIELDS, PROMPT_KINDS, SamplingParams, as_list, check_integer, shown
+from runtime.engine.protocol import Engine, EngineStats
 from runtime.engine.sequence import Sequence, Speculation
 from runtime.engine.startup import config_for
 from runtime.engine.trace import Trace
 from runtime.errors import EngineError, check_not_forked, first_line
 from runtime.executor.devices import first_device
-from runtime.garbage import no_collection
+from runtime.executor.processes import torchrun
+from runtime.garbage import give_memory_back, no_collection
 from runtime.kernels.cores import keep_forks_working
 from runtime.model.config import ModelConfig
+from runtime.model.mtp import describe_mtp
+from runtime.model.updates import Source, Updates
 
 logger = logging.getLogger(__name__)
 
-# Text, or a mapping with one of prompt, prompt_token_ids, and messages (with the other PROMPT_FIELDS).
-Prompt = str | Mapping[str, Any]
+# Text, token ids, or a mapping with one of prompt, prompt_token_ids, and messages (with the other PROMPT_FIELDS).
+Prompt = str | list[int] | Mapping[str, Any]
 _NEEDS_TOKENIZER = {"stop": "stop strings", "bad_words": "bad_words", "structured_outputs": "structured outputs"}
 
 
@@ -51,9 +55,10 @@ class Frontend:
         """`config` stands in for the one that the options name."""
         keep_forks_working()
         self.options, self.emulated = options, options.emulated
-        self.config = config = config or config_for(options)
+        self._updates = Updates()
+        self.config = config = replace(config or config_for(options), updates_folder=str(self._updates.folder))
         self.tokenizer = tokenizer = Tokenizer.load(config)
-        self.chat_template = ChatTemplate(tokenizer, finds_preambles=config.recurrent_layers > 0) if tokenizer else None
+        self.chat_template = self.template_of(None) if tokenizer else None
         self._compiler = Compiler(lambda: tokenizer)
         try:
             self.default_params = SamplingParams(**config.sampling_defaults)
@@ -65,14 +70,15 @@ class Frontend:
         self.openai_chat_params = replace(self.default_params, max_tokens=config.sampling_defaults.get("max_tokens"))
         trace = trace or Trace()
         trace.title = "emulated" if self.emulated else None
-        engine = start_engine(options, config, tokenizer, trace, tap)
-        self._engine: Engine | None = engine
-        self._engine_stats, self.capacity, self.concurrency = engine.stats, engine.capacity, engine.concurrency
-        logger.info("%s in %s, context %d; %s", config.name, config.precision, config.context, engine.description)
+        self._start_engine = partial(start_engine, options, config, tokenizer, trace, tap)
+        self._engine: Engine | None = None
+        self._engine_stats: list[EngineStats] = []  # one for each time that it has been awake
+        self.is_asleep = True
+        self.wake_up()
         self.requests: dict[str, Request] = {}
         self._samples: dict[Sequence, Sample] = {}
         self._aborted: list[Request] = []
-        self._numbers = itertools.count()
+        self._numbers, self._unseeded = itertools.count(), itertools.count()
         counted = "requests", "prompt_tokens", "cached_prompt_tokens", "generated_tokens", *Speculation().counts()
         self._counts = Counter(dict.fromkeys(counted, 0))
         self._first_arrival = self._last_token = 0.0
@@ -82,6 +88,8 @@ class Frontend:
 
     @property
     def engine(self) -> Engine:
+        if self.is_asleep:
+            raise ValueError("the engine is asleep; call wake_up first")
         if self._engine is None:
             raise EngineError(self._failure)
         if not self._survives_a_fork:
@@ -101,6 +109,11 @@ class Frontend:
     def live_samples(self) -> int:
         return len(self._samples)
 
+    def template_of(self, source: str | None) -> ChatTemplate:
+        if not isinstance(source, str | None):
+            raise ValueError(f"chat_template must be text, not {shown(source)}")
+        return ChatTemplate(self.need_tokenizer("messages"), self.config.recurrent_layers > 0, source)
+
     def prepare(
         self,
         prompt: Prompt,
@@ -108,14 +121,16 @@ class Frontend:
         request_id: str | None = None,
         indices: Iterable[int] | None = None,
         caller: Hashable = None,
+        template: ChatTemplate | None = None,
     ) -> Request:
         """Checks and tokenises a request, and raises ValueError if it cannot run. It changes nothing."""
         params = self.default_params if params is None else params
         if not isinstance(params, SamplingParams):
             raise ValueError(f"sampling parameters must be a SamplingParams, not {shown(params)}")
+        params = params.clone()
         if request_id is not None and not isinstance(request_id, str):
             raise ValueError(f"request_id must be a string, not {shown(request_id)}")
-        tokenised = self.tokenise(prompt, constrained=params.structured_outputs is not None)
+        tokenised = self.tokenise(prompt, params.structured_outputs is not None, template)
         vocab = self.config.vocab_size
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             check_integer(f"each of {name}", max(getattr(params, name) or [0]), 0, vocab - 1)
@@ -139,6 +154,7 @@ class Frontend:
             caller,
             self.emulated,
             constraint,
+            None if self.options.seed is None else hash64(self.options.seed, next(self._unseeded)),
         )
 
     def _constraint(self, params: SamplingParams, prompt: PromptTokens) -> Constraint | None:
@@ -152,11 +168,12 @@ class Frontend:
             raise ValueError(f"{self.config.name} has no tokenizer, which {purpose} need; use token ids")
         return self.tokenizer
 
-    def tokenise(self, prompt: Any, constrained: bool = False) -> PromptTokens:
+    def tokenise(self, prompt: Any, constrained: bool = False, template: ChatTemplate | None = None) -> PromptTokens:
         """`constrained` is whether the answer must have a given form."""
-        prompt = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if isinstance(prompt := as_list(prompt), str | list | tuple):
+            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         if not isinstance(prompt, Mapping):
-            raise ValueError(f"a prompt must be text or a mapping, not {shown(prompt)}")
+            raise ValueError(f"a prompt must be text, token ids or a mapping, not {shown(prompt)}")
         for name in prompt.keys() - set(PROMPT_FIELDS):
             raise ValueError(f"a prompt has no field {shown(name)}")
         given = [name for name in PROMPT_KINDS if prompt.get(name) is not None]
@@ -167,12 +184,12 @@ class Frontend:
         if given == ["messages"]:
             self.need_tokenizer("messages")
             assert self.chat_template
-            return self.chat_template.apply(prompt, constrained)
+            return (template or self.chat_template).apply(prompt, constrained)
         if name := next((name for name in (*CHAT_FLAGS, "separate_reasoning") if prompt.get(name)), None):
             raise ValueError(f"{name} needs messages")
         if toolbox_of(prompt):
             raise ValueError("tools need messages")
-        value = prompt[given[0]]
+        value = as_list(prompt[given[0]])
         if given == ["prompt"]:
             if not isinstance(value, str):
                 raise ValueError(f"prompt must be text, not {shown(value)}")
@@ -224,12 +241,8 @@ class Frontend:
         try:
             with no_collection() if self._drives_children else nullcontext():
                 advanced = engine.step() if self._samples or even_if_idle else []
-        except BaseException as error:  # the engine stopped halfway, so its state cannot be trusted
-            self._failure = f"the engine failed: {first_line(error)}"
-            self.close()
-            if isinstance(error, Exception) and not isinstance(error, EngineError):
-                raise EngineError(self._failure) from error
-            raise
+        except BaseException as error:
+            self._fail(error)
         now, failures = time.monotonic(), {}
         for sequence in advanced:
             sample, in_engine = self._samples[sequence], not sequence.finish_reason
@@ -247,6 +260,14 @@ class Frontend:
         for request, cause in failures.items():
             self._end(request, "error", cause)
         return list(changed)
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        """The engine stopped halfway, so its state cannot be trusted."""
+        self._failure = f"the engine failed: {first_line(error)}"
+        self.close()
+        if isinstance(error, Exception) and not isinstance(error, EngineError):
+            raise EngineError(self._failure) from error
+        raise error
 
     def abort(self, request: Request | None) -> None:
         """Ends a request where it is; the next step reports it. One that is not running is ignored."""
@@ -275,13 +296,60 @@ class Frontend:
 
     def stats(self) -> dict[str, Any]:
         elapsed = max(0.0, self._last_token - self._first_arrival)
-        of_engine = asdict(self._engine_stats)
+        each_time = list(map(asdict, self._engine_stats))
+        of_engine = {name: sum(each[name] for each in each_time) for name in each_time[0]}
         busy_seconds = of_engine.pop("busy_s")
         busy_share = min(1.0, busy_seconds / elapsed) if elapsed else 0.0
         stats = {**self._counts, "elapsed_s": elapsed, "busy_share": busy_share, **of_engine}
         return stats | {"emulated": True} if self.emulated else stats
 
+    def _refuse_if_running(self, what: str) -> None:
+        if self._samples:
+            raise ValueError(f"{what} cannot run while requests are unfinished")
+
+    def renew(self, changed: list[str]) -> None:
+        """Empties the prefix cache, and puts any staged tensors in force."""
+        engine = None if self.is_asleep else self.engine
+        try:
+            self._updates.commit(changed)
+            if engine:
+                engine.renew(changed)
+        except BaseException as error:
+            self._fail(error)
+
+    def update_weights(self, source: Source) -> None:
+        self._refuse_if_running("update_weights")
+        if self.emulated:
+            raise ValueError("an emulated card has no weights to update")
+        if self._engine is None and not self.is_asleep:
+            raise EngineError(self._failure)
+        mtp = describe_mtp(self.config, self.options.load_format) if self.options.drafts_with_mtp else None
+        self.renew(self._updates.stage(source, self.config, mtp))
+
+    def sleep(self) -> None:
+        self._refuse_if_running("sleep")
+        if self.options.spans_torchrun and torchrun.world():
+            raise ValueError("an engine that spans torchrun's processes cannot sleep, since they end with it")
+        if not self.is_asleep:
+            self.engine.close()
+            self._engine, self.is_asleep = None, True
+            give_memory_back()
+
+    def wake_up(self) -> None:
+        """If that fails, as for lack of memory, it stays asleep."""
+        if self.is_asleep:
+            self._engine = engine = self._start_engine()
+            self.is_asleep, self.capacity, self.concurrency, config = (
+                False,
+                engine.capacity,
+                engine.concurrency,
+                self.config,
+            )
+            self._engine_stats.append(engine.stats)
+            logger.info("%s in %s, context %d; %s", config.name, config.precision, config.context, engine.description)
+
     def close(self) -> None:
-        engine, self._engine = self._engine, None
+        engine, self._engine, self.is_asleep = self._engine, None, False
         if engine and os.getpid() == self._owner:
             engine.close()
+        self._updates.close()

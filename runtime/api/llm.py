@@ -1,15 +1,50 @@
 """The blocking interface."""
 
+import copy
 import os
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from functools import cached_property, partial
+from numbers import Integral
 from typing import Any, Self
 
+from tqdm import tqdm
+
+from runtime.api.chat import ChatTemplate
 from runtime.api.frontend import Frontend, Prompt
 from runtime.api.outputs import RequestOutput
 from runtime.engine.options import EngineOptions
-from runtime.engine.params import SamplingParams, shown
+from runtime.engine.params import SamplingParams, as_list, check_integer, shown
+from runtime.model.updates import Source
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None
+ShowsProgress = bool | Callable[..., Any] | None
+_WAKING_TAGS = frozenset(("weights", "kv_cache"))
+
+
+def _each_prompt(prompts: Any) -> Sequence[Any]:
+    prompts = as_list(prompts)
+    is_token_ids = isinstance(prompts, list | tuple) and prompts and isinstance(prompts[0], Integral)
+    if is_token_ids or isinstance(prompts, str | Mapping):
+        return [prompts]
+    if not isinstance(prompts, Sequence):
+        raise ValueError(f"prompts must be a prompt or a list of them, not {shown(prompts)}")
+    return prompts
+
+
+def _refuse_lora(lora_request: object) -> None:
+    if lora_request is not None:
+        raise ValueError("lora_request is not supported; the option lora merges one adapter as the model loads")
+
+
+@contextmanager
+def _progress(use_tqdm: ShowsProgress, total: int) -> Iterator[Callable[[int], object]]:
+    if not (use_tqdm or (use_tqdm is None and sys.stderr and sys.stderr.isatty())):
+        yield lambda finished: None
+        return
+    with closing((use_tqdm if callable(use_tqdm) else tqdm)(total=total, desc="Processed prompts")) as bar:
+        yield bar.update
 
 
 class LLM:
@@ -17,31 +52,56 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._frontend = Frontend(EngineOptions.from_keywords(model=model, **options))
+        self._still_asleep: set[str] = set()  # of the waking tags
 
     @property
     def default_sampling_params(self) -> SamplingParams:
         """What is used where none are given: the checkpoint's generation_config.json over the usual defaults."""
-        return self._frontend.default_params
+        return self._frontend.default_params.clone()
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[RequestOutput]:
-        """One result for each prompt, in order. If any prompt is unusable, none is run."""
+    def get_default_sampling_params(self) -> SamplingParams:
+        return self.default_sampling_params
+
+    def get_tokenizer(self) -> Any:
+        """transformers' tokenizer. It is a copy, so what is done with it does not change the engine's."""
+        return self._tokenizer_copy
+
+    @cached_property
+    def _tokenizer_copy(self) -> Any:
+        return copy.deepcopy(self._frontend.need_tokenizer("calls of get_tokenizer").hf)
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: ShowsProgress = None,
+        lora_request: None = None,
+    ) -> list[RequestOutput]:
+        """One result for each prompt, in order. If any prompt is unusable, none is run.
+
+        `use_tqdm` shows a progress bar: by default, on a terminal. It may be a function that makes the bar.
+        """
+        _refuse_lora(lora_request)
+        return self._run(_each_prompt(prompts), sampling_params, use_tqdm, None)
+
+    def _run(
+        self, prompts: Sequence[Any], params: Params, use_tqdm: ShowsProgress, template: ChatTemplate | None
+    ) -> list[RequestOutput]:
         frontend = self._frontend
         if frontend.busy:
             raise ValueError("generate cannot run while requests from add_request are unfinished")
-        if isinstance(prompts, str | Mapping):
-            prompts = [prompts]
-        if not isinstance(prompts, Sequence):
-            raise ValueError(f"prompts must be a prompt or a list of them, not {shown(prompts)}")
-        each = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompts)
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(f"{len(each)} sampling parameters were given for {len(prompts)} prompts")
-        requests = [
-            frontend.prepare(prompt, params, caller="generate") for prompt, params in zip(prompts, each, strict=True)
-        ]
-        for request in requests:
-            frontend.submit(request)
-        while frontend.busy:
-            frontend.step()
+        prepare = partial(frontend.prepare, caller="generate", template=template)
+        requests = list(map(prepare, prompts, each))
+        with _progress(use_tqdm, len(requests)) as advance:
+            for request in requests:
+                frontend.submit(request)
+            while frontend.busy:
+                if finished := sum(not request.unfinished for request in frontend.step()):
+                    advance(finished)
         return [request.output() for request in requests]
 
     def chat(
@@ -56,8 +116,16 @@ class LLM:
         tool_choice: str | dict[str, Any] | None = None,
         parallel_tool_calls: bool | None = None,
         separate_reasoning: bool | None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        use_tqdm: ShowsProgress = None,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """Replies to one conversation, or to each in a list of them."""
+        _refuse_lora(lora_request)
+        if chat_template_content_format not in ("auto", "string"):
+            raise ValueError("a message's content always reaches the template as a string")
+        template = None if chat_template is None else self._frontend.template_of(chat_template)
         several = isinstance(messages, list) and messages and isinstance(messages[0], list)
         settings = {
             "chat_template_kwargs": chat_template_kwargs,
@@ -69,7 +137,7 @@ class LLM:
             "separate_reasoning": separate_reasoning,
         }
         prompts = [{"messages": each, **settings} for each in (messages if several else [messages])]
-        return self.generate(prompts, sampling_params)
+        return self._run(prompts, sampling_params, use_tqdm, template)
 
     def add_request(self, request_id: str, prompt: Prompt, sampling_params: SamplingParams | None = None) -> None:
         """Queues a request, for a host that calls `step` itself."""
@@ -85,6 +153,34 @@ class LLM:
 
     def has_unfinished_requests(self) -> bool:
         return self._frontend.busy
+
+    def reset_prefix_cache(self) -> bool:
+        """False, as in vLLM, if unfinished requests are using it."""
+        if self._frontend.live_samples:
+            return False
+        self._frontend.renew([])
+        return True
+
+    def update_weights(self, source: Source) -> None:
+        """From a checkpoint's folder, or (name, tensor) pairs under transformers' names: all of them, or some.
+
+        It empties the prefix cache. If any tensor is refused, none is changed.
+        """
+        self._frontend.update_weights(source)
+
+    def sleep(self, level: int = 1) -> None:
+        """Gives back the memory of the weights and the cache. At either of vLLM's levels, the weights come back."""
+        check_integer("level", level, 1, 2)
+        self._frontend.sleep()
+        self._still_asleep = set(_WAKING_TAGS)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """With vLLM's `tags`, it wakes once both `weights` and `kv_cache` have been named."""
+        if tags is not None and not _WAKING_TAGS.issuperset(tags):
+            raise ValueError(f"tags must be a list of weights and kv_cache, not {shown(tags)}")
+        self._still_asleep -= set(tags or _WAKING_TAGS)
+        if not self._still_asleep:
+            self._frontend.wake_up()
 
     def stats(self) -> dict[str, Any]:
         return self._frontend.stats()

@@ -11,6 +11,7 @@ from runtime.engine.protocol import Engine
 from runtime.engine.replica_messages import Drop, Mirror, Progress, Ready, Span, Take
 from runtime.engine.sequence import Sequence
 from runtime.engine.trace import Trace
+from runtime.executor.commands import Refill, Refilled
 from runtime.executor.processes.channel import Line, readable
 from runtime.executor.processes.control import Stop
 from runtime.garbage import collect_garbage_rarely
@@ -46,8 +47,11 @@ class ReplicaServer:
     def idle_seconds(self) -> float:
         return _COMPILING_SECONDS if self._compiling else _IDLE_SECONDS
 
-    def handle(self, record: Take | Drop) -> None:
-        if isinstance(record, Drop):
+    def handle(self, record: Take | Drop | Refill) -> None:
+        if isinstance(record, Refill):
+            self._engine.renew(record.changed)
+            self._line.send(Refilled())
+        elif isinstance(record, Drop):
             self._drop(record.number)
         elif record.constraint:
             self._compiling[record.number] = record, self._threads.submit(self._compiler.constraint, record.constraint)

@@ -170,6 +170,7 @@ class Request:
         caller: Hashable = None,
         emulated: bool = False,
         constraint: Constraint | None = None,
+        default_seed: int | None = None,
     ) -> None:
         """`indices` picks some of the `n` samples; each is the same whichever others run.
 
@@ -180,7 +181,7 @@ class Request:
         self.params, self.tokenizer, self.emulated = params, tokenizer, emulated
         self.metrics = RequestMetrics(time.monotonic())
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
-        seed = secrets.randbits(64) if params.seed is None else params.seed
+        seed = next(each for each in (params.seed, default_seed, secrets.randbits(64)) if each is not None)
         has_grammar = bool(constraint and constraint.spec.grammar)  # which then decides when it may end
         stop_tokens = frozenset(params.stop_token_ids or ())
         held_back = stop_tokens.difference(eos_tokens) if has_grammar else stop_tokens.union(eos_tokens)

@@ -45,6 +45,7 @@ class Tokenizer:
             self.backend = self.hf.backend_tokenizer
         except Exception as error:  # the loaders raise many unrelated types
             raise ValueError(f"cannot load the tokenizer of {config.name}: {first_line(error)}") from error
+        self.hf.chat_template = config.chat_template or self.hf.chat_template
         self.backend.no_truncation()
         self.backend.no_padding()
         self._context = config.context
@@ -56,9 +57,14 @@ class Tokenizer:
     @classmethod
     def load(cls, config: ModelConfig) -> "Tokenizer | None":
         """None for a checkpoint that comes without one, and so takes token ids only. An adapter's own comes first."""
-        for folder in filter(None, (config.lora_folder, config.folder)):
+        folders = [config.tokenizer_folder] if config.tokenizer_folder else [config.lora_folder, config.folder]
+        for folder in filter(None, folders):
             if any((Path(folder) / name).exists() for name in _TOKENIZER_FILES):
                 return cls(config, folder)
+        if config.tokenizer_folder:
+            raise ValueError(f"the tokenizer {config.tokenizer_folder} has none of {', '.join(_TOKENIZER_FILES)}")
+        if config.chat_template:
+            raise ValueError(f"{config.name} has no tokenizer, which chat_template needs")
         return None
 
     def vocabulary(self) -> dict[str, int]:

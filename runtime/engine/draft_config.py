@@ -1,6 +1,5 @@
 """What `draft_model` names, and how cheaply it is held."""
 
-import os
 from dataclasses import replace
 
 from runtime.engine.options import EngineOptions
@@ -16,7 +15,7 @@ _LEAST_BYTES_TO_QUANTISE = 2**24  # a smaller draft's time is not that of readin
 
 
 def _described(options: EngineOptions, draft: str, target: ModelConfig) -> ModelConfig:
-    if draft == "mtp" and not os.path.isdir(draft):
+    if replace(options, draft_model=draft).drafts_with_mtp:
         return describe_mtp(target, options.load_format)
     folder = locate(draft)
     if not (folder / PEFT_CONFIG).exists() and reads_features(fields := read_fields(draft, folder)):

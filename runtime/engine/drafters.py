@@ -46,9 +46,6 @@ class ModelDrafter:
         self._ask, self.pool, self._max_tokens = ask, pool, max_tokens
         self.context, self._vocab_size, self.lead, self.usual_reading = traits
 
-    def lose_all(self) -> None:
-        self.pool.forget_prefixes()
-
     def backlog(self, sequence: Sequence) -> int:
         """How many tokens it must read, beyond a round's usual, before it can draft for `sequence`."""
         table = sequence.tables.get(self.pool)

@@ -6,21 +6,27 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from runtime.engine.params import check_flag, check_integer, check_number, described, shown
+from runtime.engine.vllm_options import own_keywords
 
 MAX_DEPTH = 16
 _AUTO_DEPTH = 7
 _EMULATED, _SCRIPTED_ACCEPTANCE = "emulated:", 0.7
 SCRIPTED = "scripted"  # the adapter of an emulated card
+_OTHER_SPELLINGS = {"dtype": {"half": "float16", "float": "float32"}, "load_format": {"auto": "safetensors"}}
+# Each stands for a checkpoint's own scheme, whose name it begins with.
+_STORED_SCHEMES = ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "fp8")
 
 
 @dataclass(frozen=True)
 class EngineOptions:
     model: str = described(None, "a hub name, or a folder with config.json and safetensors")
-    dtype: str = described("auto", "auto is the checkpoint's", choices=("auto", "float32", "bfloat16", "float16"))
+    dtype: str = described(
+        "auto", "auto is the checkpoint's", choices=("auto", "float32", "bfloat16", "float16", "half", "float")
+    )
     device: str = described(
         "auto", "auto, cpu, cuda, cuda:N or emulated:CARD; or one for each worker, separated by commas"
     )
-    load_format: str = described("safetensors", "dummy makes random weights", choices=("safetensors", "dummy"))
+    load_format: str = described("safetensors", "dummy makes random weights", choices=("safetensors", "auto", "dummy"))
     max_model_len: int | None = described(None, "the most tokens in a prompt and its output; default: the model's")
     max_num_seqs: int = described(128, "the most sequences in a batch")
     max_num_batched_tokens: int = described(2048, "the most tokens in a forward; longer prompts are chunked")
@@ -65,7 +71,7 @@ class EngineOptions:
         None, "on emulated cards: the chance that a draft is right; default: 0.7"
     )
     quantization: str | None = described(
-        None, "quantise a float checkpoint's weights as they load", choices=("int8", "int4")
+        None, "quantise a float checkpoint's weights as they load", choices=("int8", "int4", *_STORED_SCHEMES)
     )
     kv_cache_dtype: str = described("auto", "auto is the model's dtype", choices=("auto", "int8"))
     draft_quantization: str = described(
@@ -76,16 +82,22 @@ class EngineOptions:
     draft_vocab_size: int | None = described(
         None, "the tokens that a draft model's or an adapter's head covers; default: at least a quarter"
     )
+    revision: str | None = described(None, "a branch, tag or commit of the model on the hub")
+    tokenizer: str | None = described(None, "a hub name or a folder; default: the model's")
+    chat_template: str | None = described(None, "a Jinja template, or its file; default: the tokenizer's")
+    seed: int | None = described(None, "requests with no seed get theirs from it, in the order that they come")
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> "EngineOptions":
-        known = [option.name for option in fields(cls)]
+        """It takes vLLM's too. None stands for an option's default."""
+        known, keywords = [option.name for option in fields(cls)], own_keywords(keywords)
         for name in keywords.keys() - set(known):
             hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
             raise ValueError(f"unknown option {name!r}{hint}")
-        return cls(
-            **{name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in keywords.items()}
-        )
+        given = {name: value for name, value in keywords.items() if value is not None}
+        if str(given.get("dtype")).startswith("torch."):
+            given["dtype"] = str(given["dtype"]).removeprefix("torch.")
+        return cls(**{name: os.fspath(each) if isinstance(each, os.PathLike) else each for name, each in given.items()})
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -96,7 +108,11 @@ class EngineOptions:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {shown(value)}")
             if option.type in (str, str | None) and not (isinstance(value, str) and value):
                 raise ValueError(f"{name} must be a name, not {shown(value)}")
-            if option.type in (int, int | None):
+            if value in _OTHER_SPELLINGS.get(name, ()):
+                object.__setattr__(self, name, _OTHER_SPELLINGS[name][value])
+            if name == "seed":
+                check_integer(name, value, -(2**63), 2**64 - 1)
+            elif option.type in (int, int | None):
                 check_integer(name, value, option.metadata.get("least", 1), 2**31 - 1)
             if option.type == float | None:
                 check_number(name, value, option.metadata.get("least", 0), 1e9)
@@ -161,6 +177,10 @@ class EngineOptions:
             self._needs("host_kv_gb", "dma_placement")
         if self.adapter and self.draft_model:
             raise ValueError("adapter cannot be combined with draft_model: each would draft the same positions")
+
+    @property
+    def drafts_with_mtp(self) -> bool:
+        return self.draft_model == "mtp" and not os.path.isdir("mtp")
 
     @property
     def pooled(self) -> bool:

@@ -1,11 +1,13 @@
 """What a request may ask for."""
 
+import copy
+import difflib
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import InitVar, dataclass, field, fields, replace
 from numbers import Integral, Real
-from typing import Any, cast
+from typing import Any, Self, cast
 
 MAX_SAMPLES = 4096
 MAX_LOGPROBS = 256
@@ -53,7 +55,13 @@ def check_flag(name: str, value: Any) -> bool:
     return value
 
 
+def as_list(value: Any) -> Any:
+    """Of an array or a tensor. Anything else stays as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def check_list(name: str, value: Any, most: int) -> tuple[Any, ...]:
+    value = as_list(value)
     if value is not None and not isinstance(value, list | tuple):
         raise ValueError(f"{name} must be a list, not {shown(value)}")
     if value and len(value) > most:
@@ -110,9 +118,9 @@ class StructuredOutputsParams:
 _STRUCTURES = [option.name for option in fields(StructuredOutputsParams)]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(unsafe_hash=True, kw_only=True)
 class SamplingParams:
-    """How to sample and when to stop. The meanings are vLLM's."""
+    """How to sample and when to stop, with vLLM's meanings. What is assigned is checked; a request takes a copy."""
 
     n: int = described(1, "samples for each prompt")
     temperature: float = described(1.0, "0 is greedy")
@@ -141,8 +149,32 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = described(  # noqa: RUF009 (a field)
         None, "one of json, json_object, regex, choice and grammar", json=True
     )
+    # vLLM's, which are taken where they ask for nothing.
+    spaces_between_special_tokens: InitVar[bool] = True  # the tokenizer's own decoding decides, as in vLLM's fast path
+    truncate_prompt_tokens: InitVar[None] = None
+    logits_processors: InitVar[None] = None
 
-    def __post_init__(self) -> None:
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_is_checked" not in vars(self):
+            object.__setattr__(self, name, value)
+        elif name in self.__dataclass_fields__:
+            vars(self).update(vars(replace(self, **{name: value})))
+        else:
+            hint = "".join(f"; did you mean {each}?" for each in difflib.get_close_matches(name, vars(self), 1))
+            raise AttributeError(f"SamplingParams has no field {name!r}{hint}")
+
+    def clone(self) -> Self:
+        other = copy.copy(self)
+        if self.logit_bias is not None:  # the one field that can change in place
+            vars(other)["logit_bias"] = _check_biases("logit_bias", self.logit_bias)
+        return other
+
+    def __post_init__(self, _spaces: bool, truncate_prompt_tokens: object, logits_processors: object) -> None:
+        if truncate_prompt_tokens is not None or logits_processors:
+            raise ValueError(
+                f"{'logits_processors' if logits_processors else 'truncate_prompt_tokens'} is not supported"
+            )
+
         def normalise(name: str, check: Any, *limits: float, optional: bool = False) -> None:
             if not (optional and getattr(self, name) is None):
                 object.__setattr__(self, name, check(name, getattr(self, name), *limits))
@@ -170,6 +202,7 @@ class SamplingParams:
             normalise(name, check_flag)
         if self.stop and not self.detokenize:
             raise ValueError("stop strings need detokenize to be true")
+        vars(self)["_is_checked"] = True
 
 
 def wanted_structure(params: SamplingParams) -> StructuredOutputsParams | None:

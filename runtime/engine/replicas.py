@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import deque
+from collections.abc import Sequence as Items
 from dataclasses import fields
 
 from runtime.engine.protocol import EngineStats
@@ -11,6 +12,7 @@ from runtime.engine.router import Replica, Router
 from runtime.engine.sequence import Sequence
 from runtime.engine.trace import Trace
 from runtime.errors import EngineError
+from runtime.executor.commands import Refill, Refilled
 from runtime.executor.processes.supervisor import Lost, Supervisor
 
 _LONGEST_WAIT = 0.02  # a step returns this often, so that its caller can add and abort requests
@@ -36,6 +38,7 @@ class ReplicaEngine:
         self._unread: list[deque[Progress]] = [deque() for _ in replicas]
         self._numbers: dict[Sequence, int] = {}  # a new one for each placing, so that late news is told apart
         self._sequences: dict[int, Sequence] = {}
+        self._renewing: set[Replica] = set()
         self._next_number = itertools.count()
 
     def _wait_until_ready(self, index: int) -> Ready:
@@ -61,7 +64,7 @@ class ReplicaEngine:
         del self._sequences[number := self._numbers.pop(sequence)]
         return number
 
-    def _send(self, replica: Replica, record: Take | Drop) -> None:
+    def _send(self, replica: Replica, record: Take | Drop | Refill) -> None:
         self._teams[replica.index].members[0].send(record)
 
     def _place(self) -> None:
@@ -75,22 +78,39 @@ class ReplicaEngine:
         self._place()
         self._supervisor.wait(0 if any(self._unread) else _LONGEST_WAIT)
         advanced = []
+        self._take_news()
+        for replica, unread in zip(self.router.replicas, self._unread, strict=True):
+            if unread:
+                advanced += self._apply(replica, unread.popleft())
+        return advanced
+
+    def _take_news(self) -> None:
         for replica, team, unread in zip(self.router.replicas, self._teams, self._unread, strict=True):
             for _, record in team.take_news():
                 if isinstance(record, Progress):
                     unread.append(record)
                 elif isinstance(record, Lost):
                     self._lose(replica)
+                elif isinstance(record, Refilled):
+                    self._renewing.remove(replica)
                 else:
                     replica.up = True
-            if unread:
-                advanced += self._apply(replica, unread.popleft())
-        return advanced
+
+    def renew(self, changed: Items[str]) -> None:
+        self._take_news()
+        for replica in self.router.replicas:
+            replica.prefixes.clear()
+            self._renewing.add(replica)
+            self._send(replica, Refill(changed))
+        while self._renewing:
+            self._supervisor.wait(None)
+            self._take_news()
 
     def _lose(self, replica: Replica) -> None:
         for sequence in replica.work:
             self._forget(sequence)
         self.router.lose(replica)
+        self._renewing.discard(replica)  # its replacement loads the new weights
         self._unread[replica.index].clear()
         self._counted[replica.index] = EngineStats()
         self.stats.worker_restarts += 1

@@ -39,9 +39,9 @@ class Speculator:
         self.drafter, self.depth, self._stepwise = drafter, depth, stepwise
         self.judge = Judge()
 
-    def lose_all(self) -> None:
+    def forget_prefixes(self) -> None:
         if self.drafter:
-            self.drafter.lose_all()
+            self.drafter.pool.forget_prefixes()
 
     def choose(self, sequences: Iterable[Sequence], stages: int = 1) -> Choice:
         """In a pipeline, the sequences make a batch for each stage."""

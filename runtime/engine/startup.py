@@ -1,7 +1,8 @@
 """Assembles an engine's parts from the options: its executor, scheduler and speculator."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from runtime.curves import CostCurve
@@ -31,6 +32,7 @@ from runtime.model.chunk import Drafting
 from runtime.model.config import ModelConfig
 from runtime.model.describe import load_config
 from runtime.model.features import feature_layers
+from runtime.model.hub import locate
 from runtime.model.sharding import shard_config, undivided
 from runtime.paged_kv.block_pool import BlockPool
 from runtime.paged_kv.cells import CellLayout
@@ -38,8 +40,18 @@ from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.recurrent_pool import pool_for
 
 
+def _template_text(template: str) -> str:
+    """As in vLLM, it is the template itself if it has any of Jinja's braces, and otherwise its file."""
+    if "{" in template:
+        return template
+    try:
+        return Path(template).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ValueError(f"chat_template is neither a template nor a file that can be read: {error}") from error
+
+
 def config_for(options: EngineOptions, longest: int = 2**31) -> ModelConfig:
-    return load_config(
+    config = load_config(
         options.model,
         options.dtype,
         options.max_model_len,
@@ -48,6 +60,13 @@ def config_for(options: EngineOptions, longest: int = 2**31) -> ModelConfig:
         options.lora,
         options.quantization,
         options.kv_cache_dtype,
+        options.revision,
+    )
+    has_other_tokenizer = options.tokenizer not in (None, options.model)
+    return replace(
+        config,
+        tokenizer_folder=str(locate(str(options.tokenizer)).absolute()) if has_other_tokenizer else None,
+        chat_template=options.chat_template and _template_text(options.chat_template),
     )
 
 

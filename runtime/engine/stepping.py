@@ -2,6 +2,7 @@
 
 import itertools
 from collections import deque
+from collections.abc import Sequence as Items
 from typing import NamedTuple
 
 from runtime.engine.masking import forced_tokens_pay, masks_for, needs_masks
@@ -10,7 +11,7 @@ from runtime.engine.rounds import Launched, WholeRounds
 from runtime.engine.scheduler import Scheduler, Work
 from runtime.engine.sequence import Sequence
 from runtime.engine.speculation import Choice, Speculator
-from runtime.executor.commands import Event, Executor, Ran, Run
+from runtime.executor.commands import Event, Executor, Ran, Refill, Run
 from runtime.executor.processes.supervisor import Lost
 
 
@@ -127,7 +128,7 @@ class StepEngine:
         self._in_flight = self._put_off = None
         self.scheduler.lose_all()
         if self.speculator:
-            self.speculator.lose_all()
+            self.speculator.forget_prefixes()
 
     def _collect(self, step: _Step) -> list[Sequence]:
         if isinstance(ran := self._next_answer(), Lost):
@@ -150,6 +151,13 @@ class StepEngine:
         if self.speculator:
             self.speculator.learn_forward(step.run.chunks, ran.seconds)
         return advanced
+
+    def renew(self, changed: Items[str]) -> None:
+        self.scheduler.pool.forget_prefixes()
+        if self.speculator:
+            self.speculator.forget_prefixes()
+        if changed:
+            self.executor.refill(Refill(changed))
 
     def close(self) -> None:
         self._in_flight = self._round_in_flight = None

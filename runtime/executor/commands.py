@@ -112,6 +112,18 @@ class Rehearse(NamedTuple):
 
 
 @message
+class Refill(NamedTuple):
+    """These tensors have new values in the model's `updates_folder`. `Refilled` answers it."""
+
+    changed: Sequence[str]
+
+
+@message
+class Refilled(NamedTuple):
+    pass
+
+
+@message
 class Loaded(NamedTuple):
     """The executor is ready: at first, and again after each `Lost`."""
 
@@ -139,5 +151,8 @@ class Executor(Protocol):
 
     def draft(self, command: Draft) -> Drafted | None:
         """Submits it and waits. None if the ranks were lost: commands are then dropped until that is collected."""
+
+    def refill(self, command: Refill) -> None:
+        """Submits it and waits. Ranks that are lost meanwhile are replaced by ones that load the new values."""
 
     def close(self) -> None: ...

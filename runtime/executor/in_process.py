@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from runtime.executor.commands import Command, Draft, Drafted, Event, MasksFor, Rehearse, Round, Run
+from runtime.executor.commands import Command, Draft, Drafted, Event, MasksFor, Refill, Rehearse, Round, Run
 from runtime.executor.opening import open_rank
 from runtime.executor.rank import Pending
 from runtime.executor.spec import ExecutorSpec, Post
@@ -31,6 +31,9 @@ class InProcessExecutor:
 
     def draft(self, command: Draft) -> Drafted:
         return self.rank.draft(command)()
+
+    def refill(self, command: Refill) -> None:
+        self.rank.refill(command)
 
     def close(self) -> None:
         self._pending.clear()

@@ -1,7 +1,7 @@
 """Loads one rank's share of a model: sizes its cache, and builds its runners."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from runtime.executor.copier import Copier
 from runtime.executor.links import Links
 from runtime.executor.memory import Room, kv_blocks, room_on
 from runtime.executor.spec import AdapterSpec, ExecutorSpec, Post
-from runtime.kernels import Kernels, Matrix, kernels_for
+from runtime.kernels import Matrix, kernels_for
 from runtime.model.adapter import Adapter
 from runtime.model.checkpoint import TABLES
 from runtime.model.config import ModelConfig
@@ -23,20 +23,19 @@ from runtime.model.eagle import EagleFusion, EagleStage
 from runtime.model.features import FeatureModel, FeatureStage, FeatureStore, FeatureWriter, Fusion, feature_layers
 from runtime.model.graphs import Recorder, cuda_recorder
 from runtime.model.lora import open_weights
-from runtime.model.mtp import MtpFusion, MtpStage
+from runtime.model.mtp import MTP_PREFIX, MtpStage, mtp_fusion
+from runtime.model.refilling import refill
 from runtime.model.rounds import Rounds
 from runtime.model.runner import Runner
 from runtime.model.sharding import ShardedStage, shard_config
 from runtime.model.shortlist import shortlist_for
 from runtime.model.tensors import Tensors
-from runtime.model.weights import SafetensorsWeights, Weights
+from runtime.model.weights import SafetensorsWeights, update_file
 from runtime.paged_kv.cache import allocate_cache
 from runtime.paged_kv.host_store import HostStore
 
 LEAST_SHARE_TO_SAVE = 0.05
 _MOST_SCRATCH_ROWS = 512  # in a forward that warms up or is timed
-_FUSIONS: dict[str, Callable[[ModelConfig, Weights, Kernels], Fusion]] = {"eagle3": EagleFusion, "mtp": MtpFusion}
-_FEATURE_STAGES: dict[str, type[FeatureStage]] = {"eagle3": EagleStage, "mtp": MtpStage}
 
 
 @dataclass
@@ -117,12 +116,14 @@ class Loader:
         if spec.tapped_layer is not None and spec.tapped_layer in self._layers:
             tap = taps[self._layers.index(spec.tapped_layer)]
         if (draft := self._draft) and draft.features:
-            fuse = _FUSIONS[draft.features.kind](
-                draft, open_weights(draft, spec.load_format, self._device), stage.kernels
-            )
             streams = [taps[layer] for layer in draft.features.taps]
-            write_features = FeatureWriter(streams, fuse, self._feature_store(draft)).write
+            write_features = FeatureWriter(streams, self._fusion(draft, stage), self._feature_store(draft)).write
         return Runner(stage, cache, dict(taps), write_features), tap
+
+    def _fusion(self, draft: ModelConfig, target: Stage) -> Fusion:
+        if draft.is_mtp:
+            return mtp_fusion(target)
+        return EagleFusion(draft, open_weights(draft, self._spec.load_format, self._device), target.kernels)
 
     def _feature_store(self, draft: ModelConfig) -> FeatureStore:
         return FeatureStore(self._cache[:, self._own_layers :], draft)
@@ -157,12 +158,15 @@ class Loader:
         weights = open_weights(self._spec.model, self._spec.load_format, self._device)
         return load_table(Tensors(self._spec.model, weights), name, target.kernels)
 
-    def _load_feature_model(self, draft: ModelConfig, cache: Tensor, target: Stage) -> FeatureModel:
+    def _load_feature_stage(self, draft: ModelConfig, target: Stage) -> FeatureStage:
         assert draft.features
         names = draft.features.borrowed_tables[: 1 if draft.tied_head else None]
         borrowed = {name: self._whole_table(target, name) for name in names}
         weights = open_weights(draft, self._spec.load_format, self._device)
-        stage = _FEATURE_STAGES[draft.features.kind](draft, weights, target.kernels, borrowed, self._most_rows)
+        return (MtpStage if draft.is_mtp else EagleStage)(draft, weights, target.kernels, borrowed, self._most_rows)
+
+    def _load_feature_model(self, draft: ModelConfig, cache: Tensor, target: Stage) -> FeatureModel:
+        stage = self._load_feature_stage(draft, target)
         shortlist = shortlist_for(stage, draft.covered_tokens, range(draft.head_outputs))
         return FeatureModel(stage, cache, self._feature_store(draft), shortlist)
 
@@ -213,3 +217,18 @@ class Loader:
             self._prepare(drafter.runner, (1, draft.usual_reading(spec.max_depth)), spec.enforce_eager)
             rounds = self._load_rounds(runner, drafter, draft) if spec.round_depths and not eager else None
         return Holdings(runner, drafter, adapter, copier, tap, eager, rounds)
+
+    def refill(self, holdings: Holdings, changed: Collection[str]) -> None:
+        """Takes the tensors that have just been put in the model's `updates_folder`."""
+        model, stage, drafter = self._spec.model, holdings.runner.stage, holdings.drafter
+        for name in changed:
+            if not (file := update_file(str(model.updates_folder), name)).exists():
+                raise ValueError(f"{file} is not on this machine; across machines, TMPDIR must be a shared folder")
+        changed = {*changed, TABLES[1]} if model.lora_unties and TABLES[0] in changed else changed
+        stage.refill(open_weights(model, self._spec.load_format, self._device), changed)
+        if not any(name in TABLES or name.startswith(MTP_PREFIX) for name in changed):
+            return
+        if self._draft and isinstance(drafter, FeatureModel):
+            refill(drafter.stage.from_the_target, self._load_feature_stage(self._draft, stage).from_the_target)
+        for shortlist in (each.shortlist for each in (holdings.adapter, drafter) if each and each.shortlist):
+            shortlist.refresh()

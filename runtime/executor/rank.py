@@ -1,5 +1,6 @@
 """One shard of one stage: it does an executor's commands on its device, in whichever process it lives."""
 
+import gc
 import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -9,9 +10,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runtime.executor.commands import Draft, Drafted, Loaded, MasksFor, Move, Moved, Ran, Rehearse, Round, Run, Verified
+from runtime.executor.commands import (
+    Draft,
+    Drafted,
+    Loaded,
+    MasksFor,
+    Move,
+    Moved,
+    Ran,
+    Refill,
+    Refilled,
+    Rehearse,
+    Round,
+    Run,
+    Verified,
+)
 from runtime.executor.links import Links
-from runtime.executor.loading import Holdings, Loader
+from runtime.executor.loading import Loader
 from runtime.executor.processes import watchdog
 from runtime.executor.spec import ExecutorSpec, Post
 from runtime.executor.stopwatch import Stopwatch
@@ -66,7 +81,8 @@ class Rank:
     def __init__(self, spec: ExecutorSpec, post: Post, device: torch.device) -> None:
         self.device, self._spec = device, spec
         with computing_on(device), watchdog.within(watchdog.START_SECONDS):
-            self._links, self.holdings = self._load(post)
+            self._links, self._loader = self._open(post)
+            self.holdings = self._loader.load()
         self._stage, shard = divmod(post.rank, spec.shards)
         self._reports = shard == 0  # the other shards have the same results
         self._last_draws: Tensor | None = None
@@ -74,9 +90,9 @@ class Rank:
         self._patience = watchdog.patience()
         self._row_seconds: deque[float] = deque(maxlen=16)  # of the last runs
 
-    def _load(self, post: Post) -> tuple[Links, Holdings]:
+    def _open(self, post: Post) -> tuple[Links, Loader]:
         links = Links(self._spec, post, self.device)
-        return links, Loader(self._spec, post, self.device, links).load()
+        return links, Loader(self._spec, post, self.device, links)
 
     def _stopwatch(self) -> Stopwatch:
         return Stopwatch(self.device)
@@ -99,6 +115,12 @@ class Rank:
         placement = holdings.copier.placement if holdings.copier else None
         most_in_a_round = holdings.rounds.most_sequences if holdings.rounds else []
         return Loaded(holdings.runner.num_blocks, description, placement, most_in_a_round)
+
+    def refill(self, command: Refill) -> Refilled:
+        """The copies follow all earlier work on the device."""
+        with computing_on(self.device), watchdog.within(watchdog.START_SECONDS):
+            self._loader.refill(self.holdings, command.changed)
+        return Refilled()
 
     def expect(self, run: Run) -> Arrival | None:
         """Posts a run's receive. It may be called early, from another thread, for each run in turn."""
@@ -251,8 +273,9 @@ class Rank:
     def close(self) -> None:
         if self.holdings.copier:
             self.holdings.copier.close()
-        del self.holdings, self._last_draws, self._awaiting_masks
+        del self.holdings, self._loader, self._last_draws, self._awaiting_masks
         if self.device.type == "cuda":
             with computing_on(self.device):
                 torch.cuda.synchronize()
+                gc.collect()  # a runner and its graphs refer to each other
                 torch.cuda.empty_cache()

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import torch
 
-from runtime.executor.commands import Draft, MasksFor, Move, Rehearse, Run, Settle
+from runtime.executor.commands import Draft, MasksFor, Move, Refill, Rehearse, Run, Settle
 from runtime.executor.copier import Copier
 from runtime.executor.opening import open_rank
 from runtime.executor.processes.channel import Line, readable
@@ -23,7 +23,7 @@ from runtime.executor.spec import RankSpec
 from runtime.garbage import collect_garbage_rarely, large_blocks_returned
 from runtime.model.runner import computing_on
 
-Launch = tuple[Run | Draft | Rehearse | MasksFor, Arrival | None]
+Launch = tuple[Run | Draft | Rehearse | MasksFor | Refill, Arrival | None]
 
 
 def _launches(line: Line, rank: Rank, copier: Copier | None) -> Iterator[Launch]:
@@ -39,7 +39,7 @@ def _launches(line: Line, rank: Rank, copier: Copier | None) -> Iterator[Launch]
                     unsettled = command
                 case Run():
                     yield command, rank.expect(command)
-                case Draft() | Rehearse() | MasksFor():
+                case Draft() | Rehearse() | MasksFor() | Refill():
                     yield command, None
                 case Move() if copier:
                     copier.submit(command)
@@ -89,6 +89,9 @@ def serve(line: Line, order: RankSpec) -> None:
     for command, arrival in launches:
         if isinstance(command, MasksFor):
             rank.take_masks(command)
+            continue
+        if isinstance(command, Refill):
+            line.send(rank.refill(command))
             continue
         if in_pool and isinstance(line, Mailbox):
             line.publish(command.ticket, time.monotonic_ns())

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from runtime.errors import EngineError
-from runtime.executor.commands import Command, Draft, Drafted, Event, Loaded, MasksFor, Moved, Ran
+from runtime.executor.commands import Command, Draft, Drafted, Event, Loaded, MasksFor, Moved, Ran, Refill, Refilled
 from runtime.executor.processes import torchrun
 from runtime.executor.processes.child import Child, Member
 from runtime.executor.processes.records import encode
@@ -49,7 +49,7 @@ class RankExecutor:
         self._torchrun_ranks, self._host_memories = torchrun_ranks, host_memories
         self._loaded_ranks: dict[int, Loaded] = {}
         self._answers: dict[tuple[type, int, int], dict[int, Ran | Moved]] = defaultdict(dict)  # then by rank
-        self._status = 0
+        self._status = self._refilling = 0  # the ranks that have yet to answer
         self._events: list[Event] = []  # not collected yet
         self.team = supervisor.add(self._start_under_torchrun if torchrun_ranks else self._start_here)
 
@@ -106,6 +106,23 @@ class RankExecutor:
                 return drafted
             self._supervisor.wait(None)
 
+    def begin_refill(self, command: Refill) -> None:
+        """It also goes to a replacement that the engine has not heard of, which may have read the old values."""
+        self._take_news()
+        self._refilling = len(self.team.members)
+        for member in self.team.members:
+            member.send(command)
+
+    def wait_for_refill(self) -> None:
+        self._take_news()
+        while self._refilling:
+            self._supervisor.wait(None)
+            self._take_news()
+
+    def refill(self, command: Refill) -> None:
+        self.begin_refill(command)
+        self.wait_for_refill()
+
     def collect(self, wait: bool = True) -> list[Event]:
         if not wait:
             self._supervisor.wait(0)
@@ -128,11 +145,13 @@ class RankExecutor:
             if isinstance(record, Lost):
                 self._loaded_ranks.clear()
                 self._answers.clear()
-                self._status = 0
+                self._status = self._refilling = 0
                 events[:] = [*(each for each in events if isinstance(each, Lost)), record]
             elif isinstance(record, Loaded):
                 self._loaded_ranks[rank] = record
                 events += [self._loaded_ranks[0]] if len(self._loaded_ranks) == self.spec.ranks else []
+            elif isinstance(record, Refilled):
+                self._refilling -= 1
             elif isinstance(record, Drafted):  # only one rank says
                 events.append(record)
             elif answer := self._combine(rank, record):

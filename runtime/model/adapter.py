@@ -73,7 +73,7 @@ class Adapter:
         self, first: Stage, cache: Tensor, weights: Weights, like_layer: int, predicts_length: bool, shortlist: int
     ) -> None:
         self._layer, config = AdapterLayer(first, weights, like_layer), first.config
-        self._shortlist = shortlist_for(self._layer.stage, shortlist, first.own_tokens)
+        self.shortlist = shortlist_for(self._layer.stage, shortlist, first.own_tokens)
         self.runner = Runner(self._layer.stage, cache)
         self._predictor = [
             (
@@ -89,8 +89,8 @@ class Adapter:
     def draft(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Callable[[], EarlyDrafts]:
         """The result waits for the device."""
         wanted = one_draft_each(chunks, logprobs=0)
-        if self._shortlist:
-            self._shortlist.cover(token for chunk in chunks for token in chunk.tokens)
+        if self.shortlist:
+            self.shortlist.cover(token for chunk in chunks for token in chunk.tokens)
         samples = self.runner.sample(self.forward(wanted, exit_hidden), wanted).send()
         lengths = self._predict_lengths(wanted, exit_hidden) if self._predictor and len(samples.tokens) else None
         return lambda: EarlyDrafts(*samples.read_with_logprobs(), lengths.wait().tolist() if lengths else ())

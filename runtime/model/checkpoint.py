@@ -21,6 +21,7 @@ _QUANTISED_PARTS = (
     "qweight", "weight_scale", "weight_scale_inv", "qzeros", "scales", "g_idx", "weight_packed", "weight_zero_point",
     "weight_g_idx",
 )  # fmt: skip
+NOT_TEXT = re.compile(r"vision|visual|multi_modal_projector")  # in the names of a tower's tensors
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 

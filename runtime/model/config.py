@@ -81,6 +81,9 @@ class ModelConfig:
     delta: DeltaShape | None = None  # of the recurrent layers
     conv_width: int = 0
     shared_expert_size: int = 0
+    tokenizer_folder: str | None = None  # if it is not the checkpoint's own
+    chat_template: str | None = None  # likewise
+    updates_folder: str | None = None  # where tensors that replace the checkpoint's lie, once there are any
 
     @property
     def layers(self) -> int:

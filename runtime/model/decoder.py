@@ -3,7 +3,7 @@
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -16,6 +16,7 @@ from runtime.model.chunk import SamplingRule
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.layers import GatedDelta, Layer, Mlp, SelfAttention, WithSharedExpert, load_layer, norm_of
 from runtime.model.quantising import as_held
+from runtime.model.refilling import refill
 from runtime.model.rope import rotary_for
 from runtime.model.tensors import Tensors
 from runtime.model.weights import Weights
@@ -44,9 +45,10 @@ class Stage:
     ) -> None:
         self.config, self.kernels, self._whole_config = self._own_part(config), kernels, config
         self.device, layers = weights.device, range(config.layers) if layers is None else layers
+        self._layer_numbers, self._head_name = layers, TABLES[0 if config.tied_head else 1]
         is_first, is_last = layers.start == 0, layers.stop == config.layers
         # The largest matrices load first, while there is most room for the copy that packing makes.
-        table, (embedding, head) = functools.cache(functools.partial(self._load_table, weights)), TABLES
+        table, embedding = functools.cache(functools.partial(self._load_table, weights)), TABLES[0]
         self.embedding = None
         if is_first:
             self.embedding = self._load_table(weights, embedding).on_host() if embedding_on_host else table(embedding)
@@ -54,7 +56,7 @@ class Stage:
         self._embedding_scale = torch.tensor(config.embedding_scale, dtype=config.dtype).item()
         self.head, self.own_tokens = None, range(config.vocab_size)
         if with_head or is_last:
-            self.head = replace(table(embedding if config.tied_head else head), scale=config.logit_scale)
+            self.head = replace(table(self._head_name), scale=config.logit_scale)
         self.head_tokens: Tensor | None = None  # int64: the token of each of the head's outputs, if it has only some
         self.final_norm = self.load_norm(weights, FINAL_NORM) if is_last else None
         self._rotaries: dict[str, Rotary] = {}  # layers with the same parameters share one
@@ -81,6 +83,20 @@ class Stage:
         if (key := repr(kind.rope)) not in self._rotaries:
             self._rotaries[key] = rotary_for(kind.rope, self.config.head_dim, self.config.context, self.device)
         return load_layer(self._tensors(weights), prefix, kind, self._rotaries[key], self.kernels)
+
+    def refill(self, weights: Weights, changed: Collection[str]) -> None:
+        """Loads again, in place, whatever has any of the `changed` tensors."""
+        table = functools.cache(functools.partial(self._load_table, weights))
+        has_one_table = self.embedding and self.head and self.embedding.weights is self.head.weights
+        for held, name in ((self.embedding, TABLES[0]), (None if has_one_table else self.head, self._head_name)):
+            if held and name in changed:
+                refill(held, table(name))
+        table.cache_clear()
+        if self.final_norm and FINAL_NORM in changed:
+            refill(self.final_norm, self.load_norm(weights, FINAL_NORM))
+        for layer, number in zip(self.layers, self._layer_numbers, strict=True):
+            if any(name.startswith(f"model.layers.{number}.") for name in changed):
+                refill(layer, self.load_layer(weights, f"model.layers.{number}", self.config.kinds[number]))
 
     def with_layers(self, layers: list[Layer], final_norm: Norm) -> Self:
         """A stage of other layers that shares this one's head."""

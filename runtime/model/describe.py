@@ -35,16 +35,17 @@ def load_config(
     lora: str | None = None,
     quantization: str | None = None,
     kv_cache_dtype: str = "auto",
+    revision: str | None = None,
 ) -> ModelConfig:
     """`max_model_len` must be within the model's context; `longest` only caps it.
 
     Unless `load_format` is dummy, the stored weights have the last word, as in transformers.
     """
-    folder = locate(model)
+    folder, lora_folder = locate(model, revision), None
     if (folder / PEFT_CONFIG).exists() and not (folder / "config.json").exists():
         if lora:
             raise ValueError(f"{model} is itself a PEFT adapter; give lora a base model")
-        model, lora = base_model_of(folder), model
+        model, lora, lora_folder = base_model_of(folder), model, folder
         folder = locate(model)
     fields = read_fields(model, folder)
     if reads_features(fields):
@@ -52,9 +53,12 @@ def load_config(
     config = describe(model, folder, fields, max_model_len, longest, kv_cache_dtype)
     config = config if dtype == "auto" else replace(config, dtype_name=dtype)
     config = config if load_format == "dummy" else _as_stored(config)
-    config = with_lora(config, lora) if lora else config
-    if quantization:
+    config = with_lora(config, lora, lora_folder or locate(lora)) if lora else config
+    if quantization in ("int8", "int4"):
         return quantised_on_load(config, quantization)
+    if quantization and not (config.scheme and quantization.startswith(config.scheme.name)):
+        stored = f"quantised with {config.scheme.name}" if config.scheme else "floats, which can become int8 or int4"
+        raise ValueError(f"quantization is {quantization}, but the weights of {model} are {stored}")
     return quantised_as_stored(config, load_format) if config.scheme else config
 
 

@@ -16,12 +16,12 @@ class DraftModel:
     """A whole model, which needs only tokens."""
 
     def __init__(self, runner: Runner, shortlist: Shortlist | None = None) -> None:
-        self.runner, self._shortlist = runner, shortlist
+        self.runner, self.shortlist = runner, shortlist
 
     def cover(self, tokens: Iterable[int]) -> None:
         """Lets it draft these tokens."""
-        if self._shortlist:
-            self._shortlist.cover(tokens)
+        if self.shortlist:
+            self.shortlist.cover(tokens)
 
     def _forward(self, drafting: Drafting, chunks: dict[int, Chunk], unread: Tensor | None) -> Tensor:
         """`chunks` are by their place in `drafting`."""

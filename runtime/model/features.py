@@ -73,12 +73,17 @@ class FeatureStage(Stage):
     ) -> None:
         """`borrowed` has the target's tables that the recipe names."""
         assert config.features
-        self.recipe, self._borrowed = config.features, borrowed
+        self.recipe, self.borrowed = config.features, borrowed
         super().__init__(config, weights, kernels)
         self.features = self.new_hidden(most_rows).zero_()
 
     def _load_table(self, weights: Weights, name: str) -> Matrix:
-        return self._borrowed.get(name) or super()._load_table(weights, name)
+        return self.borrowed.get(name) or super()._load_table(weights, name)
+
+    @property
+    def from_the_target(self) -> list[object]:
+        """Its weights that come from the target's checkpoint."""
+        return list(self.borrowed.values())
 
     def passed_on(self, hidden: Tensor) -> Tensor:
         """The features that its output stands for."""
@@ -88,15 +93,15 @@ class FeatureStage(Stage):
 class FeatureModel(DraftModel):
     def __init__(self, stage: FeatureStage, cache: Tensor, store: FeatureStore, shortlist: Shortlist | None) -> None:
         super().__init__(Runner(stage, cache), shortlist)
-        self._stage, self._store = stage, store
+        self.stage, self._store = stage, store
 
     def take_features(self, slots: Tensor) -> None:
         """For the next forward: those that the target's `slots` hold."""
-        self._stage.features[: len(slots)] = self._store.read(slots)
+        self.stage.features[: len(slots)] = self._store.read(slots)
 
     def pass_on(self, hidden: Tensor) -> None:
         """For the next forward: what the last one's output stands for."""
-        self._stage.features[: len(hidden)] = self._stage.passed_on(hidden)
+        self.stage.features[: len(hidden)] = self.stage.passed_on(hidden)
 
     def _forward(self, drafting: Drafting, chunks: dict[int, Chunk], unread: Tensor | None) -> Tensor:
         """A drawing row's output waits in the target's next slot, which its next forward overwrites."""
@@ -112,5 +117,5 @@ class FeatureModel(DraftModel):
         self.take_features(read)
         hidden = super()._forward(drafting, chunks, unread)
         if drawing_rows:
-            self._store.write(written, self._stage.passed_on(hidden[drawing]))
+            self._store.write(written, self.stage.passed_on(hidden[drawing]))
         return hidden

@@ -11,11 +11,13 @@ _NEEDED_FILES = re.compile(r"\w*(config|token|vocab|merges|chat_template)|model\
 
 
 def _hub_failure(model: str, error: BaseException) -> str:
-    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
     for cause in (error, error.__cause__):
         if isinstance(cause, GatedRepoError):
             return f"it is gated: accept its terms at https://huggingface.co/{model}, and set HF_TOKEN to your token"
+        if isinstance(cause, RevisionNotFoundError):
+            return "it has no such revision"
         if isinstance(cause, RepositoryNotFoundError):
             return "it does not exist, or it is private or gated and HF_TOKEN does not give access"
     return first_line(error)
@@ -28,22 +30,24 @@ def refuse_gguf(model: str) -> None:
         raise ValueError(f"{model} is in the GGUF format, which is not supported; {WHAT_TO_USE}")
 
 
-def _download_small_files(model: str) -> Path:
+def _download_small_files(model: str, revision: str | None) -> Path:
     import huggingface_hub as hub
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:
-        return Path(hub.snapshot_download(model, allow_patterns=_SMALL_FILES))
+        return Path(hub.snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES))
     except LocalEntryNotFoundError:  # a mirror may have only what transformers asks for, and no listing of a commit
-        for file in hub.model_info(model).siblings or ():
+        for file in hub.model_info(model, revision=revision).siblings or ():
             if _NEEDED_FILES.match(file.rfilename):
-                hub.hf_hub_download(model, file.rfilename)
-        return Path(hub.snapshot_download(model, allow_patterns=_SMALL_FILES, local_files_only=True))
+                hub.hf_hub_download(model, file.rfilename, revision=revision)
+        return Path(hub.snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES, local_files_only=True))
 
 
-def locate(model: str) -> Path:
+def locate(model: str, revision: str | None = None) -> Path:
     """The folder with the model's small files. Weights are fetched later, by whoever needs them."""
     if Path(model).expanduser().is_dir():
+        if revision not in (None, "main"):
+            raise ValueError(f"{model} is a folder, so it has no revision {revision!r}")
         return Path(model).expanduser()
     if model.lower().endswith(".gguf"):
         refuse_gguf(model)
@@ -51,7 +55,7 @@ def locate(model: str) -> Path:
 
     try:
         with disable_progress_bars():
-            return _download_small_files(model)
+            return _download_small_files(model, revision)
     except Exception as error:  # the hub client's errors share no base class
         refuse_gguf(model)
         cause = _hub_failure(model, error)

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from runtime.kernels.quantised import Quantised
-from runtime.model.checkpoint import FINAL_NORM, TABLES, opened, usual_name
+from runtime.model.checkpoint import FINAL_NORM, NOT_TEXT, TABLES, opened
 from runtime.model.config import ModelConfig
-from runtime.model.hub import fetch, locate
-from runtime.model.tensors import layer_tensor_names
-from runtime.model.weights import WHOLE, DummyWeights, Part, SafetensorsWeights, Weights
+from runtime.model.hub import fetch
+from runtime.model.tensors import layer_tensor_names, own_name
+from runtime.model.weights import WHOLE, DummyWeights, Part, SafetensorsWeights, UpdatedWeights, Weights
 from runtime.stored import check_types, read_json
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -34,7 +34,6 @@ _NOT_MERGEABLE = (
     "use_bdlora", "arrow_config", "kasa_config", "fan_in_fan_out",
 )  # fmt: skip
 _SAME_BASE = (True, False, "gaussian", "eva", "orthogonal")  # the other initialisations change the base's weights
-_NOT_TEXT = re.compile(r"vision|visual|multi_modal_projector")
 
 
 def base_model_of(folder: Path) -> str:
@@ -52,14 +51,12 @@ class Lora:
         self.scales: dict[str, float] = {}
         with opened(self.path) as file:
             self.shapes = {stored: tuple(file.get_slice(stored).get_shape()) for stored in sorted(file.keys())}
-        for stored in (stored for stored in self.shapes if not _NOT_TEXT.search(stored)):
+        for stored in (stored for stored in self.shapes if not NOT_TEXT.search(stored)):
             if not (ending := next((ending for ending in _ENDINGS if stored.endswith(f".{ending}")), None)):
                 raise ValueError(f"the adapter {name} holds {stored}, which cannot be merged")
             module = stored.removeprefix("base_model.model.").removesuffix(f".{ending}")
             tensor, piece = _ENDINGS[ending]
-            target = usual_name(f"{module}.{tensor}")
-            if config.experts:  # transformers renames routers as it loads them
-                target = re.sub(r"(mlp\.gate|block_sparse_moe\.router)(?=\.weight)", config.names["router"], target)
+            target = own_name(config, f"{module}.{tensor}")
             self.changes.setdefault(target, {})[piece] = stored
             self.scales[target] = self._scale(module)
         if config.tied_head or config.lora_unties:
@@ -125,8 +122,7 @@ class Lora:
             ) from error
 
 
-def with_lora(config: ModelConfig, name: str) -> ModelConfig:
-    folder = locate(name)
+def with_lora(config: ModelConfig, name: str, folder: Path) -> ModelConfig:
     lora, known = Lora(name, folder, config), {*TABLES, FINAL_NORM, *layer_tensor_names(config)}
     for target in sorted(lora.changes.keys() - known):
         raise ValueError(f"the adapter {name} changes {target}, which {config.name} does not have")
@@ -164,9 +160,12 @@ def lora_of(config: ModelConfig) -> Lora | None:
 
 
 def open_weights(config: ModelConfig, load_format: str, device: torch.device) -> Weights:
-    """The model's weights, with its adapter if it has one."""
-    source = DummyWeights if load_format == "dummy" else SafetensorsWeights
+    """The model's weights as last updated, with its adapter if it has one."""
+
+    def unmerged(config: ModelConfig) -> Weights:
+        stored = DummyWeights(config, device) if load_format == "dummy" else SafetensorsWeights(config, device)
+        return UpdatedWeights(config, stored) if config.updates_folder else stored
+
     if lora := lora_of(config):
-        exact = source(replace(config, dtype_name="float32"), device)
-        return _MergedWeights(source(config, device), exact, lora, config.dtype)
-    return source(config, device)
+        return _MergedWeights(unmerged(config), unmerged(replace(config, dtype_name="float32")), lora, config.dtype)
+    return unmerged(config)

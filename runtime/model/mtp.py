@@ -4,33 +4,34 @@ features = final_norm(the target's last stream)
 x = layer(fc([norm(embedding), norm(features)]));  the next features = norm(x);  logits = the target's head(those)
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from runtime.kernels import Batch, Kernels, Matrix, Norm
-from runtime.model.checkpoint import FINAL_NORM, TABLES
+from runtime.model.checkpoint import TABLES
 from runtime.model.config import FeatureRecipe, LayerKind, ModelConfig
-from runtime.model.decoder import LayerCaches
+from runtime.model.decoder import LayerCaches, Stage
 from runtime.model.describe import stacked_expert_names
 from runtime.model.families import FAMILIES
-from runtime.model.features import FeatureStage
-from runtime.model.layers import Layer, norm_of
+from runtime.model.features import FeatureStage, Fusion
+from runtime.model.layers import Layer
+from runtime.model.tensors import stored_tensors
 from runtime.model.weights import Weights
 
-_PREFIX = "model.mtp"
+MTP_PREFIX = "model.mtp"
 
 
 def describe_mtp(target: ModelConfig, load_format: str) -> ModelConfig:
     """A checkpoint with several such layers is drafted for by its first."""
-    if target.delta is None or (load_format != "dummy" and f"{_PREFIX}.norm.weight" not in target.checkpoint()):
+    if target.delta is None or (load_format != "dummy" and f"{MTP_PREFIX}.norm.weight" not in target.checkpoint()):
         raise ValueError(f"draft_model mtp needs a Qwen3.5 checkpoint with its mtp tensors, and {target.name} has none")
     # Its experts may be stored otherwise than the target's.
     names = FAMILIES["qwen3_5_moe_text" if target.experts else "qwen3_5_text"].names
     if load_format != "dummy":
-        names = names | stacked_expert_names(target.checkpoint(), f"{_PREFIX}.layers")
+        names = names | stacked_expert_names(target.checkpoint(), f"{MTP_PREFIX}.layers")
     recipe = FeatureRecipe(
         "mtp", [target.layers], target.hidden_size, target.vocab_size, list(TABLES), norm_output=True
     )
@@ -38,12 +39,18 @@ def describe_mtp(target: ModelConfig, load_format: str) -> ModelConfig:
     return replace(target, kinds=[kind], names=names, features=recipe, quantization=None, lora=None, lora_folder=None)
 
 
-class MtpFusion:
-    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels) -> None:
-        self._kernels, self._norm = kernels, norm_of(config, weights.read(FINAL_NORM, (config.hidden_size,)))
+def mtp_fusion(target: Stage) -> Fusion:
+    final_norm = target.final_norm
+    assert final_norm is not None
+    return lambda taps: target.kernels.rms_norm(taps[0], final_norm)
 
-    def __call__(self, taps: Sequence[Tensor]) -> Tensor:
-        return self._kernels.rms_norm(taps[0], self._norm)
+
+def mtp_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """Of its tensors, by their usual names."""
+    hidden = config.hidden_size
+    shapes = {f"layers.0.{name}": shape for name, shape in stored_tensors(config, config.kinds[0])}
+    shapes |= {f"{name}.weight": (hidden,) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    return {f"{MTP_PREFIX}.{name}": shape for name, shape in (shapes | {"fc.weight": (hidden, 2 * hidden)}).items()}
 
 
 class MtpStage(FeatureStage):
@@ -54,13 +61,24 @@ class MtpStage(FeatureStage):
         self.final_norm = self._own_norm(weights, "norm")
         self._embedding_norm = self._own_norm(weights, "pre_fc_norm_embedding")
         self._feature_norm = self._own_norm(weights, "pre_fc_norm_hidden")
-        self._fc = kernels.pack(weights.read(f"{_PREFIX}.fc.weight", (config.hidden_size, 2 * config.hidden_size)))
+        self._fc = kernels.pack(weights.read(f"{MTP_PREFIX}.fc.weight", (config.hidden_size, 2 * config.hidden_size)))
+
+    @property
+    def from_the_target(self) -> list[object]:
+        return [
+            *super().from_the_target,
+            self.layers,
+            self.final_norm,
+            self._embedding_norm,
+            self._feature_norm,
+            self._fc,
+        ]
 
     def _own_norm(self, weights: Weights, name: str) -> Norm:
-        return self.load_norm(weights, f"{_PREFIX}.{name}.weight")
+        return self.load_norm(weights, f"{MTP_PREFIX}.{name}.weight")
 
     def load_layer(self, weights: Weights, prefix: str, kind: LayerKind) -> Layer:
-        return super().load_layer(weights, f"{_PREFIX}.layers.0", kind)
+        return super().load_layer(weights, f"{MTP_PREFIX}.layers.0", kind)
 
     def forward(self, hidden: Tensor, batch: Batch, cache: LayerCaches, taps: Mapping[int, Tensor] = {}) -> Tensor:
         embedded = self.kernels.rms_norm(hidden, self._embedding_norm)

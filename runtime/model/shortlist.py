@@ -40,6 +40,11 @@ class Shortlist:
             self._kernels.copy_outputs(self._whole_head, outputs, self._head, changed)
             self._outputs[changed] = outputs
 
+    def refresh(self) -> None:
+        """For when the whole head has new values."""
+        places = torch.arange(len(self._outputs), device=self._outputs.device)
+        self._kernels.copy_outputs(self._whole_head, self._outputs, self._head, places)
+
 
 def shortlist_for(stage: Stage, size: int, drawable: range) -> Shortlist | None:
     """None where it would be the whole head."""

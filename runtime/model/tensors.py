@@ -1,5 +1,6 @@
 """Reads a model's tensors by role: wherever its family stores them, and only one shard's part."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.kernels.quantised import Quantised
+from runtime.model.checkpoint import usual_name
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.families import EXPERT_ROLES, SHAPES, UNDIVIDED_SIZES
 from runtime.model.weights import Weights
@@ -48,6 +50,14 @@ def layer_tensor_names(config: ModelConfig) -> list[str]:
         for name, _ in stored_tensors(config, kind)
     )
     return list(dict.fromkeys(names))
+
+
+def own_name(config: ModelConfig, held: str) -> str:
+    """The usual name of a tensor as transformers holds it. It renames routers as it loads them."""
+    name = usual_name(held)
+    if not config.experts:
+        return name
+    return re.sub(r"(mlp\.gate|block_sparse_moe\.(gate|router(\.layer)?))(?=\.weight)", config.names["router"], name)
 
 
 class Tensors:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from runtime.kernels.quantised import Quantised
-from runtime.model.checkpoint import opened
+from runtime.model.checkpoint import TABLES, opened
 from runtime.model.codes import StoredMatrix, read_stored
 from runtime.model.config import ModelConfig
 from runtime.model.schemes import WHAT_TO_USE
@@ -86,3 +86,28 @@ class DummyWeights(Weights):
                 -bound, bound, generator=torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
             )
         return tensor if tensor[part].shape == shape else tensor[part].clone(memory_format=torch.contiguous_format)
+
+
+def update_file(folder: str | Path, name: str) -> Path:
+    return Path(folder, f"{name}.safetensors")
+
+
+class UpdatedWeights(Weights):
+    """Each tensor from its own file in `updates_folder`, if it has one there."""
+
+    def __init__(self, config: ModelConfig, stored: Weights) -> None:
+        self._config, self._stored, self.device = config, stored, stored.device
+
+    def _source_of(self, name: str) -> tuple[Weights, str]:
+        filed = TABLES[0] if name == TABLES[1] and self._config.lora_unties else name
+        if (file := update_file(str(self._config.updates_folder), filed)).exists():
+            return SafetensorsWeights(self._config, self.device, file), filed
+        return self._stored, name
+
+    def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> Tensor:
+        source, name = self._source_of(name)
+        return source.read(name, shape, part)
+
+    def read_matrix(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor | Quantised:
+        source, name = self._source_of(name)
+        return source.read_matrix(name, shape, part)

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from collections.abc import Sequence as Items
 
 from runtime.curves import CostCurve
 from runtime.engine.masking import masks_for
 from runtime.engine.observer import Observer
 from runtime.engine.sequence import Sequence
-from runtime.executor.commands import Command, Executor, Ran
+from runtime.executor.commands import Command, Executor, Ran, Refill
 from runtime.executor.processes.supervisor import Lost
 from runtime.model.chunk import EarlyDrafts
 from runtime.pipeline.schedule import Batch, PipelineSchedule, Results
@@ -106,6 +107,13 @@ class PipelineEngine:
             speculator.learn_forward(chunks, slowest)
         elif chunks and self._tick_cost and not batch.prefill_rows:
             self._tick_cost.observe(len(chunks), slowest)
+
+    def renew(self, changed: Items[str]) -> None:
+        self.scheduler.pool.forget_prefixes()
+        if self.schedule.speculator:
+            self.schedule.speculator.forget_prefixes()
+        if changed:
+            self.executor.refill(Refill(changed))
 
     def close(self) -> None:
         self.executor.close()

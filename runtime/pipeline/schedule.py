@@ -104,7 +104,7 @@ class PipelineSchedule:
         self.batches, self._next, self._open_rows = [Batch() for _ in self.batches], Batch(), []
         self.scheduler.lose_all()
         if self.speculator:
-            self.speculator.lose_all()
+            self.speculator.forget_prefixes()
 
     def prepare(self) -> bool:
         """Begins a step. Returns whether the next batch can be planned before this tick's results."""

@@ -3,13 +3,14 @@
 import itertools
 import statistics
 import time
+from collections.abc import Sequence as Items
 
 from runtime.engine.masking import masks_for
 from runtime.engine.options import EngineOptions
 from runtime.engine.scheduler import Work
 from runtime.engine.sequence import Sequence
 from runtime.engine.trace import Trace
-from runtime.executor.commands import Draft, Drafted, Event, Move, Moved, Ran, Run
+from runtime.executor.commands import Draft, Drafted, Event, Move, Moved, Ran, Refill, Run
 from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.ranks import RankExecutor
 from runtime.model.chunk import Drafting
@@ -136,6 +137,17 @@ class PoolEngine:
             segments += host.plan(item.request.extents[stage], item.table, start, end)
         self._copies[ticket := next(self._tickets)] = transfer
         return Move(ticket, transfer.to_host, segments)
+
+    def renew(self, changed: Items[str]) -> None:
+        while any(worker.batches or worker.transfers for worker in self.executors):  # of requests that have ended
+            self.step()
+        for worker in self.executors:
+            worker.pool.forget_prefixes()
+        targets = [self.executors[worker] for worker in self.planner.workers[TARGET]] if changed else []
+        for executor in targets:
+            executor.begin_refill(Refill(changed))
+        for executor in targets:
+            executor.wait_for_refill()
 
     def close(self) -> None:
         self._supervisor.close()

@@ -4,11 +4,8 @@ import argparse
 import json
 import logging
 import os
-import shutil
 import sys
-import tempfile
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -22,8 +19,8 @@ from runtime.api.jobs.description import CHAT_MAX_TOKENS, describe_job, describe
 from runtime.api.jobs.job import Job, check_unchanged
 from runtime.api.jobs.ledger import Ledger
 from runtime.api.jobs.output import JobFile, Stream
-from runtime.api.jobs.reading import Record, is_plain_text, open_input, read_records
-from runtime.api.jobs.rows import Row, Rules, parse_record
+from runtime.api.jobs.rows import Row
+from runtime.api.jobs.source import Source
 from runtime.api.outputs import failure_of
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import SamplingParams, shown
@@ -34,55 +31,13 @@ from runtime.garbage import collect_garbage_rarely
 logger = logging.getLogger(__name__)
 
 
-class _Input:
-    """The rows of one shard. A file can be read more than once."""
-
-    def __init__(self, arguments: argparse.Namespace, stack: ExitStack, reread: bool) -> None:
-        self._arguments, self._file, self.seekable = arguments, None, True
-        self.rules = Rules()
-        if arguments.input is None:
-            return
-        self._file = stack.enter_context(open_input(arguments.input))
-        if reread and not self._file.seekable():
-            spool = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (the stack closes it)
-            shutil.copyfileobj(self._file.buffer, spool)
-            spool.flush()
-            self._file = stack.enter_context(open_input(spool.fileno()))
-        self.seekable = self._file.seekable()
-
-    def _records(self) -> Iterator[Record]:
-        if self._file is None:
-            return iter([Record(0, 1, self._arguments.prompt, plain_text=True)])
-        if self.seekable:
-            self._file.seek(0)
-        return read_records(self._file, is_plain_text(self._arguments.input))
-
-    def _in_shard(self, record: Record) -> bool:
-        index, count = self._arguments.shard
-        return record.number % count == index
-
-    def count(self) -> int | None:
-        return sum(map(self._in_shard, self._records())) if self.seekable else None
-
-    def rows(self, ledger: Ledger) -> Iterator[Row]:
-        return self._rows(self._records(), ledger)  # not a generator itself: a file of the wrong kind is refused now
-
-    def _rows(self, records: Iterator[Record], ledger: Ledger) -> Iterator[Row]:
-        for record in records:  # other shards' ids count too, so that the shards together equal the whole job
-            row = parse_record(record, self._arguments.chat, self._arguments.chat_template_kwargs, self.rules)
-            if not row.error and (first := ledger.first_line_of(row.key, row.line)) != row.line:
-                row.fail(f"duplicate id {row.key!r}, first used on line {first}")
-            if self._in_shard(record):
-                yield row
-
-
 def _open_output(arguments: argparse.Namespace) -> Stream:
     path: Path | None = arguments.output
     if path is None or str(path) in ("-", "/dev/stdout"):
-        return Stream(sys.stdout.fileno())
+        return Stream(sys.stdout.fileno(), arguments.ordered)
     if path.exists() and not path.is_file():
         with _open_to_write(path) as file:
-            return Stream(os.dup(file.fileno()))
+            return Stream(os.dup(file.fileno()), arguments.ordered)
     return JobFile(path, arguments.resume, arguments.overwrite)
 
 
@@ -131,9 +86,9 @@ def _summary(stats: dict[str, Any], counts: Counter[str]) -> str:
 def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: dict[str, Any]) -> int:
     with ExitStack() as stack:
         # Everything that can be refused is, before the weights load and before any file is changed.
-        source, ledger = _Input(arguments, stack, reread=arguments.resume), Ledger()
-        total = source.count()
-        rows = None if source.seekable else source.rows(ledger)
+        source, ledger = stack.enter_context(closing(Source(arguments))), Ledger()
+        total = source.survey()
+        rows = None if source.is_rereadable else source.rows(ledger)
         output = stack.enter_context(closing(_open_output(arguments)))
         stats_file = stack.enter_context(_open_to_write(arguments.stats, "a")) if arguments.stats else None
         job: dict[str, Any] = {}
@@ -171,8 +126,10 @@ def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: di
                     tqdm(total=total, unit="row", mininterval=0.2 if sys.stderr.isatty() else 30) as bar,
                     logging_redirect_tqdm(),
                 ):
-                    run = Job(frontend, defaults, chat_max_tokens, output, ledger, bar.update)
+                    run = Job(frontend, defaults, chat_max_tokens, output, ledger, bar.update, source.data_columns)
                     run.run(rows)
+                if arguments.ordered:
+                    output.put_in_order(ledger)
                 counts = run.counts
         except BaseException as error:
             if isinstance(output, JobFile):

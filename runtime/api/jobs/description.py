@@ -45,6 +45,7 @@ def describe_job(
         "norm epsilon": config.norm_eps,
     }
     job = {"chat": arguments.chat, "chat_template_kwargs": arguments.chat_template_kwargs, "shard": arguments.shard}
+    job["prompt_template"] = arguments.prompt_template
     settings = config.sampling_defaults | sampling
     params = SamplingParams(**settings)
     # In version 1, chat rows had the same default as any other.

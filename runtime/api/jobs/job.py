@@ -27,7 +27,7 @@ def check_unchanged(rows: Iterable[Row], ledger: Ledger) -> None:
     for row in rows:
         if not row.error and ledger.take_started(row.key) not in (None, row.digest):
             raise ValueError(
-                f"cannot resume: the row with id {row.key!r}, on line {row.line}, has changed since the job began"
+                f"cannot resume: the row with id {row.key!r}, on {row.unit} {row.line}, has changed since the job began"
             )
     if (key := ledger.any_started()) is not None:
         raise ValueError(f"cannot resume: the row with id {key!r} has changed or left the input since the job began")
@@ -42,6 +42,7 @@ class Job:
         output: Stream,
         ledger: Ledger,
         row_done: Callable[[], object],
+        data_columns: Iterable[str] = (),
     ) -> None:
         """`chat_max_tokens` is the default for chat rows in OpenAI's format."""
         self._frontend = frontend
@@ -52,7 +53,7 @@ class Job:
         self._row_done = row_done
         self.counts: Counter[str] = Counter()  # errors, failed midway, earlier rows, earlier errors, cut off
         self._running: dict[Request, Row] = {}
-        self._field_names: set[str] = set()
+        self._field_names = set(data_columns)  # that need no warning, or have had one
         self._causes: set[str] = set()
 
     def run(self, rows: Iterator[Row]) -> None:
@@ -110,16 +111,17 @@ class Job:
         return self._frontend.prepare(row.prompt, params, indices=missing, caller=self) if missing else None
 
     def _warn_of_typos(self, row: Row) -> None:
+        where = f"{row.unit} {row.line}"
         if len(self._field_names) < 1000:
             for name in row.metadata.keys() - self._field_names:
                 self._field_names.add(name)
                 if name in (*MAYBE_SETTINGS, *SAMPLING_FIELDS, *PROMPT_FIELDS) or is_foreign_setting(name):
-                    logger.warning("warning: line %d: %r is kept as metadata, and has no effect", row.line, name)
+                    logger.warning("warning: %s: %r is kept as metadata, and has no effect", where, name)
                     continue
                 for close in difflib.get_close_matches(
                     name[:40].lower(), (*SAMPLING_FIELDS, *PROMPT_FIELDS), 1, cutoff=0.8
                 ):
-                    logger.warning("warning: line %d: %r is kept as metadata; did you mean %r?", row.line, name, close)
+                    logger.warning("warning: %s: %r is kept as metadata; did you mean %r?", where, name, close)
 
     def _finish(self, row: Row, request: Request) -> None:
         result = request.output()

@@ -1,6 +1,7 @@
 """What a job has seen and finished. It lives in a temporary database, so memory does not grow with the input."""
 
 import sqlite3
+from collections.abc import Iterable, Iterator
 
 
 class Ledger:
@@ -10,7 +11,8 @@ class Ledger:
             """PRAGMA journal_mode = OFF;
             CREATE TABLE seen (id BLOB PRIMARY KEY, line INTEGER) WITHOUT ROWID;
             CREATE TABLE done (id BLOB, sample INTEGER, PRIMARY KEY (id, sample)) WITHOUT ROWID;
-            CREATE TABLE started (id BLOB PRIMARY KEY, digest TEXT) WITHOUT ROWID;"""
+            CREATE TABLE started (id BLOB PRIMARY KEY, digest TEXT) WITHOUT ROWID;
+            CREATE TABLE sorting (first, second, third, PRIMARY KEY (first, second, third)) WITHOUT ROWID;"""
         )
 
     def _run(self, statement: str, key: str, *values: object) -> sqlite3.Cursor:
@@ -42,3 +44,11 @@ class Ledger:
     def any_started(self) -> str | None:
         found = self._database.execute("SELECT id FROM started LIMIT 1").fetchone()
         return found and found[0].decode()
+
+    def sort(self, triples: Iterable[tuple[int, int, int]]) -> Iterator[tuple[int, int, int]]:
+        try:
+            for triple in triples:
+                self._database.execute("INSERT INTO sorting VALUES (?, ?, ?)", triple)
+        except sqlite3.OperationalError as error:
+            raise OSError(f"cannot sort the output in the temporary folder: {error}") from error
+        return self._database.execute("SELECT * FROM sorting ORDER BY first, second, third")

@@ -7,13 +7,15 @@ import fcntl
 import json
 import logging
 import os
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from runtime.api.jobs.ledger import Ledger
+from runtime.api.jobs.ordering import in_input_order
 from runtime.api.jobs.results import identify
 from runtime.stored import Format, check_types
 
@@ -23,7 +25,7 @@ _FORMAT = Format("outrider-job", version=2)
 _SYNC_SECONDS = 5
 _WHEN_NOT_RECORDED: dict[str, Any] = {  # by a release that had no other
     "quantization": None, "kv_cache_dtype": "auto", "detokenize": True, "logit_bias": None, "allowed_token_ids": None,
-    "bad_words": [], "structured_outputs": None,
+    "bad_words": [], "structured_outputs": None, "prompt_template": None,
 }  # fmt: skip
 _OTHER_FORMATS = (
     ".gz", ".bz2", ".xz", ".zst", ".zip", ".parquet", ".arrow", ".feather", ".csv", ".tsv", ".xlsx", ".json", ".yaml",
@@ -53,8 +55,10 @@ def _drop_torn_line(path: Path) -> None:
 class Stream:
     """Output that cannot be resumed: standard output, a pipe or a device."""
 
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
+    def __init__(self, fd: int, ordered: bool = False) -> None:
+        """If it is to be `ordered`, the rows wait in a temporary file."""
+        self._final_fd, self._waiting = fd, tempfile.TemporaryFile() if ordered else None  # noqa: SIM115
+        self._fd = self._waiting.fileno() if self._waiting else fd
 
     def begin(self, job: dict[str, Any]) -> None:
         pass
@@ -65,8 +69,14 @@ class Stream:
     def write(self, rows: list[dict[str, Any]]) -> None:
         _write_lines(self._fd, rows)
 
+    def put_in_order(self, ledger: Ledger) -> None:
+        assert self._waiting is not None
+        with open(self._final_fd, "wb", closefd=False) as file:
+            file.writelines(in_input_order(self._waiting, ledger))
+
     def close(self) -> None:
-        pass
+        if self._waiting:
+            self._waiting.close()
 
 
 class JobFile(Stream):
@@ -138,12 +148,18 @@ class JobFile(Stream):
             os.fsync(self._job_fd)
 
     def _drop_errors(self) -> None:
+        self._rewrite(line for line in _whole_lines(self._path) if line.strip() and identify(json.loads(line))[1] >= 0)
+
+    def put_in_order(self, ledger: Ledger) -> None:
+        with self._path.open("rb") as file:
+            self._rewrite(in_input_order(file, ledger))
+
+    def _rewrite(self, lines: Iterable[bytes]) -> None:
+        """A kill leaves the old output or the new."""
         target = self._path.resolve()
         partial = target.with_name(target.name + ".partial")
         with partial.open("wb") as file:
-            file.writelines(
-                line for line in _whole_lines(target) if line.strip() and identify(json.loads(line))[1] >= 0
-            )
+            file.writelines(lines)
             file.flush()
             os.fchmod(file.fileno(), target.stat().st_mode)
             os.fsync(file.fileno())

@@ -1,33 +1,49 @@
-"""Splits an input into records, one line at a time."""
+"""An input's records, and the formats that have one a line: JSON Lines and plain text."""
 
 import itertools
 import json
-import sys
 from collections.abc import Iterator
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
+
+from runtime.api.nesting import TOO_DEEP
+from runtime.engine.params import shown
 
 MAX_LINE_CHARACTERS = 16 * 2**20
+NOT_TEXT = "the input is not UTF-8 text: it looks binary, or like UTF-16"
 _LINES_TO_RECOGNISE = 100
 
 
 class Record(NamedTuple):
-    number: int  # among the non-blank lines, from 0
-    line: int  # in the file, from 1
-    text: str | None  # None if the line is over the limit
-    plain_text: bool = False
+    number: int  # among those that are not blank, from 0
+    line: int  # where it starts, from 1
+    fields: dict[str, Any] = {}  # noqa: RUF012 (never changed)
+    problem: str | None = None  # why it could not be read
+    unit: str = "line"  # that `line` counts. It is "row" in a format that has no lines
+    has_only_text: bool = False  # as a table's cells have
 
 
-def open_input(path: str | int) -> TextIO:
-    """Bad bytes survive as surrogates, so that they fail their own row and no other."""
-    source = sys.stdin.fileno() if path == "-" else path
+def record_of(number: int, line: int, text: str | None, plain_text: bool = False) -> Record:
+    """Of one line. `text` is None if that is over the limit."""
+    if text is None:
+        return Record(number, line, problem=f"the line is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
     try:
-        return open(source, encoding="utf-8-sig", errors="surrogateescape", closefd=isinstance(source, str))
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+        return object_record(number, line, {"prompt": text} if plain_text else json.loads(text))
+    except json.JSONDecodeError as error:
+        cause = f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+    except ValueError as error:  # a number with thousands of digits
+        cause = str(error)
+    except RecursionError:
+        cause = TOO_DEEP
+    return Record(number, line, problem=cause)
 
 
-def is_plain_text(path: str) -> bool:
-    return path.lower().endswith(".txt")
+def object_record(number: int, line: int, value: Any, unit: str = "line") -> Record:
+    if isinstance(value, dict):
+        return Record(number, line, value, unit=unit)
+    try:
+        return Record(number, line, problem=f"a row must be a JSON object, not {shown(value)}", unit=unit)
+    except RecursionError:
+        return Record(number, line, problem=TOO_DEEP, unit=unit)
 
 
 def _lines(file: TextIO) -> Iterator[str | None]:
@@ -40,28 +56,25 @@ def _lines(file: TextIO) -> Iterator[str | None]:
         yield None
 
 
-def _is_object(text: str | None) -> bool:
-    try:
-        return isinstance(json.loads(text or ""), dict)
-    except (ValueError, RecursionError):
-        return False
-
-
-def read_records(file: TextIO, plain_text: bool = False) -> Iterator[Record]:
+def read_lines(file: TextIO, plain_text: bool) -> Iterator[Record]:
     """Raises ValueError at once if the file is not of the format at all."""
     non_blank = ((line, text) for line, text in enumerate(_lines(file), 1) if text is None or text.strip())
-    records = (Record(number, line, text, plain_text) for number, (line, text) in enumerate(non_blank))
+    lines = ((number, line, text) for number, (line, text) in enumerate(non_blank))
+    records = (record_of(*each, plain_text) for each in lines)
     start: list[Record] = []
-    for record in itertools.islice(records, _LINES_TO_RECOGNISE):
-        start.append(record)
-        if "\0" in (start[0].text or "") and not (start[0].text or "").startswith('{"'):
-            raise ValueError("the input is not UTF-8 text: it looks binary, or like UTF-16")
-        if not plain_text and (start[0].text or "").strip() in ("[", "{"):
+    has_text = False
+    for number, line, text in itertools.islice(lines, _LINES_TO_RECOGNISE):
+        start.append(record_of(number, line, text, plain_text))
+        has_text |= text is not None
+        if number == 0 and text and "\0" in text and not text.startswith('{"'):
+            raise ValueError(NOT_TEXT)
+        if number == 0 and not plain_text and (text or "").strip() in ("[", "{"):
             break  # one JSON document, spread over lines
-        if plain_text or _is_object(record.text):
+        if not start[-1].problem:
             return itertools.chain(start, records)
-    if start and not all(record.text is None for record in start):
+    if has_text:
         raise ValueError(
-            'the input is not JSON Lines, with lines such as {"prompt": "Hi"}; name it .txt for one prompt a line'
+            'the input is not JSON Lines, with lines such as {"prompt": "Hi"}; '
+            "name it .txt for one prompt a line, .json for an array, or .csv"
         )
     return itertools.chain(start, records)

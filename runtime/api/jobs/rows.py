@@ -5,13 +5,15 @@ import json
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from runtime.api.jobs.reading import MAX_LINE_CHARACTERS, Record
+from runtime.api.jobs.columns import CONVERSATIONS, Columns, messages_of
+from runtime.api.jobs.reading import Record
 from runtime.api.jobs.settings import is_foreign_setting, translate
 from runtime.api.nesting import TOO_DEEP, nests_too_deeply
 from runtime.api.openai.calls import Call, parse_call
 from runtime.engine.params import PROMPT_FIELDS, PROMPT_KINDS, TOOL_FIELDS, SamplingParams, shown
 
 SAMPLING_FIELDS = tuple(option.name for option in fields(SamplingParams))
+_TEXT_SETTINGS = ("stop", "bad_words", "tool_choice", "guided_regex", "guided_grammar")
 _REFUSED_BY_VERSION_1 = ("response_format", "structured_outputs", "tools")
 _UNKNOWN_TO_VERSION_1 = ("detokenize", "logit_bias", "allowed_token_ids", "bad_words")
 
@@ -27,6 +29,7 @@ class Rules(NamedTuple):
 class Row:
     line: int
     id: str | int | float
+    unit: str = "line"  # as in `Record`
     error: str | None = None
     refusal: str | None = None  # why it cannot start. An earlier release may have finished it all the same
     digest: str = ""  # of its content, however it was spaced or ordered
@@ -42,7 +45,7 @@ class Row:
         return str(self.id)
 
     def fail(self, cause: object) -> "Row":
-        self.error = f"line {self.line}: {cause}"
+        self.error = f"{self.unit} {self.line}: {cause}"
         return self
 
 
@@ -58,10 +61,13 @@ def parse_record(
     chat: bool = False,
     template_kwargs: dict[str, Any] | None = None,
     rules: Rules = Rules(),  # noqa: B008 (immutable)
+    columns: Columns = Columns(),  # noqa: B008 (immutable)
 ) -> Row:
-    row = Row(record.line, record.number)
+    row = Row(record.line, record.number, record.unit)
+    if record.problem:
+        return row.fail(record.problem)
     try:
-        _fill(row, record, rules)
+        _fill(row, _typed(record.fields, columns) if record.has_only_text else record.fields, rules, columns)
     except RecursionError:
         return row.fail(TOO_DEEP)
     except ValueError as error:
@@ -79,23 +85,46 @@ def parse_record(
     return row
 
 
-def _decode(record: Record) -> dict[str, Any]:
-    if record.text is None:
-        raise ValueError(f"the line is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
+def _cell_value(name: str, cell: str) -> Any:
+    """A setting in a table's cell is JSON, unless text is what it takes. What is not JSON is refused as text later."""
+    if not cell.strip():
+        return None
     try:
-        data = {"prompt": record.text} if record.plain_text else json.loads(record.text)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}") from None
-    if not isinstance(data, dict):
-        raise ValueError(f"a row must be a JSON object, not {shown(data)}")
-    return data
+        value = json.loads(cell.lower() if cell.strip().lower() in ("true", "false") else cell)
+    except ValueError:
+        return cell
+    return cell if name in _TEXT_SETTINGS and not isinstance(value, list | dict) else value
 
 
-def _fill(row: Row, record: Record, rules: Rules) -> None:
-    data = _decode(record)
+def _typed(cells: dict[str, str], columns: Columns) -> dict[str, Any]:
+    """An id and a prompt stay text, as does all that is not a setting."""
+
+    def is_structured(name: str) -> bool:
+        is_setting = name != "prompt" and _is_setting(name, version_1=False) and not columns.is_data(name)
+        return is_setting or (name == CONVERSATIONS and columns.template is None)
+
+    values = {name: _cell_value(name, cell) if is_structured(name) else cell for name, cell in cells.items()}
+    has_other_prompt = columns.template is None and any(values.get(name) for name in (*PROMPT_KINDS, CONVERSATIONS))
+    unset = ("id", "prompt") if has_other_prompt else ("id",)
+    return {name: value for name, value in values.items() if value != "" or name not in unset}
+
+
+def _prompt_settings(data: dict[str, Any], columns: Columns) -> dict[str, Any]:
+    """What stands for a prompt in a row that has none of the usual kinds."""
+    if columns.template is not None:
+        return {"prompt": columns.prompt_of(data)}
+    prompt = data.get("prompt")
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict) and data.get("messages") is None:
+        return {"prompt": None, "messages": prompt}
+    if data.get(CONVERSATIONS) is not None and all(data.get(name) is None for name in PROMPT_KINDS):
+        return {"messages": messages_of(data[CONVERSATIONS])}
+    return {}
+
+
+def _fill(row: Row, data: dict[str, Any], rules: Rules, columns: Columns) -> None:
     version_1 = rules.version_1 and not any(map(data.get, _REFUSED_BY_VERSION_1))  # it cannot have run any other row
-    row.openai_format = "custom_id" in data and ("body" in data or "url" in data)
-    settings = {key: value for key, value in data.items() if _is_setting(key, version_1)}
+    row.openai_format = "custom_id" in data and ("body" in data or "url" in data) and columns.template is None
+    settings = {key: value for key, value in data.items() if _is_setting(key, version_1) and not columns.is_data(key)}
     if nests_too_deeply(data):
         row.refusal = TOO_DEEP
     elif not row.openai_format:
@@ -108,11 +137,12 @@ def _fill(row: Row, record: Record, rules: Rules) -> None:
     try:
         content = json.dumps(data, sort_keys=True, ensure_ascii=False, allow_nan=False).encode()
     except UnicodeEncodeError:
-        raise ValueError("the line is not valid UTF-8") from None
+        raise ValueError(f"the {row.unit} is not valid UTF-8") from None
     except ValueError:
         bad = next(key for key, value in data.items() if not is_writable({key: value}))
         raise ValueError(f"{shown(bad)} holds NaN, an infinity or bad UTF-8") from None
     row.digest = hashlib.blake2b(content, digest_size=8).hexdigest()
+    settings |= {} if row.openai_format else _prompt_settings(data, columns)
     settings = {key: _whole_numbers(value) for key, value in settings.items() if value is not None}
     if row.openai_format:
         if (misplaced := _misplaced(settings)) and not version_1:

@@ -178,7 +178,7 @@ class EmulatedStage(Stage):
 
 class ScriptedAdapter(Adapter):
     def __init__(self, stage: EmulatedStage, cache: Tensor) -> None:
-        stage.embedding = None
+        stage.embedding, self.shortlist = None, None
         self._stage, self.runner = stage, Runner(stage, cache)
 
     def draft(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Callable[[], EarlyDrafts]:

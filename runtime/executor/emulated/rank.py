@@ -15,7 +15,7 @@ from runtime.executor.emulated.model import EmulatedStage, ScriptedAdapter, emul
 from runtime.executor.emulated.roofline import Roofline, between_forwards
 from runtime.executor.emulated.transfers import EmulatedCopier, EmulatedGroup
 from runtime.executor.links import Links
-from runtime.executor.loading import Holdings, Loader
+from runtime.executor.loading import Loader
 from runtime.executor.memory import Room
 from runtime.executor.rank import Rank
 from runtime.executor.spec import AdapterSpec, ExecutorSpec, Post
@@ -120,11 +120,11 @@ class EmulatedRank(Rank):
         self._clock = Clock(read_card(card))
         super().__init__(spec, post, _CPU)
 
-    def _load(self, post: Post) -> tuple[Links, Holdings]:
+    def _open(self, post: Post) -> tuple[Links, Loader]:
         spec = self._spec
         row_bytes = spec.model.hidden_size * spec.model.dtype.itemsize
         links = Links(spec, post, _CPU, partial(EmulatedGroup, self._clock, row_bytes))
-        return links, _EmulatedLoader(spec, post, links, self._clock).load()
+        return links, _EmulatedLoader(spec, post, links, self._clock)
 
     def _stopwatch(self) -> Stopwatch:
         return EmulatedStopwatch(self._clock.stream)

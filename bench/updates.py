@@ -1,0 +1,69 @@
+"""How long `update_weights` takes, beside loading the same weights, and what `sleep` gives back."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+import psutil
+import torch
+
+from bench.common import SMOL, device_of, exactly, model_options, parse, parser_for, report
+from runtime import LLM
+from runtime.engine.options import EngineOptions
+from runtime.engine.startup import config_for
+from runtime.kernels import kernels_for
+from runtime.model.checkpoint import TABLES
+from runtime.model.decoder import Stage
+from runtime.model.lora import open_weights
+from runtime.model.updates import tensor_shapes
+
+
+def _seconds(run: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    run()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def _gigabytes_held(device: torch.device) -> float:
+    return (torch.cuda.memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss) / 1e9
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--model", default=SMOL.format("360M"))
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parse(parser, model="tiny", repeats=1)
+    options, device = model_options(args.model) | {"device": args.device}, device_of(args)
+    config = config_for(EngineOptions(**options))
+    stored = partial(open_weights, config, options["load_format"], device)
+    shapes = tensor_shapes(config, None)
+    trainer = {
+        name: stored().read(name, shapes[name]).clone() for name in shapes if name != TABLES[1] or not config.tied_head
+    }
+    laps: dict[str, list[float]] = defaultdict(list)
+    with LLM(**options) as llm:
+        for _ in range(args.repeats):
+            laps["reading and packing the weights alone"].append(
+                _seconds(lambda: Stage(config, stored(), kernels_for(device)))
+            )
+            laps["a new engine"].append(_seconds(lambda: LLM(**options).close()))
+            laps["update_weights"].append(_seconds(lambda: llm.update_weights(trainer)))
+            llm.generate([1, 2, 3], exactly(2))
+            awake = _gigabytes_held(device)
+            laps["sleep"].append(_seconds(llm.sleep))
+            given_back = awake - _gigabytes_held(device)
+            laps["wake_up"].append(_seconds(llm.wake_up))
+    times = [
+        {"step": name, "seconds": statistics.median(each), "least": min(each), "most": max(each)}
+        for name, each in laps.items()
+    ]
+    memory = {"weights GB": sum(each.nbytes for each in trainer.values()) / 1e9, "GB that sleep gives back": given_back}
+    report(args, {args.model: times, "Memory": [memory]})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""Inputs with columns: CSV, TSV and Parquet."""
+
+import csv
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+from runtime.api.jobs.columns import Columns
+from runtime.api.jobs.reading import MAX_LINE_CHARACTERS, NOT_TEXT, Record
+from runtime.api.jobs.rows import is_writable
+from runtime.engine.params import shown
+from runtime.errors import first_line
+
+_DELIMITERS = ",;\t"
+_PARQUET_ROWS, _PARQUET_BUFFER_BYTES = 256, 2**20  # that are read at a time
+
+
+def _rows(lines: Iterable[str], delimiter: str, first_line_number: int = 1) -> Iterator[tuple[int, list[str]]]:
+    """Each that is not empty, with the line where it starts. Where one ends is not known past a stray quote."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+    reader, line = csv.reader(lines, delimiter=delimiter, strict=True), first_line_number
+    try:
+        for cells in reader:
+            if not is_writable(cells):
+                raise ValueError(f"the row at line {line} is not UTF-8; a spreadsheet calls that format CSV UTF-8")
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = first_line_number + reader.line_num
+    except csv.Error as error:
+        advice = 'a cell that begins with a quote must end with one, and have any others doubled, as in "say ""hi"""'
+        raise ValueError(f"the row at line {line} cannot be read: {error}; {advice}") from None
+
+
+def _names_in(header: str, delimiter: str) -> list[str]:
+    return [
+        name.strip() for name in next(csv.reader([header], delimiter=delimiter, skipinitialspace=delimiter != "\t"))
+    ]
+
+
+def read_delimited(lines: Iterable[str], delimiter: str, columns: Columns) -> Iterator[Record]:
+    """Spreadsheets in many countries write semicolons. The delimiter is the one that gives the header its columns."""
+    numbered = enumerate(lines, 1)
+    line, header = next(((line, text) for line, text in numbered if text.strip().strip(_DELIMITERS + '" ')), (0, ""))
+    if not header:
+        return iter(())
+    if "\0" in header:
+        raise ValueError(NOT_TEXT)
+    if len(header) > csv.field_size_limit():
+        raise ValueError(f"the header, on line {line}, has {len(header):,} characters")
+    names_by_delimiter = {each: _names_in(header, each) for each in (delimiter, *_DELIMITERS)}
+    fitting = [each for each, names in names_by_delimiter.items() if columns.are_among(names)]
+    if not fitting:
+        raise columns.missing_from(max(names_by_delimiter.values(), key=len))
+    rows = _rows(itertools.chain([header], (text for _, text in numbered)), fitting[0], line)
+    names = [name.strip() for name in next(rows)[1]]
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
+            raise ValueError(f"the input has {count} columns called {shown(name)}")
+    return (_table_record(number, line, names, cells) for number, (line, cells) in enumerate(rows))
+
+
+def _table_record(number: int, line: int, names: list[str], cells: list[str]) -> Record:
+    """Too few or too many cells mean that some text was cut in two. Spreadsheets may add empty columns."""
+    named = max(place for place, name in enumerate(names, 1) if name)
+    if len(cells) < named or any(cell.strip() for cell in cells[len(names) :]):
+        advice = "text with the delimiter or a line break in it needs quotes"
+        return Record(number, line, problem=f"the row has {len(cells)} cell(s), and the header {len(names)}; {advice}")
+    fields = {
+        name or f"column {place}": cell
+        for place, (name, cell) in enumerate(zip(names, cells, strict=False), 1)
+        if name or cell
+    }
+    return Record(number, line, fields, has_only_text=True)
+
+
+def _as_json(value: Any) -> str:
+    """For dates, decimals and bytes. Bytes that are no text fail their row."""
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+
+
+def read_parquet(file: BinaryIO, columns: Columns) -> Iterator[Record]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise ValueError("reading Parquet needs pyarrow: pip install 'outrider[parquet]'") from None
+    try:
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False)
+        if not columns.are_among(names := table.schema_arrow.names):
+            raise columns.missing_from(names)
+        rows = (row for batch in table.iter_batches(_PARQUET_ROWS, use_threads=False) for row in batch.to_pylist())
+        for number, row in enumerate(rows):
+            yield Record(number, number + 1, json.loads(json.dumps(row, default=_as_json)), unit="row")
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ValueError(f"the input cannot be read as Parquet: {first_line(error)}") from error

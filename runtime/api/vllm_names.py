@@ -1,0 +1,23 @@
+"""Names that vLLM's scripts import beside `LLM` and `SamplingParams`."""
+
+import argparse
+from typing import TypedDict
+
+from runtime.api.flags import add_flags
+from runtime.engine.options import EngineOptions
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+
+
+class EngineArgs:
+    @staticmethod
+    def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        """A flag for each engine option, so that `LLM(**vars(parser.parse_args()))` works."""
+        add_flags(parser, EngineOptions)
+        return parser

@@ -1,0 +1,254 @@
+"""Rollouts for RL: `update_weights`, `sleep` and `wake_up`."""
+
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from runtime import LLM, SamplingParams
+from tests import schemes
+from tests.families import FAMILIES
+from tests.support import (
+    ROOT,
+    assert_same_drafts,
+    assert_same_results,
+    descendants,
+    edit_weights,
+    holdings,
+    hot_workload,
+    mixed_workload,
+    record_drafts,
+    run_python,
+    with_whole_rounds,
+    write_checkpoint,
+    write_eagle_head,
+)
+from tests.test_hybrid import add_mtp_head
+from tests.test_layouts import PP, TP
+from tests.test_lora import SOME, write_lora
+from tests.test_pipeline import write_adapter
+from tests.test_recovery import DRAFTS, POOL, named
+
+WORKLOAD = mixed_workload(6)
+NORM = "model.norm.weight"
+
+
+def tensors_of(folder):
+    return load_file(Path(folder) / "model.safetensors")
+
+
+def trained(folder, copy, only=""):
+    """A copy of a checkpoint, with noise on each tensor that has `only` in its name."""
+    noise = torch.Generator().manual_seed(2)
+
+    def moved(name, tensor):
+        return tensor + 0.1 * torch.randn(tensor.shape, generator=noise) if only in name else tensor
+
+    edit_weights(shutil.copytree(folder, copy), lambda tensors: {name: moved(name, x) for name, x in tensors.items()})
+    return copy
+
+
+def results_of(folder, **options):
+    with LLM(folder, **options) as llm:
+        return llm.generate(*WORKLOAD)
+
+
+def tokens_of(results):
+    return [output.token_ids for result in results for output in result.outputs]
+
+
+def check_update(folder, new, source, **options):
+    with LLM(folder, **options) as llm:
+        before = llm.generate(*WORKLOAD)
+        llm.update_weights(source)
+        after = llm.generate(*WORKLOAD)
+    assert_same_results(after, results_of(new, **options))
+    assert tokens_of(after) != tokens_of(before)
+
+
+@pytest.fixture(scope="module")
+def new(tiny, tmp_path_factory):
+    return trained(tiny, tmp_path_factory.mktemp("new") / "model")
+
+
+@pytest.fixture(scope="module")
+def expected(new):
+    return results_of(new)
+
+
+@pytest.mark.parametrize(
+    ("options", "victim"),
+    [
+        (DRAFTS | {"host_kv_gb": 0.01, "kv_cache_tokens": 256}, None),
+        (TP, "rank 1"),
+        (PP | {"adapter": True}, "rank 0"),
+        (POOL | {"target_workers": 2}, "worker target 0"),
+        ({"data_parallel_size": 2}, "replica 1"),
+    ],
+    ids=["one device", "shards", "stages", "pool", "replicas"],
+)
+def test_every_mode_and_a_replaced_worker_serve_the_new_weights(
+    tiny, tiny_draft, new, expected, tmp_path, options, victim
+):
+    files = {"draft_model": tiny_draft, "adapter": write_adapter(tmp_path, tiny, 2)}
+    with LLM(tiny, **options | {name: files[name] for name in files.keys() & options}) as llm:
+        assert tokens_of(llm.generate(*WORKLOAD)) != tokens_of(expected)
+        workers = descendants()
+        llm.update_weights(tensors_of(new).items())
+        assert_same_results(llm.generate(*WORKLOAD), expected)
+        assert descendants() == workers
+        if victim:
+            named(victim).send_signal(signal.SIGKILL)
+            while not llm.stats()["worker_restarts"] or len(descendants()) < len(workers):
+                assert_same_results(llm.generate(*WORKLOAD), expected)
+            llm.reset_prefix_cache()
+            assert_same_results(llm.generate(*WORKLOAD), expected)
+
+
+@pytest.mark.parametrize(("options", "victim"), [(PP, "rank 1"), ({"data_parallel_size": 2}, "replica 0")])
+def test_a_worker_that_died_before_an_update(tiny, new, expected, options, victim):
+    with LLM(tiny, **options) as llm:
+        named(victim).send_signal(signal.SIGKILL)
+        llm.update_weights(new)
+        assert_same_results(llm.generate(*WORKLOAD), expected)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_from_a_trainers_own_parameters(tmp_path, name):
+    write_checkpoint(tmp_path / "old", **FAMILIES[name])
+    policy = write_checkpoint(tmp_path / "new", **FAMILIES[name] | {"seed": 1})
+    with LLM(tmp_path / "old") as llm:
+        llm.update_weights(policy.named_parameters())
+        assert_same_results(llm.generate(*WORKLOAD), results_of(tmp_path / "new"))
+        llm.update_weights(tmp_path / "old")
+        assert_same_results(llm.generate(*WORKLOAD), results_of(tmp_path / "old"))
+
+
+@pytest.mark.parametrize("options", [{"quantization": "int8"}, {"dtype": "bfloat16"}], ids=str)
+def test_it_is_converted_as_loading_would(tiny, new, options):
+    check_update(tiny, new, new, **options)
+
+
+def test_some_tensors_alone(tiny, tmp_path):
+    new = trained(tiny, tmp_path / "new", only="k_proj")
+    check_update(tiny, new, {name: x for name, x in tensors_of(new).items() if "k_proj" in name})
+
+
+def test_a_lora_stays_merged(tmp_path):
+    write_lora(tmp_path, {}, SOME)
+    new = trained(tmp_path / "base", tmp_path / "new")
+    check_update(tmp_path / "base", new, new, lora=tmp_path / "lora")
+
+
+@pytest.mark.parametrize("drafter", ["mtp", "eagle"])
+def test_a_head_drafts_from_the_new_weights_in_the_same_graphs(tmp_path, monkeypatch, drafter):
+    write_checkpoint(old := tmp_path / "old", **FAMILIES["qwen3.5"] if drafter == "mtp" else {})
+    options = {"draft_model": "mtp", "draft_vocab_size": 128, "num_speculative_tokens": 3}
+    if drafter == "mtp":
+        add_mtp_head(old)
+    else:
+        options |= {"draft_model": write_eagle_head(tmp_path / "head"), "draft_vocab_size": None}
+    new, drafts = trained(old, tmp_path / "new"), record_drafts(monkeypatch)
+    with_whole_rounds(monkeypatch)
+    with LLM(new, **options) as llm:
+        wanted, wanted_drafts = llm.generate(*hot_workload()), dict(drafts)
+    drafts.clear()
+    with LLM(old, **options) as llm:
+        rounds = holdings(llm).rounds
+        llm.update_weights(new)
+        assert_same_results(llm.generate(*hot_workload()), wanted)
+        assert holdings(llm).rounds is rounds
+    assert_same_drafts(drafts, wanted_drafts)
+
+
+def broken_trainer(tensors):
+    yield from list(tensors.items())[:5]
+    raise ValueError("the trainer broke")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda tensors: tensors | {"model.layers.9.mlp.up_proj.weight": tensors[NORM]}, "has no tensor"),
+        (lambda tensors: tensors | {NORM: torch.ones(3)}, r"has shape \[3\], and must have \[64\]"),
+        (lambda tensors: tensors | {NORM: torch.ones(64, dtype=torch.int8)}, "floats"),
+        (lambda tensors: [*tensors.items(), (NORM, torch.ones(64))], "given twice"),
+        (lambda tensors: list(tensors.values()), "pair"),
+        (lambda tensors: {}, "no tensors"),
+        (lambda tensors: "/no/such/folder", "no config.json"),
+        (broken_trainer, "the trainer broke"),
+    ],
+)
+def test_a_refused_update_changes_nothing(tiny, new, plain_results, spoil, cause):
+    with LLM(tiny) as llm:
+        with pytest.raises(ValueError, match=cause):
+            llm.update_weights(spoil(tensors_of(new)))
+        llm.update_weights({NORM: tensors_of(tiny)[NORM]})
+        llm.sleep()
+        llm.wake_up()
+        assert_same_results(llm.generate(*mixed_workload()), plain_results)
+
+
+def test_not_while_requests_are_unfinished(tiny, new):
+    with LLM(tiny) as llm:
+        llm.add_request("a", "text")
+        for call in (lambda: llm.update_weights(new), llm.sleep):
+            with pytest.raises(ValueError, match="while requests are unfinished"):
+                call()
+        assert not llm.reset_prefix_cache()
+
+
+def test_a_quantised_checkpoint_is_refused(tiny, tmp_path):
+    codes, exact = (shutil.copytree(tiny, tmp_path / name) for name in ("codes", "floats"))
+    schemes.quantise_checkpoint(codes, exact, schemes.compressed(8, 16), "lm_head")
+    with LLM(codes, quantization="compressed-tensors") as llm, pytest.raises(ValueError, match="stored quantised"):
+        llm.update_weights(tiny)
+
+
+def test_the_copies_go_with_the_engine(tiny, new, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with LLM(tiny) as llm:
+        llm.update_weights(new)
+        assert list(tmp_path.glob("outrider-weights-*"))
+    assert not list(tmp_path.glob("outrider-weights-*"))
+
+
+def test_sleep_keeps_updates_and_statistics(tiny, new, expected):
+    with LLM(tiny, enable_sleep_mode=True) as llm:
+        llm.generate("a")
+        llm.sleep(level=2)
+        llm.wake_up(tags=["weights"])
+        llm.update_weights(new)
+        with pytest.raises(ValueError, match="asleep"):
+            llm.generate("a")
+        llm.wake_up(tags=["kv_cache"])
+        assert_same_results(llm.generate(*WORKLOAD), expected)
+        assert llm.stats()["requests"] == 1 + len(expected)
+
+
+def test_sleep_gives_the_memory_back(tmp_path):
+    transformers.LlamaConfig(
+        hidden_size=1024, intermediate_size=4096, num_hidden_layers=4, num_attention_heads=16, vocab_size=1024
+    ).save_pretrained(tmp_path)
+    weight_bytes = 4 * 4 * 16 * 1024**2
+    with LLM(tmp_path, load_format="dummy", dtype="float32", device="cpu") as llm:
+        before = llm.generate([1, 2, 3], SamplingParams(seed=0, max_tokens=3))
+        awake = psutil.Process().memory_info().rss
+        llm.sleep()
+        assert awake - psutil.Process().memory_info().rss > 0.9 * weight_bytes
+        llm.wake_up()
+        assert_same_results(llm.generate([1, 2, 3], SamplingParams(seed=0, max_tokens=3)), before)
+
+
+def test_the_rl_example_learns_from_rollouts_of_its_own_policy(tiny):
+    done = run_python(ROOT / "examples/rl_loop.py", tiny, "--steps=12", "--rate=0.01")
+    assert done.returncode == 0, done.stderr
+    steps = [tuple(map(float, each)) for each in re.findall(r"reward (\S+), .* (\S+)\n", done.stdout)]
+    rewards, gaps = zip(*steps, strict=True)
+    assert len(steps) == 12 and rewards[-1] > rewards[0] + 0.3 and max(gaps) < 1e-3
