@@ -20,7 +20,9 @@ from runtime.model.lora import open_weights
 from runtime.model.updates import tensor_shapes
 
 
-def _seconds(run: Callable[[], object]) -> float:
+def _seconds_after(pause: float, run: Callable[[], object]) -> float:
+    """A virtual machine takes freed pages back within seconds. With no pause, a step would gain by the last one's."""
+    time.sleep(pause)
     started = time.perf_counter()
     run()
     if torch.cuda.is_initialized():
@@ -36,7 +38,9 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--model", default=SMOL.format("360M"))
     parser.add_argument("--repeats", type=int, default=5)
-    args = parse(parser, model="tiny", repeats=1)
+    parser.add_argument("--pause", type=float, default=3, help="seconds before each step")
+    args = parse(parser, model="tiny", repeats=1, pause=0)
+    seconds_of = partial(_seconds_after, args.pause)
     options, device = model_options(args.model) | {"device": args.device}, device_of(args)
     config = config_for(EngineOptions(**options))
     stored = partial(open_weights, config, options["load_format"], device)
@@ -48,15 +52,15 @@ def main() -> None:
     with LLM(**options) as llm:
         for _ in range(args.repeats):
             laps["reading and packing the weights alone"].append(
-                _seconds(lambda: Stage(config, stored(), kernels_for(device)))
+                seconds_of(lambda: Stage(config, stored(), kernels_for(device)))
             )
-            laps["a new engine"].append(_seconds(lambda: LLM(**options).close()))
-            laps["update_weights"].append(_seconds(lambda: llm.update_weights(trainer)))
+            laps["a new engine"].append(seconds_of(lambda: LLM(**options).close()))
+            laps["update_weights"].append(seconds_of(lambda: llm.update_weights(trainer)))
             llm.generate([1, 2, 3], exactly(2))
             awake = _gigabytes_held(device)
-            laps["sleep"].append(_seconds(llm.sleep))
+            laps["sleep"].append(seconds_of(llm.sleep))
             given_back = awake - _gigabytes_held(device)
-            laps["wake_up"].append(_seconds(llm.wake_up))
+            laps["wake_up"].append(seconds_of(llm.wake_up))
     times = [
         {"step": name, "seconds": statistics.median(each), "least": min(each), "most": max(each)}
         for name, each in laps.items()

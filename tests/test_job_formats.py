@@ -68,6 +68,8 @@ SAVED = {
     "old mac.csv": CSV.replace("\r\n", "\r"),
     "spaced header.csv": CSV.replace("id,prompt,", "id, prompt , "),
     "data frame numbers.csv": CSV.replace(",9,", ",9.0,"),
+    "capitals.csv": CSV.replace("id,prompt,max_tokens", "ID,Prompt,MAX_TOKENS"),
+    "a line for Excel.csv": "sep=;\r\n" + as_table(ROWS, delimiter=";"),
     "tabs.csv": FORMATS["in.tsv"],
     "in.csv.gz": gzip.compress(CSV.encode()),
     "one line.json": "\ufeff " + json.dumps(ROWS, separators=(",", ":")),

@@ -225,7 +225,8 @@ class Loader:
             if not (file := update_file(str(model.updates_folder), name)).exists():
                 raise ValueError(f"{file} is not on this machine; across machines, TMPDIR must be a shared folder")
         changed = {*changed, TABLES[1]} if model.lora_unties and TABLES[0] in changed else changed
-        stage.refill(open_weights(model, self._spec.load_format, self._device), changed)
+        with stage.kernels.packing_to_copy():
+            stage.refill(open_weights(model, self._spec.load_format, self._device), changed)
         if not any(name in TABLES or name.startswith(MTP_PREFIX) for name in changed):
             return
         if self._draft and isinstance(drafter, FeatureModel):

@@ -207,6 +207,10 @@ class Kernels(ABC):
         packed = pack_codes(codes, scaling.format)
         return Matrix(packed, bias, codes.shape[-2], scale, scaling.mapped(Tensor.contiguous))
 
+    def packing_to_copy(self) -> AbstractContextManager[None]:
+        """What is packed within is copied elsewhere and dropped at once, so its memory had better be reused."""
+        return nullcontext()
+
     def first_outputs(self, matrix: Matrix, outputs: int) -> Matrix:
         """A view of an unbiased matrix with only its first `outputs`."""
         return replace(matrix.mapped(lambda tensor: tensor[:outputs]), outputs=outputs)

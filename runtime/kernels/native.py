@@ -2,8 +2,8 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -88,7 +88,7 @@ class NativeKernels(Kernels):
         self._table = _cpu.supported_kernels()[instruction_set]
         self._queue = _cpu.Queue(self._table, False)
         self._new: Callable[[int, int, torch.dtype], Tensor] = _new
-        self._slab = torch.empty(0, dtype=torch.uint8)
+        self._slab, self._packs_to_copy = torch.empty(0, dtype=torch.uint8), False
         self._cores = FreeCores()
 
     def computing(self) -> AbstractContextManager[None]:
@@ -114,7 +114,17 @@ class NativeKernels(Kernels):
 
         return replay
 
+    @contextmanager
+    def packing_to_copy(self) -> Iterator[None]:
+        self._packs_to_copy = True
+        try:
+            yield
+        finally:
+            self._packs_to_copy = False
+
     def _allocate(self, size: int) -> Tensor:
+        if self._packs_to_copy:  # touching a new page costs more than filling it
+            return torch.empty(size, dtype=torch.uint8)
         if size > len(self._slab):
             self._slab = huge_pages(size if untouched_pages_count() else max(size, _SLAB_BYTES))
         piece, self._slab = self._slab[:size], self._slab[size:]
@@ -127,17 +137,19 @@ class NativeKernels(Kernels):
         settings = OVERSHOOTS[format.bits], REFITS[format.bits]
         self._queue.quantise(_DTYPE_CODES[weights.dtype], *addresses, *weights.shape, *format, *settings)
 
-    def _in_panels(self, matrix: Tensor, together: int = 1) -> Tensor:
-        """From [outputs, columns] to [panels, columns / together, _PANEL, together]."""
+    def _in_panels(self, matrix: Tensor) -> Tensor:
+        """From [outputs, columns] to [panels, columns, _PANEL, 1]."""
         if matrix.shape[-2] % _STRIP:
             matrix = F.pad(matrix, (0, 0, 0, -matrix.shape[-2] % _STRIP))
-        panels = matrix.reshape(-1, _PANEL, matrix.shape[-1] // together, together).transpose(1, 2)
+        panels = matrix.reshape(-1, _PANEL, matrix.shape[-1], 1).transpose(1, 2)
         return self._allocate(matrix.nbytes).view(matrix.dtype).view(panels.shape).copy_(panels)
 
     def pack(self, weights: Tensor | Quantised, bias: Tensor | None = None, scale: float = 1.0) -> Matrix:
         if isinstance(weights, Tensor):
             pairs = F.pad(weights, (0, 1)) if weights.shape[-1] % 2 else weights
-            packed = self._in_panels(pairs, together=2 if weights.dtype == torch.bfloat16 else 1)
+            # Two bfloat16 neighbours stay together, as one word.
+            words = pairs.contiguous().view(torch.int32) if weights.dtype == torch.bfloat16 else pairs
+            packed = self._in_panels(words).view(weights.dtype)
             return Matrix(packed, bias, weights.shape[-2], scale)
         codes, scaling = weights
         quads = codes.contiguous().view(torch.int32)

@@ -9,11 +9,12 @@ from typing import Any, BinaryIO
 
 from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.reading import MAX_LINE_CHARACTERS, NOT_TEXT, Record
-from runtime.api.jobs.rows import is_writable
-from runtime.engine.params import shown
+from runtime.api.jobs.rows import SAMPLING_FIELDS, is_writable
+from runtime.engine.params import PROMPT_FIELDS, shown
 from runtime.errors import first_line
 
 _DELIMITERS = ",;\t"
+_KNOWN_NAMES = {"id", *PROMPT_FIELDS, *SAMPLING_FIELDS}
 _PARQUET_ROWS, _PARQUET_BUFFER_BYTES = 256, 2**20  # that are read at a time
 
 
@@ -33,28 +34,43 @@ def _rows(lines: Iterable[str], delimiter: str, first_line_number: int = 1) -> I
         raise ValueError(f"the row at line {line} cannot be read: {error}; {advice}") from None
 
 
-def _names_in(header: str, delimiter: str) -> list[str]:
-    return [
-        name.strip() for name in next(csv.reader([header], delimiter=delimiter, skipinitialspace=delimiter != "\t"))
-    ]
+def _names_of(cells: list[str], columns: Columns) -> list[str]:
+    """A header that says `Prompt` has capitals for their look, so its other known names lose theirs too."""
+    names = [cell.strip() for cell in cells]
+    if columns.template is not None or columns.are_among(names):
+        return names
+    return [name.lower() if name.lower() in _KNOWN_NAMES else name for name in names]
 
 
-def read_delimited(lines: Iterable[str], delimiter: str, columns: Columns) -> Iterator[Record]:
-    """Spreadsheets in many countries write semicolons. The delimiter is the one that gives the header its columns."""
+def _is_before_the_header(text: str) -> bool:
+    """An empty row, or the `sep=;` that tells Excel the delimiter."""
+    return text.strip().strip(_DELIMITERS + '" ') in ("", "sep=")
+
+
+def _delimiter_of(header: str, usual: str, columns: Columns) -> str:
+    """Spreadsheets in many countries write semicolons. It is the one that gives the header the columns needed."""
+    tried = []
+    for delimiter in (usual, *_DELIMITERS):
+        (cells,) = csv.reader([header], delimiter=delimiter, skipinitialspace=delimiter != "\t")
+        if columns.are_among(_names_of(cells, columns)):
+            return delimiter
+        tried.append([cell.strip() for cell in cells])
+    raise columns.missing_from(max(tried, key=len))
+
+
+def read_delimited(lines: Iterable[str], usual_delimiter: str, columns: Columns) -> Iterator[Record]:
     numbered = enumerate(lines, 1)
-    line, header = next(((line, text) for line, text in numbered if text.strip().strip(_DELIMITERS + '" ')), (0, ""))
+    line, header = next(((line, text) for line, text in numbered if not _is_before_the_header(text)), (0, ""))
     if not header:
         return iter(())
     if "\0" in header:
         raise ValueError(NOT_TEXT)
     if len(header) > csv.field_size_limit():
         raise ValueError(f"the header, on line {line}, has {len(header):,} characters")
-    names_by_delimiter = {each: _names_in(header, each) for each in (delimiter, *_DELIMITERS)}
-    fitting = [each for each, names in names_by_delimiter.items() if columns.are_among(names)]
-    if not fitting:
-        raise columns.missing_from(max(names_by_delimiter.values(), key=len))
-    rows = _rows(itertools.chain([header], (text for _, text in numbered)), fitting[0], line)
-    names = [name.strip() for name in next(rows)[1]]
+    from_the_header = itertools.chain([header], (text for _, text in numbered))
+    rows = _rows(from_the_header, _delimiter_of(header, usual_delimiter, columns), line)
+    _, header_cells = next(rows)
+    names = _names_of(header_cells, columns)
     for name, count in Counter(filter(None, names)).items():
         if count > 1:
             raise ValueError(f"the input has {count} columns called {shown(name)}")
@@ -63,15 +79,14 @@ def read_delimited(lines: Iterable[str], delimiter: str, columns: Columns) -> It
 
 def _table_record(number: int, line: int, names: list[str], cells: list[str]) -> Record:
     """Too few or too many cells mean that some text was cut in two. Spreadsheets may add empty columns."""
-    named = max(place for place, name in enumerate(names, 1) if name)
-    if len(cells) < named or any(cell.strip() for cell in cells[len(names) :]):
+    last_named = max(place for place, name in enumerate(names, 1) if name)
+    if len(cells) < last_named or any(cell.strip() for cell in cells[len(names) :]):
         advice = "text with the delimiter or a line break in it needs quotes"
         return Record(number, line, problem=f"the row has {len(cells)} cell(s), and the header {len(names)}; {advice}")
-    fields = {
-        name or f"column {place}": cell
-        for place, (name, cell) in enumerate(zip(names, cells, strict=False), 1)
-        if name or cell
-    }
+    fields = {}
+    for place, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
+        if name or cell:
+            fields[name or f"column {place}"] = cell
     return Record(number, line, fields, has_only_text=True)
 
 
