@@ -1,156 +1,143 @@
 // Causal attention over the paged cache, with an online softmax. A task is one KV head and a run of
-// one request's queries; it reads each key from memory once for all of them. Key tiles start at fixed
-// positions, so a query's result does not depend on the queries beside it.
+// one request's queries. It gathers each tile of keys once for all of them, and then both halves of
+// attention are small products. Tiles start at fixed positions, so a query's result does not depend on
+// the queries beside it.
 
-constexpr int kKeyTile = 32;
-constexpr int kQueryRun = 32;
-constexpr int kQueriesAtOnce = 4;  // what the registers hold
-constexpr int kSpan = 2 * LANES;   // elements of a head that one step takes
+constexpr int kQueryRun = 64;
+constexpr int kVectorsAtOnce = LANES == 16 ? 4 : 2;  // what the registers hold, for each of kTileRows queries
 
-// One query head. `query` and `out` are in the order of load_span.
+// One query head.
 struct Query {
   Floats sum;  // of exp(score - peak), by lane
   float peak;
   int oldest, position;  // the first and the last key that it sees
-  float *query, *out;
 };
 
-template <class Kv>
-struct KeyTile {
-  const Kv* keys[kKeyTile];  // past `count`, the request's last key again
-  int first, count;
+// Some queries of a run, and the tile that they are to take in. Heads are in the order of load_span.
+struct Meeting {
+  Query* queries;
+  const float* operands;  // [queries][padded], of which pairs fill half
+  float* outs;            // [queries][padded]
+  const float *keys, *values;
+  int64_t padded;  // a head's elements, in whole spans
+  int first_key;
+  float scale;
 };
 
-// With a bfloat16 cache, a span's two vectors are its even and its odd elements, which needs no shuffle.
-template <class Kv>
-constexpr bool kEvenAndOdd = std::is_same_v<Kv, BF16>;
-
-// kSpan elements as two vectors, in the order that suits a cache of Kv.
-template <class Kv, bool kWhole, class T>
-INLINE void load_span(Floats* to, const T* from, int64_t left) {
-  if (!kWhole && left < kSpan) {
-    T padded[kSpan] = {};
-    std::memcpy(padded, from, left * sizeof(T));
-    load_span<Kv, true>(to, padded, kSpan);
-  } else if constexpr (kEvenAndOdd<Kv>) {
-    to[0] = (Floats)(read<Words>(from) << 16), to[1] = (Floats)(read<Words>(from) & 0xffff0000);
-  } else {
-    to[0] = load(from), to[1] = load(from + LANES);
-  }
-}
-
-// The span at element `d` of a cached head.
-template <bool kWhole, class Kv>
-INLINE void load_cached(Floats* to, const Kv* head, int64_t d, int64_t dim) {
-  load_span<Kv, kWhole>(to, head + d, dim - d);
-  if constexpr (std::is_same_v<Kv, int8_t>) {
-    const float scale = read<float>(head + dim + uint64_t(d) / kKvGroup * sizeof(float));
-    to[0] *= scale, to[1] *= scale;
-  }
-}
-
-// Called for each span of a head, this fetches all of it. In int8, every other call fetches the scales.
-template <class Kv>
-INLINE void prefetch_cached(const Kv* head, int64_t d, int64_t width) {
-  const bool to_the_end = std::is_same_v<Kv, int8_t> && d % (2 * kSpan);
-  __builtin_prefetch(head + (to_the_end ? width - 1 : d));
-}
-
-template <class Kv, class T>
-INLINE void store_span(T* to, Floats a, Floats b, int64_t left) {
-  const Ints order = kEvenAndOdd<Kv> ? lane_index() / 2 + lane_index() % 2 * LANES : lane_index();
-  store(to, __builtin_shuffle(a, b, order), left);
-  if (left <= LANES) return;
-  store(to + LANES, __builtin_shuffle(a, b, order + (kEvenAndOdd<Kv> ? LANES / 2 : LANES)), left - LANES);
-}
-
-// Turns a query's products with a tile, not yet summed across lanes, into weights. Returns the factor
-// by which its earlier weights shrink.
-INLINE float update_softmax(Query& query, Floats* products, int first_key, float* weights) {
-  Floats scores[kKeyTile / LANES], peaks = splat(query.peak), sum = {};
-  UNROLL for (int part = 0; part < kKeyTile / LANES; ++part) {
-    const Ints key = first_key + part * LANES + lane_index();
-    const Ints visible = (key >= query.oldest) & (key <= query.position);
-    scores[part] = visible ? sum_each(products + part * LANES) : splat(-INFINITY);
-    peaks = max(peaks, scores[part]);
-  }
-  const float peak = max_lanes(peaks);
-  const Floats decay = exp(splat(query.peak - peak));
-  UNROLL for (int part = 0; part < kKeyTile / LANES; ++part) {
-    const Floats weight = exp(scores[part] - peak);
-    store(weights + part * LANES, weight);
-    sum += weight;
-  }
-  query.sum = fma(query.sum, decay, sum), query.peak = peak;
-  return decay[0];
-}
-
-// Folds a tile into kCount queries. Blocks are too far apart for the hardware to guess, so it fetches
-// `next` as it goes, a little at a time: a burst of prefetches would stall the arithmetic.
-template <class Kv, int kCount, bool kWhole>
-void attend_tile(Query* queries, const KeyTile<Kv>& tile, const KeyTile<Kv>& next, const PagedKv& kv) {
-  const int64_t dim = kv.head_dim, width = kv.head_width, padded = round_up(dim, kSpan), to_value = kv.key_to_value();
-  Floats products[kCount][kKeyTile];
-  for (int key = 0; key < kKeyTile; key += 2) {
-    Floats sums[kCount][2] = {};
-    const float* query = queries->query;
-    for (int64_t d = 0; d < dim; d += kSpan) {
-      Floats k[2][2];
-      UNROLL for (int i = 0; i < 2; ++i) {
-        prefetch_cached(next.keys[key + i], d, width);
-        load_cached<kWhole>(k[i], tile.keys[key + i], d, dim);
-      }
-      UNROLL for (int half = 0; half < 2; ++half) {
-        UNROLL for (int q = 0; q < kCount; ++q) {
-          const Floats x = load(query + q * padded + d + half * LANES);
-          UNROLL for (int i = 0; i < 2; ++i) accumulate(sums[q][i], x, k[i][half]);
+// sums += left[kRows][steps] * right[steps][kVectors * LANES], a step at a time.
+template <bool kPairs, int kRows, int kVectors>
+INLINE void add_product(Floats (&sums)[kRows][kVectors], const float* left, int64_t left_stride, const float* right,
+                        int64_t right_stride, int64_t steps, Fetcher& fetcher) {
+  for (const float* end = left + steps; left != end; ++left, right += right_stride) {
+    fetcher.step();
+    Floats row[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) row[v] = load(right + v * LANES);
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        if constexpr (kPairs) {
+          sums[r][v] = DOT_BF16_PAIRS(sums[r][v], read<uint32_t>(left + r * left_stride) + Words{}, row[v]);
+        } else {
+          accumulate(sums[r][v], splat(left[r * left_stride]), row[v]);
         }
       }
     }
-    UNROLL for (int q = 0; q < kCount; ++q) products[q][key] = sums[q][0], products[q][key + 1] = sums[q][1];
-  }
-
-  float weights[kCount][kKeyTile], decays[kCount];
-  for (int q = 0; q < kCount; ++q) {
-    decays[q] = update_softmax(queries[q], products[q], tile.first, weights[q]);
-  }
-
-  const Kv* const* ahead = next.keys;
-  for (int64_t d = 0, ahead_d = 0; d < dim; d += kSpan) {
-    Floats sums[kCount][2];
-    UNROLL for (int q = 0; q < kCount; ++q) {
-      UNROLL for (int half = 0; half < 2; ++half) sums[q][half] = load(queries[q].out + d + half * LANES) * decays[q];
-    }
-    for (int key = 0; key < tile.count; ++key) {
-      prefetch_cached(*ahead + to_value, ahead_d, width);
-      if ((ahead_d += kSpan) >= dim) ahead_d = 0, ++ahead;
-      Floats v[2];
-      load_cached<kWhole>(v, tile.keys[key] + to_value, d, dim);
-      UNROLL for (int q = 0; q < kCount; ++q) {
-        UNROLL for (int half = 0; half < 2; ++half) accumulate(sums[q][half], splat(weights[q][key]), v[half]);
-      }
-    }
-    UNROLL for (int q = 0; q < kCount; ++q) {
-      UNROLL for (int half = 0; half < 2; ++half) store(queries[q].out + d + half * LANES, sums[q][half]);
-    }
   }
 }
 
-// The keys of positions from `first` on, in a request that has `end`.
-template <class Kv>
-INLINE void find_keys(KeyTile<Kv>& tile, const PagedKv& kv, const int32_t* blocks, int64_t head, int first, int end) {
-  const int start = std::min(first, end - 1), block_size = kv.block_size;
-  tile.first = first, tile.count = std::min(end - first, kKeyTile);
-  for (int i = 0, block = start / block_size, token = start % block_size; i < kKeyTile; ++i) {
-    tile.keys[i] = static_cast<const Kv*>(kv.data) + kv.key_offset(blocks[block], head, token);
-    if (i + 1 < tile.count && ++token == block_size) token = 0, ++block;
+// Turns a query's products with a tile into weights, as operands. Returns the factor by which its
+// earlier weights shrink.
+template <bool kPairs>
+INLINE float update_softmax(Query& query, float* products, int first_key, float scale) {
+  const bool sees_all = first_key >= query.oldest && first_key + kKeyTile - 1 <= query.position;
+  Floats scores[kKeyVectors], peaks = splat(query.peak), sum = {};
+  UNROLL for (int v = 0; v < kKeyVectors; ++v) {
+    scores[v] = load(products + v * LANES) * scale;
+    if (!sees_all) {
+      const Ints key = first_key + v * LANES + lane_index();
+      scores[v] = (key >= query.oldest) & (key <= query.position) ? scores[v] : splat(-INFINITY);
+    }
+    peaks = max(peaks, scores[v]);
+  }
+  const float peak = max_lanes(peaks);
+  const float decay = peak == query.peak ? 1.f : exp(splat(query.peak - peak))[0];
+  Floats weights[kKeyVectors];
+  UNROLL for (int v = 0; v < kKeyVectors; ++v) sum += weights[v] = exp(scores[v] - peak);
+  query.sum = fma(query.sum, splat(decay), sum), query.peak = peak;
+
+  if constexpr (kPairs) {
+    auto rounded = [&](int v) { return (Floats)((Words)weights[v] + 0x8000); };
+    UNROLL for (int v = 0; v < kKeyVectors / 2; ++v) {
+      store(products + v * LANES, paired(rounded(v), rounded(v + kKeyVectors / 2)));
+    }
+  } else {
+    UNROLL for (int v = 0; v < kKeyVectors; ++v) store(products + v * LANES, weights[v]);
+  }
+  return decay;
+}
+
+// Shrinks elements [d, d + kVectors * LANES) of the outputs, and adds the tile's values to them.
+template <bool kPairs, int kRows, int kVectors>
+INLINE void add_values(const Meeting& meeting, int64_t d, const float* weights, const float* decays, Fetcher& fetcher) {
+  float* outs = meeting.outs + d;
+  const int64_t padded = meeting.padded;
+  Floats sums[kRows][kVectors];
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = load(outs + r * padded + v * LANES) * decays[r];
+  }
+  add_product<kPairs>(sums, weights, kKeyTile, meeting.values + d, padded, kKeyTile >> kPairs, fetcher);
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    UNROLL for (int v = 0; v < kVectors; ++v) store(outs + r * padded + v * LANES, sums[r][v]);
+  }
+}
+
+template <bool kPairs, int kRows>
+void attend_tile(const Meeting& meeting, Fetcher& shared_fetcher) {
+  Fetcher fetcher = shared_fetcher;  // a copy can stay in registers
+  const int64_t padded = meeting.padded;
+  alignas(64) float weights[kRows * kKeyTile];
+  for (int key = 0; key < kKeyTile; key += kVectorsAtOnce * LANES) {
+    Floats sums[kRows][kVectorsAtOnce];
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      UNROLL for (int v = 0; v < kVectorsAtOnce; ++v) sums[r][v] = Floats{};
+    }
+    add_product<kPairs>(sums, meeting.operands, padded, meeting.keys + key, kKeyTile, padded >> kPairs, fetcher);
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      UNROLL for (int v = 0; v < kVectorsAtOnce; ++v) store(weights + r * kKeyTile + key + v * LANES, sums[r][v]);
+    }
+  }
+
+  float decays[kRows];
+  for (int r = 0; r < kRows; ++r) {
+    decays[r] = update_softmax<kPairs>(meeting.queries[r], weights + r * kKeyTile, meeting.first_key, meeting.scale);
+  }
+
+  int64_t d = 0;
+  for (; d + kVectorsAtOnce * LANES <= padded; d += kVectorsAtOnce * LANES) {
+    add_values<kPairs, kRows, kVectorsAtOnce>(meeting, d, weights, decays, fetcher);
+  }
+  if (d < padded) add_values<kPairs, kRows, 2>(meeting, d, weights, decays, fetcher);
+  shared_fetcher = fetcher;
+}
+
+template <class Kv, bool kWhole, class T>
+INLINE void load_query(float* to, const T* head, int64_t dim) {
+  for (int64_t d = 0; d < dim; d += kSpan) {
+    if constexpr (kMultipliesPairs<Kv>) {
+      store(to + d / 2, load_pairs<kWhole>(head + d, dim - d));
+    } else {
+      Floats span[2];
+      load_span<Kv, kWhole>(span, head + d, dim - d);
+      store(to + d, span[0]), store(to + d + LANES, span[1]);
+    }
   }
 }
 
 template <class T, class Kv, bool kWhole>
 void attend_run(const Attention& op, int request, int64_t kv_head, int first_token) {
-  static constexpr decltype(&attend_tile<Kv, 1, kWhole>) kByCount[kQueriesAtOnce] = {
-      attend_tile<Kv, 1, kWhole>, attend_tile<Kv, 2, kWhole>, attend_tile<Kv, 3, kWhole>, attend_tile<Kv, 4, kWhole>};
+  constexpr bool kPairs = kMultipliesPairs<Kv>;
+  static constexpr void (*kByHeight[])(const Meeting&, Fetcher&) = {
+      attend_tile<kPairs, 1>, attend_tile<kPairs, 2>, attend_tile<kPairs, 3>,
+      attend_tile<kPairs, 4>, attend_tile<kPairs, 5>, attend_tile<kPairs, kTileRows>};
   const PagedKv& kv = op.kv;
   const int64_t dim = kv.head_dim, padded = round_up(dim, kSpan);
   const int group = op.heads / kv.kv_heads, last_token = op.batch.query_starts[request + 1];
@@ -159,35 +146,36 @@ void attend_run(const Attention& op, int request, int64_t kv_head, int first_tok
   const int32_t* blocks = op.batch.block_ids + op.batch.table_starts[request];
 
   static thread_local std::vector<float> buffer;
-  float* floats = scratch(buffer, rows * (2 * padded + sizeof(Query) / sizeof(float)));
-  Query* queries = reinterpret_cast<Query*>(floats + 2 * rows * padded);
+  float* keys = scratch(buffer, 2 * (kKeyTile + rows) * padded + rows * sizeof(Query) / sizeof(float));
+  float *values = keys + kKeyTile * padded, *operands = values + kKeyTile * padded, *outs = operands + rows * padded;
+  Query* queries = reinterpret_cast<Query*>(outs + rows * padded);
+  std::fill_n(outs, rows * padded, 0.f);
   auto oldest_key = [&](int position) { return op.window ? std::max(0, position + 1 - op.window) : 0; };
   for (int row = 0; row < rows; ++row) {
     const int64_t head = (first_token + row / group) * (op.heads + 2 * kv.kv_heads) + kv_head * group + row % group;
     const int position = first_position + row / group;
     // The peak is finite, so that a tile with no visible key changes nothing.
-    Query& query = queries[row] = {
-        Floats{}, -1e30f, oldest_key(position), position, floats + row * padded, floats + (rows + row) * padded};
-    for (int64_t d = 0; d < dim; d += kSpan) {
-      Floats span[2];
-      load_span<Kv, kWhole>(span, static_cast<const T*>(op.qkv) + head * dim + d, dim - d);
-      store(query.query + d, span[0] * op.scale), store(query.query + d + LANES, span[1] * op.scale);
-    }
-    std::fill_n(query.out, padded, 0.f);
+    queries[row] = {Floats{}, -1e30f, oldest_key(position), position};
+    load_query<Kv, kWhole>(operands + row * padded, static_cast<const T*>(op.qkv) + head * dim, dim);
   }
 
   KeyTile<Kv> tiles[2], *tile = tiles, *next = tiles + 1;
   const int first_key = oldest_key(first_position) / kKeyTile * kKeyTile;
   for (find_keys(*tile, kv, blocks, kv_head, first_key, end); tile->count > 0; std::swap(tile, next)) {
     find_keys(*next, kv, blocks, kv_head, tile->first + kKeyTile, end);
-    for (int row = std::max(0, tile->first - first_position) * group; row < rows; row += kQueriesAtOnce) {
-      kByCount[std::min(rows - row, kQueriesAtOnce) - 1](queries + row, *tile, *next, kv);
+    Fetcher fetcher(*next, kv);
+    gather_keys<kWhole>(keys, *tile, dim, fetcher);
+    gather_values<kWhole>(values, *tile, kv, fetcher);
+    for (int row = std::max(0, tile->first - first_position) * group; row < rows; row += kTileRows) {
+      const Meeting meeting = {
+          queries + row, operands + row * padded, outs + row * padded, keys, values, padded, tile->first, op.scale};
+      kByHeight[std::min(rows - row, kTileRows) - 1](meeting, fetcher);
     }
   }
 
   for (int row = 0; row < rows; ++row) {
     const int64_t head = (first_token + row / group) * op.heads + kv_head * group + row % group;
-    const float inverse = 1.f / sum_lanes(queries[row].sum), *out = queries[row].out;
+    const float inverse = 1.f / sum_lanes(queries[row].sum), *out = outs + row * padded;
     for (int64_t d = 0; d < dim; d += kSpan) {
       store_span<Kv>(static_cast<T*>(op.out) + head * dim + d, load(out + d) * inverse,
                      load(out + d + LANES) * inverse, dim - d);

@@ -153,19 +153,18 @@ INLINE Floats largest_in_every_lane(Floats x) {
 // What turns a value into its 8-bit code, in a group whose `largest` magnitude becomes 127.
 INLINE Floats codes_per_unit(Floats largest) { return largest > 1e-30f ? 127.f / largest : Floats{}; }
 
-// Lane i of the result is the sum of the lanes of x[i]. Overwrites x.
+// Of a square of LANES vectors. Each step swaps the off-diagonal blocks of one size.
 template <int kStep = 1>
-INLINE Floats sum_each(Floats* x) {
-  if constexpr (kStep == LANES) {
-    return x[0];
-  } else {
-    Ints lane = lane_index(), second = (lane & kStep) != 0;
-    Ints own = lane + (second & LANES);
-    UNROLL for (int i = 0; i < LANES / kStep / 2; ++i) {
-      x[i] = __builtin_shuffle(x[2 * i], x[2 * i + 1], own) +
-             __builtin_shuffle(x[2 * i], x[2 * i + 1], own ^ kStep);
+INLINE void transpose(Floats* x) {
+  if constexpr (kStep < LANES) {
+    const Ints lane = lane_index(), from_second = ((lane & kStep) != 0) & (LANES - kStep);
+    UNROLL for (int i = 0; i < LANES; ++i) {
+      if (i & kStep) continue;
+      const Floats first = x[i], second = x[i + kStep];
+      x[i] = __builtin_shuffle(first, second, lane + from_second);
+      x[i + kStep] = __builtin_shuffle(first, second, lane + from_second + kStep);
     }
-    return sum_each<2 * kStep>(x);
+    transpose<2 * kStep>(x);
   }
 }
 

@@ -10,7 +10,6 @@ namespace {
 
 #include "simd.h"
 // Each of these builds on simd.h alone.
-#include "attention.h"
 #include "delta_rule.h"
 #include "fused.h"
 #include "sample.h"
@@ -20,6 +19,8 @@ namespace {
 #include "float_product.h"
 #include "integer_product.h"
 // And these on the products and the activation.
+#include "key_tiles.h"
+#include "attention.h"
 #include "linear.h"
 #include "experts.h"
 
