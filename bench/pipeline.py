@@ -35,8 +35,8 @@ from runtime.engine.startup import config_for
 from runtime.model.chunk import LENGTH_THRESHOLDS
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.pipeline.engine import PipelineEngine
-from runtime.pipeline.layout import allowed_splits
 from runtime.pipeline.selection import tokens_per_tick
+from runtime.pipeline.splitting import allowed_splits
 from runtime.planning.layouts import CostModel, Workload
 from runtime.planning.profile import tick_name
 from runtime.planning.profiler import Profiler
@@ -146,7 +146,7 @@ class Bench:
             with closing(Frontend(replace(options, kv_cache_tokens=self.args.short_kv_tokens))) as frontend:
                 engine = frontend.engine
                 if isinstance(engine, PipelineEngine) and "max_tokens" in name:
-                    engine.schedule.length_rules = ()
+                    engine.conveyor.length_rules = ()
                 requests = self.serve(
                     frontend, self.prompts(self.args.requests), self.args.new_tokens, itertools.repeat(0)
                 )
@@ -174,7 +174,7 @@ class Bench:
         limit = 72 if self.args.tiny else self.args.new_tokens
         with closing(Frontend(options)) as frontend:
             assert isinstance(frontend.engine, PipelineEngine)
-            frontend.engine.schedule.on_draft = record
+            frontend.engine.conveyor.on_draft = record
             requests = self.serve(frontend, list(map(prompt_of, rows)), limit, itertools.repeat(0))
         sequences = [request.samples[0].sequence for request in requests]
         cases = [(each, at) for each in sequences for at in range(each.prompt_len, each.committed)]

@@ -36,7 +36,7 @@ from runtime.engine.trace import Trace
 from runtime.garbage import collect_garbage_rarely
 from runtime.planning.emulated import Stages, card_of
 from runtime.pool.engine import PoolEngine
-from runtime.pool.state import STAGE_NAMES
+from runtime.pool.state import SIDE_NAMES
 
 
 def computes(timeline: list[Row]) -> dict[str, list[Row]]:
@@ -122,17 +122,17 @@ def run(args: argparse.Namespace, options: EngineOptions, name: str) -> Row:
 
     by_worker, seconds = computes(json.loads(text.getvalue())), stats["elapsed_s"]
     row: Row = {"policy": name, "tokens/s": stats["generated_tokens"] / seconds, "rounds/s": stats["rounds"] / seconds}
-    for stage, stage_name in enumerate(STAGE_NAMES):
-        workers = [batches for worker, batches in by_worker.items() if worker.startswith(stage_name)]
+    for side, side_name in enumerate(SIDE_NAMES):
+        workers = [batches for worker, batches in by_worker.items() if worker.startswith(side_name)]
         gaps = [
             after["ts"] - before["ts"] - before["dur"] for batches in workers for before, after in pairwise(batches)
         ]
         sizes = [batch["args"]["requests"] for batches in workers for batch in batches]
         row |= {
-            f"{stage_name} batch": statistics.fmean(sizes),
-            f"{stage_name} gap ms": statistics.fmean(gaps or [0]) / 1e3,
+            f"{side_name} batch": statistics.fmean(sizes),
+            f"{side_name} gap ms": statistics.fmean(gaps or [0]) / 1e3,
         }
-        row[f"{stage_name} KV wait ms"] = 1e3 * waits[stage] / len(sizes)
+        row[f"{side_name} KV wait ms"] = 1e3 * waits[side] / len(sizes)
     served = sum(batch["dur"] * batch["args"]["requests"] for batches in by_worker.values() for batch in batches) / 1e6
     row["service"] = served / sum(
         (request.metrics.finished_time or 0) - request.metrics.arrival_time for request in requests

@@ -68,13 +68,13 @@ def _run(arguments: argparse.Namespace) -> int:
     # Imported only now, so that --help and a bad flag answer at once.
     from runtime.api.async_llm import AsyncLLM
     from runtime.api.engines import serve_if_not_first_rank
-    from runtime.api.http import Limits, Server
+    from runtime.api.http import CallLimits, Server
 
     serve_if_not_first_rank(options)
     with _bind(arguments.host, arguments.port) as listener:
         llm, name = AsyncLLM(**asdict(options)), arguments.served_model_name or options.model
         collect_garbage_rarely()
-        limits = Limits(arguments.max_body_bytes, arguments.max_queued_seqs, arguments.max_call_logprobs)
+        limits = CallLimits(arguments.max_body_bytes, arguments.max_queued_seqs, arguments.max_call_logprobs)
         server = Server(llm, name, arguments.api_key, limits)
         return 128 + asyncio.run(server.run(listener, arguments.drain_seconds))
 

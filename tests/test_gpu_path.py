@@ -52,7 +52,7 @@ OWN_SIZES = {
         "shared_expert_intermediate_size": 512,
     },
 }
-DENSE_KERNELS = {"_rms_norm", "_rope_store", "_paged_attention", "_merge_parts", "_plan", "_row_product", "_sample"}
+DENSE_KERNELS = {"_rms_norm", "_rope_store", "_paged_attention", "_merge_parts", "_divide", "_row_product", "_sample"}
 DENSE_KERNELS |= {"_penalise", "_mask"}
 EXPERT_KERNELS = {"_choose", "_list_choices", "_expert_product", "_sum_choices"}
 QUANTISED_KERNELS = {"_quantised_row_product", "_quantised_tile_product"}
@@ -170,7 +170,7 @@ def test_launches_in_a_decoding_layer(tiny, monkeypatch, tokens, expected):
     monkeypatch.setattr(F, "linear", lambda *arguments, run=F.linear: launches.append("cuBLAS") or run(*arguments))
     runner = Runner(stage, allocate_cache(config.kv_layout(16), 8, meta))
     runner.forward(runner.scratch_chunks(tokens, 1))
-    assert len(launches) == 1 + expected * config.layers  # the attention's plan serves them all
+    assert len(launches) == 1 + expected * config.layers  # the attention's pieces serve them all
 
 
 @pytest.mark.parametrize("drafting", [False, True])

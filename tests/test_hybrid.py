@@ -305,11 +305,11 @@ def test_a_pool_with_migration_and_a_killed_worker(hybrid, hybrid_draft, expecte
     with LLM(hybrid, draft_model=hybrid_draft, kv_cache_tokens=256 + 2 * state_tokens(hybrid), **options) as llm:
         assert_same_results(llm.generate(*WORKLOAD), expected)
         engine, stats = llm._frontend.engine, llm.stats()
-        assert stats["migrations"] and engine.planner.evictions and not stats["recomputed_tokens"] and rejections
+        assert stats["migrations"] and engine.planner.board.evictions and not stats["recomputed_tokens"] and rejections
 
         def verified(*arguments, usual=engine.planner.verified, calls=iter(range(10**6))):  # noqa: B008
             if next(calls) == 20:
-                processes_of(engine.executors[engine.planner.workers[1][0]])[0].kill()
+                processes_of(engine.executors[engine.planner.board.workers[1][0]])[0].kill()
             return usual(*arguments)
 
         engine.planner.verified = verified

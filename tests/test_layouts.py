@@ -155,5 +155,5 @@ def test_four_replicas_of_two_ranks_on_machines_with_four_gpus(monkeypatch, opti
 
 
 def test_the_schedulers_import_no_torch():
-    modules = "runtime.engine.swapping, runtime.engine.router, runtime.pipeline.schedule, runtime.pool.planner"
+    modules = "runtime.engine.swapping, runtime.engine.router, runtime.pipeline.conveyor, runtime.pool.planner"
     assert run_python("-c", f"import sys, {modules}; print('torch' in sys.modules)").stdout == "False\n"

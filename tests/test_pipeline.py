@@ -86,7 +86,7 @@ def test_the_tokens_of_plain_decoding(shallow, tmp_path, stages, shards, adapter
     )
     with LLM(model, pipeline_parallel_size=stages, tensor_parallel_size=shards, **TIGHT, **options) as llm:
         if adapter == "useless":
-            llm._frontend.engine.schedule.judge = None
+            llm._frontend.engine.conveyor.judge = None
         assert_same_results(llm.generate(*mixed_workload()), expected)
         stats = llm.stats()
         assert stats["preemptions"] > 0 and stats["cached_prompt_tokens"] > 0

@@ -20,7 +20,7 @@ def assert_nothing_leaked(llm):
     engine = llm._frontend.engine
     wait_until(lambda: not engine.step() and not any(worker.batches or worker.transfers for worker in engine.executors))
     assert all(worker.pool.num_free == worker.pool.num_blocks for worker in engine.executors)
-    assert all(spec.host.num_free == spec.host.num_blocks for spec in engine.planner.specs)
+    assert all(spec.host.num_free == spec.host.num_blocks for spec in engine.planner.board.specs)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_the_tokens_of_plain_decoding(tiny, tiny_draft, plain_results, workers, 
         stats = llm.stats()
         assert 0 < stats["accepted_tokens"] < stats["verified_drafts"] and stats["d2h_bytes"] > 0
         if "kv_cache_tokens" in options:
-            assert stats["migrations"] > 0 and llm._frontend.engine.planner.evictions > 0
+            assert stats["migrations"] > 0 and llm._frontend.engine.planner.board.evictions > 0
         assert (stats["h2d_bytes"] == 0) == ("pool_policy" in options)
         assert stats["recomputed_tokens"] == 0
         assert_nothing_leaked(llm)

@@ -16,11 +16,12 @@ from runtime.paged_kv.cells import StateBlocks
 from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.recurrent_pool import pool_for
 from runtime.pool import admission
+from runtime.pool.board import Board
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
-from runtime.pool.profile import PoolProfile, StageProfile, best_depth
+from runtime.pool.profile import PoolProfile, SideProfile, best_depth
 from runtime.pool.simulator import Scenario, Simulation
-from runtime.pool.state import DRAFT, TARGET, Batch, StageSpec, Worker, share_devices
+from runtime.pool.state import DRAFT, TARGET, PoolBatch, SideSpec, Worker, share_devices
 from tests.fake_model import FakeCache, cells_for, expected_tokens, random_sequence, with_room_for
 from tests.support import ROOT
 
@@ -36,7 +37,7 @@ class FakeWorker:
         self.queues = {"run": deque(), True: deque(), False: deque()}
 
     def accept(self, command):
-        if isinstance(command, Batch):
+        if isinstance(command, PoolBatch):
             items = command.items.values()
             self.queues["run"].append(
                 (
@@ -45,8 +46,10 @@ class FakeWorker:
                 )
             )
             return
-        stage = command.batch.worker.stage
-        plans = (self._extents.plan(item.request.extents[stage], item.table, *span) for item, *span in command.ranges)
+        side = command.batch.worker.side
+        plans = (
+            self._extents.segments(item.request.extents[side], item.table, *span) for item, *span in command.ranges
+        )
         segments = [segment for plan in plans for segment in plan]
         assert sum(tokens for *_, tokens in segments) == command.tokens
         self.queues[command.to_host].append((command, segments))
@@ -92,18 +95,20 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
     residency, contexts, costs = draw.random() < 0.7, (draw.choice((14, 40)), 40), CostCurve([(1, 1.0), (9, 3.0)])
     stores = [Extents(with_room_for(cells, draw.choice((14, 90))), SIZE, cells) for _ in contexts]
     specs = [
-        StageSpec(costs, costs, 1, *each, draw.randint(1, 5), 2.0, 1.0) for each in zip(contexts, stores, strict=True)
+        SideSpec(costs, costs, 1, *each, draw.randint(1, 5), 2.0, 1.0) for each in zip(contexts, stores, strict=True)
     ]
 
     def new_pool():
         return pool_for(with_room_for(cells, draw.choice((14, 40))), SIZE, residency, cells)
 
-    workers = [[Worker(stage, index, new_pool()) for index in range(counts[stage])] for stage in (DRAFT, TARGET)]
+    workers = [[Worker(side, index, new_pool()) for index in range(counts[side])] for side in (DRAFT, TARGET)]
     if policy == "colocated":
         share_devices(workers)
-    planner = Planner(specs, workers, make_policy(policy), draw.choice((5, 12, 99)), draw.randint(1, 4), residency)
+    planner = Planner(
+        Board(specs, workers, draw.choice((5, 12, 99)), draw.randint(1, 4), residency), make_policy(policy)
+    )
     hosts = ({}, {})
-    fakes = {worker: FakeWorker(hosts[worker.stage], stores[worker.stage]) for pool in workers for worker in pool}
+    fakes = {worker: FakeWorker(hosts[worker.side], stores[worker.side]) for pool in workers for worker in pool}
     arriving, finished, failure_rate = [random_sequence(draw) for _ in range(20)], [], draw.choice((0, 0.02))
 
     for now in range(20000):
@@ -112,8 +117,8 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
         if not (arriving or pending) and all(each.up for each in fakes):
             break
         if seed % 3 == 0 and draw.random() < 0.05:
-            planner.depth, planner.probes = draw.randint(0, planner.max_depth), draw.randint(0, 1)
-            planner.least_chance = draw.choice((None, 0.0, 0.3))
+            planner.board.depth, planner.board.probes = draw.randint(0, planner.board.max_depth), draw.randint(0, 1)
+            planner.board.least_chance = draw.choice((None, 0.0, 0.3))
         if arriving and draw.random() < 0.2:
             planner.add(arriving.pop())
         elif live and draw.random() < 0.005:
@@ -128,7 +133,7 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
         elif pending:
             fake, kind = draw.choice(pending)
             command, work = fake.queues[kind].popleft()
-            if kind == "run" and command.worker.stage == DRAFT:
+            if kind == "run" and command.worker.side == DRAFT:
                 planner.drafted(command, [fake.draft(chunk, depth, draw) for chunk, depth in work], now)
             elif kind == "run":
                 advanced = planner.verified(command, [fake.cache.run(chunk) for chunk, _ in work], now)
@@ -140,9 +145,9 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
                 planner.failed(worker, now)
                 fakes[worker] = fakes[worker].die()
         for command in planner.plan(now):
-            fakes[(command if isinstance(command, Batch) else command.batch).worker].accept(command)
+            fakes[(command if isinstance(command, PoolBatch) else command.batch).worker].accept(command)
         for each in fakes:
-            assert len(each.batches) <= 2 and all(batch.rows <= planner.max_tokens for batch in each.computing)
+            assert len(each.batches) <= 2 and all(batch.rows <= planner.board.max_tokens for batch in each.computing)
             assert not (each.computing and each.shares_device_with and each.shares_device_with.computing)
 
     assert not (arriving or planner.requests or planner.waiting)
@@ -193,8 +198,8 @@ def test_a_full_ring_holds_records_back_and_loses_none():
 
 
 def test_a_measured_profile_needs_no_activity(tmp_path):
-    stage = StageProfile([(1, 0.01), (16, 0.02)], [(0, 1e-4), (1024, 1e-3)], 64)
-    PoolProfile("measured", stage, stage).write(tmp_path / "profile.json")
+    side = SideProfile([(1, 0.01), (16, 0.02)], [(0, 1e-4), (1024, 1e-3)], 64)
+    PoolProfile("measured", side, side).write(tmp_path / "profile.json")
     assert Simulation(PoolProfile.read(tmp_path / "profile.json"), Scenario((1, 1), 4)).run().rounds_per_second > 0
 
 
@@ -205,7 +210,7 @@ def test_the_simulator_charges_the_drivers_time():
 
 def test_the_depth_follows_the_load_and_the_contexts():
     def spec(seconds, key_seconds):  # bound by its weights up to 256 rows
-        return StageSpec(
+        return SideSpec(
             CostCurve([(1, seconds), (256, seconds), (512, 2 * seconds)]), None, 1, 1, None, 256, 1, 1, key_seconds
         )
 
@@ -218,7 +223,7 @@ def test_the_depth_follows_the_load_and_the_contexts():
 def test_a_probe_is_not_starved_on_a_shared_device():
     simulation = Simulation(PoolProfile.read(PAPER), Scenario((1, 1), 8, policy="colocated", new_tokens=200))
     planner, longest_lead = simulation.planner, 0
-    planner.depth, planner.probes = 0, 1
+    planner.board.depth, planner.board.probes = 0, 1
 
     def verified(*arguments, usual=planner.verified):
         nonlocal longest_lead
@@ -228,4 +233,4 @@ def test_a_probe_is_not_starved_on_a_shared_device():
 
     planner.verified = verified
     simulation.run()
-    assert planner.probes == 0 and longest_lead < 5
+    assert planner.board.probes == 0 and longest_lead < 5

@@ -9,7 +9,7 @@
 #include <string>
 #include <type_traits>
 
-#include "plan.h"
+#include "segments.h"
 
 #define CUDA_CHECK(call) ::outrider::check(call, #call)
 #define CUDA_REPORT(call) ::outrider::report(call, #call)

@@ -9,11 +9,11 @@ using namespace outrider;
 
 namespace {
 
-using Plan = std::vector<std::array<int64_t, 4>>;
+using SegmentRows = std::vector<std::array<int64_t, 4>>;
 
-std::vector<Segment> segments_of(const Plan& plan) {
+std::vector<Segment> segments_of(const SegmentRows& rows) {
   std::vector<Segment> segments;
-  for (const auto& [cache_block, host_block, first, tokens] : plan) segments.push_back({cache_block, host_block, first, tokens});
+  for (const auto& [cache_block, host_block, first, tokens] : rows) segments.push_back({cache_block, host_block, first, tokens});
   return segments;
 }
 
@@ -103,15 +103,15 @@ PYBIND11_MODULE(_dma, module) {
         return Endpoints{{planes, block_size, token_bytes}, reinterpret_cast<char*>(cache), reinterpret_cast<char*>(host),
                          cache_blocks, host_blocks};
       }))
-      .def("check", [](const Endpoints& ends, const Plan& plan) { check_plan(ends, segments_of(plan)); });
+      .def("check", [](const Endpoints& ends, const SegmentRows& rows) { check_segments(ends, segments_of(rows)); });
   py::class_<Queue>(module, "Queue")
       .def(py::init([](const Endpoints& ends, int device, bool use_kernel) {  // device -1 is the CPU
         auto link = [&](Direction way) { return device < 0 ? cpu_link(ends, way) : cuda_link(ends, way, device, use_kernel); };
         return std::make_unique<Queue>(ends, link(kToDevice), link(kToHost));
       }))
       .def("submit",
-           [](Queue& queue, int64_t ticket, bool to_host, const Plan& plan, int64_t window_bytes, uintptr_t stream) {
-             queue.submit(ticket, to_host ? kToHost : kToDevice, segments_of(plan), window_bytes, stream);
+           [](Queue& queue, int64_t ticket, bool to_host, const SegmentRows& rows, int64_t window_bytes, uintptr_t stream) {
+             queue.submit(ticket, to_host ? kToHost : kToDevice, segments_of(rows), window_bytes, stream);
            },
            py::call_guard<py::gil_scoped_release>())
       .def("take_finished",

@@ -15,11 +15,11 @@ double now() { return std::chrono::duration<double>(std::chrono::steady_clock::n
 
 }  // namespace
 
-void check_plan(const Endpoints& ends, const std::vector<Segment>& plan) {
-  for (const Segment& segment : plan) {
+void check_segments(const Endpoints& ends, const std::vector<Segment>& segments) {
+  for (const Segment& segment : segments) {
     auto check = [](const char* name, int64_t value, int64_t low, int64_t high) {
       if (value >= low && value <= high) return;
-      throw std::invalid_argument(std::string("the copy plan has ") + name + " " + std::to_string(value) +
+      throw std::invalid_argument(std::string("a segment of the copy has ") + name + " " + std::to_string(value) +
                                   ", outside " + std::to_string(low) + " to " + std::to_string(high));
     };
     check("cache block", segment.cache_block, 0, ends.cache_blocks - 1);
@@ -49,11 +49,11 @@ Queue::~Queue() {
   close(doorbell_);
 }
 
-void Queue::submit(int64_t ticket, Direction direction, std::vector<Segment> plan, int64_t window_bytes,
+void Queue::submit(int64_t ticket, Direction direction, std::vector<Segment> segments, int64_t window_bytes,
                    uintptr_t stream) {
-  check_plan(ends_, plan);
+  check_segments(ends_, segments);
   Lane& lane = lanes_.at(direction);
-  Job job{ticket, window_bytes, std::move(plan), lane.link->mark(stream)};
+  Job job{ticket, window_bytes, std::move(segments), lane.link->mark(stream)};
   std::lock_guard lock(mutex_);
   lane.jobs.push_back(std::move(job));
   lane.wake.notify_one();
@@ -99,7 +99,7 @@ void Queue::run(Link& link, const Job& job) {
   job.wait_for_compute();
   std::vector<Run> window;
   int64_t bytes = 0;
-  for (const Segment& segment : job.plan) {
+  for (const Segment& segment : job.segments) {
     if (job.window_bytes && bytes && bytes + geometry.bytes(segment.tokens) > job.window_bytes) {
       link.copy(std::exchange(window, {}));
       bytes = 0;

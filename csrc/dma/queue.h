@@ -13,7 +13,7 @@
 namespace outrider {
 
 // Throws std::invalid_argument unless every segment lies inside both sides.
-void check_plan(const Endpoints& ends, const std::vector<Segment>& plan);
+void check_segments(const Endpoints& ends, const std::vector<Segment>& segments);
 
 class Queue {
  public:
@@ -28,7 +28,7 @@ class Queue {
 
   // The copy runs after the work now on `stream`, and after earlier copies in its direction.
   // At most `window_bytes` (or one block) are with the device at a time; 0 is no bound.
-  void submit(int64_t ticket, Direction direction, std::vector<Segment> plan, int64_t window_bytes, uintptr_t stream);
+  void submit(int64_t ticket, Direction direction, std::vector<Segment> segments, int64_t window_bytes, uintptr_t stream);
   // The copies finished since the last call. Throws once any has failed.
   std::vector<Finished> take_finished();
   // Readable when take_finished has news.
@@ -37,7 +37,7 @@ class Queue {
  private:
   struct Job {
     int64_t ticket, window_bytes;
-    std::vector<Segment> plan;
+    std::vector<Segment> segments;
     std::function<void()> wait_for_compute;
   };
   struct Lane {

@@ -21,17 +21,17 @@ _MOST_COMPILING = 32
 
 
 @dataclass(eq=False)
-class _Reader:
-    """One caller's wait for its requests. The inbox is unbounded, so a slow reader stalls nobody."""
+class _Listener:
+    """One caller's wait for its requests. The inbox is unbounded, so a slow listener stalls nobody."""
 
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     inbox: asyncio.Queue[tuple[Request, Event]] = field(default_factory=asyncio.Queue)
     aborted: bool = False
 
 
-def _put_all(events: list[tuple[_Reader, Request, Event]]) -> None:
-    for reader, request, event in events:
-        reader.inbox.put_nowait((request, event))
+def _put_all(events: list[tuple[_Listener, Request, Event]]) -> None:
+    for listener, request, event in events:
+        listener.inbox.put_nowait((request, event))
 
 
 def _may_compile(prompts: Sequence[Prompt], params: SamplingParams | None) -> bool:
@@ -46,8 +46,8 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._readers: dict[Request, _Reader] = {}
-        self._named: dict[str, _Reader] = {}  # from before tokenising, so that no abort comes too early
+        self._listeners: dict[Request, _Listener] = {}
+        self._named: dict[str, _Listener] = {}  # from before tokenising, so that no abort comes too early
         self._compiling = ThreadPoolExecutor(_MOST_COMPILING)  # slow grammars must not fill the loop's own threads
         self._thread = EngineThread(EngineOptions.from_keywords(model=model, **options), self._deliver)
         self._frontend = self._thread.frontend
@@ -65,46 +65,46 @@ class AsyncLLM:
         """On the engine's thread: wakes each event loop once a step, however many streams it has."""
         by_loop = defaultdict(list)
         for request, event in events:
-            if reader := self._readers.get(request):
-                by_loop[reader.loop].append((reader, request, event))
+            if listener := self._listeners.get(request):
+                by_loop[listener.loop].append((listener, request, event))
         for loop, its_events in by_loop.items():
-            with suppress(RuntimeError):  # the loop has closed, and its readers with it
+            with suppress(RuntimeError):  # the loop has closed, and its listeners with it
                 loop.call_soon_threadsafe(_put_all, its_events)
 
     async def _updates(
         self, prompts: Sequence[Prompt], params: SamplingParams | None, request_id: str | None, stream: bool
     ) -> AsyncGenerator[tuple[int, RequestOutput]]:
         def prepare() -> dict[Request, int]:
-            requests = (self._frontend.prepare(prompt, params, request_id, caller=reader) for prompt in prompts)
+            requests = (self._frontend.prepare(prompt, params, request_id, caller=listener) for prompt in prompts)
             return {request: index for index, request in enumerate(requests)}
 
         check_not_forked(self._thread.owner)
         if isinstance(prompts, str) or not isinstance(prompts, Sequence):
             raise ValueError(f"prompts must be a list, not {shown(prompts)}")
         params = params.clone() if isinstance(params, SamplingParams) else params  # before the caller can go on
-        reader, threads = _Reader(), self._compiling if _may_compile(prompts, params) else None
+        listener, threads = _Listener(), self._compiling if _may_compile(prompts, params) else None
         unfinished: dict[Request, int] = {}
-        named = isinstance(request_id, str) and self._named.setdefault(request_id, reader) is reader
+        named = isinstance(request_id, str) and self._named.setdefault(request_id, listener) is listener
         try:
-            unfinished = await reader.loop.run_in_executor(threads, prepare)
+            unfinished = await listener.loop.run_in_executor(threads, prepare)
             for request in unfinished:
-                self._readers[request] = reader
+                self._listeners[request] = listener
                 self._thread.submit(request, stream)
-                if reader.aborted:
+                if listener.aborted:
                     self._thread.abort(request)
             while unfinished:
-                request, event = await reader.inbox.get()
+                request, event = await listener.inbox.get()
                 if isinstance(event, EngineError):
                     raise EngineError(str(event))
                 position = unfinished[request]
                 if event.finished:
-                    del unfinished[request], self._readers[request]
+                    del unfinished[request], self._listeners[request]
                 yield position, event
         finally:
             if named:
                 del self._named[str(request_id)]
             for request in unfinished:
-                self._readers.pop(request, None)
+                self._listeners.pop(request, None)
                 self._thread.abort(request)
 
     async def stream(
@@ -135,9 +135,9 @@ class AsyncLLM:
         return [results[index] for index in sorted(results)]
 
     async def abort(self, request_id: str) -> None:
-        """The request's reader gets a last update, with `finish_reason` abort. An unknown id is ignored."""
-        if reader := self._named.get(request_id):
-            reader.aborted = True
+        """The request's listener gets a last update, with `finish_reason` abort. An unknown id is ignored."""
+        if listener := self._named.get(request_id):
+            listener.aborted = True
         if request := self._thread.find(request_id):
             self._thread.abort(request)
 

@@ -33,7 +33,7 @@ from runtime.garbage import give_memory_back, no_collection
 from runtime.kernels.cores import keep_forks_working
 from runtime.model.config import ModelConfig
 from runtime.model.mtp import describe_mtp
-from runtime.model.updates import Source, Updates
+from runtime.model.updates import NewWeights, Updates
 
 logger = logging.getLogger(__name__)
 
@@ -317,7 +317,7 @@ class Frontend:
         except BaseException as error:
             self._fail(error)
 
-    def update_weights(self, source: Source) -> None:
+    def update_weights(self, source: NewWeights) -> None:
         self._refuse_if_running("update_weights")
         if self.emulated:
             raise ValueError("an emulated card has no weights to update")

@@ -89,7 +89,7 @@ def _raise_if_failed(result: RequestOutput) -> None:
 
 
 @dataclass(frozen=True)
-class Limits:
+class CallLimits:
     body_bytes: int
     sequences: int  # in the queue: a call counts as its prompts times `n`, until it has been answered
     logprobs: int  # in one call's reply
@@ -103,7 +103,7 @@ def _exit_now(received: signal.Signals) -> NoReturn:
 
 
 class Server:
-    def __init__(self, llm: AsyncLLM, model: str, api_key: str | None, limits: Limits) -> None:
+    def __init__(self, llm: AsyncLLM, model: str, api_key: str | None, limits: CallLimits) -> None:
         self._llm, self._frontend, self._model, self._api_key = llm, llm._frontend, model, api_key
         self._max_sequences, self._max_logprobs, self._sequences = limits.sequences, limits.logprobs, 0
         self._metrics, self._started = Metrics(self._frontend), int(time.time())

@@ -16,7 +16,7 @@ from runtime.api.frontend import Frontend, Prompt
 from runtime.api.outputs import RequestOutput
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import SamplingParams, as_list, check_integer, shown
-from runtime.model.updates import Source
+from runtime.model.updates import NewWeights
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None
 ShowsProgress = bool | Callable[..., Any] | None
@@ -161,7 +161,7 @@ class LLM:
         self._frontend.renew([])
         return True
 
-    def update_weights(self, source: Source) -> None:
+    def update_weights(self, source: NewWeights) -> None:
         """From a checkpoint's folder, or (name, tensor) pairs under transformers' names: all of them, or some.
 
         It empties the prefix cache. If any tensor is refused, none is changed.

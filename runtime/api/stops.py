@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 
-class Stop(NamedTuple):
+class FoundStop(NamedTuple):
     string: str
     beyond: int  # the characters that came after it
 
@@ -15,7 +15,7 @@ class StopFinder:
         self._stops = tuple(sorted(stops))
         self.begun = ""  # the text's longest ending that could grow into a stop string
 
-    def add(self, new: str, armed: bool) -> Stop | None:
+    def add(self, new: str, armed: bool) -> FoundStop | None:
         """If `armed`, gives the stop string that starts earliest, of those that end within `new`."""
         text, old = self.begun + new, len(self.begun)
         first = next((start for start in range(len(text)) if self._could_grow(text[start:])), len(text))
@@ -24,7 +24,7 @@ class StopFinder:
             return None
         starts = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops)
         start, stop = min((start, stop) for start, stop in starts if start >= 0)
-        return Stop(stop, len(text) - start - len(stop))
+        return FoundStop(stop, len(text) - start - len(stop))
 
     def _could_grow(self, ending: str) -> bool:
         following = bisect_right(self._stops, ending)

@@ -1,8 +1,7 @@
 """Which tokens a sequence may draw next. A mask depends only on the output before it, so every mode has the same."""
 
-from collections import defaultdict
+from collections import abc, defaultdict
 from collections.abc import Iterable
-from collections.abc import Sequence as Items
 from copy import copy
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,9 +18,9 @@ class ConstraintSpec(NamedTuple):
 
     vocab_size: int
     allowed: bytes | None = None  # a mask for every position
-    bad_words: Items[Items[int]] = ()  # runs of tokens whose last may not follow the others
+    bad_words: abc.Sequence[abc.Sequence[int]] = ()  # runs of tokens whose last may not follow the others
     grammar: str | None = None  # in llguidance's format
-    endings: Items[int] = ()  # the tokens that end a grammar's text
+    endings: abc.Sequence[int] = ()  # the tokens that end a grammar's text
     least_tokens: int = 0  # before an ending, for as long as the grammar can go on
 
 
@@ -61,7 +60,7 @@ class Output(NamedTuple):
 class _GrammarState:
     """A matcher that follows one output, and goes back when drafts are rejected."""
 
-    def __init__(self, compiled: "LLMatcher", endings: Items[int]) -> None:
+    def __init__(self, compiled: "LLMatcher", endings: abc.Sequence[int]) -> None:
         self._compiled, self._endings = compiled, frozenset(endings)
         self._matcher: LLMatcher | None = None
         self._read: list[int] = []

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Record:
+class TrackRecord:
     """How much more often than expected one kind of opinion has been right, of late."""
 
     __slots__ = ("_weight", "surplus")
@@ -20,7 +20,7 @@ class Record:
 class Opinion(NamedTuple):
     token: int
     expected: float  # its chance of being right, before the record is heard
-    record: Record
+    record: TrackRecord
 
     @property
     def chance(self) -> float:

@@ -4,7 +4,7 @@ from bisect import bisect
 from collections import defaultdict
 from typing import NamedTuple
 
-from runtime.engine.guesses import Guess, Opinion, Record
+from runtime.engine.guesses import Guess, Opinion, TrackRecord
 from runtime.engine.lookup import LONGEST_MATCH
 from runtime.engine.sequence import Sequence
 from runtime.model.chunk import Chunk, Drafts, Draws, RoundResult
@@ -26,7 +26,7 @@ class Hint(NamedTuple):
 class Judge:
     def __init__(self, looks_up: bool = True) -> None:
         self.looks_up = looks_up
-        self._records: dict[tuple[object, ...], Record] = defaultdict(Record)
+        self._records: dict[tuple[object, ...], TrackRecord] = defaultdict(TrackRecord)
         self._right = self._checked = 0
 
     def hint(self, sequence: Sequence) -> Hint | None:

@@ -1,7 +1,7 @@
 """Lookahead admission (Spexis 5.2): delay a request when admitting it now would only lead to evictions."""
 
 import math
-from collections.abc import Sequence as Items
+from collections import abc
 from functools import lru_cache
 
 import numpy as np
@@ -33,7 +33,7 @@ def progress(stages: int, theta: float) -> Floats:
     return at_least[:, :-1] - at_least[:, 1:]
 
 
-def expected_memory(requests: Items[tuple[int, int, int, float]], stages: int, theta: float) -> Floats:
+def expected_memory(requests: abc.Sequence[tuple[int, int, int, float]], stages: int, theta: float) -> Floats:
     """The tokens of KV that requests hold after 0 to HORIZON ticks.
 
     Each is (length, tokens to max_tokens, a predicted bound on its remaining tokens, that prediction's precision).

@@ -1,7 +1,7 @@
 """A batch's masks. They are made once its forward has been submitted, and reach the device in time for sampling."""
 
+from collections import abc
 from collections.abc import Iterable
-from collections.abc import Sequence as Items
 
 from runtime.engine.scheduler import Work
 from runtime.engine.sequence import Sequence
@@ -27,7 +27,7 @@ def masks_for(ticket: int, work: Iterable[Work]) -> MasksFor:
     return MasksFor(ticket, Masks(chosen, list(distinct)))
 
 
-def forced_tokens_pay(drawing: Items[Sequence]) -> bool:
+def forced_tokens_pay(drawing: abc.Sequence[Sequence]) -> bool:
     """Whether to wait for these sequences' draws, in place of planning ahead, so that forced tokens can be drafts.
 
     The first forced token of each is the one that is being drawn.

@@ -1,7 +1,7 @@
 """What is noted of each run beside its tokens: the timeline, replaced helpers, and hidden states for training."""
 
+from collections import abc
 from collections.abc import Callable
-from collections.abc import Sequence as Items
 from typing import NamedTuple
 
 from runtime.engine.protocol import EngineStats
@@ -12,14 +12,14 @@ from runtime.executor.commands import Drafted, Ran, Run, Verified
 
 class Tap(NamedTuple):
     layer: int
-    receive: Callable[[Items[Work], bytes], None]  # the stream that entered that layer, [rows, hidden_size]
+    receive: Callable[[abc.Sequence[Work], bytes], None]  # the stream that entered that layer, [rows, hidden_size]
 
 
 class Observer:
     def __init__(self, stats: EngineStats, trace: Trace, stages: int, token_bytes: int, tap: Tap | None) -> None:
         self._stats, self._trace, self._stages, self._token_bytes, self._tap = stats, trace, stages, token_bytes, tap
 
-    def ran(self, work: Items[Work], run: Run, ran: Ran) -> None:
+    def ran(self, work: abc.Sequence[Work], run: Run, ran: Ran) -> None:
         self._stats.worker_restarts += ran.dma_restarts
         self._stats.busy_s += ran.busy_seconds / self._stages
         if self._tap and ran.tapped:
@@ -39,7 +39,7 @@ class Observer:
     def _track(self, stage: int) -> str:
         return f"stage {stage}" if self._stages > 1 else "compute"
 
-    def _draw(self, work: Items[Work], run: Run, ran: Ran) -> None:
+    def _draw(self, work: abc.Sequence[Work], run: Run, ran: Ran) -> None:
         trace, track = self._trace, self._track(ran.stage)
         moves = {move.ticket: move for move in run.swaps}
         for moved in ran.swaps:

@@ -1,6 +1,6 @@
 """What `api/` needs of an engine, whether it is one device, a pipeline or a pool."""
 
-from collections.abc import Sequence as Items
+from collections import abc
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -37,7 +37,7 @@ class Engine(Protocol):
     def remove(self, sequence: Sequence) -> None:
         """Drops a sequence that was ended from outside, by an abort or a stop string."""
 
-    def renew(self, changed: Items[str]) -> None:
+    def renew(self, changed: abc.Sequence[str]) -> None:
         """Empties the prefix cache, and has every worker take any `changed` tensors. It must hold no sequence."""
 
     def close(self) -> None: ...

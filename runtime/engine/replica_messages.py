@@ -1,6 +1,6 @@
 """What passes between the front and a replica. Each keeps its own copy of a sequence, under one number."""
 
-from collections.abc import Sequence as Items
+from collections import abc
 from typing import NamedTuple
 
 from runtime.engine.constraints import Constraint, ConstraintSpec
@@ -127,7 +127,7 @@ class Span(NamedTuple):
 class Progress(NamedTuple):
     """One step of the replica's engine."""
 
-    updates: Items[Update]
+    updates: abc.Sequence[Update]
     stats: EngineStats
-    spans: Items[Span]
+    spans: abc.Sequence[Span]
     kv_usage: float

@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections import deque
-from collections.abc import Sequence as Items
+from collections import abc, deque
 from dataclasses import fields
 
 from runtime.engine.protocol import EngineStats
@@ -96,7 +95,7 @@ class ReplicaEngine:
                 else:
                     replica.up = True
 
-    def renew(self, changed: Items[str]) -> None:
+    def renew(self, changed: abc.Sequence[str]) -> None:
         self._take_news()
         for replica in self.router.replicas:
             replica.prefixes.clear()

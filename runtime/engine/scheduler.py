@@ -1,7 +1,7 @@
 """Continuous batching over one block pool. Integers only: no tensors, clock or I/O.
 
 There are no phases. Each sequence has a computed count that chases its token count, and a step spends a
-token budget on closing the gaps. A schedule counts as computed once issued: every
+token budget on closing the gaps. A plan counts as computed once issued: every
 stage runs its work in order, so later work may read, or reuse the blocks of, work still in flight.
 """
 
@@ -27,6 +27,10 @@ class Work(NamedTuple):
     @property
     def stale(self) -> bool:
         return self.epoch != self.sequence.epoch
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.chunk.start >= self.sequence.prompt_len
 
 
 def share_budget(gaps: dict[Sequence, int], budget: int) -> dict[Sequence, int]:
@@ -95,25 +99,34 @@ class Scheduler:
         """
         if self.lookahead:
             self.lookahead.tick()
-        gaps: dict[Sequence, int] = {}
-        places, preemptions = most_draws or self.max_seqs, self.stats.preemptions
-        for sequence in self.running:  # preemption takes from the list's end, so never one already planned
-            tokens = len(sequence.tokens) + (sequence in expecting)
-            gap = tokens - sequence.tables[self.pool].computed
-            may_draw = gap <= self.max_tokens
-            if gap and (places or not may_draw) and self._make_room(sequence, min(tokens, sequence.max_len - 1)):
-                gaps[sequence] = gap
-                places -= may_draw
+        preemptions = self.stats.preemptions
+        gaps = self._gaps_of_running(most_draws or self.max_seqs, expecting)
         if self.stats.preemptions == preemptions:
             self._admit(gaps, most_draws)
         budget = self.max_tokens
         if prompt_budget and (backlog := sum(gap for gap in gaps.values() if gap > SHORT_PROMPT)):
-            budget = min(budget, sum(gaps.values()) - backlog + prompt_budget(backlog))
+            short_gaps = sum(gaps.values()) - backlog
+            budget = min(budget, short_gaps + prompt_budget(backlog))
         plan = share_budget(gaps, budget)
-        for sequence in [each for each, count in plan.items() if count > 1]:
-            table = sequence.tables[self.pool]
-            plan[sequence] = table.chunk_end(table.computed + plan[sequence]) - table.computed
+        for sequence, count in plan.items():
+            if count > 1:  # a recurrent state is saved only between chunks, so this one may end sooner
+                table = sequence.tables[self.pool]
+                plan[sequence] = table.chunk_end(table.computed + count) - table.computed
         return plan
+
+    def _gaps_of_running(self, places: int, expecting: Container[Sequence]) -> dict[Sequence, int]:
+        """The tokens that each has yet to compute, with blocks for them. At most `places` of them will draw."""
+        gaps = {}
+        for sequence in self.running:  # preemption takes from the list's end, so never one already planned
+            tokens = len(sequence.tokens) + (sequence in expecting)
+            gap = tokens - sequence.tables[self.pool].computed
+            may_draw = gap <= self.max_tokens
+            if not gap or (may_draw and not places):
+                continue
+            if self._make_room(sequence, min(tokens, sequence.max_len - 1)):
+                gaps[sequence] = gap
+                places -= may_draw
+        return gaps
 
     def add_forced(self, plan: dict[Sequence, int]) -> None:
         """Lengthens the tails and the plan by the tokens that grammars force. They too take only what is spare."""
@@ -130,10 +143,12 @@ class Scheduler:
 
     def may_draft(self, sequences: Iterable[Sequence]) -> list[Sequence]:
         """Those that are decoding. None while swaps wait, since a drafter may use the blocks that they move."""
-        decoding = (
-            each for each in sequences if each.tables[self.pool].computed == each.committed - 1 >= each.prompt_len
-        )
-        return [] if self.has_swaps else [sequence for sequence in decoding if not sequence.tail]
+        return [] if self.has_swaps else [sequence for sequence in sequences if self._awaits_a_round(sequence)]
+
+    def _awaits_a_round(self, sequence: Sequence) -> bool:
+        """It is past its prompt, and all but its last token has KV."""
+        computed = sequence.tables[self.pool].computed
+        return computed == sequence.committed - 1 and computed >= sequence.prompt_len and not sequence.tail
 
     def allow_drafts(self, wanted: dict[Sequence, int], rows: int) -> dict[Sequence, int]:
         """How many drafts each may add to a batch of `rows`. Drafts take only spare budget and spare blocks."""
@@ -149,7 +164,8 @@ class Scheduler:
         work = []
         for sequence, count in plan.items():
             table = sequence.tables[self.pool]
-            work.append(Work(sequence, sequence.epoch, sequence.chunk(table.computed, table.computed + count, table)))
+            chunk = sequence.chunk(table.computed, table.computed + count, table)
+            work.append(Work(sequence, sequence.epoch, chunk))
             table.computed += count
             self.pool.publish(table, sequence.hashes(self.pool.block_size))
         self.pool.chunks_sent(sequence.tables[self.pool] for sequence in plan)

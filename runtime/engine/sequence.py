@@ -2,8 +2,8 @@
 
 import math
 import operator
+from collections import abc
 from collections.abc import Collection, Hashable
-from collections.abc import Sequence as Items
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -99,11 +99,13 @@ class Sequence:
 
     def chunk(self, start: int, end: int, table: BlockTable) -> Chunk:
         """The work for positions [start, end), which must then run. It samples from the last committed token on."""
-        first_sampled, rule = start if start >= self.committed else self.committed - 1, self.rule
+        rule = self.rule
+        first_sampled = start if start >= self.committed else self.committed - 1
         sampled = end - first_sampled if end > first_sampled else 0
-        history: Items[int] = ()
+        history: abc.Sequence[int] = ()
         if sampled and self.penalised:
-            history, table.told = self.tokens[table.told : start], end
+            history = self.tokens[table.told : start]
+            table.told = end
         state = table.state_for(start, end)
         if rule.prompt_logprobs is None:
             return Chunk(self.tokens[start:end], start, table.blocks, sampled, rule, history, (), 0, state)
@@ -141,15 +143,18 @@ class Sequence:
                 break
         if position == first:
             return True
-        self.committed, self.last_verdict = position, (drafted, agreed)
+        self.committed = position
+        self.last_verdict = drafted, agreed
+        # Each token gained was an accepted draft, except perhaps the last.
+        gained = position - first
         counts.rounds += first < drafted_until
-        counts.verified_drafts += position - first - (not drafted)
-        counts.accepted_tokens += position - first - (not agreed)
+        counts.verified_drafts += gained if drafted else gained - 1
+        counts.accepted_tokens += gained if agreed else gained - 1
         if draws.scores:
-            self.scores += draws.scores[: position - first]
+            self.scores += draws.scores[:gained]
         return agreed or not drafted
 
-    def _score_prompt(self, scores: Items[TokenScore], scored_from: int) -> bool:
+    def _score_prompt(self, scores: abc.Sequence[TokenScore], scored_from: int) -> bool:
         """False if one is not a number."""
         for score in scores[len(self.prompt_scores) + 1 - scored_from :]:
             if math.isnan(score.logprob):
@@ -177,7 +182,7 @@ class Sequence:
         most = min(MOST_FORCED, self.max_len - 1 - position)
         return self.constraint.forced(self._output(position))[:most] if self.constraint and most > 0 else []
 
-    def propose(self, drafts: Items[int]) -> None:
+    def propose(self, drafts: abc.Sequence[int]) -> None:
         self.tokens += drafts
         self.speculation.draft_tokens += len(drafts)
 

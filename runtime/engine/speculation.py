@@ -1,9 +1,8 @@
 """Rounds of drafts, for any engine whose scheduler plans forwards: how deep, for whom, and what was learnt."""
 
 import math
-from collections import Counter
+from collections import Counter, abc
 from collections.abc import Collection, Iterable
-from collections.abc import Sequence as Items
 from typing import NamedTuple
 
 from runtime.engine.depth import DepthController, Terms
@@ -105,7 +104,7 @@ class Speculator:
             if not (asking and self._stepwise):
                 return total_seconds
 
-    def _worth_a_forward(self, sequences: Items[Sequence], rows: int, token_seconds: float) -> list[Sequence]:
+    def _worth_a_forward(self, sequences: abc.Sequence[Sequence], rows: int, token_seconds: float) -> list[Sequence]:
         chances = {sequence: sequence.chances()[-1] for sequence in sequences}
         ranked = sorted(chances, key=chances.__getitem__, reverse=True)
         return ranked[: self._controller.worth_a_forward([chances[each] for each in ranked], rows, token_seconds)]
@@ -124,7 +123,7 @@ class Speculator:
         if isinstance(self.depth, DepthController) and caught_up and seconds and any(drafting.depths):
             self.depth.observe_drafting(len(drafting.chunks), seconds / max(drafting.depths))
 
-    def learn_forward(self, chunks: Items[Chunk], seconds: float) -> None:
+    def learn_forward(self, chunks: abc.Sequence[Chunk], seconds: float) -> None:
         """Call it once the judge has verified the chunks."""
         counts, rows = self.judge.take_counts(), sum(len(chunk.tokens) for chunk in chunks)
         if isinstance(self.depth, DepthController):

@@ -1,8 +1,7 @@
-"""The engine for one stage, whole or in shards: schedule, draft if that pays, run one forward, verify."""
+"""The engine for one stage, whole or in shards: plan, draft if that pays, run one forward, verify."""
 
 import itertools
-from collections import deque
-from collections.abc import Sequence as Items
+from collections import abc, deque
 from typing import NamedTuple
 
 from runtime.engine.masking import forced_tokens_pay, masks_for, needs_masks
@@ -13,6 +12,7 @@ from runtime.engine.sequence import Sequence
 from runtime.engine.speculation import Choice, Speculator
 from runtime.executor.commands import Event, Executor, Ran, Refill, Run
 from runtime.executor.processes.supervisor import Lost
+from runtime.model.chunk import Draws
 
 
 class _Step(NamedTuple):
@@ -34,13 +34,21 @@ class StepEngine:
         description: str,
         counts_ticks: bool,
     ) -> None:
-        self.executor, self.scheduler, self.speculator, self._observer = executor, scheduler, speculator, observer
-        self.stats, self.description, self._counts_ticks = scheduler.stats, description, counts_ticks
-        self.capacity, self.concurrency = scheduler.capacity, scheduler.max_seqs
-        self.overlap = executor.asynchronous  # the next step is scheduled while this one runs
+        self.executor = executor
+        self.scheduler = scheduler
+        self.speculator = speculator
+        self.description = description
+        self.stats = scheduler.stats
+        self.capacity = scheduler.capacity
+        self.concurrency = scheduler.max_seqs
+        self.overlap = executor.asynchronous  # the next step is planned while this one runs
+        self._observer = observer
+        self._counts_ticks = counts_ticks
+        self._rounds: WholeRounds | None = None
+        if speculator and executor.loaded.most_in_a_round:
+            self._rounds = WholeRounds(executor, scheduler, speculator, observer)
+        # At most one of these two is in flight.
         self._in_flight: _Step | None = None
-        has_rounds = executor.loaded.most_in_a_round
-        self._rounds = WholeRounds(executor, scheduler, speculator, observer) if speculator and has_rounds else None
         self._round_in_flight: Launched | None = None
         self._put_off: Choice | None = None  # until what is in flight has been collected
         self._events: deque[Event] = deque()
@@ -57,41 +65,57 @@ class StepEngine:
         self.scheduler.remove(sequence)
 
     def step(self) -> list[Sequence]:
-        choice = self._put_off or (self.speculator.choose(self.scheduler.running) if self.speculator else Choice())
-        self._put_off = None
+        choice = self._choose()
         if self._rounds and not self._in_flight:
             unread = self._round_in_flight
             self._round_in_flight = self._rounds.launch(choice, unread)
             if unread:
-                self._put_off = None if self._round_in_flight else choice
+                if not self._round_in_flight:
+                    self._put_off = choice
                 return self._rounds.collect(unread)
             if self._round_in_flight:
                 return []
         return self._step_in_parts(choice)
 
+    def _choose(self) -> Choice:
+        """How deep to draft. A choice may be a probe that has been saved up for, so none is dropped."""
+        put_off, self._put_off = self._put_off, None
+        if put_off:
+            return put_off
+        return self.speculator.choose(self.scheduler.running) if self.speculator else Choice()
+
     def _step_in_parts(self, choice: Choice) -> list[Sequence]:
         previous, self._in_flight = self._in_flight, None
-        # Drafts need the tokens that are still on the device, and a preempted sequence would lose its own.
-        if previous and (choice.depth or self.scheduler.would_preempt() or forced_tokens_pay(self.scheduler.running)):
+        if previous and self._needs_the_draws(choice):
             self._put_off = choice
             return self._collect(previous)
         step = self._launch(choice, follows=previous is not None)
-        if step and self.overlap and not choice.depth and not step.verifies_drafts:
-            self._in_flight = step
-            advanced = self._collect(previous) if previous else []
-            if self._in_flight:
-                self._send_masks(step)
-                self._stand_in_for_draws(step)
-            return advanced
-        if step:
+        if step is None:
+            return self._collect(previous) if previous else self._idle()
+        if self.overlap and not choice.depth and not step.verifies_drafts:
+            return self._leave_in_flight(step, previous)
+        self._send_masks(step)
+        return self._collect(step)
+
+    def _needs_the_draws(self, choice: Choice) -> bool:
+        """Those still on the device. Drafts build on them, and a preempted sequence would lose its own."""
+        return bool(choice.depth) or self.scheduler.would_preempt() or forced_tokens_pay(self.scheduler.running)
+
+    def _leave_in_flight(self, step: _Step, previous: _Step | None) -> list[Sequence]:
+        self._in_flight = step
+        advanced = self._collect(previous) if previous else []
+        if self._in_flight:  # unless the ranks were lost meanwhile
             self._send_masks(step)
-        if finished := step or previous:
-            return self._collect(finished)
+            self._stand_in_for_draws(step)
+        return advanced
+
+    def _idle(self) -> list[Sequence]:
         if any(isinstance(event, Lost) for event in self.executor.collect(wait=False)):
             self._lose_all()
         return []
 
     def _launch(self, choice: Choice, follows: bool) -> _Step | None:
+        """`follows` is whether the step before is still in flight."""
         if not (plan := self.scheduler.plan()):
             return None
         if not follows:
@@ -99,11 +123,11 @@ class StepEngine:
         if self.speculator:
             self.speculator.add_drafts(self.scheduler, plan, choice)
         work = self.scheduler.issue(plan)
-        swaps, chunks = self.scheduler.take_swaps(), [item.chunk for item in work]
-        run = Run(next(self._tickets), swaps, chunks, follows, masked=needs_masks(work))
+        chunks = [item.chunk for item in work]
+        run = Run(next(self._tickets), self.scheduler.take_swaps(), chunks, follows, masked=needs_masks(work))
         self.executor.submit(run)
-        if self._counts_ticks:
-            self.stats.ticks += any(chunk.start >= sequence.prompt_len for sequence, _, chunk in work)
+        if self._counts_ticks and any(item.is_decoding for item in work):
+            self.stats.ticks += 1
         return _Step(work, run)
 
     def _send_masks(self, step: _Step) -> None:
@@ -112,7 +136,7 @@ class StepEngine:
             self.executor.submit(masks_for(step.run.ticket, step.work))
 
     def _stand_in_for_draws(self, step: _Step) -> None:
-        """Gives each sequence its unread draw as a tail, so that the next step can be scheduled now."""
+        """Gives each sequence its unread draw as a tail, so that the next step can be planned now."""
         sampling = [item for item in step.work if item.chunk.sampled]
         for reference, item in enumerate(sampling, -len(sampling)):
             if not item.stale and item.sequence.room > 0:
@@ -120,7 +144,8 @@ class StepEngine:
 
     def _next_answer(self) -> Ran | Lost:
         while True:
-            self._events += [] if self._events else self.executor.collect()
+            if not self._events:
+                self._events += self.executor.collect()
             if isinstance(event := self._events.popleft(), Ran | Lost):
                 return event
 
@@ -135,24 +160,31 @@ class StepEngine:
             self._lose_all()
             return []
         assert isinstance(ran, Ran) and ran.ticket == step.run.ticket
-        advanced, verify = [], self.speculator.judge.verify if self.speculator else Sequence.verify
-        for (sequence, epoch, chunk), draws in zip(step.work, ran.draws.by_chunk(step.run.chunks), strict=True):
-            if epoch != sequence.epoch:
-                continue
-            before = sequence.committed
-            if chunk.sampled == 1:  # any tail is this very draw's stand-in, whose KV is already being computed
-                del sequence.tokens[before:]
-            verify(sequence, chunk, draws)
-            if sequence.committed > before or sequence.finish_reason:
-                advanced.append(sequence)
-            if sequence.finish_reason:
-                self.scheduler.remove(sequence)
+        advanced = []
+        for item, draws in zip(step.work, ran.draws.by_chunk(step.run.chunks), strict=True):
+            if not item.stale and self._commit(item, draws):
+                advanced.append(item.sequence)
         self._observer.ran(step.work, step.run, ran)
         if self.speculator:
             self.speculator.learn_forward(step.run.chunks, ran.seconds)
         return advanced
 
-    def renew(self, changed: Items[str]) -> None:
+    def _commit(self, item: Work, draws: Draws) -> bool:
+        """Whether the sequence gained tokens, or ended."""
+        sequence, _, chunk = item
+        before = sequence.committed
+        if chunk.sampled == 1:  # any tail is this very draw's stand-in, whose KV is already being computed
+            del sequence.tokens[before:]
+        if self.speculator:
+            self.speculator.judge.verify(sequence, chunk, draws)
+        else:
+            sequence.verify(chunk, draws)
+        if sequence.finish_reason:
+            self.scheduler.remove(sequence)
+            return True
+        return sequence.committed > before
+
+    def renew(self, changed: abc.Sequence[str]) -> None:
         self.scheduler.pool.forget_prefixes()
         if self.speculator:
             self.speculator.forget_prefixes()

@@ -58,10 +58,12 @@ class SwappingScheduler(Scheduler):
             self.host.release(self._extents.popitem()[1])
 
     def _swap(self, to_host: bool, extent: Extent, table: BlockTable, start: int, end: int) -> None:
-        self._swaps.append(Move(next(self._tickets), to_host, self.host.plan(extent, table, start, end)))
+        self._swaps.append(Move(next(self._tickets), to_host, self.host.segments(extent, table, start, end)))
         moved = self.host.copied_tokens(start, end) * self.token_bytes
-        self.stats.d2h_bytes += moved * to_host
-        self.stats.h2d_bytes += moved * (not to_host)
+        if to_host:
+            self.stats.d2h_bytes += moved
+        else:
+            self.stats.h2d_bytes += moved
 
     def _started(self, sequence: Sequence) -> None:
         extent, table = self._extents.get(sequence), sequence.tables[self.pool]

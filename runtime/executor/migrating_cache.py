@@ -10,7 +10,7 @@ from torch import Tensor
 
 from runtime.executor.commands import Move
 from runtime.executor.copier import WINDOW_BYTES, Copier
-from runtime.paged_kv.extents import Extent, plan_copy
+from runtime.paged_kv.extents import Extent, segments_of
 from runtime.paged_kv.host_store import HostStore
 
 
@@ -78,9 +78,9 @@ class MigratingCache:
         if self._copier is None:
             raise ValueError("the cache is closed")
         layout, ticket = self.store.layout, next(self._tickets)
-        plan = plan_copy(extent, blocks, start, end, layout.block_size)
+        segments = segments_of(extent, blocks, start, end, layout.block_size)
         window_bytes = self.d2h_window_bytes if to_host else self.h2d_window_bytes
-        self._copier.submit(Move(ticket, to_host, plan), window_bytes or 0)
+        self._copier.submit(Move(ticket, to_host, segments), window_bytes or 0)
         copy = Copy(max(0, end - start) * layout.token_bytes, max(start, end), _cache=self)
         extent.copies += 1
         self.store.in_flight[extent] = copy.wait

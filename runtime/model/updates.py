@@ -23,7 +23,7 @@ from runtime.model.tensors import is_stacked, own_name, stored_tensors
 from runtime.model.weights import update_file
 
 Named = Iterable[tuple[str, Tensor]]
-Source = str | os.PathLike[str] | Named | Mapping[str, Tensor]
+NewWeights = str | os.PathLike[str] | Named | Mapping[str, Tensor]
 _STACKED = re.compile(
     r"(.*layers\.\d+)\.\w+\.(experts\.gate_up_proj|input_linear|experts\.down_proj|output_linear)\.weight"
 )
@@ -115,7 +115,7 @@ class Updates:
         self._incoming = self.folder / "incoming"
         self.close = weakref.finalize(self, _remove, self.folder, os.getpid())
 
-    def stage(self, source: Source, config: ModelConfig, mtp: ModelConfig | None) -> list[str]:
+    def stage(self, source: NewWeights, config: ModelConfig, mtp: ModelConfig | None) -> list[str]:
         """Checks and copies all of it, and returns the usual names. Nothing is in force until `commit`."""
         if config.scheme:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Who holds which part of a host store, and the plans that copy it. Integers only."""
+"""Who holds which part of a host store, and the segments that copy it. Integers only."""
 
 import heapq
 from collections.abc import Sequence
@@ -30,18 +30,18 @@ class Extent:
         self.version += 1
 
 
-def plan_copy(extent: Extent, blocks: Sequence[int], start: int, end: int, block_size: int) -> list[Segment]:
+def segments_of(extent: Extent, blocks: Sequence[int], start: int, end: int, block_size: int) -> list[Segment]:
     """The segments for positions [start, end) of a request whose cache blocks are `blocks`."""
     if start < 0 or end > len(extent.blocks) * block_size or end > len(blocks) * block_size:
         room = f"its extent holds {len(extent.blocks) * block_size} and its blocks {len(blocks) * block_size}"
         raise ValueError(f"cannot copy positions {start} to {end} of a request: {room}")
-    plan = []
+    segments = []
     while start < end:
         index, first = start // block_size, start % block_size
         tokens = end - start if end - start < block_size - first else block_size - first
-        plan.append((blocks[index], extent.blocks[index], first, tokens))
+        segments.append((blocks[index], extent.blocks[index], first, tokens))
         start += tokens
-    return plan
+    return segments
 
 
 class Extents:
@@ -83,9 +83,9 @@ class Extents:
         extent.blocks += taken[for_the_cell:]
         return True
 
-    def plan(self, extent: Extent, table: BlockTable, start: int, end: int) -> list[Segment]:
+    def segments(self, extent: Extent, table: BlockTable, start: int, end: int) -> list[Segment]:
         """The segments that bring one end of a copy from `start` positions to `end`, with any recurrent state."""
-        segments = plan_copy(extent, table.blocks, start, end, self.block_size)
+        segments = segments_of(extent, table.blocks, start, end, self.block_size)
         if self.cells:
             assert isinstance(table, RecurrentTable)
             changed = self.cells.changed(start, end)
@@ -94,7 +94,7 @@ class Extents:
         return segments
 
     def copied_tokens(self, start: int, end: int) -> int:
-        """The size of that plan."""
+        """The size of those segments."""
         if not self.cells:
             return end - start
         changed = self.cells.changed(start, end)

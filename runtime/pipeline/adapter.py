@@ -8,7 +8,7 @@ from typing import Any
 from runtime.model.chunk import LENGTH_THRESHOLDS
 from runtime.model.config import ModelConfig
 from runtime.model.fingerprint import fingerprint
-from runtime.pipeline.layout import exit_layer_for
+from runtime.pipeline.splitting import exit_layer_for
 from runtime.stored import Format, check_types
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter.json", "adapter.safetensors"

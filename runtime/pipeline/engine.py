@@ -1,8 +1,7 @@
-"""The engine for a model split into stages: it carries the schedule's batches to the executor, and results back."""
+"""The engine for a model split into stages: it carries the conveyor's batches to the executor, and results back."""
 
-from collections import defaultdict
+from collections import abc, defaultdict
 from collections.abc import Callable
-from collections.abc import Sequence as Items
 
 from runtime.curves import CostCurve
 from runtime.engine.masking import masks_for
@@ -11,20 +10,20 @@ from runtime.engine.sequence import Sequence
 from runtime.executor.commands import Command, Executor, Ran, Refill
 from runtime.executor.processes.supervisor import Lost
 from runtime.model.chunk import EarlyDrafts
-from runtime.pipeline.schedule import Batch, PipelineSchedule, Results
+from runtime.pipeline.conveyor import Conveyor, MicroBatch, Results
 
 
 class PipelineEngine:
     def __init__(
         self,
         executor: Executor,
-        schedule: PipelineSchedule,
+        conveyor: Conveyor,
         tick_cost: CostCurve | None,
         observer: Observer,
         description: str,
     ) -> None:
         """It keeps `tick_cost` up to date, for the selector and lookahead."""
-        self.executor, self.schedule, self.scheduler = executor, schedule, schedule.scheduler
+        self.executor, self.conveyor, self.scheduler = executor, conveyor, conveyor.scheduler
         self._tick_cost, self._observer, self.description = tick_cost, observer, description
         self.stats = self.scheduler.stats
         self.capacity, self.concurrency = self.scheduler.capacity, self.scheduler.max_seqs
@@ -42,22 +41,22 @@ class PipelineEngine:
 
     def step(self) -> list[Sequence]:
         """Ends one tick and begins the next, so the caller's work on text is done while the devices compute."""
-        schedule = self.schedule
-        if ahead := schedule.prepare():
-            self._submit(schedule.plan(ahead=True))
+        conveyor = self.conveyor
+        if ahead := conveyor.prepare():
+            self._submit(conveyor.plan(ahead=True))
         if (results := self._wait_for_results()) is None:
             return []
-        self._submit(schedule.settle(results))
-        self._note(finished := schedule.batches[-1])
-        advanced = schedule.end_tick(results)
+        self._submit(conveyor.settle(results))
+        self._note(finished := conveyor.batches[-1])
+        advanced = conveyor.end_tick(results)
         if not ahead:
-            self._submit(schedule.plan(ahead=False))
-        schedule.begin_tick()
+            self._submit(conveyor.plan(ahead=False))
+        conveyor.begin_tick()
         self._learn(finished)
-        self._send_masks(schedule.batches[0])
+        self._send_masks(conveyor.batches[0])
         return advanced
 
-    def _send_masks(self, batch: Batch) -> None:
+    def _send_masks(self, batch: MicroBatch) -> None:
         """They are made while the first stage computes, and the last one needs them."""
         if batch.run and batch.run.masked:
             self.executor.submit(masks_for(batch.run.ticket, batch.work))
@@ -68,7 +67,7 @@ class PipelineEngine:
             for event in self.executor.collect(wait=missing()):
                 if isinstance(event, Lost):
                     self._answers.clear()
-                    self.schedule.lose_all()
+                    self.conveyor.lose_all()
                     return False
                 if isinstance(event, Ran):
                     self._answers[event.ticket][event.stage] = event
@@ -81,7 +80,7 @@ class PipelineEngine:
 
     def _wait_for_results(self) -> Results | None:
         """None if the ranks were lost."""
-        first, last, stages = self.schedule.batches[0], self.schedule.batches[-1], self.executor.stages
+        first, last, stages = self.conveyor.batches[0], self.conveyor.batches[-1], self.executor.stages
         of_first = self._answers[first.run.ticket] if first.run and first.guesses else None
         of_last = self._answers[last.run.ticket] if last.run else None
 
@@ -93,25 +92,25 @@ class PipelineEngine:
         drafts = of_first[0].early_drafts if of_first else EarlyDrafts()
         return Results(drafts, of_last[stages - 1].draws) if of_last else Results(drafts)
 
-    def _note(self, batch: Batch) -> None:
+    def _note(self, batch: MicroBatch) -> None:
         if batch.run and batch.work:
             for ran in self._answers[batch.run.ticket].values():
                 self._observer.ran(batch.work, batch.run, ran)
 
-    def _learn(self, batch: Batch) -> None:
+    def _learn(self, batch: MicroBatch) -> None:
         if batch.run is None:
             return
         answers, chunks = self._answers.pop(batch.run.ticket), [item.chunk for item in batch.work]
         slowest = max(ran.seconds for ran in answers.values())
-        if chunks and (speculator := self.schedule.speculator):
+        if chunks and (speculator := self.conveyor.speculator):
             speculator.learn_forward(chunks, slowest)
         elif chunks and self._tick_cost and not batch.prefill_rows:
             self._tick_cost.observe(len(chunks), slowest)
 
-    def renew(self, changed: Items[str]) -> None:
+    def renew(self, changed: abc.Sequence[str]) -> None:
         self.scheduler.pool.forget_prefixes()
-        if self.schedule.speculator:
-            self.schedule.speculator.forget_prefixes()
+        if self.conveyor.speculator:
+            self.conveyor.speculator.forget_prefixes()
         if changed:
             self.executor.refill(Refill(changed))
 

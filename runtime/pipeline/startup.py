@@ -6,10 +6,10 @@ from runtime.engine.judge import Judge
 from runtime.engine.startup import Assembly, Blueprint
 from runtime.executor.spec import AdapterSpec
 from runtime.pipeline.adapter import WEIGHTS_FILE, AdapterConfig
+from runtime.pipeline.conveyor import Conveyor
 from runtime.pipeline.engine import PipelineEngine
-from runtime.pipeline.layout import split_layers
-from runtime.pipeline.schedule import PipelineSchedule
 from runtime.pipeline.selection import Selector
+from runtime.pipeline.splitting import split_layers
 
 _TYPICAL_AUTO_DEPTH = 2
 
@@ -50,10 +50,10 @@ def start_pipeline(blueprint: Blueprint) -> PipelineEngine:
         tick_cost = parts.forward_cost if looks_ahead or tunes_drop else None
         selector = Selector(stages, None if tunes_drop else float(options.drop_ratio), tick_cost) if adapter else None
         scheduler, speculator = parts.scheduler(looks_ahead), parts.speculator()
-        schedule = PipelineSchedule(scheduler, stages, selector, length_rules, Judge(), speculator)
+        conveyor = Conveyor(scheduler, stages, selector, length_rules, Judge(), speculator)
         description = f"layers split {'+'.join(map(str, stage_layers))}, {parts.describe()}"
         if adapter:
             description += f", speculating with drop ratio {options.drop_ratio}"
         if looks_ahead:
             description += ", lookahead on"
-        return PipelineEngine(parts.executor, schedule, tick_cost, parts.observer, description)
+        return PipelineEngine(parts.executor, conveyor, tick_cost, parts.observer, description)

@@ -8,7 +8,7 @@ from runtime.executor.emulated.card import Card, read_card
 from runtime.executor.emulated.roofline import Roofline
 from runtime.model.config import ModelConfig
 from runtime.model.graphs import token_counts
-from runtime.pipeline.layout import allowed_splits, exit_layer_for, split_layers
+from runtime.pipeline.splitting import allowed_splits, exit_layer_for, split_layers
 from runtime.planning.profile import Profile, shape_of, tick_name
 
 _ROWS = token_counts(4096)

@@ -11,8 +11,8 @@ from runtime.engine.options import SCRIPTED
 from runtime.model.config import ModelConfig
 from runtime.model.sharding import undivided
 from runtime.pipeline.adapter import AdapterConfig
-from runtime.pipeline.layout import adapter_in_layers, split_layers
 from runtime.pipeline.selection import rows_per_tick, tokens_per_tick
+from runtime.pipeline.splitting import adapter_in_layers, split_layers
 from runtime.planning.pools import pool_rate
 from runtime.planning.profile import Profile, tick_name
 from runtime.pool.admission import MOST_DEFAULT_HOST_BYTES, RESERVED_AHEAD

@@ -14,7 +14,7 @@ from runtime.executor.memory import device_bytes
 from runtime.kernels.cores import thread_limit
 from runtime.model.config import ModelConfig
 from runtime.pipeline.adapter import AdapterConfig
-from runtime.pipeline.layout import allowed_splits
+from runtime.pipeline.splitting import allowed_splits
 from runtime.planning.profile import Profile, shape_of, tick_name
 from runtime.planning.timing import PROFILED_BATCHES, median_curve, prefill_seconds, spread_of, time_ticks
 

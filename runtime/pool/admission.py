@@ -4,30 +4,30 @@ The paper reserves a request's whole length at once (equation E.1). A chat may r
 room is reserved some way ahead and grows with the request.
 """
 
-from collections.abc import Sequence as Items
+from collections import abc
 
 from runtime.engine.sequence import Sequence
 from runtime.engine.waiting import WaitingRoom
 from runtime.paged_kv.extents import Extent
-from runtime.pool.state import DRAFT, TARGET, Request, StageSpec
+from runtime.pool.state import DRAFT, TARGET, PoolRequest, SideSpec
 
 RESERVED_AHEAD = 256  # tokens
 MOST_DEFAULT_HOST_BYTES = 32 * 2**30
 
 
 class Admission:
-    def __init__(self, specs: Items[StageSpec], concurrency: int, max_depth: int) -> None:
+    def __init__(self, specs: abc.Sequence[SideSpec], concurrency: int, max_depth: int) -> None:
         self._specs, self._concurrency = specs, concurrency
         self._round = max_depth + 1  # the most tokens that one commits
         self.waiting = WaitingRoom(specs[TARGET].max_batch)
-        self.requests: dict[Sequence, Request] = {}  # oldest first
-        self._outgrown: dict[Request, None] = {}
+        self.requests: dict[Sequence, PoolRequest] = {}  # oldest first
+        self._outgrown: dict[PoolRequest, None] = {}
         self._arrivals = 0
 
-    def _tokens(self, sequence: Sequence, stage: int, ahead: int) -> int:
-        return min(sequence.committed + ahead, sequence.max_len - 1, self._specs[stage].context)
+    def _tokens(self, sequence: Sequence, side: int, ahead: int) -> int:
+        return min(sequence.committed + ahead, sequence.max_len - 1, self._specs[side].context)
 
-    def admit_next(self, now: float) -> Request | None:
+    def admit_next(self, now: float) -> PoolRequest | None:
         sequence = self.waiting.next_in_turn()
         # A preempted sequence has tables until the last command on it has finished.
         if sequence is None or sequence.tables or self._outgrown:
@@ -45,22 +45,22 @@ class Admission:
         last_input, draft_context = sequence.max_len - 1, self._specs[DRAFT].context
         limits = min(last_input, draft_context), min(last_input, self._specs[TARGET].context)
         drafts_until = min(last_input, draft_context + 1)  # the last draft is never the draft model's input
-        request = Request(sequence, self._arrivals, (draft, target), limits, drafts_until, ready_at=now)
+        request = PoolRequest(sequence, self._arrivals, (draft, target), limits, drafts_until, ready_at=now)
         self.requests[sequence] = request
         return request
 
-    def release(self, request: Request) -> None:
+    def release(self, request: PoolRequest) -> None:
         del self.requests[request.sequence]
         self.waiting.unseat(request.sequence)
         self._outgrown.pop(request, None)
         for spec, extent in zip(self._specs, request.extents, strict=True):
             spec.host.release(extent)
 
-    def grow(self, request: Request) -> None:
+    def grow(self, request: PoolRequest) -> None:
         """Makes room for its next round. If a store is full, nothing is admitted until it has that room."""
         grown = [
-            spec.host.grow(request.extents[stage], self._tokens(request.sequence, stage, self._round))
-            for stage, spec in enumerate(self._specs)
+            spec.host.grow(request.extents[side], self._tokens(request.sequence, side, self._round))
+            for side, spec in enumerate(self._specs)
         ]
         if all(grown):
             self._outgrown.pop(request, None)
@@ -73,26 +73,26 @@ class Admission:
         else:
             self._outgrown[request] = None
 
-    def _lacks(self, stage: int, blocks: int) -> bool:
+    def _lacks(self, side: int, blocks: int) -> bool:
         """Space that is about to come free counts."""
-        host = self._specs[stage].host
+        host = self._specs[side].host
         return blocks > host.num_free + host.retiring
 
-    def in_the_way(self) -> Request | None:
+    def in_the_way(self) -> PoolRequest | None:
         """The request to preempt, so that the others can grow or a new caller can start."""
         for request in list(self._outgrown):
             self.grow(request)
-        for stage, spec in enumerate(self._specs):
+        for side, spec in enumerate(self._specs):
             missing = sum(
-                spec.host.missing(request.extents[stage], self._tokens(request.sequence, stage, self._round))
+                spec.host.missing(request.extents[side], self._tokens(request.sequence, side, self._round))
                 for request in self._outgrown
             )
-            if self._lacks(stage, missing):
+            if self._lacks(side, missing):
                 return next(reversed(self.requests.values()))
         if (newcomer := self.waiting.next_in_turn()) is None:
             return None
-        for stage, spec in enumerate(self._specs):
-            blocks = spec.host.missing(Extent(), self._tokens(newcomer, stage, RESERVED_AHEAD))
-            if self._lacks(stage, blocks) and (owing := self.waiting.makes_way_for(newcomer)):
+        for side, spec in enumerate(self._specs):
+            blocks = spec.host.missing(Extent(), self._tokens(newcomer, side, RESERVED_AHEAD))
+            if self._lacks(side, blocks) and (owing := self.waiting.makes_way_for(newcomer)):
                 return next(each for each in reversed(self.requests.values()) if each.sequence.caller in owing)
         return None

@@ -1,28 +1,27 @@
 """Filling a standby bank: predicted start times, and the blocks that a batch reserves in its worker's pool."""
 
-from typing import TYPE_CHECKING
-
 from runtime.paged_kv.block_pool import BlockTable
-from runtime.pool.state import DRAFT, Bank, Batch, Item, Request, Worker
-
-if TYPE_CHECKING:
-    from runtime.pool.planner import Planner
+from runtime.pool.board import Board
+from runtime.pool.state import DRAFT, Bank, Item, PoolBatch, PoolRequest, Worker
 
 
 class Opening:
-    """The planner's side of `policies.Opportunity`.
+    """The planner's end of `policies.Opportunity`.
 
     It runs twice for every round of every request, so it compares where `max` would read better.
     """
 
-    def __init__(self, planner: "Planner", worker: Worker, now: float) -> None:
-        self._planner, self._batch, self._stage, self._pool = planner, worker.standby, worker.stage, worker.pool
-        self.worker, self.now, self.free_at = worker, now, worker.free_at(now)
-        self.spec, self.specs = planner.specs[worker.stage], planner.specs
-        self.pool_size = len(planner.workers[worker.stage])
-        self.eligible = planner.eligible[worker.stage]
+    def __init__(self, board: Board, worker: Worker, now: float) -> None:
+        self.worker, self.now = worker, now
+        self.free_at = worker.free_at(now)
+        self.specs, self.spec = board.specs, board.specs[worker.side]
+        self.pool_size = len(board.workers[worker.side])
+        self.eligible = board.eligible[worker.side]
         self.lacked_blocks = False
-        self._depth = max(1, planner.depth) if worker.stage == DRAFT else 0  # at depth 0, only probes are drafted
+        self._board, self._side, self._pool = board, worker.side, worker.pool
+        self._batch = worker.standby
+        self._depth = max(1, board.depth) if worker.side == DRAFT else 0  # at depth 0, only probes are drafted
+        self._is_recurrent = self.spec.is_recurrent
         # Copies are close to a latency plus a rate.
         self._latency = self.spec.copy_cost(0)
         self._token_seconds = (self.spec.copy_cost(1024) - self._latency) / 1024
@@ -31,91 +30,113 @@ class Opening:
     def room(self) -> int:
         return self.spec.max_batch - (len(self._batch.items) if self._batch else 0)
 
+    def _lacking(self, request: PoolRequest) -> int:
+        """The tokens of its KV that would have to be restored here."""
+        table = request.sequence.tables.get(self._pool)
+        held = table.computed if table and self._board.residency else 0
+        return request.reached[self._side] - held
+
     def _restored_at(self, sources_at: float, tokens: int) -> float:
         """A batch's copies share one link, so equation 5's maximum over requests is a sum here."""
-        return (sources_at if sources_at > self.now else self.now) + self._latency + tokens * self._token_seconds
+        start = sources_at if sources_at > self.now else self.now
+        return start + self._latency + tokens * self._token_seconds
 
-    def start_alone(self, request: Request) -> float:
-        """Equation 6. Only the KV that the worker lacks counts."""
+    def start_alone(self, request: PoolRequest) -> float:
+        """Equation 6."""
         start = request.ready_at if request.ready_at > self.free_at else self.free_at
-        table = request.sequence.tables.get(self._pool)
-        missing = request.reached[self._stage] - (table.computed if table and self._planner.residency else 0)
-        if missing > 0 and (restored_at := self._restored_at(request.exported_at[self._stage], missing)) > start:
-            return restored_at
+        if (lacking := self._lacking(request)) > 0:
+            return max(start, self._restored_at(request.exported_at[self._side], lacking))
         return start
 
-    def add(self, request: Request, bound: float = float("inf")) -> bool:
-        planner, stage, sequence = self._planner, self._stage, request.sequence
-        batch = self._batch or Batch(planner.next_batch_id, self.worker)
+    def add(self, request: PoolRequest, bound: float = float("inf")) -> bool:
+        batch = self._batch or PoolBatch(self._board.next_batch_id, self.worker)
         if request not in self.eligible or len(batch.items) >= self.spec.max_batch:
             return False
 
         # Equation 8: with it, the batch must start within every member's bound.
-        table, reached = sequence.tables.get(self._pool), request.reached[stage]
-        lacking = reached - (table.computed if table and planner.residency else 0)
         missing, sources_at = batch.missing, batch.sources_at
-        if lacking > 0:
-            missing, sources_at = missing + lacking, max(sources_at, request.exported_at[stage])
+        if (lacking := self._lacking(request)) > 0:
+            missing += lacking
+            sources_at = max(sources_at, request.exported_at[self._side])
         inputs_at = request.ready_at if request.ready_at > batch.inputs_at else batch.inputs_at
         bound = bound if bound < batch.bound else batch.bound
-        too_late = (
-            inputs_at > bound or self.free_at > bound or (missing and self._restored_at(sources_at, missing) > bound)
-        )
-        if too_late and batch.items:
+        kv_is_late = missing and self._restored_at(sources_at, missing) > bound
+        if batch.items and (inputs_at > bound or self.free_at > bound or kv_is_late):
             return False
 
-        # Its predecessor may not have ended, so this reserves for the most that it can come back with.
-        running, depth = request.running, self._depth
-        longest = len(sequence.tokens) + (running.depth or 1 if running else 0)
-        budget = planner.max_tokens - batch.rows
-        if batch.items and budget < longest - reached and budget < planner.max_depth + 2:
+        if (item := self._item_for(request, batch)) is None:
             return False
-        tokens = longest + depth - 1 if depth else longest
-        if table is None or not planner.residency or tokens > len(table.blocks) * self._pool.block_size:
-            table = self._reserve(request, table, min(tokens, request.limits[stage]))
+        batch.missing, batch.sources_at = missing, sources_at
+        batch.inputs_at, batch.bound = inputs_at, bound
+        self._join(item)
+        return True
+
+    def _item_for(self, request: PoolRequest, batch: PoolBatch) -> Item | None:
+        """Its rows and blocks. Its predecessor may not have ended, so they are for the most that it can return."""
+        board, sequence, reached = self._board, request.sequence, request.reached[self._side]
+        longest = len(sequence.tokens)
+        if request.running:
+            longest += request.running.depth or 1
+        budget = board.max_tokens - batch.rows
+        if batch.items and budget < longest - reached and budget < board.max_depth + 2:
+            return None
+
+        table = sequence.tables.get(self._pool)
+        tokens = longest + self._depth - 1 if self._depth else longest
+        if table is None or not board.residency or tokens > len(table.blocks) * self._pool.block_size:
+            table = self._reserve(request, table, min(tokens, request.limits[self._side]))
         if table is None:
             self.lacked_blocks = True
-            return False
+            return None
+
         rows = longest - (table.computed if table.computed > reached else reached)
         if not 1 <= rows <= budget:
             rows = max(1, min(budget, rows))
+        return Item(request, batch, table, rows, self._depth)
 
+    def _join(self, item: Item) -> None:
+        request, batch, worker = item.request, item.batch, self.worker
         if self._batch is None:
-            self._batch, planner.next_batch_id = batch, batch.id + 1
-            self.worker.batches.append(batch)
-        self.worker.idle.pop(request, None)
-        self.worker.pins[request] = self.worker.pins.get(request, 0) + 1
-        batch.items[request] = request.planned = Item(request, batch, table, rows, depth)
-        batch.inputs_at, batch.sources_at, batch.bound = inputs_at, sources_at, bound
-        batch.rows += rows
-        batch.missing = missing
-        batch.waiting += running is not None
-        if table.computed < reached or (self.spec.host.cells and request.exports[stage]):
-            batch.unsourced[request], batch.bank = None, Bank.FILLING
+            self._batch = batch
+            self._board.next_batch_id += 1
+            worker.batches.append(batch)
         del self.eligible[request]
-        return True
+        worker.idle.pop(request, None)
+        worker.pins[request] = worker.pins.get(request, 0) + 1
+        batch.items[request] = request.planned = item
+        batch.rows += item.rows
+        if request.running:
+            batch.waiting += 1
+        is_behind = item.table.computed < request.reached[self._side]
+        if is_behind or (self._is_recurrent and request.exports[self._side]):
+            batch.unsourced[request] = None
+            batch.bank = Bank.FILLING
 
-    def _reserve(self, request: Request, table: BlockTable | None, tokens: int) -> BlockTable | None:
+    def _reserve(self, request: PoolRequest, table: BlockTable | None, tokens: int) -> BlockTable | None:
         """Blocks for `tokens` positions. It evicts idle requests as needed: their KV is on the host."""
-        worker, pool, sequence = self.worker, self._pool, request.sequence
-        if table and self._planner.residency and pool.reserve(table, tokens):
+        pool, sequence = self._pool, request.sequence
+        if table and self._board.residency and pool.reserve(table, tokens):
             return table
         cached = []
         if pool.prefix_caching and not table:
             cached = pool.cached_prefix(sequence.reusable_hashes(pool.block_size))
         while (pool.missing(table, tokens) if table else pool.cost(cached, tokens)) > pool.num_free:
-            # Requests take turns, so the one that ran last is the one that will be needed last.
-            if (victim := next((other for other in reversed(worker.idle) if other is not request), None)) is None:
+            if not self._evict_one(but=request):
                 return None
-            del worker.idle[victim]
-            pool.release(victim.sequence.tables.pop(pool))
-            self._planner.evictions += 1
         if table:
             pool.reserve(table, tokens)
         else:
             table = sequence.open_table(pool, cached, tokens)
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = table.computed
-        if not self._planner.residency:
+        if not self._board.residency:
             table.computed = 0
         return table
+
+    def _evict_one(self, but: PoolRequest) -> bool:
+        """Requests take turns, so the one that ran last is the one that will be needed last."""
+        victim = next((other for other in reversed(self.worker.idle) if other is not but), None)
+        if victim:
+            self.worker.release(victim)
+            self._board.evictions += 1
+        return victim is not None

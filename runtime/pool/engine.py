@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import time
-from collections.abc import Sequence as Items
+from collections import abc
 
 from runtime.engine.masking import masks_for
 from runtime.engine.options import EngineOptions
@@ -16,7 +16,7 @@ from runtime.executor.ranks import RankExecutor
 from runtime.model.chunk import Drafting
 from runtime.pool.planner import Planner
 from runtime.pool.profile import PoolProfile
-from runtime.pool.state import TARGET, Batch, Transfer, Worker
+from runtime.pool.state import TARGET, PoolBatch, Transfer, Worker
 from runtime.pool.tuning import Tuner
 
 _LONGEST_WAIT = 0.02  # a step returns this often, so that its caller can add and abort requests
@@ -45,7 +45,7 @@ class PoolEngine:
 
     @property
     def kv_usage(self) -> float:
-        return statistics.fmean(worker.pool.usage for worker in self.planner.workers[TARGET])
+        return statistics.fmean(worker.pool.usage for worker in self.planner.board.workers[TARGET])
 
     def add(self, sequence: Sequence) -> None:
         self.planner.add(sequence)
@@ -85,29 +85,29 @@ class PoolEngine:
 
     def _copied(self, transfer: Transfer, moved: Moved) -> None:
         worker, name = transfer.batch.worker, "D2H" if transfer.to_host else "H2D"
-        spec, tokens = self.planner.specs[worker.stage], transfer.tokens
+        spec, tokens = self.planner.board.specs[worker.side], transfer.tokens
         self._trace.span(f"{worker.name} {name}", name, moved.started, moved.seconds, bytes=tokens * spec.token_bytes)
         spec.copy_cost.observe(tokens, moved.seconds)
         self.stats.worker_restarts += moved.dma_restarts
         self.planner.copied(transfer)
 
-    def _computed(self, batch: Batch, answer: Ran | Drafted) -> list[Sequence]:
+    def _computed(self, batch: PoolBatch, answer: Ran | Drafted) -> list[Sequence]:
         planner, started, seconds = self.planner, answer.started, answer.seconds
         self._trace.span(batch.worker.name, "compute", started, seconds, requests=len(batch.items), tokens=batch.rows)
         self._tuner.observe(batch, seconds)
         if isinstance(answer, Drafted):
             planner.drafted(batch, answer.drafts, time.monotonic())
             return []
-        self.stats.busy_s += answer.busy_seconds / len(planner.workers[TARGET])
+        self.stats.busy_s += answer.busy_seconds / len(planner.board.workers[TARGET])
         draws = answer.draws.by_chunk([item.chunk for item in batch.items.values()])
         return planner.verified(batch, draws, time.monotonic())
 
     def _issue_commands(self) -> None:
         """Masks come last where they can, so that no worker waits for another's."""
         self._requests_changed = False
-        awaiting_masks: dict[Worker, Batch] = {}
+        awaiting_masks: dict[Worker, PoolBatch] = {}
         for command in self.planner.plan(time.monotonic()):
-            if not isinstance(command, Batch):
+            if not isinstance(command, PoolBatch):
                 self.executors[command.batch.worker].submit(self._move_of(command))
                 continue
             if earlier := awaiting_masks.pop(command.worker, None):
@@ -119,31 +119,31 @@ class PoolEngine:
         for batch in awaiting_masks.values():
             self._send_masks(batch)
 
-    def _send_masks(self, batch: Batch) -> None:
+    def _send_masks(self, batch: PoolBatch) -> None:
         work = (Work(request.sequence, request.sequence.epoch, item.chunk) for request, item in batch.items.items())
         self.executors[batch.worker].submit(masks_for(batch.id, work))
 
-    def _run_of(self, batch: Batch) -> Run | Draft:
+    def _run_of(self, batch: PoolBatch) -> Run | Draft:
         chunks = [item.chunk for item in batch.items.values()]
-        if batch.worker.stage == TARGET:
+        if batch.worker.side == TARGET:
             return Run(batch.id, chunks=chunks, masked=any(request.sequence.constraint for request in batch.items))
         return Draft(batch.id, Drafting(chunks, [item.depth for item in batch.items.values()]))
 
     def _move_of(self, transfer: Transfer) -> Move:
         """Every shard of the worker copies these segments, of its own heads."""
-        stage, segments = transfer.batch.worker.stage, []
-        host = self.planner.specs[stage].host
+        side, segments = transfer.batch.worker.side, []
+        host = self.planner.board.specs[side].host
         for item, start, end in transfer.ranges:
-            segments += host.plan(item.request.extents[stage], item.table, start, end)
+            segments += host.segments(item.request.extents[side], item.table, start, end)
         self._copies[ticket := next(self._tickets)] = transfer
         return Move(ticket, transfer.to_host, segments)
 
-    def renew(self, changed: Items[str]) -> None:
+    def renew(self, changed: abc.Sequence[str]) -> None:
         while any(worker.batches or worker.transfers for worker in self.executors):  # of requests that have ended
             self.step()
         for worker in self.executors:
             worker.pool.forget_prefixes()
-        targets = [self.executors[worker] for worker in self.planner.workers[TARGET]] if changed else []
+        targets = [self.executors[worker] for worker in self.planner.board.workers[TARGET]] if changed else []
         for executor in targets:
             executor.begin_refill(Refill(changed))
         for executor in targets:

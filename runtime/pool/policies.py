@@ -5,30 +5,30 @@ from collections.abc import Collection, Sequence
 from itertools import islice
 from typing import Protocol
 
-from runtime.pool.state import DRAFT, TARGET, Request, StageSpec, Worker
+from runtime.pool.state import DRAFT, TARGET, PoolRequest, SideSpec, Worker
 
 
 class Opportunity(Protocol):
     """A worker's standby batch, open for more requests. Times are predictions, in seconds."""
 
     worker: Worker
-    spec: StageSpec  # its stage's
-    specs: Sequence[StageSpec]  # both, by stage
-    pool_size: int  # the workers of its stage
+    spec: SideSpec  # its side's
+    specs: Sequence[SideSpec]  # both, by side
+    pool_size: int  # the workers of its side
     now: float
     free_at: float  # when the worker will be
 
     @property
-    def eligible(self) -> Collection[Request]:
-        """Those whose next stage is this worker's, in the order that they became so."""
+    def eligible(self) -> Collection[PoolRequest]:
+        """Those whose next side is this worker's, in the order that they became so."""
 
     @property
     def room(self) -> int: ...
 
-    def start_alone(self, request: Request) -> float:
+    def start_alone(self, request: PoolRequest) -> float:
         """When the worker could start `request` by itself (equation 6)."""
 
-    def add(self, request: Request, bound: float = ...) -> bool:
+    def add(self, request: PoolRequest, bound: float = ...) -> bool:
         """Adds it, unless it does not fit or the batch would then start after any member's `bound` (equation 8)."""
 
 
@@ -63,8 +63,8 @@ class Pooled:
                 return
 
 
-def _awaits_verification(request: Request) -> bool:
-    return request.stage == TARGET and (request.sequence.tail > 0 or bool(request.running and request.running.depth))
+def _awaits_verification(request: PoolRequest) -> bool:
+    return request.side == TARGET and (request.sequence.tail > 0 or bool(request.running and request.running.depth))
 
 
 class Paired:
@@ -78,8 +78,8 @@ class Paired:
     sized_by = DRAFT
 
     def __init__(self) -> None:
-        self._cohorts: dict[int, list[list[Request]]] = {}
-        self._assigned: set[Request] = set()
+        self._cohorts: dict[int, list[list[PoolRequest]]] = {}
+        self._assigned: set[PoolRequest] = set()
 
     def fill(self, opportunity: Opportunity) -> None:
         worker, eligible = opportunity.worker, opportunity.eligible
@@ -87,10 +87,10 @@ class Paired:
         for cohort in cohorts:
             self._assigned.difference_update(request for request in cohort if request.ended)
             cohort[:] = [request for request in cohort if not request.ended]
-            if worker.stage == TARGET:
+            if worker.side == TARGET:
                 self._recruit(cohort, opportunity)
         for cohort in sorted(cohorts, key=lambda cohort: min((request.ready_at for request in cohort), default=0)):
-            if worker.stage == DRAFT and any(map(_awaits_verification, cohort)):
+            if worker.side == DRAFT and any(map(_awaits_verification, cohort)):
                 continue
             members = sorted(
                 (request for request in cohort if request in eligible), key=lambda request: request.ready_at
@@ -100,7 +100,7 @@ class Paired:
                 for request in members[: opportunity.room]:
                     opportunity.add(request)
 
-    def _recruit(self, cohort: list[Request], opportunity: Opportunity) -> None:
+    def _recruit(self, cohort: list[PoolRequest], opportunity: Opportunity) -> None:
         newcomers = [request for request in opportunity.eligible if request not in self._assigned]
         fair_share = -(-(len(self._assigned) + len(newcomers)) // (opportunity.pool_size * self.cohorts_a_pair))
         for request in newcomers[: max(0, min(opportunity.specs[self.sized_by].max_batch, fair_share) - len(cohort))]:

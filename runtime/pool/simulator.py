@@ -4,7 +4,7 @@ import heapq
 import itertools
 import random
 import time
-from collections.abc import Sequence as Items
+from collections import abc
 from dataclasses import dataclass
 
 from runtime.curves import CostCurve
@@ -13,10 +13,11 @@ from runtime.engine.sequence import Sequence
 from runtime.model.chunk import Drafts, Draws
 from runtime.paged_kv.block_pool import BlockPool, blocks_for
 from runtime.paged_kv.extents import Extents
+from runtime.pool.board import Board
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
 from runtime.pool.profile import PoolProfile, default_bounds
-from runtime.pool.state import DRAFT, TARGET, Batch, StageSpec, Transfer, Worker, share_devices
+from runtime.pool.state import DRAFT, TARGET, PoolBatch, SideSpec, Transfer, Worker, share_devices
 
 _BLOCK_SIZE = 16
 
@@ -41,6 +42,10 @@ class Scenario:
     driver_seconds: float = 0.0  # for a request's round. The driver takes one batch's results at a time
     seed: int = 0
 
+    @property
+    def keeps_kv(self) -> bool:
+        return self.residency or self.policy != "pooled"  # the baselines never move a request
+
 
 @dataclass
 class Outcome:
@@ -48,61 +53,58 @@ class Outcome:
     tokens_per_second: float
     utilisation: float  # time-weighted activity over all devices (equation C.1)
     service: float  # the share of their time that live requests spend in a computing batch
-    mean_batch: list[float]  # by stage
-    kv_wait: list[float]  # exposed seconds a batch, by stage
+    mean_batch: list[float]  # by side
+    kv_wait: list[float]  # exposed seconds a batch, by side
     h2d_bytes: int
     planning_seconds: float  # real time in the planner's `plan`, a batch
+
+
+def _spec_and_workers(profile: PoolProfile, scenario: Scenario, side: int) -> tuple[SideSpec, list[Worker]]:
+    longest = int((scenario.prompt_tokens + scenario.new_tokens) * (1 + scenario.length_spread)) + 2
+    blocks_each = blocks_for(longest, _BLOCK_SIZE)
+    costs = [CostCurve(each.forward) for each in profile.sides]
+    intervals, slacks = default_bounds(costs, (scenario.batches[TARGET],) * 2, scenario.depth)
+    measured = profile.sides[side]
+    spec = SideSpec(
+        forward_cost=costs[side],
+        copy_cost=CostCurve([(0, 0.0)] if scenario.ideal_copies else measured.copy),
+        token_bytes=measured.token_bytes,
+        context=longest,
+        host=Extents(scenario.requests * blocks_each, _BLOCK_SIZE),
+        max_batch=scenario.batches[side],
+        service_interval=intervals[side],
+        slack=slacks[side],
+        key_seconds=measured.key_seconds,
+    )
+    if scenario.kv_tokens:
+        blocks = max(scenario.kv_tokens, longest + _BLOCK_SIZE) // _BLOCK_SIZE
+    else:
+        held_requests = scenario.requests if scenario.keeps_kv else min(scenario.requests, 2 * spec.max_batch)
+        blocks = held_requests * blocks_each
+    pools = (BlockPool(blocks, _BLOCK_SIZE, False) for _ in range(scenario.workers[side]))
+    return spec, [Worker(side, index, pool) for index, pool in enumerate(pools)]
+
+
+def _planner_for(profile: PoolProfile, scenario: Scenario) -> Planner:
+    specs, workers = zip(*(_spec_and_workers(profile, scenario, side) for side in (DRAFT, TARGET)), strict=True)
+    if scenario.policy == "colocated":
+        share_devices(list(workers))
+    max_tokens = 8192 if scenario.prefill else 2**30
+    board = Board(specs, workers, max_tokens, scenario.depth, scenario.keeps_kv)
+    planner = Planner(board, make_policy(scenario.policy))
+    planner.judge = Judge(looks_up=False)  # the made-up tokens repeat
+    return planner
 
 
 class Simulation:
     def __init__(self, profile: PoolProfile, scenario: Scenario) -> None:
         self._scenario, self._draw = scenario, random.Random(scenario.seed)
-        self._activity = [CostCurve(stage.activity) for stage in profile.stages]
-        longest = int((scenario.prompt_tokens + scenario.new_tokens) * (1 + scenario.length_spread)) + 2
-        all_blocks = scenario.requests * blocks_for(longest, _BLOCK_SIZE)
-        costs = [CostCurve(stage.forward) for stage in profile.stages]
-        intervals, slacks = default_bounds(costs, (scenario.batches[TARGET],) * 2, scenario.depth)
-        residency = scenario.residency or scenario.policy != "pooled"  # the baselines never move a request
-        specs, self.workers = [], []
-        for stage, measured in enumerate(profile.stages):
-            copy_cost = CostCurve([(0, 0.0)] if scenario.ideal_copies else measured.copy)
-            host, limit = Extents(all_blocks, _BLOCK_SIZE), scenario.batches[stage]
-            specs.append(
-                StageSpec(
-                    costs[stage],
-                    copy_cost,
-                    measured.token_bytes,
-                    longest,
-                    host,
-                    limit,
-                    intervals[stage],
-                    slacks[stage],
-                    measured.key_seconds,
-                )
-            )
-            needed = all_blocks if residency else min(all_blocks, 2 * limit * blocks_for(longest, _BLOCK_SIZE))
-            blocks = max(scenario.kv_tokens, longest + _BLOCK_SIZE) // _BLOCK_SIZE if scenario.kv_tokens else needed
-            self.workers.append(
-                [
-                    Worker(stage, index, BlockPool(blocks, _BLOCK_SIZE, False))
-                    for index in range(scenario.workers[stage])
-                ]
-            )
-        if scenario.policy == "colocated":
-            share_devices(self.workers)
-        self.planner = Planner(
-            specs,
-            self.workers,
-            make_policy(scenario.policy),
-            2**30 if not scenario.prefill else 8192,
-            scenario.depth,
-            residency,
-        )
-        self.planner.judge = Judge(looks_up=False)  # the made-up tokens repeat
-        self._events: list[tuple[float, int, Sequence | Batch | Transfer]] = []
+        self._activity = [CostCurve(side.activity) for side in profile.sides]
+        self.planner = _planner_for(profile, scenario)
+        self._events: list[tuple[float, int, Sequence | PoolBatch | Transfer]] = []
         self._order = itertools.count()
         self._free_at: dict[object, float] = {}  # of the driver, each worker, and each direction of its link
-        self._with_driver: set[Batch] = set()
+        self._with_driver: set[PoolBatch] = set()
         self._busy = self._served = self._lived = self._rounds = self._tokens = 0.0
         self._batches, self._batched = [0, 0], [0, 0]
 
@@ -113,43 +115,42 @@ class Simulation:
         low, high = self._scenario.window or (start, end)
         return max(0.0, min(end, high) - max(start, low))
 
-    def _occupy(self, resource: object, now: float, seconds: float, event: Batch | Transfer) -> float:
+    def _occupy(self, resource: object, now: float, seconds: float, event: PoolBatch | Transfer) -> float:
         start = max(now, self._free_at.get(resource, 0.0))
         self._free_at[resource] = start + seconds
         heapq.heappush(self._events, (round(start + seconds, 9), next(self._order), event))
         return start
 
-    def _begin(self, batch: Batch, now: float) -> None:
-        stage, size, seconds = batch.worker.stage, len(batch.items), batch.predicted_seconds
-        cost, depth = self.planner.specs[stage].forward_cost, self._scenario.depth
+    def _begin(self, batch: PoolBatch, now: float) -> None:
+        side, size, seconds = batch.worker.side, len(batch.items), batch.predicted_seconds
+        cost, depth = self.planner.board.specs[side].forward_cost, self._scenario.depth
         if not self._scenario.prefill:
             decoding = sum(
                 item.end - max(item.start, item.request.sequence.prompt_len) for item in batch.items.values()
             )
-            seconds = depth * cost(size) if stage == DRAFT else cost(decoding) * bool(decoding)
+            seconds = depth * cost(size) if side == DRAFT else cost(decoding) * bool(decoding)
             batch.predicted_seconds = seconds
         start = self._occupy(batch.worker, now, seconds, batch)
         self.planner.started(batch, start)
         counted = self._in_window(start, start + seconds)
-        self._busy += counted * min(1.0, self._activity[stage](size))
+        self._busy += counted * min(1.0, self._activity[side](size))
         self._served += counted * size
-        self._batches[stage] += 1
-        self._batched[stage] += size
-        if stage == TARGET and seconds:  # a batch on the window's edge counts in part
-            self._rounds += (
-                counted / seconds * sum(item.start >= item.request.sequence.prompt_len for item in batch.items.values())
-            )
+        self._batches[side] += 1
+        self._batched[side] += size
+        if side == TARGET and seconds:  # a batch on the window's edge counts in part
+            rounds = sum(item.start >= item.request.sequence.prompt_len for item in batch.items.values())
+            self._rounds += rounds * counted / seconds
 
-    def _complete(self, batch: Batch, now: float) -> None:
+    def _complete(self, batch: PoolBatch, now: float) -> None:
         """Every draft is 0. The target draws 0 where the script accepts it."""
         items, acceptance = batch.items.values(), self._scenario.acceptance
-        if batch.worker.stage == DRAFT:
+        if batch.worker.side == DRAFT:
             self.planner.drafted(batch, [Drafts([0] * item.depth, [acceptance] * item.depth) for item in items], now)
             return
         draws = [Draws([int(self._draw.random() >= acceptance) for _ in range(item.chunk.sampled)]) for item in items]
         self.planner.verified(batch, draws, now)
 
-    def _apply(self, event: Sequence | Batch | Transfer, now: float) -> None:
+    def _apply(self, event: Sequence | PoolBatch | Transfer, now: float) -> None:
         if isinstance(event, Sequence):
             self.planner.add(event)
         elif isinstance(event, Transfer):
@@ -162,46 +163,57 @@ class Simulation:
             before = sum(request.sequence.committed for request in event.items)
             self._complete(event, now)
             low, high = self._scenario.window or (-1.0, now)
-            self._tokens += (low < now <= high) * (sum(request.sequence.committed for request in event.items) - before)
+            if low < now <= high:
+                self._tokens += sum(request.sequence.committed for request in event.items) - before
 
-    def run(self) -> Outcome:
-        scenario, planner, now, planning = self._scenario, self.planner, 0.0, 0.0
-        arrivals: Items[float] = [0.0] * scenario.requests
-        if scenario.arrivals_per_second:
-            arrivals = list(
-                itertools.accumulate(self._draw.expovariate(scenario.arrivals_per_second) for _ in arrivals)
-            )
+    def _schedule_arrivals(self) -> None:
+        scenario = self._scenario
+        arrivals = [0.0] * scenario.requests
+        if rate := scenario.arrivals_per_second:
+            arrivals = list(itertools.accumulate(self._draw.expovariate(rate) for _ in arrivals))
         for arrival in arrivals:
             prompt = self._length(scenario.prompt_tokens)
-            heapq.heappush(
-                self._events,
-                (arrival, next(self._order), Sequence([0] * prompt, prompt + self._length(scenario.new_tokens))),
-            )
-        while self._events and not (scenario.window and now > scenario.window[1]):
-            self._lived += (len(planner.requests) + len(planner.waiting)) * self._in_window(now, self._events[0][0])
+            sequence = Sequence([0] * prompt, prompt + self._length(scenario.new_tokens))
+            heapq.heappush(self._events, (arrival, next(self._order), sequence))
+
+    def _carry_out(self, command: PoolBatch | Transfer, now: float) -> None:
+        if isinstance(command, PoolBatch):
+            self._begin(command, now)
+            return
+        worker = command.batch.worker
+        seconds = self.planner.board.specs[worker.side].copy_cost(command.tokens)
+        self._occupy((worker, command.to_host), now, seconds, command)
+
+    def run(self) -> Outcome:
+        planner, window = self.planner, self._scenario.window
+        self._schedule_arrivals()
+        now = planning_seconds = 0.0
+        while self._events and not (window and now > window[1]):
+            live_requests = len(planner.requests) + len(planner.waiting)
+            self._lived += live_requests * self._in_window(now, self._events[0][0])
             now = self._events[0][0]
             while self._events and self._events[0][0] == now:  # all that happens at one instant, then one plan
                 self._apply(heapq.heappop(self._events)[2], now)
             started = time.perf_counter()
             commands = planner.plan(now)
-            planning += time.perf_counter() - started
+            planning_seconds += time.perf_counter() - started
             for command in commands:
-                if isinstance(command, Batch):
-                    self._begin(command, now)
-                else:
-                    worker = command.batch.worker
-                    self._occupy(
-                        (worker, command.to_host), now, planner.specs[worker.stage].copy_cost(command.tokens), command
-                    )
-        seconds = self._in_window(0.0, now) or 1.0
+                self._carry_out(command, now)
+        return self._outcome(self._in_window(0.0, now) or 1.0, planning_seconds)
+
+    def _outcome(self, seconds: float, planning_seconds: float) -> Outcome:
+        def per_batch(by_side: abc.Sequence[float]) -> list[float]:
+            return [total / max(count, 1) for total, count in zip(by_side, self._batches, strict=True)]
+
+        scenario = self._scenario
         devices = scenario.workers[TARGET] if scenario.policy == "colocated" else sum(scenario.workers)
         return Outcome(
-            self._rounds / seconds,
-            self._tokens / seconds,
-            self._busy / seconds / devices,
-            self._served / (self._lived or 1.0),
-            [size / max(count, 1) for size, count in zip(self._batched, self._batches, strict=True)],
-            [wait / max(count, 1) for wait, count in zip(planner.exposed_kv_wait, self._batches, strict=True)],
-            planner.stats.h2d_bytes,
-            planning / max(sum(self._batches), 1),
+            rounds_per_second=self._rounds / seconds,
+            tokens_per_second=self._tokens / seconds,
+            utilisation=self._busy / seconds / devices,
+            service=self._served / (self._lived or 1.0),
+            mean_batch=per_batch(self._batched),
+            kv_wait=per_batch(self.planner.exposed_kv_wait),
+            h2d_bytes=self.planner.stats.h2d_bytes,
+            planning_seconds=planning_seconds / max(sum(self._batches), 1),
         )

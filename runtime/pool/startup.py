@@ -22,24 +22,25 @@ from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.host_store import HostStore
 from runtime.paged_kv.recurrent_pool import pool_for
 from runtime.pool.admission import MOST_DEFAULT_HOST_BYTES
+from runtime.pool.board import Board
 from runtime.pool.engine import PoolEngine
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
-from runtime.pool.profile import MOST_DRAFT_BATCH_RATIO, PoolProfile, StageProfile, default_bounds, default_draft_batch
-from runtime.pool.state import DRAFT, TARGET, StageSpec, Worker, share_devices
+from runtime.pool.profile import MOST_DRAFT_BATCH_RATIO, PoolProfile, SideProfile, default_bounds, default_draft_batch
+from runtime.pool.state import DRAFT, TARGET, SideSpec, Worker, share_devices
 
 _TYPICAL_TOKENS = 1024
 
 
-class _Side(NamedTuple):
-    """The drafts' half of a pool, or the targets'."""
+class _Stores(NamedTuple):
+    """One side's host stores."""
 
     config: ModelConfig
-    stores: list[HostStore]  # one for each shard's heads. They are addressed alike
+    by_shard: list[HostStore]  # each for its own heads. They are addressed alike
     host: Extents  # the accounts of them all
 
     @classmethod
-    def with_room(cls, config: ModelConfig, shards: int, tokens: int, block_size: int) -> "_Side":
+    def with_room(cls, config: ModelConfig, shards: int, tokens: int, block_size: int) -> "_Stores":
         own = shard_config(config, shards)
         layout, cells = own.kv_layout(block_size), own.cell_layout(block_size)
         stores = [HostStore(layout, with_one_cell(tokens, block_size, cells)) for _ in range(shards)]
@@ -47,19 +48,19 @@ class _Side(NamedTuple):
 
     @property
     def token_bytes(self) -> int:
-        return sum(store.layout.token_bytes for store in self.stores)
+        return sum(store.layout.token_bytes for store in self.by_shard)
 
     @property
     def shard_bytes(self) -> int:
-        return self.config.weight_bytes // len(self.stores)
+        return self.config.weight_bytes // len(self.by_shard)
 
 
 def _batch_limits(options: EngineOptions) -> tuple[int, int]:
-    """By stage, before the profile is known."""
+    """By side, before the profile is known."""
     return options.draft_max_num_seqs or MOST_DRAFT_BATCH_RATIO * options.max_num_seqs, options.max_num_seqs
 
 
-def _sides(blueprint: Blueprint, draft: ModelConfig) -> list[_Side]:
+def _host_stores(blueprint: Blueprint, draft: ModelConfig) -> list[_Stores]:
     options, target, free_bytes = blueprint.options, blueprint.config, blueprint.site.host_bytes
     size, shards = options.block_size, options.tensor_parallel_size
     token_bytes = draft.kv_layout(size).token_bytes + blueprint.token_bytes
@@ -71,7 +72,7 @@ def _sides(blueprint: Blueprint, draft: ModelConfig) -> list[_Side]:
         affordable = min(free_bytes // 4, MOST_DEFAULT_HOST_BYTES) // token_bytes
         each = max(with_one_cell(target.context + size, size, model.cell_layout(size)) for model in (draft, target))
         tokens = min(affordable, in_banks * each)
-    return [_Side.with_room(draft, 1, tokens, size), _Side.with_room(target, shards, tokens, size)]
+    return [_Stores.with_room(draft, 1, tokens, size), _Stores.with_room(target, shards, tokens, size)]
 
 
 def _devices_by_worker(blueprint: Blueprint, pools: list[list[Worker]]) -> dict[Worker, list[str]]:
@@ -85,37 +86,37 @@ def _devices_by_worker(blueprint: Blueprint, pools: list[list[Worker]]) -> dict[
 
 
 def _start_workers(
-    blueprint: Blueprint, sides: list[_Side], pools: list[list[Worker]], supervisor: Supervisor
+    blueprint: Blueprint, host_stores: list[_Stores], pools: list[list[Worker]], supervisor: Supervisor
 ) -> dict[Worker, RankExecutor]:
     options, devices = blueprint.options, _devices_by_worker(blueprint, pools)
     at_once = options.target_workers * options.ranks + options.draft_workers * (options.pool_policy != "colocated")
     executors = {}
     for worker, own_devices in devices.items():
-        side, posts = sides[worker.stage], []
+        stores, posts = host_stores[worker.side], []
         for shard, device in enumerate(own_devices):
             others = (other for other in devices if other is not worker for each in devices[other] if each == device)
-            posts.append(Post(device, shard, tuple(sides[other.stage].shard_bytes for other in others)))
-        spec = blueprint.spec(host_tokens=side.host.num_blocks * options.block_size)
-        if worker.stage == DRAFT:
+            posts.append(Post(device, shard, tuple(host_stores[other.side].shard_bytes for other in others)))
+        spec = blueprint.spec(host_tokens=stores.host.num_blocks * options.block_size)
+        if worker.side == DRAFT:
             limits = replace(spec.limits, max_num_seqs=_batch_limits(options)[DRAFT])
-            spec = replace(spec, model=side.config, stage_layers=[side.config.layers], shards=1, limits=limits)
+            spec = replace(spec, model=stores.config, stage_layers=[stores.config.layers], shards=1, limits=limits)
             spec = replace(spec, draw_below=blueprint.config.vocab_size)
-        env, memories = share_of_cores(thread_limit(), at_once), [store.memory for store in side.stores]
+        env, memories = share_of_cores(thread_limit(), at_once), [store.memory for store in stores.by_shard]
         executors[worker] = RankExecutor(spec, posts, supervisor, env, f"worker {worker.name}", host_memories=memories)
     for executor in executors.values():
         executor.wait_until_loaded()
     return executors
 
 
-def _measure(options: EngineOptions, executor: RankExecutor, side: _Side) -> StageProfile:
+def _measure(options: EngineOptions, executor: RankExecutor, stores: _Stores) -> SideProfile:
     forward = measure_rows(executor, options.max_num_batched_tokens)
-    copy = measure_copies(executor, side.host.num_blocks, options.block_size, side.token_bytes, beside=True)
-    key_seconds = measure_keys(executor, min(side.config.context, executor.loaded.blocks * options.block_size))
-    return StageProfile(forward.points, copy.points, side.token_bytes, key_seconds=key_seconds)
+    copy = measure_copies(executor, stores.host.num_blocks, options.block_size, stores.token_bytes, beside=True)
+    key_seconds = measure_keys(executor, min(stores.config.context, executor.loaded.blocks * options.block_size))
+    return SideProfile(forward.points, copy.points, stores.token_bytes, key_seconds=key_seconds)
 
 
-def _specs(options: EngineOptions, profile: PoolProfile, hosts: list[Extents], contexts: list[int]) -> list[StageSpec]:
-    costs = [CostCurve(stage.forward) for stage in profile.stages]
+def _specs(options: EngineOptions, profile: PoolProfile, hosts: list[Extents], contexts: list[int]) -> list[SideSpec]:
+    costs = [CostCurve(side.forward) for side in profile.sides]
     draft_batch = options.draft_max_num_seqs or default_draft_batch(profile.draft, options.max_num_seqs)
     batches = draft_batch, options.max_num_seqs
     intervals, slacks = default_bounds(costs, batches, min(options.max_depth, 4))
@@ -123,9 +124,9 @@ def _specs(options: EngineOptions, profile: PoolProfile, hosts: list[Extents], c
         intervals = [options.service_interval_ms / 1e3] * 2
     if options.batch_slack_ms is not None:
         slacks = [options.batch_slack_ms / 1e3] * 2
-    by_stage = zip(costs, profile.stages, contexts, hosts, batches, intervals, slacks, strict=True)
+    by_side = zip(costs, profile.sides, contexts, hosts, batches, intervals, slacks, strict=True)
     return [
-        StageSpec(
+        SideSpec(
             cost,
             CostCurve(measured.copy),
             measured.token_bytes,
@@ -136,7 +137,7 @@ def _specs(options: EngineOptions, profile: PoolProfile, hosts: list[Extents], c
             slack,
             measured.key_seconds,
         )
-        for cost, measured, context, host, batch, interval, slack in by_stage
+        for cost, measured, context, host, batch, interval, slack in by_side
     ]
 
 
@@ -162,14 +163,16 @@ def start_pool(blueprint: Blueprint) -> PoolEngine:
     options, target, draft = blueprint.options, blueprint.config, blueprint.draft
     assert draft is not None
     policy, size, residency = make_policy(options.pool_policy), options.block_size, options.pool_residency == "on"
-    sides, supervisor = _sides(blueprint, draft), Supervisor()
+    host_stores, supervisor = _host_stores(blueprint, draft), Supervisor()
     counts = enumerate((options.draft_workers, options.target_workers))
-    pools = [[Worker(stage, index, BlockPool(0, size)) for index in range(count)] for stage, count in counts]
+    pools = [[Worker(side, index, BlockPool(0, size)) for index in range(count)] for side, count in counts]
     if options.pool_policy == "colocated":
         share_devices(pools)
     try:
-        executors = _start_workers(blueprint, sides, pools, supervisor)
-        measured = [_measure(options, executors[pool[0]], side) for pool, side in zip(pools, sides, strict=True)]
+        executors = _start_workers(blueprint, host_stores, pools, supervisor)
+        measured = [
+            _measure(options, executors[pool[0]], stores) for pool, stores in zip(pools, host_stores, strict=True)
+        ]
         events = (event for executor in executors.values() for event in executor.events())
         if lost := next((event for event in events if isinstance(event, Lost)), None):
             raise EngineError(lost.cause)
@@ -180,14 +183,14 @@ def start_pool(blueprint: Blueprint) -> PoolEngine:
         f"{draft.name} drafting for {target.name} on {blueprint.site.devices[-1]}", measured[DRAFT], measured[TARGET]
     )
     for worker, executor in executors.items():
-        cells = sides[worker.stage].host.cells
+        cells = host_stores[worker.side].host.cells
         worker.pool = pool_for(executor.loaded.blocks, size, options.enable_prefix_caching and residency, cells)
     held = [min(worker.pool.capacity for worker in pool) for pool in pools]
-    contexts = [min(side.config.context, tokens) for side, tokens in zip(sides, held, strict=True)]
-    specs = _specs(options, profile, [side.host for side in sides], contexts)
+    contexts = [min(stores.config.context, tokens) for stores, tokens in zip(host_stores, held, strict=True)]
+    specs = _specs(options, profile, [stores.host for stores in host_stores], contexts)
     specs[DRAFT].vocab_size = draft.vocab_size
-    planner = Planner(specs, pools, policy, options.max_num_batched_tokens, options.max_depth, residency)
-    host_tokens = sides[TARGET].host.capacity
+    planner = Planner(Board(specs, pools, options.max_num_batched_tokens, options.max_depth, residency), policy)
+    host_tokens = host_stores[TARGET].host.capacity
     description = _describe(blueprint, executors[pools[TARGET][0]], host_tokens, planner.concurrency)
     capacity = min(held[TARGET], host_tokens)
     return PoolEngine(options, planner, supervisor, executors, profile, capacity, description, blueprint.trace)

@@ -10,7 +10,7 @@ from runtime.paged_kv.block_pool import BlockPool, BlockTable
 from runtime.paged_kv.extents import Extent, Extents
 
 DRAFT, TARGET = 0, 1
-STAGE_NAMES = ("draft", "target")
+SIDE_NAMES = ("draft", "target")
 _NO_CHUNK = Chunk((), 0, ())
 
 
@@ -24,7 +24,7 @@ class Bank(Enum):
 
 
 @dataclass
-class StageSpec:
+class SideSpec:
     """One model's side of the pool."""
 
     forward_cost: CostCurve  # a forward's seconds by rows
@@ -38,17 +38,21 @@ class StageSpec:
     key_seconds: float = 0.0  # that each position of each request's context adds to a forward
     vocab_size: int = 2**31
 
+    @property
+    def is_recurrent(self) -> bool:
+        return self.host.cells is not None
+
 
 @dataclass(eq=False, slots=True)
-class Request:
+class PoolRequest:
     sequence: Sequence
     arrival: int  # its number in the order of admission
-    extents: tuple[Extent, Extent]  # by stage
-    limits: tuple[int, int]  # by stage: the most positions of KV that it can come to have
+    extents: tuple[Extent, Extent]  # by side
+    limits: tuple[int, int]  # by side: the most positions of KV that it can come to have
     drafts_until: int  # the end of the positions that a draft model can guess
     roomy_until: int = 0  # the committed tokens up to which its extents have room for another round
-    stage: int = TARGET  # the stage that will compute it next
-    ready_at: float = 0.0  # when the stage before ended, or is predicted to (equation 4)
+    side: int = TARGET  # the side that will compute it next
+    ready_at: float = 0.0  # when the side before ended, or is predicted to (equation 4)
     running: "Item | None" = None  # its part in a computing batch, which is the predecessor that it waits for
     planned: "Item | None" = None  # its part in a standby batch
     ended: bool = False
@@ -60,8 +64,8 @@ class Request:
 
 @dataclass(eq=False, slots=True)
 class Item:
-    request: Request
-    batch: "Batch"
+    request: PoolRequest
+    batch: "PoolBatch"
     table: BlockTable
     rows: int  # granted from the batch's token budget
     depth: int  # for a draft: the tokens to propose
@@ -71,10 +75,10 @@ class Item:
 
 
 @dataclass(eq=False)
-class Batch:
+class PoolBatch:
     id: int
     worker: "Worker"
-    items: dict[Request, Item] = field(default_factory=dict)
+    items: dict[PoolRequest, Item] = field(default_factory=dict)
     bank: Bank = Bank.FILLING
     rows: int = 0
     keys: int = 0  # once dispatched: its requests' contexts together
@@ -84,7 +88,7 @@ class Batch:
     bound: float = float("inf")  # the least of its requests' service bounds (equation 7)
     restores: int = 0  # in flight
     waiting: int = 0  # requests whose predecessor has not ended
-    unsourced: dict[Request, None] = field(default_factory=dict)  # those whose restore has yet to be issued
+    unsourced: dict[PoolRequest, None] = field(default_factory=dict)  # those whose restore has yet to be issued
     unblocked_at: float | None = None  # since when only its KV has held it back
     ends_at: float = 0.0  # predicted, once dispatched
     predicted_seconds: float = 0.0
@@ -95,7 +99,7 @@ class Batch:
 class Transfer:
     """A copy of ranges of positions, each (item, start, end)."""
 
-    batch: Batch
+    batch: PoolBatch
     to_host: bool
     ranges: list[tuple[Item, int, int]]
     tokens: int  # as many as have its bytes
@@ -103,33 +107,40 @@ class Transfer:
 
 @dataclass(eq=False)
 class Worker:
-    stage: int
+    side: int
     index: int
     pool: BlockPool
     up: bool = True
     shares_device_with: "Worker | None" = None  # the two never compute at once
-    batches: list[Batch] = field(default_factory=list)  # at most two, oldest first
+    batches: list[PoolBatch] = field(default_factory=list)  # at most two, oldest first
     transfers: list[Transfer] = field(default_factory=list)
-    pins: dict[Request, int] = field(default_factory=dict)  # how many batches and copies hold each request's blocks
-    offered: int = -1  # the planner's count of changes when the policy last filled its standby batch
-    idle: dict[Request, None] = field(default_factory=dict)  # resident and unpinned, least recently used first
+    pins: dict[PoolRequest, int] = field(default_factory=dict)  # how many batches and copies hold each request's blocks
+    offered: int = -1  # the board's count of changes when the policy last filled its standby batch
+    idle: dict[PoolRequest, None] = field(default_factory=dict)  # resident and unpinned, least recently used first
 
     @property
     def name(self) -> str:
-        return f"{STAGE_NAMES[self.stage]} {self.index}"
+        return f"{SIDE_NAMES[self.side]} {self.index}"
 
     @property
-    def standby(self) -> Batch | None:
+    def standby(self) -> PoolBatch | None:
         return self.batches[-1] if self.batches and self.batches[-1].bank in (Bank.FILLING, Bank.READY) else None
 
     @property
-    def computing(self) -> list[Batch]:
+    def computing(self) -> list[PoolBatch]:
         return [batch for batch in self.batches if batch.bank is Bank.COMPUTING]
 
-    def goes_before(self, batch: Batch) -> bool:
+    def release(self, request: PoolRequest) -> None:
+        """Frees its blocks here."""
+        self.idle.pop(request, None)
+        self.pool.release(request.sequence.tables.pop(self.pool))
+
+    def goes_before(self, batch: PoolBatch) -> bool:
         """Whether it has the device that it shares, or an older batch that could run there now."""
+        if self.computing:
+            return True
         own = self.standby
-        return bool(self.computing or (own and own.id < batch.id and own.bank is Bank.READY and not own.waiting))
+        return own is not None and own.id < batch.id and own.bank is Bank.READY and not own.waiting
 
     def free_at(self, now: float) -> float:
         return max([now, *(batch.ends_at for batch in self.computing)])

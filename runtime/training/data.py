@@ -4,8 +4,8 @@ import itertools
 import os
 import random
 import time
+from collections import abc
 from collections.abc import Callable
-from collections.abc import Sequence as Items
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,7 +61,7 @@ class Recorder:
     def start(self, sequence: Sequence) -> None:
         self.recordings[sequence] = torch.empty(sequence.max_len, self._config.hidden_size, dtype=self._config.dtype)
 
-    def receive(self, work: Items[Work], tapped: bytes) -> None:
+    def receive(self, work: abc.Sequence[Work], tapped: bytes) -> None:
         stream = torch.frombuffer(bytearray(tapped), dtype=self._config.dtype).view(-1, self._config.hidden_size)
         for (sequence, _, chunk), rows in zip(
             work, stream.split([len(each.chunk.tokens) for each in work]), strict=True

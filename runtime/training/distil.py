@@ -46,7 +46,7 @@ def shuffled(paths: list[Path], draw: random.Random) -> Iterator[Answer]:
             yield from draw.sample(answers, len(answers))
 
 
-def schedule(done: float) -> float:
+def rate_share(done: float) -> float:
     """The learning rate's factor when `done` of the time has passed: a short warm-up, then down to almost nothing."""
     return max(0.01, min(0.05 + done / 0.02, (1 - done) / 0.7, 1.0))
 
@@ -77,7 +77,7 @@ class Distiller:
     def train(self, answers: Iterator[Answer], start: float, end: float, progress: Callable[[float], None]) -> None:
         """Runs until `end`, on a schedule that began at `start`, perhaps in an earlier process."""
         for batch in in_batches(in_pieces(answers), _BATCH_TOKENS[self._student.device.type]):
-            progress(self.step(batch, schedule((time.monotonic() - start) / max(end - start, 1e-9))))
+            progress(self.step(batch, rate_share((time.monotonic() - start) / max(end - start, 1e-9))))
             if time.monotonic() >= end:
                 return
 

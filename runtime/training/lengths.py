@@ -10,7 +10,7 @@ from torch import Tensor
 from runtime.model.adapter import length_inputs, length_logits, predictor_shapes
 from runtime.model.chunk import LENGTH_THRESHOLDS
 from runtime.training.data import Answer
-from runtime.training.distil import in_batches, schedule
+from runtime.training.distil import in_batches, rate_share
 
 Layers = list[tuple[Tensor, Tensor]]
 TARGET_PRECISION = 0.8
@@ -68,7 +68,7 @@ def train_predictor(
         x = (x - mean) * scale
         x[:, :-2] = F.dropout(x[:, :-2], 0.2)
         done = max((time.monotonic() - start) / max(end - start, 1e-9), seen / (_MOST_EPOCHS * tokens))
-        optimiser.param_groups[0]["lr"] = 2e-3 * schedule(done)
+        optimiser.param_groups[0]["lr"] = 2e-3 * rate_share(done)
         F.binary_cross_entropy_with_logits(length_logits(x, layers), truth, known).backward()
         optimiser.step()
         optimiser.zero_grad()

@@ -34,7 +34,7 @@ from runtime.model.chunk import LENGTH_THRESHOLDS
 from runtime.model.fingerprint import fingerprint
 from runtime.model.lora import open_weights
 from runtime.pipeline.adapter import CONFIG_FILE, WEIGHTS_FILE, AdapterConfig
-from runtime.pipeline.layout import exit_layer_for, exit_layer_of_version_1
+from runtime.pipeline.splitting import exit_layer_for, exit_layer_of_version_1
 from runtime.training import distil, lengths
 from runtime.training.data import Answer, Collector, Recorder, read_shard, save_atomically, shards
 from runtime.training.prompts import PromptWriter

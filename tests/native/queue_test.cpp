@@ -25,8 +25,8 @@ struct Rig {
   Queue queue;
 
   explicit Rig(bool kernel) : queue(ends, cuda_link(ends, kToDevice, 0, kernel), cuda_link(ends, kToHost, 0, kernel)) {}
-  void submit(Direction way, const std::vector<Segment>& plan, int64_t window) {
-    queue.submit(0, way, plan, window, reinterpret_cast<uintptr_t>(compute.get()));
+  void submit(Direction way, const std::vector<Segment>& segments, int64_t window) {
+    queue.submit(0, way, segments, window, reinterpret_cast<uintptr_t>(compute.get()));
   }
   void wait(size_t copies) {
     for (pollfd bell{queue.doorbell(), POLLIN, 0}; copies; copies -= queue.take_finished().size()) poll(&bell, 1, -1);
@@ -34,20 +34,20 @@ struct Rig {
 };
 
 // A long adjacent run, scattered whole blocks and parts of blocks, among blocks [first, first + count).
-std::vector<Segment> random_plan(std::minstd_rand& random, int64_t first, int64_t count) {
+std::vector<Segment> random_segments(std::minstd_rand& random, int64_t first, int64_t count) {
   std::vector<int64_t> blocks(count);
   std::iota(blocks.begin(), blocks.end(), first);
   std::shuffle(blocks.begin() + 20, blocks.end(), random);
-  std::vector<Segment> plan;
+  std::vector<Segment> segments;
   for (int64_t i = 0; i < count; ++i) {
     const int64_t start = i < 20 || random() % 2 ? 0 : random() % 8;
-    plan.push_back({blocks[i], first + i, start, i < 20 || random() % 2 ? 8 - start : 1});
+    segments.push_back({blocks[i], first + i, start, i < 20 || random() % 2 ? 8 - start : 1});
   }
-  return plan;
+  return segments;
 }
 
-void apply(const std::vector<Segment>& plan, Direction way, std::vector<char>& cache, std::vector<char>& host) {
-  for (const Segment& s : plan) {
+void apply(const std::vector<Segment>& segments, Direction way, std::vector<char>& cache, std::vector<char>& host) {
+  for (const Segment& s : segments) {
     for (int64_t plane = 0; plane < 4; ++plane) {
       char* a = &cache[((s.cache_block * 4 + plane) * 8 + s.first) * 512];
       char* b = &host[((s.host_block * 4 + plane) * 8 + s.first) * 512];
@@ -66,7 +66,7 @@ void copies_follow_compute_both_ways_at_once(bool kernel, int64_t window) {
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
     std::copy(cache.begin(), cache.end(), rig.cache.begin());
   });
-  const auto out = random_plan(random, 0, 160), in = random_plan(random, 160, 40);
+  const auto out = random_segments(random, 0, 160), in = random_segments(random, 160, 40);
   rig.submit(kToHost, out, window);
   rig.submit(kToDevice, in, window);
   rig.wait(2);

@@ -1,6 +1,6 @@
 """Ragged paged attention: one kernel for any mix of prefill, decode and verification.
 
-A program takes one piece (see `attention_plan.py`) for every head that shares a KV head, so each key is read once
+A program takes one piece (see `attention_pieces.py`) for every head that shares a KV head, so each key is read once
 for the whole group. A second kernel merges the parts of the tiles whose keys were split.
 """
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from runtime.kernels.interface import Batch
 from runtime.kernels.quantised import head_dim_of
-from runtime.kernels.triton.attention_plan import (
+from runtime.kernels.triton.attention_pieces import (
     END_KEY,
     FIELDS,
     FIRST_KEY,
@@ -26,7 +26,7 @@ from runtime.kernels.triton.attention_plan import (
     PARTS,
     TABLE_START,
     TOKENS,
-    plan,
+    pieces_of,
 )
 from runtime.kernels.triton.cached import load_heads
 from runtime.kernels.triton.gpu import Gpu, await_inputs, must_upcast
@@ -219,7 +219,7 @@ def paged_attention(
     group = heads // kv_heads
     launch = launch or launch_for(batch.max_query_len * group, group, head_dim, like_kv.dtype, gpu)
     shares = max(2, _PIECES_A_PROCESSOR * gpu.processors // kv_heads)
-    pieces = plan(batch, launch.rows // group, launch.keys, window, shares)
+    pieces = pieces_of(batch, launch.rows // group, launch.keys, window, shares)
     log_totals = like_kv.new_empty(pieces.most_split, kv_heads, launch.rows, dtype=torch.float32)
     partials = log_totals.new_empty(*log_totals.shape, head_dim)
     row_groups = min(16, triton.cdiv(min(launch.rows, batch.max_query_len * group), 4))

@@ -1,4 +1,4 @@
-"""The pipeline's schedule and Spexis's formulas, against direct simulation."""
+"""The pipeline's conveyor and Spexis's formulas, against direct simulation."""
 
 import random
 
@@ -18,25 +18,25 @@ from runtime.model.chunk import Draws, EarlyDrafts
 from runtime.model.describe import load_config
 from runtime.paged_kv.block_pool import BlockPool
 from runtime.paged_kv.recurrent_pool import pool_for
-from runtime.pipeline.layout import exit_layer_for, exit_layer_of_version_1, split_layers
-from runtime.pipeline.schedule import PipelineSchedule, Results
+from runtime.pipeline.conveyor import Conveyor, Results
 from runtime.pipeline.selection import Selector, rows_per_tick, tokens_per_tick
+from runtime.pipeline.splitting import exit_layer_for, exit_layer_of_version_1, split_layers
 from tests.fake_model import FakeCache, cells_for, expected_tokens, random_sequence, with_room_for
 from tests.support import ROOT, assert_same_results
 
 COST = CostCurve([(1, 1.0), (100, 10.0)])
 
 
-def tick(schedule, launch, results, may_plan_ahead=True):
+def tick(conveyor, launch, results, may_plan_ahead=True):
     """As the engine's step. `launch` gets each run with all its chunks, and `results` gives the tick's."""
-    ahead = schedule.prepare() and may_plan_ahead
-    run = schedule.plan(ahead=True) if ahead else None
-    settle = schedule.settle(ended := results(schedule.batches[0].run, schedule.batches[-1].run))
-    advanced = schedule.end_tick(ended)
-    if run := run if ahead else schedule.plan(ahead=False):
+    ahead = conveyor.prepare() and may_plan_ahead
+    run = conveyor.plan(ahead=True) if ahead else None
+    settle = conveyor.settle(ended := results(conveyor.batches[0].run, conveyor.batches[-1].run))
+    advanced = conveyor.end_tick(ended)
+    if run := run if ahead else conveyor.plan(ahead=False):
         assert (settle is None) == (not run.open_rows)
         launch(run, [*run.chunks, *(settle.chunks(run.open_rows) if settle else ())])
-    schedule.begin_tick()
+    conveyor.begin_tick()
     return advanced
 
 
@@ -49,7 +49,7 @@ def test_every_stage_reads_the_right_kv(seed, monkeypatch):
     scheduler = Scheduler(pool, draw.randint(1, 6), draw.randint(1, 20), EngineStats(), lookahead)
     selector = draw.choice([None, None, Selector(stages, 0.0), Selector(stages, 0.4), Selector(stages, None, COST)])
     speculator = Speculator(None, 0) if selector is None and seed % 2 else None
-    schedule = PipelineSchedule(scheduler, stages, selector, (), Judge(), speculator)
+    conveyor = Conveyor(scheduler, stages, selector, (), Judge(), speculator)
     cache, drawn, open_rows = FakeCache(3, cells), {}, 0  # every stage does the same work in the same order
     arriving, finished = [random_sequence(draw) for _ in range(20)], []
 
@@ -69,11 +69,11 @@ def test_every_stage_reads_the_right_kv(seed, monkeypatch):
         if (live := [*scheduler.running, *scheduler.waiting]) and draw.random() < 0.01:
             scheduler.remove(draw.choice(live))
         if draw.random() < 0.005:
-            schedule.lose_all()
+            conveyor.lose_all()
             cache.slots.clear()
         if speculator and draw.random() < 0.1:
             speculator.depth = draw.choice([0, 0, 3])
-        advanced = tick(schedule, launch, results, may_plan_ahead=draw.random() < 0.9)
+        advanced = tick(conveyor, launch, results, may_plan_ahead=draw.random() < 0.9)
         finished += [sequence for sequence in advanced if sequence.finish_reason]
         if not (arriving or scheduler.running or scheduler.waiting):
             break
@@ -82,7 +82,7 @@ def test_every_stage_reads_the_right_kv(seed, monkeypatch):
     assert open_rows or speculator
 
 
-def run_with_zeros(schedule, ticks, accuracy=0.0, arrivals=()):
+def run_with_zeros(conveyor, ticks, accuracy=0.0, arrivals=()):
     """The model always draws 0. Returns each batch's chunks."""
     batches, by_ticket = [], {}
 
@@ -96,18 +96,18 @@ def run_with_zeros(schedule, ticks, accuracy=0.0, arrivals=()):
 
     for number in range(ticks):
         if number in arrivals:
-            schedule.scheduler.add(arrivals[number])
-        tick(schedule, launch, results)
-        assert all(each.tail <= len(schedule.batches) for each in schedule.scheduler.running)  # the only extra KV
+            conveyor.scheduler.add(arrivals[number])
+        tick(conveyor, launch, results)
+        assert all(each.tail <= len(conveyor.batches) for each in conveyor.scheduler.running)  # the only extra KV
     return batches
 
 
 def test_a_prompt_is_spread_level_over_the_stages():
     scheduler = Scheduler(BlockPool(200, 16), 8, 2048, EngineStats())
-    schedule = PipelineSchedule(scheduler, 4, None)
+    conveyor = Conveyor(scheduler, 4, None)
     for token in range(4):
         scheduler.add(Sequence([token], 99))
-    batches = run_with_zeros(schedule, 14, arrivals={8: Sequence([9] * 1000, 1001)})
+    batches = run_with_zeros(conveyor, 14, arrivals={8: Sequence([9] * 1000, 1001)})
     assert [sum(len(chunk.tokens) for chunk in chunks) for chunks in batches[8:]] == [251] * 4 + [1] * 2
 
 
@@ -125,11 +125,11 @@ def test_equations_2_to_4(stages, accuracy, drop):
     random.seed(0)
     batch, ticks, pool = 24, 1500, BlockPool(24 * 100, 16, prefix_caching=False)
     scheduler = Scheduler(pool, batch, 999, EngineStats())
-    schedule = PipelineSchedule(scheduler, stages, CoinToss(stages, drop))
+    conveyor = Conveyor(scheduler, stages, CoinToss(stages, drop))
     sequences = [Sequence([0], 9999) for _ in range(batch)]
     for sequence in sequences:
         scheduler.add(sequence)
-    rows = sum(map(len, run_with_zeros(schedule, ticks, accuracy)))
+    rows = sum(map(len, run_with_zeros(conveyor, ticks, accuracy)))
     measured = sum(sequence.committed - 1 for sequence in sequences) / ticks
     assert measured == pytest.approx(tokens_per_tick(batch, stages, accuracy, drop), rel=0.02)
     assert rows / ticks == pytest.approx(rows_per_tick(batch, stages, accuracy, drop), rel=0.02)

@@ -13,9 +13,8 @@ results come, `settle` only fills those in, and the devices go on; `end_tick` th
 
 import itertools
 import math
-from collections import defaultdict
+from collections import abc, defaultdict
 from collections.abc import Callable
-from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -34,7 +33,7 @@ _SHORT_LONE_PROMPT = 256  # as SHORT_PROMPT, with no decoding to keep level for
 _LEAST_CHANCE = 1e-9
 
 # For measuring. It gets the position; the adapter's token, logprob and length scores; and the token and logprob used.
-DraftListener = Callable[[Sequence, int, tuple[int, float, Items[float]], tuple[int, float]], object]
+DraftListener = Callable[[Sequence, int, tuple[int, float, abc.Sequence[float]], tuple[int, float]], object]
 
 
 class Results(NamedTuple):
@@ -45,13 +44,13 @@ class Results(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class _Guess:
+class _EarlyGuess:
     """The adapter's draft of the token that one row will draw."""
 
     index: int  # among its tick's drafts
     hint: Hint | None
     confidence: float  # the logprobs of the unverified drafts before it; and once it is made, its own too
-    forced: Items[int]  # by a grammar, from this position on
+    forced: abc.Sequence[int]  # by a grammar, from this position on
     adapters_token: int = NO_TOKEN
     weighed: Guess | None = None  # against the hint
     token: int = NO_TOKEN  # that, the hint's, or the forced one
@@ -60,10 +59,10 @@ class _Guess:
 
 
 @dataclass(eq=False)
-class Batch:
+class MicroBatch:
     run: Run | None = None  # None if it has nothing in it
     work: list[Work] = field(default_factory=list)
-    guesses: dict[Sequence, _Guess] = field(default_factory=dict)
+    guesses: dict[Sequence, _EarlyGuess] = field(default_factory=dict)
     prefill_rows: int = 0
 
 
@@ -75,16 +74,16 @@ class _OpenRow:
     epoch: int
     draw_index: int | None = None
     drafted: int | None = None  # for the position of that draw
-    guess: _Guess | None = None
+    guess: _EarlyGuess | None = None
 
 
-class PipelineSchedule:
+class Conveyor:
     def __init__(
         self,
         scheduler: Scheduler,
         stages: int,
         selector: Selector | None,
-        length_rules: Items[tuple[float, float]] = (),
+        length_rules: abc.Sequence[tuple[float, float]] = (),
         judge: Judge | None = None,
         speculator: Speculator | None = None,
     ) -> None:
@@ -92,8 +91,8 @@ class PipelineSchedule:
         self.scheduler, self.selector, self.length_rules = scheduler, selector, length_rules
         self.judge, self.speculator = judge, speculator
         self.on_draft: DraftListener | None = None
-        self.batches = [Batch() for _ in range(stages)]  # by stage
-        self._next = Batch()
+        self.batches = [MicroBatch() for _ in range(stages)]  # by stage
+        self._next = MicroBatch()
         self._open_rows: list[_OpenRow] = []
         self._settled: Settle | None = None
         self._choice = Choice()
@@ -101,7 +100,7 @@ class PipelineSchedule:
 
     def lose_all(self) -> None:
         """The executor has lost its KV, and all that was between its stages."""
-        self.batches, self._next, self._open_rows = [Batch() for _ in self.batches], Batch(), []
+        self.batches, self._next, self._open_rows = [MicroBatch() for _ in self.batches], MicroBatch(), []
         self.scheduler.lose_all()
         if self.speculator:
             self.speculator.forget_prefixes()
@@ -135,7 +134,7 @@ class PipelineSchedule:
             if epoch == sequence.epoch:
                 forced = sequence.forced_from(len(sequence.tokens)) if sequence.constraint else ()
                 hint = judge.hint(sequence) if judge and not forced else None
-                first.guesses[sequence] = _Guess(index, hint, unverified.get(sequence, 0.0), forced)
+                first.guesses[sequence] = _EarlyGuess(index, hint, unverified.get(sequence, 0.0), forced)
 
     def _expected_rows(self) -> dict[Sequence, _OpenRow]:
         """For each sequence that this tick may give a token to run, and that has nothing else to."""
@@ -164,7 +163,7 @@ class PipelineSchedule:
         sequences = min(len(scheduler.running) + len(scheduler.waiting), scheduler.max_seqs)
         most_draws = None if self.selector else math.ceil(sequences / len(self.batches))
         plan = scheduler.plan(most_draws, expected, self._prompt_budget)
-        self._next, self._open_rows, self._settled = Batch(), [], None
+        self._next, self._open_rows, self._settled = MicroBatch(), [], None
         if not plan:
             return None
         if not self.selector:  # which takes forced tokens as its guesses
@@ -183,7 +182,7 @@ class PipelineSchedule:
         masked = needs_masks(work) or any(row.sequence.constraint for row in self._open_rows)
         swaps, chunks = scheduler.take_swaps(), [item.chunk for item in work]
         run = Run(next(self._tickets), swaps, chunks, open_rows=templates, masked=masked)
-        self._next = Batch(run, work, prefill_rows=prefill_rows)
+        self._next = MicroBatch(run, work, prefill_rows=prefill_rows)
         return run
 
     def _template(self, sequence: Sequence) -> Chunk:
@@ -247,14 +246,15 @@ class PipelineSchedule:
             )
             if guess.weighed:
                 guess.weighed.learn(draws.tokens[0])
-        if not (self.speculator.judge.verify if self.speculator else Sequence.verify)(sequence, chunk, draws):
+        verify = self.speculator.judge.verify if self.speculator else Sequence.verify
+        if not verify(sequence, chunk, draws):
             # All its rows behind this one stood on the wrong draft. They run on, and are overwritten.
             sequence.epoch += 1
         if sequence.finish_reason:
             self.scheduler.remove(sequence)
         return bool(draws.tokens or sequence.finish_reason)
 
-    def _adopt(self, item: Work, guess: _Guess, drafts: EarlyDrafts) -> None:
+    def _adopt(self, item: Work, guess: _EarlyGuess, drafts: EarlyDrafts) -> None:
         sequence, scores = item.sequence, drafts.length_scores[guess.index] if drafts.length_scores else ()
         if self.on_draft:
             adapters = guess.adapters_token, drafts.logprobs[guess.index], scores
@@ -272,10 +272,10 @@ class PipelineSchedule:
             chunks = self._settled.chunks(self._next.run.open_rows)
             for number, chunk in zip(self._settled.rows, chunks, strict=True):
                 self._next.work.append(self._close(self._open_rows[number].sequence, chunk))
-        self.batches, self._next = [self._next, *self.batches[:-1]], Batch()
+        self.batches, self._next = [self._next, *self.batches[:-1]], MicroBatch()
         self._open_rows, self._settled = [], None
         work = (item for batch in self.batches for item in batch.work if not item.stale)
-        self.scheduler.stats.ticks += any(chunk.start >= sequence.prompt_len for sequence, _, chunk in work)
+        self.scheduler.stats.ticks += any(item.is_decoding for item in work)
 
     def _close(self, sequence: Sequence, chunk: Chunk) -> Work:
         """Counts a settled row as issued."""

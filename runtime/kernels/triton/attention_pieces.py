@@ -52,7 +52,7 @@ def _parts(keys: tl.tensor, share: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["requests", "shares"])
-def _plan(
+def _divide(
     pieces: tl.tensor,
     query_starts: tl.tensor,
     kv_lens: tl.tensor,
@@ -113,7 +113,7 @@ def _plan(
     tl.store(piece + PARTS, parts)
 
 
-def plan(batch: Batch, tile: int, keys: int, window: int, shares: int) -> Pieces:
+def pieces_of(batch: Batch, tile: int, keys: int, window: int, shares: int) -> Pieces:
     """`tile` is a tile's tokens, and parts begin on multiples of `keys`.
 
     The number of rows depends on shapes alone, never on lengths, so a captured graph serves any contexts.
@@ -123,5 +123,5 @@ def plan(batch: Batch, tile: int, keys: int, window: int, shares: int) -> Pieces
     most_split = min(shares, tiles * MOST_PARTS.value)
     rows = batch.kv_lens.new_empty(tiles - 1 + most_split, FIELDS.value, dtype=torch.int32)
     by_request = batch.query_starts, batch.kv_lens, batch.table_starts
-    _plan[(len(rows),)](rows, *by_request, requests, shares, tile, keys, window)
+    _divide[(len(rows),)](rows, *by_request, requests, shares, tile, keys, window)
     return Pieces(rows, most_split)

@@ -1,0 +1,117 @@
+"""A batch's KV on its way: restored from the host store before it runs, and written back afterwards.
+
+Only committed KV is written back. Every write to a host position therefore carries the same values,
+and copies from different workers need no order among themselves. A recurrent model's cell is the exception: it is
+overwritten at both ends, so its request waits for each write-back.
+"""
+
+from runtime.pool.board import Board
+from runtime.pool.state import DRAFT, Item, PoolBatch, Transfer
+
+Range = tuple[Item, int, int]  # its positions from and to
+
+
+def restore(board: Board, batch: PoolBatch) -> Transfer | None:
+    """Begins to copy what its requests lack, as far as the host store has that by now."""
+    worker, side = batch.worker, batch.worker.side
+    is_recurrent = board.specs[side].is_recurrent
+    ranges: list[Range] = []
+    for request in list(batch.unsourced):
+        item, extent = batch.items[request], request.extents[side]
+        computed = item.table.computed
+        if request.exports[side] and (is_recurrent or computed < request.reached[side]):
+            continue  # what it lacks, or would overwrite, is still on its way to the host
+        del batch.unsourced[request]
+        if extent.valid > computed:
+            ranges.append((item, computed, extent.valid))
+            worker.pins[request] += 1
+            board.stats.migrations += request.last_worker[side] is not worker
+    if not ranges:
+        return None
+    transfer = _begin(board, batch, ranges, to_host=False)
+    batch.restores += 1
+    board.stats.h2d_bytes += transfer.tokens * board.specs[side].token_bytes
+    return transfer
+
+
+def write_back(board: Board, batch: PoolBatch, now: float) -> Transfer | None:
+    """Begins to copy its new KV, if there is any. The batch holds those blocks until that ends."""
+    if not (ranges := _unsaved_ranges(board, batch)):
+        return None
+    side = batch.worker.side
+    transfer = _begin(board, batch, ranges, to_host=True)
+    board.stats.d2h_bytes += transfer.tokens * board.specs[side].token_bytes
+    exported_at = now + board.specs[side].copy_cost(transfer.tokens)
+    for item, _, _ in ranges:
+        item.request.exports[side] += 1
+        item.request.exported_at[side] = exported_at
+    return transfer
+
+
+def _begin(board: Board, batch: PoolBatch, ranges: list[Range], to_host: bool) -> Transfer:
+    side = batch.worker.side
+    copied_tokens = board.specs[side].host.copied_tokens
+    tokens = 0
+    for item, start, end in ranges:
+        item.request.extents[side].copies += 1
+        tokens += copied_tokens(start, end)
+    transfer = Transfer(batch, to_host, ranges, tokens)
+    batch.worker.transfers.append(transfer)
+    return transfer
+
+
+def _unsaved_ranges(board: Board, batch: PoolBatch) -> list[Range]:
+    side, block_size = batch.worker.side, batch.worker.pool.block_size
+    is_recurrent = board.specs[side].is_recurrent
+    # A lone draft worker's KV has nowhere to migrate. It saves whole blocks, and would compute the rest again.
+    is_alone = side == DRAFT and board.residency and len(board.workers[DRAFT]) == 1
+    saved_together = block_size if is_alone and not is_recurrent else 1
+    ranges: list[Range] = []
+    for request, item in batch.items.items():
+        if request.ended:
+            continue
+        committed, table, extent = request.sequence.committed, item.table, request.extents[side]
+        end = table.computed if table.computed < committed else committed
+        end -= end % saved_together
+        if is_recurrent and end == committed:  # the next chunk begins with the last token
+            end -= 1
+        if end > request.reached[side]:
+            request.reached[side] = end
+        end = min(end, len(extent.blocks) * block_size)  # the rest may be computed again
+        if end > extent.valid and table.can_resume_at(end):
+            ranges.append((item, extent.valid, end))
+    return ranges
+
+
+def finish(board: Board, transfer: Transfer, arrived: bool) -> None:
+    """It has not `arrived` if its worker died meanwhile."""
+    transfer.batch.worker.transfers.remove(transfer)
+    if transfer.to_host:
+        _finish_write_back(board, transfer, arrived)
+    else:
+        _finish_restore(board, transfer, arrived)
+
+
+def _finish_restore(board: Board, transfer: Transfer, arrived: bool) -> None:
+    worker = transfer.batch.worker
+    host = board.specs[worker.side].host
+    for item, _, end in transfer.ranges:
+        if arrived and end > item.table.computed:
+            item.table.restored(end)
+        board.unpin(worker, (item.request,))
+        host.copy_retired(item.request.extents[worker.side])
+    transfer.batch.restores -= 1
+
+
+def _finish_write_back(board: Board, transfer: Transfer, arrived: bool) -> None:
+    side = transfer.batch.worker.side
+    host = board.specs[side].host
+    for item, _, end in transfer.ranges:
+        extent = item.request.extents[side]
+        item.request.exports[side] -= 1
+        if arrived and end > extent.valid:
+            extent.valid = end
+        elif not arrived and extent.cell:  # which may be half overwritten
+            extent.valid = 0
+        host.copy_retired(extent)
+    board.retire(transfer.batch)
