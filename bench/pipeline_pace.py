@@ -17,14 +17,14 @@ from runtime.api.frontend import Frontend
 from runtime.api.request import Request
 from runtime.engine.options import EngineOptions
 from runtime.pipeline.selection import tokens_per_tick
-from runtime.planning.emulated import Stages, card_of
+from runtime.planning.emulated import EmulatedTicks, card_of
 
 
 def serve(
     frontend: Frontend, prompts: Sequence[Any], params: Iterable[SamplingParams], arrivals: Iterable[float]
 ) -> list[Request]:
     """Runs requests to their ends; each arrives that many seconds from now."""
-    requests = [frontend.prepare(*pair) for pair in zip(prompts, params, strict=False)]
+    requests = [frontend.intake.prepare(*pair) for pair in zip(prompts, params, strict=False)]
     started = time.monotonic()
     for request, arrival in zip(requests, arrivals, strict=False):
         request.metrics.arrival_time = started + arrival
@@ -53,7 +53,9 @@ def normalised_latency(requests: Sequence[Request]) -> float:
 def _allowed(frontend: Frontend, batch: int, context: int) -> float:
     """Tokens a second at full batches, if the slowest stage never waited."""
     options, stages = frontend.options, frontend.options.pipeline_parallel_size
-    layout = Stages(card_of(options), frontend.config, stages, options.tensor_parallel_size, bool(options.adapter))
+    layout = EmulatedTicks(
+        card_of(options), frontend.config, stages, options.tensor_parallel_size, bool(options.adapter)
+    )
     if options.adapter:
         return tokens_per_tick(batch, stages, options.acceptance_script or 0) / max(
             layout.stage_seconds(batch, context)

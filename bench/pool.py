@@ -34,7 +34,7 @@ from runtime.engine.depth import tokens_per_round
 from runtime.engine.options import EngineOptions
 from runtime.engine.trace import Trace
 from runtime.garbage import collect_garbage_rarely
-from runtime.planning.emulated import Stages, card_of
+from runtime.planning.emulated import EmulatedTicks, card_of
 from runtime.pool.engine import PoolEngine
 from runtime.pool.state import SIDE_NAMES
 
@@ -73,7 +73,7 @@ def driver_cost(args: argparse.Namespace, options: EngineOptions) -> list[Row]:
         for repeat in range(args.repeats):
             for name, own in samples.items():
                 prompts = random_prompts(args.requests, args.prompt_tokens, 2 * repeat + (name == "streaming"))
-                requests = [frontend.prepare(prompt, exactly(args.new_tokens)) for prompt in prompts]
+                requests = [frontend.intake.prepare(prompt, exactly(args.new_tokens)) for prompt in prompts]
                 seconds = drive(frontend, requests, streaming=name == "streaming")
                 own.append(1e6 * seconds / sum(request.metrics.rounds for request in requests))
         per_round = frontend.stats()["generated_tokens"] / frontend.stats()["rounds"]
@@ -91,7 +91,7 @@ def steady_decoding(args: argparse.Namespace, options: EngineOptions, name: str)
     row: Row = {"policy": name, "tokens/s": pace.tokens_per_second, "range": spread}
     row |= {"rounds/s": pace.rounds / pace.seconds, "targets busy": pace.busy_share}
     if options.emulated:
-        batch, target = options.max_num_seqs, Stages(card_of(options), frontend.config)
+        batch, target = args.batches[1], EmulatedTicks(card_of(options), frontend.config)
         rounds = options.target_workers * batch / target.tick_seconds(batch, int(pace.context), args.depth + 1)
         allowed = rounds * tokens_per_round(args.acceptance, args.depth)
         row |= {"the targets allow": allowed, "share of that": pace.tokens_per_second / allowed}
@@ -109,7 +109,7 @@ def run(args: argparse.Namespace, options: EngineOptions, name: str) -> Row:
     with closing(Frontend(options, trace)) as frontend:
         engine = frontend.engine
         assert isinstance(engine, PoolEngine)
-        requests = [frontend.prepare(prompt_of(row), exactly(args.new_tokens)) for row in rows]
+        requests = [frontend.intake.prepare(prompt_of(row), exactly(args.new_tokens)) for row in rows]
         driver_seconds = drive(frontend, requests, streaming=False)
         stats, waits = frontend.stats(), engine.planner.exposed_kv_wait
         if args.save_profile:

@@ -116,7 +116,7 @@ class Turns:
 
     def __init__(self, llm: LLM, prompts: list[Row], params: SamplingParams) -> None:
         self._frontend, caller = llm._frontend, object()
-        self._requests = [self._frontend.prepare(prompt, params, caller=caller) for prompt in prompts]
+        self._requests = [self._frontend.intake.prepare(prompt, params, caller=caller) for prompt in prompts]
         self.seconds = self.decode_seconds = 0.0
         for request in self._requests:
             self._frontend.submit(request)

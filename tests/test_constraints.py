@@ -92,7 +92,7 @@ def test_each_kind_has_its_form(llm):
     assert all(re.fullmatch(r"[0-9]{2}/[à-é]\.", text) for text in texts_of(llm, regex=r"[0-9]{2}/[à-é]\."))
     assert set(texts_of(llm, grammar='start: "x" ("y" | "z")')) == {"xy", "xz"}
     assert set(texts_of(llm, grammar='root ::= "x" [yz]')) == {"xy", "xz"}
-    closing_soon = {llm._frontend.tokenizer.encode(text, False)[0]: 20 for text in '}"'}
+    closing_soon = {llm._frontend.intake.tokenizer.encode(text, False)[0]: 20 for text in '}"'}
     for output in sampled(llm, structured_outputs={"json_object": True}, logit_bias=closing_soon):
         assert isinstance(json.loads(output.text), dict)
 
@@ -108,7 +108,7 @@ def test_each_kind_has_its_form(llm):
     ids=["combined", "recursive", "keywords as names", "an unlisted key"],
 )
 def test_closing_objects_contradicts_no_schema(llm, schema):
-    closing_soon = {llm._frontend.tokenizer.encode(text, False)[0]: 20 for text in '}"'}
+    closing_soon = {llm._frontend.intake.tokenizer.encode(text, False)[0]: 20 for text in '}"'}
     for output in sampled(llm, structured_outputs={"json": schema}, logit_bias=closing_soon):
         jsonschema.validate(json.loads(output.text), schema)
 
@@ -133,13 +133,13 @@ def test_bad_words_are_banned_with_and_without_a_space(smol):
 
 
 def test_biases_allowed_tokens_and_bad_words(llm):
-    a, b = llm._frontend.tokenizer.encode("ab", False)
+    a, b = llm._frontend.intake.tokenizer.encode("ab", False)
     (biased,) = sampled(llm, 1, logit_bias={str(a): 100}, max_tokens=5, logprobs=0)
     assert biased.text == "aaaaa" and biased.logprobs[0][a].logprob < -1  # the model's own
     texts = [each.text for each in sampled(llm, allowed_token_ids=[a, b], bad_words=["aa", "bbb"], max_tokens=30)]
     assert all(re.fullmatch("[ab]{30}", text) and "aa" not in text and "bbb" not in text for text in texts)
     assert any("bb" in text for text in texts)
-    (newline,) = llm._frontend.tokenizer.encode("\n", False)
+    (newline,) = llm._frontend.intake.tokenizer.encode("\n", False)
     assert sampled(llm, 1, allowed_token_ids=[a, newline], bad_words=["\n"], max_tokens=9)[0].text == "a" * 9
 
 
@@ -147,7 +147,7 @@ def test_a_grammar_decides_when_the_output_may_end(llm):
     wanted = {"structured_outputs": {"regex": "a{1,9}"}, "logit_bias": {EOS: 100}}
     assert sampled(llm, 1, **wanted)[0].text == "a"
     assert sampled(llm, 1, **wanted, min_tokens=4)[0].text == "aaaa"
-    a, b = llm._frontend.tokenizer.encode("ab", False)
+    a, b = llm._frontend.intake.tokenizer.encode("ab", False)
     stopping = {"structured_outputs": {"regex": "[ab]{9}"}, "logit_bias": {b: 100}, "stop_token_ids": [b]}
     assert sampled(llm, 1, **stopping, min_tokens=4)[0].token_ids == [a, a, a, a, b]
     for beyond_its_end in ({"min_tokens": 20}, {"ignore_eos": True}):
@@ -242,7 +242,7 @@ def test_a_mask_depends_only_on_the_tokens_before_it(llm, seed):
     """Whatever right and wrong drafts were looked at on the way."""
     draw, params = random.Random(seed), SamplingParams(seed=seed, structured_outputs={"json": RECORD})
     right = llm.generate("a", params)[0].outputs[0].token_ids
-    used = llm._frontend.prepare("a", params).samples[0].sequence.constraint
+    used = llm._frontend.intake.prepare("a", params).samples[0].sequence.constraint
     for committed in range(len(right)):
         drafts = [each if draw.random() < 0.8 else draw.choice([*right, EOS]) for each in right[committed:][:4]]
         tokens = right[:committed] + drafts

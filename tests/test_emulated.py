@@ -111,7 +111,7 @@ def test_memory_is_finite():
     with pytest.raises(ValueError, match=r"needs 61\.02 GB and an emulated RTX 4090 has"):
         LLM(ROOT / "bench/models/qwen3-32b", device="emulated:rtx4090", load_format="dummy")
     with LLM(QWEN, device="emulated:rtx4090", load_format="dummy") as llm:
-        assert 25_000 < llm._frontend.capacity < 45_000
+        assert 25_000 < llm._frontend.intake.capacity < 45_000
 
 
 def test_a_pool_stops_drafting_when_that_loses_and_probes(tiny):

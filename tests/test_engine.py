@@ -197,7 +197,7 @@ def test_penalties_and_min_tokens_follow_their_definitions(llm):
 
 def stream_script(llm, monkeypatch, text, **fields):
     """The updates of a request whose model writes exactly `text`, a byte a token, and then ends."""
-    script = iter([*llm._frontend.tokenizer.encode(text, add_special_tokens=False), EOS])
+    script = iter([*llm._frontend.intake.tokenizer.encode(text, add_special_tokens=False), EOS])
     stage = holdings(llm).runner.stage
     monkeypatch.setattr(
         stage.kernels, "sample", lambda *_: torch.tensor([next(script)], dtype=torch.int32, device=stage.device)

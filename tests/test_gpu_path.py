@@ -14,8 +14,9 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from runtime import LLM, SamplingParams
+from runtime.engine.limits import limits_of
 from runtime.engine.options import EngineOptions
-from runtime.engine.startup import limits_of
+from runtime.executor.devices import Site
 from runtime.executor.memory import GB, kv_blocks, room_on
 from runtime.kernels import kernels_for
 from runtime.model.chunk import Chunk, Drafting, SamplingRule
@@ -229,6 +230,28 @@ def test_live_graphs_never_share_a_capture_stream(monkeypatch):
     assert _CaptureStream(None).stream.cuda_stream == 7
 
 
+def on(card, count=1):
+    return Site([f"emulated:{card}#{index}" for index in range(count)], 0)
+
+
+@pytest.mark.parametrize(
+    ("model", "card", "options", "expected"),
+    [
+        ("qwen3-8b", "h100", {}, (1024, 16384)),
+        ("qwen3-8b", "h100", {"max_num_seqs": 7}, (7, 16384)),
+        ("qwen3-8b", "h100", {"gpu_memory_utilization": 0.3}, (128, 2048)),
+        ("qwen3-32b", "h100", {}, (128, 2048)),
+        ("qwen3-32b", "h100", {"tensor_parallel_size": 2}, (256, 8192)),
+        ("qwen3-0.6b", "rtx4090", {}, (256, 8192)),
+        ("qwen3-8b", "rtx4090", {}, (128, 2048)),
+    ],
+)
+def test_batches_grow_with_what_the_weights_leave_of_a_card(model, card, options, expected):
+    options = EngineOptions("m", **options)
+    limits = limits_of(options, load_config(str(ROOT / "bench/models" / model)), None, on(card, options.ranks))
+    assert (limits.max_num_seqs, limits.max_num_batched_tokens) == expected
+
+
 def test_workers_on_one_gpu_share_what_their_weights_leave(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (79 * GB, 79 * GB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
@@ -239,7 +262,9 @@ def test_workers_on_one_gpu_share_what_their_weights_leave(monkeypatch):
         neighbours = [other.weight_bytes for other in workers[:index] + workers[index + 1 :]]
         block_bytes = config.kv_layout(16).block_bytes
         blocks = kv_blocks(
-            limits_of(EngineOptions("m")),
+            limits_of(
+                EngineOptions("m", draft_model="d", draft_workers=2, target_workers=2), target, draft, on("h100")
+            ),
             config,
             room_on(torch.device("cuda", 0)),
             {"m": config.weight_bytes},
@@ -258,5 +283,5 @@ def test_a_24_gb_card_keeps_room_for_kv(monkeypatch):
     configs = [load_config(str(ROOT / "bench/models" / name)) for name in ("qwen3-8b", "qwen3-0.6b")]
     weights = {config.name: config.weight_bytes for config in configs}
     block_bytes = sum(config.kv_layout(16).block_bytes for config in configs)
-    options = limits_of(EngineOptions("m", draft_model="d"))
+    options = limits_of(EngineOptions("m", draft_model="d"), *configs, on("rtx4090"))
     assert 16 * kv_blocks(options, configs[0], room_on(torch.device("cuda", 0)), weights, block_bytes) > 15000

@@ -335,7 +335,7 @@ def test_a_pool_writes_a_state_back_once_a_cell():
 def test_a_requests_memory_does_not_grow_with_the_depth(hybrid, depth):
     with LLM(hybrid, draft_model="mtp", num_speculative_tokens=depth) as llm:
         frontend, most = llm._frontend, 0
-        frontend.submit(frontend.prepare("hello", SamplingParams(max_tokens=26, ignore_eos=True)))
+        frontend.submit(frontend.intake.prepare("hello", SamplingParams(max_tokens=26, ignore_eos=True)))
         while frontend.busy:
             frontend.step()
             most = max(most, frontend.engine.scheduler.pool.num_blocks - frontend.engine.scheduler.pool.num_free)

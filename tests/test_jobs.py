@@ -450,7 +450,7 @@ def test_any_line_gives_a_request_or_an_error_row(llm, seed):
         )
         try:
             if not row.error:
-                llm._frontend.prepare(row.prompt, SamplingParams(**row.sampling))
+                llm._frontend.intake.prepare(row.prompt, SamplingParams(**row.sampling))
         except ValueError as error:
             row.fail(error)
         json.dumps(error_row(row), ensure_ascii=False, allow_nan=False).encode()

@@ -75,7 +75,7 @@ def test_requests_go_on_with_the_same_tokens(tiny, tiny_draft, llm, tmp_path, op
         if "host_kv_gb" in options:
             always_swap(faulty)
         for count, (name, fault) in enumerate(faults, 1):
-            requests = [frontend.prepare(*pair) for pair in zip(prompts, params, strict=True)]
+            requests = [frontend.intake.prepare(*pair) for pair in zip(prompts, params, strict=True)]
             for request in requests:
                 frontend.submit(request)
             while sum(sample.tokens for request in requests for sample in request.samples) < 60:

@@ -50,7 +50,9 @@ def test_names_and_arguments():
 
 
 def test_options_and_statistics(llm):
-    assert surface.options().items() >= SURFACE["options"].items()
+    scheduler = llm._frontend.engine.scheduler  # these two defaults now depend on the device
+    on_a_cpu = {"max_num_seqs": scheduler.max_seqs, "max_num_batched_tokens": scheduler.max_tokens}
+    assert (surface.options() | on_a_cpu).items() >= SURFACE["options"].items()
     assert llm.stats().keys() >= set(SURFACE["statistics"])
 
 

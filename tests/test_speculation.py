@@ -60,7 +60,7 @@ def test_auto_switches_depth_without_changing_tokens(tiny, tiny_draft, plain_res
 @pytest.mark.parametrize("ending", ["stop token", "stop string", "max_tokens"])
 def test_an_ending_inside_an_accepted_run(tiny, llm, ending):
     (whole,) = llm.generate("abc", SamplingParams(temperature=0, max_tokens=8))[0].outputs
-    decode = llm._frontend.tokenizer.hf.decode
+    decode = llm._frontend.intake.tokenizer.hf.decode
     at = next(
         index
         for index in range(2, 7)

@@ -247,7 +247,7 @@ def test_a_checkpoints_own_response_template_comes_first(scripted, tmp_path):
 
 
 def prompt_of(llm, messages, **fields):
-    return llm._frontend.tokenise({"messages": messages, **fields})
+    return llm._frontend.intake.tokenise({"messages": messages, **fields})
 
 
 def test_a_history_reaches_the_template_with_its_arguments_as_objects(caller):

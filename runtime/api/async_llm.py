@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from runtime.api.engine_thread import EngineThread, Event
-from runtime.api.frontend import Prompt
+from runtime.api.intake import Prompt
 from runtime.api.outputs import RequestOutput
 from runtime.api.request import Request
 from runtime.engine.options import EngineOptions
@@ -54,7 +54,7 @@ class AsyncLLM:
 
     @property
     def default_sampling_params(self) -> SamplingParams:
-        return self._frontend.default_params.clone()
+        return self._frontend.intake.default_params.clone()
 
     @property
     def failure(self) -> EngineError | None:
@@ -75,7 +75,9 @@ class AsyncLLM:
         self, prompts: Sequence[Prompt], params: SamplingParams | None, request_id: str | None, stream: bool
     ) -> AsyncGenerator[tuple[int, RequestOutput]]:
         def prepare() -> dict[Request, int]:
-            requests = (self._frontend.prepare(prompt, params, request_id, caller=listener) for prompt in prompts)
+            requests = (
+                self._frontend.intake.prepare(prompt, params, request_id, caller=listener) for prompt in prompts
+            )
             return {request: index for index, request in enumerate(requests)}
 
         check_not_forked(self._thread.owner)

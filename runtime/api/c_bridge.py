@@ -139,7 +139,9 @@ class _Engine:
         if request_id == _ANY_REQUEST:
             raise ValueError("a request's id cannot be 0")
         frontend, row = self._thread.frontend, _parse_row(request_id, row_json, token_ids)
-        request = frontend.prepare(row.prompt, replace(frontend.default_params, **row.sampling), str(request_id))
+        request = frontend.intake.prepare(
+            row.prompt, replace(frontend.intake.default_params, **row.sampling), str(request_id)
+        )
         with self._changed:
             if request_id in self._streams:
                 raise ValueError(f"request id {request_id} is already in use")

@@ -184,7 +184,7 @@ class Server:
 
     async def _params(self, call: Call) -> SamplingParams:
         """Within the limit on a reply's logprobs."""
-        defaults = self._frontend.openai_chat_params if call.chat else self._frontend.default_params
+        defaults = self._frontend.intake.openai_chat_params if call.chat else self._frontend.intake.default_params
         params = await asyncio.to_thread(replace, defaults, **call.sampling)
         of_prompts = 0
         if params.prompt_logprobs is not None:
@@ -204,13 +204,15 @@ class Server:
         )
 
     def _count_tokens(self, prompts: list[dict[str, Any]]) -> int:
-        return sum(len(self._frontend.tokenise(prompt).tokens) for prompt in prompts)
+        return sum(len(self._frontend.intake.tokenise(prompt).tokens) for prompt in prompts)
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         call, frontend = parse_call(request.path, await _read_json(request)), self._frontend
         self._check_model(call.model)
         params = await self._params(call)
-        reply = Reply(call, uuid.uuid4().hex, self._model, int(time.time()), frontend.tokenizer, frontend.emulated)
+        reply = Reply(
+            call, uuid.uuid4().hex, self._model, int(time.time()), frontend.intake.tokenizer, frontend.emulated
+        )
         with self._place_in_queue(len(call.prompts) * params.n):
             if call.stream:
                 return await self._stream(request, call, params, reply)

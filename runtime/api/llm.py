@@ -12,7 +12,8 @@ from typing import Any, Self
 from tqdm import tqdm
 
 from runtime.api.chat import ChatTemplate
-from runtime.api.frontend import Frontend, Prompt
+from runtime.api.frontend import Frontend
+from runtime.api.intake import Prompt
 from runtime.api.outputs import RequestOutput
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import SamplingParams, as_list, check_integer, shown
@@ -57,7 +58,7 @@ class LLM:
     @property
     def default_sampling_params(self) -> SamplingParams:
         """What is used where none are given: the checkpoint's generation_config.json over the usual defaults."""
-        return self._frontend.default_params.clone()
+        return self._frontend.intake.default_params.clone()
 
     def get_default_sampling_params(self) -> SamplingParams:
         return self.default_sampling_params
@@ -68,7 +69,7 @@ class LLM:
 
     @cached_property
     def _tokenizer_copy(self) -> Any:
-        return copy.deepcopy(self._frontend.need_tokenizer("calls of get_tokenizer").hf)
+        return copy.deepcopy(self._frontend.intake.need_tokenizer("calls of get_tokenizer").hf)
 
     def generate(
         self,
@@ -94,7 +95,7 @@ class LLM:
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(f"{len(each)} sampling parameters were given for {len(prompts)} prompts")
-        prepare = partial(frontend.prepare, caller="generate", template=template)
+        prepare = partial(frontend.intake.prepare, caller="generate", template=template)
         requests = list(map(prepare, prompts, each))
         with _progress(use_tqdm, len(requests)) as advance:
             for request in requests:
@@ -125,7 +126,7 @@ class LLM:
         _refuse_lora(lora_request)
         if chat_template_content_format not in ("auto", "string"):
             raise ValueError("a message's content always reaches the template as a string")
-        template = None if chat_template is None else self._frontend.template_of(chat_template)
+        template = None if chat_template is None else self._frontend.intake.template_of(chat_template)
         several = isinstance(messages, list) and messages and isinstance(messages[0], list)
         settings = {
             "chat_template_kwargs": chat_template_kwargs,
@@ -141,7 +142,7 @@ class LLM:
 
     def add_request(self, request_id: str, prompt: Prompt, sampling_params: SamplingParams | None = None) -> None:
         """Queues a request, for a host that calls `step` itself."""
-        self._frontend.submit(self._frontend.prepare(prompt, sampling_params, request_id))
+        self._frontend.submit(self._frontend.intake.prepare(prompt, sampling_params, request_id))
 
     def step(self) -> list[RequestOutput]:
         """Makes some progress. Each update holds only what is new since the request's last one."""

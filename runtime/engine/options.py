@@ -28,8 +28,10 @@ class EngineOptions:
     )
     load_format: str = described("safetensors", "dummy makes random weights", choices=("safetensors", "auto", "dummy"))
     max_model_len: int | None = described(None, "the most tokens in a prompt and its output; default: the model's")
-    max_num_seqs: int = described(128, "the most sequences in a batch")
-    max_num_batched_tokens: int = described(2048, "the most tokens in a forward; longer prompts are chunked")
+    max_num_seqs: int | None = described(None, "the most sequences in a batch; default: 128, or more on a large GPU")
+    max_num_batched_tokens: int | None = described(
+        None, "the most tokens in a forward, so longer prompts are chunked; default: 2048, or more on a large GPU"
+    )
     block_size: int = described(16, "tokens in a KV block")
     enable_prefix_caching: bool = described(True, "reuse the KV of prompts that begin alike")
     enforce_eager: bool = described(False, "do not use CUDA graphs")

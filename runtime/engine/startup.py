@@ -9,6 +9,7 @@ from runtime.curves import CostCurve
 from runtime.engine.depth import DepthController
 from runtime.engine.draft_config import describe_draft
 from runtime.engine.drafters import FeatureDrafter, ModelDrafter, Traits
+from runtime.engine.limits import limits_of
 from runtime.engine.lookahead import Lookahead
 from runtime.engine.measuring import measure_copies, measure_rows
 from runtime.engine.observer import Observer, Tap
@@ -75,17 +76,6 @@ def check_shards(config: ModelConfig, shards: int) -> None:
         raise ValueError(f"tensor_parallel_size {shards} does not divide {what}")
 
 
-def limits_of(options: EngineOptions, sharing_replicas: int = 1) -> Limits:
-    return Limits(
-        options.block_size,
-        options.max_num_seqs,
-        options.max_num_batched_tokens,
-        options.kv_cache_tokens,
-        options.gpu_memory_utilization,
-        sharing_replicas,
-    )
-
-
 @dataclass(frozen=True)
 class Blueprint:
     """All that one replica's engine is built from."""
@@ -96,6 +86,10 @@ class Blueprint:
     site: Site
     trace: Trace
     tap: Tap | None = None
+
+    @functools.cached_property
+    def limits(self) -> Limits:
+        return limits_of(self.options, self.config, self.draft, self.site)
 
     @property
     def token_bytes(self) -> int:
@@ -113,7 +107,7 @@ class Blueprint:
         options = self.options
         usual: dict[str, Any] = {
             "model": self.config,
-            "limits": limits_of(options, self.site.sharing_replicas),
+            "limits": self.limits,
             "stage_layers": [self.config.layers],
             "shards": options.tensor_parallel_size,
             "load_format": options.load_format,
@@ -146,6 +140,7 @@ class Assembly:
 
     def __init__(self, blueprint: Blueprint, **spec_fields: Any) -> None:
         self._blueprint, self._options = blueprint, blueprint.options
+        self._limits = blueprint.limits
         self._host_tokens = 0
         if gigabytes := self._options.host_kv_gb:
             tokens = host_store_tokens(gigabytes, blueprint.token_bytes, blueprint.site.host_bytes)
@@ -165,16 +160,22 @@ class Assembly:
     @functools.cached_property
     def forward_cost(self) -> CostCurve:
         """The slowest stage's seconds by rows. It is measured only if something asks."""
-        return measure_rows(self.executor, self._options.max_num_batched_tokens)
+        return measure_rows(self.executor, self._limits.max_num_batched_tokens)
 
     def _pool(self, cells: CellLayout | None) -> BlockPool:
         options = self._options
         return pool_for(self.executor.loaded.blocks, options.block_size, options.enable_prefix_caching, cells)
 
     def scheduler(self, looks_ahead: bool) -> Scheduler:
-        options, size, token_bytes = self._options, self._options.block_size, self._blueprint.token_bytes
+        size, token_bytes = self._options.block_size, self._blueprint.token_bytes
         lookahead = Lookahead(self.executor.stages, self.forward_cost) if looks_ahead else None
-        basics = self._target_pool, options.max_num_seqs, options.max_num_batched_tokens, self._stats, lookahead
+        basics = (
+            self._target_pool,
+            self._limits.max_num_seqs,
+            self._limits.max_num_batched_tokens,
+            self._stats,
+            lookahead,
+        )
         if not self._host_tokens:
             return Scheduler(*basics)
         host = Extents(self._host_tokens // size, size, self._blueprint.cells)
@@ -189,7 +190,7 @@ class Assembly:
     def _drafter(self, draft: ModelConfig) -> ModelDrafter:
         traits = Traits(draft.context, draft.vocab_size, draft.lead, draft.usual_reading(self._options.max_depth))
         pool = self._pool(draft.cell_layout(self._options.block_size))
-        basics = self._ask_drafter, pool, self._options.max_num_batched_tokens, traits
+        basics = self._ask_drafter, pool, self._limits.max_num_batched_tokens, traits
         return FeatureDrafter(*basics, self._target_pool) if draft.features else ModelDrafter(*basics)
 
     def speculator(self) -> Speculator | None:
@@ -198,7 +199,7 @@ class Assembly:
             return None
         depth: int | DepthController = options.max_depth
         if options.num_speculative_tokens == "auto":
-            draft_cost = measure_rows(self.executor, options.max_num_batched_tokens, draft=True) if draft else None
+            draft_cost = measure_rows(self.executor, self._limits.max_num_batched_tokens, draft=True) if draft else None
             depth = DepthController(options.max_depth, self.forward_cost, draft_cost)
         return Speculator(self._drafter(draft) if draft else None, depth, stepwise=not self.executor.asynchronous)
 
@@ -209,6 +210,9 @@ class Assembly:
         description += f", KV for {blocks * options.block_size} tokens"
         if cells := self._blueprint.cells:
             description += f" (of which each request's recurrent state takes {2 * cells.blocks * options.block_size})"
+        description += (
+            f", batches of {self._limits.max_num_seqs} sequences and {self._limits.max_num_batched_tokens} tokens"
+        )
         if options.draft_model:
             drafter = describe_draft(self._blueprint.draft) if self._blueprint.draft else options.draft_model
             description += f", drafts from {drafter} at depth {options.num_speculative_tokens}"

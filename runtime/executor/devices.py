@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from runtime.executor.emulated.card import read_card
 from runtime.executor.memory import free_host_bytes
 from runtime.executor.processes.torchrun import world
 
@@ -58,10 +59,16 @@ class Site(NamedTuple):
     torchrun_ranks: Sequence[int] = ()  # if each of its ranks is one of torchrun's processes
 
 
+def card_bytes(name: str) -> int | None:
+    """All of its memory, or None for a CPU."""
+    if card := emulated_card(name):
+        return read_card(card).memory_bytes
+    device = device_named(name)
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+
 def _host_bytes(device: str) -> int:
     if card := emulated_card(device):
-        from runtime.executor.emulated.card import read_card
-
         return read_card(card).host_bytes
     return free_host_bytes()
 

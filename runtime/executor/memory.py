@@ -75,13 +75,13 @@ def device_bytes(device: torch.device, gpu_memory_utilization: float, sharers: i
     return int(total * gpu_memory_utilization) if total else min(free, free_host_bytes() // sharers)
 
 
-def _working_bytes(config: ModelConfig, limits: Limits, room: Room) -> int:
+def working_bytes(config: ModelConfig, tokens: int, on_a_gpu: bool) -> int:
     """An upper estimate of a step's activations and logits, and on a GPU of the graphs and library workspaces."""
     experts = config.chosen_experts * (config.expert_size + config.hidden_size)
     mixer = max(config.sizes["queries"], config.sizes["delta_keys"] + config.sizes["delta_values"])
     per_token = 4 * (max(config.intermediate_size, experts + config.shared_expert_size) + config.hidden_size + mixer)
-    activations = limits.max_num_batched_tokens * per_token * config.dtype.itemsize
-    if room.card_total is None:
+    activations = tokens * per_token * config.dtype.itemsize
+    if not on_a_gpu:
         return activations
     logits = 4 * LOGIT_ROWS * config.vocab_size * torch.float32.itemsize  # with their logprobs and two temporaries
     # The graphs keep their activations, beside a draft's or an eager forward's. One set is at most 3/4 of the bound.
@@ -102,17 +102,14 @@ def kv_blocks(
     `neighbours` has the weight bytes of the other workers on its device. What all the weights leave is shared equally.
     A request of a recurrent model needs `state_blocks` beside its KV.
     """
-    sharers, working = 1 + len(neighbours), _working_bytes(config, limits, room)
-    budget, total = room.free, room.card_total
+    sharers, total = 1 + len(neighbours), room.card_total
+    working = working_bytes(config, limits.max_num_batched_tokens, on_a_gpu=total is not None)
+    budget = room.free
     if total is not None:
+        allowed = int(total * limits.gpu_memory_utilization / limits.sharing_replicas)
         own = sum(weights.values()) + working
-        left = (
-            int(total * limits.gpu_memory_utilization / limits.sharing_replicas)
-            - own
-            - sum(neighbours)
-            - len(neighbours) * working
-        )
-        budget = min(budget, own + left // sharers)
+        of_neighbours = sum(neighbours) + len(neighbours) * working
+        budget = min(budget, own + (allowed - own - of_neighbours) // sharers)
     spare = budget - working
     for name, size in weights.items():
         if size + (1 + state_blocks) * block_bytes > spare:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from runtime.engine.limits import LEAST_BATCH
 from runtime.engine.options import EngineOptions
 from runtime.executor.devices import emulated_card
 from runtime.executor.emulated.card import Card, read_card
@@ -22,7 +23,7 @@ def card_of(options: EngineOptions) -> Card:
     return read_card(str(emulated_card(options.device.split(",")[0].strip())))
 
 
-class Stages:
+class EmulatedTicks:
     """A model on stages × shards of a card."""
 
     def __init__(
@@ -56,7 +57,8 @@ def emulated_profile(
     options: EngineOptions, config: ModelConfig, devices: int, context: int, draft: ModelConfig | None
 ) -> Profile:
     card = card_of(options)
-    memory, prefill_rows = int(card.memory_bytes * options.gpu_memory_utilization), options.max_num_batched_tokens
+    memory = int(card.memory_bytes * options.gpu_memory_utilization)
+    prefill_rows = options.max_num_batched_tokens or LEAST_BATCH.tokens
     prompts = np.full(max(1, prefill_rows // context), min(context, prefill_rows))
     prefill_rows = int(prompts.sum())
     prefill = Roofline(card, config, config.kinds, 1).forward(prefill_rows, prompts, prompts)
@@ -70,15 +72,15 @@ def emulated_profile(
         _REQUEST_HOST_SECONDS / card.figures.slowdown,
     )
 
-    def add(name: str, stages: Stages) -> None:
-        profile.ticks[name] = [(rows, stages.tick_seconds(rows, context)) for rows in _ROWS]
-        profile.key_seconds[name] = (stages.tick_seconds(64, context) - stages.tick_seconds(64, 0)) / (64 * context)
+    def add(name: str, ticks: EmulatedTicks) -> None:
+        profile.ticks[name] = [(rows, ticks.tick_seconds(rows, context)) for rows in _ROWS]
+        profile.key_seconds[name] = (ticks.tick_seconds(64, context) - ticks.tick_seconds(64, 0)) / (64 * context)
 
     for ranks in (count for count in range(1, devices + 1) if devices % count == 0 or count in (2, 4, 8)):
         for stages, shards in allowed_splits(config, ranks):
             for speculating in {False, stages > 1}:
-                add(tick_name(stages, shards, speculating), Stages(card, config, stages, shards, speculating))
+                add(tick_name(stages, shards, speculating), EmulatedTicks(card, config, stages, shards, speculating))
     if draft:
         profile.draft_model = draft.name
-        add("draft", Stages(card, draft))
+        add("draft", EmulatedTicks(card, draft))
     return profile

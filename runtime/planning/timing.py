@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from runtime.api.frontend import Frontend, Prompt
+from runtime.api.frontend import Frontend
+from runtime.api.intake import Prompt
 from runtime.api.request import Request
 from runtime.engine.params import SamplingParams
 from runtime.executor.devices import first_device
@@ -24,7 +25,7 @@ class Decoding(NamedTuple):
 
 def start_decoding(frontend: Frontend, prompts: Sequence[Prompt], params: SamplingParams) -> list[Request]:
     """Submits the prompts, and steps until every one is past its prefill."""
-    requests = [frontend.prepare(prompt, params) for prompt in prompts]
+    requests = [frontend.intake.prepare(prompt, params) for prompt in prompts]
     for request in requests:
         frontend.submit(request)
     while not all(request.samples[0].tokens > 1 or not request.unfinished for request in requests):
@@ -83,7 +84,7 @@ def prefill_seconds(frontend: Frontend, tokens: int) -> float:
     tokens = min(tokens, frontend.config.context - 1)
     started = time.perf_counter()
     frontend.submit(
-        frontend.prepare(
+        frontend.intake.prepare(
             {"prompt_token_ids": [(2 + index) % frontend.config.vocab_size for index in range(tokens)]},
             SamplingParams(max_tokens=1),
         )

@@ -6,14 +6,13 @@ from typing import NamedTuple
 from runtime.curves import CostCurve
 from runtime.engine.draft_config import describe_draft
 from runtime.engine.measuring import measure_copies, measure_keys, measure_rows
-from runtime.engine.options import EngineOptions
 from runtime.engine.startup import Blueprint
 from runtime.errors import EngineError
 from runtime.executor.memory import host_store_tokens, with_one_cell
 from runtime.executor.processes.child import share_of_cores
 from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.ranks import RankExecutor
-from runtime.executor.spec import Post
+from runtime.executor.spec import Limits, Post
 from runtime.kernels.cores import thread_limit
 from runtime.model.config import ModelConfig
 from runtime.model.sharding import shard_config
@@ -55,9 +54,10 @@ class _Stores(NamedTuple):
         return self.config.weight_bytes // len(self.by_shard)
 
 
-def _batch_limits(options: EngineOptions) -> tuple[int, int]:
+def _batch_limits(blueprint: Blueprint) -> tuple[int, int]:
     """By side, before the profile is known."""
-    return options.draft_max_num_seqs or MOST_DRAFT_BATCH_RATIO * options.max_num_seqs, options.max_num_seqs
+    of_target = blueprint.limits.max_num_seqs
+    return blueprint.options.draft_max_num_seqs or MOST_DRAFT_BATCH_RATIO * of_target, of_target
 
 
 def _host_stores(blueprint: Blueprint, draft: ModelConfig) -> list[_Stores]:
@@ -67,7 +67,7 @@ def _host_stores(blueprint: Blueprint, draft: ModelConfig) -> list[_Stores]:
     if options.host_kv_gb:
         tokens = host_store_tokens(options.host_kv_gb, token_bytes, free_bytes)
     else:
-        drafting, verifying = _batch_limits(options)
+        drafting, verifying = _batch_limits(blueprint)
         in_banks = 2 * (options.draft_workers * drafting + options.target_workers * verifying)
         affordable = min(free_bytes // 4, MOST_DEFAULT_HOST_BYTES) // token_bytes
         each = max(with_one_cell(target.context + size, size, model.cell_layout(size)) for model in (draft, target))
@@ -98,7 +98,7 @@ def _start_workers(
             posts.append(Post(device, shard, tuple(host_stores[other.side].shard_bytes for other in others)))
         spec = blueprint.spec(host_tokens=stores.host.num_blocks * options.block_size)
         if worker.side == DRAFT:
-            limits = replace(spec.limits, max_num_seqs=_batch_limits(options)[DRAFT])
+            limits = replace(spec.limits, max_num_seqs=_batch_limits(blueprint)[DRAFT])
             spec = replace(spec, model=stores.config, stage_layers=[stores.config.layers], shards=1, limits=limits)
             spec = replace(spec, draw_below=blueprint.config.vocab_size)
         env, memories = share_of_cores(thread_limit(), at_once), [store.memory for store in stores.by_shard]
@@ -108,36 +108,36 @@ def _start_workers(
     return executors
 
 
-def _measure(options: EngineOptions, executor: RankExecutor, stores: _Stores) -> SideProfile:
-    forward = measure_rows(executor, options.max_num_batched_tokens)
-    copy = measure_copies(executor, stores.host.num_blocks, options.block_size, stores.token_bytes, beside=True)
-    key_seconds = measure_keys(executor, min(stores.config.context, executor.loaded.blocks * options.block_size))
+def _measure(limits: Limits, executor: RankExecutor, stores: _Stores) -> SideProfile:
+    forward = measure_rows(executor, limits.max_num_batched_tokens)
+    copy = measure_copies(executor, stores.host.num_blocks, limits.block_size, stores.token_bytes, beside=True)
+    key_seconds = measure_keys(executor, min(stores.config.context, executor.loaded.blocks * limits.block_size))
     return SideProfile(forward.points, copy.points, stores.token_bytes, key_seconds=key_seconds)
 
 
-def _specs(options: EngineOptions, profile: PoolProfile, hosts: list[Extents], contexts: list[int]) -> list[SideSpec]:
+def _specs(blueprint: Blueprint, profile: PoolProfile, stores: list[_Stores], contexts: list[int]) -> list[SideSpec]:
+    options, target_batch = blueprint.options, blueprint.limits.max_num_seqs
     costs = [CostCurve(side.forward) for side in profile.sides]
-    draft_batch = options.draft_max_num_seqs or default_draft_batch(profile.draft, options.max_num_seqs)
-    batches = draft_batch, options.max_num_seqs
+    batches = options.draft_max_num_seqs or default_draft_batch(profile.draft, target_batch), target_batch
     intervals, slacks = default_bounds(costs, batches, min(options.max_depth, 4))
     if options.service_interval_ms is not None:
         intervals = [options.service_interval_ms / 1e3] * 2
     if options.batch_slack_ms is not None:
         slacks = [options.batch_slack_ms / 1e3] * 2
-    by_side = zip(costs, profile.sides, contexts, hosts, batches, intervals, slacks, strict=True)
     return [
         SideSpec(
-            cost,
-            CostCurve(measured.copy),
-            measured.token_bytes,
-            context,
-            host,
-            batch,
-            interval,
-            slack,
-            measured.key_seconds,
+            forward_cost=costs[side],
+            copy_cost=CostCurve(measured.copy),
+            token_bytes=measured.token_bytes,
+            context=contexts[side],
+            host=stores[side].host,
+            max_batch=batches[side],
+            service_interval=intervals[side],
+            slack=slacks[side],
+            key_seconds=measured.key_seconds,
+            vocab_size=stores[side].config.vocab_size,
         )
-        for cost, measured, context, host, batch, interval, slack in by_side
+        for side, measured in enumerate(profile.sides)
     ]
 
 
@@ -171,7 +171,8 @@ def start_pool(blueprint: Blueprint) -> PoolEngine:
     try:
         executors = _start_workers(blueprint, host_stores, pools, supervisor)
         measured = [
-            _measure(options, executors[pool[0]], stores) for pool, stores in zip(pools, host_stores, strict=True)
+            _measure(blueprint.limits, executors[pool[0]], stores)
+            for pool, stores in zip(pools, host_stores, strict=True)
         ]
         events = (event for executor in executors.values() for event in executor.events())
         if lost := next((event for event in events if isinstance(event, Lost)), None):
@@ -187,9 +188,10 @@ def start_pool(blueprint: Blueprint) -> PoolEngine:
         worker.pool = pool_for(executor.loaded.blocks, size, options.enable_prefix_caching and residency, cells)
     held = [min(worker.pool.capacity for worker in pool) for pool in pools]
     contexts = [min(stores.config.context, tokens) for stores, tokens in zip(host_stores, held, strict=True)]
-    specs = _specs(options, profile, [stores.host for stores in host_stores], contexts)
-    specs[DRAFT].vocab_size = draft.vocab_size
-    planner = Planner(Board(specs, pools, options.max_num_batched_tokens, options.max_depth, residency), policy)
+    specs = _specs(blueprint, profile, host_stores, contexts)
+    planner = Planner(
+        Board(specs, pools, blueprint.limits.max_num_batched_tokens, options.max_depth, residency), policy
+    )
     host_tokens = host_stores[TARGET].host.capacity
     description = _describe(blueprint, executors[pools[TARGET][0]], host_tokens, planner.concurrency)
     capacity = min(held[TARGET], host_tokens)

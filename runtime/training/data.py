@@ -13,7 +13,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from runtime.api.frontend import Frontend, Prompt
+from runtime.api.frontend import Frontend
+from runtime.api.intake import Prompt
 from runtime.api.request import Request
 from runtime.engine.params import SamplingParams
 from runtime.engine.scheduler import Work
@@ -74,8 +75,10 @@ class Collector:
     def __init__(
         self, frontend: Frontend, recorder: Recorder, writer: PromptWriter, max_tokens: int, draw: random.Random
     ) -> None:
-        if min(max_tokens, frontend.config.context - 1) > frontend.capacity:
-            raise ValueError(f"--max-tokens {max_tokens} is more than the KV cache holds: {frontend.capacity} tokens")
+        if min(max_tokens, frontend.config.context - 1) > frontend.intake.capacity:
+            raise ValueError(
+                f"--max-tokens {max_tokens} is more than the KV cache holds: {frontend.intake.capacity} tokens"
+            )
         self._frontend, self._recorder, self._writer = frontend, recorder, writer
         self._max_tokens, self._draw = max_tokens, draw
         self._materials: dict[Sequence, Material] = {}
@@ -93,7 +96,7 @@ class Collector:
             top, temperature = min(TEACHER_TOKENS, frontend.config.vocab_size), self._draw.choice((0.0, 0.0, 0.6))
             prompt, params = work, self._params(temperature=temperature, max_tokens=self._max_tokens, logprobs=top)
         try:
-            request = frontend.prepare(prompt, params, caller=self)
+            request = frontend.intake.prepare(prompt, params, caller=self)
         except ValueError as error:  # a few may be longer than the training context
             self._refused_in_a_row += 1
             if self._refused_in_a_row == _MOST_REFUSED:

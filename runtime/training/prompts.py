@@ -13,7 +13,7 @@ from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 from runtime.api.chat import ChatTemplate
-from runtime.api.frontend import Prompt
+from runtime.api.intake import Prompt
 from runtime.api.tokenizer import Tokenizer
 
 _QUESTIONS = ("Who", "Who was the", "Who played", "When did", "When was the", "Where is", "Where did", "Which",

@@ -23,7 +23,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 from tqdm import tqdm
 
-from runtime.api.frontend import Frontend, Prompt
+from runtime.api.frontend import Frontend
+from runtime.api.intake import Prompt
 from runtime.engine.observer import Tap
 from runtime.engine.options import EngineOptions
 from runtime.engine.startup import config_for
@@ -169,7 +170,7 @@ class TrainingRun:
             # However slow loading was, collecting gets some time.
             deadline = max(self._at(_COLLECTED), time.monotonic() + (0 if shards(self._work) else 0.2 * self._budget))
             most_bytes = min(64 * GB, shutil.disk_usage(self._work).free // 2)
-            text = frontend.tokenizer, frontend.chat_template, self._config.vocab_size
+            text = frontend.intake.tokenizer, frontend.intake.chat_template, self._config.vocab_size
             writer = PromptWriter(*text, not_yet_taken(), draw, self._state.chat_template_kwargs)
             collector = Collector(frontend, recorder, writer, self._state.max_tokens, draw)
             collector.collect(self._work, deadline, most_bytes, stored)

@@ -306,7 +306,9 @@ def install():
         current_device=lambda: _thread.device,
         device=_on_device,
         get_device_name=lambda device: "double",
-        get_device_properties=lambda device: types.SimpleNamespace(multi_processor_count=1, major=8, uuid=device),
+        get_device_properties=lambda device: types.SimpleNamespace(
+            multi_processor_count=1, major=8, uuid=device, total_memory=memory
+        ),
         mem_get_info=lambda device: (memory, memory),
         memory_reserved=lambda device: 0,
         memory_allocated=lambda device: 0,

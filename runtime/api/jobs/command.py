@@ -52,7 +52,7 @@ def _print_samples(frontend: Frontend, row: Row, params: SamplingParams) -> Coun
     """`--prompt`: streams the first sample's text, then prints any others."""
     if row.error:
         raise ValueError(row.error.partition(": ")[2])
-    request = frontend.prepare(row.prompt, params)
+    request = frontend.intake.prepare(row.prompt, params)
     frontend.submit(request)
     while frontend.busy:
         if frontend.step():
@@ -107,8 +107,10 @@ def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: di
         if isinstance(output, JobFile):
             job |= describe_text(frontend)
             output.check(job)
-        defaults = replace(frontend.default_params, **sampling)
-        chat_max_tokens = job.get(CHAT_MAX_TOKENS, sampling.get("max_tokens", frontend.openai_chat_params.max_tokens))
+        defaults = replace(frontend.intake.default_params, **sampling)
+        chat_max_tokens = job.get(
+            CHAT_MAX_TOKENS, sampling.get("max_tokens", frontend.intake.openai_chat_params.max_tokens)
+        )
         unusual = {
             name: shown(value)
             for name, value in asdict(defaults).items()

@@ -56,10 +56,10 @@ def describe_job(
 
 def describe_text(frontend: Frontend) -> dict[str, Any]:
     """The part that is known once the tokenizer has loaded."""
-    template = frontend.chat_template.source if frontend.chat_template else ""
-    vocabulary = frontend.tokenizer.vocabulary() if frontend.tokenizer else {}
+    template = frontend.intake.chat_template.source if frontend.intake.chat_template else ""
+    vocabulary = frontend.intake.tokenizer.vocabulary() if frontend.intake.tokenizer else {}
     return {
         "vocabulary": _digest("\n".join(sorted(vocabulary, key=vocabulary.__getitem__))),
         "chat template": _digest(template),
-        "end tokens": frontend.eos_tokens,
+        "end tokens": frontend.intake.eos_tokens,
     }

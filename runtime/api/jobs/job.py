@@ -108,7 +108,7 @@ class Job:
         self.counts["earlier rows"] += not missing
         if missing and row.refusal:
             raise ValueError(row.refusal)
-        return self._frontend.prepare(row.prompt, params, indices=missing, caller=self) if missing else None
+        return self._frontend.intake.prepare(row.prompt, params, indices=missing, caller=self) if missing else None
 
     def _warn_of_typos(self, row: Row) -> None:
         where = f"{row.unit} {row.line}"

@@ -11,14 +11,14 @@ MAX_LENGTH = 2**20  # characters of a text, or tokens of a list. People count te
 
 
 def tokenize(frontend: Frontend, left: Body) -> dict[str, Any]:
-    tokenizer = frontend.need_tokenizer("texts")
+    tokenizer = frontend.intake.need_tokenizer("texts")
     with_names = check_flag("return_token_strs", left.pop("return_token_strs", False))
     if "messages" in left:
         if left.get("add_special_tokens") is False:
             del left["add_special_tokens"]
         conversation = conversation_of(left)
         refuse_the_rest(left)
-        tokens = frontend.tokenise(conversation).tokens
+        tokens = frontend.intake.tokenise(conversation).tokens
     else:
         text, add_special = (
             left.pop("prompt", None),
@@ -36,6 +36,6 @@ def tokenize(frontend: Frontend, left: Body) -> dict[str, Any]:
 def detokenize(frontend: Frontend, left: Body) -> dict[str, Any]:
     if "tokens" not in left:
         raise ValueError("tokens is missing")
-    tokens = frontend.checked_tokens(list(check_list("tokens", left.pop("tokens"), MAX_LENGTH)))
+    tokens = frontend.intake.checked_tokens(list(check_list("tokens", left.pop("tokens"), MAX_LENGTH)))
     refuse_the_rest(left)
-    return {"prompt": frontend.need_tokenizer("texts").decode(tokens)}
+    return {"prompt": frontend.intake.need_tokenizer("texts").decode(tokens)}
