@@ -19,9 +19,11 @@ def compare(model: str, new_tokens: int, device: torch.device) -> Row:
     with LLM(model, dtype="float32", device=str(device), max_model_len=1024, kv_cache_tokens=2048) as llm:
         results = llm.chat(conversations, SamplingParams(temperature=0, max_tokens=new_tokens))
     gc.collect()
-    reference, equal = peers.load_transformers(model, torch.float32, device), 0
+    reference = peers.load_transformers(model, torch.float32, device)
+    equal = 0
     for result in results:
-        prompt, ours = torch.tensor([result.prompt_token_ids], device=device), result.outputs[0].token_ids
+        prompt = torch.tensor([result.prompt_token_ids], device=device)
+        ours = result.outputs[0].token_ids
         theirs = reference.generate(
             prompt, attention_mask=torch.ones_like(prompt), do_sample=False, max_new_tokens=new_tokens
         )

@@ -20,7 +20,9 @@ _LAUNCHES = 200
 
 def _kernel_shares(device: torch.device, tiny: bool) -> dict[str, float]:
     """The ceilings, and what the engine's own products reach of them: on 4 rows, and on 2,048."""
-    best, kernels, side = ceilings(device, torch.bfloat16, tiny), kernels_for(device), 256 if tiny else 16384
+    best = ceilings(device, torch.bfloat16, tiny)
+    kernels = kernels_for(device)
+    side = 256 if tiny else 16384
     matrix = kernels.pack(torch.randn(side, side, device=device, dtype=torch.bfloat16))
     few, many = (torch.randn(rows, side, device=device, dtype=torch.bfloat16) for rows in (4, 2048))
     reading, computing = (median_seconds(partial(kernels.linear, x, matrix), device) for x in (few, many))
@@ -33,7 +35,8 @@ def _kernel_shares(device: torch.device, tiny: bool) -> dict[str, float]:
 
 
 def _launch_costs(device: torch.device) -> dict[str, float]:
-    kernels, x = kernels_for(device), torch.ones(1, 64, device=device)
+    kernels = kernels_for(device)
+    x = torch.ones(1, 64, device=device)
     norm = Norm(torch.ones(64, device=device), 1e-6)
 
     def launch_many() -> None:
@@ -69,9 +72,11 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--out", type=Path, help="the card's file; default: card-file.json beside --json, or here")
     args = parse(parser)
-    out, device = args.out or (args.json or Path("card")).with_name("card-file.json"), device_of(args)
+    out = args.out or (args.json or Path("card")).with_name("card-file.json")
+    device = device_of(args)
     with computing_on(device):
-        measured, facts = measure(device, args.tiny), machine(device)
+        measured = measure(device, args.tiny)
+        facts = machine(device)
     name = facts.get("gpu", facts["cpu"])
     borrowed = json.loads(path_of("h100").read_text())["figures"]
     figures = {

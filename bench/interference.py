@@ -33,7 +33,10 @@ class Rig:
     """A model over a cache whose first blocks are the model's own, and whose others are copied, in shuffled order."""
 
     def __init__(self, args: argparse.Namespace, role: str, placement: str) -> None:
-        self.args, self.role, self.device, self.batch = args, role, device_of(args), getattr(args, f"{role}_batch")
+        self.args = args
+        self.role = role
+        self.device = device_of(args)
+        self.batch = getattr(args, f"{role}_batch")
         config = load_config(model_path(getattr(args, role)), longest=2 * CONTEXT)
         self.layout = config.kv_layout(BLOCK)
         own = self.batch * blocks_for(CONTEXT + 2 * args.depth, BLOCK)
@@ -57,7 +60,8 @@ class Rig:
         self.cache.h2d_window_bytes = self.cache.d2h_window_bytes = WINDOW_BYTES if bounded else None
 
     def copy(self, direction: str, mebibytes: float, request: int = 0) -> Copy:
-        (extent, table), tokens = self.requests[request], self.blocks(mebibytes) * BLOCK
+        extent, table = self.requests[request]
+        tokens = self.blocks(mebibytes) * BLOCK
         assert extent is not None
         extent.valid = 0 if direction == "D2H" else tokens
         return self.cache.write_back(extent, table, tokens) if direction == "D2H" else self.cache.restore(extent, table)
@@ -92,7 +96,8 @@ class Rig:
     def d2h_behind_h2d(self) -> Row:
         latencies = []
         for _ in range(self.args.repeats):
-            large, started = self.copy("H2D", max(self.args.sizes)), time.perf_counter()
+            large = self.copy("H2D", max(self.args.sizes))
+            started = time.perf_counter()
             self.copy("D2H", min(self.args.sizes), 1).wait()
             latencies.append((time.perf_counter() - started) * 1e3)
             large.wait()

@@ -56,7 +56,8 @@ def run(kind: str, rows: int, ordered: bool, device: str) -> Row:
         command += [f"--stats={folder}/stats.json", *["--ordered"] * ordered]
         started = time.perf_counter()
         job = subprocess.Popen(command, stderr=subprocess.DEVNULL)
-        peak, seconds = _peak_megabytes(job), time.perf_counter() - started
+        peak = _peak_megabytes(job)
+        seconds = time.perf_counter() - started
         if job.returncode:
             raise SystemExit(f"the job failed with status {job.returncode}")
         generating = json.loads(Path(folder, "stats.json").read_text())["elapsed_s"]

@@ -44,8 +44,10 @@ class Bench:
         self.device = device_of(args)
         self.config = load_config(model_path(args.model), kv_cache_dtype=args.kv_cache_dtype)
         self.format = {"int4": INT4, "int8": INT8, None: None}[args.quantization]
-        self.kernels, self.limits = kernels_for(self.device), ceilings(self.device, self.config.dtype, args.tiny)
-        self.on_gpu, self.on_triton = self.device.type == "cuda", self.kernels.name.startswith("triton")
+        self.kernels = kernels_for(self.device)
+        self.limits = ceilings(self.device, self.config.dtype, args.tiny)
+        self.on_gpu = self.device.type == "cuda"
+        self.on_triton = self.kernels.name.startswith("triton")
         self.free_bytes = torch.cuda.mem_get_info(self.device)[0] if self.on_gpu else free_host_bytes()
 
     def random(self, *shape: int) -> torch.Tensor:
@@ -59,7 +61,9 @@ class Bench:
 
     def paged(self, contexts: list[int], queries: int) -> tuple[torch.Tensor, list[torch.Tensor], Batch]:
         """On shuffled blocks of the engine's own cache, with as many of the model's layers as fit."""
-        config, counts, tokens = self.config, [context // _BLOCK for context in contexts], len(contexts) * queries
+        config = self.config
+        counts = [context // _BLOCK for context in contexts]
+        tokens = len(contexts) * queries
         tables = torch.randperm(sum(counts)).split(counts)
         chunks = [Chunk([0] * queries, len(table) * _BLOCK - queries, table.tolist()) for table in tables]
         packed = upload(pack_batch(chunks, _BLOCK, tokens, len(chunks)), self.device)
@@ -74,7 +78,8 @@ class Bench:
 
     def attention(self, contexts: list[int], queries: int, sweep: bool) -> Row:
         """A layer's time, in a pass through all the cache's layers."""
-        config, (qkv, layers, batch) = self.config, self.paged(contexts, queries)
+        config = self.config
+        qkv, layers, batch = self.paged(contexts, queries)
 
         def run(prepare: Callable[..., Any], **options: Any) -> None:
             attend = prepare(batch, config.heads, layers[0], config.attention_scale, 0, **options)
@@ -127,7 +132,8 @@ class Bench:
         """Triton's product beside torch's of floats. Each goes through more matrices than a GPU's cache holds."""
         from runtime.kernels.triton import products, quantised_products
 
-        x, out = self.random(rows, inputs), self.random(rows, outputs)
+        x = self.random(rows, inputs)
+        out = self.random(rows, outputs)
         size = self.config.matrix_bytes(self.format, outputs, inputs)
         count = min(256, -(-(2**28) // size)) if self.on_gpu else 1
         floats = [self.random(outputs, inputs) for _ in range(count)]

@@ -19,7 +19,8 @@ from runtime.planning.layouts import CostModel, Prediction, Workload
 def rivals(args: argparse.Namespace, cards: int, requests: int, slowdown: float) -> Iterator[tuple[str, Prediction]]:
     """Each kind of layout, as `runtime.plan` would set it up for that many requests."""
     options = EngineOptions(model_path(args.model), device=slowed(args.device, slowdown), load_format="dummy")
-    config, draft = config_for(options), load_config(model_path(args.draft_model), load_format="dummy")
+    config = config_for(options)
+    draft = load_config(model_path(args.draft_model), load_format="dummy")
     context = args.prompt_tokens + 32
     profile = emulated_profile(options, config, cards, context, draft)
     adapter = SCRIPTED, AdapterConfig.scripted(config, 2, args.acceptance)

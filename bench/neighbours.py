@@ -43,7 +43,8 @@ def over_http(options: Row, scale: float) -> list[Row]:
         return {"status": response.status, "seconds": time.perf_counter() - started}
 
     async def run() -> list[Row]:
-        small, huge = {"prompt": "Hello"}, {"prompt": "Many words. " * int(2.5e6 / 12 * scale)}
+        small = {"prompt": "Hello"}
+        huge = {"prompt": "Many words. " * int(2.5e6 / 12 * scale)}
         async with aiohttp.ClientSession() as session:
             alone = [await call(session, small) for _ in range(2)][-1]
             before = server.memory_info().rss
@@ -91,7 +92,8 @@ def long_outputs(llm: LLM, scale: float) -> list[Row]:
             if each.token_ids == prompt["prompt_token_ids"] * 2
         )
 
-    (word, text), (special, _) = a_token_that_repeats(range(1000, 1016)), a_token_that_repeats(range(16))
+    word, text = a_token_that_repeats(range(1000, 1016))
+    special, _ = a_token_that_repeats(range(16))
     # The worst case: the text always nearly matches every one.
     stops = tuple((text * 4096)[:4092] + f"{index:04}" for index in range(256))
     tokens = int(8000 * scale)

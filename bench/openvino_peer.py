@@ -31,7 +31,8 @@ def seconds(pipeline: Any, prompts: list[list[int]], new_tokens: int) -> tuple[f
 def main() -> None:
     properties, prompts, new_tokens = map(json.loads, sys.argv[2:])
     scheduler = genai.SchedulerConfig()
-    scheduler.max_num_batched_tokens, scheduler.cache_size = sum(map(len, prompts)), 2
+    scheduler.max_num_batched_tokens = sum(map(len, prompts))
+    scheduler.cache_size = 2
     pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduler, "CPU", properties)
     seconds(pipeline, prompts, 2)  # it compiles for each shape
     print(json.dumps(seconds(pipeline, prompts, new_tokens)))

@@ -73,7 +73,8 @@ class Pace(NamedTuple):
 
 def _so_far(frontend: Frontend, requests: Sequence[Request]) -> Pace:
     sequences = [request.samples[0].sequence for request in requests]
-    tokens, rounds = sum(each.committed for each in sequences), sum(each.speculation.rounds for each in sequences)
+    tokens = sum(each.committed for each in sequences)
+    rounds = sum(each.speculation.rounds for each in sequences)
     return Pace(time.monotonic(), tokens, rounds, frontend.engine.stats.busy_s, 0)
 
 

@@ -50,12 +50,14 @@ _CONTEXT = 80  # about that of the short prompts while they are timed
 
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
-        self.args, self.config = args, config_for(EngineOptions(**model_options(args.model)))
+        self.args = args
+        self.config = config_for(EngineOptions(**model_options(args.model)))
         self.base = EngineOptions(**model_options(args.model), device=args.device, kv_cache_tokens=args.kv_tokens)
         self.adapter = AdapterConfig.read(args.adapter) if args.adapter else None
         if is_emulated(args):
             emulated = {"model": with_tokenizer(args.model), "scripted_acceptance": args.acceptance}
-            self.base, args.adapter = replace(self.base, kv_cache_tokens=None, **emulated), SCRIPTED
+            self.base = replace(self.base, kv_cache_tokens=None, **emulated)
+            args.adapter = SCRIPTED
         self.modes = {"PP": replace(self.base, pipeline_parallel_size=args.stages)}
         if args.stages == 1:
             self.modes = {"one device": self.base}
@@ -127,7 +129,8 @@ class Bench:
         for name, options in self.modes.items():
             with closing(Frontend(replace(options, enable_prefix_caching=False))) as frontend:
                 for rate in self.args.rates:
-                    prompts, arrivals = self.prompts(self.args.requests // 2), pipeline_pace.poisson(rate)
+                    prompts = self.prompts(self.args.requests // 2)
+                    arrivals = pipeline_pace.poisson(rate)
                     requests = self.serve(frontend, prompts, self.args.new_tokens // 4, arrivals)
                     rows.append(
                         {"mode": name, "requests/s": rate, "ms a token": pipeline_pace.normalised_latency(requests)}
@@ -150,7 +153,8 @@ class Bench:
                 requests = self.serve(
                     frontend, self.prompts(self.args.requests), self.args.new_tokens, itertools.repeat(0)
                 )
-                stats, outputs = frontend.stats(), [request.output().outputs[0] for request in requests]
+                stats = frontend.stats()
+                outputs = [request.output().outputs[0] for request in requests]
             expected = expected or outputs
             row = {"mode": name, "tokens/s": stats["generated_tokens"] / stats["elapsed_s"], "ticks": stats["ticks"]}
             row |= {

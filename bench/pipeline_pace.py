@@ -88,7 +88,8 @@ def arrivals(args: argparse.Namespace, modes: dict[str, EngineOptions]) -> list[
     rows = []
     for name, options in modes.items():
         for rate in args.rates:
-            count, draw = max(2, round(rate * args.arrival_seconds)), random.Random(0)
+            count = max(2, round(rate * args.arrival_seconds))
+            draw = random.Random(0)
             lengths = [draw.randint(args.new_tokens // 8, args.new_tokens) for _ in range(count)]
             params = (SamplingParams(temperature=0, max_tokens=length, ignore_eos=True) for length in lengths)
             short = replace(options, kv_cache_tokens=args.short_kv_tokens, enable_prefix_caching=False)

@@ -91,7 +91,8 @@ def steady_decoding(args: argparse.Namespace, options: EngineOptions, name: str)
     row: Row = {"policy": name, "tokens/s": pace.tokens_per_second, "range": spread}
     row |= {"rounds/s": pace.rounds / pace.seconds, "targets busy": pace.busy_share}
     if options.emulated:
-        batch, target = args.batches[1], EmulatedTicks(card_of(options), frontend.config)
+        batch = args.batches[1]
+        target = EmulatedTicks(card_of(options), frontend.config)
         rounds = options.target_workers * batch / target.tick_seconds(batch, int(pace.context), args.depth + 1)
         allowed = rounds * tokens_per_round(args.acceptance, args.depth)
         row |= {"the targets allow": allowed, "share of that": pace.tokens_per_second / allowed}
@@ -120,7 +121,8 @@ def run(args: argparse.Namespace, options: EngineOptions, name: str) -> Row:
             text.getvalue()
         )
 
-    by_worker, seconds = computes(json.loads(text.getvalue())), stats["elapsed_s"]
+    by_worker = computes(json.loads(text.getvalue()))
+    seconds = stats["elapsed_s"]
     row: Row = {"policy": name, "tokens/s": stats["generated_tokens"] / seconds, "rounds/s": stats["rounds"] / seconds}
     for side, side_name in enumerate(SIDE_NAMES):
         workers = [batches for worker, batches in by_worker.items() if worker.startswith(side_name)]

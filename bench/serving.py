@@ -54,7 +54,9 @@ def asynchronous(options: Row) -> Iterator[Run]:
 
 @contextmanager
 def through_c(options: Row) -> Iterator[Run]:
-    library, engine, count = c_interface.load(), ctypes.c_void_p(), ctypes.c_size_t()
+    library = c_interface.load()
+    engine = ctypes.c_void_p()
+    count = ctypes.c_size_t()
     events = (c_interface.Event * 256)(c_interface.Event(ctypes.sizeof(c_interface.Event)))
 
     def check(status: int) -> None:
@@ -70,7 +72,8 @@ def through_c(options: Row) -> Iterator[Run]:
         while finished < len(prompts):
             check(library.outrider_next_events(engine, 0, -1, events, len(events), count))
             for event in events[: count.value]:
-                tokens, finished = tokens + event.token_count, finished + event.last
+                tokens = tokens + event.token_count
+                finished = finished + event.last
         return tokens
 
     check(library.outrider_create(json.dumps(options).encode(), ctypes.byref(engine)))

@@ -130,7 +130,8 @@ class Turns:
         return sum(request.samples[0].tokens for request in self._requests)
 
     def take(self) -> None:
-        is_decoding, started = self.tokens > 0, time.perf_counter()
+        is_decoding = self.tokens > 0
+        started = time.perf_counter()
         while self.is_busy and not self._frontend.step():
             pass
         self.seconds += (seconds := time.perf_counter() - started)

@@ -120,10 +120,8 @@ def cost(options: EngineOptions, batch: int, steps: int, repeats: int) -> list[R
         "within a JSON string": {"json": {"type": "string", "minLength": 16 * steps}},
         "a list of numbers": {"grammar": "start: /[0-9]{1,3}/ (/[,;] ?/ /[0-9]{1,3}/)*"},
     }
-    prompts, times = (
-        [asking(f"Story {index}:") for index in range(batch)],
-        {name: list[float]() for name in constraints},
-    )
+    prompts = [asking(f"Story {index}:") for index in range(batch)]
+    times = {name: list[float]() for name in constraints}
     with closing(Frontend(replace(options, max_num_seqs=batch))) as frontend:
         for _ in range(repeats):
             for name, constraint in constraints.items():

@@ -81,7 +81,8 @@ def share_outside_the_model(frontend: Frontend, steps: int) -> float:
         spans.sort(key=lambda span: span.start)
         idle, reached = 0.0, spans[0].start
         for span in spans:  # they overlap where a kernel is launched early
-            idle, reached = idle + max(0, span.start - reached), max(reached, span.end)
+            idle = idle + max(0, span.start - reached)
+            reached = max(reached, span.end)
         return idle / (reached - spans[0].start)
 
     def timed(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -142,7 +143,9 @@ class Bench:
     def by_batch(self) -> tuple[list[Row], Row]:
         """Also the peak memory, and the time to load."""
         args, config = self.args, self.config
-        prompt, new, largest = args.prompt_tokens, args.new_tokens, max(args.batches)
+        prompt = args.prompt_tokens
+        new = args.new_tokens
+        largest = max(args.batches)
         rates: dict[tuple[str, int], list[tuple[float, float]]] = defaultdict(list)
         bandwidths: dict[int, list[float]] = defaultdict(list)
 
@@ -179,7 +182,8 @@ class Bench:
             prefill, decode = (statistics.median(column) for column in zip(*runs, strict=True))
             row = {"runtime": name, "batch": batch, "prefill tokens/s": prefill, "decode tokens/s": decode}
             if name == "outrider":
-                ours, kv = (prefill, decode), batch * (prompt + new / 2) * config.kv_layout(1).token_bytes
+                ours = (prefill, decode)
+                kv = batch * (prompt + new / 2) * config.kv_layout(1).token_bytes
                 step_bytes = config.layers * config.layer_bytes + config.head_bytes + kv
                 if batch == 1 or not config.experts:  # else the bytes depend on the routing
                     row["GB/s"] = decode / batch * step_bytes / 1e9

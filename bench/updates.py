@@ -41,7 +41,8 @@ def main() -> None:
     parser.add_argument("--pause", type=float, default=3, help="seconds before each step")
     args = parse(parser, model="tiny", repeats=1, pause=0)
     seconds_of = partial(_seconds_after, args.pause)
-    options, device = model_options(args.model) | {"device": args.device}, device_of(args)
+    options = model_options(args.model) | {"device": args.device}
+    device = device_of(args)
     config = config_for(EngineOptions(**options))
     stored = partial(open_weights, config, options["load_format"], device)
     shapes = tensor_shapes(config, None)

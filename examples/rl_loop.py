@@ -42,7 +42,8 @@ def main(model: str, steps: int, rate: float) -> None:
     optimiser = torch.optim.Adam(policy.parameters(), lr=rate)
     with LLM(model, dtype="float32", seed=0) as llm:
         for step in range(steps):
-            groups, gap = llm.generate(PROMPTS, ROLLOUTS, use_tqdm=False), 0.0
+            groups = llm.generate(PROMPTS, ROLLOUTS, use_tqdm=False)
+            gap = 0.0
             for group in groups:
                 rewards = torch.tensor([reward(sample) for sample in group.outputs])
                 advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)

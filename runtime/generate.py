@@ -80,7 +80,8 @@ def _read_schema(path: Path) -> str:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    options, sampling = EngineOptions(**given(arguments, EngineOptions, _OPTIONS)), given(arguments, SamplingParams)
+    options = EngineOptions(**given(arguments, EngineOptions, _OPTIONS))
+    sampling = given(arguments, SamplingParams)
     if arguments.json_schema:
         if "structured_outputs" in sampling:
             raise ValueError("give only one of --json-schema and --structured-outputs")

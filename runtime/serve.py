@@ -72,7 +72,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
     serve_if_not_first_rank(options)
     with _bind(arguments.host, arguments.port) as listener:
-        llm, name = AsyncLLM(**asdict(options)), arguments.served_model_name or options.model
+        llm = AsyncLLM(**asdict(options))
+        name = arguments.served_model_name or options.model
         collect_garbage_rarely()
         limits = CallLimits(arguments.max_body_bytes, arguments.max_queued_seqs, arguments.max_call_logprobs)
         server = Server(llm, name, arguments.api_key, limits)

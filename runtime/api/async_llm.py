@@ -84,7 +84,8 @@ class AsyncLLM:
         if isinstance(prompts, str) or not isinstance(prompts, Sequence):
             raise ValueError(f"prompts must be a list, not {shown(prompts)}")
         params = params.clone() if isinstance(params, SamplingParams) else params  # before the caller can go on
-        listener, threads = _Listener(), self._compiling if _may_compile(prompts, params) else None
+        listener = _Listener()
+        threads = self._compiling if _may_compile(prompts, params) else None
         unfinished: dict[Request, int] = {}
         named = isinstance(request_id, str) and self._named.setdefault(request_id, listener) is listener
         try:

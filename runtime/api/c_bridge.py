@@ -82,13 +82,15 @@ class _Stream:
         if not update.finished:
             update.prompt_logprobs = None  # they are long, so only the end has them
         for row in result_rows(self.row, self.request, update, ""):
-            sample, reason = row["index"], row["finish_reason"] or ""
+            sample = row["index"]
+            reason = row["finish_reason"] or ""
             if sample in self.ended_samples or not (row["token_ids"] or row["text"] or reason):
                 continue
             if reason:
                 self.ended_samples.add(sample)
             last = len(self.ended_samples) == self.request.params.n
-            tokens, text = np.array(row["token_ids"], np.int32).tobytes(), row["text"].encode()
+            tokens = np.array(row["token_ids"], np.int32).tobytes()
+            text = row["text"].encode()
             self.events.append(
                 _CEvent(self.id, sample, last, _Status.OK, tokens, text, reason.encode(), json.dumps(row).encode())
             )
@@ -138,7 +140,8 @@ class _Engine:
     def submit(self, request_id: int, row_json: bytes, token_ids: bytes | None) -> None:
         if request_id == _ANY_REQUEST:
             raise ValueError("a request's id cannot be 0")
-        frontend, row = self._thread.frontend, _parse_row(request_id, row_json, token_ids)
+        frontend = self._thread.frontend
+        row = _parse_row(request_id, row_json, token_ids)
         request = frontend.intake.prepare(
             row.prompt, replace(frontend.intake.default_params, **row.sampling), str(request_id)
         )

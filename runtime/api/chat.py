@@ -44,10 +44,12 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, finds_preambles: bool = False, source: str | None = None) -> None:
         """By default it is the tokenizer's own."""
         self._finds_preambles, self._other_source = finds_preambles, source
-        self._tokenizer, specials = tokenizer, list(tokenizer.special_tokens.values())
+        self._tokenizer = tokenizer
+        specials = list(tokenizer.special_tokens.values())
         self.source = str(source or tokenizer.hf.chat_template or "")
         openers = sorted({special[0] for special in specials})
-        self._special, self._opener = _any_of(specials), _any_of(openers)
+        self._special = _any_of(specials)
+        self._opener = _any_of(openers)
         self._quoted = {match[2] for match in re.finditer(r"""(?=(['"])([^'"\n]+)\1)""", self.source)}
         tags = _any_of([text for text in self._quoted if text[0] in openers])
         self._opener_of_no_tag = re.compile(f"{self._special.pattern}|(?!{tags.pattern})(?:{self._opener.pattern})")
@@ -62,7 +64,8 @@ class ChatTemplate:
 
     def apply(self, prompt: Mapping[str, Any], constrained: bool = False) -> PromptTokens:
         """`constrained` is whether the answer must have a given form."""
-        messages, toolbox = self._messages(prompt["messages"]), toolbox_of(prompt)
+        messages = self._messages(prompt["messages"])
+        toolbox = toolbox_of(prompt)
         variables = _variables(prompt, messages[-1]["role"])
         syntax = self._own_syntax(toolbox, constrained)
         conversation = _Conversation(messages, toolbox.definitions if toolbox else None, variables, syntax)
@@ -134,7 +137,8 @@ class ChatTemplate:
         has_calls = any("tool_calls" in message for message in messages)
         if syntax is None and (tools or (has_calls and not self._shows_calls)):
             messages = with_results_as_text(with_calls_as_text(messages, HERMES_FRAME))
-            messages, tools = with_tools_as_text(messages, tools) if tools else messages, None
+            messages = with_tools_as_text(messages, tools) if tools else messages
+            tools = None
         elif syntax and has_calls and not self._shows_calls:
             messages = with_calls_as_text(messages, syntax.frame or HERMES_FRAME)
         return self._through_template(messages, tools, variables)
@@ -237,7 +241,8 @@ def _variables(prompt: Mapping[str, Any], last_role: str) -> dict[str, Any]:
 def _plain_message(message: Any, index: int) -> Message:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError(f"messages[{index}] must be an object with a role and content, not {shown(message)}")
-    plain, content = {name: value for name, value in message.items() if name != "tool_calls"}, message.get("content")
+    plain = {name: value for name, value in message.items() if name != "tool_calls"}
+    content = message.get("content")
     if calls := past_calls(message.get("tool_calls"), f"messages[{index}].tool_calls"):
         plain["tool_calls"] = calls
     if message.get("reasoning") and not message.get("reasoning_content"):

@@ -37,7 +37,10 @@ class Detokenizer:
         `hidden_stops` is from `stops_with_special_tokens`.
         """
         self._skipped = skipped
-        self._tokenizer, self._params, self.opening, self._hidden_stops = tokenizer, params, opening, hidden_stops
+        self._tokenizer = tokenizer
+        self._params = params
+        self.opening = opening
+        self._hidden_stops = hidden_stops
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._broken = 0  # trailing bytes that are no character: shown only if text follows
         self._in_text = StopFinder(params.stop) if params.stop else None
@@ -49,7 +52,8 @@ class Detokenizer:
         """Returns the stop string that this token completes, if any."""
         skipped = self._skipped.get(token)
         new = "" if skipped else self._characters(self._tokenizer.bytes_of(token, self.opening))
-        text, keeps_stop = self.held + new, self._params.include_stop_str_in_output
+        text = self.held + new
+        keeps_stop = self._params.include_stop_str_in_output
         found, unsure = [], 0  # each stop string with how far before the text's end it starts, and ends
         for finder, seen in ((self._in_text, new), (self._with_specials, skipped or new)):
             if finder and (stop := finder.add(seen, may_stop)):
@@ -83,7 +87,8 @@ class Detokenizer:
         if not whole:
             self._broken += len(decoded)
             return ""
-        earlier, self._broken = _BROKEN * self._broken, len(decoded) - len(whole)
+        earlier = _BROKEN * self._broken
+        self._broken = len(decoded) - len(whole)
         return earlier + whole
 
     def _settle(self, text: str, unsure: int) -> None:

@@ -103,7 +103,8 @@ def serve_if_not_first_rank(options: EngineOptions) -> None:
     """Under torchrun every process runs the same program. In all but the first, this serves the first and exits."""
     if not (options.spans_torchrun and (here := torchrun.world())):
         return
-    replicas, ranks = options.data_parallel_size, options.data_parallel_size * options.ranks
+    replicas = options.data_parallel_size
+    ranks = options.data_parallel_size * options.ranks
     allowed = {f"{replicas} replicas": replicas} if replicas > 1 else {}
     allowed |= {} if options.pooled or ranks == replicas else {f"{ranks} ranks": ranks}
     if here.size not in allowed.values():

@@ -77,7 +77,8 @@ def add_flags(
         elif option.name == "max_tokens":
             how = {"type": _count_or_none}
         default = "" if option.default in (None, ()) else f" (default: {option.default})"
-        flag, required = f"--{option.name.replace('_', '-')}", option.name == "model" and title is not None
+        flag = f"--{option.name.replace('_', '-')}"
+        required = option.name == "model" and title is not None
         group.add_argument(
             flag, default=argparse.SUPPRESS, required=required, help=option.metadata["help"] + default, **how
         )
@@ -112,8 +113,10 @@ def run_command(command: Callable[[], int]) -> NoReturn:
         sys.exit(command())
     except (KeyboardInterrupt, ValueError, EngineError, OSError, MemoryError) as error:
         if isinstance(error, KeyboardInterrupt):
-            message, status = "interrupted", 143 if isinstance(error, Terminated) else 130
+            message = "interrupted"
+            status = 143 if isinstance(error, Terminated) else 130
         else:
-            message, status = f"error: {str(error) or 'out of memory'}", 2 if isinstance(error, ValueError) else 1
+            message = f"error: {str(error) or 'out of memory'}"
+            status = 2 if isinstance(error, ValueError) else 1
         print("; ".join([message, *getattr(error, "__notes__", [])]), file=sys.stderr)
         sys.exit(status)

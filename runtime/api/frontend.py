@@ -60,7 +60,8 @@ class Frontend:
         self._counts = Counter(dict.fromkeys(counted, 0))
         self._first_arrival = self._last_token = 0.0
         self._failure = "the engine is closed"
-        self._owner, self._drives_children = os.getpid(), options.has_children
+        self._owner = os.getpid()
+        self._drives_children = options.has_children
         self._survives_a_fork = not options.has_children and first_device(options.device).type == "cpu"
 
     @property
@@ -109,7 +110,8 @@ class Frontend:
             self._fail(error)
         now, failures = time.monotonic(), {}
         for sequence in advanced:
-            sample, in_engine = self._samples[sequence], not sequence.finish_reason
+            sample = self._samples[sequence]
+            in_engine = not sequence.finish_reason
             sample.catch_up()
             changed[sample.request] = None
             if sample.request.metrics.first_token_time is None:

@@ -104,9 +104,15 @@ def _exit_now(received: signal.Signals) -> NoReturn:
 
 class Server:
     def __init__(self, llm: AsyncLLM, model: str, api_key: str | None, limits: CallLimits) -> None:
-        self._llm, self._frontend, self._model, self._api_key = llm, llm._frontend, model, api_key
-        self._max_sequences, self._max_logprobs, self._sequences = limits.sequences, limits.logprobs, 0
-        self._metrics, self._started = Metrics(self._frontend), int(time.time())
+        self._llm = llm
+        self._frontend = llm._frontend
+        self._model = model
+        self._api_key = api_key
+        self._max_sequences = limits.sequences
+        self._max_logprobs = limits.logprobs
+        self._sequences = 0
+        self._metrics = Metrics(self._frontend)
+        self._started = int(time.time())
         self._metrics.sequences.set_function(lambda: self._sequences)
         self._app = web.Application(middlewares=[self._guard], client_max_size=limits.body_bytes)
         self._app.add_routes(
@@ -137,7 +143,8 @@ class Server:
             logger.info("serving %s at %s", self._model, site.name)
             received = await signals.get()
             logger.info("draining for up to %g s; another signal stops at once", drain_seconds)
-            drained, impatient = asyncio.create_task(runner.cleanup()), asyncio.create_task(signals.get())
+            drained = asyncio.create_task(runner.cleanup())
+            impatient = asyncio.create_task(signals.get())
             await asyncio.wait([drained, impatient], timeout=drain_seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
             closed = asyncio.create_task(self._llm.close())
@@ -207,7 +214,8 @@ class Server:
         return sum(len(self._frontend.intake.tokenise(prompt).tokens) for prompt in prompts)
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        call, frontend = parse_call(request.path, await _read_json(request)), self._frontend
+        call = parse_call(request.path, await _read_json(request))
+        frontend = self._frontend
         self._check_model(call.model)
         params = await self._params(call)
         reply = Reply(

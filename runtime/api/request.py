@@ -71,7 +71,8 @@ class _TextMakers:
     """Makes each sample's detokenizer, and the reader of its reply if that may have reasoning or calls."""
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams, prompt: PromptTokens, has_grammar: bool) -> None:
-        self._prompt, skipped = prompt, tokenizer.special_tokens if params.skip_special_tokens else {}
+        self._prompt = prompt
+        skipped = tokenizer.special_tokens if params.skip_special_tokens else {}
         # A grammar has allowed the first token's bytes as they are, with any space.
         opening = not has_grammar and (prompt.new_turn or all(token in skipped for token in prompt.tokens))
         self._hidden: list[str] = []
@@ -113,7 +114,8 @@ class Sample:
         while (position := sequence.prompt_len + self.tokens) < sequence.committed:
             token = sequence.tokens[position]
             if params.logprobs is not None:
-                score, opening = sequence.scores[self.tokens], bool(detokenizer and detokenizer.opening)
+                score = sequence.scores[self.tokens]
+                opening = bool(detokenizer and detokenizer.opening)
                 self.logprobs.append(_logprobs(token, score, self.request.tokenizer, opening))
                 self._total_logprob += score.logprob
             self.tokens += 1
@@ -128,14 +130,16 @@ class Sample:
 
     def output(self, only_new: bool) -> CompletionOutput:
         sequence, detokenizer = self.sequence, self._detokenizer
-        first_unsent, end = sequence.prompt_len + self._sent_tokens, sequence.prompt_len + self.tokens
+        first_unsent = sequence.prompt_len + self._sent_tokens
+        end = sequence.prompt_len + self.tokens
         if detokenizer and self._text_can_wait and end > first_unsent:
             hides_last = sequence.finish_reason == "stop" and not self.request.params.include_stop_str_in_output
             detokenizer.add_all(sequence.tokens[first_unsent : end - hides_last])
         if detokenizer and detokenizer.held and sequence.finish_reason:
             detokenizer.finish()
         text, reasoning, tool_calls = self._parts(detokenizer.settled if detokenizer else [], only_new)
-        first, self._sent_tokens = self._sent_tokens if only_new else 0, self.tokens
+        first = self._sent_tokens if only_new else 0
+        self._sent_tokens = self.tokens
         scored = self.request.params.logprobs is not None
         return CompletionOutput(
             self.index,
@@ -176,7 +180,8 @@ class Request:
 
         Requests with the same `caller` share one fair part of the engine. By default each has its own.
         """
-        prompt_tokens, caller = prompt.tokens, object() if caller is None else caller
+        prompt_tokens = prompt.tokens
+        caller = object() if caller is None else caller
         self.id, self.prompt, self.prompt_tokens = request_id, prompt.text, prompt_tokens
         self.params, self.tokenizer, self.emulated = params, tokenizer, emulated
         self.metrics = RequestMetrics(time.monotonic())
@@ -195,7 +200,8 @@ class Request:
                 noise_seed=hash64(seed, index), prompt_logprobs=None if self.samples else params.prompt_logprobs
             )
             sequence = Sequence(prompt_tokens, max_len, own, endings, stop_tokens)
-            sequence.caller, sequence.constraint = caller, constraint.fresh() if constraint else None
+            sequence.caller = caller
+            sequence.constraint = constraint.fresh() if constraint else None
             sequence.preamble = prompt.preamble
             self.samples.append(Sample(self, index, sequence, text))
         self.unfinished = len(self.samples)

@@ -78,7 +78,9 @@ class _GrammarState:
         """None if the output has left the grammar, or ended."""
         tokens, start, committed, end = output
         if self.has_failed() or self._matcher is None:
-            self._matcher, self._read, self._settled = self._compiled.deep_copy(), [], 0
+            self._matcher = self._compiled.deep_copy()
+            self._read = []
+            self._settled = 0
         matcher, read = self._matcher, self._read
         comparable = min(len(read), end - start)
         agreed = min(self._settled, comparable)
@@ -98,7 +100,9 @@ class Constraint:
     """One sequence's. `compiled` is the spec's grammar, which is only ever copied, so requests can share it."""
 
     def __init__(self, spec: ConstraintSpec, compiled: "LLMatcher | None") -> None:
-        self.spec, self._compiled, self._mask_bytes = spec, compiled, mask_bytes(spec.vocab_size)
+        self.spec = spec
+        self._compiled = compiled
+        self._mask_bytes = mask_bytes(spec.vocab_size)
         self._grammar = _GrammarState(compiled, spec.endings) if compiled else None
         self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for *before, last in spec.bad_words:

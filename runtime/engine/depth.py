@@ -18,7 +18,8 @@ class Acceptance:
     _PRIOR, _PRIOR_WEIGHT = 0.6, 3.0
 
     def __init__(self) -> None:
-        self._accepted, self._verified = self._PRIOR * self._PRIOR_WEIGHT, self._PRIOR_WEIGHT
+        self._accepted = self._PRIOR * self._PRIOR_WEIGHT
+        self._verified = self._PRIOR_WEIGHT
 
     @property
     def rate(self) -> float:
@@ -98,7 +99,9 @@ class DepthController:
         Estimates that rule a depth out are corrected only by trying it, so even a hopeless one has its turn.
         """
         self._savings += self._PROBE_SHARE
-        (least, most), depth, drafting = self._PROBE_PRICES, self._probe_depth, batch if terms.depth else 1
+        least, most = self._PROBE_PRICES
+        depth = self._probe_depth
+        drafting = batch if terms.depth else 1
         if self._savings < least:
             return None
         seconds = self._drafting(drafting + backlog) + (depth - 1) * self._drafting(drafting) if depth else 0.0

@@ -30,12 +30,14 @@ def draft_chunk(
     rule, tokens = sequence.rule, sequence.tokens[lead + start : lead + end]
     sampled, history = int(lead + end == len(sequence.tokens)), []
     if sampled and sequence.penalised:
-        history, table.told = sequence.tokens[lead + table.told : lead + start], end
+        history = sequence.tokens[lead + table.told : lead + start]
+        table.told = end
     if history or max(tokens) >= vocab_size:
         tokens, history = ([min(token, vocab_size - 1) for token in part] for part in (tokens, history))
     if rule.logprobs is not None or rule.prompt_logprobs is not None:
         rule = rule._replace(logprobs=None, prompt_logprobs=None)
-    rule, state = rule.without_first(lead) if lead else rule, table.state_for(start, end, max(0, depth - 1))
+    rule = rule.without_first(lead) if lead else rule
+    state = table.state_for(start, end, max(0, depth - 1))
     return Chunk(tokens, start, table.blocks, sampled, rule, history, (), 0, state)
 
 

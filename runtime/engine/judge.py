@@ -111,5 +111,7 @@ class Judge:
 
     def take_counts(self) -> tuple[int, int]:
         """The guesses that were right, and those that were checked, since the last call."""
-        counts, self._right, self._checked = (self._right, self._checked), 0, 0
+        counts = (self._right, self._checked)
+        self._right = 0
+        self._checked = 0
         return counts

@@ -66,7 +66,8 @@ def measure_copies(executor: Executor, host_blocks: int, block_size: int, token_
     """A restore's seconds by tokens: `beside` compute as in a pool, or else as a swap."""
 
     def restore(blocks: int) -> float:
-        move, started = Move(0, False, [(block, block, 0, block_size) for block in range(blocks)]), time.monotonic()
+        move = Move(0, False, [(block, block, 0, block_size) for block in range(blocks)])
+        started = time.monotonic()
         _on_every_stage(executor, move if beside else Run(0, swaps=[move]))
         return time.monotonic() - started
 

@@ -17,7 +17,11 @@ class Tap(NamedTuple):
 
 class Observer:
     def __init__(self, stats: EngineStats, trace: Trace, stages: int, token_bytes: int, tap: Tap | None) -> None:
-        self._stats, self._trace, self._stages, self._token_bytes, self._tap = stats, trace, stages, token_bytes, tap
+        self._stats = stats
+        self._trace = trace
+        self._stages = stages
+        self._token_bytes = token_bytes
+        self._tap = tap
 
     def ran(self, work: abc.Sequence[Work], run: Run, ran: Ran) -> None:
         self._stats.worker_restarts += ran.dma_restarts

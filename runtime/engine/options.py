@@ -92,7 +92,8 @@ class EngineOptions:
     @classmethod
     def from_keywords(cls, **keywords: Any) -> "EngineOptions":
         """It takes vLLM's too. None stands for an option's default."""
-        known, keywords = [option.name for option in fields(cls)], own_keywords(keywords)
+        known = [option.name for option in fields(cls)]
+        keywords = own_keywords(keywords)
         for name in keywords.keys() - set(known):
             hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
             raise ValueError(f"unknown option {name!r}{hint}")
@@ -103,7 +104,9 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         for option in fields(self):
-            name, value, choices = option.name, getattr(self, option.name), option.metadata.get("choices")
+            name = option.name
+            value = getattr(self, option.name)
+            choices = option.metadata.get("choices")
             if value is None and option.default is None and name != "model":
                 continue
             if choices and value not in choices:

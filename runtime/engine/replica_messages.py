@@ -93,7 +93,8 @@ class Mirror:
 
     def __init__(self, take: Take, constraint: Constraint | None = None) -> None:
         self.number, self.sequence = take.number, take.sequence(constraint)
-        self._sent_tokens, self._sent_prompt_scores = len(take.tokens), len(take.prompt_scores)
+        self._sent_tokens = len(take.tokens)
+        self._sent_prompt_scores = len(take.prompt_scores)
 
     def update(self) -> Update:
         sequence = self.sequence

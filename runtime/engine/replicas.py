@@ -21,7 +21,9 @@ _COUNTS = [count.name for count in fields(EngineStats)]
 class ReplicaEngine:
     def __init__(self, supervisor: Supervisor, block_size: int, prefix_caching: bool, trace: Trace) -> None:
         """The supervisor has a team for each replica. This waits until they have loaded."""
-        self._supervisor, self._teams, self._trace = supervisor, list(supervisor.teams), trace
+        self._supervisor = supervisor
+        self._teams = list(supervisor.teams)
+        self._trace = trace
         ready = [self._wait_until_ready(index) for index in range(len(self._teams))]
         self.capacity = min(each.capacity for each in ready)
         self.concurrency = sum(each.concurrency for each in ready)
@@ -31,7 +33,8 @@ class ReplicaEngine:
             Replica(index, math.ceil(each.concurrency * 9 / 8), each.capacity // block_size)
             for index, each in enumerate(ready)
         ]
-        self.router, self.stats = Router(replicas, block_size, prefix_caching), EngineStats()
+        self.router = Router(replicas, block_size, prefix_caching)
+        self.stats = EngineStats()
         self._counted = [EngineStats() for _ in replicas]  # of each present process, already in `stats`
         self._kv_usages = [0.0 for _ in replicas]  # as each last said
         self._unread: list[deque[Progress]] = [deque() for _ in replicas]
@@ -115,7 +118,8 @@ class ReplicaEngine:
         self.stats.worker_restarts += 1
 
     def _apply(self, replica: Replica, progress: Progress) -> list[Sequence]:
-        before, self._counted[replica.index] = self._counted[replica.index], progress.stats
+        before = self._counted[replica.index]
+        self._counted[replica.index] = progress.stats
         self._kv_usages[replica.index] = progress.kv_usage
         for name in _COUNTS:
             gained = getattr(progress.stats, name) - getattr(before, name)

@@ -24,12 +24,16 @@ def _draws_need_the_host(sequence: Sequence) -> bool:
 class WholeRounds:
     def __init__(self, executor: Executor, scheduler: Scheduler, speculator: Speculator, observer: Observer) -> None:
         assert speculator.drafter is not None
-        self._executor, self._scheduler, self._speculator, self._observer = executor, scheduler, speculator, observer
+        self._executor = executor
+        self._scheduler = scheduler
+        self._speculator = speculator
+        self._observer = observer
         self._drafter, self._judge = speculator.drafter, speculator.judge
 
     def launch(self, choice: Choice, unread: Launched | None) -> Launched | None:
         """A round for all that run, after the `unread` one. None if the batch is not of a shape that allows it."""
-        sequences, unknown = self._scheduler.running, unread.depth + 1 if unread else 0
+        sequences = self._scheduler.running
+        unknown = unread.depth + 1 if unread else 0
         if not self._suits(sequences, choice) or all(sequence.room < unknown for sequence in sequences):
             return None
         if not all(self._reserve(sequence, sequence.committed + unknown + choice.depth) for sequence in sequences):
@@ -62,7 +66,8 @@ class WholeRounds:
 
     def _row(self, sequence: Sequence, earlier_row: int, most_ahead: int) -> RoundRow:
         """Its inputs end at most `most_ahead` tokens past the committed ones."""
-        table, draft_table = sequence.tables[self._scheduler.pool], sequence.tables[self._drafter.pool]
+        table = sequence.tables[self._scheduler.pool]
+        draft_table = sequence.tables[self._drafter.pool]
         end = sequence.committed + most_ahead
         recent = sequence.tokens[-self._drafter.usual_reading :]
         row = RoundRow(sequence.committed, recent, earlier_row, table.blocks, draft_table.blocks, sequence.rule)

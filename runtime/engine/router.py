@@ -46,7 +46,9 @@ def _expected_output(sequence: Sequence) -> int:
 
 class Router:
     def __init__(self, replicas: list[Replica], block_size: int, prefix_caching: bool) -> None:
-        self.replicas, self._block_size, self._prefix_caching = replicas, block_size, prefix_caching
+        self.replicas = replicas
+        self._block_size = block_size
+        self._prefix_caching = prefix_caching
         self.waiting = WaitingRoom(min(replica.seats for replica in replicas))
         self.places: dict[Sequence, Replica] = {}
 

@@ -54,7 +54,10 @@ class Scheduler:
     def __init__(
         self, pool: BlockPool, max_seqs: int, max_tokens: int, stats: EngineStats, lookahead: Lookahead | None = None
     ) -> None:
-        self.pool, self.max_seqs, self.max_tokens, self.stats = pool, max_seqs, max_tokens, stats
+        self.pool = pool
+        self.max_seqs = max_seqs
+        self.max_tokens = max_tokens
+        self.stats = stats
         self.lookahead = lookahead
         self.capacity = pool.capacity
         self.waiting = WaitingRoom(max_seqs)

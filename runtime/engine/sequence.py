@@ -233,7 +233,8 @@ class Sequence:
 
     def end(self, keep: int, reason: str, stop_reason: str | None = None) -> None:
         """Ends it from outside after `keep` generated tokens. Any others came in the latest accepted run."""
-        counts, dropped = self.speculation, self.committed - self.prompt_len - keep
+        counts = self.speculation
+        dropped = self.committed - self.prompt_len - keep
         if dropped:
             drafted, agreed = self.last_verdict
             counts.verified_drafts -= dropped - 1 + drafted

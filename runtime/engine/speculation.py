@@ -52,7 +52,8 @@ class Speculator:
         backlogs = {sequence: self.drafter.backlog(sequence) if self.drafter else 0 for sequence in decoding}
         remaining = sum(min(sequence.room, 128) for sequence in decoding) / len(decoding)
         batches = min(stages, len(decoding))
-        batch, backlog = math.ceil(len(decoding) / batches), sum(backlogs.values()) // batches
+        batch = math.ceil(len(decoding) / batches)
+        backlog = sum(backlogs.values()) // batches
         terms = self.depth.choose(batch, backlog, remaining, batches / stages)
         only = None if terms.depth else min(decoding, key=backlogs.__getitem__)
         depth = self.depth.probe(batch, terms, backlogs[only] if only else backlog)
@@ -88,7 +89,9 @@ class Speculator:
 
     def _consult(self, drafter: ModelDrafter, allowed: dict[Sequence, int], rows: int, choice: Choice) -> float:
         """Adds the drafter's tokens to the tails. Returns its seconds."""
-        asking, total_seconds, stride = list(allowed), 0.0, 1 if self._stepwise else choice.depth
+        asking = list(allowed)
+        total_seconds = 0.0
+        stride = 1 if self._stepwise else choice.depth
         while True:
             if choice.token_seconds:
                 asking = [sequence for sequence in asking if not self.judge.is_sure(sequence)]
@@ -125,7 +128,8 @@ class Speculator:
 
     def learn_forward(self, chunks: abc.Sequence[Chunk], seconds: float) -> None:
         """Call it once the judge has verified the chunks."""
-        counts, rows = self.judge.take_counts(), sum(len(chunk.tokens) for chunk in chunks)
+        counts = self.judge.take_counts()
+        rows = sum(len(chunk.tokens) for chunk in chunks)
         if isinstance(self.depth, DepthController):
             self.depth.observe(*counts)
             if rows == sum(chunk.sampled for chunk in chunks):  # prefill rows skip the head, and cost less

@@ -147,7 +147,8 @@ class Assembly:
             self._host_tokens = with_one_cell(tokens, self._options.block_size, blueprint.cells)
         spec = blueprint.spec(draft=blueprint.draft, host_tokens=self._host_tokens, **spec_fields)
         self.executor = _start_executor(spec, blueprint.site)
-        self._stats, self._target_pool = EngineStats(), self._pool(blueprint.cells)
+        self._stats = EngineStats()
+        self._target_pool = self._pool(blueprint.cells)
         self.observer = Observer(self._stats, blueprint.trace, spec.stages, blueprint.token_bytes, blueprint.tap)
 
     def __enter__(self) -> "Assembly":
@@ -204,7 +205,8 @@ class Assembly:
         return Speculator(self._drafter(draft) if draft else None, depth, stepwise=not self.executor.asynchronous)
 
     def describe(self) -> str:
-        options, (blocks, description, dma_placement, most_in_a_round) = self._options, self.executor.loaded
+        options = self._options
+        blocks, description, dma_placement, most_in_a_round = self.executor.loaded
         if options.tensor_parallel_size > 1:
             description = f"{options.tensor_parallel_size} shards on {description}"
         description += f", KV for {blocks * options.block_size} tokens"
@@ -234,5 +236,6 @@ def _round_depths(blueprint: Blueprint) -> list[int]:
 def start_stepping(blueprint: Blueprint) -> StepEngine:
     options = blueprint.options
     with Assembly(blueprint, round_depths=_round_depths(blueprint)) as parts:
-        scheduler, speculator = parts.scheduler(options.lookahead == "on"), parts.speculator()
+        scheduler = parts.scheduler(options.lookahead == "on")
+        speculator = parts.speculator()
         return StepEngine(parts.executor, scheduler, speculator, parts.observer, parts.describe(), options.ranks > 1)

@@ -32,7 +32,10 @@ class SwappingScheduler(Scheduler):
     ) -> None:
         """The curves give seconds by tokens."""
         super().__init__(pool, max_seqs, max_tokens, stats, lookahead)
-        self.host, self.token_bytes, self.compute_cost, self.copy_cost = host, token_bytes, compute_cost, copy_cost
+        self.host = host
+        self.token_bytes = token_bytes
+        self.compute_cost = compute_cost
+        self.copy_cost = copy_cost
         self._swaps: list[Move] = []
         self._tickets = itertools.count()
         self._extents: dict[Sequence, Extent] = {}
@@ -66,13 +69,15 @@ class SwappingScheduler(Scheduler):
             self.stats.h2d_bytes += moved
 
     def _started(self, sequence: Sequence) -> None:
-        extent, table = self._extents.get(sequence), sequence.tables[self.pool]
+        extent = self._extents.get(sequence)
+        table = sequence.tables[self.pool]
         if extent and extent.valid > table.computed:
             self._swap(False, extent, table, table.computed, extent.valid)
             table.restored(extent.valid)
 
     def _preempt(self, sequence: Sequence) -> None:
-        extent, table = self._extents.setdefault(sequence, Extent()), sequence.tables[self.pool]
+        extent = self._extents.setdefault(sequence, Extent())
+        table = sequence.tables[self.pool]
         # A prompt position whose logprob is still missing has to be computed again.
         length = min(table.computed, (sequence.unscored_from or sequence.committed) - 1)
         if table.can_resume_at(length) and self._pays(extent.valid, length) and self.host.grow(extent, length):

@@ -70,7 +70,8 @@ def _speculation(config: Any) -> Keywords:
     given = {
         name: value for name, value in config.items() if value is not None and not name.startswith("prompt_lookup")
     }
-    method, model = given.pop("method", None), given.pop("model", None)
+    method = given.pop("method", None)
+    model = given.pop("model", None)
     if method in ("ngram", *_OWN_HEADS):
         model = "ngram" if method == "ngram" else "mtp"
     elif method not in (None, "draft_model", "eagle3"):

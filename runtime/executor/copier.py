@@ -79,16 +79,20 @@ class Copier:
 
     def _start_process(self, geometry: tuple[int, int, int], num_blocks: int) -> Tensor:
         """This process owns both memories, so they outlast any DMA process."""
-        host, size = self._store.memory, num_blocks * self._store.layout.block_bytes
+        host = self._store.memory
+        size = num_blocks * self._store.layout.block_bytes
         spec = DmaSpec(self._gpu, geometry, (host.size, host.fd), self._store.num_blocks, None, num_blocks)
         if self._gpu < 0:
             self._shared = shared = SharedMemory(size)
-            raw, fds = torch.frombuffer(shared.buffer, dtype=torch.uint8), [host.fd, shared.fd]
+            raw = torch.frombuffer(shared.buffer, dtype=torch.uint8)
+            fds = [host.fd, shared.fd]
             spec = spec._replace(cache=(size, shared.fd))
         else:
             torch.cuda.empty_cache()  # this allocation is outside torch's pool
-            memory, self._fence = _dma.DeviceMemory(self._gpu, size), _dma.Fence(self._gpu)
-            raw, fds = torch.as_tensor(_DeviceArray(memory, size), device=torch.device("cuda", self._gpu)), [host.fd]
+            memory = _dma.DeviceMemory(self._gpu, size)
+            self._fence = _dma.Fence(self._gpu)
+            raw = torch.as_tensor(_DeviceArray(memory, size), device=torch.device("cuda", self._gpu))
+            fds = [host.fd]
             spec = spec._replace(cache=memory.handle(), fence=self._fence.handle())
         self._supervisor = Supervisor()
         self._team: Team = self._supervisor.add(lambda: [Child("the DMA process", _ENTRY, spec, fds)])
@@ -139,7 +143,8 @@ class Copier:
         moved: dict[int, Moved] = {}
         for _, record in self._team.take_news():
             if isinstance(record, Moved):
-                moved[record.ticket], self._restarts = record._replace(dma_restarts=self._restarts), 0
+                moved[record.ticket] = record._replace(dma_restarts=self._restarts)
+                self._restarts = 0
             elif isinstance(record, Lost):  # neither end of a copy may change until it is done, so it can be repeated
                 self._restarts += 1
                 for ticket in (ticket for ticket in self._pending if ticket not in moved):

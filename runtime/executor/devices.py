@@ -87,7 +87,8 @@ def _on_one_machine(names: list[str], workers: int, replica: int) -> Site:
 
 def site_of(option: str, workers: int, replica: int = 0, replicas: int = 1, spans_torchrun: bool = False) -> Site:
     """Under torchrun there is a process for each replica, which starts its own workers, or else one for each rank."""
-    names, here = device_names(option, replicas * workers), world()
+    names = device_names(option, replicas * workers)
+    here = world()
     if here is None or not spans_torchrun:
         return _on_one_machine(names, workers, replica)
     if here.size == replicas:

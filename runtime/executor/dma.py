@@ -38,7 +38,8 @@ def serve(line: Line, spec: DmaSpec) -> None:
     if spec.gpu < 0:
         cache = SharedMemory(*spec.cache)
     else:
-        cache, fence = _dma.DeviceMemory.open(spec.gpu, spec.cache), _dma.Fence.open(spec.gpu, spec.fence)
+        cache = _dma.DeviceMemory.open(spec.gpu, spec.cache)
+        fence = _dma.Fence.open(spec.gpu, spec.fence)
     ends = _dma.Endpoints(spec.geometry, cache.address, spec.cache_blocks, host.address, spec.host_blocks)
     queue = _dma.Queue(ends, spec.gpu, False)
     line.send(Mapped())

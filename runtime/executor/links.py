@@ -35,7 +35,8 @@ class Group:
             self._backend = backends.ProcessGroupNCCL(store, rank, size, options)
         else:
             options = backends.ProcessGroupGloo._Options()
-            options._devices, options._timeout = [backends.ProcessGroupGloo.create_device(hostname=address)], _PATIENCE
+            options._devices = [backends.ProcessGroupGloo.create_device(hostname=address)]
+            options._timeout = _PATIENCE
             self._backend = backends.ProcessGroupGloo(store, rank, size, options)
         self._sending: deque[tuple[Any, Tensor]] = deque()
 
@@ -103,9 +104,11 @@ class Links:
         if spec.ranks == 1:
             return
         if post.store_name:
-            self._store, address = torchrun.open_store(post.store_name), torchrun.own_address()
+            self._store = torchrun.open_store(post.store_name)
+            address = torchrun.own_address()
         else:
-            self._store, address = dist.FileStore(f"/proc/self/fd/{post.store_fd}", -1), "127.0.0.1"
+            self._store = dist.FileStore(f"/proc/self/fd/{post.store_fd}", -1)
+            address = "127.0.0.1"
         self._store.set_timeout(_PATIENCE)
         self._meet(device)
 

@@ -95,7 +95,9 @@ class Loader:
         return draft.weight_bytes - sum(sizes[name] for name in borrowed)
 
     def _blocks_that_fit(self) -> int:
-        spec, size, block_bytes = self._spec, self._weight_bytes(), self._layout.block_bytes
+        spec = self._spec
+        size = self._weight_bytes()
+        block_bytes = self._layout.block_bytes
         part = "the draft " if spec.draw_below else f"rank {self._post.rank} of " if spec.ranks > 1 else ""
         weights = {part + spec.model.name: size}
         neighbours = [*self._post.neighbours, *[size] * (self._links.sharers - 1)]
@@ -146,7 +148,8 @@ class Loader:
     def _load_drafter(self, draft: ModelConfig, cache: Tensor) -> DraftModel:
         """A draft with more padding in its vocabulary draws only below the target's."""
         runner = load_runner(draft, self._spec.load_format, cache)
-        drawable, stage = range(min(draft.vocab_size, self._target_vocab_size)), runner.stage
+        drawable = range(min(draft.vocab_size, self._target_vocab_size))
+        stage = runner.stage
         assert stage.head is not None
         stage.head = stage.kernels.first_outputs(stage.head, len(drawable))
         return DraftModel(runner, shortlist_for(stage, draft.covered_tokens, drawable))

@@ -33,7 +33,8 @@ def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 def free_process_bytes() -> int:
     """Free memory, within what `ulimit -v` and `ulimit -d` still allow this one process."""
-    usage, free = psutil.Process().memory_info(), free_host_bytes()
+    usage = psutil.Process().memory_info()
+    free = free_host_bytes()
     for kind, used in ((resource.RLIMIT_AS, usage.vms), (resource.RLIMIT_DATA, usage.data)):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             free = min(free, limit - used)

@@ -50,7 +50,9 @@ class MigratingCache:
         """A window bounds the bytes that are with the device at a time; None submits a whole copy at once."""
         if num_blocks < 1:
             raise ValueError(f"num_blocks must be at least 1, not {num_blocks}")
-        self.store, self.h2d_window_bytes, self.d2h_window_bytes = store, h2d_window_bytes, d2h_window_bytes
+        self.store = store
+        self.h2d_window_bytes = h2d_window_bytes
+        self.d2h_window_bytes = d2h_window_bytes
         self._copier: Copier | None = Copier(store, num_blocks, torch.device(device), placement)
         self.tensor: Tensor = self._copier.cache  # [blocks, layers, 2, kv_heads, block_size, head_width]
         self.placement = self._copier.placement

@@ -129,7 +129,9 @@ class Rank:
 
     def draft(self, command: Draft) -> Callable[[], Drafted]:
         """On a GPU it returns once the work is queued, and the result waits."""
-        drafter, drafting, watched = self.holdings.drafter, command.drafting, object()
+        drafter = self.holdings.drafter
+        drafting = command.drafting
+        watched = object()
         assert drafter is not None
         rows = sum(len(chunk.tokens) for chunk in drafting.chunks) + sum(drafting.depths)
         with computing_on(self.device):
@@ -163,7 +165,8 @@ class Rank:
     def launch(self, command: Run | Rehearse, report: Report, arrival: Arrival | None = None) -> None:
         """On a GPU it returns once the work is queued. `report` is given each answer as soon as that is under way."""
         with computing_on(self.device):
-            swaps, watched = self._swap(command.swaps) if isinstance(command, Run) else [], object()
+            swaps = self._swap(command.swaps) if isinstance(command, Run) else []
+            watched = object()
             watchdog.begin(watched, self._seconds_allowed(_rows_of(command)))
             forward = self._run(command, arrival) if isinstance(command, Run) else self._rehearse(command)
             begun = _Begun(command, swaps, forward, watched, report)
@@ -251,7 +254,8 @@ class Rank:
 
     def _scratch_chunks(self, runner: Runner, rehearsal: Rehearse) -> list[Chunk]:
         """A request a row, if a batch may have that many. No graph holds more, so they would be timed eagerly."""
-        rows, longest = rehearsal.rows, 1 if rehearsal.context else runner.stage.config.context
+        rows = rehearsal.rows
+        longest = 1 if rehearsal.context else runner.stage.config.context
         lengths = [length for length in range(1, min(rows, longest) + 1) if rows % length == 0]
         length = next((each for each in lengths if rows // each <= self._spec.limits.max_num_seqs), lengths[-1])
         return runner.scratch_chunks(rows // length, length, rehearsal.context)

@@ -191,7 +191,8 @@ class Kernels(ABC):
         outputs, inputs = weights.shape
         columns = format.padded(inputs)
         if columns > inputs:
-            weights, importance = F.pad(weights, (0, columns - inputs)), F.pad(importance, (0, columns - inputs))
+            weights = F.pad(weights, (0, columns - inputs))
+            importance = F.pad(importance, (0, columns - inputs))
         codes = weights.new_empty(outputs, columns, dtype=torch.uint8)
         scales = weights.new_empty(outputs, columns // format.group, dtype=torch.float16)
         zeros = torch.empty_like(scales, dtype=torch.uint8)

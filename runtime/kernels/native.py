@@ -88,14 +88,17 @@ class NativeKernels(Kernels):
         self._table = _cpu.supported_kernels()[instruction_set]
         self._queue = _cpu.Queue(self._table, False)
         self._new: Callable[[int, int, torch.dtype], Tensor] = _new
-        self._slab, self._packs_to_copy = torch.empty(0, dtype=torch.uint8), False
+        self._slab = torch.empty(0, dtype=torch.uint8)
+        self._packs_to_copy = False
         self._cores = FreeCores()
 
     def computing(self) -> AbstractContextManager[None]:
         return self._cores.taken()
 
     def replayed(self, forward: Forward, like_hidden: Tensor) -> Forward:
-        recording, buffers, immediate = _cpu.Queue(self._table, True), _RecordedBuffers(), self._queue
+        recording = _cpu.Queue(self._table, True)
+        buffers = _RecordedBuffers()
+        immediate = self._queue
         static = like_hidden.new_empty(_MOST_REPLAYED_TOKENS, like_hidden.shape[1])
         nothing = torch.empty(0, dtype=torch.int32)
         self._queue, self._new = recording, buffers.new
@@ -190,7 +193,9 @@ class NativeKernels(Kernels):
         float_out: bool = False,
     ) -> Tensor:
         x = self.rms_norm(x, norm) if norm else x
-        (rows, inputs), dtype, adding = x.shape, _DTYPE_CODES[x.dtype], add_to is not None
+        rows, inputs = x.shape
+        dtype = _DTYPE_CODES[x.dtype]
+        adding = add_to is not None
         y = self._new(rows, matrix.outputs, torch.float32 if float_out else x.dtype) if add_to is None else add_to
         operands = y.data_ptr(), x.data_ptr(), _weights(matrix), _address(matrix.bias)
         self._queue.linear(dtype, *operands, rows, inputs, matrix.outputs, matrix.scale, float_out, adding)
@@ -252,7 +257,8 @@ class NativeKernels(Kernels):
 
     def attention_for(self, batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int = 0) -> Attention:
         def attend(qkv: Tensor, kv: Tensor) -> Tensor:
-            out, dtype = self._new(len(qkv), heads * head_dim_of(kv), qkv.dtype), _DTYPE_CODES[qkv.dtype]
+            out = self._new(len(qkv), heads * head_dim_of(kv), qkv.dtype)
+            dtype = _DTYPE_CODES[qkv.dtype]
             self._queue.attention(
                 dtype, out.data_ptr(), qkv.data_ptr(), _paged(kv), _batch(batch), heads, scale, window
             )

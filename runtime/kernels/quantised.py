@@ -90,7 +90,8 @@ def stack(experts: Sequence[Quantised]) -> Quantised:
         columns = torch.arange(expert.codes.shape[-1], dtype=torch.int32, device=expert.codes.device)
         return columns.where(columns < first.inputs, -1) if expert.scaling.order is None else expert.scaling.order
 
-    first, scalings = experts[0].scaling, [expert.scaling for expert in experts]
+    first = experts[0].scaling
+    scalings = [expert.scaling for expert in experts]
     is_ordered = any(scaling.order is not None for scaling in scalings)
     scaling = first._replace(
         scales=stacked([scaling.scales for scaling in scalings]),

@@ -127,14 +127,16 @@ class ReferenceKernels(Kernels):
     def rope_store(
         self, qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: tuple[Norm, Norm] | None = None
     ) -> Tensor:
-        (kv_heads, block_size), head_dim = kv.shape[2:4], head_dim_of(kv)
+        kv_heads, block_size = kv.shape[2:4]
+        head_dim = head_dim_of(kv)
         q, k, v = qkv.float().unflatten(1, (-1, head_dim)).split([query_heads(qkv, kv), kv_heads, kv_heads], dim=1)
         if norms:
             q, k = _rms_norm(q, norms[0]), _rms_norm(k, norms[1])
         q, k = (_rotated(heads, rotary.table[batch.positions, None]) for heads in (q, k))
         if rotary.query_scales is not None:
             q = q * rotary.query_scales[batch.positions, None, None]
-        k, v = k.where(v.isfinite(), torch.nan), v.where(v.isfinite(), 0)
+        k = k.where(v.isfinite(), torch.nan)
+        v = v.where(v.isfinite(), 0)
         live = batch.slots >= 0
         slots = batch.slots[live]
         heads = torch.stack([k, v], dim=1)[live].to(qkv.dtype)
@@ -170,8 +172,10 @@ class ReferenceKernels(Kernels):
         row, table_start, length, prompt_len = rows.long().unbind(1)
         owner = torch.repeat_interleave(length, output_size=seen)  # [seen], as all that follows
         position = torch.arange(seen, device=logits.device) - (length.cumsum(0) - length)[owner]
-        block, offset = block_ids[table_start[owner] + position // tokens.shape[1]], position % tokens.shape[1]
-        flat, at = logits.view(-1), row[owner] * logits.shape[1] + tokens[block, offset]
+        block = block_ids[table_start[owner] + position // tokens.shape[1]]
+        offset = position % tokens.shape[1]
+        flat = logits.view(-1)
+        at = row[owner] * logits.shape[1] + tokens[block, offset]
         repetition, presence, frequency = strengths[owner].unbind(1)
         values = flat[at]
         # The logits serve as their own counters: sums of ones are exact in any order.

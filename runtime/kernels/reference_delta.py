@@ -16,7 +16,8 @@ class _OwnCells:
 
     def __init__(self, cells: Cells, shape: DeltaShape, dtype: torch.dtype, table_before: Tensor) -> None:
         self._cells, self._shape = cells, shape
-        self.floats, self.logged = cells.blocks.view(torch.float32), cells.blocks.view(dtype)
+        self.floats = cells.blocks.view(torch.float32)
+        self.logged = cells.blocks.view(dtype)
         self._pair = table_before[-2 * (cells.state_blocks + cells.log_blocks) :].view(2, -1)
 
     def _place(self, blocks: Tensor, block_size: int, first: int, head_size: int) -> Place:
@@ -29,14 +30,16 @@ class _OwnCells:
         return self._place(self._pair[position // CELL_POSITIONS % 2], self.floats.shape[1], 0, self._shape.head_state)
 
     def record_at(self, position: int) -> Place:
-        (cell, entry), block_size = divmod(position, CELL_POSITIONS), self.logged.shape[1]
+        cell, entry = divmod(position, CELL_POSITIONS)
+        block_size = self.logged.shape[1]
         log = self._pair[cell % 2, self._cells.state_blocks :]
         return self._place(log, block_size, entry * len(log) * block_size // CELL_POSITIONS, self._shape.record)
 
 
 def _by_value_head(qkv: Tensor, shape: DeltaShape) -> Tensor:
     """From [rows, channels] to [rows, value_heads, the channels that it reads]."""
-    keys, sharing = shape.key_heads * shape.key_dim, shape.value_heads // shape.key_heads
+    keys = shape.key_heads * shape.key_dim
+    sharing = shape.value_heads // shape.key_heads
     q, k, v = qkv.tensor_split([keys, 2 * keys], dim=1)
     shared = (each.unflatten(1, (shape.key_heads, -1)).repeat_interleave(sharing, dim=1) for each in (q, k))
     return torch.cat([*shared, v.unflatten(1, (shape.value_heads, -1))], dim=2)
@@ -55,7 +58,8 @@ def _step(matrix: Tensor, window: Tensor, conv: Tensor, rule: DeltaRule) -> tupl
 
 
 def delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: Batch) -> Tensor:
-    shape, conv = rule.shape, _by_value_head(rule.conv, rule.shape).transpose(0, 1)
+    shape = rule.shape
+    conv = _by_value_head(rule.conv, rule.shape).transpose(0, 1)
     qkv, z = qkvz.tensor_split([rule.conv.shape[1]], dim=1)
     records = torch.cat([_by_value_head(qkv, shape), ba.unflatten(1, (2, -1)).transpose(1, 2)], dim=2)
     records = F.pad(records, (0, shape.record - records.shape[2]))
@@ -69,12 +73,14 @@ def delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: B
         origin = start - start % CELL_POSITIONS
         state = own.floats[own.state_at(origin)] if origin else out.new_zeros(shape.value_heads, shape.head_state)
         matrix, earlier = state.tensor_split([shape.key_dim * shape.value_dim], dim=1)
-        matrix, earlier = matrix.unflatten(1, (shape.key_dim, -1)), earlier.unflatten(1, (CONV_WIDTH - 1, -1))
+        matrix = matrix.unflatten(1, (shape.key_dim, -1))
+        earlier = earlier.unflatten(1, (CONV_WIDTH - 1, -1))
         for position in range(origin, end):
             row = first_row + position - start
             record = records[row] if position >= start else own.logged[own.record_at(position)]
             window = torch.cat([earlier, record[:, None].float()], dim=1)
-            (matrix, output), earlier = _step(matrix, window, conv, rule), window[:, 1:]
+            matrix, output = _step(matrix, window, conv, rule)
+            earlier = window[:, 1:]
             if position >= start:
                 out[row], own.logged[own.record_at(position)] = output, record
             if (position + 1) % CELL_POSITIONS == 0:

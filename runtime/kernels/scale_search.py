@@ -26,13 +26,16 @@ class _Grid(NamedTuple):
 class _Search:
     def __init__(self, weights: Tensor, importance: Tensor, format: WeightFormat) -> None:
         self._weights = weights.float().unflatten(1, (-1, format.group))
-        self._importance, self._format, self._top = importance.view(-1, format.group), format, 2**format.bits - 1
+        self._importance = importance.view(-1, format.group)
+        self._format = format
+        self._top = 2**format.bits - 1
 
     def codes(self, grid: _Grid) -> Tensor:
         return (self._weights / grid.scale + grid.zero).clamp_(0, self._top).round_()
 
     def best(self) -> _Grid:
-        low, high = self._weights.amin(2, keepdim=True).clamp(max=0), self._weights.amax(2, keepdim=True).clamp(min=0)
+        low = self._weights.amin(2, keepdim=True).clamp(max=0)
+        high = self._weights.amax(2, keepdim=True).clamp(min=0)
         least_error = torch.full_like(low, torch.inf)
         best = _Grid(torch.full_like(low, torch.nan), torch.zeros_like(low))  # which stays if a weight is not finite
         for overshoot in OVERSHOOTS[self._format.bits]:
@@ -59,9 +62,12 @@ class _Search:
 
         step = self.codes(grid) - grid.zero
         miss = self._weights - step * grid.scale
-        total, steps, misses = self._importance.sum(1, keepdim=True), weighted(step), weighted(miss)
+        total = self._importance.sum(1, keepdim=True)
+        steps = weighted(step)
+        misses = weighted(miss)
         slope = (total * weighted(step * miss) - steps * misses) / (total * weighted(step * step) - steps * steps)
-        intercept, scale = (misses - slope * steps) / total, self._stored_scale(grid.scale + slope)
+        intercept = (misses - slope * steps) / total
+        scale = self._stored_scale(grid.scale + slope)
         return weighted(miss * miss), _Grid(scale, self._stored_zero(grid.zero - intercept / scale))
 
 

@@ -72,7 +72,8 @@ class Adapter:
     def __init__(
         self, first: Stage, cache: Tensor, weights: Weights, like_layer: int, predicts_length: bool, shortlist: int
     ) -> None:
-        self._layer, config = AdapterLayer(first, weights, like_layer), first.config
+        self._layer = AdapterLayer(first, weights, like_layer)
+        config = first.config
         self.shortlist = shortlist_for(self._layer.stage, shortlist, first.own_tokens)
         self.runner = Runner(self._layer.stage, cache)
         self._predictor = [

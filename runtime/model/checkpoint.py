@@ -46,7 +46,9 @@ def usual_name(stored: str) -> str:
 class Checkpoint:
     def __init__(self, model: str, folder: str | Path, one_table: bool) -> None:
         """With `one_table`, the embedding and the head stand in for each other if only one is stored."""
-        self.model, self._folder, self._one_table = model, Path(folder), one_table
+        self.model = model
+        self._folder = Path(folder)
+        self._one_table = one_table
 
     @cached_property
     def _entry(self) -> str:
@@ -71,7 +73,8 @@ class Checkpoint:
         if self._entry.endswith(".json"):
             index = read_json(path)
             check_types(index, {"weight_map": dict[str, str]}, path, required=True)
-            listed, filenames = index["weight_map"], sorted(set(index["weight_map"].values()))
+            listed = index["weight_map"]
+            filenames = sorted(set(index["weight_map"].values()))
         else:
             listed, filenames = {}, [self._entry]
         # A file that is at hand knows its tensors better than the index does.

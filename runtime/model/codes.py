@@ -47,8 +47,10 @@ class StoredMatrix(NamedTuple):
         is_in_order = torch.equal(order[: len(inputs)], inputs)
         codes = self.codes[rows, columns]
         codes = F.pad(codes, (0, len(order) - len(inputs))) if is_in_order else codes[:, order]
-        format, sources = WeightFormat(self.bits, size), present.repeat_interleave(pieces)
-        scales, zeros = self.scales[rows, sources].half(), self.zeros[rows, sources] * round(1 / format.zero_unit)
+        format = WeightFormat(self.bits, size)
+        sources = present.repeat_interleave(pieces)
+        scales = self.scales[rows, sources].half()
+        zeros = self.zeros[rows, sources] * round(1 / format.zero_unit)
         return Quantised(
             codes, Scaling(format, scales, zeros, None if is_in_order else order.int(), len(inputs), dtype)
         )
@@ -70,7 +72,10 @@ class _Reader:
     def __init__(
         self, checkpoint: Checkpoint, scheme: Scheme, module: str, shape: tuple[int, ...], device: torch.device
     ) -> None:
-        self._checkpoint, self._scheme, self._module, self._device = checkpoint, scheme, module, device
+        self._checkpoint = checkpoint
+        self._scheme = scheme
+        self._module = module
+        self._device = device
         *self._experts, self._outputs, self._inputs = shape
 
     def has(self, part: str) -> bool:
@@ -112,11 +117,14 @@ class _Reader:
         return values[..., self._shared(self._outputs, values.shape[-2]), :]
 
     def gptq(self) -> StoredMatrix:
-        words, zero_words = self._read("qweight", torch.int32).T, self._read("qzeros", torch.int32)
-        bits, scales = self._bits(words.shape[1], self._inputs), self._read("scales").T
+        words = self._read("qweight", torch.int32).T
+        zero_words = self._read("qzeros", torch.int32)
+        bits = self._bits(words.shape[1], self._inputs)
+        scales = self._read("scales").T
         if self._scheme.zeros_less_one:  # taken from the whole word, so a zero of 0 borrowed from its neighbour
             zero_words += _ONE_IN_EACH_CODE[bits]
-        codes, zeros = _unpacked(words, bits, self._inputs), _unpacked(zero_words, bits, self._outputs).T
+        codes = _unpacked(words, bits, self._inputs)
+        zeros = _unpacked(zero_words, bits, self._outputs).T
         return StoredMatrix(codes, bits, scales, zeros, self._groups("g_idx", scales))
 
     def awq(self) -> StoredMatrix:
@@ -131,7 +139,8 @@ class _Reader:
 
     def packed(self) -> StoredMatrix:
         """compressed-tensors adds half the range to its signed codes and zeros as it packs them."""
-        words, scales = self._read("weight_packed", torch.int32), self._for_each_output(self._read("weight_scale"))
+        words = self._read("weight_packed", torch.int32)
+        scales = self._for_each_output(self._read("weight_scale"))
         bits = self._bits(words.shape[-1], self._inputs)
         zeros = torch.full_like(scales, 2 ** (bits - 1), dtype=torch.uint8)
         if self.has("weight_zero_point"):

@@ -245,7 +245,8 @@ class ModelConfig:
 
     def cache_layers(self, kinds: Sequence[LayerKind]) -> int:
         """Of a stage with these layers. Cells have as many blocks on every stage, so its own must be large enough."""
-        recurrent, in_whole_cache = sum(kind.recurrent for kind in kinds), max(1, len(self.attention_layers))
+        recurrent = sum(kind.recurrent for kind in kinds)
+        in_whole_cache = max(1, len(self.attention_layers))
         for_cells = -(-recurrent * in_whole_cache // self.recurrent_layers) if recurrent else 0
         return max(len(kinds) - recurrent, for_cells)
 
@@ -253,7 +254,8 @@ class ModelConfig:
         """None if no layer is recurrent."""
         if not (self.delta and self.recurrent_layers):
             return None
-        heads, block_bytes = self.recurrent_layers * self.delta.value_heads, self.kv_layout(block_size).block_bytes
+        heads = self.recurrent_layers * self.delta.value_heads
+        block_bytes = self.kv_layout(block_size).block_bytes
         state_bytes = heads * self.delta.head_state * torch.float32.itemsize
         log_bytes = CELL_POSITIONS * heads * self.delta.record * self.dtype.itemsize
         return CellLayout(CELL_POSITIONS, -(-state_bytes // block_bytes), -(-log_bytes // block_bytes))

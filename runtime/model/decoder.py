@@ -43,12 +43,18 @@ class Stage:
         with_head: bool = False,
         embedding_on_host: bool = False,
     ) -> None:
-        self.config, self.kernels, self._whole_config = self._own_part(config), kernels, config
-        self.device, layers = weights.device, range(config.layers) if layers is None else layers
-        self._layer_numbers, self._head_name = layers, TABLES[0 if config.tied_head else 1]
-        is_first, is_last = layers.start == 0, layers.stop == config.layers
+        self.config = self._own_part(config)
+        self.kernels = kernels
+        self._whole_config = config
+        self.device = weights.device
+        layers = range(config.layers) if layers is None else layers
+        self._layer_numbers = layers
+        self._head_name = TABLES[0 if config.tied_head else 1]
+        is_first = layers.start == 0
+        is_last = layers.stop == config.layers
         # The largest matrices load first, while there is most room for the copy that packing makes.
-        table, embedding = functools.cache(functools.partial(self._load_table, weights)), TABLES[0]
+        table = functools.cache(functools.partial(self._load_table, weights))
+        embedding = TABLES[0]
         self.embedding = None
         if is_first:
             self.embedding = self._load_table(weights, embedding).on_host() if embedding_on_host else table(embedding)
@@ -119,7 +125,8 @@ class Stage:
 
     def layer_caches(self, cache: Tensor) -> LayerCaches:
         """Its layers' views of a whole cache."""
-        kv, layout = iter(cache.unbind(1)), self.config.cell_layout(block_size=cache.shape[4])
+        kv = iter(cache.unbind(1))
+        layout = self.config.cell_layout(block_size=cache.shape[4])
         if layout is None:
             return list(kv)
         blocks = cache.flatten(1).view(torch.uint8)
@@ -151,7 +158,8 @@ class Stage:
                     case GatedDelta():
                         assert isinstance(own_cache, Cells)
                         normed = self._normed(hidden, branch.norm)
-                        qkvz, ba = kernels.linear(normed, block.qkvz), kernels.linear(normed, block.ba)
+                        qkvz = kernels.linear(normed, block.qkvz)
+                        ba = kernels.linear(normed, block.ba)
                         recalled = kernels.delta_rule(qkvz, ba, block.rule, own_cache, batch)
                         finish = functools.partial(kernels.linear, recalled, block.out)
                     case Mlp():

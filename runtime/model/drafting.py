@@ -60,7 +60,8 @@ def _without_copies(chunk: Chunk) -> StateBlocks | None:
 
 
 def _by_chunk(packed: Tensor, owners: Sequence[int], chunks: int) -> list[Drafts]:
-    tokens, probabilities = packed[: len(owners)].tolist(), packed[len(owners) :].view(torch.float32).tolist()
+    tokens = packed[: len(owners)].tolist()
+    probabilities = packed[len(owners) :].view(torch.float32).tolist()
     own: list[tuple[list[int], list[float]]] = [([], []) for _ in range(chunks)]
     for owner, token, probability in zip(owners, tokens, probabilities, strict=True):
         own[owner][0].append(token)

@@ -29,7 +29,9 @@ class EagleFusion:
     def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels) -> None:
         recipe = config.features
         assert recipe is not None
-        self._kernels, self._tap_size, inputs = kernels, recipe.tap_size, len(recipe.taps) * recipe.tap_size
+        self._kernels = kernels
+        self._tap_size = recipe.tap_size
+        inputs = len(recipe.taps) * recipe.tap_size
 
         def norm(name: str, size: int) -> Norm:
             return norm_of(config, weights.read(f"model.{name}.weight", (size,)))
@@ -63,7 +65,8 @@ class EagleStage(FeatureStage):
         super().__init__(config, weights, kernels, borrowed, most_rows)
         attention, feed_forward = self.layers[0]
         assert attention.norm
-        self._embedding_norm, self.layers[0] = attention.norm, (replace(attention, norm=None), feed_forward)
+        self._embedding_norm = attention.norm
+        self.layers[0] = (replace(attention, norm=None), feed_forward)
         self._feature_norm = self.load_norm(weights, f"{_FIRST_LAYER}.hidden_norm.weight")
         if config.head_outputs < config.vocab_size:
             self.head_tokens = torch.arange(config.head_outputs, device=self.device)

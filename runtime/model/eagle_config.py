@@ -89,7 +89,8 @@ def _mismatch(config: ModelConfig, recipe: FeatureRecipe, target: ModelConfig) -
 
 
 def _check_tokens(config: ModelConfig) -> None:
-    offsets, outputs = config.checkpoint().whole(TOKEN_OFFSETS), config.head_outputs
+    offsets = config.checkpoint().whole(TOKEN_OFFSETS)
+    outputs = config.head_outputs
     if offsets.shape == (outputs,):
         tokens = torch.arange(outputs) + offsets.long()
         if tokens.min() >= 0 and tokens.max() < config.vocab_size and len(tokens.unique()) == outputs:

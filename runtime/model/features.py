@@ -105,9 +105,13 @@ class FeatureModel(DraftModel):
 
     def _forward(self, drafting: Drafting, chunks: dict[int, Chunk], unread: Tensor | None) -> Tensor:
         """A drawing row's output waits in the target's next slot, which its next forward overwrites."""
-        slots, drawing_rows, next_slots, size = array("i"), array("i"), array("i"), self._store.block_size
+        slots = array("i")
+        drawing_rows = array("i")
+        next_slots = array("i")
+        size = self._store.block_size
         for place, chunk in chunks.items():
-            blocks, positions = drafting.target_blocks[place], range(chunk.start, chunk.end + chunk.sampled)
+            blocks = drafting.target_blocks[place]
+            positions = range(chunk.start, chunk.end + chunk.sampled)
             slots.extend([blocks[position // size] * size + position % size for position in positions])
             if chunk.sampled:
                 next_slots.append(slots.pop())

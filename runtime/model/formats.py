@@ -51,7 +51,9 @@ def quantised_on_load(config: ModelConfig, quantization: str) -> ModelConfig:
 def quantised_as_stored(config: ModelConfig, load_format: str) -> ModelConfig:
     """A product keeps floats if the checkpoint has any part of it so. Codes that cannot be kept become `INT8`."""
     assert config.scheme
-    usual, checkpoint, lora = config.scheme.format, config.checkpoint(), lora_of(config)
+    usual = config.scheme.format
+    checkpoint = config.checkpoint()
+    lora = lora_of(config)
     if load_format == "dummy":
         return _with_layer_formats(config, lambda layer, roles: usual)
 

@@ -53,7 +53,8 @@ class _Recording:
 
 
 def cuda_recorder(device: torch.device) -> Recorder:
-    pool, own = torch.cuda.graph_pool_handle(), _CaptureStream(device)
+    pool = torch.cuda.graph_pool_handle()
+    own = _CaptureStream(device)
 
     def record(run: Replay) -> Replay:
         # Nothing can compile during a capture. This run is not on the capture's stream, so that the capture allocates
@@ -94,7 +95,8 @@ class Graphs:
         record: Recorder,
     ) -> None:
         """`forward` takes token ids, and a stream that it updates in place: one buffer is every graph's output."""
-        max_tokens, device = min(max_tokens, MOST_TOKENS), like_hidden.device
+        max_tokens = min(max_tokens, MOST_TOKENS)
+        device = like_hidden.device
         lengths = sorted({min(length, max_tokens) for length in (*query_lens, max_tokens)})
         self._series: dict[int, list[Shape]] = {}  # by query length, shortest first
         for shorter, length in pairwise([0, *lengths]):

@@ -83,7 +83,9 @@ class _LayerLoader:
 
     def _matrix(self, *roles: str, scale: float = 1.0) -> Matrix:
         """One, from the projections that read the same input."""
-        tensors, prefix, format = self._tensors, self._prefix, self._kind.formats.get(roles[0])
+        tensors = self._tensors
+        prefix = self._prefix
+        format = self._kind.formats.get(roles[0])
         parts_of_each = list(zip(*(tensors.matrices(prefix, role) for role in roles), strict=True))
         if roles[0] in EXPERT_ROLES:
             held = experts_as_held(parts_of_each, format, self._kernels)
@@ -115,7 +117,8 @@ class _LayerLoader:
     def gated_delta(self) -> GatedDelta:
         assert self._config.delta
         conv = torch.cat([self._floats(f"delta_{part}_conv")[:, 0] for part in "qkv"])  # [channels, its own width]
-        log_rates, gains = self._floats("delta_log_rates"), self._floats("delta_norm")
+        log_rates = self._floats("delta_log_rates")
+        gains = self._floats("delta_norm")
         key_heads = self._config.delta.key_heads * len(log_rates) // self._config.delta.value_heads
         rule = DeltaRule(
             shape=self._config.delta._replace(key_heads=key_heads, value_heads=len(log_rates)),  # this shard's
@@ -124,7 +127,8 @@ class _LayerLoader:
             step_biases=self._floats("delta_step_biases"),
             norm=Norm(gains, self._config.norm_eps),  # unlike the family's other norms, it has no offset
         )
-        qkvz, ba = self._matrix("delta_q", "delta_k", "delta_v", "delta_z"), self._matrix("delta_b", "delta_a")
+        qkvz = self._matrix("delta_q", "delta_k", "delta_v", "delta_z")
+        ba = self._matrix("delta_b", "delta_a")
         return GatedDelta(qkvz, ba, rule, self._matrix("delta_out", scale=self._config.residual_scale))
 
     def _mlp(self, gate: str, up: str, down: str) -> Mlp:
@@ -135,10 +139,8 @@ class _LayerLoader:
         config = self._config
         if not self._kind.sparse:
             return self._mlp("gate", "up", "down")
-        gate_up, down = (
-            self._matrix("expert_gate", "expert_up"),
-            self._matrix("expert_down", scale=config.residual_scale),
-        )
+        gate_up = self._matrix("expert_gate", "expert_up")
+        down = self._matrix("expert_down", scale=config.residual_scale)
         settings = GATES[config.activation], config.chosen_experts, config.renormalise
         routed = Experts(self._matrix("router"), gate_up, down, *settings)
         if not config.shared_expert_size:

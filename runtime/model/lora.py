@@ -70,7 +70,8 @@ class Lora:
                 self.scales.setdefault(other, 1.0)
 
     def _check_settings(self, path: Path) -> None:
-        settings, patterns = self._settings, dict.fromkeys(("rank_pattern", "alpha_pattern"), dict[str, float] | None)
+        settings = self._settings
+        patterns = dict.fromkeys(("rank_pattern", "alpha_pattern"), dict[str, float] | None)
         if settings.get("peft_type") != "LORA":
             raise ValueError(f"{self._name} is a {settings.get('peft_type')} adapter; only LORA can be merged")
         check_types(settings, {"r": int, "lora_alpha": float}, path, required=True)
@@ -92,7 +93,8 @@ class Lora:
             return next((value for key, value in given if re.match(rf"(.*\.)?({key})$", module)), self._settings[name])
 
         try:
-            rank, alpha = setting("r", "rank_pattern"), setting("lora_alpha", "alpha_pattern")
+            rank = setting("r", "rank_pattern")
+            alpha = setting("lora_alpha", "alpha_pattern")
         except re.error as error:
             raise ValueError(f"the adapter {self._name} has a bad rank_pattern or alpha_pattern: {error}") from error
         return alpha / (rank**0.5 if self._settings.get("use_rslora") else rank)
@@ -123,7 +125,8 @@ class Lora:
 
 
 def with_lora(config: ModelConfig, name: str, folder: Path) -> ModelConfig:
-    lora, known = Lora(name, folder, config), {*TABLES, FINAL_NORM, *layer_tensor_names(config)}
+    lora = Lora(name, folder, config)
+    known = {*TABLES, FINAL_NORM, *layer_tensor_names(config)}
     for target in sorted(lora.changes.keys() - known):
         raise ValueError(f"the adapter {name} changes {target}, which {config.name} does not have")
     tables = [lora.changes[table] for table in TABLES if table in lora.changes]
@@ -144,7 +147,11 @@ def with_lora(config: ModelConfig, name: str, folder: Path) -> ModelConfig:
 
 class _MergedWeights(Weights):
     def __init__(self, base: Weights, exact_base: Weights, lora: Lora, dtype: torch.dtype) -> None:
-        self._base, self._exact_base, self._lora, self._dtype, self.device = base, exact_base, lora, dtype, base.device
+        self._base = base
+        self._exact_base = exact_base
+        self._lora = lora
+        self._dtype = dtype
+        self.device = base.device
 
     def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> Tensor:
         if name not in self._lora.changes:

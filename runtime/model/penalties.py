@@ -23,10 +23,13 @@ class Histories:
 
     def record(self, chunks: Sequence[Chunk], unread: Tensor | None) -> None:
         """Takes the history and the tokens of each chunk that is about to draw with a penalty."""
-        slots, tokens, size = array("i"), array("i"), self._tokens.shape[1]
+        slots = array("i")
+        tokens = array("i")
+        size = self._tokens.shape[1]
         for chunk in chunks:
             if chunk.sampled and chunk.rule.penalised:
-                blocks, positions = chunk.blocks, range(chunk.start - len(chunk.history), chunk.end)
+                blocks = chunk.blocks
+                positions = range(chunk.start - len(chunk.history), chunk.end)
                 slots.extend([blocks[position // size] * size + position % size for position in positions])
                 tokens.extend(chunk.history)
                 tokens.extend(chunk.tokens)
@@ -36,7 +39,9 @@ class Histories:
 
     def penalise(self, kernels: Kernels, logits: Tensor, draws: Sequence[Draw]) -> None:
         """The row for position p sees exactly the tokens before p."""
-        rows, strengths, tables = array("i"), array("f"), array("i")
+        rows = array("i")
+        strengths = array("f")
+        tables = array("i")
         previous, table_start, seen = None, 0, 0
         for row, (chunk, position) in enumerate(draws):
             rule = chunk.rule
@@ -50,5 +55,6 @@ class Histories:
             seen += position
         if rows:
             integers = upload(rows + tables, logits.device)
-            by_row, on_device = integers[: len(rows)].view(-1, 4), upload(strengths, logits.device).view(-1, 3)
+            by_row = integers[: len(rows)].view(-1, 4)
+            on_device = upload(strengths, logits.device).view(-1, 3)
             kernels.penalise(logits, Penalised(by_row, on_device, integers[len(rows) :], self._tokens, seen))

@@ -47,13 +47,18 @@ class _Tables:
     """Makes batches of equal chunks, on one cache's block tables."""
 
     def __init__(self, block_ids: Tensor, starts: Tensor, is_live: Tensor, block_size: int, counting: Tensor) -> None:
-        self._block_ids, self._starts, self._block_size = block_ids, starts.contiguous(), block_size
-        self._is_live, self._is_padding, self._counting = is_live, is_live[:, None] == 0, counting
+        self._block_ids = block_ids
+        self._starts = starts.contiguous()
+        self._block_size = block_size
+        self._is_live = is_live
+        self._is_padding = is_live[:, None] == 0
+        self._counting = counting
         self._live_before = torch.cat([counting[:1], is_live.cumsum(0, dtype=torch.int32)])
 
     def batch(self, start: Tensor, count: int) -> Batch:
         """`count` positions of each sequence, from its `start`."""
-        positions, size = start[:, None] + self._counting[:count], self._block_size
+        positions = start[:, None] + self._counting[:count]
+        size = self._block_size
         blocks = self._block_ids[self._starts[:, None] + positions // size]
         slots = (blocks * size + positions % size).masked_fill_(self._is_padding, -1)
         by_request = self._live_before * count, (start + count) * self._is_live, self._starts
@@ -66,7 +71,9 @@ class Rounds:
     def __init__(self, target: Runner, drafter: DraftModel, draft: ModelConfig, max_depth: int) -> None:
         self._target, self._drafter = target, drafter
         self._feature_model = drafter if isinstance(drafter, FeatureModel) else None
-        self._lead, self._reading, self._draft_vocab_size = draft.lead, draft.usual_reading(max_depth), draft.vocab_size
+        self._lead = draft.lead
+        self._reading = draft.usual_reading(max_depth)
+        self._draft_vocab_size = draft.vocab_size
         self._most_gained = max_depth + 1
         self._hints = self._most_gained + max_depth
         self._row_words = _SETTINGS_WORDS + _SCALARS.size // 4 + self._reading + self._hints
@@ -77,7 +84,8 @@ class Rounds:
         self._packed = zeros(self._tables_at + table_words)
         self._results = zeros(_MOST_SEQUENCES * (4 * max_depth + 1))
         # What the last round left. One more row stays zero, for the sequences that were not in it.
-        self._draws, self._gained = zeros(_MOST_SEQUENCES + 1, self._most_gained), zeros(_MOST_SEQUENCES + 1)
+        self._draws = zeros(_MOST_SEQUENCES + 1, self._most_gained)
+        self._gained = zeros(_MOST_SEQUENCES + 1)
         self._counting = torch.arange(max(self._most_gained, self._reading), dtype=torch.int32, device=target.device)
         self._graphs: dict[int, list[tuple[int, Replay]]] = {}  # by depth: for how many sequences, fewest first
 
@@ -134,7 +142,8 @@ class Rounds:
 
     def _caught_up(self, rows: _Rows, depth: int) -> _Rows:
         """With what the last round gained, and only the hints for this one's drafts."""
-        draws, gained = self._draws[rows.earlier_row], self._gained[rows.earlier_row][:, None]
+        draws = self._draws[rows.earlier_row]
+        gained = self._gained[rows.earlier_row][:, None]
         shifted = (gained + self._counting).long()
         recent = torch.cat([rows.recent, draws], dim=1).gather(1, shifted[:, : self._reading])
         is_gained = self._counting[: self._most_gained] < gained
@@ -159,7 +168,8 @@ class Rounds:
     def _draft(self, rows: _Rows, settings: Tensor, target_tables: _Tables) -> tuple[list[Tensor], ...]:
         """For each step: the drafter's tokens, the bits of their probabilities, and the drafts."""
         runner, reading, features = self._drafter.runner, self._reading, self._feature_model
-        tables, length = self._tables(rows.draft_table_start, rows.is_live), rows.length - self._lead
+        tables = self._tables(rows.draft_table_start, rows.is_live)
+        length = rows.length - self._lead
 
         def forward(tokens: Tensor, start: Tensor, count: int) -> Tensor:
             known = tokens.clamp(max=self._draft_vocab_size - 1).flatten()
@@ -168,7 +178,10 @@ class Rounds:
         if features:
             features.take_features(target_tables.batch(length - reading, reading).slots)
         hidden = forward(rows.recent, length - reading, reading)[reading - 1 :: reading].contiguous()
-        own_tokens, probabilities, drafts, overrules_below = [], [], list[Tensor](), rows.overrules_below
+        own_tokens = []
+        probabilities = []
+        drafts = list[Tensor]()
+        overrules_below = rows.overrules_below
         for step, hint in enumerate(rows.hints.unbind(1)):
             if drafts:
                 if features:
@@ -182,8 +195,10 @@ class Rounds:
         return own_tokens, probabilities, drafts
 
     def _run(self, count: int, depth: int) -> None:
-        rows, stage = self._caught_up(self._rows(count), depth), self._target.stage
-        settings, tables = self._settings(rows, depth + 1), self._tables(rows.table_start, rows.is_live)
+        rows = self._caught_up(self._rows(count), depth)
+        stage = self._target.stage
+        settings = self._settings(rows, depth + 1)
+        tables = self._tables(rows.table_start, rows.is_live)
         own_tokens, probabilities, drafts = self._draft(rows, settings, tables)
 
         inputs = torch.stack([rows.recent[:, -1], *drafts], dim=1)

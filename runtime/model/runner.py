@@ -41,11 +41,13 @@ class Runner:
     ) -> None:
         """Each forward fills the first rows of the `taps` (see `Stage.forward`), and then calls `take_taps`."""
         self.stage, self.cache, self.device = stage, cache, cache.device
-        self.num_blocks, self.block_size = cache.shape[0], cache.shape[4]
+        self.num_blocks = cache.shape[0]
+        self.block_size = cache.shape[4]
         self._graphs: Graphs | None = None
         self._embeds = stage.embedding is not None and stage.embedding.weights.device == self.device
         self._histories = Histories(self.num_blocks if stage.head else 0, self.block_size, self.device)
-        layer_caches, cells = stage.layer_caches(cache), stage.config.cell_layout(self.block_size)
+        layer_caches = stage.layer_caches(cache)
+        cells = stage.config.cell_layout(self.block_size)
         self.cell_blocks = 2 * cells.blocks if cells else 0  # that each request has before its table
 
         def run_layers(hidden: Tensor, batch: Batch) -> None:
@@ -53,7 +55,8 @@ class Runner:
                 hidden.copy_(result)
 
         replayed = stage.kernels.replayed(run_layers, self._blank_hidden(0)) if stage.calls_only_kernels else None
-        self._run_layers, self._take_taps = replayed or run_layers, take_taps
+        self._run_layers = replayed or run_layers
+        self._take_taps = take_taps
 
     def _compute(self, hidden: Tensor, batch: Batch) -> None:
         self._run_layers(hidden, batch)
@@ -86,7 +89,9 @@ class Runner:
         if hidden is None and not self._embeds:
             hidden = self.stage.embed_on_host([token for chunk in chunks for token in chunk.tokens])
         lengths = [len(chunk.tokens) for chunk in chunks]
-        tokens, longest, graphs = sum(lengths), max(lengths), self._graphs
+        tokens = sum(lengths)
+        longest = max(lengths)
+        graphs = self._graphs
         all_from_start = not any(chunk.start for chunk in chunks)
         if all_from_start and tokens > _LAUNCH_BOUND_TOKENS and self.stage.kernels.prefers_whole_prompts_eager:
             graphs = None
@@ -122,9 +127,11 @@ class Runner:
 
     def scratch_chunks(self, requests: int, query_len: int, context: int = 0) -> list[Chunk]:
         """Work for warming up and timing. It overwrites the first blocks, so it must precede real work."""
-        blocks, table_size = itertools.cycle(range(self.num_blocks)), blocks_for(context + query_len, self.block_size)
+        blocks = itertools.cycle(range(self.num_blocks))
+        table_size = blocks_for(context + query_len, self.block_size)
         # Equal tokens would all choose the same experts, and so look cheaper than real ones.
-        tokens, rule = itertools.cycle(range(self.stage.config.vocab_size)), SamplingRule(temperature=1.0)
+        tokens = itertools.cycle(range(self.stage.config.vocab_size))
+        rule = SamplingRule(temperature=1.0)
         chunks = []
         for _ in range(requests):
             table, cells = (list(itertools.islice(blocks, count)) for count in (table_size, self.cell_blocks))

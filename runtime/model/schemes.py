@@ -102,7 +102,8 @@ def _compressed_tensors(settings: Settings) -> Scheme:
         if (strategy := weights.get("strategy") or "tensor") not in _COMPRESSED_STRATEGIES:
             raise _Unsupported(f"{name} scaled by {strategy}")
         own_spans = _spans(weights.get("group_size"), *weights.get("block_structure") or ())
-        bits, is_float = weights.get("num_bits", 8), weights.get("type") == "float"
+        bits = weights.get("num_bits", 8)
+        is_float = weights.get("type") == "float"
         if is_float and bits != 8:
             raise _Unsupported(f"{name} with {bits}-bit floats")
         is_packed = layout == "pack-quantized"  # otherwise a code takes a byte, whatever its bits

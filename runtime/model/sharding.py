@@ -112,7 +112,8 @@ class ShardedStage(Stage):
         among_candidates = partial(draw_among_candidates, self.kernels, self._shards, self.own_tokens)
         if not (whole_rows and candidate_rows):
             return self.kernels.sample(logits, settings) if whole_rows else among_candidates(logits, settings, rules)
-        whole, others = self._index(whole_rows), self._index(candidate_rows)
+        whole = self._index(whole_rows)
+        others = self._index(candidate_rows)
         tokens = settings.new_empty(len(rules))
         tokens[whole] = self.kernels.sample(logits[whole], settings[whole])
         tokens[others] = among_candidates(logits[others], settings[others], [rules[row] for row in candidate_rows])

@@ -91,21 +91,24 @@ class Tensors:
 
     def matrices(self, prefix: str, role: str) -> Sequence[Tensor | Quantised]:
         """One for each expert, or else only one."""
-        shape, part = _stored_shape(self.config, role), (self._own_rows(role), self._own(SHAPES[role][1]))
+        shape = _stored_shape(self.config, role)
+        part = (self._own_rows(role), self._own(SHAPES[role][1]))
         names = [f"{prefix}.{name}.weight" for name in stored_names(self.config, role)]
         if is_stacked(self.config, role):
             return self.weights.read(names[0], shape, (slice(None), *part)).unbind()
         return [self.weights.read_matrix(name, shape, part) for name in names]
 
     def bias(self, prefix: str, role: str) -> Tensor:
-        name, shape = f"{prefix}.{self.config.names[role]}.bias", _stored_shape(self.config, role)[:1]
+        name = f"{prefix}.{self.config.names[role]}.bias"
+        shape = _stored_shape(self.config, role)[:1]
         bias = self.weights.read(name, shape, (self._own_rows(role),))
         is_summed = SHAPES[role][0] in UNDIVIDED_SIZES  # over the shards, so it must enter only once
         return torch.zeros_like(bias) if is_summed and self._shard else bias
 
     def vocabulary(self, name: str) -> Tensor | Quantised:
         """The embedding or the head. The last shard's is padded."""
-        shape, rows = (self.config.vocab_size, self.config.hidden_size), -(-self.config.vocab_size // self._shards)
+        shape = (self.config.vocab_size, self.config.hidden_size)
+        rows = -(-self.config.vocab_size // self._shards)
         own = self.weights.read_matrix(name, shape, (slice(self._shard * rows, (self._shard + 1) * rows), slice(None)))
 
         def padded(tensor: Tensor) -> Tensor:

@@ -131,7 +131,9 @@ class Updates:
             raise
 
     def _copy(self, source: Named | Mapping[str, Tensor], config: ModelConfig, mtp: ModelConfig | None) -> list[str]:
-        shapes, experts, names = tensor_shapes(config, mtp), _Experts(config, mtp), dict[str, None]()
+        shapes = tensor_shapes(config, mtp)
+        experts = _Experts(config, mtp)
+        names = dict[str, None]()
         has_one_table = config.tied_head or config.lora_unties
         for given, whole in _checked(source):
             if (usual := own_name(config, given)).startswith(MTP_PREFIX) and not mtp:

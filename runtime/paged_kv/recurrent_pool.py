@@ -73,7 +73,8 @@ class RecurrentPool(BlockPool):
         super().__init__(num_blocks, block_size, prefix_caching)
         self.layout, self.most_rollback = layout, layout.positions
         self._spacing = math.lcm(block_size, layout.positions)  # of the positions that have a name and a state
-        self._state_tokens, self._cell_tokens = layout.state_blocks * block_size, layout.blocks * block_size
+        self._state_tokens = layout.state_blocks * block_size
+        self._cell_tokens = layout.blocks * block_size
 
     @property
     def capacity(self) -> int:
@@ -143,7 +144,8 @@ class RecurrentPool(BlockPool):
         shared = have
         while shared < min(len(hashes), len(its_hashes)) and hashes[shared] == its_hashes[shared]:
             shared += 1
-        have, shared = have * self.block_size, shared * self.block_size
+        have = have * self.block_size
+        shared = shared * self.block_size
         self._plan_branch(table, hashes, shared, have)
         return any(max(have, table.computed) < position <= shared for position in table.planned)
 

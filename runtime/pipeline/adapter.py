@@ -49,7 +49,8 @@ class AdapterConfig:
     @classmethod
     def scripted(cls, config: ModelConfig, stages: int, acceptance: float) -> "AdapterConfig":
         """An emulated card's. A draft's chance is u^(1 / acceptance - 1) for a uniform u, so dropping keeps high u."""
-        exit_layer, power = exit_layer_for(config, stages), 1 / max(acceptance, 1e-9)
+        exit_layer = exit_layer_for(config, stages)
+        power = 1 / max(acceptance, 1e-9)
         kept = {
             f"{drop}%": acceptance * (1 - (drop / 100) ** power) / (1 - drop / 100) for drop in (10, 20, 30, 50, 70)
         }

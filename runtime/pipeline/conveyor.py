@@ -159,7 +159,8 @@ class Conveyor:
 
     def plan(self, ahead: bool) -> Run | None:
         """The batch that enters next, if there is any work for one."""
-        scheduler, expected = self.scheduler, self._expected_rows() if ahead else {}
+        scheduler = self.scheduler
+        expected = self._expected_rows() if ahead else {}
         sequences = min(len(scheduler.running) + len(scheduler.waiting), scheduler.max_seqs)
         most_draws = None if self.selector else math.ceil(sequences / len(self.batches))
         plan = scheduler.plan(most_draws, expected, self._prompt_budget)
@@ -180,7 +181,8 @@ class Conveyor:
         work = scheduler.issue(plan)
         templates = [self._template(row.sequence) for row in self._open_rows]
         masked = needs_masks(work) or any(row.sequence.constraint for row in self._open_rows)
-        swaps, chunks = scheduler.take_swaps(), [item.chunk for item in work]
+        swaps = scheduler.take_swaps()
+        chunks = [item.chunk for item in work]
         run = Run(next(self._tickets), swaps, chunks, open_rows=templates, masked=masked)
         self._next = MicroBatch(run, work, prefill_rows=prefill_rows)
         return run
@@ -255,7 +257,8 @@ class Conveyor:
         return bool(draws.tokens or sequence.finish_reason)
 
     def _adopt(self, item: Work, guess: _EarlyGuess, drafts: EarlyDrafts) -> None:
-        sequence, scores = item.sequence, drafts.length_scores[guess.index] if drafts.length_scores else ()
+        sequence = item.sequence
+        scores = drafts.length_scores[guess.index] if drafts.length_scores else ()
         if self.on_draft:
             adapters = guess.adapters_token, drafts.logprobs[guess.index], scores
             self.on_draft(sequence, item.chunk.end, adapters, (guess.token, guess.logprob))

@@ -80,7 +80,9 @@ class PipelineEngine:
 
     def _wait_for_results(self) -> Results | None:
         """None if the ranks were lost."""
-        first, last, stages = self.conveyor.batches[0], self.conveyor.batches[-1], self.executor.stages
+        first = self.conveyor.batches[0]
+        last = self.conveyor.batches[-1]
+        stages = self.executor.stages
         of_first = self._answers[first.run.ticket] if first.run and first.guesses else None
         of_last = self._answers[last.run.ticket] if last.run else None
 
@@ -100,7 +102,8 @@ class PipelineEngine:
     def _learn(self, batch: MicroBatch) -> None:
         if batch.run is None:
             return
-        answers, chunks = self._answers.pop(batch.run.ticket), [item.chunk for item in batch.work]
+        answers = self._answers.pop(batch.run.ticket)
+        chunks = [item.chunk for item in batch.work]
         slowest = max(ran.seconds for ran in answers.values())
         if chunks and (speculator := self.conveyor.speculator):
             speculator.learn_forward(chunks, slowest)

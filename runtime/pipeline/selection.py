@@ -30,7 +30,9 @@ class Selector:
 
     def __init__(self, stages: int, drop: float | None, tick_cost: CostCurve | None = None) -> None:
         """With no `drop`, it is tuned from the outcomes and `tick_cost`, a tick's seconds by rows."""
-        self._stages, self._tick_cost, self._tuned = stages, tick_cost, drop is None
+        self._stages = stages
+        self._tick_cost = tick_cost
+        self._tuned = drop is None
         self.drop = drop or 0.0
         self._recent: deque[float] = deque()
         self._ranked: list[float] = []

@@ -15,7 +15,9 @@ _TYPICAL_AUTO_DEPTH = 2
 
 
 def _split(blueprint: Blueprint, adapter: AdapterConfig | None) -> list[int]:
-    options, config, stages = blueprint.options, blueprint.config, blueprint.options.pipeline_parallel_size
+    options = blueprint.options
+    config = blueprint.config
+    stages = blueprint.options.pipeline_parallel_size
     draft_bytes = 0
     if blueprint.draft:  # it is not sharded, so it weighs more against the stages' layers
         depth = _TYPICAL_AUTO_DEPTH if options.num_speculative_tokens == "auto" else options.max_depth
@@ -49,7 +51,8 @@ def start_pipeline(blueprint: Blueprint) -> PipelineEngine:
     with Assembly(blueprint, stage_layers=stage_layers, adapter=adapter_spec) as parts:
         tick_cost = parts.forward_cost if looks_ahead or tunes_drop else None
         selector = Selector(stages, None if tunes_drop else float(options.drop_ratio), tick_cost) if adapter else None
-        scheduler, speculator = parts.scheduler(looks_ahead), parts.speculator()
+        scheduler = parts.scheduler(looks_ahead)
+        speculator = parts.speculator()
         conveyor = Conveyor(scheduler, stages, selector, length_rules, Judge(), speculator)
         description = f"layers split {'+'.join(map(str, stage_layers))}, {parts.describe()}"
         if adapter:

@@ -33,10 +33,12 @@ class EmulatedTicks:
         self._stages = [Roofline(card, config, config.kinds[each.start : each.stop], shards) for each in split]
         like_first = [config.kinds[0]._replace(recurrent=False)]
         self._adapter = Roofline(card, config.as_drafter(), like_first, shards) if speculating else None
-        self._card, self._row_bytes = card, config.hidden_size * config.dtype.itemsize
+        self._card = card
+        self._row_bytes = config.hidden_size * config.dtype.itemsize
 
     def stage_seconds(self, requests: int, context: int, query_len: int = 1) -> list[float]:
-        rows, lengths = requests * query_len, (np.full(requests, query_len), np.full(requests, context + query_len))
+        rows = requests * query_len
+        lengths = (np.full(requests, query_len), np.full(requests, context + query_len))
         first, last = self._stages[0], self._stages[-1]
         seconds = [stage.forward(rows, *lengths).seconds for stage in self._stages]
         seconds[0] += first.embedding(rows).seconds
@@ -48,7 +50,8 @@ class EmulatedTicks:
 
     def tick_seconds(self, requests: int, context: int, query_len: int = 1) -> float:
         """The slowest stage's, or the link's; or a batch's way round, shared among the batches on it."""
-        seconds, hops = self.stage_seconds(requests, context, query_len), len(self._stages) - 1
+        seconds = self.stage_seconds(requests, context, query_len)
+        hops = len(self._stages) - 1
         link = self._card.link_seconds(requests * query_len * self._row_bytes) if hops else 0.0
         return max(*seconds, link, (sum(seconds) + hops * link) / len(seconds))
 

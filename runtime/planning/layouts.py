@@ -96,7 +96,9 @@ class CostModel:
         return latency + rows * self._config.hidden_size * self._config.dtype.itemsize / rate
 
     def _tick(self, stages: int, shards: int, speculating: bool = False) -> _Tick:
-        profile, config, name = self._profile, self._config, tick_name(stages, shards, speculating)
+        profile = self._profile
+        config = self._config
+        name = tick_name(stages, shards, speculating)
         few_layers = [f"scaled from {profile.timed_layers} of {config.layers} layers"] * bool(profile.timed_layers)
         if points := profile.ticks.get(name):
             notes = few_layers if stages * shards == 1 else []
@@ -130,7 +132,8 @@ class CostModel:
     def _complete(self, prediction: Prediction, replicas: int, prefill_ranks: int, rows: float) -> Prediction:
         """Adds what all layouts share: replicas, prefill, and the limits of one device running `rows`."""
         profile, workload = self._profile, self._workload
-        busy, context = min(replicas, workload.concurrency), workload.prompt_tokens + workload.new_tokens / 2
+        busy = min(replicas, workload.concurrency)
+        context = workload.prompt_tokens + workload.new_tokens / 2
         doubts = {
             "batch beyond those profiled": rows > self._step.sizes[-1],
             "replicas share memory bandwidth": busy > 1 and profile.cpu_threads,
@@ -158,9 +161,11 @@ class CostModel:
         batch, memory_limit = self._batch(replicas, stages * shards, self._config)
         if batch < 1:
             return None
-        tick, flags = self._tick(stages, shards, drop is not None), _split_flags(stages, shards)
+        tick = self._tick(stages, shards, drop is not None)
+        flags = _split_flags(stages, shards)
         if drop is None:
-            name, tokens = _split_name(stages, shards) or "plain decoding", batch / stages
+            name = _split_name(stages, shards) or "plain decoding"
+            tokens = batch / stages
             rows = tokens if batch < stages else math.ceil(tokens)
             limit = "pipeline bubbles" if batch < stages else None
         else:
@@ -199,7 +204,8 @@ class CostModel:
         batch, limit = self._batch(replicas, stages * shards, self._config, draft)
         if batch < 1:
             return None
-        tick, draft_cost = self._tick(stages, shards), CostCurve(self._profile.ticks["draft"])
+        tick = self._tick(stages, shards)
+        draft_cost = CostCurve(self._profile.ticks["draft"])
         together = math.ceil(batch / stages)
 
         def round_seconds(depth: int) -> float:
@@ -215,7 +221,9 @@ class CostModel:
 
     def pool(self, draft: ModelConfig, drafts: int, targets: int, shards: int) -> Prediction | None:
         """At its best depth."""
-        tick, workers, requests = self._tick(1, shards), (drafts, targets), self._workload.concurrency
+        tick = self._tick(1, shards)
+        workers = (drafts, targets)
+        requests = self._workload.concurrency
         costs = cost_of(CostCurve(self._profile.ticks["draft"])), tick.verifying
         fitting = self._batch(1, 1, draft)[0], self._batch(1, shards, self._config)[0]
         if min(fitting) < 1:
@@ -252,7 +260,8 @@ class CostModel:
         batch, limit = self._batch(1, devices, self._config)
         if not (points := self._profile.ticks.get("all cores")) or devices != self._profile.devices or batch < 1:
             return None
-        rate, spread = batch / CostCurve(points)(batch), self._profile.spreads.get("all cores", 0.0)
+        rate = batch / CostCurve(points)(batch)
+        spread = self._profile.spreads.get("all cores", 0.0)
         one = Prediction("plain decoding on all cores", [], batch, rate, limit, [], spread)
         return self._complete(one, 1, devices, batch)
 

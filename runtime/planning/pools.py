@@ -22,7 +22,9 @@ def _rate_at(
     costs: Sequence[Cost], workers: Sequence[int], requests: int, depth: int, batch: int, host: tuple[float, float]
 ) -> PoolRate:
     """A draft batch is whatever has come back while the last one ran, so its size and the rate are found together."""
-    verifying, draft_batch, queueing = costs[TARGET](batch, depth), float(batch), 0.0
+    verifying = costs[TARGET](batch, depth)
+    draft_batch = float(batch)
+    queueing = 0.0
     host_seconds = host[0] + batch * host[1]
     for _ in range(_ITERATIONS):
         drafting = depth * costs[DRAFT](draft_batch, 0)

@@ -34,7 +34,8 @@ def describe_devices(options: EngineOptions, wanted: int) -> tuple[str, int, int
     """The hardware in words, the bytes that a device may use, and how many of the `wanted` devices are here."""
     device = first_device(options.device)
     if device.type == "cpu":
-        present, hardware = min(wanted, thread_limit()), f"{thread_limit()} CPU threads"
+        present = min(wanted, thread_limit())
+        hardware = f"{thread_limit()} CPU threads"
     else:
         present = min(wanted, torch.cuda.device_count())
         hardware = f"{present} × {torch.cuda.get_device_name(device)}"
@@ -68,15 +69,20 @@ class Profiler:
         self, options: EngineOptions, config: ModelConfig, devices: int, context: int, seconds: float = 1.0
     ) -> None:
         """Each batch size is timed for `seconds`."""
-        self._options, self._config, self._devices, self._seconds = options, config, devices, seconds
-        self._device, self._threads = first_device(options.device), thread_limit()
+        self._options = options
+        self._config = config
+        self._devices = devices
+        self._seconds = seconds
+        self._device = first_device(options.device)
+        self._threads = thread_limit()
         context = max(1, min(context, config.context // 2) // options.block_size) * options.block_size
         hardware, memory, present = describe_devices(options, devices)
         cpu_threads = self._threads // present if self._device.type == "cpu" else 0
         self._profile = Profile(config.name, shape_of(config), hardware, memory, present, cpu_threads, context, 0.0)
 
     def _time(self, config: ModelConfig, devices: int, **changes: Any) -> Timing:
-        batch, on_cpu = PROFILED_BATCHES[-1] * changes.get("pipeline_parallel_size", 1), self._profile.cpu_threads
+        batch = PROFILED_BATCHES[-1] * changes.get("pipeline_parallel_size", 1)
+        on_cpu = self._profile.cpu_threads
         options = replace(self._options, max_num_seqs=batch, **changes)
         if options.ranks == 1:
             options = replace(options, device=str(self._device))

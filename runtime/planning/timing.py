@@ -49,7 +49,8 @@ def measure_decoding(frontend: Frontend, prompts: Sequence[Prompt], seconds: flo
     ):
         frontend.step()
         steps += 1
-    elapsed, (tokens, accepted, verified) = time.perf_counter() - started, (counts() - before).tolist()
+    elapsed = time.perf_counter() - started
+    tokens, accepted, verified = (counts() - before).tolist()
     for request in requests:
         frontend.abort(request)
     frontend.step()

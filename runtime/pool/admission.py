@@ -42,7 +42,8 @@ class Admission:
             return None
         self._arrivals += 1
         self.waiting.seat(sequence)
-        last_input, draft_context = sequence.max_len - 1, self._specs[DRAFT].context
+        last_input = sequence.max_len - 1
+        draft_context = self._specs[DRAFT].context
         limits = min(last_input, draft_context), min(last_input, self._specs[TARGET].context)
         drafts_until = min(last_input, draft_context + 1)  # the last draft is never the draft model's input
         request = PoolRequest(sequence, self._arrivals, (draft, target), limits, drafts_until, ready_at=now)

@@ -73,7 +73,9 @@ class Opening:
 
     def _item_for(self, request: PoolRequest, batch: PoolBatch) -> Item | None:
         """Its rows and blocks. Its predecessor may not have ended, so they are for the most that it can return."""
-        board, sequence, reached = self._board, request.sequence, request.reached[self._side]
+        board = self._board
+        sequence = request.sequence
+        reached = request.reached[self._side]
         longest = len(sequence.tokens)
         if request.running:
             longest += request.running.depth or 1

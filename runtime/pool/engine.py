@@ -34,7 +34,10 @@ class PoolEngine:
         description: str,
         trace: Trace,
     ) -> None:
-        self.planner, self.profile, self.capacity, self.description = planner, profile, capacity, description
+        self.planner = planner
+        self.profile = profile
+        self.capacity = capacity
+        self.description = description
         self.stats, self.concurrency = planner.stats, planner.concurrency
         self._supervisor, self.executors = supervisor, executors
         self._options, self._trace = options, trace
@@ -84,8 +87,10 @@ class PoolEngine:
         return []
 
     def _copied(self, transfer: Transfer, moved: Moved) -> None:
-        worker, name = transfer.batch.worker, "D2H" if transfer.to_host else "H2D"
-        spec, tokens = self.planner.board.specs[worker.side], transfer.tokens
+        worker = transfer.batch.worker
+        name = "D2H" if transfer.to_host else "H2D"
+        spec = self.planner.board.specs[worker.side]
+        tokens = transfer.tokens
         self._trace.span(f"{worker.name} {name}", name, moved.started, moved.seconds, bytes=tokens * spec.token_bytes)
         spec.copy_cost.observe(tokens, moved.seconds)
         self.stats.worker_restarts += moved.dma_restarts

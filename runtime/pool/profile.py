@@ -75,7 +75,8 @@ def side_seconds(costs: Sequence[Cost], batches: Sequence[float], depth: int) ->
 
 def default_draft_batch(draft: SideProfile, target_batch: int) -> int:
     """A multiple of the target's, for as long as a larger batch makes a draft clearly cheaper."""
-    batch, cost = target_batch, cost_of(CostCurve(draft.forward), _SHORT_CONTEXT * draft.key_seconds)
+    batch = target_batch
+    cost = cost_of(CostCurve(draft.forward), _SHORT_CONTEXT * draft.key_seconds)
     while batch < MOST_DRAFT_BATCH_RATIO * target_batch and cost(2 * batch, 0) < 1.5 * cost(batch, 0):
         batch *= 2
     return batch

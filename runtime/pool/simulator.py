@@ -122,8 +122,11 @@ class Simulation:
         return start
 
     def _begin(self, batch: PoolBatch, now: float) -> None:
-        side, size, seconds = batch.worker.side, len(batch.items), batch.predicted_seconds
-        cost, depth = self.planner.board.specs[side].forward_cost, self._scenario.depth
+        side = batch.worker.side
+        size = len(batch.items)
+        seconds = batch.predicted_seconds
+        cost = self.planner.board.specs[side].forward_cost
+        depth = self._scenario.depth
         if not self._scenario.prefill:
             decoding = sum(
                 item.end - max(item.start, item.request.sequence.prompt_len) for item in batch.items.values()

@@ -41,7 +41,8 @@ class _Stores(NamedTuple):
     @classmethod
     def with_room(cls, config: ModelConfig, shards: int, tokens: int, block_size: int) -> "_Stores":
         own = shard_config(config, shards)
-        layout, cells = own.kv_layout(block_size), own.cell_layout(block_size)
+        layout = own.kv_layout(block_size)
+        cells = own.cell_layout(block_size)
         stores = [HostStore(layout, with_one_cell(tokens, block_size, cells)) for _ in range(shards)]
         return cls(config, stores, Extents(stores[0].num_blocks, block_size, cells))
 
@@ -77,7 +78,8 @@ def _host_stores(blueprint: Blueprint, draft: ModelConfig) -> list[_Stores]:
 
 def _devices_by_worker(blueprint: Blueprint, pools: list[list[Worker]]) -> dict[Worker, list[str]]:
     """The drafts' come first in the site's. If it has none for them, each takes its target's first."""
-    devices, shards = list(blueprint.site.devices), blueprint.options.tensor_parallel_size
+    devices = list(blueprint.site.devices)
+    shards = blueprint.options.tensor_parallel_size
     of_targets = devices[-shards * len(pools[TARGET]) :]
     of_drafts = devices[: -len(of_targets)] or of_targets[::shards]
     return {worker: [of_drafts[worker.index]] for worker in pools[DRAFT]} | {
@@ -88,7 +90,8 @@ def _devices_by_worker(blueprint: Blueprint, pools: list[list[Worker]]) -> dict[
 def _start_workers(
     blueprint: Blueprint, host_stores: list[_Stores], pools: list[list[Worker]], supervisor: Supervisor
 ) -> dict[Worker, RankExecutor]:
-    options, devices = blueprint.options, _devices_by_worker(blueprint, pools)
+    options = blueprint.options
+    devices = _devices_by_worker(blueprint, pools)
     at_once = options.target_workers * options.ranks + options.draft_workers * (options.pool_policy != "colocated")
     executors = {}
     for worker, own_devices in devices.items():
@@ -101,7 +104,8 @@ def _start_workers(
             limits = replace(spec.limits, max_num_seqs=_batch_limits(blueprint)[DRAFT])
             spec = replace(spec, model=stores.config, stage_layers=[stores.config.layers], shards=1, limits=limits)
             spec = replace(spec, draw_below=blueprint.config.vocab_size)
-        env, memories = share_of_cores(thread_limit(), at_once), [store.memory for store in stores.by_shard]
+        env = share_of_cores(thread_limit(), at_once)
+        memories = [store.memory for store in stores.by_shard]
         executors[worker] = RankExecutor(spec, posts, supervisor, env, f"worker {worker.name}", host_memories=memories)
     for executor in executors.values():
         executor.wait_until_loaded()
@@ -142,7 +146,8 @@ def _specs(blueprint: Blueprint, profile: PoolProfile, stores: list[_Stores], co
 
 
 def _describe(blueprint: Blueprint, target: RankExecutor, host_tokens: int, concurrency: int) -> str:
-    options, typical = blueprint.options, min(blueprint.config.context, _TYPICAL_TOKENS)
+    options = blueprint.options
+    typical = min(blueprint.config.context, _TYPICAL_TOKENS)
     assert blueprint.draft is not None
     sharded = f" of {options.ranks} shards" * (options.ranks > 1)
     description = (
@@ -162,8 +167,11 @@ def _describe(blueprint: Blueprint, target: RankExecutor, host_tokens: int, conc
 def start_pool(blueprint: Blueprint) -> PoolEngine:
     options, target, draft = blueprint.options, blueprint.config, blueprint.draft
     assert draft is not None
-    policy, size, residency = make_policy(options.pool_policy), options.block_size, options.pool_residency == "on"
-    host_stores, supervisor = _host_stores(blueprint, draft), Supervisor()
+    policy = make_policy(options.pool_policy)
+    size = options.block_size
+    residency = options.pool_residency == "on"
+    host_stores = _host_stores(blueprint, draft)
+    supervisor = Supervisor()
     counts = enumerate((options.draft_workers, options.target_workers))
     pools = [[Worker(side, index, BlockPool(0, size)) for index in range(count)] for side, count in counts]
     if options.pool_policy == "colocated":

@@ -70,7 +70,9 @@ def _unsaved_ranges(board: Board, batch: PoolBatch) -> list[Range]:
     for request, item in batch.items.items():
         if request.ended:
             continue
-        committed, table, extent = request.sequence.committed, item.table, request.extents[side]
+        committed = request.sequence.committed
+        table = item.table
+        extent = request.extents[side]
         end = table.computed if table.computed < committed else committed
         end -= end % saved_together
         if is_recurrent and end == committed:  # the next chunk begins with the last token

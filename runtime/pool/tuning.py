@@ -40,7 +40,8 @@ class Tuner:
         board.depth = best_depth(*load, rate, board.max_depth)
 
         # A draft must be likely to give the tokens that its target would make in the time of its row.
-        forward_cost, requests = board.specs[TARGET].forward_cost, len(verified.items)
+        forward_cost = board.specs[TARGET].forward_cost
+        requests = len(verified.items)
         rows = requests * (board.depth + 1)
         row_seconds = (forward_cost(rows) - forward_cost(rows - requests)) / requests
         board.least_chance = row_seconds * tokens_per_second(*load, rate, board.depth) / workers[TARGET]

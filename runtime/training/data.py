@@ -93,8 +93,10 @@ class Collector:
             prompt: Prompt = {"prompt_token_ids": work.tokens}
             params = self._params(min_p=0.02, max_tokens=work.max_tokens)
         else:
-            top, temperature = min(TEACHER_TOKENS, frontend.config.vocab_size), self._draw.choice((0.0, 0.0, 0.6))
-            prompt, params = work, self._params(temperature=temperature, max_tokens=self._max_tokens, logprobs=top)
+            top = min(TEACHER_TOKENS, frontend.config.vocab_size)
+            temperature = self._draw.choice((0.0, 0.0, 0.6))
+            prompt = work
+            params = self._params(temperature=temperature, max_tokens=self._max_tokens, logprobs=top)
         try:
             request = frontend.intake.prepare(prompt, params, caller=self)
         except ValueError as error:  # a few may be longer than the training context
@@ -134,7 +136,8 @@ class Collector:
     def collect(self, folder: Path, deadline: float, most_bytes: int, progress: Callable[[int], None]) -> None:
         """Adds shards until the deadline. `progress` gets each shard's answer tokens once it is safe on disk."""
         frontend, answers = self._frontend, []
-        numbers, stored = itertools.count(len(shards(folder))), sum(path.stat().st_size for path in shards(folder))
+        numbers = itertools.count(len(shards(folder)))
+        stored = sum(path.stat().st_size for path in shards(folder))
         while frontend.busy or not (time.monotonic() > deadline or stored > most_bytes):
             if time.monotonic() > deadline or stored > most_bytes:
                 for request in list(frontend.requests.values()):

@@ -26,10 +26,8 @@ def labels(answers: list[Answer], max_tokens: int) -> tuple[Tensor, Tensor]:
     An answer cut off by a token limit is not an ending: near the cut, nothing is known. Near `max_tokens`, true
     endings are left out too, or all answers that get there would seem to end.
     """
-    positions, thresholds = (
-        [torch.arange(len(answer.top_tokens)) for answer in answers],
-        torch.tensor(LENGTH_THRESHOLDS),
-    )
+    positions = [torch.arange(len(answer.top_tokens)) for answer in answers]
+    thresholds = torch.tensor(LENGTH_THRESHOLDS)
     near_end = torch.cat([each.flip(0) for each in positions])[:, None] < thresholds
     ended = torch.cat([answer.ended.expand(len(answer.top_tokens)) for answer in answers])[:, None]
     return near_end & ended, (~near_end | ended) & (torch.cat(positions)[:, None] + thresholds < max_tokens)
@@ -82,7 +80,8 @@ def train_predictor(
 
 def scores_and_labels(layers: Layers, answers: list[Answer], max_tokens: int) -> list[tuple[Tensor, Tensor]]:
     """For each threshold, the scores and the truth at the positions where it is known."""
-    scores, (truth, known) = length_logits(inputs(answers), layers).sigmoid(), labels(answers, max_tokens)
+    scores = length_logits(inputs(answers), layers).sigmoid()
+    truth, known = labels(answers, max_tokens)
     return [(score[mask], true[mask]) for score, true, mask in zip(scores.T, truth.T, known.T, strict=True)]
 
 

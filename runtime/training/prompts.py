@@ -63,7 +63,10 @@ class PromptWriter:
         template_kwargs: dict[str, Any] | None = None,
     ) -> None:
         self._template_kwargs = template_kwargs
-        self._tokenizer, self._vocab_size, self._given, self._draw = tokenizer, vocab_size, given, draw
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._given = given
+        self._draw = draw
         self._ready: deque[Prompt] = deque()
         self._passages: deque[str] = deque(maxlen=_KEPT)
         self._questions: deque[str] = deque(maxlen=_KEPT)

@@ -77,7 +77,9 @@ class TrainingRun:
         self._device, stages = first_device(options.device), recipe.stages
         exit_layer = exit_layer_for(config, stages)
         self.adapter = AdapterConfig(config.name, fingerprint(config, options.load_format), stages, exit_layer)
-        self._output, self._work, self._budget = output, output / "in-progress", recipe.minutes * 60
+        self._output = output
+        self._work = output / "in-progress"
+        self._budget = recipe.minutes * 60
         self._state = TrainingState(
             self.adapter.fingerprint, stages, recipe.max_tokens, recipe.chat_template_kwargs, exit_layer
         )
@@ -164,7 +166,8 @@ class TrainingRun:
                 self._state.prompts += 1
                 yield prompt
 
-        recorder, draw = Recorder(self._config), random.Random(self._draw.getrandbits(63))
+        recorder = Recorder(self._config)
+        draw = random.Random(self._draw.getrandbits(63))
         tap = Tap(self.adapter.exit_layer, recorder.receive)
         with closing(Frontend(self._options, config=self._config, tap=tap)) as frontend:
             # However slow loading was, collecting gets some time.
@@ -211,7 +214,8 @@ class TrainingRun:
         return initial_weights(self._config, weights, self._state.layer)
 
     def _distil(self, student: Student, answers: Iterator[Answer]) -> None:
-        checkpoint, scale = self._work / "adapter.safetensors", distil.stream_scale(list(itertools.islice(answers, 8)))
+        checkpoint = self._work / "adapter.safetensors"
+        scale = distil.stream_scale(list(itertools.islice(answers, 8)))
 
         def save() -> None:
             save_atomically(student.weights, checkpoint)

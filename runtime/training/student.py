@@ -60,7 +60,8 @@ class Student(Weights):
 
     def hidden(self, answers: list[Answer]) -> Tensor:
         """The adapter's normalised output at every position that predicts a token of an answer."""
-        adapter, config = AdapterLayer(self._stage, self, self.like_layer), self._stage.config
+        adapter = AdapterLayer(self._stage, self, self.like_layer)
+        config = self._stage.config
         positions = sum(len(answer.hidden) for answer in answers)
         cache = torch.zeros(positions, *config.kv_layout(1, 1).block_shape[1:], device=self.device)
         asked = [range(len(answer.hidden) - len(answer.top_tokens), len(answer.hidden)) for answer in answers]

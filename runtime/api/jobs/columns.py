@@ -47,7 +47,8 @@ class Columns:
     def missing_from(self, found: Collection[str]) -> ValueError:
         listed = ", ".join(map(shown, list(found)[:_COLUMNS_SHOWN])) + ", ..." * (len(found) > _COLUMNS_SHOWN)
         if self.template is None:
-            wanted, advice = "prompt or messages", "--prompt-template '{NAME}' makes prompts of other columns"
+            wanted = "prompt or messages"
+            advice = "--prompt-template '{NAME}' makes prompts of other columns"
         else:
             wanted = " or ".join(shown(name) for name in self.in_template if name not in found)
             advice = "in --prompt-template, write {{ and }} for a brace"

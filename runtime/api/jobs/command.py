@@ -86,7 +86,8 @@ def _summary(stats: dict[str, Any], counts: Counter[str]) -> str:
 def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: dict[str, Any]) -> int:
     with ExitStack() as stack:
         # Everything that can be refused is, before the weights load and before any file is changed.
-        source, ledger = stack.enter_context(closing(Source(arguments))), Ledger()
+        source = stack.enter_context(closing(Source(arguments)))
+        ledger = Ledger()
         total = source.survey()
         rows = None if source.is_rereadable else source.rows(ledger)
         output = stack.enter_context(closing(_open_output(arguments)))

@@ -24,7 +24,8 @@ _DELIMITERS = {"csv": ",", "tsv": "\t"}
 class InputFile:
     def __init__(self, path: str, rereadable: bool = False) -> None:
         """`-` is standard input. If it must be `rereadable`, a pipe is first copied to a temporary file."""
-        self._suffix, self._files = path.lower().removesuffix(".gz").rpartition(".")[2], ExitStack()
+        self._suffix = path.lower().removesuffix(".gz").rpartition(".")[2]
+        self._files = ExitStack()
         try:
             source = sys.stdin.fileno() if path == "-" else path
             self._file = self._files.enter_context(open(source, "rb", closefd=path != "-"))  # noqa: SIM115

@@ -82,7 +82,9 @@ class Stream:
 class JobFile(Stream):
     def __init__(self, path: Path, resume: bool, overwrite: bool) -> None:
         """Takes the lock, and changes nothing else until `begin`."""
-        self._path, self._job_path, self._fd = path, path.with_name(path.name + ".job"), -1
+        self._path = path
+        self._job_path = path.with_name(path.name + ".job")
+        self._fd = -1
         try:
             self._job_fd = os.open(self._job_path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         except OSError as error:

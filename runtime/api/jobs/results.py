@@ -62,7 +62,8 @@ def error_row(row: Row) -> dict[str, Any]:
 
 def identify(stored: dict[str, Any]) -> tuple[str, int]:
     """An output row's id, and its sample index; or for an error row, minus its input line or row."""
-    key, error = str(stored["custom_id"] if "custom_id" in stored else stored["id"]), stored.get("error")
+    key = str(stored["custom_id"] if "custom_id" in stored else stored["id"])
+    error = stored.get("error")
     if not error:
         return key, int(stored.get("index", 0))
     message = error["message"] if isinstance(error, dict) else error

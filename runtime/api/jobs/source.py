@@ -15,7 +15,8 @@ _MOST_COLUMNS_NOTED = 100
 
 class Source:
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self._arguments, self._columns = arguments, Columns(arguments.prompt_template)
+        self._arguments = arguments
+        self._columns = Columns(arguments.prompt_template)
         self._file = None if arguments.input is None else InputFile(arguments.input, rereadable=arguments.resume)
         self.is_rereadable = self._file is None or self._file.is_rereadable
         self.rules = Rules()

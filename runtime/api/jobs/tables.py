@@ -21,7 +21,8 @@ _PARQUET_ROWS, _PARQUET_BUFFER_BYTES = 256, 2**20  # that are read at a time
 def _rows(lines: Iterable[str], delimiter: str, first_line_number: int = 1) -> Iterator[tuple[int, list[str]]]:
     """Each that is not empty, with the line where it starts. Where one ends is not known past a stray quote."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    reader, line = csv.reader(lines, delimiter=delimiter, strict=True), first_line_number
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    line = first_line_number
     try:
         for cells in reader:
             if not is_writable(cells):

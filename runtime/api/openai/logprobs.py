@@ -63,7 +63,9 @@ class OfCompletion:
     """One choice's, in pieces. It follows where each token begins in the text, in characters."""
 
     def __init__(self, top: int) -> None:
-        self._top, self._utf8, self._characters = top, codecs.getincrementaldecoder("utf-8")("replace"), 0
+        self._top = top
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._characters = 0
         self._columns: dict[str, list[Any]] = {}
 
     def add(self, token: int, entries: dict[int, Logprob] | None, spelled: bytes | None) -> None:
@@ -80,7 +82,8 @@ class OfCompletion:
 
     def end_prompt(self, text: str) -> None:
         """What the tokenizer put before the text, such as a BOS, takes no room in it."""
-        added, self._characters = self._characters - len(text), len(text)
+        added = self._characters - len(text)
+        self._characters = len(text)
         self._columns["text_offset"] = [max(0, offset - added) for offset in self._columns.get("text_offset", [])]
 
     def take(self) -> dict[str, list[Any]]:

@@ -33,7 +33,9 @@ class Reply:
     def __init__(
         self, call: Call, identifier: str, model: str, created: int, tokenizer: Tokenizer | None, emulated: bool
     ) -> None:
-        self._call, self._tokenizer, self._top = call, tokenizer, call.sampling.get("logprobs") or 0
+        self._call = call
+        self._tokenizer = tokenizer
+        self._top = call.sampling.get("logprobs") or 0
         kind = ("chat.completion.chunk" if call.stream else "chat.completion") if call.chat else "text_completion"
         self._header = {
             "id": ("chatcmpl-" if call.chat else "cmpl-") + identifier,
@@ -52,7 +54,8 @@ class Reply:
         self._counts["cached"] += update.num_cached_tokens * update.finished
 
     def _usage(self, with_cached: bool = True) -> Json:
-        prompt, new = sum(self._prompt_tokens.values()), self._counts["new"]
+        prompt = sum(self._prompt_tokens.values())
+        new = self._counts["new"]
         counts = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
         return counts | ({"prompt_tokens_details": {"cached_tokens": self._counts["cached"]}} if with_cached else {})
 

@@ -20,10 +20,8 @@ def tokenize(frontend: Frontend, left: Body) -> dict[str, Any]:
         refuse_the_rest(left)
         tokens = frontend.intake.tokenise(conversation).tokens
     else:
-        text, add_special = (
-            left.pop("prompt", None),
-            check_flag("add_special_tokens", left.pop("add_special_tokens", True)),
-        )
+        text = left.pop("prompt", None)
+        add_special = check_flag("add_special_tokens", left.pop("add_special_tokens", True))
         refuse_the_rest(left)
         if not isinstance(text, str) or len(text) > MAX_LENGTH:
             raise ValueError(f"give messages, or a prompt of at most {MAX_LENGTH:,} characters, not {shown(text)}")

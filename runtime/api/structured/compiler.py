@@ -32,7 +32,8 @@ class _Vocabulary:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, endings: list[int]) -> None:
         from llguidance import LLTokenizer, TokenizerWrapper
 
-        self._tokenizer, self._skipped = tokenizer, len(encode_with(tokenizer.backend, _BEFORE))
+        self._tokenizer = tokenizer
+        self._skipped = len(encode_with(tokenizer.backend, _BEFORE))
         special = tokenizer.special_tokens.keys() | endings
         self.tokens = [tokenizer.bytes_of(token, remember=False) for token in range(vocab_size)]
         for token, spelled in enumerate(self.tokens):
@@ -45,7 +46,8 @@ class _Vocabulary:
     def __call__(self, text: bytes | str) -> list[int]:
         """The tokens of forced text: the usual ones for its beginning, if they spell just that."""
         text = text if isinstance(text, str) else text.decode()
-        near, far = text[:_NEAR_CHARACTERS], text[_NEAR_CHARACTERS:]
+        near = text[:_NEAR_CHARACTERS]
+        far = text[_NEAR_CHARACTERS:]
         tokens = encode_with(self._tokenizer.backend, _BEFORE + near)[self._skipped :]
         if self.compiled is None:
             return tokens
@@ -56,7 +58,8 @@ class _Vocabulary:
 
 class Compiler:
     def __init__(self, load_tokenizer: Callable[[], Tokenizer | None]) -> None:
-        self._load_tokenizer, self._loading = load_tokenizer, threading.Lock()
+        self._load_tokenizer = load_tokenizer
+        self._loading = threading.Lock()
         self._vocabulary: _Vocabulary | None = None
         self._compiled = lru_cache(_GRAMMARS_KEPT)(self._compile)
 
@@ -79,10 +82,12 @@ class Compiler:
     def _compile(self, grammar: str, vocab_size: int, endings: tuple[int, ...]) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
-        vocabulary, limits = self._vocabulary_of(vocab_size, endings), LLParserLimits(verbose_errors=False)
+        vocabulary = self._vocabulary_of(vocab_size, endings)
+        limits = LLParserLimits(verbose_errors=False)
         matcher = on_a_deep_stack(lambda: LLMatcher(vocabulary, grammar, log_level=0, limits=limits))
         # Some faults show only at the first token, or in taking it back, which rejected drafts need.
-        first_mask, trial = without(matcher.compute_bitmask(), endings), matcher.deep_copy()
+        first_mask = without(matcher.compute_bitmask(), endings)
+        trial = matcher.deep_copy()
         allowed = np.flatnonzero(np.unpackbits(np.frombuffer(first_mask, np.uint8), bitorder="little"))
         trial.rollback(trial.try_consume_tokens(allowed[:1].tolist()))
         if trial.is_error():

@@ -105,7 +105,9 @@ def grammar_for(
     wanted: StructuredOutputsParams | None, form: ReplyForm, special_tokens: Mapping[int, str]
 ) -> str | None:
     """None if the reply is free."""
-    writer, toolbox, frame = _Writer(special_tokens), form.toolbox, form.syntax.frame
+    writer = _Writer(special_tokens)
+    toolbox = form.toolbox
+    frame = form.syntax.frame
     if not (toolbox and frame and (wanted or toolbox.holds_calls)):
         return writer.whole(f"{_reasoning(writer, form)} {writer.inner(_answer(wanted))}") if wanted else None
     calls = _calls_after_the_marker(writer, form, toolbox)

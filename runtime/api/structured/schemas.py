@@ -68,7 +68,8 @@ def _combines(part: Schema) -> bool:
 
 
 def _lists_its_keys(part: Schema) -> bool:
-    properties, required = part.get("properties"), part.get("required", [])
+    properties = part.get("properties")
+    required = part.get("required", [])
     if not (isinstance(properties, dict) and isinstance(required, list)) or part.keys() & _SPEAKS_OF_OTHER_KEYS:
         return False
     return all(isinstance(name, str) and name in properties for name in required)

@@ -21,7 +21,8 @@ def with_tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
     """They go into the first message, since not every template takes a system message."""
     listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
     example = HERMES_FRAME.write([("<function name>", {"<argument>": "<value>"})])
-    instructions, (first, *rest) = _INSTRUCTIONS.format(tools=listed, example=example), messages
+    instructions = _INSTRUCTIONS.format(tools=listed, example=example)
+    first, *rest = messages
     texts = (first["content"], instructions) if first["role"] == "system" else (instructions, first["content"])
     return [first | {"content": _joined(*texts)}, *rest]
 

@@ -85,7 +85,8 @@ def _flat(value: Any) -> list[Any]:
 
 def _call_of(parsed: Json) -> Call:
     function = parsed.get("function", parsed)
-    name, arguments = function["name"], function.get("arguments", function.get("parameters")) or {}
+    name = function["name"]
+    arguments = function.get("arguments", function.get("parameters")) or {}
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise TypeError("a call is a name and an object")
@@ -160,7 +161,8 @@ def syntax_in(chat_template: str) -> Syntax | None:
 
 def syntax_of_field(field: Json) -> Syntax:
     """For a checkpoint's own response template. It has a frame if it reads what one of ours writes."""
-    shipped, sample = Syntax(_sparing_strings(field)), [("name", {"key": "value"})]
+    shipped = Syntax(_sparing_strings(field))
+    sample = [("name", {"key": "value"})]
     for frame in filter(None, (syntax.frame for syntax in _BY_SIGN.values())):
         try:
             if shipped.read(frame.write(sample)) == sample:

@@ -60,7 +60,8 @@ def toolbox_of(prompt: Mapping[str, Any]) -> Toolbox | None:
     tools = check_list("tools", prompt.get("tools"), MAX_TOOLS)
     if nests_too_deeply(list(tools)):
         raise ValueError(TOO_DEEP)
-    functions, choice = _offered(tools), "auto" if prompt.get("tool_choice") is None else prompt["tool_choice"]
+    functions = _offered(tools)
+    choice = "auto" if prompt.get("tool_choice") is None else prompt["tool_choice"]
     parallel = prompt.get("parallel_tool_calls") is None or check_flag(
         "parallel_tool_calls", prompt["parallel_tool_calls"]
     )
@@ -70,7 +71,9 @@ def toolbox_of(prompt: Mapping[str, Any]) -> Toolbox | None:
         case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": allowed}}:
             functions = _chosen(allowed, functions)
         case {"function": _}:
-            functions, mode, parallel = _chosen([choice], functions), "required", False
+            functions = _chosen([choice], functions)
+            mode = "required"
+            parallel = False
         case _:
             raise ValueError(
                 f"tool_choice must be none, auto, required, a function or allowed_tools, not {shown(choice)}"

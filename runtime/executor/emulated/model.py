@@ -50,9 +50,11 @@ def _uniform(x: Words) -> NDArray[np.float64]:
 def _contexts(tokens: Words, batch: Batch, kv: Tensor) -> Words:
     """For each token, the sum of a hash of each token and position up to it. It also stores them."""
     size, stored = kv.shape[3], kv.numpy()[:, 0, 0, :, 0].view(np.uint64)  # [blocks, block_size]
-    query_starts, positions = batch.query_starts.numpy(), batch.positions.numpy()[: len(tokens)]
+    query_starts = batch.query_starts.numpy()
+    positions = batch.positions.numpy()[: len(tokens)]
     lengths = np.diff(query_starts)
-    firsts, lengths = query_starts[:-1][lengths > 0], lengths[lengths > 0]
+    firsts = query_starts[:-1][lengths > 0]
+    lengths = lengths[lengths > 0]
     before = np.maximum(positions[firsts] - 1, 0)
     blocks = batch.block_ids.numpy()[batch.table_starts.numpy()[: len(firsts)] + before // size]
     earlier = stored[blocks, before % size] * (positions[firsts] > 0)
@@ -90,8 +92,10 @@ class EmulatedStage(Stage):
         align: Callable[[], None] | None,
     ) -> None:
         """With an `acceptance` it drafts for `target`. `align` waits for the other shards."""
-        self.config, self.device = replace(target, hidden_size=2), torch.device("cpu")
-        self.kernels, nothing = _Kernels(clock, roofline), torch.empty(0)
+        self.config = replace(target, hidden_size=2)
+        self.device = torch.device("cpu")
+        self.kernels = _Kernels(clock, roofline)
+        nothing = torch.empty(0)
         self.head = Matrix(nothing, None, target.vocab_size)
         self.embedding = self.head if is_first else None
         self.final_norm = Norm(nothing, 0) if is_last else None
@@ -131,10 +135,8 @@ class EmulatedStage(Stage):
     def forward(self, hidden: Tensor, batch: Batch, cache: LayerCaches, taps: Mapping[int, Tensor] = {}) -> Tensor:
         if self._align:
             self._align()
-        query_lens, kv_lens = (
-            np.diff(batch.query_starts.numpy()).astype(np.int64),
-            batch.kv_lens.numpy().astype(np.int64),
-        )
+        query_lens = np.diff(batch.query_starts.numpy()).astype(np.int64)
+        kv_lens = batch.kv_lens.numpy().astype(np.int64)
         self._clock.launch(self._roofline.forward(len(hidden), query_lens, kv_lens))
         stream = hidden.numpy().view(np.uint64)[: query_lens.sum()]
         assert isinstance(cache[0], Tensor)
@@ -155,7 +157,8 @@ class EmulatedStage(Stage):
         words = settings.numpy()
         noise = words.view(np.uint64)[:, 0] * (words[:, 3] != 0)  # the key, unless the temperature is 0
         choices = _mix(self._drawing_from ^ noise)
-        picks, chances = choices % np.uint64(len(self._drawable)), np.ones(len(choices))
+        picks = choices % np.uint64(len(self._drawable))
+        chances = np.ones(len(choices))
         if self._acceptance is not None:
             # Each draft has its own chance, which is its confidence too. Their mean is the acceptance.
             chances = _uniform(_mix(choices + 1)) ** (1 / max(self._acceptance, 1e-9) - 1)
@@ -182,7 +185,8 @@ class ScriptedAdapter(Adapter):
         self._stage, self.runner = stage, Runner(stage, cache)
 
     def draft(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Callable[[], EarlyDrafts]:
-        wanted, chances = one_draft_each(chunks, logprobs=None), list[float]()
+        wanted = one_draft_each(chunks, logprobs=None)
+        chances = list[float]()
         self._stage.chances = chances
         samples = self.runner.sample(self.runner.forward(wanted, hidden=exit_hidden.clone()), wanted).send()
         self._stage.charge_for_adapting(len(exit_hidden), len(chances))

@@ -60,7 +60,8 @@ class _EmulatedLoader(Loader):
         spec, shared = self._spec, self._post.host_fd
         if not spec.host_tokens:
             return allocate_cache(self._stored_layout, blocks, _CPU), None
-        store, token_bytes = HostStore(self._stored_layout, spec.host_tokens, shared), self._layout.token_bytes
+        store = HostStore(self._stored_layout, spec.host_tokens, shared)
+        token_bytes = self._layout.token_bytes
         copier = EmulatedCopier(store, blocks, spec.dma_placement, self._clock, token_bytes, shared is not None)
         return copier.cache, copier
 
@@ -78,7 +79,8 @@ class _EmulatedLoader(Loader):
         )
 
     def _load_runner(self, cache: Tensor) -> tuple[Runner, Tensor | None]:
-        config, kinds = self._spec.model, [self._spec.model.kinds[layer] for layer in self._layers]
+        config = self._spec.model
+        kinds = [self._spec.model.kinds[layer] for layer in self._layers]
         stage = self._stage_of(config, kinds, drafts=False, sharded=True)
         if self._embedding_on_host:
             stage.keep_embedding_on_host(config)

@@ -40,11 +40,14 @@ class Roofline:
     """For one shard of some layers. The kernels are those that the Triton back end launches."""
 
     def __init__(self, card: Card, config: ModelConfig, kinds: Sequence[LayerKind], shards: int) -> None:
-        self._card, self._own, self._shards = card, shard_config(config, shards), shards
+        self._card = card
+        self._own = shard_config(config, shards)
+        self._shards = shards
         alike = [kind._replace(rope=None) for kind in kinds]  # which does not change a layer's cost
         self._kinds = [(kind, alike.count(kind)) for index, kind in enumerate(alike) if alike.index(kind) == index]
         self._layers = len(kinds)
-        self._measured, self._measured_share = card.curve_of(config), len(kinds) / config.layers / shards
+        self._measured = card.curve_of(config)
+        self._measured_share = len(kinds) / config.layers / shards
         self._element = config.dtype.itemsize
         self._kv_elements = self._own.kv_layout(1, 1).token_bytes / self._element  # as many as have a token's bytes
 
@@ -66,7 +69,9 @@ class Roofline:
 
     def _attention_block(self, rows: int, query_lens: Lengths, kv_lens: Lengths, kind: LayerKind) -> list[Cost]:
         own, format = self._own, kind.formats.get("k")
-        hidden, queries, keys = own.hidden_size, own.sizes["queries"], own.sizes["keys"]
+        hidden = own.hidden_size
+        queries = own.sizes["queries"]
+        keys = own.sizes["keys"]
         gating = [self._product(rows, hidden, queries, format), self._kernel(3 * rows * queries)]
         return [
             self._product(rows, hidden, queries + 2 * keys, format),
@@ -81,7 +86,9 @@ class Roofline:
         """Each request reads a state and, on average, half a cell's log."""
         own, format_of = self._own, kind.formats.get
         assert own.delta
-        hidden, keys, values = own.hidden_size, own.sizes["delta_keys"], own.sizes["delta_values"]
+        hidden = own.hidden_size
+        keys = own.sizes["delta_keys"]
+        values = own.sizes["delta_values"]
         of_a_head = own.delta.head_state * 4 / self._element + own.delta.record * CELL_POSITIONS / 2
         return [
             self._product(rows, hidden, 2 * (keys + values), format_of("delta_q")),
@@ -175,7 +182,8 @@ class Roofline:
 
     def around_an_adapter(self, rows: int, drawn: int) -> Cost:
         """Its input map, and the logprobs of its drafts."""
-        hidden, vocab = self._own.hidden_size, self._own.vocab_size * self._shards
+        hidden = self._own.hidden_size
+        vocab = self._own.vocab_size * self._shards
         input_map = self._product(rows, hidden, hidden).plus(self._kernel(3 * rows * hidden), 2)
         return input_map.plus(Cost(self._card.kernel_seconds(4 * drawn * vocab), 1), _SCORING_PASSES).plus(
             self._kernel(0), 6

@@ -53,12 +53,15 @@ class EmulatedCopier(Copier):
         self, store: HostStore, blocks: int, placement: str | None, clock: Clock, token_bytes: int, beside_compute: bool
     ) -> None:
         super().__init__(store, blocks, torch.device("cpu"), placement)
-        self._clock, self._token_bytes, self._beside_compute = clock, token_bytes, beside_compute
+        self._clock = clock
+        self._token_bytes = token_bytes
+        self._beside_compute = beside_compute
         self._spans: dict[int, tuple[float, float]] = {}  # by ticket
         self._early: list[Moved] = []  # whose values have moved, before their time
 
     def submit(self, move: Move, window_bytes: int = WINDOW_BYTES) -> None:
-        clock, size = self._clock, self._token_bytes * sum(segment[3] for segment in move.segments)
+        clock = self._clock
+        size = self._token_bytes * sum(segment[3] for segment in move.segments)
         way, other_way = (clock.to_host, clock.to_card) if move.to_host else (clock.to_card, clock.to_host)
         seconds = clock.card.host_link_seconds(size, both_ways=other_way.free_at > way.next_start)
         self._spans[move.ticket] = way.occupy(seconds, None if self._beside_compute else clock.stream.next_start)

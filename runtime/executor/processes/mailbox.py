@@ -43,7 +43,8 @@ class Mailbox:
         self.fds = [memory.fd, *(bell.fileno() for bell in bells)]
         self.address = [ring_bytes, *self.fds]
         side = -1 if address else 1
-        (self._outgoing, self._incoming), (self._their_bell, self._bell) = rings[::side], bells[::side]
+        self._outgoing, self._incoming = rings[::side]
+        self._their_bell, self._bell = bells[::side]
         self._status = memory.address + 2 * ring_bytes
         self._decoder, self._unsent = Decoder(), bytearray()
         self._sending = threading.Lock()

@@ -47,7 +47,8 @@ def _record_rebuilder(kind: type) -> Rebuild:
 @functools.cache
 def _rebuilder(annotation: Any) -> Rebuild | None:
     """From what msgpack gives to a value of that type. None if they are the same."""
-    origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    inner = typing.get_args(annotation)
     if dataclasses.is_dataclass(annotation) or hasattr(annotation, "_fields"):
         return _record_rebuilder(typing.cast(type, annotation))
     if origin in (list, Sequence) and (each := _rebuilder(inner[0])):

@@ -84,7 +84,8 @@ def _send_invitations(ranks: Collection[int], invitation: Invitation) -> None:
 
 def invite(ranks: Collection[int]) -> dict[int, Channel]:
     """A channel to each of those processes. They call in with a secret from torchrun's store."""
-    address, secret = own_address(), secrets.token_bytes(_SECRET_BYTES)
+    address = own_address()
+    secret = secrets.token_bytes(_SECRET_BYTES)
     joined: dict[int, Channel] = {}
     with socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET) as server:
         _send_invitations(ranks, Invitation(address, server.getsockname()[1], secret))

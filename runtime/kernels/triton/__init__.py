@@ -70,7 +70,8 @@ class TritonKernels(Kernels):
             x, norm = self.rms_norm(x, norm), None
         few_rows = 1 if x.dtype == torch.float32 else products.FEW_ROWS  # float32 has no use for tensor cores
         if matrix.scaling or len(x) <= few_rows:
-            shape, dtype = (len(x), matrix.outputs // (2 if gate else 1)), torch.float32 if float_out else x.dtype
+            shape = (len(x), matrix.outputs // (2 if gate else 1))
+            dtype = torch.float32 if float_out else x.dtype
             out = x.new_empty(shape, dtype=dtype) if add_to is None else add_to
             product = quantised_products.product if matrix.scaling else products.product
             product(out, in_order_of(matrix, x, self.gpu), matrix, norm, gate, add_to is not None, self.gpu)
@@ -82,7 +83,8 @@ class TritonKernels(Kernels):
         return y if add_to is None else add_to.add_(y)
 
     def experts(self, x: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
-        logits, out = self.linear(x, experts.router, float_out=True), torch.empty_like(x) if add_to is None else add_to
+        logits = self.linear(x, experts.router, float_out=True)
+        out = torch.empty_like(x) if add_to is None else add_to
         return mix(out, x, logits, experts, add_to is not None, self.gpu)
 
     def rms_norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
@@ -106,7 +108,8 @@ class TritonKernels(Kernels):
         return fused.sigmoid_gated(x, gates, self.gpu)
 
     def attention_for(self, batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int = 0) -> Attention:
-        kv_heads, head_dim = like_kv.shape[2], head_dim_of(like_kv)
+        kv_heads = like_kv.shape[2]
+        head_dim = head_dim_of(like_kv)
         flash, starts, longest = self._flash, batch.query_starts, batch.max_query_len
         sees_whole_prompts = batch.all_from_start and longest <= (window or longest)
         # With 8-bit KV, a prompt must see its keys as later tokens will: rounded.

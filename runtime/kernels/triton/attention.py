@@ -133,14 +133,20 @@ def _paged_attention(
     EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
-    piece, kv_head = pieces + tl.program_id(0) // KV_HEADS * FIELDS, tl.program_id(0) % KV_HEADS
-    first_token, tokens = tl.load(piece + FIRST_TOKEN), tl.load(piece + TOKENS)
-    first_position, table = tl.load(piece + FIRST_POSITION), block_ids + tl.load(piece + TABLE_START)
-    start, end, parts = tl.load(piece + FIRST_KEY), tl.load(piece + END_KEY), tl.load(piece + PARTS)
+    piece = pieces + tl.program_id(0) // KV_HEADS * FIELDS
+    kv_head = tl.program_id(0) % KV_HEADS
+    first_token = tl.load(piece + FIRST_TOKEN)
+    tokens = tl.load(piece + TOKENS)
+    first_position = tl.load(piece + FIRST_POSITION)
+    table = block_ids + tl.load(piece + TABLE_START)
+    start = tl.load(piece + FIRST_KEY)
+    end = tl.load(piece + END_KEY)
+    parts = tl.load(piece + PARTS)
     if tokens == 0:
         return
 
-    rows, dims = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)[None, :]
+    rows = tl.arange(0, ROWS)
+    dims = tl.arange(0, PADDED_DIM)[None, :]
     token = (first_token + rows // GROUP).to(tl.int64)
     head = kv_head * GROUP + rows % GROUP
     live = rows < tokens * GROUP
@@ -194,12 +200,16 @@ def _merge_parts(
 ) -> None:
     """The programs of a tile's pieces divide its rows among themselves."""
     await_inputs(EARLY)
-    piece, kv_head = pieces + tl.program_id(0) // KV_HEADS * FIELDS, tl.program_id(0) % KV_HEADS
-    first_token, tokens = tl.load(piece + FIRST_TOKEN), tl.load(piece + TOKENS)
-    own_part, parts = tl.load(piece + PART), tl.load(piece + PARTS)
+    piece = pieces + tl.program_id(0) // KV_HEADS * FIELDS
+    kv_head = tl.program_id(0) % KV_HEADS
+    first_token = tl.load(piece + FIRST_TOKEN)
+    tokens = tl.load(piece + TOKENS)
+    own_part = tl.load(piece + PART)
+    parts = tl.load(piece + PARTS)
     if parts <= 1:
         return
-    part, dims = tl.arange(0, MOST_PARTS), tl.arange(0, PADDED_DIM)
+    part = tl.arange(0, MOST_PARTS)
+    dims = tl.arange(0, PADDED_DIM)
     first_rows = (tl.program_id(0) + (part - own_part) * KV_HEADS) * ROWS
     inside = (part < parts)[:, None] & (dims < HEAD_DIM)[None, :]
     for row in range(own_part + parts * tl.program_id(1), tokens * GROUP, parts * tl.num_programs(1)):
@@ -215,7 +225,8 @@ def paged_attention(
     batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int, gpu: Gpu, launch: Launch | None = None
 ) -> Callable[[Tensor, Tensor], Tensor]:
     """Plans the batch, and returns the attention of one layer."""
-    (_, _, kv_heads, block_size, head_width), head_dim = like_kv.shape, head_dim_of(like_kv)
+    _, _, kv_heads, block_size, head_width = like_kv.shape
+    head_dim = head_dim_of(like_kv)
     group = heads // kv_heads
     launch = launch or launch_for(batch.max_query_len * group, group, head_dim, like_kv.dtype, gpu)
     shares = max(2, _PIECES_A_PROCESSOR * gpu.processors // kv_heads)

@@ -79,7 +79,9 @@ def _divide(
     # Among the pieces of its own kind, split or whole, this one is number `rank`. Which request has that one?
     is_split = tl.program_id(0) < split_pieces
     rank = tl.program_id(0) - tl.where(is_split, 0, split_pieces)
-    request, before, counted = tl.zeros([], tl.int32), tl.zeros([], tl.int32), tl.zeros([], tl.int32)
+    request = tl.zeros([], tl.int32)
+    before = tl.zeros([], tl.int32)
+    counted = tl.zeros([], tl.int32)
     for first in range(0, requests, _REQUESTS_AT_ONCE):
         tiles, keys = _sizes(query_starts, kv_lens, first + lanes, requests, TILE, WINDOW)
         counts = tl.where((_parts(keys, share) > 1) == is_split, tiles * _parts(keys, share), 0)

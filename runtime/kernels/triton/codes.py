@@ -43,7 +43,8 @@ def times_codes(packed: tl.tensor, factors: tl.tensor, PLACE: tl.constexpr, BITS
 @triton.jit
 def scaling_at(scales: tl.tensor, zeros: tl.tensor, mask: tl.tensor, BITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Scales, and zeros in codes, as float32."""
-    scale, zero = tl.load(scales, mask=mask, other=0.0), tl.load(zeros, mask=mask, other=0)
+    scale = tl.load(scales, mask=mask, other=0.0)
+    zero = tl.load(zeros, mask=mask, other=0)
     return scale.to(tl.float32), zero.to(tl.float32) * ((1 << BITS) / 256)
 
 
@@ -68,8 +69,11 @@ def add_span(
     GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
     BYTES: tl.constexpr = GROUP * BITS // 8
     SPAN_BYTES: tl.constexpr = SPAN * BITS // 8
-    group, first_byte = span // (GROUP // SPAN), span % (GROUP // SPAN) * SPAN_BYTES
-    at, inside, places = outputs * GROUPS + group, live_outputs & (group < GROUPS), tl.arange(0, SPAN_BYTES)
+    group = span // (GROUP // SPAN)
+    first_byte = span % (GROUP // SPAN) * SPAN_BYTES
+    at = outputs * GROUPS + group
+    inside = live_outputs & (group < GROUPS)
+    places = tl.arange(0, SPAN_BYTES)
     packed = tl.load(weights + at * BYTES + first_byte + places[None, :], mask=inside, other=0).to(tl.int32)
     scale, zero = scaling_at(scales + at, zeros + at, inside, BITS)
     for plane in tl.static_range(8 // BITS):
@@ -94,7 +98,8 @@ def _reorder(
     EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
     if experts is not None:
         orders += tl.load(experts + row) * COLUMNS
     inputs = tl.load(orders + columns, mask=columns < COLUMNS, other=-1)
@@ -106,7 +111,9 @@ def in_order_of(matrix: Matrix, x: Tensor, gpu: Gpu, experts: Tensor | None = No
     """Activations in the order of the matrix's columns. Experts each have their own, so each choice gets a row."""
     if matrix.scaling is None or (order := matrix.scaling.order) is None:
         return x
-    rows, columns = len(x if experts is None else experts), order.shape[-1]
-    out, grid = x.new_empty(rows, columns), (rows, triton.cdiv(columns, _COLUMNS.value))
+    rows = len(x if experts is None else experts)
+    columns = order.shape[-1]
+    out = x.new_empty(rows, columns)
+    grid = (rows, triton.cdiv(columns, _COLUMNS.value))
     _reorder[grid](out, x, order, experts, rows // len(x), x.shape[1], columns, **gpu.early_launch)
     return out

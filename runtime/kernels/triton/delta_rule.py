@@ -68,7 +68,8 @@ def _delta_rule(
 ) -> None:
     await_inputs(EARLY)
     request, head = tl.program_id(0), tl.program_id(1)
-    first_row, end_row = tl.load(query_starts + request), tl.load(query_starts + request + 1)
+    first_row = tl.load(query_starts + request)
+    end_row = tl.load(query_starts + request + 1)
     if first_row == end_row:
         return
     end = tl.load(kv_lens + request)
@@ -82,18 +83,22 @@ def _delta_rule(
     state_at = place * (MATRIX + 3 * RECORD)
 
     # A record is a tile of [dims, 4]: q, k, v and nothing. `tl.split` takes it apart within each thread.
-    dims, part = tl.arange(0, PADDED_DIM), tl.arange(0, 4)[None, :]
+    dims = tl.arange(0, PADDED_DIM)
+    part = tl.arange(0, 4)[None, :]
     is_key, is_value = dims < KEY_DIM, dims < VALUE_DIM
     inside = tl.where(part < 2, is_key[:, None], is_value[:, None] & (part == 2))
     in_record = part * KEY_DIM + dims[:, None]
     own_start = tl.where(part < 2, head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM, head * VALUE_DIM)
     channel = part * KEYS + own_start + dims[:, None]
-    in_matrix, matrix_inside = dims[:, None] * VALUE_DIM + dims[None, :], is_key[:, None] & is_value[None, :]
-    rate, step_bias = tl.load(decay_rates + head), tl.load(step_biases + head)
+    in_matrix = dims[:, None] * VALUE_DIM + dims[None, :]
+    matrix_inside = is_key[:, None] & is_value[None, :]
+    rate = tl.load(decay_rates + head)
+    step_bias = tl.load(step_biases + head)
 
     # The first cell's state is zero, and is never stored.
     first_cell = start // _CELL
-    cell, is_stored = cells + first_cell % 2 * CELL_BLOCKS, first_cell > 0
+    cell = cells + first_cell % 2 * CELL_BLOCKS
+    is_stored = first_cell > 0
     addresses = _paged(states, cell, state_at + in_matrix, matrix_inside, STATE_STRIDE, STATE_BLOCK)
     matrix = tl.load(addresses, mask=matrix_inside & is_stored, other=0.0)
     at, stored = state_at + MATRIX + in_record, inside & is_stored
@@ -104,18 +109,22 @@ def _delta_rule(
     # Addresses that were hoisted out of the loop would take the matrix's registers.
     for step in tl.range(end - first_cell * _CELL, disable_licm=True):
         position = first_cell * _CELL + step
-        is_new, row = position >= start, (first_row + position - start).to(tl.int64)
+        is_new = position >= start
+        row = (first_row + position - start).to(tl.int64)
         log = cells + position // _CELL % 2 * CELL_BLOCKS + STATE_BLOCKS
         entry = position % _CELL * (LOG_BLOCKS * LOG_BLOCK) // _CELL + place * RECORD
         logged = _paged(logs, log, entry + in_record, inside, LOG_STRIDE, LOG_BLOCK)
         logged_b = _paged(logs, log, entry + 2 * KEY_DIM + VALUE_DIM, True, LOG_STRIDE, LOG_BLOCK)
         logged_a = _paged(logs, log, entry + 2 * KEY_DIM + VALUE_DIM + 1, True, LOG_STRIDE, LOG_BLOCK)
-        own_row, own_b = qkvz + row * (CHANNELS + VALUE_HEADS * VALUE_DIM), ba + row * 2 * VALUE_HEADS + head
+        own_row = qkvz + row * (CHANNELS + VALUE_HEADS * VALUE_DIM)
+        own_b = ba + row * 2 * VALUE_HEADS + head
         if is_new:
             record = tl.load(own_row + channel, mask=inside, other=0.0)
             b, a = tl.load(own_b), tl.load(own_b + VALUE_HEADS)
         else:
-            record, b, a = tl.load(logged, mask=inside, other=0.0), tl.load(logged_b), tl.load(logged_a)
+            record = tl.load(logged, mask=inside, other=0.0)
+            b = tl.load(logged_b)
+            a = tl.load(logged_a)
         if is_new & (position // _CELL + 1 >= end // _CELL):
             tl.store(logged, record, mask=inside)
             tl.store(logged_b, b)
@@ -150,7 +159,9 @@ def _delta_rule(
 
 
 def delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: Batch, gpu: Gpu) -> Tensor:
-    shape, states, logs = rule.shape, cells.blocks.view(float32), cells.blocks.view(qkvz.dtype)
+    shape = rule.shape
+    states = cells.blocks.view(float32)
+    logs = cells.blocks.view(qkvz.dtype)
     out = qkvz.new_empty(len(qkvz), shape.value_heads * shape.value_dim)
     padded_dim = triton.next_power_of_2(max(shape.key_dim, shape.value_dim))
     _delta_rule[len(batch.kv_lens), shape.value_heads](

@@ -56,7 +56,8 @@ def _choose(
         left = (ranks == CHOSEN) & (experts < EXPERTS)
         best = tl.max(tl.where(left, liking, float("-inf")))
         ranks = tl.where(experts == tl.min(tl.where(left & (liking == best), experts, PADDED)), rank, ranks)
-    chosen, weights = ranks < CHOSEN, tl.exp(logits - tl.max(liking))
+    chosen = ranks < CHOSEN
+    weights = tl.exp(logits - tl.max(liking))
     total = tl.sum(tl.where(chosen, weights, 0.0)) if RENORMALISE else tl.sum(weights)
     tl.store(choices + token * CHOSEN + ranks, experts, mask=chosen)
     tl.store(shares + token * CHOSEN + ranks, weights / total, mask=chosen)
@@ -71,7 +72,8 @@ def _list_choices(
     EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
-    own_list, count = lists + tl.program_id(0) * (1 + tokens), tl.zeros([], tl.int32)
+    own_list = lists + tl.program_id(0) * (1 + tokens)
+    count = tl.zeros([], tl.int32)
     for first in range(0, tokens * CHOSEN, _CHOICES_AT_ONCE):
         numbers = first + tl.arange(0, _CHOICES_AT_ONCE)
         own = tl.load(choices + numbers, mask=numbers < tokens * CHOSEN, other=-1) == tl.program_id(0)
@@ -111,15 +113,18 @@ def _expert_product(
     for first in range(0, count, ROWS):
         rows = first + tl.arange(0, ROWS)[None, :]
         choices = tl.load(own_list + 1 + rows, mask=rows < count, other=0).to(tl.int64)
-        y, up = tl.zeros([OWN, ROWS], tl.float32), tl.zeros([OWN, ROWS], tl.float32)
-        x_rows, live_rows = x + choices // CHOICES_A_ROW * INPUTS, rows < count
+        y = tl.zeros([OWN, ROWS], tl.float32)
+        up = tl.zeros([OWN, ROWS], tl.float32)
+        x_rows = x + choices // CHOICES_A_ROW * INPUTS
+        live_rows = rows < count
         if scales is None:
             for start in range(0, INPUTS, STEP):
                 inputs = start + tl.arange(0, STEP)
                 values = tl.load(x_rows + inputs[:, None], mask=live_rows & (inputs[:, None] < INPUTS), other=0.0)
                 if UPCAST:
                     values = values.to(tl.float32)
-                at, inside = weights + lines * INPUTS + inputs[None, :], live & (inputs[None, :] < INPUTS)
+                at = weights + lines * INPUTS + inputs[None, :]
+                inside = live & (inputs[None, :] < INPUTS)
                 y = tl.dot(tl.load(at, mask=inside, other=0.0).to(values.dtype), values, y, input_precision="ieee")
                 if GATE:
                     second_half = tl.load(at + OUTPUTS * INPUTS, mask=inside, other=0.0)
@@ -151,8 +156,10 @@ def _sum_choices(
     EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
-    inside, total = columns < WIDTH, tl.zeros([_COLUMNS], tl.float32)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
+    inside = columns < WIDTH
+    total = tl.zeros([_COLUMNS], tl.float32)
     for rank in tl.static_range(CHOSEN):
         choice = token * CHOSEN + rank
         result = tl.load(results + choice * WIDTH + columns, mask=inside, other=0.0)
@@ -165,8 +172,11 @@ def _sum_choices(
 
 def _product(x: Tensor, matrix: Matrix, gate: Gate | None, lists: Tensor, choices: Tensor, gpu: Gpu) -> Tensor:
     x = in_order_of(matrix, x, gpu, choices)
-    tokens, inputs, outputs = lists.shape[1] - 1, x.shape[1], matrix.outputs // (2 if gate else 1)
-    out, launch = x.new_empty(len(choices), outputs), launch_for(tokens, x.dtype, matrix.scaling is not None)
+    tokens = lists.shape[1] - 1
+    inputs = x.shape[1]
+    outputs = matrix.outputs // (2 if gate else 1)
+    out = x.new_empty(len(choices), outputs)
+    launch = launch_for(tokens, x.dtype, matrix.scaling is not None)
     step = min(
         launch.inputs, matrix.scaling.format.group if matrix.scaling else max(16, triton.next_power_of_2(inputs))
     )
@@ -194,7 +204,10 @@ def _product(x: Tensor, matrix: Matrix, gate: Gate | None, lists: Tensor, choice
 
 
 def mix(out: Tensor, x: Tensor, router_logits: Tensor, experts: Experts, add: bool, gpu: Gpu) -> Tensor:
-    (tokens, count), chosen, width, early = router_logits.shape, experts.chosen, x.shape[1], gpu.early_launch
+    tokens, count = router_logits.shape
+    chosen = experts.chosen
+    width = x.shape[1]
+    early = gpu.early_launch
     choices, shares = (x.new_empty(tokens * chosen, dtype=dtype) for dtype in (torch.int32, torch.float32))
     lists = choices.new_empty(count, 1 + tokens)
     padded = triton.next_power_of_2(count)

@@ -125,25 +125,32 @@ def _rope_store(
 ) -> None:
     """One token and KV head. The tile's rows are the group's queries, then the key, then the value."""
     await_inputs(EARLY)
-    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    slot, position = tl.load(slots + token), tl.load(positions + token).to(tl.int64)
+    token = tl.program_id(0).to(tl.int64)
+    kv_head = tl.program_id(1)
+    slot = tl.load(slots + token)
+    position = tl.load(positions + token).to(tl.int64)
     if slot < 0:
         return
-    rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
-    is_query, in_head, rotated = rows < GROUP, dims < HEAD_DIM, dims < 2 * HALF
+    rows = tl.arange(0, ROWS)[:, None]
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    is_query = rows < GROUP
+    in_head = dims < HEAD_DIM
+    rotated = dims < 2 * HALF
     inside = (rows <= GROUP + 1) & in_head
     head = tl.where(is_query, kv_head * GROUP + rows, rows * KV_HEADS + kv_head)
     start = qkv + (token * (GROUP + 2) * KV_HEADS + head) * HEAD_DIM
     partner_dims = tl.where(dims < HALF, dims + HALF, dims - HALF)  # what each element is rotated with
     raw = tl.load(start + dims, mask=inside, other=0.0).to(tl.float32)
-    x, partner = raw, tl.load(start + partner_dims, mask=inside & rotated, other=0.0).to(tl.float32)
+    x = raw
+    partner = tl.load(start + partner_dims, mask=inside & rotated, other=0.0).to(tl.float32)
     if q_norm is not None:
         scale = tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + eps)[:, None]
         x *= scale * _gains(q_norm + dims, k_norm + dims, is_query, in_head)
         partner *= scale * _gains(q_norm + partner_dims, k_norm + partner_dims, is_query, rotated)
     if HALF:
         angles = rotations + position * (2 * HALF) + dims % HALF
-        cos, sin = tl.load(angles, mask=rotated, other=1.0), tl.load(angles + HALF, mask=rotated, other=0.0)
+        cos = tl.load(angles, mask=rotated, other=1.0)
+        sin = tl.load(angles + HALF, mask=rotated, other=0.0)
         x = x * cos + partner * tl.where(dims < HALF, -sin, sin)
     if query_scales is not None:
         x *= tl.where(is_query, tl.load(query_scales + position), 1.0)
@@ -172,13 +179,12 @@ def _gains(q_norm: tl.tensor, k_norm: tl.tensor, is_query: tl.tensor, mask: tl.t
 def rope_store(
     qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: tuple[Norm, Norm] | None, gpu: Gpu
 ) -> None:
-    (_, _, kv_heads, block_size, head_width), head_dim = kv.shape, head_dim_of(kv)
+    _, _, kv_heads, block_size, head_width = kv.shape
+    head_dim = head_dim_of(kv)
     group = query_heads(qkv, kv) // kv_heads
-    rows, padded_dim, half = (
-        triton.next_power_of_2(group + 2),
-        triton.next_power_of_2(head_dim),
-        rotary.table.shape[1] // 2,
-    )
+    rows = triton.next_power_of_2(group + 2)
+    padded_dim = triton.next_power_of_2(head_dim)
+    half = rotary.table.shape[1] // 2
     _rope_store[len(qkv), kv_heads](
         qkv,
         kv,

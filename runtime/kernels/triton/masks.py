@@ -16,7 +16,8 @@ def _mask(
     WORDS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    row, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
+    row = tl.program_id(0).to(tl.int64)
+    tokens = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     own = tl.load(chosen + row).to(tl.int64)
     is_masked = (own >= 0) & (tokens < VOCAB)
     words = tl.load(masks + own * WORDS + tokens // 32, mask=is_masked, other=-1)

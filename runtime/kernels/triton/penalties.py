@@ -34,10 +34,16 @@ def _penalise(
     BLOCK_SIZE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    own, strength = rows + 4 * tl.program_id(0), strengths + 3 * tl.program_id(0)
-    row, marks = logits + tl.load(own).to(tl.int64) * VOCAB, scratch + tl.program_id(0).to(tl.int64) * VOCAB
-    table, length, prompt_len = block_ids + tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
-    repetition, presence, frequency = tl.load(strength), tl.load(strength + 1), tl.load(strength + 2)
+    own = rows + 4 * tl.program_id(0)
+    strength = strengths + 3 * tl.program_id(0)
+    row = logits + tl.load(own).to(tl.int64) * VOCAB
+    marks = scratch + tl.program_id(0).to(tl.int64) * VOCAB
+    table = block_ids + tl.load(own + 1)
+    length = tl.load(own + 2)
+    prompt_len = tl.load(own + 3)
+    repetition = tl.load(strength)
+    presence = tl.load(strength + 1)
+    frequency = tl.load(strength + 2)
     for first in range(0, length, LANES):
         positions = first + tl.arange(0, LANES)
         seen = _tokens_at(tokens, table, positions, length, BLOCK_SIZE)
@@ -49,7 +55,8 @@ def _penalise(
         seen = _tokens_at(tokens, table, positions, length, BLOCK_SIZE)
         mark = tl.atomic_xchg(marks + seen, 0, mask=positions < length, sem="relaxed")
         is_first = (positions < length) & (mark > 0)
-        x, generated = tl.load(row + seen, mask=is_first, other=0.0), (mark >> 1).to(tl.float32)
+        x = tl.load(row + seen, mask=is_first, other=0.0)
+        generated = (mark >> 1).to(tl.float32)
         x = tl.where(x > 0, tl.div_rn(x, repetition), x * repetition)
         tl.store(row + seen, x - frequency * generated - presence * tl.minimum(generated, 1.0), mask=is_first)
 

@@ -98,7 +98,8 @@ def _row_product(
     await_inputs(EARLY)
     outputs = tl.program_id(0).to(tl.int64) * OWN + tl.arange(0, OWN)
     live = outputs < OUTPUTS
-    sums, ups = tl.zeros([OWN, STEP], tl.float32), tl.zeros([OWN, STEP], tl.float32)
+    sums = tl.zeros([OWN, STEP], tl.float32)
+    ups = tl.zeros([OWN, STEP], tl.float32)
     squares = tl.zeros([1, STEP], tl.float32)
     for start in tl.range(0, INPUTS, STEP, loop_unroll_factor=DEPTH):
         inputs = start + tl.arange(0, STEP)[None, :]
@@ -106,7 +107,8 @@ def _row_product(
         if gains is not None:  # the norm's scale is applied at the end
             squares += values * values
             values *= tl.load(gains + inputs, mask=inputs < INPUTS, other=0.0)
-        at, inside = weights + outputs[:, None] * INPUTS + inputs, live[:, None] & (inputs < INPUTS)
+        at = weights + outputs[:, None] * INPUTS + inputs
+        inside = live[:, None] & (inputs < INPUTS)
         sums += read_once(at, inside).to(tl.float32) * values
         if GATE:
             ups += read_once(at + OUTPUTS * INPUTS, inside).to(tl.float32) * values
@@ -141,14 +143,16 @@ def _tile_product(
     await_inputs(EARLY)
     outputs = tl.program_id(0).to(tl.int64) * OWN + tl.arange(0, OWN)[:, None]
     rows = tl.arange(0, ROWS)[None, :]
-    y, up = tl.zeros([OWN, ROWS], tl.float32), tl.zeros([OWN, ROWS], tl.float32)
+    y = tl.zeros([OWN, ROWS], tl.float32)
+    up = tl.zeros([OWN, ROWS], tl.float32)
     for start in range(0, INPUTS, STEP):
         inputs = start + tl.arange(0, STEP)
         present = (rows < row_count) & (inputs[:, None] < INPUTS)
         values = tl.load(x + rows * INPUTS + inputs[:, None], mask=present, other=0.0)
         if UPCAST:
             values = values.to(tl.float32)
-        at, inside = weights + outputs * INPUTS + inputs[None, :], (outputs < OUTPUTS) & (inputs[None, :] < INPUTS)
+        at = weights + outputs * INPUTS + inputs[None, :]
+        inside = (outputs < OUTPUTS) & (inputs[None, :] < INPUTS)
         y = tl.dot(read_once(at, inside).to(values.dtype), values, y, input_precision="ieee")
         if GATE:
             up = tl.dot(read_once(at + OUTPUTS * INPUTS, inside).to(values.dtype), values, up, input_precision="ieee")
@@ -171,7 +175,8 @@ def product(
     launch = launch or launch_for(rows)
     early = gpu.early_launch
     can_prefetch = early["EARLY"] and inputs * x.itemsize % 16 == 0
-    grid, tensors = (triton.cdiv(outputs, launch.outputs),), (out, x, matrix.weights, matrix.bias)
+    grid = (triton.cdiv(outputs, launch.outputs),)
+    tensors = (out, x, matrix.weights, matrix.bias)
     shape: dict[str, Any] = {
         "OUTPUTS": outputs,
         "INPUTS": inputs,

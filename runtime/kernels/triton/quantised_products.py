@@ -70,7 +70,8 @@ def _piece_dots(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """For each piece: codes . (x * gains), the sum of x * gains, and that of x^2, for the norm's scale."""
     dots = tl.zeros([words.shape[0], words.shape[1]], tl.float32)
-    total, squares = tl.zeros(first_inputs.shape, tl.float32), tl.zeros(first_inputs.shape, tl.float32)
+    total = tl.zeros(first_inputs.shape, tl.float32)
+    squares = tl.zeros(first_inputs.shape, tl.float32)
     each_word = _apart(words)
     for word in tl.static_range(4):
         for plane in tl.static_range(8 // BITS):
@@ -117,7 +118,8 @@ def _quantised_row_product(
     await_inputs(EARLY)
     lines, live = _lines(tl.program_id(0), OUTPUTS, OWN, GATE)
     first_words = (weights + lines * LINE_BYTES).to(tl.pointer_type(tl.int32))
-    sums, squares = tl.zeros([lines.shape[0], _PIECES], tl.float32), tl.zeros([_PIECES], tl.float32)
+    sums = tl.zeros([lines.shape[0], _PIECES], tl.float32)
+    squares = tl.zeros([_PIECES], tl.float32)
     for start in tl.range(0, LINE_BYTES, _PIECES * _PIECE_BYTES, loop_unroll_factor=DEPTH):
         places = start // 4 + tl.arange(0, _PIECES * 4)[None, :]
         words = read_once(first_words + places, live & (places < LINE_BYTES // 4)).reshape(lines.shape[0], _PIECES, 4)
@@ -199,7 +201,8 @@ def product(
     (rows, inputs), outputs, early = x.shape, out.shape[1], gpu.early_launch
     codes = arguments_of(matrix)
     launch = launch or launch_for(rows, codes["GROUP"], x.dtype)
-    own, tensors = launch.lines // (2 if gate else 1), (out, x, matrix.weights, matrix.bias)
+    own = launch.lines // (2 if gate else 1)
+    tensors = (out, x, matrix.weights, matrix.bias)
     shape: dict[str, Any] = {
         "OUTPUTS": outputs,
         "INPUTS": inputs,

@@ -83,7 +83,8 @@ def _kth_gap(
     """As `_kth_of`, over the gaps of the shortlists."""
     found, tiles = tl.zeros([], tl.uint32), tl.max(lengths)
     for bit in range(31):
-        trial, narrower = found + (tl.full([], 1, tl.uint32) << (30 - bit)), tl.zeros([LANES], tl.int32)
+        trial = found + (tl.full([], 1, tl.uint32) << (30 - bit))
+        narrower = tl.zeros([LANES], tl.int32)
         for index in range(tiles):
             gaps = _gaps(row, _tile(index, shortlists, lengths, VOCAB, LANES), peak, temperature, VOCAB)
             narrower += (_bits(gaps) < trial).to(tl.int32)
@@ -105,22 +106,26 @@ def _draw(
     LANES: tl.constexpr,
 ) -> tl.tensor:
     """The winner among the tokens whose gap's bits are at most `widest`, and within their nucleus."""
-    key_low, key_high = tl.load(setting).to(tl.uint32, bitcast=True), tl.load(setting + 1).to(tl.uint32, bitcast=True)
+    key_low = tl.load(setting).to(tl.uint32, bitcast=True)
+    key_high = tl.load(setting + 1).to(tl.uint32, bitcast=True)
     top_p = tl.load(setting + 4).to(tl.float32, bitcast=True)
     # If the winner is outside the nucleus, so is every token no likelier: draw again among the rest.
     winner, below = tl.zeros([], tl.int32), widest + 1
     while below > 0:
-        best, where = tl.full([LANES], float("-inf"), tl.float32), tl.zeros([LANES], tl.int32)
+        best = tl.full([LANES], float("-inf"), tl.float32)
+        where = tl.zeros([LANES], tl.int32)
         for index in range(tiles):
             tokens = _tile(index, shortlists, lengths, VOCAB, LANES)
             gaps = _gaps(row, tokens, peak, temperature, VOCAB)
             x = tl.where(_bits(gaps) < below, _gumbel(tokens, key_low, key_high) - gaps, float("-inf"))
             where = tl.where(x > best, tokens, where)
             best = tl.maximum(x, best)
-        winner, below = _first_best(best, where, VOCAB), tl.zeros([], tl.uint32)
+        winner = _first_best(best, where, VOCAB)
+        below = tl.zeros([], tl.uint32)
         if top_p < 1:
             own = _bits(_gaps(row, winner, peak, temperature, VOCAB))
-            total, likelier = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.float32)
+            total = tl.zeros([LANES], tl.float32)
+            likelier = tl.zeros([LANES], tl.float32)
             for index in range(tiles):
                 gaps = _gaps(row, _tile(index, shortlists, lengths, VOCAB, LANES), peak, temperature, VOCAB)
                 total += tl.where(_bits(gaps) <= widest, tl.exp(-gaps), 0.0)
@@ -139,12 +144,14 @@ def _sample(
     VOCAB: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    row, setting = logits + tl.program_id(0).to(tl.int64) * VOCAB, settings + tl.program_id(0) * 6
+    row = logits + tl.program_id(0).to(tl.int64) * VOCAB
+    setting = settings + tl.program_id(0) * 6
     temperature = tl.load(setting + 3).to(tl.float32, bitcast=True)
     TILES: tl.constexpr = (VOCAB + LANES - 1) // LANES
     lanes = tl.arange(0, LANES)
 
-    best, where = tl.full([LANES], float("-inf"), tl.float32), tl.zeros([LANES], tl.int32)
+    best = tl.full([LANES], float("-inf"), tl.float32)
+    where = tl.zeros([LANES], tl.int32)
     for index in tl.range(TILES, loop_unroll_factor=4):
         tokens = index * LANES + lanes
         x = tl.load(row + tokens, mask=tokens < VOCAB, other=float("-inf"))
@@ -156,11 +163,13 @@ def _sample(
     if tl.abs(peak) == float("inf"):
         winner = tl.full([], _NO_TOKEN, tl.int32)
     elif temperature > 0:
-        top_k, min_p = tl.load(setting + 2), tl.load(setting + 5).to(tl.float32, bitcast=True)
+        top_k = tl.load(setting + 2)
+        min_p = tl.load(setting + 5).to(tl.float32, bitcast=True)
         widest = _bits(tl.where(min_p > 0, tl.abs(tl.log(tl.maximum(min_p, 1e-37))), float("inf")))
         if (top_k > 0) & (top_k < VOCAB):
             widest = tl.minimum(widest, _kth_of(_bits(tl.abs(peak - best) / temperature), top_k))
-            shortlists, lengths = scratch + tl.program_id(0).to(tl.int64) * VOCAB, tl.zeros([LANES], tl.int32)
+            shortlists = scratch + tl.program_id(0).to(tl.int64) * VOCAB
+            lengths = tl.zeros([LANES], tl.int32)
             for index in range(TILES):
                 tokens = index * LANES + lanes
                 kept = (_bits(_gaps(row, tokens, peak, temperature, VOCAB)) <= widest) & (tokens < VOCAB)
@@ -177,6 +186,7 @@ def _sample(
 
 def sample(logits: Tensor, settings: Tensor) -> Tensor:
     rows, vocab = logits.shape
-    out, scratch = logits.new_empty(rows, dtype=torch.int32), torch.empty_like(logits, dtype=torch.int32)
+    out = logits.new_empty(rows, dtype=torch.int32)
+    scratch = torch.empty_like(logits, dtype=torch.int32)
     _sample[(rows,)](out, logits, settings, scratch, vocab, min(4096, triton.next_power_of_2(vocab)), num_warps=16)
     return out
