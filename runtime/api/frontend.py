@@ -13,7 +13,7 @@ from runtime.api.engines import start_engine
 from runtime.api.intake import Intake
 from runtime.api.request import Request, Sample
 from runtime.engine.observer import Tap
-from runtime.engine.options import EngineOptions
+from runtime.engine.options import EngineOptions, means_mtp
 from runtime.engine.protocol import Engine, EngineStats
 from runtime.engine.sequence import Sequence, Speculation
 from runtime.engine.startup import config_for
@@ -189,7 +189,7 @@ class Frontend:
             raise ValueError("an emulated card has no weights to update")
         if self._engine is None and not self.is_asleep:
             raise EngineError(self._failure)
-        mtp = describe_mtp(self.config, self.options.load_format) if self.options.drafts_with_mtp else None
+        mtp = describe_mtp(self.config, self.options.load_format) if means_mtp(self.options.draft_model) else None
         self.renew(self._updates.stage(source, self.config, mtp))
 
     def sleep(self) -> None:

@@ -17,6 +17,11 @@ _OTHER_SPELLINGS = {"dtype": {"half": "float16", "float": "float32"}, "load_form
 _STORED_SCHEMES = ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "fp8")
 
 
+def means_mtp(draft_model: str | None) -> bool:
+    """Whether it is the checkpoint's own head. A folder of that name comes first, as it always has."""
+    return draft_model == "mtp" and not os.path.isdir("mtp")
+
+
 @dataclass(frozen=True)
 class EngineOptions:
     model: str = described(None, "a hub name, or a folder with config.json and safetensors")
@@ -182,10 +187,6 @@ class EngineOptions:
             self._needs("host_kv_gb", "dma_placement")
         if self.adapter and self.draft_model:
             raise ValueError("adapter cannot be combined with draft_model: each would draft the same positions")
-
-    @property
-    def drafts_with_mtp(self) -> bool:
-        return self.draft_model == "mtp" and not os.path.isdir("mtp")
 
     @property
     def pooled(self) -> bool:

@@ -64,9 +64,9 @@ class Copier:
         self._pending_bytes = 0  # of all the copies since there were none
         self._progressed = 0.0
         self._restarts = 0
-        self._gpu = (
-            -1 if device.type != "cuda" else torch.cuda.current_device() if device.index is None else device.index
-        )
+        self._gpu = -1  # for a CPU
+        if device.type == "cuda":
+            self._gpu = torch.cuda.current_device() if device.index is None else device.index
         geometry = layout.layers * 2 * layout.kv_heads, layout.block_size, layout.head_width * layout.dtype.itemsize
         if self.placement == "process":
             raw = self._start_process(geometry, num_blocks)

@@ -65,9 +65,8 @@ class Loader:
         self._draft = spec.draft if post.rank == 0 else None
         self._target_vocab_size = spec.draw_below or spec.model.vocab_size
         self._adapter = spec.adapter if self._stage == 0 else None
-        self._own_layers = self._own.cache_layers(
-            self._own.kinds[self._layers.start : self._layers.stop]
-        )  # of the cache
+        kinds = self._own.kinds[self._layers.start : self._layers.stop]
+        self._own_layers = self._own.cache_layers(kinds)  # of the cache
         extra_layers = bool(self._adapter) + feature_layers(self._own, self._draft)
         self._layout = self._own.kv_layout(spec.limits.block_size, self._own_layers + extra_layers)
         self._most_rows = spec.limits.max_num_batched_tokens + _MOST_SCRATCH_ROWS
@@ -98,8 +97,8 @@ class Loader:
         spec = self._spec
         size = self._weight_bytes()
         block_bytes = self._layout.block_bytes
-        part = "the draft " if spec.draw_below else f"rank {self._post.rank} of " if spec.ranks > 1 else ""
-        weights = {part + spec.model.name: size}
+        part = f"rank {self._post.rank} of " if spec.ranks > 1 else ""
+        weights = {("the draft " if spec.draw_below else part) + spec.model.name: size}
         neighbours = [*self._post.neighbours, *[size] * (self._links.sharers - 1)]
         if self._draft:
             weights[f"the draft {self._draft.name}"] = self._draft_bytes(self._draft)

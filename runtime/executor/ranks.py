@@ -49,7 +49,8 @@ class RankExecutor:
         self._torchrun_ranks, self._host_memories = torchrun_ranks, host_memories
         self._loaded_ranks: dict[int, Loaded] = {}
         self._answers: dict[tuple[type, int, int], dict[int, Ran | Moved]] = defaultdict(dict)  # then by rank
-        self._status = self._refilling = 0  # the ranks that have yet to answer
+        self._status = 0  # the number of the last status row that was read
+        self._refilling = 0  # the ranks that have yet to answer
         self._events: list[Event] = []  # not collected yet
         self.team = supervisor.add(self._start_under_torchrun if torchrun_ranks else self._start_here)
 
@@ -85,8 +86,10 @@ class RankExecutor:
         if self._is_lost:
             return
         data, members = encode(command), self.team.members
-        if isinstance(command, Draft | MasksFor):
-            members = members[:1] if isinstance(command, Draft) else members[-self.spec.shards :]
+        if isinstance(command, Draft):
+            members = members[:1]
+        elif isinstance(command, MasksFor):  # for the last stage, which samples
+            members = members[-self.spec.shards :]
         for member in members:
             member.send_encoded(data)
 
@@ -149,7 +152,8 @@ class RankExecutor:
                 events[:] = [*(each for each in events if isinstance(each, Lost)), record]
             elif isinstance(record, Loaded):
                 self._loaded_ranks[rank] = record
-                events += [self._loaded_ranks[0]] if len(self._loaded_ranks) == self.spec.ranks else []
+                if len(self._loaded_ranks) == self.spec.ranks:
+                    events.append(self._loaded_ranks[0])
             elif isinstance(record, Refilled):
                 self._refilling -= 1
             elif isinstance(record, Drafted):  # only one rank says

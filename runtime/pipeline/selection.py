@@ -53,7 +53,10 @@ class Selector:
             if len(self._recent) > self._WINDOW:
                 del self._ranked[bisect_left(self._ranked, self._recent.popleft())]
         dropped = int(self.drop * len(self._ranked))
-        self._least_kept = math.inf if self.drop == 1 else self._ranked[dropped] if dropped else -math.inf
+        if self.drop == 1:
+            self._least_kept = math.inf
+        else:
+            self._least_kept = self._ranked[dropped] if dropped else -math.inf
 
     def observe(self, confidence: float, right: bool, kept: bool, batch: int) -> None:
         """Dropped drafts are judged too, so every drop ratio stays measured."""

@@ -23,8 +23,10 @@ def split_layers(
     extra = [head * (stage == stages - 1) for stage in range(stages)]
     extra[0] += drafting * adapter_in_layers(config) + draft_bytes / config.layer_bytes
     counts = [first or 1] + [1] * (stages - 1)
+    growing = range(1 if first else 0, stages)
     for _ in range(config.layers - sum(counts)):
-        counts[min(range(bool(first), stages), key=lambda stage: round(counts[stage] + extra[stage], 1))] += 1
+        lightest = min(growing, key=lambda stage: round(counts[stage] + extra[stage], 1))
+        counts[lightest] += 1
     return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(stages)]
 
 

@@ -59,7 +59,10 @@ class _Tick(NamedTuple):
 
 
 def _split_name(stages: int, shards: int, kind: str = "PP", suffix: str = "") -> str:
-    return " × ".join([f"{kind} {stages}{suffix}"] * (stages > 1) + [f"TP {shards}"] * (shards > 1))
+    parts = [f"{kind} {stages}{suffix}"] if stages > 1 else []
+    if shards > 1:
+        parts.append(f"TP {shards}")
+    return " × ".join(parts)
 
 
 def _split_flags(stages: int, shards: int) -> list[str]:
@@ -99,7 +102,7 @@ class CostModel:
         profile = self._profile
         config = self._config
         name = tick_name(stages, shards, speculating)
-        few_layers = [f"scaled from {profile.timed_layers} of {config.layers} layers"] * bool(profile.timed_layers)
+        few_layers = [f"scaled from {profile.timed_layers} of {config.layers} layers"] if profile.timed_layers else []
         if points := profile.ticks.get(name):
             notes = few_layers if stages * shards == 1 else []
             context_seconds = profile.key_seconds.get(name, 0) * profile.context
@@ -143,9 +146,10 @@ class CostModel:
         decoding = workload.new_tokens / prediction.decode_rate
         prefilling = workload.prompt_tokens * profile.prefill_seconds / prefill_ranks
         device_limit = "compute" if self._step(2 * rows) > 1.5 * self._step(rows) else "reading the weights"
+        replica_flags = ["--data-parallel-size", str(replicas)] if replicas > 1 else []
         return replace(
             prediction,
-            flags=prediction.flags + ["--data-parallel-size", str(replicas)] * (replicas > 1),
+            flags=prediction.flags + replica_flags,
             replicas=replicas,
             decode_rate=busy * prediction.decode_rate,
             tokens_per_second=busy * workload.new_tokens / (decoding + prefilling),
@@ -239,7 +243,8 @@ class CostModel:
         flags += [f"--draft-workers={drafts}", f"--target-workers={targets}", f"--draft-max-num-seqs={draft_batch}"]
         tokens = requests * (self._workload.prompt_tokens + self._workload.new_tokens + RESERVED_AHEAD)
         host_bytes = tokens * sum(model.kv_layout(1).token_bytes for model in (draft, self._config))
-        flags += [f"--host-kv-gb={math.ceil(host_bytes / 2**30)}"] * (host_bytes > MOST_DEFAULT_HOST_BYTES / 2)
+        if host_bytes > MOST_DEFAULT_HOST_BYTES / 2:
+            flags.append(f"--host-kv-gb={math.ceil(host_bytes / 2**30)}")
         one = Prediction(
             " × ".join(filter(None, [f"pool {drafts}+{targets}", _split_name(1, shards)])),
             flags + _split_flags(1, shards),

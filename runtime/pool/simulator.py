@@ -131,7 +131,8 @@ class Simulation:
             decoding = sum(
                 item.end - max(item.start, item.request.sequence.prompt_len) for item in batch.items.values()
             )
-            seconds = depth * cost(size) if side == DRAFT else cost(decoding) * bool(decoding)
+            verifying = cost(decoding) if decoding else 0.0
+            seconds = depth * cost(size) if side == DRAFT else verifying
             batch.predicted_seconds = seconds
         start = self._occupy(batch.worker, now, seconds, batch)
         self.planner.started(batch, start)

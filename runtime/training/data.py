@@ -1,4 +1,4 @@
-"""Has the runtime answer prompts, and keeps on disk what the adapter learns from. Memory holds one shard."""
+"""Has the runtime answer prompts, and keeps on disk what the adapter learns from. Memory holds one file."""
 
 import itertools
 import os
@@ -24,7 +24,7 @@ from runtime.training.prompts import Material, PromptWriter
 
 TEACHER_TOKENS = 16  # of the full model's distribution, kept for each position
 _MOST_REFUSED = 1000
-_SHARD_ANSWERS, _SHARD_POSITIONS = 64, 2**16  # a shard ends at either
+_FILE_ANSWERS, _FILE_POSITIONS = 64, 2**16  # a file ends at either
 
 
 class Answer(NamedTuple):
@@ -40,11 +40,18 @@ def save_atomically(tensors: dict[str, Tensor], path: Path) -> None:
     os.replace(partial, path)
 
 
-def shards(folder: Path) -> list[Path]:
+def answer_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("answers-*.safetensors"))
 
 
-def read_shard(path: Path) -> list[Answer]:
+def _write_answers(answers: list[Answer], path: Path) -> None:
+    tensors = {}
+    for index, answer in enumerate(answers):
+        tensors |= {f"{index}.{name}": value for name, value in answer._asdict().items()}
+    save_atomically(tensors, path)
+
+
+def read_answers(path: Path) -> list[Answer]:
     tensors = load_file(path)
     return [
         Answer(*(tensors[f"{index}.{name}"] for name in Answer._fields))
@@ -64,9 +71,8 @@ class Recorder:
 
     def receive(self, work: abc.Sequence[Work], tapped: bytes) -> None:
         stream = torch.frombuffer(bytearray(tapped), dtype=self._config.dtype).view(-1, self._config.hidden_size)
-        for (sequence, _, chunk), rows in zip(
-            work, stream.split([len(each.chunk.tokens) for each in work]), strict=True
-        ):
+        rows_of_each = stream.split([len(item.chunk.tokens) for item in work])
+        for (sequence, _, chunk), rows in zip(work, rows_of_each, strict=True):
             if (recording := self.recordings.get(sequence)) is not None:
                 recording[chunk.start : chunk.end] = rows
 
@@ -104,12 +110,11 @@ class Collector:
             if self._refused_in_a_row == _MOST_REFUSED:
                 raise ValueError(f"{_MOST_REFUSED} training prompts in a row were refused: {error}") from error
             return
-        if not isinstance(work, Material):
-            self._refused_in_a_row = 0
         sequence = request.samples[0].sequence
         if isinstance(work, Material):
             self._materials[sequence] = work
         else:
+            self._refused_in_a_row = 0
             self._recorder.start(sequence)
         frontend.submit(request)
 
@@ -134,30 +139,23 @@ class Collector:
         )
 
     def collect(self, folder: Path, deadline: float, most_bytes: int, progress: Callable[[int], None]) -> None:
-        """Adds shards until the deadline. `progress` gets each shard's answer tokens once it is safe on disk."""
+        """Adds files until the deadline. `progress` gets each file's answer tokens once it is safe on disk."""
         frontend, answers = self._frontend, []
-        numbers = itertools.count(len(shards(folder)))
-        stored = sum(path.stat().st_size for path in shards(folder))
-        while frontend.busy or not (time.monotonic() > deadline or stored > most_bytes):
-            if time.monotonic() > deadline or stored > most_bytes:
-                for request in list(frontend.requests.values()):
-                    frontend.abort(request)
-            else:
+        numbers = itertools.count(len(answer_files(folder)))
+        stored = sum(path.stat().st_size for path in answer_files(folder))
+        while (is_collecting := time.monotonic() <= deadline and stored <= most_bytes) or frontend.busy:
+            if is_collecting:
                 for _ in range(min(8, frontend.concurrency - frontend.live_samples)):
                     self._submit_next()
+            else:
+                for request in list(frontend.requests.values()):
+                    frontend.abort(request)
             finished = (self._finished(request) for request in frontend.step() if not request.unfinished)
             answers += [answer for answer in finished if answer]
-            full = len(answers) >= _SHARD_ANSWERS or sum(len(each.hidden) for each in answers) >= _SHARD_POSITIONS
-            if full or (answers and not frontend.busy):
+            is_full = len(answers) >= _FILE_ANSWERS or sum(len(each.hidden) for each in answers) >= _FILE_POSITIONS
+            if is_full or (answers and not frontend.busy):
                 path = folder / f"answers-{next(numbers):06}.safetensors"
-                save_atomically(
-                    {
-                        f"{i}.{name}": value
-                        for i, answer in enumerate(answers)
-                        for name, value in answer._asdict().items()
-                    },
-                    path,
-                )
+                _write_answers(answers, path)
                 stored += path.stat().st_size
                 progress(sum(len(answer.top_tokens) for answer in answers))
                 answers = []

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.training.data import Answer, read_shard
+from runtime.training.data import Answer, read_answers
 from runtime.training.student import PIECE_ROWS, Student
 
 _LEARNING_RATE = 0.012  # as a share of each tensor's own scale
 _BATCH_TOKENS = {"cpu": 768, "cuda": 4096}
-_SHARDS_MIXED = 4
+_FILES_MIXED = 4
 
 
 def in_pieces(answers: Iterable[Answer]) -> Iterator[Answer]:
@@ -38,11 +38,11 @@ def in_batches(answers: Iterable[Answer], tokens: int) -> Iterator[list[Answer]]
 
 
 def shuffled(paths: list[Path], draw: random.Random) -> Iterator[Answer]:
-    """Epoch after epoch, with a few shards in memory at a time."""
+    """Epoch after epoch, with a few files in memory at a time."""
     while True:
         order = draw.sample(paths, len(paths))
-        for first in range(0, len(order), _SHARDS_MIXED):
-            answers = [answer for path in order[first : first + _SHARDS_MIXED] for answer in read_shard(path)]
+        for first in range(0, len(order), _FILES_MIXED):
+            answers = [answer for path in order[first : first + _FILES_MIXED] for answer in read_answers(path)]
             yield from draw.sample(answers, len(answers))
 
 

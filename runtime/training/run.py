@@ -37,7 +37,7 @@ from runtime.model.lora import open_weights
 from runtime.pipeline.adapter import CONFIG_FILE, WEIGHTS_FILE, AdapterConfig
 from runtime.pipeline.splitting import exit_layer_for, exit_layer_of_version_1
 from runtime.training import distil, lengths
-from runtime.training.data import Answer, Collector, Recorder, read_shard, save_atomically, shards
+from runtime.training.data import Answer, Collector, Recorder, answer_files, read_answers, save_atomically
 from runtime.training.prompts import PromptWriter
 from runtime.training.state import DEFAULT_MAX_TOKENS, TrainingState, write_atomically
 from runtime.training.student import Student, initial_weights
@@ -132,8 +132,8 @@ class TrainingRun:
                 self._collect(prompts)
             elif self._options.spans_torchrun:
                 torchrun.dismiss_the_uninvited()
-            paths = shards(self._work)
-            answers = sum(len(read_shard(path)) for path in paths[:2])
+            paths = answer_files(self._work)
+            answers = sum(len(read_answers(path)) for path in paths[:2])
             if answers < 3:
                 raise ValueError("too few answers were generated to train on; raise --minutes")
             student = Student(self._config, self._options.load_format, self._device)
@@ -171,7 +171,9 @@ class TrainingRun:
         tap = Tap(self.adapter.exit_layer, recorder.receive)
         with closing(Frontend(self._options, config=self._config, tap=tap)) as frontend:
             # However slow loading was, collecting gets some time.
-            deadline = max(self._at(_COLLECTED), time.monotonic() + (0 if shards(self._work) else 0.2 * self._budget))
+            deadline = max(
+                self._at(_COLLECTED), time.monotonic() + (0 if answer_files(self._work) else 0.2 * self._budget)
+            )
             most_bytes = min(64 * GB, shutil.disk_usage(self._work).free // 2)
             text = frontend.intake.tokenizer, frontend.intake.chat_template, self._config.vocab_size
             writer = PromptWriter(*text, not_yet_taken(), draw, self._state.chat_template_kwargs)
@@ -181,12 +183,12 @@ class TrainingRun:
     def _split(self, paths: list[Path]) -> tuple[Iterator[Answer], list[Answer], list[Answer]]:
         """Answers to train on, without end; to calibrate on; and to report on."""
         if len(paths) < 8:
-            answers = [answer for path in paths for answer in read_shard(path)]
+            answers = [answer for path in paths for answer in read_answers(path)]
             kept = [answer for index, answer in enumerate(answers) if index % 10 > 1]
             return itertools.cycle(self._draw.sample(kept, len(kept))), answers[0::10], answers[1::10]
-        # Not the first shards, where short answers come early, nor the last, which the deadline cut off.
+        # Not the first files, where short answers come early, nor the last, which the deadline cut off.
         held = paths[3:-2][:: max(1, len(paths) // 8)][: min(8, len(paths) // 8)]
-        answers = [answer for path in held for answer in read_shard(path)]
+        answers = [answer for path in held for answer in read_answers(path)]
         return distil.shuffled([path for path in paths if path not in held], self._draw), answers[0::2], answers[1::2]
 
     def _choose_layer(self, student: Student, answers: Iterator[Answer], scale: float) -> dict[str, Tensor]:

@@ -35,13 +35,15 @@ class Source:
         """Counts the shard's rows, and refuses a damaged file, or one in which no row has the prompt's columns."""
         if not self.is_rereadable:
             return None
-        rows, has_columns, found = 0, False, dict[str, None]()
+        rows = 0
+        has_columns = False
+        found: dict[str, None] = {}
         for record in self._records():
             rows += self._in_shard(record)
             has_columns = has_columns or self._columns.are_among(record.fields)
             if not has_columns and len(found) < _MOST_COLUMNS_NOTED:
                 found |= dict.fromkeys(record.fields)
-        if found and not self._columns.are_among(found) and not has_columns:
+        if found and not (has_columns or self._columns.are_among(found)):
             raise self._columns.missing_from(found)
         return rows
 

@@ -21,8 +21,9 @@ _SPEAKS_OF_OTHER_KEYS = {"additionalProperties", "patternProperties", "minProper
 def _values(value: Any) -> Iterator[Any]:
     """A JSON value, and all within it."""
     yield value
-    for member in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _values(member)
+    if isinstance(value, dict | list):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _values(member)
 
 
 def _parts_of(schema: Schema) -> int:
@@ -61,16 +62,16 @@ def _schemas(schema: Any) -> Iterator[Schema]:
         yield from _schemas([schema.get(key) for key in _BY_PLACE])
 
 
-def _combines(part: Schema) -> bool:
+def _combines(schema: Schema) -> bool:
     """Whether several schemas speak of one value. Narrowing one might then contradict another."""
-    has_own_keys = part.keys() & {"properties", "required", *_SPEAKS_OF_OTHER_KEYS}
-    return bool(part.keys() & _COMBINING or (has_own_keys and part.keys() & {"$ref", "anyOf"}))
+    has_own_keys = schema.keys() & {"properties", "required", *_SPEAKS_OF_OTHER_KEYS}
+    return bool(schema.keys() & _COMBINING or (has_own_keys and schema.keys() & {"$ref", "anyOf"}))
 
 
-def _lists_its_keys(part: Schema) -> bool:
-    properties = part.get("properties")
-    required = part.get("required", [])
-    if not (isinstance(properties, dict) and isinstance(required, list)) or part.keys() & _SPEAKS_OF_OTHER_KEYS:
+def _lists_its_keys(schema: Schema) -> bool:
+    properties = schema.get("properties")
+    required = schema.get("required", [])
+    if not (isinstance(properties, dict) and isinstance(required, list)) or schema.keys() & _SPEAKS_OF_OTHER_KEYS:
         return False
     return all(isinstance(name, str) and name in properties for name in required)
 
@@ -84,8 +85,8 @@ def enforced(text: str) -> Schema:
     check_parts(sum(map(_parts_of, objects)))
     for each in objects:
         _keep_numbers_exact(each)
-    parts = list(_schemas(schema))
-    if not any(map(_combines, parts)):
-        for part in filter(_lists_its_keys, parts):
-            part["additionalProperties"] = False
+    subschemas = list(_schemas(schema))
+    if not any(map(_combines, subschemas)):
+        for each in filter(_lists_its_keys, subschemas):
+            each["additionalProperties"] = False
     return {"x-guidance": _SPACING} | schema
