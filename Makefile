@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc -type f)
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-slow test-exhaustive lint
 
 install: .venv/installed
 
@@ -15,9 +15,17 @@ demo: install
 	$(BIN)/python -m runtime.generate --model HuggingFaceTB/SmolLM2-135M-Instruct --chat --temperature 0 \
 		--max-tokens 96 --prompt "Why is the sky blue?"
 
-# One thread a test process: there is a process for each core.
+# One thread a test process: there is a process for each core. tests/tiers.py divides the tests.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist loadgroup
+
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist loadgroup
+	$(PYTEST) -m "not slow and not exhaustive"
+
+test-slow: install
+	$(PYTEST) -m slow
+
+test-exhaustive: install
+	$(PYTEST) -m exhaustive
 
 lint: install
 	$(BIN)/ruff check .

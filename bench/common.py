@@ -104,6 +104,10 @@ def median_seconds(run: Callable[[], object], device: torch.device, repeats: int
     return statistics.median(watch.laps())
 
 
+def span(values: Sequence[float]) -> str:
+    return f"{min(values):.2f} to {max(values):.2f}"
+
+
 def memory_bandwidth(device: torch.device, tiny: bool) -> float:
     """Bytes a second, by torch's own kernels: on a GPU of a copy, and on a CPU of the faster of two ways to read."""
     source = torch.ones(2**8 if tiny else 2**18, 1024, device=device)
@@ -168,28 +172,6 @@ def report(arguments: argparse.Namespace, tables: dict[str, list[Row]]) -> None:
         print_table(title, rows)
     if arguments.json:
         arguments.json.write_text(json.dumps({"arguments": vars(arguments), **tables}, indent=1, default=str) + "\n")
-
-
-def plot(path: Path | None, panels: Sequence[tuple[str, list[Row], str, str, str]], log_x: bool = False) -> None:
-    """Each panel is (title, rows, x column, y column, the column that names a line)."""
-    if path is None:
-        return
-    from matplotlib.figure import Figure
-
-    columns = min(3, len(panels)) if len(panels) != 4 else 2
-    lines_of_panels = -(-len(panels) // columns)
-    figure = Figure(figsize=(4.8 * columns, 3.6 * lines_of_panels), layout="constrained")
-    for index, (title, rows, x, y, series) in enumerate(panels, 1):
-        axes = figure.add_subplot(lines_of_panels, columns, index, title=title, xlabel=x, ylabel=y)
-        for name in dict.fromkeys(row[series] for row in rows):
-            points = [(row[x], row[y]) for row in rows if row[series] == name and row.get(y) is not None]
-            axes.plot([point[0] for point in points], [point[1] for point in points], marker="o", label=str(name))
-        if log_x:
-            axes.set_xscale("log", base=2)
-        axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
-        axes.grid(alpha=0.3)
-        axes.legend(fontsize="small")
-    figure.savefig(path, dpi=80)
 
 
 def room_for(config: ModelConfig, requests: int, tokens: int) -> int:

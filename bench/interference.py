@@ -10,7 +10,8 @@ from functools import partial
 
 import torch
 
-from bench.common import Row, device_of, median_seconds, model_path, parse, parser_for, plot, report
+from bench.common import Row, device_of, median_seconds, model_path, parse, parser_for, report
+from bench.plots import Panel, plot
 from runtime.executor.copier import WINDOW_BYTES
 from runtime.executor.loading import load_runner
 from runtime.executor.stopwatch import Stopwatch
@@ -184,7 +185,11 @@ def main() -> None:
     by_model = {role: [row for row in slowdowns if row["model"] == role] for role in ("draft", "target")}
     plot(
         args.plot,
-        [(role, rows, "MiB", y, "copy") for y in ("slowdown %", "read-back ms") for role, rows in by_model.items()],
+        [
+            Panel(f"The {role} model's {y}", rows, "MiB", y, "copy")
+            for y in ("slowdown %", "read-back ms")
+            for role, rows in by_model.items()
+        ],
         log_x=True,
     )
 

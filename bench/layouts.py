@@ -4,8 +4,9 @@ import argparse
 from collections.abc import Iterator
 from contextlib import closing
 
-from bench.common import Row, exactly, model_path, parse, parser_for, plot, random_prompts, report
+from bench.common import Row, exactly, model_path, parse, parser_for, random_prompts, report
 from bench.pace import slowed, steady, with_tokenizer
+from bench.plots import Panel, plot
 from runtime.api.flags import Parser, add_flags, given
 from runtime.api.frontend import Frontend
 from runtime.engine.options import SCRIPTED, EngineOptions
@@ -86,7 +87,7 @@ def main() -> None:
     report(args, tables)
     plot(
         args.plot,
-        [(title, rows, "each request's tokens/s", "total tokens/s", "layout") for title, rows in tables.items()],
+        [Panel(title, rows, "each request's tokens/s", "total tokens/s", "layout") for title, rows in tables.items()],
     )
 
 

@@ -73,6 +73,16 @@ def llama_cpp_rates(
     return result["speed_pp"], result["speed_tg"]
 
 
+def llama_cpp_version(program: Path) -> str:
+    banner = subprocess.run([program, "--version"], capture_output=True, text=True, check=True).stderr
+    return banner.partition("version: ")[2].partition("\n")[0]
+
+
+def openvino_version(python: Path) -> str:
+    script = "import openvino_genai; print(openvino_genai.__version__)"
+    return subprocess.run([python, "-c", script], capture_output=True, text=True, check=True).stdout.strip()
+
+
 def openvino_seconds(
     python: Path, gguf: Path, properties: dict[str, Any], prompts: list[list[int]], new_tokens: int
 ) -> tuple[float, float]:

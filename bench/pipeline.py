@@ -19,7 +19,6 @@ from bench.common import (
     model_options,
     parse,
     parser_for,
-    plot,
     prompt_of,
     random_prompts,
     read_prompts,
@@ -27,6 +26,7 @@ from bench.common import (
     short_prompts,
 )
 from bench.pace import with_tokenizer
+from bench.plots import Panel, plot
 from runtime import SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.api.request import Request
@@ -240,17 +240,16 @@ def main() -> None:
             tables[section] = getattr(bench, section)()
     report(args, tables)
     panels = [
-        ("throughput", "batch", "tokens/s"),
-        ("throughput", "batch", "tokens a tick"),
-        ("throughput", "tokens/s", "predicted tokens/s"),
-        ("latency", "requests/s", "ms a token"),
-        ("steady", "batch", "tokens/s"),
-        ("arrivals", "requests/s", "ms a token"),
+        ("Steady decoding", "throughput", "batch", "tokens/s"),
+        ("What a tick gives", "throughput", "batch", "tokens a tick"),
+        ("Predicted against measured", "throughput", "tokens/s", "predicted tokens/s"),
+        ("Latency under arrivals", "latency", "requests/s", "ms a token"),
+        ("Steady decoding, whole engine", "steady", "batch", "tokens/s"),
+        ("Latency with little KV", "arrivals", "requests/s", "ms a token"),
     ]
+    label = ", emulated" if is_emulated(args) else ""
     if drawn := [
-        (f"{title}, emulated" if is_emulated(args) else title, tables[title], x, y, "mode")
-        for title, x, y in panels
-        if title in tables
+        Panel(title + label, tables[section], x, y, "mode") for title, section, x, y in panels if section in tables
     ]:
         plot(args.plot, drawn)
 

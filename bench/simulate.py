@@ -5,7 +5,8 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from bench.common import Row, parse, parser_for, plot, report
+from bench.common import Row, parse, parser_for, report
+from bench.plots import Panel, plot
 from runtime.pool.profile import PoolProfile
 from runtime.pool.simulator import Scenario, Simulation
 
@@ -75,7 +76,11 @@ def paper(args: argparse.Namespace, profile: PoolProfile) -> None:
                 }
             )
     report(args, {"Simulated: Tables 1 and 6, ideal copies": rates, "Simulated: figure 10, limited link": growth})
-    plot(args.plot, [("Simulated, limited link", growth, "new tokens", "rounds/s", "residency")], log_x=True)
+    plot(
+        args.plot,
+        [Panel("A simulated pool, as its KV grows", growth, "new tokens", "rounds/s", "residency")],
+        log_x=True,
+    )
 
 
 def main() -> None:
@@ -132,7 +137,8 @@ def main() -> None:
         rows += [simulate(profile, replace(base, requests=count)) for count in args.requests]
     report(args, {f"Simulated, acceptance scripted at {args.acceptance}. {profile.source}": rows})
     return plot(
-        args.plot, [(f"Simulated {y}", rows, "requests", y, "policy") for y in ("rounds/s", "utilisation", "service")]
+        args.plot,
+        [Panel(f"Simulated {y}", rows, "requests", y, "policy") for y in ("rounds/s", "utilisation", "service")],
     )
 
 

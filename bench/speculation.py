@@ -79,7 +79,9 @@ def arguments() -> argparse.Namespace:
         help=f"each a number or auto, after any of {_VARIANTS} and a colon",
     )
     parser.add_argument("--scripted-rate", type=float, help="script the acceptance; default with dummy weights: 0.7")
-    parser.add_argument("--assisted", action="store_true", help="run transformers' assisted generation at batch 1")
+    parser.add_argument(
+        "--assisted", action=argparse.BooleanOptionalAction, help="run transformers' assisted generation at batch 1"
+    )
     parser.add_argument("--llama-server", action="append", default=[], metavar="COMMAND", help="to run at batch 1")
     parser.add_argument("--busy-spell", action="store_true", help="run all again beside busy processes, and then again")
     parser.add_argument("--seconds", type=float, default=3, help="of each run on an emulated card")

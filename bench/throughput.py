@@ -1,4 +1,4 @@
-"""Prefill and decode tokens/s by batch size, beside other runtimes. Medians of alternating runs."""
+"""Prefill and decode tokens/s by batch size, beside other runtimes. Ratios are medians of alternating runs."""
 
 import argparse
 import json
@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -28,14 +29,15 @@ from bench.common import (
     model_path,
     parse,
     parser_for,
-    plot,
     prompt_of,
     random_block,
     random_prompts,
     report,
     room_for,
     short_prompts,
+    span,
 )
+from bench.plots import Panel, plot
 from runtime import LLM, SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.engine.options import EngineOptions
@@ -182,14 +184,16 @@ class Bench:
             prefill, decode = (statistics.median(column) for column in zip(*runs, strict=True))
             row = {"runtime": name, "batch": batch, "prefill tokens/s": prefill, "decode tokens/s": decode}
             if name == "outrider":
-                ours = (prefill, decode)
                 kv = batch * (prompt + new / 2) * config.kv_layout(1).token_bytes
                 step_bytes = config.layers * config.layer_bytes + config.head_bytes + kv
                 if batch == 1 or not config.experts:  # else the bytes depend on the routing
                     row["GB/s"] = decode / batch * step_bytes / 1e9
                     row["share of memory bandwidth"] = row["GB/s"] * 1e9 / statistics.median(bandwidths[batch])
             else:
-                row |= {"outrider's prefill ×": ours[0] / prefill, "outrider's decode ×": ours[1] / decode}
+                for column, phase in enumerate(("prefill", "decode")):
+                    pairs = zip(rates["outrider", batch], runs, strict=True)
+                    ratios = [ours[column] / theirs[column] for ours, theirs in pairs]
+                    row |= {f"outrider's {phase} ×": statistics.median(ratios), f"{phase} range": span(ratios)}
             rows.append(row)
         kv = largest * config.request_bytes(prompt + new)
         sizes = {"peak host GB": peak / 1e9, "weights GB": config.weight_bytes / 1e9, "KV in use GB": kv / 1e9}
@@ -225,6 +229,29 @@ class Bench:
         means = {name: statistics.harmonic_mean(pair[name] for pair in pairs) for name in pairs[0]}
         return {"draft": args.draft_model, "prompts": len(rows), "new tokens": new} | means
 
+    def long_prompt(self, tokens: int) -> Row:
+        """Its rate of prefill over a short prompt's, which is timed before and after it."""
+        short, ratios = self.args.prompt_tokens, []
+        with LLM(**self.options, kv_cache_tokens=room_for(self.config, 1, tokens + 32)) as llm:
+
+            def rate(length: int, prompts: int) -> float:
+                seconds = sum(outrider_seconds(llm, random_prompts(1, length), 1)[0] for _ in range(prompts))
+                return prompts * length / seconds
+
+            rate(short, 1)  # a warm-up
+            for _ in range(self.args.repeats):
+                before, long, after = rate(short, 4), rate(tokens, 1), rate(short, 4)
+                ratios.append(long / statistics.harmonic_mean([before, after]))
+        return {"tokens": tokens, f"rate over that of {short}": statistics.median(ratios), "range": span(ratios)}
+
+    def peer_versions(self) -> Row:
+        versions = {"transformers": version("transformers")}
+        if self.args.llama_cpp:
+            versions["llama.cpp"] = peers.llama_cpp_version(self.args.llama_cpp[0])
+        if self.args.openvino:
+            versions["OpenVINO GenAI"] = peers.openvino_version(self.args.openvino[0])
+        return versions
+
     def overhead(self) -> Row:
         batch, steps = max(self.args.batches), self.args.new_tokens
         params = SamplingParams(temperature=0.8, top_p=0.9, seed=0, max_tokens=steps + 5, ignore_eos=True)
@@ -246,6 +273,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--long", type=int, nargs=2, metavar=("BATCH", "CONTEXT"), help="also decode at this context")
+    parser.add_argument("--long-prompt", type=int, metavar="TOKENS", help="also prefill one prompt of this length")
     parser.add_argument("--draft-model", help="also decode one request at a time with this draft")
     parser.add_argument("--prompts", type=Path, help="for the draft: JSON Lines with messages")
     parser.add_argument("--draft-prompts", type=int, default=8, help="how many of them")
@@ -263,7 +291,7 @@ def arguments() -> argparse.Namespace:
         help="JSON objects; its best of these counts",
     )
     tiny = {"model": "tiny", "dtype": "float32", "batches": [1, 4], "prompt_tokens": 16, "new_tokens": 4, "repeats": 1}
-    return parse(parser, **tiny, long=[2, 64], draft_model="tiny")
+    return parse(parser, **tiny, long=[2, 64], long_prompt=64, draft_model="tiny")
 
 
 def main() -> None:
@@ -272,18 +300,24 @@ def main() -> None:
     rows, memory = bench.by_batch()
     tables = {
         "Ceilings": [ceilings(bench.device, bench.config.dtype, args.tiny)],
+        "Peers": [bench.peer_versions()],
         "Memory": [memory],
         f"{args.model} in {bench.config.precision}, {args.prompt_tokens} + {args.new_tokens} tokens": rows,
         "Outside the model, with top-p": [bench.overhead()],
     }
     if args.long:
         tables["Long context"] = [bench.long_context(*args.long)]
+    if args.long_prompt:
+        tables["A long prompt"] = [bench.long_prompt(args.long_prompt)]
     if args.draft_model:
         tables["With a draft"] = [bench.speculation()]
     report(args, tables)
     plot(
         args.plot,
-        [(phase, rows, "batch", f"{phase} tokens/s", "runtime") for phase in ("decode", "prefill")],
+        [
+            Panel(f"{Path(args.model).name}: {phase}", rows, "batch", f"{phase} tokens/s", "runtime")
+            for phase in ("decode", "prefill")
+        ],
         log_x=True,
     )
 

@@ -21,6 +21,7 @@ from runtime.model.weights import DummyWeights
 from runtime.paged_kv.cache import allocate_cache
 
 META = torch.device("meta")
+READING_KERNELS = ("_paged_attention", "_product", "_delta_rule")
 compiled = {}
 
 
@@ -54,11 +55,13 @@ def unguarded_copies(ptx):
 
 @functools.cache  # models share kernels
 def describe(kernel):
+    """Disassembling is slow, so the instructions are known only of the kernels that move the weights and the cache."""
+    parts = ["-res-usage", "-sass"] if kernel.name.endswith(READING_KERNELS) else ["-res-usage"]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
         dump = subprocess.run(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name],
+            [triton.knobs.nvidia.cuobjdump.path, *parts, file.name],
             capture_output=True,
             text=True,
             check=True,

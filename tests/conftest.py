@@ -16,9 +16,15 @@ from runtime import LLM
 from runtime.kernels import kernels_for, native
 from tests.interpreter import patch_once_a_launch
 from tests.support import CPU_BACKENDS, GPU, ROOT, edit_weights, mixed_workload, write_checkpoint
+from tests.tiers import tier_of
 
 if not torch.cuda.is_available():
     patch_once_a_launch()
+
+
+def pytest_itemcollected(item):
+    if tier := tier_of(item.nodeid):
+        item.add_marker(tier)
 
 
 @pytest.fixture(scope="session")

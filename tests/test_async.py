@@ -76,7 +76,7 @@ def test_200_streams_with_a_third_cancelled(tiny, llm):
         await until(lambda: not len(engine._thread))
         pool = engine._frontend.engine.scheduler.pool
         assert pool.num_free == pool.num_blocks
-        assert not engine._readers
+        assert not engine._listeners
         assert engine.stats()["generated_tokens"] < 133 * 20 + 67 * 200  # the cancelled ones did not run on
         return outcomes
 

@@ -18,7 +18,7 @@ import pytest
 
 from bench import c_interface
 from runtime import SamplingParams
-from runtime.api import embedding
+from runtime.api import c_bridge
 from tests.support import ROOT
 
 pytestmark = pytest.mark.xdist_group("installed")
@@ -156,7 +156,7 @@ def test_every_request_gets_the_engines_failure(host):
         fail.wait()
         raise RuntimeError("the device is gone")
 
-    embedding._engines[host.engine.value]._thread.frontend.engine.step = broken_step
+    c_bridge._engines[host.engine.value]._thread.frontend.engine.step = broken_step
     assert host.submit(1, ENDLESS) == host.submit(2, ENDLESS) == OK
     fail.set()
     for (event,) in map(host.events_of, (1, 2)):
@@ -167,7 +167,7 @@ def test_every_request_gets_the_engines_failure(host):
 
 
 def test_destroy_wakes_a_waiting_thread(host, monkeypatch):
-    changed, waiting = embedding._engines[host.engine.value]._changed, threading.Event()
+    changed, waiting = c_bridge._engines[host.engine.value]._changed, threading.Event()
     monkeypatch.setattr(changed, "wait", lambda timeout, wait=changed.wait: waiting.set() or wait(timeout))
     with ThreadPoolExecutor(1) as threads:
         waiter = threads.submit(host.take, 0, [])

@@ -12,7 +12,7 @@ from runtime.executor.emulated.card import path_of, read_card
 from runtime.executor.emulated.clock import Clock, EmulatedStopwatch
 from runtime.executor.emulated.roofline import Cost, Roofline
 from runtime.model.describe import load_config
-from runtime.planning.emulated import Stages
+from runtime.planning.emulated import EmulatedTicks
 from tests.support import ROOT, holdings, mixed_workload, run_python
 from tests.test_layouts import PP, TIGHT, TP, always_swap
 
@@ -76,13 +76,13 @@ def test_a_kernel_takes_the_longer_of_its_bytes_and_its_arithmetic():
     assert card.kernel_seconds(2.55e9, 1e9) == pytest.approx(1e-3 + 1.3e-6)
     assert card.kernel_seconds(1e6, 6e11) == pytest.approx(1e-3 + 1.3e-6, rel=1e-3)
     config = load_config(QWEN, load_format="dummy")
-    one_card = Stages(card, config)
+    one_card = EmulatedTicks(card, config)
     assert one_card.tick_seconds(1, 0) == pytest.approx(config.step_bytes / 2.55e12 + 36 * 7 * 1.3e-6, rel=0.01)
     reading_kv = one_card.tick_seconds(128, 2048) - one_card.tick_seconds(128, 0)
     assert reading_kv == pytest.approx(128 * 2048 * config.kv_layout(1).token_bytes / 2.55e12)
     prefill = Roofline(card, config, config.kinds, 1).forward(2048, *[np.full(64, 32)] * 2)
     assert 1 < prefill.seconds / (2048 * 36 * config.layer_bytes / 600e12) < 1.15
-    assert Stages(read_card("rtx4090"), config).tick_seconds(32, 100, query_len=5) == pytest.approx(0.0288)
+    assert EmulatedTicks(read_card("rtx4090"), config).tick_seconds(32, 100, query_len=5) == pytest.approx(0.0288)
 
 
 def test_launches_queue_and_only_a_read_back_waits(monkeypatch):
@@ -102,7 +102,7 @@ def test_launches_queue_and_only_a_read_back_waits(monkeypatch):
 def test_the_engine_charges_what_the_card_says():
     with LLM(QWEN, max_model_len=64, **H100) as llm:
         llm.generate({"prompt_token_ids": [1]}, SamplingParams(max_tokens=20))
-        step = Stages(read_card("h100"), llm._frontend.config).tick_seconds(1, 10)
+        step = EmulatedTicks(read_card("h100"), llm._frontend.config).tick_seconds(1, 10)
         assert llm._frontend.engine.stats.busy_s == pytest.approx(20 * step, rel=0.01)
         assert llm.stats()["elapsed_s"] >= 20 * step * 0.99
 

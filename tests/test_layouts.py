@@ -84,7 +84,7 @@ def test_replicas(tiny, tiny_draft, llm, layout):
     others = descendants()
     with closing(Frontend(EngineOptions(str(tiny), data_parallel_size=2, max_num_seqs=3, **options), trace)) as front:
         children = descendants() - others
-        requests = [front.prepare(*pair) for pair in zip(prompts, params, strict=True)]
+        requests = [front.intake.prepare(*pair) for pair in zip(prompts, params, strict=True)]
         for request in requests:
             front.submit(request)
         while front.busy:

@@ -157,8 +157,8 @@ def test_a_mirror_that_lists_no_commit(copy, monkeypatch):
         [],
     )
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda _: SimpleNamespace(siblings=files))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: fetched.append(name))
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda _, revision: SimpleNamespace(siblings=files))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, revision: fetched.append(name))
     assert locate("someone/model") == copy and fetched == ["config.json"]
 
 

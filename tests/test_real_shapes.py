@@ -93,8 +93,8 @@ def test_16_bit_logits_match_the_reference(embedding_on_host):
 
 
 def test_decoding_that_skips_a_block_of_keys_would_be_caught(monkeypatch):
-    def plan(batch, *arguments, plan=attention.plan):
-        return plan(replace(batch, kv_lens=batch.kv_lens - 16 * (batch.max_query_len == 1)), *arguments)
+    def pieces_of(batch, *arguments, usual=attention.pieces_of):
+        return usual(replace(batch, kv_lens=batch.kv_lens - 16 * (batch.max_query_len == 1)), *arguments)
 
-    monkeypatch.setattr(attention, "plan", plan)
+    monkeypatch.setattr(attention, "pieces_of", pieces_of)
     assert excess_error([[100 if ON_GPU else 20], [1]]) > 3

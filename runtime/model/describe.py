@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime.errors import warn_once
+from runtime.garbage import no_collection
 from runtime.model.checkpoint import Checkpoint
 from runtime.model.config import DTYPES, LayerKind, ModelConfig
 from runtime.model.families import FAMILIES, Names, expert_names
@@ -105,7 +106,8 @@ def _parse(model: str, raw: dict[str, Any], path: Path) -> tuple[Any, Any, Schem
         if "For" in name and not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise ValueError(f"{model} is a {name}, not a causal language model")
     try:
-        whole = transformers.CONFIG_MAPPING[model_type].from_dict(raw)
+        with no_collection():  # the first one imports a thousand modules
+            whole = transformers.CONFIG_MAPPING[model_type].from_dict(raw)
     except Exception as error:  # its validation raises several unrelated types
         raise ValueError(f"{path} is not valid: {' '.join(str(error).split())}") from error
     text = whole.get_text_config()

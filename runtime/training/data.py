@@ -45,7 +45,7 @@ def answer_files(folder: Path) -> list[Path]:
 
 
 def _write_answers(answers: list[Answer], path: Path) -> None:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for index, answer in enumerate(answers):
         tensors |= {f"{index}.{name}": value for name, value in answer._asdict().items()}
     save_atomically(tensors, path)

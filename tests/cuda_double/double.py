@@ -230,8 +230,11 @@ def _install_triton():
 
     def launch(kernel, *arguments, run=InterpretedFunction.run, **keywords):
         def operation():
+            tracer = sys.gettrace()
+            sys.settrace(None)  # the interpreter makes millions of calls
             with torch._C.DisableTorchFunction():
                 run(kernel, *arguments, **keywords)
+            sys.settrace(tracer)
 
         if any(each.device == CPU for each in arguments if isinstance(each, Tensor)):
             raise Objection(f"{kernel.fn.__name__} was given a tensor on the host")

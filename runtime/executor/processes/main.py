@@ -18,6 +18,7 @@ from runtime.executor.processes import watchdog
 from runtime.executor.processes.channel import Channel, PeerGone
 from runtime.executor.processes.control import Alive, Failed, Greeting, Logged, Stop
 from runtime.executor.processes.mailbox import Doorbell, Mailbox
+from runtime.garbage import no_collection
 
 _STOP_SECONDS = 60
 
@@ -83,7 +84,8 @@ def serve(channel: Channel) -> NoReturn:
     try:
         greeting: Greeting = channel.next()
         in_background(lambda: watchdog.watch(lambda: channel.send(Alive()), greeting.beat_seconds))
-        entry = pkgutil.resolve_name(greeting.entry)  # which also makes its messages known
+        with no_collection():  # which would take a quarter of the time of importing torch
+            entry = pkgutil.resolve_name(greeting.entry)  # this also makes its messages known
         argument = channel.next()
         entry(Mailbox(greeting.mailbox) if greeting.mailbox else _Drained(channel), argument)
     except Exception as error:

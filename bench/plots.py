@@ -1,0 +1,56 @@
+"""Draws a benchmark's rows. A mode has the same colour in every panel and every plot."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from bench.common import Row
+
+_COLOURS = {
+    "tab:blue": ("outrider", "one process", "plain replicas"),
+    "tab:orange": ("speculating replicas",),
+    "tab:green": ("TP",),
+    "tab:red": ("TP with a draft",),
+    "tab:purple": ("SP", "SP, in pairs"),
+    "tab:brown": ("pooled", "the best pool"),
+    "tab:pink": ("selective SP",),
+    "tab:olive": ("PP",),
+}
+_FOR_OTHERS = ("tab:gray", "tab:cyan", "black", "goldenrod", "navy", "darkgreen", "maroon", "teal")
+
+
+class Panel(NamedTuple):
+    title: str
+    rows: list[Row]
+    x: str  # these three are columns
+    y: str
+    line: str
+
+
+def _colours(panels: Sequence[Panel]) -> dict[str, str]:
+    colours = {mode: colour for colour, modes in _COLOURS.items() for mode in modes}
+    names = dict.fromkeys(str(row[panel.line]) for panel in panels for row in panel.rows)
+    others = [name for name in names if name not in colours]
+    return colours | {name: _FOR_OTHERS[index % len(_FOR_OTHERS)] for index, name in enumerate(others)}
+
+
+def plot(path: Path | None, panels: Sequence[Panel], log_x: bool = False) -> None:
+    if path is None:
+        return
+    from matplotlib.figure import Figure
+
+    across = 2 if len(panels) == 4 else min(3, len(panels))
+    down = -(-len(panels) // across)
+    figure = Figure(figsize=(4.8 * across, 3.6 * down), layout="constrained")
+    colours = _colours(panels)
+    for index, (title, rows, x, y, line) in enumerate(panels, 1):
+        axes = figure.add_subplot(down, across, index, title=title, xlabel=x, ylabel=y)
+        for name in dict.fromkeys(str(row[line]) for row in rows):
+            own = [row for row in rows if str(row[line]) == name and row.get(y) is not None]
+            axes.plot([row[x] for row in own], [row[y] for row in own], marker="o", label=name, color=colours[name])
+        if log_x:
+            axes.set_xscale("log", base=2)
+        axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize="small")
+    figure.savefig(path, dpi=80)
