@@ -104,7 +104,7 @@ def median_seconds(run: Callable[[], object], device: torch.device, repeats: int
     return statistics.median(watch.laps())
 
 
-def span(values: Sequence[float]) -> str:
+def range_of(values: Sequence[float]) -> str:
     return f"{min(values):.2f} to {max(values):.2f}"
 
 

@@ -1,6 +1,6 @@
 """Times OpenVINO GenAI for `bench.throughput`. It runs in OpenVINO's own environment, so it imports nothing of ours.
 
-Arguments: a GGUF file, then as JSON its properties, the prompts' token ids and the number of new tokens.
+Its arguments are a GGUF file and its properties, as JSON. Each input line has prompts and a number of new tokens.
 """
 
 import json
@@ -29,13 +29,16 @@ def seconds(pipeline: Any, prompts: list[list[int]], new_tokens: int) -> tuple[f
 
 
 def main() -> None:
-    properties, prompts, new_tokens = map(json.loads, sys.argv[2:])
     scheduler = genai.SchedulerConfig()
-    scheduler.max_num_batched_tokens = sum(map(len, prompts))
+    scheduler.max_num_batched_tokens = 16384
     scheduler.cache_size = 2
-    pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduler, "CPU", properties)
-    seconds(pipeline, prompts, 2)  # it compiles for each shape
-    print(json.dumps(seconds(pipeline, prompts, new_tokens)))
+    pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduler, "CPU", json.loads(sys.argv[2]))
+    warm_batches = set()
+    for prompts, new_tokens in map(json.loads, sys.stdin):
+        if len(prompts) not in warm_batches:  # it compiles for each shape
+            seconds(pipeline, prompts, 2)
+            warm_batches.add(len(prompts))
+        print("seconds", *seconds(pipeline, prompts, new_tokens), flush=True)
 
 
 if __name__ == "__main__":

@@ -83,16 +83,25 @@ def openvino_version(python: Path) -> str:
     return subprocess.run([python, "-c", script], capture_output=True, text=True, check=True).stdout.strip()
 
 
-def openvino_seconds(
-    python: Path, gguf: Path, properties: dict[str, Any], prompts: list[list[int]], new_tokens: int
-) -> tuple[float, float]:
-    """Seconds to the first token, and from there to the last, on as many threads as torch uses."""
-    settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads()} | properties, prompts, new_tokens
-    script = Path(__file__).with_name("openvino_peer.py")
-    command = [str(python), "-P", str(script), str(gguf), *map(json.dumps, settings)]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    prefill, decode = json.loads(lines[-1])
-    return prefill, decode
+class OpenVino:
+    """OpenVINO GenAI in a process of its own, on as many threads as torch uses. It sleeps between runs."""
+
+    def __init__(self, python: Path, gguf: Path, properties: dict[str, Any]) -> None:
+        properties = {"INFERENCE_NUM_THREADS": torch.get_num_threads()} | properties
+        script = Path(__file__).with_name("openvino_peer.py")
+        command = [str(python), "-P", str(script), str(gguf), json.dumps(properties)]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        atexit.register(self._process.kill)
+
+    def seconds(self, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:
+        """To the first token, and from there to the last."""
+        assert self._process.stdout
+        print(json.dumps([prompts, new_tokens]), file=self._process.stdin, flush=True)
+        for line in self._process.stdout:
+            if line.startswith("seconds "):  # the library prints too
+                _, prefill, decode = line.split()
+                return float(prefill), float(decode)
+        raise RuntimeError(f"OpenVINO GenAI ended with status {self._process.wait()}")
 
 
 class LlamaServer:

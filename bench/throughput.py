@@ -32,10 +32,10 @@ from bench.common import (
     prompt_of,
     random_block,
     random_prompts,
+    range_of,
     report,
     room_for,
     short_prompts,
-    span,
 )
 from bench.plots import Panel, plot
 from runtime import LLM, SamplingParams
@@ -113,6 +113,7 @@ class Bench:
             "quantization": args.quantization,
             "kv_cache_dtype": args.kv_cache_dtype,
         }
+        self._openvinos: list[peers.OpenVino] = []
         self.config = config_for(EngineOptions(**self.options))
 
     def llama_cpp(self, batch: int, prompt: int, new: int, prefill_once: bool = False) -> tuple[float, float]:
@@ -125,7 +126,11 @@ class Bench:
     def openvino(self, prompts: list[list[int]], new: int) -> tuple[float, float]:
         """Seconds of prefill and of decoding, each with whichever properties are faster for it."""
         python, gguf = self.args.openvino
-        times = [peers.openvino_seconds(python, gguf, each, prompts, new) for each in self.args.openvino_properties]
+        times = []
+        for index, properties in enumerate(self.args.openvino_properties):
+            if index == len(self._openvinos):  # only now, so that it does not load while another is timed
+                self._openvinos.append(peers.OpenVino(python, gguf, properties))
+            times.append(self._openvinos[index].seconds(prompts, new))
         return min(prefill for prefill, _ in times), min(decode for _, decode in times)
 
     def beside_llama_cpp(self, ours: float, theirs: Callable[[], tuple[float, float]]) -> Row:
@@ -193,7 +198,7 @@ class Bench:
                 for column, phase in enumerate(("prefill", "decode")):
                     pairs = zip(rates["outrider", batch], runs, strict=True)
                     ratios = [ours[column] / theirs[column] for ours, theirs in pairs]
-                    row |= {f"outrider's {phase} ×": statistics.median(ratios), f"{phase} range": span(ratios)}
+                    row |= {f"outrider's {phase} ×": statistics.median(ratios), f"{phase} range": range_of(ratios)}
             rows.append(row)
         kv = largest * config.request_bytes(prompt + new)
         sizes = {"peak host GB": peak / 1e9, "weights GB": config.weight_bytes / 1e9, "KV in use GB": kv / 1e9}
@@ -242,7 +247,7 @@ class Bench:
             for _ in range(self.args.repeats):
                 before, long, after = rate(short, 4), rate(tokens, 1), rate(short, 4)
                 ratios.append(long / statistics.harmonic_mean([before, after]))
-        return {"tokens": tokens, f"rate over that of {short}": statistics.median(ratios), "range": span(ratios)}
+        return {"tokens": tokens, f"rate over that of {short}": statistics.median(ratios), "range": range_of(ratios)}
 
     def peer_versions(self) -> Row:
         versions = {"transformers": version("transformers")}

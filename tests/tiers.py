@@ -3,10 +3,35 @@
 import re
 
 # `make test-slow`, and so CI. They start many processes, or compile. `make test` keeps a case of every mode.
-SLOW = [r"(bench|big_models|cuda_double|determinism|embed|emulated|fairness|machine|planning|recovery|releases|torchrun)\.py", r"families\.py::test_(modes_with_workers|norms_across_heads|other_back_ends.*triton)", r"gpu_path\.py::test_(.*without_spills|whole_engine)", r"hybrid\.py::test_(.*parallel_size|speculative_stages|shards)", r"jobs\.py::test_(killed|a_signal)", r"layouts\.py::test_(drafts_on|swapping_on|replicas|the_depth|verification|a_replica|a_conversation)", r"lora\.py::test_workers", r"migration\.py::test_the_native_queue", r"models\.py::test_smollm2", r"pipeline\.py::test_(the_tokens_of_plain_decoding(?!\[2-1-good)|training|any_layout)", r"pool\.py::test_(the_tokens_of_plain_decoding(?!.*max_num_batched_tokens)|a_worker|an_unguarded)", r"quantised\.py::test_(shards|an_adapter)", r"updates\.py::test_(every_mode(?!.*one.device)|a_worker|the_rl_example)", r".*16.lanes,.emulated"]
+SLOW = [
+    r"(bench|big_models|cuda_double|determinism|embed|emulated|fairness)\.py",
+    r"(machine|planning|recovery|releases|torchrun)\.py",
+    r"families\.py::test_(modes_with_workers|norms_across_heads|other_back_ends.*triton)",
+    r"gpu_path\.py::test_(.*without_spills|whole_engine)",
+    r"hybrid\.py::test_(.*parallel_size|speculative_stages|shards)",
+    r"jobs\.py::test_(killed|a_signal)",
+    r"layouts\.py::test_(drafts_on|swapping_on|replicas|the_depth|verification|a_replica|a_conversation)",
+    r"lora\.py::test_workers",
+    r"migration\.py::test_the_native_queue",
+    r"models\.py::test_smollm2",
+    r"pipeline\.py::test_(the_tokens_of_plain_decoding(?!\[2-1-good)|training|any_layout)",
+    r"pool\.py::test_(the_tokens_of_plain_decoding(?!.*max_num_batched_tokens)|a_worker|an_unguarded)",
+    r"quantised\.py::test_(shards|an_adapter)",
+    r"updates\.py::test_(every_mode(?!.*one.device)|a_worker|the_rl_example)",
+    r".*16.lanes,.emulated",
+]
 
 # `make test-exhaustive`, which CI has no time for. Each repeats a slow test on one more target, family or size.
-EXHAUSTIVE = [r"gpu_path\.py::test_every_family_compiles_without_spills\[8[09]", r"gpu_path\.py::test_every_launch_compiles_without_spills\[(80|90)", r"gpu_path\.py::test_quantised_launches_compile_without_spills\[(89|90)", r"families\.py::test_modes_with_workers\[(?!olmo.3|gemma.3|phi-3|qwen3.moe|qwen3.5.moe)", r"hybrid\.py::test_speculative_stages\[4-2", r"layouts\.py::test_drafts_on_shards_and_stages.*3.*ngram", r"pipeline\.py::test_the_tokens_of_plain_decoding\[([34]-1-None|4-1-useless)", r"pool\.py::test_the_tokens_of_plain_decoding.*'tensor_parallel_size':.4"]
+EXHAUSTIVE = [
+    r"gpu_path\.py::test_every_family_compiles_without_spills\[8[09]",
+    r"gpu_path\.py::test_every_launch_compiles_without_spills\[(80|90)",
+    r"gpu_path\.py::test_quantised_launches_compile_without_spills\[(89|90)",
+    r"families\.py::test_modes_with_workers\[(?!olmo.3|gemma.3|phi-3|qwen3.moe|qwen3.5.moe)",
+    r"hybrid\.py::test_speculative_stages\[4-2",
+    r"layouts\.py::test_drafts_on_shards_and_stages.*3.*ngram",
+    r"pipeline\.py::test_the_tokens_of_plain_decoding\[([34]-1-None|4-1-useless)",
+    r"pool\.py::test_the_tokens_of_plain_decoding.*'tensor_parallel_size':.4",
+]
 
 
 def tier_of(test_id):
