@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from runtime.executor.emulated.card import read_card
 from runtime.executor.memory import free_host_bytes
 from runtime.executor.processes.torchrun import world
+
+if TYPE_CHECKING:
+    from runtime.executor.emulated.card import Card
 
 _EMULATED = re.compile(r"emulated:(.+?)(#\d+)?")  # the number tells a machine's cards apart
 
@@ -59,17 +61,23 @@ class Site(NamedTuple):
     torchrun_ranks: Sequence[int] = ()  # if each of its ranks is one of torchrun's processes
 
 
+def _figures_of(card: str) -> "Card":
+    from runtime.executor.emulated.card import read_card  # a real device loads none of the emulation
+
+    return read_card(card)
+
+
 def card_bytes(name: str) -> int | None:
     """All of its memory, or None for a CPU."""
     if card := emulated_card(name):
-        return read_card(card).memory_bytes
+        return _figures_of(card).memory_bytes
     device = device_named(name)
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
 
 
 def _host_bytes(device: str) -> int:
     if card := emulated_card(device):
-        return read_card(card).host_bytes
+        return _figures_of(card).host_bytes
     return free_host_bytes()
 
 
