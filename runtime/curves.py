@@ -22,7 +22,9 @@ class CostCurve:
     def checked(cls, points: Iterable[Iterable[float]]) -> "CostCurve":
         """From a file that someone may have written by hand."""
         curve = cls(points)
-        if len(set(curve.sizes)) < len(curve.sizes) or not all(0 < value < float("inf") for value in curve.seconds):
+        are_distinct = len(set(curve.sizes)) == len(curve.sizes)
+        are_positive = all(0 < value < float("inf") for value in curve.seconds)
+        if not (are_distinct and are_positive):
             raise ValueError("a curve needs distinct sizes and positive values")
         return curve
 
@@ -40,7 +42,9 @@ class CostCurve:
             return self.seconds[0]
         upper, share = self._between(size)
         low, high = self.seconds[upper - 1], self.seconds[upper]
-        return high if share > 1 and high < low else low + share * (high - low)
+        if share > 1 and high < low:  # beyond the last point, a cost never falls
+            return high
+        return low + share * (high - low)
 
     def scale(self, factor: float) -> None:
         self.seconds = [value * factor for value in self.seconds]

@@ -63,7 +63,9 @@ def _check_paths(arguments: argparse.Namespace) -> None:
         "trace": arguments.trace,
         "schema": arguments.json_schema,
     }
-    files = {name: path for name, path in named.items() if path and (os.path.isfile(path) or not os.path.exists(path))}
+    given = {name: path for name, path in named.items() if path}
+    # A device or a pipe, such as /dev/null, may be named twice.
+    files = {name: path for name, path in given.items() if os.path.isfile(path) or not os.path.exists(path)}
     for (name, path), (other_name, other) in combinations(files.items(), 2):
         both_exist = os.path.exists(path) and os.path.exists(other)
         if os.path.samefile(path, other) if both_exist else os.path.realpath(path) == os.path.realpath(other):

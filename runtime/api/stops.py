@@ -20,7 +20,8 @@ class StopFinder:
         text, old = self.begun + new, len(self.begun)
         first = next((start for start in range(len(text)) if self._could_grow(text[start:])), len(text))
         self.begun = text[first:]
-        if not (armed and any(text.endswith(self._stops, 0, end) for end in range(old + 1, len(text) + 1))):
+        new_ends = range(old + 1, len(text) + 1)
+        if not (armed and any(text.endswith(self._stops, 0, end) for end in new_ends)):
             return None
         starts = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops)
         start, stop = min((start, stop) for start, stop in starts if start >= 0)

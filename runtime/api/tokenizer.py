@@ -85,7 +85,9 @@ class Tokenizer:
         tokens = 0
         for start in range(0, len(text), _PIECE_CHARACTERS):
             tokens += len(encode_with(self.backend, text[start : start + _PIECE_CHARACTERS])) - _TOKENS_ADDED_BY_A_CUT
-            if tokens >= self._context or (start > 8 * self._context and start > self._longest_token * self._context):
+            # The first test spares most prompts the search for the longest token.
+            is_past_any_count = start > 8 * self._context and start > self._longest_token * self._context
+            if tokens >= self._context or is_past_any_count:
                 return True
         return False
 

@@ -45,7 +45,8 @@ def measure_rows(executor: Executor, most_rows: int, draft: bool = False) -> Cos
     seconds: dict[int, float] = {}
     for rows in _TIMED_ROWS:
         seconds[rows] = _rehearse(executor, Rehearse(0, rows, draft))
-        if rows >= most_rows or (rows >= 16 and seconds[rows] > 1.6 * seconds[rows // 2]):
+        has_become_linear = rows >= 16 and seconds[rows] > 1.6 * seconds[rows // 2]
+        if rows >= most_rows or has_become_linear:
             break
     for _ in range(2 if sum(seconds.values()) < _QUICK_PASS_SECONDS else 1):
         for rows, best in seconds.items():

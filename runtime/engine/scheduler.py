@@ -250,7 +250,8 @@ class Scheduler:
 
     def _overtakes(self, sequence: Sequence, gap: int, gaps: dict[Sequence, int]) -> bool:
         """Whether it is far shorter than a prompt under way, and would get a share of this step."""
-        return 2 * gap <= max(gaps.values()) and sequence in share_budget(gaps | {sequence: gap}, self.max_tokens)
+        is_far_shorter = 2 * gap <= max(gaps.values())
+        return is_far_shorter and sequence in share_budget(gaps | {sequence: gap}, self.max_tokens)
 
     def _has_place(self, sequence: Sequence, gaps: dict[Sequence, int], most_draws: int | None) -> bool:
         if most_draws is None or self.waiting.makes_way_for(sequence):

@@ -134,4 +134,6 @@ class Links:
         place = f"gpu {torch.cuda.get_device_properties(device).uuid}" if on_gpu else f"cpu {socket.gethostname()}"
         places = self.exchange("place", place)
         self.sharers = places.count(place)
-        self.use_nccl = all(each.startswith("gpu") for each in places) and len(set(places)) == len(places)
+        are_gpus = all(each.startswith("gpu") for each in places)
+        are_distinct = len(set(places)) == len(places)
+        self.use_nccl = are_gpus and are_distinct

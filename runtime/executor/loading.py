@@ -155,7 +155,8 @@ class Loader:
 
     def _whole_table(self, target: Stage, name: str) -> Matrix:
         """The target's. The drafter has no shards, so beside a shard it needs a copy."""
-        if self._spec.shards == 1 and (own := target.embedding if name == TABLES[0] else target.head):
+        own = target.embedding if name == TABLES[0] else target.head
+        if own and self._spec.shards == 1:
             return own
         weights = open_weights(self._spec.model, self._spec.load_format, self._device)
         return load_table(Tensors(self._spec.model, weights), name, target.kernels)

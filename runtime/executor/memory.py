@@ -27,7 +27,8 @@ def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     for limit_file, usage_file, stat_file, idle_cache in _CGROUP_FILES:
         if (cgroup / limit_file).exists() and (limit := (cgroup / limit_file).read_text().strip()) != "max":
             stat = dict(line.split() for line in (cgroup / stat_file).read_text().splitlines())
-            free = min(free, int(limit) - int((cgroup / usage_file).read_text()) + int(stat[idle_cache]))
+            used = int((cgroup / usage_file).read_text()) - int(stat[idle_cache])
+            free = min(free, int(limit) - used)
     return free
 
 

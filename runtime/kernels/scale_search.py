@@ -65,7 +65,9 @@ class _Search:
         total = self._importance.sum(1, keepdim=True)
         steps = weighted(step)
         misses = weighted(miss)
-        slope = (total * weighted(step * miss) - steps * misses) / (total * weighted(step * step) - steps * steps)
+        covariance = total * weighted(step * miss) - steps * misses
+        variance = total * weighted(step * step) - steps * steps
+        slope = covariance / variance
         intercept = (misses - slope * steps) / total
         scale = self._stored_scale(grid.scale + slope)
         return weighted(miss * miss), _Grid(scale, self._stored_zero(grid.zero - intercept / scale))

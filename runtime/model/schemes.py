@@ -95,8 +95,9 @@ def _compressed_tensors(settings: Settings) -> Scheme:
     if settings.get("transform_config"):
         raise _Unsupported(f"{name} with transforms")
     formats, spans = [], []
-    for group in filter(lambda group: group.get("weights"), (settings.get("config_groups") or {}).values()):
-        weights = group["weights"]
+    for group in (settings.get("config_groups") or {}).values():
+        if not (weights := group.get("weights")):
+            continue
         if (layout := group.get("format") or settings["format"]) not in _COMPRESSED_FORMATS:
             raise _Unsupported(f"{name} in the {layout} format")
         if (strategy := weights.get("strategy") or "tensor") not in _COMPRESSED_STRATEGIES:

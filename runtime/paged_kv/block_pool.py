@@ -132,7 +132,8 @@ class BlockPool:
 
     def will_publish(self, table: BlockTable, its_hashes: Sequence[bytes], hashes: Sequence[bytes], have: int) -> bool:
         """Whether `table` is about to add to the `have` blocks that are cached of `hashes`."""
-        return table.computed < (have + 1) * self.block_size and its_hashes[have : have + 1] == hashes[have : have + 1]
+        is_unfinished = table.computed < (have + 1) * self.block_size
+        return is_unfinished and its_hashes[have : have + 1] == hashes[have : have + 1]
 
     def expect_branches(self, table: BlockTable, hashes: Sequence[bytes], positions: Iterable[int]) -> None:
         """Says where later sequences are likely to part from this one. KV can be shared up to any block."""

@@ -32,8 +32,10 @@ class Extent:
 
 def segments_of(extent: Extent, blocks: Sequence[int], start: int, end: int, block_size: int) -> list[Segment]:
     """The segments for positions [start, end) of a request whose cache blocks are `blocks`."""
-    if start < 0 or end > len(extent.blocks) * block_size or end > len(blocks) * block_size:
-        room = f"its extent holds {len(extent.blocks) * block_size} and its blocks {len(blocks) * block_size}"
+    host_room = len(extent.blocks) * block_size
+    cache_room = len(blocks) * block_size
+    if start < 0 or end > min(host_room, cache_room):
+        room = f"its extent holds {host_room} and its blocks {cache_room}"
         raise ValueError(f"cannot copy positions {start} to {end} of a request: {room}")
     segments = []
     while start < end:

@@ -87,7 +87,9 @@ class PipelineEngine:
         of_last = self._answers[last.run.ticket] if last.run else None
 
         def missing() -> bool:
-            return (of_first is not None and 0 not in of_first) or (of_last is not None and len(of_last) < stages)
+            lacks_drafts = of_first is not None and 0 not in of_first
+            lacks_draws = of_last is not None and len(of_last) < stages
+            return lacks_drafts or lacks_draws
 
         if not self._collect_while(missing):
             return None

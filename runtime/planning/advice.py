@@ -36,7 +36,9 @@ def _verdict(ranking: list[Prediction]) -> str:
     best, *others = ranking
     slowest = best.tokens_per_second * (1 - best.error)
     if rivals := [each for each in others if each.tokens_per_second * (1 + each.error) >= slowest]:
-        names = "; ".join(map(_name, [best, *rivals[:3]])) + f"; and {len(rivals) - 3} more" * (len(rivals) > 3)
+        names = "; ".join(map(_name, [best, *rivals[:3]]))
+        if len(rivals) > 3:
+            names += f"; and {len(rivals) - 3} more"
         return f"Too close to call, within the error: {names}. Time them on your own prompts. To run the first:"
     speculates = "--adapter" in best.flags or "--draft-model" in best.flags
     plainly = "" if speculates else "; no speculative mode that was considered is faster here"

@@ -94,7 +94,8 @@ class CostModel:
         """One message of hidden states: what a profiled TP took beyond its compute, or else an assumption."""
         for shards in range(2, self._profile.devices + 1):
             if points := self._profile.ticks.get(tick_name(1, shards)):
-                return max(0.0, CostCurve(points)(rows) - self._step(rows) / shards) / (2 * self._config.layers)
+                beyond_compute = CostCurve(points)(rows) - self._step(rows) / shards
+                return max(0.0, beyond_compute) / (2 * self._config.layers)
         latency, rate = _ASSUMED_LINKS["cpu" if self._profile.cpu_threads else "gpu"]
         return latency + rows * self._config.hidden_size * self._config.dtype.itemsize / rate
 
@@ -111,8 +112,10 @@ class CostModel:
         layers = [len(each) for each in split_layers(config, stages, speculating)]
         first = layers[0] + adapter_in_layers(config) * speculating
         slowest = max(first, layers[-1] + head, *layers) / (config.layers + head)
-        # Two ring all-reduces a layer, and a hand-over.
-        messages = 2 * max(layers) * 2 * (shards - 1) / shards + (stages > 1)
+        all_reduces = 2 * max(layers)
+        messages_in_a_ring = 2 * (shards - 1) / shards
+        hand_overs = int(stages > 1)
+        messages = all_reduces * messages_in_a_ring + hand_overs
         seconds = CostCurve(
             (rows, step * slowest / shards + messages * self._link_seconds(rows)) for rows, step in self._step.points
         )
@@ -177,7 +180,8 @@ class CostModel:
             rows, tokens = (count(batch, stages, accuracy, drop) for count in (rows_per_tick, tokens_per_tick))
             limit = "rejected drafts" if tokens < 0.75 * rows else None
             flags += ["--adapter", self._adapter[0], "--drop-ratio", f"{drop:g}"] if self._adapter else []
-        if shards > 1 and tick.seconds(rows) > 1.5 * self._step(rows) / (stages * shards):
+        compute_seconds = self._step(rows) / (stages * shards)
+        if shards > 1 and tick.seconds(rows) > 1.5 * compute_seconds:
             limit = "communication"
         rate = tokens / tick.seconds(rows)
         one = Prediction(name, flags, batch, rate, memory_limit or limit, tick.extrapolated, tick.spread)
@@ -188,7 +192,8 @@ class CostModel:
         if self._adapter is None or stages == 1:
             return
         folder, adapter = self._adapter
-        if (adapter.stages == stages or folder == SCRIPTED) and (measured := adapter.report.get("held out")):
+        fits = adapter.stages == stages or folder == SCRIPTED
+        if fits and (measured := adapter.report.get("held out")):
             yield self.split(replicas, stages, shards, 0.0, measured["accuracy"])
             kept = measured["accuracy after dropping the least confident"]
             selective = (self.split(replicas, stages, shards, int(drop[:-1]) / 100, kept[drop]) for drop in kept)

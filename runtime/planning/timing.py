@@ -44,11 +44,12 @@ def measure_decoding(frontend: Frontend, prompts: Sequence[Prompt], seconds: flo
         ).sum(0)
 
     before, started, steps = counts(), time.perf_counter(), 0
-    while not steps or (
-        (steps < least_steps or time.perf_counter() - started < seconds) and frontend.live_samples == len(requests)
-    ):
+    while True:
         frontend.step()
         steps += 1
+        is_enough = steps >= least_steps and time.perf_counter() - started >= seconds
+        if is_enough or frontend.live_samples != len(requests):
+            break
     elapsed = time.perf_counter() - started
     tokens, accepted, verified = (counts() - before).tolist()
     for request in requests:

@@ -64,7 +64,8 @@ class Pooled:
 
 
 def _awaits_verification(request: PoolRequest) -> bool:
-    return request.side == TARGET and (request.sequence.tail > 0 or bool(request.running and request.running.depth))
+    is_being_drafted = request.running is not None and request.running.depth > 0
+    return request.side == TARGET and (request.sequence.tail > 0 or is_being_drafted)
 
 
 class Paired:

@@ -151,8 +151,11 @@ class Simulation:
         if batch.worker.side == DRAFT:
             self.planner.drafted(batch, [Drafts([0] * item.depth, [acceptance] * item.depth) for item in items], now)
             return
-        draws = [Draws([int(self._draw.random() >= acceptance) for _ in range(item.chunk.sampled)]) for item in items]
-        self.planner.verified(batch, draws, now)
+        self.planner.verified(batch, [self._scripted_draws(item.chunk.sampled) for item in items], now)
+
+    def _scripted_draws(self, count: int) -> Draws:
+        """Every draft is token 0, so a draw of 1 rejects it."""
+        return Draws([int(self._draw.random() >= self._scenario.acceptance) for _ in range(count)])
 
     def _apply(self, event: Sequence | PoolBatch | Transfer, now: float) -> None:
         if isinstance(event, Sequence):

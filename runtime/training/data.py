@@ -152,7 +152,8 @@ class Collector:
                     frontend.abort(request)
             finished = (self._finished(request) for request in frontend.step() if not request.unfinished)
             answers += [answer for answer in finished if answer]
-            is_full = len(answers) >= _FILE_ANSWERS or sum(len(each.hidden) for each in answers) >= _FILE_POSITIONS
+            positions = sum(len(each.hidden) for each in answers)
+            is_full = len(answers) >= _FILE_ANSWERS or positions >= _FILE_POSITIONS
             if is_full or (answers and not frontend.busy):
                 path = folder / f"answers-{next(numbers):06}.safetensors"
                 _write_answers(answers, path)

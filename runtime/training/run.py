@@ -206,10 +206,11 @@ class TrainingRun:
             distiller = distil.Distiller(student, initial_weights(self._config, weights, layer), scale)
             end = time.monotonic() + seconds
             seen = [distiller.step(batch, 1.0) for batch in trial]
-            # The first candidate sets the trial's length.
-            while not losses and (not trial or (time.monotonic() < end and len(trial) < 64)):
+            is_growing = not losses  # the first candidate sets the trial's length
+            while is_growing:
                 trial.append(next(batches))
                 seen.append(distiller.step(trial[-1], 1.0))
+                is_growing = time.monotonic() < end and len(trial) < 64
             losses[layer] = sum(seen[len(seen) // 2 :])
             self._show("choosing a layer to start from")
         self._state.layer = min(losses, key=losses.__getitem__)

@@ -150,7 +150,11 @@ class JobFile(Stream):
             os.fsync(self._job_fd)
 
     def _drop_errors(self) -> None:
-        self._rewrite(line for line in _whole_lines(self._path) if line.strip() and identify(json.loads(line))[1] >= 0)
+        def succeeded(line: bytes) -> bool:
+            _, sample = identify(json.loads(line))
+            return sample >= 0
+
+        self._rewrite(line for line in _whole_lines(self._path) if line.strip() and succeeded(line))
 
     def put_in_order(self, ledger: Ledger) -> None:
         with self._path.open("rb") as file:

@@ -53,7 +53,8 @@ def _whole_numbers(value: Any) -> Any:
     """Data frames write 16 as 16.0 in a column that has gaps."""
     if isinstance(value, list):
         return [_whole_numbers(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
 
 
 def parse_record(

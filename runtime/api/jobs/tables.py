@@ -81,7 +81,8 @@ def read_delimited(lines: Iterable[str], usual_delimiter: str, columns: Columns)
 def _table_record(number: int, line: int, names: list[str], cells: list[str]) -> Record:
     """Too few or too many cells mean that some text was cut in two. Spreadsheets may add empty columns."""
     last_named = max(place for place, name in enumerate(names, 1) if name)
-    if len(cells) < last_named or any(cell.strip() for cell in cells[len(names) :]):
+    has_too_many = any(cell.strip() for cell in cells[len(names) :])
+    if len(cells) < last_named or has_too_many:
         advice = "text with the delimiter or a line break in it needs quotes"
         return Record(number, line, problem=f"the row has {len(cells)} cell(s), and the header {len(names)}; {advice}")
     fields = {}

@@ -31,7 +31,9 @@ def spec_for(
     runs = _runs_of(list(params.bad_words), tokenizer, vocab_size) if tokenizer and params.bad_words else []
     allowed = mask_of(params.allowed_token_ids, vocab_size) if params.allowed_token_ids else None
     if params.bad_words:
-        allowed = without(allowed or b"\xff" * mask_bytes(vocab_size), [run[0] for run in runs if len(run) == 1])
+        every_token = b"\xff" * mask_bytes(vocab_size)
+        one_token_words = [run[0] for run in runs if len(run) == 1]
+        allowed = without(allowed or every_token, one_token_words)
     endings = [token for token in eos_tokens if token < vocab_size]
     if grammar and not endings:
         raise ValueError("a constraint needs an end-of-sequence token, and this model names none")

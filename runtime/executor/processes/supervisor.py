@@ -73,7 +73,9 @@ class Team:
 
 def _close(teams: list[Team], owner: int) -> None:
     """Unless a team has failed, processes that torchrun started are told first, so that they exit with success."""
-    if os.getpid() == owner and any(team.spans_machines for team in teams) and all(team.members for team in teams):
+    spans_machines = any(team.spans_machines for team in teams)
+    has_failed = not all(team.members for team in teams)
+    if os.getpid() == owner and spans_machines and not has_failed:
         members = [member for team in teams for member in team.members]
         for member in members:
             member.send(Stop())
