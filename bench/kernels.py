@@ -56,7 +56,7 @@ class Bench:
     def seconds(self, run: Callable[[], object], calls: int = 10) -> float:
         """On a GPU, the calls replay as a graph, so that Python's share is not timed."""
         if not self.on_gpu:
-            return median_seconds(run, self.device)
+            return median_seconds(run, self.device, repeats=1 if self.on_triton else 7)  # the interpreter is slow
         return median_seconds(cuda_recorder(self.device)(lambda: [run() for _ in range(calls)]), self.device) / calls
 
     def paged(self, contexts: list[int], queries: int) -> tuple[torch.Tensor, list[torch.Tensor], Batch]:

@@ -62,26 +62,16 @@ def plain_results(tiny):
 @pytest.fixture(scope="session")
 def emulated(tmp_path_factory):
     """The AVX-512 kernels' source, tiles and pair products, on whatever CPU this is."""
-    path = tmp_path_factory.mktemp("emulated") / "_cpu.so"
-    includes = [f"-I{folder}" for folder in (ROOT / "csrc/cpu", pybind11.get_include(), sysconfig.get_path("include"))]
-    sources = [ROOT / "csrc/cpu/module.cpp", ROOT / "tests/native/isa_emulated.cpp"]
-    subprocess.run(
-        [
-            "g++",
-            "-std=c++17",
-            "-O0",
-            "-w",
-            "-fopenmp",
-            "-shared",
-            "-fPIC",
-            "-fvisibility=hidden",
-            *includes,
-            *sources,
-            "-o",
-            path,
-        ],
-        check=True,
-    )
+    is_shared = "PYTEST_XDIST_WORKER" in os.environ  # the test processes build it once between them
+    folder = tmp_path_factory.getbasetemp().parent if is_shared else tmp_path_factory.getbasetemp()
+    path = folder / "emulated_cpu.so"
+    if not path.exists():
+        own = tmp_path_factory.mktemp("emulated") / path.name
+        flags = ["-std=c++17", "-O0", "-w", "-fopenmp", "-shared", "-fPIC", "-fvisibility=hidden"]
+        includes = [f"-I{each}" for each in (ROOT / "csrc/cpu", pybind11.get_include(), sysconfig.get_path("include"))]
+        sources = [ROOT / "csrc/cpu/module.cpp", ROOT / "tests/native/isa_emulated.cpp"]
+        subprocess.run(["g++", *flags, *includes, *sources, "-o", own], check=True)
+        own.replace(path)
     spec = importlib.util.spec_from_file_location("emulated._cpu", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

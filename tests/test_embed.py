@@ -26,7 +26,7 @@ pytestmark = pytest.mark.xdist_group("installed")
 OK, INVALID, QUEUE_FULL, ENGINE_FAILED, UNAVAILABLE = range(5)
 ENDLESS = {"prompt": "a", "max_tokens": 500, "ignore_eos": True}
 CLEAN = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "OUTRIDER_PYTHON")}
-QUICK_BUILD = {"CFLAGS": "-O0 -g0", "CXXFLAGS": "-O0 -g0", "OUTRIDER_CUDA": "0"}
+QUICK_BUILD = dict.fromkeys(("CC", "CXX"), str(ROOT / "tests/native/unoptimised-g++")) | {"OUTRIDER_CUDA": "0"}
 
 
 class Host:

@@ -21,16 +21,23 @@ SLOW = [
     r".*16.lanes,.emulated",
 ]
 
-# `make test-exhaustive`, which CI has no time for. Each repeats a slow test on one more target, family or size.
+# `make test-exhaustive`, which CI has no time for. Each repeats a slow test on one more target, family,
+# layout or way to install.
 EXHAUSTIVE = [
+    r"bench\.py::test_the_other_benchmarks_run\[(layouts|pipeline --device)",
+    r"big_models\.py::test_it_is_trained_for",
+    r"embed\.py::test_an_install_from_git",
     r"gpu_path\.py::test_every_family_compiles_without_spills\[8[09]",
     r"gpu_path\.py::test_every_launch_compiles_without_spills\[(80|90)",
     r"gpu_path\.py::test_quantised_launches_compile_without_spills\[(89|90)",
-    r"families\.py::test_modes_with_workers\[(?!olmo.3|gemma.3|phi-3|qwen3.moe|qwen3.5.moe)",
+    r"families\.py::test_modes_with_workers\[(?!olmo.3-stages|gemma.3-pool|phi-3|qwen3.5.moe)",
     r"hybrid\.py::test_speculative_stages\[4-2",
-    r"layouts\.py::test_drafts_on_shards_and_stages.*3.*ngram",
-    r"pipeline\.py::test_the_tokens_of_plain_decoding\[([34]-1-None|4-1-useless)",
+    r"layouts\.py::test_drafts_on_shards_and_stages.*3",
+    r"pipeline\.py::test_the_tokens_of_plain_decoding\[([34]-1-None|4-1-useless|1-4|2-2-None|4-1-good)",
+    r"pipeline\.py::test_any_layout_collects_the_same_answers\[(3-1|2-2)",
     r"pool\.py::test_the_tokens_of_plain_decoding.*'tensor_parallel_size':.4",
+    r"recovery\.py::test_requests_go_on_with_the_same_tokens\[sharded",
+    r"torchrun\.py::test_a_job_on_two_replicas\[a process a replica",
 ]
 
 
