@@ -4,6 +4,12 @@ struct Grid {
   Floats scale, zero;  // the zero is in codes
 };
 
+// Not a std::pair: that template is compiled without this file's vector instructions.
+struct Fit {
+  Floats error;  // a grid's, weighted and squared
+  Grid fitted;   // the grid that fits its codes best
+};
+
 class GroupSearch {
  public:
   GroupSearch(const Quantise& op, const Floats* weights, const float* importance)
@@ -17,7 +23,7 @@ class GroupSearch {
       const Floats scale = stored_scale((high - low) / (top_ + overshoot));
       Grid grid = {scale, stored_zero(top_ / 2 - (high + low) / 2 / scale)};
       for (int refit = 0; refit <= op_.refits; ++refit) {
-        const auto [error, fitted] = judge(grid);
+        const auto [error, fitted] = fit(grid);
         const Ints better = error < least_error;
         best = {better ? grid.scale : best.scale, better ? grid.zero : best.zero};
         least_error = better ? error : least_error;
@@ -40,8 +46,7 @@ class GroupSearch {
     return rounded(min(max(zero / zero_unit_, Floats{}), splat(255))) * zero_unit_;
   }
 
-  // A grid's weighted squared error, and the grid that fits its codes best.
-  std::pair<Floats, Grid> judge(Grid grid) const {
+  Fit fit(Grid grid) const {
     const Floats inverse_scale = 1.f / grid.scale;
     Floats error = {}, steps = {}, squares = {}, misses = {}, products = {};
     float total = 0;

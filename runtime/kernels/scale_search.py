@@ -42,7 +42,7 @@ class _Search:
             scale = self._stored_scale((high - low) / (self._top + overshoot))
             grid = _Grid(scale, self._stored_zero(self._top / 2 - (high + low) / 2 / scale))
             for _ in range(1 + REFITS[self._format.bits]):
-                error, fitted = self._judge(grid)
+                error, fitted = self._fit(grid)
                 better = error < least_error
                 best = _Grid(grid.scale.where(better, best.scale), grid.zero.where(better, best.zero))
                 least_error, grid = error.where(better, least_error), fitted
@@ -54,7 +54,7 @@ class _Search:
     def _stored_zero(self, zero: Tensor) -> Tensor:
         return (zero / self._format.zero_unit).clamp(0, 255).round() * self._format.zero_unit
 
-    def _judge(self, grid: _Grid) -> tuple[Tensor, _Grid]:
+    def _fit(self, grid: _Grid) -> tuple[Tensor, _Grid]:
         """A grid's weighted squared error, and the grid that fits its codes best: miss ~ slope * step + intercept."""
 
         def weighted(values: Tensor) -> Tensor:
