@@ -52,5 +52,5 @@ def plot(path: Path | None, panels: Sequence[Panel], log_x: bool = False) -> Non
             axes.set_xscale("log", base=2)
         axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
         axes.grid(alpha=0.3)
-        axes.legend(fontsize="small")
+        axes.legend(title=line, fontsize="small")
     figure.savefig(path, dpi=80)
