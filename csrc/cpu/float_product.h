@@ -22,6 +22,7 @@ struct Tile {
   int64_t panel_stride;
   const char* prefetch;  // advances by prefetch_step for each pair of inputs
   int64_t prefetch_step;
+  Cache cache;
   int64_t row, column;
 };
 
@@ -51,11 +52,12 @@ void multiply_tile(const Linear& op, const Tile<T>& tile) {
   const float* x = tile.x;
   const T* weights = tile.weights;
   const char* prefetch = tile.prefetch;
+  const Cache cache = tile.cache;
   const int64_t x_stride = tile.x_stride, panel_stride = tile.panel_stride;
   for (const T* end = weights + panel_stride; weights != end; weights += 2 * kPanel) {
     UNROLL for (int panel = 0; panel < kPanels; ++panel) {
       UNROLL for (size_t line = 0; line < 2 * kPanel * sizeof(T); line += 64) {
-        fetch_ahead(prefetch + panel * panel_stride * sizeof(T) + line);
+        fetch_ahead(prefetch + panel * panel_stride * sizeof(T) + line, cache);
       }
     }
     prefetch += tile.prefetch_step;
@@ -128,7 +130,8 @@ INLINE void multiply_strip(const Linear& op, const FloatRows<T>& x, int64_t firs
     // One tile fetches just ahead of itself; several each fetch a share of the next strip.
     const char* prefetch = tiles == 1 ? reinterpret_cast<const char*>(strip) + kPrefetchBytes / ceil_div(width, kPanel)
                                       : reinterpret_cast<const char*>(next + panel_stride * t / tiles);
+    const Cache cache = tiles == 1 ? cache_for_just_ahead() : Cache::kSecond;
     kByHeight[bottom - top - 1](op, {x.data + (first + top) * x.stride, x.stride, strip, panel_stride,
-                                     prefetch, ceil_div(pair_bytes, tiles), first + top, column});
+                                     prefetch, ceil_div(pair_bytes, tiles), cache, first + top, column});
   }
 }

@@ -115,6 +115,7 @@ struct IntegerTile {
   int64_t panel_bytes, groups, spans_a_group;
   const uint8_t* prefetch;  // advances by prefetch_step for each line of a panel
   int64_t prefetch_step;
+  Cache cache;
 };
 
 // Each row's dot products over one span. Advances `x`, `codes` and `prefetch` past it.
@@ -123,11 +124,12 @@ INLINE void dot_span(Ints (&dots)[kRows][kVectors], const IntegerTile& tile, con
                      const uint8_t*& prefetch) {
   constexpr int kPanels = ceil_div(kVectors * LANES, kPanel), kQuadsALine = 8 / kBits;
   const int64_t x_stride = tile.x_stride, panel_bytes = tile.panel_bytes;
+  const Cache cache = kRows == 1 ? tile.cache : Cache::kSecond;
   UNROLL for (int r = 0; r < kRows; ++r) {
     UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] = Ints{};
   }
   for (const int8_t* end = x + tile.span; x != end; codes += kLineBytes, prefetch += tile.prefetch_step) {
-    UNROLL for (int panel = 0; panel < kPanels; ++panel) fetch_ahead(prefetch + panel * panel_bytes);
+    UNROLL for (int panel = 0; panel < kPanels; ++panel) fetch_ahead(prefetch + panel * panel_bytes, cache);
     UNROLL for (int quad = 0; quad < kQuadsALine; ++quad, x += 4) {
       auto weights_of = [&](int v) __attribute__((always_inline)) {
         const Words bytes = read<Words>(codes + v * LANES / kPanel * panel_bytes + v * LANES % kPanel * 4);
@@ -210,12 +212,15 @@ INLINE void multiply_strip(const Linear& op, const IntegerRows<T>& x, int64_t fi
   const uint8_t* zeros = weights.zeros + first_scale;
   const uint8_t* next = codes + ceil_div(width, kPanel) * panel_bytes;
   const auto by_height = weights.bits == 4 ? kIntegerTiles<4> : kIntegerTiles<8>;
+  const Cache cache = rows == 1 ? cache_for_just_ahead() : Cache::kSecond;
   for (int t = 0; t < tiles; ++t) {
     const int top = rows * t / tiles, height = rows * (t + 1) / tiles - top;
     alignas(64) float sums[kTileRows * kWidestStrip];
-    // Each tile fetches a share of the next strip.
+    // Into the second-level cache, each tile fetches a share of the next strip.
+    const uint8_t* prefetch = cache == Cache::kSecond ? next + panel_bytes * t / tiles
+                                                      : codes + kPrefetchBytes / ceil_div(width, kPanel);
     by_height[height - 1]({x.data + (first + top) * x.stride, x.stride, x.span, codes, scales, zeros, panel_bytes, groups,
-                           weights.group / x.span, next + panel_bytes * t / tiles, ceil_div(kLineBytes, tiles)},
+                           weights.group / x.span, prefetch, ceil_div(kLineBytes, tiles), cache},
                           sums);
     for (int r = 0; r < height; ++r) finish_row<T>(op, sums + r * kWidestStrip, first + top + r, column, width);
   }

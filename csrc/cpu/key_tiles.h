@@ -36,7 +36,7 @@ class Fetcher {
   INLINE void step() {
     if (fetched_ >= heads_) return;
     const char* head = keys_[fetched_ / 2] + fetched_ % 2 * to_value_;
-    for (int64_t line = 0; line < head_bytes_; line += 64) fetch_ahead(head + line);
+    for (int64_t line = 0; line < head_bytes_; line += 64) fetch_ahead(head + line, Cache::kSecond);
     ++fetched_;
   }
 

@@ -6,8 +6,21 @@ constexpr int kBlockRows = 16 * kTileRows;  // rows that share one pass over the
 constexpr int kPrefetchBytes = 4096;        // shared by a strip's panels
 constexpr int kWidestStrip = 4 * kPanel;
 
-// Into the second-level cache. A strip does not fit the first, whose few miss buffers would also limit the rate.
-INLINE void fetch_ahead(const void* weights) { __builtin_prefetch(weights, 0, 2); }
+enum class Cache { kFirst, kSecond };
+
+// A whole strip fits only the second-level cache. Weights that are fetched just ahead of their use fit the first
+// too, which is faster on AMD's Zen 5. On other makers' cores, its few miss buffers can limit the rate.
+INLINE Cache cache_for_just_ahead() {
+#ifdef __x86_64__
+  if (__builtin_cpu_is("amd")) return Cache::kFirst;
+#endif
+  return Cache::kSecond;
+}
+
+INLINE void fetch_ahead(const void* weights, Cache into) {
+  if (into == Cache::kFirst) __builtin_prefetch(weights, 0, 3);
+  else __builtin_prefetch(weights, 0, 2);
+}
 
 // Each expert's matrix is padded to whole strips.
 constexpr int64_t panels_of(int64_t outputs) { return round_up(outputs, kWidestStrip) / kPanel; }
