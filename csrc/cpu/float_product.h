@@ -128,7 +128,7 @@ INLINE void multiply_strip(const Linear& op, const FloatRows<T>& x, int64_t firs
   for (int t = 0; t < tiles; ++t) {
     const int top = rows * t / tiles, bottom = rows * (t + 1) / tiles;
     // One tile fetches just ahead of itself; several each fetch a share of the next strip.
-    const char* prefetch = tiles == 1 ? reinterpret_cast<const char*>(strip) + kPrefetchBytes / ceil_div(width, kPanel)
+    const char* prefetch = tiles == 1 ? reinterpret_cast<const char*>(strip) + bytes_just_ahead(width)
                                       : reinterpret_cast<const char*>(next + panel_stride * t / tiles);
     const Cache cache = tiles == 1 ? cache_for_just_ahead() : Cache::kSecond;
     kByHeight[bottom - top - 1](op, {x.data + (first + top) * x.stride, x.stride, strip, panel_stride,

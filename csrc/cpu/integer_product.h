@@ -124,7 +124,7 @@ INLINE void dot_span(Ints (&dots)[kRows][kVectors], const IntegerTile& tile, con
                      const uint8_t*& prefetch) {
   constexpr int kPanels = ceil_div(kVectors * LANES, kPanel), kQuadsALine = 8 / kBits;
   const int64_t x_stride = tile.x_stride, panel_bytes = tile.panel_bytes;
-  const Cache cache = kRows == 1 ? tile.cache : Cache::kSecond;
+  const Cache cache = kRows == 1 ? tile.cache : Cache::kSecond;  // a constant keeps taller tiles free of the branch
   UNROLL for (int r = 0; r < kRows; ++r) {
     UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] = Ints{};
   }
@@ -217,8 +217,7 @@ INLINE void multiply_strip(const Linear& op, const IntegerRows<T>& x, int64_t fi
     const int top = rows * t / tiles, height = rows * (t + 1) / tiles - top;
     alignas(64) float sums[kTileRows * kWidestStrip];
     // Into the second-level cache, each tile fetches a share of the next strip.
-    const uint8_t* prefetch = cache == Cache::kSecond ? next + panel_bytes * t / tiles
-                                                      : codes + kPrefetchBytes / ceil_div(width, kPanel);
+    const uint8_t* prefetch = cache == Cache::kSecond ? next + panel_bytes * t / tiles : codes + bytes_just_ahead(width);
     by_height[height - 1]({x.data + (first + top) * x.stride, x.stride, x.span, codes, scales, zeros, panel_bytes, groups,
                            weights.group / x.span, prefetch, ceil_div(kLineBytes, tiles), cache},
                           sums);

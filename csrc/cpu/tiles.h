@@ -6,6 +6,8 @@ constexpr int kBlockRows = 16 * kTileRows;  // rows that share one pass over the
 constexpr int kPrefetchBytes = 4096;        // shared by a strip's panels
 constexpr int kWidestStrip = 4 * kPanel;
 
+constexpr int64_t bytes_just_ahead(int strip_width) { return kPrefetchBytes / ceil_div(strip_width, kPanel); }
+
 enum class Cache { kFirst, kSecond };
 
 // A whole strip fits only the second-level cache. Weights that are fetched just ahead of their use fit the first
