@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping
 
 from runtime.api.dialect import Reasoning, ReplyForm
-from runtime.api.structured.depth import check_parts, on_a_deep_stack, parts_in
+from runtime.api.structured.answers import answer_grammar, quoted
+from runtime.api.structured.depth import on_a_deep_stack
 from runtime.api.structured.schemas import enforced
 from runtime.api.tools.toolbox import Json, Toolbox
 from runtime.engine.constraints import briefly
@@ -18,29 +19,6 @@ from runtime.engine.params import (
 )
 
 _ANY_TEXT = "/(?s:.*)/"  # of ordinary tokens: never a special one
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _answer(wanted: StructuredOutputsParams) -> Json:
-    """One of llguidance's grammars."""
-    from llguidance import regex_to_lark
-    from llguidance.gbnf_to_lark import any_to_lark
-
-    if wanted.choice:
-        return {"lark_grammar": "start: " + " | ".join(map(_quoted, wanted.choice))}
-    if wanted.regex is not None:
-        check_parts(parts_in(wanted.regex))
-        return {"lark_grammar": f"start: /{regex_to_lark(wanted.regex)}/" if wanted.regex else 'start: ""'}
-    if wanted.grammar is not None:
-        check_parts(parts_in(wanted.grammar))
-        try:
-            return {"lark_grammar": any_to_lark(wanted.grammar)}
-        except Exception as error:  # the converter raises nothing more specific
-            raise ValueError(f"the grammar is neither Lark nor GBNF: {briefly(str(error))}") from None
-    return {"json_schema": enforced(str(wanted.json or '{"type": "object"}'))}
 
 
 def _arguments(function: Json) -> Json:
@@ -69,13 +47,13 @@ class _Writer:
         specials = "|".join(re.escape(special) for special in self._special_ids if special in text)
         pieces = filter(None, re.split(f"({specials})", text) if specials else [text])
         return " ".join(
-            f"<[{self._special_ids[each]}]>" if each in self._special_ids else _quoted(each) for each in pieces
+            f"<[{self._special_ids[each]}]>" if each in self._special_ids else quoted(each) for each in pieces
         )
 
     def text_up_to(self, marker: str) -> str:
         if marker in self._special_ids:
             return f"{_ANY_TEXT} {self.literal(marker)}"
-        return self.rule(f"{_ANY_TEXT} {_quoted(marker)}", "[lazy]")
+        return self.rule(f"{_ANY_TEXT} {quoted(marker)}", "[lazy]")
 
     def whole(self, start: str) -> str:
         outer = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
@@ -109,12 +87,12 @@ def grammar_for(
     toolbox = form.toolbox
     frame = form.syntax.frame
     if not (toolbox and frame and (wanted or toolbox.holds_calls)):
-        return writer.whole(f"{_reasoning(writer, form)} {writer.inner(_answer(wanted))}") if wanted else None
+        return writer.whole(f"{_reasoning(writer, form)} {writer.inner(answer_grammar(wanted))}") if wanted else None
     calls = _calls_after_the_marker(writer, form, toolbox)
     if toolbox.required:
         reply = f"{writer.literal(frame.marker)} {calls}"
     elif wanted:
-        reply = f"{writer.literal(frame.marker)} {calls} | {writer.inner(_answer(wanted))}"
+        reply = f"{writer.literal(frame.marker)} {calls} | {writer.inner(answer_grammar(wanted))}"
     else:
         reply = f"{writer.text_up_to(frame.marker)} {calls} | {_ANY_TEXT}"
     return writer.whole(f"{_reasoning(writer, form)} ({reply})")
