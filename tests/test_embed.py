@@ -95,6 +95,16 @@ def test_events_add_up_to_what_python_gets(host, llm):
     assert json.loads(stats.value)["requests"] == 1
 
 
+def test_cache_salt_parts_the_cache(host):
+    cached, stats = [], ctypes.c_char_p()
+    for number, salt in enumerate(("ann", "bob", "ann"), 1):
+        assert host.submit(number, {"max_tokens": 1, "cache_salt": salt}, list(range(20))) == OK
+        host.events_of(number)
+        assert host.library.outrider_stats(host.engine, ctypes.byref(stats)) == OK
+        cached.append(json.loads(stats.value)["cached_prompt_tokens"])
+    assert cached == [0, 0, 16]
+
+
 def test_a_constraint_and_a_call(host):
     assert host.submit(1, {"prompt": "a", "structured_outputs": {"choice": ["yes", "no"]}}) == OK
     assert "".join(event.text for event in host.events_of(1)) in ("yes", "no")

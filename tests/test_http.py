@@ -186,6 +186,18 @@ def test_fields_that_ask_for_nothing_are_accepted(server):
     assert server.fetch("/v1/chat/completions", {"messages": HELLO, "max_tokens": 1} | nothing)[0] == 200
 
 
+@pytest.mark.parametrize(
+    ("path", "prompt"),
+    [("completions", {"prompt": ["Salted. " * 9]}), ("chat/completions", {"messages": HELLO * 9})],
+)
+def test_cache_salt_parts_the_cache(server, path, prompt):
+    def hits(salt):
+        reply = json.loads(server.fetch(f"/v1/{path}", {**prompt, "max_tokens": 1, "cache_salt": salt})[1])
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+    assert [hits(salt) for salt in ("ann", "bob", "ann")] == [False, False, True]
+
+
 def test_refusals_are_logged(tiny):
     with serving(tiny) as server:
         server.fetch("/v1/completions", {"prompt": "a", "top_p": 2})

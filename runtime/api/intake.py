@@ -15,10 +15,21 @@ from runtime.engine.constraints import Constraint
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import CHAT_FLAGS, PROMPT_FIELDS, PROMPT_KINDS, SamplingParams, as_list, check_integer, shown
 from runtime.model.config import ModelConfig
+from runtime.paged_kv.block_pool import salt_hash
 
 # Text, token ids, or a mapping with one of prompt, prompt_token_ids, and messages (with the other PROMPT_FIELDS).
 Prompt = str | list[int] | Mapping[str, Any]
 _NEEDS_TOKENIZER = {"stop": "stop strings", "bad_words": "bad_words", "structured_outputs": "structured outputs"}
+
+
+def _salt_of(prompt: Prompt) -> bytes:
+    """An empty salt is refused: it is more likely an unset variable than a wish to share the cache."""
+    cache_salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+    if cache_salt is None:
+        return b""
+    if not isinstance(cache_salt, str) or not cache_salt:
+        raise ValueError("cache_salt must be text that is not empty")  # the value is a secret, and errors are logged
+    return salt_hash(cache_salt)
 
 
 class Intake:
@@ -60,13 +71,14 @@ class Intake:
         params = params.clone()
         if request_id is not None and not isinstance(request_id, str):
             raise ValueError(f"request_id must be a string, not {shown(request_id)}")
+        salt = _salt_of(prompt)
         tokenised = self.tokenise(prompt, params.structured_outputs is not None, template)
         self._check_for_this_model(params)
         request_id = f"request-{next(self._numbers)}" if request_id is None else request_id
         max_len = self._max_len(len(tokenised.tokens), params.max_tokens)
         tokenised = tokenised._replace(tokens=self.checked_tokens(tokenised.tokens))
         constraint = self._constraint(params, tokenised)
-        return Request(
+        request = Request(
             request_id,
             tokenised,
             params,
@@ -79,6 +91,9 @@ class Intake:
             constraint,
             None if self._options.seed is None else hash64(self._options.seed, next(self._unseeded)),
         )
+        for sample in request.samples:
+            sample.sequence.salt = salt
+        return request
 
     def _check_for_this_model(self, params: SamplingParams) -> None:
         vocab = self._config.vocab_size

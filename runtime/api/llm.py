@@ -117,6 +117,7 @@ class LLM:
         tool_choice: str | dict[str, Any] | None = None,
         parallel_tool_calls: bool | None = None,
         separate_reasoning: bool | None = None,
+        cache_salt: str | None = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         use_tqdm: ShowsProgress = None,
@@ -136,6 +137,7 @@ class LLM:
             "tool_choice": tool_choice,
             "parallel_tool_calls": parallel_tool_calls,
             "separate_reasoning": separate_reasoning,
+            "cache_salt": cache_salt,
         }
         prompts = [{"messages": each, **settings} for each in (messages if several else [messages])]
         return self._run(prompts, sampling_params, use_tqdm, template)

@@ -1,7 +1,7 @@
 """Names that vLLM's scripts import beside `LLM` and `SamplingParams`."""
 
 import argparse
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from runtime.api.flags import add_flags
 from runtime.engine.options import EngineOptions
@@ -9,10 +9,12 @@ from runtime.engine.options import EngineOptions
 
 class TextPrompt(TypedDict):
     prompt: str
+    cache_salt: NotRequired[str]
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
+    cache_salt: NotRequired[str]
 
 
 class EngineArgs:

@@ -20,7 +20,7 @@ PROMPT_KINDS = ("prompt", "messages", "prompt_token_ids")
 CHAT_FLAGS = ("continue_final_message", "add_generation_prompt")
 TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 CHAT_FIELDS = ("chat_template_kwargs", *CHAT_FLAGS, *TOOL_FIELDS, "separate_reasoning")
-PROMPT_FIELDS = (*PROMPT_KINDS, *CHAT_FIELDS)
+PROMPT_FIELDS = (*PROMPT_KINDS, *CHAT_FIELDS, "cache_salt")
 
 
 def described(default: Any, help: str, hashed: bool = True, **more: Any) -> Any:

@@ -32,7 +32,8 @@ class Take(NamedTuple):
     prompt_scores: list[TokenScore]
     speculation: Speculation
     constraint: ConstraintSpec | None
-    preamble: int = 0
+    preamble: int
+    salt: bytes
 
     @classmethod
     def of(cls, number: int, sequence: Sequence) -> "Take":
@@ -49,6 +50,7 @@ class Take(NamedTuple):
             sequence.speculation,
             sequence.constraint.spec if sequence.constraint else None,
             sequence.preamble,
+            sequence.salt,
         )
 
     def sequence(self, constraint: Constraint | None) -> Sequence:
@@ -56,6 +58,7 @@ class Take(NamedTuple):
         sequence.prompt_len, sequence.caller = self.prompt_len, self.caller
         sequence.prompt_scores, sequence.speculation = self.prompt_scores, self.speculation
         sequence.constraint, sequence.preamble = constraint, self.preamble
+        sequence.salt = self.salt
         return sequence
 
 

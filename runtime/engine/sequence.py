@@ -45,6 +45,7 @@ class Sequence:
         self.max_len, self.rule, self.penalised = max_len, rule, rule.penalised
         self.preamble = 0  # its first tokens that other requests are likely to have too, such as a system prompt's
         self.caller: Hashable = None  # seats are shared fairly among callers
+        self.salt = b""  # the hash of its cache_salt. Only sequences with the same salt share cached blocks
         self.eos_tokens, self.stop_tokens = eos_tokens, stop_tokens
         self._endings = frozenset((*eos_tokens, *stop_tokens)) if stop_tokens else eos_tokens
         self.scores: list[TokenScore] = []
@@ -79,9 +80,9 @@ class Sequence:
         return len(self.prompt_scores) + 1
 
     def hashes(self, block_size: int) -> list[bytes]:
-        """The names of the blocks that committed tokens fill."""
+        """The names of the blocks that committed tokens fill. Every prefix cache, and the router, goes by these."""
         for start in range(len(self._hashes) * block_size, self.committed - block_size + 1, block_size):
-            previous = self._hashes[-1] if self._hashes else b""
+            previous = self._hashes[-1] if self._hashes else self.salt
             self._hashes.append(chain_hash(previous, self.tokens[start : start + block_size]))
         return self._hashes
 

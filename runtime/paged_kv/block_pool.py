@@ -18,6 +18,14 @@ def chain_hash(previous: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
 
 
+def salt_hash(cache_salt: str) -> bytes:
+    """What a salted sequence's chain of hashes begins with.
+
+    It is not `chain_hash`'s function, so no salt can be chosen to equal the name of another sequence's block.
+    """
+    return hashlib.blake2b(cache_salt.encode(errors="surrogatepass"), digest_size=32).digest()
+
+
 @dataclass(slots=True)
 class BlockTable:
     """One sequence's share of one cache. Work raises `computed`; rollback lowers it."""

@@ -104,6 +104,8 @@ def parse_call(url: Any, body: Any, separate_reasoning: bool = True) -> Call:
         _read_chat_logprobs(call, left)
     else:
         _read_completion(call, left)
+    if (cache_salt := left.pop("cache_salt", None)) is not None:
+        call.prompts = [prompt | {"cache_salt": cache_salt} for prompt in call.prompts]
     _read_streaming(call, left)
     if left.get("add_special_tokens") is (not call.chat):  # a chat template writes its own
         del left["add_special_tokens"]
