@@ -8,6 +8,12 @@ NO_TOKEN = -1  # what is drawn from logits that hold NaN or +inf, or nothing abo
 DEAD_END = "the constraints cannot be followed"  # begins the cause of a running request's failure that is its own doing
 
 
+class ContextLengthError(ValueError):
+    """A request needs more positions than the model's context, or the whole cache, has."""
+
+    code = "context_length_exceeded"  # OpenAI's, at which clients shorten the history and try again
+
+
 class EngineError(RuntimeError):
     """The engine has failed or is closed, and cannot go on."""
 

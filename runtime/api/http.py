@@ -29,7 +29,7 @@ from runtime.api.openai.replies import Reply, error_body
 from runtime.api.openai.tokenizing import detokenize, tokenize
 from runtime.api.outputs import RequestOutput, failure_of
 from runtime.engine.params import SamplingParams, shown
-from runtime.errors import DEAD_END, EngineError
+from runtime.errors import DEAD_END, ContextLengthError, EngineError
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +50,8 @@ def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
         return error.status, error_body(str(error), kind, error.code)
     if isinstance(error, web.HTTPException):
         return error.status, error_body(error.text or error.reason)
+    if isinstance(error, ContextLengthError):
+        return 400, error_body(str(error), code=error.code)
     if isinstance(error, ValueError):
         return 400, error_body(str(error))
     if isinstance(error, EngineError):

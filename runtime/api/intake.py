@@ -14,6 +14,7 @@ from runtime.api.tools.toolbox import toolbox_of
 from runtime.engine.constraints import Constraint
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import CHAT_FLAGS, PROMPT_FIELDS, PROMPT_KINDS, SamplingParams, as_list, check_integer, shown
+from runtime.errors import ContextLengthError
 from runtime.model.config import ModelConfig
 from runtime.paged_kv.block_pool import salt_hash
 
@@ -158,13 +159,13 @@ class Intake:
         if not prompt_len:
             raise ValueError("the prompt is empty")
         if prompt_len + (max_tokens != 0) > context:
-            raise ValueError(
+            raise ContextLengthError(
                 f"the prompt has {prompt_len} tokens, and the context of {context} must also hold the output"
             )
         wanted = min(context, longest if max_tokens is None else prompt_len + max_tokens)
         wanted = max(wanted, prompt_len + 1)  # one is drawn even if none is wanted
         if wanted > longest:
-            raise ValueError(
+            raise ContextLengthError(
                 f"the request needs KV for {wanted - 1} tokens and the whole cache holds {self.capacity}; "
                 "lower max_tokens, or raise kv_cache_tokens (and in a pool, host_kv_gb)"
             )
