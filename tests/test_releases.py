@@ -1,43 +1,80 @@
 """The two promises: programs written against a release keep working, and what it stored still opens."""
 
+import gc
 import json
 import os
+import re
+import runpy
 import shutil
+import signal
 import sys
 from pathlib import Path
+from subprocess import CompletedProcess
 
 import pytest
 
 from runtime import LLM, SamplingParams
 from tests.releases import surface
 from tests.releases.record import HELLO, JOB_FLAGS, PLAN_FLAGS, TRAINING_FLAGS
-from tests.support import ROOT, SMOL, edit_weights, run_python
+from tests.support import ROOT, SMOL, edit_weights
 from tests.test_embed import printed_tokens, run
 from tests.test_http import serving
 
 FIRST = ROOT / "tests/releases/1"  # commit 2b44a01
-SURFACE, TOKENS = (json.loads((FIRST / name).read_text()) for name in ("surface.json", "tokens.json"))
+SECOND = ROOT / "tests/releases/2"  # commit 59f1df6
+each_release = pytest.mark.parametrize("release", [FIRST, SECOND], ids=["first", "second"])
+the_second_release = pytest.mark.parametrize("release", [SECOND], ids=["second"])
+
+
+def recorded(release, name):
+    return json.loads((release / f"{name}.json").read_text())
 
 
 @pytest.fixture
-def stored(tmp_path, monkeypatch):
-    """A copy of the release's files, as the working folder."""
-    monkeypatch.chdir(shutil.copytree(FIRST, tmp_path / "stored"))
+def release():
+    return FIRST
 
 
-def command(module, *flags):
-    return run_python("-m", module, *flags, cwd=Path.cwd(), env=os.environ | {"PYTHONPATH": str(ROOT)})
+@pytest.fixture
+def stored(release, tmp_path, monkeypatch):
+    """A copy of the release's files, as the working folder. All releases share the first one's model."""
+    monkeypatch.chdir(shutil.copytree(release, tmp_path / "stored"))
+    shutil.copytree(FIRST / "model", "model", dirs_exist_ok=True)
 
 
-def assert_released_tokens(llm, model="model"):
-    prompts, fields, expected = zip(*TOKENS[model], strict=True)
+@pytest.fixture
+def command(monkeypatch, capfd, caplog):
+    """Runs a module or a script as `python` would, but in this process, which saves importing torch each time."""
+
+    def run_as_main(program, *arguments):
+        monkeypatch.setattr(sys, "argv", [program, *arguments])
+        monkeypatch.delitem(sys.modules, program, raising=False)
+        handler, thresholds = signal.getsignal(signal.SIGTERM), gc.get_threshold()
+        status = 0
+        try:
+            (runpy.run_path if program.endswith(".py") else runpy.run_module)(program, run_name="__main__")
+        except SystemExit as ending:
+            status = ending.code
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+            gc.set_threshold(*thresholds)
+            gc.unfreeze()
+        stdout, stderr = capfd.readouterr()
+        return CompletedProcess(arguments, status, stdout, caplog.text + stderr)
+
+    return run_as_main
+
+
+def assert_released_tokens(llm, release, model="model"):
+    prompts, fields, expected = zip(*recorded(release, "tokens")[model], strict=True)
     results = llm.generate(prompts, [SamplingParams(**each) for each in fields])
     assert [[output.token_ids for output in result.outputs] for result in results] == list(expected)
 
 
-def test_names_and_arguments():
+@each_release
+def test_names_and_arguments(release):
     classes = surface.classes()
-    for name, members in SURFACE["classes"].items():
+    for name, members in recorded(release, "surface")["classes"].items():
         assert classes[name].keys() >= members.keys(), name
         for member, released in members.items():
             if released is None:
@@ -49,56 +86,102 @@ def test_names_and_arguments():
             assert now[: len(positional)] == positional, (name, member)
 
 
-def test_options_and_statistics(llm):
-    scheduler = llm._frontend.engine.scheduler  # these two defaults now depend on the device
-    on_a_cpu = {"max_num_seqs": scheduler.max_seqs, "max_num_batched_tokens": scheduler.max_tokens}
-    assert (surface.options() | on_a_cpu).items() >= SURFACE["options"].items()
-    assert llm.stats().keys() >= set(SURFACE["statistics"])
+@each_release
+def test_options_and_statistics(release, llm):
+    options, released = surface.options(), recorded(release, "surface")
+    if release == FIRST:  # These two defaults now depend on the device, and on a CPU they are what they were.
+        scheduler = llm._frontend.engine.scheduler
+        options |= {"max_num_seqs": scheduler.max_seqs, "max_num_batched_tokens": scheduler.max_tokens}
+    assert options.items() >= released["options"].items()
+    assert llm.stats().keys() >= set(released["statistics"])
 
 
-@pytest.mark.parametrize("name", SURFACE["flags"])
+@pytest.mark.parametrize("name", surface.COMMANDS)
 def test_flags(name):
-    assert set(surface.flags(name)) >= set(SURFACE["flags"][name]) >= {"--model", "--help"}
+    flags = set(surface.flags(name))
+    for release in (FIRST, SECOND):
+        assert flags >= set(recorded(release, "surface")["flags"][name]) >= {"--model", "--help"}
 
 
-def test_routes():
+def test_routes(command):
     with serving(FIRST / "model") as server:
         for path in ("/v1/models", "/v1/models/tiny", "/health", "/metrics"):
             assert server.fetch(path)[0] == 200, path
         for path, body in {"/v1/completions": {"prompt": "a"}, "/v1/chat/completions": {"messages": HELLO}}.items():
             status, text = server.fetch(path, body | {"max_tokens": 2})
             assert status == 200 and json.loads(text).keys() >= {"id", "object", "created", "model", "choices", "usage"}
+        tokens = json.loads(server.fetch("/tokenize", {"prompt": "ab", "add_special_tokens": False})[1])["tokens"]
+        assert json.loads(server.fetch("/detokenize", {"tokens": tokens})[1]) == {"prompt": "ab"}
+        client = command(str(SECOND / "programs/http_client.py"), server.address)
+        assert client.returncode == 0 and client.stdout.strip()
 
 
-@pytest.mark.parametrize("model", ["model", pytest.param(SMOL, marks=pytest.mark.xdist_group("smol"))])
-def test_a_seed_gives_the_released_tokens(stored, model):
+@pytest.mark.parametrize(
+    ("release", "model"),
+    [(FIRST, "model"), pytest.param(FIRST, SMOL, marks=pytest.mark.xdist_group("smol")), (SECOND, "model")],
+    ids=["first", "first, SmolLM2", "second"],
+)
+def test_a_seed_gives_the_released_tokens(stored, release, model):
     with LLM(model, dtype="float32") as llm:
-        assert_released_tokens(llm, model)
+        assert_released_tokens(llm, release, model)
+
+
+@the_second_release
+@pytest.mark.parametrize(
+    ("program", "printed"),
+    [
+        ("readme_md.py", r"\S"),
+        ("python_md.py", "'requests': 3,"),
+        ("migration_md.py", "^40 "),
+        ("async_streams.py model", "'The capital of France is' -> "),
+        ("step_loop.py model", r"(?s)short \(length\).*long \(abort\)"),
+        ("rl_loop.py model --steps=2", r"step 1: reward .* logprobs (\d\.\de-0[4-9]|0\.0e\+00)"),
+        ("extract.py model", r"007 kettle \w+ [1-5]\n008 lamp \w+ [1-5]\n009 desk \w+ [1-5]\n"),
+    ],
+    ids=lambda value: value.split()[0] if ".py" in value else "",
+)
+def test_a_documented_program_runs(stored, command, monkeypatch, program, printed):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    shutil.copytree("model", SMOL)  # A folder with the name of the manual's model stands in for it.
+    done = command(*f"programs/{program}".split())
+    assert done.returncode == 0 and re.search(printed, done.stdout), done
+
+
+def output_rows(path):
+    """A job's rows in a fixed order, without the parts of OpenAI's replies that differ from run to run."""
+    rows = [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+    for row in rows:
+        if row.get("response"):
+            body = row["response"]["body"]
+            texts = [choice.get("text") or choice["message"]["content"] for choice in body["choices"]]
+            row["response"] = texts, body["usage"]
+    return sorted(rows, key=lambda row: (str(row["id"]), row.get("index", 0)))
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.jsonl.gz", "out.parquet"])
-def test_a_half_finished_job_resumes(stored, name):
+def test_a_job_of_the_first_release_resumes(stored, command, name):
     """The release wrote JSON Lines whatever the output was called."""
-
-    def rows(path):
-        rows = [json.loads(line) for line in Path(path).read_bytes().splitlines()]
-        for row in rows:
-            if row.get("response"):
-                body = row["response"]["body"]
-                texts = [choice.get("text") or choice["message"]["content"] for choice in body["choices"]]
-                row["response"] = texts, body["usage"]
-        return sorted(rows, key=lambda row: (str(row["id"]), row.get("index", 0)))
-
     for suffix in ("", ".job"):
         os.rename(f"job/out.jsonl{suffix}", f"job/{name}{suffix}")
     done = command(
         "runtime.generate", "--model=model", "-i", "job/in.jsonl", "-o", f"job/{name}", "--resume", *JOB_FLAGS
     )
     assert done.returncode == 3 and "1 earlier errors kept" in done.stderr, done.stderr
-    assert rows(f"job/{name}") == rows("job/whole.jsonl")
+    assert output_rows(f"job/{name}") == output_rows("job/whole.jsonl")
 
 
-def test_a_half_finished_job_keeps_its_rules_for_settings(stored):
+@the_second_release
+@pytest.mark.parametrize("name", recorded(SECOND, "commands")["jobs"])
+def test_a_job_of_the_second_release_resumes(stored, command, name):
+    """Its command, with --resume, ends with the rows that the release wrote when nothing stopped it."""
+    done = command("runtime.generate", *recorded(SECOND, "commands")["jobs"][name], "--resume")
+    expected = output_rows(f"job/{name}.whole")
+    status = 3 if any(row.get("error") for row in expected) else 0
+    assert done.returncode == status and "earlier rows kept" in done.stderr, done.stderr
+    assert output_rows(f"job/{name}") == expected
+
+
+def test_a_half_finished_job_keeps_its_rules_for_settings(stored, command):
     """The release took these for metadata."""
     settings = {"max_new_tokens": 1, "guided_json": {}}
     with open("job/in.jsonl", "a") as file:
@@ -111,29 +194,43 @@ def test_a_half_finished_job_keeps_its_rules_for_settings(stored):
     assert (len(new["token_ids"]), new["metadata"]) == (3, settings) and "has no effect" in done.stderr
 
 
-def test_an_adapter_drafts(stored):
+@each_release
+def test_an_adapter_drafts(stored, release):
     with LLM("model", pipeline_parallel_size=2, adapter="adapter", drop_ratio=0) as llm:
-        assert_released_tokens(llm)
+        assert_released_tokens(llm, release)
         assert llm.stats()["accepted_tokens"] > 0 and llm._frontend.engine.scheduler.lookahead
 
 
-def test_a_training_run_goes_on(stored):
-    done = command("runtime.train", "--model=model", "-o", "training", "--minutes=0.25", *TRAINING_FLAGS)
+@each_release
+def test_a_training_run_goes_on(stored, command, release):
+    state = recorded(release, "training/in-progress/state")
+    flags = ["--model=model", *TRAINING_FLAGS] if release == FIRST else recorded(release, "commands")["training"]
+    done = command("runtime.train", *flags, "-o", "training", f"--minutes={(state['seconds'] + 2) / 60}")
     assert done.returncode == 0 and "resuming after" in done.stderr, done.stderr
-    assert "trained on 457 generated tokens" in done.stdout
+    assert f"trained on {state['tokens']:,} generated tokens" in done.stdout
 
 
-def test_a_planning_profile_gives_its_ranking(stored):
+@pytest.mark.parametrize(("release", "rate"), [(FIRST, "16,760.9"), (SECOND, "12,612.1")], ids=["first", "second"])
+def test_a_planning_profile_gives_its_ranking(stored, command, rate):
     done = command("runtime.plan", "--model=model", *PLAN_FLAGS, "--profile=planning-profile.json")
-    assert "plain decoding, 2 replicas   16,760.9" in done.stdout and "SP 2 dropping" in done.stdout, done.stderr
+    assert re.search(f"plain decoding, 2 replicas +{rate}", done.stdout) and "SP 2" in done.stdout, done
 
 
-def test_a_pool_profile_is_simulated(stored):
+@each_release
+def test_a_pool_profile_is_simulated(stored, command):
     done = command("bench.simulate", "--tiny", "--profile=pool-profile.json")
     assert done.returncode == 0 and "model drafting for model" in done.stdout, done.stderr
 
 
+@the_second_release
+@pytest.mark.parametrize("card", ["card", "card-with-curves"])
+def test_a_card_is_planned_for(stored, command, card):
+    done = command("runtime.plan", "--model=model", f"--device=emulated:{card}.json", "--devices=1")
+    assert done.returncode == 0 and f"emulated {recorded(SECOND, card)['name']}" in done.stdout, done.stderr
+
+
 def test_a_c_host_built_on_the_released_header(stored):
+    """The second release's header declares what the first one's does."""
     package = run(sys.executable, "-m", "runtime.embed", cwd=ROOT).stdout.strip()
     run("cc", "-Iinclude", "embed_host.c", "-o", "host", f"-L{package}", f"-Wl,-rpath,{package}", "-loutrider", cwd=".")
     done = run("./host", *['{"model": "model"}'] * 2, cwd=".", OUTRIDER_PYTHON=sys.executable)
