@@ -1,6 +1,7 @@
 """Busy cores, quotas, forks, and processes that stop."""
 
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -10,29 +11,98 @@ import psutil
 import pytest
 import torch
 
-from runtime import LLM
+from runtime import LLM, cgroups
+from runtime.executor.memory import free_host_bytes
 from tests.support import ROOT, all_gone, run_python, wait_until
 from tests.test_http import serving
 
 TWO_THREADS = os.environ | {"OMP_NUM_THREADS": "2", "CUDA_VISIBLE_DEVICES": ""}
 
 
+@pytest.fixture
+def in_cgroups(tmp_path, monkeypatch):
+    """Makes this process a member of made-up cgroups, given the text of their files."""
+
+    def write(membership, files):
+        for name, text in (files | {"membership": membership}).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+        monkeypatch.setattr(cgroups, "MOUNTS", tmp_path)
+        monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "membership")
+
+    return write
+
+
+def cpu_v1(folder, quota):
+    return {f"cpu/{folder}/cpu.cfs_quota_us": quota, f"cpu/{folder}/cpu.cfs_period_us": 50000}
+
+
 @pytest.mark.parametrize(
     ("membership", "files", "cores"),
     [
+        ("1:name=systemd:/", {}, float("inf")),
         ("0::/", {"cpu.max": "max 100000"}, float("inf")),
         ("0::/", {"cpu.max": "250000 100000"}, 2.5),
         ("0::/jobs/7", {"jobs/cpu.max": "300000 100000", "jobs/7/cpu.max": "max 100000"}, 3),
-        ("3:cpu,cpuacct:/docker/a\n2:cpuset:/", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "50000"}, 1),
+        ("3:cpu,cpuacct:/docker/a\n2:cpuset:/", cpu_v1(".", 50000), 1),
+        ("3:cpu,cpuacct:/docker/a/job\n0::/", cpu_v1(".", -1) | cpu_v1("job", 100000), 2),
     ],
 )
-def test_a_cgroups_quota(tmp_path, membership, files, cores):
-    from runtime.kernels.cores import quota
+def test_a_cgroups_quota(in_cgroups, membership, files, cores):
+    in_cgroups(membership, files)
+    assert cgroups.cpu_quota() == cores
 
-    for name, text in (files | {"membership": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert quota(tmp_path, tmp_path / "membership") == cores
+
+def memory_v2(folder, limit, used, stat="anon 1", high="max"):
+    files = {"max": limit, "high": high, "current": used, "stat": stat}
+    return {f"{folder}/memory.{name}": text for name, text in files.items()}
+
+
+def memory_v1(folder, limit, used, stat="total_rss 1"):
+    files = {"limit_in_bytes": limit, "usage_in_bytes": used, "stat": stat}
+    return {f"memory/{folder}/memory.{name}": text for name, text in files.items()}
+
+
+NO_LIMIT_V1 = 9223372036854771712
+MEMORY_LIMITS = {
+    "a container's page cache": ("0::/", memory_v2(".", 1000, 950, "inactive_file 200\nactive_file 500"), 750),
+    "shared memory is in use": ("0::/", memory_v2(".", 1000, 900, "file 800\nshmem 700\nactive_file 100"), 200),
+    "on the job above a task": ("0::/job/task", memory_v2("job", 800, 300) | memory_v2("job/task", "max", 10), 500),
+    "a sibling fills the parent": ("0::/job/task", memory_v2("job", 800, 750) | memory_v2("job/task", 400, 10), 50),
+    "a leaf with no controller": ("0::/job/task", memory_v2("job", 800, 300) | {"job/task/cgroup.procs": 1}, 500),
+    "systemd's MemoryHigh": ("0::/unit", memory_v2("unit", 900, 100, high=600), 500),
+    "over the limit": ("0::/unit", memory_v2("unit", "max", 700, high=600), 0),
+    "version 1, in a job": (
+        "4:memory:/slurm/job\n0::/",
+        memory_v1(".", NO_LIMIT_V1, 5000)
+        | memory_v1("slurm/job", 900, 800, "total_active_file 300\ntotal_inactive_file 100"),
+        500,
+    ),
+    "version 1, in a container": ("4:memory:/docker/a", memory_v1(".", 900, 300), 600),
+    "version 1, above a container": (
+        "4:memory:/pod/a",
+        memory_v1(".", NO_LIMIT_V1, 300, "hierarchical_memory_limit 700"),
+        400,
+    ),
+}
+
+
+@pytest.mark.parametrize(("membership", "files", "free"), MEMORY_LIMITS.values(), ids=MEMORY_LIMITS)
+def test_a_cgroups_limit_bounds_free_memory(in_cgroups, membership, files, free):
+    in_cgroups(membership, files)
+    assert free_host_bytes() == free
+
+
+def test_no_name_is_used_that_some_builds_of_python_lack():
+    """Python has each of these only if the C library and headers that it was built on did, and conda's are old."""
+    optional = re.compile(
+        r"\bos\.(memfd_create|MFD_|pidfd_open|copy_file_range|getrandom|O_TMPFILE|preadv|pwritev|setns|timerfd)"
+        r"|\bmmap\.MADV_(HUGEPAGE|NOHUGEPAGE|DONTDUMP|FREE)|\bfcntl\.F_(ADD_SEALS|SEAL_|OFD_|SETPIPE_SZ)"
+        r"|\bsocket\.(TCP_USER_TIMEOUT|TCP_NOTSENT_LOWAT|SO_REUSEPORT)|\bsignal\.pidfd_send_signal"
+    )
+    for path in (ROOT / "runtime").rglob("*.py"):
+        code = re.sub(r"`.*?`", "", path.read_text())  # A comment may quote one.
+        assert not optional.search(code), path
 
 
 def test_threads_follow_the_free_cores_and_the_quota(monkeypatch):
@@ -45,7 +115,7 @@ def test_threads_follow_the_free_cores_and_the_quota(monkeypatch):
     monkeypatch.setattr(cores, "time", SimpleNamespace(monotonic=lambda: clock.now, process_time=lambda: clock.own))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     monkeypatch.setattr(psutil, "cpu_times", lambda **_: [SimpleNamespace(user=clock.all / 8, system=0)] * 16)
-    monkeypatch.setattr(cores, "quota", lambda: 6.5)
+    monkeypatch.setattr(cgroups, "cpu_quota", lambda: 6.5)
     free, chosen = cores.FreeCores(), []
     for own, others in ((6, 0), (4, 4), (0.5, 7.5), (1, 0.2)):
         clock.now, clock.own, clock.all = clock.now + 1, clock.own + own, clock.all + own + others

@@ -2,12 +2,12 @@
 
 import resource
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import torch
 
+from runtime import cgroups
 from runtime.executor.spec import Limits
 from runtime.model.config import ModelConfig
 from runtime.model.sampler import LOGIT_ROWS
@@ -15,21 +15,11 @@ from runtime.paged_kv.cells import CellLayout
 
 GB = 2**30
 _CPU_DEFAULT_BYTES = 4 * GB
-_CGROUP_FILES = (  # version 2, then version 1: the limit, the usage, and where the idle page cache is counted
-    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_inactive_file"),
-)
 
 
-def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """Free memory, within the container's limit. Idle page cache counts as free."""
-    free = psutil.virtual_memory().available
-    for limit_file, usage_file, stat_file, idle_cache in _CGROUP_FILES:
-        if (cgroup / limit_file).exists() and (limit := (cgroup / limit_file).read_text().strip()) != "max":
-            stat = dict(line.split() for line in (cgroup / stat_file).read_text().splitlines())
-            used = int((cgroup / usage_file).read_text()) - int(stat[idle_cache])
-            free = min(free, int(limit) - used)
-    return free
+def free_host_bytes() -> int:
+    """Free memory, within the limits of this process's cgroups."""
+    return int(min(psutil.virtual_memory().available, cgroups.free_bytes()))
 
 
 def free_process_bytes() -> int:

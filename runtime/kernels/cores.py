@@ -16,6 +16,7 @@ from typing import ClassVar
 import psutil
 import torch
 
+from runtime import cgroups
 from runtime.kernels import _cpu  # type: ignore[attr-defined]  # after torch, to share its OpenMP threads
 
 logger = logging.getLogger(__name__)
@@ -23,28 +24,9 @@ _WINDOW_SECONDS = 0.2  # the system counts a core's time in hundredths
 _STALE_SECONDS = 1
 
 
-def quota(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
-    """The cores' worth of time that this process's cgroup, and each above it, allows."""
-    allowed = float("inf")
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        # Version 1 has a tree for each controller, and version 2 has one in all.
-        root, names = (
-            (cgroups / "cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us")) if controllers else (cgroups, ("cpu.max",))
-        )
-        own = Path(path.lstrip("/"))
-        for folder in (root / each for each in (own, *own.parents) if (root / each / names[0]).exists()):
-            limit, period = " ".join((folder / name).read_text() for name in names).split()
-            if limit not in ("max", "-1"):
-                allowed = min(allowed, int(limit) / int(period))
-    return allowed
-
-
 def thread_limit() -> int:
     """torch's setting, within the quota."""
-    return max(1, int(min(torch.get_num_threads(), quota())))
+    return max(1, int(min(torch.get_num_threads(), cgroups.cpu_quota())))
 
 
 def _running_elsewhere() -> int:
@@ -57,7 +39,7 @@ class FreeCores:
     _computing: ClassVar[set["FreeCores"]] = set()  # in this process just now, each on a thread of its own
 
     def __init__(self) -> None:
-        self._quota = quota()
+        self._quota = cgroups.cpu_quota()
         self._free = min(self._quota, len(os.sched_getaffinity(0)))
         self._said = False
         self._look()

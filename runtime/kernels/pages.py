@@ -6,12 +6,14 @@ from contextlib import suppress
 
 import torch
 
+_MADV_HUGEPAGE = 14  # Linux's value. A Python built on old headers, as conda-forge's was, has no name for it.
+
 
 def huge_pages(size: int) -> torch.Tensor:
     """Bytes that cost nothing until written. With ordinary pages, a stream would miss the TLB every 4 KB."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):  # a kernel without transparent huge pages refuses the hint
-        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory.madvise(_MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 

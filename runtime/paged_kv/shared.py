@@ -5,6 +5,19 @@ import mmap
 import os
 import weakref
 
+_MFD_CLOEXEC = 1
+
+
+def memory_file() -> int:
+    """The descriptor of a new, empty file in memory.
+
+    This calls the C library, because a Python built on an old one, as conda-forge's is, lacks `os.memfd_create`.
+    """
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"outrider", _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
 
 class SharedMemory:
     """Zeroed, and a page costs nothing until it is touched."""
@@ -12,7 +25,7 @@ class SharedMemory:
     def __init__(self, size: int, fd: int | None = None) -> None:
         """`fd` is an inherited descriptor to map, in place of new memory."""
         if fd is None:
-            fd = os.memfd_create("outrider")
+            fd = memory_file()
             os.ftruncate(fd, size)
         self.fd, self.size = fd, size
         weakref.finalize(self, os.close, fd)
