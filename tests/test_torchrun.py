@@ -1,6 +1,8 @@
 """Two torchrun nodes, on loopback."""
 
 import json
+import os
+import re
 import socket
 import subprocess
 import sys
@@ -57,6 +59,26 @@ def test_a_job_on_two_replicas(tiny, llm, tmp_path, flags, processes):
     expected = [result.outputs[0].token_ids for result in llm.generate([row["prompt"] for row in ROWS], params)]
     rows = sorted(map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines()), key=lambda row: row["id"])
     assert [row["token_ids"] for row in rows] == expected and "replica 1" in (tmp_path / "trace").read_text()
+
+
+def test_the_manuals_command_for_one_machine_listens_only_on_loopback(tiny, llm, tmp_path):
+    """torchrun serves no store there, so our first process does."""
+    (tmp_path / "script.py").write_text(
+        f"""import json, psutil
+from runtime import LLM, SamplingParams
+with LLM({str(tiny)!r}, tensor_parallel_size=2) as llm:
+    tokens = llm.generate("a", SamplingParams(temperature=0, max_tokens=5))[0].outputs[0].token_ids
+    torchrun = psutil.Process().parent()
+    sockets = [each for one in (torchrun, *torchrun.children(recursive=True)) for each in one.net_connections()]
+    print(json.dumps([tokens, sorted({{each.laddr.ip for each in sockets if each.status == "LISTEN"}})]))"""
+    )
+    manual = (ROOT / "docs/layouts.md").read_text().replace("\\\n", "")
+    setting, *flags = re.search(r"^(\S+=\S+ torchrun .*?) -m ", manual, re.MULTILINE)[1].split()
+    command = ["env", setting, sys.executable, "-m", "torch.distributed.run", *flags[1:], tmp_path / "script.py"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(tmp_path)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    (expected,) = llm.generate("a", SamplingParams(temperature=0, max_tokens=5))[0].outputs
+    assert done.returncode == 0 and json.loads(done.stdout) == [expected.token_ids, ["127.0.0.1"]], done.stderr
 
 
 def test_a_script_that_ends_with_a_step_in_flight_and_closes_nothing(tiny, llm, tmp_path, monkeypatch):

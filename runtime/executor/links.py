@@ -1,5 +1,7 @@
 """Tensors between ranks. Groups are private objects, so nothing here touches torch.distributed's globals."""
 
+import ipaddress
+import os
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -109,6 +111,8 @@ class Links:
         else:
             self._store = dist.FileStore(f"/proc/self/fd/{post.store_fd}", -1)
             address = "127.0.0.1"
+        if ipaddress.ip_address(address).is_loopback:  # NCCL takes no address, and by itself avoids loopback.
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         self._store.set_timeout(_PATIENCE)
         self._meet(device)
 

@@ -1,6 +1,9 @@
 """How processes that torchrun started find each other: one invites, and the others join it and are supervised."""
 
+import errno
+import functools
 import hmac
+import ipaddress
 import os
 import secrets
 import socket
@@ -18,6 +21,7 @@ from runtime.executor.processes.records import Decoder, encode, message
 
 JOIN_SECONDS = 600
 _SECRET_BYTES = 32
+_TCP_USER_TIMEOUT = 18  # Linux's value. A Python built on old headers has no name for it.
 
 
 class World(NamedTuple):
@@ -42,19 +46,42 @@ def world() -> World | None:
     return World(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
 
 
+def _master() -> tuple[socket.AddressFamily, str, int]:
+    """The family, address and port of torchrun's store, in IPv4 if it has both."""
+    port = int(os.environ["MASTER_PORT"])
+    routes = socket.getaddrinfo(os.environ["MASTER_ADDR"], port, type=socket.SOCK_STREAM)
+    family, _, _, _, (address, *_) = min(routes, key=lambda route: route[0] != socket.AF_INET)
+    return family, str(address), port
+
+
+@functools.cache  # The cache keeps the server alive for as long as this process runs.
+def _host_store() -> dist.Store | None:
+    """Serves the store. Given no socket, torch would listen on every interface even for a master on loopback."""
+    family, address, port = _master()
+    interface = address if ipaddress.ip_address(address).is_loopback else ""
+    try:
+        listener = socket.create_server((interface, port), family=family)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:  # Our parent serves it already, or the program's own process group does.
+            return None
+        raise
+    return dist.TCPStore(address, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+
+
 def open_store(name: str) -> dist.Store:
-    """A part of torchrun's own."""
-    timeout = timedelta(seconds=JOIN_SECONDS)
-    server = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout)
-    return dist.PrefixStore(f"outrider {os.environ.get('TORCHELASTIC_RESTART_COUNT')} {name}", server)
+    """A part of the job's store. As in `torch.distributed`, rank 0 serves it unless torchrun says that it does."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" and os.environ["RANK"] == "0":
+        _host_store()
+    _, address, port = _master()
+    store = dist.TCPStore(address, port, timeout=timedelta(seconds=JOIN_SECONDS))
+    return dist.PrefixStore(f"outrider {os.environ.get('TORCHELASTIC_RESTART_COUNT')} {name}", store)
 
 
 def own_address() -> str:
     """The address of this machine on its route to the master. Connecting a datagram socket sends nothing."""
-    routes = socket.getaddrinfo(os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"], type=socket.SOCK_DGRAM)
-    family, _, _, _, master = min(routes, key=lambda route: route[0] != socket.AF_INET)
+    family, address, port = _master()
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(master)
+        probe.connect((address, port))
         return probe.getsockname()[0]
 
 
@@ -70,7 +97,7 @@ def _watched(connection: socket.socket, peer_always_reads: bool) -> Channel:
         socket.TCP_KEEPIDLE: 5,
         socket.TCP_KEEPINTVL: 3,
         socket.TCP_KEEPCNT: 4,
-        socket.TCP_USER_TIMEOUT: 15000 if peer_always_reads else 0,
+        _TCP_USER_TIMEOUT: 15000 if peer_always_reads else 0,
     }.items():
         connection.setsockopt(socket.IPPROTO_TCP, option, value)
     return Channel(connection)
