@@ -104,7 +104,8 @@ class BuildWithBenchmarks(build_py):
         super().run()
         if not self.editable_mode:
             folder = Path(self.build_lib, "runtime/_benchmarks/bench")
-            shutil.copytree("bench", folder, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
+            left_out = shutil.ignore_patterns("__pycache__", "models")  # `models` is a link into `runtime`.
+            shutil.copytree("bench", folder, ignore=left_out, dirs_exist_ok=True)
 
 
 ParallelCompile().install()

@@ -18,8 +18,8 @@ from runtime.executor.stopwatch import Stopwatch
 from runtime.kernels.quantised import head_dim_of
 from runtime.kernels.reference import as_cached
 from runtime.model.config import ModelConfig
+from runtime.model.shapes import bundled_shape
 
-MODELS = Path(__file__).parent / "models"
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
 Row = dict[str, Any]
 
@@ -49,15 +49,15 @@ def is_emulated(arguments: argparse.Namespace) -> bool:
 
 
 def is_bundled(model: str) -> bool:
-    return (MODELS / model / "config.json").exists()
+    return bundled_shape(model) is not None
 
 
 def model_path(model: str) -> str:
-    return str(MODELS / model) if is_bundled(model) else model
+    return str(bundled_shape(model) or model)
 
 
 def model_options(model: str) -> dict[str, Any]:
-    """A name in bench/models means dummy weights of that shape."""
+    """A bundled shape's name means dummy weights of that shape."""
     return {"model": model_path(model), "load_format": "dummy" if is_bundled(model) else "safetensors"}
 
 
@@ -125,7 +125,9 @@ def ceilings(device: torch.device, dtype: torch.dtype, tiny: bool) -> Row:
 
 def _output_of(*command: str) -> str:
     try:
-        return subprocess.run(command, capture_output=True, text=True, cwd=MODELS, check=True).stdout.strip()
+        return subprocess.run(
+            command, capture_output=True, text=True, cwd=Path(__file__).parent, check=True
+        ).stdout.strip()
     except (OSError, subprocess.CalledProcessError):
         return "unknown"
 

@@ -131,7 +131,7 @@ def arguments() -> argparse.Namespace:
     for role in ("draft", "target"):
         parser.add_argument(
             f"--{role}",
-            help="a shape in bench/models, or a checkpoint's; default: the paper's on a GPU, else smollm2-360m",
+            help="a bundled shape, or a checkpoint's; default: the paper's on a GPU, else smollm2-360m",
         )
         parser.add_argument(f"--{role}-batch", type=int)
     parser.add_argument("--depth", type=int, default=4)

@@ -60,7 +60,7 @@ def measure(args: argparse.Namespace, prediction: Prediction, requests: int, slo
 def main() -> None:
     parser = parser_for(__doc__, plots=True)
     parser.set_defaults(device="emulated:h100")
-    parser.add_argument("--model", default="qwen3-8b", help="a shape in bench/models")
+    parser.add_argument("--model", default="qwen3-8b", help="a bundled shape")
     parser.add_argument("--draft-model", default="qwen3-0.6b")
     parser.add_argument("--acceptance", type=float, default=0.7, help="scripted, for draft models and adapters alike")
     parser.add_argument("--cards", type=int, nargs="+", default=[4, 8])

@@ -16,10 +16,11 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from bench.common import MODELS, SMOL, Row, model_options, parse, parser_for, random_prompts, report
+from bench.common import SMOL, Row, model_options, parse, parser_for, random_prompts, report
 from bench.serving import process_for, server_for
 from runtime import LLM, SamplingParams
 from runtime.model.describe import load_config
+from runtime.model.shapes import BUNDLED_SHAPES
 
 CONTEXT = 32768
 
@@ -28,7 +29,7 @@ def write_model(folder: Path) -> Row:
     real = load_config(SMOL.format("135M"))
     for path in Path(real.folder).glob("tokenizer*"):
         shutil.copy(path, folder)
-    config = json.loads((MODELS / "tiny/config.json").read_text())
+    config = json.loads((BUNDLED_SHAPES["tiny"] / "config.json").read_text())
     shape = {"vocab_size": real.vocab_size, "max_position_embeddings": CONTEXT, "num_hidden_layers": 1}
     (folder / "config.json").write_text(json.dumps(config | shape))
     return {"model": str(folder), "load_format": "dummy"}

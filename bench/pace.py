@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.common import MODELS, is_bundled, random_prompts
+from bench.common import is_bundled, model_path, random_prompts
 from runtime import SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.api.request import Request
@@ -34,7 +34,7 @@ def with_tokenizer(shape: str) -> str:
         return shape
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-    folder = Path(shutil.copytree(MODELS / shape, _scratch() / shape))
+    folder = Path(shutil.copytree(model_path(shape), _scratch() / shape))
     words = ("Ġ" + "".join(letters) for letters in itertools.product("abcdefghijklmnopqrstuvwxyz", repeat=4))
     pieces = itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words)
     vocab_size = json.loads((folder / "config.json").read_text())["vocab_size"]

@@ -159,7 +159,7 @@ def with_policy(options: EngineOptions, name: str) -> tuple[str, EngineOptions]:
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--model", default=SMOL.format("360M"), help="a checkpoint, or a shape in bench/models")
+    parser.add_argument("--model", default=SMOL.format("360M"), help="a checkpoint, or a bundled shape")
     parser.add_argument("--draft-model", default=SMOL.format("135M"))
     parser.add_argument("--workers", type=int, nargs=2, default=[2, 2], metavar=("DRAFT", "TARGET"))
     parser.add_argument("--batches", type=int, nargs=2, default=[8, 4], metavar=("DRAFT", "TARGET"))

@@ -12,7 +12,7 @@ from runtime import LLM
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--model", default=SMOL.format("135M"), help="a checkpoint, or a shape in bench/models")
+    parser.add_argument("--model", default=SMOL.format("135M"), help="a checkpoint, or a bundled shape")
     parser.add_argument("--replicas", type=int, default=2)
     parser.add_argument("--requests", type=int, default=64)
     parser.add_argument("--batch", type=int, default=16, help="of each replica")

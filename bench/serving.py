@@ -149,7 +149,7 @@ def process_for(mode: str, options: Row) -> Iterator[Connection]:
 
 def arguments() -> argparse.Namespace:
     parser = parser_for(__doc__)
-    parser.add_argument("--model", default=SMOL.format("135M"), help="a checkpoint, or a shape in bench/models")
+    parser.add_argument("--model", default=SMOL.format("135M"), help="a checkpoint, or a bundled shape")
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--requests", type=int, default=16, help="all at once")
     parser.add_argument("--prompt-tokens", type=int, default=8)

@@ -63,7 +63,7 @@ def script_verdicts(rate: float) -> None:
 
 def arguments() -> argparse.Namespace:
     parser = parser_for(__doc__)
-    parser.add_argument("--model", default=SMOL.format("1.7B"), help="a checkpoint, or a shape in bench/models")
+    parser.add_argument("--model", default=SMOL.format("1.7B"), help="a checkpoint, or a bundled shape")
     parser.add_argument("--draft-model", default=SMOL.format("135M"))
     parser.add_argument("--dtype", default="bfloat16", choices=DTYPES)
     parser.add_argument("--prompts", type=Path, help="JSON Lines with messages and category; default: random tokens")
