@@ -17,7 +17,8 @@ from runtime.api.frontend import Frontend
 from runtime.api.request import Request
 from runtime.engine.options import EngineOptions
 from runtime.pipeline.selection import tokens_per_tick
-from runtime.planning.emulated import EmulatedTicks, card_of
+from runtime.planning.emulated import EmulatedTicks
+from runtime.planning.hardware import card_of
 
 
 def serve(

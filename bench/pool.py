@@ -34,7 +34,8 @@ from runtime.engine.depth import tokens_per_round
 from runtime.engine.options import EngineOptions
 from runtime.engine.trace import Trace
 from runtime.garbage import collect_garbage_rarely
-from runtime.planning.emulated import EmulatedTicks, card_of
+from runtime.planning.emulated import EmulatedTicks
+from runtime.planning.hardware import card_of
 from runtime.pool.engine import PoolEngine
 from runtime.pool.state import SIDE_NAMES
 

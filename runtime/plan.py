@@ -1,6 +1,7 @@
 """Predicts the speed of each way to run a model on some devices, and prints the commands for the fastest."""
 
 import argparse
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from runtime.api.flags import Parser, add_flags, given, run_command
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import check_integer, check_number
+from runtime.model.shapes import bundled_shape
 
 _OPTIONS = (
     "model", "dtype", "device", "load_format", "max_model_len", "gpu_memory_utilization", "lora", "quantization",
@@ -15,8 +17,18 @@ _OPTIONS = (
 )  # fmt: skip
 
 
+def _model_flags(arguments: argparse.Namespace, options: EngineOptions) -> list[str]:
+    """The flags that the commands for all layouts share."""
+    shared = given(arguments, EngineOptions)
+    if arguments.devices > 1 and re.fullmatch(r"cuda:\d+", options.device):  # That GPU stood in for several like it.
+        del shared["device"]
+    if options.emulated:
+        shared["scripted_acceptance"] = arguments.acceptance
+    return [word for name, value in shared.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+
+
 def _plan(arguments: argparse.Namespace) -> int:
-    if getattr(arguments, "device", "").startswith("emulated:"):
+    if getattr(arguments, "device", "").startswith("emulated:") or bundled_shape(arguments.model):
         arguments.load_format = getattr(arguments, "load_format", "dummy")
     options = EngineOptions(**given(arguments, EngineOptions))
     for name in ("devices", "concurrency", "prompt_tokens", "new_tokens"):
@@ -26,6 +38,7 @@ def _plan(arguments: argparse.Namespace) -> int:
         raise ValueError(f"cannot write {arguments.save_profile}: its folder does not exist")
     from runtime.engine.draft_config import draft_config_for
     from runtime.engine.startup import config_for
+    from runtime.executor.devices import device_names
     from runtime.pipeline.adapter import AdapterConfig
     from runtime.planning.advice import advise
     from runtime.planning.emulated import emulated_profile
@@ -33,6 +46,7 @@ def _plan(arguments: argparse.Namespace) -> int:
     from runtime.planning.profile import Profile, shape_of
     from runtime.planning.profiler import Profiler
 
+    device_names(options.device, arguments.devices)  # This refuses a list of another length.
     source = replace(options, load_format="dummy") if arguments.profile else options  # a saved profile needs no weights
     config = config_for(source)
     draft = draft_config_for(source, arguments.draft, config) if arguments.draft else None
@@ -59,13 +73,7 @@ def _plan(arguments: argparse.Namespace) -> int:
     ranking, left_out = CostModel(profile, config, workload, draft, adapter).rank(arguments.devices)
     if not ranking:
         raise ValueError(f"{config.name} and one request do not fit on {arguments.devices} such device(s)")
-    model_flags = [
-        word
-        for name, value in given(arguments, EngineOptions).items()
-        if name != "device" or value == "cpu" or options.emulated  # the commands choose among GPUs themselves
-        for word in (f"--{name.replace('_', '-')}", str(value))
-    ]
-    model_flags += ["--scripted-acceptance", str(arguments.acceptance)] if options.emulated else []
+    model_flags = _model_flags(arguments, options)
     print(advise(ranking, left_out, profile, workload, arguments.devices, model_flags))
     return 0
 

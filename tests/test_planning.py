@@ -1,20 +1,27 @@
 from contextlib import closing
 
 import pytest
+import torch
 
 from runtime.api.frontend import Frontend
 from runtime.engine.depth import tokens_per_round
+from runtime.engine.limits import limits_of
 from runtime.engine.options import EngineOptions
+from runtime.executor.devices import site_of
 from runtime.model.describe import load_config
+from runtime.model.shapes import BUNDLED_SHAPES
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.planning.advice import advise
+from runtime.planning.hardware import devices_present
 from runtime.planning.layouts import CostModel, Workload
 from runtime.planning.profile import Profile, shape_of
 from runtime.planning.profiler import Timing, extend
 from runtime.planning.timing import median_curve, spread_of, time_ticks
-from tests.support import ROOT, run_python
+from tests.support import run_python
 
-TARGET, DRAFT = (str(ROOT / "bench/models" / name) for name in ("qwen3-8b", "qwen3-0.6b"))
+pytest_plugins = ["tests.commands"]
+
+TARGET, DRAFT = (str(BUNDLED_SHAPES[name]) for name in ("qwen3-8b", "qwen3-0.6b"))
 REPORT = {"held out": {"accuracy": 0.75, "accuracy after dropping the least confident": {"30%": 0.85}}}
 
 
@@ -103,3 +110,49 @@ def test_a_saved_profile_gives_the_same_plan(tiny, tiny_draft, tmp_path):
     assert "--max-model-len 400" in first.stdout
     other = run_python(*command, "--profile", tmp_path / "profile.json", "--dtype=float16")
     assert other.returncode == 2 and "another shape or dtype" in other.stderr
+
+
+@pytest.mark.parametrize(
+    ("device", "cause"),
+    [
+        ("emulated:h100,emulated:rtxpro6000", "one kind, and these are h100 and rtxpro6000"),
+        ("emulated:h100,emulated:h100,emulated:h100", "lists 3 devices for 2"),
+    ],
+)
+def test_a_plan_is_never_for_only_the_first_of_its_cards(command, device, cause):
+    done = command("runtime.plan", DRAFT, "--devices=2", f"--device={device}")
+    assert (done.returncode, done.stdout) == (2, "") and cause in done.stderr
+
+
+def test_a_list_of_equal_cards_is_planned_for(command):
+    one, listed = (
+        command("runtime.plan", DRAFT, "--devices=2", f"--device={device}").stdout
+        for device in ("emulated:h100", "emulated:h100,emulated:h100")
+    )
+    assert "TP 2" in one and listed == one.replace("emulated:h100", "emulated:h100,emulated:h100")
+
+
+def test_a_machines_gpus_are_profiled_only_if_they_are_alike(monkeypatch):
+    names = ["big", "big", "small", "small"]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(names))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: names[device.index])
+
+    def indices(device, wanted):
+        return [each.index for each in devices_present(EngineOptions("m", device=device), wanted)]
+
+    assert (indices("auto", 2), indices("cuda:3,cuda:2", 2), indices("cuda:2", 4)) == ([0, 1], [3, 2], [2])
+    for device, wanted, cause in [
+        ("auto", 3, "big and small"),
+        ("cuda:0,cpu", 2, "big and a CPU"),
+        ("cuda:1,cuda:1", 2, "repeats one"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            indices(device, wanted)
+
+
+@pytest.mark.parametrize("device", ["emulated:h100,emulated:rtx4090", "emulated:rtx4090,emulated:h100"])
+def test_the_smallest_card_sets_the_default_batch(device):
+    options = EngineOptions(DRAFT, device=device, load_format="dummy", pipeline_parallel_size=2)
+    limits = limits_of(options, load_config(DRAFT), None, site_of(device, workers=2))
+    assert (limits.max_num_seqs, limits.max_num_batched_tokens) == (256, 8192)

@@ -1,15 +1,11 @@
 """The two promises: programs written against a release keep working, and what it stored still opens."""
 
-import gc
 import json
 import os
 import re
-import runpy
 import shutil
-import signal
 import sys
 from pathlib import Path
-from subprocess import CompletedProcess
 
 import pytest
 
@@ -19,6 +15,8 @@ from tests.releases.record import HELLO, JOB_FLAGS, PLAN_FLAGS, TRAINING_FLAGS
 from tests.support import ROOT, SMOL, edit_weights
 from tests.test_embed import printed_tokens, run
 from tests.test_http import serving
+
+pytest_plugins = ["tests.commands"]
 
 FIRST = ROOT / "tests/releases/1"  # commit 2b44a01
 SECOND = ROOT / "tests/releases/2"  # commit 59f1df6
@@ -40,29 +38,6 @@ def stored(release, tmp_path, monkeypatch):
     """A copy of the release's files, as the working folder. All releases share the first one's model."""
     monkeypatch.chdir(shutil.copytree(release, tmp_path / "stored"))
     shutil.copytree(FIRST / "model", "model", dirs_exist_ok=True)
-
-
-@pytest.fixture
-def command(monkeypatch, capfd, caplog):
-    """Runs a module or a script as `python` would, but in this process, which saves importing torch each time."""
-
-    def run_as_main(program, *arguments):
-        monkeypatch.setattr(sys, "argv", [program, *arguments])
-        monkeypatch.delitem(sys.modules, program, raising=False)
-        handler, thresholds = signal.getsignal(signal.SIGTERM), gc.get_threshold()
-        status = 0
-        try:
-            (runpy.run_path if program.endswith(".py") else runpy.run_module)(program, run_name="__main__")
-        except SystemExit as ending:
-            status = ending.code
-        finally:
-            signal.signal(signal.SIGTERM, handler)
-            gc.set_threshold(*thresholds)
-            gc.unfreeze()
-        stdout, stderr = capfd.readouterr()
-        return CompletedProcess(arguments, status, stdout, caplog.text + stderr)
-
-    return run_as_main
 
 
 def assert_released_tokens(llm, release, model="model"):

@@ -21,12 +21,14 @@ _BATCHES = BatchSize(70 * GB, 1024, 16384), BatchSize(20 * GB, 256, 8192), LEAST
 _MOST_WORKING_SHARE = 1 / 8  # of what the weights leave. The rest is worth more as KV
 
 
-def _usual_batch(options: EngineOptions, target: ModelConfig, draft: ModelConfig | None, site: Site) -> BatchSize:
+def _usual_batch(
+    options: EngineOptions, target: ModelConfig, draft: ModelConfig | None, site: Site, device: str
+) -> BatchSize:
     """A pool's workers hold two batches each, and its requests wait for whole ones, so there they stay small."""
-    total = card_bytes(site.devices[0])
+    total = card_bytes(device)
     if total is None or options.pooled:
         return LEAST_BATCH
-    sharers = site.sharing_replicas * list(site.devices).count(site.devices[0])
+    sharers = site.sharing_replicas * list(site.devices).count(device)
     weights = target.weight_bytes // options.ranks + (draft.weight_bytes if draft else 0)
     spare = total * options.gpu_memory_utilization / sharers - weights
     for batch in _BATCHES:
@@ -37,7 +39,10 @@ def _usual_batch(options: EngineOptions, target: ModelConfig, draft: ModelConfig
 
 
 def limits_of(options: EngineOptions, config: ModelConfig, draft: ModelConfig | None, site: Site) -> Limits:
-    usual = _usual_batch(options, config, draft, site)
+    """Every rank runs the same batches, so the device with the least room sets their size."""
+    # Under torchrun, the other ranks' GPUs may be in other machines, where they cannot be asked.
+    devices = site.devices[:1] if site.torchrun_ranks and not options.emulated else site.devices
+    usual = min(_usual_batch(options, config, draft, site, device) for device in devices)
     return Limits(
         block_size=options.block_size,
         max_num_seqs=options.max_num_seqs or usual.sequences,

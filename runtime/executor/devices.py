@@ -40,16 +40,21 @@ def device_named(name: str, worker: int = 0) -> torch.device:
     return torch.device("cuda", index)
 
 
+def listed_devices(option: str) -> list[str]:
+    """The entries of the `device` option."""
+    return [name.strip() for name in option.split(",")]
+
+
 def device_names(option: str, workers: int) -> list[str]:
     """One a worker, from the `device` option."""
-    names = [name.strip() for name in option.split(",")]
+    names = listed_devices(option)
     if len(names) not in (1, workers):
         raise ValueError(f"device lists {len(names)} devices for {workers} worker(s)")
     return names * (workers // len(names))
 
 
 def first_device(option: str) -> torch.device:
-    return device_named(option.split(",")[0].strip())
+    return device_named(listed_devices(option)[0])
 
 
 class Site(NamedTuple):
@@ -90,7 +95,7 @@ def _on_one_machine(names: list[str], workers: int, replica: int) -> Site:
     by_replica = [devices[first : first + workers] for first in range(0, len(devices), workers)]
     own = by_replica[replica]
     sharing_replicas = max(sum(device in each for each in by_replica) for device in own)
-    return Site(own, _host_bytes(own[0]) // len(by_replica), sharing_replicas)
+    return Site(own, min(map(_host_bytes, own)) // len(by_replica), sharing_replicas)
 
 
 def site_of(option: str, workers: int, replica: int = 0, replicas: int = 1, spans_torchrun: bool = False) -> Site:
@@ -103,5 +108,5 @@ def site_of(option: str, workers: int, replica: int = 0, replicas: int = 1, span
         first = (replica - here.local_rank) * workers
         return _on_one_machine(names[first : first + here.local_size * workers], workers, here.local_rank)
     ranks = range(replica * workers, (replica + 1) * workers)
-    all_machines = _host_bytes(names[0]) * here.size // here.local_size  # taking them to be alike
+    all_machines = min(map(_host_bytes, names)) * here.size // here.local_size  # taking them to be alike
     return Site([names[rank] for rank in ranks], all_machines // replicas, torchrun_ranks=ranks)

@@ -4,12 +4,12 @@ import numpy as np
 
 from runtime.engine.limits import LEAST_BATCH
 from runtime.engine.options import EngineOptions
-from runtime.executor.devices import emulated_card
-from runtime.executor.emulated.card import Card, read_card
+from runtime.executor.emulated.card import Card
 from runtime.executor.emulated.roofline import Roofline
 from runtime.model.config import ModelConfig
 from runtime.model.graphs import token_counts
 from runtime.pipeline.splitting import allowed_splits, exit_layer_for, split_layers
+from runtime.planning.hardware import card_of
 from runtime.planning.profile import Profile, shape_of, tick_name
 
 _ROWS = token_counts(4096)
@@ -17,10 +17,6 @@ _ROUND_HOST_SECONDS, _REQUEST_HOST_SECONDS = (
     6e-4,
     4e-5,
 )  # an emulated card's idle time, on the host of docs/performance.md
-
-
-def card_of(options: EngineOptions) -> Card:
-    return read_card(str(emulated_card(options.device.split(",")[0].strip())))
 
 
 class EmulatedTicks:

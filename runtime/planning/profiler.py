@@ -9,12 +9,12 @@ import torch
 
 from runtime.api.frontend import Frontend
 from runtime.engine.options import EngineOptions
-from runtime.executor.devices import first_device
 from runtime.executor.memory import device_bytes
 from runtime.kernels.cores import thread_limit
 from runtime.model.config import ModelConfig
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.pipeline.splitting import allowed_splits
+from runtime.planning.hardware import devices_present
 from runtime.planning.profile import Profile, shape_of, tick_name
 from runtime.planning.timing import PROFILED_BATCHES, median_curve, prefill_seconds, spread_of, time_ticks
 
@@ -32,12 +32,12 @@ class Timing(NamedTuple):
 
 def describe_devices(options: EngineOptions, wanted: int) -> tuple[str, int, int]:
     """The hardware in words, the bytes that a device may use, and how many of the `wanted` devices are here."""
-    device = first_device(options.device)
+    device, *others = devices_present(options, wanted)
     if device.type == "cpu":
         present = min(wanted, thread_limit())
         hardware = f"{thread_limit()} CPU threads"
     else:
-        present = min(wanted, torch.cuda.device_count())
+        present = 1 + len(others)
         hardware = f"{present} × {torch.cuda.get_device_name(device)}"
     return hardware, device_bytes(device, options.gpu_memory_utilization, present), present
 
@@ -73,7 +73,8 @@ class Profiler:
         self._config = config
         self._devices = devices
         self._seconds = seconds
-        self._device = first_device(options.device)
+        self._present = devices_present(options, devices)
+        self._device = self._present[0]
         self._threads = thread_limit()
         context = max(1, min(context, config.context // 2) // options.block_size) * options.block_size
         hardware, memory, present = describe_devices(options, devices)
@@ -84,8 +85,7 @@ class Profiler:
         batch = PROFILED_BATCHES[-1] * changes.get("pipeline_parallel_size", 1)
         on_cpu = self._profile.cpu_threads
         options = replace(self._options, max_num_seqs=batch, **changes)
-        if options.ranks == 1:
-            options = replace(options, device=str(self._device))
+        options = replace(options, device=",".join(map(str, self._present[: options.ranks])))
         all_of_them = devices == self._profile.devices or not on_cpu
         torch.set_num_threads(self._threads if all_of_them else devices * self._profile.cpu_threads)
         try:
