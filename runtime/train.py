@@ -68,7 +68,7 @@ def _train(arguments: argparse.Namespace, started: float) -> int:
     minutes = check_number("--minutes", arguments.minutes, 0.01, 1e6)
     max_tokens = check_integer("--max-tokens", arguments.max_tokens, 1, 2**20)
     from runtime.api.engines import serve_if_not_first_rank
-    from runtime.training.run import Recipe, TrainingRun, stages_to_collect_on
+    from runtime.training.run import Recipe, TrainingRun, sole_run_in, stages_to_collect_on
 
     if not hasattr(arguments, "pipeline_parallel_size"):
         options = replace(options, pipeline_parallel_size=stages_to_collect_on(options, stages))
@@ -77,18 +77,19 @@ def _train(arguments: argparse.Namespace, started: float) -> int:
         raise ValueError(f"{arguments.output} already holds an adapter; pass --overwrite to train another")
     prompts: Iterator[dict[str, Any]] = iter(())
     if arguments.input:
-        if arguments.input == "-":
-            raise ValueError("training reads its prompts twice, so it needs a file")
+        if arguments.input == "-" or Path(arguments.input).is_fifo():
+            raise ValueError("training reads its prompts twice, so it needs a file and not a pipe")
         if not sum(1 for _ in _prompts(arguments)):  # a bad row is refused now, not later
             raise ValueError(f"{arguments.input} has no prompts")
         prompts = _prompts(arguments)
     recipe = Recipe(stages, minutes, arguments.seed, max_tokens, arguments.chat_template_kwargs)
-    run = TrainingRun(options, recipe, arguments.output, started)
     try:
-        _print_report(arguments.output, run.run(prompts).report)
+        with sole_run_in(arguments.output):
+            adapter = TrainingRun(options, recipe, arguments.output, started).run(prompts)
     except KeyboardInterrupt as error:
         error.add_note("run the same command again to go on")
         raise
+    _print_report(arguments.output, adapter.report)
     return 0
 
 

@@ -89,6 +89,7 @@ class Collector:
         self._max_tokens, self._draw = max_tokens, draw
         self._materials: dict[Sequence, Material] = {}
         self._refused_in_a_row = 0
+        self.refusals: list[str] = []  # The cause for each prompt that could not run.
 
     def _params(self, **fields: Any) -> SamplingParams:
         return SamplingParams(seed=self._draw.getrandbits(63), **fields)
@@ -106,6 +107,7 @@ class Collector:
         try:
             request = frontend.intake.prepare(prompt, params, caller=self)
         except ValueError as error:  # a few may be longer than the training context
+            self.refusals.append(str(error))
             self._refused_in_a_row += 1
             if self._refused_in_a_row == _MOST_REFUSED:
                 raise ValueError(f"{_MOST_REFUSED} training prompts in a row were refused: {error}") from error

@@ -3,6 +3,7 @@
 Work in progress lives in a folder inside the output, so that the same command goes on after a kill.
 """
 
+import fcntl
 import itertools
 import json
 import logging
@@ -13,7 +14,7 @@ import shutil
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ from runtime.api.intake import Prompt
 from runtime.engine.observer import Tap
 from runtime.engine.options import EngineOptions
 from runtime.engine.startup import config_for
-from runtime.executor.devices import first_device
+from runtime.executor.devices import first_device, listed_devices
 from runtime.executor.memory import GB, device_bytes
 from runtime.executor.processes import torchrun
 from runtime.model.chunk import LENGTH_THRESHOLDS
@@ -60,11 +61,31 @@ class Recipe(NamedTuple):
 
 
 def stages_to_collect_on(options: EngineOptions, stages: int) -> int:
-    """For when none are asked for: one if the model fits, and otherwise the adapter's."""
+    """The pipeline stages that answer the prompts, if no number is asked for.
+
+    They fill torchrun's processes or a list of devices. Otherwise there is one if the model fits, or else `stages`.
+    """
     if here := torchrun.world():
         return max(1, here.size // options.tensor_parallel_size)
+    if (listed := len(listed_devices(options.device))) > 1:
+        return max(1, listed // options.tensor_parallel_size)
     room = device_bytes(first_device(options.device), options.gpu_memory_utilization) * options.tensor_parallel_size
     return 1 if config_for(options).weight_bytes <= _MOST_WEIGHT_SHARE * room else stages
+
+
+@contextmanager
+def sole_run_in(output: Path) -> Iterator[None]:
+    """Keeps a second run out of the folder, where the two would overwrite each other's answers and state."""
+    output.mkdir(parents=True, exist_ok=True)
+    with (path := output / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"another training run is writing {output}") from None
+        try:
+            yield
+        finally:
+            path.unlink()
 
 
 class TrainingRun:
@@ -84,19 +105,25 @@ class TrainingRun:
             self.adapter.fingerprint, stages, recipe.max_tokens, recipe.chat_template_kwargs, exit_layer
         )
         if (self._work / "state.json").exists():
-            self._resume(TrainingState.read(self._work / "state.json"))
+            self._resume(self._upgraded(TrainingState.read(self._work / "state.json")))
         self._work.mkdir(parents=True, exist_ok=True)
         self._start = started - self._state.seconds
         self._draw = random.Random(f"{recipe.seed} {self._state.seconds}")
         torch.manual_seed(self._draw.getrandbits(63))
         self._saved = time.monotonic()
 
+    def _upgraded(self, stored: TrainingState) -> TrainingState:
+        """A state of version 1 or 2 as version 3 has it. Both steps need the model, so the file's reader cannot."""
+        if stored.exit_layer is not None:
+            return stored
+        upgraded = replace(stored, exit_layer=exit_layer_of_version_1(self._config, self._state.stages))
+        if stored.fingerprint == fingerprint(self._config, self._options.load_format, like=stored.fingerprint):
+            upgraded.fingerprint = self._state.fingerprint  # Version 1's covers only three tensors.
+        return upgraded
+
     def _resume(self, stored: TrainingState) -> None:
-        asked, load_format = self._state, self._options.load_format
-        same_model = stored.fingerprint == asked.fingerprint or stored.fingerprint == fingerprint(
-            self._config, load_format, stored.fingerprint
-        )
-        if not same_model or stored.stages != asked.stages:
+        asked = self._state
+        if (stored.fingerprint, stored.stages) != (asked.fingerprint, asked.stages):
             raise ValueError(
                 f"{self._output} holds an unfinished run for another model or split; choose another folder"
             )
@@ -106,10 +133,8 @@ class TrainingRun:
                 raise ValueError(
                     f"{self._output} holds an unfinished run with {began}; keep that, or choose another folder"
                 )
-        # Before version 3 the exit was not stored, and the first stage had no allowance for the driver.
-        exit_layer = stored.exit_layer or exit_layer_of_version_1(self._config, stored.stages)
-        self._state = replace(stored, fingerprint=asked.fingerprint, exit_layer=exit_layer)
-        self.adapter.exit_layer = exit_layer
+        assert stored.exit_layer is not None
+        self._state, self.adapter.exit_layer = stored, stored.exit_layer
         logger.info("resuming after %.1f minutes", stored.seconds / 60)
 
     def _at(self, share: float) -> float:
@@ -150,6 +175,7 @@ class TrainingRun:
             for i, layer in enumerate(layers)
             for name, tensor in zip(("weight", "bias"), layer, strict=True)
         }
+        (self._output / CONFIG_FILE).unlink(missing_ok=True)  # A kill must not leave an old config with new weights.
         save_atomically(student.weights | predictor, self._output / WEIGHTS_FILE)
         write_atomically(self._output / CONFIG_FILE, self.adapter.to_json())
         shutil.rmtree(self._work)
@@ -179,6 +205,8 @@ class TrainingRun:
             writer = PromptWriter(*text, not_yet_taken(), draw, self._state.chat_template_kwargs)
             collector = Collector(frontend, recorder, writer, self._state.max_tokens, draw)
             collector.collect(self._work, deadline, most_bytes, stored)
+        if refusals := collector.refusals:
+            logger.warning("warning: %d prompt(s) were left out; the first because %s", len(refusals), refusals[0])
 
     def _split(self, paths: list[Path]) -> tuple[Iterator[Answer], list[Answer], list[Answer]]:
         """Answers to train on, without end; to calibrate on; and to report on."""

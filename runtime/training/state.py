@@ -24,7 +24,7 @@ class TrainingState:
     stages: int
     max_tokens: int = DEFAULT_MAX_TOKENS
     chat_template_kwargs: dict[str, Any] | None = None
-    exit_layer: int | None = None  # from version 3
+    exit_layer: int | None = None  # Before version 3 it was not stored.
     seconds: float = 0.0
     tokens: int = 0  # of the answers stored
     prompts: int = 0  # of the given ones, taken
