@@ -211,14 +211,6 @@ def test_a_quantised_checkpoint_is_refused(tiny, tmp_path):
         llm.update_weights(tiny)
 
 
-def test_the_copies_go_with_the_engine(tiny, new, tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    with LLM(tiny) as llm:
-        llm.update_weights(new)
-        assert list(tmp_path.glob("outrider-weights-*"))
-    assert not list(tmp_path.glob("outrider-weights-*"))
-
-
 def test_sleep_keeps_updates_and_statistics(tiny, new, expected):
     with LLM(tiny, enable_sleep_mode=True) as llm:
         llm.generate("a")

@@ -16,6 +16,7 @@ from runtime.executor.processes import torchrun
 from runtime.executor.processes.child import Child, Member, share_of_cores
 from runtime.executor.processes.records import message
 from runtime.executor.processes.supervisor import Supervisor
+from runtime.executor.remote import RemoteMember
 from runtime.kernels.cores import thread_limit
 from runtime.model.config import ModelConfig
 from runtime.pipeline.startup import start_pipeline
@@ -31,6 +32,7 @@ class ReplicaSpec(NamedTuple):
     draft: ModelConfig | None
     replica: int
     traced: bool
+    tokenizer: str | None = None  # as JSON, for a replica in another process to compile grammars with
 
 
 def load_draft_config(options: EngineOptions, target: ModelConfig, tokenizer: Tokenizer | None) -> ModelConfig | None:
@@ -53,12 +55,19 @@ def load_draft_config(options: EngineOptions, target: ModelConfig, tokenizer: To
 
 
 def start_engine(
-    options: EngineOptions, config: ModelConfig, tokenizer: Tokenizer | None, trace: Trace, tap: Tap | None = None
+    options: EngineOptions,
+    config: ModelConfig,
+    draft: ModelConfig | None,
+    tokenizer: Tokenizer | None,
+    trace: Trace,
+    tap: Tap | None = None,
 ) -> Engine:
     check_shards(config, options.tensor_parallel_size)
     serve_if_not_first_rank(options)
-    spec = ReplicaSpec(options, config, load_draft_config(options, config, tokenizer), 0, trace.recording)
-    return start_replica(spec, trace, tap) if options.data_parallel_size == 1 else _start_replicas(spec, trace)
+    spec = ReplicaSpec(options, config, draft, 0, trace.recording)
+    if options.data_parallel_size == 1:
+        return start_replica(spec, trace, tap)
+    return _start_replicas(spec._replace(tokenizer=tokenizer.backend.to_str() if tokenizer else None), trace)
 
 
 def start_replica(spec: ReplicaSpec, trace: Trace, tap: Tap | None = None) -> Engine:
@@ -76,9 +85,10 @@ def _start_replicas(first: ReplicaSpec, trace: Trace) -> Engine:
     count = options.data_parallel_size
     device_names(options.device, count * options.devices)  # refuses a bad list before any process starts
     env = {} if here else share_of_cores(thread_limit(), count)  # torchrun shares the cores itself
+    fds = first.config.fds + (first.draft.fds if first.draft else [])
 
     def start_here(index: int) -> list[Member]:
-        return [Child(f"replica {index}", _REPLICA_ENTRY, first._replace(replica=index), env=env)]
+        return [Child(f"replica {index}", _REPLICA_ENTRY, first._replace(replica=index), fds, env)]
 
     supervisor = Supervisor()
     try:
@@ -88,9 +98,8 @@ def _start_replicas(first: ReplicaSpec, trace: Trace) -> Engine:
         if here:
             each = here.size // count
             for rank, channel in sorted(torchrun.invite(range(each, here.size, each)).items()):
-                member = Member(
-                    f"replica {rank // each}", channel, _REPLICA_ENTRY, first._replace(replica=rank // each)
-                )
+                spec = first._replace(replica=rank // each)
+                member = RemoteMember(f"replica {spec.replica}", channel, _REPLICA_ENTRY, spec, spec.config)
                 supervisor.add(partial(list, [member]))
         prefix_caching = options.enable_prefix_caching and options.pool_residency == "on"
         return ReplicaEngine(supervisor, options.block_size, prefix_caching, trace)

@@ -3,17 +3,20 @@
 import logging
 import os
 import time
+import weakref
 from collections import Counter
-from contextlib import nullcontext
+from collections.abc import Iterable
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
-from runtime.api.engines import start_engine
+from runtime.api.engines import load_draft_config, start_engine
 from runtime.api.intake import Intake
 from runtime.api.request import Request, Sample
 from runtime.engine.observer import Tap
-from runtime.engine.options import EngineOptions, means_mtp
+from runtime.engine.options import EngineOptions
 from runtime.engine.protocol import Engine, EngineStats
 from runtime.engine.sequence import Sequence, Speculation
 from runtime.engine.startup import config_for
@@ -24,8 +27,11 @@ from runtime.executor.processes import torchrun
 from runtime.garbage import give_memory_back, no_collection
 from runtime.kernels.cores import keep_forks_working
 from runtime.model.config import ModelConfig
-from runtime.model.mtp import describe_mtp
-from runtime.model.updates import NewWeights, Updates
+from runtime.model.files import Files
+from runtime.model.lora import paths_of
+from runtime.model.update_file import UpdateFile
+from runtime.model.updates import NewWeights, check_the_rest_is_readable, stage_update
+from runtime.pipeline.adapter import adapter_paths
 
 logger = logging.getLogger(__name__)
 
@@ -43,12 +49,19 @@ class Frontend:
         """`config` stands in for the one that the options name."""
         keep_forks_working()
         self.options, self.emulated = options, options.emulated
-        self._updates = Updates()
-        self.config = config = replace(config or config_for(options), updates_folder=str(self._updates.folder))
+        self._open_files = ExitStack()
+        weakref.finalize(self, self._open_files.close)
+        self._updates = UpdateFile()
+        self._open_files.callback(os.close, self._updates.fd)
+        config = replace(config or config_for(options), updates_fd=self._updates.fd)
+        self.config = config = self._pinned(config, adapter_paths(options.adapter) if options.adapter else [])
         self.intake = Intake(options, config)
+        draft = load_draft_config(options, config, self.intake.tokenizer)
+        self._mtp = draft if draft and draft.is_mtp else None  # it is in the model's own files
+        draft = self._mtp or (draft and self._pinned(draft))
         trace = trace or Trace()
         trace.title = "emulated" if self.emulated else None
-        self._start_engine = partial(start_engine, options, config, self.intake.tokenizer, trace, tap)
+        self._start_engine = partial(start_engine, options, config, draft, self.intake.tokenizer, trace, tap)
         self._engine: Engine | None = None
         self._engine_stats: list[EngineStats] = []  # one for each time that it has been awake
         self.is_asleep = True
@@ -63,6 +76,11 @@ class Frontend:
         self._owner = os.getpid()
         self._drives_children = options.has_children
         self._survives_a_fork = not options.has_children and first_device(options.device).type == "cpu"
+
+    def _pinned(self, config: ModelConfig, other_paths: Iterable[Path] = ()) -> ModelConfig:
+        files = Files.pin([*paths_of(config, self.options.load_format), *other_paths])
+        self._open_files.callback(files.close)
+        return replace(config, files=files)
 
     @property
     def engine(self) -> Engine:
@@ -177,7 +195,8 @@ class Frontend:
         """Empties the prefix cache, and puts any staged tensors in force."""
         engine = None if self.is_asleep else self.engine
         try:
-            self._updates.commit(changed)
+            if changed:
+                self._updates.commit()
             if engine:
                 engine.renew(changed)
         except BaseException as error:
@@ -189,8 +208,17 @@ class Frontend:
             raise ValueError("an emulated card has no weights to update")
         if self._engine is None and not self.is_asleep:
             raise EngineError(self._failure)
-        mtp = describe_mtp(self.config, self.options.load_format) if means_mtp(self.options.draft_model) else None
-        self.renew(self._updates.stage(source, self.config, mtp))
+        if not self._survives_a_fork:
+            check_not_forked(self._owner)
+        self._updates.leave_parent()
+        try:
+            stage_update(self._updates, source, self.config, self._mtp)
+            if not self.is_asleep:
+                check_the_rest_is_readable(self._updates, self.config, self._mtp)
+            self.renew(list(self._updates.staged))
+        finally:
+            if self._engine or self.is_asleep:  # a failed engine has closed the file
+                self._updates.release()
 
     def sleep(self) -> None:
         self._refuse_if_running("sleep")
@@ -205,6 +233,7 @@ class Frontend:
         """If that fails, as for lack of memory, it stays asleep."""
         if not self.is_asleep:
             return
+        self._updates.leave_parent()
         self._engine = engine = self._start_engine()
         self.is_asleep = False
         self.intake.capacity = engine.capacity
@@ -217,4 +246,4 @@ class Frontend:
         engine, self._engine, self.is_asleep = self._engine, None, False
         if engine and os.getpid() == self._owner:
             engine.close()
-        self._updates.close()
+        self._open_files.close()

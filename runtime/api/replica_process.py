@@ -14,6 +14,8 @@ from runtime.engine.trace import Trace
 from runtime.executor.commands import Refill, Refilled
 from runtime.executor.processes.channel import Line, readable
 from runtime.executor.processes.control import Stop
+from runtime.executor.processes.mailbox import Mailbox
+from runtime.executor.remote import UpdatePiece, with_own_files
 from runtime.garbage import collect_garbage_rarely
 
 _IDLE_SECONDS = 1  # between looks at its own children
@@ -93,15 +95,25 @@ class ReplicaServer:
 
 
 def serve(line: Line, spec: ReplicaSpec) -> None:
+    if not isinstance(line, Mailbox):  # torchrun started this process
+        config = with_own_files(spec.config)
+        spec = spec._replace(config=config, draft=spec.draft and with_own_files(spec.draft, config.updates_fd))
+
+    def load_tokenizer() -> Tokenizer | None:
+        return Tokenizer.from_json(spec.tokenizer, spec.config.context) if spec.tokenizer else None
+
     trace = ForwardedTrace(spec.traced)
     with closing(start_replica(spec, trace)) as engine:
         collect_garbage_rarely()
         line.send(Ready(engine.capacity, engine.concurrency, engine.description))
-        server = ReplicaServer(line, engine, trace, Compiler(lambda: Tokenizer.load(spec.config)))
+        server = ReplicaServer(line, engine, trace, Compiler(load_tokenizer))
         while True:
             for record in line.receive():
                 if isinstance(record, Stop):
                     return
-                server.handle(record)
+                if isinstance(record, UpdatePiece):
+                    record.write(spec.config)
+                else:
+                    server.handle(record)
             if server.busy or not readable([line], server.idle_seconds):
                 server.step()

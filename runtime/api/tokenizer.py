@@ -1,18 +1,26 @@
 """Text to token ids, and each token back to its bytes."""
 
-import logging
 import re
 from functools import cache, cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from runtime.errors import first_line
+import tokenizers
+from tokenizers import Regex, pre_tokenizers
+
+from runtime.errors import ContextLengthError, first_line
 from runtime.model.config import ModelConfig
+from runtime.stored import check_types, read_json
 
-logger = logging.getLogger(__name__)
-
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+# Every Mistral model with the Tekken vocabulary was trained on text split by this pattern. Some tokenizer.json files
+# of theirs have another, and copies of those models often leave out the tekken.json that has the right one.
+_TEKKEN_PATTERN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_TEKKEN_LANDMARKS = {3: "[INST]", 4: "[/INST]", 1032: "Ġ", 1278: "Ġthe"}  # tokens by which that vocabulary is known
 _PIECE_CHARACTERS = 16384  # of a long text, counted at a time
 _TOKENS_ADDED_BY_A_CUT = 32  # a generous bound
 
@@ -34,21 +42,36 @@ def _byte_level_alphabet() -> dict[str, int]:
 _BYTE_OF = _byte_level_alphabet()
 
 
-class Tokenizer:
-    def __init__(self, config: ModelConfig, folder: str) -> None:
-        from transformers import AutoTokenizer
+def _tekken_pattern(folder: Path, backend: Any) -> str | None:
+    """The pattern that a Mistral model's text was split by in training. None for any other tokenizer."""
+    if (path := folder / "tekken.json").exists():
+        check_types(tekken := read_json(path), {"config": dict[str, Any]}, path)
+        check_types(settings := tekken.get("config", {}), {"pattern": str}, path)
+        if "pattern" in settings:
+            return settings["pattern"]
+    is_tekken = all(backend.id_to_token(index) == token for index, token in _TEKKEN_LANDMARKS.items())
+    return _TEKKEN_PATTERN if is_tekken else None
 
-        if find_spec("mistral_common") and (Path(folder) / "tekken.json").exists():
-            logger.warning("warning: mistral_common is not used; %s runs with transformers' tokenizer", config.name)
-        try:
-            self.hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
-            self.backend = self.hf.backend_tokenizer
-        except Exception as error:  # the loaders raise many unrelated types
-            raise ValueError(f"cannot load the tokenizer of {config.name}: {first_line(error)}") from error
-        self.hf.chat_template = config.chat_template or self.hf.chat_template
+
+def _processor_template(folders: list[str]) -> str | None:
+    """A checkpoint with a vision tower may have its template only in chat_template.json, which its processor reads."""
+    for path in filter(Path.exists, (Path(folder, "chat_template.json") for folder in folders)):
+        check_types(stored := read_json(path), {"chat_template": str}, path, required=True)
+        return stored["chat_template"]
+    return None
+
+
+class Tokenizer:
+    def __init__(self, hf: Any, context: int, tekken_pattern: str | None = None) -> None:
+        """`hf` is transformers' tokenizer. With a `tekken_pattern`, that replaces its own way of splitting text."""
+        self.hf, self.backend, self.tekken_pattern = hf, hf.backend_tokenizer, tekken_pattern
+        if tekken_pattern:
+            split = pre_tokenizers.Split(Regex(tekken_pattern), "isolated")
+            to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+            self.backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
         self.backend.no_truncation()
         self.backend.no_padding()
-        self._context = config.context
+        self._context = context
         self.eos_token_id: int | None = self.hf.eos_token_id
         added = self.backend.get_added_tokens_decoder()
         self.special_tokens: dict[int, str] = {index: token.content for index, token in added.items() if token.special}
@@ -60,12 +83,34 @@ class Tokenizer:
         folders = [config.tokenizer_folder] if config.tokenizer_folder else [config.lora_folder, config.folder]
         for folder in filter(None, folders):
             if any((Path(folder) / name).exists() for name in _TOKENIZER_FILES):
-                return cls(config, folder)
+                return cls._read(config, folder)
         if config.tokenizer_folder:
             raise ValueError(f"the tokenizer {config.tokenizer_folder} has none of {', '.join(_TOKENIZER_FILES)}")
         if config.chat_template:
             raise ValueError(f"{config.name} has no tokenizer, which chat_template needs")
         return None
+
+    @classmethod
+    def _read(cls, config: ModelConfig, folder: str) -> "Tokenizer":
+        from transformers import AutoTokenizer
+
+        try:
+            # Mistral's own format would have no backend. The pattern is set here, so transformers need not warn of it.
+            settings = {"mistral_format": False} | ({"fix_mistral_regex": False} if config.tekken_pattern else {})
+            hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **settings)
+            pattern = _tekken_pattern(Path(folder), hf.backend_tokenizer) if config.tekken_pattern else None
+            tokenizer = cls(hf, config.context, pattern)
+        except Exception as error:  # the loaders raise many unrelated types
+            raise ValueError(f"cannot load the tokenizer of {config.name}: {first_line(error)}") from error
+        hf.chat_template = config.chat_template or hf.chat_template or _processor_template([folder, config.folder])
+        return tokenizer
+
+    @classmethod
+    def from_json(cls, text: str, context: int) -> "Tokenizer":
+        """From `backend.to_str()`, for a process that must not depend on the model's folder. It has no template."""
+        from transformers import PreTrainedTokenizerFast
+
+        return cls(PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer.from_str(text)), context)
 
     def vocabulary(self) -> dict[str, int]:
         return self.backend.get_vocab()
@@ -77,7 +122,9 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         check_unicode(text)
         if len(text) > 4 * self._context and self._is_beyond_the_context(text):
-            raise ValueError(f"the prompt has {len(text)} characters, far beyond the context of {self._context} tokens")
+            raise ContextLengthError(
+                f"the prompt has {len(text)} characters, far beyond the context of {self._context} tokens"
+            )
         return encode_with(self.backend, text, add_special_tokens)
 
     def _is_beyond_the_context(self, text: str) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from runtime.engine.options import EngineOptions, means_mtp
+from runtime.engine.options import EngineOptions
 from runtime.model.config import ModelConfig
 from runtime.model.describe import load_config, read_fields, reads_features
 from runtime.model.eagle_config import describe_eagle
@@ -15,7 +15,7 @@ _LEAST_BYTES_TO_QUANTISE = 2**24  # a smaller draft's time is not that of readin
 
 
 def _described(options: EngineOptions, draft: str, target: ModelConfig) -> ModelConfig:
-    if means_mtp(draft):
+    if draft == "mtp":
         return describe_mtp(target, options.load_format)
     folder = locate(draft)
     if not (folder / PEFT_CONFIG).exists() and reads_features(fields := read_fields(draft, folder)):

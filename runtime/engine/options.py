@@ -14,12 +14,7 @@ _EMULATED, _SCRIPTED_ACCEPTANCE = "emulated:", 0.7
 SCRIPTED = "scripted"  # the adapter of an emulated card
 _OTHER_SPELLINGS = {"dtype": {"half": "float16", "float": "float32"}, "load_format": {"auto": "safetensors"}}
 # Each stands for a checkpoint's own scheme, whose name it begins with.
-_STORED_SCHEMES = ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "fp8")
-
-
-def means_mtp(draft_model: str | None) -> bool:
-    """Whether it is the checkpoint's own head. A folder of that name comes first, as it always has."""
-    return draft_model == "mtp" and not os.path.isdir("mtp")
+_STORED_SCHEMES = ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "fp8", "modelopt")
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from runtime.engine.lookahead import Lookahead
 from runtime.engine.measuring import measure_copies, measure_rows
 from runtime.engine.observer import Observer, Tap
 from runtime.engine.options import EngineOptions
+from runtime.engine.params import SamplingParams
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduler import Scheduler
 from runtime.engine.speculation import Speculator
@@ -51,7 +52,8 @@ def _template_text(template: str) -> str:
         raise ValueError(f"chat_template is neither a template nor a file that can be read: {error}") from error
 
 
-def config_for(options: EngineOptions, longest: int = 2**31) -> ModelConfig:
+def config_for(options: EngineOptions, longest: int = 2**31, own_adapter: bool = True) -> ModelConfig:
+    """`longest` and `own_adapter` are as in `load_config`."""
     config = load_config(
         options.model,
         options.dtype,
@@ -62,10 +64,15 @@ def config_for(options: EngineOptions, longest: int = 2**31) -> ModelConfig:
         options.quantization,
         options.kv_cache_dtype,
         options.revision,
+        own_adapter,
     )
+    defaults = config.sampling_defaults
+    if defaults.get("min_tokens", 0) > SamplingParams.max_tokens:  # the usual limit would contradict it
+        defaults = {"max_tokens": None} | defaults
     has_other_tokenizer = options.tokenizer not in (None, options.model)
     return replace(
         config,
+        sampling_defaults=defaults,
         tokenizer_folder=str(locate(str(options.tokenizer)).absolute()) if has_other_tokenizer else None,
         chat_template=options.chat_template and _template_text(options.chat_template),
     )

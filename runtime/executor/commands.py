@@ -113,7 +113,7 @@ class Rehearse(NamedTuple):
 
 @message
 class Refill(NamedTuple):
-    """These tensors have new values in the model's `updates_folder`. `Refilled` answers it."""
+    """These tensors have new values in the model's update file. `Refilled` answers it."""
 
     changed: Sequence[str]
 

@@ -20,17 +20,25 @@ from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage, load_table
 from runtime.model.drafting import DraftModel
 from runtime.model.eagle import EagleFusion, EagleStage
-from runtime.model.features import FeatureModel, FeatureStage, FeatureStore, FeatureWriter, Fusion, feature_layers
+from runtime.model.features import (
+    FeatureModel,
+    FeatureStage,
+    FeatureStore,
+    FeatureWriter,
+    Fusion,
+    feature_layers,
+    final_stream,
+)
 from runtime.model.graphs import Recorder, cuda_recorder
 from runtime.model.lora import open_weights
-from runtime.model.mtp import MTP_PREFIX, MtpStage, mtp_fusion
+from runtime.model.mtp import MTP_PREFIX, MtpStage
 from runtime.model.refilling import refill
 from runtime.model.rounds import Rounds
 from runtime.model.runner import Runner
 from runtime.model.sharding import ShardedStage, shard_config
 from runtime.model.shortlist import shortlist_for
 from runtime.model.tensors import Tensors
-from runtime.model.weights import SafetensorsWeights, update_file
+from runtime.model.weights import SafetensorsWeights
 from runtime.paged_kv.cache import allocate_cache
 from runtime.paged_kv.host_store import HostStore
 
@@ -122,8 +130,8 @@ class Loader:
         return Runner(stage, cache, dict(taps), write_features), tap
 
     def _fusion(self, draft: ModelConfig, target: Stage) -> Fusion:
-        if draft.is_mtp:
-            return mtp_fusion(target)
+        if draft.features and not draft.features.fuses:
+            return final_stream(target)
         return EagleFusion(draft, open_weights(draft, self._spec.load_format, self._device), target.kernels)
 
     def _feature_store(self, draft: ModelConfig) -> FeatureStore:
@@ -159,6 +167,7 @@ class Loader:
         if own and self._spec.shards == 1:
             return own
         weights = open_weights(self._spec.model, self._spec.load_format, self._device)
+        name = TABLES[0] if self._spec.model.tied_head else name
         return load_table(Tensors(self._spec.model, weights), name, target.kernels)
 
     def _load_feature_stage(self, draft: ModelConfig, target: Stage) -> FeatureStage:
@@ -222,12 +231,8 @@ class Loader:
         return Holdings(runner, drafter, adapter, copier, tap, eager, rounds)
 
     def refill(self, holdings: Holdings, changed: Collection[str]) -> None:
-        """Takes the tensors that have just been put in the model's `updates_folder`."""
+        """Takes the tensors that have just been put in force in the update file."""
         model, stage, drafter = self._spec.model, holdings.runner.stage, holdings.drafter
-        for name in changed:
-            if not (file := update_file(str(model.updates_folder), name)).exists():
-                raise ValueError(f"{file} is not on this machine; across machines, TMPDIR must be a shared folder")
-        changed = {*changed, TABLES[1]} if model.lora_unties and TABLES[0] in changed else changed
         with stage.kernels.packing_to_copy():
             stage.refill(open_weights(model, self._spec.load_format, self._device), changed)
         if not any(name in TABLES or name.startswith(MTP_PREFIX) for name in changed):

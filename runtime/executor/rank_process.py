@@ -8,6 +8,7 @@ import os
 import queue
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -19,11 +20,12 @@ from runtime.executor.processes.control import Stop
 from runtime.executor.processes.mailbox import Mailbox
 from runtime.executor.processes.main import in_background
 from runtime.executor.rank import Arrival, Pending, Rank
+from runtime.executor.remote import UpdatePiece, with_own_files
 from runtime.executor.spec import RankSpec
 from runtime.garbage import collect_garbage_rarely, large_blocks_returned
 from runtime.model.runner import computing_on
 
-Launch = tuple[Run | Draft | Rehearse | MasksFor | Refill, Arrival | None]
+Launch = tuple[Run | Draft | Rehearse | MasksFor | UpdatePiece | Refill, Arrival | None]
 
 
 def _launches(line: Line, rank: Rank, copier: Copier | None) -> Iterator[Launch]:
@@ -39,7 +41,7 @@ def _launches(line: Line, rank: Rank, copier: Copier | None) -> Iterator[Launch]
                     unsettled = command
                 case Run():
                     yield command, rank.expect(command)
-                case Draft() | Rehearse() | MasksFor() | Refill():
+                case Draft() | Rehearse() | MasksFor() | UpdatePiece() | Refill():
                     yield command, None
                 case Move() if copier:
                     copier.submit(command)
@@ -70,6 +72,8 @@ def _on_another_thread(launches: Iterator[Launch], device: torch.device) -> Iter
 
 def serve(line: Line, order: RankSpec) -> None:
     spec, post = order
+    if not isinstance(line, Mailbox):  # torchrun started this process. It is never the first rank, which drafts
+        spec = replace(spec, model=with_own_files(spec.model))
     with large_blocks_returned():
         rank = open_rank(spec, post)
     launched: queue.SimpleQueue[Pending] = queue.SimpleQueue()
@@ -89,6 +93,9 @@ def serve(line: Line, order: RankSpec) -> None:
     for command, arrival in launches:
         if isinstance(command, MasksFor):
             rank.take_masks(command)
+            continue
+        if isinstance(command, UpdatePiece):
+            command.write(spec.model)
             continue
         if isinstance(command, Refill):
             line.send(rank.refill(command))

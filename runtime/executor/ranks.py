@@ -12,6 +12,7 @@ from runtime.executor.processes import torchrun
 from runtime.executor.processes.child import Child, Member
 from runtime.executor.processes.records import encode
 from runtime.executor.processes.supervisor import Lost, Supervisor
+from runtime.executor.remote import RemoteMember
 from runtime.executor.spec import ExecutorSpec, Post, RankSpec
 from runtime.paged_kv.shared import SharedMemory
 
@@ -63,16 +64,16 @@ class RankExecutor:
         with tempfile.TemporaryFile() as store:  # nameless, so a kill leaves nothing
             for post in self._posts:
                 host_fd = self._host_memories[post.rank].fd if self._host_memories else None
-                fds = [fd for fd in (store.fileno(), host_fd) if fd is not None]
+                fds = [fd for fd in (store.fileno(), host_fd, *self.spec.fds) if fd is not None]
                 order = RankSpec(self.spec, post._replace(store_fd=store.fileno(), host_fd=host_fd))
                 yield Child(self._name_of(post.rank), ENTRY, order, fds, self._env)
 
     def _start_under_torchrun(self) -> Iterator[Member]:
         first, *others = self._torchrun_ranks
         orders = [RankSpec(self.spec, post._replace(store_name=f"ranks from {first}")) for post in self._posts]
-        yield Child(self._name_of(0), ENTRY, orders[0])
+        yield Child(self._name_of(0), ENTRY, orders[0], self.spec.fds)
         for rank, channel in sorted(torchrun.invite(others).items()):
-            yield Member(self._name_of(rank - first), channel, ENTRY, orders[rank - first])
+            yield RemoteMember(self._name_of(rank - first), channel, ENTRY, orders[rank - first], self.spec.model)
 
     def wait_until_loaded(self) -> None:
         (event, *_) = self.collect()

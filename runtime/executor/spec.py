@@ -54,6 +54,11 @@ class ExecutorSpec:
     def ranks(self) -> int:
         return self.stages * self.shards
 
+    @property
+    def fds(self) -> list[int]:
+        """The descriptors that a rank needs to load its weights."""
+        return self.model.fds + (self.draft.fds if self.draft else [])
+
     def layers_of(self, stage: int) -> range:
         return range(sum(self.stage_layers[:stage]), sum(self.stage_layers[: stage + 1]))
 

@@ -1,18 +1,15 @@
 """Finds a checkpoint's tensors wherever transformers would: which file, and under which name."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
-from runtime.kernels.pages import untouched_pages_count
-from runtime.model.hub import fetch
-from runtime.stored import check_types, read_json
+from runtime.model.files import Files
+from runtime.model.hub import fetch, has_file
+from runtime.stored import check_types
 
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens", "lm_head", "model.norm.weight"
 TABLES = f"{EMBEDDING}.weight", f"{HEAD}.weight"
@@ -25,13 +22,10 @@ NOT_TEXT = re.compile(r"vision|visual|multi_modal_projector")  # in the names of
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-@contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    try:  # mapping is several times faster
-        with safe_open(path, "pt", backend="pread" if untouched_pages_count() else "mmap") as file:
-            yield file
-    except (SafetensorError, OSError, MemoryError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from error
+def has_weights(folder: Path) -> bool:
+    """Whether a local folder with a config.json holds a model, and not only an adapter."""
+    others = (path for pattern in ("*.safetensors", "pytorch_model*.bin") for path in folder.glob(pattern))
+    return any(not path.name.startswith("adapter_model") for path in others)
 
 
 def usual_name(stored: str) -> str:
@@ -40,49 +34,74 @@ def usual_name(stored: str) -> str:
     bare = re.sub(r"_proj(_scale(_inv)?)?$", r"_proj.weight\1", bare)
     bare = re.sub(r"\.(A_log|dt_bias)$", r".\1.weight", bare)
     bare = re.sub(r"^midlayer\.", "layers.0.", bare)  # as EAGLE-3's authors call a head's layer
+    if tap := re.fullmatch(r"aux_norm_(low|mid|high)\.weight", bare):  # as SGLang once called a head's norms
+        bare = f"fc_norm.{('low', 'mid', 'high').index(tap[1])}.weight"
     return bare if bare.startswith(HEAD) else f"model.{bare}"
 
 
 class Checkpoint:
-    def __init__(self, model: str, folder: str | Path, one_table: bool) -> None:
+    def __init__(self, model: str, folder: str | Path, one_table: bool, files: Files) -> None:
         """With `one_table`, the embedding and the head stand in for each other if only one is stored."""
-        self.model = model
+        self.model, self.files = model, files
         self._folder = Path(folder)
         self._one_table = one_table
 
-    @cached_property
-    def _entry(self) -> str:
-        """The one file of weights, or their index."""
-        named = read_json(self._folder / "config.json").get("transformers_weights")
-        if named is None:
-            is_sharded = (self._folder / _INDEX).exists() and not (self._folder / _SINGLE_FILE).exists()
-            return _INDEX if is_sharded else _SINGLE_FILE
-        if not (isinstance(named, str) and named.endswith((".safetensors", ".safetensors.index.json"))):
-            raise ValueError(f"{self._folder / 'config.json'} is not valid: transformers_weights must name safetensors")
-        return named
+    def _is_at_hand(self, filename: str) -> bool:
+        return self.files.exists(self._folder / filename)
 
     def _fetch(self, filename: str) -> Path:
         if Path(filename).is_absolute() or ".." in Path(filename).parts:
             raise ValueError(f"{self.model} names the file {filename}, which is outside its folder")
-        return fetch(self.model, self._folder, filename)
+        return self._folder / filename if self._is_at_hand(filename) else fetch(self.model, self._folder, filename)
+
+    def _read_index(self, filename: str) -> dict[str, str]:
+        index = self.files.read_json(path := self._fetch(filename))
+        check_types(index, {"weight_map": dict[str, str]}, path, required=True)
+        return index["weight_map"]
+
+    @cached_property
+    def _entry(self) -> str:
+        """The one file of weights, or their index. The one file comes first, since an index may be left over."""
+        path = self._folder / "config.json"
+        if (named := self.files.read_json(path).get("transformers_weights")) is not None:
+            if not (isinstance(named, str) and named.endswith((".safetensors", ".safetensors.index.json"))):
+                raise ValueError(f"{path} is not valid: transformers_weights must name safetensors")
+            return named
+        if self._is_at_hand(_SINGLE_FILE) or not self._is_at_hand(_INDEX):
+            return _SINGLE_FILE
+        return _INDEX if self.files.is_pinned or not has_file(self.model, self._folder, _SINGLE_FILE) else _SINGLE_FILE
+
+    @cached_property
+    def _listed(self) -> dict[str, str]:
+        """The file of each tensor that the index lists, by its stored name.
+
+        An index that lists the one file is not left over. It adds files that transformers skips, such as an mtp head's.
+        """
+        if self._entry.endswith(".json"):
+            return self._read_index(self._entry)
+        if self._entry == _SINGLE_FILE and self._is_at_hand(_INDEX):
+            with suppress(ValueError):  # a left-over index need not be valid
+                if _SINGLE_FILE in (listed := self._read_index(_INDEX)).values():
+                    return {name: filename for name, filename in listed.items() if filename != _SINGLE_FILE}
+        return {}
 
     @cached_property
     def _places(self) -> dict[str, tuple[str, str]]:
         """Each tensor's file and stored name, by its usual name."""
-        path = self._fetch(self._entry)
-        if self._entry.endswith(".json"):
-            index = read_json(path)
-            check_types(index, {"weight_map": dict[str, str]}, path, required=True)
-            listed = index["weight_map"]
-            filenames = sorted(set(index["weight_map"].values()))
-        else:
-            listed, filenames = {}, [self._entry]
+        places = {usual_name(name): (filename, name) for name, filename in self._listed.items()}
         # A file that is at hand knows its tensors better than the index does.
-        places = {usual_name(name): (filename, name) for name, filename in listed.items()}
-        for filename in (each for each in filenames if not listed or (self._folder / each).exists()):
-            with opened(self._fetch(filename)) as file:
+        at_hand = sorted(filter(self._is_at_hand, set(self._listed.values())))
+        for filename in at_hand if self._entry.endswith(".json") else [*at_hand, self._entry]:
+            with self.files.open_tensors(self._fetch(filename)) as file:
                 places |= {usual_name(name): (filename, name) for name in set(file.keys())}
         return places
+
+    @property
+    def paths(self) -> list[Path]:
+        """Of all the files that it may read."""
+        self._fetch(self._entry)
+        index = [_INDEX] if self._listed and self._entry == _SINGLE_FILE else []
+        return [self._folder / name for name in ("config.json", self._entry, *index, *set(self._listed.values()))]
 
     @property
     def names(self) -> list[str]:
@@ -113,7 +132,7 @@ class Checkpoint:
 
     def whole(self, name: str) -> torch.Tensor:
         path, stored_name = self.find(name)
-        with opened(path) as file:
+        with self.files.open_tensors(path) as file:
             return file.get_tensor(stored_name)
 
     def has_a_head_of_its_own(self) -> bool:

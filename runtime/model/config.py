@@ -10,6 +10,7 @@ from runtime.kernels.interface import CELL_POSITIONS, DeltaShape
 from runtime.kernels.quantised import WeightFormat
 from runtime.model.checkpoint import TABLES, Checkpoint
 from runtime.model.families import ATTENTION_ROLES, DELTA_ROLES, DENSE_ROLES, EXPERT_ROLES, SHAPES, SPARSE_ROLES
+from runtime.model.files import Files
 from runtime.model.schemes import Scheme
 from runtime.paged_kv.cache import KVLayout
 from runtime.paged_kv.cells import CellLayout
@@ -38,6 +39,8 @@ class FeatureRecipe(NamedTuple):
     norm_each_tap: bool = False
     norm_before_residual: bool = False
     norm_output: bool = False  # as it becomes the next position's features
+    fuses: bool = True  # with its own matrix `fc`; otherwise the features are the target's final, normalised stream
+    fusion_bias: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,14 @@ class ModelConfig:
     shared_expert_size: int = 0
     tokenizer_folder: str | None = None  # if it is not the checkpoint's own
     chat_template: str | None = None  # likewise
-    updates_folder: str | None = None  # where tensors that replace the checkpoint's lie, once there are any
+    tekken_pattern: bool = True  # a Mistral tokenizer splits text as its tekken.json does, whatever tokenizer.json says
+    files: Files = field(default_factory=Files)  # an engine pins those that it loads
+    updates_fd: int | None = None  # of an engine's `UpdateFile`, whose tensors replace the checkpoint's
+
+    @property
+    def fds(self) -> list[int]:
+        """The descriptors that a child process needs to load the model."""
+        return self.files.fds + ([] if self.updates_fd is None else [self.updates_fd])
 
     @property
     def layers(self) -> int:
@@ -213,7 +223,8 @@ class ModelConfig:
             return 0
         if self.is_mtp:
             return self.matrix_bytes(None, self.hidden_size, 2 * self.hidden_size)
-        fusing = self.matrix_bytes(None, self.hidden_size, len(self.features.taps) * self.features.tap_size)
+        fused_size = len(self.features.taps) * self.features.tap_size if self.features.fuses else 0
+        fusing = self.matrix_bytes(None, self.hidden_size, fused_size)
         return fusing + sum(self.matrix_bytes(self.kinds[0].formats.get(role), *self.shape(role)) for role in "qkv")
 
     @property
@@ -227,7 +238,7 @@ class ModelConfig:
         return sum(map(self.bytes_of, self.kinds)) + tables + self._feature_bytes
 
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.name, self.folder, one_table=self.tied_head or self.lora_unties)
+        return Checkpoint(self.name, self.folder, self.tied_head or self.lora_unties, self.files)
 
     def kv_layout(self, block_size: int, layers: int | None = None) -> KVLayout:
         scaled = self.kv_cache_dtype == "int8"

@@ -7,23 +7,23 @@ from typing import Any
 
 from runtime.errors import warn_once
 from runtime.garbage import no_collection
-from runtime.model.checkpoint import Checkpoint
+from runtime.model.checkpoint import HEAD, Checkpoint, has_weights
 from runtime.model.config import DTYPES, LayerKind, ModelConfig
 from runtime.model.families import FAMILIES, Names, expert_names
 from runtime.model.formats import quantised_as_stored, quantised_on_load
+from runtime.model.generation import generation_settings, sampling_defaults
 from runtime.model.hub import locate, refuse_gguf
 from runtime.model.layers import GATES
 from runtime.model.lora import PEFT_CONFIG, base_model_of, with_lora
 from runtime.model.rope import fixed_for, inverse_frequencies, positions_of
 from runtime.model.schemes import Scheme, scheme_of
+from runtime.model.tensors import layer_tensor_names
 from runtime.stored import check_types, read_json
 
-_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+# Every family reads these sizes. It names its others itself.
 _SIZES = (
-    "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim",
-    "vocab_size", "max_position_embeddings", "num_local_experts", "num_experts", "num_experts_per_tok",
-    "moe_intermediate_size", "decoder_sparse_step", "shared_expert_intermediate_size", "linear_conv_kernel_dim",
-    "linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim",
+    "num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size",
+    "max_position_embeddings",
 )  # fmt: skip
 
 
@@ -37,23 +37,29 @@ def load_config(
     quantization: str | None = None,
     kv_cache_dtype: str = "auto",
     revision: str | None = None,
+    own_adapter: bool = True,
 ) -> ModelConfig:
     """`max_model_len` must be within the model's context; `longest` only caps it.
 
     Unless `load_format` is dummy, the stored weights have the last word, as in transformers.
+    An adapter that lies beside a model is merged into it, unless `lora` takes its place or `own_adapter` is false.
     """
     folder, lora_folder = locate(model, revision), None
-    if (folder / PEFT_CONFIG).exists() and not (folder / "config.json").exists():
-        if lora:
+    if (folder / PEFT_CONFIG).exists():
+        is_local = Path(model).expanduser().is_dir()
+        has_a_model = (folder / "config.json").exists() and (not is_local or has_weights(folder))
+        if lora and not has_a_model:
             raise ValueError(f"{model} is itself a PEFT adapter; give lora a base model")
-        model, lora, lora_folder = base_model_of(folder), model, folder
-        folder = locate(model)
+        if not has_a_model or (own_adapter and not lora):
+            lora, lora_folder = model, folder
+            if not (has_a_model and is_local):  # transformers gives an adapter on the hub the base that it names
+                model = base_model_of(folder)
+                folder = locate(model)
     fields = read_fields(model, folder)
     if reads_features(fields):
         raise ValueError(f"{model} only drafts, from another model's hidden states; give it as draft_model")
-    config = describe(model, folder, fields, max_model_len, longest, kv_cache_dtype)
+    config = describe(model, folder, fields, max_model_len, longest, kv_cache_dtype, load_format)
     config = config if dtype == "auto" else replace(config, dtype_name=dtype)
-    config = config if load_format == "dummy" else _as_stored(config)
     config = with_lora(config, lora, lora_folder or locate(lora)) if lora else config
     if quantization in ("int8", "int4"):
         return quantised_on_load(config, quantization)
@@ -76,18 +82,27 @@ def reads_features(fields: dict[str, Any]) -> bool:
 
 
 def describe(
-    model: str, folder: Path, fields: dict[str, Any], max_model_len: int | None, longest: int, kv_cache_dtype: str
+    model: str,
+    folder: Path,
+    fields: dict[str, Any],
+    max_model_len: int | None,
+    longest: int,
+    kv_cache_dtype: str,
+    load_format: str = "dummy",
 ) -> ModelConfig:
-    """From the `fields` of a config.json alone."""
+    """From the `fields` of a config.json, and from the stored weights unless `load_format` is dummy."""
     path = folder / "config.json"
     whole, text, scheme = _parse(model, fields, path)
     try:
-        config = _describe(model, folder, whole, text, max_model_len, longest)
+        config = _describe(model, folder, fields, whole, text, max_model_len, longest)
     except (LookupError, TypeError, ArithmeticError) as error:
         raise ValueError(f"{path} is not valid: {error!r}") from error
     if kv_cache_dtype == "int8" and config.head_dim % 4:  # its scales would not be aligned
         raise ValueError(f"kv_cache_dtype int8 needs a head_dim that 4 divides; that of {model} is {config.head_dim}")
-    return replace(config, scheme=scheme, kv_cache_dtype=kv_cache_dtype)
+    config = replace(config, scheme=scheme, kv_cache_dtype=kv_cache_dtype)
+    if load_format == "dummy":
+        return config
+    return _as_stored(config, may_be_tied=config.tied_head or getattr(whole, "tie_word_embeddings", False))
 
 
 def _parse(model: str, raw: dict[str, Any], path: Path) -> tuple[Any, Any, Scheme | None]:
@@ -100,7 +115,6 @@ def _parse(model: str, raw: dict[str, Any], path: Path) -> tuple[Any, Any, Schem
     unsupported = f"{model} is a {model_type!r} model; the supported families are {', '.join(FAMILIES)}"
     if model_type not in FAMILIES and not has_a_tower:
         raise ValueError(unsupported)
-    scheme = scheme_of(model, raw, path)
     for name in raw.get("architectures") or ():
         # A base model's weights are a causal model's, if its head is tied.
         if "For" in name and not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
@@ -113,15 +127,17 @@ def _parse(model: str, raw: dict[str, Any], path: Path) -> tuple[Any, Any, Schem
     text = whole.get_text_config()
     if text.model_type not in FAMILIES:
         raise ValueError(unsupported)
-    return whole, text, scheme
+    return whole, text, scheme_of(model, raw, path)
 
 
 def _check_fields(raw: dict[str, Any], path: Path) -> None:
-    nested = dict.fromkeys(("text_config", "rope_scaling", "rope_parameters"), dict[str, Any] | None)
+    nested = dict.fromkeys(
+        ("text_config", "quantization_config", "rope_scaling", "rope_parameters"), dict[str, Any] | None
+    )
     check_types(raw, {"model_type": str, "architectures": list[str] | None} | nested, path)
-    if raw.get("model_type") in FAMILIES:
-        check_types(raw, dict.fromkeys((*_SIZES, "sliding_window"), int | None), path)
-        for name in _SIZES:
+    if family := FAMILIES.get(raw.get("model_type", "")):
+        check_types(raw, dict.fromkeys((*_SIZES, *family.sizes), int | None), path)
+        for name in (*_SIZES, *family.sizes):
             if raw.get(name) is not None and raw[name] < 1:
                 raise ValueError(f"{path} is not valid: {name} must be at least 1, not {raw[name]}")
     numbers = dict.fromkeys(("factor", "rope_theta", "original_max_position_embeddings"), float | None)
@@ -131,7 +147,9 @@ def _check_fields(raw: dict[str, Any], path: Path) -> None:
         _check_fields(raw["text_config"], path)
 
 
-def _describe(model: str, folder: Path, whole: Any, hf: Any, max_model_len: int | None, longest: int) -> ModelConfig:
+def _describe(
+    model: str, folder: Path, fields: dict[str, Any], whole: Any, hf: Any, max_model_len: int | None, longest: int
+) -> ModelConfig:
     family = FAMILIES[hf.model_type]
     head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
     usual = {"activation": getattr(hf, "hidden_act", None), "attention_scale": head_dim**-0.5}
@@ -139,7 +157,7 @@ def _describe(model: str, folder: Path, whole: Any, hf: Any, max_model_len: int 
     usual_layer = {"rope": hf.rope_parameters, "sparse": "experts" in settings}
     kinds = [LayerKind(**usual_layer | family.layer_settings(hf, layer)) for layer in range(hf.num_hidden_layers)]
     context = _context(model, hf, max_model_len, longest, kinds)
-    generation = _generation_config(folder)
+    generation = generation_settings(folder, fields)
     ends = (source.get("eos_token_id") for source in (generation, vars(whole), vars(hf)))
     eos: int | list[int] = next((ids for ids in ends if ids is not None), [])
     stored_dtype = str(whole.dtype or hf.dtype).removeprefix("torch.")
@@ -150,16 +168,17 @@ def _describe(model: str, folder: Path, whole: Any, hf: Any, max_model_len: int 
         kinds=[_within(context, kind, hf.max_position_embeddings) for kind in kinds],
         names=family.names,
         hidden_size=hf.hidden_size,
-        intermediate_size=getattr(hf, "intermediate_size", 0),
+        intermediate_size=getattr(hf, "intermediate_size", None) or 0,
         heads=hf.num_attention_heads,
         kv_heads=hf.num_key_value_heads,
         head_dim=head_dim,
         vocab_size=hf.vocab_size,
         context=context,
         norm_eps=hf.rms_norm_eps,
-        tied_head=any(getattr(each, "tie_word_embeddings", False) for each in (whole, hf)),
+        # A wrapper's default says nothing: Mistral Small's is true, and its head is not tied.
+        tied_head=bool(fields.get("tie_word_embeddings") or getattr(hf, "tie_word_embeddings", False)),
         eos_token_ids=[token for token in ([eos] if isinstance(eos, int) else eos) if 0 <= token < hf.vocab_size],
-        sampling_defaults=_sampling_defaults(generation),
+        sampling_defaults=sampling_defaults(model, generation),
         **settings,
     )
     _refuse_unsupported(config)
@@ -190,14 +209,33 @@ def _refuse_unsupported(config: ModelConfig) -> None:
         inverse_frequencies(rope, config.head_dim)  # refuses an unknown kind now, before any weights load
 
 
-def _as_stored(config: ModelConfig) -> ModelConfig:
-    checkpoint = config.checkpoint()
-    if config.tied_head and checkpoint.has_a_head_of_its_own():
+def _as_stored(config: ModelConfig, may_be_tied: bool) -> ModelConfig:
+    checkpoint = replace(config, tied_head=may_be_tied).checkpoint()
+    is_tied = may_be_tied and not checkpoint.has_a_head_of_its_own()
+    if config.tied_head and not is_tied:
         warn_once(f"{config.name} says that its head is tied, but stores another one, which is used")
-        config = replace(config, tied_head=False)
     if (stored_layers := checkpoint.layers()) > config.layers:
         warn_once(f"{config.name} stores {stored_layers} layers, and its config.json uses only {config.layers}")
-    return replace(config, names=config.names | stacked_expert_names(checkpoint, "model.layers"))
+    config = replace(config, tied_head=is_tied, names=config.names | stacked_expert_names(checkpoint, "model.layers"))
+    _refuse_unread_tensors(config, checkpoint)
+    return config
+
+
+def _refuse_unread_tensors(config: ModelConfig, checkpoint: Checkpoint) -> None:
+    """A weight or a bias within a layer that runs shows that the model computes something that its config leaves out.
+
+    Tensors elsewhere, such as a value head's, do not change the logits. Nor do the biases of zero that GPTQ stores.
+    """
+    read = set(layer_tensor_names(config))
+    if any(name not in checkpoint and not checkpoint.is_quantised(name) for name in read):
+        return  # the loader names the missing tensor, which says more
+    for name in (name for name in checkpoint.names if name not in read):
+        layer = re.fullmatch(r"model\.layers\.(\d+)\..*\.(weight|bias)", name)
+        changes_logits = name == f"{HEAD}.bias" or (layer and int(layer[1]) < config.layers)
+        if changes_logits and (name.endswith(".weight") or checkpoint.whole(name).any()):
+            raise ValueError(
+                f"{config.name} stores {name}, which the model that its config.json describes does not have"
+            )
 
 
 def stacked_expert_names(checkpoint: Checkpoint, layers: str) -> Names:
@@ -208,23 +246,3 @@ def stacked_expert_names(checkpoint: Checkpoint, layers: str) -> Names:
     block = stacked[1]
     router = "mlp.gate" if block == "mlp" else f"{block}.router"
     return expert_names(router, *(f"{block}.experts.{name}_proj" for name in ("gate_up", "gate_up", "down")))
-
-
-def _generation_config(folder: Path) -> dict[str, Any]:
-    path = folder / "generation_config.json"
-    try:
-        generation = read_json(path) if path.exists() else {}
-    except ValueError as error:
-        warn_once(f"{error}; it is left out, as in transformers")
-        return {}
-    check_types(generation, {"eos_token_id": int | list[int] | None}, path)
-    return generation
-
-
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    defaults = {name: generation[name] for name in _SAMPLING_DEFAULTS if generation.get(name) is not None}
-    if generation.get("max_new_tokens"):
-        defaults["max_tokens"] = generation["max_new_tokens"]
-    if generation.get("do_sample") is False:
-        defaults["temperature"] = 0.0
-    return defaults

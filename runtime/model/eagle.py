@@ -39,7 +39,8 @@ class EagleFusion:
         self._whole_norm = norm("input_norm", inputs) if recipe.norm_all_taps else None
         normed_taps = range(len(recipe.taps) if recipe.norm_each_tap else 0)
         self._tap_norms = [norm(f"fc_norm.{tap}", recipe.tap_size) for tap in normed_taps]
-        self._matrix = kernels.pack(weights.read("model.fc.weight", (config.hidden_size, inputs)))
+        bias = weights.read("model.fc.bias", (config.hidden_size,)) if recipe.fusion_bias else None
+        self._matrix = kernels.pack(weights.read("model.fc.weight", (config.hidden_size, inputs)), bias)
 
     def __call__(self, taps: Sequence[Tensor]) -> Tensor:
         joined = torch.cat(list(taps), dim=1)
@@ -77,7 +78,7 @@ class EagleStage(FeatureStage):
         return _Tensors(self.config, weights)
 
     def _load_table(self, weights: Weights, name: str) -> Matrix:
-        if name == TABLES[0]:
+        if name == TABLES[0] or name in self.borrowed:
             return super()._load_table(weights, name)
         head = weights.read(name, (self.config.head_outputs, self.config.hidden_size))
         return self.kernels.pack(as_held([head], self.config.head_format, self.kernels))

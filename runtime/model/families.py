@@ -63,11 +63,13 @@ class Family(NamedTuple):
     """Roles with the same name are stored as one tensor, row after row. So are experts, unless it has an {expert}.
 
     `settings` maps transformers' config to the fields of `ModelConfig` and `LayerKind` that differ from Llama's.
+    `sizes` names the fields of that config which size its feed-forward and recurrent layers, and so must be positive.
     """
 
     names: Names
     settings: Callable[[Any], Settings] = lambda hf: {}
     layer_settings: Callable[[Any, int], Settings] = lambda hf, layer: {}
+    sizes: tuple[str, ...] = ("intermediate_size",)
 
 
 _ATTENTION = {
@@ -101,6 +103,11 @@ def expert_names(router: str, gate: str, up: str, down: str) -> Names:
 
 
 _QWEN_EXPERTS = expert_names("mlp.gate", *(f"mlp.experts.{{expert}}.{role}_proj" for role in DENSE_ROLES))
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "num_experts_per_tok")
+_DELTA_SIZES = (
+    "linear_conv_kernel_dim", "linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim",
+    "linear_value_head_dim",
+)  # fmt: skip
 
 
 def _biases(hf: Any) -> Settings:
@@ -201,21 +208,25 @@ FAMILIES = {
             *(f"block_sparse_moe.{name}" for name in ("router.layer", "input_linear", "input_linear", "output_linear"))
         ),
         lambda hf: _granite(hf) | _experts(hf, hf.intermediate_size),
+        sizes=("intermediate_size", *_EXPERT_COUNTS),
     ),
     "mixtral": Family(
         _LLAMA | expert_names("block_sparse_moe.gate", *(f"block_sparse_moe.experts.{{expert}}.w{n}" for n in "132")),
         lambda hf: _experts(hf, hf.intermediate_size),
         _window,
+        sizes=("intermediate_size", *_EXPERT_COUNTS),
     ),
     "qwen3_moe": Family(
         _LLAMA | _HEAD_NORMS | _QWEN_EXPERTS,
         lambda hf: _biases(hf) | _experts(hf, hf.moe_intermediate_size) | {"renormalise": hf.norm_topk_prob},
         _qwen3_moe_layer,
+        sizes=("moe_intermediate_size", "decoder_sparse_step", *_EXPERT_COUNTS),
     ),
-    "qwen3_5_text": Family(_QWEN3_5, _qwen3_5, _hybrid_layer),
+    "qwen3_5_text": Family(_QWEN3_5, _qwen3_5, _hybrid_layer, sizes=("intermediate_size", *_DELTA_SIZES)),
     "qwen3_5_moe_text": Family(
         _QWEN3_5 | _QWEN_EXPERTS | _SHARED_EXPERT | {"shared_router": "mlp.shared_expert_gate"},
         _qwen3_5_moe,
         _hybrid_layer,
+        sizes=("moe_intermediate_size", "shared_expert_intermediate_size", *_EXPERT_COUNTS, *_DELTA_SIZES),
     ),
 }

@@ -31,6 +31,13 @@ def feature_layers(target: ModelConfig, draft: ModelConfig | None) -> int:
     return target.kv_layout(1).layers_for(draft.hidden_size * draft.dtype.itemsize)
 
 
+def final_stream(target: Stage) -> Fusion:
+    """For a drafter that fuses nothing: its one tap is the target's last stream, under the target's final norm."""
+    final_norm = target.final_norm
+    assert final_norm is not None
+    return lambda taps: target.kernels.rms_norm(taps[0], final_norm)
+
+
 class FeatureStore:
     """Features by slot, in extra layers of the target's cache. So they are shared, kept and swapped with its KV."""
 

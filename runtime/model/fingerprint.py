@@ -4,12 +4,14 @@ import hashlib
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from runtime.model.checkpoint import FINAL_NORM, TABLES, opened
+from runtime.model.checkpoint import FINAL_NORM, TABLES
 from runtime.model.config import ModelConfig
+from runtime.model.files import Files
 from runtime.model.lora import lora_of
 from runtime.model.tensors import layer_tensor_names
 from runtime.model.weights import SafetensorsWeights
@@ -25,7 +27,7 @@ def fingerprint(config: ModelConfig, load_format: str, like: str | None = None) 
     if load_format != "dummy":
         digest.update(_rows_of_three_tensors(config) if is_version_1 else _checksums(config))
     if lora := lora_of(config):
-        digest.update(repr((lora.scales, [_checksum(lora.path, name) for name in lora.shapes])).encode())
+        digest.update(repr((lora.scales, [_checksum(config.files, lora.path, name) for name in lora.shapes])).encode())
     return digest.hexdigest()[: _VERSION_1_LENGTH if is_version_1 else 32]
 
 
@@ -34,16 +36,16 @@ def _checksums(config: ModelConfig) -> bytes:
     names = [FINAL_NORM, *TABLES[: 1 if config.tied_head else 2], *layer_tensor_names(config)]
     places = [checkpoint.find(part) for name in names for part in checkpoint.parts_of(name)]
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        return repr(list(threads.map(_checksum, *zip(*places, strict=True)))).encode()
+        return repr(list(threads.map(partial(_checksum, config.files), *zip(*places, strict=True)))).encode()
 
 
-def _checksum(path: Path, name: str) -> int:
+def _checksum(files: Files, path: Path, name: str) -> int:
     """Of the values as bfloat16, the usual stored type, wherever that is exact; and otherwise as float32.
 
     Codes are taken as they are.
     """
     checksum = 0
-    with opened(path) as file:
+    with files.open_tensors(path) as file:
         for values in file.get_tensor(name).flatten().split(_VALUES_AT_ONCE):
             if values.dtype in (torch.float16, torch.float32, torch.float64):
                 rounded = values.bfloat16()

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from runtime.errors import first_line
 from runtime.model.schemes import WHAT_TO_USE
+from runtime.model.shapes import bundled_shape
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
-_NEEDED_FILES = re.compile(r"\w*(config|token|vocab|merges|chat_template)|model\.safetensors\.index")
+_NEEDED_FILES = re.compile(r"\w*(config|token|vocab|merges|chat_template|tekken)|model\.safetensors\.index")
 
 
 def _hub_failure(model: str, error: BaseException) -> str:
@@ -36,7 +37,11 @@ def _download_small_files(model: str, revision: str | None) -> Path:
 
     try:
         return Path(hub.snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES))
-    except LocalEntryNotFoundError:  # a mirror may have only what transformers asks for, and no listing of a commit
+    except LocalEntryNotFoundError as error:
+        # With the hub out of reach, the cache may have only the files that transformers fetched. Those are enough.
+        if cached := getattr(error, "snapshot_path", None):
+            return Path(cached)
+        # A mirror may have only what transformers asks for, and no listing of a commit.
         for file in hub.model_info(model, revision=revision).siblings or ():
             if _NEEDED_FILES.match(file.rfilename):
                 hub.hf_hub_download(model, file.rfilename, revision=revision)
@@ -45,6 +50,7 @@ def _download_small_files(model: str, revision: str | None) -> Path:
 
 def locate(model: str, revision: str | None = None) -> Path:
     """The folder with the model's small files. Weights are fetched later, by whoever needs them."""
+    model = str(bundled_shape(model) or model)
     if Path(model).expanduser().is_dir():
         if revision not in (None, "main"):
             raise ValueError(f"{model} is a folder, so it has no revision {revision!r}")
@@ -62,10 +68,27 @@ def locate(model: str, revision: str | None = None) -> Path:
         raise ValueError(f"model {model!r} is not a folder, and the hub did not give it: {cause}") from error
 
 
+def has_file(model: str, folder: Path, filename: str) -> bool:
+    """Whether the revision that `locate` gave has that file, which is then downloaded. Offline, the cache answers."""
+    if Path(model).expanduser().is_dir():
+        return (folder / filename).exists()
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        fetch(model, folder, filename)
+    except ValueError as error:
+        if isinstance(error.__cause__, EntryNotFoundError):
+            return False
+        raise
+    return True
+
+
 def fetch(model: str, folder: Path, filename: str) -> Path:
     """A file of the revision that `locate` gave."""
     if (folder / filename).exists():
         return folder / filename
+    if bundled_shape(model):
+        raise ValueError(f"{model} is a bundled shape, which has no weights; load_format dummy gives it random ones")
     if Path(model).expanduser().is_dir():
         refuse_gguf(model)
         raise ValueError(f"{model} has no {filename}; only safetensors weights are read")

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from runtime.kernels.quantised import Quantised
-from runtime.model.checkpoint import FINAL_NORM, NOT_TEXT, TABLES, opened
+from runtime.model.checkpoint import FINAL_NORM, NOT_TEXT, TABLES
 from runtime.model.config import ModelConfig
 from runtime.model.hub import fetch
 from runtime.model.tensors import layer_tensor_names, own_name
+from runtime.model.update_file import read_index
 from runtime.model.weights import WHOLE, DummyWeights, Part, SafetensorsWeights, UpdatedWeights, Weights
 from runtime.stored import check_types, read_json
 
@@ -44,12 +45,15 @@ def base_model_of(folder: Path) -> str:
 
 class Lora:
     def __init__(self, name: str, folder: Path, config: ModelConfig) -> None:
-        self._name, self._settings = name, read_json(folder / PEFT_CONFIG)
+        self._name, self._files = name, config.files
+        self._settings = config.files.read_json(folder / PEFT_CONFIG)
         self._check_settings(folder / PEFT_CONFIG)
-        self.path = fetch(name, folder, PEFT_WEIGHTS)
+        self.path = folder / PEFT_WEIGHTS
+        if not config.files.exists(self.path):
+            self.path = fetch(name, folder, PEFT_WEIGHTS)
         self.changes: dict[str, dict[str, str]] = {}  # by a weight's usual name: the stored name of each piece
         self.scales: dict[str, float] = {}
-        with opened(self.path) as file:
+        with self._files.open_tensors(self.path) as file:
             self.shapes = {stored: tuple(file.get_slice(stored).get_shape()) for stored in sorted(file.keys())}
         for stored in (stored for stored in self.shapes if not NOT_TEXT.search(stored)):
             if not (ending := next((ending for ending in _ENDINGS if stored.endswith(f".{ending}")), None)):
@@ -101,9 +105,9 @@ class Lora:
 
     def merge(self, name: str, shape: tuple[int, ...], base: Weights) -> Tensor:
         """The whole tensor, in float32."""
-        with opened(self.path) as file:
+        with self._files.open_tensors(self.path) as file:
             pieces = {piece: file.get_tensor(stored) for piece, stored in self.changes[name].items()}
-        pieces = {piece: tensor.to(base.device, torch.float32) for piece, tensor in pieces.items()}
+            pieces = {piece: tensor.to(base.device, torch.float32, copy=True) for piece, tensor in pieces.items()}
         whole = pieces.get("saved", pieces.get("base"))
         merged = base.read(name, shape) if whole is None else whole
         is_embedding, scale = "embedding A" in pieces, self.scales[name]  # whose factors are transposed
@@ -168,11 +172,19 @@ def lora_of(config: ModelConfig) -> Lora | None:
 
 def open_weights(config: ModelConfig, load_format: str, device: torch.device) -> Weights:
     """The model's weights as last updated, with its adapter if it has one."""
+    updates = {} if config.updates_fd is None else read_index(config.updates_fd)
 
     def unmerged(config: ModelConfig) -> Weights:
         stored = DummyWeights(config, device) if load_format == "dummy" else SafetensorsWeights(config, device)
-        return UpdatedWeights(config, stored) if config.updates_folder else stored
+        return UpdatedWeights(config, updates, stored)
 
-    if lora := lora_of(config):
-        return _MergedWeights(unmerged(config), unmerged(replace(config, dtype_name="float32")), lora, config.dtype)
-    return unmerged(config)
+    if not (lora := lora_of(config)):
+        return unmerged(config)
+    merged = _MergedWeights(unmerged(config), unmerged(replace(config, dtype_name="float32")), lora, config.dtype)
+    return UpdatedWeights(config, {name: entry for name, entry in updates.items() if entry.is_merged}, merged)
+
+
+def paths_of(config: ModelConfig, load_format: str) -> list[Path]:
+    """Of the files that `open_weights` may read."""
+    of_lora = [Path(config.lora_folder, name) for name in (PEFT_CONFIG, PEFT_WEIGHTS)] if config.lora_folder else []
+    return of_lora + ([] if load_format == "dummy" else config.checkpoint().paths)

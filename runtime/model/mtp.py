@@ -13,10 +13,10 @@ from torch import Tensor
 from runtime.kernels import Batch, Kernels, Matrix, Norm
 from runtime.model.checkpoint import TABLES
 from runtime.model.config import FeatureRecipe, LayerKind, ModelConfig
-from runtime.model.decoder import LayerCaches, Stage
+from runtime.model.decoder import LayerCaches
 from runtime.model.describe import stacked_expert_names
 from runtime.model.families import FAMILIES
-from runtime.model.features import FeatureStage, Fusion
+from runtime.model.features import FeatureStage
 from runtime.model.layers import Layer
 from runtime.model.tensors import stored_tensors
 from runtime.model.weights import Weights
@@ -33,16 +33,10 @@ def describe_mtp(target: ModelConfig, load_format: str) -> ModelConfig:
     if load_format != "dummy":
         names = names | stacked_expert_names(target.checkpoint(), f"{MTP_PREFIX}.layers")
     recipe = FeatureRecipe(
-        "mtp", [target.layers], target.hidden_size, target.vocab_size, list(TABLES), norm_output=True
+        "mtp", [target.layers], target.hidden_size, target.vocab_size, list(TABLES), norm_output=True, fuses=False
     )
     kind = target.kinds[-1]._replace(recurrent=False, formats={})
     return replace(target, kinds=[kind], names=names, features=recipe, quantization=None, lora=None, lora_folder=None)
-
-
-def mtp_fusion(target: Stage) -> Fusion:
-    final_norm = target.final_norm
-    assert final_norm is not None
-    return lambda taps: target.kernels.rms_norm(taps[0], final_norm)
 
 
 def mtp_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:

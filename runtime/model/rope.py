@@ -82,6 +82,19 @@ def _amplitude(rope: dict[str, Any]) -> float:
     return 1 + growth
 
 
+def is_same_rotation(one: dict[str, Any] | None, other: dict[str, Any] | None, head_dim: int) -> bool:
+    """Compares what the parameters give, since a config that is saved again may spell them otherwise."""
+    if one is None or other is None:
+        return one is other
+
+    def effect(rope: dict[str, Any]) -> tuple[object, ...]:
+        beta = rope.get("llama_4_scaling_beta")
+        sharpening = (beta, rope["original_max_position_embeddings"]) if beta else None
+        return inverse_frequencies(rope, head_dim).tolist(), _amplitude(rope), sharpening
+
+    return effect(one) == effect(other)
+
+
 def rotary_for(rope: dict[str, Any] | None, head_dim: int, context: int, device: torch.device) -> Rotary:
     if rope is None:
         return Rotary(torch.empty(context, 0, device=device))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runtime.kernels.quantised import GROUP_SIZES, WeightFormat
-from runtime.stored import check_types
+from runtime.stored import check_types, read_json
 
 INT8 = WeightFormat(8, 64)
 WHAT_TO_USE = (
@@ -38,9 +38,11 @@ def scheme_of(model: str, raw_config: Settings, path: Path) -> Scheme | None:
     places.append((raw_config.get("text_config") or {}, "quantization_config"))
     for holder, key in places:
         check_types(holder, {key: Settings | None}, path)
-    if not (settings := next((holder[key] for holder, key in places if holder.get(key)), None)):
+    settings = next((holder[key] for holder, key in places if holder.get(key)), None) or _modelopt_settings(path.parent)
+    if not settings:
         return None
-    name = str(settings.get("quant_method", "a scheme without a quant_method")).lower()
+    unnamed = "modelopt" if "quant_algo" in settings else "a scheme without a quant_method"
+    name = str(settings.get("quant_method", unnamed)).lower()
     try:
         if name not in _READERS:
             raise _Unsupported(name)
@@ -49,6 +51,14 @@ def scheme_of(model: str, raw_config: Settings, path: Path) -> Scheme | None:
         raise ValueError(f"{model} is quantised with {scheme}, which is not supported; {WHAT_TO_USE}") from None
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is not valid: its quantization_config gives {error!r}") from error
+
+
+def _modelopt_settings(folder: Path) -> Settings | None:
+    """NVIDIA's Model Optimizer may write them to a file of its own alone. With no algorithm, the weights are floats."""
+    if not (path := folder / "hf_quant_config.json").exists():
+        return None
+    check_types(stored := read_json(path), {"quantization": Settings}, path, required=True)
+    return stored["quantization"] if stored["quantization"].get("quant_algo") else None
 
 
 def _spans(*sizes: Any) -> list[int]:
@@ -88,6 +98,12 @@ def _fp8(settings: Settings) -> Scheme:
     return Scheme("fp8", INT8, _spans(*settings.get("weight_block_size") or ()))
 
 
+def _modelopt(settings: Settings) -> Scheme:
+    if settings["quant_algo"] not in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
+        raise _Unsupported(f"modelopt's {settings['quant_algo']}")
+    return Scheme("modelopt", INT8, [])
+
+
 def _compressed_tensors(settings: Settings) -> Scheme:
     name = "compressed-tensors"
     if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
@@ -113,4 +129,4 @@ def _compressed_tensors(settings: Settings) -> Scheme:
     return Scheme(name, max(formats, default=INT8), spans)
 
 
-_READERS = {"gptq": _gptq, "awq": _awq, "fp8": _fp8, "compressed-tensors": _compressed_tensors}
+_READERS = {"gptq": _gptq, "awq": _awq, "fp8": _fp8, "modelopt": _modelopt, "compressed-tensors": _compressed_tensors}

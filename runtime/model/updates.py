@@ -1,29 +1,29 @@
-"""New values for a model's tensors, as a trainer gives them: checked, and kept in files that every worker can read.
-
-A worker that starts later loads the checkpoint with these files over it, so it needs nothing of the trainer.
-"""
+"""New values for a model's tensors, from a trainer or a folder: checked, and written to the engine's update file."""
 
 import os
 import re
-import secrets
-import shutil
-import tempfile
-import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
-from runtime.model.checkpoint import FINAL_NORM, NOT_TEXT, TABLES, Checkpoint, opened
-from runtime.model.config import ModelConfig
+from runtime.model.checkpoint import FINAL_NORM, NOT_TEXT, TABLES
+from runtime.model.config import DTYPES, ModelConfig
+from runtime.model.describe import load_config
+from runtime.model.lora import PEFT_CONFIG, open_weights
 from runtime.model.mtp import MTP_PREFIX, mtp_shapes
+from runtime.model.rope import is_same_rotation
 from runtime.model.tensors import is_stacked, own_name, stored_tensors
-from runtime.model.weights import update_file
+from runtime.model.trainers import NewTensor, Parameters, trainers_tensors
+from runtime.model.update_file import UpdateFile, mapped
 
-Named = Iterable[tuple[str, Tensor]]
-NewWeights = str | os.PathLike[str] | Named | Mapping[str, Tensor]
+NewWeights = str | os.PathLike[str] | Parameters
+# The fields of `ModelConfig` that change what a model computes, and that its tensors' shapes do not show.
+_SETTINGS = (
+    "layers", "heads", "kv_heads", "head_dim", "norm_eps", "activation", "attention_scale", "biased", "embedding_scale",
+    "residual_scale", "logit_scale", "gain_offset", "chosen_experts", "renormalise", "delta",
+)  # fmt: skip
 _STACKED = re.compile(
     r"(.*layers\.\d+)\.\w+\.(experts\.gate_up_proj|input_linear|experts\.down_proj|output_linear)\.weight"
 )
@@ -32,31 +32,41 @@ _EXPERT_ROLES = {"gate_proj": "expert_gate", "up_proj": "expert_up", "down_proj"
 _EXPERT_ROLES |= {"w1": "expert_gate", "w3": "expert_up", "w2": "expert_down"}
 
 
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # and not a fork of it
-        shutil.rmtree(folder, ignore_errors=True)
+def _difference(config: ModelConfig, other: ModelConfig) -> str | None:
+    """Why `other` would compute something else than `config` does, with the same weights."""
+    for name in _SETTINGS:
+        if getattr(other, name) != getattr(config, name):
+            return f"its {name} is {getattr(other, name)}, not {getattr(config, name)}"
+    for layer, (ours, theirs) in enumerate(zip(config.kinds, other.kinds, strict=True)):
+        if not is_same_rotation(ours.rope, theirs.rope, config.head_dim):
+            return f"its rotary embedding has {theirs.rope}, not {ours.rope}"
+        if ours.window != theirs.window:
+            return f"its layer {layer} has a sliding window of {theirs.window or None}, not {ours.window or None}"
+        if config.roles(ours) != other.roles(theirs):
+            return f"its layer {layer} has other parts"
+    return None
 
 
-def _tensors_in(folder: str | os.PathLike[str]) -> Named:
+def _folders_tensors(folder: str | os.PathLike[str], config: ModelConfig) -> Iterator[NewTensor]:
+    """Of the model that the folder would load as, and so with any adapter merged. It may store only some tensors."""
     path = Path(folder).expanduser()
-    if not (path / "config.json").is_file():
+    if not any((path / name).is_file() for name in ("config.json", PEFT_CONFIG)):
         raise ValueError(f"{path} is not a checkpoint's folder: it has no config.json")
-    checkpoint = Checkpoint(str(path), path, one_table=False)
-    return ((name, checkpoint.whole(name)) for name in checkpoint.names if not NOT_TEXT.search(name))
-
-
-def _checked(source: Named | Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    if not isinstance(source, Iterable):
-        raise ValueError(f"weights must be a checkpoint's folder or (name, tensor) pairs, not {type(source).__name__}")
-    for pair in source.items() if isinstance(source, Mapping) else source:
-        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
-            raise ValueError(f"each of the weights must be a (name, tensor) pair, not {type(pair).__name__}")
-        name, tensor = pair
-        if NOT_TEXT.search(name) or name.endswith(".inv_freq"):
-            continue
-        if not (isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.itemsize > 1) or tensor.is_meta:
-            raise ValueError(f"{name} must be a tensor of 16, 32 or 64-bit floats, with its values")
-        yield name, tensor.detach()
+    other = load_config(str(path), "float32", config.context, load_format="safetensors")
+    if other.scheme:
+        raise ValueError(f"{path} is stored quantised; an update must be floats")
+    if difference := _difference(config, other):
+        raise ValueError(f"{path} is another model than {config.name}, so it needs a new engine: {difference}")
+    checkpoint, shapes = other.checkpoint(), tensor_shapes(other, None)
+    merged = open_weights(other, "safetensors", torch.device("cpu")) if other.lora else None
+    names = {name for name in checkpoint.names if not NOT_TEXT.search(name)}
+    if names & {*TABLES} and (other.tied_head or other.lora_unties):  # one stored table stands for both
+        names |= {*TABLES}
+    for name in sorted(names):
+        if merged and name in shapes:
+            yield NewTensor(name, merged.read(name, shapes[name]), is_merged=True)
+        else:
+            yield from trainers_tensors({name: checkpoint.whole(name)})
 
 
 class _Experts:
@@ -108,63 +118,66 @@ class _Experts:
             )
 
 
-class Updates:
-    def __init__(self) -> None:
-        """Its `folder` is made at the first update."""
-        self.folder = Path(tempfile.gettempdir(), f"outrider-weights-{secrets.token_hex(16)}")
-        self._incoming = self.folder / "incoming"
-        self.close = weakref.finalize(self, _remove, self.folder, os.getpid())
+def stage_update(file: UpdateFile, source: NewWeights, config: ModelConfig, mtp: ModelConfig | None) -> None:
+    """Checks all of `source`, and stages it in the `file` under the usual names. Nothing is in force yet."""
+    if config.scheme:
+        raise ValueError(f"{config.name} is stored quantised, so it cannot be updated; load floats with quantization")
+    given = _folders_tensors(source, config) if isinstance(source, str | os.PathLike) else trainers_tensors(source)
+    shapes = tensor_shapes(config, mtp)
+    experts = _Experts(config, mtp)
+    # A LoRA is merged in float32, so there its base keeps all that it has.
+    dtype_name = "float32" if config.lora else config.dtype_name
+    tables: dict[str, bool] = {}  # of those given: whether an adapter changes it
+    for new in given:
+        if (usual := own_name(config, new.name)).startswith(MTP_PREFIX) and not mtp:
+            continue
+        if usual in TABLES:
+            tables[usual] = new.is_adapted
+        for name, tensor in experts.as_stored(usual, new.values):
+            if name not in shapes:
+                raise ValueError(f"{config.name} has no tensor {new.name}")
+            if tensor.shape != shapes[name]:
+                raise ValueError(f"{new.name} has shape {list(tensor.shape)}, and must have {list(shapes[name])}")
+            for each in _names_to_store(config, name, new.is_merged):
+                _stage(file, each, tensor, dtype_name, new.is_merged)
+    for name in experts.unstacked:
+        raise ValueError(f"{name} is one stack in {config.name}, so all its experts must be given together")
+    if config.tied_head and len(tables) == 1 and any(tables.values()):
+        raise ValueError(
+            f"the adapter changes only {next(iter(tables))}, and {config.name} ties the head to the embedding"
+        )
+    if not file.staged:
+        raise ValueError("the update has no tensors")
+    file.seal()
 
-    def stage(self, source: NewWeights, config: ModelConfig, mtp: ModelConfig | None) -> list[str]:
-        """Checks and copies all of it, and returns the usual names. Nothing is in force until `commit`."""
-        if config.scheme:
-            raise ValueError(
-                f"{config.name} is stored quantised, so it cannot be updated; load floats with quantization"
-            )
-        self.folder.mkdir(0o700, exist_ok=True)
-        shutil.rmtree(self._incoming, ignore_errors=True)
-        self._incoming.mkdir()
-        try:
-            return self._copy(_tensors_in(source) if isinstance(source, str | os.PathLike) else source, config, mtp)
-        except BaseException:
-            shutil.rmtree(self._incoming)
-            raise
 
-    def _copy(self, source: Named | Mapping[str, Tensor], config: ModelConfig, mtp: ModelConfig | None) -> list[str]:
-        shapes = tensor_shapes(config, mtp)
-        experts = _Experts(config, mtp)
-        names = dict[str, None]()
-        has_one_table = config.tied_head or config.lora_unties
-        for given, whole in _checked(source):
-            if (usual := own_name(config, given)).startswith(MTP_PREFIX) and not mtp:
-                continue
-            for name, tensor in experts.as_stored(TABLES[0] if has_one_table and usual in TABLES else usual, whole):
-                if name not in shapes:
-                    raise ValueError(f"{config.name} has no tensor {given}")
-                if tensor.shape != shapes[name]:
-                    raise ValueError(f"{given} has shape {list(tensor.shape)}, and must have {list(shapes[name])}")
-                # An adapter is merged in float32, so there its base keeps all that it has.
-                self._keep(name, tensor.to("cpu", tensor.dtype if config.lora else config.dtype), name in names)
-                names[name] = None
-        for name in experts.unstacked:
-            raise ValueError(f"{name} is one stack in {config.name}, so all its experts must be given together")
-        if not names:
-            raise ValueError("the update has no tensors")
-        return list(names)
+def _names_to_store(config: ModelConfig, name: str, is_merged: bool) -> Iterable[str]:
+    """A tied pair is stored as the embedding. A pair that the engine's LoRA unties still has one base."""
+    if name in TABLES and config.tied_head:
+        return TABLES[:1]
+    return TABLES if name in TABLES and config.lora_unties and not is_merged else [name]
 
-    def _keep(self, name: str, tensor: Tensor, is_repeated: bool) -> None:
-        path = update_file(self._incoming, name)
-        if not is_repeated:
-            save_file({name: tensor.contiguous()}, path)
-            return
-        with opened(path) as file:
-            if not torch.equal(file.get_tensor(name), tensor):
-                cause = "the head is tied to it, and differs" if name == TABLES[0] else "with other values"
-                raise ValueError(f"{name} is given twice: {cause}")
 
-    def commit(self, names: Iterable[str]) -> None:
-        for name in names:
-            update_file(self._incoming, name).replace(update_file(self.folder, name))
+def _stage(file: UpdateFile, name: str, tensor: Tensor, dtype_name: str, is_merged: bool) -> None:
+    data = tensor.to("cpu", DTYPES[dtype_name]).contiguous().flatten().view(torch.uint8)
+    if name not in file.staged:
+        file.stage(name, data.numpy().data, dtype_name, is_merged)
+    elif not torch.equal(torch.frombuffer(mapped(file.fd, file.staged[name]), dtype=torch.uint8), data):
+        cause = "the head is tied to it, and differs" if name in TABLES else "with other values"
+        raise ValueError(f"{name} is given twice: {cause}")
+
+
+def check_the_rest_is_readable(file: UpdateFile, config: ModelConfig, mtp: ModelConfig | None) -> None:
+    """A live engine loads a whole layer again when any of it changes, and reads the rest from the checkpoint."""
+
+    def layer_of(name: str) -> str:
+        return MTP_PREFIX if name.startswith(MTP_PREFIX) else ".".join(name.split(".")[:3])
+
+    changed = {layer_of(name) for name in file.staged}
+    rest = tensor_shapes(config, mtp).keys() - file.staged.keys() - file.in_force.keys()
+    if any(layer_of(name) in changed for name in rest):
+        for path in config.files.tensor_files:
+            config.files.check_unchanged(Path(path))
 
 
 def tensor_shapes(config: ModelConfig, mtp: ModelConfig | None) -> dict[str, tuple[int, ...]]:

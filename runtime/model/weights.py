@@ -2,16 +2,17 @@
 
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from runtime.kernels.quantised import Quantised
-from runtime.model.checkpoint import TABLES, opened
 from runtime.model.codes import StoredMatrix, read_stored
-from runtime.model.config import ModelConfig
+from runtime.model.config import DTYPES, ModelConfig
 from runtime.model.schemes import WHAT_TO_USE
+from runtime.model.update_file import Entry, mapped
 
 Part = tuple[slice, ...]
 WHOLE: Part = (slice(None),)
@@ -61,7 +62,8 @@ class SafetensorsWeights(Weights):
 
     def _floats(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
         path, name = (self._file, name) if self._file else self._checkpoint.find(name)
-        with opened(path) as file:  # mapped anew for each tensor, so that the pages already read leave the process
+        # The file is mapped anew for each tensor, so that the pages already read leave the process.
+        with self._checkpoint.files.open_tensors(path) as file:
             if self._file and name not in set(file.keys()):
                 raise ValueError(f"{path} has no tensor {name}")
             stored = file.get_slice(name)
@@ -88,26 +90,19 @@ class DummyWeights(Weights):
         return tensor if tensor[part].shape == shape else tensor[part].clone(memory_format=torch.contiguous_format)
 
 
-def update_file(folder: str | Path, name: str) -> Path:
-    return Path(folder, f"{name}.safetensors")
-
-
 class UpdatedWeights(Weights):
-    """Each tensor from its own file in `updates_folder`, if it has one there."""
+    """The tensors that `entries` has come from the engine's update file, and the others from `stored`."""
 
-    def __init__(self, config: ModelConfig, stored: Weights) -> None:
-        self._config, self._stored, self.device = config, stored, stored.device
-
-    def _source_of(self, name: str) -> tuple[Weights, str]:
-        filed = TABLES[0] if name == TABLES[1] and self._config.lora_unties else name
-        if (file := update_file(str(self._config.updates_folder), filed)).exists():
-            return SafetensorsWeights(self._config, self.device, file), filed
-        return self._stored, name
+    def __init__(self, config: ModelConfig, entries: Mapping[str, Entry], stored: Weights) -> None:
+        self._config, self._entries, self._stored, self.device = config, entries, stored, stored.device
 
     def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> Tensor:
-        source, name = self._source_of(name)
-        return source.read(name, shape, part)
+        if name not in self._entries:
+            return self._stored.read(name, shape, part)
+        assert self._config.updates_fd is not None
+        entry = self._entries[name]
+        whole = torch.frombuffer(mapped(self._config.updates_fd, entry), dtype=DTYPES[entry.dtype_name]).view(shape)
+        return whole[part].to(self.device, self._config.dtype, copy=True).contiguous()
 
     def read_matrix(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor | Quantised:
-        source, name = self._source_of(name)
-        return source.read_matrix(name, shape, part)
+        return self.read(name, shape, part) if name in self._entries else self._stored.read_matrix(name, shape, part)

@@ -7,12 +7,17 @@ from typing import Any
 
 from runtime.model.chunk import LENGTH_THRESHOLDS
 from runtime.model.config import ModelConfig
+from runtime.model.files import Files
 from runtime.model.fingerprint import fingerprint
 from runtime.pipeline.splitting import exit_layer_for
 from runtime.stored import Format, check_types
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter.json", "adapter.safetensors"
 _FORMAT = Format("outrider-adapter", version=2)
+
+
+def adapter_paths(folder: str) -> list[Path]:
+    return [Path(folder).expanduser() / name for name in (CONFIG_FILE, WEIGHTS_FILE)]
 
 
 @dataclass
@@ -30,9 +35,9 @@ class AdapterConfig:
         return json.dumps(_FORMAT.stamp(asdict(self)), indent=2) + "\n"
 
     @classmethod
-    def read(cls, folder: str | Path) -> "AdapterConfig":
+    def read(cls, folder: str | Path, files: Files | None = None) -> "AdapterConfig":
         path = Path(folder).expanduser() / CONFIG_FILE
-        stored = _FORMAT.read(path)
+        stored = _FORMAT.fields((files or Files()).read_json(path), path)
         check_types(stored, cls.__annotations__, path)
         try:
             adapter = cls(**stored)

@@ -37,7 +37,7 @@ def start_pipeline(blueprint: Blueprint) -> PipelineEngine:
     if options.adapter and options.acceptance_script is not None:
         adapter = AdapterConfig.scripted(blueprint.config, stages, options.acceptance_script)
     elif options.adapter:
-        adapter = AdapterConfig.read(options.adapter)
+        adapter = AdapterConfig.read(options.adapter, blueprint.config.files)
     stage_layers = _split(blueprint, adapter)
     length_rules = list(zip(adapter.length_cutoffs, adapter.length_precisions, strict=True)) if adapter else []
     looks_ahead = options.lookahead == "on" or (options.lookahead is None and bool(length_rules))

@@ -1,0 +1,142 @@
+"""The file that holds an engine's updated weights, so that `wake_up` and a replaced worker load them again.
+
+The file has no name. So nothing can remove or replace it, and it goes with the last process that has it open, however
+that process ends. It is on disk, so that a sleeping engine holds no memory. Workers inherit its descriptor.
+
+Its first bytes point to an index, which says where each tensor lies. An update writes its tensors and a new index to
+unused space, and takes effect when the pointer is changed.
+"""
+
+import mmap
+import os
+import struct
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import msgpack
+
+_POINTER = struct.Struct("QQ")  # the index's offset and size
+_MOST_PIECE_BYTES = 2**24
+
+
+class Entry(NamedTuple):
+    offset: int  # a multiple of the page size, so that it can be mapped
+    size: int
+    dtype_name: str = ""
+    is_merged: bool = False  # the tensor is from an adapted model, so the engine's own LoRA does not apply to it
+
+
+def _index_entry(fd: int) -> Entry:
+    return Entry(*_POINTER.unpack(os.pread(fd, _POINTER.size, 0).ljust(_POINTER.size, b"\0")))
+
+
+def mapped(fd: int, entry: Entry) -> mmap.mmap:
+    return mmap.mmap(fd, entry.size, access=mmap.ACCESS_COPY, offset=entry.offset)
+
+
+def read_index(fd: int) -> dict[str, Entry]:
+    """The tensors that are in force, by name."""
+    index = _index_entry(fd)
+    return {name: Entry(*entry) for name, entry in msgpack.unpackb(mapped(fd, index)).items()} if index.size else {}
+
+
+def pieces_of(fd: int, names: Iterable[str]) -> Iterator[tuple[int, bytes]]:
+    """What to write, and at which offsets, to bring a copy of the file up to date once those tensors have changed."""
+    index = read_index(fd)
+    for entry in (*(index[name] for name in names), _index_entry(fd), Entry(0, _POINTER.size)):
+        end = entry.offset + entry.size
+        for offset in range(entry.offset, end, _MOST_PIECE_BYTES):
+            yield offset, os.pread(fd, min(_MOST_PIECE_BYTES, end - offset), offset)
+
+
+@contextmanager
+def _naming_the_folder() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = "make room there, or start the engine with another TMPDIR"
+        raise ValueError(f"cannot keep new weights in {tempfile.gettempdir()}: {error.strerror}; {advice}") from error
+
+
+def new_file() -> int:
+    with _naming_the_folder(), tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def write_at(fd: int, offset: int, data: bytes | memoryview) -> None:
+    rest = memoryview(data)
+    with _naming_the_folder():
+        while rest:
+            written = os.pwrite(fd, rest, offset)
+            rest, offset = rest[written:], offset + written
+
+
+def _padded(size: int) -> int:
+    return -(-size // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
+
+
+class UpdateFile:
+    """The writer. An update is `stage` for each tensor, `seal`, `commit`, and in any case `release`."""
+
+    def __init__(self) -> None:
+        self.fd = new_file()
+        self.staged: dict[str, Entry] = {}
+        self.in_force: dict[str, Entry] = {}
+        self._owner = os.getpid()
+        self._end = _padded(_POINTER.size)
+        self._free: dict[int, list[int]] = defaultdict(list)  # offsets, by padded size
+        self._in_use: set[Entry] = set()
+        self._index = self._staged_index = Entry(0, 0)
+
+    def _write(self, data: bytes | memoryview, dtype_name: str = "", is_merged: bool = False) -> Entry:
+        """A tensor's size never changes, so it alternates between two places, and the file stops growing."""
+        size = _padded(len(data))
+        if not self._free[size]:
+            self._free[size].append(self._end)
+            self._end += size
+        entry = Entry(self._free[size].pop(), len(data), dtype_name, is_merged)
+        self._in_use.add(entry)
+        write_at(self.fd, entry.offset, data)
+        return entry
+
+    def stage(self, name: str, data: memoryview, dtype_name: str, is_merged: bool) -> None:
+        self.staged[name] = self._write(data, dtype_name, is_merged)
+
+    def seal(self) -> None:
+        """Writes all that needs room on the disk, so that `commit` cannot fail."""
+        self._staged_index = self._write(msgpack.packb(self.in_force | self.staged))
+        self._point_to(self._index)
+
+    def commit(self) -> None:
+        self._point_to(self._staged_index)
+        self.in_force, self._index = self.in_force | self.staged, self._staged_index
+
+    def _point_to(self, index: Entry) -> None:
+        write_at(self.fd, 0, _POINTER.pack(index.offset, index.size))
+
+    def release(self) -> None:
+        """Gives back the space of all that is not in force. No worker may still be reading what was replaced."""
+        self.staged = {}
+        unused = self._in_use - {self._index, *self.in_force.values()}
+        self._in_use -= unused
+        file_size = os.fstat(self.fd).st_size
+        for entry in unused:
+            self._free[_padded(entry.size)].append(entry.offset)
+            if (size := min(entry.size, file_size - entry.offset)) > 0:  # a write may have failed halfway
+                # A file system that cannot make holes keeps the space until it is used again.
+                with suppress(OSError), mmap.mmap(self.fd, size, offset=entry.offset) as pages:
+                    pages.madvise(mmap.MADV_REMOVE)
+
+    def leave_parent(self) -> None:
+        """In a fork, this gives the engine a file of its own under the same descriptor. Elsewhere it does nothing."""
+        if os.getpid() == self._owner:
+            return
+        if self.in_force:
+            raise ValueError("an engine that was updated before a fork cannot load weights after it; create a new one")
+        own = new_file()
+        os.dup2(own, self.fd, inheritable=False)
+        os.close(own)
+        self._owner = os.getpid()
