@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 from functools import partial
 from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 from runtime.api.flags import Parser, add_chat_flags, add_flags, given, run_command
 from runtime.engine.options import EngineOptions
@@ -29,8 +30,23 @@ def _parser() -> Parser:
         "-i", "--input", help="JSON Lines (- for standard input), .json, .csv, .tsv, .parquet or .txt; plain or .gz"
     )
     parser.add_argument("--prompt-template", metavar="TEXT", help="makes prompts of columns, as in 'Summarise: {text}'")
+    names: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "NAME"}
+    parser.add_argument(
+        "--setting-columns", **names, help="columns that are settings, such as temperature beside a template"
+    )
+    parser.add_argument("--metadata-columns", **names, help="columns that are data, though named like settings")
+    parser.add_argument(
+        "--tsv-quotes",
+        action=argparse.BooleanOptionalAction,
+        help="whether a TSV quotes its cells, as a spreadsheet does; default: told from the file",
+    )
     parser.add_argument("--ordered", action="store_true", help="the finished output is in the input's order")
-    parser.add_argument("-o", "--output", type=Path, help="JSON Lines; default: standard output")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        help=".parquet; or .jsonl, .json, .csv or .tsv, plain or .gz; default: JSON Lines on standard output",
+    )
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="run only the samples that the output lacks")
     existing.add_argument("--overwrite", action="store_true", help="start again if the output exists")
@@ -54,15 +70,15 @@ def _check_paths(arguments: argparse.Namespace) -> None:
         raise ValueError("--resume needs -o, the output to go on with")
     if arguments.prompt_template is not None and arguments.input is None:
         raise ValueError("--prompt-template needs -i, whose columns it reads")
+    if not arguments.chat and arguments.prompt_template is not None and "system" in arguments.setting_columns:
+        raise ValueError("--setting-columns system needs --chat, since only a chat has a system message")
     if arguments.retry_errors and not arguments.resume:
         raise ValueError("--retry-errors needs --resume")
     named = {"input": "/dev/stdin" if arguments.input == "-" else arguments.input, "output": arguments.output}
-    named |= {
-        "job file": arguments.output and f"{arguments.output}.job",
-        "statistics": arguments.stats,
-        "trace": arguments.trace,
-        "schema": arguments.json_schema,
-    }
+    named |= {"statistics": arguments.stats, "trace": arguments.trace, "schema": arguments.json_schema}
+    if arguments.output:
+        real_output = os.path.realpath(arguments.output)
+        named |= {f"{suffix} file": f"{real_output}.{suffix}" for suffix in ("job", "journal", "partial")}
     given = {name: path for name, path in named.items() if path}
     # A device or a pipe, such as /dev/null, may be named twice.
     files = {name: path for name, path in given.items() if os.path.isfile(path) or not os.path.exists(path)}

@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import re
 import resource
 import shutil
 import signal
@@ -18,7 +17,7 @@ from openai.types.chat import ChatCompletion
 from runtime import SamplingParams, generate
 from runtime.api.flags import run_command
 from runtime.api.jobs import reading
-from runtime.api.jobs.output import JobFile
+from runtime.api.jobs.output import FileOutput
 from runtime.api.jobs.reading import record_of
 from runtime.api.jobs.results import error_row
 from runtime.api.jobs.rows import parse_record
@@ -203,7 +202,7 @@ def test_nothing_is_overwritten_unasked(job):
     before = job.output.read_bytes()
     assert job() == 2 and "--resume" in job.stderr
     assert job("--overwrite", "--model", "/no/such/model") == 2
-    other = JobFile(job.output, resume=True, overwrite=False)
+    other = FileOutput(job.output, resume=True, overwrite=False)
     assert job("--overwrite") == 2 and "another job" in job.stderr
     other.close()
     assert job.output.read_bytes() == before
@@ -220,13 +219,9 @@ def test_resuming_from_any_byte_gives_the_unbroken_job(job, tiny_draft):
 
 @pytest.mark.parametrize("name", ["quantization", "kv_cache_dtype"])
 def test_a_job_keeps_its_quantisation(job, name):
-    flag, record = f"--{name.replace('_', '-')}=int8", job.output.with_name("out.jsonl.job")
+    flag = f"--{name.replace('_', '-')}=int8"
     assert job(flag, content=CLEAN) == 0 and job("--resume", flag) == 0
     assert job("--resume") == 2 and f"started with {name} 'int8'" in job.stderr
-    assert job("--overwrite") == 0
-    older, removed = re.subn(rf'"{name}": ?[^,]+,', "", record.read_text())
-    record.write_text(older)
-    assert removed == 1 and job("--resume", flag) == 2 and job("--resume") == 0
 
 
 def test_resuming_another_job_is_refused(job, tiny_draft):
@@ -317,21 +312,9 @@ def test_a_setting_is_honoured_or_an_error(job, caplog):
     assert [len(row["token_ids"]) for row in job.rows()[len(refused) :]] == [2, 2]
 
 
-def test_a_column_that_may_be_a_setting_gets_a_warning(job, caplog):
-    assert job(content=as_lines([{"prompt": "a", "regex": "b+"}])) == 0
-    assert (
-        job.rows()[0]["metadata"] == {"regex": "b+"} and "'regex' is kept as metadata, and has no effect" in caplog.text
-    )
-
-
 def test_a_job_that_fails_throughout_says_why_once(job, caplog):
-    assert job(content="".join(f'{{"prompt": "x", "page": "{index}", "score": NaN}}\n' for index in range(200))) == 3
-    assert caplog.text.count("'score' holds NaN") == 1 and job.rows()[0]["metadata"] == {"page": "0"}
-
-
-@pytest.mark.parametrize("name", ["out.parquet", "out.jsonl.gz"])
-def test_an_output_named_for_another_format_gets_a_warning(job, name, caplog):
-    assert job("-o", job.output.with_name(name), content=CLEAN) == 0 and "written as plain JSON Lines" in caplog.text
+    assert job(content="".join(f'{{"prompt": "x", "page": "{index}", "top_p": NaN}}\n' for index in range(200))) == 3
+    assert caplog.text.count("'top_p' holds NaN") == 1 and job.rows()[0]["metadata"] == {"page": "0"}
 
 
 def test_deep_nesting_fails_its_own_row(job):

@@ -96,6 +96,11 @@ def given(arguments: argparse.Namespace, options: type, only: Collection[str] | 
     return {name: getattr(arguments, name) for name in names if hasattr(arguments, name)}
 
 
+def printable(text: str) -> str:
+    """Escapes line breaks and control characters, so that a user's text in a message cannot forge another line."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
 class Terminated(KeyboardInterrupt):
     """SIGTERM, which unwinds as Ctrl-C does."""
 
@@ -118,5 +123,5 @@ def run_command(command: Callable[[], int]) -> NoReturn:
         else:
             message = f"error: {str(error) or 'out of memory'}"
             status = 2 if isinstance(error, ValueError) else 1
-        print("; ".join([message, *getattr(error, "__notes__", [])]), file=sys.stderr)
+        print(printable("; ".join([message, *getattr(error, "__notes__", [])])), file=sys.stderr)
         sys.exit(status)

@@ -1,22 +1,21 @@
 """Which of an input's columns make the prompt: the usual ones, or those that a template names."""
 
+import itertools
 import json
 import string
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from runtime.api.jobs.reading import is_writable
+from runtime.api.literal import LiteralEncoder
+from runtime.api.tokenizer import Tokenizer
 from runtime.engine.params import PROMPT_KINDS, shown
 
 CONVERSATIONS = "conversations"  # ShareGPT's
 _ANY_OF = *PROMPT_KINDS, CONVERSATIONS, "body", "url"  # the last two in OpenAI's batch format
-_SHAREGPT_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bing": "assistant",
-    "bard": "assistant",
-}
 _COLUMNS_SHOWN = 20
+
+Span = tuple[int, int]  # the start and the end of part of a text
 
 
 def _between_braces(name: str | None, spec: str | None, conversion: str | None) -> str | None:
@@ -54,32 +53,30 @@ class Columns:
             advice = "in --prompt-template, write {{ and }} for a brace"
         return ValueError(f"the input has no column {wanted}; it has {listed or 'none'}; {advice}")
 
-    def is_data(self, name: str) -> bool:
-        """Whether the template has made a column mere data, whatever its name."""
-        return self.template is not None and (name in self.in_template or name in PROMPT_KINDS)
+    def prompt_of(self, row: Mapping[str, Any], null_as_text: str | None = None) -> tuple[str, list[Span]]:
+        """The filled template, and where each cell lies in it. Text goes in as it is, and any other value as JSON."""
+        prompt, spans = "", []
+        for text, name in self._pieces:
+            prompt += text
+            if name is None:
+                continue
+            value = null_as_text if name in row and row[name] is None else row.get(name)
+            if value is None:
+                raise ValueError(f"the row has no value for {shown(name)}, which --prompt-template needs")
+            if not is_writable(value):
+                raise ValueError(f"{shown(name)} holds NaN, an infinity or bad UTF-8")
+            start = len(prompt)
+            prompt += value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            spans.append((start, len(prompt)))
+        return prompt, spans
 
-    def prompt_of(self, row: Mapping[str, Any]) -> str:
-        """A cell's text goes in as it is, a null as nothing, and any other value as JSON."""
 
-        def text_of(name: str) -> str:
-            if name not in row:
-                raise ValueError(f"the row has no {shown(name)}, which --prompt-template needs")
-            value = "" if row[name] is None else row[name]
-            return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-        return "".join(text + ("" if name is None else text_of(name)) for text, name in self._pieces)
-
-
-def messages_of(conversation: Any) -> list[Any]:
-    """From ShareGPT's turns. Its last answer is left out, since that is what the model is asked for."""
-    if not (isinstance(conversation, list) and all(isinstance(turn, dict) for turn in conversation)):
-        raise ValueError(f"{CONVERSATIONS} must be a list of turns with from and value, not {shown(conversation)}")
-    messages = [
-        {"role": _SHAREGPT_ROLES.get(str(turn["from"]), turn["from"]), "content": turn.get("value")}
-        if "from" in turn
-        else turn
-        for turn in conversation
-    ]
-    while messages and messages[-1].get("role") == "assistant":
-        messages.pop()
-    return messages
+def encode_filled_template(tokenizer: Tokenizer, literal: LiteralEncoder, text: str, cells: list[Span]) -> list[int]:
+    """A special token counts only if it lies wholly in the template's own text."""
+    tokens = tokenizer.encode(text)
+    edges = [0, *itertools.chain.from_iterable(cells), len(text)]
+    own_spans = zip(edges[::2], edges[1::2], strict=True)
+    starts = [match.start() for span in own_spans for match in literal.special.finditer(text, *span)]
+    if len(literal.specials_among(tokens)) == len(starts) + len(literal.specials_among(tokenizer.encode(""))):
+        return tokens
+    return literal.encode(text, starts, add_special_tokens=True)

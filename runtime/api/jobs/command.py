@@ -3,11 +3,12 @@
 import argparse
 import json
 import logging
-import os
 import sys
 from collections import Counter
-from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -15,10 +16,19 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from runtime.api.frontend import Frontend
-from runtime.api.jobs.description import CHAT_MAX_TOKENS, describe_job, describe_text, rules_of
+from runtime.api.jobs.columns import Columns
+from runtime.api.jobs.description import (
+    check_same_job,
+    describe_conventions,
+    describe_job,
+    describe_text,
+    rules_of,
+    sampling_of,
+)
 from runtime.api.jobs.job import Job, check_unchanged
 from runtime.api.jobs.ledger import Ledger
-from runtime.api.jobs.output import JobFile, Stream
+from runtime.api.jobs.output import FileOutput, Output, Stream
+from runtime.api.jobs.output_formats import format_named_by
 from runtime.api.jobs.rows import Row
 from runtime.api.jobs.source import Source
 from runtime.api.outputs import failure_of
@@ -31,14 +41,14 @@ from runtime.garbage import collect_garbage_rarely
 logger = logging.getLogger(__name__)
 
 
-def _open_output(arguments: argparse.Namespace) -> Stream:
+def _open_output(arguments: argparse.Namespace) -> Output:
     path: Path | None = arguments.output
     if path is None or str(path) in ("-", "/dev/stdout"):
         return Stream(sys.stdout.fileno(), arguments.ordered)
     if path.exists() and not path.is_file():
         with _open_to_write(path) as file:
-            return Stream(os.dup(file.fileno()), arguments.ordered)
-    return JobFile(path, arguments.resume, arguments.overwrite)
+            return Stream(file.fileno(), arguments.ordered, format_named_by(path))
+    return FileOutput(path, arguments.resume, arguments.overwrite, arguments.ordered)
 
 
 def _open_to_write(path: Path, mode: str = "w") -> TextIO:
@@ -48,20 +58,40 @@ def _open_to_write(path: Path, mode: str = "w") -> TextIO:
         raise ValueError(f"cannot write {path}: {error.strerror}") from error
 
 
+@contextmanager
+def _holding_back_the_log() -> Iterator[None]:
+    """A terminal shows the log and the answer together, so log lines wait until the answer has been printed."""
+    package_logger, held = logging.getLogger("runtime"), BufferingHandler(capacity=sys.maxsize)
+    package_logger.addHandler(held)
+    package_logger.propagate = False
+    try:
+        yield
+    finally:
+        package_logger.removeHandler(held)
+        package_logger.propagate = True
+        for record in held.buffer:
+            package_logger.handle(record)
+
+
+@_holding_back_the_log()
 def _print_samples(frontend: Frontend, row: Row, params: SamplingParams) -> Counter[str]:
     """`--prompt`: streams the first sample's text, then prints any others."""
     if row.error:
         raise ValueError(row.error.partition(": ")[2])
     request = frontend.intake.prepare(row.prompt, params)
     frontend.submit(request)
-    while frontend.busy:
-        if frontend.step():
-            print(request.samples[0].output(only_new=True).text, end="", flush=True)
+    try:
+        while frontend.busy:
+            if frontend.step():
+                print(request.samples[0].output(only_new=True).text, end="", flush=True)
+    finally:
+        print(flush=True)
     result = request.output()
     if cause := failure_of(result):
         raise EngineError(cause)
     outputs = result.outputs
-    print("", *(output.text for output in outputs[1:]), sep="\n\n", flush=True)
+    for output in outputs[1:]:
+        print(f"\n{output.text}", flush=True)
     return Counter({"cut off": int(any(output.finish_reason == "length" for output in outputs))})
 
 
@@ -83,60 +113,62 @@ def _summary(stats: dict[str, Any], counts: Counter[str]) -> str:
     return "emulated: " * ("emulated" in stats) + ", ".join(parts)
 
 
+def _log_sampling(defaults: SamplingParams) -> None:
+    unusual = {
+        name: shown(value)
+        for name, value in asdict(defaults).items()
+        if name in ("temperature", "max_tokens") or value != getattr(SamplingParams, name)
+    }
+    logger.info("sampling with %s", ", ".join(f"{name}={value}" for name, value in unusual.items()))
+
+
 def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: dict[str, Any]) -> int:
     with ExitStack() as stack:
-        # Everything that can be refused is, before the weights load and before any file is changed.
-        source = stack.enter_context(closing(Source(arguments)))
-        ledger = Ledger()
+        # Everything that can be refused is, before the weights load and before any row is changed.
+        columns, ledger = Columns(arguments.prompt_template), Ledger()
+        output = stack.enter_context(closing(_open_output(arguments)))
+        recorded = output.recorded if isinstance(output, FileOutput) else {}
+        rules = rules_of(arguments, columns, recorded)
+        source = stack.enter_context(closing(Source(arguments, columns, rules)))
         total = source.survey()
         rows = None if source.is_rereadable else source.rows(ledger)
-        output = stack.enter_context(closing(_open_output(arguments)))
         stats_file = stack.enter_context(_open_to_write(arguments.stats, "a")) if arguments.stats else None
-        job: dict[str, Any] = {}
-        if isinstance(output, JobFile):
+        description: dict[str, Any] = {}
+        if isinstance(output, FileOutput):
+            description = describe_job(arguments, options, sampling, recorded)
+            check_same_job(arguments, description, recorded)
             if output.resuming:
-                output.recall(ledger, arguments.retry_errors)
-            source.rules = rules_of(output.recorded)
-            job = describe_job(arguments, options, sampling, output.recorded)
-            output.check(job)
-            if output.resuming:
+                output.recall(ledger)
                 check_unchanged(source.rows(ledger), ledger)
+                output.drop_errors(ledger, every_one=arguments.retry_errors)
         trace = Trace(stack.enter_context(_open_to_write(arguments.trace)) if arguments.trace else None)
         stack.callback(trace.finish)
         frontend = stack.enter_context(closing(Frontend(options, trace)))
         collect_garbage_rarely()
-        if isinstance(output, JobFile):
-            job |= describe_text(frontend)
-            output.check(job)
-        defaults = replace(frontend.intake.default_params, **sampling)
-        chat_max_tokens = job.get(
-            CHAT_MAX_TOKENS, sampling.get("max_tokens", frontend.intake.openai_chat_params.max_tokens)
-        )
-        unusual = {
-            name: shown(value)
-            for name, value in asdict(defaults).items()
-            if name in ("temperature", "max_tokens") or value != getattr(SamplingParams, name)
-        }
-        logger.info("sampling with %s", ", ".join(f"{name}={value}" for name, value in unusual.items()))
+        if isinstance(output, FileOutput):
+            description |= describe_text(frontend)
+            check_same_job(arguments, description, recorded)
+            description |= describe_conventions(output.format, rules)
+        defaults, chat_max_tokens = sampling_of(frontend.config, sampling, recorded)
+        _log_sampling(defaults)
 
         rows = rows or source.rows(ledger)
+        output.begin(description, ledger)
         try:
             if arguments.input is None and arguments.output is None:
                 counts = _print_samples(frontend, next(rows), defaults)
             else:
-                output.begin(job)
                 with (
                     tqdm(total=total, unit="row", mininterval=0.2 if sys.stderr.isatty() else 30) as bar,
                     logging_redirect_tqdm(),
                 ):
-                    run = Job(frontend, defaults, chat_max_tokens, output, ledger, bar.update, source.data_columns)
-                    run.run(rows)
-                if arguments.ordered:
-                    output.put_in_order(ledger)
-                counts = run.counts
+                    job = Job(frontend, defaults, chat_max_tokens, output, ledger, bar.update, rules)
+                    job.run(rows)
+                output.finish(ledger)
+                counts = job.counts
         except BaseException as error:
-            if isinstance(output, JobFile):
-                error.add_note(f"finished rows are in {arguments.output}; run the same command with --resume to go on")
+            if isinstance(output, FileOutput) and output.rows_path.exists():
+                error.add_note(f"finished rows are in {output.rows_path}; run the same command with --resume to go on")
             raise
         finally:
             if stats_file:

@@ -2,36 +2,49 @@
 
 import argparse
 import hashlib
+import json
 from dataclasses import asdict
 from typing import Any
 
 from runtime.api.frontend import Frontend
-from runtime.api.jobs.rows import Rules
+from runtime.api.jobs.columns import Columns
+from runtime.api.jobs.rules import Rules, rules_for
 from runtime.engine.options import EngineOptions
-from runtime.engine.params import SamplingParams
+from runtime.engine.params import SamplingParams, shown
 from runtime.engine.startup import config_for
+from runtime.model.config import ModelConfig
 from runtime.model.fingerprint import fingerprint
 
-CHAT_MAX_TOKENS = "max_tokens of OpenAI chat rows"
-_SEPARATE_REASONING = "separate_reasoning of OpenAI chat rows"
+Description = dict[str, Any]
+_CHAT_MAX_TOKENS = "max_tokens of OpenAI chat rows"
 
 
-def is_version_1(recorded: dict[str, Any]) -> bool:
-    return bool(recorded) and CHAT_MAX_TOKENS not in recorded
+def rules_of(arguments: argparse.Namespace, columns: Columns, recorded: Description) -> Rules:
+    """A job that is resumed keeps its recorded rules, and refuses a flag that contradicts them."""
+    asked = rules_for(columns, arguments.setting_columns, arguments.metadata_columns, arguments.tsv_quotes)
+    if not recorded:
+        return asked
+    rules = Rules(*(recorded["row rules"][name] for name in Rules._fields))
+    for name in (*arguments.setting_columns, *arguments.metadata_columns):
+        if (name in rules.settings) != (name in asked.settings):
+            role = "a setting" if name in rules.settings else "data"
+            raise _changed(arguments, f"the column {shown(name)} as {role}")
+    return rules if asked.tsv_quotes is None else rules._replace(tsv_quotes=asked.tsv_quotes)
 
 
-def rules_of(recorded: dict[str, Any]) -> Rules:
-    return Rules(is_version_1(recorded), recorded.get(_SEPARATE_REASONING, not recorded))
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+def sampling_of(config: ModelConfig, flags: dict[str, Any], recorded: Description) -> tuple[SamplingParams, int | None]:
+    """The defaults of every row, and the default `max_tokens` of a chat row in OpenAI's format."""
+    ignored = recorded.get("ignored checkpoint defaults", [])
+    settings = {name: value for name, value in config.sampling_defaults.items() if name not in ignored} | flags
+    return SamplingParams(**settings), flags.get(
+        "max_tokens", recorded.get(_CHAT_MAX_TOKENS, settings.get("max_tokens"))
+    )
 
 
 def describe_job(
-    arguments: argparse.Namespace, options: EngineOptions, sampling: dict[str, Any], recorded: dict[str, Any]
-) -> dict[str, Any]:
-    """`recorded` is the description of the job being resumed, if any. What version 1 lacks is not compared."""
+    arguments: argparse.Namespace, options: EngineOptions, sampling: dict[str, Any], recorded: Description
+) -> Description:
+    """The part that is known before the model loads. `recorded` describes the job being resumed, if any."""
     config = config_for(options)
     weights = fingerprint(config, options.load_format, like=recorded.get("model weights"))
     model = {
@@ -44,17 +57,17 @@ def describe_job(
         "windows": [kind.window for kind in config.kinds],
         "norm epsilon": config.norm_eps,
     }
-    job = {"chat": arguments.chat, "chat_template_kwargs": arguments.chat_template_kwargs, "shard": arguments.shard}
-    job["prompt_template"] = arguments.prompt_template
-    settings = config.sampling_defaults | sampling
-    params = SamplingParams(**settings)
-    # In version 1, chat rows had the same default as any other.
-    chat_max_tokens = params.max_tokens if is_version_1(recorded) else settings.get("max_tokens")
-    of_chat_rows = {CHAT_MAX_TOKENS: chat_max_tokens, _SEPARATE_REASONING: rules_of(recorded).separate_reasoning}
-    return model | job | asdict(params) | of_chat_rows
+    flags = {name: getattr(arguments, name) for name in ("chat", "chat_template_kwargs", "shard", "prompt_template")}
+    flags |= {name: sorted(set(getattr(arguments, name))) for name in ("setting_columns", "metadata_columns")}
+    params, chat_max_tokens = sampling_of(config, sampling, recorded)
+    return model | flags | asdict(params) | {_CHAT_MAX_TOKENS: chat_max_tokens}
 
 
-def describe_text(frontend: Frontend) -> dict[str, Any]:
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def describe_text(frontend: Frontend) -> Description:
     """The part that is known once the tokenizer has loaded."""
     template = frontend.intake.chat_template.source if frontend.intake.chat_template else ""
     vocabulary = frontend.intake.tokenizer.vocabulary() if frontend.intake.tokenizer else {}
@@ -63,3 +76,18 @@ def describe_text(frontend: Frontend) -> dict[str, Any]:
         "chat template": _digest(template),
         "end tokens": frontend.intake.eos_tokens,
     }
+
+
+def describe_conventions(output_format: str, rules: Rules) -> Description:
+    """The part that a resumed job takes from its job file, and so does not compare."""
+    return {"output format": output_format, "row rules": rules._asdict(), "ignored checkpoint defaults": []}
+
+
+def _changed(arguments: argparse.Namespace, was: str) -> ValueError:
+    return ValueError(f"cannot resume {arguments.output}: it was started with {was}; --overwrite starts again")
+
+
+def check_same_job(arguments: argparse.Namespace, description: Description, recorded: Description) -> None:
+    for name, value in json.loads(json.dumps(description)).items():
+        if recorded.get(name, value) != value:
+            raise _changed(arguments, f"{name} {recorded[name]!r:.200}, not {value!r:.200}")

@@ -9,21 +9,58 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, TextIO, cast
 
 from runtime.api.jobs.arrays import read_array
 from runtime.api.jobs.columns import Columns
+from runtime.api.jobs.delimited import read_delimited
+from runtime.api.jobs.parquet import read_parquet
 from runtime.api.jobs.reading import Record, read_lines
-from runtime.api.jobs.tables import read_delimited, read_parquet
+from runtime.api.jobs.rules import Rules, rules_for
 
 _GZIP, _PARQUET, _ZIP = b"\x1f\x8b", b"PAR1", b"PK\x03\x04"  # how each begins
+_OTHER_COMPRESSION = {b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ\0": "xz", b"\x04\x22\x4d\x18": "lz4"}
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _DELIMITERS = {"csv": ",", "tsv": "\t"}
 
 
+def _version_of(fd: int) -> tuple[int, int]:
+    status = os.fstat(fd)
+    return status.st_size, status.st_mtime_ns
+
+
+class _UnchangedFile(io.RawIOBase):
+    """Reads an open file from its start, and fails as soon as anything has written to it since `version`."""
+
+    def __init__(self, fd: int, version: tuple[int, int]) -> None:
+        self._fd, self._version = fd, version
+        self.seek(0)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return os.lseek(self._fd, offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        count = os.readv(self._fd, [buffer])
+        if _version_of(self._fd) != self._version:
+            raise ValueError("the input changed while it was being read")
+        return count
+
+
+def _as_text(file: io.BufferedReader) -> TextIO:
+    """Bad bytes survive as surrogates, so that they fail their own row and no other."""
+    return io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
+
+
 class InputFile:
     def __init__(self, path: str, rereadable: bool = False) -> None:
-        """`-` is standard input. If it must be `rereadable`, a pipe is first copied to a temporary file."""
+        """`-` is standard input. A pipe that holds a table, or must be `rereadable`, is copied to a temporary file."""
+        self._is_named_gzip = path.lower().endswith(".gz")
         self._suffix = path.lower().removesuffix(".gz").rpartition(".")[2]
         self._files = ExitStack()
         try:
@@ -31,9 +68,12 @@ class InputFile:
             self._file = self._files.enter_context(open(source, "rb", closefd=path != "-"))  # noqa: SIM115
         except OSError as error:
             raise ValueError(f"cannot read {path}: {error.strerror}") from error
-        if not self._file.seekable() and (rereadable or self._file.peek().startswith(_PARQUET)):
+        if not self._file.seekable() and (
+            rereadable or self._suffix in _DELIMITERS or self._file.peek().startswith(_PARQUET)
+        ):
             self._file = self._copy_of(self._file)
         self.is_rereadable = self._file.seekable()
+        self._version = _version_of(self._file.fileno())
 
     def _copy_of(self, pipe: io.BufferedReader) -> io.BufferedReader:
         copy = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (the stack closes it)
@@ -42,43 +82,49 @@ class InputFile:
         return cast(io.BufferedReader, copy)
 
     def _from_the_start(self) -> io.BufferedReader:
-        if not self.is_rereadable:
-            return self._file
-        os.lseek(self._file.fileno(), 0, os.SEEK_SET)
-        return open(self._file.fileno(), "rb", closefd=False)
+        """The file's bytes, unpacked if they are gzip. Each call ends the last one's reading."""
+        file = self._file
+        if self.is_rereadable:
+            file = io.BufferedReader(_UnchangedFile(file.fileno(), self._version))
+        start = file.peek()[: len(_GZIP)]
+        if not start and self._is_named_gzip:
+            raise EOFError("it is empty")
+        is_gzip = start in (_GZIP, _GZIP[:1])  # A file may be cut within its first two bytes.
+        return io.BufferedReader(gzip.GzipFile(fileobj=file)) if is_gzip else file
 
-    def records(self, columns: Columns) -> Iterator[Record]:
+    def records(self, columns: Columns, rules: Rules | None = None) -> Iterator[Record]:
         """Raises ValueError at once if the file is not of its format at all. Each call ends the last one's reading."""
-        records = self._records(columns)
+        records = self._records(columns, rules or rules_for(columns))
         next(records)
         return cast(Iterator[Record], records)
 
-    def _records(self, columns: Columns) -> Iterator[Record | None]:
+    def _records(self, columns: Columns, rules: Rules) -> Iterator[Record | None]:
         """None, once the file's start has been checked; then the records."""
         try:
-            records = self._opened(columns)
+            records = self._opened(columns, rules)
             yield None
             yield from records
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise ValueError(f"the input's gzip is damaged or cut off: {error}") from error
 
-    def _opened(self, columns: Columns) -> Iterator[Record]:
-        """JSON Lines reads under any name but .txt, as the first release had it."""
+    def _opened(self, columns: Columns, rules: Rules) -> Iterator[Record]:
+        """A file's content decides before its name does: JSON Lines and Parquet read under any name but .txt."""
         file = self._from_the_start()
-        file = io.BufferedReader(gzip.GzipFile(fileobj=file)) if file.peek().startswith(_GZIP) else file
         start = file.peek()
-        if start.startswith(_PARQUET) and self._suffix != "txt":
-            return read_parquet(cast(BinaryIO, file), columns)
+        is_cut_parquet = self._suffix == "parquet" and _PARQUET.startswith(start)
+        if (start.startswith(_PARQUET) and self._suffix != "txt") or is_cut_parquet:
+            return read_parquet(cast(BinaryIO, file), columns, rules.keeps_artefacts)
         if start.startswith(_ZIP):
             raise ValueError("the input is a zip archive or a workbook; unpack it, or save its sheet as CSV UTF-8")
+        for magic, name in _OTHER_COMPRESSION.items():
+            if start.startswith(magic):
+                raise ValueError(f"the input is compressed with {name}; unpack it, or compress it with gzip")
         start = start.removeprefix(_BYTE_ORDER_MARK).lstrip()
-        # Bad bytes survive as surrogates, so that they fail their own row and no other.
-        text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
         if self._suffix == "json" and start.startswith(b"["):
-            return read_array(text)
+            return read_array(_as_text(file))
         if self._suffix in _DELIMITERS and not start.startswith(b'{"'):
-            return read_delimited(text, _DELIMITERS[self._suffix], columns)
-        return read_lines(text, plain_text=self._suffix == "txt")
+            return read_delimited(lambda: _as_text(self._from_the_start()), _DELIMITERS[self._suffix], columns, rules)
+        return read_lines(_as_text(file), plain_text=self._suffix == "txt")
 
     def close(self) -> None:
         self._files.close()

@@ -6,25 +6,36 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+from runtime.api.flags import printable
 from runtime.api.frontend import Frontend
+from runtime.api.jobs.columns import encode_filled_template
 from runtime.api.jobs.ledger import Ledger
-from runtime.api.jobs.output import Stream
+from runtime.api.jobs.output import Output
 from runtime.api.jobs.results import error_row, result_rows
-from runtime.api.jobs.rows import SAMPLING_FIELDS, Row
-from runtime.api.jobs.settings import MAYBE_SETTINGS, is_foreign_setting
+from runtime.api.jobs.rows import Row
+from runtime.api.jobs.rules import Rules
+from runtime.api.jobs.settings import EVERYDAY_NAMES, SAMPLING_FIELDS, SETTINGS, SYSTEM_FIELDS
+from runtime.api.literal import LiteralEncoder
 from runtime.api.outputs import failure_of
 from runtime.api.request import Request, hash64
-from runtime.engine.params import PROMPT_FIELDS, SamplingParams
+from runtime.engine.params import PROMPT_FIELDS, PROMPT_KINDS, SamplingParams, shown
 
 logger = logging.getLogger(__name__)
 _CAUSES_SHOWN = 5
+_MOST_NAMES_CHECKED = 1000
+_MOST_BYTES_RUNNING = 2**27  # of input rows, whose metadata is held until they finish
 
 
 def check_unchanged(rows: Iterable[Row], ledger: Ledger) -> None:
-    """Refuses an input in which a row that an earlier run started is different, or gone."""
+    """Refuses an input in which a row that an earlier run started is different, or gone.
+
+    On the way, the ledger learns which input rows the earlier error rows belong to.
+    """
     for row in rows:
+        ledger.mark_in_input(row.key)
         if not row.error and ledger.take_started(row.key) not in (None, row.digest):
             raise ValueError(
                 f"cannot resume: the row with id {row.key!r}, on {row.unit} {row.line}, has changed since the job began"
@@ -39,10 +50,10 @@ class Job:
         frontend: Frontend,
         defaults: SamplingParams,
         chat_max_tokens: int | None,
-        output: Stream,
+        output: Output,
         ledger: Ledger,
         row_done: Callable[[], object],
-        data_columns: Iterable[str] = (),
+        rules: Rules,
     ) -> None:
         """`chat_max_tokens` is the default for chat rows in OpenAI's format."""
         self._frontend = frontend
@@ -53,13 +64,14 @@ class Job:
         self._row_done = row_done
         self.counts: Counter[str] = Counter()  # errors, failed midway, earlier rows, earlier errors, cut off
         self._running: dict[Request, Row] = {}
-        self._field_names = set(data_columns)  # that need no warning, or have had one
+        self._running_bytes = 0
+        self._field_names = {*rules.data, *PROMPT_KINDS}  # that need no warning, or have had one
         self._causes: set[str] = set()
 
     def run(self, rows: Iterator[Row]) -> None:
         frontend = self._frontend
         while True:
-            while frontend.live_samples < 2 * frontend.concurrency and (row := next(rows, None)):
+            while self._has_room() and (row := next(rows, None)):
                 self._start(row)
             if not frontend.busy:
                 return
@@ -67,34 +79,44 @@ class Job:
                 if not request.unfinished:
                     self._finish(self._running.pop(request), request)
 
+    def _has_room(self) -> bool:
+        frontend = self._frontend
+        return frontend.live_samples < 2 * frontend.concurrency and self._running_bytes < _MOST_BYTES_RUNNING
+
     def _start(self, row: Row) -> None:
-        done, request = self._ledger.done(row.key), None
-        if -row.line in done:
+        if self._ledger.has_error(row.key):
+            self._ledger.add_error_line(row.key, row.line)
             self.counts["earlier errors"] += 1
-        else:
-            try:
-                request = None if row.error else self._prepare(row, done)
-            except ValueError as error:
-                row.fail(error)
+            self._row_done()
+            return
+        try:
+            request = None if row.error else self._prepare(row)
+        except ValueError as error:
+            request = None
+            row.fail(error)
         if request:
             self._output.started(row.key, row.digest)
             self._running[request] = row
+            self._running_bytes += row.size
             self._frontend.submit(request)
             return
-        if row.error and -row.line not in done:
+        if row.error:
             self._write_error(row)
         self._row_done()
 
     def _write_error(self, row: Row) -> None:
         self._output.write([error_row(row)])
+        self._ledger.add_error_line(row.key, row.line)
         self.counts["errors"] += 1
         kind = re.sub(r"\d+|'.*'", "", str(row.error))
         if kind not in self._causes and len(self._causes) < _CAUSES_SHOWN:
             self._causes.add(kind)
-            logger.warning("failed: %s", row.error)
+            logger.warning("failed: %s", printable(str(row.error)))
 
-    def _prepare(self, row: Row, done: set[int]) -> Request | None:
-        self._warn_of_typos(row)
+    def _prepare(self, row: Row) -> Request | None:
+        """The request for the samples that the output lacks, if there are any."""
+        self._note_new_fields(row)
+        done = self._ledger.done(row.key)
         seed = None if self._defaults.seed is None else hash64(self._defaults.seed, row.key)
         defaults: dict[str, Any] = {"seed": seed}
         if row.call and row.call.chat:
@@ -105,25 +127,43 @@ class Job:
             missing = [] if 0 in done else list(range(params.n))
         else:
             missing = [index for index in range(params.n) if index not in done]
-        self.counts["earlier rows"] += not missing
-        if missing and row.refusal:
+        if not missing:
+            self.counts["earlier rows"] += 1
+            return None
+        if row.refusal:
             raise ValueError(row.refusal)
-        return self._frontend.intake.prepare(row.prompt, params, indices=missing, caller=self) if missing else None
+        return self._frontend.intake.prepare(self._prompt_of(row), params, indices=missing, caller=self)
 
-    def _warn_of_typos(self, row: Row) -> None:
-        where = f"{row.unit} {row.line}"
-        if len(self._field_names) < 1000:
-            for name in row.metadata.keys() - self._field_names:
-                self._field_names.add(name)
-                if name in (*MAYBE_SETTINGS, *SAMPLING_FIELDS, *PROMPT_FIELDS) or is_foreign_setting(name):
-                    logger.warning("warning: %s: %r is kept as metadata, and has no effect", where, name)
-                    continue
-                for close in difflib.get_close_matches(
-                    name[:40].lower(), (*SAMPLING_FIELDS, *PROMPT_FIELDS), 1, cutoff=0.8
-                ):
-                    logger.warning("warning: %s: %r is kept as metadata; did you mean %r?", where, name, close)
+    @cached_property
+    def _literal_encoder(self) -> LiteralEncoder:
+        return LiteralEncoder(self._frontend.intake.need_tokenizer("text prompts"))
+
+    def _prompt_of(self, row: Row) -> dict[str, Any]:
+        """A filled template is encoded here, unless it goes through the chat template, which takes it all as text."""
+        if not (row.cell_spans and row.prompt.get("prompt")):
+            return row.prompt
+        tokenizer = self._frontend.intake.need_tokenizer("text prompts")
+        tokens = encode_filled_template(tokenizer, self._literal_encoder, row.prompt["prompt"], row.cell_spans)
+        return row.prompt | {"prompt": None, "prompt_token_ids": tokens}
+
+    def _note_new_fields(self, row: Row) -> None:
+        """Says once of each field that is metadata, if its name may suggest otherwise."""
+        if len(self._field_names) >= _MOST_NAMES_CHECKED:
+            return
+        for name in sorted(row.metadata.keys() - self._field_names):
+            self._field_names.add(name)
+            note = f"{row.unit} {row.line}: {shown(name)} is kept as metadata"
+            if name in SYSTEM_FIELDS and "messages" not in row.prompt:
+                logger.info("%s; only a chat has a system message", note)
+            elif name in EVERYDAY_NAMES and row.cell_spans:
+                logger.info("%s; --setting-columns %s would make it a setting", note, name)
+            elif name in SETTINGS:
+                logger.warning("warning: %s, and has no effect", note)
+            elif close := difflib.get_close_matches(name[:40].lower(), (*SAMPLING_FIELDS, *PROMPT_FIELDS), 1, 0.8):
+                logger.warning("warning: %s; did you mean %r?", note, close[0])
 
     def _finish(self, row: Row, request: Request) -> None:
+        self._running_bytes -= row.size
         result = request.output()
         if cause := failure_of(result):
             self._write_error(row.fail(cause))

@@ -3,21 +3,28 @@
 import sqlite3
 from collections.abc import Iterable, Iterator
 
+_TABLES = """
+-- The line on which each id of the input first stands.
+CREATE TABLE seen (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID;
+-- What earlier runs left: finished samples, the digests of started rows, and the ids of error rows.
+CREATE TABLE done (id TEXT, sample INTEGER, PRIMARY KEY (id, sample)) WITHOUT ROWID;
+CREATE TABLE started (id TEXT PRIMARY KEY, digest TEXT) WITHOUT ROWID;
+CREATE TABLE errors (id TEXT PRIMARY KEY, in_output INTEGER, in_input INTEGER) WITHOUT ROWID;
+-- For putting the output in order: the input line of each error row, and the place of every row.
+CREATE TABLE error_lines (id TEXT, line INTEGER);
+CREATE INDEX error_lines_by_id ON error_lines (id);
+CREATE TABLE sorting (first, second, third, PRIMARY KEY (first, second, third)) WITHOUT ROWID;
+"""
+
 
 class Ledger:
     def __init__(self) -> None:
         self._database = sqlite3.connect("")
-        self._database.executescript(
-            """PRAGMA journal_mode = OFF;
-            CREATE TABLE seen (id BLOB PRIMARY KEY, line INTEGER) WITHOUT ROWID;
-            CREATE TABLE done (id BLOB, sample INTEGER, PRIMARY KEY (id, sample)) WITHOUT ROWID;
-            CREATE TABLE started (id BLOB PRIMARY KEY, digest TEXT) WITHOUT ROWID;
-            CREATE TABLE sorting (first, second, third, PRIMARY KEY (first, second, third)) WITHOUT ROWID;"""
-        )
+        self._database.executescript("PRAGMA journal_mode = OFF;" + _TABLES)
 
-    def _run(self, statement: str, key: str, *values: object) -> sqlite3.Cursor:
+    def _run(self, statement: str, *values: object) -> sqlite3.Cursor:
         try:
-            return self._database.execute(statement, (key.encode(), *values))
+            return self._database.execute(statement, values)
         except sqlite3.OperationalError as error:
             raise OSError(f"cannot keep track of ids in the temporary folder: {error}") from error
 
@@ -35,6 +42,10 @@ class Ledger:
     def mark_started(self, key: str, digest: str) -> None:
         self._run("INSERT OR REPLACE INTO started VALUES (?, ?)", key, digest)
 
+    def forget_starts_that_failed(self) -> None:
+        """A row that started and gave only an error may be mended or removed, since no result depends on it."""
+        self._run("DELETE FROM started WHERE id IN (SELECT id FROM errors) AND id NOT IN (SELECT id FROM done)")
+
     def take_started(self, key: str) -> str | None:
         """The digest that an earlier run recorded for this id, once."""
         found = self._run("SELECT digest FROM started WHERE id = ?", key).fetchone()
@@ -42,13 +53,37 @@ class Ledger:
         return found and found[0]
 
     def any_started(self) -> str | None:
-        found = self._database.execute("SELECT id FROM started LIMIT 1").fetchone()
-        return found and found[0].decode()
+        found = self._run("SELECT id FROM started LIMIT 1").fetchone()
+        return found and found[0]
+
+    def mark_error(self, key: str) -> None:
+        self._run("INSERT INTO errors VALUES (?, 1, 0) ON CONFLICT (id) DO UPDATE SET in_output = in_output + 1", key)
+
+    def mark_in_input(self, key: str) -> None:
+        self._run("UPDATE errors SET in_input = in_input + 1 WHERE id = ?", key)
+
+    def forget_errors(self, every_one: bool) -> int:
+        """Forgets the error rows that are to be dropped, and returns how many ids they have.
+
+        An error row can be kept only if its id names one input row and nothing else in the output. Any other has
+        left the input, or shares its id, and is written again when the job comes to it.
+        """
+        is_unclear = "in_output != 1 OR in_input != 1 OR id IN (SELECT id FROM done)"
+        return self._run(f"DELETE FROM errors WHERE ? OR {is_unclear}", every_one).rowcount
+
+    def has_error(self, key: str) -> bool:
+        return self._run("SELECT 1 FROM errors WHERE id = ?", key).fetchone() is not None
+
+    def add_error_line(self, key: str, line: int) -> None:
+        self._run("INSERT INTO error_lines VALUES (?, ?)", key, line)
+
+    def take_error_line(self, key: str) -> int:
+        """The lines of one id come back in the order in which they were added."""
+        entry, line = self._run("SELECT min(rowid), line FROM error_lines WHERE id = ?", key).fetchone()
+        self._run("DELETE FROM error_lines WHERE rowid = ?", entry)
+        return line
 
     def sort(self, triples: Iterable[tuple[int, int, int]]) -> Iterator[tuple[int, int, int]]:
-        try:
-            for triple in triples:
-                self._database.execute("INSERT INTO sorting VALUES (?, ?, ?)", triple)
-        except sqlite3.OperationalError as error:
-            raise OSError(f"cannot sort the output in the temporary folder: {error}") from error
-        return self._database.execute("SELECT * FROM sorting ORDER BY first, second, third")
+        for triple in triples:
+            self._run("INSERT INTO sorting VALUES (?, ?, ?)", *triple)
+        return self._run("SELECT * FROM sorting ORDER BY first, second, third")

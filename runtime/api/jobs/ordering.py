@@ -8,17 +8,18 @@ from runtime.api.jobs.ledger import Ledger
 from runtime.api.jobs.results import identify
 
 
-def in_input_order(file: BinaryIO, ledger: Ledger) -> Iterator[bytes]:
-    """An output's lines."""
+def in_input_order(journal: BinaryIO, ledger: Ledger) -> Iterator[bytes]:
+    """The journal's lines, sorted by their input line and then by sample."""
 
     def places() -> Iterator[tuple[int, int, int]]:
-        offset = file.seek(0)
-        for text in file:
+        offset = journal.seek(0)
+        for text in journal:
             if text.strip():
                 key, sample = identify(json.loads(text))
-                yield -sample if sample < 0 else ledger.first_line_of(key, 0), sample, offset
+                line = ledger.take_error_line(key) if sample is None else ledger.first_line_of(key, 0)
+                yield line, sample or 0, offset
             offset += len(text)
 
     for _, _, offset in ledger.sort(places()):
-        file.seek(offset)
-        yield file.readline()
+        journal.seek(offset)
+        yield journal.readline()

@@ -1,199 +1,193 @@
-"""A job's output file, and the job file beside it that makes resuming safe.
+"""Where a job's rows go.
 
-The job file is JSON Lines: what the job is, then [id, digest] for each input row as it starts.
+Rows are appended to a journal in JSON Lines as they finish. An output in that format is its own journal. An output in
+any other is made from `OUTPUT.journal` when the job ends, and is turned back into a journal if the job is resumed.
 """
 
-import fcntl
-import json
 import logging
 import os
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+from runtime.api.jobs import journal
+from runtime.api.jobs.job_file import JobFile, lock, refusing_damage
 from runtime.api.jobs.ledger import Ledger
 from runtime.api.jobs.ordering import in_input_order
+from runtime.api.jobs.output_formats import JSON_LINES, check_format, format_named_by, read_rows, write_rows
 from runtime.api.jobs.results import identify
-from runtime.stored import Format, check_types
 
 logger = logging.getLogger(__name__)
 
-_FORMAT = Format("outrider-job", version=2)
 _SYNC_SECONDS = 5
-_WHEN_NOT_RECORDED: dict[str, Any] = {  # by a release that had no other
-    "quantization": None, "kv_cache_dtype": "auto", "detokenize": True, "logit_bias": None, "allowed_token_ids": None,
-    "bad_words": [], "structured_outputs": None, "prompt_template": None,
-}  # fmt: skip
-_OTHER_FORMATS = (
-    ".gz", ".bz2", ".xz", ".zst", ".zip", ".parquet", ".arrow", ".feather", ".csv", ".tsv", ".xlsx", ".json", ".yaml",
-    ".pkl", ".db", ".sqlite", ".gzip", ".zstd", ".lz4", ".tar", ".tgz", ".pq", ".avro", ".orc", ".npy", ".pt", ".xml",
-)  # fmt: skip
-# JSON allows these raw, but many readers take them for line ends.
-_LINE_BREAKS = {0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"}
-
-
-def _write_lines(fd: int, values: list[Any]) -> None:
-    text = "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values)
-    data = memoryview((text if text.isascii() else text.translate(_LINE_BREAKS)).encode())
-    while data:
-        data = data[os.write(fd, data) :]
-
-
-def _whole_lines(path: Path) -> Iterator[bytes]:
-    """All but a last line that a kill tore."""
-    with path.open("rb") as file:
-        yield from (line for line in file if line.endswith(b"\n"))
-
-
-def _drop_torn_line(path: Path) -> None:
-    os.truncate(path, sum(map(len, _whole_lines(path))))
 
 
 class Stream:
     """Output that cannot be resumed: standard output, a pipe or a device."""
 
-    def __init__(self, fd: int, ordered: bool = False) -> None:
-        """If it is to be `ordered`, the rows wait in a temporary file."""
-        self._final_fd, self._waiting = fd, tempfile.TemporaryFile() if ordered else None  # noqa: SIM115
-        self._fd = self._waiting.fileno() if self._waiting else fd
+    def __init__(self, fd: int, ordered: bool, format: str = JSON_LINES) -> None:
+        """Rows that are to be ordered or converted wait in a temporary file, which has no name."""
+        check_format(format)
+        self._fd, self._ordered, self._format = os.dup(fd), ordered, format
+        self._journal = tempfile.TemporaryFile() if ordered or format != JSON_LINES else None  # noqa: SIM115
 
-    def begin(self, job: dict[str, Any]) -> None:
+    def begin(self, description: dict[str, Any], ledger: Ledger) -> None:
         pass
 
     def started(self, key: str, digest: str) -> None:
         pass
 
     def write(self, rows: list[dict[str, Any]]) -> None:
-        _write_lines(self._fd, rows)
+        journal.append(self._journal.fileno() if self._journal else self._fd, rows)
 
-    def put_in_order(self, ledger: Ledger) -> None:
-        assert self._waiting is not None
-        with open(self._final_fd, "wb", closefd=False) as file:
-            file.writelines(in_input_order(self._waiting, ledger))
+    def finish(self, ledger: Ledger) -> None:
+        if self._journal is None:
+            return
+        with open(self._fd, "wb", closefd=False) as file, tempfile.TemporaryFile() as in_order:
+            if self._ordered:
+                in_order.writelines(in_input_order(self._journal, ledger))
+            write_rows(self._format, in_order if self._ordered else self._journal, file)
 
     def close(self) -> None:
-        if self._waiting:
-            self._waiting.close()
+        os.close(self._fd)
+        if self._journal:
+            self._journal.close()
 
 
-class JobFile(Stream):
-    def __init__(self, path: Path, resume: bool, overwrite: bool) -> None:
-        """Takes the lock, and changes nothing else until `begin`."""
-        self._path = path
-        self._job_path = path.with_name(path.name + ".job")
-        self._fd = -1
-        try:
-            self._job_fd = os.open(self._job_path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
-        except OSError as error:
-            raise ValueError(f"cannot write {path}: {error.strerror}") from error
-        try:
-            fcntl.flock(self._job_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"another job is writing {path}") from None
-        self.resuming = resume and path.exists() and path.stat().st_size > 0
-        self.recorded: dict[str, Any] = {}  # what the job was, if it is being resumed
-        self._retry_errors, self._synced = False, time.monotonic()
-        if path.exists() and not (resume or overwrite):
-            self.close()
-            raise ValueError(f"{path} exists; pass --resume to finish it, or --overwrite to start again")
+class FileOutput:
+    def __init__(self, path: Path, resume: bool, overwrite: bool, ordered: bool = False) -> None:
+        """Takes the lock, and changes no row until `begin`."""
+        self._name, self._ordered = path, ordered
+        self._path = Path(os.path.realpath(path))
+        self._partial = journal.beside(self._path, ".partial")
+        self._separate_journal = journal.beside(self._path, ".journal")
+        self._fd, self._synced = -1, time.monotonic()
+        self._drops_errors = False
+        with ExitStack() as on_failure:
+            self._job_file = on_failure.enter_context(closing(JobFile(path)))
+            existing = [each for each in (path, self._separate_journal) if each.exists()]
+            if existing and not (resume or overwrite):
+                raise ValueError(f"{existing[0]} exists; pass --resume to finish it, or --overwrite to start again")
+            self.resuming = resume and any(each.stat().st_size for each in existing)
+            self.recorded = self._job_file.description() if self.resuming else {}
+            self.format: str = self.recorded.get("output format", format_named_by(path))
+            check_format(self.format)
+            on_failure.pop_all()
+        self._journal = self._path if self.format == JSON_LINES else self._separate_journal
 
-    def recall(self, ledger: Ledger, retry_errors: bool) -> None:
-        """Tells the ledger what earlier runs started and finished."""
-        self._retry_errors, lines = retry_errors, _whole_lines(self._job_path)
-        where = self._job_path
-        try:
-            if not (header := next(lines, None)):
-                raise ValueError(
-                    f"cannot resume {self._path}: {self._job_path}, which says what the job was, is missing"
-                )
-            fields = _FORMAT.fields(json.loads(header), self._job_path)
-            check_types(fields, {"job": dict[str, Any]}, self._job_path, required=True)
-            check_types(fields["job"], {"model weights": str}, self._job_path, required=True)
-            self.recorded = fields["job"]
-            for line in lines:
-                started = json.loads(line)
-                check_types({"a started row": started}, {"a started row": list[str]}, self._job_path)
-                ledger.mark_started(*started)
-            for number, line in enumerate(_whole_lines(self._path), 1):
-                where = Path(f"{self._path}, line {number},")
-                key, sample = identify(json.loads(line)) if line.strip() else ("", -1)
-                if sample >= 0 or not retry_errors:
-                    ledger.mark_done(key, sample)
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise ValueError(f"cannot resume: {where} is not as a job wrote it") from error
+    @property
+    def rows_path(self) -> Path:
+        """Where the finished rows are now."""
+        return self._journal if self._journal.exists() else self._path
 
-    def check(self, job: dict[str, Any]) -> None:
-        recorded = self.recorded and _WHEN_NOT_RECORDED | self.recorded
-        for name, value in json.loads(json.dumps(job)).items():
-            if recorded.get(name, value) != value:
-                was = f"{name} {recorded[name]!r:.200}, not {value!r:.200}"
-                raise ValueError(f"cannot resume {self._path}: it was started with {was}; --overwrite starts again")
+    def _stored_rows(self, path: Path) -> Iterator[tuple[str, int | None, dict[str, Any]]]:
+        """Each row of the journal or the output, after its id and its sample."""
+        with path.open("rb") as file, refusing_damage(path):
+            for row in read_rows(JSON_LINES if path == self._journal else self.format, file):
+                yield *identify(row), row
 
-    def begin(self, job: dict[str, Any]) -> None:
-        if self._path.suffix.lower() in _OTHER_FORMATS:
-            logger.warning("warning: despite its name, %s is written as plain JSON Lines", self._path)
-        if self.resuming:
-            _drop_torn_line(self._job_path)
-            if self._retry_errors:
-                self._drop_errors()
+    def recall(self, ledger: Ledger) -> None:
+        """Tells the ledger what earlier runs started, finished and failed."""
+        for key, digest in self._job_file.started_rows():
+            ledger.mark_started(key, digest)
+        for key, sample, _ in self._stored_rows(self.rows_path):
+            if sample is None:
+                ledger.mark_error(key)
             else:
-                _drop_torn_line(self._path)
-        self._fd = os.open(
-            self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if self.resuming else os.O_TRUNC), 0o666
+                ledger.mark_done(key, sample)
+        ledger.forget_starts_that_failed()
+
+    def drop_errors(self, ledger: Ledger, every_one: bool) -> None:
+        """Chooses the error rows that `begin` removes. The ledger must have seen the whole input."""
+        self._drops_errors = ledger.forget_errors(every_one) > 0
+
+    def begin(self, description: dict[str, Any], ledger: Ledger) -> None:
+        if self.format != format_named_by(self._name):
+            logger.warning("warning: despite its name, %s goes on in the format that it began in", self._name)
+        self._partial.unlink(missing_ok=True)  # SIGKILL may have left it.
+        if self.resuming:
+            self._resume(ledger)
+        else:
+            self._start_afresh(description)
+
+    def _open_journal(self) -> None:
+        """The journal has a lock too, against a job that reaches it by a hard link."""
+        fd = os.open(self._journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600 if self._path.exists() else 0o666)
+        if self._fd >= 0:
+            os.close(self._fd)
+        self._fd = fd
+        lock(fd, self._name)
+
+    def _start_afresh(self, description: dict[str, Any]) -> None:
+        self._open_journal()
+        os.ftruncate(self._fd, 0)
+        if self._journal == self._path:
+            self._separate_journal.unlink(missing_ok=True)
+        elif self._path.exists():  # The old output must not pass for this job's.
+            journal.copy_permissions(self._path, self._fd)
+            self._path.unlink()
+        self._job_file.begin(description, permissions_of=self._journal)
+
+    def _resume(self, ledger: Ledger) -> None:
+        self._job_file.resume()
+        source = self.rows_path
+        if source == self._journal:
+            self._open_journal()
+            journal.drop_torn_line(self._journal)
+        if source != self._journal or self._drops_errors:
+            with self._replacing(self._journal) as file:
+                for key, sample, row in self._stored_rows(source):
+                    if sample is not None or ledger.has_error(key):
+                        file.write(journal.line_of(row))
+            self._open_journal()
+
+    def _replacing(self, path: Path) -> AbstractContextManager[BinaryIO]:
+        return journal.replacing(
+            path, self._partial, permissions_of=self._path if self._path.exists() else self._journal
         )
-        if not self.resuming:
-            os.ftruncate(self._job_fd, 0)
-            _write_lines(self._job_fd, [_FORMAT.stamp({"job": job})])
-            os.fsync(self._job_fd)
-
-    def _drop_errors(self) -> None:
-        def succeeded(line: bytes) -> bool:
-            _, sample = identify(json.loads(line))
-            return sample >= 0
-
-        self._rewrite(line for line in _whole_lines(self._path) if line.strip() and succeeded(line))
-
-    def put_in_order(self, ledger: Ledger) -> None:
-        with self._path.open("rb") as file:
-            self._rewrite(in_input_order(file, ledger))
-
-    def _rewrite(self, lines: Iterable[bytes]) -> None:
-        """A kill leaves the old output or the new."""
-        target = self._path.resolve()
-        partial = target.with_name(target.name + ".partial")
-        with partial.open("wb") as file:
-            file.writelines(lines)
-            file.flush()
-            os.fchmod(file.fileno(), target.stat().st_mode)
-            os.fsync(file.fileno())
-        os.replace(partial, target)
 
     def started(self, key: str, digest: str) -> None:
-        _write_lines(self._job_fd, [[key, digest]])
+        self._job_file.started(key, digest)
 
     def write(self, rows: list[dict[str, Any]]) -> None:
         size = os.lseek(self._fd, 0, os.SEEK_END)
         try:
-            super().write(rows)
-        except BaseException:  # a full disk, or a signal: leave whole rows only
+            journal.append(self._fd, rows)
+        except BaseException:  # A full disk or a signal must leave whole rows only.
             os.ftruncate(self._fd, size)
             raise
-        if time.monotonic() - self._synced > _SYNC_SECONDS:  # the machine itself may go
+        if time.monotonic() - self._synced > _SYNC_SECONDS:  # The machine itself may fail.
             self._sync()
+            self._check_not_replaced()
 
     def _sync(self) -> None:
-        os.fsync(self._job_fd)
+        self._job_file.sync()
         os.fsync(self._fd)
         self._synced = time.monotonic()
+
+    def _check_not_replaced(self) -> None:
+        if not (self._journal.exists() and os.path.samestat(self._journal.stat(), os.fstat(self._fd))):
+            raise OSError(f"{self._journal} was removed or replaced while the job wrote it")
+
+    def finish(self, ledger: Ledger) -> None:
+        self._check_not_replaced()
+        if self._ordered:
+            with self._journal.open("rb") as rows, self._replacing(self._journal) as file:
+                file.writelines(in_input_order(rows, ledger))
+        if self._journal != self._path:
+            with self._journal.open("rb") as rows, self._replacing(self._path) as file:
+                write_rows(self.format, rows, file)
+            self._journal.unlink()
 
     def close(self) -> None:
         if self._fd >= 0:
             with suppress(OSError):
                 self._sync()
             os.close(self._fd)
-        elif not os.fstat(self._job_fd).st_size:
-            self._job_path.unlink(missing_ok=True)
-        os.close(self._job_fd)
+        self._job_file.close()
+
+
+Output = Stream | FileOutput

@@ -22,6 +22,15 @@ class Record(NamedTuple):
     has_only_text: bool = False  # as a table's cells have
 
 
+def is_writable(value: Any) -> bool:
+    """Whether a value can be written as JSON in UTF-8."""
+    try:
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, TypeError):
+        return False
+    return True
+
+
 def record_of(number: int, line: int, text: str | None, plain_text: bool = False) -> Record:
     """Of one line. `text` is None if that is over the limit."""
     if text is None:

@@ -4,7 +4,8 @@ import hashlib
 import time
 from typing import Any
 
-from runtime.api.jobs.rows import Row, is_writable
+from runtime.api.jobs.reading import is_writable
+from runtime.api.jobs.rows import Row
 from runtime.api.openai.logprobs import likeliest
 from runtime.api.openai.replies import Reply
 from runtime.api.outputs import Logprob, RequestOutput
@@ -55,16 +56,12 @@ def result_rows(row: Row, request: Request, result: RequestOutput, model: str) -
 
 def error_row(row: Row) -> dict[str, Any]:
     if row.openai_format:
-        return _batch_envelope(row)[1] | {"error": {"code": "invalid_request", "message": row.error}}
+        return _batch_envelope(row)[1] | {"error": {"code": row.error_code, "message": row.error}}
     metadata = {key: value for key, value in row.metadata.items() if is_writable({key: value})}
     return {"id": row.id, "error": row.error} | ({"metadata": metadata} if metadata else {})
 
 
-def identify(stored: dict[str, Any]) -> tuple[str, int]:
-    """An output row's id, and its sample index; or for an error row, minus its input line or row."""
+def identify(stored: dict[str, Any]) -> tuple[str, int | None]:
+    """An output row's id, and its sample's index, which is None for an error row."""
     key = str(stored["custom_id"] if "custom_id" in stored else stored["id"])
-    error = stored.get("error")
-    if not error:
-        return key, int(stored.get("index", 0))
-    message = error["message"] if isinstance(error, dict) else error
-    return key, -int(message.partition(":")[0].partition(" ")[2])
+    return key, None if stored.get("error") else int(stored.get("index", 0))

@@ -1,28 +1,35 @@
 """What one input record asks for. Any record gives a row, with an error if need be."""
 
+import base64
 import hashlib
 import json
-from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+import math
+from dataclasses import dataclass, field
+from typing import Any
 
-from runtime.api.jobs.columns import CONVERSATIONS, Columns, messages_of
-from runtime.api.jobs.reading import Record
-from runtime.api.jobs.settings import is_foreign_setting, translate
+from runtime.api.jobs import conversations
+from runtime.api.jobs.columns import CONVERSATIONS, Columns, Span
+from runtime.api.jobs.reading import Record, is_writable
+from runtime.api.jobs.rules import Rules, in_snake_case, rules_for
+from runtime.api.jobs.settings import (
+    FOREIGN_SETTINGS,
+    OPTIONAL_SETTINGS,
+    SAMPLING_FIELDS,
+    SETTINGS,
+    SYSTEM_FIELDS,
+    TEMPLATE_VARIABLES,
+    translate,
+)
 from runtime.api.nesting import TOO_DEEP, nests_too_deeply
 from runtime.api.openai.calls import Call, parse_call
-from runtime.engine.params import PROMPT_FIELDS, PROMPT_KINDS, TOOL_FIELDS, SamplingParams, shown
+from runtime.engine.params import PROMPT_FIELDS, PROMPT_KINDS, TOOL_FIELDS, shown
 
-SAMPLING_FIELDS = tuple(option.name for option in fields(SamplingParams))
-_TEXT_SETTINGS = ("stop", "bad_words", "tool_choice", "guided_regex", "guided_grammar")
-_REFUSED_BY_VERSION_1 = ("response_format", "structured_outputs", "tools")
-_UNKNOWN_TO_VERSION_1 = ("detokenize", "logit_bias", "allowed_token_ids", "bad_words")
+_ALWAYS_TEXT = ("prompt", "cache_salt", *SYSTEM_FIELDS, "regex", "grammar", "ebnf")
+_TEXT_UNLESS_A_LIST = ("stop", "bad_words", "tool_choice", "guided_regex", "guided_grammar")
+_NO_TEMPLATE = Columns()
+_USUAL_RULES = rules_for(_NO_TEMPLATE)
 
-
-class Rules(NamedTuple):
-    """A job that is resumed keeps those that it began with."""
-
-    version_1: bool = False  # it knew fewer settings, and takes the others for metadata
-    separate_reasoning: bool = True  # in OpenAI's format
+Fields = dict[str, Any]
 
 
 @dataclass
@@ -31,11 +38,14 @@ class Row:
     id: str | int | float
     unit: str = "line"  # as in `Record`
     error: str | None = None
-    refusal: str | None = None  # why it cannot start. An earlier release may have finished it all the same
+    error_code: str = "invalid_request"  # for OpenAI's batch format
+    refusal: str | None = None  # Why the row cannot start. It is no error if the output already has its samples.
     digest: str = ""  # of its content, however it was spaced or ordered
-    prompt: dict[str, Any] = field(default_factory=dict)
-    sampling: dict[str, Any] = field(default_factory=dict)
-    metadata: dict[str, Any] = field(default_factory=dict)
+    size: int = 0  # of its content, in bytes
+    prompt: Fields = field(default_factory=dict)
+    cell_spans: list[Span] = field(default_factory=list)  # The parts of a prompt's text that spell no special token.
+    sampling: Fields = field(default_factory=dict)
+    metadata: Fields = field(default_factory=dict)
     openai_format: bool = False
     call: Call | None = None
 
@@ -46,43 +56,35 @@ class Row:
 
     def fail(self, cause: object) -> "Row":
         self.error = f"{self.unit} {self.line}: {cause}"
+        self.error_code = getattr(cause, "code", self.error_code)
         return self
-
-
-def _whole_numbers(value: Any) -> Any:
-    """Data frames write 16 as 16.0 in a column that has gaps."""
-    if isinstance(value, list):
-        return [_whole_numbers(item) for item in value]
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-    return int(value) if is_whole else value
 
 
 def parse_record(
     record: Record,
     chat: bool = False,
-    template_kwargs: dict[str, Any] | None = None,
-    rules: Rules = Rules(),  # noqa: B008 (immutable)
-    columns: Columns = Columns(),  # noqa: B008 (immutable)
+    template_kwargs: Fields | None = None,
+    rules: Rules = _USUAL_RULES,
+    columns: Columns = _NO_TEMPLATE,
 ) -> Row:
     row = Row(record.line, record.number, record.unit)
     if record.problem:
         return row.fail(record.problem)
     try:
-        _fill(row, _typed(record.fields, columns) if record.has_only_text else record.fields, rules, columns)
+        data = _typed(record.fields, rules, columns) if record.has_only_text else record.fields
+        row.openai_format = "custom_id" in data and ("body" in data or "url" in data) and columns.template is None
+        settings = _divide(row, data, rules, columns)
+        if row.openai_format:
+            _read_call(row, data, settings, rules)
+        else:
+            _refuse_unclear_fields(row.metadata, rules)
+            settings |= _prompt_settings(row, record.fields if columns.template else data, rules, columns)
+            _read_settings(row, settings, chat)
     except RecursionError:
         return row.fail(TOO_DEEP)
     except ValueError as error:
         return row.fail(error)
-    if (
-        chat
-        and not row.openai_format
-        and isinstance(text := row.prompt.get("prompt"), str)
-        and text
-        and "messages" not in row.prompt
-    ):
-        row.prompt["messages"] = [{"role": "user", "content": row.prompt.pop("prompt")}]
-    if template_kwargs and isinstance(own := row.prompt.get("chat_template_kwargs", {}), dict):
-        row.prompt["chat_template_kwargs"] = template_kwargs | own
+    _add_template_variables(row, template_kwargs)
     return row
 
 
@@ -94,95 +96,147 @@ def _cell_value(name: str, cell: str) -> Any:
         value = json.loads(cell.lower() if cell.strip().lower() in ("true", "false") else cell)
     except ValueError:
         return cell
-    return cell if name in _TEXT_SETTINGS and not isinstance(value, list | dict) else value
+    return cell if name in _TEXT_UNLESS_A_LIST and not isinstance(value, list | dict) else value
 
 
-def _typed(cells: dict[str, str], columns: Columns) -> dict[str, Any]:
-    """An id and a prompt stay text, as does all that is not a setting."""
-
-    def is_structured(name: str) -> bool:
-        is_setting = name != "prompt" and _is_setting(name, version_1=False) and not columns.is_data(name)
-        return is_setting or (name == CONVERSATIONS and columns.template is None)
-
-    values = {name: _cell_value(name, cell) if is_structured(name) else cell for name, cell in cells.items()}
+def _typed(cells: dict[str, str], rules: Rules, columns: Columns) -> Fields:
+    """The fields that a table's cells stand for. An id and a prompt stay text, as does all that is not a setting."""
+    values: Fields = dict(cells)
+    for name, cell in cells.items():
+        if name in rules.settings and name in _ALWAYS_TEXT:
+            values[name] = cell if cell or name == "prompt" else None
+        elif name in rules.settings or (name == CONVERSATIONS and columns.template is None):
+            is_data = _is_data_called_tools(name, cell, columns)
+            values[name] = cell if is_data and not rules.keeps_artefacts else _cell_value(name, cell)
     has_other_prompt = columns.template is None and any(values.get(name) for name in (*PROMPT_KINDS, CONVERSATIONS))
     unset = ("id", "prompt") if has_other_prompt else ("id",)
     return {name: value for name, value in values.items() if value != "" or name not in unset}
 
 
-def _prompt_settings(data: dict[str, Any], columns: Columns) -> dict[str, Any]:
-    """What stands for a prompt in a row that has none of the usual kinds."""
-    if columns.template is not None:
-        return {"prompt": columns.prompt_of(data)}
-    prompt = data.get("prompt")
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict) and data.get("messages") is None:
-        return {"prompt": None, "messages": prompt}
-    if data.get(CONVERSATIONS) is not None and all(data.get(name) is None for name in PROMPT_KINDS):
-        return {"messages": messages_of(data[CONVERSATIONS])}
-    return {}
+def _is_data_called_tools(name: str, value: Any, columns: Columns) -> bool:
+    """A data set for a template may list hammers under `tools`. Definitions of functions are for the model."""
+    return name == "tools" and columns.template is not None and bool(value) and not conversations.is_tool_list(value)
 
 
-def _fill(row: Row, data: dict[str, Any], rules: Rules, columns: Columns) -> None:
-    version_1 = rules.version_1 and not any(map(data.get, _REFUSED_BY_VERSION_1))  # it cannot have run any other row
-    row.openai_format = "custom_id" in data and ("body" in data or "url" in data) and columns.template is None
-    settings = {key: value for key, value in data.items() if _is_setting(key, version_1) and not columns.is_data(key)}
+def _whole_numbers(value: Any) -> Any:
+    """Data frames write 16 as 16.0 in a column that has gaps."""
+    if isinstance(value, list):
+        return [_whole_numbers(item) for item in value]
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
+
+
+def _as_json(value: Any) -> Any:
+    """JSON has no NaN, infinity or bytes. The first two become null, and bytes become base64."""
+    if isinstance(value, dict):
+        return {name: _as_json(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_json, value))
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _divide(row: Row, data: Fields, rules: Rules, columns: Columns) -> Fields:
+    """Gives the row its id, metadata and digest, and returns the settings that are set."""
+    settings = {
+        name: value
+        for name, value in data.items()
+        if name in rules.settings and not _is_data_called_tools(name, value, columns)
+    }
     if nests_too_deeply(data):
         row.refusal = TOO_DEEP
     elif not row.openai_format:
-        row.metadata = {key: value for key, value in data.items() if key not in settings and key != "id"}
-    name = "custom_id" if row.openai_format else "id"
-    if (given := _whole_numbers(data.get(name))) is not None:
-        if type(given) not in (str, int, float) or given != given or given in (float("inf"), float("-inf")):
-            raise ValueError(f"{name} must be a string or a number, not {shown(given)}")
+        row.metadata = {name: _as_json(value) for name, value in data.items() if name not in settings and name != "id"}
+    id_name = "custom_id" if row.openai_format else "id"
+    if (given := _whole_numbers(data.get(id_name))) is not None:
+        if type(given) not in (str, int, float) or (isinstance(given, float) and not math.isfinite(given)):
+            raise ValueError(f"{id_name} must be a string or a number, not {shown(given)}")
         row.id = given.encode(errors="replace").decode() if isinstance(given, str) else given
     try:
-        content = json.dumps(data, sort_keys=True, ensure_ascii=False, allow_nan=False).encode()
+        content = json.dumps(data, sort_keys=True, ensure_ascii=False, default=_as_json).encode()
     except UnicodeEncodeError:
         raise ValueError(f"the {row.unit} is not valid UTF-8") from None
-    except ValueError:
-        bad = next(key for key, value in data.items() if not is_writable({key: value}))
-        raise ValueError(f"{shown(bad)} holds NaN, an infinity or bad UTF-8") from None
-    row.digest = hashlib.blake2b(content, digest_size=8).hexdigest()
-    settings |= {} if row.openai_format else _prompt_settings(data, columns)
-    settings = {key: _whole_numbers(value) for key, value in settings.items() if value is not None}
-    if row.openai_format:
-        if (misplaced := _misplaced(settings)) and not version_1:
-            raise ValueError(f"{shown(min(misplaced))} belongs in the body")
-        if (data.get("method") or "POST") != "POST":
-            raise ValueError(f"method must be POST, not {shown(data['method'])}")
-        row.call = call = parse_call(data.get("url"), data.get("body"), rules.separate_reasoning)
-        if call.stream or len(call.prompts) != 1:
-            raise ValueError("a batch row takes one prompt, and cannot stream")
-        row.prompt, row.sampling = call.prompts[0], call.sampling
-    else:
-        _take_settings(row, settings)
+    row.digest, row.size = hashlib.blake2b(content, digest_size=8).hexdigest(), len(content)
+    return settings
 
 
-def _misplaced(settings: dict[str, Any]) -> list[str]:
-    """Beside the body of a row in OpenAI's format. A copy of its prompt may stand there."""
-    return [name for name in settings if name not in PROMPT_FIELDS or name in (*TOOL_FIELDS, "separate_reasoning")]
+def _set_values(settings: Fields) -> Fields:
+    for name, value in settings.items():
+        if not is_writable(value):
+            raise ValueError(f"{shown(name)} holds NaN, an infinity or bad UTF-8")
+    return {name: _whole_numbers(value) for name, value in settings.items() if value is not None}
 
 
-def _is_setting(name: str, version_1: bool) -> bool:
-    if version_1:
-        known = *SAMPLING_FIELDS, *PROMPT_KINDS, "chat_template_kwargs", *_REFUSED_BY_VERSION_1
-        return name in known and name not in _UNKNOWN_TO_VERSION_1
-    return name in SAMPLING_FIELDS or name in PROMPT_FIELDS or is_foreign_setting(name)
+def _read_call(row: Row, data: Fields, settings: Fields, rules: Rules) -> None:
+    """Reads a row in OpenAI's batch format. A copy of its prompt may stand beside its body, but no setting may."""
+    may_be_copied = set(PROMPT_FIELDS) - {*TOOL_FIELDS, "separate_reasoning", "cache_salt"}
+    misplaced = _set_values(settings).keys() - may_be_copied
+    if misplaced and not rules.ignores_settings_beside_body:
+        raise ValueError(f"{shown(min(misplaced))} belongs in the body")
+    if (data.get("method") or "POST") != "POST":
+        raise ValueError(f"method must be POST, not {shown(data['method'])}")
+    body = _set_values({"body": data.get("body")}).get("body")
+    row.call = call = parse_call(data.get("url"), body, rules.separate_reasoning)
+    if call.stream or len(call.prompts) != 1:
+        raise ValueError("a batch row takes one prompt, and cannot stream")
+    row.prompt, row.sampling = call.prompts[0], call.sampling
 
 
-def _take_settings(row: Row, settings: dict[str, Any]) -> None:
-    row.prompt = {name: value for name, value in settings.items() if name in PROMPT_FIELDS}
+def _refuse_unclear_fields(metadata: Fields, rules: Rules) -> None:
+    for name, value in metadata.items():
+        if value in (None, "", [], {}) or not rules.is_unclear(name):
+            continue
+        del metadata[name]
+        if name in OPTIONAL_SETTINGS:
+            as_setting = f"if it is a constraint, pass --setting-columns {name}"
+        elif in_snake_case(name) in SETTINGS:
+            as_setting = f"if it is a setting, call it {in_snake_case(name)}"
+        else:
+            as_setting = "as a setting it is not supported"
+        raise ValueError(f"{shown(name)} is unclear: {as_setting}; if it is data, name it in --metadata-columns")
+
+
+def _prompt_settings(row: Row, data: Fields, rules: Rules, columns: Columns) -> Fields:
+    """What stands for a prompt in a row that has none of the usual kinds."""
+    if columns.template is not None:
+        text, spans = columns.prompt_of(data, rules.null_as_text)
+        row.cell_spans = [] if rules.special_tokens_in_cells else spans
+        return {"prompt": text}
+    prompt = data.get("prompt")
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict) and data.get("messages") is None:
+        return {"prompt": None, "messages": prompt}
+    has_prompt = any(data.get(name) is not None for name in PROMPT_KINDS if name in rules.settings)
+    if data.get(CONVERSATIONS) is not None and not has_prompt:
+        return {"messages": conversations.without_last_answer(data[CONVERSATIONS])}
+    return {}
+
+
+def _read_settings(row: Row, given: Fields, chat: bool) -> None:
+    settings = _set_values(given)
     row.sampling = {name: value for name, value in settings.items() if name in SAMPLING_FIELDS}
-    for name in filter(is_foreign_setting, settings):
-        for own, value in translate(name, settings[name]).items():
-            if row.sampling.setdefault(own, value) != value:
-                raise ValueError(f"{own} and {name} disagree; give only one")
+    for name in settings:
+        if name in FOREIGN_SETTINGS or name in OPTIONAL_SETTINGS:
+            for own, value in translate(name, settings[name]).items():
+                if row.sampling.setdefault(own, value) != value:
+                    raise ValueError(f"{own} and {name} disagree; give only one")
+
+    row.prompt = prompt = {name: value for name, value in settings.items() if name in PROMPT_FIELDS}
+    if "tools" in prompt:
+        prompt["tools"] = conversations.tools_of(prompt["tools"])
+    if "messages" in prompt:
+        prompt["messages"] = conversations.messages_of(prompt["messages"])
+    elif chat and isinstance(prompt.get("prompt"), str) and prompt["prompt"]:
+        prompt["messages"] = [{"role": "user", "content": prompt.pop("prompt")}]
+    for name in SYSTEM_FIELDS:
+        if "messages" not in prompt and name in given:  # A plain prompt has no place for a system message.
+            row.metadata[name] = given[name]
+        elif settings.get(name, "") != "":
+            prompt["messages"] = conversations.with_system_message(prompt["messages"], settings[name])
+    _add_template_variables(row, {name: settings[name] for name in TEMPLATE_VARIABLES if name in settings})
 
 
-def is_writable(value: Any) -> bool:
-    """Whether it can be written as JSON in UTF-8."""
-    try:
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-    except ValueError:
-        return False
-    return True
+def _add_template_variables(row: Row, variables: Fields | None) -> None:
+    """The variables that the row already has come first."""
+    if variables and isinstance(own := row.prompt.get("chat_template_kwargs", {}), dict):
+        row.prompt["chat_template_kwargs"] = variables | own

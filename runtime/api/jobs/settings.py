@@ -1,36 +1,47 @@
-"""The settings that people put in a row for other runtimes. None of them is silently taken for metadata."""
+"""The names of a row's settings, with those that people write for other runtimes. None is silently ignored."""
 
+from dataclasses import fields
 from typing import Any
 
 from runtime.api.openai.calls import STRUCTURE_NAMES, structure_of
+from runtime.engine.params import PROMPT_FIELDS, SamplingParams
 
+SAMPLING_FIELDS = tuple(option.name for option in fields(SamplingParams))
+SYSTEM_FIELDS = ("system", "system_prompt")
 _MAX_TOKENS = ("max_completion_tokens", "max_new_tokens", "max_output_tokens", "n_predict")
-# Those that cannot be honoured, each with any value that asks for nothing.
+# The settings that cannot be honoured, each with its default value, which is accepted.
 _UNSUPPORTED: dict[str, Any] = {
     "function_call": "none", "structural_tag": None, "logits_processors": [], "bad_words_ids": [], "top_logprobs": 0,
     "best_of": 1, "use_beam_search": False, "num_beams": 1, "num_return_sequences": 1, "truncate_prompt_tokens": None,
     "min_new_tokens": 0, "typical_p": 1, "length_penalty": 1, "no_repeat_ngram_size": 0, "repeat_penalty": 1,
-    "stop_sequences": [], "stop_strings": [], "sampling_params": {}, "extra_body": {},
+    "stop_sequences": [], "stop_strings": [], "sampling_params": {}, "extra_body": {}, "lora_request": None,
+    "lora_path": None, "multi_modal_data": {}, "prompt_embeds": None,
 }  # fmt: skip
-# A data set may as well have a column of such a name. So these stay metadata, with a warning.
-MAYBE_SETTINGS = (
-    "json_schema", "regex", "grammar", "ebnf", "functions", "echo", "suffix", "max_length", "generation_config",
-    "reasoning_effort", "enable_thinking", "chat_template", "add_special_tokens", "eos_token_id",
+FOREIGN_SETTINGS = (*_MAX_TOKENS, *STRUCTURE_NAMES, "do_sample", *_UNSUPPORTED)
+TEMPLATE_VARIABLES = ("enable_thinking",)
+SETTINGS = (*PROMPT_FIELDS, *SAMPLING_FIELDS, *SYSTEM_FIELDS, *TEMPLATE_VARIABLES, *FOREIGN_SETTINGS)
+
+# These settings have names that a data set may use for something else.
+EVERYDAY_NAMES = ("temperature", "n", "seed", "stop", "system")
+# SGLang and llama.cpp call constraints so, and data sets have such columns too. `--setting-columns` turns them on.
+OPTIONAL_SETTINGS = {"json_schema": "json", "regex": "regex", "grammar": "grammar", "ebnf": "grammar"}
+# As settings these could not be honoured, and as columns of a data set they do no harm.
+UNCLEAR_NAMES = (
+    "functions", "echo", "suffix", "max_length", "generation_config", "reasoning_effort", "chat_template",
+    "add_special_tokens", "eos_token_id",
 )  # fmt: skip
 
 
-def is_foreign_setting(name: str) -> bool:
-    return name in _UNSUPPORTED or name in (*_MAX_TOKENS, *STRUCTURE_NAMES, "do_sample") or name.startswith("guided_")
-
-
 def translate(name: str, value: Any) -> dict[str, Any]:
-    """The sampling fields that mean the same."""
+    """The sampling fields that mean the same as one of FOREIGN_SETTINGS or OPTIONAL_SETTINGS."""
     if name in _MAX_TOKENS:
         return {"max_tokens": value}
     if name in STRUCTURE_NAMES:
         return structure_of(name, value)
+    if name in OPTIONAL_SETTINGS:
+        return {"structured_outputs": {OPTIONAL_SETTINGS[name]: value}}
     if name == "do_sample":
         return {} if value else {"temperature": 0}
-    if value == _UNSUPPORTED.get(name):
+    if value == _UNSUPPORTED[name]:
         return {}
-    raise ValueError(f"{name[:60]} is not supported")
+    raise ValueError(f"{name} is not supported")

@@ -7,25 +7,22 @@ from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.formats import InputFile
 from runtime.api.jobs.ledger import Ledger
 from runtime.api.jobs.reading import Record, record_of
-from runtime.api.jobs.rows import Row, Rules, parse_record
-from runtime.engine.params import PROMPT_KINDS
+from runtime.api.jobs.rows import Row, parse_record
+from runtime.api.jobs.rules import Rules
 
 _MOST_COLUMNS_NOTED = 100
 
 
 class Source:
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        self._arguments = arguments
-        self._columns = Columns(arguments.prompt_template)
+    def __init__(self, arguments: argparse.Namespace, columns: Columns, rules: Rules) -> None:
+        self._arguments, self._columns, self._rules = arguments, columns, rules
         self._file = None if arguments.input is None else InputFile(arguments.input, rereadable=arguments.resume)
         self.is_rereadable = self._file is None or self._file.is_rereadable
-        self.rules = Rules()
-        self.data_columns = [] if arguments.prompt_template is None else [*self._columns.in_template, *PROMPT_KINDS]
 
     def _records(self) -> Iterator[Record]:
         if self._file is None:
             return iter([record_of(0, 1, self._arguments.prompt, plain_text=True)])
-        return self._file.records(self._columns)
+        return self._file.records(self._columns, self._rules)
 
     def _in_shard(self, record: Record) -> bool:
         index, count = self._arguments.shard
@@ -53,7 +50,7 @@ class Source:
     def _rows(self, records: Iterator[Record], ledger: Ledger) -> Iterator[Row]:
         arguments = self._arguments
         for record in records:  # other shards' ids count too, so that the shards together equal the whole job
-            row = parse_record(record, arguments.chat, arguments.chat_template_kwargs, self.rules, self._columns)
+            row = parse_record(record, arguments.chat, arguments.chat_template_kwargs, self._rules, self._columns)
             if not row.error and (first := ledger.first_line_of(row.key, row.line)) != row.line:
                 row.fail(f"duplicate id {row.key!r}, first used on {row.unit} {first}")
             if self._in_shard(record):

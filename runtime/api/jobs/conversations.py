@@ -1,0 +1,107 @@
+"""Conversations and tools as data sets store them, in OpenAI's shapes."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from runtime.engine.params import shown
+
+Message = dict[str, Any]
+_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bing": "assistant",
+    "bard": "assistant",
+    "observation": "tool",
+    "function_response": "tool",
+}
+
+
+def from_json_text(value: Any) -> Any:
+    """Data sets keep a list as JSON text when its items differ in shape. Other text is left to be refused later."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return json.loads(value) if value.strip() else None
+    return value
+
+
+def is_tool_list(value: Any) -> bool:
+    """Whether a value defines functions, as opposed to being a column that happens to be called `tools`."""
+    tools = from_json_text(value)
+    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        return False
+    return any(tool.keys() & {"function", "parameters", "description"} for tool in tools)
+
+
+def tools_of(value: Any) -> Any:
+    """ShareGPT lists each function bare, without OpenAI's wrapper."""
+
+    def wrapped(tool: Any) -> Any:
+        if not isinstance(tool, dict) or "name" not in tool or "function" in tool:
+            return tool
+        function = {name: item for name, item in tool.items() if name != "type"}
+        return {"type": tool.get("type", "function"), "function": function}
+
+    tools = from_json_text(value)
+    return list(map(wrapped, tools)) if isinstance(tools, list) else tools
+
+
+def _calls_in(content: Any, turn: int) -> list[dict[str, Any]]:
+    """A `function_call` turn holds one call, or a list of them. Mistral's templates demand ids of nine characters."""
+    value = from_json_text(content)
+    functions = value if isinstance(value, list) else [value]
+    if not all(isinstance(function, dict) and "name" in function for function in functions):
+        raise ValueError(f"a function_call turn must hold JSON with a name and arguments, not {shown(content)}")
+    return [
+        {"id": f"c{turn:05}{number:03}", "type": "function", "function": function}
+        for number, function in enumerate(functions)
+    ]
+
+
+def _results_of(calls: list[dict[str, Any]], content: Any) -> list[Message]:
+    """The tool messages of one turn. A list with an item for each of several calls answers them all."""
+    items = from_json_text(content)
+    results = items if isinstance(items, list) and len(items) == len(calls) > 1 else [content]
+    texts = [each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in results]
+    return [
+        {"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"], "content": text}
+        for call, text in zip(calls, texts, strict=False)
+    ]
+
+
+def messages_of(turns: Any) -> Any:
+    """Turns in ShareGPT's shape become messages. Anything else is left as it is, for the chat template to judge."""
+    turns = from_json_text(turns)
+    if not (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
+        return turns
+    messages: list[Message] = []
+    unanswered: list[dict[str, Any]] = []
+    for number, turn in enumerate(turns):
+        if "from" in turn:
+            turn = {"role": _ROLES.get(str(turn["from"]), turn["from"]), "content": turn.get("value")}
+        if turn.get("role") == "function_call":
+            unanswered = _calls_in(turn.get("content"), number)
+            messages.append({"role": "assistant", "content": "", "tool_calls": unanswered})
+        elif unanswered and turn.get("role") in ("tool", "observation"):
+            results = _results_of(unanswered, turn.get("content"))
+            messages += results
+            unanswered = unanswered[len(results) :]
+        else:
+            messages.append(turn)
+    return messages
+
+
+def without_last_answer(conversation: Any) -> list[Message]:
+    """The messages of a training example, up to the answer that the model is now asked for."""
+    messages = messages_of(conversation)
+    if not (isinstance(messages, list) and all(isinstance(message, dict) for message in messages)):
+        raise ValueError(f"conversations must be a list of turns with from and value, not {shown(conversation)}")
+    while messages and messages[-1].get("role") == "assistant":
+        messages.pop()
+    return messages
+
+
+def with_system_message(messages: Any, content: Any) -> Any:
+    message = {"role": "system", "content": content}
+    return [message, *messages] if isinstance(messages, list) and messages[:1] != [message] else messages

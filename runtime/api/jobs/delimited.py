@@ -1,0 +1,204 @@
+"""Inputs in CSV and TSV."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple, TextIO
+
+from runtime.api.jobs import reading
+from runtime.api.jobs.columns import Columns
+from runtime.api.jobs.reading import NOT_TEXT, Record, is_writable
+from runtime.api.jobs.rules import Rules
+from runtime.api.jobs.settings import SAMPLING_FIELDS, SYSTEM_FIELDS
+from runtime.engine.params import PROMPT_FIELDS, shown
+
+_DELIMITERS = ",;\t"
+_MOST_HEADER_CHARACTERS = 2**17
+_MOST_TITLE_LINES = 20
+_MOST_DELIMITERS = 2**21  # in one row. Each cell takes some sixty bytes beyond its text.
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    has_spaces: bool  # after every delimiter, as in `id, prompt`
+
+
+class _TableRow(NamedTuple):
+    line: int  # where it starts
+    lines: list[str]  # as they stand in the file
+    cells: list[str]
+
+
+class _StrayQuote(ValueError):
+    """Past such a quote it is not known where a row ends."""
+
+
+def _lines_of(file: TextIO) -> Iterator[str]:
+    """A line that is over the limit comes in pieces, the first of which is over it too."""
+    return iter(lambda: file.readline(reading.MAX_LINE_CHARACTERS + 2), "")
+
+
+def _within_limits(lines: Iterable[str], taken: list[str], line: int, delimiter: str) -> Iterator[str]:
+    """The lines of the row that starts at `line`, for as long as they are asked for. They are added to `taken`."""
+    characters = delimiters = 0
+    for text in lines:
+        characters, delimiters = characters + len(text), delimiters + text.count(delimiter)
+        if characters > reading.MAX_LINE_CHARACTERS + 1:
+            raise ValueError(f"the row at line {line} is over the limit of {reading.MAX_LINE_CHARACTERS:,} characters")
+        if delimiters > _MOST_DELIMITERS:
+            raise ValueError(f"the row at line {line} is over the limit of {_MOST_DELIMITERS:,} delimiters")
+        taken.append(text)
+        yield text
+
+
+def _has_space_before_a_quote(text: str, delimiter: str) -> bool:
+    """As in `2, "hello, you"`, which a person types. A program would have quoted a cell that holds a quote."""
+    cell = f'(?:"[^"]*+(?:""[^"]*+)*+"|[^"{delimiter}]*+)'
+    return re.match(f'(?:{cell}{delimiter})++ +"', text) is not None
+
+
+def _rows(file: TextIO, header: _Header, quotes: bool, skips_spaces: bool = False) -> Iterator[_TableRow]:
+    """Each row that is not empty, from the header on."""
+    csv.field_size_limit(max(csv.field_size_limit(), reading.MAX_LINE_CHARACTERS))
+    line, lines = header.line, itertools.islice(_lines_of(file), header.line - 1, None)
+    for first in lines:
+        taken: list[str] = []
+        reader = csv.reader(
+            _within_limits(itertools.chain([first], lines), taken, line, header.delimiter),
+            delimiter=header.delimiter,
+            quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+            skipinitialspace=skips_spaces and (header.has_spaces or _has_space_before_a_quote(first, header.delimiter)),
+            strict=True,
+        )
+        try:
+            cells = next(reader)
+        except csv.Error as error:
+            advice = 'a cell that begins with a quote must end with one, and have any others doubled: "say ""hi"""'
+            raise _StrayQuote(f"the row at line {line} cannot be read: {error}; {advice}") from None
+        if not is_writable(taken):
+            raise ValueError(f"the row at line {line} is not UTF-8; a spreadsheet calls that format CSV UTF-8")
+        if any(cell.strip() for cell in cells):
+            yield _TableRow(line, taken, cells)
+        line += len(taken)
+
+
+def _tsv_has_quotes(file: TextIO, header: _Header) -> bool:
+    """Whether a TSV quotes its cells, as a spreadsheet does, or has quotes as plain text, as `cut` and databases do.
+
+    Many files read the same either way. A file that would give other rows, and has no sign of which are meant, is
+    refused.
+    """
+    has_quoted_cell = has_plain_quote = False
+    doubtful_line = width = 0
+    try:
+        for row in _rows(file, header, quotes=True):
+            width, text = width or len(row.cells), "".join(row.lines)
+            if len(row.lines) > 1 and all(each.count("\t") + 1 == width for each in row.lines if each.strip()):
+                doubtful_line = doubtful_line or row.line  # Each of the row's lines could be a row.
+            elif len(row.cells) == width:
+                has_quoted_cell |= row.line == header.line and text.startswith('"')
+                for cell in filter(re.compile('["\t\n]').search, row.cells):
+                    is_quoted = '"' + cell.replace('"', '""') + '"' in text
+                    has_quoted_cell |= is_quoted
+                    has_plain_quote |= not is_quoted
+            elif len(row.lines) > 1:  # Quotes have joined lines into something that is not a row.
+                has_plain_quote = True
+    except _StrayQuote:
+        has_plain_quote = True
+    if has_quoted_cell != has_plain_quote:
+        return has_quoted_cell
+    if doubtful_line:
+        raise ValueError(
+            f"the quote on line {doubtful_line} may open a cell of several lines, or be plain text; "
+            "pass --tsv-quotes if a spreadsheet wrote the file, and --no-tsv-quotes if each line is a row"
+        )
+    return True
+
+
+def _names_of(cells: list[str], columns: Columns, settings: Collection[str] = ()) -> list[str]:
+    """A header that says `Prompt` has capitals for their look, so its other known names lose theirs too."""
+    names = [cell.strip() for cell in cells]
+    if columns.template is not None or columns.are_among(names):
+        return names
+    known = {"id", *PROMPT_FIELDS, *SAMPLING_FIELDS, *(name for name in SYSTEM_FIELDS if name in settings)}
+    return [name.lower() if name.lower() in known else name for name in names]
+
+
+def _is_empty_row(text: str) -> bool:
+    """The `sep=;` that tells Excel the delimiter counts as one."""
+    return text.strip().strip(_DELIMITERS + '" ') in ("", "sep=")
+
+
+def _filled_cells(text: str, delimiter: str) -> list[str]:
+    (cells,) = csv.reader([text], delimiter=delimiter, skipinitialspace=delimiter != "\t")
+    return [cell.strip() for cell in cells if cell.strip()]
+
+
+def _find_header(file: TextIO, usual_delimiter: str, columns: Columns) -> _Header | None:
+    """The first line that has the columns needed, with any of the delimiters that spreadsheets write.
+
+    Lines above it must look like a title: narrower than the header, or set off by an empty row. Otherwise they are
+    rows under another header, and a cell that happens to say `prompt` would hide them.
+    """
+    above: list[str] = []
+    follows_empty_row = False
+    for line, text in enumerate(_lines_of(file), 1):
+        if not above and "\0" in text:
+            raise ValueError(NOT_TEXT)
+        if not above and len(text) > _MOST_HEADER_CHARACTERS:
+            raise ValueError(f"the header, on line {line}, is over the limit of {_MOST_HEADER_CHARACTERS:,} characters")
+        if len(text) > _MOST_HEADER_CHARACTERS or len(above) > _MOST_TITLE_LINES:
+            break
+        if _is_empty_row(text):
+            follows_empty_row = True
+            continue
+        for delimiter in (usual_delimiter, *_DELIMITERS):
+            cells = _filled_cells(text, delimiter)
+            if columns.are_among(_names_of(cells, columns)) and (
+                follows_empty_row or all(len(_filled_cells(each, delimiter)) < len(cells) for each in above)
+            ):
+                has_spaces = delimiter != "\t" and 0 < text.count(delimiter) == text.count(delimiter + " ")
+                return _Header(line, delimiter, has_spaces)
+        above.append(text)
+        follows_empty_row = False
+    if not above:
+        return None
+    readings = (_filled_cells(text, delimiter) for text in above[:2] for delimiter in (usual_delimiter, *_DELIMITERS))
+    raise columns.missing_from(max(readings, key=len))
+
+
+def read_delimited(
+    from_the_start: Callable[[], TextIO], usual_delimiter: str, columns: Columns, rules: Rules
+) -> Iterator[Record]:
+    header = _find_header(from_the_start(), usual_delimiter, columns)
+    if header is None:
+        return iter(())
+    if header.delimiter == "\t":
+        quotes = _tsv_has_quotes(from_the_start(), header) if rules.tsv_quotes is None else rules.tsv_quotes
+        rows = _rows(from_the_start(), header, quotes)
+    else:
+        rows = _rows(from_the_start(), header, quotes=True, skips_spaces=not rules.keeps_artefacts)
+    names = _names_of(next(rows).cells, columns, rules.settings)
+    if not columns.are_among(names):
+        raise columns.missing_from(names)
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
+            raise ValueError(f"the input has {count} columns called {shown(name)}")
+    return (_table_record(number, row.line, names, row.cells) for number, row in enumerate(rows))
+
+
+def _table_record(number: int, line: int, names: list[str], cells: list[str]) -> Record:
+    """Too few or too many cells mean that some text was cut in two. Spreadsheets may add empty columns."""
+    last_named = max(place for place, name in enumerate(names, 1) if name)
+    has_too_many = any(cell.strip() for cell in cells[len(names) :])
+    if len(cells) < last_named or has_too_many:
+        advice = "text with the delimiter or a line break in it needs quotes"
+        return Record(number, line, problem=f"the row has {len(cells)} cell(s), and the header {len(names)}; {advice}")
+    fields = {}
+    for place, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
+        if name or cell:
+            fields[name or f"column {place}"] = cell
+    return Record(number, line, fields, has_only_text=True)

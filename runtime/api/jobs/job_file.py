@@ -1,0 +1,113 @@
+"""`OUTPUT.job`, which makes resuming safe, and is the job's lock.
+
+It is JSON Lines: the job's description, then [id, digest] for each input row as it starts.
+"""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from runtime.api.jobs import journal
+from runtime.api.jobs.rules import Rules
+from runtime.api.jobs.upgrade import upgraded
+from runtime.stored import Format, check_types
+
+_FORMAT = Format("outrider-job", version=3)
+_NEEDED = {"output format": str, "row rules": dict[str, Any], "ignored checkpoint defaults": list[str]}
+
+
+@contextmanager
+def refusing_damage(path: Path) -> Iterator[None]:
+    """Turns whatever goes wrong in reading a job's own file into one message."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"cannot resume: {path} is not as a job wrote it") from error
+
+
+def lock(fd: int, output: Path) -> None:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise ValueError(f"another job is writing {output}") from None
+
+
+class JobFile:
+    def __init__(self, output: Path) -> None:
+        """Takes the lock. The file lies beside the real output, so every symbolic link to that finds the same one."""
+        self._output = output
+        self._path = journal.beside(Path(os.path.realpath(output)), ".job")
+        try:
+            self._file = self._path.open("a+b")
+        except OSError as error:
+            raise ValueError(f"cannot write {output}: {error.strerror}") from error
+        try:
+            lock(self._file.fileno(), output)
+        except ValueError:
+            self._file.close()
+            raise
+        self._move_from_beside_a_link()
+
+    def _is_empty(self) -> bool:
+        return not os.fstat(self._file.fileno()).st_size
+
+    def _move_from_beside_a_link(self) -> None:
+        """Up to version 2, the job file of an output that is a symbolic link lay beside the link."""
+        old_path = journal.beside(self._output, ".job")
+        if self._is_empty() and old_path.exists() and not old_path.samefile(self._path):
+            with old_path.open("r+b") as old_file:
+                lock(old_file.fileno(), self._output)
+                shutil.copyfileobj(old_file, self._file)
+            self.sync()
+            old_path.unlink()
+
+    def description(self) -> dict[str, Any]:
+        """What the job was, as this version describes it."""
+        with refusing_damage(self._path):
+            header = next(journal.values_in(self._file), None)
+        if header is None:
+            raise ValueError(f"cannot resume {self._output}: {self._path}, which says what the job was, is missing")
+        fields = _FORMAT.fields(header, self._path)
+        check_types(fields, {"job": dict[str, Any]}, self._path, required=True)
+        check_types(fields["job"], {"model weights": str}, self._path, required=True)
+        with refusing_damage(self._path):
+            description = upgraded(fields["job"], header["version"])
+        check_types(description, _NEEDED, self._path, required=True)
+        check_types(description["row rules"], Rules.__annotations__, self._path, required=True)
+        return description
+
+    def started_rows(self) -> Iterator[tuple[str, str]]:
+        """The id and the digest of each."""
+        with refusing_damage(self._path):
+            values = journal.values_in(self._file)
+            next(values)
+            for started in values:
+                check_types({"a started row": started}, {"a started row": list[str]}, self._path)
+                key, digest = started
+                yield key, digest
+
+    def begin(self, description: dict[str, Any], permissions_of: Path) -> None:
+        """The ids and the template are as private as the rows."""
+        self._file.truncate(0)
+        journal.copy_permissions(permissions_of, self._file.fileno())
+        journal.append(self._file.fileno(), [_FORMAT.stamp({"job": description})])
+        self.sync()
+
+    def resume(self) -> None:
+        journal.drop_torn_line(self._path)
+
+    def started(self, key: str, digest: str) -> None:
+        journal.append(self._file.fileno(), [[key, digest]])
+
+    def sync(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        if self._is_empty():
+            self._path.unlink(missing_ok=True)
+        self._file.close()

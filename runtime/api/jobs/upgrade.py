@@ -1,0 +1,59 @@
+"""Brings the description in an older job file up to date, so that the job goes on with the meaning that it began with.
+
+The lists here say what each version did. They must not follow later changes.
+"""
+
+from typing import Any
+
+from runtime.api.jobs.columns import Columns
+
+_PROMPTS = ("prompt", "messages", "prompt_token_ids")
+_SETTINGS_OF_VERSION_1 = (
+    *_PROMPTS, "chat_template_kwargs", "n", "temperature", "top_p", "top_k", "min_p", "seed", "max_tokens",
+    "min_tokens", "stop", "stop_token_ids", "ignore_eos", "presence_penalty", "frequency_penalty", "repetition_penalty",
+    "logprobs", "prompt_logprobs", "skip_special_tokens", "include_stop_str_in_output",
+    # Version 1 failed a row that had a constraint or tools. Such a row can now run.
+    "response_format", "structured_outputs", "tools", "tool_choice", "parallel_tool_calls",
+)  # fmt: skip
+_SETTINGS_OF_VERSION_2 = (
+    *_SETTINGS_OF_VERSION_1, "detokenize", "logit_bias", "allowed_token_ids", "bad_words", "continue_final_message",
+    "add_generation_prompt", "separate_reasoning", "max_completion_tokens", "max_new_tokens", "max_output_tokens",
+    "n_predict", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "do_sample", "function_call",
+    "structural_tag", "logits_processors", "bad_words_ids", "top_logprobs", "best_of", "use_beam_search", "num_beams",
+    "num_return_sequences", "truncate_prompt_tokens", "min_new_tokens", "typical_p", "length_penalty",
+    "no_repeat_ngram_size", "repeat_penalty", "stop_sequences", "stop_strings", "sampling_params", "extra_body",
+)  # fmt: skip
+_ABSENT_FROM_VERSION_1: dict[str, Any] = {
+    "quantization": None, "kv_cache_dtype": "auto", "detokenize": True, "logit_bias": None, "allowed_token_ids": None,
+    "bad_words": [], "structured_outputs": None, "prompt_template": None,
+}  # fmt: skip
+# Where one of these was recorded, the job took no other value from its checkpoint, though more of those are now read.
+_BUILT_IN_DEFAULTS = {
+    "temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "min_tokens": 0, "presence_penalty": 0,
+    "frequency_penalty": 0, "repetition_penalty": 1, "max_tokens": 256, "stop": [], "logit_bias": None,
+    "skip_special_tokens": True,
+}  # fmt: skip
+
+
+def upgraded(job: dict[str, Any], version: int) -> dict[str, Any]:
+    """What an older version did not record, and cannot be inferred, stays out, and is not compared on resuming."""
+    if version > 2:
+        return job
+    if version == 1:
+        job = _ABSENT_FROM_VERSION_1 | {"max_tokens of OpenAI chat rows": job["max_tokens"]} | job
+    columns = Columns(job["prompt_template"])
+    data = [] if columns.template is None else [*columns.in_template, *_PROMPTS]
+    settings = _SETTINGS_OF_VERSION_1 if version == 1 else _SETTINGS_OF_VERSION_2
+    rules = {
+        "settings": [name for name in settings if name not in data],
+        "unclear": [] if version == 1 else ["guided_*"],
+        "data": data,
+        "tsv_quotes": True,
+        "keeps_artefacts": True,
+        "null_as_text": "",
+        "special_tokens_in_cells": True,
+        "ignores_settings_beside_body": version == 1,
+        "separate_reasoning": job.get("separate_reasoning of OpenAI chat rows", False),
+    }
+    ignored = [name for name, default in _BUILT_IN_DEFAULTS.items() if job[name] == default]
+    return job | {"output format": "jsonl", "row rules": rules, "ignored checkpoint defaults": ignored}
