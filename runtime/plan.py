@@ -19,7 +19,11 @@ _OPTIONS = (
 
 def _model_flags(arguments: argparse.Namespace, options: EngineOptions) -> list[str]:
     """The flags that the commands for all layouts share."""
+    from runtime.executor.devices import listed_devices
+
     shared = given(arguments, EngineOptions)
+    if len(set(names := listed_devices(options.device))) == 1 and "device" in shared:
+        shared["device"] = names[0]  # One name suits a layout with any number of workers.
     if arguments.devices > 1 and re.fullmatch(r"cuda:\d+", options.device):  # That GPU stood in for several like it.
         del shared["device"]
     if options.emulated:
@@ -42,11 +46,14 @@ def _plan(arguments: argparse.Namespace) -> int:
     from runtime.pipeline.adapter import AdapterConfig
     from runtime.planning.advice import advise
     from runtime.planning.emulated import emulated_profile
+    from runtime.planning.hardware import card_of
     from runtime.planning.layouts import CostModel, Workload
     from runtime.planning.profile import Profile, shape_of
     from runtime.planning.profiler import Profiler
 
     device_names(options.device, arguments.devices)  # This refuses a list of another length.
+    if options.emulated:
+        card_of(options)  # This refuses a mixture, even with a saved profile.
     source = replace(options, load_format="dummy") if arguments.profile else options  # a saved profile needs no weights
     config = config_for(source)
     draft = draft_config_for(source, arguments.draft, config) if arguments.draft else None

@@ -3,13 +3,14 @@ from contextlib import closing
 import pytest
 import torch
 
+from runtime import LLM, SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.engine.depth import tokens_per_round
 from runtime.engine.limits import limits_of
 from runtime.engine.options import EngineOptions
 from runtime.executor.devices import site_of
 from runtime.model.describe import load_config
-from runtime.model.shapes import BUNDLED_SHAPES
+from runtime.model.shapes import BUNDLED_SHAPES, bundled_shape
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.planning.advice import advise
 from runtime.planning.hardware import devices_present
@@ -17,7 +18,7 @@ from runtime.planning.layouts import CostModel, Workload
 from runtime.planning.profile import Profile, shape_of
 from runtime.planning.profiler import Timing, extend
 from runtime.planning.timing import median_curve, spread_of, time_ticks
-from tests.support import run_python
+from tests.support import ROOT, run_python
 
 pytest_plugins = ["tests.commands"]
 
@@ -129,7 +130,7 @@ def test_a_list_of_equal_cards_is_planned_for(command):
         command("runtime.plan", DRAFT, "--devices=2", f"--device={device}").stdout
         for device in ("emulated:h100", "emulated:h100,emulated:h100")
     )
-    assert "TP 2" in one and listed == one.replace("emulated:h100", "emulated:h100,emulated:h100")
+    assert "TP 2" in one and listed == one
 
 
 def test_a_machines_gpus_are_profiled_only_if_they_are_alike(monkeypatch):
@@ -156,3 +157,21 @@ def test_the_smallest_card_sets_the_default_batch(device):
     options = EngineOptions(DRAFT, device=device, load_format="dummy", pipeline_parallel_size=2)
     limits = limits_of(options, load_config(DRAFT), None, site_of(device, workers=2))
     assert (limits.max_num_seqs, limits.max_num_batched_tokens) == (256, 8192)
+
+
+def test_a_bundled_shape_has_a_name_that_works_in_any_folder(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plan = command("runtime.plan", "qwen3-32b", "--draft-model=qwen3-0.6b", "--device=emulated:h100", "--devices=2")
+    assert "--model qwen3-32b" in plan.stdout and "--draft-model qwen3-0.6b" in plan.stdout, plan.stderr
+    with LLM("tiny", load_format="dummy") as llm:
+        (result,) = llm.generate({"prompt_token_ids": [1]}, SamplingParams(max_tokens=3, ignore_eos=True))
+    assert len(result.outputs[0].token_ids) == 3
+    with pytest.raises(ValueError, match="tiny is a bundled shape, which has no weights"):
+        LLM("tiny")
+    (tmp_path / "tiny").mkdir()
+    assert bundled_shape("tiny") is None
+
+
+def test_the_manual_lists_the_bundled_shapes():
+    manual = (ROOT / "docs/emulation.md").read_text()
+    assert all(f"`{name}`" in manual for name in BUNDLED_SHAPES)

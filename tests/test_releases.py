@@ -218,3 +218,7 @@ def test_an_old_fingerprint_still_tells_models_apart(stored):
     edit_weights("model", lambda tensors: tensors | {"model.norm.weight": tensors["model.norm.weight"] + 1})
     with pytest.raises(ValueError, match="has other weights"):
         LLM("model", pipeline_parallel_size=2, adapter="adapter")
+
+
+def test_the_cpp_example_compiles_with_todays_headers():
+    run("c++", "-std=c++17", "-fsyntax-only", "-Icsrc/embed", SECOND / "programs/cpp/streams.cpp", cwd=ROOT)
