@@ -1,6 +1,7 @@
 import asyncio
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 
 import pytest
@@ -193,3 +194,11 @@ def test_the_async_example(tiny, llm):
 def test_the_step_loop_example(tiny):
     done = run_python("-m", "examples.step_loop", tiny)
     assert [line.partition(":")[0] for line in done.stdout.splitlines()] == ["short (length)", "long (abort)"]
+
+
+def test_threads_can_share_a_blocking_llm(llm):
+    params = SamplingParams(temperature=0, max_tokens=20)
+    prompts = ["Once", "upon", "a", "time"]
+    with ThreadPoolExecutor(len(prompts)) as threads:
+        results = list(threads.map(lambda prompt: llm.generate(prompt, params)[0], prompts))
+    assert_same_results(results, llm.generate(prompts, params))

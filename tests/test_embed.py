@@ -141,13 +141,21 @@ def test_bad_requests_are_a_code_and_a_message(host):
         ((1, {"prompt": "a", "top_p": 2}), "top_p"),
         ((1, {"prompt": "a", "tools": [1]}), "tools"),
         ((1, {"prompt": "a", "guided_json": {"type": "thing"}}), "cannot be enforced"),
+        ((1, {"prompt": "a", "priority": -3}), "'priority' is not supported"),
+        ((1, {"prompt": "a", "deadline": 1.5}), "'deadline' is not supported"),
+        ((1, {"prompt": "a", "timeout_ms": 0}), "'timeout_ms' is not supported"),
+        ((1, {"prompt": "a", "lora_request": {"lora_name": "sql"}}), "'lora_request' is not supported"),
+        ((1, {"prompt": "a", "regex": "b+"}), "'regex' is not supported"),
+        ((1, {"prompt": "a", "topP": 0.5}), "did you mean top_p"),
+        ((1, {"prompt": "a", "cache_slat": "ann"}), "did you mean cache_salt"),
         ((0, {"prompt": "a"}), "cannot be 0"),
         ((1, {"prompt": "a"}, None, 8), "struct_size"),
     ]:
         assert host.submit(*arguments) == INVALID and cause in host.error
     assert host.library.outrider_submit(host.engine, None) == INVALID
     assert host.library.outrider_cancel(None, 1) == INVALID
-    assert host.submit(1, {"max_tokens": 1}, [1, 2]) == OK
+    harmless = {"priority": 0, "lora_request": None, "speed": 3, "prompt_id": 7, "mine": {"timeout": 5}}
+    assert host.submit(1, {"max_tokens": 1} | harmless, [1, 2]) == OK
     assert host.submit(1, {"max_tokens": 1}, [1, 2]) == INVALID and "in use" in host.error
     assert len(host.events_of(1)) == 1
 

@@ -198,10 +198,52 @@ def test_cache_salt_parts_the_cache(server, path, prompt):
     assert [hits(salt) for salt in ("ann", "bob", "ann")] == [False, False, True]
 
 
-def test_refusals_are_logged(tiny):
+def test_hints_do_not_change_the_reply(server):
+    call = {"model": "tiny", "messages": HELLO, "max_tokens": 5, "temperature": 0}
+    hints = {"store": True, "verbosity": "low", "service_tier": "flex", "reasoning_effort": "none"}
+    hints |= {"prompt_cache_options": {"ttl": "30m"}, "prediction": {"type": "content", "content": "Hi"}}
+    hinted = server.client.chat.completions.create(**call, **hints)
+    assert hinted.choices == server.client.chat.completions.create(**call).choices
+    assert hinted.service_tier == "default"
+
+
+def test_explicit_caching_needs_a_breakpoint(server):
+    def hits_again(**part):
+        messages = [{"role": "user", "content": [{"type": "text", "text": "Explicit. " * 9, **part}]}]
+        call = {"model": "tiny", "messages": messages, "max_tokens": 1, "prompt_cache_options": {"mode": "explicit"}}
+        usages = [server.client.chat.completions.create(**call).usage for _ in range(2)]
+        return usages[1].prompt_tokens_details.cached_tokens > 0
+
+    assert hits_again(prompt_cache_breakpoint={"mode": "explicit"}) and not hits_again()
+
+
+def test_obfuscated_chunks_do_not_tell_their_tokens_length(server):
+    body = {"prompt": "a", "seed": 1, "max_tokens": 30, "stream": True, "stream_options": {"include_obfuscation": True}}
+    events = server.fetch("/v1/completions", body)[1].split("\n\n")[:-2]
+    assert len({len(event) % 64 for event in events}) == 1
+    assert len({len(json.loads(event.removeprefix("data: "))["obfuscation"]) for event in events}) > 1
+
+
+@pytest.mark.parametrize("length", [600, 9000], ids=["counted", "far beyond"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_past_the_context_has_openais_code(server, length, stream):
+    with pytest.raises(openai.BadRequestError) as of_chat:
+        messages = [{"role": "user", "content": "a" * length}]
+        server.client.chat.completions.create(model="tiny", messages=messages, stream=stream)
+    with pytest.raises(openai.BadRequestError) as of_completion:
+        server.client.completions.create(model="tiny", prompt="a" * length, stream=stream)
+    assert of_chat.value.code == of_completion.value.code == "context_length_exceeded"
+
+
+def test_a_server_with_no_key_logs_refusals_and_refuses_other_sites(tiny):
     with serving(tiny) as server:
         server.fetch("/v1/completions", {"prompt": "a", "top_p": 2})
         assert "POST '/v1/completions': 400, top_p must be" in server.process.stderr.readline()
+        server.fetch("/v1/completions", {"prompt": "a", "guided_json": {"format": "\x1b[2J", "type": "string"}})
+        assert r"\x1b[2J" in server.process.stderr.readline()
+        with pytest.raises(openai.PermissionDeniedError, match="api-key"):
+            server.client.models.list(extra_headers={"Origin": "https://pages.example"})
+        assert server.client.models.list(extra_headers={"Origin": "http://localhost:3000"}).data
 
 
 def test_models_health_and_metrics(server):
@@ -227,6 +269,8 @@ def test_models_health_and_metrics(server):
         ({"prompt": "a", "response_format": {"type": "yaml"}}, 400, "response_format"),
         ({"prompt": "a", "guided_regex": "("}, 400, "cannot be enforced"),
         ({"prompt": "a", "guided_regex": "a", "allowed_token_ids": [5]}, 400, "allow no token"),
+        ({"prompt": "a", "verbosity": "chatty"}, 400, "verbosity must be one of"),
+        ({"prompt": "a", "web_search_options": {}}, 400, "web_search_options"),
         ({"prompt": "a", "suffix": "b"}, 400, "suffix"),
         ({"prompt": "a", "temprature": 0}, 400, "temprature"),
         ({"prompt": "a", "temperature": -1}, 400, "temperature"),

@@ -66,7 +66,8 @@ OUTRIDER_API const char* outrider_last_error(void);
  * unfinished at once (1024). On failure `*engine` is NULL. */
 OUTRIDER_API outrider_status outrider_create(const char* options_json, outrider_engine** engine);
 
-/* Checks and queues a request. One that is refused gives no events. */
+/* Checks and queues a request. One that is refused gives no events. A field of its JSON that is no setting comes back as
+ * metadata, but one that reads as a setting and would have no effect, such as "timeout", is OUTRIDER_INVALID. */
 OUTRIDER_API outrider_status outrider_submit(outrider_engine* engine, const outrider_request* request);
 
 /* Takes up to `capacity` events of one request, or of OUTRIDER_ANY_REQUEST. Each event is given once, in its request's

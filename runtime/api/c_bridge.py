@@ -1,9 +1,11 @@
 """The Python half of the C interface. `csrc/embed/outrider.h` states the contracts, and its functions call `call`."""
 
+import difflib
 import itertools
 import json
 import logging
 import os
+import re
 import threading
 from collections import deque
 from dataclasses import dataclass, field, replace
@@ -15,17 +17,23 @@ import numpy as np
 from runtime.api.engine_thread import EngineThread, Event
 from runtime.api.jobs.reading import record_of
 from runtime.api.jobs.results import error_row, result_rows
-from runtime.api.jobs.rows import Row, parse_record
+from runtime.api.jobs.rows import SAMPLING_FIELDS, Row, parse_record
+from runtime.api.jobs.settings import MAYBE_SETTINGS
 from runtime.api.outputs import failure_of
 from runtime.api.request import Request
 from runtime.engine.options import EngineOptions
-from runtime.engine.params import check_integer, shown
+from runtime.engine.params import PROMPT_FIELDS, PROMPT_KINDS, check_integer, shown
 from runtime.errors import DEAD_END, EngineError
 
 logger = logging.getLogger(__name__)
 
 _ANY_REQUEST = 0
 _DEFAULT_MAX_REQUESTS = 1024
+# What other runtimes take with a request, as `_bare` spells it. A name may end in a unit, as `timeout_ms` does.
+_UNSUPPORTED_FIELDS = re.compile(
+    r"(request)?(priority|deadline|timeout|maxtime)(s|sec|secs|seconds|ms|millis|us|ns|at)?"
+    r"|(lora|adapter)(s|request|path|name|id)?|system(prompt)?"
+)
 
 
 class _Status(IntEnum):
@@ -107,12 +115,32 @@ def _parse_options(options_json: bytes) -> tuple[EngineOptions, int]:
     return EngineOptions.from_keywords(**options), max_requests
 
 
+def _bare(name: str) -> str:
+    """A field's name without what naming styles differ in, so that `maxTokens` is `max_tokens`."""
+    return re.sub(r"[\W_]", "", name).lower()
+
+
+def _refuse_unheeded_fields(metadata: dict[str, Any]) -> None:
+    """A field that reads as a setting is not taken for metadata, since a host would never learn that it was ignored."""
+    settings = {_bare(name): name for name in (*SAMPLING_FIELDS, *PROMPT_FIELDS) if name not in PROMPT_KINDS}
+    long_settings = [name for name in settings if len(name) > 6]  # a short name is too close to everyday words
+    for name, value in metadata.items():
+        bare = _bare(name[:100])
+        if value is None or (name, value) == ("priority", 0):
+            continue
+        if _UNSUPPORTED_FIELDS.fullmatch(bare) or name in MAYBE_SETTINGS:
+            raise ValueError(f"{shown(name)} is not supported; if it is the host's own data, nest it in another field")
+        for close in [bare] if bare in settings else difflib.get_close_matches(bare, long_settings, 1, cutoff=0.85):
+            raise ValueError(f"a request has no field {shown(name)}; did you mean {settings[close]}?")
+
+
 def _parse_row(request_id: int, row_json: bytes, token_ids: bytes | None) -> Row:
     row = parse_record(record_of(number=request_id, line=1, text=row_json.decode(errors="surrogateescape")))
     if cause := row.error or row.refusal:
         raise ValueError(cause.removeprefix("line 1: "))
     if row.openai_format:
         raise ValueError("rows in the OpenAI batch format are for files; give the prompt and its parameters directly")
+    _refuse_unheeded_fields(row.metadata)
     if token_ids is not None:
         if "prompt_token_ids" in row.prompt:
             raise ValueError("the prompt is given both in token_ids and in the row")
@@ -143,7 +171,7 @@ class _Engine:
         frontend = self._thread.frontend
         row = _parse_row(request_id, row_json, token_ids)
         request = frontend.intake.prepare(
-            row.prompt, replace(frontend.intake.default_params, **row.sampling), str(request_id)
+            row.prompt, frontend.intake.default_params.overridden(**row.sampling), str(request_id)
         )
         with self._changed:
             if request_id in self._streams:

@@ -14,6 +14,7 @@ from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
+from urllib.parse import urlsplit
 
 import psutil
 from aiohttp import web
@@ -34,6 +35,7 @@ from runtime.errors import DEAD_END, ContextLengthError, EngineError
 logger = logging.getLogger(__name__)
 
 _OPEN_PATHS = ("/health", "/metrics")
+_LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 _LEAST_OPEN_ENDED_TOKENS = 256  # a chat with no max_tokens is refused, not cut shorter than this
 
 
@@ -63,10 +65,22 @@ def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
 def _report(request: web.Request, error: Exception) -> tuple[int, dict[str, Any]]:
     """As `_describe`, and logged: many clients show their users only the status."""
     status, body = _describe(error)
-    logger.warning(
-        "%s %s: %d, %s", request.method, shown(request.path), status, " ".join(body["error"]["message"].split())
-    )
+    logger.warning("%s %s: %d, %s", request.method, shown(request.path), status, _for_the_log(body["error"]["message"]))
     return status, body
+
+
+def _for_the_log(message: str) -> str:
+    """One line with no control characters, since a message can quote what a caller sent."""
+    line = " ".join(message.split())
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
+
+
+def _is_from_another_site(origin: str) -> bool:
+    """Whether a browser sent this Origin header for a page that is not on the browser's own machine."""
+    parts = urlsplit(origin)
+    if parts.scheme in ("http", "https"):
+        return parts.hostname not in _LOOPBACK_NAMES
+    return origin == "null"  # any site can send that, from a sandboxed frame
 
 
 def _server_events(*bodies: dict[str, Any]) -> bytes:
@@ -159,6 +173,7 @@ class Server:
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
+            self._check_origin(request)
             self._check_key(request)
             response = await handler(request)
         except Exception as error:
@@ -166,6 +181,12 @@ class Server:
             response = web.json_response(body, status=status)
         self._metrics.responses.labels(response.status).inc()
         return response
+
+    def _check_origin(self, request: web.Request) -> None:
+        """With no key, any page that is open in a browser could otherwise call a server on loopback."""
+        origin = request.headers.get("Origin", "")
+        if self._api_key is None and _is_from_another_site(origin):
+            raise _Refusal(403, f"calls from the web page {shown(origin)} need a server with --api-key", "bad_origin")
 
     def _check_key(self, request: web.Request) -> None:
         if self._api_key is None or request.path in _OPEN_PATHS:
@@ -194,7 +215,7 @@ class Server:
     async def _params(self, call: Call) -> SamplingParams:
         """Within the limit on a reply's logprobs."""
         defaults = self._frontend.intake.openai_chat_params if call.chat else self._frontend.intake.default_params
-        params = await asyncio.to_thread(replace, defaults, **call.sampling)
+        params = await asyncio.to_thread(defaults.overridden, **call.sampling)
         of_prompts = 0
         if params.prompt_logprobs is not None:
             prompt_tokens = await asyncio.to_thread(self._count_tokens, call.prompts)

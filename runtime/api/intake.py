@@ -21,6 +21,8 @@ from runtime.paged_kv.block_pool import salt_hash
 # Text, token ids, or a mapping with one of prompt, prompt_token_ids, and messages (with the other PROMPT_FIELDS).
 Prompt = str | list[int] | Mapping[str, Any]
 _NEEDS_TOKENIZER = {"stop": "stop strings", "bad_words": "bad_words", "structured_outputs": "structured outputs"}
+_NEEDS_MESSAGES = (*CHAT_FLAGS, "separate_reasoning", "reasoning_effort")
+_REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 def _salt_of(prompt: Prompt) -> bytes:
@@ -31,6 +33,22 @@ def _salt_of(prompt: Prompt) -> bytes:
     if not isinstance(cache_salt, str) or not cache_salt:
         raise ValueError("cache_salt must be text that is not empty")  # the value is a secret, and errors are logged
     return salt_hash(cache_salt)
+
+
+def _apply_template(template: ChatTemplate, prompt: Mapping[str, Any], constrained: bool) -> PromptTokens:
+    """OpenAI's `reasoning_effort` reaches the template by that name, or as its switch for thinking."""
+    effort, own_variables = prompt.get("reasoning_effort"), prompt.get("chat_template_kwargs") or {}
+    if effort is None or not isinstance(own_variables, dict):
+        return template.apply(prompt, constrained)
+    if effort not in _REASONING_EFFORTS:
+        raise ValueError(f"reasoning_effort must be one of {', '.join(_REASONING_EFFORTS)}, not {shown(effort)}")
+    offered = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    variables = {name: value for name, value in offered.items() if name in template.source}
+    tokenised = template.apply({**prompt, "chat_template_kwargs": variables | own_variables}, constrained)
+    model_reasons = tokenised.form.reasoning is not None
+    if not variables and (model_reasons or effort != "none"):
+        raise ValueError(f"reasoning_effort {effort!r} cannot be honoured: the chat template has no such setting")
+    return tokenised
 
 
 class Intake:
@@ -123,7 +141,7 @@ class Intake:
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         if not isinstance(prompt, Mapping):
             raise ValueError(f"a prompt must be text, token ids or a mapping, not {shown(prompt)}")
-        for name in prompt.keys() - set(PROMPT_FIELDS):
+        for name in prompt.keys() - {*PROMPT_FIELDS, "reasoning_effort"}:
             raise ValueError(f"a prompt has no field {shown(name)}")
         given = [name for name in PROMPT_KINDS if prompt.get(name) is not None]
         if len(given) != 1:
@@ -133,8 +151,8 @@ class Intake:
         if given == ["messages"]:
             self.need_tokenizer("messages")
             assert self.chat_template
-            return (template or self.chat_template).apply(prompt, constrained)
-        if name := next((name for name in (*CHAT_FLAGS, "separate_reasoning") if prompt.get(name)), None):
+            return _apply_template(template or self.chat_template, prompt, constrained)
+        if name := next((name for name in _NEEDS_MESSAGES if prompt.get(name)), None):
             raise ValueError(f"{name} needs messages")
         if toolbox_of(prompt):
             raise ValueError("tools need messages")

@@ -3,11 +3,12 @@
 import copy
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from functools import cached_property, partial
+from functools import cached_property, partial, wraps
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 from tqdm import tqdm
 
@@ -22,6 +23,18 @@ from runtime.model.updates import NewWeights
 Params = SamplingParams | Sequence[SamplingParams | None] | None
 ShowsProgress = bool | Callable[..., Any] | None
 _WAKING_TAGS = frozenset(("weights", "kv_cache"))
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _locked(method: Method) -> Method:
+    """For the methods that change the engine, which only one thread may do at a time."""
+
+    @wraps(method)
+    def with_the_lock(llm: "LLM", *arguments: Any, **keywords: Any) -> Any:
+        with llm._lock:
+            return method(llm, *arguments, **keywords)
+
+    return cast(Method, with_the_lock)
 
 
 def _each_prompt(prompts: Any) -> Sequence[Any]:
@@ -49,11 +62,12 @@ def _progress(use_tqdm: ShowsProgress, total: int) -> Iterator[Callable[[int], o
 
 
 class LLM:
-    """A model, ready to generate. Keywords are the engine options. Use it from one thread at a time."""
+    """A model, ready to generate. Keywords are the engine options. Calls from several threads run one at a time."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._frontend = Frontend(EngineOptions.from_keywords(model=model, **options))
         self._still_asleep: set[str] = set()  # of the waking tags
+        self._lock = threading.RLock()
 
     @property
     def default_sampling_params(self) -> SamplingParams:
@@ -86,6 +100,7 @@ class LLM:
         _refuse_lora(lora_request)
         return self._run(_each_prompt(prompts), sampling_params, use_tqdm, None)
 
+    @_locked
     def _run(
         self, prompts: Sequence[Any], params: Params, use_tqdm: ShowsProgress, template: ChatTemplate | None
     ) -> list[RequestOutput]:
@@ -142,14 +157,17 @@ class LLM:
         prompts = [{"messages": each, **settings} for each in (messages if several else [messages])]
         return self._run(prompts, sampling_params, use_tqdm, template)
 
+    @_locked
     def add_request(self, request_id: str, prompt: Prompt, sampling_params: SamplingParams | None = None) -> None:
         """Queues a request, for a host that calls `step` itself."""
         self._frontend.submit(self._frontend.intake.prepare(prompt, sampling_params, request_id))
 
+    @_locked
     def step(self) -> list[RequestOutput]:
         """Makes some progress. Each update holds only what is new since the request's last one."""
         return [request.output(only_new=True) for request in self._frontend.step()]
 
+    @_locked
     def abort(self, request_id: str) -> None:
         """The next `step` gives the request's last update. An unknown or finished id is ignored."""
         self._frontend.abort(self._frontend.requests.get(request_id))
@@ -157,6 +175,7 @@ class LLM:
     def has_unfinished_requests(self) -> bool:
         return self._frontend.busy
 
+    @_locked
     def reset_prefix_cache(self) -> bool:
         """False, as in vLLM, if unfinished requests are using it."""
         if self._frontend.live_samples:
@@ -164,19 +183,22 @@ class LLM:
         self._frontend.renew([])
         return True
 
+    @_locked
     def update_weights(self, source: NewWeights) -> None:
-        """From a checkpoint's folder, or (name, tensor) pairs under transformers' names: all of them, or some.
+        """From a checkpoint's folder, a trainer's module, or all or some of its (name, tensor) pairs.
 
         It empties the prefix cache. If any tensor is refused, none is changed.
         """
         self._frontend.update_weights(source)
 
+    @_locked
     def sleep(self, level: int = 1) -> None:
         """Gives back the memory of the weights and the cache. At either of vLLM's levels, the weights come back."""
         check_integer("level", level, 1, 2)
         self._frontend.sleep()
         self._still_asleep = set(_WAKING_TAGS)
 
+    @_locked
     def wake_up(self, tags: list[str] | None = None) -> None:
         """With vLLM's `tags`, it wakes once both `weights` and `kv_cache` have been named."""
         if tags is not None and not _WAKING_TAGS.issuperset(tags):
@@ -188,6 +210,7 @@ class LLM:
     def stats(self) -> dict[str, Any]:
         return self._frontend.stats()
 
+    @_locked
     def close(self) -> None:
         """Frees the weights and the cache, and ends any worker processes."""
         self._frontend.close()

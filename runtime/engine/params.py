@@ -169,6 +169,12 @@ class SamplingParams:
             vars(other)["logit_bias"] = _check_biases("logit_bias", self.logit_bias)
         return other
 
+    def overridden(self, **given: Any) -> Self:
+        """These defaults under a request's own settings. A default `min_tokens` gives way to a lower `max_tokens`."""
+        if isinstance(most := given.get("max_tokens"), int) and 0 <= most < self.min_tokens:
+            given = {"min_tokens": most} | given
+        return replace(self, **given)
+
     def __post_init__(self, _spaces: bool, truncate_prompt_tokens: object, logits_processors: object) -> None:
         if truncate_prompt_tokens is not None or logits_processors:
             raise ValueError(
@@ -253,7 +259,8 @@ def _check_structure(name: str, value: Any) -> StructuredOutputsParams | None:
         return value
     if not isinstance(value, Mapping):
         raise ValueError(f"{name} must be a StructuredOutputsParams or a mapping, not {shown(value)}")
-    given = {key: item for key, item in value.items() if item is not None and item is not False}
+    # vLLM's switches, such as disable_fallback, are taken when they are off.
+    given = {key: item for key, item in value.items() if item is not None and (item is not False or key == "json")}
     for key in given.keys() - _STRUCTURES:
         raise ValueError(f"{name} has no field {shown(key)}; it takes one of {', '.join(_STRUCTURES)}")
     return StructuredOutputsParams(**given) if given else None

@@ -1,5 +1,7 @@
 """What a call's body asks for. A parameter that would have to be ignored is an error."""
 
+import json
+import secrets
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -10,8 +12,18 @@ MAX_PROMPTS = 2048
 # Other names for `structured_outputs`: OpenAI's, and those of earlier vLLMs.
 STRUCTURE_NAMES = ("response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
 _SAMPLING = {option.name for option in fields(SamplingParams)} - {"logprobs"}
-# These do not change the reply.
-_LABELS = {"model", "user", "metadata", "request_id", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
+_SCHEMA_FIELDS = ("schema", "name", "description", "strict")
+# These label a call, or say how to serve it faster. They do not change the reply.
+_LABELS = {
+    "model", "user", "metadata", "request_id", "safety_identifier", "prediction", "prompt_cache_key",
+    "prompt_cache_retention",
+}  # fmt: skip
+# Preferences that OpenAI's specification lets any call state, and that have no effect here, with their values.
+_HINTS: dict[str, tuple[Any, ...]] = {
+    "service_tier": ("auto", "default", "flex", "scale", "priority", "fast"),
+    "store": (True, False),
+    "verbosity": ("low", "medium", "high"),
+}
 # Parameters that cannot be honoured, each with the values that ask for nothing. An empty value never asks.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
@@ -24,13 +36,10 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "priority": (0,),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
-    "service_tier": ("auto", "default"),
     "spaces_between_special_tokens": (True,),
-    "store": (False,),
     "tool_choice": ("none", "auto"),
     "top_logprobs": (0,),
     "use_beam_search": (False,),
-    "verbosity": ("medium",),
 }
 _EMPTY: tuple[Any, ...] = ("", [], {})
 
@@ -45,26 +54,43 @@ class Call:
     sampling: dict[str, Any]
     echo: bool = False
     shows_prompt_logprobs: int | None = None  # in vLLM's form, with this many alternatives
+    shows_service_tier: bool = False
     stream: bool = False
     final_usage: bool = False  # in a stream's last chunk
     continuous_usage: bool = False  # and in every other
+    obfuscates: bool = False  # pads each chunk, so that its size does not tell its token's length
 
 
 def structure_of(name: str, value: Any) -> dict[str, Any]:
     """The sampling fields that one of STRUCTURE_NAMES stands for."""
-    match name, value:
-        case "response_format", {"type": "text"}:
-            return {}
-        case "response_format", {"type": "json_object"}:
-            structure: dict[str, Any] = {"json_object": True}
-        case "response_format", {"type": "json_schema", "json_schema": {"schema": dict() as schema}}:
-            structure = {"json": schema}
-        case "response_format", _:
-            kinds = "text, json_object, or json_schema with a schema"
-            raise ValueError(f"response_format must have the type {kinds}, not {shown(value)}")
-        case _:
-            structure = {name.removeprefix("guided_"): value}
-    return {"structured_outputs": structure}
+    structure = _response_format(value) if name == "response_format" else {name.removeprefix("guided_"): value}
+    return {"structured_outputs": structure} if structure else {}
+
+
+def _response_format(value: Any) -> dict[str, Any]:
+    """OpenAI puts the schema in `json_schema`. llama.cpp and the Responses API put it beside the type."""
+    if not isinstance(value, dict) or value.get("type") not in ("text", "json_object", "json_schema"):
+        raise ValueError(f"response_format must have the type text, json_object or json_schema, not {shown(value)}")
+    outer = _set_fields("response_format", value, ("type", "json_schema", *_SCHEMA_FIELDS))
+    inner = _set_fields("response_format.json_schema", outer.get("json_schema", {}), _SCHEMA_FIELDS)
+    schemas = [each["schema"] for each in (outer, inner) if "schema" in each]
+    if len(schemas) == 2 and schemas[0] != schemas[1]:
+        raise ValueError("response_format has two schemas; give only one")
+    if value["type"] != "text":
+        return {"json": schemas[0]} if schemas else {"json_object": True}
+    if schemas:
+        raise ValueError("response_format has a schema, so its type must be json_schema, not text")
+    return {}
+
+
+def _set_fields(name: str, value: Any, known: tuple[str, ...]) -> Body:
+    """The fields of an object that are not null. One that is not `known` is an error."""
+    if not isinstance(value, dict):
+        raise ValueError(f"{name} must be an object, not {shown(value)}")
+    given = {key: item for key, item in value.items() if item is not None}
+    if unknown := [key for key in given if key not in known]:
+        raise ValueError(f"{name} has no field {shown(unknown[0])}; it takes {', '.join(known)}")
+    return given
 
 
 def fields_of(body: Any) -> Body:
@@ -78,14 +104,20 @@ def fields_of(body: Any) -> Body:
 
 def refuse_the_rest(left: Body) -> None:
     for name in left.keys() - _LABELS:
-        if left[name] not in (*_NEUTRAL.get(name, ()), *_EMPTY):
+        value = left[name]
+        is_empty = value in _EMPTY and name != "web_search_options"  # {} asks for a search with the default options
+        if is_empty or value in _NEUTRAL.get(name, ()):
+            continue
+        if name not in _HINTS:
             raise ValueError(f"the parameter {shown(name)} is not supported")
+        if value not in _HINTS[name]:
+            raise ValueError(f"{name} must be one of {', '.join(map(json.dumps, _HINTS[name]))}, not {shown(value)}")
 
 
 def conversation_of(left: Body) -> dict[str, Any]:
     if "messages" not in left:
         raise ValueError("messages is missing")
-    return {name: left.pop(name) for name in ("messages", *CHAT_FIELDS) if name in left}
+    return {name: left.pop(name) for name in ("messages", *CHAT_FIELDS, "reasoning_effort") if name in left}
 
 
 def parse_call(url: Any, body: Any, separate_reasoning: bool = True) -> Call:
@@ -96,6 +128,7 @@ def parse_call(url: Any, body: Any, separate_reasoning: bool = True) -> Call:
         raise ValueError(f"url must be {CHAT_URL} or {COMPLETION_URL}, not {shown(url)}")
     left = fields_of(body)
     call = Call(url == CHAT_URL, left.get("model"), [], _sampling(left))
+    call.shows_service_tier = "service_tier" in left
     if "prompt_logprobs" in call.sampling:
         call.shows_prompt_logprobs = check_integer("prompt_logprobs", call.sampling["prompt_logprobs"], 0, MAX_LOGPROBS)
     if call.chat:
@@ -104,8 +137,7 @@ def parse_call(url: Any, body: Any, separate_reasoning: bool = True) -> Call:
         _read_chat_logprobs(call, left)
     else:
         _read_completion(call, left)
-    if (cache_salt := left.pop("cache_salt", None)) is not None:
-        call.prompts = [prompt | {"cache_salt": cache_salt} for prompt in call.prompts]
+    _read_caching(call, left)
     _read_streaming(call, left)
     if left.get("add_special_tokens") is (not call.chat):  # a chat template writes its own
         del left["add_special_tokens"]
@@ -146,13 +178,35 @@ def _read_completion(call: Call, left: Body) -> None:
             call.sampling["prompt_logprobs"] = max(top, call.shows_prompt_logprobs or 0)
 
 
+def _read_caching(call: Call, left: Body) -> None:
+    options = _set_fields("prompt_cache_options", left.pop("prompt_cache_options", {}), ("mode", "ttl"))
+    mode = options.get("mode", "implicit")
+    if mode not in ("implicit", "explicit"):
+        raise ValueError(f"prompt_cache_options.mode must be implicit or explicit, not {shown(mode)}")
+    cache_salt = left.pop("cache_salt", None)
+    if mode == "explicit" and not _has_cache_breakpoint(call.prompts[0].get("messages")):
+        cache_salt = secrets.token_hex()  # such a call asks for no caching, so it shares a salt with no other
+    if cache_salt is not None:
+        call.prompts = [prompt | {"cache_salt": cache_salt} for prompt in call.prompts]
+
+
+def _has_cache_breakpoint(value: Any) -> bool:
+    """Whether a list of messages, a message or a part of its content marks the end of a prefix to cache."""
+    if isinstance(value, list):
+        return any(map(_has_cache_breakpoint, value))
+    if isinstance(value, dict):
+        return bool(value.get("prompt_cache_breakpoint")) or _has_cache_breakpoint(value.get("content"))
+    return False
+
+
 def _read_streaming(call: Call, left: Body) -> None:
     call.stream, options = check_flag("stream", left.pop("stream", False)), left.pop("stream_options", {})
-    known = "include_usage", "continuous_usage_stats"
+    known = "include_usage", "continuous_usage_stats", "include_obfuscation"
     if not isinstance(options, dict) or any(value for name, value in options.items() if name not in known):
-        raise ValueError(f"stream_options can only set {' and '.join(known)}, not {shown(options)}")
-    call.final_usage, call.continuous_usage = (check_flag(name, options.get(name) or False) for name in known)
-    if (call.final_usage or call.continuous_usage) and not call.stream:
+        raise ValueError(f"stream_options can only set {', '.join(known)}, not {shown(options)}")
+    asked = [check_flag(name, options.get(name) or False) for name in known]
+    call.final_usage, call.continuous_usage, call.obfuscates = asked
+    if any(asked) and not call.stream:
         raise ValueError("stream_options needs stream to be true")
 
 

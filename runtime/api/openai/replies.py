@@ -1,5 +1,7 @@
 """The reply to a call, whole or as a stream of chunks."""
 
+import json
+import secrets
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,10 +12,16 @@ from runtime.api.outputs import CompletionOutput, RequestOutput
 from runtime.api.tokenizer import Tokenizer
 
 Json = dict[str, Any]
+_PADDED_SIZE = 64  # characters
 
 
 def error_body(message: str, kind: str = "invalid_request_error", code: str | None = None) -> Json:
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def _padding(choice: Json) -> str:
+    """Random characters that bring the choice's JSON to a multiple of _PADDED_SIZE."""
+    return secrets.token_hex(_PADDED_SIZE // 2)[: -len(json.dumps(choice)) % _PADDED_SIZE]
 
 
 def _prompt_scores(result: RequestOutput) -> list[logprobs.Scored]:
@@ -43,6 +51,8 @@ class Reply:
             "created": created,
             "model": model,
         } | ({"system_fingerprint": "emulated"} if emulated else {})
+        if call.shows_service_tier:
+            self._header["service_tier"] = "default"  # the tier that served the call, whichever it asked for
         self._choices: dict[int, _Choice] = {}
         self._held: dict[int, list[RequestOutput]] = defaultdict(list)  # by prompt, until its scores have come
         self._prompt_tokens: dict[int, int] = {}  # by prompt
@@ -93,6 +103,8 @@ class Reply:
 
     def _chunk(self, choice: Json) -> Json:
         chunk = {**self._header, "choices": [choice]}
+        if self._call.obfuscates:
+            chunk["obfuscation"] = _padding(choice)
         if self._call.continuous_usage:
             return chunk | {"usage": self._usage(with_cached=False)}
         return chunk | ({"usage": None} if self._call.final_usage else {})
