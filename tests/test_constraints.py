@@ -173,6 +173,16 @@ def test_constraints_that_contradict_fail_only_their_request(llm):
     )
 
 
+def test_a_grammar_past_its_budget_fails_only_its_request(llm):
+    ambiguous = {"grammar": 'start: text "."\ntext: text text | text text text text | /[b-y]/'}
+    (stop,) = llm._frontend.intake.tokenizer.encode(".", False)
+    slow = SamplingParams(structured_outputs=ambiguous, logit_bias={stop: -100}, max_tokens=400, n=2)
+    failed, other = llm.generate(["a", "a"], [slow, SamplingParams(max_tokens=200, ignore_eos=True)])
+    assert other.outputs[0].finish_reason == "length"
+    for output in failed.outputs:
+        assert output.finish_reason == "error" and "past its budget of 5 ms a token" in output.stop_reason
+
+
 def chained_schema(count):
     links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(count)}
     return {"$defs": links | {str(count): {"type": "null"}}, "$ref": "#/$defs/0"}

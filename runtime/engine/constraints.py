@@ -1,7 +1,9 @@
 """Which tokens a sequence may draw next. A mask depends only on the output before it, so every mode has the same."""
 
+import time
 from collections import abc, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from copy import copy
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,6 +13,12 @@ from runtime.model.chunk import mask_bytes
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+# The budget of a grammar, in seconds of the engine's thread. A usual mask takes under a tenth of its allowance.
+_LEAST_ALLOWANCE = 0.005
+_ALLOWANCE_PER_TOKEN = 2e-7  # of the vocabulary
+_RESERVE = 0.25
+_MOST_CHARGED_AT_ONCE = 0.2
 
 
 class ConstraintSpec(NamedTuple):
@@ -55,6 +63,34 @@ class Output(NamedTuple):
     start: int
     committed: int
     end: int
+
+
+class _Budget:
+    """The time that a request's grammar may take, since every other request in the batch waits for its masks.
+
+    Each mask adds an allowance to the balance, up to a reserve. llguidance's own limits count the parser's items, and
+    an ambiguous grammar makes each of those slower as the output grows.
+    """
+
+    def __init__(self, vocab_size: int) -> None:
+        self._allowance = max(_LEAST_ALLOWANCE, _ALLOWANCE_PER_TOKEN * vocab_size)
+        self._balance = _RESERVE
+        self.error: str | None = None  # set once the budget is spent
+
+    def add_allowance(self) -> None:
+        self._balance = min(_RESERVE, self._balance + self._allowance)
+
+    @contextmanager
+    def charged(self) -> Iterator[None]:
+        """One slow call cannot spend a full reserve, since it may have been the garbage collector's doing."""
+        start = time.thread_time()
+        yield
+        self._balance -= min(time.thread_time() - start, _MOST_CHARGED_AT_ONCE)
+        if self._balance < 0:
+            self.error = (
+                f"the grammar is past its budget of {self._allowance * 1000:.0f} ms a token; "
+                "it may be ambiguous, or recursive where a repeat would do"
+            )
 
 
 class _GrammarState:
@@ -104,6 +140,7 @@ class Constraint:
         self._compiled = compiled
         self._mask_bytes = mask_bytes(spec.vocab_size)
         self._grammar = _GrammarState(compiled, spec.endings) if compiled else None
+        self._budget = _Budget(spec.vocab_size)  # a request's samples share it
         self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for *before, last in spec.bad_words:
             self._banned_after[tuple(before)].append(last)
@@ -129,8 +166,12 @@ class Constraint:
         return mask
 
     def _grammar_mask(self, grammar: _GrammarState, output: Output) -> bytes:
-        matcher = grammar.after(output)
-        mask = matcher.compute_bitmask()[: self._mask_bytes] if matcher else b""
+        if self._budget.error:
+            return bytes(self._mask_bytes)
+        self._budget.add_allowance()
+        with self._budget.charged():
+            matcher = grammar.after(output)
+            mask = matcher.compute_bitmask()[: self._mask_bytes] if matcher else b""
         if matcher is None or grammar.has_failed():
             return bytes(self._mask_bytes)
         if output.end - output.start < self.spec.least_tokens and any(going_on := without(mask, self.spec.endings)):
@@ -139,11 +180,14 @@ class Constraint:
 
     def forced(self, output: Output) -> list[int]:
         """The tokens after `output` at which the grammar leaves no choice."""
-        matcher = self._grammar.after(output) if self._grammar else None
-        return matcher.compute_ff_tokens() if matcher else []
+        if self._grammar is None or self._budget.error:
+            return []
+        with self._budget.charged():
+            matcher = self._grammar.after(output)
+            return matcher.compute_ff_tokens() if matcher else []
 
     def dead_end(self, output: Output) -> str | None:
         """Why no token can follow `output`, if none can."""
-        if self._grammar and self._grammar.error:
-            return self._grammar.error
+        if self._grammar and (error := self._budget.error or self._grammar.error):
+            return error
         return None if any(self.mask(output)) else "together they allow no token"
