@@ -1,0 +1,155 @@
+"""A grammar lets through the sentences that its dialect says, and no others."""
+
+import itertools
+import random
+
+import pytest
+
+from runtime import SamplingParams
+from runtime.api.structured import terminals
+from runtime.api.structured.answers import answer_grammar
+from runtime.api.structured.depth import MAX_PARTS
+from runtime.engine.constraints import Output
+from runtime.engine.params import StructuredOutputsParams
+from tests.support import EOS
+
+LONGEST = 5
+ALL_TEXTS = ["".join(each) for size in range(LONGEST + 1) for each in itertools.product("abc", repeat=size)]
+
+
+@pytest.fixture
+def admits(llm):
+    """Makes the test of whether a constraint's masks let a text through and then let it end."""
+    intake = llm._frontend.intake
+
+    def test_for(**structure):
+        constraint = intake.prepare("a", SamplingParams(structured_outputs=structure)).samples[0].sequence.constraint
+
+        def test(text):
+            tokens, fresh = [*intake.tokenizer.encode(text, False), EOS], constraint.fresh()
+            masks = (fresh.mask(Output(tokens, 0, end, end)) for end in range(len(tokens)))
+            return all(mask[token // 8] >> token % 8 & 1 for mask, token in zip(masks, tokens, strict=True))
+
+        return test
+
+    return test_for
+
+
+def joined(firsts, seconds):
+    return {first + second for first in firsts for second in seconds if len(first + second) <= LONGEST}
+
+
+def random_expression(draw, names, depth):
+    """Its GBNF, and a function from the short sentences of each rule to its own."""
+    kind = draw.choice(["literal", "class", "rule", *(["then", "then", "or", "repeat", "repeat"] if depth else [])])
+    if kind == "literal":
+        text = "".join(draw.choices("abc", k=draw.randint(0, 3)))
+        return f'"{text}"', lambda rules: {text}
+    if kind == "class":
+        spelled, letters = draw.choice([("[ab]", "ab"), ("[^a]", "bc"), (".", "abc"), ("[b-c]", "bc")])
+        return spelled, lambda rules: set(letters)
+    if kind == "rule":
+        name = draw.choice(names)
+        return name, lambda rules: rules[name]
+    (left, of_left), (right, of_right) = (random_expression(draw, names, depth - 1) for _ in range(2))
+    if kind == "then":
+        return f"({left} {right})", lambda rules: joined(of_left(rules), of_right(rules))
+    if kind == "or":
+        return f"({left} | {right})", lambda rules: of_left(rules) | of_right(rules)
+    operator, least, most = draw.choice([("*", 0, 6), ("+", 1, 6), ("?", 0, 1), ("{2}", 2, 2), ("{1,3}", 1, 3)])
+
+    def repeated(rules):
+        powers = itertools.accumulate([of_left(rules)] * most, joined, initial={""})
+        return set().union(*list(powers)[least:])
+
+    return left + operator, repeated
+
+
+def random_grammar(seed):
+    """Its GBNF, and its sentences over a, b and c of up to LONGEST characters. Every rule has a sentence."""
+    draw, names = random.Random(seed), ["root", "start", "a-rule"]
+    bodies = {name: random_expression(draw, names[index // 2 :], 3) for index, name in enumerate(names)}
+    sentences, before = {name: {"cab"} for name in names}, None
+    while sentences != before:
+        before, sentences = sentences, {name: {"cab"} | of_body(sentences) for name, (_, of_body) in bodies.items()}
+    return "\n".join(f'{name} ::= {body} | "cab"' for name, (body, _) in bodies.items()), sentences["root"]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_gbnf_has_exactly_its_sentences(admits, seed):
+    grammar, sentences = random_grammar(seed)
+    assert set(filter(admits(grammar=grammar), ALL_TEXTS)) == sentences, grammar
+
+
+SUMS = r"""
+# Space may follow a number, and a line break also ends each line.
+root ::= (sum "\n")+
+sum ::= value
+      | value "+" sum
+value ::= [0-9]+ [ \n]* | "(" sum ")"
+"""
+
+
+@pytest.mark.parametrize("most_steps", [terminals._MAX_STEPS, 0], ids=["analysed", "too large to analyse"])
+def test_gbnf_has_no_greedy_lexer(admits, monkeypatch, most_steps):
+    monkeypatch.setattr(terminals, "_MAX_STEPS", most_steps)
+    test = admits(grammar=f"{SUMS}# {most_steps}")  # the comment keeps the two out of the cache
+    assert all(map(test, ["1\n", "12 +(3\n)\n4 \n\n"])) and not any(map(test, ["", "1", "(1\n", "1 2\n"]))
+
+
+def test_text_that_nothing_conflicts_with_stays_one_terminal():
+    """Masks are many times faster inside a terminal."""
+    grammar = 'root ::= "(" root* ")" | "\'" [^\']* "\'"'
+    lark = answer_grammar(StructuredOutputsParams(grammar=grammar))["lark_grammar"]
+    (text,) = [line for line in lark.splitlines() if r"\x{10ffff}" in line]
+    assert text.startswith("TERMINAL")
+
+
+@pytest.mark.parametrize(
+    ("grammar", "sentence", "other"),
+    [
+        (r'root ::= "\u00e9\x41\[\U0001F600" [\u00e0-\u00ff]', "éA[😀ü", "éA[😀u"),
+        (r"root ::= [a&&b~~/[-]+ [+-] [\]\-]", "a&~/[-+]", "c+]"),
+        ("root ::= . .", "\né", "a"),
+        ('root ::= "#" a-b a_b aB # a comment\r\na-b ::= "1"\r\na_b ::= "2"\r\naB ::= "3"{,2}', "#1233", "#12333"),
+        ('\ufeff# start: here\nroot ::= start\nstart ::= "x" |', "", "y"),
+        ('root ::= "<" text ">" root?\ntext ::= ([a-z] text)?', "<" + "a" * 400 + "><>", "<a"),
+        ('?start: "x" item  // root ::= "y"\n  // or else\n  | "#"\n!item.2: /[0-9#]/ -> digit', "x#", "y"),
+        ('start: text "!"\ntext[lazy]: /.*?;/', "a;!", "a;b;!"),
+        ('%import common.INT\n%ignore " "\n?start: INT ("//" INT)*', "1 // 2", "1 /"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_each_dialects_spellings(admits, grammar, sentence, other):
+    test = admits(grammar=grammar)
+    assert test(sentence) and not test(other)
+
+
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [
+        ('other ::= "a"', "does not define the rule 'root'"),
+        ("root ::= other", "does not define the rule 'other'"),
+        ('root ::= "a"\nother ::= ("b"', "line 2 of the grammar: a closing bracket"),
+        ('root ::= "\\q"', "not GBNF"),
+        ("root ::= [z-a]", "backwards"),
+        ('root ::= "a"{3,2}', "upper bound"),
+        ("root ::= " + "(" * 999 + ")" * 999, "nest deeper"),
+        ('start: /".*?"/', "lazy repeat"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_faulty_grammar_is_refused_with_the_cause(admits, grammar, cause):
+    with pytest.raises(ValueError, match=cause):
+        admits(grammar=grammar)
+
+
+def test_the_longest_chain_of_gbnf_rules_overflows_no_stack(admits):
+    rules = [f'r{index} ::= "a" r{index + 1} | "b"' for index in range(MAX_PARTS - 2)]
+    assert admits(grammar="\n".join(["root ::= r0", *rules, f'r{len(rules)} ::= "c"']))("aab")
+
+
+def test_thousands_of_choices(admits):
+    labels = ["", *(f"label {number * 37}" for number in range(5000))]
+    test = admits(choice=labels)
+    assert all(map(test, labels[::500])) and test("label 37") and not test("label 38")
