@@ -5,6 +5,7 @@ import gzip
 import json
 import logging
 import os
+import shutil
 import stat
 import sys
 import threading
@@ -19,6 +20,7 @@ from runtime.api.jobs.job import Job
 from runtime.api.jobs.ledger import Ledger
 from runtime.api.jobs.output import FileOutput
 from runtime.api.jobs.output_formats import read_rows, write_rows
+from tests.support import ROOT, edit_json
 from tests.test_jobs import Runner, as_lines
 
 ROWS = [
@@ -239,3 +241,27 @@ def test_no_log_line_cuts_into_a_streamed_answer(job, monkeypatch):
     monkeypatch.setattr(Frontend, "step", lambda self: [logging.getLogger("runtime.x").warning("busy"), step(self)][1])
     monkeypatch.setattr(logging.getLogger(), "handlers", [terminal])
     assert job() == 0 and "\nabcd\nbusy\n" in job.stdout
+
+
+@pytest.mark.parametrize("change", ["sampling defaults", "an adapter beside the model"])
+def test_a_released_job_reads_its_checkpoint_as_it_began(job, tmp_path, monkeypatch, change):
+    """The release overlooked these parts of a checkpoint, so its job could have begun with them in place."""
+    release = ROOT / "tests/releases/2"
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(release / "job", "job")
+    model = shutil.copytree(ROOT / "tests/releases/1/model", tmp_path / "model")
+    if change == "sampling defaults":
+        edit_json(model / "generation_config.json", presence_penalty=2.0, suppress_tokens=list(range(200)))
+    else:
+        (model / "adapter_config.json").write_text("{}")
+    job.arguments = json.loads((release / "commands.json").read_text())["jobs"]["out.jsonl.gz"]
+    assert job("--resume") == 0
+    assert (tmp_path / "job/out.jsonl.gz").read_bytes() == (release / "job/out.jsonl.gz.whole").read_bytes()
+    assert job("--resume", "--kv-cache-dtype=int8") == 2 and "kv_cache_dtype" in job.stderr
+
+
+def test_a_limit_of_the_job_lowers_the_checkpoints_min_tokens(job, tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    edit_json(model / "generation_config.json", min_new_tokens=50)
+    assert job("--model", model, content=as_lines([{"prompt": "a"}, {"prompt": "a", "max_tokens": 2}])) == 0
+    assert [len(row["token_ids"]) for row in job.rows()] == [6, 2]

@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from runtime.api.jobs import parquet_limits, reading
-from runtime.api.jobs.columns import Columns, encode_filled_template
+from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.formats import InputFile
 from runtime.api.jobs.rows import parse_record
 from runtime.api.jobs.rules import Rules, rules_for
@@ -263,7 +263,7 @@ def test_only_a_templates_own_text_has_special_tokens(llm, job):
         (special[:2] + "{a}", {"a": special[2:]}),
     ]:
         filled = Columns(special + template + special).prompt_of(cells)
-        assert encode_filled_template(tokenizer, literal, *filled) == [*start, token, *spelled, token]
+        assert literal.encode_prompt(*filled) == [*start, token, *spelled, token]
     assert job("--prompt-template", special + "{a}", content=as_lines([{"a": special}, {"a": "b"}])) == 0
     assert [row["prompt_tokens"] - len(start) for row in job.rows()] == [1 + len(spelled), 2]
 

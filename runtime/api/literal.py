@@ -58,3 +58,14 @@ class LiteralEncoder:
         if add_special_tokens:
             tokens = encode_with(backend, marked, add_special_tokens=True)
         return [real_ids.get(token, token) for token in tokens]
+
+    def encode_prompt(self, text: str, literal_spans: list[tuple[int, int]]) -> list[int]:
+        """Encodes a whole prompt, in which a special token counts only if it lies wholly outside `literal_spans`."""
+        tokens = self._tokenizer.encode(text)
+        edges = [0, *itertools.chain.from_iterable(literal_spans), len(text)]
+        other_spans = zip(edges[::2], edges[1::2], strict=True)
+        starts = [match.start() for span in other_spans for match in self.special.finditer(text, *span)]
+        added_by_the_tokenizer = self.specials_among(self._tokenizer.encode(""))
+        if len(self.specials_among(tokens)) == len(starts) + len(added_by_the_tokenizer):
+            return tokens
+        return self.encode(text, starts, add_special_tokens=True)

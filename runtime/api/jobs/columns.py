@@ -1,14 +1,11 @@
 """Which of an input's columns make the prompt: the usual ones, or those that a template names."""
 
-import itertools
 import json
 import string
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from runtime.api.jobs.reading import is_writable
-from runtime.api.literal import LiteralEncoder
-from runtime.api.tokenizer import Tokenizer
 from runtime.engine.params import PROMPT_KINDS, shown
 
 CONVERSATIONS = "conversations"  # ShareGPT's
@@ -69,14 +66,3 @@ class Columns:
             prompt += value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             spans.append((start, len(prompt)))
         return prompt, spans
-
-
-def encode_filled_template(tokenizer: Tokenizer, literal: LiteralEncoder, text: str, cells: list[Span]) -> list[int]:
-    """A special token counts only if it lies wholly in the template's own text."""
-    tokens = tokenizer.encode(text)
-    edges = [0, *itertools.chain.from_iterable(cells), len(text)]
-    own_spans = zip(edges[::2], edges[1::2], strict=True)
-    starts = [match.start() for span in own_spans for match in literal.special.finditer(text, *span)]
-    if len(literal.specials_among(tokens)) == len(starts) + len(literal.specials_among(tokenizer.encode(""))):
-        return tokens
-    return literal.encode(text, starts, add_special_tokens=True)

@@ -19,6 +19,7 @@ from runtime.api.frontend import Frontend
 from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.description import (
     check_same_job,
+    config_of,
     describe_conventions,
     describe_job,
     describe_text,
@@ -133,9 +134,11 @@ def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: di
         total = source.survey()
         rows = None if source.is_rereadable else source.rows(ledger)
         stats_file = stack.enter_context(_open_to_write(arguments.stats, "a")) if arguments.stats else None
+        config = config_of(options, recorded)
+        defaults, chat_max_tokens = sampling_of(config, sampling, recorded)
         description: dict[str, Any] = {}
         if isinstance(output, FileOutput):
-            description = describe_job(arguments, options, sampling, recorded)
+            description = describe_job(arguments, options, config, sampling, recorded)
             check_same_job(arguments, description, recorded)
             if output.resuming:
                 output.recall(ledger)
@@ -143,13 +146,12 @@ def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: di
                 output.drop_errors(ledger, every_one=arguments.retry_errors)
         trace = Trace(stack.enter_context(_open_to_write(arguments.trace)) if arguments.trace else None)
         stack.callback(trace.finish)
-        frontend = stack.enter_context(closing(Frontend(options, trace)))
+        frontend = stack.enter_context(closing(Frontend(options, trace, config)))
         collect_garbage_rarely()
         if isinstance(output, FileOutput):
             description |= describe_text(frontend)
             check_same_job(arguments, description, recorded)
             description |= describe_conventions(output.format, rules)
-        defaults, chat_max_tokens = sampling_of(frontend.config, sampling, recorded)
         _log_sampling(defaults)
 
         rows = rows or source.rows(ledger)

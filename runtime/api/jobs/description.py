@@ -3,12 +3,12 @@
 import argparse
 import hashlib
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from runtime.api.frontend import Frontend
 from runtime.api.jobs.columns import Columns
-from runtime.api.jobs.rules import Rules, rules_for
+from runtime.api.jobs.rules import CheckpointRules, Rules, rules_for
 from runtime.engine.options import EngineOptions
 from runtime.engine.params import SamplingParams, shown
 from runtime.engine.startup import config_for
@@ -32,20 +32,32 @@ def rules_of(arguments: argparse.Namespace, columns: Columns, recorded: Descript
     return rules if asked.tsv_quotes is None else rules._replace(tsv_quotes=asked.tsv_quotes)
 
 
+def config_of(options: EngineOptions, recorded: Description) -> ModelConfig:
+    """A job that is resumed reads its checkpoint as it did when it began."""
+    rules = recorded.get("checkpoint rules", CheckpointRules()._asdict())
+    config = config_for(options, own_adapter=rules["own_adapter"])
+    defaults = {name: value for name, value in config.sampling_defaults.items() if name not in rules["unused_defaults"]}
+    return replace(config, sampling_defaults=defaults, tekken_pattern=rules["tekken_pattern"])
+
+
 def sampling_of(config: ModelConfig, flags: dict[str, Any], recorded: Description) -> tuple[SamplingParams, int | None]:
     """The defaults of every row, and the default `max_tokens` of a chat row in OpenAI's format."""
-    ignored = recorded.get("ignored checkpoint defaults", [])
-    settings = {name: value for name, value in config.sampling_defaults.items() if name not in ignored} | flags
-    return SamplingParams(**settings), flags.get(
-        "max_tokens", recorded.get(_CHAT_MAX_TOKENS, settings.get("max_tokens"))
-    )
+    try:
+        of_checkpoint = SamplingParams(**config.sampling_defaults)
+    except ValueError as error:
+        raise ValueError(f"the generation_config.json of {config.name} is unusable: {error}") from error
+    chat_max_tokens = recorded.get(_CHAT_MAX_TOKENS, config.sampling_defaults.get("max_tokens"))
+    return of_checkpoint.overridden(**flags), flags.get("max_tokens", chat_max_tokens)
 
 
 def describe_job(
-    arguments: argparse.Namespace, options: EngineOptions, sampling: dict[str, Any], recorded: Description
+    arguments: argparse.Namespace,
+    options: EngineOptions,
+    config: ModelConfig,
+    sampling: dict[str, Any],
+    recorded: Description,
 ) -> Description:
     """The part that is known before the model loads. `recorded` describes the job being resumed, if any."""
-    config = config_for(options)
     weights = fingerprint(config, options.load_format, like=recorded.get("model weights"))
     model = {
         "model weights": "emulated" if options.emulated else weights,
@@ -70,9 +82,11 @@ def _digest(text: str) -> str:
 def describe_text(frontend: Frontend) -> Description:
     """The part that is known once the tokenizer has loaded."""
     template = frontend.intake.chat_template.source if frontend.intake.chat_template else ""
-    vocabulary = frontend.intake.tokenizer.vocabulary() if frontend.intake.tokenizer else {}
+    tokenizer = frontend.intake.tokenizer
+    vocabulary = tokenizer.vocabulary() if tokenizer else {}
     return {
         "vocabulary": _digest("\n".join(sorted(vocabulary, key=vocabulary.__getitem__))),
+        "tekken pattern": tokenizer and tokenizer.tekken_pattern,
         "chat template": _digest(template),
         "end tokens": frontend.intake.eos_tokens,
     }
@@ -80,7 +94,11 @@ def describe_text(frontend: Frontend) -> Description:
 
 def describe_conventions(output_format: str, rules: Rules) -> Description:
     """The part that a resumed job takes from its job file, and so does not compare."""
-    return {"output format": output_format, "row rules": rules._asdict(), "ignored checkpoint defaults": []}
+    return {
+        "output format": output_format,
+        "row rules": rules._asdict(),
+        "checkpoint rules": CheckpointRules()._asdict(),
+    }
 
 
 def _changed(arguments: argparse.Namespace, was: str) -> ValueError:

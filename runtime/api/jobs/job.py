@@ -5,13 +5,11 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from runtime.api.flags import printable
 from runtime.api.frontend import Frontend
-from runtime.api.jobs.columns import encode_filled_template
 from runtime.api.jobs.ledger import Ledger
 from runtime.api.jobs.output import Output
 from runtime.api.jobs.results import error_row, result_rows
@@ -121,7 +119,7 @@ class Job:
         defaults: dict[str, Any] = {"seed": seed}
         if row.call and row.call.chat:
             defaults["max_tokens"] = self._chat_max_tokens
-        params = replace(self._defaults, **defaults | row.sampling)
+        params = self._defaults.overridden(**defaults | row.sampling)
         if row.call:  # all its samples are in one output row
             row.call.sampling = {"logprobs": params.logprobs}
             missing = [] if 0 in done else list(range(params.n))
@@ -142,8 +140,7 @@ class Job:
         """A filled template is encoded here, unless it goes through the chat template, which takes it all as text."""
         if not (row.cell_spans and row.prompt.get("prompt")):
             return row.prompt
-        tokenizer = self._frontend.intake.need_tokenizer("text prompts")
-        tokens = encode_filled_template(tokenizer, self._literal_encoder, row.prompt["prompt"], row.cell_spans)
+        tokens = self._literal_encoder.encode_prompt(row.prompt["prompt"], row.cell_spans)
         return row.prompt | {"prompt": None, "prompt_token_ids": tokens}
 
     def _note_new_fields(self, row: Row) -> None:

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from runtime.api.jobs import journal
-from runtime.api.jobs.rules import Rules
+from runtime.api.jobs.rules import CheckpointRules, Rules
 from runtime.api.jobs.upgrade import upgraded
 from runtime.stored import Format, check_types
 
 _FORMAT = Format("outrider-job", version=3)
-_NEEDED = {"output format": str, "row rules": dict[str, Any], "ignored checkpoint defaults": list[str]}
+_NEEDED = {"output format": str, "row rules": dict[str, Any], "checkpoint rules": dict[str, Any]}
 
 
 @contextmanager
@@ -78,6 +78,7 @@ class JobFile:
             description = upgraded(fields["job"], header["version"])
         check_types(description, _NEEDED, self._path, required=True)
         check_types(description["row rules"], Rules.__annotations__, self._path, required=True)
+        check_types(description["checkpoint rules"], CheckpointRules.__annotations__, self._path, required=True)
         return description
 
     def started_rows(self) -> Iterator[tuple[str, str]]:

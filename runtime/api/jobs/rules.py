@@ -1,4 +1,4 @@
-"""How a job reads its rows. The job file records the rules, and a job that is resumed keeps them."""
+"""How a job reads its rows and its checkpoint. The job file records the rules, and a job that is resumed keeps them."""
 
 import re
 from collections.abc import Collection
@@ -13,6 +13,12 @@ from runtime.engine.params import PROMPT_KINDS, shown
 def in_snake_case(name: str) -> str:
     """`maxTokens`, `Max Tokens` and `max-tokens` all give `max_tokens`."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", name.strip()).lower()
+
+
+class CheckpointRules(NamedTuple):
+    own_adapter: bool = True  # Whether an adapter in the model's folder is merged into the model.
+    tekken_pattern: bool = True  # as in `ModelConfig`
+    unused_defaults: list[str] = []  # noqa: RUF012 (never changed). Sampling fields that the checkpoint does not set.
 
 
 class Rules(NamedTuple):

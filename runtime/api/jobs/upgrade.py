@@ -33,6 +33,7 @@ _BUILT_IN_DEFAULTS = {
     "frequency_penalty": 0, "repetition_penalty": 1, "max_tokens": 256, "stop": [], "logit_bias": None,
     "skip_special_tokens": True,
 }  # fmt: skip
+_DIGEST_OF_NOTHING = "e3b0c44298fc1c14"
 
 
 def upgraded(job: dict[str, Any], version: int) -> dict[str, Any]:
@@ -55,5 +56,8 @@ def upgraded(job: dict[str, Any], version: int) -> dict[str, Any]:
         "ignores_settings_beside_body": version == 1,
         "separate_reasoning": job.get("separate_reasoning of OpenAI chat rows", False),
     }
-    ignored = [name for name, default in _BUILT_IN_DEFAULTS.items() if job[name] == default]
-    return job | {"output format": "jsonl", "row rules": rules, "ignored checkpoint defaults": ignored}
+    unused_defaults = [name for name, default in _BUILT_IN_DEFAULTS.items() if job[name] == default]
+    checkpoint_rules = {"own_adapter": False, "tekken_pattern": False, "unused_defaults": unused_defaults}
+    # A chat template or a tokenizer that was not found then may be found now. No finished row can depend on it.
+    job = {name: value for name, value in job.items() if value != _DIGEST_OF_NOTHING}
+    return job | {"output format": "jsonl", "row rules": rules, "checkpoint rules": checkpoint_rules}
