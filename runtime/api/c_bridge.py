@@ -15,10 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runtime.api.engine_thread import EngineThread, Event
+from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.reading import record_of
 from runtime.api.jobs.results import error_row, result_rows
-from runtime.api.jobs.rows import SAMPLING_FIELDS, Row, parse_record
-from runtime.api.jobs.settings import MAYBE_SETTINGS
+from runtime.api.jobs.rows import Row, parse_record
+from runtime.api.jobs.rules import rules_for
+from runtime.api.jobs.settings import OPTIONAL_SETTINGS, SAMPLING_FIELDS, UNCLEAR_NAMES
 from runtime.api.outputs import failure_of
 from runtime.api.request import Request
 from runtime.engine.options import EngineOptions
@@ -29,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 _ANY_REQUEST = 0
 _DEFAULT_MAX_REQUESTS = 1024
+# A job's advice on an unclear field names flags, which a host does not have. `_refuse_unheeded_fields` gives its own.
+_ROW_RULES = rules_for(Columns())._replace(unclear=["guided_*"])
 # What other runtimes take with a request, as `_bare` spells it. A name may end in a unit, as `timeout_ms` does.
 _UNSUPPORTED_FIELDS = re.compile(
     r"(request)?(priority|deadline|timeout|maxtime)(s|sec|secs|seconds|ms|millis|us|ns|at)?"
@@ -128,14 +132,15 @@ def _refuse_unheeded_fields(metadata: dict[str, Any]) -> None:
         bare = _bare(name[:100])
         if value is None or (name, value) == ("priority", 0):
             continue
-        if _UNSUPPORTED_FIELDS.fullmatch(bare) or name in MAYBE_SETTINGS:
+        if _UNSUPPORTED_FIELDS.fullmatch(bare) or name in (*UNCLEAR_NAMES, *OPTIONAL_SETTINGS):
             raise ValueError(f"{shown(name)} is not supported; if it is the host's own data, nest it in another field")
         for close in [bare] if bare in settings else difflib.get_close_matches(bare, long_settings, 1, cutoff=0.85):
             raise ValueError(f"a request has no field {shown(name)}; did you mean {settings[close]}?")
 
 
 def _parse_row(request_id: int, row_json: bytes, token_ids: bytes | None) -> Row:
-    row = parse_record(record_of(number=request_id, line=1, text=row_json.decode(errors="surrogateescape")))
+    record = record_of(number=request_id, line=1, text=row_json.decode(errors="surrogateescape"))
+    row = parse_record(record, rules=_ROW_RULES)
     if cause := row.error or row.refusal:
         raise ValueError(cause.removeprefix("line 1: "))
     if row.openai_format:

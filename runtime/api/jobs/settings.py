@@ -44,4 +44,4 @@ def translate(name: str, value: Any) -> dict[str, Any]:
         return {} if value else {"temperature": 0}
     if value == _UNSUPPORTED[name]:
         return {}
-    raise ValueError(f"{name} is not supported")
+    raise ValueError(f"{name!r} is not supported")
