@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import defaultdict
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from runtime.curves import CostCurve
 from runtime.engine.draft_config import draft_config_for
 from runtime.engine.options import EngineOptions
 from runtime.engine.startup import config_for
+from tests.families import FAMILIES
 from tests.support import (
     ROOT,
     VOCAB,
@@ -26,10 +28,12 @@ from tests.support import (
     record_drafts,
     script_depths,
     with_whole_rounds,
+    write_checkpoint,
     write_eagle_head,
 )
 
 REFERENCE = ROOT / "tests/eagle"
+LOGITS = load_file(REFERENCE / "logits.safetensors")
 
 
 @pytest.fixture(scope="module")
@@ -37,9 +41,9 @@ def head(tmp_path_factory):
     return write_eagle_head(tmp_path_factory.mktemp("eagle"))
 
 
-def assert_reference_logits(folder, name):
-    reference, seen = load_file(REFERENCE / "logits.safetensors"), {}
-    expected, prompt = reference[name], reference["prompt"].tolist()
+def draft_logits(folder):
+    """By the number of tokens that the target has made, less one, and the number of drafts before."""
+    prompt, seen = LOGITS["prompt"].tolist(), {}
     with LLM(REFERENCE / "target", draft_model=folder, num_speculative_tokens=4) as llm:
         engine, stage = llm._frontend.engine, holdings(llm).drafter.runner.stage
         engine.speculator.judge.looks_up = False
@@ -50,10 +54,22 @@ def assert_reference_logits(folder, name):
             return whole(hidden)
 
         stage.logits = logits
-        llm.generate({"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=len(expected) + 1))
+        llm.generate({"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=len(LOGITS["plain"]) + 1))
     assert len(seen) > 20
-    for place, drafted in seen.items():
-        torch.testing.assert_close(drafted, expected[place], atol=1e-4, rtol=0)
+    return seen
+
+
+def assert_reference_logits(folder, name):
+    for place, drafted in draft_logits(folder).items():
+        torch.testing.assert_close(drafted, LOGITS[name][place], atol=1e-4, rtol=0)
+
+
+def reference_head(folder, name, layers=(), **fields):
+    path = shutil.copytree(REFERENCE / name, folder) / "config.json"
+    edit_json(
+        path, transformer_layer_config=json.loads(path.read_text())["transformer_layer_config"] | dict(layers), **fields
+    )
+    return folder
 
 
 @pytest.mark.parametrize("name", ["plain", "normed", "deep"])
@@ -61,13 +77,84 @@ def test_the_logits_are_those_of_the_speculators_package(name):
     assert_reference_logits(REFERENCE / name, name)
 
 
-@pytest.mark.parametrize("fields", [{}, {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 3, 4]}}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 3, 4]}},
+        {"model_type": "qwen2", "sliding_window": 4, "use_sliding_window": False, "layer_types": ["sliding_attention"]},
+        {"model_type": "qwen3", "layer_types": ["full_attention"] * 8},
+        {"model_type": "phi3"},
+    ],
+    ids=str,
+)
 def test_the_authors_layout_gives_the_same(tmp_path, fields):
     folder = shutil.copytree(REFERENCE / "plain", tmp_path / "head")
     layers = json.loads((folder / "config.json").read_text())["transformer_layer_config"]
     (folder / "config.json").write_text(json.dumps(layers | {"draft_vocab_size": 40} | fields))
     edit_weights(folder, lambda tensors: {name.replace("layers.0", "midlayer"): x for name, x in tensors.items()})
     assert_reference_logits(folder, "plain")
+
+
+def test_norm_before_fc_within_eagle_config(tmp_path):
+    head = reference_head(tmp_path / "head", "normed", norm_before_fc=False, eagle_config={"norm_before_fc": True})
+    assert_reference_logits(head, "normed")
+
+
+def test_sglangs_older_names_for_the_norms_of_the_taps(tmp_path):
+    head = reference_head(tmp_path / "head", "deep", fc_norm=False, use_aux_norm=True)
+    older = {f"fc_norm.{tap}.weight": f"aux_norm_{name}.weight" for tap, name in enumerate(("low", "mid", "high"))}
+    edit_weights(head, lambda tensors: {older.get(name, name): x for name, x in tensors.items()})
+    assert_reference_logits(head, "deep")
+
+
+def test_a_window_hides_exactly_the_keys_before_it(tmp_path):
+    window = {"sliding_window": 13, "layer_types": ["sliding_attention"]}
+    errors = defaultdict(list)  # against the same head with no window, by the number of keys
+    for (made, drafts), drafted in draft_logits(reference_head(tmp_path / "head", "plain", window)).items():
+        errors[len(LOGITS["prompt"]) + made + drafts].append((drafted - LOGITS["plain"][made, drafts]).abs().max())
+    assert max(errors[13]) < 1e-4 and max(errors[14]) > 0.1
+
+
+def assert_heads_draft_alike(target, head, other, monkeypatch):
+    recorded, each = record_drafts(monkeypatch), []
+    for folder in (head, other):
+        with LLM(target, draft_model=folder, num_speculative_tokens=3) as llm:
+            llm.generate(*hot_workload(3))
+        each.append(dict(recorded))
+        recorded.clear()
+    assert_same_drafts(*each)
+
+
+@pytest.mark.parametrize("family", ["llama", "granite"])
+def test_a_whole_vocabulary_head_without_lm_head_takes_the_targets(tmp_path, monkeypatch, family):
+    """Granite's is tied, and scales its logits."""
+    table = write_checkpoint(tmp_path / "target", **FAMILIES[family]).lm_head.weight.detach()
+    bare, own = (write_eagle_head(tmp_path / name, draft_vocab_size=VOCAB) for name in ("bare", "own"))
+    edit_weights(
+        bare, lambda tensors: {name: x for name, x in tensors.items() if name not in ("lm_head.weight", "d2t")}
+    )
+    edit_json(bare / "config.json", draft_vocab_size=None)
+    edit_weights(own, lambda tensors: tensors | {"lm_head.weight": table / FAMILIES[family].get("logits_scaling", 1)})
+    assert_heads_draft_alike(tmp_path / "target", bare, own, monkeypatch)
+
+
+def test_a_head_that_fuses_nothing_reads_the_targets_final_stream(tiny, tmp_path, monkeypatch):
+    unfused = write_eagle_head(tmp_path / "unfused", eagle_config={"use_aux_hidden_state": False})
+    same = write_eagle_head(tmp_path / "same", eagle_aux_hidden_state_layer_ids=[4], norm_before_fc=True, bias=True)
+    final_norm = load_file(tiny / "model.safetensors")["model.norm.weight"]
+    identity = {"input_norm.weight": final_norm, "fc.weight": torch.eye(64), "fc.bias": torch.zeros(64)}
+    edit_weights(same, lambda tensors: tensors | identity)
+    assert_heads_draft_alike(tiny, unfused, same, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "name", ["input_norm.weight", "fc_norm.0.weight", "fc.bias", "mask_hidden", "layers.1.input_layernorm.weight"]
+)
+def test_a_stored_tensor_that_nothing_reads_is_an_error(tiny, tmp_path, name):
+    edit_weights(write_eagle_head(tmp_path), lambda tensors: tensors | {name: torch.ones(64)})
+    with pytest.raises(ValueError, match=f"stores {name}, which nothing"):
+        LLM(tiny, draft_model=tmp_path)
 
 
 @pytest.fixture(scope="module")

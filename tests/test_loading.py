@@ -3,17 +3,25 @@
 import json
 import logging
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+import tokenizers
 import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
+from safetensors.torch import load_file, save_file
 
 from runtime import LLM, SamplingParams
+from runtime.api.tokenizer import Tokenizer
+from runtime.model.describe import load_config
 from runtime.model.hub import locate
-from tests.support import ROOT, edit_json, edit_weights, run_python, write_checkpoint
+from tests import schemes
+from tests.families import FAMILIES
+from tests.support import ROOT, assert_same_results, edit_json, edit_weights, run_python, write_checkpoint
+from tests.test_hybrid import add_mtp_head
 
 PROMPT = [5, 9, 200, 31]
 
@@ -80,6 +88,116 @@ def test_a_broken_generation_config(copy, caplog):
     (copy / "generation_config.json").write_text("")
     assert_transformers_tokens(copy)
     assert "it is left out" in caplog.text
+
+
+def defaults_of(folder):
+    with LLM(folder) as llm:
+        return llm.default_sampling_params
+
+
+def test_generation_settings_become_the_defaults(copy):
+    same = {"presence_penalty": 1.5, "frequency_penalty": 0.25, "skip_special_tokens": False}
+    renamed = {"min_new_tokens": 300, "stop_strings": ["END"], "suppress_tokens": [7], "bad_words_ids": [[9]]}
+    edit_json(copy / "generation_config.json", **same, **renamed)
+    wanted = SamplingParams(**same, min_tokens=300, max_tokens=None, stop="END", logit_bias={7: -100, 9: -100})
+    assert defaults_of(copy) == wanted
+
+
+def test_config_json_has_the_settings_only_without_a_generation_config(copy):
+    edit_json(copy / "config.json", do_sample=True, temperature=0.3, top_k=7)
+    for temperature, top_k in ((None, None), (0.3, 7)):
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(copy).generation_config
+        assert (theirs.temperature, theirs.top_k) == (temperature, top_k)
+        assert defaults_of(copy) == SamplingParams(temperature=temperature or 1, top_k=top_k or 0)
+        (copy / "generation_config.json").unlink(missing_ok=True)
+
+
+def test_a_field_that_the_family_never_reads_is_not_checked(tmp_path):
+    write_checkpoint(tmp_path, **FAMILIES["qwen3 moe"] | {"mlp_only_layers": []})
+    edit_json(tmp_path / "config.json", shared_expert_intermediate_size=0, intermediate_size=0, linear_num_key_heads="")
+    assert_transformers_tokens(tmp_path)
+    edit_json(tmp_path / "config.json", moe_intermediate_size=0)
+    with pytest.raises(ValueError, match="moe_intermediate_size must be at least 1"):
+        LLM(tmp_path)
+
+
+def test_a_wrapper_that_does_not_say_whether_its_head_is_tied(copy, caplog):
+    text = json.loads((copy / "config.json").read_text()) | {"model_type": "mistral"}
+    del text["tie_word_embeddings"]
+    (copy / "config.json").write_text(json.dumps({"model_type": "mistral3", "text_config": text, "vision_config": {}}))
+    from_the_config, as_stored = (load_config(str(copy), load_format=each) for each in ("dummy", "safetensors"))
+    assert from_the_config.weight_bytes == as_stored.weight_bytes and not as_stored.tied_head
+    assert "stores another one" not in caplog.text
+    edit_weights(copy, lambda tensors: {name: x for name, x in tensors.items() if name != "lm_head.weight"})
+    assert load_config(str(copy), load_format="safetensors").tied_head
+
+
+@pytest.mark.parametrize("name", ["self_attn.q_proj.bias", "self_attn.q_norm.weight"])
+def test_a_tensor_that_a_layer_would_leave_out_is_refused(copy, name):
+    edit_weights(copy, lambda tensors: tensors | {f"model.layers.2.{name}": torch.ones(64)})
+    with pytest.raises(ValueError, match=f"stores model.layers.2.{name}, which"):
+        LLM(copy)
+
+
+def test_tensors_that_cannot_change_the_logits_are_left_out(copy):
+    harmless = {"v_head.summary.weight": torch.ones(1, 64), "model.layers.0.mlp.up_proj.bias": torch.zeros(96)}
+    harmless["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
+    edit_weights(copy, lambda tensors: tensors | harmless)
+    assert_transformers_tokens(copy)
+
+
+def test_an_mtp_head_in_a_file_of_its_own(tmp_path, monkeypatch):
+    write_checkpoint(folder := tmp_path / "model", **FAMILIES["qwen3.5"])
+    add_mtp_head(folder)
+    tensors = load_file(folder / "model.safetensors")
+    places = {name: "model_mtp.safetensors" if name.startswith("mtp") else "model.safetensors" for name in tensors}
+    for file in set(places.values()):
+        save_file({name: x.clone() for name, x in tensors.items() if places[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mtp").mkdir()  # a folder of that name is given as ./mtp
+    with LLM(folder, draft_model="mtp", num_speculative_tokens=2) as llm:
+        llm.generate(PROMPT, SamplingParams(max_tokens=8, ignore_eos=True))
+        assert llm.stats()["draft_tokens"]
+
+
+def test_model_optimizers_fp8_is_named_in_a_file_of_its_own(copy, tmp_path):
+    schemes.quantise_checkpoint(copy, shutil.copytree(copy, tmp_path / "floats"), schemes.fp8())
+    edit_weights(copy, lambda tensors: {name.replace("scale_inv", "scale"): x for name, x in tensors.items()})
+    greedy = SamplingParams(temperature=0, max_tokens=8, logprobs=0)
+    with LLM(copy) as llm:
+        expected = llm.generate(PROMPT, greedy)
+    edit_json(copy / "config.json", quantization_config=None)
+    (copy / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    with LLM(copy, quantization="modelopt") as llm:
+        assert_same_results(llm.generate(PROMPT, greedy), expected)
+    edit_json(copy / "hf_quant_config.json", quantization={"quant_algo": "NVFP4"})
+    with pytest.raises(ValueError, match="modelopt's NVFP4, which is not supported"):
+        LLM(copy)
+
+
+def test_a_template_that_only_the_processor_has(copy):
+    (copy / "chat_template.jinja").unlink()
+    (copy / "chat_template.json").write_text(json.dumps({"chat_template": "<<{{ messages[0].content }}>>"}))
+    with LLM(copy) as llm:
+        assert llm.chat([{"role": "user", "content": "hi"}], SamplingParams(max_tokens=1))[0].prompt == "<<hi>>"
+
+
+@pytest.mark.parametrize("known_by", ["tekken.json", "its vocabulary"])
+def test_mistrals_text_is_split_as_in_training(copy, known_by):
+    """GPT-2's pattern takes the start of 'The for a contraction."""
+    pieces = {3: "[INST]", 4: "[/INST]", 1032: "Ġ", 1278: "Ġthe"} if known_by == "its vocabulary" else {}
+    pieces |= dict(enumerate(["'", "T", "h", "e", "'T", "he", "'The"], start=10))
+    vocabulary = {pieces.get(index, f"<{index}>"): index for index in range(1300)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("'", "T"), ("h", "e"), ("'T", "he")]))
+    split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"(?i:'t)|\p{L}+"), "isolated")
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([split])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(copy)
+    if known_by == "tekken.json":
+        (copy / "tekken.json").write_text(json.dumps({"config": {"pattern": r"[^\p{L}]?\p{L}+"}}))
+    config = load_config(str(copy))
+    assert Tokenizer.load(config).encode("'The") == [vocabulary["'The"]]
+    assert Tokenizer.load(replace(config, tekken_pattern=False)).encode("'The") == [vocabulary["'T"], vocabulary["he"]]
 
 
 def test_a_config_that_names_its_weights(copy):

@@ -76,6 +76,19 @@ def test_workers_merge_it_too(folder, mode):
         assert_same_results(llm.generate(*mixed_workload(7)), expected)
 
 
+def test_an_adapter_beside_its_model_is_merged(tmp_path):
+    tuned = write_lora(tmp_path, {}, SOME)
+    both = shutil.copytree(tmp_path / "lora", (tmp_path / "base").rename(tmp_path / "both"), dirs_exist_ok=True)
+    assert scores_match(tuned, both, TOKENS) and scores_match(tuned, both, TOKENS, lora=both)
+    assert load_config(str(both), own_adapter=False).lora is None
+
+
+def test_an_adapter_beside_a_config_takes_the_base_that_it_names(tmp_path):
+    tuned = write_lora(tmp_path, {}, SOME)
+    shutil.copy(tmp_path / "base/config.json", tmp_path / "lora")
+    assert scores_match(tuned, tmp_path / "lora", TOKENS)
+
+
 def test_it_changes_the_fingerprint(folder, tmp_path):
     edit_json(shutil.copytree(folder / "lora", tmp_path / "stronger") / "adapter_config.json", lora_alpha=7)
     configs = (

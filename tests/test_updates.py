@@ -1,8 +1,12 @@
 """Rollouts for RL: `update_weights`, `sleep` and `wake_up`."""
 
+import json
+import os
 import re
+import resource
 import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -19,6 +23,7 @@ from tests.support import (
     assert_same_drafts,
     assert_same_results,
     descendants,
+    edit_json,
     edit_weights,
     holdings,
     hot_workload,
@@ -34,6 +39,7 @@ from tests.test_layouts import PP, TP
 from tests.test_lora import SOME, write_lora
 from tests.test_pipeline import write_adapter
 from tests.test_recovery import DRAFTS, POOL, named
+from tests.test_torchrun import free_port
 
 WORKLOAD = mixed_workload(6)
 NORM = "model.norm.weight"
@@ -52,6 +58,11 @@ def trained(folder, copy, only=""):
 
     edit_weights(shutil.copytree(folder, copy), lambda tensors: {name: moved(name, x) for name, x in tensors.items()})
     return copy
+
+
+def empty(folder):
+    shutil.rmtree(folder)
+    folder.mkdir()
 
 
 def results_of(folder, **options):
@@ -94,15 +105,23 @@ def expected(new):
     ids=["one device", "shards", "stages", "pool", "replicas"],
 )
 def test_every_mode_and_a_replaced_worker_serve_the_new_weights(
-    tiny, tiny_draft, new, expected, tmp_path, options, victim
+    tiny, tiny_draft, new, expected, tmp_path, monkeypatch, options, victim
 ):
-    files = {"draft_model": tiny_draft, "adapter": write_adapter(tmp_path, tiny, 2)}
-    with LLM(tiny, **options | {name: files[name] for name in files.keys() & options}) as llm:
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    files = {
+        "draft_model": shutil.copytree(tiny_draft, tmp_path / "draft"),
+        "adapter": write_adapter(tmp_path, tiny, 2),
+    }
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with LLM(folder, **options | {name: files[name] for name in files.keys() & options}) as llm:
         assert tokens_of(llm.generate(*WORKLOAD)) != tokens_of(expected)
         workers = descendants()
         llm.update_weights(tensors_of(new).items())
         assert_same_results(llm.generate(*WORKLOAD), expected)
         assert descendants() == workers
+        empty(tmp_path)  # of the checkpoints, and as a cleaner of temporary files would
+        choice = SamplingParams(max_tokens=8, structured_outputs={"choice": ["yes", "no"]})
+        assert {result.outputs[0].text for result in llm.generate(["a", "b", "c"], choice)} <= {"yes", "no"}
         if victim:
             named(victim).send_signal(signal.SIGKILL)
             while not llm.stats()["worker_restarts"] or len(descendants()) < len(workers):
@@ -209,6 +228,129 @@ def test_a_quantised_checkpoint_is_refused(tiny, tmp_path):
     schemes.quantise_checkpoint(codes, exact, schemes.compressed(8, 16), "lm_head")
     with LLM(codes, quantization="compressed-tensors") as llm, pytest.raises(ValueError, match="stored quantised"):
         llm.update_weights(tiny)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}, "rotary embedding has .*500"),
+        ({"rms_norm_eps": 0.01}, "norm_eps is 0.01"),
+        ({"hidden_act": "gelu_pytorch_tanh"}, "activation is gelu"),
+        ({"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}, "heads is 2, not 4"),
+        ({"model_type": "mistral", "sliding_window": 9}, "sliding window of 9, not None"),
+        ({"model_type": "granite", "attention_multiplier": 0.25, "logits_scaling": 2.0}, "logit_scale is 0.5"),
+    ],
+    ids=str,
+)
+def test_a_folder_of_another_model_is_refused(llm, new, tmp_path, change, cause):
+    edit_json(shutil.copytree(new, tmp_path / "other") / "config.json", **change)
+    with pytest.raises(ValueError, match=f"needs a new engine: .*{cause}"):
+        llm.update_weights(tmp_path / "other")
+
+
+def nameless_files_in(folder):
+    links = (path for path in Path("/proc/self/fd").iterdir() if path.is_symlink())
+    return [link.stat() for link in links if link.readlink().is_relative_to(folder) and not link.stat().st_nlink]
+
+
+def test_updates_have_no_name_and_do_not_pile_up(tiny, new, expected, tmp_path, monkeypatch):
+    """A file with no name goes with its process, so not even SIGKILL leaves it behind."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with LLM(tiny) as llm:
+        sizes = []
+        for folder in (tiny, new) * 3:
+            llm.update_weights(folder)
+            sizes += [file.st_size for file in nameless_files_in(tmp_path)]
+        assert not list(tmp_path.iterdir()) and len(sizes) == 6 and max(sizes) < 2.1 * sizes[0]
+        llm.sleep()
+        llm.wake_up()
+        assert_same_results(llm.generate(*WORKLOAD), expected)
+    assert not nameless_files_in(tmp_path)
+
+
+def test_a_full_disk_is_named_and_changes_nothing(tiny, new, expected):
+    with LLM(tiny) as llm:
+        llm.update_weights(new)
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (3 * (new / "model.safetensors").stat().st_size // 2, limits[1]))
+        try:
+            with pytest.raises(ValueError, match=r"cannot keep new weights in .*TMPDIR"):
+                llm.update_weights(tiny)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        llm.sleep()
+        llm.wake_up()
+        assert_same_results(llm.generate(*WORKLOAD), expected)
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "200KB"])
+def test_saving_over_the_checkpoint_changes_nothing(llm, tmp_path, shard_size):
+    write_checkpoint(tmp_path, shard_size=shard_size)
+    with LLM(tmp_path) as engine:
+        engine.sleep()
+        write_checkpoint(tmp_path, seed=1, rms_norm_eps=0.01)
+        engine.wake_up()
+        engine.update_weights({"model.layers.1.input_layernorm.weight": torch.ones(64)})  # the layer is read again
+        engine.update_weights(
+            {name: x for name, x in tensors_of(llm._frontend.config.folder).items() if "norm" in name}
+        )
+        assert_same_results(engine.generate(*WORKLOAD), llm.generate(*WORKLOAD))
+
+
+def test_a_lora_outlives_its_folder(tmp_path):
+    write_lora(tmp_path, {}, SOME)
+    with LLM(tmp_path / "lora") as llm:
+        before = llm.generate(*WORKLOAD)
+        llm.sleep()
+        empty(tmp_path)
+        llm.wake_up()
+        assert_same_results(llm.generate(*WORKLOAD), before)
+
+
+def test_a_checkpoint_that_is_overwritten_in_place_is_refused(tiny, new, expected, tmp_path):
+    with LLM(folder := shutil.copytree(tiny, tmp_path / "model")) as llm:
+        shutil.copyfile(new / "model.safetensors", folder / "model.safetensors")
+        with pytest.raises(ValueError, match="overwritten in place"):
+            llm.update_weights({"model.layers.1.input_layernorm.weight": torch.ones(64)})
+        llm.sleep()
+        with pytest.raises(ValueError, match="overwritten in place"):
+            llm.wake_up()
+        llm.update_weights(folder)
+        llm.wake_up()
+        assert_same_results(llm.generate(*WORKLOAD), expected)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="an engine on a GPU does not survive a fork")
+def test_a_forks_update_stays_in_the_fork(tiny, new, expected):
+    with LLM(tiny) as llm:
+        before = llm.generate(*WORKLOAD)
+        if not (child := os.fork()):
+            try:
+                llm.update_weights(new)
+                os._exit(tokens_of(llm.generate(*WORKLOAD)) != tokens_of(expected))
+            finally:
+                os._exit(2)
+        assert os.waitpid(child, 0)[1] == 0
+        llm.sleep()
+        llm.wake_up()
+        assert_same_results(llm.generate(*WORKLOAD), before)
+
+
+def test_a_worker_that_torchrun_started_is_sent_the_update(tiny, new, expected, tmp_path):
+    (tmp_path / "script.py").write_text(
+        f"""import json
+from runtime import LLM
+from tests.support import mixed_workload
+with LLM({str(tiny)!r}, data_parallel_size=2, max_num_seqs=1) as llm:
+    for folder in {[str(new), str(tiny), str(new)]}:
+        llm.update_weights(folder)
+    print(json.dumps([output.token_ids for result in llm.generate(*mixed_workload(6)) for output in result.outputs]))"""
+    )
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
+    done = run_python(
+        *torchrun, f"--master-port={free_port()}", tmp_path / "script.py", env=os.environ | {"PYTHONPATH": str(ROOT)}
+    )
+    assert done.returncode == 0 and json.loads(done.stdout) == tokens_of(expected), done.stderr
 
 
 def test_sleep_keeps_updates_and_statistics(tiny, new, expected):

@@ -210,7 +210,7 @@ class Frontend:
             raise EngineError(self._failure)
         if not self._survives_a_fork:
             check_not_forked(self._owner)
-        self._updates.leave_parent()
+        self._updates.open()
         try:
             stage_update(self._updates, source, self.config, self._mtp)
             if not self.is_asleep:
@@ -233,7 +233,8 @@ class Frontend:
         """If that fails, as for lack of memory, it stays asleep."""
         if not self.is_asleep:
             return
-        self._updates.leave_parent()
+        if self.options.has_children or self._updates.is_open:  # a child can inherit the file only as it starts
+            self._updates.open()
         self._engine = engine = self._start_engine()
         self.is_asleep = False
         self.intake.capacity = engine.capacity

@@ -39,7 +39,7 @@ def _checked(name: str, tensor: object) -> Tensor:
 
 def _pairs(source: Parameters) -> Iterator[tuple[str, Tensor]]:
     if isinstance(source, nn.Module):
-        source = source.named_parameters()
+        source = source.named_parameters(remove_duplicate=False)
     if not isinstance(source, Iterable):
         wanted = "a checkpoint's folder, a model or (name, tensor) pairs"
         raise ValueError(f"weights must be {wanted}, not {type(source).__name__}")

@@ -79,17 +79,32 @@ def _padded(size: int) -> int:
 
 
 class UpdateFile:
-    """The writer. An update is `stage` for each tensor, `seal`, `commit`, and in any case `release`."""
+    """The writer. An update is `open`, `stage` for each tensor, `seal`, `commit`, and in any case `release`."""
 
     def __init__(self) -> None:
-        self.fd = new_file()
+        self.fd = os.open(os.devnull, os.O_RDONLY)  # it reads as no updates, until `open` puts a file in its place
         self.staged: dict[str, Entry] = {}
         self.in_force: dict[str, Entry] = {}
-        self._owner = os.getpid()
+        self._owner: int | None = None
         self._end = _padded(_POINTER.size)
         self._free: dict[int, list[int]] = defaultdict(list)  # offsets, by padded size
         self._in_use: set[Entry] = set()
         self._index = self._staged_index = Entry(0, 0)
+
+    @property
+    def is_open(self) -> bool:
+        return self._owner is not None
+
+    def open(self) -> None:
+        """Makes the file, unless this process has already. A fork must not share its parent's, so it makes another."""
+        if self._owner == os.getpid():
+            return
+        if self.in_force:
+            raise ValueError("an engine that was updated before a fork cannot load weights after it; create a new one")
+        fd = new_file()
+        os.dup2(fd, self.fd, inheritable=False)
+        os.close(fd)
+        self._owner = os.getpid()
 
     def _write(self, data: bytes | memoryview, dtype_name: str = "", is_merged: bool = False) -> Entry:
         """A tensor's size never changes, so it alternates between two places, and the file stops growing."""
@@ -129,14 +144,3 @@ class UpdateFile:
                 # A file system that cannot make holes keeps the space until it is used again.
                 with suppress(OSError), mmap.mmap(self.fd, size, offset=entry.offset) as pages:
                     pages.madvise(mmap.MADV_REMOVE)
-
-    def leave_parent(self) -> None:
-        """In a fork, this gives the engine a file of its own under the same descriptor. Elsewhere it does nothing."""
-        if os.getpid() == self._owner:
-            return
-        if self.in_force:
-            raise ValueError("an engine that was updated before a fork cannot load weights after it; create a new one")
-        own = new_file()
-        os.dup2(own, self.fd, inheritable=False)
-        os.close(own)
-        self._owner = os.getpid()

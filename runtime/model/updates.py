@@ -144,7 +144,8 @@ def stage_update(file: UpdateFile, source: NewWeights, config: ModelConfig, mtp:
         raise ValueError(f"{name} is one stack in {config.name}, so all its experts must be given together")
     if config.tied_head and len(tables) == 1 and any(tables.values()):
         raise ValueError(
-            f"the adapter changes only {next(iter(tables))}, and {config.name} ties the head to the embedding"
+            f"the adapter changes only {next(iter(tables))}, and {config.name} ties the head to the embedding; "
+            "if the adapter ties them too, give the model itself"
         )
     if not file.staged:
         raise ValueError("the update has no tensors")
