@@ -1,10 +1,14 @@
 """What `outrider train` refuses and reports. tests/test_pipeline.py tests what it learns."""
 
+import itertools
 import json
 import os
 
+import pytest
+
 from runtime.engine.options import EngineOptions
 from runtime.training.run import sole_run_in, stages_to_collect_on
+from runtime.training.state import TrainingState
 
 pytest_plugins = ["tests.commands"]
 
@@ -33,3 +37,15 @@ def test_prompts_that_cannot_run_are_counted(tiny, tmp_path, command):
 def test_every_listed_device_answers_prompts(tiny):
     assert stages_to_collect_on(EngineOptions(str(tiny), device="cpu,cpu,cpu"), stages=2) == 3
     assert stages_to_collect_on(EngineOptions(str(tiny), device="cpu"), stages=2) == 1
+
+
+def test_a_run_resumes_only_on_the_prompts_that_it_began_with(tmp_path):
+    prompts = ["one", {"prompt_token_ids": [2]}, "three"]
+    state = TrainingState("fingerprint", stages=2)
+    assert list(itertools.islice(state.untaken(iter(prompts)), 2)) == prompts[:2]
+    state.write(tmp_path / "state.json")
+    resumed = TrainingState.read(tmp_path / "state.json")
+    for others in (["uno", *prompts[1:]], prompts[:1]):
+        with pytest.raises(ValueError, match="began with 2 other prompt"):
+            resumed.untaken(iter(others))
+    assert list(resumed.untaken(iter([*prompts, "four"]))) == ["three", "four"]

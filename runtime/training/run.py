@@ -154,7 +154,7 @@ class TrainingRun:
         shape = "{desc}: {percentage:3.0f}%|{bar}| {n}/{total} s{postfix}"
         with tqdm(total=math.ceil(self._budget), bar_format=shape, mininterval=1 if os.isatty(2) else 30) as self._bar:
             if self._state.distilling_from is None:
-                self._collect(prompts)
+                self._collect(self._state.untaken(prompts))
             elif self._options.spans_torchrun:
                 torchrun.dismiss_the_uninvited()
             paths = answer_files(self._work)
@@ -187,11 +187,6 @@ class TrainingRun:
             self._save_state()
             self._show("answering prompts", f"{self._state.tokens:,} tokens")
 
-        def not_yet_taken() -> Iterator[Prompt]:
-            for prompt in itertools.islice(prompts, self._state.prompts, None):
-                self._state.prompts += 1
-                yield prompt
-
         recorder = Recorder(self._config)
         draw = random.Random(self._draw.getrandbits(63))
         tap = Tap(self.adapter.exit_layer, recorder.receive)
@@ -202,7 +197,7 @@ class TrainingRun:
             )
             most_bytes = min(64 * GB, shutil.disk_usage(self._work).free // 2)
             text = frontend.intake.tokenizer, frontend.intake.chat_template, self._config.vocab_size
-            writer = PromptWriter(*text, not_yet_taken(), draw, self._state.chat_template_kwargs)
+            writer = PromptWriter(*text, prompts, draw, self._state.chat_template_kwargs)
             collector = Collector(frontend, recorder, writer, self._state.max_tokens, draw)
             collector.collect(self._work, deadline, most_bytes, stored)
         if refusals := collector.refusals:

@@ -1,11 +1,16 @@
 """What an unfinished run has done so far, in a file beside its answers."""
 
+import itertools
 import json
 import os
+import zlib
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from runtime.api.intake import Prompt
 from runtime.stored import Format, check_types
 
 _FORMAT = Format("outrider-training", version=3)
@@ -18,6 +23,10 @@ def write_atomically(path: Path, text: str) -> None:
     os.replace(path.with_suffix(".partial"), path)
 
 
+def _checksum_with(checksum: int, prompt: Prompt) -> int:
+    return zlib.crc32(json.dumps(prompt, sort_keys=True).encode(), checksum)
+
+
 @dataclass
 class TrainingState:
     fingerprint: str
@@ -28,8 +37,25 @@ class TrainingState:
     seconds: float = 0.0
     tokens: int = 0  # of the answers stored
     prompts: int = 0  # of the given ones, taken
+    prompts_checksum: int | None = None  # of those prompts. The first two releases stored none
     distilling_from: float | None = None  # the seconds at which that began
     layer: int = 0  # that the adapter started from, once distilling
+
+    def untaken(self, prompts: Iterator[Prompt]) -> Iterator[Prompt]:
+        """The prompts after those already taken, which must be the same ones. Each is counted as it is given."""
+        checksum = reduce(_checksum_with, itertools.islice(prompts, self.prompts), 0)
+        if self.prompts_checksum not in (None, checksum):
+            raise ValueError(
+                f"the unfinished run began with {self.prompts} other prompt(s); keep its -i, or choose another folder"
+            )
+
+        def counted(checksum: int) -> Iterator[Prompt]:
+            for prompt in prompts:
+                self.prompts += 1
+                self.prompts_checksum = checksum = _checksum_with(checksum, prompt)
+                yield prompt
+
+        return counted(checksum)
 
     def write(self, path: Path) -> None:
         write_atomically(path, json.dumps(_FORMAT.stamp(asdict(self))))
