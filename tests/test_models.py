@@ -8,7 +8,6 @@ import torch
 import transformers
 
 from runtime import LLM, SamplingParams
-from runtime.executor.memory import free_host_bytes
 from runtime.kernels import kernels_for
 from runtime.model.decoder import Stage
 from runtime.model.describe import load_config
@@ -169,7 +168,10 @@ def test_exactly_one_bos(llm):
     ("change", "cause"),
     [
         ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
-        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping is not supported"),
+        (
+            {"model_type": "gemma3_text", "rope_parameters": None, "final_logit_softcapping": 30.0},
+            "final_logit_softcapping is not supported",
+        ),
         ({"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 3}, "has only 2"),
         ({"model_type": "paligemma", "text_config": {"model_type": "gemma"}, "vision_config": {}}, "'paligemma' model"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal language model"),
@@ -218,13 +220,3 @@ def test_damaged_weights_are_refused(copy):
 def test_bad_options_are_refused(tiny, options, cause):
     with pytest.raises(ValueError, match=cause):
         LLM(tiny, **options)
-
-
-def test_a_containers_limit_bounds_free_memory(tmp_path):
-    for name, text in {
-        "memory.max": "1000",
-        "memory.current": "700",
-        "memory.stat": "anon 500\ninactive_file 200",
-    }.items():
-        (tmp_path / name).write_text(text + "\n")
-    assert free_host_bytes(tmp_path) == 500

@@ -81,7 +81,7 @@ def test_an_ending_inside_an_accepted_run(tiny, llm, ending):
 
 
 def test_a_round_is_depth_draft_forwards_even_after_full_acceptance(tiny):
-    with LLM(tiny, draft_model=tiny, num_speculative_tokens=3) as llm:
+    with LLM(tiny, draft_model=tiny, num_speculative_tokens=3, enforce_eager=True) as llm:
         runner, lengths = holdings(llm).drafter.runner, []
         runner.forward = lambda chunks, unread, run=runner.forward: (
             lengths.append(len(chunks[0].tokens)) or run(chunks, unread)

@@ -171,6 +171,7 @@ class Kernels(ABC):
     """
 
     name: str
+    can_be_captured = True  # in a CUDA graph: no operation reads a value back from the device
     prefers_whole_prompts_eager = False  # it has a faster attention for them, which a graph cannot hold
 
     def computing(self) -> AbstractContextManager[None]:

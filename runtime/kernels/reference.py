@@ -88,6 +88,7 @@ def _rotated(heads: Tensor, cos_sin: Tensor) -> Tensor:
 
 class ReferenceKernels(Kernels):
     name = "reference"
+    can_be_captured = False
     delta_rule = staticmethod(delta_rule)
 
     def linear(

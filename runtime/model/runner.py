@@ -149,7 +149,7 @@ class Runner:
 
     def warm_up(self) -> None:
         """Compiles every kernel variant, so that no request waits for one. They differ by query length alone."""
-        for length in (1, 2, 4, 8, 16, 32, 64, 128):
+        for length in (1, 2, 4, 8, 16, 32, 64, 128, 512):
             # Starting at position 1 keeps it on the paged kernel.
             chunks = self.scratch_chunks(1, min(length, self.stage.config.context - 1), context=1)
             hidden = self.forward(chunks, hidden=self._blank_hidden(len(chunks[0].tokens)))
@@ -175,5 +175,5 @@ class Runner:
         """All the start-up work that this device gains from."""
         if self.device.type == "cuda":
             self.warm_up()
-            if not enforce_eager:
+            if not enforce_eager and self.stage.kernels.can_be_captured:
                 self.capture(max_requests, max_tokens, query_lens)
