@@ -1,5 +1,6 @@
 """A folder that transformers loads gives its tokens, and one that cannot load gets a line that says why."""
 
+import base64
 import json
 import logging
 import shutil
@@ -198,6 +199,25 @@ def test_mistrals_text_is_split_as_in_training(copy, known_by):
     config = load_config(str(copy))
     assert Tokenizer.load(config).encode("'The") == [vocabulary["'The"]]
     assert Tokenizer.load(replace(config, tekken_pattern=False)).encode("'The") == [vocabulary["'T"], vocabulary["he"]]
+
+
+def test_a_tokenizer_that_is_only_a_tekken_json(tmp_path):
+    write_checkpoint(tmp_path, "mistral", vocab_size=259)
+    for path in tmp_path.glob("tokenizer*"):
+        path.unlink()
+    tekken = {
+        "config": {"pattern": r"\S+|\s+"},
+        "special_tokens": [{"rank": rank, "token_str": text} for rank, text in enumerate(("<unk>", "<s>", "</s>"))],
+        "vocab": [{"token_bytes": base64.b64encode(bytes([byte])).decode()} for byte in range(256)],
+    }
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    tokenizer = Tokenizer.load(load_config(str(tmp_path)))
+    assert tokenizer.encode("a") == [1, 3 + ord("a")] and tokenizer.eos_token_id == 2
+
+
+def test_gemma_runs_in_float16_only_when_asked_to(copy):
+    edit_json(copy / "config.json", model_type="gemma3_text", rope_parameters=None, dtype="float16")
+    assert [load_config(str(copy), dtype).dtype_name for dtype in ("auto", "float16")] == ["bfloat16", "float16"]
 
 
 def test_a_config_that_names_its_weights(copy):

@@ -20,6 +20,8 @@ _TEKKEN_PATTERN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# transformers' conversion of a tekken.json leaves out the token that Mistral's own tokenizer begins a text with.
+_TEKKEN_ENDS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 _TEKKEN_LANDMARKS = {3: "[INST]", 4: "[/INST]", 1032: "Ġ", 1278: "Ġthe"}  # tokens by which that vocabulary is known
 _PIECE_CHARACTERS = 16384  # of a long text, counted at a time
 _TOKENS_ADDED_BY_A_CUT = 32  # a generous bound
@@ -94,9 +96,12 @@ class Tokenizer:
     def _read(cls, config: ModelConfig, folder: str) -> "Tokenizer":
         from transformers import AutoTokenizer
 
+        settings: dict[str, Any] = {"mistral_format": False}  # Mistral's own tokenizer class has no backend
+        if config.tekken_pattern:
+            settings["fix_mistral_regex"] = False  # the pattern is set here, so transformers need not warn of it
+        if [name for name in _TOKENIZER_FILES if Path(folder, name).exists()] == ["tekken.json"]:
+            settings |= _TEKKEN_ENDS
         try:
-            # Mistral's own format would have no backend. The pattern is set here, so transformers need not warn of it.
-            settings = {"mistral_format": False} | ({"fix_mistral_regex": False} if config.tekken_pattern else {})
             hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **settings)
             pattern = _tekken_pattern(Path(folder), hf.backend_tokenizer) if config.tekken_pattern else None
             tokenizer = cls(hf, config.context, pattern)

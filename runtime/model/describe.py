@@ -161,6 +161,8 @@ def _describe(
     ends = (source.get("eos_token_id") for source in (generation, vars(whole), vars(hf)))
     eos: int | list[int] = next((ids for ids in ends if ids is not None), [])
     stored_dtype = str(whole.dtype or hf.dtype).removeprefix("torch.")
+    if stored_dtype == "float16" and family.overflows_float16:  # as in vLLM
+        stored_dtype = "bfloat16"
     config = ModelConfig(
         name=model,
         folder=str(folder.absolute()),

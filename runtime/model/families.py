@@ -70,6 +70,7 @@ class Family(NamedTuple):
     settings: Callable[[Any], Settings] = lambda hf: {}
     layer_settings: Callable[[Any, int], Settings] = lambda hf, layer: {}
     sizes: tuple[str, ...] = ("intermediate_size",)
+    overflows_float16: bool = False
 
 
 _ATTENTION = {
@@ -197,6 +198,7 @@ FAMILIES = {
         _LLAMA | _HEAD_NORMS | _POST_NORMS | {"feed_forward_norm": "pre_feedforward_layernorm"},
         _gemma,
         _window_and_its_rope,
+        overflows_float16=True,
     ),
     "phi3": Family(
         _LLAMA | dict.fromkeys("qkv", "self_attn.qkv_proj") | dict.fromkeys(("gate", "up"), "mlp.gate_up_proj"),
