@@ -196,8 +196,9 @@ class Loader:
         runner.prepare(self._spec.limits.max_num_seqs, self._spec.limits.max_num_batched_tokens, query_lens, eager)
 
     def _runs_eagerly(self) -> bool:
-        """gloo cannot be captured in a graph, so shards that use it do."""
-        return self._spec.enforce_eager or (self._links.shards is not None and not self._links.use_nccl)
+        """A graph can capture neither gloo's collectives nor the reference kernels."""
+        uses_gloo = self._links.shards is not None and not self._links.use_nccl
+        return self._spec.enforce_eager or uses_gloo or not kernels_for(self._device).can_be_captured
 
     def _room(self) -> Room:
         return room_on(self._device)

@@ -12,7 +12,7 @@ from runtime.model.config import DTYPES, LayerKind, ModelConfig
 from runtime.model.families import FAMILIES, Names, expert_names
 from runtime.model.formats import quantised_as_stored, quantised_on_load
 from runtime.model.generation import generation_settings, sampling_defaults
-from runtime.model.hub import locate, refuse_gguf
+from runtime.model.hub import is_folder, locate, refuse_gguf
 from runtime.model.layers import GATES
 from runtime.model.lora import PEFT_CONFIG, base_model_of, with_lora
 from runtime.model.rope import fixed_for, inverse_frequencies, positions_of
@@ -46,13 +46,13 @@ def load_config(
     """
     folder, lora_folder = locate(model, revision), None
     if (folder / PEFT_CONFIG).exists():
-        is_local = Path(model).expanduser().is_dir()
-        has_a_model = (folder / "config.json").exists() and (not is_local or has_weights(folder))
+        has_a_model = (folder / "config.json").exists() and (not is_folder(model) or has_weights(folder))
         if lora and not has_a_model:
             raise ValueError(f"{model} is itself a PEFT adapter; give lora a base model")
         if not has_a_model or (own_adapter and not lora):
             lora, lora_folder = model, folder
-            if not (has_a_model and is_local):  # transformers gives an adapter on the hub the base that it names
+            # As in transformers, only a local model counts as the base. On the hub it may have the adapter merged in.
+            if not (has_a_model and is_folder(model)):
                 model = base_model_of(folder)
                 folder = locate(model)
     fields = read_fields(model, folder)

@@ -11,6 +11,11 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 _NEEDED_FILES = re.compile(r"\w*(config|token|vocab|merges|chat_template|tekken)|model\.safetensors\.index")
 
 
+def is_folder(model: str) -> bool:
+    """Any other name is taken to be on the hub."""
+    return Path(model).expanduser().is_dir()
+
+
 def _hub_failure(model: str, error: BaseException) -> str:
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
@@ -51,7 +56,7 @@ def _download_small_files(model: str, revision: str | None) -> Path:
 def locate(model: str, revision: str | None = None) -> Path:
     """The folder with the model's small files. Weights are fetched later, by whoever needs them."""
     model = str(bundled_shape(model) or model)
-    if Path(model).expanduser().is_dir():
+    if is_folder(model):
         if revision not in (None, "main"):
             raise ValueError(f"{model} is a folder, so it has no revision {revision!r}")
         return Path(model).expanduser()
@@ -70,7 +75,7 @@ def locate(model: str, revision: str | None = None) -> Path:
 
 def has_file(model: str, folder: Path, filename: str) -> bool:
     """Whether the revision that `locate` gave has that file, which is then downloaded. Offline, the cache answers."""
-    if Path(model).expanduser().is_dir():
+    if is_folder(model):
         return (folder / filename).exists()
     from huggingface_hub.errors import EntryNotFoundError
 
@@ -89,7 +94,7 @@ def fetch(model: str, folder: Path, filename: str) -> Path:
         return folder / filename
     if bundled_shape(model):
         raise ValueError(f"{model} is a bundled shape, which has no weights; load_format dummy gives it random ones")
-    if Path(model).expanduser().is_dir():
+    if is_folder(model):
         refuse_gguf(model)
         raise ValueError(f"{model} has no {filename}; only safetensors weights are read")
     import huggingface_hub

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -81,7 +81,7 @@ def _merged(layer: nn.Module) -> nn.Module:
     """A plain module that computes what PEFT's layer does. PEFT merges a float32 copy of the trainer's layer."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    merged = copy.deepcopy(layer).float()
+    merged: Any = copy.deepcopy(layer).float()
     if not isinstance(merged, BaseTunerLayer):
         if merged.disable_adapters or not merged.active_adapters:
             return merged.original_module
@@ -91,7 +91,7 @@ def _merged(layer: nn.Module) -> nn.Module:
             merged.unmerge()
         elif not (merged.disable_adapters or merged.merged):
             merged.merge()
-        merged = merged.base_layer
+        merged = cast(nn.Module, merged).get_submodule("base_layer")
     return merged
 
 
