@@ -204,16 +204,25 @@ def test_error_rows_are_known_by_id(job):
     assert run(mended, "--retry-errors") == (0, "new x good")
 
 
+def test_a_new_row_does_not_inherit_the_error_of_the_row_that_had_its_number(job):
+    good, bad = {"prompt": "a"}, {"prompt": ""}
+    assert job(content=as_lines([good, bad, bad])) == 3
+    assert job("--resume", content=as_lines([good, good, bad, bad])) == 3
+    assert [row.get("error", "")[:6] for row in job.rows()] == ["", "", "line 3", "line 4"]
+
+
 def test_the_error_of_a_duplicate_does_not_stand_for_the_first_row(job, before_writing):
     before_writing(1, terminate)
     assert job(content=as_lines([{"id": "a", "prompt": "x"}] * 2)) == 143 and "duplicate" in job.rows()[0]["error"]
     assert job("--resume") == 3 and ["error" in row for row in job.rows()] == [True, False]
 
 
-def test_a_row_that_failed_while_it_ran_can_be_mended(job):
+@pytest.mark.parametrize("mended", [[{"prompt": "a", "guided_regex": "bc"}], []])
+def test_a_row_that_failed_while_it_ran_can_be_mended_or_removed(job, mended):
     assert job(content=as_lines([{"prompt": "a", "guided_regex": "bc", "allowed_token_ids": [1]}])) == 3
-    assert len(job.output.with_name("out.jsonl.job").read_text().splitlines()) == 2  # It had started.
-    assert job("--resume", "--retry-errors", content=as_lines([{"prompt": "a", "guided_regex": "bc"}])) == 0
+    assert len(job.output.with_name("out.jsonl.job").read_text().splitlines()) == 3  # It started, and then failed.
+    assert job("--resume", "--retry-errors", content=as_lines([*mended, {"id": "b", "prompt": "b"}])) == 0
+    assert job("--resume") == 0 and len(job.rows()) == len(mended) + 1
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])

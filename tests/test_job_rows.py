@@ -80,6 +80,12 @@ def test_a_tsv_that_could_be_read_two_ways_is_refused(read, one_column):
     assert len(read("in.tsv", content, tsv_quotes=True)) == 2
 
 
+def test_a_cell_of_several_lines_needs_a_sign_of_quoting(read):
+    assert prompts(read("in.tsv", 'id\tprompt\n1\t"say ""a""\n\tthen b"\n')) == ['say "a"\n\tthen b']
+    with pytest.raises(ValueError, match="the quote on line 2"):
+        read("in.tsv", 'id\tprompt\n1\t"a\na short row\n3\tb"\n')
+
+
 def test_a_tsv_gives_all_its_rows_or_is_refused(read):
     draw, refused = random.Random(0), 0
     for _ in range(300):
@@ -105,6 +111,7 @@ CLEAN_CSV = 'id,prompt,max_tokens\n1,hi,3\n2,"hello, ""you""",4\n'
     [
         'id, prompt, max_tokens\n1, hi, 3\n2, "hello, ""you""", 4\n',
         'id,prompt,max_tokens\n1,hi,3\n2, "hello, ""you""", 4\n',
+        CLEAN_CSV.replace("max_tokens", "Max Tokens"),
         "Prompts for May\n" + CLEAN_CSV,
         '"Prompts, May",,\nBy: Ann,,\n,,\n' + CLEAN_CSV,
         "Made by Ann, Bo, Cy, and Di\n\n" + CLEAN_CSV,
@@ -323,11 +330,13 @@ def test_parquet_is_unpacked_a_row_at_a_time(tmp_path):
 
 
 def test_parquet_that_would_unpack_too_far_is_refused(read, monkeypatch):
-    monkeypatch.setattr(parquet_limits, "_MAX_PAGE_GROWTH", 2**20)
+    monkeypatch.setattr(parquet_limits, "_MAX_EXCESS_BYTES", 2**20)
     monkeypatch.setattr(parquet_limits, "MAX_ROW_BYTES", 2**20)
     cells = ["x" * 2**16] * 32
-    with pytest.raises(ValueError, match="pages grow by"):
-        read("in.parquet", as_parquet({"prompt": cells}, use_dictionary=False, data_page_size=2**30))
+    with pytest.raises(ValueError, match="pages unpack to"):
+        read(
+            "in.parquet", as_parquet({"prompt": cells}, use_dictionary=False, data_page_size=2**30, compression="zstd")
+        )
     with pytest.raises(ValueError, match="rows unpack to"):
         read("in.parquet", as_parquet({"prompt": ["a"], "list": [cells]}))
     for version in ("1.0", "2.0"):

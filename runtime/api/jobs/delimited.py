@@ -4,13 +4,13 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TextIO
 
 from runtime.api.jobs import reading
 from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.reading import NOT_TEXT, Record, is_writable
-from runtime.api.jobs.rules import Rules
+from runtime.api.jobs.rules import Rules, in_snake_case
 from runtime.api.jobs.settings import SAMPLING_FIELDS, SYSTEM_FIELDS
 from runtime.engine.params import PROMPT_FIELDS, shown
 
@@ -85,6 +85,13 @@ def _rows(file: TextIO, header: _Header, quotes: bool, skips_spaces: bool = Fals
         line += len(taken)
 
 
+def _could_be_several_rows(row: _TableRow, width: int) -> bool:
+    """Whether a TSV's cell of several lines may as well be rows, of which two happen to hold a quote."""
+    ends_are_rows = all(text.count("\t") + 1 == width for text in (row.lines[0], row.lines[-1]))
+    has_doubled_quotes = any(cell.count('"') > 1 for cell in row.cells if "\n" in cell)
+    return len(row.lines) > 1 and ends_are_rows and not has_doubled_quotes
+
+
 def _tsv_has_quotes(file: TextIO, header: _Header) -> bool:
     """Whether a TSV quotes its cells, as a spreadsheet does, or has quotes as plain text, as `cut` and databases do.
 
@@ -96,8 +103,8 @@ def _tsv_has_quotes(file: TextIO, header: _Header) -> bool:
     try:
         for row in _rows(file, header, quotes=True):
             width, text = width or len(row.cells), "".join(row.lines)
-            if len(row.lines) > 1 and all(each.count("\t") + 1 == width for each in row.lines if each.strip()):
-                doubtful_line = doubtful_line or row.line  # Each of the row's lines could be a row.
+            if _could_be_several_rows(row, width):
+                doubtful_line = doubtful_line or row.line
             elif len(row.cells) == width:
                 has_quoted_cell |= row.line == header.line and text.startswith('"')
                 for cell in filter(re.compile('["\t\n]').search, row.cells):
@@ -118,13 +125,18 @@ def _tsv_has_quotes(file: TextIO, header: _Header) -> bool:
     return True
 
 
-def _names_of(cells: list[str], columns: Columns, settings: Collection[str] = ()) -> list[str]:
-    """A header that says `Prompt` has capitals for their look, so its other known names lose theirs too."""
+def _names_of(cells: list[str], columns: Columns, rules: Rules) -> list[str]:
+    """Headers are written for their look, so `Max Tokens` is `max_tokens`, and `ID` beside `Prompt` is `id`."""
     names = [cell.strip() for cell in cells]
-    if columns.template is not None or columns.are_among(names):
-        return names
-    known = {"id", *PROMPT_FIELDS, *SAMPLING_FIELDS, *(name for name in SYSTEM_FIELDS if name in settings)}
-    return [name.lower() if name.lower() in known else name for name in names]
+    has_capitals = columns.template is None and not columns.are_among(names)
+    known = {"id", *PROMPT_FIELDS, *SAMPLING_FIELDS, *(name for name in SYSTEM_FIELDS if name in rules.settings)}
+
+    def meant(name: str) -> str:
+        if rules.is_unclear(name) and in_snake_case(name) in rules.settings:
+            return in_snake_case(name)
+        return name.lower() if has_capitals and name.lower() in known and name not in rules.data else name
+
+    return list(map(meant, names))
 
 
 def _is_empty_row(text: str) -> bool:
@@ -137,7 +149,7 @@ def _filled_cells(text: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells if cell.strip()]
 
 
-def _find_header(file: TextIO, usual_delimiter: str, columns: Columns) -> _Header | None:
+def _find_header(file: TextIO, usual_delimiter: str, columns: Columns, rules: Rules) -> _Header | None:
     """The first line that has the columns needed, with any of the delimiters that spreadsheets write.
 
     Lines above it must look like a title: narrower than the header, or set off by an empty row. Otherwise they are
@@ -157,7 +169,7 @@ def _find_header(file: TextIO, usual_delimiter: str, columns: Columns) -> _Heade
             continue
         for delimiter in (usual_delimiter, *_DELIMITERS):
             cells = _filled_cells(text, delimiter)
-            if columns.are_among(_names_of(cells, columns)) and (
+            if columns.are_among(_names_of(cells, columns, rules)) and (
                 follows_empty_row or all(len(_filled_cells(each, delimiter)) < len(cells) for each in above)
             ):
                 has_spaces = delimiter != "\t" and 0 < text.count(delimiter) == text.count(delimiter + " ")
@@ -173,7 +185,7 @@ def _find_header(file: TextIO, usual_delimiter: str, columns: Columns) -> _Heade
 def read_delimited(
     from_the_start: Callable[[], TextIO], usual_delimiter: str, columns: Columns, rules: Rules
 ) -> Iterator[Record]:
-    header = _find_header(from_the_start(), usual_delimiter, columns)
+    header = _find_header(from_the_start(), usual_delimiter, columns, rules)
     if header is None:
         return iter(())
     if header.delimiter == "\t":
@@ -181,7 +193,7 @@ def read_delimited(
         rows = _rows(from_the_start(), header, quotes)
     else:
         rows = _rows(from_the_start(), header, quotes=True, skips_spaces=not rules.keeps_artefacts)
-    names = _names_of(next(rows).cells, columns, rules.settings)
+    names = _names_of(next(rows).cells, columns, rules)
     if not columns.are_among(names):
         raise columns.missing_from(names)
     for name, count in Counter(filter(None, names)).items():

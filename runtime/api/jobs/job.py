@@ -33,7 +33,7 @@ def check_unchanged(rows: Iterable[Row], ledger: Ledger) -> None:
     On the way, the ledger learns which input rows the earlier error rows belong to.
     """
     for row in rows:
-        ledger.mark_in_input(row.key)
+        ledger.mark_in_input(row.key, row.digest)
         if not row.error and ledger.take_started(row.key) not in (None, row.digest):
             raise ValueError(
                 f"cannot resume: the row with id {row.key!r}, on {row.unit} {row.line}, has changed since the job began"
@@ -103,10 +103,11 @@ class Job:
         self._row_done()
 
     def _write_error(self, row: Row) -> None:
+        self._output.failed(row.key, row.digest)
         self._output.write([error_row(row)])
         self._ledger.add_error_line(row.key, row.line)
         self.counts["errors"] += 1
-        kind = re.sub(r"\d+|'.*'", "", str(row.error))
+        kind = re.sub(r"\d+|(?<=[^:] )'.*'", "", str(row.error))  # A field's name that begins the cause stays.
         if kind not in self._causes and len(self._causes) < _CAUSES_SHOWN:
             self._causes.add(kind)
             logger.warning("failed: %s", printable(str(row.error)))

@@ -1,9 +1,11 @@
 """`OUTPUT.job`, which makes resuming safe, and is the job's lock.
 
-It is JSON Lines: the job's description, then [id, digest] for each input row as it starts.
+It is JSON Lines: the job's description, then [id, digest] as an input row starts, and [id, digest, "failed"] as one
+fails.
 """
 
 import fcntl
+import itertools
 import os
 import shutil
 from collections.abc import Iterator
@@ -12,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime.api.jobs import journal
+from runtime.api.jobs.ledger import Ledger
 from runtime.api.jobs.rules import CheckpointRules, Rules
 from runtime.api.jobs.upgrade import upgraded
 from runtime.stored import Format, check_types
@@ -81,15 +84,17 @@ class JobFile:
         check_types(description["checkpoint rules"], CheckpointRules.__annotations__, self._path, required=True)
         return description
 
-    def started_rows(self) -> Iterator[tuple[str, str]]:
-        """The id and the digest of each."""
+    def recall(self, ledger: Ledger) -> None:
+        """Tells the ledger which rows have started and which have failed."""
         with refusing_damage(self._path):
-            values = journal.values_in(self._file)
-            next(values)
-            for started in values:
-                check_types({"a started row": started}, {"a started row": list[str]}, self._path)
-                key, digest = started
-                yield key, digest
+            for entry in itertools.islice(journal.values_in(self._file), 1, None):
+                match entry:
+                    case [str(key), str(digest)]:
+                        ledger.mark_started(key, digest)
+                    case [str(key), str(digest), "failed"]:
+                        ledger.mark_failed(key, digest)
+                    case _:
+                        raise ValueError(entry)
 
     def begin(self, description: dict[str, Any], permissions_of: Path) -> None:
         """The ids and the template are as private as the rows."""
@@ -103,6 +108,9 @@ class JobFile:
 
     def started(self, key: str, digest: str) -> None:
         journal.append(self._file.fileno(), [[key, digest]])
+
+    def failed(self, key: str, digest: str) -> None:
+        journal.append(self._file.fileno(), [[key, digest, "failed"]])
 
     def sync(self) -> None:
         self._file.flush()

@@ -44,7 +44,7 @@ def copy_permissions(source: Path, fd: int) -> None:
     if wanted.st_gid != actual.st_gid:
         try:
             os.fchown(fd, -1, wanted.st_gid)
-        except PermissionError:  # The group's rights must not pass to another group.
+        except OSError:  # The group's rights must not pass to another group.
             mode &= ~0o070
     if mode != actual.st_mode and actual.st_uid == os.geteuid():  # Only a file's owner can change its mode.
         os.fchmod(fd, mode)

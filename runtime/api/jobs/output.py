@@ -40,6 +40,9 @@ class Stream:
     def started(self, key: str, digest: str) -> None:
         pass
 
+    def failed(self, key: str, digest: str) -> None:
+        pass
+
     def write(self, rows: list[dict[str, Any]]) -> None:
         journal.append(self._journal.fileno() if self._journal else self._fd, rows)
 
@@ -71,6 +74,8 @@ class FileOutput:
             existing = [each for each in (path, self._separate_journal) if each.exists()]
             if existing and not (resume or overwrite):
                 raise ValueError(f"{existing[0]} exists; pass --resume to finish it, or --overwrite to start again")
+            if path.exists() and not os.access(path, os.W_OK):
+                raise ValueError(f"cannot write {path}: it is read-only")
             self.resuming = resume and any(each.stat().st_size for each in existing)
             self.recorded = self._job_file.description() if self.resuming else {}
             self.format: str = self.recorded.get("output format", format_named_by(path))
@@ -91,8 +96,7 @@ class FileOutput:
 
     def recall(self, ledger: Ledger) -> None:
         """Tells the ledger what earlier runs started, finished and failed."""
-        for key, digest in self._job_file.started_rows():
-            ledger.mark_started(key, digest)
+        self._job_file.recall(ledger)
         for key, sample, _ in self._stored_rows(self.rows_path):
             if sample is None:
                 ledger.mark_error(key)
@@ -151,6 +155,9 @@ class FileOutput:
 
     def started(self, key: str, digest: str) -> None:
         self._job_file.started(key, digest)
+
+    def failed(self, key: str, digest: str) -> None:
+        self._job_file.failed(key, digest)
 
     def write(self, rows: list[dict[str, Any]]) -> None:
         size = os.lseek(self._fd, 0, os.SEEK_END)

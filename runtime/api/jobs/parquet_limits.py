@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 MAX_ROW_BYTES = 2**26
-_MAX_PAGE_GROWTH = 2**28  # The bytes that unpacking may add to the pages that are held at once.
+# The pages that are held at once may unpack to so many times their size in the file, and so many bytes more.
+_USUAL_RATIO, _MAX_EXCESS_BYTES = 10, 2**28
 _BYTES_A_VALUE = 32  # What a number in a list takes in Python.
 
 _TRUE, _FALSE, _I16, _I32, _I64, _BINARY, _STRUCT = 1, 2, 4, 5, 6, 8, 12  # Thrift's types
@@ -67,29 +68,30 @@ def _pages(file: BinaryIO, column: Any) -> Iterator[_Page]:
         position = file.tell() + max(0, header[_PACKED_SIZE])
 
 
+def _excess_bytes(page: _Page) -> int:
+    return max(0, page.unpacked_bytes - _USUAL_RATIO * page.packed_bytes)
+
+
 def check_row_group(file: BinaryIO, group: Any) -> None:
     if not group.num_rows:
         return
-    growth = row_bytes = 0
+    excess_bytes = row_bytes = 0
     for column in map(group.column, range(group.num_columns)):
         try:
             pages = list(_pages(file, column))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise OSError(f"a page's header is damaged: {error}") from error
         dictionaries = [page for page in pages if page.dictionary_entries]
-        data_growths = [page.unpacked_bytes - page.packed_bytes for page in pages if not page.dictionary_entries]
-        # A dictionary is held twice: as its page, and decoded.
-        growth += max(data_growths, default=0) + 2 * sum(
-            page.unpacked_bytes - page.packed_bytes for page in dictionaries
-        )
+        excess_bytes += max((_excess_bytes(page) for page in pages if not page.dictionary_entries), default=0)
+        excess_bytes += 2 * sum(map(_excess_bytes, dictionaries))  # A dictionary is held as a page, and decoded too.
         entry_bytes = sum(page.unpacked_bytes // page.dictionary_entries for page in dictionaries)
         row_bytes += (_BYTES_A_VALUE + entry_bytes) * column.num_values // group.num_rows
-    if growth > _MAX_PAGE_GROWTH:
+    if excess_bytes > _MAX_EXCESS_BYTES:
         raise ValueError(
-            f"the input's pages grow by {growth:,} bytes when unpacked, and the limit is {_MAX_PAGE_GROWTH:,}; "
-            "write it with smaller row groups"
+            f"the input's pages unpack to more than the limit of {_USUAL_RATIO} times their size plus "
+            f"{_MAX_EXCESS_BYTES:,} bytes; write it with smaller row groups"
         )
     if row_bytes > MAX_ROW_BYTES:
         raise ValueError(
-            f"the input's rows unpack to about {row_bytes:,} bytes each, and the limit is {MAX_ROW_BYTES:,}"
+            f"the input's rows unpack to about {row_bytes:,} bytes each, over the limit of {MAX_ROW_BYTES:,}"
         )
