@@ -1,6 +1,7 @@
 """Conversations and tools as data sets store them, in OpenAI's shapes."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -26,12 +27,11 @@ def from_json_text(value: Any) -> Any:
     return value
 
 
-def is_tool_list(value: Any) -> bool:
-    """Whether a value defines functions, as opposed to being a column that happens to be called `tools`."""
-    tools = from_json_text(value)
-    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        return False
-    return any(tool.keys() & {"function", "parameters", "description"} for tool in tools)
+def is_list_of_objects(value: Any) -> bool:
+    """JSON text that only begins as such a list counts too, so that it is refused later as damaged."""
+    if isinstance(value, str):
+        return re.match(r"\s*\[\s*\{", value) is not None
+    return isinstance(value, list) and any(isinstance(item, dict) for item in value)
 
 
 def tools_of(value: Any) -> Any:

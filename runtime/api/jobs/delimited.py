@@ -18,6 +18,7 @@ _DELIMITERS = ",;\t"
 _MOST_HEADER_CHARACTERS = 2**17
 _MOST_TITLE_LINES = 20
 _MOST_DELIMITERS = 2**21  # in one row. Each cell takes some sixty bytes beyond its text.
+_QUOTATION = re.compile('"[^"\t\n]+"')  # In a quoted cell, its two quotes were doubled in the file.
 
 
 class _Header(NamedTuple):
@@ -88,8 +89,7 @@ def _rows(file: TextIO, header: _Header, quotes: bool, skips_spaces: bool = Fals
 def _could_be_several_rows(row: _TableRow, width: int) -> bool:
     """Whether a TSV's cell of several lines may as well be rows, of which two happen to hold a quote."""
     ends_are_rows = all(text.count("\t") + 1 == width for text in (row.lines[0], row.lines[-1]))
-    has_doubled_quotes = any(cell.count('"') > 1 for cell in row.cells if "\n" in cell)
-    return len(row.lines) > 1 and ends_are_rows and not has_doubled_quotes
+    return len(row.lines) > 1 and ends_are_rows
 
 
 def _tsv_has_quotes(file: TextIO, header: _Header) -> bool:
@@ -105,6 +105,7 @@ def _tsv_has_quotes(file: TextIO, header: _Header) -> bool:
             width, text = width or len(row.cells), "".join(row.lines)
             if _could_be_several_rows(row, width):
                 doubtful_line = doubtful_line or row.line
+                has_quoted_cell |= any(_QUOTATION.search(cell) for cell in row.cells if "\n" in cell)
             elif len(row.cells) == width:
                 has_quoted_cell |= row.line == header.line and text.startswith('"')
                 for cell in filter(re.compile('["\t\n]').search, row.cells):

@@ -106,8 +106,8 @@ def _typed(cells: dict[str, str], rules: Rules, columns: Columns) -> Fields:
         if name in rules.settings and name in _ALWAYS_TEXT:
             values[name] = cell if cell or name == "prompt" else None
         elif name in rules.settings or (name == CONVERSATIONS and columns.template is None):
-            is_data = _is_data_called_tools(name, cell, columns)
-            values[name] = cell if is_data and not rules.keeps_artefacts else _cell_value(name, cell)
+            value = _cell_value(name, cell)
+            values[name] = cell if _is_data_called_tools(name, value, columns) else value
     has_other_prompt = columns.template is None and any(values.get(name) for name in (*PROMPT_KINDS, CONVERSATIONS))
     unset = ("id", "prompt") if has_other_prompt else ("id",)
     return {name: value for name, value in values.items() if value != "" or name not in unset}
@@ -115,7 +115,8 @@ def _typed(cells: dict[str, str], rules: Rules, columns: Columns) -> Fields:
 
 def _is_data_called_tools(name: str, value: Any, columns: Columns) -> bool:
     """A data set for a template may list hammers under `tools`. Definitions of functions are for the model."""
-    return name == "tools" and columns.template is not None and bool(value) and not conversations.is_tool_list(value)
+    is_tools_beside_template = name == "tools" and columns.template is not None
+    return is_tools_beside_template and bool(value) and not conversations.is_list_of_objects(value)
 
 
 def _whole_numbers(value: Any) -> Any:
