@@ -253,6 +253,11 @@ def test_sharegpt_calls_and_tools(read, llm):
     assert '"x": 2' in asked and "add" not in plain and "function_call turn must" in bad.error
 
 
+def test_a_message_may_have_a_field_called_from(read):
+    prompt = {"messages": [{"role": "user", "content": "a", "from": "Ann"}]}
+    assert read("in.jsonl", as_lines([prompt]))[0].prompt == prompt
+
+
 def test_a_null_in_a_templates_cell_fails_its_row(read):
     rows = [{"text": None}, {"text": float("nan")}, {"other": 1}, {"text": ""}, {"text": 0}]
     found = read("in.jsonl", as_lines(rows), "<{text}>")

@@ -78,7 +78,7 @@ def messages_of(turns: Any) -> Any:
     messages: list[Message] = []
     unanswered: list[dict[str, Any]] = []
     for number, turn in enumerate(turns):
-        if "from" in turn:
+        if "from" in turn and "content" not in turn:
             turn = {"role": _ROLES.get(str(turn["from"]), turn["from"]), "content": turn.get("value")}
         if turn.get("role") == "function_call":
             unanswered = _calls_in(turn.get("content"), number)
