@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from runtime.api.intake import Prompt
 from runtime.stored import Format, check_types
 
 _FORMAT = Format("outrider-training", version=3)
 _REQUIRED = ("fingerprint", "stages", "seconds", "tokens", "prompts", "distilling_from")
 DEFAULT_MAX_TOKENS = 256  # and the only one before version 3
+Prompt = TypeVar("Prompt")  # anything that JSON can hold
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -23,7 +23,7 @@ def write_atomically(path: Path, text: str) -> None:
     os.replace(path.with_suffix(".partial"), path)
 
 
-def _checksum_with(checksum: int, prompt: Prompt) -> int:
+def _checksum_with(checksum: int, prompt: object) -> int:
     return zlib.crc32(json.dumps(prompt, sort_keys=True).encode(), checksum)
 
 
