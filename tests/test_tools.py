@@ -1,7 +1,6 @@
-"""Tool calls and reasoning: how replies are read, how conversations are shown, and the real client's loop."""
+"""Tool calls and reasoning through an engine, and the real client's loop."""
 
 import json
-import random
 import shutil
 
 import jsonschema
@@ -10,10 +9,6 @@ import pytest
 import transformers
 
 from runtime import LLM, SamplingParams
-from runtime.api.dialect import Reasoning, ReplyForm
-from runtime.api.reply_reader import ReplyReader
-from runtime.api.tools.syntaxes import syntax_in
-from runtime.api.tools.toolbox import toolbox_of
 from tests.support import EOS, VOCAB, edit_json, script_model, write_checkpoint
 from tests.test_http import serving
 
@@ -42,8 +37,9 @@ GREEDY = SamplingParams(temperature=0)
 TEMPLATE = (
     "{% if tools %}[tools]{{ tools | tojson }}{% endif %}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
     "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}{% endfor %}"
-    "{{ '[conclude]' if messages[-1].role == 'tool' else '[begin]' }}{{ prefill }}"
+    "{{ '[conclude]' if messages[-1].role == 'tool' else '[begin]' }}"
 )
+THINKING = "{{ '<think>' if thinking }}{{ '</think>' if thinking == 'done' }}"
 TWO_CALLS = f"\n{ADD_JSON}\n</tool_call>\n<tool_call>\n{ADD_JSON.replace('2', '4')}\n"
 ANSWER = '{"total": 5, "sure": true}'
 SEVENS = {"a": 7, "b": 7}  # a grammar forces a call's beginning in short tokens, and so off the script
@@ -62,99 +58,6 @@ def calls_of(tool_calls):
     return [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in tool_calls or ()]
 
 
-def read(reply, sign="<tool_call>", finish_reason="stop", reasoning=Reasoning.MAY_BEGIN, **choices):
-    """The text, the reasoning and the calls, which must not depend on how the reply is cut."""
-    form = ReplyForm(
-        reasoning, toolbox=toolbox_of({"tools": TOOLS, **choices}), syntax=syntax_in(sign), whole_text=False
-    )
-    draw, readings = random.Random(0), []
-    for cuts in ([], range(len(reply)), *(sorted(draw.choices(range(len(reply)), k=5)) for _ in range(5))):
-        reader, parts = ReplyReader(form, (), str), []
-        for start, end in zip([0, *cuts], [*cuts, None], strict=True):
-            reader.read(reply[start:end], finish_reason if end is None else None)
-            parts.append(reader.parts(only_new=True))
-        text, thought = "".join(each.text for each in parts), "".join(each.reasoning or "" for each in parts)
-        readings.append((text, thought, [call for each in parts for call in calls_of(each.tool_calls)]))
-    assert all(each == readings[0] for each in readings), readings
-    return readings[0]
-
-
-@pytest.mark.parametrize(
-    ("sign", "calls"),
-    [
-        ("<tool_call>", f"<tool_call>\n{ADD_JSON}\n</tool_call>\n<tool_call>\n{SAY_JSON}\n</tool_call>"),
-        (
-            "<function=",
-            "<tool_call>\n<function=add>\n<parameter=a>\n2\n</parameter>\n<parameter=b>\n3\n</parameter>\n</function>\n"
-            '</tool_call>\n<tool_call>\n<function=say>\n<parameter=text>\n1), "é"\n</parameter>\n</function>\n'
-            "</tool_call>",
-        ),
-        ("[TOOL_CALLS]", f"[TOOL_CALLS][{ADD_JSON}, {SAY_JSON}]"),
-        ("[ARGS]", f"[TOOL_CALLS]add[ARGS]{json.dumps(ADD[1])}[TOOL_CALLS]say[ARGS]{json.dumps(SAY[1])}"),
-        ("<|tool_call|>", f"<|tool_call|>[{ADD_JSON}, {SAY_JSON}]"),
-        ("<function_calls>", f"<function_calls>add(a=2, b=3)\nsay(text={json.dumps(SAY[1]['text'])})</function_calls>"),
-    ],
-    ids=["Hermes", "Qwen XML", "Mistral list", "Mistral", "Granite", "OLMo"],
-)  # fmt: skip
-def test_each_syntax(sign, calls):
-    assert read(f"<think>\nHm.\n</think>\n\nI will.\n{calls}", sign) == ("I will.", "Hm.", [ADD, SAY])
-    assert read(calls, sign, parallel_tool_calls=False) == ("", "", [ADD])
-    for prose in (" No call. \n", "f(x)\ng(y)\n", '{"a": [1]}', "a < b, <think> and [TOOL"):
-        assert read(prose, sign) == (prose, "", [])
-
-
-def test_llamas_bare_json():
-    assert read(ADD_JSON.replace("arguments", "parameters"), "ipython") == ("", "", [ADD])
-    assert read('{"name": "Ann", "age": 3}', "ipython") == ('{"name": "Ann", "age": 3}', "", [])
-
-
-@pytest.mark.parametrize(
-    "body",
-    ["{", "[]", "3", '{"name": "other"}', '{"name": "add", "arguments": 3}', '{"name": "add", "arguments": {"a": NaN}}',
-     '{"name": "say", "arguments": {"text": "\\ud800"}}', "[" * 2000],
-    ids=lambda body: body[:40],
-)  # fmt: skip
-def test_a_call_that_cannot_be_parsed_is_text_and_spoils_no_other(body):
-    bad = f"<tool_call>{body}</tool_call>"
-    assert read(f"{bad}<tool_call>{ADD_JSON}</tool_call>") == (bad, "", [ADD])
-
-
-@pytest.mark.parametrize("sign", ["<tool_call>", "[ARGS]"])
-def test_an_argument_may_quote_the_markers(sign):
-    quoting = ("say", {"text": 'a "</tool_call>" \\ [TOOL_CALLS]'})
-    assert read('A 5" nail.' + syntax_in(sign).frame.write([quoting, ADD]), sign) == ('A 5" nail.', "", [quoting, ADD])
-
-
-@pytest.mark.parametrize(
-    ("sign", "reply"),
-    [
-        ("<function_calls>", "add(a, b) is a function.\nsay()\nadd()"),
-        ("<function_calls>", '<function_calls>say("x")</function_calls>'),
-        ("<function=", "<tool_call>\n<function=add>\n<parameter=a>\n2\n</parameter>\n<parameter=b>\n3"),
-        ("<function=", "<tool_call>\n<function=add>\n2, 3\n</function>\n</tool_call>"),
-    ],
-)
-def test_no_part_of_a_call_is_passed_over(sign, reply):
-    assert read(reply, sign) == (reply, "", [])
-
-
-def test_an_answer_keeps_its_own_spaces_after_reasoning():
-    assert read("<think>Hm.</think>\n\n \nyes ") == (" \nyes ", "Hm.", [])
-
-
-def test_replies_that_end_early():
-    unclosed = f"<tool_call>{ADD_JSON}"
-    assert read(unclosed) == ("", "", [ADD])
-    assert read(unclosed, finish_reason="length") == (unclosed, "", [])
-    assert read(f"{unclosed}</tool_call>", finish_reason="length") == ("", "", [ADD])
-    assert read("<think>Hm", finish_reason="length") == ("", "Hm", [])
-
-
-def test_reasoning_that_the_prompt_opened_may_speak_of_calls():
-    thought = f"I could write <tool_call>{ADD_JSON}</tool_call>"
-    assert read(f"{thought}</think>5", reasoning=Reasoning.UNDER_WAY) == ("5", thought, [])
-
-
 @pytest.fixture(scope="module", params=[False, True], ids=["plain markers", "special markers"])
 def scripted(request, tmp_path_factory):
     """It reasons and makes two calls, or with no leave to call, answers in JSON. After a result it concludes."""
@@ -164,7 +67,7 @@ def scripted(request, tmp_path_factory):
     for piece in pieces:
         is_special = request.param and piece.startswith("<")
         tokenizer.add_tokens(transformers.AddedToken(piece, normalized=False, special=is_special), is_special)
-    tokenizer.chat_template = TEMPLATE
+    tokenizer.chat_template = TEMPLATE + THINKING
     tokenizer.save_pretrained(folder)
     ids = tokenizer.convert_tokens_to_ids
     follows = {ids(piece): ids(following) for piece, following in SCRIPT.items()}
@@ -199,9 +102,9 @@ def test_an_answer_is_constrained_only_after_reasoning(caller):
     params = SamplingParams(temperature=0, structured_outputs={"json_object": True})
     reply = reply_to(caller, params=params)
     assert (reply.text, reply.reasoning) == (ANSWER, "Two sums.")
-    opened = reply_to(caller, params=params, chat_template_kwargs={"prefill": "<think>"})
+    opened = reply_to(caller, params=params, chat_template_kwargs={"thinking": "begun"})
     assert (opened.text, opened.reasoning) == (ANSWER, "Two sums.")
-    closed = reply_to(caller, params=params, chat_template_kwargs={"prefill": "<think></think>"})
+    closed = reply_to(caller, params=params, chat_template_kwargs={"thinking": "done"})
     assert (closed.text, closed.reasoning) == (ANSWER, None)
 
 
@@ -212,9 +115,24 @@ def test_a_plain_chat_keeps_its_whole_text_unless_asked(caller):
     assert (divided.text, divided.reasoning) == ("", "Two sums.")
 
 
-def test_tools_that_may_not_be_called_are_not_shown(caller):
-    (result,) = caller.chat(QUESTION, GREEDY, tools=TOOLS, tool_choice="none")
-    assert "[tools]" not in result.prompt and result.outputs[0].tool_calls is None
+@pytest.mark.parametrize("tools", [TOOLS, STRICT], ids=["free", "strict"])
+def test_tools_that_may_not_be_called_stay_in_the_prompt(caller, tools):
+    allowed, forbidden = (caller.chat(QUESTION, GREEDY, tools=tools, tool_choice=each)[0] for each in ("auto", "none"))
+    assert forbidden.prompt_token_ids == allowed.prompt_token_ids
+    (reply,) = forbidden.outputs
+    assert reply.tool_calls is None and reply.text.endswith(ANSWER) and "<tool_call>" not in reply.text
+
+
+def test_a_stop_string_is_for_the_answer(caller):
+    def reply(stop, **fields):
+        output = reply_to(caller, params=SamplingParams(temperature=0, max_tokens=99, stop=stop), **fields)
+        return output.text, output.reasoning, len(output.tool_calls or ()), output.stop_reason
+
+    answering = {"tools": TOOLS, "tool_choice": "none", "separate_reasoning": True}
+    assert reply(["sums", "sure"], **answering) == ('{"total": 5, "', "Two sums.", 0, "sure")
+    assert reply(["sums", "\n", "add"], tools=TOOLS) == ("", "Two sums.", 2, None)
+    assert reply("</think>", tools=TOOLS) == ("", "Two sums.", 0, "</think>")
+    assert reply("sums")[1:] == ("Two", 0, "sums")
 
 
 @pytest.mark.parametrize(

@@ -5,27 +5,27 @@ tokens that are left in that text are the template's own.
 """
 
 import re
-import secrets
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from dataclasses import asdict, is_dataclass
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from runtime.api.dialect import Dialect, ReplyForm
+from runtime.api.fitting import Fitter, History
+from runtime.api.literal import LiteralEncoder, any_of
+from runtime.api.messages import Message, checked_messages, text_of
 from runtime.api.nesting import TOO_DEEP, nests_too_deeply
 from runtime.api.request import PromptTokens
-from runtime.api.tokenizer import Tokenizer, check_unicode, encode_with
+from runtime.api.tokenizer import Tokenizer
 from runtime.api.tools.as_text import with_calls_as_text, with_results_as_text, with_tools_as_text
-from runtime.api.tools.syntaxes import HERMES, HERMES_FRAME, Syntax
-from runtime.api.tools.toolbox import Json, Toolbox, past_calls, toolbox_of
+from runtime.api.tools.syntaxes import HERMES, Syntax, asked_for_hermes
+from runtime.api.tools.toolbox import Json, Toolbox, toolbox_of
 from runtime.engine.params import check_flag, shown
 from runtime.errors import first_line
 
-Message = dict[str, Any]
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 # These steer transformers itself, where the others are variables of the template.
 _NOT_TEMPLATE_VARIABLES = {"chat_template", "conversation", "messages", "tools", "documents", "tokenize"}
 _FIRST_MASK = 0xD800  # masks are lone surrogates, which no accepted text holds
-_PROBE = "probe0123"  # a name that no template has, and an id that Mistral's accept
 
 
 class _Conversation(NamedTuple):
@@ -35,50 +35,45 @@ class _Conversation(NamedTuple):
     syntax: Syntax | None  # of its calls. None if the template cannot be left to say how tools are called
 
 
-def _any_of(texts: list[str]) -> re.Pattern[str]:
-    """The longest matches first, as in a tokenizer. With no texts it matches nothing."""
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
-
-
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, finds_preambles: bool = False, source: str | None = None) -> None:
         """By default it is the tokenizer's own."""
         self._finds_preambles, self._other_source = finds_preambles, source
         self._tokenizer = tokenizer
-        specials = list(tokenizer.special_tokens.values())
+        self._literal = LiteralEncoder(tokenizer)
         self.source = str(source or tokenizer.hf.chat_template or "")
-        openers = sorted({special[0] for special in specials})
-        self._special = _any_of(specials)
-        self._opener = _any_of(openers)
         self._quoted = {match[2] for match in re.finditer(r"""(?=(['"])([^'"\n]+)\1)""", self.source)}
-        tags = _any_of([text for text in self._quoted if text[0] in openers])
-        self._opener_of_no_tag = re.compile(f"{self._special.pattern}|(?!{tags.pattern})(?:{self._opener.pattern})")
+        openers = sorted({special[0] for special in tokenizer.special_tokens.values()})
+        opener, special = any_of(openers), self._literal.special
+        tags = any_of([text for text in self._quoted if text[0] in openers])
+        opener_of_no_tag = re.compile(f"{special.pattern}|(?!{tags.pattern})(?:{opener.pattern})")
+        # A template that looks for tags in a message must still find them, so then those that it names are spared.
+        self._maskable = opener, opener_of_no_tag, special
         self._masks = {opener: chr(_FIRST_MASK + rank) for rank, opener in enumerate(openers)}
         self._unmasking = str.maketrans({mask: opener for opener, mask in self._masks.items()})
         self._dialect = Dialect(tokenizer, self.source)
-        self._marker = secrets.token_hex(16)
-        self._control_tokens = set(tokenizer.special_tokens)
-        model = tokenizer.backend.model
-        if getattr(model, "unk_token", None) and not getattr(model, "byte_fallback", False):
-            self._control_tokens.discard(tokenizer.hf.unk_token_id)  # it also stands for rare characters
+        self._fitter = cache(lambda has_tools: Fitter(self._through_template, has_tools))
 
     def apply(self, prompt: Mapping[str, Any], constrained: bool = False) -> PromptTokens:
         """`constrained` is whether the answer must have a given form."""
-        messages = self._messages(prompt["messages"])
+        messages = checked_messages(prompt["messages"], self._quoted)
+        if not self.source:
+            raise ValueError("this model has no chat template; give it a plain prompt")
         toolbox = toolbox_of(prompt)
         variables = _variables(prompt, messages[-1]["role"])
         syntax = self._own_syntax(toolbox, constrained)
         conversation = _Conversation(messages, toolbox.definitions if toolbox else None, variables, syntax)
         text = self._render(conversation)
-        tokens = self._tokenizer.encode(text, add_special_tokens=False)
-        masked = self._render_masked(conversation, text)
-        if len(self._specials_among(tokens)) > len(self._special.findall(masked)):
-            tokens = self._encode_literally(masked)
+        tokens = self._encode(conversation, text)
 
         continuing = variables["continue_final_message"]
-        whole_text = not _separates_reasoning(prompt, toolbox, constrained)
-        form = ReplyForm(toolbox=toolbox, syntax=syntax or HERMES, whole_text=whole_text)
-        reasoning = self._dialect.reasoning_after(text, messages[-1]["content"] if continuing else None)
+        form = ReplyForm(
+            toolbox=toolbox,
+            syntax=syntax or asked_for_hermes(self._dialect.syntax),
+            whole_text=not _separates_reasoning(prompt, toolbox, constrained),
+            constrained=constrained,
+        )
+        reasoning = self._dialect.reasoning_after(text, text_of(messages[-1]["content"]) if continuing else None)
         if self._dialect.markers:
             form = form._replace(reasoning=reasoning, markers=self._dialect.markers)
         has_preamble = self._finds_preambles and (toolbox or messages[0]["role"] != "user")
@@ -86,75 +81,53 @@ class ChatTemplate:
 
     def _preamble(self, text: str, messages: list[Message]) -> int:
         """The tokens before the user's first words, but for the last, which may merge with them."""
-        words = next((message["content"].strip() for message in messages if message["role"] == "user"), "")
+        words = next((text_of(message["content"]).strip() for message in messages if message["role"] == "user"), "")
         return max(0, len(self._tokenizer.encode(text[: max(0, text.find(words))], add_special_tokens=False)) - 1)
 
     def _own_syntax(self, toolbox: Toolbox | None, constrained: bool) -> Syntax | None:
-        """A grammar can hold only calls whose arguments are JSON."""
+        """None if the template does not show tools, or the calls must be held and its model's format cannot be."""
         syntax = self._dialect.syntax
         if syntax is None or toolbox is None:
             return syntax
-        can_be_held = syntax.frame is not None or not (constrained or toolbox.holds_calls)
-        return syntax if can_be_held and self._shows_tools else None
-
-    def _shows(self, messages: list[Message], tools: list[Json] | None) -> bool:
-        try:
-            return _PROBE in self._through_template(messages, tools, {})
-        except ValueError:
-            return False
-
-    @cached_property
-    def _shows_tools(self) -> bool:
-        function = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
-        return self._shows([{"role": "user", "content": "?"}], [{"type": "function", "function": function}])
-
-    @cached_property
-    def _shows_calls(self) -> bool:
-        call = {"id": _PROBE.upper(), "type": "function", "function": {"name": _PROBE, "arguments": {}}}
-        return self._shows(
-            [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}], None
-        )
-
-    def _messages(self, messages: Any) -> list[Message]:
-        if not isinstance(messages, list) or not messages:
-            raise ValueError(f"messages must be a list of one or more messages, not {shown(messages)}")
-        if nests_too_deeply(messages):
-            raise ValueError(TOO_DEEP)
-        plain = [_plain_message(message, index) for index, message in enumerate(messages)]
-        if not self.source:
-            raise ValueError("this model has no chat template; give it a plain prompt")
-        for index, message in enumerate(plain):
-            role = message["role"]
-            if role == "developer" and role not in self._quoted:
-                message["role"] = "system"
-            elif role not in _ROLES and role not in self._quoted:  # as Llama 3's template does ipython
-                raise ValueError(f"messages[{index}] has the role {shown(role)}; it must be one of {', '.join(_ROLES)}")
-        return plain
+        if not self._fitter(True).shows_tools:
+            return None
+        return syntax.constrainable(toolbox.offered) if constrained or toolbox.holds_calls else syntax
 
     def _render(self, conversation: _Conversation) -> str:
         """What the template would leave out of tools and calls is written into the messages."""
         messages, tools, variables, syntax = conversation
-        has_calls = any("tool_calls" in message for message in messages)
-        if syntax is None and (tools or (has_calls and not self._shows_calls)):
-            messages = with_results_as_text(with_calls_as_text(messages, HERMES_FRAME))
-            messages = with_tools_as_text(messages, tools) if tools else messages
+        fitter = self._fitter(bool(tools and syntax))
+        if syntax is None and tools:
+            messages = with_tools_as_text(with_results_as_text(with_calls_as_text(messages, HERMES)), tools)
             tools = None
-        elif syntax and has_calls and not self._shows_calls:
-            messages = with_calls_as_text(messages, syntax.frame or HERMES_FRAME)
-        return self._through_template(messages, tools, variables)
+        elif not fitter.shows_calls and any("tool_calls" in message for message in messages):
+            messages = with_calls_as_text(messages, syntax or HERMES)
+            messages = messages if syntax else with_results_as_text(messages)
+        history = fitter.fit(History(messages, tools, variables["continue_final_message"]))
+        return self._through_template(history, **variables)
 
-    def _through_template(self, messages: list[Message], tools: list[Json] | None, variables: dict[str, Any]) -> str:
+    def _through_template(self, history: History, /, **variables: Any) -> str:
         try:
             apply = self._tokenizer.hf.apply_chat_template
-            return apply(messages, tools, chat_template=self._other_source, tokenize=False, **variables)
+            return apply(history.messages, history.tools, chat_template=self._other_source, tokenize=False, **variables)
         except Exception as error:  # a template may raise anything
             raise ValueError(f"the chat template refused the messages: {first_line(error)}") from error
 
+    def _encode(self, conversation: _Conversation, text: str) -> list[int]:
+        tokens = self._tokenizer.encode(text, add_special_tokens=False)
+        masked = self._render_masked(conversation, text)
+        starts = {match.start() for match in self._literal.special.finditer(masked)}
+        if len(self._literal.specials_among(tokens)) > len(starts):
+            return self._literal.encode(masked.translate(self._unmasking), starts)
+        return tokens
+
     def _render_masked(self, conversation: _Conversation, text: str) -> str:
-        # A template that looks for tags in a message must still find them, so then those that it names are spared.
-        for pattern in (self._opener, self._opener_of_no_tag, self._special):
+        for pattern in self._maskable:
             hidden = _with_masks(conversation, partial(pattern.sub, self._mask))
             masked = text if hidden == conversation else self._render(hidden)
+            for mask in self._masks.values():
+                if (escaped := ascii(mask)[1:-1]) not in text:  # a template that prints a dict escapes the masks in it
+                    masked = masked.replace(escaped, mask)
             if masked.translate(self._unmasking) == text:
                 break
         return masked
@@ -162,61 +135,34 @@ class ChatTemplate:
     def _mask(self, match: re.Match[str]) -> str:
         return self._masks[match[0][0]] + match[0][1:]
 
-    def _specials_among(self, tokens: list[int]) -> list[int]:
-        return [token for token in tokens if token in self._control_tokens]
-
-    @cached_property
-    def _literal(self) -> tuple[Any, dict[int, int]]:
-        """A tokenizer that knows special tokens only after the marker, and the real id of each that it gives."""
-        from tokenizers import AddedToken
-        from tokenizers import Tokenizer as Backend
-
-        backend: Any = Backend.from_str(self._tokenizer.backend.to_str())
-        backend.encode_special_tokens = True
-        added = {index: token for index, token in backend.get_added_tokens_decoder().items() if token.special}
-        marked = {
-            index: AddedToken(
-                self._marker + token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
-            )
-            for index, token in added.items()
-        }
-        backend.add_tokens(list(marked.values()))
-        return backend, {backend.token_to_id(token.content): index for index, token in marked.items()}
-
-    def _encode_literally(self, masked: str) -> list[int]:
-        backend, real_ids = self._literal
-        marked = self._special.sub(lambda match: self._marker + match[0], masked)
-        tokens = encode_with(backend, marked.translate(self._unmasking))
-        if merged := self._specials_among(tokens):
-            special = self._tokenizer.special_tokens[merged[0]]
-            raise ValueError(f"a message holds {special!r}, which this tokenizer cannot spell as plain text")
-        return [real_ids.get(token, token) for token in tokens]
-
 
 def _with_masks(conversation: _Conversation, mask: Callable[[str], str]) -> _Conversation:
-    """Over the tools, the arguments of calls, and every message but the assistant's own words."""
+    """Over all that reaches the template but the assistant's own text, which may hold its markers."""
 
     def within(value: Any) -> Any:
-        if isinstance(value, dict):
+        if is_dataclass(value) or hasattr(value, "model_dump"):  # transformers shows the template their fields
+            value = value.model_dump() if hasattr(value, "model_dump") else asdict(value)
+        if isinstance(value, Mapping):
             return {within(key): within(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [within(item) for item in value]
         return mask(value) if isinstance(value, str) else value
 
-    def is_masked(message: Message, name: str) -> bool:
-        return name == "tool_calls" if message["role"] == "assistant" else name != "role"
+    def in_message(message: Message) -> Message:
+        is_own = message["role"] == "assistant"
+        content = [part if is_own and part["type"] == "text" else within(part) for part in message["content"]]
+        return within(message | {"content": None}) | {"role": message["role"], "content": content}
 
-    messages = [
-        {name: within(value) if is_masked(message, name) else value for name, value in message.items()}
-        for message in conversation.messages
-    ]
-    return conversation._replace(messages=messages, tools=within(conversation.tools))
+    messages = list(map(in_message, conversation.messages))
+    variables = {name: within(value) for name, value in conversation.variables.items()}
+    return conversation._replace(messages=messages, tools=within(conversation.tools), variables=variables)
 
 
 def _separates_reasoning(prompt: Mapping[str, Any], toolbox: Toolbox | None, constrained: bool) -> bool:
+    may_call = bool(toolbox and toolbox.functions)
     if prompt.get("separate_reasoning") is None:
-        return constrained or toolbox is not None
-    if not check_flag("separate_reasoning", prompt["separate_reasoning"]) and toolbox:
+        return constrained or may_call
+    if not check_flag("separate_reasoning", prompt["separate_reasoning"]) and may_call:
         raise ValueError("a reply that may call tools is always divided, so separate_reasoning cannot be false")
     return prompt["separate_reasoning"]
 
@@ -225,6 +171,8 @@ def _variables(prompt: Mapping[str, Any], last_role: str) -> dict[str, Any]:
     given = {} if prompt.get("chat_template_kwargs") is None else prompt["chat_template_kwargs"]
     if not isinstance(given, dict):
         raise ValueError(f"chat_template_kwargs must be an object, not {shown(given)}")
+    if nests_too_deeply(given):
+        raise ValueError(TOO_DEEP)
     for name in given.keys() & _NOT_TEMPLATE_VARIABLES:
         raise ValueError(f"chat_template_kwargs cannot set {name}")
 
@@ -236,25 +184,3 @@ def _variables(prompt: Mapping[str, Any], last_role: str) -> dict[str, Any]:
     if continuing and (adding or last_role != "assistant"):
         raise ValueError("continue_final_message needs a last message from the assistant, and no add_generation_prompt")
     return given | {"continue_final_message": continuing, "add_generation_prompt": adding}
-
-
-def _plain_message(message: Any, index: int) -> Message:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise ValueError(f"messages[{index}] must be an object with a role and content, not {shown(message)}")
-    plain = {name: value for name, value in message.items() if name != "tool_calls"}
-    content = message.get("content")
-    if calls := past_calls(message.get("tool_calls"), f"messages[{index}].tool_calls"):
-        plain["tool_calls"] = calls
-    if message.get("reasoning") and not message.get("reasoning_content"):
-        plain["reasoning_content"] = message["reasoning"]  # as templates call it
-    if content is None and message["role"] in ("assistant", "tool"):
-        content = ""
-    if isinstance(content, list):
-        for part in content:
-            if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-                raise ValueError(f"messages[{index}] has a content part that is not text: {shown(part)}")
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise ValueError(f"the content of messages[{index}] must be text, not {shown(content)}")
-    check_unicode(content)
-    return plain | {"content": content}

@@ -5,12 +5,12 @@ import re
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from runtime.api.messages import REASONING_FIELDS
 from runtime.api.tokenizer import Tokenizer
-from runtime.api.tools.syntaxes import HERMES, Syntax, syntax_in, syntax_of_field
+from runtime.api.tools.reading import syntax_of_field
+from runtime.api.tools.syntaxes import HERMES, Syntax, syntax_in
 from runtime.api.tools.toolbox import Json, Toolbox
 from runtime.errors import first_line, warn_once
-
-_REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 
 
 class Markers(NamedTuple):
@@ -36,11 +36,27 @@ class ReplyForm(NamedTuple):
     toolbox: Toolbox | None = None
     syntax: Syntax = HERMES
     whole_text: bool = True  # the text keeps the reasoning
+    constrained: bool = False  # the answer must have a given form
+
+    @property
+    def may_call(self) -> bool:
+        return bool(self.toolbox and self.toolbox.functions)
+
+    @property
+    def holds_calls(self) -> bool:
+        """Whether the reply may have calls, and a grammar holds them to their schemas."""
+        return bool(self.toolbox and self.may_call and (self.constrained or self.toolbox.holds_calls))
+
+    @property
+    def answers_or_calls(self) -> bool:
+        """Whether the model chooses between calls and a constrained answer."""
+        return bool(self.toolbox and self.may_call and self.constrained and not self.toolbox.required)
 
     def spelled_markers(self) -> str:
         """A text that holds every marker that is to be looked for."""
-        of_calls = json.dumps([self.syntax.field, self.syntax.region], ensure_ascii=False) if self.toolbox else ""
-        return of_calls.replace("\\", "") + "".join(self.markers if self.reasoning else ())
+        return " ".join(
+            [self.syntax.spelled() if self.may_call else "", *(self.markers if self.reasoning else ())]
+        ).strip()
 
 
 def _shipped_fields(tokenizer: Tokenizer) -> dict[str, Json]:
@@ -67,8 +83,10 @@ class Dialect:
     def __init__(self, tokenizer: Tokenizer, chat_template: str) -> None:
         fields = _shipped_fields(tokenizer)
         calls = fields.get("tool_calls", {})
-        self.syntax = syntax_of_field(calls) if calls.keys() & {"open", "open_pattern"} else syntax_in(chat_template)
-        reasoning = next((fields[name] for name in _REASONING_FIELDS if name in fields), {})
+        self.syntax = syntax_in(chat_template)
+        if calls.keys() & {"open", "open_pattern"}:
+            self.syntax = syntax_of_field(calls, self.syntax)
+        reasoning = next((fields[name] for name in REASONING_FIELDS if name in fields), {})
         shipped = Markers(_literal(reasoning.get("open")), _literal(reasoning.get("close")))
         known = chat_template + json.dumps(reasoning) + "".join(tokenizer.hf.get_added_vocab())
         usual = (markers for markers in _USUAL_MARKERS if any(marker in known for marker in markers))

@@ -1,15 +1,19 @@
-"""Divides a reply into reasoning, text and tool calls as it arrives. The result does not depend on how it was cut.
+"""Divides a reply into reasoning, text and tool calls as it arrives. The result does not depend on how it was cut."""
 
-transformers' parser finds the regions. Each call's region is then parsed by itself, so a bad one spoils no other.
-"""
-
-import json
 import re
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import regex
+
+from runtime.api.cursor import SPACE, Cursor, Parsing
 from runtime.api.dialect import Reasoning, ReplyForm
+from runtime.api.stops import StopFilter
+from runtime.api.tools.reading import CallReader
 from runtime.api.tools.toolbox import Json
+
+_NOTHING = regex.compile("(?!)")
+_LINE_BREAKS = regex.compile(r"\n*")
 
 
 class Parts(NamedTuple):
@@ -21,8 +25,9 @@ class Parts(NamedTuple):
 class _Prose:
     """Text that markers interrupt. It loses the line breaks after one, and any white space that no words follow."""
 
-    def __init__(self) -> None:
+    def __init__(self, stops: StopFilter | None = None) -> None:
         self.pieces: list[str] = []
+        self._stops = stops
         self._spaces = ""  # held until it is known what follows
         self._after_marker = False  # and no words since
         self._begun = False  # anything but line breaks since the marker
@@ -30,112 +35,156 @@ class _Prose:
     def add(self, text: str) -> None:
         text = text.lstrip("\n") if self._after_marker and not self._begun else text
         self._begun |= bool(text)
+        self._show(self._stops.add(text) if self._stops else text)
+
+    def _show(self, text: str) -> None:
         if words := text.rstrip():
             self.pieces.append(self._spaces + words)
             self._spaces, self._after_marker = "", False
         self._spaces += text[len(words) :]
 
     def interrupt(self) -> None:
+        self._show(self._stops.flush() if self._stops else "")
         self._after_marker, self._begun = True, False
         if not self.pieces:
             self._spaces = ""
 
     def finish(self) -> None:
+        self._show(self._stops.flush() if self._stops else "")
         if not self._after_marker:
             self.pieces.append(self._spaces)
 
 
-def _regions(form: ReplyForm) -> Json:
-    """A response template that gives each call's region as it was written."""
-    fields: dict[str, Json] = {"text": {}}
-    if form.reasoning:
-        fields["reasoning"] = {
-            "open_pattern": r"\A\s*" + re.escape(form.markers.opening),
-            "close": form.markers.closing,
-        }
-    if form.toolbox:
-        opening, closing = form.syntax.markers
-        fields["call"] = {
-            "open_pattern": f"(?P<opening>{opening})(?P<closing>)",  # the second is for a call that is never closed
-            "content_args": {"strip": False},
-            "transform": ["{opening}", "{content}", "{closing}"],
-        } | ({"close_pattern": f"(?P<closing>{closing})"} if closing else {})
-    return {"start_anchor_pattern": r"\A", "fields": fields}
-
-
 class ReplyReader:
-    def __init__(self, form: ReplyForm, hidden: Collection[str], call_id: Callable[[int], str]) -> None:
-        """`hidden` are the special tokens that it is given only because they are markers."""
+    def __init__(
+        self,
+        form: ReplyForm,
+        hidden: Collection[str],
+        call_id: Callable[[int], str],
+        stops: StopFilter | None = None,
+        are_calls: Callable[[str], bool] | None = None,
+    ) -> None:
+        """`hidden` are the special tokens that it is given only because they are markers.
+
+        `stops` sees only the answer's text. `are_calls` is from `call_checker`, if the answer is constrained.
+        """
         self._form, self._hidden, self._call_id = form, hidden, call_id
-        self._parser: Any = None
+        self.stops, self._are_calls = stops, are_calls
+        self._cursor = Cursor()
+        self._call_reader = None
+        if form.toolbox and form.may_call:
+            self._call_reader = CallReader(form.syntax, form.toolbox.functions, form.holds_calls, self._cursor)
         self._whole: list[str] = []
-        self._prose = {"text": _Prose(), "reasoning": _Prose()}
-        self._prose["reasoning"].interrupt()
+        self._text, self._reasoning = _Prose(stops), _Prose()
+        self._reasoning.interrupt()
         self._calls: list[Json] = []
         self._taken = 0, 0, 0  # of the text's pieces, the reasoning's, and the calls
-        self._finished = False
+        self._parsing = self._read_reply()
 
     def read(self, text: str, finish_reason: str | None) -> None:
-        if self._finished:
+        if self._cursor.finish_reason:
             return
-        if self._parser is None:
-            from transformers.utils.chat_parsing import ResponseParser
-
-            opened = self._form.markers.opening if self._form.reasoning is Reasoning.UNDER_WAY else ""
-            self._parser = ResponseParser(_regions(self._form), prefix=opened)
         self._whole.append(self._shown(text))
-        for event in self._parser.feed(text):
-            self._follow(event, cut_off=False)
-        if finish_reason:
-            for event in self._parser.finalize()[1]:
-                self._follow(event, cut_off=finish_reason != "stop")
-            self._prose["text"].finish()
-            self._finished = True
-
-    def _shown(self, text: str) -> str:
-        for token in self._hidden:
-            text = text.replace(token, "")
-        return text
-
-    def _follow(self, event: Json, cut_off: bool) -> None:
-        match event["field"], event["type"]:
-            case ("text" | "reasoning") as field, "region_chunk":
-                self._prose[field].add(self._shown(event["text"]))
-            case "reasoning", "region_open":
-                self._prose["text"].interrupt()
-            case "call", "region_close":
-                *_, closing = region = event["value"]
-                if (closing or not cut_off) and self._take_calls("".join(region)):
-                    self._prose["text"].interrupt()
-                else:
-                    self._prose["text"].add(self._shown("".join(region)))
-
-    def _take_calls(self, region: str) -> bool:
-        """False unless it holds only calls of tools that may be called."""
-        toolbox = self._form.toolbox
-        assert toolbox is not None
-        try:
-            calls = self._form.syntax.read(region, toolbox.definitions)
-            functions = [{"name": name, "arguments": _strict_json(arguments)} for name, arguments in calls]
-        except ValueError:
-            return False
-        if not all(name in toolbox.functions for name, _ in calls):
-            return False
-        for function in functions:
-            if toolbox.parallel or not self._calls:
-                self._calls.append({"id": self._call_id(len(self._calls)), "type": "function", "function": function})
-        return True
+        self._cursor.text += text
+        self._cursor.finish_reason = finish_reason
+        next(self._parsing, None)
 
     def parts(self, only_new: bool) -> Parts:
-        text = self._whole if self._form.whole_text else self._prose["text"].pieces
-        reasoning, calls = self._prose["reasoning"].pieces, self._calls
+        text = self._whole if self._form.whole_text else self._text.pieces
+        reasoning, calls = self._reasoning.pieces, self._calls
         first_text, first_reasoning, first_call = self._taken if only_new else (0, 0, 0)
         self._taken = len(text), len(reasoning), len(calls)
         return Parts(
             "".join(text[first_text:]), "".join(reasoning[first_reasoning:]) or None, calls[first_call:] or None
         )
 
+    def _read_reply(self) -> Parsing[None]:
+        cursor, form = self._cursor, self._form
+        is_reasoning = form.reasoning is Reasoning.UNDER_WAY
+        if form.reasoning is Reasoning.MAY_BEGIN:
+            is_reasoning = bool((yield from cursor.take(regex.compile(SPACE + re.escape(form.markers.opening)))))
+        if is_reasoning:
+            self._text.interrupt()
+            yield from self._read_reasoning()
+        if self._call_reader and self._are_calls:
+            yield from self._read_calls_in_place_of_an_answer(self._call_reader, self._are_calls, is_reasoning)
+        elif self._call_reader:
+            yield from self._read_text_and_calls(self._call_reader)
+        yield from self._read_up_to(_NOTHING, self._text)
+        self._text.finish()
 
-def _strict_json(value: Json) -> str:
-    """Raises ValueError for what Python reads but others cannot: NaN, and half a surrogate pair."""
-    return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
+    def _read_reasoning(self) -> Parsing[None]:
+        """Reasoning may speak of calls. They are made only if the model stops after them and never closes it."""
+        cursor, closing = self._cursor, self._form.markers.closing
+        calls = None if self._form.holds_calls else self._call_reader  # a grammar does not hold calls in reasoning
+        watched = regex.compile(re.escape(closing) + (f"|{calls.opening.pattern}" if calls else ""), regex.DOTALL)
+        while found := (yield from self._read_up_to(watched, self._reasoning)):
+            if calls is None or found[0] == closing:
+                cursor.position = found.end()
+                return
+            if functions := (yield from self._calls_that_end_the_reply(calls, closing)):
+                self._take(functions)
+                return
+            self._reasoning.add(self._shown(cursor.text[found.start() : cursor.position]))
+
+    def _calls_that_end_the_reply(self, calls: CallReader, closing: str) -> Parsing[list[Json]]:
+        """If there are none, the cursor moves on by at least a character, and not past `closing`."""
+        cursor, functions = self._cursor, []
+        start, passed = cursor.position, cursor.position + 1
+        while (more := (yield from calls.read())) and closing not in cursor.text[start : cursor.position]:
+            functions += more
+            yield from calls.skip_separator()
+            if (yield from cursor.has_stopped()):
+                return functions
+            yield from cursor.skip()
+            start = passed = cursor.position
+        cursor.position = passed
+        return []
+
+    def _read_text_and_calls(self, calls: CallReader) -> Parsing[None]:
+        cursor = self._cursor
+        while opening := (yield from self._read_up_to(calls.opening, self._text)):
+            if not calls.opens_a_call(opening):
+                cursor.position += 1
+                self._text.add(opening[0][0])
+            elif functions := (yield from calls.read()):
+                self._take(functions)
+                yield from calls.skip_separator()
+            else:
+                self._text.add(self._shown(cursor.text[opening.start() : cursor.position]))
+                if self._form.holds_calls:  # what follows may be the inside of a string, which is not constrained
+                    return
+
+    def _read_calls_in_place_of_an_answer(
+        self, calls: CallReader, are_calls: Callable[[str], bool], after_reasoning: bool
+    ) -> Parsing[None]:
+        cursor = self._cursor
+        if after_reasoning:
+            yield from cursor.skip(_LINE_BREAKS)
+        while True:
+            start = cursor.position
+            opening = yield from cursor.peek(calls.opening)
+            functions = (yield from calls.read()) if opening and calls.opens_a_call(opening) else []
+            if not (functions and are_calls(cursor.text[start : cursor.position])):
+                cursor.position = start
+                return
+            self._take(functions)
+            yield from calls.skip_separator()
+            yield from cursor.skip(_LINE_BREAKS)
+
+    def _read_up_to(self, pattern: regex.Pattern, prose: _Prose) -> Parsing[regex.Match | None]:
+        return self._cursor.find(pattern, lambda text: prose.add(self._shown(text)))
+
+    def _shown(self, text: str) -> str:
+        for token in self._hidden:
+            text = text.replace(token, "")
+        return text
+
+    def _take(self, functions: list[Json]) -> None:
+        assert self._form.toolbox is not None
+        if self.stops and self.stops.found:
+            return
+        self._text.interrupt()
+        for function in functions:
+            if self._form.toolbox.parallel or not self._calls:
+                self._calls.append({"id": self._call_id(len(self._calls)), "type": "function", "function": function})

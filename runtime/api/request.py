@@ -4,6 +4,7 @@ import hashlib
 import secrets
 import time
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from runtime.api.detokenizer import Detokenizer, stops_with_special_tokens
 from runtime.api.dialect import ReplyForm
 from runtime.api.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from runtime.api.reply_reader import Parts, ReplyReader
+from runtime.api.stops import StopFilter
+from runtime.api.structured.grammars import call_checker
 from runtime.api.tokenizer import Tokenizer
 from runtime.engine.constraints import Constraint
 from runtime.engine.params import SamplingParams
@@ -30,6 +33,7 @@ class PromptTokens(NamedTuple):
     new_turn: bool = False  # the output starts a message of its own
     form: ReplyForm = ReplyForm()
     preamble: int = 0  # as in `Sequence`
+    salt: bytes = b""  # likewise
 
 
 def _logprobs(token: int, score: TokenScore, tokenizer: Tokenizer | None, opening: bool = False) -> dict[int, Logprob]:
@@ -67,18 +71,35 @@ def _rule(params: SamplingParams, prompt_len: int, max_len: int, endings: Iterab
     )
 
 
+def _answer_stops(params: SamplingParams, form: ReplyForm, tokenizer: Tokenizer) -> list[str]:
+    """The stop strings that are looked for only in the answer's text, and not in reasoning or calls.
+
+    One that holds a marker or a special token could never be found there, so it is meant for the whole reply.
+    """
+    if form.whole_text or not (params.stop and form.spelled_markers()):
+        return []
+    markers = [*form.markers, *form.syntax.tags(), *tokenizer.special_tokens.values()]
+    return [stop for stop in params.stop if not any(marker in stop for marker in markers)]
+
+
 class _TextMakers:
     """Makes each sample's detokenizer, and the reader of its reply if that may have reasoning or calls."""
 
-    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, prompt: PromptTokens, has_grammar: bool) -> None:
-        self._prompt = prompt
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, prompt: PromptTokens) -> None:
+        self._prompt, self._keeps_stop = prompt, params.include_stop_str_in_output
+        form = prompt.form
         skipped = tokenizer.special_tokens if params.skip_special_tokens else {}
-        # A grammar has allowed the first token's bytes as they are, with any space.
-        opening = not has_grammar and (prompt.new_turn or all(token in skipped for token in prompt.tokens))
+        # An answer's grammar has allowed the first token's bytes as they are, with any space.
+        begins_a_text = prompt.new_turn or all(token in skipped for token in prompt.tokens)
+        opening = begins_a_text and params.structured_outputs is None
         self._hidden: list[str] = []
-        if markers := prompt.form.spelled_markers():
+        if markers := form.spelled_markers():
             self._hidden = [text for text in skipped.values() if text in markers]
             skipped = {token: text for token, text in skipped.items() if text not in self._hidden}
+        self._answer_stops = _answer_stops(params, form, tokenizer)
+        if self._answer_stops:
+            params = replace(params, stop=[stop for stop in params.stop or () if stop not in self._answer_stops])
+        self._are_calls = call_checker(form) if form.answers_or_calls else None
         self.detokenizer = partial(
             Detokenizer, tokenizer, params, skipped, opening, stops_with_special_tokens(skipped, params)
         )
@@ -89,7 +110,10 @@ class _TextMakers:
             return f"{hash64(noise_seed, self._prompt.text, number):016x}"[:9]
 
         form = self._prompt.form
-        return ReplyReader(form, self._hidden, call_id) if form.reasoning or form.toolbox else None
+        if not (form.reasoning or form.may_call):
+            return None
+        stops = StopFilter(self._answer_stops, self._keeps_stop) if self._answer_stops else None
+        return ReplyReader(form, self._hidden, call_id, stops, self._are_calls)
 
 
 class Sample:
@@ -100,7 +124,7 @@ class Sample:
         self.tokens = 0  # that have been read from the sequence
         self.logprobs: list[dict[int, Logprob]] = []
         self._total_logprob = 0.0
-        self._sent_pieces = self._sent_tokens = 0
+        self._taken_pieces = self._sent_tokens = 0
         self._text_can_wait = not request.params.stop and request.params.logprobs is None  # until it is asked for
 
     def catch_up(self) -> None:
@@ -127,6 +151,19 @@ class Sample:
                     detokenizer.add(token, may_stop=True)
             elif stop := detokenizer.add(token, may_stop=self.tokens > params.min_tokens):
                 sequence.end(self.tokens, "stop", stop)
+            self._stop_within_the_answer()
+
+    def _stop_within_the_answer(self) -> None:
+        """Gives the newest token's text to the reader, if that looks for stop strings."""
+        sequence, reader = self.sequence, self._reader
+        if not (reader and reader.stops):
+            return
+        reader.stops.armed = self.tokens > self.request.params.min_tokens
+        is_last = sequence.prompt_len + self.tokens == sequence.committed
+        finish_reason = sequence.finish_reason if is_last else None
+        reader.read(self._new_text(finish_reason), finish_reason)
+        if reader.stops.found:
+            sequence.end(self.tokens, "stop", reader.stops.found)
 
     def output(self, only_new: bool) -> CompletionOutput:
         sequence, detokenizer = self.sequence, self._detokenizer
@@ -135,9 +172,7 @@ class Sample:
         if detokenizer and self._text_can_wait and end > first_unsent:
             hides_last = sequence.finish_reason == "stop" and not self.request.params.include_stop_str_in_output
             detokenizer.add_all(sequence.tokens[first_unsent : end - hides_last])
-        if detokenizer and detokenizer.held and sequence.finish_reason:
-            detokenizer.finish()
-        text, reasoning, tool_calls = self._parts(detokenizer.settled if detokenizer else [], only_new)
+        text, reasoning, tool_calls = self._parts(only_new)
         first = self._sent_tokens if only_new else 0
         self._sent_tokens = self.tokens
         scored = self.request.params.logprobs is not None
@@ -153,11 +188,21 @@ class Sample:
             tool_calls,
         )
 
-    def _parts(self, pieces: list[str], only_new: bool) -> Parts:
-        first_new, self._sent_pieces = self._sent_pieces, len(pieces)
+    def _new_text(self, finish_reason: str | None) -> str:
+        """What the detokenizer has settled since the last call."""
+        if self._detokenizer is None:
+            return ""
+        if finish_reason and self._detokenizer.held:
+            self._detokenizer.finish()
+        pieces = self._detokenizer.settled
+        first_new, self._taken_pieces = self._taken_pieces, len(pieces)
+        return "".join(pieces[first_new:])
+
+    def _parts(self, only_new: bool) -> Parts:
+        new = self._new_text(self.sequence.finish_reason)
         if self._reader is None:
-            return Parts("".join(pieces[first_new if only_new else 0 :]))
-        self._reader.read("".join(pieces[first_new:]), self.sequence.finish_reason)
+            return Parts(new if only_new or self._detokenizer is None else "".join(self._detokenizer.settled))
+        self._reader.read(new, self.sequence.finish_reason)
         return self._reader.parts(only_new)
 
 
@@ -192,7 +237,7 @@ class Request:
         held_back = stop_tokens.difference(eos_tokens) if has_grammar else stop_tokens.union(eos_tokens)
         rule = _rule(params, len(prompt_tokens), max_len, held_back)
         endings = eos_tokens if has_grammar or not params.ignore_eos else ()
-        text = _TextMakers(tokenizer, params, prompt, has_grammar) if tokenizer and params.detokenize else None
+        text = _TextMakers(tokenizer, params, prompt) if tokenizer and params.detokenize else None
         self.samples: list[Sample] = []
         for index in range(params.n) if indices is None else indices:
             # One sample scores the prompt for all.
@@ -203,6 +248,7 @@ class Request:
             sequence.caller = caller
             sequence.constraint = constraint.fresh() if constraint else None
             sequence.preamble = prompt.preamble
+            sequence.salt = prompt.salt
             self.samples.append(Sample(self, index, sequence, text))
         self.unfinished = len(self.samples)
 

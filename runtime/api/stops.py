@@ -30,3 +30,31 @@ class StopFinder:
     def _could_grow(self, ending: str) -> bool:
         following = bisect_right(self._stops, ending)
         return following < len(self._stops) and self._stops[following].startswith(ending)
+
+
+class StopFilter:
+    """Passes text on up to the first stop string, and holds back what may yet turn out to begin one."""
+
+    def __init__(self, stops: Iterable[str], keeps_stop: bool) -> None:
+        self._stops, self._keeps_stop = tuple(stops), keeps_stop
+        self._finder = StopFinder(self._stops)
+        self._held = ""
+        self.armed = True
+        self.found: str | None = None
+
+    def add(self, new: str) -> str:
+        if self.found:
+            return ""
+        text = self._held + new
+        if stop := self._finder.add(new, self.armed):
+            self.found, self._held = stop.string, ""
+            return text[: len(text) - stop.beyond - (0 if self._keeps_stop else len(stop.string))]
+        sure = len(text) - (0 if self._keeps_stop else len(self._finder.begun))
+        self._held = text[sure:]
+        return text[:sure]
+
+    def flush(self) -> str:
+        """Gives up what is held. No stop string spans this point."""
+        held, self._held = self._held, ""
+        self._finder = StopFinder(self._stops)
+        return held

@@ -1,101 +1,70 @@
 """The grammar of a whole reply: any reasoning, then an answer or tool calls. It is Lark, as llguidance reads it."""
 
-import json
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
+from runtime.api.cursor import SPACE
 from runtime.api.dialect import Reasoning, ReplyForm
-from runtime.api.structured.answers import answer_grammar, quoted
+from runtime.api.structured.answers import answer_grammar
+from runtime.api.structured.calls import CallGrammar, text_without_calls
 from runtime.api.structured.depth import on_a_deep_stack
-from runtime.api.structured.schemas import enforced
-from runtime.api.tools.toolbox import Json, Toolbox
+from runtime.api.structured.writer import GrammarWriter, pattern
 from runtime.engine.constraints import briefly
-from runtime.engine.params import (
-    SamplingParams,
-    StructuredOutputsParams,
-    check_constraint_text,
-    check_schema,
-    wanted_structure,
-)
-
-_ANY_TEXT = "/(?s:.*)/"  # of ordinary tokens: never a special one
+from runtime.engine.params import SamplingParams, StructuredOutputsParams, wanted_structure
 
 
-def _arguments(function: Json) -> Json:
-    given = json.loads(check_schema("parameters", function.get("parameters") or {"properties": {}}))
-    return {"json_schema": enforced(json.dumps({"type": "object"} | given))}
-
-
-class _Writer:
-    def __init__(self, special_tokens: Mapping[int, str]) -> None:
-        self._special_ids = {text: token for token, text in special_tokens.items()}
-        self._rules: list[str] = []
-        self._inner: list[Json] = []
-
-    def rule(self, body: str, attribute: str = "") -> str:
-        name = f"rule_{len(self._rules)}"
-        self._rules.append(f"{name}{attribute}: {body}")
-        return name
-
-    def inner(self, grammar: Json) -> str:
-        name = f"inner_{len(self._inner)}"
-        self._inner.append({"name": name, **grammar})
-        return f"@{name}"
-
-    def literal(self, text: str) -> str:
-        """A marker that is a special token is named by its id."""
-        specials = "|".join(re.escape(special) for special in self._special_ids if special in text)
-        pieces = filter(None, re.split(f"({specials})", text) if specials else [text])
-        return " ".join(
-            f"<[{self._special_ids[each]}]>" if each in self._special_ids else quoted(each) for each in pieces
-        )
-
-    def text_up_to(self, marker: str) -> str:
-        if marker in self._special_ids:
-            return f"{_ANY_TEXT} {self.literal(marker)}"
-        return self.rule(f"{_ANY_TEXT} {quoted(marker)}", "[lazy]")
-
-    def whole(self, start: str) -> str:
-        outer = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
-        return json.dumps({"grammars": [outer, *self._inner]}, ensure_ascii=False)
-
-
-def _reasoning(writer: _Writer, form: ReplyForm) -> str:
+def _reasoning(writer: GrammarWriter, form: ReplyForm, text_follows: bool) -> str:
+    """Free text may begin with white space, after which the reader still sees reasoning open."""
     if form.reasoning is None:
         return ""
-    rest = writer.text_up_to(form.markers.closing) + r" /\n{1,2}/?"
-    return rest if form.reasoning is Reasoning.UNDER_WAY else f"({writer.literal(form.markers.opening)} {rest})?"
-
-
-def _calls_after_the_marker(writer: _Writer, form: ReplyForm, toolbox: Toolbox) -> str:
-    frame, each = form.syntax.frame, []
-    assert frame is not None
-    check_constraint_text("tools", json.dumps(list(toolbox.functions.values()), ensure_ascii=False))
-    for name, function in toolbox.functions.items():
-        before, after = map(writer.literal, frame.around_arguments(name))
-        each.append(f"{before} {writer.inner(_arguments(function))} {after}")
-    call = writer.rule(" | ".join(each))
-    more = f"({writer.literal(frame.separator)} {call})*" if toolbox.parallel and frame.separator else ""
-    return f"{writer.literal(frame.opening)} {call} {more} {writer.literal(frame.closing)}"
+    opening, closing = form.markers
+    rest = writer.up_to(closing) + ("" if text_follows else r" /\n{1,2}/?")
+    if form.reasoning is Reasoning.UNDER_WAY:
+        return rest
+    return f"({writer.up_to(opening, pattern(SPACE)) if text_follows else writer.literal(opening)} {rest})?"
 
 
 def grammar_for(
     wanted: StructuredOutputsParams | None, form: ReplyForm, special_tokens: Mapping[int, str]
 ) -> str | None:
     """None if the reply is free."""
-    writer = _Writer(special_tokens)
-    toolbox = form.toolbox
-    frame = form.syntax.frame
-    if not (toolbox and frame and (wanted or toolbox.holds_calls)):
-        return writer.whole(f"{_reasoning(writer, form)} {writer.inner(answer_grammar(wanted))}") if wanted else None
-    calls = _calls_after_the_marker(writer, form, toolbox)
-    if toolbox.required:
-        reply = f"{writer.literal(frame.marker)} {calls}"
-    elif wanted:
-        reply = f"{writer.literal(frame.marker)} {calls} | {writer.inner(answer_grammar(wanted))}"
+    writer, toolbox = GrammarWriter(special_tokens), form.toolbox
+    answer = writer.inner(answer_grammar(wanted)) if wanted else None
+    if toolbox and form.holds_calls:
+        calls = CallGrammar(writer, form.syntax, toolbox)
+        if toolbox.required:
+            reply = calls.calls()
+        elif answer:
+            reply = f"{calls.calls()} | {answer}"
+        else:
+            reply = calls.text_and_any_calls()
+    elif answer:
+        reply = answer
+    elif toolbox and not form.may_call and form.syntax.formats:
+        reply = text_without_calls(writer, form.syntax)
     else:
-        reply = f"{writer.text_up_to(frame.marker)} {calls} | {_ANY_TEXT}"
-    return writer.whole(f"{_reasoning(writer, form)} ({reply})")
+        return None
+    text_follows = not (answer or (toolbox and toolbox.required))
+    return writer.whole(f"{_reasoning(writer, form, text_follows)} ({reply})")
+
+
+def call_checker(form: ReplyForm) -> Callable[[str], bool]:
+    """Tells whether a text is calls that follow their schemas.
+
+    A constrained answer can look like a call, as any JSON object can be one of Llama's. The grammar allows both, so
+    the reader must ask which it was.
+    """
+    from llguidance import LLMatcher, LLTokenizer
+
+    assert form.toolbox is not None
+    writer = GrammarWriter({})
+    grammar = writer.whole(CallGrammar(writer, form.syntax, form.toolbox).calls())
+    compiled = on_a_deep_stack(lambda: LLMatcher(LLTokenizer("byte"), grammar, log_level=0))
+
+    def are_calls(text: str) -> bool:
+        matcher, spelled = compiled.deep_copy(), list(text.encode())
+        return matcher.try_consume_tokens(spelled) == len(spelled) and matcher.is_accepting()
+
+    return are_calls
 
 
 def check_structure(params: SamplingParams) -> None:

@@ -1,172 +1,260 @@
-"""The ways in which models write tool calls. Each is read by a field of one of transformers' response templates."""
+"""The table of the ways in which each family of models writes tool calls.
+
+`reading.py` makes the reader from it, and `structured/calls.py` the grammar. Both take a call to begin at
+`CallFormat.opening`, so whatever is read as a call was also constrained. From there on the grammar allows only the
+text as the table spells it, and the reader any spacing.
+"""
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
+from runtime.api.cursor import SPACE
+from runtime.api.tools.parameters import Parameter, listed_parameters
 from runtime.api.tools.toolbox import Json
 
 Call = tuple[str, Json]  # a name and its arguments
 
+NAME, ARGUMENTS, CALL_ID = "NAME", "ARGUMENTS", "ID"  # what varies in `CallFormat.call`
+_PIECE = re.compile(r'"[^"]*"|\[[A-Z_]+\]|<[^<>]*>|[,:;] |[\s{}\[\]]|<?[^\s"{}\[\]<]+')
 
-class Frame(NamedTuple):
-    """The text around calls whose arguments are JSON. It lets us write them, and hold them to a schema.
 
-    marker + opening + call + separator + call ... + closing, where a call is `call` with its name and arguments.
+def pieces_of(text: str) -> list[str]:
+    """Splits a text of the table into markers, words, spaces, and the tokens of JSON."""
+    return _PIECE.findall(text)
+
+
+def any_spacing(text: str) -> str:
+    """A pattern for a text of the table, with any white space between its pieces."""
+    return SPACE.join(re.escape(piece.strip()) for piece in pieces_of(text) if piece.strip())
+
+
+class KeyedArguments(NamedTuple):
+    """Arguments that are written one by one, and not as a JSON object."""
+
+    before_key: str
+    key: str  # a pattern for the keys that can be written
+    after_key: str
+    after_value: str
+    separator: str
+
+    def write(self, arguments: Json) -> str:
+        def spelled(value: Any) -> str:
+            return value if self is XML and isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+        return self.separator.join(
+            self.before_key + key + self.after_key + spelled(value) + self.after_value
+            for key, value in arguments.items()
+        )
+
+
+# A string is written bare between the tags, so only its parameter's schema tells "3" from 3.
+XML = KeyedArguments("<parameter=", r"[^<>\n]{1,128}", ">\n", "\n</parameter>\n", "")
+KEYWORDS = KeyedArguments("", r"[\w.-]{1,128}", "=", "", ", ")
+
+
+def xml_closing(parameter: Parameter) -> str:
+    """A pattern for what ends a value under a grammar.
+
+    A string that may not be empty begins with no line break, so asking for one keeps it from ending at once.
     """
+    has_min_length = any(choice.get("minLength") for choice in parameter.choices)
+    return r"\n</parameter>" if has_min_length else r"\n?</parameter>"
 
-    marker: str
-    opening: str
-    call: str  # "NAME" and then "ARGUMENTS" stand in it
-    separator: str | None  # None if a reply has only one call
-    closing: str
 
-    def around_arguments(self, name: str) -> tuple[str, str]:
-        before, _, after = self.call.rpartition("ARGUMENTS")
-        return before.replace("NAME", name), after
+class CallFormat(NamedTuple):
+    """One way to write calls: marker + before + call + separator + call ... + after."""
 
-    def write(self, calls: Iterable[Call]) -> str:
-        each = [
-            json.dumps(arguments, ensure_ascii=False).join(self.around_arguments(name)) for name, arguments in calls
-        ]
-        separator = "\n" + self.marker if self.separator is None else self.separator
-        return self.marker + self.opening + separator.join(each) + self.closing
+    marker: str  # empty if only a tool's name tells the call from prose
+    before: str
+    call: str
+    after: str = ""
+    separator: str | None = None  # None if each call has its own marker
+    keyed: KeyedArguments | None = None  # None if the arguments are a JSON object
+    is_a_slip: bool = False  # it is read, but a grammar leads the model to another format with the same marker
+
+    @property
+    def is_object(self) -> bool:
+        """Whether the whole call is a JSON object. Its keys are then read in any order."""
+        return self.call.startswith("{")
+
+    @property
+    def name(self) -> str:
+        """A pattern for the names that can be written."""
+        return KEYWORDS.key if self.keyed is KEYWORDS else r'[^"<>\[\]{}\n]{1,128}'
+
+    def parts(self) -> tuple[str, str, str, str]:
+        """The call as four texts: up to the piece with the name, that piece, up to the arguments, and after them."""
+        start, _, end = self.call.partition(ARGUMENTS)
+        pieces = pieces_of(start)
+        named = next(index for index, piece in enumerate(pieces) if NAME in piece)
+        return "".join(pieces[:named]), pieces[named], "".join(pieces[named + 1 :]), end
+
+    def opening(self, name: str) -> str:
+        """A pattern for the text that begins a call: the marker, or else all up to a name that matches `name`."""
+        if self.marker:
+            return re.escape(self.marker)
+        head, named, _, _ = self.parts()
+        return any_spacing(self.before + head + named).replace(NAME, name)
+
+    def write(self, name: str, arguments: Json) -> str:
+        start, _, end = self.call.partition(ARGUMENTS)
+        written = self.keyed.write(arguments) if self.keyed else json.dumps(arguments, ensure_ascii=False)
+        return start.replace(NAME, name) + written + end
+
+    def can_constrain(self, function: Json) -> bool:
+        """Whether a grammar can hold this function's calls to its schema."""
+        if self.keyed is None:
+            return True
+        listed = listed_parameters(function)
+        has_legal_keys = listed is not None and all(re.fullmatch(self.keyed.key, key) for key in listed.schemas)
+        return has_legal_keys and bool(re.fullmatch(self.name, function["name"]))
 
 
 class Syntax(NamedTuple):
-    field: Json  # the response template's `tool_calls`
-    frame: Frame | None = None
-    region: Json | None = None  # the markers around several of the field's calls, if it has any
-    body: str | None = (
-        None  # a pattern for a whole region, where the field's parser would pass over what is no argument
+    """All that one family writes. The first format is the one that its template asks for."""
+
+    formats: tuple[CallFormat, ...]
+    between: str = "\n"  # after one format's `after`, and before the next marker
+    response_field: Json | None = None  # in place of formats: a checkpoint's own, which only transformers can read
+
+    def constrainable(self, functions: Collection[Json]) -> "Syntax | None":
+        """Only the formats in which a grammar can hold every function. None if the first is not among them."""
+        formats = tuple(each for each in self.formats if all(map(each.can_constrain, functions)))
+        return self._replace(formats=formats) if formats and formats[0] == self.formats[0] else None
+
+    def write(self, calls: Iterable[Call]) -> str:
+        """In the first format."""
+        format = self.formats[0] if self.formats else _HERMES
+        texts = [format.write(name, arguments) for name, arguments in calls]
+        groups = texts if format.separator is None else [format.separator.join(texts)]
+        return self.between.join(format.marker + format.before + group + format.after for group in groups)
+
+    def spelled(self) -> str:
+        """A text that holds each of its markers."""
+        if self.response_field:
+            return json.dumps(self.response_field, ensure_ascii=False).replace("\\", "")
+        return " ".join(each.marker + each.call + each.after for each in self.formats)
+
+    def tags(self) -> list[str]:
+        """Those of its markers that are in brackets."""
+        return re.findall(r"<[^<>\s]+>|\[[A-Z_]+\]", self.spelled())
+
+
+_OBJECT = '{"name": "NAME", "arguments": ARGUMENTS}'
+_LLAMA_OBJECTS = (
+    '{"name": "NAME", "parameters": ARGUMENTS}',
+    _OBJECT,
+    '{"type": "function", "name": "NAME", "parameters": ARGUMENTS}',
+    '{"type": "function", "function": "NAME", "parameters": ARGUMENTS}',
+    '{"type": "function", "function": {"name": "NAME", "parameters": ARGUMENTS}}',
+    '{"function": "NAME", "parameters": ARGUMENTS}',
+)
+_HERMES = CallFormat("<tool_call>", "\n", _OBJECT, "\n</tool_call>")
+_XML = CallFormat("<tool_call>", "\n", "<function=NAME>\nARGUMENTS</function>", "\n</tool_call>", keyed=XML)
+
+
+def _listed(marker: str, closing: str = "") -> CallFormat:
+    return CallFormat(marker, "[", _OBJECT, "]" + closing, separator=", ")
+
+
+HERMES = Syntax(
+    (
+        _HERMES,
+        _HERMES._replace(separator="\n", is_a_slip=True),
+        CallFormat("<tool_call>", "\n[", _OBJECT, "]\n</tool_call>", separator=", ", is_a_slip=True),
     )
-
-    @property
-    def markers(self) -> tuple[str, str | None]:
-        """Patterns for the two ends of a region. Without the second, it runs to the end of the reply."""
-        anchors = self.region or self.field
-        return _pattern(anchors, "open") or "", _pattern(anchors, "close")
-
-    def read(self, text: str, tools: list[Json] | None = None) -> list[Call]:
-        """The calls in one region, markers included. Raises ValueError if it does not hold any."""
-        import regex
-        from transformers.utils.chat_parsing import parse_response
-
-        if self.body and not regex.fullmatch(self.body, text, regex.DOTALL):
-            raise ValueError("not a call")
-        template = {"start_anchor_pattern": r"\A", "fields": {"calls": self.field}}
-        typed_by = None if self.field.get("content") == "json" else tools  # other forms give only text
-        try:
-            calls = list(map(_call_of, _flat(parse_response(text, template, prefix="", tools=typed_by)["calls"])))
-        except (KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise ValueError(f"not a call: {error!r}") from error
-        if not calls:
-            raise ValueError("no call")
-        return calls
-
-
-def _pattern(field: Json, anchor: str) -> str | None:
-    literals = [field[anchor]] if isinstance(field.get(anchor), str) else field.get(anchor, ())
-    return "|".join(map(re.escape, sorted(literals, key=len, reverse=True))) or field.get(f"{anchor}_pattern")
-
-
-def _sparing_strings(field: Json) -> Json:
-    """The same field, but a closing marker within a JSON string is part of that string."""
-    if field.get("content") != "json" or not (closing := _pattern(field, "close")):
-        return field
-    others = {name: value for name, value in field.items() if name != "close"}
-    return others | {"close_pattern": f"{_SKIPPED_STRING}|{closing}"}
-
-
-def _flat(value: Any) -> list[Any]:
-    return [item for each in value for item in _flat(each)] if isinstance(value, list) else [value]
-
-
-def _call_of(parsed: Json) -> Call:
-    function = parsed.get("function", parsed)
-    name = function["name"]
-    arguments = function.get("arguments", function.get("parameters")) or {}
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    if not (isinstance(name, str) and isinstance(arguments, dict)):
-        raise TypeError("a call is a name and an object")
-    return name, arguments
-
-
-_JSON_CALL = '{"name": "NAME", "arguments": ARGUMENTS}'
-_NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
-_JSON_STRING = r'"(?:\\.|[^"\\\n])*+"'
-_SKIPPED_STRING = r'"(?:\\.|[^"\\\n])*+(?:"|\\?\Z)(*SKIP)(*FAIL)'  # or as much of one as has come
-_JSON_VALUE = rf"""(?P<any>{_JSON_STRING}|[\[{{](?:[\s,:]|(?&any))*+[\]}}]|[^\s,:"\[\]{{}}()]++)"""
-
-
-def _listed_after(marker: str) -> Syntax:
-    return Syntax({"open": marker, "content": "json"}, Frame(marker, "[", _JSON_CALL, ", ", "]"))
-
-
-HERMES_FRAME = Frame("<tool_call>", "\n", _JSON_CALL, "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
-HERMES = Syntax(_sparing_strings({"open": "<tool_call>", "close": "</tool_call>", "content": "json"}), HERMES_FRAME)
+)
 _QWEN_XML = Syntax(
-    {
-        "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
-        "close_pattern": r"</function>\s*</tool_call>",
-        "content": "xml-inline",
-        "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
-        "transform": _NAMED,
-    },
-    body=r"<tool_call>\s*<function=[^>]+>\s*(?><parameter=[^>\n]+>.*?</parameter>\s*)*</function>\s*(?:</tool_call>)?",
+    (
+        _XML,
+        _XML._replace(separator="\n", is_a_slip=True),
+        CallFormat("<function=", "", "NAME>\nARGUMENTS</function>", "\n</tool_call>", keyed=XML),
+        CallFormat("<function=", "", "NAME>\nARGUMENTS</function>", keyed=XML),
+        _HERMES._replace(is_a_slip=True),
+    )
 )
-_MISTRAL_ARGS = Syntax(
-    _sparing_strings(
-        {
-            "open_pattern": r"\[TOOL_CALLS\](?P<name>[^\[{]+)(?:\[CALL_ID\]\w*)?\[ARGS\]",
-            "close_pattern": r"(?=\[TOOL_CALLS\])",
-            "content": "json",
-            "transform": _NAMED,
-        }
+_MISTRAL_LIST = Syntax(
+    (_listed("[TOOL_CALLS]"), CallFormat("[TOOL_CALLS]", "", _OBJECT, is_a_slip=True), _listed("")), between=""
+)
+_MISTRAL = Syntax(
+    (
+        CallFormat("[TOOL_CALLS]", "", "NAME[ARGS]ARGUMENTS"),
+        CallFormat("[TOOL_CALLS]", "", "NAME[CALL_ID]ID[ARGS]ARGUMENTS"),
+        CallFormat("[TOOL_CALLS]", "", "NAMEARGUMENTS", is_a_slip=True),
+        _listed("[TOOL_CALLS]")._replace(is_a_slip=True),
     ),
-    Frame("[TOOL_CALLS]", "", "NAME[ARGS]ARGUMENTS", "[TOOL_CALLS]", ""),
+    between="",
 )
-_OLMO_PYTHON = Syntax(  # one call a line, as name(key=JSON, ...)
-    {
-        "open_pattern": r"(?P<name>[\w.-]+)\(",
-        "close_pattern": rf"{_SKIPPED_STRING}|\)",
-        "repeats": True,
-        "content": "xml-inline",
-        "content_args": {"tag_pattern": rf"(?P<key>\w+)=(?P<value>{_JSON_VALUE})", "value_parser": {"name": "json"}},
-        "transform": _NAMED,
-    },
-    region={"open": "<function_calls>", "close": "</function_calls>"},
-    body=rf"<function_calls>\s*(?>[\w.-]+\((?>\w+={_JSON_VALUE}[,\s]*)*\)\s*)+(?:</function_calls>)?",
+_GRANITE = Syntax(
+    (
+        _listed("<|tool_call|>"),
+        CallFormat("<|tool_call|>", "", _OBJECT, is_a_slip=True),
+        _listed("<tool_call>", "</tool_call>"),
+        _listed("<tool_call>"),
+        _HERMES,
+        _listed(""),
+    )
+)
+_PHI = Syntax(
+    (
+        _listed("<|tool_call|>", "<|/tool_call|>"),
+        _listed("<|tool_call|>"),
+        CallFormat("<|tool_call|>", "", _OBJECT, "<|/tool_call|>", is_a_slip=True),
+        CallFormat("functools[", "", _OBJECT, "]", separator=", "),
+        _HERMES,
+        _listed(""),
+    )
+)
+_OLMO = Syntax(
+    (
+        CallFormat("<function_calls>", "", "NAME(ARGUMENTS)", "</function_calls>", "\n", KEYWORDS),
+        CallFormat("<function_calls>", "", "NAME(ARGUMENTS)", "</function_calls>", ", ", KEYWORDS, is_a_slip=True),
+        CallFormat("<function_calls>", "[", "NAME(ARGUMENTS)", "]</function_calls>", ", ", KEYWORDS, is_a_slip=True),
+    )
 )
 _LLAMA = Syntax(
-    {"open_pattern": r'(?=\{"(?:name|type)": )', "content": "json"},
-    Frame('{"name": ', "", '"NAME", "parameters": ARGUMENTS}', None, ""),
+    (
+        *(CallFormat(marker, "", call) for marker in ("", "<|python_tag|>") for call in _LLAMA_OBJECTS),
+        CallFormat("<|python_tag|>", "[", _LLAMA_OBJECTS[0], "]", ", ", is_a_slip=True),
+        *(CallFormat(marker, "[", "NAME(ARGUMENTS)", "]", ", ", KEYWORDS) for marker in ("", "<|python_tag|>")),
+        CallFormat("<|python_tag|>", "", "NAME.call(ARGUMENTS)", keyed=KEYWORDS),
+        CallFormat("<function=", "", "NAME>ARGUMENTS</function>"),
+    ),
+    between="; ",
+)
+_DEEPSEEK = Syntax(
+    (
+        CallFormat(
+            "<｜tool▁calls▁begin｜>",  # noqa: RUF001
+            "",
+            "<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```<｜tool▁call▁end｜>",  # noqa: RUF001
+            "<｜tool▁calls▁end｜>",  # noqa: RUF001
+            separator="\n",
+        ),
+    )
 )
 # The first whose sign is in a chat template is its model's.
-_BY_SIGN = {
+BY_SIGN = {
     "<function=": _QWEN_XML,
     "<tool_call>": HERMES,
-    "[ARGS]": _MISTRAL_ARGS,
-    "[TOOL_CALLS]": _listed_after("[TOOL_CALLS]"),
-    "<|tool_call|>": _listed_after("<|tool_call|>"),
-    "<function_calls>": _OLMO_PYTHON,
+    "[ARGS]": _MISTRAL,
+    "[TOOL_CALLS]": _MISTRAL_LIST,
+    "<|tool|>": _PHI,
+    "functools[": _PHI,
+    "<|tool_call|>": _GRANITE,
+    "<function_calls>": _OLMO,
     "ipython": _LLAMA,
+    "tool▁calls▁begin": _DEEPSEEK,
 }
 
 
 def syntax_in(chat_template: str) -> Syntax | None:
-    return next((syntax for sign, syntax in _BY_SIGN.items() if sign in chat_template), None)
+    return next((syntax for sign, syntax in BY_SIGN.items() if sign in chat_template), None)
 
 
-def syntax_of_field(field: Json) -> Syntax:
-    """For a checkpoint's own response template. It has a frame if it reads what one of ours writes."""
-    shipped = Syntax(_sparing_strings(field))
-    sample = [("name", {"key": "value"})]
-    for frame in filter(None, (syntax.frame for syntax in _BY_SIGN.values())):
-        try:
-            if shipped.read(frame.write(sample)) == sample:
-                return shipped._replace(frame=frame)
-        except ValueError:
-            continue
-    return shipped
+def asked_for_hermes(own: Syntax | None) -> Syntax:
+    """The syntax of a model whose prompt asks for Hermes' format. It may still write its own."""
+    own_formats = (each for each in (own.formats if own else ()) if each.keyed is None)
+    return Syntax(tuple(dict.fromkeys((*HERMES.formats, *own_formats))))

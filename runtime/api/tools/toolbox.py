@@ -1,6 +1,5 @@
-"""A request's `tools`, `tool_choice` and `parallel_tool_calls`, and the calls in its history, in OpenAI's shapes."""
+"""A request's `tools`, `tool_choice` and `parallel_tool_calls`, in OpenAI's shapes."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -16,17 +15,22 @@ Json = dict[str, Any]
 
 class Toolbox(NamedTuple):
     definitions: list[Json]  # as they were given, for the prompt
-    functions: dict[str, Json]  # by name: those that may be called
+    functions: dict[str, Json]  # by name: those that may be called. There are none under tool_choice "none"
     required: bool
     parallel: bool
 
     @property
+    def offered(self) -> list[Json]:
+        """Every function that the prompt shows."""
+        return [tool["function"] for tool in self.definitions]
+
+    @property
     def holds_calls(self) -> bool:
         """Whether a call's arguments must follow their schema."""
-        return self.required or any(function.get("strict") for function in self.functions.values())
+        return self.required or any(function.get("strict") for function in self.offered)
 
 
-def _function_of(tool: Any, where: str) -> Json:
+def function_of(tool: Any, where: str) -> Json:
     is_function = isinstance(tool, dict) and tool.get("type", "function") == "function"
     function = tool.get("function") if is_function else None
     if not isinstance(function, dict):
@@ -39,7 +43,7 @@ def _function_of(tool: Any, where: str) -> Json:
 def _offered(tools: tuple[Any, ...]) -> dict[str, Json]:
     functions: dict[str, Json] = {}
     for index, tool in enumerate(tools):
-        function = _function_of(tool, f"tools[{index}]")
+        function = function_of(tool, f"tools[{index}]")
         if function["name"] in functions:
             raise ValueError(f"two tools are named {shown(function['name'])}")
         if function.get("parameters") is not None:
@@ -49,14 +53,14 @@ def _offered(tools: tuple[Any, ...]) -> dict[str, Json]:
 
 
 def _chosen(choices: Any, offered: dict[str, Json]) -> dict[str, Json]:
-    names = [_function_of(each, "tool_choice")["name"] for each in check_list("tool_choice", choices, MAX_TOOLS)]
+    names = [function_of(each, "tool_choice")["name"] for each in check_list("tool_choice", choices, MAX_TOOLS)]
     for name in set(names) - offered.keys():
         raise ValueError(f"tool_choice names {shown(name)}, which is not among the tools")
     return {name: offered[name] for name in names}
 
 
 def toolbox_of(prompt: Mapping[str, Any]) -> Toolbox | None:
-    """None if no tool may be called. The model is then not told of any."""
+    """None if there are no tools."""
     tools = check_list("tools", prompt.get("tools"), MAX_TOOLS)
     if nests_too_deeply(list(tools)):
         raise ValueError(TOO_DEEP)
@@ -80,22 +84,4 @@ def toolbox_of(prompt: Mapping[str, Any]) -> Toolbox | None:
             )
     if mode == "required" and not functions:
         raise ValueError("tool_choice requires a call, and there are no tools")
-    return Toolbox(list(tools), functions, mode == "required", parallel) if functions and mode != "none" else None
-
-
-def past_calls(calls: Any, where: str) -> list[Json]:
-    """A message's `tool_calls` as chat templates take them: the arguments are an object, and not its text."""
-    plain = []
-    for call in check_list(where, calls, MAX_TOOLS):
-        function = _function_of(call, f"each of {where}")
-        arguments = function.get("arguments") or {}
-        try:
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"the arguments in {where} are not valid JSON: {error}") from None
-        if nests_too_deeply(arguments):
-            raise ValueError(TOO_DEEP)
-        if not isinstance(arguments, dict):
-            raise ValueError(f"the arguments in {where} must be an object, not {shown(arguments)}")
-        plain.append(call | {"type": "function", "function": function | {"arguments": arguments}})
-    return plain
+    return Toolbox(list(tools), {} if mode == "none" else functions, mode == "required", parallel) if tools else None
