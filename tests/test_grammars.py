@@ -6,9 +6,9 @@ import random
 import pytest
 
 from runtime import SamplingParams
-from runtime.api.structured import terminals
 from runtime.api.structured.answers import answer_grammar
 from runtime.api.structured.depth import MAX_PARTS
+from runtime.api.structured.gbnf import conflicts
 from runtime.engine.constraints import Output
 from runtime.engine.params import StructuredOutputsParams
 from tests.support import EOS
@@ -39,9 +39,15 @@ def joined(firsts, seconds):
     return {first + second for first in firsts for second in seconds if len(first + second) <= LONGEST}
 
 
+def repeated(texts, least, most):
+    powers = itertools.accumulate([texts] * most, joined, initial={""})
+    return set().union(*list(powers)[least:])
+
+
 def random_expression(draw, names, depth):
     """Its GBNF, and a function from the short sentences of each rule to its own."""
-    kind = draw.choice(["literal", "class", "rule", *(["then", "then", "or", "repeat", "repeat"] if depth else [])])
+    kinds = ["literal", "class", "rule", *(["then", "or", "repeat", "list"] * 2 if depth else [])]
+    kind = draw.choice(kinds)
     if kind == "literal":
         text = "".join(draw.choices("abc", k=draw.randint(0, 3)))
         return f'"{text}"', lambda rules: {text}
@@ -56,13 +62,13 @@ def random_expression(draw, names, depth):
         return f"({left} {right})", lambda rules: joined(of_left(rules), of_right(rules))
     if kind == "or":
         return f"({left} | {right})", lambda rules: of_left(rules) | of_right(rules)
+    if kind == "list":
+        name = draw.choice(names)
+        return f"({name} ({left} {name})*)", lambda rules: joined(
+            rules[name], repeated(joined(of_left(rules), rules[name]), 0, LONGEST)
+        )
     operator, least, most = draw.choice([("*", 0, 6), ("+", 1, 6), ("?", 0, 1), ("{2}", 2, 2), ("{1,3}", 1, 3)])
-
-    def repeated(rules):
-        powers = itertools.accumulate([of_left(rules)] * most, joined, initial={""})
-        return set().union(*list(powers)[least:])
-
-    return left + operator, repeated
+    return left + operator, lambda rules: repeated(of_left(rules), least, most)
 
 
 def random_grammar(seed):
@@ -90,19 +96,29 @@ value ::= [0-9]+ [ \n]* | "(" sum ")"
 """
 
 
-@pytest.mark.parametrize("most_steps", [terminals._MAX_STEPS, 0], ids=["analysed", "too large to analyse"])
+@pytest.mark.parametrize("most_steps", [conflicts._MAX_STEPS, 0], ids=["analysed", "too large to analyse"])
 def test_gbnf_has_no_greedy_lexer(admits, monkeypatch, most_steps):
-    monkeypatch.setattr(terminals, "_MAX_STEPS", most_steps)
+    monkeypatch.setattr(conflicts, "_MAX_STEPS", most_steps)
     test = admits(grammar=f"{SUMS}# {most_steps}")  # the comment keeps the two out of the cache
     assert all(map(test, ["1\n", "12 +(3\n)\n4 \n\n"])) and not any(map(test, ["", "1", "(1\n", "1 2\n"]))
 
 
-def test_text_that_nothing_conflicts_with_stays_one_terminal():
-    """Masks are many times faster inside a terminal."""
-    grammar = 'root ::= "(" root* ")" | "\'" [^\']* "\'"'
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'root ::= "(" root* ")" | "\'" [^\']* "\'"',
+        'root ::= "<a>" (root | text)* "</a>"\ntext ::= ([^<&] | "&lt;")+',
+        'root ::= "<a>" inner "</a>"\ninner ::= item inner | item\nitem ::= root | [^<]+',
+        'root ::= (line | "{" root "}")+\nline ::= [^{}\\n]* "\\n"?',
+        'root ::= [^() ]+ | "(" (ws root ws)* ")"\nws ::= " "*',
+        'root ::= [a-z] [^() ]* | "(" root (" "? root)* ")"',
+    ],
+    ids=["quoted", "markup", "right recursion", "lines", "lists", "separated lists"],
+)
+def test_free_text_stays_one_terminal(grammar):
+    """Masks are many times faster inside a terminal, and most of these would be ambiguous without one."""
     lark = answer_grammar(StructuredOutputsParams(grammar=grammar))["lark_grammar"]
-    (text,) = [line for line in lark.splitlines() if r"\x{10ffff}" in line]
-    assert text.startswith("TERMINAL")
+    assert {line.partition("_")[0] for line in lark.splitlines() if r"\x{10ffff}" in line} == {"TERMINAL"}
 
 
 @pytest.mark.parametrize(
@@ -110,6 +126,7 @@ def test_text_that_nothing_conflicts_with_stays_one_terminal():
     [
         (r'root ::= "\u00e9\x41\[\U0001F600" [\u00e0-\u00ff]', "éA[😀ü", "éA[😀u"),
         (r"root ::= [a&&b~~/[-]+ [+-] [\]\-]", "a&~/[-+]", "c+]"),
+        ('root ::= "a" [ab]* [ab]{2,}* | "c" root "c"', "caac", "cacc"),
         ("root ::= . .", "\né", "a"),
         ('root ::= "#" a-b a_b aB # a comment\r\na-b ::= "1"\r\na_b ::= "2"\r\naB ::= "3"{,2}', "#1233", "#12333"),
         ('\ufeff# start: here\nroot ::= start\nstart ::= "x" |', "", "y"),
@@ -142,6 +159,18 @@ def test_each_dialects_spellings(admits, grammar, sentence, other):
 def test_a_faulty_grammar_is_refused_with_the_cause(admits, grammar, cause):
     with pytest.raises(ValueError, match=cause):
         admits(grammar=grammar)
+
+
+@pytest.mark.parametrize("terminal", ["/c+/", "/(?:[c]){1,}/", "RUN"])
+def test_a_lark_terminal_that_never_ends_hangs_nothing(llm, terminal):
+    grammar = f'start: /[ab]/ {terminal} "c"' + '\nRUN: "c"+' * (terminal == "RUN")
+    (output,) = llm.generate("a", SamplingParams(structured_outputs={"grammar": grammar}, max_tokens=4))[0].outputs
+    assert (output.text[1:], output.finish_reason) == ("ccc", "length")
+
+
+def test_a_usual_lark_grammar_keeps_its_forced_tokens():
+    grammar = 'start: item ("," item)*\nitem: "a+b=" NUMBER | /\\w+\\*/\nNUMBER: /[0-9]+/'
+    assert answer_grammar(StructuredOutputsParams(grammar=grammar)) == {"lark_grammar": grammar}
 
 
 def test_the_longest_chain_of_gbnf_rules_overflows_no_stack(admits):

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _GRAMMARS_KEPT = 64
-_MAX_PARSER_ITEMS = 8192  # the alternatives open at one place. The time that they take has its own budget
+# Limits on the Earley parser's items. The time that they take has its own budget, in `engine/constraints.py`.
+_MAX_ITEMS_IN_A_ROW = 8192  # the alternatives that are open at one place
+_ITEMS_IN_A_MASK = 50_000  # or one for each token of a larger vocabulary
 _NEAR_CHARACTERS = 512  # more than a round drafts. Each mask asks for the tokens of all the text that is forced
 _BEFORE = "\x02"  # joins no token, and takes the space that SentencePiece puts before a text
 _SPECIAL = b"\xff"  # begins a special token's bytes, in llguidance
@@ -84,7 +86,9 @@ class Compiler:
         from llguidance import LLMatcher, LLParserLimits
 
         vocabulary = self._vocabulary_of(vocab_size, endings)
-        limits = LLParserLimits(max_items_in_row=_MAX_PARSER_ITEMS, verbose_errors=False)
+        limits = LLParserLimits(
+            max_items_in_row=_MAX_ITEMS_IN_A_ROW, step_max_items=max(_ITEMS_IN_A_MASK, vocab_size), verbose_errors=False
+        )
         matcher = on_a_deep_stack(lambda: LLMatcher(vocabulary, grammar, log_level=0, limits=limits))
         # Some faults show only at the first token, or in taking it back, which rejected drafts need.
         first_mask = without(matcher.compute_bitmask(), endings)

@@ -1,11 +1,19 @@
-"""Reads llama.cpp's grammar format, GBNF, into a graph of expressions."""
+"""Reads GBNF into a graph of expressions."""
 
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import NoReturn
 
+from runtime.api.structured.gbnf.expressions import (
+    Alternation,
+    Characters,
+    Concatenation,
+    Node,
+    Repeat,
+    Rule,
+    complement,
+)
 from runtime.engine.params import shown
 
 _MAX_NESTING = 100  # of brackets within one rule
@@ -21,40 +29,6 @@ _COUNTS = r"\{\s*+(?=[0-9,])([0-9]{0,9})\s*+(?:(,)\s*+([0-9]{0,9})\s*+)?\}"
 _CONTROLS = {"t": "\t", "n": "\n", "r": "\r"}
 _REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _SURROGATES = range(0xD800, 0xE000)  # no text has them
-
-
-@dataclass(eq=False)
-class Node:
-    """An expression. A rule is one node that all its references share, so recursion is a cycle."""
-
-    children: list["Node"] = field(default_factory=list)
-
-
-@dataclass(eq=False)
-class Characters(Node):
-    """Matches one character."""
-
-    ranges: list[range] = field(default_factory=list)  # of code points, in order and disjoint
-
-
-class Concatenation(Node):
-    """Matches its children in turn. With none, it matches the empty text."""
-
-
-class Rule(Node):
-    """Matches its one child, which it gets when its definition is read."""
-
-
-class Alternation(Node):
-    """Matches any of its children."""
-
-
-@dataclass(eq=False)
-class Repeat(Node):
-    """Matches its one child several times."""
-
-    least: int = 0
-    most: int | None = None
 
 
 def is_gbnf(text: str) -> bool:
@@ -73,36 +47,33 @@ def _code_point(spelled: str) -> int:
     return ord(spelled if len(spelled) == 1 else _CONTROLS.get(spelled[1], spelled[1]))
 
 
-def _complement(ranges: list[range]) -> list[range]:
-    gaps, start = [], 0
-    for each in sorted(ranges, key=lambda each: each.start):
-        gaps.append(range(start, min(each.start, sys.maxunicode + 1)))
-        start = max(start, each.stop)
-    return [gap for gap in (*gaps, range(start, sys.maxunicode + 1)) if gap]
+def _endings(node: Node, depth: int = 0) -> Iterator[list[Node]]:
+    """The node's alternatives, each as a list of items, told apart as far as their last item shows."""
+    if depth == _TAIL_DEPTH:
+        yield [node]
+    elif isinstance(node, Alternation):
+        for child in node.children:
+            yield from _endings(child, depth + 1)
+    elif isinstance(node, Repeat) and (node.least, node.most) == (0, 1):
+        yield from _endings(node.children[0], depth + 1)
+        yield []
+    elif isinstance(node, Concatenation) and node.children:
+        *before, last = node.children
+        prefix = [Concatenation(before)] if len(before) > 1 else before
+        yield from ([*prefix, *ending] for ending in _endings(last, depth + 1))
+    else:
+        yield [node]
 
 
 def _without_tail_recursion(rule: Node, body: Node) -> Node:
     """Rewrites `rule ::= a rule | b` as `a* b`, since right recursion slows an Earley parser with every repeat."""
-
-    def endings(node: Node, depth: int) -> Iterator[list[Node]]:
-        """The alternatives of `node`, as far as they must be told apart to see which end in the rule."""
-        if depth == _TAIL_DEPTH:
-            yield [node]
-        elif isinstance(node, Alternation):
-            for child in node.children:
-                yield from endings(child, depth + 1)
-        elif isinstance(node, Repeat) and (node.least, node.most) == (0, 1):
-            yield from endings(Alternation([*node.children, Concatenation()]), depth)
-        elif isinstance(node, Concatenation) and node.children:
-            before = Concatenation(node.children[:-1])
-            yield from ([before, *ending] for ending in endings(node.children[-1], depth + 1))
-        else:
-            yield [node]
-
-    alternatives = list(endings(body, depth=0))
-    loops: list[Node] = [Concatenation(each[:-1]) for each in alternatives if each[-1] is rule]
-    exits: list[Node] = [Concatenation(each) for each in alternatives if each[-1] is not rule]
-    return Concatenation([Repeat([Alternation(loops)]), Alternation(exits)]) if loops and exits else body
+    alternatives = list(_endings(body))
+    loops = [each[:-1] for each in alternatives if each[-1:] == [rule]]
+    exits = [each for each in alternatives if each[-1:] != [rule]]
+    if not (loops and exits):
+        return body
+    repeated, last = (Alternation(list(map(Concatenation, each))) for each in (loops, exits))
+    return Repeat([repeated], least=1) if loops == exits else Concatenation([Repeat([repeated]), last])
 
 
 class _Parser:
@@ -159,9 +130,9 @@ class _Parser:
             ranges = [range(_code_point(low), _code_point(high or low) + 1) for low, high in bounds]
             if not all(ranges):
                 self._fail("a range of characters runs backwards")
-            return self._characters(_complement(ranges) if listed[1] else ranges)
+            return self._characters(complement(ranges) if listed[1] else ranges)
         if self._take(r"\."):
-            return self._characters(_complement([]))
+            return self._characters(complement([]))
         if self._take(r"\("):
             if depth == _MAX_NESTING:
                 self._fail(f"brackets nest deeper than {_MAX_NESTING}")
@@ -171,7 +142,7 @@ class _Parser:
         return self._rule(name[2]) if name else None
 
     def _characters(self, ranges: list[range]) -> Characters:
-        possible = _complement([*_complement(ranges), _SURROGATES])
+        possible = complement([*complement(ranges), _SURROGATES])
         return Characters(ranges=possible) if possible else self._fail("no character can match")
 
     def _with_repeats(self, item: Node) -> Node:

@@ -1,0 +1,61 @@
+"""Fits a user's Lark grammar to llguidance, which reads most of Lark as it is."""
+
+import re
+
+from runtime.engine.params import shown
+
+# In these patterns a closing mark is optional, so that text which lacks one is still scanned only once.
+_TOKEN = re.compile(
+    r"""(?P<space>(?:^[ \t]*+)?(?://|\#)[^\n]* | ^[ \t]++\r?$)  # a comment, or a blank line
+    | "(?:\\.|[^"\\\n])*+"?                                     # a string
+    | <[^<>\s]*+>                                               # a special token
+    | /(?P<regex>(?:\\.|[^/\\\n])++)/?
+    | ^[ \t]*+(?P<name>[?!]*+[\w-]++)\.-?[0-9]++(?=\s*:)        # a name with a priority
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
+_REGEX_ATOM = re.compile(r"(?P<atom>\\[pPxu]\{\w*+\}|\\.|\[(?:\\.|[^\]\\])*+\]?|\.)(?P<repeat>[*+]|\{[0-9]*+,\})?")
+_UNBOUNDED_REPEAT = re.compile(r"[*+]|,\s*\}")
+_DEFINITION_START = re.compile(r"^(?=[ \t]*+(?:%|[?!]*+[\w-]++[ \t]*+[:\[]))", re.MULTILINE)
+_PLAIN_RULE = re.compile(r"\s*+[?!]*+_*+[a-z][\w-]*+\s*+:")
+_LAZY_RULE = re.compile(r"\s*+[\w-]++\[[^\]]*\b(?:lazy|suffix)\b")
+_PLAINLY_SEVERAL = re.compile(r"\.|\\[dswDSW]|\[\^[^&~\[]{1,40}\]|\[[^&~\[]*(?:a-[fz]|A-[FZ]|[01]-9)[^&~\[]*\]")
+
+
+def fitted_lark(grammar: str) -> str:
+    """Comments and priorities change no sentence, and are dropped since llguidance does not take them everywhere."""
+    grammar = _TOKEN.sub(lambda token: "" if token["space"] else token["name"] or token[0], grammar)
+    definitions = _DEFINITION_START.split(grammar)
+    for definition in definitions:
+        if not _LAZY_RULE.match(definition):
+            _refuse_lazy_repeats(definition)
+    return grammar + '\n%llguidance {"no_forcing": true}' if any(map(_may_force_for_ever, definitions)) else grammar
+
+
+def _regexes_in(definition: str) -> list[str]:
+    return [token["regex"] for token in _TOKEN.finditer(definition) if token["regex"]]
+
+
+def _refuse_lazy_repeats(definition: str) -> None:
+    for regex in _regexes_in(definition):
+        if re.search(r"[*+?}]\?", _REGEX_ATOM.sub(r"x\g<repeat>", regex)):
+            raise ValueError(
+                f"the grammar's regex {shown(regex)} has a lazy repeat, which would be matched greedily; "
+                'exclude what ends it, as in /"[^"]*"/'
+            )
+
+
+def _may_force_for_ever(definition: str) -> bool:
+    """Whether one of its terminals may repeat a fixed text without limit.
+
+    In `/a+/ "a"` the greedy lexer never leaves the first terminal, so another `a` is always forced. llguidance would
+    never finish collecting those, and no limit of its own stops it. Such a grammar runs without forced tokens.
+    """
+
+    def keeping_narrow_repeats(part: re.Match[str]) -> str:
+        return "x" if _PLAINLY_SEVERAL.fullmatch(part["atom"][:200]) else f"x{part['repeat'] or ''}"
+
+    if any(_UNBOUNDED_REPEAT.search(_REGEX_ATOM.sub(keeping_narrow_repeats, each)) for each in _regexes_in(definition)):
+        return True
+    operators = _TOKEN.sub("x", definition)  # in a plain rule they are the parser's, which has a limit
+    return not _PLAIN_RULE.match(definition) and bool("&" in operators or _UNBOUNDED_REPEAT.search(operators))
