@@ -17,22 +17,17 @@ LONGEST = 5
 ALL_TEXTS = ["".join(each) for size in range(LONGEST + 1) for each in itertools.product("abc", repeat=size)]
 
 
-@pytest.fixture
-def admits(llm):
+def admitted_by(llm, **structure):
     """Makes the test of whether a constraint's masks let a text through and then let it end."""
     intake = llm._frontend.intake
+    constraint = intake.prepare("a", SamplingParams(structured_outputs=structure)).samples[0].sequence.constraint
 
-    def test_for(**structure):
-        constraint = intake.prepare("a", SamplingParams(structured_outputs=structure)).samples[0].sequence.constraint
+    def test(text):
+        tokens, fresh = [*intake.tokenizer.encode(text, False), EOS], constraint.fresh()
+        masks = (fresh.mask(Output(tokens, 0, end, end)) for end in range(len(tokens)))
+        return all(mask[token // 8] >> token % 8 & 1 for mask, token in zip(masks, tokens, strict=True))
 
-        def test(text):
-            tokens, fresh = [*intake.tokenizer.encode(text, False), EOS], constraint.fresh()
-            masks = (fresh.mask(Output(tokens, 0, end, end)) for end in range(len(tokens)))
-            return all(mask[token // 8] >> token % 8 & 1 for mask, token in zip(masks, tokens, strict=True))
-
-        return test
-
-    return test_for
+    return test
 
 
 def joined(firsts, seconds):
@@ -82,9 +77,9 @@ def random_grammar(seed):
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_gbnf_has_exactly_its_sentences(admits, seed):
+def test_gbnf_has_exactly_its_sentences(llm, seed):
     grammar, sentences = random_grammar(seed)
-    assert set(filter(admits(grammar=grammar), ALL_TEXTS)) == sentences, grammar
+    assert set(filter(admitted_by(llm, grammar=grammar), ALL_TEXTS)) == sentences, grammar
 
 
 SUMS = r"""
@@ -97,9 +92,9 @@ value ::= [0-9]+ [ \n]* | "(" sum ")"
 
 
 @pytest.mark.parametrize("most_steps", [conflicts._MAX_STEPS, 0], ids=["analysed", "too large to analyse"])
-def test_gbnf_has_no_greedy_lexer(admits, monkeypatch, most_steps):
+def test_gbnf_has_no_greedy_lexer(llm, monkeypatch, most_steps):
     monkeypatch.setattr(conflicts, "_MAX_STEPS", most_steps)
-    test = admits(grammar=f"{SUMS}# {most_steps}")  # the comment keeps the two out of the cache
+    test = admitted_by(llm, grammar=f"{SUMS}# {most_steps}")  # the comment keeps the two out of the cache
     assert all(map(test, ["1\n", "12 +(3\n)\n4 \n\n"])) and not any(map(test, ["", "1", "(1\n", "1 2\n"]))
 
 
@@ -137,8 +132,8 @@ def test_free_text_stays_one_terminal(grammar):
     ],
     ids=lambda value: value[:20],
 )
-def test_each_dialects_spellings(admits, grammar, sentence, other):
-    test = admits(grammar=grammar)
+def test_each_dialects_spellings(llm, grammar, sentence, other):
+    test = admitted_by(llm, grammar=grammar)
     assert test(sentence) and not test(other)
 
 
@@ -156,9 +151,9 @@ def test_each_dialects_spellings(admits, grammar, sentence, other):
     ],
     ids=lambda value: value[:20],
 )
-def test_a_faulty_grammar_is_refused_with_the_cause(admits, grammar, cause):
+def test_a_faulty_grammar_is_refused_with_the_cause(llm, grammar, cause):
     with pytest.raises(ValueError, match=cause):
-        admits(grammar=grammar)
+        admitted_by(llm, grammar=grammar)
 
 
 @pytest.mark.parametrize("terminal", ["/c+/", "/(?:[c]){1,}/", "RUN"])
@@ -173,12 +168,12 @@ def test_a_usual_lark_grammar_keeps_its_forced_tokens():
     assert answer_grammar(StructuredOutputsParams(grammar=grammar)) == {"lark_grammar": grammar}
 
 
-def test_the_longest_chain_of_gbnf_rules_overflows_no_stack(admits):
+def test_the_longest_chain_of_gbnf_rules_overflows_no_stack(llm):
     rules = [f'r{index} ::= "a" r{index + 1} | "b"' for index in range(MAX_PARTS - 2)]
-    assert admits(grammar="\n".join(["root ::= r0", *rules, f'r{len(rules)} ::= "c"']))("aab")
+    assert admitted_by(llm, grammar="\n".join(["root ::= r0", *rules, f'r{len(rules)} ::= "c"']))("aab")
 
 
-def test_thousands_of_choices(admits):
+def test_thousands_of_choices(llm):
     labels = ["", *(f"label {number * 37}" for number in range(5000))]
-    test = admits(choice=labels)
+    test = admitted_by(llm, choice=labels)
     assert all(map(test, labels[::500])) and test("label 37") and not test("label 38")

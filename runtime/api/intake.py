@@ -90,14 +90,13 @@ class Intake:
         params = params.clone()
         if request_id is not None and not isinstance(request_id, str):
             raise ValueError(f"request_id must be a string, not {shown(request_id)}")
-        salt = _salt_of(prompt)
         tokenised = self.tokenise(prompt, params.structured_outputs is not None, template)
         self._check_for_this_model(params)
         request_id = f"request-{next(self._numbers)}" if request_id is None else request_id
         max_len = self._max_len(len(tokenised.tokens), params.max_tokens)
-        tokenised = tokenised._replace(tokens=self.checked_tokens(tokenised.tokens))
+        tokenised = tokenised._replace(tokens=self.checked_tokens(tokenised.tokens), salt=_salt_of(prompt))
         constraint = self._constraint(params, tokenised)
-        request = Request(
+        return Request(
             request_id,
             tokenised,
             params,
@@ -110,9 +109,6 @@ class Intake:
             constraint,
             None if self._options.seed is None else hash64(self._options.seed, next(self._unseeded)),
         )
-        for sample in request.samples:
-            sample.sequence.salt = salt
-        return request
 
     def _check_for_this_model(self, params: SamplingParams) -> None:
         vocab = self._config.vocab_size
@@ -125,7 +121,10 @@ class Intake:
                 self.need_tokenizer(purpose)
 
     def _constraint(self, params: SamplingParams, prompt: PromptTokens) -> Constraint | None:
-        spec = spec_for(params, prompt.form, self.tokenizer, self._config.vocab_size, self.eos_tokens)
+        form = prompt.form
+        if self._options.emulated and not form.may_call:
+            form = form._replace(toolbox=None)  # its tokens mean nothing, so no grammar need keep it from calling
+        spec = spec_for(params, form, self.tokenizer, self._config.vocab_size, self.eos_tokens)
         if spec and self._options.emulated:
             raise ValueError("the tokens of an emulated card cannot follow a constraint")
         return self._compiler.constraint(spec) if spec else None

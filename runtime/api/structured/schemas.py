@@ -6,12 +6,13 @@ from typing import Any
 
 from runtime.api.nesting import TOO_DEEP, nests_too_deeply
 from runtime.api.structured.depth import check_parts, parts_in
+from runtime.api.structured.schema_rewrites import Schema, rewrite
 
-Schema = dict[str, Any]
 # One way to space the output. So more of it is forced, and a model cannot go on for ever with white space.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_BY_PLACE = ("items", "prefixItems", "additionalProperties", "anyOf")
+_BY_PLACE = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_WRAPPERS = ("schema", "json_schema", "parameters", "input_schema")  # where APIs put a schema, beside its name
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 _LARGEST_EXACT = 2**53
 _COMBINING = {"allOf", "oneOf", "not", "if"}
@@ -73,19 +74,29 @@ def _lists_its_keys(schema: Schema) -> bool:
     required = schema.get("required", [])
     if not (isinstance(properties, dict) and isinstance(required, list)) or schema.keys() & _SPEAKS_OF_OTHER_KEYS:
         return False
-    return all(isinstance(name, str) and name in properties for name in required)
+    lists_some = any(each is not False for each in properties.values())
+    return lists_some and all(isinstance(name, str) and name in properties for name in required)
+
+
+def _refuse_a_wrapper(schema: Schema) -> None:
+    """JSON Schema ignores the keywords that it does not define, so such a wrapper would admit anything."""
+    if not schema.keys() & {"type", "properties", "$ref", "enum", "const", *_BY_PLACE}:
+        for name in filter(lambda name: isinstance(schema.get(name), dict), _WRAPPERS):
+            raise ValueError(f"the schema is wrapped in an object; give only what stands under {name!r}")
 
 
 def enforced(text: str) -> Schema:
-    """An object that lists its properties gets no others, unless it says that it may."""
+    """An object that lists some properties gets no others, unless it says that it may."""
     schema = json.loads(text)
     if nests_too_deeply(schema):
         raise ValueError(TOO_DEEP)
+    _refuse_a_wrapper(schema)
     objects = [each for each in _values(schema) if isinstance(each, dict)]  # a reference can make a schema of any
     check_parts(sum(map(_parts_of, objects)))
     for each in objects:
         _keep_numbers_exact(each)
     subschemas = list(_schemas(schema))
+    rewrite(schema, subschemas)
     if not any(map(_combines, subschemas)):
         for each in filter(_lists_its_keys, subschemas):
             each["additionalProperties"] = False
