@@ -287,8 +287,11 @@ def test_the_grammar_lets_every_format_through(model, sign):
     syntax = syntax_in(sign)
     for format in (each for each in syntax.formats if not each.is_a_slip):
         calls = written(format, GOOD_CALLS, syntax)
-        required = [({"tool_choice": "required"}, None)] if format == syntax.formats[0] else []
-        for settings, structure in [({}, None), ({"constrained": True}, {"json_object": True}), *required]:
+        for settings, structure in (
+            ({}, None),
+            ({"tool_choice": "required"}, None),
+            ({"constrained": True}, {"json_object": True}),
+        ):
             form, wanted = form_of(sign, tools=STRICT, **settings), f"<think>Hm.</think>\n\n{calls}"
             assert model.write(form, [wanted], random.Random(0), structure) == (wanted, "stop")
             assert read_in(form, wanted) == ("", "Hm.", GOOD_CALLS)
@@ -334,6 +337,12 @@ def test_no_call_can_be_written_when_none_may_be(model, sign):
         reply, _ = model.write(form, [wanted], draw)
         assert not read(reply, sign, tools=STRICT)[2], reply
     assert model.write(form, ['So [a] {"name": "trip"}'], draw)[0] == 'So [a] {"name": "trip"}'
+
+
+def test_a_reply_that_may_not_call_cannot_begin_to_spell_a_marker(model):
+    form = form_of(HERMES, reasoning=None, tool_choice="none")
+    assert not model.write(form, ["<b>"], random.Random(0))[0].startswith("<")
+    assert model.write(form._replace(added_tokens={HERMES}), ["<b>"], random.Random(0))[0] == "<b>"
 
 
 def test_prose_that_begins_as_a_call_does_is_free(model):

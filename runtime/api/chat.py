@@ -72,6 +72,7 @@ class ChatTemplate:
             syntax=syntax or asked_for_hermes(self._dialect.syntax),
             whole_text=not _separates_reasoning(prompt, toolbox, constrained),
             constrained=constrained,
+            added_tokens=self._dialect.added_tokens,
         )
         reasoning = self._dialect.reasoning_after(text, text_of(messages[-1]["content"]) if continuing else None)
         if self._dialect.markers:

@@ -37,6 +37,7 @@ class ReplyForm(NamedTuple):
     syntax: Syntax = HERMES
     whole_text: bool = True  # the text keeps the reasoning
     constrained: bool = False  # the answer must have a given form
+    added_tokens: frozenset[str] = frozenset()  # the tokenizer's: a marker among them is written in one step
 
     @property
     def may_call(self) -> bool:
@@ -88,7 +89,8 @@ class Dialect:
             self.syntax = syntax_of_field(calls, self.syntax)
         reasoning = next((fields[name] for name in REASONING_FIELDS if name in fields), {})
         shipped = Markers(_literal(reasoning.get("open")), _literal(reasoning.get("close")))
-        known = chat_template + json.dumps(reasoning) + "".join(tokenizer.hf.get_added_vocab())
+        self.added_tokens = frozenset(tokenizer.hf.get_added_vocab())
+        known = " ".join([chat_template, json.dumps(reasoning), *self.added_tokens])
         usual = (markers for markers in _USUAL_MARKERS if any(marker in known for marker in markers))
         self.markers = shipped if all(shipped) else next(usual, None)
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from functools import cache
 
 from runtime.api.cursor import SPACE
@@ -25,29 +26,31 @@ from runtime.engine.params import check_constraint_text
 _CALL_ID = "/[A-Za-z0-9]{9}/"
 
 
-def text_without_calls(writer: GrammarWriter, syntax: Syntax) -> str:
+def text_without_calls(writer: GrammarWriter, syntax: Syntax, added_tokens: Collection[str]) -> str:
     """Any text with no marker of a call, and no JSON object that begins as a call does.
 
-    It leaves the functions' names out, since llguidance runs out of fuel on the complement of a large regex.
+    The functions' names are left out, since llguidance runs out of fuel on the complement of a large regex.
     """
     beginnings = [re.escape(each.marker) for each in syntax.formats if each.marker]
     for format in (each for each in syntax.formats if each.is_object and not each.marker):
         _, _, up_to_arguments, _ = format.parts()
         beginnings.append(format.opening('[^"]*') + SPACE + any_spacing(up_to_arguments))
-    return writer.lexeme(f"{ANY_TEXT} & ~({ANY_TEXT} {pattern('|'.join(dict.fromkeys(beginnings)))} {ANY_TEXT})")
+    text = f"{ANY_TEXT} & ~({ANY_TEXT} {pattern('|'.join(dict.fromkeys(beginnings)))} {ANY_TEXT})"
+    # A model that is stopped within an opening misspells it and goes on. One that cannot begin it answers in words.
+    spelled_out = (each for each in syntax.formats if each.marker not in added_tokens)
+    brackets = {(each.marker + each.before + each.call)[0] for each in spelled_out} & set("<[{")
+    for bracket in sorted(brackets):
+        text += f" & ~({pattern(SPACE)} {quoted(bracket)} {ANY_TEXT})"
+    return writer.lexeme(text)
 
 
 class CallGrammar:
-    """Calls of a toolbox's functions. Each method returns Lark.
-
-    A call that is required has the format that the template asks for. One that the model chooses has any.
-    """
+    """Calls of a toolbox's functions. Each method returns Lark."""
 
     def __init__(self, writer: GrammarWriter, syntax: Syntax, toolbox: Toolbox) -> None:
         check_constraint_text("tools", json.dumps(list(toolbox.functions.values()), ensure_ascii=False))
         self._writer, self._syntax, self._toolbox = writer, syntax, toolbox
-        formats = [each for each in syntax.formats if not each.is_a_slip]
-        self._formats = formats[:1] if toolbox.required else formats
+        self._formats = [each for each in syntax.formats if not each.is_a_slip]
         self._arguments = cache(self._arguments_of)
 
     def calls(self) -> str:

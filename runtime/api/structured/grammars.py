@@ -40,7 +40,7 @@ def grammar_for(
     elif answer:
         reply = answer
     elif toolbox and not form.may_call and form.syntax.formats:
-        reply = text_without_calls(writer, form.syntax)
+        reply = text_without_calls(writer, form.syntax, form.added_tokens)
     else:
         return None
     text_follows = not (answer or (toolbox and toolbox.required))

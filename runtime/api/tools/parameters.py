@@ -158,7 +158,8 @@ class Parameter:
             rules = choice.keys() & _STRING_RULES
             if "<" in json.dumps(members_of(choice)):  # it might hold a closing tag
                 return False
-            return rules in ({"enum"}, {"const"}) or (rules <= _LENGTHS and choice.get("minLength", 0) in (0, 1))
+            has_only_lengths = all(rule in _LENGTHS and isinstance(choice[rule], int) for rule in rules)
+            return rules in ({"enum"}, {"const"}) or (has_only_lengths and choice.get("minLength", 0) <= 1)
 
         return "string" in self._types and self._types <= {"string", "null"} and all(map(is_simple, self.choices))
 

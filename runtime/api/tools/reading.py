@@ -75,7 +75,7 @@ class CallReader:
             try:
                 calls = yield from attempt
                 return [self._function(name, arguments) for name, arguments in calls]
-            except ValueError:
+            except (ValueError, RecursionError):
                 furthest = max(furthest, cursor.position)
         cursor.position = furthest
         return []
