@@ -20,7 +20,7 @@ from runtime.api.jobs.job import Job
 from runtime.api.jobs.ledger import Ledger
 from runtime.api.jobs.output import FileOutput
 from runtime.api.jobs.output_formats import read_rows, write_rows
-from tests.support import ROOT, edit_json
+from tests.support import ROOT, edit_json, edit_weights
 from tests.test_jobs import Runner, as_lines
 
 ROWS = [
@@ -252,7 +252,7 @@ def test_no_log_line_cuts_into_a_streamed_answer(job, monkeypatch):
     assert job() == 0 and "\nabcd\nbusy\n" in job.stdout
 
 
-@pytest.mark.parametrize("change", ["sampling defaults", "an adapter beside the model"])
+@pytest.mark.parametrize("change", ["sampling defaults", "an unread tensor", "an adapter beside the model"])
 def test_a_released_job_reads_its_checkpoint_as_it_began(job, tmp_path, monkeypatch, change):
     """The release overlooked these parts of a checkpoint, so its job could have begun with them in place."""
     release = ROOT / "tests/releases/2"
@@ -261,6 +261,8 @@ def test_a_released_job_reads_its_checkpoint_as_it_began(job, tmp_path, monkeypa
     model = shutil.copytree(ROOT / "tests/releases/1/model", tmp_path / "model")
     if change == "sampling defaults":
         edit_json(model / "generation_config.json", presence_penalty=2.0, suppress_tokens=list(range(200)))
+    elif change == "an unread tensor":
+        edit_weights(model, lambda tensors: tensors | {"model.layers.0.probe.weight": tensors["model.norm.weight"] + 1})
     else:
         (model / "adapter_config.json").write_text("{}")
     job.arguments = json.loads((release / "commands.json").read_text())["jobs"]["out.jsonl.gz"]

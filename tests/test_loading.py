@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from runtime import LLM, SamplingParams
 from runtime.api.tokenizer import Tokenizer
-from runtime.model.describe import load_config
+from runtime.model.describe import LoadRules, load_config
 from runtime.model.hub import locate
 from tests import schemes
 from tests.families import FAMILIES
@@ -218,6 +218,7 @@ def test_a_tokenizer_that_is_only_a_tekken_json(tmp_path):
 def test_gemma_runs_in_float16_only_when_asked_to(copy):
     edit_json(copy / "config.json", model_type="gemma3_text", rope_parameters=None, dtype="float16")
     assert [load_config(str(copy), dtype).dtype_name for dtype in ("auto", "float16")] == ["bfloat16", "float16"]
+    assert load_config(str(copy), rules=LoadRules(avoids_overflow=False)).dtype_name == "float16"
 
 
 def test_a_config_that_names_its_weights(copy):

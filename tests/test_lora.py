@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from runtime import LLM, SamplingParams
-from runtime.model.describe import load_config
+from runtime.model.describe import LoadRules, load_config
 from runtime.model.fingerprint import fingerprint
 from tests.families import FAMILIES
 from tests.support import assert_same_results, edit_json, mixed_workload, write_checkpoint
@@ -80,7 +80,7 @@ def test_an_adapter_beside_its_model_is_merged(tmp_path):
     tuned = write_lora(tmp_path, {}, SOME)
     both = shutil.copytree(tmp_path / "lora", (tmp_path / "base").rename(tmp_path / "both"), dirs_exist_ok=True)
     assert scores_match(tuned, both, TOKENS) and scores_match(tuned, both, TOKENS, lora=both)
-    assert load_config(str(both), own_adapter=False).lora is None
+    assert load_config(str(both), rules=LoadRules(own_adapter=False)).lora is None
 
 
 def test_an_adapter_beside_a_config_takes_the_base_that_it_names(tmp_path):

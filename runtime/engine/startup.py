@@ -32,7 +32,7 @@ from runtime.executor.spec import ExecutorSpec, Limits, Post
 from runtime.kernels.cores import thread_limit
 from runtime.model.chunk import Drafting
 from runtime.model.config import ModelConfig
-from runtime.model.describe import load_config
+from runtime.model.describe import USUAL_RULES, LoadRules, load_config
 from runtime.model.features import feature_layers
 from runtime.model.hub import locate
 from runtime.model.sharding import shard_config, undivided
@@ -52,8 +52,8 @@ def _template_text(template: str) -> str:
         raise ValueError(f"chat_template is neither a template nor a file that can be read: {error}") from error
 
 
-def config_for(options: EngineOptions, longest: int = 2**31, own_adapter: bool = True) -> ModelConfig:
-    """`longest` and `own_adapter` are as in `load_config`."""
+def config_for(options: EngineOptions, longest: int = 2**31, rules: LoadRules = USUAL_RULES) -> ModelConfig:
+    """`longest` and `rules` are as in `load_config`."""
     config = load_config(
         options.model,
         options.dtype,
@@ -64,7 +64,7 @@ def config_for(options: EngineOptions, longest: int = 2**31, own_adapter: bool =
         options.quantization,
         options.kv_cache_dtype,
         options.revision,
-        own_adapter,
+        rules,
     )
     defaults = config.sampling_defaults
     if defaults.get("min_tokens", 0) > SamplingParams.max_tokens:  # the usual limit would contradict it

@@ -84,6 +84,7 @@ class ModelConfig:
     delta: DeltaShape | None = None  # of the recurrent layers
     conv_width: int = 0
     shared_expert_size: int = 0
+    overflows_float16: bool = False
     tokenizer_folder: str | None = None  # if it is not the checkpoint's own
     chat_template: str | None = None  # likewise
     tekken_pattern: bool = True  # a Mistral tokenizer splits text as its tekken.json does, whatever tokenizer.json says

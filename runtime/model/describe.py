@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from runtime.errors import warn_once
 from runtime.garbage import no_collection
@@ -27,6 +27,17 @@ _SIZES = (
 )  # fmt: skip
 
 
+class LoadRules(NamedTuple):
+    """How a checkpoint is read. Only a job that an earlier release began, without these rules, turns them off."""
+
+    own_adapter: bool = True  # An adapter that lies beside a model is merged into it, unless `lora` takes its place.
+    avoids_overflow: bool = True  # As in vLLM, a model that overflows its stored float16 runs in bfloat16.
+    refuses_unread_tensors: bool = True
+
+
+USUAL_RULES = LoadRules()
+
+
 def load_config(
     model: str,
     dtype: str = "auto",
@@ -37,19 +48,18 @@ def load_config(
     quantization: str | None = None,
     kv_cache_dtype: str = "auto",
     revision: str | None = None,
-    own_adapter: bool = True,
+    rules: LoadRules = USUAL_RULES,
 ) -> ModelConfig:
     """`max_model_len` must be within the model's context; `longest` only caps it.
 
     Unless `load_format` is dummy, the stored weights have the last word, as in transformers.
-    An adapter that lies beside a model is merged into it, unless `lora` takes its place or `own_adapter` is false.
     """
     folder, lora_folder = locate(model, revision), None
     if (folder / PEFT_CONFIG).exists():
         has_a_model = (folder / "config.json").exists() and (not is_folder(model) or has_weights(folder))
         if lora and not has_a_model:
             raise ValueError(f"{model} is itself a PEFT adapter; give lora a base model")
-        if not has_a_model or (own_adapter and not lora):
+        if not has_a_model or (rules.own_adapter and not lora):
             lora, lora_folder = model, folder
             # As in transformers, only a local model counts as the base. On the hub it may have the adapter merged in.
             if not (has_a_model and is_folder(model)):
@@ -59,7 +69,12 @@ def load_config(
     if reads_features(fields):
         raise ValueError(f"{model} only drafts, from another model's hidden states; give it as draft_model")
     config = describe(model, folder, fields, max_model_len, longest, kv_cache_dtype, load_format)
-    config = config if dtype == "auto" else replace(config, dtype_name=dtype)
+    if load_format != "dummy" and rules.refuses_unread_tensors:
+        _refuse_unread_tensors(config)
+    if dtype != "auto":
+        config = replace(config, dtype_name=dtype)
+    elif config.dtype_name == "float16" and config.overflows_float16 and rules.avoids_overflow:
+        config = replace(config, dtype_name="bfloat16")
     config = with_lora(config, lora, lora_folder or locate(lora)) if lora else config
     if quantization in ("int8", "int4"):
         return quantised_on_load(config, quantization)
@@ -161,8 +176,6 @@ def _describe(
     ends = (source.get("eos_token_id") for source in (generation, vars(whole), vars(hf)))
     eos: int | list[int] = next((ids for ids in ends if ids is not None), [])
     stored_dtype = str(whole.dtype or hf.dtype).removeprefix("torch.")
-    if stored_dtype == "float16" and family.overflows_float16:  # as in vLLM
-        stored_dtype = "bfloat16"
     config = ModelConfig(
         name=model,
         folder=str(folder.absolute()),
@@ -218,17 +231,15 @@ def _as_stored(config: ModelConfig, may_be_tied: bool) -> ModelConfig:
         warn_once(f"{config.name} says that its head is tied, but stores another one, which is used")
     if (stored_layers := checkpoint.layers()) > config.layers:
         warn_once(f"{config.name} stores {stored_layers} layers, and its config.json uses only {config.layers}")
-    config = replace(config, tied_head=is_tied, names=config.names | stacked_expert_names(checkpoint, "model.layers"))
-    _refuse_unread_tensors(config, checkpoint)
-    return config
+    return replace(config, tied_head=is_tied, names=config.names | stacked_expert_names(checkpoint, "model.layers"))
 
 
-def _refuse_unread_tensors(config: ModelConfig, checkpoint: Checkpoint) -> None:
+def _refuse_unread_tensors(config: ModelConfig) -> None:
     """A weight or a bias within a layer that runs shows that the model computes something that its config leaves out.
 
     Tensors elsewhere, such as a value head's, do not change the logits. Nor do the biases of zero that GPTQ stores.
     """
-    read = set(layer_tensor_names(config))
+    checkpoint, read = config.checkpoint(), set(layer_tensor_names(config))
     if any(name not in checkpoint and not checkpoint.is_quantised(name) for name in read):
         return  # the loader names the missing tensor, which says more
     for name in (name for name in checkpoint.names if name not in read):

@@ -70,7 +70,6 @@ class Family(NamedTuple):
     settings: Callable[[Any], Settings] = lambda hf: {}
     layer_settings: Callable[[Any, int], Settings] = lambda hf, layer: {}
     sizes: tuple[str, ...] = ("intermediate_size",)
-    overflows_float16: bool = False
 
 
 _ATTENTION = {
@@ -147,6 +146,7 @@ def _gemma(hf: Any) -> Settings:
         "embedding_scale": hf.hidden_size**0.5,
         "attention_scale": hf.query_pre_attn_scalar**-0.5,
         "gain_offset": 1.0,
+        "overflows_float16": True,
     }
 
 
@@ -198,7 +198,6 @@ FAMILIES = {
         _LLAMA | _HEAD_NORMS | _POST_NORMS | {"feed_forward_norm": "pre_feedforward_layernorm"},
         _gemma,
         _window_and_its_rope,
-        overflows_float16=True,
     ),
     "phi3": Family(
         _LLAMA | dict.fromkeys("qkv", "self_attn.qkv_proj") | dict.fromkeys(("gate", "up"), "mlp.gate_up_proj"),

@@ -13,6 +13,7 @@ from runtime.engine.options import EngineOptions
 from runtime.engine.params import SamplingParams, shown
 from runtime.engine.startup import config_for
 from runtime.model.config import ModelConfig
+from runtime.model.describe import LoadRules
 from runtime.model.fingerprint import fingerprint
 
 Description = dict[str, Any]
@@ -35,7 +36,7 @@ def rules_of(arguments: argparse.Namespace, columns: Columns, recorded: Descript
 def config_of(options: EngineOptions, recorded: Description) -> ModelConfig:
     """A job that is resumed reads its checkpoint as it did when it began."""
     rules = recorded.get("checkpoint rules", CheckpointRules()._asdict())
-    config = config_for(options, own_adapter=rules["own_adapter"])
+    config = config_for(options, rules=LoadRules(*(rules[name] for name in LoadRules._fields)))
     defaults = {name: value for name, value in config.sampling_defaults.items() if name not in rules["unused_defaults"]}
     return replace(config, sampling_defaults=defaults, tekken_pattern=rules["tekken_pattern"])
 

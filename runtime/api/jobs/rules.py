@@ -16,7 +16,9 @@ def in_snake_case(name: str) -> str:
 
 
 class CheckpointRules(NamedTuple):
-    own_adapter: bool = True  # Whether an adapter in the model's folder is merged into the model.
+    own_adapter: bool = True  # This and the next two are the fields of `LoadRules`.
+    avoids_overflow: bool = True
+    refuses_unread_tensors: bool = True
     tekken_pattern: bool = True  # as in `ModelConfig`
     unused_defaults: list[str] = []  # noqa: RUF012 (never changed). Sampling fields that the checkpoint does not set.
 

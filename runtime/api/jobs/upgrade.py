@@ -57,7 +57,8 @@ def upgraded(job: dict[str, Any], version: int) -> dict[str, Any]:
         "separate_reasoning": job.get("separate_reasoning of OpenAI chat rows", False),
     }
     unused_defaults = [name for name, default in _BUILT_IN_DEFAULTS.items() if job[name] == default]
-    checkpoint_rules = {"own_adapter": False, "tekken_pattern": False, "unused_defaults": unused_defaults}
+    turned_off = dict.fromkeys(("own_adapter", "avoids_overflow", "refuses_unread_tensors", "tekken_pattern"), False)
+    checkpoint_rules = turned_off | {"unused_defaults": unused_defaults}
     # A chat template or a tokenizer that was not found then may be found now. No finished row can depend on it.
     job = {name: value for name, value in job.items() if value != _DIGEST_OF_NOTHING}
     return job | {"output format": "jsonl", "row rules": rules, "checkpoint rules": checkpoint_rules}
