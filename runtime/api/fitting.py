@@ -203,7 +203,7 @@ def _loop(*call_ids: str | None) -> list[Message]:
 _SYSTEM, _LATER_SYSTEM = said("system", "probe1"), said("system", "probe2")
 _USER, _LATER_USER, _REPLY = said("user", "probe3"), said("user", "probe4"), said("assistant", "probe5")
 _ID, _OTHER_ID = "abcdefghi", "jklmnopqr"
-# In the order in which they are applied. A sample that is only messages is tried with the request's kind of tools.
+# In the order in which they are applied. For requests with tools, a sample that has none is given one.
 _FITTINGS: list[tuple[Fitting, History]] = [
     (_with_a_list_of_tools, History([_USER])),
     (_with_whole_definitions, History([_USER], [{"type": "function", "function": {"name": "probe6"}}])),
