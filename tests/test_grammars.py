@@ -122,6 +122,7 @@ def test_free_text_stays_one_terminal(grammar):
         (r'root ::= "\u00e9\x41\[\U0001F600" [\u00e0-\u00ff]', "éA[😀ü", "éA[😀u"),
         (r"root ::= [a&&b~~/[-]+ [+-] [\]\-]", "a&~/[-+]", "c+]"),
         ('root ::= "a" [ab]* [ab]{2,}* | "c" root "c"', "caac", "cacc"),
+        (r'root ::= "\x00\x7f\u2028/"', "\x00\x7f\u2028/", "/"),
         ("root ::= . .", "\né", "a"),
         ('root ::= "#" a-b a_b aB # a comment\r\na-b ::= "1"\r\na_b ::= "2"\r\naB ::= "3"{,2}', "#1233", "#12333"),
         ('\ufeff# start: here\nroot ::= start\nstart ::= "x" |', "", "y"),
@@ -156,7 +157,7 @@ def test_a_faulty_grammar_is_refused_with_the_cause(llm, grammar, cause):
         admitted_by(llm, grammar=grammar)
 
 
-@pytest.mark.parametrize("terminal", ["/c+/", "/(?:[c]){1,}/", "RUN"])
+@pytest.mark.parametrize("terminal", ["/c+/", "/(?:[c]){1,}/", r"/[^\x00-bd-\x{10ffff}]+/", "RUN"])
 def test_a_lark_terminal_that_never_ends_hangs_nothing(llm, terminal):
     grammar = f'start: /[ab]/ {terminal} "c"' + '\nRUN: "c"+' * (terminal == "RUN")
     (output,) = llm.generate("a", SamplingParams(structured_outputs={"grammar": grammar}, max_tokens=4))[0].outputs
@@ -164,7 +165,7 @@ def test_a_lark_terminal_that_never_ends_hangs_nothing(llm, terminal):
 
 
 def test_a_usual_lark_grammar_keeps_its_forced_tokens():
-    grammar = 'start: item ("," item)*\nitem: "a+b=" NUMBER | /\\w+\\*/\nNUMBER: /[0-9]+/'
+    grammar = 'start: item ("," item)*\nitem: "a+b=" NUMBER | /\\w+\\*[^"\\x00-\\x1f]*/\nNUMBER: /[0-9]+/'
     assert answer_grammar(StructuredOutputsParams(grammar=grammar)) == {"lark_grammar": grammar}
 
 
@@ -174,6 +175,6 @@ def test_the_longest_chain_of_gbnf_rules_overflows_no_stack(llm):
 
 
 def test_thousands_of_choices(llm):
-    labels = ["", *(f"label {number * 37}" for number in range(5000))]
+    labels = ["", "\x00\x7f", *(f"label {number * 37}" for number in range(5000))]
     test = admitted_by(llm, choice=labels)
-    assert all(map(test, labels[::500])) and test("label 37") and not test("label 38")
+    assert all(map(test, labels[::500])) and test("\x00\x7f") and test("label 37") and not test("label 38")

@@ -19,7 +19,14 @@ _UNBOUNDED_REPEAT = re.compile(r"[*+]|,\s*\}")
 _DEFINITION_START = re.compile(r"^(?=[ \t]*+(?:%|[?!]*+[\w-]++[ \t]*+[:\[]))", re.MULTILINE)
 _PLAIN_RULE = re.compile(r"\s*+[?!]*+_*+[a-z][\w-]*+\s*+:")
 _LAZY_RULE = re.compile(r"\s*+[\w-]++\[[^\]]*\b(?:lazy|suffix)\b")
-_PLAINLY_SEVERAL = re.compile(r"\.|\\[dswDSW]|\[\^[^&~\[]{1,40}\]|\[[^&~\[]*(?:a-[fz]|A-[FZ]|[01]-9)[^&~\[]*\]")
+# An atom of a regex that surely matches more than one character.
+_WIDE_ATOM = re.compile(
+    r"""\. | \\[dswDSW]
+    | \[\^ (?: \\x[0-7]\w(?:-\\x[0-7]\w)? | \\[\Wnrtdsw] | [^\\\[\]-] )++ \]  # a class of all but a few
+    | \[ (?!\^|.*(?:&&|~~|--|\[)) .* (?:a-[fz]|A-[FZ]|[01]-9) .* \]           # a class with a usual range
+    """,
+    re.VERBOSE,
+)
 
 
 def fitted_lark(grammar: str) -> str:
@@ -53,7 +60,7 @@ def _may_force_for_ever(definition: str) -> bool:
     """
 
     def keeping_narrow_repeats(part: re.Match[str]) -> str:
-        return "x" if _PLAINLY_SEVERAL.fullmatch(part["atom"][:200]) else f"x{part['repeat'] or ''}"
+        return "x" if _WIDE_ATOM.fullmatch(part["atom"][:200]) else f"x{part['repeat'] or ''}"
 
     if any(_UNBOUNDED_REPEAT.search(_REGEX_ATOM.sub(keeping_narrow_repeats, each)) for each in _regexes_in(definition)):
         return True

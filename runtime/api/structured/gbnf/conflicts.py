@@ -43,7 +43,7 @@ class _Edge:
 
 
 class Automaton:
-    """Its positions are the grammar's `Characters` nodes."""
+    """A position is a `Characters` node, and an edge leads from one position to those that can come next."""
 
     def __init__(self, regular: list[Node], recursive: list[Node], runs: set[Node]) -> None:
         """Both lists have children before their parents, as far as recursion allows."""
@@ -56,7 +56,8 @@ class Automaton:
         nodes = [*regular, *recursive]
         self._edges_from: dict[Characters, list[_Edge]] = defaultdict(list)
         self._runs = {run for run in runs if run in self._ends}
-        self._optional_runs = {run for run in self._runs if self._ends[run].nullable}  # the second of two can be empty
+        # Two of a run that can be empty may always be read as one: the first takes all, and the second nothing.
+        self._optional_runs = {run for run in self._runs if self._ends[run].nullable}
         for node in nodes:
             self._add_edges(node)
         # The alphabet is cut into intervals whose characters no position tells apart.
@@ -64,6 +65,7 @@ class Automaton:
         self._cuts = sorted({bound for each in ranges for bound in (each.start, each.stop)})
 
     def _counted(self, items: Iterable[Item]) -> list[Item]:
+        """Passes the items on, and counts each as a step of the search."""
         items = list(items)
         self._steps += 1 + len(items)
         if self._steps > _MAX_STEPS:
@@ -78,7 +80,7 @@ class Automaton:
                 return
 
     def _update_ends(self, node: Node) -> bool:
-        """Returns whether they grew."""
+        """Works out the node's ends from its children's, and returns whether they changed."""
         leading = trailing = [self._ends[child] for child in node.children]
         nullable = any(each.nullable for each in leading) or (isinstance(node, Repeat) and not node.least)
         if isinstance(node, Characters):
@@ -92,7 +94,7 @@ class Automaton:
         return before != self._ends[node]
 
     def _add_edges(self, node: Node) -> None:
-        """Between the positions that the node puts next to each other."""
+        """Adds the edges between the positions that the node puts next to each other."""
         if isinstance(node, Repeat) and node.most != 1:
             may_merge = node.least <= 1 and node.most is None  # two repeats can become one
             merging = self._runs_through(node.children[0]) if may_merge else set()
@@ -106,7 +108,11 @@ class Automaton:
                 before = before | ends.last if ends.nullable else ends.last
 
     def _join(self, owner: Node, sources: set[Characters], targets: set[Characters], merging: set[Node]) -> None:
-        """A way from a run's end back to its start is the run's own, if reading the two as one loses no sentence."""
+        """Adds an edge from each source to the targets.
+
+        Where two texts of a run may be read as one, the edge from its end back to its start belongs to the run, so that
+        it is in no conflict with the run's own repeat.
+        """
         whole = _Edge(owner, targets)
         edges = {source: [whole] for source in self._counted(sources)}
         for run in self._counted(merging | self._optional_runs):
