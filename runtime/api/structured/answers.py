@@ -14,7 +14,7 @@ from runtime.engine.params import StructuredOutputsParams
 
 def quoted(text: str) -> str:
     """The text as a string literal of Lark."""
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # JSON leaves that control as it is
 
 
 @lru_cache(maxsize=64)  # a large GBNF grammar takes a second, and a job gives it with every row

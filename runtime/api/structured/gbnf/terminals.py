@@ -1,6 +1,5 @@
 """Chooses which of a grammar's expressions are terminals, and writes it as Lark."""
 
-import json
 from collections import defaultdict
 from typing import TypeGuard
 
@@ -44,6 +43,10 @@ def _character_class(node: Characters) -> str:
     return "/[" + "".join(rf"\x{{{each[0]:x}}}-\x{{{each[-1]:x}}}" for each in node.ranges) + "]/"
 
 
+def _literal(text: str) -> str:
+    return "/" + "".join(rf"\x{{{ord(each):x}}}" for each in text) + "/" if text else '""'
+
+
 def lark_of(root: Node) -> str:
     runs = separate_runs(regular_among(nodes_of(root)))
     nodes = nodes_of(root)
@@ -62,6 +65,6 @@ def lark_of(root: Node) -> str:
             return " | ".join(map(reference, node.children))
         text = "".join(chr(child.ranges[0].start) for child in node.children if _is_one_character(child))
         is_literal = len(text) == len(node.children) and (node not in rules or not text)
-        return json.dumps(text, ensure_ascii=False) if is_literal else " ".join(map(reference, node.children))
+        return _literal(text) if is_literal else " ".join(map(reference, node.children))
 
     return "\n".join([f"start: {names[root]}", *(f"{names[node]}: {body(node)}" for node in named)])
