@@ -111,7 +111,8 @@ CLEAN_CSV = 'id,prompt,max_tokens\n1,hi,3\n2,"hello, ""you""",4\n'
     [
         'id, prompt, max_tokens\n1, hi, 3\n2, "hello, ""you""", 4\n',
         'id,prompt,max_tokens\n1,hi,3\n2, "hello, ""you""", 4\n',
-        CLEAN_CSV.replace("max_tokens", "Max Tokens"),
+        CLEAN_CSV.replace("id,prompt,max_tokens", "ID,Prompt,Max Tokens"),
+        "Prompts, made by Ann, in May\n" + CLEAN_CSV,
         "Prompts for May\n" + CLEAN_CSV,
         '"Prompts, May",,\nBy: Ann,,\n,,\n' + CLEAN_CSV,
         "Made by Ann, Bo, Cy, and Di\n\n" + CLEAN_CSV,
@@ -121,7 +122,13 @@ def test_a_csv_as_people_type_it(read, content):
     assert meanings(read("in.csv", content)) == meanings(read("clean.csv", CLEAN_CSV))
 
 
+def test_a_title_above_one_column(read):
+    assert prompts(read("in.csv", "My questions\nprompt\nhi\n")) == ["hi"]
+
+
 def test_a_cell_that_says_prompt_is_no_header(read):
+    with pytest.raises(ValueError, match="it has 'kind', 'text'"):
+        read("in.csv", "kind,text\nprompt,\nreply,hi\n")
     with pytest.raises(ValueError, match="it has 'word', 'kind'"):
         read("in.csv", "word,kind\nslow,adjective\nprompt,adjective\nrun,verb\n")
 
@@ -146,6 +153,16 @@ def test_parquet_gives_what_json_lines_does(read):
         {"prompt": "d", "guided_json": {"properties": {"y": {"const": 2}}}, "logit_bias": {"6": 2.5}, "at": {"b": 2}},
     ]
     assert meanings(read("in.parquet", as_parquet(rows))) == meanings(read("in.jsonl", as_lines(rows)))
+
+
+def test_parquets_json_type_holds_values(read):
+    """`datasets` and DuckDB store values so when they differ in shape from row to row."""
+    row = {"messages": [{"role": "user", "content": "a"}], "guided_json": {"const": None}}
+    message, schema = (
+        pyarrow.array([json.dumps(each)], pyarrow.json_()) for each in (*row["messages"], row["guided_json"])
+    )
+    table = {"messages": pyarrow.ListArray.from_arrays([0, 1], message), "guided_json": schema}
+    assert meanings(read("in.parquet", as_parquet(table))) == meanings(read("in.jsonl", as_lines([row])))
 
 
 def test_no_unused_column_fails_a_row(read):
@@ -193,21 +210,11 @@ def test_setting_columns_are_part_of_the_job(job, tmp_path):
     assert job("--overwrite", "--setting-columns", "town") == 2 and "not a setting" in job.stderr
 
 
-@pytest.mark.parametrize(
-    ("name", "advice"),
-    [
-        ("regex", "--setting-columns regex"),
-        ("max_length", "not supported"),
-        ("maxTokens", "call it max_tokens"),
-        ("Top P", "call it top_p"),
-        ("guided_tour", "not supported"),
-    ],
-)
-def test_a_field_that_may_be_a_setting_is_never_ignored(read, name, advice):
-    content = as_lines([{"prompt": "a", name: "b+"}, {"prompt": "a", name: None}])
-    unclear, unset = read("in.jsonl", content)
-    assert advice in unclear.error and "--metadata-columns" in unclear.error and unset.error is None
-    assert read("in.jsonl", content, metadata_columns=[name])[0].metadata == {name: "b+"}
+def test_a_column_that_only_looks_like_a_setting_is_data(read):
+    cells = {"Temperature": "19", "N": "3", "Best of": "5", "max_length": "40", "regex": "b+"}
+    assert meanings(read("in.csv", as_table([{"prompt": "a"} | cells]))) == [(0, None, {"prompt": "a"}, {}, cells)]
+    (row,) = read("in.csv", "prompt,guided_tour\na,yes\n", metadata_columns=["guided_tour"])
+    assert row.metadata == {"guided_tour": "yes"} and row.error is None
 
 
 def test_settings_under_other_names(read):
@@ -308,6 +315,8 @@ def test_a_job_of_version_2_reads_its_rows_as_it_began(read):
     (row,) = read("in.jsonl", '{"text": null, "n": 2, "maxTokens": 1, "cache_salt": "a"}', "<{text}>", rules=rules)
     assert (row.prompt, row.sampling, row.cell_spans) == ({"prompt": "<>"}, {"n": 2}, [])
     assert prompts(read("in.csv", 'id, text\n1, "a"\n', "<{text}>", rules=rules)) == ['< "a">']
+    (row,) = read("in.csv", "text,guided_tour\na,\n", "<{text}>", rules=rules)
+    assert row.digest == read("in.jsonl", '{"text": "a", "guided_tour": null}', "<{text}>", rules=rules)[0].digest
 
 
 @pytest.mark.parametrize(

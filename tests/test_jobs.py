@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import resource
 import shutil
 import signal
@@ -219,9 +220,13 @@ def test_resuming_from_any_byte_gives_the_unbroken_job(job, tiny_draft):
 
 @pytest.mark.parametrize("name", ["quantization", "kv_cache_dtype"])
 def test_a_job_keeps_its_quantisation(job, name):
-    flag = f"--{name.replace('_', '-')}=int8"
+    flag, record = f"--{name.replace('_', '-')}=int8", job.output.with_name("out.jsonl.job")
     assert job(flag, content=CLEAN) == 0 and job("--resume", flag) == 0
     assert job("--resume") == 2 and f"started with {name} 'int8'" in job.stderr
+    assert job("--overwrite") == 0
+    older, removed = re.subn(rf'"{name}": ?[^,]+,', "", record.read_text())
+    record.write_text(older)
+    assert removed == 1 and job("--resume", flag) == 2 and job("--resume") == 0
 
 
 def test_resuming_another_job_is_refused(job, tiny_draft):
@@ -310,6 +315,13 @@ def test_a_setting_is_honoured_or_an_error(job, caplog):
     for row, asked in zip(job.rows(), refused, strict=False):
         assert next(iter(asked)) in row["error"] and row["error"] in caplog.text
     assert [len(row["token_ids"]) for row in job.rows()[len(refused) :]] == [2, 2]
+
+
+def test_a_column_that_may_be_a_setting_gets_a_warning(job, caplog):
+    assert job(content=as_lines([{"prompt": "a", "regex": "b+"}])) == 0
+    assert (
+        job.rows()[0]["metadata"] == {"regex": "b+"} and "'regex' is kept as metadata, and has no effect" in caplog.text
+    )
 
 
 def test_a_job_that_fails_throughout_says_why_once(job, caplog):

@@ -22,7 +22,7 @@ _ROLES = {
 def from_json_text(value: Any) -> Any:
     """Data sets keep a list as JSON text when its items differ in shape. Other text is left to be refused later."""
     if isinstance(value, str):
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             return json.loads(value) if value.strip() else None
     return value
 

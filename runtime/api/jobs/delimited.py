@@ -10,9 +10,9 @@ from typing import NamedTuple, TextIO
 from runtime.api.jobs import reading
 from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.reading import NOT_TEXT, Record, is_writable
-from runtime.api.jobs.rules import Rules, in_snake_case
-from runtime.api.jobs.settings import SAMPLING_FIELDS, SYSTEM_FIELDS
-from runtime.engine.params import PROMPT_FIELDS, shown
+from runtime.api.jobs.rules import Rules
+from runtime.api.jobs.settings import OWN_SETTINGS, SETTINGS
+from runtime.engine.params import shown
 
 _DELIMITERS = ",;\t"
 _MOST_HEADER_CHARACTERS = 2**17
@@ -127,15 +127,15 @@ def _tsv_has_quotes(file: TextIO, header: _Header) -> bool:
 
 
 def _names_of(cells: list[str], columns: Columns, rules: Rules) -> list[str]:
-    """Headers are written for their look, so `Max Tokens` is `max_tokens`, and `ID` beside `Prompt` is `id`."""
+    """A header that says `Prompt` is written for its look, so `ID` there is `id`, and `Max Tokens` is `max_tokens`."""
     names = [cell.strip() for cell in cells]
-    has_capitals = columns.template is None and not columns.are_among(names)
-    known = {"id", *PROMPT_FIELDS, *SAMPLING_FIELDS, *(name for name in SYSTEM_FIELDS if name in rules.settings)}
+    if columns.template is not None or columns.are_among(names):
+        return names
+    known = {"id", *filter(rules.is_setting, OWN_SETTINGS)}
 
     def meant(name: str) -> str:
-        if rules.is_unclear(name) and in_snake_case(name) in rules.settings:
-            return in_snake_case(name)
-        return name.lower() if has_capitals and name.lower() in known and name not in rules.data else name
+        plain_name = name.lower() if rules.keeps_artefacts else re.sub("[- ]", "_", name.lower())
+        return plain_name if plain_name in known and name not in rules.data else name
 
     return list(map(meant, names))
 
@@ -150,12 +150,19 @@ def _filled_cells(text: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells if cell.strip()]
 
 
-def _find_header(file: TextIO, usual_delimiter: str, columns: Columns, rules: Rules) -> _Header | None:
-    """The first line that has the columns needed, with any of the delimiters that spreadsheets write.
+def _is_title(above: list[str], names: list[str], delimiter: str, columns: Columns) -> bool:
+    """Whether the lines `above` one whose cells are `names` are a title.
 
-    Lines above it must look like a title: narrower than the header, or set off by an empty row. Otherwise they are
-    rows under another header, and a cell that happens to say `prompt` would hide them.
+    They may instead be rows under another header, which a cell that happens to say `prompt` would hide.
     """
+    are_narrower = all(len(_filled_cells(text, delimiter)) < len(names) for text in above)
+    has_two_known_names = len({"id", *SETTINGS, *columns.in_template}.intersection(names)) > 1
+    is_one_line_above_one_column = len(above) == len(names) == 1 and not set(above[0]) & set(_DELIMITERS)
+    return are_narrower or has_two_known_names or is_one_line_above_one_column
+
+
+def _find_header(file: TextIO, usual_delimiter: str, columns: Columns, rules: Rules) -> _Header | None:
+    """The first line that has the columns needed, with any of the delimiters that spreadsheets write."""
     above: list[str] = []
     follows_empty_row = False
     for line, text in enumerate(_lines_of(file), 1):
@@ -169,10 +176,8 @@ def _find_header(file: TextIO, usual_delimiter: str, columns: Columns, rules: Ru
             follows_empty_row = True
             continue
         for delimiter in (usual_delimiter, *_DELIMITERS):
-            cells = _filled_cells(text, delimiter)
-            if columns.are_among(_names_of(cells, columns, rules)) and (
-                follows_empty_row or all(len(_filled_cells(each, delimiter)) < len(cells) for each in above)
-            ):
+            names = _names_of(_filled_cells(text, delimiter), columns, rules)
+            if columns.are_among(names) and (follows_empty_row or _is_title(above, names, delimiter, columns)):
                 has_spaces = delimiter != "\t" and 0 < text.count(delimiter) == text.count(delimiter + " ")
                 return _Header(line, delimiter, has_spaces)
         above.append(text)

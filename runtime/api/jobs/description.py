@@ -27,8 +27,8 @@ def rules_of(arguments: argparse.Namespace, columns: Columns, recorded: Descript
         return asked
     rules = Rules(*(recorded["row rules"][name] for name in Rules._fields))
     for name in (*arguments.setting_columns, *arguments.metadata_columns):
-        if (name in rules.settings) != (name in asked.settings):
-            role = "a setting" if name in rules.settings else "data"
+        if rules.is_setting(name) != asked.is_setting(name):
+            role = "a setting" if rules.is_setting(name) else "data"
             raise _changed(arguments, f"the column {shown(name)} as {role}")
     return rules if asked.tsv_quotes is None else rules._replace(tsv_quotes=asked.tsv_quotes)
 

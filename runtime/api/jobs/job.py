@@ -15,7 +15,14 @@ from runtime.api.jobs.output import Output
 from runtime.api.jobs.results import error_row, result_rows
 from runtime.api.jobs.rows import Row
 from runtime.api.jobs.rules import Rules
-from runtime.api.jobs.settings import EVERYDAY_NAMES, SAMPLING_FIELDS, SETTINGS, SYSTEM_FIELDS
+from runtime.api.jobs.settings import (
+    EVERYDAY_NAMES,
+    OPTIONAL_SETTINGS,
+    SAMPLING_FIELDS,
+    SETTINGS,
+    SYSTEM_FIELDS,
+    UNCLEAR_NAMES,
+)
 from runtime.api.literal import LiteralEncoder
 from runtime.api.outputs import failure_of
 from runtime.api.request import Request, hash64
@@ -155,7 +162,9 @@ class Job:
                 logger.info("%s; only a chat has a system message", note)
             elif name in EVERYDAY_NAMES and row.cell_spans:
                 logger.info("%s; --setting-columns %s would make it a setting", note, name)
-            elif name in SETTINGS:
+            elif name in OPTIONAL_SETTINGS:
+                logger.warning("warning: %s, and has no effect; --setting-columns %s makes it a constraint", note, name)
+            elif name in (*SETTINGS, *UNCLEAR_NAMES):
                 logger.warning("warning: %s, and has no effect", note)
             elif close := difflib.get_close_matches(name[:40].lower(), (*SAMPLING_FIELDS, *PROMPT_FIELDS), 1, 0.8):
                 logger.warning("warning: %s; did you mean %r?", note, close[0])

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any, BinaryIO
 
 from runtime.api.jobs.columns import Columns
+from runtime.api.jobs.conversations import from_json_text
 from runtime.api.jobs.parquet_limits import MAX_ROW_BYTES, check_row_group
 from runtime.api.jobs.reading import Record
 from runtime.errors import first_line
@@ -48,9 +49,7 @@ class _Converter:
         pyarrow = self._pyarrow
         if not scalar.is_valid:
             return None
-        if isinstance(
-            scalar, pyarrow.StructScalar
-        ):  # A struct has the keys of every row, with nulls for those it lacks.
+        if isinstance(scalar, pyarrow.StructScalar):  # It has the keys of every row, with nulls for those it lacks.
             return {name: self._value(item) for name, item in scalar.items() if item.is_valid or self._keeps_artefacts}
         if isinstance(scalar, pyarrow.MapScalar):
             pairs = [[self._value(entry[0]), self._value(entry[1])] for entry in scalar.values]
@@ -62,6 +61,8 @@ class _Converter:
             return self._value(scalar.value)
         if isinstance(scalar, pyarrow.BinaryScalar):  # Strings are among these.
             return _text_or_bytes(scalar.as_buffer().to_pybytes())
+        if getattr(scalar.type, "extension_name", None) == "arrow.json" and not self._keeps_artefacts:
+            return from_json_text(self._value(scalar.value))
         try:
             value = scalar.as_py()
         except (ValueError, OverflowError):  # Python's times have no nanoseconds, and end with the year 9999.

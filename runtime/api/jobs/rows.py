@@ -10,16 +10,8 @@ from typing import Any
 from runtime.api.jobs import conversations
 from runtime.api.jobs.columns import CONVERSATIONS, Columns, Span
 from runtime.api.jobs.reading import Record, is_writable
-from runtime.api.jobs.rules import Rules, in_snake_case, rules_for
-from runtime.api.jobs.settings import (
-    FOREIGN_SETTINGS,
-    OPTIONAL_SETTINGS,
-    SAMPLING_FIELDS,
-    SETTINGS,
-    SYSTEM_FIELDS,
-    TEMPLATE_VARIABLES,
-    translate,
-)
+from runtime.api.jobs.rules import Rules, rules_for
+from runtime.api.jobs.settings import OWN_SETTINGS, SAMPLING_FIELDS, SYSTEM_FIELDS, TEMPLATE_VARIABLES, translate
 from runtime.api.nesting import TOO_DEEP, nests_too_deeply
 from runtime.api.openai.calls import Call, parse_call
 from runtime.engine.params import PROMPT_FIELDS, PROMPT_KINDS, TOOL_FIELDS, shown
@@ -77,7 +69,6 @@ def parse_record(
         if row.openai_format:
             _read_call(row, data, settings, rules)
         else:
-            _refuse_unclear_fields(row.metadata, rules)
             settings |= _prompt_settings(row, record.fields if columns.template else data, rules, columns)
             _read_settings(row, settings, chat)
     except RecursionError:
@@ -103,9 +94,9 @@ def _typed(cells: dict[str, str], rules: Rules, columns: Columns) -> Fields:
     """The fields that a table's cells stand for. An id and a prompt stay text, as does all that is not a setting."""
     values: Fields = dict(cells)
     for name, cell in cells.items():
-        if name in rules.settings and name in _ALWAYS_TEXT:
+        if rules.is_setting(name) and name in _ALWAYS_TEXT:
             values[name] = cell if cell or name == "prompt" else None
-        elif name in rules.settings or (name == CONVERSATIONS and columns.template is None):
+        elif rules.is_setting(name) or (name == CONVERSATIONS and columns.template is None):
             value = _cell_value(name, cell)
             values[name] = cell if _is_data_called_tools(name, value, columns) else value
     has_other_prompt = columns.template is None and any(values.get(name) for name in (*PROMPT_KINDS, CONVERSATIONS))
@@ -143,7 +134,7 @@ def _divide(row: Row, data: Fields, rules: Rules, columns: Columns) -> Fields:
     settings = {
         name: value
         for name, value in data.items()
-        if name in rules.settings and not _is_data_called_tools(name, value, columns)
+        if rules.is_setting(name) and not _is_data_called_tools(name, value, columns)
     }
     if nests_too_deeply(data):
         row.refusal = TOO_DEEP
@@ -184,20 +175,6 @@ def _read_call(row: Row, data: Fields, settings: Fields, rules: Rules) -> None:
     row.prompt, row.sampling = call.prompts[0], call.sampling
 
 
-def _refuse_unclear_fields(metadata: Fields, rules: Rules) -> None:
-    for name, value in metadata.items():
-        if value in (None, "", [], {}) or not rules.is_unclear(name):
-            continue
-        del metadata[name]
-        if name in OPTIONAL_SETTINGS:
-            as_setting = f"if it is a constraint, pass --setting-columns {name}"
-        elif in_snake_case(name) in SETTINGS:
-            as_setting = f"if it is a setting, call it {in_snake_case(name)}"
-        else:
-            as_setting = "as a setting it is not supported"
-        raise ValueError(f"{shown(name)} is unclear: {as_setting}; if it is data, name it in --metadata-columns")
-
-
 def _prompt_settings(row: Row, data: Fields, rules: Rules, columns: Columns) -> Fields:
     """What stands for a prompt in a row that has none of the usual kinds."""
     if columns.template is not None:
@@ -217,7 +194,7 @@ def _read_settings(row: Row, given: Fields, chat: bool) -> None:
     settings = _set_values(given)
     row.sampling = {name: value for name, value in settings.items() if name in SAMPLING_FIELDS}
     for name in settings:
-        if name in FOREIGN_SETTINGS or name in OPTIONAL_SETTINGS:
+        if name not in OWN_SETTINGS:
             for own, value in translate(name, settings[name]).items():
                 if row.sampling.setdefault(own, value) != value:
                     raise ValueError(f"{own} and {name} disagree; give only one")

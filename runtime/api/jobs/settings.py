@@ -1,10 +1,10 @@
-"""The names of a row's settings, with those that people write for other runtimes. None is silently ignored."""
+"""The names of a row's settings, with those that people write for other runtimes."""
 
 from dataclasses import fields
 from typing import Any
 
 from runtime.api.openai.calls import STRUCTURE_NAMES, structure_of
-from runtime.engine.params import PROMPT_FIELDS, SamplingParams
+from runtime.engine.params import PROMPT_FIELDS, SamplingParams, shown
 
 SAMPLING_FIELDS = tuple(option.name for option in fields(SamplingParams))
 SYSTEM_FIELDS = ("system", "system_prompt")
@@ -17,15 +17,17 @@ _UNSUPPORTED: dict[str, Any] = {
     "stop_sequences": [], "stop_strings": [], "sampling_params": {}, "extra_body": {}, "lora_request": None,
     "lora_path": None, "multi_modal_data": {}, "prompt_embeds": None,
 }  # fmt: skip
-FOREIGN_SETTINGS = (*_MAX_TOKENS, *STRUCTURE_NAMES, "do_sample", *_UNSUPPORTED)
 TEMPLATE_VARIABLES = ("enable_thinking",)
-SETTINGS = (*PROMPT_FIELDS, *SAMPLING_FIELDS, *SYSTEM_FIELDS, *TEMPLATE_VARIABLES, *FOREIGN_SETTINGS)
+OWN_SETTINGS = (*PROMPT_FIELDS, *SAMPLING_FIELDS, *SYSTEM_FIELDS, *TEMPLATE_VARIABLES)
+SETTINGS = (*OWN_SETTINGS, *_MAX_TOKENS, *STRUCTURE_NAMES, "do_sample", *_UNSUPPORTED)
+# vLLM's constraints have names of this form, so an unknown one is refused.
+ANY_GUIDED = "guided_*"
 
 # These settings have names that a data set may use for something else.
 EVERYDAY_NAMES = ("temperature", "n", "seed", "stop", "system")
 # SGLang and llama.cpp call constraints so, and data sets have such columns too. `--setting-columns` turns them on.
 OPTIONAL_SETTINGS = {"json_schema": "json", "regex": "regex", "grammar": "grammar", "ebnf": "grammar"}
-# As settings these could not be honoured, and as columns of a data set they do no harm.
+# Other runtimes have settings of these names, and data sets have such columns too. In a job they are metadata.
 UNCLEAR_NAMES = (
     "functions", "echo", "suffix", "max_length", "generation_config", "reasoning_effort", "chat_template",
     "add_special_tokens", "eos_token_id",
@@ -33,7 +35,7 @@ UNCLEAR_NAMES = (
 
 
 def translate(name: str, value: Any) -> dict[str, Any]:
-    """The sampling fields that mean the same as one of FOREIGN_SETTINGS or OPTIONAL_SETTINGS."""
+    """The sampling fields that mean the same as another runtime's setting."""
     if name in _MAX_TOKENS:
         return {"max_tokens": value}
     if name in STRUCTURE_NAMES:
@@ -42,6 +44,6 @@ def translate(name: str, value: Any) -> dict[str, Any]:
         return {"structured_outputs": {OPTIONAL_SETTINGS[name]: value}}
     if name == "do_sample":
         return {} if value else {"temperature": 0}
-    if value == _UNSUPPORTED[name]:
+    if value == _UNSUPPORTED.get(name):
         return {}
-    raise ValueError(f"{name!r} is not supported")
+    raise ValueError(f"{shown(name)} is not supported")

@@ -22,8 +22,10 @@ _SETTINGS_OF_VERSION_2 = (
     "structural_tag", "logits_processors", "bad_words_ids", "top_logprobs", "best_of", "use_beam_search", "num_beams",
     "num_return_sequences", "truncate_prompt_tokens", "min_new_tokens", "typical_p", "length_penalty",
     "no_repeat_ngram_size", "repeat_penalty", "stop_sequences", "stop_strings", "sampling_params", "extra_body",
+    "guided_*",
 )  # fmt: skip
-_ABSENT_FROM_VERSION_1: dict[str, Any] = {
+# A job file that lacks one of these options was written before the option existed.
+_DEFAULTS_OF_LATER_OPTIONS: dict[str, Any] = {
     "quantization": None, "kv_cache_dtype": "auto", "detokenize": True, "logit_bias": None, "allowed_token_ids": None,
     "bad_words": [], "structured_outputs": None, "prompt_template": None,
 }  # fmt: skip
@@ -38,16 +40,16 @@ _DIGEST_OF_NOTHING = "e3b0c44298fc1c14"
 
 def upgraded(job: dict[str, Any], version: int) -> dict[str, Any]:
     """What an older version did not record, and cannot be inferred, stays out, and is not compared on resuming."""
+    job = _DEFAULTS_OF_LATER_OPTIONS | job
     if version > 2:
         return job
     if version == 1:
-        job = _ABSENT_FROM_VERSION_1 | {"max_tokens of OpenAI chat rows": job["max_tokens"]} | job
+        job = {"max_tokens of OpenAI chat rows": job["max_tokens"]} | job
     columns = Columns(job["prompt_template"])
     data = [] if columns.template is None else [*columns.in_template, *_PROMPTS]
     settings = _SETTINGS_OF_VERSION_1 if version == 1 else _SETTINGS_OF_VERSION_2
     rules = {
         "settings": [name for name in settings if name not in data],
-        "unclear": [] if version == 1 else ["guided_*"],
         "data": data,
         "tsv_quotes": True,
         "keeps_artefacts": True,
