@@ -15,11 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runtime.api.engine_thread import EngineThread, Event
-from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.reading import record_of
 from runtime.api.jobs.results import error_row, result_rows
 from runtime.api.jobs.rows import Row, parse_record
-from runtime.api.jobs.rules import rules_for
 from runtime.api.jobs.settings import OPTIONAL_SETTINGS, SAMPLING_FIELDS, UNCLEAR_NAMES
 from runtime.api.outputs import failure_of
 from runtime.api.request import Request
@@ -31,8 +29,6 @@ logger = logging.getLogger(__name__)
 
 _ANY_REQUEST = 0
 _DEFAULT_MAX_REQUESTS = 1024
-# A job's advice on an unclear field names flags, which a host does not have. `_refuse_unheeded_fields` gives its own.
-_ROW_RULES = rules_for(Columns())._replace(unclear=["guided_*"])
 # What other runtimes take with a request, as `_bare` spells it. A name may end in a unit, as `timeout_ms` does.
 _UNSUPPORTED_FIELDS = re.compile(
     r"(request)?(priority|deadline|timeout|maxtime)(s|sec|secs|seconds|ms|millis|us|ns|at)?"
@@ -140,7 +136,7 @@ def _refuse_unheeded_fields(metadata: dict[str, Any]) -> None:
 
 def _parse_row(request_id: int, row_json: bytes, token_ids: bytes | None) -> Row:
     record = record_of(number=request_id, line=1, text=row_json.decode(errors="surrogateescape"))
-    row = parse_record(record, rules=_ROW_RULES)
+    row = parse_record(record)
     if cause := row.error or row.refusal:
         raise ValueError(cause.removeprefix("line 1: "))
     if row.openai_format:

@@ -25,7 +25,6 @@ class Rules(NamedTuple):
     special_tokens_in_cells: bool = False  # Whether a template's cell can spell one.
     ignores_settings_beside_body: bool = False  # In OpenAI's batch format.
     separate_reasoning: bool = True  # In a plain chat in OpenAI's batch format.
-    unclear: list[str] = []  # noqa: RUF012 (only `c_bridge` still sets this, and nothing reads it)
 
     def is_setting(self, name: str) -> bool:
         is_guided = name.startswith("guided_") and ANY_GUIDED in self.settings and name not in self.data
