@@ -98,7 +98,7 @@ def defaults_of(folder):
 
 def test_generation_settings_become_the_defaults(copy):
     same = {"presence_penalty": 1.5, "frequency_penalty": 0.25, "skip_special_tokens": False}
-    renamed = {"min_new_tokens": 300, "stop_strings": ["END"], "suppress_tokens": [7], "bad_words_ids": [[9]]}
+    renamed = {"min_new_tokens": 300, "stop_strings": ["END"], "suppress_tokens": [7, 999], "bad_words_ids": [[9]]}
     edit_json(copy / "generation_config.json", **same, **renamed)
     wanted = SamplingParams(**same, min_tokens=300, max_tokens=None, stop="END", logit_bias={7: -100, 9: -100})
     assert defaults_of(copy) == wanted

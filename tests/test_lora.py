@@ -86,6 +86,7 @@ def test_an_adapter_beside_its_model_is_merged(tmp_path):
 def test_an_adapter_beside_a_config_takes_the_base_that_it_names(tmp_path):
     tuned = write_lora(tmp_path, {}, SOME)
     shutil.copy(tmp_path / "base/config.json", tmp_path / "lora")
+    shutil.copy(tmp_path / "lora/adapter_model.safetensors", tmp_path / "lora/value_head.safetensors")  # not a model
     assert scores_match(tuned, tmp_path / "lora", TOKENS)
 
 

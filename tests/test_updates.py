@@ -1,6 +1,7 @@
 """Rollouts for RL: `update_weights`, `sleep` and `wake_up`."""
 
 import json
+import multiprocessing
 import os
 import re
 import resource
@@ -60,11 +61,6 @@ def trained(folder, copy, only=""):
     return copy
 
 
-def empty(folder):
-    shutil.rmtree(folder)
-    folder.mkdir()
-
-
 def results_of(folder, **options):
     with LLM(folder, **options) as llm:
         return llm.generate(*WORKLOAD)
@@ -119,7 +115,7 @@ def test_every_mode_and_a_replaced_worker_serve_the_new_weights(
         llm.update_weights(tensors_of(new).items())
         assert_same_results(llm.generate(*WORKLOAD), expected)
         assert descendants() == workers
-        empty(tmp_path)  # of the checkpoints, and as a cleaner of temporary files would
+        shutil.rmtree(tmp_path)  # the checkpoints, and the temporary folder itself
         choice = SamplingParams(max_tokens=8, structured_outputs={"choice": ["yes", "no"]})
         assert {result.outputs[0].text for result in llm.generate(["a", "b", "c"], choice)} <= {"yes", "no"}
         if victim:
@@ -302,7 +298,7 @@ def test_a_lora_outlives_its_folder(tmp_path):
     with LLM(tmp_path / "lora") as llm:
         before = llm.generate(*WORKLOAD)
         llm.sleep()
-        empty(tmp_path)
+        shutil.rmtree(tmp_path)
         llm.wake_up()
         assert_same_results(llm.generate(*WORKLOAD), before)
 
@@ -321,19 +317,40 @@ def test_a_checkpoint_that_is_overwritten_in_place_is_refused(tiny, new, expecte
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="an engine on a GPU does not survive a fork")
-def test_a_forks_update_stays_in_the_fork(tiny, new, expected):
-    with LLM(tiny) as llm:
-        before = llm.generate(*WORKLOAD)
-        if not (child := os.fork()):
-            try:
-                llm.update_weights(new)
-                os._exit(tokens_of(llm.generate(*WORKLOAD)) != tokens_of(expected))
-            finally:
-                os._exit(2)
-        assert os.waitpid(child, 0)[1] == 0
+def test_after_a_fork_each_process_has_its_own_updates(tiny, new, expected):
+    def tokens_after_sleep():
         llm.sleep()
         llm.wake_up()
-        assert_same_results(llm.generate(*WORKLOAD), before)
+        return tokens_of(llm.generate(*WORKLOAD))
+
+    with LLM(tiny) as llm:
+        before = tokens_of(llm.generate(*WORKLOAD))
+        llm.update_weights(new)
+        parent_has_updated = multiprocessing.Event()
+        if not (child := os.fork()):
+            try:
+                assert parent_has_updated.wait(60) and tokens_after_sleep() == tokens_of(expected)
+                llm.update_weights({NORM: tensors_of(new)[NORM]})
+                os._exit(tokens_after_sleep() != tokens_of(expected))
+            finally:
+                os._exit(2)
+        llm.update_weights(tiny)
+        parent_has_updated.set()
+        assert os.waitpid(child, 0)[1] == 0
+        assert tokens_after_sleep() == before
+
+
+def test_a_whole_folder_may_store_what_loading_leaves_out(tiny, new, expected, tmp_path):
+    extras = {"v_head.summary.weight": torch.ones(1, 64), "model.layers.0.self_attn.k_scale": torch.ones(())}
+    edit_weights(folder := shutil.copytree(new, tmp_path / "model"), lambda tensors: tensors | extras)
+    with LLM(tiny) as llm:
+        llm.update_weights(folder)
+        assert_same_results(llm.generate(*WORKLOAD), expected)
+        edit_weights(
+            folder, lambda tensors: {name.replace(NORM, "model.ln_f.weight"): x for name, x in tensors.items()}
+        )
+        with pytest.raises(ValueError, match="has no tensor"):  # In a part of a model, it may be a misnamed weight.
+            llm.update_weights(folder)
 
 
 def test_a_worker_that_torchrun_started_is_sent_the_update(tiny, new, expected, tmp_path):

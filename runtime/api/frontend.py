@@ -53,6 +53,8 @@ class Frontend:
         weakref.finalize(self, self._open_files.close)
         self._updates = UpdateFile()
         self._open_files.callback(os.close, self._updates.fd)
+        if options.has_children:  # A child can inherit the file only as it starts.
+            self._updates.open()
         config = replace(config or config_for(options), updates_fd=self._updates.fd)
         self.config = config = self._pinned(config, adapter_paths(options.adapter) if options.adapter else [])
         self.intake = Intake(options, config)
@@ -64,8 +66,7 @@ class Frontend:
         self._start_engine = partial(start_engine, options, config, draft, self.intake.tokenizer, trace, tap)
         self._engine: Engine | None = None
         self._engine_stats: list[EngineStats] = []  # one for each time that it has been awake
-        self.is_asleep = True
-        self.wake_up()
+        self._load()
         self.requests: dict[str, Request] = {}
         self._samples: dict[Sequence, Sample] = {}
         self._aborted: list[Request] = []
@@ -86,11 +87,16 @@ class Frontend:
     def engine(self) -> Engine:
         if self.is_asleep:
             raise ValueError("the engine is asleep; call wake_up first")
-        if self._engine is None:
+        self._check_usable()
+        assert self._engine is not None
+        return self._engine
+
+    def _check_usable(self) -> None:
+        """Refuses an engine, awake or asleep, that has failed or been closed, or that belongs to another process."""
+        if self._engine is None and not self.is_asleep:
             raise EngineError(self._failure)
         if not self._survives_a_fork:
             check_not_forked(self._owner)
-        return self._engine
 
     @property
     def busy(self) -> bool:
@@ -187,7 +193,8 @@ class Frontend:
         stats = {**self._counts, "elapsed_s": elapsed, "busy_share": busy_share, **of_engine}
         return stats | {"emulated": True} if self.emulated else stats
 
-    def _refuse_if_running(self, what: str) -> None:
+    def _check_idle(self, what: str) -> None:
+        self._check_usable()
         if self._samples:
             raise ValueError(f"{what} cannot run while requests are unfinished")
 
@@ -203,14 +210,12 @@ class Frontend:
             self._fail(error)
 
     def update_weights(self, source: NewWeights) -> None:
-        self._refuse_if_running("update_weights")
+        self._check_idle("update_weights")
         if self.emulated:
             raise ValueError("an emulated card has no weights to update")
-        if self._engine is None and not self.is_asleep:
-            raise EngineError(self._failure)
-        if not self._survives_a_fork:
-            check_not_forked(self._owner)
         self._updates.open()
+        if self._survives_a_fork:
+            self._updates.unshare()
         try:
             stage_update(self._updates, source, self.config, self._mtp)
             if not self.is_asleep:
@@ -221,7 +226,7 @@ class Frontend:
                 self._updates.release()
 
     def sleep(self) -> None:
-        self._refuse_if_running("sleep")
+        self._check_idle("sleep")
         if self.options.spans_torchrun and torchrun.world():
             raise ValueError("an engine that spans torchrun's processes cannot sleep, since they end with it")
         if not self.is_asleep:
@@ -231,10 +236,11 @@ class Frontend:
 
     def wake_up(self) -> None:
         """If that fails, as for lack of memory, it stays asleep."""
-        if not self.is_asleep:
-            return
-        if self.options.has_children or self._updates.is_open:  # a child can inherit the file only as it starts
-            self._updates.open()
+        if self.is_asleep:
+            self._check_usable()
+            self._load()
+
+    def _load(self) -> None:
         self._engine = engine = self._start_engine()
         self.is_asleep = False
         self.intake.capacity = engine.capacity

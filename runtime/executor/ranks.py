@@ -1,6 +1,5 @@
 """The executor for ranks in other processes: stages × shards, on this machine or on torchrun's."""
 
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ from runtime.executor.processes.records import encode
 from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.remote import RemoteMember
 from runtime.executor.spec import ExecutorSpec, Post, RankSpec
-from runtime.paged_kv.shared import SharedMemory
+from runtime.paged_kv.shared import SharedMemory, memory_file
 
 ENTRY = "runtime.executor.rank_process:serve"
 
@@ -61,7 +60,7 @@ class RankExecutor:
         return f"rank {rank}" + (f" of {self._name}" if self._name else "")
 
     def _start_here(self) -> Iterator[Member]:
-        with tempfile.TemporaryFile() as store:  # nameless, so a kill leaves nothing
+        with open(memory_file(), "rb") as store:  # Replacing a rank must not depend on TMPDIR.
             for post in self._posts:
                 host_fd = self._host_memories[post.rank].fd if self._host_memories else None
                 fds = [fd for fd in (store.fileno(), host_fd, *self.spec.fds) if fd is not None]

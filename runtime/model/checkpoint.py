@@ -9,7 +9,7 @@ import torch
 
 from runtime.model.files import Files
 from runtime.model.hub import fetch, has_file
-from runtime.stored import check_types
+from runtime.stored import check_types, read_json
 
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens", "lm_head", "model.norm.weight"
 TABLES = f"{EMBEDDING}.weight", f"{HEAD}.weight"
@@ -24,8 +24,9 @@ _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 def has_weights(folder: Path) -> bool:
     """Whether a local folder with a config.json holds a model, and not only an adapter."""
-    others = (path for pattern in ("*.safetensors", "pytorch_model*.bin") for path in folder.glob(pattern))
-    return any(not path.name.startswith("adapter_model") for path in others)
+    patterns = "model*.safetensors", _INDEX, "pytorch_model*.bin"
+    has_a_usual_file = any(path for pattern in patterns for path in folder.glob(pattern))
+    return has_a_usual_file or "transformers_weights" in read_json(folder / "config.json")
 
 
 def usual_name(stored: str) -> str:

@@ -193,7 +193,7 @@ def _describe(
         # A wrapper's default says nothing: Mistral Small's is true, and its head is not tied.
         tied_head=bool(fields.get("tie_word_embeddings") or getattr(hf, "tie_word_embeddings", False)),
         eos_token_ids=[token for token in ([eos] if isinstance(eos, int) else eos) if 0 <= token < hf.vocab_size],
-        sampling_defaults=sampling_defaults(model, generation),
+        sampling_defaults=sampling_defaults(model, generation, hf.vocab_size),
         **settings,
     )
     _refuse_unsupported(config)

@@ -44,7 +44,7 @@ def generation_settings(folder: Path, config_fields: dict[str, Any]) -> dict[str
     return settings
 
 
-def sampling_defaults(model: str, settings: dict[str, Any]) -> dict[str, Any]:
+def sampling_defaults(model: str, settings: dict[str, Any], vocab_size: int) -> dict[str, Any]:
     defaults = {field: settings[name] for name, field in _FIELDS.items() if settings.get(name) is not None}
     if settings.get("do_sample") is False:
         defaults["temperature"] = 0.0
@@ -53,7 +53,8 @@ def sampling_defaults(model: str, settings: dict[str, Any]) -> dict[str, Any]:
         if defaults.get("min_tokens", 0) > most:
             defaults["min_tokens"] = most
     bad_words = settings.get("bad_words_ids") or []
-    if banned := [*(settings.get("suppress_tokens") or []), *(word[0] for word in bad_words if len(word) == 1)]:
+    listed = [*(settings.get("suppress_tokens") or []), *(word[0] for word in bad_words if len(word) == 1)]
+    if banned := [token for token in listed if 0 <= token < vocab_size]:  # The model cannot write any other.
         defaults["logit_bias"] = dict.fromkeys(map(str, banned), _BANNED)
 
     unsupported = [name for name, off in _UNSUPPORTED.items() if settings.get(name) and settings[name] != off]

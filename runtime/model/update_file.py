@@ -20,6 +20,15 @@ import msgpack
 
 _POINTER = struct.Struct("QQ")  # the index's offset and size
 _MOST_PIECE_BYTES = 2**24
+_forks = 0  # It is counted before the fork, so that both the parent and the child see it change.
+
+
+def _count_a_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(before=_count_a_fork)
 
 
 class Entry(NamedTuple):
@@ -85,26 +94,32 @@ class UpdateFile:
         self.fd = os.open(os.devnull, os.O_RDONLY)  # it reads as no updates, until `open` puts a file in its place
         self.staged: dict[str, Entry] = {}
         self.in_force: dict[str, Entry] = {}
-        self._owner: int | None = None
+        self._forks_when_made: int | None = None
         self._end = _padded(_POINTER.size)
         self._free: dict[int, list[int]] = defaultdict(list)  # offsets, by padded size
         self._in_use: set[Entry] = set()
         self._index = self._staged_index = Entry(0, 0)
 
-    @property
-    def is_open(self) -> bool:
-        return self._owner is not None
-
     def open(self) -> None:
-        """Makes the file, unless this process has already. A fork must not share its parent's, so it makes another."""
-        if self._owner == os.getpid():
-            return
-        if self.in_force:
-            raise ValueError("an engine that was updated before a fork cannot load weights after it; create a new one")
+        """Makes the file, unless it has been made."""
+        if self._forks_when_made is None:
+            self._move_to_a_new_file()
+
+    def unshare(self) -> None:
+        """After a fork, both processes read one file. So neither writes to it again, and each takes a copy first."""
+        if self._forks_when_made != _forks:
+            self._move_to_a_new_file()
+
+    def _move_to_a_new_file(self) -> None:
+        """The new file takes the old one's descriptor, which the model's config holds."""
         fd = new_file()
-        os.dup2(fd, self.fd, inheritable=False)
-        os.close(fd)
-        self._owner = os.getpid()
+        try:
+            for offset, data in pieces_of(self.fd, self.in_force):
+                write_at(fd, offset, data)
+            os.dup2(fd, self.fd, inheritable=False)
+        finally:
+            os.close(fd)
+        self._forks_when_made = _forks
 
     def _write(self, data: bytes | memoryview, dtype_name: str = "", is_merged: bool = False) -> Entry:
         """A tensor's size never changes, so it alternates between two places, and the file stops growing."""

@@ -62,6 +62,8 @@ def _folders_tensors(folder: str | os.PathLike[str], config: ModelConfig) -> Ite
     names = {name for name in checkpoint.names if not NOT_TEXT.search(name)}
     if names & {*TABLES} and (other.tied_head or other.lora_unties):  # one stored table stands for both
         names |= {*TABLES}
+    if names >= shapes.keys():  # Of a whole model, an update leaves out what loading does, such as a value head.
+        names = {name for name in names if name in shapes or name.startswith(MTP_PREFIX)}
     for name in sorted(names):
         if merged and name in shapes:
             yield NewTensor(name, merged.read(name, shapes[name]), is_merged=True)
