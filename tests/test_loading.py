@@ -177,9 +177,10 @@ def test_model_optimizers_fp8_is_named_in_a_file_of_its_own(copy, tmp_path):
         LLM(copy)
 
 
-def test_a_template_that_only_the_processor_has(copy):
+@pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
+def test_a_template_that_only_the_processor_has(copy, name):
     (copy / "chat_template.jinja").unlink()
-    (copy / "chat_template.json").write_text(json.dumps({"chat_template": "<<{{ messages[0].content }}>>"}))
+    (copy / name).write_text(json.dumps({"chat_template": "<<{{ messages[0].content }}>>"}))
     with LLM(copy) as llm:
         assert llm.chat([{"role": "user", "content": "hi"}], SamplingParams(max_tokens=1))[0].prompt == "<<hi>>"
 

@@ -163,7 +163,7 @@ def test_a_bundled_shape_has_a_name_that_works_in_any_folder(command, tmp_path, 
     monkeypatch.chdir(tmp_path)
     plan = command("runtime.plan", "qwen3-32b", "--draft-model=qwen3-0.6b", "--device=emulated:h100", "--devices=2")
     assert "--model qwen3-32b" in plan.stdout and "--draft-model qwen3-0.6b" in plan.stdout, plan.stderr
-    with LLM("tiny", load_format="dummy") as llm:
+    with LLM("bench/models/tiny", load_format="dummy") as llm:
         (result,) = llm.generate({"prompt_token_ids": [1]}, SamplingParams(max_tokens=3, ignore_eos=True))
     assert len(result.outputs[0].token_ids) == 3
     with pytest.raises(ValueError, match="tiny is a bundled shape, which has no weights"):

@@ -13,6 +13,7 @@ from runtime.model.config import ModelConfig
 from runtime.stored import check_types, read_json
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_PROCESSOR_FILES = ("processor_config.json", "chat_template.json")
 # Every Mistral model with the Tekken vocabulary was trained on text split by this pattern. Some tokenizer.json files
 # of theirs have another, and copies of those models often leave out the tekken.json that has the right one.
 _TEKKEN_PATTERN = (
@@ -56,10 +57,11 @@ def _tekken_pattern(folder: Path, backend: Any) -> str | None:
 
 
 def _processor_template(folders: list[str]) -> str | None:
-    """A checkpoint with a vision tower may have its template only in chat_template.json, which its processor reads."""
-    for path in filter(Path.exists, (Path(folder, "chat_template.json") for folder in folders)):
-        check_types(stored := read_json(path), {"chat_template": str}, path, required=True)
-        return stored["chat_template"]
+    """A checkpoint with a vision tower may have its template only in the files that its processor reads."""
+    for path in filter(Path.exists, (Path(folder, name) for folder in folders for name in _PROCESSOR_FILES)):
+        check_types(stored := read_json(path), {"chat_template": str | None}, path)
+        if template := stored.get("chat_template"):
+            return template
     return None
 
 

@@ -76,8 +76,11 @@ def working_bytes(config: ModelConfig, tokens: int, on_a_gpu: bool) -> int:
     if not on_a_gpu:
         return activations
     logits = 4 * LOGIT_ROWS * config.vocab_size * torch.float32.itemsize  # with their logprobs and two temporaries
+    # A quantised prefill expands one matrix at a time to floats, once in the graphs and once outside them.
+    widest = 2 * max(config.intermediate_size, config.shared_expert_size, mixer) * config.hidden_size
+    dequantised = 2 * widest * config.dtype.itemsize if config.weight_type else 0
     # The graphs keep their activations, beside a draft's or an eager forward's. One set is at most 3/4 of the bound.
-    return 3 * activations // 2 + logits + GB // 2
+    return 3 * activations // 2 + logits + dequantised + GB // 2
 
 
 def kv_blocks(

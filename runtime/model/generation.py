@@ -58,7 +58,8 @@ def sampling_defaults(model: str, settings: dict[str, Any], vocab_size: int) -> 
         defaults["logit_bias"] = dict.fromkeys(map(str, banned), _BANNED)
 
     unsupported = [name for name, off in _UNSUPPORTED.items() if settings.get(name) and settings[name] != off]
-    unsupported += ["bad_words_ids of several tokens"] * any(len(word) > 1 for word in bad_words)
+    if any(len(word) > 1 for word in bad_words):
+        unsupported.append("bad_words_ids of several tokens")
     if unsupported:
         warn_once(f"the generation settings of {model} have {', '.join(unsupported)}, which the sampler does not apply")
     return defaults

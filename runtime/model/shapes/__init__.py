@@ -6,5 +6,5 @@ BUNDLED_SHAPES = {path.parent.name: path.parent for path in sorted(Path(__file__
 
 
 def bundled_shape(model: str) -> Path | None:
-    """The folder of the shape that `model` names. A folder of the user's with the same name comes first."""
-    return None if Path(model).is_dir() else BUNDLED_SHAPES.get(model)
+    """The folder of the shape that `model` names, bare or by its path in a checkout. A real folder comes first."""
+    return None if Path(model).is_dir() else BUNDLED_SHAPES.get(model.removeprefix("bench/models/"))
