@@ -12,7 +12,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from runtime.api.jobs import parquet_limits, reading
+from runtime.api.jobs import delimited, parquet_limits, reading
 from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.formats import InputFile
 from runtime.api.jobs.rows import parse_record
@@ -111,6 +111,7 @@ CLEAN_CSV = 'id,prompt,max_tokens\n1,hi,3\n2,"hello, ""you""",4\n'
     [
         'id, prompt, max_tokens\n1, hi, 3\n2, "hello, ""you""", 4\n',
         'id,prompt,max_tokens\n1,hi,3\n2, "hello, ""you""", 4\n',
+        CLEAN_CSV.replace("max_tokens", "Max Tokens"),
         CLEAN_CSV.replace("id,prompt,max_tokens", "ID,Prompt,Max Tokens"),
         "Prompts, made by Ann, in May\n" + CLEAN_CSV,
         "Prompts for May\n" + CLEAN_CSV,
@@ -332,6 +333,12 @@ def test_a_long_row_of_a_csv_is_refused_before_it_is_held(read, monkeypatch, sta
         assert tracemalloc.get_traced_memory()[1] < 2**22
     finally:
         tracemalloc.stop()
+
+
+def test_a_cell_of_very_many_lines_is_refused(read, monkeypatch):
+    monkeypatch.setattr(delimited, "_MOST_DELIMITERS", 99)
+    with pytest.raises(ValueError, match="line 2 is over the limit of 99"):
+        read("in.csv", 'prompt\n"' + "a\n" * 100 + '"\n')
 
 
 def test_parquet_is_unpacked_a_row_at_a_time(tmp_path):

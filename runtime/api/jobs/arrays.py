@@ -20,8 +20,9 @@ class _Text:
         self._file, self._held, self._at = file, "", 0
 
     def _read_more(self) -> bool:
-        """It doubles what it holds, so that a long item is parsed only a few times."""
-        more = self._file.read(max(_PIECE_CHARACTERS, len(self._held) - self._at))
+        """Doubles the text that is held, up to an item's limit, so that a long item is parsed only a few times."""
+        held = len(self._held) - self._at
+        more = self._file.read(max(_PIECE_CHARACTERS, min(held, MAX_LINE_CHARACTERS - held)))
         self._held, self._at = self._held[self._at :] + more, 0
         return bool(more)
 

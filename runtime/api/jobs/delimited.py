@@ -17,7 +17,7 @@ from runtime.engine.params import shown
 _DELIMITERS = ",;\t"
 _MOST_HEADER_CHARACTERS = 2**17
 _MOST_TITLE_LINES = 20
-_MOST_DELIMITERS = 2**21  # in one row. Each cell takes some sixty bytes beyond its text.
+_MOST_DELIMITERS = 2**21  # in one row, with its line ends. Each cell and line takes some sixty bytes beyond its text.
 _QUOTATION = re.compile('"[^"\t\n]+"')  # In a quoted cell, its two quotes were doubled in the file.
 
 
@@ -46,11 +46,13 @@ def _within_limits(lines: Iterable[str], taken: list[str], line: int, delimiter:
     """The lines of the row that starts at `line`, for as long as they are asked for. They are added to `taken`."""
     characters = delimiters = 0
     for text in lines:
-        characters, delimiters = characters + len(text), delimiters + text.count(delimiter)
+        characters, delimiters = characters + len(text), delimiters + text.count(delimiter) + 1
         if characters > reading.MAX_LINE_CHARACTERS + 1:
             raise ValueError(f"the row at line {line} is over the limit of {reading.MAX_LINE_CHARACTERS:,} characters")
         if delimiters > _MOST_DELIMITERS:
-            raise ValueError(f"the row at line {line} is over the limit of {_MOST_DELIMITERS:,} delimiters")
+            raise ValueError(
+                f"the row at line {line} is over the limit of {_MOST_DELIMITERS:,} delimiters and line ends"
+            )
         taken.append(text)
         yield text
 
@@ -127,15 +129,19 @@ def _tsv_has_quotes(file: TextIO, header: _Header) -> bool:
 
 
 def _names_of(cells: list[str], columns: Columns, rules: Rules) -> list[str]:
-    """A header that says `Prompt` is written for its look, so `ID` there is `id`, and `Max Tokens` is `max_tokens`."""
+    """Headers are written for their look, so `Max Tokens` is `max_tokens`, and `ID` beside `Prompt` is `id`.
+
+    Beside `prompt`, a single word such as `Temperature` stays as it is, since it may well be data.
+    """
     names = [cell.strip() for cell in cells]
-    if columns.template is not None or columns.are_among(names):
-        return names
+    has_capitals = columns.template is None and not columns.are_among(names)
     known = {"id", *filter(rules.is_setting, OWN_SETTINGS)}
 
     def meant(name: str) -> str:
-        plain_name = name.lower() if rules.keeps_artefacts else re.sub("[- ]", "_", name.lower())
-        return plain_name if plain_name in known and name not in rules.data else name
+        words = [name] if rules.keeps_artefacts else re.split("[-_ ]", name)
+        plain_name = "_".join(words).lower()
+        is_known = plain_name in known and name not in rules.data
+        return plain_name if is_known and (has_capitals or len(words) > 1) else name
 
     return list(map(meant, names))
 

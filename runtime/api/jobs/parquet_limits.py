@@ -7,9 +7,10 @@ page headers, so they are read here. They are structs in Thrift's compact protoc
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-MAX_ROW_BYTES = 2**26
+MAX_ROW_BYTES = 2**25
 # The pages that are held at once may unpack to so many times their size in the file, and so many bytes more.
-_USUAL_RATIO, _MAX_EXCESS_BYTES = 10, 2**28
+# pyarrow takes about twice a page's size, since it also makes room for the decoded values.
+_USUAL_RATIO, _MAX_EXCESS_BYTES = 10, 2**27
 _BYTES_A_VALUE = 32  # What a number in a list takes in Python.
 
 _TRUE, _FALSE, _I16, _I32, _I64, _BINARY, _STRUCT = 1, 2, 4, 5, 6, 8, 12  # Thrift's types
@@ -83,7 +84,7 @@ def check_row_group(file: BinaryIO, group: Any) -> None:
             raise OSError(f"a page's header is damaged: {error}") from error
         dictionaries = [page for page in pages if page.dictionary_entries]
         excess_bytes += max((_excess_bytes(page) for page in pages if not page.dictionary_entries), default=0)
-        excess_bytes += 2 * sum(map(_excess_bytes, dictionaries))  # A dictionary is held as a page, and decoded too.
+        excess_bytes += sum(map(_excess_bytes, dictionaries))
         entry_bytes = sum(page.unpacked_bytes // page.dictionary_entries for page in dictionaries)
         row_bytes += (_BYTES_A_VALUE + entry_bytes) * column.num_values // group.num_rows
     if excess_bytes > _MAX_EXCESS_BYTES:

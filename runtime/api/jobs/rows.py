@@ -139,7 +139,8 @@ def _divide(row: Row, data: Fields, rules: Rules, columns: Columns) -> Fields:
     if nests_too_deeply(data):
         row.refusal = TOO_DEEP
     elif not row.openai_format:
-        row.metadata = {name: _as_json(value) for name, value in data.items() if name not in settings and name != "id"}
+        metadata = {name: value for name, value in data.items() if name not in settings and name != "id"}
+        row.metadata = metadata if is_writable(metadata) else _as_json(metadata)
     id_name = "custom_id" if row.openai_format else "id"
     if (given := _whole_numbers(data.get(id_name))) is not None:
         if type(given) not in (str, int, float) or (isinstance(given, float) and not math.isfinite(given)):
