@@ -66,6 +66,7 @@ class Frontend:
         self._start_engine = partial(start_engine, options, config, draft, self.intake.tokenizer, trace, tap)
         self._engine: Engine | None = None
         self._engine_stats: list[EngineStats] = []  # one for each time that it has been awake
+        self.is_asleep = False
         self._load()
         self.requests: dict[str, Request] = {}
         self._samples: dict[Sequence, Sample] = {}
