@@ -1,6 +1,7 @@
-"""The one command for a bare GPU machine: builds, tests, then benchmarks on dummy weights, most important first.
+"""The one command for a bare GPU machine: builds, then tests and benchmarks on dummy weights, most important first.
 
 It needs no network. Each part runs in its own process with a time limit, so one crash does not hide the rest.
+Every line goes to the terminal and to one log as it is printed, so a run that is cut short keeps what it found.
 """
 
 import argparse
@@ -10,115 +11,193 @@ import shlex
 import signal
 import subprocess
 import sys
+import tarfile
+import tempfile
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple, TextIO
 
 ROOT = Path(__file__).parents[1]
-_BUDGET_SECONDS = 530
-_PYTEST = "-m pytest -q -n 6"
+LOG_NAME = "gpu-check.log"
+_SECONDS_TO_REPORT = 5  # that an interrupted part has, in which pytest prints the failures that it has seen
+
+
+class Part(NamedTuple):
+    seconds: int  # its time limit
+    arguments: str  # to Python
+    tiny_arguments: str | None = None  # for --tiny, where they differ by more than that flag
+
+
+def _tests(seconds: int, selection: str, tiny_selection: str) -> Part:
+    pytest = "-m pytest -q --tb=short"
+    return Part(seconds, f"{pytest} -n {min(12, os.cpu_count() or 1)} {selection}", f"{pytest} {tiny_selection}")
+
+
+def _throughput(seconds: int, flags: str, tiny_flags: str = "--batches 1") -> Part:
+    alone = "-m bench.throughput --transformers"  # with no dtype after it, that flag leaves the peer out
+    return Part(seconds, f"{alone} {flags}", f"{alone} {tiny_flags}")
+
+
 _PAIR = "--model qwen3-8b --draft-model qwen3-0.6b"
-# name: (time limit, the arguments to Python, and those for --tiny where they differ by more than that flag)
-PARTS = {
-    "build": (100, "setup.py build_ext --inplace", None),
-    "kernel-tests": (
-        120,
-        "-m pytest -q -n 12 tests/test_kernels.py tests/test_real_shapes.py -k 'triton or real_shapes'",
-        "-m pytest -q tests/test_kernels.py -k 'triton and offsets'",
+# What runs by default. With the time to report, these limits add up to less than ten minutes.
+FIRST_RUN = {
+    "build": Part(80, "setup.py build_ext --inplace"),
+    "kernel-tests": _tests(
+        130,
+        "tests/test_kernels.py tests/test_quantised_kernels.py tests/test_hybrid.py tests/test_real_shapes.py "
+        "-k 'triton or real_shapes'",
+        "tests/test_kernels.py -k 'triton and offsets'",
     ),
-    "quantised-tests": (
-        120,
-        "-m pytest -q -n 12 tests/test_quantised_kernels.py tests/test_quantised.py -k 'triton or published'",
-        "-m pytest -q tests/test_quantised_kernels.py -k 'triton and saturate'",
+    "throughput": _throughput(70, "--model qwen3-8b"),
+    "engine-tests": _tests(
+        150,
+        "tests/test_engine.py tests/test_speculation.py tests/test_migration.py tests/test_hybrid.py "
+        "-k '(not test_hybrid.py or mtp) and not sanitizers and not properties'",
+        "tests/test_engine.py -k abort",
     ),
-    "engine-tests": (
-        120,
-        f"{_PYTEST} tests/test_models.py tests/test_engine.py tests/test_migration.py tests/test_speculation.py "
-        "-k 'not smollm2 and not sanitizers and not properties and not logits_match'",
-        "-m pytest -q tests/test_engine.py -k abort",
+    "card": Part(30, "-m bench.card"),
+    "kernels": Part(70, "-m bench.kernels"),
+}
+PARTS = FIRST_RUN | {
+    "quantised": _throughput(
+        90, "--model qwen3-8b --quantization int4", "--batches 1 --quantization int4 --kv-cache-dtype int8"
     ),
-    "card": (30, "-m bench.card", None),
-    "kernels": (50, "-m bench.kernels", None),
-    "throughput": (70, "-m bench.throughput --model qwen3-8b --transformers", "-m bench.throughput --transformers"),
-    "quantised": (
-        90,
-        "-m bench.throughput --model qwen3-8b --transformers --quantization int4",
-        "-m bench.throughput --transformers --batches 1 --quantization int4 --kv-cache-dtype int8",
+    "draft-forward": _throughput(40, "--model qwen3-0.6b --batches 1"),
+    "hybrid": _throughput(60, "--model qwen3.5-0.8b --prompt-tokens 2048 --batches 1 8"),
+    "experts": _throughput(90, "--model qwen3-30b-a3b --batches 1 32 --repeats 1"),
+    "speculation": Part(90, f"-m bench.speculation {_PAIR} --count 4 --depths 4", "-m bench.speculation"),
+    "interference": Part(90, "-m bench.interference --sizes 2 1024 --repeats 3", "-m bench.interference"),
+    "family-tests": _tests(
+        200,
+        "tests/test_models.py tests/test_quantised.py -k 'logits_match_transformers or published'",
+        "tests/test_models.py -k 'logits_match_transformers and mixtral'",
     ),
-    "draft-forward": (
-        40,
-        "-m bench.throughput --model qwen3-0.6b --transformers --batches 1",
-        "-m bench.throughput --transformers --batches 1",
+    "process-tests": _tests(
+        200,
+        "tests/test_pool.py tests/test_pipeline.py tests/test_layouts.py -k 'plain_decoding or shards_and'",
+        "tests/test_pipeline.py -k refused",
     ),
-    "interference": (90, "-m bench.interference --sizes 2 1024 --repeats 3", "-m bench.interference"),
-    "speculation": (90, f"-m bench.speculation {_PAIR} --count 4 --depths 4", "-m bench.speculation"),
-    "family-tests": (
-        100,
-        "-m pytest -q -n 12 tests/test_models.py -k logits_match_transformers",
-        "-m pytest -q tests/test_models.py -k 'logits_match_transformers and mixtral'",
-    ),
-    "experts": (
-        90,
-        "-m bench.throughput --model qwen3-30b-a3b --transformers --batches 1 32 --repeats 1",
-        "-m bench.throughput --transformers --batches 1",
-    ),
-    "process-tests": (
-        120,
-        f"{_PYTEST} tests/test_pool.py tests/test_pipeline.py tests/test_layouts.py -k 'plain_decoding or shards_and'",
-        "-m pytest -q tests/test_pipeline.py -k refused",
-    ),
-    "pool": (
+    "pool": Part(
         120,
         f"-m bench.pool {_PAIR} --workers 1 1 --batches 128 32 --requests 256 --policies pooled off",
         "-m bench.pool",
     ),
-    "sweep": (240, "-m bench.kernels --sweep", None),
-    "quantised-sweep": (240, "-m bench.kernels --sweep --quantization int4 --kv-cache-dtype int8", None),
-    "transformers": (240, "-m bench.throughput --model qwen3-8b --batches 1 32 --repeats 1", "-m bench.throughput"),
+    "sweep": Part(240, "-m bench.kernels --sweep"),
+    "quantised-sweep": Part(240, "-m bench.kernels --sweep --quantization int4 --kv-cache-dtype int8"),
+    "transformers": Part(240, "-m bench.throughput --model qwen3-8b --batches 1 32 --repeats 1", "-m bench.throughput"),
 }
 
 
-def run_part(name: str, args: argparse.Namespace, seconds_left: float) -> str:
-    limit, full, tiny = PARTS[name]
-    command = [sys.executable, *shlex.split(tiny if args.tiny and tiny else full)]
-    if "bench." in full:
-        command += ["--device", args.device, "--json", str(args.out / f"{name}.json"), *["--tiny"] * args.tiny]
-    rehearsed = name.endswith("sweep") and args.device == "cpu"
-    env = os.environ | ({"OUTRIDER_KERNELS": "triton", "TRITON_INTERPRET": "1"} if rehearsed else {})
-    with (args.out / f"{name}.log").open("w") as log:
-        part = subprocess.Popen(
-            command, cwd=ROOT, env=env, stdout=log, stderr=subprocess.STDOUT, start_new_session=True
-        )
-        try:
-            return "ok" if part.wait(min(limit, seconds_left)) == 0 else "FAILED"
-        except subprocess.TimeoutExpired:
-            os.killpg(part.pid, signal.SIGKILL)
-            part.wait()
-            return "TIMED OUT"
+def pack_extensions(archive: Path) -> None:
+    """Builds the extensions for the Python that runs this, so that a GPU machine need not spend its time on them."""
+    with tempfile.TemporaryDirectory() as scratch:
+        built = f"{scratch}/lib"
+        build = [sys.executable, "setup.py", "--quiet", "build_ext", "--build-lib", built, "--build-temp", scratch]
+        subprocess.run(build, cwd=ROOT, check=True)
+        with tarfile.open(archive, "w:gz") as packed:
+            packed.add(f"{built}/runtime", "runtime")
 
 
-def main() -> None:
+def _write(log: TextIO, text: str) -> None:
+    for stream in (log, sys.stdout):
+        stream.write(text)
+        stream.flush()
+
+
+def _command(name: str, args: argparse.Namespace) -> list[str]:
+    part = PARTS[name]
+    if name == "build" and args.extensions:
+        return [sys.executable, "-m", "tarfile", "--filter=data", "--extract", str(args.extensions), str(ROOT)]
+    command = [
+        sys.executable,
+        *shlex.split(part.tiny_arguments if args.tiny and part.tiny_arguments else part.arguments),
+    ]
+    if part.arguments.startswith("-m bench."):
+        command += ["--device", args.device]
+        command += ["--tiny"] if args.tiny else []
+    if name == "card":
+        command += ["--out", str(args.out / "card-file.json")]
+    return command
+
+
+def _stop(process: subprocess.Popen[str]) -> None:
+    """Ends a part and every process that it started."""
+    process.send_signal(signal.SIGINT)
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_SECONDS_TO_REPORT)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def run_part(name: str, args: argparse.Namespace, log: TextIO) -> str:
+    env = os.environ | {"PYTHONUNBUFFERED": "1"}
+    if name.endswith("sweep") and args.device == "cpu":
+        env |= {"OUTRIDER_KERNELS": "triton", "TRITON_INTERPRET": "1"}
+    process = subprocess.Popen(
+        _command(name, args),
+        cwd=ROOT,
+        env=env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    )
+
+    def copy_output() -> None:
+        for line in process.stdout or ():
+            _write(log, line)
+
+    copier = threading.Thread(target=copy_output, daemon=True)
+    copier.start()
+    try:
+        return "ok" if process.wait(PARTS[name].seconds) == 0 else "FAILED"
+    except subprocess.TimeoutExpired:
+        return "TIMED OUT"
+    finally:
+        _stop(process)
+        copier.join(_SECONDS_TO_REPORT)
+
+
+def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("gpu-check"), help="a folder for each part's log and JSON")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--out", type=Path, default=Path("gpu-check"), help=f"a folder for {LOG_NAME} and the card")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(FIRST_RUN), help="default: %(default)s")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tiny", action="store_true", help="a tiny dummy model and workload, to check that it runs")
     parser.add_argument("--json", type=Path, help="also write the summary here")
+    parser.add_argument("--pack-extensions", type=Path, metavar="ARCHIVE", help="only build them, into this archive")
+    parser.add_argument("--extensions", type=Path, metavar="ARCHIVE", help="`build` unpacks this, and compiles nothing")
     args = parser.parse_args()
     args.out = args.out.absolute()
+    args.extensions = args.extensions and args.extensions.absolute()
+    return args
+
+
+def main() -> None:
+    args = arguments()
+    if args.pack_extensions:
+        pack_extensions(args.pack_extensions)
+        return
     args.out.mkdir(parents=True, exist_ok=True)
-    deadline, summary = time.monotonic() + _BUDGET_SECONDS, []
-    for name in args.only:
-        started = time.monotonic()
-        result = (
-            run_part(name, args, deadline - started) if deadline - started > 10 else "NOT RUN: out of time; use --only"
-        )
-        summary.append({"part": name, "result": result, "seconds": round(time.monotonic() - started)})
-        if "NOT RUN" not in result and (result != "ok" or "bench." in PARTS[name][1]):
-            print(f"\n== {name}", *(args.out / f"{name}.log").read_text().splitlines()[-50:], sep="\n", flush=True)
-    print("", *(f"{row['part']:16} {row['seconds']:4} s  {row['result']}" for row in summary), sep="\n")
+    summary = []
+    with (args.out / LOG_NAME).open("a") as log:
+        for name in args.only:
+            _write(log, f"\n== {name}\n")
+            started = time.monotonic()
+            result = run_part(name, args, log)
+            summary.append({"part": name, "result": result, "seconds": round(time.monotonic() - started)})
+            _write(log, f"== {name}: {result}\n")
+            if name == "build" and result != "ok":
+                _write(log, "No other part can run without the extensions.\n")
+                break
+        _write(log, "".join(f"\n{row['part']:16} {row['seconds']:4} s  {row['result']}" for row in summary) + "\n")
     if args.json:
         args.json.write_text(json.dumps(summary, indent=1) + "\n")
-    sys.exit(any(row["result"] in ("FAILED", "TIMED OUT") for row in summary))
+    sys.exit(any(row["result"] != "ok" for row in summary))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from bench.gpu_check import PARTS
+from bench.gpu_check import FIRST_RUN, LOG_NAME, PARTS
 from runtime.executor.emulated.card import read_card
 from tests.support import run_python
 
@@ -26,7 +26,18 @@ def test_gpu_check_rehearses_on_a_cpu(tmp_path):
     assert done.returncode == 0, done.stdout
     assert [row["result"] for row in json.loads((tmp_path / "all.json").read_text())] == ["ok"] * len(parts)
     assert read_card(str(tmp_path / "card-file.json")).figures.memory_gb_s > 0
-    assert "SCRIPTED" in (tmp_path / "speculation.json").read_text()
+    assert "SCRIPTED" in done.stdout and done.stdout == (tmp_path / LOG_NAME).read_text()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["all.json", "card-file.json", LOG_NAME]
+
+
+def test_gpu_check_stops_if_the_build_fails(tmp_path):
+    (tmp_path / "built.tgz").write_text("not an archive")
+    done = run_python("-m", "bench.gpu_check", "--out", tmp_path, "--extensions", tmp_path / "built.tgz")
+    assert done.returncode == 1 and "== build: FAILED" in done.stdout and "kernel-tests" not in done.stdout
+
+
+def test_gpu_checks_first_run_ends_within_ten_minutes():
+    assert sum(part.seconds + 10 for part in FIRST_RUN.values()) < 600
 
 
 @pytest.mark.parametrize(
