@@ -14,7 +14,7 @@ if not torch.cuda.is_available():
 
 from runtime import LLM
 from runtime.kernels import kernels_for, native
-from tests.interpreter import patch_once_a_launch
+from tests.interpreter import is_broken_for, patch_once_a_launch
 from tests.support import CPU_BACKENDS, GPU, ROOT, edit_weights, mixed_workload, write_checkpoint
 from tests.tiers import tier_of
 
@@ -25,6 +25,8 @@ if not torch.cuda.is_available():
 def pytest_itemcollected(item):
     if tier := tier_of(item.nodeid):
         item.add_marker(tier)
+    if not torch.cuda.is_available() and is_broken_for(item.nodeid):
+        item.add_marker(pytest.mark.skip("Triton 3.6's interpreter needs numpy 2.3 or older"))
 
 
 @pytest.fixture(scope="session")

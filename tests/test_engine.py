@@ -195,6 +195,14 @@ def test_penalties_and_min_tokens_follow_their_definitions(llm):
     assert len(output.token_ids) > 40 and output.stop_reason == output.token_ids[-1] and len(set(output.token_ids)) < 40
 
 
+@pytest.fixture(scope="module")
+def without_overlap(tiny):
+    """An engine that never launches a step ahead, which would take a token from a script."""
+    with LLM(tiny, enforce_eager=True) as llm:
+        llm._frontend.engine.overlap = False
+        yield llm
+
+
 def stream_script(llm, monkeypatch, text, **fields):
     """The updates of a request whose model writes exactly `text`, a byte a token, and then ends."""
     script = iter([*llm._frontend.intake.tokenizer.encode(text, add_special_tokens=False), EOS])
@@ -202,7 +210,6 @@ def stream_script(llm, monkeypatch, text, **fields):
     monkeypatch.setattr(
         stage.kernels, "sample", lambda *_: torch.tensor([next(script)], dtype=torch.int32, device=stage.device)
     )
-    monkeypatch.setattr(llm._frontend.engine, "overlap", False)
     llm.add_request("scripted", "go", SamplingParams(**fields))
     updates = []
     while llm.has_unfinished_requests():
@@ -210,11 +217,11 @@ def stream_script(llm, monkeypatch, text, **fields):
     return updates
 
 
-def test_an_emoji_split_over_tokens(llm, monkeypatch):
-    updates = stream_script(llm, monkeypatch, "a🌧é")
+def test_an_emoji_split_over_tokens(without_overlap, monkeypatch):
+    updates = stream_script(without_overlap, monkeypatch, "a🌧é")
     assert [update.text for update in updates] == ["a", "", "", "", "🌧", "", "é", ""]
     assert updates[-1].token_ids == [EOS] and updates[-1].finish_reason == "stop"
-    assert "".join(update.text for update in stream_script(llm, monkeypatch, "a🌧", max_tokens=3)) == "a"
+    assert "".join(update.text for update in stream_script(without_overlap, monkeypatch, "a🌧", max_tokens=3)) == "a"
 
 
 @pytest.mark.parametrize(
@@ -227,8 +234,8 @@ def test_an_emoji_split_over_tokens(llm, monkeypatch):
         ({"stop": "EN", "min_tokens": 4}, ["a", "EN", "!", "b"], "EN"),
     ],
 )
-def test_stop_strings_are_held_back(llm, monkeypatch, fields, pieces, reason):
-    updates = stream_script(llm, monkeypatch, "aEN!bENDc", **fields)
+def test_stop_strings_are_held_back(without_overlap, monkeypatch, fields, pieces, reason):
+    updates = stream_script(without_overlap, monkeypatch, "aEN!bENDc", **fields)
     assert [update.text for update in updates if update.text] == pieces
     assert updates[-1].stop_reason == reason
 
