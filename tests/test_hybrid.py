@@ -27,6 +27,7 @@ from tests import schemes
 from tests.fake_model import FakeCache, cells_for, expected_tokens, random_sequence, with_room_for
 from tests.families import FAMILIES
 from tests.support import (
+    GPU,
     ROOT,
     assert_same_drafts,
     assert_same_results,
@@ -108,12 +109,20 @@ def rejections(monkeypatch):
     return crossings
 
 
-def run_delta_rule(kernels, device, dtype, shape, batches):
+def run_delta_rule(kernels, device, dtype, shape, batches, nan_at=None):
     """Each batch is (request, start, end)s. Returns the rows of each batch, which has one request of padding."""
     draw, heads = torch.Generator().manual_seed(0), shape.value_heads
     channels = 2 * shape.key_heads * shape.key_dim + heads * shape.value_dim
-    sizes = (4, channels), (heads,), (shape.value_dim,), (3, 80, channels + heads * shape.value_dim), (3, 80, 2 * heads)
+    sizes = (
+        (4, channels),
+        (heads,),
+        (shape.value_dim,),
+        (3, 160, channels + heads * shape.value_dim),
+        (3, 160, 2 * heads),
+    )
     conv, biases, gains, qkvz, ba = (torch.randn(size, generator=draw).to(device) for size in sizes)
+    if nan_at:
+        qkvz[nan_at] = torch.nan
     rule = DeltaRule(shape, conv, torch.logspace(-3, 0, heads).to(device), biases, Norm(gains, 1e-6))
     block_bytes = 1000  # so that rows straddle blocks
     state_blocks = -(-2 * heads * shape.head_state * 4 // block_bytes)
@@ -125,7 +134,11 @@ def run_delta_rule(kernels, device, dtype, shape, batches):
         chunks = [Chunk([0] * (end - start), start, [0], state=StateBlocks(tables[own])) for own, start, end in spans]
         inputs = [torch.cat([each[own, start:end] for own, start, end in spans]).to(dtype) for each in (qkvz, ba)]
         shape_of_batch = len(inputs[0]), len(chunks) + 1
-        _, batch = view_batch(upload(pack_batch(chunks, 99, *shape_of_batch), device), *shape_of_batch, 80)
+        _, batch = view_batch(
+            upload(pack_batch(chunks, 99, *shape_of_batch), device),
+            *shape_of_batch,
+            max(len(chunk.tokens) for chunk in chunks),
+        )
         outputs.append(kernels.delta_rule(*inputs, rule, cells, batch).cpu())
     assert (memory[:, block_bytes:] == 255).all()
     return outputs
@@ -141,6 +154,31 @@ def test_the_kernel_on_ragged_batches_with_rollbacks(backend, dtype, shape):
     for spans, output in zip(batches, outputs, strict=True):
         wanted = torch.cat([wholes[own][start:end] for own, start, end in spans])
         torch.testing.assert_close(output, wanted, atol=1e-4, rtol=1e-4 if dtype == torch.float32 else 2e-2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "error"),
+    [(torch.float32, DeltaShape(1, 2, 12, 20), 1e-4), (torch.bfloat16, DeltaShape(1, 1, 128, 128), 2e-2)],
+    ids=str,
+)
+def test_tritons_chunked_form_joins_the_positions_around_it(dtype, shape, error):
+    """Middles begin at 0, just after the start and a cell later. The last batch rolls back into what they left."""
+    batches = [
+        [(1, 0, 13), (2, 0, 14)],
+        [(1, 13, 85), (0, 0, 70), (2, 14, 69)],
+        [(0, 55, 57), (1, 70, 71), (2, 68, 69)],
+    ]
+    outputs = run_delta_rule(kernels_for(GPU, "triton"), GPU, dtype, shape, batches)
+    wholes = run_delta_rule(kernels_for(CPU, "reference"), CPU, dtype, shape, [[(own, 0, 85)] for own in range(3)])
+    for spans, output in zip(batches, outputs, strict=True):
+        wanted = torch.cat([wholes[own][start:end] for own, start, end in spans]).float()
+        assert ((output - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < error
+
+
+def test_in_tritons_chunked_form_a_nan_spoils_only_later_positions():
+    arguments = GPU, torch.float32, DeltaShape(1, 1, 16, 16), [[(0, 0, 65)]]
+    (output,) = run_delta_rule(kernels_for(GPU, "triton"), *arguments, nan_at=(0, 21, 40))
+    assert output.isfinite().all(1).tolist() == [True] * 21 + [False] * 44
 
 
 @pytest.mark.parametrize("gate_width", [1, 37])

@@ -1,25 +1,24 @@
 """The gated delta rule. A program takes one value head of one request through its positions, one by one.
 
-Its matrix stays in registers, and it shares nothing that it writes. So one launch serves any mix of chunks.
+Its matrix stays in registers, and it shares nothing that it writes. So one launch serves any mix of requests. In a
+batch with long prefills, this kernel takes only the two ends of each, and `delta_chunks.py` takes the middle.
 """
+
+from functools import partial
 
 import triton
 import triton.language as tl
 from torch import Tensor, float32
 
-from runtime.kernels.interface import CELL_POSITIONS, Batch, Cells, DeltaRule
+from runtime.kernels.interface import Batch, Cells, DeltaRule
+from runtime.kernels.triton.delta_cells import CELL, log_decay, middle_of, paged, span_of
+from runtime.kernels.triton.delta_chunks import run_middles
 from runtime.kernels.triton.gpu import Gpu, await_inputs
 
-_CELL = tl.constexpr(CELL_POSITIONS)
 _ELEMENTS_A_WARP = 2048  # of the matrix
-
-
-@triton.jit
-def _paged(
-    memory: tl.tensor, blocks: tl.tensor, at: tl.tensor, mask: tl.tensor, STRIDE: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor:
-    """The addresses of the elements `at` of some blocks, taken end to end."""
-    return memory + tl.load(blocks + at // BLOCK, mask=mask, other=0).to(tl.int64) * STRIDE + at % BLOCK
+_LONGEST_WITHOUT_CHUNKS = 64  # query length
+# The positions of a request that one launch takes.
+_ALL, _BEFORE_MIDDLE, _AFTER_MIDDLE = map(tl.constexpr, range(3))
 
 
 @triton.jit
@@ -29,13 +28,12 @@ def _of_length(x: tl.tensor, length: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _step(matrix: tl.tensor, k: tl.tensor, v: tl.tensor, b: tl.tensor, step: tl.tensor, rate: tl.tensor) -> tl.tensor:
-    softplus = tl.where(step > 20, step, tl.log(1 + tl.exp(tl.minimum(step, 20))))
-    matrix *= tl.exp(-rate * softplus)
+    matrix *= tl.exp(log_decay(step, rate))
     correction = tl.sigmoid(b) * (v - tl.sum(k[:, None] * matrix, 0))
     return matrix + k[:, None] * correction[None, :]
 
 
-@triton.jit(do_not_specialize=["first_place"])
+@triton.jit(do_not_specialize=["first_place", "positions"])
 def _delta_rule(
     out: tl.tensor,
     qkvz: tl.tensor,
@@ -52,6 +50,7 @@ def _delta_rule(
     block_ids: tl.tensor,
     first_place: tl.tensor,
     eps: tl.tensor,
+    positions: tl.tensor,
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -68,15 +67,19 @@ def _delta_rule(
 ) -> None:
     await_inputs(EARLY)
     request, head = tl.program_id(0), tl.program_id(1)
-    first_row = tl.load(query_starts + request)
-    end_row = tl.load(query_starts + request + 1)
-    if first_row == end_row:
+    first_row, start, end = span_of(query_starts, kv_lens, request)
+    middle_start, middle_end = middle_of(start, end)
+    if positions == _BEFORE_MIDDLE:
+        end = middle_start
+    if positions == _AFTER_MIDDLE:
+        first_row += middle_end - start
+        start = middle_end
+    if start == end:
         return
-    end = tl.load(kv_lens + request)
-    start = end - (end_row - first_row)
     CELL_BLOCKS: tl.constexpr = STATE_BLOCKS + LOG_BLOCKS
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     CHANNELS: tl.constexpr = 2 * KEYS + VALUE_HEADS * VALUE_DIM
+    ROW_STRIDE: tl.constexpr = CHANNELS + VALUE_HEADS * VALUE_DIM
     MATRIX: tl.constexpr = KEY_DIM * VALUE_DIM
     cells = block_ids + tl.load(table_starts + request) - 2 * CELL_BLOCKS
     place = first_place + head
@@ -95,28 +98,35 @@ def _delta_rule(
     rate = tl.load(decay_rates + head)
     step_bias = tl.load(step_biases + head)
 
-    # The first cell's state is zero, and is never stored.
-    first_cell = start // _CELL
+    first_cell = start // CELL
     cell = cells + first_cell % 2 * CELL_BLOCKS
+    at = state_at + MATRIX + in_record
+    if positions == _AFTER_MIDDLE:  # the middle stored its matrix, but not the records that the convolution still needs
+        for slot in range(3):
+            earlier = tl.load(qkvz + (first_row - 3 + slot).to(tl.int64) * ROW_STRIDE + channel, mask=inside)
+            tl.store(paged(states, cell, at + slot * RECORD, inside, STATE_STRIDE, STATE_BLOCK), earlier, mask=inside)
+        tl.debug_barrier()
+
+    # The first cell's state is zero, and is never stored.
     is_stored = first_cell > 0
-    addresses = _paged(states, cell, state_at + in_matrix, matrix_inside, STATE_STRIDE, STATE_BLOCK)
+    addresses = paged(states, cell, state_at + in_matrix, matrix_inside, STATE_STRIDE, STATE_BLOCK)
     matrix = tl.load(addresses, mask=matrix_inside & is_stored, other=0.0)
-    at, stored = state_at + MATRIX + in_record, inside & is_stored
-    oldest = tl.load(_paged(states, cell, at, inside, STATE_STRIDE, STATE_BLOCK), mask=stored, other=0.0)
-    older = tl.load(_paged(states, cell, at + RECORD, inside, STATE_STRIDE, STATE_BLOCK), mask=stored, other=0.0)
-    old = tl.load(_paged(states, cell, at + 2 * RECORD, inside, STATE_STRIDE, STATE_BLOCK), mask=stored, other=0.0)
+    stored = inside & is_stored
+    oldest = tl.load(paged(states, cell, at, inside, STATE_STRIDE, STATE_BLOCK), mask=stored, other=0.0)
+    older = tl.load(paged(states, cell, at + RECORD, inside, STATE_STRIDE, STATE_BLOCK), mask=stored, other=0.0)
+    old = tl.load(paged(states, cell, at + 2 * RECORD, inside, STATE_STRIDE, STATE_BLOCK), mask=stored, other=0.0)
 
     # Addresses that were hoisted out of the loop would take the matrix's registers.
-    for step in tl.range(end - first_cell * _CELL, disable_licm=True):
-        position = first_cell * _CELL + step
+    for step in tl.range(end - first_cell * CELL, disable_licm=True):
+        position = first_cell * CELL + step
         is_new = position >= start
         row = (first_row + position - start).to(tl.int64)
-        log = cells + position // _CELL % 2 * CELL_BLOCKS + STATE_BLOCKS
-        entry = position % _CELL * (LOG_BLOCKS * LOG_BLOCK) // _CELL + place * RECORD
-        logged = _paged(logs, log, entry + in_record, inside, LOG_STRIDE, LOG_BLOCK)
-        logged_b = _paged(logs, log, entry + 2 * KEY_DIM + VALUE_DIM, True, LOG_STRIDE, LOG_BLOCK)
-        logged_a = _paged(logs, log, entry + 2 * KEY_DIM + VALUE_DIM + 1, True, LOG_STRIDE, LOG_BLOCK)
-        own_row = qkvz + row * (CHANNELS + VALUE_HEADS * VALUE_DIM)
+        log = cells + position // CELL % 2 * CELL_BLOCKS + STATE_BLOCKS
+        entry = position % CELL * (LOG_BLOCKS * LOG_BLOCK) // CELL + place * RECORD
+        logged = paged(logs, log, entry + in_record, inside, LOG_STRIDE, LOG_BLOCK)
+        logged_b = paged(logs, log, entry + 2 * KEY_DIM + VALUE_DIM, True, LOG_STRIDE, LOG_BLOCK)
+        logged_a = paged(logs, log, entry + 2 * KEY_DIM + VALUE_DIM + 1, True, LOG_STRIDE, LOG_BLOCK)
+        own_row = qkvz + row * ROW_STRIDE
         own_b = ba + row * 2 * VALUE_HEADS + head
         if is_new:
             record = tl.load(own_row + channel, mask=inside, other=0.0)
@@ -125,7 +135,7 @@ def _delta_rule(
             record = tl.load(logged, mask=inside, other=0.0)
             b = tl.load(logged_b)
             a = tl.load(logged_a)
-        if is_new & (position // _CELL + 1 >= end // _CELL):
+        if is_new & (position // CELL + 1 >= end // CELL):
             tl.store(logged, record, mask=inside)
             tl.store(logged_b, b)
             tl.store(logged_a, a)
@@ -146,16 +156,16 @@ def _delta_rule(
             output *= tl.rsqrt(tl.sum(output * output) / VALUE_DIM + eps) * tl.load(gains + dims, mask=is_value)
             z = tl.load(own_row + CHANNELS + head * VALUE_DIM + dims, mask=is_value).to(tl.float32)
             tl.store(out + (row * VALUE_HEADS + head) * VALUE_DIM + dims, output * z * tl.sigmoid(z), mask=is_value)
-        if (position + 1) % _CELL == 0:
+        if (position + 1) % CELL == 0:
             tl.debug_barrier()  # every warp has read the first cell, whose blocks the third takes over
-            next_cell = (position + 1) // _CELL
-            if next_cell + 1 >= end // _CELL:
+            next_cell = (position + 1) // CELL
+            if next_cell + 1 >= end // CELL:
                 cell = cells + next_cell % 2 * CELL_BLOCKS
-                whole = _paged(states, cell, state_at + in_matrix, matrix_inside, STATE_STRIDE, STATE_BLOCK)
+                whole = paged(states, cell, state_at + in_matrix, matrix_inside, STATE_STRIDE, STATE_BLOCK)
                 tl.store(whole, matrix, mask=matrix_inside)
-                tl.store(_paged(states, cell, at, inside, STATE_STRIDE, STATE_BLOCK), oldest, mask=inside)
-                tl.store(_paged(states, cell, at + RECORD, inside, STATE_STRIDE, STATE_BLOCK), older, mask=inside)
-                tl.store(_paged(states, cell, at + 2 * RECORD, inside, STATE_STRIDE, STATE_BLOCK), old, mask=inside)
+                tl.store(paged(states, cell, at, inside, STATE_STRIDE, STATE_BLOCK), oldest, mask=inside)
+                tl.store(paged(states, cell, at + RECORD, inside, STATE_STRIDE, STATE_BLOCK), older, mask=inside)
+                tl.store(paged(states, cell, at + 2 * RECORD, inside, STATE_STRIDE, STATE_BLOCK), old, mask=inside)
 
 
 def delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: Batch, gpu: Gpu) -> Tensor:
@@ -164,12 +174,16 @@ def delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: B
     logs = cells.blocks.view(qkvz.dtype)
     out = qkvz.new_empty(len(qkvz), shape.value_heads * shape.value_dim)
     padded_dim = triton.next_power_of_2(max(shape.key_dim, shape.value_dim))
-    _delta_rule[len(batch.kv_lens), shape.value_heads](
+    run_positions = partial(
+        _delta_rule[len(batch.kv_lens), shape.value_heads],
         *(out, qkvz, ba, rule.conv, rule.decay_rates, rule.step_biases, rule.norm.gains, states, logs),
         *(batch.query_starts, batch.kv_lens, batch.table_starts, batch.block_ids),
         cells.layer * shape.value_heads,
         rule.norm.eps,
-        *shape,
+        KEY_HEADS=shape.key_heads,
+        VALUE_HEADS=shape.value_heads,
+        KEY_DIM=shape.key_dim,
+        VALUE_DIM=shape.value_dim,
         PADDED_DIM=padded_dim,
         RECORD=shape.record,
         STATE_BLOCKS=cells.state_blocks,
@@ -181,4 +195,10 @@ def delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: B
         num_warps=max(1, min(16, padded_dim**2 // _ELEMENTS_A_WARP)),
         **gpu.early_launch,
     )
+    if batch.max_query_len <= _LONGEST_WITHOUT_CHUNKS:
+        run_positions(_ALL.value)
+    else:
+        run_positions(_BEFORE_MIDDLE.value)
+        run_middles(out, qkvz, ba, rule, cells, batch, gpu)
+        run_positions(_AFTER_MIDDLE.value)
     return out

@@ -1,0 +1,42 @@
+"""What the delta rule's recurrent and chunked kernels share: a request's positions, and its cells' addresses."""
+
+import triton
+import triton.language as tl
+
+from runtime.kernels.interface import CELL_POSITIONS, CONV_WIDTH
+
+CELL = tl.constexpr(CELL_POSITIONS)
+_EARLIER_TAPS = tl.constexpr(CONV_WIDTH - 1)
+
+
+@triton.jit
+def paged(
+    memory: tl.tensor, blocks: tl.tensor, at: tl.tensor, mask: tl.tensor, STRIDE: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """The addresses of the elements `at` of some blocks, taken end to end."""
+    return memory + tl.load(blocks + at // BLOCK, mask=mask, other=0).to(tl.int64) * STRIDE + at % BLOCK
+
+
+@triton.jit
+def span_of(query_starts: tl.tensor, kv_lens: tl.tensor, request: tl.tensor) -> tuple[tl.tensor, ...]:
+    """A request's first row in the batch, that row's position, and the position after its last row."""
+    first_row = tl.load(query_starts + request)
+    end = tl.load(kv_lens + request)
+    return first_row, end - (tl.load(query_starts + request + 1) - first_row), end
+
+
+@triton.jit
+def middle_of(start: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The whole cells of positions [start, end) that neither read nor write a log. With none, both bounds are `end`.
+
+    Their convolution reads only rows of this batch, and they lie before the last two cells, which are logged.
+    """
+    first = tl.where(start > 0, tl.cdiv(start + _EARLIER_TAPS, CELL) * CELL, 0)
+    last = (end // CELL - 1) * CELL
+    return tl.where(first < last, first, end), tl.where(first < last, last, end)
+
+
+@triton.jit
+def log_decay(step: tl.tensor, rate: tl.tensor) -> tl.tensor:
+    softplus = tl.where(step > 20, step, tl.log(1 + tl.exp(tl.minimum(step, 20))))
+    return -rate * softplus
