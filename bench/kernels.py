@@ -13,7 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.common import Row, ceilings, device_of, median_seconds, model_path, parse, parser_for, random_block, report
 from runtime.executor.memory import free_host_bytes
-from runtime.kernels import Batch, Norm, kernels_for
+from runtime.kernels import Batch, Cells, DeltaRule, Experts, Gate, Matrix, Norm, kernels_for
+from runtime.kernels.interface import CELL_POSITIONS, CONV_WIDTH, DeltaShape
+from runtime.kernels.quantised import stack
 from runtime.model.chunk import Chunk
 from runtime.model.describe import load_config
 from runtime.model.formats import INT4
@@ -24,6 +26,7 @@ from runtime.model.runner import computing_on
 from runtime.model.schemes import INT8
 from runtime.model.staging import pack_batch, upload, view_batch
 from runtime.paged_kv.cache import allocate_cache
+from runtime.paged_kv.cells import StateBlocks
 
 _BLOCK = 16
 # For each case, every request's context, and how many queries each has.
@@ -37,6 +40,16 @@ _CASES = {
     "cpu": [([2048] * 32, 1), ([2048] * 32, 5), ([8192], 1), ([1024], 1024)],
 }
 _SAMPLING = {"greedy": (0, 0.0, 1.0), "top-p": (0, 1.0, 0.9), "top-k and top-p": (20, 0.6, 0.95)}
+
+# Qwen3-30B-A3B's experts (how many, those chosen, and the two widths) and Qwen3.5-35B-A3B's recurrent layers.
+_EXPERTS, _DELTA = (128, 8, 2048, 768), DeltaShape(16, 32, 128, 128)
+_TINY_EXPERTS, _TINY_DELTA = (2, 1, 64, 64), DeltaShape(1, 1, 16, 16)
+
+
+def _neighbours_of(launch: Any) -> list[Any]:
+    """A launch shape, and each that has one of its fields doubled or halved."""
+    changes = [(name, int(value * factor)) for name, value in launch._asdict().items() for factor in (2, 0.5)]
+    return [launch, *(launch._replace(**{name: value}) for name, value in changes if value and name != "rows")]
 
 
 class Bench:
@@ -89,7 +102,7 @@ class Bench:
         seconds = self.seconds(partial(run, self.kernels.attention_for), 1) / len(layers)
         flops = sum(4 * queries * (context - queries / 2) * config.heads * config.head_dim for context in contexts)
         described = " + ".join(f"{contexts.count(context)} × {context}" for context in dict.fromkeys(contexts))
-        row: Row = {"contexts": described, "queries": queries, "layers": len(layers), "ms": seconds * 1e3}
+        row: Row = {"contexts": described, "queries": queries, "layers": len(layers), "µs": seconds * 1e6}
         row["share of bandwidth"] = layers[0].nbytes / seconds / 1e9 / self.limits["memory GB/s"]
         row["GFLOP/s"] = flops / seconds / 1e9
         if len(set(contexts)) == 1:
@@ -100,7 +113,7 @@ class Bench:
             from runtime.kernels.triton.attention import launch_for, paged_attention
 
             gpu, group = self.kernels.gpu, config.heads // config.kv_heads  # type: ignore[attr-defined]
-            usual = launch_for(queries * group, group, config.head_dim, layers[0].dtype, gpu)
+            usual = launch_for(queries * group, group, layers[0], config.dtype, gpu)
             shapes = itertools.product((32, 64, 128), (4, 8), (3, 5, 7))
             launches = [usual._replace(keys=keys, warps=warps, stages=stages) for keys, warps, stages in shapes]
             row |= self.best(launches, partial(run, paged_attention, gpu=gpu), len(layers))
@@ -119,49 +132,91 @@ class Bench:
 
     def best(self, launches: list[Any], run: Callable[..., object], launches_a_run: int) -> Row:
         """With no GPU, the first launch alone runs, in Triton's interpreter."""
+        from triton.compiler.errors import CompilationError
         from triton.runtime.errors import OutOfResources
 
         times = {}
         for launch in launches if self.on_gpu else launches[:1]:
-            with suppress(OutOfResources):
+            with suppress(OutOfResources, CompilationError):
                 times[launch] = self.seconds(partial(run, launch=launch), 1) / launches_a_run
         best = min(times, key=times.__getitem__)
-        return {"best launch": str(best), "its ms": times[best] * 1e3}
+        return {"best launch": str(best), "its µs": times[best] * 1e6}
+
+    def held(self, floats: torch.Tensor) -> Matrix:
+        """As the engine holds a matrix, or the matrices of experts, in the format asked for."""
+        if floats.dim() == 2:
+            return self.kernels.pack(as_held([floats], self.format, self.kernels))
+        one = as_held([floats[0]], self.format, self.kernels)  # quantising each expert would take most of the run
+        return self.kernels.pack(floats if isinstance(one, torch.Tensor) else stack([one] * len(floats)))
 
     def product(self, name: str, rows: int, outputs: int, inputs: int, sweep: bool) -> Row:
-        """Triton's product beside torch's of floats. Each goes through more matrices than a GPU's cache holds."""
-        from runtime.kernels.triton import products, quantised_products
-
+        """Our matmul beside torch's of floats. Each goes through more matrices than a GPU's cache holds."""
         x = self.random(rows, inputs)
-        out = self.random(rows, outputs)
         size = self.config.matrix_bytes(self.format, outputs, inputs)
         count = min(256, -(-(2**28) // size)) if self.on_gpu else 1
         floats = [self.random(outputs, inputs) for _ in range(count)]
-        matrices = [self.kernels.pack(as_held([weights], self.format, self.kernels)) for weights in floats]
-        product = quantised_products.product if self.format else products.product
-
-        def run(launch: Any = None) -> None:
-            for matrix in matrices:
-                product(out, x, matrix, None, None, False, self.kernels.gpu, launch)  # type: ignore[attr-defined]
-
-        ours = self.seconds(run, 1) / count
+        first = self.held(floats[0])
+        matrices = [first.mapped(torch.clone) for _ in range(count)]
+        ours = self.seconds(lambda: [self.kernels.linear(x, matrix) for matrix in matrices], 1) / count
         theirs = self.seconds(lambda: [F.linear(x, weights) for weights in floats], 1) / count
-        row: Row = {"matrix": name, "rows": rows, "ms": ours * 1e3, "speed over torch's": theirs / ours}
+        row: Row = {"matrix": name, "rows": rows, "µs": ours * 1e6, "speed over torch's": theirs / ours}
         row["share of bandwidth"] = size / ours / 1e9 / self.limits["memory GB/s"]
-        if sweep:
-            row |= self.best(self.product_launches(rows), run, count)
+        if sweep and rows <= 64:
+            row |= self.best_product(x, matrices)
         return row
 
-    def product_launches(self, rows: int) -> list[Any]:
-        from runtime.kernels.triton import products, quantised_products
+    def best_product(self, x: torch.Tensor, matrices: list[Matrix]) -> Row:
+        from runtime.kernels.triton import products, quantised_products, tile_products
 
-        if self.format:
-            own = quantised_products.launch_for(rows, self.format.group, self.config.dtype)
-            sizes = itertools.product((own.lines, 2 * own.lines), (1, 2, 3, 4))
-            return [own._replace(lines=lines, depth=depth) for lines, depth in sizes]
-        usual = products.launch_for(rows)
-        shapes = itertools.product((usual.outputs, 2 * usual.outputs), (usual.inputs // 2, usual.inputs), (4, 8))
-        return [usual._replace(outputs=own, inputs=step, warps=warps) for own, step, warps in shapes]
+        gpu = self.kernels.gpu  # type: ignore[attr-defined]
+        out = self.random(len(x), matrices[0].outputs)
+        product: Callable[..., None]
+        if len(x) > 1:
+            usual: Any = tile_products.launch_for(len(x), matrices[0], x.dtype, gpu)
+            product = partial(tile_products.tile_product, out, x)
+        else:
+            module = quantised_products if self.format else products
+            usual = module.launch_for(matrices[0], gpu)
+            product = partial(module.row_product, out, x, norm=None)
+
+        def run(launch: Any) -> None:
+            for matrix in matrices:
+                product(matrix, gate=None, add=False, gpu=gpu, launch=launch)
+
+        return self.best(_neighbours_of(usual), run, len(matrices))
+
+    def experts(self, tokens: int, count: int, chosen: int, hidden: int, inner: int) -> Row:
+        """One layer, with its router. Random tokens spread evenly over the experts."""
+        gate_up, down = (self.held(self.random(count, *shape)) for shape in ((2 * inner, hidden), (hidden, inner)))
+        experts = Experts(self.kernels.pack(self.random(count, hidden)), gate_up, down, Gate.SILU, chosen, True)
+        batches = [self.random(tokens, hidden) for _ in range(8 if self.on_gpu else 1)]
+        seconds = self.seconds(lambda: [self.kernels.experts(x, experts) for x in batches], 1) / len(batches)
+        share_read = 1 - (1 - chosen / count) ** tokens
+        size = share_read * sum(part.nbytes for matrix in (gate_up, down) for part in matrix.by_output)
+        return {
+            "tokens": tokens,
+            "µs": seconds * 1e6,
+            "share of bandwidth": size / seconds / 1e9 / self.limits["memory GB/s"],
+            "GFLOP/s": 6 * tokens * chosen * hidden * inner / seconds / 1e9,
+        }
+
+    def delta_rule(self, shape: DeltaShape, requests: int, start: int, queries: int) -> Row:
+        """One layer. A request's cells are a block each for the state and the log."""
+        heads, tokens = shape.value_heads, requests * queries
+        channels = 2 * shape.key_heads * shape.key_dim + heads * shape.value_dim
+        block_bytes = 4 * heads * max(shape.head_state, CELL_POSITIONS * shape.record)
+        cells = Cells(torch.zeros(4 * requests, block_bytes, dtype=torch.uint8, device=self.device), 1, 1, 0)
+        own_blocks = torch.arange(4 * requests).view(requests, 4).tolist()
+        chunks = [Chunk([0] * queries, start, [0], state=StateBlocks(blocks)) for blocks in own_blocks]
+        packed = upload(pack_batch(chunks, start + queries, tokens, requests), self.device)
+        _, batch = view_batch(packed, tokens, requests, queries)
+        conv, rates, biases, gains = (
+            self.random(*size).float() for size in ((CONV_WIDTH, channels), (heads,), (heads,), (shape.value_dim,))
+        )
+        rule = DeltaRule(shape, conv, rates.abs(), biases, Norm(gains, 1e-6))
+        qkvz, ba = self.random(tokens, channels + heads * shape.value_dim), self.random(tokens, 2 * heads)
+        seconds = self.seconds(partial(self.kernels.delta_rule, qkvz, ba, rule, cells, batch))
+        return {"requests": requests, "earlier positions": start, "queries": queries, "µs": seconds * 1e6}
 
     def per_token(self, rows: int) -> Row:
         config, kernels = self.config, self.kernels
@@ -182,7 +237,7 @@ class Bench:
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--model", help="a shape in bench/models; default: qwen3-8b on a GPU, else smollm2-360m")
+    parser.add_argument("--model", help="a bundled shape; default: qwen3-8b on a GPU, else smollm2-360m")
     parser.add_argument("--sweep", action="store_true", help="also find the Triton kernels' best launch shapes")
     parser.add_argument("--quantization", choices=("int8", "int4"), help="of the products' weights")
     parser.add_argument("--kv-cache-dtype", default="auto", choices=("auto", "int8"))
@@ -202,10 +257,14 @@ def main() -> None:
         if bench.on_triton:
             hidden, inner = bench.config.hidden_size, bench.config.intermediate_size
             shapes = {"gate and up": (2 * inner, hidden), "down": (hidden, inner), "square": (hidden, hidden)}
-            heights = (1, 8, 64, 2048) if args.quantization and not args.tiny else (1, 8)  # floats go on to cuBLAS
-            tables["Products"] = [
+            heights = (1, 8) if args.tiny else (1, 8, 32, 64, 4096) if args.quantization else (1, 8, 32)
+            tables["Matmuls"] = [
                 bench.product(name, rows, *shape, args.sweep) for rows in heights for name, shape in shapes.items()
             ]
+            experts, delta = (_TINY_EXPERTS, _TINY_DELTA) if args.tiny else (_EXPERTS, _DELTA)
+            tables["Experts"] = [bench.experts(tokens, *experts) for tokens in ((2,) if args.tiny else (1, 32, 4096))]
+            spans = [(1, 0, 2)] if args.tiny else [(1, 1000, 1), (64, 1000, 1), (1, 0, 2048), (8, 0, 2048)]
+            tables["The gated delta rule"] = [bench.delta_rule(delta, *span) for span in spans]
     report(args, tables)
 
 

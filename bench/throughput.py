@@ -269,7 +269,7 @@ class Bench:
 
 def arguments() -> argparse.Namespace:
     parser = parser_for(__doc__, plots=True)
-    parser.add_argument("--model", default=SMOL.format("360M"), help="a checkpoint, or a shape in bench/models")
+    parser.add_argument("--model", default=SMOL.format("360M"), help="a checkpoint, or a bundled shape")
     parser.add_argument("--dtype", default="bfloat16", choices=DTYPES)
     parser.add_argument("--quantization", choices=("int8", "int4"))
     parser.add_argument("--kv-cache-dtype", default="auto", choices=("auto", "int8"))

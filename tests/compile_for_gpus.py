@@ -19,6 +19,7 @@ from runtime.model.describe import load_config
 from runtime.model.runner import Runner
 from runtime.model.weights import DummyWeights
 from runtime.paged_kv.cache import allocate_cache
+from tests.sass import early_writes
 
 META = torch.device("meta")
 READING_KERNELS = ("_paged_attention", "_product", "_delta_rule")
@@ -53,10 +54,17 @@ def unguarded_copies(ptx):
     return count
 
 
+def chained_dots(ttgir):
+    """Dots in Blackwell's tensor memory that share a loop with another one that they may feed (triton#10821)."""
+    loops = ttgir.split("scf.for")
+    return max(loop.partition("scf.yield")[0].count("ttng.tc_gen5_mma ") for loop in loops) > 1
+
+
 @functools.cache  # models share kernels
 def describe(kernel):
-    """Disassembling is slow, so the instructions are known only of the kernels that move the weights and the cache."""
-    parts = ["-res-usage", "-sass"] if kernel.name.endswith(READING_KERNELS) else ["-res-usage"]
+    """Disassembling is slow, so it is done only for kernels that move the weights or the cache, or use wgmma."""
+    is_disassembled = kernel.name.endswith(READING_KERNELS) or "wgmma" in kernel.asm["ptx"]
+    parts = ["-res-usage", "-sass"] if is_disassembled else ["-res-usage"]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -81,8 +89,10 @@ def describe(kernel):
         "programs on an H100's processor": min(32, *fitting),
         "key buffers": min(map(int, buffers), default=0),
         "stack": int(re.search(r"STACK:(\d+)", dump)[1]),
-        "tensor cores": match[0] if (match := re.search(r"HG?MMA", dump)) else None,
+        "tensor cores": match[0] if (match := re.search(r"(UTC)?HG?MMA", dump)) else None,
         "unguarded copies": unguarded_copies(kernel.asm["ptx"]),
+        "early writes": len(early_writes(dump)),
+        "chains dots in tensor memory": chained_dots(kernel.asm["ttgir"]),
         "flushes subnormals": bool(re.search(r"F(MUL|FMA)\.FTZ", dump)),
         "wide loads": bool(re.search(r"LDG(STS)?\.E\S*\.128", dump)),
     }

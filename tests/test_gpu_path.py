@@ -28,9 +28,10 @@ from runtime.model.runner import Runner, computing_on
 from runtime.model.weights import DummyWeights
 from runtime.paged_kv.cache import allocate_cache
 from tests.families import FAMILIES
+from tests.sass import early_writes
 from tests.support import ROOT, assert_same_results, holdings, mixed_workload, run_python, write_checkpoint
 
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
 
 # What decides each family's kernels, at real sizes. The other sizes are shared, and so compile once.
@@ -56,7 +57,8 @@ OWN_SIZES = {
 DENSE_KERNELS = {"_rms_norm", "_rope_store", "_paged_attention", "_merge_parts", "_divide", "_row_product", "_sample"}
 DENSE_KERNELS |= {"_penalise", "_mask"}
 EXPERT_KERNELS = {"_choose", "_list_choices", "_expert_product", "_sum_choices"}
-QUANTISED_KERNELS = {"_quantised_row_product", "_quantised_tile_product"}
+QUANTISED_KERNELS = {"_quantised_row_product", "_tile_product", "_dequantise"}
+DELTA_KERNELS = {"_delta_rule", "_prepare_chunks", "_scan_chunks", "_norm_chunks", "_sigmoid_gated", "_gated"}
 
 
 def compiled_well(target, models):
@@ -70,6 +72,7 @@ def compiled_well(target, models):
         for kernel in report["kernels"]:
             assert kernel["stack"] == 0 and kernel["shared"] <= SHARED_MEMORY[target], (model, kernel)
             assert kernel["warps"] <= 4 or not kernel["unguarded copies"], (model, kernel)
+            assert not kernel["early writes"] and not kernel["chains dots in tensor memory"], (model, kernel)
             if kernel["name"].endswith(("_paged_attention", "_product", "_delta_rule")):
                 assert kernel["wide loads"], (model, kernel)
     return {model: report["kernels"] for model, report in reports.items()}
@@ -81,32 +84,53 @@ def assert_compiles_well(target, models):
         expected = (
             DENSE_KERNELS | (EXPERT_KERNELS if is_sparse else {"_gated"}) | ({"_tile_product"} if is_16_bit else set())
         )
-        expected |= {"_delta_rule", "_sigmoid_gated", "_gated"} if "qwen3.5" in model else set()
+        expected |= DELTA_KERNELS if "qwen3.5" in model else set()
         assert {kernel["name"] for kernel in kernels} == expected, model
         for kernel in kernels:
             if kernel["name"] in ("_paged_attention", "_expert_product") and is_16_bit:
                 assert kernel["tensor cores"] and kernel["key buffers"] >= 2, (model, kernel)
 
 
+@pytest.mark.parametrize("form", ["int4", "default draft", "experts"])
 @pytest.mark.parametrize("target", SHARED_MEMORY)
-def test_quantised_launches_compile_without_spills(tmp_path, target):
+def test_quantised_launches_compile_without_spills(tmp_path, target, form):
     settings = {"num_hidden_layers": 2, "num_experts": 8, "num_experts_per_tok": 2, "vocab_size": 32768}
     settings["quantization_config"] = {"quant_method": "gptq", "bits": 8 if target == 89 else 4, "group_size": 128}
     transformers.AutoConfig.for_model("qwen3_moe", **settings).save_pretrained(tmp_path)
-    models = ["bench/models/qwen3-8b:bfloat16:quantization=int4:kv_cache_dtype=int8", f"{tmp_path}:float16"]
-    for model, kernels in compiled_well(target, models).items():
+    models = {
+        "int4": "qwen3-8b:bfloat16:quantization=int4:kv_cache_dtype=int8",
+        "default draft": "qwen3-0.6b:bfloat16:quantization=int8",
+        "experts": f"{tmp_path}:float16",
+    }
+    for model, kernels in compiled_well(target, [models[form]]).items():
         assert {kernel["name"] for kernel in kernels} >= QUANTISED_KERNELS, model
         for kernel in kernels:
             if kernel["name"] == "_quantised_row_product":
                 assert kernel["shared"] <= 64 and not kernel["flushes subnormals"], (model, kernel)
-            if kernel["name"] in ("_quantised_tile_product", "_expert_product", "_paged_attention"):
+            if kernel["name"] in ("_tile_product", "_expert_product", "_paged_attention"):
                 assert kernel["tensor cores"], (model, kernel)
+
+
+def test_early_writes_are_found_on_any_path_through_a_loop():
+    def loop(*body):
+        lines = [*body, "@P0 BRA 0x0", "WARPGROUP.DEPBAR.LE gsb0, 0x0", "MOV R88, RZ", "EXIT"]
+        return "\n".join(f"/*{16 * index:04x}*/ {line} ;" for index, line in enumerate(lines))
+
+    matmul = "HGMMA.64x16x16.F32.BF16 R24, R88, gdesc[UR4], R24, gsb0"
+    assert early_writes(loop("PRMT R91, R2, 0x5410, R3", matmul, "WARPGROUP.DEPBAR.LE gsb0, 0x0")) == []
+    assert early_writes(loop("PRMT R91, R2, 0x5410, R3", matmul, "WARPGROUP.DEPBAR.LE gsb0, 0x1")) == [0]
+    assert early_writes(loop(matmul, "LDS.128 R84, [R2]", "LDS.128 R20, [R2]", "LDS.64 R30, [R2]")) == [48]
 
 
 @pytest.mark.parametrize("target", SHARED_MEMORY)
 def test_every_launch_compiles_without_spills(target):
-    models = [f"bench/models/{name}:bfloat16" for name in ("qwen3-0.6b", "qwen3-8b", "smollm2-360m")]
-    assert_compiles_well(target, [*models, "bench/models/smollm2-360m:float32"])
+    models = [f"{name}:bfloat16" for name in ("qwen3-0.6b", "qwen3-8b", "smollm2-360m")]
+    assert_compiles_well(target, [*models, "smollm2-360m:float32"])
+
+
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_float32_over_8_bit_kv_compiles_without_spills(target):
+    compiled_well(target, ["qwen3-0.6b:float32:kv_cache_dtype=int8"])
 
 
 @pytest.mark.parametrize("target", SHARED_MEMORY)

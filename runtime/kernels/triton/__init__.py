@@ -13,8 +13,17 @@ from torch import Tensor
 from runtime.errors import first_line
 from runtime.kernels.interface import Attention, Batch, Cells, DeltaRule, Experts, Gate, Kernels, Matrix, Norm, Rotary
 from runtime.kernels.quantised import head_dim_of
-from runtime.kernels.triton import attention, fused, masks, penalties, products, quantised_products, sample
-from runtime.kernels.triton.codes import in_order_of
+from runtime.kernels.triton import (
+    attention,
+    fused,
+    masks,
+    penalties,
+    products,
+    quantised_products,
+    sample,
+    tile_products,
+)
+from runtime.kernels.triton.codes import dequantised, in_order_of
 from runtime.kernels.triton.delta_rule import delta_rule
 from runtime.kernels.triton.experts import mix
 from runtime.kernels.triton.gpu import Gpu
@@ -30,6 +39,13 @@ def _flash_attention() -> Callable[..., Tensor] | None:
     except (ImportError, AttributeError) as error:  # built for another torch; or flash-attn-4, which has no such call
         logger.warning("warning: flash-attn is installed but unusable, so Triton's is used: %s", first_line(error))
         return None
+
+
+def _most_rows_in_triton(matrix: Matrix, dtype: torch.dtype) -> int:
+    """Beyond this many rows cuBLAS is faster, even if the matrix must first be dequantised."""
+    if matrix.scaling:
+        return 16 if dtype == torch.float32 else 256
+    return 1 if dtype == torch.float32 else 16  # float32 has no use for tensor cores
 
 
 def _multiply(x: Tensor, matrix: Matrix, float_out: bool) -> Tensor:
@@ -68,14 +84,19 @@ class TritonKernels(Kernels):
         is_reordered = matrix.scaling is not None and matrix.scaling.order is not None
         if norm and (len(x) > 1 or is_reordered):
             x, norm = self.rms_norm(x, norm), None
-        few_rows = 1 if x.dtype == torch.float32 else products.FEW_ROWS  # float32 has no use for tensor cores
-        if matrix.scaling or len(x) <= few_rows:
+        x = in_order_of(matrix, x, self.gpu)
+        if len(x) <= _most_rows_in_triton(matrix, x.dtype) or (matrix.scaling and float_out):
             shape = (len(x), matrix.outputs // (2 if gate else 1))
             dtype = torch.float32 if float_out else x.dtype
             out = x.new_empty(shape, dtype=dtype) if add_to is None else add_to
-            product = quantised_products.product if matrix.scaling else products.product
-            product(out, in_order_of(matrix, x, self.gpu), matrix, norm, gate, add_to is not None, self.gpu)
+            if len(x) > 1:
+                tile_products.tile_product(out, x, matrix, gate, add_to is not None, self.gpu)
+            else:
+                row_product = quantised_products.row_product if matrix.scaling else products.row_product
+                row_product(out, x, matrix, norm, gate, add_to is not None, self.gpu)
             return out
+        if matrix.scaling:
+            matrix = dequantised(matrix, x.shape[1])
         if add_to is not None and matrix.bias is None and not gate:
             return add_to.addmm_(x, matrix.weights.T, alpha=matrix.scale)
         y = _multiply(x, matrix, float_out)

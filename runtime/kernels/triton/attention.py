@@ -5,7 +5,7 @@ for the whole group. A second kernel merges the parts of the tiles whose keys we
 """
 
 import math
-from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from runtime.kernels.interface import Batch
+from runtime.kernels.interface import Attention, Batch
 from runtime.kernels.quantised import head_dim_of
 from runtime.kernels.triton.attention_pieces import (
     END_KEY,
@@ -29,7 +29,7 @@ from runtime.kernels.triton.attention_pieces import (
     pieces_of,
 )
 from runtime.kernels.triton.cached import load_heads
-from runtime.kernels.triton.gpu import Gpu, await_inputs, must_upcast
+from runtime.kernels.triton.gpu import IS_INTERPRETED, Gpu, await_inputs
 
 
 class Launch(NamedTuple):
@@ -50,13 +50,17 @@ _WIDE_HEADS = (Launch(16, 32, 4, 5), Launch(32, 32, 8, 5))  # of up to 256
 _LARGE_ELEMENTS = (Launch(16, 16, 8, 2),)  # float32, or heads that are wider still
 
 
-def launch_for(rows: int, group: int, head_dim: int, dtype: torch.dtype, gpu: Gpu) -> Launch:
+def launch_for(rows: int, group: int, like_kv: Tensor, dtype: torch.dtype, gpu: Gpu) -> Launch:
+    """`dtype` is the queries'. Keys and values take it on in shared memory, whatever the cache holds."""
+    head_dim = head_dim_of(like_kv)
     table: tuple[Launch, ...] = _ON_HOPPER if gpu.generation == 9 else _HALF_PRECISION
     if dtype == torch.float32 or head_dim > 256:
         table = _LARGE_ELEMENTS
     elif head_dim > 128:
         table = _WIDE_HEADS
-    elif dtype == torch.int8:  # over codes, the widest tile's two warp groups would race (triton#11047)
+    elif gpu.has_tensor_memory:
+        table = table[:2]
+    elif like_kv.dtype == torch.int8:  # over codes, the widest tile's two warp groups would race (triton#11047)
         table = table[:-1]
     launch = next((launch for launch in table if launch.rows >= rows), table[-1])
     return launch._replace(rows=max(launch.rows, triton.next_power_of_2(group)))
@@ -124,7 +128,6 @@ def _paged_attention(
     HEAD_WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
-    UPCAST: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -152,7 +155,7 @@ def _paged_attention(
     live = rows < tokens * GROUP
     inside = live[:, None] & (dims < HEAD_DIM)
     q = tl.load(qkv + ((token * (GROUP + 2) * KV_HEADS + head) * HEAD_DIM)[:, None] + dims, mask=inside, other=0.0)
-    if UPCAST:
+    if IS_INTERPRETED and q.dtype == tl.bfloat16:
         q = q.to(tl.float32)
 
     out = tl.zeros([ROWS, PADDED_DIM], tl.float32)
@@ -223,12 +226,26 @@ def _merge_parts(
 
 def paged_attention(
     batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int, gpu: Gpu, launch: Launch | None = None
-) -> Callable[[Tensor, Tensor], Tensor]:
-    """Plans the batch, and returns the attention of one layer."""
+) -> Attention:
+    """The attention of one layer. Its first call plans the batch, since tiles depend on the queries' dtype."""
+    planned = cache(partial(_planned, batch, heads, like_kv, scale, window, gpu, launch))
+    return lambda qkv, kv: planned(qkv.dtype)(qkv, kv)
+
+
+def _planned(
+    batch: Batch,
+    heads: int,
+    like_kv: Tensor,
+    scale: float,
+    window: int,
+    gpu: Gpu,
+    launch: Launch | None,
+    dtype: torch.dtype,
+) -> Attention:
     _, _, kv_heads, block_size, head_width = like_kv.shape
     head_dim = head_dim_of(like_kv)
     group = heads // kv_heads
-    launch = launch or launch_for(batch.max_query_len * group, group, head_dim, like_kv.dtype, gpu)
+    launch = launch or launch_for(batch.max_query_len * group, group, like_kv, dtype, gpu)
     shares = max(2, _PIECES_A_PROCESSOR * gpu.processors // kv_heads)
     pieces = pieces_of(batch, launch.rows // group, launch.keys, window, shares)
     log_totals = like_kv.new_empty(pieces.most_split, kv_heads, launch.rows, dtype=torch.float32)
@@ -257,7 +274,6 @@ def paged_attention(
             HEAD_WIDTH=head_width,
             KEYS=launch.keys,
             WINDOW=window,
-            UPCAST=must_upcast(qkv),
             num_warps=launch.warps,
             num_stages=launch.stages,
             maxnreg=255,  # left to itself, ptxas may spill a few registers to fit one more program

@@ -1,8 +1,9 @@
-"""What the products with quantised weights share: codes are unpacked in registers, between their load and their use.
+"""How matmuls read quantised weights: codes are unpacked in registers, or a whole matrix into floats for cuBLAS.
 
 A plane is the codes at one place in a group's bytes. At 4 bits there are two, each of consecutive inputs.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import triton
@@ -10,11 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Matrix
-from runtime.kernels.triton.gpu import Gpu, await_inputs
+from runtime.kernels.triton.gpu import IS_INTERPRETED, Gpu, await_inputs
 
 RESTORE = tl.constexpr(2.0**69)  # the part of 2^149 that `times_codes` leaves out, to stay within float32
 _COLUMNS = tl.constexpr(512)
-LONGEST_SPAN = 64  # more codes at once would not leave a large tile enough registers
+_WEIGHTS_A_PROGRAM = 4096  # when a matrix is dequantised
 
 
 def arguments_of(matrix: Matrix) -> dict[str, Any]:
@@ -49,41 +50,87 @@ def scaling_at(scales: tl.tensor, zeros: tl.tensor, mask: tl.tensor, BITS: tl.co
 
 
 @triton.jit
-def add_span(
-    y: tl.tensor,  # [outputs, rows]
-    x_rows: tl.tensor,  # [1, rows] where each starts
-    live_rows: tl.tensor,
+def _offset_nibbles(packed: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The low and the high half of each byte as 16-bit floats: plus 128 in bfloat16, and plus 1024 in float16.
+
+    At that size a float's last bit is worth 1, so a nibble becomes one when the right high byte is put beside it.
+    """
+    HIGH_BYTE: tl.constexpr = 0x43 if DTYPE.is_bf16() else 0x64
+    return tl.inline_asm_elementwise(
+        f"""{{
+        .reg .b32 low, high;
+        and.b32 low, $4, 0x0f0f0f0f;
+        shr.u32 high, $4, 4;
+        and.b32 high, high, 0x0f0f0f0f;
+        prmt.b32 $0, low, {HIGH_BYTE}, 0x4140;
+        prmt.b32 $1, low, {HIGH_BYTE}, 0x4342;
+        prmt.b32 $2, high, {HIGH_BYTE}, 0x4140;
+        prmt.b32 $3, high, {HIGH_BYTE}, 0x4342;
+        }}""",
+        "=r,=r,=r,=r,r",
+        [packed],
+        dtype=(DTYPE.value, DTYPE.value),
+        is_pure=True,
+        pack=4,
+    )
+
+
+@triton.jit
+def minus_zero(
+    packed: tl.tensor, zero: tl.tensor, BITS: tl.constexpr, DTYPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """code - zero for the low and the high half of each byte; at 8 bits, twice for the whole byte.
+
+    The difference has at most 8 significant bits, so it is exact in bfloat16 too, and so is each step on the way.
+    """
+    if IS_INTERPRETED or DTYPE.is_fp32():
+        OFFSET: tl.constexpr = 0
+        low, high = (packed & 15).to(DTYPE), (packed >> 4).to(DTYPE)
+    else:
+        OFFSET: tl.constexpr = 128 if DTYPE.is_bf16() else 1024  # type: ignore[no-redef]
+        low, high = _offset_nibbles(packed, DTYPE)
+    if BITS == 8:
+        low = high * 16 - 17 * OFFSET + low - zero.to(DTYPE)
+        high = low
+    else:
+        low = low - OFFSET - zero.to(DTYPE)
+        high = high - OFFSET - zero.to(DTYPE)
+    return low, high
+
+
+@triton.jit
+def _dequantise(
+    out: tl.tensor,  # [all lines' groups, GROUP]
     weights: tl.tensor,
+    group_count: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
-    outputs: tl.tensor,  # [outputs, 1]
-    live_outputs: tl.tensor,
-    span: tl.tensor,
-    INPUTS: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    SPAN: tl.constexpr,
-    UPCAST: tl.constexpr,
-) -> tl.tensor:
-    """Adds to `y` the products of a span: SPAN of one group's codes. Spans of [spans, 1, 1] have a tile each."""
-    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-    BYTES: tl.constexpr = GROUP * BITS // 8
-    SPAN_BYTES: tl.constexpr = SPAN * BITS // 8
-    group = span // (GROUP // SPAN)
-    first_byte = span % (GROUP // SPAN) * SPAN_BYTES
-    at = outputs * GROUPS + group
-    inside = live_outputs & (group < GROUPS)
-    places = tl.arange(0, SPAN_BYTES)
-    packed = tl.load(weights + at * BYTES + first_byte + places[None, :], mask=inside, other=0).to(tl.int32)
-    scale, zero = scaling_at(scales + at, zeros + at, inside, BITS)
+    OWN: tl.constexpr,
+) -> None:
+    GROUP_BYTES: tl.constexpr = GROUP * BITS // 8
+    groups = tl.program_id(0).to(tl.int64) * OWN + tl.arange(0, OWN)[:, None]
+    inside = groups < group_count
+    # A thread takes 8 bytes, so that each of its stores is 16 bytes and a warp's are contiguous.
+    places = tl.max_contiguous(tl.arange(0, GROUP_BYTES), 8)[None, :]
+    packed = tl.load(weights + groups * GROUP_BYTES + places, mask=inside, other=0).to(tl.int32)
+    scale, zero = scaling_at(scales + groups, zeros + groups, inside, BITS)
     for plane in tl.static_range(8 // BITS):
-        inputs = group * GROUP + plane * BYTES + first_byte + places[:, None]
-        values = tl.load(x_rows + inputs, mask=live_rows & (inputs < INPUTS), other=0.0)
-        if UPCAST:
-            values = values.to(tl.float32)
-        unpacked = times_codes(packed, scale, BITS * plane, BITS) * RESTORE - zero * scale
-        y = tl.dot(unpacked.to(values.dtype), values, y, input_precision="ieee")
-    return y
+        values = times_codes(packed, scale, BITS * plane, BITS) * RESTORE - zero * scale
+        tl.store(out + groups * GROUP + plane * GROUP_BYTES + places, values, mask=inside)
+
+
+def dequantised(matrix: Matrix, inputs: int) -> Matrix:
+    """The same matrix in floats, for activations of `inputs` columns that are in the order of its own."""
+    assert matrix.scaling
+    scales, group = matrix.scaling.scales, matrix.scaling.format.group
+    floats = scales.new_empty(len(scales), scales.shape[1] * group, dtype=matrix.scaling.dtype)
+    own = _WEIGHTS_A_PROGRAM // group
+    _dequantise[(triton.cdiv(scales.numel(), own),)](
+        floats, matrix.weights, scales.numel(), OWN=own, **arguments_of(matrix)
+    )
+    return replace(matrix, weights=floats[:, :inputs], scaling=None)
 
 
 @triton.jit

@@ -12,9 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Experts, Gate, Matrix
-from runtime.kernels.triton.codes import LONGEST_SPAN, add_span, arguments_of, in_order_of
+from runtime.kernels.triton.codes import arguments_of, in_order_of
 from runtime.kernels.triton.fused import activate
-from runtime.kernels.triton.gpu import Gpu, await_inputs, must_upcast
+from runtime.kernels.triton.gpu import Gpu, await_inputs
+from runtime.kernels.triton.tiles import gate_and_up, lines_of, multiply_tile, steps_of
 
 _CHOICES_AT_ONCE = tl.constexpr(1024)
 _COLUMNS = tl.constexpr(512)
@@ -22,18 +23,20 @@ _COLUMNS = tl.constexpr(512)
 
 class Launch(NamedTuple):
     rows: int  # of an expert's, at a time
-    outputs: int
+    lines: int
     inputs: int
     warps: int
     stages: int
+    row_programs: int = 1
 
 
-def launch_for(tokens: int, dtype: torch.dtype, is_quantised: bool = False) -> Launch:
+def launch_for(tokens: int, dtype: torch.dtype, is_quantised: bool, gpu: Gpu) -> Launch:
     if dtype == torch.float32:
-        return Launch(16, 16, LONGEST_SPAN, 8, 2) if is_quantised else Launch(16, 32, 32, 4, 2)
+        return Launch(16, 16, 64, 8, 2) if is_quantised else Launch(16, 32, 32, 4, 2)
     if is_quantised:  # a step is one span, and a warp has 16 outputs
-        return Launch(16, 32, LONGEST_SPAN, 2, 4) if tokens <= 64 else Launch(64, 64, LONGEST_SPAN, 4, 3)
-    return Launch(16, 32, 128, 4, 4) if tokens <= 64 else Launch(64, 64, 64, 4, 3)
+        warps = 2 if tokens <= 64 or gpu.has_tensor_memory else 4
+        return Launch(16 if tokens <= 64 else 64, 16 * warps, 64, warps, 4)
+    return Launch(16, 32, 128, 4, 4) if tokens <= 64 else Launch(64, 128, 64, 4, 3)
 
 
 @triton.jit
@@ -98,9 +101,9 @@ def _expert_product(
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     OWN: tl.constexpr,
+    STEPS: tl.constexpr,
     STEP: tl.constexpr,
     GATE: tl.constexpr,
-    UPCAST: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """A program takes some outputs of one expert, for all its choices. An expert with none reads no weights."""
@@ -109,39 +112,18 @@ def _expert_product(
     own_list = lists + expert * (1 + tokens)
     count = tl.load(own_list)
     outputs = tl.program_id(0) * OWN + tl.arange(0, OWN)[:, None]
-    lines, live = expert * OUTPUTS * (2 if GATE else 1) + outputs, outputs < OUTPUTS  # of all the experts' weights
-    for first in range(0, count, ROWS):
+    lines, _ = lines_of(tl.program_id(0), OUTPUTS, OWN, GATE)
+    lines += expert * OUTPUTS * (2 if GATE else 1)
+    for first in range(tl.program_id(2) * ROWS, count, tl.num_programs(2) * ROWS):
         rows = first + tl.arange(0, ROWS)[None, :]
-        choices = tl.load(own_list + 1 + rows, mask=rows < count, other=0).to(tl.int64)
-        y = tl.zeros([OWN, ROWS], tl.float32)
-        up = tl.zeros([OWN, ROWS], tl.float32)
-        x_rows = x + choices // CHOICES_A_ROW * INPUTS
         live_rows = rows < count
-        if scales is None:
-            for start in range(0, INPUTS, STEP):
-                inputs = start + tl.arange(0, STEP)
-                values = tl.load(x_rows + inputs[:, None], mask=live_rows & (inputs[:, None] < INPUTS), other=0.0)
-                if UPCAST:
-                    values = values.to(tl.float32)
-                at = weights + lines * INPUTS + inputs[None, :]
-                inside = live & (inputs[None, :] < INPUTS)
-                y = tl.dot(tl.load(at, mask=inside, other=0.0).to(values.dtype), values, y, input_precision="ieee")
-                if GATE:
-                    second_half = tl.load(at + OUTPUTS * INPUTS, mask=inside, other=0.0)
-                    up = tl.dot(second_half.to(values.dtype), values, up, input_precision="ieee")
-        else:
-            for span in range((INPUTS + GROUP - 1) // GROUP * (GROUP // STEP)):
-                y = add_span(
-                    y, x_rows, live_rows, weights, scales, zeros, lines, live, span, INPUTS, BITS, GROUP, STEP, UPCAST
-                )
-                if GATE:
-                    up = add_span(
-                        up, x_rows, live_rows, weights, scales, zeros, OUTPUTS + lines, live, span,
-                        INPUTS, BITS, GROUP, STEP, UPCAST,
-                    )  # fmt: skip
+        choices = tl.load(own_list + 1 + rows, mask=live_rows, other=0).to(tl.int64)
+        x_rows = x + choices // CHOICES_A_ROW * INPUTS
+        y = multiply_tile(x_rows, live_rows, weights, scales, zeros, lines, 0, STEPS, STEP, INPUTS, BITS, GROUP, 1)
+        y, up = gate_and_up(y, GATE)
         if GATE:
             y = activate(y, GATE) * up
-        tl.store(out + choices * OUTPUTS + outputs, y, mask=live_rows & live)
+        tl.store(out + choices * OUTPUTS + outputs, y, mask=live_rows & (outputs < OUTPUTS))
 
 
 @triton.jit
@@ -176,11 +158,10 @@ def _product(x: Tensor, matrix: Matrix, gate: Gate | None, lists: Tensor, choice
     inputs = x.shape[1]
     outputs = matrix.outputs // (2 if gate else 1)
     out = x.new_empty(len(choices), outputs)
-    launch = launch_for(tokens, x.dtype, matrix.scaling is not None)
-    step = min(
-        launch.inputs, matrix.scaling.format.group if matrix.scaling else max(16, triton.next_power_of_2(inputs))
-    )
-    _expert_product[triton.cdiv(outputs, launch.outputs), len(lists)](
+    launch = launch_for(tokens, x.dtype, matrix.scaling is not None, gpu)
+    own = launch.lines // (2 if gate else 1)
+    steps, step = steps_of(matrix, inputs, launch.inputs)
+    _expert_product[triton.cdiv(outputs, own), len(lists), launch.row_programs](
         out,
         x,
         matrix.weights,
@@ -191,10 +172,10 @@ def _product(x: Tensor, matrix: Matrix, gate: Gate | None, lists: Tensor, choice
         OUTPUTS=outputs,
         INPUTS=inputs,
         ROWS=launch.rows,
-        OWN=launch.outputs,
+        OWN=own,
+        STEPS=steps,
         STEP=step,
         GATE=int(gate or 0),
-        UPCAST=must_upcast(x),
         num_warps=launch.warps,
         num_stages=launch.stages,
         maxnreg=255,  # as for attention

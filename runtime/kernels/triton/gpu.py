@@ -6,15 +6,25 @@ early (CUDA's programmatic dependent launch): it starts while the one before it 
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+# Triton's interpreter runs no PTX, and its bfloat16 arithmetic is wrong, so there a kernel computes in float32.
+IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Gpu(NamedTuple):
     processors: int
     generation: int  # the compute capability's major number
+
+    @property
+    def has_tensor_memory(self) -> bool:
+        """Blackwell's server cards, where Triton miscompiles a dot that feeds a dot (triton#10821, triton#9871).
+
+        It does so only on tiles of 64 rows or more with 4 or 8 warps, so kernels with such dots take smaller tiles.
+        """
+        return self.generation in (10, 11)
 
     @property
     def early_launch(self) -> dict[str, Any]:
@@ -41,8 +51,3 @@ def prefetch(starts: tl.tensor, wanted: tl.tensor, BYTES: tl.constexpr) -> None:
         is_pure=False,
         pack=1,
     )
-
-
-def must_upcast(tensor: torch.Tensor) -> bool:
-    """Triton's interpreter has no bfloat16 arithmetic."""
-    return triton.knobs.runtime.interpret and tensor.dtype == torch.bfloat16

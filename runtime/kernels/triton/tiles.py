@@ -1,0 +1,111 @@
+"""The inner loop of every matmul on tensor cores: a tile of weights, floats or codes, times a tile of activations.
+
+The weights are the left operand, whose side of a tile is the long one. A line is one row of a weight matrix.
+"""
+
+import triton
+import triton.language as tl
+
+from runtime.kernels.interface import Matrix
+from runtime.kernels.triton.codes import minus_zero, scaling_at
+from runtime.kernels.triton.gpu import IS_INTERPRETED
+
+
+def steps_of(matrix: Matrix, inputs: int, longest: int) -> tuple[int, int]:
+    """How many steps a line takes, and the inputs in each."""
+    if matrix.scaling is None:
+        step = min(longest, max(16, triton.next_power_of_2(inputs)))
+        return triton.cdiv(inputs, step), step
+    step = min(longest, matrix.scaling.format.group)
+    return matrix.scaling.format.padded(inputs) // step, step
+
+
+@triton.jit
+def lines_of(
+    program: tl.tensor, OUTPUTS: tl.constexpr, OWN: tl.constexpr, GATE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The lines of a program's OWN outputs, [lines, 1], and which of them exist. A gated output has two in a row.
+
+    The last output's lines stand in for those that do not exist, so that loading weights needs no mask.
+    """
+    HALVES: tl.constexpr = 2 if GATE else 1
+    numbers = tl.arange(0, OWN * HALVES)[:, None]
+    outputs = program.to(tl.int64) * OWN + numbers // HALVES
+    return numbers % HALVES * OUTPUTS + tl.minimum(outputs, OUTPUTS - 1), outputs < OUTPUTS
+
+
+@triton.jit
+def gate_and_up(y: tl.tensor, GATE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """From [lines, rows] to two of [outputs, rows]. Without a gate, both are `y`."""
+    up = y
+    if GATE:
+        y, up = y.reshape(y.shape[0] // 2, 2, y.shape[1]).permute(0, 2, 1).split()
+    return y, up
+
+
+@triton.jit
+def _load_inputs(
+    at: tl.tensor, live: tl.tensor, inputs: tl.tensor, INPUTS: tl.constexpr, RAGGED: tl.constexpr
+) -> tl.tensor:
+    """Only a line whose last step is short pays for comparing each input with the line's length."""
+    if RAGGED:
+        live &= inputs < INPUTS
+    values = tl.load(at, mask=live, other=0.0)
+    if IS_INTERPRETED and values.dtype == tl.bfloat16:
+        values = values.to(tl.float32)
+    return values
+
+
+@triton.jit
+def multiply_tile(
+    x_rows: tl.tensor,  # [1, rows] where each row of activations starts
+    live_rows: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,  # None, unless the weights are codes
+    zeros: tl.tensor,
+    lines: tl.tensor,  # [lines, 1]
+    first_step: tl.tensor,
+    end_step: tl.tensor,
+    STEP: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> tl.tensor:
+    """float32 [lines, rows]: the sum over some steps of STEP inputs each. A step of codes lies within one group."""
+    y = tl.zeros([lines.shape[0], x_rows.shape[1]], tl.float32)
+    if scales is None:
+        RAGGED: tl.constexpr = INPUTS % STEP != 0
+        places = tl.arange(0, STEP)
+        x_at = x_rows + places[:, None]
+        weights_at = weights + lines * INPUTS + places[None, :]
+        for step in range(first_step, end_step):
+            first = step * STEP
+            values = _load_inputs(x_at + first, live_rows, first + places[:, None], INPUTS, RAGGED)
+            floats = _load_inputs(weights_at + first, lines >= 0, first + places[None, :], INPUTS, RAGGED)
+            y = tl.dot(floats, values, y, input_precision="ieee")
+    else:
+        PADDED: tl.constexpr = INPUTS % GROUP != 0
+        GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+        GROUP_BYTES: tl.constexpr = GROUP * BITS // 8
+        STEP_BYTES: tl.constexpr = STEP * BITS // 8
+        places = tl.arange(0, STEP_BYTES)
+        x_at = x_rows + places[:, None]
+        weights_at = weights + lines * (GROUPS * GROUP_BYTES) + places[None, :]
+        scales_at, zeros_at = scales + lines * GROUPS, zeros + lines * GROUPS
+        for step in tl.range(first_step, end_step, loop_unroll_factor=UNROLL):
+            group = step // (GROUP // STEP)
+            first = group * GROUP + step % (GROUP // STEP) * STEP_BYTES
+            packed = tl.load(weights_at + step * STEP_BYTES)
+            scale, zero = scaling_at(scales_at + group, zeros_at + group, True, BITS)
+            values = _load_inputs(x_at + first, live_rows, first + places[:, None], INPUTS, PADDED)
+            low, high = minus_zero(packed, zero, BITS, values.dtype)
+            unscaled = tl.dot(low, values, input_precision="ieee")
+            if BITS == 4:
+                first += GROUP_BYTES
+                values = _load_inputs(x_at + first, live_rows, first + places[:, None], INPUTS, PADDED)
+                unscaled = tl.dot(high, values, unscaled, input_precision="ieee")
+            # Scaling the product makes Hopper wait for it. Without that wait, the next step's codes would be unpacked
+            # into registers that the tensor cores are still reading (triton#9433).
+            y += unscaled * scale
+    return y
