@@ -66,6 +66,10 @@ def read(reply, sign=HERMES, finish_reason="stop", stop=None, **settings):
     [
         (HERMES, f"<tool_call>\n{ADD_JSON}\n</tool_call>\n<tool_call>\n{SAY_JSON}\n</tool_call>"),
         (HERMES, f"<tool_call>{BOTH}</tool_call>"),
+        (HERMES, f"<tool_call>\n{ADD_JSON}\n<tool_call>\n{SAY_JSON}\n</tool_call>"),
+        (XML, f"<tool_call>\n{ADD_XML}\n<tool_call>\n{SAY_XML}"),
+        (XML, f"{ADD_XML}\n{SAY_XML}".replace("\n</parameter>\n</function>", "\n</function>")),
+        (LLAMA, f"<function=add>{ADD_ARGUMENTS}<function=say>{SAY_ARGUMENTS}"),
         (HERMES, f"<tool_call>\n{ADD_JSON}\n{SAY_LLAMA}\n</tool_call>"),
         (HERMES, f"<tool_call>{dict(arguments=ADD[1], name='add')}</tool_call><tool_call>{SAY_JSON}"),  # noqa: C408
         (XML, f"<tool_call>\n{ADD_XML}\n</tool_call>\n<tool_call>\n{SAY_XML}\n</tool_call>"),
@@ -160,6 +164,7 @@ DEFINITIONS = {"Place": {"type": "object", "properties": {"floor": DIGIT}}, "Cod
         ({"type": "integer"}, "3.0", 3),
         ({"type": "integer"}, "three", "three"),
         ({}, "1, 2", "1, 2"),
+        ({"anyOf": [{"type": "string"}, {"type": "array", "items": DIGIT}]}, "[draft", "[draft"),
     ],
     ids=str,
 )
@@ -345,6 +350,14 @@ def test_a_reply_that_may_not_call_cannot_begin_to_spell_a_marker(model):
     assert model.write(form._replace(added_tokens={HERMES}), ["<b>"], random.Random(0))[0] == "<b>"
 
 
+def test_a_reply_that_may_not_call_ends_where_a_free_one_can(model):
+    form = form_of(HERMES, tool_choice="none")
+    for wanted in ("<think>Hm", "<think>Hm.</think>So.<s>"):  # A request may have any special token among its stops.
+        assert model.write(form, [wanted], random.Random(0)) == (wanted, "stop")
+    reply, _ = model.write(form, [f"<think>Hm.</think>So.<s>{HERMES}"], random.Random(0))
+    assert HERMES not in reply
+
+
 def test_prose_that_begins_as_a_call_does_is_free(model):
     prose = '[a](b) {"name": "Ann", "to": [{"name": "trips"}]}'
     for sign in (LLAMA, GRANITE):
@@ -363,6 +376,33 @@ def test_a_string_with_a_pattern_is_held_between_quotes_in_xml(model):
     wanted = syntax_in(XML).write([("trip", {"days": 1, "code": '"AB"'})])
     assert model.write(form, [wanted], random.Random(0)) == (wanted, "stop")
     assert read_in(form, wanted)[2] == [("trip", {"days": 1, "code": "AB"})]
+
+
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [({"enum": ["auto", 1, None]}, ["auto", 1, None]), ({"description": "Anything."}, ["Oslo", 2, {"a": [1]}])],
+    ids=["mixed enum", "no type"],
+)
+def test_a_string_among_other_types_needs_no_quotes_in_xml(model, schema, values):
+    form = form_of(XML, tools=[tool("f", value=schema)], tool_choice="required")
+    calls = [("f", {"value": value}) for value in values]
+    wanted = syntax_in(XML).write(calls)
+    assert model.write(form, [wanted], random.Random(0)) == (wanted, "stop")
+    assert read_in(form, wanted)[2] == calls
+
+
+@pytest.mark.parametrize("sign", [HERMES, LLAMA])
+def test_a_separator_forces_no_further_call(model, sign):
+    form, syntax = form_of(sign, tools=STRICT), syntax_in(sign)
+    wanted = syntax.write(GOOD_CALLS[1:2]) + syntax.between
+    assert model.write(form, [wanted], random.Random(0)) == (wanted, "stop")
+    assert read_in(form, wanted) == ("", "", GOOD_CALLS[1:2])
+
+
+def test_llama_may_write_a_held_call_in_openais_shape(model):
+    form = form_of(LLAMA, tools=STRICT)
+    wanted = json.dumps({"type": "function", "function": {"name": "trip", "arguments": {"days": 0}}})
+    assert read_in(form, *model.write(form, [wanted], random.Random(0))) == ("", "", GOOD_CALLS[1:2])
 
 
 def test_xml_cannot_hold_a_rule_about_several_keys():

@@ -131,6 +131,33 @@ def test_each_result_stays_with_its_call(prompt_of):
     )
 
 
+def test_results_come_in_the_order_of_their_calls(prompt_of):
+    calls = [{"id": name, "function": {"name": name}} for name in "fg"]
+    results = [said("tool", name.upper(), tool_call_id=name) for name in "gf"]
+    text = prompt_of(template(), [said("assistant", None, tool_calls=calls), *results]).text
+    assert text.endswith("[tool]F@f[tool]G@g")
+
+
+def test_a_fitting_spares_what_its_template_takes(prompt_of):
+    assert prompt_of(STRICT_TEMPLATES["alternating"], [said("system", "a")]).text == "[system]a"
+    source = template(before="{% for t in tools %}{{ t.function.description + t | tojson }}{% endfor %}")
+    described = TOOLS[0] | {"function": TOOLS[0]["function"] | {"description": ""}}
+    assert json.dumps(described) in prompt_of(source, [said("user", "a")], tools=[described]).text
+
+
+def test_a_result_may_list_objects_that_have_a_type(prompt_of):
+    result = [{"type": "rain", "mm": 3}]
+    assert prompt_of(template(), [said("tool", result)]).text == "[tool]" + json.dumps(result)
+
+
+def test_a_malformed_response_template_refuses_only_replies_that_need_it(tokenizer, prompt_of, monkeypatch):
+    monkeypatch.setattr(tokenizer.hf, "response_template", {"fields": 3}, raising=False)
+    assert prompt_of(template(), [said("user", "a")]).text == "[user]a"
+    for fields in ({"tools": TOOLS}, {"separate_reasoning": True}):
+        with pytest.raises(ValueError, match="response_template"):
+            prompt_of(template(), [said("user", "a")], **fields)
+
+
 def test_a_type_that_is_a_list_becomes_a_union_for_a_template_that_cannot_take_one(prompt_of):
     listing = "{% for t in tools %}{{ t.function.name }}{% for p in t.function.parameters.properties.values() %}"
     source = template(before=listing + "{{ p.type + '.' if p.type else p | tojson }}{% endfor %}{% endfor %}")
@@ -175,6 +202,7 @@ def test_refusals_older_calls_and_results_that_are_json(prompt_of):
     [
         (said("user", None), "must be text"),
         (said("user", [{"type": "image_url", "image_url": {}}]), "not text"),
+        (said("tool", [{"type": "image_url", "image_url": {}}]), "not text"),
         (said("assistant", None, audio={"id": "a"}), "audio"),
         (said("assistant", "a", reasoning=3), "reasoning of messages"),
     ],

@@ -52,7 +52,7 @@ class ChatTemplate:
         self._masks = {opener: chr(_FIRST_MASK + rank) for rank, opener in enumerate(openers)}
         self._unmasking = str.maketrans({mask: opener for opener, mask in self._masks.items()})
         self._dialect = Dialect(tokenizer, self.source)
-        self._fitter = cache(lambda has_tools: Fitter(self._through_template, has_tools))
+        self._fitter = cache(lambda has_tools: Fitter(partial(self._through_template, variables={}), has_tools))
 
     def apply(self, prompt: Mapping[str, Any], constrained: bool = False) -> PromptTokens:
         """`constrained` is whether the answer must have a given form."""
@@ -74,6 +74,8 @@ class ChatTemplate:
             constrained=constrained,
             added_tokens=self._dialect.added_tokens,
         )
+        if self._dialect.error and not form.whole_text:
+            raise ValueError(self._dialect.error)
         reasoning = self._dialect.reasoning_after(text, text_of(messages[-1]["content"]) if continuing else None)
         if self._dialect.markers:
             form = form._replace(reasoning=reasoning, markers=self._dialect.markers)
@@ -105,9 +107,9 @@ class ChatTemplate:
             messages = with_calls_as_text(messages, syntax or HERMES)
             messages = messages if syntax else with_results_as_text(messages)
         history = fitter.fit(History(messages, tools, variables["continue_final_message"]))
-        return self._through_template(history, **variables)
+        return self._through_template(history, variables)
 
-    def _through_template(self, history: History, /, **variables: Any) -> str:
+    def _through_template(self, history: History, variables: Mapping[str, Any]) -> str:
         try:
             apply = self._tokenizer.hf.apply_chat_template
             return apply(history.messages, history.tools, chat_template=self._other_source, tokenize=False, **variables)

@@ -10,7 +10,7 @@ from runtime.api.tokenizer import Tokenizer
 from runtime.api.tools.reading import syntax_of_field
 from runtime.api.tools.syntaxes import HERMES, Syntax, syntax_in
 from runtime.api.tools.toolbox import Json, Toolbox
-from runtime.errors import first_line, warn_once
+from runtime.errors import first_line
 
 
 class Markers(NamedTuple):
@@ -61,16 +61,12 @@ class ReplyForm(NamedTuple):
 
 
 def _shipped_fields(tokenizer: Tokenizer) -> dict[str, Json]:
-    """Of the checkpoint's own response template."""
+    """The fields of the checkpoint's own response template. Raises ValueError or TypeError if that is malformed."""
     if not (template := getattr(tokenizer.hf, "response_template", None)):
         return {}
     from transformers.utils.chat_parsing import ResponseParser
 
-    try:
-        ResponseParser(template, prefix="")
-    except (ValueError, TypeError) as error:
-        warn_once(f"the checkpoint's response_template is not used: {first_line(error)}")
-        return {}
+    ResponseParser(template, prefix="")
     return template["fields"]
 
 
@@ -82,7 +78,12 @@ class Dialect:
     """A checkpoint's response template comes first. What that does not say is told from its chat template."""
 
     def __init__(self, tokenizer: Tokenizer, chat_template: str) -> None:
-        fields = _shipped_fields(tokenizer)
+        self.error: str | None = None  # why a reply cannot be divided into reasoning, text and calls
+        try:
+            fields = _shipped_fields(tokenizer)
+        except (ValueError, TypeError) as error:
+            fields = {}
+            self.error = f"mend or remove the response_template in tokenizer_config.json: {first_line(error)}"
         calls = fields.get("tool_calls", {})
         self.syntax = syntax_in(chat_template)
         if calls.keys() & {"open", "open_pattern"}:

@@ -40,7 +40,8 @@ def _with_a_list_of_tools(history: History) -> History:
 def _with_whole_definitions(history: History) -> History:
     def whole(function: Json) -> Json:
         parameters = function.get("parameters") or {"type": "object"}
-        parameters = {"properties": {}} | parameters if isinstance(parameters, dict) else parameters
+        if isinstance(parameters, dict) and "properties" not in parameters:
+            parameters = parameters | {"properties": {}}
         return function | {"description": function.get("description") or "", "parameters": parameters}
 
     tools = history.tools and [tool | {"function": whole(tool["function"])} for tool in history.tools]
@@ -98,12 +99,14 @@ def _with_no_system_message_unless_a_user_is_last(history: History) -> History:
 def _with_a_user_first(history: History) -> History:
     systems = list(itertools.takewhile(_is_system, history.messages))
     rest = history.messages[len(systems) :]
-    if rest and rest[0]["role"] == "user":
+    if not rest or rest[0]["role"] == "user":
         return history
     return history._replace(messages=[*systems, said("user", _FILLER), *rest])
 
 
 def _with_a_user(history: History) -> History:
+    if all(map(_is_system, history.messages)):
+        return history._replace(messages=[*history.messages, said("user", _FILLER)])
     return history if any(each["role"] == "user" for each in history.messages) else _with_a_user_first(history)
 
 

@@ -4,7 +4,9 @@ In that shape `content` is a list of `text` and `thinking` parts, which holds an
 are an object. Other fields pass through to the template.
 """
 
+import itertools
 import json
+import re
 from typing import Any
 
 from runtime.api.nesting import TOO_DEEP, nests_too_deeply
@@ -18,6 +20,8 @@ Part = dict[str, str]  # {"type": "text", "text": ...} or {"type": "thinking", "
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _NEARER_ROLES = {"developer": "system", "function": "tool"}  # for templates that do not name the first
+# The types of content parts in clients' APIs, including those that are refused.
+_PART_TYPE = re.compile(r"(input_|output_)?(text|image|audio|video|file)(_url)?|document|refusal|thinking|reasoning")
 
 
 def part(text: str, kind: str = "text") -> Part:
@@ -54,7 +58,20 @@ def checked_messages(messages: Any, named_roles: set[str]) -> list[Message]:
         raise ValueError(f"messages must be a list of one or more messages, not {shown(messages)}")
     if nests_too_deeply(messages):
         raise ValueError(TOO_DEEP)
-    return [_message(message, f"messages[{index}]", named_roles) for index, message in enumerate(messages)]
+    checked = [_message(message, f"messages[{index}]", named_roles) for index, message in enumerate(messages)]
+    return _with_results_in_order(checked)
+
+
+def _with_results_in_order(messages: list[Message]) -> list[Message]:
+    """Most templates show no ids, so only a result's place tells the model which call it answers."""
+    ordered: list[Message] = []
+    for are_results, group in itertools.groupby(messages, key=lambda message: message["role"] == "tool"):
+        run = list(group)
+        ids = [call.get("id") for call in ordered[-1].get("tool_calls", ())] if ordered else []
+        if are_results and all(result.get("tool_call_id") in ids for result in run):
+            run.sort(key=lambda result: ids.index(result.get("tool_call_id")))
+        ordered += run
+    return ordered
 
 
 def _message(message: Any, where: str, named_roles: set[str]) -> Message:
@@ -97,7 +114,9 @@ def _content(content: Any, role: str, where: str) -> list[Part]:
 
 def _are_parts(content: Any) -> bool:
     """Whether a tool's result is content parts, as opposed to the value that the tool returned."""
-    return isinstance(content, list) and all(isinstance(each, dict) and "type" in each for each in content)
+    return isinstance(content, list) and all(
+        isinstance(each, dict) and _PART_TYPE.fullmatch(str(each.get("type"))) for each in content
+    )
 
 
 def _as_json(result: Any, where: str) -> str:

@@ -8,7 +8,7 @@ from functools import cache
 from runtime.api.cursor import SPACE
 from runtime.api.structured.answers import quoted
 from runtime.api.structured.writer import ANY_TEXT, GrammarWriter, pattern
-from runtime.api.tools.parameters import Parameter, listed_parameters, members_of, schema_of, types_of
+from runtime.api.tools.parameters import Parameter, listed_parameters, members_of, schema_of, typed_members_of, types_of
 from runtime.api.tools.syntaxes import (
     CALL_ID,
     NAME,
@@ -41,7 +41,8 @@ def text_without_calls(writer: GrammarWriter, syntax: Syntax, added_tokens: Coll
     brackets = {(each.marker + each.before + each.call)[0] for each in spelled_out} & set("<[{")
     for bracket in sorted(brackets):
         text += f" & ~({pattern(SPACE)} {quoted(bracket)} {ANY_TEXT})"
-    return writer.lexeme(text)
+    text, special = writer.lexeme(text), writer.any_special_token(but_those_in=syntax.spelled())
+    return f"{text} ({special} {text})*" if special else text  # a special token may be one of the request's stops
 
 
 class CallGrammar:
@@ -87,7 +88,11 @@ class CallGrammar:
         )
 
     def _further_groups(self) -> str:
-        return f"({self._text(self._syntax.between)} {self._group()})*" if self._toolbox.parallel else ""
+        """The reply may end after a separator, or a mere line break would force the model to make another call."""
+        if not self._toolbox.parallel:
+            return ""
+        between = self._text(self._syntax.between)
+        return f"({between} {self._group()})*" + (f" ({between})?" if between else "")
 
     def _after_marker(self, format: CallFormat) -> str:
         return f"{self._text(format.before)} {self._call(format)} {self._after_first_call(format)}"
@@ -145,12 +150,12 @@ class CallGrammar:
         """A value in XML, up to and with the first closing tag."""
         spellings = []
         for choice in parameter.choices:
-            types, members = types_of(choice), members_of(choice)
-            if "null" in types and (members is None or None in members):
+            if members_of(choice) is not None:
+                spellings += [quoted(XML.spelled(member)) for member in typed_members_of(choice)]
+                continue
+            if "null" in types_of(choice):
                 spellings.append('"null"')
-            if "string" in types and members is not None:
-                spellings += [quoted(member) for member in members if isinstance(member, str)]
-            elif "string" in types:
+            if "string" in types_of(choice):
                 least = choice.get("minLength", 0)
                 more = choice["maxLength"] - least if "maxLength" in choice else ""
                 spellings.append(rf"/[^\n]{{{least}}}(?s:.{{0,{more}}})/")

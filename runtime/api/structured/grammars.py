@@ -7,20 +7,22 @@ from runtime.api.dialect import Reasoning, ReplyForm
 from runtime.api.structured.answers import answer_grammar
 from runtime.api.structured.calls import CallGrammar, text_without_calls
 from runtime.api.structured.depth import on_a_deep_stack
-from runtime.api.structured.writer import GrammarWriter, pattern
+from runtime.api.structured.writer import ANY_TEXT, GrammarWriter, pattern
 from runtime.engine.constraints import briefly
 from runtime.engine.params import SamplingParams, StructuredOutputsParams, wanted_structure
 
 
-def _reasoning(writer: GrammarWriter, form: ReplyForm, text_follows: bool) -> str:
+def _after_any_reasoning(writer: GrammarWriter, form: ReplyForm, reply: str, is_free_text: bool) -> str:
     """Free text may begin with white space, after which the reader still sees reasoning open."""
     if form.reasoning is None:
-        return ""
+        return reply
     opening, closing = form.markers
-    rest = writer.up_to(closing) + ("" if text_follows else r" /\n{1,2}/?")
+    rest = writer.up_to(closing) + ("" if is_free_text else r" /\n{1,2}/?") + f" {reply}"
+    if is_free_text and not form.may_call:  # Nothing is owed after the reasoning, so the model may stop within it.
+        rest = f"({rest} | {ANY_TEXT})"
     if form.reasoning is Reasoning.UNDER_WAY:
         return rest
-    return f"({writer.up_to(opening, pattern(SPACE)) if text_follows else writer.literal(opening)} {rest})?"
+    return f"{writer.up_to(opening, pattern(SPACE)) if is_free_text else writer.literal(opening)} {rest} | {reply}"
 
 
 def grammar_for(
@@ -43,8 +45,8 @@ def grammar_for(
         reply = text_without_calls(writer, form.syntax, form.added_tokens)
     else:
         return None
-    text_follows = not (answer or (toolbox and toolbox.required))
-    return writer.whole(f"{_reasoning(writer, form, text_follows)} ({reply})")
+    is_free_text = not (answer or (toolbox and toolbox.required))
+    return writer.whole(_after_any_reasoning(writer, form, writer.rule(reply), is_free_text))
 
 
 def call_checker(form: ReplyForm) -> Callable[[str], bool]:

@@ -50,6 +50,11 @@ class GrammarWriter:
             f"<[{self._special_ids[each]}]>" if each in self._special_ids else quoted(each) for each in pieces
         )
 
+    def any_special_token(self, but_those_in: str) -> str:
+        """Empty if there is none."""
+        ids = ",".join(str(token) for text, token in self._special_ids.items() if text not in but_those_in)
+        return ids and f"<[{ids}]>"
+
     def up_to(self, marker: str, text: str = ANY_TEXT) -> str:
         """Text up to the first marker. A reader sees only text, so a special token that is spelled out counts too."""
         spelled = self.lazy(f"{text} {quoted(marker)}")

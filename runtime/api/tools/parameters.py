@@ -89,6 +89,11 @@ def types_of(choice: Json) -> set[str]:
     return types | {"integer"} if "number" in types else types
 
 
+def typed_members_of(choice: Json) -> list[Any]:
+    """Those of a schema's members that have its type."""
+    return [member for member in members_of(choice) or () if _type_of(member) in types_of(choice)]
+
+
 def literal(text: str) -> Any:
     """A value in JSON, or as Python spells it. Raises ValueError for any other text."""
     try:
@@ -152,16 +157,17 @@ class Parameter:
 
     @property
     def is_bare_string(self) -> bool:
-        """Whether it is a string, or null, whose rules a grammar can enforce with no quotes around it."""
+        """Whether it may be a string, and a grammar can enforce its rules with no quotes around that."""
 
         def is_simple(choice: Json) -> bool:
             rules = choice.keys() & _STRING_RULES
-            if "<" in json.dumps(members_of(choice)):  # it might hold a closing tag
-                return False
+            if rules in ({"enum"}, {"const"}):
+                return "<" not in json.dumps(members_of(choice))  # a member might hold a closing tag
             has_only_lengths = all(rule in _LENGTHS and isinstance(choice[rule], int) for rule in rules)
-            return rules in ({"enum"}, {"const"}) or (has_only_lengths and choice.get("minLength", 0) <= 1)
+            return types_of(choice) <= {"string", "null"} and has_only_lengths and choice.get("minLength", 0) <= 1
 
-        return "string" in self._types and self._types <= {"string", "null"} and all(map(is_simple, self.choices))
+        takes_any_text = all(choice.keys() <= {"type"} for choice in self.choices)
+        return "string" in self._types and (takes_any_text or all(map(is_simple, self.choices)))
 
     def from_text(self, text: str) -> Any:
         """The value of an argument whose strings need no quotes."""

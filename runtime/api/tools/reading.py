@@ -32,9 +32,8 @@ _VALUE_START = regex.compile(r"""[\[{("']""")
 _BRACKET_OR_QUOTE = regex.compile(r"""[\[\]{}()"']""")
 _WITHIN_STRING = {quote: regex.compile(rf"\\.|{quote}|\n") for quote in "\"'"}
 _LINE_BREAK = regex.compile(r"\n")
-_XML_VALUE_END = regex.compile(
-    rf"\n?(?P<closing></parameter>)|\n<parameter=(?P<key>{XML.key})>|\n</function>\n</tool_call>"
-)
+_XML_VALUE_END = regex.compile(rf"\n?(?P<closing></parameter>)|\n<parameter=(?P<key>{XML.key})>|\n</function>")
+_AFTER_XML_CALL = regex.compile(f"{SPACE}(?:</tool_call>|<function=)")
 _AFTER_XML_VALUE = regex.compile(f"{SPACE}(?:<parameter=|</function>)")
 _compiled = lru_cache(maxsize=1024)(regex.compile)
 
@@ -104,7 +103,7 @@ class CallReader:
         cursor.position += len(format.marker)
         yield from cursor.expect(_spaced(format.before))
         calls = [(yield from self._call(format))]
-        while not (yield from self._closes(format.after)):
+        while not (yield from self._closes(format)):
             if format.separator is None:
                 raise ValueError("the call is not closed")
             yield from cursor.expect(_spaced(format.separator))
@@ -119,12 +118,14 @@ class CallReader:
                 break
         return calls
 
-    def _closes(self, after: str) -> Parsing[bool]:
-        """Moves past the text that follows the last call. A model may stop before it has written all of that."""
-        start = self._cursor.position
-        for piece in pieces_of(after):
-            if not ((yield from self._cursor.take(_spaced(piece))) or (yield from self._cursor.has_stopped())):
-                self._cursor.position = start
+    def _closes(self, format: CallFormat) -> Parsing[bool]:
+        """Moves past the text that follows the last call. A model may stop, or open another call, without it."""
+        cursor, start = self._cursor, self._cursor.position
+        if format.after and format.marker and (yield from cursor.peek(_spaced(format.marker))):
+            return True
+        for piece in pieces_of(format.after):
+            if not ((yield from cursor.take(_spaced(piece))) or (yield from cursor.has_stopped())):
+                cursor.position = start
                 return False
         return True
 
@@ -155,6 +156,8 @@ class CallReader:
         start = cursor.position
         if not parameter.is_bare_string and (yield from cursor.peek(_VALUE_START)):
             yield from self._skip_literal()  # a closing tag within one of its strings closes nothing
+            if cursor.text[cursor.position - 1] == "\n":  # It was no literal, and this line break may end the value.
+                cursor.position -= 1
         if not self._is_held:
             end = yield from self._end_of_free_value(parameters)
         elif closing := (yield from cursor.find(_compiled(xml_closing(parameter)))):
@@ -169,10 +172,13 @@ class CallReader:
         while end := (yield from cursor.find(_XML_VALUE_END)):
             cursor.position = end.end()
             if end["closing"]:
-                if (yield from cursor.peek(_AFTER_XML_VALUE)):
-                    return end.start()
-            elif end["key"] is None or parameters.declares(end["key"]):
-                cursor.position = end.start()
+                is_the_end = bool((yield from cursor.peek(_AFTER_XML_VALUE)))
+            elif end["key"]:
+                is_the_end = parameters.declares(end["key"])
+            else:
+                is_the_end = bool((yield from cursor.peek(_AFTER_XML_CALL)) or (yield from cursor.has_stopped()))
+            if is_the_end:
+                cursor.position = end.end() if end["closing"] else end.start()
                 return end.start()
         raise ValueError("the value is not closed")
 

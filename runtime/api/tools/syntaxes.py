@@ -39,12 +39,12 @@ class KeyedArguments(NamedTuple):
     after_value: str
     separator: str
 
-    def write(self, arguments: Json) -> str:
-        def spelled(value: Any) -> str:
-            return value if self is XML and isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    def spelled(self, value: Any) -> str:
+        return value if self is XML and isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
+    def write(self, arguments: Json) -> str:
         return self.separator.join(
-            self.before_key + key + self.after_key + spelled(value) + self.after_value
+            self.before_key + key + self.after_key + self.spelled(value) + self.after_value
             for key, value in arguments.items()
         )
 
@@ -149,6 +149,7 @@ _LLAMA_OBJECTS = (
     '{"type": "function", "name": "NAME", "parameters": ARGUMENTS}',
     '{"type": "function", "function": "NAME", "parameters": ARGUMENTS}',
     '{"type": "function", "function": {"name": "NAME", "parameters": ARGUMENTS}}',
+    '{"type": "function", "function": {"name": "NAME", "arguments": ARGUMENTS}}',
     '{"function": "NAME", "parameters": ARGUMENTS}',
 )
 _HERMES = CallFormat("<tool_call>", "\n", _OBJECT, "\n</tool_call>")
@@ -220,7 +221,7 @@ _LLAMA = Syntax(
         CallFormat("<|python_tag|>", "[", _LLAMA_OBJECTS[0], "]", ", ", is_a_slip=True),
         *(CallFormat(marker, "[", "NAME(ARGUMENTS)", "]", ", ", KEYWORDS) for marker in ("", "<|python_tag|>")),
         CallFormat("<|python_tag|>", "", "NAME.call(ARGUMENTS)", keyed=KEYWORDS),
-        CallFormat("<function=", "", "NAME>ARGUMENTS</function>"),
+        CallFormat("<function=", "", "NAME>ARGUMENTS", "</function>"),
     ),
     between="; ",
 )
