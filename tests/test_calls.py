@@ -391,6 +391,13 @@ def test_a_string_among_other_types_needs_no_quotes_in_xml(model, schema, values
     assert read_in(form, wanted)[2] == calls
 
 
+def test_a_string_that_would_be_read_as_an_unlisted_number_cannot_be_written_bare(model):
+    form = form_of(XML, tools=[tool("f", value={"anyOf": [{"enum": [1]}, {"type": "string"}]})], tool_choice="required")
+    reply = model.write(form, [syntax_in(XML).write([("f", {"value": 3})])], random.Random(0))
+    (_, arguments), *_ = read_in(form, *reply)[2]
+    assert arguments["value"] == 1 or isinstance(arguments["value"], str)
+
+
 @pytest.mark.parametrize("sign", [HERMES, LLAMA])
 def test_a_separator_forces_no_further_call(model, sign):
     form, syntax = form_of(sign, tools=STRICT), syntax_in(sign)

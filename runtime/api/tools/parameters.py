@@ -157,17 +157,16 @@ class Parameter:
 
     @property
     def is_bare_string(self) -> bool:
-        """Whether it may be a string, and a grammar can enforce its rules with no quotes around that."""
+        """Whether it may be a string, and a grammar can enforce its rules with no quotes around that.
 
-        def is_simple(choice: Json) -> bool:
-            rules = choice.keys() & _STRING_RULES
-            if rules in ({"enum"}, {"const"}):
-                return "<" not in json.dumps(members_of(choice))  # a member might hold a closing tag
-            has_only_lengths = all(rule in _LENGTHS and isinstance(choice[rule], int) for rule in rules)
-            return types_of(choice) <= {"string", "null"} and has_only_lengths and choice.get("minLength", 0) <= 1
-
-        takes_any_text = all(choice.keys() <= {"type"} for choice in self.choices)
-        return "string" in self._types and (takes_any_text or all(map(is_simple, self.choices)))
+        Beside other types, a bare `3` is read as a number. That is safe if there are no rules, or only enums.
+        """
+        if "string" not in self._types:
+            return False
+        if self._types <= {"string", "null"}:
+            return all(map(_has_simple_string_rules, self.choices))
+        has_no_rules = all(choice.keys() <= {"type"} for choice in self.choices)
+        return has_no_rules or all(_only_lists_values(choice) or choice == {"type": "null"} for choice in self.choices)
 
     def from_text(self, text: str) -> Any:
         """The value of an argument whose strings need no quotes."""
@@ -195,6 +194,17 @@ class Parameter:
         if isinstance(value, list) and any("items" in choice for choice in self.choices):
             return list(map(self._item().typed, value))
         return value
+
+
+def _only_lists_values(choice: Json) -> bool:
+    """Whether its one rule is a list of values, none of which might hold a closing tag."""
+    return choice.keys() - {"type"} in ({"enum"}, {"const"}) and "<" not in json.dumps(members_of(choice))
+
+
+def _has_simple_string_rules(choice: Json) -> bool:
+    rules = {key: rule for key, rule in choice.items() if key in _STRING_RULES}
+    has_only_lengths = all(key in _LENGTHS and isinstance(rule, int) for key, rule in rules.items())
+    return _only_lists_values(rules) or (has_only_lengths and rules.get("minLength", 0) <= 1)
 
 
 def _properties(schema: Json) -> Json:
