@@ -1,9 +1,11 @@
 """A grammar lets through the sentences that its dialect says, and no others."""
 
 import itertools
+import json
 import random
 
 import pytest
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from runtime import SamplingParams
 from runtime.api.structured.answers import answer_grammar
@@ -117,6 +119,21 @@ def test_free_text_stays_one_terminal(grammar):
 
 
 @pytest.mark.parametrize(
+    "rules",
+    [
+        'root ::= ([^{]+ | group)*\ngroup ::= "{" group* "}" " "?',
+        'root ::= line+ group\nline ::= [^\\n]+ "\\n"?\ngroup ::= "{" group* "}"',
+        'root ::= item+\nitem ::= word (" " word)* " "? | "*" item+ "*"\nword ::= [a-z]+',
+    ],
+    ids=["text or groups", "lines", "emphasis"],
+)
+def test_free_text_that_is_split_opens_no_more_items_as_it_grows(rules):
+    grammar = json.dumps({"grammars": [answer_grammar(StructuredOutputsParams(grammar=rules))]})
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=LLParserLimits(max_items_in_row=100))
+    assert matcher.consume_tokens(list(b"some plain words " * 30)) and not matcher.is_error()
+
+
+@pytest.mark.parametrize(
     ("grammar", "sentence", "other"),
     [
         (r'root ::= "\u00e9\x41\[\U0001F600" [\u00e0-\u00ff]', "éA[😀ü", "éA[😀u"),
@@ -129,6 +146,7 @@ def test_free_text_stays_one_terminal(grammar):
         ('root ::= "<" text ">" root?\ntext ::= ([a-z] text)?', "<" + "a" * 400 + "><>", "<a"),
         ('?start: "x" item  // root ::= "y"\n  // or else\n  | "#"\n!item.2: /[0-9#]/ -> digit', "x#", "y"),
         ('start: text "!"\ntext[lazy]: /.*?;/', "a;!", "a;b;!"),
+        ('start: /".*?"/ "," NOTE\nNOTE: /<(?:.|\\n)+?end>/i', '"a",<\nEND>', '"a"b",<aend>'),
         ('%import common.INT\n%ignore " "\n?start: INT ("//" INT)*', "1 // 2", "1 /"),
     ],
     ids=lambda value: value[:20],
@@ -148,7 +166,8 @@ def test_each_dialects_spellings(llm, grammar, sentence, other):
         ("root ::= [z-a]", "backwards"),
         ('root ::= "a"{3,2}', "upper bound"),
         ("root ::= " + "(" * 999 + ")" * 999, "nest deeper"),
-        ('start: /".*?"/', "lazy repeat"),
+        ('start: "<" /.*?/ ">"', "lazy repeat"),
+        ("start: /.*a.*?b/", "lazy repeat"),
     ],
     ids=lambda value: value[:20],
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 from runtime.api.structured.depth import check_parts, parts_in
 from runtime.api.structured.gbnf.parser import is_gbnf, parse_gbnf
-from runtime.api.structured.gbnf.terminals import lark_of
+from runtime.api.structured.gbnf.writer import lark_of
 from runtime.api.structured.lark import fitted_lark
 from runtime.api.structured.schemas import enforced
 from runtime.engine.params import StructuredOutputsParams

@@ -9,13 +9,14 @@ _TOKEN = re.compile(
     r"""(?P<space>(?:^[ \t]*+)?(?://|\#)[^\n]* | ^[ \t]++\r?$)  # a comment, or a blank line
     | "(?:\\.|[^"\\\n])*+"?                                     # a string
     | <[^<>\s]*+>                                               # a special token
-    | /(?P<regex>(?:\\.|[^/\\\n])++)/?
+    | /(?P<regex>(?:\\.|[^/\\\n])++)/?[imsux]*+
     | ^[ \t]*+(?P<name>[?!]*+[\w-]++)\.-?[0-9]++(?=\s*:)        # a name with a priority
     """,
     re.MULTILINE | re.VERBOSE,
 )
 _REGEX_ATOM = re.compile(r"(?P<atom>\\[pPxu]\{\w*+\}|\\.|\[(?:\\.|[^\]\\])*+\]?|\.)(?P<repeat>[*+]|\{[0-9]*+,\})?")
 _UNBOUNDED_REPEAT = re.compile(r"[*+]|,\s*\}")
+_LAZY_REPEAT = re.compile(r"(?:[*+?]|\{[0-9, ]*+\})\?")
 _DEFINITION_START = re.compile(r"^(?=[ \t]*+(?:%|[?!]*+[\w-]++[ \t]*+[:\[]))", re.MULTILINE)
 _PLAIN_RULE = re.compile(r"\s*+[?!]*+_*+[a-z][\w-]*+\s*+:")
 _LAZY_RULE = re.compile(r"\s*+[\w-]++\[[^\]]*\b(?:lazy|suffix)\b")
@@ -33,9 +34,16 @@ def fitted_lark(grammar: str) -> str:
     """Comments and priorities change no sentence, and are dropped since llguidance does not take them everywhere."""
     grammar = _TOKEN.sub(lambda token: "" if token["space"] else token["name"] or token[0], grammar)
     definitions = _DEFINITION_START.split(grammar)
-    for definition in definitions:
-        if not _LAZY_RULE.match(definition):
-            _refuse_lazy_repeats(definition)
+    lazy_terminals: dict[str, str] = {}  # the name of each, by its body
+
+    def with_lazy_meaning(token: re.Match[str]) -> str:
+        if not _ends_at_first_match(token["regex"] or ""):
+            return token[0]
+        shortest_matches = f"{token[0]} & ~({token[0]} /(?s:.+)/)"
+        return lazy_terminals.setdefault(shortest_matches, f"SHORTEST_MATCH_{len(lazy_terminals)}")
+
+    grammar = "".join(each if _LAZY_RULE.match(each) else _TOKEN.sub(with_lazy_meaning, each) for each in definitions)
+    grammar += "".join(f"\n{name}: {body}" for body, name in lazy_terminals.items())
     return grammar + '\n%llguidance {"no_forcing": true}' if any(map(_may_force_for_ever, definitions)) else grammar
 
 
@@ -43,13 +51,20 @@ def _regexes_in(definition: str) -> list[str]:
     return [token["regex"] for token in _TOKEN.finditer(definition) if token["regex"]]
 
 
-def _refuse_lazy_repeats(definition: str) -> None:
-    for regex in _regexes_in(definition):
-        if re.search(r"[*+?}]\?", _REGEX_ATOM.sub(r"x\g<repeat>", regex)):
-            raise ValueError(
-                f"the grammar's regex {shown(regex)} has a lazy repeat, which would be matched greedily; "
-                'exclude what ends it, as in /"[^"]*"/'
-            )
+def _ends_at_first_match(regex: str) -> bool:
+    """Whether the regex has a lazy repeat, as `".*?"` does. llguidance would match that greedily.
+
+    Raises ValueError unless its shortest match is the one that Lark takes: all its repeats are lazy, and text ends it.
+    """
+    outline = _REGEX_ATOM.sub(r"x\g<repeat>", regex).replace("(?", "(")
+    if not _LAZY_REPEAT.search(outline):
+        return False
+    if not re.fullmatch(r"[^*+?{]*[^*+?{)\0]", _LAZY_REPEAT.sub("\0", outline)):
+        raise ValueError(
+            f"the grammar's regex {shown(regex)} has a lazy repeat at its end or beside a greedy one, "
+            'which cannot be enforced; exclude what ends it, as in /"[^"]*"/'
+        )
+    return True
 
 
 def _may_force_for_ever(definition: str) -> bool:

@@ -5,5 +5,5 @@ GBNF has no lexer. llguidance has a greedy one: while any terminal can take the 
 character no sentence is lost, but masks are many times slower.
 
 So `parser` reads the grammar as a graph of `expressions`, `conflicts` finds those that compete for a character, and
-`terminals` writes every expression as a terminal unless it is recursive or has such a conflict.
+`terminals` makes every expression a terminal unless it is recursive or has such a conflict. `writer` gives the Lark.
 """
