@@ -33,6 +33,8 @@ Sets = Annotated[Union | Empty, pydantic.Field(discriminator="operation")]
 Shape = Annotated[Circle | Sets, pydantic.Field(discriminator="shape")]
 Union.model_rebuild()
 Side = enum.Enum("Side", {"LEFT": "left", "RIGHT": "right"})
+Tagged = Annotated[Circle, pydantic.Tag("dict")] | Annotated[int, pydantic.Tag("int")]
+ByType = Annotated[Tagged, pydantic.Discriminator(lambda value: type(value).__name__)]
 A_UUID = "3f2b8c1e-7d4a-4b6f-9a0c-5e1d2c3b4a59"
 
 
@@ -42,6 +44,7 @@ A_UUID = "3f2b8c1e-7d4a-4b6f-9a0c-5e1d2c3b4a59"
         (Shape | None, {"radius": 2, "shape": "disc"}, {}),
         (Shape, {"shape": "set", "operation": "union", "parts": [{"shape": "circle"}]}, {"shape": "set"}),
         (dict[Side, dict[Literal["x", "y"], int]], {"right": {"x": 1, "y": 2}}, {"up": {}}),
+        (tuple[ByType, ByType, Shape], [1, {"shape": "disc"}, {"shape": "disc"}], ["1", 1, {"shape": "disc"}]),
         (dict[Side, Circle], {"left": {"radius": 1}}, {"left": {"radius": "1"}}),
         (dict[Annotated[str, pydantic.Field(max_length=2)], int], {"ab": 1}, {"abc": 1}),
         (dict[uuid.UUID, int], {A_UUID: 1}, {"a": 1}),

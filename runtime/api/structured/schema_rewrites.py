@@ -153,6 +153,13 @@ def _is_scalar(member: Schema) -> bool:
     return member.get("type") in _SCALAR_TYPES or bool(values and not any(isinstance(x, dict | list) for x in values))
 
 
+def _differ_in_type(branches: list[list[Schema]]) -> bool:
+    """Whether a value's type tells which branch it belongs to. An integer is a number too."""
+    types = [{str(member.get("type")).replace("integer", "number") for member in members} for members in branches]
+    all_types = [name for names in types for name in names]
+    return len(set(all_types)) == len(all_types) and {*_SCALAR_TYPES, "object", "array"}.issuperset(all_types)
+
+
 def _rewrite_unions(unions: list[Schema], root: Schema) -> None:
     """A discriminated union becomes an `anyOf` whose tag is required, so that no value fits two of its branches.
 
@@ -165,7 +172,10 @@ def _rewrite_unions(unions: list[Schema], root: Schema) -> None:
             branches.append(_members(branch, root))
             parts += len(branches[-1])
             check_parts(parts)
-        if "anyOf" not in union and (tag := _tag_of(branches, root)) is not None:
+        has_reference = any(isinstance(branch, dict) and "$ref" in branch for branch in union["oneOf"])
+        if "anyOf" not in union and has_reference and _differ_in_type(branches):  # llguidance does not look behind one
+            union["anyOf"] = union.pop("oneOf")
+        elif "anyOf" not in union and (tag := _tag_of(branches, root)) is not None:
             tagged.append((union, tag, branches))
         elif sum(not all(map(_is_scalar, members)) for members in branches) > 1:
             return  # a newly required tag might make this union's branches look disjoint when they are not
