@@ -147,6 +147,7 @@ def test_bad_requests_are_a_code_and_a_message(host):
         ((1, {"prompt": "a", "lora_request": {"lora_name": "sql"}}), "'lora_request' is not supported"),
         ((1, {"prompt": "a", "regex": "b+"}), "'regex' is not supported"),
         ((1, {"prompt": "a", "topP": 0.5}), "did you mean top_p"),
+        ((1, {"prompt": "a", "responseFormat": {"type": "json_object"}}), "did you mean response_format"),
         ((1, {"prompt": "a", "cache_slat": "ann"}), "did you mean cache_salt"),
         ((0, {"prompt": "a"}), "cannot be 0"),
         ((1, {"prompt": "a"}, None, 8), "struct_size"),
@@ -154,7 +155,8 @@ def test_bad_requests_are_a_code_and_a_message(host):
         assert host.submit(*arguments) == INVALID and cause in host.error
     assert host.library.outrider_submit(host.engine, None) == INVALID
     assert host.library.outrider_cancel(None, 1) == INVALID
-    harmless = {"priority": 0, "lora_request": None, "speed": 3, "prompt_id": 7, "mine": {"timeout": 5}}
+    harmless = {"priority": 0, "lora_request": None, "suffix": "", "speed": 3, "n_tokens": 7, "mine": {"timeout": 5}}
+    harmless |= {"prompt_id": 7, "echo": False}
     assert host.submit(1, {"max_tokens": 1} | harmless, [1, 2]) == OK
     assert host.submit(1, {"max_tokens": 1}, [1, 2]) == INVALID and "in use" in host.error
     assert len(host.events_of(1)) == 1

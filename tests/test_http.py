@@ -243,7 +243,10 @@ def test_a_server_with_no_key_logs_refusals_and_refuses_other_sites(tiny):
         assert r"\x1b[2J" in server.process.stderr.readline()
         with pytest.raises(openai.PermissionDeniedError, match="api-key"):
             server.client.models.list(extra_headers={"Origin": "https://pages.example"})
-        assert server.client.models.list(extra_headers={"Origin": "http://localhost:3000"}).data
+        with pytest.raises(openai.PermissionDeniedError, match="api-key"):
+            server.client.models.list(extra_headers={"Origin": "http://a.example", "Sec-Fetch-Site": "same-origin"})
+        for origin in ("http://localhost:3000", "http://app.localhost", "https://proxy.example"):
+            assert server.client.models.list(extra_headers={"Origin": origin, "Sec-Fetch-Site": "same-origin"}).data
 
 
 def test_models_health_and_metrics(server):

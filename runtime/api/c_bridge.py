@@ -18,11 +18,11 @@ from runtime.api.engine_thread import EngineThread, Event
 from runtime.api.jobs.reading import record_of
 from runtime.api.jobs.results import error_row, result_rows
 from runtime.api.jobs.rows import Row, parse_record
-from runtime.api.jobs.settings import OPTIONAL_SETTINGS, SAMPLING_FIELDS, UNCLEAR_NAMES
+from runtime.api.jobs.settings import OPTIONAL_SETTINGS, SAMPLING_FIELDS, SETTINGS, UNCLEAR_NAMES
 from runtime.api.outputs import failure_of
 from runtime.api.request import Request
 from runtime.engine.options import EngineOptions
-from runtime.engine.params import PROMPT_FIELDS, PROMPT_KINDS, check_integer, shown
+from runtime.engine.params import CHAT_FIELDS, PROMPT_KINDS, check_integer, shown
 from runtime.errors import DEAD_END, EngineError
 
 logger = logging.getLogger(__name__)
@@ -120,18 +120,25 @@ def _bare(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
 
+def _setting_meant_by(name: str) -> str | None:
+    """The setting that the name spells in another style, or with a slip."""
+    bare = _bare(name[:100])
+    settings = {_bare(each): each for each in SETTINGS if each not in PROMPT_KINDS}
+    # A short name is too close to everyday words, and a lower cutoff takes `n_tokens` for `min_tokens`.
+    often_misspelt = [each for each in map(_bare, (*SAMPLING_FIELDS, *CHAT_FIELDS, "cache_salt")) if len(each) > 6]
+    close = difflib.get_close_matches(bare, often_misspelt, n=1, cutoff=0.88)
+    return settings.get(close[0] if close else bare)
+
+
 def _refuse_unheeded_fields(metadata: dict[str, Any]) -> None:
     """A field that reads as a setting is not taken for metadata, since a host would never learn that it was ignored."""
-    settings = {_bare(name): name for name in (*SAMPLING_FIELDS, *PROMPT_FIELDS) if name not in PROMPT_KINDS}
-    long_settings = [name for name in settings if len(name) > 6]  # a short name is too close to everyday words
     for name, value in metadata.items():
-        bare = _bare(name[:100])
-        if value is None or (name, value) == ("priority", 0):
-            continue
-        if _UNSUPPORTED_FIELDS.fullmatch(bare) or name in (*UNCLEAR_NAMES, *OPTIONAL_SETTINGS):
+        if value in (None, "", [], {}) or (name, value) in (("priority", 0), ("echo", False)):
+            continue  # the value asks for nothing
+        if _UNSUPPORTED_FIELDS.fullmatch(_bare(name)) or name in (*UNCLEAR_NAMES, *OPTIONAL_SETTINGS):
             raise ValueError(f"{shown(name)} is not supported; if it is the host's own data, nest it in another field")
-        for close in [bare] if bare in settings else difflib.get_close_matches(bare, long_settings, 1, cutoff=0.85):
-            raise ValueError(f"a request has no field {shown(name)}; did you mean {settings[close]}?")
+        if setting := _setting_meant_by(name):
+            raise ValueError(f"a request has no field {shown(name)}; did you mean {setting}?")
 
 
 def _parse_row(request_id: int, row_json: bytes, token_ids: bytes | None) -> Row:

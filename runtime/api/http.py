@@ -5,6 +5,7 @@ import hmac
 import json
 import logging
 import os
+import re
 import signal
 import socket
 import time
@@ -35,7 +36,7 @@ from runtime.errors import DEAD_END, ContextLengthError, EngineError
 logger = logging.getLogger(__name__)
 
 _OPEN_PATHS = ("/health", "/metrics")
-_LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+_LOOPBACK_NAME = re.compile(r"(.+\.)?localhost|127\.0\.0\.1|::1")
 _LEAST_OPEN_ENDED_TOKENS = 256  # a chat with no max_tokens is refused, not cut shorter than this
 
 
@@ -75,11 +76,15 @@ def _for_the_log(message: str) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
 
 
-def _is_from_another_site(origin: str) -> bool:
-    """Whether a browser sent this Origin header for a page that is not on the browser's own machine."""
+def _is_from_another_site(request: web.Request) -> bool:
+    """Whether a browser made the call for a page that is neither on its own machine nor behind this server's proxy."""
+    origin = request.headers.get("Origin", "")
     parts = urlsplit(origin)
+    # This server has no TLS, so a site that points its own name at it cannot be the same origin over HTTPS.
+    if parts.scheme == "https" and request.headers.get("Sec-Fetch-Site") == "same-origin":
+        return False
     if parts.scheme in ("http", "https"):
-        return parts.hostname not in _LOOPBACK_NAMES
+        return not _LOOPBACK_NAME.fullmatch(parts.hostname or "")
     return origin == "null"  # any site can send that, from a sandboxed frame
 
 
@@ -184,9 +189,9 @@ class Server:
 
     def _check_origin(self, request: web.Request) -> None:
         """With no key, any page that is open in a browser could otherwise call a server on loopback."""
-        origin = request.headers.get("Origin", "")
-        if self._api_key is None and _is_from_another_site(origin):
-            raise _Refusal(403, f"calls from the web page {shown(origin)} need a server with --api-key", "bad_origin")
+        if self._api_key is None and _is_from_another_site(request):
+            origin = shown(request.headers["Origin"])
+            raise _Refusal(403, f"calls from the web page {origin} need a server with --api-key", "bad_origin")
 
     def _check_key(self, request: web.Request) -> None:
         if self._api_key is None or request.path in _OPEN_PATHS:
