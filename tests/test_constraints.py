@@ -11,6 +11,7 @@ import jsonschema
 import pytest
 
 from runtime import LLM, AsyncLLM, SamplingParams, StructuredOutputsParams
+from runtime.api.structured import compiler
 from runtime.api.structured.compiler import Compiler
 from runtime.api.structured.depth import MAX_PARTS
 from runtime.engine.constraints import Output
@@ -181,6 +182,22 @@ def test_a_grammar_past_its_budget_fails_only_its_request(llm):
     assert other.outputs[0].finish_reason == "length"
     for output in failed.outputs:
         assert output.finish_reason == "error" and "past its budget of 5 ms a token" in output.stop_reason
+
+
+def test_one_mask_cannot_run_far_past_the_budget(smol):
+    """Under the highest limit on items, the first mask of this grammar takes minutes."""
+    grammar = "start: s\ns: " + " | ".join("s " * count for count in range(2, 16)) + " | /(?s:.)/"
+    (output,) = sampled(smol, 1, structured_outputs={"grammar": grammar})
+    assert not output.token_ids and "past its budget" in output.stop_reason
+
+
+def test_a_mask_is_the_same_under_a_higher_limit(llm, monkeypatch):
+    structure = {"grammar": 'start: (letter | "(" start ")")+\nletter: /[a-m]/ | /[h-z]/'}
+    usual = sampled(llm, structured_outputs=structure, max_tokens=20)
+    monkeypatch.setattr(compiler, "_RISING_ITEMS_IN_A_MASK", (1, 2, 10_000))
+    assert [each.text for each in sampled(llm, structured_outputs=structure, max_tokens=20)] == [
+        each.text for each in usual
+    ]
 
 
 def chained_schema(count):

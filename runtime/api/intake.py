@@ -13,7 +13,16 @@ from runtime.api.tokenizer import Tokenizer
 from runtime.api.tools.toolbox import toolbox_of
 from runtime.engine.constraints import Constraint
 from runtime.engine.options import EngineOptions
-from runtime.engine.params import CHAT_FLAGS, PROMPT_FIELDS, PROMPT_KINDS, SamplingParams, as_list, check_integer, shown
+from runtime.engine.params import (
+    CHAT_FLAGS,
+    PROMPT_FIELDS,
+    PROMPT_KINDS,
+    SamplingParams,
+    as_list,
+    check_integer,
+    shown,
+    wanted_structure,
+)
 from runtime.errors import ContextLengthError
 from runtime.model.config import ModelConfig
 from runtime.paged_kv.block_pool import salt_hash
@@ -127,7 +136,9 @@ class Intake:
         spec = spec_for(params, form, self.tokenizer, self._config.vocab_size, self.eos_tokens)
         if spec and self._options.emulated:
             raise ValueError("the tokens of an emulated card cannot follow a constraint")
-        return self._compiler.constraint(spec) if spec else None
+        wanted = wanted_structure(params)
+        has_own_rules = wanted is not None and wanted.grammar is not None
+        return self._compiler.constraint(spec._replace(may_be_ambiguous=has_own_rules)) if spec else None
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

@@ -14,9 +14,10 @@ from runtime.model.chunk import mask_bytes
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-# The budget of a grammar, in seconds of the engine's thread. A usual mask takes under a tenth of its allowance.
+# The budget of a grammar, in seconds of the engine thread's CPU time. A mask for which the parser must see every
+# character takes about a tenth of its allowance, and a usual one far less.
 _LEAST_ALLOWANCE = 0.005
-_ALLOWANCE_PER_TOKEN = 2e-7  # of the vocabulary
+_ALLOWANCE_PER_TOKEN = 5e-7  # of the vocabulary
 _RESERVE = 0.25
 _MOST_CHARGED_AT_ONCE = 0.2
 
@@ -30,6 +31,7 @@ class ConstraintSpec(NamedTuple):
     grammar: str | None = None  # in llguidance's format
     endings: abc.Sequence[int] = ()  # the tokens that end a grammar's text
     least_tokens: int = 0  # before an ending, for as long as the grammar can go on
+    may_be_ambiguous: bool = False  # whether a user wrote the grammar's rules
 
 
 def mask_of(tokens: Iterable[int], vocab_size: int) -> bytes:
@@ -54,6 +56,11 @@ def briefly(message: str) -> str:
     cause = message.partition("<backtrace>")[0].replace("<non-verbose/>", "")
     words = cause.replace("NoExtensionBias", "no token can follow").split()
     return " ".join(word if len(word) <= 60 else word[:40] + "..." for word in words)[:500]
+
+
+def has_too_many_items(matcher: "LLMatcher") -> bool:
+    """Whether the matcher has failed at its limit on the parser's items in one mask."""
+    return "Too many items" in matcher.get_error()
 
 
 class Output(NamedTuple):
@@ -94,10 +101,15 @@ class _Budget:
 
 
 class _GrammarState:
-    """A matcher that follows one output, and goes back when drafts are rejected."""
+    """A matcher that follows one output, and goes back when drafts are rejected.
 
-    def __init__(self, compiled: "LLMatcher", endings: abc.Sequence[int]) -> None:
+    llguidance cannot be interrupted within a mask, which in an ambiguous grammar can take a minute. So `compiled` has
+    the grammar under rising limits on a mask's work, and the budget is checked before each higher limit is tried.
+    """
+
+    def __init__(self, compiled: abc.Sequence["LLMatcher"], endings: abc.Sequence[int]) -> None:
         self._compiled, self._endings = compiled, frozenset(endings)
+        self.level = 0  # the index in `compiled` of the limit in use
         self._matcher: LLMatcher | None = None
         self._read: list[int] = []
         self._settled = 0  # of those read: how many are known to be committed
@@ -107,14 +119,18 @@ class _GrammarState:
         """A matcher never leaves an error, which may have come of a wrong draft. So it is then replaced."""
         if self._matcher is None or not self._matcher.is_error():
             return False
-        self.error, self._matcher = briefly(self._matcher.get_error()), None
+        if has_too_many_items(self._matcher) and self.level + 1 < len(self._compiled):
+            self.level += 1
+        else:
+            self.error = briefly(self._matcher.get_error())
+        self._matcher = None
         return True
 
     def after(self, output: Output) -> "LLMatcher | None":
         """None if the output has left the grammar, or ended."""
         tokens, start, committed, end = output
         if self.has_failed() or self._matcher is None:
-            self._matcher = self._compiled.deep_copy()
+            self._matcher = self._compiled[self.level].deep_copy()
             self._read = []
             self._settled = 0
         matcher, read = self._matcher, self._read
@@ -135,7 +151,7 @@ class _GrammarState:
 class Constraint:
     """One sequence's. `compiled` is the spec's grammar, which is only ever copied, so requests can share it."""
 
-    def __init__(self, spec: ConstraintSpec, compiled: "LLMatcher | None") -> None:
+    def __init__(self, spec: ConstraintSpec, compiled: abc.Sequence["LLMatcher"] = ()) -> None:
         self.spec = spec
         self._compiled = compiled
         self._mask_bytes = mask_bytes(spec.vocab_size)
@@ -166,17 +182,23 @@ class Constraint:
         return mask
 
     def _grammar_mask(self, grammar: _GrammarState, output: Output) -> bytes:
-        if self._budget.error:
-            return bytes(self._mask_bytes)
-        self._budget.add_allowance()
-        with self._budget.charged():
-            matcher = grammar.after(output)
-            mask = matcher.compute_bitmask()[: self._mask_bytes] if matcher else b""
-        if matcher is None or grammar.has_failed():
-            return bytes(self._mask_bytes)
+        mask = self._mask_within_budget(grammar, output)
         if output.end - output.start < self.spec.least_tokens and any(going_on := without(mask, self.spec.endings)):
             return going_on
         return mask
+
+    def _mask_within_budget(self, grammar: _GrammarState, output: Output) -> bytes:
+        """The mask allows nothing if the output has left the grammar, or the grammar has failed."""
+        self._budget.add_allowance()
+        tried_level = None
+        while tried_level != grammar.level and not self._budget.error:
+            tried_level = grammar.level
+            with self._budget.charged():
+                matcher = grammar.after(output)
+                mask = matcher.compute_bitmask()[: self._mask_bytes] if matcher else b""
+            if matcher and not grammar.has_failed():
+                return mask
+        return bytes(self._mask_bytes)
 
     def forced(self, output: Output) -> list[int]:
         """The tokens after `output` at which the grammar leaves no choice."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from runtime.api.structured.depth import on_a_deep_stack
 from runtime.api.tokenizer import Tokenizer, encode_with
-from runtime.engine.constraints import Constraint, ConstraintSpec, briefly, without
+from runtime.engine.constraints import Constraint, ConstraintSpec, briefly, has_too_many_items, without
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -18,6 +18,7 @@ _GRAMMARS_KEPT = 64
 # Limits on the Earley parser's items. The time that they take has its own budget, in `engine/constraints.py`.
 _MAX_ITEMS_IN_A_ROW = 8192  # the alternatives that are open at one place
 _ITEMS_IN_A_MASK = 50_000  # or one for each token of a larger vocabulary
+_RISING_ITEMS_IN_A_MASK = (2_000, 8_000, 32_000, 128_000, 512_000)  # for a grammar that may be ambiguous
 _NEAR_CHARACTERS = 512  # more than a round drafts. Each mask asks for the tokens of all the text that is forced
 _BEFORE = "\x02"  # joins no token, and takes the space that SentencePiece puts before a text
 _SPECIAL = b"\xff"  # begins a special token's bytes, in llguidance
@@ -69,8 +70,9 @@ class Compiler:
     def constraint(self, spec: ConstraintSpec) -> Constraint:
         """Raises ValueError if its grammar cannot be enforced."""
         if spec.grammar is None:
-            return Constraint(spec, None)
-        return Constraint(spec, self._compiled(spec.grammar, spec.vocab_size, tuple(spec.endings)))
+            return Constraint(spec)
+        item_limits = _RISING_ITEMS_IN_A_MASK if spec.may_be_ambiguous else (max(_ITEMS_IN_A_MASK, spec.vocab_size),)
+        return Constraint(spec, self._compiled(spec.grammar, spec.vocab_size, tuple(spec.endings), item_limits))
 
     def _vocabulary_of(self, vocab_size: int, endings: tuple[int, ...]) -> "LLTokenizer":
         """The first call takes about a second. The arguments are the model's, and never change."""
@@ -82,19 +84,30 @@ class Compiler:
         assert self._vocabulary.compiled is not None
         return self._vocabulary.compiled
 
-    def _compile(self, grammar: str, vocab_size: int, endings: tuple[int, ...]) -> "LLMatcher":
+    def _compile(
+        self, grammar: str, vocab_size: int, endings: tuple[int, ...], item_limits: tuple[int, ...]
+    ) -> list["LLMatcher"]:
+        """A matcher for each limit on the items in a mask."""
         from llguidance import LLMatcher, LLParserLimits
 
         vocabulary = self._vocabulary_of(vocab_size, endings)
-        limits = LLParserLimits(
-            max_items_in_row=_MAX_ITEMS_IN_A_ROW, step_max_items=max(_ITEMS_IN_A_MASK, vocab_size), verbose_errors=False
-        )
-        matcher = on_a_deep_stack(lambda: LLMatcher(vocabulary, grammar, log_level=0, limits=limits))
-        # Some faults show only at the first token, or in taking it back, which rejected drafts need.
-        first_mask = without(matcher.compute_bitmask(), endings)
-        trial = matcher.deep_copy()
-        allowed = np.flatnonzero(np.unpackbits(np.frombuffer(first_mask, np.uint8), bitorder="little"))
-        trial.rollback(trial.try_consume_tokens(allowed[:1].tolist()))
-        if trial.is_error():
+
+        def limited_to(items: int) -> "LLMatcher":
+            limits = LLParserLimits(max_items_in_row=_MAX_ITEMS_IN_A_ROW, step_max_items=items, verbose_errors=False)
+            return on_a_deep_stack(lambda: LLMatcher(vocabulary, grammar, log_level=0, limits=limits))
+
+        first = limited_to(item_limits[0])
+        trial = _after_a_trial(first, endings)
+        may_pass_a_higher_limit = has_too_many_items(trial) and len(item_limits) > 1
+        if trial.is_error() and not may_pass_a_higher_limit:
             raise ValueError(f"the constraint cannot be enforced: {briefly(trial.get_error())}")
-        return matcher
+        return [first, *map(limited_to, item_limits[1:])]
+
+
+def _after_a_trial(matcher: "LLMatcher", endings: tuple[int, ...]) -> "LLMatcher":
+    """A copy that has taken a first token and given it back, as rejected drafts need. Some faults show only then."""
+    first_mask = without(matcher.compute_bitmask(), endings)
+    trial = matcher.deep_copy()
+    allowed = np.flatnonzero(np.unpackbits(np.frombuffer(first_mask, np.uint8), bitorder="little"))
+    trial.rollback(trial.try_consume_tokens(allowed[:1].tolist()))
+    return trial
