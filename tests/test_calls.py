@@ -17,6 +17,7 @@ from runtime.api.structured.compiler import Compiler
 from runtime.api.structured.grammars import call_checker
 from runtime.api.structured.specs import spec_for
 from runtime.api.tokenizer import Tokenizer
+from runtime.api.tools.parameters import schema_of
 from runtime.api.tools.reading import syntax_of_field
 from runtime.api.tools.syntaxes import BY_SIGN, Syntax, syntax_in
 from runtime.api.tools.toolbox import toolbox_of
@@ -173,6 +174,18 @@ def test_an_argument_has_its_schemas_type(schema, text, value):
     tools[0]["function"]["parameters"]["$defs"] = DEFINITIONS
     (call,) = read(f"<function=f>\n<parameter=value>\n{text}\n</parameter>\n</function>", XML, tools=tools)[2]
     assert repr(call) == repr(("f", {"value": value}))
+
+
+@pytest.mark.parametrize(
+    ("parameters", "arguments", "is_valid"),
+    [
+        ({"type": "object", "properties": {}, "title": "Now", "required": []}, {"a": 1}, False),
+        ({"type": "object", "properties": {}, "additionalProperties": True}, {"a": 1}, True),
+        ({"type": "object", "properties": {"a": {"type": "object", "properties": {}}}}, {"a": {"b": 1}}, True),
+    ],
+)
+def test_a_function_that_lists_no_parameters_takes_none(parameters, arguments, is_valid):
+    assert jsonschema.Draft202012Validator(schema_of({"parameters": parameters})).is_valid(arguments) == is_valid
 
 
 def test_a_number_in_quotes_is_a_number_where_the_schema_asks_for_one():

@@ -17,12 +17,17 @@ _LENGTHS = {"minLength", "maxLength"}
 _STRING_RULES = {"enum", "const", *_LENGTHS, "pattern", "format", "allOf", "oneOf", "not", "if"}
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
+_SAYING_NOTHING_OF_KEYS = {"type", "properties", "required", "title", "description", "$schema"}
 
 
 def schema_of(function: Json) -> Json:
-    """The schema of a function's arguments, as a grammar enforces it."""
-    given = function.get("parameters") or {"properties": {}, "additionalProperties": False}
-    return enforced(json.dumps({"type": "object"} | json.loads(check_schema("parameters", given))))
+    """The schema of a function's arguments, as a grammar enforces it.
+
+    pydantic and MCP describe a function that takes no arguments by empty `properties`, so here those admit no keys.
+    """
+    given = json.loads(check_schema("parameters", function.get("parameters") or {"properties": {}}))
+    takes_none = given.get("properties") == {} and given.keys() <= _SAYING_NOTHING_OF_KEYS and not given.get("required")
+    return enforced(json.dumps({"type": "object"} | given | ({"additionalProperties": False} if takes_none else {})))
 
 
 def _referred_to(reference: Any, root: Json) -> Any:
