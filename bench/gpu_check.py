@@ -109,7 +109,7 @@ def _write(log: TextIO, text: str) -> None:
 def _command(name: str, args: argparse.Namespace) -> list[str]:
     part = PARTS[name]
     if name == "build" and args.extensions:
-        return [sys.executable, "-m", "tarfile", "--filter=data", "--extract", str(args.extensions), str(ROOT)]
+        return [sys.executable, "-m", "tarfile", "--extract", str(args.extensions), str(ROOT)]
     command = [
         sys.executable,
         *shlex.split(part.tiny_arguments if args.tiny and part.tiny_arguments else part.arguments),

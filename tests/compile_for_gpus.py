@@ -55,9 +55,9 @@ def unguarded_copies(ptx):
 
 
 def chained_dots(ttgir):
-    """Dots in Blackwell's tensor memory that share a loop with another one that they may feed (triton#10821)."""
-    loops = ttgir.split("scf.for")
-    return max(loop.partition("scf.yield")[0].count("ttng.tc_gen5_mma ") for loop in loops) > 1
+    """Whether a loop has several dots in Blackwell's tensor memory, so that one may feed another (triton#10821)."""
+    loops = re.findall(r"^( +)[^\n]*scf\.for(.*?)^\1}", ttgir, re.MULTILINE | re.DOTALL)
+    return any(body.count("ttng.tc_gen5_mma ") > 1 for _, body in loops)
 
 
 @functools.cache  # models share kernels

@@ -44,15 +44,16 @@ def _written_by(instruction):
         count = int(modifiers[-1])
     elif name == "HMMA" or "128" in modifiers:
         count = 4
-    elif name == "CS2R" or "64" in modifiers or "WIDE" in modifiers:
+    elif name in ("CS2R", "DADD", "DMUL", "DFMA") or any(each.endswith(("64", "WIDE")) for each in modifiers):
         count = 2
-    # Shuffles, and logic that also sets a predicate, name the predicate first.
-    has_two_results = name in ("SHFL", "LOP3") and instruction.operands[0].startswith("P")
+    # Shuffles, atomics, and logic that also sets a predicate, name the predicate first.
+    has_two_results = name in ("SHFL", "LOP3", "ATOM", "ATOMG") and instruction.operands[0].startswith("P")
     return _registers(instruction.operands[has_two_results], count)
 
 
 def _successors(instruction, following):
     name = instruction.opcode.split(".")[0]
+    assert name not in ("CALL", "RET", "BRX"), f"the paths through {instruction} cannot be followed"
     if name == "BRA":
         is_conditional = instruction.is_predicated or len(instruction.operands) > 1
         return [int(instruction.operands[-1], 16), *([following] if is_conditional else [])]
@@ -62,10 +63,12 @@ def _successors(instruction, following):
 def early_writes(sass):
     """The addresses of the instructions that, on some path, write a register of a matmul that is still running."""
     instructions = {instruction.address: instruction for instruction in parse(sass)}
+    if not any("GMMA" in instruction.opcode for instruction in instructions.values()):
+        return []
     # A state is an address, the registers of each committed group in flight, and those of the group not yet committed.
     pending, seen, found = [(0, (), frozenset())], set(), set()
     while pending:
-        if (state := pending.pop()) in seen or state[0] not in instructions:
+        if (state := pending.pop()) in seen:
             continue
         seen.add(state)
         address, groups, uncommitted = state
@@ -76,7 +79,7 @@ def early_writes(sass):
                 groups, uncommitted = (*groups, uncommitted), frozenset()
             if len(groups) > _MOST_GROUPS:
                 groups = (groups[0] | groups[1], *groups[2:])
-        elif instruction.opcode.startswith("WARPGROUP.DEPBAR"):
+        elif instruction.opcode.startswith("WARPGROUP.DEPBAR") and not instruction.is_predicated:
             left_running = int(instruction.operands[1], 16)
             groups = groups[-left_running:] if left_running else ()
         elif _written_by(instruction) & uncommitted.union(*groups):

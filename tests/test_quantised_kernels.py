@@ -57,6 +57,9 @@ def relative_error(ours, exact):
         (7, 300, 130, False, torch.bfloat16),
         (20, 128, 40, True, torch.float16),
         (101, 160, 80, False, torch.float16),
+        (70, 256, 64, False, torch.bfloat16),
+        (17, 100, 12, True, torch.float32),
+        (257, 100, 12, False, torch.float16),
     ],
     ids=str,
 )

@@ -89,7 +89,7 @@ class TritonKernels(Kernels):
             shape = (len(x), matrix.outputs // (2 if gate else 1))
             dtype = torch.float32 if float_out else x.dtype
             out = x.new_empty(shape, dtype=dtype) if add_to is None else add_to
-            if len(x) > 1:
+            if len(x) != 1:
                 tile_products.tile_product(out, x, matrix, gate, add_to is not None, self.gpu)
             else:
                 row_product = quantised_products.row_product if matrix.scaling else products.row_product

@@ -63,7 +63,8 @@ def launch_for(rows: int, group: int, like_kv: Tensor, dtype: torch.dtype, gpu: 
     elif like_kv.dtype == torch.int8:  # over codes, the widest tile's two warp groups would race (triton#11047)
         table = table[:-1]
     launch = next((launch for launch in table if launch.rows >= rows), table[-1])
-    return launch._replace(rows=max(launch.rows, triton.next_power_of_2(group)))
+    launch = launch._replace(rows=max(launch.rows, triton.next_power_of_2(group)))
+    return launch._replace(warps=2) if gpu.has_tensor_memory and launch.rows >= 64 else launch
 
 
 @triton.jit

@@ -54,6 +54,7 @@ def _offset_nibbles(packed: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, 
     """The low and the high half of each byte as 16-bit floats: plus 128 in bfloat16, and plus 1024 in float16.
 
     At that size a float's last bit is worth 1, so a nibble becomes one when the right high byte is put beside it.
+    `prmt` does that for two at once. Its selector, read from the right, takes a nibble's byte and then the high byte.
     """
     HIGH_BYTE: tl.constexpr = 0x43 if DTYPE.is_bf16() else 0x64
     return tl.inline_asm_elementwise(
@@ -90,6 +91,7 @@ def minus_zero(
         OFFSET: tl.constexpr = 128 if DTYPE.is_bf16() else 1024  # type: ignore[no-redef]
         low, high = _offset_nibbles(packed, DTYPE)
     if BITS == 8:
+        # 16 high + low carries 17 offsets. They are taken off first, so that no sum needs more than 8 bits.
         low = high * 16 - 17 * OFFSET + low - zero.to(DTYPE)
         high = low
     else:

@@ -6,7 +6,7 @@ import triton.language as tl
 from runtime.kernels.interface import CELL_POSITIONS, CONV_WIDTH
 
 CELL = tl.constexpr(CELL_POSITIONS)
-_EARLIER_TAPS = tl.constexpr(CONV_WIDTH - 1)
+EARLIER_TAPS = tl.constexpr(CONV_WIDTH - 1)  # the positions before its own that the convolution reads
 
 
 @triton.jit
@@ -31,7 +31,7 @@ def middle_of(start: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
     Their convolution reads only rows of this batch, and they lie before the last two cells, which are logged.
     """
-    first = tl.where(start > 0, tl.cdiv(start + _EARLIER_TAPS, CELL) * CELL, 0)
+    first = tl.where(start > 0, tl.cdiv(start + EARLIER_TAPS, CELL) * CELL, 0)
     last = (end // CELL - 1) * CELL
     return tl.where(first < last, first, end), tl.where(first < last, last, end)
 

@@ -16,11 +16,12 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Batch, Cells, DeltaRule
-from runtime.kernels.triton.delta_cells import CELL, log_decay, middle_of, paged, span_of
+from runtime.kernels.triton.delta_cells import CELL, EARLIER_TAPS, log_decay, middle_of, paged, span_of
 from runtime.kernels.triton.gpu import IS_INTERPRETED, Gpu, await_inputs
 
 _REQUESTS_AT_ONCE = tl.constexpr(256)
-_VALUES_A_PROGRAM = 32  # of a head, in the scan
+_LOG2_CELL = tl.constexpr(CELL.value.bit_length() - 1)
+_VALUES_A_PROGRAM = 16  # of a head, in the scan: one warp's tile, so that the state never leaves its registers
 # A chunk's scratch has a [CELL, PADDED_DIM] tile for each of these. The scan leaves O in the place of U.
 _U, _W, _DECAYED_Q, _DECAYED_K, _TILES = map(tl.constexpr, range(5))
 
@@ -28,11 +29,8 @@ _U, _W, _DECAYED_Q, _DECAYED_K, _TILES = map(tl.constexpr, range(5))
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """With operands in the model's dtype, as attention's are."""
-    if not IS_INTERPRETED:
-        a, b = a.to(DTYPE), b.to(DTYPE)
-    else:
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, input_precision="ieee")
+    OPERAND: tl.constexpr = tl.float32 if IS_INTERPRETED else DTYPE
+    return tl.dot(a.to(OPERAND), b.to(OPERAND), input_precision="ieee")
 
 
 @triton.jit
@@ -66,8 +64,8 @@ def _convolved(
     dims = tl.arange(0, PADDED_DIM)[None, :]
     channels = first_channel + dims
     mixed = tl.zeros([CELL, PADDED_DIM], tl.float32)
-    for tap in tl.static_range(4):
-        back = 3 - tap
+    for tap in tl.static_range(EARLIER_TAPS + 1):
+        back = EARLIER_TAPS - tap
         inputs = tl.load(rows - back * ROW_STRIDE + channels, mask=(positions >= back) & (dims < DIM), other=0.0)
         mixed += inputs.to(tl.float32) * tl.load(conv + tap * CHANNELS + channels, mask=dims < DIM, other=0.0)
     return mixed * tl.sigmoid(mixed)
@@ -82,9 +80,9 @@ def _unit_rows(x: tl.tensor) -> tl.tensor:
 def _inverse_of_identity_plus(lower: tl.tensor) -> tl.tensor:
     """`lower` is strictly lower triangular. Each pass joins the inverses of two diagonal blocks into that of one."""
     t, s = tl.arange(0, CELL)[:, None], tl.arange(0, CELL)[None, :]
-    inverse = tl.where(t == s, 1.0, tl.where(t ^ s == 1, -lower, 0.0))
-    for level in tl.static_range(1, 4):
-        between_blocks = tl.where((t ^ s) >> level == 1, lower, 0.0)
+    inverse = tl.where(t == s, 1.0, tl.where((t ^ s) == 1, -lower, 0.0))
+    for level in tl.static_range(1, _LOG2_CELL):
+        between_blocks = tl.where(((t ^ s) >> level) == 1, lower, 0.0)
         inverse -= _dot(_dot(inverse, between_blocks, tl.float32), inverse, tl.float32)
     return inverse
 
@@ -263,16 +261,15 @@ def run_middles(out: Tensor, qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: C
         maxnreg=255,
         **sizes,
     )
-    own = min(_VALUES_A_PROGRAM if is_16_bit else 16, padded_dim)
-    _scan_chunks[requests, heads, triton.cdiv(shape.value_dim, own)](
+    _scan_chunks[requests, heads, triton.cdiv(shape.value_dim, _VALUES_A_PROGRAM)](
         *(tiles, scores, decays, states, *spans, batch.table_starts, batch.block_ids, cells.layer * heads),
         KEY_DIM=shape.key_dim,
-        OWN=own,
+        OWN=_VALUES_A_PROGRAM,
         HEAD_STATE=shape.head_state,
         CELL_BLOCKS=cells.state_blocks + cells.log_blocks,
         STATE_STRIDE=states.stride(0),
         STATE_BLOCK=states.shape[1],
-        num_warps=own // 16 if is_16_bit else 8,
+        num_warps=1 if is_16_bit else 8,
         num_stages=3,
         maxnreg=255,
         **sizes,

@@ -11,13 +11,13 @@ import triton.language as tl
 from torch import Tensor, float32
 
 from runtime.kernels.interface import Batch, Cells, DeltaRule
-from runtime.kernels.triton.delta_cells import CELL, log_decay, middle_of, paged, span_of
+from runtime.kernels.triton.delta_cells import CELL, EARLIER_TAPS, log_decay, middle_of, paged, span_of
 from runtime.kernels.triton.delta_chunks import run_middles
 from runtime.kernels.triton.gpu import Gpu, await_inputs
 
 _ELEMENTS_A_WARP = 2048  # of the matrix
 _LONGEST_WITHOUT_CHUNKS = 64  # query length
-# The positions of a request that one launch takes.
+# The portion of a request's positions that one launch takes.
 _ALL, _BEFORE_MIDDLE, _AFTER_MIDDLE = map(tl.constexpr, range(3))
 
 
@@ -33,7 +33,7 @@ def _step(matrix: tl.tensor, k: tl.tensor, v: tl.tensor, b: tl.tensor, step: tl.
     return matrix + k[:, None] * correction[None, :]
 
 
-@triton.jit(do_not_specialize=["first_place", "positions"])
+@triton.jit(do_not_specialize=["first_place", "portion"])
 def _delta_rule(
     out: tl.tensor,
     qkvz: tl.tensor,
@@ -50,7 +50,7 @@ def _delta_rule(
     block_ids: tl.tensor,
     first_place: tl.tensor,
     eps: tl.tensor,
-    positions: tl.tensor,
+    portion: tl.tensor,
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -69,9 +69,9 @@ def _delta_rule(
     request, head = tl.program_id(0), tl.program_id(1)
     first_row, start, end = span_of(query_starts, kv_lens, request)
     middle_start, middle_end = middle_of(start, end)
-    if positions == _BEFORE_MIDDLE:
+    if portion == _BEFORE_MIDDLE:
         end = middle_start
-    if positions == _AFTER_MIDDLE:
+    if portion == _AFTER_MIDDLE:
         first_row += middle_end - start
         start = middle_end
     if start == end:
@@ -101,9 +101,9 @@ def _delta_rule(
     first_cell = start // CELL
     cell = cells + first_cell % 2 * CELL_BLOCKS
     at = state_at + MATRIX + in_record
-    if positions == _AFTER_MIDDLE:  # the middle stored its matrix, but not the records that the convolution still needs
-        for slot in range(3):
-            earlier = tl.load(qkvz + (first_row - 3 + slot).to(tl.int64) * ROW_STRIDE + channel, mask=inside)
+    if portion == _AFTER_MIDDLE:  # the middle stored its matrix, but not the records that the convolution still needs
+        for slot in range(EARLIER_TAPS):
+            earlier = tl.load(qkvz + (first_row - EARLIER_TAPS + slot).to(tl.int64) * ROW_STRIDE + channel, mask=inside)
             tl.store(paged(states, cell, at + slot * RECORD, inside, STATE_STRIDE, STATE_BLOCK), earlier, mask=inside)
         tl.debug_barrier()
 
@@ -174,7 +174,7 @@ def delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: B
     logs = cells.blocks.view(qkvz.dtype)
     out = qkvz.new_empty(len(qkvz), shape.value_heads * shape.value_dim)
     padded_dim = triton.next_power_of_2(max(shape.key_dim, shape.value_dim))
-    run_positions = partial(
+    run_portion = partial(
         _delta_rule[len(batch.kv_lens), shape.value_heads],
         *(out, qkvz, ba, rule.conv, rule.decay_rates, rule.step_biases, rule.norm.gains, states, logs),
         *(batch.query_starts, batch.kv_lens, batch.table_starts, batch.block_ids),
@@ -196,9 +196,9 @@ def delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: B
         **gpu.early_launch,
     )
     if batch.max_query_len <= _LONGEST_WITHOUT_CHUNKS:
-        run_positions(_ALL.value)
+        run_portion(_ALL.value)
     else:
-        run_positions(_BEFORE_MIDDLE.value)
+        run_portion(_BEFORE_MIDDLE.value)
         run_middles(out, qkvz, ba, rule, cells, batch, gpu)
-        run_positions(_AFTER_MIDDLE.value)
+        run_portion(_AFTER_MIDDLE.value)
     return out

@@ -23,7 +23,7 @@ _COLUMNS = tl.constexpr(512)
 
 class Launch(NamedTuple):
     rows: int  # of an expert's, at a time
-    lines: int
+    lines: int  # rows of weights, of which a gated output has two
     inputs: int
     warps: int
     stages: int
@@ -33,7 +33,7 @@ class Launch(NamedTuple):
 def launch_for(tokens: int, dtype: torch.dtype, is_quantised: bool, gpu: Gpu) -> Launch:
     if dtype == torch.float32:
         return Launch(16, 16, 64, 8, 2) if is_quantised else Launch(16, 32, 32, 4, 2)
-    if is_quantised:  # a step is one span, and a warp has 16 outputs
+    if is_quantised:  # Triton unpacks codes in registers only if each warp has 16 lines
         warps = 2 if tokens <= 64 or gpu.has_tensor_memory else 4
         return Launch(16 if tokens <= 64 else 64, 16 * warps, 64, warps, 4)
     return Launch(16, 32, 128, 4, 4) if tokens <= 64 else Launch(64, 128, 64, 4, 3)
