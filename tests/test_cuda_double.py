@@ -140,6 +140,18 @@ print(profiler.describe_devices(EngineOptions({str(model)!r}), 4))
     assert "2 × double" in done.stdout, done.stderr
 
 
+def test_a_plan_for_several_gpus_does_not_name_the_one_that_was_profiled(log):
+    script = """
+from argparse import Namespace
+from runtime.engine.options import EngineOptions
+from runtime.plan import _model_flags
+for devices in (1, 2):
+    print(*_model_flags(Namespace(model="m", device="cuda:1", devices=devices), EngineOptions("m", device="cuda:1")))
+"""
+    done = on_the_double(log, "-c", script)
+    assert done.stdout == "--model m --device cuda:1\n--model m\n", done.stderr
+
+
 def test_logits_of_many_rows_are_not_rounded(log):
     script = """
 import torch

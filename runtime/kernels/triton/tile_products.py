@@ -12,12 +12,14 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Gate, Matrix
+from runtime.kernels.quantised import WeightFormat
 from runtime.kernels.triton.codes import arguments_of
 from runtime.kernels.triton.gpu import Gpu, await_inputs
 from runtime.kernels.triton.products import finish, prefetch_weights
 from runtime.kernels.triton.tiles import gate_and_up, lines_of, multiply_tile, steps_of
 
 _SUMMED_AT_ONCE = tl.constexpr(256)
+_FEW_OUTPUTS = 8192  # a quantised matrix with fewer gives too few programs, so its inputs are divided
 
 
 class Launch(NamedTuple):
@@ -26,19 +28,23 @@ class Launch(NamedTuple):
     inputs: int  # the most in one step
     warps: int
     stages: int
-    parts: int
+    parts: int  # of the inputs
     prefetched: int  # bytes of each line that a program fetches while earlier kernels run
-    unroll: int = 1
+    unroll: int = 1  # steps of codes in one turn of the loop
 
 
 def launch_for(rows: int, matrix: Matrix, dtype: torch.dtype, gpu: Gpu) -> Launch:
-    if dtype == torch.float32:
-        return Launch(16, 16, 64, 8, 2, 1, 0)
+    if dtype == torch.float32:  # which has no use for tensor cores
+        return Launch(rows=16, lines=16, inputs=64, warps=8, stages=2, parts=1, prefetched=0)
     if not matrix.scaling:
-        return Launch(16, 32, 128, 4, 4, 1, 2048)
-    parts = 4 if matrix.outputs < 8192 else 1
-    warps = 2 if rows <= 32 or gpu.has_tensor_memory else 4
-    return Launch(min(64, max(16, triton.next_power_of_2(rows))), 16 * warps, 128, warps, 4, parts, 512)
+        return Launch(rows=16, lines=32, inputs=128, warps=4, stages=4, parts=1, prefetched=2048)
+    tile_rows = min(64, max(16, triton.next_power_of_2(rows)))
+    warps = 4 if tile_rows == 64 and not gpu.has_tensor_memory else 2
+    if tile_rows == 16 and matrix.scaling.format == WeightFormat(4, 32):
+        warps = 1  # so that a step's activations give each thread 16 bytes to load
+    parts = 4 if matrix.outputs < _FEW_OUTPUTS else 1
+    # Triton unpacks codes in registers only if each warp has 16 lines.
+    return Launch(tile_rows, lines=16 * warps, inputs=128, warps=warps, stages=4, parts=parts, prefetched=512)
 
 
 @triton.jit(do_not_specialize=["row_count"])
