@@ -55,9 +55,12 @@ def unguarded_copies(ptx):
 
 
 def chained_dots(ttgir):
-    """Whether a loop has several dots in Blackwell's tensor memory, so that one may feed another (triton#10821)."""
-    loops = re.findall(r"^( +)[^\n]*scf\.for(.*?)^\1}", ttgir, re.MULTILINE | re.DOTALL)
-    return any(body.count("ttng.tc_gen5_mma ") > 1 for _, body in loops)
+    """Whether a loop has several dots in Blackwell's tensor memory, so that one may feed another (triton#10821).
+
+    Only innermost loops count, since pipelining copies a loop's first turn into the loop around it.
+    """
+    loops = re.findall(r"^(?=( +)(?! )[^\n]*scf\.for(.*?)^\1})", ttgir, re.MULTILINE | re.DOTALL)
+    return any(body.count("ttng.tc_gen5_mma ") > 1 for _, body in loops if "scf.for" not in body)
 
 
 @functools.cache  # models share kernels

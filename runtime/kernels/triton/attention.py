@@ -60,7 +60,8 @@ def launch_for(rows: int, group: int, like_kv: Tensor, dtype: torch.dtype, gpu: 
         table = _WIDE_HEADS
     elif gpu.has_tensor_memory:
         table = table[:2]
-    elif like_kv.dtype == torch.int8:  # over codes, the widest tile's two warp groups would race (triton#11047)
+    elif like_kv.dtype == torch.int8 or gpu.generation == 12:
+        # Over codes, the widest tile's two warp groups would race (triton#11047). On sm_120 that tile spills.
         table = table[:-1]
     launch = next((launch for launch in table if launch.rows >= rows), table[-1])
     launch = launch._replace(rows=max(launch.rows, triton.next_power_of_2(group)))

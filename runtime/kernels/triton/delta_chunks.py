@@ -252,12 +252,11 @@ def run_middles(out: Tensor, qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: C
     spans = batch.query_starts, batch.kv_lens
     requests = len(batch.kv_lens)
     sizes = {"VALUE_HEADS": heads, "VALUE_DIM": shape.value_dim, "PADDED_DIM": padded_dim, **gpu.early_launch}
-    is_16_bit = qkvz.itemsize == 2
     _prepare_chunks[chunks, heads](
         *(tiles, scores, decays, qkvz, ba, rule.conv, rule.decay_rates, rule.step_biases, *spans, requests),
         KEY_HEADS=shape.key_heads,
         KEY_DIM=shape.key_dim,
-        num_warps=4 if is_16_bit else 8,
+        num_warps=8,
         maxnreg=255,
         **sizes,
     )
@@ -269,7 +268,7 @@ def run_middles(out: Tensor, qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: C
         CELL_BLOCKS=cells.state_blocks + cells.log_blocks,
         STATE_STRIDE=states.stride(0),
         STATE_BLOCK=states.shape[1],
-        num_warps=1 if is_16_bit else 8,
+        num_warps=1 if qkvz.itemsize == 2 else 8,  # float32 has no use for tensor cores
         num_stages=3,
         maxnreg=255,
         **sizes,

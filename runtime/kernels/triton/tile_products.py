@@ -43,8 +43,9 @@ def launch_for(rows: int, matrix: Matrix, dtype: torch.dtype, gpu: Gpu) -> Launc
     if tile_rows == 16 and matrix.scaling.format == WeightFormat(4, 32):
         warps = 1  # so that a step's activations give each thread 16 bytes to load
     parts = 4 if matrix.outputs < _FEW_OUTPUTS else 1
+    inputs = 64 if tile_rows == 64 else 128  # more codes at once would not leave the widest tile enough registers
     # Triton unpacks codes in registers only if each warp has 16 lines.
-    return Launch(tile_rows, lines=16 * warps, inputs=128, warps=warps, stages=4, parts=parts, prefetched=512)
+    return Launch(tile_rows, lines=16 * warps, inputs=inputs, warps=warps, stages=4, parts=parts, prefetched=512)
 
 
 @triton.jit(do_not_specialize=["row_count"])
