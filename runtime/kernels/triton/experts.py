@@ -27,7 +27,6 @@ class Launch(NamedTuple):
     inputs: int
     warps: int
     stages: int
-    row_programs: int = 1
 
 
 def launch_for(tokens: int, dtype: torch.dtype, is_quantised: bool, gpu: Gpu) -> Launch:
@@ -114,7 +113,7 @@ def _expert_product(
     outputs = tl.program_id(0) * OWN + tl.arange(0, OWN)[:, None]
     lines, _ = lines_of(tl.program_id(0), OUTPUTS, OWN, GATE)
     lines += expert * OUTPUTS * (2 if GATE else 1)
-    for first in range(tl.program_id(2) * ROWS, count, tl.num_programs(2) * ROWS):
+    for first in range(0, count, ROWS):
         rows = first + tl.arange(0, ROWS)[None, :]
         live_rows = rows < count
         choices = tl.load(own_list + 1 + rows, mask=live_rows, other=0).to(tl.int64)
@@ -161,7 +160,7 @@ def _product(x: Tensor, matrix: Matrix, gate: Gate | None, lists: Tensor, choice
     launch = launch_for(tokens, x.dtype, matrix.scaling is not None, gpu)
     own = launch.lines // (2 if gate else 1)
     steps, step = steps_of(matrix, inputs, launch.inputs)
-    _expert_product[triton.cdiv(outputs, own), len(lists), launch.row_programs](
+    _expert_product[triton.cdiv(outputs, own), len(lists)](
         out,
         x,
         matrix.weights,
