@@ -10,7 +10,7 @@ import torch
 
 from bench.common import ceilings, device_of, machine, median_seconds, parse, parser_for, report
 from runtime.executor.emulated.card import FORMAT, path_of, read_card
-from runtime.executor.memory import GB, room_on
+from runtime.executor.memory import GB, memory_of
 from runtime.kernels import Norm, kernels_for
 from runtime.model.graphs import cuda_recorder
 from runtime.model.runner import computing_on
@@ -56,7 +56,7 @@ def _copy_rate(source: torch.Tensor, device: torch.device) -> float:
 
 
 def measure(device: torch.device, tiny: bool) -> dict[str, float]:
-    _, free, total = room_on(device)
+    _, free, total = memory_of(device)
     size = 2**16 if tiny else 2**28
     figures = {"memory_gb": (total or free) / GB, "host_memory_gb": psutil.virtual_memory().total / GB}
     figures["host_link_gb_s"] = _copy_rate(

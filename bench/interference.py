@@ -17,8 +17,8 @@ from runtime.executor.loading import load_runner
 from runtime.executor.stopwatch import Stopwatch
 from runtime.migration import Copy, HostStore, MigratingCache
 from runtime.model.chunk import Drafting
-from runtime.model.describe import load_config
-from runtime.model.drafting import DraftModel
+from runtime.model.drafters.draft_model import DraftModel
+from runtime.model.loading.describe import load_config
 from runtime.model.runner import computing_on
 from runtime.model.staging import Download
 from runtime.paged_kv.block_pool import blocks_for

@@ -17,13 +17,13 @@ from runtime.kernels import Batch, Cells, DeltaRule, Experts, Gate, Matrix, Norm
 from runtime.kernels.interface import CELL_POSITIONS, CONV_WIDTH, DeltaShape
 from runtime.kernels.quantised import stack
 from runtime.model.chunk import Chunk
-from runtime.model.describe import load_config
-from runtime.model.formats import INT4
 from runtime.model.graphs import cuda_recorder
-from runtime.model.quantising import as_held
+from runtime.model.loading.describe import load_config
+from runtime.model.loading.formats import INT4
+from runtime.model.loading.quantising import as_held
+from runtime.model.loading.schemes import INT8
 from runtime.model.rope import rotary_for
 from runtime.model.runner import computing_on
-from runtime.model.schemes import INT8
 from runtime.model.staging import pack_batch, upload, view_batch
 from runtime.paged_kv.cache import allocate_cache
 from runtime.paged_kv.cells import StateBlocks
@@ -166,16 +166,16 @@ class Bench:
         return row
 
     def best_product(self, x: torch.Tensor, matrices: list[Matrix]) -> Row:
-        from runtime.kernels.triton import products, quantised_products, tile_products
+        from runtime.kernels.triton import matmul, quantised_matmul, tile_matmul
 
         gpu = self.kernels.gpu  # type: ignore[attr-defined]
         out = self.random(len(x), matrices[0].outputs)
         product: Callable[..., None]
         if len(x) > 1:
-            usual: Any = tile_products.launch_for(len(x), matrices[0], x.dtype, gpu)
-            product = partial(tile_products.tile_product, out, x)
+            usual: Any = tile_matmul.launch_for(len(x), matrices[0], x.dtype, gpu)
+            product = partial(tile_matmul.tile_product, out, x)
         else:
-            module = quantised_products if self.format else products
+            module = quantised_matmul if self.format else matmul
             usual = module.launch_for(matrices[0], gpu)
             product = partial(module.row_product, out, x, norm=None)
 

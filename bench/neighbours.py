@@ -19,7 +19,7 @@ import psutil
 from bench.common import SMOL, Row, model_options, parse, parser_for, random_prompts, report
 from bench.serving import process_for, server_for
 from runtime import LLM, SamplingParams
-from runtime.model.describe import load_config
+from runtime.model.loading.describe import load_config
 from runtime.model.shapes import BUNDLED_SHAPES
 
 CONTEXT = 32768

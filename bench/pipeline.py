@@ -30,7 +30,7 @@ from bench.plots import Panel, plot
 from runtime import SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.api.request import Request
-from runtime.engine.options import SCRIPTED, EngineOptions
+from runtime.engine.config.options import SCRIPTED, EngineOptions
 from runtime.engine.startup import config_for
 from runtime.model.chunk import LENGTH_THRESHOLDS
 from runtime.pipeline.adapter import AdapterConfig

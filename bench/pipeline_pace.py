@@ -15,7 +15,7 @@ from bench.pace import median_pace
 from runtime import SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.api.request import Request
-from runtime.engine.options import EngineOptions
+from runtime.engine.config.options import EngineOptions
 from runtime.pipeline.selection import tokens_per_tick
 from runtime.planning.emulated import EmulatedTicks
 from runtime.planning.hardware import card_of

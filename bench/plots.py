@@ -1,4 +1,4 @@
-"""Draws a benchmark's rows. A mode has the same colour in every panel and every plot."""
+"""SampledTokens a benchmark's rows. A mode has the same colour in every panel and every plot."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -30,14 +30,14 @@ from bench.common import (
 from bench.pace import median_pace, with_tokenizer
 from runtime.api.frontend import Frontend
 from runtime.api.request import Request
-from runtime.engine.depth import tokens_per_round
-from runtime.engine.options import EngineOptions
+from runtime.engine.config.options import EngineOptions
 from runtime.engine.trace import Trace
 from runtime.garbage import collect_garbage_rarely
 from runtime.planning.emulated import EmulatedTicks
 from runtime.planning.hardware import card_of
 from runtime.pool.engine import PoolEngine
 from runtime.pool.state import SIDE_NAMES
+from runtime.speculation.depth import tokens_per_round
 
 
 def computes(timeline: list[Row]) -> dict[str, list[Row]]:

@@ -40,10 +40,10 @@ from bench.common import (
 )
 from bench.pace import median_pace, with_tokenizer
 from runtime import LLM, RequestOutput, SamplingParams
-from runtime.engine.sequence import Sequence
-from runtime.model.chunk import Chunk, Draws
+from runtime.model.chunk import Chunk, SampledTokens
 from runtime.model.config import DTYPES
-from runtime.model.describe import load_config
+from runtime.model.loading.describe import load_config
+from runtime.sequences.sequence import Sequence
 
 Peer = Callable[[RequestOutput, int], dict[str, float]]  # its counts, given plain decoding's result and its limit
 _VARIANTS = "ngram", "no-lookup", "whole-head", "in-parts"
@@ -53,7 +53,7 @@ def script_verdicts(rate: float) -> None:
     """From now on in this process, the target agrees with each draft with probability `rate`."""
     verify, chance = Sequence.verify, random.Random(0)
 
-    def scripted(sequence: Sequence, chunk: Chunk, draws: Draws) -> bool:
+    def scripted(sequence: Sequence, chunk: Chunk, draws: SampledTokens) -> bool:
         drafts = sequence.tokens[sequence.committed :][: len(draws.tokens)]
         verdicts = [draft if chance.random() < rate else draft ^ 1 for draft in drafts]
         return verify(sequence, chunk, draws._replace(tokens=[*verdicts, *draws.tokens[len(drafts) :]]))

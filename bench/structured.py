@@ -16,7 +16,7 @@ import jsonschema
 from bench.common import SMOL, Row, parse, parser_for, report
 from runtime import LLM, SamplingParams
 from runtime.api.frontend import Frontend
-from runtime.engine.options import EngineOptions
+from runtime.engine.config.options import EngineOptions
 from runtime.model.config import DTYPES
 from runtime.planning.timing import start_decoding
 

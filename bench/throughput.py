@@ -40,9 +40,9 @@ from bench.common import (
 from bench.plots import Panel, plot
 from runtime import LLM, SamplingParams
 from runtime.api.frontend import Frontend
-from runtime.engine.options import EngineOptions
+from runtime.engine.config.options import EngineOptions
 from runtime.engine.startup import config_for
-from runtime.engine.stepping import StepEngine
+from runtime.engine.step_engine import StepEngine
 from runtime.executor.in_process import InProcessExecutor
 from runtime.model.config import DTYPES
 from runtime.model.runner import Runner
@@ -59,7 +59,7 @@ def outrider_seconds(llm: LLM, prompts: list[Row], new_tokens: int) -> tuple[flo
 
 def runner_of(frontend: Frontend) -> Runner:
     assert isinstance(frontend.engine, StepEngine) and isinstance(frontend.engine.executor, InProcessExecutor)
-    return frontend.engine.executor.rank.holdings.runner
+    return frontend.engine.executor.rank.loaded_model.runner
 
 
 def step_seconds(frontend: Frontend, steps: int) -> float:

@@ -11,13 +11,13 @@ import torch
 
 from bench.common import SMOL, device_of, exactly, model_options, parse, parser_for, report
 from runtime import LLM
-from runtime.engine.options import EngineOptions
+from runtime.engine.config.options import EngineOptions
 from runtime.engine.startup import config_for
 from runtime.kernels import kernels_for
-from runtime.model.checkpoint import TABLES
 from runtime.model.decoder import Stage
-from runtime.model.lora import open_weights
-from runtime.model.updates import tensor_shapes
+from runtime.model.loading.checkpoint import TABLES
+from runtime.model.loading.lora import open_weights
+from runtime.model.weight_updates.updates import tensor_shapes
 
 
 def _seconds_after(pause: float, run: Callable[[], object]) -> float:

@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from runtime.api.llm import LLM
     from runtime.api.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
     from runtime.api.vllm_names import EngineArgs, TextPrompt, TokensPrompt
-    from runtime.engine.params import SamplingParams, StructuredOutputsParams
     from runtime.errors import EngineError
+    from runtime.model.sampling.params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -33,8 +33,8 @@ _HOMES = {
     "TextPrompt": "api.vllm_names",
     "TokensPrompt": "api.vllm_names",
     "EngineError": "errors",
-    "SamplingParams": "engine.params",
-    "StructuredOutputsParams": "engine.params",
+    "SamplingParams": "model.sampling.params",
+    "StructuredOutputsParams": "model.sampling.params",
 }
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

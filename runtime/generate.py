@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from runtime.api.flags import Parser, add_chat_flags, add_flags, given, run_command
-from runtime.engine.options import EngineOptions
-from runtime.engine.params import SamplingParams, check_schema
+from runtime.engine.config.options import EngineOptions
+from runtime.model.sampling.params import SamplingParams, check_schema
 
 _OPTIONS = [option.name for option in fields(EngineOptions) if option.name != "seed"]  # --seed is the rows'
 
@@ -109,7 +109,7 @@ def _run(arguments: argparse.Namespace) -> int:
     # Imported only now, so that --help and a bad flag answer at once.
     from runtime.api.engines import serve_if_not_first_rank
     from runtime.api.jobs.command import generate
-    from runtime.api.structured.grammars import check_structure
+    from runtime.api.text.structured.grammars import check_structure
 
     check_structure(params)
     serve_if_not_first_rank(options)

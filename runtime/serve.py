@@ -9,9 +9,9 @@ from functools import partial
 from importlib.util import find_spec
 
 from runtime.api.flags import Parser, add_flags, given, run_command
-from runtime.engine.options import EngineOptions
-from runtime.engine.params import check_integer, check_number
+from runtime.engine.config.options import EngineOptions
 from runtime.garbage import collect_garbage_rarely
+from runtime.model.sampling.params import check_integer, check_number
 
 
 def _parser() -> Parser:
@@ -68,7 +68,7 @@ def _run(arguments: argparse.Namespace) -> int:
     # Imported only now, so that --help and a bad flag answer at once.
     from runtime.api.async_llm import AsyncLLM
     from runtime.api.engines import serve_if_not_first_rank
-    from runtime.api.http import CallLimits, Server
+    from runtime.api.server.http import CallLimits, Server
 
     serve_if_not_first_rank(options)
     with _bind(arguments.host, arguments.port) as listener:

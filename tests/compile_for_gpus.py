@@ -15,9 +15,9 @@ from triton.runtime.jit import JITFunction
 from runtime.kernels import kernels_for
 from runtime.kernels.triton.gpu import Gpu
 from runtime.model.decoder import Stage
-from runtime.model.describe import load_config
+from runtime.model.loading.describe import load_config
+from runtime.model.loading.weights import DummyWeights
 from runtime.model.runner import Runner
-from runtime.model.weights import DummyWeights
 from runtime.paged_kv.cache import allocate_cache
 from tests.sass import early_writes
 

@@ -1,8 +1,8 @@
 """A model for the schedulers' property tests. Its next token is a hash of its KV, so a wrong block shows."""
 
-from runtime.engine.sequence import Sequence
-from runtime.model.chunk import Draws
+from runtime.model.chunk import SampledTokens
 from runtime.paged_kv.cells import CellLayout
+from runtime.sequences.sequence import Sequence
 
 EOS = 9
 
@@ -29,7 +29,7 @@ def expected_tokens(sequence):
 def cells_for(seed, monkeypatch):
     """For a third of the seeds, a recurrent model's layout, at a scale that these short sequences reach."""
     monkeypatch.setattr("runtime.paged_kv.recurrent_pool._LEAST_BRANCH", 3)
-    monkeypatch.setattr("runtime.engine.sequence._TURN_OPENING", 1)
+    monkeypatch.setattr("runtime.sequences.sequence._TURN_OPENING", 1)
     return (CellLayout(6, 2, 3), CellLayout(4, 1, 2))[seed % 2] if seed % 9 < 3 else None
 
 
@@ -96,4 +96,4 @@ class FakeCache:
                 self._write_cell(chunk, context)
         if self.cells:
             self._copy_blocks(chunk.state.copied_after)
-        return Draws(drawn[len(drawn) - chunk.sampled :])
+        return SampledTokens(drawn[len(drawn) - chunk.sampled :])

@@ -19,12 +19,12 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from runtime import SamplingParams
-from runtime.engine.depth import DepthController, Terms
-from runtime.engine.judge import Judge
-from runtime.engine.sequence import Sequence
 from runtime.executor.loading import Loader
 from runtime.kernels.native import instruction_sets
-from runtime.model.rounds import Rounds
+from runtime.model.drafters.rounds import Rounds
+from runtime.sequences.sequence import Sequence
+from runtime.speculation.depth import DepthController, Terms
+from runtime.speculation.judge import Judge
 
 ROOT = Path(__file__).parents[1]
 GPU = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # with none, Triton is interpreted
@@ -201,9 +201,9 @@ def all_gone(processes):
     return all(map(gone, processes))
 
 
-def holdings(llm):
+def loaded_model(llm):
     """The runners of an engine that has one device."""
-    return llm._frontend.engine.executor.rank.holdings
+    return llm._frontend.engine.executor.rank.loaded_model
 
 
 def processes_of(executor):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from runtime import LLM, SamplingParams
-from tests.support import assert_same_results, edit_weights, holdings, mixed_workload, run_python
+from tests.support import assert_same_results, edit_weights, loaded_model, mixed_workload, run_python
 from tests.test_embed import OK, Host
 from tests.test_http import serving
 from tests.test_pipeline import write_adapter
@@ -98,7 +98,7 @@ def test_a_c_host_gets_a_last_event_with_the_cause(damaged):
 
 
 def test_a_logprob_of_minus_infinity_is_a_number(llm, monkeypatch):
-    stage = holdings(llm).runner.stage
+    stage = loaded_model(llm).runner.stage
     impossible = torch.tensor([2], device=stage.device)
     monkeypatch.setattr(stage, "logits", lambda x, head=stage.logits: head(x).index_fill_(1, impossible, -torch.inf))
     (result,) = llm.generate(GOOD, SamplingParams(max_tokens=1, prompt_logprobs=0))

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import save_file
 
 from runtime import LLM, SamplingParams
-from runtime.model.describe import load_config
-from runtime.model.tensors import stored_tensors
-from runtime.model.weights import DummyWeights
+from runtime.model.loading.describe import load_config
+from runtime.model.loading.tensors import stored_tensors
+from runtime.model.loading.weights import DummyWeights
 from tests.support import edit_json, run_python
 
 pytestmark = pytest.mark.xdist_group("big")

@@ -6,10 +6,10 @@ from array import array
 import pytest
 
 from runtime import LLM, SamplingParams
-from runtime.engine.replica_messages import Take
-from runtime.engine.sequence import Sequence
+from runtime.engine.data_parallel.messages import Take
 from runtime.executor.processes.records import Decoder, encode
 from runtime.paged_kv.block_pool import salt_hash
+from runtime.sequences.sequence import Sequence
 from tests.families import FAMILIES
 from tests.support import write_checkpoint
 

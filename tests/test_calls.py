@@ -10,19 +10,19 @@ import pytest
 import transformers
 
 from runtime import SamplingParams
-from runtime.api.dialect import Reasoning, ReplyForm
-from runtime.api.reply_reader import ReplyReader
-from runtime.api.stops import StopFilter
-from runtime.api.structured.compiler import Compiler
-from runtime.api.structured.grammars import call_checker
-from runtime.api.structured.specs import spec_for
-from runtime.api.tokenizer import Tokenizer
-from runtime.api.tools.parameters import schema_of
-from runtime.api.tools.reading import syntax_of_field
-from runtime.api.tools.syntaxes import BY_SIGN, Syntax, syntax_in
-from runtime.api.tools.toolbox import toolbox_of
-from runtime.engine.constraints import Output
-from runtime.model.describe import load_config
+from runtime.api.text.dialect import Reasoning, ReplyForm
+from runtime.api.text.reply_reader import ReplyReader
+from runtime.api.text.stops import StopFilter
+from runtime.api.text.structured.compiler import Compiler
+from runtime.api.text.structured.grammars import call_checker
+from runtime.api.text.structured.specs import spec_for
+from runtime.api.text.tokenizer import Tokenizer
+from runtime.api.text.tools.parameters import schema_of
+from runtime.api.text.tools.reading import syntax_of_field
+from runtime.api.text.tools.syntaxes import BY_SIGN, Syntax, syntax_in
+from runtime.api.text.tools.toolbox import toolbox_of
+from runtime.model.loading.describe import load_config
+from runtime.sequences.constraints import Output
 from tests.support import EOS
 from tests.test_tools import ADD, ADD_JSON, DIGIT, SAY, SAY_JSON, TOOLS, calls_of, tool
 

@@ -10,11 +10,11 @@ import torch
 from runtime.kernels import kernels_for
 from runtime.model.chunk import Chunk, SamplingRule
 from runtime.model.decoder import Stage
-from runtime.model.describe import load_config
-from runtime.model.penalties import Histories
-from runtime.model.sampler import Samples
+from runtime.model.loading.describe import load_config
+from runtime.model.loading.weights import DummyWeights
+from runtime.model.sampling.penalties import TokenHistory
+from runtime.model.sampling.sampler import Samples
 from runtime.model.sharding import ShardedStage
-from runtime.model.weights import DummyWeights
 from tests.support import VOCAB
 
 CPU = torch.device("cpu")
@@ -35,7 +35,7 @@ class ThreadShards:
 
 @pytest.fixture
 def sample(tiny, monkeypatch):
-    """Draws from given logits, on that many shards. Returns the draws, and the bytes that a shard sent."""
+    """SampledTokens from given logits, on that many shards. Returns the draws, and the bytes that a shard sent."""
     config = load_config(str(tiny))
     parts = config, DummyWeights(config, CPU), kernels_for(CPU), range(config.layers, config.layers)
 
@@ -47,12 +47,14 @@ def sample(tiny, monkeypatch):
 
     def run(logits, chunks, count):
         if count == 1:
-            return Samples(Stage(*parts), Histories(40, 16, CPU), logits, chunks).send().read(), 0
+            return Samples(Stage(*parts), TokenHistory(40, 16, CPU), logits, chunks).send().read(), 0
         shared = threading.Barrier(count), [None] * count
         stages = [ShardedStage(*parts, False, ThreadShards(rank, *shared)) for rank in range(count)]
         with ThreadPoolExecutor(count) as threads:
             draws = list(
-                threads.map(lambda stage: Samples(stage, Histories(40, 16, CPU), logits, chunks).send().read(), stages)
+                threads.map(
+                    lambda stage: Samples(stage, TokenHistory(40, 16, CPU), logits, chunks).send().read(), stages
+                )
             )
         assert all(repr(each) == repr(draws[0]) for each in draws)
         return draws[0], stages[0]._shards.sent_bytes

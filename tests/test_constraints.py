@@ -11,11 +11,11 @@ import jsonschema
 import pytest
 
 from runtime import LLM, AsyncLLM, SamplingParams, StructuredOutputsParams
-from runtime.api.structured import compiler
-from runtime.api.structured.compiler import Compiler
-from runtime.api.structured.depth import MAX_PARTS
-from runtime.engine.constraints import Output
-from runtime.engine.params import MAX_CONSTRAINT_LENGTH
+from runtime.api.text.structured import compiler
+from runtime.api.text.structured.compiler import Compiler
+from runtime.api.text.structured.depth import MAX_PARTS
+from runtime.model.sampling.params import MAX_CONSTRAINT_LENGTH
+from runtime.sequences.constraints import Output
 from tests.support import EOS, RECORD, SMOL, assert_same_results, constrained_workload, edit_json
 from tests.test_layouts import PP, TIGHT, TP
 from tests.test_pipeline import write_adapter

@@ -7,20 +7,20 @@ import pytest
 
 from runtime import LLM, SamplingParams
 from runtime.curves import CostCurve
-from runtime.engine.judge import Judge
-from runtime.engine.lookahead import HORIZON, Lookahead, expected_memory, gain, progress
 from runtime.engine.protocol import EngineStats
-from runtime.engine.scheduler import Scheduler
-from runtime.engine.sequence import Sequence
-from runtime.engine.speculation import Speculator
+from runtime.engine.scheduling.lookahead import HORIZON, Lookahead, expected_memory, gain, progress
+from runtime.engine.scheduling.scheduler import Scheduler
+from runtime.engine.speculator import Speculator
 from runtime.engine.startup import check_shards
-from runtime.model.chunk import Draws, EarlyDrafts
-from runtime.model.describe import load_config
+from runtime.model.chunk import EarlyDrafts, SampledTokens
+from runtime.model.loading.describe import load_config
 from runtime.paged_kv.block_pool import BlockPool
 from runtime.paged_kv.recurrent_pool import pool_for
-from runtime.pipeline.conveyor import Conveyor, Results
+from runtime.pipeline.scheduler import PipelineScheduler, Results
 from runtime.pipeline.selection import Selector, rows_per_tick, tokens_per_tick
 from runtime.pipeline.splitting import exit_layer_for, exit_layer_of_version_1, split_layers
+from runtime.sequences.sequence import Sequence
+from runtime.speculation.judge import Judge
 from tests.fake_model import FakeCache, cells_for, expected_tokens, random_sequence, with_room_for
 from tests.support import ROOT, assert_same_results
 
@@ -49,7 +49,7 @@ def test_every_stage_reads_the_right_kv(seed, monkeypatch):
     scheduler = Scheduler(pool, draw.randint(1, 6), draw.randint(1, 20), EngineStats(), lookahead)
     selector = draw.choice([None, None, Selector(stages, 0.0), Selector(stages, 0.4), Selector(stages, None, COST)])
     speculator = Speculator(None, 0) if selector is None and seed % 2 else None
-    conveyor = Conveyor(scheduler, stages, selector, (), Judge(), speculator)
+    conveyor = PipelineScheduler(scheduler, stages, selector, (), Judge(), speculator)
     cache, drawn, open_rows = FakeCache(3, cells), {}, 0  # every stage does the same work in the same order
     arriving, finished = [random_sequence(draw) for _ in range(20)], []
 
@@ -61,7 +61,9 @@ def test_every_stage_reads_the_right_kv(seed, monkeypatch):
 
     def results(first, last):
         drafts = [token if draw.random() < 0.7 else 1 for token in drawn[first.ticket]] if first else []
-        return Results(EarlyDrafts(drafts, [-draw.random() for _ in drafts]), Draws(drawn[last.ticket] if last else []))
+        return Results(
+            EarlyDrafts(drafts, [-draw.random() for _ in drafts]), SampledTokens(drawn[last.ticket] if last else [])
+        )
 
     for _ in range(10000):
         if arriving and draw.random() < 0.3:
@@ -92,7 +94,9 @@ def run_with_zeros(conveyor, ticks, accuracy=0.0, arrivals=()):
 
     def results(first, last):
         drafts = [int(random.random() >= accuracy) for _ in range(by_ticket[first.ticket] if first else 0)]
-        return Results(EarlyDrafts(drafts, [0.0] * len(drafts)), Draws([0] * (by_ticket[last.ticket] if last else 0)))
+        return Results(
+            EarlyDrafts(drafts, [0.0] * len(drafts)), SampledTokens([0] * (by_ticket[last.ticket] if last else 0))
+        )
 
     for number in range(ticks):
         if number in arrivals:
@@ -104,7 +108,7 @@ def run_with_zeros(conveyor, ticks, accuracy=0.0, arrivals=()):
 
 def test_a_prompt_is_spread_level_over_the_stages():
     scheduler = Scheduler(BlockPool(200, 16), 8, 2048, EngineStats())
-    conveyor = Conveyor(scheduler, 4, None)
+    conveyor = PipelineScheduler(scheduler, 4, None)
     for token in range(4):
         scheduler.add(Sequence([token], 99))
     batches = run_with_zeros(conveyor, 14, arrivals={8: Sequence([9] * 1000, 1001)})
@@ -125,7 +129,7 @@ def test_equations_2_to_4(stages, accuracy, drop):
     random.seed(0)
     batch, ticks, pool = 24, 1500, BlockPool(24 * 100, 16, prefix_caching=False)
     scheduler = Scheduler(pool, batch, 999, EngineStats())
-    conveyor = Conveyor(scheduler, stages, CoinToss(stages, drop))
+    conveyor = PipelineScheduler(scheduler, stages, CoinToss(stages, drop))
     sequences = [Sequence([0], 9999) for _ in range(batch)]
     for sequence in sequences:
         scheduler.add(sequence)

@@ -29,7 +29,7 @@ with LLM(**json.loads(sys.argv[1])) as llm:
     print(json.dumps([[each.outputs[0].token_ids for each in results], llm.stats(), llm._frontend.engine.description]))
 """
 # What the double cannot reach. docs/gpu.md names each.
-NOT_RUN = {"kernels/triton/products.py": "tl.extra.cuda.num_warps"}
+NOT_RUN = {"kernels/triton/matmul.py": "tl.extra.cuda.num_warps"}
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +131,7 @@ def test_emulated_stages_with_the_embedding_on_the_host(model, log):
 
 def test_a_profile_names_the_card(model, log):
     script = f"""
-from runtime.engine.options import EngineOptions
+from runtime.engine.config.options import EngineOptions
 from runtime.planning import profiler
 from runtime.training import distil
 print(profiler.describe_devices(EngineOptions({str(model)!r}), 4))
@@ -143,7 +143,7 @@ print(profiler.describe_devices(EngineOptions({str(model)!r}), 4))
 def test_a_plan_for_several_gpus_does_not_name_the_one_that_was_profiled(log):
     script = """
 from argparse import Namespace
-from runtime.engine.options import EngineOptions
+from runtime.engine.config.options import EngineOptions
 from runtime.plan import _model_flags
 for devices in (1, 2):
     print(*_model_flags(Namespace(model="m", device="cuda:1", devices=devices), EngineOptions("m", device="cuda:1")))

@@ -7,7 +7,7 @@ import pytest
 
 from runtime.curves import CostCurve
 from runtime.engine import measuring
-from runtime.engine.depth import DepthController
+from runtime.speculation.depth import DepthController
 
 TARGET, DRAFT = [(1, 0.1), (4, 0.1), (6, 0.11), (8, 0.15), (16, 0.25)], [(1, 0.01), (6, 0.01), (12, 0.02)]
 
@@ -99,9 +99,9 @@ def test_a_cost_curve_learns():
 def test_a_stall_at_start_up_leaves_no_mark(monkeypatch):
     truth, calls = CostCurve([*TARGET, (64, 1.0)]), itertools.count()
 
-    def rehearse(executor, rehearsal):
-        return truth(rehearsal.rows) * (5 if next(calls) in (2, 3, 4, 12) else 1)
+    def rehearse(executor, profile_run):
+        return truth(profile_run.rows) * (5 if next(calls) in (2, 3, 4, 12) else 1)
 
-    monkeypatch.setattr(measuring, "_rehearse", rehearse)
+    monkeypatch.setattr(measuring, "_run_profile", rehearse)
     measured = measuring.measure_rows(None, most_rows=2048)
     assert measured.seconds == pytest.approx([truth(rows) for rows in measured.sizes], rel=0.06)

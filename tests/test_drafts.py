@@ -6,17 +6,17 @@ import pytest
 import torch
 
 from runtime import LLM, SamplingParams
-from runtime.engine.draft_config import draft_config_for
-from runtime.engine.judge import Hint, Judge
-from runtime.engine.options import EngineOptions
-from runtime.engine.sequence import Sequence
+from runtime.engine.config.draft import draft_config_for
+from runtime.engine.config.options import EngineOptions
 from runtime.engine.startup import config_for
 from runtime.kernels import kernels_for
 from runtime.model.chunk import Drafts
 from runtime.model.decoder import Stage
-from runtime.model.describe import load_config
-from runtime.model.shortlist import Shortlist
-from runtime.model.weights import DummyWeights
+from runtime.model.drafters.vocabulary import DraftVocabulary
+from runtime.model.loading.describe import load_config
+from runtime.model.loading.weights import DummyWeights
+from runtime.sequences.sequence import Sequence
+from runtime.speculation.judge import Hint, Judge
 from tests.support import EOS, ROOT, VOCAB, assert_same_results, mixed_workload, script_depths, write_checkpoint
 from tests.test_pipeline import write_adapter
 
@@ -25,8 +25,8 @@ from tests.test_pipeline import write_adapter
 def test_a_shortlist_has_the_whole_heads_logits_for_its_tokens(tiny, backend, quantization):
     (kernels, device), config = backend, load_config(str(tiny), quantization=quantization)
     stage, hidden = Stage(config, DummyWeights(config, device), kernels), torch.randn(3, 64, device=device)
-    whole, shortlist = stage.logits(hidden), Shortlist(stage, 40, range(VOCAB))
-    shortlist.cover([5, 200, 131, 200, VOCAB + 7])
+    whole, vocabulary = stage.logits(hidden), DraftVocabulary(stage, 40, range(VOCAB))
+    vocabulary.cover([5, 200, 131, 200, VOCAB + 7])
     covered = [*range(37), 131, 200, EOS]
     logits = stage.logits(hidden)
     assert logits[0].isfinite().nonzero()[:, 0].tolist() == covered
@@ -37,10 +37,10 @@ def test_a_shortlist_keeps_what_was_read_last(tiny):
     config, cpu, draw = load_config(str(tiny)), torch.device("cpu"), random.Random(0)
     stage = Stage(config, DummyWeights(config, cpu), kernels_for(cpu))
     hidden = torch.randn(1, 64)
-    whole, shortlist = stage.logits(hidden)[0], Shortlist(stage, 20, range(VOCAB))
+    whole, vocabulary = stage.logits(hidden)[0], DraftVocabulary(stage, 20, range(VOCAB))
     for _ in range(50):
         read = draw.choices(range(VOCAB), k=draw.randint(1, 60))
-        shortlist.cover(read)
+        vocabulary.cover(read)
         logits = stage.logits(hidden)[0]
         covered = logits.isfinite()
         assert covered.sum() == 20 and covered[[*read[-19:], EOS]].all()
@@ -144,7 +144,7 @@ def test_a_sure_lookup_copies_long_runs_without_the_drafter(tiny, llm, tmp_path,
     """Every token is forced, so the answer is one long quotation; the draft model knows nothing of it."""
     write_checkpoint(tmp_path, seed=5)
     script_depths(monkeypatch, [3])
-    monkeypatch.setattr("runtime.engine.depth.DepthController.worth_a_row", lambda _, chances, *rest: len(chances))
+    monkeypatch.setattr("runtime.speculation.depth.DepthController.worth_a_row", lambda _, chances, *rest: len(chances))
     prompt, params = {"prompt_token_ids": [9] * 20}, SamplingParams(temperature=0, max_tokens=200, logit_bias={9: 99})
     with LLM(tiny, draft_model=tmp_path) as engine:
         executor, draftings = engine._frontend.engine.executor, []

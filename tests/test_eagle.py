@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from runtime import LLM, SamplingParams
 from runtime.curves import CostCurve
-from runtime.engine.draft_config import draft_config_for
-from runtime.engine.options import EngineOptions
+from runtime.engine.config.draft import draft_config_for
+from runtime.engine.config.options import EngineOptions
 from runtime.engine.startup import config_for
 from tests.families import FAMILIES
 from tests.support import (
@@ -22,8 +22,8 @@ from tests.support import (
     constrained_workload,
     edit_json,
     edit_weights,
-    holdings,
     hot_workload,
+    loaded_model,
     mixed_workload,
     record_drafts,
     script_depths,
@@ -45,7 +45,7 @@ def draft_logits(folder):
     """By the number of tokens that the target has made, less one, and the number of drafts before."""
     prompt, seen = LOGITS["prompt"].tolist(), {}
     with LLM(REFERENCE / "target", draft_model=folder, num_speculative_tokens=4) as llm:
-        engine, stage = llm._frontend.engine, holdings(llm).drafter.runner.stage
+        engine, stage = llm._frontend.engine, loaded_model(llm).drafter.runner.stage
         engine.speculator.judge.looks_up = False
 
         def logits(hidden, whole=stage.logits):
@@ -194,7 +194,7 @@ def test_no_setting_changes_a_draft_or_a_token(tiny, llm, head, plain_drafts, mo
             scheduler.copy_cost, scheduler.compute_cost = CostCurve([(1, 0.0)]), CostCurve([(0, 1.0), (1, 2.0)])
         if setting == "graphs":
             with torch.inference_mode():
-                for runner in (holdings(drafted).runner, holdings(drafted).drafter.runner):
+                for runner in (loaded_model(drafted).runner, loaded_model(drafted).drafter.runner):
                     runner.capture(128, 256, (1, 4), record=lambda run: run)
         for _ in range(2):
             drafts.clear()
@@ -231,13 +231,13 @@ def test_a_head_with_every_token_gets_a_shortlist(tiny, llm, tmp_path):
     whole = write_eagle_head(tmp_path, draft_vocab_size=VOCAB)
     with LLM(tiny, draft_model=whole, num_speculative_tokens=2, draft_vocab_size=200) as drafted:
         assert_same_results(drafted.generate(*hot_workload()), llm.generate(*hot_workload()))
-        assert len(holdings(drafted).drafter.runner.stage.head_tokens) == 200 and drafted.stats()["accepted_tokens"]
+        assert len(loaded_model(drafted).drafter.runner.stage.head_tokens) == 200 and drafted.stats()["accepted_tokens"]
 
 
 def test_a_head_may_read_the_last_layers_output(tiny, tmp_path):
     last = write_eagle_head(tmp_path, eagle_aux_hidden_state_layer_ids=[0, 1, 4])
     with LLM(tiny, draft_model=last, num_speculative_tokens=1) as drafted, torch.inference_mode():
-        runner = holdings(drafted).runner
+        runner = loaded_model(drafted).runner
         output = runner.forward(runner.scratch_chunks(1, 5))
         torch.testing.assert_close(runner._take_taps.__self__._taps[2][:5], output)
 

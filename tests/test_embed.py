@@ -18,7 +18,7 @@ import pytest
 
 from bench import c_interface
 from runtime import SamplingParams
-from runtime.api import c_bridge
+from runtime.api.server import c_bridge
 from tests.support import ROOT
 
 pytestmark = pytest.mark.xdist_group("installed")

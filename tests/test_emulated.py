@@ -11,9 +11,9 @@ from runtime import LLM, SamplingParams
 from runtime.executor.emulated.card import path_of, read_card
 from runtime.executor.emulated.clock import Clock, EmulatedStopwatch
 from runtime.executor.emulated.roofline import Cost, Roofline
-from runtime.model.describe import load_config
+from runtime.model.loading.describe import load_config
 from runtime.planning.emulated import EmulatedTicks
-from tests.support import ROOT, holdings, mixed_workload, run_python
+from tests.support import ROOT, loaded_model, mixed_workload, run_python
 from tests.test_layouts import PP, TIGHT, TP, always_swap
 
 H100 = {"device": "emulated:h100", "load_format": "dummy"}
@@ -67,7 +67,7 @@ def test_a_token_depends_on_the_seed_and_on_the_kv(tiny):
             answer(llm, temperature=0, seed=5) == greedy
             and len({greedy, answer(llm, seed=1), answer(llm, seed=2)}) == 3
         )
-        holdings(llm).runner.cache.numpy()[:] = 0
+        loaded_model(llm).runner.cache.numpy()[:] = 0
         assert answer(llm, temperature=0) != greedy
 
 

@@ -12,10 +12,10 @@ import transformers
 
 from runtime import LLM, EngineError, SamplingParams
 from runtime.engine.protocol import EngineStats
-from runtime.engine.scheduler import Scheduler
+from runtime.engine.scheduling.scheduler import Scheduler
 from runtime.paged_kv.block_pool import BlockPool
 from tests.fake_model import FakeCache, expected_tokens, random_sequence
-from tests.support import EOS, VOCAB, assert_same_results, holdings, mixed_workload
+from tests.support import EOS, VOCAB, assert_same_results, loaded_model, mixed_workload
 
 
 def ids(*tokens):
@@ -164,8 +164,8 @@ def test_samples_follow_the_distribution(llm, fields):
 
 
 def test_logits_are_scored_in_slices(llm, plain_results, monkeypatch):
-    stage, rows = holdings(llm).runner.stage, []
-    monkeypatch.setattr("runtime.model.sampler.LOGIT_ROWS", 3)
+    stage, rows = loaded_model(llm).runner.stage, []
+    monkeypatch.setattr("runtime.model.sampling.sampler.LOGIT_ROWS", 3)
     monkeypatch.setattr(stage, "logits", lambda x, head=stage.logits: rows.append(len(x)) or head(x))
     assert_same_results(llm.generate(*mixed_workload()), plain_results)
     assert max(rows) == 3
@@ -206,7 +206,7 @@ def without_overlap(tiny):
 def stream_script(llm, monkeypatch, text, **fields):
     """The updates of a request whose model writes exactly `text`, a byte a token, and then ends."""
     script = iter([*llm._frontend.intake.tokenizer.encode(text, add_special_tokens=False), EOS])
-    stage = holdings(llm).runner.stage
+    stage = loaded_model(llm).runner.stage
     monkeypatch.setattr(
         stage.kernels, "sample", lambda *_: torch.tensor([next(script)], dtype=torch.int32, device=stage.device)
     )
@@ -262,7 +262,7 @@ def test_close_frees_the_model(tiny):
     try:
         with LLM(tiny, draft_model="ngram") as llm:
             llm.generate("hi", SamplingParams(max_tokens=2))
-            cache = weakref.ref(holdings(llm).runner.cache)
+            cache = weakref.ref(loaded_model(llm).runner.cache)
         assert cache() is None
     finally:
         gc.enable()

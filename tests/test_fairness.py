@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from runtime import LLM, SamplingParams
-from runtime.engine.sequence import Sequence
+from runtime.sequences.sequence import Sequence
 from tests.support import assert_same_results, edit_json
 
 MODES = {"one device": {}, "overlapped": {}, "pipeline": {"pipeline_parallel_size": 2}}

@@ -9,13 +9,13 @@ from runtime.kernels import kernels_for
 from runtime.model import families
 from runtime.model.chunk import Chunk
 from runtime.model.decoder import Stage
-from runtime.model.describe import load_config
-from runtime.model.lora import open_weights
+from runtime.model.loading.describe import load_config
+from runtime.model.loading.lora import open_weights
 from runtime.model.runner import Runner
 from runtime.model.staging import pack_batch, upload, view_batch
 from runtime.paged_kv.cells import StateBlocks
 from tests.families import FAMILIES
-from tests.support import assert_same_results, holdings, mixed_workload, write_checkpoint, write_tokenizer
+from tests.support import assert_same_results, loaded_model, mixed_workload, write_checkpoint, write_tokenizer
 from tests.test_pipeline import write_adapter
 
 CPU = torch.device("cpu")
@@ -113,7 +113,7 @@ def test_a_replay_gives_the_bits_of_the_loop(checkpoint, name):
 
 def test_timing_work_has_distinct_tokens(llm):
     """Equal ones would all choose the same experts."""
-    chunks = holdings(llm).runner.scratch_chunks(8, 2)
+    chunks = loaded_model(llm).runner.scratch_chunks(8, 2)
     assert len({token for chunk in chunks for token in chunk.tokens}) == 16
 
 

@@ -14,22 +14,22 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from runtime import LLM, SamplingParams
-from runtime.engine.limits import limits_of
-from runtime.engine.options import EngineOptions
-from runtime.executor.devices import Site
-from runtime.executor.memory import GB, kv_blocks, room_on
+from runtime.engine.config.limits import limits_of
+from runtime.engine.config.options import EngineOptions
+from runtime.executor.devices import ReplicaPlacement
+from runtime.executor.memory import GB, kv_blocks, memory_of
 from runtime.kernels import kernels_for
 from runtime.model.chunk import Chunk, Drafting, SamplingRule
 from runtime.model.decoder import Stage
-from runtime.model.describe import load_config
-from runtime.model.drafting import DraftModel
+from runtime.model.drafters.draft_model import DraftModel
 from runtime.model.graphs import Graphs, _CaptureStream
+from runtime.model.loading.describe import load_config
+from runtime.model.loading.weights import DummyWeights
 from runtime.model.runner import Runner, computing_on
-from runtime.model.weights import DummyWeights
 from runtime.paged_kv.cache import allocate_cache
 from tests.families import FAMILIES
 from tests.sass import early_writes
-from tests.support import ROOT, assert_same_results, holdings, mixed_workload, run_python, write_checkpoint
+from tests.support import ROOT, assert_same_results, loaded_model, mixed_workload, run_python, write_checkpoint
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
@@ -150,7 +150,7 @@ def test_whole_engine_on_the_triton_kernels(tiny, tiny_draft, llm, monkeypatch):
     expected = llm.generate(prompts, params)
     monkeypatch.setenv("OUTRIDER_KERNELS", "triton")
     with LLM(tiny, max_num_batched_tokens=16, draft_model=tiny_draft, num_speculative_tokens=2) as engine:
-        assert holdings(engine).runner.stage.kernels.name == "triton"
+        assert loaded_model(engine).runner.stage.kernels.name == "triton"
         assert_same_results(engine.generate(prompts, params), expected)
 
 
@@ -206,8 +206,8 @@ def test_graph_buffers_padding_and_overlap(tiny, tiny_draft, plain_results, draf
     with LLM(tiny, device="cpu", max_num_seqs=6, kv_cache_tokens=192, **options) as llm:
         engine = llm._frontend.engine
         engine.overlap = True
-        with computing_on(holdings(llm).runner.device):
-            for runner in filter(None, (holdings(llm).runner, drafting and holdings(llm).drafter.runner)):
+        with computing_on(loaded_model(llm).runner.device):
+            for runner in filter(None, (loaded_model(llm).runner, drafting and loaded_model(llm).drafter.runner)):
                 runner.capture(6, 2048, (1, 4), record=lambda run: lambda: replays.append(run()))
                 runner.forward = lambda *arguments, run=runner.forward: forwards.append(1) or run(*arguments)
         assert_same_results(llm.generate(*mixed_workload()), plain_results)
@@ -255,7 +255,7 @@ def test_live_graphs_never_share_a_capture_stream(monkeypatch):
 
 
 def on(card, count=1):
-    return Site([f"emulated:{card}#{index}" for index in range(count)], 0)
+    return ReplicaPlacement([f"emulated:{card}#{index}" for index in range(count)], 0)
 
 
 @pytest.mark.parametrize(
@@ -290,7 +290,7 @@ def test_workers_on_one_gpu_share_what_their_weights_leave(monkeypatch):
                 EngineOptions("m", draft_model="d", draft_workers=2, target_workers=2), target, draft, on("h100")
             ),
             config,
-            room_on(torch.device("cuda", 0)),
+            memory_of(torch.device("cuda", 0)),
             {"m": config.weight_bytes},
             block_bytes,
             neighbours,
@@ -308,4 +308,4 @@ def test_a_24_gb_card_keeps_room_for_kv(monkeypatch):
     weights = {config.name: config.weight_bytes for config in configs}
     block_bytes = sum(config.kv_layout(16).block_bytes for config in configs)
     options = limits_of(EngineOptions("m", draft_model="d"), *configs, on("rtx4090"))
-    assert 16 * kv_blocks(options, configs[0], room_on(torch.device("cuda", 0)), weights, block_bytes) > 15000
+    assert 16 * kv_blocks(options, configs[0], memory_of(torch.device("cuda", 0)), weights, block_bytes) > 15000

@@ -8,11 +8,11 @@ import pytest
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from runtime import SamplingParams
-from runtime.api.structured.answers import answer_grammar
-from runtime.api.structured.depth import MAX_PARTS
-from runtime.api.structured.gbnf import conflicts
-from runtime.engine.constraints import Output
-from runtime.engine.params import StructuredOutputsParams
+from runtime.api.text.structured.answers import answer_grammar
+from runtime.api.text.structured.depth import MAX_PARTS
+from runtime.api.text.structured.gbnf import conflicts
+from runtime.model.sampling.params import StructuredOutputsParams
+from runtime.sequences.constraints import Output
 from tests.support import EOS
 
 LONGEST = 5

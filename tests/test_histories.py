@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from runtime.api.chat import ChatTemplate
-from runtime.api.tokenizer import Tokenizer
-from runtime.model.describe import load_config
+from runtime.api.text.chat import ChatTemplate
+from runtime.api.text.tokenizer import Tokenizer
+from runtime.model.loading.describe import load_config
 from tests.support import EOS
 from tests.test_tools import PAST_CALL, TOOLS, tool
 

@@ -13,16 +13,16 @@ from safetensors.torch import load_file
 from runtime import LLM, SamplingParams
 from runtime.curves import CostCurve
 from runtime.engine.protocol import EngineStats
-from runtime.engine.sequence import Sequence
-from runtime.engine.swapping import SwappingScheduler
+from runtime.engine.scheduling.swapping import SwappingScheduler
 from runtime.kernels import Cells, DeltaRule, Norm, kernels_for
 from runtime.kernels.interface import CELL_POSITIONS, DeltaShape
 from runtime.model.chunk import Chunk
-from runtime.model.describe import load_config
+from runtime.model.loading.describe import load_config
 from runtime.model.staging import pack_batch, upload, view_batch
 from runtime.paged_kv.cells import StateBlocks
 from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.recurrent_pool import pool_for
+from runtime.sequences.sequence import Sequence
 from tests import schemes
 from tests.fake_model import FakeCache, cells_for, expected_tokens, random_sequence, with_room_for
 from tests.families import FAMILIES
@@ -34,8 +34,8 @@ from tests.support import (
     constrained_workload,
     edit_json,
     edit_weights,
-    holdings,
     hot_workload,
+    loaded_model,
     mixed_workload,
     processes_of,
     record_drafts,
@@ -264,7 +264,7 @@ def test_graphs_whole_rounds_and_overlap(hybrid, hybrid_draft, plain, rejections
     script_depths(monkeypatch, [7, 7, 7, 3, 0, 0, 5])
     with LLM(hybrid, draft_model=hybrid_draft if drafter == "hybrid" else drafter) as llm, torch.inference_mode():
         llm._frontend.engine.overlap = True
-        for runner in (holdings(llm).runner, holdings(llm).drafter.runner):
+        for runner in (loaded_model(llm).runner, loaded_model(llm).drafter.runner):
             runner.capture(128, 256, (1, 8), record=lambda run: run)
         for workload in (hot_workload(3, 60), WORKLOAD):
             assert_same_results(llm.generate(*workload), plain.generate(*workload))
@@ -409,7 +409,7 @@ class TestPrefixCaching:
 
     def test_samples_share_their_prompt(self, hybrid, plain):
         with LLM(hybrid) as llm:
-            runner, rows = holdings(llm).runner, []
+            runner, rows = loaded_model(llm).runner, []
             runner.forward = lambda chunks, *rest, usual=runner.forward: rows.extend(chunks) or usual(chunks, *rest)
             self.cached(llm, plain, self.questions(1), SamplingParams(seed=0, n=8, max_tokens=3, ignore_eos=True))
         assert sum(len(chunk.tokens) for chunk in rows) == 210 + 7 * (210 - 192) + 8 * 2
@@ -448,7 +448,7 @@ def test_the_mtp_heads_logits(tmp_path, name):
     model.save_pretrained(tmp_path, save_original_format=False)  # as published: only the head's experts are apart
     edit_weights(tmp_path, lambda tensors: tensors | own)
     with LLM(tmp_path, draft_model="mtp", num_speculative_tokens=3) as llm:
-        stage, seen = holdings(llm).drafter.runner.stage, []
+        stage, seen = loaded_model(llm).drafter.runner.stage, []
         llm._frontend.engine.speculator.judge.looks_up = False
         stage.logits = lambda hidden, usual=stage.logits: seen.append(usual(hidden)[0]) or usual(hidden)
         (result,) = llm.generate({"prompt_token_ids": list(range(20))}, SamplingParams(temperature=0, max_tokens=6))

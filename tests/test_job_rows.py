@@ -18,7 +18,7 @@ from runtime.api.jobs.formats import InputFile
 from runtime.api.jobs.rows import parse_record
 from runtime.api.jobs.rules import Rules, rules_for
 from runtime.api.jobs.upgrade import upgraded
-from runtime.api.literal import LiteralEncoder
+from runtime.api.text.literal import LiteralEncoder
 from tests.support import ROOT
 from tests.test_job_formats import as_table
 from tests.test_jobs import Runner, as_lines

@@ -9,7 +9,6 @@ import types
 import pytest
 import torch
 
-from runtime.engine.constraints import mask_of
 from runtime.errors import NO_TOKEN
 from runtime.kernels import Experts, Gate, Norm, Penalised, kernels_for
 from runtime.kernels.interface import query_heads
@@ -17,9 +16,10 @@ from runtime.kernels.quantised import head_dim_of
 from runtime.kernels.reference import ReferenceKernels, gumbel
 from runtime.model.chunk import Chunk
 from runtime.model.rope import rotary_for
-from runtime.model.sampler import noise_key
+from runtime.model.sampling.sampler import noise_key
 from runtime.model.staging import pack_batch, upload, view_batch
 from runtime.paged_kv.cache import KVLayout, allocate_cache
+from runtime.sequences.constraints import mask_of
 from tests.support import CPU_BACKENDS, GPU
 
 pytestmark = pytest.mark.xdist_group("kernels")

@@ -11,9 +11,9 @@ import pytest
 from runtime import LLM, SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.curves import CostCurve
-from runtime.engine.options import EngineOptions
+from runtime.engine.config.options import EngineOptions
 from runtime.engine.trace import Trace
-from runtime.executor.devices import site_of
+from runtime.executor.devices import place_replica
 from tests.support import all_gone, assert_same_results, descendants, mixed_workload, run_python, script_depths
 from tests.test_pipeline import write_adapter
 
@@ -151,9 +151,10 @@ def test_four_replicas_of_two_ranks_on_machines_with_four_gpus(monkeypatch, opti
         names = ("TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         for name, value in zip(names, (0, *torchrun), strict=True):
             monkeypatch.setenv(name, str(value))
-    assert site_of(option, 2, replica, 4, spans_torchrun=True) == expected
+    assert place_replica(option, 2, replica, 4, spans_torchrun=True) == expected
 
 
 def test_the_schedulers_import_no_torch():
-    modules = "runtime.engine.swapping, runtime.engine.router, runtime.pipeline.conveyor, runtime.pool.planner"
+    schedulers = "engine.scheduling.swapping", "engine.data_parallel.router", "pipeline.scheduler", "pool.planner"
+    modules = ", ".join(f"runtime.{name}" for name in schedulers)
     assert run_python("-c", f"import sys, {modules}; print('torch' in sys.modules)").stdout == "False\n"

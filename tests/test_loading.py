@@ -16,9 +16,9 @@ from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 from runtime import LLM, SamplingParams
-from runtime.api.tokenizer import Tokenizer
-from runtime.model.describe import LoadRules, load_config
-from runtime.model.hub import locate
+from runtime.api.text.tokenizer import Tokenizer
+from runtime.model.loading.describe import LoadRules, load_config
+from runtime.model.loading.hub import locate
 from tests import schemes
 from tests.families import FAMILIES
 from tests.support import ROOT, assert_same_results, edit_json, edit_weights, run_python, write_checkpoint

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from runtime import LLM, SamplingParams
-from runtime.model.describe import LoadRules, load_config
-from runtime.model.fingerprint import fingerprint
+from runtime.model.loading.describe import LoadRules, load_config
+from runtime.model.loading.fingerprint import fingerprint
 from tests.families import FAMILIES
 from tests.support import assert_same_results, edit_json, mixed_workload, write_checkpoint
 from tests.test_families import scores_match

@@ -135,7 +135,7 @@ import os, subprocess, sys, time, torch
 from runtime import LLM, SamplingParams
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 llm, seen = LLM({str(tiny)!r}), []
-stage = llm._frontend.engine.executor.rank.holdings.runner.stage
+stage = llm._frontend.engine.executor.rank.loaded_model.runner.stage
 stage.logits = lambda x, head=stage.logits: seen.append(torch.get_num_threads()) or head(x)
 spin = "import time\\nend = time.time() + 20\\nwhile time.time() < end: pass"
 neighbours = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(2)]

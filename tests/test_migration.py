@@ -12,7 +12,7 @@ from runtime.executor.copier import check_migration
 from runtime.executor.loading import load_runner
 from runtime.migration import HostStore, KVLayout, MigratingCache
 from runtime.model.chunk import Chunk
-from runtime.model.describe import load_config
+from runtime.model.loading.describe import load_config
 from runtime.paged_kv import _dma
 from runtime.paged_kv.extents import Extents
 from tests.support import ROOT, assert_same_results, mixed_workload

@@ -10,8 +10,8 @@ import transformers
 from runtime import LLM, SamplingParams
 from runtime.kernels import kernels_for
 from runtime.model.decoder import Stage
-from runtime.model.describe import load_config
-from runtime.model.weights import SafetensorsWeights
+from runtime.model.loading.describe import load_config
+from runtime.model.loading.weights import SafetensorsWeights
 from tests.families import FAMILIES
 from tests.support import BOS, ROOT, SMOL, VOCAB, edit_json, edit_weights, write_checkpoint
 

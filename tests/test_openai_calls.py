@@ -3,7 +3,7 @@
 import pytest
 
 from runtime import SamplingParams
-from runtime.api.openai.calls import CHAT_URL, parse_call
+from runtime.api.server.openai.calls import CHAT_URL, parse_call
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {"type": "integer"}

@@ -15,14 +15,14 @@ from safetensors.torch import load_file, save_file
 
 from runtime import LLM, SamplingParams
 from runtime.api.frontend import Frontend
+from runtime.engine.config.options import EngineOptions
 from runtime.engine.observer import Tap
-from runtime.engine.options import EngineOptions
-from runtime.model.adapter import Adapter
 from runtime.model.chunk import Chunk, SamplingRule
-from runtime.model.describe import load_config
-from runtime.model.fingerprint import fingerprint
-from runtime.model.lora import open_weights
-from runtime.model.weights import SafetensorsWeights
+from runtime.model.drafters.adapter import Adapter
+from runtime.model.loading.describe import load_config
+from runtime.model.loading.fingerprint import fingerprint
+from runtime.model.loading.lora import open_weights
+from runtime.model.loading.weights import SafetensorsWeights
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.training import distil, lengths
 from runtime.training.data import Answer, Collector, Recorder
@@ -34,7 +34,7 @@ from tests.support import (
     VOCAB,
     assert_same_results,
     edit_weights,
-    holdings,
+    loaded_model,
     mixed_workload,
     wait_until,
     write_checkpoint,
@@ -169,7 +169,7 @@ def test_any_layout_collects_the_same_answers(tiny, stages, shards):
 
 
 def first_stage(llm):
-    runner = holdings(llm).runner
+    runner = loaded_model(llm).runner
     return runner.stage, runner.cache[:, :1]
 
 

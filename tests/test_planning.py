@@ -5,11 +5,10 @@ import torch
 
 from runtime import LLM, SamplingParams
 from runtime.api.frontend import Frontend
-from runtime.engine.depth import tokens_per_round
-from runtime.engine.limits import limits_of
-from runtime.engine.options import EngineOptions
-from runtime.executor.devices import site_of
-from runtime.model.describe import load_config
+from runtime.engine.config.limits import limits_of
+from runtime.engine.config.options import EngineOptions
+from runtime.executor.devices import place_replica
+from runtime.model.loading.describe import load_config
 from runtime.model.shapes import BUNDLED_SHAPES, bundled_shape
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.planning.advice import advise
@@ -18,6 +17,7 @@ from runtime.planning.layouts import CostModel, Workload
 from runtime.planning.profile import Profile, shape_of
 from runtime.planning.profiler import Timing, extend
 from runtime.planning.timing import median_curve, spread_of, time_ticks
+from runtime.speculation.depth import tokens_per_round
 from tests.support import ROOT, run_python
 
 pytest_plugins = ["tests.commands"]
@@ -155,7 +155,7 @@ def test_a_machines_gpus_are_profiled_only_if_they_are_alike(monkeypatch):
 @pytest.mark.parametrize("device", ["emulated:h100,emulated:rtx4090", "emulated:rtx4090,emulated:h100"])
 def test_the_smallest_card_sets_the_default_batch(device):
     options = EngineOptions(DRAFT, device=device, load_format="dummy", pipeline_parallel_size=2)
-    limits = limits_of(options, load_config(DRAFT), None, site_of(device, workers=2))
+    limits = limits_of(options, load_config(DRAFT), None, place_replica(device, workers=2))
     assert (limits.max_num_seqs, limits.max_num_batched_tokens) == (256, 8192)
 
 

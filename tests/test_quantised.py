@@ -13,9 +13,9 @@ from runtime.executor.emulated.card import read_card
 from runtime.executor.emulated.roofline import Roofline
 from runtime.kernels import Matrix, kernels_for
 from runtime.model.decoder import Stage
-from runtime.model.describe import load_config
-from runtime.model.fingerprint import fingerprint
-from runtime.model.lora import open_weights
+from runtime.model.loading.describe import load_config
+from runtime.model.loading.fingerprint import fingerprint
+from runtime.model.loading.lora import open_weights
 from runtime.planning.profile import shape_of
 from tests.families import FAMILIES
 from tests.schemes import awq, compressed, compressed_settings, fp8, gptq, quantise_checkpoint

@@ -13,9 +13,9 @@ from runtime.kernels import kernels_for
 from runtime.kernels.triton import attention
 from runtime.model.chunk import Chunk
 from runtime.model.decoder import Stage
-from runtime.model.describe import load_config
+from runtime.model.loading.describe import load_config
+from runtime.model.loading.weights import DummyWeights
 from runtime.model.runner import Runner, computing_on
-from runtime.model.weights import DummyWeights
 from runtime.paged_kv.cache import allocate_cache
 from tests.support import ROOT
 

@@ -8,16 +8,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from runtime import LLM, SamplingParams
-from runtime.engine.judge import Judge
-from runtime.executor.commands import Rehearse, Round
+from runtime.executor.commands import ProfileRun, Round
 from runtime.executor.emulated import roofline
 from runtime.model.chunk import Chunk, RoundRow, SamplingRule
-from runtime.model.sampler import noise_key, noise_keys
+from runtime.model.sampling.sampler import noise_key, noise_keys
+from runtime.speculation.judge import Judge
 from tests.support import (
     assert_same_drafts,
     assert_same_results,
-    holdings,
     hot_workload,
+    loaded_model,
     mixed_workload,
     record_drafts,
     script_depths,
@@ -97,11 +97,11 @@ def test_a_sequence_may_end_while_its_next_round_runs(tiny, llm, monkeypatch):
 def test_hints_overrule_drafts_for_as_long_as_they_come_true(tiny, monkeypatch):
     with_whole_rounds(monkeypatch)
     with LLM(tiny, draft_model=tiny, num_speculative_tokens=3) as llm, torch.inference_mode():
-        holdings(llm).runner.forward([Chunk([5], 0, [0])])
+        loaded_model(llm).runner.forward([Chunk([5], 0, [0])])
 
         def run(**fields):
             row = RoundRow(2, [5, 6], -1, [0], [0], SamplingRule())
-            return holdings(llm).rounds.launch([row._replace(**fields)], 3)()[0]
+            return loaded_model(llm).rounds.launch([row._replace(**fields)], 3)()[0]
 
         truth = run().draws + run(earlier_row=0).draws
         overruled = run(hints=[9, 8, 7], overrules_below=1.0)
@@ -143,7 +143,7 @@ def test_an_emulated_card_is_charged_for_the_kernels_between_forwards(tiny, monk
 
     with_whole_rounds(monkeypatch)
     with LLM(tiny, draft_model=tiny, num_speculative_tokens=depth) as llm, torch.inference_mode():
-        rounds, tokens, probabilities = holdings(llm).rounds, torch.zeros(99, dtype=torch.int32), torch.zeros(1)
+        rounds, tokens, probabilities = loaded_model(llm).rounds, torch.zeros(99, dtype=torch.int32), torch.zeros(1)
         for runner in (rounds._target, rounds._drafter.runner):
             runner.forward_on_device, runner.stage.logits = lambda ids, batch: ids[:, None], lambda hidden: hidden
             runner.stage.draw = lambda logits, *_: tokens[: len(logits)]
@@ -158,5 +158,5 @@ def test_rows_beyond_the_most_sequences_are_timed_in_graphs(tiny):
         clock, launches = llm._frontend.engine.executor.rank._clock, {}
         for rows in (2, 8):
             clock.spend_launching = launches.setdefault(rows, []).append
-            llm._frontend.engine.executor.submit(Rehearse(0, rows))
+            llm._frontend.engine.executor.submit(ProfileRun(0, rows))
     assert launches[8] == launches[2]

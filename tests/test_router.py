@@ -7,16 +7,16 @@ from types import SimpleNamespace
 import pytest
 
 from runtime.api.replica_process import ForwardedTrace, ReplicaServer
+from runtime.engine.data_parallel.engine import ReplicaEngine
+from runtime.engine.data_parallel.messages import Ready
+from runtime.engine.data_parallel.router import Replica, Router
 from runtime.engine.protocol import EngineStats
-from runtime.engine.replica_messages import Ready
-from runtime.engine.replicas import ReplicaEngine
-from runtime.engine.router import Replica, Router
-from runtime.engine.scheduler import Scheduler
-from runtime.engine.sequence import Sequence
+from runtime.engine.scheduling.scheduler import Scheduler
 from runtime.engine.trace import Trace
 from runtime.executor.processes.records import Decoder, encode
 from runtime.executor.processes.supervisor import Lost
 from runtime.paged_kv.block_pool import BlockPool
+from runtime.sequences.sequence import Sequence
 from tests.fake_model import FakeCache, expected_tokens, random_sequence
 
 

@@ -5,15 +5,15 @@ import pytest
 import torch
 
 from runtime import LLM, SamplingParams
-from runtime.engine.judge import Judge
-from runtime.engine.lookup import LONGEST_MATCH
-from runtime.engine.sequence import Sequence
+from runtime.sequences.sequence import Sequence
+from runtime.speculation.judge import Judge
+from runtime.speculation.lookup import LONGEST_MATCH
 from tests.support import (
     VOCAB,
     assert_same_results,
     edit_json,
     edit_weights,
-    holdings,
+    loaded_model,
     mixed_workload,
     script_depths,
     write_tokenizer,
@@ -82,7 +82,7 @@ def test_an_ending_inside_an_accepted_run(tiny, llm, ending):
 
 def test_a_round_is_depth_draft_forwards_even_after_full_acceptance(tiny):
     with LLM(tiny, draft_model=tiny, num_speculative_tokens=3, enforce_eager=True) as llm:
-        runner, lengths = holdings(llm).drafter.runner, []
+        runner, lengths = loaded_model(llm).drafter.runner, []
         runner.forward = lambda chunks, unread, run=runner.forward: (
             lengths.append(len(chunks[0].tokens)) or run(chunks, unread)
         )

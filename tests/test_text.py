@@ -99,9 +99,9 @@ def test_a_continued_message_keeps_its_space(llama_2_client):
 
 @pytest.mark.parametrize("name", ["tiny", "llama_2", pytest.param(SMOL, marks=pytest.mark.xdist_group("smol"))])
 def test_any_tokens_give_the_text_of_transformers(request, name):
-    from runtime.api.detokenizer import Detokenizer
-    from runtime.api.tokenizer import Tokenizer
-    from runtime.model.describe import load_config
+    from runtime.api.text.detokenizer import Detokenizer
+    from runtime.api.text.tokenizer import Tokenizer
+    from runtime.model.loading.describe import load_config
 
     tokenizer = Tokenizer.load(load_config(name if name == SMOL else str(request.getfixturevalue(name))))
     draw = random.Random(0)
@@ -153,7 +153,7 @@ def test_a_stop_string_with_a_special_token(copy, stop, text, tokens):
 
 
 def test_stop_strings_against_a_plain_search():
-    from runtime.api.stops import StopFinder
+    from runtime.api.text.stops import StopFinder
 
     draw = random.Random(0)
     for _ in range(500):

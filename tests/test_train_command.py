@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from runtime.engine.options import EngineOptions
+from runtime.engine.config.options import EngineOptions
 from runtime.training.run import sole_run_in, stages_to_collect_on
 from runtime.training.state import TrainingState
 

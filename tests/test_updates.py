@@ -26,8 +26,8 @@ from tests.support import (
     descendants,
     edit_json,
     edit_weights,
-    holdings,
     hot_workload,
+    loaded_model,
     mixed_workload,
     record_drafts,
     run_python,
@@ -175,10 +175,10 @@ def test_a_head_drafts_from_the_new_weights_in_the_same_graphs(tmp_path, monkeyp
         wanted, wanted_drafts = llm.generate(*hot_workload()), dict(drafts)
     drafts.clear()
     with LLM(old, **options) as llm:
-        rounds = holdings(llm).rounds
+        rounds = loaded_model(llm).rounds
         llm.update_weights(new)
         assert_same_results(llm.generate(*hot_workload()), wanted)
-        assert holdings(llm).rounds is rounds
+        assert loaded_model(llm).rounds is rounds
     assert_same_drafts(drafts, wanted_drafts)
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from runtime import LLM, EngineArgs, SamplingParams, StructuredOutputsParams, TokensPrompt
-from runtime.engine.options import EngineOptions
+from runtime.engine.config.options import EngineOptions
 from tests.support import SMOL, write_tokenizer
 
 GREEDY = SamplingParams(temperature=0, max_tokens=4)

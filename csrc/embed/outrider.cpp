@@ -1,4 +1,4 @@
-// The C functions. They only carry values across: runtime/api/c_bridge.py holds the engines and makes the decisions.
+// The C functions. They only carry values across: runtime/api/server/c_bridge.py holds the engines and makes the decisions.
 #include "interpreter.h"  // Python.h must come first
 
 #include <unistd.h>
@@ -89,7 +89,7 @@ PyObject* import_python_half() {
     const Object folder = own(py.PyUnicode_DecodeFSDefault(embed::package_parent().c_str()));
     own(py.PyObject_CallMethod(import("site").get(), "addsitedir", "O", folder.get()));
   }
-  return import("runtime.api.c_bridge").release();
+  return import("runtime.api.server.c_bridge").release();
 }
 
 // One call of `embedding.call`. It holds the GIL, and with it the result, for as long as it lives.

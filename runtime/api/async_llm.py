@@ -13,9 +13,9 @@ from runtime.api.engine_thread import EngineThread, Event
 from runtime.api.intake import Prompt
 from runtime.api.outputs import RequestOutput
 from runtime.api.request import Request
-from runtime.engine.options import EngineOptions
-from runtime.engine.params import SamplingParams, shown
+from runtime.engine.config.options import EngineOptions
 from runtime.errors import EngineError, check_not_forked
+from runtime.model.sampling.params import SamplingParams, shown
 
 _MOST_COMPILING = 32
 

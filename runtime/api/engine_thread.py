@@ -14,7 +14,7 @@ from functools import partial
 from runtime.api.frontend import Frontend
 from runtime.api.outputs import RequestOutput
 from runtime.api.request import Request
-from runtime.engine.options import EngineOptions
+from runtime.engine.config.options import EngineOptions
 from runtime.errors import EngineError, check_not_forked
 
 logger = logging.getLogger(__name__)

@@ -3,15 +3,15 @@
 from functools import partial
 from typing import NamedTuple
 
-from runtime.api.tokenizer import Tokenizer
-from runtime.engine.draft_config import draft_config_for
+from runtime.api.text.tokenizer import Tokenizer
+from runtime.engine.config.draft import draft_config_for
+from runtime.engine.config.options import EngineOptions
+from runtime.engine.data_parallel.engine import ReplicaEngine
 from runtime.engine.observer import Tap
-from runtime.engine.options import EngineOptions
 from runtime.engine.protocol import Engine
-from runtime.engine.replicas import ReplicaEngine
-from runtime.engine.startup import Blueprint, check_shards, start_stepping
+from runtime.engine.startup import ReplicaConfig, check_shards, start_stepping
 from runtime.engine.trace import Trace
-from runtime.executor.devices import device_names, site_of
+from runtime.executor.devices import device_names, place_replica
 from runtime.executor.processes import torchrun
 from runtime.executor.processes.child import Child, Member, share_of_cores
 from runtime.executor.processes.records import message
@@ -73,11 +73,13 @@ def start_engine(
 def start_replica(spec: ReplicaSpec, trace: Trace, tap: Tap | None = None) -> Engine:
     """One replica's engine, with its scheduler in this process."""
     options = spec.options
-    site = site_of(options.device, options.devices, spec.replica, options.data_parallel_size, options.spans_torchrun)
-    blueprint = Blueprint(options, spec.config, spec.draft, site, trace, tap)
+    site = place_replica(
+        options.device, options.devices, spec.replica, options.data_parallel_size, options.spans_torchrun
+    )
+    replica = ReplicaConfig(options, spec.config, spec.draft, site, trace, tap)
     if options.pooled:
-        return start_pool(blueprint)
-    return start_pipeline(blueprint) if options.pipeline_parallel_size > 1 else start_stepping(blueprint)
+        return start_pool(replica)
+    return start_pipeline(replica) if options.pipeline_parallel_size > 1 else start_stepping(replica)
 
 
 def _start_replicas(first: ReplicaSpec, trace: Trace) -> Engine:

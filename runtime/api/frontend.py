@@ -15,10 +15,9 @@ from typing import Any, NoReturn
 from runtime.api.engines import load_draft_config, start_engine
 from runtime.api.intake import Intake
 from runtime.api.request import Request, Sample
+from runtime.engine.config.options import EngineOptions
 from runtime.engine.observer import Tap
-from runtime.engine.options import EngineOptions
 from runtime.engine.protocol import Engine, EngineStats
-from runtime.engine.sequence import Sequence, Speculation
 from runtime.engine.startup import config_for
 from runtime.engine.trace import Trace
 from runtime.errors import EngineError, check_not_forked, first_line
@@ -27,11 +26,12 @@ from runtime.executor.processes import torchrun
 from runtime.garbage import give_memory_back, no_collection
 from runtime.kernels.cores import keep_forks_working
 from runtime.model.config import ModelConfig
-from runtime.model.files import Files
-from runtime.model.lora import paths_of
-from runtime.model.update_file import UpdateFile
-from runtime.model.updates import NewWeights, check_the_rest_is_readable, stage_update
+from runtime.model.loading.files import Files
+from runtime.model.loading.lora import paths_of
+from runtime.model.weight_updates.update_file import UpdateFile
+from runtime.model.weight_updates.updates import NewWeights, check_the_rest_is_readable, stage_update
 from runtime.pipeline.adapter import adapter_paths
+from runtime.sequences.sequence import Sequence, Speculation
 
 logger = logging.getLogger(__name__)
 

@@ -5,15 +5,16 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from runtime.api.chat import ChatTemplate
 from runtime.api.request import PromptTokens, Request, hash64
-from runtime.api.structured.compiler import Compiler
-from runtime.api.structured.specs import spec_for
-from runtime.api.tokenizer import Tokenizer
-from runtime.api.tools.toolbox import toolbox_of
-from runtime.engine.constraints import Constraint
-from runtime.engine.options import EngineOptions
-from runtime.engine.params import (
+from runtime.api.text.chat import ChatTemplate
+from runtime.api.text.structured.compiler import Compiler
+from runtime.api.text.structured.specs import spec_for
+from runtime.api.text.tokenizer import Tokenizer
+from runtime.api.text.tools.toolbox import toolbox_of
+from runtime.engine.config.options import EngineOptions
+from runtime.errors import ContextLengthError
+from runtime.model.config import ModelConfig
+from runtime.model.sampling.params import (
     CHAT_FLAGS,
     PROMPT_FIELDS,
     PROMPT_KINDS,
@@ -23,9 +24,8 @@ from runtime.engine.params import (
     shown,
     wanted_structure,
 )
-from runtime.errors import ContextLengthError
-from runtime.model.config import ModelConfig
 from runtime.paged_kv.block_pool import salt_hash
+from runtime.sequences.constraints import Constraint
 
 # Text, token ids, or a mapping with one of prompt, prompt_token_ids, and messages (with the other PROMPT_FIELDS).
 Prompt = str | list[int] | Mapping[str, Any]

@@ -12,13 +12,13 @@ from typing import Any, Self, TypeVar, cast
 
 from tqdm import tqdm
 
-from runtime.api.chat import ChatTemplate
 from runtime.api.frontend import Frontend
 from runtime.api.intake import Prompt
 from runtime.api.outputs import RequestOutput
-from runtime.engine.options import EngineOptions
-from runtime.engine.params import SamplingParams, as_list, check_integer, shown
-from runtime.model.updates import NewWeights
+from runtime.api.text.chat import ChatTemplate
+from runtime.engine.config.options import EngineOptions
+from runtime.model.sampling.params import SamplingParams, as_list, check_integer, shown
+from runtime.model.weight_updates.updates import NewWeights
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None
 ShowsProgress = bool | Callable[..., Any] | None

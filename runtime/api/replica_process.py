@@ -4,19 +4,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 
 from runtime.api.engines import ReplicaSpec, start_replica
-from runtime.api.structured.compiler import Compiler
-from runtime.api.tokenizer import Tokenizer
-from runtime.engine.constraints import Constraint
+from runtime.api.text.structured.compiler import Compiler
+from runtime.api.text.tokenizer import Tokenizer
+from runtime.engine.data_parallel.messages import Drop, Mirror, Progress, Ready, Span, Take
 from runtime.engine.protocol import Engine
-from runtime.engine.replica_messages import Drop, Mirror, Progress, Ready, Span, Take
-from runtime.engine.sequence import Sequence
 from runtime.engine.trace import Trace
-from runtime.executor.commands import Refill, Refilled
+from runtime.executor.commands import LoadedInPlace, LoadInPlace
 from runtime.executor.processes.channel import Line, readable
 from runtime.executor.processes.control import Stop
 from runtime.executor.processes.mailbox import Mailbox
 from runtime.executor.remote import UpdatePiece, with_own_files
 from runtime.garbage import collect_garbage_rarely
+from runtime.sequences.constraints import Constraint
+from runtime.sequences.sequence import Sequence
 
 _IDLE_SECONDS = 1  # between looks at its own children
 _COMPILING_SECONDS = 0.002  # between looks at the grammars that are being compiled
@@ -49,10 +49,10 @@ class ReplicaServer:
     def idle_seconds(self) -> float:
         return _COMPILING_SECONDS if self._compiling else _IDLE_SECONDS
 
-    def handle(self, record: Take | Drop | Refill) -> None:
-        if isinstance(record, Refill):
+    def handle(self, record: Take | Drop | LoadInPlace) -> None:
+        if isinstance(record, LoadInPlace):
             self._engine.renew(record.changed)
-            self._line.send(Refilled())
+            self._line.send(LoadedInPlace())
         elif isinstance(record, Drop):
             self._drop(record.number)
         elif record.constraint:

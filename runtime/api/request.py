@@ -8,17 +8,17 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from runtime.api.detokenizer import Detokenizer, stops_with_special_tokens
-from runtime.api.dialect import ReplyForm
 from runtime.api.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
-from runtime.api.reply_reader import Parts, ReplyReader
-from runtime.api.stops import StopFilter
-from runtime.api.structured.grammars import call_checker
-from runtime.api.tokenizer import Tokenizer
-from runtime.engine.constraints import Constraint
-from runtime.engine.params import SamplingParams
-from runtime.engine.sequence import Sequence
+from runtime.api.text.detokenizer import Detokenizer, stops_with_special_tokens
+from runtime.api.text.dialect import ReplyForm
+from runtime.api.text.reply_reader import Parts, ReplyReader
+from runtime.api.text.stops import StopFilter
+from runtime.api.text.structured.grammars import call_checker
+from runtime.api.text.tokenizer import Tokenizer
 from runtime.model.chunk import SamplingRule, TokenScore
+from runtime.model.sampling.params import SamplingParams
+from runtime.sequences.constraints import Constraint
+from runtime.sequences.sequence import Sequence
 
 _LEAST_TEMPERATURE, _LEAST_TOP_P = 1e-5, 1e-30  # below either, sampling is greedy
 

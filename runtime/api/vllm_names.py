@@ -4,7 +4,7 @@ import argparse
 from typing import NotRequired, TypedDict
 
 from runtime.api.flags import add_flags
-from runtime.engine.options import EngineOptions
+from runtime.engine.config.options import EngineOptions
 
 
 class TextPrompt(TypedDict):

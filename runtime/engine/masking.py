@@ -3,10 +3,10 @@
 from collections import abc
 from collections.abc import Iterable
 
-from runtime.engine.scheduler import Work
-from runtime.engine.sequence import Sequence
+from runtime.engine.scheduling.scheduler import Work
 from runtime.executor.commands import MasksFor
 from runtime.model.chunk import Masks
+from runtime.sequences.sequence import Sequence
 
 _STEPS_LOST_BY_WAITING = 1 / 8  # about the host's share of a step on a GPU
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from runtime.curves import CostCurve
 from runtime.errors import EngineError
-from runtime.executor.commands import Command, Event, Executor, Move, Ran, Rehearse, Run
+from runtime.executor.commands import Command, CopyKV, Event, Executor, ProfileRun, Ran, Run
 from runtime.executor.processes.supervisor import Lost
 
 _TIMED_ROWS = 1, 2, 4, 5, 6, 8, 16, 32, 64, 128, 256, 512  # past 5 or 6, the CPU kernels need a second tile
@@ -33,8 +33,8 @@ def _on_every_stage(executor: Executor, command: Command) -> list[Event]:
     return answers
 
 
-def _rehearse(executor: Executor, rehearsal: Rehearse) -> float:
-    return max(each.seconds for each in _on_every_stage(executor, rehearsal) if isinstance(each, Ran))
+def _run_profile(executor: Executor, profile_run: ProfileRun) -> float:
+    return max(each.seconds for each in _on_every_stage(executor, profile_run) if isinstance(each, Ran))
 
 
 def measure_rows(executor: Executor, most_rows: int, draft: bool = False) -> CostCurve:
@@ -44,13 +44,13 @@ def measure_rows(executor: Executor, most_rows: int, draft: bool = False) -> Cos
     """
     seconds: dict[int, float] = {}
     for rows in _TIMED_ROWS:
-        seconds[rows] = _rehearse(executor, Rehearse(0, rows, draft))
+        seconds[rows] = _run_profile(executor, ProfileRun(0, rows, draft))
         has_become_linear = rows >= 16 and seconds[rows] > 1.6 * seconds[rows // 2]
         if rows >= most_rows or has_become_linear:
             break
     for _ in range(2 if sum(seconds.values()) < _QUICK_PASS_SECONDS else 1):
         for rows, best in seconds.items():
-            seconds[rows] = min(best, _rehearse(executor, Rehearse(0, rows, draft)))
+            seconds[rows] = min(best, _run_profile(executor, ProfileRun(0, rows, draft)))
     return CostCurve((rows, min(seconds[more] for more in seconds if more >= rows)) for rows in seconds)
 
 
@@ -58,7 +58,7 @@ def measure_keys(executor: Executor, positions: int) -> float:
     """What each position of a request's context adds to a forward, in seconds. At most `positions` fit."""
     context = min(_TIMED_CONTEXT, positions - 1)
     short, long = (
-        fastest(partial(_rehearse, executor, Rehearse(0, _TIMED_REQUESTS, context=each))) for each in (1, context)
+        fastest(partial(_run_profile, executor, ProfileRun(0, _TIMED_REQUESTS, context=each))) for each in (1, context)
     )
     return max(0.0, long - short) / (_TIMED_REQUESTS * max(context - 1, 1))
 
@@ -67,7 +67,7 @@ def measure_copies(executor: Executor, host_blocks: int, block_size: int, token_
     """A restore's seconds by tokens: `beside` compute as in a pool, or else as a swap."""
 
     def restore(blocks: int) -> float:
-        move = Move(0, False, [(block, block, 0, block_size) for block in range(blocks)])
+        move = CopyKV(0, False, [(block, block, 0, block_size) for block in range(blocks)])
         started = time.monotonic()
         _on_every_stage(executor, move if beside else Run(0, swaps=[move]))
         return time.monotonic() - started

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from runtime.engine.protocol import EngineStats
-from runtime.engine.scheduler import Work
+from runtime.engine.scheduling.scheduler import Work
 from runtime.engine.trace import Trace
 from runtime.executor.commands import Drafted, Ran, Run, Verified
 

@@ -4,7 +4,7 @@ from collections import abc
 from dataclasses import dataclass
 from typing import Protocol
 
-from runtime.engine.sequence import Sequence
+from runtime.sequences.sequence import Sequence
 
 
 @dataclass

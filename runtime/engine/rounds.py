@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from runtime.engine.observer import Observer
-from runtime.engine.scheduler import Scheduler
-from runtime.engine.sequence import Sequence
-from runtime.engine.speculation import Choice, Speculator
+from runtime.engine.scheduling.scheduler import Scheduler
+from runtime.engine.speculator import Choice, Speculator
 from runtime.executor.commands import Executor, Round, Verified
-from runtime.model.chunk import Draws, RoundResult, RoundRow
+from runtime.model.chunk import RoundResult, RoundRow, SampledTokens
+from runtime.sequences.sequence import Sequence
 
 
 class Launched(NamedTuple):
@@ -95,6 +95,6 @@ class WholeRounds:
         self._judge.add_round(sequence, result)
         self._drafter.has_read(sequence, len(sequence.tokens) - self._drafter.lead - 1)
         (work,) = self._scheduler.issue({sequence: 1 + sequence.tail})
-        self._judge.verify(sequence, work.chunk, Draws(result.draws[: work.chunk.sampled]))
+        self._judge.verify(sequence, work.chunk, SampledTokens(result.draws[: work.chunk.sampled]))
         if sequence.finish_reason:
             self._scheduler.remove(sequence)

@@ -6,40 +6,40 @@ from pathlib import Path
 from typing import Any
 
 from runtime.curves import CostCurve
-from runtime.engine.depth import DepthController
-from runtime.engine.draft_config import describe_draft
-from runtime.engine.drafters import FeatureDrafter, ModelDrafter, Traits
-from runtime.engine.limits import limits_of
-from runtime.engine.lookahead import Lookahead
+from runtime.engine.config.draft import describe_draft
+from runtime.engine.config.limits import limits_of
+from runtime.engine.config.options import EngineOptions
 from runtime.engine.measuring import measure_copies, measure_rows
 from runtime.engine.observer import Observer, Tap
-from runtime.engine.options import EngineOptions
-from runtime.engine.params import SamplingParams
 from runtime.engine.protocol import EngineStats
-from runtime.engine.scheduler import Scheduler
-from runtime.engine.speculation import Speculator
-from runtime.engine.stepping import StepEngine
-from runtime.engine.swapping import SwappingScheduler
+from runtime.engine.scheduling.lookahead import Lookahead
+from runtime.engine.scheduling.scheduler import Scheduler
+from runtime.engine.scheduling.swapping import SwappingScheduler
+from runtime.engine.speculator import Speculator
+from runtime.engine.step_engine import StepEngine
 from runtime.engine.trace import Trace
 from runtime.executor.commands import Draft, Drafted, Executor
-from runtime.executor.devices import Site
+from runtime.executor.devices import ReplicaPlacement
 from runtime.executor.in_process import InProcessExecutor
 from runtime.executor.memory import host_store_tokens, with_one_cell
 from runtime.executor.processes.child import share_of_cores
 from runtime.executor.processes.supervisor import Supervisor
 from runtime.executor.ranks import RankExecutor
-from runtime.executor.spec import ExecutorSpec, Limits, Post
+from runtime.executor.spec import ExecutorSpec, Limits, RankPlacement
 from runtime.kernels.cores import thread_limit
 from runtime.model.chunk import Drafting
 from runtime.model.config import ModelConfig
-from runtime.model.describe import USUAL_RULES, LoadRules, load_config
-from runtime.model.features import feature_layers
-from runtime.model.hub import locate
+from runtime.model.drafters.features import feature_layers
+from runtime.model.loading.describe import USUAL_RULES, LoadRules, load_config
+from runtime.model.loading.hub import locate
+from runtime.model.sampling.params import SamplingParams
 from runtime.model.sharding import shard_config, undivided
 from runtime.paged_kv.block_pool import BlockPool
 from runtime.paged_kv.cells import CellLayout
 from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.recurrent_pool import pool_for
+from runtime.speculation.depth import DepthController
+from runtime.speculation.drafters import FeatureDrafter, ModelDrafter, Traits
 
 
 def _template_text(template: str) -> str:
@@ -84,13 +84,13 @@ def check_shards(config: ModelConfig, shards: int) -> None:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ReplicaConfig:
     """All that one replica's engine is built from."""
 
     options: EngineOptions
     config: ModelConfig
     draft: ModelConfig | None
-    site: Site
+    site: ReplicaPlacement
     trace: Trace
     tap: Tap | None = None
 
@@ -127,14 +127,14 @@ class Blueprint:
         return ExecutorSpec(**usual | fields)
 
 
-def _start_executor(spec: ExecutorSpec, site: Site) -> Executor:
+def _start_executor(spec: ExecutorSpec, site: ReplicaPlacement) -> Executor:
     if spec.ranks == 1:
         return InProcessExecutor(spec, site.devices[0])
     supervisor = Supervisor()
-    posts = [Post(device, rank) for rank, device in enumerate(site.devices)]
+    placements = [RankPlacement(device, rank) for rank, device in enumerate(site.devices)]
     try:
         env = share_of_cores(thread_limit(), spec.ranks)
-        executor = RankExecutor(spec, posts, supervisor, env, torchrun_ranks=site.torchrun_ranks)
+        executor = RankExecutor(spec, placements, supervisor, env, torchrun_ranks=site.torchrun_ranks)
         executor.wait_until_loaded()
     except BaseException:
         supervisor.close()
@@ -145,18 +145,18 @@ def _start_executor(spec: ExecutorSpec, site: Site) -> Executor:
 class Assembly:
     """Starts the executor, and builds on it what a step engine and a pipeline share. A failure within it closes it."""
 
-    def __init__(self, blueprint: Blueprint, **spec_fields: Any) -> None:
-        self._blueprint, self._options = blueprint, blueprint.options
-        self._limits = blueprint.limits
+    def __init__(self, replica: ReplicaConfig, **spec_fields: Any) -> None:
+        self._replica, self._options = replica, replica.options
+        self._limits = replica.limits
         self._host_tokens = 0
         if gigabytes := self._options.host_kv_gb:
-            tokens = host_store_tokens(gigabytes, blueprint.token_bytes, blueprint.site.host_bytes)
-            self._host_tokens = with_one_cell(tokens, self._options.block_size, blueprint.cells)
-        spec = blueprint.spec(draft=blueprint.draft, host_tokens=self._host_tokens, **spec_fields)
-        self.executor = _start_executor(spec, blueprint.site)
+            tokens = host_store_tokens(gigabytes, replica.token_bytes, replica.site.host_bytes)
+            self._host_tokens = with_one_cell(tokens, self._options.block_size, replica.cells)
+        spec = replica.spec(draft=replica.draft, host_tokens=self._host_tokens, **spec_fields)
+        self.executor = _start_executor(spec, replica.site)
         self._stats = EngineStats()
-        self._target_pool = self._pool(blueprint.cells)
-        self.observer = Observer(self._stats, blueprint.trace, spec.stages, blueprint.token_bytes, blueprint.tap)
+        self._target_pool = self._pool(replica.cells)
+        self.observer = Observer(self._stats, replica.trace, spec.stages, replica.token_bytes, replica.tap)
 
     def __enter__(self) -> "Assembly":
         return self
@@ -175,7 +175,7 @@ class Assembly:
         return pool_for(self.executor.loaded.blocks, options.block_size, options.enable_prefix_caching, cells)
 
     def scheduler(self, looks_ahead: bool) -> Scheduler:
-        size, token_bytes = self._options.block_size, self._blueprint.token_bytes
+        size, token_bytes = self._options.block_size, self._replica.token_bytes
         lookahead = Lookahead(self.executor.stages, self.forward_cost) if looks_ahead else None
         basics = (
             self._target_pool,
@@ -186,7 +186,7 @@ class Assembly:
         )
         if not self._host_tokens:
             return Scheduler(*basics)
-        host = Extents(self._host_tokens // size, size, self._blueprint.cells)
+        host = Extents(self._host_tokens // size, size, self._replica.cells)
         copy_cost = measure_copies(self.executor, host.num_blocks, size, token_bytes, beside=False)
         return SwappingScheduler(*basics, host, token_bytes, self.forward_cost, copy_cost)
 
@@ -202,7 +202,7 @@ class Assembly:
         return FeatureDrafter(*basics, self._target_pool) if draft.features else ModelDrafter(*basics)
 
     def speculator(self) -> Speculator | None:
-        options, draft = self._options, self._blueprint.draft
+        options, draft = self._options, self._replica.draft
         if options.draft_model is None:
             return None
         depth: int | DepthController = options.max_depth
@@ -217,13 +217,13 @@ class Assembly:
         if options.tensor_parallel_size > 1:
             description = f"{options.tensor_parallel_size} shards on {description}"
         description += f", KV for {blocks * options.block_size} tokens"
-        if cells := self._blueprint.cells:
+        if cells := self._replica.cells:
             description += f" (of which each request's recurrent state takes {2 * cells.blocks * options.block_size})"
         description += (
             f", batches of {self._limits.max_num_seqs} sequences and {self._limits.max_num_batched_tokens} tokens"
         )
         if options.draft_model:
-            drafter = describe_draft(self._blueprint.draft) if self._blueprint.draft else options.draft_model
+            drafter = describe_draft(self._replica.draft) if self._replica.draft else options.draft_model
             description += f", drafts from {drafter} at depth {options.num_speculative_tokens}"
         if any(most_in_a_round):
             description += f", whole rounds for up to {max(most_in_a_round)} sequences"
@@ -232,17 +232,17 @@ class Assembly:
         return description
 
 
-def _round_depths(blueprint: Blueprint) -> list[int]:
+def _round_depths(replica: ReplicaConfig) -> list[int]:
     """Only one shard has the drafter, and a whole round brings no hidden states back."""
-    options = blueprint.options
-    if options.ranks > 1 or blueprint.tap or not options.max_depth:
+    options = replica.options
+    if options.ranks > 1 or replica.tap or not options.max_depth:
         return []
     return list(range(1 if options.num_speculative_tokens == "auto" else options.max_depth, options.max_depth + 1))
 
 
-def start_stepping(blueprint: Blueprint) -> StepEngine:
-    options = blueprint.options
-    with Assembly(blueprint, round_depths=_round_depths(blueprint)) as parts:
+def start_stepping(replica: ReplicaConfig) -> StepEngine:
+    options = replica.options
+    with Assembly(replica, round_depths=_round_depths(replica)) as parts:
         scheduler = parts.scheduler(options.lookahead == "on")
         speculator = parts.speculator()
         return StepEngine(parts.executor, scheduler, speculator, parts.observer, parts.describe(), options.ranks > 1)

@@ -5,13 +5,13 @@ from typing import NamedTuple, Protocol
 
 from runtime.executor.processes.records import message
 from runtime.executor.processes.supervisor import Lost
-from runtime.model.chunk import Chunk, Drafting, Drafts, Draws, EarlyDrafts, Masks, RoundResult, RoundRow
+from runtime.model.chunk import Chunk, Drafting, Drafts, EarlyDrafts, Masks, RoundResult, RoundRow, SampledTokens
 from runtime.paged_kv.extents import Segment
 
 
 @message
-class Move(NamedTuple):
-    """Copies KV between a cache and its host store. By itself it runs beside compute, and `Moved` answers it."""
+class CopyKV(NamedTuple):
+    """Copies KV between a cache and its host store. By itself it runs beside compute, and `CopiedKV` answers it."""
 
     ticket: int
     to_host: bool
@@ -19,7 +19,7 @@ class Move(NamedTuple):
 
 
 @message
-class Moved(NamedTuple):
+class CopiedKV(NamedTuple):
     ticket: int
     started: float  # on the monotonic clock
     seconds: float
@@ -31,7 +31,7 @@ class Run(NamedTuple):
     """A batch, which goes through every stage. Each stage does the fields in order, and answers with `Ran`."""
 
     ticket: int
-    swaps: Sequence[Move] = ()
+    swaps: Sequence[CopyKV] = ()
     chunks: Sequence[Chunk] = ()
     follows: bool = False  # on one stage: the chunks' negative tokens stand for the draws of the run before
     open_rows: Sequence[Chunk] = ()  # of one token each, not known yet. With any, the run waits for its `Settle`
@@ -95,14 +95,14 @@ class Ran(NamedTuple):
     seconds: float  # of the forward and its sampling
     busy_seconds: float  # less any time in which the device is known to have waited
     dma_restarts: int = 0
-    swaps: Sequence[Moved] = ()
-    draws: Draws = Draws()  # from the last stage
+    swaps: Sequence[CopiedKV] = ()
+    draws: SampledTokens = SampledTokens()  # from the last stage
     early_drafts: EarlyDrafts = EarlyDrafts()  # from a first stage with an adapter
     tapped: bytes = b""  # [rows, hidden_size], from the stage that holds the tapped layer
 
 
 @message
-class Rehearse(NamedTuple):
+class ProfileRun(NamedTuple):
     """Times a forward of made-up rows on each stage, which overwrites the first blocks. `Ran` answers it."""
 
     ticket: int
@@ -112,14 +112,14 @@ class Rehearse(NamedTuple):
 
 
 @message
-class Refill(NamedTuple):
-    """These tensors have new values in the model's update file. `Refilled` answers it."""
+class LoadInPlace(NamedTuple):
+    """These tensors have new values in the model's update file. `LoadedInPlace` answers it."""
 
     changed: Sequence[str]
 
 
 @message
-class Refilled(NamedTuple):
+class LoadedInPlace(NamedTuple):
     pass
 
 
@@ -133,8 +133,8 @@ class Loaded(NamedTuple):
     most_in_a_round: Sequence[int] = ()  # sequences, by depth
 
 
-Command = Run | Draft | Round | Settle | MasksFor | Move | Rehearse
-Event = Ran | Drafted | Verified | Moved | Loaded | Lost
+Command = Run | Draft | Round | Settle | MasksFor | CopyKV | ProfileRun
+Event = Ran | Drafted | Verified | CopiedKV | Loaded | Lost
 
 
 class Executor(Protocol):
@@ -152,7 +152,7 @@ class Executor(Protocol):
     def draft(self, command: Draft) -> Drafted | None:
         """Submits it and waits. None if the ranks were lost: commands are then dropped until that is collected."""
 
-    def refill(self, command: Refill) -> None:
+    def load_in_place(self, command: LoadInPlace) -> None:
         """Submits it and waits. Ranks that are lost meanwhile are replaced by ones that load the new values."""
 
     def close(self) -> None: ...

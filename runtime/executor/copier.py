@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from runtime.errors import EngineError, check_not_forked
-from runtime.executor.commands import Move, Moved
+from runtime.executor.commands import CopiedKV, CopyKV
 from runtime.executor.dma import DmaSpec, WindowedMove
 from runtime.executor.processes.channel import readable
 from runtime.executor.processes.child import Child
@@ -104,7 +104,7 @@ class Copier:
     def _seconds_allowed(self) -> float:
         return patience() + self._pending_bytes / _SLOWEST_BYTES_A_SECOND
 
-    def submit(self, move: Move, window_bytes: int = WINDOW_BYTES) -> None:
+    def submit(self, move: CopyKV, window_bytes: int = WINDOW_BYTES) -> None:
         """Starts a copy, after the work now on this thread's stream. Nothing moves if it is out of range."""
         check_not_forked(self._owner)
         stream = torch.cuda.current_stream(self._gpu).cuda_stream if self._gpu >= 0 else 0
@@ -121,28 +121,28 @@ class Copier:
         if self._supervisor:
             self._team.members[0].send(windowed)
 
-    def finished(self, timeout: float | None, also: Iterable[Any] = ()) -> list[Moved]:
+    def finished(self, timeout: float | None, also: Iterable[Any] = ()) -> list[CopiedKV]:
         """The copies that have ended. It may return before `timeout` with none, and does once `also` is readable."""
         moved = self._hear(self._supervisor, timeout, also) if self._supervisor else self._take(timeout, also)
         for each in moved:
             del self._pending[each.ticket]
         return moved
 
-    def _take(self, timeout: float | None, also: Iterable[Any]) -> list[Moved]:
+    def _take(self, timeout: float | None, also: Iterable[Any]) -> list[CopiedKV]:
         if timeout is None and self._pending:
             timeout = self._seconds_allowed
         if self._queue.fileno() in readable([self._queue, *also], timeout):
             self._progressed = time.monotonic()
-            return [Moved(*each) for each in self._queue.take_finished()]
+            return [CopiedKV(*each) for each in self._queue.take_finished()]
         if self._pending and time.monotonic() - self._progressed > self._seconds_allowed:
             raise EngineError(f"the DMA thread has finished no copy for {self._seconds_allowed:.0f} s")
         return []
 
-    def _hear(self, supervisor: Supervisor, timeout: float | None, also: Iterable[Any]) -> list[Moved]:
+    def _hear(self, supervisor: Supervisor, timeout: float | None, also: Iterable[Any]) -> list[CopiedKV]:
         supervisor.wait(timeout, also)
-        moved: dict[int, Moved] = {}
+        moved: dict[int, CopiedKV] = {}
         for _, record in self._team.take_news():
-            if isinstance(record, Moved):
+            if isinstance(record, CopiedKV):
                 moved[record.ticket] = record._replace(dma_restarts=self._restarts)
                 self._restarts = 0
             elif isinstance(record, Lost):  # neither end of a copy may change until it is done, so it can be repeated

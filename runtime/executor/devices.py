@@ -57,7 +57,7 @@ def first_device(option: str) -> torch.device:
     return device_named(listed_devices(option)[0])
 
 
-class Site(NamedTuple):
+class ReplicaPlacement(NamedTuple):
     """Where one replica runs."""
 
     devices: Sequence[str]  # one a worker
@@ -86,7 +86,7 @@ def _host_bytes(device: str) -> int:
     return free_host_bytes()
 
 
-def _on_one_machine(names: list[str], workers: int, replica: int) -> Site:
+def _on_one_machine(names: list[str], workers: int, replica: int) -> ReplicaPlacement:
     """`names` are those of all the machine's replicas."""
     devices = [
         f"{name}#{worker}" if emulated_card(name) else str(device_named(name, worker))
@@ -95,10 +95,12 @@ def _on_one_machine(names: list[str], workers: int, replica: int) -> Site:
     by_replica = [devices[first : first + workers] for first in range(0, len(devices), workers)]
     own = by_replica[replica]
     sharing_replicas = max(sum(device in each for each in by_replica) for device in own)
-    return Site(own, min(map(_host_bytes, own)) // len(by_replica), sharing_replicas)
+    return ReplicaPlacement(own, min(map(_host_bytes, own)) // len(by_replica), sharing_replicas)
 
 
-def site_of(option: str, workers: int, replica: int = 0, replicas: int = 1, spans_torchrun: bool = False) -> Site:
+def place_replica(
+    option: str, workers: int, replica: int = 0, replicas: int = 1, spans_torchrun: bool = False
+) -> ReplicaPlacement:
     """Under torchrun there is a process for each replica, which starts its own workers, or else one for each rank."""
     names = device_names(option, replicas * workers)
     here = world()
@@ -109,4 +111,4 @@ def site_of(option: str, workers: int, replica: int = 0, replicas: int = 1, span
         return _on_one_machine(names[first : first + here.local_size * workers], workers, here.local_rank)
     ranks = range(replica * workers, (replica + 1) * workers)
     all_machines = min(map(_host_bytes, names)) * here.size // here.local_size  # taking them to be alike
-    return Site([names[rank] for rank in ranks], all_machines // replicas, torchrun_ranks=ranks)
+    return ReplicaPlacement([names[rank] for rank in ranks], all_machines // replicas, torchrun_ranks=ranks)

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from runtime.executor.commands import Move, Moved
+from runtime.executor.commands import CopiedKV, CopyKV
 from runtime.executor.processes import watchdog
 from runtime.executor.processes.channel import Line, readable
 from runtime.executor.processes.records import message
@@ -28,7 +28,7 @@ class Mapped(NamedTuple):
 
 @message
 class WindowedMove(NamedTuple):
-    move: Move
+    move: CopyKV
     window_bytes: int
     seconds_allowed: float
 
@@ -50,4 +50,4 @@ def serve(line: Line, spec: DmaSpec) -> None:
             queue.submit(*move, window_bytes, fence.relay() if fence else 0)
         for ticket, started, seconds in queue.take_finished() if queue.fileno() in ready else ():
             watchdog.end(ticket)
-            line.send(Moved(ticket, started, seconds))
+            line.send(CopiedKV(ticket, started, seconds))

@@ -2,17 +2,17 @@
 
 from collections import deque
 
-from runtime.executor.commands import Command, Draft, Drafted, Event, MasksFor, Refill, Rehearse, Round, Run
+from runtime.executor.commands import Command, Draft, Drafted, Event, LoadInPlace, MasksFor, ProfileRun, Round, Run
 from runtime.executor.opening import open_rank
 from runtime.executor.rank import Pending
-from runtime.executor.spec import ExecutorSpec, Post
+from runtime.executor.spec import ExecutorSpec, RankPlacement
 
 
 class InProcessExecutor:
     stages = 1
 
     def __init__(self, spec: ExecutorSpec, device: str) -> None:
-        self.rank = open_rank(spec, Post(device))
+        self.rank = open_rank(spec, RankPlacement(device))
         self.loaded = self.rank.describe()
         self.asynchronous = self.rank.asynchronous
         self._pending: deque[Pending] = deque()
@@ -23,7 +23,7 @@ class InProcessExecutor:
         elif isinstance(command, Round):
             self._pending.append(self.rank.round(command))
         else:
-            assert isinstance(command, Run | Rehearse)
+            assert isinstance(command, Run | ProfileRun)
             self.rank.launch(command, self._pending.append)
 
     def collect(self, wait: bool = True) -> list[Event]:
@@ -32,8 +32,8 @@ class InProcessExecutor:
     def draft(self, command: Draft) -> Drafted:
         return self.rank.draft(command)()
 
-    def refill(self, command: Refill) -> None:
-        self.rank.refill(command)
+    def load_in_place(self, command: LoadInPlace) -> None:
+        self.rank.load_in_place(command)
 
     def close(self) -> None:
         self._pending.clear()

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from runtime.executor.processes import torchrun
-from runtime.executor.spec import ExecutorSpec, Post
+from runtime.executor.spec import ExecutorSpec, RankPlacement
 
 # Deaths are noticed by the supervisor, not here. A rank may wait this long for a slow peer's weights to load.
 _PATIENCE = timedelta(hours=2)
@@ -96,20 +96,20 @@ class Links:
     """One rank's groups: the shards of its stage, and the same shard of the stages on either side."""
 
     def __init__(
-        self, spec: ExecutorSpec, post: Post, device: torch.device, kind: Callable[..., Group] = Group
+        self, spec: ExecutorSpec, placement: RankPlacement, device: torch.device, kind: Callable[..., Group] = Group
     ) -> None:
-        self._rank, self._ranks = post.rank, spec.ranks
+        self._rank, self._ranks = placement.rank, spec.ranks
         self.shards: Group | None = None
         self.previous: Group | None = None
         self.next: Group | None = None
         self.sharers, self.use_nccl = 1, False  # the executor's ranks on this device; whether each has its own GPU
         if spec.ranks == 1:
             return
-        if post.store_name:
-            self._store = torchrun.open_store(post.store_name)
+        if placement.store_name:
+            self._store = torchrun.open_store(placement.store_name)
             address = torchrun.own_address()
         else:
-            self._store = dist.FileStore(f"/proc/self/fd/{post.store_fd}", -1)
+            self._store = dist.FileStore(f"/proc/self/fd/{placement.store_fd}", -1)
             address = "127.0.0.1"
         if ipaddress.ip_address(address).is_loopback:  # NCCL takes no address, and by itself avoids loopback.
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -119,7 +119,7 @@ class Links:
         def group(name: str, rank: int, size: int, is_link: bool = True) -> Group:
             return kind(self._store, name, rank, size, self.use_nccl, address, is_link)
 
-        stage, shard = divmod(post.rank, spec.shards)
+        stage, shard = divmod(placement.rank, spec.shards)
         self.shards = group(f"stage {stage}", shard, spec.shards, is_link=False) if spec.shards > 1 else None
         self.previous = group(f"link {stage} {shard}", 1, 2) if stage else None
         self.next = group(f"link {stage + 1} {shard}", 0, 2) if stage + 1 < spec.stages else None

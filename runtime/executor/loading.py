@@ -11,16 +11,15 @@ from torch import Tensor
 
 from runtime.executor.copier import Copier
 from runtime.executor.links import Links
-from runtime.executor.memory import Room, kv_blocks, room_on
-from runtime.executor.spec import AdapterSpec, ExecutorSpec, Post
+from runtime.executor.memory import DeviceMemory, kv_blocks, memory_of
+from runtime.executor.spec import AdapterSpec, ExecutorSpec, RankPlacement
 from runtime.kernels import Matrix, kernels_for
-from runtime.model.adapter import Adapter
-from runtime.model.checkpoint import TABLES
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage, load_table
-from runtime.model.drafting import DraftModel
-from runtime.model.eagle import EagleFusion, EagleStage
-from runtime.model.features import (
+from runtime.model.drafters.adapter import Adapter
+from runtime.model.drafters.draft_model import DraftModel
+from runtime.model.drafters.eagle import EagleFusion, EagleStage
+from runtime.model.drafters.features import (
     FeatureModel,
     FeatureStage,
     FeatureStore,
@@ -29,16 +28,17 @@ from runtime.model.features import (
     feature_layers,
     final_stream,
 )
+from runtime.model.drafters.mtp import MTP_PREFIX, MtpStage
+from runtime.model.drafters.rounds import Rounds
+from runtime.model.drafters.vocabulary import draft_vocabulary_for
 from runtime.model.graphs import Recorder, cuda_recorder
-from runtime.model.lora import open_weights
-from runtime.model.mtp import MTP_PREFIX, MtpStage
-from runtime.model.refilling import refill
-from runtime.model.rounds import Rounds
+from runtime.model.loading.checkpoint import TABLES
+from runtime.model.loading.lora import open_weights
+from runtime.model.loading.tensors import Tensors
+from runtime.model.loading.weights import SafetensorsWeights
 from runtime.model.runner import Runner
 from runtime.model.sharding import ShardedStage, shard_config
-from runtime.model.shortlist import shortlist_for
-from runtime.model.tensors import Tensors
-from runtime.model.weights import SafetensorsWeights
+from runtime.model.weight_updates.in_place import load_in_place
 from runtime.paged_kv.cache import allocate_cache
 from runtime.paged_kv.host_store import HostStore
 
@@ -47,7 +47,7 @@ _MOST_SCRATCH_ROWS = 512  # in a forward that warms up or is timed
 
 
 @dataclass
-class Holdings:
+class LoadedModel:
     """What a rank computes with."""
 
     runner: Runner
@@ -65,12 +65,12 @@ def load_runner(config: ModelConfig, load_format: str, cache: Tensor) -> Runner:
 
 
 class Loader:
-    def __init__(self, spec: ExecutorSpec, post: Post, device: torch.device, links: Links) -> None:
-        self._spec, self._post, self._device, self._links = spec, post, device, links
-        self._stage = post.rank // spec.shards
+    def __init__(self, spec: ExecutorSpec, placement: RankPlacement, device: torch.device, links: Links) -> None:
+        self._spec, self._placement, self._device, self._links = spec, placement, device, links
+        self._stage = placement.rank // spec.shards
         self._layers = spec.layers_of(self._stage)
         self._own = shard_config(spec.model, spec.shards)
-        self._draft = spec.draft if post.rank == 0 else None
+        self._draft = spec.draft if placement.rank == 0 else None
         self._target_vocab_size = spec.draw_below or spec.model.vocab_size
         self._adapter = spec.adapter if self._stage == 0 else None
         kinds = self._own.kinds[self._layers.start : self._layers.stop]
@@ -92,8 +92,8 @@ class Loader:
         tables = has_embedding * own.embedding_bytes, has_head * own.head_bytes
         layers = [*self._layers, adapter.like_layer] if adapter else self._layers
         table_bytes = max(tables) if own.tied_head else sum(tables)
-        shortlist_bytes = (own.as_drafter(adapter.shortlist) if adapter else own).shortlist_bytes
-        return sum(own.bytes_of(own.kinds[layer]) for layer in layers) + table_bytes + shortlist_bytes
+        draft_head_bytes = (own.as_drafter(adapter.draft_vocab_size) if adapter else own).draft_head_bytes
+        return sum(own.bytes_of(own.kinds[layer]) for layer in layers) + table_bytes + draft_head_bytes
 
     def _draft_bytes(self, draft: ModelConfig) -> int:
         """Without the tables that it shares with the target."""
@@ -105,9 +105,9 @@ class Loader:
         spec = self._spec
         size = self._weight_bytes()
         block_bytes = self._layout.block_bytes
-        part = f"rank {self._post.rank} of " if spec.ranks > 1 else ""
+        part = f"rank {self._placement.rank} of " if spec.ranks > 1 else ""
         weights = {("the draft " if spec.draw_below else part) + spec.model.name: size}
-        neighbours = [*self._post.neighbours, *[size] * (self._links.sharers - 1)]
+        neighbours = [*self._placement.neighbours, *[size] * (self._links.sharers - 1)]
         if self._draft:
             weights[f"the draft {self._draft.name}"] = self._draft_bytes(self._draft)
             block_bytes += self._draft.kv_layout(spec.limits.block_size).block_bytes
@@ -140,13 +140,13 @@ class Loader:
     def _allocate(self, blocks: int) -> tuple[Tensor, Copier | None]:
         if not self._spec.host_tokens:
             return allocate_cache(self._layout, blocks, self._device), None
-        store = HostStore(self._layout, self._spec.host_tokens, self._post.host_fd)
+        store = HostStore(self._layout, self._spec.host_tokens, self._placement.host_fd)
         copier = Copier(store, blocks, self._device, self._spec.dma_placement)
         return copier.cache, copier
 
     def _load_adapter(self, adapter: AdapterSpec, first: Runner) -> Adapter:
         stored = SafetensorsWeights(self._spec.model, self._device, Path(adapter.weights_file).expanduser())
-        settings = adapter.like_layer, adapter.predicts_length, adapter.shortlist
+        settings = adapter.like_layer, adapter.predicts_length, adapter.draft_vocab_size
         return Adapter(first.stage, self._cache[:, -1:], stored, *settings)
 
     def _draft_cache(self, draft: ModelConfig, blocks: int) -> Tensor:
@@ -159,7 +159,7 @@ class Loader:
         stage = runner.stage
         assert stage.head is not None
         stage.head = stage.kernels.first_outputs(stage.head, len(drawable))
-        return DraftModel(runner, shortlist_for(stage, draft.covered_tokens, drawable))
+        return DraftModel(runner, draft_vocabulary_for(stage, draft.covered_tokens, drawable))
 
     def _whole_table(self, target: Stage, name: str) -> Matrix:
         """The target's. The drafter has no shards, so beside a shard it needs a copy."""
@@ -179,8 +179,8 @@ class Loader:
 
     def _load_feature_model(self, draft: ModelConfig, cache: Tensor, target: Stage) -> FeatureModel:
         stage = self._load_feature_stage(draft, target)
-        shortlist = shortlist_for(stage, draft.covered_tokens, range(draft.head_outputs))
-        return FeatureModel(stage, cache, self._feature_store(draft), shortlist)
+        vocabulary = draft_vocabulary_for(stage, draft.covered_tokens, range(draft.head_outputs))
+        return FeatureModel(stage, cache, self._feature_store(draft), vocabulary)
 
     def _load_rounds(self, target: Runner, drafter: DraftModel, draft: ModelConfig) -> Rounds | None:
         if self._device.type != "cuda":
@@ -200,10 +200,10 @@ class Loader:
         uses_gloo = self._links.shards is not None and not self._links.use_nccl
         return self._spec.enforce_eager or uses_gloo or not kernels_for(self._device).can_be_captured
 
-    def _room(self) -> Room:
-        return room_on(self._device)
+    def _room(self) -> DeviceMemory:
+        return memory_of(self._device)
 
-    def load(self) -> Holdings:
+    def load(self) -> LoadedModel:
         spec, links = self._spec, self._links
         # Every rank uses the same block tables, so all take the least that any has room for.
         blocks = spec.blocks or min(map(int, links.exchange("blocks", self._blocks_that_fit())))
@@ -212,7 +212,7 @@ class Loader:
         if spec.draw_below:
             alone = self._load_drafter(spec.model, self._cache)
             self._prepare(alone.runner, (1, spec.max_depth + 1), eager)
-            return Holdings(alone.runner, alone, None, copier, None, eager)
+            return LoadedModel(alone.runner, alone, None, copier, None, eager)
 
         adapter = drafter = rounds = None
         runner, tap = self._load_runner(self._cache[:, : self._own_layers])
@@ -229,16 +229,16 @@ class Loader:
             )
             self._prepare(drafter.runner, (1, draft.usual_reading(spec.max_depth)), spec.enforce_eager)
             rounds = self._load_rounds(runner, drafter, draft) if spec.round_depths and not eager else None
-        return Holdings(runner, drafter, adapter, copier, tap, eager, rounds)
+        return LoadedModel(runner, drafter, adapter, copier, tap, eager, rounds)
 
-    def refill(self, holdings: Holdings, changed: Collection[str]) -> None:
+    def load_in_place(self, loaded_model: LoadedModel, changed: Collection[str]) -> None:
         """Takes the tensors that have just been put in force in the update file."""
-        model, stage, drafter = self._spec.model, holdings.runner.stage, holdings.drafter
+        model, stage, drafter = self._spec.model, loaded_model.runner.stage, loaded_model.drafter
         with stage.kernels.packing_to_copy():
-            stage.refill(open_weights(model, self._spec.load_format, self._device), changed)
+            stage.load_in_place(open_weights(model, self._spec.load_format, self._device), changed)
         if not any(name in TABLES or name.startswith(MTP_PREFIX) for name in changed):
             return
         if self._draft and isinstance(drafter, FeatureModel):
-            refill(drafter.stage.from_the_target, self._load_feature_stage(self._draft, stage).from_the_target)
-        for shortlist in (each.shortlist for each in (holdings.adapter, drafter) if each and each.shortlist):
-            shortlist.refresh()
+            load_in_place(drafter.stage.from_the_target, self._load_feature_stage(self._draft, stage).from_the_target)
+        for vocabulary in (each.vocabulary for each in (loaded_model.adapter, drafter) if each and each.vocabulary):
+            vocabulary.refresh()

@@ -10,7 +10,7 @@ import torch
 from runtime import cgroups
 from runtime.executor.spec import Limits
 from runtime.model.config import ModelConfig
-from runtime.model.sampler import LOGIT_ROWS
+from runtime.model.sampling.sampler import LOGIT_ROWS
 from runtime.paged_kv.cells import CellLayout
 
 GB = 2**30
@@ -46,7 +46,7 @@ def with_one_cell(tokens: int, block_size: int, cells: CellLayout | None) -> int
     return tokens + cells.blocks * block_size if cells and tokens >= block_size else tokens
 
 
-class Room(NamedTuple):
+class DeviceMemory(NamedTuple):
     """A device's memory, in bytes."""
 
     name: str
@@ -54,16 +54,18 @@ class Room(NamedTuple):
     card_total: int | None  # None on a CPU
 
 
-def room_on(device: torch.device) -> Room:
+def memory_of(device: torch.device) -> DeviceMemory:
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
-        return Room(str(device), free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device), total)
-    return Room(str(device), free_process_bytes(), None)
+        return DeviceMemory(
+            str(device), free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device), total
+        )
+    return DeviceMemory(str(device), free_process_bytes(), None)
 
 
 def device_bytes(device: torch.device, gpu_memory_utilization: float, sharers: int = 1) -> int:
     """What one worker could have. On a CPU, `sharers` divide the memory."""
-    _, free, total = room_on(device)
+    _, free, total = memory_of(device)
     return int(total * gpu_memory_utilization) if total else min(free, free_host_bytes() // sharers)
 
 
@@ -86,7 +88,7 @@ def working_bytes(config: ModelConfig, tokens: int, on_a_gpu: bool) -> int:
 def kv_blocks(
     limits: Limits,
     config: ModelConfig,
-    room: Room,
+    room: DeviceMemory,
     weights: dict[str, int],
     block_bytes: int,
     neighbours: Sequence[int] = (),

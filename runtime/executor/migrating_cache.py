@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from runtime.executor.commands import Move
+from runtime.executor.commands import CopyKV
 from runtime.executor.copier import WINDOW_BYTES, Copier
 from runtime.paged_kv.extents import Extent, segments_of
 from runtime.paged_kv.host_store import HostStore
@@ -82,7 +82,7 @@ class MigratingCache:
         layout, ticket = self.store.layout, next(self._tickets)
         segments = segments_of(extent, blocks, start, end, layout.block_size)
         window_bytes = self.d2h_window_bytes if to_host else self.h2d_window_bytes
-        self._copier.submit(Move(ticket, to_host, segments), window_bytes or 0)
+        self._copier.submit(CopyKV(ticket, to_host, segments), window_bytes or 0)
         copy = Copy(max(0, end - start) * layout.token_bytes, max(start, end), _cache=self)
         extent.copies += 1
         self.store.in_flight[extent] = copy.wait

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from runtime.executor.commands import (
+    CopiedKV,
+    CopyKV,
     Draft,
     Drafted,
     Loaded,
+    LoadedInPlace,
+    LoadInPlace,
     MasksFor,
-    Move,
-    Moved,
+    ProfileRun,
     Ran,
-    Refill,
-    Refilled,
-    Rehearse,
     Round,
     Run,
     Verified,
@@ -28,12 +28,12 @@ from runtime.executor.commands import (
 from runtime.executor.links import Links
 from runtime.executor.loading import Loader
 from runtime.executor.processes import watchdog
-from runtime.executor.spec import ExecutorSpec, Post
+from runtime.executor.spec import ExecutorSpec, RankPlacement
 from runtime.executor.stopwatch import Stopwatch
 from runtime.kernels.cores import thread_limit
 from runtime.model.chunk import Chunk, EarlyDrafts, Masks
 from runtime.model.runner import Runner, computing_on
-from runtime.model.sampler import Samples
+from runtime.model.sampling.sampler import Samples
 from runtime.model.staging import Download
 
 Pending = Callable[[], Ran | Drafted | Verified]  # waits for the device
@@ -42,15 +42,15 @@ Arrival = Callable[[], Tensor]  # waits for the stream that the stage before sen
 _SLOWDOWN_ALLOWED = 20
 
 
-def _rows_of(command: Run | Rehearse) -> int:
-    if isinstance(command, Rehearse):
+def _rows_of(command: Run | ProfileRun) -> int:
+    if isinstance(command, ProfileRun):
         return command.rows
     return max(1, sum(len(chunk.tokens) for chunk in command.chunks))
 
 
-def _is_typical(command: Run | Rehearse) -> bool:
+def _is_typical(command: Run | ProfileRun) -> bool:
     """Whether its time says anything of later runs' on every rank."""
-    return not command.draft if isinstance(command, Rehearse) else bool(command.chunks)
+    return not command.draft if isinstance(command, ProfileRun) else bool(command.chunks)
 
 
 class _Forward(NamedTuple):
@@ -62,8 +62,8 @@ class _Forward(NamedTuple):
 class _Begun(NamedTuple):
     """A command whose forward has been launched."""
 
-    command: Run | Rehearse
-    swaps: list[Moved]
+    command: Run | ProfileRun
+    swaps: list[CopiedKV]
     forward: _Forward
     watched: object  # its name for the watchdog
     report: Report
@@ -78,21 +78,21 @@ class _Results(NamedTuple):
 
 
 class Rank:
-    def __init__(self, spec: ExecutorSpec, post: Post, device: torch.device) -> None:
+    def __init__(self, spec: ExecutorSpec, placement: RankPlacement, device: torch.device) -> None:
         self.device, self._spec = device, spec
         with computing_on(device), watchdog.within(watchdog.START_SECONDS):
-            self._links, self._loader = self._open(post)
-            self.holdings = self._loader.load()
-        self._stage, shard = divmod(post.rank, spec.shards)
+            self._links, self._loader = self._open(placement)
+            self.loaded_model = self._loader.load()
+        self._stage, shard = divmod(placement.rank, spec.shards)
         self._reports = shard == 0  # the other shards have the same results
         self._last_draws: Tensor | None = None
         self._awaiting_masks: dict[int, _Begun] = {}  # by ticket; at most one
         self._patience = watchdog.patience()
         self._row_seconds: deque[float] = deque(maxlen=16)  # of the last runs
 
-    def _open(self, post: Post) -> tuple[Links, Loader]:
-        links = Links(self._spec, post, self.device)
-        return links, Loader(self._spec, post, self.device, links)
+    def _open(self, placement: RankPlacement) -> tuple[Links, Loader]:
+        links = Links(self._spec, placement, self.device)
+        return links, Loader(self._spec, placement, self.device, links)
 
     def _stopwatch(self) -> Stopwatch:
         return Stopwatch(self.device)
@@ -102,7 +102,7 @@ class Rank:
         return self.device.type != "cpu"
 
     def _description(self) -> str:
-        description = f"{self.device} with {self.holdings.runner.stage.kernels.name} kernels"
+        description = f"{self.device} with {self.loaded_model.runner.stage.kernels.name} kernels"
         if self.device.type == "cpu":
             description += f" on up to {thread_limit()} thread(s)"
         if self._spec.ranks > 1:
@@ -110,26 +110,26 @@ class Rank:
         return description
 
     def describe(self) -> Loaded:
-        holdings, description = self.holdings, self._description()
-        description += ", without graphs" if holdings.eager and self.asynchronous else ""
-        placement = holdings.copier.placement if holdings.copier else None
-        most_in_a_round = holdings.rounds.most_sequences if holdings.rounds else []
-        return Loaded(holdings.runner.num_blocks, description, placement, most_in_a_round)
+        loaded_model, description = self.loaded_model, self._description()
+        description += ", without graphs" if loaded_model.eager and self.asynchronous else ""
+        placement = loaded_model.copier.placement if loaded_model.copier else None
+        most_in_a_round = loaded_model.rounds.most_sequences if loaded_model.rounds else []
+        return Loaded(loaded_model.runner.num_blocks, description, placement, most_in_a_round)
 
-    def refill(self, command: Refill) -> Refilled:
+    def load_in_place(self, command: LoadInPlace) -> LoadedInPlace:
         """The copies follow all earlier work on the device."""
         with computing_on(self.device), watchdog.within(watchdog.START_SECONDS):
-            self._loader.refill(self.holdings, command.changed)
-        return Refilled()
+            self._loader.load_in_place(self.loaded_model, command.changed)
+        return LoadedInPlace()
 
     def expect(self, run: Run) -> Arrival | None:
         """Posts a run's receive. It may be called early, from another thread, for each run in turn."""
-        link, stage = self._links.previous, self.holdings.runner.stage
+        link, stage = self._links.previous, self.loaded_model.runner.stage
         return link.post_receive(stage.new_hidden(_rows_of(run))) if link and run.chunks else None
 
     def draft(self, command: Draft) -> Callable[[], Drafted]:
         """On a GPU it returns once the work is queued, and the result waits."""
-        drafter = self.holdings.drafter
+        drafter = self.loaded_model.drafter
         drafting = command.drafting
         watched = object()
         assert drafter is not None
@@ -150,10 +150,10 @@ class Rank:
 
     def round(self, command: Round) -> Callable[[], Verified]:
         """As `draft`. Only a rank in its engine's process has rounds, and no watchdog watches that."""
-        assert self.holdings.rounds is not None
+        assert self.loaded_model.rounds is not None
         with computing_on(self.device):
             watch = self._stopwatch()
-            results = self.holdings.rounds.launch(*command)
+            results = self.loaded_model.rounds.launch(*command)
             watch.mark()
 
         def answer() -> Verified:
@@ -162,13 +162,13 @@ class Rank:
 
         return answer
 
-    def launch(self, command: Run | Rehearse, report: Report, arrival: Arrival | None = None) -> None:
+    def launch(self, command: Run | ProfileRun, report: Report, arrival: Arrival | None = None) -> None:
         """On a GPU it returns once the work is queued. `report` is given each answer as soon as that is under way."""
         with computing_on(self.device):
             swaps = self._swap(command.swaps) if isinstance(command, Run) else []
             watched = object()
             watchdog.begin(watched, self._seconds_allowed(_rows_of(command)))
-            forward = self._run(command, arrival) if isinstance(command, Run) else self._rehearse(command)
+            forward = self._run(command, arrival) if isinstance(command, Run) else self._run_profile(command)
             begun = _Begun(command, swaps, forward, watched, report)
             if isinstance(command, Run) and command.masked and command.chunks and not self._links.next:
                 self._awaiting_masks[command.ticket] = begun
@@ -202,12 +202,12 @@ class Rank:
         waiting = 3 * self._patience if self._spec.host_tokens else self._patience
         return waiting + _SLOWDOWN_ALLOWED * self._spec.stages * rows * max(recent)
 
-    def _swap(self, swaps: Sequence[Move]) -> list[Moved]:
+    def _swap(self, swaps: Sequence[CopyKV]) -> list[CopiedKV]:
         """The forward that follows reuses the blocks written back, and reads those restored, so it waits."""
-        moved: list[Moved] = []
+        moved: list[CopiedKV] = []
         # The two directions are not ordered, and a restore may be into blocks that were just swapped out.
         for _, one_way in itertools.groupby(swaps, key=lambda move: move.to_host):
-            copier, moves = self.holdings.copier, list(one_way)
+            copier, moves = self.loaded_model.copier, list(one_way)
             assert copier is not None
             for move in moves:
                 copier.submit(move)
@@ -225,23 +225,25 @@ class Rank:
     def _run(self, run: Run, arrival: Arrival | None) -> _Forward:
         hidden = arrival() if arrival else None
         watch, unread = self._stopwatch(), self._unread(run)
-        return _Forward(watch, self.holdings.runner.forward(run.chunks, unread, hidden) if run.chunks else None, unread)
+        return _Forward(
+            watch, self.loaded_model.runner.forward(run.chunks, unread, hidden) if run.chunks else None, unread
+        )
 
     def _results(self, run: Run, forward: _Forward, masks: Masks | None) -> _Results:
         """Launches all that follows a forward."""
-        holdings, onward, (_, hidden, unread) = self.holdings, self._links.next, forward
+        loaded_model, onward, (_, hidden, unread) = self.loaded_model, self._links.next, forward
         if hidden is None:
             return _Results()
         samples = early_drafts = tapped = None
         if onward:  # before the adapter runs, so that the transfer has that much of a start
             onward.send(hidden)
         else:
-            samples = holdings.runner.sample(hidden, run.chunks, unread, masks).send()
+            samples = loaded_model.runner.sample(hidden, run.chunks, unread, masks).send()
             self._last_draws = samples.tokens
-        if holdings.adapter:
-            early_drafts = holdings.adapter.draft(run.chunks, hidden)
-        if holdings.tap is not None and self._reports:
-            tapped = Download(holdings.tap[: len(hidden)].clone())
+        if loaded_model.adapter:
+            early_drafts = loaded_model.adapter.draft(run.chunks, hidden)
+        if loaded_model.tap is not None and self._reports:
+            tapped = Download(loaded_model.tap[: len(hidden)].clone())
         return _Results(samples, early_drafts, tapped)
 
     def _with_results(self, ran: Ran, results: _Results) -> Ran:
@@ -252,32 +254,32 @@ class Rank:
             tapped=tapped.wait().view(torch.uint8).numpy().tobytes() if tapped else b"",
         )
 
-    def _scratch_chunks(self, runner: Runner, rehearsal: Rehearse) -> list[Chunk]:
+    def _scratch_chunks(self, runner: Runner, profile_run: ProfileRun) -> list[Chunk]:
         """A request a row, if a batch may have that many. No graph holds more, so they would be timed eagerly."""
-        rows = rehearsal.rows
-        longest = 1 if rehearsal.context else runner.stage.config.context
+        rows = profile_run.rows
+        longest = 1 if profile_run.context else runner.stage.config.context
         lengths = [length for length in range(1, min(rows, longest) + 1) if rows % length == 0]
         length = next((each for each in lengths if rows // each <= self._spec.limits.max_num_seqs), lengths[-1])
-        return runner.scratch_chunks(rows // length, length, rehearsal.context)
+        return runner.scratch_chunks(rows // length, length, profile_run.context)
 
-    def _rehearse(self, rehearsal: Rehearse) -> _Forward:
-        drafter = self.holdings.drafter
-        runner = (drafter and drafter.runner) if rehearsal.draft else self.holdings.runner
-        chunks = self._scratch_chunks(runner, rehearsal) if runner else []
-        hidden = runner.scratch_hidden(rehearsal.rows) if runner and self._links.previous else None
+    def _run_profile(self, profile_run: ProfileRun) -> _Forward:
+        drafter = self.loaded_model.drafter
+        runner = (drafter and drafter.runner) if profile_run.draft else self.loaded_model.runner
+        chunks = self._scratch_chunks(runner, profile_run) if runner else []
+        hidden = runner.scratch_hidden(profile_run.rows) if runner and self._links.previous else None
         watch = self._stopwatch()
         if runner:
             hidden = runner.forward(chunks, hidden=hidden)
             if runner.stage.final_norm is not None:
-                runner.sample(hidden, chunks, rated=rehearsal.draft)
-            if self.holdings.adapter:
-                self.holdings.adapter.draft(chunks, hidden)
+                runner.sample(hidden, chunks, rated=profile_run.draft)
+            if self.loaded_model.adapter:
+                self.loaded_model.adapter.draft(chunks, hidden)
         return _Forward(watch)
 
     def close(self) -> None:
-        if self.holdings.copier:
-            self.holdings.copier.close()
-        del self.holdings, self._loader, self._last_draws, self._awaiting_masks
+        if self.loaded_model.copier:
+            self.loaded_model.copier.close()
+        del self.loaded_model, self._loader, self._last_draws, self._awaiting_masks
         if self.device.type == "cuda":
             with computing_on(self.device):
                 torch.cuda.synchronize()

@@ -1,7 +1,7 @@
 """A rank in a process of its own. Its threads keep its device from waiting for a message.
 
 The main one launches runs. One waits for their results and reports them. Where commands cannot wait for a launch,
-a third takes them: it posts a later stage's receives, and hands a pool's moves to the copy queue.
+a third takes them: it placements a later stage's receives, and hands a pool's moves to the copy queue.
 """
 
 import os
@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import torch
 
-from runtime.executor.commands import Draft, MasksFor, Move, Refill, Rehearse, Run, Settle
+from runtime.executor.commands import CopyKV, Draft, LoadInPlace, MasksFor, ProfileRun, Run, Settle
 from runtime.executor.copier import Copier
 from runtime.executor.opening import open_rank
 from runtime.executor.processes.channel import Line, readable
@@ -25,7 +25,7 @@ from runtime.executor.spec import RankSpec
 from runtime.garbage import collect_garbage_rarely, large_blocks_returned
 from runtime.model.runner import computing_on
 
-Launch = tuple[Run | Draft | Rehearse | MasksFor | UpdatePiece | Refill, Arrival | None]
+Launch = tuple[Run | Draft | ProfileRun | MasksFor | UpdatePiece | LoadInPlace, Arrival | None]
 
 
 def _launches(line: Line, rank: Rank, copier: Copier | None) -> Iterator[Launch]:
@@ -41,9 +41,9 @@ def _launches(line: Line, rank: Rank, copier: Copier | None) -> Iterator[Launch]
                     unsettled = command
                 case Run():
                     yield command, rank.expect(command)
-                case Draft() | Rehearse() | MasksFor() | UpdatePiece() | Refill():
+                case Draft() | ProfileRun() | MasksFor() | UpdatePiece() | LoadInPlace():
                     yield command, None
-                case Move() if copier:
+                case CopyKV() if copier:
                     copier.submit(command)
                 case Stop():
                     os._exit(0)
@@ -71,11 +71,11 @@ def _on_another_thread(launches: Iterator[Launch], device: torch.device) -> Iter
 
 
 def serve(line: Line, order: RankSpec) -> None:
-    spec, post = order
+    spec, placement = order
     if not isinstance(line, Mailbox):  # torchrun started this process. It is never the first rank, which drafts
         spec = replace(spec, model=with_own_files(spec.model))
     with large_blocks_returned():
-        rank = open_rank(spec, post)
+        rank = open_rank(spec, placement)
     launched: queue.SimpleQueue[Pending] = queue.SimpleQueue()
 
     def report() -> None:
@@ -86,9 +86,9 @@ def serve(line: Line, order: RankSpec) -> None:
     collect_garbage_rarely()
     line.send(rank.describe())
     in_background(report)
-    in_pool = post.host_fd is not None
-    launches = _launches(line, rank, rank.holdings.copier if in_pool else None)
-    if in_pool or post.rank >= spec.shards:
+    in_pool = placement.host_fd is not None
+    launches = _launches(line, rank, rank.loaded_model.copier if in_pool else None)
+    if in_pool or placement.rank >= spec.shards:
         launches = _on_another_thread(launches, rank.device)
     for command, arrival in launches:
         if isinstance(command, MasksFor):
@@ -97,8 +97,8 @@ def serve(line: Line, order: RankSpec) -> None:
         if isinstance(command, UpdatePiece):
             command.write(spec.model)
             continue
-        if isinstance(command, Refill):
-            line.send(rank.refill(command))
+        if isinstance(command, LoadInPlace):
+            line.send(rank.load_in_place(command))
             continue
         if in_pool and isinstance(line, Mailbox):
             line.publish(command.ticket, time.monotonic_ns())

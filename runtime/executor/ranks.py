@@ -6,13 +6,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from runtime.errors import EngineError
-from runtime.executor.commands import Command, Draft, Drafted, Event, Loaded, MasksFor, Moved, Ran, Refill, Refilled
+from runtime.executor.commands import (
+    Command,
+    CopiedKV,
+    Draft,
+    Drafted,
+    Event,
+    Loaded,
+    LoadedInPlace,
+    LoadInPlace,
+    MasksFor,
+    Ran,
+)
 from runtime.executor.processes import torchrun
 from runtime.executor.processes.child import Child, Member
 from runtime.executor.processes.records import encode
 from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.remote import RemoteMember
-from runtime.executor.spec import ExecutorSpec, Post, RankSpec
+from runtime.executor.spec import ExecutorSpec, RankPlacement, RankSpec
 from runtime.paged_kv.shared import SharedMemory, memory_file
 
 ENTRY = "runtime.executor.rank_process:serve"
@@ -33,7 +44,7 @@ class RankExecutor:
     def __init__(
         self,
         spec: ExecutorSpec,
-        posts: Sequence[Post],
+        placements: Sequence[RankPlacement],
         supervisor: Supervisor,
         env: Mapping[str, str],
         name: str | None = None,
@@ -45,31 +56,33 @@ class RankExecutor:
         `host_memories` has a host store for each rank, if they are shared with other executors.
         """
         self.spec, self.stages = spec, spec.stages
-        self._posts, self._supervisor, self._env, self._name = posts, supervisor, env, name
+        self._placements, self._supervisor, self._env, self._name = placements, supervisor, env, name
         self._torchrun_ranks, self._host_memories = torchrun_ranks, host_memories
         self._loaded_ranks: dict[int, Loaded] = {}
-        self._answers: dict[tuple[type, int, int], dict[int, Ran | Moved]] = defaultdict(dict)  # then by rank
+        self._answers: dict[tuple[type, int, int], dict[int, Ran | CopiedKV]] = defaultdict(dict)  # then by rank
         self._status = 0  # the number of the last status row that was read
-        self._refilling = 0  # the ranks that have yet to answer
+        self._loading_in_place = 0  # the ranks that have yet to answer
         self._events: list[Event] = []  # not collected yet
         self.team = supervisor.add(self._start_under_torchrun if torchrun_ranks else self._start_here)
 
     def _name_of(self, rank: int) -> str:
-        if self._name and len(self._posts) == 1:
+        if self._name and len(self._placements) == 1:
             return self._name
         return f"rank {rank}" + (f" of {self._name}" if self._name else "")
 
     def _start_here(self) -> Iterator[Member]:
         with open(memory_file(), "rb") as store:  # Replacing a rank must not depend on TMPDIR.
-            for post in self._posts:
-                host_fd = self._host_memories[post.rank].fd if self._host_memories else None
+            for placement in self._placements:
+                host_fd = self._host_memories[placement.rank].fd if self._host_memories else None
                 fds = [fd for fd in (store.fileno(), host_fd, *self.spec.fds) if fd is not None]
-                order = RankSpec(self.spec, post._replace(store_fd=store.fileno(), host_fd=host_fd))
-                yield Child(self._name_of(post.rank), ENTRY, order, fds, self._env)
+                order = RankSpec(self.spec, placement._replace(store_fd=store.fileno(), host_fd=host_fd))
+                yield Child(self._name_of(placement.rank), ENTRY, order, fds, self._env)
 
     def _start_under_torchrun(self) -> Iterator[Member]:
         first, *others = self._torchrun_ranks
-        orders = [RankSpec(self.spec, post._replace(store_name=f"ranks from {first}")) for post in self._posts]
+        orders = [
+            RankSpec(self.spec, placement._replace(store_name=f"ranks from {first}")) for placement in self._placements
+        ]
         yield Child(self._name_of(0), ENTRY, orders[0], self.spec.fds)
         for rank, channel in sorted(torchrun.invite(others).items()):
             yield RemoteMember(self._name_of(rank - first), channel, ENTRY, orders[rank - first], self.spec.model)
@@ -109,22 +122,22 @@ class RankExecutor:
                 return drafted
             self._supervisor.wait(None)
 
-    def begin_refill(self, command: Refill) -> None:
+    def begin_load_in_place(self, command: LoadInPlace) -> None:
         """It also goes to a replacement that the engine has not heard of, which may have read the old values."""
         self._take_news()
-        self._refilling = len(self.team.members)
+        self._loading_in_place = len(self.team.members)
         for member in self.team.members:
             member.send(command)
 
-    def wait_for_refill(self) -> None:
+    def wait_for_load_in_place(self) -> None:
         self._take_news()
-        while self._refilling:
+        while self._loading_in_place:
             self._supervisor.wait(None)
             self._take_news()
 
-    def refill(self, command: Refill) -> None:
-        self.begin_refill(command)
-        self.wait_for_refill()
+    def load_in_place(self, command: LoadInPlace) -> None:
+        self.begin_load_in_place(command)
+        self.wait_for_load_in_place()
 
     def collect(self, wait: bool = True) -> list[Event]:
         if not wait:
@@ -148,20 +161,20 @@ class RankExecutor:
             if isinstance(record, Lost):
                 self._loaded_ranks.clear()
                 self._answers.clear()
-                self._status = self._refilling = 0
+                self._status = self._loading_in_place = 0
                 events[:] = [*(each for each in events if isinstance(each, Lost)), record]
             elif isinstance(record, Loaded):
                 self._loaded_ranks[rank] = record
                 if len(self._loaded_ranks) == self.spec.ranks:
                     events.append(self._loaded_ranks[0])
-            elif isinstance(record, Refilled):
-                self._refilling -= 1
+            elif isinstance(record, LoadedInPlace):
+                self._loading_in_place -= 1
             elif isinstance(record, Drafted):  # only one rank says
                 events.append(record)
             elif answer := self._combine(rank, record):
                 events.append(answer)
 
-    def _combine(self, rank: int, answer: Ran | Moved) -> Ran | Moved | None:
+    def _combine(self, rank: int, answer: Ran | CopiedKV) -> Ran | CopiedKV | None:
         """The first shard's answer has the results."""
         if isinstance(answer, Ran) and not isinstance(self.team.members[rank], Child):
             answer = _on_this_clock(answer)

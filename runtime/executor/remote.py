@@ -4,18 +4,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from runtime.executor.commands import Refill
+from runtime.executor.commands import LoadInPlace
 from runtime.executor.processes.channel import Channel
 from runtime.executor.processes.child import Member
 from runtime.executor.processes.records import message
 from runtime.model.config import ModelConfig
-from runtime.model.files import Files
-from runtime.model.update_file import new_file, pieces_of, write_at
+from runtime.model.loading.files import Files
+from runtime.model.weight_updates.update_file import new_file, pieces_of, write_at
 
 
 @message
 class UpdatePiece(NamedTuple):
-    """Bytes of the update file. Those of an update come before its `Refill`."""
+    """Bytes of the update file. Those of an update come before its `LoadInPlace`."""
 
     offset: int
     data: bytes
@@ -31,7 +31,7 @@ class RemoteMember(Member):
         super().__init__(name, channel, entry, argument)
 
     def send(self, record: object) -> None:
-        if isinstance(record, Refill) and record.changed and self._updates_fd is not None:
+        if isinstance(record, LoadInPlace) and record.changed and self._updates_fd is not None:
             for piece in pieces_of(self._updates_fd, record.changed):
                 super().send(UpdatePiece(*piece))
         super().send(record)

@@ -24,7 +24,7 @@ class AdapterSpec(NamedTuple):
     weights_file: str
     like_layer: int
     predicts_length: bool
-    shortlist: int  # the most tokens that its head covers, on each shard
+    draft_vocab_size: int  # the most tokens that its head covers, on each shard
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class ExecutorSpec:
         return range(sum(self.stage_layers[:stage]), sum(self.stage_layers[: stage + 1]))
 
 
-class Post(NamedTuple):
+class RankPlacement(NamedTuple):
     """One rank's place."""
 
     device: str
@@ -77,4 +77,4 @@ class Post(NamedTuple):
 @message
 class RankSpec(NamedTuple):
     spec: ExecutorSpec
-    post: Post
+    placement: RankPlacement

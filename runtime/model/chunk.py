@@ -88,23 +88,25 @@ class TokenScore(NamedTuple):
     top_logprobs: Sequence[float]
 
 
-class Draws(NamedTuple):
+class SampledTokens(NamedTuple):
     """A chunk's results; or a whole batch's, end to end."""
 
     tokens: Sequence[int] = ()
     scores: Sequence[TokenScore] = ()
     prompt_scores: Sequence[TokenScore] = ()
 
-    def by_chunk(self, chunks: Sequence[Chunk]) -> list["Draws"]:
+    def by_chunk(self, chunks: Sequence[Chunk]) -> list["SampledTokens"]:
         tokens, scores, prompt_scores = self
         token_ends = accumulate(chunk.sampled for chunk in chunks)
-        draws = [Draws(tokens[end - chunk.sampled : end]) for chunk, end in zip(chunks, token_ends, strict=True)]
+        draws = [
+            SampledTokens(tokens[end - chunk.sampled : end]) for chunk, end in zip(chunks, token_ends, strict=True)
+        ]
         if not (scores or prompt_scores):
             return draws
         drawn, scored = iter(scores), iter(prompt_scores)
         for index, chunk in enumerate(chunks):
             own = list(islice(drawn, chunk.sampled)) if chunk.rule.logprobs is not None else []
-            draws[index] = Draws(draws[index].tokens, own, list(islice(scored, len(chunk.scored))))
+            draws[index] = SampledTokens(draws[index].tokens, own, list(islice(scored, len(chunk.scored))))
         return draws
 
 

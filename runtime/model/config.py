@@ -8,15 +8,15 @@ import torch
 
 from runtime.kernels.interface import CELL_POSITIONS, DeltaShape
 from runtime.kernels.quantised import WeightFormat
-from runtime.model.checkpoint import TABLES, Checkpoint
 from runtime.model.families import ATTENTION_ROLES, DELTA_ROLES, DENSE_ROLES, EXPERT_ROLES, SHAPES, SPARSE_ROLES
-from runtime.model.files import Files
-from runtime.model.schemes import Scheme
+from runtime.model.loading.checkpoint import TABLES, Checkpoint
+from runtime.model.loading.files import Files
+from runtime.model.loading.schemes import Scheme
 from runtime.paged_kv.cache import KVLayout
 from runtime.paged_kv.cells import CellLayout
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_LEAST_SHORTLIST = 8192
+_LEAST_DRAFT_VOCAB = 8192
 
 
 class LayerKind(NamedTuple):
@@ -79,7 +79,7 @@ class ModelConfig:
     quantization: str | None = None  # of a float checkpoint, as it loads
     table_formats: dict[str, WeightFormat] = field(default_factory=dict)  # by name; the others hold floats
     kv_cache_dtype: str = "auto"
-    shortlist: int | None = None  # as a drafter: the most tokens that its head covers
+    draft_vocab_size: int | None = None  # as a drafter: the most tokens that its head covers
     features: FeatureRecipe | None = None
     delta: DeltaShape | None = None  # of the recurrent layers
     conv_width: int = 0
@@ -185,21 +185,23 @@ class ModelConfig:
 
     @property
     def covered_tokens(self) -> int:
-        return min(self.shortlist or self.vocab_size, self.head_outputs)
+        return min(self.draft_vocab_size or self.vocab_size, self.head_outputs)
 
     @property
     def covered_head_bytes(self) -> int:
         return self.matrix_bytes(self.head_format, self.covered_tokens, self.hidden_size)
 
     @property
-    def shortlist_bytes(self) -> int:
+    def draft_head_bytes(self) -> int:
         """It is a copy, beside the whole head."""
         return self.covered_head_bytes if self.covered_tokens < self.head_outputs else 0
 
-    def as_drafter(self, shortlist: int | None = None, layers: int = 1) -> "ModelConfig":
+    def as_drafter(self, draft_vocab_size: int | None = None, layers: int = 1) -> "ModelConfig":
         """By default its head covers a quarter of the tokens, or more while that costs an eighth of its `layers`."""
         cheap_tokens = layers * self.layer_bytes * self.vocab_size // (8 * self.head_bytes)
-        return replace(self, shortlist=shortlist or max(_LEAST_SHORTLIST, self.vocab_size // 4, cheap_tokens))
+        return replace(
+            self, draft_vocab_size=draft_vocab_size or max(_LEAST_DRAFT_VOCAB, self.vocab_size // 4, cheap_tokens)
+        )
 
     @property
     def is_mtp(self) -> bool:
@@ -235,7 +237,7 @@ class ModelConfig:
 
     @property
     def weight_bytes(self) -> int:
-        tables = self.embedding_bytes + (0 if self.tied_head else self.head_bytes) + self.shortlist_bytes
+        tables = self.embedding_bytes + (0 if self.tied_head else self.head_bytes) + self.draft_head_bytes
         return sum(map(self.bytes_of, self.kinds)) + tables + self._feature_bytes
 
     def checkpoint(self) -> Checkpoint:

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from runtime.kernels import Attention, Batch, Cells, Experts, Kernels, Matrix, Norm, Rotary
-from runtime.model.checkpoint import FINAL_NORM, TABLES
 from runtime.model.chunk import SamplingRule
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.layers import GatedDelta, Layer, Mlp, SelfAttention, WithSharedExpert, load_layer, norm_of
-from runtime.model.quantising import as_held
-from runtime.model.refilling import refill
+from runtime.model.loading.checkpoint import FINAL_NORM, TABLES
+from runtime.model.loading.quantising import as_held
+from runtime.model.loading.tensors import Tensors
+from runtime.model.loading.weights import Weights
 from runtime.model.rope import rotary_for
-from runtime.model.tensors import Tensors
-from runtime.model.weights import Weights
+from runtime.model.weight_updates.in_place import load_in_place
 
 LayerCaches = Sequence[Tensor | Cells]  # one for each layer: its `kv`, or its cells
 
@@ -90,19 +90,19 @@ class Stage:
             self._rotaries[key] = rotary_for(kind.rope, self.config.head_dim, self.config.context, self.device)
         return load_layer(self._tensors(weights), prefix, kind, self._rotaries[key], self.kernels)
 
-    def refill(self, weights: Weights, changed: Collection[str]) -> None:
+    def load_in_place(self, weights: Weights, changed: Collection[str]) -> None:
         """Loads again, in place, whatever has any of the `changed` tensors."""
         table = functools.cache(functools.partial(self._load_table, weights))
         has_one_table = self.embedding and self.head and self.embedding.weights is self.head.weights
         for held, name in ((self.embedding, TABLES[0]), (None if has_one_table else self.head, self._head_name)):
             if held and name in changed:
-                refill(held, table(name))
+                load_in_place(held, table(name))
         table.cache_clear()
         if self.final_norm and FINAL_NORM in changed:
-            refill(self.final_norm, self.load_norm(weights, FINAL_NORM))
+            load_in_place(self.final_norm, self.load_norm(weights, FINAL_NORM))
         for layer, number in zip(self.layers, self._layer_numbers, strict=True):
             if any(name.startswith(f"model.layers.{number}.") for name in changed):
-                refill(layer, self.load_layer(weights, f"model.layers.{number}", self.config.kinds[number]))
+                load_in_place(layer, self.load_layer(weights, f"model.layers.{number}", self.config.kinds[number]))
 
     def with_layers(self, layers: list[Layer], final_norm: Norm) -> Self:
         """A stage of other layers that shares this one's head."""

@@ -11,8 +11,8 @@ from runtime.kernels.interface import CONV_WIDTH
 from runtime.kernels.quantised import Quantised
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.families import EXPERT_ROLES
-from runtime.model.quantising import as_held, experts_as_held
-from runtime.model.tensors import Tensors
+from runtime.model.loading.quantising import as_held, experts_as_held
+from runtime.model.loading.tensors import Tensors
 
 GATES = {"silu": Gate.SILU, "swish": Gate.SILU, "gelu_pytorch_tanh": Gate.GELU}
 

@@ -12,8 +12,8 @@ from runtime.kernels import Batch
 from runtime.model.chunk import Chunk, Masks, SamplingRule, mask_bytes
 from runtime.model.decoder import Stage
 from runtime.model.graphs import Graphs, Recorder, cuda_recorder
-from runtime.model.penalties import Histories
-from runtime.model.sampler import Samples
+from runtime.model.sampling.penalties import TokenHistory
+from runtime.model.sampling.sampler import Samples
 from runtime.model.staging import on_host, pack_batch, resolve, upload, view_batch
 from runtime.paged_kv.block_pool import blocks_for
 from runtime.paged_kv.cells import StateBlocks
@@ -45,7 +45,7 @@ class Runner:
         self.block_size = cache.shape[4]
         self._graphs: Graphs | None = None
         self._embeds = stage.embedding is not None and stage.embedding.weights.device == self.device
-        self._histories = Histories(self.num_blocks if stage.head else 0, self.block_size, self.device)
+        self._histories = TokenHistory(self.num_blocks if stage.head else 0, self.block_size, self.device)
         layer_caches = stage.layer_caches(cache)
         cells = stage.config.cell_layout(self.block_size)
         self.cell_blocks = 2 * cells.blocks if cells else 0  # that each request has before its table

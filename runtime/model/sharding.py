@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from runtime.kernels import Kernels, Norm
-from runtime.model.candidates import Shards, draw_among_candidates, needs_whole_logits
 from runtime.model.chunk import SamplingRule
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
+from runtime.model.loading.tensors import Tensors
+from runtime.model.loading.weights import Weights
+from runtime.model.sampling.candidates import Shards, draw_among_candidates, needs_whole_logits
 from runtime.model.staging import upload
-from runtime.model.tensors import Tensors
-from runtime.model.weights import Weights
 
 
 def undivided(config: ModelConfig, shards: int) -> str | None:

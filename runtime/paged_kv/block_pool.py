@@ -33,7 +33,7 @@ class BlockTable:
     blocks: list[int] = field(default_factory=list)
     computed: int = 0  # positions whose KV is valid
     published: int = 0  # leading blocks already offered to the prefix cache
-    told: int = 0  # positions whose token ids the cache has too, for penalties
+    tokens_uploaded: int = 0  # positions whose token ids the cache has too, for penalties
 
     # KV can go on from any position, and needs only its blocks. `RecurrentTable` has more to say.
 
@@ -161,4 +161,4 @@ class BlockPool:
             if self._holders[block] == 0:
                 self._free[block] = None
                 self._free.move_to_end(block, last=block in self._hash_by_block)
-        table.blocks, table.computed, table.published, table.told = [], 0, 0, 0
+        table.blocks, table.computed, table.published, table.tokens_uploaded = [], 0, 0, 0

@@ -1,4 +1,4 @@
-"""An adapter's folder. `model/adapter.py` runs what it holds."""
+"""An adapter's folder. `model/drafters/adapter.py` runs what it holds."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -7,8 +7,8 @@ from typing import Any
 
 from runtime.model.chunk import LENGTH_THRESHOLDS
 from runtime.model.config import ModelConfig
-from runtime.model.files import Files
-from runtime.model.fingerprint import fingerprint
+from runtime.model.loading.files import Files
+from runtime.model.loading.fingerprint import fingerprint
 from runtime.pipeline.splitting import exit_layer_for
 from runtime.stored import Format, check_types
 

@@ -6,18 +6,18 @@ from collections.abc import Callable
 from runtime.curves import CostCurve
 from runtime.engine.masking import masks_for
 from runtime.engine.observer import Observer
-from runtime.engine.sequence import Sequence
-from runtime.executor.commands import Command, Executor, Ran, Refill
+from runtime.executor.commands import Command, Executor, LoadInPlace, Ran
 from runtime.executor.processes.supervisor import Lost
 from runtime.model.chunk import EarlyDrafts
-from runtime.pipeline.conveyor import Conveyor, MicroBatch, Results
+from runtime.pipeline.scheduler import MicroBatch, PipelineScheduler, Results
+from runtime.sequences.sequence import Sequence
 
 
 class PipelineEngine:
     def __init__(
         self,
         executor: Executor,
-        conveyor: Conveyor,
+        conveyor: PipelineScheduler,
         tick_cost: CostCurve | None,
         observer: Observer,
         description: str,
@@ -117,7 +117,7 @@ class PipelineEngine:
         if self.conveyor.speculator:
             self.conveyor.speculator.forget_prefixes()
         if changed:
-            self.executor.refill(Refill(changed))
+            self.executor.load_in_place(LoadInPlace(changed))
 
     def close(self) -> None:
         self.executor.close()

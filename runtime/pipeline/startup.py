@@ -2,26 +2,26 @@
 
 import os
 
-from runtime.engine.judge import Judge
-from runtime.engine.startup import Assembly, Blueprint
+from runtime.engine.startup import Assembly, ReplicaConfig
 from runtime.executor.spec import AdapterSpec
 from runtime.pipeline.adapter import WEIGHTS_FILE, AdapterConfig
-from runtime.pipeline.conveyor import Conveyor
 from runtime.pipeline.engine import PipelineEngine
+from runtime.pipeline.scheduler import PipelineScheduler
 from runtime.pipeline.selection import Selector
 from runtime.pipeline.splitting import split_layers
+from runtime.speculation.judge import Judge
 
 _TYPICAL_AUTO_DEPTH = 2
 
 
-def _split(blueprint: Blueprint, adapter: AdapterConfig | None) -> list[int]:
-    options = blueprint.options
-    config = blueprint.config
-    stages = blueprint.options.pipeline_parallel_size
+def _split(replica: ReplicaConfig, adapter: AdapterConfig | None) -> list[int]:
+    options = replica.options
+    config = replica.config
+    stages = replica.options.pipeline_parallel_size
     draft_bytes = 0
-    if blueprint.draft:  # it is not sharded, so it weighs more against the stages' layers
+    if replica.draft:  # it is not sharded, so it weighs more against the stages' layers
         depth = _TYPICAL_AUTO_DEPTH if options.num_speculative_tokens == "auto" else options.max_depth
-        draft_bytes = depth * blueprint.draft.step_bytes * options.tensor_parallel_size
+        draft_bytes = depth * replica.draft.step_bytes * options.tensor_parallel_size
     layers = split_layers(config, stages, draft_bytes=draft_bytes)
     if adapter:
         adapter.check(config, options.load_format, stages)
@@ -31,29 +31,31 @@ def _split(blueprint: Blueprint, adapter: AdapterConfig | None) -> list[int]:
     return [len(each) for each in layers]
 
 
-def start_pipeline(blueprint: Blueprint) -> PipelineEngine:
-    options, stages = blueprint.options, blueprint.options.pipeline_parallel_size
+def start_pipeline(replica: ReplicaConfig) -> PipelineEngine:
+    options, stages = replica.options, replica.options.pipeline_parallel_size
     adapter = None
     if options.adapter and options.acceptance_script is not None:
-        adapter = AdapterConfig.scripted(blueprint.config, stages, options.acceptance_script)
+        adapter = AdapterConfig.scripted(replica.config, stages, options.acceptance_script)
     elif options.adapter:
-        adapter = AdapterConfig.read(options.adapter, blueprint.config.files)
-    stage_layers = _split(blueprint, adapter)
+        adapter = AdapterConfig.read(options.adapter, replica.config.files)
+    stage_layers = _split(replica, adapter)
     length_rules = list(zip(adapter.length_cutoffs, adapter.length_precisions, strict=True)) if adapter else []
     looks_ahead = options.lookahead == "on" or (options.lookahead is None and bool(length_rules))
     tunes_drop = adapter is not None and options.drop_ratio == "auto"
     adapter_spec = None
     if adapter:
         weights_file = os.path.join(str(options.adapter), WEIGHTS_FILE)
-        shortlist = blueprint.config.as_drafter(options.draft_vocab_size).covered_tokens
-        adapter_spec = AdapterSpec(weights_file, adapter.like_layer, looks_ahead and bool(length_rules), shortlist)
+        draft_vocab_size = replica.config.as_drafter(options.draft_vocab_size).covered_tokens
+        adapter_spec = AdapterSpec(
+            weights_file, adapter.like_layer, looks_ahead and bool(length_rules), draft_vocab_size
+        )
 
-    with Assembly(blueprint, stage_layers=stage_layers, adapter=adapter_spec) as parts:
+    with Assembly(replica, stage_layers=stage_layers, adapter=adapter_spec) as parts:
         tick_cost = parts.forward_cost if looks_ahead or tunes_drop else None
         selector = Selector(stages, None if tunes_drop else float(options.drop_ratio), tick_cost) if adapter else None
         scheduler = parts.scheduler(looks_ahead)
         speculator = parts.speculator()
-        conveyor = Conveyor(scheduler, stages, selector, length_rules, Judge(), speculator)
+        conveyor = PipelineScheduler(scheduler, stages, selector, length_rules, Judge(), speculator)
         description = f"layers split {'+'.join(map(str, stage_layers))}, {parts.describe()}"
         if adapter:
             description += f", speculating with drop ratio {options.drop_ratio}"

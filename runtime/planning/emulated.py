@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from runtime.engine.limits import LEAST_BATCH
-from runtime.engine.options import EngineOptions
+from runtime.engine.config.limits import LEAST_BATCH
+from runtime.engine.config.options import EngineOptions
 from runtime.executor.emulated.card import Card
 from runtime.executor.emulated.roofline import Roofline
 from runtime.model.config import ModelConfig

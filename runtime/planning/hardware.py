@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import torch
 
-from runtime.engine.options import EngineOptions
+from runtime.engine.config.options import EngineOptions
 from runtime.executor.devices import device_named, device_names, emulated_card, listed_devices
 from runtime.executor.emulated.card import Card, path_of, read_card
 

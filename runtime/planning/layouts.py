@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from runtime.curves import CostCurve
-from runtime.engine.depth import tokens_per_round
-from runtime.engine.options import SCRIPTED
+from runtime.engine.config.options import SCRIPTED
 from runtime.model.config import ModelConfig
 from runtime.model.sharding import undivided
 from runtime.pipeline.adapter import AdapterConfig
@@ -17,6 +16,7 @@ from runtime.planning.pools import pool_rate
 from runtime.planning.profile import Profile, tick_name
 from runtime.pool.admission import MOST_DEFAULT_HOST_BYTES, RESERVED_AHEAD
 from runtime.pool.profile import cost_of
+from runtime.speculation.depth import tokens_per_round
 
 _DEPTHS = range(1, 8)
 _WORKING_BYTES = 2 * 2**30  # of a GPU, for activations, logits and graphs

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from runtime.api.frontend import Frontend
-from runtime.engine.options import EngineOptions
+from runtime.engine.config.options import EngineOptions
 from runtime.executor.memory import device_bytes
 from runtime.kernels.cores import thread_limit
 from runtime.model.config import ModelConfig

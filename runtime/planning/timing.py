@@ -10,8 +10,8 @@ import torch
 from runtime.api.frontend import Frontend
 from runtime.api.intake import Prompt
 from runtime.api.request import Request
-from runtime.engine.params import SamplingParams
 from runtime.executor.devices import first_device
+from runtime.model.sampling.params import SamplingParams
 
 PROFILED_BATCHES = (1, 4, 16, 64)
 

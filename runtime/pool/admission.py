@@ -6,10 +6,10 @@ room is reserved some way ahead and grows with the request.
 
 from collections import abc
 
-from runtime.engine.sequence import Sequence
-from runtime.engine.waiting import WaitingRoom
+from runtime.engine.scheduling.waiting import WaitingQueue
 from runtime.paged_kv.extents import Extent
 from runtime.pool.state import DRAFT, TARGET, PoolRequest, SideSpec
+from runtime.sequences.sequence import Sequence
 
 RESERVED_AHEAD = 256  # tokens
 MOST_DEFAULT_HOST_BYTES = 32 * 2**30
@@ -19,7 +19,7 @@ class Admission:
     def __init__(self, specs: abc.Sequence[SideSpec], concurrency: int, max_depth: int) -> None:
         self._specs, self._concurrency = specs, concurrency
         self._round = max_depth + 1  # the most tokens that one commits
-        self.waiting = WaitingRoom(specs[TARGET].max_batch)
+        self.waiting = WaitingQueue(specs[TARGET].max_batch)
         self.requests: dict[Sequence, PoolRequest] = {}  # oldest first
         self._outgrown: dict[PoolRequest, None] = {}
         self._arrivals = 0

@@ -1,8 +1,8 @@
 """The positions that each request of a batch computes. They are known only once every predecessor has ended."""
 
-from runtime.engine.drafters import draft_chunk
 from runtime.pool.board import Board
 from runtime.pool.state import DRAFT, TARGET, Item, PoolBatch
+from runtime.speculation.drafters import draft_chunk
 
 
 def cut_chunks(board: Board, batch: PoolBatch) -> None:

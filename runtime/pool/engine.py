@@ -5,12 +5,11 @@ import statistics
 import time
 from collections import abc
 
+from runtime.engine.config.options import EngineOptions
 from runtime.engine.masking import masks_for
-from runtime.engine.options import EngineOptions
-from runtime.engine.scheduler import Work
-from runtime.engine.sequence import Sequence
+from runtime.engine.scheduling.scheduler import Work
 from runtime.engine.trace import Trace
-from runtime.executor.commands import Draft, Drafted, Event, Move, Moved, Ran, Refill, Run
+from runtime.executor.commands import CopiedKV, CopyKV, Draft, Drafted, Event, LoadInPlace, Ran, Run
 from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.ranks import RankExecutor
 from runtime.model.chunk import Drafting
@@ -18,6 +17,7 @@ from runtime.pool.planner import Planner
 from runtime.pool.profile import PoolProfile
 from runtime.pool.state import TARGET, PoolBatch, Transfer, Worker
 from runtime.pool.tuning import Tuner
+from runtime.sequences.sequence import Sequence
 
 _LONGEST_WAIT = 0.02  # a step returns this often, so that its caller can add and abort requests
 
@@ -77,7 +77,7 @@ class PoolEngine:
     def _apply(self, worker: Worker, event: Event) -> list[Sequence]:
         if isinstance(event, Ran | Drafted):
             return self._computed(next(batch for batch in worker.computing if batch.id == event.ticket), event)
-        if isinstance(event, Moved):
+        if isinstance(event, CopiedKV):
             self._copied(self._copies.pop(event.ticket), event)
         elif isinstance(event, Lost):
             self._copies = {ticket: each for ticket, each in self._copies.items() if each.batch.worker is not worker}
@@ -86,7 +86,7 @@ class PoolEngine:
             worker.up = True
         return []
 
-    def _copied(self, transfer: Transfer, moved: Moved) -> None:
+    def _copied(self, transfer: Transfer, moved: CopiedKV) -> None:
         worker = transfer.batch.worker
         name = "D2H" if transfer.to_host else "H2D"
         spec = self.planner.board.specs[worker.side]
@@ -134,14 +134,14 @@ class PoolEngine:
             return Run(batch.id, chunks=chunks, masked=any(request.sequence.constraint for request in batch.items))
         return Draft(batch.id, Drafting(chunks, [item.depth for item in batch.items.values()]))
 
-    def _move_of(self, transfer: Transfer) -> Move:
+    def _move_of(self, transfer: Transfer) -> CopyKV:
         """Every shard of the worker copies these segments, of its own heads."""
         side, segments = transfer.batch.worker.side, []
         host = self.planner.board.specs[side].host
         for item, start, end in transfer.ranges:
             segments += host.segments(item.request.extents[side], item.table, start, end)
         self._copies[ticket := next(self._tickets)] = transfer
-        return Move(ticket, transfer.to_host, segments)
+        return CopyKV(ticket, transfer.to_host, segments)
 
     def renew(self, changed: abc.Sequence[str]) -> None:
         while any(worker.batches or worker.transfers for worker in self.executors):  # of requests that have ended
@@ -150,9 +150,9 @@ class PoolEngine:
             worker.pool.forget_prefixes()
         targets = [self.executors[worker] for worker in self.planner.board.workers[TARGET]] if changed else []
         for executor in targets:
-            executor.begin_refill(Refill(changed))
+            executor.begin_load_in_place(LoadInPlace(changed))
         for executor in targets:
-            executor.wait_for_refill()
+            executor.wait_for_load_in_place()
 
     def close(self) -> None:
         self._supervisor.close()

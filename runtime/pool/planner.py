@@ -7,10 +7,7 @@ filling -> ready -> computing -> exporting, and keeps its requests' blocks pinne
 
 from collections import abc
 
-from runtime.engine.depth import Acceptance
-from runtime.engine.judge import Judge
-from runtime.engine.sequence import Sequence
-from runtime.model.chunk import Drafts, Draws
+from runtime.model.chunk import Drafts, SampledTokens
 from runtime.pool import transfers
 from runtime.pool.admission import Admission
 from runtime.pool.batching import Opening
@@ -18,6 +15,9 @@ from runtime.pool.board import Board
 from runtime.pool.cutting import cut_chunks
 from runtime.pool.policies import Policy
 from runtime.pool.state import DRAFT, TARGET, Bank, Item, PoolBatch, Transfer, Worker
+from runtime.sequences.sequence import Sequence
+from runtime.speculation.depth import Acceptance
+from runtime.speculation.judge import Judge
 
 Command = Transfer | PoolBatch  # answer with `copied`, and for a batch to run, with `drafted` or `verified`
 _BANKS = 2  # of each worker
@@ -182,7 +182,7 @@ class Planner:
         self.judge.add_copy(sequence, min(self.board.max_depth - sequence.tail, sequence.room))
         sequence.keep_drafts(sum(chance >= least_chance for chance in sequence.chances()))
 
-    def verified(self, batch: PoolBatch, results: abc.Sequence[Draws], now: float) -> list[Sequence]:
+    def verified(self, batch: PoolBatch, results: abc.Sequence[SampledTokens], now: float) -> list[Sequence]:
         """Returns the sequences that gained tokens."""
         self._end(batch, now)
         pool = batch.worker.pool

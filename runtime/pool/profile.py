@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from runtime.curves import CostCurve
-from runtime.engine.depth import tokens_per_round
 from runtime.pool.state import DRAFT, TARGET, SideSpec
+from runtime.speculation.depth import tokens_per_round
 from runtime.stored import Format, check_types
 
 _FORMAT = Format("outrider-pool-profile", version=2)

@@ -8,9 +8,7 @@ from collections import abc
 from dataclasses import dataclass
 
 from runtime.curves import CostCurve
-from runtime.engine.judge import Judge
-from runtime.engine.sequence import Sequence
-from runtime.model.chunk import Drafts, Draws
+from runtime.model.chunk import Drafts, SampledTokens
 from runtime.paged_kv.block_pool import BlockPool, blocks_for
 from runtime.paged_kv.extents import Extents
 from runtime.pool.board import Board
@@ -18,6 +16,8 @@ from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
 from runtime.pool.profile import PoolProfile, default_bounds
 from runtime.pool.state import DRAFT, TARGET, PoolBatch, SideSpec, Transfer, Worker, share_devices
+from runtime.sequences.sequence import Sequence
+from runtime.speculation.judge import Judge
 
 _BLOCK_SIZE = 16
 
@@ -153,9 +153,9 @@ class Simulation:
             return
         self.planner.verified(batch, [self._scripted_draws(item.chunk.sampled) for item in items], now)
 
-    def _scripted_draws(self, count: int) -> Draws:
+    def _scripted_draws(self, count: int) -> SampledTokens:
         """Every draft is token 0, so a draw of 1 rejects it."""
-        return Draws([int(self._draw.random() >= self._scenario.acceptance) for _ in range(count)])
+        return SampledTokens([int(self._draw.random() >= self._scenario.acceptance) for _ in range(count)])
 
     def _apply(self, event: Sequence | PoolBatch | Transfer, now: float) -> None:
         if isinstance(event, Sequence):

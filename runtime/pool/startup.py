@@ -4,15 +4,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from runtime.curves import CostCurve
-from runtime.engine.draft_config import describe_draft
+from runtime.engine.config.draft import describe_draft
 from runtime.engine.measuring import measure_copies, measure_keys, measure_rows
-from runtime.engine.startup import Blueprint
+from runtime.engine.startup import ReplicaConfig
 from runtime.errors import EngineError
 from runtime.executor.memory import host_store_tokens, with_one_cell
 from runtime.executor.processes.child import share_of_cores
 from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.ranks import RankExecutor
-from runtime.executor.spec import Limits, Post
+from runtime.executor.spec import Limits, RankPlacement
 from runtime.kernels.cores import thread_limit
 from runtime.model.config import ModelConfig
 from runtime.model.sharding import shard_config
@@ -55,20 +55,20 @@ class _Stores(NamedTuple):
         return self.config.weight_bytes // len(self.by_shard)
 
 
-def _batch_limits(blueprint: Blueprint) -> tuple[int, int]:
+def _batch_limits(replica: ReplicaConfig) -> tuple[int, int]:
     """By side, before the profile is known."""
-    of_target = blueprint.limits.max_num_seqs
-    return blueprint.options.draft_max_num_seqs or MOST_DRAFT_BATCH_RATIO * of_target, of_target
+    of_target = replica.limits.max_num_seqs
+    return replica.options.draft_max_num_seqs or MOST_DRAFT_BATCH_RATIO * of_target, of_target
 
 
-def _host_stores(blueprint: Blueprint, draft: ModelConfig) -> list[_Stores]:
-    options, target, free_bytes = blueprint.options, blueprint.config, blueprint.site.host_bytes
+def _host_stores(replica: ReplicaConfig, draft: ModelConfig) -> list[_Stores]:
+    options, target, free_bytes = replica.options, replica.config, replica.site.host_bytes
     size, shards = options.block_size, options.tensor_parallel_size
-    token_bytes = draft.kv_layout(size).token_bytes + blueprint.token_bytes
+    token_bytes = draft.kv_layout(size).token_bytes + replica.token_bytes
     if options.host_kv_gb:
         tokens = host_store_tokens(options.host_kv_gb, token_bytes, free_bytes)
     else:
-        drafting, verifying = _batch_limits(blueprint)
+        drafting, verifying = _batch_limits(replica)
         in_banks = 2 * (options.draft_workers * drafting + options.target_workers * verifying)
         affordable = min(free_bytes // 4, MOST_DEFAULT_HOST_BYTES) // token_bytes
         each = max(with_one_cell(target.context + size, size, model.cell_layout(size)) for model in (draft, target))
@@ -76,10 +76,10 @@ def _host_stores(blueprint: Blueprint, draft: ModelConfig) -> list[_Stores]:
     return [_Stores.with_room(draft, 1, tokens, size), _Stores.with_room(target, shards, tokens, size)]
 
 
-def _devices_by_worker(blueprint: Blueprint, pools: list[list[Worker]]) -> dict[Worker, list[str]]:
+def _devices_by_worker(replica: ReplicaConfig, pools: list[list[Worker]]) -> dict[Worker, list[str]]:
     """The drafts' come first in the site's. If it has none for them, each takes its target's first."""
-    devices = list(blueprint.site.devices)
-    shards = blueprint.options.tensor_parallel_size
+    devices = list(replica.site.devices)
+    shards = replica.options.tensor_parallel_size
     of_targets = devices[-shards * len(pools[TARGET]) :]
     of_drafts = devices[: -len(of_targets)] or of_targets[::shards]
     return {worker: [of_drafts[worker.index]] for worker in pools[DRAFT]} | {
@@ -88,25 +88,29 @@ def _devices_by_worker(blueprint: Blueprint, pools: list[list[Worker]]) -> dict[
 
 
 def _start_workers(
-    blueprint: Blueprint, host_stores: list[_Stores], pools: list[list[Worker]], supervisor: Supervisor
+    replica: ReplicaConfig, host_stores: list[_Stores], pools: list[list[Worker]], supervisor: Supervisor
 ) -> dict[Worker, RankExecutor]:
-    options = blueprint.options
-    devices = _devices_by_worker(blueprint, pools)
+    options = replica.options
+    devices = _devices_by_worker(replica, pools)
     at_once = options.target_workers * options.ranks + options.draft_workers * (options.pool_policy != "colocated")
     executors = {}
     for worker, own_devices in devices.items():
-        stores, posts = host_stores[worker.side], []
+        stores, placements = host_stores[worker.side], []
         for shard, device in enumerate(own_devices):
             others = (other for other in devices if other is not worker for each in devices[other] if each == device)
-            posts.append(Post(device, shard, tuple(host_stores[other.side].shard_bytes for other in others)))
-        spec = blueprint.spec(host_tokens=stores.host.num_blocks * options.block_size)
+            placements.append(
+                RankPlacement(device, shard, tuple(host_stores[other.side].shard_bytes for other in others))
+            )
+        spec = replica.spec(host_tokens=stores.host.num_blocks * options.block_size)
         if worker.side == DRAFT:
-            limits = replace(spec.limits, max_num_seqs=_batch_limits(blueprint)[DRAFT])
+            limits = replace(spec.limits, max_num_seqs=_batch_limits(replica)[DRAFT])
             spec = replace(spec, model=stores.config, stage_layers=[stores.config.layers], shards=1, limits=limits)
-            spec = replace(spec, draw_below=blueprint.config.vocab_size)
+            spec = replace(spec, draw_below=replica.config.vocab_size)
         env = share_of_cores(thread_limit(), at_once)
         memories = [store.memory for store in stores.by_shard]
-        executors[worker] = RankExecutor(spec, posts, supervisor, env, f"worker {worker.name}", host_memories=memories)
+        executors[worker] = RankExecutor(
+            spec, placements, supervisor, env, f"worker {worker.name}", host_memories=memories
+        )
     for executor in executors.values():
         executor.wait_until_loaded()
     return executors
@@ -119,8 +123,8 @@ def _measure(limits: Limits, executor: RankExecutor, stores: _Stores) -> SidePro
     return SideProfile(forward.points, copy.points, stores.token_bytes, key_seconds=key_seconds)
 
 
-def _specs(blueprint: Blueprint, profile: PoolProfile, stores: list[_Stores], contexts: list[int]) -> list[SideSpec]:
-    options, target_batch = blueprint.options, blueprint.limits.max_num_seqs
+def _specs(replica: ReplicaConfig, profile: PoolProfile, stores: list[_Stores], contexts: list[int]) -> list[SideSpec]:
+    options, target_batch = replica.options, replica.limits.max_num_seqs
     costs = [CostCurve(side.forward) for side in profile.sides]
     batches = options.draft_max_num_seqs or default_draft_batch(profile.draft, target_batch), target_batch
     intervals, slacks = default_bounds(costs, batches, min(options.max_depth, 4))
@@ -145,15 +149,15 @@ def _specs(blueprint: Blueprint, profile: PoolProfile, stores: list[_Stores], co
     ]
 
 
-def _describe(blueprint: Blueprint, target: RankExecutor, host_tokens: int, concurrency: int) -> str:
-    options = blueprint.options
-    typical = min(blueprint.config.context, _TYPICAL_TOKENS)
-    assert blueprint.draft is not None
+def _describe(replica: ReplicaConfig, target: RankExecutor, host_tokens: int, concurrency: int) -> str:
+    options = replica.options
+    typical = min(replica.config.context, _TYPICAL_TOKENS)
+    assert replica.draft is not None
     sharded = f" of {options.ranks} shards" * (options.ranks > 1)
     description = (
         f"{options.draft_workers} draft and {options.target_workers} target workers{sharded} ({options.pool_policy}), "
         f"the first target on {target.loaded.description}, "
-        f"drafts from {describe_draft(blueprint.draft)} at depth {options.num_speculative_tokens}, "
+        f"drafts from {describe_draft(replica.draft)} at depth {options.num_speculative_tokens}, "
         f"host KV for {host_tokens} tokens copied by a {target.loaded.dma_placement}"
     )
     if host_tokens // typical < concurrency:
@@ -164,22 +168,22 @@ def _describe(blueprint: Blueprint, target: RankExecutor, host_tokens: int, conc
     return description
 
 
-def start_pool(blueprint: Blueprint) -> PoolEngine:
-    options, target, draft = blueprint.options, blueprint.config, blueprint.draft
+def start_pool(replica: ReplicaConfig) -> PoolEngine:
+    options, target, draft = replica.options, replica.config, replica.draft
     assert draft is not None
     policy = make_policy(options.pool_policy)
     size = options.block_size
     residency = options.pool_residency == "on"
-    host_stores = _host_stores(blueprint, draft)
+    host_stores = _host_stores(replica, draft)
     supervisor = Supervisor()
     counts = enumerate((options.draft_workers, options.target_workers))
     pools = [[Worker(side, index, BlockPool(0, size)) for index in range(count)] for side, count in counts]
     if options.pool_policy == "colocated":
         share_devices(pools)
     try:
-        executors = _start_workers(blueprint, host_stores, pools, supervisor)
+        executors = _start_workers(replica, host_stores, pools, supervisor)
         measured = [
-            _measure(blueprint.limits, executors[pool[0]], stores)
+            _measure(replica.limits, executors[pool[0]], stores)
             for pool, stores in zip(pools, host_stores, strict=True)
         ]
         events = (event for executor in executors.values() for event in executor.events())
@@ -189,18 +193,16 @@ def start_pool(blueprint: Blueprint) -> PoolEngine:
         supervisor.close()
         raise
     profile = PoolProfile(
-        f"{draft.name} drafting for {target.name} on {blueprint.site.devices[-1]}", measured[DRAFT], measured[TARGET]
+        f"{draft.name} drafting for {target.name} on {replica.site.devices[-1]}", measured[DRAFT], measured[TARGET]
     )
     for worker, executor in executors.items():
         cells = host_stores[worker.side].host.cells
         worker.pool = pool_for(executor.loaded.blocks, size, options.enable_prefix_caching and residency, cells)
     held = [min(worker.pool.capacity for worker in pool) for pool in pools]
     contexts = [min(stores.config.context, tokens) for stores, tokens in zip(host_stores, held, strict=True)]
-    specs = _specs(blueprint, profile, host_stores, contexts)
-    planner = Planner(
-        Board(specs, pools, blueprint.limits.max_num_batched_tokens, options.max_depth, residency), policy
-    )
+    specs = _specs(replica, profile, host_stores, contexts)
+    planner = Planner(Board(specs, pools, replica.limits.max_num_batched_tokens, options.max_depth, residency), policy)
     host_tokens = host_stores[TARGET].host.capacity
-    description = _describe(blueprint, executors[pools[TARGET][0]], host_tokens, planner.concurrency)
+    description = _describe(replica, executors[pools[TARGET][0]], host_tokens, planner.concurrency)
     capacity = min(held[TARGET], host_tokens)
-    return PoolEngine(options, planner, supervisor, executors, profile, capacity, description, blueprint.trace)
+    return PoolEngine(options, planner, supervisor, executors, profile, capacity, description, replica.trace)

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from runtime.curves import CostCurve
-from runtime.engine.sequence import Sequence
 from runtime.model.chunk import Chunk
 from runtime.paged_kv.block_pool import BlockPool, BlockTable
 from runtime.paged_kv.extents import Extent, Extents
+from runtime.sequences.sequence import Sequence
 
 DRAFT, TARGET = 0, 1
 SIDE_NAMES = ("draft", "target")

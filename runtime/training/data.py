@@ -16,10 +16,10 @@ from torch import Tensor
 from runtime.api.frontend import Frontend
 from runtime.api.intake import Prompt
 from runtime.api.request import Request
-from runtime.engine.params import SamplingParams
-from runtime.engine.scheduler import Work
-from runtime.engine.sequence import Sequence
+from runtime.engine.scheduling.scheduler import Work
 from runtime.model.config import ModelConfig
+from runtime.model.sampling.params import SamplingParams
+from runtime.sequences.sequence import Sequence
 from runtime.training.prompts import Material, PromptWriter
 
 TEACHER_TOKENS = 16  # of the full model's distribution, kept for each position

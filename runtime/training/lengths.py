@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.model.adapter import length_inputs, length_logits, predictor_shapes
 from runtime.model.chunk import LENGTH_THRESHOLDS
+from runtime.model.drafters.adapter import length_inputs, length_logits, predictor_shapes
 from runtime.training.data import Answer
 from runtime.training.distil import in_batches, rate_share
 

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
-from runtime.api.chat import ChatTemplate
 from runtime.api.intake import Prompt
-from runtime.api.tokenizer import Tokenizer
+from runtime.api.text.chat import ChatTemplate
+from runtime.api.text.tokenizer import Tokenizer
 
 _QUESTIONS = ("Who", "Who was the", "Who played", "When did", "When was the", "Where is", "Where did", "Which",
               "What is the", "What was the name of", "How many", "How long", "What does", "Is", "Why")  # fmt: skip

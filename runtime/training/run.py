@@ -26,15 +26,15 @@ from tqdm import tqdm
 
 from runtime.api.frontend import Frontend
 from runtime.api.intake import Prompt
+from runtime.engine.config.options import EngineOptions
 from runtime.engine.observer import Tap
-from runtime.engine.options import EngineOptions
 from runtime.engine.startup import config_for
 from runtime.executor.devices import first_device, listed_devices
 from runtime.executor.memory import GB, device_bytes
 from runtime.executor.processes import torchrun
 from runtime.model.chunk import LENGTH_THRESHOLDS
-from runtime.model.fingerprint import fingerprint
-from runtime.model.lora import open_weights
+from runtime.model.loading.fingerprint import fingerprint
+from runtime.model.loading.lora import open_weights
 from runtime.pipeline.adapter import CONFIG_FILE, WEIGHTS_FILE, AdapterConfig
 from runtime.pipeline.splitting import exit_layer_for, exit_layer_of_version_1
 from runtime.training import distil, lengths

@@ -8,15 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.kernels.reference import ReferenceKernels
-from runtime.model.adapter import AdapterLayer
-from runtime.model.checkpoint import FINAL_NORM
 from runtime.model.chunk import Chunk
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
-from runtime.model.lora import open_weights
+from runtime.model.drafters.adapter import AdapterLayer
+from runtime.model.loading.checkpoint import FINAL_NORM
+from runtime.model.loading.lora import open_weights
+from runtime.model.loading.tensors import stored_tensors
+from runtime.model.loading.weights import WHOLE, Part, Weights
 from runtime.model.staging import pack_batch, upload, view_batch
-from runtime.model.tensors import stored_tensors
-from runtime.model.weights import WHOLE, Part, Weights
 from runtime.training.data import Answer
 
 PIECE_ROWS = 512  # of one answer in a forward: the reference attention holds rows × keys scores a head

@@ -6,7 +6,7 @@ import re
 
 import runtime
 import runtime.migration
-from runtime.engine.options import EngineOptions
+from runtime.engine.config.options import EngineOptions
 from tests.support import run_python
 
 COMMANDS = ("generate", "serve", "train", "plan")

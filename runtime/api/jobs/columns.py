@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from runtime.api.jobs.reading import is_writable
-from runtime.engine.params import PROMPT_KINDS, shown
+from runtime.model.sampling.params import PROMPT_KINDS, shown
 
 CONVERSATIONS = "conversations"  # ShareGPT's
 _ANY_OF = *PROMPT_KINDS, CONVERSATIONS, "body", "url"  # the last two in OpenAI's batch format

@@ -33,11 +33,11 @@ from runtime.api.jobs.output_formats import format_named_by
 from runtime.api.jobs.rows import Row
 from runtime.api.jobs.source import Source
 from runtime.api.outputs import failure_of
-from runtime.engine.options import EngineOptions
-from runtime.engine.params import SamplingParams, shown
+from runtime.engine.config.options import EngineOptions
 from runtime.engine.trace import Trace
 from runtime.errors import EngineError
 from runtime.garbage import collect_garbage_rarely
+from runtime.model.sampling.params import SamplingParams, shown
 
 logger = logging.getLogger(__name__)
 

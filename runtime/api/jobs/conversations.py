@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from runtime.engine.params import shown
+from runtime.model.sampling.params import shown
 
 Message = dict[str, Any]
 _ROLES = {

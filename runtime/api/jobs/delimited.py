@@ -12,7 +12,7 @@ from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.reading import NOT_TEXT, Record, is_writable
 from runtime.api.jobs.rules import Rules
 from runtime.api.jobs.settings import OWN_SETTINGS, SETTINGS
-from runtime.engine.params import shown
+from runtime.model.sampling.params import shown
 
 _DELIMITERS = ",;\t"
 _MOST_HEADER_CHARACTERS = 2**17

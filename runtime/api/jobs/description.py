@@ -9,12 +9,12 @@ from typing import Any
 from runtime.api.frontend import Frontend
 from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.rules import CheckpointRules, Rules, rules_for
-from runtime.engine.options import EngineOptions
-from runtime.engine.params import SamplingParams, shown
+from runtime.engine.config.options import EngineOptions
 from runtime.engine.startup import config_for
 from runtime.model.config import ModelConfig
-from runtime.model.describe import LoadRules
-from runtime.model.fingerprint import fingerprint
+from runtime.model.loading.describe import LoadRules
+from runtime.model.loading.fingerprint import fingerprint
+from runtime.model.sampling.params import SamplingParams, shown
 
 Description = dict[str, Any]
 _CHAT_MAX_TOKENS = "max_tokens of OpenAI chat rows"

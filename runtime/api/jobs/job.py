@@ -23,10 +23,10 @@ from runtime.api.jobs.settings import (
     SYSTEM_FIELDS,
     UNCLEAR_NAMES,
 )
-from runtime.api.literal import LiteralEncoder
 from runtime.api.outputs import failure_of
 from runtime.api.request import Request, hash64
-from runtime.engine.params import PROMPT_FIELDS, PROMPT_KINDS, SamplingParams, shown
+from runtime.api.text.literal import LiteralEncoder
+from runtime.model.sampling.params import PROMPT_FIELDS, PROMPT_KINDS, SamplingParams, shown
 
 logger = logging.getLogger(__name__)
 _CAUSES_SHOWN = 5

@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
-from runtime.api.nesting import TOO_DEEP
-from runtime.engine.params import shown
+from runtime.api.text.nesting import TOO_DEEP
+from runtime.model.sampling.params import shown
 
 MAX_LINE_CHARACTERS = 16 * 2**20
 NOT_TEXT = "the input is not UTF-8 text: it looks binary, or like UTF-16"

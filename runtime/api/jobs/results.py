@@ -6,10 +6,10 @@ from typing import Any
 
 from runtime.api.jobs.reading import is_writable
 from runtime.api.jobs.rows import Row
-from runtime.api.openai.logprobs import likeliest
-from runtime.api.openai.replies import Reply
 from runtime.api.outputs import Logprob, RequestOutput
 from runtime.api.request import Request
+from runtime.api.server.openai.logprobs import likeliest
+from runtime.api.server.openai.replies import Reply
 
 
 def _scored(token: int, entries: dict[int, Logprob], top: int) -> dict[str, Any]:

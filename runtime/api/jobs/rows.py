@@ -12,9 +12,9 @@ from runtime.api.jobs.columns import CONVERSATIONS, Columns, Span
 from runtime.api.jobs.reading import Record, is_writable
 from runtime.api.jobs.rules import Rules, rules_for
 from runtime.api.jobs.settings import OWN_SETTINGS, SAMPLING_FIELDS, SYSTEM_FIELDS, TEMPLATE_VARIABLES, translate
-from runtime.api.nesting import TOO_DEEP, nests_too_deeply
-from runtime.api.openai.calls import Call, parse_call
-from runtime.engine.params import PROMPT_FIELDS, PROMPT_KINDS, TOOL_FIELDS, shown
+from runtime.api.server.openai.calls import Call, parse_call
+from runtime.api.text.nesting import TOO_DEEP, nests_too_deeply
+from runtime.model.sampling.params import PROMPT_FIELDS, PROMPT_KINDS, TOOL_FIELDS, shown
 
 _ALWAYS_TEXT = ("prompt", "cache_salt", *SYSTEM_FIELDS, "regex", "grammar", "ebnf")
 _TEXT_UNLESS_A_LIST = ("stop", "bad_words", "tool_choice", "guided_regex", "guided_grammar")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.settings import ANY_GUIDED, EVERYDAY_NAMES, OPTIONAL_SETTINGS, SETTINGS
-from runtime.engine.params import PROMPT_KINDS, shown
+from runtime.model.sampling.params import PROMPT_KINDS, shown
 
 
 class CheckpointRules(NamedTuple):

@@ -3,8 +3,8 @@
 from dataclasses import fields
 from typing import Any
 
-from runtime.api.openai.calls import STRUCTURE_NAMES, structure_of
-from runtime.engine.params import PROMPT_FIELDS, SamplingParams, shown
+from runtime.api.server.openai.calls import STRUCTURE_NAMES, structure_of
+from runtime.model.sampling.params import PROMPT_FIELDS, SamplingParams, shown
 
 SAMPLING_FIELDS = tuple(option.name for option in fields(SamplingParams))
 SYSTEM_FIELDS = ("system", "system_prompt")

@@ -17,12 +17,12 @@ from runtime.executor.emulated.clock import Clock
 from runtime.executor.emulated.roofline import Cost, Roofline
 from runtime.kernels import Batch, Matrix, Norm, Penalised
 from runtime.kernels.reference import ReferenceKernels
-from runtime.model.adapter import Adapter, one_draft_each
-from runtime.model.candidates import MOST_CANDIDATES, needs_whole_logits
 from runtime.model.chunk import Chunk, EarlyDrafts, SamplingRule
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import LayerCaches, Stage
+from runtime.model.drafters.adapter import Adapter, one_draft_each
 from runtime.model.runner import Runner
+from runtime.model.sampling.candidates import MOST_CANDIDATES, needs_whole_logits
 from runtime.paged_kv.cache import KVLayout
 
 Words = NDArray[Any]  # uint64
@@ -181,7 +181,7 @@ class EmulatedStage(Stage):
 
 class ScriptedAdapter(Adapter):
     def __init__(self, stage: EmulatedStage, cache: Tensor) -> None:
-        stage.embedding, self.shortlist = None, None
+        stage.embedding, self.vocabulary = None, None
         self._stage, self.runner = stage, Runner(stage, cache)
 
     def draft(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Callable[[], EarlyDrafts]:

@@ -16,15 +16,15 @@ from runtime.executor.emulated.roofline import Roofline, between_forwards
 from runtime.executor.emulated.transfers import EmulatedCopier, EmulatedGroup
 from runtime.executor.links import Links
 from runtime.executor.loading import Loader
-from runtime.executor.memory import Room
+from runtime.executor.memory import DeviceMemory
 from runtime.executor.rank import Rank
-from runtime.executor.spec import AdapterSpec, ExecutorSpec, Post
+from runtime.executor.spec import AdapterSpec, ExecutorSpec, RankPlacement
 from runtime.executor.stopwatch import Stopwatch
-from runtime.model.adapter import Adapter
 from runtime.model.config import LayerKind, ModelConfig
-from runtime.model.drafting import DraftModel
+from runtime.model.drafters.adapter import Adapter
+from runtime.model.drafters.draft_model import DraftModel
+from runtime.model.drafters.rounds import Rounds
 from runtime.model.graphs import Replay
-from runtime.model.rounds import Rounds
 from runtime.model.runner import Runner
 from runtime.paged_kv.cache import allocate_cache
 from runtime.paged_kv.host_store import HostStore
@@ -43,21 +43,21 @@ class _EmulatedRounds(Rounds):
 
 
 class _EmulatedLoader(Loader):
-    def __init__(self, spec: ExecutorSpec, post: Post, links: Links, clock: Clock) -> None:
-        links.sharers = links.exchange("card", post.device).count(post.device)
+    def __init__(self, spec: ExecutorSpec, placement: RankPlacement, links: Links, clock: Clock) -> None:
+        links.sharers = links.exchange("card", placement.device).count(placement.device)
         self._clock = clock
-        super().__init__(spec, post, torch.device("meta"), links)  # which, as a card is, is not the host
+        super().__init__(spec, placement, torch.device("meta"), links)  # which, as a card is, is not the host
         self._stored_layout = emulated_layout(1 + bool(self._adapter), spec.limits.block_size)
 
-    def _room(self) -> Room:
+    def _room(self) -> DeviceMemory:
         card = self._clock.card
-        return Room(f"an emulated {card.name}", card.memory_bytes, card.memory_bytes)
+        return DeviceMemory(f"an emulated {card.name}", card.memory_bytes, card.memory_bytes)
 
     def _runs_eagerly(self) -> bool:
         return self._spec.enforce_eager
 
     def _allocate(self, blocks: int) -> tuple[Tensor, Copier | None]:
-        spec, shared = self._spec, self._post.host_fd
+        spec, shared = self._spec, self._placement.host_fd
         if not spec.host_tokens:
             return allocate_cache(self._stored_layout, blocks, _CPU), None
         store = HostStore(self._stored_layout, spec.host_tokens, shared)
@@ -87,7 +87,7 @@ class _EmulatedLoader(Loader):
         return Runner(stage, cache[:, :1]), None
 
     def _load_adapter(self, adapter: AdapterSpec, first: Runner) -> Adapter:
-        config = self._spec.model.as_drafter(adapter.shortlist)
+        config = self._spec.model.as_drafter(adapter.draft_vocab_size)
         stage = self._stage_of(config, [config.kinds[adapter.like_layer]], drafts=True, sharded=True)
         return ScriptedAdapter(stage, self._cache[:, -1:])
 
@@ -118,15 +118,15 @@ class _EmulatedLoader(Loader):
 
 
 class EmulatedRank(Rank):
-    def __init__(self, spec: ExecutorSpec, post: Post, card: str) -> None:
+    def __init__(self, spec: ExecutorSpec, placement: RankPlacement, card: str) -> None:
         self._clock = Clock(read_card(card))
-        super().__init__(spec, post, _CPU)
+        super().__init__(spec, placement, _CPU)
 
-    def _open(self, post: Post) -> tuple[Links, Loader]:
+    def _open(self, placement: RankPlacement) -> tuple[Links, Loader]:
         spec = self._spec
         row_bytes = spec.model.hidden_size * spec.model.dtype.itemsize
-        links = Links(spec, post, _CPU, partial(EmulatedGroup, self._clock, row_bytes))
-        return links, _EmulatedLoader(spec, post, links, self._clock)
+        links = Links(spec, placement, _CPU, partial(EmulatedGroup, self._clock, row_bytes))
+        return links, _EmulatedLoader(spec, placement, links, self._clock)
 
     def _stopwatch(self) -> Stopwatch:
         return EmulatedStopwatch(self._clock.stream)

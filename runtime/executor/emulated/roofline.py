@@ -161,7 +161,7 @@ class Roofline:
     def head(self, rows: int) -> Cost:
         own = self._own
         product = self._product(rows, own.hidden_size, own.covered_tokens, own.head_format)
-        if own.shortlist_bytes:
+        if own.draft_head_bytes:
             product = product.plus(self._over_logits(rows), _SPREADING_KERNELS)
         return self._beside_the_curve(product.plus(self._kernel(0), _SAMPLING_KERNELS))
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.executor.commands import Move, Moved
+from runtime.executor.commands import CopiedKV, CopyKV
 from runtime.executor.copier import WINDOW_BYTES, Copier
 from runtime.executor.emulated.clock import Clock
 from runtime.executor.links import Group
@@ -57,9 +57,9 @@ class EmulatedCopier(Copier):
         self._token_bytes = token_bytes
         self._beside_compute = beside_compute
         self._spans: dict[int, tuple[float, float]] = {}  # by ticket
-        self._early: list[Moved] = []  # whose values have moved, before their time
+        self._early: list[CopiedKV] = []  # whose values have moved, before their time
 
-    def submit(self, move: Move, window_bytes: int = WINDOW_BYTES) -> None:
+    def submit(self, move: CopyKV, window_bytes: int = WINDOW_BYTES) -> None:
         clock = self._clock
         size = self._token_bytes * sum(segment[3] for segment in move.segments)
         way, other_way = (clock.to_host, clock.to_card) if move.to_host else (clock.to_card, clock.to_host)
@@ -67,7 +67,7 @@ class EmulatedCopier(Copier):
         self._spans[move.ticket] = way.occupy(seconds, None if self._beside_compute else clock.stream.next_start)
         super().submit(move, window_bytes)
 
-    def finished(self, timeout: float | None, also: Iterable[Any] = ()) -> list[Moved]:
+    def finished(self, timeout: float | None, also: Iterable[Any] = ()) -> list[CopiedKV]:
         if self._early:
             until_due = max(0.0, min(each.started + each.seconds for each in self._early) - time.monotonic())
             if until_due < _POLL_RESOLUTION:

@@ -17,11 +17,11 @@ from runtime.kernels.triton import (
     attention,
     fused,
     masks,
+    matmul,
     penalties,
-    products,
-    quantised_products,
+    quantised_matmul,
     sample,
-    tile_products,
+    tile_matmul,
 )
 from runtime.kernels.triton.codes import dequantised, in_order_of
 from runtime.kernels.triton.delta_rule import delta_rule
@@ -90,9 +90,9 @@ class TritonKernels(Kernels):
             dtype = torch.float32 if float_out else x.dtype
             out = x.new_empty(shape, dtype=dtype) if add_to is None else add_to
             if len(x) != 1:
-                tile_products.tile_product(out, x, matrix, gate, add_to is not None, self.gpu)
+                tile_matmul.tile_product(out, x, matrix, gate, add_to is not None, self.gpu)
             else:
-                row_product = quantised_products.row_product if matrix.scaling else products.row_product
+                row_product = quantised_matmul.row_product if matrix.scaling else matmul.row_product
                 row_product(out, x, matrix, norm, gate, add_to is not None, self.gpu)
             return out
         if matrix.scaling:

@@ -1,0 +1,305 @@
+"""OpenAI's HTTP interface over an `AsyncLLM`."""
+
+import asyncio
+import hmac
+import json
+import logging
+import os
+import re
+import signal
+import socket
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NoReturn
+from urllib.parse import urlsplit
+
+import psutil
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import generate_latest
+
+from runtime.api.async_llm import AsyncLLM
+from runtime.api.frontend import Frontend
+from runtime.api.outputs import RequestOutput, failure_of
+from runtime.api.server.metrics import Metrics
+from runtime.api.server.openai.calls import CHAT_URL, COMPLETION_URL, Body, Call, fields_of, parse_call
+from runtime.api.server.openai.replies import Reply, error_body
+from runtime.api.server.openai.tokenizing import detokenize, tokenize
+from runtime.api.text.nesting import TOO_DEEP, nests_too_deeply
+from runtime.errors import DEAD_END, ContextLengthError, EngineError
+from runtime.model.sampling.params import SamplingParams, shown
+
+logger = logging.getLogger(__name__)
+
+_OPEN_PATHS = ("/health", "/metrics")
+_LOOPBACK_NAME = re.compile(r"(.+\.)?localhost|127\.0\.0\.1|::1")
+_LEAST_OPEN_ENDED_TOKENS = 256  # a chat with no max_tokens is refused, not cut shorter than this
+
+
+class _Refusal(Exception):
+    def __init__(self, status: int, message: str, code: str) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
+def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The status and the body that report a failure."""
+    if isinstance(error, _Refusal):
+        kind = "server_error" if error.status >= 500 else "invalid_request_error"
+        return error.status, error_body(str(error), kind, error.code)
+    if isinstance(error, web.HTTPException):
+        return error.status, error_body(error.text or error.reason)
+    if isinstance(error, ContextLengthError):
+        return 400, error_body(str(error), code=error.code)
+    if isinstance(error, ValueError):
+        return 400, error_body(str(error))
+    if isinstance(error, EngineError):
+        return 503, error_body(str(error), "server_error")
+    logger.error("a request failed", exc_info=error)
+    return 500, error_body("the server failed; its log has the cause", "server_error")
+
+
+def _report(request: web.Request, error: Exception) -> tuple[int, dict[str, Any]]:
+    """As `_describe`, and logged: many clients show their users only the status."""
+    status, body = _describe(error)
+    logger.warning("%s %s: %d, %s", request.method, shown(request.path), status, _for_the_log(body["error"]["message"]))
+    return status, body
+
+
+def _for_the_log(message: str) -> str:
+    """One line with no control characters, since a message can quote what a caller sent."""
+    line = " ".join(message.split())
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
+
+
+def _is_from_another_site(request: web.Request) -> bool:
+    """Whether a browser made the call for a page that is neither on its own machine nor behind this server's proxy."""
+    origin = request.headers.get("Origin", "")
+    parts = urlsplit(origin)
+    # This server has no TLS, so a site that points its own name at it cannot be the same origin over HTTPS.
+    if parts.scheme == "https" and request.headers.get("Sec-Fetch-Site") == "same-origin":
+        return False
+    if parts.scheme in ("http", "https"):
+        return not _LOOPBACK_NAME.fullmatch(parts.hostname or "")
+    return origin == "null"  # any site can send that, from a sandboxed frame
+
+
+def _server_events(*bodies: dict[str, Any]) -> bytes:
+    return "".join(f"data: {json.dumps(body)}\n\n" for body in bodies).encode()
+
+
+async def _read_json(request: web.Request) -> Any:
+    try:
+        body = json.loads(await request.read())
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    except (ValueError, web.RequestPayloadError) as error:
+        raise ValueError(f"the body is not valid JSON: {error}") from None
+    if nests_too_deeply(body):
+        raise ValueError(TOO_DEEP)
+    return body
+
+
+def _raise_if_failed(result: RequestOutput) -> None:
+    if cause := failure_of(result):
+        raise _Refusal(400 if cause.startswith(DEAD_END) else 500, cause, "generation_failed")
+
+
+@dataclass(frozen=True)
+class CallLimits:
+    body_bytes: int
+    sequences: int  # in the queue: a call counts as its prompts times `n`, until it has been answered
+    logprobs: int  # in one call's reply
+
+
+def _exit_now(received: signal.Signals) -> NoReturn:
+    for worker in psutil.Process().children(recursive=True):  # one that is stopped would not see this process end
+        with suppress(psutil.NoSuchProcess):
+            worker.kill()
+    os._exit(128 + received)
+
+
+class Server:
+    def __init__(self, llm: AsyncLLM, model: str, api_key: str | None, limits: CallLimits) -> None:
+        self._llm = llm
+        self._frontend = llm._frontend
+        self._model = model
+        self._api_key = api_key
+        self._max_sequences = limits.sequences
+        self._max_logprobs = limits.logprobs
+        self._sequences = 0
+        self._metrics = Metrics(self._frontend)
+        self._started = int(time.time())
+        self._metrics.sequences.set_function(lambda: self._sequences)
+        self._app = web.Application(middlewares=[self._guard], client_max_size=limits.body_bytes)
+        self._app.add_routes(
+            [
+                web.post(COMPLETION_URL, self._complete),
+                web.post(CHAT_URL, self._complete),
+                web.post("/tokenize", partial(self._convert, tokenize)),
+                web.post("/detokenize", partial(self._convert, detokenize)),
+                web.get("/v1/models", self._list_models),
+                web.get("/v1/models/{name:.+}", self._get_model),
+                web.get("/health", self._health),
+                web.get("/metrics", self._report_metrics),
+            ]
+        )
+
+    async def run(self, listener: socket.socket, drain_seconds: float) -> signal.Signals:
+        """Serves until SIGTERM or SIGINT, lets the calls in flight finish, closes the engine and returns the signal."""
+        signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+        # A disconnect cancels the handler, and that aborts its requests.
+        runner = web.AppRunner(self._app, handler_cancellation=True, shutdown_timeout=drain_seconds + 1)
+        impatient = None
+        try:
+            await runner.setup()
+            site = web.SockSite(runner, listener, backlog=socket.SOMAXCONN)
+            await site.start()
+            logger.info("serving %s at %s", self._model, site.name)
+            received = await signals.get()
+            logger.info("draining for up to %g s; another signal stops at once", drain_seconds)
+            drained = asyncio.create_task(runner.cleanup())
+            impatient = asyncio.create_task(signals.get())
+            await asyncio.wait([drained, impatient], timeout=drain_seconds, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            closed = asyncio.create_task(self._llm.close())
+            await asyncio.wait([closed, impatient or closed], return_when=asyncio.FIRST_COMPLETED)
+        if not (await asyncio.wait([closed], timeout=1))[0]:  # the engine is in a long step, or waits for a worker
+            _exit_now(received)
+        await asyncio.wait([drained], timeout=1)  # for the calls that were cut off to send their error
+        return received
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            self._check_origin(request)
+            self._check_key(request)
+            response = await handler(request)
+        except Exception as error:
+            status, body = _report(request, error)
+            response = web.json_response(body, status=status)
+        self._metrics.responses.labels(response.status).inc()
+        return response
+
+    def _check_origin(self, request: web.Request) -> None:
+        """With no key, any page that is open in a browser could otherwise call a server on loopback."""
+        if self._api_key is None and _is_from_another_site(request):
+            origin = shown(request.headers["Origin"])
+            raise _Refusal(403, f"calls from the web page {origin} need a server with --api-key", "bad_origin")
+
+    def _check_key(self, request: web.Request) -> None:
+        if self._api_key is None or request.path in _OPEN_PATHS:
+            return
+        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+        given, wanted = (each.encode(errors="surrogateescape") for each in (key, self._api_key))
+        if scheme.lower() != "bearer" or not hmac.compare_digest(given, wanted):
+            raise _Refusal(401, "the API key is missing or wrong", "invalid_api_key")
+
+    def _check_model(self, name: str | None) -> None:
+        if name not in (None, self._model):
+            raise _Refusal(404, f"the model {shown(name)} is not served here; {self._model} is", "model_not_found")
+
+    @contextmanager
+    def _place_in_queue(self, sequences: int) -> Iterator[None]:
+        if sequences > self._max_sequences:
+            raise ValueError(f"the call asks for {sequences} sequences; the limit is {self._max_sequences}")
+        if self._sequences + sequences > self._max_sequences:
+            raise _Refusal(429, f"the queue of {self._max_sequences} sequences is full; try again", "queue_full")
+        self._sequences += sequences
+        try:
+            yield
+        finally:
+            self._sequences -= sequences
+
+    async def _params(self, call: Call) -> SamplingParams:
+        """Within the limit on a reply's logprobs."""
+        defaults = self._frontend.intake.openai_chat_params if call.chat else self._frontend.intake.default_params
+        params = await asyncio.to_thread(defaults.overridden, **call.sampling)
+        of_prompts = 0
+        if params.prompt_logprobs is not None:
+            prompt_tokens = await asyncio.to_thread(self._count_tokens, call.prompts)
+            of_prompts = prompt_tokens * params.n * (params.prompt_logprobs + 1)
+        each_token = 0 if params.logprobs is None else len(call.prompts) * params.n * (params.logprobs + 1)
+        context = self._frontend.config.context
+        wanted = of_prompts + each_token * (context if params.max_tokens is None else min(params.max_tokens, context))
+        if wanted <= self._max_logprobs:
+            return params
+        affordable = (self._max_logprobs - of_prompts) // max(1, each_token)
+        if params.max_tokens is None and affordable >= max(_LEAST_OPEN_ENDED_TOKENS, params.min_tokens):
+            return replace(params, max_tokens=affordable)
+        raise ValueError(
+            f"the call could return {wanted:,} logprobs, and the limit is {self._max_logprobs:,}; "
+            "lower max_tokens, n or the number of logprobs"
+        )
+
+    def _count_tokens(self, prompts: list[dict[str, Any]]) -> int:
+        return sum(len(self._frontend.intake.tokenise(prompt).tokens) for prompt in prompts)
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        call = parse_call(request.path, await _read_json(request))
+        frontend = self._frontend
+        self._check_model(call.model)
+        params = await self._params(call)
+        reply = Reply(
+            call, uuid.uuid4().hex, self._model, int(time.time()), frontend.intake.tokenizer, frontend.emulated
+        )
+        with self._place_in_queue(len(call.prompts) * params.n):
+            if call.stream:
+                return await self._stream(request, call, params, reply)
+            results = await self._llm.generate_many(call.prompts, params)
+        for result in results:
+            _raise_if_failed(result)
+            self._metrics.observe(result)
+        return web.json_response(reply.whole(results, with_cached=True))
+
+    async def _stream(
+        self, request: web.Request, call: Call, params: SamplingParams, reply: Reply
+    ) -> web.StreamResponse:
+        """The headers wait for the first update, so that a failure before it has a status of its own."""
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+        with suppress(ConnectionError):  # the client has gone
+            try:
+                async with aclosing(self._llm.stream_many(call.prompts, params)) as updates:
+                    async for position, update in updates:
+                        _raise_if_failed(update)
+                        await response.prepare(request)
+                        await response.write(_server_events(*reply.chunks(position, update)))
+                        if update.finished:
+                            self._metrics.observe(update)
+                closing = reply.closing_chunks()
+            except (EngineError, _Refusal) as error:
+                if not response.prepared:
+                    raise
+                closing = [_report(request, error)[1]]
+            await response.write_eof(_server_events(*closing) + b"data: [DONE]\n\n")
+        return response
+
+    async def _convert(self, convert: Callable[[Frontend, Body], dict[str, Any]], request: web.Request) -> web.Response:
+        given = fields_of(await _read_json(request))
+        self._check_model(given.get("model"))
+        return web.json_response(await asyncio.to_thread(convert, self._frontend, given))
+
+    def _model_card(self) -> dict[str, Any]:
+        card = {"id": self._model, "object": "model", "created": self._started, "owned_by": "outrider"}
+        return card | {"max_model_len": self._frontend.config.context}
+
+    async def _list_models(self, request: web.Request) -> web.Response:
+        return web.json_response({"object": "list", "data": [self._model_card()]})
+
+    async def _get_model(self, request: web.Request) -> web.Response:
+        self._check_model(request.match_info["name"])
+        return web.json_response(self._model_card())
+
+    async def _health(self, request: web.Request) -> web.Response:
+        if failure := self._llm.failure:
+            raise EngineError(str(failure))
+        return web.json_response({"status": "ok"})
+
+    async def _report_metrics(self, request: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(self._metrics.registry), content_type="text/plain; version=0.0.4")

@@ -1,0 +1,221 @@
+"""What a call's body asks for. A parameter that would have to be ignored is an error."""
+
+import json
+import secrets
+from dataclasses import dataclass, fields
+from typing import Any
+
+from runtime.model.sampling.params import CHAT_FIELDS, MAX_LOGPROBS, SamplingParams, check_flag, check_integer, shown
+
+CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
+MAX_PROMPTS = 2048
+# Other names for `structured_outputs`: OpenAI's, and those of earlier vLLMs.
+STRUCTURE_NAMES = ("response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
+_SAMPLING = {option.name for option in fields(SamplingParams)} - {"logprobs"}
+_SCHEMA_FIELDS = ("schema", "name", "description", "strict")
+# These label a call, or say how to serve it faster. They do not change the reply.
+_LABELS = {
+    "model", "user", "metadata", "request_id", "safety_identifier", "prediction", "prompt_cache_key",
+    "prompt_cache_retention",
+}  # fmt: skip
+# Preferences that OpenAI's specification lets any call state, and that have no effect here, with their values.
+_HINTS: dict[str, tuple[Any, ...]] = {
+    "service_tier": ("auto", "default", "flex", "scale", "priority", "fast"),
+    "store": (True, False),
+    "verbosity": ("low", "medium", "high"),
+}
+# Parameters that cannot be honoured, each with the values that ask for nothing. An empty value never asks.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "best_of": (1,),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "include_reasoning": (True,),
+    "length_penalty": (1,),
+    "modalities": (["text"],),
+    "parallel_tool_calls": (True, False),
+    "priority": (0,),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "spaces_between_special_tokens": (True,),
+    "tool_choice": ("none", "auto"),
+    "top_logprobs": (0,),
+    "use_beam_search": (False,),
+}
+_EMPTY: tuple[Any, ...] = ("", [], {})
+
+Body = dict[str, Any]
+
+
+@dataclass
+class Call:
+    chat: bool
+    model: str | None
+    prompts: list[dict[str, Any]]
+    sampling: dict[str, Any]
+    echo: bool = False
+    shows_prompt_logprobs: int | None = None  # in vLLM's form, with this many alternatives
+    shows_service_tier: bool = False
+    stream: bool = False
+    final_usage: bool = False  # in a stream's last chunk
+    continuous_usage: bool = False  # and in every other
+    obfuscates: bool = False  # pads each chunk, so that its size does not tell its token's length
+
+
+def structure_of(name: str, value: Any) -> dict[str, Any]:
+    """The sampling fields that one of STRUCTURE_NAMES stands for."""
+    structure = _response_format(value) if name == "response_format" else {name.removeprefix("guided_"): value}
+    return {"structured_outputs": structure} if structure else {}
+
+
+def _response_format(value: Any) -> dict[str, Any]:
+    """OpenAI puts the schema in `json_schema`. llama.cpp and the Responses API put it beside the type."""
+    if not isinstance(value, dict) or value.get("type") not in ("text", "json_object", "json_schema"):
+        raise ValueError(f"response_format must have the type text, json_object or json_schema, not {shown(value)}")
+    outer = _set_fields("response_format", value, ("type", "json_schema", *_SCHEMA_FIELDS))
+    inner = _set_fields("response_format.json_schema", outer.get("json_schema", {}), _SCHEMA_FIELDS)
+    schemas = [each["schema"] for each in (outer, inner) if "schema" in each]
+    if len(schemas) == 2 and schemas[0] != schemas[1]:
+        raise ValueError("response_format has two schemas; give only one")
+    if value["type"] != "text":
+        return {"json": schemas[0]} if schemas else {"json_object": True}
+    if schemas:
+        raise ValueError("response_format has a schema, so its type must be json_schema, not text")
+    return {}
+
+
+def _set_fields(name: str, value: Any, known: tuple[str, ...]) -> Body:
+    """The fields of an object that are not null. One that is not `known` is an error."""
+    if not isinstance(value, dict):
+        raise ValueError(f"{name} must be an object, not {shown(value)}")
+    given = {key: item for key, item in value.items() if item is not None}
+    if unknown := [key for key in given if key not in known]:
+        raise ValueError(f"{name} has no field {shown(unknown[0])}; it takes {', '.join(known)}")
+    return given
+
+
+def fields_of(body: Any) -> Body:
+    """Those that are set. Whoever reads one takes it out, and `refuse_the_rest` follows."""
+    if not isinstance(body, dict):
+        raise ValueError(f"the body must be a JSON object, not {shown(body)}")
+    if not isinstance(body.get("model") or "", str):
+        raise ValueError(f"model must be a name, not {shown(body['model'])}")
+    return {name: value for name, value in body.items() if value is not None}
+
+
+def refuse_the_rest(left: Body) -> None:
+    for name in left.keys() - _LABELS:
+        value = left[name]
+        is_empty = value in _EMPTY and name != "web_search_options"  # {} asks for a search with the default options
+        if is_empty or value in _NEUTRAL.get(name, ()):
+            continue
+        if name not in _HINTS:
+            raise ValueError(f"the parameter {shown(name)} is not supported")
+        if value not in _HINTS[name]:
+            raise ValueError(f"{name} must be one of {', '.join(map(json.dumps, _HINTS[name]))}, not {shown(value)}")
+
+
+def conversation_of(left: Body) -> dict[str, Any]:
+    if "messages" not in left:
+        raise ValueError("messages is missing")
+    return {name: left.pop(name) for name in ("messages", *CHAT_FIELDS, "reasoning_effort") if name in left}
+
+
+def parse_call(url: Any, body: Any, separate_reasoning: bool = True) -> Call:
+    """`separate_reasoning` is for a plain chat that does not say."""
+    if f"/v1{url}" in (CHAT_URL, COMPLETION_URL):  # as Azure writes it
+        url = f"/v1{url}"
+    if url not in (CHAT_URL, COMPLETION_URL):
+        raise ValueError(f"url must be {CHAT_URL} or {COMPLETION_URL}, not {shown(url)}")
+    left = fields_of(body)
+    call = Call(url == CHAT_URL, left.get("model"), [], _sampling(left))
+    call.shows_service_tier = "service_tier" in left
+    if "prompt_logprobs" in call.sampling:
+        call.shows_prompt_logprobs = check_integer("prompt_logprobs", call.sampling["prompt_logprobs"], 0, MAX_LOGPROBS)
+    if call.chat:
+        separates = separate_reasoning or left.get("tools") or call.sampling.get("structured_outputs")
+        call.prompts = [({"separate_reasoning": True} if separates else {}) | conversation_of(left)]
+        _read_chat_logprobs(call, left)
+    else:
+        _read_completion(call, left)
+    _read_caching(call, left)
+    _read_streaming(call, left)
+    if left.get("add_special_tokens") is (not call.chat):  # a chat template writes its own
+        del left["add_special_tokens"]
+    refuse_the_rest(left)
+    return call
+
+
+def _sampling(left: Body) -> dict[str, Any]:
+    sampling = {name: left.pop(name) for name in _SAMPLING & left.keys()}
+    if sampling.get("stop") == "":
+        del sampling["stop"]
+    for name in [name for name in STRUCTURE_NAMES if name in left]:
+        structure = structure_of(name, left.pop(name))
+        if structure and sampling.get("structured_outputs"):
+            raise ValueError(f"{name} and another constraint are both given; give only one")
+        sampling |= structure
+    if "best_of" in left and left["best_of"] == sampling.get("n"):
+        del left["best_of"]
+    if "max_completion_tokens" in left:
+        limit = left.pop("max_completion_tokens")
+        if sampling.setdefault("max_tokens", limit) != limit:
+            raise ValueError("max_tokens and max_completion_tokens differ; give only one")
+    return sampling
+
+
+def _read_chat_logprobs(call: Call, left: Body) -> None:
+    if check_flag("logprobs", left.pop("logprobs", False)):
+        call.sampling["logprobs"] = check_integer("top_logprobs", left.pop("top_logprobs", 0), 0)
+    elif left.pop("top_logprobs", 0):
+        raise ValueError("top_logprobs needs logprobs to be true")
+
+
+def _read_completion(call: Call, left: Body) -> None:
+    call.prompts, call.echo = _completion_prompts(left.pop("prompt", None)), check_flag("echo", left.pop("echo", False))
+    if (top := left.pop("logprobs", False)) is not False:
+        call.sampling["logprobs"] = check_integer("logprobs", top, 0, MAX_LOGPROBS)
+        if call.echo:
+            call.sampling["prompt_logprobs"] = max(top, call.shows_prompt_logprobs or 0)
+
+
+def _read_caching(call: Call, left: Body) -> None:
+    options = _set_fields("prompt_cache_options", left.pop("prompt_cache_options", {}), ("mode", "ttl"))
+    mode = options.get("mode", "implicit")
+    if mode not in ("implicit", "explicit"):
+        raise ValueError(f"prompt_cache_options.mode must be implicit or explicit, not {shown(mode)}")
+    cache_salt = left.pop("cache_salt", None)
+    if mode == "explicit" and not _has_cache_breakpoint(call.prompts[0].get("messages")):
+        cache_salt = secrets.token_hex()  # such a call asks for no caching, so it shares a salt with no other
+    if cache_salt is not None:
+        call.prompts = [prompt | {"cache_salt": cache_salt} for prompt in call.prompts]
+
+
+def _has_cache_breakpoint(value: Any) -> bool:
+    """Whether a list of messages, a message or a part of its content marks the end of a prefix to cache."""
+    if isinstance(value, list):
+        return any(map(_has_cache_breakpoint, value))
+    if isinstance(value, dict):
+        return bool(value.get("prompt_cache_breakpoint")) or _has_cache_breakpoint(value.get("content"))
+    return False
+
+
+def _read_streaming(call: Call, left: Body) -> None:
+    call.stream, options = check_flag("stream", left.pop("stream", False)), left.pop("stream_options", {})
+    known = "include_usage", "continuous_usage_stats", "include_obfuscation"
+    if not isinstance(options, dict) or any(value for name, value in options.items() if name not in known):
+        raise ValueError(f"stream_options can only set {', '.join(known)}, not {shown(options)}")
+    asked = [check_flag(name, options.get(name) or False) for name in known]
+    call.final_usage, call.continuous_usage, call.obfuscates = asked
+    if any(asked) and not call.stream:
+        raise ValueError("stream_options needs stream to be true")
+
+
+def _completion_prompts(prompt: Any) -> list[dict[str, Any]]:
+    if prompt is None:
+        raise ValueError("prompt is missing")
+    several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    if several and len(prompt) > MAX_PROMPTS:
+        raise ValueError(f"prompt has {len(prompt)} entries; the limit is {MAX_PROMPTS}")
+    return [
+        {"prompt_token_ids" if isinstance(each, list) else "prompt": each} for each in (prompt if several else [prompt])
+    ]

@@ -1,0 +1,156 @@
+"""The reply to a call, whole or as a stream of chunks."""
+
+import json
+import secrets
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+from runtime.api.outputs import CompletionOutput, RequestOutput
+from runtime.api.server.openai import logprobs
+from runtime.api.server.openai.calls import Call
+from runtime.api.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+_PADDED_SIZE = 64  # characters
+
+
+def error_body(message: str, kind: str = "invalid_request_error", code: str | None = None) -> Json:
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def _padding(choice: Json) -> str:
+    """Random characters that bring the choice's JSON to a multiple of _PADDED_SIZE."""
+    return secrets.token_hex(_PADDED_SIZE // 2)[: -len(json.dumps(choice)) % _PADDED_SIZE]
+
+
+def _prompt_scores(result: RequestOutput) -> list[logprobs.Scored]:
+    return list(zip(result.prompt_token_ids, result.prompt_logprobs or (), strict=False))
+
+
+@dataclass
+class _Choice:
+    """What has been sent of one."""
+
+    logprobs: logprobs.OfCompletion
+    calls: int = 0
+    ended: bool = False
+
+
+class Reply:
+    def __init__(
+        self, call: Call, identifier: str, model: str, created: int, tokenizer: Tokenizer | None, emulated: bool
+    ) -> None:
+        self._call = call
+        self._tokenizer = tokenizer
+        self._top = call.sampling.get("logprobs") or 0
+        kind = ("chat.completion.chunk" if call.stream else "chat.completion") if call.chat else "text_completion"
+        self._header = {
+            "id": ("chatcmpl-" if call.chat else "cmpl-") + identifier,
+            "object": kind,
+            "created": created,
+            "model": model,
+        } | ({"system_fingerprint": "emulated"} if emulated else {})
+        if call.shows_service_tier:
+            self._header["service_tier"] = "default"  # the tier that served the call, whichever it asked for
+        self._choices: dict[int, _Choice] = {}
+        self._held: dict[int, list[RequestOutput]] = defaultdict(list)  # by prompt, until its scores have come
+        self._prompt_tokens: dict[int, int] = {}  # by prompt
+        self._counts: Counter[str] = Counter()
+
+    def _count(self, position: int, update: RequestOutput) -> None:
+        self._prompt_tokens[position] = len(update.prompt_token_ids)
+        self._counts["new"] += sum(len(output.token_ids) for output in update.outputs)
+        self._counts["cached"] += update.num_cached_tokens * update.finished
+
+    def _usage(self, with_cached: bool = True) -> Json:
+        prompt = sum(self._prompt_tokens.values())
+        new = self._counts["new"]
+        counts = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+        return counts | ({"prompt_tokens_details": {"cached_tokens": self._counts["cached"]}} if with_cached else {})
+
+    def whole(self, results: list[RequestOutput], with_cached: bool) -> Json:
+        pairs = [(result, output) for result in results for output in result.outputs]
+        for position, result in enumerate(results):
+            self._count(position, result)
+        choices = [self._choice(index, *pair) for index, pair in enumerate(pairs)]
+        of_chat = self._prompt_logprobs(results[0]) if self._call.chat else {}
+        return {**self._header, "choices": choices, "usage": self._usage(with_cached), **of_chat}
+
+    def chunks(self, position: int, update: RequestOutput) -> list[Json]:
+        """One for each sample that has something new in an update of the prompt at `position`."""
+        self._held[position].append(update)
+        awaits_scores = self._call.sampling.get("prompt_logprobs") is not None and update.prompt_logprobs is None
+        if awaits_scores and not update.finished:  # one sample scores the prompt, and another may be ahead of it
+            return []
+        updates = [replace(each, prompt_logprobs=update.prompt_logprobs) for each in self._held.pop(position)]
+        return [chunk for each in updates for chunk in self._chunks_of(position, each)]
+
+    def _chunks_of(self, position: int, update: RequestOutput) -> list[Json]:
+        self._count(position, update)
+        chunks = []
+        for index, output in enumerate(update.outputs, position * len(update.outputs)):
+            sent = self._choices.get(index)
+            if (sent and sent.ended) or not (output.token_ids or output.text or output.finish_reason):
+                continue
+            if self._call.chat and not sent:
+                role = {"index": index, "delta": {"role": "assistant", "content": ""}}
+                chunks.append(
+                    self._chunk(role | {"logprobs": None, "finish_reason": None}) | self._prompt_logprobs(update)
+                )
+            chunks.append(self._chunk(self._choice(index, update, output)))
+        return chunks
+
+    def _chunk(self, choice: Json) -> Json:
+        chunk = {**self._header, "choices": [choice]}
+        if self._call.obfuscates:
+            chunk["obfuscation"] = _padding(choice)
+        if self._call.continuous_usage:
+            return chunk | {"usage": self._usage(with_cached=False)}
+        return chunk | ({"usage": None} if self._call.final_usage else {})
+
+    def closing_chunks(self) -> list[Json]:
+        return [{**self._header, "choices": [], "usage": self._usage()}] if self._call.final_usage else []
+
+    def _prompt_logprobs(self, result: RequestOutput) -> Json:
+        top = self._call.shows_prompt_logprobs
+        return {} if top is None else {"prompt_logprobs": logprobs.of_prompt(_prompt_scores(result), top)}
+
+    def _choice(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
+        is_first = index not in self._choices
+        sent = self._choices.setdefault(index, _Choice(logprobs.OfCompletion(self._top)))
+        sent.ended = output.finish_reason is not None
+        own = self._of_chat(sent, output) if self._call.chat else self._of_completion(sent, result, output, is_first)
+        made_calls = sent.calls and output.finish_reason == "stop"
+        return {"index": index, "finish_reason": "tool_calls" if made_calls else output.finish_reason, **own}
+
+    def _of_chat(self, sent: _Choice, output: CompletionOutput) -> Json:
+        message: Json = {"content": output.text}
+        if output.reasoning and self._call.prompts[0].get("separate_reasoning"):
+            message["reasoning"] = output.reasoning
+        if calls := output.tool_calls:
+            numbered = [{"index": number, **call} for number, call in enumerate(calls, sent.calls)]
+            message |= {"content": output.text or None, "tool_calls": numbered if self._call.stream else calls}
+            sent.calls += len(calls)
+        scores = None
+        if output.logprobs is not None:
+            scores = logprobs.of_chat(list(zip(output.token_ids, output.logprobs, strict=True)), self._top)
+        if self._call.stream:
+            return {"logprobs": scores, "delta": message}
+        return {"logprobs": scores, "message": {"role": "assistant", **message, "refusal": None}}
+
+    def _of_completion(self, sent: _Choice, result: RequestOutput, output: CompletionOutput, is_first: bool) -> Json:
+        echoed = self._echo(sent, result) if is_first and self._call.echo else ""
+        for token, entries in zip(output.token_ids, output.logprobs or (), strict=False):
+            sent.logprobs.add(token, entries, entries[token].token_bytes)
+        choice = {"logprobs": None if output.logprobs is None else sent.logprobs.take(), "text": echoed + output.text}
+        return choice | (self._prompt_logprobs(result) if is_first else {})
+
+    def _echo(self, sent: _Choice, result: RequestOutput) -> str:
+        tokenizer, text = self._tokenizer, result.prompt
+        if text is None:
+            text = tokenizer.decode(result.prompt_token_ids) if tokenizer else ""
+        for token, entries in _prompt_scores(result):
+            sent.logprobs.add(token, entries, tokenizer.bytes_of(token) if tokenizer else None)
+        sent.logprobs.end_prompt(text)
+        return text

@@ -1,0 +1,39 @@
+"""The bodies of `/tokenize` and `/detokenize`, which are vLLM's."""
+
+from typing import Any
+
+from runtime.api.frontend import Frontend
+from runtime.api.server.openai.calls import Body, conversation_of, refuse_the_rest
+from runtime.api.text.tokenizer import check_unicode, encode_with
+from runtime.model.sampling.params import check_flag, check_list, shown
+
+MAX_LENGTH = 2**20  # characters of a text, or tokens of a list. People count texts that the context cannot hold
+
+
+def tokenize(frontend: Frontend, left: Body) -> dict[str, Any]:
+    tokenizer = frontend.intake.need_tokenizer("texts")
+    with_names = check_flag("return_token_strs", left.pop("return_token_strs", False))
+    if "messages" in left:
+        if left.get("add_special_tokens") is False:
+            del left["add_special_tokens"]
+        conversation = conversation_of(left)
+        refuse_the_rest(left)
+        tokens = frontend.intake.tokenise(conversation).tokens
+    else:
+        text = left.pop("prompt", None)
+        add_special = check_flag("add_special_tokens", left.pop("add_special_tokens", True))
+        refuse_the_rest(left)
+        if not isinstance(text, str) or len(text) > MAX_LENGTH:
+            raise ValueError(f"give messages, or a prompt of at most {MAX_LENGTH:,} characters, not {shown(text)}")
+        check_unicode(text)
+        tokens = encode_with(tokenizer.backend, text, add_special)
+    names = list(map(tokenizer.backend.id_to_token, tokens)) if with_names else None
+    return {"count": len(tokens), "max_model_len": frontend.config.context, "tokens": tokens, "token_strs": names}
+
+
+def detokenize(frontend: Frontend, left: Body) -> dict[str, Any]:
+    if "tokens" not in left:
+        raise ValueError("tokens is missing")
+    tokens = frontend.intake.checked_tokens(list(check_list("tokens", left.pop("tokens"), MAX_LENGTH)))
+    refuse_the_rest(left)
+    return {"prompt": frontend.intake.need_tokenizer("texts").decode(tokens)}

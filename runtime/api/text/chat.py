@@ -1,0 +1,189 @@
+"""Conversations to token ids, through the checkpoint's template. What users wrote never becomes a special token.
+
+The conversation is rendered a second time with a mask on each character of theirs that could begin one. The special
+tokens that are left in that text are the template's own.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, is_dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from runtime.api.request import PromptTokens
+from runtime.api.text.dialect import Dialect, ReplyForm
+from runtime.api.text.fitting import Fitter, History
+from runtime.api.text.literal import LiteralEncoder, any_of
+from runtime.api.text.messages import Message, checked_messages, text_of
+from runtime.api.text.nesting import TOO_DEEP, nests_too_deeply
+from runtime.api.text.tokenizer import Tokenizer
+from runtime.api.text.tools.as_text import with_calls_as_text, with_results_as_text, with_tools_as_text
+from runtime.api.text.tools.syntaxes import HERMES, Syntax, asked_for_hermes
+from runtime.api.text.tools.toolbox import Json, Toolbox, toolbox_of
+from runtime.errors import first_line
+from runtime.model.sampling.params import check_flag, shown
+
+# These steer transformers itself, where the others are variables of the template.
+_NOT_TEMPLATE_VARIABLES = {"chat_template", "conversation", "messages", "tools", "documents", "tokenize"}
+_FIRST_MASK = 0xD800  # masks are lone surrogates, which no accepted text holds
+
+
+class _Conversation(NamedTuple):
+    messages: list[Message]
+    tools: list[Json] | None
+    variables: dict[str, Any]
+    syntax: Syntax | None  # of its calls. None if the template cannot be left to say how tools are called
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer, finds_preambles: bool = False, source: str | None = None) -> None:
+        """By default it is the tokenizer's own."""
+        self._finds_preambles, self._other_source = finds_preambles, source
+        self._tokenizer = tokenizer
+        self._literal = LiteralEncoder(tokenizer)
+        self.source = str(source or tokenizer.hf.chat_template or "")
+        self._quoted = {match[2] for match in re.finditer(r"""(?=(['"])([^'"\n]+)\1)""", self.source)}
+        openers = sorted({special[0] for special in tokenizer.special_tokens.values()})
+        opener, special = any_of(openers), self._literal.special
+        tags = any_of([text for text in self._quoted if text[0] in openers])
+        opener_of_no_tag = re.compile(f"{special.pattern}|(?!{tags.pattern})(?:{opener.pattern})")
+        # A template that looks for tags in a message must still find them, so then those that it names are spared.
+        self._maskable = opener, opener_of_no_tag, special
+        self._masks = {opener: chr(_FIRST_MASK + rank) for rank, opener in enumerate(openers)}
+        self._unmasking = str.maketrans({mask: opener for opener, mask in self._masks.items()})
+        self._dialect = Dialect(tokenizer, self.source)
+        self._fitter = cache(lambda has_tools: Fitter(partial(self._through_template, variables={}), has_tools))
+
+    def apply(self, prompt: Mapping[str, Any], constrained: bool = False) -> PromptTokens:
+        """`constrained` is whether the answer must have a given form."""
+        messages = checked_messages(prompt["messages"], self._quoted)
+        if not self.source:
+            raise ValueError("this model has no chat template; give it a plain prompt")
+        toolbox = toolbox_of(prompt)
+        variables = _variables(prompt, messages[-1]["role"])
+        syntax = self._own_syntax(toolbox, constrained)
+        conversation = _Conversation(messages, toolbox.definitions if toolbox else None, variables, syntax)
+        text = self._render(conversation)
+        tokens = self._encode(conversation, text)
+
+        continuing = variables["continue_final_message"]
+        form = ReplyForm(
+            toolbox=toolbox,
+            syntax=syntax or asked_for_hermes(self._dialect.syntax),
+            whole_text=not _separates_reasoning(prompt, toolbox, constrained),
+            constrained=constrained,
+            added_tokens=self._dialect.added_tokens,
+        )
+        if self._dialect.error and not form.whole_text:
+            raise ValueError(self._dialect.error)
+        reasoning = self._dialect.reasoning_after(text, text_of(messages[-1]["content"]) if continuing else None)
+        if self._dialect.markers:
+            form = form._replace(reasoning=reasoning, markers=self._dialect.markers)
+        has_preamble = self._finds_preambles and (toolbox or messages[0]["role"] != "user")
+        return PromptTokens(text, tokens, not continuing, form, self._preamble(text, messages) if has_preamble else 0)
+
+    def _preamble(self, text: str, messages: list[Message]) -> int:
+        """The tokens before the user's first words, but for the last, which may merge with them."""
+        words = next((text_of(message["content"]).strip() for message in messages if message["role"] == "user"), "")
+        return max(0, len(self._tokenizer.encode(text[: max(0, text.find(words))], add_special_tokens=False)) - 1)
+
+    def _own_syntax(self, toolbox: Toolbox | None, constrained: bool) -> Syntax | None:
+        """None if the template does not show tools, or the calls must be held and its model's format cannot be."""
+        syntax = self._dialect.syntax
+        if syntax is None or toolbox is None:
+            return syntax
+        if not self._fitter(True).shows_tools:
+            return None
+        return syntax.constrainable(toolbox.offered) if constrained or toolbox.holds_calls else syntax
+
+    def _render(self, conversation: _Conversation) -> str:
+        """What the template would leave out of tools and calls is written into the messages."""
+        messages, tools, variables, syntax = conversation
+        fitter = self._fitter(bool(tools and syntax))
+        if syntax is None and tools:
+            messages = with_tools_as_text(with_results_as_text(with_calls_as_text(messages, HERMES)), tools)
+            tools = None
+        elif not fitter.shows_calls and any("tool_calls" in message for message in messages):
+            messages = with_calls_as_text(messages, syntax or HERMES)
+            messages = messages if syntax else with_results_as_text(messages)
+        history = fitter.fit(History(messages, tools, variables["continue_final_message"]))
+        return self._through_template(history, variables)
+
+    def _through_template(self, history: History, variables: Mapping[str, Any]) -> str:
+        try:
+            apply = self._tokenizer.hf.apply_chat_template
+            return apply(history.messages, history.tools, chat_template=self._other_source, tokenize=False, **variables)
+        except Exception as error:  # a template may raise anything
+            raise ValueError(f"the chat template refused the messages: {first_line(error)}") from error
+
+    def _encode(self, conversation: _Conversation, text: str) -> list[int]:
+        tokens = self._tokenizer.encode(text, add_special_tokens=False)
+        masked = self._render_masked(conversation, text)
+        starts = {match.start() for match in self._literal.special.finditer(masked)}
+        if len(self._literal.specials_among(tokens)) > len(starts):
+            return self._literal.encode(masked.translate(self._unmasking), starts)
+        return tokens
+
+    def _render_masked(self, conversation: _Conversation, text: str) -> str:
+        for pattern in self._maskable:
+            hidden = _with_masks(conversation, partial(pattern.sub, self._mask))
+            masked = text if hidden == conversation else self._render(hidden)
+            for mask in self._masks.values():
+                if (escaped := ascii(mask)[1:-1]) not in text:  # a template that prints a dict escapes the masks in it
+                    masked = masked.replace(escaped, mask)
+            if masked.translate(self._unmasking) == text:
+                break
+        return masked
+
+    def _mask(self, match: re.Match[str]) -> str:
+        return self._masks[match[0][0]] + match[0][1:]
+
+
+def _with_masks(conversation: _Conversation, mask: Callable[[str], str]) -> _Conversation:
+    """Over all that reaches the template but the assistant's own text, which may hold its markers."""
+
+    def within(value: Any) -> Any:
+        if is_dataclass(value) or hasattr(value, "model_dump"):  # transformers shows the template their fields
+            value = value.model_dump() if hasattr(value, "model_dump") else asdict(value)
+        if isinstance(value, Mapping):
+            return {within(key): within(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [within(item) for item in value]
+        return mask(value) if isinstance(value, str) else value
+
+    def in_message(message: Message) -> Message:
+        is_own = message["role"] == "assistant"
+        content = [part if is_own and part["type"] == "text" else within(part) for part in message["content"]]
+        return within(message | {"content": None}) | {"role": message["role"], "content": content}
+
+    messages = list(map(in_message, conversation.messages))
+    variables = {name: within(value) for name, value in conversation.variables.items()}
+    return conversation._replace(messages=messages, tools=within(conversation.tools), variables=variables)
+
+
+def _separates_reasoning(prompt: Mapping[str, Any], toolbox: Toolbox | None, constrained: bool) -> bool:
+    may_call = bool(toolbox and toolbox.functions)
+    if prompt.get("separate_reasoning") is None:
+        return constrained or may_call
+    if not check_flag("separate_reasoning", prompt["separate_reasoning"]) and may_call:
+        raise ValueError("a reply that may call tools is always divided, so separate_reasoning cannot be false")
+    return prompt["separate_reasoning"]
+
+
+def _variables(prompt: Mapping[str, Any], last_role: str) -> dict[str, Any]:
+    given = {} if prompt.get("chat_template_kwargs") is None else prompt["chat_template_kwargs"]
+    if not isinstance(given, dict):
+        raise ValueError(f"chat_template_kwargs must be an object, not {shown(given)}")
+    if nests_too_deeply(given):
+        raise ValueError(TOO_DEEP)
+    for name in given.keys() & _NOT_TEMPLATE_VARIABLES:
+        raise ValueError(f"chat_template_kwargs cannot set {name}")
+
+    def flag(name: str, default: bool) -> bool:
+        return check_flag(name, given.get(name, default) if prompt.get(name) is None else prompt[name])
+
+    continuing = flag("continue_final_message", False)
+    adding = flag("add_generation_prompt", not continuing)
+    if continuing and (adding or last_role != "assistant"):
+        raise ValueError("continue_final_message needs a last message from the assistant, and no add_generation_prompt")
+    return given | {"continue_final_message": continuing, "add_generation_prompt": adding}

@@ -1,0 +1,110 @@
+"""How a model marks its reasoning and its tool calls, and so what form a reply to one conversation has."""
+
+import json
+import re
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from runtime.api.text.messages import REASONING_FIELDS
+from runtime.api.text.tokenizer import Tokenizer
+from runtime.api.text.tools.reading import syntax_of_field
+from runtime.api.text.tools.syntaxes import HERMES, Syntax, syntax_in
+from runtime.api.text.tools.toolbox import Json, Toolbox
+from runtime.errors import first_line
+
+
+class Markers(NamedTuple):
+    opening: str
+    closing: str
+
+
+_USUAL_MARKERS = Markers("<think>", "</think>"), Markers("[THINK]", "[/THINK]")
+
+
+class Reasoning(Enum):
+    """Where the prompt leaves the model."""
+
+    MAY_BEGIN = auto()
+    UNDER_WAY = auto()
+
+
+class ReplyForm(NamedTuple):
+    """Reasoning, if any, comes first. Then come text and calls."""
+
+    reasoning: Reasoning | None = None
+    markers: Markers = _USUAL_MARKERS[0]
+    toolbox: Toolbox | None = None
+    syntax: Syntax = HERMES
+    whole_text: bool = True  # the text keeps the reasoning
+    constrained: bool = False  # the answer must have a given form
+    added_tokens: frozenset[str] = frozenset()  # the tokenizer's: a marker among them is written in one step
+
+    @property
+    def may_call(self) -> bool:
+        return bool(self.toolbox and self.toolbox.functions)
+
+    @property
+    def holds_calls(self) -> bool:
+        """Whether the reply may have calls, and a grammar holds them to their schemas."""
+        return bool(self.toolbox and self.may_call and (self.constrained or self.toolbox.holds_calls))
+
+    @property
+    def answers_or_calls(self) -> bool:
+        """Whether the model chooses between calls and a constrained answer."""
+        return bool(self.toolbox and self.may_call and self.constrained and not self.toolbox.required)
+
+    def spelled_markers(self) -> str:
+        """A text that holds every marker that is to be looked for."""
+        return " ".join(
+            [self.syntax.spelled() if self.may_call else "", *(self.markers if self.reasoning else ())]
+        ).strip()
+
+
+def _shipped_fields(tokenizer: Tokenizer) -> dict[str, Json]:
+    """The fields of the checkpoint's own response template. Raises ValueError or TypeError if that is malformed."""
+    if not (template := getattr(tokenizer.hf, "response_template", None)):
+        return {}
+    from transformers.utils.chat_parsing import ResponseParser
+
+    ResponseParser(template, prefix="")
+    return template["fields"]
+
+
+def _literal(anchor: Any) -> str:
+    return (anchor[0] if isinstance(anchor, list) else anchor or "").strip()
+
+
+class Dialect:
+    """A checkpoint's response template comes first. What that does not say is told from its chat template."""
+
+    def __init__(self, tokenizer: Tokenizer, chat_template: str) -> None:
+        self.error: str | None = None  # why a reply cannot be divided into reasoning, text and calls
+        try:
+            fields = _shipped_fields(tokenizer)
+        except (ValueError, TypeError) as error:
+            fields = {}
+            self.error = f"mend or remove the response_template in tokenizer_config.json: {first_line(error)}"
+        calls = fields.get("tool_calls", {})
+        self.syntax = syntax_in(chat_template)
+        if calls.keys() & {"open", "open_pattern"}:
+            self.syntax = syntax_of_field(calls, self.syntax)
+        reasoning = next((fields[name] for name in REASONING_FIELDS if name in fields), {})
+        shipped = Markers(_literal(reasoning.get("open")), _literal(reasoning.get("close")))
+        self.added_tokens = frozenset(tokenizer.hf.get_added_vocab())
+        known = " ".join([chat_template, json.dumps(reasoning), *self.added_tokens])
+        usual = (markers for markers in _USUAL_MARKERS if any(marker in known for marker in markers))
+        self.markers = shipped if all(shipped) else next(usual, None)
+
+    def reasoning_after(self, prompt: str, begun_reply: str | None) -> Reasoning | None:
+        """`begun_reply` is the message that the model is to go on with, if any. A template may open reasoning too."""
+        if self.markers is None:
+            return None
+        opening, closing = self.markers
+        if prompt.rstrip().endswith(closing):
+            return None
+        if prompt.rstrip().endswith(opening):
+            return Reasoning.UNDER_WAY
+        if not begun_reply:
+            return Reasoning.MAY_BEGIN
+        is_open = re.match(r"\s*" + re.escape(opening), begun_reply) and closing not in begun_reply
+        return Reasoning.UNDER_WAY if is_open else None

@@ -1,0 +1,274 @@
+"""Fits a history to a chat template that would refuse it, or leave some of it out.
+
+Each fitting comes with a sample conversation. A template needs the fitting if it loses a part of that sample, and loses
+none once the sample is fitted. So what a template can take reaches it unchanged.
+"""
+
+import itertools
+import json
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from runtime.api.text.messages import REASONING_FIELDS, Message, merged, part, said, text_of
+from runtime.api.text.tools.as_text import with_results_as_text
+from runtime.api.text.tools.toolbox import Json
+
+_FILLER = "..."  # the text of a turn that a template demands and the history lacks
+_PRINTED_PART = re.compile("['\"]thinking['\"]")  # by a template that takes any content for a string
+_PROBE = re.compile(r"probe\d+")  # each such word of a sample must reach the prompt
+
+
+class History(NamedTuple):
+    messages: list[Message]
+    tools: list[Json] | None = None
+    continues: bool = False  # the model goes on with the last message
+
+
+Fitting = Callable[[History], History]
+Render = Callable[[History], str]  # raises ValueError if the template refuses
+
+
+def _is_system(message: Message) -> bool:
+    return message["role"] == "system"
+
+
+def _with_a_list_of_tools(history: History) -> History:
+    return history._replace(tools=history.tools or [])
+
+
+def _with_whole_definitions(history: History) -> History:
+    def whole(function: Json) -> Json:
+        parameters = function.get("parameters") or {"type": "object"}
+        if isinstance(parameters, dict) and "properties" not in parameters:
+            parameters = parameters | {"properties": {}}
+        return function | {"description": function.get("description") or "", "parameters": parameters}
+
+    tools = history.tools and [tool | {"function": whole(tool["function"])} for tool in history.tools]
+    return history._replace(tools=tools)
+
+
+def _with_no_list_of_types(history: History) -> History:
+    """Hermes 3's template recurses for ever on a type that is a list with "null". `anyOf` says the same."""
+
+    def rewritten(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        schema = {key: rewritten(member) for key, member in value.items()}
+        if isinstance(schema.get("type"), list) and "null" in schema["type"] and "anyOf" not in schema:
+            schema["anyOf"] = [{"type": name} for name in schema.pop("type")]
+        return schema
+
+    return history._replace(tools=history.tools and list(map(rewritten, history.tools)))
+
+
+def _with_tools_in_the_system_message(history: History) -> History:
+    """As JSON text in its field `tools`, which is where Phi-4-mini's template reads them."""
+    if not history.tools:
+        return history
+    first, *rest = history.messages if _is_system(history.messages[0]) else [said("system", ""), *history.messages]
+    functions = json.dumps([tool["function"] for tool in history.tools], ensure_ascii=False)
+    return history._replace(messages=[first | {"tools": functions}, *rest])
+
+
+def _with_leading_systems_merged(history: History) -> History:
+    systems = list(itertools.takewhile(_is_system, history.messages))
+    return history._replace(messages=[merged(systems), *history.messages[len(systems) :]]) if systems else history
+
+
+def _with_one_system_message(history: History) -> History:
+    systems_first = sorted(history.messages, key=_is_system, reverse=True)
+    return _with_leading_systems_merged(history._replace(messages=systems_first))
+
+
+def _with_no_system_message(history: History) -> History:
+    """Its text begins the first user's message."""
+    first, *rest = _with_one_system_message(history).messages
+    if not _is_system(first):
+        return history
+    if rest and rest[0]["role"] == "user":
+        first = merged([first, rest.pop(0)])
+    return history._replace(messages=[first | {"role": "user"}, *rest])
+
+
+def _with_no_system_message_unless_a_user_is_last(history: History) -> History:
+    """Mistral NeMo's template shows the system message only within a user's message that comes last."""
+    return history if history.messages[-1]["role"] == "user" else _with_no_system_message(history)
+
+
+def _with_a_user_first(history: History) -> History:
+    systems = list(itertools.takewhile(_is_system, history.messages))
+    rest = history.messages[len(systems) :]
+    if not rest or rest[0]["role"] == "user":
+        return history
+    return history._replace(messages=[*systems, said("user", _FILLER), *rest])
+
+
+def _with_a_user(history: History) -> History:
+    if all(map(_is_system, history.messages)):
+        return history._replace(messages=[*history.messages, said("user", _FILLER)])
+    return history if any(each["role"] == "user" for each in history.messages) else _with_a_user_first(history)
+
+
+def _with_no_empty_reply(history: History) -> History:
+    def is_empty(message: Message) -> bool:
+        is_continued = history.continues and message is history.messages[-1]
+        has_words = text_of(message["content"]) or text_of(message["content"], "thinking")
+        return message["role"] == "assistant" and not (has_words or "tool_calls" in message or is_continued)
+
+    return history._replace(
+        messages=[said("assistant", _FILLER) if is_empty(each) else each for each in history.messages]
+    )
+
+
+def _with_alternating_turns(history: History) -> History:
+    """Users' and assistants' texts take turns, and a user's comes first. Calls and their results do not count."""
+
+    def speaker(message: Message) -> str | None:
+        return message["role"] if message["role"] in ("user", "assistant") and "tool_calls" not in message else None
+
+    turns: list[Message] = []
+    last_speaker = "assistant"
+    for role, run in itertools.groupby(history.messages, key=speaker):
+        if role == last_speaker:
+            turns.append(said("user" if role == "assistant" else "assistant", _FILLER))
+        messages = list(run)
+        turns += [merged(messages)] if role else messages
+        last_speaker = role or last_speaker
+    return history._replace(messages=turns)
+
+
+def _with_results_as_text(history: History) -> History:
+    return history._replace(messages=with_results_as_text(history.messages))
+
+
+def _with_numbered_ids(history: History) -> History:
+    """Each id has nine letters and digits, as Mistral's templates demand, and each result names its function.
+
+    A result whose id is not a call's belongs to the first call that has none yet.
+    """
+    ids = (f"call{number:05}" for number in itertools.count())
+    unanswered: list[tuple[object, Json]] = []  # each call's id as it was given, and the call
+    messages = []
+    for message in history.messages:
+        if "tool_calls" in message:
+            unanswered = [(call.get("id"), call | {"id": next(ids)}) for call in message["tool_calls"]]
+            message = message | {"tool_calls": [call for _, call in unanswered]}
+        elif message["role"] == "tool" and unanswered:
+            given = [given for given, _ in unanswered]
+            _, call = unanswered.pop(given.index(own) if (own := message.get("tool_call_id")) in given else 0)
+            message = message | {"tool_call_id": call["id"], "name": message.get("name") or call["function"]["name"]}
+        elif message["role"] == "tool":
+            message = message | {"tool_call_id": next(ids), "name": message.get("name") or ""}
+        messages.append(message)
+    return history._replace(messages=messages)
+
+
+def _with_numbered_ids_unless_all_fit(history: History) -> History:
+    calls = [call for message in history.messages for call in message.get("tool_calls", ())]
+    results = [message for message in history.messages if message["role"] == "tool"]
+    ids = [call.get("id") for call in calls] + [result.get("tool_call_id") for result in results]
+    all_fit = all(isinstance(each, str) and re.fullmatch("[A-Za-z0-9]{9}", each) for each in ids)
+    return history if all_fit else _with_numbered_ids(history)
+
+
+def _with_one_call_a_turn(history: History) -> History:
+    """Each call is followed by its own result."""
+    turns: list[list[Message]] = []
+    turn_of: dict[str, list[Message]] = {}  # by the id of its call
+    for message in _with_numbered_ids(history).messages:
+        if message["role"] == "tool" and message["tool_call_id"] in turn_of:
+            turn_of[message["tool_call_id"]].append(message)
+        elif "tool_calls" not in message:
+            turns.append([message])
+        for index, call in enumerate(message.get("tool_calls", ())):
+            turn_of[call["id"]] = [(said("assistant", "") if index else message) | {"tool_calls": [call]}]
+            turns.append(turn_of[call["id"]])
+    return history._replace(messages=list(itertools.chain(*turns)))
+
+
+def _tools(properties: Json) -> list[Json]:
+    function = {"name": "probe6", "description": "", "parameters": {"type": "object", "properties": properties}}
+    return [{"type": "function", "function": function}]
+
+
+def _call(name: str, call_id: str | None) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": {}}}
+
+
+def _loop(*call_ids: str | None) -> list[Message]:
+    """A turn of calls, and their results."""
+    calls = [_call(f"probe7{index}", call_id) for index, call_id in enumerate(call_ids)]
+    results = [said("tool", f"probe8{index}") | {"tool_call_id": call_id} for index, call_id in enumerate(call_ids)]
+    return [said("assistant", "") | {"tool_calls": calls}, *results]
+
+
+_SYSTEM, _LATER_SYSTEM = said("system", "probe1"), said("system", "probe2")
+_USER, _LATER_USER, _REPLY = said("user", "probe3"), said("user", "probe4"), said("assistant", "probe5")
+_ID, _OTHER_ID = "abcdefghi", "jklmnopqr"
+# In the order in which they are applied. For requests with tools, a sample that has none is given one.
+_FITTINGS: list[tuple[Fitting, History]] = [
+    (_with_a_list_of_tools, History([_USER])),
+    (_with_whole_definitions, History([_USER], [{"type": "function", "function": {"name": "probe6"}}])),
+    (_with_no_list_of_types, History([_USER], _tools({"key": {"type": ["string", "null"], "description": ""}}))),
+    (_with_tools_in_the_system_message, History([_USER], _tools({}))),
+    (_with_no_system_message, History([_SYSTEM, _USER])),
+    (_with_leading_systems_merged, History([_SYSTEM, _LATER_SYSTEM, _USER])),
+    (_with_one_system_message, History([_SYSTEM, _USER, _REPLY, _LATER_SYSTEM, _LATER_USER])),
+    (_with_no_system_message_unless_a_user_is_last, History([_SYSTEM, _USER, _REPLY])),
+    (_with_results_as_text, History([_USER, _REPLY, said("tool", "probe8") | {"tool_call_id": _ID, "name": "f"}])),
+    (_with_numbered_ids_unless_all_fit, History([_USER, *_loop("call_0")])),
+    (_with_numbered_ids, History([_USER, *_loop(None)])),
+    (_with_one_call_a_turn, History([_USER, *_loop(_ID, _OTHER_ID)])),
+    (_with_a_user_first, History([*_loop(_ID), _REPLY, _USER])),
+    (_with_a_user, History([_SYSTEM])),
+    (_with_no_empty_reply, History([_USER, said("assistant", ""), _LATER_USER])),
+    (_with_alternating_turns, History([_USER, _LATER_USER])),
+]
+
+
+class Fitter:
+    """What one template needs, for requests with tools or for those without."""
+
+    def __init__(self, render: Render, has_tools: bool) -> None:
+        self._render = render
+        self._tools = _tools({}) if has_tools else None
+        self._fittings: list[Fitting] = []
+        self._takes_parts = False
+        for fitting, sample in _FITTINGS:
+            if (has_tools or not sample.tools) and not self._shows(sample) and self._shows(sample, fitting):
+                self._fittings.append(fitting)
+        self.shows_tools = has_tools and self._shows(History([_USER]))
+        self.shows_calls = self._shows(History([_USER, _loop(_ID)[0]]))
+        reasoned = History([_USER, {"role": "assistant", "content": [part("probe9", "thinking"), part("probe5")]}])
+        if not self._shows(reasoned):
+            self._takes_parts = True
+            self._takes_parts = self._shows(reasoned) and not _PRINTED_PART.search(self._rendered(reasoned))
+
+    def fit(self, history: History, *more: Fitting) -> History:
+        """The history as the template takes it. Each content is then a string, unless reasoning must be a part."""
+        for fitting in (*self._fittings, *more):
+            history = fitting(history)
+        return history._replace(messages=list(map(self._for_the_template, history.messages)))
+
+    def _rendered(self, sample: History, *more: Fitting) -> str:
+        """Empty if the template refuses it."""
+        try:
+            return self._render(self.fit(sample._replace(tools=sample.tools or self._tools), *more))
+        except ValueError:
+            return ""
+
+    def _shows(self, sample: History, *more: Fitting) -> bool:
+        wanted = _PROBE.findall(str([sample, self._tools]))
+        return set(_PROBE.findall(self._rendered(sample, *more))).issuperset(wanted)
+
+    def _for_the_template(self, message: Message) -> Message:
+        content = message["content"]
+        if not (reasoning := text_of(content, "thinking")):
+            return message | {"content": text_of(content)}
+        if self._takes_parts and message["role"] in ("system", "assistant"):
+            runs = itertools.groupby([*content, part("")], key=lambda each: each["type"])
+            return message | {"content": [part(text_of(list(run), kind), kind) for kind, run in runs]}
+        if message["role"] != "assistant":
+            return message | {"content": "".join(each[each["type"]] for each in content)}
+        return message | dict.fromkeys(REASONING_FIELDS, reasoning) | {"content": text_of(content)}

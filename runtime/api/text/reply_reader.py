@@ -1,0 +1,190 @@
+"""Divides a reply into reasoning, text and tool calls as it arrives. The result does not depend on how it was cut."""
+
+import re
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import regex
+
+from runtime.api.text.cursor import SPACE, Cursor, Parsing
+from runtime.api.text.dialect import Reasoning, ReplyForm
+from runtime.api.text.stops import StopFilter
+from runtime.api.text.tools.reading import CallReader
+from runtime.api.text.tools.toolbox import Json
+
+_NOTHING = regex.compile("(?!)")
+_LINE_BREAKS = regex.compile(r"\n*")
+
+
+class Parts(NamedTuple):
+    text: str
+    reasoning: str | None = None
+    tool_calls: list[Json] | None = None
+
+
+class _Prose:
+    """Text that markers interrupt. It loses the line breaks after one, and any white space that no words follow."""
+
+    def __init__(self, stops: StopFilter | None = None) -> None:
+        self.pieces: list[str] = []
+        self._stops = stops
+        self._spaces = ""  # held until it is known what follows
+        self._after_marker = False  # and no words since
+        self._begun = False  # anything but line breaks since the marker
+
+    def add(self, text: str) -> None:
+        text = text.lstrip("\n") if self._after_marker and not self._begun else text
+        self._begun |= bool(text)
+        self._show(self._stops.add(text) if self._stops else text)
+
+    def _show(self, text: str) -> None:
+        if words := text.rstrip():
+            self.pieces.append(self._spaces + words)
+            self._spaces, self._after_marker = "", False
+        self._spaces += text[len(words) :]
+
+    def interrupt(self) -> None:
+        self._show(self._stops.flush() if self._stops else "")
+        self._after_marker, self._begun = True, False
+        if not self.pieces:
+            self._spaces = ""
+
+    def finish(self) -> None:
+        self._show(self._stops.flush() if self._stops else "")
+        if not self._after_marker:
+            self.pieces.append(self._spaces)
+
+
+class ReplyReader:
+    def __init__(
+        self,
+        form: ReplyForm,
+        hidden: Collection[str],
+        call_id: Callable[[int], str],
+        stops: StopFilter | None = None,
+        are_calls: Callable[[str], bool] | None = None,
+    ) -> None:
+        """`hidden` are the special tokens that it is given only because they are markers.
+
+        `stops` sees only the answer's text. `are_calls` is from `call_checker`, if the answer is constrained.
+        """
+        self._form, self._hidden, self._call_id = form, hidden, call_id
+        self.stops, self._are_calls = stops, are_calls
+        self._cursor = Cursor()
+        self._call_reader = None
+        if form.toolbox and form.may_call:
+            self._call_reader = CallReader(form.syntax, form.toolbox.functions, form.holds_calls, self._cursor)
+        self._whole: list[str] = []
+        self._text, self._reasoning = _Prose(stops), _Prose()
+        self._reasoning.interrupt()
+        self._calls: list[Json] = []
+        self._taken = 0, 0, 0  # of the text's pieces, the reasoning's, and the calls
+        self._parsing = self._read_reply()
+
+    def read(self, text: str, finish_reason: str | None) -> None:
+        if self._cursor.finish_reason:
+            return
+        self._whole.append(self._shown(text))
+        self._cursor.text += text
+        self._cursor.finish_reason = finish_reason
+        next(self._parsing, None)
+
+    def parts(self, only_new: bool) -> Parts:
+        text = self._whole if self._form.whole_text else self._text.pieces
+        reasoning, calls = self._reasoning.pieces, self._calls
+        first_text, first_reasoning, first_call = self._taken if only_new else (0, 0, 0)
+        self._taken = len(text), len(reasoning), len(calls)
+        return Parts(
+            "".join(text[first_text:]), "".join(reasoning[first_reasoning:]) or None, calls[first_call:] or None
+        )
+
+    def _read_reply(self) -> Parsing[None]:
+        cursor, form = self._cursor, self._form
+        is_reasoning = form.reasoning is Reasoning.UNDER_WAY
+        if form.reasoning is Reasoning.MAY_BEGIN:
+            is_reasoning = bool((yield from cursor.take(regex.compile(SPACE + re.escape(form.markers.opening)))))
+        if is_reasoning:
+            self._text.interrupt()
+            yield from self._read_reasoning()
+        if self._call_reader and self._are_calls:
+            yield from self._read_calls_in_place_of_an_answer(self._call_reader, self._are_calls, is_reasoning)
+        elif self._call_reader:
+            yield from self._read_text_and_calls(self._call_reader)
+        yield from self._read_up_to(_NOTHING, self._text)
+        self._text.finish()
+
+    def _read_reasoning(self) -> Parsing[None]:
+        """Reasoning may speak of calls. They are made only if the model stops after them and never closes it."""
+        cursor, closing = self._cursor, self._form.markers.closing
+        calls = None if self._form.holds_calls else self._call_reader  # a grammar does not hold calls in reasoning
+        watched = regex.compile(re.escape(closing) + (f"|{calls.opening.pattern}" if calls else ""), regex.DOTALL)
+        while found := (yield from self._read_up_to(watched, self._reasoning)):
+            if calls is None or found[0] == closing:
+                cursor.position = found.end()
+                return
+            if functions := (yield from self._calls_that_end_the_reply(calls, closing)):
+                self._take(functions)
+                return
+            self._reasoning.add(self._shown(cursor.text[found.start() : cursor.position]))
+
+    def _calls_that_end_the_reply(self, calls: CallReader, closing: str) -> Parsing[list[Json]]:
+        """If there are none, the cursor moves on by at least a character, and not past `closing`."""
+        cursor, functions = self._cursor, []
+        start, passed = cursor.position, cursor.position + 1
+        while (more := (yield from calls.read())) and closing not in cursor.text[start : cursor.position]:
+            functions += more
+            yield from calls.skip_separator()
+            if (yield from cursor.has_stopped()):
+                return functions
+            yield from cursor.skip()
+            start = passed = cursor.position
+        cursor.position = passed
+        return []
+
+    def _read_text_and_calls(self, calls: CallReader) -> Parsing[None]:
+        cursor = self._cursor
+        while opening := (yield from self._read_up_to(calls.opening, self._text)):
+            if not calls.opens_a_call(opening):
+                cursor.position += 1
+                self._text.add(opening[0][0])
+            elif functions := (yield from calls.read()):
+                self._take(functions)
+                yield from calls.skip_separator()
+            else:
+                self._text.add(self._shown(cursor.text[opening.start() : cursor.position]))
+                if self._form.holds_calls:  # what follows may be the inside of a string, which is not constrained
+                    return
+
+    def _read_calls_in_place_of_an_answer(
+        self, calls: CallReader, are_calls: Callable[[str], bool], after_reasoning: bool
+    ) -> Parsing[None]:
+        cursor = self._cursor
+        if after_reasoning:
+            yield from cursor.skip(_LINE_BREAKS)
+        while True:
+            start = cursor.position
+            opening = yield from cursor.peek(calls.opening)
+            functions = (yield from calls.read()) if opening and calls.opens_a_call(opening) else []
+            if not (functions and are_calls(cursor.text[start : cursor.position])):
+                cursor.position = start
+                return
+            self._take(functions)
+            yield from calls.skip_separator()
+            yield from cursor.skip(_LINE_BREAKS)
+
+    def _read_up_to(self, pattern: regex.Pattern, prose: _Prose) -> Parsing[regex.Match | None]:
+        return self._cursor.find(pattern, lambda text: prose.add(self._shown(text)))
+
+    def _shown(self, text: str) -> str:
+        for token in self._hidden:
+            text = text.replace(token, "")
+        return text
+
+    def _take(self, functions: list[Json]) -> None:
+        assert self._form.toolbox is not None
+        if self.stops and self.stops.found:
+            return
+        self._text.interrupt()
+        for function in functions:
+            if self._form.toolbox.parallel or not self._calls:
+                self._calls.append({"id": self._call_id(len(self._calls)), "type": "function", "function": function})

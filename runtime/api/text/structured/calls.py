@@ -1,0 +1,169 @@
+"""The grammar of tool calls, from the table in `tools/syntaxes.py`."""
+
+import json
+import re
+from collections.abc import Collection
+from functools import cache
+
+from runtime.api.text.cursor import SPACE
+from runtime.api.text.structured.answers import quoted
+from runtime.api.text.structured.writer import ANY_TEXT, GrammarWriter, pattern
+from runtime.api.text.tools.parameters import (
+    Parameter,
+    listed_parameters,
+    members_of,
+    schema_of,
+    typed_members_of,
+    types_of,
+)
+from runtime.api.text.tools.syntaxes import (
+    CALL_ID,
+    NAME,
+    XML,
+    CallFormat,
+    KeyedArguments,
+    Syntax,
+    any_spacing,
+    pieces_of,
+    xml_closing,
+)
+from runtime.api.text.tools.toolbox import Json, Toolbox
+from runtime.model.sampling.params import check_constraint_text
+
+_CALL_ID = "/[A-Za-z0-9]{9}/"
+
+
+def text_without_calls(writer: GrammarWriter, syntax: Syntax, added_tokens: Collection[str]) -> str:
+    """Any text with no marker of a call, and no JSON object that begins as a call does.
+
+    The functions' names are left out, since llguidance runs out of fuel on the complement of a large regex.
+    """
+    beginnings = [re.escape(each.marker) for each in syntax.formats if each.marker]
+    for format in (each for each in syntax.formats if each.is_object and not each.marker):
+        _, _, up_to_arguments, _ = format.parts()
+        beginnings.append(format.opening('[^"]*') + SPACE + any_spacing(up_to_arguments))
+    text = f"{ANY_TEXT} & ~({ANY_TEXT} {pattern('|'.join(dict.fromkeys(beginnings)))} {ANY_TEXT})"
+    # A model that is stopped within an opening misspells it and goes on. One that cannot begin it answers in words.
+    spelled_out = (each for each in syntax.formats if each.marker not in added_tokens)
+    brackets = {(each.marker + each.before + each.call)[0] for each in spelled_out} & set("<[{")
+    for bracket in sorted(brackets):
+        text += f" & ~({pattern(SPACE)} {quoted(bracket)} {ANY_TEXT})"
+    text, special = writer.lexeme(text), writer.any_special_token(but_those_in=syntax.spelled())
+    return f"{text} ({special} {text})*" if special else text  # a special token may be one of the request's stops
+
+
+class CallGrammar:
+    """Calls of a toolbox's functions. Each method returns Lark."""
+
+    def __init__(self, writer: GrammarWriter, syntax: Syntax, toolbox: Toolbox) -> None:
+        check_constraint_text("tools", json.dumps(list(toolbox.functions.values()), ensure_ascii=False))
+        self._writer, self._syntax, self._toolbox = writer, syntax, toolbox
+        self._formats = [each for each in syntax.formats if not each.is_a_slip]
+        self._arguments = cache(self._arguments_of)
+
+    def calls(self) -> str:
+        """One or more calls, and nothing else."""
+        return f"{self._group()} {self._further_groups()}"
+
+    def text_and_any_calls(self) -> str:
+        """Any text, and from the first opening on, calls.
+
+        An opening with no marker is two lazy lexemes: up to the name, and the name. If another text follows the first,
+        it was prose. So the lexer looks for the functions' names only where one may stand.
+        """
+        writer, choices, false_starts = self._writer, [], []
+        for format in self._formats:
+            if format.marker:
+                choices.append(f"{writer.up_to(format.marker)} {self._after_marker(format)}")
+                continue
+            before_name, _, after_name = format.opening(NAME).partition(NAME)
+            space = SPACE if before_name.endswith(SPACE) else ""  # a lazy lexeme would end before it
+            start = writer.lazy(f"{ANY_TEXT} {pattern(before_name)}")
+            each = (
+                f"{writer.lazy(pattern(space + re.escape(name) + after_name))} {self._after_name(format, name)}"
+                for name in self._toolbox.functions
+            )
+            choices.append(f"{start} {writer.rule(' | '.join(each))} {self._after_first_call(format)}")
+            false_starts.append(start)
+        prose = f"({' | '.join(false_starts)})*" if false_starts else ""
+        return f"{prose} ({writer.rule(' | '.join(choices))} {self._further_groups()} | {ANY_TEXT})"
+
+    def _group(self) -> str:
+        """The calls that share a marker."""
+        return self._writer.rule(
+            " | ".join(f"{self._text(each.marker)} {self._after_marker(each)}" for each in self._formats)
+        )
+
+    def _further_groups(self) -> str:
+        """The reply may end after a separator, or a mere line break would force the model to make another call."""
+        if not self._toolbox.parallel:
+            return ""
+        between = self._text(self._syntax.between)
+        return f"({between} {self._group()})*" + (f" ({between})?" if between else "")
+
+    def _after_marker(self, format: CallFormat) -> str:
+        return f"{self._text(format.before)} {self._call(format)} {self._after_first_call(format)}"
+
+    def _after_first_call(self, format: CallFormat) -> str:
+        if not (self._toolbox.parallel and format.separator):
+            return self._text(format.after)
+        more = self._writer.rule(f"({self._text(format.separator)} {self._call(format)})*")
+        return f"{more} {self._text(format.after)}"
+
+    def _call(self, format: CallFormat) -> str:
+        head, named, _, _ = format.parts()
+        each = (
+            f"{quoted(named.replace(NAME, name))} {self._after_name(format, name)}" for name in self._toolbox.functions
+        )
+        return f"{self._text(head)} {self._writer.rule(' | '.join(each))}"
+
+    def _after_name(self, format: CallFormat, name: str) -> str:
+        _, _, middle, end = format.parts()
+        return f"{self._text(middle)} {self._arguments(name, format.keyed)} {self._text(end)}"
+
+    def _text(self, text: str) -> str:
+        """Each piece is a lexeme of its own, so that formats, and a JSON answer, can begin alike and then part."""
+        return " ".join(_CALL_ID if piece == CALL_ID else self._writer.literal(piece) for piece in pieces_of(text))
+
+    def _arguments_of(self, name: str, keyed: KeyedArguments | None) -> str:
+        writer, function = self._writer, self._toolbox.functions[name]
+        if keyed is None:
+            return writer.inner({"json_schema": schema_of(function)})
+        listed = listed_parameters(function)
+        assert listed is not None  # `Syntax.constrainable` has left out the format otherwise
+        parameters, separator = Parameter.of_function(function), self._text(keyed.separator)
+        # From the last key back: `first` is the arguments from here on if none came before, and `later` if one did.
+        first = later = '""'
+        if listed.others is not None:
+            key = pattern(keyed.key) + "".join(f" & ~{quoted(key)}" for key in listed.schemas)
+            other = self._argument(keyed, f"({key})", listed.others, parameters.member(None))
+            later = writer.rule(f"({separator} {other})*")
+            first = writer.rule(f"({other} {later})?")
+        for key, schema in reversed(listed.schemas.items()):
+            argument = self._argument(keyed, quoted(key), schema, parameters.member(key))
+            is_optional = key not in listed.required
+            first = writer.rule(f"{argument} {later}" + (f" | {first}" if is_optional else ""))
+            later = writer.rule(f"{separator} {argument} {later}" + (f" | {later}" if is_optional else ""))
+        return first
+
+    def _argument(self, keyed: KeyedArguments, key: str, schema: Json, parameter: Parameter) -> str:
+        writer = self._writer
+        named = writer.lexeme(f"{quoted(keyed.before_key)} {key} {quoted(keyed.after_key)}")
+        if keyed is XML and parameter.is_bare_string:
+            return writer.rule(f'{named} {self._bare_string(parameter)} "\\n"')
+        return writer.rule(f"{named} {writer.inner({'json_schema': schema})} {self._text(keyed.after_value)}")
+
+    def _bare_string(self, parameter: Parameter) -> str:
+        """A value in XML, up to and with the first closing tag."""
+        spellings = []
+        for choice in parameter.choices:
+            if members_of(choice) is not None:
+                spellings += [quoted(XML.spelled(member)) for member in typed_members_of(choice)]
+                continue
+            if "null" in types_of(choice):
+                spellings.append('"null"')
+            if "string" in types_of(choice):
+                least = choice.get("minLength", 0)
+                more = choice["maxLength"] - least if "maxLength" in choice else ""
+                spellings.append(rf"/[^\n]{{{least}}}(?s:.{{0,{more}}})/")
+        return self._writer.lazy(f"({' | '.join(spellings)}) {pattern(xml_closing(parameter))}")

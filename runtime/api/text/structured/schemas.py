@@ -1,0 +1,103 @@
+"""A JSON schema as it is enforced: more narrowly than it is written, and never more widely."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from runtime.api.text.nesting import TOO_DEEP, nests_too_deeply
+from runtime.api.text.structured.depth import check_parts, parts_in
+from runtime.api.text.structured.schema_rewrites import Schema, rewrite
+
+# One way to space the output. So more of it is forced, and a model cannot go on for ever with white space.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_BY_PLACE = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_WRAPPERS = ("schema", "json_schema", "parameters", "input_schema")  # where APIs put a schema, beside its name
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_LARGEST_EXACT = 2**53
+_COMBINING = {"allOf", "oneOf", "not", "if"}
+_SPEAKS_OF_OTHER_KEYS = {"additionalProperties", "patternProperties", "minProperties", "enum", "const"}
+
+
+def _values(value: Any) -> Iterator[Any]:
+    """A JSON value, and all within it."""
+    yield value
+    if isinstance(value, dict | list):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _values(member)
+
+
+def _parts_of(schema: Schema) -> int:
+    """Itself, and what it has that is no object of its own."""
+    properties, by_pattern, required = (schema.get(key) for key in ("properties", "patternProperties", "required"))
+    names = {*properties} if isinstance(properties, dict) else set()
+    described = {name for name in names if isinstance(schema["properties"][name], dict)}
+    names |= {name for name in required if isinstance(name, str)} if isinstance(required, list) else set()
+    patterns = [schema.get("pattern"), *(by_pattern if isinstance(by_pattern, dict) else ())]
+    return 1 + len(names - described) + sum(parts_in(each) for each in patterns if isinstance(each, str))
+
+
+def _is_inexact(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) > _LARGEST_EXACT
+
+
+def _keep_numbers_exact(schema: Schema) -> None:
+    """llguidance holds numbers as doubles. A bound that it would round, such as int64's, is drawn in."""
+    for keyword, side in _BOUNDS.items():
+        if _is_inexact(schema.get(keyword)) and schema[keyword] * side > 0:
+            schema[keyword] = _LARGEST_EXACT * side
+    for keyword in (*_BOUNDS, "const", "enum", "multipleOf"):
+        is_property = keyword != "const" and isinstance(schema.get(keyword), dict)
+        if not is_property and any(map(_is_inexact, _values(schema.get(keyword)))):
+            raise ValueError(f"the schema's {keyword} holds a number beyond 2^53, which cannot be enforced exactly")
+
+
+def _schemas(schema: Any) -> Iterator[Schema]:
+    """The schema, and those within it."""
+    if isinstance(schema, list):
+        for each in schema:
+            yield from _schemas(each)
+    elif isinstance(schema, dict):
+        yield schema
+        yield from _schemas([list(schema[key].values()) for key in _BY_NAME if isinstance(schema.get(key), dict)])
+        yield from _schemas([schema.get(key) for key in _BY_PLACE])
+
+
+def _combines(schema: Schema) -> bool:
+    """Whether several schemas speak of one value. Narrowing one might then contradict another."""
+    has_own_keys = schema.keys() & {"properties", "required", *_SPEAKS_OF_OTHER_KEYS}
+    return bool(schema.keys() & _COMBINING or (has_own_keys and schema.keys() & {"$ref", "anyOf"}))
+
+
+def _lists_its_keys(schema: Schema) -> bool:
+    properties = schema.get("properties")
+    required = schema.get("required", [])
+    if not (isinstance(properties, dict) and isinstance(required, list)) or schema.keys() & _SPEAKS_OF_OTHER_KEYS:
+        return False
+    lists_some = any(each is not False for each in properties.values())
+    return lists_some and all(isinstance(name, str) and name in properties for name in required)
+
+
+def _refuse_a_wrapper(schema: Schema) -> None:
+    """JSON Schema ignores the keywords that it does not define, so such a wrapper would admit anything."""
+    if not schema.keys() & {"type", "properties", "$ref", "enum", "const", *_BY_PLACE}:
+        for name in filter(lambda name: isinstance(schema.get(name), dict), _WRAPPERS):
+            raise ValueError(f"the schema is wrapped in an object; give only what stands under {name!r}")
+
+
+def enforced(text: str) -> Schema:
+    """An object that lists some properties gets no others, unless it says that it may."""
+    schema = json.loads(text)
+    if nests_too_deeply(schema):
+        raise ValueError(TOO_DEEP)
+    _refuse_a_wrapper(schema)
+    objects = [each for each in _values(schema) if isinstance(each, dict)]  # a reference can make a schema of any
+    check_parts(sum(map(_parts_of, objects)))
+    for each in objects:
+        _keep_numbers_exact(each)
+    subschemas = list(_schemas(schema))
+    rewrite(schema, subschemas)
+    if not any(map(_combines, subschemas)):
+        for each in filter(_lists_its_keys, subschemas):
+            each["additionalProperties"] = False
+    return {"x-guidance": _SPACING} | schema

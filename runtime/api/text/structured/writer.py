@@ -1,0 +1,71 @@
+"""Builds one of llguidance's grammars from rules in Lark, and from other grammars that those rules refer to.
+
+llguidance's lexer takes the longest lexeme that can still match, and never goes back. A lazy lexeme ends as soon as it
+matches, and every other lexeme that was under way is then dropped.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from runtime.api.text.structured.answers import quoted
+
+ANY_TEXT = "/(?s:.*)/"  # of ordinary tokens: never a special one
+
+
+def pattern(regex: str) -> str:
+    """A regex as Lark writes one."""
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(regex)}/"
+
+
+class GrammarWriter:
+    """Its methods return Lark for use in a rule's body."""
+
+    def __init__(self, special_tokens: Mapping[int, str]) -> None:
+        self._special_ids = {text: token for token, text in special_tokens.items()}
+        self._names: dict[tuple[str, str], str] = {}  # of each rule and lexeme, by its attribute and body
+        self._inner: dict[str, str] = {}  # the name of each grammar, by its JSON
+
+    def rule(self, body: str) -> str:
+        return self._names.setdefault(("", body), f"rule_{len(self._names)}")
+
+    def lexeme(self, body: str) -> str:
+        """Its body may use `&` and `~`, which a rule's cannot."""
+        return self._names.setdefault(("", body), f"LEXEME_{len(self._names)}")
+
+    def lazy(self, body: str) -> str:
+        return self._names.setdefault(("[lazy]", body), f"lazy_{len(self._names)}")
+
+    def inner(self, grammar: dict[str, Any]) -> str:
+        return "@" + self._inner.setdefault(json.dumps(grammar), f"inner_{len(self._inner)}")
+
+    def literal(self, text: str) -> str:
+        """A marker that is a special token is named by its id."""
+        specials = "|".join(re.escape(special) for special in self._special_ids if special in text)
+        pieces = filter(None, re.split(f"({specials})", text) if specials else [text])
+        return " ".join(
+            f"<[{self._special_ids[each]}]>" if each in self._special_ids else quoted(each) for each in pieces
+        )
+
+    def any_special_token(self, but_those_in: str) -> str:
+        """Empty if there is none."""
+        ids = ",".join(str(token) for text, token in self._special_ids.items() if text not in but_those_in)
+        return ids and f"<[{ids}]>"
+
+    def up_to(self, marker: str, text: str = ANY_TEXT) -> str:
+        """Text up to the first marker. A reader sees only text, so a special token that is spelled out counts too."""
+        spelled = self.lazy(f"{text} {quoted(marker)}")
+        special = next((each for each in self._special_ids if each in marker), None)
+        if special is None:
+            return spelled
+        before, _, after = marker.partition(special)
+        return self.rule(f"{spelled} | {self.lexeme(f'{text} {quoted(before)}')} {self.literal(special + after)}")
+
+    def whole(self, start: str) -> str:
+        rules = [f"{name}{attribute}: {body}" for (attribute, body), name in self._names.items()]
+        outer = {"lark_grammar": "\n".join([f"start: {start}", *rules])}
+        inner = [{"name": name, **json.loads(grammar)} for grammar, name in self._inner.items()]
+        return json.dumps({"grammars": [outer, *inner]}, ensure_ascii=False)

@@ -1,0 +1,1 @@
+"""The engine's options, and what follows from them before anything is loaded."""

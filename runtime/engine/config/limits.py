@@ -1,0 +1,53 @@
+"""How large a batch may be. Where the options do not say, that grows with the card."""
+
+from typing import NamedTuple
+
+from runtime.engine.config.options import EngineOptions
+from runtime.executor.devices import ReplicaPlacement, card_bytes
+from runtime.executor.memory import GB, working_bytes
+from runtime.executor.spec import Limits
+from runtime.model.config import ModelConfig
+
+
+class BatchSize(NamedTuple):
+    least_card_bytes: int
+    sequences: int
+    tokens: int
+
+
+LEAST_BATCH = BatchSize(0, 128, 2048)
+# Largest first. The first two are vLLM's, for an H100 and for smaller cards.
+_BATCHES = BatchSize(70 * GB, 1024, 16384), BatchSize(20 * GB, 256, 8192), LEAST_BATCH
+_MOST_WORKING_SHARE = 1 / 8  # of what the weights leave. The rest is worth more as KV
+
+
+def _usual_batch(
+    options: EngineOptions, target: ModelConfig, draft: ModelConfig | None, site: ReplicaPlacement, device: str
+) -> BatchSize:
+    """A pool's workers hold two batches each, and its requests wait for whole ones, so there they stay small."""
+    total = card_bytes(device)
+    if total is None or options.pooled:
+        return LEAST_BATCH
+    sharers = site.sharing_replicas * list(site.devices).count(device)
+    weights = target.weight_bytes // options.ranks + (draft.weight_bytes if draft else 0)
+    spare = total * options.gpu_memory_utilization / sharers - weights
+    for batch in _BATCHES:
+        fits = working_bytes(target, batch.tokens, on_a_gpu=True) <= _MOST_WORKING_SHARE * spare
+        if fits and total >= batch.least_card_bytes:
+            return batch
+    return LEAST_BATCH
+
+
+def limits_of(options: EngineOptions, config: ModelConfig, draft: ModelConfig | None, site: ReplicaPlacement) -> Limits:
+    """Every rank runs the same batches, so the device with the least room sets their size."""
+    # Under torchrun, the other ranks' GPUs may be in other machines, where they cannot be asked.
+    devices = site.devices[:1] if site.torchrun_ranks and not options.emulated else site.devices
+    usual = min(_usual_batch(options, config, draft, site, device) for device in devices)
+    return Limits(
+        block_size=options.block_size,
+        max_num_seqs=options.max_num_seqs or usual.sequences,
+        max_num_batched_tokens=options.max_num_batched_tokens or usual.tokens,
+        kv_cache_tokens=options.kv_cache_tokens,
+        gpu_memory_utilization=options.gpu_memory_utilization,
+        sharing_replicas=site.sharing_replicas,
+    )

@@ -1,0 +1,1 @@
+"""Continuous batching: which sequences run in the next forward, and which give up their KV."""

@@ -1,0 +1,97 @@
+"""Lookahead admission (Spexis 5.2): delay a request when admitting it now would only lead to evictions."""
+
+import math
+from collections import abc
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.curves import CostCurve
+from runtime.paged_kv.block_pool import BlockPool
+from runtime.sequences.sequence import Sequence
+
+HORIZON = 64  # ticks
+Floats = NDArray[np.float64]
+_TOKENS = np.arange(HORIZON + 1)
+
+
+@lru_cache(maxsize=256)
+def progress(stages: int, theta: float) -> Floats:
+    """[tick, k]: the chance that a request has made exactly k tokens after that many ticks.
+
+    A token takes one tick with probability theta, and `stages` ticks otherwise. Algorithm 1 as printed
+    leaves out requests that are stalled after a rejection, so its rows sum to less than 1; these sum to 1.
+    """
+    arrival = np.zeros((HORIZON + 1, HORIZON + 2))  # [tick, k]: the k-th token comes at exactly that tick
+    arrival[0, 0] = 1
+    for tick in range(1, HORIZON + 1):
+        arrival[tick, 1:] = theta * arrival[tick - 1, :-1]
+        if tick >= stages:
+            arrival[tick, 1:] += (1 - theta) * arrival[tick - stages, :-1]
+    at_least = arrival.cumsum(0)
+    return at_least[:, :-1] - at_least[:, 1:]
+
+
+def expected_memory(requests: abc.Sequence[tuple[int, int, int, float]], stages: int, theta: float) -> Floats:
+    """The tokens of KV that requests hold after 0 to HORIZON ticks.
+
+    Each is (length, tokens to max_tokens, a predicted bound on its remaining tokens, that prediction's precision).
+    """
+    length, limit, bound, precision = np.array(requests, dtype=float).reshape(-1, 4).T[:, :, None]
+    alive = (limit > _TOKENS) * (1 - precision * (bound <= _TOKENS))  # [request, k]
+    return progress(stages, theta) @ (alive * (length + _TOKENS)).sum(0)
+
+
+def gain(interval: float, batch: int, prefill_ratio: float, evictions: int, waited: float, delay: float) -> float:
+    """G of section 5.2: throughput when delaying by `delay` ticks, over throughput when admitting now."""
+    recomputation = (interval + (evictions + 1) * (prefill_ratio - 1)) / (interval + prefill_ratio - 1)
+    return recomputation * (batch + 1 - delay / interval) / (batch + 1 - waited / interval)
+
+
+class Lookahead:
+    """It only ever holds back the head of the queue, and never when nothing runs, so no request starves."""
+
+    def __init__(self, stages: int, tick_cost: CostCurve) -> None:
+        self.stages, self.tick_cost = stages, tick_cost
+        self.theta = 1.0 if stages == 1 else 0.0  # a pipeline that speculates keeps this up to date
+        self.delays = 0
+        self._interval = float(HORIZON)  # ticks between admissions, which stands in for that between arrivals
+        self._ticks_since_admission = 0
+
+    def tick(self) -> None:
+        self._ticks_since_admission += 1
+
+    def admitted(self) -> None:
+        if self._ticks_since_admission:
+            self._interval += 0.1 * (min(self._ticks_since_admission, 4 * HORIZON) - self._interval)
+        self._ticks_since_admission = 0
+
+    def allows(self, candidate: Sequence, new_blocks: int, running: list[Sequence], pool: BlockPool) -> bool:
+        size = pool.block_size
+        spare = (pool.num_free - new_blocks) * size
+        if not running or spare >= (len(running) + 1) * (HORIZON + size):
+            return True
+
+        def growth(sequences: list[Sequence]) -> Floats:
+            requests = [(len(each.tokens), each.max_len - each.committed, *each.ends_within) for each in sequences]
+            memory = expected_memory(requests, self.stages, round(self.theta, 2))
+            return memory - memory[0]
+
+        # What is left of the spare space at each tick, before the candidate's own growth.
+        left, own = spare - growth(running), growth([candidate])
+        overflow = own - left
+        if overflow.max() <= 0:
+            return True
+        delay = next((start for start in range(1, HORIZON) if (own[:-start] <= left[start:]).all()), HORIZON)
+        evictions = math.ceil(overflow.max() / len(candidate.tokens))
+        waited = evictions * float((overflow > 0).sum())
+        prefill_ratio = self.tick_cost(len(running) + len(candidate.tokens)) / self.tick_cost(len(running))
+        # G compares the policies over one period, which has to contain the delay and each eviction's wait.
+        interval = max(self._interval, delay, waited / evictions)
+        evictions = min(evictions, len(running))
+        delaying_wins = (
+            gain(interval, len(running), prefill_ratio, evictions, min(waited, evictions * interval), delay) > 1
+        )
+        self.delays += delaying_wins
+        return not delaying_wins

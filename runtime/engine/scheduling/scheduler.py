@@ -1,0 +1,286 @@
+"""Continuous batching over one block pool. Integers only: no tensors, clock or I/O.
+
+There are no phases. Each sequence has a computed count that chases its token count, and a step spends a
+token budget on closing the gaps. A plan counts as computed once issued: every
+stage runs its work in order, so later work may read, or reuse the blocks of, work still in flight.
+"""
+
+from collections.abc import Callable, Container, Hashable, Iterable
+from typing import NamedTuple
+
+from runtime.engine.protocol import EngineStats
+from runtime.engine.scheduling.lookahead import Lookahead
+from runtime.engine.scheduling.waiting import WaitingQueue
+from runtime.executor.commands import CopyKV
+from runtime.model.chunk import Chunk
+from runtime.paged_kv.block_pool import BlockPool
+from runtime.sequences.sequence import Sequence
+
+SHORT_PROMPT = 64  # tokens. Cutting one up would save no time, and only delay its first token
+
+
+class Work(NamedTuple):
+    sequence: Sequence
+    epoch: int
+    chunk: Chunk
+
+    @property
+    def stale(self) -> bool:
+        return self.epoch != self.sequence.epoch
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.chunk.start >= self.sequence.prompt_len
+
+
+def share_budget(gaps: dict[Sequence, int], budget: int) -> dict[Sequence, int]:
+    """The smallest gaps are closed first. Half of what decoding leaves is kept for the oldest prompt."""
+    if sum(gaps.values()) <= budget:
+        return gaps
+    prompts = [sequence for sequence, gap in gaps.items() if gap > 1]
+    shares = dict.fromkeys(gaps, 0)
+    if prompts:
+        after_decoding = max(0, budget - (len(gaps) - len(prompts)))
+        shares[prompts[0]] = min(gaps[prompts[0]], (after_decoding + 1) // 2)
+        budget -= shares[prompts[0]]
+    for sequence in sorted(gaps, key=gaps.__getitem__):
+        more = min(gaps[sequence] - shares[sequence], budget)
+        shares[sequence] += more
+        budget -= more
+    return {sequence: share for sequence, share in shares.items() if share}
+
+
+class Scheduler:
+    def __init__(
+        self, pool: BlockPool, max_seqs: int, max_tokens: int, stats: EngineStats, lookahead: Lookahead | None = None
+    ) -> None:
+        self.pool = pool
+        self.max_seqs = max_seqs
+        self.max_tokens = max_tokens
+        self.stats = stats
+        self.lookahead = lookahead
+        self.capacity = pool.capacity
+        self.waiting = WaitingQueue(max_seqs)
+        self.running: list[Sequence] = []  # oldest first
+        self._lost: dict[Sequence, int] = {}  # positions that a preempted sequence had computed
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if self.pool in sequence.tables:
+            self._stop_running(sequence)
+        else:
+            self.waiting.remove(sequence)
+            self._lost.pop(sequence, None)
+
+    def would_preempt(self, more_tokens: int = 0) -> bool:
+        """Whether the running sequences have outgrown the pool, or would with that many more each."""
+        pool = self.pool
+        if pool.num_free >= len(self.running):
+            return False
+        missing = (pool.missing(each.tables[pool], len(each.tokens) + more_tokens) for each in self.running)
+        return sum(missing) > pool.num_free
+
+    def admits_none(self) -> bool:
+        """Whether it is sure that the next plan would start no sequence."""
+        if not (first := self.waiting.next_in_turn()):
+            return True
+        return len(self.running) == self.max_seqs and not self.waiting.makes_way_for(first)
+
+    def plan(
+        self,
+        most_draws: int | None = None,
+        expecting: Container[Sequence] = (),
+        prompt_budget: Callable[[int], int] | None = None,
+    ) -> dict[Sequence, int]:
+        """Chooses the next batch and reserves its blocks: how many tokens each sequence computes.
+
+        `most_draws` limits its sequences, not counting prompts that are too long to end in it.
+        Each of `expecting` gets a row for a token that is not known yet.
+        `prompt_budget` limits the rows of long prompts, given how many of those wait.
+        """
+        if self.lookahead:
+            self.lookahead.tick()
+        preemptions = self.stats.preemptions
+        gaps = self._gaps_of_running(most_draws or self.max_seqs, expecting)
+        if self.stats.preemptions == preemptions:
+            self._admit(gaps, most_draws)
+        budget = self.max_tokens
+        if prompt_budget and (backlog := sum(gap for gap in gaps.values() if gap > SHORT_PROMPT)):
+            short_gaps = sum(gaps.values()) - backlog
+            budget = min(budget, short_gaps + prompt_budget(backlog))
+        plan = share_budget(gaps, budget)
+        for sequence, count in plan.items():
+            if count > 1:  # a recurrent state is saved only between chunks, so this one may end sooner
+                table = sequence.tables[self.pool]
+                plan[sequence] = table.chunk_end(table.computed + count) - table.computed
+        return plan
+
+    def _gaps_of_running(self, places: int, expecting: Container[Sequence]) -> dict[Sequence, int]:
+        """The tokens that each has yet to compute, with blocks for them. At most `places` of them will draw."""
+        gaps = {}
+        for sequence in self.running:  # preemption takes from the list's end, so never one already planned
+            tokens = len(sequence.tokens) + (sequence in expecting)
+            gap = tokens - sequence.tables[self.pool].computed
+            may_draw = gap <= self.max_tokens
+            if not gap or (may_draw and not places):
+                continue
+            if self._make_room(sequence, min(tokens, sequence.max_len - 1)):
+                gaps[sequence] = gap
+                places -= may_draw
+        return gaps
+
+    def add_forced(self, plan: dict[Sequence, int]) -> None:
+        """Lengthens the tails and the plan by the tokens that grammars force. They too take only what is spare."""
+        budget = self.max_tokens - sum(plan.values())
+        for sequence in [each for each in plan if each.constraint and not each.tail]:
+            table = sequence.tables[self.pool]
+            if table.computed + plan[sequence] != sequence.committed:  # it will not draw from its last token
+                continue
+            forced = sequence.forced_from(sequence.committed)[: min(budget, self.pool.most_rollback)]
+            if forced and self.pool.reserve(table, sequence.committed + len(forced)):
+                sequence.propose(forced)
+                plan[sequence] += len(forced)
+                budget -= len(forced)
+
+    def may_draft(self, sequences: Iterable[Sequence]) -> list[Sequence]:
+        """Those that are decoding. None while swaps wait, since a drafter may use the blocks that they move."""
+        return [] if self.has_swaps else [sequence for sequence in sequences if self._awaits_a_round(sequence)]
+
+    def _awaits_a_round(self, sequence: Sequence) -> bool:
+        """It is past its prompt, and all but its last token has KV."""
+        computed = sequence.tables[self.pool].computed
+        return computed == sequence.committed - 1 and computed >= sequence.prompt_len and not sequence.tail
+
+    def allow_drafts(self, wanted: dict[Sequence, int], rows: int) -> dict[Sequence, int]:
+        """How many drafts each may add to a batch of `rows`. Drafts take only spare budget and spare blocks."""
+        allowed, budget = {}, self.max_tokens - rows
+        for sequence, depth in wanted.items():
+            count = min(depth, sequence.room, budget)
+            if count > 0 and self.pool.reserve(sequence.tables[self.pool], len(sequence.tokens) + count):
+                allowed[sequence] = count
+                budget -= count
+        return allowed
+
+    def issue(self, plan: dict[Sequence, int]) -> list[Work]:
+        work = []
+        for sequence, count in plan.items():
+            table = sequence.tables[self.pool]
+            chunk = sequence.chunk(table.computed, table.computed + count, table)
+            work.append(Work(sequence, sequence.epoch, chunk))
+            table.computed += count
+            self.pool.publish(table, sequence.hashes(self.pool.block_size))
+        self.pool.chunks_sent(sequence.tables[self.pool] for sequence in plan)
+        return work
+
+    def _make_room(self, sequence: Sequence, tokens: int) -> bool:
+        """Preempts the youngest until `sequence` has blocks for `tokens`. False if it was itself the youngest."""
+        while not self.pool.reserve(sequence.tables[self.pool], tokens):
+            victim = self.running[-1]
+            self._preempt(victim)
+            if victim is sequence:
+                return False
+        return True
+
+    @property
+    def has_swaps(self) -> bool:
+        return False
+
+    def take_swaps(self) -> list[CopyKV]:
+        """The copies that each stage must make, in order, before the work that was last issued."""
+        return []
+
+    def lose_all(self) -> None:
+        """The executor has lost its KV. Every sequence starts again from its committed tokens."""
+        for sequence in reversed(list(self.running)):
+            self._send_back(sequence)
+        self.pool.forget_prefixes()
+        self.stats.worker_restarts += 1
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.stats.preemptions += 1
+        self._send_back(sequence)
+
+    def _send_back(self, sequence: Sequence) -> None:
+        self._lost[sequence] = min(sequence.tables[self.pool].computed, sequence.committed - 1)
+        self._stop_running(sequence)
+        self.waiting.put_back(sequence)
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.waiting.unseat(sequence)
+        sequence.epoch += 1
+        sequence.drop_tail()
+        sequence.lookup = None
+        self.pool.publish(sequence.tables[self.pool], sequence.hashes(self.pool.block_size))
+        for pool, table in sequence.tables.items():
+            pool.release(table)
+        sequence.tables.clear()
+
+    def _admit(self, gaps: dict[Sequence, int], most_draws: int | None) -> None:
+        """Starts waiting sequences and adds their gaps. All of one's tokens must fit, so it never preempts itself."""
+        pool = self.pool
+        passed: set[Hashable] = set()
+        while len(passed) <= 2 * self.max_seqs and (sequence := self.waiting.next_in_turn(passed)):
+            if len(self.running) == self.max_seqs and not self.waiting.makes_way_for(sequence):
+                return
+            backlog = sum(gaps.values())
+            if self.max_tokens <= backlog < 2 * self.max_tokens:  # this step is full, and the next has room
+                return
+            hashes = sequence.reusable_hashes(pool.block_size)
+            cached = pool.cached_prefix(hashes)
+            gap = len(sequence.tokens) - len(cached) * pool.block_size
+            if self._being_computed(hashes, len(cached)):
+                passed.add(sequence if len(passed) < self.max_seqs else sequence.caller)
+            elif backlog >= self.max_tokens and not self._overtakes(sequence, gap, gaps):
+                passed.add(sequence.caller)
+            elif self._has_place(sequence, gaps, most_draws) and self._find_seat(sequence, cached, gaps):
+                self._start(sequence, cached)
+                gaps[sequence] = len(sequence.tokens) - sequence.tables[pool].computed
+            else:
+                return
+
+    def _being_computed(self, hashes: list[bytes], index: int) -> bool:
+        """Whether a running sequence is about to fill block `index`, as for a request's samples. Then it is shared."""
+        if not self.pool.prefix_caching or index == len(hashes):
+            return False
+        pool, size = self.pool, self.pool.block_size
+        return any(pool.will_publish(other.tables[pool], other.hashes(size), hashes, index) for other in self.running)
+
+    def _overtakes(self, sequence: Sequence, gap: int, gaps: dict[Sequence, int]) -> bool:
+        """Whether it is far shorter than a prompt under way, and would get a share of this step."""
+        is_far_shorter = 2 * gap <= max(gaps.values())
+        return is_far_shorter and sequence in share_budget(gaps | {sequence: gap}, self.max_tokens)
+
+    def _has_place(self, sequence: Sequence, gaps: dict[Sequence, int], most_draws: int | None) -> bool:
+        if most_draws is None or self.waiting.makes_way_for(sequence):
+            return True
+        return sum(gap <= self.max_tokens for gap in gaps.values()) < most_draws
+
+    def _find_seat(self, sequence: Sequence, cached: list[int], gaps: dict[Sequence, int]) -> bool:
+        """A seat and blocks, if need be from the youngest sequences of a large caller."""
+        pool = self.pool
+        while len(self.running) == self.max_seqs or pool.cost(cached, len(sequence.tokens)) > pool.num_free:
+            if not (owing := self.waiting.makes_way_for(sequence)):
+                return False
+            victim = next(each for each in reversed(self.running) if each.caller in owing)
+            gaps.pop(victim, None)
+            self._preempt(victim)
+        if not self.lookahead or self.waiting.makes_way_for(sequence):
+            return True
+        return self.lookahead.allows(sequence, pool.cost(cached, len(sequence.tokens)), self.running, pool)
+
+    def _start(self, sequence: Sequence, cached: list[int]) -> None:
+        table = sequence.open_table(self.pool, cached, len(sequence.tokens))
+        self.waiting.seat(sequence)
+        self.running.append(sequence)
+        self._started(sequence)
+        if self.lookahead:
+            self.lookahead.admitted()
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = table.computed
+        self.stats.recomputed_tokens += max(0, self._lost.pop(sequence, 0) - table.computed)
+
+    def _started(self, sequence: Sequence) -> None:
+        """Called once an admitted sequence has its blocks."""

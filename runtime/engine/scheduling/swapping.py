@@ -1,0 +1,93 @@
+"""Preemption by swapping to the host store, where that is cheaper than computing the KV again."""
+
+import itertools
+
+from runtime.curves import CostCurve
+from runtime.engine.protocol import EngineStats
+from runtime.engine.scheduling.lookahead import Lookahead
+from runtime.engine.scheduling.scheduler import Scheduler
+from runtime.executor.commands import CopyKV
+from runtime.paged_kv.block_pool import BlockPool, BlockTable
+from runtime.paged_kv.extents import Extent, Extents
+from runtime.sequences.sequence import Sequence
+
+
+class SwappingScheduler(Scheduler):
+    """Host space is taken when a sequence is swapped out. What a full store cannot hold is computed again.
+
+    As work does, a swap counts as done once issued: each stage makes it in its turn.
+    """
+
+    def __init__(
+        self,
+        pool: BlockPool,
+        max_seqs: int,
+        max_tokens: int,
+        stats: EngineStats,
+        lookahead: Lookahead | None,
+        host: Extents,
+        token_bytes: int,
+        compute_cost: CostCurve,
+        copy_cost: CostCurve,
+    ) -> None:
+        """The curves give seconds by tokens."""
+        super().__init__(pool, max_seqs, max_tokens, stats, lookahead)
+        self.host = host
+        self.token_bytes = token_bytes
+        self.compute_cost = compute_cost
+        self.copy_cost = copy_cost
+        self._swaps: list[CopyKV] = []
+        self._tickets = itertools.count()
+        self._extents: dict[Sequence, Extent] = {}
+
+    def remove(self, sequence: Sequence) -> None:
+        super().remove(sequence)
+        if extent := self._extents.pop(sequence, None):
+            self.host.release(extent)
+
+    @property
+    def has_swaps(self) -> bool:
+        return bool(self._swaps)
+
+    def take_swaps(self) -> list[CopyKV]:
+        swaps, self._swaps = self._swaps, []
+        return swaps
+
+    def lose_all(self) -> None:
+        """The host store went with the ranks."""
+        super().lose_all()
+        self._swaps.clear()
+        while self._extents:
+            self.host.release(self._extents.popitem()[1])
+
+    def _swap(self, to_host: bool, extent: Extent, table: BlockTable, start: int, end: int) -> None:
+        self._swaps.append(CopyKV(next(self._tickets), to_host, self.host.segments(extent, table, start, end)))
+        moved = self.host.copied_tokens(start, end) * self.token_bytes
+        if to_host:
+            self.stats.d2h_bytes += moved
+        else:
+            self.stats.h2d_bytes += moved
+
+    def _started(self, sequence: Sequence) -> None:
+        extent = self._extents.get(sequence)
+        table = sequence.tables[self.pool]
+        if extent and extent.valid > table.computed:
+            self._swap(False, extent, table, table.computed, extent.valid)
+            table.restored(extent.valid)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        extent = self._extents.setdefault(sequence, Extent())
+        table = sequence.tables[self.pool]
+        # A prompt position whose logprob is still missing has to be computed again.
+        length = min(table.computed, (sequence.unscored_from or sequence.committed) - 1)
+        if table.can_resume_at(length) and self._pays(extent.valid, length) and self.host.grow(extent, length):
+            self._swap(True, extent, table, extent.valid, length)
+            extent.valid = length
+        super()._preempt(sequence)
+
+    def _pays(self, saved: int, length: int) -> bool:
+        """The host's part is restored either way. Recomputed rows ride in a forward that would run anyway."""
+        if length <= saved:
+            return False
+        recomputing = self.compute_cost(1 + length - saved) - self.compute_cost(1)
+        return 2 * self.copy_cost(self.host.copied_tokens(saved, length)) < recomputing

@@ -1,0 +1,110 @@
+"""Spexis's drafting adapter and length predictor, as they run on a first stage.
+
+    x = h + linear(norm(h));  x = decoder_layer(x);  draft logits = frozen_head(norm(x))
+
+The paper's adapter has only the attention half of the layer.
+"""
+
+from array import array
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from runtime.kernels import Norm
+from runtime.model.chunk import LENGTH_THRESHOLDS, Chunk, EarlyDrafts
+from runtime.model.decoder import Stage
+from runtime.model.drafters.vocabulary import draft_vocabulary_for
+from runtime.model.loading.weights import Weights
+from runtime.model.runner import Runner
+from runtime.model.staging import Download, upload
+
+PREDICTOR_WIDTH = 512
+
+
+def predictor_shapes(hidden_size: int) -> list[tuple[int, int]]:
+    width = PREDICTOR_WIDTH
+    return [(width, hidden_size + 2), (width, width), (len(LENGTH_THRESHOLDS), width)]
+
+
+def length_inputs(hidden: Tensor, counts: Tensor) -> Tensor:
+    """The first stage's output, and `counts`: [rows, 2] the tokens of the prompt, and of the answer so far.
+
+    The paper has no counts. A hidden state holds them only vaguely.
+    """
+    return torch.cat([F.rms_norm(hidden.float(), hidden.shape[-1:]), (counts.clamp(0, 1024) + 4).log()], dim=1)
+
+
+def length_logits(x: Tensor, layers: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    """[rows, thresholds]: whether the answer ends within that many tokens."""
+    for weight, bias in layers[:-1]:
+        x = F.gelu(F.linear(x, weight, bias))
+    return F.linear(x, *layers[-1])
+
+
+class AdapterLayer:
+    """Its weights, on the kernels of `stage`, whose head it shares. Training runs this on the reference kernels."""
+
+    def __init__(self, stage: Stage, weights: Weights, like_layer: int) -> None:
+        config, self._kernels = stage.config, stage.kernels
+        self._norm = Norm(weights.read("input_norm.weight", (config.hidden_size,)).float(), config.norm_eps)
+        self._linear = stage.kernels.pack(weights.read("input.weight", (config.hidden_size, config.hidden_size)))
+        layer = stage.load_layer(weights, "layer", config.kinds[like_layer])
+        self.stage = stage.with_layers([layer], stage.load_norm(weights, "norm.weight"))
+
+    def inputs(self, exit_hidden: Tensor) -> Tensor:
+        return exit_hidden + self._kernels.linear(exit_hidden, self._linear, self._norm)
+
+
+def one_draft_each(chunks: Sequence[Chunk], logprobs: int | None) -> list[Chunk]:
+    """For the last row of each chunk that samples, on the target's own noise."""
+    return [
+        Chunk(tokens, start, blocks, min(sampled, 1), rule._replace(logprobs=logprobs, prompt_logprobs=None), history)
+        for tokens, start, blocks, sampled, rule, history, *_ in chunks
+    ]
+
+
+class Adapter:
+    """Its `cache` is one more layer of the first stage's, so it has the same block tables and is swapped with them."""
+
+    def __init__(
+        self,
+        first: Stage,
+        cache: Tensor,
+        weights: Weights,
+        like_layer: int,
+        predicts_length: bool,
+        draft_vocab_size: int,
+    ) -> None:
+        self._layer = AdapterLayer(first, weights, like_layer)
+        config = first.config
+        self.vocabulary = draft_vocabulary_for(self._layer.stage, draft_vocab_size, first.own_tokens)
+        self.runner = Runner(self._layer.stage, cache)
+        self._predictor = [
+            (
+                weights.read(f"length.{index}.weight", shape).float(),
+                weights.read(f"length.{index}.bias", shape[:1]).float(),
+            )
+            for index, shape in enumerate(predictor_shapes(config.hidden_size) if predicts_length else [])
+        ]
+
+    def forward(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Tensor:
+        return self.runner.forward(chunks, hidden=self._layer.inputs(exit_hidden))
+
+    def draft(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Callable[[], EarlyDrafts]:
+        """The result waits for the device."""
+        wanted = one_draft_each(chunks, logprobs=0)
+        if self.vocabulary:
+            self.vocabulary.cover(token for chunk in chunks for token in chunk.tokens)
+        samples = self.runner.sample(self.forward(wanted, exit_hidden), wanted).send()
+        lengths = self._predict_lengths(wanted, exit_hidden) if self._predictor and len(samples.tokens) else None
+        return lambda: EarlyDrafts(*samples.read_with_logprobs(), lengths.wait().tolist() if lengths else ())
+
+    def _predict_lengths(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Download:
+        facts = array("i")  # for each chunk that samples: its last row, the prompt's tokens, and the answer's
+        for chunk, end in zip(chunks, accumulate(len(chunk.tokens) for chunk in chunks), strict=True):
+            facts.extend((end - 1, chunk.rule.prompt_len, chunk.end - chunk.rule.prompt_len) if chunk.sampled else ())
+        last_rows, counts = upload(facts, exit_hidden.device).view(-1, 3).split([1, 2], dim=1)
+        return Download(length_logits(length_inputs(exit_hidden[last_rows[:, 0]], counts), self._predictor).sigmoid())

@@ -1,0 +1,90 @@
+"""EAGLE-3 (Li et al., 2025), a drafter that reads features.
+
+features = fc([low, middle, high streams of the target])
+x = features + attention([norm(embedding), norm(features)]);  x += mlp(norm(x));  logits = head(norm(x))
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from runtime.kernels import Batch, Kernels, Matrix, Norm
+from runtime.kernels.quantised import Quantised
+from runtime.model.config import ModelConfig
+from runtime.model.decoder import LayerCaches
+from runtime.model.drafters.eagle_config import TOKEN_OFFSETS
+from runtime.model.drafters.features import FeatureStage
+from runtime.model.layers import norm_of
+from runtime.model.loading.checkpoint import TABLES
+from runtime.model.loading.quantising import as_held
+from runtime.model.loading.tensors import Tensors
+from runtime.model.loading.weights import DummyWeights, Weights
+
+_FIRST_LAYER = "model.layers.0"
+
+
+class EagleFusion:
+    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels) -> None:
+        recipe = config.features
+        assert recipe is not None
+        self._kernels = kernels
+        self._tap_size = recipe.tap_size
+        inputs = len(recipe.taps) * recipe.tap_size
+
+        def norm(name: str, size: int) -> Norm:
+            return norm_of(config, weights.read(f"model.{name}.weight", (size,)))
+
+        self._whole_norm = norm("input_norm", inputs) if recipe.norm_all_taps else None
+        normed_taps = range(len(recipe.taps) if recipe.norm_each_tap else 0)
+        self._tap_norms = [norm(f"fc_norm.{tap}", recipe.tap_size) for tap in normed_taps]
+        bias = weights.read("model.fc.bias", (config.hidden_size,)) if recipe.fusion_bias else None
+        self._matrix = kernels.pack(weights.read("model.fc.weight", (config.hidden_size, inputs)), bias)
+
+    def __call__(self, taps: Sequence[Tensor]) -> Tensor:
+        joined = torch.cat(list(taps), dim=1)
+        if self._whole_norm:
+            joined = self._kernels.rms_norm(joined, self._whole_norm)
+        for tap, norm in enumerate(self._tap_norms):
+            joined = self._kernels.rms_norm_columns(joined, tap * self._tap_size, norm)
+        return self._kernels.linear(joined, self._matrix)
+
+
+class _Tensors(Tensors):
+    def matrices(self, prefix: str, role: str) -> Sequence[Tensor | Quantised]:
+        if prefix != _FIRST_LAYER or role not in ("q", "k", "v"):
+            return super().matrices(prefix, role)
+        outputs, inputs = self.config.shape(role)
+        return [self.weights.read(f"{prefix}.{self.config.names[role]}.weight", (outputs, 2 * inputs))]
+
+
+class EagleStage(FeatureStage):
+    def __init__(
+        self, config: ModelConfig, weights: Weights, kernels: Kernels, borrowed: Mapping[str, Matrix], most_rows: int
+    ) -> None:
+        super().__init__(config, weights, kernels, borrowed, most_rows)
+        attention, feed_forward = self.layers[0]
+        assert attention.norm
+        self._embedding_norm = attention.norm
+        self.layers[0] = (replace(attention, norm=None), feed_forward)
+        self._feature_norm = self.load_norm(weights, f"{_FIRST_LAYER}.hidden_norm.weight")
+        if config.head_outputs < config.vocab_size:
+            self.head_tokens = torch.arange(config.head_outputs, device=self.device)
+            if not isinstance(weights, DummyWeights):
+                self.head_tokens += config.checkpoint().whole(TOKEN_OFFSETS).to(self.device, torch.int64)
+
+    def _tensors(self, weights: Weights) -> Tensors:
+        return _Tensors(self.config, weights)
+
+    def _load_table(self, weights: Weights, name: str) -> Matrix:
+        if name == TABLES[0] or name in self.borrowed:
+            return super()._load_table(weights, name)
+        head = weights.read(name, (self.config.head_outputs, self.config.hidden_size))
+        return self.kernels.pack(as_held([head], self.config.head_format, self.kernels))
+
+    def forward(self, hidden: Tensor, batch: Batch, cache: LayerCaches, taps: Mapping[int, Tensor] = {}) -> Tensor:
+        features = self.features[: len(hidden)]
+        normed = self.kernels.rms_norm(features, self._feature_norm)
+        both = torch.cat([self.kernels.rms_norm(hidden, self._embedding_norm), normed], dim=1)
+        return self._run_layers(normed if self.recipe.norm_before_residual else features, both, batch, cache, taps)

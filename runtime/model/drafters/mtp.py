@@ -1,0 +1,80 @@
+"""Qwen3.5's multi-token head, a drafter that reads features. It is wired as in vLLM and SGLang:
+
+features = final_norm(the target's last stream)
+x = layer(fc([norm(embedding), norm(features)]));  the next features = norm(x);  logits = the target's head(those)
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from runtime.kernels import Batch, Kernels, Matrix, Norm
+from runtime.model.config import FeatureRecipe, LayerKind, ModelConfig
+from runtime.model.decoder import LayerCaches
+from runtime.model.drafters.features import FeatureStage
+from runtime.model.families import FAMILIES
+from runtime.model.layers import Layer
+from runtime.model.loading.checkpoint import TABLES
+from runtime.model.loading.describe import stacked_expert_names
+from runtime.model.loading.tensors import stored_tensors
+from runtime.model.loading.weights import Weights
+
+MTP_PREFIX = "model.mtp"
+
+
+def describe_mtp(target: ModelConfig, load_format: str) -> ModelConfig:
+    """A checkpoint with several such layers is drafted for by its first."""
+    if target.delta is None or (load_format != "dummy" and f"{MTP_PREFIX}.norm.weight" not in target.checkpoint()):
+        raise ValueError(f"draft_model mtp needs a Qwen3.5 checkpoint with its mtp tensors, and {target.name} has none")
+    # Its experts may be stored otherwise than the target's.
+    names = FAMILIES["qwen3_5_moe_text" if target.experts else "qwen3_5_text"].names
+    if load_format != "dummy":
+        names = names | stacked_expert_names(target.checkpoint(), f"{MTP_PREFIX}.layers")
+    recipe = FeatureRecipe(
+        "mtp", [target.layers], target.hidden_size, target.vocab_size, list(TABLES), norm_output=True, fuses=False
+    )
+    kind = target.kinds[-1]._replace(recurrent=False, formats={})
+    return replace(target, kinds=[kind], names=names, features=recipe, quantization=None, lora=None, lora_folder=None)
+
+
+def mtp_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """Of its tensors, by their usual names."""
+    hidden = config.hidden_size
+    shapes = {f"layers.0.{name}": shape for name, shape in stored_tensors(config, config.kinds[0])}
+    shapes |= {f"{name}.weight": (hidden,) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    return {f"{MTP_PREFIX}.{name}": shape for name, shape in (shapes | {"fc.weight": (hidden, 2 * hidden)}).items()}
+
+
+class MtpStage(FeatureStage):
+    def __init__(
+        self, config: ModelConfig, weights: Weights, kernels: Kernels, borrowed: Mapping[str, Matrix], most_rows: int
+    ) -> None:
+        super().__init__(config, weights, kernels, borrowed, most_rows)
+        self.final_norm = self._own_norm(weights, "norm")
+        self._embedding_norm = self._own_norm(weights, "pre_fc_norm_embedding")
+        self._feature_norm = self._own_norm(weights, "pre_fc_norm_hidden")
+        self._fc = kernels.pack(weights.read(f"{MTP_PREFIX}.fc.weight", (config.hidden_size, 2 * config.hidden_size)))
+
+    @property
+    def from_the_target(self) -> list[object]:
+        return [
+            *super().from_the_target,
+            self.layers,
+            self.final_norm,
+            self._embedding_norm,
+            self._feature_norm,
+            self._fc,
+        ]
+
+    def _own_norm(self, weights: Weights, name: str) -> Norm:
+        return self.load_norm(weights, f"{MTP_PREFIX}.{name}.weight")
+
+    def load_layer(self, weights: Weights, prefix: str, kind: LayerKind) -> Layer:
+        return super().load_layer(weights, f"{MTP_PREFIX}.layers.0", kind)
+
+    def forward(self, hidden: Tensor, batch: Batch, cache: LayerCaches, taps: Mapping[int, Tensor] = {}) -> Tensor:
+        embedded = self.kernels.rms_norm(hidden, self._embedding_norm)
+        features = self.kernels.rms_norm(self.features[: len(hidden)], self._feature_norm)
+        return super().forward(self.kernels.linear(torch.cat([embedded, features], dim=1), self._fc), batch, cache)

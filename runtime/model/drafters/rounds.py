@@ -1,0 +1,225 @@
+"""Whole rounds: drafting, verification and the count of what was accepted, as one graph for each batch and depth.
+
+A round finds its positions, slots and noise on the device. So it can be queued before the last one has been read.
+"""
+
+import struct
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from runtime.kernels import Batch
+from runtime.model.chunk import Drafts, RoundResult, RoundRow, SamplingRule
+from runtime.model.config import ModelConfig
+from runtime.model.drafters.draft_model import DraftModel
+from runtime.model.drafters.features import FeatureModel
+from runtime.model.graphs import Recorder, Replay, token_counts
+from runtime.model.runner import Runner
+from runtime.model.sampling.sampler import LOGIT_ROWS, noise_keys, settings_of
+from runtime.model.staging import Download, on_host
+from runtime.paged_kv.block_pool import blocks_for
+from runtime.paged_kv.cells import StateBlocks
+
+_MOST_SEQUENCES = 32  # beyond this a round is so long that the host's share does not show
+_SETTINGS_WORDS = 6
+_SCALARS = struct.Struct("=5if")
+
+
+class _Rows(NamedTuple):
+    """`RoundRow`s on the device: int32, with the sequences along the first dimension."""
+
+    settings: Tensor  # as `Kernels.sample` takes them, with the seed in the key's place
+    length: Tensor
+    earlier_row: Tensor
+    is_live: Tensor  # 0 for padding
+    table_start: Tensor
+    draft_table_start: Tensor
+    overrules_below: Tensor  # float32
+    recent: Tensor
+    hints: Tensor
+
+
+class _Tables:
+    """Makes batches of equal chunks, on one cache's block tables."""
+
+    def __init__(self, block_ids: Tensor, starts: Tensor, is_live: Tensor, block_size: int, counting: Tensor) -> None:
+        self._block_ids = block_ids
+        self._starts = starts.contiguous()
+        self._block_size = block_size
+        self._is_live = is_live
+        self._is_padding = is_live[:, None] == 0
+        self._counting = counting
+        self._live_before = torch.cat([counting[:1], is_live.cumsum(0, dtype=torch.int32)])
+
+    def batch(self, start: Tensor, count: int) -> Batch:
+        """`count` positions of each sequence, from its `start`."""
+        positions = start[:, None] + self._counting[:count]
+        size = self._block_size
+        blocks = self._block_ids[self._starts[:, None] + positions // size]
+        slots = (blocks * size + positions % size).masked_fill_(self._is_padding, -1)
+        by_request = self._live_before * count, (start + count) * self._is_live, self._starts
+        return Batch(positions.flatten(), slots.flatten(), *by_request, self._block_ids, count)
+
+
+class Rounds:
+    """Call its methods inside `computing_on(target.device)`."""
+
+    def __init__(self, target: Runner, drafter: DraftModel, draft: ModelConfig, max_depth: int) -> None:
+        self._target, self._drafter = target, drafter
+        self._feature_model = drafter if isinstance(drafter, FeatureModel) else None
+        self._lead = draft.lead
+        self._reading = draft.usual_reading(max_depth)
+        self._draft_vocab_size = draft.vocab_size
+        self._most_gained = max_depth + 1
+        self._hints = self._most_gained + max_depth
+        self._row_words = _SETTINGS_WORDS + _SCALARS.size // 4 + self._reading + self._hints
+        zeros = partial(torch.zeros, dtype=torch.int32, device=target.device)
+        self._tables_at = _MOST_SEQUENCES * self._row_words
+        cell_blocks = target.cell_blocks + drafter.runner.cell_blocks
+        table_words = _MOST_SEQUENCES * (cell_blocks + 2 * blocks_for(draft.context, target.block_size))
+        self._packed = zeros(self._tables_at + table_words)
+        self._results = zeros(_MOST_SEQUENCES * (4 * max_depth + 1))
+        # What the last round left. One more row stays zero, for the sequences that were not in it.
+        self._draws = zeros(_MOST_SEQUENCES + 1, self._most_gained)
+        self._gained = zeros(_MOST_SEQUENCES + 1)
+        self._counting = torch.arange(max(self._most_gained, self._reading), dtype=torch.int32, device=target.device)
+        self._graphs: dict[int, list[tuple[int, Replay]]] = {}  # by depth: for how many sequences, fewest first
+
+    def capture(self, max_sequences: int, max_tokens: int, depths: Iterable[int], record: Recorder) -> None:
+        """Largest first, so that the others fit in the memory that it leaves."""
+        self._load([], _MOST_SEQUENCES)
+        for depth in sorted(depths, reverse=True):
+            most = min(max_sequences, _MOST_SEQUENCES, min(max_tokens, LOGIT_ROWS) // max(depth + 1, self._reading))
+            counts = reversed(token_counts(most) if most else [])
+            self._graphs[depth] = [(count, record(partial(self._run, count, depth))) for count in counts][::-1]
+
+    @property
+    def most_sequences(self) -> list[int]:
+        """By depth."""
+        by_depth = (self._graphs.get(depth) for depth in range(self._most_gained))
+        return [graphs[-1][0] if graphs else 0 for graphs in by_depth]
+
+    def launch(self, rows: Sequence[RoundRow], depth: int) -> Callable[[], list[RoundResult]]:
+        """The result waits for the device."""
+        count, replay = next(graph for graph in self._graphs[depth] if graph[0] >= len(rows))
+        self._drafter.cover(token for row in rows for token in row.recent)
+        self._load(rows, count)
+        with self._target.stage.kernels.computing():
+            replay()
+        download = Download(self._results[: len(rows) * (4 * depth + 1)].clone())
+        return lambda: _read(download.wait().view(len(rows), -1), depth)
+
+    def _load(self, rows: Sequence[RoundRow], count: int) -> None:
+        padding = RoundRow(self._lead + self._reading, [0] * self._reading, -1, (), (), SamplingRule())
+        words, tables = array("i"), array("i")
+        for row in (*rows, *[padding] * (count - len(rows))):
+            is_live = row is not padding
+            starts = _add_table(tables, row.blocks, row.state), _add_table(tables, row.draft_blocks, row.draft_state)
+            words.frombytes(settings_of(row.rule, row.rule.noise_seed))
+            words.frombytes(
+                _SCALARS.pack(
+                    row.length, row.earlier_row, is_live, *(starts if is_live else (0, 0)), row.overrules_below
+                )
+            )
+            words.extend((*row.recent, *row.hints, *[0] * (self._hints - len(row.hints))))
+        words.frombytes(bytes(4 * (self._tables_at - len(words))))
+        packed = on_host(words + tables, self._packed.device)
+        self._packed[: len(packed)].copy_(packed, non_blocking=True)
+
+    def _rows(self, count: int) -> _Rows:
+        words = self._packed[: count * self._row_words].view(count, -1)
+        settings, scalars, recent, hints = words.split(
+            [_SETTINGS_WORDS, _SCALARS.size // 4, self._reading, self._hints], 1
+        )
+        length, earlier_row, is_live, start, draft_start, bits = scalars.unbind(1)
+        return _Rows(
+            settings, length, earlier_row, is_live, start, draft_start, bits.view(torch.float32), recent, hints
+        )
+
+    def _caught_up(self, rows: _Rows, depth: int) -> _Rows:
+        """With what the last round gained, and only the hints for this one's drafts."""
+        draws = self._draws[rows.earlier_row]
+        gained = self._gained[rows.earlier_row][:, None]
+        shifted = (gained + self._counting).long()
+        recent = torch.cat([rows.recent, draws], dim=1).gather(1, shifted[:, : self._reading])
+        is_gained = self._counting[: self._most_gained] < gained
+        hints_failed = (is_gained & (draws != rows.hints[:, : self._most_gained])).any(1)
+        return rows._replace(
+            length=rows.length + gained[:, 0],
+            recent=recent,
+            hints=rows.hints.gather(1, shifted[:, :depth]),
+            overrules_below=rows.overrules_below * ~hints_failed,
+        )
+
+    def _settings(self, rows: _Rows, draws: int) -> Tensor:
+        """[draws, sequences, 6]. A draft has the noise of the draw that it guesses."""
+        seeds = rows.settings[:, :2].flatten().clone().view(torch.int64)
+        keys = noise_keys(seeds, (self._counting[:draws, None] + rows.length).long())
+        key_words = keys.view(torch.int32).unflatten(1, (-1, 2))
+        return torch.cat([key_words, rows.settings[:, 2:].expand(draws, -1, -1)], dim=2)
+
+    def _tables(self, starts: Tensor, is_live: Tensor) -> _Tables:
+        return _Tables(self._packed[self._tables_at :], starts, is_live, self._target.block_size, self._counting)
+
+    def _draft(self, rows: _Rows, settings: Tensor, target_tables: _Tables) -> tuple[list[Tensor], ...]:
+        """For each step: the drafter's tokens, the bits of their probabilities, and the drafts."""
+        runner, reading, features = self._drafter.runner, self._reading, self._feature_model
+        tables = self._tables(rows.draft_table_start, rows.is_live)
+        length = rows.length - self._lead
+
+        def forward(tokens: Tensor, start: Tensor, count: int) -> Tensor:
+            known = tokens.clamp(max=self._draft_vocab_size - 1).flatten()
+            return runner.forward_on_device(known, tables.batch(start, count))
+
+        if features:
+            features.take_features(target_tables.batch(length - reading, reading).slots)
+        hidden = forward(rows.recent, length - reading, reading)[reading - 1 :: reading].contiguous()
+        own_tokens = []
+        probabilities = []
+        drafts = list[Tensor]()
+        overrules_below = rows.overrules_below
+        for step, hint in enumerate(rows.hints.unbind(1)):
+            if drafts:
+                if features:
+                    features.pass_on(hidden)
+                hidden = forward(drafts[-1], length + (step - 1), 1)
+            token, probability = runner.stage.draw_rated(runner.stage.logits(hidden), settings[step])
+            own_tokens.append(token)
+            probabilities.append(probability.view(torch.int32))
+            drafts.append(hint.where(probability < overrules_below, token))
+            overrules_below = overrules_below * (drafts[-1] == hint)
+        return own_tokens, probabilities, drafts
+
+    def _run(self, count: int, depth: int) -> None:
+        rows = self._caught_up(self._rows(count), depth)
+        stage = self._target.stage
+        settings = self._settings(rows, depth + 1)
+        tables = self._tables(rows.table_start, rows.is_live)
+        own_tokens, probabilities, drafts = self._draft(rows, settings, tables)
+
+        inputs = torch.stack([rows.recent[:, -1], *drafts], dim=1)
+        hidden = self._target.forward_on_device(inputs.flatten(), tables.batch(rows.length - 1, depth + 1))
+        by_sequence = settings.transpose(0, 1).contiguous().flatten(0, 1)
+        draws = stage.draw(stage.logits(hidden), by_sequence, ()).view(count, depth + 1)
+
+        accepted = (draws[:, :-1] == inputs[:, 1:]).cumprod(1).sum(1)
+        self._gained[:count] = accepted + 1
+        self._draws[:count, : depth + 1] = draws.clamp(min=0)  # what follows NO_TOKEN is never used
+        results = torch.cat([torch.stack([*own_tokens, *probabilities, *drafts], dim=1), draws], dim=1)
+        self._results[: results.numel()] = results.flatten()
+
+
+def _add_table(tables: "array[int]", blocks: Sequence[int], state: StateBlocks | None) -> int:
+    """As `Batch.block_ids` has it. Returns where it starts."""
+    tables.extend((*(state.cells if state else ()), *blocks))
+    return len(tables) - len(blocks)
+
+
+def _read(results: Tensor, depth: int) -> list[RoundResult]:
+    own_tokens, probabilities, drafts, draws = results.split([depth, depth, depth, depth + 1], dim=1)
+    own_drafts = map(Drafts, own_tokens.tolist(), probabilities.view(torch.float32).tolist())
+    return list(map(RoundResult, own_drafts, drafts.tolist(), draws.tolist()))

@@ -1,0 +1,1 @@
+"""Finds a checkpoint, describes it as a `ModelConfig`, and reads its weights."""

@@ -1,0 +1,188 @@
+"""Reads one matrix of a quantised checkpoint, in each scheme's own layout."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from runtime.kernels.quantised import GROUP_SIZES, Quantised, Scaling, WeightFormat
+from runtime.model.loading.checkpoint import Checkpoint
+from runtime.model.loading.schemes import Scheme
+
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of eight outputs lies
+_ONE_IN_EACH_CODE = {4: 0x11111111, 8: 0x01010101}
+_FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
+
+
+class StoredMatrix(NamedTuple):
+    """weight = scale * (code - zero). Stacked experts have a first dimension more."""
+
+    codes: Tensor  # uint8 or FP8 [outputs, inputs]
+    bits: int
+    scales: Tensor  # [outputs, groups]
+    zeros: Tensor  # uint8 [outputs, groups]
+    groups: Tensor  # int64 [inputs]: the group of each
+
+    @property
+    def keeps_its_codes(self) -> bool:
+        """Whether the kernels can take them as they are."""
+        return self.codes.dtype == torch.uint8 and self.codes.ndim == 2
+
+    def dequantised(self) -> Tensor:
+        return self.codes.float().sub_(self.zeros[..., self.groups]).mul_(self.scales[..., self.groups])
+
+    def regrouped(self, rows: slice, columns: slice, dtype: torch.dtype) -> Quantised:
+        """Part of it, with each group's inputs side by side, in groups of a size that the kernels take."""
+        groups = self.groups[columns]
+        present, counts = groups.unique(return_counts=True)
+        size = next((size for size in GROUP_SIZES if not (counts % size).any()), GROUP_SIZES[-1])
+        pieces = -(-counts // size)  # of each stored group; its last may be padded
+        padding = pieces * size - counts
+        padding_before = (padding.cumsum(0) - padding).repeat_interleave(counts)
+        inputs = torch.arange(len(groups), device=groups.device)
+        order = groups.new_full((int(pieces.sum()) * size,), -1)
+        order[inputs + padding_before] = groups.argsort(stable=True)
+
+        is_in_order = torch.equal(order[: len(inputs)], inputs)
+        codes = self.codes[rows, columns]
+        codes = F.pad(codes, (0, len(order) - len(inputs))) if is_in_order else codes[:, order]
+        format = WeightFormat(self.bits, size)
+        sources = present.repeat_interleave(pieces)
+        scales = self.scales[rows, sources].half()
+        zeros = self.zeros[rows, sources] * round(1 / format.zero_unit)
+        return Quantised(
+            codes, Scaling(format, scales, zeros, None if is_in_order else order.int(), len(inputs), dtype)
+        )
+
+
+def _unpacked(words: Tensor, bits: int, count: int) -> Tensor:
+    """From int32 [..., words] to uint8 [..., count]. A word's first code is its lowest."""
+    codes = words.flatten().view(torch.uint8)
+    if bits == 4:
+        codes = torch.stack([codes & 15, codes >> 4], dim=1)
+    return codes.view(*words.shape[:-1], -1)[..., :count]
+
+
+def _unsigned(codes: Tensor) -> Tensor:
+    return codes.view(torch.uint8) ^ 128
+
+
+class _Reader:
+    def __init__(
+        self, checkpoint: Checkpoint, scheme: Scheme, module: str, shape: tuple[int, ...], device: torch.device
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._scheme = scheme
+        self._module = module
+        self._device = device
+        *self._experts, self._outputs, self._inputs = shape
+
+    def has(self, part: str) -> bool:
+        return f"{self._module}.{part}" in self._checkpoint
+
+    def _read(self, part: str, *dtypes: torch.dtype) -> Tensor:
+        """It must have one of the `dtypes`, or with none be of floats."""
+        tensor = self._checkpoint.whole(f"{self._module}.{part}")
+        if not (tensor.dtype in dtypes if dtypes else tensor.is_floating_point()):
+            raise ValueError(f"its {part} is {tensor.dtype}")
+        return tensor.to(self._device, copy=True)
+
+    def _bits(self, words: int, codes: int) -> int:
+        for bits in (4, 8):
+            if -(-codes * bits // 32) == words:
+                return bits
+        raise ValueError(f"{words} words do not hold {codes} codes of 4 or 8 bits")
+
+    def _shared(self, size: int, scales: int) -> Tensor:
+        """Which of the `scales` each of `size` inputs, or outputs, has."""
+        for span in (size, 1, *self._scheme.spans):
+            if -(-size // span) == scales:
+                return torch.arange(size, device=self._device) // span
+        raise ValueError(f"{scales} scales do not cover {size} weights in groups of {self._scheme.spans}")
+
+    def _groups(self, part: str, scales: Tensor) -> Tensor:
+        """With activation order, they are listed in `part`."""
+        if not self.has(part):
+            return self._shared(self._inputs, scales.shape[-1])
+        groups = self._read(part, torch.int32, torch.int64).long()
+        if groups.shape != (self._inputs,) or groups.min() < 0 or groups.max() >= scales.shape[-1]:
+            raise ValueError(f"its {part} does not give each input one of {scales.shape[-1]} groups")
+        return groups
+
+    def _for_each_output(self, values: Tensor) -> Tensor:
+        """Of scales or zeros, which may be by tensor, by output, by group or by block."""
+        if values.ndim < len(self._experts) + 2:
+            values = values.reshape(*self._experts, -1, 1)
+        return values[..., self._shared(self._outputs, values.shape[-2]), :]
+
+    def gptq(self) -> StoredMatrix:
+        words = self._read("qweight", torch.int32).T
+        zero_words = self._read("qzeros", torch.int32)
+        bits = self._bits(words.shape[1], self._inputs)
+        scales = self._read("scales").T
+        if self._scheme.zeros_less_one:  # taken from the whole word, so a zero of 0 borrowed from its neighbour
+            zero_words += _ONE_IN_EACH_CODE[bits]
+        codes = _unpacked(words, bits, self._inputs)
+        zeros = _unpacked(zero_words, bits, self._outputs).T
+        return StoredMatrix(codes, bits, scales, zeros, self._groups("g_idx", scales))
+
+    def awq(self) -> StoredMatrix:
+        def by_output(part: str) -> Tensor:
+            words = self._read(part, torch.int32)
+            codes = _unpacked(words, 4, 8 * words.shape[1]).unflatten(1, (-1, 8))
+            return codes.permute(1, 2, 0)[:, _AWQ_PLACES].flatten(0, 1)
+
+        scales = self._read("scales").T
+        groups = self._shared(self._inputs, scales.shape[1])
+        return StoredMatrix(by_output("qweight"), 4, scales, by_output("qzeros"), groups)
+
+    def packed(self) -> StoredMatrix:
+        """compressed-tensors adds half the range to its signed codes and zeros as it packs them."""
+        words = self._read("weight_packed", torch.int32)
+        scales = self._for_each_output(self._read("weight_scale"))
+        bits = self._bits(words.shape[-1], self._inputs)
+        zeros = torch.full_like(scales, 2 ** (bits - 1), dtype=torch.uint8)
+        if self.has("weight_zero_point"):
+            stored = self._read("weight_zero_point", torch.int32, torch.int8)
+            if stored.dtype == torch.int32:
+                zeros = _unpacked(stored.mT, bits, self._outputs).mT
+            else:
+                zeros += self._for_each_output(stored).view(torch.uint8)
+        codes = _unpacked(words, bits, self._inputs)
+        return StoredMatrix(codes, bits, scales, zeros, self._groups("weight_g_idx", scales))
+
+    def a_byte_each(self) -> StoredMatrix:
+        """Despite its name, `weight_scale_inv` multiplies too."""
+        codes = self._read("weight", torch.int8, *_FP8)
+        scales = self._read("weight_scale_inv" if self.has("weight_scale_inv") else "weight_scale")
+        scales = self._for_each_output(scales.float())
+        zeros = torch.zeros_like(scales, dtype=torch.int8)
+        if codes.dtype == torch.int8:
+            if self.has("weight_zero_point"):
+                zeros = self._for_each_output(self._read("weight_zero_point", torch.int8))
+            codes, zeros = _unsigned(codes), _unsigned(zeros)
+        return StoredMatrix(codes, 8, scales, zeros.view(torch.uint8), self._groups("weight_g_idx", scales))
+
+
+def read_stored(
+    checkpoint: Checkpoint, scheme: Scheme, name: str, shape: tuple[int, ...], device: torch.device
+) -> StoredMatrix:
+    """`name` is the one that it would have as floats."""
+    module = name.removesuffix(".weight")
+    reader = _Reader(checkpoint, scheme, module, shape, device)
+    if reader.has("qweight"):
+        read = reader.awq if scheme.name == "awq" else reader.gptq
+    else:
+        read = reader.packed if reader.has("weight_packed") else reader.a_byte_each
+    try:
+        stored = read()
+        if stored.codes.shape != shape:
+            raise ValueError(f"its codes have shape {list(stored.codes.shape)}")
+        if not stored.scales.shape == stored.zeros.shape == (*shape[:-1], stored.scales.shape[-1]):
+            raise ValueError(f"its scales have shape {list(stored.scales.shape)}, its zeros {list(stored.zeros.shape)}")
+    except (ValueError, RuntimeError, IndexError) as error:
+        raise ValueError(
+            f"{module} of {checkpoint.model} is not a {scheme.name} matrix of shape {list(shape)}: {error}"
+        ) from error
+    return stored

@@ -1,0 +1,190 @@
+"""Merges a PEFT adapter into the weights as they load: W + scale * B A, and any modules that it saved whole."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from runtime.kernels.quantised import Quantised
+from runtime.model.config import ModelConfig
+from runtime.model.loading.checkpoint import FINAL_NORM, NOT_TEXT, TABLES
+from runtime.model.loading.hub import fetch
+from runtime.model.loading.tensors import layer_tensor_names, own_name
+from runtime.model.loading.weights import WHOLE, DummyWeights, Part, SafetensorsWeights, UpdatedWeights, Weights
+from runtime.model.weight_updates.update_file import read_index
+from runtime.stored import check_types, read_json
+
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# What a stored name's ending says: which of a module's tensors it changes, and how.
+_ENDINGS = {
+    "lora_A.weight": ("weight", "A"),
+    "lora_B.weight": ("weight", "B"),
+    "lora_embedding_A": ("weight", "embedding A"),
+    "lora_embedding_B": ("weight", "embedding B"),
+    "lora_magnitude_vector": ("weight", "magnitudes"),
+    "lora_B.bias": ("bias", "shift"),
+    "base_layer.weight": ("weight", "base"),
+    "base_layer.bias": ("bias", "base"),
+    "weight": ("weight", "saved"),
+    "bias": ("bias", "saved"),
+}
+_NOT_MERGEABLE = (
+    "alora_invocation_tokens", "layer_replication", "trainable_token_indices", "use_qalora",
+    "use_bdlora", "arrow_config", "kasa_config", "fan_in_fan_out",
+)  # fmt: skip
+_SAME_BASE = (True, False, "gaussian", "eva", "orthogonal")  # the other initialisations change the base's weights
+
+
+def base_model_of(folder: Path) -> str:
+    settings = read_json(folder / PEFT_CONFIG)
+    check_types(settings, {"base_model_name_or_path": str}, folder / PEFT_CONFIG, required=True)
+    return settings["base_model_name_or_path"]
+
+
+class Lora:
+    def __init__(self, name: str, folder: Path, config: ModelConfig) -> None:
+        self._name, self._files = name, config.files
+        self._settings = config.files.read_json(folder / PEFT_CONFIG)
+        self._check_settings(folder / PEFT_CONFIG)
+        self.path = folder / PEFT_WEIGHTS
+        if not config.files.exists(self.path):
+            self.path = fetch(name, folder, PEFT_WEIGHTS)
+        self.changes: dict[str, dict[str, str]] = {}  # by a weight's usual name: the stored name of each piece
+        self.scales: dict[str, float] = {}
+        with self._files.open_tensors(self.path) as file:
+            self.shapes = {stored: tuple(file.get_slice(stored).get_shape()) for stored in sorted(file.keys())}
+        for stored in (stored for stored in self.shapes if not NOT_TEXT.search(stored)):
+            if not (ending := next((ending for ending in _ENDINGS if stored.endswith(f".{ending}")), None)):
+                raise ValueError(f"the adapter {name} holds {stored}, which cannot be merged")
+            module = stored.removeprefix("base_model.model.").removesuffix(f".{ending}")
+            tensor, piece = _ENDINGS[ending]
+            target = own_name(config, f"{module}.{tensor}")
+            self.changes.setdefault(target, {})[piece] = stored
+            self.scales[target] = self._scale(module)
+        if config.tied_head or config.lora_unties:
+            self._share_a_saved_base()
+
+    def _share_a_saved_base(self) -> None:
+        """A tied table that was saved under one name, perhaps with added tokens, is the base of both."""
+        for table, other in (TABLES, TABLES[::-1]):
+            if stored := self.changes.get(table, {}).get("base"):
+                self.changes.setdefault(other, {}).setdefault("base", stored)
+                self.scales.setdefault(other, 1.0)
+
+    def _check_settings(self, path: Path) -> None:
+        settings = self._settings
+        patterns = dict.fromkeys(("rank_pattern", "alpha_pattern"), dict[str, float] | None)
+        if settings.get("peft_type") != "LORA":
+            raise ValueError(f"{self._name} is a {settings.get('peft_type')} adapter; only LORA can be merged")
+        check_types(settings, {"r": int, "lora_alpha": float}, path, required=True)
+        check_types(settings, patterns, path)
+        if settings.get("target_parameters"):
+            raise ValueError(f"the adapter {self._name} changes stacked experts, which only PEFT can merge")
+        for name in filter(settings.get, _NOT_MERGEABLE):
+            raise ValueError(f"the adapter {self._name} uses {name}, which cannot be merged")
+        if (start := settings.get("init_lora_weights", True)) not in _SAME_BASE:
+            raise ValueError(
+                f"the adapter {self._name} began with {start}, which changed the base; save it as plain LoRA"
+            )
+        if min([settings["r"], *(settings.get("rank_pattern") or {}).values()]) < 1:
+            raise ValueError(f"{path} is not valid: r and rank_pattern must be at least 1")
+
+    def _scale(self, module: str) -> float:
+        def setting(name: str, patterns: str) -> float:
+            given = (self._settings.get(patterns) or {}).items()
+            return next((value for key, value in given if re.match(rf"(.*\.)?({key})$", module)), self._settings[name])
+
+        try:
+            rank = setting("r", "rank_pattern")
+            alpha = setting("lora_alpha", "alpha_pattern")
+        except re.error as error:
+            raise ValueError(f"the adapter {self._name} has a bad rank_pattern or alpha_pattern: {error}") from error
+        return alpha / (rank**0.5 if self._settings.get("use_rslora") else rank)
+
+    def merge(self, name: str, shape: tuple[int, ...], base: Weights) -> Tensor:
+        """The whole tensor, in float32."""
+        with self._files.open_tensors(self.path) as file:
+            pieces = {piece: file.get_tensor(stored) for piece, stored in self.changes[name].items()}
+            pieces = {piece: tensor.to(base.device, torch.float32, copy=True) for piece, tensor in pieces.items()}
+        whole = pieces.get("saved", pieces.get("base"))
+        merged = base.read(name, shape) if whole is None else whole
+        is_embedding, scale = "embedding A" in pieces, self.scales[name]  # whose factors are transposed
+        try:
+            if is_embedding:
+                merged = merged.addmm(pieces["embedding A"].T, pieces["embedding B"].T, alpha=scale)
+            elif "A" in pieces or "B" in pieces:
+                merged = merged.addmm(pieces["B"], pieces["A"], alpha=scale)
+            if "shift" in pieces:
+                merged = merged + scale * pieces["shift"]
+            if "magnitudes" in pieces:  # DoRA
+                inputs = 0 if is_embedding else 1
+                merged = merged * (pieces["magnitudes"] / merged.norm(dim=inputs)).unsqueeze(inputs)
+            return merged.view(shape)
+        except (KeyError, RuntimeError) as error:
+            raise ValueError(
+                f"the adapter {self._name} does not fit {name}, of shape {list(shape)}: {error}"
+            ) from error
+
+
+def with_lora(config: ModelConfig, name: str, folder: Path) -> ModelConfig:
+    lora = Lora(name, folder, config)
+    known = {*TABLES, FINAL_NORM, *layer_tensor_names(config)}
+    for target in sorted(lora.changes.keys() - known):
+        raise ValueError(f"the adapter {name} changes {target}, which {config.name} does not have")
+    tables = [lora.changes[table] for table in TABLES if table in lora.changes]
+    # Tokens that were added for the fine-tune show in a saved table's rows.
+    rows = [
+        lora.shapes[stored][0] for pieces in tables for piece, stored in pieces.items() if piece in ("saved", "base")
+    ]
+    unties = config.tied_head and any(pieces.keys() != {"base"} for pieces in tables)
+    return replace(
+        config,
+        lora=name,
+        lora_folder=str(folder.absolute()),
+        vocab_size=max(rows, default=config.vocab_size),
+        tied_head=config.tied_head and not unties,
+        lora_unties=unties,
+    )
+
+
+class _MergedWeights(Weights):
+    def __init__(self, base: Weights, exact_base: Weights, lora: Lora, dtype: torch.dtype) -> None:
+        self._base = base
+        self._exact_base = exact_base
+        self._lora = lora
+        self._dtype = dtype
+        self.device = base.device
+
+    def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> Tensor:
+        if name not in self._lora.changes:
+            return self._base.read(name, shape, part)
+        return self._lora.merge(name, shape, self._exact_base)[part].to(self._dtype, copy=True).contiguous()
+
+    def read_matrix(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor | Quantised:
+        return self.read(name, shape, part) if name in self._lora.changes else self._base.read_matrix(name, shape, part)
+
+
+def lora_of(config: ModelConfig) -> Lora | None:
+    return Lora(config.lora, Path(config.lora_folder), config) if config.lora and config.lora_folder else None
+
+
+def open_weights(config: ModelConfig, load_format: str, device: torch.device) -> Weights:
+    """The model's weights as last updated, with its adapter if it has one."""
+    updates = {} if config.updates_fd is None else read_index(config.updates_fd)
+
+    def unmerged(config: ModelConfig) -> Weights:
+        stored = DummyWeights(config, device) if load_format == "dummy" else SafetensorsWeights(config, device)
+        return UpdatedWeights(config, updates, stored)
+
+    if not (lora := lora_of(config)):
+        return unmerged(config)
+    merged = _MergedWeights(unmerged(config), unmerged(replace(config, dtype_name="float32")), lora, config.dtype)
+    return UpdatedWeights(config, {name: entry for name, entry in updates.items() if entry.is_merged}, merged)
+
+
+def paths_of(config: ModelConfig, load_format: str) -> list[Path]:
+    """Of the files that `open_weights` may read."""
+    of_lora = [Path(config.lora_folder, name) for name in (PEFT_CONFIG, PEFT_WEIGHTS)] if config.lora_folder else []
+    return of_lora + ([] if load_format == "dummy" else config.checkpoint().paths)

@@ -1,0 +1,68 @@
+"""Brings the parts of a matrix, as they were read, into the format that it has in memory."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from runtime.errors import warn_once
+from runtime.kernels import Kernels
+from runtime.kernels.quantised import Quantised, WeightFormat, concatenate, stack
+from runtime.model.loading.schemes import INT8
+
+Parts = Sequence[Tensor | Quantised]  # that read the same input
+
+_ROWS_TO_JUDGE_BY = 512
+_IMPORTANCE_POWER = -4.0
+_IMPORTANCE_RANGE = 1.0, 64.0
+
+
+def _importance(weights: Tensor) -> Tensor:
+    """How much each input's errors count. Training leaves small weights where inputs are large, so they show which.
+
+    The sums are float64, so that the number of threads does not show in the result.
+    """
+    sizes = weights[:: max(1, len(weights) // _ROWS_TO_JUDGE_BY)].double().square().nanmean(0).sqrt()
+    relative = sizes / sizes.median()
+    return relative.pow(_IMPORTANCE_POWER).nan_to_num(1).clamp(*_IMPORTANCE_RANGE).float()
+
+
+def _as_floats(parts: Parts) -> Tensor:
+    floats = [part if isinstance(part, Tensor) else part.dequantised().to(part.scaling.dtype) for part in parts]
+    return torch.cat(floats) if len(floats) > 1 else floats[0].contiguous()
+
+
+def _same_columns(a: Quantised, b: Quantised) -> bool:
+    first, second = a.scaling.order, b.scaling.order
+    return first is second if first is None or second is None else torch.equal(first, second)
+
+
+def _with_their_own_codes(matrices: Sequence[Parts]) -> list[Quantised] | None:
+    """None unless all have codes of one format, and the parts of each take their inputs in one order."""
+    coded = [[part for part in parts if isinstance(part, Quantised)] for parts in matrices]
+    if list(map(len, coded)) != list(map(len, matrices)):
+        return None
+    one_format = len({part.scaling.format for parts in coded for part in parts}) == 1
+    one_order = all(_same_columns(parts[0], part) for parts in coded for part in parts)
+    return list(map(concatenate, coded)) if one_format and one_order else None
+
+
+def _quantised(matrices: Sequence[Parts], format: WeightFormat, kernels: Kernels) -> list[Quantised]:
+    if kept := _with_their_own_codes(matrices):
+        return kept
+    if format != INT8 and any(isinstance(part, Quantised) for parts in matrices for part in parts):
+        warn_once("matrices that are multiplied as one differ in their bits or groups, so they are held in 8 bits")
+        format = INT8
+    return [kernels.quantise(weights, format, _importance(weights)) for weights in map(_as_floats, matrices)]
+
+
+def as_held(parts: Parts, format: WeightFormat | None, kernels: Kernels) -> Tensor | Quantised:
+    """One matrix, output after output."""
+    return _quantised([parts], format, kernels)[0] if format else _as_floats(parts)
+
+
+def experts_as_held(experts: Sequence[Parts], format: WeightFormat | None, kernels: Kernels) -> Tensor | Quantised:
+    if format:
+        return stack(_quantised(experts, format, kernels))
+    parts = [part for parts in experts for part in parts]
+    return _as_floats(parts).unflatten(0, (len(experts), -1))

@@ -1,0 +1,1 @@
+"""Gives a running engine new weights."""

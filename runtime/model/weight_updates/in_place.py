@@ -1,0 +1,18 @@
+"""Gives loaded weights new values where they lie, since graphs and recordings hold their addresses."""
+
+from dataclasses import fields, is_dataclass
+
+from torch import Tensor
+
+
+def load_in_place(held: object, new: object) -> None:
+    """The two have one structure: tensors, within tuples, lists and dataclasses."""
+    if isinstance(held, Tensor) and isinstance(new, Tensor):
+        if held.data_ptr() != new.data_ptr():
+            held.copy_(new)
+    elif isinstance(held, list | tuple) and isinstance(new, list | tuple):
+        for pair in zip(held, new, strict=True):
+            load_in_place(*pair)
+    elif is_dataclass(held):
+        for field in fields(held):
+            load_in_place(getattr(held, field.name), getattr(new, field.name))

@@ -1,0 +1,190 @@
+"""New values for a model's tensors, from a trainer or a folder: checked, and written to the engine's update file."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from runtime.model.config import DTYPES, ModelConfig
+from runtime.model.drafters.mtp import MTP_PREFIX, mtp_shapes
+from runtime.model.loading.checkpoint import FINAL_NORM, NOT_TEXT, TABLES
+from runtime.model.loading.describe import load_config
+from runtime.model.loading.lora import PEFT_CONFIG, open_weights
+from runtime.model.loading.tensors import is_stacked, own_name, stored_tensors
+from runtime.model.rope import is_same_rotation
+from runtime.model.weight_updates.trainers import NewTensor, Parameters, trainers_tensors
+from runtime.model.weight_updates.update_file import UpdateFile, mapped
+
+NewWeights = str | os.PathLike[str] | Parameters
+# The fields of `ModelConfig` that change what a model computes, and that its tensors' shapes do not show.
+_SETTINGS = (
+    "layers", "heads", "kv_heads", "head_dim", "norm_eps", "activation", "attention_scale", "biased", "embedding_scale",
+    "residual_scale", "logit_scale", "gain_offset", "chosen_experts", "renormalise", "delta",
+)  # fmt: skip
+_STACKED = re.compile(
+    r"(.*layers\.\d+)\.\w+\.(experts\.gate_up_proj|input_linear|experts\.down_proj|output_linear)\.weight"
+)
+_ONE_EXPERT = re.compile(r"(.*layers\.\d+)\.\w+\.experts\.(\d+)\.(\w+)\.weight")
+_EXPERT_ROLES = {"gate_proj": "expert_gate", "up_proj": "expert_up", "down_proj": "expert_down"}
+_EXPERT_ROLES |= {"w1": "expert_gate", "w3": "expert_up", "w2": "expert_down"}
+
+
+def _difference(config: ModelConfig, other: ModelConfig) -> str | None:
+    """Why `other` would compute something else than `config` does, with the same weights."""
+    for name in _SETTINGS:
+        if getattr(other, name) != getattr(config, name):
+            return f"its {name} is {getattr(other, name)}, not {getattr(config, name)}"
+    for layer, (ours, theirs) in enumerate(zip(config.kinds, other.kinds, strict=True)):
+        if not is_same_rotation(ours.rope, theirs.rope, config.head_dim):
+            return f"its rotary embedding has {theirs.rope}, not {ours.rope}"
+        if ours.window != theirs.window:
+            return f"its layer {layer} has a sliding window of {theirs.window or None}, not {ours.window or None}"
+        if config.roles(ours) != other.roles(theirs):
+            return f"its layer {layer} has other parts"
+    return None
+
+
+def _folders_tensors(folder: str | os.PathLike[str], config: ModelConfig) -> Iterator[NewTensor]:
+    """Of the model that the folder would load as, and so with any adapter merged. It may store only some tensors."""
+    path = Path(folder).expanduser()
+    if not any((path / name).is_file() for name in ("config.json", PEFT_CONFIG)):
+        raise ValueError(f"{path} is not a checkpoint's folder: it has no config.json")
+    other = load_config(str(path), "float32", config.context, load_format="safetensors")
+    if other.scheme:
+        raise ValueError(f"{path} is stored quantised; an update must be floats")
+    if difference := _difference(config, other):
+        raise ValueError(f"{path} is another model than {config.name}, so it needs a new engine: {difference}")
+    checkpoint, shapes = other.checkpoint(), tensor_shapes(other, None)
+    merged = open_weights(other, "safetensors", torch.device("cpu")) if other.lora else None
+    names = {name for name in checkpoint.names if not NOT_TEXT.search(name)}
+    if names & {*TABLES} and (other.tied_head or other.lora_unties):  # one stored table stands for both
+        names |= {*TABLES}
+    if names >= shapes.keys():  # Of a whole model, an update leaves out what loading does, such as a value head.
+        names = {name for name in names if name in shapes or name.startswith(MTP_PREFIX)}
+    for name in sorted(names):
+        if merged and name in shapes:
+            yield NewTensor(name, merged.read(name, shapes[name]), is_merged=True)
+        else:
+            yield from trainers_tensors({name: checkpoint.whole(name)})
+
+
+class _Experts:
+    """transformers holds experts stacked, and saves them either way. This brings them into the checkpoint's form."""
+
+    def __init__(self, config: ModelConfig, mtp: ModelConfig | None) -> None:
+        self._config, self._mtp = config, mtp
+        self.unstacked: dict[str, dict[tuple[str, int], Tensor]] = {}  # by the stack that they wait for
+
+    def _config_of(self, layer: str) -> ModelConfig:
+        return self._mtp if self._mtp and layer.startswith(MTP_PREFIX) else self._config
+
+    def as_stored(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        if self._config.experts and (stacked := _STACKED.fullmatch(name)) and tensor.ndim == 3:
+            roles = ["expert_gate", "expert_up"] if re.search("gate_up|input", stacked[2]) else ["expert_down"]
+            yield from self._of_stack(stacked[1], roles, tensor)
+        elif self._config.experts and (one := _ONE_EXPERT.fullmatch(name)) and one[3] in _EXPERT_ROLES:
+            yield from self._of_one(one[1], _EXPERT_ROLES[one[3]], int(one[2]), tensor)
+        else:
+            yield name, tensor
+
+    def _of_stack(self, layer: str, roles: list[str], tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        config = self._config_of(layer)
+        if is_stacked(config, roles[0]):
+            yield f"{layer}.{config.names[roles[0]]}.weight", tensor
+            return
+        if len(tensor) != config.experts:
+            raise ValueError(f"the stack of {layer} has {len(tensor)} experts, not {config.experts}")
+        for role, part in zip(roles, tensor.tensor_split(len(roles), dim=1), strict=True):
+            for expert, matrix in enumerate(part):
+                yield f"{layer}.{config.names[role].format(expert=expert)}.weight", matrix
+
+    def _of_one(self, layer: str, role: str, expert: int, matrix: Tensor) -> Iterator[tuple[str, Tensor]]:
+        config = self._config_of(layer)
+        name = f"{layer}.{config.names[role].format(expert=expert)}.weight"
+        if not is_stacked(config, role):
+            yield name, matrix
+            return
+        if expert >= config.experts or matrix.shape != config.shape(role):
+            raise ValueError(f"expert {expert} of {layer}, of shape {list(matrix.shape)}, does not fit {config.name}")
+        roles = [role] if role == "expert_down" else ["expert_gate", "expert_up"]
+        parts = self.unstacked.setdefault(name, {})
+        parts[role, expert] = matrix.to("cpu", copy=True)
+        if len(parts) == len(roles) * config.experts:
+            del self.unstacked[name]
+            yield (
+                name,
+                torch.stack([torch.cat([parts[role, each] for role in roles]) for each in range(config.experts)]),
+            )
+
+
+def stage_update(file: UpdateFile, source: NewWeights, config: ModelConfig, mtp: ModelConfig | None) -> None:
+    """Checks all of `source`, and stages it in the `file` under the usual names. Nothing is in force yet."""
+    if config.scheme:
+        raise ValueError(f"{config.name} is stored quantised, so it cannot be updated; load floats with quantization")
+    given = _folders_tensors(source, config) if isinstance(source, str | os.PathLike) else trainers_tensors(source)
+    shapes = tensor_shapes(config, mtp)
+    experts = _Experts(config, mtp)
+    # A LoRA is merged in float32, so there its base keeps all that it has.
+    dtype_name = "float32" if config.lora else config.dtype_name
+    tables: dict[str, bool] = {}  # of those given: whether an adapter changes it
+    for new in given:
+        if (usual := own_name(config, new.name)).startswith(MTP_PREFIX) and not mtp:
+            continue
+        if usual in TABLES:
+            tables[usual] = new.is_adapted
+        for name, tensor in experts.as_stored(usual, new.values):
+            if name not in shapes:
+                raise ValueError(f"{config.name} has no tensor {new.name}")
+            if tensor.shape != shapes[name]:
+                raise ValueError(f"{new.name} has shape {list(tensor.shape)}, and must have {list(shapes[name])}")
+            for each in _names_to_store(config, name, new.is_merged):
+                _stage(file, each, tensor, dtype_name, new.is_merged)
+    for name in experts.unstacked:
+        raise ValueError(f"{name} is one stack in {config.name}, so all its experts must be given together")
+    if config.tied_head and len(tables) == 1 and any(tables.values()):
+        raise ValueError(
+            f"the adapter changes only {next(iter(tables))}, and {config.name} ties the head to the embedding; "
+            "if the adapter ties them too, give the model itself"
+        )
+    if not file.staged:
+        raise ValueError("the update has no tensors")
+    file.seal()
+
+
+def _names_to_store(config: ModelConfig, name: str, is_merged: bool) -> Iterable[str]:
+    """A tied pair is stored as the embedding. A pair that the engine's LoRA unties still has one base."""
+    if name in TABLES and config.tied_head:
+        return TABLES[:1]
+    return TABLES if name in TABLES and config.lora_unties and not is_merged else [name]
+
+
+def _stage(file: UpdateFile, name: str, tensor: Tensor, dtype_name: str, is_merged: bool) -> None:
+    data = tensor.to("cpu", DTYPES[dtype_name]).contiguous().flatten().view(torch.uint8)
+    if name not in file.staged:
+        file.stage(name, data.numpy().data, dtype_name, is_merged)
+    elif not torch.equal(torch.frombuffer(mapped(file.fd, file.staged[name]), dtype=torch.uint8), data):
+        cause = "the head is tied to it, and differs" if name in TABLES else "with other values"
+        raise ValueError(f"{name} is given twice: {cause}")
+
+
+def check_the_rest_is_readable(file: UpdateFile, config: ModelConfig, mtp: ModelConfig | None) -> None:
+    """A live engine loads a whole layer again when any of it changes, and reads the rest from the checkpoint."""
+
+    def layer_of(name: str) -> str:
+        return MTP_PREFIX if name.startswith(MTP_PREFIX) else ".".join(name.split(".")[:3])
+
+    changed = {layer_of(name) for name in file.staged}
+    rest = tensor_shapes(config, mtp).keys() - file.staged.keys() - file.in_force.keys()
+    if any(layer_of(name) in changed for name in rest):
+        for path in config.files.tensor_files:
+            config.files.check_unchanged(Path(path))
+
+
+def tensor_shapes(config: ModelConfig, mtp: ModelConfig | None) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(TABLES, (config.vocab_size, config.hidden_size))
+    for layer, kind in enumerate(config.kinds):
+        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in stored_tensors(config, kind)}
+    return shapes | {FINAL_NORM: (config.hidden_size,)} | (mtp_shapes(mtp) if mtp else {})

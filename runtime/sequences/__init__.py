@@ -1,0 +1,1 @@
+"""One sample while it is being generated: its tokens, its stop rules and its grammar."""
