@@ -7,13 +7,13 @@ from dataclasses import fields, replace
 from functools import partial
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from runtime.api.flags import Parser, add_chat_flags, add_flags, given, run_command
 from runtime.engine.config.options import EngineOptions
 from runtime.model.sampling.params import SamplingParams, check_schema
 
-_OPTIONS = [option.name for option in fields(EngineOptions) if option.name != "seed"]  # --seed is the rows'
+_OPTIONS = [option.name for option in fields(EngineOptions) if option.name != "seed"]  # Here --seed is a sampling flag.
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -104,7 +104,7 @@ def _run(arguments: argparse.Namespace) -> int:
         if "structured_outputs" in sampling:
             raise ValueError("give only one of --json-schema and --structured-outputs")
         sampling["structured_outputs"] = {"json": _read_schema(arguments.json_schema)}
-    params = replace(SamplingParams(max_tokens=None), **sampling)  # a bad value is refused now
+    params = replace(SamplingParams(max_tokens=None), **sampling)  # This refuses a bad value early.
     _check_paths(arguments)
     # Imported only now, so that --help and a bad flag answer at once.
     from runtime.api.engines import serve_if_not_first_rank
@@ -116,5 +116,9 @@ def _run(arguments: argparse.Namespace) -> int:
     return generate(arguments, options, sampling)
 
 
-if __name__ == "__main__":
+def main() -> NoReturn:
     run_command(partial(_run, _parser().parse_command()))
+
+
+if __name__ == "__main__":
+    main()

@@ -13,9 +13,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from runtime.api.jobs import arrays
-from runtime.api.jobs.columns import Columns
-from runtime.api.jobs.formats import InputFile
+from runtime.api.jobs.input.records import read_array
 from tests.support import ROOT, run_python
 from tests.test_jobs import Runner, as_lines
 
@@ -192,13 +190,22 @@ def test_parquet_without_pyarrow_says_what_to_install(job, monkeypatch):
 
 
 @pytest.mark.parametrize("piece", [1, 2, 7])
-def test_an_array_may_be_cut_into_pieces_anywhere(tmp_path, monkeypatch, piece):
-    monkeypatch.setattr(arrays, "_PIECE_CHARACTERS", piece)
-    (tmp_path / "in.json").write_text(json.dumps([*ROWS, 1234.5e7, ROWS[0]], indent=1))
-    file = InputFile(str(tmp_path / "in.json"))
-    records = list(file.records(Columns()))
-    file.close()
+def test_an_array_may_be_cut_into_pieces_anywhere(piece):
+    class Trickle(io.StringIO):
+        def read(self, size):
+            return super().read(min(size, piece))
+
+    records = list(read_array(Trickle(json.dumps([*ROWS, 1234.5e7, ROWS[0]], indent=1))))
     assert [record.fields for record in records] == [*ROWS, {}, ROWS[0]] and "12345000000" in records[4].problem
+
+
+def test_an_array_has_the_values_of_json_lines():
+    text = ' [{"big": 100000000000000000000000, "wide": 1e400, "half": "\\ud800"} ] '
+    assert [record.fields for record in read_array(io.StringIO(text))] == json.loads(text)
+    assert not list(read_array(io.StringIO("[ ]\n")))
+    for damaged in ("[", "[{},]", "[{} {}]", "[1"):
+        with pytest.raises(ValueError, match="of the input's array is not valid JSON"):
+            list(read_array(io.StringIO(damaged)))
 
 
 def test_the_extraction_example(tiny):

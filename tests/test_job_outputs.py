@@ -15,11 +15,9 @@ import pytest
 
 from runtime.api.flags import Terminated
 from runtime.api.frontend import Frontend
-from runtime.api.jobs import output
-from runtime.api.jobs.job import Job
-from runtime.api.jobs.ledger import Ledger
-from runtime.api.jobs.output import FileOutput
-from runtime.api.jobs.output_formats import read_rows, write_rows
+from runtime.api.jobs.output.formats import read_rows, write_rows
+from runtime.api.jobs.output.writers import FileOutput
+from runtime.api.jobs.resuming.progress import Progress
 from tests.support import ROOT, edit_json, edit_weights
 from tests.test_jobs import Runner, as_lines
 
@@ -157,7 +155,7 @@ def test_a_pipe_has_the_format_of_its_name(job, tmp_path):
 @pytest.mark.parametrize("link", [os.symlink, os.link])
 def test_a_second_job_is_refused_under_any_name_of_the_output(job, tmp_path, link):
     first = FileOutput(job.output, resume=False, overwrite=False)
-    first.begin({}, Ledger())
+    first.begin({})
     first.write([{"id": "first"}])
     link(job.output, tmp_path / "other.jsonl")
     assert job("-o", tmp_path / "other.jsonl", "--overwrite", content=as_lines(ROWS)) == 2
@@ -230,14 +228,14 @@ def test_a_private_output_has_no_copy_that_others_can_read(job, tmp_path, monkey
     (path := tmp_path / name).touch(0o600)
     seen = {}
     with monkeypatch.context() as patch:
-        patch.setattr(output, "in_input_order", lambda *_: terminate(seen.update(files_in(tmp_path))))
+        patch.setattr(Progress, "in_input_order", lambda *_: terminate(seen.update(files_in(tmp_path))))
         assert job("-o", path, "--overwrite", "--ordered", content=as_lines(ROWS)) == 143
     assert set(seen.values()) == {0o600} and seen.keys() - files_in(tmp_path).keys() == {f"{name}.partial"}
     assert job("-o", path, "--resume") == 3 and files_in(tmp_path) == {name: 0o600, f"{name}.job": 0o600}
 
 
 def test_long_rows_run_a_few_at_a_time(job, monkeypatch):
-    monkeypatch.setattr(sys.modules[Job.__module__], "_MOST_BYTES_RUNNING", 2500)
+    monkeypatch.setattr("runtime.api.jobs.job.MAX_RUNNING_BYTES", 2500)
     step, running = Frontend.step, []
     monkeypatch.setattr(Frontend, "step", lambda self: [running.append(self.live_samples), step(self)][1])
     assert job("--max-num-seqs=8", content=as_lines([{"prompt": "a", "page": "x" * 1000}] * 9)) == 0

@@ -12,12 +12,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from runtime.api.jobs import delimited, parquet_limits, reading
 from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.formats import InputFile
+from runtime.api.jobs.input import delimited, parquet_limits, records
+from runtime.api.jobs.resuming.upgrade import upgraded
 from runtime.api.jobs.rows import parse_record
-from runtime.api.jobs.rules import Rules, rules_for
-from runtime.api.jobs.upgrade import upgraded
+from runtime.api.jobs.settings import Rules, rules_for
 from runtime.api.text.literal import LiteralEncoder
 from tests.support import ROOT
 from tests.test_job_formats import as_table
@@ -324,7 +324,7 @@ def test_a_job_of_version_2_reads_its_rows_as_it_began(read):
     ("start", "piece"), [(b"", b"x"), (b"prompt\n", b"x"), (b'prompt\n"\n', b'","' + b"x" * 60 + b"\n")]
 )
 def test_a_long_row_of_a_csv_is_refused_before_it_is_held(read, monkeypatch, start, piece):
-    monkeypatch.setattr(reading, "MAX_LINE_CHARACTERS", 2**17 + 9)
+    monkeypatch.setattr(records, "MAX_LINE_CHARACTERS", 2**17 + 9)
     content = gzip.compress(start + piece * (2**23 // len(piece)))
     tracemalloc.start()
     try:
@@ -336,7 +336,7 @@ def test_a_long_row_of_a_csv_is_refused_before_it_is_held(read, monkeypatch, sta
 
 
 def test_a_cell_of_very_many_lines_is_refused(read, monkeypatch):
-    monkeypatch.setattr(delimited, "_MOST_DELIMITERS", 99)
+    monkeypatch.setattr(delimited, "MAX_DELIMITERS", 99)
     with pytest.raises(ValueError, match="line 2 is over the limit of 99"):
         read("in.csv", 'prompt\n"' + "a\n" * 100 + '"\n')
 
@@ -351,7 +351,7 @@ def test_parquet_is_unpacked_a_row_at_a_time(tmp_path):
 
 
 def test_parquet_that_would_unpack_too_far_is_refused(read, monkeypatch):
-    monkeypatch.setattr(parquet_limits, "_MAX_EXCESS_BYTES", 2**20)
+    monkeypatch.setattr(parquet_limits, "MAX_EXCESS_BYTES", 2**20)
     monkeypatch.setattr(parquet_limits, "MAX_ROW_BYTES", 2**20)
     cells = ["x" * 2**16] * 32
     with pytest.raises(ValueError, match="pages unpack to"):

@@ -10,16 +10,16 @@ import signal
 import subprocess
 import sys
 from multiprocessing import get_context
+from unittest import mock
 
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from runtime import SamplingParams, generate
-from runtime.api.flags import run_command
-from runtime.api.jobs import reading
-from runtime.api.jobs.output import FileOutput
-from runtime.api.jobs.reading import record_of
+from runtime.api.jobs.input import records
+from runtime.api.jobs.input.records import record_of
+from runtime.api.jobs.output.writers import FileOutput
 from runtime.api.jobs.results import error_row
 from runtime.api.jobs.rows import parse_record
 from tests.support import ROOT, edit_json, edit_weights, run_python, wait_until, write_tokenizer
@@ -36,7 +36,8 @@ def as_lines(rows):
 
 
 def command(arguments):
-    run_command(lambda: generate._run(generate._parser().parse_args([str(each) for each in arguments])))
+    with mock.patch.object(sys, "argv", ["generate", *map(str, arguments)]):
+        generate.main()
 
 
 class Runner:
@@ -134,7 +135,7 @@ def test_plain_text_input(job):
 
 
 def test_each_bad_row_gets_an_error_and_the_rest_finish(job, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_LINE_CHARACTERS", 5000)
+    monkeypatch.setattr(records, "MAX_LINE_CHARACTERS", 5000)
     bad = {
         b'{"prompt": "\xff"}': "not valid UTF-8",
         b'{"id": "a", "prompt": "x"}': "duplicate id 'a', first used on line 1",
@@ -448,7 +449,7 @@ def test_any_line_gives_a_request_or_an_error_row(llm, seed):
                 llm._frontend.intake.prepare(row.prompt, SamplingParams(**row.sampling))
         except ValueError as error:
             row.fail(error)
-        json.dumps(error_row(row), ensure_ascii=False, allow_nan=False).encode()
+        json.dumps(error_row(row, row.error), ensure_ascii=False, allow_nan=False).encode()
         outcomes.add(bool(row.error))
     assert outcomes == {True, False}
 

@@ -5,18 +5,18 @@ import string
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from runtime.api.jobs.reading import is_writable
+from runtime.api.jobs.input.records import is_writable
 from runtime.model.sampling.params import PROMPT_KINDS, shown
 
-CONVERSATIONS = "conversations"  # ShareGPT's
-_ANY_OF = *PROMPT_KINDS, CONVERSATIONS, "body", "url"  # the last two in OpenAI's batch format
+CONVERSATIONS = "conversations"  # ShareGPT's name for a row's messages
+_PROMPT_COLUMNS = *PROMPT_KINDS, CONVERSATIONS, "body", "url"  # OpenAI's batch format has the last two.
 _COLUMNS_SHOWN = 20
 
 Span = tuple[int, int]  # the start and the end of part of a text
 
 
 def _between_braces(name: str | None, spec: str | None, conversion: str | None) -> str | None:
-    """Python's parser cuts it at ! and :, which a column's name may have."""
+    """The column name in a replacement field. Python's parser splits that at ! and :, which a name may have."""
     if name is None:
         return None
     return name + (f"!{conversion}" if conversion else "") + (f":{spec}" if spec else "")
@@ -36,8 +36,9 @@ class Columns:
             raise ValueError("--prompt-template names no column; write one as in 'Summarise: {text}'")
 
     def are_among(self, found: Collection[str]) -> bool:
+        """Whether an input with the columns `found` has those that a prompt needs."""
         if self.template is None:
-            return any(name in found for name in _ANY_OF)
+            return any(name in found for name in _PROMPT_COLUMNS)
         return all(name in found for name in self.in_template)
 
     def missing_from(self, found: Collection[str]) -> ValueError:

@@ -5,7 +5,7 @@ import json
 import logging
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from logging.handlers import BufferingHandler
@@ -17,21 +17,15 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from runtime.api.frontend import Frontend
 from runtime.api.jobs.columns import Columns
-from runtime.api.jobs.description import (
-    check_same_job,
-    config_of,
-    describe_conventions,
-    describe_job,
-    describe_text,
-    rules_of,
-    sampling_of,
-)
-from runtime.api.jobs.job import Job, check_unchanged
-from runtime.api.jobs.ledger import Ledger
-from runtime.api.jobs.output import FileOutput, Output, Stream
-from runtime.api.jobs.output_formats import format_named_by
-from runtime.api.jobs.rows import Row
-from runtime.api.jobs.source import Source
+from runtime.api.jobs.formats import InputFile
+from runtime.api.jobs.input.records import Record, record_of
+from runtime.api.jobs.job import Job
+from runtime.api.jobs.output.formats import format_named_by
+from runtime.api.jobs.output.writers import FileOutput, Output, Stream
+from runtime.api.jobs.resuming import description
+from runtime.api.jobs.resuming.progress import Progress
+from runtime.api.jobs.rows import Row, parse_record
+from runtime.api.jobs.settings import Rules
 from runtime.api.outputs import failure_of
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.trace import Trace
@@ -61,7 +55,7 @@ def _open_to_write(path: Path, mode: str = "w") -> TextIO:
 
 @contextmanager
 def _holding_back_the_log() -> Iterator[None]:
-    """A terminal shows the log and the answer together, so log lines wait until the answer has been printed."""
+    """Delays log lines until the answer has been printed, since a terminal would show them in the middle of it."""
     package_logger, held = logging.getLogger("runtime"), BufferingHandler(capacity=sys.maxsize)
     package_logger.addHandler(held)
     package_logger.propagate = False
@@ -76,9 +70,9 @@ def _holding_back_the_log() -> Iterator[None]:
 
 @_holding_back_the_log()
 def _print_samples(frontend: Frontend, row: Row, params: SamplingParams) -> Counter[str]:
-    """`--prompt`: streams the first sample's text, then prints any others."""
-    if row.error:
-        raise ValueError(row.error.partition(": ")[2])
+    """Runs `--prompt`: streams the first sample's text, then prints any others."""
+    if row.cause:
+        raise ValueError(row.cause)
     request = frontend.intake.prepare(row.prompt, params)
     frontend.submit(request)
     try:
@@ -123,50 +117,68 @@ def _log_sampling(defaults: SamplingParams) -> None:
     logger.info("sampling with %s", ", ".join(f"{name}={value}" for name, value in unusual.items()))
 
 
+def _rows(
+    records: Iterable[Record], arguments: argparse.Namespace, columns: Columns, rules: Rules, progress: Progress
+) -> Iterator[Row]:
+    """The shard's rows. Other shards' ids count as duplicates too, so that the shards together equal the whole job."""
+    index, shards = arguments.shard
+    for record in records:
+        row = parse_record(record, arguments.chat, arguments.chat_template_kwargs, rules, columns)
+        if not row.error and (first := progress.first_line_of(row.key, row.line)) != row.line:
+            row.fail(f"duplicate id {row.key!r}, first used on {row.unit} {first}")
+        if record.number % shards == index:
+            yield row
+
+
 def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: dict[str, Any]) -> int:
+    """Runs the job and returns its exit status. Whatever can be refused is refused before any output row changes."""
     with ExitStack() as stack:
-        # Everything that can be refused is, before the weights load and before any row is changed.
-        columns, ledger = Columns(arguments.prompt_template), Ledger()
+        columns = Columns(arguments.prompt_template)
         output = stack.enter_context(closing(_open_output(arguments)))
         recorded = output.recorded if isinstance(output, FileOutput) else {}
-        rules = rules_of(arguments, columns, recorded)
-        source = stack.enter_context(closing(Source(arguments, columns, rules)))
-        total = source.survey()
-        rows = None if source.is_rereadable else source.rows(ledger)
+        rules = description.rules_of(arguments, columns, recorded)
+        file = None
+        if arguments.input is not None:
+            file = stack.enter_context(closing(InputFile(arguments.input, rereadable=arguments.resume)))
+
+        def read_rows() -> Iterator[Row]:
+            records = file.records(columns, rules) if file else [record_of(0, 1, arguments.prompt, plain_text=True)]
+            return _rows(records, arguments, columns, rules, output.progress)
+
+        total = file.count_rows(columns, rules, arguments.shard) if file and file.is_rereadable else None
+        piped_rows = read_rows() if file and not file.is_rereadable else None  # A pipe's start is checked now.
         stats_file = stack.enter_context(_open_to_write(arguments.stats, "a")) if arguments.stats else None
-        config = config_of(options, recorded)
-        defaults, chat_max_tokens = sampling_of(config, sampling, recorded)
-        description: dict[str, Any] = {}
+        config = description.config_of(options, recorded)
+        defaults = description.defaults_of(config, sampling, recorded)
         if isinstance(output, FileOutput):
-            description = describe_job(arguments, options, config, sampling, recorded)
-            check_same_job(arguments, description, recorded)
+            described = description.describe_model(options, config, recorded)
+            described |= description.describe_flags(arguments, defaults)
+            description.check_same_job(arguments, described, recorded)
             if output.resuming:
-                output.recall(ledger)
-                check_unchanged(source.rows(ledger), ledger)
-                output.drop_errors(ledger, every_one=arguments.retry_errors)
+                output.recall(read_rows(), arguments.retry_errors)
+
         trace = Trace(stack.enter_context(_open_to_write(arguments.trace)) if arguments.trace else None)
         stack.callback(trace.finish)
         frontend = stack.enter_context(closing(Frontend(options, trace, config)))
         collect_garbage_rarely()
+        rows = piped_rows or read_rows()
         if isinstance(output, FileOutput):
-            description |= describe_text(frontend)
-            check_same_job(arguments, description, recorded)
-            description |= describe_conventions(output.format, rules)
-        _log_sampling(defaults)
+            described |= description.describe_tokenizer(frontend)
+            description.check_same_job(arguments, described, recorded)
+            output.begin(described | description.describe_rules(rules))
+        _log_sampling(defaults.params)
 
-        rows = rows or source.rows(ledger)
-        output.begin(description, ledger)
         try:
             if arguments.input is None and arguments.output is None:
-                counts = _print_samples(frontend, next(rows), defaults)
+                counts = _print_samples(frontend, next(rows), defaults.params)
             else:
                 with (
                     tqdm(total=total, unit="row", mininterval=0.2 if sys.stderr.isatty() else 30) as bar,
                     logging_redirect_tqdm(),
                 ):
-                    job = Job(frontend, defaults, chat_max_tokens, output, ledger, bar.update, rules)
+                    job = Job(frontend, defaults, output, rules.data, bar.update)
                     job.run(rows)
-                output.finish(ledger)
+                output.finish()
                 counts = job.counts
         except BaseException as error:
             if isinstance(output, FileOutput) and output.rows_path.exists():

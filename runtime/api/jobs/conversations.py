@@ -1,4 +1,4 @@
-"""Conversations and tools as data sets store them, in OpenAI's shapes."""
+"""Converts conversations and tools from the shapes in which data sets store them to OpenAI's."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _ROLES = {
 
 
 def from_json_text(value: Any) -> Any:
-    """Data sets keep a list as JSON text when its items differ in shape. Other text is left to be refused later."""
+    """The value that JSON text stands for, since data sets store ragged lists so. Anything else stays as it is."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             return json.loads(value) if value.strip() else None
@@ -28,14 +28,14 @@ def from_json_text(value: Any) -> Any:
 
 
 def is_list_of_objects(value: Any) -> bool:
-    """JSON text that only begins as such a list counts too, so that it is refused later as damaged."""
+    """Whether this is a list of objects, or text that begins as one does. Damaged text is then refused later."""
     if isinstance(value, str):
         return re.match(r"\s*\[\s*\{", value) is not None
     return isinstance(value, list) and any(isinstance(item, dict) for item in value)
 
 
 def tools_of(value: Any) -> Any:
-    """ShareGPT lists each function bare, without OpenAI's wrapper."""
+    """The tools with OpenAI's wrapper around each function, which ShareGPT leaves out."""
 
     def wrapped(tool: Any) -> Any:
         if not isinstance(tool, dict) or "name" not in tool or "function" in tool:
@@ -48,7 +48,7 @@ def tools_of(value: Any) -> Any:
 
 
 def _calls_in(content: Any, turn: int) -> list[dict[str, Any]]:
-    """A `function_call` turn holds one call, or a list of them. Mistral's templates demand ids of nine characters."""
+    """The calls of a `function_call` turn. Each id has nine characters, as Mistral's templates demand."""
     value = from_json_text(content)
     functions = value if isinstance(value, list) else [value]
     if not all(isinstance(function, dict) and "name" in function for function in functions):

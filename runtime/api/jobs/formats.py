@@ -1,7 +1,8 @@
-"""An input file of any format, as records."""
+"""Opens a job's input, tells its format, and hands it to that format's reader."""
 
 import gzip
 import io
+import itertools
 import os
 import shutil
 import sys
@@ -11,17 +12,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, BinaryIO, TextIO, cast
 
-from runtime.api.jobs.arrays import read_array
 from runtime.api.jobs.columns import Columns
-from runtime.api.jobs.delimited import read_delimited
-from runtime.api.jobs.parquet import read_parquet
-from runtime.api.jobs.reading import Record, read_lines
-from runtime.api.jobs.rules import Rules, rules_for
+from runtime.api.jobs.input.delimited import read_delimited
+from runtime.api.jobs.input.parquet import read_parquet
+from runtime.api.jobs.input.records import Record, read_array, read_lines
+from runtime.api.jobs.settings import Rules, rules_for
 
-_GZIP, _PARQUET, _ZIP = b"\x1f\x8b", b"PAR1", b"PK\x03\x04"  # how each begins
+_GZIP, _PARQUET, _ZIP = b"\x1f\x8b", b"PAR1", b"PK\x03\x04"  # The bytes with which each format begins.
 _OTHER_COMPRESSION = {b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ\0": "xz", b"\x04\x22\x4d\x18": "lz4"}
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _DELIMITERS = {"csv": ",", "tsv": "\t"}
+_MOST_COLUMNS_NOTED = 100
 
 
 def _version_of(fd: int) -> tuple[int, int]:
@@ -53,7 +54,7 @@ class _UnchangedFile(io.RawIOBase):
 
 
 def _as_text(file: io.BufferedReader) -> TextIO:
-    """Bad bytes survive as surrogates, so that they fail their own row and no other."""
+    """The file as text. Bad bytes survive as surrogates, so that they fail their own row and no other."""
     return io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
 
 
@@ -82,7 +83,7 @@ class InputFile:
         return cast(io.BufferedReader, copy)
 
     def _from_the_start(self) -> io.BufferedReader:
-        """The file's bytes, unpacked if they are gzip. Each call ends the last one's reading."""
+        """The file's bytes, unpacked if they are gzip. All readers share one position, so only the newest is usable."""
         file = self._file
         if self.is_rereadable:
             file = io.BufferedReader(_UnchangedFile(file.fileno(), self._version))
@@ -92,23 +93,35 @@ class InputFile:
         is_gzip = start in (_GZIP, _GZIP[:1])  # A file may be cut within its first two bytes.
         return io.BufferedReader(gzip.GzipFile(fileobj=file)) if is_gzip else file
 
-    def records(self, columns: Columns, rules: Rules | None = None) -> Iterator[Record]:
-        """Raises ValueError at once if the file is not of its format at all. Each call ends the last one's reading."""
-        records = self._records(columns, rules or rules_for(columns))
-        next(records)
-        return cast(Iterator[Record], records)
+    def count_rows(self, columns: Columns, rules: Rules, shard: tuple[int, int]) -> int:
+        """Counts a shard's rows, and refuses a damaged file, or one in which no row has the prompt's columns."""
+        index, shards = shard
+        rows = 0
+        has_columns = False
+        found: dict[str, None] = {}
+        for record in self.records(columns, rules):
+            rows += record.number % shards == index
+            has_columns = has_columns or columns.are_among(record.fields)
+            if not has_columns and len(found) < _MOST_COLUMNS_NOTED:
+                found |= dict.fromkeys(record.fields)
+        if found and not (has_columns or columns.are_among(found)):
+            raise columns.missing_from(found)
+        return rows
 
-    def _records(self, columns: Columns, rules: Rules) -> Iterator[Record | None]:
-        """None, once the file's start has been checked; then the records."""
+    def records(self, columns: Columns, rules: Rules | None = None) -> Iterator[Record]:
+        """The records from the start. The first is read at once, so a file of the wrong kind is refused here."""
+        records = self._records(columns, rules or rules_for(columns))
+        first = list(itertools.islice(records, 1))
+        return itertools.chain(first, records)
+
+    def _records(self, columns: Columns, rules: Rules) -> Iterator[Record]:
         try:
-            records = self._opened(columns, rules)
-            yield None
-            yield from records
+            yield from self._reader(columns, rules)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise ValueError(f"the input's gzip is damaged or cut off: {error}") from error
 
-    def _opened(self, columns: Columns, rules: Rules) -> Iterator[Record]:
-        """A file's content decides before its name does: JSON Lines and Parquet read under any name but .txt."""
+    def _reader(self, columns: Columns, rules: Rules) -> Iterator[Record]:
+        """Chooses the reader by content before name: JSON Lines and Parquet are read under any name but .txt."""
         file = self._from_the_start()
         start = file.peek()
         is_cut_parquet = self._suffix == "parquet" and _PARQUET.startswith(start)

@@ -4,73 +4,42 @@ import difflib
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
 from runtime.api.flags import printable
 from runtime.api.frontend import Frontend
-from runtime.api.jobs.ledger import Ledger
-from runtime.api.jobs.output import Output
+from runtime.api.jobs import settings
+from runtime.api.jobs.output.writers import Output
 from runtime.api.jobs.results import error_row, result_rows
+from runtime.api.jobs.resuming.description import RowDefaults
 from runtime.api.jobs.rows import Row
-from runtime.api.jobs.rules import Rules
-from runtime.api.jobs.settings import (
-    EVERYDAY_NAMES,
-    OPTIONAL_SETTINGS,
-    SAMPLING_FIELDS,
-    SETTINGS,
-    SYSTEM_FIELDS,
-    UNCLEAR_NAMES,
-)
 from runtime.api.outputs import failure_of
 from runtime.api.request import Request, hash64
 from runtime.api.text.literal import LiteralEncoder
-from runtime.model.sampling.params import PROMPT_FIELDS, PROMPT_KINDS, SamplingParams, shown
+from runtime.model.sampling.params import PROMPT_KINDS, shown
 
 logger = logging.getLogger(__name__)
 _CAUSES_SHOWN = 5
 _MOST_NAMES_CHECKED = 1000
-_MOST_BYTES_RUNNING = 2**27  # of input rows, whose metadata is held until they finish
-
-
-def check_unchanged(rows: Iterable[Row], ledger: Ledger) -> None:
-    """Refuses an input in which a row that an earlier run started is different, or gone.
-
-    On the way, the ledger learns which input rows the earlier error rows belong to.
-    """
-    for row in rows:
-        ledger.mark_in_input(row.key, row.digest)
-        if not row.error and ledger.take_started(row.key) not in (None, row.digest):
-            raise ValueError(
-                f"cannot resume: the row with id {row.key!r}, on {row.unit} {row.line}, has changed since the job began"
-            )
-    if (key := ledger.any_started()) is not None:
-        raise ValueError(f"cannot resume: the row with id {key!r} has changed or left the input since the job began")
+MAX_RUNNING_BYTES = 2**27  # The limit on the input rows that run at once, whose metadata is held until they finish.
 
 
 class Job:
     def __init__(
-        self,
-        frontend: Frontend,
-        defaults: SamplingParams,
-        chat_max_tokens: int | None,
-        output: Output,
-        ledger: Ledger,
-        row_done: Callable[[], object],
-        rules: Rules,
+        self, frontend: Frontend, defaults: RowDefaults, output: Output, data: list[str], row_done: Callable[[], object]
     ) -> None:
-        """`chat_max_tokens` is the default for chat rows in OpenAI's format."""
+        """`data` names the fields that the user has declared to be data, so no warning is given about them."""
         self._frontend = frontend
-        self._chat_max_tokens = chat_max_tokens
         self._defaults = defaults
         self._output = output
-        self._ledger = ledger
+        self._progress = output.progress
         self._row_done = row_done
         self.counts: Counter[str] = Counter()  # errors, failed midway, earlier rows, earlier errors, cut off
         self._running: dict[Request, Row] = {}
         self._running_bytes = 0
-        self._field_names = {*rules.data, *PROMPT_KINDS}  # that need no warning, or have had one
+        self._field_names = {*data, *PROMPT_KINDS}  # These need no warning, or have had one.
         self._causes: set[str] = set()
 
     def run(self, rows: Iterator[Row]) -> None:
@@ -86,11 +55,11 @@ class Job:
 
     def _has_room(self) -> bool:
         frontend = self._frontend
-        return frontend.live_samples < 2 * frontend.concurrency and self._running_bytes < _MOST_BYTES_RUNNING
+        return frontend.live_samples < 2 * frontend.concurrency and self._running_bytes < MAX_RUNNING_BYTES
 
     def _start(self, row: Row) -> None:
-        if self._ledger.has_error(row.key):
-            self._ledger.add_error_line(row.key, row.line)
+        if self._progress.has_error(row.key):
+            self._progress.add_error_line(row)
             self.counts["earlier errors"] += 1
             self._row_done()
             return
@@ -100,7 +69,7 @@ class Job:
             request = None
             row.fail(error)
         if request:
-            self._output.started(row.key, row.digest)
+            self._output.record(row)
             self._running[request] = row
             self._running_bytes += row.size
             self._frontend.submit(request)
@@ -110,11 +79,12 @@ class Job:
         self._row_done()
 
     def _write_error(self, row: Row) -> None:
-        self._output.failed(row.key, row.digest)
-        self._output.write([error_row(row)])
-        self._ledger.add_error_line(row.key, row.line)
+        self._output.record(row)
+        self._output.write([error_row(row, row.error)])
+        self._progress.add_error_line(row)
         self.counts["errors"] += 1
-        kind = re.sub(r"\d+|(?<=[^:] )'.*'", "", str(row.error))  # A field's name that begins the cause stays.
+        # Causes that differ only in numbers and quoted values are of one kind. A leading field's name counts.
+        kind = re.sub(r"\d+|(?<=[^:] )'.*'", "", str(row.error))
         if kind not in self._causes and len(self._causes) < _CAUSES_SHOWN:
             self._causes.add(kind)
             logger.warning("failed: %s", printable(str(row.error)))
@@ -122,13 +92,13 @@ class Job:
     def _prepare(self, row: Row) -> Request | None:
         """The request for the samples that the output lacks, if there are any."""
         self._note_new_fields(row)
-        done = self._ledger.done(row.key)
-        seed = None if self._defaults.seed is None else hash64(self._defaults.seed, row.key)
+        done = self._progress.finished_samples(row.key)
+        seed = None if self._defaults.params.seed is None else hash64(self._defaults.params.seed, row.key)
         defaults: dict[str, Any] = {"seed": seed}
         if row.call and row.call.chat:
-            defaults["max_tokens"] = self._chat_max_tokens
-        params = self._defaults.overridden(**defaults | row.sampling)
-        if row.call:  # all its samples are in one output row
+            defaults["max_tokens"] = self._defaults.chat_max_tokens
+        params = self._defaults.params.overridden(**defaults | row.sampling)
+        if row.call:  # All the samples of a row in OpenAI's format are in one output row.
             row.call.sampling = {"logprobs": params.logprobs}
             missing = [] if 0 in done else list(range(params.n))
         else:
@@ -136,8 +106,8 @@ class Job:
         if not missing:
             self.counts["earlier rows"] += 1
             return None
-        if row.refusal:
-            raise ValueError(row.refusal)
+        if row.start_error:
+            raise ValueError(row.start_error)
         return self._frontend.intake.prepare(self._prompt_of(row), params, indices=missing, caller=self)
 
     @cached_property
@@ -145,28 +115,28 @@ class Job:
         return LiteralEncoder(self._frontend.intake.need_tokenizer("text prompts"))
 
     def _prompt_of(self, row: Row) -> dict[str, Any]:
-        """A filled template is encoded here, unless it goes through the chat template, which takes it all as text."""
+        """The row's prompt. A filled template is encoded here, so that its cells cannot spell special tokens."""
         if not (row.cell_spans and row.prompt.get("prompt")):
             return row.prompt
         tokens = self._literal_encoder.encode_prompt(row.prompt["prompt"], row.cell_spans)
         return row.prompt | {"prompt": None, "prompt_token_ids": tokens}
 
     def _note_new_fields(self, row: Row) -> None:
-        """Says once of each field that is metadata, if its name may suggest otherwise."""
+        """Logs once for each field that is kept as metadata although its name looks like a setting's."""
         if len(self._field_names) >= _MOST_NAMES_CHECKED:
             return
         for name in sorted(row.metadata.keys() - self._field_names):
             self._field_names.add(name)
-            note = f"{row.unit} {row.line}: {shown(name)} is kept as metadata"
-            if name in SYSTEM_FIELDS and "messages" not in row.prompt:
+            note = f"{row.place}: {shown(name)} is kept as metadata"
+            if name in settings.SYSTEM_FIELDS and "messages" not in row.prompt:
                 logger.info("%s; only a chat has a system message", note)
-            elif name in EVERYDAY_NAMES and row.cell_spans:
+            elif name in settings.EVERYDAY_NAMES and row.cell_spans:
                 logger.info("%s; --setting-columns %s would make it a setting", note, name)
-            elif name in OPTIONAL_SETTINGS:
+            elif name in settings.OPTIONAL_SETTINGS:
                 logger.warning("warning: %s, and has no effect; --setting-columns %s makes it a constraint", note, name)
-            elif name in (*SETTINGS, *UNCLEAR_NAMES):
+            elif name in (*settings.SETTINGS, *settings.UNCLEAR_NAMES):
                 logger.warning("warning: %s, and has no effect", note)
-            elif close := difflib.get_close_matches(name[:40].lower(), (*SAMPLING_FIELDS, *PROMPT_FIELDS), 1, 0.8):
+            elif close := difflib.get_close_matches(name[:40].lower(), settings.REQUEST_FIELDS, 1, 0.8):
                 logger.warning("warning: %s; did you mean %r?", note, close[0])
 
     def _finish(self, row: Row, request: Request) -> None:

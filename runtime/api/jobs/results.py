@@ -4,7 +4,7 @@ import hashlib
 import time
 from typing import Any
 
-from runtime.api.jobs.reading import is_writable
+from runtime.api.jobs.input.records import is_writable
 from runtime.api.jobs.rows import Row
 from runtime.api.outputs import Logprob, RequestOutput
 from runtime.api.request import Request
@@ -25,7 +25,7 @@ def _batch_envelope(row: Row) -> tuple[str, dict[str, Any]]:
 
 
 def result_rows(row: Row, request: Request, result: RequestOutput, model: str) -> list[dict[str, Any]]:
-    """One for each sample, or one in all for the OpenAI batch format."""
+    """The output rows of a finished request: one for each sample, or one in all in OpenAI's batch format."""
     if row.call:
         identifier, envelope = _batch_envelope(row)
         reply = Reply(row.call, identifier, model, int(time.time()), request.tokenizer, result.emulated)
@@ -54,14 +54,14 @@ def result_rows(row: Row, request: Request, result: RequestOutput, model: str) -
     return rows
 
 
-def error_row(row: Row) -> dict[str, Any]:
+def error_row(row: Row, message: str | None) -> dict[str, Any]:
     if row.openai_format:
-        return _batch_envelope(row)[1] | {"error": {"code": row.error_code, "message": row.error}}
+        return _batch_envelope(row)[1] | {"error": {"code": row.error_code, "message": message}}
     metadata = {key: value for key, value in row.metadata.items() if is_writable({key: value})}
-    return {"id": row.id, "error": row.error} | ({"metadata": metadata} if metadata else {})
+    return {"id": row.id, "error": message} | ({"metadata": metadata} if metadata else {})
 
 
-def identify(stored: dict[str, Any]) -> tuple[str, int | None]:
+def id_and_sample(stored: dict[str, Any]) -> tuple[str, int | None]:
     """An output row's id, and its sample's index, which is None for an error row."""
     key = str(stored["custom_id"] if "custom_id" in stored else stored["id"])
     return key, None if stored.get("error") else int(stored.get("index", 0))

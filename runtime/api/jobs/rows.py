@@ -1,4 +1,4 @@
-"""What one input record asks for. Any record gives a row, with an error if need be."""
+"""Turns an input record into a row: its id, prompt, sampling fields and metadata, or else its error."""
 
 import base64
 import hashlib
@@ -9,9 +9,16 @@ from typing import Any
 
 from runtime.api.jobs import conversations
 from runtime.api.jobs.columns import CONVERSATIONS, Columns, Span
-from runtime.api.jobs.reading import Record, is_writable
-from runtime.api.jobs.rules import Rules, rules_for
-from runtime.api.jobs.settings import OWN_SETTINGS, SAMPLING_FIELDS, SYSTEM_FIELDS, TEMPLATE_VARIABLES, translate
+from runtime.api.jobs.input.records import Record, is_writable
+from runtime.api.jobs.settings import (
+    OWN_SETTINGS,
+    SAMPLING_FIELDS,
+    SYSTEM_FIELDS,
+    TEMPLATE_VARIABLES,
+    Rules,
+    rules_for,
+    translate,
+)
 from runtime.api.server.openai.calls import Call, parse_call
 from runtime.api.text.nesting import TOO_DEEP, nests_too_deeply
 from runtime.model.sampling.params import PROMPT_FIELDS, PROMPT_KINDS, TOOL_FIELDS, shown
@@ -28,12 +35,12 @@ Fields = dict[str, Any]
 class Row:
     line: int
     id: str | int | float
-    unit: str = "line"  # as in `Record`
-    error: str | None = None
-    error_code: str = "invalid_request"  # for OpenAI's batch format
-    refusal: str | None = None  # Why the row cannot start. It is no error if the output already has its samples.
-    digest: str = ""  # of its content, however it was spaced or ordered
-    size: int = 0  # of its content, in bytes
+    unit: str = "line"  # What `line` counts: "line" or "row".
+    cause: str | None = None  # Why the row has failed.
+    error_code: str = "invalid_request"  # The code of that failure in OpenAI's batch format.
+    start_error: str | None = None  # Why the row cannot start. That is no failure if the output has all its samples.
+    digest: str = ""  # A hash of the record's content, which does not depend on spacing or the order of keys.
+    size: int = 0  # The bytes of that content.
     prompt: Fields = field(default_factory=dict)
     cell_spans: list[Span] = field(default_factory=list)  # The parts of a prompt's text that spell no special token.
     sampling: Fields = field(default_factory=dict)
@@ -43,11 +50,19 @@ class Row:
 
     @property
     def key(self) -> str:
-        """7 and "7" are one id."""
+        """The id as text, since 7 and "7" are one id."""
         return str(self.id)
 
+    @property
+    def place(self) -> str:
+        return f"{self.unit} {self.line}"
+
+    @property
+    def error(self) -> str | None:
+        return None if self.cause is None else f"{self.place}: {self.cause}"
+
     def fail(self, cause: object) -> "Row":
-        self.error = f"{self.unit} {self.line}: {cause}"
+        self.cause = str(cause)
         self.error_code = getattr(cause, "code", self.error_code)
         return self
 
@@ -65,7 +80,7 @@ def parse_record(
     try:
         data = _typed(record.fields, rules, columns) if record.has_only_text else record.fields
         row.openai_format = "custom_id" in data and ("body" in data or "url" in data) and columns.template is None
-        settings = _divide(row, data, rules, columns)
+        settings = _split_fields(row, data, rules, columns)
         if row.openai_format:
             _read_call(row, data, settings, rules)
         else:
@@ -80,7 +95,7 @@ def parse_record(
 
 
 def _cell_value(name: str, cell: str) -> Any:
-    """A setting in a table's cell is JSON, unless text is what it takes. What is not JSON is refused as text later."""
+    """The value of a setting in a table's cell. A cell that is not JSON stays text, which a later check may refuse."""
     if not cell.strip():
         return None
     try:
@@ -105,13 +120,13 @@ def _typed(cells: dict[str, str], rules: Rules, columns: Columns) -> Fields:
 
 
 def _is_data_called_tools(name: str, value: Any, columns: Columns) -> bool:
-    """A data set for a template may list hammers under `tools`. Definitions of functions are for the model."""
+    """Whether a `tools` column beside a template holds data, such as "hammer", and not definitions of functions."""
     is_tools_beside_template = name == "tools" and columns.template is not None
     return is_tools_beside_template and bool(value) and not conversations.is_list_of_objects(value)
 
 
 def _whole_numbers(value: Any) -> Any:
-    """Data frames write 16 as 16.0 in a column that has gaps."""
+    """The value with 16.0 as 16, since data frames write floats in a column of integers that has gaps."""
     if isinstance(value, list):
         return [_whole_numbers(item) for item in value]
     is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
@@ -119,7 +134,7 @@ def _whole_numbers(value: Any) -> Any:
 
 
 def _as_json(value: Any) -> Any:
-    """JSON has no NaN, infinity or bytes. The first two become null, and bytes become base64."""
+    """The value as JSON can hold it: NaN and infinities become null, and bytes become base64."""
     if isinstance(value, dict):
         return {name: _as_json(item) for name, item in value.items()}
     if isinstance(value, list):
@@ -129,15 +144,15 @@ def _as_json(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _divide(row: Row, data: Fields, rules: Rules, columns: Columns) -> Fields:
-    """Gives the row its id, metadata and digest, and returns the settings that are set."""
+def _split_fields(row: Row, data: Fields, rules: Rules, columns: Columns) -> Fields:
+    """Gives the row its id, metadata and digest, and returns the fields that are settings."""
     settings = {
         name: value
         for name, value in data.items()
         if rules.is_setting(name) and not _is_data_called_tools(name, value, columns)
     }
     if nests_too_deeply(data):
-        row.refusal = TOO_DEEP
+        row.start_error = TOO_DEEP
     elif not row.openai_format:
         metadata = {name: value for name, value in data.items() if name not in settings and name != "id"}
         row.metadata = metadata if is_writable(metadata) else _as_json(metadata)
@@ -177,7 +192,7 @@ def _read_call(row: Row, data: Fields, settings: Fields, rules: Rules) -> None:
 
 
 def _prompt_settings(row: Row, data: Fields, rules: Rules, columns: Columns) -> Fields:
-    """What stands for a prompt in a row that has none of the usual kinds."""
+    """The prompt fields for a row whose prompt is a template's columns, a list of messages or ShareGPT's turns."""
     if columns.template is not None:
         text, spans = columns.prompt_of(data, rules.null_as_text)
         row.cell_spans = [] if rules.special_tokens_in_cells else spans
@@ -216,6 +231,6 @@ def _read_settings(row: Row, given: Fields, chat: bool) -> None:
 
 
 def _add_template_variables(row: Row, variables: Fields | None) -> None:
-    """The variables that the row already has come first."""
+    """Adds variables of the chat template to the row's prompt. The row's own values take precedence."""
     if variables and isinstance(own := row.prompt.get("chat_template_kwargs", {}), dict):
         row.prompt["chat_template_kwargs"] = variables | own

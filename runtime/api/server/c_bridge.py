@@ -8,14 +8,14 @@ import os
 import re
 import threading
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from runtime.api.engine_thread import EngineThread, Event
-from runtime.api.jobs.reading import record_of
+from runtime.api.jobs.input.records import record_of
 from runtime.api.jobs.results import error_row, result_rows
 from runtime.api.jobs.rows import Row, parse_record
 from runtime.api.jobs.settings import OPTIONAL_SETTINGS, SAMPLING_FIELDS, SETTINGS, UNCLEAR_NAMES
@@ -77,7 +77,7 @@ class _Stream:
     ended_samples: set[int] = field(default_factory=set)
 
     def _fail(self, status: _Status, cause: str) -> None:
-        row_json = json.dumps(error_row(replace(self.row, error=cause))).encode()
+        row_json = json.dumps(error_row(self.row, cause)).encode()
         self.events.append(_CEvent(self.id, 0, True, status, b"", b"", b"error", row_json, _c_string(cause)))
 
     def add(self, update: Event) -> None:
@@ -144,8 +144,8 @@ def _refuse_unheeded_fields(metadata: dict[str, Any]) -> None:
 def _parse_row(request_id: int, row_json: bytes, token_ids: bytes | None) -> Row:
     record = record_of(number=request_id, line=1, text=row_json.decode(errors="surrogateescape"))
     row = parse_record(record)
-    if cause := row.error or row.refusal:
-        raise ValueError(cause.removeprefix("line 1: "))
+    if cause := row.cause or row.start_error:
+        raise ValueError(cause)
     if row.openai_format:
         raise ValueError("rows in the OpenAI batch format are for files; give the prompt and its parameters directly")
     _refuse_unheeded_fields(row.metadata)

@@ -7,8 +7,8 @@ from typing import Any, BinaryIO
 
 from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.conversations import from_json_text
-from runtime.api.jobs.parquet_limits import MAX_ROW_BYTES, check_row_group
-from runtime.api.jobs.reading import Record
+from runtime.api.jobs.input.parquet_limits import MAX_ROW_BYTES, check_row_group
+from runtime.api.jobs.input.records import Record
 from runtime.errors import first_line
 
 _BUFFER_BYTES = 2**20
@@ -49,7 +49,7 @@ class _Converter:
         pyarrow = self._pyarrow
         if not scalar.is_valid:
             return None
-        if isinstance(scalar, pyarrow.StructScalar):  # It has the keys of every row, with nulls for those it lacks.
+        if isinstance(scalar, pyarrow.StructScalar):  # A struct has every row's keys, with nulls for the missing ones.
             return {name: self._value(item) for name, item in scalar.items() if item.is_valid or self._keeps_artefacts}
         if isinstance(scalar, pyarrow.MapScalar):
             pairs = [[self._value(entry[0]), self._value(entry[1])] for entry in scalar.values]
@@ -59,7 +59,7 @@ class _Converter:
             return items.to_pylist() if pyarrow.types.is_integer(items.type) else list(map(self._value, items))
         if isinstance(scalar, pyarrow.DictionaryScalar):
             return self._value(scalar.value)
-        if isinstance(scalar, pyarrow.BinaryScalar):  # Strings are among these.
+        if isinstance(scalar, pyarrow.BinaryScalar):  # A string is a binary scalar too.
             return _text_or_bytes(scalar.as_buffer().to_pybytes())
         if getattr(scalar.type, "extension_name", None) == "arrow.json" and not self._keeps_artefacts:
             return from_json_text(self._value(scalar.value))
@@ -71,7 +71,7 @@ class _Converter:
 
 
 def read_parquet(file: BinaryIO, columns: Columns, keeps_artefacts: bool = False) -> Iterator[Record]:
-    """Rows are unpacked one at a time, since a few bytes of the file can stand for any number of large cells."""
+    """The file's records, unpacked one at a time, since a few of its bytes can stand for any number of large cells."""
     pyarrow = import_pyarrow()
     converter = _Converter(pyarrow, keeps_artefacts)
     try:

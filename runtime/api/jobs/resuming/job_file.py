@@ -1,7 +1,6 @@
 """`OUTPUT.job`, which makes resuming safe, and is the job's lock.
 
-It is JSON Lines: the job's description, then [id, digest] as an input row starts, and [id, digest, "failed"] as one
-fails.
+Its lines are JSON: the description, then [id, digest] as an input row starts, and [id, digest, "failed"] as one fails.
 """
 
 import fcntl
@@ -13,10 +12,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from runtime.api.jobs import journal
-from runtime.api.jobs.ledger import Ledger
-from runtime.api.jobs.rules import CheckpointRules, Rules
-from runtime.api.jobs.upgrade import upgraded
+from runtime.api.jobs.output import journal
+from runtime.api.jobs.resuming.description import CheckpointRules, Description
+from runtime.api.jobs.resuming.upgrade import upgraded
+from runtime.api.jobs.settings import Rules
 from runtime.stored import Format, check_types
 
 _FORMAT = Format("outrider-job", version=3)
@@ -68,8 +67,8 @@ class JobFile:
             self.sync()
             old_path.unlink()
 
-    def description(self) -> dict[str, Any]:
-        """What the job was, as this version describes it."""
+    def description(self) -> Description:
+        """The recorded description of the job, upgraded to today's version."""
         with refusing_damage(self._path):
             header = next(journal.values_in(self._file), None)
         if header is None:
@@ -84,20 +83,18 @@ class JobFile:
         check_types(description["checkpoint rules"], CheckpointRules.__annotations__, self._path, required=True)
         return description
 
-    def recall(self, ledger: Ledger) -> None:
-        """Tells the ledger which rows have started and which have failed."""
+    def entries(self) -> Iterator[tuple[str, str, bool]]:
+        """The id and the digest of each row that has started or failed, and whether it failed."""
         with refusing_damage(self._path):
             for entry in itertools.islice(journal.values_in(self._file), 1, None):
                 match entry:
-                    case [str(key), str(digest)]:
-                        ledger.mark_started(key, digest)
-                    case [str(key), str(digest), "failed"]:
-                        ledger.mark_failed(key, digest)
+                    case [str(key), str(digest), *outcome] if outcome in ([], ["failed"]):
+                        yield key, digest, bool(outcome)
                     case _:
                         raise ValueError(entry)
 
-    def begin(self, description: dict[str, Any], permissions_of: Path) -> None:
-        """The ids and the template are as private as the rows."""
+    def begin(self, description: Description, permissions_of: Path) -> None:
+        """Starts the file afresh. It takes the rows' permissions, since its ids and its template are as private."""
         self._file.truncate(0)
         journal.copy_permissions(permissions_of, self._file.fileno())
         journal.append(self._file.fileno(), [_FORMAT.stamp({"job": description})])
@@ -106,11 +103,8 @@ class JobFile:
     def resume(self) -> None:
         journal.drop_torn_line(self._path)
 
-    def started(self, key: str, digest: str) -> None:
-        journal.append(self._file.fileno(), [[key, digest]])
-
-    def failed(self, key: str, digest: str) -> None:
-        journal.append(self._file.fileno(), [[key, digest, "failed"]])
+    def add_entry(self, key: str, digest: str, has_failed: bool) -> None:
+        journal.append(self._file.fileno(), [[key, digest, "failed"] if has_failed else [key, digest]])
 
     def sync(self) -> None:
         self._file.flush()

@@ -7,65 +7,62 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TextIO
 
-from runtime.api.jobs import reading
 from runtime.api.jobs.columns import Columns
-from runtime.api.jobs.reading import NOT_TEXT, Record, is_writable
-from runtime.api.jobs.rules import Rules
-from runtime.api.jobs.settings import OWN_SETTINGS, SETTINGS
+from runtime.api.jobs.input import records
+from runtime.api.jobs.input.records import NOT_TEXT, Record, is_writable
+from runtime.api.jobs.settings import OWN_SETTINGS, SETTINGS, Rules
 from runtime.model.sampling.params import shown
 
 _DELIMITERS = ",;\t"
 _MOST_HEADER_CHARACTERS = 2**17
 _MOST_TITLE_LINES = 20
-_MOST_DELIMITERS = 2**21  # in one row, with its line ends. Each cell and line takes some sixty bytes beyond its text.
+MAX_DELIMITERS = 2**21  # The limit for one row, with its line ends. Each cell costs some sixty bytes beyond its text.
 _QUOTATION = re.compile('"[^"\t\n]+"')  # In a quoted cell, its two quotes were doubled in the file.
 
 
 class _Header(NamedTuple):
     line: int
     delimiter: str
-    has_spaces: bool  # after every delimiter, as in `id, prompt`
+    has_spaces: bool  # Whether a space follows every delimiter, as in `id, prompt`.
 
 
 class _TableRow(NamedTuple):
-    line: int  # where it starts
-    lines: list[str]  # as they stand in the file
+    line: int  # The line on which the row starts.
+    lines: list[str]  # The row's text as it stands in the file.
     cells: list[str]
 
 
 class _StrayQuote(ValueError):
-    """Past such a quote it is not known where a row ends."""
+    """A quote that breaks the rules of quoting. Past it, the end of a row cannot be found."""
 
 
 def _lines_of(file: TextIO) -> Iterator[str]:
-    """A line that is over the limit comes in pieces, the first of which is over it too."""
-    return iter(lambda: file.readline(reading.MAX_LINE_CHARACTERS + 2), "")
+    """The file's lines. One that is over the limit comes in pieces, the first of which is over the limit too."""
+    return iter(lambda: file.readline(records.MAX_LINE_CHARACTERS + 2), "")
 
 
 def _within_limits(lines: Iterable[str], taken: list[str], line: int, delimiter: str) -> Iterator[str]:
-    """The lines of the row that starts at `line`, for as long as they are asked for. They are added to `taken`."""
+    """Passes on the lines of the row that starts at `line`, adds them to `taken`, and refuses a row that is too big."""
     characters = delimiters = 0
     for text in lines:
         characters, delimiters = characters + len(text), delimiters + text.count(delimiter) + 1
-        if characters > reading.MAX_LINE_CHARACTERS + 1:
-            raise ValueError(f"the row at line {line} is over the limit of {reading.MAX_LINE_CHARACTERS:,} characters")
-        if delimiters > _MOST_DELIMITERS:
-            raise ValueError(
-                f"the row at line {line} is over the limit of {_MOST_DELIMITERS:,} delimiters and line ends"
-            )
+        if characters > records.MAX_LINE_CHARACTERS + 1:
+            raise ValueError(f"the row at line {line} is over the limit of {records.MAX_LINE_CHARACTERS:,} characters")
+        if delimiters > MAX_DELIMITERS:
+            raise ValueError(f"the row at line {line} is over the limit of {MAX_DELIMITERS:,} delimiters and line ends")
         taken.append(text)
         yield text
 
 
 def _has_space_before_a_quote(text: str, delimiter: str) -> bool:
-    """As in `2, "hello, you"`, which a person types. A program would have quoted a cell that holds a quote."""
+    """Whether a row reads like `2, "hello, you"`, which a person types and a program would have quoted."""
     cell = f'(?:"[^"]*+(?:""[^"]*+)*+"|[^"{delimiter}]*+)'
     return re.match(f'(?:{cell}{delimiter})++ +"', text) is not None
 
 
 def _rows(file: TextIO, header: _Header, quotes: bool, skips_spaces: bool = False) -> Iterator[_TableRow]:
     """Each row that is not empty, from the header on."""
-    csv.field_size_limit(max(csv.field_size_limit(), reading.MAX_LINE_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), records.MAX_LINE_CHARACTERS))
     line, lines = header.line, itertools.islice(_lines_of(file), header.line - 1, None)
     for first in lines:
         taken: list[str] = []
@@ -129,7 +126,7 @@ def _tsv_has_quotes(file: TextIO, header: _Header) -> bool:
 
 
 def _names_of(cells: list[str], columns: Columns, rules: Rules) -> list[str]:
-    """Headers are written for their look, so `Max Tokens` is `max_tokens`, and `ID` beside `Prompt` is `id`.
+    """The column names that a header means: `Max Tokens` is `max_tokens`, and `ID` beside `Prompt` is `id`.
 
     Beside `prompt`, a single word such as `Temperature` stays as it is, since it may well be data.
     """
@@ -147,7 +144,7 @@ def _names_of(cells: list[str], columns: Columns, rules: Rules) -> list[str]:
 
 
 def _is_empty_row(text: str) -> bool:
-    """The `sep=;` that tells Excel the delimiter counts as one."""
+    """Whether a line has no cells. The `sep=;` that tells Excel the delimiter counts as empty."""
     return text.strip().strip(_DELIMITERS + '" ') in ("", "sep=")
 
 
@@ -215,7 +212,7 @@ def read_delimited(
 
 
 def _table_record(number: int, line: int, names: list[str], cells: list[str]) -> Record:
-    """Too few or too many cells mean that some text was cut in two. Spreadsheets may add empty columns."""
+    """A row's record. Too few or too many cells fail it, except for the empty columns that spreadsheets add."""
     last_named = max(place for place, name in enumerate(names, 1) if name)
     has_too_many = any(cell.strip() for cell in cells[len(names) :])
     if len(cells) < last_named or has_too_many:

@@ -11,10 +11,10 @@ import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO, cast
 
-from runtime.api.jobs import journal
-from runtime.api.jobs.parquet import import_pyarrow
+from runtime.api.jobs.input.parquet import import_pyarrow
+from runtime.api.jobs.output import journal
 
 JSON_LINES = "jsonl"
 _OTHER_SPELLINGS = {"gzip": "gz", "pq": "parquet"}
@@ -31,12 +31,14 @@ _COLUMNS = (
 _ID_COLUMNS = ("id", "custom_id")
 _TEXT_COLUMNS = (*_ID_COLUMNS, "text", "finish_reason", "reasoning", "error")
 _ROW_GROUP_BYTES = 2**23
-# A spreadsheet computes a cell that begins so. A text that already has apostrophes there gets one more, so that taking
-# one off always gives the text back.
+# A spreadsheet takes a cell that matches for a formula, so such a cell gets an apostrophe in front. A cell that already
+# has apostrophes there gets one more, so that taking one off always gives the text back.
 _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[-+=@\uff0b\uff0d\uff1d\uff20])")
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+(?:\.[0-9]+)?")
 
 Json = dict[str, Any]
+Writer = Callable[[BinaryIO, BinaryIO], None]  # from a journal, to a file
+Reader = Callable[[BinaryIO], Iterator[Json]]
 
 
 def _columns_of(rows: BinaryIO) -> list[str]:
@@ -47,7 +49,7 @@ def _columns_of(rows: BinaryIO) -> list[str]:
 
 
 def _text_cell(row: Json, name: str) -> str | None:
-    """Text and ids stay as they are, and any other value is JSON."""
+    """The cell for one field of a row. Text and ids stay as they are, and any other value becomes JSON."""
     value = row.get(name)
     if name not in row or (value is None and name in _TEXT_COLUMNS):
         return None
@@ -66,11 +68,11 @@ def _row_of(cells: Json) -> Json:
     return row
 
 
-def _as_no_formula(cell: str) -> str:
+def _escape_formula(cell: str) -> str:
     return "'" + cell if _FORMULA.match(cell) and not _NEGATIVE_NUMBER.fullmatch(cell) else cell
 
 
-def _without_apostrophe(cell: str) -> str:
+def _unescape_formula(cell: str) -> str:
     return cell.removeprefix("'") if _FORMULA.match(cell) else cell
 
 
@@ -80,7 +82,7 @@ def _write_delimited(delimiter: str, rows: BinaryIO, file: BinaryIO) -> None:
     table = csv.writer(text, delimiter=delimiter)
     table.writerow(columns)
     for row in journal.values_in(rows):
-        table.writerow([_as_no_formula(_text_cell(row, name) or "") for name in columns])
+        table.writerow([_escape_formula(_text_cell(row, name) or "") for name in columns])
     text.detach()
 
 
@@ -89,12 +91,12 @@ def _read_delimited(delimiter: str, file: BinaryIO) -> Iterator[Json]:
     table = csv.reader(io.TextIOWrapper(file, encoding="utf-8-sig", newline=""), delimiter=delimiter, strict=True)
     columns = next(table, [])
     for cells in table:
-        named = zip(columns, map(_without_apostrophe, cells), strict=True)
+        named = zip(columns, map(_unescape_formula, cells), strict=True)
         yield _row_of({name: cell for name, cell in named if cell or name in _ID_COLUMNS})
 
 
 def _parquet_schema(rows: BinaryIO) -> Any:
-    """A column of ids holds integers if every id is one that fits."""
+    """The columns' types. A column of ids holds integers if every id is an integer that fits, and otherwise text."""
     pyarrow = import_pyarrow()
     integer = pyarrow.int64()
     types = {
@@ -145,22 +147,17 @@ def _write_lines(rows: BinaryIO, file: BinaryIO) -> None:
     shutil.copyfileobj(rows, file)
 
 
-class _Codec(NamedTuple):
-    write: Callable[[BinaryIO, BinaryIO], None]  # from a journal, to a file
-    read: Callable[[BinaryIO], Iterator[Json]]
-
-
-_CODECS = {
-    JSON_LINES: _Codec(_write_lines, journal.values_in),
-    "json": _Codec(_write_array, _read_array),
-    "csv": _Codec(partial(_write_delimited, ","), partial(_read_delimited, ",")),
-    "tsv": _Codec(partial(_write_delimited, "\t"), partial(_read_delimited, "\t")),
-    "parquet": _Codec(_write_parquet, _read_parquet),
+_CODECS: dict[str, tuple[Writer, Reader]] = {
+    JSON_LINES: (_write_lines, journal.values_in),
+    "json": (_write_array, _read_array),
+    "csv": (partial(_write_delimited, ","), partial(_read_delimited, ",")),
+    "tsv": (partial(_write_delimited, "\t"), partial(_read_delimited, "\t")),
+    "parquet": (_write_parquet, _read_parquet),
 }
 
 
 def format_named_by(path: Path) -> str:
-    """Such as `csv` or `jsonl.gz`. A name that says no format means JSON Lines."""
+    """The format that a file's name says, such as `csv` or `jsonl.gz`. A name that says none means JSON Lines."""
     suffixes = [_OTHER_SPELLINGS.get(suffix, suffix) for suffix in path.name.lower().split(".")[1:]]
     compression = "." + suffixes.pop() if suffixes[-1:] == ["gz"] else ""
     return (suffixes[-1] if suffixes and suffixes[-1] in (*_CODECS, *_NOT_WRITTEN) else JSON_LINES) + compression
@@ -177,7 +174,7 @@ def check_format(format: str) -> None:
 
 def write_rows(format: str, rows: BinaryIO, file: BinaryIO) -> None:
     """Writes the journal `rows` to `file`."""
-    write = _CODECS[format.removesuffix(".gz")].write
+    write, _ = _CODECS[format.removesuffix(".gz")]
     if format.endswith(".gz"):
         with gzip.GzipFile("", "wb", fileobj=file, mtime=0) as compressed:
             write(rows, cast(BinaryIO, compressed))
@@ -186,8 +183,8 @@ def write_rows(format: str, rows: BinaryIO, file: BinaryIO) -> None:
 
 
 def read_rows(format: str, file: BinaryIO) -> Iterator[Json]:
-    """Raises ValueError if the file is damaged."""
-    read = _CODECS[format.removesuffix(".gz")].read
+    """The rows that `write_rows` wrote to `file`. Raises ValueError if the file is damaged."""
+    _, read = _CODECS[format.removesuffix(".gz")]
     try:
         yield from read(cast(BinaryIO, gzip.GzipFile(fileobj=file)) if format.endswith(".gz") else file)
     except (csv.Error, EOFError, gzip.BadGzipFile, zlib.error) as error:

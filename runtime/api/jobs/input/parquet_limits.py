@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 MAX_ROW_BYTES = 2**25
-# The pages that are held at once may unpack to so many times their size in the file, and so many bytes more.
+# The pages that are held at once may unpack to this ratio times their size in the file, plus this excess.
 # pyarrow takes about twice a page's size, since it also makes room for the decoded values.
-_USUAL_RATIO, _MAX_EXCESS_BYTES = 10, 2**27
+_USUAL_RATIO = 10
+MAX_EXCESS_BYTES = 2**27
 _BYTES_A_VALUE = 32  # What a number in a list takes in Python.
 
 _TRUE, _FALSE, _I16, _I32, _I64, _BINARY, _STRUCT = 1, 2, 4, 5, 6, 8, 12  # Thrift's types
@@ -87,10 +88,10 @@ def check_row_group(file: BinaryIO, group: Any) -> None:
         excess_bytes += sum(map(_excess_bytes, dictionaries))
         entry_bytes = sum(page.unpacked_bytes // page.dictionary_entries for page in dictionaries)
         row_bytes += (_BYTES_A_VALUE + entry_bytes) * column.num_values // group.num_rows
-    if excess_bytes > _MAX_EXCESS_BYTES:
+    if excess_bytes > MAX_EXCESS_BYTES:
         raise ValueError(
             f"the input's pages unpack to more than the limit of {_USUAL_RATIO} times their size plus "
-            f"{_MAX_EXCESS_BYTES:,} bytes; write it with smaller row groups"
+            f"{MAX_EXCESS_BYTES:,} bytes; write it with smaller row groups"
         )
     if row_bytes > MAX_ROW_BYTES:
         raise ValueError(

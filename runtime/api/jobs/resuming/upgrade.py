@@ -29,7 +29,7 @@ _DEFAULTS_OF_LATER_OPTIONS: dict[str, Any] = {
     "quantization": None, "kv_cache_dtype": "auto", "detokenize": True, "logit_bias": None, "allowed_token_ids": None,
     "bad_words": [], "structured_outputs": None, "prompt_template": None,
 }  # fmt: skip
-# Where one of these was recorded, the job took no other value from its checkpoint, though more of those are now read.
+# A job that recorded one of these values took no other from its checkpoint, although today's version might find one.
 _BUILT_IN_DEFAULTS = {
     "temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "min_tokens": 0, "presence_penalty": 0,
     "frequency_penalty": 0, "repetition_penalty": 1, "max_tokens": 256, "stop": [], "logit_bias": None,
@@ -39,7 +39,7 @@ _DIGEST_OF_NOTHING = "e3b0c44298fc1c14"
 
 
 def upgraded(job: dict[str, Any], version: int) -> dict[str, Any]:
-    """What an older version did not record, and cannot be inferred, stays out, and is not compared on resuming."""
+    """The description as today's version has it. What cannot be inferred stays out, and so is not compared."""
     job = _DEFAULTS_OF_LATER_OPTIONS | job
     if version > 2:
         return job

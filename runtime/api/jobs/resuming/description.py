@@ -1,14 +1,17 @@
-"""All that decides a job's results, which resuming must find unchanged. Devices, modes and batch sizes do not."""
+"""All that decides a job's results, which resuming must find unchanged. Devices, modes and batch sizes do not.
+
+Throughout, `recorded` is the description in the job file of the job that is resumed. A new job's is empty.
+"""
 
 import argparse
 import hashlib
 import json
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from runtime.api.frontend import Frontend
 from runtime.api.jobs.columns import Columns
-from runtime.api.jobs.rules import CheckpointRules, Rules, rules_for
+from runtime.api.jobs.settings import Rules, rules_for
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.startup import config_for
 from runtime.model.config import ModelConfig
@@ -20,8 +23,23 @@ Description = dict[str, Any]
 _CHAT_MAX_TOKENS = "max_tokens of OpenAI chat rows"
 
 
+class CheckpointRules(NamedTuple):
+    """How a job reads its checkpoint. Only a job from an older release has other values than these."""
+
+    own_adapter: bool = True  # This and the next two are the fields of `LoadRules`.
+    avoids_overflow: bool = True
+    refuses_unread_tensors: bool = True
+    tekken_pattern: bool = True  # This is the field of `ModelConfig`.
+    unused_defaults: list[str] = []  # noqa: RUF012 (never changed). The fields of generation_config.json to ignore.
+
+
+class RowDefaults(NamedTuple):
+    params: SamplingParams
+    chat_max_tokens: int | None  # A chat row in OpenAI's format has this in place of `params.max_tokens`.
+
+
 def rules_of(arguments: argparse.Namespace, columns: Columns, recorded: Description) -> Rules:
-    """A job that is resumed keeps its recorded rules, and refuses a flag that contradicts them."""
+    """The rules for the job's rows. A resumed job keeps its own, and refuses a flag that contradicts them."""
     asked = rules_for(columns, arguments.setting_columns, arguments.metadata_columns, arguments.tsv_quotes)
     if not recorded:
         return asked
@@ -34,33 +52,25 @@ def rules_of(arguments: argparse.Namespace, columns: Columns, recorded: Descript
 
 
 def config_of(options: EngineOptions, recorded: Description) -> ModelConfig:
-    """A job that is resumed reads its checkpoint as it did when it began."""
+    """The model's config. A resumed job reads its checkpoint as it did when it began."""
     rules = recorded.get("checkpoint rules", CheckpointRules()._asdict())
     config = config_for(options, rules=LoadRules(*(rules[name] for name in LoadRules._fields)))
     defaults = {name: value for name, value in config.sampling_defaults.items() if name not in rules["unused_defaults"]}
     return replace(config, sampling_defaults=defaults, tekken_pattern=rules["tekken_pattern"])
 
 
-def sampling_of(config: ModelConfig, flags: dict[str, Any], recorded: Description) -> tuple[SamplingParams, int | None]:
-    """The defaults of every row, and the default `max_tokens` of a chat row in OpenAI's format."""
+def defaults_of(config: ModelConfig, sampling_flags: dict[str, Any], recorded: Description) -> RowDefaults:
     try:
         of_checkpoint = SamplingParams(**config.sampling_defaults)
     except ValueError as error:
         raise ValueError(f"the generation_config.json of {config.name} is unusable: {error}") from error
     chat_max_tokens = recorded.get(_CHAT_MAX_TOKENS, config.sampling_defaults.get("max_tokens"))
-    return of_checkpoint.overridden(**flags), flags.get("max_tokens", chat_max_tokens)
+    return RowDefaults(of_checkpoint.overridden(**sampling_flags), sampling_flags.get("max_tokens", chat_max_tokens))
 
 
-def describe_job(
-    arguments: argparse.Namespace,
-    options: EngineOptions,
-    config: ModelConfig,
-    sampling: dict[str, Any],
-    recorded: Description,
-) -> Description:
-    """The part that is known before the model loads. `recorded` describes the job being resumed, if any."""
+def describe_model(options: EngineOptions, config: ModelConfig, recorded: Description) -> Description:
     weights = fingerprint(config, options.load_format, like=recorded.get("model weights"))
-    model = {
+    return {
         "model weights": "emulated" if options.emulated else weights,
         "dtype": config.dtype_name,
         "quantization": config.quantization,
@@ -70,18 +80,19 @@ def describe_job(
         "windows": [kind.window for kind in config.kinds],
         "norm epsilon": config.norm_eps,
     }
+
+
+def describe_flags(arguments: argparse.Namespace, defaults: RowDefaults) -> Description:
     flags = {name: getattr(arguments, name) for name in ("chat", "chat_template_kwargs", "shard", "prompt_template")}
     flags |= {name: sorted(set(getattr(arguments, name))) for name in ("setting_columns", "metadata_columns")}
-    params, chat_max_tokens = sampling_of(config, sampling, recorded)
-    return model | flags | asdict(params) | {_CHAT_MAX_TOKENS: chat_max_tokens}
+    return flags | asdict(defaults.params) | {_CHAT_MAX_TOKENS: defaults.chat_max_tokens}
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def describe_text(frontend: Frontend) -> Description:
-    """The part that is known once the tokenizer has loaded."""
+def describe_tokenizer(frontend: Frontend) -> Description:
     template = frontend.intake.chat_template.source if frontend.intake.chat_template else ""
     tokenizer = frontend.intake.tokenizer
     vocabulary = tokenizer.vocabulary() if tokenizer else {}
@@ -93,13 +104,9 @@ def describe_text(frontend: Frontend) -> Description:
     }
 
 
-def describe_conventions(output_format: str, rules: Rules) -> Description:
-    """The part that a resumed job takes from its job file, and so does not compare."""
-    return {
-        "output format": output_format,
-        "row rules": rules._asdict(),
-        "checkpoint rules": CheckpointRules()._asdict(),
-    }
+def describe_rules(rules: Rules) -> Description:
+    """The part of the description that a resumed job takes from its job file, and so does not compare."""
+    return {"row rules": rules._asdict(), "checkpoint rules": CheckpointRules()._asdict()}
 
 
 def _changed(arguments: argparse.Namespace, was: str) -> ValueError:

@@ -1,0 +1,1 @@
+"""The readers of a job's input, each of which gives records."""
