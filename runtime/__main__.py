@@ -25,7 +25,7 @@ def _refuse(cause: str) -> NoReturn:
 
 
 def _bench(words: list[str]) -> None:
-    """A wheel has the `bench` package in a folder that is not on the path. A checkout has it beside `runtime`."""
+    """Runs a benchmark. A wheel has the `bench` package in a folder off the path, and a checkout beside `runtime`."""
     in_wheel = Path(__file__).with_name("_benchmarks")
     home = in_wheel if in_wheel.is_dir() else Path(__file__).parents[1]
     names = sorted(path.stem for path in home.glob("bench/*.py") if "parser_for(__doc__" in path.read_text())

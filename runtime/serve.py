@@ -51,7 +51,7 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use fails at once. It listens only when the model is ready."""
+    """Binds the port, so that one in use fails before the model loads. The socket listens once the model is ready."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)

@@ -18,8 +18,8 @@ from runtime.api.text.structured.grammars import call_checker
 from runtime.api.text.structured.specs import spec_for
 from runtime.api.text.tokenizer import Tokenizer
 from runtime.api.text.tools.parameters import schema_of
-from runtime.api.text.tools.reading import syntax_of_field
-from runtime.api.text.tools.syntaxes import BY_SIGN, Syntax, syntax_in
+from runtime.api.text.tools.parser import syntax_of_field
+from runtime.api.text.tools.syntaxes import BY_TEMPLATE_MARKER, Syntax, syntax_in
 from runtime.api.text.tools.toolbox import toolbox_of
 from runtime.model.loading.describe import load_config
 from runtime.sequences.constraints import Output
@@ -94,14 +94,14 @@ def read(reply, sign=HERMES, finish_reason="stop", stop=None, **settings):
         (LLAMA, f"<function=add>{ADD_ARGUMENTS}</function><|python_tag|>say.call(text={SAY[1]['text']!r})"),
         (LLAMA, f"[add(a=2, b=3), say(text={SAY[1]['text']!r})]"),
     ],
-    ids=lambda value: value if value in BY_SIGN else "",
+    ids=lambda value: value if value in BY_TEMPLATE_MARKER else "",
 )
 def test_each_way_of_writing_calls(sign, calls):
     assert read(f"<think>\nHm.\n</think>\n\nI will.\n{calls}", sign) == ("I will.", "Hm.", [ADD, SAY])
     assert read(calls, sign, parallel_tool_calls=False) == ("", "", [ADD])
 
 
-@pytest.mark.parametrize("sign", BY_SIGN)
+@pytest.mark.parametrize("sign", BY_TEMPLATE_MARKER)
 def test_prose_is_no_call(sign):
     for prose in (" No call. \n", "f(x)\n[g(y=1)]\n", '{"name": "Ann", "age": 3}', "a < b, <think> and [TOOL"):
         assert read(prose, sign) == (prose, "", [])
@@ -118,7 +118,7 @@ def test_a_call_that_cannot_be_parsed_is_text_and_spoils_no_other(body):
     assert read(f"{bad}<tool_call>{ADD_JSON}</tool_call>") == (bad, "", [ADD])
 
 
-@pytest.mark.parametrize("sign", BY_SIGN)
+@pytest.mark.parametrize("sign", BY_TEMPLATE_MARKER)
 def test_an_argument_may_quote_the_markers(sign):
     quoting = ("say", {"text": f'a "</tool_call>" \\ [TOOL_CALLS] </parameter>. {ADD_JSON}\n</function>'})
     assert read('A 5" nail.' + syntax_in(sign).write([quoting, ADD]), sign) == ('A 5" nail.', "", [quoting, ADD])
@@ -300,10 +300,10 @@ def follows_its_schema(call):
     return jsonschema.Draft202012Validator(SCHEMAS[call[0]]).is_valid(call[1])
 
 
-@pytest.mark.parametrize("sign", BY_SIGN)
+@pytest.mark.parametrize("sign", BY_TEMPLATE_MARKER)
 def test_the_grammar_lets_every_format_through(model, sign):
     syntax = syntax_in(sign)
-    for format in (each for each in syntax.formats if not each.is_a_slip):
+    for format in (each for each in syntax.formats if not each.parse_only):
         calls = written(format, GOOD_CALLS, syntax)
         for settings, structure in (
             ({}, None),
@@ -326,7 +326,7 @@ def untidy_reply(syntax, draw):
     return list("".join(pieces)) if draw.random() < 0.3 else pieces
 
 
-@pytest.mark.parametrize("sign", BY_SIGN)
+@pytest.mark.parametrize("sign", BY_TEMPLATE_MARKER)
 def test_whatever_is_read_as_a_call_was_constrained(model, sign):
     draw, syntax = random.Random(sign), syntax_in(sign)
     free_calls, held_calls = [], []
@@ -345,7 +345,7 @@ def test_whatever_is_read_as_a_call_was_constrained(model, sign):
     assert len(held_calls) >= 4 and not all(map(follows_its_schema, free_calls))
 
 
-@pytest.mark.parametrize("sign", BY_SIGN)
+@pytest.mark.parametrize("sign", BY_TEMPLATE_MARKER)
 def test_no_call_can_be_written_when_none_may_be(model, sign):
     draw, syntax = random.Random(0), syntax_in(sign)
     form = form_of(sign, tools=STRICT, tool_choice="none")

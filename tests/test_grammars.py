@@ -8,9 +8,9 @@ import pytest
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from runtime import SamplingParams
-from runtime.api.text.structured.answers import answer_grammar
 from runtime.api.text.structured.depth import MAX_PARTS
 from runtime.api.text.structured.gbnf import conflicts
+from runtime.api.text.structured.grammars import answer_grammar
 from runtime.model.sampling.params import StructuredOutputsParams
 from runtime.sequences.constraints import Output
 from tests.support import EOS
@@ -93,9 +93,9 @@ value ::= [0-9]+ [ \n]* | "(" sum ")"
 """
 
 
-@pytest.mark.parametrize("most_steps", [conflicts._MAX_STEPS, 0], ids=["analysed", "too large to analyse"])
+@pytest.mark.parametrize("most_steps", [conflicts.MAX_STEPS, 0], ids=["analysed", "too large to analyse"])
 def test_gbnf_has_no_greedy_lexer(llm, monkeypatch, most_steps):
-    monkeypatch.setattr(conflicts, "_MAX_STEPS", most_steps)
+    monkeypatch.setattr(conflicts, "MAX_STEPS", most_steps)
     test = admitted_by(llm, grammar=f"{SUMS}# {most_steps}")  # the comment keeps the two out of the cache
     assert all(map(test, ["1\n", "12 +(3\n)\n4 \n\n"])) and not any(map(test, ["", "1", "(1\n", "1 2\n"]))
 

@@ -14,10 +14,10 @@ from runtime.model.chunk import mask_bytes
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-# The budget of a grammar, in seconds of the engine thread's CPU time. A mask for which the parser must see every
-# character takes about a tenth of its allowance, and a usual one far less.
+# A grammar's budget is in seconds of the engine thread's CPU time. A mask for which the parser must see every
+# character takes about a tenth of its allowance, and a usual mask far less.
 _LEAST_ALLOWANCE = 0.005
-_ALLOWANCE_PER_TOKEN = 5e-7  # of the vocabulary
+_ALLOWANCE_PER_TOKEN = 5e-7  # For each token of the vocabulary.
 _RESERVE = 0.25
 _MOST_CHARGED_AT_ONCE = 0.2
 
@@ -26,12 +26,12 @@ class ConstraintSpec(NamedTuple):
     """A request's constraints as plain values. A token must pass them all."""
 
     vocab_size: int
-    allowed: bytes | None = None  # a mask for every position
-    bad_words: abc.Sequence[abc.Sequence[int]] = ()  # runs of tokens whose last may not follow the others
-    grammar: str | None = None  # in llguidance's format
-    endings: abc.Sequence[int] = ()  # the tokens that end a grammar's text
-    least_tokens: int = 0  # before an ending, for as long as the grammar can go on
-    may_be_ambiguous: bool = False  # whether a user wrote the grammar's rules
+    allowed: bytes | None = None  # A mask that applies at every position.
+    bad_words: abc.Sequence[abc.Sequence[int]] = ()  # Each word's last token may not follow its others.
+    grammar: str | None = None  # The grammar, in llguidance's format.
+    eos_ids: abc.Sequence[int] = ()  # The tokens that end a grammar's text.
+    min_tokens: int = 0  # The text cannot end sooner, unless the grammar cannot go on.
+    may_be_ambiguous: bool = False  # Whether a user wrote the grammar's rules.
 
 
 def mask_of(tokens: Iterable[int], vocab_size: int) -> bytes:
@@ -51,8 +51,8 @@ def _common(mask: bytes, other: bytes) -> bytes:
     return (np.frombuffer(mask, np.uint32) & np.frombuffer(other, np.uint32)).tobytes()
 
 
-def briefly(message: str) -> str:
-    """One of llguidance's, as a short line. It may quote a whole grammar before the cause."""
+def short_error(message: str) -> str:
+    """Shortens an error of llguidance's to one line. Such an error may quote a whole grammar before the cause."""
     cause = message.partition("<backtrace>")[0].replace("<non-verbose/>", "")
     words = cause.replace("NoExtensionBias", "no token can follow").split()
     return " ".join(word if len(word) <= 60 else word[:40] + "..." for word in words)[:500]
@@ -64,7 +64,7 @@ def has_too_many_items(matcher: "LLMatcher") -> bool:
 
 
 class Output(NamedTuple):
-    """A sequence's output so far, without a copy: `tokens[start:end]`. Those before `committed` never change."""
+    """A sequence's output so far, without a copy: `tokens[start:end]`. Tokens before `committed` never change."""
 
     tokens: list[int]
     start: int
@@ -82,14 +82,14 @@ class _Budget:
     def __init__(self, vocab_size: int) -> None:
         self._allowance = max(_LEAST_ALLOWANCE, _ALLOWANCE_PER_TOKEN * vocab_size)
         self._balance = _RESERVE
-        self.error: str | None = None  # set once the budget is spent
+        self.error: str | None = None  # This is set once the budget is spent.
 
     def add_allowance(self) -> None:
         self._balance = min(_RESERVE, self._balance + self._allowance)
 
     @contextmanager
     def charged(self) -> Iterator[None]:
-        """One slow call cannot spend a full reserve, since it may have been the garbage collector's doing."""
+        """Charges the block's time. One call cannot spend a full reserve, as the garbage collector may have run."""
         start = time.thread_time()
         yield
         self._balance -= min(time.thread_time() - start, _MOST_CHARGED_AT_ONCE)
@@ -107,27 +107,27 @@ class _GrammarState:
     the grammar under rising limits on a mask's work, and the budget is checked before each higher limit is tried.
     """
 
-    def __init__(self, compiled: abc.Sequence["LLMatcher"], endings: abc.Sequence[int]) -> None:
-        self._compiled, self._endings = compiled, frozenset(endings)
-        self.level = 0  # the index in `compiled` of the limit in use
+    def __init__(self, compiled: abc.Sequence["LLMatcher"], eos_ids: abc.Sequence[int]) -> None:
+        self._compiled, self._eos_ids = compiled, frozenset(eos_ids)
+        self.level = 0  # The index in `compiled` of the limit in use.
         self._matcher: LLMatcher | None = None
         self._read: list[int] = []
-        self._settled = 0  # of those read: how many are known to be committed
-        self.error: str | None = None  # the last limit of llguidance's that it has met
+        self._settled = 0  # How many of the tokens in `_read` are known to be committed.
+        self.error: str | None = None  # The message of the last limit of llguidance's that was met.
 
     def has_failed(self) -> bool:
-        """A matcher never leaves an error, which may have come of a wrong draft. So it is then replaced."""
+        """Whether the matcher is in error. It is then dropped: it cannot recover, and a wrong draft may be to blame."""
         if self._matcher is None or not self._matcher.is_error():
             return False
         if has_too_many_items(self._matcher) and self.level + 1 < len(self._compiled):
             self.level += 1
         else:
-            self.error = briefly(self._matcher.get_error())
+            self.error = short_error(self._matcher.get_error())
         self._matcher = None
         return True
 
     def after(self, output: Output) -> "LLMatcher | None":
-        """None if the output has left the grammar, or ended."""
+        """The matcher, moved to the end of `output`, or None if the output has left the grammar or has ended."""
         tokens, start, committed, end = output
         if self.has_failed() or self._matcher is None:
             self._matcher = self._compiled[self.level].deep_copy()
@@ -142,34 +142,34 @@ class _GrammarState:
             matcher.rollback(len(read) - agreed)
             del read[agreed:]
         unread = tokens[start + agreed : end]
-        if unread and self._endings.isdisjoint(unread):
+        if unread and self._eos_ids.isdisjoint(unread):
             read += unread[: matcher.try_consume_tokens(unread)]
         self._settled = min(len(read), committed - start)
         return None if self.has_failed() or len(read) < end - start else matcher
 
 
 class Constraint:
-    """One sequence's. `compiled` is the spec's grammar, which is only ever copied, so requests can share it."""
+    """Makes one sequence's masks. `compiled` is the spec's grammar, which is only copied, so requests can share it."""
 
     def __init__(self, spec: ConstraintSpec, compiled: abc.Sequence["LLMatcher"] = ()) -> None:
         self.spec = spec
         self._compiled = compiled
         self._mask_bytes = mask_bytes(spec.vocab_size)
-        self._grammar = _GrammarState(compiled, spec.endings) if compiled else None
-        self._budget = _Budget(spec.vocab_size)  # a request's samples share it
+        self._grammar = _GrammarState(compiled, spec.eos_ids) if compiled else None
+        self._budget = _Budget(spec.vocab_size)  # A request's samples share one budget.
         self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for *before, last in spec.bad_words:
             self._banned_after[tuple(before)].append(last)
         self._lengths_before = {len(before) for before in self._banned_after}
 
     def fresh(self) -> "Constraint":
-        """For another sample of the same request."""
+        """A constraint for another sample of the same request."""
         other = copy(self)
-        other._grammar = _GrammarState(self._compiled, self.spec.endings) if self._compiled else None
+        other._grammar = _GrammarState(self._compiled, self.spec.eos_ids) if self._compiled else None
         return other
 
     def mask(self, output: Output) -> bytes:
-        """For the token after `output`. After a draft that cannot be right, it may allow nothing."""
+        """The mask for the token after `output`. After a draft that cannot be right, the mask may allow nothing."""
         mask = self.spec.allowed
         if self._grammar:
             by_grammar = self._grammar_mask(self._grammar, output)
@@ -183,12 +183,12 @@ class Constraint:
 
     def _grammar_mask(self, grammar: _GrammarState, output: Output) -> bytes:
         mask = self._mask_within_budget(grammar, output)
-        if output.end - output.start < self.spec.least_tokens and any(going_on := without(mask, self.spec.endings)):
+        if output.end - output.start < self.spec.min_tokens and any(going_on := without(mask, self.spec.eos_ids)):
             return going_on
         return mask
 
     def _mask_within_budget(self, grammar: _GrammarState, output: Output) -> bytes:
-        """The mask allows nothing if the output has left the grammar, or the grammar has failed."""
+        """The grammar's mask, which allows nothing if the output has left the grammar or the grammar has failed."""
         self._budget.add_allowance()
         tried_level = None
         while tried_level != grammar.level and not self._budget.error:

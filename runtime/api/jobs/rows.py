@@ -20,7 +20,7 @@ from runtime.api.jobs.settings import (
     translate,
 )
 from runtime.api.server.openai.calls import Call, parse_call
-from runtime.api.text.nesting import TOO_DEEP, nests_too_deeply
+from runtime.api.text.json_values import TOO_DEEP, nests_too_deeply
 from runtime.model.sampling.params import PROMPT_FIELDS, PROMPT_KINDS, TOOL_FIELDS, shown
 
 _ALWAYS_TEXT = ("prompt", "cache_salt", *SYSTEM_FIELDS, "regex", "grammar", "ebnf")

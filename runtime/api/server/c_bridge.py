@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 _ANY_REQUEST = 0
 _DEFAULT_MAX_REQUESTS = 1024
-# What other runtimes take with a request, as `_bare` spells it. A name may end in a unit, as `timeout_ms` does.
+# These are other runtimes' fields, as `_bare` spells them. A name may end in a unit, as `timeout_ms` does.
 _UNSUPPORTED_FIELDS = re.compile(
     r"(request)?(priority|deadline|timeout|maxtime)(s|sec|secs|seconds|ms|millis|us|ns|at)?"
     r"|(lora|adapter)(s|request|path|name|id)?|system(prompt)?"
@@ -88,7 +88,7 @@ class _Stream:
             self._fail(_Status.INVALID if cause.startswith(DEAD_END) else _Status.INTERNAL, cause)
             return
         if not update.finished:
-            update.prompt_logprobs = None  # they are long, so only the end has them
+            update.prompt_logprobs = None  # The prompt's logprobs are long, so only the last event has them.
         for row in result_rows(self.row, self.request, update, ""):
             sample = row["index"]
             reason = row["finish_reason"] or ""
@@ -130,11 +130,11 @@ def _setting_meant_by(name: str) -> str | None:
     return settings.get(close[0] if close else bare)
 
 
-def _refuse_unheeded_fields(metadata: dict[str, Any]) -> None:
-    """A field that reads as a setting is not taken for metadata, since a host would never learn that it was ignored."""
+def _refuse_ignored_settings(metadata: dict[str, Any]) -> None:
+    """Refuses metadata that looks like a setting, since a host would never learn that the setting was ignored."""
     for name, value in metadata.items():
         if value in (None, "", [], {}) or (name, value) in (("priority", 0), ("echo", False)):
-            continue  # the value asks for nothing
+            continue  # The field is empty, or has its default value.
         if _UNSUPPORTED_FIELDS.fullmatch(_bare(name)) or name in (*UNCLEAR_NAMES, *OPTIONAL_SETTINGS):
             raise ValueError(f"{shown(name)} is not supported; if it is the host's own data, nest it in another field")
         if setting := _setting_meant_by(name):
@@ -148,7 +148,7 @@ def _parse_row(request_id: int, row_json: bytes, token_ids: bytes | None) -> Row
         raise ValueError(cause)
     if row.openai_format:
         raise ValueError("rows in the OpenAI batch format are for files; give the prompt and its parameters directly")
-    _refuse_unheeded_fields(row.metadata)
+    _refuse_ignored_settings(row.metadata)
     if token_ids is not None:
         if "prompt_token_ids" in row.prompt:
             raise ValueError("the prompt is given both in token_ids and in the row")
@@ -161,10 +161,10 @@ class _Engine:
 
     def __init__(self, options_json: bytes) -> None:
         options, self._max_requests = _parse_options(options_json)
-        self._changed = threading.Condition()  # guards all that follows
+        self._changed = threading.Condition()  # This guards all the fields below.
         self._streams: dict[int, _Stream] = {}
-        self._ready: dict[int, _Stream] = {}  # those with events, longest waiting first
-        self._failure: EngineError | None = None  # set along with the last events, so no reader misses one
+        self._ready: dict[int, _Stream] = {}  # The streams that have events, longest waiting first.
+        self._failure: EngineError | None = None  # This is set with the last events, so no reader misses one.
         self._readable = False
         self._fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         try:
@@ -244,7 +244,7 @@ class _Engine:
 
     def destroy(self) -> None:
         self._thread.close()
-        os.close(self._fd)  # nothing touches it again: a stopped engine stays readable
+        os.close(self._fd)  # Nothing uses the descriptor again, since a stopped engine stays readable.
 
 
 _engines: dict[int, _Engine] = {}

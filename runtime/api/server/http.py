@@ -23,57 +23,47 @@ from aiohttp.typedefs import Handler
 from prometheus_client import generate_latest
 
 from runtime.api.async_llm import AsyncLLM
+from runtime.api.flags import printable
 from runtime.api.frontend import Frontend
 from runtime.api.outputs import RequestOutput, failure_of
 from runtime.api.server.metrics import Metrics
 from runtime.api.server.openai.calls import CHAT_URL, COMPLETION_URL, Body, Call, fields_of, parse_call
-from runtime.api.server.openai.replies import Reply, error_body
+from runtime.api.server.openai.replies import Reply
 from runtime.api.server.openai.tokenizing import detokenize, tokenize
-from runtime.api.text.nesting import TOO_DEEP, nests_too_deeply
-from runtime.errors import DEAD_END, ContextLengthError, EngineError
+from runtime.api.text.json_values import TOO_DEEP, check_nesting
+from runtime.errors import DEAD_END, EngineError
 from runtime.model.sampling.params import SamplingParams, shown
 
 logger = logging.getLogger(__name__)
 
 _OPEN_PATHS = ("/health", "/metrics")
 _LOOPBACK_NAME = re.compile(r"(.+\.)?localhost|127\.0\.0\.1|::1")
-_LEAST_OPEN_ENDED_TOKENS = 256  # a chat with no max_tokens is refused, not cut shorter than this
+_LEAST_OPEN_ENDED_TOKENS = 256  # A chat with no max_tokens is refused sooner than it is cut shorter than this.
 
 
-class _Refusal(Exception):
-    def __init__(self, status: int, message: str, code: str) -> None:
+class _HTTPError(Exception):
+    def __init__(self, status: int, message: str, code: str | None) -> None:
         super().__init__(message)
         self.status, self.code = status, code
 
 
-def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body that report a failure."""
-    if isinstance(error, _Refusal):
-        kind = "server_error" if error.status >= 500 else "invalid_request_error"
-        return error.status, error_body(str(error), kind, error.code)
-    if isinstance(error, web.HTTPException):
-        return error.status, error_body(error.text or error.reason)
-    if isinstance(error, ContextLengthError):
-        return 400, error_body(str(error), code=error.code)
-    if isinstance(error, ValueError):
-        return 400, error_body(str(error))
-    if isinstance(error, EngineError):
-        return 503, error_body(str(error), "server_error")
-    logger.error("a request failed", exc_info=error)
-    return 500, error_body("the server failed; its log has the cause", "server_error")
-
-
 def _report(request: web.Request, error: Exception) -> tuple[int, dict[str, Any]]:
-    """As `_describe`, and logged: many clients show their users only the status."""
-    status, body = _describe(error)
-    logger.warning("%s %s: %d, %s", request.method, shown(request.path), status, _for_the_log(body["error"]["message"]))
-    return status, body
-
-
-def _for_the_log(message: str) -> str:
-    """One line with no control characters, since a message can quote what a caller sent."""
-    line = " ".join(message.split())
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
+    """The status and the body that report a failure. It is logged too, since many clients show only the status."""
+    message = str(error)
+    code = getattr(error, "code", None)
+    if isinstance(error, _HTTPError):
+        status = error.status
+    elif isinstance(error, web.HTTPException):
+        status = error.status
+        message = error.text or error.reason
+    elif isinstance(error, ValueError | EngineError):
+        status = 400 if isinstance(error, ValueError) else 503
+    else:
+        logger.error("a request failed", exc_info=error)
+        return _report(request, _HTTPError(500, "the server failed; its log has the cause", None))
+    logger.warning("%s %s: %d, %s", request.method, shown(request.path), status, printable(" ".join(message.split())))
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return status, {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
 def _is_from_another_site(request: web.Request) -> bool:
@@ -85,7 +75,7 @@ def _is_from_another_site(request: web.Request) -> bool:
         return False
     if parts.scheme in ("http", "https"):
         return not _LOOPBACK_NAME.fullmatch(parts.hostname or "")
-    return origin == "null"  # any site can send that, from a sandboxed frame
+    return origin == "null"  # Any site can send this origin, from a sandboxed frame.
 
 
 def _server_events(*bodies: dict[str, Any]) -> bytes:
@@ -99,25 +89,24 @@ async def _read_json(request: web.Request) -> Any:
         raise ValueError(TOO_DEEP) from None
     except (ValueError, web.RequestPayloadError) as error:
         raise ValueError(f"the body is not valid JSON: {error}") from None
-    if nests_too_deeply(body):
-        raise ValueError(TOO_DEEP)
+    check_nesting(body)
     return body
 
 
 def _raise_if_failed(result: RequestOutput) -> None:
     if cause := failure_of(result):
-        raise _Refusal(400 if cause.startswith(DEAD_END) else 500, cause, "generation_failed")
+        raise _HTTPError(400 if cause.startswith(DEAD_END) else 500, cause, "generation_failed")
 
 
 @dataclass(frozen=True)
 class CallLimits:
     body_bytes: int
-    sequences: int  # in the queue: a call counts as its prompts times `n`, until it has been answered
-    logprobs: int  # in one call's reply
+    sequences: int  # The size of the queue. A call counts as its prompts times `n` until it is answered.
+    logprobs: int  # The most logprobs in one call's reply.
 
 
 def _exit_now(received: signal.Signals) -> NoReturn:
-    for worker in psutil.Process().children(recursive=True):  # one that is stopped would not see this process end
+    for worker in psutil.Process().children(recursive=True):  # A stopped worker would not see this process end.
         with suppress(psutil.NoSuchProcess):
             worker.kill()
     os._exit(128 + received)
@@ -129,8 +118,7 @@ class Server:
         self._frontend = llm._frontend
         self._model = model
         self._api_key = api_key
-        self._max_sequences = limits.sequences
-        self._max_logprobs = limits.logprobs
+        self._limits = limits
         self._sequences = 0
         self._metrics = Metrics(self._frontend)
         self._started = int(time.time())
@@ -170,9 +158,9 @@ class Server:
         finally:
             closed = asyncio.create_task(self._llm.close())
             await asyncio.wait([closed, impatient or closed], return_when=asyncio.FIRST_COMPLETED)
-        if not (await asyncio.wait([closed], timeout=1))[0]:  # the engine is in a long step, or waits for a worker
+        if not (await asyncio.wait([closed], timeout=1))[0]:  # The engine is in a long step, or waits for a worker.
             _exit_now(received)
-        await asyncio.wait([drained], timeout=1)  # for the calls that were cut off to send their error
+        await asyncio.wait([drained], timeout=1)  # The calls that were cut off need time to send their error.
         return received
 
     @web.middleware
@@ -188,10 +176,10 @@ class Server:
         return response
 
     def _check_origin(self, request: web.Request) -> None:
-        """With no key, any page that is open in a browser could otherwise call a server on loopback."""
+        """Refuses other sites' pages if there is no key, since any open page could call a server on loopback."""
         if self._api_key is None and _is_from_another_site(request):
             origin = shown(request.headers["Origin"])
-            raise _Refusal(403, f"calls from the web page {origin} need a server with --api-key", "bad_origin")
+            raise _HTTPError(403, f"calls from the web page {origin} need a server with --api-key", "bad_origin")
 
     def _check_key(self, request: web.Request) -> None:
         if self._api_key is None or request.path in _OPEN_PATHS:
@@ -199,18 +187,18 @@ class Server:
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
         given, wanted = (each.encode(errors="surrogateescape") for each in (key, self._api_key))
         if scheme.lower() != "bearer" or not hmac.compare_digest(given, wanted):
-            raise _Refusal(401, "the API key is missing or wrong", "invalid_api_key")
+            raise _HTTPError(401, "the API key is missing or wrong", "invalid_api_key")
 
     def _check_model(self, name: str | None) -> None:
         if name not in (None, self._model):
-            raise _Refusal(404, f"the model {shown(name)} is not served here; {self._model} is", "model_not_found")
+            raise _HTTPError(404, f"the model {shown(name)} is not served here; {self._model} is", "model_not_found")
 
     @contextmanager
     def _place_in_queue(self, sequences: int) -> Iterator[None]:
-        if sequences > self._max_sequences:
-            raise ValueError(f"the call asks for {sequences} sequences; the limit is {self._max_sequences}")
-        if self._sequences + sequences > self._max_sequences:
-            raise _Refusal(429, f"the queue of {self._max_sequences} sequences is full; try again", "queue_full")
+        if sequences > self._limits.sequences:
+            raise ValueError(f"the call asks for {sequences} sequences; the limit is {self._limits.sequences}")
+        if self._sequences + sequences > self._limits.sequences:
+            raise _HTTPError(429, f"the queue of {self._limits.sequences} sequences is full; try again", "queue_full")
         self._sequences += sequences
         try:
             yield
@@ -218,7 +206,7 @@ class Server:
             self._sequences -= sequences
 
     async def _params(self, call: Call) -> SamplingParams:
-        """Within the limit on a reply's logprobs."""
+        """The call's sampling parameters. A call that could return too many logprobs is shortened or refused."""
         defaults = self._frontend.intake.openai_chat_params if call.chat else self._frontend.intake.default_params
         params = await asyncio.to_thread(defaults.overridden, **call.sampling)
         of_prompts = 0
@@ -228,13 +216,13 @@ class Server:
         each_token = 0 if params.logprobs is None else len(call.prompts) * params.n * (params.logprobs + 1)
         context = self._frontend.config.context
         wanted = of_prompts + each_token * (context if params.max_tokens is None else min(params.max_tokens, context))
-        if wanted <= self._max_logprobs:
+        if wanted <= self._limits.logprobs:
             return params
-        affordable = (self._max_logprobs - of_prompts) // max(1, each_token)
+        affordable = (self._limits.logprobs - of_prompts) // max(1, each_token)
         if params.max_tokens is None and affordable >= max(_LEAST_OPEN_ENDED_TOKENS, params.min_tokens):
             return replace(params, max_tokens=affordable)
         raise ValueError(
-            f"the call could return {wanted:,} logprobs, and the limit is {self._max_logprobs:,}; "
+            f"the call could return {wanted:,} logprobs, and the limit is {self._limits.logprobs:,}; "
             "lower max_tokens, n or the number of logprobs"
         )
 
@@ -261,9 +249,9 @@ class Server:
     async def _stream(
         self, request: web.Request, call: Call, params: SamplingParams, reply: Reply
     ) -> web.StreamResponse:
-        """The headers wait for the first update, so that a failure before it has a status of its own."""
+        """Streams the reply. The headers wait for the first update, so that an early failure has its own status."""
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-        with suppress(ConnectionError):  # the client has gone
+        with suppress(ConnectionError):  # The client may have gone.
             try:
                 async with aclosing(self._llm.stream_many(call.prompts, params)) as updates:
                     async for position, update in updates:
@@ -273,7 +261,7 @@ class Server:
                         if update.finished:
                             self._metrics.observe(update)
                 closing = reply.closing_chunks()
-            except (EngineError, _Refusal) as error:
+            except (EngineError, _HTTPError) as error:
                 if not response.prepared:
                     raise
                 closing = [_report(request, error)[1]]

@@ -15,7 +15,7 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 class Metrics(Collector):
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
-        self.registry = registry = CollectorRegistry()  # its own, so that servers can share a process
+        self.registry = registry = CollectorRegistry()  # Each server has its own, so they can share a process.
         registry.register(self)
         self.responses = Counter("outrider_http_responses", "Responses by status", ["status"], registry=registry)
         self.sequences = Gauge("outrider_sequences_in_flight", "Sequences waiting or running", registry=registry)

@@ -11,33 +11,33 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from runtime.api.request import PromptTokens
-from runtime.api.text.dialect import Dialect, ReplyForm
-from runtime.api.text.fitting import Fitter, History
+from runtime.api.text.dialect import ReplyConventions, ReplyForm
+from runtime.api.text.json_values import Json, check_nesting
 from runtime.api.text.literal import LiteralEncoder, any_of
 from runtime.api.text.messages import Message, checked_messages, text_of
-from runtime.api.text.nesting import TOO_DEEP, nests_too_deeply
+from runtime.api.text.template_workarounds import History, TemplateWorkarounds
 from runtime.api.text.tokenizer import Tokenizer
 from runtime.api.text.tools.as_text import with_calls_as_text, with_results_as_text, with_tools_as_text
 from runtime.api.text.tools.syntaxes import HERMES, Syntax, asked_for_hermes
-from runtime.api.text.tools.toolbox import Json, Toolbox, toolbox_of
+from runtime.api.text.tools.toolbox import Toolbox, toolbox_of
 from runtime.errors import first_line
 from runtime.model.sampling.params import check_flag, shown
 
-# These steer transformers itself, where the others are variables of the template.
+# These keywords steer transformers itself, so chat_template_kwargs may not set them.
 _NOT_TEMPLATE_VARIABLES = {"chat_template", "conversation", "messages", "tools", "documents", "tokenize"}
-_FIRST_MASK = 0xD800  # masks are lone surrogates, which no accepted text holds
+_FIRST_MASK = 0xD800  # Masks are lone surrogates, which no accepted text holds.
 
 
 class _Conversation(NamedTuple):
     messages: list[Message]
     tools: list[Json] | None
     variables: dict[str, Any]
-    syntax: Syntax | None  # of its calls. None if the template cannot be left to say how tools are called
+    syntax: Syntax | None  # The model's own syntax for calls, or None if Hermes' is asked for instead.
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, finds_preambles: bool = False, source: str | None = None) -> None:
-        """By default it is the tokenizer's own."""
+        """`source` replaces the tokenizer's own template. With `finds_preambles`, `apply` also counts the preamble."""
         self._finds_preambles, self._other_source = finds_preambles, source
         self._tokenizer = tokenizer
         self._literal = LiteralEncoder(tokenizer)
@@ -47,15 +47,17 @@ class ChatTemplate:
         opener, special = any_of(openers), self._literal.special
         tags = any_of([text for text in self._quoted if text[0] in openers])
         opener_of_no_tag = re.compile(f"{special.pattern}|(?!{tags.pattern})(?:{opener.pattern})")
-        # A template that looks for tags in a message must still find them, so then those that it names are spared.
+        # Each pattern masks less than the last. A template may look for tags in a message, and must still find them.
         self._maskable = opener, opener_of_no_tag, special
         self._masks = {opener: chr(_FIRST_MASK + rank) for rank, opener in enumerate(openers)}
         self._unmasking = str.maketrans({mask: opener for opener, mask in self._masks.items()})
-        self._dialect = Dialect(tokenizer, self.source)
-        self._fitter = cache(lambda has_tools: Fitter(partial(self._through_template, variables={}), has_tools))
+        self._conventions = ReplyConventions(tokenizer, self.source)
+        self._workarounds = cache(
+            lambda has_tools: TemplateWorkarounds(partial(self._through_template, variables={}), has_tools)
+        )
 
     def apply(self, prompt: Mapping[str, Any], constrained: bool = False) -> PromptTokens:
-        """`constrained` is whether the answer must have a given form."""
+        """Renders and encodes a conversation. `constrained` is whether the request has structured outputs."""
         messages = checked_messages(prompt["messages"], self._quoted)
         if not self.source:
             raise ValueError("this model has no chat template; give it a plain prompt")
@@ -69,51 +71,51 @@ class ChatTemplate:
         continuing = variables["continue_final_message"]
         form = ReplyForm(
             toolbox=toolbox,
-            syntax=syntax or asked_for_hermes(self._dialect.syntax),
+            syntax=syntax or asked_for_hermes(self._conventions.syntax),
             whole_text=not _separates_reasoning(prompt, toolbox, constrained),
             constrained=constrained,
-            added_tokens=self._dialect.added_tokens,
+            added_tokens=self._conventions.added_tokens,
         )
-        if self._dialect.error and not form.whole_text:
-            raise ValueError(self._dialect.error)
-        reasoning = self._dialect.reasoning_after(text, text_of(messages[-1]["content"]) if continuing else None)
-        if self._dialect.markers:
-            form = form._replace(reasoning=reasoning, markers=self._dialect.markers)
+        if self._conventions.error and not form.whole_text:
+            raise ValueError(self._conventions.error)
+        reasoning = self._conventions.reasoning_after(text, text_of(messages[-1]["content"]) if continuing else None)
+        if self._conventions.markers:
+            form = form._replace(reasoning=reasoning, markers=self._conventions.markers)
         has_preamble = self._finds_preambles and (toolbox or messages[0]["role"] != "user")
         return PromptTokens(text, tokens, not continuing, form, self._preamble(text, messages) if has_preamble else 0)
 
     def _preamble(self, text: str, messages: list[Message]) -> int:
-        """The tokens before the user's first words, but for the last, which may merge with them."""
+        """How many tokens come before the user's first words, less the last one, which may merge with those words."""
         words = next((text_of(message["content"]).strip() for message in messages if message["role"] == "user"), "")
         return max(0, len(self._tokenizer.encode(text[: max(0, text.find(words))], add_special_tokens=False)) - 1)
 
     def _own_syntax(self, toolbox: Toolbox | None, constrained: bool) -> Syntax | None:
-        """None if the template does not show tools, or the calls must be held and its model's format cannot be."""
-        syntax = self._dialect.syntax
+        """The model's own syntax, or None if the template shows no tools or that syntax cannot be constrained."""
+        syntax = self._conventions.syntax
         if syntax is None or toolbox is None:
             return syntax
-        if not self._fitter(True).shows_tools:
+        if not self._workarounds(True).shows_tools:
             return None
-        return syntax.constrainable(toolbox.offered) if constrained or toolbox.holds_calls else syntax
+        return syntax.constrainable(toolbox.offered) if constrained or toolbox.constrains_calls else syntax
 
     def _render(self, conversation: _Conversation) -> str:
-        """What the template would leave out of tools and calls is written into the messages."""
+        """The prompt's text. Tools, calls and results that the template would leave out are written into messages."""
         messages, tools, variables, syntax = conversation
-        fitter = self._fitter(bool(tools and syntax))
+        workarounds = self._workarounds(bool(tools and syntax))
         if syntax is None and tools:
             messages = with_tools_as_text(with_results_as_text(with_calls_as_text(messages, HERMES)), tools)
             tools = None
-        elif not fitter.shows_calls and any("tool_calls" in message for message in messages):
+        elif not workarounds.shows_calls and any("tool_calls" in message for message in messages):
             messages = with_calls_as_text(messages, syntax or HERMES)
             messages = messages if syntax else with_results_as_text(messages)
-        history = fitter.fit(History(messages, tools, variables["continue_final_message"]))
+        history = workarounds.apply(History(messages, tools, variables["continue_final_message"]))
         return self._through_template(history, variables)
 
     def _through_template(self, history: History, variables: Mapping[str, Any]) -> str:
         try:
             apply = self._tokenizer.hf.apply_chat_template
             return apply(history.messages, history.tools, chat_template=self._other_source, tokenize=False, **variables)
-        except Exception as error:  # a template may raise anything
+        except Exception as error:  # A template may raise anything.
             raise ValueError(f"the chat template refused the messages: {first_line(error)}") from error
 
     def _encode(self, conversation: _Conversation, text: str) -> list[int]:
@@ -125,11 +127,12 @@ class ChatTemplate:
         return tokens
 
     def _render_masked(self, conversation: _Conversation, text: str) -> str:
+        """The prompt's text under the widest masking that does not change how the template renders it."""
         for pattern in self._maskable:
             hidden = _with_masks(conversation, partial(pattern.sub, self._mask))
             masked = text if hidden == conversation else self._render(hidden)
             for mask in self._masks.values():
-                if (escaped := ascii(mask)[1:-1]) not in text:  # a template that prints a dict escapes the masks in it
+                if (escaped := ascii(mask)[1:-1]) not in text:  # A template that prints a dict escapes its masks.
                     masked = masked.replace(escaped, mask)
             if masked.translate(self._unmasking) == text:
                 break
@@ -140,10 +143,10 @@ class ChatTemplate:
 
 
 def _with_masks(conversation: _Conversation, mask: Callable[[str], str]) -> _Conversation:
-    """Over all that reaches the template but the assistant's own text, which may hold its markers."""
+    """Masks all that reaches the template, except the assistant's own text, which may hold the model's markers."""
 
     def within(value: Any) -> Any:
-        if is_dataclass(value) or hasattr(value, "model_dump"):  # transformers shows the template their fields
+        if is_dataclass(value) or hasattr(value, "model_dump"):  # transformers shows such objects' fields.
             value = value.model_dump() if hasattr(value, "model_dump") else asdict(value)
         if isinstance(value, Mapping):
             return {within(key): within(item) for key, item in value.items()}
@@ -174,8 +177,7 @@ def _variables(prompt: Mapping[str, Any], last_role: str) -> dict[str, Any]:
     given = {} if prompt.get("chat_template_kwargs") is None else prompt["chat_template_kwargs"]
     if not isinstance(given, dict):
         raise ValueError(f"chat_template_kwargs must be an object, not {shown(given)}")
-    if nests_too_deeply(given):
-        raise ValueError(TOO_DEEP)
+    check_nesting(given)
     for name in given.keys() & _NOT_TEMPLATE_VARIABLES:
         raise ValueError(f"chat_template_kwargs cannot set {name}")
 

@@ -21,7 +21,7 @@ class Cursor:
     def __init__(self) -> None:
         self.text = ""
         self.position = 0
-        self.finish_reason: str | None = None  # None while more text may come
+        self.finish_reason: str | None = None  # This is None while more text may come.
 
     def peek(self, pattern: regex.Pattern) -> Parsing[regex.Match | None]:
         """The pattern's match at this position, if it has one."""
@@ -30,13 +30,13 @@ class Cursor:
         return match
 
     def take(self, pattern: regex.Pattern) -> Parsing[regex.Match | None]:
-        """As `peek`, and moves past the match."""
+        """Moves past the pattern's match at this position, if it has one, and returns the match."""
         if match := (yield from self.peek(pattern)):
             self.position = match.end()
         return match
 
     def expect(self, pattern: regex.Pattern) -> Parsing[regex.Match]:
-        """As `take`, and raises ValueError if there is no match."""
+        """Moves past the pattern's match at this position. Raises ValueError if there is none."""
         if not (match := (yield from self.take(pattern))):
             raise ValueError(f"expected {pattern.pattern}")
         return match
@@ -52,7 +52,7 @@ class Cursor:
     def find(
         self, pattern: regex.Pattern, passed: Callable[[str], None] = lambda text: None
     ) -> Parsing[regex.Match | None]:
-        """Moves to the start of the next match, or to the end. `passed` gets the text that it leaves behind."""
+        """Moves to the start of the next match, or to the end. `passed` is given the text that is passed over."""
         while True:
             match = pattern.search(self.text, self.position, partial=not self.finish_reason)
             start = match.start() if match else len(self.text)
@@ -63,7 +63,7 @@ class Cursor:
             yield
 
     def has_stopped(self) -> Parsing[bool]:
-        """Whether only white space is left, of a text that was not cut off."""
+        """Whether the model has stopped by itself with only white space left, which is then skipped."""
         start = self.position
         yield from self.skip()
         if self.finish_reason == "stop" and self.position == len(self.text):

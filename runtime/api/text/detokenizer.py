@@ -1,4 +1,4 @@
-"""A sample's tokens to text as they arrive, up to any stop string."""
+"""Turns a sample's tokens into text as they arrive, up to any stop string."""
 
 import codecs
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _BROKEN = "\ufffd"
 
 
 def stops_with_special_tokens(skipped: Mapping[int, str], params: SamplingParams) -> dict[str, int]:
-    """The stop strings that hold a token which the text leaves out, each with the length that the text shows of it."""
+    """The stop strings that contain a skipped special token, each with the length of its part that the text shows."""
     shown_lengths = {}
     for stop in params.stop or ():
         shown = stop
@@ -42,11 +42,11 @@ class Detokenizer:
         self.opening = opening
         self._hidden_stops = hidden_stops
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._broken = 0  # trailing bytes that are no character: shown only if text follows
+        self._broken = 0  # How many U+FFFD trail the text. They are shown only if more text follows.
         self._in_text = StopFinder(params.stop) if params.stop else None
         self._with_specials = StopFinder(hidden_stops) if hidden_stops else None
         self.settled: list[str] = []
-        self.held = ""  # it may yet turn out to begin a stop string
+        self.held = ""  # Text that is held back, since it may begin a stop string.
 
     def add(self, token: int, may_stop: bool) -> str | None:
         """Returns the stop string that this token completes, if any."""
@@ -54,7 +54,8 @@ class Detokenizer:
         new = "" if skipped else self._characters(self._tokenizer.bytes_of(token, self.opening))
         text = self.held + new
         keeps_stop = self._params.include_stop_str_in_output
-        found, unsure = [], 0  # each stop string with how far before the text's end it starts, and ends
+        found = []  # Each stop string comes after how far before the text's end it starts, and how far it ends.
+        unsure = 0
         for finder, seen in ((self._in_text, new), (self._with_specials, skipped or new)):
             if finder and (stop := finder.add(seen, may_stop)):
                 own = len(stop.string) if finder is self._in_text else self._hidden_stops[stop.string]
@@ -68,7 +69,7 @@ class Detokenizer:
         return string
 
     def add_all(self, tokens: list[int]) -> None:
-        """As `add` for each, where there are no stop strings to look for."""
+        """Adds many tokens at once, for a request that has no stop strings."""
         tokens = list(filterfalse(self._skipped.__contains__, tokens))
         if tokens and self.opening:
             self.settled.append(self._characters(self._tokenizer.bytes_of(tokens[0], opening=True)))
@@ -80,7 +81,7 @@ class Detokenizer:
         return token in self._skipped
 
     def _characters(self, spelled: bytes) -> str:
-        """A character that is split over tokens comes with its last byte."""
+        """The characters that these bytes complete. One that is split over tokens comes with its last byte."""
         decoded = self._utf8.decode(spelled)
         self.opening = False
         whole = decoded.rstrip(_BROKEN)

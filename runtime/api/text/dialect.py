@@ -5,11 +5,12 @@ import re
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from runtime.api.text.json_values import Json
 from runtime.api.text.messages import REASONING_FIELDS
 from runtime.api.text.tokenizer import Tokenizer
-from runtime.api.text.tools.reading import syntax_of_field
+from runtime.api.text.tools.parser import syntax_of_field
 from runtime.api.text.tools.syntaxes import HERMES, Syntax, syntax_in
-from runtime.api.text.tools.toolbox import Json, Toolbox
+from runtime.api.text.tools.toolbox import Toolbox
 from runtime.errors import first_line
 
 
@@ -22,31 +23,31 @@ _USUAL_MARKERS = Markers("<think>", "</think>"), Markers("[THINK]", "[/THINK]")
 
 
 class Reasoning(Enum):
-    """Where the prompt leaves the model."""
+    """The state of reasoning at the end of the prompt. None in its place means that the reply has no reasoning."""
 
     MAY_BEGIN = auto()
     UNDER_WAY = auto()
 
 
 class ReplyForm(NamedTuple):
-    """Reasoning, if any, comes first. Then come text and calls."""
+    """What one reply may hold. Any reasoning comes first, and then come text and tool calls."""
 
     reasoning: Reasoning | None = None
     markers: Markers = _USUAL_MARKERS[0]
     toolbox: Toolbox | None = None
     syntax: Syntax = HERMES
-    whole_text: bool = True  # the text keeps the reasoning
-    constrained: bool = False  # the answer must have a given form
-    added_tokens: frozenset[str] = frozenset()  # the tokenizer's: a marker among them is written in one step
+    whole_text: bool = True  # Whether the returned text keeps the reasoning.
+    constrained: bool = False  # Whether the request has structured outputs.
+    added_tokens: frozenset[str] = frozenset()  # The tokenizer's added tokens, each written in one step.
 
     @property
     def may_call(self) -> bool:
         return bool(self.toolbox and self.toolbox.functions)
 
     @property
-    def holds_calls(self) -> bool:
-        """Whether the reply may have calls, and a grammar holds them to their schemas."""
-        return bool(self.toolbox and self.may_call and (self.constrained or self.toolbox.holds_calls))
+    def constrains_calls(self) -> bool:
+        """Whether the reply may have calls, and a grammar makes them follow their schemas."""
+        return bool(self.toolbox and self.may_call and (self.constrained or self.toolbox.constrains_calls))
 
     @property
     def answers_or_calls(self) -> bool:
@@ -74,11 +75,11 @@ def _literal(anchor: Any) -> str:
     return (anchor[0] if isinstance(anchor, list) else anchor or "").strip()
 
 
-class Dialect:
-    """A checkpoint's response template comes first. What that does not say is told from its chat template."""
+class ReplyConventions:
+    """A model's reasoning markers and tool call syntax, from its response template or else from its chat template."""
 
     def __init__(self, tokenizer: Tokenizer, chat_template: str) -> None:
-        self.error: str | None = None  # why a reply cannot be divided into reasoning, text and calls
+        self.error: str | None = None  # Why a reply cannot be divided into reasoning, text and calls.
         try:
             fields = _shipped_fields(tokenizer)
         except (ValueError, TypeError) as error:
@@ -96,7 +97,7 @@ class Dialect:
         self.markers = shipped if all(shipped) else next(usual, None)
 
     def reasoning_after(self, prompt: str, begun_reply: str | None) -> Reasoning | None:
-        """`begun_reply` is the message that the model is to go on with, if any. A template may open reasoning too."""
+        """The state of reasoning after a rendered prompt. `begun_reply` is any message that the model continues."""
         if self.markers is None:
             return None
         opening, closing = self.markers

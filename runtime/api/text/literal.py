@@ -7,11 +7,13 @@ from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
+import tokenizers
+
 from runtime.api.text.tokenizer import Tokenizer, encode_with
 
 
 def any_of(texts: Collection[str]) -> re.Pattern[str]:
-    """The longest text matches first, as in a tokenizer. With no texts the pattern matches nothing."""
+    """A pattern that matches the longest of these texts, as a tokenizer does. With no texts it matches nothing."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
@@ -23,22 +25,19 @@ class LiteralEncoder:
         self._control_tokens = set(tokenizer.special_tokens)
         model = tokenizer.backend.model
         if getattr(model, "unk_token", None) and not getattr(model, "byte_fallback", False):
-            self._control_tokens.discard(tokenizer.hf.unk_token_id)  # it also stands for rare characters
+            self._control_tokens.discard(tokenizer.hf.unk_token_id)  # Plain text with a rare character gives it too.
 
     def specials_among(self, tokens: list[int]) -> list[int]:
         return [token for token in tokens if token in self._control_tokens]
 
     @cached_property
     def _marked_backend(self) -> tuple[Any, dict[int, int]]:
-        """A tokenizer that knows special tokens only after the marker, and the real id of each that it gives."""
-        from tokenizers import AddedToken
-        from tokenizers import Tokenizer as Backend
-
-        backend: Any = Backend.from_str(self._tokenizer.backend.to_str())
+        """A copy of the tokenizer in which a special token must follow a random marker, and a map to the real ids."""
+        backend: Any = tokenizers.Tokenizer.from_str(self._tokenizer.backend.to_str())
         backend.encode_special_tokens = True
         added = {index: token for index, token in backend.get_added_tokens_decoder().items() if token.special}
         marked = {
-            index: AddedToken(
+            index: tokenizers.AddedToken(
                 self._marker + token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
             )
             for index, token in added.items()
@@ -47,7 +46,7 @@ class LiteralEncoder:
         return backend, {backend.token_to_id(token.content): index for index, token in marked.items()}
 
     def encode(self, text: str, starts: Collection[int], add_special_tokens: bool = False) -> list[int]:
-        """A special token is read only where it begins at one of the offsets `starts`. Elsewhere it is plain text."""
+        """Encodes a text in which a special token counts only if it begins at one of the offsets `starts`."""
         backend, real_ids = self._marked_backend
         cuts = [0, *sorted(starts), len(text)]
         marked = self._marker.join(text[start:end] for start, end in itertools.pairwise(cuts))

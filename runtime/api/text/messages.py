@@ -9,9 +9,9 @@ import json
 import re
 from typing import Any
 
-from runtime.api.text.nesting import TOO_DEEP, nests_too_deeply
+from runtime.api.text.json_values import Json, check_nesting
 from runtime.api.text.tokenizer import check_unicode
-from runtime.api.text.tools.toolbox import MAX_TOOLS, Json, function_of
+from runtime.api.text.tools.toolbox import MAX_TOOLS, function_of
 from runtime.model.sampling.params import check_list, shown
 
 Message = dict[str, Any]
@@ -19,7 +19,7 @@ Part = dict[str, str]  # {"type": "text", "text": ...} or {"type": "thinking", "
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-_NEARER_ROLES = {"developer": "system", "function": "tool"}  # for templates that do not name the first
+_NEARER_ROLES = {"developer": "system", "function": "tool"}  # These apply if the template does not name the role.
 # The types of content parts in clients' APIs, including those that are refused.
 _PART_TYPE = re.compile(r"(input_|output_)?(text|image|audio|video|file)(_url)?|document|refusal|thinking|reasoning")
 
@@ -28,7 +28,7 @@ def part(text: str, kind: str = "text") -> Part:
     return {"type": kind, kind: text}
 
 
-def said(role: str, text: str) -> Message:
+def text_message(role: str, text: str) -> Message:
     return {"role": role, "content": [part(text)]}
 
 
@@ -53,17 +53,16 @@ def merged(messages: list[Message]) -> Message:
 
 
 def checked_messages(messages: Any, named_roles: set[str]) -> list[Message]:
-    """`named_roles` holds any role that the template has beyond the usual ones, as Llama 3's has ipython."""
+    """The messages in the one shape. `named_roles` has any unusual roles of the template, such as Llama 3's ipython."""
     if not isinstance(messages, list) or not messages:
         raise ValueError(f"messages must be a list of one or more messages, not {shown(messages)}")
-    if nests_too_deeply(messages):
-        raise ValueError(TOO_DEEP)
+    check_nesting(messages)
     checked = [_message(message, f"messages[{index}]", named_roles) for index, message in enumerate(messages)]
     return _with_results_in_order(checked)
 
 
 def _with_results_in_order(messages: list[Message]) -> list[Message]:
-    """Most templates show no ids, so only a result's place tells the model which call it answers."""
+    """Sorts tool results as their calls are. Most templates show no ids, so only its place ties a result to a call."""
     ordered: list[Message] = []
     for are_results, group in itertools.groupby(messages, key=lambda message: message["role"] == "tool"):
         run = list(group)
@@ -77,7 +76,7 @@ def _with_results_in_order(messages: list[Message]) -> list[Message]:
 def _message(message: Any, where: str, named_roles: set[str]) -> Message:
     if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
         raise ValueError(f"{where} must be an object with a role and content, not {shown(message)}")
-    if role == "function" or role not in named_roles:  # templates name "function" for another reason
+    if role == "function" or role not in named_roles:  # Templates name "function" for another reason.
         role = _NEARER_ROLES.get(role, role)
     if role not in ROLES and role not in named_roles:
         raise ValueError(f"{where} has the role {shown(role)}; it must be one of {', '.join(ROLES)}")
@@ -136,7 +135,7 @@ def _part(given: Any, where: str) -> Part:
             kind = "text"
         case {"type": "thinking", "thinking": str() as text} | {"type": "reasoning", "text": str() as text}:
             kind = "thinking"
-        case {"type": "thinking", "thinking": list() as chunks}:  # as Mistral's API writes it
+        case {"type": "thinking", "thinking": list() as chunks}:  # Mistral's API writes reasoning so.
             kind, text = "thinking", text_of([_part(chunk, where) for chunk in chunks])
         case _:
             raise ValueError(f"{where} has a content part that is not text: {shown(given)}")
@@ -161,8 +160,7 @@ def _call(call: Any, where: str) -> Json:
         arguments = json.loads(arguments.strip() or "null") if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError) as error:
         raise ValueError(f"the arguments in {where} are not valid JSON: {error}") from None
-    if nests_too_deeply(arguments):
-        raise ValueError(TOO_DEEP)
+    check_nesting(arguments)
     if not isinstance(arguments, dict | None):
         raise ValueError(f"the arguments in {where} must be an object, not {shown(arguments)}")
     return call | {"type": "function", "function": function | {"arguments": arguments or {}}}

@@ -1,4 +1,4 @@
-"""Divides a reply into reasoning, text and tool calls as it arrives. The result does not depend on how it was cut."""
+"""Divides a reply into reasoning, text and tool calls as it arrives. Where the text was cut does not matter."""
 
 import re
 from collections.abc import Callable, Collection
@@ -8,9 +8,9 @@ import regex
 
 from runtime.api.text.cursor import SPACE, Cursor, Parsing
 from runtime.api.text.dialect import Reasoning, ReplyForm
+from runtime.api.text.json_values import Json
 from runtime.api.text.stops import StopFilter
-from runtime.api.text.tools.reading import CallReader
-from runtime.api.text.tools.toolbox import Json
+from runtime.api.text.tools.parser import ToolCallParser
 
 _NOTHING = regex.compile("(?!)")
 _LINE_BREAKS = regex.compile(r"\n*")
@@ -23,14 +23,14 @@ class Parts(NamedTuple):
 
 
 class _Prose:
-    """Text that markers interrupt. It loses the line breaks after one, and any white space that no words follow."""
+    """Collects text around markers. Line breaks after a marker are dropped, as is white space that no words follow."""
 
     def __init__(self, stops: StopFilter | None = None) -> None:
         self.pieces: list[str] = []
         self._stops = stops
-        self._spaces = ""  # held until it is known what follows
-        self._after_marker = False  # and no words since
-        self._begun = False  # anything but line breaks since the marker
+        self._spaces = ""  # White space is held back until it is known what follows.
+        self._after_marker = False  # Whether no words have come since the last marker.
+        self._begun = False  # Whether anything but line breaks has come since the last marker.
 
     def add(self, text: str) -> None:
         text = text.lstrip("\n") if self._after_marker and not self._begun else text
@@ -64,21 +64,21 @@ class ReplyReader:
         stops: StopFilter | None = None,
         are_calls: Callable[[str], bool] | None = None,
     ) -> None:
-        """`hidden` are the special tokens that it is given only because they are markers.
+        """`hidden` are the special tokens that reach the reader only because they are markers, and are never shown.
 
-        `stops` sees only the answer's text. `are_calls` is from `call_checker`, if the answer is constrained.
+        `stops` sees only the answer's text. `are_calls` is from `call_checker`, for an answer that is constrained.
         """
         self._form, self._hidden, self._call_id = form, hidden, call_id
         self.stops, self._are_calls = stops, are_calls
         self._cursor = Cursor()
-        self._call_reader = None
+        self._call_parser = None
         if form.toolbox and form.may_call:
-            self._call_reader = CallReader(form.syntax, form.toolbox.functions, form.holds_calls, self._cursor)
+            self._call_parser = ToolCallParser(form.syntax, form.toolbox.functions, form.constrains_calls, self._cursor)
         self._whole: list[str] = []
         self._text, self._reasoning = _Prose(stops), _Prose()
         self._reasoning.interrupt()
         self._calls: list[Json] = []
-        self._taken = 0, 0, 0  # of the text's pieces, the reasoning's, and the calls
+        self._taken = 0, 0, 0  # How many pieces of text, pieces of reasoning and calls `parts` has returned.
         self._parsing = self._read_reply()
 
     def read(self, text: str, finish_reason: str | None) -> None:
@@ -106,29 +106,29 @@ class ReplyReader:
         if is_reasoning:
             self._text.interrupt()
             yield from self._read_reasoning()
-        if self._call_reader and self._are_calls:
-            yield from self._read_calls_in_place_of_an_answer(self._call_reader, self._are_calls, is_reasoning)
-        elif self._call_reader:
-            yield from self._read_text_and_calls(self._call_reader)
+        if self._call_parser and self._are_calls:
+            yield from self._read_calls_in_place_of_an_answer(self._call_parser, self._are_calls, is_reasoning)
+        elif self._call_parser:
+            yield from self._read_text_and_calls(self._call_parser)
         yield from self._read_up_to(_NOTHING, self._text)
         self._text.finish()
 
     def _read_reasoning(self) -> Parsing[None]:
-        """Reasoning may speak of calls. They are made only if the model stops after them and never closes it."""
+        """Reads to the end of the reasoning. Calls within it count only if the model stops after them."""
         cursor, closing = self._cursor, self._form.markers.closing
-        calls = None if self._form.holds_calls else self._call_reader  # a grammar does not hold calls in reasoning
+        calls = None if self._form.constrains_calls else self._call_parser  # No grammar covers calls in reasoning.
         watched = regex.compile(re.escape(closing) + (f"|{calls.opening.pattern}" if calls else ""), regex.DOTALL)
         while found := (yield from self._read_up_to(watched, self._reasoning)):
             if calls is None or found[0] == closing:
                 cursor.position = found.end()
                 return
             if functions := (yield from self._calls_that_end_the_reply(calls, closing)):
-                self._take(functions)
+                self._add_calls(functions)
                 return
             self._reasoning.add(self._shown(cursor.text[found.start() : cursor.position]))
 
-    def _calls_that_end_the_reply(self, calls: CallReader, closing: str) -> Parsing[list[Json]]:
-        """If there are none, the cursor moves on by at least a character, and not past `closing`."""
+    def _calls_that_end_the_reply(self, calls: ToolCallParser, closing: str) -> Parsing[list[Json]]:
+        """The calls here, if the reply ends with them. Otherwise moves at least a character, and not past `closing`."""
         cursor, functions = self._cursor, []
         start, passed = cursor.position, cursor.position + 1
         while (more := (yield from calls.read())) and closing not in cursor.text[start : cursor.position]:
@@ -141,22 +141,22 @@ class ReplyReader:
         cursor.position = passed
         return []
 
-    def _read_text_and_calls(self, calls: CallReader) -> Parsing[None]:
+    def _read_text_and_calls(self, calls: ToolCallParser) -> Parsing[None]:
         cursor = self._cursor
         while opening := (yield from self._read_up_to(calls.opening, self._text)):
             if not calls.opens_a_call(opening):
                 cursor.position += 1
                 self._text.add(opening[0][0])
             elif functions := (yield from calls.read()):
-                self._take(functions)
+                self._add_calls(functions)
                 yield from calls.skip_separator()
             else:
                 self._text.add(self._shown(cursor.text[opening.start() : cursor.position]))
-                if self._form.holds_calls:  # what follows may be the inside of a string, which is not constrained
+                if self._form.constrains_calls:  # What follows may be the inside of a string, which is free text.
                     return
 
     def _read_calls_in_place_of_an_answer(
-        self, calls: CallReader, are_calls: Callable[[str], bool], after_reasoning: bool
+        self, calls: ToolCallParser, are_calls: Callable[[str], bool], after_reasoning: bool
     ) -> Parsing[None]:
         cursor = self._cursor
         if after_reasoning:
@@ -168,7 +168,7 @@ class ReplyReader:
             if not (functions and are_calls(cursor.text[start : cursor.position])):
                 cursor.position = start
                 return
-            self._take(functions)
+            self._add_calls(functions)
             yield from calls.skip_separator()
             yield from cursor.skip(_LINE_BREAKS)
 
@@ -180,7 +180,7 @@ class ReplyReader:
             text = text.replace(token, "")
         return text
 
-    def _take(self, functions: list[Json]) -> None:
+    def _add_calls(self, functions: list[Json]) -> None:
         assert self._form.toolbox is not None
         if self.stops and self.stops.found:
             return

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 class FoundStop(NamedTuple):
     string: str
-    beyond: int  # the characters that came after it
+    beyond: int  # How many characters came after the stop string.
 
 
 class StopFinder:
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = tuple(sorted(stops))
-        self.begun = ""  # the text's longest ending that could grow into a stop string
+        self.begun = ""  # The text's longest ending that could grow into a stop string.
 
     def add(self, new: str, armed: bool) -> FoundStop | None:
-        """If `armed`, gives the stop string that starts earliest, of those that end within `new`."""
+        """Takes more text. If `armed`, returns the stop string that starts earliest among those that end in `new`."""
         text, old = self.begun + new, len(self.begun)
         first = next((start for start in range(len(text)) if self._could_grow(text[start:])), len(text))
         self.begun = text[first:]
@@ -39,7 +39,7 @@ class StopFilter:
         self._stops, self._keeps_stop = tuple(stops), keeps_stop
         self._finder = StopFinder(self._stops)
         self._held = ""
-        self.armed = True
+        self.armed = True  # Stop strings are ignored until a sample has its `min_tokens`.
         self.found: str | None = None
 
     def add(self, new: str) -> str:
@@ -54,7 +54,7 @@ class StopFilter:
         return text[:sure]
 
     def flush(self) -> str:
-        """Gives up what is held. No stop string spans this point."""
+        """Returns the text that was held back, and starts afresh, so that no stop string spans this point."""
         held, self._held = self._held, ""
         self._finder = StopFinder(self._stops)
         return held

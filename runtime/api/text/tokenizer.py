@@ -23,9 +23,9 @@ _TEKKEN_PATTERN = (
 )
 # transformers' conversion of a tekken.json leaves out the token that Mistral's own tokenizer begins a text with.
 _TEKKEN_ENDS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
-_TEKKEN_LANDMARKS = {3: "[INST]", 4: "[/INST]", 1032: "Ġ", 1278: "Ġthe"}  # tokens by which that vocabulary is known
-_PIECE_CHARACTERS = 16384  # of a long text, counted at a time
-_TOKENS_ADDED_BY_A_CUT = 32  # a generous bound
+_TEKKEN_LANDMARKS = {3: "[INST]", 4: "[/INST]", 1032: "Ġ", 1278: "Ġthe"}  # These tokens identify the vocabulary.
+_PIECE_CHARACTERS = 16384  # A very long text is counted in pieces of this size.
+_TOKENS_ADDED_BY_A_CUT = 32  # A cut between two pieces adds at most this many tokens.
 
 
 def check_unicode(text: str) -> None:
@@ -33,16 +33,6 @@ def check_unicode(text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"the prompt is not valid Unicode: it has a lone surrogate at {error.start}") from None
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """GPT-2's spelling of bytes: a printable one is itself, and the others follow on from U+0100."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
-
-
-_BYTE_OF = _byte_level_alphabet()
 
 
 def _tekken_pattern(folder: Path, backend: Any) -> str | None:
@@ -57,7 +47,7 @@ def _tekken_pattern(folder: Path, backend: Any) -> str | None:
 
 
 def _processor_template(folders: list[str]) -> str | None:
-    """A checkpoint with a vision tower may have its template only in the files that its processor reads."""
+    """The chat template in a processor's files, which is the only one that some vision checkpoints have."""
     for path in filter(Path.exists, (Path(folder, name) for folder in folders for name in _PROCESSOR_FILES)):
         check_types(stored := read_json(path), {"chat_template": str | None}, path)
         if template := stored.get("chat_template"):
@@ -83,7 +73,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, config: ModelConfig) -> "Tokenizer | None":
-        """None for a checkpoint that comes without one, and so takes token ids only. An adapter's own comes first."""
+        """The checkpoint's tokenizer, or None if it has none and so takes only token ids. A LoRA's own comes first."""
         folders = [config.tokenizer_folder] if config.tokenizer_folder else [config.lora_folder, config.folder]
         for folder in filter(None, folders):
             if any((Path(folder) / name).exists() for name in _TOKENIZER_FILES):
@@ -98,23 +88,23 @@ class Tokenizer:
     def _read(cls, config: ModelConfig, folder: str) -> "Tokenizer":
         from transformers import AutoTokenizer
 
-        settings: dict[str, Any] = {"mistral_format": False}  # Mistral's own tokenizer class has no backend
+        settings: dict[str, Any] = {"mistral_format": False}  # Mistral's own tokenizer class has no backend.
         if config.tekken_pattern:
-            settings["fix_mistral_regex"] = False  # the pattern is set here, so transformers need not warn of it
+            settings["fix_mistral_regex"] = False  # The pattern is set here, so transformers need not warn of it.
         if [name for name in _TOKENIZER_FILES if Path(folder, name).exists()] == ["tekken.json"]:
             settings |= _TEKKEN_ENDS
         try:
             hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **settings)
             pattern = _tekken_pattern(Path(folder), hf.backend_tokenizer) if config.tekken_pattern else None
             tokenizer = cls(hf, config.context, pattern)
-        except Exception as error:  # the loaders raise many unrelated types
+        except Exception as error:  # The loaders raise many unrelated types.
             raise ValueError(f"cannot load the tokenizer of {config.name}: {first_line(error)}") from error
         hf.chat_template = config.chat_template or hf.chat_template or _processor_template([folder, config.folder])
         return tokenizer
 
     @classmethod
     def from_json(cls, text: str, context: int) -> "Tokenizer":
-        """From `backend.to_str()`, for a process that must not depend on the model's folder. It has no template."""
+        """Rebuilds a tokenizer from `backend.to_str()`, with no chat template, in a process that lacks its folder."""
         from transformers import PreTrainedTokenizerFast
 
         return cls(PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer.from_str(text)), context)
@@ -135,7 +125,7 @@ class Tokenizer:
         return encode_with(self.backend, text, add_special_tokens)
 
     def _is_beyond_the_context(self, text: str) -> bool:
-        """It stops counting once that is sure, so the work is in proportion to the context and not to the text."""
+        """Whether a text surely exceeds the context. The work grows with the context, and not with the text."""
         tokens = 0
         for start in range(0, len(text), _PIECE_CHARACTERS):
             tokens += len(encode_with(self.backend, text[start : start + _PIECE_CHARACTERS])) - _TOKENS_ADDED_BY_A_CUT
@@ -146,7 +136,7 @@ class Tokenizer:
         return False
 
     def bytes_of(self, token: int, opening: bool = False, remember: bool = True) -> bytes:
-        """What a token adds to a text. One that is `opening` it loses the space that SentencePiece puts first."""
+        """The bytes that a token adds to a text. One that is `opening` the text loses SentencePiece's space."""
         if opening:
             return self._spell([], token)
         return self._bytes_after_a_word(token) if remember else self._spell(self._a_word, token)
@@ -155,7 +145,7 @@ class Tokenizer:
         return b"".join(map(self._bytes_after_a_word, tokens))
 
     def decode(self, tokens: list[int]) -> str:
-        """A whole text, with its special tokens."""
+        """The text of these tokens, with special tokens spelled out."""
         opening = self.bytes_of(tokens[0], opening=True) if tokens else b""
         return (opening + self.bytes_of_all(tokens[1:])).decode(errors="replace")
 
@@ -168,18 +158,23 @@ class Tokenizer:
         return len(self.backend.decode(self._a_word, skip_special_tokens=False))
 
     @cached_property
-    def _is_byte_level(self) -> bool:
+    def _byte_alphabet(self) -> dict[str, int]:
+        """The byte that each symbol of a byte-level vocabulary stands for. Any other vocabulary has no such symbols."""
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
         decoder = self.backend.decoder
-        return decoder is not None and b"ByteLevel" in decoder.__getstate__()
+        is_byte_level = decoder is not None and b"ByteLevel" in decoder.__getstate__()
+        return {symbol: byte for byte, symbol in bytes_to_unicode().items()} if is_byte_level else {}
 
     def _spell(self, before: list[int], token: int) -> bytes:
+        """The token's bytes when it follows `before`, which is `_a_word` or nothing."""
         text = self.backend.decode([*before, token], skip_special_tokens=False)
-        if "\ufffd" in text:  # part of a character, which only the vocabulary's own spelling shows
+        if "\ufffd" in text:  # The token is part of a character, so only its vocabulary entry shows its bytes.
             piece = self.backend.id_to_token(token)
             if fallback := re.fullmatch("<0x([0-9A-F]{2})>", piece):
                 return bytes.fromhex(fallback[1])
-            if self._is_byte_level and set(piece) <= _BYTE_OF.keys():
-                return bytes(_BYTE_OF[symbol] for symbol in piece)
+            if set(piece) <= self._byte_alphabet.keys():
+                return bytes(self._byte_alphabet[symbol] for symbol in piece)
         return text[self._a_word_length if before else 0 :].encode()
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
-from runtime.api.text.nesting import TOO_DEEP
+from runtime.api.text.json_values import TOO_DEEP
 from runtime.model.sampling.params import shown
 
 MAX_LINE_CHARACTERS = 16 * 2**20

@@ -1,4 +1,4 @@
-"""What a call's body asks for. A parameter that would have to be ignored is an error."""
+"""Parses a call's body. Each step pops its fields from `unread`, and a field that would be ignored is an error."""
 
 import json
 import secrets
@@ -9,7 +9,7 @@ from runtime.model.sampling.params import CHAT_FIELDS, MAX_LOGPROBS, SamplingPar
 
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
 MAX_PROMPTS = 2048
-# Other names for `structured_outputs`: OpenAI's, and those of earlier vLLMs.
+# These are other names for `structured_outputs`: OpenAI's, and those of earlier vLLMs.
 STRUCTURE_NAMES = ("response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
 _SAMPLING = {option.name for option in fields(SamplingParams)} - {"logprobs"}
 _SCHEMA_FIELDS = ("schema", "name", "description", "strict")
@@ -18,14 +18,14 @@ _LABELS = {
     "model", "user", "metadata", "request_id", "safety_identifier", "prediction", "prompt_cache_key",
     "prompt_cache_retention",
 }  # fmt: skip
-# Preferences that OpenAI's specification lets any call state, and that have no effect here, with their values.
+# OpenAI lets any call state these preferences, with these values. They have no effect here.
 _HINTS: dict[str, tuple[Any, ...]] = {
     "service_tier": ("auto", "default", "flex", "scale", "priority", "fast"),
     "store": (True, False),
     "verbosity": ("low", "medium", "high"),
 }
-# Parameters that cannot be honoured, each with the values that ask for nothing. An empty value never asks.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
+# These parameters cannot be honoured, so only their default values, listed here, and empty values are taken.
+_DEFAULTS_ONLY: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "echo": (False,),
     "function_call": ("none", "auto"),
@@ -53,12 +53,12 @@ class Call:
     prompts: list[dict[str, Any]]
     sampling: dict[str, Any]
     echo: bool = False
-    shows_prompt_logprobs: int | None = None  # in vLLM's form, with this many alternatives
+    shows_prompt_logprobs: int | None = None  # The number of alternatives, if vLLM's form is asked for.
     shows_service_tier: bool = False
     stream: bool = False
-    final_usage: bool = False  # in a stream's last chunk
-    continuous_usage: bool = False  # and in every other
-    obfuscates: bool = False  # pads each chunk, so that its size does not tell its token's length
+    final_usage: bool = False  # Whether a stream's last chunk has the usage.
+    continuous_usage: bool = False  # Whether every other chunk has the usage too.
+    obfuscates: bool = False  # Whether chunks are padded, so that their size does not tell a token's length.
 
 
 def structure_of(name: str, value: Any) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def structure_of(name: str, value: Any) -> dict[str, Any]:
 
 
 def _response_format(value: Any) -> dict[str, Any]:
-    """OpenAI puts the schema in `json_schema`. llama.cpp and the Responses API put it beside the type."""
+    """The structured outputs that a `response_format` means. Its schema is in `json_schema`, or beside its type."""
     if not isinstance(value, dict) or value.get("type") not in ("text", "json_object", "json_schema"):
         raise ValueError(f"response_format must have the type text, json_object or json_schema, not {shown(value)}")
     outer = _set_fields("response_format", value, ("type", "json_schema", *_SCHEMA_FIELDS))
@@ -94,7 +94,7 @@ def _set_fields(name: str, value: Any, known: tuple[str, ...]) -> Body:
 
 
 def fields_of(body: Any) -> Body:
-    """Those that are set. Whoever reads one takes it out, and `refuse_the_rest` follows."""
+    """The fields of a body that are not null. The caller pops each that it reads, and then calls `refuse_the_rest`."""
     if not isinstance(body, dict):
         raise ValueError(f"the body must be a JSON object, not {shown(body)}")
     if not isinstance(body.get("model") or "", str):
@@ -102,11 +102,11 @@ def fields_of(body: Any) -> Body:
     return {name: value for name, value in body.items() if value is not None}
 
 
-def refuse_the_rest(left: Body) -> None:
-    for name in left.keys() - _LABELS:
-        value = left[name]
-        is_empty = value in _EMPTY and name != "web_search_options"  # {} asks for a search with the default options
-        if is_empty or value in _NEUTRAL.get(name, ()):
+def refuse_the_rest(unread: Body) -> None:
+    for name in unread.keys() - _LABELS:
+        value = unread[name]
+        is_empty = value in _EMPTY and name != "web_search_options"  # {} asks for a search with default options.
+        if is_empty or value in _DEFAULTS_ONLY.get(name, ()):
             continue
         if name not in _HINTS:
             raise ValueError(f"the parameter {shown(name)} is not supported")
@@ -114,78 +114,79 @@ def refuse_the_rest(left: Body) -> None:
             raise ValueError(f"{name} must be one of {', '.join(map(json.dumps, _HINTS[name]))}, not {shown(value)}")
 
 
-def conversation_of(left: Body) -> dict[str, Any]:
-    if "messages" not in left:
+def conversation_of(unread: Body) -> dict[str, Any]:
+    if "messages" not in unread:
         raise ValueError("messages is missing")
-    return {name: left.pop(name) for name in ("messages", *CHAT_FIELDS, "reasoning_effort") if name in left}
+    return {name: unread.pop(name) for name in ("messages", *CHAT_FIELDS, "reasoning_effort") if name in unread}
 
 
 def parse_call(url: Any, body: Any, separate_reasoning: bool = True) -> Call:
-    """`separate_reasoning` is for a plain chat that does not say."""
-    if f"/v1{url}" in (CHAT_URL, COMPLETION_URL):  # as Azure writes it
+    """Parses a completion or chat call. `separate_reasoning` is the default for a chat with no tools or constraint."""
+    if f"/v1{url}" in (CHAT_URL, COMPLETION_URL):  # Azure leaves out the /v1.
         url = f"/v1{url}"
     if url not in (CHAT_URL, COMPLETION_URL):
         raise ValueError(f"url must be {CHAT_URL} or {COMPLETION_URL}, not {shown(url)}")
-    left = fields_of(body)
-    call = Call(url == CHAT_URL, left.get("model"), [], _sampling(left))
-    call.shows_service_tier = "service_tier" in left
+    unread = fields_of(body)
+    call = Call(url == CHAT_URL, unread.get("model"), [], _sampling(unread))
+    call.shows_service_tier = "service_tier" in unread
     if "prompt_logprobs" in call.sampling:
         call.shows_prompt_logprobs = check_integer("prompt_logprobs", call.sampling["prompt_logprobs"], 0, MAX_LOGPROBS)
     if call.chat:
-        separates = separate_reasoning or left.get("tools") or call.sampling.get("structured_outputs")
-        call.prompts = [({"separate_reasoning": True} if separates else {}) | conversation_of(left)]
-        _read_chat_logprobs(call, left)
+        separates = separate_reasoning or unread.get("tools") or call.sampling.get("structured_outputs")
+        call.prompts = [({"separate_reasoning": True} if separates else {}) | conversation_of(unread)]
+        _read_chat_logprobs(call, unread)
     else:
-        _read_completion(call, left)
-    _read_caching(call, left)
-    _read_streaming(call, left)
-    if left.get("add_special_tokens") is (not call.chat):  # a chat template writes its own
-        del left["add_special_tokens"]
-    refuse_the_rest(left)
+        _read_completion(call, unread)
+    _read_caching(call, unread)
+    _read_streaming(call, unread)
+    if unread.get("add_special_tokens") is (not call.chat):  # A chat template writes its own special tokens.
+        del unread["add_special_tokens"]
+    refuse_the_rest(unread)
     return call
 
 
-def _sampling(left: Body) -> dict[str, Any]:
-    sampling = {name: left.pop(name) for name in _SAMPLING & left.keys()}
+def _sampling(unread: Body) -> dict[str, Any]:
+    sampling = {name: unread.pop(name) for name in _SAMPLING & unread.keys()}
     if sampling.get("stop") == "":
         del sampling["stop"]
-    for name in [name for name in STRUCTURE_NAMES if name in left]:
-        structure = structure_of(name, left.pop(name))
+    for name in [name for name in STRUCTURE_NAMES if name in unread]:
+        structure = structure_of(name, unread.pop(name))
         if structure and sampling.get("structured_outputs"):
             raise ValueError(f"{name} and another constraint are both given; give only one")
         sampling |= structure
-    if "best_of" in left and left["best_of"] == sampling.get("n"):
-        del left["best_of"]
-    if "max_completion_tokens" in left:
-        limit = left.pop("max_completion_tokens")
+    if "best_of" in unread and unread["best_of"] == sampling.get("n"):
+        del unread["best_of"]
+    if "max_completion_tokens" in unread:
+        limit = unread.pop("max_completion_tokens")
         if sampling.setdefault("max_tokens", limit) != limit:
             raise ValueError("max_tokens and max_completion_tokens differ; give only one")
     return sampling
 
 
-def _read_chat_logprobs(call: Call, left: Body) -> None:
-    if check_flag("logprobs", left.pop("logprobs", False)):
-        call.sampling["logprobs"] = check_integer("top_logprobs", left.pop("top_logprobs", 0), 0)
-    elif left.pop("top_logprobs", 0):
+def _read_chat_logprobs(call: Call, unread: Body) -> None:
+    if check_flag("logprobs", unread.pop("logprobs", False)):
+        call.sampling["logprobs"] = check_integer("top_logprobs", unread.pop("top_logprobs", 0), 0)
+    elif unread.pop("top_logprobs", 0):
         raise ValueError("top_logprobs needs logprobs to be true")
 
 
-def _read_completion(call: Call, left: Body) -> None:
-    call.prompts, call.echo = _completion_prompts(left.pop("prompt", None)), check_flag("echo", left.pop("echo", False))
-    if (top := left.pop("logprobs", False)) is not False:
+def _read_completion(call: Call, unread: Body) -> None:
+    call.prompts = _completion_prompts(unread.pop("prompt", None))
+    call.echo = check_flag("echo", unread.pop("echo", False))
+    if (top := unread.pop("logprobs", False)) is not False:
         call.sampling["logprobs"] = check_integer("logprobs", top, 0, MAX_LOGPROBS)
         if call.echo:
             call.sampling["prompt_logprobs"] = max(top, call.shows_prompt_logprobs or 0)
 
 
-def _read_caching(call: Call, left: Body) -> None:
-    options = _set_fields("prompt_cache_options", left.pop("prompt_cache_options", {}), ("mode", "ttl"))
+def _read_caching(call: Call, unread: Body) -> None:
+    options = _set_fields("prompt_cache_options", unread.pop("prompt_cache_options", {}), ("mode", "ttl"))
     mode = options.get("mode", "implicit")
     if mode not in ("implicit", "explicit"):
         raise ValueError(f"prompt_cache_options.mode must be implicit or explicit, not {shown(mode)}")
-    cache_salt = left.pop("cache_salt", None)
+    cache_salt = unread.pop("cache_salt", None)
     if mode == "explicit" and not _has_cache_breakpoint(call.prompts[0].get("messages")):
-        cache_salt = secrets.token_hex()  # such a call asks for no caching, so it shares a salt with no other
+        cache_salt = secrets.token_hex()  # The call asks for no caching, so it shares a salt with no other.
     if cache_salt is not None:
         call.prompts = [prompt | {"cache_salt": cache_salt} for prompt in call.prompts]
 
@@ -199,8 +200,9 @@ def _has_cache_breakpoint(value: Any) -> bool:
     return False
 
 
-def _read_streaming(call: Call, left: Body) -> None:
-    call.stream, options = check_flag("stream", left.pop("stream", False)), left.pop("stream_options", {})
+def _read_streaming(call: Call, unread: Body) -> None:
+    call.stream = check_flag("stream", unread.pop("stream", False))
+    options = unread.pop("stream_options", {})
     known = "include_usage", "continuous_usage_stats", "include_obfuscation"
     if not isinstance(options, dict) or any(value for name, value in options.items() if name not in known):
         raise ValueError(f"stream_options can only set {', '.join(known)}, not {shown(options)}")

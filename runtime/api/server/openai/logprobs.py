@@ -6,7 +6,7 @@ from typing import Any
 
 from runtime.api.outputs import Logprob
 
-Scored = tuple[int, dict[int, Logprob] | None]  # a token and its entries. A prompt's first has none
+Scored = tuple[int, dict[int, Logprob] | None]  # A token and its logprobs. A prompt's first token has none.
 
 
 def likeliest(entries: dict[int, Logprob], top: int) -> dict[int, Logprob]:
@@ -18,7 +18,7 @@ def _own_and_likeliest(token: int, entries: dict[int, Logprob], top: int) -> dic
 
 
 def _name(token: int, spelled: bytes | None) -> str:
-    """Part of a character has no text, and is named by its bytes, as OpenAI does."""
+    """A token's name in a reply. Part of a character has no text, so it is named by its bytes, as OpenAI does."""
     if spelled is None:
         return f"token_id:{token}"
     try:
@@ -28,7 +28,7 @@ def _name(token: int, spelled: bytes | None) -> str:
 
 
 def _by_name(entries: dict[int, Logprob]) -> dict[str, float]:
-    """Of two tokens with the same text, the later is named by its id."""
+    """The logprobs by token name. If two tokens have the same text, the later one is named by its id."""
     named: dict[str, float] = {}
     for token, entry in entries.items():
         name = _name(token, entry.token_bytes)
@@ -36,7 +36,7 @@ def _by_name(entries: dict[int, Logprob]) -> dict[str, float]:
     return named
 
 
-def of_chat(rows: Sequence[tuple[int, dict[int, Logprob]]], top: int) -> dict[str, Any]:
+def chat_logprobs(rows: Sequence[tuple[int, dict[int, Logprob]]], top: int) -> dict[str, Any]:
     def described(token: int, entry: Logprob) -> dict[str, Any]:
         spelled = None if entry.token_bytes is None else list(entry.token_bytes)
         return {"token": _name(token, entry.token_bytes), "logprob": entry.logprob, "bytes": spelled}
@@ -49,7 +49,7 @@ def of_chat(rows: Sequence[tuple[int, dict[int, Logprob]]], top: int) -> dict[st
     return {"content": content, "refusal": None}
 
 
-def of_prompt(rows: Sequence[Scored], top: int) -> list[dict[str, Any] | None]:
+def prompt_logprobs(rows: Sequence[Scored], top: int) -> list[dict[str, Any] | None]:
     def described(entries: dict[int, Logprob]) -> dict[str, Any]:
         return {
             str(token): {"logprob": entry.logprob, "rank": entry.rank, "decoded_token": entry.decoded_token}
@@ -59,14 +59,14 @@ def of_prompt(rows: Sequence[Scored], top: int) -> list[dict[str, Any] | None]:
     return [described(_own_and_likeliest(token, entries, top)) if entries else None for token, entries in rows]
 
 
-class OfCompletion:
-    """One choice's, in pieces. It follows where each token begins in the text, in characters."""
+class CompletionLogprobs:
+    """Collects one choice's logprobs in the form of a completion, with each token's offset in characters."""
 
     def __init__(self, top: int) -> None:
         self._top = top
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._characters = 0
-        self._columns: dict[str, list[Any]] = {}
+        self._rows: list[dict[str, Any]] = []  # One for each token that has not been sent.
 
     def add(self, token: int, entries: dict[int, Logprob] | None, spelled: bytes | None) -> None:
         name = _name(token, spelled)
@@ -76,16 +76,19 @@ class OfCompletion:
             "top_logprobs": _by_name(_own_and_likeliest(token, entries, self._top)) if entries else None,
             "text_offset": self._characters,
         }
-        for column, value in row.items():
-            self._columns.setdefault(column, []).append(value)
+        self._rows.append(row)
         self._characters += len(self._utf8.decode(name.encode() if spelled is None else spelled))
 
     def end_prompt(self, text: str) -> None:
-        """What the tokenizer put before the text, such as a BOS, takes no room in it."""
+        """Ends the echoed prompt. Tokens that the tokenizer put before the text, such as a BOS, take no room in it."""
         added = self._characters - len(text)
         self._characters = len(text)
-        self._columns["text_offset"] = [max(0, offset - added) for offset in self._columns.get("text_offset", [])]
+        for row in self._rows:
+            row["text_offset"] = max(0, row["text_offset"] - added)
 
     def take(self) -> dict[str, list[Any]]:
-        columns, self._columns = self._columns, {}
-        return {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []} | columns
+        rows = self._rows
+        self._rows = []
+        return {
+            name: [row[name] for row in rows] for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+        }

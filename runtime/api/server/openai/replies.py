@@ -4,19 +4,14 @@ import json
 import secrets
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
-from typing import Any
 
 from runtime.api.outputs import CompletionOutput, RequestOutput
 from runtime.api.server.openai import logprobs
 from runtime.api.server.openai.calls import Call
+from runtime.api.text.json_values import Json
 from runtime.api.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
 _PADDED_SIZE = 64  # characters
-
-
-def error_body(message: str, kind: str = "invalid_request_error", code: str | None = None) -> Json:
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
 def _padding(choice: Json) -> str:
@@ -30,9 +25,9 @@ def _prompt_scores(result: RequestOutput) -> list[logprobs.Scored]:
 
 @dataclass
 class _Choice:
-    """What has been sent of one."""
+    """What has been sent of one choice."""
 
-    logprobs: logprobs.OfCompletion
+    logprobs: logprobs.CompletionLogprobs
     calls: int = 0
     ended: bool = False
 
@@ -52,10 +47,12 @@ class Reply:
             "model": model,
         } | ({"system_fingerprint": "emulated"} if emulated else {})
         if call.shows_service_tier:
-            self._header["service_tier"] = "default"  # the tier that served the call, whichever it asked for
+            self._header["service_tier"] = "default"  # This tier serves every call.
         self._choices: dict[int, _Choice] = {}
-        self._held: dict[int, list[RequestOutput]] = defaultdict(list)  # by prompt, until its scores have come
-        self._prompt_tokens: dict[int, int] = {}  # by prompt
+        self._held: dict[int, list[RequestOutput]] = defaultdict(
+            list
+        )  # Each prompt's updates wait here for its logprobs.
+        self._prompt_tokens: dict[int, int] = {}  # The length of each prompt, by its position.
         self._counts: Counter[str] = Counter()
 
     def _count(self, position: int, update: RequestOutput) -> None:
@@ -78,10 +75,10 @@ class Reply:
         return {**self._header, "choices": choices, "usage": self._usage(with_cached), **of_chat}
 
     def chunks(self, position: int, update: RequestOutput) -> list[Json]:
-        """One for each sample that has something new in an update of the prompt at `position`."""
+        """The chunks for an update of the prompt at `position`: one for each sample that has something new."""
         self._held[position].append(update)
         awaits_scores = self._call.sampling.get("prompt_logprobs") is not None and update.prompt_logprobs is None
-        if awaits_scores and not update.finished:  # one sample scores the prompt, and another may be ahead of it
+        if awaits_scores and not update.finished:  # One sample scores the prompt, and another may be ahead of it.
             return []
         updates = [replace(each, prompt_logprobs=update.prompt_logprobs) for each in self._held.pop(position)]
         return [chunk for each in updates for chunk in self._chunks_of(position, each)]
@@ -114,17 +111,21 @@ class Reply:
 
     def _prompt_logprobs(self, result: RequestOutput) -> Json:
         top = self._call.shows_prompt_logprobs
-        return {} if top is None else {"prompt_logprobs": logprobs.of_prompt(_prompt_scores(result), top)}
+        return {} if top is None else {"prompt_logprobs": logprobs.prompt_logprobs(_prompt_scores(result), top)}
 
     def _choice(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
         is_first = index not in self._choices
-        sent = self._choices.setdefault(index, _Choice(logprobs.OfCompletion(self._top)))
+        sent = self._choices.setdefault(index, _Choice(logprobs.CompletionLogprobs(self._top)))
         sent.ended = output.finish_reason is not None
-        own = self._of_chat(sent, output) if self._call.chat else self._of_completion(sent, result, output, is_first)
+        own = (
+            self._chat_fields(sent, output)
+            if self._call.chat
+            else self._completion_fields(sent, result, output, is_first)
+        )
         made_calls = sent.calls and output.finish_reason == "stop"
         return {"index": index, "finish_reason": "tool_calls" if made_calls else output.finish_reason, **own}
 
-    def _of_chat(self, sent: _Choice, output: CompletionOutput) -> Json:
+    def _chat_fields(self, sent: _Choice, output: CompletionOutput) -> Json:
         message: Json = {"content": output.text}
         if output.reasoning and self._call.prompts[0].get("separate_reasoning"):
             message["reasoning"] = output.reasoning
@@ -134,12 +135,14 @@ class Reply:
             sent.calls += len(calls)
         scores = None
         if output.logprobs is not None:
-            scores = logprobs.of_chat(list(zip(output.token_ids, output.logprobs, strict=True)), self._top)
+            scores = logprobs.chat_logprobs(list(zip(output.token_ids, output.logprobs, strict=True)), self._top)
         if self._call.stream:
             return {"logprobs": scores, "delta": message}
         return {"logprobs": scores, "message": {"role": "assistant", **message, "refusal": None}}
 
-    def _of_completion(self, sent: _Choice, result: RequestOutput, output: CompletionOutput, is_first: bool) -> Json:
+    def _completion_fields(
+        self, sent: _Choice, result: RequestOutput, output: CompletionOutput, is_first: bool
+    ) -> Json:
         echoed = self._echo(sent, result) if is_first and self._call.echo else ""
         for token, entries in zip(output.token_ids, output.logprobs or (), strict=False):
             sent.logprobs.add(token, entries, entries[token].token_bytes)

@@ -7,22 +7,22 @@ from runtime.api.server.openai.calls import Body, conversation_of, refuse_the_re
 from runtime.api.text.tokenizer import check_unicode, encode_with
 from runtime.model.sampling.params import check_flag, check_list, shown
 
-MAX_LENGTH = 2**20  # characters of a text, or tokens of a list. People count texts that the context cannot hold
+MAX_LENGTH = 2**20  # The limit on characters or tokens. It is far beyond the context, since people count long texts.
 
 
-def tokenize(frontend: Frontend, left: Body) -> dict[str, Any]:
+def tokenize(frontend: Frontend, unread: Body) -> dict[str, Any]:
     tokenizer = frontend.intake.need_tokenizer("texts")
-    with_names = check_flag("return_token_strs", left.pop("return_token_strs", False))
-    if "messages" in left:
-        if left.get("add_special_tokens") is False:
-            del left["add_special_tokens"]
-        conversation = conversation_of(left)
-        refuse_the_rest(left)
+    with_names = check_flag("return_token_strs", unread.pop("return_token_strs", False))
+    if "messages" in unread:
+        if unread.get("add_special_tokens") is False:
+            del unread["add_special_tokens"]
+        conversation = conversation_of(unread)
+        refuse_the_rest(unread)
         tokens = frontend.intake.tokenise(conversation).tokens
     else:
-        text = left.pop("prompt", None)
-        add_special = check_flag("add_special_tokens", left.pop("add_special_tokens", True))
-        refuse_the_rest(left)
+        text = unread.pop("prompt", None)
+        add_special = check_flag("add_special_tokens", unread.pop("add_special_tokens", True))
+        refuse_the_rest(unread)
         if not isinstance(text, str) or len(text) > MAX_LENGTH:
             raise ValueError(f"give messages, or a prompt of at most {MAX_LENGTH:,} characters, not {shown(text)}")
         check_unicode(text)
@@ -31,9 +31,9 @@ def tokenize(frontend: Frontend, left: Body) -> dict[str, Any]:
     return {"count": len(tokens), "max_model_len": frontend.config.context, "tokens": tokens, "token_strs": names}
 
 
-def detokenize(frontend: Frontend, left: Body) -> dict[str, Any]:
-    if "tokens" not in left:
+def detokenize(frontend: Frontend, unread: Body) -> dict[str, Any]:
+    if "tokens" not in unread:
         raise ValueError("tokens is missing")
-    tokens = frontend.intake.checked_tokens(list(check_list("tokens", left.pop("tokens"), MAX_LENGTH)))
-    refuse_the_rest(left)
+    tokens = frontend.intake.checked_tokens(list(check_list("tokens", unread.pop("tokens"), MAX_LENGTH)))
+    refuse_the_rest(unread)
     return {"prompt": frontend.intake.need_tokenizer("texts").decode(tokens)}

@@ -6,35 +6,19 @@ from collections.abc import Collection
 from functools import cache
 
 from runtime.api.text.cursor import SPACE
-from runtime.api.text.structured.answers import quoted
-from runtime.api.text.structured.writer import ANY_TEXT, GrammarWriter, pattern
-from runtime.api.text.tools.parameters import (
-    Parameter,
-    listed_parameters,
-    members_of,
-    schema_of,
-    typed_members_of,
-    types_of,
-)
-from runtime.api.text.tools.syntaxes import (
-    CALL_ID,
-    NAME,
-    XML,
-    CallFormat,
-    KeyedArguments,
-    Syntax,
-    any_spacing,
-    pieces_of,
-    xml_closing,
-)
-from runtime.api.text.tools.toolbox import Json, Toolbox
+from runtime.api.text.json_values import Json, listed_values
+from runtime.api.text.structured.writer import ANY_TEXT, GrammarWriter, pattern, quoted
+from runtime.api.text.tools import syntaxes
+from runtime.api.text.tools.parameters import Parameter, listed_parameters, schema_of, typed_values_of, types_of
+from runtime.api.text.tools.syntaxes import NAME, XML, CallFormat, KeyedArguments, Syntax, any_spacing, pieces_of
+from runtime.api.text.tools.toolbox import Toolbox
 from runtime.model.sampling.params import check_constraint_text
 
 _CALL_ID = "/[A-Za-z0-9]{9}/"
 
 
 def text_without_calls(writer: GrammarWriter, syntax: Syntax, added_tokens: Collection[str]) -> str:
-    """Any text with no marker of a call, and no JSON object that begins as a call does.
+    """Lark for any text with no marker of a call, and no JSON object that begins as a call does.
 
     The functions' names are left out, since llguidance runs out of fuel on the complement of a large regex.
     """
@@ -49,16 +33,16 @@ def text_without_calls(writer: GrammarWriter, syntax: Syntax, added_tokens: Coll
     for bracket in sorted(brackets):
         text += f" & ~({pattern(SPACE)} {quoted(bracket)} {ANY_TEXT})"
     text, special = writer.lexeme(text), writer.any_special_token(but_those_in=syntax.spelled())
-    return f"{text} ({special} {text})*" if special else text  # a special token may be one of the request's stops
+    return f"{text} ({special} {text})*" if special else text  # A special token may be one of the request's stops.
 
 
 class CallGrammar:
-    """Calls of a toolbox's functions. Each method returns Lark."""
+    """Writes the rules for calls of a request's functions. Each method returns Lark."""
 
     def __init__(self, writer: GrammarWriter, syntax: Syntax, toolbox: Toolbox) -> None:
         check_constraint_text("tools", json.dumps(list(toolbox.functions.values()), ensure_ascii=False))
         self._writer, self._syntax, self._toolbox = writer, syntax, toolbox
-        self._formats = [each for each in syntax.formats if not each.is_a_slip]
+        self._formats = [each for each in syntax.formats if not each.parse_only]
         self._arguments = cache(self._arguments_of)
 
     def calls(self) -> str:
@@ -77,7 +61,7 @@ class CallGrammar:
                 choices.append(f"{writer.up_to(format.marker)} {self._after_marker(format)}")
                 continue
             before_name, _, after_name = format.opening(NAME).partition(NAME)
-            space = SPACE if before_name.endswith(SPACE) else ""  # a lazy lexeme would end before it
+            space = SPACE if before_name.endswith(SPACE) else ""  # A lazy lexeme would end before the space.
             start = writer.lazy(f"{ANY_TEXT} {pattern(before_name)}")
             each = (
                 f"{writer.lazy(pattern(space + re.escape(name) + after_name))} {self._after_name(format, name)}"
@@ -95,7 +79,7 @@ class CallGrammar:
         )
 
     def _further_groups(self) -> str:
-        """The reply may end after a separator, or a mere line break would force the model to make another call."""
+        """Any calls after the first group. The reply may end after a separator, or a line break would force a call."""
         if not self._toolbox.parallel:
             return ""
         between = self._text(self._syntax.between)
@@ -122,15 +106,17 @@ class CallGrammar:
         return f"{self._text(middle)} {self._arguments(name, format.keyed)} {self._text(end)}"
 
     def _text(self, text: str) -> str:
-        """Each piece is a lexeme of its own, so that formats, and a JSON answer, can begin alike and then part."""
-        return " ".join(_CALL_ID if piece == CALL_ID else self._writer.literal(piece) for piece in pieces_of(text))
+        """A fixed text, with a lexeme for each piece, so that formats and a JSON answer can share a beginning."""
+        return " ".join(
+            _CALL_ID if piece == syntaxes.CALL_ID else self._writer.literal(piece) for piece in pieces_of(text)
+        )
 
     def _arguments_of(self, name: str, keyed: KeyedArguments | None) -> str:
         writer, function = self._writer, self._toolbox.functions[name]
         if keyed is None:
             return writer.inner({"json_schema": schema_of(function)})
         listed = listed_parameters(function)
-        assert listed is not None  # `Syntax.constrainable` has left out the format otherwise
+        assert listed is not None  # Otherwise `Syntax.constrainable` would have left out the format.
         parameters, separator = Parameter.of_function(function), self._text(keyed.separator)
         # From the last key back: `first` is the arguments from here on if none came before, and `later` if one did.
         first = later = '""'
@@ -157,8 +143,8 @@ class CallGrammar:
         """A value in XML, up to and with the first closing tag."""
         spellings = []
         for choice in parameter.choices:
-            if members_of(choice) is not None:
-                spellings += [quoted(XML.spelled(member)) for member in typed_members_of(choice)]
+            if listed_values(choice) is not None:
+                spellings += [quoted(XML.spelled(member)) for member in typed_values_of(choice)]
                 continue
             if "null" in types_of(choice):
                 spellings.append('"null"')
@@ -166,4 +152,4 @@ class CallGrammar:
                 least = choice.get("minLength", 0)
                 more = choice["maxLength"] - least if "maxLength" in choice else ""
                 spellings.append(rf"/[^\n]{{{least}}}(?s:.{{0,{more}}})/")
-        return self._writer.lazy(f"({' | '.join(spellings)}) {pattern(xml_closing(parameter))}")
+        return self._writer.lazy(f"({' | '.join(spellings)}) {pattern(parameter.xml_closing)}")

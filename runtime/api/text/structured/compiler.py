@@ -9,46 +9,47 @@ import numpy as np
 
 from runtime.api.text.structured.depth import on_a_deep_stack
 from runtime.api.text.tokenizer import Tokenizer, encode_with
-from runtime.sequences.constraints import Constraint, ConstraintSpec, briefly, has_too_many_items, without
+from runtime.sequences.constraints import Constraint, ConstraintSpec, has_too_many_items, short_error, without
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _GRAMMARS_KEPT = 64
 # Limits on the Earley parser's items. The time that they take has its own budget, in `sequences/constraints.py`.
-_MAX_ITEMS_IN_A_ROW = 8192  # the alternatives that are open at one place
-_ITEMS_IN_A_MASK = 50_000  # or one for each token of a larger vocabulary
-_RISING_ITEMS_IN_A_MASK = (2_000, 8_000, 32_000, 128_000, 512_000)  # for a grammar that may be ambiguous
-_NEAR_CHARACTERS = 512  # more than a round drafts. Each mask asks for the tokens of all the text that is forced
-_BEFORE = "\x02"  # joins no token, and takes the space that SentencePiece puts before a text
-_SPECIAL = b"\xff"  # begins a special token's bytes, in llguidance
+_MAX_ITEMS_IN_A_ROW = 8192  # The limit on alternatives that are open at one place.
+_ITEMS_IN_A_MASK = 50_000  # A larger vocabulary gets one for each token.
+_RISING_ITEMS_IN_A_MASK = (2_000, 8_000, 32_000, 128_000, 512_000)  # An ambiguous grammar tries these in turn.
+# Each mask asks for the tokens of all the forced text, so only this much, more than a round drafts, is encoded exactly.
+_NEAR_CHARACTERS = 512
+_BEFORE = "\x02"  # This prefix joins no token, and takes the space that SentencePiece puts before a text.
+_SPECIAL = b"\xff"  # In llguidance, a special token's bytes begin with this.
 
 
 class _Vocabulary:
     """The tokenizer as llguidance asks for it, with the bytes that our own text is made of.
 
-    Its own reading of a tokenizer takes any added token in angle brackets for a special one, such as Gemma's `<b>`,
-    and turns a constant that quotes a special token into that token.
+    llguidance's own adapter takes any added token in angle brackets for a special one, such as Gemma's `<b>`, and
+    turns a constant that quotes a special token into that token.
     """
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, endings: list[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: list[int]) -> None:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         self._tokenizer = tokenizer
         self._skipped = len(encode_with(tokenizer.backend, _BEFORE))
-        special = tokenizer.special_tokens.keys() | endings
+        special = tokenizer.special_tokens.keys() | eos_ids
         self.tokens = [tokenizer.bytes_of(token, remember=False) for token in range(vocab_size)]
         for token, spelled in enumerate(self.tokens):
-            if token in special or not spelled:  # the latter pad the model's vocabulary
+            if token in special or not spelled:  # A token with no bytes only pads the model's vocabulary.
                 self.tokens[token] = _SPECIAL + (spelled or f"<[{token}]>".encode())
-        self.eos_token_id = endings[0]
+        self.eos_token_id = eos_ids[0]
         self.compiled: LLTokenizer | None = None
-        self.compiled = LLTokenizer(TokenizerWrapper(self), eos_token=endings)
+        self.compiled = LLTokenizer(TokenizerWrapper(self), eos_token=eos_ids)
 
     def __call__(self, text: bytes | str) -> list[int]:
-        """The tokens of forced text: the usual ones for its beginning, if they spell just that."""
+        """The tokens of forced text. Its beginning gets the tokenizer's own, provided that they spell it exactly."""
         text = text if isinstance(text, str) else text.decode()
         near = text[:_NEAR_CHARACTERS]
         far = text[_NEAR_CHARACTERS:]
@@ -68,45 +69,45 @@ class Compiler:
         self._compiled = lru_cache(_GRAMMARS_KEPT)(self._compile)
 
     def constraint(self, spec: ConstraintSpec) -> Constraint:
-        """Raises ValueError if its grammar cannot be enforced."""
+        """The constraint for a spec. Raises ValueError if the spec's grammar cannot be enforced."""
         if spec.grammar is None:
             return Constraint(spec)
         item_limits = _RISING_ITEMS_IN_A_MASK if spec.may_be_ambiguous else (max(_ITEMS_IN_A_MASK, spec.vocab_size),)
-        return Constraint(spec, self._compiled(spec.grammar, spec.vocab_size, tuple(spec.endings), item_limits))
+        return Constraint(spec, self._compiled(spec.grammar, spec.vocab_size, tuple(spec.eos_ids), item_limits))
 
-    def _vocabulary_of(self, vocab_size: int, endings: tuple[int, ...]) -> "LLTokenizer":
-        """The first call takes about a second. The arguments are the model's, and never change."""
+    def _vocabulary_of(self, vocab_size: int, eos_ids: tuple[int, ...]) -> "LLTokenizer":
+        """llguidance's tokenizer, which the first call builds in about a second. The arguments never change."""
         with self._loading:
             if self._vocabulary is None:
                 tokenizer = self._load_tokenizer()
                 assert tokenizer is not None
-                self._vocabulary = _Vocabulary(tokenizer, vocab_size, list(endings))
+                self._vocabulary = _Vocabulary(tokenizer, vocab_size, list(eos_ids))
         assert self._vocabulary.compiled is not None
         return self._vocabulary.compiled
 
     def _compile(
-        self, grammar: str, vocab_size: int, endings: tuple[int, ...], item_limits: tuple[int, ...]
+        self, grammar: str, vocab_size: int, eos_ids: tuple[int, ...], item_limits: tuple[int, ...]
     ) -> list["LLMatcher"]:
         """A matcher for each limit on the items in a mask."""
         from llguidance import LLMatcher, LLParserLimits
 
-        vocabulary = self._vocabulary_of(vocab_size, endings)
+        vocabulary = self._vocabulary_of(vocab_size, eos_ids)
 
         def limited_to(items: int) -> "LLMatcher":
             limits = LLParserLimits(max_items_in_row=_MAX_ITEMS_IN_A_ROW, step_max_items=items, verbose_errors=False)
             return on_a_deep_stack(lambda: LLMatcher(vocabulary, grammar, log_level=0, limits=limits))
 
         first = limited_to(item_limits[0])
-        trial = _after_a_trial(first, endings)
+        trial = _after_a_trial(first, eos_ids)
         may_pass_a_higher_limit = has_too_many_items(trial) and len(item_limits) > 1
         if trial.is_error() and not may_pass_a_higher_limit:
-            raise ValueError(f"the constraint cannot be enforced: {briefly(trial.get_error())}")
+            raise ValueError(f"the constraint cannot be enforced: {short_error(trial.get_error())}")
         return [first, *map(limited_to, item_limits[1:])]
 
 
-def _after_a_trial(matcher: "LLMatcher", endings: tuple[int, ...]) -> "LLMatcher":
-    """A copy that has taken a first token and given it back, as rejected drafts need. Some faults show only then."""
-    first_mask = without(matcher.compute_bitmask(), endings)
+def _after_a_trial(matcher: "LLMatcher", eos_ids: tuple[int, ...]) -> "LLMatcher":
+    """A copy of the matcher that has taken a first token and rolled it back. Some faults show only then."""
+    first_mask = without(matcher.compute_bitmask(), eos_ids)
     trial = matcher.deep_copy()
     allowed = np.flatnonzero(np.unpackbits(np.frombuffer(first_mask, np.uint8), bitorder="little"))
     trial.rollback(trial.try_consume_tokens(allowed[:1].tolist()))

@@ -9,14 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 MAX_PARTS = 4096
-_STACK_BYTES = MAX_PARTS * 2**15  # only the pages that are reached take memory
-_stack_size_lock = threading.Lock()  # the size is a setting of the process
+_STACK_BYTES = MAX_PARTS * 2**15  # Only the pages that are reached take memory.
+_stack_size_lock = threading.Lock()  # The stack size of new threads is a setting of the whole process.
 
 Result = TypeVar("Result")
 
 
 def parts_in(pattern: str) -> int:
-    """Of a regex or a grammar: its lines and opening brackets, and its repeats, which are slow to compile in a run."""
+    """Counts the lines, opening brackets and repeats of a regex or a grammar. Many repeats in a row compile slowly."""
     return sum(map(pattern.count, "\n\r([{?*+"))
 
 

@@ -1,24 +1,51 @@
 """The grammar of a whole reply: any reasoning, then an answer or tool calls. It is Lark, as llguidance reads it."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
 
 from runtime.api.text.cursor import SPACE
 from runtime.api.text.dialect import Reasoning, ReplyForm
-from runtime.api.text.structured.answers import answer_grammar
 from runtime.api.text.structured.calls import CallGrammar, text_without_calls
-from runtime.api.text.structured.depth import on_a_deep_stack
-from runtime.api.text.structured.writer import ANY_TEXT, GrammarWriter, pattern
+from runtime.api.text.structured.depth import check_parts, on_a_deep_stack, parts_in
+from runtime.api.text.structured.gbnf.parser import is_gbnf, parse_gbnf
+from runtime.api.text.structured.gbnf.writer import lark_of
+from runtime.api.text.structured.lark import adapted_lark
+from runtime.api.text.structured.schemas import enforced
+from runtime.api.text.structured.writer import ANY_TEXT, GrammarWriter, pattern, quoted
 from runtime.model.sampling.params import SamplingParams, StructuredOutputsParams, wanted_structure
-from runtime.sequences.constraints import briefly
+from runtime.sequences.constraints import short_error
+
+
+@lru_cache(maxsize=64)  # A large GBNF grammar takes a second, and a job gives it with every row.
+def _lark(grammar: str) -> str:
+    """A GBNF or Lark grammar, as Lark that llguidance reads with the same meaning."""
+    check_parts(parts_in(grammar))
+    grammar = grammar.removeprefix("\ufeff")  # Some editors save a file with a BOM.
+    return lark_of(parse_gbnf(grammar)) if is_gbnf(grammar) else adapted_lark(grammar)
+
+
+def answer_grammar(wanted: StructuredOutputsParams) -> dict[str, Any]:
+    """The constraint as one of llguidance's grammars: `{"lark_grammar": ...}` or `{"json_schema": ...}`."""
+    from llguidance import regex_to_lark
+
+    if wanted.choice:  # The choices are one terminal, since the parser limits how many can come next.
+        return {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(quoted, wanted.choice))}
+    if wanted.regex is not None:
+        check_parts(parts_in(wanted.regex))
+        return {"lark_grammar": f"start: /{regex_to_lark(wanted.regex)}/" if wanted.regex else 'start: ""'}
+    if wanted.grammar is not None:
+        return {"lark_grammar": _lark(wanted.grammar)}
+    return {"json_schema": enforced(str(wanted.json or '{"type": "object"}'))}
 
 
 def _after_any_reasoning(writer: GrammarWriter, form: ReplyForm, reply: str, is_free_text: bool) -> str:
-    """Free text may begin with white space, after which the reader still sees reasoning open."""
+    """Lark for any reasoning and then `reply`. Before free text, white space may precede the opening marker."""
     if form.reasoning is None:
         return reply
     opening, closing = form.markers
     rest = writer.up_to(closing) + ("" if is_free_text else r" /\n{1,2}/?") + f" {reply}"
-    if is_free_text and not form.may_call:  # Nothing is owed after the reasoning, so the model may stop within it.
+    if is_free_text and not form.may_call:  # No answer is required, so the model may stop within its reasoning.
         rest = f"({rest} | {ANY_TEXT})"
     if form.reasoning is Reasoning.UNDER_WAY:
         return rest
@@ -28,10 +55,10 @@ def _after_any_reasoning(writer: GrammarWriter, form: ReplyForm, reply: str, is_
 def grammar_for(
     wanted: StructuredOutputsParams | None, form: ReplyForm, special_tokens: Mapping[int, str]
 ) -> str | None:
-    """None if the reply is free."""
+    """The grammar of a reply, or None if nothing constrains it."""
     writer, toolbox = GrammarWriter(special_tokens), form.toolbox
     answer = writer.inner(answer_grammar(wanted)) if wanted else None
-    if toolbox and form.holds_calls:
+    if toolbox and form.constrains_calls:
         calls = CallGrammar(writer, form.syntax, toolbox)
         if toolbox.required:
             reply = calls.calls()
@@ -50,7 +77,7 @@ def grammar_for(
 
 
 def call_checker(form: ReplyForm) -> Callable[[str], bool]:
-    """Tells whether a text is calls that follow their schemas.
+    """Makes a function that tells whether a text is calls that follow their schemas.
 
     A constrained answer can look like a call, as any JSON object can be one of Llama's. The grammar allows both, so
     the reader must ask which it was.
@@ -70,9 +97,9 @@ def call_checker(form: ReplyForm) -> Callable[[str], bool]:
 
 
 def check_structure(params: SamplingParams) -> None:
-    """Refuses what can be refused with no tokenizer, and so before a model loads."""
+    """Refuses structured outputs that cannot be enforced, as far as that shows before a tokenizer has loaded."""
     if grammar := grammar_for(wanted_structure(params), ReplyForm(), {}):
         from llguidance import LLMatcher
 
         if error := on_a_deep_stack(lambda: LLMatcher.validate_grammar(grammar)):
-            raise ValueError(f"the constraint cannot be enforced: {briefly(error)}")
+            raise ValueError(f"the constraint cannot be enforced: {short_error(error)}")

@@ -1,4 +1,4 @@
-"""Fits a user's Lark grammar to llguidance, which reads most of Lark as it is."""
+"""Adapts a user's Lark grammar to llguidance, which reads most of Lark as it is."""
 
 import re
 
@@ -30,11 +30,11 @@ _WIDE_ATOM = re.compile(
 )
 
 
-def fitted_lark(grammar: str) -> str:
-    """Comments and priorities change no sentence, and are dropped since llguidance does not take them everywhere."""
+def adapted_lark(grammar: str) -> str:
+    """The grammar as llguidance must be given it. Comments and priorities are dropped, as it refuses some of them."""
     grammar = _TOKEN.sub(lambda token: "" if token["space"] else token["name"] or token[0], grammar)
     definitions = _DEFINITION_START.split(grammar)
-    lazy_terminals: dict[str, str] = {}  # the name of each, by its body
+    lazy_terminals: dict[str, str] = {}  # The name of each new terminal, by its body.
 
     def with_lazy_meaning(token: re.Match[str]) -> str:
         if not _ends_at_first_match(token["regex"] or ""):
@@ -54,7 +54,7 @@ def _regexes_in(definition: str) -> list[str]:
 def _ends_at_first_match(regex: str) -> bool:
     """Whether the regex has a lazy repeat, as `".*?"` does. llguidance would match that greedily.
 
-    Raises ValueError unless its shortest match is the one that Lark takes: all its repeats are lazy, and text ends it.
+    Raises ValueError unless Lark would take the shortest match, which needs all repeats lazy and text at the end.
     """
     outline = _REGEX_ATOM.sub(r"x\g<repeat>", regex).replace("(?", "(")
     if not _LAZY_REPEAT.search(outline):
@@ -68,7 +68,7 @@ def _ends_at_first_match(regex: str) -> bool:
 
 
 def _may_force_for_ever(definition: str) -> bool:
-    """Whether one of its terminals may repeat a fixed text without limit.
+    """Whether a terminal in this definition may repeat a fixed text without limit.
 
     In `/a+/ "a"` the greedy lexer never leaves the first terminal, so another `a` is always forced. llguidance would
     never finish collecting those, and no limit of its own stops it. Such a grammar runs without forced tokens.
@@ -79,5 +79,5 @@ def _may_force_for_ever(definition: str) -> bool:
 
     if any(_UNBOUNDED_REPEAT.search(_REGEX_ATOM.sub(keeping_narrow_repeats, each)) for each in _regexes_in(definition)):
         return True
-    operators = _TOKEN.sub("x", definition)  # in a plain rule they are the parser's, which has a limit
+    operators = _TOKEN.sub("x", definition)  # In a plain rule these are run by the parser, which has a limit.
     return not _PLAIN_RULE.match(definition) and bool("&" in operators or _UNBOUNDED_REPEAT.search(operators))

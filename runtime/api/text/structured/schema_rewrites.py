@@ -1,11 +1,11 @@
-"""What pydantic and its like write and llguidance lacks, rewritten in keywords that it has.
+"""Rewrites keywords that pydantic and its like write, and llguidance lacks, as keywords that llguidance has.
 
 A rewritten schema may admit fewer values, and never admits more. What no rewrite fits is left for llguidance to refuse.
 """
 
 from typing import Any
-from urllib.parse import unquote
 
+from runtime.api.text.json_values import listed_values, referred_to
 from runtime.api.text.structured.depth import check_parts
 
 Schema = dict[str, Any]
@@ -20,7 +20,7 @@ _FORMAT_PATTERNS = {
 }
 _FORMATS_OF_ANY_TEXT = ("binary", "password", "path", "file-path", "directory-path")
 _NARROWER_FORMATS = {"multi-host-uri": ["uri"], "ipvanyaddress": ["ipv4", "ipv6"]}
-_DECIMAL_WITH_LOOKAHEAD = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"  # pydantic 2.12's
+_DECIMAL_WITH_LOOKAHEAD = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"  # pydantic 2.12 writes this for a Decimal.
 _ANNOTATIONS = {"title", "description", "default", "examples", "$comment"}
 _MAX_UNION_DEPTH = 8
 _SCALAR_TYPES = ("string", "number", "integer", "boolean", "null")
@@ -43,17 +43,8 @@ def rewrite(root: Schema, subschemas: list[Schema]) -> None:
 def _resolved(schema: Any, root: Schema) -> Schema:
     """What a plain reference within the document points at, or else the schema itself. It is empty if unknown."""
     if isinstance(schema, dict) and schema.keys() - _ANNOTATIONS == {"$ref"}:
-        document, *steps = unquote(str(schema["$ref"])).split("/")
-        schema = root if document == "#" else None
-        for step in steps:
-            schema = schema.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(schema, dict) else None
+        schema = referred_to(schema["$ref"], root)
     return schema if isinstance(schema, dict) else {}
-
-
-def _listed_values(schema: Schema) -> list[Any] | None:
-    if "const" in schema:
-        return [schema["const"]]
-    return schema["enum"] if isinstance(schema.get("enum"), list) else None
 
 
 def _rewrite_format(schema: Schema) -> None:
@@ -80,7 +71,7 @@ def _key_pattern(rules: Schema) -> Any:
 
 
 def _rewrite_property_names(schema: Schema, root: Schema) -> int:
-    """A dict whose keys have rules, such as `dict[Color, int]`. Returns how many keys it now lists."""
+    """Rewrites the rules for a dict's keys, as in `dict[Color, int]`. Returns how many keys the schema now lists."""
     names = _resolved(schema.get("propertyNames"), root)
     if not names or names.get("type", "string") != "string":
         return 0
@@ -89,7 +80,7 @@ def _rewrite_property_names(schema: Schema, root: Schema) -> int:
         del schema["propertyNames"]
     if not rules or schema.get("properties") or schema.get("patternProperties"):
         return 0
-    listed = _listed_values(rules) if len(rules) == 1 else None
+    listed = listed_values(rules) if len(rules) == 1 else None
     if listed is None and not isinstance(_key_pattern(rules), str):
         return 0
     keyword, keys = ("patternProperties", [_key_pattern(rules)]) if listed is None else ("properties", listed)
@@ -111,7 +102,7 @@ def _reference_to(schema: Any, root: Schema) -> Schema:
 
 
 def _members(branch: Any, root: Schema, depth: int = 0) -> list[Schema]:
-    """The schemas of which a union's branch is itself a union."""
+    """A union's branch as a flat list of schemas, since a branch may itself be a union."""
     schema = _resolved(branch, root)
     inner = schema.get("oneOf", schema.get("anyOf"))
     if not (inner and isinstance(inner, list)) or depth == _MAX_UNION_DEPTH:
@@ -126,7 +117,7 @@ def _members(branch: Any, root: Schema, depth: int = 0) -> list[Schema]:
 def _tag_values(member: Schema, tag: str, root: Schema) -> set[Any] | None:
     """The values that an object's property can have, if it lists them and all are scalars."""
     properties = member.get("properties")
-    values = _listed_values(_resolved(properties.get(tag), root)) if isinstance(properties, dict) else None
+    values = listed_values(_resolved(properties.get(tag), root)) if isinstance(properties, dict) else None
     is_usable = member.get("type") == "object" and isinstance(member.get("required", []), list)
     return set(values) if values and is_usable and not any(isinstance(each, dict | list) for each in values) else None
 
@@ -149,7 +140,7 @@ def _tag_of(branches: list[list[Schema]], root: Schema) -> str | None:
 
 
 def _is_scalar(member: Schema) -> bool:
-    values = _listed_values(member)
+    values = listed_values(member)
     return member.get("type") in _SCALAR_TYPES or bool(values and not any(isinstance(x, dict | list) for x in values))
 
 
@@ -173,15 +164,17 @@ def _rewrite_unions(unions: list[Schema], root: Schema) -> None:
             parts += len(branches[-1])
             check_parts(parts)
         has_reference = any(isinstance(branch, dict) and "$ref" in branch for branch in union["oneOf"])
-        if "anyOf" not in union and has_reference and _differ_in_type(branches):  # llguidance does not look behind one
+        if (
+            "anyOf" not in union and has_reference and _differ_in_type(branches)
+        ):  # llguidance cannot see through a $ref.
             union["anyOf"] = union.pop("oneOf")
         elif "anyOf" not in union and (tag := _tag_of(branches, root)) is not None:
             tagged.append((union, tag, branches))
         elif sum(not all(map(_is_scalar, members)) for members in branches) > 1:
-            return  # a newly required tag might make this union's branches look disjoint when they are not
+            return  # A newly required tag might make this union's branches look disjoint when they are not.
     for union, tag, branches in tagged:
         union["anyOf"] = union.pop("oneOf")
-        union.pop("discriminator", None)  # llguidance follows no recursion through a keyword that it does not know
+        union.pop("discriminator", None)  # llguidance follows no recursion through an unknown keyword.
         for member in (member for members in branches for member in members):
             if tag not in member.setdefault("required", []):
                 member["required"].append(tag)

@@ -4,15 +4,15 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from runtime.api.text.nesting import TOO_DEEP, nests_too_deeply
+from runtime.api.text.json_values import check_nesting
 from runtime.api.text.structured.depth import check_parts, parts_in
 from runtime.api.text.structured.schema_rewrites import Schema, rewrite
 
-# One way to space the output. So more of it is forced, and a model cannot go on for ever with white space.
+# The output has one spacing, so more of it is forced, and a model cannot write white space for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _BY_PLACE = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-_WRAPPERS = ("schema", "json_schema", "parameters", "input_schema")  # where APIs put a schema, beside its name
+_WRAPPERS = ("schema", "json_schema", "parameters", "input_schema")  # APIs put a schema under these keys.
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 _LARGEST_EXACT = 2**53
 _COMBINING = {"allOf", "oneOf", "not", "if"}
@@ -28,7 +28,7 @@ def _values(value: Any) -> Iterator[Any]:
 
 
 def _parts_of(schema: Schema) -> int:
-    """Itself, and what it has that is no object of its own."""
+    """The parts that one schema counts for: itself, its keys that have no subschema, and its patterns' parts."""
     properties, by_pattern, required = (schema.get(key) for key in ("properties", "patternProperties", "required"))
     names = {*properties} if isinstance(properties, dict) else set()
     described = {name for name in names if isinstance(schema["properties"][name], dict)}
@@ -42,7 +42,7 @@ def _is_inexact(value: Any) -> bool:
 
 
 def _keep_numbers_exact(schema: Schema) -> None:
-    """llguidance holds numbers as doubles. A bound that it would round, such as int64's, is drawn in."""
+    """Narrows a bound that llguidance's doubles would round, such as int64's, and refuses any other such number."""
     for keyword, side in _BOUNDS.items():
         if _is_inexact(schema.get(keyword)) and schema[keyword] * side > 0:
             schema[keyword] = _LARGEST_EXACT * side
@@ -79,19 +79,18 @@ def _lists_its_keys(schema: Schema) -> bool:
 
 
 def _refuse_a_wrapper(schema: Schema) -> None:
-    """JSON Schema ignores the keywords that it does not define, so such a wrapper would admit anything."""
+    """Refuses a schema inside an API's wrapper. Unknown keywords are ignored, so the wrapper would admit anything."""
     if not schema.keys() & {"type", "properties", "$ref", "enum", "const", *_BY_PLACE}:
         for name in filter(lambda name: isinstance(schema.get(name), dict), _WRAPPERS):
             raise ValueError(f"the schema is wrapped in an object; give only what stands under {name!r}")
 
 
 def enforced(text: str) -> Schema:
-    """An object that lists some properties gets no others, unless it says that it may."""
+    """The schema to give llguidance. An object that lists some properties gets no others, unless it allows them."""
     schema = json.loads(text)
-    if nests_too_deeply(schema):
-        raise ValueError(TOO_DEEP)
+    check_nesting(schema)
     _refuse_a_wrapper(schema)
-    objects = [each for each in _values(schema) if isinstance(each, dict)]  # a reference can make a schema of any
+    objects = [each for each in _values(schema) if isinstance(each, dict)]  # A `$ref` can make a schema of any.
     check_parts(sum(map(_parts_of, objects)))
     for each in objects:
         _keep_numbers_exact(each)

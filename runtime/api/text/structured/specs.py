@@ -10,32 +10,32 @@ from runtime.sequences.constraints import ConstraintSpec, mask_of, without
 _NEVER = 2**31
 
 
-def _runs_of(words: list[str], tokenizer: Tokenizer, vocab_size: int) -> list[list[int]]:
+def _tokens_of(words: list[str], tokenizer: Tokenizer, vocab_size: int) -> list[list[int]]:
     """Each word's tokens at the start of a text, and after a space. As in vLLM, other spellings are not banned."""
-    runs = []
+    spellings = []
     for word in words:
         bare, spaced = (
             tokenizer.encode(space + (word.lstrip(" ") or word), add_special_tokens=False) for space in ("", " ")
         )
-        runs += [bare] if spaced[1:] == bare else [bare, spaced]  # or else the space is a token of its own
-    return [run for run in runs if run and max(run) < vocab_size]
+        spellings += [bare] if spaced[1:] == bare else [bare, spaced]  # A space may be a token of its own.
+    return [tokens for tokens in spellings if tokens and max(tokens) < vocab_size]
 
 
 def spec_for(
     params: SamplingParams, form: ReplyForm, tokenizer: Tokenizer | None, vocab_size: int, eos_tokens: list[int]
 ) -> ConstraintSpec | None:
-    """None if any token may come anywhere. Only `allowed_token_ids` needs no tokenizer."""
+    """The request's constraints, or None if it has none. Only `allowed_token_ids` needs no tokenizer."""
     grammar = grammar_for(wanted_structure(params), form, tokenizer.special_tokens) if tokenizer else None
     if not (grammar or params.allowed_token_ids or params.bad_words):
         return None
-    runs = _runs_of(list(params.bad_words), tokenizer, vocab_size) if tokenizer and params.bad_words else []
+    words = _tokens_of(list(params.bad_words), tokenizer, vocab_size) if tokenizer and params.bad_words else []
     allowed = mask_of(params.allowed_token_ids, vocab_size) if params.allowed_token_ids else None
     if params.bad_words:
         every_token = b"\xff" * mask_bytes(vocab_size)
-        one_token_words = [run[0] for run in runs if len(run) == 1]
+        one_token_words = [word[0] for word in words if len(word) == 1]
         allowed = without(allowed or every_token, one_token_words)
-    endings = [token for token in eos_tokens if token < vocab_size]
-    if grammar and not endings:
+    eos_ids = [token for token in eos_tokens if token < vocab_size]
+    if grammar and not eos_ids:
         raise ValueError("a constraint needs an end-of-sequence token, and this model names none")
-    least_tokens = _NEVER if params.ignore_eos else params.min_tokens
-    return ConstraintSpec(vocab_size, allowed, [run for run in runs if len(run) > 1], grammar, endings, least_tokens)
+    min_tokens = _NEVER if params.ignore_eos else params.min_tokens
+    return ConstraintSpec(vocab_size, allowed, [word for word in words if len(word) > 1], grammar, eos_ids, min_tokens)

@@ -9,9 +9,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from runtime.api.text.structured.answers import quoted
+ANY_TEXT = "/(?s:.*)/"  # This matches ordinary tokens only, and never a special one.
 
-ANY_TEXT = "/(?s:.*)/"  # of ordinary tokens: never a special one
+
+def quoted(text: str) -> str:
+    """The text as a string literal of Lark."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # JSON does not escape DEL.
 
 
 def pattern(regex: str) -> str:
@@ -22,18 +25,18 @@ def pattern(regex: str) -> str:
 
 
 class GrammarWriter:
-    """Its methods return Lark for use in a rule's body."""
+    """Collects a grammar's rules. Each method but `whole` returns Lark for use in a rule's body."""
 
     def __init__(self, special_tokens: Mapping[int, str]) -> None:
         self._special_ids = {text: token for token, text in special_tokens.items()}
-        self._names: dict[tuple[str, str], str] = {}  # of each rule and lexeme, by its attribute and body
-        self._inner: dict[str, str] = {}  # the name of each grammar, by its JSON
+        self._names: dict[tuple[str, str], str] = {}  # The name of each rule and lexeme, by its attribute and body.
+        self._inner: dict[str, str] = {}  # The name of each inner grammar, by its JSON.
 
     def rule(self, body: str) -> str:
         return self._names.setdefault(("", body), f"rule_{len(self._names)}")
 
     def lexeme(self, body: str) -> str:
-        """Its body may use `&` and `~`, which a rule's cannot."""
+        """Names a lexeme, whose body may use `&` and `~`, as a rule's cannot."""
         return self._names.setdefault(("", body), f"LEXEME_{len(self._names)}")
 
     def lazy(self, body: str) -> str:
@@ -43,7 +46,7 @@ class GrammarWriter:
         return "@" + self._inner.setdefault(json.dumps(grammar), f"inner_{len(self._inner)}")
 
     def literal(self, text: str) -> str:
-        """A marker that is a special token is named by its id."""
+        """Lark for a fixed text, in which each special token is named by its id."""
         specials = "|".join(re.escape(special) for special in self._special_ids if special in text)
         pieces = filter(None, re.split(f"({specials})", text) if specials else [text])
         return " ".join(
@@ -51,12 +54,12 @@ class GrammarWriter:
         )
 
     def any_special_token(self, but_those_in: str) -> str:
-        """Empty if there is none."""
+        """Lark for any special token that `but_those_in` does not hold, or nothing if there is none."""
         ids = ",".join(str(token) for text, token in self._special_ids.items() if text not in but_those_in)
         return ids and f"<[{ids}]>"
 
     def up_to(self, marker: str, text: str = ANY_TEXT) -> str:
-        """Text up to the first marker. A reader sees only text, so a special token that is spelled out counts too."""
+        """Text up to and with the first marker. The reply is parsed as text, so a spelled-out special token counts."""
         spelled = self.lazy(f"{text} {quoted(marker)}")
         special = next((each for each in self._special_ids if each in marker), None)
         if special is None:
@@ -65,6 +68,7 @@ class GrammarWriter:
         return self.rule(f"{spelled} | {self.lexeme(f'{text} {quoted(before)}')} {self.literal(special + after)}")
 
     def whole(self, start: str) -> str:
+        """The finished grammar, as the JSON that llguidance compiles."""
         rules = [f"{name}{attribute}: {body}" for (attribute, body), name in self._names.items()]
         outer = {"lark_grammar": "\n".join([f"start: {start}", *rules])}
         inner = [{"name": name, **json.loads(grammar)} for grammar, name in self._inner.items()]

@@ -2,9 +2,9 @@
 
 import json
 
-from runtime.api.text.messages import Message, joined, merged, part, said, text_of
+from runtime.api.text.json_values import Json
+from runtime.api.text.messages import Message, joined, merged, part, text_message, text_of
 from runtime.api.text.tools.syntaxes import HERMES, Syntax
-from runtime.api.text.tools.toolbox import Json
 
 _INSTRUCTIONS = """You can call these functions:
 <tools>
@@ -15,11 +15,11 @@ To call one, write this, with its name and its arguments as JSON:
 
 
 def with_tools_as_text(messages: list[Message], tools: list[Json]) -> list[Message]:
-    """They go into the first message, and ask for calls as Hermes writes them."""
+    """Describes the tools in the first message, and asks for calls in Hermes' format."""
     listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
     example = HERMES.write([("<function name>", {"<argument>": "<value>"})])
     instructions = [part(_INSTRUCTIONS.format(tools=listed, example=example))]
-    first, *rest = messages if messages[0]["role"] in ("system", "user") else [said("user", ""), *messages]
+    first, *rest = messages if messages[0]["role"] in ("system", "user") else [text_message("user", ""), *messages]
     contents = (first["content"], instructions) if first["role"] == "system" else (instructions, first["content"])
     return [first | {"content": joined(*contents)}, *rest]
 
@@ -34,12 +34,12 @@ def with_calls_as_text(messages: list[Message], syntax: Syntax) -> list[Message]
 
 
 def with_results_as_text(messages: list[Message]) -> list[Message]:
-    """Results, and a user's words after them, make one user turn."""
+    """Turns each run of tool results, with any user's message that follows it, into one user's message."""
     turns: list[Message] = []
     results: list[Message] = []
     for message in messages:
         if message["role"] == "tool":
-            results.append(said("user", f"<tool_response>\n{text_of(message['content'])}\n</tool_response>"))
+            results.append(text_message("user", f"<tool_response>\n{text_of(message['content'])}\n</tool_response>"))
             continue
         if results and message["role"] == "user":
             message = merged([*results, message])

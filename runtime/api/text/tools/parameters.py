@@ -5,14 +5,14 @@ import json
 from itertools import product
 from typing import Any, NamedTuple
 
+from runtime.api.text.json_values import Json, listed_values, referred_to
 from runtime.api.text.structured.schemas import enforced
-from runtime.api.text.tools.toolbox import Json
 from runtime.model.sampling.params import check_schema
 
-_MOST_SCHEMAS = 256  # that are followed for one value. References can form a cycle, and unions multiply
+_MOST_SCHEMAS = 256  # The limit on subschemas for one value, since references can form a cycle and unions multiply.
 _DEFINITIONS = "$defs", "definitions"
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "nullable", "$schema", "$comment"}
-_INCOMPLETE = {"allOf": True}  # stands in a choice for rules that could not be merged into it
+_INCOMPLETE = {"allOf": True}  # A choice has this in place of any rules that could not be merged into it.
 _LENGTHS = {"minLength", "maxLength"}
 _STRING_RULES = {"enum", "const", *_LENGTHS, "pattern", "format", "allOf", "oneOf", "not", "if"}
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
@@ -30,13 +30,6 @@ def schema_of(function: Json) -> Json:
     return enforced(json.dumps({"type": "object"} | given | ({"additionalProperties": False} if takes_none else {})))
 
 
-def _referred_to(reference: Any, root: Json) -> Any:
-    schema: Any = root
-    for step in str(reference).split("/")[1:]:
-        schema = schema.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(schema, dict) else None
-    return schema
-
-
 def _merged(schemas: tuple[Json, ...]) -> Json:
     merged: Json = {}
     for schema in schemas:
@@ -47,7 +40,7 @@ def _merged(schemas: tuple[Json, ...]) -> Json:
 
 
 def _choices(schema: Any, root: Json) -> list[Json]:
-    """The schema as a union of schemas that have no references or unions of their own. It may admit more."""
+    """Flattens a schema into a union of "choices" with no references or unions. They may admit more than it does."""
     followed = 0
 
     def expand(schema: Any) -> list[Json]:
@@ -56,7 +49,7 @@ def _choices(schema: Any, root: Json) -> list[Json]:
         if followed > _MOST_SCHEMAS or not isinstance(schema, dict):
             return [_INCOMPLETE]
         own = {key: rule for key, rule in schema.items() if key not in {"$ref", "allOf", "anyOf", *_ANNOTATIONS}}
-        parts = [_referred_to(schema["$ref"], root)] if "$ref" in schema else []
+        parts = [referred_to(schema["$ref"], root)] if "$ref" in schema else []
         parts += schema["allOf"] if isinstance(schema.get("allOf"), list) else []
         unions = [[part] for part in parts]
         unions += [schema[key] for key in ("anyOf", "oneOf") if isinstance(schema.get(key), list)]
@@ -75,28 +68,21 @@ def _type_of(value: Any) -> str:
     return _TYPES.get(type(value), "null")
 
 
-def members_of(choice: Json) -> list[Any] | None:
-    """The only values that a schema admits, if it lists them."""
-    if "const" in choice:
-        return [choice["const"]]
-    return choice["enum"] if isinstance(choice.get("enum"), list) else None
-
-
 def types_of(choice: Json) -> set[str]:
     declared = choice.get("type")
     if isinstance(declared, str | list):
         names = {str(name).lower() for name in (declared if isinstance(declared, list) else [declared])}
         types = {"string" if name == "str" else name for name in names}
-    elif (members := members_of(choice)) is not None:
+    elif (members := listed_values(choice)) is not None:
         types = set(map(_type_of, members))
     else:
         types = {*_TYPES.values(), "null"}
     return types | {"integer"} if "number" in types else types
 
 
-def typed_members_of(choice: Json) -> list[Any]:
-    """Those of a schema's members that have its type."""
-    return [member for member in members_of(choice) or () if _type_of(member) in types_of(choice)]
+def typed_values_of(choice: Json) -> list[Any]:
+    """The values that a choice lists and that also have its type."""
+    return [member for member in listed_values(choice) or () if _type_of(member) in types_of(choice)]
 
 
 def literal(text: str) -> Any:
@@ -110,7 +96,7 @@ def literal(text: str) -> Any:
             if not text.startswith(tuple("[{('\"")):
                 raise
         return _python_value(ast.parse(text, mode="eval").body)
-    except (SyntaxError, RecursionError, MemoryError) as error:  # Python's parser raises the last for deep nesting
+    except (SyntaxError, RecursionError, MemoryError) as error:  # Deep nesting gives the last.
         raise ValueError("not a literal") from error
 
 
@@ -130,7 +116,7 @@ def _python_value(node: ast.expr | None) -> Any:
 
 
 class Parameter:
-    """The schema of one value within a function's arguments, or of them all."""
+    """The schema of a function's whole arguments, or of one value within them."""
 
     def __init__(self, schema: Any, root: Json) -> None:
         self._root = root
@@ -147,7 +133,7 @@ class Parameter:
         return any(key in _properties(choice) for choice in self.choices)
 
     def member(self, key: str | None) -> "Parameter":
-        """Of the value under `key`, where this one is an object. None stands for any key that is not declared."""
+        """The schema of this object's value under `key`. None stands for any key that is not declared."""
 
         def schema_in(choice: Json) -> Any:
             others = {} if "patternProperties" in choice else choice.get("additionalProperties", {})
@@ -162,7 +148,7 @@ class Parameter:
 
     @property
     def is_bare_string(self) -> bool:
-        """Whether it may be a string, and a grammar can enforce its rules with no quotes around that.
+        """Whether the value may be a string whose rules a grammar can enforce with no quotes around it.
 
         Beside other types, a bare `3` is read as a number. That is safe if there are no rules, or only enums.
         """
@@ -173,9 +159,18 @@ class Parameter:
         has_no_rules = all(choice.keys() <= {"type"} for choice in self.choices)
         return has_no_rules or all(_only_lists_values(choice) or choice == {"type": "null"} for choice in self.choices)
 
+    @property
+    def xml_closing(self) -> str:
+        """A pattern for what ends this value in XML under a grammar.
+
+        A string that may not be empty begins with no line break, so asking for one keeps it from ending at once.
+        """
+        has_min_length = any(choice.get("minLength") for choice in self.choices)
+        return r"\n</parameter>" if has_min_length else r"\n?</parameter>"
+
     def from_text(self, text: str) -> Any:
-        """The value of an argument whose strings need no quotes."""
-        if any(text in (members_of(choice) or ()) for choice in self.choices):
+        """The value that a text stands for, in a syntax whose strings need no quotes."""
+        if any(text in (listed_values(choice) or ()) for choice in self.choices):
             return text
         try:
             value = literal(text.strip())
@@ -183,13 +178,13 @@ class Parameter:
             return text
         if isinstance(value, str):
             return value if text.startswith('"') and not self.is_bare_string else text
-        is_a_word = text.strip() not in ("null", "None") and value is None  # such as "none"
+        is_a_word = text.strip() not in ("null", "None") and value is None  # The word "none" is a string too.
         if "string" in self._types and (_type_of(value) not in self._types or is_a_word):
             return text
         return value
 
     def typed(self, value: Any) -> Any:
-        """A value that has the wrong type only by its spelling, as "3" for 3, gets the right one. Others are kept."""
+        """Corrects the type of a value that is only misspelt, such as "3" for 3. Any other value stays as it is."""
         if _type_of(value) not in self._types:
             value = next((each for each in _respellings(value) if _type_of(each) in self._types), value)
         if _type_of(value) not in self._types:
@@ -202,8 +197,8 @@ class Parameter:
 
 
 def _only_lists_values(choice: Json) -> bool:
-    """Whether its one rule is a list of values, none of which might hold a closing tag."""
-    return choice.keys() - {"type"} in ({"enum"}, {"const"}) and "<" not in json.dumps(members_of(choice))
+    """Whether the choice's only rule is a list of values, none of which might hold a closing tag."""
+    return choice.keys() - {"type"} in ({"enum"}, {"const"}) and "<" not in json.dumps(listed_values(choice))
 
 
 def _has_simple_string_rules(choice: Json) -> bool:
@@ -236,11 +231,11 @@ class ListedParameters(NamedTuple):
 
     schemas: dict[str, Json]
     required: list[str]
-    others: Json | None  # the schema of any other key's value. None if there may be no other key
+    others: Json | None  # The schema of any other key's value, or None if there may be no other key.
 
 
 def listed_parameters(function: Json) -> ListedParameters | None:
-    """None if the schema has a rule about several keys together, or refers to more than its definitions."""
+    """The schema split by key, or None if it has a rule about several keys or a `$ref` outside its definitions."""
     root = schema_of(function)
     shared = {key: root[key] for key in (*_DEFINITIONS, "x-guidance") if key in root}
     choices = _choices({key: rule for key, rule in root.items() if key not in shared}, root)

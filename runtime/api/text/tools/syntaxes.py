@@ -1,8 +1,8 @@
 """The table of the ways in which each family of models writes tool calls.
 
-`reading.py` makes the reader from it, and `structured/calls.py` the grammar. Both take a call to begin at
-`CallFormat.opening`, so whatever is read as a call was also constrained. From there on the grammar allows only the
-text as the table spells it, and the reader any spacing.
+`parser.py` makes the parser from this table, and `structured/calls.py` the grammar. Both take a call to begin at
+`CallFormat.opening`, so whatever is parsed as a call was also constrained. From there on the grammar allows only the
+text as the table spells it, while the parser allows any spacing.
 """
 
 import json
@@ -11,12 +11,12 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from runtime.api.text.cursor import SPACE
-from runtime.api.text.tools.parameters import Parameter, listed_parameters
-from runtime.api.text.tools.toolbox import Json
+from runtime.api.text.json_values import Json
+from runtime.api.text.tools.parameters import listed_parameters
 
-Call = tuple[str, Json]  # a name and its arguments
+Call = tuple[str, Json]  # A function's name, and its arguments.
 
-NAME, ARGUMENTS, CALL_ID = "NAME", "ARGUMENTS", "ID"  # what varies in `CallFormat.call`
+NAME, ARGUMENTS, CALL_ID = "NAME", "ARGUMENTS", "ID"  # These are the placeholders in `CallFormat.call`.
 _PIECE = re.compile(r'"[^"]*"|\[[A-Z_]+\]|<[^<>]*>|[,:;] |[\s{}\[\]]|<?[^\s"{}\[\]<]+')
 
 
@@ -34,7 +34,7 @@ class KeyedArguments(NamedTuple):
     """Arguments that are written one by one, and not as a JSON object."""
 
     before_key: str
-    key: str  # a pattern for the keys that can be written
+    key: str  # A pattern for the keys that can be written.
     after_key: str
     after_value: str
     separator: str
@@ -54,25 +54,16 @@ XML = KeyedArguments("<parameter=", r"[^<>\n]{1,128}", ">\n", "\n</parameter>\n"
 KEYWORDS = KeyedArguments("", r"[\w.-]{1,128}", "=", "", ", ")
 
 
-def xml_closing(parameter: Parameter) -> str:
-    """A pattern for what ends a value under a grammar.
-
-    A string that may not be empty begins with no line break, so asking for one keeps it from ending at once.
-    """
-    has_min_length = any(choice.get("minLength") for choice in parameter.choices)
-    return r"\n</parameter>" if has_min_length else r"\n?</parameter>"
-
-
 class CallFormat(NamedTuple):
     """One way to write calls: marker + before + call + separator + call ... + after."""
 
-    marker: str  # empty if only a tool's name tells the call from prose
+    marker: str  # This is empty if only a tool's name tells the call from prose.
     before: str
     call: str
     after: str = ""
-    separator: str | None = None  # None if each call has its own marker
-    keyed: KeyedArguments | None = None  # None if the arguments are a JSON object
-    is_a_slip: bool = False  # it is read, but a grammar leads the model to another format with the same marker
+    separator: str | None = None  # This is None if each call has its own marker.
+    keyed: KeyedArguments | None = None  # This is None if the arguments are a JSON object.
+    parse_only: bool = False  # Models write this format by mistake. A grammar leads them to another with its marker.
 
     @property
     def is_object(self) -> bool:
@@ -104,7 +95,7 @@ class CallFormat(NamedTuple):
         return start.replace(NAME, name) + written + end
 
     def can_constrain(self, function: Json) -> bool:
-        """Whether a grammar can hold this function's calls to its schema."""
+        """Whether a grammar can make this function's calls follow its schema in this format."""
         if self.keyed is None:
             return True
         listed = listed_parameters(function)
@@ -113,32 +104,32 @@ class CallFormat(NamedTuple):
 
 
 class Syntax(NamedTuple):
-    """All that one family writes. The first format is the one that its template asks for."""
+    """The formats in which one family of models writes calls. The first is the one that its template asks for."""
 
     formats: tuple[CallFormat, ...]
-    between: str = "\n"  # after one format's `after`, and before the next marker
-    response_field: Json | None = None  # in place of formats: a checkpoint's own, which only transformers can read
+    between: str = "\n"  # The text after one format's `after`, and before the next marker.
+    response_field: Json | None = None  # In place of formats: a checkpoint's own, which only transformers can parse.
 
     def constrainable(self, functions: Collection[Json]) -> "Syntax | None":
-        """Only the formats in which a grammar can hold every function. None if the first is not among them."""
+        """This syntax with only the formats that can constrain every function, or None if the first format cannot."""
         formats = tuple(each for each in self.formats if all(map(each.can_constrain, functions)))
         return self._replace(formats=formats) if formats and formats[0] == self.formats[0] else None
 
     def write(self, calls: Iterable[Call]) -> str:
-        """In the first format."""
+        """The calls as text, in the first format."""
         format = self.formats[0] if self.formats else _HERMES
         texts = [format.write(name, arguments) for name, arguments in calls]
         groups = texts if format.separator is None else [format.separator.join(texts)]
         return self.between.join(format.marker + format.before + group + format.after for group in groups)
 
     def spelled(self) -> str:
-        """A text that holds each of its markers."""
+        """A text that holds each of the syntax's markers."""
         if self.response_field:
             return json.dumps(self.response_field, ensure_ascii=False).replace("\\", "")
         return " ".join(each.marker + each.call + each.after for each in self.formats)
 
     def tags(self) -> list[str]:
-        """Those of its markers that are in brackets."""
+        """The markers that are in brackets, such as `<tool_call>` and `[ARGS]`."""
         return re.findall(r"<[^<>\s]+>|\[[A-Z_]+\]", self.spelled())
 
 
@@ -163,35 +154,35 @@ def _listed(marker: str, closing: str = "") -> CallFormat:
 HERMES = Syntax(
     (
         _HERMES,
-        _HERMES._replace(separator="\n", is_a_slip=True),
-        CallFormat("<tool_call>", "\n[", _OBJECT, "]\n</tool_call>", separator=", ", is_a_slip=True),
+        _HERMES._replace(separator="\n", parse_only=True),
+        CallFormat("<tool_call>", "\n[", _OBJECT, "]\n</tool_call>", separator=", ", parse_only=True),
     )
 )
 _QWEN_XML = Syntax(
     (
         _XML,
-        _XML._replace(separator="\n", is_a_slip=True),
+        _XML._replace(separator="\n", parse_only=True),
         CallFormat("<function=", "", "NAME>\nARGUMENTS</function>", "\n</tool_call>", keyed=XML),
         CallFormat("<function=", "", "NAME>\nARGUMENTS</function>", keyed=XML),
-        _HERMES._replace(is_a_slip=True),
+        _HERMES._replace(parse_only=True),
     )
 )
 _MISTRAL_LIST = Syntax(
-    (_listed("[TOOL_CALLS]"), CallFormat("[TOOL_CALLS]", "", _OBJECT, is_a_slip=True), _listed("")), between=""
+    (_listed("[TOOL_CALLS]"), CallFormat("[TOOL_CALLS]", "", _OBJECT, parse_only=True), _listed("")), between=""
 )
 _MISTRAL = Syntax(
     (
         CallFormat("[TOOL_CALLS]", "", "NAME[ARGS]ARGUMENTS"),
         CallFormat("[TOOL_CALLS]", "", "NAME[CALL_ID]ID[ARGS]ARGUMENTS"),
-        CallFormat("[TOOL_CALLS]", "", "NAMEARGUMENTS", is_a_slip=True),
-        _listed("[TOOL_CALLS]")._replace(is_a_slip=True),
+        CallFormat("[TOOL_CALLS]", "", "NAMEARGUMENTS", parse_only=True),
+        _listed("[TOOL_CALLS]")._replace(parse_only=True),
     ),
     between="",
 )
 _GRANITE = Syntax(
     (
         _listed("<|tool_call|>"),
-        CallFormat("<|tool_call|>", "", _OBJECT, is_a_slip=True),
+        CallFormat("<|tool_call|>", "", _OBJECT, parse_only=True),
         _listed("<tool_call>", "</tool_call>"),
         _listed("<tool_call>"),
         _HERMES,
@@ -202,7 +193,7 @@ _PHI = Syntax(
     (
         _listed("<|tool_call|>", "<|/tool_call|>"),
         _listed("<|tool_call|>"),
-        CallFormat("<|tool_call|>", "", _OBJECT, "<|/tool_call|>", is_a_slip=True),
+        CallFormat("<|tool_call|>", "", _OBJECT, "<|/tool_call|>", parse_only=True),
         CallFormat("functools[", "", _OBJECT, "]", separator=", "),
         _HERMES,
         _listed(""),
@@ -211,14 +202,14 @@ _PHI = Syntax(
 _OLMO = Syntax(
     (
         CallFormat("<function_calls>", "", "NAME(ARGUMENTS)", "</function_calls>", "\n", KEYWORDS),
-        CallFormat("<function_calls>", "", "NAME(ARGUMENTS)", "</function_calls>", ", ", KEYWORDS, is_a_slip=True),
-        CallFormat("<function_calls>", "[", "NAME(ARGUMENTS)", "]</function_calls>", ", ", KEYWORDS, is_a_slip=True),
+        CallFormat("<function_calls>", "", "NAME(ARGUMENTS)", "</function_calls>", ", ", KEYWORDS, parse_only=True),
+        CallFormat("<function_calls>", "[", "NAME(ARGUMENTS)", "]</function_calls>", ", ", KEYWORDS, parse_only=True),
     )
 )
 _LLAMA = Syntax(
     (
         *(CallFormat(marker, "", call) for marker in ("", "<|python_tag|>") for call in _LLAMA_OBJECTS),
-        CallFormat("<|python_tag|>", "[", _LLAMA_OBJECTS[0], "]", ", ", is_a_slip=True),
+        CallFormat("<|python_tag|>", "[", _LLAMA_OBJECTS[0], "]", ", ", parse_only=True),
         *(CallFormat(marker, "[", "NAME(ARGUMENTS)", "]", ", ", KEYWORDS) for marker in ("", "<|python_tag|>")),
         CallFormat("<|python_tag|>", "", "NAME.call(ARGUMENTS)", keyed=KEYWORDS),
         CallFormat("<function=", "", "NAME>ARGUMENTS", "</function>"),
@@ -236,8 +227,8 @@ _DEEPSEEK = Syntax(
         ),
     )
 )
-# The first whose sign is in a chat template is its model's.
-BY_SIGN = {
+# A model has the syntax of the first of these markers that its chat template holds.
+BY_TEMPLATE_MARKER = {
     "<function=": _QWEN_XML,
     "<tool_call>": HERMES,
     "[ARGS]": _MISTRAL,
@@ -252,10 +243,10 @@ BY_SIGN = {
 
 
 def syntax_in(chat_template: str) -> Syntax | None:
-    return next((syntax for sign, syntax in BY_SIGN.items() if sign in chat_template), None)
+    return next((syntax for marker, syntax in BY_TEMPLATE_MARKER.items() if marker in chat_template), None)
 
 
 def asked_for_hermes(own: Syntax | None) -> Syntax:
-    """The syntax of a model whose prompt asks for Hermes' format. It may still write its own."""
+    """The syntax of a model whose prompt asks for Hermes' format. Such a model may still write its own."""
     own_formats = (each for each in (own.formats if own else ()) if each.keyed is None)
     return Syntax(tuple(dict.fromkeys((*HERMES.formats, *own_formats))))

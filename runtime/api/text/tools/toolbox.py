@@ -4,18 +4,16 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from runtime.api.text.nesting import TOO_DEEP, nests_too_deeply
+from runtime.api.text.json_values import Json, check_nesting
 from runtime.model.sampling.params import check_flag, check_list, check_schema, shown
 
 MAX_TOOLS = 512
-_NAME = re.compile(r'[^"\\<>\[\]{}\x00-\x1f]{1,128}')  # what every syntax can hold as it is
-
-Json = dict[str, Any]
+_NAME = re.compile(r'[^"\\<>\[\]{}\x00-\x1f]{1,128}')  # Every syntax can hold such a name unescaped.
 
 
 class Toolbox(NamedTuple):
-    definitions: list[Json]  # as they were given, for the prompt
-    functions: dict[str, Json]  # by name: those that may be called. There are none under tool_choice "none"
+    definitions: list[Json]  # The tools as they were given, for the prompt.
+    functions: dict[str, Json]  # The functions that may be called, by name. Under tool_choice "none" there are none.
     required: bool
     parallel: bool
 
@@ -25,7 +23,7 @@ class Toolbox(NamedTuple):
         return [tool["function"] for tool in self.definitions]
 
     @property
-    def holds_calls(self) -> bool:
+    def constrains_calls(self) -> bool:
         """Whether a call's arguments must follow their schema."""
         return self.required or any(function.get("strict") for function in self.offered)
 
@@ -60,15 +58,13 @@ def _chosen(choices: Any, offered: dict[str, Json]) -> dict[str, Json]:
 
 
 def toolbox_of(prompt: Mapping[str, Any]) -> Toolbox | None:
-    """None if there are no tools."""
+    """The prompt's checked tools and tool choice, or None if it has no tools."""
     tools = check_list("tools", prompt.get("tools"), MAX_TOOLS)
-    if nests_too_deeply(list(tools)):
-        raise ValueError(TOO_DEEP)
+    check_nesting(list(tools))
     functions = _offered(tools)
     choice = "auto" if prompt.get("tool_choice") is None else prompt["tool_choice"]
-    parallel = prompt.get("parallel_tool_calls") is None or check_flag(
-        "parallel_tool_calls", prompt["parallel_tool_calls"]
-    )
+    parallel = prompt.get("parallel_tool_calls")
+    parallel = parallel is None or check_flag("parallel_tool_calls", parallel)
     match choice:
         case "none" | "auto" | "required":
             mode = choice

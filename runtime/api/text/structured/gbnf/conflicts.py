@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from runtime.api.text.structured.gbnf.expressions import Characters, Concatenation, Node, Repeat, nodes_of
 
-_MAX_STEPS = 1_000_000
+MAX_STEPS = 1_000_000
 Item = TypeVar("Item")
 
 
@@ -36,7 +36,7 @@ class _Ends:
 
 @dataclass(eq=False)
 class _Edge:
-    """A way on from one character to the next. It is inside a terminal if its `owner` is."""
+    """A way on from one character to the next. An edge is inside a terminal if its `owner` is."""
 
     owner: Node
     targets: set[Characters]
@@ -51,12 +51,12 @@ class Automaton:
         self._ends: dict[Node, _Ends] = defaultdict(_Ends)
         for node in regular:
             self._update_ends(node)
-        while sum(map(self._update_ends, recursive)):  # until a whole pass changes nothing
+        while sum(map(self._update_ends, recursive)):  # The passes go on until one changes nothing.
             pass
         nodes = [*regular, *recursive]
         self._edges_from: dict[Characters, list[_Edge]] = defaultdict(list)
         self._runs = {run for run in runs if run in self._ends}
-        # Two of a run that can be empty may always be read as one: the first takes all, and the second nothing.
+        # Two texts of a run that can be empty may always be read as one: the first takes all, and the second nothing.
         self._optional_runs = {run for run in self._runs if self._ends[run].nullable}
         for node in nodes:
             self._add_edges(node)
@@ -68,12 +68,12 @@ class Automaton:
         """Passes the items on, and counts each as a step of the search."""
         items = list(items)
         self._steps += 1 + len(items)
-        if self._steps > _MAX_STEPS:
+        if self._steps > MAX_STEPS:
             raise TooManySteps
         return items
 
     def _reachable(self, parts: list[Node]) -> Iterator[_Ends]:
-        """The ends of each part that can come first: those up to one that is never empty."""
+        """The ends of each part that can come first, which is each up to the first part that is never empty."""
         for part in parts:
             yield self._ends[part]
             if not self._ends[part].nullable:
@@ -96,7 +96,7 @@ class Automaton:
     def _add_edges(self, node: Node) -> None:
         """Adds the edges between the positions that the node puts next to each other."""
         if isinstance(node, Repeat) and node.most != 1:
-            may_merge = node.least <= 1 and node.most is None  # two repeats can become one
+            may_merge = node.least <= 1 and node.most is None  # Two turns of such a repeat can become one.
             merging = self._runs_through(node.children[0]) if may_merge else set()
             self._join(node, self._ends[node].last, self._ends[node].first, merging)
         elif isinstance(node, Concatenation):
@@ -132,8 +132,7 @@ class Automaton:
         while unvisited:
             each = unvisited.pop()
             required = [child for child in self._counted(each.children) if not self._ends[child].nullable]
-            is_counted = isinstance(each, Repeat) and (each.least > 1 or each.most not in (1, None))
-            if each in seen or (is_counted and each not in self._runs):
+            if each in seen or (each.is_counted and each not in self._runs):
                 elsewhere |= self._ends[each].both
             elif each in self._runs:
                 runs.add(each)

@@ -10,12 +10,17 @@ from graphlib import CycleError, TopologicalSorter
 class Node:
     children: list["Node"] = field(default_factory=list)
 
+    @property
+    def is_counted(self) -> bool:
+        """Whether the node is a repeat other than `*`, `+` and `?`."""
+        return isinstance(self, Repeat) and (self.least > 1 or self.most not in (1, None))
+
 
 @dataclass(eq=False)
 class Characters(Node):
     """Matches one character."""
 
-    ranges: list[range] = field(default_factory=list)  # of code points, in order and disjoint
+    ranges: list[range] = field(default_factory=list)  # Code points, in order and disjoint.
 
 
 class Concatenation(Node):
@@ -48,7 +53,7 @@ def complement(ranges: list[range]) -> list[range]:
 
 
 def nodes_of(root: Node) -> list[Node]:
-    """Breadth first, so the root is the first."""
+    """All the nodes that the root reaches, breadth first, starting with the root."""
     nodes, seen = [root], {root}
     for node in nodes:
         nodes += [child for child in dict.fromkeys(node.children) if child not in seen]
@@ -60,7 +65,7 @@ def regular_among(nodes: list[Node]) -> list[Node]:
     """The nodes that reach no recursion, with children before their parents."""
     inner = [node for node in nodes if node.children]
     sorter = TopologicalSorter({node: [child for child in node.children if child.children] for node in inner})
-    with suppress(CycleError):  # the sorter still gives every node that no cycle holds up
+    with suppress(CycleError):  # The sorter still gives every node that no cycle holds up.
         sorter.prepare()
     regular = [node for node in nodes if not node.children]
     while ready := sorter.get_ready():

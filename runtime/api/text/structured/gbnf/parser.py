@@ -5,19 +5,12 @@ import sys
 from collections.abc import Iterator
 from typing import NoReturn
 
-from runtime.api.text.structured.gbnf.expressions import (
-    Alternation,
-    Characters,
-    Concatenation,
-    Node,
-    Repeat,
-    Rule,
-    complement,
-)
+from runtime.api.text.structured.gbnf import expressions
+from runtime.api.text.structured.gbnf.expressions import Alternation, Characters, Concatenation, Node, Repeat, Rule
 from runtime.model.sampling.params import shown
 
-_MAX_NESTING = 100  # of brackets within one rule
-_TAIL_DEPTH = 8  # how deep in a rule's expression a reference to itself is looked for
+_MAX_NESTING = 100  # The limit on brackets within one rule.
+_TAIL_DEPTH = 8  # How deep in a rule's expression a reference to the rule itself is looked for.
 _SPACE = r"(?:\s|#[^\r\n]*)*+"
 _NAME = r"[A-Za-z0-9_-]++"
 _ESCAPE = r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[tnr]|[^\w\s])"
@@ -28,7 +21,7 @@ _CLASS = rf"\[(\^?+)((?:{_ESCAPE}|[^\]\\])*+)\]"
 _COUNTS = r"\{\s*+(?=[0-9,])([0-9]{0,9})\s*+(?:(,)\s*+([0-9]{0,9})\s*+)?\}"
 _CONTROLS = {"t": "\t", "n": "\n", "r": "\r"}
 _REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
-_SURROGATES = range(0xD800, 0xE000)  # no text has them
+_SURROGATES = range(0xD800, 0xE000)  # No text has these code points.
 
 
 def is_gbnf(text: str) -> bool:
@@ -41,7 +34,7 @@ def parse_gbnf(text: str) -> Node:
 
 
 def _code_point(spelled: str) -> int:
-    """Of a character, or of its escape."""
+    """The code point of a character, or of an escape."""
     if len(spelled) > 2:
         return int(spelled[2:], 16)
     return ord(spelled if len(spelled) == 1 else _CONTROLS.get(spelled[1], spelled[1]))
@@ -77,7 +70,7 @@ def _without_tail_recursion(rule: Node, body: Node) -> Node:
 
 
 class _Parser:
-    """A rule ends where the next begins, so it may go on over any lines."""
+    """Parses by recursive descent. A rule ends where the next begins, so it may span any number of lines."""
 
     def __init__(self, text: str) -> None:
         self._text, self._at = text, 0
@@ -130,9 +123,9 @@ class _Parser:
             ranges = [range(_code_point(low), _code_point(high or low) + 1) for low, high in bounds]
             if not all(ranges):
                 self._fail("a range of characters runs backwards")
-            return self._characters(complement(ranges) if listed[1] else ranges)
+            return self._characters(expressions.complement(ranges) if listed[1] else ranges)
         if self._take(r"\."):
-            return self._characters(complement([]))
+            return self._characters(expressions.complement([]))
         if self._take(r"\("):
             if depth == _MAX_NESTING:
                 self._fail(f"brackets nest deeper than {_MAX_NESTING}")
@@ -142,7 +135,7 @@ class _Parser:
         return self._rule(name[2]) if name else None
 
     def _characters(self, ranges: list[range]) -> Characters:
-        possible = complement([*complement(ranges), _SURROGATES])
+        possible = expressions.complement([*expressions.complement(ranges), _SURROGATES])
         return Characters(ranges=possible) if possible else self._fail("no character can match")
 
     def _with_repeats(self, item: Node) -> Node:

@@ -11,17 +11,9 @@ be a terminal is therefore inlined, in left-linear rules that all begin where th
 from itertools import count
 from typing import TypeGuard
 
-from runtime.api.text.structured.gbnf.expressions import (
-    Alternation,
-    Characters,
-    Concatenation,
-    Node,
-    Repeat,
-    nodes_of,
-    regular_among,
-)
-from runtime.api.text.structured.gbnf.runs import separate_runs
-from runtime.api.text.structured.gbnf.terminals import nonterminals
+from runtime.api.text.structured.gbnf import expressions
+from runtime.api.text.structured.gbnf.expressions import Alternation, Characters, Concatenation, Node, Repeat
+from runtime.api.text.structured.gbnf.terminals import nonterminals, separate_runs
 
 # Past these limits an expression stays a rule of its own, which has the same sentences.
 _MAX_INLINED = 2000
@@ -45,18 +37,12 @@ def _literal(text: str) -> str:
     return "/" + "".join(rf"\x{{{ord(each):x}}}" for each in text) + "/" if text else _EMPTY
 
 
-def _is_counted(node: Node) -> bool:
-    """Whether the node is a repeat other than `*`, `+` and `?`."""
-    return isinstance(node, Repeat) and (node.least > 1 or node.most not in (1, None))
-
-
-def _to_inline(nodes: list[Node], rules: set[Node]) -> set[Node]:
+def _to_inline(nodes: list[Node], regular: list[Node], rules: set[Node]) -> set[Node]:
     """The repeats that are rules without being recursive, and the expressions that lead from an outer rule to them."""
-    regular = regular_among(nodes)
     inlined: set[Node] = set()
     for node in regular:
         is_unbounded = isinstance(node, Repeat) and node.most is None
-        if node in rules and not _is_counted(node) and (is_unbounded or inlined.intersection(node.children)):
+        if node in rules and not node.is_counted and (is_unbounded or inlined.intersection(node.children)):
             inlined.add(node)
     choices = rules.difference(regular, (node for node in rules if isinstance(node, Concatenation | Repeat)))
     for node in reversed(nodes):
@@ -67,19 +53,20 @@ def _to_inline(nodes: list[Node], rules: set[Node]) -> set[Node]:
 
 class _Writer:
     def __init__(self, root: Node) -> None:
-        runs = separate_runs(regular_among(nodes_of(root)))
-        nodes = nodes_of(root)
+        runs = separate_runs(expressions.regular_among(expressions.nodes_of(root)))
+        nodes = expressions.nodes_of(root)  # Separating the runs has added nodes.
+        regular = expressions.regular_among(nodes)
         self._root = root
-        self._rules = nonterminals(nodes, runs)
-        self._inlined = _to_inline(nodes, self._rules)
+        self._rules = nonterminals(nodes, regular, runs)
+        self._inlined = _to_inline(nodes, regular, self._rules)
         self._numbers = count()
         self._names: dict[Node, str] = {}
         self._referenced: list[Node] = []
-        self._left_linear: dict[str, str] = {}  # the body of each rule that inlining has made, by its name
+        self._left_linear: dict[str, str] = {}  # The body of each rule that inlining has made, by its name.
 
     def grammar(self) -> str:
         bodies = {"start": self._reference(self._root)}
-        for node in self._referenced:  # the list grows as bodies are written
+        for node in self._referenced:  # The list grows as bodies are written.
             bodies[self._names[node]] = self._body(node)
         return "\n".join(f"{name}: {body}" for name, body in (bodies | self._left_linear).items())
 
@@ -87,13 +74,13 @@ class _Writer:
         if isinstance(node, Characters):
             return _character_class(node)
         if node not in self._names:
-            kind = "rule" if node in self._rules else "TERMINAL"  # Lark tells them apart by case
+            kind = "rule" if node in self._rules else "TERMINAL"  # Lark tells rules from terminals by case.
             self._names[node] = f"{kind}_{next(self._numbers)}"
             self._referenced.append(node)
         return self._names[node]
 
     def _body(self, node: Node) -> str:
-        if self._inlined.intersection(node.children) and not _is_counted(node):
+        if self._inlined.intersection(node.children) and not node.is_counted:
             return self._inline(node, _EMPTY, depth=0)
         if isinstance(node, Repeat):
             return f"{self._reference(node.children[0])}{{{node.least},{node.most or ''}}}"
@@ -115,7 +102,7 @@ class _Writer:
         return f"{before} {self._reference(node)}"
 
     def _inline(self, node: Node, before: str, depth: int) -> str:
-        """As `_after`, with the node written out in terms of its children."""
+        """Lark for a text of `before` and then one of the node, which is written out in terms of its children."""
         if isinstance(node, Alternation):
             return self._new_rule(" | ".join(self._after(before, child, depth) for child in node.children))
         if isinstance(node, Repeat):

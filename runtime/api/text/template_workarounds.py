@@ -1,7 +1,7 @@
-"""Fits a history to a chat template that would refuse it, or leave some of it out.
+"""Rewrites a history for a chat template that would refuse it, or leave some of it out.
 
-Each fitting comes with a sample conversation. A template needs the fitting if it loses a part of that sample, and loses
-none once the sample is fitted. So what a template can take reaches it unchanged.
+Each workaround comes with a sample conversation. A template needs the workaround if it loses a part of that sample, and
+loses none once the workaround has rewritten the sample. So whatever a template can take reaches it unchanged.
 """
 
 import itertools
@@ -10,23 +10,23 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from runtime.api.text.messages import REASONING_FIELDS, Message, merged, part, said, text_of
+from runtime.api.text.json_values import Json
+from runtime.api.text.messages import REASONING_FIELDS, Message, merged, part, text_message, text_of
 from runtime.api.text.tools.as_text import with_results_as_text
-from runtime.api.text.tools.toolbox import Json
 
-_FILLER = "..."  # the text of a turn that a template demands and the history lacks
-_PRINTED_PART = re.compile("['\"]thinking['\"]")  # by a template that takes any content for a string
-_PROBE = re.compile(r"probe\d+")  # each such word of a sample must reach the prompt
+_FILLER = "..."  # The text of a turn that a template demands and the history lacks.
+_PRINTED_PART = re.compile("['\"]thinking['\"]")  # A template that takes only strings prints a part's keys.
+_PROBE = re.compile(r"probe\d+")  # Every word of this form in a sample must reach the prompt.
 
 
 class History(NamedTuple):
     messages: list[Message]
     tools: list[Json] | None = None
-    continues: bool = False  # the model goes on with the last message
+    continues: bool = False  # Whether the model continues the last message.
 
 
-Fitting = Callable[[History], History]
-Render = Callable[[History], str]  # raises ValueError if the template refuses
+Workaround = Callable[[History], History]
+Render = Callable[[History], str]  # A template's refusal is a ValueError.
 
 
 def _is_system(message: Message) -> bool:
@@ -63,10 +63,12 @@ def _with_no_list_of_types(history: History) -> History:
 
 
 def _with_tools_in_the_system_message(history: History) -> History:
-    """As JSON text in its field `tools`, which is where Phi-4-mini's template reads them."""
+    """Puts the tools, as JSON text, in the system message's field `tools`, where Phi-4-mini's template reads them."""
     if not history.tools:
         return history
-    first, *rest = history.messages if _is_system(history.messages[0]) else [said("system", ""), *history.messages]
+    first, *rest = (
+        history.messages if _is_system(history.messages[0]) else [text_message("system", ""), *history.messages]
+    )
     functions = json.dumps([tool["function"] for tool in history.tools], ensure_ascii=False)
     return history._replace(messages=[first | {"tools": functions}, *rest])
 
@@ -82,7 +84,7 @@ def _with_one_system_message(history: History) -> History:
 
 
 def _with_no_system_message(history: History) -> History:
-    """Its text begins the first user's message."""
+    """Moves the text of the system messages to the start of the first user's message."""
     first, *rest = _with_one_system_message(history).messages
     if not _is_system(first):
         return history
@@ -101,12 +103,12 @@ def _with_a_user_first(history: History) -> History:
     rest = history.messages[len(systems) :]
     if not rest or rest[0]["role"] == "user":
         return history
-    return history._replace(messages=[*systems, said("user", _FILLER), *rest])
+    return history._replace(messages=[*systems, text_message("user", _FILLER), *rest])
 
 
 def _with_a_user(history: History) -> History:
     if all(map(_is_system, history.messages)):
-        return history._replace(messages=[*history.messages, said("user", _FILLER)])
+        return history._replace(messages=[*history.messages, text_message("user", _FILLER)])
     return history if any(each["role"] == "user" for each in history.messages) else _with_a_user_first(history)
 
 
@@ -117,12 +119,12 @@ def _with_no_empty_reply(history: History) -> History:
         return message["role"] == "assistant" and not (has_words or "tool_calls" in message or is_continued)
 
     return history._replace(
-        messages=[said("assistant", _FILLER) if is_empty(each) else each for each in history.messages]
+        messages=[text_message("assistant", _FILLER) if is_empty(each) else each for each in history.messages]
     )
 
 
 def _with_alternating_turns(history: History) -> History:
-    """Users' and assistants' texts take turns, and a user's comes first. Calls and their results do not count."""
+    """Makes users and assistants take turns, starting with a user. Calls and their results do not count as turns."""
 
     def speaker(message: Message) -> str | None:
         return message["role"] if message["role"] in ("user", "assistant") and "tool_calls" not in message else None
@@ -131,7 +133,7 @@ def _with_alternating_turns(history: History) -> History:
     last_speaker = "assistant"
     for role, run in itertools.groupby(history.messages, key=speaker):
         if role == last_speaker:
-            turns.append(said("user" if role == "assistant" else "assistant", _FILLER))
+            turns.append(text_message("user" if role == "assistant" else "assistant", _FILLER))
         messages = list(run)
         turns += [merged(messages)] if role else messages
         last_speaker = role or last_speaker
@@ -143,12 +145,12 @@ def _with_results_as_text(history: History) -> History:
 
 
 def _with_numbered_ids(history: History) -> History:
-    """Each id has nine letters and digits, as Mistral's templates demand, and each result names its function.
+    """Gives each call an id of nine letters and digits, as Mistral's templates demand, and each result a name.
 
     A result whose id is not a call's belongs to the first call that has none yet.
     """
     ids = (f"call{number:05}" for number in itertools.count())
-    unanswered: list[tuple[object, Json]] = []  # each call's id as it was given, and the call
+    unanswered: list[tuple[object, Json]] = []  # Each call follows the id that it was given.
     messages = []
     for message in history.messages:
         if "tool_calls" in message:
@@ -173,16 +175,16 @@ def _with_numbered_ids_unless_all_fit(history: History) -> History:
 
 
 def _with_one_call_a_turn(history: History) -> History:
-    """Each call is followed by its own result."""
+    """Gives each call a turn of its own, followed by its result."""
     turns: list[list[Message]] = []
-    turn_of: dict[str, list[Message]] = {}  # by the id of its call
+    turn_of: dict[str, list[Message]] = {}  # The keys are the calls' ids.
     for message in _with_numbered_ids(history).messages:
         if message["role"] == "tool" and message["tool_call_id"] in turn_of:
             turn_of[message["tool_call_id"]].append(message)
         elif "tool_calls" not in message:
             turns.append([message])
         for index, call in enumerate(message.get("tool_calls", ())):
-            turn_of[call["id"]] = [(said("assistant", "") if index else message) | {"tool_calls": [call]}]
+            turn_of[call["id"]] = [(text_message("assistant", "") if index else message) | {"tool_calls": [call]}]
             turns.append(turn_of[call["id"]])
     return history._replace(messages=list(itertools.chain(*turns)))
 
@@ -196,18 +198,23 @@ def _call(name: str, call_id: str | None) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": {}}}
 
 
-def _loop(*call_ids: str | None) -> list[Message]:
-    """A turn of calls, and their results."""
+def _calls_and_results(*call_ids: str | None) -> list[Message]:
     calls = [_call(f"probe7{index}", call_id) for index, call_id in enumerate(call_ids)]
-    results = [said("tool", f"probe8{index}") | {"tool_call_id": call_id} for index, call_id in enumerate(call_ids)]
-    return [said("assistant", "") | {"tool_calls": calls}, *results]
+    results = [
+        text_message("tool", f"probe8{index}") | {"tool_call_id": call_id} for index, call_id in enumerate(call_ids)
+    ]
+    return [text_message("assistant", "") | {"tool_calls": calls}, *results]
 
 
-_SYSTEM, _LATER_SYSTEM = said("system", "probe1"), said("system", "probe2")
-_USER, _LATER_USER, _REPLY = said("user", "probe3"), said("user", "probe4"), said("assistant", "probe5")
+_SYSTEM, _LATER_SYSTEM = text_message("system", "probe1"), text_message("system", "probe2")
+_USER, _LATER_USER, _REPLY = (
+    text_message("user", "probe3"),
+    text_message("user", "probe4"),
+    text_message("assistant", "probe5"),
+)
 _ID, _OTHER_ID = "abcdefghi", "jklmnopqr"
-# In the order in which they are applied. For requests with tools, a sample that has none is given one.
-_FITTINGS: list[tuple[Fitting, History]] = [
+# Workarounds are applied in this order. For requests with tools, a sample that has no tools is given one.
+_WORKAROUNDS: list[tuple[Workaround, History]] = [
     (_with_a_list_of_tools, History([_USER])),
     (_with_whole_definitions, History([_USER], [{"type": "function", "function": {"name": "probe6"}}])),
     (_with_no_list_of_types, History([_USER], _tools({"key": {"type": ["string", "null"], "description": ""}}))),
@@ -216,49 +223,52 @@ _FITTINGS: list[tuple[Fitting, History]] = [
     (_with_leading_systems_merged, History([_SYSTEM, _LATER_SYSTEM, _USER])),
     (_with_one_system_message, History([_SYSTEM, _USER, _REPLY, _LATER_SYSTEM, _LATER_USER])),
     (_with_no_system_message_unless_a_user_is_last, History([_SYSTEM, _USER, _REPLY])),
-    (_with_results_as_text, History([_USER, _REPLY, said("tool", "probe8") | {"tool_call_id": _ID, "name": "f"}])),
-    (_with_numbered_ids_unless_all_fit, History([_USER, *_loop("call_0")])),
-    (_with_numbered_ids, History([_USER, *_loop(None)])),
-    (_with_one_call_a_turn, History([_USER, *_loop(_ID, _OTHER_ID)])),
-    (_with_a_user_first, History([*_loop(_ID), _REPLY, _USER])),
+    (
+        _with_results_as_text,
+        History([_USER, _REPLY, text_message("tool", "probe8") | {"tool_call_id": _ID, "name": "f"}]),
+    ),
+    (_with_numbered_ids_unless_all_fit, History([_USER, *_calls_and_results("call_0")])),
+    (_with_numbered_ids, History([_USER, *_calls_and_results(None)])),
+    (_with_one_call_a_turn, History([_USER, *_calls_and_results(_ID, _OTHER_ID)])),
+    (_with_a_user_first, History([*_calls_and_results(_ID), _REPLY, _USER])),
     (_with_a_user, History([_SYSTEM])),
-    (_with_no_empty_reply, History([_USER, said("assistant", ""), _LATER_USER])),
+    (_with_no_empty_reply, History([_USER, text_message("assistant", ""), _LATER_USER])),
     (_with_alternating_turns, History([_USER, _LATER_USER])),
 ]
 
 
-class Fitter:
-    """What one template needs, for requests with tools or for those without."""
+class TemplateWorkarounds:
+    """Finds the workarounds that one template needs, for requests with tools or for requests without."""
 
     def __init__(self, render: Render, has_tools: bool) -> None:
         self._render = render
         self._tools = _tools({}) if has_tools else None
-        self._fittings: list[Fitting] = []
+        self._needed: list[Workaround] = []
         self._takes_parts = False
-        for fitting, sample in _FITTINGS:
-            if (has_tools or not sample.tools) and not self._shows(sample) and self._shows(sample, fitting):
-                self._fittings.append(fitting)
+        for workaround, sample in _WORKAROUNDS:
+            if (has_tools or not sample.tools) and not self._shows(sample) and self._shows(sample, workaround):
+                self._needed.append(workaround)
         self.shows_tools = has_tools and self._shows(History([_USER]))
-        self.shows_calls = self._shows(History([_USER, _loop(_ID)[0]]))
+        self.shows_calls = self._shows(History([_USER, _calls_and_results(_ID)[0]]))
         reasoned = History([_USER, {"role": "assistant", "content": [part("probe9", "thinking"), part("probe5")]}])
         if not self._shows(reasoned):
             self._takes_parts = True
             self._takes_parts = self._shows(reasoned) and not _PRINTED_PART.search(self._rendered(reasoned))
 
-    def fit(self, history: History, *more: Fitting) -> History:
+    def apply(self, history: History, *more: Workaround) -> History:
         """The history as the template takes it. Each content is then a string, unless reasoning must be a part."""
-        for fitting in (*self._fittings, *more):
-            history = fitting(history)
+        for workaround in (*self._needed, *more):
+            history = workaround(history)
         return history._replace(messages=list(map(self._for_the_template, history.messages)))
 
-    def _rendered(self, sample: History, *more: Fitting) -> str:
-        """Empty if the template refuses it."""
+    def _rendered(self, sample: History, *more: Workaround) -> str:
+        """The sample's prompt, with the workarounds `more` applied too, or nothing if the template refuses it."""
         try:
-            return self._render(self.fit(sample._replace(tools=sample.tools or self._tools), *more))
+            return self._render(self.apply(sample._replace(tools=sample.tools or self._tools), *more))
         except ValueError:
             return ""
 
-    def _shows(self, sample: History, *more: Fitting) -> bool:
+    def _shows(self, sample: History, *more: Workaround) -> bool:
         wanted = _PROBE.findall(str([sample, self._tools]))
         return set(_PROBE.findall(self._rendered(sample, *more))).issuperset(wanted)
 

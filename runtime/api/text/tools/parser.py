@@ -1,4 +1,4 @@
-"""Reads tool calls from a reply as it arrives, by the table in `syntaxes.py` or a checkpoint's response template."""
+"""Parses tool calls from a reply as it arrives, by the table in `syntaxes.py` or by a response template."""
 
 import json
 import re
@@ -8,22 +8,10 @@ from typing import Any
 import regex
 
 from runtime.api.text.cursor import SPACE, Cursor, Parsing
-from runtime.api.text.nesting import TOO_DEEP, nests_too_deeply
+from runtime.api.text.json_values import Json, check_nesting
+from runtime.api.text.tools import syntaxes
 from runtime.api.text.tools.parameters import Parameter, literal
-from runtime.api.text.tools.syntaxes import (
-    BY_SIGN,
-    CALL_ID,
-    NAME,
-    XML,
-    Call,
-    CallFormat,
-    KeyedArguments,
-    Syntax,
-    any_spacing,
-    pieces_of,
-    xml_closing,
-)
-from runtime.api.text.tools.toolbox import Json
+from runtime.api.text.tools.syntaxes import XML, Call, CallFormat, KeyedArguments, Syntax, any_spacing, pieces_of
 
 _KEYS_OF_A_CALL = {"type", "id", "index", "function", "name", "arguments", "parameters"}
 _WORD = regex.compile(r"[\w.+-]*")
@@ -40,28 +28,28 @@ _compiled = lru_cache(maxsize=1024)(regex.compile)
 
 @lru_cache(maxsize=1024)
 def _spaced(text: str) -> regex.Pattern:
-    """Matches a text of the table after any white space. One that is only white space matches at once."""
+    """A pattern for a fixed text of a format, with any spacing. If the text is only white space, it matches at once."""
     pattern = any_spacing(text)
     return regex.compile(pattern and SPACE + pattern)
 
 
-class CallReader:
-    def __init__(self, syntax: Syntax, functions: dict[str, Json], is_held: bool, cursor: Cursor) -> None:
-        """Reads calls of `functions` at the cursor. `is_held` is whether a grammar constrains them."""
-        self._syntax, self._functions, self._is_held, self._cursor = syntax, functions, is_held, cursor
+class ToolCallParser:
+    def __init__(self, syntax: Syntax, functions: dict[str, Json], is_constrained: bool, cursor: Cursor) -> None:
+        """Reads calls of `functions` at the cursor. `is_constrained` is whether a grammar constrains them."""
+        self._syntax, self._functions, self._is_constrained, self._cursor = syntax, functions, is_constrained, cursor
         self._openings = {each: each.opening(f"(?P<name>{each.name})") for each in syntax.formats}
         patterns = [_anchor(syntax.response_field, "open")] if syntax.response_field else self._openings.values()
         self.opening = _compiled("|".join(dict.fromkeys(patterns)), regex.DOTALL)
 
     def opens_a_call(self, opening: regex.Match) -> bool:
-        """With no marker, a match of `opening` is prose unless it names a function."""
+        """Whether a match of `opening` begins a call. With no marker, it does only if it names a function."""
         name = None if self._syntax.response_field else opening.groupdict().get("name")
         return name is None or name in self._functions
 
     def read(self) -> Parsing[list[Json]]:
         """The calls that share the opening at the cursor, as OpenAI's `function` objects.
 
-        There are none unless all can be read. The cursor is then where reading got furthest.
+        If any cannot be read there are none, and the cursor is left where parsing got furthest.
         """
         cursor = self._cursor
         start, furthest = cursor.position, cursor.position + 1
@@ -90,8 +78,7 @@ class CallReader:
     def _function(self, name: str, arguments: Json) -> Json:
         if name not in self._functions:
             raise ValueError("no such function")
-        if nests_too_deeply(arguments):
-            raise ValueError(TOO_DEEP)
+        check_nesting(arguments)
         # Both steps raise ValueError for what Python reads but others cannot: NaN, and half a surrogate pair.
         text = json.dumps(self._parameters(name).typed(arguments), ensure_ascii=False, allow_nan=False)
         return {"name": name, "arguments": text.encode().decode()}
@@ -119,7 +106,7 @@ class CallReader:
         return calls
 
     def _closes(self, format: CallFormat) -> Parsing[bool]:
-        """Moves past the text that follows the last call. A model may stop, or open another call, without it."""
+        """Whether the calls end here. The closing text is passed, though a model may stop or call again without it."""
         cursor, start = self._cursor, self._cursor.position
         if format.after and format.marker and (yield from cursor.peek(_spaced(format.marker))):
             return True
@@ -155,19 +142,21 @@ class CallReader:
         yield from cursor.take(_LINE_BREAK)
         start = cursor.position
         if not parameter.is_bare_string and (yield from cursor.peek(_VALUE_START)):
-            yield from self._skip_literal()  # a closing tag within one of its strings closes nothing
-            if cursor.text[cursor.position - 1] == "\n":  # It was no literal, and this line break may end the value.
+            yield from self._skip_literal()  # A closing tag within one of the literal's strings closes nothing.
+            if (
+                cursor.text[cursor.position - 1] == "\n"
+            ):  # The text was no literal, so this line break may end the value.
                 cursor.position -= 1
-        if not self._is_held:
+        if not self._is_constrained:
             end = yield from self._end_of_free_value(parameters)
-        elif closing := (yield from cursor.find(_compiled(xml_closing(parameter)))):
+        elif closing := (yield from cursor.find(_compiled(parameter.xml_closing))):
             end, cursor.position = closing.span()
         else:
             raise ValueError("the value is not closed")
         return parameter.from_text(cursor.text[start:end])
 
     def _end_of_free_value(self, parameters: Parameter) -> Parsing[int]:
-        """With no grammar, a value in XML may quote its closing tag, or lack it. What follows it tells."""
+        """Where an unconstrained XML value ends. It may quote its closing tag or lack one, so what follows decides."""
         cursor = self._cursor
         while end := (yield from cursor.find(_XML_VALUE_END)):
             cursor.position = end.end()
@@ -202,7 +191,7 @@ class CallReader:
             yield from cursor.skip(_BETWEEN_BRACKETS)
 
     def _skip_string(self, quote: str) -> Parsing[bool]:
-        """From after an opening quote. False if its line ends first."""
+        """Moves from after an opening quote to after the closing one. Returns False if the line ends first."""
         while (mark := (yield from self._cursor.find(_WITHIN_STRING[quote]))) and mark[0] != "\n":
             self._cursor.position = mark.end()
             if mark[0] == quote:
@@ -228,13 +217,13 @@ class CallReader:
 @lru_cache(maxsize=64)
 def _up_to_arguments(format: CallFormat) -> regex.Pattern:
     head, named, middle, _ = format.parts()
-    pattern = any_spacing(head + named + middle).replace(f"{SPACE}{CALL_ID}{SPACE}", r"\w*")
-    pattern = SPACE + pattern.replace(NAME, f"(?P<name>{format.name}?)")
+    pattern = any_spacing(head + named + middle).replace(f"{SPACE}{syntaxes.CALL_ID}{SPACE}", r"\w*")
+    pattern = SPACE + pattern.replace(syntaxes.NAME, f"(?P<name>{format.name}?)")
     return regex.compile(pattern if format.keyed else pattern + SPACE + r"(?=\{)")
 
 
 def _call_of(written: Any) -> Call:
-    """From a JSON object with the keys of any family, or OpenAI's."""
+    """The name and the arguments in a JSON object that has the keys of any family, or OpenAI's."""
     if isinstance(written, dict) and isinstance(written.get("function"), dict):
         written = {key: value for key, value in written.items() if key != "function"} | written["function"]
     if not isinstance(written, dict) or written.keys() - _KEYS_OF_A_CALL:
@@ -272,12 +261,13 @@ def _flat(value: Any) -> list[Any]:
 
 
 def syntax_of_field(field: Json, by_template: Syntax | None) -> Syntax:
-    """For the `tool_calls` of a checkpoint's response template: a family of the table whose calls it reads, if any.
+    """The syntax for the `tool_calls` field of a checkpoint's response template.
 
-    `by_template` is the family that the chat template suggests.
+    A family from the table is preferred if the field reads its calls, since a grammar can be made for that.
+    `by_template` is the family that the chat template suggests, and is tried first.
     """
     sample = ("name", {"key": "value"})
-    for syntax in filter(None, (by_template, *BY_SIGN.values())):
+    for syntax in filter(None, (by_template, *syntaxes.BY_TEMPLATE_MARKER.values())):
         try:
             if _read_by(field, syntax.write([sample])) == [sample]:
                 return syntax
