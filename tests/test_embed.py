@@ -13,12 +13,13 @@ import venv
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from bench import c_interface
 from runtime import SamplingParams
-from runtime.api.server import c_bridge
+from runtime.api.frontend import Frontend
 from tests.support import ROOT
 
 pytestmark = pytest.mark.xdist_group("installed")
@@ -169,14 +170,15 @@ def test_a_full_queue_has_room_after_a_cancel(host):
     assert host.submit(3, ENDLESS) == OK
 
 
-def test_every_request_gets_the_engines_failure(host):
+def test_every_request_gets_the_engines_failure(host, monkeypatch):
     fail, fd = threading.Event(), ctypes.c_int()
 
     def broken_step():
         fail.wait()
         raise RuntimeError("the device is gone")
 
-    c_bridge._engines[host.engine.value]._thread.frontend.engine.step = broken_step
+    engine_of = Frontend.engine.fget
+    monkeypatch.setattr(Frontend, "engine", property(lambda self: mock.Mock(wraps=engine_of(self), step=broken_step)))
     assert host.submit(1, ENDLESS) == host.submit(2, ENDLESS) == OK
     fail.set()
     for (event,) in map(host.events_of, (1, 2)):
@@ -187,8 +189,8 @@ def test_every_request_gets_the_engines_failure(host):
 
 
 def test_destroy_wakes_a_waiting_thread(host, monkeypatch):
-    changed, waiting = c_bridge._engines[host.engine.value]._changed, threading.Event()
-    monkeypatch.setattr(changed, "wait", lambda timeout, wait=changed.wait: waiting.set() or wait(timeout))
+    wait_for, waiting = threading.Condition.wait_for, threading.Event()
+    monkeypatch.setattr(threading.Condition, "wait_for", lambda *given: waiting.set() or wait_for(*given))
     with ThreadPoolExecutor(1) as threads:
         waiter = threads.submit(host.take, 0, [])
         waiting.wait()

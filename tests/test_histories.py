@@ -138,7 +138,7 @@ def test_results_come_in_the_order_of_their_calls(prompt_of):
     assert text.endswith("[tool]F@f[tool]G@g")
 
 
-def test_a_fitting_spares_what_its_template_takes(prompt_of):
+def test_a_workaround_spares_what_its_template_takes(prompt_of):
     assert prompt_of(STRICT_TEMPLATES["alternating"], [said("system", "a")]).text == "[system]a"
     source = template(before="{% for t in tools %}{{ t.function.description + t | tojson }}{% endfor %}")
     described = TOOLS[0] | {"function": TOOLS[0]["function"] | {"description": ""}}

@@ -18,7 +18,10 @@ from runtime.api.jobs.input import delimited, parquet_limits, records
 from runtime.api.jobs.resuming.upgrade import upgraded
 from runtime.api.jobs.rows import parse_record
 from runtime.api.jobs.settings import Rules, rules_for
+from runtime.api.text.chat import ChatTemplate
 from runtime.api.text.literal import LiteralEncoder
+from runtime.api.text.tokenizer import Tokenizer
+from runtime.model.loading.describe import load_config
 from tests.support import ROOT
 from tests.test_job_formats import as_table
 from tests.test_jobs import Runner, as_lines
@@ -41,6 +44,11 @@ def read(tmp_path):
             return [parse_record(record, chat, None, rules, columns) for record in file.records(columns, rules)]
 
     return rows_of
+
+
+@pytest.fixture
+def tokenizer(tiny):
+    return Tokenizer.load(load_config(str(tiny)))
 
 
 def meanings(rows):
@@ -239,7 +247,7 @@ def test_a_system_field_is_the_system_message(read):
     assert read("in.jsonl", as_lines(rows[:1]))[0].metadata == {"system": "12"}
 
 
-def test_sharegpt_calls_and_tools(read, llm):
+def test_sharegpt_calls_and_tools(read, tokenizer):
     functions = [{"name": "add", "arguments": {"x": 1}}, {"name": "add", "arguments": '{"x": 2}'}]
     turns = [("human", "a"), ("function_call", json.dumps(functions)), ("observation", '["one", {"y": 2}]')]
     turns += [("function_call", json.dumps(functions[0])), ("observation", "[3]"), ("function_call", '{"name": "add"}')]
@@ -257,7 +265,7 @@ def test_sharegpt_calls_and_tools(read, llm):
     ids = [each["id"] for each in calls["tool_calls"] + call["tool_calls"]]
     answers = [(each["tool_call_id"], each["content"]) for each in (first, second, result)]
     assert answers == list(zip(ids, ["one", '{"y": 2}', "[3]"], strict=True)) and len(set(ids)) == 3
-    asked, plain = (llm._frontend.intake.tokenise(row.prompt).text for row in (with_tools, without))
+    asked, plain = (ChatTemplate(tokenizer).apply(row.prompt).text for row in (with_tools, without))
     assert '"x": 2' in asked and "add" not in plain and "function_call turn must" in bad.error
 
 
@@ -272,8 +280,7 @@ def test_a_null_in_a_templates_cell_fails_its_row(read):
     assert all("'text'" in row.error for row in found[:3]) and prompts(found[3:]) == ["<>", "<0>"]
 
 
-def test_only_a_templates_own_text_has_special_tokens(llm, job):
-    tokenizer = llm._frontend.intake.tokenizer
+def test_only_a_templates_own_text_has_special_tokens(tokenizer, job):
     token, special = max(tokenizer.special_tokens.items())
     literal, start = LiteralEncoder(tokenizer), tokenizer.encode("")
     spelled = [each for character in special for each in tokenizer.encode(character, add_special_tokens=False)]

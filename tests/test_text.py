@@ -24,11 +24,10 @@ LLAMA_2_TEMPLATE = (
 
 
 def watch_tokenizer(llm, monkeypatch):
-    """Records the calls to the tokenizer's backend, which the first release kept under another name."""
+    """Records the calls to the tokenizer's backend."""
     tokenizer = llm._frontend.intake.tokenizer
-    name = next(name for name in ("backend", "_backend") if hasattr(tokenizer, name))
-    real = getattr(tokenizer, name)
-    monkeypatch.setattr(tokenizer, name, backend := mock.Mock(wraps=real, decoder=real.decoder))
+    backend = mock.Mock(wraps=tokenizer.backend, decoder=tokenizer.backend.decoder)
+    monkeypatch.setattr(tokenizer, "backend", backend)
     return backend
 
 

@@ -5,9 +5,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from runtime.api.text.messages import Message
 from runtime.model.sampling.params import shown
 
-Message = dict[str, Any]
 _ROLES = {
     "human": "user",
     "gpt": "assistant",

@@ -9,7 +9,6 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any, BinaryIO, TextIO, cast
 
 from runtime.api.jobs.columns import Columns
@@ -30,25 +29,17 @@ def _version_of(fd: int) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-class _UnchangedFile(io.RawIOBase):
+class _UnchangedFile(io.FileIO):
     """Reads an open file from its start, and fails as soon as anything has written to it since `version`."""
 
     def __init__(self, fd: int, version: tuple[int, int]) -> None:
-        self._fd, self._version = fd, version
+        super().__init__(fd, closefd=False)
+        self._version = version
         self.seek(0)
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        return os.lseek(self._fd, offset, whence)
-
     def readinto(self, buffer: Any) -> int:
-        count = os.readv(self._fd, [buffer])
-        if _version_of(self._fd) != self._version:
+        count = super().readinto(buffer)
+        if _version_of(self.fileno()) != self._version:
             raise ValueError("the input changed while it was being read")
         return count
 
@@ -63,24 +54,19 @@ class InputFile:
         """`-` is standard input. A pipe that holds a table, or must be `rereadable`, is copied to a temporary file."""
         self._is_named_gzip = path.lower().endswith(".gz")
         self._suffix = path.lower().removesuffix(".gz").rpartition(".")[2]
-        self._files = ExitStack()
         try:
             source = sys.stdin.fileno() if path == "-" else path
-            self._file = self._files.enter_context(open(source, "rb", closefd=path != "-"))  # noqa: SIM115
+            self._file = open(source, "rb", closefd=path != "-")  # noqa: SIM115
         except OSError as error:
             raise ValueError(f"cannot read {path}: {error.strerror}") from error
-        if not self._file.seekable() and (
-            rereadable or self._suffix in _DELIMITERS or self._file.peek().startswith(_PARQUET)
-        ):
-            self._file = self._copy_of(self._file)
+        needs_seeking = rereadable or self._suffix in _DELIMITERS
+        if not self._file.seekable() and (needs_seeking or self._file.peek().startswith(_PARQUET)):
+            with self._file as pipe:
+                self._file = cast(io.BufferedReader, tempfile.TemporaryFile())  # noqa: SIM115
+                shutil.copyfileobj(pipe, self._file)
+            self._file.flush()
         self.is_rereadable = self._file.seekable()
         self._version = _version_of(self._file.fileno())
-
-    def _copy_of(self, pipe: io.BufferedReader) -> io.BufferedReader:
-        copy = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (the stack closes it)
-        shutil.copyfileobj(pipe, copy)
-        copy.flush()
-        return cast(io.BufferedReader, copy)
 
     def _from_the_start(self) -> io.BufferedReader:
         """The file's bytes, unpacked if they are gzip. All readers share one position, so only the newest is usable."""
@@ -140,4 +126,4 @@ class InputFile:
         return read_lines(_as_text(file), plain_text=self._suffix == "txt")
 
     def close(self) -> None:
-        self._files.close()
+        self._file.close()

@@ -20,15 +20,13 @@ from runtime.api.jobs.settings import (
     translate,
 )
 from runtime.api.server.openai.calls import Call, parse_call
-from runtime.api.text.json_values import TOO_DEEP, nests_too_deeply
+from runtime.api.text.json_values import TOO_DEEP, Json, nests_too_deeply
 from runtime.model.sampling.params import PROMPT_FIELDS, PROMPT_KINDS, TOOL_FIELDS, shown
 
 _ALWAYS_TEXT = ("prompt", "cache_salt", *SYSTEM_FIELDS, "regex", "grammar", "ebnf")
 _TEXT_UNLESS_A_LIST = ("stop", "bad_words", "tool_choice", "guided_regex", "guided_grammar")
 _NO_TEMPLATE = Columns()
 _USUAL_RULES = rules_for(_NO_TEMPLATE)
-
-Fields = dict[str, Any]
 
 
 @dataclass
@@ -41,10 +39,10 @@ class Row:
     start_error: str | None = None  # Why the row cannot start. That is no failure if the output has all its samples.
     digest: str = ""  # A hash of the record's content, which does not depend on spacing or the order of keys.
     size: int = 0  # The bytes of that content.
-    prompt: Fields = field(default_factory=dict)
+    prompt: Json = field(default_factory=dict)
     cell_spans: list[Span] = field(default_factory=list)  # The parts of a prompt's text that spell no special token.
-    sampling: Fields = field(default_factory=dict)
-    metadata: Fields = field(default_factory=dict)
+    sampling: Json = field(default_factory=dict)
+    metadata: Json = field(default_factory=dict)
     openai_format: bool = False
     call: Call | None = None
 
@@ -70,7 +68,7 @@ class Row:
 def parse_record(
     record: Record,
     chat: bool = False,
-    template_kwargs: Fields | None = None,
+    template_kwargs: Json | None = None,
     rules: Rules = _USUAL_RULES,
     columns: Columns = _NO_TEMPLATE,
 ) -> Row:
@@ -105,9 +103,9 @@ def _cell_value(name: str, cell: str) -> Any:
     return cell if name in _TEXT_UNLESS_A_LIST and not isinstance(value, list | dict) else value
 
 
-def _typed(cells: dict[str, str], rules: Rules, columns: Columns) -> Fields:
+def _typed(cells: dict[str, str], rules: Rules, columns: Columns) -> Json:
     """The fields that a table's cells stand for. An id and a prompt stay text, as does all that is not a setting."""
-    values: Fields = dict(cells)
+    values: Json = dict(cells)
     for name, cell in cells.items():
         if rules.is_setting(name) and name in _ALWAYS_TEXT:
             values[name] = cell if cell or name == "prompt" else None
@@ -144,7 +142,7 @@ def _as_json(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _split_fields(row: Row, data: Fields, rules: Rules, columns: Columns) -> Fields:
+def _split_fields(row: Row, data: Json, rules: Rules, columns: Columns) -> Json:
     """Gives the row its id, metadata and digest, and returns the fields that are settings."""
     settings = {
         name: value
@@ -169,14 +167,14 @@ def _split_fields(row: Row, data: Fields, rules: Rules, columns: Columns) -> Fie
     return settings
 
 
-def _set_values(settings: Fields) -> Fields:
+def _set_values(settings: Json) -> Json:
     for name, value in settings.items():
         if not is_writable(value):
             raise ValueError(f"{shown(name)} holds NaN, an infinity or bad UTF-8")
     return {name: _whole_numbers(value) for name, value in settings.items() if value is not None}
 
 
-def _read_call(row: Row, data: Fields, settings: Fields, rules: Rules) -> None:
+def _read_call(row: Row, data: Json, settings: Json, rules: Rules) -> None:
     """Reads a row in OpenAI's batch format. A copy of its prompt may stand beside its body, but no setting may."""
     may_be_copied = set(PROMPT_FIELDS) - {*TOOL_FIELDS, "separate_reasoning", "cache_salt"}
     misplaced = _set_values(settings).keys() - may_be_copied
@@ -191,7 +189,7 @@ def _read_call(row: Row, data: Fields, settings: Fields, rules: Rules) -> None:
     row.prompt, row.sampling = call.prompts[0], call.sampling
 
 
-def _prompt_settings(row: Row, data: Fields, rules: Rules, columns: Columns) -> Fields:
+def _prompt_settings(row: Row, data: Json, rules: Rules, columns: Columns) -> Json:
     """The prompt fields for a row whose prompt is a template's columns, a list of messages or ShareGPT's turns."""
     if columns.template is not None:
         text, spans = columns.prompt_of(data, rules.null_as_text)
@@ -206,7 +204,7 @@ def _prompt_settings(row: Row, data: Fields, rules: Rules, columns: Columns) -> 
     return {}
 
 
-def _read_settings(row: Row, given: Fields, chat: bool) -> None:
+def _read_settings(row: Row, given: Json, chat: bool) -> None:
     settings = _set_values(given)
     row.sampling = {name: value for name, value in settings.items() if name in SAMPLING_FIELDS}
     for name in settings:
@@ -230,7 +228,7 @@ def _read_settings(row: Row, given: Fields, chat: bool) -> None:
     _add_template_variables(row, {name: settings[name] for name in TEMPLATE_VARIABLES if name in settings})
 
 
-def _add_template_variables(row: Row, variables: Fields | None) -> None:
+def _add_template_variables(row: Row, variables: Json | None) -> None:
     """Adds variables of the chat template to the row's prompt. The row's own values take precedence."""
     if variables and isinstance(own := row.prompt.get("chat_template_kwargs", {}), dict):
         row.prompt["chat_template_kwargs"] = variables | own

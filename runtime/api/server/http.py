@@ -31,7 +31,7 @@ from runtime.api.server.openai.calls import CHAT_URL, COMPLETION_URL, Body, Call
 from runtime.api.server.openai.replies import Reply
 from runtime.api.server.openai.tokenizing import detokenize, tokenize
 from runtime.api.text.json_values import TOO_DEEP, check_nesting
-from runtime.errors import DEAD_END, EngineError
+from runtime.errors import DEAD_END, ContextLengthError, EngineError
 from runtime.model.sampling.params import SamplingParams, shown
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ _LEAST_OPEN_ENDED_TOKENS = 256  # A chat with no max_tokens is refused sooner th
 
 
 class _HTTPError(Exception):
-    def __init__(self, status: int, message: str, code: str | None) -> None:
+    def __init__(self, status: int, message: str, code: str) -> None:
         super().__init__(message)
         self.status, self.code = status, code
 
@@ -50,7 +50,7 @@ class _HTTPError(Exception):
 def _report(request: web.Request, error: Exception) -> tuple[int, dict[str, Any]]:
     """The status and the body that report a failure. It is logged too, since many clients show only the status."""
     message = str(error)
-    code = getattr(error, "code", None)
+    code = error.code if isinstance(error, _HTTPError | ContextLengthError) else None
     if isinstance(error, _HTTPError):
         status = error.status
     elif isinstance(error, web.HTTPException):
@@ -60,7 +60,8 @@ def _report(request: web.Request, error: Exception) -> tuple[int, dict[str, Any]
         status = 400 if isinstance(error, ValueError) else 503
     else:
         logger.error("a request failed", exc_info=error)
-        return _report(request, _HTTPError(500, "the server failed; its log has the cause", None))
+        status = 500
+        message = "the server failed; its log has the cause"
     logger.warning("%s %s: %d, %s", request.method, shown(request.path), status, printable(" ".join(message.split())))
     kind = "server_error" if status >= 500 else "invalid_request_error"
     return status, {"error": {"message": message, "type": kind, "param": None, "code": code}}

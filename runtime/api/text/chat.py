@@ -8,14 +8,14 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, is_dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from runtime.api.request import PromptTokens
 from runtime.api.text.dialect import ReplyConventions, ReplyForm
-from runtime.api.text.json_values import Json, check_nesting
+from runtime.api.text.json_values import check_nesting
 from runtime.api.text.literal import LiteralEncoder, any_of
 from runtime.api.text.messages import Message, checked_messages, text_of
-from runtime.api.text.template_workarounds import History, TemplateWorkarounds
+from runtime.api.text.template_workarounds import Conversation, TemplateWorkarounds
 from runtime.api.text.tokenizer import Tokenizer
 from runtime.api.text.tools.as_text import with_calls_as_text, with_results_as_text, with_tools_as_text
 from runtime.api.text.tools.syntaxes import HERMES, Syntax, asked_for_hermes
@@ -26,13 +26,6 @@ from runtime.model.sampling.params import check_flag, shown
 # These keywords steer transformers itself, so chat_template_kwargs may not set them.
 _NOT_TEMPLATE_VARIABLES = {"chat_template", "conversation", "messages", "tools", "documents", "tokenize"}
 _FIRST_MASK = 0xD800  # Masks are lone surrogates, which no accepted text holds.
-
-
-class _Conversation(NamedTuple):
-    messages: list[Message]
-    tools: list[Json] | None
-    variables: dict[str, Any]
-    syntax: Syntax | None  # The model's own syntax for calls, or None if Hermes' is asked for instead.
 
 
 class ChatTemplate:
@@ -52,9 +45,7 @@ class ChatTemplate:
         self._masks = {opener: chr(_FIRST_MASK + rank) for rank, opener in enumerate(openers)}
         self._unmasking = str.maketrans({mask: opener for opener, mask in self._masks.items()})
         self._conventions = ReplyConventions(tokenizer, self.source)
-        self._workarounds = cache(
-            lambda has_tools: TemplateWorkarounds(partial(self._through_template, variables={}), has_tools)
-        )
+        self._workarounds = cache(lambda has_tools: TemplateWorkarounds(self._through_template, has_tools))
 
     def apply(self, prompt: Mapping[str, Any], constrained: bool = False) -> PromptTokens:
         """Renders and encodes a conversation. `constrained` is whether the request has structured outputs."""
@@ -64,9 +55,9 @@ class ChatTemplate:
         toolbox = toolbox_of(prompt)
         variables = _variables(prompt, messages[-1]["role"])
         syntax = self._own_syntax(toolbox, constrained)
-        conversation = _Conversation(messages, toolbox.definitions if toolbox else None, variables, syntax)
-        text = self._render(conversation)
-        tokens = self._encode(conversation, text)
+        conversation = Conversation(messages, toolbox.definitions if toolbox else None, variables)
+        text = self._render(conversation, syntax)
+        tokens = self._encode(conversation, syntax, text)
 
         continuing = variables["continue_final_message"]
         form = ReplyForm(
@@ -98,9 +89,9 @@ class ChatTemplate:
             return None
         return syntax.constrainable(toolbox.offered) if constrained or toolbox.constrains_calls else syntax
 
-    def _render(self, conversation: _Conversation) -> str:
+    def _render(self, conversation: Conversation, syntax: Syntax | None) -> str:
         """The prompt's text. Tools, calls and results that the template would leave out are written into messages."""
-        messages, tools, variables, syntax = conversation
+        messages, tools, variables = conversation
         workarounds = self._workarounds(bool(tools and syntax))
         if syntax is None and tools:
             messages = with_tools_as_text(with_results_as_text(with_calls_as_text(messages, HERMES)), tools)
@@ -108,29 +99,30 @@ class ChatTemplate:
         elif not workarounds.shows_calls and any("tool_calls" in message for message in messages):
             messages = with_calls_as_text(messages, syntax or HERMES)
             messages = messages if syntax else with_results_as_text(messages)
-        history = workarounds.apply(History(messages, tools, variables["continue_final_message"]))
-        return self._through_template(history, variables)
+        return self._through_template(workarounds.apply(Conversation(messages, tools, variables)))
 
-    def _through_template(self, history: History, variables: Mapping[str, Any]) -> str:
+    def _through_template(self, conversation: Conversation) -> str:
+        messages, tools, variables = conversation
+        apply = self._tokenizer.hf.apply_chat_template
         try:
-            apply = self._tokenizer.hf.apply_chat_template
-            return apply(history.messages, history.tools, chat_template=self._other_source, tokenize=False, **variables)
+            return apply(messages, tools, chat_template=self._other_source, tokenize=False, **variables)
         except Exception as error:  # A template may raise anything.
             raise ValueError(f"the chat template refused the messages: {first_line(error)}") from error
 
-    def _encode(self, conversation: _Conversation, text: str) -> list[int]:
+    def _encode(self, conversation: Conversation, syntax: Syntax | None, text: str) -> list[int]:
+        """The tokens of the conversation's `text`, in which only the template's own special tokens are special."""
         tokens = self._tokenizer.encode(text, add_special_tokens=False)
-        masked = self._render_masked(conversation, text)
+        masked = self._render_masked(conversation, syntax, text)
         starts = {match.start() for match in self._literal.special.finditer(masked)}
         if len(self._literal.specials_among(tokens)) > len(starts):
             return self._literal.encode(masked.translate(self._unmasking), starts)
         return tokens
 
-    def _render_masked(self, conversation: _Conversation, text: str) -> str:
+    def _render_masked(self, conversation: Conversation, syntax: Syntax | None, text: str) -> str:
         """The prompt's text under the widest masking that does not change how the template renders it."""
         for pattern in self._maskable:
             hidden = _with_masks(conversation, partial(pattern.sub, self._mask))
-            masked = text if hidden == conversation else self._render(hidden)
+            masked = text if hidden == conversation else self._render(hidden, syntax)
             for mask in self._masks.values():
                 if (escaped := ascii(mask)[1:-1]) not in text:  # A template that prints a dict escapes its masks.
                     masked = masked.replace(escaped, mask)
@@ -142,7 +134,7 @@ class ChatTemplate:
         return self._masks[match[0][0]] + match[0][1:]
 
 
-def _with_masks(conversation: _Conversation, mask: Callable[[str], str]) -> _Conversation:
+def _with_masks(conversation: Conversation, mask: Callable[[str], str]) -> Conversation:
     """Masks all that reaches the template, except the assistant's own text, which may hold the model's markers."""
 
     def within(value: Any) -> Any:
@@ -161,7 +153,7 @@ def _with_masks(conversation: _Conversation, mask: Callable[[str], str]) -> _Con
 
     messages = list(map(in_message, conversation.messages))
     variables = {name: within(value) for name, value in conversation.variables.items()}
-    return conversation._replace(messages=messages, tools=within(conversation.tools), variables=variables)
+    return Conversation(messages, within(conversation.tools), variables)
 
 
 def _separates_reasoning(prompt: Mapping[str, Any], toolbox: Toolbox | None, constrained: bool) -> bool:

@@ -1,4 +1,4 @@
-"""Rewrites a history for a chat template that would refuse it, or leave some of it out.
+"""Rewrites a conversation for a chat template that would refuse it, or leave some of it out.
 
 Each workaround comes with a sample conversation. A template needs the workaround if it loses a part of that sample, and
 loses none once the workaround has rewritten the sample. So whatever a template can take reaches it unchanged.
@@ -14,41 +14,41 @@ from runtime.api.text.json_values import Json
 from runtime.api.text.messages import REASONING_FIELDS, Message, merged, part, text_message, text_of
 from runtime.api.text.tools.as_text import with_results_as_text
 
-_FILLER = "..."  # The text of a turn that a template demands and the history lacks.
+_FILLER = "..."  # The text of a turn that a template demands and the conversation lacks.
 _PRINTED_PART = re.compile("['\"]thinking['\"]")  # A template that takes only strings prints a part's keys.
 _PROBE = re.compile(r"probe\d+")  # Every word of this form in a sample must reach the prompt.
 
 
-class History(NamedTuple):
+class Conversation(NamedTuple):
     messages: list[Message]
     tools: list[Json] | None = None
-    continues: bool = False  # Whether the model continues the last message.
+    variables: Json = {}  # noqa: RUF012 (never changed). The template's other variables.
 
 
-Workaround = Callable[[History], History]
-Render = Callable[[History], str]  # A template's refusal is a ValueError.
+Workaround = Callable[[Conversation], Conversation]
+Render = Callable[[Conversation], str]  # A template's refusal is a ValueError.
 
 
 def _is_system(message: Message) -> bool:
     return message["role"] == "system"
 
 
-def _with_a_list_of_tools(history: History) -> History:
-    return history._replace(tools=history.tools or [])
+def _with_a_list_of_tools(chat: Conversation) -> Conversation:
+    return chat._replace(tools=chat.tools or [])
 
 
-def _with_whole_definitions(history: History) -> History:
+def _with_whole_definitions(chat: Conversation) -> Conversation:
     def whole(function: Json) -> Json:
         parameters = function.get("parameters") or {"type": "object"}
         if isinstance(parameters, dict) and "properties" not in parameters:
             parameters = parameters | {"properties": {}}
         return function | {"description": function.get("description") or "", "parameters": parameters}
 
-    tools = history.tools and [tool | {"function": whole(tool["function"])} for tool in history.tools]
-    return history._replace(tools=tools)
+    tools = chat.tools and [tool | {"function": whole(tool["function"])} for tool in chat.tools]
+    return chat._replace(tools=tools)
 
 
-def _with_no_list_of_types(history: History) -> History:
+def _with_no_list_of_types(chat: Conversation) -> Conversation:
     """Hermes 3's template recurses for ever on a type that is a list with "null". `anyOf` says the same."""
 
     def rewritten(value: Any) -> Any:
@@ -59,71 +59,69 @@ def _with_no_list_of_types(history: History) -> History:
             schema["anyOf"] = [{"type": name} for name in schema.pop("type")]
         return schema
 
-    return history._replace(tools=history.tools and list(map(rewritten, history.tools)))
+    return chat._replace(tools=chat.tools and list(map(rewritten, chat.tools)))
 
 
-def _with_tools_in_the_system_message(history: History) -> History:
+def _with_tools_in_the_system_message(chat: Conversation) -> Conversation:
     """Puts the tools, as JSON text, in the system message's field `tools`, where Phi-4-mini's template reads them."""
-    if not history.tools:
-        return history
-    first, *rest = (
-        history.messages if _is_system(history.messages[0]) else [text_message("system", ""), *history.messages]
-    )
-    functions = json.dumps([tool["function"] for tool in history.tools], ensure_ascii=False)
-    return history._replace(messages=[first | {"tools": functions}, *rest])
+    if not chat.tools:
+        return chat
+    first, *rest = chat.messages if _is_system(chat.messages[0]) else [text_message("system", ""), *chat.messages]
+    functions = json.dumps([tool["function"] for tool in chat.tools], ensure_ascii=False)
+    return chat._replace(messages=[first | {"tools": functions}, *rest])
 
 
-def _with_leading_systems_merged(history: History) -> History:
-    systems = list(itertools.takewhile(_is_system, history.messages))
-    return history._replace(messages=[merged(systems), *history.messages[len(systems) :]]) if systems else history
+def _with_leading_systems_merged(chat: Conversation) -> Conversation:
+    systems = list(itertools.takewhile(_is_system, chat.messages))
+    return chat._replace(messages=[merged(systems), *chat.messages[len(systems) :]]) if systems else chat
 
 
-def _with_one_system_message(history: History) -> History:
-    systems_first = sorted(history.messages, key=_is_system, reverse=True)
-    return _with_leading_systems_merged(history._replace(messages=systems_first))
+def _with_one_system_message(chat: Conversation) -> Conversation:
+    systems_first = sorted(chat.messages, key=_is_system, reverse=True)
+    return _with_leading_systems_merged(chat._replace(messages=systems_first))
 
 
-def _with_no_system_message(history: History) -> History:
+def _with_no_system_message(chat: Conversation) -> Conversation:
     """Moves the text of the system messages to the start of the first user's message."""
-    first, *rest = _with_one_system_message(history).messages
+    first, *rest = _with_one_system_message(chat).messages
     if not _is_system(first):
-        return history
+        return chat
     if rest and rest[0]["role"] == "user":
         first = merged([first, rest.pop(0)])
-    return history._replace(messages=[first | {"role": "user"}, *rest])
+    return chat._replace(messages=[first | {"role": "user"}, *rest])
 
 
-def _with_no_system_message_unless_a_user_is_last(history: History) -> History:
+def _with_no_system_message_unless_a_user_is_last(chat: Conversation) -> Conversation:
     """Mistral NeMo's template shows the system message only within a user's message that comes last."""
-    return history if history.messages[-1]["role"] == "user" else _with_no_system_message(history)
+    return chat if chat.messages[-1]["role"] == "user" else _with_no_system_message(chat)
 
 
-def _with_a_user_first(history: History) -> History:
-    systems = list(itertools.takewhile(_is_system, history.messages))
-    rest = history.messages[len(systems) :]
+def _with_a_user_first(chat: Conversation) -> Conversation:
+    systems = list(itertools.takewhile(_is_system, chat.messages))
+    rest = chat.messages[len(systems) :]
     if not rest or rest[0]["role"] == "user":
-        return history
-    return history._replace(messages=[*systems, text_message("user", _FILLER), *rest])
+        return chat
+    return chat._replace(messages=[*systems, text_message("user", _FILLER), *rest])
 
 
-def _with_a_user(history: History) -> History:
-    if all(map(_is_system, history.messages)):
-        return history._replace(messages=[*history.messages, text_message("user", _FILLER)])
-    return history if any(each["role"] == "user" for each in history.messages) else _with_a_user_first(history)
+def _with_a_user(chat: Conversation) -> Conversation:
+    if all(map(_is_system, chat.messages)):
+        return chat._replace(messages=[*chat.messages, text_message("user", _FILLER)])
+    return chat if any(each["role"] == "user" for each in chat.messages) else _with_a_user_first(chat)
 
 
-def _with_no_empty_reply(history: History) -> History:
+def _with_no_empty_reply(chat: Conversation) -> Conversation:
     def is_empty(message: Message) -> bool:
-        is_continued = history.continues and message is history.messages[-1]
+        is_continued = chat.variables.get("continue_final_message") and message is chat.messages[-1]
         has_words = text_of(message["content"]) or text_of(message["content"], "thinking")
         return message["role"] == "assistant" and not (has_words or "tool_calls" in message or is_continued)
 
-    return history._replace(
-        messages=[text_message("assistant", _FILLER) if is_empty(each) else each for each in history.messages]
+    return chat._replace(
+        messages=[text_message("assistant", _FILLER) if is_empty(each) else each for each in chat.messages]
     )
 
 
-def _with_alternating_turns(history: History) -> History:
+def _with_alternating_turns(chat: Conversation) -> Conversation:
     """Makes users and assistants take turns, starting with a user. Calls and their results do not count as turns."""
 
     def speaker(message: Message) -> str | None:
@@ -131,20 +129,20 @@ def _with_alternating_turns(history: History) -> History:
 
     turns: list[Message] = []
     last_speaker = "assistant"
-    for role, run in itertools.groupby(history.messages, key=speaker):
+    for role, run in itertools.groupby(chat.messages, key=speaker):
         if role == last_speaker:
             turns.append(text_message("user" if role == "assistant" else "assistant", _FILLER))
         messages = list(run)
         turns += [merged(messages)] if role else messages
         last_speaker = role or last_speaker
-    return history._replace(messages=turns)
+    return chat._replace(messages=turns)
 
 
-def _with_results_as_text(history: History) -> History:
-    return history._replace(messages=with_results_as_text(history.messages))
+def _with_results_as_text(chat: Conversation) -> Conversation:
+    return chat._replace(messages=with_results_as_text(chat.messages))
 
 
-def _with_numbered_ids(history: History) -> History:
+def _with_numbered_ids(chat: Conversation) -> Conversation:
     """Gives each call an id of nine letters and digits, as Mistral's templates demand, and each result a name.
 
     A result whose id is not a call's belongs to the first call that has none yet.
@@ -152,7 +150,7 @@ def _with_numbered_ids(history: History) -> History:
     ids = (f"call{number:05}" for number in itertools.count())
     unanswered: list[tuple[object, Json]] = []  # Each call follows the id that it was given.
     messages = []
-    for message in history.messages:
+    for message in chat.messages:
         if "tool_calls" in message:
             unanswered = [(call.get("id"), call | {"id": next(ids)}) for call in message["tool_calls"]]
             message = message | {"tool_calls": [call for _, call in unanswered]}
@@ -163,22 +161,22 @@ def _with_numbered_ids(history: History) -> History:
         elif message["role"] == "tool":
             message = message | {"tool_call_id": next(ids), "name": message.get("name") or ""}
         messages.append(message)
-    return history._replace(messages=messages)
+    return chat._replace(messages=messages)
 
 
-def _with_numbered_ids_unless_all_fit(history: History) -> History:
-    calls = [call for message in history.messages for call in message.get("tool_calls", ())]
-    results = [message for message in history.messages if message["role"] == "tool"]
+def _with_numbered_ids_unless_all_fit(chat: Conversation) -> Conversation:
+    calls = [call for message in chat.messages for call in message.get("tool_calls", ())]
+    results = [message for message in chat.messages if message["role"] == "tool"]
     ids = [call.get("id") for call in calls] + [result.get("tool_call_id") for result in results]
     all_fit = all(isinstance(each, str) and re.fullmatch("[A-Za-z0-9]{9}", each) for each in ids)
-    return history if all_fit else _with_numbered_ids(history)
+    return chat if all_fit else _with_numbered_ids(chat)
 
 
-def _with_one_call_a_turn(history: History) -> History:
+def _with_one_call_a_turn(chat: Conversation) -> Conversation:
     """Gives each call a turn of its own, followed by its result."""
     turns: list[list[Message]] = []
     turn_of: dict[str, list[Message]] = {}  # The keys are the calls' ids.
-    for message in _with_numbered_ids(history).messages:
+    for message in _with_numbered_ids(chat).messages:
         if message["role"] == "tool" and message["tool_call_id"] in turn_of:
             turn_of[message["tool_call_id"]].append(message)
         elif "tool_calls" not in message:
@@ -186,7 +184,7 @@ def _with_one_call_a_turn(history: History) -> History:
         for index, call in enumerate(message.get("tool_calls", ())):
             turn_of[call["id"]] = [(text_message("assistant", "") if index else message) | {"tool_calls": [call]}]
             turns.append(turn_of[call["id"]])
-    return history._replace(messages=list(itertools.chain(*turns)))
+    return chat._replace(messages=list(itertools.chain(*turns)))
 
 
 def _tools(properties: Json) -> list[Json]:
@@ -214,26 +212,26 @@ _USER, _LATER_USER, _REPLY = (
 )
 _ID, _OTHER_ID = "abcdefghi", "jklmnopqr"
 # Workarounds are applied in this order. For requests with tools, a sample that has no tools is given one.
-_WORKAROUNDS: list[tuple[Workaround, History]] = [
-    (_with_a_list_of_tools, History([_USER])),
-    (_with_whole_definitions, History([_USER], [{"type": "function", "function": {"name": "probe6"}}])),
-    (_with_no_list_of_types, History([_USER], _tools({"key": {"type": ["string", "null"], "description": ""}}))),
-    (_with_tools_in_the_system_message, History([_USER], _tools({}))),
-    (_with_no_system_message, History([_SYSTEM, _USER])),
-    (_with_leading_systems_merged, History([_SYSTEM, _LATER_SYSTEM, _USER])),
-    (_with_one_system_message, History([_SYSTEM, _USER, _REPLY, _LATER_SYSTEM, _LATER_USER])),
-    (_with_no_system_message_unless_a_user_is_last, History([_SYSTEM, _USER, _REPLY])),
+_WORKAROUNDS: list[tuple[Workaround, Conversation]] = [
+    (_with_a_list_of_tools, Conversation([_USER])),
+    (_with_whole_definitions, Conversation([_USER], [{"type": "function", "function": {"name": "probe6"}}])),
+    (_with_no_list_of_types, Conversation([_USER], _tools({"key": {"type": ["string", "null"], "description": ""}}))),
+    (_with_tools_in_the_system_message, Conversation([_USER], _tools({}))),
+    (_with_no_system_message, Conversation([_SYSTEM, _USER])),
+    (_with_leading_systems_merged, Conversation([_SYSTEM, _LATER_SYSTEM, _USER])),
+    (_with_one_system_message, Conversation([_SYSTEM, _USER, _REPLY, _LATER_SYSTEM, _LATER_USER])),
+    (_with_no_system_message_unless_a_user_is_last, Conversation([_SYSTEM, _USER, _REPLY])),
     (
         _with_results_as_text,
-        History([_USER, _REPLY, text_message("tool", "probe8") | {"tool_call_id": _ID, "name": "f"}]),
+        Conversation([_USER, _REPLY, text_message("tool", "probe8") | {"tool_call_id": _ID, "name": "f"}]),
     ),
-    (_with_numbered_ids_unless_all_fit, History([_USER, *_calls_and_results("call_0")])),
-    (_with_numbered_ids, History([_USER, *_calls_and_results(None)])),
-    (_with_one_call_a_turn, History([_USER, *_calls_and_results(_ID, _OTHER_ID)])),
-    (_with_a_user_first, History([*_calls_and_results(_ID), _REPLY, _USER])),
-    (_with_a_user, History([_SYSTEM])),
-    (_with_no_empty_reply, History([_USER, text_message("assistant", ""), _LATER_USER])),
-    (_with_alternating_turns, History([_USER, _LATER_USER])),
+    (_with_numbered_ids_unless_all_fit, Conversation([_USER, *_calls_and_results("call_0")])),
+    (_with_numbered_ids, Conversation([_USER, *_calls_and_results(None)])),
+    (_with_one_call_a_turn, Conversation([_USER, *_calls_and_results(_ID, _OTHER_ID)])),
+    (_with_a_user_first, Conversation([*_calls_and_results(_ID), _REPLY, _USER])),
+    (_with_a_user, Conversation([_SYSTEM])),
+    (_with_no_empty_reply, Conversation([_USER, text_message("assistant", ""), _LATER_USER])),
+    (_with_alternating_turns, Conversation([_USER, _LATER_USER])),
 ]
 
 
@@ -248,27 +246,27 @@ class TemplateWorkarounds:
         for workaround, sample in _WORKAROUNDS:
             if (has_tools or not sample.tools) and not self._shows(sample) and self._shows(sample, workaround):
                 self._needed.append(workaround)
-        self.shows_tools = has_tools and self._shows(History([_USER]))
-        self.shows_calls = self._shows(History([_USER, _calls_and_results(_ID)[0]]))
-        reasoned = History([_USER, {"role": "assistant", "content": [part("probe9", "thinking"), part("probe5")]}])
+        self.shows_tools = has_tools and self._shows(Conversation([_USER]))
+        self.shows_calls = self._shows(Conversation([_USER, _calls_and_results(_ID)[0]]))
+        reasoned = Conversation([_USER, {"role": "assistant", "content": [part("probe9", "thinking"), part("probe5")]}])
         if not self._shows(reasoned):
             self._takes_parts = True
             self._takes_parts = self._shows(reasoned) and not _PRINTED_PART.search(self._rendered(reasoned))
 
-    def apply(self, history: History, *more: Workaround) -> History:
-        """The history as the template takes it. Each content is then a string, unless reasoning must be a part."""
+    def apply(self, chat: Conversation, *more: Workaround) -> Conversation:
+        """The conversation as the template takes it. Each content is a string, unless reasoning must be a part."""
         for workaround in (*self._needed, *more):
-            history = workaround(history)
-        return history._replace(messages=list(map(self._for_the_template, history.messages)))
+            chat = workaround(chat)
+        return chat._replace(messages=list(map(self._for_the_template, chat.messages)))
 
-    def _rendered(self, sample: History, *more: Workaround) -> str:
+    def _rendered(self, sample: Conversation, *more: Workaround) -> str:
         """The sample's prompt, with the workarounds `more` applied too, or nothing if the template refuses it."""
         try:
             return self._render(self.apply(sample._replace(tools=sample.tools or self._tools), *more))
         except ValueError:
             return ""
 
-    def _shows(self, sample: History, *more: Workaround) -> bool:
+    def _shows(self, sample: Conversation, *more: Workaround) -> bool:
         wanted = _PROBE.findall(str([sample, self._tools]))
         return set(_PROBE.findall(self._rendered(sample, *more))).issuperset(wanted)
 

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, cast
 
 from runtime.api.jobs.input.parquet import import_pyarrow
 from runtime.api.jobs.output import journal
+from runtime.api.text.json_values import Json
 
 JSON_LINES = "jsonl"
 _OTHER_SPELLINGS = {"gzip": "gz", "pq": "parquet"}
@@ -36,7 +37,6 @@ _ROW_GROUP_BYTES = 2**23
 _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[-+=@\uff0b\uff0d\uff1d\uff20])")
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+(?:\.[0-9]+)?")
 
-Json = dict[str, Any]
 Writer = Callable[[BinaryIO, BinaryIO], None]  # from a journal, to a file
 Reader = Callable[[BinaryIO], Iterator[Json]]
 

@@ -126,7 +126,7 @@ class FileOutput:
         self._job_file.begin(description, permissions_of=self._journal)
 
     def _resume(self) -> None:
-        self._job_file.resume()
+        journal.drop_torn_line(self._job_file.path)
         source = self.rows_path
         if source == self._journal:
             self._open_journal()

@@ -42,9 +42,9 @@ class JobFile:
     def __init__(self, output: Path) -> None:
         """Takes the lock. The file lies beside the real output, so every symbolic link to that finds the same one."""
         self._output = output
-        self._path = journal.beside(Path(os.path.realpath(output)), ".job")
+        self.path = journal.beside(Path(os.path.realpath(output)), ".job")
         try:
-            self._file = self._path.open("a+b")
+            self._file = self.path.open("a+b")
         except OSError as error:
             raise ValueError(f"cannot write {output}: {error.strerror}") from error
         try:
@@ -60,7 +60,7 @@ class JobFile:
     def _move_from_beside_a_link(self) -> None:
         """Up to version 2, the job file of an output that is a symbolic link lay beside the link."""
         old_path = journal.beside(self._output, ".job")
-        if self._is_empty() and old_path.exists() and not old_path.samefile(self._path):
+        if self._is_empty() and old_path.exists() and not old_path.samefile(self.path):
             with old_path.open("r+b") as old_file:
                 lock(old_file.fileno(), self._output)
                 shutil.copyfileobj(old_file, self._file)
@@ -69,23 +69,23 @@ class JobFile:
 
     def description(self) -> Description:
         """The recorded description of the job, upgraded to today's version."""
-        with refusing_damage(self._path):
+        with refusing_damage(self.path):
             header = next(journal.values_in(self._file), None)
         if header is None:
-            raise ValueError(f"cannot resume {self._output}: {self._path}, which says what the job was, is missing")
-        fields = _FORMAT.fields(header, self._path)
-        check_types(fields, {"job": dict[str, Any]}, self._path, required=True)
-        check_types(fields["job"], {"model weights": str}, self._path, required=True)
-        with refusing_damage(self._path):
+            raise ValueError(f"cannot resume {self._output}: {self.path}, which says what the job was, is missing")
+        fields = _FORMAT.fields(header, self.path)
+        check_types(fields, {"job": dict[str, Any]}, self.path, required=True)
+        check_types(fields["job"], {"model weights": str}, self.path, required=True)
+        with refusing_damage(self.path):
             description = upgraded(fields["job"], header["version"])
-        check_types(description, _NEEDED, self._path, required=True)
-        check_types(description["row rules"], Rules.__annotations__, self._path, required=True)
-        check_types(description["checkpoint rules"], CheckpointRules.__annotations__, self._path, required=True)
+        check_types(description, _NEEDED, self.path, required=True)
+        check_types(description["row rules"], Rules.__annotations__, self.path, required=True)
+        check_types(description["checkpoint rules"], CheckpointRules.__annotations__, self.path, required=True)
         return description
 
     def entries(self) -> Iterator[tuple[str, str, bool]]:
         """The id and the digest of each row that has started or failed, and whether it failed."""
-        with refusing_damage(self._path):
+        with refusing_damage(self.path):
             for entry in itertools.islice(journal.values_in(self._file), 1, None):
                 match entry:
                     case [str(key), str(digest), *outcome] if outcome in ([], ["failed"]):
@@ -100,9 +100,6 @@ class JobFile:
         journal.append(self._file.fileno(), [_FORMAT.stamp({"job": description})])
         self.sync()
 
-    def resume(self) -> None:
-        journal.drop_torn_line(self._path)
-
     def add_entry(self, key: str, digest: str, has_failed: bool) -> None:
         journal.append(self._file.fileno(), [[key, digest, "failed"] if has_failed else [key, digest]])
 
@@ -112,5 +109,5 @@ class JobFile:
 
     def close(self) -> None:
         if self._is_empty():
-            self._path.unlink(missing_ok=True)
+            self.path.unlink(missing_ok=True)
         self._file.close()
