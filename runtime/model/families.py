@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from runtime.kernels.interface import CONV_WIDTH, DeltaShape
 
-# Each role's shape, as names of sizes. Tensor parallelism divides every size but these.
-UNDIVIDED_SIZES = ("hidden", "head", "experts", "delta_head", "conv", "one")
+UNDIVIDED_SIZES = ("hidden", "head", "experts", "delta_head", "conv", "one")  # Tensor parallelism divides all others.
+# Each role's shape is written in the names of `ModelConfig.sizes`.
 SHAPES = {
     "attention_norm": ("hidden",),
     "q": ("queries", "hidden"),
@@ -18,7 +18,7 @@ SHAPES = {
     "v": ("keys", "hidden"),
     "q_head_norm": ("head",),
     "k_head_norm": ("head",),
-    "q_norm": ("queries",),  # across all heads
+    "q_norm": ("queries",),  # a norm over all heads at once
     "k_norm": ("keys",),
     "attention_out": ("hidden", "queries"),
     "delta_q": ("delta_keys", "hidden"),
@@ -34,7 +34,7 @@ SHAPES = {
     "delta_step_biases": ("delta_heads",),
     "delta_norm": ("delta_head",),
     "delta_out": ("hidden", "delta_values"),
-    "attention_post_norm": ("hidden",),  # of the branch, before it joins the residual stream
+    "attention_post_norm": ("hidden",),  # the norm of a branch's output, before it joins the residual stream
     "feed_forward_norm": ("hidden",),
     "feed_forward_post_norm": ("hidden",),
     "gate": ("inner", "hidden"),
@@ -44,7 +44,7 @@ SHAPES = {
     "expert_gate": ("expert_inner", "hidden"),
     "expert_up": ("expert_inner", "hidden"),
     "expert_down": ("hidden", "expert_inner"),
-    "shared_gate": ("shared_inner", "hidden"),  # of an expert that every token takes
+    "shared_gate": ("shared_inner", "hidden"),  # The shared expert is one that every token takes.
     "shared_up": ("shared_inner", "hidden"),
     "shared_down": ("hidden", "shared_inner"),
     "shared_router": ("one", "hidden"),
@@ -54,16 +54,26 @@ DELTA_ROLES = tuple(role for role in SHAPES if role.startswith("delta_"))
 DENSE_ROLES = ("gate", "up", "down")
 EXPERT_ROLES = ("expert_gate", "expert_up", "expert_down")
 SPARSE_ROLES = ("router", *EXPERT_ROLES, "shared_gate", "shared_up", "shared_down", "shared_router")
+# The roles in each tuple are fused into one matmul, so they share a format. The matrices that are not listed, routers
+# and a delta layer's gates, are small and sensitive, and keep floats.
+QUANTISED_MATMULS = (
+    ("q", "k", "v"), ("attention_out",), ("gate", "up"), ("down",), ("expert_gate", "expert_up"), ("expert_down",),
+    ("gated_q", "k", "v"), ("delta_q", "delta_k", "delta_v", "delta_z"), ("delta_out",),
+    ("shared_gate", "shared_up"), ("shared_down",),
+)  # fmt: skip
 
 Names = dict[str, str]
 Settings = dict[str, Any]
 
 
 class Family(NamedTuple):
-    """Roles with the same name are stored as one tensor, row after row. So are experts, unless it has an {expert}.
+    """How one `model_type` differs from Llama.
 
-    `settings` maps transformers' config to the fields of `ModelConfig` and `LayerKind` that differ from Llama's.
-    `sizes` names the fields of that config which size its feed-forward and recurrent layers, and so must be positive.
+    `names` gives each role's stored name. Roles with the same name are stored as one tensor, row after row, and experts
+    are stacked in one tensor unless the name has an {expert}.
+
+    `settings` and `layer_settings` map transformers' config to the fields of `ModelConfig` and of `LayerKind`. `sizes`
+    names the fields of that config which size the feed-forward and recurrent layers, and so must be positive.
     """
 
     names: Names

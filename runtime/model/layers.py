@@ -20,8 +20,8 @@ GATES = {"silu": Gate.SILU, "swish": Gate.SILU, "gelu_pytorch_tanh": Gate.GELU}
 @dataclass(frozen=True, slots=True)
 class SelfAttention:
     qkv: Matrix
-    qk_norms: tuple[Norm, Norm] | None  # across all heads
-    head_norms: tuple[Norm, Norm] | None
+    qk_norms: tuple[Norm, Norm] | None  # each over all heads at once
+    head_norms: tuple[Norm, Norm] | None  # each over one head at a time
     rotary: Rotary
     window: int
     output_gates: Matrix | None
@@ -47,7 +47,7 @@ class Mlp:
 class WithSharedExpert:
     routed: Experts
     shared: Mlp
-    shared_router: Matrix  # its one output gates the shared expert
+    shared_router: Matrix  # Its one output gates the shared expert.
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ class Branch:
     post_norm: Norm | None
 
 
-Layer = tuple[Branch, Branch]  # one that mixes tokens, then a feed-forward
+Layer = tuple[Branch, Branch]  # attention or a recurrence, then the feed-forward
 
 
 def norm_of(config: ModelConfig, stored: Tensor) -> Norm:
@@ -68,7 +68,10 @@ def norm_of(config: ModelConfig, stored: Tensor) -> Norm:
 
 class _LayerLoader:
     def __init__(self, tensors: Tensors, prefix: str, kind: LayerKind, kernels: Kernels) -> None:
-        self._tensors, self._prefix, self._kind, self._kernels = tensors, prefix, kind, kernels
+        self._tensors = tensors
+        self._prefix = prefix
+        self._kind = kind
+        self._kernels = kernels
         self._config = tensors.config
 
     def _floats(self, role: str) -> Tensor:
@@ -82,7 +85,7 @@ class _LayerLoader:
         return (q, k) if q and k else None
 
     def _matrix(self, *roles: str, scale: float = 1.0) -> Matrix:
-        """One, from the projections that read the same input."""
+        """Loads the projections that read the same input as one fused matrix."""
         tensors = self._tensors
         prefix = self._prefix
         format = self._kind.formats.get(roles[0])
@@ -121,11 +124,11 @@ class _LayerLoader:
         gains = self._floats("delta_norm")
         key_heads = self._config.delta.key_heads * len(log_rates) // self._config.delta.value_heads
         rule = DeltaRule(
-            shape=self._config.delta._replace(key_heads=key_heads, value_heads=len(log_rates)),  # this shard's
+            shape=self._config.delta._replace(key_heads=key_heads, value_heads=len(log_rates)),  # this shard's heads
             conv=F.pad(conv, (CONV_WIDTH - conv.shape[1], 0)).T.contiguous(),
             decay_rates=log_rates.exp(),
             step_biases=self._floats("delta_step_biases"),
-            norm=Norm(gains, self._config.norm_eps),  # unlike the family's other norms, it has no offset
+            norm=Norm(gains, self._config.norm_eps),  # Unlike the family's other norms, this one has no offset.
         )
         qkvz = self._matrix("delta_q", "delta_k", "delta_v", "delta_z")
         ba = self._matrix("delta_b", "delta_a")
@@ -145,9 +148,8 @@ class _LayerLoader:
         routed = Experts(self._matrix("router"), gate_up, down, *settings)
         if not config.shared_expert_size:
             return routed
-        return WithSharedExpert(
-            routed, self._mlp("shared_gate", "shared_up", "shared_down"), self._matrix("shared_router")
-        )
+        shared = self._mlp("shared_gate", "shared_up", "shared_down")
+        return WithSharedExpert(routed, shared, self._matrix("shared_router"))
 
 
 def _half_of_each_head(matrix: Tensor | Quantised, half: int, head_dim: int) -> Tensor | Quantised:

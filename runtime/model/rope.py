@@ -1,4 +1,7 @@
-"""Rotary position tables, with the scalings that the supported families use."""
+"""Rotary position tables, with the scalings that the supported families use.
+
+`rope` is always a dict of transformers' `rope_parameters`, and `trained` is the config's `max_position_embeddings`.
+"""
 
 import math
 from typing import Any
@@ -14,7 +17,7 @@ def _original(rope: dict[str, Any], trained: int) -> int:
 
 
 def positions_of(rope: dict[str, Any] | None, trained: int) -> tuple[int, int]:
-    """The default context and the longest. `trained` is the config's max_position_embeddings."""
+    """The default context length, and the longest that the scaling allows."""
     if rope and rope["rope_type"] == "yarn" and rope.get("factor"):
         longest = max(trained, int(_original(rope, trained) * rope["factor"]))
         return longest, longest
@@ -22,7 +25,7 @@ def positions_of(rope: dict[str, Any] | None, trained: int) -> tuple[int, int]:
 
 
 def fixed_for(context: int, rope: dict[str, Any], trained: int) -> dict[str, Any]:
-    """With every default filled in. LongRoPE's factors are chosen here, once, so that they cannot depend on a batch."""
+    """The parameters with every default filled in. LongRoPE's factors are chosen here, so no batch can change them."""
     if rope["rope_type"] not in ("yarn", "longrope"):
         return dict(rope)
     original = _original(rope, trained)
@@ -36,7 +39,7 @@ def inverse_frequencies(rope: dict[str, Any], head_dim: int) -> Tensor:
     """Radians per position, for each pair of a head's rotated elements."""
     width = int(head_dim * (rope.get("partial_rotary_factor") or 1))
     plain = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
-    # Most scalings slow each frequency by `factor`, but for the share of it that is `kept`.
+    # The other scalings divide each frequency by `factor`, except for the share of it that is `kept`.
     match rope["rope_type"]:
         case "default":
             return plain
@@ -83,7 +86,7 @@ def _amplitude(rope: dict[str, Any]) -> float:
 
 
 def is_same_rotation(one: dict[str, Any] | None, other: dict[str, Any] | None, head_dim: int) -> bool:
-    """Compares what the parameters give, since a config that is saved again may spell them otherwise."""
+    """Whether two sets of parameters give the same tables. A config that is saved again may spell them otherwise."""
     if one is None or other is None:
         return one is other
 

@@ -12,10 +12,10 @@ import torch
 
 from runtime.model.config import FeatureRecipe, ModelConfig
 from runtime.model.families import FAMILIES
-from runtime.model.loading.checkpoint import FINAL_NORM, TABLES, Checkpoint
+from runtime.model.loading.checkpoint import EMBEDDING, HEAD, Checkpoint
 from runtime.model.loading.describe import describe
 from runtime.model.loading.files import Files
-from runtime.model.loading.tensors import layer_tensor_names
+from runtime.model.loading.tensors import model_shapes
 from runtime.stored import check_types
 
 TOKEN_OFFSETS = "model.d2t"  # what to add to each of the head's outputs, to get its token
@@ -43,7 +43,7 @@ _EAGLE_CONFIG_TYPES = {
 def describe_eagle(
     name: str, folder: Path, fields: dict[str, Any], target: ModelConfig, load_format: str
 ) -> ModelConfig:
-    """It takes its target's dtype, context and type of KV."""
+    """Describes an EAGLE-3 head, which takes its target's dtype, context and KV dtype."""
     path = folder / "config.json"
     if (kind := fields.get("speculators_model_type", "eagle3")) != "eagle3":
         raise ValueError(f"{name} is a {kind!r} speculator; only eagle3 is supported")
@@ -54,7 +54,7 @@ def describe_eagle(
     if config.scheme or fields.get("quantization_config"):
         raise ValueError(f"{name} is quantised; give an EAGLE-3 head as floats, and use draft_quantization")
     recipe = _recipe(fields, stored, config, target)
-    logit_scale = target.logit_scale if TABLES[1] in recipe.borrowed_tables else fields.get("logit_scale") or 1.0
+    logit_scale = target.logit_scale if HEAD in recipe.borrowed_tables else fields.get("logit_scale") or 1.0
     config = replace(config, dtype_name=target.dtype_name, eos_token_ids=target.eos_token_ids)
     config = replace(config, features=recipe, logit_scale=logit_scale)
     if mismatch := _mismatch(config, recipe, target):
@@ -83,7 +83,7 @@ def _describe_layers(
 ) -> ModelConfig:
     family = _layer_family(name, fields, stored)
     given = fields.get("transformer_layer_config", fields)
-    # Its positions are often only those of its training.
+    # A head's config often lists only the positions that it was trained on, and it runs on the target's.
     trained = given.get("max_position_embeddings")
     positions = max(trained, target.context) if isinstance(trained, int) else target.context
     layers = given | {"model_type": family, "max_position_embeddings": positions}
@@ -108,9 +108,9 @@ def _recipe(fields: dict[str, Any], stored: set[str] | None, config: ModelConfig
     nested = fields.get("eagle_config") or {}
     fuses = nested.get("use_aux_hidden_state", True)
     head_outputs = fields.get("draft_vocab_size") or config.vocab_size
-    borrowed = [] if TABLES[0] in (stored or ()) else [TABLES[0]]
-    if head_outputs == config.vocab_size and stored is not None and TABLES[1] not in stored:
-        borrowed.append(TABLES[1])
+    borrowed = [] if EMBEDDING in (stored or ()) else [EMBEDDING]
+    if head_outputs == config.vocab_size and stored is not None and HEAD not in stored:
+        borrowed.append(HEAD)
     return FeatureRecipe(
         kind="eagle3",
         taps=_taps(fields, nested, target.layers) if fuses else [target.layers],
@@ -127,22 +127,21 @@ def _recipe(fields: dict[str, Any], stored: set[str] | None, config: ModelConfig
 
 
 def _taps(fields: dict[str, Any], nested: dict[str, Any], target_layers: int) -> list[int]:
-    """The layers whose inputs are read. Within `eagle_config`, SGLang's field names those whose outputs are."""
+    """The target's layers whose inputs the head reads. SGLang's field in `eagle_config` lists outputs instead."""
     after_outputs = [layer + 1 for layer in nested.get(_TAPS) or ()]
     return fields.get(_TAPS) or after_outputs or nested.get("layer_ids") or [2, target_layers // 2, target_layers - 3]
 
 
 def _refuse_unread_tensors(config: ModelConfig, recipe: FeatureRecipe, stored: set[str]) -> None:
-    own = ["layers.0.hidden_norm.weight", "fc.weight"]  # a head that fuses nothing may still store an unused `fc`
+    own = ["layers.0.hidden_norm.weight", "fc.weight"]  # A head that fuses nothing may still store an unused `fc`.
     if recipe.fuses:
         own += ["fc.bias"] * recipe.fusion_bias + ["input_norm.weight"] * recipe.norm_all_taps
         own += [f"fc_norm.{tap}.weight" for tap in range(len(recipe.taps)) if recipe.norm_each_tap]
-    read = {*TABLES, FINAL_NORM, TOKEN_OFFSETS, *layer_tensor_names(config), *(f"model.{name}" for name in own)}
-    for name in sorted(stored - read - {*_ONLY_FOR_TRAINING}):
+    read = {TOKEN_OFFSETS, *model_shapes(config), *(f"model.{name}" for name in own)}
+    unread = (name.removeprefix("model.") for name in sorted(stored - read - {*_ONLY_FOR_TRAINING}))
+    for name in unread:
         if not name.endswith(".inv_freq"):
-            raise ValueError(
-                f"{config.name} stores {name.removeprefix('model.')}, which nothing in its config.json uses"
-            )
+            raise ValueError(f"{config.name} stores {name}, which nothing in its config.json uses")
 
 
 def _mismatch(config: ModelConfig, recipe: FeatureRecipe, target: ModelConfig) -> str | None:
@@ -155,7 +154,7 @@ def _mismatch(config: ModelConfig, recipe: FeatureRecipe, target: ModelConfig) -
     if not all(0 <= tap <= target.layers for tap in recipe.taps):
         return f"it reads the layers {recipe.taps}, of {target.layers}"
     if recipe.borrowed_tables and config.hidden_size != target.hidden_size:
-        missing = "embedding" if TABLES[0] in recipe.borrowed_tables else "lm_head"
+        missing = "embedding" if EMBEDDING in recipe.borrowed_tables else "lm_head"
         return f"it has no {missing}, and needs one of size {config.hidden_size}"
     return None
 

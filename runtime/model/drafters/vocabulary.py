@@ -1,7 +1,7 @@
 """A drafter's head, cut down to the tokens that it is likely to need.
 
-It begins with the lowest ids: a tokenizer learns its commonest tokens first. Each token that the drafter reads then
-takes the place of the one that has gone unread for longest.
+The vocabulary begins with the lowest ids, since a tokenizer learns its commonest tokens first. It is then an LRU cache:
+each token that the drafter reads replaces the one that has gone unread for longest.
 """
 
 from array import array
@@ -17,17 +17,22 @@ from runtime.model.staging import upload
 
 class DraftVocabulary:
     def __init__(self, stage: Stage, size: int, drawable: range) -> None:
-        """Replaces the head of `stage`, whose outputs are the tokens `drawable`. It changes in place, under graphs."""
+        """Gives `stage` a head of `size` of the `drawable` tokens. That head changes in place, so graphs stay valid."""
         assert stage.head is not None and size < len(drawable)
-        self._kernels, self._whole_head, self._drawable = stage.kernels, stage.head, drawable
+        self._kernels = stage.kernels
+        self._whole_head = stage.head
+        self._drawable = drawable
         self._head = stage.head = stage.kernels.first_outputs(stage.head, size).mapped(Tensor.clone)
         self._outputs = stage.head_tokens = torch.arange(size, device=stage.device)
-        self._places = OrderedDict((drawable[place], place) for place in reversed(range(size)))  # the next to go first
-        self._endings = stage.config.eos_token_ids  # which no drafter reads
+        # `_places` has each token's row in the head, with the next to be evicted first.
+        self._places = OrderedDict((drawable[place], place) for place in reversed(range(size)))
+        self._endings = stage.config.eos_token_ids  # No drafter ever reads an end token, so `cover` keeps them in.
         self.cover(())
 
     def cover(self, tokens: Iterable[int]) -> None:
-        places, outputs_by_place = self._places, {}
+        """Brings `tokens` into the head, and marks them as the most recently read."""
+        places = self._places
+        outputs_by_place = {}
         for token in (*tokens, *self._endings):
             if token in places:
                 places.move_to_end(token)
@@ -41,11 +46,11 @@ class DraftVocabulary:
             self._outputs[changed] = outputs
 
     def refresh(self) -> None:
-        """For when the whole head has new values."""
+        """Copies every row again, after a weight update has changed the whole head."""
         places = torch.arange(len(self._outputs), device=self._outputs.device)
         self._kernels.copy_outputs(self._whole_head, self._outputs, self._head, places)
 
 
 def draft_vocabulary_for(stage: Stage, size: int, drawable: range) -> DraftVocabulary | None:
-    """None where it would be the whole head."""
+    """Cuts the stage's head down to `size` tokens, or gives None if that would leave it whole."""
     return DraftVocabulary(stage, size, drawable) if size < len(drawable) else None

@@ -8,17 +8,15 @@ from pathlib import Path
 import torch
 
 from runtime.model.loading.files import Files
-from runtime.model.loading.hub import fetch, has_file
+from runtime.model.loading.hub import fetch, hub_has_file, is_folder
 from runtime.stored import check_types, read_json
 
-EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens", "lm_head", "model.norm.weight"
-TABLES = f"{EMBEDDING}.weight", f"{HEAD}.weight"
-# What a quantised module may store in the place of its `weight`, or beside it. It has one of the first three.
-_QUANTISED_PARTS = (
-    "qweight", "weight_scale", "weight_scale_inv", "qzeros", "scales", "g_idx", "weight_packed", "weight_zero_point",
-    "weight_g_idx",
-)  # fmt: skip
-NOT_TEXT = re.compile(r"vision|visual|multi_modal_projector")  # in the names of a tower's tensors
+TABLES = EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+FINAL_NORM = "model.norm.weight"
+# A quantised module stores one of the marks, and may store the other parts. Fingerprints depend on their order.
+_QUANTISED_MARKS = ("qweight", "weight_scale", "weight_scale_inv")
+_OTHER_PARTS = ("qzeros", "scales", "g_idx", "weight_packed", "weight_zero_point", "weight_g_idx")
+NOT_TEXT = re.compile(r"vision|visual|multi_modal_projector")  # matches the names of a vision tower's tensors
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -29,31 +27,35 @@ def has_weights(folder: Path) -> bool:
     return has_a_usual_file or "transformers_weights" in read_json(folder / "config.json")
 
 
-def usual_name(stored: str) -> str:
-    """A base model's tensors lack the prefix, a wrapped model's have more, and bare parameters lack the suffix."""
+def canonical_name(stored: str) -> str:
+    """The name that Outrider knows a tensor by: the one that it has in a plain `...ForCausalLM` checkpoint.
+
+    A base model's tensors lack the `model.` prefix, a wrapped model's have more, and bare parameters lack `.weight`.
+    """
     bare = re.sub(r"^((model|language_model|text_model)\.)+", "", stored)
     bare = re.sub(r"_proj(_scale(_inv)?)?$", r"_proj.weight\1", bare)
     bare = re.sub(r"\.(A_log|dt_bias)$", r".\1.weight", bare)
-    bare = re.sub(r"^midlayer\.", "layers.0.", bare)  # as EAGLE-3's authors call a head's layer
-    if tap := re.fullmatch(r"aux_norm_(low|mid|high)\.weight", bare):  # as SGLang once called a head's norms
+    bare = re.sub(r"^midlayer\.", "layers.0.", bare)  # EAGLE-3's authors call a head's layer so.
+    if tap := re.fullmatch(r"aux_norm_(low|mid|high)\.weight", bare):  # SGLang once called an EAGLE-3 head's norms so.
         bare = f"fc_norm.{('low', 'mid', 'high').index(tap[1])}.weight"
-    return bare if bare.startswith(HEAD) else f"model.{bare}"
+    return bare if bare.startswith("lm_head") else f"model.{bare}"
 
 
 class Checkpoint:
     def __init__(self, model: str, folder: str | Path, one_table: bool, files: Files) -> None:
         """With `one_table`, the embedding and the head stand in for each other if only one is stored."""
-        self.model, self.files = model, files
+        self.model = model
+        self.files = files
         self._folder = Path(folder)
         self._one_table = one_table
 
-    def _is_at_hand(self, filename: str) -> bool:
+    def _is_local(self, filename: str) -> bool:
         return self.files.exists(self._folder / filename)
 
     def _fetch(self, filename: str) -> Path:
         if Path(filename).is_absolute() or ".." in Path(filename).parts:
             raise ValueError(f"{self.model} names the file {filename}, which is outside its folder")
-        return self._folder / filename if self._is_at_hand(filename) else fetch(self.model, self._folder, filename)
+        return self._folder / filename if self._is_local(filename) else fetch(self.model, self._folder, filename)
 
     def _read_index(self, filename: str) -> dict[str, str]:
         index = self.files.read_json(path := self._fetch(filename))
@@ -61,48 +63,49 @@ class Checkpoint:
         return index["weight_map"]
 
     @cached_property
-    def _entry(self) -> str:
-        """The one file of weights, or their index. The one file comes first, since an index may be left over."""
+    def _main_file(self) -> str:
+        """The name of the single file of weights, or else of the index, which may be left over from an older save."""
         path = self._folder / "config.json"
         if (named := self.files.read_json(path).get("transformers_weights")) is not None:
             if not (isinstance(named, str) and named.endswith((".safetensors", ".safetensors.index.json"))):
                 raise ValueError(f"{path} is not valid: transformers_weights must name safetensors")
             return named
-        if self._is_at_hand(_SINGLE_FILE) or not self._is_at_hand(_INDEX):
+        if self._is_local(_SINGLE_FILE) or not self._is_local(_INDEX):
             return _SINGLE_FILE
-        return _INDEX if self.files.is_pinned or not has_file(self.model, self._folder, _SINGLE_FILE) else _SINGLE_FILE
+        may_download = not (self.files.is_pinned or is_folder(self.model))
+        return _SINGLE_FILE if may_download and hub_has_file(self.model, self._folder, _SINGLE_FILE) else _INDEX
 
     @cached_property
     def _listed(self) -> dict[str, str]:
-        """The file of each tensor that the index lists, by its stored name.
+        """The file of each tensor that the index lists, by the tensor's stored name.
 
-        An index that lists the one file is not left over. It adds files that transformers skips, such as an mtp head's.
+        An index that lists the single file is not left over: it adds files that transformers skips, such as MTP heads.
         """
-        if self._entry.endswith(".json"):
-            return self._read_index(self._entry)
-        if self._entry == _SINGLE_FILE and self._is_at_hand(_INDEX):
-            with suppress(ValueError):  # a left-over index need not be valid
+        if self._main_file.endswith(".json"):
+            return self._read_index(self._main_file)
+        if self._main_file == _SINGLE_FILE and self._is_local(_INDEX):
+            with suppress(ValueError):  # A left-over index need not be valid.
                 if _SINGLE_FILE in (listed := self._read_index(_INDEX)).values():
                     return {name: filename for name, filename in listed.items() if filename != _SINGLE_FILE}
         return {}
 
     @cached_property
     def _places(self) -> dict[str, tuple[str, str]]:
-        """Each tensor's file and stored name, by its usual name."""
-        places = {usual_name(name): (filename, name) for name, filename in self._listed.items()}
-        # A file that is at hand knows its tensors better than the index does.
-        at_hand = sorted(filter(self._is_at_hand, set(self._listed.values())))
-        for filename in at_hand if self._entry.endswith(".json") else [*at_hand, self._entry]:
+        """Each tensor's file and stored name, by its canonical name."""
+        places = {canonical_name(name): (filename, name) for name, filename in self._listed.items()}
+        # An index can be wrong, so a file that needs no download is asked for its own tensors.
+        local = sorted(filter(self._is_local, set(self._listed.values())))
+        for filename in local if self._main_file.endswith(".json") else [*local, self._main_file]:
             with self.files.open_tensors(self._fetch(filename)) as file:
-                places |= {usual_name(name): (filename, name) for name in set(file.keys())}
+                places |= {canonical_name(name): (filename, name) for name in set(file.keys())}
         return places
 
     @property
     def paths(self) -> list[Path]:
-        """Of all the files that it may read."""
-        self._fetch(self._entry)
-        index = [_INDEX] if self._listed and self._entry == _SINGLE_FILE else []
-        return [self._folder / name for name in ("config.json", self._entry, *index, *set(self._listed.values()))]
+        """The paths of all the files that this checkpoint may read."""
+        self._fetch(self._main_file)
+        index = [_INDEX] if self._listed and self._main_file == _SINGLE_FILE else []
+        return [self._folder / name for name in ("config.json", self._main_file, *index, *set(self._listed.values()))]
 
     @property
     def names(self) -> list[str]:
@@ -112,20 +115,20 @@ class Checkpoint:
         return name in self._places
 
     def is_quantised(self, name: str) -> bool:
-        """`name` is the one that a matrix has as floats."""
-        return any(f"{name.removesuffix('.weight')}.{part}" in self for part in _QUANTISED_PARTS[:3])
+        """Whether a matrix is stored as codes. `name` is the one that the matrix would have as floats."""
+        return any(f"{name.removesuffix('.weight')}.{part}" in self for part in _QUANTISED_MARKS)
 
     def parts_of(self, name: str) -> list[str]:
-        """The names of all that is stored for a tensor."""
+        """The names of all that is stored for a tensor: itself, or its codes, scales and zeros."""
         if not self.is_quantised(name):
             return [name]
-        names = (f"{name.removesuffix('.weight')}.{part}" for part in ("weight", *_QUANTISED_PARTS))
+        names = (f"{name.removesuffix('.weight')}.{part}" for part in ("weight", *_QUANTISED_MARKS, *_OTHER_PARTS))
         return [name for name in names if name in self]
 
     def find(self, name: str) -> tuple[Path, str]:
         """A tensor's file, which is downloaded if need be, and its name there."""
         if name in TABLES and name not in self._places and self._one_table:
-            name = TABLES[1 - TABLES.index(name)]
+            name = HEAD if name == EMBEDDING else EMBEDDING
         if name not in self._places:
             raise ValueError(f"{self.model} has no tensor {name}")
         filename, stored_name = self._places[name]

@@ -1,4 +1,4 @@
-"""Reads one matrix of a quantised checkpoint, in each scheme's own layout."""
+"""Reads one matrix of a quantised checkpoint. Each way to lay codes out on disk is a row of `_LAYOUTS`."""
 
 from typing import NamedTuple
 
@@ -10,45 +10,45 @@ from runtime.kernels.quantised import GROUP_SIZES, Quantised, Scaling, WeightFor
 from runtime.model.loading.checkpoint import Checkpoint
 from runtime.model.loading.schemes import Scheme
 
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of eight outputs lies
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the place in an int32 of each of eight consecutive outputs
 _ONE_IN_EACH_CODE = {4: 0x11111111, 8: 0x01010101}
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 
 
 class StoredMatrix(NamedTuple):
-    """weight = scale * (code - zero). Stacked experts have a first dimension more."""
+    """A matrix as a checkpoint holds it: weight = scale * (code - zero). Stacked experts add a first dimension."""
 
     codes: Tensor  # uint8 or FP8 [outputs, inputs]
     bits: int
     scales: Tensor  # [outputs, groups]
     zeros: Tensor  # uint8 [outputs, groups]
-    groups: Tensor  # int64 [inputs]: the group of each
+    groups: Tensor  # int64 [inputs]: each input's group
 
     @property
     def keeps_its_codes(self) -> bool:
-        """Whether the kernels can take them as they are."""
+        """Whether the kernels can multiply by these very codes. Otherwise the matrix is quantised again."""
         return self.codes.dtype == torch.uint8 and self.codes.ndim == 2
 
     def dequantised(self) -> Tensor:
         return self.codes.float().sub_(self.zeros[..., self.groups]).mul_(self.scales[..., self.groups])
 
     def regrouped(self, rows: slice, columns: slice, dtype: torch.dtype) -> Quantised:
-        """Part of it, with each group's inputs side by side, in groups of a size that the kernels take."""
+        """A slice of the matrix, with each group's inputs side by side, in groups of a size that the kernels take."""
         groups = self.groups[columns]
         present, counts = groups.unique(return_counts=True)
         size = next((size for size in GROUP_SIZES if not (counts % size).any()), GROUP_SIZES[-1])
-        pieces = -(-counts // size)  # of each stored group; its last may be padded
-        padding = pieces * size - counts
+        subgroups = -(-counts // size)  # Each stored group becomes this many new ones, of which the last may be padded.
+        padding = subgroups * size - counts
         padding_before = (padding.cumsum(0) - padding).repeat_interleave(counts)
         inputs = torch.arange(len(groups), device=groups.device)
-        order = groups.new_full((int(pieces.sum()) * size,), -1)
+        order = groups.new_full((int(subgroups.sum()) * size,), -1)
         order[inputs + padding_before] = groups.argsort(stable=True)
 
         is_in_order = torch.equal(order[: len(inputs)], inputs)
         codes = self.codes[rows, columns]
         codes = F.pad(codes, (0, len(order) - len(inputs))) if is_in_order else codes[:, order]
         format = WeightFormat(self.bits, size)
-        sources = present.repeat_interleave(pieces)
+        sources = present.repeat_interleave(subgroups)
         scales = self.scales[rows, sources].half()
         zeros = self.zeros[rows, sources] * round(1 / format.zero_unit)
         return Quantised(
@@ -57,7 +57,7 @@ class StoredMatrix(NamedTuple):
 
 
 def _unpacked(words: Tensor, bits: int, count: int) -> Tensor:
-    """From int32 [..., words] to uint8 [..., count]. A word's first code is its lowest."""
+    """Unpacks int32 [..., words] to uint8 [..., count]. A word's first code is in its lowest bits."""
     codes = words.flatten().view(torch.uint8)
     if bits == 4:
         codes = torch.stack([codes & 15, codes >> 4], dim=1)
@@ -82,7 +82,7 @@ class _Reader:
         return f"{self._module}.{part}" in self._checkpoint
 
     def _read(self, part: str, *dtypes: torch.dtype) -> Tensor:
-        """It must have one of the `dtypes`, or with none be of floats."""
+        """Reads one of the module's tensors. It must have one of the `dtypes`, or be floats if none is given."""
         tensor = self._checkpoint.whole(f"{self._module}.{part}")
         if not (tensor.dtype in dtypes if dtypes else tensor.is_floating_point()):
             raise ValueError(f"its {part} is {tensor.dtype}")
@@ -95,14 +95,14 @@ class _Reader:
         raise ValueError(f"{words} words do not hold {codes} codes of 4 or 8 bits")
 
     def _shared(self, size: int, scales: int) -> Tensor:
-        """Which of the `scales` each of `size` inputs, or outputs, has."""
+        """The index of the scale that each of `size` inputs, or outputs, takes, when there are `scales` of them."""
         for span in (size, 1, *self._scheme.spans):
             if -(-size // span) == scales:
                 return torch.arange(size, device=self._device) // span
         raise ValueError(f"{scales} scales do not cover {size} weights in groups of {self._scheme.spans}")
 
     def _groups(self, part: str, scales: Tensor) -> Tensor:
-        """With activation order, they are listed in `part`."""
+        """Each input's group. With activation order, the tensor `part` lists them."""
         if not self.has(part):
             return self._shared(self._inputs, scales.shape[-1])
         groups = self._read(part, torch.int32, torch.int64).long()
@@ -111,7 +111,7 @@ class _Reader:
         return groups
 
     def _for_each_output(self, values: Tensor) -> Tensor:
-        """Of scales or zeros, which may be by tensor, by output, by group or by block."""
+        """Expands scales or zeros to [outputs, groups]. They may be stored by tensor, output, group or block."""
         if values.ndim < len(self._experts) + 2:
             values = values.reshape(*self._experts, -1, 1)
         return values[..., self._shared(self._outputs, values.shape[-2]), :]
@@ -121,7 +121,8 @@ class _Reader:
         zero_words = self._read("qzeros", torch.int32)
         bits = self._bits(words.shape[1], self._inputs)
         scales = self._read("scales").T
-        if self._scheme.zeros_less_one:  # taken from the whole word, so a zero of 0 borrowed from its neighbour
+        # The ones were subtracted from the whole word, so a zero of 0 borrowed from its neighbour.
+        if self._scheme.zeros_less_one:
             zero_words += _ONE_IN_EACH_CODE[bits]
         codes = _unpacked(words, bits, self._inputs)
         zeros = _unpacked(zero_words, bits, self._outputs).T
@@ -138,7 +139,7 @@ class _Reader:
         return StoredMatrix(by_output("qweight"), 4, scales, by_output("qzeros"), groups)
 
     def packed(self) -> StoredMatrix:
-        """compressed-tensors adds half the range to its signed codes and zeros as it packs them."""
+        """Reads compressed-tensors' int32 words. It adds half the range to signed codes and zeros as it packs them."""
         words = self._read("weight_packed", torch.int32)
         scales = self._for_each_output(self._read("weight_scale"))
         bits = self._bits(words.shape[-1], self._inputs)
@@ -152,8 +153,8 @@ class _Reader:
         codes = _unpacked(words, bits, self._inputs)
         return StoredMatrix(codes, bits, scales, zeros, self._groups("weight_g_idx", scales))
 
-    def a_byte_each(self) -> StoredMatrix:
-        """Despite its name, `weight_scale_inv` multiplies too."""
+    def unpacked(self) -> StoredMatrix:
+        """Reads int8 or FP8 codes. Despite its name, `weight_scale_inv` multiplies them as `weight_scale` does."""
         codes = self._read("weight", torch.int8, *_FP8)
         scales = self._read("weight_scale_inv" if self.has("weight_scale_inv") else "weight_scale")
         scales = self._for_each_output(scales.float())
@@ -165,18 +166,25 @@ class _Reader:
         return StoredMatrix(codes, 8, scales, zeros.view(torch.uint8), self._groups("weight_g_idx", scales))
 
 
+# A layout is the tensor that marks it, the scheme that it needs if any, and its reader. The first that fits is used.
+_LAYOUTS = (
+    ("qweight", "awq", _Reader.awq),
+    ("qweight", None, _Reader.gptq),
+    ("weight_packed", None, _Reader.packed),
+)
+
+
 def read_stored(
-    checkpoint: Checkpoint, scheme: Scheme, name: str, shape: tuple[int, ...], device: torch.device
+    checkpoint: Checkpoint, scheme: Scheme | None, name: str, shape: tuple[int, ...], device: torch.device
 ) -> StoredMatrix:
-    """`name` is the one that it would have as floats."""
+    """Reads and checks a quantised matrix. `name` is the one that the matrix would have as floats."""
+    if scheme is None:
+        raise ValueError(f"{checkpoint.model} stores {name} quantised, but its config.json has no quantization_config")
     module = name.removesuffix(".weight")
     reader = _Reader(checkpoint, scheme, module, shape, device)
-    if reader.has("qweight"):
-        read = reader.awq if scheme.name == "awq" else reader.gptq
-    else:
-        read = reader.packed if reader.has("weight_packed") else reader.a_byte_each
+    fitting = (read for mark, needed, read in _LAYOUTS if reader.has(mark) and needed in (None, scheme.name))
     try:
-        stored = read()
+        stored = next(fitting, _Reader.unpacked)(reader)
         if stored.codes.shape != shape:
             raise ValueError(f"its codes have shape {list(stored.codes.shape)}")
         if not stored.scales.shape == stored.zeros.shape == (*shape[:-1], stored.scales.shape[-1]):

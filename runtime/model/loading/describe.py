@@ -10,17 +10,17 @@ from runtime.garbage import no_collection
 from runtime.model.config import DTYPES, LayerKind, ModelConfig
 from runtime.model.families import FAMILIES, Names, expert_names
 from runtime.model.layers import GATES
-from runtime.model.loading.checkpoint import HEAD, Checkpoint, has_weights
+from runtime.model.loading.checkpoint import FINAL_NORM, TABLES, Checkpoint, has_weights
 from runtime.model.loading.formats import quantised_as_stored, quantised_on_load
 from runtime.model.loading.generation import generation_settings, sampling_defaults
 from runtime.model.loading.hub import is_folder, locate, refuse_gguf
 from runtime.model.loading.lora import PEFT_CONFIG, base_model_of, with_lora
 from runtime.model.loading.schemes import Scheme, scheme_of
-from runtime.model.loading.tensors import layer_tensor_names
+from runtime.model.loading.tensors import model_shapes
 from runtime.model.rope import fixed_for, inverse_frequencies, positions_of
 from runtime.stored import check_types, read_json
 
-# Every family reads these sizes. It names its others itself.
+# Every family reads these fields of config.json. `Family.sizes` names each one's others.
 _SIZES = (
     "num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size",
     "max_position_embeddings",
@@ -50,11 +50,12 @@ def load_config(
     revision: str | None = None,
     rules: LoadRules = USUAL_RULES,
 ) -> ModelConfig:
-    """`max_model_len` must be within the model's context; `longest` only caps it.
+    """Describes a model in a folder or on the hub. Unless `load_format` is dummy, stored weights overrule config.json.
 
-    Unless `load_format` is dummy, the stored weights have the last word, as in transformers.
+    A `max_model_len` beyond the model's context is an error, while `longest` only caps the default context.
     """
-    folder, lora_folder = locate(model, revision), None
+    folder = locate(model, revision)
+    lora_folder = None
     if (folder / PEFT_CONFIG).exists():
         has_a_model = (folder / "config.json").exists() and (not is_folder(model) or has_weights(folder))
         if lora and not has_a_model:
@@ -91,7 +92,7 @@ def read_fields(model: str, folder: Path) -> dict[str, Any]:
 
 
 def reads_features(fields: dict[str, Any]) -> bool:
-    """Whether they describe a drafter that needs its target's hidden states."""
+    """Whether a config.json's `fields` describe a drafter that needs its target's hidden states."""
     named = str(fields.get("architectures")).lower()
     return "speculators_model_type" in fields or "draft_vocab_size" in fields or "eagle3" in named
 
@@ -105,14 +106,14 @@ def describe(
     kv_cache_dtype: str,
     load_format: str = "dummy",
 ) -> ModelConfig:
-    """From the `fields` of a config.json, and from the stored weights unless `load_format` is dummy."""
+    """Describes a model by the `fields` of its config.json, and by its stored weights unless `load_format` is dummy."""
     path = folder / "config.json"
     whole, text, scheme = _parse(model, fields, path)
     try:
         config = _describe(model, folder, fields, whole, text, max_model_len, longest)
     except (LookupError, TypeError, ArithmeticError) as error:
         raise ValueError(f"{path} is not valid: {error!r}") from error
-    if kv_cache_dtype == "int8" and config.head_dim % 4:  # its scales would not be aligned
+    if kv_cache_dtype == "int8" and config.head_dim % 4:  # A head's float32 scales would not be aligned.
         raise ValueError(f"kv_cache_dtype int8 needs a head_dim that 4 divides; that of {model} is {config.head_dim}")
     config = replace(config, scheme=scheme, kv_cache_dtype=kv_cache_dtype)
     if load_format == "dummy":
@@ -121,7 +122,7 @@ def describe(
 
 
 def _parse(model: str, raw: dict[str, Any], path: Path) -> tuple[Any, Any, Scheme | None]:
-    """transformers' config of the whole checkpoint, and of its text model: the same, unless it has a vision tower."""
+    """transformers' configs of the whole checkpoint and of its text model, and any quantisation scheme."""
     import transformers
 
     _check_fields(raw, path)
@@ -135,9 +136,9 @@ def _parse(model: str, raw: dict[str, Any], path: Path) -> tuple[Any, Any, Schem
         if "For" in name and not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise ValueError(f"{model} is a {name}, not a causal language model")
     try:
-        with no_collection():  # the first one imports a thousand modules
+        with no_collection():  # The first config imports a thousand modules.
             whole = transformers.CONFIG_MAPPING[model_type].from_dict(raw)
-    except Exception as error:  # its validation raises several unrelated types
+    except Exception as error:  # transformers' validation raises several unrelated types.
         raise ValueError(f"{path} is not valid: {' '.join(str(error).split())}") from error
     text = whole.get_text_config()
     if text.model_type not in FAMILIES:
@@ -208,7 +209,7 @@ def _context(model: str, hf: Any, max_model_len: int | None, longest: int, kinds
 
 
 def _within(context: int, kind: LayerKind, trained_positions: int) -> LayerKind:
-    """A window that holds the whole context is none."""
+    """The layer's kind for that context: its RoPE is fixed, and a window that hides nothing is dropped."""
     rope = kind.rope and fixed_for(context, kind.rope, trained_positions)
     return kind._replace(rope=rope, window=kind.window if 0 < kind.window < context else 0)
 
@@ -221,7 +222,7 @@ def _refuse_unsupported(config: ModelConfig) -> None:
     if config.chosen_experts > config.experts:
         raise ValueError(f"{config.name} chooses {config.chosen_experts} experts, and has only {config.experts}")
     for rope in filter(None, (kind.rope for kind in config.kinds)):
-        inverse_frequencies(rope, config.head_dim)  # refuses an unknown kind now, before any weights load
+        inverse_frequencies(rope, config.head_dim)  # This refuses an unknown scaling before any weights load.
 
 
 def _as_stored(config: ModelConfig, may_be_tied: bool) -> ModelConfig:
@@ -235,16 +236,17 @@ def _as_stored(config: ModelConfig, may_be_tied: bool) -> ModelConfig:
 
 
 def _refuse_unread_tensors(config: ModelConfig) -> None:
-    """A weight or a bias within a layer that runs shows that the model computes something that its config leaves out.
+    """Refuses a weight or a bias that a running layer would ignore: the config then describes another model.
 
     Tensors elsewhere, such as a value head's, do not change the logits. Nor do the biases of zero that GPTQ stores.
     """
-    checkpoint, read = config.checkpoint(), set(layer_tensor_names(config))
+    checkpoint = config.checkpoint()
+    read = model_shapes(config).keys() - {FINAL_NORM, *TABLES}
     if any(name not in checkpoint and not checkpoint.is_quantised(name) for name in read):
-        return  # the loader names the missing tensor, which says more
+        return  # The loader will name the missing tensor, which says more.
     for name in (name for name in checkpoint.names if name not in read):
         layer = re.fullmatch(r"model\.layers\.(\d+)\..*\.(weight|bias)", name)
-        changes_logits = name == f"{HEAD}.bias" or (layer and int(layer[1]) < config.layers)
+        changes_logits = name == "lm_head.bias" or (layer and int(layer[1]) < config.layers)
         if changes_logits and (name.endswith(".weight") or checkpoint.whole(name).any()):
             raise ValueError(
                 f"{config.name} stores {name}, which the model that its config.json describes does not have"
@@ -252,7 +254,7 @@ def _refuse_unread_tensors(config: ModelConfig) -> None:
 
 
 def stacked_expert_names(checkpoint: Checkpoint, layers: str) -> Names:
-    """transformers can also save experts as it holds them: stacked, and under its own names."""
+    """The experts' names if they are saved as transformers holds them, stacked and renamed; otherwise nothing."""
     pattern = re.compile(rf"{re.escape(layers)}\.\d+\.(\w+)\.experts\.gate_up_proj\.weight")
     if not (stacked := next(filter(None, map(pattern.fullmatch, checkpoint.names)), None)):
         return {}

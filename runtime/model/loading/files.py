@@ -30,9 +30,9 @@ class PinnedFile(NamedTuple):
 
 @dataclass(frozen=True)
 class Files:
-    """What is pinned, by path. With nothing pinned, it reads the disk as it is now."""
+    """The pinned files, by path. With nothing pinned, the methods read the disk as it is now."""
 
-    documents: dict[str, dict[str, Any]] = field(default_factory=dict)  # the contents of JSON files
+    documents: dict[str, dict[str, Any]] = field(default_factory=dict)  # the contents of the JSON files
     tensor_files: dict[str, PinnedFile] = field(default_factory=dict)
 
     @classmethod
@@ -75,7 +75,7 @@ class Files:
     def open_tensors(self, path: Path) -> Iterator[Any]:
         """Gives safetensors' reader. Its tensors may be views of the file, so copy what must last."""
         pinned = self.tensor_files.get(str(path))
-        backend = "pread" if untouched_pages_count() else "mmap"  # mapping is several times faster
+        backend = "pread" if untouched_pages_count() else "mmap"  # Mapping is several times faster.
         self.check_unchanged(path)
         try:
             with safe_open(f"/proc/self/fd/{pinned.fd}" if pinned else path, "pt", backend=backend) as file:

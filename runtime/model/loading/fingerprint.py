@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 
 from runtime.model.config import ModelConfig
-from runtime.model.loading.checkpoint import FINAL_NORM, TABLES
+from runtime.model.loading.checkpoint import FINAL_NORM, HEAD
 from runtime.model.loading.files import Files
 from runtime.model.loading.lora import lora_of
-from runtime.model.loading.tensors import layer_tensor_names
+from runtime.model.loading.tensors import model_shapes
 from runtime.model.loading.weights import SafetensorsWeights
 
 _VERSION_1_LENGTH = 16
@@ -21,7 +21,7 @@ _VALUES_AT_ONCE = 2**22
 
 
 def fingerprint(config: ModelConfig, load_format: str, like: str | None = None) -> str:
-    """A digest of every weight; or, to compare with one from a version 1 file, a digest `like` that one."""
+    """A digest of every weight. `like` is a stored digest: if it is a version 1 file's, this one is made as it was."""
     digest = hashlib.sha256(repr((config.layers, config.hidden_size, config.heads, config.vocab_size)).encode())
     is_version_1 = like is not None and len(like) == _VERSION_1_LENGTH
     if load_format != "dummy":
@@ -33,16 +33,16 @@ def fingerprint(config: ModelConfig, load_format: str, like: str | None = None) 
 
 def _checksums(config: ModelConfig) -> bytes:
     checkpoint = config.checkpoint()
-    names = [FINAL_NORM, *TABLES[: 1 if config.tied_head else 2], *layer_tensor_names(config)]
+    names = [name for name in model_shapes(config) if not (name == HEAD and config.tied_head)]
     places = [checkpoint.find(part) for name in names for part in checkpoint.parts_of(name)]
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         return repr(list(threads.map(partial(_checksum, config.files), *zip(*places, strict=True)))).encode()
 
 
 def _checksum(files: Files, path: Path, name: str) -> int:
-    """Of the values as bfloat16, the usual stored type, wherever that is exact; and otherwise as float32.
+    """A tensor's CRC, which does not depend on the float type that it was saved in.
 
-    Codes are taken as they are.
+    Floats count as bfloat16 wherever that is exact, and otherwise as float32. Codes count as they are.
     """
     checksum = 0
     with files.open_tensors(path) as file:

@@ -5,35 +5,30 @@ from dataclasses import replace
 
 from runtime.kernels.quantised import WeightFormat
 from runtime.model.config import LayerKind, ModelConfig
+from runtime.model.families import QUANTISED_MATMULS
 from runtime.model.loading.checkpoint import TABLES
 from runtime.model.loading.lora import lora_of
 from runtime.model.loading.schemes import INT8
 from runtime.model.loading.tensors import is_stacked, stored_names
 
 INT4, _FINE_INT4 = WeightFormat(4, 64), WeightFormat(4, 32)
-# The roles that one product reads together. Routers and a delta layer's gates are small and sensitive, and keep floats.
-_PRODUCTS = (
-    ("q", "k", "v"), ("attention_out",), ("gate", "up"), ("down",), ("expert_gate", "expert_up"), ("expert_down",),
-    ("gated_q", "k", "v"), ("delta_q", "delta_k", "delta_v", "delta_z"), ("delta_out",),
-    ("shared_gate", "shared_up"), ("shared_down",),
-)  # fmt: skip
-
-FormatOfProduct = Callable[[int, Sequence[str]], WeightFormat | None]  # from its layer and its roles
+FormatOfMatmul = Callable[[int, Sequence[str]], WeightFormat | None]  # It takes the layer's index and the fused roles.
 
 
-def _with_layer_formats(config: ModelConfig, format_of: FormatOfProduct) -> ModelConfig:
+def _with_layer_formats(config: ModelConfig, format_of: FormatOfMatmul) -> ModelConfig:
     def with_formats(layer: int, kind: LayerKind) -> LayerKind:
         own_roles = config.roles(kind)
-        products = {roles: format_of(layer, roles) for roles in _PRODUCTS if roles[0] in own_roles}
-        return kind._replace(formats={role: format for roles, format in products.items() if format for role in roles})
+        matmuls = {roles: format_of(layer, roles) for roles in QUANTISED_MATMULS if roles[0] in own_roles}
+        return kind._replace(formats={role: format for roles, format in matmuls.items() if format for role in roles})
 
     return replace(config, kinds=[with_formats(layer, kind) for layer, kind in enumerate(config.kinds)])
 
 
 def quantised_on_load(config: ModelConfig, quantization: str) -> ModelConfig:
-    """In int4, the matrices that lose most at 4 bits keep 8: the tables, and the first and last layers' `down`.
+    """The config of a float checkpoint that is quantised to `int8` or `int4` as it loads.
 
-    Attention's inputs are the next most sensitive for their size, and get smaller groups.
+    In int4, the matrices that lose most at 4 bits keep 8: the tables, and the first and last layers' `down`. The
+    matrices that make q, k and v are the next most sensitive for their size, and get smaller groups.
     """
     if config.scheme:
         raise ValueError(f"{config.name} is already quantised with {config.scheme.name}; leave quantization out")
@@ -49,7 +44,10 @@ def quantised_on_load(config: ModelConfig, quantization: str) -> ModelConfig:
 
 
 def quantised_as_stored(config: ModelConfig, load_format: str) -> ModelConfig:
-    """A product keeps floats if the checkpoint has any part of it so. Codes that cannot be kept become `INT8`."""
+    """The config of a quantised checkpoint, with the formats that its stored tensors have.
+
+    A fused matmul keeps floats if any of its parts is stored so. Codes that cannot be kept become `INT8`.
+    """
     assert config.scheme
     usual = config.scheme.format
     checkpoint = config.checkpoint()

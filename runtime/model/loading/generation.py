@@ -1,4 +1,4 @@
-"""A checkpoint's generation settings, as defaults of `SamplingParams`."""
+"""Turns a checkpoint's generation settings into defaults of `SamplingParams`."""
 
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ _BANNED = -100  # the lowest logit_bias
 
 
 def generation_settings(folder: Path, config_fields: dict[str, Any]) -> dict[str, Any]:
-    """As in transformers, config.json's settings count only where there is no generation_config.json to read."""
+    """The contents of generation_config.json. As in transformers, config.json stands in if that cannot be read."""
     path = folder / "generation_config.json"
     settings = None
     try:

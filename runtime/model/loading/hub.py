@@ -1,7 +1,9 @@
-"""A checkpoint's files, from a folder or from the hub."""
+"""Finds a checkpoint's files, in a folder or on the Hugging Face hub."""
 
 import re
 from pathlib import Path
+
+import huggingface_hub as hub  # It loads its submodules only when they are used, so a worker starts no slower.
 
 from runtime.errors import first_line
 from runtime.model.loading.schemes import WHAT_TO_USE
@@ -12,7 +14,7 @@ _NEEDED_FILES = re.compile(r"\w*(config|token|vocab|merges|chat_template|tekken)
 
 
 def is_folder(model: str) -> bool:
-    """Any other name is taken to be on the hub."""
+    """Whether `model` names a local folder. Any other name is taken to be on the hub."""
     return Path(model).expanduser().is_dir()
 
 
@@ -30,14 +32,13 @@ def _hub_failure(model: str, error: BaseException) -> str:
 
 
 def refuse_gguf(model: str) -> None:
-    """For a model that lacks a file: that may be why."""
+    """Raises if `model` is in the GGUF format, which explains a missing file better than the file's name would."""
     path = Path(model).expanduser()
     if any(path.glob("*.gguf")) if path.is_dir() else "gguf" in path.name.lower():
         raise ValueError(f"{model} is in the GGUF format, which is not supported; {WHAT_TO_USE}")
 
 
 def _download_small_files(model: str, revision: str | None) -> Path:
-    import huggingface_hub as hub
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:
@@ -67,29 +68,26 @@ def locate(model: str, revision: str | None = None) -> Path:
     try:
         with disable_progress_bars():
             return _download_small_files(model, revision)
-    except Exception as error:  # the hub client's errors share no base class
+    except Exception as error:  # The hub client's errors share no base class.
         refuse_gguf(model)
         cause = _hub_failure(model, error)
         raise ValueError(f"model {model!r} is not a folder, and the hub did not give it: {cause}") from error
 
 
-def has_file(model: str, folder: Path, filename: str) -> bool:
+def hub_has_file(model: str, folder: Path, filename: str) -> bool:
     """Whether the revision that `locate` gave has that file, which is then downloaded. Offline, the cache answers."""
-    if is_folder(model):
-        return (folder / filename).exists()
     from huggingface_hub.errors import EntryNotFoundError
 
     try:
-        fetch(model, folder, filename)
+        return fetch(model, folder, filename).exists()
     except ValueError as error:
         if isinstance(error.__cause__, EntryNotFoundError):
             return False
         raise
-    return True
 
 
 def fetch(model: str, folder: Path, filename: str) -> Path:
-    """A file of the revision that `locate` gave."""
+    """The path of a file in the revision that `locate` gave. The file is downloaded if need be."""
     if (folder / filename).exists():
         return folder / filename
     if bundled_shape(model):
@@ -97,10 +95,8 @@ def fetch(model: str, folder: Path, filename: str) -> Path:
     if is_folder(model):
         refuse_gguf(model)
         raise ValueError(f"{model} has no {filename}; only safetensors weights are read")
-    import huggingface_hub
-
     try:
-        return Path(huggingface_hub.hf_hub_download(model, filename, revision=folder.name))
-    except Exception as error:  # the hub client's errors share no base class
+        return Path(hub.hf_hub_download(model, filename, revision=folder.name))
+    except Exception as error:  # The hub client's errors share no base class.
         refuse_gguf(model)
         raise ValueError(f"cannot download {filename} of {model}: {_hub_failure(model, error)}") from error

@@ -2,22 +2,22 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from runtime.kernels.quantised import Quantised
-from runtime.model.config import ModelConfig
-from runtime.model.loading.checkpoint import FINAL_NORM, NOT_TEXT, TABLES
+from runtime.model.config import DTYPES, ModelConfig
+from runtime.model.loading.checkpoint import NOT_TEXT, TABLES
 from runtime.model.loading.hub import fetch
-from runtime.model.loading.tensors import layer_tensor_names, own_name
-from runtime.model.loading.weights import WHOLE, DummyWeights, Part, SafetensorsWeights, UpdatedWeights, Weights
-from runtime.model.weight_updates.update_file import read_index
+from runtime.model.loading.tensors import model_shapes, name_in_checkpoint
+from runtime.model.loading.weights import DummyWeights, OverriddenWeights, SafetensorsWeights, Weights
+from runtime.model.weight_updates.update_file import mapped, read_index
 from runtime.stored import check_types, read_json
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-# What a stored name's ending says: which of a module's tensors it changes, and how.
+# By the ending of a name in the adapter's file: the module's tensor that it changes, and which term of the sum it is.
 _ENDINGS = {
     "lora_A.weight": ("weight", "A"),
     "lora_B.weight": ("weight", "B"),
@@ -34,7 +34,7 @@ _NOT_MERGEABLE = (
     "alora_invocation_tokens", "layer_replication", "trainable_token_indices", "use_qalora",
     "use_bdlora", "arrow_config", "kasa_config", "fan_in_fan_out",
 )  # fmt: skip
-_SAME_BASE = (True, False, "gaussian", "eva", "orthogonal")  # the other initialisations change the base's weights
+_SAME_BASE = (True, False, "gaussian", "eva", "orthogonal")  # The other initialisations change the base.
 
 
 def base_model_of(folder: Path) -> str:
@@ -51,7 +51,7 @@ class Lora:
         self.path = folder / PEFT_WEIGHTS
         if not config.files.exists(self.path):
             self.path = fetch(name, folder, PEFT_WEIGHTS)
-        self.changes: dict[str, dict[str, str]] = {}  # by a weight's usual name: the stored name of each piece
+        self.changes: dict[str, dict[str, str]] = {}  # each term's stored name, by the canonical name of a weight
         self.scales: dict[str, float] = {}
         with self._files.open_tensors(self.path) as file:
             self.shapes = {stored: tuple(file.get_slice(stored).get_shape()) for stored in sorted(file.keys())}
@@ -59,15 +59,15 @@ class Lora:
             if not (ending := next((ending for ending in _ENDINGS if stored.endswith(f".{ending}")), None)):
                 raise ValueError(f"the adapter {name} holds {stored}, which cannot be merged")
             module = stored.removeprefix("base_model.model.").removesuffix(f".{ending}")
-            tensor, piece = _ENDINGS[ending]
-            target = own_name(config, f"{module}.{tensor}")
-            self.changes.setdefault(target, {})[piece] = stored
+            tensor, term = _ENDINGS[ending]
+            target = name_in_checkpoint(config, f"{module}.{tensor}")
+            self.changes.setdefault(target, {})[term] = stored
             self.scales[target] = self._scale(module)
         if config.tied_head or config.lora_unties:
             self._share_a_saved_base()
 
     def _share_a_saved_base(self) -> None:
-        """A tied table that was saved under one name, perhaps with added tokens, is the base of both."""
+        """Makes a tied table that was saved under one name, perhaps with added tokens, the base of both tables."""
         for table, other in (TABLES, TABLES[::-1]):
             if stored := self.changes.get(table, {}).get("base"):
                 self.changes.setdefault(other, {}).setdefault("base", stored)
@@ -104,23 +104,24 @@ class Lora:
         return alpha / (rank**0.5 if self._settings.get("use_rslora") else rank)
 
     def merge(self, name: str, shape: tuple[int, ...], base: Weights) -> Tensor:
-        """The whole tensor, in float32."""
+        """The whole tensor `name` with the adapter merged into it, in float32."""
         with self._files.open_tensors(self.path) as file:
-            pieces = {piece: file.get_tensor(stored) for piece, stored in self.changes[name].items()}
-            pieces = {piece: tensor.to(base.device, torch.float32, copy=True) for piece, tensor in pieces.items()}
-        whole = pieces.get("saved", pieces.get("base"))
+            terms = {term: file.get_tensor(stored) for term, stored in self.changes[name].items()}
+            terms = {term: tensor.to(base.device, torch.float32, copy=True) for term, tensor in terms.items()}
+        whole = terms.get("saved", terms.get("base"))
         merged = base.read(name, shape) if whole is None else whole
-        is_embedding, scale = "embedding A" in pieces, self.scales[name]  # whose factors are transposed
+        is_embedding = "embedding A" in terms  # An embedding's factors are stored transposed.
+        scale = self.scales[name]
         try:
             if is_embedding:
-                merged = merged.addmm(pieces["embedding A"].T, pieces["embedding B"].T, alpha=scale)
-            elif "A" in pieces or "B" in pieces:
-                merged = merged.addmm(pieces["B"], pieces["A"], alpha=scale)
-            if "shift" in pieces:
-                merged = merged + scale * pieces["shift"]
-            if "magnitudes" in pieces:  # DoRA
+                merged = merged.addmm(terms["embedding A"].T, terms["embedding B"].T, alpha=scale)
+            elif "A" in terms or "B" in terms:
+                merged = merged.addmm(terms["B"], terms["A"], alpha=scale)
+            if "shift" in terms:
+                merged = merged + scale * terms["shift"]
+            if "magnitudes" in terms:  # DoRA
                 inputs = 0 if is_embedding else 1
-                merged = merged * (pieces["magnitudes"] / merged.norm(dim=inputs)).unsqueeze(inputs)
+                merged = merged * (terms["magnitudes"] / merged.norm(dim=inputs)).unsqueeze(inputs)
             return merged.view(shape)
         except (KeyError, RuntimeError) as error:
             raise ValueError(
@@ -130,15 +131,12 @@ class Lora:
 
 def with_lora(config: ModelConfig, name: str, folder: Path) -> ModelConfig:
     lora = Lora(name, folder, config)
-    known = {*TABLES, FINAL_NORM, *layer_tensor_names(config)}
-    for target in sorted(lora.changes.keys() - known):
+    for target in sorted(lora.changes.keys() - model_shapes(config).keys()):
         raise ValueError(f"the adapter {name} changes {target}, which {config.name} does not have")
     tables = [lora.changes[table] for table in TABLES if table in lora.changes]
     # Tokens that were added for the fine-tune show in a saved table's rows.
-    rows = [
-        lora.shapes[stored][0] for pieces in tables for piece, stored in pieces.items() if piece in ("saved", "base")
-    ]
-    unties = config.tied_head and any(pieces.keys() != {"base"} for pieces in tables)
+    rows = [lora.shapes[terms[term]][0] for terms in tables for term in ("saved", "base") if term in terms]
+    unties = config.tied_head and any(terms.keys() != {"base"} for terms in tables)
     return replace(
         config,
         lora=name,
@@ -149,42 +147,31 @@ def with_lora(config: ModelConfig, name: str, folder: Path) -> ModelConfig:
     )
 
 
-class _MergedWeights(Weights):
-    def __init__(self, base: Weights, exact_base: Weights, lora: Lora, dtype: torch.dtype) -> None:
-        self._base = base
-        self._exact_base = exact_base
-        self._lora = lora
-        self._dtype = dtype
-        self.device = base.device
-
-    def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> Tensor:
-        if name not in self._lora.changes:
-            return self._base.read(name, shape, part)
-        return self._lora.merge(name, shape, self._exact_base)[part].to(self._dtype, copy=True).contiguous()
-
-    def read_matrix(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor | Quantised:
-        return self.read(name, shape, part) if name in self._lora.changes else self._base.read_matrix(name, shape, part)
-
-
 def lora_of(config: ModelConfig) -> Lora | None:
     return Lora(config.lora, Path(config.lora_folder), config) if config.lora and config.lora_folder else None
 
 
 def open_weights(config: ModelConfig, load_format: str, device: torch.device) -> Weights:
-    """The model's weights as last updated, with its adapter if it has one."""
+    """The model's weights as they now stand: the checkpoint's, under any updates, with any adapter merged in."""
     updates = {} if config.updates_fd is None else read_index(config.updates_fd)
 
-    def unmerged(config: ModelConfig) -> Weights:
+    def read_update(name: str, shape: tuple[int, ...]) -> Tensor:
+        assert config.updates_fd is not None
+        entry = updates[name]
+        return torch.frombuffer(mapped(config.updates_fd, entry), dtype=DTYPES[entry.dtype_name]).view(shape)
+
+    def base(config: ModelConfig) -> Weights:
         stored = DummyWeights(config, device) if load_format == "dummy" else SafetensorsWeights(config, device)
-        return UpdatedWeights(config, updates, stored)
+        return OverriddenWeights(stored, updates, read_update)
 
     if not (lora := lora_of(config)):
-        return unmerged(config)
-    merged = _MergedWeights(unmerged(config), unmerged(replace(config, dtype_name="float32")), lora, config.dtype)
-    return UpdatedWeights(config, {name: entry for name, entry in updates.items() if entry.is_merged}, merged)
+        return base(config)
+    already_merged = {name for name, entry in updates.items() if entry.is_merged}
+    merge = partial(lora.merge, base=base(replace(config, dtype_name="float32")))
+    return OverriddenWeights(base(config), lora.changes.keys() - already_merged, merge)
 
 
 def paths_of(config: ModelConfig, load_format: str) -> list[Path]:
-    """Of the files that `open_weights` may read."""
+    """The paths of all the files that `open_weights` may read."""
     of_lora = [Path(config.lora_folder, name) for name in (PEFT_CONFIG, PEFT_WEIGHTS)] if config.lora_folder else []
     return of_lora + ([] if load_format == "dummy" else config.checkpoint().paths)

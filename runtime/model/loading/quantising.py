@@ -10,7 +10,7 @@ from runtime.kernels import Kernels
 from runtime.kernels.quantised import Quantised, WeightFormat, concatenate, stack
 from runtime.model.loading.schemes import INT8
 
-Parts = Sequence[Tensor | Quantised]  # that read the same input
+Parts = Sequence[Tensor | Quantised]  # the matrices of one fused matmul, such as q, k and v
 
 _ROWS_TO_JUDGE_BY = 512
 _IMPORTANCE_POWER = -4.0
@@ -18,7 +18,7 @@ _IMPORTANCE_RANGE = 1.0, 64.0
 
 
 def _importance(weights: Tensor) -> Tensor:
-    """How much each input's errors count. Training leaves small weights where inputs are large, so they show which.
+    """The weight of each input's errors in the scale search: training leaves small weights where inputs are large.
 
     The sums are float64, so that the number of threads does not show in the result.
     """
@@ -38,7 +38,7 @@ def _same_columns(a: Quantised, b: Quantised) -> bool:
 
 
 def _with_their_own_codes(matrices: Sequence[Parts]) -> list[Quantised] | None:
-    """None unless all have codes of one format, and the parts of each take their inputs in one order."""
+    """Joins each matrix's parts without quantising again, if all have codes of one format in one order of inputs."""
     coded = [[part for part in parts if isinstance(part, Quantised)] for parts in matrices]
     if list(map(len, coded)) != list(map(len, matrices)):
         return None
@@ -57,7 +57,7 @@ def _quantised(matrices: Sequence[Parts], format: WeightFormat, kernels: Kernels
 
 
 def as_held(parts: Parts, format: WeightFormat | None, kernels: Kernels) -> Tensor | Quantised:
-    """One matrix, output after output."""
+    """Joins the parts into one matrix along their outputs, in `format`, or in floats if that is None."""
     return _quantised([parts], format, kernels)[0] if format else _as_floats(parts)
 
 

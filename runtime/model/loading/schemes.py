@@ -1,6 +1,7 @@
 """Reads a checkpoint's `quantization_config`, and refuses by name what cannot be loaded.
 
-Only weights are read. What a scheme says about activations and KV is left out: they keep more precision here.
+Each `quant_method` is a row of `_READERS`. What a scheme says about activations and KV is ignored, since both keep more
+precision here.
 """
 
 from pathlib import Path
@@ -21,16 +22,16 @@ Settings = dict[str, Any]
 
 
 class Scheme(NamedTuple):
-    """What the tensors cannot say for themselves. Each matrix has its own bits and groups, as its shapes show."""
+    """What a quantised checkpoint's tensors do not show. Each matrix's own bits and groups follow from its shapes."""
 
     name: str
-    format: WeightFormat  # in memory: the widest, if the layers differ
+    format: WeightFormat  # the format in memory; the widest one, if the layers differ
     spans: list[int]  # how many inputs, or outputs, may share a scale
-    zeros_less_one: bool = False
+    zeros_less_one: bool = False  # GPTQ's first version stores each zero minus 1.
 
 
 class _Unsupported(Exception):
-    """Its text names the scheme."""
+    """A scheme cannot be loaded. The exception's text is the scheme's name."""
 
 
 def scheme_of(model: str, raw_config: Settings, path: Path) -> Scheme | None:
@@ -54,7 +55,7 @@ def scheme_of(model: str, raw_config: Settings, path: Path) -> Scheme | None:
 
 
 def _modelopt_settings(folder: Path) -> Settings | None:
-    """NVIDIA's Model Optimizer may write them to a file of its own alone. With no algorithm, the weights are floats."""
+    """The settings in hf_quant_config.json, which may be the only place where NVIDIA's Model Optimizer writes them."""
     if not (path := folder / "hf_quant_config.json").exists():
         return None
     check_types(stored := read_json(path), {"quantization": Settings}, path, required=True)
@@ -62,7 +63,7 @@ def _modelopt_settings(folder: Path) -> Settings | None:
 
 
 def _spans(*sizes: Any) -> list[int]:
-    """A size of -1, or none, means that a whole row shares a scale."""
+    """The group and block sizes that are set. A size of -1 or None means that a whole row shares a scale."""
     if any(size is not None and type(size) is not int for size in sizes):
         raise TypeError(f"groups and blocks must have whole sizes, not {list(sizes)}")
     return [size for size in sizes if size and size > 0]
@@ -79,7 +80,7 @@ def _gptq(settings: Settings) -> Scheme:
     layout = settings.get("checkpoint_format") or settings.get("format") or "gptq"
     if settings.get("is_marlin_format") or layout not in ("gptq", "gptq_v2"):
         raise _Unsupported(f"gptq in the {'marlin' if settings.get('is_marlin_format') else layout} layout")
-    rules = [settings, *filter(None, (settings.get("dynamic") or {}).values())]  # the others are for some layers
+    rules = [settings, *filter(None, (settings.get("dynamic") or {}).values())]  # `dynamic` sets some layers apart.
     spans = _spans(*(rule.get("group_size") for rule in rules))
     widest = max(_integers("gptq", rule.get("bits", settings["bits"]), spans) for rule in rules)
     return Scheme("gptq", widest, spans, zeros_less_one=layout == "gptq")
@@ -123,7 +124,7 @@ def _compressed_tensors(settings: Settings) -> Scheme:
         is_float = weights.get("type") == "float"
         if is_float and bits != 8:
             raise _Unsupported(f"{name} with {bits}-bit floats")
-        is_packed = layout == "pack-quantized"  # otherwise a code takes a byte, whatever its bits
+        is_packed = layout == "pack-quantized"  # Otherwise a code takes a byte, whatever its bits.
         formats.append(INT8 if is_float else _integers(name, bits if is_packed else 8, own_spans))
         spans += own_spans
     return Scheme(name, max(formats, default=INT8), spans)

@@ -10,12 +10,12 @@ from torch import Tensor
 from runtime.kernels.quantised import Quantised
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.families import EXPERT_ROLES, SHAPES, UNDIVIDED_SIZES
-from runtime.model.loading.checkpoint import usual_name
+from runtime.model.loading.checkpoint import FINAL_NORM, TABLES, canonical_name
 from runtime.model.loading.weights import Weights
 
 
 def _stored_with(config: ModelConfig, role: str) -> list[str]:
-    """The roles that share its tensor, in the order of their rows."""
+    """The roles that share one stored tensor with `role`, itself included, in the order of their rows."""
     return [other for other in SHAPES if config.names.get(other) == config.names[role]]
 
 
@@ -36,25 +36,25 @@ def stored_names(config: ModelConfig, role: str) -> list[str]:
 def stored_tensors(config: ModelConfig, kind: LayerKind) -> Iterator[tuple[str, tuple[int, ...]]]:
     """The name and shape of each of a layer's tensors, as a checkpoint has them."""
     for role in config.roles(kind):
+        shape = _stored_shape(config, role)
         for name in stored_names(config, role):
-            yield f"{name}.weight", _stored_shape(config, role)
+            yield f"{name}.weight", shape
             if role in config.biased:
-                yield f"{name}.bias", _stored_shape(config, role)[:1]
+                yield f"{name}.bias", shape[:1]
 
 
-def layer_tensor_names(config: ModelConfig) -> list[str]:
-    """Of every layer's tensors, each once."""
-    names = (
-        f"model.layers.{layer}.{name}"
-        for layer, kind in enumerate(config.kinds)
-        for name, _ in stored_tensors(config, kind)
-    )
-    return list(dict.fromkeys(names))
+def model_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """The shape of every tensor that the model reads, by its canonical name. Fingerprints depend on their order."""
+    shapes: dict[str, tuple[int, ...]] = {FINAL_NORM: (config.hidden_size,)}
+    shapes |= dict.fromkeys(TABLES, (config.vocab_size, config.hidden_size))
+    for layer, kind in enumerate(config.kinds):
+        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in stored_tensors(config, kind)}
+    return shapes
 
 
-def own_name(config: ModelConfig, held: str) -> str:
-    """The usual name of a tensor as transformers holds it. It renames routers as it loads them."""
-    name = usual_name(held)
+def name_in_checkpoint(config: ModelConfig, held: str) -> str:
+    """The canonical name of a parameter of a live transformers model, which renames routers as it loads them."""
+    name = canonical_name(held)
     if not config.experts:
         return name
     return re.sub(r"(mlp\.gate|block_sparse_moe\.(gate|router(\.layer)?))(?=\.weight)", config.names["router"], name)
@@ -62,35 +62,33 @@ def own_name(config: ModelConfig, held: str) -> str:
 
 class Tensors:
     def __init__(self, config: ModelConfig, weights: Weights, shard: int = 0, shards: int = 1) -> None:
-        """`config` is the whole model's."""
-        self.config, self.weights, self._shard, self._shards = config, weights, shard, shards
+        """`config` describes the whole model, not the shard."""
+        self.config = config
+        self.weights = weights
+        self._shard = shard
+        self._shards = shards
 
     def _own(self, size: str, start: int = 0) -> slice:
-        """With more shards than KV heads, each head is held by several."""
-        pieces = (
-            1
-            if size in UNDIVIDED_SIZES
-            else min(self._shards, self.config.kv_heads)
-            if size == "keys"
-            else self._shards
-        )
-        width = self.config.sizes[size] // pieces
-        start += self._shard * pieces // self._shards * width
+        """This shard's slice of a dimension of that `size`, which begins at `start`."""
+        slices = 1 if size in UNDIVIDED_SIZES else self._shards
+        if size == "keys":  # With more shards than KV heads, each head is held by several shards.
+            slices = min(slices, self.config.kv_heads)
+        width = self.config.sizes[size] // slices
+        start += self._shard * slices // self._shards * width
         return slice(start, start + width)
 
     def _own_rows(self, role: str) -> slice:
         together = _stored_with(self.config, role)
-        return self._own(
-            SHAPES[role][0], sum(self.config.shape(other)[0] for other in together[: together.index(role)])
-        )
+        rows_before = sum(self.config.shape(other)[0] for other in together[: together.index(role)])
+        return self._own(SHAPES[role][0], rows_before)
 
     def floats(self, prefix: str, role: str) -> Tensor:
-        """Of a role that is no matrix."""
+        """Reads a role that is never quantised, such as a norm's gains or a convolution."""
         name = f"{prefix}.{self.config.names[role]}.weight"
         return self.weights.read(name, _stored_shape(self.config, role), (self._own_rows(role),))
 
     def matrices(self, prefix: str, role: str) -> Sequence[Tensor | Quantised]:
-        """One for each expert, or else only one."""
+        """Reads a role's matrix for each expert, or its only one."""
         shape = _stored_shape(self.config, role)
         part = (self._own_rows(role), self._own(SHAPES[role][1]))
         names = [f"{prefix}.{name}.weight" for name in stored_names(self.config, role)]
@@ -102,11 +100,11 @@ class Tensors:
         name = f"{prefix}.{self.config.names[role]}.bias"
         shape = _stored_shape(self.config, role)[:1]
         bias = self.weights.read(name, shape, (self._own_rows(role),))
-        is_summed = SHAPES[role][0] in UNDIVIDED_SIZES  # over the shards, so it must enter only once
+        is_summed = SHAPES[role][0] in UNDIVIDED_SIZES  # The shards' outputs are summed, so only one adds the bias.
         return torch.zeros_like(bias) if is_summed and self._shard else bias
 
     def vocabulary(self, name: str) -> Tensor | Quantised:
-        """The embedding or the head. The last shard's is padded."""
+        """Reads this shard's rows of the embedding or the head. The last shard's are padded to the others' number."""
         shape = (self.config.vocab_size, self.config.hidden_size)
         rows = -(-self.config.vocab_size // self._shards)
         own = self.weights.read_matrix(name, shape, (slice(self._shard * rows, (self._shard + 1) * rows), slice(None)))

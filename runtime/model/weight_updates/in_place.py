@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def load_in_place(held: object, new: object) -> None:
-    """The two have one structure: tensors, within tuples, lists and dataclasses."""
+    """Copies each tensor of `new` into its counterpart in `held`. Both nest tuples, lists and dataclasses alike."""
     if isinstance(held, Tensor) and isinstance(new, Tensor):
         if held.data_ptr() != new.data_ptr():
             held.copy_(new)

@@ -25,8 +25,8 @@ _ADAPTER_TENSOR = re.compile(r"\.(lora_\w+|modules_to_save|token_adapter)(\.|$)"
 class NewTensor(NamedTuple):
     name: str
     values: Tensor
-    is_merged: bool = False  # it is from a model with an adapter, and has all that the adapter changes in it
-    is_adapted: bool = False  # the adapter changes this very tensor
+    is_merged: bool = False  # The tensor is from a model with an adapter, and includes the adapter's changes.
+    is_adapted: bool = False  # The adapter changes this very tensor.
 
 
 def _checked(name: str, tensor: object) -> Tensor:
@@ -52,10 +52,10 @@ def _pairs(source: Parameters) -> Iterator[tuple[str, Tensor]]:
 
 
 class _PeftLayers:
-    """Finds the layer that a tensor belongs to.
+    """Finds the PEFT layer that a tensor belongs to.
 
-    A LoRA's scale, and whether it is active or already merged, are attributes of its layer and not parameters.
-    (name, tensor) pairs do not lead back to their model, so its layers are looked for among Python's objects.
+    A LoRA's scale, and whether it is active or already merged, are attributes of its layer and not parameters. (name,
+    tensor) pairs do not lead back to their model, so its layers are looked for among Python's objects.
     """
 
     def __init__(self, source: Parameters) -> None:
@@ -70,7 +70,8 @@ class _PeftLayers:
 
         objects = self._source.modules() if isinstance(self._source, nn.Module) else gc.get_objects()
         layers = [each for each in objects if issubclass(type(each), BaseTunerLayer | AuxiliaryTrainingWrapper)]
-        layers.sort(key=lambda layer: len(list(layer.modules())))  # of nested layers, the outermost comes last
+        # Of nested layers, the outermost comes last and wins.
+        layers.sort(key=lambda layer: len(list(layer.modules())))
         return {(each.device, each.data_ptr()): layer for layer in layers for each in layer.parameters()}
 
     def holding(self, tensor: Tensor) -> nn.Module | None:

@@ -20,7 +20,7 @@ import msgpack
 
 _POINTER = struct.Struct("QQ")  # the index's offset and size
 _MOST_PIECE_BYTES = 2**24
-_forks = 0  # It is counted before the fork, so that both the parent and the child see it change.
+_forks = 0  # A fork is counted before it happens, so that both the parent and the child see the count change.
 
 
 def _count_a_fork() -> None:
@@ -35,7 +35,7 @@ class Entry(NamedTuple):
     offset: int  # a multiple of the page size, so that it can be mapped
     size: int
     dtype_name: str = ""
-    is_merged: bool = False  # the tensor is from an adapted model, so the engine's own LoRA does not apply to it
+    is_merged: bool = False  # The tensor is from an adapted model, so the engine's own LoRA does not apply to it.
 
 
 def _index_entry(fd: int) -> Entry:
@@ -53,7 +53,7 @@ def read_index(fd: int) -> dict[str, Entry]:
 
 
 def pieces_of(fd: int, names: Iterable[str]) -> Iterator[tuple[int, bytes]]:
-    """What to write, and at which offsets, to bring a copy of the file up to date once those tensors have changed."""
+    """The (offset, bytes) writes that bring a copy of the file up to date after the tensors `names` have changed."""
     index = read_index(fd)
     for entry in (*(index[name] for name in names), _index_entry(fd), Entry(0, _POINTER.size)):
         end = entry.offset + entry.size
@@ -88,10 +88,10 @@ def _padded(size: int) -> int:
 
 
 class UpdateFile:
-    """The writer. An update is `open`, `stage` for each tensor, `seal`, `commit`, and in any case `release`."""
+    """Writes the file. An update calls `open`, `stage` for each tensor, `seal`, `commit`, and in any case `release`."""
 
     def __init__(self) -> None:
-        self.fd = os.open(os.devnull, os.O_RDONLY)  # it reads as no updates, until `open` puts a file in its place
+        self.fd = os.open(os.devnull, os.O_RDONLY)  # This reads as no updates, until `open` puts a file in its place.
         self.staged: dict[str, Entry] = {}
         self.in_force: dict[str, Entry] = {}
         self._forks_when_made: int | None = None
@@ -106,12 +106,12 @@ class UpdateFile:
             self._move_to_a_new_file()
 
     def unshare(self) -> None:
-        """After a fork, both processes read one file. So neither writes to it again, and each takes a copy first."""
+        """Takes a private copy of the file if the process has forked, since parent and child then read the same one."""
         if self._forks_when_made != _forks:
             self._move_to_a_new_file()
 
     def _move_to_a_new_file(self) -> None:
-        """The new file takes the old one's descriptor, which the model's config holds."""
+        """Copies what is in force to a new file, which takes over the descriptor that the model's config holds."""
         fd = new_file()
         try:
             for offset, data in pieces_of(self.fd, self.in_force):
@@ -122,7 +122,7 @@ class UpdateFile:
         self._forks_when_made = _forks
 
     def _write(self, data: bytes | memoryview, dtype_name: str = "", is_merged: bool = False) -> Entry:
-        """A tensor's size never changes, so it alternates between two places, and the file stops growing."""
+        """Writes to a free place of that size. A tensor thus alternates between two, and the file stops growing."""
         size = _padded(len(data))
         if not self._free[size]:
             self._free[size].append(self._end)
@@ -136,7 +136,7 @@ class UpdateFile:
         self.staged[name] = self._write(data, dtype_name, is_merged)
 
     def seal(self) -> None:
-        """Writes all that needs room on the disk, so that `commit` cannot fail."""
+        """Writes all else that needs room on the disk, so that `commit` cannot fail."""
         self._staged_index = self._write(msgpack.packb(self.in_force | self.staged))
         self._point_to(self._index)
 
@@ -155,7 +155,7 @@ class UpdateFile:
         file_size = os.fstat(self.fd).st_size
         for entry in unused:
             self._free[_padded(entry.size)].append(entry.offset)
-            if (size := min(entry.size, file_size - entry.offset)) > 0:  # a write may have failed halfway
+            if (size := min(entry.size, file_size - entry.offset)) > 0:  # A write may have failed halfway.
                 # A file system that cannot make holes keeps the space until it is used again.
                 with suppress(OSError), mmap.mmap(self.fd, size, offset=entry.offset) as pages:
                     pages.madvise(mmap.MADV_REMOVE)

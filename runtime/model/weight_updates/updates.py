@@ -1,4 +1,4 @@
-"""New values for a model's tensors, from a trainer or a folder: checked, and written to the engine's update file."""
+"""Checks new values for a model's tensors, from a trainer or a folder, and writes them to the engine's update file."""
 
 import os
 import re
@@ -10,15 +10,16 @@ from torch import Tensor
 
 from runtime.model.config import DTYPES, ModelConfig
 from runtime.model.drafters.mtp import MTP_PREFIX, mtp_shapes
-from runtime.model.loading.checkpoint import FINAL_NORM, NOT_TEXT, TABLES
+from runtime.model.loading.checkpoint import NOT_TEXT, TABLES
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.lora import PEFT_CONFIG, open_weights
-from runtime.model.loading.tensors import is_stacked, own_name, stored_tensors
+from runtime.model.loading.tensors import is_stacked, model_shapes, name_in_checkpoint, stored_names
 from runtime.model.rope import is_same_rotation
 from runtime.model.weight_updates.trainers import NewTensor, Parameters, trainers_tensors
 from runtime.model.weight_updates.update_file import UpdateFile, mapped
 
 NewWeights = str | os.PathLike[str] | Parameters
+_Named = tuple[str, Tensor]
 # The fields of `ModelConfig` that change what a model computes, and that its tensors' shapes do not show.
 _SETTINGS = (
     "layers", "heads", "kv_heads", "head_dim", "norm_eps", "activation", "attention_scale", "biased", "embedding_scale",
@@ -33,7 +34,7 @@ _EXPERT_ROLES |= {"w1": "expert_gate", "w3": "expert_up", "w2": "expert_down"}
 
 
 def _difference(config: ModelConfig, other: ModelConfig) -> str | None:
-    """Why `other` would compute something else than `config` does, with the same weights."""
+    """Why `other` would compute something else than `config` does with the same weights, if it would."""
     for name in _SETTINGS:
         if getattr(other, name) != getattr(config, name):
             return f"its {name} is {getattr(other, name)}, not {getattr(config, name)}"
@@ -48,7 +49,7 @@ def _difference(config: ModelConfig, other: ModelConfig) -> str | None:
 
 
 def _folders_tensors(folder: str | os.PathLike[str], config: ModelConfig) -> Iterator[NewTensor]:
-    """Of the model that the folder would load as, and so with any adapter merged. It may store only some tensors."""
+    """The tensors of the model that the folder would load as, with any adapter merged. It may store only some."""
     path = Path(folder).expanduser()
     if not any((path / name).is_file() for name in ("config.json", PEFT_CONFIG)):
         raise ValueError(f"{path} is not a checkpoint's folder: it has no config.json")
@@ -57,12 +58,13 @@ def _folders_tensors(folder: str | os.PathLike[str], config: ModelConfig) -> Ite
         raise ValueError(f"{path} is stored quantised; an update must be floats")
     if difference := _difference(config, other):
         raise ValueError(f"{path} is another model than {config.name}, so it needs a new engine: {difference}")
-    checkpoint, shapes = other.checkpoint(), tensor_shapes(other, None)
+    checkpoint = other.checkpoint()
+    shapes = model_shapes(other)
     merged = open_weights(other, "safetensors", torch.device("cpu")) if other.lora else None
     names = {name for name in checkpoint.names if not NOT_TEXT.search(name)}
-    if names & {*TABLES} and (other.tied_head or other.lora_unties):  # one stored table stands for both
+    if names & {*TABLES} and (other.tied_head or other.lora_unties):  # One stored table stands for both.
         names |= {*TABLES}
-    if names >= shapes.keys():  # Of a whole model, an update leaves out what loading does, such as a value head.
+    if names >= shapes.keys():  # From a whole model, an update leaves out what loading does, such as a value head.
         names = {name for name in names if name in shapes or name.startswith(MTP_PREFIX)}
     for name in sorted(names):
         if merged and name in shapes:
@@ -72,37 +74,33 @@ def _folders_tensors(folder: str | os.PathLike[str], config: ModelConfig) -> Ite
 
 
 class _Experts:
-    """transformers holds experts stacked, and saves them either way. This brings them into the checkpoint's form."""
+    """Brings experts into the checkpoint's form. transformers holds them stacked, and saves them stacked or not."""
 
     def __init__(self, config: ModelConfig, mtp: ModelConfig | None) -> None:
-        self._config, self._mtp = config, mtp
-        self.unstacked: dict[str, dict[tuple[str, int], Tensor]] = {}  # by the stack that they wait for
+        self._config = config
+        self._mtp = mtp
+        self.unstacked: dict[str, dict[tuple[str, int], Tensor]] = {}  # by the name of a stack that is not yet whole
 
-    def _config_of(self, layer: str) -> ModelConfig:
-        return self._mtp if self._mtp and layer.startswith(MTP_PREFIX) else self._config
-
-    def as_stored(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        if self._config.experts and (stacked := _STACKED.fullmatch(name)) and tensor.ndim == 3:
+    def as_stored(self, name: str, tensor: Tensor) -> Iterable[_Named]:
+        config = self._mtp if self._mtp and name.startswith(MTP_PREFIX) else self._config
+        if config.experts and (stacked := _STACKED.fullmatch(name)) and tensor.ndim == 3:
             roles = ["expert_gate", "expert_up"] if re.search("gate_up|input", stacked[2]) else ["expert_down"]
-            yield from self._of_stack(stacked[1], roles, tensor)
-        elif self._config.experts and (one := _ONE_EXPERT.fullmatch(name)) and one[3] in _EXPERT_ROLES:
-            yield from self._of_one(one[1], _EXPERT_ROLES[one[3]], int(one[2]), tensor)
-        else:
-            yield name, tensor
+            return self._from_stack(config, stacked[1], roles, tensor)
+        if config.experts and (one := _ONE_EXPERT.fullmatch(name)) and one[3] in _EXPERT_ROLES:
+            return self._from_one(config, one[1], _EXPERT_ROLES[one[3]], int(one[2]), tensor)
+        return [(name, tensor)]
 
-    def _of_stack(self, layer: str, roles: list[str], tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        config = self._config_of(layer)
+    def _from_stack(self, config: ModelConfig, layer: str, roles: list[str], stack: Tensor) -> Iterator[_Named]:
         if is_stacked(config, roles[0]):
-            yield f"{layer}.{config.names[roles[0]]}.weight", tensor
+            yield f"{layer}.{config.names[roles[0]]}.weight", stack
             return
-        if len(tensor) != config.experts:
-            raise ValueError(f"the stack of {layer} has {len(tensor)} experts, not {config.experts}")
-        for role, part in zip(roles, tensor.tensor_split(len(roles), dim=1), strict=True):
-            for expert, matrix in enumerate(part):
-                yield f"{layer}.{config.names[role].format(expert=expert)}.weight", matrix
+        if len(stack) != config.experts:
+            raise ValueError(f"the stack of {layer} has {len(stack)} experts, not {config.experts}")
+        for role, matrices in zip(roles, stack.tensor_split(len(roles), dim=1), strict=True):
+            for name, matrix in zip(stored_names(config, role), matrices, strict=True):
+                yield f"{layer}.{name}.weight", matrix
 
-    def _of_one(self, layer: str, role: str, expert: int, matrix: Tensor) -> Iterator[tuple[str, Tensor]]:
-        config = self._config_of(layer)
+    def _from_one(self, config: ModelConfig, layer: str, role: str, expert: int, matrix: Tensor) -> Iterator[_Named]:
         name = f"{layer}.{config.names[role].format(expert=expert)}.weight"
         if not is_stacked(config, role):
             yield name, matrix
@@ -114,28 +112,26 @@ class _Experts:
         parts[role, expert] = matrix.to("cpu", copy=True)
         if len(parts) == len(roles) * config.experts:
             del self.unstacked[name]
-            yield (
-                name,
-                torch.stack([torch.cat([parts[role, each] for role in roles]) for each in range(config.experts)]),
-            )
+            experts = [torch.cat([parts[role, each] for role in roles]) for each in range(config.experts)]
+            yield name, torch.stack(experts)
 
 
 def stage_update(file: UpdateFile, source: NewWeights, config: ModelConfig, mtp: ModelConfig | None) -> None:
-    """Checks all of `source`, and stages it in the `file` under the usual names. Nothing is in force yet."""
+    """Checks all of `source`, and stages it in the `file` under the canonical names. Nothing is in force yet."""
     if config.scheme:
         raise ValueError(f"{config.name} is stored quantised, so it cannot be updated; load floats with quantization")
     given = _folders_tensors(source, config) if isinstance(source, str | os.PathLike) else trainers_tensors(source)
     shapes = tensor_shapes(config, mtp)
     experts = _Experts(config, mtp)
-    # A LoRA is merged in float32, so there its base keeps all that it has.
+    # A LoRA is merged in float32, so an engine that has one keeps the base's new values unrounded.
     dtype_name = "float32" if config.lora else config.dtype_name
-    tables: dict[str, bool] = {}  # of those given: whether an adapter changes it
+    tables: dict[str, bool] = {}  # For each table that is given, this says whether an adapter changes it.
     for new in given:
-        if (usual := own_name(config, new.name)).startswith(MTP_PREFIX) and not mtp:
+        if (canonical := name_in_checkpoint(config, new.name)).startswith(MTP_PREFIX) and not mtp:
             continue
-        if usual in TABLES:
-            tables[usual] = new.is_adapted
-        for name, tensor in experts.as_stored(usual, new.values):
+        if canonical in TABLES:
+            tables[canonical] = new.is_adapted
+        for name, tensor in experts.as_stored(canonical, new.values):
             if name not in shapes:
                 raise ValueError(f"{config.name} has no tensor {new.name}")
             if tensor.shape != shapes[name]:
@@ -155,7 +151,7 @@ def stage_update(file: UpdateFile, source: NewWeights, config: ModelConfig, mtp:
 
 
 def _names_to_store(config: ModelConfig, name: str, is_merged: bool) -> Iterable[str]:
-    """A tied pair is stored as the embedding. A pair that the engine's LoRA unties still has one base."""
+    """The names to stage a tensor under. Tied tables are stored as the embedding, or as both if a LoRA unties them."""
     if name in TABLES and config.tied_head:
         return TABLES[:1]
     return TABLES if name in TABLES and config.lora_unties and not is_merged else [name]
@@ -171,7 +167,10 @@ def _stage(file: UpdateFile, name: str, tensor: Tensor, dtype_name: str, is_merg
 
 
 def check_the_rest_is_readable(file: UpdateFile, config: ModelConfig, mtp: ModelConfig | None) -> None:
-    """A live engine loads a whole layer again when any of it changes, and reads the rest from the checkpoint."""
+    """Refuses an update that changes only part of a layer, if the checkpoint with the rest has been overwritten.
+
+    A live engine loads a whole layer again when any of its tensors changes.
+    """
 
     def layer_of(name: str) -> str:
         return MTP_PREFIX if name.startswith(MTP_PREFIX) else ".".join(name.split(".")[:3])
@@ -184,7 +183,4 @@ def check_the_rest_is_readable(file: UpdateFile, config: ModelConfig, mtp: Model
 
 
 def tensor_shapes(config: ModelConfig, mtp: ModelConfig | None) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(TABLES, (config.vocab_size, config.hidden_size))
-    for layer, kind in enumerate(config.kinds):
-        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in stored_tensors(config, kind)}
-    return shapes | {FINAL_NORM: (config.hidden_size,)} | (mtp_shapes(mtp) if mtp else {})
+    return model_shapes(config) | (mtp_shapes(mtp) if mtp else {})
