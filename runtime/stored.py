@@ -1,4 +1,4 @@
-"""Reading JSON files. Each that Outrider writes for later names its kind and its format version."""
+"""Reads and checks JSON files. Each file that Outrider writes for later names its kind and its format version."""
 
 import json
 import types
@@ -40,8 +40,9 @@ def check_types(fields: Mapping[str, Any], kinds: Mapping[str, Any], path: Path,
 
 class Format:
     def __init__(self, kind: str, version: int) -> None:
-        """It writes `version`, and reads every one up to that."""
-        self._kind, self._version = kind, version
+        """Files of this `kind` are written as `version`, and read in every version up to that."""
+        self._kind = kind
+        self._version = version
 
     def stamp(self, fields: dict[str, Any]) -> dict[str, Any]:
         return {"format": self._kind, "version": self._version, **fields}

@@ -17,26 +17,13 @@ from runtime.engine.config.options import EngineOptions
 from runtime.model.sampling.params import check_integer, check_number
 from runtime.training.state import DEFAULT_MAX_TOKENS
 
-_OPTIONS = (
-    "model",
-    "dtype",
-    "quantization",
-    "device",
-    "load_format",
-    "max_model_len",
-    "max_num_seqs",
-    "kv_cache_tokens",
-    "gpu_memory_utilization",
-    "lora",
-    "revision",
-    "tokenizer",
-    "chat_template",
-    "tensor_parallel_size",
-)
+_MODEL_OPTIONS = ("model", "revision", "lora", "tokenizer", "chat_template", "dtype", "quantization", "load_format")
+_CAPACITY_OPTIONS = ("max_model_len", "max_num_seqs", "kv_cache_tokens", "gpu_memory_utilization")
+_OPTIONS = (*_MODEL_OPTIONS, *_CAPACITY_OPTIONS, "device", "tensor_parallel_size")
 
 
 def _prompts(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """The file's sampling fields are not used."""
+    """The prompts of the input file. Its rows' sampling fields are not used."""
     path = arguments.input
     with closing(InputFile(path)) as file:
         for record in file.records(Columns()):
@@ -53,9 +40,8 @@ def _print_report(folder: Path, report: dict[str, Any]) -> None:
     for drop, accuracy in held_out["accuracy after dropping the least confident"].items():
         print(f"  dropping the least confident {drop}: {accuracy:.3f}")
     ended = report["answers that ended"]
-    print(
-        f"{ended:.0%} of answers ended by themselves" + "; raise --max-tokens to learn more of endings" * (ended < 0.5)
-    )
+    advice = "; raise --max-tokens to learn more of endings" if ended < 0.5 else ""
+    print(f"{ended:.0%} of answers ended by themselves{advice}")
     for bound, (precision, recall) in report["length precision and recall"].items():
         print(f"remaining length {bound:>8}: precision {precision:.2f}, recall {recall:.2f}")
 
@@ -79,7 +65,7 @@ def _train(arguments: argparse.Namespace, started: float) -> int:
     if arguments.input:
         if arguments.input == "-" or Path(arguments.input).is_fifo():
             raise ValueError("training reads its prompts twice, so it needs a file and not a pipe")
-        if not sum(1 for _ in _prompts(arguments)):  # a bad row is refused now, not later
+        if not sum(1 for _ in _prompts(arguments)):  # This also refuses a bad row before the model loads.
             raise ValueError(f"{arguments.input} has no prompts")
         prompts = _prompts(arguments)
     recipe = Recipe(stages, minutes, arguments.seed, max_tokens, arguments.chat_template_kwargs)

@@ -1,4 +1,4 @@
-"""Has the runtime answer prompts, and keeps on disk what the adapter learns from. Memory holds one file."""
+"""Has the engine answer prompts, and keeps on disk what the adapter learns from. Memory holds one file at a time."""
 
 import itertools
 import os
@@ -22,16 +22,16 @@ from runtime.model.sampling.params import SamplingParams
 from runtime.sequences.sequence import Sequence
 from runtime.training.prompts import Material, PromptWriter
 
-TEACHER_TOKENS = 16  # of the full model's distribution, kept for each position
+TEACHER_TOKENS = 16  # The target's distribution at each position is kept as this many of its likeliest tokens.
 _MOST_REFUSED = 1000
-_FILE_ANSWERS, _FILE_POSITIONS = 64, 2**16  # a file ends at either
+_FILE_ANSWERS, _FILE_POSITIONS = 64, 2**16  # A file ends when it reaches either.
 
 
 class Answer(NamedTuple):
     hidden: Tensor  # [prompt + answer - 1, hidden_size] the first stage's output
     top_tokens: Tensor  # [answer, TEACHER_TOKENS], for the last rows of `hidden`
     top_logprobs: Tensor
-    ended: Tensor  # [] whether the model ended it. One cut off by a token limit has no known ending
+    ended: Tensor  # [] whether the model ended the answer, and not a token limit
 
 
 def save_atomically(tensors: dict[str, Tensor], path: Path) -> None:
@@ -53,14 +53,12 @@ def _write_answers(answers: list[Answer], path: Path) -> None:
 
 def read_answers(path: Path) -> list[Answer]:
     tensors = load_file(path)
-    return [
-        Answer(*(tensors[f"{index}.{name}"] for name in Answer._fields))
-        for index in range(len(tensors) // len(Answer._fields))
-    ]
+    count = len(tensors) // len(Answer._fields)
+    return [Answer(*(tensors[f"{index}.{name}"] for name in Answer._fields)) for index in range(count)]
 
 
 class Recorder:
-    """Keeps the stream at the exit layer as it goes by, on whichever rank, so no second pass is needed."""
+    """Keeps each sequence's hidden states at the exit layer while it is generated, so no second pass is needed."""
 
     def __init__(self, config: ModelConfig) -> None:
         self._config = config
@@ -81,15 +79,17 @@ class Collector:
     def __init__(
         self, frontend: Frontend, recorder: Recorder, writer: PromptWriter, max_tokens: int, draw: random.Random
     ) -> None:
-        if min(max_tokens, frontend.config.context - 1) > frontend.intake.capacity:
-            raise ValueError(
-                f"--max-tokens {max_tokens} is more than the KV cache holds: {frontend.intake.capacity} tokens"
-            )
-        self._frontend, self._recorder, self._writer = frontend, recorder, writer
-        self._max_tokens, self._draw = max_tokens, draw
+        capacity = frontend.intake.capacity
+        if min(max_tokens, frontend.config.context - 1) > capacity:
+            raise ValueError(f"--max-tokens {max_tokens} is more than the KV cache holds: {capacity} tokens")
+        self._frontend = frontend
+        self._recorder = recorder
+        self._writer = writer
+        self._max_tokens = max_tokens
+        self._draw = draw
         self._materials: dict[Sequence, Material] = {}
         self._refused_in_a_row = 0
-        self.refusals: list[str] = []  # The cause for each prompt that could not run.
+        self.refusals: list[str] = []  # the cause for each prompt that could not run
 
     def _params(self, **fields: Any) -> SamplingParams:
         return SamplingParams(seed=self._draw.getrandbits(63), **fields)
@@ -106,7 +106,7 @@ class Collector:
             params = self._params(temperature=temperature, max_tokens=self._max_tokens, logprobs=top)
         try:
             request = frontend.intake.prepare(prompt, params, caller=self)
-        except ValueError as error:  # a few may be longer than the training context
+        except ValueError as error:  # A few prompts may be longer than the training context.
             self.refusals.append(str(error))
             self._refused_in_a_row += 1
             if self._refused_in_a_row == _MOST_REFUSED:
@@ -133,12 +133,8 @@ class Collector:
             return None
         top_tokens = torch.tensor([score.top_tokens for score in sequence.scores], dtype=torch.int32)
         top_logprobs = torch.tensor([score.top_logprobs for score in sequence.scores], dtype=torch.float16)
-        return Answer(
-            recording[: sequence.committed - 1],
-            top_tokens,
-            top_logprobs,
-            torch.tensor(sequence.finish_reason == "stop"),
-        )
+        ended = torch.tensor(sequence.finish_reason == "stop")
+        return Answer(recording[: sequence.committed - 1], top_tokens, top_logprobs, ended)
 
     def collect(self, folder: Path, deadline: float, most_bytes: int, progress: Callable[[int], None]) -> None:
         """Adds files until the deadline. `progress` gets each file's answer tokens once it is safe on disk."""

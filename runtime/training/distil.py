@@ -12,13 +12,13 @@ from torch import Tensor
 from runtime.training.data import Answer, read_answers
 from runtime.training.student import PIECE_ROWS, Student
 
-_LEARNING_RATE = 0.012  # as a share of each tensor's own scale
+_LEARNING_RATE = 0.012  # relative to each tensor's own root mean square
 _BATCH_TOKENS = {"cpu": 768, "cuda": 4096}
 _FILES_MIXED = 4
 
 
 def in_pieces(answers: Iterable[Answer]) -> Iterator[Answer]:
-    """A long answer as several. To each, the ones before it are part of the prompt."""
+    """Cuts each long answer into several. Each piece has the pieces before it as part of its prompt."""
     for hidden, top_tokens, top_logprobs, ended in answers:
         prompt = len(hidden) - len(top_tokens)
         for first in range(0, len(top_tokens), PIECE_ROWS):
@@ -38,7 +38,7 @@ def in_batches(answers: Iterable[Answer], tokens: int) -> Iterator[list[Answer]]
 
 
 def shuffled(paths: list[Path], draw: random.Random) -> Iterator[Answer]:
-    """Epoch after epoch, with a few files in memory at a time."""
+    """The files' answers in random order, epoch after epoch, with a few files in memory at a time."""
     while True:
         order = draw.sample(paths, len(paths))
         for first in range(0, len(order), _FILES_MIXED):
@@ -54,14 +54,12 @@ def rate_share(done: float) -> float:
 class Distiller:
     def __init__(self, student: Student, weights: dict[str, Tensor], stream_scale: float) -> None:
         """`stream_scale` is the residual stream's size at the exit, which the input map must be able to move."""
-        self._student, student.weights = student, weights
+        self._student = student
+        student.weights = weights
         groups = []
         for name, tensor in weights.items():
-            scale = (
-                stream_scale / len(tensor) ** 0.5
-                if name == "input.weight"
-                else float(tensor.detach().square().mean().sqrt())
-            )
+            own_scale = float(tensor.detach().square().mean().sqrt())
+            scale = stream_scale / len(tensor) ** 0.5 if name == "input.weight" else own_scale
             groups.append({"params": [tensor.requires_grad_()], "peak": _LEARNING_RATE * max(scale, 1e-3)})
         self._optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
 
@@ -83,21 +81,14 @@ class Distiller:
 
 
 def stream_scale(answers: list[Answer]) -> float:
-    return float(
-        torch.cat([answer.hidden[-len(answer.top_tokens) :] for answer in answers])
-        .float()
-        .square()
-        .mean(1)
-        .sqrt()
-        .median()
-    )
+    rows = torch.cat([answer.hidden[-len(answer.top_tokens) :] for answer in answers]).float()
+    return float(rows.square().mean(1).sqrt().median())
 
 
 def accuracy_report(correct: Tensor, confidence: Tensor) -> dict[str, Any]:
     ranked = correct[confidence.argsort(descending=True)].float()
-    kept = {
-        f"{drop}%": ranked[: max(1, len(ranked) * (100 - drop) // 100)].mean().item() for drop in (10, 20, 30, 50, 70)
-    }
+    counts = {drop: max(1, len(ranked) * (100 - drop) // 100) for drop in (10, 20, 30, 50, 70)}
+    kept = {f"{drop}%": ranked[:count].mean().item() for drop, count in counts.items()}
     return {
         "tokens": len(ranked),
         "accuracy": ranked.mean().item(),

@@ -15,16 +15,16 @@ from runtime.training.distil import in_batches, rate_share
 Layers = list[tuple[Tensor, Tensor]]
 TARGET_PRECISION = 0.8
 NEVER = 2.0  # a cut-off that no score reaches
-_MOST_EPOCHS = 4  # an answer has one ending, so more would only memorise them
+_MOST_EPOCHS = 4  # An answer has only one ending, so more epochs would memorise the endings.
 _SHUFFLED_ROWS, _BATCH_ROWS = 2**16, 256
-_COUNT_WEIGHT = 4  # two inputs among hundreds would otherwise be slow to matter
+_COUNT_WEIGHT = 4  # The two token counts are scaled up, since among hundreds of inputs they would be slow to matter.
 
 
 def labels(answers: list[Answer], max_tokens: int) -> tuple[Tensor, Tensor]:
-    """[rows, thresholds] each: whether fewer tokens than that follow the one drawn, and whether that is known.
+    """Two [rows, thresholds] tensors: whether fewer tokens than that follow a position, and whether that is known.
 
-    An answer cut off by a token limit is not an ending: near the cut, nothing is known. Near `max_tokens`, true
-    endings are left out too, or all answers that get there would seem to end.
+    An answer cut off by a token limit is not an ending: near the cut, nothing is known. Near `max_tokens`, true endings
+    are left out too, or all answers that get there would seem to end.
     """
     positions = [torch.arange(len(answer.top_tokens)) for answer in answers]
     thresholds = torch.tensor(LENGTH_THRESHOLDS)
@@ -43,7 +43,7 @@ def inputs(answers: list[Answer]) -> Tensor:
 
 
 def _shuffled_rows(answers: Iterator[Answer], most: int, max_tokens: int) -> Iterator[tuple[Tensor, ...]]:
-    """Batches of inputs and labels. An answer's own rows are too alike to make one."""
+    """Batches of inputs and labels, mixed from many answers, since one answer's rows are too alike."""
     for group in in_batches(answers, most):
         columns = inputs(group), *labels(group, max_tokens)
         for rows in torch.randperm(len(columns[0])).split(_BATCH_ROWS):
@@ -53,7 +53,7 @@ def _shuffled_rows(answers: Iterator[Answer], most: int, max_tokens: int) -> Ite
 def train_predictor(
     answers: Iterator[Answer], tokens: int, max_tokens: int, device: torch.device, end: float
 ) -> Layers:
-    """`answers` never ends, and has about `tokens` in an epoch. Stops by the time `end`."""
+    """Trains until the time `end` at the latest. `answers` never ends, and has about `tokens` in an epoch."""
     spread, mean = torch.std_mean(inputs(next(in_batches(answers, 8192))).to(device), dim=0)
     scale = 1 / spread.clamp(min=1e-2)
     scale[-2:] *= _COUNT_WEIGHT
@@ -74,7 +74,7 @@ def train_predictor(
         if done >= 1:
             break
     (weight, bias), *rest = [(weight.detach().cpu(), bias.detach().cpu()) for weight, bias in layers]
-    weight = weight * scale.cpu()  # the first layer takes in the standardisation
+    weight = weight * scale.cpu()  # The standardisation of the inputs is folded into the first layer.
     return [(weight, bias - weight @ mean.cpu()), *rest]
 
 

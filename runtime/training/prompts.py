@@ -40,11 +40,11 @@ _ON_FOREIGN_TEXT = ("Translate from {language} into English: {text}", "Translate
 _ON_A_PASSAGE = ("Summarize this:\n\n{text}", "Summarize: {text}", "{text}\n\nWhat is the main point of this text?",
                  "{text}\n{question}", "{text}\n\nQuestion: {question}", "Answer from the text. {question}\n\n{text}",
                  "Extract the names and dates:\n{text}")  # fmt: skip
-_KEPT = 256  # of each kind of material
+_KEPT = 256  # the most passages, and the most questions, that are kept to set tasks on
 
 
 class Material(NamedTuple):
-    """Text for the model to go on with. Hand what it writes to `PromptWriter.wrote`."""
+    """The start of a text for the model to continue. Hand what it writes to `PromptWriter.wrote`."""
 
     kind: str  # "question", "request", "passage" or a language
     start: str
@@ -74,18 +74,18 @@ class PromptWriter:
         if template_kwargs and not template:
             raise ValueError("--chat-template-kwargs needs a model with a chat template")
         if template:
-            with nullcontext() if template_kwargs else suppress(ValueError):  # a base model has no turns
+            with nullcontext() if template_kwargs else suppress(ValueError):  # A base model has no turns.
                 self._opening = str(template.apply(self._user("\0")).text).partition("\0")[0]
 
     def _user(self, text: str) -> dict[str, Any]:
         return {"messages": [{"role": "user", "content": text}], "chat_template_kwargs": self._template_kwargs}
 
     def next(self) -> Prompt | Material:
-        """The given prompts come first."""
+        """The next prompt to answer, or the next text to continue into one. The given prompts come first."""
         draw = self._draw
         if prompt := (self._ready.popleft() if self._ready else next(self._given, None)):
             return prompt
-        if not self._opening:  # its own text is both prompt and answer
+        if not self._opening:  # Without a chat template, the model's own text is both prompt and answer.
             return {"prompt_token_ids": [draw.randrange(self._vocab_size)]}
         kind = draw.choices(("question", "request", "foreign", "passage", "task"), (24, 26, 14, 6, 30))[0]
         if kind == "task" and self._passages and self._questions:
@@ -122,7 +122,7 @@ class PromptWriter:
         if material.kind == "question":
             text = "".join(text.partition("?")[:2])
             self._questions.append(text)
-            if self._draw.random() < 0.3:  # as typed into a search box
+            if self._draw.random() < 0.3:  # Some questions look as if typed into a search box.
                 text = text.lower().rstrip("?")
         elif material.kind in _FOREIGN:
             text = text.partition("\n")[0]

@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,16 +48,16 @@ logger = logging.getLogger(__name__)
 
 # When each phase ends, as a share of the budget. Generating a token costs far more than training on it.
 _COLLECTED, _LAYER_CHOSEN, _DISTILLED, _PREDICTOR_TRAINED = 0.70, 0.73, 0.94, 0.98
-_PROMPT_TOKENS = 768  # that the context leaves beside an answer
+_PROMPT_TOKENS = 768  # the positions that the context has for a prompt, beside an answer
 _SAVE_EVERY_SECONDS = 30
-_MOST_WEIGHT_SHARE = 0.8  # of a device's memory, for a model to be run there whole
+_MOST_WEIGHT_SHARE = 0.8  # A model runs on one device if its weights take at most this share of the memory.
 
 
 class Recipe(NamedTuple):
     stages: int
     minutes: float
     seed: int
-    max_tokens: int  # of an answer
+    max_tokens: int  # the longest answer
     chat_template_kwargs: dict[str, Any] | None
 
 
@@ -95,7 +96,8 @@ class TrainingRun:
         if not config.attention_layers:
             raise ValueError(f"an adapter starts as one of the model's attention layers, and {config.name} has none")
         self._options = replace(options, enable_prefix_caching=False)
-        self._device, stages = first_device(options.device), recipe.stages
+        self._device = first_device(options.device)
+        stages = recipe.stages
         exit_layer = exit_layer_for(config, stages)
         self.adapter = AdapterConfig(config.name, fingerprint(config, options.load_format), stages, exit_layer)
         self._output = output
@@ -113,7 +115,7 @@ class TrainingRun:
         self._saved = time.monotonic()
 
     def _upgraded(self, stored: TrainingState) -> TrainingState:
-        """A state of version 1 or 2 as version 3 has it. Both steps need the model, so the file's reader cannot."""
+        """Upgrades a state of version 1 or 2 to version 3. That needs the model, so the file's reader cannot do it."""
         if stored.exit_layer is not None:
             return stored
         upgraded = replace(stored, exit_layer=exit_layer_of_version_1(self._config, self._state.stages))
@@ -123,18 +125,16 @@ class TrainingRun:
 
     def _resume(self, stored: TrainingState) -> None:
         asked = self._state
+        unfinished = f"{self._output} holds an unfinished run"
         if (stored.fingerprint, stored.stages) != (asked.fingerprint, asked.stages):
-            raise ValueError(
-                f"{self._output} holds an unfinished run for another model or split; choose another folder"
-            )
+            raise ValueError(f"{unfinished} for another model or split; choose another folder")
         for name in ("max_tokens", "chat_template_kwargs"):
             if getattr(stored, name) != getattr(asked, name):
                 began = f"--{name.replace('_', '-')} {json.dumps(getattr(stored, name))}"
-                raise ValueError(
-                    f"{self._output} holds an unfinished run with {began}; keep that, or choose another folder"
-                )
+                raise ValueError(f"{unfinished} with {began}; keep that, or choose another folder")
         assert stored.exit_layer is not None
-        self._state, self.adapter.exit_layer = stored, stored.exit_layer
+        self._state = stored
+        self.adapter.exit_layer = stored.exit_layer
         logger.info("resuming after %.1f minutes", stored.seconds / 60)
 
     def _at(self, share: float) -> float:
@@ -170,11 +170,9 @@ class TrainingRun:
             )
             self._show("measuring")
             self._measure(student, layers, calibration, held_out)
-        predictor = {
-            f"length.{i}.{name}": tensor
-            for i, layer in enumerate(layers)
-            for name, tensor in zip(("weight", "bias"), layer, strict=True)
-        }
+        predictor: dict[str, Tensor] = {}
+        for index, (weight, bias) in enumerate(layers):
+            predictor |= {f"length.{index}.weight": weight, f"length.{index}.bias": bias}
         (self._output / CONFIG_FILE).unlink(missing_ok=True)  # A kill must not leave an old config with new weights.
         save_atomically(student.weights | predictor, self._output / WEIGHTS_FILE)
         write_atomically(self._output / CONFIG_FILE, self.adapter.to_json())
@@ -191,10 +189,8 @@ class TrainingRun:
         draw = random.Random(self._draw.getrandbits(63))
         tap = Tap(self.adapter.exit_layer, recorder.receive)
         with closing(Frontend(self._options, config=self._config, tap=tap)) as frontend:
-            # However slow loading was, collecting gets some time.
-            deadline = max(
-                self._at(_COLLECTED), time.monotonic() + (0 if answer_files(self._work) else 0.2 * self._budget)
-            )
+            least_seconds = 0 if answer_files(self._work) else 0.2 * self._budget  # however slow loading was
+            deadline = max(self._at(_COLLECTED), time.monotonic() + least_seconds)
             most_bytes = min(64 * GB, shutil.disk_usage(self._work).free // 2)
             text = frontend.intake.tokenizer, frontend.intake.chat_template, self._config.vocab_size
             writer = PromptWriter(*text, prompts, draw, self._state.chat_template_kwargs)
@@ -204,12 +200,12 @@ class TrainingRun:
             logger.warning("warning: %d prompt(s) were left out; the first because %s", len(refusals), refusals[0])
 
     def _split(self, paths: list[Path]) -> tuple[Iterator[Answer], list[Answer], list[Answer]]:
-        """Answers to train on, without end; to calibrate on; and to report on."""
+        """Divides the answers: an endless stream to train on, a list to calibrate on, and a list to report on."""
         if len(paths) < 8:
             answers = [answer for path in paths for answer in read_answers(path)]
             kept = [answer for index, answer in enumerate(answers) if index % 10 > 1]
             return itertools.cycle(self._draw.sample(kept, len(kept))), answers[0::10], answers[1::10]
-        # Not the first files, where short answers come early, nor the last, which the deadline cut off.
+        # The held-out files are neither the first, which have the short answers, nor the last, which were cut off.
         held = paths[3:-2][:: max(1, len(paths) // 8)][: min(8, len(paths) // 8)]
         answers = [answer for path in held for answer in read_answers(path)]
         return distil.shuffled([path for path in paths if path not in held], self._draw), answers[0::2], answers[1::2]
@@ -217,7 +213,7 @@ class TrainingRun:
     def _choose_layer(self, student: Student, answers: Iterator[Answer], scale: float) -> dict[str, Tensor]:
         """Starts from each of several later layers for a few steps, and keeps the one that learns best."""
         weights = open_weights(self._config, self._options.load_format, self._device)
-        attending = self._config.attention_layers  # an adapter has KV, and no recurrent state
+        attending = self._config.attention_layers  # An adapter has KV, and no recurrent state.
         later = [layer for layer in attending if layer >= self.adapter.exit_layer] or attending[-1:]
         candidates = later[::-1][:: math.ceil(len(later) / 16)]
         batches = distil.in_batches(distil.in_pieces(answers), 384)
@@ -229,7 +225,7 @@ class TrainingRun:
             distiller = distil.Distiller(student, initial_weights(self._config, weights, layer), scale)
             end = time.monotonic() + seconds
             seen = [distiller.step(batch, 1.0) for batch in trial]
-            is_growing = not losses  # the first candidate sets the trial's length
+            is_growing = not losses  # The first candidate sets the trial's length.
             while is_growing:
                 trial.append(next(batches))
                 seen.append(distiller.step(trial[-1], 1.0))
@@ -266,22 +262,18 @@ class TrainingRun:
     def _measure(
         self, student: Student, layers: lengths.Layers, calibration: list[Answer], held_out: list[Answer]
     ) -> None:
-        adapter, max_tokens = self.adapter, self._state.max_tokens
-        adapter.length_cutoffs = [
-            lengths.calibrate(*column) for column in lengths.scores_and_labels(layers, calibration, max_tokens)
-        ]
-        columns = lengths.scores_and_labels(layers, held_out, max_tokens)
-        figures = [
-            lengths.precision_and_recall(*column, cutoff)
-            for column, cutoff in zip(columns, adapter.length_cutoffs, strict=True)
-        ]
-        adapter.length_precisions = [precision for precision, _ in figures]
-        adapter.report = {
+        scored = partial(lengths.scores_and_labels, layers, max_tokens=self._state.max_tokens)
+        figures = {}
+        for tokens, to_fit, to_test in zip(LENGTH_THRESHOLDS, scored(calibration), scored(held_out), strict=True):
+            cutoff = lengths.calibrate(*to_fit)
+            precision, recall = lengths.precision_and_recall(*to_test, cutoff)
+            self.adapter.length_cutoffs.append(cutoff)
+            self.adapter.length_precisions.append(precision)
+            figures[f"under {tokens}"] = precision, recall
+        self.adapter.report = {
             "answer tokens generated": self._state.tokens,
             "answers that ended": statistics.fmean(bool(answer.ended) for answer in calibration + held_out),
             "started from layer": self._state.layer,
             "held out": distil.measure_accuracy(student, held_out),
-            "length precision and recall": {
-                f"under {tokens}": pair for tokens, pair in zip(LENGTH_THRESHOLDS, figures, strict=True)
-            },
+            "length precision and recall": figures,
         }

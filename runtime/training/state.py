@@ -14,7 +14,7 @@ from runtime.stored import Format, check_types
 
 _FORMAT = Format("outrider-training", version=3)
 _REQUIRED = ("fingerprint", "stages", "seconds", "tokens", "prompts", "distilling_from")
-DEFAULT_MAX_TOKENS = 256  # and the only one before version 3
+DEFAULT_MAX_TOKENS = 256  # Before version 3 of the file, every run had this limit.
 Prompt = TypeVar("Prompt")  # anything that JSON can hold
 
 
@@ -35,11 +35,11 @@ class TrainingState:
     chat_template_kwargs: dict[str, Any] | None = None
     exit_layer: int | None = None  # Before version 3 it was not stored.
     seconds: float = 0.0
-    tokens: int = 0  # of the answers stored
-    prompts: int = 0  # of the given ones, taken
-    prompts_checksum: int | None = None  # of those prompts. The first two releases stored none
-    distilling_from: float | None = None  # the seconds at which that began
-    layer: int = 0  # that the adapter started from, once distilling
+    tokens: int = 0  # the tokens in the stored answers
+    prompts: int = 0  # how many of the user's prompts have been taken
+    prompts_checksum: int | None = None  # the checksum of the prompts taken, which the first two releases did not store
+    distilling_from: float | None = None  # the run's `seconds` when distilling began
+    layer: int = 0  # the model's layer that the adapter started as a copy of
 
     def untaken(self, prompts: Iterator[Prompt]) -> Iterator[Prompt]:
         """The prompts after those already taken, which must be the same ones. Each is counted as it is given."""

@@ -1,4 +1,4 @@
-"""Messages over a stream socket, and what any way of passing them offers."""
+"""`Line`, the interface for passing messages between two processes, and `Channel`, which does so over a socket."""
 
 import select
 import socket
@@ -14,15 +14,16 @@ class Line(Protocol):
     """One end of an ordered stream of messages. Any thread may send, and one receives."""
 
     def fileno(self) -> int:
-        """Readable when `receive` should be called."""
+        """A descriptor that is readable when `receive` should be called."""
 
-    def send(self, record: object) -> None: ...
+    def send(self, record: object) -> None:
+        self.send_encoded(encode(record))
 
     def send_encoded(self, data: bytes) -> None:
-        """For a message that goes to several."""
+        """Sends what `encode` gave, so that a message to several processes is encoded once."""
 
     def receive(self) -> list[Any]:
-        """The messages that have arrived. It never waits."""
+        """The messages that have arrived, without waiting for any."""
 
 
 def readable(sources: Iterable[Any], timeout: float | None = None) -> set[int]:
@@ -37,7 +38,7 @@ class PeerGone(ConnectionError):
     """The process at the other end has ended."""
 
 
-class Channel:
+class Channel(Line):
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self._decoder = Decoder()
@@ -47,12 +48,9 @@ class Channel:
         return self.socket.fileno()
 
     def limit_sends(self, limit: float) -> None:
-        """A send to a peer that has stopped reading then fails after that many seconds."""
+        """Makes a send to a peer that has stopped reading fail after `limit` seconds."""
         seconds, microseconds = divmod(int(limit * 1e6), 10**6)
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", seconds, microseconds))
-
-    def send(self, record: object) -> None:
-        self.send_encoded(encode(record))
 
     def send_encoded(self, data: bytes) -> None:
         try:
@@ -79,7 +77,7 @@ class Channel:
         return record
 
     def receive(self) -> list[Any]:
-        if not (records := list(self._decoder)):  # `next` may have read ahead
+        if not (records := list(self._decoder)):  # `next` may have read ahead.
             self._fill(socket.MSG_DONTWAIT)
         return records or list(self._decoder)
 

@@ -21,11 +21,11 @@ from runtime.executor.processes.records import encode
 from runtime.executor.processes.watchdog import patience
 
 _EXIT_SECONDS = 5
-_lifelines: set[int] = set()
+_lifelines: set[int] = set()  # A lifeline is the writing end of a pipe. When it closes, the kernel kills one child.
 
 
 def _drop_lifelines() -> None:
-    """In a fork, whose copies would keep the children alive."""
+    """Closes the lifelines in a forked process, whose copies of them would keep the children alive."""
     while _lifelines:
         os.close(_lifelines.pop())
 
@@ -34,7 +34,7 @@ os.register_at_fork(after_in_child=_drop_lifelines)
 
 
 def python_executable() -> str:
-    """In a program that embeds Python, sys.executable can be that program."""
+    """The interpreter to start children with. In a program that embeds Python, sys.executable can be that program."""
     if Path(sys.executable or "").name.startswith("python"):
         return sys.executable
     return str(Path(sys.exec_prefix, "bin", f"python{sys.version_info.major}.{sys.version_info.minor}"))
@@ -46,18 +46,20 @@ def share_of_cores(threads: int, processes: int) -> dict[str, str]:
 
 
 class Member:
-    """By itself, a process that another machine runs. Its channel is also its line."""
+    """A supervised process. This base class is one that torchrun started, which is reached only by its channel."""
 
     def __init__(
         self, name: str, channel: Channel, entry: str, argument: object, mailbox: Mailbox | None = None
     ) -> None:
         """`entry` is a "module:function", which the process calls with its line and `argument`."""
-        self.name, self.channel, self.mailbox = name, channel, mailbox
+        self.name = name
+        self.channel = channel
+        self.mailbox = mailbox
         self.line: Line = mailbox or channel
         self.silent_seconds = 0.0
-        self.serving = False  # it has sent a message of its own, so its imports are over
+        self.serving = False  # True once the process has sent a message of its own, so that its imports are over.
         channel.limit_sends(patience())
-        with suppress(PeerGone):  # the first read reports it
+        with suppress(PeerGone):  # The first read reports the loss.
             channel.send(Greeting(entry, mailbox.address if mailbox else None, patience() / 4))
             channel.send(argument)
 
@@ -67,7 +69,7 @@ class Member:
     def send_encoded(self, data: bytes) -> None:
         try:
             self.line.send_encoded(data)
-        except PeerGone:  # perhaps halfway. The next read reports it, after any last words
+        except PeerGone:  # Half a message may have gone. The next read reports the loss, after any `Failed`.
             with suppress(OSError):
                 self.channel.socket.shutdown(socket.SHUT_RDWR)
 
@@ -78,7 +80,7 @@ class Member:
         return "was lost: its process or its machine has gone"
 
     def wait_for_exit(self) -> None:
-        """For a short while, after a `Stop`."""
+        """Waits a short while for the process to exit after a `Stop`."""
 
     def close(self) -> None:
         self.channel.close()
@@ -91,7 +93,7 @@ def _has_ended(process: psutil.Process) -> bool:
 
 
 def _end(process: subprocess.Popen[bytes], lifeline: int, channel: Channel, owner: int) -> None:
-    if os.getpid() != owner:  # a fork of the caller is exiting
+    if os.getpid() != owner:  # A fork of the owner is exiting.
         return
     descendants = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
     process.kill()
@@ -100,19 +102,19 @@ def _end(process: subprocess.Popen[bytes], lifeline: int, channel: Channel, owne
     os.close(lifeline)
     channel.close()
     deadline = time.monotonic() + _EXIT_SECONDS
-    while not all(map(_has_ended, descendants)) and time.monotonic() < deadline:  # their lifelines end them
+    while not all(map(_has_ended, descendants)) and time.monotonic() < deadline:  # Their own lifelines end them.
         time.sleep(0.002)
 
 
 class Child(Member):
-    """It never imports the caller's script, gets no Ctrl-C, and never outlives the caller."""
+    """A new interpreter on this machine, which imports no user script, gets no Ctrl-C, and dies with its parent."""
 
     def __init__(
         self, name: str, entry: str, argument: object, fds: Collection[int] = (), env: Mapping[str, str] = {}
     ) -> None:
-        """`fds` keep their numbers. Each child has a new mailbox, so a dead one's results can never arrive."""
+        """The child inherits `fds` under their numbers. Its mailbox is new, so a dead child's results never arrive."""
         mailbox, (ours, theirs) = Mailbox(), socket.socketpair()
-        watched, lifeline = os.pipe()  # closes when this process ends, however it ends
+        watched, lifeline = os.pipe()  # The lifeline closes when this process ends, however it ends.
         _lifelines.add(lifeline)
         paths = os.pathsep.join([str(Path(__file__).parents[3]), *filter(None, sys.path)])
         try:

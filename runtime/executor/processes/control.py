@@ -10,7 +10,7 @@ class Greeting(NamedTuple):
     """The first message to a process. The second is the argument of its entry."""
 
     entry: str  # "module:function", which takes a `Line` and that argument
-    mailbox: list[int] | None  # its address. A process on another machine has only its channel
+    mailbox: list[int] | None  # the mailbox's address, or None for a process that has only its channel
     beat_seconds: float
 
 
@@ -21,7 +21,7 @@ class Stop(NamedTuple):
 
 @message
 class Alive(NamedTuple):
-    pass
+    """A heartbeat."""
 
 
 @message
@@ -32,8 +32,8 @@ class Logged(NamedTuple):
 
 @message
 class Failed(NamedTuple):
-    """A process's last words."""
+    """Why a process has failed. A process that knows the cause sends this before it exits."""
 
     text: str
-    bad_input: bool
-    final: bool  # it has given up on children of its own, so another try would only repeat that
+    bad_input: bool = False
+    final: bool = False  # The process has given up on children of its own, so another try would only repeat that.

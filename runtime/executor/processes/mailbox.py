@@ -1,4 +1,4 @@
-"""A mailbox between two processes: a ring each way, a doorbell each, and a status row that only the child writes."""
+"""A `Line` in shared memory: a ring buffer each way, a doorbell each, and a status row that only the child writes."""
 
 import os
 import threading
@@ -7,14 +7,15 @@ from contextlib import suppress
 from typing import Any
 
 from runtime.executor.processes import _ipc  # type: ignore[attr-defined]
-from runtime.executor.processes.records import Decoder, encode
+from runtime.executor.processes.channel import Line
+from runtime.executor.processes.records import Decoder
 from runtime.paged_kv.shared import SharedMemory
 
 RING_BYTES = 1 << 20
 
 
 class Doorbell:
-    """It carries no data, so any number of rings may merge into one."""
+    """An eventfd that wakes whoever polls it. It carries no data, so any number of rings may merge into one."""
 
     def __init__(self, fd: int | None = None) -> None:
         self._fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC) if fd is None else fd
@@ -31,8 +32,8 @@ class Doorbell:
             os.eventfd_read(self._fd)
 
 
-class Mailbox:
-    """One end, which is a `Line`. Messages may have any length."""
+class Mailbox(Line):
+    """One end of a mailbox. Messages may be longer than the ring."""
 
     def __init__(self, address: list[int] | None = None, ring_bytes: int = RING_BYTES) -> None:
         """The parent's end makes the mailbox; the child's is opened from its `address`."""
@@ -46,18 +47,16 @@ class Mailbox:
         self._outgoing, self._incoming = rings[::side]
         self._their_bell, self._bell = bells[::side]
         self._status = memory.address + 2 * ring_bytes
-        self._decoder, self._unsent = Decoder(), bytearray()
+        self._decoder = Decoder()
+        self._unsent = bytearray()
         self._sending = threading.Lock()
 
     def fileno(self) -> int:
-        """Readable when `receive` has work: messages have come, or a full ring has room again."""
+        """A descriptor that is readable when messages have come, or a full ring has room again."""
         return self._bell.fileno()
 
-    def send(self, record: object) -> None:
-        """Never blocks. What a full ring refuses waits here until the reader has made room."""
-        self.send_encoded(encode(record))
-
     def send_encoded(self, data: bytes) -> None:
+        """Sends without blocking. What a full ring refuses waits here until the reader has made room."""
         with self._sending:
             self._unsent += data
             written = self._outgoing.write(self._unsent)
@@ -80,5 +79,5 @@ class Mailbox:
         _ipc.publish(self._status, fields)
 
     def status(self) -> tuple[int, list[int]]:
-        """The row's sequence number (-1 if it is torn) and its fields."""
+        """The status row's sequence number, which is -1 if it was read halfway through a write, and its fields."""
         return _ipc.snapshot(self._status)

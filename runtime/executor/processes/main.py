@@ -33,20 +33,20 @@ class _ToSupervisor(logging.Handler):
             self._channel.send(Logged(record.levelno, record.getMessage()))
 
 
-def _last_words(channel: Channel, error: BaseException | None) -> NoReturn:
-    """Its memory needs no cleaning up, and its children end with it."""
+def _report_and_exit(channel: Channel, error: BaseException | None) -> NoReturn:
+    """Tells the supervisor of a failure and exits. Nothing needs cleaning up: this process's children end with it."""
     # torch raises RuntimeError when a peer has died, which the supervisor reports better than a traceback would.
     if not isinstance(error, ValueError | RuntimeError | OSError):
         traceback.print_exception(error)
     text = first_line(error) if error else "a thread ended"
     with suppress(PeerGone):
         channel.send(Failed(text, isinstance(error, ValueError), isinstance(error, GaveUp)))
-    time.sleep(1)  # if a peer has only been dismissed first, this one's own `Stop` is about to come
+    time.sleep(1)  # If the cause is only that a peer was stopped first, this process's own `Stop` is about to come.
     os._exit(1)
 
 
 def in_background(body: Callable[[], object]) -> None:
-    """On a thread whose failure, like any thread's here, ends the process."""
+    """Runs `body` on a daemon thread. In a supervised process, any thread's failure ends the process."""
     threading.Thread(target=body, daemon=True).start()
 
 
@@ -77,19 +77,19 @@ class _Drained:
 
 def serve(channel: Channel) -> NoReturn:
     """Becomes what the supervisor at the other end asks for, and exits when that returns."""
-    threading.excepthook = lambda failure: _last_words(channel, failure.exc_value)
+    threading.excepthook = lambda failure: _report_and_exit(channel, failure.exc_value)
     logger = logging.getLogger("runtime")
     logger.addHandler(_ToSupervisor(channel))
     logger.propagate = False
     try:
         greeting: Greeting = channel.next()
         in_background(lambda: watchdog.watch(lambda: channel.send(Alive()), greeting.beat_seconds))
-        with no_collection():  # which would take a quarter of the time of importing torch
-            entry = pkgutil.resolve_name(greeting.entry)  # this also makes its messages known
+        with no_collection():  # Garbage collection would take a quarter of the time of importing torch.
+            entry = pkgutil.resolve_name(greeting.entry)  # Importing the entry also registers its messages.
         argument = channel.next()
         entry(Mailbox(greeting.mailbox) if greeting.mailbox else _Drained(channel), argument)
     except Exception as error:
-        _last_words(channel, error)
+        _report_and_exit(channel, error)
     os._exit(0)
 
 

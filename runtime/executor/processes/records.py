@@ -37,7 +37,7 @@ def _record_rebuilder(kind: type) -> Rebuild:
 
     def rebuild_record(fields: list[Any]) -> Any:
         for index, rebuild in nested:
-            if fields[index]:  # None and an empty list stay as they are
+            if fields[index]:  # None and an empty list stay as they are.
                 fields[index] = rebuild(fields[index])
         return kind(*fields)
 
@@ -46,7 +46,7 @@ def _record_rebuilder(kind: type) -> Rebuild:
 
 @functools.cache
 def _rebuilder(annotation: Any) -> Rebuild | None:
-    """From what msgpack gives to a value of that type. None if they are the same."""
+    """The function that turns what msgpack gives into a value of that type, or None if nothing needs to change."""
     origin = typing.get_origin(annotation)
     inner = typing.get_args(annotation)
     if dataclasses.is_dataclass(annotation) or hasattr(annotation, "_fields"):
@@ -55,13 +55,13 @@ def _rebuilder(annotation: Any) -> Rebuild | None:
         return lambda items: [None if item is None else each(item) for item in items]
     if origin in (dict, Mapping) and (each_value := _rebuilder(inner[1])):
         return lambda items: {key: each_value(item) for key, item in items.items()}
-    if origin in (types.UnionType, typing.Union):  # of a record, only with None
+    if origin in (types.UnionType, typing.Union):  # A record may be in a union only with None.
         return next(filter(None, map(_rebuilder, inner)), None)
     return None
 
 
 class Decoder:
-    """Takes a stream in pieces of any size."""
+    """Iterates over the messages in a stream of bytes, which may be fed in pieces of any size."""
 
     def __init__(self) -> None:
         self._unpacker = msgpack.Unpacker(max_buffer_size=2**30)

@@ -16,7 +16,7 @@ from runtime.executor.processes.watchdog import patience
 
 logger = logging.getLogger(__name__)
 MOST_FAILURES, WITHIN_SECONDS = 4, 600
-_IMPORT_SECONDS = 60  # a new interpreter may be silent for this long, whatever the patience
+_IMPORT_SECONDS = 60  # A new interpreter may be silent for this long, whatever the timeout.
 
 
 class Lost(NamedTuple):
@@ -40,12 +40,12 @@ class Team:
         return not all(isinstance(member, Child) for member in self.members)
 
     def take_news(self) -> list[tuple[int, Any]]:
-        """Each message with its member's index, in order; and `Lost`."""
+        """The messages since the last call, in order, each with its member's index. A `Lost` marks each replacement."""
         news, self._news = self._news, []
         return news
 
     def start(self) -> None:
-        for member in self._start():  # one by one, so that a failure halfway leaves none unaccounted for
+        for member in self._start():  # Each is kept as it starts, so that a failure halfway leaks none.
             self.members.append(member)
 
     def report(self, index: int, record: object) -> None:
@@ -54,7 +54,7 @@ class Team:
         self.has_served = self.has_served or all(member.serving for member in self.members)
 
     def replace(self, failure: Failed) -> None:
-        """Or raises, if another try is of no use. The old processes are dead before anyone hears of it."""
+        """Kills the team and starts it again, or raises if that is of no use. All are dead before anyone is told."""
         replaceable = self._replaceable and self.has_served and not self.spans_machines and not failure.final
         self.close()
         if not replaceable:
@@ -72,7 +72,7 @@ class Team:
 
 
 def _close(teams: list[Team], owner: int) -> None:
-    """Unless a team has failed, processes that torchrun started are told first, so that they exit with success."""
+    """Ends every team. Unless one has failed, processes that torchrun started get a `Stop` first, and exit with 0."""
     spans_machines = any(team.spans_machines for team in teams)
     has_failed = not all(team.members for team in teams)
     if os.getpid() == owner and spans_machines and not has_failed:
@@ -86,7 +86,7 @@ def _close(teams: list[Team], owner: int) -> None:
 
 
 class Supervisor:
-    """It has no thread of its own, and acts only within `wait`."""
+    """Watches teams of processes. It has no thread of its own, and acts only within `wait`."""
 
     def __init__(self) -> None:
         self.teams: list[Team] = []
@@ -98,7 +98,7 @@ class Supervisor:
         """`start` makes the team's members, now and after each failure."""
         self.teams.append(team := Team(start, replaceable))
         team.start()
-        if team.spans_machines:  # a script may never close its engine
+        if team.spans_machines:  # A script may never close its engine.
             weakref.finalize(self, _close, self.teams, self._owner)
         return team
 
@@ -123,11 +123,11 @@ class Supervisor:
             speaking = [end for end in dict.fromkeys((member.line, member.channel)) if end.fileno() in ready]
             member.silent_seconds = 0.0 if speaking else member.silent_seconds + watched_seconds
             if member.silent_seconds >= (limit := max(self._patience, 0 if member.serving else _IMPORT_SECONDS)):
-                return Failed(f"{member.name} has not answered for {limit:g} s", False, False)
+                return Failed(f"{member.name} has not answered for {limit:g} s")
             try:
                 records = [record for end in speaking for record in end.receive()]
             except PeerGone:
-                return Failed(f"{member.name} {member.cause_of_death()}", False, False)
+                return Failed(f"{member.name} {member.cause_of_death()}")
             for record in records:
                 if isinstance(record, Failed):
                     return self._explain(team, member, record)
@@ -138,12 +138,13 @@ class Supervisor:
         return None
 
     def _explain(self, team: Team, member: Member, failure: Failed) -> Failed:
+        """The failure to report for a team. A killed member comes first, since it makes the others fail too."""
         if failure.bad_input and not team.has_served:
             return failure
-        if len(team.members) > 1:  # a death makes the neighbours fail too, and they may be heard first
+        if len(team.members) > 1:  # A killed member's neighbours may be heard before its exit shows.
             time.sleep(0.1)
         if killed := next((other for other in team.members if other.killed()), None):
-            return Failed(f"{killed.name} {killed.cause_of_death()}", False, False)
+            return Failed(f"{killed.name} {killed.cause_of_death()}")
         return failure._replace(text=f"{member.name} failed: {failure.text}")
 
     def close(self) -> None:

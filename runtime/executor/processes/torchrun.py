@@ -25,7 +25,7 @@ _TCP_USER_TIMEOUT = 18  # Linux's value. A Python built on old headers has no na
 
 
 class World(NamedTuple):
-    """This process among torchrun's."""
+    """This process's place among those that torchrun started."""
 
     rank: int
     size: int
@@ -56,7 +56,7 @@ def _master() -> tuple[socket.AddressFamily, str, int]:
 
 @functools.cache  # The cache keeps the server alive for as long as this process runs.
 def _host_store() -> dist.Store | None:
-    """Serves the store. Given no socket, torch would listen on every interface even for a master on loopback."""
+    """Serves torchrun's store. Given no socket, torch would listen on every interface even for a loopback master."""
     family, address, port = _master()
     interface = address if ipaddress.ip_address(address).is_loopback else ""
     try:
@@ -69,7 +69,7 @@ def _host_store() -> dist.Store | None:
 
 
 def open_store(name: str) -> dist.Store:
-    """A part of the job's store. As in `torch.distributed`, rank 0 serves it unless torchrun says that it does."""
+    """The keys under `name` in the job's store. As in `torch.distributed`, rank 0 serves it unless torchrun does."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" and os.environ["RANK"] == "0":
         _host_store()
     _, address, port = _master()
@@ -85,10 +85,10 @@ def own_address() -> str:
         return probe.getsockname()[0]
 
 
-def _watched(connection: socket.socket, peer_always_reads: bool) -> Channel:
-    """A machine that vanishes without closing its connections is noticed within 20 seconds.
+def _with_keepalive(connection: socket.socket, peer_always_reads: bool) -> Channel:
+    """A channel on which a machine that vanishes without closing its connections is noticed within 20 seconds.
 
-    The limit on unacknowledged data would also end a connection to a peer that only pauses.
+    Unacknowledged data has a time limit only if `peer_always_reads`, since that would also cut off a peer that pauses.
     """
     connection.settimeout(None)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -110,7 +110,7 @@ def _send_invitations(ranks: Collection[int], invitation: Invitation) -> None:
 
 
 def invite(ranks: Collection[int]) -> dict[int, Channel]:
-    """A channel to each of those processes. They call in with a secret from torchrun's store."""
+    """Opens a channel to each process of `ranks`. They call in with a secret that they find in torchrun's store."""
     address = own_address()
     secret = secrets.token_bytes(_SECRET_BYTES)
     joined: dict[int, Channel] = {}
@@ -128,14 +128,14 @@ def invite(ranks: Collection[int]) -> dict[int, Channel]:
             with suppress(OSError):
                 greeting = connection.recv(_SECRET_BYTES + 4, socket.MSG_WAITALL)
             if hmac.compare_digest(greeting[:_SECRET_BYTES], secret):
-                joined[int.from_bytes(greeting[_SECRET_BYTES:])] = _watched(connection, peer_always_reads=True)
+                joined[int.from_bytes(greeting[_SECRET_BYTES:])] = _with_keepalive(connection, peer_always_reads=True)
             else:
                 connection.close()
     return joined
 
 
 def dismiss_the_uninvited() -> None:
-    """For a first process that turns out to need no others."""
+    """Lets the other processes exit, when rank 0 turns out to need none of them."""
     if here := world():
         _send_invitations(range(1, here.size), Invitation(None))
 
@@ -147,6 +147,6 @@ def join(rank: int) -> NoReturn:
     invitation: Invitation = next(decoder)
     if invitation.address is None:
         os._exit(0)
-    channel = _watched(socket.create_connection((invitation.address, invitation.port)), peer_always_reads=False)
+    channel = _with_keepalive(socket.create_connection((invitation.address, invitation.port)), peer_always_reads=False)
     channel.socket.sendall(invitation.secret + rank.to_bytes(4))
     serve(channel)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 
-START_SECONDS = 1800  # for work whose time cannot be guessed: loading, and a first forward
+START_SECONDS = 1800  # the seconds allowed for work whose time cannot be guessed: loading, and a first forward
 _allowed: dict[Hashable, float] = {}  # the seconds that each piece of work under way may take
 
 
