@@ -56,7 +56,8 @@ def _open_to_write(path: Path, mode: str = "w") -> TextIO:
 @contextmanager
 def _holding_back_the_log() -> Iterator[None]:
     """Delays log lines until the answer has been printed, since a terminal would show them in the middle of it."""
-    package_logger, held = logging.getLogger("runtime"), BufferingHandler(capacity=sys.maxsize)
+    package_logger = logging.getLogger("runtime")
+    held = BufferingHandler(capacity=sys.maxsize)
     package_logger.addHandler(held)
     package_logger.propagate = False
     try:

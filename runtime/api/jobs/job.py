@@ -36,7 +36,7 @@ class Job:
         self._output = output
         self._progress = output.progress
         self._row_done = row_done
-        self.counts: Counter[str] = Counter()  # errors, failed midway, earlier rows, earlier errors, cut off
+        self.counts: Counter[str] = Counter()  # The keys are those that the command's summary reads.
         self._running: dict[Request, Row] = {}
         self._running_bytes = 0
         self._field_names = {*data, *PROMPT_KINDS}  # These need no warning, or have had one.

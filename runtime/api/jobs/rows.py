@@ -131,15 +131,13 @@ def _whole_numbers(value: Any) -> Any:
     return int(value) if is_whole else value
 
 
+def _as_text(value: object) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
 def _as_json(value: Any) -> Any:
     """The value as JSON can hold it: NaN and infinities become null, and bytes become base64."""
-    if isinstance(value, dict):
-        return {name: _as_json(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_as_json, value))
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return json.loads(json.dumps(value, default=_as_text), parse_constant=lambda name: None)
 
 
 def _split_fields(row: Row, data: Json, rules: Rules, columns: Columns) -> Json:
@@ -160,10 +158,11 @@ def _split_fields(row: Row, data: Json, rules: Rules, columns: Columns) -> Json:
             raise ValueError(f"{id_name} must be a string or a number, not {shown(given)}")
         row.id = given.encode(errors="replace").decode() if isinstance(given, str) else given
     try:
-        content = json.dumps(data, sort_keys=True, ensure_ascii=False, default=_as_json).encode()
+        content = json.dumps(data, sort_keys=True, ensure_ascii=False, default=_as_text).encode()
     except UnicodeEncodeError:
         raise ValueError(f"the {row.unit} is not valid UTF-8") from None
-    row.digest, row.size = hashlib.blake2b(content, digest_size=8).hexdigest(), len(content)
+    row.digest = hashlib.blake2b(content, digest_size=8).hexdigest()
+    row.size = len(content)
     return settings
 
 

@@ -37,7 +37,8 @@ class ChatTemplate:
         self.source = str(source or tokenizer.hf.chat_template or "")
         self._quoted = {match[2] for match in re.finditer(r"""(?=(['"])([^'"\n]+)\1)""", self.source)}
         openers = sorted({special[0] for special in tokenizer.special_tokens.values()})
-        opener, special = any_of(openers), self._literal.special
+        opener = any_of(openers)
+        special = self._literal.special
         tags = any_of([text for text in self._quoted if text[0] in openers])
         opener_of_no_tag = re.compile(f"{special.pattern}|(?!{tags.pattern})(?:{opener.pattern})")
         # Each pattern masks less than the last. A template may look for tags in a message, and must still find them.

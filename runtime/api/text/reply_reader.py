@@ -75,7 +75,8 @@ class ReplyReader:
         if form.toolbox and form.may_call:
             self._call_parser = ToolCallParser(form.syntax, form.toolbox.functions, form.constrains_calls, self._cursor)
         self._whole: list[str] = []
-        self._text, self._reasoning = _Prose(stops), _Prose()
+        self._text = _Prose(stops)
+        self._reasoning = _Prose()
         self._reasoning.interrupt()
         self._calls: list[Json] = []
         self._taken = 0, 0, 0  # How many pieces of text, pieces of reasoning and calls `parts` has returned.
@@ -130,7 +131,8 @@ class ReplyReader:
     def _calls_that_end_the_reply(self, calls: ToolCallParser, closing: str) -> Parsing[list[Json]]:
         """The calls here, if the reply ends with them. Otherwise moves at least a character, and not past `closing`."""
         cursor, functions = self._cursor, []
-        start, passed = cursor.position, cursor.position + 1
+        start = cursor.position
+        passed = cursor.position + 1
         while (more := (yield from calls.read())) and closing not in cursor.text[start : cursor.position]:
             functions += more
             yield from calls.skip_separator()

@@ -17,7 +17,8 @@ class StopFinder:
 
     def add(self, new: str, armed: bool) -> FoundStop | None:
         """Takes more text. If `armed`, returns the stop string that starts earliest among those that end in `new`."""
-        text, old = self.begun + new, len(self.begun)
+        text = self.begun + new
+        old = len(self.begun)
         first = next((start for start in range(len(text)) if self._could_grow(text[start:])), len(text))
         self.begun = text[first:]
         new_ends = range(old + 1, len(text) + 1)
@@ -36,7 +37,8 @@ class StopFilter:
     """Passes text on up to the first stop string, and holds back what may yet turn out to begin one."""
 
     def __init__(self, stops: Iterable[str], keeps_stop: bool) -> None:
-        self._stops, self._keeps_stop = tuple(stops), keeps_stop
+        self._stops = tuple(stops)
+        self._keeps_stop = keeps_stop
         self._finder = StopFinder(self._stops)
         self._held = ""
         self.armed = True  # Stop strings are ignored until a sample has its `min_tokens`.

@@ -204,12 +204,11 @@ def _calls_and_results(*call_ids: str | None) -> list[Message]:
     return [text_message("assistant", "") | {"tool_calls": calls}, *results]
 
 
-_SYSTEM, _LATER_SYSTEM = text_message("system", "probe1"), text_message("system", "probe2")
-_USER, _LATER_USER, _REPLY = (
-    text_message("user", "probe3"),
-    text_message("user", "probe4"),
-    text_message("assistant", "probe5"),
-)
+_SYSTEM = text_message("system", "probe1")
+_LATER_SYSTEM = text_message("system", "probe2")
+_USER = text_message("user", "probe3")
+_LATER_USER = text_message("user", "probe4")
+_REPLY = text_message("assistant", "probe5")
 _ID, _OTHER_ID = "abcdefghi", "jklmnopqr"
 # Workarounds are applied in this order. For requests with tools, a sample that has no tools is given one.
 _WORKAROUNDS: list[tuple[Workaround, Conversation]] = [

@@ -45,7 +45,8 @@ def _within_limits(lines: Iterable[str], taken: list[str], line: int, delimiter:
     """Passes on the lines of the row that starts at `line`, adds them to `taken`, and refuses a row that is too big."""
     characters = delimiters = 0
     for text in lines:
-        characters, delimiters = characters + len(text), delimiters + text.count(delimiter) + 1
+        characters += len(text)
+        delimiters += text.count(delimiter) + 1
         if characters > records.MAX_LINE_CHARACTERS + 1:
             raise ValueError(f"the row at line {line} is over the limit of {records.MAX_LINE_CHARACTERS:,} characters")
         if delimiters > MAX_DELIMITERS:
@@ -63,7 +64,8 @@ def _has_space_before_a_quote(text: str, delimiter: str) -> bool:
 def _rows(file: TextIO, header: _Header, quotes: bool, skips_spaces: bool = False) -> Iterator[_TableRow]:
     """Each row that is not empty, from the header on."""
     csv.field_size_limit(max(csv.field_size_limit(), records.MAX_LINE_CHARACTERS))
-    line, lines = header.line, itertools.islice(_lines_of(file), header.line - 1, None)
+    line = header.line
+    lines = itertools.islice(_lines_of(file), header.line - 1, None)
     for first in lines:
         taken: list[str] = []
         reader = csv.reader(
@@ -101,7 +103,8 @@ def _tsv_has_quotes(file: TextIO, header: _Header) -> bool:
     doubtful_line = width = 0
     try:
         for row in _rows(file, header, quotes=True):
-            width, text = width or len(row.cells), "".join(row.lines)
+            width = width or len(row.cells)
+            text = "".join(row.lines)
             if _could_be_several_rows(row, width):
                 doubtful_line = doubtful_line or row.line
                 has_quoted_cell |= any(_QUOTATION.search(cell) for cell in row.cells if "\n" in cell)

@@ -14,9 +14,9 @@ _USUAL_RATIO = 10
 MAX_EXCESS_BYTES = 2**27
 _BYTES_A_VALUE = 32  # What a number in a list takes in Python.
 
-_TRUE, _FALSE, _I16, _I32, _I64, _BINARY, _STRUCT = 1, 2, 4, 5, 6, 8, 12  # Thrift's types
-_UNPACKED_SIZE, _PACKED_SIZE, _DICTIONARY_HEADER = 2, 3, 7  # the fields of a PageHeader
-_ENTRIES = 1  # the field of a DictionaryPageHeader
+_TRUE, _FALSE, _I16, _I32, _I64, _BINARY, _STRUCT = 1, 2, 4, 5, 6, 8, 12  # Thrift's codes for types.
+_UNPACKED_SIZE, _PACKED_SIZE, _DICTIONARY_HEADER = 2, 3, 7  # The numbers of a PageHeader's fields.
+_ENTRIES = 1  # The number of a DictionaryPageHeader's field.
 
 
 class _Page(NamedTuple):

@@ -33,13 +33,10 @@ def drop_torn_line(path: Path) -> None:
         file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
 
 
-def beside(path: Path, suffix: str) -> Path:
-    return path.with_name(path.name + suffix)
-
-
 def copy_permissions(source: Path, fd: int) -> None:
     """Lets no one read the open file who cannot read `source`."""
-    wanted, actual = source.stat(), os.fstat(fd)
+    wanted = source.stat()
+    actual = os.fstat(fd)
     mode = wanted.st_mode
     if wanted.st_gid != actual.st_gid:
         try:

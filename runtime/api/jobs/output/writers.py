@@ -33,7 +33,9 @@ class Stream:
         """Rows that are to be ordered or converted wait in a temporary file, which has no name."""
         check_format(format)
         self.progress = Progress()
-        self._fd, self._ordered, self._format = os.dup(fd), ordered, format
+        self._fd = os.dup(fd)
+        self._ordered = ordered
+        self._format = format
         self._journal = tempfile.TemporaryFile() if ordered or format != JSON_LINES else None  # noqa: SIM115
 
     def record(self, row: Row) -> None:
@@ -61,9 +63,10 @@ class FileOutput:
         """Takes the job's lock. No row changes until `begin`."""
         self._name, self._ordered = path, ordered
         self._path = Path(os.path.realpath(path))
-        self._partial = journal.beside(self._path, ".partial")
-        self._separate_journal = journal.beside(self._path, ".journal")
-        self._fd, self._synced = -1, time.monotonic()
+        self._partial = Path(f"{self._path}.partial")
+        self._separate_journal = Path(f"{self._path}.journal")
+        self._fd = -1
+        self._synced = time.monotonic()
         self.progress = Progress()
         self._drops_errors = False
         with ExitStack() as on_failure:
@@ -89,7 +92,7 @@ class FileOutput:
         """Each row of the journal or of the output."""
         with path.open("rb") as file, refusing_damage(path):
             for row in read_rows(JSON_LINES if path == self._journal else self._format, file):
-                id_and_sample(row)  # A row that lacks them is damage too.
+                id_and_sample(row)  # A row with no id counts as damage too.
                 yield row
 
     def recall(self, input_rows: Iterable[Row], retry_errors: bool) -> None:
@@ -101,14 +104,14 @@ class FileOutput:
     def begin(self, description: Description) -> None:
         if self._format != format_named_by(self._name):
             logger.warning("warning: despite its name, %s goes on in the format that it began in", self._name)
-        self._partial.unlink(missing_ok=True)  # SIGKILL may have left it.
+        self._partial.unlink(missing_ok=True)  # A job that was killed may have left this file.
         if self.resuming:
             self._resume()
         else:
             self._start_afresh(description | {"output format": self._format})
 
     def _open_journal(self) -> None:
-        """The journal has a lock too, against a job that reaches it by a hard link."""
+        """Opens the journal and locks it too, since another job may reach the same output by a hard link."""
         fd = os.open(self._journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600 if self._path.exists() else 0o666)
         if self._fd >= 0:
             os.close(self._fd)
@@ -140,9 +143,8 @@ class FileOutput:
             self._open_journal()
 
     def _replacing(self, path: Path) -> AbstractContextManager[BinaryIO]:
-        return journal.replacing(
-            path, self._partial, permissions_of=self._path if self._path.exists() else self._journal
-        )
+        permissions_of = self._path if self._path.exists() else self._journal
+        return journal.replacing(path, self._partial, permissions_of)
 
     def record(self, row: Row) -> None:
         """Records in the job file that an input row has started, or has failed if it has an error."""
@@ -155,7 +157,7 @@ class FileOutput:
         except BaseException:  # A full disk or a signal must leave whole rows only.
             os.ftruncate(self._fd, size)
             raise
-        if time.monotonic() - self._synced > _SYNC_SECONDS:  # The machine itself may fail.
+        if time.monotonic() - self._synced > _SYNC_SECONDS:  # Syncing keeps the rows if the machine itself fails.
             self._sync()
             self._check_not_replaced()
 

@@ -42,7 +42,7 @@ class JobFile:
     def __init__(self, output: Path) -> None:
         """Takes the lock. The file lies beside the real output, so every symbolic link to that finds the same one."""
         self._output = output
-        self.path = journal.beside(Path(os.path.realpath(output)), ".job")
+        self.path = Path(f"{os.path.realpath(output)}.job")
         try:
             self._file = self.path.open("a+b")
         except OSError as error:
@@ -58,8 +58,8 @@ class JobFile:
         return not os.fstat(self._file.fileno()).st_size
 
     def _move_from_beside_a_link(self) -> None:
-        """Up to version 2, the job file of an output that is a symbolic link lay beside the link."""
-        old_path = journal.beside(self._output, ".job")
+        """Moves the job file of an older release, which lay beside a symbolic link and not beside its target."""
+        old_path = Path(f"{self._output}.job")
         if self._is_empty() and old_path.exists() and not old_path.samefile(self.path):
             with old_path.open("r+b") as old_file:
                 lock(old_file.fileno(), self._output)

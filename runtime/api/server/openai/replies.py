@@ -49,9 +49,7 @@ class Reply:
         if call.shows_service_tier:
             self._header["service_tier"] = "default"  # This tier serves every call.
         self._choices: dict[int, _Choice] = {}
-        self._held: dict[int, list[RequestOutput]] = defaultdict(
-            list
-        )  # Each prompt's updates wait here for its logprobs.
+        self._held: dict[int, list[RequestOutput]] = defaultdict(list)  # Updates that await their prompt's logprobs.
         self._prompt_tokens: dict[int, int] = {}  # The length of each prompt, by its position.
         self._counts: Counter[str] = Counter()
 

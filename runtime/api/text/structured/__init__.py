@@ -1,1 +1,1 @@
-"""From what a request asks of its output to the engine's constraints, through llguidance."""
+"""Turns what a request asks of its output into the engine's constraints, through llguidance."""

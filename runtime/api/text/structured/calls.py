@@ -32,7 +32,8 @@ def text_without_calls(writer: GrammarWriter, syntax: Syntax, added_tokens: Coll
     brackets = {(each.marker + each.before + each.call)[0] for each in spelled_out} & set("<[{")
     for bracket in sorted(brackets):
         text += f" & ~({pattern(SPACE)} {quoted(bracket)} {ANY_TEXT})"
-    text, special = writer.lexeme(text), writer.any_special_token(but_those_in=syntax.spelled())
+    text = writer.lexeme(text)
+    special = writer.any_special_token(but_those_in=syntax.spelled())
     return f"{text} ({special} {text})*" if special else text  # A special token may be one of the request's stops.
 
 
@@ -117,7 +118,8 @@ class CallGrammar:
             return writer.inner({"json_schema": schema_of(function)})
         listed = listed_parameters(function)
         assert listed is not None  # Otherwise `Syntax.constrainable` would have left out the format.
-        parameters, separator = Parameter.of_function(function), self._text(keyed.separator)
+        parameters = Parameter.of_function(function)
+        separator = self._text(keyed.separator)
         # From the last key back: `first` is the arguments from here on if none came before, and `later` if one did.
         first = later = '""'
         if listed.others is not None:

@@ -56,7 +56,8 @@ def grammar_for(
     wanted: StructuredOutputsParams | None, form: ReplyForm, special_tokens: Mapping[int, str]
 ) -> str | None:
     """The grammar of a reply, or None if nothing constrains it."""
-    writer, toolbox = GrammarWriter(special_tokens), form.toolbox
+    writer = GrammarWriter(special_tokens)
+    toolbox = form.toolbox
     answer = writer.inner(answer_grammar(wanted)) if wanted else None
     if toolbox and form.constrains_calls:
         calls = CallGrammar(writer, form.syntax, toolbox)
@@ -90,7 +91,8 @@ def call_checker(form: ReplyForm) -> Callable[[str], bool]:
     compiled = on_a_deep_stack(lambda: LLMatcher(LLTokenizer("byte"), grammar, log_level=0))
 
     def are_calls(text: str) -> bool:
-        matcher, spelled = compiled.deep_copy(), list(text.encode())
+        matcher = compiled.deep_copy()
+        spelled = list(text.encode())
         return matcher.try_consume_tokens(spelled) == len(spelled) and matcher.is_accepting()
 
     return are_calls

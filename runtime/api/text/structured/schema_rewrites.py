@@ -164,9 +164,8 @@ def _rewrite_unions(unions: list[Schema], root: Schema) -> None:
             parts += len(branches[-1])
             check_parts(parts)
         has_reference = any(isinstance(branch, dict) and "$ref" in branch for branch in union["oneOf"])
-        if (
-            "anyOf" not in union and has_reference and _differ_in_type(branches)
-        ):  # llguidance cannot see through a $ref.
+        # llguidance does not follow a $ref to find that a union's branches differ in type.
+        if "anyOf" not in union and has_reference and _differ_in_type(branches):
             union["anyOf"] = union.pop("oneOf")
         elif "anyOf" not in union and (tag := _tag_of(branches, root)) is not None:
             tagged.append((union, tag, branches))

@@ -242,7 +242,8 @@ def listed_parameters(function: Json) -> ListedParameters | None:
     if len(choices) != 1 or choices[0].keys() - {"type", "properties", "required", "additionalProperties"}:
         return None
     (schema,) = choices
-    properties, required = schema.get("properties", {}), schema.get("required", [])
+    properties = schema.get("properties", {})
+    required = schema.get("required", [])
     if not (schema["type"] == "object" and isinstance(properties, dict) and isinstance(required, list)):
         return None
     text = json.dumps(root)

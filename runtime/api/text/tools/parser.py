@@ -52,7 +52,8 @@ class ToolCallParser:
         If any cannot be read there are none, and the cursor is left where parsing got furthest.
         """
         cursor = self._cursor
-        start, furthest = cursor.position, cursor.position + 1
+        start = cursor.position
+        furthest = cursor.position + 1
         if field := self._syntax.response_field:
             attempts = [self._by_response_template(field)]
         else:
@@ -138,14 +139,13 @@ class ToolCallParser:
         return arguments
 
     def _xml_value(self, key: str, parameters: Parameter) -> Parsing[Any]:
-        cursor, parameter = self._cursor, parameters.member(key)
+        cursor = self._cursor
+        parameter = parameters.member(key)
         yield from cursor.take(_LINE_BREAK)
         start = cursor.position
         if not parameter.is_bare_string and (yield from cursor.peek(_VALUE_START)):
             yield from self._skip_literal()  # A closing tag within one of the literal's strings closes nothing.
-            if (
-                cursor.text[cursor.position - 1] == "\n"
-            ):  # The text was no literal, so this line break may end the value.
+            if cursor.text[cursor.position - 1] == "\n":  # The text was no literal, so this may end the value.
                 cursor.position -= 1
         if not self._is_constrained:
             end = yield from self._end_of_free_value(parameters)

@@ -87,10 +87,12 @@ class Automaton:
             leading = trailing = [_Ends({node}, {node})]
         elif isinstance(node, Concatenation):
             nullable = all(each.nullable for each in leading)
-            leading, trailing = list(self._reachable(node.children)), list(self._reachable(node.children[::-1]))
+            leading = list(self._reachable(node.children))
+            trailing = list(self._reachable(node.children[::-1]))
         first = set(self._counted(chain.from_iterable(each.first for each in leading)))
         last = set(self._counted(chain.from_iterable(each.last for each in trailing)))
-        before, self._ends[node] = self._ends[node], _Ends(first, last, nullable)
+        before = self._ends[node]
+        self._ends[node] = _Ends(first, last, nullable)
         return before != self._ends[node]
 
     def _add_edges(self, node: Node) -> None:
@@ -128,7 +130,10 @@ class Automaton:
 
         If one text of the node ends in such a run and the next begins with it, together they are a text of the node.
         """
-        runs, elsewhere, seen, unvisited = set(), set[Characters](), set(), [node]
+        runs: set[Node] = set()
+        elsewhere: set[Characters] = set()  # Where the node's texts begin or end other than through a run.
+        seen: set[Node] = set()
+        unvisited = [node]
         while unvisited:
             each = unvisited.pop()
             required = [child for child in self._counted(each.children) if not self._ends[child].nullable]
