@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from runtime.api.text.messages import Message
+from runtime.api.text.json_values import Json
 from runtime.model.sampling.params import shown
 
 _ROLES = {
@@ -47,7 +47,7 @@ def tools_of(value: Any) -> Any:
     return list(map(wrapped, tools)) if isinstance(tools, list) else tools
 
 
-def _calls_in(content: Any, turn: int) -> list[dict[str, Any]]:
+def _calls_in(content: Any, turn: int) -> list[Json]:
     """The calls of a `function_call` turn. Each id has nine characters, as Mistral's templates demand."""
     value = from_json_text(content)
     functions = value if isinstance(value, list) else [value]
@@ -59,7 +59,7 @@ def _calls_in(content: Any, turn: int) -> list[dict[str, Any]]:
     ]
 
 
-def _results_of(calls: list[dict[str, Any]], content: Any) -> list[Message]:
+def _results_of(calls: list[Json], content: Any) -> list[Json]:
     """The tool messages of one turn. A list with an item for each of several calls answers them all."""
     items = from_json_text(content)
     results = items if isinstance(items, list) and len(items) == len(calls) > 1 else [content]
@@ -75,8 +75,8 @@ def messages_of(turns: Any) -> Any:
     turns = from_json_text(turns)
     if not (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
         return turns
-    messages: list[Message] = []
-    unanswered: list[dict[str, Any]] = []
+    messages: list[Json] = []
+    unanswered: list[Json] = []
     for number, turn in enumerate(turns):
         if "from" in turn and "content" not in turn:
             turn = {"role": _ROLES.get(str(turn["from"]), turn["from"]), "content": turn.get("value")}
@@ -92,7 +92,7 @@ def messages_of(turns: Any) -> Any:
     return messages
 
 
-def without_last_answer(conversation: Any) -> list[Message]:
+def without_last_answer(conversation: Any) -> list[Json]:
     """The messages of a training example, up to the answer that the model is now asked for."""
     messages = messages_of(conversation)
     if not (isinstance(messages, list) and all(isinstance(message, dict) for message in messages)):
