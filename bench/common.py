@@ -18,6 +18,7 @@ from runtime.executor.stopwatch import Stopwatch
 from runtime.kernels.quantised import head_dim_of
 from runtime.kernels.reference import as_cached
 from runtime.model.config import ModelConfig
+from runtime.model.kv_cache import CacheLayout
 from runtime.model.shapes import bundled_shape
 
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
@@ -178,4 +179,4 @@ def report(arguments: argparse.Namespace, tables: dict[str, list[Row]]) -> None:
 
 def room_for(config: ModelConfig, requests: int, tokens: int) -> int:
     """A `kv_cache_tokens` that holds that many requests of that length, with any recurrent state."""
-    return requests * config.request_bytes(tokens) // config.kv_layout(1).token_bytes
+    return requests * CacheLayout(config, 1).request_bytes(tokens) // config.kv_layout(1).token_bytes

@@ -18,6 +18,7 @@ from runtime.executor.stopwatch import Stopwatch
 from runtime.migration import Copy, HostStore, MigratingCache
 from runtime.model.chunk import Drafting
 from runtime.model.drafters.draft_model import DraftModel
+from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.loading.describe import load_config
 from runtime.model.runner import computing_on
 from runtime.model.staging import Download
@@ -39,13 +40,14 @@ class Rig:
         self.device = device_of(args)
         self.batch = getattr(args, f"{role}_batch")
         config = load_config(model_path(getattr(args, role)), longest=2 * CONTEXT)
-        self.layout = config.kv_layout(BLOCK)
+        layout = CacheLayout(config, BLOCK)
+        self.layout = layout.block
         own = self.batch * blocks_for(CONTEXT + 2 * args.depth, BLOCK)
         copied = self.blocks(max(args.sizes)) + self.blocks(min(args.sizes))
         self.store = HostStore(self.layout, copied * BLOCK)
         self.cache = MigratingCache(self.store, own + copied, self.device, placement)
         self.cache.tensor.zero_()
-        self.runner = load_runner(config, "dummy", self.cache.tensor)
+        self.runner = load_runner(config, "dummy", KVCache(layout, self.cache.tensor))
         self.runner.prepare(self.batch, self.batch * (args.depth + 1), (1, args.depth + 1), args.eager)
         # Each has its extent and cache blocks: one for the measured copy, and a small one to queue behind it.
         tables = (torch.randperm(copied) + own).split([self.blocks(max(args.sizes)), self.blocks(min(args.sizes))])

@@ -26,7 +26,7 @@ from runtime.model.rope import rotary_for
 from runtime.model.runner import computing_on
 from runtime.model.staging import pack_batch, upload, view_batch
 from runtime.paged_kv.cache import allocate_cache
-from runtime.paged_kv.cells import StateBlocks
+from runtime.paged_kv.groups import GroupBlocks
 
 _BLOCK = 16
 # For each case, every request's context, and how many queries each has.
@@ -79,14 +79,14 @@ class Bench:
         tokens = len(contexts) * queries
         tables = torch.randperm(sum(counts)).split(counts)
         chunks = [Chunk([0] * queries, len(table) * _BLOCK - queries, table.tolist()) for table in tables]
-        packed = upload(pack_batch(chunks, _BLOCK, tokens, len(chunks)), self.device)
+        packed = upload(pack_batch(chunks, [_BLOCK], tokens, len(chunks)), self.device)
         fitting = int(0.6 * self.free_bytes) // (sum(counts) * config.kv_layout(_BLOCK, 1).block_bytes)
         cache = allocate_cache(config.kv_layout(_BLOCK, min(config.layers, max(1, fitting))), sum(counts), self.device)
         qkv = self.random(tokens, (config.heads + 2 * config.kv_heads) * config.head_dim)
         return (
             qkv,
             list(cache.copy_(random_block(cache)).unbind(1)),
-            view_batch(packed, tokens, len(chunks), queries)[1],
+            view_batch(packed, 1, tokens, len(chunks), queries)[1][0],
         )
 
     def attention(self, contexts: list[int], queries: int, sweep: bool) -> Row:
@@ -207,9 +207,9 @@ class Bench:
         block_bytes = 4 * heads * max(shape.head_state, CELL_POSITIONS * shape.record)
         cells = Cells(torch.zeros(4 * requests, block_bytes, dtype=torch.uint8, device=self.device), 1, 1, 0)
         own_blocks = torch.arange(4 * requests).view(requests, 4).tolist()
-        chunks = [Chunk([0] * queries, start, [0], state=StateBlocks(blocks)) for blocks in own_blocks]
-        packed = upload(pack_batch(chunks, start + queries, tokens, requests), self.device)
-        _, batch = view_batch(packed, tokens, requests, queries)
+        chunks = [Chunk([0] * queries, start, [0], other_groups=[GroupBlocks(blocks, -4)]) for blocks in own_blocks]
+        packed = upload(pack_batch(chunks, [start + queries, 0], tokens, requests), self.device)
+        _, (_, batch) = view_batch(packed, 2, tokens, requests, queries)
         conv, rates, biases, gains = (
             self.random(*size).float() for size in ((CONV_WIDTH, channels), (heads,), (heads,), (shape.value_dim,))
         )

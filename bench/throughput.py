@@ -45,6 +45,7 @@ from runtime.engine.startup import config_for
 from runtime.engine.step_engine import StepEngine
 from runtime.executor.in_process import InProcessExecutor
 from runtime.model.config import DTYPES
+from runtime.model.kv_cache import CacheLayout
 from runtime.model.runner import Runner
 from runtime.planning.timing import start_decoding
 
@@ -200,7 +201,7 @@ class Bench:
                     ratios = [ours[column] / theirs[column] for ours, theirs in pairs]
                     row |= {f"outrider's {phase} ×": statistics.median(ratios), f"{phase} range": range_of(ratios)}
             rows.append(row)
-        kv = largest * config.request_bytes(prompt + new)
+        kv = largest * CacheLayout(config, 1).request_bytes(prompt + new)
         sizes = {"peak host GB": peak / 1e9, "weights GB": config.weight_bytes / 1e9, "KV in use GB": kv / 1e9}
         return rows, sizes | {"seconds to load": loading}
 
@@ -213,7 +214,7 @@ class Bench:
             frontend.engine.scheduler.max_tokens = batch * context  # type: ignore[attr-defined]  # all start together
             runner = runner_of(frontend)
             with torch.inference_mode(), mock.patch.object(runner, "_compute"):
-                runner.cache[:] = random_block(runner.cache)
+                runner.cache.blocks[:] = random_block(runner.cache.blocks)
                 start_decoding(frontend, random_prompts(batch, context), exactly(new + 3))
             ours = batch / step_seconds(frontend, new)
         return {"batch": batch, "context": context} | self.beside_llama_cpp(

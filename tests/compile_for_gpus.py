@@ -15,10 +15,10 @@ from triton.runtime.jit import JITFunction
 from runtime.kernels import kernels_for
 from runtime.kernels.triton.gpu import Gpu
 from runtime.model.decoder import Stage
+from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.weights import DummyWeights
 from runtime.model.runner import Runner
-from runtime.paged_kv.cache import allocate_cache
 from tests.sass import early_writes
 
 META = torch.device("meta")
@@ -113,7 +113,7 @@ def main():
             config, DummyWeights(config, META), kernels_for(META, "triton"), range(config.layers - 2, config.layers)
         )
         stage.kernels.gpu = Gpu(132, int(sys.argv[1]) // 10)
-        runner = Runner(stage, allocate_cache(config.kv_layout(16, config.cache_layers(config.kinds[-2:])), 4096, META))
+        runner = Runner(stage, KVCache.allocate(CacheLayout(config, 16, stage.layer_numbers), 65536, META))
         runner.warm_up()
         after_warm_up = len(compiled)
         for requests, length, context in (

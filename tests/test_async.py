@@ -75,7 +75,7 @@ def test_200_streams_with_a_third_cancelled(tiny, llm):
             tasks[index].cancel()
         outcomes = await asyncio.gather(*tasks, return_exceptions=True)
         await until(lambda: not len(engine._thread))
-        pool = engine._frontend.engine.scheduler.pool
+        pool = engine._frontend.engine.scheduler.cache
         assert pool.num_free == pool.num_blocks
         assert not engine._listeners
         assert engine.stats()["generated_tokens"] < 133 * 20 + 67 * 200  # the cancelled ones did not run on

@@ -36,7 +36,7 @@ def test_a_salt_parts_saved_recurrent_states(tmp_path):
 
 def test_a_salt_parts_the_drafters_cache(tiny, tiny_draft, monkeypatch):
     with LLM(tiny, draft_model=tiny_draft, num_speculative_tokens=2) as llm:
-        pool, hits = llm._frontend.engine.speculator.drafter.pool, []
+        pool, hits = llm._frontend.engine.speculator.drafter.cache, []
         open_table = pool.open
         monkeypatch.setattr(
             pool, "open", lambda cached, tokens: hits.append(bool(cached)) or open_table(cached, tokens)

@@ -14,14 +14,13 @@ from runtime.engine.speculator import Speculator
 from runtime.engine.startup import check_shards
 from runtime.model.chunk import EarlyDrafts, SampledTokens
 from runtime.model.loading.describe import load_config
-from runtime.paged_kv.block_pool import BlockPool
-from runtime.paged_kv.recurrent_pool import pool_for
+from runtime.paged_kv.manager import KVCacheManager
 from runtime.pipeline.scheduler import PipelineScheduler, Results
 from runtime.pipeline.selection import Selector, rows_per_tick, tokens_per_tick
 from runtime.pipeline.splitting import exit_layer_for, exit_layer_of_version_1, split_layers
 from runtime.sequences.sequence import Sequence
 from runtime.speculation.judge import Judge
-from tests.fake_model import FakeCache, cells_for, expected_tokens, random_sequence, with_room_for
+from tests.fake_model import FakeCache, expected_tokens, groups_for, only_attention, random_sequence, with_room_for
 from tests.support import ROOT, assert_same_results
 
 COST = CostCurve([(1, 1.0), (100, 10.0)])
@@ -43,15 +42,15 @@ def tick(conveyor, launch, results, may_plan_ahead=True):
 @pytest.mark.parametrize("seed", range(300))
 def test_every_stage_reads_the_right_kv(seed, monkeypatch):
     """Through rejections, dropped drafts, rounds of lookup, preemption, aborts, failures and the prefix cache."""
-    draw, cells = random.Random(seed), cells_for(seed, monkeypatch)
-    stages, pool = draw.randint(2, 4), pool_for(with_room_for(cells, draw.randint(12, 30)), 3, True, cells)
+    draw, groups = random.Random(seed), groups_for(seed, monkeypatch)
+    stages, pool = draw.randint(2, 4), KVCacheManager(with_room_for(groups, draw.randint(12, 30)), groups)
     lookahead = Lookahead(stages, COST) if draw.random() < 0.3 else None
     scheduler = Scheduler(pool, draw.randint(1, 6), draw.randint(1, 20), EngineStats(), lookahead)
     selector = draw.choice([None, None, Selector(stages, 0.0), Selector(stages, 0.4), Selector(stages, None, COST)])
     speculator = Speculator(None, 0) if selector is None and seed % 2 else None
     conveyor = PipelineScheduler(scheduler, stages, selector, (), Judge(), speculator)
-    cache, drawn, open_rows = FakeCache(3, cells), {}, 0  # every stage does the same work in the same order
-    arriving, finished = [random_sequence(draw) for _ in range(20)], []
+    cache, drawn, open_rows = FakeCache(groups), {}, 0  # every stage does the same work in the same order
+    arriving, finished = [random_sequence(draw, groups) for _ in range(20)], []
 
     def launch(run, chunks):
         nonlocal open_rows
@@ -107,7 +106,7 @@ def run_with_zeros(conveyor, ticks, accuracy=0.0, arrivals=()):
 
 
 def test_a_prompt_is_spread_level_over_the_stages():
-    scheduler = Scheduler(BlockPool(200, 16), 8, 2048, EngineStats())
+    scheduler = Scheduler(KVCacheManager(200, only_attention(16)), 8, 2048, EngineStats())
     conveyor = PipelineScheduler(scheduler, 4, None)
     for token in range(4):
         scheduler.add(Sequence([token], 99))
@@ -127,7 +126,7 @@ class CoinToss(Selector):
 )
 def test_equations_2_to_4(stages, accuracy, drop):
     random.seed(0)
-    batch, ticks, pool = 24, 1500, BlockPool(24 * 100, 16, prefix_caching=False)
+    batch, ticks, pool = 24, 1500, KVCacheManager(24 * 100, only_attention(16), prefix_caching=False)
     scheduler = Scheduler(pool, batch, 999, EngineStats())
     conveyor = PipelineScheduler(scheduler, stages, CoinToss(stages, drop))
     sequences = [Sequence([0], 9999) for _ in range(batch)]

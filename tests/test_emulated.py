@@ -67,7 +67,7 @@ def test_a_token_depends_on_the_seed_and_on_the_kv(tiny):
             answer(llm, temperature=0, seed=5) == greedy
             and len({greedy, answer(llm, seed=1), answer(llm, seed=2)}) == 3
         )
-        loaded_model(llm).runner.cache.numpy()[:] = 0
+        loaded_model(llm).runner.cache.blocks.numpy()[:] = 0
         assert answer(llm, temperature=0) != greedy
 
 

@@ -13,8 +13,8 @@ import transformers
 from runtime import LLM, EngineError, SamplingParams
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduling.scheduler import Scheduler
-from runtime.paged_kv.block_pool import BlockPool
-from tests.fake_model import FakeCache, expected_tokens, random_sequence
+from runtime.paged_kv.manager import KVCacheManager
+from tests.fake_model import FakeCache, expected_tokens, only_attention, random_sequence
 from tests.support import EOS, VOCAB, assert_same_results, loaded_model, mixed_workload
 
 
@@ -46,8 +46,8 @@ def test_scheduler_properties(seed):
     """No block is leaked or written by two owners, every read sees the right KV, and every request ends."""
     draw = random.Random(seed)
     size = draw.choice((1, 3, 4))
-    pool = BlockPool(draw.randint(40, 80) // size, size, prefix_caching=draw.random() < 0.8)
-    scheduler, cache = Scheduler(pool, draw.randint(1, 6), draw.randint(1, 24), EngineStats()), FakeCache(size)
+    pool = KVCacheManager(draw.randint(40, 80) // size, only_attention(size), prefix_caching=draw.random() < 0.8)
+    scheduler, cache = Scheduler(pool, draw.randint(1, 6), draw.randint(1, 24), EngineStats()), FakeCache(pool.groups)
     arriving, finished = [random_sequence(draw) for _ in range(25)], []
     for _ in range(5000):
         if arriving and draw.random() < 0.3:
@@ -253,7 +253,7 @@ def test_abort_frees_blocks_and_reports_once(tiny, overlap):
             ("a", "abort"),
             ("b", "abort"),
         ]
-        pool = llm._frontend.engine.scheduler.pool
+        pool = llm._frontend.engine.scheduler.cache
         assert not llm.has_unfinished_requests() and pool.num_free == pool.num_blocks
 
 
@@ -262,7 +262,7 @@ def test_close_frees_the_model(tiny):
     try:
         with LLM(tiny, draft_model="ngram") as llm:
             llm.generate("hi", SamplingParams(max_tokens=2))
-            cache = weakref.ref(loaded_model(llm).runner.cache)
+            cache = weakref.ref(loaded_model(llm).runner.cache.blocks)
         assert cache() is None
     finally:
         gc.enable()

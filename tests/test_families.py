@@ -9,11 +9,12 @@ from runtime.kernels import kernels_for
 from runtime.model import families
 from runtime.model.chunk import Chunk
 from runtime.model.decoder import Stage
+from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.lora import open_weights
 from runtime.model.runner import Runner
 from runtime.model.staging import pack_batch, upload, view_batch
-from runtime.paged_kv.cells import StateBlocks
+from runtime.paged_kv.manager import KVCacheManager
 from tests.families import FAMILIES
 from tests.support import assert_same_results, loaded_model, mixed_workload, write_checkpoint, write_tokenizer
 from tests.test_pipeline import write_adapter
@@ -93,21 +94,26 @@ def test_other_back_ends(checkpoint, monkeypatch, name, kernels):
 def test_a_replay_gives_the_bits_of_the_loop(checkpoint, name):
     config = load_config(str(checkpoint(name)[0]), "bfloat16")
     stage = Stage(config, open_weights(config, "safetensors", CPU), kernels_for(CPU))
-    cells = 2 * layout.blocks if (layout := config.cell_layout(16)) else 0
-    cache = torch.randn(6 + 3 * cells, *config.kv_layout(16).block_shape).bfloat16()
-    states = (StateBlocks(range(6 + cells * request, 6 + cells * (request + 1))) for request in range(3))
+    layout = CacheLayout(config, 16)
+    cache = KVCache(layout, torch.randn(3 * layout.groups.device_blocks(48), *layout.block.block_shape).bfloat16())
     taps, own_taps = ({2: torch.zeros(30, 64).bfloat16()} for _ in range(2))
-    runner = Runner(stage, cache.clone(), taps)
-    for chunks in ([Chunk([0] * 19, 0, [1, 0]), Chunk([0], 40, [2, 4, 3])], [Chunk([0] * 3, 2, [5])]):
-        chunks = [chunk._replace(state=next(states)) for chunk in chunks]
+    runner = Runner(stage, KVCache(layout, cache.blocks.clone()), taps)
+    manager = KVCacheManager(len(cache.blocks), layout.groups)
+    for spans in ([(0, 19), (40, 41)], [(2, 5)]):
+        tables = [manager.open((), 48) for _ in spans]
+        chunks = [
+            Chunk([0] * (end - start), start, table.blocks, other_groups=table.for_chunk(start, end))
+            for (start, end), table in zip(spans, tables, strict=True)
+        ]
         tokens = sum(len(chunk.tokens) for chunk in chunks)
         hidden = torch.randn(tokens, 64).bfloat16()
-        _, batch = view_batch(upload(pack_batch(chunks, 16, tokens, len(chunks)), CPU), tokens, len(chunks), 19)
-        looped = stage.forward(hidden.clone(), batch, stage.layer_caches(cache), own_taps)
+        packed = upload(pack_batch(chunks, runner.block_sizes, tokens, len(chunks)), CPU)
+        _, batches = view_batch(packed, len(layout.groups), tokens, len(chunks), 19)
+        looped = stage.forward(hidden.clone(), batches, list(map(cache.of_layer, range(config.layers))), own_taps)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(stage, "forward", None)
             assert torch.equal(runner.forward(chunks, hidden=hidden), looped)
-        assert torch.equal(runner.cache.view(torch.int16), cache.view(torch.int16))
+        assert torch.equal(runner.cache.blocks.view(torch.int16), cache.blocks.view(torch.int16))
         assert torch.equal(taps[2], own_taps[2]) and taps[2].any()
 
 

@@ -23,10 +23,10 @@ from runtime.model.chunk import Chunk, Drafting, SamplingRule
 from runtime.model.decoder import Stage
 from runtime.model.drafters.draft_model import DraftModel
 from runtime.model.graphs import Graphs, _CaptureStream
+from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.weights import DummyWeights
 from runtime.model.runner import Runner, computing_on
-from runtime.paged_kv.cache import allocate_cache
 from tests.families import FAMILIES
 from tests.sass import early_writes
 from tests.support import ROOT, assert_same_results, loaded_model, mixed_workload, run_python, write_checkpoint
@@ -170,15 +170,17 @@ def test_a_step_never_reads_the_device(tmp_path, monkeypatch, graphs, family, pr
         monkeypatch.setattr(function, "run", launch)
     runner = Runner(
         Stage(config, DummyWeights(config, meta), kernels_for(meta, "triton")),
-        allocate_cache(config.kv_layout(16), 8, meta),
+        KVCache.allocate(CacheLayout(config, 16), 128, meta),
     )
     if graphs:
         runner.capture(2, 8, (1, 2), record=lambda run: run)
     rule = SamplingRule(temperature=1, repetition_penalty=1.2, prompt_len=2, banned=[1], banned_until=9, logprobs=2)
     chunks = [Chunk([5], 3, [0], 1, rule, [1, 2, 3]), Chunk([6, 7], 0, [1], 1, scored=[7], scored_from=1)]
+    others = runner.scratch_chunks(1, 8)[0].other_groups
+    chunks = [chunk._replace(other_groups=others) for chunk in chunks]
     launches.clear()
     unread, _ = DraftModel(runner).launch(Drafting(chunks, [3, 2]))
-    samples = runner.run([Chunk([5, -1, -2], 3, [0], 3, rule, [1, 2, 3])], unread).send()
+    samples = runner.run([Chunk([5, -1, -2], 3, [0], 3, rule, [1, 2, 3], other_groups=others)], unread).send()
     assert len(launches) >= 4 * (5 * config.layers + 2)
     with pytest.raises(NotImplementedError):
         samples.read()
@@ -193,7 +195,7 @@ def test_launches_in_a_decoding_layer(tiny, monkeypatch, tokens, expected):
     for function in (JITFunction, InterpretedFunction):
         monkeypatch.setattr(function, "run", lambda kernel, *_, **__: launches.append(kernel))
     monkeypatch.setattr(F, "linear", lambda *arguments, run=F.linear: launches.append("cuBLAS") or run(*arguments))
-    runner = Runner(stage, allocate_cache(config.kv_layout(16), 8, meta))
+    runner = Runner(stage, KVCache.allocate(CacheLayout(config, 16), 128, meta))
     runner.forward(runner.scratch_chunks(tokens, 1))
     assert len(launches) == 1 + expected * config.layers  # the attention's pieces serve them all
 
@@ -212,11 +214,11 @@ def test_graph_buffers_padding_and_overlap(tiny, tiny_draft, plain_results, draf
                 runner.forward = lambda *arguments, run=runner.forward: forwards.append(1) or run(*arguments)
         assert_same_results(llm.generate(*mixed_workload()), plain_results)
         assert len(replays) == len(forwards) > 50 and llm.stats()["preemptions"] > 0
-        assert engine.scheduler.pool.num_free == engine.scheduler.pool.num_blocks
+        assert engine.scheduler.cache.num_free == engine.scheduler.cache.num_blocks
 
 
 def test_a_graph_holds_any_batch_with_little_padding():
-    graphs = Graphs(print, torch.empty(0, 1), 128, 2048, (1, 5), 4, record=lambda run: run)
+    graphs = Graphs(print, torch.empty(0, 1), 128, 2048, (1, 5), [4], record=lambda run: run)
     assert len(graphs._graphs) < 110 and graphs.shape_for(2049, 1, 2049) is None
     for tokens in range(1, 2049):
         for longest in {1, 2, 5, 6, tokens}:

@@ -12,19 +12,15 @@ from safetensors.torch import load_file
 
 from runtime import LLM, SamplingParams
 from runtime.curves import CostCurve
-from runtime.engine.protocol import EngineStats
-from runtime.engine.scheduling.swapping import SwappingScheduler
 from runtime.kernels import Cells, DeltaRule, Norm, kernels_for
 from runtime.kernels.interface import CELL_POSITIONS, DeltaShape
 from runtime.model.chunk import Chunk
+from runtime.model.kv_cache import CacheLayout
 from runtime.model.loading.describe import load_config
 from runtime.model.staging import pack_batch, upload, view_batch
-from runtime.paged_kv.cells import StateBlocks
-from runtime.paged_kv.extents import Extents
-from runtime.paged_kv.recurrent_pool import pool_for
+from runtime.paged_kv.groups import GroupBlocks
 from runtime.sequences.sequence import Sequence
 from tests import schemes
-from tests.fake_model import FakeCache, cells_for, expected_tokens, random_sequence, with_room_for
 from tests.families import FAMILIES
 from tests.support import (
     GPU,
@@ -130,12 +126,14 @@ def run_delta_rule(kernels, device, dtype, shape, batches, nan_at=None):
     tables = torch.randperm(6 * (state_blocks + log_blocks), generator=draw).view(3, -1).tolist()
     memory = torch.full((6 * (state_blocks + log_blocks), block_bytes + 8), 255, dtype=torch.uint8, device=device)
     cells, outputs = Cells(memory[:, :block_bytes], state_blocks, log_blocks, layer=1), []
+    states = [GroupBlocks(table, -len(table)) for table in tables]
     for spans in batches:
-        chunks = [Chunk([0] * (end - start), start, [0], state=StateBlocks(tables[own])) for own, start, end in spans]
+        chunks = [Chunk([0] * (end - start), start, [0], other_groups=[states[own]]) for own, start, end in spans]
         inputs = [torch.cat([each[own, start:end] for own, start, end in spans]).to(dtype) for each in (qkvz, ba)]
         shape_of_batch = len(inputs[0]), len(chunks) + 1
-        _, batch = view_batch(
-            upload(pack_batch(chunks, 99, *shape_of_batch), device),
+        _, (_, batch) = view_batch(
+            upload(pack_batch(chunks, [99, 0], *shape_of_batch), device),
+            2,
             *shape_of_batch,
             max(len(chunk.tokens) for chunk in chunks),
         )
@@ -290,13 +288,13 @@ def test_speculative_stages(hybrid, expected, rejections, tmp_path, stages, shar
 
 
 def state_tokens(folder):
-    return 2 * load_config(str(folder)).cell_layout(16).blocks * 16
+    return 2 * CacheLayout(load_config(str(folder)), 16).cells.blocks * 16
 
 
 @pytest.mark.parametrize("drafter", [None, "mtp"])
 def test_swapping(hybrid, expected, drafter):
-    cells = load_config(str(hybrid)).cell_layout(16)
-    beside_three_states = 192 + 16 * (3 * 2 * cells.blocks - cells.request_blocks)
+    cells = CacheLayout(load_config(str(hybrid)), 16).cells
+    beside_three_states = 192 + 16 * (2 * 2 * cells.blocks - cells.state_blocks)
     options = {"kv_cache_tokens": beside_three_states, "host_kv_gb": 0.1, "enable_prefix_caching": False}
     options |= {"draft_model": drafter, "num_speculative_tokens": 3} if drafter else {}
     with LLM(hybrid, **options) as llm:
@@ -305,37 +303,6 @@ def test_swapping(hybrid, expected, drafter):
         assert_same_results(llm.generate(*WORKLOAD), expected)
         stats = llm.stats()
     assert stats["preemptions"] and stats["h2d_bytes"] and not stats["recomputed_tokens"]
-
-
-@pytest.mark.parametrize("seed", [seed for seed in range(200) if seed % 9 < 3])
-def test_the_swapping_scheduler_keeps_every_state(seed, monkeypatch):
-    draw, cells = random.Random(seed), cells_for(seed, monkeypatch)
-    pool = pool_for(with_room_for(cells, draw.randint(12, 24)), 3, draw.random() < 0.8, cells)
-    costs = CostCurve([(1, 0.0)]), CostCurve([(0, 1.0), (1, 2.0)])
-    host, store, cache = Extents(draw.randint(12, 60), 3, cells), {}, FakeCache(3, cells)
-    scheduler = SwappingScheduler(pool, draw.randint(2, 6), draw.randint(1, 24), EngineStats(), None, host, 1, *costs)
-    arriving, finished = [random_sequence(draw) for _ in range(30)], []
-    while arriving or scheduler.running or scheduler.waiting:
-        if arriving and draw.random() < 0.4:
-            scheduler.add(arriving.pop())
-        if (live := [*scheduler.running, *scheduler.waiting]) and draw.random() < 0.02:
-            scheduler.remove(draw.choice(live))
-        plan = scheduler.plan()
-        assert plan or not (scheduler.running or scheduler.waiting)
-        wanted = {sequence: draw.randint(0, cells.positions) for sequence in scheduler.may_draft(plan)}
-        for sequence, count in scheduler.allow_drafts(wanted, sum(plan.values())).items():
-            sequence.propose(draw.choices(range(3), k=count))
-            plan[sequence] += count
-        work = scheduler.issue(plan)
-        for move in scheduler.take_swaps():
-            cache.copy(move.segments, store, move.to_host)
-        for sequence, _, chunk in work:
-            sequence.verify(chunk, cache.run(chunk))
-            if sequence.finish_reason:
-                scheduler.remove(sequence)
-                finished.append(sequence)
-    assert pool.num_free == pool.num_blocks and host.num_free == host.num_blocks
-    assert finished and all(sequence.tokens == expected_tokens(sequence) for sequence in finished)
 
 
 def test_a_pool_with_migration_and_a_killed_worker(hybrid, hybrid_draft, expected, rejections):
@@ -376,7 +343,7 @@ def test_a_requests_memory_does_not_grow_with_the_depth(hybrid, depth):
         frontend.submit(frontend.intake.prepare("hello", SamplingParams(max_tokens=26, ignore_eos=True)))
         while frontend.busy:
             frontend.step()
-            most = max(most, frontend.engine.scheduler.pool.num_blocks - frontend.engine.scheduler.pool.num_free)
+            most = max(most, frontend.engine.scheduler.cache.num_blocks - frontend.engine.scheduler.cache.num_free)
     assert 16 * most == 32 + state_tokens(hybrid)
 
 

@@ -46,8 +46,8 @@ def make_batch(spans, block_size, device, first_block=1, padding=0):
         Chunk([0] * queries, start, table.tolist()) for (start, queries), table in zip(spans, tables, strict=True)
     ]
     tokens, requests = sum(queries for _, queries in spans) + padding, len(spans) + padding
-    packed = upload(pack_batch(chunks, block_size, tokens, requests), device)
-    return view_batch(packed, tokens, requests, max(queries for _, queries in spans))[1], chunks
+    packed = upload(pack_batch(chunks, [block_size], tokens, requests), device)
+    return view_batch(packed, 1, tokens, requests, max(queries for _, queries in spans))[1][0], chunks
 
 
 def filled_cache(chunks, kv_heads, head_dim, block_size, dtype, device):
@@ -278,8 +278,8 @@ def test_cpu_results_are_the_same_bits_in_any_batch(backend, dtype):
     kv, qkv = filled_cache([chunk], 2, 16, 16, dtype, device)[:, 1], torch.randn(80, 8 * 16).to(dtype)
     for window, (start, count) in itertools.product((0, 20), ((79, 1), (30, 5), (7, 50))):
         whole = attention(kernels, qkv, kv, batch, window)
-        _, part = view_batch(
-            upload(pack_batch([Chunk([0] * count, start, chunk.blocks)], 16, count, 1), device), count, 1, count
+        _, (part,) = view_batch(
+            upload(pack_batch([Chunk([0] * count, start, chunk.blocks)], [16], count, 1), device), 1, count, 1, count
         )
         assert torch.equal(
             attention(kernels, qkv[start : start + count], kv, part, window), whole[start : start + count]
@@ -352,10 +352,10 @@ def test_flash_attn_takes_whole_prompts_only(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", module)
     kernels = kernels_for(GPU, "triton")
     _, chunks = make_batch([(0, 9), (0, 4)], 16, GPU)
-    packed = upload(pack_batch(chunks, 16, 13, 2), GPU)
+    packed = upload(pack_batch(chunks, [16], 13, 2), GPU)
     kv, qkv = filled_cache(chunks, 2, 16, 16, torch.float16, GPU)[:, 1], torch.randn(13, 8 * 16).to(GPU, torch.float16)
     for from_start in (True, False):
-        _, batch = view_batch(packed, 13, 2, 9, from_start)
+        _, (batch,) = view_batch(packed, 1, 13, 2, 9, from_start)
         kernels.rope_store(qkv, kv, batch, rotary_for(ROPE, 16, 32, GPU))
         close(attention(kernels, qkv, kv, batch), attention(REFERENCE, qkv, kv, batch))
     assert calls == [13] and kernels.name == "triton+flash-attn"

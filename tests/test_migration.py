@@ -12,9 +12,11 @@ from runtime.executor.copier import check_migration
 from runtime.executor.loading import load_runner
 from runtime.migration import HostStore, KVLayout, MigratingCache
 from runtime.model.chunk import Chunk
+from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.loading.describe import load_config
 from runtime.paged_kv import _dma
 from runtime.paged_kv.extents import Extents
+from tests.fake_model import only_attention
 from tests.support import ROOT, assert_same_results, mixed_workload
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -74,7 +76,7 @@ def test_a_request_moved_every_step_gives_the_same_tokens(tiny, llm, placement):
     store = HostStore(config.kv_layout(16), 64)
     with MigratingCache(store, 4, DEVICE, placement) as first, MigratingCache(store, 4, DEVICE, placement) as second:
         sides = [
-            (cache, load_runner(config, "safetensors", cache.tensor), blocks)
+            (cache, load_runner(config, "safetensors", KVCache(CacheLayout(config, 16), cache.tensor)), blocks)
             for cache, blocks in ((first, [0, 1, 2, 3]), (second, [2, 0, 3, 1]))
         ]
         extent, written = store.reserve(64), []
@@ -103,7 +105,7 @@ def test_an_out_of_range_plan_moves_nothing(placement):
 
 
 def test_host_space_is_reused_once_a_request_and_its_copies_retire():
-    draw, extents, live = random.Random(0), Extents(40, 4), []
+    draw, extents, live = random.Random(0), Extents(40, only_attention(4)), []
     for _ in range(500):
         if extent := extents.reserve(draw.randint(1, 40)):
             live.append(extent)

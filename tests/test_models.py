@@ -10,6 +10,7 @@ import transformers
 from runtime import LLM, SamplingParams
 from runtime.kernels import kernels_for
 from runtime.model.decoder import Stage
+from runtime.model.kv_cache import CacheLayout
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.weights import SafetensorsWeights
 from tests.families import FAMILIES
@@ -57,8 +58,11 @@ def test_logits_match_transformers_however_it_is_scheduled(tmp_path, name):
     model = write_checkpoint(tmp_path, vocab_size=100, bos_token_id=None, eos_token_id=None, **CHECKPOINTS[name])
     prompts = [{"prompt_token_ids": torch.randint(100, (length,)).tolist()} for length in (45, 1, 32)]
     params = SamplingParams(temperature=0, max_tokens=20, logprobs=100, prompt_logprobs=100)
-    cells = load_config(str(tmp_path)).cell_layout(4)
-    small = 84 + (4 * (3 * 2 * cells.blocks - cells.request_blocks) if cells else 0)  # beside three requests' states
+    layout = CacheLayout(load_config(str(tmp_path)), 4)
+    cells = layout.cells
+    small = 84 + (4 * (2 * 2 * cells.blocks - cells.state_blocks) if cells else 0)  # beside three requests' states
+    if layout.groups.have_windows:  # They free their KV, so it takes a smaller pool to preempt.
+        small = 52 if layout.groups[0].holds_kv else 32
     for options in ({}, {"max_num_seqs": 1, "max_num_batched_tokens": 7}, {"kv_cache_tokens": small, "block_size": 4}):
         with LLM(tmp_path, **options) as llm:
             for result in llm.generate(prompts, params):

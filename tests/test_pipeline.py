@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from dataclasses import replace
 from random import Random
 from types import SimpleNamespace
 
@@ -19,6 +20,7 @@ from runtime.engine.config.options import EngineOptions
 from runtime.engine.observer import Tap
 from runtime.model.chunk import Chunk, SamplingRule
 from runtime.model.drafters.adapter import Adapter
+from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.fingerprint import fingerprint
 from runtime.model.loading.lora import open_weights
@@ -168,9 +170,10 @@ def test_any_layout_collects_the_same_answers(tiny, stages, shards):
     torch.testing.assert_close(answers, expected, atol=1e-2, rtol=1e-3)
 
 
-def first_stage(llm):
-    runner = loaded_model(llm).runner
-    return runner.stage, runner.cache[:, :1]
+def first_stage(llm, like_layer=0):
+    stage = loaded_model(llm).runner.stage
+    layout = CacheLayout(replace(stage.config, keeps_all_kv=True), 16, adapter_like=like_layer)
+    return stage, KVCache.allocate(layout, 32, stage.device)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma 3", "olmo 3", "phi-4", "granite moe", "mixtral", "qwen3.5 moe"])
@@ -185,10 +188,14 @@ def test_the_trained_form_and_the_served_form_agree(tmp_path, family):
     save_file(student.weights, tmp_path / "adapter.safetensors")
     with LLM(tmp_path, device="cpu") as llm, torch.inference_mode():
         adapter = Adapter(
-            *first_stage(llm), SafetensorsWeights(config, cpu, tmp_path / "adapter.safetensors"), layer, False, VOCAB
+            *first_stage(llm, layer),
+            SafetensorsWeights(config, cpu, tmp_path / "adapter.safetensors"),
+            layer,
+            False,
+            VOCAB,
         )
         hidden = torch.randn(20, 64)
-        served = adapter.runner.stage.logits(adapter.forward([Chunk([0] * 20, 0, [1, 0])], hidden))
+        served = adapter.runner.stage.logits(adapter.forward(adapter.runner.scratch_chunks(1, 20), hidden))
         trained = student.logits(student.hidden([Answer(hidden, torch.zeros(7), None, None)]))
     torch.testing.assert_close(served[-7:], trained, atol=1e-4, rtol=1e-4)
     student = Student(config, "safetensors", cpu)

@@ -19,7 +19,7 @@ def pool(tiny, tiny_draft, drafts=2, targets=2, **options):
 def assert_nothing_leaked(llm):
     engine = llm._frontend.engine
     wait_until(lambda: not engine.step() and not any(worker.batches or worker.transfers for worker in engine.executors))
-    assert all(worker.pool.num_free == worker.pool.num_blocks for worker in engine.executors)
+    assert all(worker.cache.num_free == worker.cache.num_blocks for worker in engine.executors)
     assert all(spec.host.num_free == spec.host.num_blocks for spec in engine.planner.board.specs)
 
 

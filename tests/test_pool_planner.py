@@ -12,9 +12,9 @@ from runtime.executor.commands import Run
 from runtime.executor.processes.channel import readable
 from runtime.executor.processes.mailbox import Mailbox
 from runtime.model.chunk import Chunk, Drafts
-from runtime.paged_kv.cells import StateBlocks
 from runtime.paged_kv.extents import Extents
-from runtime.paged_kv.recurrent_pool import pool_for
+from runtime.paged_kv.groups import without_copies
+from runtime.paged_kv.manager import KVCacheManager
 from runtime.pool import admission
 from runtime.pool.board import Board
 from runtime.pool.planner import Planner
@@ -22,7 +22,7 @@ from runtime.pool.policies import make_policy
 from runtime.pool.profile import PoolProfile, SideProfile, best_depth
 from runtime.pool.simulator import Scenario, Simulation
 from runtime.pool.state import DRAFT, TARGET, PoolBatch, SideSpec, Worker, share_devices
-from tests.fake_model import FakeCache, cells_for, expected_tokens, random_sequence, with_room_for
+from tests.fake_model import FakeCache, expected_tokens, groups_for, random_sequence, with_room_for
 from tests.support import ROOT
 
 SIZE = 3
@@ -33,7 +33,7 @@ class FakeWorker:
     """Three queues, as a real one has, each of which moves only when the test says."""
 
     def __init__(self, host, extents):
-        self.cache, self.host, self._extents = FakeCache(SIZE, extents.cells), host, extents
+        self.cache, self.host, self._extents = FakeCache(extents.groups), host, extents
         self.queues = {"run": deque(), True: deque(), False: deque()}
 
     def accept(self, command):
@@ -69,7 +69,7 @@ class FakeWorker:
             drafts.append(draws.tokens[0] if draw.random() < 0.7 else 1)
             if len(drafts) < depth:
                 chunk = chunk._replace(
-                    tokens=drafts[-1:], start=chunk.end, state=chunk.state and StateBlocks(chunk.state.cells)
+                    tokens=drafts[-1:], start=chunk.end, other_groups=without_copies(chunk.other_groups)
                 )
                 draws = self.cache.run(chunk)
         return Drafts(drafts, [draw.random() for _ in drafts])
@@ -78,7 +78,8 @@ class FakeWorker:
 @pytest.mark.parametrize("seed", range(300))
 def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
     """No deadlock, starvation or leak, and every forward reads exactly its own request's KV."""
-    draw, cells = random.Random(seed), cells_for(seed, monkeypatch)
+    draw, groups = random.Random(seed), groups_for(seed, monkeypatch, SIZE)
+    longest = 90 if groups.have_windows else 40
     monkeypatch.setattr(admission, "RESERVED_AHEAD", (1, 256)[seed % 2])
     policy = draw.choice(
         [
@@ -92,14 +93,18 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
         ]
     )
     counts = [draw.randint(1, 3), draw.randint(1, 3)] if policy == "pooled" else [2, 2]
-    residency, contexts, costs = draw.random() < 0.7, (draw.choice((14, 40)), 40), CostCurve([(1, 1.0), (9, 3.0)])
-    stores = [Extents(with_room_for(cells, draw.choice((14, 90))), SIZE, cells) for _ in contexts]
+    residency, contexts, costs = (
+        draw.random() < 0.7,
+        (draw.choice((14, longest)), longest),
+        CostCurve([(1, 1.0), (9, 3.0)]),
+    )
+    stores = [Extents(with_room_for(groups, draw.choice((14, 90))), groups) for _ in contexts]
     specs = [
         SideSpec(costs, costs, 1, *each, draw.randint(1, 5), 2.0, 1.0) for each in zip(contexts, stores, strict=True)
     ]
 
     def new_pool():
-        return pool_for(with_room_for(cells, draw.choice((14, 40))), SIZE, residency, cells)
+        return KVCacheManager(with_room_for(groups, draw.choice((14, 40))), groups, residency)
 
     workers = [[Worker(side, index, new_pool()) for index in range(counts[side])] for side in (DRAFT, TARGET)]
     if policy == "colocated":
@@ -109,7 +114,7 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
     )
     hosts = ({}, {})
     fakes = {worker: FakeWorker(hosts[worker.side], stores[worker.side]) for pool in workers for worker in pool}
-    arriving, finished, failure_rate = [random_sequence(draw) for _ in range(20)], [], draw.choice((0, 0.02))
+    arriving, finished, failure_rate = [random_sequence(draw, groups) for _ in range(20)], [], draw.choice((0, 0.02))
 
     for now in range(20000):
         live, worker = [*planner.requests, *planner.waiting], draw.choice(list(fakes))
@@ -151,7 +156,7 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
             assert not (each.computing and each.shares_device_with and each.shares_device_with.computing)
 
     assert not (arriving or planner.requests or planner.waiting)
-    assert all(each.pool.num_free == each.pool.num_blocks and not each.batches for each in fakes)
+    assert all(each.cache.num_free == each.cache.num_blocks and not each.batches for each in fakes)
     assert all(spec.host.num_free == spec.host.num_blocks for spec in specs)
     assert finished and all(sequence.tokens == expected_tokens(sequence) for sequence in finished)
 

@@ -13,10 +13,10 @@ from runtime.kernels import kernels_for
 from runtime.kernels.triton import attention
 from runtime.model.chunk import Chunk
 from runtime.model.decoder import Stage
+from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.weights import DummyWeights
 from runtime.model.runner import Runner, computing_on
-from runtime.paged_kv.cache import allocate_cache
 from tests.support import ROOT
 
 ON_GPU = torch.cuda.is_available()
@@ -59,7 +59,8 @@ def runner_on(kernels, dtype):
     config = load_config(str(ROOT / "bench/models/qwen3-8b"), "bfloat16", 2048)
     config = replace(config, kinds=config.kinds[:2], **({} if ON_GPU else NARROW))
     weights, config = LivelyWeights(config, getattr(torch, dtype)), replace(config, dtype_name=dtype)
-    cache = allocate_cache(config.kv_layout(16), 128 * max(map(len, FORWARDS)), DEVICE).fill_(torch.nan)
+    cache = KVCache.allocate(CacheLayout(config, 16), 2048 * max(map(len, FORWARDS)), DEVICE)
+    cache.blocks.fill_(torch.nan)
     return Runner(Stage(config, weights, kernels_for(DEVICE, kernels)), cache)
 
 
@@ -73,7 +74,7 @@ def excess_error(forwards, embedding_on_host=False):
         if ON_GPU:
             ours.capture(40, 512, (1, 5))
         torch.manual_seed(0)
-        tables, vocab = torch.randperm(ours.num_blocks).view(-1, 128).tolist(), ours.stage.config.vocab_size
+        tables, vocab = torch.randperm(len(ours.cache.blocks)).view(-1, 128).tolist(), ours.stage.config.vocab_size
         lengths, errors = [0] * len(tables), {ours: [], rounded: []}
         for counts in forwards:
             chunks = []

@@ -15,9 +15,9 @@ from runtime.engine.scheduling.scheduler import Scheduler
 from runtime.engine.trace import Trace
 from runtime.executor.processes.records import Decoder, encode
 from runtime.executor.processes.supervisor import Lost
-from runtime.paged_kv.block_pool import BlockPool
+from runtime.paged_kv.manager import KVCacheManager
 from runtime.sequences.sequence import Sequence
-from tests.fake_model import FakeCache, expected_tokens, random_sequence
+from tests.fake_model import FakeCache, expected_tokens, only_attention, random_sequence
 
 
 def through_the_wire(record):
@@ -30,7 +30,10 @@ class FakeEngine:
     kv_usage = 0.0
 
     def __init__(self):
-        self.scheduler, self.cache = Scheduler(BlockPool(14, 3), 3, 12, EngineStats()), FakeCache(3)
+        self.scheduler, self.cache = (
+            Scheduler(KVCacheManager(14, only_attention(3)), 3, 12, EngineStats()),
+            FakeCache(only_attention(3)),
+        )
         self.stats, self.capacity = self.scheduler.stats, self.scheduler.capacity
         self.add, self.remove = self.scheduler.add, self.scheduler.remove
 
@@ -99,7 +102,7 @@ def test_routing_and_failures_lose_and_repeat_nothing(seed):
     for team in teams:
         for record in team.inbox:
             team.server.handle(record)
-        assert team.engine.scheduler.pool.num_free == 14 and not team.engine.scheduler.waiting
+        assert team.engine.scheduler.cache.num_free == 14 and not team.engine.scheduler.waiting
 
 
 def place(router, *prompts, new_tokens=8, caller=None):

@@ -48,7 +48,7 @@ enum class Gate { kSilu = 1, kGelu };
 // Where a ragged batch's tokens lie: Batch in runtime/kernels/interface.py.
 struct Batch {
   const int32_t *positions, *slots, *query_starts, *kv_lens, *table_starts, *block_ids;
-  int64_t tokens, requests;
+  int64_t tokens, requests, group;
 };
 
 struct Linear {

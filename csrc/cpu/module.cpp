@@ -60,8 +60,9 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("set_threads", [](int threads) { omp_set_num_threads(threads); });  // of the calling thread alone
   py::class_<Kernels>(module, "Kernels", py::module_local());
   py::class_<Batch>(module, "Batch", py::module_local())
-      .def(py::init([](P positions, P slots, P query_starts, P kv_lens, P table_starts, P block_ids, N tokens, N requests) {
-        return Batch{positions, slots, query_starts, kv_lens, table_starts, block_ids, tokens, requests};
+      .def(py::init([](P positions, P slots, P query_starts, P kv_lens, P table_starts, P block_ids, N tokens, N requests,
+                       N group) {
+        return Batch{positions, slots, query_starts, kv_lens, table_starts, block_ids, tokens, requests, group};
       }));
   py::class_<PagedKv>(module, "PagedKv", py::module_local())
       .def(py::init([](P data, N block_stride, N kv_heads, N block_size, N head_width, N head_dim) {

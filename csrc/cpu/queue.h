@@ -8,34 +8,36 @@ namespace outrider {
 
 class Queue {
  public:
+  using Batches = std::vector<Batch>;  // one for each cache group, of the same tokens
+
   Queue(const Kernels& kernels, bool recording) : kernels(kernels), recording_(recording) {}
 
   template <class Op>
   void issue(void (*Kernels::*member)(DType, const Op&), int dtype, Op op) {
     const auto kernel = kernels.*member;
     if (!recording_) return kernel(DType(dtype), op);
-    calls_.push_back([=](const Batch& batch) { kernel(DType(dtype), on(batch, op)); });
+    calls_.push_back([=](const Batches& batches) { kernel(DType(dtype), on(batches, op)); });
   }
 
   // Every recorded call had a row for each token, and now has one for each of this batch's.
-  void replay(const Batch& batch) const {
-    for (const auto& call : calls_) call(batch);
+  void replay(const Batches& batches) const {
+    for (const auto& call : calls_) call(batches);
   }
 
   const Kernels& kernels;
 
  private:
   template <class Op>
-  static Op on(const Batch& batch, Op op) {
+  static Op on(const Batches& batches, Op op) {
     constexpr bool kHasBatch =
         std::is_same_v<Op, RopeStore> || std::is_same_v<Op, Attention> || std::is_same_v<Op, DeltaRule>;
-    if constexpr (kHasBatch) op.batch = batch;
-    else op.rows = batch.tokens;
+    if constexpr (kHasBatch) op.batch = batches.at(op.batch.group);
+    else op.rows = batches[0].tokens;
     return op;
   }
 
   bool recording_;
-  std::vector<std::function<void(const Batch&)>> calls_;
+  std::vector<std::function<void(const Batches&)>> calls_;
 };
 
 }  // namespace outrider

@@ -4,7 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 from runtime.api.text.tokenizer import Tokenizer
-from runtime.engine.config.draft import draft_config_for
+from runtime.engine.config.draft import draft_config_for, keeping_what_features_need
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.data_parallel.engine import ReplicaEngine
 from runtime.engine.observer import Tap
@@ -76,7 +76,7 @@ def start_replica(spec: ReplicaSpec, trace: Trace, tap: Tap | None = None) -> En
     site = place_replica(
         options.device, options.devices, spec.replica, options.data_parallel_size, options.spans_torchrun
     )
-    replica = ReplicaConfig(options, spec.config, spec.draft, site, trace, tap)
+    replica = ReplicaConfig(options, *keeping_what_features_need(spec.config, spec.draft), site, trace, tap)
     if options.pooled:
         return start_pool(replica)
     return start_pipeline(replica) if options.pipeline_parallel_size > 1 else start_stepping(replica)

@@ -8,6 +8,7 @@ from runtime.curves import CostCurve
 from runtime.errors import EngineError
 from runtime.executor.commands import Command, CopyKV, Event, Executor, ProfileRun, Ran, Run
 from runtime.executor.processes.supervisor import Lost
+from runtime.paged_kv.extents import Extents
 
 _TIMED_ROWS = 1, 2, 4, 5, 6, 8, 16, 32, 64, 128, 256, 512  # past 5 or 6, the CPU kernels need a second tile
 _QUICK_PASS_SECONDS = 0.5
@@ -63,8 +64,10 @@ def measure_keys(executor: Executor, positions: int) -> float:
     return max(0.0, long - short) / (_TIMED_REQUESTS * max(context - 1, 1))
 
 
-def measure_copies(executor: Executor, host_blocks: int, block_size: int, token_bytes: int, beside: bool) -> CostCurve:
+def measure_copies(executor: Executor, host: Extents, token_bytes: int, beside: bool) -> CostCurve:
     """A restore's seconds by tokens: `beside` compute as in a pool, or else as a swap."""
+    block_size = host.groups.block_size
+    in_both = min(host.groups.num_blocks(executor.loaded.kv_tokens), host.num_blocks)
 
     def restore(blocks: int) -> float:
         move = CopyKV(0, False, [(block, block, 0, block_size) for block in range(blocks)])
@@ -72,5 +75,5 @@ def measure_copies(executor: Executor, host_blocks: int, block_size: int, token_
         _on_every_stage(executor, move if beside else Run(0, swaps=[move]))
         return time.monotonic() - started
 
-    most = max(1, min(executor.loaded.blocks, host_blocks, _TIMED_COPY_BYTES // (block_size * token_bytes)))
+    most = max(1, min(in_both, _TIMED_COPY_BYTES // (block_size * token_bytes)))
     return CostCurve((blocks * block_size, fastest(partial(restore, blocks))) for blocks in (0, most))

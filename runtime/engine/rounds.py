@@ -57,21 +57,23 @@ class WholeRounds:
     def _is_caught_up(self, sequence: Sequence) -> bool:
         drafter = self._drafter
         is_long_enough = sequence.committed >= drafter.lead + drafter.usual_reading
-        return is_long_enough and drafter.pool in sequence.tables and not drafter.backlog(sequence)
+        return is_long_enough and drafter.cache in sequence.tables and not drafter.backlog(sequence)
 
     def _reserve(self, sequence: Sequence, tokens: int) -> bool:
         """The device does not know where a sequence ends, so this may be past its `max_len`."""
         fits = tokens <= self._drafter.context  # which is within the target's
-        return fits and all(pool.reserve(table, tokens) for pool, table in sequence.tables.items())
+        return fits and all(cache.reserve(table, tokens) for cache, table in sequence.tables.items())
 
     def _row(self, sequence: Sequence, earlier_row: int, most_ahead: int) -> RoundRow:
         """Its inputs end at most `most_ahead` tokens past the committed ones."""
-        table = sequence.tables[self._scheduler.pool]
-        draft_table = sequence.tables[self._drafter.pool]
+        table = sequence.tables[self._scheduler.cache]
+        draft_table = sequence.tables[self._drafter.cache]
         end = sequence.committed + most_ahead
         recent = sequence.tokens[-self._drafter.usual_reading :]
         row = RoundRow(sequence.committed, recent, earlier_row, table.blocks, draft_table.blocks, sequence.rule)
-        row = row._replace(state=table.state_until(end), draft_state=draft_table.state_until(end))
+        if table.other_groups or draft_table.other_groups:
+            span = sequence.committed - len(recent), end
+            row = row._replace(other_groups=table.for_range(*span), draft_other_groups=draft_table.for_range(*span))
         if not (hint := self._judge.hint(sequence)):
             return row
         _, hints = sequence.look_up(most_ahead)
@@ -94,6 +96,7 @@ class WholeRounds:
         """Takes the steps of a round in parts, after the fact."""
         self._judge.add_round(sequence, result)
         self._drafter.has_read(sequence, len(sequence.tokens) - self._drafter.lead - 1)
+        self._drafter.chunks_sent([sequence])
         (work,) = self._scheduler.issue({sequence: 1 + sequence.tail})
         self._judge.verify(sequence, work.chunk, SampledTokens(result.draws[: work.chunk.sampled]))
         if sequence.finish_reason:

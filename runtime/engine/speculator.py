@@ -40,7 +40,7 @@ class Speculator:
 
     def forget_prefixes(self) -> None:
         if self.drafter:
-            self.drafter.pool.forget_prefixes()
+            self.drafter.cache.forget_prefixes()
 
     def choose(self, sequences: Iterable[Sequence], stages: int = 1) -> Choice:
         """In a pipeline, the sequences make a batch for each stage."""

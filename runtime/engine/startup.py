@@ -21,7 +21,7 @@ from runtime.engine.trace import Trace
 from runtime.executor.commands import Draft, Drafted, Executor
 from runtime.executor.devices import ReplicaPlacement
 from runtime.executor.in_process import InProcessExecutor
-from runtime.executor.memory import host_store_tokens, with_one_cell
+from runtime.executor.memory import host_store_tokens
 from runtime.executor.processes.child import share_of_cores
 from runtime.executor.processes.supervisor import Supervisor
 from runtime.executor.ranks import RankExecutor
@@ -29,15 +29,13 @@ from runtime.executor.spec import ExecutorSpec, Limits, RankPlacement
 from runtime.kernels.cores import thread_limit
 from runtime.model.chunk import Drafting
 from runtime.model.config import ModelConfig
-from runtime.model.drafters.features import feature_layers
+from runtime.model.kv_cache import CacheLayout
 from runtime.model.loading.describe import USUAL_RULES, LoadRules, load_config
 from runtime.model.loading.hub import locate
 from runtime.model.sampling.params import SamplingParams
 from runtime.model.sharding import shard_config, undivided
-from runtime.paged_kv.block_pool import BlockPool
-from runtime.paged_kv.cells import CellLayout
 from runtime.paged_kv.extents import Extents
-from runtime.paged_kv.recurrent_pool import pool_for
+from runtime.paged_kv.manager import CacheGroups, KVCacheManager
 from runtime.speculation.depth import DepthController
 from runtime.speculation.drafters import FeatureDrafter, ModelDrafter, Traits
 
@@ -98,16 +96,16 @@ class ReplicaConfig:
     def limits(self) -> Limits:
         return limits_of(self.options, self.config, self.draft, self.site)
 
-    @property
-    def token_bytes(self) -> int:
-        """Of KV and features, over all ranks."""
-        shards = self.options.tensor_parallel_size
-        own = shard_config(self.config, shards)
-        return own.kv_layout(1, shards * own.cache_layers(own.kinds) + feature_layers(own, self.draft)).token_bytes
+    @functools.cached_property
+    def cache(self) -> CacheLayout:
+        """The cache of one shard, with the layers of all stages."""
+        shard = shard_config(self.config, self.options.tensor_parallel_size)
+        return CacheLayout(shard, self.options.block_size, feature_bytes=self.draft.feature_bytes if self.draft else 0)
 
     @property
-    def cells(self) -> CellLayout | None:
-        return shard_config(self.config, self.options.tensor_parallel_size).cell_layout(self.options.block_size)
+    def token_bytes(self) -> int:
+        """The size of one token in a block, over all ranks."""
+        return self.options.tensor_parallel_size * self.cache.block.token_bytes
 
     def spec(self, **fields: Any) -> ExecutorSpec:
         """For the model on one stage, but for the `fields` given."""
@@ -150,12 +148,13 @@ class Assembly:
         self._limits = replica.limits
         self._host_tokens = 0
         if gigabytes := self._options.host_kv_gb:
-            tokens = host_store_tokens(gigabytes, replica.token_bytes, replica.site.host_bytes)
-            self._host_tokens = with_one_cell(tokens, self._options.block_size, replica.cells)
+            groups = replica.cache.groups
+            tokens = host_store_tokens(gigabytes, groups.kv_groups * replica.token_bytes, replica.site.host_bytes)
+            self._host_tokens = groups.host_tokens(tokens)
         spec = replica.spec(draft=replica.draft, host_tokens=self._host_tokens, **spec_fields)
         self.executor = _start_executor(spec, replica.site)
         self._stats = EngineStats()
-        self._target_pool = self._pool(replica.cells)
+        self._target_cache = self._cache(replica.cache.groups)
         self.observer = Observer(self._stats, replica.trace, spec.stages, replica.token_bytes, replica.tap)
 
     def __enter__(self) -> "Assembly":
@@ -170,15 +169,15 @@ class Assembly:
         """The slowest stage's seconds by rows. It is measured only if something asks."""
         return measure_rows(self.executor, self._limits.max_num_batched_tokens)
 
-    def _pool(self, cells: CellLayout | None) -> BlockPool:
-        options = self._options
-        return pool_for(self.executor.loaded.blocks, options.block_size, options.enable_prefix_caching, cells)
+    def _cache(self, groups: CacheGroups) -> KVCacheManager:
+        num_blocks = groups.num_blocks(self.executor.loaded.kv_tokens)
+        return KVCacheManager(num_blocks, groups, self._options.enable_prefix_caching)
 
     def scheduler(self, looks_ahead: bool) -> Scheduler:
-        size, token_bytes = self._options.block_size, self._replica.token_bytes
+        groups, token_bytes = self._replica.cache.groups, self._replica.token_bytes
         lookahead = Lookahead(self.executor.stages, self.forward_cost) if looks_ahead else None
         basics = (
-            self._target_pool,
+            self._target_cache,
             self._limits.max_num_seqs,
             self._limits.max_num_batched_tokens,
             self._stats,
@@ -186,8 +185,8 @@ class Assembly:
         )
         if not self._host_tokens:
             return Scheduler(*basics)
-        host = Extents(self._host_tokens // size, size, self._replica.cells)
-        copy_cost = measure_copies(self.executor, host.num_blocks, size, token_bytes, beside=False)
+        host = Extents(groups.num_blocks(self._host_tokens), groups)
+        copy_cost = measure_copies(self.executor, host, token_bytes, beside=False)
         return SwappingScheduler(*basics, host, token_bytes, self.forward_cost, copy_cost)
 
     def _ask_drafter(self, drafting: Drafting) -> Drafted | None:
@@ -197,9 +196,9 @@ class Assembly:
 
     def _drafter(self, draft: ModelConfig) -> ModelDrafter:
         traits = Traits(draft.context, draft.vocab_size, draft.lead, draft.usual_reading(self._options.max_depth))
-        pool = self._pool(draft.cell_layout(self._options.block_size))
-        basics = self._ask_drafter, pool, self._limits.max_num_batched_tokens, traits
-        return FeatureDrafter(*basics, self._target_pool) if draft.features else ModelDrafter(*basics)
+        cache = self._cache(CacheLayout(draft, self._options.block_size).groups)
+        basics = self._ask_drafter, cache, self._limits.max_num_batched_tokens, traits
+        return FeatureDrafter(*basics, self._target_cache) if draft.features else ModelDrafter(*basics)
 
     def speculator(self) -> Speculator | None:
         options, draft = self._options, self._replica.draft
@@ -213,11 +212,13 @@ class Assembly:
 
     def describe(self) -> str:
         options = self._options
-        blocks, description, dma_placement, most_in_a_round = self.executor.loaded
+        kv_tokens, description, dma_placement, most_in_a_round = self.executor.loaded
         if options.tensor_parallel_size > 1:
             description = f"{options.tensor_parallel_size} shards on {description}"
-        description += f", KV for {blocks * options.block_size} tokens"
-        if cells := self._replica.cells:
+        description += f", KV for {kv_tokens} tokens"
+        if self._replica.cache.groups.have_windows:
+            description += " (and for more as windows free theirs)"
+        if cells := self._replica.cache.cells:
             description += f" (of which each request's recurrent state takes {2 * cells.blocks * options.block_size})"
         description += (
             f", batches of {self._limits.max_num_seqs} sequences and {self._limits.max_num_batched_tokens} tokens"

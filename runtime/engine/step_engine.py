@@ -56,7 +56,7 @@ class StepEngine:
 
     @property
     def kv_usage(self) -> float:
-        return self.scheduler.pool.usage
+        return self.scheduler.cache.usage
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
@@ -185,7 +185,7 @@ class StepEngine:
         return sequence.committed > before
 
     def renew(self, changed: abc.Sequence[str]) -> None:
-        self.scheduler.pool.forget_prefixes()
+        self.scheduler.cache.forget_prefixes()
         if self.speculator:
             self.speculator.forget_prefixes()
         if changed:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from runtime.executor.processes.records import message
 from runtime.executor.processes.supervisor import Lost
 from runtime.model.chunk import Chunk, Drafting, Drafts, EarlyDrafts, Masks, RoundResult, RoundRow, SampledTokens
-from runtime.paged_kv.extents import Segment
+from runtime.paged_kv.groups import Segment
 
 
 @message
@@ -127,7 +127,7 @@ class LoadedInPlace(NamedTuple):
 class Loaded(NamedTuple):
     """The executor is ready: at first, and again after each `Lost`."""
 
-    blocks: int
+    kv_tokens: int  # that its cache could keep in every layer
     description: str
     dma_placement: str | None
     most_in_a_round: Sequence[int] = ()  # sequences, by depth

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from runtime.executor.copier import Copier
 from runtime.executor.links import Links
-from runtime.executor.memory import DeviceMemory, kv_blocks, memory_of
+from runtime.executor.memory import MemoryInfo, kv_blocks, memory_of
 from runtime.executor.spec import AdapterSpec, ExecutorSpec, RankPlacement
 from runtime.kernels import Matrix, kernels_for
 from runtime.model.config import ModelConfig
@@ -25,13 +25,13 @@ from runtime.model.drafters.features import (
     FeatureStore,
     FeatureWriter,
     Fusion,
-    feature_layers,
     final_stream,
 )
 from runtime.model.drafters.mtp import MTP_PREFIX, MtpStage
 from runtime.model.drafters.rounds import Rounds
 from runtime.model.drafters.vocabulary import draft_vocabulary_for
 from runtime.model.graphs import Recorder, cuda_recorder
+from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.loading.checkpoint import TABLES
 from runtime.model.loading.lora import open_weights
 from runtime.model.loading.tensors import Tensors
@@ -39,7 +39,6 @@ from runtime.model.loading.weights import SafetensorsWeights
 from runtime.model.runner import Runner
 from runtime.model.sharding import ShardedStage, shard_config
 from runtime.model.weight_updates.in_place import load_in_place
-from runtime.paged_kv.cache import allocate_cache
 from runtime.paged_kv.host_store import HostStore
 
 LEAST_SHARE_TO_SAVE = 0.05
@@ -51,6 +50,7 @@ class LoadedModel:
     """What a rank computes with."""
 
     runner: Runner
+    kv_tokens: int
     drafter: DraftModel | None  # in a pool's draft worker, it has the same runner
     adapter: Adapter | None
     copier: Copier | None
@@ -59,9 +59,10 @@ class LoadedModel:
     rounds: Rounds | None = None
 
 
-def load_runner(config: ModelConfig, load_format: str, cache: Tensor) -> Runner:
+def load_runner(config: ModelConfig, load_format: str, cache: KVCache) -> Runner:
     """A whole model over `cache`."""
-    return Runner(Stage(config, open_weights(config, load_format, cache.device), kernels_for(cache.device)), cache)
+    device = cache.blocks.device
+    return Runner(Stage(config, open_weights(config, load_format, device), kernels_for(device)), cache)
 
 
 class Loader:
@@ -73,10 +74,9 @@ class Loader:
         self._draft = spec.draft if placement.rank == 0 else None
         self._target_vocab_size = spec.draw_below or spec.model.vocab_size
         self._adapter = spec.adapter if self._stage == 0 else None
-        kinds = self._own.kinds[self._layers.start : self._layers.stop]
-        self._own_layers = self._own.cache_layers(kinds)  # of the cache
-        extra_layers = bool(self._adapter) + feature_layers(self._own, self._draft)
-        self._layout = self._own.kv_layout(spec.limits.block_size, self._own_layers + extra_layers)
+        adapter_like = self._adapter.like_layer if self._adapter else None
+        feature_bytes = self._draft.feature_bytes if self._draft else 0
+        self._layout = CacheLayout(self._own, spec.limits.block_size, self._layers, adapter_like, feature_bytes)
         self._most_rows = spec.limits.max_num_batched_tokens + _MOST_SCRATCH_ROWS
         # A first stage that drafts also holds a head. An embedding of its own can then stay in host memory (section
         # 6). That adds to every tick, so it is done only where it gains a fair share of KV.
@@ -101,21 +101,24 @@ class Loader:
         sizes = dict(zip(TABLES, (draft.embedding_bytes, 0 if draft.tied_head else draft.head_bytes), strict=True))
         return draft.weight_bytes - sum(sizes[name] for name in borrowed)
 
-    def _blocks_that_fit(self) -> int:
-        spec = self._spec
+    def _kv_tokens_that_fit(self) -> int:
+        spec, block_size = self._spec, self._spec.limits.block_size
         size = self._weight_bytes()
-        block_bytes = self._layout.block_bytes
+        token_bytes = self._layout.token_bytes + self._layout.token_id_bytes
         part = f"rank {self._placement.rank} of " if spec.ranks > 1 else ""
         weights = {("the draft " if spec.draw_below else part) + spec.model.name: size}
         neighbours = [*self._placement.neighbours, *[size] * (self._links.sharers - 1)]
         if self._draft:
             weights[f"the draft {self._draft.name}"] = self._draft_bytes(self._draft)
-            block_bytes += self._draft.kv_layout(spec.limits.block_size).block_bytes
-        layouts = (model.cell_layout(spec.limits.block_size) for model in (self._own, spec.draft) if model)
-        state_blocks = max((cells.request_blocks for cells in layouts if cells), default=0)
-        return kv_blocks(spec.limits, spec.model, self._room(), weights, block_bytes, neighbours, state_blocks)
+            draft_layout = CacheLayout(self._draft, block_size)
+            token_bytes += draft_layout.token_bytes + draft_layout.token_id_bytes
+        all_groups = [CacheLayout(model, block_size).groups for model in (self._own, spec.draft) if model]
+        state_blocks = max(groups.tokens_beside_kv(spec.model.context) for groups in all_groups) // block_size
+        kv_groups = max(groups.kv_groups for groups in all_groups)
+        sizes = weights, token_bytes * block_size, neighbours, state_blocks, kv_groups
+        return block_size * kv_blocks(spec.limits, spec.model, self._room(), *sizes)
 
-    def _load_runner(self, cache: Tensor) -> tuple[Runner, Tensor | None]:
+    def _load_runner(self, cache: KVCache) -> tuple[Runner, Tensor | None]:
         spec, shards = self._spec, self._links.shards
         weights = open_weights(spec.model, spec.load_format, self._device)
         parts = spec.model, weights, kernels_for(self._device), self._layers, self._adapter is not None
@@ -126,7 +129,7 @@ class Loader:
             tap = taps[self._layers.index(spec.tapped_layer)]
         if (draft := self._draft) and draft.features:
             streams = [taps[layer] for layer in draft.features.taps]
-            write_features = FeatureWriter(streams, self._fusion(draft, stage), self._feature_store(draft)).write
+            write_features = FeatureWriter(streams, self._fusion(draft, stage), FeatureStore(self._cache, draft)).write
         return Runner(stage, cache, dict(taps), write_features), tap
 
     def _fusion(self, draft: ModelConfig, target: Stage) -> Fusion:
@@ -134,25 +137,23 @@ class Loader:
             return final_stream(target)
         return EagleFusion(draft, open_weights(draft, self._spec.load_format, self._device), target.kernels)
 
-    def _feature_store(self, draft: ModelConfig) -> FeatureStore:
-        return FeatureStore(self._cache[:, self._own_layers :], draft)
-
-    def _allocate(self, blocks: int) -> tuple[Tensor, Copier | None]:
+    def _allocate(self, kv_tokens: int) -> tuple[KVCache, Copier | None]:
+        layout = self._layout
         if not self._spec.host_tokens:
-            return allocate_cache(self._layout, blocks, self._device), None
-        store = HostStore(self._layout, self._spec.host_tokens, self._placement.host_fd)
-        copier = Copier(store, blocks, self._device, self._spec.dma_placement)
-        return copier.cache, copier
+            return KVCache.allocate(layout, kv_tokens, self._device), None
+        store = HostStore(layout.block, self._spec.host_tokens * layout.groups.kv_groups, self._placement.host_fd)
+        copier = Copier(store, layout.groups.num_blocks(kv_tokens), self._device, self._spec.dma_placement)
+        return KVCache(layout, copier.cache), copier
 
     def _load_adapter(self, adapter: AdapterSpec, first: Runner) -> Adapter:
         stored = SafetensorsWeights(self._spec.model, self._device, Path(adapter.weights_file).expanduser())
         settings = adapter.like_layer, adapter.predicts_length, adapter.draft_vocab_size
-        return Adapter(first.stage, self._cache[:, -1:], stored, *settings)
+        return Adapter(first.stage, self._cache, stored, *settings)
 
-    def _draft_cache(self, draft: ModelConfig, blocks: int) -> Tensor:
-        return allocate_cache(draft.kv_layout(self._spec.limits.block_size), blocks, self._device)
+    def _draft_cache(self, draft: ModelConfig, kv_tokens: int) -> KVCache:
+        return KVCache.allocate(CacheLayout(draft, self._spec.limits.block_size), kv_tokens, self._device)
 
-    def _load_drafter(self, draft: ModelConfig, cache: Tensor) -> DraftModel:
+    def _load_drafter(self, draft: ModelConfig, cache: KVCache) -> DraftModel:
         """A draft with more padding in its vocabulary draws only below the target's."""
         runner = load_runner(draft, self._spec.load_format, cache)
         drawable = range(min(draft.vocab_size, self._target_vocab_size))
@@ -177,10 +178,10 @@ class Loader:
         weights = open_weights(draft, self._spec.load_format, self._device)
         return (MtpStage if draft.is_mtp else EagleStage)(draft, weights, target.kernels, borrowed, self._most_rows)
 
-    def _load_feature_model(self, draft: ModelConfig, cache: Tensor, target: Stage) -> FeatureModel:
+    def _load_feature_model(self, draft: ModelConfig, cache: KVCache, target: Stage) -> FeatureModel:
         stage = self._load_feature_stage(draft, target)
         vocabulary = draft_vocabulary_for(stage, draft.covered_tokens, range(draft.head_outputs))
-        return FeatureModel(stage, cache, self._feature_store(draft), vocabulary)
+        return FeatureModel(stage, cache, FeatureStore(self._cache, draft), vocabulary)
 
     def _load_rounds(self, target: Runner, drafter: DraftModel, draft: ModelConfig) -> Rounds | None:
         if self._device.type != "cuda":
@@ -200,28 +201,28 @@ class Loader:
         uses_gloo = self._links.shards is not None and not self._links.use_nccl
         return self._spec.enforce_eager or uses_gloo or not kernels_for(self._device).can_be_captured
 
-    def _room(self) -> DeviceMemory:
+    def _room(self) -> MemoryInfo:
         return memory_of(self._device)
 
     def load(self) -> LoadedModel:
         spec, links = self._spec, self._links
         # Every rank uses the same block tables, so all take the least that any has room for.
-        blocks = spec.blocks or min(map(int, links.exchange("blocks", self._blocks_that_fit())))
-        self._cache, copier = self._allocate(blocks)
+        kv_tokens = spec.kv_tokens or min(map(int, links.exchange("kv_tokens", self._kv_tokens_that_fit())))
+        self._cache, copier = self._allocate(kv_tokens)
         eager = self._runs_eagerly()
         if spec.draw_below:
             alone = self._load_drafter(spec.model, self._cache)
             self._prepare(alone.runner, (1, spec.max_depth + 1), eager)
-            return LoadedModel(alone.runner, alone, None, copier, None, eager)
+            return LoadedModel(alone.runner, kv_tokens, alone, None, copier, None, eager)
 
         adapter = drafter = rounds = None
-        runner, tap = self._load_runner(self._cache[:, : self._own_layers])
+        runner, tap = self._load_runner(self._cache)
         self._prepare(runner, (1, spec.max_depth + 1), eager)
         if self._adapter:
             adapter = self._load_adapter(self._adapter, runner)
             self._prepare(adapter.runner, (1,), eager)
         if draft := self._draft:
-            cache = self._draft_cache(draft, blocks)
+            cache = self._draft_cache(draft, kv_tokens)
             drafter = (
                 self._load_feature_model(draft, cache, runner.stage)
                 if draft.features
@@ -229,7 +230,7 @@ class Loader:
             )
             self._prepare(drafter.runner, (1, draft.usual_reading(spec.max_depth)), spec.enforce_eager)
             rounds = self._load_rounds(runner, drafter, draft) if spec.round_depths and not eager else None
-        return LoadedModel(runner, drafter, adapter, copier, tap, eager, rounds)
+        return LoadedModel(runner, kv_tokens, drafter, adapter, copier, tap, eager, rounds)
 
     def load_in_place(self, loaded_model: LoadedModel, changed: Collection[str]) -> None:
         """Takes the tensors that have just been put in force in the update file."""

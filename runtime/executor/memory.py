@@ -11,7 +11,6 @@ from runtime import cgroups
 from runtime.executor.spec import Limits
 from runtime.model.config import ModelConfig
 from runtime.model.sampling.sampler import LOGIT_ROWS
-from runtime.paged_kv.cells import CellLayout
 
 GB = 2**30
 _CPU_DEFAULT_BYTES = 4 * GB
@@ -41,12 +40,7 @@ def host_store_tokens(gigabytes: float, token_bytes: int, free_bytes: int) -> in
     return max(1, int(gigabytes * GB) // token_bytes)
 
 
-def with_one_cell(tokens: int, block_size: int, cells: CellLayout | None) -> int:
-    """The size of a host store that holds a request of `tokens`, with any recurrent state."""
-    return tokens + cells.blocks * block_size if cells and tokens >= block_size else tokens
-
-
-class DeviceMemory(NamedTuple):
+class MemoryInfo(NamedTuple):
     """A device's memory, in bytes."""
 
     name: str
@@ -54,13 +48,13 @@ class DeviceMemory(NamedTuple):
     card_total: int | None  # None on a CPU
 
 
-def memory_of(device: torch.device) -> DeviceMemory:
+def memory_of(device: torch.device) -> MemoryInfo:
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
-        return DeviceMemory(
+        return MemoryInfo(
             str(device), free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device), total
         )
-    return DeviceMemory(str(device), free_process_bytes(), None)
+    return MemoryInfo(str(device), free_process_bytes(), None)
 
 
 def device_bytes(device: torch.device, gpu_memory_utilization: float, sharers: int = 1) -> int:
@@ -88,13 +82,14 @@ def working_bytes(config: ModelConfig, tokens: int, on_a_gpu: bool) -> int:
 def kv_blocks(
     limits: Limits,
     config: ModelConfig,
-    room: DeviceMemory,
+    room: MemoryInfo,
     weights: dict[str, int],
     block_bytes: int,
     neighbours: Sequence[int] = (),
     state_blocks: int = 0,
+    kv_groups: int = 1,
 ) -> int:
-    """Blocks for a worker that is about to load `weights` (bytes by name).
+    """The blocks in each cache group with KV, for a worker that is about to load `weights` (bytes by name).
 
     `neighbours` has the weight bytes of the other workers on its device. What all the weights leave is shared equally.
     A request of a recurrent model needs `state_blocks` beside its KV.
@@ -128,5 +123,5 @@ def kv_blocks(
         sharers *= limits.sharing_replicas
         spare = min(spare // 2 // sharers, max(_CPU_DEFAULT_BYTES // sharers, longest_request * block_bytes))
     # More than every sequence at full length would serve only the prefix cache; it also keeps slots within int32.
-    useful = min(2 * limits.max_num_seqs * longest_request, (2**31 - 1) // limits.block_size)
+    useful = min(2 * limits.max_num_seqs * longest_request, (2**31 - 1) // limits.block_size // kv_groups)
     return max(1 + state_blocks, min(spare // block_bytes, useful))

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from runtime.executor.commands import CopyKV
 from runtime.executor.copier import WINDOW_BYTES, Copier
-from runtime.paged_kv.extents import Extent, segments_of
+from runtime.paged_kv.extents import Extent
+from runtime.paged_kv.groups import GroupTable
 from runtime.paged_kv.host_store import HostStore
 
 
@@ -80,7 +81,11 @@ class MigratingCache:
         if self._copier is None:
             raise ValueError("the cache is closed")
         layout, ticket = self.store.layout, next(self._tickets)
-        segments = segments_of(extent, blocks, start, end, layout.block_size)
+        cache_room = len(blocks) * layout.block_size
+        if start < 0 or end > min(extent.covered, cache_room):
+            room = f"its extent holds {extent.covered} and its blocks {cache_room}"
+            raise ValueError(f"cannot copy positions {start} to {end} of a request: {room}")
+        segments = self.store.groups[0].segments(GroupTable(list(blocks)), extent.groups[0], start, end)
         window_bytes = self.d2h_window_bytes if to_host else self.h2d_window_bytes
         self._copier.submit(CopyKV(ticket, to_host, segments), window_bytes or 0)
         copy = Copy(max(0, end - start) * layout.token_bytes, max(start, end), _cache=self)

@@ -114,7 +114,7 @@ class Rank:
         description += ", without graphs" if loaded_model.eager and self.asynchronous else ""
         placement = loaded_model.copier.placement if loaded_model.copier else None
         most_in_a_round = loaded_model.rounds.most_sequences if loaded_model.rounds else []
-        return Loaded(loaded_model.runner.num_blocks, description, placement, most_in_a_round)
+        return Loaded(loaded_model.kv_tokens, description, placement, most_in_a_round)
 
     def load_in_place(self, command: LoadInPlace) -> LoadedInPlace:
         """The copies follow all earlier work on the device."""

@@ -93,7 +93,7 @@ class RankExecutor:
             raise EngineError(event.cause)
         assert isinstance(event, Loaded)
         self.loaded = event
-        self.spec = replace(self.spec, blocks=event.blocks)  # a replacement has the same
+        self.spec = replace(self.spec, kv_tokens=event.kv_tokens)  # a replacement has the same
 
     def submit(self, command: Command) -> None:
         if self._is_lost:

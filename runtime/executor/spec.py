@@ -43,7 +43,7 @@ class ExecutorSpec:
     dma_placement: str | None = None
     tapped_layer: int | None = None  # the stream that enters it comes back with each run
     scripted_acceptance: float | None = None  # on an emulated card
-    blocks: int | None = None  # by default, as many as fit every rank
+    kv_tokens: int | None = None  # by default, as many as fit every rank
     round_depths: Sequence[int] = ()  # of the whole rounds that it should have, if its device has graphs
 
     @property

@@ -1,7 +1,7 @@
 """The operations that a decoder needs, and the batch layout that they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -20,7 +20,7 @@ CONV_WIDTH = 4
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Where a ragged batch's tokens lie, in their requests and in the cache. Tensors are int32.
+    """Where a ragged batch's tokens lie, in their requests and in one cache group. Tensors are int32.
 
     Padding is tokens with slot -1 and requests with no queries; it touches no KV.
     """
@@ -29,10 +29,11 @@ class Batch:
     slots: Tensor  # [tokens] block id * block size + offset, where each token's KV goes
     query_starts: Tensor  # [requests + 1] each request's first token
     kv_lens: Tensor  # [requests] context length, this batch's tokens included
-    table_starts: Tensor  # [requests] each request's first entry in block_ids
-    block_ids: Tensor  # every request's block table, end to end. Any `Cells` of its own come just before it
+    table_starts: Tensor  # [requests] where position 0 is in block_ids, or would be if a window had kept it
+    block_ids: Tensor  # every request's block table, end to end. A recurrent layer's cells lie before its start
     max_query_len: int
     all_from_start: bool = False  # no padding, and no request has earlier KV
+    group: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,7 +156,7 @@ class Penalised(NamedTuple):
     seen: int  # the tokens of all the rows together
 
 
-Forward = Callable[[Tensor, Batch], None]  # updates the residual stream in place
+Forward = Callable[[Tensor, Sequence[Batch]], None]  # updates the residual stream in place
 Attention = Callable[[Tensor, Tensor], Tensor]  # from a layer's qkv and kv, to [tokens, heads * head_dim]
 
 
@@ -178,7 +179,7 @@ class Kernels(ABC):
         """What a step's operations run inside."""
         return nullcontext()
 
-    def replayed(self, forward: Forward, like_hidden: Tensor) -> Forward:
+    def replayed(self, forward: Forward, like_hidden: Tensor, groups: int) -> Forward:
         """`forward`, which calls only these kernels, without Python's share of its time if the back end can do that."""
         return forward
 

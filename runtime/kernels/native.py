@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -61,7 +61,7 @@ def _weights(matrix: Matrix) -> Any:
 
 def _batch(batch: Batch) -> Any:
     tensors = batch.positions, batch.slots, batch.query_starts, batch.kv_lens, batch.table_starts, batch.block_ids
-    return _cpu.Batch(*map(_address, tensors), len(batch.slots), len(batch.kv_lens))
+    return _cpu.Batch(*map(_address, tensors), len(batch.slots), len(batch.kv_lens), batch.group)
 
 
 def _new(rows: int, width: int, dtype: torch.dtype) -> Tensor:
@@ -95,24 +95,25 @@ class NativeKernels(Kernels):
     def computing(self) -> AbstractContextManager[None]:
         return self._cores.taken()
 
-    def replayed(self, forward: Forward, like_hidden: Tensor) -> Forward:
+    def replayed(self, forward: Forward, like_hidden: Tensor, groups: int) -> Forward:
         recording = _cpu.Queue(self._table, True)
         buffers = _RecordedBuffers()
         immediate = self._queue
         static = like_hidden.new_empty(_MOST_REPLAYED_TOKENS, like_hidden.shape[1])
         nothing = torch.empty(0, dtype=torch.int32)
+        empty = Batch(nothing, nothing, nothing, nothing, nothing, nothing, max_query_len=0)
         self._queue, self._new = recording, buffers.new
         try:
-            forward(static, Batch(nothing, nothing, nothing, nothing, nothing, nothing, max_query_len=0))
+            forward(static, [replace(empty, group=group) for group in range(groups)])
         finally:
             self._queue, self._new = immediate, _new
 
-        def replay(hidden: Tensor, batch: Batch, kept_alive: object = buffers) -> None:
+        def replay(hidden: Tensor, batches: Sequence[Batch], kept_alive: object = buffers) -> None:
             if len(hidden) > _MOST_REPLAYED_TOKENS:
-                forward(hidden, batch)
+                forward(hidden, batches)
                 return
             rows = static[: len(hidden)].copy_(hidden)
-            recording.replay(_batch(batch))
+            recording.replay(list(map(_batch, batches)))
             hidden.copy_(rows)
 
         return replay

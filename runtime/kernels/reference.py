@@ -154,7 +154,9 @@ class ReferenceKernels(Kernels):
         for request, (start, end) in enumerate(pairwise(batch.query_starts.tolist())):
             if start == end:
                 continue
-            positions = torch.arange(int(batch.kv_lens[request]), device=kv.device)
+            length = int(batch.kv_lens[request])
+            oldest = max(0, length - (end - start) + 1 - window) if window else 0
+            positions = torch.arange(oldest, length, device=kv.device)
             blocks = batch.block_ids[batch.table_starts[request] + positions // block_size]
             cached = from_cached(kv[blocks, :, :, positions % block_size])
             k, v = cached.permute(1, 2, 0, 3)  # [kv_heads, keys, head_dim]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate, islice
 from typing import NamedTuple
 
-from runtime.paged_kv.cells import StateBlocks
+from runtime.paged_kv.groups import GroupBlocks
 
 LENGTH_THRESHOLDS = (4, 8, 16, 32, 64)  # a length predictor says whether an answer ends within each
 NOISE_STRIDE = 0x9E3779B97F4A7C15  # SplitMix64's, from one position to the next
@@ -55,13 +55,13 @@ class Chunk(NamedTuple):
 
     tokens: Sequence[int]
     start: int
-    blocks: Sequence[int]
+    blocks: Sequence[int]  # its table in the first cache group, which has every position
     sampled: int = 0  # this many last rows each draw the token after them
     rule: SamplingRule = SamplingRule()
     history: Sequence[int] = ()  # for penalties: the tokens just before `start` that this cache has not been told
     scored: Sequence[int] = ()  # prompt tokens whose logprobs are wanted, from position `scored_from`
     scored_from: int = 0
-    state: StateBlocks | None = None  # if the model has recurrent layers. `pack_batch` takes it to come last
+    other_groups: Sequence[GroupBlocks] = ()  # its tables in any further groups
 
     @property
     def end(self) -> int:
@@ -134,8 +134,8 @@ class RoundRow(NamedTuple):
     blocks: Sequence[int]
     draft_blocks: Sequence[int]
     rule: SamplingRule
-    state: StateBlocks | None = None
-    draft_state: StateBlocks | None = None
+    other_groups: Sequence[GroupBlocks] = ()
+    draft_other_groups: Sequence[GroupBlocks] = ()
     hints: Sequence[int] = ()  # what prompt lookup expects after `recent`
     overrules_below: float = 0.0  # while the hints come true, they replace drafts of a lower probability
 

@@ -1,19 +1,18 @@
 """A model, described in plain values, so that it can be sent to a worker, which then needs no transformers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 
-from runtime.kernels.interface import CELL_POSITIONS, DeltaShape
+from runtime.kernels.interface import DeltaShape
 from runtime.kernels.quantised import WeightFormat
 from runtime.model.families import ATTENTION_ROLES, DELTA_ROLES, DENSE_ROLES, EXPERT_ROLES, SHAPES, SPARSE_ROLES
 from runtime.model.loading.checkpoint import TABLES, Checkpoint
 from runtime.model.loading.files import Files
 from runtime.model.loading.schemes import Scheme
 from runtime.paged_kv.cache import KVLayout
-from runtime.paged_kv.cells import CellLayout
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _LEAST_DRAFT_VOCAB = 8192
@@ -79,6 +78,7 @@ class ModelConfig:
     quantization: str | None = None  # of a float checkpoint, as it loads
     table_formats: dict[str, WeightFormat] = field(default_factory=dict)  # by name; the others hold floats
     kv_cache_dtype: str = "auto"
+    keeps_all_kv: bool = False  # Layers with windows are cached as those with full attention are.
     draft_vocab_size: int | None = None  # as a drafter: the most tokens that its head covers
     features: FeatureRecipe | None = None
     delta: DeltaShape | None = None  # of the recurrent layers
@@ -220,7 +220,12 @@ class ModelConfig:
         return max_depth + 1 if self.features else 2
 
     @property
-    def _feature_bytes(self) -> int:
+    def feature_bytes(self) -> int:
+        """As a drafter: the size of the features that its target's cache keeps for each token."""
+        return self.hidden_size * self.dtype.itemsize if self.features else 0
+
+    @property
+    def _fusion_bytes(self) -> int:
         """What it has beyond its layers and tables: `fc`, and in EAGLE-3 the first attention's second input."""
         if not self.features:
             return 0
@@ -238,15 +243,16 @@ class ModelConfig:
     @property
     def weight_bytes(self) -> int:
         tables = self.embedding_bytes + (0 if self.tied_head else self.head_bytes) + self.draft_head_bytes
-        return sum(map(self.bytes_of, self.kinds)) + tables + self._feature_bytes
+        return sum(map(self.bytes_of, self.kinds)) + tables + self._fusion_bytes
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(self.name, self.folder, self.tied_head or self.lora_unties, self.files)
 
     def kv_layout(self, block_size: int, layers: int | None = None) -> KVLayout:
+        """The shape of a block of KV with that many layers; by default, with all that have attention."""
         scaled = self.kv_cache_dtype == "int8"
         dtype = torch.int8 if scaled else self.dtype
-        layers = layers or self.cache_layers(self.kinds)
+        layers = layers or max(1, len(self.attention_layers))
         return KVLayout(layers, self.kv_heads, self.head_dim, dtype, block_size, scaled)
 
     @property
@@ -256,25 +262,3 @@ class ModelConfig:
     @property
     def recurrent_layers(self) -> int:
         return sum(kind.recurrent for kind in self.kinds)
-
-    def cache_layers(self, kinds: Sequence[LayerKind]) -> int:
-        """Of a stage with these layers. Cells have as many blocks on every stage, so its own must be large enough."""
-        recurrent = sum(kind.recurrent for kind in kinds)
-        in_whole_cache = max(1, len(self.attention_layers))
-        for_cells = -(-recurrent * in_whole_cache // self.recurrent_layers) if recurrent else 0
-        return max(len(kinds) - recurrent, for_cells)
-
-    def cell_layout(self, block_size: int) -> CellLayout | None:
-        """None if no layer is recurrent."""
-        if not (self.delta and self.recurrent_layers):
-            return None
-        heads = self.recurrent_layers * self.delta.value_heads
-        block_bytes = self.kv_layout(block_size).block_bytes
-        state_bytes = heads * self.delta.head_state * torch.float32.itemsize
-        log_bytes = CELL_POSITIONS * heads * self.delta.record * self.dtype.itemsize
-        return CellLayout(CELL_POSITIONS, -(-state_bytes // block_bytes), -(-log_bytes // block_bytes))
-
-    def request_bytes(self, tokens: int) -> int:
-        """Of a cache, for a request of that length."""
-        cells = self.cell_layout(1)
-        return (tokens + (2 * cells.blocks if cells else 0)) * self.kv_layout(1).token_bytes

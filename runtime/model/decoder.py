@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Self
@@ -13,6 +12,7 @@ from torch import Tensor
 from runtime.kernels import Attention, Batch, Cells, Experts, Kernels, Matrix, Norm, Rotary
 from runtime.model.chunk import SamplingRule
 from runtime.model.config import LayerKind, ModelConfig
+from runtime.model.kv_cache import ADAPTER_LAYER, LayerCache
 from runtime.model.layers import GatedDelta, Layer, Mlp, SelfAttention, WithSharedExpert, load_layer, norm_of
 from runtime.model.loading.checkpoint import FINAL_NORM, TABLES
 from runtime.model.loading.quantising import as_held
@@ -20,8 +20,6 @@ from runtime.model.loading.tensors import Tensors
 from runtime.model.loading.weights import Weights
 from runtime.model.rope import rotary_for
 from runtime.model.weight_updates.in_place import load_in_place
-
-LayerCaches = Sequence[Tensor | Cells]  # one for each layer: its `kv`, or its cells
 
 
 def load_table(tensors: Tensors, name: str, kernels: Kernels) -> Matrix:
@@ -48,7 +46,7 @@ class Stage:
         self._whole_config = config
         self.device = weights.device
         layers = range(config.layers) if layers is None else layers
-        self._layer_numbers = layers
+        self.layer_numbers = layers
         self._head_name = TABLES[0 if config.tied_head else 1]
         is_first = layers.start == 0
         is_last = layers.stop == config.layers
@@ -100,14 +98,17 @@ class Stage:
         table.cache_clear()
         if self.final_norm and FINAL_NORM in changed:
             load_in_place(self.final_norm, self.load_norm(weights, FINAL_NORM))
-        for layer, number in zip(self.layers, self._layer_numbers, strict=True):
+        for layer, number in zip(self.layers, self.layer_numbers, strict=True):
             if any(name.startswith(f"model.layers.{number}.") for name in changed):
                 load_in_place(layer, self.load_layer(weights, f"model.layers.{number}", self.config.kinds[number]))
 
-    def with_layers(self, layers: list[Layer], final_norm: Norm) -> Self:
-        """A stage of other layers that shares this one's head."""
+    def for_adapter(self, layer: Layer, final_norm: Norm) -> Self:
+        """A stage that has only an adapter's layer, and shares this stage's head."""
         other = copy.copy(self)
-        other.layers, other.final_norm, other.embedding = layers, final_norm, None
+        other.layers = [layer]
+        other.layer_numbers = range(ADAPTER_LAYER, ADAPTER_LAYER + 1)
+        other.final_norm = final_norm
+        other.embedding = None
         return other
 
     def new_hidden(self, tokens: int) -> Tensor:
@@ -123,29 +124,27 @@ class Stage:
         """For an embedding that was left in host memory."""
         return Stage.embed(self, torch.tensor(tokens)).pin_memory().to(self.device, non_blocking=True)
 
-    def layer_caches(self, cache: Tensor) -> LayerCaches:
-        """Its layers' views of a whole cache."""
-        kv = iter(cache.unbind(1))
-        layout = self.config.cell_layout(block_size=cache.shape[4])
-        if layout is None:
-            return list(kv)
-        blocks = cache.flatten(1).view(torch.uint8)
-        cells = (Cells(blocks, layout.state_blocks, layout.log_blocks, layer) for layer in itertools.count())
-        return [next(cells) if isinstance(mixer.block, GatedDelta) else next(kv) for mixer, _ in self.layers]
-
-    def forward(self, hidden: Tensor, batch: Batch, cache: LayerCaches, taps: Mapping[int, Tensor] = {}) -> Tensor:
+    def forward(
+        self, hidden: Tensor, batches: Sequence[Batch], cache: Sequence[LayerCache], taps: Mapping[int, Tensor] = {}
+    ) -> Tensor:
         """Runs the layers on the residual stream, [tokens, hidden_size]: in place, except on the reference kernels.
 
-        `taps[i]` receives the stream after this stage's first i layers.
+        `batches` has one batch for each cache group. `taps[i]` receives the stream after this stage's first i layers.
         """
-        return self._run_layers(hidden, hidden, batch, cache, taps)
+        return self._run_layers(hidden, hidden, batches, cache, taps)
 
     def _run_layers(
-        self, hidden: Tensor, first_input: Tensor, batch: Batch, cache: LayerCaches, taps: Mapping[int, Tensor]
+        self,
+        hidden: Tensor,
+        first_input: Tensor,
+        batches: Sequence[Batch],
+        cache: Sequence[LayerCache],
+        taps: Mapping[int, Tensor],
     ) -> Tensor:
         """The first layer's attention reads `first_input`."""
-        kernels, attentions = self.kernels, dict[int, Attention]()  # by window
-        for index, (layer, own_cache) in enumerate(zip(self.layers, cache, strict=True)):
+        kernels, attentions = self.kernels, dict[tuple[int, int], Attention]()  # by group and window
+        for index, (layer, (group, own_cache)) in enumerate(zip(self.layers, cache, strict=True)):
+            batch = batches[group]
             if index in taps:
                 kernels.copy(hidden, taps[index])
             for branch in layer:
@@ -184,14 +183,14 @@ class Stage:
         block: SelfAttention,
         kv: Tensor,
         batch: Batch,
-        prepared: dict[int, Attention],
+        prepared: dict[tuple[int, int], Attention],
     ) -> Tensor:
         kernels, config, window = self.kernels, self.config, block.window
-        if window not in prepared:
-            prepared[window] = kernels.attention_for(batch, config.heads, kv, config.attention_scale, window)
+        if (key := (batch.group, window)) not in prepared:
+            prepared[key] = kernels.attention_for(batch, config.heads, kv, config.attention_scale, window)
         qkv = kernels.linear(x, block.qkv, norm)
         qkv = self._normalise_across_heads(qkv, block.qk_norms) if block.qk_norms else qkv
-        attended = prepared[window](kernels.rope_store(qkv, kv, batch, block.rotary, block.head_norms), kv)
+        attended = prepared[key](kernels.rope_store(qkv, kv, batch, block.rotary, block.head_norms), kv)
         if block.output_gates is None:
             return attended
         return kernels.sigmoid_gated(attended, kernels.linear(x, block.output_gates, norm))

@@ -6,7 +6,7 @@ few lengths: decoding, verifying, and one for batches with prefill in them.
 
 import gc
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -86,12 +86,12 @@ def token_counts(most: int) -> list[int]:
 class Graphs:
     def __init__(
         self,
-        forward: Callable[[Tensor, Tensor, Batch], None],
+        forward: Callable[[Tensor, Tensor, Sequence[Batch]], None],
         like_hidden: Tensor,
         max_requests: int,
         max_tokens: int,
         query_lens: Iterable[int],
-        blocks_each: int,
+        table_widths: Sequence[int],
         record: Recorder,
     ) -> None:
         """`forward` takes token ids, and a stream that it updates in place: one buffer is every graph's output."""
@@ -103,14 +103,15 @@ class Graphs:
             counts = (count for count in token_counts(min(max_tokens, max_requests * length)) if count > shorter)
             self._series[length] = [Shape(count, min(count, max_requests), min(count, length)) for count in counts]
         self.hidden = like_hidden.new_zeros(max_tokens, like_hidden.shape[1])
-        capacity = packed_size(max_tokens, min(max_requests, max_tokens), blocks_each)
+        capacity = packed_size(max_tokens, min(max_requests, max_tokens), table_widths)
         self.packed = torch.zeros(capacity, dtype=torch.int32, device=device)
         self._graphs: dict[Shape, tuple[Tensor, Replay]] = {}
         # Largest first, so that the others fit in the memory that it leaves in the shared pool.
         for shape in sorted((shape for series in self._series.values() for shape in series), reverse=True):
-            self.load(on_host(pack_batch([], 1, shape.tokens, shape.requests), device))  # all padding: no KV is touched
-            ids, batch = view_batch(self.packed, *shape)
-            self._graphs[shape] = ids, record(partial(forward, ids, self.hidden[: shape.tokens], batch))
+            only_padding = pack_batch([], [1] * len(table_widths), shape.tokens, shape.requests)  # touches no KV
+            self.load(on_host(only_padding, device))
+            ids, batches = view_batch(self.packed, len(table_widths), *shape)
+            self._graphs[shape] = ids, record(partial(forward, ids, self.hidden[: shape.tokens], batches))
 
     def shape_for(self, tokens: int, requests: int, longest_query: int) -> Shape | None:
         """The smallest captured shape that holds such a batch."""

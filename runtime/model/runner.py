@@ -12,11 +12,11 @@ from runtime.kernels import Batch
 from runtime.model.chunk import Chunk, Masks, SamplingRule, mask_bytes
 from runtime.model.decoder import Stage
 from runtime.model.graphs import Graphs, Recorder, cuda_recorder
+from runtime.model.kv_cache import KVCache
 from runtime.model.sampling.penalties import TokenHistory
 from runtime.model.sampling.sampler import Samples
 from runtime.model.staging import on_host, pack_batch, resolve, upload, view_batch
-from runtime.paged_kv.block_pool import blocks_for
-from runtime.paged_kv.cells import StateBlocks
+from runtime.paged_kv.block_pool import BlockPool
 
 _LAUNCH_BOUND_TOKENS = 512  # beyond this the device, not the launches, sets an eager forward's pace
 _EVERY_OPTION = SamplingRule(repetition_penalty=2, banned=[0], banned_until=2, logprobs=1, biased=[0], biases=[1])
@@ -35,54 +35,57 @@ class Runner:
     def __init__(
         self,
         stage: Stage,
-        cache: Tensor,
+        cache: KVCache,
         taps: Mapping[int, Tensor] = {},
         take_taps: Callable[[Batch], None] | None = None,
     ) -> None:
         """Each forward fills the first rows of the `taps` (see `Stage.forward`), and then calls `take_taps`."""
-        self.stage, self.cache, self.device = stage, cache, cache.device
-        self.num_blocks = cache.shape[0]
-        self.block_size = cache.shape[4]
+        self.stage = stage
+        self.cache = cache
+        self.device = cache.blocks.device
+        self.groups = cache.layout.groups
+        self.block_sizes = [group.slots for group in self.groups]
         self._graphs: Graphs | None = None
         self._embeds = stage.embedding is not None and stage.embedding.weights.device == self.device
-        self._histories = TokenHistory(self.num_blocks if stage.head else 0, self.block_size, self.device)
-        layer_caches = stage.layer_caches(cache)
-        cells = stage.config.cell_layout(self.block_size)
-        self.cell_blocks = 2 * cells.blocks if cells else 0  # that each request has before its table
+        self._histories = TokenHistory(len(cache.blocks) if stage.head else 0, self.groups[0].block_size, self.device)
+        layer_caches = [cache.of_layer(layer) for layer in stage.layer_numbers]
 
-        def run_layers(hidden: Tensor, batch: Batch) -> None:
-            if (result := stage.forward(hidden, batch, layer_caches, taps)) is not hidden:
+        def run_layers(hidden: Tensor, batches: Sequence[Batch]) -> None:
+            if (result := stage.forward(hidden, batches, layer_caches, taps)) is not hidden:
                 hidden.copy_(result)
 
-        replayed = stage.kernels.replayed(run_layers, self._blank_hidden(0)) if stage.calls_only_kernels else None
+        replayed = None
+        if stage.calls_only_kernels:
+            replayed = stage.kernels.replayed(run_layers, self._blank_hidden(0), len(self.groups))
         self._run_layers = replayed or run_layers
         self._take_taps = take_taps
 
-    def _compute(self, hidden: Tensor, batch: Batch) -> None:
-        self._run_layers(hidden, batch)
+    def _compute(self, hidden: Tensor, batches: Sequence[Batch]) -> None:
+        self._run_layers(hidden, batches)
         if self._take_taps:
-            self._take_taps(batch)
+            self._take_taps(batches[0])
 
-    def forward_on_device(self, tokens: Tensor, batch: Batch) -> Tensor:
+    def forward_on_device(self, tokens: Tensor, batches: Sequence[Batch]) -> Tensor:
         """The residual stream, for a batch that the host has not seen."""
         hidden = self.stage.embed(tokens)
-        self._compute(hidden, batch)
+        self._compute(hidden, batches)
         return hidden
 
     def forward(self, chunks: Sequence[Chunk], unread: Tensor | None = None, hidden: Tensor | None = None) -> Tensor:
         """The residual stream after this stage, valid until the next call. A later stage is given `hidden`."""
         with self.stage.kernels.computing():
-            if not (states := [chunk.state for chunk in chunks if chunk.state] if self.cell_blocks else []):
+            if self.groups.keep_all:
                 return self._forward(chunks, unread, hidden)
-            self._copy_blocks(state.copied_before for state in states)
+            tables = [table for chunk in chunks for table in chunk.other_groups]
+            self._copy_blocks([table.copied_before for table in tables])
             hidden = self._forward(chunks, unread, hidden)
-            self._copy_blocks(state.copied_after for state in states)
+            self._copy_blocks([table.copied_after for table in tables])
             return hidden
 
     def _copy_blocks(self, copies: Iterable[Sequence[int]]) -> None:
         for copy in filter(None, copies):
             sources, destinations = upload(array("q", copy), self.device).chunk(2)
-            words = self.cache.flatten(1).view(torch.int32)
+            words = self.cache.blocks.flatten(1).view(torch.int32)
             words.index_copy_(0, destinations, words.index_select(0, sources))
 
     def _forward(self, chunks: Sequence[Chunk], unread: Tensor | None, hidden: Tensor | None) -> Tensor:
@@ -96,7 +99,7 @@ class Runner:
         if all_from_start and tokens > _LAUNCH_BOUND_TOKENS and self.stage.kernels.prefers_whole_prompts_eager:
             graphs = None
         if graphs and (shape := graphs.shape_for(tokens, len(chunks), longest)):
-            graphs.load(on_host(pack_batch(chunks, self.block_size, shape.tokens, shape.requests), self.device))
+            graphs.load(on_host(pack_batch(chunks, self.block_sizes, shape.tokens, shape.requests), self.device))
             ids, replay = graphs[shape]
             static = graphs.hidden[:tokens]
             if hidden is not None:
@@ -105,10 +108,10 @@ class Runner:
                 ids.copy_(resolve(ids, unread))
             replay()
             return static
-        packed = upload(pack_batch(chunks, self.block_size, tokens, len(chunks)), self.device)
-        ids, batch = view_batch(packed, tokens, len(chunks), longest, all_from_start)
+        packed = upload(pack_batch(chunks, self.block_sizes, tokens, len(chunks)), self.device)
+        ids, batches = view_batch(packed, len(self.groups), tokens, len(chunks), longest, all_from_start)
         hidden = self.stage.embed(resolve(ids, unread)) if hidden is None else hidden
-        self._compute(hidden, batch)
+        self._compute(hidden, batches)
         return hidden
 
     def sample(
@@ -127,16 +130,20 @@ class Runner:
 
     def scratch_chunks(self, requests: int, query_len: int, context: int = 0) -> list[Chunk]:
         """Work for warming up and timing. It overwrites the first blocks, so it must precede real work."""
-        blocks = itertools.cycle(range(self.num_blocks))
-        table_size = blocks_for(context + query_len, self.block_size)
+        blocks = itertools.cycle(range(len(self.cache.blocks)))
+        end = context + query_len
         # Equal tokens would all choose the same experts, and so look cheaper than real ones.
         tokens = itertools.cycle(range(self.stage.config.vocab_size))
         rule = SamplingRule(temperature=1.0)
         chunks = []
         for _ in range(requests):
-            table, cells = (list(itertools.islice(blocks, count)) for count in (table_size, self.cell_blocks))
-            chunk = Chunk(list(itertools.islice(tokens, query_len)), context, table, query_len, rule)
-            chunks.append(chunk._replace(state=StateBlocks(cells)) if cells else chunk)
+            tables = []
+            for group in self.groups:
+                table = group.new_table(BlockPool(0), hit=())
+                table.blocks += itertools.islice(blocks, group.missing(table, end))
+                tables.append(group.for_range(table, context, end))
+            ids = list(itertools.islice(tokens, query_len))
+            chunks.append(Chunk(ids, context, tables[0].blocks, query_len, rule, other_groups=tables[1:]))
         return chunks
 
     def scratch_hidden(self, tokens: int) -> Tensor:
@@ -163,13 +170,13 @@ class Runner:
         self, max_requests: int, max_tokens: int, query_lens: Iterable[int], record: Recorder | None = None
     ) -> None:
         """`query_lens` are those that deserve a series of graphs, besides prefill's."""
-        blocks_each = self.cell_blocks + blocks_for(self.stage.config.context, self.block_size)
+        widths = [group.table_width(self.stage.config.context, max_tokens) for group in self.groups]
         record = record or cuda_recorder(self.device)
 
-        def forward(ids: Tensor, hidden: Tensor, batch: Batch) -> None:
-            self._compute(hidden.copy_(self.stage.embed(ids)) if self._embeds else hidden, batch)
+        def forward(ids: Tensor, hidden: Tensor, batches: Sequence[Batch]) -> None:
+            self._compute(hidden.copy_(self.stage.embed(ids)) if self._embeds else hidden, batches)
 
-        self._graphs = Graphs(forward, self._blank_hidden(0), max_requests, max_tokens, query_lens, blocks_each, record)
+        self._graphs = Graphs(forward, self._blank_hidden(0), max_requests, max_tokens, query_lens, widths, record)
 
     def prepare(self, max_requests: int, max_tokens: int, query_lens: Iterable[int], enforce_eager: bool) -> None:
         """All the start-up work that this device gains from."""

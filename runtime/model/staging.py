@@ -43,30 +43,38 @@ class Download:
         return self._tensor
 
 
-def _section_sizes(tokens: int, requests: int) -> list[int]:
-    """Tokens, positions, slots, query starts, KV lengths, table starts. The block tables follow.
+def _section_sizes(tokens: int, requests: int, groups: int) -> list[int]:
+    """Token ids, positions, query starts and KV lengths; then each cache group's slots and table starts.
 
-    Each starts on 16 bytes, or Triton would compile a kernel again for the other alignment.
+    Each section starts on 16 bytes, or Triton would compile a kernel again for the other alignment.
     """
-    return [-(-size // 4) * 4 for size in (tokens, tokens, tokens, requests + 1, requests, requests)]
+    sizes = tokens, tokens, requests + 1, requests, *(tokens, requests) * groups
+    return [-(-size // 4) * 4 for size in sizes]
 
 
-def pack_batch(chunks: Sequence[Chunk], block_size: int, tokens: int, requests: int) -> "array[int]":
-    """The chunks' metadata, padded to `tokens` and `requests`."""
-    return array("i", _staging.pack(chunks, block_size, _section_sizes(tokens, requests)))
+def pack_batch(chunks: Sequence[Chunk], block_sizes: Sequence[int], tokens: int, requests: int) -> "array[int]":
+    """The chunks' metadata, padded to `tokens` and `requests`, and then their block tables.
+
+    `block_sizes` has the positions in a block of each cache group, or 0 for a group that holds a state.
+    """
+    return array("i", _staging.pack(chunks, block_sizes, _section_sizes(tokens, requests, len(block_sizes))))
 
 
 def view_batch(
-    packed: Tensor, tokens: int, requests: int, max_query_len: int, all_from_start: bool = False
-) -> tuple[Tensor, Batch]:
-    """The token ids and the batch within what `pack_batch` wrote."""
-    sizes = _section_sizes(tokens, requests)
-    ids, positions, slots, query_starts, kv_lens, table_starts, tables = packed.split(
-        [*sizes, len(packed) - sum(sizes)]
-    )
-    by_request = query_starts[: requests + 1], kv_lens[:requests], table_starts[:requests]
-    return ids[:tokens], Batch(positions[:tokens], slots[:tokens], *by_request, tables, max_query_len, all_from_start)
+    packed: Tensor, groups: int, tokens: int, requests: int, max_query_len: int, all_from_start: bool = False
+) -> tuple[Tensor, list[Batch]]:
+    """The token ids, and each cache group's batch, within what `pack_batch` wrote."""
+    sizes = _section_sizes(tokens, requests, groups)
+    ids, positions, query_starts, kv_lens, *by_group, tables = packed.split([*sizes, len(packed) - sum(sizes)])
+    batches = []
+    for group in range(groups):
+        slots, table_starts = by_group[2 * group : 2 * group + 2]
+        by_token = positions[:tokens], slots[:tokens]
+        by_request = query_starts[: requests + 1], kv_lens[:requests], table_starts[:requests]
+        batches.append(Batch(*by_token, *by_request, tables, max_query_len, all_from_start, group))
+    return ids[:tokens], batches
 
 
-def packed_size(tokens: int, requests: int, blocks_each: int) -> int:
-    return sum(_section_sizes(tokens, requests)) + requests * blocks_each
+def packed_size(tokens: int, requests: int, table_widths: Sequence[int]) -> int:
+    """The most that `pack_batch` writes, if each group's tables are at most that wide."""
+    return sum(_section_sizes(tokens, requests, len(table_widths))) + requests * sum(table_widths)

@@ -1,1 +1,1 @@
-"""Paged KV: which blocks hold what, the tensors behind them, and moving them through host memory."""
+"""The paged KV cache: which sequence holds which blocks, and how they are copied through host memory."""

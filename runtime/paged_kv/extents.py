@@ -1,64 +1,55 @@
-"""Who holds which part of a host store, and the segments that copy it. Integers only."""
+"""Which sequence holds which blocks of a host store, and the segments that copy them. Integers only."""
 
 import heapq
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from runtime.paged_kv.block_pool import BlockTable, blocks_for
-from runtime.paged_kv.cells import CellLayout
-from runtime.paged_kv.recurrent_pool import RecurrentTable
-
-Segment = tuple[int, int, int, int]  # cache block, host block, first token in the block, tokens
+from runtime.paged_kv.block_pool import blocks_for
+from runtime.paged_kv.groups import Segment
+from runtime.paged_kv.manager import BlockTable, CacheGroups, most_tokens
 
 
 @dataclass(eq=False)
 class Extent:
-    """One request's host blocks. They stay put for as long as it lives, and more can be added."""
+    """One sequence's blocks in a host store. They stay put for as long as it lives, and more can be added."""
 
-    blocks: list[int] = field(default_factory=list)
+    groups: list[list[int]] = field(default_factory=list)  # the block ids of each cache group
+    covered: int = 0  # positions that there is room for
     valid: int = 0  # leading positions whose KV is here
-    version: int = 0  # raised by each rollback; a write-back begun under an earlier one does not count
+    version: int = 0  # Each rollback raises it, and a write-back begun under an earlier version does not count.
     copies: int = 0  # in flight
     released: bool = False
-    cell: list[int] = field(default_factory=list)  # of a recurrent model: the one that position `valid` is in
+
+    @property
+    def blocks(self) -> list[int]:
+        return [block for blocks in self.groups for block in blocks]
 
     def roll_back(self, length: int) -> None:
-        """KV from position `length` on is no longer the request's."""
+        """Discards the KV from position `length` on."""
         if length < 0:
             raise ValueError(f"cannot roll back to length {length}")
         self.valid = min(self.valid, length)
         self.version += 1
 
 
-def segments_of(extent: Extent, blocks: Sequence[int], start: int, end: int, block_size: int) -> list[Segment]:
-    """The segments for positions [start, end) of a request whose cache blocks are `blocks`."""
-    host_room = len(extent.blocks) * block_size
-    cache_room = len(blocks) * block_size
-    if start < 0 or end > min(host_room, cache_room):
-        room = f"its extent holds {host_room} and its blocks {cache_room}"
-        raise ValueError(f"cannot copy positions {start} to {end} of a request: {room}")
-    segments = []
-    while start < end:
-        index, first = start // block_size, start % block_size
-        tokens = end - start if end - start < block_size - first else block_size - first
-        segments.append((blocks[index], extent.blocks[index], first, tokens))
-        start += tokens
-    return segments
-
-
 class Extents:
-    def __init__(self, num_blocks: int, block_size: int, cells: CellLayout | None = None) -> None:
-        self.num_blocks, self.block_size, self.cells = num_blocks, block_size, cells
-        self._cell_blocks = cells.blocks if cells else 0
-        self.capacity = (num_blocks - self._cell_blocks) * block_size  # the most positions of one request
+    """The allocator of a host store. It takes the lowest blocks first, so that few pages are ever touched."""
+
+    def __init__(self, num_blocks: int, groups: CacheGroups) -> None:
+        self.num_blocks = num_blocks
+        self.groups = groups
+        self.capacity = most_tokens(groups.host_blocks, num_blocks)  # the most positions of one sequence
         self.retiring = 0  # blocks that are released, and wait for a copy to end
-        # The lowest blocks are taken first, so that few pages are ever touched.
         self._returned: list[int] = []  # a heap
         self._first_unused = 0
 
     @property
     def num_free(self) -> int:
         return len(self._returned) + self.num_blocks - self._first_unused
+
+    def check_accounts(self) -> None:
+        """Asserts that no sequence holds a block, as must be so when an engine is idle."""
+        leaked = self.num_blocks - self.num_free - self.retiring
+        assert not leaked, f"{leaked} blocks of the host store were never released"
 
     def reserve(self, tokens: int) -> Extent | None:
         """Room for `tokens` positions, or None if there is none just now."""
@@ -69,44 +60,45 @@ class Extents:
 
     def missing(self, extent: Extent, tokens: int) -> int:
         """How many more blocks `extent` needs to hold `tokens` positions."""
-        return max(0, blocks_for(tokens, self.block_size) - len(extent.blocks)) + self._cell_blocks - len(extent.cell)
+        return max(0, self.groups.host_blocks(tokens) - sum(map(len, extent.groups)))
 
     def grow(self, extent: Extent, tokens: int) -> bool:
         """Makes `extent` hold `tokens` positions, or changes nothing and returns False."""
-        missing = self.missing(extent, tokens)
-        if not missing or missing > self.num_free:
-            return not missing
-        reused = min(missing, len(self._returned))
-        taken = [heapq.heappop(self._returned) for _ in range(reused)]
-        taken += range(self._first_unused, self._first_unused + missing - reused)
-        self._first_unused += missing - reused
-        for_the_cell = self._cell_blocks - len(extent.cell)
-        extent.cell += taken[:for_the_cell]
-        extent.blocks += taken[for_the_cell:]
+        if tokens <= extent.covered:
+            return True
+        if self.missing(extent, tokens) > self.num_free:
+            return False
+        extent.groups = extent.groups or [[] for _ in self.groups]
+        for group, blocks in zip(self.groups, extent.groups, strict=True):
+            blocks += self._allocate(group.host_blocks(tokens) - len(blocks))
+        extent.covered = blocks_for(tokens, self.groups.block_size) * self.groups.block_size
         return True
 
+    def _allocate(self, count: int) -> list[int]:
+        reused = [heapq.heappop(self._returned) for _ in range(min(count, len(self._returned)))]
+        unused = range(self._first_unused, self._first_unused + count - len(reused))
+        self._first_unused = unused.stop
+        return [*reused, *unused]
+
     def segments(self, extent: Extent, table: BlockTable, start: int, end: int) -> list[Segment]:
-        """The segments that bring one end of a copy from `start` positions to `end`, with any recurrent state."""
-        segments = segments_of(extent, table.blocks, start, end, self.block_size)
-        if self.cells:
-            assert isinstance(table, RecurrentTable)
-            changed = self.cells.changed(start, end)
-            pairs = zip(self.cells.cell_of(end, table.cells.blocks)[changed], extent.cell[changed], strict=True)
-            segments += [(cache_block, host_block, 0, self.block_size) for cache_block, host_block in pairs]
+        """The copy that brings the extent or the table from `start` positions to `end`, in every group."""
+        assert end <= extent.covered and end <= table.covered
+        segments = []
+        for (group, own), host_blocks in zip(table.groups, extent.groups, strict=True):
+            segments += group.segments(own, host_blocks, start, end)
         return segments
 
     def copied_tokens(self, start: int, end: int) -> int:
-        """The size of those segments."""
-        if not self.cells:
+        """The size of those segments, in tokens of a block."""
+        if len(self.groups) == 1:
             return end - start
-        changed = self.cells.changed(start, end)
-        return end - start + (changed.stop - changed.start) * self.block_size
+        return sum(group.copied_tokens(start, end) for group in self.groups)
 
     def release(self, extent: Extent) -> None:
-        """The space is reused as soon as the extent's last copy retires."""
+        """The extent's blocks are reused as soon as its last copy retires."""
         if not extent.released:
             extent.released = True
-            self.retiring += len(extent.blocks) + len(extent.cell)
+            self.retiring += len(extent.blocks)
             self._recycle(extent)
 
     def copy_retired(self, extent: Extent) -> None:
@@ -115,7 +107,7 @@ class Extents:
             self._recycle(extent)
 
     def _recycle(self, extent: Extent) -> None:
-        if extent.released and not extent.copies:
-            self.retiring -= len(extent.blocks) + len(extent.cell)
-            for block in (*extent.blocks, *extent.cell):
+        if not extent.copies:
+            self.retiring -= len(blocks := extent.blocks)
+            for block in blocks:
                 heapq.heappush(self._returned, block)

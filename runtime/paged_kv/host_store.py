@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from runtime.paged_kv.cache import KVLayout
 from runtime.paged_kv.extents import Extent, Extents
+from runtime.paged_kv.groups import CacheGroup
+from runtime.paged_kv.manager import CacheGroups
 from runtime.paged_kv.shared import SharedMemory
 
 
@@ -15,7 +17,7 @@ class HostStore(Extents):
             raise ValueError(
                 f"a host store needs room for at least one block of {layout.block_size} tokens, not {tokens}"
             )
-        super().__init__(tokens // layout.block_size, layout.block_size)
+        super().__init__(tokens // layout.block_size, CacheGroups(CacheGroup(layout.block_size)))
         self.layout = layout
         self.in_flight: dict[Extent, Callable[[], object]] = {}  # how to wait for an extent's copy
         self.memory = SharedMemory(self.num_blocks * layout.block_bytes, fd)

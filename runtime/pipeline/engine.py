@@ -31,7 +31,7 @@ class PipelineEngine:
 
     @property
     def kv_usage(self) -> float:
-        return self.scheduler.pool.usage
+        return self.scheduler.cache.usage
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
@@ -113,7 +113,7 @@ class PipelineEngine:
             self._tick_cost.observe(len(chunks), slowest)
 
     def renew(self, changed: abc.Sequence[str]) -> None:
-        self.scheduler.pool.forget_prefixes()
+        self.scheduler.cache.forget_prefixes()
         if self.conveyor.speculator:
             self.conveyor.speculator.forget_prefixes()
         if changed:

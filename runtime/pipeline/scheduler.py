@@ -146,9 +146,9 @@ class PipelineScheduler:
         for sequence, guess in self.batches[0].guesses.items():
             if sequence.room > 0:
                 rows.setdefault(sequence, _OpenRow(sequence, sequence.epoch)).guess = guess
-        pool = self.scheduler.pool
+        cache = self.scheduler.cache
         return {
-            sequence: row for sequence, row in rows.items() if sequence.tables[pool].computed == len(sequence.tokens)
+            sequence: row for sequence, row in rows.items() if sequence.tables[cache].computed == len(sequence.tokens)
         }
 
     def _prompt_budget(self, backlog: int) -> int:
@@ -189,8 +189,9 @@ class PipelineScheduler:
 
     def _template(self, sequence: Sequence) -> Chunk:
         """An open row: all of a chunk but its token and position."""
-        table = sequence.tables[self.scheduler.pool]
-        return Chunk((), 0, table.blocks, 1, sequence.rule, (), (), 0, table.state_until(len(sequence.tokens) + 1))
+        table = sequence.tables[self.scheduler.cache]
+        others = table.for_range(sequence.committed, len(sequence.tokens) + 1) if table.other_groups else ()
+        return Chunk((), 0, table.blocks, 1, sequence.rule, other_groups=others)
 
     def _make_guesses(self, drafts: EarlyDrafts) -> None:
         tokens, logprobs, _ = drafts
@@ -282,12 +283,13 @@ class PipelineScheduler:
 
     def _close(self, sequence: Sequence, chunk: Chunk) -> Work:
         """Counts a settled row as issued."""
-        pool = self.scheduler.pool
+        cache = self.scheduler.cache
         if sequence.finish_reason:
             return Work(sequence, sequence.epoch - 1, chunk)
-        table = sequence.tables[pool]
+        table = sequence.tables[cache]
         assert table.computed == chunk.start and sequence.tokens[chunk.start :] == chunk.tokens
         table.computed = table.tokens_uploaded = chunk.end
-        if sequence.committed // pool.block_size > table.published:
-            pool.publish(table, sequence.hashes(pool.block_size))
+        if sequence.committed // cache.block_size > table.published:
+            cache.publish(table, sequence.hashes(cache.block_size))
+            cache.free_behind_windows([table])
         return Work(sequence, sequence.epoch, chunk)

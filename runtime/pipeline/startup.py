@@ -4,6 +4,7 @@ import os
 
 from runtime.engine.startup import Assembly, ReplicaConfig
 from runtime.executor.spec import AdapterSpec
+from runtime.model.kv_cache import CacheLayout
 from runtime.pipeline.adapter import WEIGHTS_FILE, AdapterConfig
 from runtime.pipeline.engine import PipelineEngine
 from runtime.pipeline.scheduler import PipelineScheduler
@@ -25,7 +26,7 @@ def _split(replica: ReplicaConfig, adapter: AdapterConfig | None) -> list[int]:
     layers = split_layers(config, stages, draft_bytes=draft_bytes)
     if adapter:
         adapter.check(config, options.load_format, stages)
-        if (cells := config.cell_layout(options.block_size)) and stages > cells.positions:
+        if (cells := CacheLayout(config, options.block_size).cells) and stages > cells.positions:
             raise ValueError(f"{config.name} is recurrent, so it can speculate over at most {cells.positions} stages")
         layers = split_layers(config, stages, drafting=True, first=adapter.exit_layer)
     return [len(each) for each in layers]

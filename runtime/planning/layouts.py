@@ -8,6 +8,7 @@ from typing import NamedTuple
 from runtime.curves import CostCurve
 from runtime.engine.config.options import SCRIPTED
 from runtime.model.config import ModelConfig
+from runtime.model.kv_cache import CacheLayout
 from runtime.model.sharding import undivided
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.pipeline.selection import rows_per_tick, tokens_per_tick
@@ -131,7 +132,7 @@ class CostModel:
         usable = 0.9 * memory if self._profile.cpu_threads else memory - _WORKING_BYTES
         spare = usable * ranks - sum(model.weight_bytes for model in models)
         tokens = self._workload.prompt_tokens + self._workload.new_tokens
-        fitting = int(spare // sum(model.request_bytes(tokens) for model in models))
+        fitting = int(spare // sum(CacheLayout(model, 1).request_bytes(tokens) for model in models))
         wanted = -(-self._workload.concurrency // replicas)
         return (fitting, "KV memory") if fitting < wanted else (wanted, None)
 

@@ -65,10 +65,7 @@ class Admission:
         ]
         if all(grown):
             self._outgrown.pop(request, None)
-            rooms = (
-                len(extent.blocks) * spec.host.block_size
-                for extent, spec in zip(request.extents, self._specs, strict=True)
-            )
+            rooms = (extent.covered for extent in request.extents)
             short = [room for room, limit in zip(rooms, request.limits, strict=True) if room < limit]
             request.roomy_until = min(short) - self._round if short else request.sequence.max_len
         else:

@@ -1,6 +1,8 @@
 """Filling a standby bank: predicted start times, and the blocks that a batch reserves in its worker's pool."""
 
-from runtime.paged_kv.block_pool import BlockTable
+from collections.abc import Sequence
+
+from runtime.paged_kv.manager import BlockTable
 from runtime.pool.board import Board
 from runtime.pool.state import DRAFT, Bank, Item, PoolBatch, PoolRequest, Worker
 
@@ -18,10 +20,10 @@ class Opening:
         self.pool_size = len(board.workers[worker.side])
         self.eligible = board.eligible[worker.side]
         self.lacked_blocks = False
-        self._board, self._side, self._pool = board, worker.side, worker.pool
+        self._board, self._side, self._cache = board, worker.side, worker.cache
         self._batch = worker.standby
         self._depth = max(1, board.depth) if worker.side == DRAFT else 0  # at depth 0, only probes are drafted
-        self._is_recurrent = self.spec.is_recurrent
+        self._overwrites = self.spec.overwrites
         # Copies are close to a latency plus a rate.
         self._latency = self.spec.copy_cost(0)
         self._token_seconds = (self.spec.copy_cost(1024) - self._latency) / 1024
@@ -32,7 +34,7 @@ class Opening:
 
     def _lacking(self, request: PoolRequest) -> int:
         """The tokens of its KV that would have to be restored here."""
-        table = request.sequence.tables.get(self._pool)
+        table = request.sequence.tables.get(self._cache)
         held = table.computed if table and self._board.residency else 0
         return request.reached[self._side] - held
 
@@ -83,9 +85,9 @@ class Opening:
         if batch.items and budget < longest - reached and budget < board.max_depth + 2:
             return None
 
-        table = sequence.tables.get(self._pool)
+        table = sequence.tables.get(self._cache)
         tokens = longest + self._depth - 1 if self._depth else longest
-        if table is None or not board.residency or tokens > len(table.blocks) * self._pool.block_size:
+        if table is None or not board.residency or tokens > table.covered:
             table = self._reserve(request, table, min(tokens, request.limits[self._side]))
         if table is None:
             self.lacked_blocks = True
@@ -110,29 +112,38 @@ class Opening:
         if request.running:
             batch.waiting += 1
         is_behind = item.table.computed < request.reached[self._side]
-        if is_behind or (self._is_recurrent and request.exports[self._side]):
+        if is_behind or (self._overwrites and request.extents[self._side].copies):
             batch.unsourced[request] = None
             batch.bank = Bank.FILLING
 
     def _reserve(self, request: PoolRequest, table: BlockTable | None, tokens: int) -> BlockTable | None:
         """Blocks for `tokens` positions. It evicts idle requests as needed: their KV is on the host."""
-        pool, sequence = self._pool, request.sequence
-        if table and self._board.residency and pool.reserve(table, tokens):
-            return table
-        cached = []
-        if pool.prefix_caching and not table:
-            cached = pool.cached_prefix(sequence.reusable_hashes(pool.block_size))
-        while (pool.missing(table, tokens) if table else pool.cost(cached, tokens)) > pool.num_free:
+        cache, sequence = self._cache, request.sequence
+        if table and not self._board.residency:
+            if cache.groups.have_windows and request.extents[self._side].copies:
+                return None  # The windows must stay where they are until that copy has ended.
+            table.rewind()
+        cached: Sequence[bytes] = ()
+        if cache.prefix_caching and not table:
+            cached = cache.cached_prefix(sequence.reusable_hashes(cache.block_size))
+
+        def fits(chunk: int) -> bool:
+            return (
+                cache.missing(table, tokens, chunk) if table else cache.cost(cached, tokens, chunk)
+            ) <= cache.num_free
+
+        # A window could go on with blocks for one position, but room for a whole chunk is worth an eviction.
+        while not fits(self._board.max_tokens):
             if not self._evict_one(but=request):
+                if fits(1):
+                    break
                 return None
         if table:
-            pool.reserve(table, tokens)
-        else:
-            table = sequence.open_table(pool, cached, tokens)
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = table.computed
-        if not self._board.residency:
-            table.computed = 0
+            cache.reserve(table, tokens, chunk=1)
+            return table
+        table = sequence.open_table(cache, cached, tokens)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = table.computed
         return table
 
     def _evict_one(self, but: PoolRequest) -> bool:

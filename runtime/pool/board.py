@@ -40,6 +40,8 @@ class Board:
                 pins[request] = others
             elif self.residency and not request.ended:
                 worker.idle[request] = None
+                if worker.cache.groups.have_windows:
+                    worker.cache.free_behind_windows([request.sequence.tables[worker.cache]])
             else:
                 worker.release(request)
 

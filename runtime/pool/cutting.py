@@ -11,6 +11,7 @@ def cut_chunks(board: Board, batch: PoolBatch) -> None:
     draft_vocab_size = board.specs[DRAFT].vocab_size
     spare_rows = max(0, board.max_tokens - batch.rows)
     rows = keys = 0
+    batch.worker.cache.free_behind_windows(item.table for item in batch.items.values())
     for request, item in list(batch.items.items()):
         sequence = request.sequence
         if not is_drafting:
@@ -44,10 +45,20 @@ def _choose_positions(item: Item, spare_rows: int) -> int:
     ungranted = end - start - item.rows  # KV that a failure lost, or the rest of a prompt
     if ungranted > spare_rows:
         end = _stop_short(item, min(start + item.rows + spare_rows, sequence.committed))
-    if end - start > 1 and (cut := table.chunk_end(end)) < min(end, sequence.committed):
-        end = _stop_short(item, cut)
+    if table.other_groups:
+        end = _fit_groups(item, start, end)
     item.start, item.end = start, end
     return min(ungranted, spare_rows) if ungranted > 0 else 0
+
+
+def _fit_groups(item: Item, start: int, end: int) -> int:
+    """Where the chunk ends, given that a state may have to be saved, and that a window may lack blocks."""
+    cache = item.batch.worker.cache
+    if end - start > 1 and (cut := cache.chunk_end(item.table, end)) < min(end, item.request.sequence.committed):
+        return _stop_short(item, cut)
+    if item.depth:
+        item.depth = cache.reserve_most(item.table, end + item.depth - 1) + 1 - end
+    return end
 
 
 def _stop_short(item: Item, end: int) -> int:
@@ -59,19 +70,19 @@ def _stop_short(item: Item, end: int) -> int:
 
 def _fit_drafts(item: Item, max_depth: int) -> None:
     """What prompt lookup copied may be longer than the round that the blocks were reserved for."""
-    sequence, pool = item.request.sequence, item.batch.worker.pool
-    held = len(item.table.blocks) * pool.block_size
-    if len(sequence.tokens) > held and not pool.reserve(item.table, len(sequence.tokens)):
-        sequence.keep_drafts(held - sequence.committed)
+    sequence, cache = item.request.sequence, item.batch.worker.cache
+    if sequence.tail and len(sequence.tokens) > item.table.covered:
+        held = cache.reserve_most(item.table, len(sequence.tokens))
+        sequence.keep_drafts(max(0, held - sequence.committed))
     if sequence.constraint:
         _prefer_forced(item, max_depth)
 
 
 def _prefer_forced(item: Item, max_depth: int) -> None:
     """Tokens that a grammar forces take the place of drafts that do not begin with them."""
-    sequence, pool = item.request.sequence, item.batch.worker.pool
+    sequence, cache = item.request.sequence, item.batch.worker.cache
     forced = sequence.forced_from(sequence.committed)[:max_depth]  # host space is reserved for such a round
     end = sequence.committed + len(forced)
-    if sequence.tokens[sequence.committed : end] != forced and pool.reserve(item.table, end):
+    if sequence.tokens[sequence.committed : end] != forced and cache.reserve(item.table, end):
         sequence.drop_tail()
         sequence.propose(forced)

@@ -48,7 +48,7 @@ class PoolEngine:
 
     @property
     def kv_usage(self) -> float:
-        return statistics.fmean(worker.pool.usage for worker in self.planner.board.workers[TARGET])
+        return statistics.fmean(worker.cache.usage for worker in self.planner.board.workers[TARGET])
 
     def add(self, sequence: Sequence) -> None:
         self.planner.add(sequence)
@@ -147,7 +147,7 @@ class PoolEngine:
         while any(worker.batches or worker.transfers for worker in self.executors):  # of requests that have ended
             self.step()
         for worker in self.executors:
-            worker.pool.forget_prefixes()
+            worker.cache.forget_prefixes()
         targets = [self.executors[worker] for worker in self.planner.board.workers[TARGET]] if changed else []
         for executor in targets:
             executor.begin_load_in_place(LoadInPlace(changed))

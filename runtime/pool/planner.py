@@ -64,8 +64,17 @@ class Planner:
                 available = (worker for worker in self.board.workers[side] if worker.up)
                 for worker in sorted(available, key=lambda each: each.free_at(now)):
                     progressed |= self._serve(worker, now)
+        if not self.requests:
+            self._check_accounts()
         commands, self._commands = self._commands, []
         return commands
+
+    def _check_accounts(self) -> None:
+        """With no request left, only the batches and copies that are still in flight may hold blocks."""
+        for spec, workers in zip(self.board.specs, self.board.workers, strict=True):
+            spec.host.check_accounts()
+            for worker in workers:
+                worker.cache.check_accounts(request.sequence.tables[worker.cache] for request in worker.pins)
 
     def _admit(self, now: float) -> None:
         while victim := self._admission.in_the_way():
@@ -185,7 +194,7 @@ class Planner:
     def verified(self, batch: PoolBatch, results: abc.Sequence[SampledTokens], now: float) -> list[Sequence]:
         """Returns the sequences that gained tokens."""
         self._end(batch, now)
-        pool = batch.worker.pool
+        cache = batch.worker.cache
         advanced = []
         for (request, item), draws in zip(batch.items.items(), results, strict=True):
             if request.ended:
@@ -196,7 +205,7 @@ class Planner:
             if draws.tokens or sequence.finish_reason:
                 advanced.append(sequence)
             if sequence.finish_reason:
-                pool.publish(item.table, sequence.hashes(pool.block_size))
+                cache.publish(item.table, sequence.hashes(cache.block_size))
                 self.remove(sequence)
         # Probes are rare, so older evidence has to give way to them sooner.
         self.acceptance.observe(*self.judge.take_counts(), memory=1000 if self.board.depth else 16)
@@ -207,7 +216,7 @@ class Planner:
         batch.bank = Bank.EXPORTING
         self.board.changes += 1
         # Only now, since copies run beside the chunks.
-        batch.worker.pool.chunks_sent(item.table for item in batch.items.values())
+        batch.worker.cache.chunks_sent(item.table for item in batch.items.values())
         for request in batch.items:
             request.running = None
             request.ready_at = now
@@ -216,7 +225,8 @@ class Planner:
 
     def _hand_on(self, batch: PoolBatch, now: float) -> None:
         """Each request goes on, and its new KV is offered to the prefix cache and the host."""
-        pool, eligible = batch.worker.pool, self.board.eligible
+        cache, eligible = batch.worker.cache, self.board.eligible
+        publishes = cache.prefix_caching or cache.groups.have_windows  # A window moves on with the published blocks.
         for request, item in batch.items.items():
             if request.ended:
                 continue
@@ -225,8 +235,8 @@ class Planner:
                 eligible[request.side].setdefault(request)
             if sequence.committed > request.roomy_until:
                 self._admission.grow(request)
-            if pool.prefix_caching and table.computed // pool.block_size > table.published:
-                pool.publish(table, sequence.hashes(pool.block_size))
+            if publishes and table.computed // cache.block_size > table.published:
+                cache.publish(table, sequence.hashes(cache.block_size))
         if write_back := transfers.write_back(self.board, batch, now):
             self._commands.append(write_back)
         else:
@@ -243,9 +253,9 @@ class Planner:
         for batch in reversed(list(worker.batches)):
             self._give_up(batch, now)
         for request in worker.idle:
-            del request.sequence.tables[worker.pool]
+            del request.sequence.tables[worker.cache]
         worker.idle.clear()
-        worker.pool = worker.pool.emptied()
+        worker.cache = worker.cache.emptied()
         worker.up = False
         self.stats.worker_restarts += 1
 

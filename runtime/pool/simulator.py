@@ -9,8 +9,10 @@ from dataclasses import dataclass
 
 from runtime.curves import CostCurve
 from runtime.model.chunk import Drafts, SampledTokens
-from runtime.paged_kv.block_pool import BlockPool, blocks_for
+from runtime.paged_kv.block_pool import blocks_for
 from runtime.paged_kv.extents import Extents
+from runtime.paged_kv.groups import CacheGroup
+from runtime.paged_kv.manager import CacheGroups, KVCacheManager
 from runtime.pool.board import Board
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
@@ -20,6 +22,7 @@ from runtime.sequences.sequence import Sequence
 from runtime.speculation.judge import Judge
 
 _BLOCK_SIZE = 16
+_GROUPS = CacheGroups(CacheGroup(_BLOCK_SIZE))
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ def _spec_and_workers(profile: PoolProfile, scenario: Scenario, side: int) -> tu
         copy_cost=CostCurve([(0, 0.0)] if scenario.ideal_copies else measured.copy),
         token_bytes=measured.token_bytes,
         context=longest,
-        host=Extents(scenario.requests * blocks_each, _BLOCK_SIZE),
+        host=Extents(scenario.requests * blocks_each, _GROUPS),
         max_batch=scenario.batches[side],
         service_interval=intervals[side],
         slack=slacks[side],
@@ -81,7 +84,7 @@ def _spec_and_workers(profile: PoolProfile, scenario: Scenario, side: int) -> tu
     else:
         held_requests = scenario.requests if scenario.keeps_kv else min(scenario.requests, 2 * spec.max_batch)
         blocks = held_requests * blocks_each
-    pools = (BlockPool(blocks, _BLOCK_SIZE, False) for _ in range(scenario.workers[side]))
+    pools = (KVCacheManager(blocks, _GROUPS, False) for _ in range(scenario.workers[side]))
     return spec, [Worker(side, index, pool) for index, pool in enumerate(pools)]
 
 

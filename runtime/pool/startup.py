@@ -8,18 +8,18 @@ from runtime.engine.config.draft import describe_draft
 from runtime.engine.measuring import measure_copies, measure_keys, measure_rows
 from runtime.engine.startup import ReplicaConfig
 from runtime.errors import EngineError
-from runtime.executor.memory import host_store_tokens, with_one_cell
+from runtime.executor.memory import host_store_tokens
 from runtime.executor.processes.child import share_of_cores
 from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.ranks import RankExecutor
 from runtime.executor.spec import Limits, RankPlacement
 from runtime.kernels.cores import thread_limit
 from runtime.model.config import ModelConfig
+from runtime.model.kv_cache import CacheLayout
 from runtime.model.sharding import shard_config
-from runtime.paged_kv.block_pool import BlockPool
 from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.host_store import HostStore
-from runtime.paged_kv.recurrent_pool import pool_for
+from runtime.paged_kv.manager import KVCacheManager
 from runtime.pool.admission import MOST_DEFAULT_HOST_BYTES
 from runtime.pool.board import Board
 from runtime.pool.engine import PoolEngine
@@ -35,16 +35,16 @@ class _Stores(NamedTuple):
     """One side's host stores."""
 
     config: ModelConfig
+    tokens: int  # of KV in every layer
     by_shard: list[HostStore]  # each for its own heads. They are addressed alike
     host: Extents  # the accounts of them all
 
     @classmethod
     def with_room(cls, config: ModelConfig, shards: int, tokens: int, block_size: int) -> "_Stores":
-        own = shard_config(config, shards)
-        layout = own.kv_layout(block_size)
-        cells = own.cell_layout(block_size)
-        stores = [HostStore(layout, with_one_cell(tokens, block_size, cells)) for _ in range(shards)]
-        return cls(config, stores, Extents(stores[0].num_blocks, block_size, cells))
+        layout = CacheLayout(shard_config(config, shards), block_size)
+        tokens = layout.groups.host_tokens(tokens)
+        stores = [HostStore(layout.block, tokens * layout.groups.kv_groups) for _ in range(shards)]
+        return cls(config, tokens, stores, Extents(layout.groups.num_blocks(tokens), layout.groups))
 
     @property
     def token_bytes(self) -> int:
@@ -64,14 +64,15 @@ def _batch_limits(replica: ReplicaConfig) -> tuple[int, int]:
 def _host_stores(replica: ReplicaConfig, draft: ModelConfig) -> list[_Stores]:
     options, target, free_bytes = replica.options, replica.config, replica.site.host_bytes
     size, shards = options.block_size, options.tensor_parallel_size
-    token_bytes = draft.kv_layout(size).token_bytes + replica.token_bytes
+    layouts = CacheLayout(draft, size), replica.cache
+    token_bytes = layouts[DRAFT].token_bytes + shards * layouts[TARGET].token_bytes
     if options.host_kv_gb:
         tokens = host_store_tokens(options.host_kv_gb, token_bytes, free_bytes)
     else:
         drafting, verifying = _batch_limits(replica)
         in_banks = 2 * (options.draft_workers * drafting + options.target_workers * verifying)
         affordable = min(free_bytes // 4, MOST_DEFAULT_HOST_BYTES) // token_bytes
-        each = max(with_one_cell(target.context + size, size, model.cell_layout(size)) for model in (draft, target))
+        each = max(layout.groups.host_tokens(target.context + size) for layout in layouts)
         tokens = min(affordable, in_banks * each)
     return [_Stores.with_room(draft, 1, tokens, size), _Stores.with_room(target, shards, tokens, size)]
 
@@ -101,7 +102,7 @@ def _start_workers(
             placements.append(
                 RankPlacement(device, shard, tuple(host_stores[other.side].shard_bytes for other in others))
             )
-        spec = replica.spec(host_tokens=stores.host.num_blocks * options.block_size)
+        spec = replica.spec(host_tokens=stores.tokens)
         if worker.side == DRAFT:
             limits = replace(spec.limits, max_num_seqs=_batch_limits(replica)[DRAFT])
             spec = replace(spec, model=stores.config, stage_layers=[stores.config.layers], shards=1, limits=limits)
@@ -118,8 +119,8 @@ def _start_workers(
 
 def _measure(limits: Limits, executor: RankExecutor, stores: _Stores) -> SideProfile:
     forward = measure_rows(executor, limits.max_num_batched_tokens)
-    copy = measure_copies(executor, stores.host.num_blocks, limits.block_size, stores.token_bytes, beside=True)
-    key_seconds = measure_keys(executor, min(stores.config.context, executor.loaded.blocks * limits.block_size))
+    copy = measure_copies(executor, stores.host, stores.token_bytes, beside=True)
+    key_seconds = measure_keys(executor, min(stores.config.context, executor.loaded.kv_tokens))
     return SideProfile(forward.points, copy.points, stores.token_bytes, key_seconds=key_seconds)
 
 
@@ -172,12 +173,12 @@ def start_pool(replica: ReplicaConfig) -> PoolEngine:
     options, target, draft = replica.options, replica.config, replica.draft
     assert draft is not None
     policy = make_policy(options.pool_policy)
-    size = options.block_size
     residency = options.pool_residency == "on"
     host_stores = _host_stores(replica, draft)
     supervisor = Supervisor()
     counts = enumerate((options.draft_workers, options.target_workers))
-    pools = [[Worker(side, index, BlockPool(0, size)) for index in range(count)] for side, count in counts]
+    empty = KVCacheManager(0, replica.cache.groups)  # until the workers have found how much fits
+    pools = [[Worker(side, index, empty) for index in range(count)] for side, count in counts]
     if options.pool_policy == "colocated":
         share_devices(pools)
     try:
@@ -196,13 +197,18 @@ def start_pool(replica: ReplicaConfig) -> PoolEngine:
         f"{draft.name} drafting for {target.name} on {replica.site.devices[-1]}", measured[DRAFT], measured[TARGET]
     )
     for worker, executor in executors.items():
-        cells = host_stores[worker.side].host.cells
-        worker.pool = pool_for(executor.loaded.blocks, size, options.enable_prefix_caching and residency, cells)
-    held = [min(worker.pool.capacity for worker in pool) for pool in pools]
-    contexts = [min(stores.config.context, tokens) for stores, tokens in zip(host_stores, held, strict=True)]
+        groups = host_stores[worker.side].host.groups
+        prefix_caching = options.enable_prefix_caching and residency
+        worker.cache = KVCacheManager(groups.num_blocks(executor.loaded.kv_tokens), groups, prefix_caching)
+    held = [min(worker.cache.capacity for worker in pool) for pool in pools]
+    contexts = [
+        min(stores.config.context, stores.host.capacity, tokens)
+        for stores, tokens in zip(host_stores, held, strict=True)
+    ]
     specs = _specs(replica, profile, host_stores, contexts)
     planner = Planner(Board(specs, pools, replica.limits.max_num_batched_tokens, options.max_depth, residency), policy)
-    host_tokens = host_stores[TARGET].host.capacity
+    host = host_stores[TARGET].host
+    host_tokens = min(host.capacity, host_stores[TARGET].tokens)
     description = _describe(replica, executors[pools[TARGET][0]], host_tokens, planner.concurrency)
-    capacity = min(held[TARGET], host_tokens)
+    capacity = min(held[TARGET], host.capacity)
     return PoolEngine(options, planner, supervisor, executors, profile, capacity, description, replica.trace)

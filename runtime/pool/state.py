@@ -5,8 +5,8 @@ from enum import Enum, auto
 
 from runtime.curves import CostCurve
 from runtime.model.chunk import Chunk
-from runtime.paged_kv.block_pool import BlockPool, BlockTable
 from runtime.paged_kv.extents import Extent, Extents
+from runtime.paged_kv.manager import BlockTable, KVCacheManager
 from runtime.sequences.sequence import Sequence
 
 DRAFT, TARGET = 0, 1
@@ -39,8 +39,9 @@ class SideSpec:
     vocab_size: int = 2**31
 
     @property
-    def is_recurrent(self) -> bool:
-        return self.host.cells is not None
+    def overwrites(self) -> bool:
+        """Whether copies overwrite what was there, as those of a state or a window do. They must then take turns."""
+        return not self.host.groups.keep_all
 
 
 @dataclass(eq=False, slots=True)
@@ -109,7 +110,7 @@ class Transfer:
 class Worker:
     side: int
     index: int
-    pool: BlockPool
+    cache: KVCacheManager
     up: bool = True
     shares_device_with: "Worker | None" = None  # the two never compute at once
     batches: list[PoolBatch] = field(default_factory=list)  # at most two, oldest first
@@ -133,7 +134,7 @@ class Worker:
     def release(self, request: PoolRequest) -> None:
         """Frees its blocks here."""
         self.idle.pop(request, None)
-        self.pool.release(request.sequence.tables.pop(self.pool))
+        self.cache.release(request.sequence.tables.pop(self.cache))
 
     def goes_before(self, batch: PoolBatch) -> bool:
         """Whether it has the device that it shares, or an older batch that could run there now."""

@@ -1,8 +1,8 @@
 """A batch's KV on its way: restored from the host store before it runs, and written back afterwards.
 
 Only committed KV is written back. Every write to a host position therefore carries the same values,
-and copies from different workers need no order among themselves. A recurrent model's cell is the exception: it is
-overwritten at both ends, so its request waits for each write-back.
+and copies from different workers need no order among themselves. A recurrent state and a window are the exceptions:
+they are overwritten at both ends, so their request waits for each copy.
 """
 
 from runtime.pool.board import Board
@@ -14,15 +14,15 @@ Range = tuple[Item, int, int]  # its positions from and to
 def restore(board: Board, batch: PoolBatch) -> Transfer | None:
     """Begins to copy what its requests lack, as far as the host store has that by now."""
     worker, side = batch.worker, batch.worker.side
-    is_recurrent = board.specs[side].is_recurrent
+    overwrites = board.specs[side].overwrites
     ranges: list[Range] = []
     for request in list(batch.unsourced):
         item, extent = batch.items[request], request.extents[side]
         computed = item.table.computed
-        if request.exports[side] and (is_recurrent or computed < request.reached[side]):
+        if extent.copies if overwrites else request.exports[side] and computed < request.reached[side]:
             continue  # what it lacks, or would overwrite, is still on its way to the host
         del batch.unsourced[request]
-        if extent.valid > computed:
+        if extent.valid > computed and worker.cache.prepare_restore(item.table, extent.valid):
             ranges.append((item, computed, extent.valid))
             worker.pins[request] += 1
             board.stats.migrations += request.last_worker[side] is not worker
@@ -61,11 +61,11 @@ def _begin(board: Board, batch: PoolBatch, ranges: list[Range], to_host: bool) -
 
 
 def _unsaved_ranges(board: Board, batch: PoolBatch) -> list[Range]:
-    side, block_size = batch.worker.side, batch.worker.pool.block_size
-    is_recurrent = board.specs[side].is_recurrent
+    side, block_size = batch.worker.side, batch.worker.cache.block_size
+    overwrites = board.specs[side].overwrites
     # A lone draft worker's KV has nowhere to migrate. It saves whole blocks, and would compute the rest again.
     is_alone = side == DRAFT and board.residency and len(board.workers[DRAFT]) == 1
-    saved_together = block_size if is_alone and not is_recurrent else 1
+    saved_together = block_size if is_alone and not overwrites else 1
     ranges: list[Range] = []
     for request, item in batch.items.items():
         if request.ended:
@@ -75,12 +75,13 @@ def _unsaved_ranges(board: Board, batch: PoolBatch) -> list[Range]:
         extent = request.extents[side]
         end = table.computed if table.computed < committed else committed
         end -= end % saved_together
-        if is_recurrent and end == committed:  # the next chunk begins with the last token
+        if overwrites and end == committed:  # the next chunk begins with the last token
             end -= 1
         if end > request.reached[side]:
             request.reached[side] = end
-        end = min(end, len(extent.blocks) * block_size)  # the rest may be computed again
-        if end > extent.valid and table.can_resume_at(end):
+        if end > extent.covered:  # The rest may have to be computed again.
+            end = extent.covered
+        if end > extent.valid and (not overwrites or table.can_resume_at(end)):
             ranges.append((item, extent.valid, end))
     return ranges
 
@@ -113,7 +114,7 @@ def _finish_write_back(board: Board, transfer: Transfer, arrived: bool) -> None:
         item.request.exports[side] -= 1
         if arrived and end > extent.valid:
             extent.valid = end
-        elif not arrived and extent.cell:  # which may be half overwritten
+        elif not arrived and board.specs[side].overwrites:  # The extent may be half overwritten.
             extent.valid = 0
         host.copy_retired(extent)
     board.retire(transfer.batch)

@@ -9,7 +9,8 @@ from itertools import accumulate
 
 from runtime.errors import DEAD_END, NO_TOKEN
 from runtime.model.chunk import Chunk, SampledTokens, SamplingRule, TokenScore
-from runtime.paged_kv.block_pool import BlockPool, BlockTable, chain_hash
+from runtime.paged_kv.block_pool import chain_hash
+from runtime.paged_kv.manager import BlockTable, KVCacheManager
 from runtime.sequences.constraints import Constraint, Output
 from runtime.speculation.guesses import Guess
 from runtime.speculation.lookup import PromptLookup
@@ -54,7 +55,7 @@ class Sequence:
         self.stop_reason: int | str | None = None
         self.constraint: Constraint | None = None
         self.guesses: list[Guess] = []  # that the tail came of. They may go on beyond it
-        self.tables: dict[BlockPool, BlockTable] = {}  # every cache that holds it
+        self.tables: dict[KVCacheManager, BlockTable] = {}  # every cache that holds it
         self.epoch = 0  # results of work issued under an earlier one are stale
         self.cached_tokens: int | None = None  # the prefix-cache hit at its first admission
         self.speculation = Speculation()
@@ -90,11 +91,11 @@ class Sequence:
         """Those that a cache may supply: every row that gives logits has to be computed."""
         return self.hashes(block_size)[: ((self.unscored_from or self.committed) - 1) // block_size]
 
-    def open_table(self, pool: BlockPool, cached: list[int], tokens: int) -> BlockTable:
-        """See `BlockPool.open`."""
-        table = self.tables[pool] = pool.open(cached, tokens)
-        pool.expect_branches(
-            table, self.reusable_hashes(pool.block_size), (self.preamble, self.prompt_len - _TURN_OPENING)
+    def open_table(self, cache: KVCacheManager, cached: abc.Sequence[bytes], tokens: int) -> BlockTable:
+        """See `KVCacheManager.open`."""
+        table = self.tables[cache] = cache.open(cached, tokens)
+        cache.expect_branches(
+            table, self.reusable_hashes(cache.block_size), (self.preamble, self.prompt_len - _TURN_OPENING)
         )
         return table
 
@@ -107,12 +108,12 @@ class Sequence:
         if sampled and self.penalised:
             history = self.tokens[table.tokens_uploaded : start]
             table.tokens_uploaded = end
-        state = table.state_for(start, end)
+        others = table.for_chunk(start, end) if table.other_groups else ()
         if rule.prompt_logprobs is None:
-            return Chunk(self.tokens[start:end], start, table.blocks, sampled, rule, history, (), 0, state)
+            return Chunk(self.tokens[start:end], start, table.blocks, sampled, rule, history, (), 0, others)
         scored_from = max(self.unscored_from or self.prompt_len, start + 1)
         scored = self.tokens[scored_from : min(end + 1, self.prompt_len)]
-        return Chunk(self.tokens[start:end], start, table.blocks, sampled, rule, history, scored, scored_from, state)
+        return Chunk(self.tokens[start:end], start, table.blocks, sampled, rule, history, scored, scored_from, others)
 
     def verify(self, chunk: Chunk, draws: SampledTokens) -> bool:
         """Commits the target's draws for as long as the tail agrees with them. Plain decoding has no tail.

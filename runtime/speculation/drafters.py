@@ -1,11 +1,11 @@
 """A drafter's cache, as the engine keeps it: what it has read of each sequence, and what it must read next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from runtime.executor.commands import Drafted
 from runtime.model.chunk import Chunk, Drafting, Drafts
-from runtime.paged_kv.block_pool import BlockPool, BlockTable
+from runtime.paged_kv.manager import BlockTable, KVCacheManager
 from runtime.sequences.sequence import Sequence
 
 Ask = Callable[[Drafting], Drafted | None]  # waits for the executor. None if its ranks were lost
@@ -37,20 +37,20 @@ def draft_chunk(
     if rule.logprobs is not None or rule.prompt_logprobs is not None:
         rule = rule._replace(logprobs=None, prompt_logprobs=None)
     rule = rule.without_first(lead) if lead else rule
-    state = table.state_for(start, end, max(0, depth - 1))
-    return Chunk(tokens, start, table.blocks, sampled, rule, history, (), 0, state)
+    others = table.for_chunk(start, end, max(0, depth - 1)) if table.other_groups else ()
+    return Chunk(tokens, start, table.blocks, sampled, rule, history, (), 0, others)
 
 
 class ModelDrafter:
     """A smaller model with its own cache. It reads a sequence only once asked to draft for it."""
 
-    def __init__(self, ask: Ask, pool: BlockPool, max_tokens: int, traits: Traits) -> None:
-        self._ask, self.pool, self._max_tokens = ask, pool, max_tokens
+    def __init__(self, ask: Ask, cache: KVCacheManager, max_tokens: int, traits: Traits) -> None:
+        self._ask, self.cache, self._max_tokens = ask, cache, max_tokens
         self.context, self._vocab_size, self.lead, self.usual_reading = traits
 
     def backlog(self, sequence: Sequence) -> int:
         """How many tokens it must read, beyond a round's usual, before it can draft for `sequence`."""
-        table = sequence.tables.get(self.pool)
+        table = sequence.tables.get(self.cache)
         return max(0, sequence.committed - self.lead - self.usual_reading - (table.computed if table else 0))
 
     def draft(self, depths: dict[Sequence, int]) -> tuple[dict[Sequence, Drafts], Drafting, float]:
@@ -62,49 +62,60 @@ class ModelDrafter:
             depth = min(depths[sequence], self.context + 1 - length)
             if depth <= 0 or not budget or not self._reserve(sequence, length + depth - 1):
                 continue
-            table = sequence.tables[self.pool]
+            table = sequence.tables[self.cache]
             start = length - 1 if sequence.tail else table.computed
-            end = min(length, start + budget) if sequence.tail else table.chunk_end(min(length, start + budget))
+            end = min(length, start + budget)
+            end = end if sequence.tail else self.cache.chunk_end(table, end)
             budget -= end - start
-            granted.append(depth if end == length else 0)
+            # A window may have blocks for only some of the drafts.
+            granted.append(self.cache.reserve_most(table, length + depth - 1) + 1 - length if end == length else 0)
             chunks[sequence] = draft_chunk(sequence, start, end, granted[-1], table, self._vocab_size, self.lead)
             self.has_read(sequence, end + max(0, granted[-1] - 1))
-        self.pool.chunks_sent(sequence.tables[self.pool] for sequence in chunks)
+        self.chunks_sent(chunks)
         drafting = self._drafting(chunks, granted)
         if not chunks or not (drafted := self._ask(drafting)):
             return {}, drafting, 0.0
         return dict(zip(chunks, drafted.drafts, strict=True)), drafting, drafted.seconds
 
+    def chunks_sent(self, sequences: Iterable[Sequence]) -> None:
+        """Frees what the drafter's cache needed only for these sequences' last chunks."""
+        if not self.cache.groups.keep_all:
+            tables = [sequence.tables[self.cache] for sequence in sequences]
+            self.cache.chunks_sent(tables)
+            self.cache.free_behind_windows(tables)
+
     def _drafting(self, chunks: dict[Sequence, Chunk], depths: list[int]) -> Drafting:
         return Drafting(list(chunks.values()), depths)
 
     def has_read(self, sequence: Sequence, positions: int) -> None:
-        table = sequence.tables[self.pool]
+        table = sequence.tables[self.cache]
         table.computed = positions
-        self.pool.publish(table, self._block_names(sequence.hashes(self.pool.block_size)))
+        self.cache.publish(table, self._block_names(sequence.hashes(self.cache.block_size)))
 
     def _block_names(self, hashes: list[bytes]) -> list[bytes]:
         return hashes
 
     def _reserve(self, sequence: Sequence, tokens: int) -> bool:
-        pool = self.pool
-        if pool in sequence.tables:
-            return pool.reserve(sequence.tables[pool], tokens)
-        cached = pool.cached_prefix(self._block_names(sequence.reusable_hashes(pool.block_size)))
-        if fits := pool.cost(cached, tokens) <= pool.num_free:
-            sequence.open_table(pool, cached, tokens)
+        cache = self.cache
+        if cache in sequence.tables:
+            return cache.reserve(sequence.tables[cache], tokens, chunk=1)
+        cached = cache.cached_prefix(self._block_names(sequence.reusable_hashes(cache.block_size)))
+        if fits := cache.cost(cached, tokens) <= cache.num_free:
+            sequence.open_table(cache, cached, tokens)
         return fits
 
 
 class FeatureDrafter(ModelDrafter):
     """It reads features beside the tokens, which lie in the target's cache."""
 
-    def __init__(self, ask: Ask, pool: BlockPool, max_tokens: int, traits: Traits, target_pool: BlockPool) -> None:
-        super().__init__(ask, pool, max_tokens, traits)
-        self._target_pool = target_pool
+    def __init__(
+        self, ask: Ask, cache: KVCacheManager, max_tokens: int, traits: Traits, target_cache: KVCacheManager
+    ) -> None:
+        super().__init__(ask, cache, max_tokens, traits)
+        self._target_cache = target_cache
 
     def _drafting(self, chunks: dict[Sequence, Chunk], depths: list[int]) -> Drafting:
-        return Drafting(list(chunks.values()), depths, [each.tables[self._target_pool].blocks for each in chunks])
+        return Drafting(list(chunks.values()), depths, [each.tables[self._target_cache].blocks for each in chunks])
 
     def has_read(self, sequence: Sequence, positions: int) -> None:
         """What it read with guessed features is read again, even if the tokens were right."""

@@ -12,6 +12,7 @@ from runtime.model.chunk import Chunk
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
 from runtime.model.drafters.adapter import AdapterLayer
+from runtime.model.kv_cache import LayerCache
 from runtime.model.loading.checkpoint import FINAL_NORM
 from runtime.model.loading.lora import open_weights
 from runtime.model.loading.tensors import stored_tensors
@@ -54,9 +55,9 @@ class Student(Weights):
             for span, start in zip(spans, starts, strict=False)
         ]
         rows = torch.cat([answer.hidden[span.start : span.stop] for answer, span in zip(answers, spans, strict=True)])
-        packed = upload(pack_batch(chunks, 1, len(rows), len(chunks)), self.device)
-        _, batch = view_batch(packed, len(rows), len(chunks), max(map(len, spans)))
-        return adapter.stage.forward(adapter.inputs(rows.to(self.device).float()), batch, [cache])
+        packed = upload(pack_batch(chunks, [1], len(rows), len(chunks)), self.device)
+        _, batches = view_batch(packed, 1, len(rows), len(chunks), max(map(len, spans)))
+        return adapter.stage.forward(adapter.inputs(rows.to(self.device).float()), batches, [LayerCache(0, cache)])
 
     def hidden(self, answers: list[Answer]) -> Tensor:
         """The adapter's normalised output at every position that predicts a token of an answer."""

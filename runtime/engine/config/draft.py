@@ -60,6 +60,20 @@ def draft_config_for(options: EngineOptions, draft: str, target: ModelConfig) ->
     return _quantised(config, options.draft_quantization)
 
 
+def keeping_what_features_need(
+    target: ModelConfig, draft: ModelConfig | None
+) -> tuple[ModelConfig, ModelConfig | None]:
+    """The two configs, changed so that no window frees what a drafter that reads features may still read.
+
+    Such a drafter computes a whole round's positions again, and may catch up on the features of any position. Those
+    lie in the target's first cache group, which keeps them all unless every layer has a window.
+    """
+    if draft is None or draft.features is None:
+        return target, draft
+    all_have_windows = all(target.kinds[layer].window for layer in target.attention_layers)
+    return replace(target, keeps_all_kv=all_have_windows), replace(draft, keeps_all_kv=True)
+
+
 def describe_draft(draft: ModelConfig) -> str:
     name, weight_type = ("its own mtp head", draft.quantization) if draft.is_mtp else (draft.name, draft.weight_type)
     savings = [f"{weight_type} weights"] if weight_type else []

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.curves import CostCurve
-from runtime.paged_kv.block_pool import BlockPool
+from runtime.paged_kv.manager import KVCacheManager
 from runtime.sequences.sequence import Sequence
 
 HORIZON = 64  # ticks
@@ -67,9 +67,12 @@ class Lookahead:
             self._interval += 0.1 * (min(self._ticks_since_admission, 4 * HORIZON) - self._interval)
         self._ticks_since_admission = 0
 
-    def allows(self, candidate: Sequence, new_blocks: int, running: list[Sequence], pool: BlockPool) -> bool:
-        size = pool.block_size
-        spare = (pool.num_free - new_blocks) * size
+    def allows(self, candidate: Sequence, new_blocks: int, running: list[Sequence], cache: KVCacheManager) -> bool:
+        size = cache.block_size
+        growing_groups = sum(group.holds_kv and group.keeps_all for group in cache.groups)
+        if not growing_groups:  # Once its windows are full, a sequence takes no more memory.
+            return True
+        spare = (cache.num_free - new_blocks) * size // growing_groups
         if not running or spare >= (len(running) + 1) * (HORIZON + size):
             return True
 

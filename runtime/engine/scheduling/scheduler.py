@@ -5,6 +5,7 @@ token budget on closing the gaps. A plan counts as computed once issued: every
 stage runs its work in order, so later work may read, or reuse the blocks of, work still in flight.
 """
 
+from collections import abc
 from collections.abc import Callable, Container, Hashable, Iterable
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from runtime.engine.scheduling.lookahead import Lookahead
 from runtime.engine.scheduling.waiting import WaitingQueue
 from runtime.executor.commands import CopyKV
 from runtime.model.chunk import Chunk
-from runtime.paged_kv.block_pool import BlockPool
+from runtime.paged_kv.manager import KVCacheManager
 from runtime.sequences.sequence import Sequence
 
 SHORT_PROMPT = 64  # tokens. Cutting one up would save no time, and only delay its first token
@@ -52,35 +53,47 @@ def share_budget(gaps: dict[Sequence, int], budget: int) -> dict[Sequence, int]:
 
 class Scheduler:
     def __init__(
-        self, pool: BlockPool, max_seqs: int, max_tokens: int, stats: EngineStats, lookahead: Lookahead | None = None
+        self,
+        cache: KVCacheManager,
+        max_seqs: int,
+        max_tokens: int,
+        stats: EngineStats,
+        lookahead: Lookahead | None = None,
     ) -> None:
-        self.pool = pool
+        self.cache = cache
         self.max_seqs = max_seqs
         self.max_tokens = max_tokens
         self.stats = stats
         self.lookahead = lookahead
-        self.capacity = pool.capacity
+        self.capacity = cache.capacity
         self.waiting = WaitingQueue(max_seqs)
         self.running: list[Sequence] = []  # oldest first
         self._lost: dict[Sequence, int] = {}  # positions that a preempted sequence had computed
+        self._caches = {cache}  # with any drafter's, once a sequence has used it
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        if self.pool in sequence.tables:
+        if self.cache in sequence.tables:
             self._stop_running(sequence)
         else:
             self.waiting.remove(sequence)
             self._lost.pop(sequence, None)
+        if not self.running:
+            for cache in self._caches:
+                cache.check_accounts()
 
     def would_preempt(self, more_tokens: int = 0) -> bool:
         """Whether the running sequences have outgrown the pool, or would with that many more each."""
-        pool = self.pool
-        if pool.num_free >= len(self.running):
+        cache = self.cache
+        if cache.num_free >= len(self.running) * len(cache.groups):
             return False
-        missing = (pool.missing(each.tables[pool], len(each.tokens) + more_tokens) for each in self.running)
-        return sum(missing) > pool.num_free
+        missing = (
+            cache.missing(each.tables[cache], len(each.tokens) + more_tokens, chunk=1 + more_tokens)
+            for each in self.running
+        )
+        return sum(missing) > cache.num_free
 
     def admits_none(self) -> bool:
         """Whether it is sure that the next plan would start no sequence."""
@@ -112,9 +125,9 @@ class Scheduler:
             budget = min(budget, short_gaps + prompt_budget(backlog))
         plan = share_budget(gaps, budget)
         for sequence, count in plan.items():
-            if count > 1:  # a recurrent state is saved only between chunks, so this one may end sooner
-                table = sequence.tables[self.pool]
-                plan[sequence] = table.chunk_end(table.computed + count) - table.computed
+            if count > 1:  # A chunk ends sooner where a state is to be saved, or a window runs out of blocks.
+                table = sequence.tables[self.cache]
+                plan[sequence] = self.cache.chunk_end(table, table.computed + count) - table.computed
         return plan
 
     def _gaps_of_running(self, places: int, expecting: Container[Sequence]) -> dict[Sequence, int]:
@@ -122,7 +135,7 @@ class Scheduler:
         gaps = {}
         for sequence in self.running:  # preemption takes from the list's end, so never one already planned
             tokens = len(sequence.tokens) + (sequence in expecting)
-            gap = tokens - sequence.tables[self.pool].computed
+            gap = tokens - sequence.tables[self.cache].computed
             may_draw = gap <= self.max_tokens
             if not gap or (may_draw and not places):
                 continue
@@ -135,11 +148,11 @@ class Scheduler:
         """Lengthens the tails and the plan by the tokens that grammars force. They too take only what is spare."""
         budget = self.max_tokens - sum(plan.values())
         for sequence in [each for each in plan if each.constraint and not each.tail]:
-            table = sequence.tables[self.pool]
+            table = sequence.tables[self.cache]
             if table.computed + plan[sequence] != sequence.committed:  # it will not draw from its last token
                 continue
-            forced = sequence.forced_from(sequence.committed)[: min(budget, self.pool.most_rollback)]
-            if forced and self.pool.reserve(table, sequence.committed + len(forced)):
+            forced = sequence.forced_from(sequence.committed)[: min(budget, self.cache.most_rollback)]
+            if forced and self.cache.reserve(table, sequence.committed + len(forced)):
                 sequence.propose(forced)
                 plan[sequence] += len(forced)
                 budget -= len(forced)
@@ -150,7 +163,7 @@ class Scheduler:
 
     def _awaits_a_round(self, sequence: Sequence) -> bool:
         """It is past its prompt, and all but its last token has KV."""
-        computed = sequence.tables[self.pool].computed
+        computed = sequence.tables[self.cache].computed
         return computed == sequence.committed - 1 and computed >= sequence.prompt_len and not sequence.tail
 
     def allow_drafts(self, wanted: dict[Sequence, int], rows: int) -> dict[Sequence, int]:
@@ -158,7 +171,7 @@ class Scheduler:
         allowed, budget = {}, self.max_tokens - rows
         for sequence, depth in wanted.items():
             count = min(depth, sequence.room, budget)
-            if count > 0 and self.pool.reserve(sequence.tables[self.pool], len(sequence.tokens) + count):
+            if count > 0 and self.cache.reserve(sequence.tables[self.cache], len(sequence.tokens) + count):
                 allowed[sequence] = count
                 budget -= count
         return allowed
@@ -166,17 +179,20 @@ class Scheduler:
     def issue(self, plan: dict[Sequence, int]) -> list[Work]:
         work = []
         for sequence, count in plan.items():
-            table = sequence.tables[self.pool]
+            table = sequence.tables[self.cache]
             chunk = sequence.chunk(table.computed, table.computed + count, table)
             work.append(Work(sequence, sequence.epoch, chunk))
             table.computed += count
-            self.pool.publish(table, sequence.hashes(self.pool.block_size))
-        self.pool.chunks_sent(sequence.tables[self.pool] for sequence in plan)
+            self.cache.publish(table, sequence.hashes(self.cache.block_size))
+        if not self.cache.groups.keep_all:
+            tables = [sequence.tables[self.cache] for sequence in plan]
+            self.cache.chunks_sent(tables)
+            self.cache.free_behind_windows(tables)
         return work
 
     def _make_room(self, sequence: Sequence, tokens: int) -> bool:
         """Preempts the youngest until `sequence` has blocks for `tokens`. False if it was itself the youngest."""
-        while not self.pool.reserve(sequence.tables[self.pool], tokens):
+        while not self.cache.reserve(sequence.tables[self.cache], tokens, chunk=1):
             victim = self.running[-1]
             self._preempt(victim)
             if victim is sequence:
@@ -195,7 +211,7 @@ class Scheduler:
         """The executor has lost its KV. Every sequence starts again from its committed tokens."""
         for sequence in reversed(list(self.running)):
             self._send_back(sequence)
-        self.pool.forget_prefixes()
+        self.cache.forget_prefixes()
         self.stats.worker_restarts += 1
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -203,7 +219,7 @@ class Scheduler:
         self._send_back(sequence)
 
     def _send_back(self, sequence: Sequence) -> None:
-        self._lost[sequence] = min(sequence.tables[self.pool].computed, sequence.committed - 1)
+        self._lost[sequence] = min(sequence.tables[self.cache].computed, sequence.committed - 1)
         self._stop_running(sequence)
         self.waiting.put_back(sequence)
 
@@ -213,14 +229,15 @@ class Scheduler:
         sequence.epoch += 1
         sequence.drop_tail()
         sequence.lookup = None
-        self.pool.publish(sequence.tables[self.pool], sequence.hashes(self.pool.block_size))
-        for pool, table in sequence.tables.items():
-            pool.release(table)
+        self.cache.publish(sequence.tables[self.cache], sequence.hashes(self.cache.block_size))
+        for cache, table in sequence.tables.items():
+            cache.release(table)
+        self._caches.update(sequence.tables)
         sequence.tables.clear()
 
     def _admit(self, gaps: dict[Sequence, int], most_draws: int | None) -> None:
         """Starts waiting sequences and adds their gaps. All of one's tokens must fit, so it never preempts itself."""
-        pool = self.pool
+        cache = self.cache
         passed: set[Hashable] = set()
         while len(passed) <= 2 * self.max_seqs and (sequence := self.waiting.next_in_turn(passed)):
             if len(self.running) == self.max_seqs and not self.waiting.makes_way_for(sequence):
@@ -228,25 +245,25 @@ class Scheduler:
             backlog = sum(gaps.values())
             if self.max_tokens <= backlog < 2 * self.max_tokens:  # this step is full, and the next has room
                 return
-            hashes = sequence.reusable_hashes(pool.block_size)
-            cached = pool.cached_prefix(hashes)
-            gap = len(sequence.tokens) - len(cached) * pool.block_size
+            hashes = sequence.reusable_hashes(cache.block_size)
+            cached = cache.cached_prefix(hashes)
+            gap = len(sequence.tokens) - len(cached) * cache.block_size
             if self._being_computed(hashes, len(cached)):
                 passed.add(sequence if len(passed) < self.max_seqs else sequence.caller)
             elif backlog >= self.max_tokens and not self._overtakes(sequence, gap, gaps):
                 passed.add(sequence.caller)
             elif self._has_place(sequence, gaps, most_draws) and self._find_seat(sequence, cached, gaps):
                 self._start(sequence, cached)
-                gaps[sequence] = len(sequence.tokens) - sequence.tables[pool].computed
+                gaps[sequence] = len(sequence.tokens) - sequence.tables[cache].computed
             else:
                 return
 
     def _being_computed(self, hashes: list[bytes], index: int) -> bool:
         """Whether a running sequence is about to fill block `index`, as for a request's samples. Then it is shared."""
-        if not self.pool.prefix_caching or index == len(hashes):
+        if not self.cache.prefix_caching or index == len(hashes):
             return False
-        pool, size = self.pool, self.pool.block_size
-        return any(pool.will_publish(other.tables[pool], other.hashes(size), hashes, index) for other in self.running)
+        cache, size = self.cache, self.cache.block_size
+        return any(cache.will_publish(other.tables[cache], other.hashes(size), hashes, index) for other in self.running)
 
     def _overtakes(self, sequence: Sequence, gap: int, gaps: dict[Sequence, int]) -> bool:
         """Whether it is far shorter than a prompt under way, and would get a share of this step."""
@@ -258,10 +275,10 @@ class Scheduler:
             return True
         return sum(gap <= self.max_tokens for gap in gaps.values()) < most_draws
 
-    def _find_seat(self, sequence: Sequence, cached: list[int], gaps: dict[Sequence, int]) -> bool:
+    def _find_seat(self, sequence: Sequence, cached: abc.Sequence[bytes], gaps: dict[Sequence, int]) -> bool:
         """A seat and blocks, if need be from the youngest sequences of a large caller."""
-        pool = self.pool
-        while len(self.running) == self.max_seqs or pool.cost(cached, len(sequence.tokens)) > pool.num_free:
+        cache = self.cache
+        while len(self.running) == self.max_seqs or cache.cost(cached, len(sequence.tokens)) > cache.num_free:
             if not (owing := self.waiting.makes_way_for(sequence)):
                 return False
             victim = next(each for each in reversed(self.running) if each.caller in owing)
@@ -269,10 +286,10 @@ class Scheduler:
             self._preempt(victim)
         if not self.lookahead or self.waiting.makes_way_for(sequence):
             return True
-        return self.lookahead.allows(sequence, pool.cost(cached, len(sequence.tokens)), self.running, pool)
+        return self.lookahead.allows(sequence, cache.cost(cached, len(sequence.tokens)), self.running, cache)
 
-    def _start(self, sequence: Sequence, cached: list[int]) -> None:
-        table = sequence.open_table(self.pool, cached, len(sequence.tokens))
+    def _start(self, sequence: Sequence, cached: abc.Sequence[bytes]) -> None:
+        table = sequence.open_table(self.cache, cached, len(sequence.tokens))
         self.waiting.seat(sequence)
         self.running.append(sequence)
         self._started(sequence)

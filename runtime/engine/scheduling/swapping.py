@@ -7,8 +7,8 @@ from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduling.lookahead import Lookahead
 from runtime.engine.scheduling.scheduler import Scheduler
 from runtime.executor.commands import CopyKV
-from runtime.paged_kv.block_pool import BlockPool, BlockTable
 from runtime.paged_kv.extents import Extent, Extents
+from runtime.paged_kv.manager import BlockTable, KVCacheManager
 from runtime.sequences.sequence import Sequence
 
 
@@ -20,7 +20,7 @@ class SwappingScheduler(Scheduler):
 
     def __init__(
         self,
-        pool: BlockPool,
+        cache: KVCacheManager,
         max_seqs: int,
         max_tokens: int,
         stats: EngineStats,
@@ -31,7 +31,7 @@ class SwappingScheduler(Scheduler):
         copy_cost: CostCurve,
     ) -> None:
         """The curves give seconds by tokens."""
-        super().__init__(pool, max_seqs, max_tokens, stats, lookahead)
+        super().__init__(cache, max_seqs, max_tokens, stats, lookahead)
         self.host = host
         self.token_bytes = token_bytes
         self.compute_cost = compute_cost
@@ -44,6 +44,8 @@ class SwappingScheduler(Scheduler):
         super().remove(sequence)
         if extent := self._extents.pop(sequence, None):
             self.host.release(extent)
+        if not (self.running or self.waiting):
+            self.host.check_accounts()
 
     @property
     def has_swaps(self) -> bool:
@@ -70,14 +72,14 @@ class SwappingScheduler(Scheduler):
 
     def _started(self, sequence: Sequence) -> None:
         extent = self._extents.get(sequence)
-        table = sequence.tables[self.pool]
-        if extent and extent.valid > table.computed:
+        table = sequence.tables[self.cache]
+        if extent and extent.valid > table.computed and self.cache.prepare_restore(table, extent.valid):
             self._swap(False, extent, table, table.computed, extent.valid)
             table.restored(extent.valid)
 
     def _preempt(self, sequence: Sequence) -> None:
         extent = self._extents.setdefault(sequence, Extent())
-        table = sequence.tables[self.pool]
+        table = sequence.tables[self.cache]
         # A prompt position whose logprob is still missing has to be computed again.
         length = min(table.computed, (sequence.unscored_from or sequence.committed) - 1)
         if table.can_resume_at(length) and self._pays(extent.valid, length) and self.host.grow(extent, length):

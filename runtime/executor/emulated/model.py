@@ -19,8 +19,9 @@ from runtime.kernels import Batch, Matrix, Norm, Penalised
 from runtime.kernels.reference import ReferenceKernels
 from runtime.model.chunk import Chunk, EarlyDrafts, SamplingRule
 from runtime.model.config import ModelConfig
-from runtime.model.decoder import LayerCaches, Stage
+from runtime.model.decoder import Stage
 from runtime.model.drafters.adapter import Adapter, one_draft_each
+from runtime.model.kv_cache import ADAPTER_LAYER, KVCache, LayerCache
 from runtime.model.runner import Runner
 from runtime.model.sampling.candidates import MOST_CANDIDATES, needs_whole_logits
 from runtime.paged_kv.cache import KVLayout
@@ -33,6 +34,15 @@ _HOST_TABLE_ROWS = 2048
 
 def emulated_layout(layers: int, block_size: int) -> KVLayout:
     return KVLayout(layers, 1, 1, torch.int64, block_size)
+
+
+class EmulatedCache(KVCache):
+    """A block holds one integer a position for all its layers, and one more for an adapter's. A state holds nothing."""
+
+    def of_layer(self, layer: int) -> LayerCache:
+        group = self.layout.places[layer].group
+        has_kv = self.layout.groups[group].holds_kv
+        return LayerCache(group if has_kv else 0, self.blocks[:, int(layer == ADAPTER_LAYER)])
 
 
 def _mix(x: Words) -> Words:
@@ -94,6 +104,7 @@ class EmulatedStage(Stage):
         """With an `acceptance` it drafts for `target`. `align` waits for the other shards."""
         self.config = replace(target, hidden_size=2)
         self.device = torch.device("cpu")
+        self.layer_numbers = range(0)
         self.kernels = _Kernels(clock, roofline)
         nothing = torch.empty(0)
         self.head = Matrix(nothing, None, target.vocab_size)
@@ -128,21 +139,21 @@ class EmulatedStage(Stage):
     def charge_for_adapting(self, rows: int, drawn: int) -> None:
         self._clock.launch(self._roofline.around_an_adapter(rows, drawn))
 
-    def layer_caches(self, cache: Tensor) -> LayerCaches:
-        """A hybrid's cells take their room and their copies, but hold nothing."""
-        return cache.unbind(1)
-
-    def forward(self, hidden: Tensor, batch: Batch, cache: LayerCaches, taps: Mapping[int, Tensor] = {}) -> Tensor:
+    def forward(
+        self, hidden: Tensor, batches: Sequence[Batch], cache: Sequence[LayerCache], taps: Mapping[int, Tensor] = {}
+    ) -> Tensor:
+        batch = batches[0]
         if self._align:
             self._align()
         query_lens = np.diff(batch.query_starts.numpy()).astype(np.int64)
         kv_lens = batch.kv_lens.numpy().astype(np.int64)
         self._clock.launch(self._roofline.forward(len(hidden), query_lens, kv_lens))
         stream = hidden.numpy().view(np.uint64)[: query_lens.sum()]
-        assert isinstance(cache[0], Tensor)
-        own = _contexts(stream[:, _TOKEN], batch, cache[0])
-        # A later stage keeps the context only if its own KV agrees with that of the stages before.
-        stream[:, _CONTEXT] = own if self._is_first else own + own - stream[:, _CONTEXT]
+        for number, (group, kv) in enumerate(dict(cache).items()):
+            assert isinstance(kv, Tensor)
+            own = _contexts(stream[:, _TOKEN], batches[group], kv)
+            # The context stays right only if this KV agrees with that of the groups and stages before.
+            stream[:, _CONTEXT] = own if self._is_first and not number else own + own - stream[:, _CONTEXT]
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -180,7 +191,7 @@ class EmulatedStage(Stage):
 
 
 class ScriptedAdapter(Adapter):
-    def __init__(self, stage: EmulatedStage, cache: Tensor) -> None:
+    def __init__(self, stage: EmulatedStage, cache: KVCache) -> None:
         stage.embedding, self.vocabulary = None, None
         self._stage, self.runner = stage, Runner(stage, cache)
 

@@ -11,12 +11,12 @@ from torch import Tensor
 from runtime.executor.copier import Copier
 from runtime.executor.emulated.card import read_card
 from runtime.executor.emulated.clock import Clock, EmulatedStopwatch
-from runtime.executor.emulated.model import EmulatedStage, ScriptedAdapter, emulated_layout
+from runtime.executor.emulated.model import EmulatedCache, EmulatedStage, ScriptedAdapter, emulated_layout
 from runtime.executor.emulated.roofline import Roofline, between_forwards
 from runtime.executor.emulated.transfers import EmulatedCopier, EmulatedGroup
 from runtime.executor.links import Links
 from runtime.executor.loading import Loader
-from runtime.executor.memory import DeviceMemory
+from runtime.executor.memory import MemoryInfo
 from runtime.executor.rank import Rank
 from runtime.executor.spec import AdapterSpec, ExecutorSpec, RankPlacement
 from runtime.executor.stopwatch import Stopwatch
@@ -25,6 +25,7 @@ from runtime.model.drafters.adapter import Adapter
 from runtime.model.drafters.draft_model import DraftModel
 from runtime.model.drafters.rounds import Rounds
 from runtime.model.graphs import Replay
+from runtime.model.kv_cache import ADAPTER_LAYER, CacheLayout, KVCache
 from runtime.model.runner import Runner
 from runtime.paged_kv.cache import allocate_cache
 from runtime.paged_kv.host_store import HostStore
@@ -49,21 +50,22 @@ class _EmulatedLoader(Loader):
         super().__init__(spec, placement, torch.device("meta"), links)  # which, as a card is, is not the host
         self._stored_layout = emulated_layout(1 + bool(self._adapter), spec.limits.block_size)
 
-    def _room(self) -> DeviceMemory:
+    def _room(self) -> MemoryInfo:
         card = self._clock.card
-        return DeviceMemory(f"an emulated {card.name}", card.memory_bytes, card.memory_bytes)
+        return MemoryInfo(f"an emulated {card.name}", card.memory_bytes, card.memory_bytes)
 
     def _runs_eagerly(self) -> bool:
         return self._spec.enforce_eager
 
-    def _allocate(self, blocks: int) -> tuple[Tensor, Copier | None]:
-        spec, shared = self._spec, self._placement.host_fd
+    def _allocate(self, kv_tokens: int) -> tuple[KVCache, Copier | None]:
+        spec, shared, layout = self._spec, self._placement.host_fd, self._layout
+        blocks = layout.groups.num_blocks(kv_tokens)
         if not spec.host_tokens:
-            return allocate_cache(self._stored_layout, blocks, _CPU), None
-        store = HostStore(self._stored_layout, spec.host_tokens, shared)
-        token_bytes = self._layout.token_bytes
+            return EmulatedCache(layout, allocate_cache(self._stored_layout, blocks, _CPU)), None
+        store = HostStore(self._stored_layout, spec.host_tokens * layout.groups.kv_groups, shared)
+        token_bytes = layout.block.token_bytes
         copier = EmulatedCopier(store, blocks, spec.dma_placement, self._clock, token_bytes, shared is not None)
-        return copier.cache, copier
+        return EmulatedCache(layout, copier.cache), copier
 
     def _stage_of(self, config: ModelConfig, kinds: Sequence[LayerKind], drafts: bool, sharded: bool) -> EmulatedStage:
         spec, links = self._spec, self._links
@@ -78,24 +80,30 @@ class _EmulatedLoader(Loader):
             align=links.shards.align if sharded and isinstance(links.shards, EmulatedGroup) else None,
         )
 
-    def _load_runner(self, cache: Tensor) -> tuple[Runner, Tensor | None]:
+    def _load_runner(self, cache: KVCache) -> tuple[Runner, Tensor | None]:
         config = self._spec.model
         kinds = [self._spec.model.kinds[layer] for layer in self._layers]
         stage = self._stage_of(config, kinds, drafts=False, sharded=True)
         if self._embedding_on_host:
             stage.keep_embedding_on_host(config)
-        return Runner(stage, cache[:, :1]), None
+        stage.layer_numbers = self._layers
+        return Runner(stage, cache), None
 
     def _load_adapter(self, adapter: AdapterSpec, first: Runner) -> Adapter:
         config = self._spec.model.as_drafter(adapter.draft_vocab_size)
         stage = self._stage_of(config, [config.kinds[adapter.like_layer]], drafts=True, sharded=True)
-        return ScriptedAdapter(stage, self._cache[:, -1:])
+        stage.layer_numbers = range(ADAPTER_LAYER, 0)
+        return ScriptedAdapter(stage, self._cache)
 
-    def _draft_cache(self, draft: ModelConfig, blocks: int) -> Tensor:
-        return allocate_cache(emulated_layout(1, self._spec.limits.block_size), blocks, _CPU)
+    def _draft_cache(self, draft: ModelConfig, kv_tokens: int) -> KVCache:
+        layout = CacheLayout(draft, self._spec.limits.block_size)
+        stored = emulated_layout(1, self._spec.limits.block_size)
+        return EmulatedCache(layout, allocate_cache(stored, layout.groups.num_blocks(kv_tokens), _CPU))
 
-    def _load_drafter(self, draft: ModelConfig, cache: Tensor) -> DraftModel:
-        return DraftModel(Runner(self._stage_of(draft, draft.kinds, drafts=True, sharded=False), cache))
+    def _load_drafter(self, draft: ModelConfig, cache: KVCache) -> DraftModel:
+        stage = self._stage_of(draft, draft.kinds, drafts=True, sharded=False)
+        stage.layer_numbers = range(draft.layers)
+        return DraftModel(Runner(stage, cache))
 
     def _recorded(self, run: Replay) -> Replay:
         def replay() -> None:

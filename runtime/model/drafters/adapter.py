@@ -17,9 +17,11 @@ from runtime.kernels import Norm
 from runtime.model.chunk import LENGTH_THRESHOLDS, Chunk, EarlyDrafts
 from runtime.model.decoder import Stage
 from runtime.model.drafters.vocabulary import draft_vocabulary_for
+from runtime.model.kv_cache import KVCache
 from runtime.model.loading.weights import Weights
 from runtime.model.runner import Runner
 from runtime.model.staging import Download, upload
+from runtime.paged_kv.groups import without_copies
 
 PREDICTOR_WIDTH = 512
 
@@ -52,7 +54,7 @@ class AdapterLayer:
         self._norm = Norm(weights.read("input_norm.weight", (config.hidden_size,)).float(), config.norm_eps)
         self._linear = stage.kernels.pack(weights.read("input.weight", (config.hidden_size, config.hidden_size)))
         layer = stage.load_layer(weights, "layer", config.kinds[like_layer])
-        self.stage = stage.with_layers([layer], stage.load_norm(weights, "norm.weight"))
+        self.stage = stage.for_adapter(layer, stage.load_norm(weights, "norm.weight"))
 
     def inputs(self, exit_hidden: Tensor) -> Tensor:
         return exit_hidden + self._kernels.linear(exit_hidden, self._linear, self._norm)
@@ -60,19 +62,21 @@ class AdapterLayer:
 
 def one_draft_each(chunks: Sequence[Chunk], logprobs: int | None) -> list[Chunk]:
     """For the last row of each chunk that samples, on the target's own noise."""
-    return [
-        Chunk(tokens, start, blocks, min(sampled, 1), rule._replace(logprobs=logprobs, prompt_logprobs=None), history)
-        for tokens, start, blocks, sampled, rule, history, *_ in chunks
-    ]
+    wanted = []
+    for tokens, start, blocks, sampled, rule, history, _, _, other_groups in chunks:
+        rule = rule._replace(logprobs=logprobs, prompt_logprobs=None)
+        other_groups = other_groups and without_copies(other_groups)
+        wanted.append(Chunk(tokens, start, blocks, min(sampled, 1), rule, history, other_groups=other_groups))
+    return wanted
 
 
 class Adapter:
-    """Its `cache` is one more layer of the first stage's, so it has the same block tables and is swapped with them."""
+    """The adapter is one more layer in the first stage's cache, so its KV is shared and swapped with that stage's."""
 
     def __init__(
         self,
         first: Stage,
-        cache: Tensor,
+        cache: KVCache,
         weights: Weights,
         like_layer: int,
         predicts_length: bool,

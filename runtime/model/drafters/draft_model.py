@@ -9,7 +9,7 @@ from runtime.model.chunk import Chunk, Drafting, Drafts
 from runtime.model.drafters.vocabulary import DraftVocabulary
 from runtime.model.runner import Runner
 from runtime.model.staging import Download
-from runtime.paged_kv.cells import StateBlocks
+from runtime.paged_kv.groups import without_copies
 
 
 class DraftModel:
@@ -48,15 +48,16 @@ class DraftModel:
             probabilities += [piece.view(torch.int32) for piece in samples.probabilities]
             unread, made = samples.tokens, made + 1
             chunks = {
-                owner: Chunk([reference], chunk.end, chunk.blocks, 1, chunk.rule, state=_without_copies(chunk))
+                owner: _chunk_after(chunk, reference)
                 for reference, (owner, chunk) in enumerate(drawing, -len(drawing))
                 if drafting.depths[owner] > made
             }
         return torch.cat([*tokens, *probabilities]), owners
 
 
-def _without_copies(chunk: Chunk) -> StateBlocks | None:
-    return chunk.state and StateBlocks(chunk.state.cells)
+def _chunk_after(chunk: Chunk, token: int) -> Chunk:
+    other_groups = chunk.other_groups and without_copies(chunk.other_groups)
+    return Chunk([token], chunk.end, chunk.blocks, 1, chunk.rule, other_groups=other_groups)
 
 
 def _by_chunk(packed: Tensor, owners: Sequence[int], chunks: int) -> list[Drafts]:

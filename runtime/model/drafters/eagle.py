@@ -13,9 +13,9 @@ from torch import Tensor
 from runtime.kernels import Batch, Kernels, Matrix, Norm
 from runtime.kernels.quantised import Quantised
 from runtime.model.config import ModelConfig
-from runtime.model.decoder import LayerCaches
 from runtime.model.drafters.eagle_config import TOKEN_OFFSETS
 from runtime.model.drafters.features import FeatureStage
+from runtime.model.kv_cache import LayerCache
 from runtime.model.layers import norm_of
 from runtime.model.loading.checkpoint import TABLES
 from runtime.model.loading.quantising import as_held
@@ -83,8 +83,10 @@ class EagleStage(FeatureStage):
         head = weights.read(name, (self.config.head_outputs, self.config.hidden_size))
         return self.kernels.pack(as_held([head], self.config.head_format, self.kernels))
 
-    def forward(self, hidden: Tensor, batch: Batch, cache: LayerCaches, taps: Mapping[int, Tensor] = {}) -> Tensor:
+    def forward(
+        self, hidden: Tensor, batches: Sequence[Batch], cache: Sequence[LayerCache], taps: Mapping[int, Tensor] = {}
+    ) -> Tensor:
         features = self.features[: len(hidden)]
         normed = self.kernels.rms_norm(features, self._feature_norm)
         both = torch.cat([self.kernels.rms_norm(hidden, self._embedding_norm), normed], dim=1)
-        return self._run_layers(normed if self.recipe.norm_before_residual else features, both, batch, cache, taps)
+        return self._run_layers(normed if self.recipe.norm_before_residual else features, both, batches, cache, taps)

@@ -17,18 +17,12 @@ from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
 from runtime.model.drafters.draft_model import DraftModel
 from runtime.model.drafters.vocabulary import DraftVocabulary
+from runtime.model.kv_cache import KVCache
 from runtime.model.loading.weights import Weights
 from runtime.model.runner import Runner
 from runtime.model.staging import upload
 
 Fusion = Callable[[Sequence[Tensor]], Tensor]  # from the taps, to [tokens, the drafter's hidden size]
-
-
-def feature_layers(target: ModelConfig, draft: ModelConfig | None) -> int:
-    """How many layers of `target`'s cache the features take."""
-    if draft is None or draft.features is None:
-        return 0
-    return target.kv_layout(1).layers_for(draft.hidden_size * draft.dtype.itemsize)
 
 
 def final_stream(target: Stage) -> Fusion:
@@ -39,13 +33,12 @@ def final_stream(target: Stage) -> Fusion:
 
 
 class FeatureStore:
-    """Features by slot, in extra layers of the target's cache. So they are shared, kept and swapped with its KV."""
+    """Features by slot. They lie in the target's first cache group, so they are shared and swapped with its KV."""
 
-    def __init__(self, layers: Tensor, draft: ModelConfig) -> None:
-        self.block_size, self._size = layers.shape[4], draft.hidden_size
-        self._rows = layers.view(draft.dtype).movedim(
-            4, 1
-        )  # [blocks, block_size, ...]: a copy may take part of a block
+    def __init__(self, target_cache: KVCache, draft: ModelConfig) -> None:
+        self.block_size = target_cache.layout.groups.block_size
+        self._size = draft.hidden_size
+        self._rows = target_cache.features.view(draft.dtype).movedim(4, 1)  # [blocks, block_size, ...]
 
     def read(self, slots: Tensor) -> Tensor:
         return self._rows[slots // self.block_size, slots % self.block_size].flatten(1)[:, : self._size]
@@ -99,7 +92,7 @@ class FeatureStage(Stage):
 
 class FeatureModel(DraftModel):
     def __init__(
-        self, stage: FeatureStage, cache: Tensor, store: FeatureStore, vocabulary: DraftVocabulary | None
+        self, stage: FeatureStage, cache: KVCache, store: FeatureStore, vocabulary: DraftVocabulary | None
     ) -> None:
         super().__init__(Runner(stage, cache), vocabulary)
         self.stage, self._store = stage, store

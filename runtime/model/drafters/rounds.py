@@ -21,12 +21,11 @@ from runtime.model.graphs import Recorder, Replay, token_counts
 from runtime.model.runner import Runner
 from runtime.model.sampling.sampler import LOGIT_ROWS, noise_keys, settings_of
 from runtime.model.staging import Download, on_host
-from runtime.paged_kv.block_pool import blocks_for
-from runtime.paged_kv.cells import StateBlocks
+from runtime.paged_kv.groups import GroupBlocks
 
 _MOST_SEQUENCES = 32  # beyond this a round is so long that the host's share does not show
 _SETTINGS_WORDS = 6
-_SCALARS = struct.Struct("=5if")
+_SCALARS = struct.Struct("=3if")
 
 
 class _Rows(NamedTuple):
@@ -36,33 +35,42 @@ class _Rows(NamedTuple):
     length: Tensor
     earlier_row: Tensor
     is_live: Tensor  # 0 for padding
-    table_start: Tensor
-    draft_table_start: Tensor
     overrules_below: Tensor  # float32
     recent: Tensor
     hints: Tensor
+    table_starts: Tensor  # for each of the target's cache groups
+    draft_table_starts: Tensor
 
 
 class _Tables:
     """Makes batches of equal chunks, on one cache's block tables."""
 
-    def __init__(self, block_ids: Tensor, starts: Tensor, is_live: Tensor, block_size: int, counting: Tensor) -> None:
+    def __init__(
+        self, block_ids: Tensor, starts: Tensor, is_live: Tensor, block_sizes: Sequence[int], counting: Tensor
+    ) -> None:
         self._block_ids = block_ids
-        self._starts = starts.contiguous()
-        self._block_size = block_size
+        self._starts = [each.contiguous() for each in starts.unbind(1)]
+        self._block_sizes = block_sizes
         self._is_live = is_live
         self._is_padding = is_live[:, None] == 0
         self._counting = counting
         self._live_before = torch.cat([counting[:1], is_live.cumsum(0, dtype=torch.int32)])
 
-    def batch(self, start: Tensor, count: int) -> Batch:
-        """`count` positions of each sequence, from its `start`."""
+    def _slots(self, positions: Tensor, starts: Tensor, size: int) -> Tensor:
+        if not size:  # The group holds a state, and nothing reads its slots.
+            return positions
+        blocks = self._block_ids[starts[:, None] + positions // size]
+        return (blocks * size + positions % size).masked_fill_(self._is_padding, -1)
+
+    def batches(self, start: Tensor, count: int) -> list[Batch]:
+        """Each cache group's batch for `count` positions of every sequence, from its `start`."""
         positions = start[:, None] + self._counting[:count]
-        size = self._block_size
-        blocks = self._block_ids[self._starts[:, None] + positions // size]
-        slots = (blocks * size + positions % size).masked_fill_(self._is_padding, -1)
-        by_request = self._live_before * count, (start + count) * self._is_live, self._starts
-        return Batch(positions.flatten(), slots.flatten(), *by_request, self._block_ids, count)
+        by_request = self._live_before * count, (start + count) * self._is_live
+        batches = []
+        for group, (starts, size) in enumerate(zip(self._starts, self._block_sizes, strict=True)):
+            slots = self._slots(positions, starts, size).flatten()
+            batches.append(Batch(positions.flatten(), slots, *by_request, starts, self._block_ids, count, group=group))
+        return batches
 
 
 class Rounds:
@@ -76,11 +84,13 @@ class Rounds:
         self._draft_vocab_size = draft.vocab_size
         self._most_gained = max_depth + 1
         self._hints = self._most_gained + max_depth
-        self._row_words = _SETTINGS_WORDS + _SCALARS.size // 4 + self._reading + self._hints
+        self._group_counts = len(target.groups), len(drafter.runner.groups)
+        self._row_parts = [_SETTINGS_WORDS, _SCALARS.size // 4, self._reading, self._hints, *self._group_counts]
+        self._row_words = sum(self._row_parts)
         zeros = partial(torch.zeros, dtype=torch.int32, device=target.device)
         self._tables_at = _MOST_SEQUENCES * self._row_words
-        cell_blocks = target.cell_blocks + drafter.runner.cell_blocks
-        table_words = _MOST_SEQUENCES * (cell_blocks + 2 * blocks_for(draft.context, target.block_size))
+        groups = [*target.groups, *drafter.runner.groups]
+        table_words = _MOST_SEQUENCES * sum(group.table_width(draft.context, 4 * self._most_gained) for group in groups)
         self._packed = zeros(self._tables_at + table_words)
         self._results = zeros(_MOST_SEQUENCES * (4 * max_depth + 1))
         # What the last round left. One more row stays zero, for the sequences that were not in it.
@@ -118,27 +128,23 @@ class Rounds:
         words, tables = array("i"), array("i")
         for row in (*rows, *[padding] * (count - len(rows))):
             is_live = row is not padding
-            starts = _add_table(tables, row.blocks, row.state), _add_table(tables, row.draft_blocks, row.draft_state)
             words.frombytes(settings_of(row.rule, row.rule.noise_seed))
-            words.frombytes(
-                _SCALARS.pack(
-                    row.length, row.earlier_row, is_live, *(starts if is_live else (0, 0)), row.overrules_below
-                )
-            )
+            words.frombytes(_SCALARS.pack(row.length, row.earlier_row, is_live, row.overrules_below))
             words.extend((*row.recent, *row.hints, *[0] * (self._hints - len(row.hints))))
+            if is_live:
+                words.extend(_add_tables(tables, row.blocks, row.other_groups))
+                words.extend(_add_tables(tables, row.draft_blocks, row.draft_other_groups))
+            else:
+                words.extend([0] * sum(self._group_counts))
         words.frombytes(bytes(4 * (self._tables_at - len(words))))
         packed = on_host(words + tables, self._packed.device)
         self._packed[: len(packed)].copy_(packed, non_blocking=True)
 
     def _rows(self, count: int) -> _Rows:
         words = self._packed[: count * self._row_words].view(count, -1)
-        settings, scalars, recent, hints = words.split(
-            [_SETTINGS_WORDS, _SCALARS.size // 4, self._reading, self._hints], 1
-        )
-        length, earlier_row, is_live, start, draft_start, bits = scalars.unbind(1)
-        return _Rows(
-            settings, length, earlier_row, is_live, start, draft_start, bits.view(torch.float32), recent, hints
-        )
+        settings, scalars, recent, hints, *starts = words.split(self._row_parts, 1)
+        length, earlier_row, is_live, bits = scalars.unbind(1)
+        return _Rows(settings, length, earlier_row, is_live, bits.view(torch.float32), recent, hints, *starts)
 
     def _caught_up(self, rows: _Rows, depth: int) -> _Rows:
         """With what the last round gained, and only the hints for this one's drafts."""
@@ -162,21 +168,21 @@ class Rounds:
         key_words = keys.view(torch.int32).unflatten(1, (-1, 2))
         return torch.cat([key_words, rows.settings[:, 2:].expand(draws, -1, -1)], dim=2)
 
-    def _tables(self, starts: Tensor, is_live: Tensor) -> _Tables:
-        return _Tables(self._packed[self._tables_at :], starts, is_live, self._target.block_size, self._counting)
+    def _tables(self, runner: Runner, starts: Tensor, is_live: Tensor) -> _Tables:
+        return _Tables(self._packed[self._tables_at :], starts, is_live, runner.block_sizes, self._counting)
 
     def _draft(self, rows: _Rows, settings: Tensor, target_tables: _Tables) -> tuple[list[Tensor], ...]:
         """For each step: the drafter's tokens, the bits of their probabilities, and the drafts."""
         runner, reading, features = self._drafter.runner, self._reading, self._feature_model
-        tables = self._tables(rows.draft_table_start, rows.is_live)
+        tables = self._tables(runner, rows.draft_table_starts, rows.is_live)
         length = rows.length - self._lead
 
         def forward(tokens: Tensor, start: Tensor, count: int) -> Tensor:
             known = tokens.clamp(max=self._draft_vocab_size - 1).flatten()
-            return runner.forward_on_device(known, tables.batch(start, count))
+            return runner.forward_on_device(known, tables.batches(start, count))
 
         if features:
-            features.take_features(target_tables.batch(length - reading, reading).slots)
+            features.take_features(target_tables.batches(length - reading, reading)[0].slots)
         hidden = forward(rows.recent, length - reading, reading)[reading - 1 :: reading].contiguous()
         own_tokens = []
         probabilities = []
@@ -198,11 +204,11 @@ class Rounds:
         rows = self._caught_up(self._rows(count), depth)
         stage = self._target.stage
         settings = self._settings(rows, depth + 1)
-        tables = self._tables(rows.table_start, rows.is_live)
+        tables = self._tables(self._target, rows.table_starts, rows.is_live)
         own_tokens, probabilities, drafts = self._draft(rows, settings, tables)
 
         inputs = torch.stack([rows.recent[:, -1], *drafts], dim=1)
-        hidden = self._target.forward_on_device(inputs.flatten(), tables.batch(rows.length - 1, depth + 1))
+        hidden = self._target.forward_on_device(inputs.flatten(), tables.batches(rows.length - 1, depth + 1))
         by_sequence = settings.transpose(0, 1).contiguous().flatten(0, 1)
         draws = stage.draw(stage.logits(hidden), by_sequence, ()).view(count, depth + 1)
 
@@ -213,10 +219,14 @@ class Rounds:
         self._results[: results.numel()] = results.flatten()
 
 
-def _add_table(tables: "array[int]", blocks: Sequence[int], state: StateBlocks | None) -> int:
-    """As `Batch.block_ids` has it. Returns where it starts."""
-    tables.extend((*(state.cells if state else ()), *blocks))
-    return len(tables) - len(blocks)
+def _add_tables(tables: "array[int]", blocks: Sequence[int], other_groups: Sequence[GroupBlocks]) -> list[int]:
+    """Appends a sequence's block tables, and returns each group's entry for `Batch.table_starts`."""
+    starts = [len(tables)]
+    tables.extend(blocks)
+    for group in other_groups:
+        starts.append(len(tables) - group.first)
+        tables.extend(group.blocks)
+    return starts
 
 
 def _read(results: Tensor, depth: int) -> list[RoundResult]:

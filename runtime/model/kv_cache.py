@@ -1,0 +1,160 @@
+"""Divides a model's layers into cache groups, and gives each layer its view of the cache's memory.
+
+Every block has the same bytes, so that all groups can share one pool. What a block holds depends on its group: the KV
+of that group's layers, or a part of a recurrent state.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from runtime.kernels import Cells
+from runtime.kernels.interface import CELL_POSITIONS
+from runtime.model.config import ModelConfig
+from runtime.paged_kv.block_pool import blocks_for
+from runtime.paged_kv.cache import allocate_cache
+from runtime.paged_kv.groups import CacheGroup, PrivateGroup, SlidingWindow
+from runtime.paged_kv.manager import CacheGroups
+from runtime.paged_kv.recurrent import CellLayout, RecurrentState
+
+ADAPTER_LAYER = -1  # the number of a pipeline's adapter among the layers
+_MOST_KV_GROUPS = 8  # Each group adds a block table to every step.
+_TOKEN_IDS_A_BLOCK = 4096
+
+
+def _attention_groups(config: ModelConfig) -> list[tuple[int, list[int]]]:
+    """Each group's window and layers, full attention first. Groups are as equal in size as the model allows.
+
+    A window's layers are dealt out in turn, so that every stage of a pipeline has its share of each group.
+    """
+    by_window: dict[int, list[int]] = defaultdict(list)
+    for layer in config.attention_layers:
+        by_window[0 if config.keeps_all_kv else config.kinds[layer].window].append(layer)
+
+    def groups_of(size: int) -> list[tuple[int, list[int]]]:
+        counts = {window: blocks_for(len(layers), size) for window, layers in sorted(by_window.items())}
+        return [(window, by_window[window][turn::count]) for window, count in counts.items() for turn in range(count)]
+
+    def memory_at_full_length(size: int) -> int:
+        return size * sum(window or config.context for window, _ in groups_of(size))
+
+    if len(by_window) <= 1:
+        return list(by_window.items()) or [(0, [])]
+    sizes = range(max(map(len, by_window.values())), 0, -1)
+    allowed = (size for size in sizes if len(groups_of(size)) <= max(_MOST_KV_GROUPS, len(by_window)))
+    return groups_of(min(allowed, key=memory_at_full_length))
+
+
+class _Place(NamedTuple):
+    group: int
+    layer: int  # among the layers that share a block of that group
+
+
+class CacheLayout:
+    """What the blocks of one rank's cache hold. Its `groups` are the same on every rank."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        block_size: int,
+        layers: Iterable[int] | None = None,
+        adapter_like: int | None = None,
+        feature_bytes: int = 0,
+    ) -> None:
+        """A rank may also hold an adapter that is like one of the layers, and a drafter's features for each token."""
+        self._config = config
+        self._block_size = block_size
+        attention = _attention_groups(config)
+        self._group_size = max(1, *(len(members) for _, members in attention))
+        self.cells = self._cell_layout()
+        self.groups, group_of = self._make_groups(attention)
+
+        own = {layer: group_of[layer] for layer in (range(config.layers) if layers is None else layers)}
+        if adapter_like is not None:
+            own[ADAPTER_LAYER] = group_of[adapter_like]
+        filled = Counter[int]()
+        self.places: dict[int, _Place] = {}
+        for layer, group in own.items():
+            self.places[layer] = _Place(group, filled[group])
+            filled[group] += 1
+        # Features are laid out as layers of KV are, so that a copy of part of a block takes them along.
+        self.features = slice(filled[0], filled[0] + config.kv_layout(1).layers_for(feature_bytes))
+        filled[0] = self.features.stop
+        if self.cells:  # A state has as many blocks on every stage, so each stage's blocks must hold its share.
+            state_group = len(self.groups) - 1
+            filled[state_group] = blocks_for(filled[state_group] * self._group_size, config.recurrent_layers)
+        self.block = config.kv_layout(block_size, max(filled.values()))
+
+    def _cell_layout(self) -> CellLayout | None:
+        config = self._config
+        if not (config.delta and config.recurrent_layers):
+            return None
+        heads = config.recurrent_layers * config.delta.value_heads
+        block_bytes = config.kv_layout(self._block_size, self._group_size).block_bytes
+        state_bytes = heads * config.delta.head_state * torch.float32.itemsize
+        log_bytes = CELL_POSITIONS * heads * config.delta.record * config.dtype.itemsize
+        return CellLayout(CELL_POSITIONS, blocks_for(state_bytes, block_bytes), blocks_for(log_bytes, block_bytes))
+
+    def _make_groups(self, attention: list[tuple[int, list[int]]]) -> tuple[CacheGroups, dict[int, int]]:
+        """The groups, and the index of each layer's."""
+        size = self._block_size
+        all_have_windows = all(window for window, _ in attention)
+        groups: list[CacheGroup] = [PrivateGroup(_TOKEN_IDS_A_BLOCK)] if all_have_windows else []
+        group_of: dict[int, int] = {}
+        for window, layers in attention:
+            index = len(groups)
+            groups.append(SlidingWindow(size, index, window) if window else CacheGroup(size, index))
+            group_of |= dict.fromkeys(layers, index)
+        if self.cells:
+            group_of |= {layer: len(groups) for layer, kind in enumerate(self._config.kinds) if kind.recurrent}
+            groups.append(RecurrentState(size, len(groups), self.cells))
+        return CacheGroups(*groups), group_of
+
+    @property
+    def token_bytes(self) -> int:
+        """The memory of a token whose KV is kept in every layer."""
+        return self.groups.kv_groups * self.block.token_bytes
+
+    @property
+    def token_id_bytes(self) -> int:
+        """The memory that the sampler adds to that, since it has room for token ids beside every block."""
+        return self.groups.kv_groups * self.groups[0].block_size * torch.int32.itemsize // self._block_size
+
+    def request_bytes(self, tokens: int) -> int:
+        """The memory that a request of that length holds while it decodes."""
+        saved_state = self.cells.state_blocks if self.cells else 0
+        return (self.groups.device_blocks(tokens) - saved_state) * self.block.block_bytes
+
+
+class LayerCache(NamedTuple):
+    group: int  # whose `Batch` says where each token lies
+    memory: Tensor | Cells  # its `kv`, or its cells
+
+
+class KVCache:
+    """One rank's cache. `blocks` is [blocks, layers, 2, kv_heads, block_size, head_width]."""
+
+    def __init__(self, layout: CacheLayout, blocks: Tensor) -> None:
+        self.layout = layout
+        self.blocks = blocks
+
+    @classmethod
+    def allocate(cls, layout: CacheLayout, kv_tokens: int, device: torch.device) -> "KVCache":
+        return cls(layout, allocate_cache(layout.block, layout.groups.num_blocks(kv_tokens), device))
+
+    def of_layer(self, layer: int) -> LayerCache:
+        group, index = self.layout.places[layer]
+        if self.layout.groups[group].holds_kv:
+            return LayerCache(group, self.blocks[:, index])
+        cells = self.layout.cells
+        assert cells is not None
+        as_bytes = self.blocks.flatten(1).view(torch.uint8)
+        return LayerCache(group, Cells(as_bytes, cells.state_blocks, cells.log_blocks, index))
+
+    @property
+    def features(self) -> Tensor:
+        """The part of each block of the first group that holds a drafter's features."""
+        return self.blocks[:, self.layout.features]
