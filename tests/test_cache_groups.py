@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from runtime import LLM, SamplingParams
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduling.scheduler import Scheduler
 from runtime.engine.scheduling.swapping import SwappingScheduler

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from runtime import LLM, SamplingParams
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduling.lookahead import HORIZON, Lookahead, expected_memory, gain, progress
 from runtime.engine.scheduling.scheduler import Scheduler

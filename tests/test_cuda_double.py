@@ -21,7 +21,7 @@ MASKED = {"allowed_token_ids": list(range(0, 256, 3)), "logit_bias": {6: 2}}
 ENGINE = f"""
 import json, sys
 from runtime import LLM, SamplingParams
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 with LLM(**json.loads(sys.argv[1])) as llm:
     if hasattr(scheduler := getattr(llm._frontend.engine, "scheduler", None), "copy_cost"):
         scheduler.copy_cost, scheduler.compute_cost = CostCurve([(1, 0.0)]), CostCurve([(0, 1.0), (1, 2.0)])

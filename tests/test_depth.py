@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.engine import measuring
 from runtime.speculation.depth import DepthController
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from runtime import LLM, SamplingParams
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.engine.config.draft import draft_config_for
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.startup import config_for

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 from runtime import LLM, SamplingParams
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.kernels import Cells, DeltaRule, Norm, kernels_for
 from runtime.kernels.interface import CELL_POSITIONS, DeltaShape
 from runtime.model.chunk import Chunk

@@ -10,7 +10,7 @@ import pytest
 
 from runtime import LLM, SamplingParams
 from runtime.api.frontend import Frontend
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.trace import Trace
 from runtime.executor.devices import place_replica

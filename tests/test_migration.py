@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from runtime import LLM, SamplingParams
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.executor.copier import check_migration
 from runtime.executor.loading import load_runner
 from runtime.migration import HostStore, KVLayout, MigratingCache

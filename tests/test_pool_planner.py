@@ -7,7 +7,7 @@ from collections import deque
 
 import pytest
 
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.executor.commands import Run
 from runtime.executor.processes.channel import readable
 from runtime.executor.processes.mailbox import Mailbox

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.errors import EngineError
 from runtime.executor.commands import Command, CopyKV, Event, Executor, ProfileRun, Ran, Run
 from runtime.executor.processes.supervisor import Lost

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.engine.config.draft import describe_draft
 from runtime.engine.config.limits import limits_of
 from runtime.engine.config.options import EngineOptions

@@ -3,7 +3,7 @@
 from collections import abc, defaultdict
 from collections.abc import Callable
 
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.engine.masking import masks_for
 from runtime.engine.observer import Observer
 from runtime.executor.commands import Command, Executor, LoadInPlace, Ran

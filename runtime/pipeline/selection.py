@@ -5,7 +5,7 @@ from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Iterable
 
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 
 
 def tokens_per_tick(batch: float, stages: int, accuracy: float, drop: float = 0.0) -> float:

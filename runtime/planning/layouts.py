@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.engine.config.options import SCRIPTED
 from runtime.model.config import ModelConfig
 from runtime.model.kv_cache import CacheLayout

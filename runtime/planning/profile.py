@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.model.config import ModelConfig
 from runtime.stored import Format, check_types
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.pool.state import DRAFT, TARGET, SideSpec
 from runtime.speculation.depth import tokens_per_round
 from runtime.stored import Format, check_types

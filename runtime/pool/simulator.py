@@ -7,7 +7,7 @@ import time
 from collections import abc
 from dataclasses import dataclass
 
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.model.chunk import Drafts, SampledTokens
 from runtime.paged_kv.block_pool import blocks_for
 from runtime.paged_kv.extents import Extents

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.engine.config.draft import describe_draft
 from runtime.engine.measuring import measure_copies, measure_keys, measure_rows
 from runtime.engine.startup import ReplicaConfig

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.model.chunk import Chunk
 from runtime.paged_kv.extents import Extent, Extents
 from runtime.paged_kv.manager import BlockTable, KVCacheManager

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from runtime.curves import CostCurve
+from runtime.costs import MOST_RISE, CostCurve
 
 
 def tokens_per_round(acceptance: float, depth: int) -> float:
@@ -129,7 +129,7 @@ class DepthController:
         if self.draft and self._speculating:
             self.draft.observe(rows, seconds)
         elif self.draft:
-            self.draft.scale(min(seconds / self.draft(rows), CostCurve.MOST_RISE))
+            self.draft.scale(min(seconds / self.draft(rows), MOST_RISE))
 
     def observe_round(self, batch: int, depth: int, seconds: float) -> None:
         """Of one whose parts were not timed."""

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.paged_kv.manager import KVCacheManager
 from runtime.sequences.sequence import Sequence
 

@@ -2,7 +2,7 @@
 
 import itertools
 
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduling.lookahead import Lookahead
 from runtime.engine.scheduling.scheduler import Scheduler

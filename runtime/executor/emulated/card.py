@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from runtime.curves import CostCurve
+from runtime.costs import CostCurve
 from runtime.executor.memory import GB
 from runtime.model.config import ModelConfig
 from runtime.stored import Format, check_types
