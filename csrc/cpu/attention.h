@@ -1,22 +1,22 @@
 // Causal attention over the paged cache, with an online softmax. A task is one KV head and a run of
 // one request's queries. It gathers each tile of keys once for all of them, and then both halves of
-// attention are small products. Tiles start at fixed positions, so a query's result does not depend on
+// attention are small matmuls. Tiles start at fixed positions, so a query's result does not depend on
 // the queries beside it.
 
 constexpr int kQueryRun = 64;
-constexpr int kVectorsAtOnce = LANES == 16 ? 4 : 2;  // what the registers hold, for each of kTileRows queries
+constexpr int kVectorsAtOnce = LANES == 16 ? 4 : 2;  // vectors that the registers hold for each of kTileRows queries
 
-// One query head.
+// The online softmax's state for one head of one query.
 struct Query {
-  Floats sum;  // of exp(score - peak), by lane
+  Floats sum;  // the sum of exp(score - peak) in each lane
   float peak;
   int oldest, position;  // the first and the last key that it sees
 };
 
-// Some queries of a run, and the tile that they are to take in. Heads are in the order of load_span.
-struct Meeting {
+// Up to kTileRows queries, and the tile of keys that they attend to next. Heads are in the order of load_span.
+struct TileWork {
   Query* queries;
-  const float* operands;  // [queries][padded], of which pairs fill half
+  const float* operands;  // [queries][padded]; pairs of bfloat16 fill only half
   float* outs;            // [queries][padded]
   const float *keys, *values;
   int64_t padded;  // a head's elements, in whole spans
@@ -26,10 +26,10 @@ struct Meeting {
 
 // sums += left[kRows][steps] * right[steps][kVectors * LANES], a step at a time.
 template <bool kPairs, int kRows, int kVectors>
-INLINE void add_product(Floats (&sums)[kRows][kVectors], const float* left, int64_t left_stride, const float* right,
-                        int64_t right_stride, int64_t steps, Fetcher& fetcher) {
+INLINE void add_matmul(Floats (&sums)[kRows][kVectors], const float* left, int64_t left_stride, const float* right,
+                        int64_t right_stride, int64_t steps, Prefetcher& prefetcher) {
   for (const float* end = left + steps; left != end; ++left, right += right_stride) {
-    fetcher.step();
+    prefetcher.step();
     Floats row[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) row[v] = load(right + v * LANES);
     UNROLL for (int r = 0; r < kRows; ++r) {
@@ -44,14 +44,14 @@ INLINE void add_product(Floats (&sums)[kRows][kVectors], const float* left, int6
   }
 }
 
-// Turns a query's products with a tile into weights, as operands. Returns the factor by which its
+// Turns a query's dot products with a tile's keys into softmax weights, in place. Returns the factor by which its
 // earlier weights shrink.
 template <bool kPairs>
-INLINE float update_softmax(Query& query, float* products, int first_key, float scale) {
+INLINE float update_softmax(Query& query, float* dots, int first_key, float scale) {
   const bool sees_all = first_key >= query.oldest && first_key + kKeyTile - 1 <= query.position;
   Floats scores[kKeyVectors], peaks = splat(query.peak), sum = {};
   UNROLL for (int v = 0; v < kKeyVectors; ++v) {
-    scores[v] = load(products + v * LANES) * scale;
+    scores[v] = load(dots + v * LANES) * scale;
     if (!sees_all) {
       const Ints key = first_key + v * LANES + lane_index();
       scores[v] = (key >= query.oldest) & (key <= query.position) ? scores[v] : splat(-INFINITY);
@@ -67,40 +67,41 @@ INLINE float update_softmax(Query& query, float* products, int first_key, float 
   if constexpr (kPairs) {
     auto rounded = [&](int v) { return (Floats)((Words)weights[v] + 0x8000); };
     UNROLL for (int v = 0; v < kKeyVectors / 2; ++v) {
-      store(products + v * LANES, paired(rounded(v), rounded(v + kKeyVectors / 2)));
+      store(dots + v * LANES, paired(rounded(v), rounded(v + kKeyVectors / 2)));
     }
   } else {
-    UNROLL for (int v = 0; v < kKeyVectors; ++v) store(products + v * LANES, weights[v]);
+    UNROLL for (int v = 0; v < kKeyVectors; ++v) store(dots + v * LANES, weights[v]);
   }
   return decay;
 }
 
 // Shrinks elements [d, d + kVectors * LANES) of the outputs, and adds the tile's values to them.
 template <bool kPairs, int kRows, int kVectors>
-INLINE void add_values(const Meeting& meeting, int64_t d, const float* weights, const float* decays, Fetcher& fetcher) {
-  float* outs = meeting.outs + d;
-  const int64_t padded = meeting.padded;
+INLINE void add_values(const TileWork& work, int64_t d, const float* weights, const float* decays,
+                       Prefetcher& prefetcher) {
+  float* outs = work.outs + d;
+  const int64_t padded = work.padded;
   Floats sums[kRows][kVectors];
   UNROLL for (int r = 0; r < kRows; ++r) {
     UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = load(outs + r * padded + v * LANES) * decays[r];
   }
-  add_product<kPairs>(sums, weights, kKeyTile, meeting.values + d, padded, kKeyTile >> kPairs, fetcher);
+  add_matmul<kPairs>(sums, weights, kKeyTile, work.values + d, padded, kKeyTile >> kPairs, prefetcher);
   UNROLL for (int r = 0; r < kRows; ++r) {
     UNROLL for (int v = 0; v < kVectors; ++v) store(outs + r * padded + v * LANES, sums[r][v]);
   }
 }
 
 template <bool kPairs, int kRows>
-void attend_tile(const Meeting& meeting, Fetcher& shared_fetcher) {
-  Fetcher fetcher = shared_fetcher;  // a copy can stay in registers
-  const int64_t padded = meeting.padded;
+void attend_tile(const TileWork& work, Prefetcher& shared_prefetcher) {
+  Prefetcher prefetcher = shared_prefetcher;  // A copy can stay in registers.
+  const int64_t padded = work.padded;
   alignas(64) float weights[kRows * kKeyTile];
   for (int key = 0; key < kKeyTile; key += kVectorsAtOnce * LANES) {
     Floats sums[kRows][kVectorsAtOnce];
     UNROLL for (int r = 0; r < kRows; ++r) {
       UNROLL for (int v = 0; v < kVectorsAtOnce; ++v) sums[r][v] = Floats{};
     }
-    add_product<kPairs>(sums, meeting.operands, padded, meeting.keys + key, kKeyTile, padded >> kPairs, fetcher);
+    add_matmul<kPairs>(sums, work.operands, padded, work.keys + key, kKeyTile, padded >> kPairs, prefetcher);
     UNROLL for (int r = 0; r < kRows; ++r) {
       UNROLL for (int v = 0; v < kVectorsAtOnce; ++v) store(weights + r * kKeyTile + key + v * LANES, sums[r][v]);
     }
@@ -108,15 +109,15 @@ void attend_tile(const Meeting& meeting, Fetcher& shared_fetcher) {
 
   float decays[kRows];
   for (int r = 0; r < kRows; ++r) {
-    decays[r] = update_softmax<kPairs>(meeting.queries[r], weights + r * kKeyTile, meeting.first_key, meeting.scale);
+    decays[r] = update_softmax<kPairs>(work.queries[r], weights + r * kKeyTile, work.first_key, work.scale);
   }
 
   int64_t d = 0;
   for (; d + kVectorsAtOnce * LANES <= padded; d += kVectorsAtOnce * LANES) {
-    add_values<kPairs, kRows, kVectorsAtOnce>(meeting, d, weights, decays, fetcher);
+    add_values<kPairs, kRows, kVectorsAtOnce>(work, d, weights, decays, prefetcher);
   }
-  if (d < padded) add_values<kPairs, kRows, 2>(meeting, d, weights, decays, fetcher);
-  shared_fetcher = fetcher;
+  if (d < padded) add_values<kPairs, kRows, 2>(work, d, weights, decays, prefetcher);
+  shared_prefetcher = prefetcher;
 }
 
 template <class Kv, bool kWhole, class T>
@@ -135,7 +136,7 @@ INLINE void load_query(float* to, const T* head, int64_t dim) {
 template <class T, class Kv, bool kWhole>
 void attend_run(const Attention& op, int request, int64_t kv_head, int first_token) {
   constexpr bool kPairs = kMultipliesPairs<Kv>;
-  static constexpr void (*kByHeight[])(const Meeting&, Fetcher&) = {
+  static constexpr void (*kByHeight[])(const TileWork&, Prefetcher&) = {
       attend_tile<kPairs, 1>, attend_tile<kPairs, 2>, attend_tile<kPairs, 3>,
       attend_tile<kPairs, 4>, attend_tile<kPairs, 5>, attend_tile<kPairs, kTileRows>};
   const PagedKv& kv = op.kv;
@@ -163,13 +164,13 @@ void attend_run(const Attention& op, int request, int64_t kv_head, int first_tok
   const int first_key = oldest_key(first_position) / kKeyTile * kKeyTile;
   for (find_keys(*tile, kv, blocks, kv_head, first_key, end); tile->count > 0; std::swap(tile, next)) {
     find_keys(*next, kv, blocks, kv_head, tile->first + kKeyTile, end);
-    Fetcher fetcher(*next, kv);
-    gather_keys<kWhole>(keys, *tile, dim, fetcher);
-    gather_values<kWhole>(values, *tile, kv, fetcher);
+    Prefetcher prefetcher(*next, kv);
+    gather_keys<kWhole>(keys, *tile, dim, prefetcher);
+    gather_values<kWhole>(values, *tile, kv, prefetcher);
     for (int row = std::max(0, tile->first - first_position) * group; row < rows; row += kTileRows) {
-      const Meeting meeting = {
+      const TileWork work = {
           queries + row, operands + row * padded, outs + row * padded, keys, values, padded, tile->first, op.scale};
-      kByHeight[std::min(rows - row, kTileRows) - 1](meeting, fetcher);
+      kByHeight[std::min(rows - row, kTileRows) - 1](work, prefetcher);
     }
   }
 
@@ -197,7 +198,7 @@ void attention(const Attention& op) {
     }
   }
   const auto attend = (op.kv.is_int8() ? attend_run_for<T, int8_t> : attend_run_for<T, T>)(op.kv.head_dim);
-  // Backwards, because a prompt's last queries see the most keys.
+  // Tasks run backwards, because a prompt's last queries see the most keys.
 #pragma omp parallel for schedule(dynamic)
   for (int64_t task = runs.size() * op.kv.kv_heads - 1; task >= 0; --task) {
     const auto [request, token] = runs[task / op.kv.kv_heads];

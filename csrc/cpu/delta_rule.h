@@ -60,7 +60,7 @@ INLINE void advance_columns(float* matrix, int64_t key_dim, int64_t value_dim, i
 }
 
 inline void advance(float* matrix, int64_t key_dim, int64_t value_dim, const DeltaStep* steps, int count) {
-  constexpr int kVectors = LANES == 16 ? 4 : 3;  // each needs three registers
+  constexpr int kVectors = LANES == 16 ? 4 : 3;  // Each vector needs three registers.
   int64_t column = 0;
   for (; column + kVectors * LANES <= value_dim; column += kVectors * LANES) {
     advance_columns<kVectors>(matrix, key_dim, value_dim, column, LANES, steps, count);
@@ -185,7 +185,7 @@ class DeltaHead {
     const float step = ba[1] + op_.step_biases[head_], softplus = step > 20 ? step : std::log1p(std::exp(step));
     float* out = position < start_ ? nullptr : outputs_ + entry * record;
     const float log_decay = -op_.decay_rates[head_] * softplus;
-    const float decay = log_decay < -50 ? 0 : std::exp(log_decay);  // subnormal products are slow on some CPUs
+    const float decay = log_decay < -50 ? 0 : std::exp(log_decay);  // Subnormals are slow on some CPUs.
     return {q, k, v, out, decay, 1 / (1 + std::exp(-ba[0]))};
   }
 

@@ -6,10 +6,10 @@ struct Routing {
   std::vector<int> expert, row;  // [tokens, chosen]: each choice's expert, and its place once sorted
   std::vector<float> share;      // [tokens, chosen]
   std::vector<int> starts;       // [experts + 1]: each expert's first row
-  std::vector<int> active;       // the experts that have any
+  std::vector<int> active;       // the experts that have any rows
 };
 
-// A NaN is never the best, but makes the shares NaN.
+// Picks one token's top experts and their softmax weights. A NaN logit is never the best, but makes the weights NaN.
 inline void choose(const Experts& op, const float* logits, int* chosen, float* shares) {
   for (int rank = 0; rank < op.chosen; ++rank) {
     int best = -1;
@@ -45,11 +45,12 @@ inline Routing route(const Experts& op) {
   return routing;
 }
 
-// Each expert's rows by its own weights. The whole team calls it, and a task is whole strips of any height.
+// Multiplies each expert's rows by its own weights. Every thread of the parallel region calls this. A task is
+// kWidestStrip outputs, which is a whole number of strips for tiles of any height.
 template <class Rows>
 void multiply_by_expert(const Linear& op, const Rows& x, const Routing& routing) {
   const int64_t groups = ceil_div(op.outputs, kWidestStrip), tasks = routing.active.size() * groups;
-  // Long runs keep the weights streaming, and several a thread even out the experts' rows.
+  // Long runs of tasks keep the weights streaming, and several runs for each thread even out the experts' loads.
   const int64_t run = std::clamp<int64_t>(tasks / (4 * omp_get_num_threads()), 1, groups);
 #pragma omp for schedule(dynamic, run)
   for (int64_t task = 0; task < tasks; ++task) {

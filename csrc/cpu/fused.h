@@ -1,6 +1,6 @@
-// The per-token operations between the matrix products. Arithmetic is float32, rounded once.
+// The per-token operations between the matmuls. Arithmetic is float32, rounded once.
 
-constexpr int64_t kWorthThreads = 1 << 14;  // elements
+constexpr int64_t kWorthThreads = 1 << 14;  // the fewest elements that are worth a parallel region
 
 template <class T>
 INLINE float inverse_rms(const T* x, int64_t width, float eps) {

@@ -1,4 +1,4 @@
-// Tiles of a request's keys and values, brought from the paged cache into the shape of a product's right side.
+// Tiles of a request's keys and values, brought from the paged cache into the shape of a matmul's right operand.
 // An "operand" is a float, or a pair of bfloat16 where kMultipliesPairs.
 
 constexpr int kKeyVectors = 4;
@@ -11,7 +11,7 @@ struct KeyTile {
   int first, count;
 };
 
-// The keys of positions from `first` on, in a request that has `end`.
+// Points `tile` at the keys from position `first` on, in a request that has `end` positions.
 template <class Kv>
 INLINE void find_keys(KeyTile<Kv>& tile, const PagedKv& kv, const int32_t* blocks, int64_t head, int first, int end) {
   const int start = std::min(first, end - 1), block_size = kv.block_size;
@@ -24,10 +24,10 @@ INLINE void find_keys(KeyTile<Kv>& tile, const PagedKv& kv, const int32_t* block
 
 // Fetches the next tile a head at a time, as this one is worked on. Blocks are too far apart for the
 // hardware to guess, and a burst of prefetches would stall the arithmetic.
-class Fetcher {
+class Prefetcher {
  public:
   template <class Kv>
-  Fetcher(const KeyTile<Kv>& tile, const PagedKv& kv)
+  Prefetcher(const KeyTile<Kv>& tile, const PagedKv& kv)
       : keys_(reinterpret_cast<const char* const*>(tile.keys)),
         to_value_(kv.key_to_value() * sizeof(Kv)),
         head_bytes_(kv.head_width * sizeof(Kv)),
@@ -52,10 +52,10 @@ constexpr bool kEvenAndOdd = std::is_same_v<Kv, BF16>;
 INLINE Floats first_of_pairs(Words pairs) { return (Floats)(pairs << 16); }
 INLINE Floats second_of_pairs(Words pairs) { return (Floats)(pairs & 0xffff0000); }
 
-// The upper halves of the floats, as pairs of bfloat16.
+// Packs the upper halves of two vectors of floats into pairs of bfloat16.
 INLINE Floats paired(Floats first, Floats second) { return (Floats)((Words)first >> 16 | ((Words)second & 0xffff0000)); }
 
-// kSpan elements as two vectors, in the order that suits a cache of Kv.
+// Loads kSpan elements as two vectors, in the order that suits a cache of Kv.
 template <class Kv, bool kWhole, class T>
 INLINE void load_span(Floats* to, const T* from, int64_t left) {
   if (!kWhole && left < kSpan) {
@@ -69,7 +69,7 @@ INLINE void load_span(Floats* to, const T* from, int64_t left) {
   }
 }
 
-// The span at element `d` of a cached head.
+// Loads the span at element `d` of a cached head, and scales it if it is int8.
 template <bool kWhole, class Kv>
 INLINE void load_cached(Floats* to, const Kv* head, int64_t d, int64_t dim) {
   load_span<Kv, kWhole>(to, head + d, dim - d);
@@ -87,7 +87,7 @@ INLINE void store_span(T* to, Floats a, Floats b, int64_t left) {
   store(to + LANES, __builtin_shuffle(a, b, order + (kEvenAndOdd<Kv> ? LANES / 2 : LANES)), left - LANES);
 }
 
-// A span of bfloat16 as it lies.
+// Loads a span of bfloat16 without converting it.
 template <bool kWhole>
 INLINE Floats load_pairs(const BF16* from, int64_t left) {
   if (kWhole || left >= kSpan) return read<Floats>(from);
@@ -96,9 +96,9 @@ INLINE Floats load_pairs(const BF16* from, int64_t left) {
   return read<Floats>(padded);
 }
 
-// To [a head's operands][kKeyTile].
+// Gathers a tile's keys, transposed, into [a head's operands][kKeyTile].
 template <bool kWhole, class Kv>
-INLINE void gather_keys(float* to, const KeyTile<Kv>& tile, int64_t dim, Fetcher& fetcher) {
+INLINE void gather_keys(float* to, const KeyTile<Kv>& tile, int64_t dim, Prefetcher& prefetcher) {
   for (int first = 0; first < kKeyTile; first += LANES) {
     const Kv* const* keys = tile.keys + first;
     float* column = to + first;
@@ -125,18 +125,18 @@ INLINE void gather_keys(float* to, const KeyTile<Kv>& tile, int64_t dim, Fetcher
           UNROLL for (int i = 0; i < LANES; ++i) put(square[i]);
         }
       }
-      for (int i = 0; i < LANES / 4; ++i) fetcher.step();
+      for (int i = 0; i < LANES / 4; ++i) prefetcher.step();
     }
   }
 }
 
-// To [the tile's operands][padded dim]. A pair is of two keys that are half a tile apart.
+// Gathers a tile's values into [the tile's operands][padded dim]. A pair joins two keys that are half a tile apart.
 template <bool kWhole, class Kv>
-INLINE void gather_values(float* to, const KeyTile<Kv>& tile, const PagedKv& kv, Fetcher& fetcher) {
+INLINE void gather_values(float* to, const KeyTile<Kv>& tile, const PagedKv& kv, Prefetcher& prefetcher) {
   constexpr int kOperands = kMultipliesPairs<Kv> ? kKeyTile / 2 : kKeyTile;
   const int64_t dim = kv.head_dim, to_value = kv.key_to_value();
   for (int key = 0; key < kOperands; ++key) {
-    fetcher.step();
+    prefetcher.step();
     for (int64_t d = 0; d < dim; d += kSpan, to += kSpan) {
       Floats span[2], partner[2];
       load_cached<kWhole>(span, tile.keys[key] + to_value, d, dim);

@@ -10,7 +10,7 @@ INLINE void with_rows_for(const Weights& weights, std::vector<float>& buffer, in
 template <class T, class Rows>
 void multiply(const Linear& op, const Rows& x) {
   auto stage_row = [&](int64_t row) { x.set(row, static_cast<const T*>(op.x) + row * op.inputs, 0); };
-  const bool few = op.rows <= kTileRows;  // too few to be worth a barrier
+  const bool few = op.rows <= kTileRows;  // So few rows are not worth a barrier.
   if (few) for (int64_t row = 0; row < op.rows; ++row) stage_row(row);
   const int64_t blocks = ceil_div(op.rows, kBlockRows);
 #pragma omp parallel

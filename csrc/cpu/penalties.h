@@ -26,7 +26,8 @@ struct Penalise {
 inline void penalise(const Penalise& op) {
 #pragma omp parallel for schedule(dynamic) if (op.count > 1)
   for (int64_t i = 0; i < op.count; ++i) {
-    // By token: 0 if unseen, and otherwise 1 more than the times that it was generated. All 0 between rows.
+    // A token's mark is 0 if it is unseen, and otherwise 1 more than the times that it was generated. All marks are 0
+    // between rows.
     static thread_local std::vector<int32_t> marks, seen;
     if (int64_t(marks.size()) < op.vocab) marks.resize(op.vocab);
     const PenalisedRow& row = op.rows[i];

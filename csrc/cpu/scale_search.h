@@ -4,9 +4,9 @@ struct Grid {
   Floats scale, zero;  // the zero is in codes
 };
 
-// Not a std::pair: that template is compiled without this file's vector instructions.
+// Fit is not a std::pair, because that template is compiled without this file's vector instructions.
 struct Fit {
-  Floats error;  // a grid's, weighted and squared
+  Floats error;  // a grid's weighted squared error
   Grid fitted;   // the grid that fits its codes best
 };
 
@@ -18,7 +18,7 @@ class GroupSearch {
   Grid best() const {
     Floats low = {}, high = {}, least_error = splat(INFINITY);
     for (int i = 0; i < op_.group; ++i) low = min(low, weights_[i]), high = max(high, weights_[i]);
-    Grid best = {splat(NAN), {}};  // which stays if a weight is not finite
+    Grid best = {splat(NAN), {}};  // This grid stays if a weight is not finite.
     for (float overshoot : op_.overshoots) {
       const Floats scale = stored_scale((high - low) / (top_ + overshoot));
       Grid grid = {scale, stored_zero(top_ / 2 - (high + low) / 2 / scale)};

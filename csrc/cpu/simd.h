@@ -83,7 +83,7 @@ INLINE Halves to_bf16(Floats x) {
 
 INLINE Floats to_float(Ints x) { return __builtin_convertvector(x, Floats); }
 
-// To the nearest, and from a tie to the even one, for magnitudes below 2^22.
+// Rounds to the nearest integer, and from a tie to the even one, for magnitudes below 2^22.
 INLINE Ints to_int(Floats x) { return (Ints)(x + 0x1.8p23f) - 0x4b400000; }
 
 INLINE Floats load(const int8_t* from) { return to_float(widen(read<Bytes>(from))); }
@@ -103,7 +103,7 @@ INLINE void store(T* to, Floats x) {
   std::memcpy(to, &bits, sizeof bits);
 }
 
-// The same at a row's end, where only `left` elements remain. Missing lanes load as zero.
+// Loads and stores at a row's end, where only `left` elements remain. Missing lanes load as zero.
 template <class T>
 INLINE Floats load(const T* from, int64_t left) {
   if (__builtin_expect(left >= LANES, 1)) return load(from);
@@ -120,7 +120,7 @@ INLINE void store(T* to, Floats x, int64_t left) {
   std::memcpy(to, padded, left * sizeof(T));
 }
 
-// Fills `to` up to a whole number of vectors.
+// Converts a row to floats, and fills `to` up to a whole number of vectors.
 template <class T>
 INLINE void to_floats(float* to, const T* from, int64_t count) {
   for (int64_t i = 0; i < count; i += LANES) store(to + i, load(from + i, count - i));
@@ -150,10 +150,10 @@ INLINE Floats largest_in_every_lane(Floats x) {
   return x;
 }
 
-// What turns a value into its 8-bit code, in a group whose `largest` magnitude becomes 127.
+// The factor that turns a value into its 8-bit code, in a group whose `largest` magnitude becomes 127.
 INLINE Floats codes_per_unit(Floats largest) { return largest > 1e-30f ? 127.f / largest : Floats{}; }
 
-// Of a square of LANES vectors. Each step swaps the off-diagonal blocks of one size.
+// Transposes a square of LANES vectors. Each step swaps the off-diagonal blocks of one size.
 template <int kStep = 1>
 INLINE void transpose(Floats* x) {
   if constexpr (kStep < LANES) {

@@ -15,10 +15,10 @@ namespace {
 #include "sample.h"
 #include "scale_search.h"
 #include "tiles.h"
-// The products build on the tiles.
-#include "float_product.h"
-#include "integer_product.h"
-// And these on the products and the activation.
+// The matmuls build on the tiles.
+#include "float_matmul.h"
+#include "integer_matmul.h"
+// These build on the matmuls and the activation.
 #include "key_tiles.h"
 #include "attention.h"
 #include "linear.h"
@@ -33,7 +33,7 @@ namespace {
 
 }  // namespace
 
-// constexpr: an initialiser that ran at load time could use instructions that this CPU lacks.
+// The table is constexpr, since an initialiser that ran at load time could use instructions that this CPU lacks.
 constexpr Kernels KERNEL_TABLE = {
     BY_DTYPE(linear),    BY_DTYPE(experts),    BY_DTYPE(rms_norm),      BY_DTYPE(gated),    BY_DTYPE(rope_store),
     BY_DTYPE(attention), BY_DTYPE(delta_rule), BY_DTYPE(sigmoid_gated), BY_DTYPE(quantise), sample,

@@ -1,17 +1,18 @@
-// How a product is cut up. A tile of a few rows stays in registers while a strip of weights streams past once,
-// so verifying a few tokens costs about as much as decoding one.
+// How a matmul is cut up. A panel is the packed weights of kPanel outputs, and a strip is up to four panels side by
+// side. A tile of a few rows stays in registers while a strip streams past once, so verifying a few tokens costs about
+// as much as decoding one.
 
 constexpr int kTileRows = LANES == 16 ? 6 : 5;
 constexpr int kBlockRows = 16 * kTileRows;  // rows that share one pass over the weights
-constexpr int kPrefetchBytes = 4096;        // shared by a strip's panels
+constexpr int kPrefetchBytes = 4096;        // the prefetch distance, shared among a strip's panels
 constexpr int kWidestStrip = 4 * kPanel;
 
 constexpr int64_t bytes_just_ahead(int strip_width) { return kPrefetchBytes / ceil_div(strip_width, kPanel); }
 
 enum class Cache { kFirst, kSecond };
 
-// A whole strip fits only the second-level cache. Weights that are fetched just ahead of their use fit the first
-// too, which is faster on AMD's Zen 5. On other makers' cores, its few miss buffers can limit the rate.
+// Chooses the cache for weights that are prefetched just ahead of their use. They fit L1, which is faster on AMD's Zen
+// 5. On other makers' cores L1's few miss buffers can limit the rate, so they go to L2, as whole strips do.
 INLINE Cache cache_for_just_ahead() {
 #ifdef __x86_64__
   if (__builtin_cpu_is("amd")) return Cache::kFirst;

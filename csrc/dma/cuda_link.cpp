@@ -7,7 +7,7 @@
 namespace outrider {
 namespace {
 
-constexpr int64_t kLongRunBytes = 256 << 10;  // the copy engine is at full speed from about here
+constexpr int64_t kLongRunBytes = 256 << 10;  // The copy engine reaches full speed at about this size.
 constexpr int64_t kStagingBytes = 16 << 20;
 
 class CudaLink : public Link {

@@ -21,7 +21,7 @@ inline void check(cudaError_t code, const char* call) {
 }
 
 inline void report(cudaError_t code, const char* call) {
-  if (code != cudaSuccess && code != cudaErrorCudartUnloading) {  // the latter is normal at exit
+  if (code != cudaSuccess && code != cudaErrorCudartUnloading) {  // Unloading is normal at exit.
     std::fprintf(stderr, "outrider: %s: %s\n", call, cudaGetErrorString(code));
   }
 }
@@ -43,7 +43,7 @@ using Stream = std::shared_ptr<std::remove_pointer_t<cudaStream_t>>;
 using Event = std::shared_ptr<std::remove_pointer_t<cudaEvent_t>>;
 using Memory = std::shared_ptr<void>;
 
-// Non-blocking, or it would serialise with the default stream that the model runs on.
+// Makes a non-blocking stream. Any other would serialise with the default stream, which the model runs on.
 inline Stream new_stream() {
   cudaStream_t stream;
   CUDA_CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));

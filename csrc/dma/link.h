@@ -15,7 +15,7 @@ struct Endpoints {
   int64_t cache_blocks, host_blocks;
 };
 
-// A segment, or with tokens > block_size, whole blocks that are adjacent on both sides.
+// A run is a segment, or with tokens > block_size, whole blocks that are adjacent on both sides.
 using Run = Segment;
 
 class Link {
@@ -29,8 +29,8 @@ class Link {
 };
 
 std::unique_ptr<Link> cpu_link(const Endpoints& ends, Direction direction);
-// Without `use_kernel` it touches only the copy engines, as a separate process should: its kernels
-// would be time-sliced against the model's.
+// Without `use_kernel` the link uses only the copy engines. A separate process should not use the kernel, which would
+// be time-sliced against the model's.
 std::unique_ptr<Link> cuda_link(const Endpoints& ends, Direction direction, int device, bool use_kernel);
 
 }  // namespace outrider

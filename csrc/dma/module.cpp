@@ -47,7 +47,7 @@ struct Fence {
 
 void bind_cuda(py::module_& module) {
   py::class_<SharedMemory>(module, "DeviceMemory")
-      .def(py::init([](int device, size_t bytes) {  // its own allocation, because a handle names a whole one
+      .def(py::init([](int device, size_t bytes) {  // An IPC handle names a whole allocation.
         OnDevice on(device);
         return SharedMemory{device_memory(bytes)};
       }))

@@ -24,7 +24,7 @@ struct Geometry {
   HOST_DEVICE int64_t bytes(int64_t tokens) const { return planes * tokens * token_bytes; }
 
   // Tokens [first, first + tokens) of a block pack as [planes][tokens][token_bytes].
-  // This is where byte `packed` of that lies among the blocks.
+  // Returns the offset, among the blocks, of byte `packed` of that packed form.
   HOST_DEVICE int64_t offset(int64_t block, int64_t first, int64_t tokens, int64_t packed) const {
     const int64_t row = tokens * token_bytes;
     return block * block_bytes() + packed / row * plane_bytes() + first * token_bytes + packed % row;

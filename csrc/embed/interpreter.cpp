@@ -20,14 +20,14 @@ constexpr char kVersion[] = Py_STRINGIFY(PY_MAJOR_VERSION) "." Py_STRINGIFY(PY_M
 
 [[noreturn]] void unavailable(const std::string& why) { throw Failure(OUTRIDER_UNAVAILABLE, why); }
 
-// Taken at load time: the loader's path can be relative, and the host may change directory.
+// This library's path is resolved at load time, since it can be relative and the host may change directory.
 const fs::path library_path = [] {
   Dl_info info;
   std::error_code ignored;
   return dladdr(kVersion, &info) ? fs::canonical(info.dli_fname, ignored) : fs::path();
 }();
 
-// Its links are not followed: the path is what makes a Python that of a virtual environment.
+// Finds the Python to run. Its symlinks are not followed, since its path is what selects a virtual environment.
 fs::path find_executable() {
   if (const char* chosen = std::getenv("OUTRIDER_PYTHON"); chosen && *chosen) {
     if (access(chosen, X_OK) != 0) unavailable(std::string("OUTRIDER_PYTHON is not a program: ") + chosen);
@@ -95,7 +95,7 @@ void start(const PythonApi& py, const fs::path& executable) {
   PyConfig config;
   py.PyConfig_InitIsolatedConfig(&config);
   config.isolated = 0;
-  config.use_environment = config.user_site_directory = 1;  // it finds the packages that `executable` finds
+  config.use_environment = config.user_site_directory = 1;  // so as to find the packages that `executable` finds
   if (!py.PyStatus_Exception(status))
     status = py.PyConfig_SetBytesString(&config, &config.program_name, executable.c_str());
 
@@ -112,7 +112,7 @@ void start(const PythonApi& py, const fs::path& executable) {
   py.PyEval_SaveThread();
 }
 
-// It must not wait for the GIL: a thread that holds it may be waiting for this to finish.
+// Finds or starts the interpreter without waiting for the GIL, whose holder may be waiting for this to finish.
 PythonApi attach() {
   const bool host_has_python = dlsym(RTLD_DEFAULT, "Py_IsInitialized");
   const PythonApi api = look_up(host_has_python ? RTLD_DEFAULT : load_libpython(find_executable()));

@@ -1,4 +1,4 @@
-// The C functions. They only carry values across: runtime/api/server/c_bridge.py holds the engines and makes the decisions.
+// The C functions only carry values across. runtime/api/server/c_bridge.py holds the engines and makes the decisions.
 #include "interpreter.h"  // Python.h must come first
 
 #include <unistd.h>
@@ -65,7 +65,7 @@ void unpack(PyObject* value, const char* format, Outputs*... outputs) {
 class Gil {
  public:
   Gil() {
-    static const pid_t owner = getpid();  // in a forked child, the GIL may be held by a thread that is not there
+    static const pid_t owner = getpid();  // In a forked child, the GIL may be held by a thread that is not there.
     if (getpid() != owner) throw Failure(OUTRIDER_UNAVAILABLE, "Outrider cannot be used after a fork; exec first");
     if (!python().Py_IsInitialized()) throw Failure(OUTRIDER_UNAVAILABLE, "the host has finalised Python");
     state_ = python().PyGILState_Ensure();
@@ -92,7 +92,7 @@ PyObject* import_python_half() {
   return import("runtime.api.server.c_bridge").release();
 }
 
-// One call of `embedding.call`. It holds the GIL, and with it the result, for as long as it lives.
+// One call of `c_bridge.call`. It holds the GIL, and with it the result, for as long as it lives.
 class Call {
  public:
   template <class... Arguments>

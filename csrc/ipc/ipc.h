@@ -24,7 +24,7 @@ class Ring {
   Ring(char* memory, size_t bytes)
       : header_(reinterpret_cast<Header*>(memory)), data_(memory + sizeof(Header)), capacity_(bytes - sizeof(Header)) {}
 
-  // Writes as much as fits and returns how much. If that is not all, the next read reports it.
+  // Writes as much as fits and returns how much. If that is not all, the next `read` asks to wake the producer.
   size_t write(const char* bytes, size_t count) {
     const uint64_t at = header_->written.load(std::memory_order_relaxed);
     // The flag goes up before the last look at `read`, so either this sees the room or the reader sees the flag.
@@ -37,7 +37,7 @@ class Ring {
     return count;
   }
 
-  // Takes all there is. `wake_producer` says that its doorbell should be rung.
+  // Takes all the bytes that have been written. `wake_producer` says whether to ring the producer's doorbell.
   std::string read(bool& wake_producer) {
     const uint64_t at = header_->read.load(std::memory_order_relaxed);
     const size_t count = std::min<size_t>(header_->written.load(std::memory_order_acquire) - at, capacity_);

@@ -1,4 +1,4 @@
-// Tiles of a product with quantised weights. Activations are rounded to 8 bits a span at a time, so that
+// Tiles of a matmul with quantised weights. Activations are rounded to 8 bits a span at a time, so that
 //
 //   x . w = the sum over spans of x's scale * w's scale * (x's codes . w's codes - w's zero * the sum of x's codes)
 //
@@ -8,10 +8,10 @@
 constexpr int kLongestSpan = 64;
 constexpr int kLineBytes = 4 * kPanel;  // four bytes of codes for each output of a panel
 
-// Vectors across a strip. Each needs two sums a row, of integers and of floats, and 32 registers hold them all.
+// A strip's width in vectors. Each needs two sums a row, of integers and of floats, and 32 registers hold them all.
 constexpr int integer_strip_vectors(int rows) { return rows == 1 ? kWidestStrip / LANES : rows == 2 ? 4 : 2; }
 
-// Of a span of activations. Its codes follow.
+// The header of a span of rounded activations, whose codes follow it.
 struct SpanHeader {
   float scale, sum_of_codes;
 };
@@ -45,15 +45,16 @@ struct Dots {
     typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
     const Shorts even = (Shorts)(weights & 0x00ff00ff) * ((Shorts)((UnsignedShorts)x << 8) >> 8);
     const Shorts odd = (Shorts)((UnsignedShorts)weights >> 8) * ((Shorts)x >> 8);
-    const Words pairs = (Words)(even + odd);  // they fit: see `round_span`
+    const Words pairs = (Words)(even + odd);  // The sums fit 16 bits: see `round_span`.
     sum += ((Ints)(pairs << 16) >> 16) + ((Ints)pairs >> 16);
   }
   static INLINE Ints total(Ints sum) { return sum; }
 };
 #endif
 
-// Neither a code nor the sum of an even and the next odd one exceeds 127 before rounding, or 128 after.
-// Where one value stands out, which is where precision matters, the second limit costs next to nothing.
+// Rounds a span of activations to int8. Neither a code nor the sum of an even and the next odd one exceeds 127 before
+// rounding, or 128 after. Where one value stands out, which is where precision matters, the second limit costs next to
+// nothing.
 INLINE void round_span(int8_t* to, const float* x, int span) {
   Floats largest = {}, sum = {};
   for (int i = 0; i < span; i += LANES) {
@@ -109,7 +110,7 @@ struct IntegerRows {
 struct IntegerTile {
   const int8_t* x;  // the tile's first row
   int64_t x_stride, span;
-  const uint8_t* codes;  // these three are of the strip's first panel
+  const uint8_t* codes;  // `codes`, `scales` and `zeros` point into the strip's first panel.
   const F16* scales;
   const uint8_t* zeros;
   int64_t panel_bytes, groups, spans_a_group;
@@ -118,13 +119,13 @@ struct IntegerTile {
   Cache cache;
 };
 
-// Each row's dot products over one span. Advances `x`, `codes` and `prefetch` past it.
+// Computes each row's dot products over one span, and advances `x`, `codes` and `prefetch` past it.
 template <int kBits, int kRows, int kVectors>
 INLINE void dot_span(Ints (&dots)[kRows][kVectors], const IntegerTile& tile, const int8_t*& x, const uint8_t*& codes,
                      const uint8_t*& prefetch) {
   constexpr int kPanels = ceil_div(kVectors * LANES, kPanel), kQuadsALine = 8 / kBits;
   const int64_t x_stride = tile.x_stride, panel_bytes = tile.panel_bytes;
-  const Cache cache = kRows == 1 ? tile.cache : Cache::kSecond;  // a constant keeps taller tiles free of the branch
+  const Cache cache = kRows == 1 ? tile.cache : Cache::kSecond;  // A constant spares taller tiles a branch.
   UNROLL for (int r = 0; r < kRows; ++r) {
     UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] = Ints{};
   }
@@ -135,7 +136,7 @@ INLINE void dot_span(Ints (&dots)[kRows][kVectors], const IntegerTile& tile, con
         const Words bytes = read<Words>(codes + v * LANES / kPanel * panel_bytes + v * LANES % kPanel * 4);
         return kBits == 8 ? bytes : bytes >> 4 * quad & 0x0f0f0f0f;
       };
-      if constexpr (kRows == 1) {  // its strip is too wide for the registers to hold
+      if constexpr (kRows == 1) {  // One row's strip is too wide for the registers to hold.
         const Words quad_of_x = read<uint32_t>(x) + Words{};
         UNROLL for (int v = 0; v < kVectors; ++v) Dots<kBits>::add(dots[0][v], weights_of(v), quad_of_x);
       } else {
@@ -152,12 +153,12 @@ INLINE void dot_span(Ints (&dots)[kRows][kVectors], const IntegerTile& tile, con
   }
 }
 
-// Fills `sums`, [kRows][kWidestStrip].
+// Multiplies kRows rows by a strip of codes, into `sums`, [kRows][kWidestStrip].
 template <int kBits, int kRows>
 void multiply_integer_tile(const IntegerTile& shared, float* sums) {
   constexpr int kVectors = integer_strip_vectors(kRows), kPanels = ceil_div(kVectors * LANES, kPanel);
   constexpr float kZeroUnit = (1 << kBits) / 256.f;
-  const IntegerTile tile = shared;  // which no store can change
+  const IntegerTile tile = shared;  // No store can change a local copy, so it stays in registers.
   const int64_t scales_a_panel = tile.groups * kPanel;
   const int8_t* x = tile.x;
   const uint8_t *codes = tile.codes, *prefetch = tile.prefetch;
@@ -166,7 +167,7 @@ void multiply_integer_tile(const IntegerTile& shared, float* sums) {
     UNROLL for (int v = 0; v < kVectors; ++v) totals[r][v] = Floats{};
   }
   for (int64_t group = 0; group < tile.groups; ++group) {
-    UNROLL for (int panel = 0; panel < kPanels; ++panel) {  // the next strip's
+    UNROLL for (int panel = 0; panel < kPanels; ++panel) {  // prefetches the next strip's scales and zeros
       const int64_t at = (kPanels + panel) * scales_a_panel + group * kPanel;
       __builtin_prefetch(tile.scales + at, 0, 3);
       __builtin_prefetch(tile.zeros + at, 0, 3);
@@ -198,7 +199,7 @@ constexpr void (*kIntegerTiles[])(const IntegerTile&, float*) = {
     multiply_integer_tile<kBits, 1>, multiply_integer_tile<kBits, 2>, multiply_integer_tile<kBits, 3>,
     multiply_integer_tile<kBits, 4>, multiply_integer_tile<kBits, 5>, multiply_integer_tile<kBits, kTileRows>};
 
-// As for FloatRows.
+// Multiplies rows [first, first + rows) by the strip of an expert's codes that starts at `column`.
 template <class T>
 INLINE void multiply_strip(const Linear& op, const IntegerRows<T>& x, int64_t first, int rows, int64_t column,
                            int64_t expert) {
@@ -216,7 +217,7 @@ INLINE void multiply_strip(const Linear& op, const IntegerRows<T>& x, int64_t fi
   for (int t = 0; t < tiles; ++t) {
     const int top = rows * t / tiles, height = rows * (t + 1) / tiles - top;
     alignas(64) float sums[kTileRows * kWidestStrip];
-    // Into the second-level cache, each tile fetches a share of the next strip.
+    // When prefetching into L2, each tile fetches a share of the next strip.
     const uint8_t* prefetch = cache == Cache::kSecond ? next + panel_bytes * t / tiles : codes + bytes_just_ahead(width);
     by_height[height - 1]({x.data + (first + top) * x.stride, x.stride, x.span, codes, scales, zeros, panel_bytes, groups,
                            weights.group / x.span, prefetch, ceil_div(kLineBytes, tiles), cache},

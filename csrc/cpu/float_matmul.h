@@ -1,4 +1,4 @@
-// Tiles of a product with float weights.
+// Tiles of a matmul with float weights.
 
 #ifdef DOT_BF16_PAIRS
 template <class T>
@@ -9,7 +9,7 @@ constexpr bool kMultipliesPairs = false;
 #define DOT_BF16_PAIRS(sum, a, b) (sum)
 #endif
 
-// Vectors across a strip: what the registers hold. Memory is fastest when four panels stream at once.
+// A strip is as many vectors wide as the registers hold. Memory is fastest when four panels stream at once.
 constexpr int float_strip_vectors(int rows) {
   return rows == 1 ? kWidestStrip / LANES : rows == 2 || LANES == 16 ? 4 : 2;
 }
@@ -26,7 +26,7 @@ struct Tile {
   int64_t row, column;
 };
 
-// The weights of input `which` of a pair, for LANES outputs.
+// Loads the weights of input `which` of a pair, for LANES outputs.
 template <class T>
 INLINE Floats load_weights(const T* pair, int which) {
   if constexpr (std::is_same_v<T, BF16>) {
@@ -119,7 +119,7 @@ INLINE void multiply_strip(const Linear& op, const FloatRows<T>& x, int64_t firs
   static constexpr void (*kByHeight[])(const Linear&, const Tile<T>&) = {
       multiply_tile<T, 1>, multiply_tile<T, 2>, multiply_tile<T, 3>,
       multiply_tile<T, 4>, multiply_tile<T, 5>, multiply_tile<T, kTileRows>};
-  // Tiles are of even height, so if there are several, all have 3 rows or more.
+  // Tiles are of nearly equal height, so if there are several, all have 3 rows or more.
   const int tiles = ceil_div(rows, kTileRows), width = x.strip_width(rows);
   const int64_t panel_stride = op.weights.inputs * kPanel, pair_bytes = 2 * kPanel * sizeof(T);
   const T* packed = static_cast<const T*>(op.weights.values) + expert * panels_of(op.outputs) * panel_stride;
