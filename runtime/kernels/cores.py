@@ -17,15 +17,15 @@ import psutil
 import torch
 
 from runtime import cgroups
-from runtime.kernels import _cpu  # type: ignore[attr-defined]  # after torch, to share its OpenMP threads
+from runtime.kernels import _cpu  # after torch, to share its OpenMP threads
 
 logger = logging.getLogger(__name__)
-_WINDOW_SECONDS = 0.2  # the system counts a core's time in hundredths
+_WINDOW_SECONDS = 0.2  # The system counts a core's time in hundredths of a second.
 _STALE_SECONDS = 1
 
 
 def thread_limit() -> int:
-    """torch's setting, within the quota."""
+    """The most threads to compute on: torch's setting, within the cgroup's CPU quota."""
     return max(1, int(min(torch.get_num_threads(), cgroups.cpu_quota())))
 
 
@@ -36,7 +36,7 @@ def _running_elsewhere() -> int:
 
 
 class FreeCores:
-    _computing: ClassVar[set["FreeCores"]] = set()  # in this process just now, each on a thread of its own
+    _computing: ClassVar[set["FreeCores"]] = set()  # the engines of this process that are in a step
 
     def __init__(self) -> None:
         self._quota = cgroups.cpu_quota()
@@ -45,7 +45,7 @@ class FreeCores:
         self._look()
 
     def _look(self) -> None:
-        """Notes the seconds that other processes have had on this one's cores. Niced ones give way, so do not count."""
+        """Notes the seconds that other processes have had on this one's cores, without niced ones, which give way."""
         self._cores, self._looked = os.sched_getaffinity(0), time.monotonic()
         times = [each for core, each in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores]
         self._used_by_others = sum(each.user + each.system for each in times) - time.process_time()
@@ -55,7 +55,8 @@ class FreeCores:
             before = self._used_by_others
             self._look()
             busy = (self._used_by_others - before) / elapsed
-            if elapsed > _STALE_SECONDS:  # whoever used them may have ended, and the step to come may be a long prefill
+            # Whoever used the cores may have ended since, and the step to come may be a long prefill.
+            if elapsed > _STALE_SECONDS:
                 busy = min(busy, _running_elsewhere())
             self._free = min(self._quota, round(len(self._cores) - busy))
         threads = max(1, int(min(wanted, self._free / (1 + len(self._computing)))))
@@ -68,7 +69,7 @@ class FreeCores:
 
     @contextmanager
     def taken(self) -> Iterator[None]:
-        """Applies to this thread's kernels and torch's alike, and leaves the caller's setting as it was."""
+        """Sets the threads of our kernels and torch's for one step, and then restores the caller's setting."""
         wanted = torch.get_num_threads()
         _cpu.set_threads(self.threads(wanted))
         self._computing.add(self)
@@ -79,11 +80,7 @@ class FreeCores:
             _cpu.set_threads(wanted)
 
 
-def _after_fork() -> None:
-    torch.set_num_threads(1)
-
-
 @functools.cache
 def keep_forks_working() -> None:
-    """OpenMP's threads are not in a forked child, which would wait for them for ever. So it computes on one."""
-    os.register_at_fork(after_in_child=_after_fork)
+    """Makes a forked child compute on one thread: it lacks OpenMP's others, and would wait for them for ever."""
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))

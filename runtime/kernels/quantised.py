@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-GROUP_SIZES = (128, 64, 32)  # that the kernels take
+GROUP_SIZES = (128, 64, 32)  # the sizes of group that the kernels take
 KV_GROUP = 32  # elements of a head that share a float32 scale
 _BYTES_A_GROUP = 3  # a scale and a zero
 
@@ -23,7 +23,7 @@ class WeightFormat(NamedTuple):
 
     @property
     def zero_unit(self) -> float:
-        """A zero is stored as a byte, so at 4 bits it can lie between two codes."""
+        """The value of a stored zero's last bit. A zero is a byte, so at 4 bits it can lie between two codes."""
         return 2**self.bits / 256
 
     def padded(self, inputs: int) -> int:
@@ -35,44 +35,44 @@ class WeightFormat(NamedTuple):
 
 
 class Scaling(NamedTuple):
-    """What turns codes, [outputs, groups * group], into weights. Those of experts have a first dimension more."""
+    """What turns codes, [outputs, groups * group], into weights. Experts' tensors have a first dimension more."""
 
     format: WeightFormat
     scales: Tensor  # float16 [outputs, groups]
     zeros: Tensor  # uint8 [outputs, groups], in the format's `zero_unit`
     order: Tensor | None  # int32 [groups * group]: the input of each column, or -1; None if padding is all at the end
-    inputs: int  # of the weights
-    dtype: torch.dtype  # of the weights
+    inputs: int  # the matrix's inputs, without padding
+    dtype: torch.dtype  # the dtype of the dequantised weights
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Scaling":
-        """With the same change made to its scales and its zeros."""
+        """A copy with `change` applied to the scales and to the zeros."""
         return self._replace(scales=change(self.scales), zeros=change(self.zeros))
 
 
 class Quantised(NamedTuple):
-    """A matrix on its way to being packed."""
+    """A quantised matrix, before a back end packs it."""
 
     codes: Tensor  # uint8, one for each weight
     scaling: Scaling
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Quantised":
-        """With a change made to its outputs, such as a choice among them."""
+        """A copy with `change`, such as a choice of rows, applied to every tensor that has a row for each output."""
         return Quantised(change(self.codes), self.scaling.mapped(change))
 
     def dequantised(self) -> Tensor:
-        """float32 [outputs, inputs]."""
+        """The weights as float32 [outputs, inputs]."""
         (format, scales, zeros, order, inputs, _), codes = self.scaling, self.codes
         steps = codes.unflatten(-1, (-1, format.group)) - zeros[..., None] * format.zero_unit
         columns = (steps * scales[..., None]).flatten(-2)
         if order is None:
             return columns[..., :inputs]
-        places = order.long().remainder(inputs + 1)  # the padding goes to one more column
+        places = order.long().remainder(inputs + 1)  # The padding goes to one more column.
         weights = columns.new_zeros(*columns.shape[:-1], inputs + 1)
         return weights.scatter_(-1, places.unsqueeze(-2).expand_as(columns), columns)[..., :inputs]
 
 
 def concatenate(parts: Sequence[Quantised]) -> Quantised:
-    """Output after output. They have one format and one order."""
+    """Joins matrices of one format and one order of inputs along their outputs."""
     scales = torch.cat([part.scaling.scales for part in parts], dim=-2)
     zeros = torch.cat([part.scaling.zeros for part in parts], dim=-2)
     codes = torch.cat([part.codes for part in parts], dim=-2)
@@ -80,7 +80,7 @@ def concatenate(parts: Sequence[Quantised]) -> Quantised:
 
 
 def stack(experts: Sequence[Quantised]) -> Quantised:
-    """They have one format. Each keeps its own order, and is padded to the widest."""
+    """Stacks experts of one format. Each keeps its own order of inputs, and is padded to the widest."""
 
     def stacked(tensors: list[Tensor], padding: int = 0) -> Tensor:
         width = max(tensor.shape[-1] for tensor in tensors)
@@ -102,7 +102,7 @@ def stack(experts: Sequence[Quantised]) -> Quantised:
 
 
 def pack_codes(codes: Tensor, format: WeightFormat) -> Tensor:
-    """At 4 bits, the first half of a group lies in the low halves of its bytes, and the second in the high."""
+    """Packs 4-bit codes two to a byte: the first half of a group in the low nibbles, and the second in the high."""
     if format.bits == 8:
         return codes.contiguous()
     low, high = codes.unflatten(-1, (-1, 2, format.group // 2)).unbind(-2)

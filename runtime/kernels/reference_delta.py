@@ -12,7 +12,7 @@ Place = tuple[Tensor, Tensor]  # blocks, and offsets in them
 
 
 class _OwnCells:
-    """One request's, in one layer."""
+    """The addresses of one request's cells in one layer."""
 
     def __init__(self, cells: Cells, shape: DeltaShape, dtype: torch.dtype, table_before: Tensor) -> None:
         self._cells, self._shape = cells, shape
@@ -21,7 +21,7 @@ class _OwnCells:
         self._pair = table_before[-2 * (cells.state_blocks + cells.log_blocks) :].view(2, -1)
 
     def _place(self, blocks: Tensor, block_size: int, first: int, head_size: int) -> Place:
-        """Of [value_heads, head_size] elements."""
+        """Where this layer's [value_heads, head_size] elements lie in `blocks`, counted from element `first`."""
         size = self._shape.value_heads * head_size
         at = first + self._cells.layer * size + torch.arange(size, device=blocks.device).view(-1, head_size)
         return blocks[at // block_size], at % block_size
@@ -37,7 +37,7 @@ class _OwnCells:
 
 
 def _by_value_head(qkv: Tensor, shape: DeltaShape) -> Tensor:
-    """From [rows, channels] to [rows, value_heads, the channels that it reads]."""
+    """Rearranges [rows, channels] as [rows, value_heads, the channels that each one reads]."""
     keys = shape.key_heads * shape.key_dim
     sharing = shape.value_heads // shape.key_heads
     q, k, v = qkv.tensor_split([keys, 2 * keys], dim=1)

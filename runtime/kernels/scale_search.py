@@ -15,12 +15,12 @@ from runtime.kernels.quantised import WeightFormat
 OVERSHOOTS = {4: (0.0, -0.6, -0.3, 0.3, 0.6, 1.0, 1.5, 2.0), 8: (0.0, -1.0, -2.0, -3.0)}
 REFITS = {4: 2, 8: 1}
 _WEIGHTS_AT_ONCE = 2**22
-_SMALLEST_SCALE = 2**-24  # of float16
+_SMALLEST_SCALE = 2**-24  # the smallest float16
 
 
 class _Grid(NamedTuple):
     scale: Tensor  # [outputs, groups, 1]
-    zero: Tensor  # the same, in codes
+    zero: Tensor  # [outputs, groups, 1], in units of one code
 
 
 class _Search:
@@ -37,7 +37,8 @@ class _Search:
         low = self._weights.amin(2, keepdim=True).clamp(max=0)
         high = self._weights.amax(2, keepdim=True).clamp(min=0)
         least_error = torch.full_like(low, torch.inf)
-        best = _Grid(torch.full_like(low, torch.nan), torch.zeros_like(low))  # which stays if a weight is not finite
+        # This grid stays if a weight is not finite.
+        best = _Grid(torch.full_like(low, torch.nan), torch.zeros_like(low))
         for overshoot in OVERSHOOTS[self._format.bits]:
             scale = self._stored_scale((high - low) / (self._top + overshoot))
             grid = _Grid(scale, self._stored_zero(self._top / 2 - (high + low) / 2 / scale))
@@ -76,7 +77,7 @@ class _Search:
 def search(
     codes: Tensor, scales: Tensor, zeros: Tensor, weights: Tensor, importance: Tensor, format: WeightFormat
 ) -> None:
-    """Fills the first three, from `weights` of whole groups. An input's squared errors count by its `importance`."""
+    """Fills `codes`, `scales` and `zeros` from `weights` of whole groups. Errors are weighted by `importance`."""
     rows_at_once = max(1, _WEIGHTS_AT_ONCE // weights.shape[1])
     for first in range(0, len(weights), rows_at_once):
         rows = slice(first, first + rows_at_once)

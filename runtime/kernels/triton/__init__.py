@@ -1,4 +1,4 @@
-"""The GPU back end: Triton kernels, with cuBLAS for the products of many rows and float weights."""
+"""The GPU back end: Triton kernels, with cuBLAS for the matmuls of many rows and float weights."""
 
 import importlib
 import importlib.util
@@ -25,7 +25,7 @@ from runtime.kernels.triton import (
 )
 from runtime.kernels.triton.codes import dequantised, in_order_of
 from runtime.kernels.triton.delta_rule import delta_rule
-from runtime.kernels.triton.experts import mix
+from runtime.kernels.triton.experts import fused_moe
 from runtime.kernels.triton.gpu import Gpu
 
 logger = logging.getLogger(__name__)
@@ -36,21 +36,22 @@ def _flash_attention() -> Callable[..., Tensor] | None:
         return None
     try:
         return importlib.import_module("flash_attn").flash_attn_varlen_func
-    except (ImportError, AttributeError) as error:  # built for another torch; or flash-attn-4, which has no such call
+    # It was built for another torch, or is flash-attn-4, which has no such call.
+    except (ImportError, AttributeError) as error:
         logger.warning("warning: flash-attn is installed but unusable, so Triton's is used: %s", first_line(error))
         return None
 
 
 def _most_rows_in_triton(matrix: Matrix, dtype: torch.dtype) -> int:
-    """Beyond this many rows cuBLAS is faster, even if the matrix must first be dequantised."""
+    """The most rows that Triton multiplies. For more, cuBLAS is faster, even if it needs the matrix dequantised."""
     if matrix.scaling:
         return 16 if dtype == torch.float32 else 256
-    return 1 if dtype == torch.float32 else 16  # float32 has no use for tensor cores
+    return 1 if dtype == torch.float32 else 16  # float32 has no use for tensor cores.
 
 
 def _multiply(x: Tensor, matrix: Matrix, float_out: bool) -> Tensor:
     if float_out and x.is_cuda and x.dtype != torch.float32 and matrix.bias is None:
-        y = torch.mm(x, matrix.weights.T, out_dtype=torch.float32)  # logits are never rounded to 16 bits
+        y = torch.mm(x, matrix.weights.T, out_dtype=torch.float32)  # Logits are never rounded to 16 bits.
     else:
         y = F.linear(x, matrix.weights, matrix.bias).to(torch.float32 if float_out else x.dtype)
     return y if matrix.scale == 1 else y.mul_(matrix.scale)
@@ -64,7 +65,7 @@ class TritonKernels(Kernels):
     def __init__(self, device: torch.device) -> None:
         if device.type == "cpu" and not triton.knobs.runtime.interpret:
             raise ValueError("the Triton kernels run on a CPU only with TRITON_INTERPRET=1")
-        self.gpu = Gpu(8, 0)  # with none: few processors, since the interpreter runs one program at a time
+        self.gpu = Gpu(8, 0)  # The interpreter runs one program at a time, so few SMs will do.
         if device.type == "cuda":
             card = torch.cuda.get_device_properties(device)
             self.gpu = Gpu(card.multi_processor_count, card.major)
@@ -90,10 +91,10 @@ class TritonKernels(Kernels):
             dtype = torch.float32 if float_out else x.dtype
             out = x.new_empty(shape, dtype=dtype) if add_to is None else add_to
             if len(x) != 1:
-                tile_matmul.tile_product(out, x, matrix, gate, add_to is not None, self.gpu)
+                tile_matmul.tile_matmul(out, x, matrix, gate, add_to is not None, self.gpu)
             else:
-                row_product = quantised_matmul.row_product if matrix.scaling else matmul.row_product
-                row_product(out, x, matrix, norm, gate, add_to is not None, self.gpu)
+                row_matmul = quantised_matmul.row_matmul if matrix.scaling else matmul.row_matmul
+                row_matmul(out, x, matrix, norm, gate, add_to is not None, self.gpu)
             return out
         if matrix.scaling:
             matrix = dequantised(matrix, x.shape[1])
@@ -106,7 +107,7 @@ class TritonKernels(Kernels):
     def experts(self, x: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
         logits = self.linear(x, experts.router, float_out=True)
         out = torch.empty_like(x) if add_to is None else add_to
-        return mix(out, x, logits, experts, add_to is not None, self.gpu)
+        return fused_moe(out, x, logits, experts, add_to is not None, self.gpu)
 
     def rms_norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
         return fused.rms_norm(torch.empty_like(x) if add_to is None else add_to, x, norm, add_to is not None, self.gpu)

@@ -1,7 +1,7 @@
 """Ragged paged attention: one kernel for any mix of prefill, decode and verification.
 
-A program takes one piece (see `attention_pieces.py`) for every head that shares a KV head, so each key is read once
-for the whole group. A second kernel merges the parts of the tiles whose keys were split.
+A program takes one split-KV work item (see `split_kv.py`) for all the heads that share a KV head, so each key is read
+once for the whole group. A second kernel merges the results of the tiles whose keys were split.
 """
 
 import math
@@ -15,21 +15,21 @@ from torch import Tensor
 
 from runtime.kernels.interface import Attention, Batch
 from runtime.kernels.quantised import head_dim_of
-from runtime.kernels.triton.attention_pieces import (
+from runtime.kernels.triton.cached import load_heads
+from runtime.kernels.triton.gpu import IS_INTERPRETED, Gpu, await_inputs
+from runtime.kernels.triton.split_kv import (
     END_KEY,
     FIELDS,
     FIRST_KEY,
     FIRST_POSITION,
     FIRST_TOKEN,
-    MOST_PARTS,
-    PART,
-    PARTS,
+    MOST_SPLITS,
+    SPLIT,
+    SPLITS,
     TABLE_START,
     TOKENS,
-    pieces_of,
+    plan_work_items,
 )
-from runtime.kernels.triton.cached import load_heads
-from runtime.kernels.triton.gpu import IS_INTERPRETED, Gpu, await_inputs
 
 
 class Launch(NamedTuple):
@@ -39,19 +39,20 @@ class Launch(NamedTuple):
     stages: int
 
 
-_PIECES_A_PROCESSOR = 2  # that the batch's keys are shared out among
+_ITEMS_PER_SM = 2  # The batch's keys are shared out among this many work items for each SM.
 
 # The smallest shape that holds a request's queries is used, or else the last. A table spares users the autotuner's
-# start-up time. Triton divides the stages between the block table's loads and the keys' that depend on them, so it
-# takes five for one tile to load while another is used. These fit sm_89's 99 KB of shared memory and sm_80's registers.
+# start-up time. Triton divides the stages between the block table's loads and the key loads that depend on them, so it
+# takes five stages for one tile to load while another is used. These shapes fit sm_89's 99 KB of shared memory and
+# sm_80's registers.
 _HALF_PRECISION = (Launch(16, 64, 4, 5), Launch(32, 64, 4, 5), Launch(64, 32, 4, 5), Launch(128, 32, 8, 5))
 _ON_HOPPER = (*_HALF_PRECISION[:2], Launch(64, 64, 4, 5), Launch(128, 64, 8, 5))
-_WIDE_HEADS = (Launch(16, 32, 4, 5), Launch(32, 32, 8, 5))  # of up to 256
-_LARGE_ELEMENTS = (Launch(16, 16, 8, 2),)  # float32, or heads that are wider still
+_WIDE_HEADS = (Launch(16, 32, 4, 5), Launch(32, 32, 8, 5))  # for heads of up to 256
+_LARGE_ELEMENTS = (Launch(16, 16, 8, 2),)  # for float32, or heads that are wider still
 
 
 def launch_for(rows: int, group: int, like_kv: Tensor, dtype: torch.dtype, gpu: Gpu) -> Launch:
-    """`dtype` is the queries'. Keys and values take it on in shared memory, whatever the cache holds."""
+    """Chooses a launch shape. `dtype` is the queries', which keys and values also have once in shared memory."""
     head_dim = head_dim_of(like_kv)
     table: tuple[Launch, ...] = _ON_HOPPER if gpu.generation == 9 else _HALF_PRECISION
     if dtype == torch.float32 or head_dim > 256:
@@ -61,7 +62,7 @@ def launch_for(rows: int, group: int, like_kv: Tensor, dtype: torch.dtype, gpu: 
     elif gpu.has_tensor_memory:
         table = table[:2]
     elif like_kv.dtype == torch.int8 or gpu.generation == 12:
-        # Over codes, the widest tile's two warp groups would race (triton#11047). On sm_120 that tile spills.
+        # With int8 KV, the widest tile's two warp groups would race (triton#11047). On sm_120 that tile spills.
         table = table[:-1]
     launch = next((launch for launch in table if launch.rows >= rows), table[-1])
     launch = launch._replace(rows=max(launch.rows, triton.next_power_of_2(group)))
@@ -100,14 +101,14 @@ def _attend(
         at = head_keys + (blocks.to(tl.int64) * block_stride + keys % BLOCK_SIZE * HEAD_WIDTH)[:, None]
         k = load_heads(at, present, HEAD_DIM, q.shape[1]).to(q.dtype)
         v = load_heads(at + KEY_TO_VALUE, present, HEAD_DIM, q.shape[1]).to(q.dtype)
-        products = tl.dot(q, tl.trans(k), input_precision="ieee")
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if CAUSAL:
             visible = keys[None, :] <= positions[:, None]
             if WINDOW:
                 visible &= keys[None, :] > positions[:, None] - WINDOW
-            products = tl.where(visible, products, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(products, 1) * SCALE)
-        weights = tl.exp2(products * SCALE - new_peak[:, None])
+            scores = tl.where(visible, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+        weights = tl.exp2(scores * SCALE - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
         out = tl.dot(weights.to(q.dtype), v, out * decay[:, None], input_precision="ieee")
@@ -118,9 +119,9 @@ def _attend(
 @triton.jit
 def _paged_attention(
     output: tl.tensor,  # [tokens, heads, head_dim]
-    partials: tl.tensor,  # [split pieces, kv_heads, ROWS, head_dim] float32
-    log_totals: tl.tensor,  # [split pieces, kv_heads, ROWS]
-    pieces: tl.tensor,
+    partials: tl.tensor,  # [split items, kv_heads, ROWS, head_dim] float32
+    log_totals: tl.tensor,  # [split items, kv_heads, ROWS]
+    items: tl.tensor,
     qkv: tl.tensor,
     kv: tl.tensor,
     block_ids: tl.tensor,
@@ -135,18 +136,18 @@ def _paged_attention(
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     ROWS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
-    piece = pieces + tl.program_id(0) // KV_HEADS * FIELDS
+    await_inputs(PDL)
+    item = items + tl.program_id(0) // KV_HEADS * FIELDS
     kv_head = tl.program_id(0) % KV_HEADS
-    first_token = tl.load(piece + FIRST_TOKEN)
-    tokens = tl.load(piece + TOKENS)
-    first_position = tl.load(piece + FIRST_POSITION)
-    table = block_ids + tl.load(piece + TABLE_START)
-    start = tl.load(piece + FIRST_KEY)
-    end = tl.load(piece + END_KEY)
-    parts = tl.load(piece + PARTS)
+    first_token = tl.load(item + FIRST_TOKEN)
+    tokens = tl.load(item + TOKENS)
+    first_position = tl.load(item + FIRST_POSITION)
+    table = block_ids + tl.load(item + TABLE_START)
+    start = tl.load(item + FIRST_KEY)
+    end = tl.load(item + END_KEY)
+    splits = tl.load(item + SPLITS)
     if tokens == 0:
         return
 
@@ -182,7 +183,7 @@ def _paged_attention(
     saw_no_key = total == 0  # false for NaN, which must reach the logits
     total = tl.where(saw_no_key, 1.0, total)
     out = out * (1.0 / total)[:, None]
-    if parts == 1:
+    if splits == 1:
         tl.store(output + ((token * GROUP * KV_HEADS + head) * HEAD_DIM)[:, None] + dims, out, mask=inside)
     else:
         at = tl.program_id(0) * ROWS + rows
@@ -191,34 +192,34 @@ def _paged_attention(
 
 
 @triton.jit
-def _merge_parts(
+def _merge_splits(
     output: tl.tensor,
     partials: tl.tensor,
     log_totals: tl.tensor,
-    pieces: tl.tensor,
+    items: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     ROWS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """The programs of a tile's pieces divide its rows among themselves."""
-    await_inputs(EARLY)
-    piece = pieces + tl.program_id(0) // KV_HEADS * FIELDS
+    """Merges a tile's splits by their log-sum-exp. The programs of those splits divide the rows among themselves."""
+    await_inputs(PDL)
+    item = items + tl.program_id(0) // KV_HEADS * FIELDS
     kv_head = tl.program_id(0) % KV_HEADS
-    first_token = tl.load(piece + FIRST_TOKEN)
-    tokens = tl.load(piece + TOKENS)
-    own_part = tl.load(piece + PART)
-    parts = tl.load(piece + PARTS)
-    if parts <= 1:
+    first_token = tl.load(item + FIRST_TOKEN)
+    tokens = tl.load(item + TOKENS)
+    own_split = tl.load(item + SPLIT)
+    splits = tl.load(item + SPLITS)
+    if splits <= 1:
         return
-    part = tl.arange(0, MOST_PARTS)
+    split = tl.arange(0, MOST_SPLITS)
     dims = tl.arange(0, PADDED_DIM)
-    first_rows = (tl.program_id(0) + (part - own_part) * KV_HEADS) * ROWS
-    inside = (part < parts)[:, None] & (dims < HEAD_DIM)[None, :]
-    for row in range(own_part + parts * tl.program_id(1), tokens * GROUP, parts * tl.num_programs(1)):
-        logs = tl.load(log_totals + first_rows + row, mask=part < parts, other=float("-inf"))
+    first_rows = (tl.program_id(0) + (split - own_split) * KV_HEADS) * ROWS
+    inside = (split < splits)[:, None] & (dims < HEAD_DIM)[None, :]
+    for row in range(own_split + splits * tl.program_id(1), tokens * GROUP, splits * tl.num_programs(1)):
+        logs = tl.load(log_totals + first_rows + row, mask=split < splits, other=float("-inf"))
         values = tl.load(partials + (first_rows + row)[:, None] * HEAD_DIM + dims[None, :], mask=inside, other=0.0)
         weights = tl.exp2(logs - tl.max(logs))
         merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
@@ -229,7 +230,7 @@ def _merge_parts(
 def paged_attention(
     batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int, gpu: Gpu, launch: Launch | None = None
 ) -> Attention:
-    """The attention of one layer. Its first call plans the batch, since tiles depend on the queries' dtype."""
+    """The function that each layer calls to attend. Its first call plans the batch, as tiles depend on the dtype."""
     planned = cache(partial(_planned, batch, heads, like_kv, scale, window, gpu, launch))
     return lambda qkv, kv: planned(qkv.dtype)(qkv, kv)
 
@@ -248,9 +249,9 @@ def _planned(
     head_dim = head_dim_of(like_kv)
     group = heads // kv_heads
     launch = launch or launch_for(batch.max_query_len * group, group, like_kv, dtype, gpu)
-    shares = max(2, _PIECES_A_PROCESSOR * gpu.processors // kv_heads)
-    pieces = pieces_of(batch, launch.rows // group, launch.keys, window, shares)
-    log_totals = like_kv.new_empty(pieces.most_split, kv_heads, launch.rows, dtype=torch.float32)
+    shares = max(2, _ITEMS_PER_SM * gpu.sms // kv_heads)
+    items = plan_work_items(batch, launch.rows // group, launch.keys, window, shares)
+    log_totals = like_kv.new_empty(items.most_split, kv_heads, launch.rows, dtype=torch.float32)
     partials = log_totals.new_empty(*log_totals.shape, head_dim)
     row_groups = min(16, triton.cdiv(min(launch.rows, batch.max_query_len * group), 4))
     shape = {
@@ -259,13 +260,13 @@ def _planned(
         "HEAD_DIM": head_dim,
         "PADDED_DIM": max(16, triton.next_power_of_2(head_dim)),
         "ROWS": launch.rows,
-        **gpu.early_launch,
+        **gpu.pdl_arguments,
     }
 
     def attend(qkv: Tensor, kv: Tensor) -> Tensor:
         output = qkv.new_empty(len(qkv), heads * head_dim)
-        shared = output, partials, log_totals, pieces.rows
-        _paged_attention[(len(pieces.rows) * kv_heads,)](
+        shared = output, partials, log_totals, items.rows
+        _paged_attention[(len(items.rows) * kv_heads,)](
             *shared,
             qkv,
             kv,
@@ -278,10 +279,10 @@ def _planned(
             WINDOW=window,
             num_warps=launch.warps,
             num_stages=launch.stages,
-            maxnreg=255,  # left to itself, ptxas may spill a few registers to fit one more program
+            maxnreg=255,  # Left to itself, ptxas may spill a few registers to fit one more program.
             **shape,
         )
-        _merge_parts[pieces.most_split * kv_heads, row_groups](*shared, num_warps=2, **shape)
+        _merge_splits[items.most_split * kv_heads, row_groups](*shared, num_warps=2, **shape)
         return output
 
     return attend

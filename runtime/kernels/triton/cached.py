@@ -6,19 +6,19 @@ import triton.language as tl
 from runtime.kernels.quantised import KV_GROUP
 
 _GROUP = tl.constexpr(KV_GROUP)
-_ROUNDER = tl.constexpr(1.5 * 2**23)  # a float32 this large has no fraction
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # A float32 this large has no fraction, so adding it rounds.
 
 
 @triton.jit
 def _scales_of(heads: tl.tensor, HEAD_DIM: tl.constexpr, GROUPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Their addresses, [heads, GROUPS], and which of those exist."""
+    """The addresses of the heads' scales, [heads, GROUPS], and which of those exist."""
     groups = tl.arange(0, GROUPS)[None, :]
     return (heads + HEAD_DIM).to(tl.pointer_type(tl.float32)) + groups, groups * _GROUP < HEAD_DIM
 
 
 @triton.jit
 def load_heads(heads: tl.tensor, live: tl.tensor, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr) -> tl.tensor:
-    """From where each starts, [heads, 1], to [heads, PADDED_DIM]."""
+    """Loads [heads, PADDED_DIM] from the heads' addresses, [heads, 1], and dequantises them if they are int8."""
     dims = tl.arange(0, PADDED_DIM)[None, :]
     values = tl.load(heads + dims, mask=live & (dims < HEAD_DIM), other=0.0)
     if values.dtype == tl.int8:
@@ -32,7 +32,7 @@ def load_heads(heads: tl.tensor, live: tl.tensor, HEAD_DIM: tl.constexpr, PADDED
 
 @triton.jit
 def store_heads(heads: tl.tensor, values: tl.tensor, live: tl.tensor, HEAD_DIM: tl.constexpr) -> None:
-    """`values` are float32 [heads, padded], and 0 beyond HEAD_DIM."""
+    """Stores float32 `values`, [heads, padded] and 0 beyond HEAD_DIM, and quantises them if the cache is int8."""
     PADDED_DIM: tl.constexpr = values.shape[1]
     if heads.dtype.element_ty == tl.int8:
         GROUPS: tl.constexpr = (PADDED_DIM + _GROUP - 1) // _GROUP

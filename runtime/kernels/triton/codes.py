@@ -15,11 +15,11 @@ from runtime.kernels.triton.gpu import IS_INTERPRETED, Gpu, await_inputs
 
 RESTORE = tl.constexpr(2.0**69)  # the part of 2^149 that `times_codes` leaves out, to stay within float32
 _COLUMNS = tl.constexpr(512)
-_WEIGHTS_A_PROGRAM = 4096  # when a matrix is dequantised
+_WEIGHTS_A_PROGRAM = 4096  # the weights that one program dequantises
 
 
 def arguments_of(matrix: Matrix) -> dict[str, Any]:
-    """For a kernel that calls the functions here. Floats have no scales."""
+    """The arguments that tell a kernel how the matrix is quantised. Floats have no scales."""
     if (scaling := matrix.scaling) is None:
         return {"scales": None, "zeros": None, "BITS": 0, "GROUP": 0}
     return {
@@ -32,7 +32,7 @@ def arguments_of(matrix: Matrix) -> dict[str, Any]:
 
 @triton.jit
 def times_codes(packed: tl.tensor, factors: tl.tensor, PLACE: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    """factors * the codes at bit PLACE / RESTORE, in float32.
+    """Computes factors * (the codes at bit PLACE) / RESTORE, in float32.
 
     Converting an integer would be the slowest instruction of all. But its bits, as they lie, are the subnormal float
     code * 2^(PLACE - 149), which a GPU multiplies exactly and at full speed.
@@ -43,7 +43,7 @@ def times_codes(packed: tl.tensor, factors: tl.tensor, PLACE: tl.constexpr, BITS
 
 @triton.jit
 def scaling_at(scales: tl.tensor, zeros: tl.tensor, mask: tl.tensor, BITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Scales, and zeros in codes, as float32."""
+    """Loads scales and zeros as float32. The zeros are in units of one code."""
     scale = tl.load(scales, mask=mask, other=0.0)
     zero = tl.load(zeros, mask=mask, other=0)
     return scale.to(tl.float32), zero.to(tl.float32) * ((1 << BITS) / 256)
@@ -102,17 +102,17 @@ def minus_zero(
 
 @triton.jit
 def _dequantise(
-    out: tl.tensor,  # [all lines' groups, GROUP]
+    out: tl.tensor,  # [all rows' groups, GROUP]
     weights: tl.tensor,
     group_count: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    OWN: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
 ) -> None:
     GROUP_BYTES: tl.constexpr = GROUP * BITS // 8
-    groups = tl.program_id(0).to(tl.int64) * OWN + tl.arange(0, OWN)[:, None]
+    groups = tl.program_id(0).to(tl.int64) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)[:, None]
     inside = groups < group_count
     # A thread takes 8 bytes, so that each of its stores is 16 bytes and a warp's are contiguous.
     places = tl.max_contiguous(tl.arange(0, GROUP_BYTES), 8)[None, :]
@@ -130,7 +130,7 @@ def dequantised(matrix: Matrix, inputs: int) -> Matrix:
     floats = scales.new_empty(len(scales), scales.shape[1] * group, dtype=matrix.scaling.dtype)
     own = _WEIGHTS_A_PROGRAM // group
     _dequantise[(triton.cdiv(scales.numel(), own),)](
-        floats, matrix.weights, scales.numel(), OWN=own, **arguments_of(matrix)
+        floats, matrix.weights, scales.numel(), BLOCK_GROUPS=own, **arguments_of(matrix)
     )
     return replace(matrix, weights=floats[:, :inputs], scaling=None)
 
@@ -144,9 +144,9 @@ def _reorder(
     COPIES: tl.constexpr,
     INPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    await_inputs(PDL)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
     if experts is not None:
@@ -164,5 +164,5 @@ def in_order_of(matrix: Matrix, x: Tensor, gpu: Gpu, experts: Tensor | None = No
     columns = order.shape[-1]
     out = x.new_empty(rows, columns)
     grid = (rows, triton.cdiv(columns, _COLUMNS.value))
-    _reorder[grid](out, x, order, experts, rows // len(x), x.shape[1], columns, **gpu.early_launch)
+    _reorder[grid](out, x, order, experts, rows // len(x), x.shape[1], columns, **gpu.pdl_arguments)
     return out

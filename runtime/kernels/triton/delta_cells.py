@@ -27,9 +27,10 @@ def span_of(query_starts: tl.tensor, kv_lens: tl.tensor, request: tl.tensor) -> 
 
 @triton.jit
 def middle_of(start: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The whole cells of positions [start, end) that neither read nor write a log. With none, both bounds are `end`.
+    """The bounds of a request's middle: the whole cells of positions [start, end) that neither read nor write a log.
 
-    Their convolution reads only rows of this batch, and they lie before the last two cells, which are logged.
+    Their convolution reads only rows of this batch, and they lie before the last two cells, which are logged. If there
+    are none, both bounds are `end`.
     """
     first = tl.where(start > 0, tl.cdiv(start + EARLIER_TAPS, CELL) * CELL, 0)
     last = (end // CELL - 1) * CELL

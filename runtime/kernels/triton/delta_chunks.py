@@ -21,14 +21,15 @@ from runtime.kernels.triton.gpu import IS_INTERPRETED, Gpu, await_inputs
 
 _REQUESTS_AT_ONCE = tl.constexpr(256)
 _LOG2_CELL = tl.constexpr(CELL.value.bit_length() - 1)
-_VALUES_A_PROGRAM = 16  # of a head, in the scan: one warp's tile, so that the state never leaves its registers
+# A program of the scan takes one warp's tile of a head, so the state never leaves its registers.
+_VALUES_A_PROGRAM = 16
 # A chunk's scratch has a [CELL, PADDED_DIM] tile for each of these. The scan leaves O in the place of U.
 _U, _W, _DECAYED_Q, _DECAYED_K, _TILES = map(tl.constexpr, range(5))
 
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """With operands in the model's dtype, as attention's are."""
+    """A dot whose operands are in the model's dtype, as attention's are."""
     OPERAND: tl.constexpr = tl.float32 if IS_INTERPRETED else DTYPE
     return tl.dot(a.to(OPERAND), b.to(OPERAND), input_precision="ieee")
 
@@ -78,7 +79,7 @@ def _unit_rows(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _inverse_of_identity_plus(lower: tl.tensor) -> tl.tensor:
-    """`lower` is strictly lower triangular. Each pass joins the inverses of two diagonal blocks into that of one."""
+    """Inverts I + `lower`, a strictly lower triangle. Each pass joins two diagonal blocks' inverses into one."""
     t, s = tl.arange(0, CELL)[:, None], tl.arange(0, CELL)[None, :]
     inverse = tl.where(t == s, 1.0, tl.where((t ^ s) == 1, -lower, 0.0))
     for level in tl.static_range(1, _LOG2_CELL):
@@ -105,9 +106,9 @@ def _prepare_chunks(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    await_inputs(PDL)
     first_row, position, exists = _own_chunk(query_starts, kv_lens, requests)
     if not exists:
         return
@@ -165,15 +166,15 @@ def _scan_chunks(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    OWN: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     HEAD_STATE: tl.constexpr,
     CELL_BLOCKS: tl.constexpr,
     STATE_STRIDE: tl.constexpr,
     STATE_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """A program takes OWN values of one head. All is transposed, so that the state is each matmul's left operand."""
-    await_inputs(EARLY)
+    """A program takes BLOCK_V values of one head. Tiles are transposed, so the state is each dot's left operand."""
+    await_inputs(PDL)
     request, head = tl.program_id(0), tl.program_id(1)
     first_row, start, end = span_of(query_starts, kv_lens, request)
     middle_start, middle_end = middle_of(start, end)
@@ -181,7 +182,7 @@ def _scan_chunks(
         return
     DTYPE: tl.constexpr = tiles.dtype.element_ty
     TILE: tl.constexpr = CELL * PADDED_DIM
-    values = tl.program_id(2) * OWN + tl.arange(0, OWN)[:, None]
+    values = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
     keys = tl.arange(0, PADDED_DIM)
     steps = tl.arange(0, CELL)
     cells = block_ids + tl.load(table_starts + request) - 2 * CELL_BLOCKS
@@ -203,7 +204,7 @@ def _scan_chunks(
         state = state * tl.load(decays + own) + _dot(corrections, decayed_keys, DTYPE)
         tl.store(by_value, outputs)
 
-    tl.debug_barrier()  # every warp has read the first state, whose blocks the last may take over
+    tl.debug_barrier()  # Every warp must have read the first state, whose blocks the last state may take over.
     stored = paged(states, cells + middle_end // CELL % 2 * CELL_BLOCKS, state_at, inside, STATE_STRIDE, STATE_BLOCK)
     tl.store(stored, state, mask=inside)
 
@@ -222,9 +223,9 @@ def _norm_chunks(
     VALUE_HEADS: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    await_inputs(PDL)
     first_row, _, exists = _own_chunk(query_starts, kv_lens, requests)
     if not exists:
         return
@@ -251,7 +252,7 @@ def run_middles(out: Tensor, qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: C
     states = cells.blocks.view(torch.float32)
     spans = batch.query_starts, batch.kv_lens
     requests = len(batch.kv_lens)
-    sizes = {"VALUE_HEADS": heads, "VALUE_DIM": shape.value_dim, "PADDED_DIM": padded_dim, **gpu.early_launch}
+    sizes = {"VALUE_HEADS": heads, "VALUE_DIM": shape.value_dim, "PADDED_DIM": padded_dim, **gpu.pdl_arguments}
     _prepare_chunks[chunks, heads](
         *(tiles, scores, decays, qkvz, ba, rule.conv, rule.decay_rates, rule.step_biases, *spans, requests),
         KEY_HEADS=shape.key_heads,
@@ -263,12 +264,12 @@ def run_middles(out: Tensor, qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: C
     _scan_chunks[requests, heads, triton.cdiv(shape.value_dim, _VALUES_A_PROGRAM)](
         *(tiles, scores, decays, states, *spans, batch.table_starts, batch.block_ids, cells.layer * heads),
         KEY_DIM=shape.key_dim,
-        OWN=_VALUES_A_PROGRAM,
+        BLOCK_V=_VALUES_A_PROGRAM,
         HEAD_STATE=shape.head_state,
         CELL_BLOCKS=cells.state_blocks + cells.log_blocks,
         STATE_STRIDE=states.stride(0),
         STATE_BLOCK=states.shape[1],
-        num_warps=1 if qkvz.itemsize == 2 else 8,  # float32 has no use for tensor cores
+        num_warps=1 if qkvz.itemsize == 2 else 8,  # float32 has no use for tensor cores.
         num_stages=3,
         maxnreg=255,
         **sizes,

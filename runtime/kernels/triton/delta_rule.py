@@ -1,7 +1,7 @@
 """The gated delta rule. A program takes one value head of one request through its positions, one by one.
 
-Its matrix stays in registers, and it shares nothing that it writes. So one launch serves any mix of requests. In a
-batch with long prefills, this kernel takes only the two ends of each, and `delta_chunks.py` takes the middle.
+The head's state matrix stays in registers, and no two programs write the same memory, so one launch serves any mix of
+requests. Of a long prefill this kernel takes only the two ends, and `delta_chunks.py` takes the middle.
 """
 
 from functools import partial
@@ -15,8 +15,8 @@ from runtime.kernels.triton.delta_cells import CELL, EARLIER_TAPS, log_decay, mi
 from runtime.kernels.triton.delta_chunks import run_middles
 from runtime.kernels.triton.gpu import Gpu, await_inputs
 
-_ELEMENTS_A_WARP = 2048  # of the matrix
-_LONGEST_WITHOUT_CHUNKS = 64  # query length
+_ELEMENTS_A_WARP = 2048  # the elements of the state matrix that one warp holds
+_LONGEST_WITHOUT_CHUNKS = 64  # the longest query that is not run in chunks
 # The portion of a request's positions that one launch takes.
 _ALL, _BEFORE_MIDDLE, _AFTER_MIDDLE = map(tl.constexpr, range(3))
 
@@ -63,9 +63,9 @@ def _delta_rule(
     LOG_BLOCKS: tl.constexpr,
     LOG_STRIDE: tl.constexpr,
     LOG_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    await_inputs(PDL)
     request, head = tl.program_id(0), tl.program_id(1)
     first_row, start, end = span_of(query_starts, kv_lens, request)
     middle_start, middle_end = middle_of(start, end)
@@ -101,7 +101,7 @@ def _delta_rule(
     first_cell = start // CELL
     cell = cells + first_cell % 2 * CELL_BLOCKS
     at = state_at + MATRIX + in_record
-    if portion == _AFTER_MIDDLE:  # the middle stored its matrix, but not the records that the convolution still needs
+    if portion == _AFTER_MIDDLE:  # The middle stored its matrix, but not the records that the convolution still needs.
         for slot in range(EARLIER_TAPS):
             earlier = tl.load(qkvz + (first_row - EARLIER_TAPS + slot).to(tl.int64) * ROW_STRIDE + channel, mask=inside)
             tl.store(paged(states, cell, at + slot * RECORD, inside, STATE_STRIDE, STATE_BLOCK), earlier, mask=inside)
@@ -157,7 +157,7 @@ def _delta_rule(
             z = tl.load(own_row + CHANNELS + head * VALUE_DIM + dims, mask=is_value).to(tl.float32)
             tl.store(out + (row * VALUE_HEADS + head) * VALUE_DIM + dims, output * z * tl.sigmoid(z), mask=is_value)
         if (position + 1) % CELL == 0:
-            tl.debug_barrier()  # every warp has read the first cell, whose blocks the third takes over
+            tl.debug_barrier()  # Every warp must have read the first cell, whose blocks the third takes over.
             next_cell = (position + 1) // CELL
             if next_cell + 1 >= end // CELL:
                 cell = cells + next_cell % 2 * CELL_BLOCKS
@@ -193,7 +193,7 @@ def delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: B
         LOG_STRIDE=logs.stride(0),
         LOG_BLOCK=logs.shape[1],
         num_warps=max(1, min(16, padded_dim**2 // _ELEMENTS_A_WARP)),
-        **gpu.early_launch,
+        **gpu.pdl_arguments,
     )
     if batch.max_query_len <= _LONGEST_WITHOUT_CHUNKS:
         run_portion(_ALL.value)

@@ -1,4 +1,4 @@
-"""The per-token operations between the matrix products, each in one launch."""
+"""The per-token operations between the matmuls, each in one launch."""
 
 import triton
 import triton.language as tl
@@ -22,9 +22,9 @@ def _rms_norm(
     ROW_STRIDE: tl.constexpr,
     PADDED: tl.constexpr,
     ADD: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    await_inputs(PDL)
     columns = tl.arange(0, PADDED)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * ROW_STRIDE + columns
@@ -36,17 +36,17 @@ def _rms_norm(
 
 
 def rms_norm(out: Tensor, x: Tensor, norm: Norm, add: bool, gpu: Gpu) -> Tensor:
-    """`out` has the strides of `x`, and may be `x`."""
+    """Writes the norm of `x` to `out`, or adds it there. `out` has the strides of `x`, and may be `x`."""
     rows, width = x.shape
     padded = triton.next_power_of_2(width)
     warps = max(1, min(16, padded // 512))
-    _rms_norm[(rows,)](out, x, *norm, width, x.stride(0), padded, add, num_warps=warps, **gpu.early_launch)
+    _rms_norm[(rows,)](out, x, *norm, width, x.stride(0), padded, add, num_warps=warps, **gpu.pdl_arguments)
     return out
 
 
 @triton.jit
 def activate(x: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
-    """Both activations are x * sigmoid(f(x))."""
+    """Applies SiLU or GELU, both of which are x * sigmoid(f(x))."""
     f = x
     if GATE == _GELU:
         f = 1.59576912 * (x + 0.044715 * x * x * x)
@@ -60,9 +60,9 @@ def _gated(
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     GATE: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    await_inputs(PDL)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
@@ -74,7 +74,7 @@ def _gated(
 def gated(gate_up: Tensor, gate: Gate, gpu: Gpu) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _gated[rows, triton.cdiv(width, 1024)](out, gate_up, width, 1024, gate.value, **gpu.early_launch)
+    _gated[rows, triton.cdiv(width, 1024)](out, gate_up, width, 1024, gate.value, **gpu.pdl_arguments)
     return out
 
 
@@ -85,9 +85,9 @@ def _sigmoid_gated(
     WIDTH: tl.constexpr,
     GATE_WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    await_inputs(PDL)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside, own = columns < WIDTH, x + row * WIDTH + columns
@@ -97,7 +97,7 @@ def _sigmoid_gated(
 
 def sigmoid_gated(x: Tensor, gates: Tensor, gpu: Gpu) -> Tensor:
     rows, width = x.shape
-    _sigmoid_gated[rows, triton.cdiv(width, 1024)](x, gates, width, gates.shape[1], 1024, **gpu.early_launch)
+    _sigmoid_gated[rows, triton.cdiv(width, 1024)](x, gates, width, gates.shape[1], 1024, **gpu.pdl_arguments)
     return x
 
 
@@ -121,10 +121,10 @@ def _rope_store(
     PADDED_DIM: tl.constexpr,
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """One token and KV head. The tile's rows are the group's queries, then the key, then the value."""
-    await_inputs(EARLY)
+    """A program takes one token and KV head. Its tile's rows are the group's queries, the key and the value."""
+    await_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     kv_head = tl.program_id(1)
     slot = tl.load(slots + token)
@@ -154,8 +154,8 @@ def _rope_store(
         x = x * cos + partner * tl.where(dims < HALF, -sin, sin)
     if query_scales is not None:
         x *= tl.where(is_query, tl.load(query_scales + position), 1.0)
-    x = _contain(tl.where(rows <= GROUP, x, raw), rows, GROUP)
-    tl.debug_barrier()  # all warps must have read the tile before any overwrites it
+    x = _move_nan_to_key(tl.where(rows <= GROUP, x, raw), rows, GROUP)
+    tl.debug_barrier()  # All warps must have read the tile before any overwrites it.
     tl.store(start + dims, x, mask=inside)
 
     within_block = (((rows - GROUP) * KV_HEADS + kv_head) * BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD_WIDTH
@@ -164,7 +164,7 @@ def _rope_store(
 
 
 @triton.jit
-def _contain(tile: tl.tensor, rows: tl.tensor, KEY_ROW: tl.constexpr) -> tl.tensor:
+def _move_nan_to_key(tile: tl.tensor, rows: tl.tensor, KEY_ROW: tl.constexpr) -> tl.tensor:
     """Moves what is not finite from the value to the key: see `Kernels.rope_store`."""
     bad = (rows == KEY_ROW + 1) & ~(tl.abs(tile) < float("inf"))
     in_a_bad_column = tl.max(bad.to(tl.int32), 0)[None, :] > 0
@@ -204,5 +204,5 @@ def rope_store(
         HALF=half,
         ROWS=rows,
         num_warps=max(1, min(8, rows * padded_dim // 256)),
-        **gpu.early_launch,
+        **gpu.pdl_arguments,
     )

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_TOKENS = 4096  # of a program
+_TOKENS = 4096  # the tokens that one program takes
 
 
 @triton.jit

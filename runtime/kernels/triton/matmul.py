@@ -1,7 +1,7 @@
-"""The matmul of one row with float weights, and the start and the end that every matmul of a few rows shares.
+"""The matmul of one row with float weights, and the prefetch and epilogue that every matmul of a few rows shares.
 
-Such a matmul is bound by reading the weights and by its launch. So it takes in the activation or the residual sum after
-it, and that of one row also takes in the norm before it.
+Such a matmul is bound by reading the weights and by its launch. So it fuses the activation or the residual sum after
+it, and with one row also the norm before it. A program computes BLOCK_N outputs.
 """
 
 from typing import NamedTuple
@@ -16,11 +16,11 @@ from runtime.kernels.triton.gpu import Gpu, await_inputs, prefetch
 
 
 class Launch(NamedTuple):
-    outputs: int  # of a program
-    inputs: int  # of one step of its loop
+    outputs: int  # outputs in a program
+    inputs: int  # inputs in one step of the loop
     warps: int
     depth: int  # steps whose loads are in flight at once
-    prefetched: int  # inputs of each output that it fetches while earlier kernels run
+    prefetched: int  # inputs of each output that a program prefetches while earlier kernels run
 
 
 def launch_for(matrix: Matrix, gpu: Gpu) -> Launch:
@@ -33,16 +33,16 @@ def prefetch_weights(
     program: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    OWN: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     GATE: tl.constexpr,
     BYTES: tl.constexpr,
 ) -> None:
-    """The start of each of a program's rows of weights, a thread a row."""
+    """Prefetches the first BYTES of each of a program's rows of weights, with a thread for each row."""
     if BYTES:
         thread = tl.arange(0, 32 * tl.extra.cuda.num_warps())
-        output = program.to(tl.int64) * OWN + thread % OWN
-        wanted = (thread < OWN * (2 if GATE else 1)) & (output < OUTPUTS)
-        prefetch(weights + (thread // OWN * OUTPUTS + output) * INPUTS, wanted, BYTES)
+        output = program.to(tl.int64) * BLOCK_N + thread % BLOCK_N
+        wanted = (thread < BLOCK_N * (2 if GATE else 1)) & (output < OUTPUTS)
+        prefetch(weights + (thread // BLOCK_N * OUTPUTS + output) * INPUTS, wanted, BYTES)
 
 
 @triton.jit
@@ -51,7 +51,7 @@ def read_once(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finish(
+def epilogue(
     at: tl.tensor,
     inside: tl.tensor,
     y: tl.tensor,
@@ -72,40 +72,40 @@ def finish(
         y = activate(y, GATE) * up * SCALE
     if ADD:
         y += tl.load(at, mask=inside, other=0.0).to(tl.float32)
-        tl.debug_barrier()  # several warps may hold a value: all must have read it before one overwrites it
+        tl.debug_barrier()  # Several warps may hold a value, and all must read it before one overwrites it.
     tl.store(at, y, mask=inside)
 
 
 @triton.jit
-def _row_product(
+def _row_matmul(
     out: tl.tensor,  # [OUTPUTS]
     x: tl.tensor,  # [INPUTS]
     weights: tl.tensor,  # [OUTPUTS, INPUTS]; if GATE, the gate's and then as many again
     bias: tl.tensor,
-    gains: tl.tensor,  # of the norm, or None
+    gains: tl.tensor,  # the norm's gains, or None
     eps: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    OWN: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     STEP: tl.constexpr,
     DEPTH: tl.constexpr,
     PREFETCHED_BYTES: tl.constexpr,
     GATE: tl.constexpr,
     SCALE: tl.constexpr,
     ADD: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    prefetch_weights(weights, tl.program_id(0), OUTPUTS, INPUTS, OWN, GATE, PREFETCHED_BYTES)
-    await_inputs(EARLY)
-    outputs = tl.program_id(0).to(tl.int64) * OWN + tl.arange(0, OWN)
+    prefetch_weights(weights, tl.program_id(0), OUTPUTS, INPUTS, BLOCK_N, GATE, PREFETCHED_BYTES)
+    await_inputs(PDL)
+    outputs = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     live = outputs < OUTPUTS
-    sums = tl.zeros([OWN, STEP], tl.float32)
-    ups = tl.zeros([OWN, STEP], tl.float32)
+    sums = tl.zeros([BLOCK_N, STEP], tl.float32)
+    ups = tl.zeros([BLOCK_N, STEP], tl.float32)
     squares = tl.zeros([1, STEP], tl.float32)
     for start in tl.range(0, INPUTS, STEP, loop_unroll_factor=DEPTH):
         inputs = start + tl.arange(0, STEP)[None, :]
         values = tl.load(x + inputs, mask=inputs < INPUTS, other=0.0).to(tl.float32)
-        if gains is not None:  # the norm's scale is applied at the end
+        if gains is not None:  # The norm's scale is applied at the end.
             squares += values * values
             values *= tl.load(gains + inputs, mask=inputs < INPUTS, other=0.0)
         at = weights + outputs[:, None] * INPUTS + inputs
@@ -117,10 +117,10 @@ def _row_product(
     if gains is not None:
         scale = tl.rsqrt(tl.sum(squares) / INPUTS + eps)
         y, up = y * scale, up * scale
-    finish(out + outputs, live, y, up, bias, outputs, OUTPUTS, GATE, SCALE, ADD)
+    epilogue(out + outputs, live, y, up, bias, outputs, OUTPUTS, GATE, SCALE, ADD)
 
 
-def row_product(
+def row_matmul(
     out: Tensor,
     x: Tensor,
     matrix: Matrix,
@@ -130,17 +130,17 @@ def row_product(
     gpu: Gpu,
     launch: Launch | None = None,
 ) -> None:
-    """Writes or adds to `out`."""
+    """Multiplies one row by the matrix, and writes the result to `out` or adds it there."""
     inputs, outputs = x.shape[1], out.shape[1]
     launch = launch or launch_for(matrix, gpu)
-    early = gpu.early_launch
-    can_prefetch = early["EARLY"] and inputs * x.itemsize % 16 == 0
-    _row_product[(triton.cdiv(outputs, launch.outputs),)](
+    pdl = gpu.pdl_arguments
+    can_prefetch = pdl["PDL"] and inputs * x.itemsize % 16 == 0
+    _row_matmul[(triton.cdiv(outputs, launch.outputs),)](
         *(out, x, matrix.weights, matrix.bias),
         *(norm or (None, 0.0)),
         OUTPUTS=outputs,
         INPUTS=inputs,
-        OWN=launch.outputs,
+        BLOCK_N=launch.outputs,
         STEP=min(launch.inputs, max(16, triton.next_power_of_2(inputs))),
         DEPTH=launch.depth,
         PREFETCHED_BYTES=min(launch.prefetched, inputs) * x.itemsize if can_prefetch else 0,
@@ -148,5 +148,5 @@ def row_product(
         SCALE=matrix.scale,
         ADD=add,
         num_warps=launch.warps,
-        **early,
+        **pdl,
     )

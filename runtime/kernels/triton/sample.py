@@ -47,7 +47,7 @@ def _bits(gaps: tl.tensor) -> tl.tensor:
 def _tile(
     index: tl.tensor, shortlists: tl.tensor, lengths: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tensor:
-    """A tile of tokens: of the lanes' shortlists, or with none, of the vocabulary. VOCAB stands for no token."""
+    """One tile of tokens from the lanes' shortlists, or from the vocabulary if there are none. VOCAB means no token."""
     tokens = index * LANES + tl.arange(0, LANES)
     if shortlists is not None:
         tokens = tl.load(shortlists + tokens, mask=index < lengths, other=VOCAB)
@@ -80,7 +80,7 @@ def _kth_gap(
     VOCAB: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tl.tensor:
-    """As `_kth_of`, over the gaps of the shortlists."""
+    """The bits of the k-th smallest gap among the shortlists' tokens, found as `_kth_of` finds it."""
     found, tiles = tl.zeros([], tl.uint32), tl.max(lengths)
     for bit in range(31):
         trial = found + (tl.full([], 1, tl.uint32) << (30 - bit))
@@ -140,7 +140,7 @@ def _sample(
     out: tl.tensor,
     logits: tl.tensor,
     settings: tl.tensor,
-    scratch: tl.tensor,  # as the logits, but int32
+    scratch: tl.tensor,  # int32 [rows, VOCAB]
     VOCAB: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
@@ -176,7 +176,7 @@ def _sample(
                 tl.store(shortlists + lengths * LANES + lanes, tokens, mask=kept)
                 lengths += kept.to(tl.int32)
             tl.debug_barrier()  # another thread may read a lane's shortlist
-            if tl.max(lengths) > 1:  # else the bound was the cut-off
+            if tl.max(lengths) > 1:  # Otherwise the bound is already the cut-off.
                 widest = tl.minimum(widest, _kth_gap(row, peak, temperature, top_k, shortlists, lengths, VOCAB, LANES))
             winner = _draw(row, peak, temperature, setting, widest, tl.max(lengths), shortlists, lengths, VOCAB, LANES)
         else:

@@ -1,6 +1,7 @@
 """The inner loop of every matmul on tensor cores: a tile of weights, floats or codes, times a tile of activations.
 
-The weights are the left operand, whose side of a tile is the long one. A line is one row of a weight matrix.
+The weights are the left operand, whose side of a tile is the long one. `w_rows` are rows of weights, and `rows` are
+rows of activations.
 """
 
 import triton
@@ -12,7 +13,7 @@ from runtime.kernels.triton.gpu import IS_INTERPRETED
 
 
 def steps_of(matrix: Matrix, inputs: int, longest: int) -> tuple[int, int]:
-    """How many steps a line takes, and the inputs in each."""
+    """How many steps a row of weights takes, and the inputs in each."""
     if matrix.scaling is None:
         step = min(longest, max(16, triton.next_power_of_2(inputs)))
         return triton.cdiv(inputs, step), step
@@ -21,22 +22,22 @@ def steps_of(matrix: Matrix, inputs: int, longest: int) -> tuple[int, int]:
 
 
 @triton.jit
-def lines_of(
-    program: tl.tensor, OUTPUTS: tl.constexpr, OWN: tl.constexpr, GATE: tl.constexpr
+def weight_rows_of(
+    program: tl.tensor, OUTPUTS: tl.constexpr, BLOCK_N: tl.constexpr, GATE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The lines of a program's OWN outputs, [lines, 1], and which of them exist. A gated output has two in a row.
+    """The rows of weights for a program's BLOCK_N outputs, [w_rows, 1], and which of them exist.
 
-    The last output's lines stand in for those that do not exist, so that loading weights needs no mask.
+    A gated output has two adjacent ones. The last output's stand in for those that do not exist, so loads need no mask.
     """
     HALVES: tl.constexpr = 2 if GATE else 1
-    numbers = tl.arange(0, OWN * HALVES)[:, None]
-    outputs = program.to(tl.int64) * OWN + numbers // HALVES
+    numbers = tl.arange(0, BLOCK_N * HALVES)[:, None]
+    outputs = program.to(tl.int64) * BLOCK_N + numbers // HALVES
     return numbers % HALVES * OUTPUTS + tl.minimum(outputs, OUTPUTS - 1), outputs < OUTPUTS
 
 
 @triton.jit
 def gate_and_up(y: tl.tensor, GATE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """From [lines, rows] to two of [outputs, rows]. Without a gate, both are `y`."""
+    """Splits [w_rows, rows] into the gate's and the up projection's [outputs, rows]. Without a gate, both are `y`."""
     up = y
     if GATE:
         y, up = y.reshape(y.shape[0] // 2, 2, y.shape[1]).permute(0, 2, 1).split()
@@ -47,7 +48,7 @@ def gate_and_up(y: tl.tensor, GATE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
 def _load_inputs(
     at: tl.tensor, live: tl.tensor, inputs: tl.tensor, INPUTS: tl.constexpr, RAGGED: tl.constexpr
 ) -> tl.tensor:
-    """Only a line whose last step is short pays for comparing each input with the line's length."""
+    """Loads one step's inputs. Only if the last step is short (RAGGED) is each input compared with the row's length."""
     if RAGGED:
         live &= inputs < INPUTS
     values = tl.load(at, mask=live, other=0.0)
@@ -63,7 +64,7 @@ def multiply_tile(
     weights: tl.tensor,
     scales: tl.tensor,  # None, unless the weights are codes
     zeros: tl.tensor,
-    lines: tl.tensor,  # [lines, 1]
+    w_rows: tl.tensor,  # [w_rows, 1]
     first_step: tl.tensor,
     end_step: tl.tensor,
     STEP: tl.constexpr,
@@ -72,17 +73,17 @@ def multiply_tile(
     GROUP: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [lines, rows]: the sum over some steps of STEP inputs each. A step of codes lies within one group."""
-    y = tl.zeros([lines.shape[0], x_rows.shape[1]], tl.float32)
+    """float32 [w_rows, rows]: the sum over some steps of STEP inputs each. A step of codes lies within one group."""
+    y = tl.zeros([w_rows.shape[0], x_rows.shape[1]], tl.float32)
     if scales is None:
         RAGGED: tl.constexpr = INPUTS % STEP != 0
         places = tl.arange(0, STEP)
         x_at = x_rows + places[:, None]
-        weights_at = weights + lines * INPUTS + places[None, :]
+        weights_at = weights + w_rows * INPUTS + places[None, :]
         for step in range(first_step, end_step):
             first = step * STEP
             values = _load_inputs(x_at + first, live_rows, first + places[:, None], INPUTS, RAGGED)
-            floats = _load_inputs(weights_at + first, lines >= 0, first + places[None, :], INPUTS, RAGGED)
+            floats = _load_inputs(weights_at + first, w_rows >= 0, first + places[None, :], INPUTS, RAGGED)
             y = tl.dot(floats, values, y, input_precision="ieee")
     else:
         PADDED: tl.constexpr = INPUTS % GROUP != 0
@@ -91,8 +92,8 @@ def multiply_tile(
         STEP_BYTES: tl.constexpr = STEP * BITS // 8
         places = tl.arange(0, STEP_BYTES)
         x_at = x_rows + places[:, None]
-        weights_at = weights + lines * (GROUPS * GROUP_BYTES) + places[None, :]
-        scales_at, zeros_at = scales + lines * GROUPS, zeros + lines * GROUPS
+        weights_at = weights + w_rows * (GROUPS * GROUP_BYTES) + places[None, :]
+        scales_at, zeros_at = scales + w_rows * GROUPS, zeros + w_rows * GROUPS
         for step in tl.range(first_step, end_step, loop_unroll_factor=UNROLL):
             group = step // (GROUP // STEP)
             first = group * GROUP + step % (GROUP // STEP) * STEP_BYTES
@@ -105,7 +106,7 @@ def multiply_tile(
                 first += GROUP_BYTES
                 values = _load_inputs(x_at + first, live_rows, first + places[:, None], INPUTS, PADDED)
                 unscaled = tl.dot(high, values, unscaled, input_precision="ieee")
-            # Scaling the product makes Hopper wait for it. Without that wait, the next step's codes would be unpacked
-            # into registers that the tensor cores are still reading (triton#9433).
+            # Scaling the dot's result makes Hopper wait for it. Without that wait, the next step's codes would be
+            # unpacked into registers that the tensor cores are still reading (triton#9433).
             y += unscaled * scale
     return y

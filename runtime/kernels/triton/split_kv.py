@@ -1,8 +1,9 @@
-"""Divides a batch's attention into pieces of similar size, on the device and once for all layers.
+"""Split-KV: divides a batch's attention into work items of similar size, on the device and once for all layers.
 
-A tile is a run of one request's queries. A piece is a tile with a range of its keys. The keys of a request are split
-by its own length: into as many parts as it has whole shares of the batch's keys. So one long context beside many short
-ones is spread over the GPU, and a batch of equals that fills the GPU is not split at all.
+A tile is a run of one request's queries. A work item is a tile with one split, or range, of its keys. A share is the
+batch's keys divided by the number of items that fills the GPU, and a request gets a split for each whole share of keys
+that it has. So one long context beside many short ones is spread over the GPU, and a batch of equal contexts that fills
+the GPU is not split at all.
 """
 
 from typing import NamedTuple
@@ -14,17 +15,17 @@ from torch import Tensor
 
 from runtime.kernels.interface import Batch
 
-MOST_PARTS = tl.constexpr(32)
+MOST_SPLITS = tl.constexpr(32)
 _LEAST_SHARE = tl.constexpr(128)  # keys
 _REQUESTS_AT_ONCE = tl.constexpr(256)
-# A piece is a row of these int32 fields. One with no tokens is padding.
-FIRST_TOKEN, TOKENS, FIRST_POSITION, TABLE_START, FIRST_KEY, END_KEY, PART, PARTS = map(tl.constexpr, range(8))
+# A work item is a row of these int32 fields. An item with no tokens is padding.
+FIRST_TOKEN, TOKENS, FIRST_POSITION, TABLE_START, FIRST_KEY, END_KEY, SPLIT, SPLITS = map(tl.constexpr, range(8))
 FIELDS = tl.constexpr(8)
 
 
-class Pieces(NamedTuple):
-    rows: Tensor  # [pieces, FIELDS]. Parts of split tiles come first, each tile's side by side
-    most_split: int  # a bound on how many those are
+class WorkItems(NamedTuple):
+    rows: Tensor  # [items, FIELDS]. The items of split tiles come first, each tile's side by side.
+    most_split: int  # an upper bound on the items that belong to split tiles
 
 
 @triton.jit
@@ -36,7 +37,7 @@ def _sizes(
     TILE: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The tiles of each of `request`, and the most keys that one of those reads."""
+    """For each of `request`: its number of tiles, and the most keys that one of them reads."""
     real = request < requests
     starts = tl.load(query_starts + request, mask=real, other=0)
     ends = tl.load(query_starts + request + 1, mask=real, other=0)
@@ -47,13 +48,13 @@ def _sizes(
 
 
 @triton.jit
-def _parts(keys: tl.tensor, share: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(keys // share, 1), MOST_PARTS)
+def _splits(keys: tl.tensor, share: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(keys // share, 1), MOST_SPLITS)
 
 
 @triton.jit(do_not_specialize=["requests", "shares"])
-def _divide(
-    pieces: tl.tensor,
+def _plan_work_items(
+    items: tl.tensor,
     query_starts: tl.tensor,
     kv_lens: tl.tensor,
     table_starts: tl.tensor,
@@ -63,7 +64,7 @@ def _divide(
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> None:
-    """A program writes one piece."""
+    """Each program writes one work item."""
     lanes = tl.arange(0, _REQUESTS_AT_ONCE)
     all_keys = tl.zeros([], tl.int64)
     for first in range(0, requests, _REQUESTS_AT_ONCE):
@@ -71,33 +72,33 @@ def _divide(
         all_keys += tl.sum(tiles.to(tl.int64) * keys)
     share = tl.minimum(tl.maximum(tl.cdiv(all_keys, shares), _LEAST_SHARE), 2**30).to(tl.int32)
 
-    split_pieces = tl.zeros([], tl.int32)
+    split_items = tl.zeros([], tl.int32)
     for first in range(0, requests, _REQUESTS_AT_ONCE):
         tiles, keys = _sizes(query_starts, kv_lens, first + lanes, requests, TILE, WINDOW)
-        split_pieces += tl.sum(tl.where(_parts(keys, share) > 1, tiles * _parts(keys, share), 0))
+        split_items += tl.sum(tl.where(_splits(keys, share) > 1, tiles * _splits(keys, share), 0))
 
-    # Among the pieces of its own kind, split or whole, this one is number `rank`. Which request has that one?
-    is_split = tl.program_id(0) < split_pieces
-    rank = tl.program_id(0) - tl.where(is_split, 0, split_pieces)
+    # This item is number `rank` among those of its kind, split or whole. The loop finds the request that has it.
+    is_split = tl.program_id(0) < split_items
+    rank = tl.program_id(0) - tl.where(is_split, 0, split_items)
     request = tl.zeros([], tl.int32)
     before = tl.zeros([], tl.int32)
     counted = tl.zeros([], tl.int32)
     for first in range(0, requests, _REQUESTS_AT_ONCE):
         tiles, keys = _sizes(query_starts, kv_lens, first + lanes, requests, TILE, WINDOW)
-        counts = tl.where((_parts(keys, share) > 1) == is_split, tiles * _parts(keys, share), 0)
+        counts = tl.where((_splits(keys, share) > 1) == is_split, tiles * _splits(keys, share), 0)
         passed = counted + tl.cumsum(counts) <= rank
         request += tl.sum(passed.to(tl.int32))
         before += tl.sum(tl.where(passed, counts, 0))
         counted += tl.sum(counts)
 
-    piece = pieces + tl.program_id(0) * FIELDS
+    item = items + tl.program_id(0) * FIELDS
     if request >= requests:
-        tl.store(piece + tl.arange(0, FIELDS), 0)
+        tl.store(item + tl.arange(0, FIELDS), 0)
         return
     own_tiles, own_keys = _sizes(query_starts, kv_lens, request, requests, TILE, WINDOW)
-    parts = _parts(own_keys, share)
-    tile = own_tiles - 1 - (rank - before) // parts  # a prompt's last tile sees the most keys, so it starts first
-    part = (rank - before) % parts
+    splits = _splits(own_keys, share)
+    tile = own_tiles - 1 - (rank - before) // splits  # A prompt's last tile sees most keys, so it starts first.
+    split = (rank - before) % splits
     first_token = tl.load(query_starts + request) + tile * TILE
     remaining = tl.load(query_starts + request + 1) - first_token
     tokens = tl.minimum(remaining, TILE)
@@ -105,25 +106,25 @@ def _divide(
     visible = first_position + tokens
     skipped = tl.maximum(first_position + 1 - WINDOW, 0) // KEYS if WINDOW else 0  # steps before the window
     steps = tl.cdiv(visible, KEYS) - skipped
-    tl.store(piece + FIRST_TOKEN, first_token)
-    tl.store(piece + TOKENS, tokens)
-    tl.store(piece + FIRST_POSITION, first_position)
-    tl.store(piece + TABLE_START, tl.load(table_starts + request))
-    tl.store(piece + FIRST_KEY, (skipped + steps * part // parts) * KEYS)
-    tl.store(piece + END_KEY, tl.minimum((skipped + steps * (part + 1) // parts) * KEYS, visible))
-    tl.store(piece + PART, part)
-    tl.store(piece + PARTS, parts)
+    tl.store(item + FIRST_TOKEN, first_token)
+    tl.store(item + TOKENS, tokens)
+    tl.store(item + FIRST_POSITION, first_position)
+    tl.store(item + TABLE_START, tl.load(table_starts + request))
+    tl.store(item + FIRST_KEY, (skipped + steps * split // splits) * KEYS)
+    tl.store(item + END_KEY, tl.minimum((skipped + steps * (split + 1) // splits) * KEYS, visible))
+    tl.store(item + SPLIT, split)
+    tl.store(item + SPLITS, splits)
 
 
-def pieces_of(batch: Batch, tile: int, keys: int, window: int, shares: int) -> Pieces:
-    """`tile` is a tile's tokens, and parts begin on multiples of `keys`.
+def plan_work_items(batch: Batch, tile: int, keys: int, window: int, shares: int) -> WorkItems:
+    """Plans a batch with tiles of `tile` tokens, and splits that begin on multiples of `keys`.
 
     The number of rows depends on shapes alone, never on lengths, so a captured graph serves any contexts.
     """
     requests = len(batch.kv_lens)
     tiles = min(requests * triton.cdiv(batch.max_query_len, tile), len(batch.slots) // tile + requests)
-    most_split = min(shares, tiles * MOST_PARTS.value)
+    most_split = min(shares, tiles * MOST_SPLITS.value)
     rows = batch.kv_lens.new_empty(tiles - 1 + most_split, FIELDS.value, dtype=torch.int32)
     by_request = batch.query_starts, batch.kv_lens, batch.table_starts
-    _divide[(len(rows),)](rows, *by_request, requests, shares, tile, keys, window)
-    return Pieces(rows, most_split)
+    _plan_work_items[(len(rows),)](rows, *by_request, requests, shares, tile, keys, window)
+    return WorkItems(rows, most_split)
