@@ -67,13 +67,13 @@ class Bench:
         return torch.randn(shape, device=self.device, dtype=self.config.dtype)
 
     def seconds(self, run: Callable[[], object], calls: int = 10) -> float:
-        """On a GPU, the calls replay as a graph, so that Python's share is not timed."""
+        """The time of one call. On a GPU the calls replay as a graph, so that Python's share is not timed."""
         if not self.on_gpu:
             return median_seconds(run, self.device, repeats=1 if self.on_triton else 7)  # the interpreter is slow
         return median_seconds(cuda_recorder(self.device)(lambda: [run() for _ in range(calls)]), self.device) / calls
 
     def paged(self, contexts: list[int], queries: int) -> tuple[torch.Tensor, list[torch.Tensor], Batch]:
-        """On shuffled blocks of the engine's own cache, with as many of the model's layers as fit."""
+        """A batch on shuffled blocks of the engine's own cache, with as many of the model's layers as fit."""
         config = self.config
         counts = [context // _BLOCK for context in contexts]
         tokens = len(contexts) * queries
@@ -120,7 +120,7 @@ class Bench:
         return row
 
     def pytorch_seconds(self, requests: int, context: int, queries: int) -> list[float]:
-        """Of its flash attention, then on a GPU of its cuDNN's."""
+        """The times of PyTorch's flash attention and, on a GPU, of its cuDNN attention."""
         config, times = self.config, []
         q = self.random(requests, config.heads, queries, config.head_dim)
         k, v = self.random(2, requests, config.kv_heads, context, config.head_dim)
@@ -131,7 +131,7 @@ class Bench:
         return times
 
     def best(self, launches: list[Any], run: Callable[..., object], launches_a_run: int) -> Row:
-        """With no GPU, the first launch alone runs, in Triton's interpreter."""
+        """The fastest of the launch shapes. With no GPU only the first runs, in Triton's interpreter."""
         from triton.compiler.errors import CompilationError
         from triton.runtime.errors import OutOfResources
 
@@ -143,13 +143,13 @@ class Bench:
         return {"best launch": str(best), "its µs": times[best] * 1e6}
 
     def held(self, floats: torch.Tensor) -> Matrix:
-        """As the engine holds a matrix, or the matrices of experts, in the format asked for."""
+        """Packs a matrix, or the experts' matrices, as the engine would, in the format asked for."""
         if floats.dim() == 2:
             return self.kernels.pack(as_held([floats], self.format, self.kernels))
         one = as_held([floats[0]], self.format, self.kernels)  # quantising each expert would take most of the run
         return self.kernels.pack(floats if isinstance(one, torch.Tensor) else stack([one] * len(floats)))
 
-    def product(self, name: str, rows: int, outputs: int, inputs: int, sweep: bool) -> Row:
+    def linear(self, name: str, rows: int, outputs: int, inputs: int, sweep: bool) -> Row:
         """Our matmul beside torch's of floats. Each goes through more matrices than a GPU's cache holds."""
         x = self.random(rows, inputs)
         size = self.config.matrix_bytes(self.format, outputs, inputs)
@@ -162,31 +162,31 @@ class Bench:
         row: Row = {"matrix": name, "rows": rows, "µs": ours * 1e6, "speed over torch's": theirs / ours}
         row["share of bandwidth"] = size / ours / 1e9 / self.limits["memory GB/s"]
         if sweep and rows <= 64:
-            row |= self.best_product(x, matrices)
+            row |= self.best_matmul(x, matrices)
         return row
 
-    def best_product(self, x: torch.Tensor, matrices: list[Matrix]) -> Row:
+    def best_matmul(self, x: torch.Tensor, matrices: list[Matrix]) -> Row:
         from runtime.kernels.triton import matmul, quantised_matmul, tile_matmul
 
         gpu = self.kernels.gpu  # type: ignore[attr-defined]
         out = self.random(len(x), matrices[0].outputs)
-        product: Callable[..., None]
+        multiply: Callable[..., None]
         if len(x) > 1:
             usual: Any = tile_matmul.launch_for(len(x), matrices[0], x.dtype, gpu)
-            product = partial(tile_matmul.tile_product, out, x)
+            multiply = partial(tile_matmul.tile_matmul, out, x)
         else:
             module = quantised_matmul if self.format else matmul
             usual = module.launch_for(matrices[0], gpu)
-            product = partial(module.row_product, out, x, norm=None)
+            multiply = partial(module.row_matmul, out, x, norm=None)
 
         def run(launch: Any) -> None:
             for matrix in matrices:
-                product(matrix, gate=None, add=False, gpu=gpu, launch=launch)
+                multiply(matrix, gate=None, add=False, gpu=gpu, launch=launch)
 
         return self.best(_neighbours_of(usual), run, len(matrices))
 
     def experts(self, tokens: int, count: int, chosen: int, hidden: int, inner: int) -> Row:
-        """One layer, with its router. Random tokens spread evenly over the experts."""
+        """Times one layer of experts with its router. Random tokens spread evenly over the experts."""
         gate_up, down = (self.held(self.random(count, *shape)) for shape in ((2 * inner, hidden), (hidden, inner)))
         experts = Experts(self.kernels.pack(self.random(count, hidden)), gate_up, down, Gate.SILU, chosen, True)
         batches = [self.random(tokens, hidden) for _ in range(8 if self.on_gpu else 1)]
@@ -201,7 +201,7 @@ class Bench:
         }
 
     def delta_rule(self, shape: DeltaShape, requests: int, start: int, queries: int) -> Row:
-        """One layer. A request's cells are a block each for the state and the log."""
+        """Times one gated delta layer. A request's cells are a block each for the state and the log."""
         heads, tokens = shape.value_heads, requests * queries
         channels = 2 * shape.key_heads * shape.key_dim + heads * shape.value_dim
         block_bytes = 4 * heads * max(shape.head_state, CELL_POSITIONS * shape.record)
@@ -239,7 +239,7 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--model", help="a bundled shape; default: qwen3-8b on a GPU, else smollm2-360m")
     parser.add_argument("--sweep", action="store_true", help="also find the Triton kernels' best launch shapes")
-    parser.add_argument("--quantization", choices=("int8", "int4"), help="of the products' weights")
+    parser.add_argument("--quantization", choices=("int8", "int4"), help="the format of the matmuls' weights")
     parser.add_argument("--kv-cache-dtype", default="auto", choices=("auto", "int8"))
     args = parse(parser, model="tiny")
     device = device_of(args)
@@ -259,7 +259,7 @@ def main() -> None:
             shapes = {"gate and up": (2 * inner, hidden), "down": (hidden, inner), "square": (hidden, hidden)}
             heights = (1, 8) if args.tiny else (1, 8, 32, 64, 4096) if args.quantization else (1, 8, 32)
             tables["Matmuls"] = [
-                bench.product(name, rows, *shape, args.sweep) for rows in heights for name, shape in shapes.items()
+                bench.linear(name, rows, *shape, args.sweep) for rows in heights for name, shape in shapes.items()
             ]
             experts, delta = (_TINY_EXPERTS, _TINY_DELTA) if args.tiny else (_EXPERTS, _DELTA)
             tables["Experts"] = [bench.experts(tokens, *experts) for tokens in ((2,) if args.tiny else (1, 32, 4096))]

@@ -1,7 +1,7 @@
 """Finds a hazard in Hopper's machine code (SASS) that Triton and ptxas let through (triton#9433).
 
 A warp-group matmul (`HGMMA`) runs in the background and reads its registers until a wait says that it has ended.
-An instruction that writes one of those registers before the wait silently changes the product.
+An instruction that writes one of those registers before the wait silently changes the result.
 """
 
 import re
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 _LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?([A-Z][\w.]*)\s*([^;]*);")
 _LEFT_OPERAND_REGISTERS = 4
-_MOST_GROUPS = 8  # that are told apart while in flight. Older ones are merged, so that a loop with no wait ends
+_MOST_GROUPS = 8  # So many groups are told apart in flight. Older ones are merged, so that a loop with no wait ends.
 
 
 class Instruction(NamedTuple):

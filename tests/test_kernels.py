@@ -293,7 +293,7 @@ def test_cpu_results_are_the_same_bits_in_any_batch(backend, dtype):
 
 @every_dtype
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 64, 16), (1, 2100, 14), (5, 320, 70), (70, 64, 16)])
-def test_a_product_takes_in_its_neighbours(backend, dtype, rows, inputs, outputs):
+def test_a_matmul_fuses_its_neighbours(backend, dtype, rows, inputs, outputs):
     kernels, device = backend
     shapes = (rows, inputs), inputs, (outputs, inputs), outputs, (rows, outputs)
     x, gains, weights, bias, residual = (torch.randn(shape).to(device, dtype) for shape in shapes)

@@ -105,7 +105,7 @@ def test_no_name_is_used_that_some_builds_of_python_lack():
         assert not optional.search(code), path
 
 
-def test_threads_follow_the_free_cores_and_the_quota(monkeypatch):
+def test_threads_follow_the_free_cores_and_the_quota(tmp_path, monkeypatch):
     """On a simulated machine of eight cores."""
     from types import SimpleNamespace
 
@@ -116,6 +116,7 @@ def test_threads_follow_the_free_cores_and_the_quota(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     monkeypatch.setattr(psutil, "cpu_times", lambda **_: [SimpleNamespace(user=clock.all / 8, system=0)] * 16)
     monkeypatch.setattr(cgroups, "cpu_quota", lambda: 6.5)
+    monkeypatch.setattr(cores, "LOAD_AVERAGE", tmp_path / "loadavg")
     free, chosen = cores.FreeCores(), []
     for own, others in ((6, 0), (4, 4), (0.5, 7.5), (1, 0.2)):
         clock.now, clock.own, clock.all = clock.now + 1, clock.own + own, clock.all + own + others
@@ -124,7 +125,7 @@ def test_threads_follow_the_free_cores_and_the_quota(monkeypatch):
     with cores.FreeCores().taken():  # another engine of this process
         assert free.threads(wanted=8) == 3
     for still_running, threads in ((0, 6), (5, 3)):  # after a minute in which others had every core
-        monkeypatch.setattr(cores, "_running_elsewhere", lambda count=still_running: count)
+        cores.LOAD_AVERAGE.write_text(f"8.0 8.0 8.0 {1 + still_running}/200 4242")
         clock.now, clock.all = clock.now + 60, clock.all + 8 * 60
         assert free.threads(wanted=8) == threads
 
@@ -133,10 +134,10 @@ def test_an_engine_gives_up_threads_to_a_busy_neighbour(tiny):
     script = f"""
 import os, subprocess, sys, time, torch
 from runtime import LLM, SamplingParams
+from runtime.model.decoder import Stage
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 llm, seen = LLM({str(tiny)!r}), []
-stage = llm._frontend.engine.executor.rank.loaded_model.runner.stage
-stage.logits = lambda x, head=stage.logits: seen.append(torch.get_num_threads()) or head(x)
+Stage.logits = lambda stage, x, head=Stage.logits: seen.append(torch.get_num_threads()) or head(stage, x)
 spin = "import time\\nend = time.time() + 20\\nwhile time.time() < end: pass"
 neighbours = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(2)]
 deadline = time.time() + 15

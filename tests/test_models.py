@@ -116,9 +116,9 @@ def test_a_stage_reads_only_its_own_layers(tiny):
     config, names = load_config(str(tiny)), []
 
     class Spy(SafetensorsWeights):
-        def _floats(self, name, *rest):
+        def read(self, name, *rest):
             names.append(name)
-            return super()._floats(name, *rest)
+            return super().read(name, *rest)
 
     Stage(config, Spy(config, torch.device("cpu")), kernels_for(torch.device("cpu")), range(1, 3))
     assert {".".join(name.split(".")[:3]) for name in names} == {"model.layers.1", "model.layers.2"}

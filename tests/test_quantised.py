@@ -173,7 +173,7 @@ def test_an_adapter_trains_on_a_quantised_checkpoint(tmp_path):
     assert (tmp_path / "adapter/adapter.safetensors").exists()
 
 
-def test_matrices_of_one_product_that_differ_are_held_in_8_bits(tmp_path, caplog):
+def test_matrices_of_one_matmul_that_differ_are_held_in_8_bits(tmp_path, caplog):
     (settings, in_order), (_, shuffled) = gptq(), gptq(ordered=True)
     codes, floats = write_pair(tmp_path, (settings, lambda x: (shuffled if len(x) == 64 else in_order)(x)), {})
     assert mean_error(logprobs(codes), logprobs(floats)) < 0.03

@@ -84,7 +84,7 @@ def test_linear(backend, format, rows, inputs, outputs, ordered, dtype):
 @every_width
 @pytest.mark.parametrize("ordered", [False, True])
 @pytest.mark.parametrize("rows", [1, 5, 70])
-def test_a_product_takes_in_its_norm_and_its_gate(backend, format, ordered, rows):
+def test_a_matmul_fuses_its_norm_and_its_gate(backend, format, ordered, rows):
     kernels, device = backend
     weights = random_matrix(format, 96, 200, torch.float16, device, ordered)
     x, norm = torch.randn(rows, 200).to(device, torch.float16) * 3, Norm(torch.randn(200, device=device), 1e-5)
@@ -126,7 +126,7 @@ def random_experts(kernels, format, dtype, device, ordered):
 
 @every_width
 @pytest.mark.parametrize(("tokens", "ordered"), [(1, False), (5, True), (70, False)])
-def test_experts_give_what_their_own_products_give(backend, format, tokens, ordered):
+def test_experts_give_what_their_own_matmuls_give(backend, format, tokens, ordered):
     kernels, device = backend
     experts, each = random_experts(kernels, format, torch.float16, device, ordered)
     x = torch.randn(tokens, 126).to(device, torch.float16)

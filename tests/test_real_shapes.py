@@ -23,7 +23,7 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 DTYPE = "bfloat16" if ON_GPU else "float16"
 NARROW = {"hidden_size": 64, "intermediate_size": 96, "heads": 4, "kv_heads": 1, "vocab_size": 300}
-# Each is one forward: the new tokens of each request. Between them they reach every shape of product and attention.
+# Each is one forward: the new tokens of each request. Between them they reach every shape of matmul and attention.
 FORWARDS = [[20, 3], [1], [1, 1], [5, 5]]
 if ON_GPU:
     FORWARDS += [
@@ -94,8 +94,8 @@ def test_16_bit_logits_match_the_reference(embedding_on_host):
 
 
 def test_decoding_that_skips_a_block_of_keys_would_be_caught(monkeypatch):
-    def pieces_of(batch, *arguments, usual=attention.pieces_of):
+    def plan_work_items(batch, *arguments, usual=attention.plan_work_items):
         return usual(replace(batch, kv_lens=batch.kv_lens - 16 * (batch.max_query_len == 1)), *arguments)
 
-    monkeypatch.setattr(attention, "pieces_of", pieces_of)
+    monkeypatch.setattr(attention, "plan_work_items", plan_work_items)
     assert excess_error([[100 if ON_GPU else 20], [1]]) > 3

@@ -280,16 +280,14 @@ def test_a_full_disk_is_named_and_changes_nothing(tiny, new, expected):
 
 
 @pytest.mark.parametrize("shard_size", ["1GB", "200KB"])
-def test_saving_over_the_checkpoint_changes_nothing(llm, tmp_path, shard_size):
+def test_saving_over_the_checkpoint_changes_nothing(tiny, llm, tmp_path, shard_size):
     write_checkpoint(tmp_path, shard_size=shard_size)
     with LLM(tmp_path) as engine:
         engine.sleep()
         write_checkpoint(tmp_path, seed=1, rms_norm_eps=0.01)
         engine.wake_up()
         engine.update_weights({"model.layers.1.input_layernorm.weight": torch.ones(64)})  # the layer is read again
-        engine.update_weights(
-            {name: x for name, x in tensors_of(llm._frontend.config.folder).items() if "norm" in name}
-        )
+        engine.update_weights({name: x for name, x in tensors_of(tiny).items() if "norm" in name})
         assert_same_results(engine.generate(*WORKLOAD), llm.generate(*WORKLOAD))
 
 

@@ -39,7 +39,7 @@ struct Weights {
   const void* scales;    // float16 [panel][group][16]; null if the values are floats
   const uint8_t* zeros;  // [panel][group][16], in 256ths of the codes' range
   const int32_t* order;  // [inputs], the column of x that each takes, or -1; null if they are in order
-  int64_t inputs;        // with their padding
+  int64_t inputs;        // the number of inputs, with their padding
   int64_t bits, group;
 };
 

@@ -57,7 +57,7 @@ PYBIND11_MODULE(_cpu, module) {
   using N = int64_t;
   const py::call_guard<py::gil_scoped_release> no_gil;
   module.def("supported_kernels", supported_kernels);
-  module.def("set_threads", [](int threads) { omp_set_num_threads(threads); });  // of the calling thread alone
+  module.def("set_threads", [](int threads) { omp_set_num_threads(threads); });  // for the calling thread alone
   py::class_<Kernels>(module, "Kernels", py::module_local());
   py::class_<Batch>(module, "Batch", py::module_local())
       .def(py::init([](P positions, P slots, P query_starts, P kv_lens, P table_starts, P block_ids, N tokens, N requests,

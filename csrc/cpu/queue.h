@@ -19,7 +19,7 @@ class Queue {
     calls_.push_back([=](const Batches& batches) { kernel(DType(dtype), on(batches, op)); });
   }
 
-  // Every recorded call had a row for each token, and now has one for each of this batch's.
+  // Runs the recorded calls on these batches. Every call has one row for each token, so only its row count changes.
   void replay(const Batches& batches) const {
     for (const auto& call : calls_) call(batches);
   }

@@ -17,9 +17,10 @@ import psutil
 import torch
 
 from runtime import cgroups
-from runtime.kernels import _cpu  # after torch, to share its OpenMP threads
+from runtime.kernels import _cpu  # type: ignore[attr-defined]  # after torch, to share its OpenMP threads
 
 logger = logging.getLogger(__name__)
+LOAD_AVERAGE = Path("/proc/loadavg")
 _WINDOW_SECONDS = 0.2  # The system counts a core's time in hundredths of a second.
 _STALE_SECONDS = 1
 
@@ -31,7 +32,7 @@ def thread_limit() -> int:
 
 def _running_elsewhere() -> int:
     """The threads, besides this one, that want a core at this instant."""
-    running, _ = Path("/proc/loadavg").read_text().split()[3].split("/")
+    running, _ = LOAD_AVERAGE.read_text().split()[3].split("/")
     return max(0, int(running) - 1)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from runtime.kernels import scale_search
 from runtime.kernels.quantised import Quantised, Scaling, WeightFormat, head_dim_of, pack_codes, unpack_codes
 
-CELL_POSITIONS = 16  # between two saved states of a recurrent layer. So far can a request always be rolled back
+CELL_POSITIONS = 16  # A recurrent layer saves its state once in this many positions, and can always roll back so far.
 CONV_WIDTH = 4
 
 
@@ -32,8 +32,8 @@ class Batch:
     table_starts: Tensor  # [requests] where position 0 is in block_ids, or would be if a window had kept it
     block_ids: Tensor  # every request's block table, end to end. A recurrent layer's cells lie before its start
     max_query_len: int
-    all_from_start: bool = False  # no padding, and no request has earlier KV
-    group: int = 0
+    all_from_start: bool = False  # The batch has no padding, and no request has earlier KV.
+    group: int = 0  # the index of the cache group
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,15 +44,15 @@ class Matrix:
     bias: Tensor | None
     outputs: int
     scale: float = 1.0
-    scaling: Scaling | None = None  # if `weights` are codes
+    scaling: Scaling | None = None  # the scales and zeros, if `weights` are codes
 
     @property
     def by_output(self) -> list[Tensor]:
-        """Of an unbiased matrix: the tensors that have a part for each output."""
+        """The tensors of an unbiased matrix that have a part for each output."""
         return [self.weights, self.scaling.scales, self.scaling.zeros] if self.scaling else [self.weights]
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
-        """With the same change made to each of `by_output`."""
+        """A copy with `change` applied to each tensor of `by_output`."""
         return replace(self, weights=change(self.weights), scaling=self.scaling and self.scaling.mapped(change))
 
     def on_host(self) -> "Matrix":
@@ -63,21 +63,21 @@ class Matrix:
 
 
 class Norm(NamedTuple):
-    """An RMS norm."""
+    """An RMSNorm's parameters."""
 
     gains: Tensor  # float32
     eps: float
 
 
 class Gate(IntEnum):
-    """The activation of a gated product, which gives gate(left half) * right half."""
+    """The activation of a gated matmul, which gives gate(left half) * right half."""
 
     SILU = 1
-    GELU = 2  # its tanh approximation
+    GELU = 2  # the tanh approximation
 
 
 class Rotary(NamedTuple):
-    """Rotates the start of each head, element i with i + half. It may cover none of it."""
+    """RoPE's tables. Element i of a head rotates with element i + half, for i < half; `half` may be 0."""
 
     table: Tensor  # float32 [positions, 2 * half]: the cosines, then the sines
     query_scales: Tensor | None = None  # float32 [positions]
@@ -85,18 +85,18 @@ class Rotary(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Experts:
-    """Gated feed-forwards, of which each token takes the `chosen` that the router likes best, weighted by softmax."""
+    """A mixture of gated feed-forwards. A token takes the `chosen` with the top router logits, weighted by softmax."""
 
     router: Matrix
     gate_up: Matrix
     down: Matrix
     gate: Gate
     chosen: int
-    renormalise: bool  # the softmax is over the chosen ones alone
+    renormalise: bool  # The softmax is over the chosen experts alone.
 
 
 class DeltaShape(NamedTuple):
-    """Of a gated delta layer. Value heads share key heads, as queries do in attention."""
+    """The sizes of a gated delta layer. Value heads share key heads, as query heads do in attention."""
 
     key_heads: int
     value_heads: int
@@ -143,7 +143,7 @@ class Cells(NamedTuple):
     blocks: Tensor  # uint8 [blocks, block_bytes], with any block stride
     state_blocks: int
     log_blocks: int
-    layer: int  # among the recurrent layers that share these blocks
+    layer: int  # this layer's index among the recurrent layers that share these blocks
 
 
 class Penalised(NamedTuple):
@@ -172,15 +172,15 @@ class Kernels(ABC):
     """
 
     name: str
-    can_be_captured = True  # in a CUDA graph: no operation reads a value back from the device
-    prefers_whole_prompts_eager = False  # it has a faster attention for them, which a graph cannot hold
+    can_be_captured = True  # A CUDA graph can capture the operations, since none reads a value back from the device.
+    prefers_whole_prompts_eager = False  # Whole prompts have a faster attention, which a graph cannot hold.
 
     def computing(self) -> AbstractContextManager[None]:
-        """What a step's operations run inside."""
+        """The context that a step's operations run in, which on a CPU sets the number of threads."""
         return nullcontext()
 
     def replayed(self, forward: Forward, like_hidden: Tensor, groups: int) -> Forward:
-        """`forward`, which calls only these kernels, without Python's share of its time if the back end can do that."""
+        """A faster `forward`, if the back end can record its calls and replay them. It may call only these kernels."""
         return forward
 
     def search_scales(
@@ -189,7 +189,7 @@ class Kernels(ABC):
         scale_search.search(codes, scales, zeros, weights, importance, format)
 
     def quantise(self, weights: Tensor, format: WeightFormat, importance: Tensor) -> Quantised:
-        """[outputs, inputs] weights, with the least squared error when each input's counts by its `importance`."""
+        """Quantises [outputs, inputs] weights for the least squared error, with each input weighted by `importance`."""
         outputs, inputs = weights.shape
         columns = format.padded(inputs)
         if columns > inputs:
@@ -211,7 +211,7 @@ class Kernels(ABC):
         return Matrix(packed, bias, codes.shape[-2], scale, scaling.mapped(Tensor.contiguous))
 
     def packing_to_copy(self) -> AbstractContextManager[None]:
-        """What is packed within is copied elsewhere and dropped at once, so its memory had better be reused."""
+        """A context for packing matrices that are copied elsewhere and dropped at once, so that memory is reused."""
         return nullcontext()
 
     def first_outputs(self, matrix: Matrix, outputs: int) -> Matrix:
@@ -219,12 +219,12 @@ class Kernels(ABC):
         return replace(matrix.mapped(lambda tensor: tensor[:outputs]), outputs=outputs)
 
     def copy_outputs(self, source: Matrix, outputs: Tensor, to: Matrix, places: Tensor) -> None:
-        """Gives `to` these `outputs` of `source`, at those `places`. The two are unbiased, and in one format."""
+        """Copies these `outputs` of `source` to those `places` of `to`. Both are unbiased, and in one format."""
         for whole, part in zip(source.by_output, to.by_output, strict=True):
             part[places] = whole[outputs]
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
-        """Rows of a packed matrix, so that a tied head and embedding are one copy."""
+        """Looks up rows of a packed matrix, so that a tied head and embedding are one copy."""
         rows = F.embedding(tokens, table.weights)
         if table.scaling is None:
             return rows
@@ -232,7 +232,7 @@ class Kernels(ABC):
         return Quantised(unpack_codes(rows, scaling.format), scaling).dequantised().to(scaling.dtype).contiguous()
 
     def copy(self, x: Tensor, to: Tensor) -> None:
-        """Into the first rows of `to`."""
+        """Copies `x` into the first rows of `to`, in a way that `replayed` can record."""
         to[: len(x)] = x
 
     @abstractmethod
@@ -245,14 +245,14 @@ class Kernels(ABC):
         add_to: Tensor | None = None,
         float_out: bool = False,
     ) -> Tensor:
-        """add_to + gate(matrix(norm(x))): a product with what surrounds it, so that a back end can fuse as it likes.
+        """add_to + gate(matrix(norm(x))): a matmul with what surrounds it, so that a back end can fuse as it likes.
 
         With quantised weights, a back end may round the activations to 8 bits, in spans of at most 64 within a row.
         """
 
     @abstractmethod
     def experts(self, x: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
-        """Of experts that the router likes equally, the first is chosen."""
+        """add_to + the mixture's output. Among experts with equal router logits, the first is chosen."""
 
     @abstractmethod
     def rms_norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor: ...
@@ -280,9 +280,9 @@ class Kernels(ABC):
 
     @abstractmethod
     def delta_rule(self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: Batch) -> Tensor:
-        """[tokens, value_heads * value_dim], from the heads of q, k, v and z, and from b and a for each value head.
+        """The gated delta rule's output, [tokens, value_heads * value_dim], from q, k, v and z, and from b and a.
 
-        It starts from the cell of each request's first position, and writes the last two cells that it reaches.
+        The recurrence starts from the cell of each request's first position, and writes the last two cells it reaches.
         """
 
     @abstractmethod
@@ -291,11 +291,11 @@ class Kernels(ABC):
 
     @abstractmethod
     def penalise(self, logits: Tensor, penalised: Penalised) -> None:
-        """In place, for each token that a row has seen. Presence and frequency count only those past its prompt."""
+        """Penalises, in place, each token that a row has seen. Presence and frequency do not count the prompt."""
 
     @abstractmethod
     def mask(self, logits: Tensor, chosen: Tensor, masks: Tensor) -> None:
-        """In place, makes minus infinity of each token whose bit is 0 in its row's mask.
+        """Sets to minus infinity, in place, the logit of each token whose bit is 0 in its row's mask.
 
         `masks` is int32 [masks, words], with token t at bit t % 32 of word t // 32. `chosen` is int32 [rows]: each
         row's mask, or -1 for none.

@@ -33,13 +33,13 @@ from runtime.kernels.quantised import Quantised, WeightFormat, head_dim_of
 from runtime.kernels.scale_search import OVERSHOOTS, REFITS
 
 _DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_PANEL, _STRIP = 16, 64  # the packed layout is described in csrc/cpu/kernels.h
+_PANEL, _STRIP = 16, 64  # csrc/cpu/kernels.h describes the packed layout.
 _SLAB_BYTES = 256 << 20
-_MOST_REPLAYED_TOKENS = 256  # beyond this, Python's share of the time does not show
+_MOST_REPLAYED_TOKENS = 256  # With more tokens, Python's share of a forward's time does not show.
 
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU can run, fastest first."""
+    """The instruction sets that this CPU can run, fastest first."""
     return list(_cpu.supported_kernels())
 
 
@@ -69,7 +69,7 @@ def _new(rows: int, width: int, dtype: torch.dtype) -> Tensor:
 
 
 class _RecordedBuffers:
-    """A recording's activations. They outlive their tensors, and one whose tensor has gone serves a later call."""
+    """The memory of a recording's activations. A buffer outlives its tensor, and then serves a later call."""
 
     def __init__(self) -> None:
         self._unused: dict[int, list[Tensor]] = defaultdict(list)
@@ -127,7 +127,7 @@ class NativeKernels(Kernels):
             self._packs_to_copy = False
 
     def _allocate(self, size: int) -> Tensor:
-        if self._packs_to_copy:  # touching a new page costs more than filling it
+        if self._packs_to_copy:  # Touching a new page costs more than filling it.
             return torch.empty(size, dtype=torch.uint8)
         if size > len(self._slab):
             self._slab = huge_pages(size if untouched_pages_count() else max(size, _SLAB_BYTES))
@@ -142,7 +142,7 @@ class NativeKernels(Kernels):
         self._queue.quantise(_DTYPE_CODES[weights.dtype], *addresses, *weights.shape, *format, *settings)
 
     def _in_panels(self, matrix: Tensor) -> Tensor:
-        """From [outputs, columns] to [panels, columns, _PANEL, 1]."""
+        """Packs [outputs, columns] as [panels, columns, _PANEL, 1], in huge pages."""
         if matrix.shape[-2] % _STRIP:
             matrix = F.pad(matrix, (0, 0, 0, -matrix.shape[-2] % _STRIP))
         panels = matrix.reshape(-1, _PANEL, matrix.shape[-1], 1).transpose(1, 2)
@@ -259,10 +259,8 @@ class NativeKernels(Kernels):
     def attention_for(self, batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int = 0) -> Attention:
         def attend(qkv: Tensor, kv: Tensor) -> Tensor:
             out = self._new(len(qkv), heads * head_dim_of(kv), qkv.dtype)
-            dtype = _DTYPE_CODES[qkv.dtype]
-            self._queue.attention(
-                dtype, out.data_ptr(), qkv.data_ptr(), _paged(kv), _batch(batch), heads, scale, window
-            )
+            operands = out.data_ptr(), qkv.data_ptr(), _paged(kv), _batch(batch)
+            self._queue.attention(_DTYPE_CODES[qkv.dtype], *operands, heads, scale, window)
             return out
 
         return attend
@@ -287,9 +285,8 @@ class NativeKernels(Kernels):
 
     def penalise(self, logits: Tensor, penalised: Penalised) -> None:
         rows, strengths, block_ids, tokens, _ = penalised
-        _cpu.penalise(
-            *map(_address, (logits, rows, strengths, block_ids, tokens)), len(rows), logits.shape[1], tokens.shape[1]
-        )
+        addresses = map(_address, (logits, rows, strengths, block_ids, tokens))
+        _cpu.penalise(*addresses, len(rows), logits.shape[1], tokens.shape[1])
 
     def mask(self, logits: Tensor, chosen: Tensor, masks: Tensor) -> None:
         _cpu.mask(*map(_address, (logits, chosen, masks)), *logits.shape, masks.shape[1])

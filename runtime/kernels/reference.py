@@ -47,7 +47,7 @@ def gumbel(keys: Tensor, vocab: int) -> Tensor:
 
 
 def float_weights(matrix: Matrix) -> Tensor:
-    """Of a matrix that these kernels packed."""
+    """The weights, as floats, of a matrix that these kernels packed."""
     if matrix.scaling is None:
         return matrix.weights
     codes = unpack_codes(matrix.weights, matrix.scaling.format)
@@ -55,7 +55,7 @@ def float_weights(matrix: Matrix) -> Tensor:
 
 
 def as_cached(heads: Tensor, dtype: torch.dtype) -> Tensor:
-    """From [..., head_dim] to what a cache of `dtype` holds."""
+    """Converts heads, [..., head_dim], to what a cache of `dtype` holds."""
     if dtype != torch.int8:
         return heads.to(dtype)
     head_dim = heads.shape[-1]
@@ -66,7 +66,7 @@ def as_cached(heads: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def from_cached(heads: Tensor) -> Tensor:
-    """float32 [..., head_dim]."""
+    """Converts what a cache holds to float32 heads, [..., head_dim]."""
     if heads.dtype != torch.int8:
         return heads.float()
     head_dim = head_dim_of(heads)
@@ -173,7 +173,7 @@ class ReferenceKernels(Kernels):
     def penalise(self, logits: Tensor, penalised: Penalised) -> None:
         rows, strengths, block_ids, tokens, seen = penalised
         row, table_start, length, prompt_len = rows.long().unbind(1)
-        owner = torch.repeat_interleave(length, output_size=seen)  # [seen], as all that follows
+        owner = torch.repeat_interleave(length, output_size=seen)  # This and all that follows is [seen].
         position = torch.arange(seen, device=logits.device) - (length.cumsum(0) - length)[owner]
         block = block_ids[table_start[owner] + position // tokens.shape[1]]
         offset = position % tokens.shape[1]

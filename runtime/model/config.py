@@ -9,7 +9,7 @@ import torch
 from runtime.kernels.interface import DeltaShape
 from runtime.kernels.quantised import WeightFormat
 from runtime.model.families import ATTENTION_ROLES, DELTA_ROLES, DENSE_ROLES, EXPERT_ROLES, SHAPES, SPARSE_ROLES
-from runtime.model.loading.checkpoint import TABLES, Checkpoint
+from runtime.model.loading.checkpoint import EMBEDDING, HEAD, Checkpoint
 from runtime.model.loading.files import Files
 from runtime.model.loading.schemes import Scheme
 from runtime.paged_kv.cache import KVLayout
@@ -19,26 +19,26 @@ _LEAST_DRAFT_VOCAB = 8192
 
 
 class LayerKind(NamedTuple):
-    rope: dict[str, Any] | None  # transformers' parameters
-    window: int = 0  # the keys that a query sees; 0 for all
-    sparse: bool = False  # its feed-forward is experts
-    formats: Mapping[str, WeightFormat] = {}  # by role; the others hold floats
-    recurrent: bool = False  # it has the gated delta rule in attention's place
+    rope: dict[str, Any] | None  # transformers' `rope_parameters`, or None for no rotary embedding
+    window: int = 0  # the sliding window, in keys; 0 for full attention
+    sparse: bool = False  # The feed-forward is a mixture of experts.
+    formats: Mapping[str, WeightFormat] = {}  # each quantised matrix's format, by role
+    recurrent: bool = False  # The layer has the gated delta rule in place of attention.
 
 
 class FeatureRecipe(NamedTuple):
-    """Of a drafter that reads features: one vector a position, fused from its target's hidden states."""
+    """How a drafter such as EAGLE-3 gets its features: one vector a position, from its target's hidden states."""
 
     kind: str  # "eagle3" or "mtp"
-    taps: list[int]  # the target's layers whose inputs are fused. One past the last means that one's output
+    taps: list[int]  # the target's layers whose inputs are fused; one past the last means the last's output
     tap_size: int
     head_outputs: int
-    borrowed_tables: list[str]  # by name: those that it takes from the target
+    borrowed_tables: list[str]  # the names of the tables, embedding or head, that the drafter takes from the target
     norm_all_taps: bool = False
     norm_each_tap: bool = False
     norm_before_residual: bool = False
-    norm_output: bool = False  # as it becomes the next position's features
-    fuses: bool = True  # with its own matrix `fc`; otherwise the features are the target's final, normalised stream
+    norm_output: bool = False  # The output is normalised before it becomes the next position's features.
+    fuses: bool = True  # The drafter fuses the taps with its matrix `fc`. Otherwise it reads the final norm's output.
     fusion_bias: bool = False
 
 
@@ -47,8 +47,8 @@ class ModelConfig:
     name: str
     folder: str
     dtype_name: str
-    kinds: list[LayerKind]  # one a layer
-    names: dict[str, str]  # of a layer's tensors, by role
+    kinds: list[LayerKind]  # one for each layer
+    names: dict[str, str]  # the stored names of a layer's tensors, by role
     hidden_size: int
     intermediate_size: int
     heads: int
@@ -64,32 +64,32 @@ class ModelConfig:
     sampling_defaults: dict[str, Any]
     biased: list[str] = field(default_factory=list)  # the roles that have a bias
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0  # of each branch, as it joins the stream
+    residual_scale: float = 1.0  # multiplies each branch as it joins the residual stream
     logit_scale: float = 1.0
     gain_offset: float = 0.0  # added to a norm's stored weights
     experts: int = 0
     chosen_experts: int = 0
     expert_size: int = 0
-    renormalise: bool = True  # the chosen experts' shares sum to 1
+    renormalise: bool = True  # The chosen experts' routing weights sum to 1.
     lora: str | None = None  # a PEFT adapter to merge: its name or folder
     lora_folder: str | None = None
-    lora_unties: bool = False  # the base's head is tied, and the adapter changes it or the embedding alone
-    scheme: Scheme | None = None  # of a quantised checkpoint
-    quantization: str | None = None  # of a float checkpoint, as it loads
-    table_formats: dict[str, WeightFormat] = field(default_factory=dict)  # by name; the others hold floats
+    lora_unties: bool = False  # The base's head is tied, and the adapter changes only it or only the embedding.
+    scheme: Scheme | None = None  # how the checkpoint is quantised, if it is
+    quantization: str | None = None  # "int8" or "int4", if a float checkpoint is quantised as it loads
+    table_formats: dict[str, WeightFormat] = field(default_factory=dict)  # the embedding's and head's, if quantised
     kv_cache_dtype: str = "auto"
     keeps_all_kv: bool = False  # Layers with windows are cached as those with full attention are.
     draft_vocab_size: int | None = None  # as a drafter: the most tokens that its head covers
     features: FeatureRecipe | None = None
-    delta: DeltaShape | None = None  # of the recurrent layers
+    delta: DeltaShape | None = None  # the shape of the recurrent layers
     conv_width: int = 0
     shared_expert_size: int = 0
     overflows_float16: bool = False
-    tokenizer_folder: str | None = None  # if it is not the checkpoint's own
-    chat_template: str | None = None  # likewise
-    tekken_pattern: bool = True  # a Mistral tokenizer splits text as its tekken.json does, whatever tokenizer.json says
-    files: Files = field(default_factory=Files)  # an engine pins those that it loads
-    updates_fd: int | None = None  # of an engine's `UpdateFile`, whose tensors replace the checkpoint's
+    tokenizer_folder: str | None = None  # a folder that overrides the checkpoint's tokenizer
+    chat_template: str | None = None  # a template that overrides the tokenizer's
+    tekken_pattern: bool = True  # A Mistral tokenizer splits text as tekken.json says, and not as tokenizer.json does.
+    files: Files = field(default_factory=Files)  # the files that an engine has pinned
+    updates_fd: int | None = None  # the descriptor of an engine's `UpdateFile`, which overrides the checkpoint
 
     @property
     def fds(self) -> list[int]:
@@ -106,7 +106,7 @@ class ModelConfig:
 
     @property
     def sizes(self) -> dict[str, int]:
-        """Those that `SHAPES` names."""
+        """The value of each size that `SHAPES` names."""
         delta = self.delta or DeltaShape(0, 0, 0, 0)
         return {
             "one": 1,
@@ -136,13 +136,13 @@ class ModelConfig:
         return tuple(sizes[size] for size in SHAPES[role])
 
     def unquantised(self) -> "ModelConfig":
-        """With floats in memory, whatever the checkpoint stores."""
+        """The same model with floats in memory, whatever the checkpoint stores."""
         kinds = [kind._replace(formats={}) for kind in self.kinds]
         return replace(self, kinds=kinds, quantization=None, table_formats={}, kv_cache_dtype="auto")
 
     @property
     def weight_type(self) -> str | None:
-        """None for floats."""
+        """The name of the weights' quantisation, or None for floats."""
         return self.scheme.name if self.scheme else self.quantization
 
     @property
@@ -155,25 +155,24 @@ class ModelConfig:
         return format.bytes_of(outputs, inputs) if format else outputs * inputs * self.dtype.itemsize
 
     def bytes_of(self, kind: LayerKind, experts: int | None = None) -> int:
-        """Of a layer's matrices, with all its experts or only that many."""
+        """The bytes of a layer's matrices, with all its experts or only that many."""
         matrices = (role for role in self.roles(kind) if len(SHAPES[role]) == 2)
+        sizes = {role: self.matrix_bytes(kind.formats.get(role), *self.shape(role)) for role in matrices}
         copies = dict.fromkeys(EXPERT_ROLES, experts or self.experts)
-        return sum(
-            copies.get(role, 1) * self.matrix_bytes(kind.formats.get(role), *self.shape(role)) for role in matrices
-        )
+        return sum(copies.get(role, 1) * size for role, size in sizes.items())
 
     @property
     def layer_bytes(self) -> int:
-        """What one token reads of a layer, on average."""
+        """The bytes of weights that one token reads in a layer, on average."""
         return sum(self.bytes_of(kind, self.chosen_experts) for kind in self.kinds) // self.layers
 
     @property
     def embedding_bytes(self) -> int:
-        return self.matrix_bytes(self.table_formats.get(TABLES[0]), self.vocab_size, self.hidden_size)
+        return self.matrix_bytes(self.table_formats.get(EMBEDDING), self.vocab_size, self.hidden_size)
 
     @property
     def head_format(self) -> WeightFormat | None:
-        return self.table_formats.get(TABLES[0 if self.tied_head else 1])
+        return self.table_formats.get(EMBEDDING if self.tied_head else HEAD)
 
     @property
     def head_outputs(self) -> int:
@@ -193,15 +192,17 @@ class ModelConfig:
 
     @property
     def draft_head_bytes(self) -> int:
-        """It is a copy, beside the whole head."""
+        """The bytes of a drafter's reduced head, which is a copy beside the whole one; 0 if it has none."""
         return self.covered_head_bytes if self.covered_tokens < self.head_outputs else 0
 
     def as_drafter(self, draft_vocab_size: int | None = None, layers: int = 1) -> "ModelConfig":
-        """By default its head covers a quarter of the tokens, or more while that costs an eighth of its `layers`."""
+        """The same model with a draft vocabulary of `draft_vocab_size` tokens.
+
+        The default is a quarter of the tokens, or more while the head reads an eighth as much as `layers` layers do.
+        """
         cheap_tokens = layers * self.layer_bytes * self.vocab_size // (8 * self.head_bytes)
-        return replace(
-            self, draft_vocab_size=draft_vocab_size or max(_LEAST_DRAFT_VOCAB, self.vocab_size // 4, cheap_tokens)
-        )
+        default = max(_LEAST_DRAFT_VOCAB, self.vocab_size // 4, cheap_tokens)
+        return replace(self, draft_vocab_size=draft_vocab_size or default)
 
     @property
     def is_mtp(self) -> bool:
@@ -209,24 +210,25 @@ class ModelConfig:
 
     @property
     def lead(self) -> int:
-        """As a drafter: the first tokens that it does not read, since it pairs each with the features before it."""
+        """How many first tokens a drafter skips: one if it pairs each token with the features of the token before."""
         return 1 if self.features else 0
 
     def usual_reading(self, max_depth: int) -> int:
-        """As a drafter: the most tokens that it must read after a round of its own drafts.
+        """The most tokens that a drafter must read to catch up after a round of its own drafts.
 
-        A model has read all but the last draft and the target's token. But guessed features must give way to true ones.
+        A draft model lacks only its last draft and the target's token. A drafter that reads features reads every
+        accepted token again, since the target's true features replace the ones that it guessed.
         """
         return max_depth + 1 if self.features else 2
 
     @property
     def feature_bytes(self) -> int:
-        """As a drafter: the size of the features that its target's cache keeps for each token."""
+        """The bytes of a drafter's features that its target's cache keeps for each token."""
         return self.hidden_size * self.dtype.itemsize if self.features else 0
 
     @property
     def _fusion_bytes(self) -> int:
-        """What it has beyond its layers and tables: `fc`, and in EAGLE-3 the first attention's second input."""
+        """A drafter's bytes beyond its layers and tables: `fc`, and in EAGLE-3 the first attention's second input."""
         if not self.features:
             return 0
         if self.is_mtp:
@@ -237,7 +239,7 @@ class ModelConfig:
 
     @property
     def step_bytes(self) -> int:
-        """What one token reads of all the weights."""
+        """The bytes of weights that one token reads in a whole forward."""
         return self.layers * self.layer_bytes + self.covered_head_bytes
 
     @property

@@ -20,7 +20,7 @@ from runtime.model.loading.weights import WHOLE, Part, Weights
 from runtime.model.staging import pack_batch, upload, view_batch
 from runtime.training.data import Answer
 
-PIECE_ROWS = 512  # of one answer in a forward: the reference attention holds rows × keys scores a head
+PIECE_ROWS = 512  # the most rows of an answer in one forward: the reference attention holds rows × keys scores a head
 _RANDOM_NEGATIVES = 1536
 
 
@@ -36,19 +36,24 @@ def initial_weights(config: ModelConfig, weights: Weights, layer: int) -> dict[s
 
 
 class Student(Weights):
-    """Set `weights` and `like_layer` before use. It is the source of its own weights, so gradients reach them."""
+    """The adapter in training. Set `weights` and `like_layer` before use.
+
+    The student is the `Weights` that its own layer loads from, so that gradients reach its tensors.
+    """
 
     def __init__(self, config: ModelConfig, load_format: str, device: torch.device) -> None:
-        config, no_layers = replace(config.unquantised(), dtype_name="float32"), range(config.layers, config.layers)
+        config = replace(config.unquantised(), dtype_name="float32")
+        super().__init__(config, device)
+        no_layers = range(config.layers, config.layers)
         self._stage = Stage(config, open_weights(config, load_format, device), ReferenceKernels(), no_layers)
-        self.device, self.like_layer = device, 0
+        self.like_layer = 0
         self.weights: dict[str, Tensor] = {}
 
     def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> Tensor:
         return self.weights[name][part]
 
     def _forward(self, adapter: AdapterLayer, answers: list[Answer], spans: list[range], cache: Tensor) -> Tensor:
-        """The cache's blocks are single positions: those of each answer in turn."""
+        """Runs one span of each answer. The cache's blocks are single positions, answer after answer."""
         starts = itertools.accumulate((len(answer.hidden) for answer in answers), initial=0)
         chunks = [
             Chunk([0] * len(span), span.start, range(start, start + span.stop))
@@ -62,9 +67,8 @@ class Student(Weights):
     def hidden(self, answers: list[Answer]) -> Tensor:
         """The adapter's normalised output at every position that predicts a token of an answer."""
         adapter = AdapterLayer(self._stage, self, self.like_layer)
-        config = self._stage.config
         positions = sum(len(answer.hidden) for answer in answers)
-        cache = torch.zeros(positions, *config.kv_layout(1, 1).block_shape[1:], device=self.device)
+        cache = torch.zeros(positions, *self.config.kv_layout(1, 1).block_shape[1:], device=self.device)
         asked = [range(len(answer.hidden) - len(answer.top_tokens), len(answer.hidden)) for answer in answers]
         # Prompts give only keys and values. On their own, the rest of their work needs no backward pass.
         for first in range(0, max(span.start for span in asked), PIECE_ROWS):
@@ -79,7 +83,7 @@ class Student(Weights):
         return self._stage.head.weights
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return hidden * self._stage.config.logit_scale @ self._head.T
+        return hidden * self.config.logit_scale @ self._head.T
 
     def loss(self, answers: list[Answer]) -> Tensor:
         """Cross-entropy against the full model's distribution.
@@ -90,14 +94,11 @@ class Student(Weights):
         tokens = torch.cat([answer.top_tokens for answer in answers]).to(self.device)
         teacher = torch.cat([answer.top_logprobs for answer in answers]).to(self.device).float().softmax(1)
         named, columns = tokens.unique(return_inverse=True)
-        unnamed = (
-            torch.ones(len(self._head), dtype=torch.bool, device=self.device)
-            .index_fill_(0, named.long(), False)
-            .nonzero()[:, 0]
-        )
+        is_unnamed = torch.ones(len(self._head), dtype=torch.bool, device=self.device)
+        unnamed = is_unnamed.index_fill_(0, named.long(), False).nonzero()[:, 0]
         others = unnamed[torch.randperm(len(unnamed), device=self.device)[:_RANDOM_NEGATIVES]]
         log_weights = teacher.new_zeros(len(named) + len(others))
         log_weights[len(named) :] = torch.tensor(max(len(unnamed), 1) / max(len(others), 1)).log()
-        hidden = self.hidden(answers) * self._stage.config.logit_scale
+        hidden = self.hidden(answers) * self.config.logit_scale
         logits = F.linear(hidden, self._head[torch.cat([named, others])], log_weights)
         return -(teacher * logits.log_softmax(1).gather(1, columns)).sum(1).mean()

@@ -48,17 +48,15 @@ class SafetensorsWeights(Weights):
 
     def read_matrix(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor | Quantised:
         if not (stored := self._stored_codes(name, shape)):
-            return self._floats(name, shape, part)
+            return self.read(name, shape, part)
         rows, columns = part
         if stored.keeps_its_codes:
             return stored.regrouped(rows, columns, self.config.dtype)
         return self._dequantised(stored, part)
 
     def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> Tensor:
-        stored = self._stored_codes(name, shape)
-        return self._dequantised(stored, part) if stored else self._floats(name, shape, part)
-
-    def _floats(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
+        if codes := self._stored_codes(name, shape):
+            return self._dequantised(codes, part)
         path, name = (self._file, name) if self._file else self._checkpoint.find(name)
         # The file is mapped anew for each tensor, so that the pages already read leave the process.
         with self._checkpoint.files.open_tensors(path) as file:
