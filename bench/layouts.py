@@ -9,8 +9,9 @@ from bench.pace import slowed, steady, with_tokenizer
 from bench.plots import Panel, plot
 from runtime.api.flags import Parser, add_flags, given
 from runtime.api.frontend import Frontend
-from runtime.engine.config.options import SCRIPTED, EngineOptions
-from runtime.engine.startup import config_for
+from runtime.engine.config.groups import SCRIPTED
+from runtime.engine.config.options import EngineOptions
+from runtime.engine.config.target import config_for
 from runtime.model.loading.describe import load_config
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.planning.emulated import emulated_profile

@@ -30,8 +30,9 @@ from bench.plots import Panel, plot
 from runtime import SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.api.request import Request
-from runtime.engine.config.options import SCRIPTED, EngineOptions
-from runtime.engine.startup import config_for
+from runtime.engine.config.groups import SCRIPTED
+from runtime.engine.config.options import EngineOptions
+from runtime.engine.config.target import config_for
 from runtime.model.chunk import LENGTH_THRESHOLDS
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.pipeline.engine import PipelineEngine

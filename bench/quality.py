@@ -8,7 +8,7 @@ from typing import Any
 from bench.common import SMOL, Row, model_options, parse, parser_for, random_prompts, read_prompts, report
 from runtime import LLM, SamplingParams
 from runtime.engine.config.options import EngineOptions
-from runtime.engine.startup import config_for
+from runtime.engine.config.target import config_for
 from runtime.model.config import DTYPES
 
 SETTINGS: dict[str, dict[str, Any]] = {

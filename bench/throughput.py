@@ -41,7 +41,7 @@ from bench.plots import Panel, plot
 from runtime import LLM, SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.engine.config.options import EngineOptions
-from runtime.engine.startup import config_for
+from runtime.engine.config.target import config_for
 from runtime.engine.step_engine import StepEngine
 from runtime.executor.in_process import InProcessExecutor
 from runtime.model.config import DTYPES

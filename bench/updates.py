@@ -12,7 +12,7 @@ import torch
 from bench.common import SMOL, device_of, exactly, model_options, parse, parser_for, report
 from runtime import LLM
 from runtime.engine.config.options import EngineOptions
-from runtime.engine.startup import config_for
+from runtime.engine.config.target import config_for
 from runtime.kernels import kernels_for
 from runtime.model.decoder import Stage
 from runtime.model.loading.checkpoint import TABLES

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from runtime.api.flags import Parser, add_flags, given, run_command
+from runtime.checks import check_integer, check_number
 from runtime.engine.config.options import EngineOptions
-from runtime.model.sampling.params import check_integer, check_number
 from runtime.model.shapes import bundled_shape
 
 _OPTIONS = (
@@ -41,7 +41,7 @@ def _plan(arguments: argparse.Namespace) -> int:
     if arguments.save_profile and not arguments.save_profile.parent.is_dir():
         raise ValueError(f"cannot write {arguments.save_profile}: its folder does not exist")
     from runtime.engine.config.draft import draft_config_for
-    from runtime.engine.startup import config_for
+    from runtime.engine.config.target import config_for
     from runtime.executor.devices import device_names
     from runtime.pipeline.adapter import AdapterConfig
     from runtime.planning.advice import advise

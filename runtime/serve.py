@@ -9,9 +9,9 @@ from functools import partial
 from importlib.util import find_spec
 
 from runtime.api.flags import Parser, add_flags, given, run_command
+from runtime.checks import check_integer, check_number
 from runtime.engine.config.options import EngineOptions
 from runtime.garbage import collect_garbage_rarely
-from runtime.model.sampling.params import check_integer, check_number
 
 
 def _parser() -> Parser:

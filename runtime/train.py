@@ -13,8 +13,8 @@ from runtime.api.flags import Parser, add_chat_flags, add_flags, given, run_comm
 from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.formats import InputFile
 from runtime.api.jobs.rows import parse_record
+from runtime.checks import check_integer, check_number
 from runtime.engine.config.options import EngineOptions
-from runtime.model.sampling.params import check_integer, check_number
 from runtime.training.state import DEFAULT_MAX_TOKENS
 
 _MODEL_OPTIONS = ("model", "revision", "lora", "tokenizer", "chat_template", "dtype", "quantization", "load_format")

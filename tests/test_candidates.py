@@ -8,11 +8,13 @@ import pytest
 import torch
 
 from runtime.kernels import kernels_for
-from runtime.model.chunk import Chunk, SamplingRule
+from runtime.model.chunk import Chunk
 from runtime.model.decoder import Stage
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.weights import DummyWeights
-from runtime.model.sampling.penalties import TokenHistory
+from runtime.model.sampling.candidates import needs_whole_logits
+from runtime.model.sampling.logits import TokenHistory
+from runtime.model.sampling.rule import LogitBias, MinTokens, Need, Penalties, SamplingRule
 from runtime.model.sampling.sampler import Samples
 from runtime.model.sharding import ShardedStage
 from tests.support import VOCAB
@@ -69,9 +71,8 @@ def random_chunk(draw, block):
         top_k=draw.choice([0, 1, 3, 3, 20, 100]),
         top_p=draw.choice([1, 1, 0.9, 0.3]),
         min_p=draw.choice([0, 0, 0.2]),
-        repetition_penalty=draw.choice([1, 2]),
-        banned=draw.sample(range(VOCAB), 100),
-        banned_until=draw.choice([0, 99]),
+        penalties=draw.choice([None, Penalties(2)]),
+        min_tokens=MinTokens(endings=draw.sample(range(VOCAB), 100), least=draw.choice([0, 99])),
         logprobs=draw.choice([None] * 7 + [2]),
     )
     return Chunk([0], 9, [block], 1, rule, draw.choices(range(VOCAB), k=9))
@@ -96,3 +97,12 @@ def test_the_same_draws_as_from_whole_logits(sample, shards, levels):
 )
 def test_what_a_shard_sends_for_a_row(sample, fields, words):
     assert sample(torch.randn(1, VOCAB), [Chunk([0], 0, [], 1, SamplingRule(**fields))], 2)[1] == 4 * words
+
+
+def test_a_processor_that_needs_a_whole_row_is_not_given_candidates():
+    class AcrossTheRow(LogitBias):
+        def needs(self, generated):
+            return Need.WHOLE_ROW
+
+    assert not needs_whole_logits(SamplingRule(logit_bias=LogitBias([1], [2.0])), VOCAB)
+    assert needs_whole_logits(SamplingRule(logit_bias=AcrossTheRow([1], [2.0])), VOCAB)

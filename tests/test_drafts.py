@@ -8,7 +8,7 @@ import torch
 from runtime import LLM, SamplingParams
 from runtime.engine.config.draft import draft_config_for
 from runtime.engine.config.options import EngineOptions
-from runtime.engine.startup import config_for
+from runtime.engine.config.target import config_for
 from runtime.kernels import kernels_for
 from runtime.model.chunk import Drafts
 from runtime.model.decoder import Stage

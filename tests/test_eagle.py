@@ -12,7 +12,7 @@ from runtime import LLM, SamplingParams
 from runtime.costs import CostCurve
 from runtime.engine.config.draft import draft_config_for
 from runtime.engine.config.options import EngineOptions
-from runtime.engine.startup import config_for
+from runtime.engine.config.target import config_for
 from tests.families import FAMILIES
 from tests.support import (
     ROOT,

@@ -19,7 +19,7 @@ from runtime.engine.config.options import EngineOptions
 from runtime.executor.devices import ReplicaPlacement
 from runtime.executor.memory import GB, kv_blocks, memory_of
 from runtime.kernels import kernels_for
-from runtime.model.chunk import Chunk, Drafting, SamplingRule
+from runtime.model.chunk import Chunk, Drafting
 from runtime.model.decoder import Stage
 from runtime.model.drafters.draft_model import DraftModel
 from runtime.model.graphs import Graphs, _CaptureStream
@@ -27,6 +27,7 @@ from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.weights import DummyWeights
 from runtime.model.runner import Runner, computing_on
+from runtime.model.sampling.rule import MinTokens, Penalties, SamplingRule
 from tests.families import FAMILIES
 from tests.sass import early_writes
 from tests.support import ROOT, assert_same_results, loaded_model, mixed_workload, run_python, write_checkpoint
@@ -174,7 +175,7 @@ def test_a_step_never_reads_the_device(tmp_path, monkeypatch, graphs, family, pr
     )
     if graphs:
         runner.capture(2, 8, (1, 2), record=lambda run: run)
-    rule = SamplingRule(temperature=1, repetition_penalty=1.2, prompt_len=2, banned=[1], banned_until=9, logprobs=2)
+    rule = SamplingRule(temperature=1, penalties=Penalties(1.2), prompt_len=2, min_tokens=MinTokens(7, [1]), logprobs=2)
     chunks = [Chunk([5], 3, [0], 1, rule, [1, 2, 3]), Chunk([6, 7], 0, [1], 1, scored=[7], scored_from=1)]
     others = runner.scratch_chunks(1, 8)[0].other_groups
     chunks = [chunk._replace(other_groups=others) for chunk in chunks]

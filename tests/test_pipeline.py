@@ -18,13 +18,14 @@ from runtime import LLM, SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.observer import Tap
-from runtime.model.chunk import Chunk, SamplingRule
+from runtime.model.chunk import Chunk
 from runtime.model.drafters.adapter import Adapter
 from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.fingerprint import fingerprint
 from runtime.model.loading.lora import open_weights
 from runtime.model.loading.weights import SafetensorsWeights
+from runtime.model.sampling.rule import SamplingRule
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.training import distil, lengths
 from runtime.training.data import Answer, Collector, Recorder

@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from runtime import LLM, SamplingParams
 from runtime.executor.commands import ProfileRun, Round
 from runtime.executor.emulated import roofline
-from runtime.model.chunk import Chunk, RoundRow, SamplingRule
+from runtime.model.chunk import Chunk, RoundRow
+from runtime.model.sampling.rule import SamplingRule
 from runtime.model.sampling.sampler import noise_key, noise_keys
 from runtime.speculation.judge import Judge
 from tests.support import (

@@ -13,9 +13,10 @@ from runtime.api.engine_thread import EngineThread, Event
 from runtime.api.intake import Prompt
 from runtime.api.outputs import RequestOutput
 from runtime.api.request import Request
+from runtime.checks import shown
 from runtime.engine.config.options import EngineOptions
 from runtime.errors import EngineError, check_not_forked
-from runtime.model.sampling.params import SamplingParams, shown
+from runtime.model.sampling.params import SamplingParams
 
 _MOST_COMPILING = 32
 

@@ -52,6 +52,11 @@ def _json_object(text: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(f"must be a JSON object, not {text!r}") from None
 
 
+def _heading_of(options: type, name: str) -> str | None:
+    """The title of the group of options that declares this one, if `options` is made of groups."""
+    return next((group.__doc__ for group in options.__bases__ if name in vars(group)), None)
+
+
 def add_flags(
     parser: argparse.ArgumentParser, options: type, title: str | None = None, only: Collection[str] | None = None
 ) -> None:
@@ -59,7 +64,7 @@ def add_flags(
 
     With no `title`, the parser is a host program's, which may have a default model.
     """
-    group = parser.add_argument_group(title) if title else parser
+    groups: dict[str, Any] = {}
     for option in fields(options):
         if only is not None and option.name not in only:
             continue
@@ -79,7 +84,10 @@ def add_flags(
         default = "" if option.default in (None, ()) else f" (default: {option.default})"
         flag = f"--{option.name.replace('_', '-')}"
         required = option.name == "model" and title is not None
-        group.add_argument(
+        heading = _heading_of(options, option.name) or title
+        if title and heading not in groups:
+            groups[str(heading)] = parser.add_argument_group(heading)
+        groups.get(str(heading), parser).add_argument(
             flag, default=argparse.SUPPRESS, required=required, help=option.metadata["help"] + default, **how
         )
 

@@ -16,9 +16,9 @@ from runtime.api.engines import load_draft_config, start_engine
 from runtime.api.intake import Intake
 from runtime.api.request import Request, Sample
 from runtime.engine.config.options import EngineOptions
+from runtime.engine.config.target import config_for
 from runtime.engine.observer import Tap
 from runtime.engine.protocol import Engine, EngineStats
-from runtime.engine.startup import config_for
 from runtime.engine.trace import Trace
 from runtime.errors import EngineError, check_not_forked, first_line
 from runtime.executor.devices import first_device
@@ -57,7 +57,7 @@ class Frontend:
             self._updates.open()
         config = replace(config or config_for(options), updates_fd=self._updates.fd)
         self.config = config = self._pinned(config, adapter_paths(options.adapter) if options.adapter else [])
-        self.intake = Intake(options, config)
+        self.intake = Intake(config, options.seed, options.emulated)
         draft = load_draft_config(options, config, self.intake.tokenizer)
         self._mtp = draft if draft and draft.is_mtp else None  # it is in the model's own files
         draft = self._mtp or (draft and self._pinned(draft))

@@ -11,7 +11,7 @@ from runtime.api.text.structured.compiler import Compiler
 from runtime.api.text.structured.specs import spec_for
 from runtime.api.text.tokenizer import Tokenizer
 from runtime.api.text.tools.toolbox import toolbox_of
-from runtime.engine.config.options import EngineOptions
+from runtime.checks import as_list, check_integer, shown
 from runtime.errors import ContextLengthError
 from runtime.model.config import ModelConfig
 from runtime.model.sampling.params import (
@@ -19,9 +19,8 @@ from runtime.model.sampling.params import (
     PROMPT_FIELDS,
     PROMPT_KINDS,
     SamplingParams,
-    as_list,
-    check_integer,
-    shown,
+    check_token_ids,
+    uses_of_tokenizer,
     wanted_structure,
 )
 from runtime.paged_kv.block_pool import salt_hash
@@ -29,7 +28,6 @@ from runtime.sequences.constraints import Constraint
 
 # Text, token ids, or a mapping with one of prompt, prompt_token_ids, and messages (with the other PROMPT_FIELDS).
 Prompt = str | list[int] | Mapping[str, Any]
-_NEEDS_TOKENIZER = {"stop": "stop strings", "bad_words": "bad_words", "structured_outputs": "structured outputs"}
 _NEEDS_MESSAGES = (*CHAT_FLAGS, "separate_reasoning", "reasoning_effort")
 _REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
@@ -61,8 +59,10 @@ def _apply_template(template: ChatTemplate, prompt: Mapping[str, Any], constrain
 
 
 class Intake:
-    def __init__(self, options: EngineOptions, config: ModelConfig) -> None:
-        self._options, self._config = options, config
+    def __init__(self, config: ModelConfig, seed: int | None, emulated: bool) -> None:
+        self._config = config
+        self._seed = seed
+        self._emulated = emulated
         self.tokenizer = tokenizer = Tokenizer.load(config)
         self.chat_template = self.template_of(None) if tokenizer else None
         self._compiler = Compiler(lambda: tokenizer)
@@ -114,27 +114,22 @@ class Intake:
             self.tokenizer,
             indices,
             caller,
-            self._options.emulated,
+            self._emulated,
             constraint,
-            None if self._options.seed is None else hash64(self._options.seed, next(self._unseeded)),
+            None if self._seed is None else hash64(self._seed, next(self._unseeded)),
         )
 
     def _check_for_this_model(self, params: SamplingParams) -> None:
-        vocab = self._config.vocab_size
-        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-            check_integer(f"each of {name}", max(getattr(params, name) or [0]), 0, vocab - 1)
-        for name in ("logprobs", "prompt_logprobs"):
-            check_integer(name, getattr(params, name) or 0, 0, vocab)
-        for name, purpose in _NEEDS_TOKENIZER.items():
-            if getattr(params, name):
-                self.need_tokenizer(purpose)
+        check_token_ids(params, self._config.vocab_size)
+        for purpose in uses_of_tokenizer(params):
+            self.need_tokenizer(purpose)
 
     def _constraint(self, params: SamplingParams, prompt: PromptTokens) -> Constraint | None:
         form = prompt.form
-        if self._options.emulated and not form.may_call:
+        if self._emulated and not form.may_call:
             form = form._replace(toolbox=None)  # its tokens mean nothing, so no grammar need keep it from calling
         spec = spec_for(params, form, self.tokenizer, self._config.vocab_size, self.eos_tokens)
-        if spec and self._options.emulated:
+        if spec and self._emulated:
             raise ValueError("the tokens of an emulated card cannot follow a constraint")
         wanted = wanted_structure(params)
         has_own_rules = wanted is not None and wanted.grammar is not None

@@ -16,8 +16,9 @@ from runtime.api.frontend import Frontend
 from runtime.api.intake import Prompt
 from runtime.api.outputs import RequestOutput
 from runtime.api.text.chat import ChatTemplate
+from runtime.checks import as_list, check_integer, shown
 from runtime.engine.config.options import EngineOptions
-from runtime.model.sampling.params import SamplingParams, as_list, check_integer, shown
+from runtime.model.sampling.params import SamplingParams
 from runtime.model.weight_updates.updates import NewWeights
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None

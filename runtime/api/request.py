@@ -15,12 +15,11 @@ from runtime.api.text.reply_reader import Parts, ReplyReader
 from runtime.api.text.stops import StopFilter
 from runtime.api.text.structured.grammars import call_checker
 from runtime.api.text.tokenizer import Tokenizer
-from runtime.model.chunk import SamplingRule, TokenScore
+from runtime.model.chunk import TokenScore
 from runtime.model.sampling.params import SamplingParams
+from runtime.model.sampling.rule import SamplingRule
 from runtime.sequences.constraints import Constraint
 from runtime.sequences.sequence import Sequence
-
-_LEAST_TEMPERATURE, _LEAST_TOP_P = 1e-5, 1e-30  # below either, sampling is greedy
 
 
 def hash64(*parts: object) -> int:
@@ -48,27 +47,6 @@ def _logprobs(token: int, score: TokenScore, tokenizer: Tokenizer | None, openin
         if other != token:
             entries[other] = entry(other, logprob, rank)
     return entries
-
-
-def _rule(params: SamplingParams, prompt_len: int, max_len: int, endings: Iterable[int]) -> SamplingRule:
-    """`endings` are the tokens that `min_tokens` holds back."""
-    greedy = params.temperature < _LEAST_TEMPERATURE or params.top_p < _LEAST_TOP_P
-    biases = params.logit_bias or {}
-    return SamplingRule(
-        temperature=0.0 if greedy else params.temperature,
-        top_k=params.top_k if 0 < params.top_k < 2**24 else 0,
-        top_p=1.0 if greedy else params.top_p,
-        min_p=params.min_p,
-        presence_penalty=params.presence_penalty,
-        frequency_penalty=params.frequency_penalty,
-        repetition_penalty=params.repetition_penalty,
-        prompt_len=prompt_len,
-        banned=sorted(endings) if params.min_tokens else (),
-        banned_until=prompt_len + min(params.min_tokens, max_len),
-        logprobs=params.logprobs,
-        biased=list(biases),
-        biases=list(biases.values()),
-    )
 
 
 def _answer_stops(params: SamplingParams, form: ReplyForm, tokenizer: Tokenizer) -> list[str]:
@@ -235,7 +213,7 @@ class Request:
         has_grammar = bool(constraint and constraint.spec.grammar)  # which then decides when it may end
         stop_tokens = frozenset(params.stop_token_ids or ())
         held_back = stop_tokens.difference(eos_tokens) if has_grammar else stop_tokens.union(eos_tokens)
-        rule = _rule(params, len(prompt_tokens), max_len, held_back)
+        rule = SamplingRule.from_params(params, len(prompt_tokens), held_back)
         endings = eos_tokens if has_grammar or not params.ignore_eos else ()
         text = _TextMakers(tokenizer, params, prompt) if tokenizer and params.detokenize else None
         self.samples: list[Sample] = []

@@ -16,9 +16,8 @@ class Launched(NamedTuple):
 
 
 def _draws_need_the_host(sequence: Sequence) -> bool:
-    rule = sequence.rule
-    has_bans = rule.banned and sequence.committed < rule.banned_until
-    return bool(sequence.constraint or sequence.penalised or rule.biased or has_bans or rule.logprobs is not None)
+    """A whole round has only the sampling kernel, so it serves no feature that needs more."""
+    return bool(sequence.constraint or sequence.rule.needs(sequence.committed))
 
 
 class WholeRounds:

@@ -5,7 +5,7 @@ from collections import Counter, abc
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from runtime.engine.config.options import MAX_DEPTH
+from runtime.engine.config.groups import MAX_DEPTH
 from runtime.engine.scheduling.scheduler import Scheduler
 from runtime.model.chunk import Chunk, Drafting
 from runtime.sequences.sequence import Sequence

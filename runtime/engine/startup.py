@@ -1,8 +1,7 @@
 """Assembles an engine's parts from the options: its executor, scheduler and speculator."""
 
 import functools
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 from runtime.costs import CostCurve
@@ -30,50 +29,11 @@ from runtime.kernels.cores import thread_limit
 from runtime.model.chunk import Drafting
 from runtime.model.config import ModelConfig
 from runtime.model.kv_cache import CacheLayout
-from runtime.model.loading.describe import USUAL_RULES, LoadRules, load_config
-from runtime.model.loading.hub import locate
-from runtime.model.sampling.params import SamplingParams
 from runtime.model.sharding import shard_config, undivided
 from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.manager import CacheGroups, KVCacheManager
 from runtime.speculation.depth import DepthController
 from runtime.speculation.drafters import FeatureDrafter, ModelDrafter, Traits
-
-
-def _template_text(template: str) -> str:
-    """As in vLLM, it is the template itself if it has any of Jinja's braces, and otherwise its file."""
-    if "{" in template:
-        return template
-    try:
-        return Path(template).expanduser().read_text("utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise ValueError(f"chat_template is neither a template nor a file that can be read: {error}") from error
-
-
-def config_for(options: EngineOptions, longest: int = 2**31, rules: LoadRules = USUAL_RULES) -> ModelConfig:
-    """`longest` and `rules` are as in `load_config`."""
-    config = load_config(
-        options.model,
-        options.dtype,
-        options.max_model_len,
-        longest,
-        options.load_format,
-        options.lora,
-        options.quantization,
-        options.kv_cache_dtype,
-        options.revision,
-        rules,
-    )
-    defaults = config.sampling_defaults
-    if defaults.get("min_tokens", 0) > SamplingParams.max_tokens:  # the usual limit would contradict it
-        defaults = {"max_tokens": None} | defaults
-    has_other_tokenizer = options.tokenizer not in (None, options.model)
-    return replace(
-        config,
-        sampling_defaults=defaults,
-        tokenizer_folder=str(locate(str(options.tokenizer)).absolute()) if has_other_tokenizer else None,
-        chat_template=options.chat_template and _template_text(options.chat_template),
-    )
 
 
 def check_shards(config: ModelConfig, shards: int) -> None:

@@ -4,46 +4,10 @@ from collections.abc import Sequence
 from itertools import accumulate, islice
 from typing import NamedTuple
 
+from runtime.model.sampling.rule import SamplingRule
 from runtime.paged_kv.groups import GroupBlocks
 
 LENGTH_THRESHOLDS = (4, 8, 16, 32, 64)  # a length predictor says whether an answer ends within each
-NOISE_STRIDE = 0x9E3779B97F4A7C15  # SplitMix64's, from one position to the next
-
-
-class SamplingRule(NamedTuple):
-    """How one sequence's tokens are drawn. With the position, it is all that a draw depends on."""
-
-    noise_seed: int = 0  # 64 bits
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    prompt_len: int = 0
-    banned: Sequence[int] = ()  # tokens that cannot be drawn before position `banned_until`
-    banned_until: int = 0
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    biased: Sequence[int] = ()  # distinct tokens, to whose logits `biases` are added
-    biases: Sequence[float] = ()
-
-    @property
-    def greedy(self) -> bool:
-        return self.temperature == 0
-
-    @property
-    def penalised(self) -> bool:
-        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
-
-    def without_first(self, tokens: int) -> "SamplingRule":
-        """For the sequence without its first `tokens`: each draw has a lower position there, and the same noise."""
-        return self._replace(
-            noise_seed=(self.noise_seed + tokens * NOISE_STRIDE) % 2**64,
-            prompt_len=self.prompt_len - tokens,
-            banned_until=self.banned_until - tokens,
-        )
 
 
 class Chunk(NamedTuple):

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from runtime.kernels import Attention, Batch, Cells, Experts, Kernels, Matrix, Norm, Rotary
-from runtime.model.chunk import SamplingRule
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.kv_cache import ADAPTER_LAYER, LayerCache
 from runtime.model.layers import GatedDelta, Layer, Mlp, SelfAttention, WithSharedExpert, load_layer, norm_of
@@ -19,6 +18,7 @@ from runtime.model.loading.quantising import as_held
 from runtime.model.loading.tensors import Tensors
 from runtime.model.loading.weights import Weights
 from runtime.model.rope import rotary_for
+from runtime.model.sampling.rule import SamplingRule
 from runtime.model.weight_updates.in_place import load_in_place
 
 

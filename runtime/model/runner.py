@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 from runtime.kernels import Batch
-from runtime.model.chunk import Chunk, Masks, SamplingRule, mask_bytes
+from runtime.model.chunk import Chunk, Masks, mask_bytes
 from runtime.model.decoder import Stage
 from runtime.model.graphs import Graphs, Recorder, cuda_recorder
 from runtime.model.kv_cache import KVCache
-from runtime.model.sampling.penalties import TokenHistory
+from runtime.model.sampling.logits import TokenHistory
+from runtime.model.sampling.rule import Penalties, SamplingRule
 from runtime.model.sampling.sampler import Samples
 from runtime.model.staging import on_host, pack_batch, resolve, upload, view_batch
 from runtime.paged_kv.block_pool import BlockPool
 
 _LAUNCH_BOUND_TOKENS = 512  # beyond this the device, not the launches, sets an eager forward's pace
-_EVERY_OPTION = SamplingRule(repetition_penalty=2, banned=[0], banned_until=2, logprobs=1, biased=[0], biases=[1])
+_EVERY_OPTION = SamplingRule(logprobs=1, penalties=Penalties(2))  # It launches every kernel of the sampler.
 
 
 @contextmanager

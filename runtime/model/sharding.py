@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from runtime.kernels import Kernels, Norm
-from runtime.model.chunk import SamplingRule
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
 from runtime.model.loading.tensors import Tensors
 from runtime.model.loading.weights import Weights
 from runtime.model.sampling.candidates import Shards, draw_among_candidates, needs_whole_logits
+from runtime.model.sampling.rule import SamplingRule
 from runtime.model.staging import upload
 
 

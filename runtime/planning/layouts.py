@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from runtime.costs import CostCurve
-from runtime.engine.config.options import SCRIPTED
+from runtime.engine.config.groups import SCRIPTED
 from runtime.model.config import ModelConfig
 from runtime.model.kv_cache import CacheLayout
 from runtime.model.sharding import undivided

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections import abc
 
-from runtime.engine.config.options import EngineOptions
+from runtime.engine.config.groups import SpeculationOptions
 from runtime.engine.masking import masks_for
 from runtime.engine.scheduling.scheduler import Work
 from runtime.engine.trace import Trace
@@ -25,7 +25,7 @@ _LONGEST_WAIT = 0.02  # a step returns this often, so that its caller can add an
 class PoolEngine:
     def __init__(
         self,
-        options: EngineOptions,
+        options: SpeculationOptions,
         planner: Planner,
         supervisor: Supervisor,
         executors: dict[Worker, RankExecutor],
@@ -40,7 +40,7 @@ class PoolEngine:
         self.description = description
         self.stats, self.concurrency = planner.stats, planner.concurrency
         self._supervisor, self.executors = supervisor, executors
-        self._options, self._trace = options, trace
+        self._trace = trace
         self._copies: dict[int, Transfer] = {}
         self._requests_changed = False
         self._tuner = Tuner(planner, chooses_depth=options.num_speculative_tokens == "auto")

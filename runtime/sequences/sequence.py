@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from runtime.errors import DEAD_END, NO_TOKEN
-from runtime.model.chunk import Chunk, SampledTokens, SamplingRule, TokenScore
+from runtime.model.chunk import Chunk, SampledTokens, TokenScore
+from runtime.model.sampling.rule import SamplingRule
 from runtime.paged_kv.block_pool import chain_hash
 from runtime.paged_kv.manager import BlockTable, KVCacheManager
 from runtime.sequences.constraints import Constraint, Output
@@ -43,7 +44,9 @@ class Sequence:
     ) -> None:
         self.tokens = list(prompt)  # those past `committed` are the tail
         self.committed = self.prompt_len = len(prompt)
-        self.max_len, self.rule, self.penalised = max_len, rule, rule.penalised
+        self.max_len = max_len
+        self.rule = rule
+        self.reads_token_ids = rule.reads_token_ids
         self.preamble = 0  # its first tokens that other requests are likely to have too, such as a system prompt's
         self.caller: Hashable = None  # seats are shared fairly among callers
         self.salt = b""  # the hash of its cache_salt. Only sequences with the same salt share cached blocks
@@ -105,7 +108,7 @@ class Sequence:
         first_sampled = start if start >= self.committed else self.committed - 1
         sampled = end - first_sampled if end > first_sampled else 0
         history: abc.Sequence[int] = ()
-        if sampled and self.penalised:
+        if sampled and self.reads_token_ids:
             history = self.tokens[table.tokens_uploaded : start]
             table.tokens_uploaded = end
         others = table.for_chunk(start, end) if table.other_groups else ()

@@ -29,7 +29,7 @@ def draft_chunk(
     """
     rule, tokens = sequence.rule, sequence.tokens[lead + start : lead + end]
     sampled, history = int(lead + end == len(sequence.tokens)), []
-    if sampled and sequence.penalised:
+    if sampled and sequence.reads_token_ids:
         history = sequence.tokens[lead + table.tokens_uploaded : lead + start]
         table.tokens_uploaded = end
     if history or max(tokens) >= vocab_size:

@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from runtime.api.jobs.input.records import is_writable
-from runtime.model.sampling.params import PROMPT_KINDS, shown
+from runtime.checks import shown
+from runtime.model.sampling.params import PROMPT_KINDS
 
 CONVERSATIONS = "conversations"  # ShareGPT's name for a row's messages
 _PROMPT_COLUMNS = *PROMPT_KINDS, CONVERSATIONS, "body", "url"  # OpenAI's batch format has the last two.

@@ -27,11 +27,12 @@ from runtime.api.jobs.resuming.progress import Progress
 from runtime.api.jobs.rows import Row, parse_record
 from runtime.api.jobs.settings import Rules
 from runtime.api.outputs import failure_of
+from runtime.checks import shown
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.trace import Trace
 from runtime.errors import EngineError
 from runtime.garbage import collect_garbage_rarely
-from runtime.model.sampling.params import SamplingParams, shown
+from runtime.model.sampling.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 

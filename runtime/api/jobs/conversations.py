@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from runtime.api.text.json_values import Json
-from runtime.model.sampling.params import shown
+from runtime.checks import shown
 
 _ROLES = {
     "human": "user",

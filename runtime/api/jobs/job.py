@@ -18,7 +18,8 @@ from runtime.api.jobs.rows import Row
 from runtime.api.outputs import failure_of
 from runtime.api.request import Request, hash64
 from runtime.api.text.literal import LiteralEncoder
-from runtime.model.sampling.params import PROMPT_KINDS, shown
+from runtime.checks import shown
+from runtime.model.sampling.params import PROMPT_KINDS
 
 logger = logging.getLogger(__name__)
 _CAUSES_SHOWN = 5

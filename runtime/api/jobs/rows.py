@@ -21,7 +21,8 @@ from runtime.api.jobs.settings import (
 )
 from runtime.api.server.openai.calls import Call, parse_call
 from runtime.api.text.json_values import TOO_DEEP, Json, nests_too_deeply
-from runtime.model.sampling.params import PROMPT_FIELDS, PROMPT_KINDS, TOOL_FIELDS, shown
+from runtime.checks import shown
+from runtime.model.sampling.params import PROMPT_FIELDS, PROMPT_KINDS, TOOL_FIELDS
 
 _ALWAYS_TEXT = ("prompt", "cache_salt", *SYSTEM_FIELDS, "regex", "grammar", "ebnf")
 _TEXT_UNLESS_A_LIST = ("stop", "bad_words", "tool_choice", "guided_regex", "guided_grammar")

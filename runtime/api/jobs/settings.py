@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from runtime.api.jobs.columns import Columns
 from runtime.api.server.openai.calls import STRUCTURE_NAMES, structure_of
-from runtime.model.sampling.params import PROMPT_FIELDS, PROMPT_KINDS, SamplingParams, shown
+from runtime.checks import shown
+from runtime.model.sampling.params import PROMPT_FIELDS, PROMPT_KINDS, SamplingParams
 
 SAMPLING_FIELDS = tuple(option.name for option in fields(SamplingParams))
 SYSTEM_FIELDS = ("system", "system_prompt")

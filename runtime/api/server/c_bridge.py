@@ -21,9 +21,10 @@ from runtime.api.jobs.rows import Row, parse_record
 from runtime.api.jobs.settings import OPTIONAL_SETTINGS, SAMPLING_FIELDS, SETTINGS, UNCLEAR_NAMES
 from runtime.api.outputs import failure_of
 from runtime.api.request import Request
+from runtime.checks import check_integer, shown
 from runtime.engine.config.options import EngineOptions
 from runtime.errors import DEAD_END, EngineError
-from runtime.model.sampling.params import CHAT_FIELDS, PROMPT_KINDS, check_integer, shown
+from runtime.model.sampling.params import CHAT_FIELDS, PROMPT_KINDS
 
 logger = logging.getLogger(__name__)
 

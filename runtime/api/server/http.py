@@ -31,8 +31,9 @@ from runtime.api.server.openai.calls import CHAT_URL, COMPLETION_URL, Body, Call
 from runtime.api.server.openai.replies import Reply
 from runtime.api.server.openai.tokenizing import detokenize, tokenize
 from runtime.api.text.json_values import TOO_DEEP, check_nesting
+from runtime.checks import shown
 from runtime.errors import DEAD_END, ContextLengthError, EngineError
-from runtime.model.sampling.params import SamplingParams, shown
+from runtime.model.sampling.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 

@@ -20,8 +20,8 @@ from runtime.api.text.tokenizer import Tokenizer
 from runtime.api.text.tools.as_text import with_calls_as_text, with_results_as_text, with_tools_as_text
 from runtime.api.text.tools.syntaxes import HERMES, Syntax, asked_for_hermes
 from runtime.api.text.tools.toolbox import Toolbox, toolbox_of
+from runtime.checks import check_flag, shown
 from runtime.errors import first_line
-from runtime.model.sampling.params import check_flag, shown
 
 # These keywords steer transformers itself, so chat_template_kwargs may not set them.
 _NOT_TEMPLATE_VARIABLES = {"chat_template", "conversation", "messages", "tools", "documents", "tokenize"}

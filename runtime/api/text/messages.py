@@ -12,7 +12,7 @@ from typing import Any
 from runtime.api.text.json_values import Json, check_nesting
 from runtime.api.text.tokenizer import check_unicode
 from runtime.api.text.tools.toolbox import MAX_TOOLS, function_of
-from runtime.model.sampling.params import check_list, shown
+from runtime.checks import check_list, shown
 
 Message = dict[str, Any]
 Part = dict[str, str]  # {"type": "text", "text": ...} or {"type": "thinking", "thinking": ...}

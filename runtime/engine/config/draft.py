@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from runtime.engine.config.groups import ModelOptions
 from runtime.engine.config.options import EngineOptions
 from runtime.model.config import ModelConfig
 from runtime.model.drafters.eagle_config import describe_eagle
@@ -14,7 +15,7 @@ from runtime.model.loading.lora import PEFT_CONFIG
 _LEAST_BYTES_TO_QUANTISE = 2**24  # a smaller draft's time is not that of reading its weights
 
 
-def _described(options: EngineOptions, draft: str, target: ModelConfig) -> ModelConfig:
+def _described(options: ModelOptions, draft: str, target: ModelConfig) -> ModelConfig:
     if draft == "mtp":
         return describe_mtp(target, options.load_format)
     folder = locate(draft)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from runtime.model.sampling.params import MAX_LOGPROBS, shown
+from runtime.checks import shown
+from runtime.model.sampling.params import MAX_LOGPROBS
 
 Keywords = dict[str, Any]
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from runtime.engine.protocol import EngineStats
 from runtime.executor.processes.records import message
-from runtime.model.chunk import SamplingRule, TokenScore
+from runtime.model.chunk import TokenScore
+from runtime.model.sampling.rule import SamplingRule
 from runtime.sequences.constraints import Constraint, ConstraintSpec
 from runtime.sequences.sequence import Sequence, Speculation
 

@@ -17,13 +17,14 @@ from runtime.executor.emulated.clock import Clock
 from runtime.executor.emulated.roofline import Cost, Roofline
 from runtime.kernels import Batch, Matrix, Norm, Penalised
 from runtime.kernels.reference import ReferenceKernels
-from runtime.model.chunk import Chunk, EarlyDrafts, SamplingRule
+from runtime.model.chunk import Chunk, EarlyDrafts
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
 from runtime.model.drafters.adapter import Adapter, one_draft_each
 from runtime.model.kv_cache import ADAPTER_LAYER, KVCache, LayerCache
 from runtime.model.runner import Runner
 from runtime.model.sampling.candidates import MOST_CANDIDATES, needs_whole_logits
+from runtime.model.sampling.rule import SamplingRule
 from runtime.paged_kv.cache import KVLayout
 
 Words = NDArray[Any]  # uint64

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from runtime.kernels import Batch
-from runtime.model.chunk import Drafts, RoundResult, RoundRow, SamplingRule
+from runtime.model.chunk import Drafts, RoundResult, RoundRow
 from runtime.model.config import ModelConfig
 from runtime.model.drafters.draft_model import DraftModel
 from runtime.model.drafters.features import FeatureModel
 from runtime.model.graphs import Recorder, Replay, token_counts
 from runtime.model.runner import Runner
+from runtime.model.sampling.rule import SamplingRule
 from runtime.model.sampling.sampler import LOGIT_ROWS, noise_keys, settings_of
 from runtime.model.staging import Download, on_host
 from runtime.paged_kv.groups import GroupBlocks

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from runtime.kernels import Kernels
-from runtime.model.chunk import SamplingRule
+from runtime.model.sampling.rule import Need, SamplingRule
 
 MOST_CANDIDATES = 256
+_SERVED = Need.HOST | Need.TOKEN_IDS
 _TOP_K, _TEMPERATURE, _TOP_P, _MIN_P = 2, 3, 4, 5  # columns of the settings: see `Kernels.sample`
 
 
@@ -31,8 +32,8 @@ class Shards(Protocol):
 
 
 def needs_whole_logits(rule: SamplingRule, smallest_shard: int) -> bool:
-    """Logprobs do, and so does a filter whose survivors are many or cannot be counted in advance."""
-    if rule.logprobs is not None or smallest_shard < 1:
+    """Whether shards must exchange a row's logits: for a need not served here, or a filter that may keep many."""
+    if rule.needs(rule.prompt_len) not in _SERVED or smallest_shard < 1:
         return True
     filtered = rule.top_k > 0 or rule.top_p < 1 or rule.min_p > 0
     return rule.temperature > 0 and filtered and not 0 < rule.top_k <= min(MOST_CANDIDATES, smallest_shard)

@@ -3,11 +3,23 @@
 import copy
 import difflib
 import json
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import InitVar, dataclass, field, fields, replace
-from numbers import Integral, Real
+from dataclasses import InitVar, dataclass, fields, replace
+from functools import cache, partial
 from typing import Any, Self, cast
+
+from runtime.checks import (
+    SEED,
+    check_fields,
+    check_flag,
+    check_integer,
+    check_list,
+    check_number,
+    described,
+    integer,
+    number,
+    shown,
+)
 
 MAX_SAMPLES = 4096
 MAX_LOGPROBS = 256
@@ -23,52 +35,6 @@ CHAT_FIELDS = ("chat_template_kwargs", *CHAT_FLAGS, *TOOL_FIELDS, "separate_reas
 PROMPT_FIELDS = (*PROMPT_KINDS, *CHAT_FIELDS, "cache_salt")
 
 
-def described(default: Any, help: str, hashed: bool = True, **more: Any) -> Any:
-    """A dataclass field that is also a command-line flag."""
-    return field(default=default, hash=hashed, metadata={"help": help, **more})
-
-
-def shown(value: object) -> str:
-    """A user's value, short enough for a one-line message."""
-    text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
-
-
-def check_integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise ValueError(f"{name} must be an integer, not {shown(value)}")
-    if not low <= int(value) <= high:
-        limits = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-        raise ValueError(f"{name} must be {limits}, not {shown(value)}")
-    return int(value)
-
-
-def check_number(name: str, value: Any, low: float, high: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
-        raise ValueError(f"{name} must be a number between {low:g} and {high:g}, not {shown(value)}")
-    return float(value)
-
-
-def check_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError(f"{name} must be true or false, not {shown(value)}")
-    return value
-
-
-def as_list(value: Any) -> Any:
-    """Of an array or a tensor. Anything else stays as it is."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def check_list(name: str, value: Any, most: int) -> tuple[Any, ...]:
-    value = as_list(value)
-    if value is not None and not isinstance(value, list | tuple):
-        raise ValueError(f"{name} must be a list, not {shown(value)}")
-    if value and len(value) > most:
-        raise ValueError(f"{name} has {len(value)} entries; the limit is {most}")
-    return tuple(value or ())
-
-
 def check_constraint_text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise ValueError(f"{name} must be text, not {shown(value)}")
@@ -82,7 +48,7 @@ def check_constraint_text(name: str, value: Any) -> str:
 
 
 def check_schema(name: str, value: Any) -> str:
-    """A JSON schema, or its text, as compact text. The order of its properties is that of the output."""
+    """Returns a JSON schema, or its text, as compact text. The order of its properties is kept."""
     try:
         schema = json.loads(value) if isinstance(value, str) else value
         text = json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
@@ -93,11 +59,19 @@ def check_schema(name: str, value: Any) -> str:
     return check_constraint_text(name, text)
 
 
+def _check_choices(name: str, value: Any) -> tuple[str, ...]:
+    choices = check_list(name, value, MAX_CONSTRAINT_LENGTH)
+    if not choices or not all(isinstance(choice, str) for choice in choices):
+        raise ValueError(f"{name} must be a list of one or more strings, not {shown(value)}")
+    check_constraint_text(name, "|".join(choices))
+    return choices
+
+
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
     """The form that the output must have. Give exactly one."""
 
-    json: str | dict[str, Any] | None = None  # a JSON schema. It is kept as text
+    json: str | dict[str, Any] | None = None  # a JSON schema, which is kept as text
     json_object: bool | None = None  # any JSON object
     regex: str | None = None
     choice: Sequence[str] | None = None
@@ -116,104 +90,6 @@ class StructuredOutputsParams:
 
 
 _STRUCTURES = [option.name for option in fields(StructuredOutputsParams)]
-
-
-@dataclass(unsafe_hash=True, kw_only=True)
-class SamplingParams:
-    """How to sample and when to stop, with vLLM's meanings. What is assigned is checked; a request takes a copy."""
-
-    n: int = described(1, "samples for each prompt")
-    temperature: float = described(1.0, "0 is greedy")
-    top_p: float = described(1.0, "keep the likeliest tokens that reach this probability; 0 is greedy")
-    top_k: int = described(0, "keep this many tokens; 0 or -1 keeps all")
-    min_p: float = described(0.0, "drop tokens less likely than this share of the likeliest")
-    seed: int | None = described(None, "the same tokens in every run, batch and mode (on a GPU, in float32)")
-    max_tokens: int | None = described(
-        256, "the most tokens to generate; none is up to the context limit, and 0 only scores the prompt"
-    )
-    min_tokens: int = described(0, "tokens to generate before anything can stop it")
-    stop: str | Sequence[str] | None = described((), "stop at this text; repeatable")
-    stop_token_ids: Sequence[int] | None = described((), "stop at this token; repeatable")
-    ignore_eos: bool = described(False, "go on past end-of-sequence tokens")
-    presence_penalty: float = described(0.0, "subtracted from the logit of each token generated so far")
-    frequency_penalty: float = described(0.0, "the same, times the token's count")
-    repetition_penalty: float = described(1.0, "divides the logits of tokens in the prompt or the output")
-    logprobs: int | None = described(None, "return each token's logprob, and this many alternatives")
-    prompt_logprobs: int | None = described(None, "the same for the prompt's tokens")
-    skip_special_tokens: bool = described(True, "leave special tokens out of the text")
-    include_stop_str_in_output: bool = described(False, "keep the stop string in the text")
-    detokenize: bool = described(True, "make text of the tokens")
-    logit_bias: Mapping[int, float] | None = described(None, "added to logits, by token id", hashed=False, json=True)
-    allowed_token_ids: Sequence[int] | None = described(None, "draw only these tokens; repeatable")
-    bad_words: Sequence[str] | None = described((), "never write this word's usual tokens; repeatable")
-    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = described(  # noqa: RUF009 (a field)
-        None, "one of json, json_object, regex, choice and grammar", json=True
-    )
-    # vLLM's, which are taken where they ask for nothing.
-    spaces_between_special_tokens: InitVar[bool] = True  # the tokenizer's own decoding decides, as in vLLM's fast path
-    truncate_prompt_tokens: InitVar[None] = None
-    logits_processors: InitVar[None] = None
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if "_is_checked" not in vars(self):
-            object.__setattr__(self, name, value)
-        elif name in self.__dataclass_fields__:
-            vars(self).update(vars(replace(self, **{name: value})))
-        else:
-            hint = "".join(f"; did you mean {each}?" for each in difflib.get_close_matches(name, vars(self), 1))
-            raise AttributeError(f"SamplingParams has no field {name!r}{hint}")
-
-    def clone(self) -> Self:
-        other = copy.copy(self)
-        if self.logit_bias is not None:  # the one field that can change in place
-            vars(other)["logit_bias"] = _check_biases("logit_bias", self.logit_bias)
-        return other
-
-    def overridden(self, **given: Any) -> Self:
-        """These defaults under a request's own settings. A default `min_tokens` gives way to a lower `max_tokens`."""
-        if isinstance(most := given.get("max_tokens"), int) and 0 <= most < self.min_tokens:
-            given = {"min_tokens": most} | given
-        return replace(self, **given)
-
-    def __post_init__(self, _spaces: bool, truncate_prompt_tokens: object, logits_processors: object) -> None:
-        if truncate_prompt_tokens is not None or logits_processors:
-            raise ValueError(
-                f"{'logits_processors' if logits_processors else 'truncate_prompt_tokens'} is not supported"
-            )
-
-        def normalise(name: str, check: Any, *limits: float, optional: bool = False) -> None:
-            if not (optional and getattr(self, name) is None):
-                object.__setattr__(self, name, check(name, getattr(self, name), *limits))
-
-        normalise("n", check_integer, 1, MAX_SAMPLES)
-        normalise("temperature", check_number, 0, 1e6)
-        normalise("top_p", check_number, 0, 1)
-        normalise("top_k", check_integer, -1)
-        normalise("min_p", check_number, 0, 1)
-        normalise("seed", check_integer, -(2**63), 2**64 - 1, optional=True)
-        normalise("max_tokens", check_integer, 0, optional=True)
-        normalise("min_tokens", check_integer, 0, math.inf if self.max_tokens is None else self.max_tokens)
-        normalise("presence_penalty", check_number, -2, 2)
-        normalise("frequency_penalty", check_number, -2, 2)
-        normalise("repetition_penalty", check_number, 1e-6, 1e6)
-        normalise("logprobs", check_integer, 0, MAX_LOGPROBS, optional=True)
-        normalise("prompt_logprobs", check_integer, 0, MAX_LOGPROBS, optional=True)
-        normalise("stop", _check_strings)
-        normalise("stop_token_ids", _check_tokens, MAX_STOPS)
-        normalise("logit_bias", _check_biases, optional=True)
-        normalise("allowed_token_ids", _check_allowed_tokens, optional=True)
-        normalise("bad_words", _check_strings)
-        normalise("structured_outputs", _check_structure, optional=True)
-        for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output", "detokenize"):
-            normalise(name, check_flag)
-        if self.stop and not self.detokenize:
-            raise ValueError("stop strings need detokenize to be true")
-        vars(self)["_is_checked"] = True
-
-
-def wanted_structure(params: SamplingParams) -> StructuredOutputsParams | None:
-    """`structured_outputs`, with the type that it has once it has been checked."""
-    return cast(StructuredOutputsParams | None, params.structured_outputs)
 
 
 def _check_strings(name: str, value: Any) -> tuple[str, ...]:
@@ -241,17 +117,9 @@ def _check_allowed_tokens(name: str, value: Any) -> tuple[int, ...]:
 def _check_biases(name: str, value: Any) -> dict[int, float] | None:
     if not isinstance(value, Mapping):
         raise ValueError(f"{name} must map token ids to numbers, not {shown(value)}")
-    keys = [int(key) if isinstance(key, str) and key.isdecimal() else key for key in value]  # as JSON has them
+    keys = [int(key) if isinstance(key, str) and key.isdecimal() else key for key in value]  # JSON's keys are text.
     biases = (check_number(f"each value of {name}", bias, -100, 100) for bias in value.values())
     return dict(zip(_check_tokens(f"the keys of {name}", keys, MAX_BIASES), biases, strict=True)) or None
-
-
-def _check_choices(name: str, value: Any) -> tuple[str, ...]:
-    choices = check_list(name, value, MAX_CONSTRAINT_LENGTH)
-    if not choices or not all(isinstance(choice, str) for choice in choices):
-        raise ValueError(f"{name} must be a list of one or more strings, not {shown(value)}")
-    check_constraint_text(name, "|".join(choices))
-    return choices
 
 
 def _check_structure(name: str, value: Any) -> StructuredOutputsParams | None:
@@ -259,8 +127,119 @@ def _check_structure(name: str, value: Any) -> StructuredOutputsParams | None:
         return value
     if not isinstance(value, Mapping):
         raise ValueError(f"{name} must be a StructuredOutputsParams or a mapping, not {shown(value)}")
-    # vLLM's switches, such as disable_fallback, are taken when they are off.
+    # vLLM's switches, such as disable_fallback, are accepted when they are off.
     given = {key: item for key, item in value.items() if item is not None and (item is not False or key == "json")}
     for key in given.keys() - _STRUCTURES:
         raise ValueError(f"{name} has no field {shown(key)}; it takes one of {', '.join(_STRUCTURES)}")
     return StructuredOutputsParams(**given) if given else None
+
+
+@dataclass(unsafe_hash=True, kw_only=True)
+class SamplingParams:
+    """How to sample and when to stop, with vLLM's meanings. Assignments are checked, and a request takes a copy."""
+
+    n: int = described(1, "samples for each prompt", integer(1, MAX_SAMPLES))
+    temperature: float = described(1.0, "0 is greedy", number(0, 1e6))
+    top_p: float = described(1.0, "keep the likeliest tokens that reach this probability; 0 is greedy", number(0, 1))
+    top_k: int = described(0, "keep this many tokens; 0 or -1 keeps all", integer(-1))
+    min_p: float = described(0.0, "drop tokens less likely than this share of the likeliest", number(0, 1))
+    seed: int | None = described(None, "the same tokens in every run, batch and mode (on a GPU, in float32)", SEED)
+    max_tokens: int | None = described(
+        256, "the most tokens to generate; none is up to the context limit, and 0 only scores the prompt", integer(0)
+    )
+    min_tokens: int = described(0, "tokens to generate before anything can stop it", integer(0))
+    stop: str | Sequence[str] | None = described(
+        (), "stop at this text; repeatable", _check_strings, needs_tokenizer="stop strings"
+    )
+    stop_token_ids: Sequence[int] | None = described(
+        (), "stop at this token; repeatable", partial(_check_tokens, most=MAX_STOPS), token_ids=True
+    )
+    ignore_eos: bool = described(False, "go on past end-of-sequence tokens", check_flag)
+    presence_penalty: float = described(0.0, "subtracted from the logit of each token generated so far", number(-2, 2))
+    frequency_penalty: float = described(0.0, "the same, times the token's count", number(-2, 2))
+    repetition_penalty: float = described(
+        1.0, "divides the logits of tokens in the prompt or the output", number(1e-6, 1e6)
+    )
+    logprobs: int | None = described(
+        None, "return each token's logprob, and this many alternatives", integer(0, MAX_LOGPROBS)
+    )
+    prompt_logprobs: int | None = described(None, "the same for the prompt's tokens", integer(0, MAX_LOGPROBS))
+    skip_special_tokens: bool = described(True, "leave special tokens out of the text", check_flag)
+    include_stop_str_in_output: bool = described(False, "keep the stop string in the text", check_flag)
+    detokenize: bool = described(True, "make text of the tokens", check_flag)
+    logit_bias: Mapping[int, float] | None = described(
+        None, "added to logits, by token id", _check_biases, hashed=False, json=True, token_ids=True
+    )
+    allowed_token_ids: Sequence[int] | None = described(
+        None, "draw only these tokens; repeatable", _check_allowed_tokens, token_ids=True
+    )
+    bad_words: Sequence[str] | None = described(
+        (), "never write this word's usual tokens; repeatable", _check_strings, needs_tokenizer="bad_words"
+    )
+    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = described(  # noqa: RUF009 (a field)
+        None,
+        "one of json, json_object, regex, choice and grammar",
+        _check_structure,
+        json=True,
+        needs_tokenizer="structured outputs",
+    )
+    # These fields of vLLM's are accepted only with their default values.
+    spaces_between_special_tokens: InitVar[bool] = True  # Any value is taken: the tokenizer's own decoding decides.
+    truncate_prompt_tokens: InitVar[None] = None
+    logits_processors: InitVar[None] = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_is_checked" not in vars(self):
+            object.__setattr__(self, name, value)
+        elif name in self.__dataclass_fields__:
+            vars(self).update(vars(replace(self, **{name: value})))
+        else:
+            hint = "".join(f"; did you mean {each}?" for each in difflib.get_close_matches(name, vars(self), 1))
+            raise AttributeError(f"SamplingParams has no field {name!r}{hint}")
+
+    def clone(self) -> Self:
+        other = copy.copy(self)
+        if self.logit_bias is not None:  # No other field can be changed in place.
+            vars(other)["logit_bias"] = _check_biases("logit_bias", self.logit_bias)
+        return other
+
+    def overridden(self, **given: Any) -> Self:
+        """A copy with a request's own settings. A default `min_tokens` gives way to a lower `max_tokens`."""
+        if isinstance(most := given.get("max_tokens"), int) and 0 <= most < self.min_tokens:
+            given = {"min_tokens": most} | given
+        return replace(self, **given)
+
+    def __post_init__(self, _spaces: bool, truncate_prompt_tokens: object, logits_processors: object) -> None:
+        if truncate_prompt_tokens is not None or logits_processors:
+            raise ValueError(
+                f"{'logits_processors' if logits_processors else 'truncate_prompt_tokens'} is not supported"
+            )
+
+        check_fields(self)
+        if self.max_tokens is not None:
+            check_integer("min_tokens", self.min_tokens, 0, self.max_tokens)
+        if self.stop and not self.detokenize:
+            raise ValueError("stop strings need detokenize to be true")
+        vars(self)["_is_checked"] = True
+
+
+def wanted_structure(params: SamplingParams) -> StructuredOutputsParams | None:
+    """`structured_outputs`, with the type that it has once it has been checked."""
+    return cast(StructuredOutputsParams | None, params.structured_outputs)
+
+
+@cache
+def _fields_with(key: str) -> dict[str, Any]:
+    return {each.name: each.metadata[key] for each in fields(SamplingParams) if key in each.metadata}
+
+
+def check_token_ids(params: SamplingParams, vocab_size: int) -> None:
+    for name in _fields_with("token_ids"):
+        check_integer(f"each of {name}", max(getattr(params, name) or [0]), 0, vocab_size - 1)
+    for name in ("logprobs", "prompt_logprobs"):
+        check_integer(name, getattr(params, name) or 0, 0, vocab_size)
+
+
+def uses_of_tokenizer(params: SamplingParams) -> list[str]:
+    """The features in use that need a tokenizer, in words."""
+    return [purpose for name, purpose in _fields_with("needs_tokenizer").items() if getattr(params, name)]

@@ -11,9 +11,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from runtime.model.chunk import NOISE_STRIDE, Chunk, Masks, SampledTokens, SamplingRule, TokenScore
+from runtime.model.chunk import Chunk, Masks, SampledTokens, TokenScore
 from runtime.model.decoder import Stage
-from runtime.model.sampling.penalties import Draw, TokenHistory
+from runtime.model.sampling.logits import LogitsEdits, Row, TokenHistory
+from runtime.model.sampling.rule import NOISE_STRIDE, SamplingRule
 from runtime.model.staging import Download, upload
 
 LOGIT_ROWS = 256  # whose logits exist at once: enough to pay for reading the head's weights
@@ -45,28 +46,6 @@ def noise_keys(seeds: Tensor, positions: Tensor) -> Tensor:
 def settings_of(rule: SamplingRule, key: int) -> bytes:
     """A row of what `Kernels.sample` takes."""
     return _SETTINGS.pack(key, rule.top_k, rule.temperature, rule.top_p, rule.min_p)
-
-
-def _bias(logits: Tensor, draws: Sequence[Draw]) -> None:
-    at, biases, vocab = array("q"), array("f"), logits.shape[1]
-    for row, (chunk, _) in enumerate(draws):
-        if not chunk.rule.biased:
-            continue
-        for token, bias in zip(chunk.rule.biased, chunk.rule.biases, strict=True):
-            if token < vocab:  # a draft model may have fewer
-                at.append(row * vocab + token)
-                biases.append(bias)
-    if at:
-        logits.view(-1).index_add_(0, upload(at, logits.device), upload(biases, logits.device))
-
-
-def _ban(logits: Tensor, draws: Sequence[Draw]) -> None:
-    at, vocab = array("q"), logits.shape[1]
-    for row, (chunk, position) in enumerate(draws):
-        if position < chunk.rule.banned_until:
-            at.extend(row * vocab + token for token in chunk.rule.banned if token < vocab)
-    if at:
-        logits.view(-1).index_fill_(0, upload(at, logits.device), -torch.inf)
 
 
 def _score(logprobs: Tensor, tokens: Tensor, top: int) -> Tensor:
@@ -121,22 +100,26 @@ class Samples:
                 logits = stage.logits(hidden.narrow(0, first_row + done, len(tokens)))
                 self._scores.append(_score(logits.log_softmax(1), tokens, chunk.rule.prompt_logprobs or 0))
 
-    def _draw(self, stage: Stage, hidden: Tensor, draws: Sequence[Draw], part: slice) -> Tensor:
+    def _draw(self, stage: Stage, hidden: Tensor, draws: Sequence[Row], part: slice) -> Tensor:
         """`part` is where these draws stand among the forward's."""
         device, rules = hidden.device, [chunk.rule for chunk, _ in draws]
         logits = stage.logits_to_draw(hidden, rules)
-        settings, to_score = array("i"), array("i")
+        settings = array("i")
+        to_score = array("i")
+        edits = None
         for row, (chunk, position) in enumerate(draws):
             rule = chunk.rule
             settings.frombytes(settings_of(rule, noise_key(rule.noise_seed, position)))
             if rule.logprobs is not None:
                 to_score.append(row)
+            for processor in rule.processors:
+                edits = edits or LogitsEdits(draws, logits.shape[1])
+                processor.apply(edits, row, position - rule.prompt_len)
         if to_score:
             scored_rows = upload(to_score, device) if len(to_score) < len(draws) else slice(None)
             raw_logprobs = logits[scored_rows].log_softmax(1)
-        _bias(logits, draws)
-        self._histories.penalise(stage.kernels, logits, draws)
-        _ban(logits, draws)
+        if edits:
+            edits.apply(logits, stage.kernels, self._histories)
         if self._masks:
             chosen, words = self._masks
             stage.kernels.mask(logits, chosen[part], words)

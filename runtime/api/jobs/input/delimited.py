@@ -11,7 +11,7 @@ from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.input import records
 from runtime.api.jobs.input.records import NOT_TEXT, Record, is_writable
 from runtime.api.jobs.settings import OWN_SETTINGS, SETTINGS, Rules
-from runtime.model.sampling.params import shown
+from runtime.checks import shown
 
 _DELIMITERS = ",;\t"
 _MOST_HEADER_CHARACTERS = 2**17

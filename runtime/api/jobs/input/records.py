@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
 from runtime.api.text.json_values import TOO_DEEP
-from runtime.model.sampling.params import shown
+from runtime.checks import shown
 
 MAX_LINE_CHARACTERS = 16 * 2**20
 NOT_TEXT = "the input is not UTF-8 text: it looks binary, or like UTF-16"

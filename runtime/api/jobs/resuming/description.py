@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 from runtime.api.frontend import Frontend
 from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.settings import Rules, rules_for
+from runtime.checks import shown
 from runtime.engine.config.options import EngineOptions
-from runtime.engine.startup import config_for
+from runtime.engine.config.target import config_for
 from runtime.model.config import ModelConfig
 from runtime.model.loading.describe import LoadRules
 from runtime.model.loading.fingerprint import fingerprint
-from runtime.model.sampling.params import SamplingParams, shown
+from runtime.model.sampling.params import SamplingParams
 
 Description = dict[str, Any]
 _CHAT_MAX_TOKENS = "max_tokens of OpenAI chat rows"

@@ -5,7 +5,8 @@ import secrets
 from dataclasses import dataclass, fields
 from typing import Any
 
-from runtime.model.sampling.params import CHAT_FIELDS, MAX_LOGPROBS, SamplingParams, check_flag, check_integer, shown
+from runtime.checks import check_flag, check_integer, shown
+from runtime.model.sampling.params import CHAT_FIELDS, MAX_LOGPROBS, SamplingParams
 
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
 MAX_PROMPTS = 2048

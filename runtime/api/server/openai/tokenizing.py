@@ -5,7 +5,7 @@ from typing import Any
 from runtime.api.frontend import Frontend
 from runtime.api.server.openai.calls import Body, conversation_of, refuse_the_rest
 from runtime.api.text.tokenizer import check_unicode, encode_with
-from runtime.model.sampling.params import check_flag, check_list, shown
+from runtime.checks import check_flag, check_list, shown
 
 MAX_LENGTH = 2**20  # The limit on characters or tokens. It is far beyond the context, since people count long texts.
 

@@ -2,7 +2,7 @@
 
 import re
 
-from runtime.model.sampling.params import shown
+from runtime.checks import shown
 
 # In these patterns a closing mark is optional, so that text which lacks one is still scanned only once.
 _TOKEN = re.compile(

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from runtime.api.text.json_values import Json, check_nesting
-from runtime.model.sampling.params import check_flag, check_list, check_schema, shown
+from runtime.checks import check_flag, check_list, shown
+from runtime.model.sampling.params import check_schema
 
 MAX_TOOLS = 512
 _NAME = re.compile(r'[^"\\<>\[\]{}\x00-\x1f]{1,128}')  # Every syntax can hold such a name unescaped.

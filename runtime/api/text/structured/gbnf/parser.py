@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from runtime.api.text.structured.gbnf import expressions
 from runtime.api.text.structured.gbnf.expressions import Alternation, Characters, Concatenation, Node, Repeat, Rule
-from runtime.model.sampling.params import shown
+from runtime.checks import shown
 
 _MAX_NESTING = 100  # The limit on brackets within one rule.
 _TAIL_DEPTH = 8  # How deep in a rule's expression a reference to the rule itself is looked for.

@@ -1,0 +1,46 @@
+"""Describes the model that the options name."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from runtime.engine.config.groups import ModelOptions
+from runtime.model.config import ModelConfig
+from runtime.model.loading.describe import USUAL_RULES, LoadRules, load_config
+from runtime.model.loading.hub import locate
+from runtime.model.sampling.params import SamplingParams
+
+
+def _template_text(template: str) -> str:
+    """As in vLLM, the option is the template itself if it has any of Jinja's braces, and otherwise its file."""
+    if "{" in template:
+        return template
+    try:
+        return Path(template).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ValueError(f"chat_template is neither a template nor a file that can be read: {error}") from error
+
+
+def config_for(options: ModelOptions, longest: int = 2**31, rules: LoadRules = USUAL_RULES) -> ModelConfig:
+    """`longest` and `rules` are as in `load_config`."""
+    config = load_config(
+        options.model,
+        options.dtype,
+        options.max_model_len,
+        longest,
+        options.load_format,
+        options.lora,
+        options.quantization,
+        options.kv_cache_dtype,
+        options.revision,
+        rules,
+    )
+    defaults = config.sampling_defaults
+    if defaults.get("min_tokens", 0) > SamplingParams.max_tokens:  # The usual limit would contradict it.
+        defaults = {"max_tokens": None} | defaults
+    has_other_tokenizer = options.tokenizer not in (None, options.model)
+    return replace(
+        config,
+        sampling_defaults=defaults,
+        tokenizer_folder=str(locate(str(options.tokenizer)).absolute()) if has_other_tokenizer else None,
+        chat_template=options.chat_template and _template_text(options.chat_template),
+    )
