@@ -15,7 +15,7 @@ from runtime.engine.config.target import config_for
 from runtime.model.loading.describe import load_config
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.planning.emulated import emulated_profile
-from runtime.planning.layouts import CostModel, Prediction, Workload
+from runtime.planning.layouts import LayoutPredictor, Prediction, Workload
 
 
 def rivals(args: argparse.Namespace, cards: int, requests: int, slowdown: float) -> Iterator[tuple[str, Prediction]]:
@@ -26,7 +26,9 @@ def rivals(args: argparse.Namespace, cards: int, requests: int, slowdown: float)
     context = args.prompt_tokens + 32
     profile = emulated_profile(options, config, cards, context, draft)
     adapter = SCRIPTED, AdapterConfig.scripted(config, 2, args.acceptance)
-    ranking, _ = CostModel(profile, config, Workload(requests, context, 1, args.acceptance), draft, adapter).rank(cards)
+    ranking, _ = LayoutPredictor(profile, config, Workload(requests, context, 1, args.acceptance), draft, adapter).rank(
+        cards
+    )
     kinds = {
         "plain replicas": "plain decoding",
         "speculating replicas": "draft model",

@@ -38,7 +38,7 @@ from runtime.pipeline.adapter import AdapterConfig
 from runtime.pipeline.engine import PipelineEngine
 from runtime.pipeline.selection import tokens_per_tick
 from runtime.pipeline.splitting import allowed_splits
-from runtime.planning.layouts import CostModel, Workload
+from runtime.planning.layouts import LayoutPredictor, Workload
 from runtime.planning.profile import tick_name
 from runtime.planning.profiler import Profiler
 from runtime.planning.timing import measure_decoding, median_curve, time_ticks
@@ -105,7 +105,7 @@ class Bench:
                 if drop is not None:
                     row |= {"accuracy": accuracy, "by equation 2": tokens_per_tick(batch, stages, accuracy, drop)}
                 for which, profile in (("first", earlier), ("alternating", alternating)):
-                    model = CostModel(profile, self.config, Workload(batch, _CONTEXT, 1))
+                    model = LayoutPredictor(profile, self.config, Workload(batch, _CONTEXT, 1))
                     if predicted := model.split(1, stages, shards, drop, accuracy):
                         row["predicted tokens/s"] = predicted.decode_rate
                         row[f"error %, {which}"] = 100 * (predicted.decode_rate / row["tokens/s"] - 1)

@@ -47,19 +47,19 @@ def _plan(arguments: argparse.Namespace) -> int:
     from runtime.planning.advice import advise
     from runtime.planning.emulated import emulated_profile
     from runtime.planning.hardware import card_of
-    from runtime.planning.layouts import CostModel, Workload
+    from runtime.planning.layouts import LayoutPredictor, Workload
     from runtime.planning.profile import Profile, shape_of
     from runtime.planning.profiler import Profiler
 
     device_names(options.device, arguments.devices)  # This refuses a list of another length.
     if options.emulated:
         card_of(options)  # This refuses a mixture, even with a saved profile.
-    source = replace(options, load_format="dummy") if arguments.profile else options  # a saved profile needs no weights
+    source = replace(options, load_format="dummy") if arguments.profile else options  # A profile needs no weights.
     config = config_for(source)
     draft = draft_config_for(source, arguments.draft, config) if arguments.draft else None
     adapter = None
     if folder := arguments.adapter_folder:
-        replace(options, adapter=folder, pipeline_parallel_size=2)  # refuses one that these devices cannot take
+        replace(options, adapter=folder, pipeline_parallel_size=2)  # This refuses an adapter that cannot run here.
         scripted = AdapterConfig.scripted(config, 2, arguments.acceptance) if options.emulated else None
         adapter = folder, scripted or AdapterConfig.read(folder)
     workload = Workload(arguments.concurrency, arguments.prompt_tokens, arguments.new_tokens, arguments.acceptance)
@@ -77,7 +77,7 @@ def _plan(arguments: argparse.Namespace) -> int:
             profile = Profiler(options, config, arguments.devices, context).measure(draft, arguments.adapter_folder)
         if arguments.save_profile:
             profile.write(arguments.save_profile)
-    ranking, left_out = CostModel(profile, config, workload, draft, adapter).rank(arguments.devices)
+    ranking, left_out = LayoutPredictor(profile, config, workload, draft, adapter).rank(arguments.devices)
     if not ranking:
         raise ValueError(f"{config.name} and one request do not fit on {arguments.devices} such device(s)")
     model_flags = _model_flags(arguments, options)

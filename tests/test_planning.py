@@ -13,7 +13,7 @@ from runtime.model.shapes import BUNDLED_SHAPES, bundled_shape
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.planning.advice import advise
 from runtime.planning.hardware import devices_present
-from runtime.planning.layouts import CostModel, Workload
+from runtime.planning.layouts import LayoutPredictor, Workload
 from runtime.planning.profile import Profile, shape_of
 from runtime.planning.profiler import Timing, extend
 from runtime.planning.timing import median_curve, spread_of, time_ticks
@@ -42,7 +42,7 @@ def ranking(concurrency, devices=2, tp_seconds=0.030, gigabytes=80, spreads=None
         TARGET, shape_of(config), "made up", gigabytes * 2**30, 2, 0, 256, 1e-5, DRAFT, ticks, spreads or {}
     )
     workload = Workload(concurrency, 128, 256)
-    ranked, left_out = CostModel(profile, config, workload, **extras).rank(devices)
+    ranked, left_out = LayoutPredictor(profile, config, workload, **extras).rank(devices)
     return {each.name: each for each in ranked}, advise(ranked, left_out, profile, workload, devices, ["--model", "m"])
 
 

@@ -1,11 +1,11 @@
-"""Cost models (Spexis Table 1, NebulaSD equation 3): each way to use the devices, and its predicted speed."""
+"""Lists each way to use the devices, and predicts its speed by Spexis's Table 1 and NebulaSD's equation 3."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from runtime.costs import CostCurve
+from runtime.costs import CostCurve, CostModel
 from runtime.engine.config.groups import SCRIPTED
 from runtime.model.config import ModelConfig
 from runtime.model.kv_cache import CacheLayout
@@ -13,18 +13,17 @@ from runtime.model.sharding import undivided
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.pipeline.selection import rows_per_tick, tokens_per_tick
 from runtime.pipeline.splitting import adapter_in_layers, split_layers
-from runtime.planning.pools import pool_rate
+from runtime.planning.pools import PoolLayout
 from runtime.planning.profile import Profile, tick_name
 from runtime.pool.admission import MOST_DEFAULT_HOST_BYTES, RESERVED_AHEAD
-from runtime.pool.profile import cost_of
 from runtime.speculation.depth import tokens_per_round
 
 _DEPTHS = range(1, 8)
-_WORKING_BYTES = 2 * 2**30  # of a GPU, for activations, logits and graphs
-# For a link that was not profiled: a message's latency, and bytes a second.
+_WORKING_BYTES = 2 * 2**30  # a GPU's memory for activations, logits and graphs
+# A link that was not profiled is assumed to have this latency in seconds, and these bytes a second.
 _ASSUMED_LINKS = {"cpu": (2e-4, 2e9), "gpu": (2e-5, 25e9)}
-# A prediction's least error: what `bench.pipeline` finds of the cost models, and an allowance for extrapolating.
-_MODEL_ERROR, _EXTRAPOLATED_ERROR = 0.1, 0.25
+_MODEL_ERROR = 0.1  # a prediction's least error, which `bench.pipeline` measures
+_EXTRAPOLATED_ERROR = 0.25  # the least error of a prediction that goes beyond the profile
 
 
 @dataclass(frozen=True)
@@ -32,31 +31,28 @@ class Workload:
     concurrency: int  # requests at once, over all replicas
     prompt_tokens: int
     new_tokens: int
-    acceptance: float = 0.7  # of a draft model's tokens
+    acceptance: float = 0.7  # the share of a draft model's tokens that the target accepts
 
 
 @dataclass
 class Prediction:
     name: str
     flags: list[str]
-    batch: int  # of each replica
-    decode_rate: float  # tokens/s, of one replica until `_complete`
+    batch: int  # the requests that one replica runs at once
+    decode_rate: float  # tokens/s once every prompt is in
     bottleneck: str | None
     extrapolated: list[str]
-    error: float  # as a share, either way
+    error: float  # the share by which the rates may be out, either way
     replicas: int = 1
     tokens_per_second: float = 0.0  # generated tokens, with the time that their prompts take
 
 
 class _Tick(NamedTuple):
-    seconds: CostCurve  # by rows
+    """What one step of a layout costs, and how far that can be trusted."""
+
+    cost: CostModel
     extrapolated: list[str]
     spread: float
-    context_seconds: float = 0.0  # of each row's, reading its context
-
-    def verifying(self, requests: float, depth: int) -> float:
-        """A request's drafts read its context only once."""
-        return self.seconds(requests * (depth + 1)) - requests * depth * self.context_seconds
 
 
 def _split_name(stages: int, shards: int, kind: str = "PP", suffix: str = "") -> str:
@@ -76,7 +72,7 @@ def _divisors(number: int) -> list[int]:
     return [each for each in range(1, number + 1) if number % each == 0]
 
 
-class CostModel:
+class LayoutPredictor:
     def __init__(
         self,
         profile: Profile,
@@ -85,14 +81,16 @@ class CostModel:
         draft: ModelConfig | None = None,
         adapter: tuple[str, AdapterConfig] | None = None,
     ) -> None:
-        """`adapter` is its folder and its configuration."""
-        self._profile, self._config, self._workload = profile, config, workload
-        self._draft, self._adapter = draft, adapter
+        """`adapter` is the folder and the configuration of an adapter for speculative parallelism."""
+        self._profile = profile
+        self._config = config
+        self._workload = workload
+        self._draft = draft
+        self._adapter = adapter
         self._step = CostCurve(profile.ticks[tick_name(1, 1)])
-        self._gains = {depth: tokens_per_round(workload.acceptance, depth) for depth in _DEPTHS}
 
     def _link_seconds(self, rows: float) -> float:
-        """One message of hidden states: what a profiled TP took beyond its compute, or else an assumption."""
+        """The time to send hidden states once: what a profiled TP took beyond its compute, or else an assumption."""
         for shards in range(2, self._profile.devices + 1):
             if points := self._profile.ticks.get(tick_name(1, shards)):
                 beyond_compute = CostCurve(points)(rows) - self._step(rows) / shards
@@ -101,14 +99,14 @@ class CostModel:
         return latency + rows * self._config.hidden_size * self._config.dtype.itemsize / rate
 
     def _tick(self, stages: int, shards: int, speculating: bool = False) -> _Tick:
+        """A layout's profiled tick, or else one that is scaled from a single device's."""
         profile = self._profile
         config = self._config
         name = tick_name(stages, shards, speculating)
         few_layers = [f"scaled from {profile.timed_layers} of {config.layers} layers"] if profile.timed_layers else []
-        if points := profile.ticks.get(name):
+        if name in profile.ticks:
             notes = few_layers if stages * shards == 1 else []
-            context_seconds = profile.key_seconds.get(name, 0) * profile.context
-            return _Tick(CostCurve(points), notes, profile.spreads.get(name, 0.0), context_seconds)
+            return _Tick(profile.cost(name), notes, profile.spreads.get(name, 0.0))
         head = config.head_bytes / config.layer_bytes
         layers = [len(each) for each in split_layers(config, stages, speculating)]
         first = layers[0] + adapter_in_layers(config) * speculating
@@ -117,14 +115,15 @@ class CostModel:
         messages_in_a_ring = 2 * (shards - 1) / shards
         hand_overs = int(stages > 1)
         messages = all_reduces * messages_in_a_ring + hand_overs
-        seconds = CostCurve(
+        by_rows = CostCurve(
             (rows, step * slowest / shards + messages * self._link_seconds(rows)) for rows, step in self._step.points
         )
         too_few = f"it needs {stages * shards} devices, and the profiled machine has {profile.devices}"
-        reason = profile.not_profiled.get(
-            name, too_few if stages * shards > profile.devices else "the profile lacks it"
+        reason = profile.not_profiled.get(name) or (
+            too_few if stages * shards > profile.devices else "the profile lacks it"
         )
-        return _Tick(seconds, [f"not profiled: {reason}", *few_layers], profile.spreads.get(tick_name(1, 1), 0.0))
+        notes = [f"not profiled: {reason}", *few_layers]
+        return _Tick(CostModel(by_rows), notes, profile.spreads.get(tick_name(1, 1), 0.0))
 
     def _batch(self, replicas: int, ranks: int, *models: ModelConfig) -> tuple[int, str | None]:
         """The requests that a replica runs at once, and the bottleneck if memory is what limits them."""
@@ -137,7 +136,7 @@ class CostModel:
         return (fitting, "KV memory") if fitting < wanted else (wanted, None)
 
     def _complete(self, prediction: Prediction, replicas: int, prefill_ranks: int, rows: float) -> Prediction:
-        """Adds what all layouts share: replicas, prefill, and the limits of one device running `rows`."""
+        """Extends one replica's prediction with the other replicas, prefill, and the limits of a forward of `rows`."""
         profile, workload = self._profile, self._workload
         busy = min(replicas, workload.concurrency)
         context = workload.prompt_tokens + workload.new_tokens / 2
@@ -165,7 +164,7 @@ class CostModel:
     def split(
         self, replicas: int, stages: int, shards: int, drop: float | None = None, accuracy: float = 0.0
     ) -> Prediction | None:
-        """Plain decoding, PP, TP or both; with a drop ratio, SP at that accuracy. None if it does not fit."""
+        """Predicts plain decoding, PP and TP; or, given a drop ratio, SP at that accuracy. None if it does not fit."""
         batch, memory_limit = self._batch(replicas, stages * shards, self._config)
         if batch < 1:
             return None
@@ -181,15 +180,14 @@ class CostModel:
             rows, tokens = (count(batch, stages, accuracy, drop) for count in (rows_per_tick, tokens_per_tick))
             limit = "rejected drafts" if tokens < 0.75 * rows else None
             flags += ["--adapter", self._adapter[0], "--drop-ratio", f"{drop:g}"] if self._adapter else []
-        compute_seconds = self._step(rows) / (stages * shards)
-        if shards > 1 and tick.seconds(rows) > 1.5 * compute_seconds:
+        seconds = tick.cost.forward(rows, max(1, rows) * self._profile.context)
+        if shards > 1 and seconds > 1.5 * self._step(rows) / (stages * shards):
             limit = "communication"
-        rate = tokens / tick.seconds(rows)
-        one = Prediction(name, flags, batch, rate, memory_limit or limit, tick.extrapolated, tick.spread)
+        one = Prediction(name, flags, batch, tokens / seconds, memory_limit or limit, tick.extrapolated, tick.spread)
         return self._complete(one, replicas, stages * shards, rows)
 
     def _speculative_splits(self, replicas: int, stages: int, shards: int) -> Iterator[Prediction | None]:
-        """SP, and selective SP at its best drop ratio."""
+        """Predicts SP, and selective SP at its best drop ratio."""
         if self._adapter is None or stages == 1:
             return
         folder, adapter = self._adapter
@@ -200,54 +198,58 @@ class CostModel:
             selective = (self.split(replicas, stages, shards, int(drop[:-1]) / 100, kept[drop]) for drop in kept)
             yield max(filter(None, selective), key=lambda each: each.decode_rate, default=None)
 
-    def _host(self, requests: float) -> float:
-        for_batch, for_request = self._profile.round_host_seconds
-        return for_batch + requests * for_request
-
     def _drafting(self, draft: ModelConfig, depth: int) -> tuple[list[str], str]:
-        """The flags, and what is assumed."""
+        """The flags that turn drafting on, and a note of the acceptance that is assumed."""
         flags = ["--draft-model", draft.name, f"--num-speculative-tokens={depth}"]
         return flags, f"acceptance {self._workload.acceptance:g} assumed"
 
     def with_draft(self, draft: ModelConfig, replicas: int, stages: int, shards: int) -> Prediction | None:
-        """A draft model on the first rank, at its best depth. A round crosses every stage once."""
+        """Predicts a draft model on the first rank, at its best depth. A round crosses every stage once."""
         batch, limit = self._batch(replicas, stages * shards, self._config, draft)
         if batch < 1:
             return None
         tick = self._tick(stages, shards)
-        draft_cost = CostCurve(self._profile.ticks["draft"])
+        draft_cost = self._profile.cost("draft")
         together = math.ceil(batch / stages)
+        keys = together * self._profile.context
+        for_batch, for_request = self._profile.round_host_seconds
 
-        def round_seconds(depth: int) -> float:
-            return self._host(together) + depth * draft_cost(together) + stages * tick.verifying(together, depth)
+        def rate(depth: int) -> float:
+            on_devices = draft_cost.drafting(together, depth, keys) + stages * tick.cost.verification(
+                together, depth, keys
+            )
+            seconds = for_batch + together * for_request + on_devices
+            return batch * tokens_per_round(self._workload.acceptance, depth) / seconds
 
-        rates = {depth: batch * gain / round_seconds(depth) for depth, gain in self._gains.items()}
-        depth = max(rates, key=rates.__getitem__)
+        depth = max(_DEPTHS, key=rate)
         flags, assumed = self._drafting(draft, depth)
         name = " × ".join(filter(None, ["draft model", _split_name(stages, shards)]))
         notes = [assumed, *tick.extrapolated]
-        one = Prediction(name, flags + _split_flags(stages, shards), batch, rates[depth], limit, notes, tick.spread)
+        one = Prediction(name, flags + _split_flags(stages, shards), batch, rate(depth), limit, notes, tick.spread)
         return self._complete(one, replicas, stages * shards, together * (depth + 1))
 
     def pool(self, draft: ModelConfig, drafts: int, targets: int, shards: int) -> Prediction | None:
-        """At its best depth."""
-        tick = self._tick(1, shards)
-        workers = (drafts, targets)
-        requests = self._workload.concurrency
-        costs = cost_of(CostCurve(self._profile.ticks["draft"])), tick.verifying
-        fitting = self._batch(1, 1, draft)[0], self._batch(1, shards, self._config)[0]
-        if min(fitting) < 1:
+        """Predicts pools of draft and target workers, at their best depth."""
+        profile = self._profile
+        workload = self._workload
+        fitting = min(self._batch(1, 1, draft)[0], self._batch(1, shards, self._config)[0])
+        if fitting < 1:
             return None
-        most = max(1, min(fitting) // 2)  # a worker holds two banks
-        rates = {
-            depth: pool_rate(costs, workers, requests, depth, most, self._profile.round_host_seconds)
-            for depth in _DEPTHS
-        }
-        depth = max(rates, key=lambda each: self._gains[each] * rates[each].rounds_per_second)
-        rounds_per_second, draft_batch, batch, bottleneck = rates[depth]
+        max_batch = max(1, fitting // 2)  # A worker holds two batches.
+        tick = self._tick(1, shards)
+        pool = PoolLayout(
+            profile.cost("draft"), tick.cost, drafts, targets, profile.context, profile.round_host_seconds
+        )
+
+        def rate(depth: int) -> float:
+            rounds = pool.rate(workload.concurrency, depth, max_batch).rounds_per_second
+            return rounds * tokens_per_round(workload.acceptance, depth)
+
+        depth = max(_DEPTHS, key=rate)
+        _, draft_batch, batch, bottleneck = pool.rate(workload.concurrency, depth, max_batch)
         flags, assumed = self._drafting(draft, depth)
         flags += [f"--draft-workers={drafts}", f"--target-workers={targets}", f"--draft-max-num-seqs={draft_batch}"]
-        tokens = requests * (self._workload.prompt_tokens + self._workload.new_tokens + RESERVED_AHEAD)
+        tokens = workload.concurrency * (workload.prompt_tokens + workload.new_tokens + RESERVED_AHEAD)
         host_bytes = tokens * sum(model.kv_layout(1).token_bytes for model in (draft, self._config))
         if host_bytes > MOST_DEFAULT_HOST_BYTES / 2:
             flags.append(f"--host-kv-gb={math.ceil(host_bytes / 2**30)}")
@@ -255,7 +257,7 @@ class CostModel:
             " × ".join(filter(None, [f"pool {drafts}+{targets}", _split_name(1, shards)])),
             flags + _split_flags(1, shards),
             batch,
-            self._gains[depth] * rounds_per_second,
+            rate(depth),
             bottleneck,
             [assumed, "not profiled: a pool is predicted from its two models' steps", *tick.extrapolated],
             tick.spread,
@@ -286,8 +288,8 @@ class CostModel:
         return None
 
     def rank(self, devices: int) -> tuple[list[Prediction], dict[str, str]]:
-        """Every layout of `devices` that can run, fastest first; and why each other split cannot."""
-        found = [self._on_all_cores(devices), *(self._pools(self._draft, devices) if self._draft else ())]
+        """Returns every layout of `devices` that can run, fastest first, and why each other split cannot."""
+        found = [self._on_all_cores(devices)]
         left_out = {}
         for ranks in _divisors(devices):
             for stages in _divisors(ranks):
@@ -297,4 +299,6 @@ class CostModel:
                     continue
                 found += [self.split(*layout), *self._speculative_splits(*layout)]
                 found += [self.with_draft(self._draft, *layout)] if self._draft else []
-        return sorted(filter(None, found), key=lambda each: -each.tokens_per_second), left_out
+        found += self._pools(self._draft, devices) if self._draft else []
+        # Rounding lets equal rates tie, and the simpler layout, which was found first, then stays ahead.
+        return sorted(filter(None, found), key=lambda each: -round(each.tokens_per_second, 9)), left_out

@@ -1,10 +1,10 @@
-"""What a deployment's speed is predicted from: step times measured on real engines, kept in a versioned file."""
+"""The step times from which a deployment's speed is predicted, and their versioned file."""
 
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from runtime.costs import CostCurve
+from runtime.costs import CostCurve, CostModel
 from runtime.model.config import ModelConfig
 from runtime.stored import Format, check_types
 
@@ -14,23 +14,29 @@ _FORMAT = Format("outrider-profile", version=2)
 @dataclass
 class Profile:
     model: str
-    shape: list[int]  # to tell whether it is for the model at hand
+    shape: list[int]  # from `shape_of`, to tell whether the profile is for the model at hand
     hardware: str
     device_bytes: int
-    devices: int  # that the machine had
-    cpu_threads: int  # of one "device" on a CPU; 0 on GPUs
-    context: int
-    prefill_seconds: float  # a token, on one device
+    devices: int  # how many the machine had
+    cpu_threads: int  # the threads of one "device" on a CPU; 0 on GPUs
+    context: int  # each request's tokens while the ticks were timed
+    prefill_seconds: float  # for one token, on one device
     draft_model: str | None = None
-    # A tick's (rows, seconds), by `tick_name`; also "draft", and on a CPU "all cores".
+    # Each layout's (rows, seconds) for one tick. The keys are from `tick_name`, and "draft" and "all cores".
     ticks: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
-    # Version 2 adds the rest.
-    spreads: dict[str, float] = field(default_factory=dict)  # by tick: how far its passes were apart, as a share
-    not_profiled: dict[str, str] = field(default_factory=dict)  # by tick: why
-    key_seconds: dict[str, float] = field(default_factory=dict)  # by tick: a position of one row's context, if known
-    # The host's share of a round of drafts, which cannot be planned ahead: for the batch, and for each request.
+    # The remaining fields came with version 2. The dictionaries have the same keys as `ticks`.
+    spreads: dict[str, float] = field(default_factory=dict)  # how far repeated timings differed, as a share
+    not_profiled: dict[str, str] = field(default_factory=dict)  # why a layout was not timed
+    key_seconds: dict[str, float] = field(default_factory=dict)  # as `CostModel.key_seconds`, where it is known
+    # The host's seconds in a speculative round, during which the device idles: for the batch, and for each request.
     round_host_seconds: tuple[float, float] = (0.0, 0.0)
-    timed_layers: int = 0  # the most that ran on one device, if that is not all of them
+    timed_layers: int = 0  # the most layers that ran on one device, if the whole model did not fit
+
+    def cost(self, name: str) -> CostModel:
+        """A layout's cost model. Each timed row read `context` keys, whose time the model keeps apart."""
+        key_seconds = self.key_seconds.get(name, 0.0)
+        by_rows = CostCurve((rows, seconds - rows * self.context * key_seconds) for rows, seconds in self.ticks[name])
+        return CostModel(by_rows, key_seconds)
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps(_FORMAT.stamp(asdict(self))) + "\n")

@@ -19,9 +19,9 @@ from runtime.planning.profile import Profile, shape_of, tick_name
 from runtime.planning.timing import PROFILED_BATCHES, median_curve, prefill_seconds, spread_of, time_ticks
 
 logger = logging.getLogger(__name__)
-_PASSES = 3  # over the batch sizes, so that a slow spell of the machine does not bend the curve
-_MOST_WEIGHT_SHARE = 0.8  # of a device's memory, for weights to fit there
-_MOST_TIMED_LAYERS = 8  # of a model that does not fit
+_PASSES = 3  # Each batch size is timed this often, so that a slow spell of the machine does not bend the curve.
+_MOST_WEIGHT_SHARE = 0.8  # Weights fit a device if they take at most this share of its memory.
+_MOST_TIMED_LAYERS = 8  # A model that does not fit is timed on at most this many of its layers.
 
 
 class Timing(NamedTuple):
@@ -31,7 +31,7 @@ class Timing(NamedTuple):
 
 
 def describe_devices(options: EngineOptions, wanted: int) -> tuple[str, int, int]:
-    """The hardware in words, the bytes that a device may use, and how many of the `wanted` devices are here."""
+    """Returns the hardware in words, the bytes that a device may use, and how many of the `wanted` devices are here."""
     device, *others = devices_present(options, wanted)
     if device.type == "cpu":
         present = min(wanted, thread_limit())
@@ -47,7 +47,7 @@ def first_layers(config: ModelConfig, layers: int) -> ModelConfig:
 
 
 def extend(shallow: Timing, deep: Timing, factor: float) -> Timing:
-    """The whole model's, which has `factor` times as many layers beyond `shallow` as `deep` has."""
+    """Extrapolates to a model that has `factor` times as many layers beyond `shallow` as `deep` has."""
 
     def extended(low: float, high: float) -> float:
         return high + (factor - 1) * max(0.0, high - low)
@@ -63,7 +63,7 @@ def extend(shallow: Timing, deep: Timing, factor: float) -> Timing:
 
 
 class Profiler:
-    """On a CPU, a device is a share of the cores."""
+    """Times real engines. On a CPU, a share of the cores stands for a device."""
 
     def __init__(
         self, options: EngineOptions, config: ModelConfig, devices: int, context: int, seconds: float = 1.0
@@ -97,10 +97,11 @@ class Profiler:
         return Timing(median_curve(passes), spread_of(passes), prefill)
 
     def _keep(self, name: str, timing: Timing) -> None:
-        self._profile.ticks[name], self._profile.spreads[name] = timing.curve, timing.spread
+        self._profile.ticks[name] = timing.curve
+        self._profile.spreads[name] = timing.spread
 
     def _room(self, devices: int, in_one_process: bool) -> float:
-        """For weights."""
+        """The bytes that weights may take on that many devices."""
         if in_one_process:
             return _MOST_WEIGHT_SHARE * device_bytes(self._device, self._options.gpu_memory_utilization)
         return _MOST_WEIGHT_SHARE * self._profile.device_bytes * devices
@@ -117,7 +118,8 @@ class Profiler:
         deep = next((layers for layers in range(most, 1, -1) if self._fits(first_layers(config, layers))), None)
         if deep is None:
             raise ValueError(f"profiling runs two layers of {config.name} on one device, and not even those fit")
-        shallow, self._profile.timed_layers = max(1, deep // 4), deep
+        shallow = max(1, deep // 4)
+        self._profile.timed_layers = deep
         logger.info("%s does not fit one device; profiling %d and %d of its layers", config.name, shallow, deep)
         low, high = (self._time(first_layers(config, layers), 1) for layers in (shallow, deep))
         return extend(low, high, factor=(config.layers - shallow) / (deep - shallow))
@@ -133,7 +135,7 @@ class Profiler:
             logger.info("profiling %s", name)
             try:
                 self._keep(name, self._time(self._config, devices, **changes))
-            except ValueError as error:  # the stages' shares are uneven, so only loading tells for sure
+            except ValueError as error:  # The stages are uneven, so only loading tells whether they fit.
                 if "not fit in memory" not in str(error):
                     raise
                 self._profile.not_profiled[name] = str(error)

@@ -20,7 +20,7 @@ class Decoding(NamedTuple):
     seconds: float
     steps: int
     tokens: int
-    accuracy: float | None  # of the drafts verified meanwhile
+    accuracy: float | None  # the share of the verified drafts that were accepted
 
 
 def start_decoding(frontend: Frontend, prompts: Sequence[Prompt], params: SamplingParams) -> list[Request]:
@@ -34,7 +34,7 @@ def start_decoding(frontend: Frontend, prompts: Sequence[Prompt], params: Sampli
 
 
 def measure_decoding(frontend: Frontend, prompts: Sequence[Prompt], seconds: float, least_steps: int) -> Decoding:
-    """Steady decoding: from when every prompt is in, for about `seconds`."""
+    """Times decoding for about `seconds`, from when every prompt is past its prefill."""
     requests = start_decoding(frontend, prompts, SamplingParams(temperature=0, max_tokens=None, ignore_eos=True))
     sequences = [request.samples[0].sequence for request in requests]
 
@@ -43,7 +43,9 @@ def measure_decoding(frontend: Frontend, prompts: Sequence[Prompt], seconds: flo
             [(each.committed, each.speculation.accepted_tokens, each.speculation.verified_drafts) for each in sequences]
         ).sum(0)
 
-    before, started, steps = counts(), time.perf_counter(), 0
+    before = counts()
+    started = time.perf_counter()
+    steps = 0
     while True:
         frontend.step()
         steps += 1
@@ -59,11 +61,11 @@ def measure_decoding(frontend: Frontend, prompts: Sequence[Prompt], seconds: flo
 
 
 def time_ticks(frontend: Frontend, context: int, seconds: float) -> dict[float, float]:
-    """A tick's seconds by its rows. A lone request in a pipeline counts as a fraction of a row."""
+    """Measures a tick's seconds by its rows. A lone request in a pipeline counts as a fraction of a row."""
     options, vocab = frontend.options, frontend.config.vocab_size
     micro_batches = 1 if options.adapter else options.pipeline_parallel_size
     batches = sorted({1, *(rows * micro_batches for rows in PROFILED_BATCHES)})
-    # A shared prompt spares a CPU minutes of prefill, but shared KV is read faster. A GPU can afford the truth.
+    # A shared prompt spares a CPU minutes of prefill, but shared KV is read faster. A GPU has distinct prompts.
     shared = first_device(options.device).type == "cpu"
     shared |= 2 * batches[-1] * context > frontend.engine.capacity
     own_tokens = (index % vocab for index in range(batches[-1]))
@@ -77,20 +79,14 @@ def median_curve(passes: Sequence[dict[float, float]]) -> list[tuple[float, floa
 
 
 def spread_of(passes: Sequence[dict[float, float]]) -> float:
-    """Half the range of a point's times, as a share of their median; on average."""
+    """The mean over all points of half the range of a point's times, as a share of their median."""
     times = ([each[rows] for each in passes] for rows in passes[0])
     return statistics.fmean((max(each) - min(each)) / 2 / statistics.median(each) for each in times)
 
 
 def prefill_seconds(frontend: Frontend, tokens: int) -> float:
     tokens = min(tokens, frontend.config.context - 1)
+    prompt = [(2 + index) % frontend.config.vocab_size for index in range(tokens)]
     started = time.perf_counter()
-    frontend.submit(
-        frontend.intake.prepare(
-            {"prompt_token_ids": [(2 + index) % frontend.config.vocab_size for index in range(tokens)]},
-            SamplingParams(max_tokens=1),
-        )
-    )
-    while frontend.busy:
-        frontend.step()
+    start_decoding(frontend, [prompt], SamplingParams(max_tokens=1))
     return (time.perf_counter() - started) / tokens
