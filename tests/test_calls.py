@@ -10,8 +10,8 @@ import pytest
 import transformers
 
 from runtime import SamplingParams
-from runtime.api.text.dialect import Reasoning, ReplyForm
-from runtime.api.text.reply_reader import ReplyReader
+from runtime.api.text.reply_form import Reasoning, ReplyForm
+from runtime.api.text.reply_parser import ReplyParser
 from runtime.api.text.stops import StopFilter
 from runtime.api.text.structured.compiler import Compiler
 from runtime.api.text.structured.grammars import call_checker
@@ -20,7 +20,7 @@ from runtime.api.text.tokenizer import Tokenizer
 from runtime.api.text.tools.parameters import schema_of
 from runtime.api.text.tools.parser import syntax_of_field
 from runtime.api.text.tools.syntaxes import BY_TEMPLATE_MARKER, Syntax, syntax_in
-from runtime.api.text.tools.toolbox import toolbox_of
+from runtime.api.text.tools.toolset import toolset_of
 from runtime.model.loading.describe import load_config
 from runtime.sequences.constraints import Output
 from tests.support import EOS
@@ -39,8 +39,8 @@ BOTH = f"[{ADD_JSON}, {SAY_JSON}]"
 
 def form_of(sign, reasoning=Reasoning.MAY_BEGIN, constrained=False, tools=TOOLS, **choices):
     syntax = sign if isinstance(sign, Syntax) else syntax_in(sign)
-    toolbox = toolbox_of({"tools": tools, **choices})
-    return ReplyForm(reasoning, toolbox=toolbox, syntax=syntax, whole_text=False, constrained=constrained)
+    toolset = toolset_of({"tools": tools, **choices})
+    return ReplyForm(reasoning, toolset=toolset, syntax=syntax, whole_text=False, constrained=constrained)
 
 
 def read_in(form, reply, finish_reason="stop", stop=None):
@@ -48,10 +48,10 @@ def read_in(form, reply, finish_reason="stop", stop=None):
     draw, readings = random.Random(0), []
     are_calls = call_checker(form) if form.answers_or_calls else None
     for cuts in ([], range(len(reply)), sorted(draw.choices(range(len(reply) + 1), k=5))):
-        reader, parts = ReplyReader(form, (), str, stop and StopFilter([stop], False), are_calls), []
+        parser, parts = ReplyParser(form, (), str, stop and StopFilter([stop], False), are_calls), []
         for start, end in zip([0, *cuts], [*cuts, None], strict=True):
-            reader.read(reply[start:end], finish_reason if end is None else None)
-            parts.append(reader.parts(only_new=True))
+            parser.read(reply[start:end], finish_reason if end is None else None)
+            parts.append(parser.parts(only_new=True))
         text, thought = "".join(each.text for each in parts), "".join(each.reasoning or "" for each in parts)
         readings.append((text, thought, [call for each in parts for call in calls_of(each.tool_calls)]))
     assert all(each == readings[0] for each in readings), (reply, readings)

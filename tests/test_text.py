@@ -160,7 +160,7 @@ def test_stop_strings_against_a_plain_search():
         finder, text, found = StopFinder(stops), "", None
         while not found:
             new = "".join(draw.choices("abc", k=draw.randint(0, 3)))
-            text, found = text + new, finder.add(new, armed=True)
+            text, found = text + new, finder.add(new, may_stop=True)
             first = min(((text.find(stop), stop) for stop in stops if stop in text), default=None)
             assert found == (first and (first[1], len(text) - first[0] - len(first[1])))
             begun = [stop[:size] for stop in stops for size in range(len(stop)) if text.endswith(stop[:size])]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from runtime.api.engines import load_draft_config, start_engine
-from runtime.api.intake import Intake
+from runtime.api.intake import InputProcessor
 from runtime.api.request import Request, Sample
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.config.target import config_for
@@ -57,7 +57,7 @@ class Frontend:
             self._updates.open()
         config = replace(config or config_for(options), updates_fd=self._updates.fd)
         self.config = config = self._pinned(config, adapter_paths(options.adapter) if options.adapter else [])
-        self.intake = Intake(config, options.seed, options.emulated)
+        self.intake = InputProcessor(config, options.seed, options.emulated)
         draft = load_draft_config(options, config, self.intake.tokenizer)
         self._mtp = draft if draft and draft.is_mtp else None  # it is in the model's own files
         draft = self._mtp or (draft and self._pinned(draft))

@@ -10,7 +10,7 @@ from runtime.api.text.chat import ChatTemplate
 from runtime.api.text.structured.compiler import Compiler
 from runtime.api.text.structured.specs import spec_for
 from runtime.api.text.tokenizer import Tokenizer
-from runtime.api.text.tools.toolbox import toolbox_of
+from runtime.api.text.tools.toolset import toolset_of
 from runtime.checks import as_list, check_integer, shown
 from runtime.errors import ContextLengthError
 from runtime.model.config import ModelConfig
@@ -58,7 +58,7 @@ def _apply_template(template: ChatTemplate, prompt: Mapping[str, Any], constrain
     return tokenised
 
 
-class Intake:
+class InputProcessor:
     def __init__(self, config: ModelConfig, seed: int | None, emulated: bool) -> None:
         self._config = config
         self._seed = seed
@@ -127,7 +127,7 @@ class Intake:
     def _constraint(self, params: SamplingParams, prompt: PromptTokens) -> Constraint | None:
         form = prompt.form
         if self._emulated and not form.may_call:
-            form = form._replace(toolbox=None)  # its tokens mean nothing, so no grammar need keep it from calling
+            form = form._replace(toolset=None)  # its tokens mean nothing, so no grammar need keep it from calling
         spec = spec_for(params, form, self.tokenizer, self._config.vocab_size, self.eos_tokens)
         if spec and self._emulated:
             raise ValueError("the tokens of an emulated card cannot follow a constraint")
@@ -159,7 +159,7 @@ class Intake:
             return _apply_template(template or self.chat_template, prompt, constrained)
         if name := next((name for name in _NEEDS_MESSAGES if prompt.get(name)), None):
             raise ValueError(f"{name} needs messages")
-        if toolbox_of(prompt):
+        if toolset_of(prompt):
             raise ValueError("tools need messages")
         value = as_list(prompt[given[0]])
         if given == ["prompt"]:

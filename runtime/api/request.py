@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from runtime.api.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from runtime.api.text.detokenizer import Detokenizer, stops_with_special_tokens
-from runtime.api.text.dialect import ReplyForm
-from runtime.api.text.reply_reader import Parts, ReplyReader
+from runtime.api.text.reply_form import ReplyForm
+from runtime.api.text.reply_parser import Parts, ReplyParser
 from runtime.api.text.stops import StopFilter
 from runtime.api.text.structured.grammars import call_checker
 from runtime.api.text.tokenizer import Tokenizer
@@ -61,7 +61,7 @@ def _answer_stops(params: SamplingParams, form: ReplyForm, tokenizer: Tokenizer)
 
 
 class _TextMakers:
-    """Makes each sample's detokenizer, and the reader of its reply if that may have reasoning or calls."""
+    """Makes each sample's detokenizer, and the parser of its reply if that may have reasoning or calls."""
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams, prompt: PromptTokens) -> None:
         self._prompt, self._keeps_stop = prompt, params.include_stop_str_in_output
@@ -82,7 +82,7 @@ class _TextMakers:
             Detokenizer, tokenizer, params, skipped, opening, stops_with_special_tokens(skipped, params)
         )
 
-    def reader(self, noise_seed: int) -> ReplyReader | None:
+    def parser(self, noise_seed: int) -> ReplyParser | None:
         def call_id(number: int) -> str:
             """Nine letters and digits, as Mistral's templates demand. A seed gives the same ones again."""
             return f"{hash64(noise_seed, self._prompt.text, number):016x}"[:9]
@@ -91,14 +91,14 @@ class _TextMakers:
         if not (form.reasoning or form.may_call):
             return None
         stops = StopFilter(self._answer_stops, self._keeps_stop) if self._answer_stops else None
-        return ReplyReader(form, self._hidden, call_id, stops, self._are_calls)
+        return ReplyParser(form, self._hidden, call_id, stops, self._are_calls)
 
 
 class Sample:
     def __init__(self, request: "Request", index: int, sequence: Sequence, text: _TextMakers | None) -> None:
         self.request, self.index, self.sequence = request, index, sequence
         self._detokenizer = text.detokenizer() if text else None
-        self._reader = text.reader(sequence.rule.noise_seed) if text else None
+        self._parser = text.parser(sequence.rule.noise_seed) if text else None
         self.tokens = 0  # that have been read from the sequence
         self.logprobs: list[dict[int, Logprob]] = []
         self._total_logprob = 0.0
@@ -132,16 +132,16 @@ class Sample:
             self._stop_within_the_answer()
 
     def _stop_within_the_answer(self) -> None:
-        """Gives the newest token's text to the reader, if that looks for stop strings."""
-        sequence, reader = self.sequence, self._reader
-        if not (reader and reader.stops):
+        """Gives the newest token's text to the parser, if that looks for stop strings."""
+        sequence, parser = self.sequence, self._parser
+        if not (parser and parser.stops):
             return
-        reader.stops.armed = self.tokens > self.request.params.min_tokens
+        parser.stops.may_stop = self.tokens > self.request.params.min_tokens
         is_last = sequence.prompt_len + self.tokens == sequence.committed
         finish_reason = sequence.finish_reason if is_last else None
-        reader.read(self._new_text(finish_reason), finish_reason)
-        if reader.stops.found:
-            sequence.end(self.tokens, "stop", reader.stops.found)
+        parser.read(self._new_text(finish_reason), finish_reason)
+        if parser.stops.found:
+            sequence.end(self.tokens, "stop", parser.stops.found)
 
     def output(self, only_new: bool) -> CompletionOutput:
         sequence, detokenizer = self.sequence, self._detokenizer
@@ -178,10 +178,10 @@ class Sample:
 
     def _parts(self, only_new: bool) -> Parts:
         new = self._new_text(self.sequence.finish_reason)
-        if self._reader is None:
+        if self._parser is None:
             return Parts(new if only_new or self._detokenizer is None else "".join(self._detokenizer.settled))
-        self._reader.read(new, self.sequence.finish_reason)
-        return self._reader.parts(only_new)
+        self._parser.read(new, self.sequence.finish_reason)
+        return self._parser.parts(only_new)
 
 
 class Request:

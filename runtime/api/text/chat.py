@@ -11,15 +11,15 @@ from functools import cache, partial
 from typing import Any
 
 from runtime.api.request import PromptTokens
-from runtime.api.text.dialect import ReplyConventions, ReplyForm
 from runtime.api.text.json_values import check_nesting
 from runtime.api.text.literal import LiteralEncoder, any_of
 from runtime.api.text.messages import Message, checked_messages, text_of
+from runtime.api.text.reply_form import ReplyConventions, ReplyForm
 from runtime.api.text.template_workarounds import Conversation, TemplateWorkarounds
 from runtime.api.text.tokenizer import Tokenizer
 from runtime.api.text.tools.as_text import with_calls_as_text, with_results_as_text, with_tools_as_text
 from runtime.api.text.tools.syntaxes import HERMES, Syntax, asked_for_hermes
-from runtime.api.text.tools.toolbox import Toolbox, toolbox_of
+from runtime.api.text.tools.toolset import Toolset, toolset_of
 from runtime.checks import check_flag, shown
 from runtime.errors import first_line
 
@@ -53,18 +53,18 @@ class ChatTemplate:
         messages = checked_messages(prompt["messages"], self._quoted)
         if not self.source:
             raise ValueError("this model has no chat template; give it a plain prompt")
-        toolbox = toolbox_of(prompt)
+        toolset = toolset_of(prompt)
         variables = _variables(prompt, messages[-1]["role"])
-        syntax = self._own_syntax(toolbox, constrained)
-        conversation = Conversation(messages, toolbox.definitions if toolbox else None, variables)
+        syntax = self._own_syntax(toolset, constrained)
+        conversation = Conversation(messages, toolset.definitions if toolset else None, variables)
         text = self._render(conversation, syntax)
         tokens = self._encode(conversation, syntax, text)
 
         continuing = variables["continue_final_message"]
         form = ReplyForm(
-            toolbox=toolbox,
+            toolset=toolset,
             syntax=syntax or asked_for_hermes(self._conventions.syntax),
-            whole_text=not _separates_reasoning(prompt, toolbox, constrained),
+            whole_text=not _separates_reasoning(prompt, toolset, constrained),
             constrained=constrained,
             added_tokens=self._conventions.added_tokens,
         )
@@ -73,7 +73,7 @@ class ChatTemplate:
         reasoning = self._conventions.reasoning_after(text, text_of(messages[-1]["content"]) if continuing else None)
         if self._conventions.markers:
             form = form._replace(reasoning=reasoning, markers=self._conventions.markers)
-        has_preamble = self._finds_preambles and (toolbox or messages[0]["role"] != "user")
+        has_preamble = self._finds_preambles and (toolset or messages[0]["role"] != "user")
         return PromptTokens(text, tokens, not continuing, form, self._preamble(text, messages) if has_preamble else 0)
 
     def _preamble(self, text: str, messages: list[Message]) -> int:
@@ -81,14 +81,14 @@ class ChatTemplate:
         words = next((text_of(message["content"]).strip() for message in messages if message["role"] == "user"), "")
         return max(0, len(self._tokenizer.encode(text[: max(0, text.find(words))], add_special_tokens=False)) - 1)
 
-    def _own_syntax(self, toolbox: Toolbox | None, constrained: bool) -> Syntax | None:
+    def _own_syntax(self, toolset: Toolset | None, constrained: bool) -> Syntax | None:
         """The model's own syntax, or None if the template shows no tools or that syntax cannot be constrained."""
         syntax = self._conventions.syntax
-        if syntax is None or toolbox is None:
+        if syntax is None or toolset is None:
             return syntax
         if not self._workarounds(True).shows_tools:
             return None
-        return syntax.constrainable(toolbox.offered) if constrained or toolbox.constrains_calls else syntax
+        return syntax.constrainable(toolset.offered) if constrained or toolset.constrains_calls else syntax
 
     def _render(self, conversation: Conversation, syntax: Syntax | None) -> str:
         """The prompt's text. Tools, calls and results that the template would leave out are written into messages."""
@@ -157,8 +157,8 @@ def _with_masks(conversation: Conversation, mask: Callable[[str], str]) -> Conve
     return Conversation(messages, within(conversation.tools), variables)
 
 
-def _separates_reasoning(prompt: Mapping[str, Any], toolbox: Toolbox | None, constrained: bool) -> bool:
-    may_call = bool(toolbox and toolbox.functions)
+def _separates_reasoning(prompt: Mapping[str, Any], toolset: Toolset | None, constrained: bool) -> bool:
+    may_call = bool(toolset and toolset.functions)
     if prompt.get("separate_reasoning") is None:
         return constrained or may_call
     if not check_flag("separate_reasoning", prompt["separate_reasoning"]) and may_call:

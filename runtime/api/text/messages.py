@@ -11,7 +11,7 @@ from typing import Any
 
 from runtime.api.text.json_values import Json, check_nesting
 from runtime.api.text.tokenizer import check_unicode
-from runtime.api.text.tools.toolbox import MAX_TOOLS, function_of
+from runtime.api.text.tools.toolset import MAX_TOOLS, function_of
 from runtime.checks import check_list, shown
 
 Message = dict[str, Any]

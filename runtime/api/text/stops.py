@@ -15,14 +15,14 @@ class StopFinder:
         self._stops = tuple(sorted(stops))
         self.begun = ""  # The text's longest ending that could grow into a stop string.
 
-    def add(self, new: str, armed: bool) -> FoundStop | None:
-        """Takes more text. If `armed`, returns the stop string that starts earliest among those that end in `new`."""
+    def add(self, new: str, may_stop: bool) -> FoundStop | None:
+        """Takes more text. If `may_stop`, returns the stop string that starts earliest among those that end in `new`."""
         text = self.begun + new
         old = len(self.begun)
         first = next((start for start in range(len(text)) if self._could_grow(text[start:])), len(text))
         self.begun = text[first:]
         new_ends = range(old + 1, len(text) + 1)
-        if not (armed and any(text.endswith(self._stops, 0, end) for end in new_ends)):
+        if not (may_stop and any(text.endswith(self._stops, 0, end) for end in new_ends)):
             return None
         starts = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops)
         start, stop = min((start, stop) for start, stop in starts if start >= 0)
@@ -41,14 +41,14 @@ class StopFilter:
         self._keeps_stop = keeps_stop
         self._finder = StopFinder(self._stops)
         self._held = ""
-        self.armed = True  # Stop strings are ignored until a sample has its `min_tokens`.
+        self.may_stop = True  # Stop strings are ignored until a sample has its `min_tokens`.
         self.found: str | None = None
 
     def add(self, new: str) -> str:
         if self.found:
             return ""
         text = self._held + new
-        if stop := self._finder.add(new, self.armed):
+        if stop := self._finder.add(new, self.may_stop):
             self.found, self._held = stop.string, ""
             return text[: len(text) - stop.beyond - (0 if self._keeps_stop else len(stop.string))]
         sure = len(text) - (0 if self._keeps_stop else len(self._finder.begun))

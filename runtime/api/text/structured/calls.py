@@ -11,7 +11,7 @@ from runtime.api.text.structured.writer import ANY_TEXT, GrammarWriter, pattern,
 from runtime.api.text.tools import syntaxes
 from runtime.api.text.tools.parameters import Parameter, listed_parameters, schema_of, typed_values_of, types_of
 from runtime.api.text.tools.syntaxes import NAME, XML, CallFormat, KeyedArguments, Syntax, any_spacing, pieces_of
-from runtime.api.text.tools.toolbox import Toolbox
+from runtime.api.text.tools.toolset import Toolset
 from runtime.model.sampling.params import check_constraint_text
 
 _CALL_ID = "/[A-Za-z0-9]{9}/"
@@ -40,9 +40,9 @@ def text_without_calls(writer: GrammarWriter, syntax: Syntax, added_tokens: Coll
 class CallGrammar:
     """Writes the rules for calls of a request's functions. Each method returns Lark."""
 
-    def __init__(self, writer: GrammarWriter, syntax: Syntax, toolbox: Toolbox) -> None:
-        check_constraint_text("tools", json.dumps(list(toolbox.functions.values()), ensure_ascii=False))
-        self._writer, self._syntax, self._toolbox = writer, syntax, toolbox
+    def __init__(self, writer: GrammarWriter, syntax: Syntax, toolset: Toolset) -> None:
+        check_constraint_text("tools", json.dumps(list(toolset.functions.values()), ensure_ascii=False))
+        self._writer, self._syntax, self._toolset = writer, syntax, toolset
         self._formats = [each for each in syntax.formats if not each.parse_only]
         self._arguments = cache(self._arguments_of)
 
@@ -66,7 +66,7 @@ class CallGrammar:
             start = writer.lazy(f"{ANY_TEXT} {pattern(before_name)}")
             each = (
                 f"{writer.lazy(pattern(space + re.escape(name) + after_name))} {self._after_name(format, name)}"
-                for name in self._toolbox.functions
+                for name in self._toolset.functions
             )
             choices.append(f"{start} {writer.rule(' | '.join(each))} {self._after_first_call(format)}")
             false_starts.append(start)
@@ -81,7 +81,7 @@ class CallGrammar:
 
     def _further_groups(self) -> str:
         """Any calls after the first group. The reply may end after a separator, or a line break would force a call."""
-        if not self._toolbox.parallel:
+        if not self._toolset.parallel:
             return ""
         between = self._text(self._syntax.between)
         return f"({between} {self._group()})*" + (f" ({between})?" if between else "")
@@ -90,7 +90,7 @@ class CallGrammar:
         return f"{self._text(format.before)} {self._call(format)} {self._after_first_call(format)}"
 
     def _after_first_call(self, format: CallFormat) -> str:
-        if not (self._toolbox.parallel and format.separator):
+        if not (self._toolset.parallel and format.separator):
             return self._text(format.after)
         more = self._writer.rule(f"({self._text(format.separator)} {self._call(format)})*")
         return f"{more} {self._text(format.after)}"
@@ -98,7 +98,7 @@ class CallGrammar:
     def _call(self, format: CallFormat) -> str:
         head, named, _, _ = format.parts()
         each = (
-            f"{quoted(named.replace(NAME, name))} {self._after_name(format, name)}" for name in self._toolbox.functions
+            f"{quoted(named.replace(NAME, name))} {self._after_name(format, name)}" for name in self._toolset.functions
         )
         return f"{self._text(head)} {self._writer.rule(' | '.join(each))}"
 
@@ -113,7 +113,7 @@ class CallGrammar:
         )
 
     def _arguments_of(self, name: str, keyed: KeyedArguments | None) -> str:
-        writer, function = self._writer, self._toolbox.functions[name]
+        writer, function = self._writer, self._toolset.functions[name]
         if keyed is None:
             return writer.inner({"json_schema": schema_of(function)})
         listed = listed_parameters(function)

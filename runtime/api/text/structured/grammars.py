@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from runtime.api.text.cursor import SPACE
-from runtime.api.text.dialect import Reasoning, ReplyForm
+from runtime.api.text.reply_form import Reasoning, ReplyForm
 from runtime.api.text.structured.calls import CallGrammar, text_without_calls
 from runtime.api.text.structured.depth import check_parts, on_a_deep_stack, parts_in
 from runtime.api.text.structured.gbnf.parser import is_gbnf, parse_gbnf
@@ -57,11 +57,11 @@ def grammar_for(
 ) -> str | None:
     """The grammar of a reply, or None if nothing constrains it."""
     writer = GrammarWriter(special_tokens)
-    toolbox = form.toolbox
+    toolset = form.toolset
     answer = writer.inner(answer_grammar(wanted)) if wanted else None
-    if toolbox and form.constrains_calls:
-        calls = CallGrammar(writer, form.syntax, toolbox)
-        if toolbox.required:
+    if toolset and form.constrains_calls:
+        calls = CallGrammar(writer, form.syntax, toolset)
+        if toolset.required:
             reply = calls.calls()
         elif answer:
             reply = f"{calls.calls()} | {answer}"
@@ -69,11 +69,11 @@ def grammar_for(
             reply = calls.text_and_any_calls()
     elif answer:
         reply = answer
-    elif toolbox and not form.may_call and form.syntax.formats:
+    elif toolset and not form.may_call and form.syntax.formats:
         reply = text_without_calls(writer, form.syntax, form.added_tokens)
     else:
         return None
-    is_free_text = not (answer or (toolbox and toolbox.required))
+    is_free_text = not (answer or (toolset and toolset.required))
     return writer.whole(_after_any_reasoning(writer, form, writer.rule(reply), is_free_text))
 
 
@@ -81,13 +81,13 @@ def call_checker(form: ReplyForm) -> Callable[[str], bool]:
     """Makes a function that tells whether a text is calls that follow their schemas.
 
     A constrained answer can look like a call, as any JSON object can be one of Llama's. The grammar allows both, so
-    the reader must ask which it was.
+    the parser must ask which it was.
     """
     from llguidance import LLMatcher, LLTokenizer
 
-    assert form.toolbox is not None
+    assert form.toolset is not None
     writer = GrammarWriter({})
-    grammar = writer.whole(CallGrammar(writer, form.syntax, form.toolbox).calls())
+    grammar = writer.whole(CallGrammar(writer, form.syntax, form.toolset).calls())
     compiled = on_a_deep_stack(lambda: LLMatcher(LLTokenizer("byte"), grammar, log_level=0))
 
     def are_calls(text: str) -> bool:

@@ -1,6 +1,6 @@
 """A request's constraints, as the engine takes them."""
 
-from runtime.api.text.dialect import ReplyForm
+from runtime.api.text.reply_form import ReplyForm
 from runtime.api.text.structured.grammars import grammar_for
 from runtime.api.text.tokenizer import Tokenizer
 from runtime.model.chunk import mask_bytes

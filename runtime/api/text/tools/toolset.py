@@ -12,7 +12,7 @@ MAX_TOOLS = 512
 _NAME = re.compile(r'[^"\\<>\[\]{}\x00-\x1f]{1,128}')  # Every syntax can hold such a name unescaped.
 
 
-class Toolbox(NamedTuple):
+class Toolset(NamedTuple):
     definitions: list[Json]  # The tools as they were given, for the prompt.
     functions: dict[str, Json]  # The functions that may be called, by name. Under tool_choice "none" there are none.
     required: bool
@@ -58,7 +58,7 @@ def _chosen(choices: Any, offered: dict[str, Json]) -> dict[str, Json]:
     return {name: offered[name] for name in names}
 
 
-def toolbox_of(prompt: Mapping[str, Any]) -> Toolbox | None:
+def toolset_of(prompt: Mapping[str, Any]) -> Toolset | None:
     """The prompt's checked tools and tool choice, or None if it has no tools."""
     tools = check_list("tools", prompt.get("tools"), MAX_TOOLS)
     check_nesting(list(tools))
@@ -81,4 +81,4 @@ def toolbox_of(prompt: Mapping[str, Any]) -> Toolbox | None:
             )
     if mode == "required" and not functions:
         raise ValueError("tool_choice requires a call, and there are no tools")
-    return Toolbox(list(tools), {} if mode == "none" else functions, mode == "required", parallel) if tools else None
+    return Toolset(list(tools), {} if mode == "none" else functions, mode == "required", parallel) if tools else None

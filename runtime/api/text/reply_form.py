@@ -10,7 +10,7 @@ from runtime.api.text.messages import REASONING_FIELDS
 from runtime.api.text.tokenizer import Tokenizer
 from runtime.api.text.tools.parser import syntax_of_field
 from runtime.api.text.tools.syntaxes import HERMES, Syntax, syntax_in
-from runtime.api.text.tools.toolbox import Toolbox
+from runtime.api.text.tools.toolset import Toolset
 from runtime.errors import first_line
 
 
@@ -34,7 +34,7 @@ class ReplyForm(NamedTuple):
 
     reasoning: Reasoning | None = None
     markers: Markers = _USUAL_MARKERS[0]
-    toolbox: Toolbox | None = None
+    toolset: Toolset | None = None
     syntax: Syntax = HERMES
     whole_text: bool = True  # Whether the returned text keeps the reasoning.
     constrained: bool = False  # Whether the request has structured outputs.
@@ -42,17 +42,17 @@ class ReplyForm(NamedTuple):
 
     @property
     def may_call(self) -> bool:
-        return bool(self.toolbox and self.toolbox.functions)
+        return bool(self.toolset and self.toolset.functions)
 
     @property
     def constrains_calls(self) -> bool:
         """Whether the reply may have calls, and a grammar makes them follow their schemas."""
-        return bool(self.toolbox and self.may_call and (self.constrained or self.toolbox.constrains_calls))
+        return bool(self.toolset and self.may_call and (self.constrained or self.toolset.constrains_calls))
 
     @property
     def answers_or_calls(self) -> bool:
         """Whether the model chooses between calls and a constrained answer."""
-        return bool(self.toolbox and self.may_call and self.constrained and not self.toolbox.required)
+        return bool(self.toolset and self.may_call and self.constrained and not self.toolset.required)
 
     def spelled_markers(self) -> str:
         """A text that holds every marker that is to be looked for."""

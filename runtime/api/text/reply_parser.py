@@ -7,8 +7,8 @@ from typing import NamedTuple
 import regex
 
 from runtime.api.text.cursor import SPACE, Cursor, Parsing
-from runtime.api.text.dialect import Reasoning, ReplyForm
 from runtime.api.text.json_values import Json
+from runtime.api.text.reply_form import Reasoning, ReplyForm
 from runtime.api.text.stops import StopFilter
 from runtime.api.text.tools.parser import ToolCallParser
 
@@ -55,7 +55,7 @@ class _Prose:
             self.pieces.append(self._spaces)
 
 
-class ReplyReader:
+class ReplyParser:
     def __init__(
         self,
         form: ReplyForm,
@@ -64,7 +64,7 @@ class ReplyReader:
         stops: StopFilter | None = None,
         are_calls: Callable[[str], bool] | None = None,
     ) -> None:
-        """`hidden` are the special tokens that reach the reader only because they are markers, and are never shown.
+        """`hidden` are the special tokens that reach the parser only because they are markers, and are never shown.
 
         `stops` sees only the answer's text. `are_calls` is from `call_checker`, for an answer that is constrained.
         """
@@ -72,8 +72,8 @@ class ReplyReader:
         self.stops, self._are_calls = stops, are_calls
         self._cursor = Cursor()
         self._call_parser = None
-        if form.toolbox and form.may_call:
-            self._call_parser = ToolCallParser(form.syntax, form.toolbox.functions, form.constrains_calls, self._cursor)
+        if form.toolset and form.may_call:
+            self._call_parser = ToolCallParser(form.syntax, form.toolset.functions, form.constrains_calls, self._cursor)
         self._whole: list[str] = []
         self._text = _Prose(stops)
         self._reasoning = _Prose()
@@ -183,10 +183,10 @@ class ReplyReader:
         return text
 
     def _add_calls(self, functions: list[Json]) -> None:
-        assert self._form.toolbox is not None
+        assert self._form.toolset is not None
         if self.stops and self.stops.found:
             return
         self._text.interrupt()
         for function in functions:
-            if self._form.toolbox.parallel or not self._calls:
+            if self._form.toolset.parallel or not self._calls:
                 self._calls.append({"id": self._call_id(len(self._calls)), "type": "function", "function": function})
