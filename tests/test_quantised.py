@@ -4,18 +4,17 @@ import json
 import shutil
 from dataclasses import fields, is_dataclass
 
-import numpy as np
 import pytest
 import torch
 
 from runtime import LLM, SamplingParams
 from runtime.executor.emulated.card import read_card
-from runtime.executor.emulated.roofline import Roofline
 from runtime.kernels import Matrix, kernels_for
 from runtime.model.decoder import Stage
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.fingerprint import fingerprint
 from runtime.model.loading.lora import open_weights
+from runtime.planning.emulated import EmulatedTicks
 from runtime.planning.profile import shape_of
 from tests.families import FAMILIES
 from tests.schemes import awq, compressed, compressed_settings, fp8, gptq, quantise_checkpoint
@@ -156,8 +155,7 @@ def test_emulated_cards_and_plans_know_the_formats():
     configs = [load_config(model, **each) for each in ({}, {"quantization": "int4"}, {"kv_cache_dtype": "int8"})]
 
     def step_seconds(config, requests, context):
-        roofline = Roofline(read_card("h100"), config, config.kinds, 1)
-        return roofline.forward(requests, np.full(requests, 1), np.full(requests, context)).seconds
+        return EmulatedTicks(read_card("h100"), config).tick_seconds(requests, context)
 
     floats, int4, int8_kv = configs
     assert step_seconds(int4, 1, 16) < 0.5 * step_seconds(floats, 1, 16)
