@@ -3,9 +3,10 @@
 import argparse
 import itertools
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ from runtime.engine.config.target import config_for
 from runtime.model.chunk import LENGTH_THRESHOLDS
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.pipeline.engine import PipelineEngine
+from runtime.pipeline.scheduler import PipelineScheduler, Results
 from runtime.pipeline.selection import tokens_per_tick
 from runtime.pipeline.splitting import allowed_splits
 from runtime.planning.layouts import LayoutPredictor, Workload
@@ -150,7 +152,7 @@ class Bench:
             with closing(Frontend(replace(options, kv_cache_tokens=self.args.short_kv_tokens))) as frontend:
                 engine = frontend.engine
                 if isinstance(engine, PipelineEngine) and "max_tokens" in name:
-                    engine.conveyor.length_rules = ()
+                    engine.pipeline.length_rules = ()
                 requests = self.serve(
                     frontend, self.prompts(self.args.requests), self.args.new_tokens, itertools.repeat(0)
                 )
@@ -172,14 +174,21 @@ class Bench:
         rows = read_prompts(self.args.prompts) if self.args.prompts else self.prompts(8)
         made: dict[tuple[object, int], Any] = {}  # the last draft for a position is the one on the true tokens
 
-        def record(sequence: object, position: int, *drafts: Any) -> None:
-            made[sequence, position] = drafts
+        def record(pipeline: PipelineScheduler, end_tick: Callable[[Results], Any], results: Results) -> Any:
+            advanced = end_tick(results)
+            first = pipeline.batches[0]
+            for item in first.work:
+                if not item.stale and (draft := first.drafts.get(item.sequence)):
+                    adapters = [each[draft.index] if each else () for each in results.drafts]
+                    made[item.sequence, item.chunk.end] = adapters, (draft.token, draft.logprob)
+            return advanced
 
         options = replace(self.modes["SP"], lookahead="on", kv_cache_tokens=None, max_num_batched_tokens=256)
         limit = 72 if self.args.tiny else self.args.new_tokens
         with closing(Frontend(options)) as frontend:
             assert isinstance(frontend.engine, PipelineEngine)
-            frontend.engine.conveyor.on_draft = record
+            pipeline: Any = frontend.engine.pipeline
+            pipeline.end_tick = partial(record, pipeline, pipeline.end_tick)
             requests = self.serve(frontend, list(map(prompt_of, rows)), limit, itertools.repeat(0))
         sequences = [request.samples[0].sequence for request in requests]
         cases = [(each, at) for each in sequences for at in range(each.prompt_len, each.committed)]

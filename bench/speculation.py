@@ -107,9 +107,9 @@ def start(args: argparse.Namespace, mode: str | None) -> LLM:
     llm = LLM(dtype=args.dtype, device=args.device, **options)
     engine: Any = llm._frontend.engine
     if variant == "no-lookup":
-        engine.speculator.judge.looks_up = False
+        engine.speculator.looks_up = False
     if variant == "in-parts":
-        engine._rounds = None
+        engine.rounds = None
     return llm
 
 

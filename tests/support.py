@@ -19,12 +19,12 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from runtime import SamplingParams
+from runtime.costs import CostCurve, CostModel
 from runtime.executor.loading import Loader
 from runtime.kernels.native import instruction_sets
 from runtime.model.drafters.rounds import Rounds
-from runtime.sequences.sequence import Sequence
-from runtime.speculation.depth import DepthController, Terms
-from runtime.speculation.judge import Judge
+from runtime.speculation.depth import DepthChoice, DepthController
+from runtime.speculation.speculator import Speculator
 
 ROOT = Path(__file__).parents[1]
 GPU = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # with none, Triton is interpreted
@@ -102,8 +102,13 @@ def script_model(folder, follows):
 def script_depths(monkeypatch, depths, probes=(None,)):
     """`auto` goes round these choices. A token is worth so much that few drafts are dropped."""
     depths, probes = itertools.cycle(depths), itertools.cycle(probes)
-    monkeypatch.setattr(DepthController, "choose", lambda *_: Terms(next(depths), token_seconds=0.01))
-    monkeypatch.setattr(DepthController, "probe", lambda *_: next(probes))
+
+    def probe(controller, choice, backlog):
+        depth = next(probes)
+        return choice if depth is None else choice._replace(depth=depth, probing=choice.batch if choice.depth else 1)
+
+    monkeypatch.setattr(DepthController, "choose", lambda _, batch, *rest: DepthChoice(next(depths), 0.01, batch))
+    monkeypatch.setattr(DepthController, "probe", probe)
 
 
 def edit_json(path, **changes):
@@ -201,9 +206,23 @@ def all_gone(processes):
     return all(map(gone, processes))
 
 
+def engine_of(llm):
+    """The engine behind an `LLM` or an `AsyncLLM`. Tests reach it only through this."""
+    return llm._frontend.engine
+
+
+def free_copies():
+    return CostModel(CostCurve([(0, 1.0), (1, 2.0)]))
+
+
+def always_swap(llm):
+    """Makes swapping a preempted sequence seem cheaper than computing it again."""
+    engine_of(llm).scheduler.costs = free_copies()
+
+
 def loaded_model(llm):
     """The runners of an engine that has one device."""
-    return llm._frontend.engine.executor.rank.loaded_model
+    return engine_of(llm).executor.rank.loaded_model
 
 
 def processes_of(executor):
@@ -225,19 +244,16 @@ def with_whole_rounds(monkeypatch):
 
 def record_drafts(monkeypatch):
     """A dict that gets each of a drafter's tokens and probabilities, by all that they should depend on."""
-    drafts, weighed, weigh, add_guess = {}, [], Judge.weigh, Sequence.add_guess
+    drafts, join = {}, Speculator.join
 
-    def recording_weigh(judge, token, probability, *rest):
-        weighed.append((token, probability))
-        return weigh(judge, token, probability, *rest)
+    def recording_join(speculator, sequence, proposal=((), ()), most=0, *rest, **named):
+        for index, (token, probability) in enumerate(list(zip(*proposal, strict=True))[:most]):
+            before = *sequence.tokens, *proposal.tokens[:index]
+            drafts[sequence.rule.noise_seed, sequence.committed, *before] = token, probability
+        return join(speculator, sequence, proposal, most, *rest, **named)
 
-    def recording_add(sequence, guess):
-        drafts[sequence.rule.noise_seed, sequence.committed, *sequence.tokens] = weighed.pop()
-        add_guess(sequence, guess)
-
-    monkeypatch.setattr(Judge, "__init__", partialmethod(Judge.__init__, looks_up=False))
-    monkeypatch.setattr(Judge, "weigh", recording_weigh)
-    monkeypatch.setattr(Sequence, "add_guess", recording_add)
+    monkeypatch.setattr(Speculator, "__init__", partialmethod(Speculator.__init__, looks_up=False))
+    monkeypatch.setattr(Speculator, "join", recording_join)
     return drafts
 
 

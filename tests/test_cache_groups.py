@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from runtime import LLM, SamplingParams
-from runtime.costs import CostCurve
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduling.scheduler import Scheduler
 from runtime.engine.scheduling.swapping import SwappingScheduler
@@ -20,8 +19,10 @@ from runtime.paged_kv.manager import KVCacheManager
 from runtime.sequences.sequence import Sequence
 from tests.fake_model import FakeCache, expected_tokens, groups_for, only_attention, random_sequence, with_room_for
 from tests.support import (
+    always_swap,
     assert_same_results,
     edit_weights,
+    free_copies,
     loaded_model,
     mixed_workload,
     with_whole_rounds,
@@ -83,8 +84,7 @@ def test_a_context_longer_than_the_pool(windowed, options):
         with torch.inference_mode():  # A read of a position that was never written will show.
             loaded_model(llm).runner.cache.blocks.fill_(torch.nan)
         if "host_kv_gb" in options:
-            scheduler = llm._frontend.engine.scheduler
-            scheduler.copy_cost, scheduler.compute_cost = CostCurve([(1, 0.0)]), CostCurve([(0, 1.0), (1, 2.0)])
+            always_swap(llm)
         assert_same_results(llm.generate(*WORKLOAD), expected)
         stats = llm.stats()
     assert (stats["draft_tokens"] > 0) == ("draft_model" in options)
@@ -171,9 +171,9 @@ def test_a_lost_block_is_noticed_as_soon_as_the_scheduler_is_idle():
 def test_the_swapping_scheduler_keeps_every_state_and_window(seed, monkeypatch):
     draw, groups = random.Random(seed), groups_for(seed, monkeypatch)
     pool = KVCacheManager(with_room_for(groups, draw.randint(12, 24)), groups, draw.random() < 0.8)
-    costs = CostCurve([(1, 0.0)]), CostCurve([(0, 1.0), (1, 2.0)])
     host, store, cache = Extents(draw.randint(12, 60), groups), {}, FakeCache(groups)
-    scheduler = SwappingScheduler(pool, draw.randint(2, 6), draw.randint(1, 24), EngineStats(), None, host, 1, *costs)
+    limits = draw.randint(2, 6), draw.randint(1, 24)
+    scheduler = SwappingScheduler(pool, *limits, EngineStats(), host=host, token_bytes=1, costs=free_copies())
     arriving, finished = [random_sequence(draw, groups) for _ in range(30)], []
     while arriving or scheduler.running or scheduler.waiting:
         if arriving and draw.random() < 0.4:
@@ -184,7 +184,7 @@ def test_the_swapping_scheduler_keeps_every_state_and_window(seed, monkeypatch):
         assert plan or not (scheduler.running or scheduler.waiting)
         wanted = {sequence: draw.randint(0, min(pool.most_rollback, 9)) for sequence in scheduler.may_draft(plan)}
         for sequence, count in scheduler.allow_drafts(wanted, sum(plan.values())).items():
-            sequence.propose(draw.choices(range(3), k=count))
+            sequence.tokens += draw.choices(range(3), k=count)
             plan[sequence] += count
         work = scheduler.issue(plan)
         for move in scheduler.take_swaps():

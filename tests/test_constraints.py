@@ -16,7 +16,7 @@ from runtime.api.text.structured.compiler import Compiler
 from runtime.api.text.structured.depth import MAX_PARTS
 from runtime.model.sampling.params import MAX_CONSTRAINT_LENGTH
 from runtime.sequences.constraints import Output
-from tests.support import EOS, RECORD, SMOL, assert_same_results, constrained_workload, edit_json
+from tests.support import EOS, RECORD, SMOL, assert_same_results, constrained_workload, edit_json, engine_of
 from tests.test_layouts import PP, TIGHT, TP
 from tests.test_pipeline import write_adapter
 
@@ -71,7 +71,7 @@ def test_every_mode_gives_the_same_tokens(tiny, tiny_draft, token_by_token, tmp_
 
 def test_planning_ahead_gives_the_same_tokens(tiny, token_by_token):
     with LLM(tiny, **TIGHT) as llm:
-        llm._frontend.engine.overlap = True
+        engine_of(llm).overlap = True
         assert_same_results(llm.generate(*constrained_workload()), token_by_token)
         assert llm.stats()["accepted_tokens"]
 
@@ -79,7 +79,7 @@ def test_planning_ahead_gives_the_same_tokens(tiny, token_by_token):
 @pytest.mark.parametrize("overlap", [False, True])
 def test_forced_tokens_need_no_steps_of_their_own(tiny, overlap):
     with LLM(tiny) as llm:
-        llm._frontend.engine.overlap, steps = overlap, 0
+        engine_of(llm).overlap, steps = overlap, 0
         llm.add_request("a", "a", SamplingParams(structured_outputs={"regex": "[ab]x{30}[ab]y{30}"}))
         while llm.has_unfinished_requests():
             steps, _ = steps + 1, llm.step()

@@ -5,15 +5,16 @@ import random
 
 import pytest
 
-from runtime.costs import CostCurve
-from runtime.engine import measuring
+from runtime.costs import CostCurve, CostModel
+from runtime.engine.measuring import measure_rows
+from runtime.executor.commands import Ran
 from runtime.speculation.depth import DepthController
 
 TARGET, DRAFT = [(1, 0.1), (4, 0.1), (6, 0.11), (8, 0.15), (16, 0.25)], [(1, 0.01), (6, 0.01), (12, 0.02)]
 
 
 def new_controller():
-    return DepthController(7, CostCurve(TARGET), CostCurve(DRAFT))
+    return DepthController(7, CostModel(CostCurve(TARGET)), CostModel(CostCurve(DRAFT)))
 
 
 def run_rounds(controller, count, acceptance, batch=1, target_slowed=1, draft_slowed=1, seed=0):
@@ -21,18 +22,16 @@ def run_rounds(controller, count, acceptance, batch=1, target_slowed=1, draft_sl
     target, draft, draw = CostCurve(TARGET), CostCurve(DRAFT), random.Random(seed)
     seconds = tokens = 0
     for _ in range(count):
-        terms = controller.choose(batch)
-        probe = controller.probe(batch, terms, 0)
-        depth = terms.depth if probe is None else probe
-        drafting = batch if terms.depth or probe is None else 1
+        choice = controller.probe(controller.choose(batch), backlog=0)
+        depth, drafting = choice.depth, choice.probing or batch
         step, rows = draft(drafting) * draft_slowed * draw.uniform(0.9, 1.1), batch + drafting * depth
         if depth:
             controller.observe_drafting(drafting, step)
-        if probe is not None:
-            controller.pay_for_probe(batch, depth, depth * step, terms)
+        if choice.probing:
+            controller.pay_for_probe(choice, depth * step)
         for _ in range(drafting):
             accepted = next((index for index in range(depth) if draw.random() > acceptance), depth)
-            controller.observe(accepted, min(accepted + 1, depth))
+            controller.observe_acceptance(accepted, min(accepted + 1, depth))
             tokens += accepted
         forward = target(rows) * target_slowed * draw.uniform(0.9, 1.1)
         controller.target.observe(rows, forward)
@@ -69,7 +68,7 @@ def test_it_recovers_from_a_busy_spell(seed, target_slowed, draft_slowed):
 @pytest.mark.parametrize("seed", range(5))
 def test_it_recovers_from_a_busy_start(seed):
     bent = [(rows, seconds * (1 if rows == 1 else 4)) for rows, seconds in TARGET]
-    controller = DepthController(7, CostCurve(bent), CostCurve(DRAFT))
+    controller = DepthController(7, CostModel(CostCurve(bent)), CostModel(CostCurve(DRAFT)))
     run_rounds(controller, 600, 0.75, seed=seed)
     assert run_rounds(controller, 500, 0.75, seed=seed) > 0.9 * run_rounds(new_controller(), 500, 0.75, seed=seed)
 
@@ -96,12 +95,24 @@ def test_a_cost_curve_learns():
     assert curve(1) == pytest.approx(1, rel=0.05) and curve(16) == pytest.approx(3, rel=0.05)
 
 
-def test_a_stall_at_start_up_leaves_no_mark(monkeypatch):
+def test_a_cost_model_learns_what_rows_and_contexts_each_take():
+    truth, costs = CostModel(CostCurve(TARGET), 2e-5), CostModel(CostCurve(TARGET), 0.5e-5)
+    for keys in [100, 20_000] * 200:
+        costs.observe(4, truth.forward(4, keys), keys)
+    assert [costs.forward(4, keys) for keys in (100, 20_000)] == pytest.approx([0.102, 0.5], rel=0.05)
+
+
+def test_a_stall_at_start_up_leaves_no_mark():
     truth, calls = CostCurve([*TARGET, (64, 1.0)]), itertools.count()
 
-    def rehearse(executor, profile_run):
-        return truth(profile_run.rows) * (5 if next(calls) in (2, 3, 4, 12) else 1)
+    class StallingExecutor:
+        stages = 1
 
-    monkeypatch.setattr(measuring, "_run_profile", rehearse)
-    measured = measuring.measure_rows(None, most_rows=2048)
+        def submit(self, profile_run):
+            self.seconds = truth(profile_run.rows) * (5 if next(calls) in (2, 3, 4, 12) else 1)
+
+        def collect(self):
+            return [Ran(0, 0, 0.0, self.seconds, self.seconds)]
+
+    measured = measure_rows(StallingExecutor(), most_rows=2048)
     assert measured.seconds == pytest.approx([truth(rows) for rows in measured.sizes], rel=0.06)

@@ -10,14 +10,24 @@ from runtime.engine.config.draft import draft_config_for
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.config.target import config_for
 from runtime.kernels import kernels_for
-from runtime.model.chunk import Drafts
+from runtime.model.chunk import Proposal
 from runtime.model.decoder import Stage
 from runtime.model.drafters.vocabulary import DraftVocabulary
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.weights import DummyWeights
 from runtime.sequences.sequence import Sequence
-from runtime.speculation.judge import Hint, Judge
-from tests.support import EOS, ROOT, VOCAB, assert_same_results, mixed_workload, script_depths, write_checkpoint
+from runtime.speculation.acceptance import AcceptanceEstimator
+from runtime.speculation.speculator import Speculator
+from tests.support import (
+    EOS,
+    ROOT,
+    VOCAB,
+    assert_same_results,
+    engine_of,
+    mixed_workload,
+    script_depths,
+    write_checkpoint,
+)
 from tests.test_pipeline import write_adapter
 
 
@@ -52,7 +62,7 @@ def test_a_reduced_head_draws_on_the_targets_noise(tiny):
     tokens = list(range(100, 250, 7))
     params = SamplingParams(seed=1, temperature=1.5, max_tokens=60, logit_bias=dict.fromkeys(tokens, 50))
     with LLM(tiny, draft_model=tiny, num_speculative_tokens=4, draft_vocab_size=32) as llm:
-        llm._frontend.engine.speculator.judge.looks_up = False
+        engine_of(llm).speculator.looks_up = False
         llm.generate({"prompt_token_ids": tokens}, params)
         assert llm.stats()["accepted_tokens"] == llm.stats()["draft_tokens"] > 40
 
@@ -71,7 +81,7 @@ def test_cheap_drafts_change_no_token(tiny, tiny_draft, plain_results, options):
     with LLM(tiny, draft_model=tiny_draft, num_speculative_tokens=3, **options) as llm:
         assert_same_results(llm.generate(*mixed_workload()), plain_results)
         assert llm.stats()["verified_drafts"] > 0
-        described = llm._frontend.engine.description
+        described = engine_of(llm).description
     assert ("weights" in described) == ("draft_quantization" in options)
     assert ("a head of" in described) == ("draft_vocab_size" in options)
 
@@ -109,35 +119,51 @@ def test_bad_options(options, cause):
         EngineOptions("any", **options)
 
 
+def estimate(estimator, probability, copied=3, length=4, greedy=True, truth=None):
+    """The token and the chance where the drafter says 7. With the `truth`, the estimator learns from it."""
+    estimated = estimator.estimate(7, probability, copied, length, greedy)
+    if truth is not None:
+        estimator.learn({0: estimated}, [truth], range(1))
+    return estimated[:2]
+
+
 def test_lookup_overrules_a_drafter_only_where_it_has_been_right():
-    judge, hint = Judge(), Hint(token=3, matched=4)
-    assert judge.weigh(7, 0.4, hint, greedy=True).token == 7 and judge.overrules_below(hint, greedy=True) == 0
+    estimator = AcceptanceEstimator()
+    assert estimate(estimator, 0.4)[0] == 7 and estimator.overrules_below(4, greedy=True) == 0
     for _ in range(10):
-        for probability in (0.1, 0.4):
-            judge.weigh(7, probability, hint, greedy=True).learn(3)
-        judge.weigh(7, 0.95, hint, greedy=True).learn(7)
-    assert [judge.weigh(7, each, hint, greedy=True).token for each in (0.1, 0.4, 0.95)] == [3, 3, 7]
-    assert judge.overrules_below(hint, greedy=True) == 0.5
-    assert judge.weigh(7, 0.4, Hint(3, matched=2), greedy=True).token == 7
+        for probability, truth in ((0.1, 3), (0.4, 3), (0.95, 7)):
+            estimate(estimator, probability, truth=truth)
+    assert [estimate(estimator, each)[0] for each in (0.1, 0.4, 0.95)] == [3, 3, 7]
+    assert estimator.overrules_below(4, greedy=True) == 0.5
+    assert estimate(estimator, 0.4, length=2)[0] == 7
     for _ in range(30):
-        judge.weigh(7, 0.4, hint, greedy=True).learn(7)
-    assert judge.weigh(7, 0.4, hint, greedy=True).token == 7
+        estimate(estimator, 0.4, truth=7)
+    assert estimate(estimator, 0.4)[0] == 7
 
 
 def test_drafts_end_at_one_that_is_overruled():
-    judge, sequence = Judge(), Sequence([1, 2, 3, 4, 9, 1], 99)
+    speculator, sequence = Speculator(), Sequence([1, 2, 3, 4, 9, 1], 99)
     for _ in range(10):
-        judge.weigh(7, 0.3, Hint(3, matched=2), greedy=True).learn(3)
-    judge.add_drafts(sequence, Drafts([2, 7, 8], [0.9, 0.3, 0.9]))
-    assert sequence.tokens[sequence.committed :] == [2, 3]
+        estimate(speculator.estimator, 0.3, length=2, truth=3)
+    speculator.join(sequence, Proposal([2, 7, 8], [0.9, 0.3, 0.9]), most=3)
+    assert sequence.tokens[sequence.committed :] == [2, 3, 4]  # Lookup goes on where the drafter's 8 stood.
+    assert sequence.speculation.draft_tokens == 3
+
+
+@pytest.mark.parametrize(("drafts", "tail"), [([5, 6, 7], [5, 6, 7]), ([5, 8, 7], [5, 6]), ([5], [5, 6]), ([], [5, 6])])
+def test_drafts_follow_forced_tokens_only_if_they_begin_with_them(drafts, tail):
+    sequence = Sequence([1, 2], 99)
+    Speculator().join(sequence, Proposal(drafts, [0.5] * len(drafts)), most=3, forced=[5, 6])
+    assert sequence.tokens[sequence.committed :] == tail
+    assert sequence.chances() == [1, 1, 0.5][: len(tail)]
 
 
 def test_a_confidence_is_corrected_by_its_record():
-    judge, draw = Judge(), random.Random(0)
+    estimator, draw = AcceptanceEstimator(), random.Random(0)
     for _ in range(500):
-        judge.weigh(7, 0.3, None, greedy=True).learn(7 if draw.random() < 0.6 else 0)
-    assert judge.weigh(7, 0.3, None, greedy=True).chance == pytest.approx(0.6, abs=0.08)
-    assert judge.weigh(7, 0.3, None, greedy=False).chance == 0.3
+        estimate(estimator, 0.3, copied=None, truth=7 if draw.random() < 0.6 else 0)
+    assert estimate(estimator, 0.3, copied=None)[1] == pytest.approx(0.6, abs=0.08)
+    assert estimate(estimator, 0.3, copied=None, greedy=False)[1] == 0.3
 
 
 def test_a_sure_lookup_copies_long_runs_without_the_drafter(tiny, llm, tmp_path, monkeypatch):
@@ -147,7 +173,7 @@ def test_a_sure_lookup_copies_long_runs_without_the_drafter(tiny, llm, tmp_path,
     monkeypatch.setattr("runtime.speculation.depth.DepthController.worth_a_row", lambda _, chances, *rest: len(chances))
     prompt, params = {"prompt_token_ids": [9] * 20}, SamplingParams(temperature=0, max_tokens=200, logit_bias={9: 99})
     with LLM(tiny, draft_model=tmp_path) as engine:
-        executor, draftings = engine._frontend.engine.executor, []
+        executor, draftings = engine_of(engine).executor, []
         executor.draft = lambda asked, draft=executor.draft: draftings.append(asked) or draft(asked)
         assert_same_results(engine.generate(prompt, params), llm.generate(prompt, params))
         assert engine.stats()["rounds"] <= 13 and len(draftings) <= 16

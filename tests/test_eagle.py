@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import load_file
 
 from runtime import LLM, SamplingParams
-from runtime.costs import CostCurve
 from runtime.engine.config.draft import draft_config_for
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.config.target import config_for
@@ -17,11 +16,13 @@ from tests.families import FAMILIES
 from tests.support import (
     ROOT,
     VOCAB,
+    always_swap,
     assert_same_drafts,
     assert_same_results,
     constrained_workload,
     edit_json,
     edit_weights,
+    engine_of,
     hot_workload,
     loaded_model,
     mixed_workload,
@@ -45,8 +46,8 @@ def draft_logits(folder):
     """By the number of tokens that the target has made, less one, and the number of drafts before."""
     prompt, seen = LOGITS["prompt"].tolist(), {}
     with LLM(REFERENCE / "target", draft_model=folder, num_speculative_tokens=4) as llm:
-        engine, stage = llm._frontend.engine, loaded_model(llm).drafter.runner.stage
-        engine.speculator.judge.looks_up = False
+        engine, stage = engine_of(llm), loaded_model(llm).drafter.runner.stage
+        engine.speculator.looks_up = False
 
         def logits(hidden, whole=stage.logits):
             (sequence,) = engine.scheduler.running
@@ -189,9 +190,8 @@ def test_no_setting_changes_a_draft_or_a_token(tiny, llm, head, plain_drafts, mo
     if setting == "whole rounds":
         with_whole_rounds(monkeypatch)
     with LLM(tiny, draft_model=head, num_speculative_tokens=3, **SETTINGS[setting]) as drafted:
-        scheduler = drafted._frontend.engine.scheduler
         if setting == "swapping":
-            scheduler.copy_cost, scheduler.compute_cost = CostCurve([(1, 0.0)]), CostCurve([(0, 1.0), (1, 2.0)])
+            always_swap(drafted)
         if setting == "graphs":
             with torch.inference_mode():
                 for runner in (loaded_model(drafted).runner, loaded_model(drafted).drafter.runner):

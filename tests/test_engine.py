@@ -15,7 +15,7 @@ from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduling.scheduler import Scheduler
 from runtime.paged_kv.manager import KVCacheManager
 from tests.fake_model import FakeCache, expected_tokens, only_attention, random_sequence
-from tests.support import EOS, VOCAB, assert_same_results, loaded_model, mixed_workload
+from tests.support import EOS, VOCAB, assert_same_results, engine_of, loaded_model, mixed_workload
 
 
 def ids(*tokens):
@@ -35,7 +35,7 @@ def ids(*tokens):
 @pytest.mark.parametrize("overlap", [False, True])
 def test_batching_changes_nothing(tiny, plain_results, options, overlap):
     with LLM(tiny, **options) as llm:
-        llm._frontend.engine.overlap = overlap
+        engine_of(llm).overlap = overlap
         assert_same_results(llm.generate(*mixed_workload()), plain_results)
         assert llm.stats()["cached_prompt_tokens"] > 0
         assert (llm.stats()["recomputed_tokens"] > 0) == ("kv_cache_tokens" in options)
@@ -57,7 +57,7 @@ def test_scheduler_properties(seed):
         plan = scheduler.plan()
         wanted = {sequence: draw.randint(0, 3) for sequence in scheduler.may_draft(plan)}
         for sequence, count in scheduler.allow_drafts(wanted, sum(plan.values())).items():
-            sequence.propose(draw.choices(range(3), k=count))
+            sequence.tokens += draw.choices(range(3), k=count)
             plan[sequence] += count
         assert sum(plan.values()) <= scheduler.max_tokens and len(scheduler.running) <= scheduler.max_seqs
         held = Counter(block for sequence in scheduler.running for block in sequence.tables[pool].blocks)
@@ -88,7 +88,7 @@ def test_the_same_whole_blocks_twice(tiny, prompt_logprobs):
 def test_preemption_one_token_past_a_block(tiny, llm, overlap):
     prompts, params = [ids(*range(16)), ids(*range(50, 66))], SamplingParams(seed=1, max_tokens=10, ignore_eos=True)
     with LLM(tiny, kv_cache_tokens=48) as small:
-        small._frontend.engine.overlap = overlap
+        engine_of(small).overlap = overlap
         assert_same_results(small.generate(prompts, params), llm.generate(prompts, params))
         assert small.stats()["preemptions"] == 1
 
@@ -199,7 +199,7 @@ def test_penalties_and_min_tokens_follow_their_definitions(llm):
 def without_overlap(tiny):
     """An engine that never launches a step ahead, which would take a token from a script."""
     with LLM(tiny, enforce_eager=True) as llm:
-        llm._frontend.engine.overlap = False
+        engine_of(llm).overlap = False
         yield llm
 
 
@@ -243,7 +243,7 @@ def test_stop_strings_are_held_back(without_overlap, monkeypatch, fields, pieces
 @pytest.mark.parametrize("overlap", [False, True])
 def test_abort_frees_blocks_and_reports_once(tiny, overlap):
     with LLM(tiny, max_num_seqs=1) as llm:
-        llm._frontend.engine.overlap = overlap
+        engine_of(llm).overlap = overlap
         for name in "ab":
             llm.add_request(name, "hello", SamplingParams(ignore_eos=True))
         llm.step()
@@ -253,7 +253,7 @@ def test_abort_frees_blocks_and_reports_once(tiny, overlap):
             ("a", "abort"),
             ("b", "abort"),
         ]
-        pool = llm._frontend.engine.scheduler.cache
+        pool = engine_of(llm).scheduler.cache
         assert not llm.has_unfinished_requests() and pool.num_free == pool.num_blocks
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from runtime import LLM, SamplingParams
 from runtime.sequences.sequence import Sequence
-from tests.support import assert_same_results, edit_json
+from tests.support import assert_same_results, edit_json, engine_of
 
 MODES = {"one device": {}, "overlapped": {}, "pipeline": {"pipeline_parallel_size": 2}}
 
@@ -28,7 +28,7 @@ def roomy(tiny, tmp_path_factory):
 
 def start(model, mode, **options):
     llm = LLM(model, **MODES[mode], **options)
-    llm._frontend.engine.overlap = mode == "overlapped"
+    engine_of(llm).overlap = mode == "overlapped"
     return llm
 
 

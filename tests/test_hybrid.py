@@ -11,7 +11,6 @@ import transformers
 from safetensors.torch import load_file
 
 from runtime import LLM, SamplingParams
-from runtime.costs import CostCurve
 from runtime.kernels import Cells, DeltaRule, Norm, kernels_for
 from runtime.kernels.interface import CELL_POSITIONS, DeltaShape
 from runtime.model.chunk import Chunk
@@ -25,11 +24,13 @@ from tests.families import FAMILIES
 from tests.support import (
     GPU,
     ROOT,
+    always_swap,
     assert_same_drafts,
     assert_same_results,
     constrained_workload,
     edit_json,
     edit_weights,
+    engine_of,
     hot_workload,
     loaded_model,
     mixed_workload,
@@ -261,7 +262,7 @@ def test_graphs_whole_rounds_and_overlap(hybrid, hybrid_draft, plain, rejections
     with_whole_rounds(monkeypatch)
     script_depths(monkeypatch, [7, 7, 7, 3, 0, 0, 5])
     with LLM(hybrid, draft_model=hybrid_draft if drafter == "hybrid" else drafter) as llm, torch.inference_mode():
-        llm._frontend.engine.overlap = True
+        engine_of(llm).overlap = True
         for runner in (loaded_model(llm).runner, loaded_model(llm).drafter.runner):
             runner.capture(128, 256, (1, 8), record=lambda run: run)
         for workload in (hot_workload(3, 60), WORKLOAD):
@@ -298,8 +299,7 @@ def test_swapping(hybrid, expected, drafter):
     options = {"kv_cache_tokens": beside_three_states, "host_kv_gb": 0.1, "enable_prefix_caching": False}
     options |= {"draft_model": drafter, "num_speculative_tokens": 3} if drafter else {}
     with LLM(hybrid, **options) as llm:
-        scheduler = llm._frontend.engine.scheduler
-        scheduler.copy_cost, scheduler.compute_cost = CostCurve([(1, 0.0)]), CostCurve([(0, 1.0), (1, 2.0)])
+        always_swap(llm)
         assert_same_results(llm.generate(*WORKLOAD), expected)
         stats = llm.stats()
     assert stats["preemptions"] and stats["h2d_bytes"] and not stats["recomputed_tokens"]
@@ -309,12 +309,12 @@ def test_a_pool_with_migration_and_a_killed_worker(hybrid, hybrid_draft, expecte
     options = {"draft_workers": 2, "target_workers": 2, "max_num_seqs": 2, "num_speculative_tokens": 3}
     with LLM(hybrid, draft_model=hybrid_draft, kv_cache_tokens=256 + 2 * state_tokens(hybrid), **options) as llm:
         assert_same_results(llm.generate(*WORKLOAD), expected)
-        engine, stats = llm._frontend.engine, llm.stats()
-        assert stats["migrations"] and engine.planner.board.evictions and not stats["recomputed_tokens"] and rejections
+        engine, stats = engine_of(llm), llm.stats()
+        assert stats["migrations"] and engine.planner.state.evictions and not stats["recomputed_tokens"] and rejections
 
         def verified(*arguments, usual=engine.planner.verified, calls=iter(range(10**6))):  # noqa: B008
             if next(calls) == 20:
-                processes_of(engine.executors[engine.planner.board.workers[1][0]])[0].kill()
+                processes_of(engine.executors[engine.planner.state.workers[1][0]])[0].kill()
             return usual(*arguments)
 
         engine.planner.verified = verified
@@ -416,7 +416,7 @@ def test_the_mtp_heads_logits(tmp_path, name):
     edit_weights(tmp_path, lambda tensors: tensors | own)
     with LLM(tmp_path, draft_model="mtp", num_speculative_tokens=3) as llm:
         stage, seen = loaded_model(llm).drafter.runner.stage, []
-        llm._frontend.engine.speculator.judge.looks_up = False
+        engine_of(llm).speculator.looks_up = False
         stage.logits = lambda hidden, usual=stage.logits: seen.append(usual(hidden)[0]) or usual(hidden)
         (result,) = llm.generate({"prompt_token_ids": list(range(20))}, SamplingParams(temperature=0, max_tokens=6))
     tokens, drafts = [*range(20), result.outputs[0].token_ids[0]], [int(each.argmax()) for each in seen[:2]]

@@ -10,11 +10,19 @@ import pytest
 
 from runtime import LLM, SamplingParams
 from runtime.api.frontend import Frontend
-from runtime.costs import CostCurve
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.trace import Trace
 from runtime.executor.devices import place_replica
-from tests.support import all_gone, assert_same_results, descendants, mixed_workload, run_python, script_depths
+from tests.support import (
+    all_gone,
+    always_swap,
+    assert_same_results,
+    descendants,
+    engine_of,
+    mixed_workload,
+    run_python,
+    script_depths,
+)
 from tests.test_pipeline import write_adapter
 
 TP, PP = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
@@ -27,11 +35,6 @@ def repetitive_workload():
     prompts += [{"prompt_token_ids": [index, 2, 3]} for index in range(4)]
     rewarded = {"max_tokens": 60, "presence_penalty": -2, "repetition_penalty": 0.5}
     return prompts, params + [SamplingParams(seed=index, temperature=index % 2, **rewarded) for index in range(4)]
-
-
-def always_swap(llm):
-    scheduler = llm._frontend.engine.scheduler
-    scheduler.copy_cost, scheduler.compute_cost = CostCurve([(1, 0.0)]), CostCurve([(0, 1.0), (1, 2.0)])
 
 
 @pytest.mark.parametrize("drafter", ["model", "ngram"])
@@ -69,7 +72,7 @@ def test_swapping_on_shards_and_stages(tiny, plain_results, tmp_path, layout):
         prompts, params = mixed_workload()
         # A prompt whose logprobs are still between the stages is computed again, so these come later.
         llm.generate(prompts, [replace(each, prompt_logprobs=None) for each in params])
-        stats, host = llm.stats(), llm._frontend.engine.scheduler.host
+        stats, host = llm.stats(), engine_of(llm).scheduler.host
         assert_same_results(llm.generate(prompts, params), plain_results)
     assert stats["preemptions"] and stats["d2h_bytes"] and stats["h2d_bytes"] and not stats["recomputed_tokens"]
     assert host.num_free == host.num_blocks

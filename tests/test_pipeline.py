@@ -37,6 +37,7 @@ from tests.support import (
     VOCAB,
     assert_same_results,
     edit_weights,
+    engine_of,
     loaded_model,
     mixed_workload,
     wait_until,
@@ -89,7 +90,7 @@ def test_the_tokens_of_plain_decoding(shallow, tmp_path, stages, shards, adapter
     )
     with LLM(model, pipeline_parallel_size=stages, tensor_parallel_size=shards, **TIGHT, **options) as llm:
         if adapter == "useless":
-            llm._frontend.engine.conveyor.judge = None
+            engine_of(llm).speculator.looks_up = False
         assert_same_results(llm.generate(*mixed_workload()), expected)
         stats = llm.stats()
         assert stats["preemptions"] > 0 and stats["cached_prompt_tokens"] > 0
@@ -143,7 +144,7 @@ def test_training_resumes_after_a_kill_and_its_adapter_drafts_well(shallow, tmp_
     assert "--overwrite" in subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stderr
 
     with LLM(model, pipeline_parallel_size=2, adapter=tmp_path, drop_ratio=0, **TIGHT) as llm:
-        assert llm._frontend.engine.scheduler.lookahead
+        assert engine_of(llm).scheduler.lookahead
         assert_same_results(llm.generate(*mixed_workload()), expected)
         (result,) = llm.generate("x", SamplingParams(temperature=0.4, seed=0, max_tokens=90, ignore_eos=True))
     assert result.metrics.accepted_tokens > 0.5 * result.metrics.verified_drafts

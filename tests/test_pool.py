@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from runtime import LLM
-from tests.support import ROOT, all_gone, assert_same_results, mixed_workload, processes_of, wait_until
+from tests.support import ROOT, all_gone, assert_same_results, engine_of, mixed_workload, processes_of, wait_until
 
 
 def pool(tiny, tiny_draft, drafts=2, targets=2, **options):
@@ -17,10 +17,10 @@ def pool(tiny, tiny_draft, drafts=2, targets=2, **options):
 
 
 def assert_nothing_leaked(llm):
-    engine = llm._frontend.engine
+    engine = engine_of(llm)
     wait_until(lambda: not engine.step() and not any(worker.batches or worker.transfers for worker in engine.executors))
     assert all(worker.cache.num_free == worker.cache.num_blocks for worker in engine.executors)
-    assert all(spec.host.num_free == spec.host.num_blocks for spec in engine.planner.board.specs)
+    assert all(spec.host.num_free == spec.host.num_blocks for spec in engine.planner.state.specs)
 
 
 @pytest.mark.parametrize(
@@ -42,11 +42,11 @@ def test_the_tokens_of_plain_decoding(tiny, tiny_draft, plain_results, workers, 
         stats = llm.stats()
         assert 0 < stats["accepted_tokens"] < stats["verified_drafts"] and stats["d2h_bytes"] > 0
         if "kv_cache_tokens" in options:
-            assert stats["migrations"] > 0 and llm._frontend.engine.planner.board.evictions > 0
+            assert stats["migrations"] > 0 and engine_of(llm).planner.state.evictions > 0
         assert (stats["h2d_bytes"] == 0) == ("pool_policy" in options)
         assert stats["recomputed_tokens"] == 0
         assert_nothing_leaked(llm)
-        children = [each for executor in llm._frontend.engine.executors.values() for each in processes_of(executor)]
+        children = [each for executor in engine_of(llm).executors.values() for each in processes_of(executor)]
     assert all_gone(children)
 
 

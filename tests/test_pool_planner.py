@@ -7,21 +7,21 @@ from collections import deque
 
 import pytest
 
-from runtime.costs import CostCurve
+from bench.simulator import Scenario, Simulation
+from runtime.costs import CostCurve, CostModel
 from runtime.executor.commands import Run
 from runtime.executor.processes.channel import readable
 from runtime.executor.processes.mailbox import Mailbox
-from runtime.model.chunk import Chunk, Drafts
+from runtime.model.chunk import Chunk, Proposal
 from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.groups import without_copies
 from runtime.paged_kv.manager import KVCacheManager
 from runtime.pool import admission
-from runtime.pool.board import Board
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
-from runtime.pool.profile import PoolProfile, SideProfile, best_depth
-from runtime.pool.simulator import Scenario, Simulation
-from runtime.pool.state import DRAFT, TARGET, PoolBatch, SideSpec, Worker, share_devices
+from runtime.pool.profile import PoolProfile, SideProfile, round_seconds
+from runtime.pool.state import DRAFT, TARGET, PoolBatch, PoolState, SideSpec, Worker, share_devices
+from runtime.speculation.depth import best_depth
 from tests.fake_model import FakeCache, expected_tokens, groups_for, random_sequence, with_room_for
 from tests.support import ROOT
 
@@ -72,7 +72,7 @@ class FakeWorker:
                     tokens=drafts[-1:], start=chunk.end, other_groups=without_copies(chunk.other_groups)
                 )
                 draws = self.cache.run(chunk)
-        return Drafts(drafts, [draw.random() for _ in drafts])
+        return Proposal(drafts, [draw.random() for _ in drafts])
 
 
 @pytest.mark.parametrize("seed", range(300))
@@ -100,7 +100,8 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
     )
     stores = [Extents(with_room_for(groups, draw.choice((14, 90))), groups) for _ in contexts]
     specs = [
-        SideSpec(costs, costs, 1, *each, draw.randint(1, 5), 2.0, 1.0) for each in zip(contexts, stores, strict=True)
+        SideSpec(CostModel(costs, copy=costs), 1, *each, draw.randint(1, 5), 2.0, 1.0)
+        for each in zip(contexts, stores, strict=True)
     ]
 
     def new_pool():
@@ -110,7 +111,7 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
     if policy == "colocated":
         share_devices(workers)
     planner = Planner(
-        Board(specs, workers, draw.choice((5, 12, 99)), draw.randint(1, 4), residency), make_policy(policy)
+        PoolState(specs, workers, draw.choice((5, 12, 99)), draw.randint(1, 4), residency), make_policy(policy)
     )
     hosts = ({}, {})
     fakes = {worker: FakeWorker(hosts[worker.side], stores[worker.side]) for pool in workers for worker in pool}
@@ -122,8 +123,8 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
         if not (arriving or pending) and all(each.up for each in fakes):
             break
         if seed % 3 == 0 and draw.random() < 0.05:
-            planner.board.depth, planner.board.probes = draw.randint(0, planner.board.max_depth), draw.randint(0, 1)
-            planner.board.least_chance = draw.choice((None, 0.0, 0.3))
+            planner.state.depth, planner.state.probes = draw.randint(0, planner.state.max_depth), draw.randint(0, 1)
+            planner.state.least_chance = draw.choice((None, 0.0, 0.3))
         if arriving and draw.random() < 0.2:
             planner.add(arriving.pop())
         elif live and draw.random() < 0.005:
@@ -152,7 +153,7 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
         for command in planner.plan(now):
             fakes[(command if isinstance(command, PoolBatch) else command.batch).worker].accept(command)
         for each in fakes:
-            assert len(each.batches) <= 2 and all(batch.rows <= planner.board.max_tokens for batch in each.computing)
+            assert len(each.batches) <= 2 and all(batch.rows <= planner.state.max_tokens for batch in each.computing)
             assert not (each.computing and each.shares_device_with and each.shares_device_with.computing)
 
     assert not (arriving or planner.requests or planner.waiting)
@@ -215,20 +216,22 @@ def test_the_simulator_charges_the_drivers_time():
 
 def test_the_depth_follows_the_load_and_the_contexts():
     def spec(seconds, key_seconds):  # bound by its weights up to 256 rows
-        return SideSpec(
-            CostCurve([(1, seconds), (256, seconds), (512, 2 * seconds)]), None, 1, 1, None, 256, 1, 1, key_seconds
-        )
+        costs = CostModel(CostCurve([(1, seconds), (256, seconds), (512, 2 * seconds)]), key_seconds)
+        return SideSpec(costs, 1, 1, None, 256, 1, 1)
 
-    specs = [spec(0.001, 1e-9), spec(0.01, 1e-7)]
-    assert best_depth(specs, (1, 2), 8, 100, 0.7, 7) > 2
-    assert best_depth(specs, (1, 2), 2000, 10, 0.7, 7) == best_depth(specs, (1, 2), 8, 100, 0.02, 7) == 0
-    assert best_depth(specs, (1, 2), 2000, 8000, 0.7, 7) > 2  # drafts share the reading of a long context
+    def depth(requests, context, acceptance):
+        specs = [spec(0.001, 1e-9), spec(0.01, 1e-7)]
+        return best_depth([round_seconds(specs, (1, 2), requests, context, each) for each in range(8)], acceptance)[0]
+
+    assert depth(8, 100, 0.7) > 2
+    assert depth(2000, 10, 0.7) == depth(8, 100, 0.02) == 0
+    assert depth(2000, 8000, 0.7) > 2  # Drafts share the reading of a long context.
 
 
 def test_a_probe_is_not_starved_on_a_shared_device():
     simulation = Simulation(PoolProfile.read(PAPER), Scenario((1, 1), 8, policy="colocated", new_tokens=200))
     planner, longest_lead = simulation.planner, 0
-    planner.board.depth, planner.board.probes = 0, 1
+    planner.state.depth, planner.state.probes = 0, 1
 
     def verified(*arguments, usual=planner.verified):
         nonlocal longest_lead
@@ -238,4 +241,4 @@ def test_a_probe_is_not_starved_on_a_shared_device():
 
     planner.verified = verified
     simulation.run()
-    assert planner.board.probes == 0 and longest_lead < 5
+    assert planner.state.probes == 0 and longest_lead < 5

@@ -13,10 +13,11 @@ from runtime.executor.emulated import roofline
 from runtime.model.chunk import Chunk, RoundRow
 from runtime.model.sampling.rule import SamplingRule
 from runtime.model.sampling.sampler import noise_key, noise_keys
-from runtime.speculation.judge import Judge
+from runtime.speculation.acceptance import AcceptanceEstimator
 from tests.support import (
     assert_same_drafts,
     assert_same_results,
+    engine_of,
     hot_workload,
     loaded_model,
     mixed_workload,
@@ -28,7 +29,7 @@ from tests.support import (
 
 def rounds_of(llm):
     """A list that gets each whole round."""
-    executor, rounds = llm._frontend.engine.executor, []
+    executor, rounds = engine_of(llm).executor, []
 
     def submit(command, submit=executor.submit):
         rounds.extend([command] if isinstance(command, Round) else [])
@@ -62,9 +63,9 @@ def test_they_make_the_drafts_and_tokens_of_rounds_in_parts(tiny, tiny_draft, mo
     with LLM(tiny, **options) as whole:
         rounds = rounds_of(whole)
         assert_same_results(whole.generate(*hot_workload()), expected_results)
-        assert "whole rounds for up to" in whole._frontend.engine.description
+        assert "whole rounds for up to" in engine_of(whole).description
         assert whole.stats()["accepted_tokens"] == in_parts.stats()["accepted_tokens"] > 50
-        assert whole._frontend.engine.kv_usage == 0
+        assert engine_of(whole).kv_usage == 0
     assert_same_drafts(drafts, expected_drafts)
     assert sum(map(follows, rounds)) >= 5
 
@@ -76,7 +77,7 @@ def test_they_take_turns_with_every_other_kind_of_step(tiny, tiny_draft, llm, mo
     with_whole_rounds(monkeypatch)
     prompts, params = (mixed + hot for hot, mixed in zip(hot_workload(), mixed_workload(), strict=True))
     with LLM(tiny, draft_model=tiny_draft, draft_vocab_size=200, **options) as whole:
-        whole._frontend.engine.overlap, rounds = overlap, rounds_of(whole)
+        engine_of(whole).overlap, rounds = overlap, rounds_of(whole)
         assert_same_results(whole.generate(prompts, params), llm.generate(prompts, params))
     assert len({each.depth for each in rounds}) > 1
 
@@ -116,7 +117,7 @@ def test_hints_overrule_drafts_for_as_long_as_they_come_true(tiny, monkeypatch):
 
 def test_a_lookup_that_always_overrules_changes_no_token(tiny, tiny_draft, llm, monkeypatch):
     with_whole_rounds(monkeypatch)
-    monkeypatch.setattr(Judge, "overrules_below", lambda *_: 1.0)
+    monkeypatch.setattr(AcceptanceEstimator, "overrules_below", lambda *_: 1.0)
     prompts, params = hot_workload()[0], SamplingParams(temperature=0, max_tokens=150)
     with LLM(tiny, draft_model=tiny_draft, num_speculative_tokens=3) as whole:
         rounds = rounds_of(whole)
@@ -156,8 +157,8 @@ def test_an_emulated_card_is_charged_for_the_kernels_between_forwards(tiny, monk
 
 def test_rows_beyond_the_most_sequences_are_timed_in_graphs(tiny):
     with LLM(tiny, draft_model=tiny, device="emulated:h100", load_format="dummy", max_num_seqs=2) as llm:
-        clock, launches = llm._frontend.engine.executor.rank._clock, {}
+        clock, launches = engine_of(llm).executor.rank._clock, {}
         for rows in (2, 8):
             clock.spend_launching = launches.setdefault(rows, []).append
-            llm._frontend.engine.executor.submit(ProfileRun(0, rows))
+            engine_of(llm).executor.submit(ProfileRun(0, rows))
     assert launches[8] == launches[2]

@@ -5,14 +5,15 @@ import pytest
 import torch
 
 from runtime import LLM, SamplingParams
+from runtime.sequences.ngrams import LONGEST_MATCH
 from runtime.sequences.sequence import Sequence
-from runtime.speculation.judge import Judge
-from runtime.speculation.lookup import LONGEST_MATCH
+from runtime.speculation.speculator import Speculator
 from tests.support import (
     VOCAB,
     assert_same_results,
     edit_json,
     edit_weights,
+    engine_of,
     loaded_model,
     mixed_workload,
     script_depths,
@@ -52,7 +53,7 @@ def test_the_tokens_of_plain_decoding(tiny, tiny_draft, llm, drafter, depth, opt
 def test_auto_switches_depth_without_changing_tokens(tiny, tiny_draft, plain_results, monkeypatch, overlap):
     script_depths(monkeypatch, [0, 0, 3, 3, 0, 1, 0, 0, 0, 7], probes=[None, 1, None, 0, 2, None, None])
     with LLM(tiny, draft_model=tiny_draft, **PRESSURE) as llm:
-        llm._frontend.engine.overlap = overlap
+        engine_of(llm).overlap = overlap
         assert_same_results(llm.generate(*mixed_workload()), plain_results)
         assert some_right_some_wrong(llm.stats())
 
@@ -147,7 +148,7 @@ def test_unusable_drafts_are_refused(tiny, draft):
 )
 def test_prompt_lookup(tokens, drafts):
     sequence = Sequence(tokens, 99)
-    Judge().add_copy(sequence, 3)
+    Speculator().join(sequence, most=3)
     assert sequence.tokens == tokens + drafts
 
 
@@ -186,7 +187,7 @@ def test_prompt_lookup_reads_only_what_is_new():
 
 def test_a_penalised_history_is_sent_once(tiny, tiny_draft):
     with LLM(tiny, draft_model=tiny_draft, num_speculative_tokens=3, max_num_batched_tokens=64) as llm:
-        executor, runs, draftings = llm._frontend.engine.executor, [], []
+        executor, runs, draftings = engine_of(llm).executor, [], []
         executor.draft = lambda asked, draft=executor.draft: draftings.append(asked.drafting) or draft(asked)
         executor.submit = lambda run, submit=executor.submit: runs.append(run) or submit(run)
         llm.generate("a" * 300, SamplingParams(seed=0, max_tokens=100, ignore_eos=True, frequency_penalty=1))

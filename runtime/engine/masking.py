@@ -8,7 +8,7 @@ from runtime.executor.commands import MasksFor
 from runtime.model.chunk import Masks
 from runtime.sequences.sequence import Sequence
 
-_STEPS_LOST_BY_WAITING = 1 / 8  # about the host's share of a step on a GPU
+_STEPS_LOST_BY_WAITING = 1 / 8  # This is about the host's share of a step on a GPU.
 
 
 def needs_masks(work: Iterable[Work]) -> bool:
@@ -16,7 +16,7 @@ def needs_masks(work: Iterable[Work]) -> bool:
 
 
 def masks_for(ticket: int, work: Iterable[Work]) -> MasksFor:
-    """Equal masks, as within any JSON string, are sent once."""
+    """The masks of a run's samples. Equal masks, as within any JSON string, are sent once."""
     chosen: list[int] = []
     distinct: dict[bytes, int] = {}
     for sequence, epoch, chunk in work:
@@ -27,10 +27,10 @@ def masks_for(ticket: int, work: Iterable[Work]) -> MasksFor:
     return MasksFor(ticket, Masks(chosen, list(distinct)))
 
 
-def forced_tokens_pay(drawing: abc.Sequence[Sequence]) -> bool:
-    """Whether to wait for these sequences' draws, in place of planning ahead, so that forced tokens can be drafts.
+def forced_tokens_pay(sampling: abc.Sequence[Sequence]) -> bool:
+    """Whether to wait for these sequences' tokens, in place of planning ahead, so that forced tokens can be drafts.
 
-    The first forced token of each is the one that is being drawn.
+    Each sequence's first forced token gains nothing, since it is the one that is being sampled.
     """
-    gained = sum(len(each.forced_from(each.committed)[1:]) for each in drawing if each.constraint)
-    return gained > _STEPS_LOST_BY_WAITING * len(drawing)
+    gained = sum(len(each.forced_from(each.committed)[1:]) for each in sampling if each.constraint)
+    return gained > _STEPS_LOST_BY_WAITING * len(sampling)

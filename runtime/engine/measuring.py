@@ -10,14 +10,15 @@ from runtime.executor.commands import Command, CopyKV, Event, Executor, ProfileR
 from runtime.executor.processes.supervisor import Lost
 from runtime.paged_kv.extents import Extents
 
-_TIMED_ROWS = 1, 2, 4, 5, 6, 8, 16, 32, 64, 128, 256, 512  # past 5 or 6, the CPU kernels need a second tile
+_TIMED_ROWS = 1, 2, 4, 5, 6, 8, 16, 32, 64, 128, 256, 512  # Past 5 or 6, CPU kernels need a second tile.
 _QUICK_PASS_SECONDS = 0.5
 _TIMED_COPY_BYTES = 2**24
-_TIMED_REQUESTS, _TIMED_CONTEXT = 16, 1024
+_TIMED_REQUESTS = 16
+_TIMED_CONTEXT = 1024
 
 
 def fastest(timed: Callable[[], float], repeats: int = 3, enough_seconds: float = 0.3) -> float:
-    """The best of a few runs; fewer if they are slow."""
+    """The least seconds of a few runs, or of fewer if they are slow."""
     times: list[float] = []
     while len(times) < repeats and sum(times) < enough_seconds:
         times.append(timed())
@@ -39,7 +40,7 @@ def _run_profile(executor: Executor, profile_run: ProfileRun) -> float:
 
 
 def measure_rows(executor: Executor, most_rows: int, draft: bool = False) -> CostCurve:
-    """The slowest stage's seconds by rows. It stops once time grows with rows, where a line will do.
+    """The slowest stage's seconds by rows. Timing stops where the time grows in line with the rows.
 
     A busy moment must not bend the curve. So a size's timings are far apart, and none counts as slower than a larger.
     """
@@ -65,7 +66,7 @@ def measure_keys(executor: Executor, positions: int) -> float:
 
 
 def measure_copies(executor: Executor, host: Extents, token_bytes: int, beside: bool) -> CostCurve:
-    """A restore's seconds by tokens: `beside` compute as in a pool, or else as a swap."""
+    """A restore's seconds by tokens. It runs `beside` compute, as in a pool, or else in turn, as a swap does."""
     block_size = host.groups.block_size
     in_both = min(host.groups.num_blocks(executor.loaded.kv_tokens), host.num_blocks)
 

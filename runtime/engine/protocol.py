@@ -16,13 +16,13 @@ class EngineStats:
     d2h_bytes: int = 0
     migrations: int = 0
     worker_restarts: int = 0
-    busy_s: float = 0.0  # that a device has computed for, on average; in a pool, a target
+    busy_s: float = 0.0  # the seconds that a device has computed for, on average; in a pool, over the targets
 
 
 class Engine(Protocol):
     stats: EngineStats
     capacity: int  # the most positions of KV that one sequence can have
-    concurrency: int  # how many sequences keep it busy
+    concurrency: int  # how many sequences keep the engine busy
     description: str  # the effective settings, in a line
 
     @property
@@ -32,12 +32,12 @@ class Engine(Protocol):
     def add(self, sequence: Sequence) -> None: ...
 
     def step(self) -> list[Sequence]:
-        """Makes some progress, and returns the sequences that gained tokens or failed. Finished ones have left it."""
+        """Makes some progress, and returns the sequences that gained tokens or failed. Finished ones are removed."""
 
     def remove(self, sequence: Sequence) -> None:
         """Drops a sequence that was ended from outside, by an abort or a stop string."""
 
     def renew(self, changed: abc.Sequence[str]) -> None:
-        """Empties the prefix cache, and has every worker take any `changed` tensors. It must hold no sequence."""
+        """Empties the prefix cache, and has every worker take any `changed` tensors. The engine must be idle."""
 
     def close(self) -> None: ...

@@ -2,84 +2,85 @@
 
 from typing import NamedTuple
 
-from runtime.engine.observer import Observer
+from runtime.engine.observer import RunRecorder
 from runtime.engine.scheduling.scheduler import Scheduler
-from runtime.engine.speculator import Choice, Speculator
 from runtime.executor.commands import Executor, Round, Verified
 from runtime.model.chunk import RoundResult, RoundRow, SampledTokens
 from runtime.sequences.sequence import Sequence
+from runtime.speculation.depth import DepthChoice
+from runtime.speculation.proposers import ModelProposer
 
 
-class Launched(NamedTuple):
-    epochs: dict[Sequence, int]  # in the order of its rows
+class LaunchedRound(NamedTuple):
+    epochs: dict[Sequence, int]  # in the order of the round's rows
     depth: int
 
 
-def _draws_need_the_host(sequence: Sequence) -> bool:
-    """A whole round has only the sampling kernel, so it serves no feature that needs more."""
-    return bool(sequence.constraint or sequence.rule.needs(sequence.committed))
-
-
 class WholeRounds:
-    def __init__(self, executor: Executor, scheduler: Scheduler, speculator: Speculator, observer: Observer) -> None:
-        assert speculator.drafter is not None
+    def __init__(self, executor: Executor, scheduler: Scheduler, recorder: RunRecorder) -> None:
+        assert isinstance(scheduler.speculator.proposer, ModelProposer)
         self._executor = executor
         self._scheduler = scheduler
-        self._speculator = speculator
-        self._observer = observer
-        self._drafter, self._judge = speculator.drafter, speculator.judge
+        self._recorder = recorder
+        self._speculator = scheduler.speculator
+        self._proposer = scheduler.speculator.proposer
 
-    def launch(self, choice: Choice, unread: Launched | None) -> Launched | None:
-        """A round for all that run, after the `unread` one. None if the batch is not of a shape that allows it."""
+    def launch(self, choice: DepthChoice, unread: LaunchedRound | None) -> LaunchedRound | None:
+        """Submits a round for all running sequences, after the `unread` one. None if it cannot be a whole round."""
         sequences = self._scheduler.running
         unknown = unread.depth + 1 if unread else 0
-        if not self._suits(sequences, choice) or all(sequence.room < unknown for sequence in sequences):
+        if not self._can_run_as_one_graph(sequences, choice) or all(each.room < unknown for each in sequences):
             return None
         if not all(self._reserve(sequence, sequence.committed + unknown + choice.depth) for sequence in sequences):
             return None
         earlier_rows = {sequence: row for row, sequence in enumerate(unread.epochs if unread else ())}
         rows = [self._row(sequence, earlier_rows.get(sequence, -1), unknown + choice.depth) for sequence in sequences]
         self._executor.submit(Round(rows, choice.depth))
-        return Launched({sequence: sequence.epoch for sequence in sequences}, choice.depth)
+        return LaunchedRound({sequence: sequence.epoch for sequence in sequences}, choice.depth)
 
-    def _suits(self, sequences: list[Sequence], choice: Choice) -> bool:
-        """A probe is to time the parts. Long copies need no drafter, and have more rows than any graph."""
+    def _can_run_as_one_graph(self, sequences: list[Sequence], choice: DepthChoice) -> bool:
+        """Whether this batch's drafting and verification can be replayed as one CUDA graph.
+
+        A probe cannot, since it times the two separately. Lookup's long copies have more rows than any graph.
+        """
         scheduler = self._scheduler
-        if choice.is_probe or not 0 < len(sequences) <= self._executor.loaded.most_in_a_round[choice.depth]:
+        if choice.probing or not 0 < len(sequences) <= self._executor.loaded.most_in_a_round[choice.depth]:
             return False
         if not scheduler.admits_none() or len(scheduler.may_draft(sequences)) < len(sequences):
             return False
-        if choice.token_seconds and all(map(self._judge.is_sure, sequences)):
+        if choice.is_adaptive and all(map(self._speculator.lookup_is_sure, sequences)):
             return False
-        return all(self._is_caught_up(sequence) and not _draws_need_the_host(sequence) for sequence in sequences)
+        return all(map(self._needs_no_host, sequences))
 
-    def _is_caught_up(self, sequence: Sequence) -> bool:
-        drafter = self._drafter
-        is_long_enough = sequence.committed >= drafter.lead + drafter.usual_reading
-        return is_long_enough and drafter.cache in sequence.tables and not drafter.backlog(sequence)
+    def _needs_no_host(self, sequence: Sequence) -> bool:
+        """Whether the drafter has caught up with the sequence, and the sampling kernel alone can serve it."""
+        proposer = self._proposer
+        is_long_enough = sequence.committed >= proposer.lead + proposer.usual_reading
+        is_caught_up = is_long_enough and proposer.cache in sequence.tables and not proposer.backlog(sequence)
+        return is_caught_up and not (sequence.constraint or sequence.rule.needs(sequence.committed))
 
     def _reserve(self, sequence: Sequence, tokens: int) -> bool:
-        """The device does not know where a sequence ends, so this may be past its `max_len`."""
-        fits = tokens <= self._drafter.context  # which is within the target's
+        """Reserves blocks in both caches. The device does not know where a sequence ends, so it may pass `max_len`."""
+        fits = tokens <= self._proposer.context  # The target's context is at least as long.
         return fits and all(cache.reserve(table, tokens) for cache, table in sequence.tables.items())
 
     def _row(self, sequence: Sequence, earlier_row: int, most_ahead: int) -> RoundRow:
-        """Its inputs end at most `most_ahead` tokens past the committed ones."""
+        """The sequence's share of a round whose inputs end at most `most_ahead` tokens past the committed ones."""
         table = sequence.tables[self._scheduler.cache]
-        draft_table = sequence.tables[self._drafter.cache]
-        end = sequence.committed + most_ahead
-        recent = sequence.tokens[-self._drafter.usual_reading :]
+        draft_table = sequence.tables[self._proposer.cache]
+        recent = sequence.tokens[-self._proposer.usual_reading :]
         row = RoundRow(sequence.committed, recent, earlier_row, table.blocks, draft_table.blocks, sequence.rule)
         if table.other_groups or draft_table.other_groups:
-            span = sequence.committed - len(recent), end
+            span = sequence.committed - len(recent), sequence.committed + most_ahead
             row = row._replace(other_groups=table.for_range(*span), draft_other_groups=draft_table.for_range(*span))
-        if not (hint := self._judge.hint(sequence)):
+        length, copies = self._speculator.look_up(sequence, most_ahead)
+        if not copies:
             return row
-        _, hints = sequence.look_up(most_ahead)
-        return row._replace(hints=hints, overrules_below=self._judge.overrules_below(hint, sequence.rule.greedy))
+        threshold = self._speculator.estimator.overrules_below(length, sequence.rule.greedy)
+        return row._replace(hints=copies, overrules_below=threshold)
 
-    def collect(self, launched: Launched) -> list[Sequence]:
-        """The sequences that advanced."""
+    def collect(self, launched: LaunchedRound) -> list[Sequence]:
+        """Waits for a round, and returns the sequences that advanced."""
         (verified,) = self._executor.collect()
         assert isinstance(verified, Verified)
         advanced = []
@@ -87,16 +88,19 @@ class WholeRounds:
             if epoch == sequence.epoch:
                 self._commit(sequence, result)
                 advanced.append(sequence)
-        self._observer.verified(verified, launched.depth)
-        self._speculator.learn_round(len(launched.epochs), launched.depth, verified.seconds)
+        self._recorder.verified(verified, launched.depth)
+        if controller := self._speculator.controller:
+            self._speculator.learn_acceptance()
+            controller.observe_round(len(launched.epochs), launched.depth, verified.seconds)
         return advanced
 
     def _commit(self, sequence: Sequence, result: RoundResult) -> None:
-        """Takes the steps of a round in parts, after the fact."""
-        self._judge.add_round(sequence, result)
-        self._drafter.has_read(sequence, len(sequence.tokens) - self._drafter.lead - 1)
-        self._drafter.chunks_sent([sequence])
+        """Does the host's accounts for a round that has run, in the steps that a round in parts would take."""
+        chosen = result.drafts[: sequence.room]
+        self._speculator.join(sequence, result.own_drafts, len(chosen), chosen=chosen)
+        self._proposer.has_read(sequence, len(sequence.tokens) - self._proposer.lead - 1)
+        self._proposer.chunks_sent([sequence])
         (work,) = self._scheduler.issue({sequence: 1 + sequence.tail})
-        self._judge.verify(sequence, work.chunk, SampledTokens(result.draws[: work.chunk.sampled]))
+        self._speculator.verify(sequence, work.chunk, SampledTokens(result.draws[: work.chunk.sampled]))
         if sequence.finish_reason:
             self._scheduler.remove(sequence)

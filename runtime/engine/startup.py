@@ -4,17 +4,17 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.costs import CostCurve
+from runtime.costs import CostModel
 from runtime.engine.config.draft import describe_draft
+from runtime.engine.config.groups import MAX_DEPTH
 from runtime.engine.config.limits import limits_of
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.measuring import measure_copies, measure_rows
-from runtime.engine.observer import Observer, Tap
+from runtime.engine.observer import RunRecorder, Tap
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduling.lookahead import Lookahead
 from runtime.engine.scheduling.scheduler import Scheduler
 from runtime.engine.scheduling.swapping import SwappingScheduler
-from runtime.engine.speculator import Speculator
 from runtime.engine.step_engine import StepEngine
 from runtime.engine.trace import Trace
 from runtime.executor.commands import Draft, Drafted, Executor
@@ -33,7 +33,8 @@ from runtime.model.sharding import shard_config, undivided
 from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.manager import CacheGroups, KVCacheManager
 from runtime.speculation.depth import DepthController
-from runtime.speculation.drafters import FeatureDrafter, ModelDrafter, Traits
+from runtime.speculation.proposers import HeadProposer, ModelProposer
+from runtime.speculation.speculator import Speculator
 
 
 def check_shards(config: ModelConfig, shards: int) -> None:
@@ -68,7 +69,7 @@ class ReplicaConfig:
         return self.options.tensor_parallel_size * self.cache.block.token_bytes
 
     def spec(self, **fields: Any) -> ExecutorSpec:
-        """For the model on one stage, but for the `fields` given."""
+        """The spec of an executor with the whole model on one stage, unless `fields` say otherwise."""
         options = self.options
         usual: dict[str, Any] = {
             "model": self.config,
@@ -100,11 +101,12 @@ def _start_executor(spec: ExecutorSpec, site: ReplicaPlacement) -> Executor:
     return executor
 
 
-class Assembly:
-    """Starts the executor, and builds on it what a step engine and a pipeline share. A failure within it closes it."""
+class EngineBuilder:
+    """Starts an executor, and builds the scheduler for it. A failure within the `with` block closes the executor."""
 
     def __init__(self, replica: ReplicaConfig, **spec_fields: Any) -> None:
-        self._replica, self._options = replica, replica.options
+        self._replica = replica
+        self._options = replica.options
         self._limits = replica.limits
         self._host_tokens = 0
         if gigabytes := self._options.host_kv_gb:
@@ -115,9 +117,9 @@ class Assembly:
         self.executor = _start_executor(spec, replica.site)
         self._stats = EngineStats()
         self._target_cache = self._cache(replica.cache.groups)
-        self.observer = Observer(self._stats, replica.trace, spec.stages, replica.token_bytes, replica.tap)
+        self.recorder = RunRecorder(self._stats, replica.trace, spec.stages, replica.token_bytes, replica.tap)
 
-    def __enter__(self) -> "Assembly":
+    def __enter__(self) -> "EngineBuilder":
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
@@ -125,50 +127,49 @@ class Assembly:
             self.executor.close()
 
     @functools.cached_property
-    def forward_cost(self) -> CostCurve:
-        """The slowest stage's seconds by rows. It is measured only if something asks."""
-        return measure_rows(self.executor, self._limits.max_num_batched_tokens)
+    def costs(self) -> CostModel:
+        """The target's costs, which are measured only if some part needs them."""
+        return CostModel(measure_rows(self.executor, self._limits.max_num_batched_tokens))
 
     def _cache(self, groups: CacheGroups) -> KVCacheManager:
         num_blocks = groups.num_blocks(self.executor.loaded.kv_tokens)
         return KVCacheManager(num_blocks, groups, self._options.enable_prefix_caching)
 
     def scheduler(self, looks_ahead: bool) -> Scheduler:
-        groups, token_bytes = self._replica.cache.groups, self._replica.token_bytes
-        lookahead = Lookahead(self.executor.stages, self.forward_cost) if looks_ahead else None
-        basics = (
-            self._target_cache,
-            self._limits.max_num_seqs,
-            self._limits.max_num_batched_tokens,
-            self._stats,
-            lookahead,
-        )
+        lookahead = Lookahead(self.executor.stages, self.costs) if looks_ahead else None
+        limits = self._limits.max_num_seqs, self._limits.max_num_batched_tokens
+        basics = self._target_cache, *limits, self._stats, lookahead, self._speculator()
         if not self._host_tokens:
             return Scheduler(*basics)
+        groups = self._replica.cache.groups
         host = Extents(groups.num_blocks(self._host_tokens), groups)
-        copy_cost = measure_copies(self.executor, host, token_bytes, beside=False)
-        return SwappingScheduler(*basics, host, token_bytes, self.forward_cost, copy_cost)
+        self.costs.copy = measure_copies(self.executor, host, self._replica.token_bytes, beside=False)
+        return SwappingScheduler(*basics, host=host, token_bytes=self._replica.token_bytes, costs=self.costs)
 
-    def _ask_drafter(self, drafting: Drafting) -> Drafted | None:
+    def _run_drafter(self, drafting: Drafting) -> Drafted | None:
         if drafted := self.executor.draft(Draft(0, drafting)):
-            self.observer.drafted(drafted)
+            self.recorder.drafted(drafted)
         return drafted
 
-    def _drafter(self, draft: ModelConfig) -> ModelDrafter:
-        traits = Traits(draft.context, draft.vocab_size, draft.lead, draft.usual_reading(self._options.max_depth))
+    def _proposer(self, draft: ModelConfig) -> ModelProposer:
         cache = self._cache(CacheLayout(draft, self._options.block_size).groups)
-        basics = self._ask_drafter, cache, self._limits.max_num_batched_tokens, traits
-        return FeatureDrafter(*basics, self._target_cache) if draft.features else ModelDrafter(*basics)
+        reading = draft.usual_reading(self._options.max_depth)
+        basics = cache, self._limits.max_num_batched_tokens, draft.context, draft.vocab_size, draft.lead, reading
+        return HeadProposer(*basics, self._target_cache) if draft.features else ModelProposer(*basics)
 
-    def speculator(self) -> Speculator | None:
-        options, draft = self._options, self._replica.draft
+    def _speculator(self) -> Speculator:
+        options = self._options
+        draft = self._replica.draft
         if options.draft_model is None:
-            return None
-        depth: int | DepthController = options.max_depth
+            return Speculator()
+        controller = None
         if options.num_speculative_tokens == "auto":
-            draft_cost = measure_rows(self.executor, self._limits.max_num_batched_tokens, draft=True) if draft else None
-            depth = DepthController(options.max_depth, self.forward_cost, draft_cost)
-        return Speculator(self._drafter(draft) if draft else None, depth, stepwise=not self.executor.asynchronous)
+            most_rows = self._limits.max_num_batched_tokens
+            draft_costs = CostModel(measure_rows(self.executor, most_rows, draft=True)) if draft else None
+            controller = DepthController(options.max_depth, self.costs, draft_costs)
+        proposer = self._proposer(draft) if draft else None
+        stepwise = not self.executor.asynchronous
+        return Speculator(options.max_depth, controller, proposer, self._run_drafter, MAX_DEPTH, stepwise)
 
     def describe(self) -> str:
         options = self._options
@@ -194,7 +195,7 @@ class Assembly:
 
 
 def _round_depths(replica: ReplicaConfig) -> list[int]:
-    """Only one shard has the drafter, and a whole round brings no hidden states back."""
+    """The depths at which whole rounds can run. Only one shard has the drafter, and no hidden states come back."""
     options = replica.options
     if options.ranks > 1 or replica.tap or not options.max_depth:
         return []
@@ -203,7 +204,6 @@ def _round_depths(replica: ReplicaConfig) -> list[int]:
 
 def start_stepping(replica: ReplicaConfig) -> StepEngine:
     options = replica.options
-    with Assembly(replica, round_depths=_round_depths(replica)) as parts:
-        scheduler = parts.scheduler(options.lookahead == "on")
-        speculator = parts.speculator()
-        return StepEngine(parts.executor, scheduler, speculator, parts.observer, parts.describe(), options.ranks > 1)
+    with EngineBuilder(replica, round_depths=_round_depths(replica)) as builder:
+        scheduler = builder.scheduler(options.lookahead == "on")
+        return StepEngine(builder.executor, scheduler, builder.recorder, builder.describe(), options.ranks > 1)

@@ -5,16 +5,17 @@ from typing import TextIO
 
 
 class Trace:
-    """Written as it happens, so memory stays flat. With no file it records nothing."""
+    """A trace is written as it happens, so memory stays flat. With no file it records nothing."""
 
     def __init__(self, file: TextIO | None = None) -> None:
-        self.title: str | None = None  # of the whole timeline
-        self._file, self.recording = file, file is not None
+        self.title: str | None = None  # the name of the whole timeline
+        self.recording = file is not None
+        self._file = file
         self._tracks: dict[str, int] = {}
         self._separator = "["
 
     def span(self, track: str, name: str, start: float, seconds: float, **details: int) -> None:
-        """`start` is on the monotonic clock, which all processes of a machine share."""
+        """Records one span of work. `start` is on the monotonic clock, which all processes of a machine share."""
         if self._file is None:
             return
         if track not in self._tracks:

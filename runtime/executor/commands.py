@@ -5,13 +5,13 @@ from typing import NamedTuple, Protocol
 
 from runtime.executor.processes.records import message
 from runtime.executor.processes.supervisor import Lost
-from runtime.model.chunk import Chunk, Drafting, Drafts, EarlyDrafts, Masks, RoundResult, RoundRow, SampledTokens
+from runtime.model.chunk import Chunk, Drafting, EarlyDrafts, Masks, Proposal, RoundResult, RoundRow, SampledTokens
 from runtime.paged_kv.groups import Segment
 
 
 @message
 class CopyKV(NamedTuple):
-    """Copies KV between a cache and its host store. By itself it runs beside compute, and `CopiedKV` answers it."""
+    """Copies KV between a cache and its host store. Outside a `Run`, it runs beside compute and gets `CopiedKV`."""
 
     ticket: int
     to_host: bool
@@ -33,14 +33,14 @@ class Run(NamedTuple):
     ticket: int
     swaps: Sequence[CopyKV] = ()
     chunks: Sequence[Chunk] = ()
-    follows: bool = False  # on one stage: the chunks' negative tokens stand for the draws of the run before
-    open_rows: Sequence[Chunk] = ()  # of one token each, not known yet. With any, the run waits for its `Settle`
-    masked: bool = False  # after the forward, the last stage waits for a `MasksFor`. That comes before the next run
+    follows: bool = False  # On one stage, the chunks' negative tokens stand for the samples of the run before.
+    open_rows: Sequence[Chunk] = ()  # One-token chunks whose token is unknown. The run waits for its `Settle`.
+    masked: bool = False  # The last stage samples once it has a `MasksFor`, which comes before the next run.
 
 
 @message
 class Settle(NamedTuple):
-    """Completes the last run: which of its open rows are wanted after all, each with its position and token."""
+    """Completes the last run: which of its placeholders are wanted after all, each with its position and token."""
 
     rows: Sequence[int]
     positions: Sequence[int]
@@ -52,7 +52,7 @@ class Settle(NamedTuple):
 
 @message
 class Draft(NamedTuple):
-    """For the first rank, which has the drafter. `Drafted` answers it."""
+    """Runs the drafter, which is on the first rank. `Drafted` answers it."""
 
     ticket: int
     drafting: Drafting
@@ -61,21 +61,21 @@ class Draft(NamedTuple):
 @message
 class Drafted(NamedTuple):
     ticket: int
-    started: float  # as in `Ran`
+    started: float  # The three times mean what they do in `Ran`.
     seconds: float
     busy_seconds: float
-    drafts: Sequence[Drafts]  # by chunk
+    drafts: Sequence[Proposal]  # by chunk
 
 
 class Round(NamedTuple):
-    """Drafts and verifies, on an executor that is `Loaded` for it. `Verified` answers it."""
+    """Drafts and verifies in one graph, within the sizes that `Loaded` gave. `Verified` answers it."""
 
     rows: Sequence[RoundRow]
     depth: int
 
 
 class Verified(NamedTuple):
-    started: float  # as in `Ran`
+    started: float  # The three times mean what they do in `Ran`.
     seconds: float
     busy_seconds: float
     results: Sequence[RoundResult]  # by row
@@ -83,7 +83,7 @@ class Verified(NamedTuple):
 
 @message
 class MasksFor(NamedTuple):
-    ticket: int  # of a run
+    ticket: int  # the ticket of the run that waits for these masks
     masks: Masks
 
 
@@ -92,8 +92,8 @@ class Ran(NamedTuple):
     ticket: int
     stage: int
     started: float  # on the monotonic clock
-    seconds: float  # of the forward and its sampling
-    busy_seconds: float  # less any time in which the device is known to have waited
+    seconds: float  # the time of the forward and its sampling
+    busy_seconds: float  # that time, less any in which the device is known to have waited
     dma_restarts: int = 0
     swaps: Sequence[CopiedKV] = ()
     draws: SampledTokens = SampledTokens()  # from the last stage
@@ -107,13 +107,13 @@ class ProfileRun(NamedTuple):
 
     ticket: int
     rows: int
-    draft: bool = False  # of the draft model
-    context: int = 0  # positions before each row, which is then a request of its own
+    draft: bool = False  # whether to time the drafter, and not the target
+    context: int = 0  # With any, each row is a request of its own, with this many positions before it.
 
 
 @message
 class LoadInPlace(NamedTuple):
-    """These tensors have new values in the model's update file. `LoadedInPlace` answers it."""
+    """Reloads the tensors that have new values in the model's update file. `LoadedInPlace` answers it."""
 
     changed: Sequence[str]
 
@@ -127,10 +127,10 @@ class LoadedInPlace(NamedTuple):
 class Loaded(NamedTuple):
     """The executor is ready: at first, and again after each `Lost`."""
 
-    kv_tokens: int  # that its cache could keep in every layer
+    kv_tokens: int  # the tokens that the cache could keep in every layer
     description: str
     dma_placement: str | None
-    most_in_a_round: Sequence[int] = ()  # sequences, by depth
+    most_in_a_round: Sequence[int] = ()  # the most sequences of a `Round`, by its depth
 
 
 Command = Run | Draft | Round | Settle | MasksFor | CopyKV | ProfileRun
@@ -142,17 +142,17 @@ class Executor(Protocol):
 
     stages: int
     loaded: Loaded
-    asynchronous: bool  # `submit` returns while the device still computes
+    asynchronous: bool  # whether `submit` returns while the device still computes
 
     def submit(self, command: Command) -> None: ...
 
     def collect(self, wait: bool = True) -> list[Event]:
-        """What has happened since the last call. With `wait`, it has at least one event."""
+        """The events since the last call. With `wait`, there is at least one."""
 
     def draft(self, command: Draft) -> Drafted | None:
-        """Submits it and waits. None if the ranks were lost: commands are then dropped until that is collected."""
+        """Runs the drafter and waits. None if the ranks were lost; commands are dropped until `Lost` is collected."""
 
     def load_in_place(self, command: LoadInPlace) -> None:
-        """Submits it and waits. Ranks that are lost meanwhile are replaced by ones that load the new values."""
+        """Reloads tensors and waits. Ranks that are lost meanwhile are replaced by ones that load the new values."""
 
     def close(self) -> None: ...

@@ -1,13 +1,13 @@
 """What a scheduler asks of a model, and what comes back. Plain values, so they cross processes as they are."""
 
 from collections.abc import Sequence
-from itertools import accumulate, islice
+from itertools import islice
 from typing import NamedTuple
 
 from runtime.model.sampling.rule import SamplingRule
 from runtime.paged_kv.groups import GroupBlocks
 
-LENGTH_THRESHOLDS = (4, 8, 16, 32, 64)  # a length predictor says whether an answer ends within each
+LENGTH_THRESHOLDS = (4, 8, 16, 32, 64)  # A length predictor says whether an answer ends within each of these.
 
 
 class Chunk(NamedTuple):
@@ -19,13 +19,13 @@ class Chunk(NamedTuple):
 
     tokens: Sequence[int]
     start: int
-    blocks: Sequence[int]  # its table in the first cache group, which has every position
-    sampled: int = 0  # this many last rows each draw the token after them
+    blocks: Sequence[int]  # the block table of the first cache group, which has every position
+    sampled: int = 0  # Each of this many last rows samples the token after it.
     rule: SamplingRule = SamplingRule()
-    history: Sequence[int] = ()  # for penalties: the tokens just before `start` that this cache has not been told
+    history: Sequence[int] = ()  # for penalties: the tokens just before `start` that the device does not have yet
     scored: Sequence[int] = ()  # prompt tokens whose logprobs are wanted, from position `scored_from`
     scored_from: int = 0
-    other_groups: Sequence[GroupBlocks] = ()  # its tables in any further groups
+    other_groups: Sequence[GroupBlocks] = ()  # the block tables of any further cache groups
 
     @property
     def end(self) -> int:
@@ -33,9 +33,9 @@ class Chunk(NamedTuple):
 
 
 class Masks(NamedTuple):
-    """The tokens that each of a forward's draws may be. A mask has a bit for each token, in whole 32-bit words."""
+    """The tokens that each of a forward's samples may be. A mask has a bit for each token, in whole 32-bit words."""
 
-    chosen: Sequence[int]  # for each draw: its mask, or -1 for none
+    chosen: Sequence[int]  # for each sample: its index in `distinct`, or -1 for no mask
     distinct: Sequence[bytes]
 
 
@@ -53,7 +53,7 @@ class TokenScore(NamedTuple):
 
 
 class SampledTokens(NamedTuple):
-    """A chunk's results; or a whole batch's, end to end."""
+    """The results of one chunk, or those of a whole batch, end to end."""
 
     tokens: Sequence[int] = ()
     scores: Sequence[TokenScore] = ()
@@ -61,17 +61,20 @@ class SampledTokens(NamedTuple):
 
     def by_chunk(self, chunks: Sequence[Chunk]) -> list["SampledTokens"]:
         tokens, scores, prompt_scores = self
-        token_ends = accumulate(chunk.sampled for chunk in chunks)
-        draws = [
-            SampledTokens(tokens[end - chunk.sampled : end]) for chunk, end in zip(chunks, token_ends, strict=True)
-        ]
+        results = []
+        end = 0
+        for chunk in chunks:
+            end += chunk.sampled
+            results.append(SampledTokens(tokens[end - chunk.sampled : end]))
         if not (scores or prompt_scores):
-            return draws
-        drawn, scored = iter(scores), iter(prompt_scores)
+            return results
+        unread_scores = iter(scores)
+        unread_prompt_scores = iter(prompt_scores)
         for index, chunk in enumerate(chunks):
-            own = list(islice(drawn, chunk.sampled)) if chunk.rule.logprobs is not None else []
-            draws[index] = SampledTokens(draws[index].tokens, own, list(islice(scored, len(chunk.scored))))
-        return draws
+            own = list(islice(unread_scores, chunk.sampled)) if chunk.rule.logprobs is not None else []
+            of_prompt = list(islice(unread_prompt_scores, len(chunk.scored)))
+            results[index] = SampledTokens(results[index].tokens, own, of_prompt)
+        return results
 
 
 class Drafting(NamedTuple):
@@ -82,37 +85,40 @@ class Drafting(NamedTuple):
     target_blocks: Sequence[Sequence[int]] = ()  # for a head: each chunk's table in the target's cache
 
 
-class Drafts(NamedTuple):
-    """A drafter's tokens for one chunk, each with the probability that it gave it."""
+class Proposal(NamedTuple):
+    """A proposer's drafts for one sequence, each with the probability that the proposer gave it."""
 
     tokens: Sequence[int] = ()
     probabilities: Sequence[float] = ()
 
 
+Drafts = Proposal
+
+
 class RoundRow(NamedTuple):
     """One sequence's share of a whole round. The device adds what an earlier, unread round has gained."""
 
-    length: int  # its committed tokens, as far as the host knows
-    recent: Sequence[int]  # the last of them: the drafter's usual reading
-    earlier_row: int  # its place in the unread round, or -1
+    length: int  # the sequence's committed tokens, as far as the host knows
+    recent: Sequence[int]  # the last committed tokens, as many as the drafter usually reads
+    earlier_row: int  # the sequence's row in the unread round, or -1
     blocks: Sequence[int]
     draft_blocks: Sequence[int]
     rule: SamplingRule
     other_groups: Sequence[GroupBlocks] = ()
     draft_other_groups: Sequence[GroupBlocks] = ()
     hints: Sequence[int] = ()  # what prompt lookup expects after `recent`
-    overrules_below: float = 0.0  # while the hints come true, they replace drafts of a lower probability
+    overrules_below: float = 0.0  # While the hints come true, they replace drafts of a lower probability.
 
 
 class RoundResult(NamedTuple):
-    own_drafts: Drafts  # the drafter's
-    drafts: Sequence[int]  # that were verified: its own, or hints
-    draws: Sequence[int]  # the target's: one more
+    own_drafts: Proposal  # what the drafter made
+    drafts: Sequence[int]  # what was verified: the drafter's tokens, or hints in their place
+    draws: Sequence[int]  # the target's tokens, one more than the drafts
 
 
 class EarlyDrafts(NamedTuple):
-    """A first stage's guesses at what the last will draw: one for each chunk that samples."""
+    """An adapter's drafts of what the last stage will sample: one for each chunk that samples."""
 
     tokens: Sequence[int] = ()
     logprobs: Sequence[float] = ()
-    length_scores: Sequence[Sequence[float]] = ()  # for each of LENGTH_THRESHOLDS; none without a predictor
+    length_scores: Sequence[Sequence[float]] = ()  # [chunks, LENGTH_THRESHOLDS]; empty without a length predictor

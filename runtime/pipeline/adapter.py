@@ -12,7 +12,8 @@ from runtime.model.loading.fingerprint import fingerprint
 from runtime.pipeline.splitting import exit_layer_for
 from runtime.stored import Format, check_types
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter.json", "adapter.safetensors"
+CONFIG_FILE = "adapter.json"
+WEIGHTS_FILE = "adapter.safetensors"
 _FORMAT = Format("outrider-adapter", version=2)
 
 
@@ -26,10 +27,10 @@ class AdapterConfig:
     fingerprint: str
     stages: int
     exit_layer: int  # the layers before the adapter
-    length_cutoffs: list[float] = field(default_factory=list)  # for each threshold; empty with no predictor
+    length_cutoffs: list[float] = field(default_factory=list)  # by LENGTH_THRESHOLDS; empty with no predictor
     length_precisions: list[float] = field(default_factory=list)
     report: dict[str, Any] = field(default_factory=dict)  # held-out figures from training
-    like_layer: int = 0  # the model's layer whose kind the adapter's has
+    like_layer: int = 0  # The adapter's layer is of the same kind as this layer of the model.
 
     def to_json(self) -> str:
         return json.dumps(_FORMAT.stamp(asdict(self)), indent=2) + "\n"
@@ -53,7 +54,7 @@ class AdapterConfig:
 
     @classmethod
     def scripted(cls, config: ModelConfig, stages: int, acceptance: float) -> "AdapterConfig":
-        """An emulated card's. A draft's chance is u^(1 / acceptance - 1) for a uniform u, so dropping keeps high u."""
+        """The adapter of an emulated card. A draft's chance is u^(1 / acceptance - 1), for a uniform u."""
         exit_layer = exit_layer_for(config, stages)
         power = 1 / max(acceptance, 1e-9)
         kept = {

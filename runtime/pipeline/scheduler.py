@@ -1,80 +1,74 @@
-"""The pipeline's beat, as a state machine over integers.
+"""A pipeline's schedule, as a state machine over integers.
 
 On each tick every stage has one batch, and the batches then move up a stage. Without an adapter a sequence waits for
 its tokens to come out of the last stage, so the sequences form micro-batches; a drafter's round travels as one chunk.
-With an adapter it enters the first stage again on the very next tick, on the same KV.
+With an adapter a sequence enters the first stage again on the very next tick, on the same KV.
 
-The next batch is planned while this tick runs. A sequence whose token is on its way gets an *open row*. When the
+The next batch is planned while this tick runs. A sequence whose token is on its way gets a placeholder row. When the
 results come, `settle` only fills those in, and the devices go on; `end_tick` then does the accounts.
 
-    prepare -> plan(ahead=True) -> settle -> end_tick -> begin_tick       or, where it must know the results,
+    prepare -> plan(ahead=True) -> settle -> end_tick -> begin_tick       or, where planning needs the results,
     prepare -> settle -> end_tick -> plan(ahead=False) -> begin_tick
 """
 
 import itertools
 import math
 from collections import abc, defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from runtime.engine.masking import forced_tokens_pay, needs_masks
 from runtime.engine.scheduling.scheduler import SHORT_PROMPT, Scheduler, Work
-from runtime.engine.speculator import Choice, Speculator
 from runtime.errors import NO_TOKEN
 from runtime.executor.commands import Run, Settle
-from runtime.model.chunk import LENGTH_THRESHOLDS, Chunk, EarlyDrafts, SampledTokens
+from runtime.model.chunk import LENGTH_THRESHOLDS, Chunk, EarlyDrafts, Proposal, SampledTokens
 from runtime.pipeline.selection import Selector
+from runtime.sequences.ngrams import Match
 from runtime.sequences.sequence import Sequence
-from runtime.speculation.guesses import Guess
-from runtime.speculation.judge import Hint, Judge
+from runtime.speculation.depth import DepthChoice
 
-_SHORT_LONE_PROMPT = 256  # as SHORT_PROMPT, with no decoding to keep level for
+_SHORT_LONE_PROMPT = 256  # This takes the place of SHORT_PROMPT while no sequence is decoding.
 _LEAST_CHANCE = 1e-9
-
-# For measuring. It gets the position; the adapter's token, logprob and length scores; and the token and logprob used.
-DraftListener = Callable[[Sequence, int, tuple[int, float, abc.Sequence[float]], tuple[int, float]], object]
 
 
 class Results(NamedTuple):
     """What a tick ends with."""
 
     drafts: EarlyDrafts = EarlyDrafts()  # from the first stage
-    draws: SampledTokens = SampledTokens()  # from the last
+    sampled: SampledTokens = SampledTokens()  # from the last stage
 
 
 @dataclass(eq=False, slots=True)
-class _EarlyGuess:
-    """The adapter's draft of the token that one row will draw."""
+class _AdapterDraft:
+    """The adapter's draft of the token that one row will sample. The first five fields are known before it is made."""
 
     index: int  # among its tick's drafts
-    hint: Hint | None
+    epoch: int
+    forced: abc.Sequence[int]  # the token that a grammar forces at its position, if any
+    match: Match  # prompt lookup's
     confidence: float  # the logprobs of the unverified drafts before it; and once it is made, its own too
-    forced: abc.Sequence[int]  # by a grammar, from this position on
-    adapters_token: int = NO_TOKEN
-    weighed: Guess | None = None  # against the hint
-    token: int = NO_TOKEN  # that, the hint's, or the forced one
+    token: int = NO_TOKEN  # the one that `Speculator.join` chose
     logprob: float = 0.0
-    kept: bool = False
+    kept: bool = False  # by the selector
 
 
 @dataclass(eq=False)
 class MicroBatch:
-    run: Run | None = None  # None if it has nothing in it
+    run: Run | None = None  # None if the batch is empty
     work: list[Work] = field(default_factory=list)
-    guesses: dict[Sequence, _EarlyGuess] = field(default_factory=dict)
+    drafts: dict[Sequence, _AdapterDraft] = field(default_factory=dict)
     prefill_rows: int = 0
 
 
 @dataclass(eq=False, slots=True)
-class _OpenRow:
-    """It takes the last stage's draw, unless that only confirms a draft; and otherwise the first stage's guess."""
+class _Placeholder:
+    """A row that takes the last stage's token, or the adapter's next draft if that token only confirms a draft."""
 
     sequence: Sequence
     epoch: int
-    draw_index: int | None = None
-    drafted: int | None = None  # for the position of that draw
-    guess: _EarlyGuess | None = None
+    sample_index: int | None = None  # among the last stage's tokens
+    drafted: int | None = None  # the draft for that token's position
+    next_draft: _AdapterDraft | None = None
 
 
 class PipelineScheduler:
@@ -84,75 +78,73 @@ class PipelineScheduler:
         stages: int,
         selector: Selector | None,
         length_rules: abc.Sequence[tuple[float, float]] = (),
-        judge: Judge | None = None,
-        speculator: Speculator | None = None,
     ) -> None:
-        """`length_rules` has the length predictor's (cut-off, precision) for each threshold."""
-        self.scheduler, self.selector, self.length_rules = scheduler, selector, length_rules
-        self.judge, self.speculator = judge, speculator
-        self.on_draft: DraftListener | None = None
+        """A pipeline with an adapter has a `selector`. `length_rules` has a (cut-off, precision) for each threshold."""
+        self.scheduler = scheduler
+        self.selector = selector
+        self.length_rules = length_rules
         self.batches = [MicroBatch() for _ in range(stages)]  # by stage
+        self._speculator = scheduler.speculator
         self._next = MicroBatch()
-        self._open_rows: list[_OpenRow] = []
+        self._placeholders: list[_Placeholder] = []
         self._settled: Settle | None = None
-        self._choice = Choice()
+        self._choice = DepthChoice()
         self._tickets = itertools.count()
 
-    def lose_all(self) -> None:
-        """The executor has lost its KV, and all that was between its stages."""
-        self.batches, self._next, self._open_rows = [MicroBatch() for _ in self.batches], MicroBatch(), []
-        self.scheduler.lose_all()
-        if self.speculator:
-            self.speculator.forget_prefixes()
+    def preempt_all(self) -> None:
+        """Restarts every sequence, after the executor has lost its KV and all that was between its stages."""
+        self.batches = [MicroBatch() for _ in self.batches]
+        self._next = MicroBatch()
+        self._placeholders = []
+        self.scheduler.preempt_all()
 
     def prepare(self) -> bool:
         """Begins a step. Returns whether the next batch can be planned before this tick's results."""
         if self.selector:
-            self._await_guesses()
+            self._expect_drafts()
         elif self._rounds_need_results():
             return False
-        return not self.scheduler.would_preempt(more_tokens=1)  # a victim would lose the token that is on its way
+        return not self.scheduler.would_preempt(more_tokens=1)  # A victim would lose the token that is on its way.
 
     def _rounds_need_results(self) -> bool:
-        """Drafts need the tokens, and a round's verdict may be any number of them."""
-        if self.speculator:
-            self._choice = self.speculator.choose(self.scheduler.running, len(self.batches))
+        """Chooses the depth, and says whether a round begins or ends here. Neither fits a placeholder's one token."""
+        self._choice = self._speculator.choose(self.scheduler.running, len(self.batches))
         ending = self.batches[-1].work
         if self._choice.depth or any(item.chunk.sampled > 1 for item in ending):
             return True
         return forced_tokens_pay([item.sequence for item in ending if item.chunk.sampled and not item.stale])
 
-    def _await_guesses(self) -> None:
-        """Works out all that the first stage's drafts will be judged by."""
+    def _expect_drafts(self) -> None:
+        """Asks the grammars and prompt lookup while the first stage computes, so that `settle` need not."""
         unverified: dict[Sequence, float] = defaultdict(float)
         for batch in self.batches[1:-1]:
-            for sequence, epoch, _ in batch.work:
-                if epoch == sequence.epoch and (guess := batch.guesses.get(sequence)):
-                    unverified[sequence] += guess.logprob
-        first, judge = self.batches[0], self.judge
-        for index, (sequence, epoch, _) in enumerate(item for item in first.work if item.chunk.sampled):
+            for sequence, draft in batch.drafts.items():
+                if draft.epoch == sequence.epoch:
+                    unverified[sequence] += draft.logprob
+        first = self.batches[0]
+        for index, (sequence, epoch, _) in enumerate([item for item in first.work if item.chunk.sampled]):
             if epoch == sequence.epoch:
-                forced = sequence.forced_from(len(sequence.tokens)) if sequence.constraint else ()
-                hint = judge.hint(sequence) if judge and not forced else None
-                first.guesses[sequence] = _EarlyGuess(index, hint, unverified.get(sequence, 0.0), forced)
+                forced = sequence.forced_from(len(sequence.tokens))[:1] if sequence.constraint else ()
+                match = self._speculator.look_up(sequence)
+                first.drafts[sequence] = _AdapterDraft(index, epoch, forced, match, unverified[sequence])
 
-    def _expected_rows(self) -> dict[Sequence, _OpenRow]:
-        """For each sequence that this tick may give a token to run, and that has nothing else to."""
-        rows: dict[Sequence, _OpenRow] = {}
-        for index, (sequence, epoch, _) in enumerate(item for item in self.batches[-1].work if item.chunk.sampled):
+    def _expected_rows(self) -> dict[Sequence, _Placeholder]:
+        """A placeholder for each sequence that this tick may give a token to run, and that has no other to run."""
+        rows: dict[Sequence, _Placeholder] = {}
+        for index, (sequence, epoch, _) in enumerate([item for item in self.batches[-1].work if item.chunk.sampled]):
             if epoch == sequence.epoch and sequence.committed < sequence.max_len - 1:
                 drafted = sequence.tokens[sequence.committed] if sequence.tail else None
-                rows[sequence] = _OpenRow(sequence, epoch, index, drafted)
-        for sequence, guess in self.batches[0].guesses.items():
+                rows[sequence] = _Placeholder(sequence, epoch, index, drafted)
+        for sequence, draft in self.batches[0].drafts.items():
             if sequence.room > 0:
-                rows.setdefault(sequence, _OpenRow(sequence, sequence.epoch)).guess = guess
+                rows.setdefault(sequence, _Placeholder(sequence, sequence.epoch)).next_draft = draft
         cache = self.scheduler.cache
         return {
             sequence: row for sequence, row in rows.items() if sequence.tables[cache].computed == len(sequence.tokens)
         }
 
     def _prompt_budget(self, backlog: int) -> int:
-        """An equal share with the batches ahead of it, since a tick lasts as long as its slowest stage."""
+        """The next batch's rows of long prompts: level with the other batches', since the slowest sets the tick."""
         ahead = sum(batch.prefill_rows for batch in self.batches[:-1])
         alone = not any(sequence.committed > sequence.prompt_len for sequence in self.scheduler.running)
         return max(math.ceil((backlog + ahead) / len(self.batches)), _SHORT_LONE_PROMPT if alone else SHORT_PROMPT)
@@ -162,127 +154,120 @@ class PipelineScheduler:
         scheduler = self.scheduler
         expected = self._expected_rows() if ahead else {}
         sequences = min(len(scheduler.running) + len(scheduler.waiting), scheduler.max_seqs)
-        most_draws = None if self.selector else math.ceil(sequences / len(self.batches))
-        plan = scheduler.plan(most_draws, expected, self._prompt_budget)
-        self._next, self._open_rows, self._settled = MicroBatch(), [], None
+        most_sampling = None if self.selector else math.ceil(sequences / len(self.batches))
+        plan = scheduler.plan(most_sampling, expected, self._prompt_budget)
         if not plan:
             return None
-        if not self.selector:  # which takes forced tokens as its guesses
+        if not self.selector:  # With an adapter, forced tokens take the place of its drafts, one on each tick.
             scheduler.add_forced(plan)
-        # One that has just made way for another caller, and been admitted again, starts over.
-        self._open_rows = [
-            row for sequence, row in expected.items() if sequence in plan and sequence.epoch == row.epoch
-        ]
-        for row in self._open_rows:
+        # A sequence that has just made way for another caller, and been admitted again, starts over.
+        self._placeholders = [row for each, row in expected.items() if each in plan and each.epoch == row.epoch]
+        for row in self._placeholders:
             del plan[row.sequence]
         prefill_rows = sum(count for count in plan.values() if count > 1)
-        if self.speculator:
-            self.speculator.add_drafts(scheduler, plan, self._choice)
+        if self._choice.depth or self._choice.probing:
+            scheduler.add_drafts(plan, self._choice)
         work = scheduler.issue(plan)
-        templates = [self._template(row.sequence) for row in self._open_rows]
-        masked = needs_masks(work) or any(row.sequence.constraint for row in self._open_rows)
-        swaps = scheduler.take_swaps()
+        templates = [self._template(row.sequence) for row in self._placeholders]
+        masked = needs_masks(work) or any(row.sequence.constraint for row in self._placeholders)
         chunks = [item.chunk for item in work]
-        run = Run(next(self._tickets), swaps, chunks, open_rows=templates, masked=masked)
+        run = Run(next(self._tickets), scheduler.take_swaps(), chunks, open_rows=templates, masked=masked)
         self._next = MicroBatch(run, work, prefill_rows=prefill_rows)
         return run
 
     def _template(self, sequence: Sequence) -> Chunk:
-        """An open row: all of a chunk but its token and position."""
+        """A placeholder's chunk, which lacks its token and position."""
         table = sequence.tables[self.scheduler.cache]
         others = table.for_range(sequence.committed, len(sequence.tokens) + 1) if table.other_groups else ()
         return Chunk((), 0, table.blocks, 1, sequence.rule, other_groups=others)
 
-    def _make_guesses(self, drafts: EarlyDrafts) -> None:
-        tokens, logprobs, _ = drafts
-        for sequence, guess in self.batches[0].guesses.items():
-            guess.adapters_token = token = tokens[guess.index]
-            if token == NO_TOKEN or not self.selector:
+    def _join_drafts(self, selector: Selector, made: EarlyDrafts) -> None:
+        """Adds the adapter's drafts to the tails, except those that the selector drops."""
+        for sequence, draft in self.batches[0].drafts.items():
+            if draft.epoch != sequence.epoch or (token := made.tokens[draft.index]) == NO_TOKEN:
                 continue
-            guess.token, guess.logprob = (guess.forced[0], 0.0) if guess.forced else (token, logprobs[guess.index])
-            if guess.hint and self.judge:
-                guess.weighed = self.judge.weigh(token, math.exp(guess.logprob), guess.hint, sequence.rule.greedy)
-                guess.token, guess.logprob = guess.weighed.token, math.log(max(guess.weighed.chance, _LEAST_CHANCE))
-            guess.confidence += guess.logprob
-            guess.kept = self.selector.keeps(guess.confidence)
+            proposal = Proposal([token], [math.exp(made.logprobs[draft.index])])
+            chance = self._speculator.join(sequence, proposal, 1, draft.forced, draft.match)
+            draft.token = sequence.tokens[-1]
+            draft.logprob = math.log(chance or _LEAST_CHANCE)
+            draft.confidence += draft.logprob
+            draft.kept = selector.keeps(draft.confidence) and sequence.room >= 0
+            if not draft.kept:
+                sequence.keep_drafts(sequence.tail - 1)
 
     def settle(self, results: Results) -> Settle | None:
-        """All that stands between a tick's results and the next tick. None if the next batch has no open rows."""
-        self._make_guesses(results.drafts)
-        rows, positions, tokens, drawn = [], [], [], results.draws.tokens
-        for number, row in enumerate(self._open_rows):
-            if row.draw_index is not None and (token := drawn[row.draw_index]) != row.drafted:
+        """Fills in the next batch's placeholders, if it has any. The devices wait for this and nothing else."""
+        if self.selector:
+            self._join_drafts(self.selector, results.drafts)
+        rows, positions, tokens = [], [], []
+        for number, row in enumerate(self._placeholders):
+            if row.sample_index is not None and (token := results.sampled.tokens[row.sample_index]) != row.drafted:
                 position = row.sequence.committed
-            elif row.guess and row.guess.kept:
-                position, token = len(row.sequence.tokens), row.guess.token
+            elif row.next_draft and row.next_draft.kept:
+                position = len(row.sequence.tokens) - 1
+                token = row.next_draft.token
             else:
                 continue
             if token != NO_TOKEN:
                 rows.append(number)
                 positions.append(position)
                 tokens.append(token)
-        self._settled = Settle(rows, positions, tokens) if self._open_rows else None
+        self._settled = Settle(rows, positions, tokens) if self._placeholders else None
         return self._settled
 
     def end_tick(self, results: Results) -> list[Sequence]:
-        """Call `settle` first. Returns the sequences that gained tokens."""
-        first, last = self.batches[0], self.batches[-1]
-        guessed = [item for item in first.work if item.sequence in first.guesses]
+        """Verifies the last stage's batch, after `settle`. Returns the sequences that gained tokens."""
+        work = self.batches[-1].work
         advanced = []
-        for item, draws in zip(last.work, results.draws.by_chunk([item.chunk for item in last.work]), strict=True):
-            if not item.stale and self._verify(item, draws):
+        for item, sampled in zip(work, results.sampled.by_chunk([item.chunk for item in work]), strict=True):
+            if item.epoch == item.sequence.epoch and self._verify(item, sampled):
                 advanced.append(item.sequence)
         if self.selector:
-            live = [item for item in guessed if not item.stale and first.guesses[item.sequence].token != NO_TOKEN]
-            for item in live:
-                self._adopt(item, first.guesses[item.sequence], results.drafts)
-            self.selector.rank(first.guesses[item.sequence].confidence for item in live)
-            if self.scheduler.lookahead:
-                self.scheduler.lookahead.theta = self.selector.early
+            self._rank_drafts(self.selector, results.drafts)
         return advanced
 
-    def _verify(self, item: Work, draws: SampledTokens) -> bool:
+    def _verify(self, item: Work, sampled: SampledTokens) -> bool:
         sequence, _, chunk = item
-        if (guess := self.batches[-1].guesses.get(sequence)) and guess.token != NO_TOKEN and self.selector:
-            self.selector.observe(
-                guess.confidence, guess.token == draws.tokens[0], guess.kept, len(self.scheduler.running)
-            )
-            if guess.weighed:
-                guess.weighed.learn(draws.tokens[0])
-        verify = self.speculator.judge.verify if self.speculator else Sequence.verify
-        if not verify(sequence, chunk, draws):
+        if self.selector and (draft := self.batches[-1].drafts.get(sequence)) and draft.token != NO_TOKEN:
+            was_right = draft.token == sampled.tokens[0]
+            self.selector.observe(draft.confidence, was_right, draft.kept, len(self.scheduler.running))
+        if not self._speculator.verify(sequence, chunk, sampled):
             # All its rows behind this one stood on the wrong draft. They run on, and are overwritten.
             sequence.epoch += 1
         if sequence.finish_reason:
             self.scheduler.remove(sequence)
-        return bool(draws.tokens or sequence.finish_reason)
+        return bool(sampled.tokens or sequence.finish_reason)
 
-    def _adopt(self, item: Work, guess: _EarlyGuess, drafts: EarlyDrafts) -> None:
-        sequence = item.sequence
-        scores = drafts.length_scores[guess.index] if drafts.length_scores else ()
-        if self.on_draft:
-            adapters = guess.adapters_token, drafts.logprobs[guess.index], scores
-            self.on_draft(sequence, item.chunk.end, adapters, (guess.token, guess.logprob))
-        if scores:
-            rules = zip(LENGTH_THRESHOLDS, scores, self.length_rules, strict=False)
-            said = ((tokens, precision) for tokens, score, (cutoff, precision) in rules if score >= cutoff)
-            sequence.ends_within = next(said, (0, 0.0))
-        if guess.kept and sequence.room > 0:
-            sequence.propose([guess.token])
+    def _rank_drafts(self, selector: Selector, made: EarlyDrafts) -> None:
+        """Gives the selector and lookahead what they learn from those of this tick's drafts that still stand."""
+        confidences = []
+        for sequence, draft in self.batches[0].drafts.items():
+            if draft.epoch != sequence.epoch:  # The draft followed a wrong one, so it is never run or counted.
+                sequence.speculation.draft_tokens -= draft.kept
+            elif draft.token != NO_TOKEN:
+                confidences.append(draft.confidence)
+                if made.length_scores:
+                    rules = zip(LENGTH_THRESHOLDS, made.length_scores[draft.index], self.length_rules, strict=False)
+                    bounds = ((tokens, precision) for tokens, score, (cutoff, precision) in rules if score >= cutoff)
+                    sequence.ends_within = next(bounds, (0, 0.0))
+        selector.rank(confidences)
+        if self.scheduler.lookahead:
+            self.scheduler.lookahead.theta = selector.early
 
     def begin_tick(self) -> None:
         """Moves every batch up a stage."""
         if self._settled and self._next.run:
             chunks = self._settled.chunks(self._next.run.open_rows)
             for number, chunk in zip(self._settled.rows, chunks, strict=True):
-                self._next.work.append(self._close(self._open_rows[number].sequence, chunk))
-        self.batches, self._next = [self._next, *self.batches[:-1]], MicroBatch()
-        self._open_rows, self._settled = [], None
+                self._next.work.append(self._issue(self._placeholders[number].sequence, chunk))
+        self.batches = [self._next, *self.batches[:-1]]
+        self._next = MicroBatch()
+        self._placeholders = []
         work = (item for batch in self.batches for item in batch.work if not item.stale)
         self.scheduler.stats.ticks += any(item.is_decoding for item in work)
 
-    def _close(self, sequence: Sequence, chunk: Chunk) -> Work:
-        """Counts a settled row as issued."""
+    def _issue(self, sequence: Sequence, chunk: Chunk) -> Work:
+        """Counts a filled placeholder as computed, as `Scheduler.issue` does other chunks."""
         cache = self.scheduler.cache
         if sequence.finish_reason:
             return Work(sequence, sequence.epoch - 1, chunk)

@@ -5,7 +5,7 @@ from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Iterable
 
-from runtime.costs import CostCurve
+from runtime.costs import CostModel
 
 
 def tokens_per_tick(batch: float, stages: int, accuracy: float, drop: float = 0.0) -> float:
@@ -25,13 +25,14 @@ def rows_per_tick(batch: float, stages: int, accuracy: float, drop: float = 0.0)
 class Selector:
     """Ranks a draft against recent ones, not against its batch, so that it also works at batch 1."""
 
-    _WINDOW, _RETUNE_EVERY = 512, 64
+    _WINDOW = 512  # drafts
+    _RETUNE_EVERY = 64
     _CHOICES = tuple(tenth / 10 for tenth in range(10))
 
-    def __init__(self, stages: int, drop: float | None, tick_cost: CostCurve | None = None) -> None:
-        """With no `drop`, it is tuned from the outcomes and `tick_cost`, a tick's seconds by rows."""
+    def __init__(self, stages: int, drop: float | None, costs: CostModel | None = None) -> None:
+        """`drop` is the share of drafts to drop. If None, it is tuned from their outcomes and a tick's `costs`."""
         self._stages = stages
-        self._tick_cost = tick_cost
+        self._costs = costs
         self._tuned = drop is None
         self.drop = drop or 0.0
         self._recent: deque[float] = deque()
@@ -42,11 +43,11 @@ class Selector:
         self.rank(())
 
     def keeps(self, confidence: float) -> bool:
-        """`confidence` is the log of the draft's probability, summed over the request's unverified tokens."""
+        """Whether to run a draft. `confidence` is the log of its chance, summed over its unverified tail."""
         return confidence >= self._least_kept
 
     def rank(self, confidences: Iterable[float]) -> None:
-        """Takes a tick's, after it has been decided."""
+        """Adds a tick's drafts to the recent ones, after `keeps` has decided on them."""
         for confidence in confidences:
             self._recent.append(confidence)
             insort(self._ranked, confidence)
@@ -59,7 +60,7 @@ class Selector:
             self._least_kept = self._ranked[dropped] if dropped else -math.inf
 
     def observe(self, confidence: float, right: bool, kept: bool, batch: int) -> None:
-        """Dropped drafts are judged too, so every drop ratio stays measured."""
+        """Learns whether a draft was right. Dropped drafts count too, so every drop ratio stays measured."""
         self.early += 0.01 * ((right and kept) - self.early)
         self._outcomes.append((confidence, right))
         self._since_tuning += 1
@@ -69,6 +70,6 @@ class Selector:
             self.drop = max(self._CHOICES, key=lambda drop: self._rate(batch, ranked[int(drop * len(ranked)) :], drop))
 
     def _rate(self, batch: int, kept: list[bool], drop: float) -> float:
-        assert self._tick_cost is not None
+        assert self._costs is not None
         shape = batch, self._stages, sum(kept) / len(kept), drop
-        return tokens_per_tick(*shape) / self._tick_cost(rows_per_tick(*shape))
+        return tokens_per_tick(*shape) / self._costs.forward(rows_per_tick(*shape))

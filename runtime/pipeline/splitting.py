@@ -5,7 +5,7 @@ from runtime.model.sharding import undivided
 
 
 def adapter_in_layers(config: ModelConfig) -> float:
-    """What an adapter reads for a token."""
+    """The bytes that an adapter reads for a token, in units of one layer's."""
     return 1 + config.as_drafter().covered_head_bytes / config.layer_bytes
 
 
@@ -14,7 +14,7 @@ def split_layers(
 ) -> list[range]:
     """Each stage's layers, so that the slowest stage is as fast as it can be.
 
-    The last stage also runs the head. A first stage that drafts runs the adapter's layer and a shortlist of it.
+    The last stage also runs the head. A first stage that drafts runs the adapter's layer and a reduced head.
     `first` fixes the first stage's layers, as an adapter does. `draft_bytes` is what a draft model reads there a tick.
     """
     if stages > config.layers:
@@ -31,12 +31,12 @@ def split_layers(
 
 
 def exit_layer_for(config: ModelConfig, stages: int) -> int:
-    """The layers of a first stage with a new adapter. It also waits for the driver on each tick, so gets less."""
+    """The layers of a first stage with a new adapter. That stage also waits for the driver, so it gets fewer."""
     return split_layers(config, stages, drafting=True, draft_bytes=config.layer_bytes / 2)[0].stop
 
 
 def exit_layer_of_version_1(config: ModelConfig, stages: int) -> int:
-    """Version 1 of the training state does not store it. Its split is for an adapter with the whole head."""
+    """The exit layer that version 1 of the training state used but did not store. Its adapter had the whole head."""
     return split_layers(config, stages, draft_bytes=config.layer_bytes + config.head_bytes)[0].stop
 
 

@@ -2,7 +2,7 @@
 
 import os
 
-from runtime.engine.startup import Assembly, ReplicaConfig
+from runtime.engine.startup import EngineBuilder, ReplicaConfig
 from runtime.executor.spec import AdapterSpec
 from runtime.model.kv_cache import CacheLayout
 from runtime.pipeline.adapter import WEIGHTS_FILE, AdapterConfig
@@ -10,7 +10,6 @@ from runtime.pipeline.engine import PipelineEngine
 from runtime.pipeline.scheduler import PipelineScheduler
 from runtime.pipeline.selection import Selector
 from runtime.pipeline.splitting import split_layers
-from runtime.speculation.judge import Judge
 
 _TYPICAL_AUTO_DEPTH = 2
 
@@ -20,7 +19,7 @@ def _split(replica: ReplicaConfig, adapter: AdapterConfig | None) -> list[int]:
     config = replica.config
     stages = replica.options.pipeline_parallel_size
     draft_bytes = 0
-    if replica.draft:  # it is not sharded, so it weighs more against the stages' layers
+    if replica.draft:  # The drafter is not sharded, so it weighs more against the stages' layers.
         depth = _TYPICAL_AUTO_DEPTH if options.num_speculative_tokens == "auto" else options.max_depth
         draft_bytes = depth * replica.draft.step_bytes * options.tensor_parallel_size
     layers = split_layers(config, stages, draft_bytes=draft_bytes)
@@ -33,7 +32,8 @@ def _split(replica: ReplicaConfig, adapter: AdapterConfig | None) -> list[int]:
 
 
 def start_pipeline(replica: ReplicaConfig) -> PipelineEngine:
-    options, stages = replica.options, replica.options.pipeline_parallel_size
+    options = replica.options
+    stages = options.pipeline_parallel_size
     adapter = None
     if options.adapter and options.acceptance_script is not None:
         adapter = AdapterConfig.scripted(replica.config, stages, options.acceptance_script)
@@ -51,15 +51,13 @@ def start_pipeline(replica: ReplicaConfig) -> PipelineEngine:
             weights_file, adapter.like_layer, looks_ahead and bool(length_rules), draft_vocab_size
         )
 
-    with Assembly(replica, stage_layers=stage_layers, adapter=adapter_spec) as parts:
-        tick_cost = parts.forward_cost if looks_ahead or tunes_drop else None
-        selector = Selector(stages, None if tunes_drop else float(options.drop_ratio), tick_cost) if adapter else None
-        scheduler = parts.scheduler(looks_ahead)
-        speculator = parts.speculator()
-        conveyor = PipelineScheduler(scheduler, stages, selector, length_rules, Judge(), speculator)
-        description = f"layers split {'+'.join(map(str, stage_layers))}, {parts.describe()}"
+    with EngineBuilder(replica, stage_layers=stage_layers, adapter=adapter_spec) as builder:
+        costs = builder.costs if looks_ahead or tunes_drop else None
+        selector = Selector(stages, None if tunes_drop else float(options.drop_ratio), costs) if adapter else None
+        pipeline = PipelineScheduler(builder.scheduler(looks_ahead), stages, selector, length_rules)
+        description = f"layers split {'+'.join(map(str, stage_layers))}, {builder.describe()}"
         if adapter:
             description += f", speculating with drop ratio {options.drop_ratio}"
         if looks_ahead:
             description += ", lookahead on"
-        return PipelineEngine(parts.executor, conveyor, tick_cost, parts.observer, description)
+        return PipelineEngine(builder.executor, pipeline, builder.recorder, description, costs)

@@ -17,8 +17,9 @@ MOST_DEFAULT_HOST_BYTES = 32 * 2**30
 
 class Admission:
     def __init__(self, specs: abc.Sequence[SideSpec], concurrency: int, max_depth: int) -> None:
-        self._specs, self._concurrency = specs, concurrency
-        self._round = max_depth + 1  # the most tokens that one commits
+        self._specs = specs
+        self._concurrency = concurrency
+        self._round = max_depth + 1  # the most tokens that a round commits
         self.waiting = WaitingQueue(specs[TARGET].max_batch)
         self.requests: dict[Sequence, PoolRequest] = {}  # oldest first
         self._outgrown: dict[PoolRequest, None] = {}
@@ -45,7 +46,7 @@ class Admission:
         last_input = sequence.max_len - 1
         draft_context = self._specs[DRAFT].context
         limits = min(last_input, draft_context), min(last_input, self._specs[TARGET].context)
-        drafts_until = min(last_input, draft_context + 1)  # the last draft is never the draft model's input
+        drafts_until = min(last_input, draft_context + 1)  # The last draft is never an input.
         request = PoolRequest(sequence, self._arrivals, (draft, target), limits, drafts_until, ready_at=now)
         self.requests[sequence] = request
         return request
@@ -58,7 +59,7 @@ class Admission:
             spec.host.release(extent)
 
     def grow(self, request: PoolRequest) -> None:
-        """Makes room for its next round. If a store is full, nothing is admitted until it has that room."""
+        """Makes room for the request's next round. If a store is full, admission stops until there is that room."""
         grown = [
             spec.host.grow(request.extents[side], self._tokens(request.sequence, side, self._round))
             for side, spec in enumerate(self._specs)
@@ -72,7 +73,7 @@ class Admission:
             self._outgrown[request] = None
 
     def _lacks(self, side: int, blocks: int) -> bool:
-        """Space that is about to come free counts."""
+        """Whether a side's store lacks that many blocks, even with those that are about to come free."""
         host = self._specs[side].host
         return blocks > host.num_free + host.retiring
 

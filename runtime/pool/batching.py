@@ -3,55 +3,57 @@
 from collections.abc import Sequence
 
 from runtime.paged_kv.manager import BlockTable
-from runtime.pool.board import Board
-from runtime.pool.state import DRAFT, Bank, Item, PoolBatch, PoolRequest, Worker
+from runtime.pool.state import DRAFT, Bank, Item, PoolBatch, PoolRequest, PoolState, Worker
 
 
-class Opening:
-    """The planner's end of `policies.Opportunity`.
+class BatchBuilder:
+    """The `policies.Opportunity` that the planner gives to a policy.
 
-    It runs twice for every round of every request, so it compares where `max` would read better.
+    Its methods run twice for every round of every request, so they compare where `max` would read better.
     """
 
-    def __init__(self, board: Board, worker: Worker, now: float) -> None:
-        self.worker, self.now = worker, now
+    def __init__(self, state: PoolState, worker: Worker, now: float) -> None:
+        self.worker = worker
+        self.now = now
         self.free_at = worker.free_at(now)
-        self.specs, self.spec = board.specs, board.specs[worker.side]
-        self.pool_size = len(board.workers[worker.side])
-        self.eligible = board.eligible[worker.side]
+        self.specs = state.specs
+        self.spec = state.specs[worker.side]
+        self.pool_size = len(state.workers[worker.side])
+        self.eligible = state.eligible[worker.side]
         self.lacked_blocks = False
-        self._board, self._side, self._cache = board, worker.side, worker.cache
+        self._state = state
+        self._side = worker.side
+        self._cache = worker.cache
         self._batch = worker.standby
-        self._depth = max(1, board.depth) if worker.side == DRAFT else 0  # at depth 0, only probes are drafted
+        self._depth = max(1, state.depth) if worker.side == DRAFT else 0  # At depth 0, only probes are drafted.
         self._overwrites = self.spec.overwrites
         # Copies are close to a latency plus a rate.
-        self._latency = self.spec.copy_cost(0)
-        self._token_seconds = (self.spec.copy_cost(1024) - self._latency) / 1024
+        self._latency = self.spec.costs.copy(0)
+        self._token_seconds = (self.spec.costs.copy(1024) - self._latency) / 1024
 
     @property
     def room(self) -> int:
         return self.spec.max_batch - (len(self._batch.items) if self._batch else 0)
 
     def _lacking(self, request: PoolRequest) -> int:
-        """The tokens of its KV that would have to be restored here."""
+        """The tokens of the request's KV that would have to be restored on this worker."""
         table = request.sequence.tables.get(self._cache)
-        held = table.computed if table and self._board.residency else 0
+        held = table.computed if table and self._state.residency else 0
         return request.reached[self._side] - held
 
     def _restored_at(self, sources_at: float, tokens: int) -> float:
-        """A batch's copies share one link, so equation 5's maximum over requests is a sum here."""
+        """When a restore would end. A batch's copies share one link, so equation 5's maximum is a sum here."""
         start = sources_at if sources_at > self.now else self.now
         return start + self._latency + tokens * self._token_seconds
 
     def start_alone(self, request: PoolRequest) -> float:
-        """Equation 6."""
         start = request.ready_at if request.ready_at > self.free_at else self.free_at
         if (lacking := self._lacking(request)) > 0:
             return max(start, self._restored_at(request.exported_at[self._side], lacking))
         return start
 
     def add(self, request: PoolRequest, bound: float = float("inf")) -> bool:
-        batch = self._batch or PoolBatch(self._board.next_batch_id, self.worker)
+        batch = self._batch or PoolBatch(self._state.next_batch_id, self.worker)
         if request not in self.eligible or len(batch.items) >= self.spec.max_batch:
             return False
 
@@ -74,20 +76,20 @@ class Opening:
         return True
 
     def _item_for(self, request: PoolRequest, batch: PoolBatch) -> Item | None:
-        """Its rows and blocks. Its predecessor may not have ended, so they are for the most that it can return."""
-        board = self._board
+        """Grants a request rows and blocks, for the most tokens that its predecessor can return. None if they lack."""
+        state = self._state
         sequence = request.sequence
         reached = request.reached[self._side]
         longest = len(sequence.tokens)
         if request.running:
             longest += request.running.depth or 1
-        budget = board.max_tokens - batch.rows
-        if batch.items and budget < longest - reached and budget < board.max_depth + 2:
+        budget = state.max_tokens - batch.rows
+        if batch.items and budget < longest - reached and budget < state.max_depth + 2:
             return None
 
         table = sequence.tables.get(self._cache)
         tokens = longest + self._depth - 1 if self._depth else longest
-        if table is None or not board.residency or tokens > table.covered:
+        if table is None or not state.residency or tokens > table.covered:
             table = self._reserve(request, table, min(tokens, request.limits[self._side]))
         if table is None:
             self.lacked_blocks = True
@@ -102,7 +104,7 @@ class Opening:
         request, batch, worker = item.request, item.batch, self.worker
         if self._batch is None:
             self._batch = batch
-            self._board.next_batch_id += 1
+            self._state.next_batch_id += 1
             worker.batches.append(batch)
         del self.eligible[request]
         worker.idle.pop(request, None)
@@ -117,9 +119,9 @@ class Opening:
             batch.bank = Bank.FILLING
 
     def _reserve(self, request: PoolRequest, table: BlockTable | None, tokens: int) -> BlockTable | None:
-        """Blocks for `tokens` positions. It evicts idle requests as needed: their KV is on the host."""
+        """A table with blocks for `tokens` positions. It evicts idle requests as needed, whose KV is on the host."""
         cache, sequence = self._cache, request.sequence
-        if table and not self._board.residency:
+        if table and not self._state.residency:
             if cache.groups.have_windows and request.extents[self._side].copies:
                 return None  # The windows must stay where they are until that copy has ended.
             table.rewind()
@@ -133,7 +135,7 @@ class Opening:
             ) <= cache.num_free
 
         # A window could go on with blocks for one position, but room for a whole chunk is worth an eviction.
-        while not fits(self._board.max_tokens):
+        while not fits(self._state.max_tokens):
             if not self._evict_one(but=request):
                 if fits(1):
                     break
@@ -147,9 +149,9 @@ class Opening:
         return table
 
     def _evict_one(self, but: PoolRequest) -> bool:
-        """Requests take turns, so the one that ran last is the one that will be needed last."""
+        """Evicts the idle request that ran last, if there is one. Requests take turns, so it will be needed last."""
         victim = next((other for other in reversed(self.worker.idle) if other is not but), None)
         if victim:
             self.worker.release(victim)
-            self._board.evictions += 1
+            self._state.evictions += 1
         return victim is not None

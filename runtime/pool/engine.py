@@ -4,8 +4,8 @@ import itertools
 import statistics
 import time
 from collections import abc
+from dataclasses import dataclass
 
-from runtime.engine.config.groups import SpeculationOptions
 from runtime.engine.masking import masks_for
 from runtime.engine.scheduling.scheduler import Work
 from runtime.engine.trace import Trace
@@ -16,39 +16,31 @@ from runtime.model.chunk import Drafting
 from runtime.pool.planner import Planner
 from runtime.pool.profile import PoolProfile
 from runtime.pool.state import TARGET, PoolBatch, Transfer, Worker
-from runtime.pool.tuning import Tuner
 from runtime.sequences.sequence import Sequence
 
-_LONGEST_WAIT = 0.02  # a step returns this often, so that its caller can add and abort requests
+_LONGEST_WAIT = 0.02  # A step returns this often, so that its caller can add and abort requests.
 
 
+@dataclass
 class PoolEngine:
-    def __init__(
-        self,
-        options: SpeculationOptions,
-        planner: Planner,
-        supervisor: Supervisor,
-        executors: dict[Worker, RankExecutor],
-        profile: PoolProfile,
-        capacity: int,
-        description: str,
-        trace: Trace,
-    ) -> None:
-        self.planner = planner
-        self.profile = profile
-        self.capacity = capacity
-        self.description = description
-        self.stats, self.concurrency = planner.stats, planner.concurrency
-        self._supervisor, self.executors = supervisor, executors
-        self._trace = trace
-        self._copies: dict[int, Transfer] = {}
+    planner: Planner
+    supervisor: Supervisor
+    executors: dict[Worker, RankExecutor]
+    profile: PoolProfile
+    capacity: int
+    description: str
+    trace: Trace
+
+    def __post_init__(self) -> None:
+        self.stats = self.planner.stats
+        self.concurrency = self.planner.concurrency
+        self._copies: dict[int, Transfer] = {}  # by ticket
         self._requests_changed = False
-        self._tuner = Tuner(planner, chooses_depth=options.num_speculative_tokens == "auto")
         self._tickets = itertools.count(1)
 
     @property
     def kv_usage(self) -> float:
-        return statistics.fmean(worker.cache.usage for worker in self.planner.board.workers[TARGET])
+        return statistics.fmean(worker.cache.usage for worker in self.planner.state.workers[TARGET])
 
     def add(self, sequence: Sequence) -> None:
         self.planner.add(sequence)
@@ -62,7 +54,7 @@ class PoolEngine:
         """Events are turned into commands at once, so workers go on while the caller reads the tokens."""
         if self._requests_changed:
             self._issue_commands()
-        self._supervisor.wait(_LONGEST_WAIT)
+        self.supervisor.wait(_LONGEST_WAIT)
         advanced = []
         for worker, executor in self.executors.items():
             events = executor.events()
@@ -82,38 +74,39 @@ class PoolEngine:
         elif isinstance(event, Lost):
             self._copies = {ticket: each for ticket, each in self._copies.items() if each.batch.worker is not worker}
             self.planner.failed(worker, time.monotonic())
-        else:  # a replacement has loaded
+        else:  # A replacement has loaded.
             worker.up = True
         return []
 
-    def _copied(self, transfer: Transfer, moved: CopiedKV) -> None:
+    def _copied(self, transfer: Transfer, copied: CopiedKV) -> None:
         worker = transfer.batch.worker
         name = "D2H" if transfer.to_host else "H2D"
-        spec = self.planner.board.specs[worker.side]
+        spec = self.planner.state.specs[worker.side]
         tokens = transfer.tokens
-        self._trace.span(f"{worker.name} {name}", name, moved.started, moved.seconds, bytes=tokens * spec.token_bytes)
-        spec.copy_cost.observe(tokens, moved.seconds)
-        self.stats.worker_restarts += moved.dma_restarts
+        self.trace.span(f"{worker.name} {name}", name, copied.started, copied.seconds, bytes=tokens * spec.token_bytes)
+        spec.costs.copy.observe(tokens, copied.seconds)
+        self.stats.worker_restarts += copied.dma_restarts
         self.planner.copied(transfer)
 
     def _computed(self, batch: PoolBatch, answer: Ran | Drafted) -> list[Sequence]:
-        planner, started, seconds = self.planner, answer.started, answer.seconds
-        self._trace.span(batch.worker.name, "compute", started, seconds, requests=len(batch.items), tokens=batch.rows)
-        self._tuner.observe(batch, seconds)
+        planner = self.planner
+        size = len(batch.items)
+        self.trace.span(batch.worker.name, "compute", answer.started, answer.seconds, requests=size, tokens=batch.rows)
+        planner.timed(batch, answer.seconds)
         if isinstance(answer, Drafted):
             planner.drafted(batch, answer.drafts, time.monotonic())
             return []
-        self.stats.busy_s += answer.busy_seconds / len(planner.board.workers[TARGET])
-        draws = answer.draws.by_chunk([item.chunk for item in batch.items.values()])
-        return planner.verified(batch, draws, time.monotonic())
+        self.stats.busy_s += answer.busy_seconds / len(planner.state.workers[TARGET])
+        sampled = answer.draws.by_chunk([item.chunk for item in batch.items.values()])
+        return planner.verified(batch, sampled, time.monotonic())
 
     def _issue_commands(self) -> None:
-        """Masks come last where they can, so that no worker waits for another's."""
+        """Sends the planner's commands. Masks come last where they can, so that no worker waits for another's."""
         self._requests_changed = False
         awaiting_masks: dict[Worker, PoolBatch] = {}
         for command in self.planner.plan(time.monotonic()):
             if not isinstance(command, PoolBatch):
-                self.executors[command.batch.worker].submit(self._move_of(command))
+                self.executors[command.batch.worker].submit(self._copy_of(command))
                 continue
             if earlier := awaiting_masks.pop(command.worker, None):
                 self._send_masks(earlier)
@@ -131,29 +124,31 @@ class PoolEngine:
     def _run_of(self, batch: PoolBatch) -> Run | Draft:
         chunks = [item.chunk for item in batch.items.values()]
         if batch.worker.side == TARGET:
-            return Run(batch.id, chunks=chunks, masked=any(request.sequence.constraint for request in batch.items))
+            constrained = [request for request in batch.items if request.sequence.constraint]
+            return Run(batch.id, chunks=chunks, masked=bool(constrained))
         return Draft(batch.id, Drafting(chunks, [item.depth for item in batch.items.values()]))
 
-    def _move_of(self, transfer: Transfer) -> CopyKV:
-        """Every shard of the worker copies these segments, of its own heads."""
-        side, segments = transfer.batch.worker.side, []
-        host = self.planner.board.specs[side].host
+    def _copy_of(self, transfer: Transfer) -> CopyKV:
+        """The command for a transfer. Every shard of the worker copies the same segments, of its own heads."""
+        side = transfer.batch.worker.side
+        segments = []
+        host = self.planner.state.specs[side].host
         for item, start, end in transfer.ranges:
             segments += host.segments(item.request.extents[side], item.table, start, end)
         self._copies[ticket := next(self._tickets)] = transfer
         return CopyKV(ticket, transfer.to_host, segments)
 
     def renew(self, changed: abc.Sequence[str]) -> None:
-        while any(worker.batches or worker.transfers for worker in self.executors):  # of requests that have ended
-            self.step()
+        while any(worker.batches or worker.transfers for worker in self.executors):
+            self.step()  # Requests that have ended may still have work in flight.
         for worker in self.executors:
             worker.cache.forget_prefixes()
-        targets = [self.executors[worker] for worker in self.planner.board.workers[TARGET]] if changed else []
+        targets = [self.executors[worker] for worker in self.planner.state.workers[TARGET]] if changed else []
         for executor in targets:
             executor.begin_load_in_place(LoadInPlace(changed))
         for executor in targets:
             executor.wait_for_load_in_place()
 
     def close(self) -> None:
-        self._supervisor.close()
+        self.supervisor.close()
         self.executors.clear()

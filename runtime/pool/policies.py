@@ -12,24 +12,25 @@ class Opportunity(Protocol):
     """A worker's standby batch, open for more requests. Times are predictions, in seconds."""
 
     worker: Worker
-    spec: SideSpec  # its side's
-    specs: Sequence[SideSpec]  # both, by side
-    pool_size: int  # the workers of its side
+    spec: SideSpec  # of the worker's side
+    specs: Sequence[SideSpec]  # by side
+    pool_size: int  # how many workers the side has
     now: float
-    free_at: float  # when the worker will be
+    free_at: float  # when the worker will have finished its running batches
 
     @property
     def eligible(self) -> Collection[PoolRequest]:
-        """Those whose next side is this worker's, in the order that they became so."""
+        """The requests whose next side is this worker's, in the order that they became eligible."""
 
     @property
-    def room(self) -> int: ...
+    def room(self) -> int:
+        """How many more requests the batch can take."""
 
     def start_alone(self, request: PoolRequest) -> float:
         """When the worker could start `request` by itself (equation 6)."""
 
     def add(self, request: PoolRequest, bound: float = ...) -> bool:
-        """Adds it, unless it does not fit or the batch would then start after any member's `bound` (equation 8)."""
+        """Adds `request`, unless it does not fit or the batch would start after a member's `bound` (equation 8)."""
 
 
 class Policy(Protocol):
@@ -42,24 +43,26 @@ class Pooled:
     """Worker-triggered batch reconstruction: Algorithm 1."""
 
     def fill(self, opportunity: Opportunity) -> None:
-        free_at, room = opportunity.free_at, opportunity.room
-        interval, slack = opportunity.spec.service_interval, opportunity.spec.slack
-        # Finished predecessors first, oldest first, which ages those passed over. Waits within one
-        # slack count as equal, so that a worker prefers the requests whose KV it holds.
-        finished, unfinished, ready_now = [], [], 0
+        room = opportunity.room
+        slack = opportunity.spec.slack
+        # Requests whose predecessor has finished go first, oldest first, which ages those passed over. Waits within
+        # one slack count as equal, so that a worker prefers the requests whose KV it holds.
+        finished = []
+        unfinished = []
+        ready_now = 0
         for request in islice(opportunity.eligible, 2 * room):
             start = opportunity.start_alone(request)
             if request.running is None:
-                wait = start - free_at
+                wait = start - opportunity.free_at
                 finished.append((request.ready_at + (wait if wait < slack else slack), request.arrival, start, request))
-                if (ready_now := ready_now + (wait == 0)) == room:  # later ones could do no better
+                if (ready_now := ready_now + (wait == 0)) == room:  # Later ones could do no better.
                     break
             else:
                 unfinished.append((start, request.arrival, start, request))
         for _, _, start, request in [*sorted(finished), *sorted(unfinished)][:room]:
-            due = request.ready_at + interval
+            due = request.ready_at + opportunity.spec.service_interval
             added = opportunity.add(request, (due if due > start else start) + slack)  # equation 7
-            if not added and request.running:  # the rest would start later still
+            if not added and request.running:  # The rest would start later still.
                 return
 
 
@@ -83,7 +86,7 @@ class Paired:
         self._assigned: set[PoolRequest] = set()
 
     def fill(self, opportunity: Opportunity) -> None:
-        worker, eligible = opportunity.worker, opportunity.eligible
+        worker = opportunity.worker
         cohorts = self._cohorts.setdefault(worker.index, [[] for _ in range(self.cohorts_a_pair)])
         for cohort in cohorts:
             self._assigned.difference_update(request for request in cohort if request.ended)
@@ -93,9 +96,8 @@ class Paired:
         for cohort in sorted(cohorts, key=lambda cohort: min((request.ready_at for request in cohort), default=0)):
             if worker.side == DRAFT and any(map(_awaits_verification, cohort)):
                 continue
-            members = sorted(
-                (request for request in cohort if request in eligible), key=lambda request: request.ready_at
-            )
+            members = [request for request in cohort if request in opportunity.eligible]
+            members.sort(key=lambda request: request.ready_at)
             standby = worker.standby
             if members and not (standby and standby.items and next(iter(standby.items)) not in cohort):
                 for request in members[: opportunity.room]:

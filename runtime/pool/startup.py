@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from runtime.costs import CostCurve
 from runtime.engine.config.draft import describe_draft
 from runtime.engine.measuring import measure_copies, measure_keys, measure_rows
 from runtime.engine.startup import ReplicaConfig
@@ -21,23 +20,24 @@ from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.host_store import HostStore
 from runtime.paged_kv.manager import KVCacheManager
 from runtime.pool.admission import MOST_DEFAULT_HOST_BYTES
-from runtime.pool.board import Board
 from runtime.pool.engine import PoolEngine
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
 from runtime.pool.profile import MOST_DRAFT_BATCH_RATIO, PoolProfile, SideProfile, default_bounds, default_draft_batch
-from runtime.pool.state import DRAFT, TARGET, SideSpec, Worker, share_devices
+from runtime.pool.state import DRAFT, TARGET, PoolState, SideSpec, Worker, share_devices
+from runtime.speculation.depth import DepthController
 
 _TYPICAL_TOKENS = 1024
+_ACCEPTANCE_MEMORY = 1000  # drafts
 
 
 class _Stores(NamedTuple):
     """One side's host stores."""
 
     config: ModelConfig
-    tokens: int  # of KV in every layer
-    by_shard: list[HostStore]  # each for its own heads. They are addressed alike
-    host: Extents  # the accounts of them all
+    tokens: int  # the tokens that it could keep in every layer
+    by_shard: list[HostStore]  # Each holds one shard's heads, and all are addressed alike.
+    host: Extents  # the one allocator of all the shards' stores
 
     @classmethod
     def with_room(cls, config: ModelConfig, shards: int, tokens: int, block_size: int) -> "_Stores":
@@ -56,14 +56,16 @@ class _Stores(NamedTuple):
 
 
 def _batch_limits(replica: ReplicaConfig) -> tuple[int, int]:
-    """By side, before the profile is known."""
+    """Each side's greatest batch, before the profile is known."""
     of_target = replica.limits.max_num_seqs
     return replica.options.draft_max_num_seqs or MOST_DRAFT_BATCH_RATIO * of_target, of_target
 
 
 def _host_stores(replica: ReplicaConfig, draft: ModelConfig) -> list[_Stores]:
-    options, target, free_bytes = replica.options, replica.config, replica.site.host_bytes
-    size, shards = options.block_size, options.tensor_parallel_size
+    options = replica.options
+    free_bytes = replica.site.host_bytes
+    size = options.block_size
+    shards = options.tensor_parallel_size
     layouts = CacheLayout(draft, size), replica.cache
     token_bytes = layouts[DRAFT].token_bytes + shards * layouts[TARGET].token_bytes
     if options.host_kv_gb:
@@ -72,13 +74,13 @@ def _host_stores(replica: ReplicaConfig, draft: ModelConfig) -> list[_Stores]:
         drafting, verifying = _batch_limits(replica)
         in_banks = 2 * (options.draft_workers * drafting + options.target_workers * verifying)
         affordable = min(free_bytes // 4, MOST_DEFAULT_HOST_BYTES) // token_bytes
-        each = max(layout.groups.host_tokens(target.context + size) for layout in layouts)
+        each = max(layout.groups.host_tokens(replica.config.context + size) for layout in layouts)
         tokens = min(affordable, in_banks * each)
-    return [_Stores.with_room(draft, 1, tokens, size), _Stores.with_room(target, shards, tokens, size)]
+    return [_Stores.with_room(draft, 1, tokens, size), _Stores.with_room(replica.config, shards, tokens, size)]
 
 
 def _devices_by_worker(replica: ReplicaConfig, pools: list[list[Worker]]) -> dict[Worker, list[str]]:
-    """The drafts' come first in the site's. If it has none for them, each takes its target's first."""
+    """The draft workers take the replica's first devices. If none are left for them, each shares its target's first."""
     devices = list(replica.site.devices)
     shards = replica.options.tensor_parallel_size
     of_targets = devices[-shards * len(pools[TARGET]) :]
@@ -96,12 +98,12 @@ def _start_workers(
     at_once = options.target_workers * options.ranks + options.draft_workers * (options.pool_policy != "colocated")
     executors = {}
     for worker, own_devices in devices.items():
-        stores, placements = host_stores[worker.side], []
+        stores = host_stores[worker.side]
+        placements = []
         for shard, device in enumerate(own_devices):
             others = (other for other in devices if other is not worker for each in devices[other] if each == device)
-            placements.append(
-                RankPlacement(device, shard, tuple(host_stores[other.side].shard_bytes for other in others))
-            )
+            other_bytes = tuple(host_stores[other.side].shard_bytes for other in others)
+            placements.append(RankPlacement(device, shard, other_bytes))
         spec = replica.spec(host_tokens=stores.tokens)
         if worker.side == DRAFT:
             limits = replace(spec.limits, max_num_seqs=_batch_limits(replica)[DRAFT])
@@ -125,9 +127,10 @@ def _measure(limits: Limits, executor: RankExecutor, stores: _Stores) -> SidePro
 
 
 def _specs(replica: ReplicaConfig, profile: PoolProfile, stores: list[_Stores], contexts: list[int]) -> list[SideSpec]:
-    options, target_batch = replica.options, replica.limits.max_num_seqs
-    costs = [CostCurve(side.forward) for side in profile.sides]
-    batches = options.draft_max_num_seqs or default_draft_batch(profile.draft, target_batch), target_batch
+    options = replica.options
+    target_batch = replica.limits.max_num_seqs
+    costs = [side.costs() for side in profile.sides]
+    batches = options.draft_max_num_seqs or default_draft_batch(costs[DRAFT], target_batch), target_batch
     intervals, slacks = default_bounds(costs, batches, min(options.max_depth, 4))
     if options.service_interval_ms is not None:
         intervals = [options.service_interval_ms / 1e3] * 2
@@ -135,15 +138,13 @@ def _specs(replica: ReplicaConfig, profile: PoolProfile, stores: list[_Stores], 
         slacks = [options.batch_slack_ms / 1e3] * 2
     return [
         SideSpec(
-            forward_cost=costs[side],
-            copy_cost=CostCurve(measured.copy),
+            costs=costs[side],
             token_bytes=measured.token_bytes,
             context=contexts[side],
             host=stores[side].host,
             max_batch=batches[side],
             service_interval=intervals[side],
             slack=slacks[side],
-            key_seconds=measured.key_seconds,
             vocab_size=stores[side].config.vocab_size,
         )
         for side, measured in enumerate(profile.sides)
@@ -170,14 +171,15 @@ def _describe(replica: ReplicaConfig, target: RankExecutor, host_tokens: int, co
 
 
 def start_pool(replica: ReplicaConfig) -> PoolEngine:
-    options, target, draft = replica.options, replica.config, replica.draft
+    options = replica.options
+    draft = replica.draft
     assert draft is not None
     policy = make_policy(options.pool_policy)
     residency = options.pool_residency == "on"
     host_stores = _host_stores(replica, draft)
     supervisor = Supervisor()
     counts = enumerate((options.draft_workers, options.target_workers))
-    empty = KVCacheManager(0, replica.cache.groups)  # until the workers have found how much fits
+    empty = KVCacheManager(0, replica.cache.groups)  # This stands in until the workers have found how much fits.
     pools = [[Worker(side, index, empty) for index in range(count)] for side, count in counts]
     if options.pool_policy == "colocated":
         share_devices(pools)
@@ -193,9 +195,8 @@ def start_pool(replica: ReplicaConfig) -> PoolEngine:
     except BaseException:
         supervisor.close()
         raise
-    profile = PoolProfile(
-        f"{draft.name} drafting for {target.name} on {replica.site.devices[-1]}", measured[DRAFT], measured[TARGET]
-    )
+    source = f"{draft.name} drafting for {replica.config.name} on {replica.site.devices[-1]}"
+    profile = PoolProfile(source, measured[DRAFT], measured[TARGET])
     for worker, executor in executors.items():
         groups = host_stores[worker.side].host.groups
         prefix_caching = options.enable_prefix_caching and residency
@@ -206,9 +207,13 @@ def start_pool(replica: ReplicaConfig) -> PoolEngine:
         for stores, tokens in zip(host_stores, held, strict=True)
     ]
     specs = _specs(replica, profile, host_stores, contexts)
-    planner = Planner(Board(specs, pools, replica.limits.max_num_batched_tokens, options.max_depth, residency), policy)
+    controller = None
+    if options.num_speculative_tokens == "auto":
+        controller = DepthController(options.max_depth, specs[TARGET].costs, specs[DRAFT].costs, _ACCEPTANCE_MEMORY)
+    state = PoolState(specs, pools, replica.limits.max_num_batched_tokens, options.max_depth, residency)
+    planner = Planner(state, policy, controller)
     host = host_stores[TARGET].host
     host_tokens = min(host.capacity, host_stores[TARGET].tokens)
     description = _describe(replica, executors[pools[TARGET][0]], host_tokens, planner.concurrency)
     capacity = min(held[TARGET], host.capacity)
-    return PoolEngine(options, planner, supervisor, executors, profile, capacity, description, replica.trace)
+    return PoolEngine(planner, supervisor, executors, profile, capacity, description, replica.trace)

@@ -1,9 +1,11 @@
 """What the planner knows: requests, workers, and the batches in their banks. Policies read these."""
 
+from collections import abc
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from runtime.costs import CostCurve
+from runtime.costs import CostModel
+from runtime.engine.protocol import EngineStats
 from runtime.model.chunk import Chunk
 from runtime.paged_kv.extents import Extent, Extents
 from runtime.paged_kv.manager import BlockTable, KVCacheManager
@@ -15,7 +17,7 @@ _NO_CHUNK = Chunk((), 0, ())
 
 
 class Bank(Enum):
-    """Equation E.2. A bank with no batch is free."""
+    """The state of a batch's bank (equation E.2). A bank with no batch is free."""
 
     FILLING = auto()
     READY = auto()
@@ -27,15 +29,13 @@ class Bank(Enum):
 class SideSpec:
     """One model's side of the pool."""
 
-    forward_cost: CostCurve  # a forward's seconds by rows
-    copy_cost: CostCurve  # a copy's seconds by tokens, all of a batch together, since they share one link
+    costs: CostModel
     token_bytes: int
     context: int
     host: Extents
     max_batch: int
     service_interval: float  # g, in seconds
-    slack: float  # Delta
-    key_seconds: float = 0.0  # that each position of each request's context adds to a forward
+    slack: float  # Δ, in seconds
     vocab_size: int = 2**31
 
     @property
@@ -50,29 +50,31 @@ class PoolRequest:
     arrival: int  # its number in the order of admission
     extents: tuple[Extent, Extent]  # by side
     limits: tuple[int, int]  # by side: the most positions of KV that it can come to have
-    drafts_until: int  # the end of the positions that a draft model can guess
+    drafts_until: int  # the end of the positions that the draft model can draft
     roomy_until: int = 0  # the committed tokens up to which its extents have room for another round
     side: int = TARGET  # the side that will compute it next
     ready_at: float = 0.0  # when the side before ended, or is predicted to (equation 4)
     running: "Item | None" = None  # its part in a computing batch, which is the predecessor that it waits for
     planned: "Item | None" = None  # its part in a standby batch
     ended: bool = False
-    last_worker: list["Worker | None"] = field(default_factory=lambda: [None, None])
-    exported_at: list[float] = field(default_factory=lambda: [0.0, 0.0])  # predicted, while a write-back is under way
-    exports: list[int] = field(default_factory=lambda: [0, 0])
-    reached: list[int] = field(default_factory=lambda: [0, 0])  # the most positions that the host was to have
+    last_worker: list["Worker | None"] = field(default_factory=lambda: [None, None])  # by side
+    exported_at: list[float] = field(default_factory=lambda: [0.0, 0.0])  # by side: a write-back's predicted end
+    exports: list[int] = field(default_factory=lambda: [0, 0])  # by side: the write-backs in flight
+    reached: list[int] = field(default_factory=lambda: [0, 0])  # by side: the most positions sent to the host
 
 
 @dataclass(eq=False, slots=True)
 class Item:
+    """One request's part in a batch. Its positions and chunk are set when the batch is dispatched."""
+
     request: PoolRequest
     batch: "PoolBatch"
     table: BlockTable
     rows: int  # granted from the batch's token budget
-    depth: int  # for a draft: the tokens to propose
-    start: int = 0  # once dispatched: the positions that its first forward computes
+    depth: int  # the drafts to make; 0 on a target
+    start: int = 0  # The first forward computes positions [start, end).
     end: int = 0
-    chunk: Chunk = _NO_CHUNK  # and that forward
+    chunk: Chunk = _NO_CHUNK
 
 
 @dataclass(eq=False)
@@ -82,16 +84,16 @@ class PoolBatch:
     items: dict[PoolRequest, Item] = field(default_factory=dict)
     bank: Bank = Bank.FILLING
     rows: int = 0
-    keys: int = 0  # once dispatched: its requests' contexts together
+    keys: int = 0  # the sum of its requests' context lengths, once it is dispatched
     missing: int = 0  # tokens of KV to restore
-    inputs_at: float = 0.0  # predicted: the last predecessor's end
-    sources_at: float = 0.0  # predicted: the last write-back's end
+    inputs_at: float = 0.0  # the predicted end of the last predecessor
+    sources_at: float = 0.0  # the predicted end of the last write-back that it needs
     bound: float = float("inf")  # the least of its requests' service bounds (equation 7)
-    restores: int = 0  # in flight
+    restores: int = 0  # copies in flight
     waiting: int = 0  # requests whose predecessor has not ended
-    unsourced: dict[PoolRequest, None] = field(default_factory=dict)  # those whose restore has yet to be issued
+    unsourced: dict[PoolRequest, None] = field(default_factory=dict)  # requests whose restore has yet to be issued
     unblocked_at: float | None = None  # since when only its KV has held it back
-    ends_at: float = 0.0  # predicted, once dispatched
+    ends_at: float = 0.0  # its predicted end, once it is dispatched
     predicted_seconds: float = 0.0
     forwards: int = 1
 
@@ -103,7 +105,7 @@ class Transfer:
     batch: PoolBatch
     to_host: bool
     ranges: list[tuple[Item, int, int]]
-    tokens: int  # as many as have its bytes
+    tokens: int  # the copy's size, in tokens of KV
 
 
 @dataclass(eq=False)
@@ -112,11 +114,11 @@ class Worker:
     index: int
     cache: KVCacheManager
     up: bool = True
-    shares_device_with: "Worker | None" = None  # the two never compute at once
+    shares_device_with: "Worker | None" = None  # The two never compute at once.
     batches: list[PoolBatch] = field(default_factory=list)  # at most two, oldest first
     transfers: list[Transfer] = field(default_factory=list)
     pins: dict[PoolRequest, int] = field(default_factory=dict)  # how many batches and copies hold each request's blocks
-    offered: int = -1  # the board's count of changes when the policy last filled its standby batch
+    offered: int = -1  # `PoolState.changes` when the policy last filled its standby batch
     idle: dict[PoolRequest, None] = field(default_factory=dict)  # resident and unpinned, least recently used first
 
     @property
@@ -132,12 +134,12 @@ class Worker:
         return [batch for batch in self.batches if batch.bank is Bank.COMPUTING]
 
     def release(self, request: PoolRequest) -> None:
-        """Frees its blocks here."""
+        """Frees the request's blocks on this worker."""
         self.idle.pop(request, None)
         self.cache.release(request.sequence.tables.pop(self.cache))
 
     def goes_before(self, batch: PoolBatch) -> bool:
-        """Whether it has the device that it shares, or an older batch that could run there now."""
+        """Whether this worker is using the device that it shares with `batch`, or has an older batch ready for it."""
         if self.computing:
             return True
         own = self.standby
@@ -147,7 +149,72 @@ class Worker:
         return max([now, *(batch.ends_at for batch in self.computing)])
 
 
+@dataclass
+class PoolState:
+    """Where every request stands in a pool. The planner's parts share this, and nothing else."""
+
+    specs: abc.Sequence[SideSpec]  # by side
+    workers: abc.Sequence[abc.Sequence[Worker]]  # by side
+    max_tokens: int  # in one forward
+    max_depth: int
+    residency: bool
+    least_chance: float | None = None  # Under `auto`, a draft with a lower chance does not pay for its row.
+    probes: int = 0  # requests that may still be drafted for while the depth is 0
+    changes: int = 0  # how often it has changed who is eligible, or when they are ready
+    next_batch_id: int = 0
+    evictions: int = 0
+    stats: EngineStats = field(default_factory=EngineStats)
+
+    def __post_init__(self) -> None:
+        self.max_tokens = max(self.max_tokens, self.max_depth + 2)
+        self.depth = self.max_depth
+        self.eligible: tuple[dict[PoolRequest, None], ...] = ({}, {})  # by side, in the order that they became so
+
+    def unpin(self, worker: Worker, requests: abc.Iterable[PoolRequest]) -> None:
+        """A batch or a copy lets go of the requests' blocks. With residency, KV stays until its space is needed."""
+        pins = worker.pins
+        for request in requests:
+            pins[request] -= 1
+            if pins[request]:
+                continue
+            del pins[request]
+            if self.residency and not request.ended:
+                worker.idle[request] = None
+                if worker.cache.groups.have_windows:
+                    worker.cache.free_behind_windows([request.sequence.tables[worker.cache]])
+            else:
+                worker.release(request)
+
+    def retire(self, batch: PoolBatch) -> None:
+        """Frees the batch's bank."""
+        batch.worker.batches.remove(batch)
+        self.unpin(batch.worker, batch.items)
+
+    def withdraw(self, request: PoolRequest) -> None:
+        """Takes the request out of its standby batch, or out of those that are eligible."""
+        self.eligible[request.side].pop(request, None)
+        self.changes += 1
+        item, request.planned = request.planned, None
+        if item is None:
+            return
+        batch = item.batch
+        del batch.items[request]
+        batch.rows -= item.rows
+        if request.running:
+            batch.waiting -= 1
+        batch.unsourced.pop(request, None)
+        self.unpin(batch.worker, (request,))
+        if not batch.items:
+            batch.worker.batches.remove(batch)
+
+    def send_to(self, side: int, request: PoolRequest) -> None:
+        self.withdraw(request)
+        request.side = side
+        self.eligible[side][request] = None
+
+
 def share_devices(pools: list[list[Worker]]) -> None:
     """Puts draft i and target i on one device."""
     for drafting, verifying in zip(*pools, strict=True):
-        drafting.shares_device_with, verifying.shares_device_with = verifying, drafting
+        drafting.shares_device_with = verifying
+        verifying.shares_device_with = drafting

@@ -5,52 +5,53 @@ and copies from different workers need no order among themselves. A recurrent st
 they are overwritten at both ends, so their request waits for each copy.
 """
 
-from runtime.pool.board import Board
-from runtime.pool.state import DRAFT, Item, PoolBatch, Transfer
+from runtime.pool.state import DRAFT, Item, PoolBatch, PoolState, Transfer
 
-Range = tuple[Item, int, int]  # its positions from and to
+Range = tuple[Item, int, int]  # an item, and the start and end of the positions to copy
 
 
-def restore(board: Board, batch: PoolBatch) -> Transfer | None:
-    """Begins to copy what its requests lack, as far as the host store has that by now."""
-    worker, side = batch.worker, batch.worker.side
-    overwrites = board.specs[side].overwrites
+def restore(state: PoolState, batch: PoolBatch) -> Transfer | None:
+    """Begins to copy what the batch's requests lack, as far as the host store has that by now."""
+    worker = batch.worker
+    side = worker.side
+    overwrites = state.specs[side].overwrites
     ranges: list[Range] = []
     for request in list(batch.unsourced):
-        item, extent = batch.items[request], request.extents[side]
+        item = batch.items[request]
+        extent = request.extents[side]
         computed = item.table.computed
         if extent.copies if overwrites else request.exports[side] and computed < request.reached[side]:
-            continue  # what it lacks, or would overwrite, is still on its way to the host
+            continue  # What the request lacks, or would overwrite, is still on its way to the host.
         del batch.unsourced[request]
         if extent.valid > computed and worker.cache.prepare_restore(item.table, extent.valid):
             ranges.append((item, computed, extent.valid))
             worker.pins[request] += 1
-            board.stats.migrations += request.last_worker[side] is not worker
+            state.stats.migrations += request.last_worker[side] is not worker
     if not ranges:
         return None
-    transfer = _begin(board, batch, ranges, to_host=False)
+    transfer = _begin(state, batch, ranges, to_host=False)
     batch.restores += 1
-    board.stats.h2d_bytes += transfer.tokens * board.specs[side].token_bytes
+    state.stats.h2d_bytes += transfer.tokens * state.specs[side].token_bytes
     return transfer
 
 
-def write_back(board: Board, batch: PoolBatch, now: float) -> Transfer | None:
-    """Begins to copy its new KV, if there is any. The batch holds those blocks until that ends."""
-    if not (ranges := _unsaved_ranges(board, batch)):
+def write_back(state: PoolState, batch: PoolBatch, now: float) -> Transfer | None:
+    """Begins to copy the batch's new KV, if there is any. The batch holds those blocks until that ends."""
+    if not (ranges := _unsaved_ranges(state, batch)):
         return None
     side = batch.worker.side
-    transfer = _begin(board, batch, ranges, to_host=True)
-    board.stats.d2h_bytes += transfer.tokens * board.specs[side].token_bytes
-    exported_at = now + board.specs[side].copy_cost(transfer.tokens)
+    transfer = _begin(state, batch, ranges, to_host=True)
+    state.stats.d2h_bytes += transfer.tokens * state.specs[side].token_bytes
+    exported_at = now + state.specs[side].costs.copy(transfer.tokens)
     for item, _, _ in ranges:
         item.request.exports[side] += 1
         item.request.exported_at[side] = exported_at
     return transfer
 
 
-def _begin(board: Board, batch: PoolBatch, ranges: list[Range], to_host: bool) -> Transfer:
+def _begin(state: PoolState, batch: PoolBatch, ranges: list[Range], to_host: bool) -> Transfer:
     side = batch.worker.side
-    copied_tokens = board.specs[side].host.copied_tokens
+    copied_tokens = state.specs[side].host.copied_tokens
     tokens = 0
     for item, start, end in ranges:
         item.request.extents[side].copies += 1
@@ -60,12 +61,12 @@ def _begin(board: Board, batch: PoolBatch, ranges: list[Range], to_host: bool) -
     return transfer
 
 
-def _unsaved_ranges(board: Board, batch: PoolBatch) -> list[Range]:
-    side, block_size = batch.worker.side, batch.worker.cache.block_size
-    overwrites = board.specs[side].overwrites
+def _unsaved_ranges(state: PoolState, batch: PoolBatch) -> list[Range]:
+    side = batch.worker.side
+    overwrites = state.specs[side].overwrites
     # A lone draft worker's KV has nowhere to migrate. It saves whole blocks, and would compute the rest again.
-    is_alone = side == DRAFT and board.residency and len(board.workers[DRAFT]) == 1
-    saved_together = block_size if is_alone and not overwrites else 1
+    is_alone = side == DRAFT and state.residency and len(state.workers[DRAFT]) == 1
+    saved_together = batch.worker.cache.block_size if is_alone and not overwrites else 1
     ranges: list[Range] = []
     for request, item in batch.items.items():
         if request.ended:
@@ -75,7 +76,7 @@ def _unsaved_ranges(board: Board, batch: PoolBatch) -> list[Range]:
         extent = request.extents[side]
         end = table.computed if table.computed < committed else committed
         end -= end % saved_together
-        if overwrites and end == committed:  # the next chunk begins with the last token
+        if overwrites and end == committed:  # The next chunk begins with the last token.
             end -= 1
         if end > request.reached[side]:
             request.reached[side] = end
@@ -86,35 +87,35 @@ def _unsaved_ranges(board: Board, batch: PoolBatch) -> list[Range]:
     return ranges
 
 
-def finish(board: Board, transfer: Transfer, arrived: bool) -> None:
-    """It has not `arrived` if its worker died meanwhile."""
+def finish(state: PoolState, transfer: Transfer, arrived: bool) -> None:
+    """Ends a transfer. Its KV has not `arrived` if its worker died meanwhile."""
     transfer.batch.worker.transfers.remove(transfer)
     if transfer.to_host:
-        _finish_write_back(board, transfer, arrived)
+        _finish_write_back(state, transfer, arrived)
     else:
-        _finish_restore(board, transfer, arrived)
+        _finish_restore(state, transfer, arrived)
 
 
-def _finish_restore(board: Board, transfer: Transfer, arrived: bool) -> None:
+def _finish_restore(state: PoolState, transfer: Transfer, arrived: bool) -> None:
     worker = transfer.batch.worker
-    host = board.specs[worker.side].host
+    host = state.specs[worker.side].host
     for item, _, end in transfer.ranges:
         if arrived and end > item.table.computed:
             item.table.restored(end)
-        board.unpin(worker, (item.request,))
+        state.unpin(worker, (item.request,))
         host.copy_retired(item.request.extents[worker.side])
     transfer.batch.restores -= 1
 
 
-def _finish_write_back(board: Board, transfer: Transfer, arrived: bool) -> None:
+def _finish_write_back(state: PoolState, transfer: Transfer, arrived: bool) -> None:
     side = transfer.batch.worker.side
-    host = board.specs[side].host
+    host = state.specs[side].host
     for item, _, end in transfer.ranges:
         extent = item.request.extents[side]
         item.request.exports[side] -= 1
         if arrived and end > extent.valid:
             extent.valid = end
-        elif not arrived and board.specs[side].overwrites:  # The extent may be half overwritten.
+        elif not arrived and state.specs[side].overwrites:  # The extent may be half overwritten.
             extent.valid = 0
         host.copy_retired(extent)
-    board.retire(transfer.batch)
+    state.retire(transfer.batch)

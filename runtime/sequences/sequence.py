@@ -6,6 +6,7 @@ from collections import abc
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 from runtime.errors import DEAD_END, NO_TOKEN
 from runtime.model.chunk import Chunk, SampledTokens, TokenScore
@@ -13,11 +14,13 @@ from runtime.model.sampling.rule import SamplingRule
 from runtime.paged_kv.block_pool import chain_hash
 from runtime.paged_kv.manager import BlockTable, KVCacheManager
 from runtime.sequences.constraints import Constraint, Output
-from runtime.speculation.guesses import Guess
-from runtime.speculation.lookup import PromptLookup
+from runtime.sequences.ngrams import Match, NgramIndex
 
 MOST_FORCED = 32  # tokens in one round
-_TURN_OPENING = 8  # a prompt's last tokens, which a chat template may write otherwise once the turn is past
+_TURN_OPENING = 8  # A chat template may write this many of a prompt's last tokens otherwise once the turn is past.
+
+# A draft's token; its chance of acceptance, given the drafts before it; and what the estimator needs to learn from it.
+Estimate = tuple[int, float, Any]
 
 
 @dataclass(slots=True)
@@ -42,29 +45,30 @@ class Sequence:
         eos_tokens: Collection[int] = (),
         stop_tokens: Collection[int] = (),
     ) -> None:
-        self.tokens = list(prompt)  # those past `committed` are the tail
+        self.tokens = list(prompt)  # Those past `committed` are the tail, which may still be taken back.
         self.committed = self.prompt_len = len(prompt)
         self.max_len = max_len
         self.rule = rule
         self.reads_token_ids = rule.reads_token_ids
-        self.preamble = 0  # its first tokens that other requests are likely to have too, such as a system prompt's
-        self.caller: Hashable = None  # seats are shared fairly among callers
-        self.salt = b""  # the hash of its cache_salt. Only sequences with the same salt share cached blocks
-        self.eos_tokens, self.stop_tokens = eos_tokens, stop_tokens
+        self.preamble = 0  # how many of its first tokens other requests are likely to share, as a system prompt's
+        self.caller: Hashable = None  # An engine's slots are shared fairly among callers.
+        self.salt = b""  # the hash of its cache_salt, which sequences must share to share cached blocks
+        self.eos_tokens = eos_tokens
+        self.stop_tokens = stop_tokens
         self._endings = frozenset((*eos_tokens, *stop_tokens)) if stop_tokens else eos_tokens
         self.scores: list[TokenScore] = []
         self.prompt_scores: list[TokenScore] = []  # from position 1
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
         self.constraint: Constraint | None = None
-        self.guesses: list[Guess] = []  # that the tail came of. They may go on beyond it
-        self.tables: dict[KVCacheManager, BlockTable] = {}  # every cache that holds it
-        self.epoch = 0  # results of work issued under an earlier one are stale
+        self.estimates: dict[int, Estimate] = {}  # by position, also for drafts that were trimmed from the tail
+        self.tables: dict[KVCacheManager, BlockTable] = {}  # its table in every cache that holds it
+        self.epoch = 0  # The results of work that was issued under an earlier epoch are stale.
         self.cached_tokens: int | None = None  # the prefix-cache hit at its first admission
         self.speculation = Speculation()
-        self.ends_within = 0, 0.0  # a length predictor's bound on the remaining tokens, and its precision
-        self.last_verdict = False, False  # whether the last committed token was drafted, and rightly
-        self.lookup: PromptLookup | None = None  # made when it is first asked
+        self.ends_within = 0, 0.0  # a length predictor's bound on the remaining tokens, and that bound's precision
+        self.last_verdict = False, False  # whether the last committed position had a draft, and whether it was right
+        self.ngrams: NgramIndex | None = None  # made at the first lookup
         self._hashes: list[bytes] = []
 
     @property
@@ -84,18 +88,18 @@ class Sequence:
         return len(self.prompt_scores) + 1
 
     def hashes(self, block_size: int) -> list[bytes]:
-        """The names of the blocks that committed tokens fill. Every prefix cache, and the router, goes by these."""
+        """The hashes of the blocks that committed tokens fill. Every prefix cache, and the router, goes by these."""
         for start in range(len(self._hashes) * block_size, self.committed - block_size + 1, block_size):
             previous = self._hashes[-1] if self._hashes else self.salt
             self._hashes.append(chain_hash(previous, self.tokens[start : start + block_size]))
         return self._hashes
 
     def reusable_hashes(self, block_size: int) -> list[bytes]:
-        """Those that a cache may supply: every row that gives logits has to be computed."""
+        """The hashes of the blocks that a cache may supply. Every row whose logits are wanted has to be computed."""
         return self.hashes(block_size)[: ((self.unscored_from or self.committed) - 1) // block_size]
 
     def open_table(self, cache: KVCacheManager, cached: abc.Sequence[bytes], tokens: int) -> BlockTable:
-        """See `KVCacheManager.open`."""
+        """Gives the sequence a table for `tokens` positions, which starts after the `cached` prefix."""
         table = self.tables[cache] = cache.open(cached, tokens)
         cache.expect_branches(
             table, self.reusable_hashes(cache.block_size), (self.preamble, self.prompt_len - _TURN_OPENING)
@@ -118,18 +122,19 @@ class Sequence:
         scored = self.tokens[scored_from : min(end + 1, self.prompt_len)]
         return Chunk(self.tokens[start:end], start, table.blocks, sampled, rule, history, scored, scored_from, others)
 
-    def verify(self, chunk: Chunk, draws: SampledTokens) -> bool:
-        """Commits the target's draws for as long as the tail agrees with them. Plain decoding has no tail.
+    def verify(self, chunk: Chunk, sampled: SampledTokens) -> bool:
+        """Commits the target's tokens for as long as the tail agrees with them. Plain decoding has no tail.
 
         Returns False if it rejected a draft.
         """
-        if draws.prompt_scores and not self._score_prompt(draws.prompt_scores, chunk.scored_from):
+        if sampled.prompt_scores and not self._score_prompt(sampled.prompt_scores, chunk.scored_from):
             return True
-        tokens, counts, first = self.tokens, self.speculation, self.committed
-        assert not draws.tokens or chunk.start + len(chunk.tokens) - chunk.sampled + 1 == first
-        drafted_until, position = len(tokens), first
+        tokens = self.tokens
+        first = position = self.committed
+        assert not sampled.tokens or chunk.start + len(chunk.tokens) - chunk.sampled + 1 == first
+        drafted_until = len(tokens)
         drafted = agreed = False
-        for token in draws.tokens:
+        for token in sampled.tokens:
             if token == NO_TOKEN:
                 self._fail(position)
                 break
@@ -152,15 +157,15 @@ class Sequence:
         self.last_verdict = drafted, agreed
         # Each token gained was an accepted draft, except perhaps the last.
         gained = position - first
-        counts.rounds += first < drafted_until
-        counts.verified_drafts += gained if drafted else gained - 1
-        counts.accepted_tokens += gained if agreed else gained - 1
-        if draws.scores:
-            self.scores += draws.scores[:gained]
+        self.speculation.rounds += first < drafted_until
+        self.speculation.verified_drafts += gained if drafted else gained - 1
+        self.speculation.accepted_tokens += gained if agreed else gained - 1
+        if sampled.scores:
+            self.scores += sampled.scores[:gained]
         return agreed or not drafted
 
     def _score_prompt(self, scores: abc.Sequence[TokenScore], scored_from: int) -> bool:
-        """False if one is not a number."""
+        """Keeps the prompt's new logprobs. If one is not a number, the sequence fails and this returns False."""
         for score in scores[len(self.prompt_scores) + 1 - scored_from :]:
             if math.isnan(score.logprob):
                 self._fail(position=len(self.prompt_scores) + 1)
@@ -168,40 +173,33 @@ class Sequence:
             self.prompt_scores.append(score)
         return True
 
-    def look_up(self, count: int) -> tuple[int, list[int]]:
-        """Finds where its last few tokens stood before. Returns how many matched, and `count` that followed there."""
-        self.lookup = self.lookup or PromptLookup()
-        return self.lookup.find(self.tokens, self.committed, count)
+    def look_up(self, count: int, end: int = 0) -> Match:
+        """Prompt lookup for `count` tokens from position `end`, which by default follows the tail."""
+        self.ngrams = self.ngrams or NgramIndex()
+        return self.ngrams.find(self.tokens, self.committed, end or len(self.tokens), count)
 
     def _output(self, end: int) -> Output:
         return Output(self.tokens, self.prompt_len, self.committed, end)
 
     def masks(self, chunk: Chunk) -> list[bytes]:
-        """One for each of the chunk's draws. Its tokens must be known by now."""
+        """The mask for each token that the chunk samples. The chunk's own tokens must be known by now."""
         assert self.constraint is not None
         positions = range(chunk.end - chunk.sampled + 1, chunk.end + 1)
         return [self.constraint.mask(self._output(position)) for position in positions]
 
     def forced_from(self, position: int) -> list[int]:
-        """The tokens that its grammar forces there, as far as they can be drafts."""
+        """The tokens that the grammar forces from `position` on, as many as can be drafts."""
         most = min(MOST_FORCED, self.max_len - 1 - position)
         return self.constraint.forced(self._output(position))[:most] if self.constraint and most > 0 else []
 
-    def propose(self, drafts: abc.Sequence[int]) -> None:
-        self.tokens += drafts
-        self.speculation.draft_tokens += len(drafts)
-
-    def add_guess(self, guess: Guess) -> None:
-        self.guesses.append(guess)
-        self.tokens.append(guess.token)
-        self.speculation.draft_tokens += 1
-
     def chances(self) -> list[float]:
-        """That each guess will be accepted."""
-        return list(accumulate((guess.chance for guess in self.guesses), operator.mul))
+        """The chance that each draft of the tail will be accepted. A forced token has no estimate, and is certain."""
+        estimates = self.estimates
+        own = [estimates[at][1] if at in estimates else 1.0 for at in range(self.committed, len(self.tokens))]
+        return list(accumulate(own, operator.mul))
 
     def keep_drafts(self, count: int) -> None:
-        """Takes back the others, before any is verified."""
+        """Trims the tail to `count` drafts, before the others have been sent for verification."""
         if count < self.tail:
             self.speculation.draft_tokens -= self.tail - count
             del self.tokens[self.committed + count :]
@@ -209,11 +207,11 @@ class Sequence:
 
     def drop_tail(self) -> None:
         del self.tokens[self.committed :]
-        self.guesses = []
+        self.estimates = {}
         self.forget_kv_from(self.committed)
 
     def forget_kv_from(self, position: int) -> None:
-        """Rolls back. The KV stays where it is, and is overwritten in time."""
+        """Rolls every cache back. The KV stays where it is, and is overwritten in time."""
         for table in self.tables.values():
             if table.computed > position:
                 table.computed = position
@@ -237,7 +235,7 @@ class Sequence:
             self.stop_reason = token
 
     def end(self, keep: int, reason: str, stop_reason: str | None = None) -> None:
-        """Ends it from outside after `keep` generated tokens. Any others came in the latest accepted run."""
+        """Ends the sequence from outside, after `keep` generated tokens. Any others came in its last round."""
         counts = self.speculation
         dropped = self.committed - self.prompt_len - keep
         if dropped:
@@ -247,4 +245,5 @@ class Sequence:
         self.committed = self.prompt_len + keep
         self.drop_tail()
         del self.scores[keep:]
-        self.finish_reason, self.stop_reason = reason, stop_reason
+        self.finish_reason = reason
+        self.stop_reason = stop_reason

@@ -1,1 +1,7 @@
-"""Speculative decoding on the host: who proposes drafts, how they join a sequence, and how many are worth verifying."""
+"""Speculative decoding on the host, for every engine. `tests/reference_round.py` is one round with none of the parts.
+
+proposers.py    who makes drafts
+speculator.py   how drafts join a sequence's tail, and how they are verified
+acceptance.py   how likely each draft is to be accepted
+depth.py        how many drafts are worth their time
+"""

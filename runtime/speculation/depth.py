@@ -1,142 +1,159 @@
-"""`num_speculative_tokens="auto"`: which drafts are worth their time, from what is measured."""
+"""`num_speculative_tokens="auto"`: chooses how many drafts are worth their time, from costs and acceptance."""
 
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from runtime.costs import MOST_RISE, CostCurve
+from runtime.costs import MOST_RISE, CostModel
+
+_PRIOR_ACCEPTANCE = 0.6
+_PRIOR_DRAFTS = 3.0  # the weight of that prior
+_MARGIN = 1.04  # On the target's own device, speculation must win by more than the estimates' noise.
+_PROBE_SHARE = 0.015  # This share of the time goes to probes: rounds at depths that would not be chosen.
+_LEAST_PROBE_PRICE = 0.4  # in plain steps
+_MOST_PROBE_PRICE = 1.0
+_MEMORY_OF_PROBES = 8  # At depth 0 only probes draft, so the acceptance is averaged over just this many drafts.
+_ROWS_AHEAD = 4  # A row's price is averaged over this many, since kernels take rows in tiles.
 
 
 def tokens_per_round(acceptance: float, depth: int) -> float:
     """1 + a + ... + a^depth: the target's own token, and each draft that has only right ones before it."""
-    return sum(acceptance**accepted for accepted in range(depth + 1))
+    return sum([acceptance**accepted for accepted in range(depth + 1)])
 
 
-class Acceptance:
-    """The share of recent drafts that were right."""
+def best_depth(round_seconds: Sequence[float], acceptance: float, overhead: float = 0.0) -> tuple[int, float]:
+    """The depth that makes tokens soonest, and a token's seconds at it, given a round's seconds at each depth.
 
-    _PRIOR, _PRIOR_WEIGHT = 0.6, 3.0
+    `overhead` is what speculating at all adds to each token.
+    """
+    seconds = [each / tokens_per_round(acceptance, depth) + overhead for depth, each in enumerate(round_seconds)]
+    seconds[0] = round_seconds[0]
+    return seconds.index(min(seconds)), min(seconds)
 
-    def __init__(self) -> None:
-        self._accepted = self._PRIOR * self._PRIOR_WEIGHT
-        self._verified = self._PRIOR_WEIGHT
+
+class DepthChoice(NamedTuple):
+    """How a batch's next round drafts."""
+
+    depth: int = 0
+    token_seconds: float = 0.0  # what a token is worth under `auto`; a draft is worth that times its chance
+    batch: int = 0  # sequences
+    probing: int = 0  # the sequences that draft, if the round is a probe
 
     @property
-    def rate(self) -> float:
-        return self._accepted / self._verified
-
-    def observe(self, accepted: int, verified: int, memory: int) -> None:
-        keep = min(1.0, memory / self._verified) if verified else 1.0
-        self._accepted, self._verified = self._accepted * keep + accepted, self._verified * keep + verified
-
-
-class Terms(NamedTuple):
-    """What a batch can expect of its next rounds."""
-
-    depth: int  # the best one for all its sequences alike
-    token_seconds: float  # that each token then takes. So a draft is worth this, times its chance
+    def is_adaptive(self) -> bool:
+        """Whether each sequence gets the depth that its own drafts' chances pay for."""
+        return self.token_seconds > 0 and not self.probing
 
 
 class DepthController:
-    _MARGIN = 1.04  # speculation must win by more than the estimates' noise
-    _PROBE_SHARE = 0.015  # of the time, spent on depths that it would not choose
-    _PROBE_PRICES = 0.4, 1.0  # the least and the most that it saves up for one, in plain steps
-    _ROWS_AHEAD = 4  # over which a row's price is averaged, since kernels take rows in tiles
+    """A drafter with no cost model is free. `memory` is how many drafts the acceptance rate is averaged over."""
 
-    def __init__(self, max_depth: int, target: CostCurve, draft: CostCurve | None) -> None:
-        """The curves give a forward's seconds by rows; a drafter with no curve is free."""
-        self.max_depth, self.target, self.draft = max_depth, target, draft
-        self._acceptance = Acceptance()
+    def __init__(self, max_depth: int, target: CostModel, draft: CostModel | None, memory: int = 100) -> None:
+        self.max_depth = max_depth
+        self.target = target
+        self.draft = draft
+        self.depth = max_depth  # the last that was chosen
+        self._memory = memory
+        self._accepted = _PRIOR_ACCEPTANCE * _PRIOR_DRAFTS
+        self._verified = _PRIOR_DRAFTS
+        self.acceptance = _PRIOR_ACCEPTANCE
         self._savings = 0.0  # for probes, in plain steps
         self._probe_depths = itertools.cycle(sorted(range(max_depth + 1), key=lambda depth: (depth % 2, not depth)))
         self._probe_depth = next(self._probe_depths)
-        self._speculating = True
 
-    def _drafting(self, rows: int) -> float:
-        return self.draft(rows) if self.draft else 0.0
+    def _drafting(self, requests: int, depth: int = 1, backlog: int = 0) -> float:
+        return self.draft.drafting(requests, depth, backlog=backlog) if self.draft else 0.0
 
-    def choose(self, batch: int, backlog: int = 0, remaining: float = 64, draft_weight: float = 1) -> Terms:
-        """For `batch` decoding sequences that have about `remaining` tokens each to go.
+    def choose_from(self, round_seconds: Sequence[float], overhead: float = 0.0) -> float:
+        """Sets `depth` to the `best_depth` at the measured acceptance, and returns a token's seconds at it."""
+        self.depth, token_seconds = best_depth(round_seconds, self.acceptance, overhead)
+        return token_seconds
+
+    def choose(self, batch: int, backlog: int = 0, remaining: float = 64, draft_weight: float = 1) -> DepthChoice:
+        """Chooses for a drafter on the target's device, and `batch` sequences with about `remaining` tokens to go.
 
         `backlog` is the tokens that the drafter must read first. `draft_weight` is the share of forwards that wait
-        for drafting: in a pipeline with idle stages, only some of the ticks.
+        for drafting: in a pipeline with idle stages, only some ticks do.
         """
-        draft_step = draft_weight * self._drafting(batch)
-        catching_up = (draft_weight * self._drafting(batch + backlog) - draft_step) / remaining
-        plain = self.target(batch)
-        seconds = [plain / self._MARGIN]  # for a token of each sequence, by depth
-        for depth in range(1, self.max_depth + 1):
-            round_seconds = self.target(batch * (depth + 1)) + depth * draft_step
-            seconds.append(round_seconds / tokens_per_round(self._acceptance.rate, depth) + catching_up)
-        depth = seconds.index(min(seconds))
-        self._speculating = depth > 0
-        # Lookup alone has drafts in only some rounds.
-        return Terms(depth, (seconds[depth] if depth and self.draft else plain) / batch)
+        depths = range(self.max_depth + 1)
+        rounds = [self.target.verification(batch, each) + draft_weight * self._drafting(batch, each) for each in depths]
+        plain = rounds[0]
+        catching_up = draft_weight * (self._drafting(batch, 1, backlog) - self._drafting(batch)) if backlog else 0.0
+        seconds = self.choose_from([plain / _MARGIN, *rounds[1:]], catching_up / remaining)
+        # Lookup alone has drafts in only some rounds, so its tokens are worth a plain step.
+        return DepthChoice(self.depth, (seconds if self.depth and self.draft else plain) / batch, batch)
 
     def worth_a_forward(self, chances: Sequence[float], rows: int, token_seconds: float) -> int:
         """How many sequences should get one more draft, of those whose tails have these `chances`, highest first.
 
         A draft that comes out unsure is dropped again, so its row is paid for about as often as it is right.
         """
-        best_gain, best_count, worth = 0.0, 0, 0.0
+        best_count = 0
+        best_gain = worth = 0.0
+        without = self.target.forward(rows)
         for count, chance in enumerate(chances, 1):
             worth += chance * token_seconds
-            ahead = range(1, self._ROWS_AHEAD + 1)
-            price = min((self.target(rows + more * count) - self.target(rows)) / more for more in ahead)
-            if (gain := self._acceptance.rate * (worth - price) - self._drafting(count)) > best_gain:
-                best_gain, best_count = gain, count
+            ahead = range(1, _ROWS_AHEAD + 1)
+            price = min([(self.target.forward(rows + more * count) - without) / more for more in ahead])
+            if (gain := self.acceptance * (worth - price) - self._drafting(count)) > best_gain:
+                best_gain = gain
+                best_count = count
         return best_count
 
     def worth_a_row(self, chances: Sequence[float], rows: int, token_seconds: float) -> int:
         """How many drafts to verify beside `rows`, of those with these `chances`, highest first."""
-        expected_tokens = itertools.accumulate(chances, initial=0.0)
-        gains = [tokens * token_seconds - self.target(rows + count) for count, tokens in enumerate(expected_tokens)]
+        expected_tokens = enumerate(itertools.accumulate(chances, initial=0.0))
+        gains = [tokens * token_seconds - self.target.forward(rows + count) for count, tokens in expected_tokens]
         return gains.index(max(gains))
 
-    def probe(self, batch: int, terms: Terms, backlog: int) -> int | None:
-        """A depth to try now: for the batch, or at depth 0 for one sequence, which is `backlog` tokens behind.
+    def least_chance(self, batch: int, token_seconds: float) -> float:
+        """The chance at which a draft pays for its row, where the drafts that will share its batch are not known."""
+        deepest_rows = self.target.verification(batch, self.depth) - self.target.verification(batch, self.depth - 1)
+        return deepest_rows / batch / token_seconds
 
-        Estimates that rule a depth out are corrected only by trying it, so even a hopeless one has its turn.
+    def probe(self, choice: DepthChoice, backlog: int) -> DepthChoice:
+        """A probe in place of `choice`, once one has been saved up for. Only a probe can correct a hopeless estimate.
+
+        At depth 0 just one sequence drafts. `backlog` is what the drafter must read first for the probe.
         """
-        self._savings += self._PROBE_SHARE
-        least, most = self._PROBE_PRICES
-        depth = self._probe_depth
-        drafting = batch if terms.depth else 1
-        if self._savings < least:
-            return None
-        seconds = self._drafting(drafting + backlog) + (depth - 1) * self._drafting(drafting) if depth else 0.0
-        loss = self._loss(batch, drafting, depth, seconds, terms)
-        if self._savings < min(loss, most):
-            return None
+        self._savings += _PROBE_SHARE
+        if self._savings < _LEAST_PROBE_PRICE:
+            return choice
+        probe = choice._replace(depth=self._probe_depth, probing=choice.batch if choice.depth else 1)
+        loss = self._loss(probe, self._drafting(probe.probing, probe.depth, backlog))
+        if self._savings < min(loss, _MOST_PROBE_PRICE):
+            return choice
         self._probe_depth = next(self._probe_depths)
         # One draft shows whether drafting has become cheap again, and leaves the least to pay off if it has not.
-        return 1 if loss > most and not terms.depth else depth
+        return probe._replace(depth=1) if loss > _MOST_PROBE_PRICE and not choice.depth else probe
 
-    def pay_for_probe(self, batch: int, depth: int, drafting_seconds: float, terms: Terms) -> None:
-        loss = self._loss(batch, batch if terms.depth else 1, depth, drafting_seconds, terms)
-        least, most = self._PROBE_PRICES
-        # A probe that met a busy machine must not put off those that would show it to be free again.
-        self._savings -= min(max(loss, least), 2 * most)
+    def pay_for_probe(self, probe: DepthChoice, drafting_seconds: float) -> None:
+        # A probe that met a busy machine must not put off those that would show the machine to be free again.
+        self._savings -= min(max(self._loss(probe, drafting_seconds), _LEAST_PROBE_PRICE), 2 * _MOST_PROBE_PRICE)
 
-    def _loss(self, batch: int, drafting: int, depth: int, drafting_seconds: float, terms: Terms) -> float:
-        """Of a round in which `drafting` sequences have that depth, in plain steps."""
-        seconds = drafting_seconds + self.target(batch + drafting * depth)
-        tokens = batch + drafting * (tokens_per_round(self._acceptance.rate, depth) - 1)
-        return (seconds - tokens * terms.token_seconds) / self.target(batch)
+    def _loss(self, probe: DepthChoice, drafting_seconds: float) -> float:
+        """What a probe takes beyond the worth of its tokens, in plain steps."""
+        seconds = drafting_seconds + self.target.forward(probe.batch + probe.probing * probe.depth)
+        tokens = probe.batch + probe.probing * (tokens_per_round(self.acceptance, probe.depth) - 1)
+        return (seconds - tokens * probe.token_seconds) / self.target.forward(probe.batch)
 
     def observe_drafting(self, rows: int, seconds: float) -> None:
-        """Of one forward. At depth 0 it is the first in a long while, and says more than all those before."""
-        if self.draft and self._speculating:
+        """Learns from one of the drafter's forwards. At depth 0 it is the first in a long while, and counts in full."""
+        if self.draft and self.depth:
             self.draft.observe(rows, seconds)
         elif self.draft:
-            self.draft.scale(min(seconds / self.draft(rows), MOST_RISE))
+            self.draft.by_rows.scale(min(seconds / self.draft.forward(rows), MOST_RISE))
 
     def observe_round(self, batch: int, depth: int, seconds: float) -> None:
-        """Of one whose parts were not timed."""
-        ratio = seconds / (self.target(batch * (depth + 1)) + depth * self._drafting(batch))
-        for curve in filter(None, (self.target, self.draft)):
-            curve.keep_pace(ratio)
+        """Learns from a round whose drafting and verification were timed together."""
+        ratio = seconds / (self.target.verification(batch, depth) + self._drafting(batch, depth))
+        for costs in filter(None, (self.target, self.draft)):
+            costs.by_rows.keep_pace(ratio)
 
-    def observe(self, accepted: int, verified: int) -> None:
-        # Probes are rare, so older evidence has to give way to them sooner.
-        self._acceptance.observe(accepted, verified, memory=100 if self._speculating else 8)
+    def observe_acceptance(self, accepted: int, verified: int) -> None:
+        if verified:
+            memory = self._memory if self.depth else _MEMORY_OF_PROBES
+            keep = min(1.0, memory / self._verified)
+            self._accepted = self._accepted * keep + accepted
+            self._verified = self._verified * keep + verified
+            self.acceptance = self._accepted / self._verified

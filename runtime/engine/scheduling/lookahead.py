@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.costs import CostCurve
+from runtime.costs import CostModel
 from runtime.paged_kv.manager import KVCacheManager
 from runtime.sequences.sequence import Sequence
 
@@ -36,7 +36,7 @@ def progress(stages: int, theta: float) -> Floats:
 def expected_memory(requests: abc.Sequence[tuple[int, int, int, float]], stages: int, theta: float) -> Floats:
     """The tokens of KV that requests hold after 0 to HORIZON ticks.
 
-    Each is (length, tokens to max_tokens, a predicted bound on its remaining tokens, that prediction's precision).
+    A request is (length, tokens to max_tokens, a predicted bound on its remaining tokens, that prediction's precision).
     """
     length, limit, bound, precision = np.array(requests, dtype=float).reshape(-1, 4).T[:, :, None]
     alive = (limit > _TOKENS) * (1 - precision * (bound <= _TOKENS))  # [request, k]
@@ -50,13 +50,14 @@ def gain(interval: float, batch: int, prefill_ratio: float, evictions: int, wait
 
 
 class Lookahead:
-    """It only ever holds back the head of the queue, and never when nothing runs, so no request starves."""
+    """Lookahead holds back only the head of the queue, and never while nothing runs, so no request starves."""
 
-    def __init__(self, stages: int, tick_cost: CostCurve) -> None:
-        self.stages, self.tick_cost = stages, tick_cost
-        self.theta = 1.0 if stages == 1 else 0.0  # a pipeline that speculates keeps this up to date
+    def __init__(self, stages: int, costs: CostModel) -> None:
+        self.stages = stages
+        self.costs = costs
+        self.theta = 1.0 if stages == 1 else 0.0  # the share of tokens that take one tick; an adapter raises it
         self.delays = 0
-        self._interval = float(HORIZON)  # ticks between admissions, which stands in for that between arrivals
+        self._interval = float(HORIZON)  # ticks between admissions, in place of the paper's between arrivals
         self._ticks_since_admission = 0
 
     def tick(self) -> None:
@@ -68,6 +69,7 @@ class Lookahead:
         self._ticks_since_admission = 0
 
     def allows(self, candidate: Sequence, new_blocks: int, running: list[Sequence], cache: KVCacheManager) -> bool:
+        """Whether to admit `candidate` now, which would take `new_blocks`."""
         size = cache.block_size
         growing_groups = sum(group.holds_kv and group.keeps_all for group in cache.groups)
         if not growing_groups:  # Once its windows are full, a sequence takes no more memory.
@@ -81,15 +83,15 @@ class Lookahead:
             memory = expected_memory(requests, self.stages, round(self.theta, 2))
             return memory - memory[0]
 
-        # What is left of the spare space at each tick, before the candidate's own growth.
-        left, own = spare - growth(running), growth([candidate])
+        left = spare - growth(running)  # [tick]: the spare tokens, before the candidate's own growth
+        own = growth([candidate])
         overflow = own - left
         if overflow.max() <= 0:
             return True
         delay = next((start for start in range(1, HORIZON) if (own[:-start] <= left[start:]).all()), HORIZON)
         evictions = math.ceil(overflow.max() / len(candidate.tokens))
         waited = evictions * float((overflow > 0).sum())
-        prefill_ratio = self.tick_cost(len(running) + len(candidate.tokens)) / self.tick_cost(len(running))
+        prefill_ratio = self.costs.forward(len(running) + len(candidate.tokens)) / self.costs.forward(len(running))
         # G compares the policies over one period, which has to contain the delay and each eviction's wait.
         interval = max(self._interval, delay, waited / evictions)
         evictions = min(evictions, len(running))

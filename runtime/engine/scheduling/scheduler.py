@@ -7,6 +7,7 @@ stage runs its work in order, so later work may read, or reuse the blocks of, wo
 
 from collections import abc
 from collections.abc import Callable, Container, Hashable, Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from runtime.engine.protocol import EngineStats
@@ -16,8 +17,10 @@ from runtime.executor.commands import CopyKV
 from runtime.model.chunk import Chunk
 from runtime.paged_kv.manager import KVCacheManager
 from runtime.sequences.sequence import Sequence
+from runtime.speculation.depth import DepthChoice
+from runtime.speculation.speculator import Speculator
 
-SHORT_PROMPT = 64  # tokens. Cutting one up would save no time, and only delay its first token
+SHORT_PROMPT = 64  # Splitting a prompt of up to this many tokens would save no time, and only delay its answer.
 
 
 class Work(NamedTuple):
@@ -35,7 +38,7 @@ class Work(NamedTuple):
 
 
 def share_budget(gaps: dict[Sequence, int], budget: int) -> dict[Sequence, int]:
-    """The smallest gaps are closed first. Half of what decoding leaves is kept for the oldest prompt."""
+    """Shares out a token budget, to the smallest gaps first. The oldest prompt gets half of what decoding leaves."""
     if sum(gaps.values()) <= budget:
         return gaps
     prompts = [sequence for sequence, gap in gaps.items() if gap > 1]
@@ -51,25 +54,21 @@ def share_budget(gaps: dict[Sequence, int], budget: int) -> dict[Sequence, int]:
     return {sequence: share for sequence, share in shares.items() if share}
 
 
+@dataclass
 class Scheduler:
-    def __init__(
-        self,
-        cache: KVCacheManager,
-        max_seqs: int,
-        max_tokens: int,
-        stats: EngineStats,
-        lookahead: Lookahead | None = None,
-    ) -> None:
-        self.cache = cache
-        self.max_seqs = max_seqs
-        self.max_tokens = max_tokens
-        self.stats = stats
-        self.lookahead = lookahead
-        self.capacity = cache.capacity
-        self.waiting = WaitingQueue(max_seqs)
+    cache: KVCacheManager
+    max_seqs: int
+    max_tokens: int
+    stats: EngineStats
+    lookahead: Lookahead | None = None
+    speculator: Speculator = field(default_factory=Speculator)
+
+    def __post_init__(self) -> None:
+        self.capacity = self.cache.capacity
+        self.waiting = WaitingQueue(self.max_seqs)
         self.running: list[Sequence] = []  # oldest first
-        self._lost: dict[Sequence, int] = {}  # positions that a preempted sequence had computed
-        self._caches = {cache}  # with any drafter's, once a sequence has used it
+        self._lost: dict[Sequence, int] = {}  # the positions that each preempted sequence had computed
+        self._caches = {self.cache}  # A drafter's cache joins once a sequence has used it.
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.add(sequence)
@@ -103,22 +102,22 @@ class Scheduler:
 
     def plan(
         self,
-        most_draws: int | None = None,
+        most_sampling: int | None = None,
         expecting: Container[Sequence] = (),
         prompt_budget: Callable[[int], int] | None = None,
     ) -> dict[Sequence, int]:
         """Chooses the next batch and reserves its blocks: how many tokens each sequence computes.
 
-        `most_draws` limits its sequences, not counting prompts that are too long to end in it.
+        `most_sampling` limits the batch's sequences, not counting prompts that are too long to end in it.
         Each of `expecting` gets a row for a token that is not known yet.
         `prompt_budget` limits the rows of long prompts, given how many of those wait.
         """
         if self.lookahead:
             self.lookahead.tick()
         preemptions = self.stats.preemptions
-        gaps = self._gaps_of_running(most_draws or self.max_seqs, expecting)
+        gaps = self._gaps_of_running(most_sampling or self.max_seqs, expecting)
         if self.stats.preemptions == preemptions:
-            self._admit(gaps, most_draws)
+            self._admit(gaps, most_sampling)
         budget = self.max_tokens
         if prompt_budget and (backlog := sum(gap for gap in gaps.values() if gap > SHORT_PROMPT)):
             short_gaps = sum(gaps.values()) - backlog
@@ -131,44 +130,54 @@ class Scheduler:
         return plan
 
     def _gaps_of_running(self, places: int, expecting: Container[Sequence]) -> dict[Sequence, int]:
-        """The tokens that each has yet to compute, with blocks for them. At most `places` of them will draw."""
+        """The tokens that each running sequence has yet to compute, with blocks. At most `places` will sample."""
         gaps = {}
-        for sequence in self.running:  # preemption takes from the list's end, so never one already planned
+        for sequence in self.running:  # Preemption takes from the list's end, so never a sequence already planned.
             tokens = len(sequence.tokens) + (sequence in expecting)
             gap = tokens - sequence.tables[self.cache].computed
-            may_draw = gap <= self.max_tokens
-            if not gap or (may_draw and not places):
+            may_sample = gap <= self.max_tokens
+            if not gap or (may_sample and not places):
                 continue
             if self._make_room(sequence, min(tokens, sequence.max_len - 1)):
                 gaps[sequence] = gap
-                places -= may_draw
+                places -= may_sample
         return gaps
 
     def add_forced(self, plan: dict[Sequence, int]) -> None:
-        """Lengthens the tails and the plan by the tokens that grammars force. They too take only what is spare."""
+        """Lengthens the tails and the plan by the tokens that grammars force. They take only spare rows and blocks."""
         budget = self.max_tokens - sum(plan.values())
         for sequence in [each for each in plan if each.constraint and not each.tail]:
             table = sequence.tables[self.cache]
-            if table.computed + plan[sequence] != sequence.committed:  # it will not draw from its last token
+            if table.computed + plan[sequence] != sequence.committed:  # This chunk stops short of the last token.
                 continue
             forced = sequence.forced_from(sequence.committed)[: min(budget, self.cache.most_rollback)]
             if forced and self.cache.reserve(table, sequence.committed + len(forced)):
-                sequence.propose(forced)
+                self.speculator.join(sequence, forced=forced)
                 plan[sequence] += len(forced)
                 budget -= len(forced)
 
+    def add_drafts(self, plan: dict[Sequence, int], choice: DepthChoice) -> None:
+        """Lengthens the tails and the plan by a round's drafts. It waits for the drafter."""
+        rows = sum(plan.values())
+        wanted = self.speculator.wanted_drafts(self.may_draft(plan), choice) if choice.depth else {}
+        allowed = self.allow_drafts(wanted, rows)
+        self.speculator.draft(allowed, rows, choice)
+        for sequence in allowed:
+            plan[sequence] += sequence.tail
+
     def may_draft(self, sequences: Iterable[Sequence]) -> list[Sequence]:
-        """Those that are decoding. None while swaps wait, since a drafter may use the blocks that they move."""
+        """The sequences that are decoding; or none while swaps wait, since a drafter may use the swapped blocks."""
         return [] if self.has_swaps else [sequence for sequence in sequences if self._awaits_a_round(sequence)]
 
     def _awaits_a_round(self, sequence: Sequence) -> bool:
-        """It is past its prompt, and all but its last token has KV."""
+        """Whether the sequence is past its prompt, has no tail, and has KV for all but its last token."""
         computed = sequence.tables[self.cache].computed
         return computed == sequence.committed - 1 and computed >= sequence.prompt_len and not sequence.tail
 
     def allow_drafts(self, wanted: dict[Sequence, int], rows: int) -> dict[Sequence, int]:
-        """How many drafts each may add to a batch of `rows`. Drafts take only spare budget and spare blocks."""
-        allowed, budget = {}, self.max_tokens - rows
+        """How many drafts each sequence may add to a batch of `rows`. Drafts take only spare rows and blocks."""
+        allowed = {}
+        budget = self.max_tokens - rows
         for sequence, depth in wanted.items():
             count = min(depth, sequence.room, budget)
             if count > 0 and self.cache.reserve(sequence.tables[self.cache], len(sequence.tokens) + count):
@@ -177,6 +186,7 @@ class Scheduler:
         return allowed
 
     def issue(self, plan: dict[Sequence, int]) -> list[Work]:
+        """Turns a plan into chunks, whose positions count as computed from now on."""
         work = []
         for sequence, count in plan.items():
             table = sequence.tables[self.cache]
@@ -207,11 +217,16 @@ class Scheduler:
         """The copies that each stage must make, in order, before the work that was last issued."""
         return []
 
-    def lose_all(self) -> None:
-        """The executor has lost its KV. Every sequence starts again from its committed tokens."""
+    def forget_prefixes(self) -> None:
+        self.cache.forget_prefixes()
+        if self.speculator.proposer:
+            self.speculator.proposer.forget_prefixes()
+
+    def preempt_all(self) -> None:
+        """Restarts every sequence from its committed tokens, after the executor has lost its KV."""
         for sequence in reversed(list(self.running)):
             self._send_back(sequence)
-        self.cache.forget_prefixes()
+        self.forget_prefixes()
         self.stats.worker_restarts += 1
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -228,22 +243,22 @@ class Scheduler:
         self.waiting.unseat(sequence)
         sequence.epoch += 1
         sequence.drop_tail()
-        sequence.lookup = None
+        sequence.ngrams = None
         self.cache.publish(sequence.tables[self.cache], sequence.hashes(self.cache.block_size))
         for cache, table in sequence.tables.items():
             cache.release(table)
         self._caches.update(sequence.tables)
         sequence.tables.clear()
 
-    def _admit(self, gaps: dict[Sequence, int], most_draws: int | None) -> None:
-        """Starts waiting sequences and adds their gaps. All of one's tokens must fit, so it never preempts itself."""
+    def _admit(self, gaps: dict[Sequence, int], most_sampling: int | None) -> None:
+        """Starts waiting sequences and adds their gaps. All of a sequence's tokens must fit for it to start."""
         cache = self.cache
         passed: set[Hashable] = set()
         while len(passed) <= 2 * self.max_seqs and (sequence := self.waiting.next_in_turn(passed)):
             if len(self.running) == self.max_seqs and not self.waiting.makes_way_for(sequence):
                 return
             backlog = sum(gaps.values())
-            if self.max_tokens <= backlog < 2 * self.max_tokens:  # this step is full, and the next has room
+            if self.max_tokens <= backlog < 2 * self.max_tokens:  # This step is full, and the next has room.
                 return
             hashes = sequence.reusable_hashes(cache.block_size)
             cached = cache.cached_prefix(hashes)
@@ -252,31 +267,32 @@ class Scheduler:
                 passed.add(sequence if len(passed) < self.max_seqs else sequence.caller)
             elif backlog >= self.max_tokens and not self._overtakes(sequence, gap, gaps):
                 passed.add(sequence.caller)
-            elif self._has_place(sequence, gaps, most_draws) and self._find_seat(sequence, cached, gaps):
+            elif self._has_place(sequence, gaps, most_sampling) and self._find_slot(sequence, cached, gaps):
                 self._start(sequence, cached)
                 gaps[sequence] = len(sequence.tokens) - sequence.tables[cache].computed
             else:
                 return
 
     def _being_computed(self, hashes: list[bytes], index: int) -> bool:
-        """Whether a running sequence is about to fill block `index`, as for a request's samples. Then it is shared."""
+        """Whether a running sequence is about to fill block `index`, which can then be shared, as by `n` samples."""
         if not self.cache.prefix_caching or index == len(hashes):
             return False
-        cache, size = self.cache, self.cache.block_size
+        cache = self.cache
+        size = cache.block_size
         return any(cache.will_publish(other.tables[cache], other.hashes(size), hashes, index) for other in self.running)
 
     def _overtakes(self, sequence: Sequence, gap: int, gaps: dict[Sequence, int]) -> bool:
-        """Whether it is far shorter than a prompt under way, and would get a share of this step."""
+        """Whether the sequence is far shorter than a prompt under way, and would get a share of this step."""
         is_far_shorter = 2 * gap <= max(gaps.values())
         return is_far_shorter and sequence in share_budget(gaps | {sequence: gap}, self.max_tokens)
 
-    def _has_place(self, sequence: Sequence, gaps: dict[Sequence, int], most_draws: int | None) -> bool:
-        if most_draws is None or self.waiting.makes_way_for(sequence):
+    def _has_place(self, sequence: Sequence, gaps: dict[Sequence, int], most_sampling: int | None) -> bool:
+        if most_sampling is None or self.waiting.makes_way_for(sequence):
             return True
-        return sum(gap <= self.max_tokens for gap in gaps.values()) < most_draws
+        return sum(gap <= self.max_tokens for gap in gaps.values()) < most_sampling
 
-    def _find_seat(self, sequence: Sequence, cached: abc.Sequence[bytes], gaps: dict[Sequence, int]) -> bool:
-        """A seat and blocks, if need be from the youngest sequences of a large caller."""
+    def _find_slot(self, sequence: Sequence, cached: abc.Sequence[bytes], gaps: dict[Sequence, int]) -> bool:
+        """Whether there is a slot and blocks for the sequence. It may take them from a large caller's youngest."""
         cache = self.cache
         while len(self.running) == self.max_seqs or cache.cost(cached, len(sequence.tokens)) > cache.num_free:
             if not (owing := self.waiting.makes_way_for(sequence)):
@@ -300,4 +316,4 @@ class Scheduler:
         self.stats.recomputed_tokens += max(0, self._lost.pop(sequence, 0) - table.computed)
 
     def _started(self, sequence: Sequence) -> None:
-        """Called once an admitted sequence has its blocks."""
+        """A subclass restores an admitted sequence's KV here, once the sequence has its blocks."""

@@ -1,41 +1,29 @@
 """Preemption by swapping to the host store, where that is cheaper than computing the KV again."""
 
 import itertools
+from dataclasses import dataclass
 
-from runtime.costs import CostCurve
-from runtime.engine.protocol import EngineStats
-from runtime.engine.scheduling.lookahead import Lookahead
+from runtime.costs import CostModel
 from runtime.engine.scheduling.scheduler import Scheduler
 from runtime.executor.commands import CopyKV
 from runtime.paged_kv.extents import Extent, Extents
-from runtime.paged_kv.manager import BlockTable, KVCacheManager
+from runtime.paged_kv.manager import BlockTable
 from runtime.sequences.sequence import Sequence
 
 
+@dataclass(kw_only=True)
 class SwappingScheduler(Scheduler):
     """Host space is taken when a sequence is swapped out. What a full store cannot hold is computed again.
 
-    As work does, a swap counts as done once issued: each stage makes it in its turn.
+    A swap counts as done once it is issued, as a chunk does, since each stage runs its work in order.
     """
 
-    def __init__(
-        self,
-        cache: KVCacheManager,
-        max_seqs: int,
-        max_tokens: int,
-        stats: EngineStats,
-        lookahead: Lookahead | None,
-        host: Extents,
-        token_bytes: int,
-        compute_cost: CostCurve,
-        copy_cost: CostCurve,
-    ) -> None:
-        """The curves give seconds by tokens."""
-        super().__init__(cache, max_seqs, max_tokens, stats, lookahead)
-        self.host = host
-        self.token_bytes = token_bytes
-        self.compute_cost = compute_cost
-        self.copy_cost = copy_cost
+    host: Extents
+    token_bytes: int
+    costs: CostModel
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._swaps: list[CopyKV] = []
         self._tickets = itertools.count()
         self._extents: dict[Sequence, Extent] = {}
@@ -55,9 +43,9 @@ class SwappingScheduler(Scheduler):
         swaps, self._swaps = self._swaps, []
         return swaps
 
-    def lose_all(self) -> None:
-        """The host store went with the ranks."""
-        super().lose_all()
+    def preempt_all(self) -> None:
+        """The host store is lost with the executor's ranks, so no swapped KV is kept either."""
+        super().preempt_all()
         self._swaps.clear()
         while self._extents:
             self.host.release(self._extents.popitem()[1])
@@ -88,8 +76,8 @@ class SwappingScheduler(Scheduler):
         super()._preempt(sequence)
 
     def _pays(self, saved: int, length: int) -> bool:
-        """The host's part is restored either way. Recomputed rows ride in a forward that would run anyway."""
+        """Whether copying the KV after `saved` out and back is quicker than adding its rows to a later forward."""
         if length <= saved:
             return False
-        recomputing = self.compute_cost(1 + length - saved) - self.compute_cost(1)
-        return 2 * self.copy_cost(self.host.copied_tokens(saved, length)) < recomputing
+        recomputing = self.costs.forward(1 + length - saved) - self.costs.forward(1)
+        return 2 * self.costs.copy(self.host.copied_tokens(saved, length)) < recomputing

@@ -8,18 +8,16 @@ from collections import abc
 from dataclasses import dataclass
 
 from runtime.costs import CostCurve
-from runtime.model.chunk import Drafts, SampledTokens
+from runtime.model.chunk import Proposal, SampledTokens
 from runtime.paged_kv.block_pool import blocks_for
 from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.groups import CacheGroup
 from runtime.paged_kv.manager import CacheGroups, KVCacheManager
-from runtime.pool.board import Board
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
 from runtime.pool.profile import PoolProfile, default_bounds
-from runtime.pool.state import DRAFT, TARGET, PoolBatch, SideSpec, Transfer, Worker, share_devices
+from runtime.pool.state import DRAFT, TARGET, PoolBatch, PoolState, SideSpec, Transfer, Worker, share_devices
 from runtime.sequences.sequence import Sequence
-from runtime.speculation.judge import Judge
 
 _BLOCK_SIZE = 16
 _GROUPS = CacheGroups(CacheGroup(_BLOCK_SIZE))
@@ -32,22 +30,22 @@ class Scenario:
     batches: tuple[int, int] = (128, 32)
     policy: str = "pooled"
     depth: int = 4
-    acceptance: float = 0.6  # scripted: each draft is right with this probability
+    acceptance: float = 0.6  # Each draft is right with this probability.
     prompt_tokens: int = 128
     new_tokens: int = 128
-    length_spread: float = 0.0  # lengths are uniform within this share either side
+    length_spread: float = 0.0  # Lengths are uniform within this share of their mean, either way.
     arrivals_per_second: float | None = None  # Poisson; None is all at once
-    prefill: bool = True  # without it, prompts cost nothing
+    prefill: bool = True  # whether prompts cost anything
     ideal_copies: bool = True
     residency: bool = False
     kv_tokens: int | None = None  # of each worker; None holds every request
     window: tuple[float, float] | None = None  # the virtual seconds to measure; None is the whole run
-    driver_seconds: float = 0.0  # for a request's round. The driver takes one batch's results at a time
+    driver_seconds: float = 0.0  # the driver's time for a request's round; it takes one batch's results at a time
     seed: int = 0
 
     @property
     def keeps_kv(self) -> bool:
-        return self.residency or self.policy != "pooled"  # the baselines never move a request
+        return self.residency or self.policy != "pooled"  # The baselines never move a request.
 
 
 @dataclass
@@ -65,19 +63,19 @@ class Outcome:
 def _spec_and_workers(profile: PoolProfile, scenario: Scenario, side: int) -> tuple[SideSpec, list[Worker]]:
     longest = int((scenario.prompt_tokens + scenario.new_tokens) * (1 + scenario.length_spread)) + 2
     blocks_each = blocks_for(longest, _BLOCK_SIZE)
-    costs = [CostCurve(each.forward) for each in profile.sides]
+    costs = [each.costs() for each in profile.sides]
     intervals, slacks = default_bounds(costs, (scenario.batches[TARGET],) * 2, scenario.depth)
     measured = profile.sides[side]
+    if scenario.ideal_copies:
+        costs[side].copy = CostCurve([(0, 0.0)])
     spec = SideSpec(
-        forward_cost=costs[side],
-        copy_cost=CostCurve([(0, 0.0)] if scenario.ideal_copies else measured.copy),
+        costs=costs[side],
         token_bytes=measured.token_bytes,
         context=longest,
         host=Extents(scenario.requests * blocks_each, _GROUPS),
         max_batch=scenario.batches[side],
         service_interval=intervals[side],
         slack=slacks[side],
-        key_seconds=measured.key_seconds,
     )
     if scenario.kv_tokens:
         blocks = max(scenario.kv_tokens, longest + _BLOCK_SIZE) // _BLOCK_SIZE
@@ -93,9 +91,9 @@ def _planner_for(profile: PoolProfile, scenario: Scenario) -> Planner:
     if scenario.policy == "colocated":
         share_devices(list(workers))
     max_tokens = 8192 if scenario.prefill else 2**30
-    board = Board(specs, workers, max_tokens, scenario.depth, scenario.keeps_kv)
-    planner = Planner(board, make_policy(scenario.policy))
-    planner.judge = Judge(looks_up=False)  # the made-up tokens repeat
+    state = PoolState(specs, workers, max_tokens, scenario.depth, scenario.keeps_kv)
+    planner = Planner(state, make_policy(scenario.policy))
+    planner.speculator.looks_up = False  # The made-up tokens repeat.
     return planner
 
 
@@ -128,7 +126,7 @@ class Simulation:
         side = batch.worker.side
         size = len(batch.items)
         seconds = batch.predicted_seconds
-        cost = self.planner.board.specs[side].forward_cost
+        cost = self.planner.state.specs[side].costs.forward
         depth = self._scenario.depth
         if not self._scenario.prefill:
             decoding = sum(
@@ -144,15 +142,15 @@ class Simulation:
         self._served += counted * size
         self._batches[side] += 1
         self._batched[side] += size
-        if side == TARGET and seconds:  # a batch on the window's edge counts in part
+        if side == TARGET and seconds:  # A batch on the window's edge counts in part.
             rounds = sum(item.start >= item.request.sequence.prompt_len for item in batch.items.values())
             self._rounds += rounds * counted / seconds
 
     def _complete(self, batch: PoolBatch, now: float) -> None:
-        """Every draft is 0. The target draws 0 where the script accepts it."""
+        """Gives the planner a batch's scripted results. Every draft is token 0."""
         items, acceptance = batch.items.values(), self._scenario.acceptance
         if batch.worker.side == DRAFT:
-            self.planner.drafted(batch, [Drafts([0] * item.depth, [acceptance] * item.depth) for item in items], now)
+            self.planner.drafted(batch, [Proposal([0] * item.depth, [acceptance] * item.depth) for item in items], now)
             return
         self.planner.verified(batch, [self._scripted_draws(item.chunk.sampled) for item in items], now)
 
@@ -191,7 +189,7 @@ class Simulation:
             self._begin(command, now)
             return
         worker = command.batch.worker
-        seconds = self.planner.board.specs[worker.side].copy_cost(command.tokens)
+        seconds = self.planner.state.specs[worker.side].costs.copy(command.tokens)
         self._occupy((worker, command.to_host), now, seconds, command)
 
     def run(self) -> Outcome:
@@ -202,7 +200,7 @@ class Simulation:
             live_requests = len(planner.requests) + len(planner.waiting)
             self._lived += live_requests * self._in_window(now, self._events[0][0])
             now = self._events[0][0]
-            while self._events and self._events[0][0] == now:  # all that happens at one instant, then one plan
+            while self._events and self._events[0][0] == now:  # One plan follows all the events of an instant.
                 self._apply(heapq.heappop(self._events)[2], now)
             started = time.perf_counter()
             commands = planner.plan(now)

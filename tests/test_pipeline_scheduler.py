@@ -1,4 +1,4 @@
-"""The pipeline's conveyor and Spexis's formulas, against direct simulation."""
+"""The pipeline's scheduler and Spexis's formulas, against direct simulation."""
 
 import random
 
@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 from runtime import LLM, SamplingParams
-from runtime.costs import CostCurve
+from runtime.costs import CostCurve, CostModel
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduling.lookahead import HORIZON, Lookahead, expected_memory, gain, progress
 from runtime.engine.scheduling.scheduler import Scheduler
-from runtime.engine.speculator import Speculator
 from runtime.engine.startup import check_shards
 from runtime.model.chunk import EarlyDrafts, SampledTokens
 from runtime.model.loading.describe import load_config
@@ -19,23 +18,23 @@ from runtime.pipeline.scheduler import PipelineScheduler, Results
 from runtime.pipeline.selection import Selector, rows_per_tick, tokens_per_tick
 from runtime.pipeline.splitting import exit_layer_for, exit_layer_of_version_1, split_layers
 from runtime.sequences.sequence import Sequence
-from runtime.speculation.judge import Judge
+from runtime.speculation.speculator import Speculator
 from tests.fake_model import FakeCache, expected_tokens, groups_for, only_attention, random_sequence, with_room_for
-from tests.support import ROOT, assert_same_results
+from tests.support import ROOT, assert_same_results, engine_of
 
-COST = CostCurve([(1, 1.0), (100, 10.0)])
+COST = CostModel(CostCurve([(1, 1.0), (100, 10.0)]))
 
 
-def tick(conveyor, launch, results, may_plan_ahead=True):
+def tick(pipeline, launch, results, may_plan_ahead=True):
     """As the engine's step. `launch` gets each run with all its chunks, and `results` gives the tick's."""
-    ahead = conveyor.prepare() and may_plan_ahead
-    run = conveyor.plan(ahead=True) if ahead else None
-    settle = conveyor.settle(ended := results(conveyor.batches[0].run, conveyor.batches[-1].run))
-    advanced = conveyor.end_tick(ended)
-    if run := run if ahead else conveyor.plan(ahead=False):
+    ahead = pipeline.prepare() and may_plan_ahead
+    run = pipeline.plan(ahead=True) if ahead else None
+    settle = pipeline.settle(ended := results(pipeline.batches[0].run, pipeline.batches[-1].run))
+    advanced = pipeline.end_tick(ended)
+    if run := run if ahead else pipeline.plan(ahead=False):
         assert (settle is None) == (not run.open_rows)
         launch(run, [*run.chunks, *(settle.chunks(run.open_rows) if settle else ())])
-    conveyor.begin_tick()
+    pipeline.begin_tick()
     return advanced
 
 
@@ -47,14 +46,14 @@ def test_every_stage_reads_the_right_kv(seed, monkeypatch):
     lookahead = Lookahead(stages, COST) if draw.random() < 0.3 else None
     scheduler = Scheduler(pool, draw.randint(1, 6), draw.randint(1, 20), EngineStats(), lookahead)
     selector = draw.choice([None, None, Selector(stages, 0.0), Selector(stages, 0.4), Selector(stages, None, COST)])
-    speculator = Speculator(None, 0) if selector is None and seed % 2 else None
-    conveyor = PipelineScheduler(scheduler, stages, selector, (), Judge(), speculator)
-    cache, drawn, open_rows = FakeCache(groups), {}, 0  # every stage does the same work in the same order
+    speculator = scheduler.speculator if selector is None and seed % 2 else None
+    pipeline = PipelineScheduler(scheduler, stages, selector)
+    cache, drawn, placeholders = FakeCache(groups), {}, 0  # every stage does the same work in the same order
     arriving, finished = [random_sequence(draw, groups) for _ in range(20)], []
 
     def launch(run, chunks):
-        nonlocal open_rows
-        open_rows += len(run.open_rows)
+        nonlocal placeholders
+        placeholders += len(run.open_rows)
         assert sum(len(chunk.tokens) for chunk in chunks) <= scheduler.max_tokens
         drawn[run.ticket] = [token for chunk in chunks for token in cache.run(chunk).tokens]
 
@@ -70,20 +69,20 @@ def test_every_stage_reads_the_right_kv(seed, monkeypatch):
         if (live := [*scheduler.running, *scheduler.waiting]) and draw.random() < 0.01:
             scheduler.remove(draw.choice(live))
         if draw.random() < 0.005:
-            conveyor.lose_all()
+            pipeline.preempt_all()
             cache.slots.clear()
         if speculator and draw.random() < 0.1:
             speculator.depth = draw.choice([0, 0, 3])
-        advanced = tick(conveyor, launch, results, may_plan_ahead=draw.random() < 0.9)
+        advanced = tick(pipeline, launch, results, may_plan_ahead=draw.random() < 0.9)
         finished += [sequence for sequence in advanced if sequence.finish_reason]
         if not (arriving or scheduler.running or scheduler.waiting):
             break
     assert not (arriving or scheduler.running or scheduler.waiting) and pool.num_free == pool.num_blocks
     assert finished and all(sequence.tokens == expected_tokens(sequence) for sequence in finished)
-    assert open_rows or speculator
+    assert placeholders or speculator
 
 
-def run_with_zeros(conveyor, ticks, accuracy=0.0, arrivals=()):
+def run_with_zeros(pipeline, ticks, accuracy=0.0, arrivals=()):
     """The model always draws 0. Returns each batch's chunks."""
     batches, by_ticket = [], {}
 
@@ -99,18 +98,18 @@ def run_with_zeros(conveyor, ticks, accuracy=0.0, arrivals=()):
 
     for number in range(ticks):
         if number in arrivals:
-            conveyor.scheduler.add(arrivals[number])
-        tick(conveyor, launch, results)
-        assert all(each.tail <= len(conveyor.batches) for each in conveyor.scheduler.running)  # the only extra KV
+            pipeline.scheduler.add(arrivals[number])
+        tick(pipeline, launch, results)
+        assert all(each.tail <= len(pipeline.batches) for each in pipeline.scheduler.running)  # the only extra KV
     return batches
 
 
 def test_a_prompt_is_spread_level_over_the_stages():
     scheduler = Scheduler(KVCacheManager(200, only_attention(16)), 8, 2048, EngineStats())
-    conveyor = PipelineScheduler(scheduler, 4, None)
+    pipeline = PipelineScheduler(scheduler, 4, None)
     for token in range(4):
         scheduler.add(Sequence([token], 99))
-    batches = run_with_zeros(conveyor, 14, arrivals={8: Sequence([9] * 1000, 1001)})
+    batches = run_with_zeros(pipeline, 14, arrivals={8: Sequence([9] * 1000, 1001)})
     assert [sum(len(chunk.tokens) for chunk in chunks) for chunks in batches[8:]] == [251] * 4 + [1] * 2
 
 
@@ -127,12 +126,12 @@ class CoinToss(Selector):
 def test_equations_2_to_4(stages, accuracy, drop):
     random.seed(0)
     batch, ticks, pool = 24, 1500, KVCacheManager(24 * 100, only_attention(16), prefix_caching=False)
-    scheduler = Scheduler(pool, batch, 999, EngineStats())
-    conveyor = PipelineScheduler(scheduler, stages, CoinToss(stages, drop))
+    scheduler = Scheduler(pool, batch, 999, EngineStats(), speculator=Speculator(looks_up=False))
+    pipeline = PipelineScheduler(scheduler, stages, CoinToss(stages, drop))
     sequences = [Sequence([0], 9999) for _ in range(batch)]
     for sequence in sequences:
         scheduler.add(sequence)
-    rows = sum(map(len, run_with_zeros(conveyor, ticks, accuracy)))
+    rows = sum(map(len, run_with_zeros(pipeline, ticks, accuracy)))
     measured = sum(sequence.committed - 1 for sequence in sequences) / ticks
     assert measured == pytest.approx(tokens_per_tick(batch, stages, accuracy, drop), rel=0.02)
     assert rows / ticks == pytest.approx(rows_per_tick(batch, stages, accuracy, drop), rel=0.02)
@@ -147,8 +146,8 @@ def test_the_selector_drops_its_share_and_tunes_it():
     draw, fixed = random.Random(0), Selector(2, 0.3)
     confidences = (draw.random() for _ in range(5000))
     assert sum((not fixed.keeps(each), fixed.rank([each]))[0] for each in confidences) == pytest.approx(1500, rel=0.05)
-    free_rows = Selector(2, None, CostCurve([(1, 1.0)]))
-    costly_rows = Selector(2, None, CostCurve([(1, 2.0), (100, 101.0)]))
+    free_rows = Selector(2, None, CostModel(CostCurve([(1, 1.0)])))
+    costly_rows = Selector(2, None, CostModel(CostCurve([(1, 2.0), (100, 101.0)])))
     for selector in (free_rows, costly_rows):
         for _ in range(1000):
             confidence = draw.random()
@@ -199,9 +198,9 @@ def test_lookahead_avoids_recomputation_and_delays_nothing_when_memory_is_ample(
     outcomes = {}
     for lookahead, capacity in (("off", 400), ("on", 400), ("on", 9000)):
         with LLM(tiny, kv_cache_tokens=capacity, block_size=4, lookahead=lookahead, enable_prefix_caching=False) as llm:
-            policy = llm._frontend.engine.scheduler.lookahead
+            policy = engine_of(llm).scheduler.lookahead
             if policy:
-                policy.tick_cost = COST
+                policy.costs = COST
             outcomes[lookahead, capacity] = (
                 llm.generate(prompts, params),
                 llm.stats()["recomputed_tokens"],

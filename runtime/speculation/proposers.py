@@ -1,0 +1,140 @@
+"""The host's half of a drafter: what it has read of each sequence, and the work that makes its next drafts.
+
+Prompt lookup and a grammar answer at once and depend on each draft, so `Speculator.join` consults them itself.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from runtime.executor.commands import Drafted
+from runtime.model.chunk import Chunk, Drafting, Proposal
+from runtime.paged_kv.manager import BlockTable, KVCacheManager
+from runtime.sequences.sequence import Sequence
+
+
+class Proposer(Protocol):
+    """A proposer never waits. Its engine runs the work that `submit` returns, and brings the answer to `collect`."""
+
+    def submit(self, depths: dict[Sequence, int]) -> Drafting:
+        """The work for up to that many drafts after each sequence's tail. It has no chunks if none can be made."""
+
+    def collect(self, drafted: Drafted) -> dict[Sequence, Proposal]:
+        """The proposals that the last work made. A sequence that was only being read has none."""
+
+    def backlog(self, sequence: Sequence) -> int:
+        """How many tokens the drafter must read, beyond a round's usual, before it can draft for `sequence`."""
+
+    def is_usual(self, work: Drafting) -> bool:
+        """Whether the work has no backlog in it, so that its time shows what a round's drafting costs."""
+
+    def forget_prefixes(self) -> None: ...
+
+
+def draft_chunk(
+    sequence: Sequence, start: int, end: int, depth: int, table: BlockTable, vocab_size: int, lead: int = 0
+) -> Chunk:
+    """The first chunk of `depth` drafts: the target's noise, no logprobs, and no token beyond the vocabulary.
+
+    The chunk's positions are those of the sequence without its first `lead` tokens.
+    """
+    rule = sequence.rule
+    tokens = sequence.tokens[lead + start : lead + end]
+    sampled = int(lead + end == len(sequence.tokens))
+    history = []
+    if sampled and sequence.reads_token_ids:
+        history = sequence.tokens[lead + table.tokens_uploaded : lead + start]
+        table.tokens_uploaded = end
+    if history or max(tokens) >= vocab_size:
+        tokens, history = ([min(token, vocab_size - 1) for token in part] for part in (tokens, history))
+    if rule.logprobs is not None or rule.prompt_logprobs is not None:
+        rule = rule._replace(logprobs=None, prompt_logprobs=None)
+    rule = rule.without_first(lead) if lead else rule
+    others = table.for_chunk(start, end, max(0, depth - 1)) if table.other_groups else ()
+    return Chunk(tokens, start, table.blocks, sampled, rule, history, (), 0, others)
+
+
+@dataclass
+class ModelProposer:
+    """A smaller model with its own cache. It reads a sequence only once it is asked to draft for it."""
+
+    cache: KVCacheManager
+    max_tokens: int  # in one forward
+    context: int
+    vocab_size: int
+    lead: int  # a sequence's first tokens, which the drafter does not read
+    usual_reading: int  # the most tokens that it has yet to read after a round
+    _submitted: list[Sequence] = field(default_factory=list, init=False)
+
+    def backlog(self, sequence: Sequence) -> int:
+        table = sequence.tables.get(self.cache)
+        return max(0, sequence.committed - self.lead - self.usual_reading - (table.computed if table else 0))
+
+    def is_usual(self, work: Drafting) -> bool:
+        return all(len(chunk.tokens) <= self.usual_reading for chunk in work.chunks)
+
+    def forget_prefixes(self) -> None:
+        self.cache.forget_prefixes()
+
+    def submit(self, depths: dict[Sequence, int]) -> Drafting:
+        budget = self.max_tokens
+        chunks = {}
+        granted = []
+        for sequence in sorted(depths, key=self.backlog):
+            # The last draft is never an input. Past its own context, the drafter leaves the target to go on alone.
+            length = len(sequence.tokens) - self.lead
+            depth = min(depths[sequence], self.context + 1 - length)
+            if depth <= 0 or not budget or not self._reserve(sequence, length + depth - 1):
+                continue
+            table = sequence.tables[self.cache]
+            start = length - 1 if sequence.tail else table.computed
+            end = min(length, start + budget)
+            end = end if sequence.tail else self.cache.chunk_end(table, end)
+            budget -= end - start
+            # A window may have blocks for only some of the drafts.
+            granted.append(self.cache.reserve_most(table, length + depth - 1) + 1 - length if end == length else 0)
+            chunks[sequence] = draft_chunk(sequence, start, end, granted[-1], table, self.vocab_size, self.lead)
+            self.has_read(sequence, end + max(0, granted[-1] - 1))
+        self._submitted = list(chunks)
+        self.chunks_sent(chunks)
+        return Drafting(list(chunks.values()), granted)
+
+    def collect(self, drafted: Drafted) -> dict[Sequence, Proposal]:
+        return {sequence: own for sequence, own in zip(self._submitted, drafted.drafts, strict=True) if own.tokens}
+
+    def chunks_sent(self, sequences: Iterable[Sequence]) -> None:
+        """Frees what the drafter's cache needed only for these sequences' last chunks."""
+        if not self.cache.groups.keep_all:
+            tables = [sequence.tables[self.cache] for sequence in sequences]
+            self.cache.chunks_sent(tables)
+            self.cache.free_behind_windows(tables)
+
+    def has_read(self, sequence: Sequence, positions: int) -> None:
+        table = sequence.tables[self.cache]
+        table.computed = positions
+        self.cache.publish(table, sequence.hashes(self.cache.block_size)[self.lead :])
+
+    def _reserve(self, sequence: Sequence, tokens: int) -> bool:
+        """With a `lead`, each of the drafter's blocks ends on a token of the target's next, and takes that hash."""
+        cache = self.cache
+        if cache in sequence.tables:
+            return cache.reserve(sequence.tables[cache], tokens, chunk=1)
+        cached = cache.cached_prefix(sequence.reusable_hashes(cache.block_size)[self.lead :])
+        if fits := cache.cost(cached, tokens) <= cache.num_free:
+            sequence.open_table(cache, cached, tokens)
+        return fits
+
+
+@dataclass
+class HeadProposer(ModelProposer):
+    """A head such as EAGLE-3, which also reads the target's hidden states. Those lie in the target's cache."""
+
+    target_cache: KVCacheManager
+
+    def submit(self, depths: dict[Sequence, int]) -> Drafting:
+        work = super().submit(depths)
+        return work._replace(target_blocks=[each.tables[self.target_cache].blocks for each in self._submitted])
+
+    def has_read(self, sequence: Sequence, positions: int) -> None:
+        """What the head read with its own guessed hidden states is read again, even if the tokens were right."""
+        super().has_read(sequence, min(positions, sequence.committed - self.lead))
