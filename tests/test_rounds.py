@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from runtime import LLM, SamplingParams
 from runtime.executor.commands import ProfileRun, Round
 from runtime.executor.emulated import roofline
+from runtime.executor.emulated.clock import Clock
 from runtime.model.chunk import Chunk, RoundRow
 from runtime.model.sampling.rule import SamplingRule
 from runtime.model.sampling.sampler import noise_key, noise_keys
@@ -155,10 +156,10 @@ def test_an_emulated_card_is_charged_for_the_kernels_between_forwards(tiny, monk
     assert counter.kernels == roofline._ROUND_KERNELS + depth * roofline._ROUND_KERNELS_A_DRAFT
 
 
-def test_rows_beyond_the_most_sequences_are_timed_in_graphs(tiny):
+def test_rows_beyond_the_most_sequences_are_timed_in_graphs(tiny, monkeypatch):
     with LLM(tiny, draft_model=tiny, device="emulated:h100", load_format="dummy", max_num_seqs=2) as llm:
-        clock, launches = engine_of(llm).executor.rank._clock, {}
+        launches = {}
         for rows in (2, 8):
-            clock.spend_launching = launches.setdefault(rows, []).append
+            monkeypatch.setattr(Clock, "spend_launching", launches.setdefault(rows, []).append)
             engine_of(llm).executor.submit(ProfileRun(0, rows))
     assert launches[8] == launches[2]

@@ -42,7 +42,7 @@ class Admission:
             hosts[TARGET].release(target)
             return None
         self._arrivals += 1
-        self.waiting.seat(sequence)
+        self.waiting.give_slot(sequence)
         last_input = sequence.max_len - 1
         draft_context = self._specs[DRAFT].context
         limits = min(last_input, draft_context), min(last_input, self._specs[TARGET].context)
@@ -53,7 +53,7 @@ class Admission:
 
     def release(self, request: PoolRequest) -> None:
         del self.requests[request.sequence]
-        self.waiting.unseat(request.sequence)
+        self.waiting.free_slot(request.sequence)
         self._outgrown.pop(request, None)
         for spec, extent in zip(self._specs, request.extents, strict=True):
             spec.host.release(extent)

@@ -1,7 +1,7 @@
 """Measured costs of the two sides, and the planner's settings that follow from them."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -63,14 +63,6 @@ class PoolProfile:
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is not a valid pool profile: {error!r}") from error
         return profile
-
-
-Cost = Callable[[float, int], float]  # a forward's seconds, by its requests and the drafts that each has
-
-
-def cost_of(curve: CostCurve, context_seconds: float = 0.0) -> Cost:
-    """`context_seconds` is what reading one request's context adds, however many rows it has."""
-    return lambda requests, drafts: curve(requests * (drafts + 1)) + requests * context_seconds
 
 
 def _side_seconds(costs: Sequence[CostModel], batches: Sequence[float], depth: int, context: float = 0) -> list[float]:

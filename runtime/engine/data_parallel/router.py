@@ -68,7 +68,7 @@ class Router:
     def _unplace(self, sequence: Sequence) -> None:
         replica = self.places.pop(sequence)
         replica.load -= replica.work.pop(sequence)
-        self.waiting.unseat(sequence)
+        self.waiting.free_slot(sequence)
 
     def advanced(self, sequence: Sequence) -> None:
         """It has gained tokens, so its prompt is done."""
@@ -101,5 +101,5 @@ class Router:
         replica.charge(sequence, missing[replica] + _expected_output(sequence))
         replica.remember(hashes)
         self.places[sequence] = replica
-        self.waiting.seat(sequence)
+        self.waiting.give_slot(sequence)
         return replica

@@ -240,7 +240,7 @@ class Scheduler:
 
     def _stop_running(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self.waiting.unseat(sequence)
+        self.waiting.free_slot(sequence)
         sequence.epoch += 1
         sequence.drop_tail()
         sequence.ngrams = None
@@ -306,7 +306,7 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, cached: abc.Sequence[bytes]) -> None:
         table = sequence.open_table(self.cache, cached, len(sequence.tokens))
-        self.waiting.seat(sequence)
+        self.waiting.give_slot(sequence)
         self.running.append(sequence)
         self._started(sequence)
         if self.lookahead:

@@ -40,11 +40,11 @@ class WaitingQueue:
         if not queue:
             del self._queues[sequence.caller]
 
-    def seat(self, sequence: Sequence) -> None:
+    def give_slot(self, sequence: Sequence) -> None:
         self.remove(sequence)
         self._slots[sequence.caller] += 1
 
-    def unseat(self, sequence: Sequence) -> None:
+    def free_slot(self, sequence: Sequence) -> None:
         self._slots[sequence.caller] -= 1
         if not self._slots[sequence.caller]:
             del self._slots[sequence.caller]
