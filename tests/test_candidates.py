@@ -37,7 +37,7 @@ class ThreadShards:
 
 @pytest.fixture
 def sample(tiny, monkeypatch):
-    """SampledTokens from given logits, on that many shards. Returns the draws, and the bytes that a shard sent."""
+    """Samples from given logits, on that many shards. Returns the tokens, and the bytes that a shard sent."""
     config = load_config(str(tiny))
     parts = config, DummyWeights(config, CPU), kernels_for(CPU), range(config.layers, config.layers)
 

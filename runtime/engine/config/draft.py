@@ -1,4 +1,4 @@
-"""What `draft_model` names, and how cheaply it is held."""
+"""Describes the drafter that `draft_model` names, with its quantisation and its draft vocabulary."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from runtime.model.loading.formats import quantised_on_load
 from runtime.model.loading.hub import locate
 from runtime.model.loading.lora import PEFT_CONFIG
 
-_LEAST_BYTES_TO_QUANTISE = 2**24  # a smaller draft's time is not that of reading its weights
+_LEAST_BYTES_TO_QUANTISE = 2**24  # Reading the weights is not what limits a smaller draft model.
 
 
 def _described(options: ModelOptions, draft: str, target: ModelConfig) -> ModelConfig:
@@ -40,11 +40,11 @@ def _check_features(options: EngineOptions, draft: str, config: ModelConfig) -> 
 
 
 def _quantised(config: ModelConfig, quantization: str) -> ModelConfig:
-    """An mtp head may be floats in a quantised checkpoint, and its tables stay as the target has them."""
-    is_coded = config.scheme is not None and not config.is_mtp
+    """Applies `draft_quantization`. An MTP head may be floats in a quantised checkpoint; its tables are shared."""
+    is_quantised = config.scheme is not None and not config.is_mtp
     if quantization == "auto":
-        quantization = "none" if is_coded or config.step_bytes < _LEAST_BYTES_TO_QUANTISE else "int8"
-    elif quantization != "none" and is_coded:
+        quantization = "none" if is_quantised or config.step_bytes < _LEAST_BYTES_TO_QUANTISE else "int8"
+    elif quantization != "none" and is_quantised:
         raise ValueError(f"{config.name} is already quantised with {config.weight_type}; leave draft_quantization out")
     if quantization == "none":
         return config

@@ -1,4 +1,4 @@
-"""How large a batch may be. Where the options do not say, that grows with the card."""
+"""How large a batch may be. The defaults grow with the GPU's memory."""
 
 from typing import NamedTuple
 
@@ -16,15 +16,15 @@ class BatchSize(NamedTuple):
 
 
 LEAST_BATCH = BatchSize(0, 128, 2048)
-# Largest first. The first two are vLLM's, for an H100 and for smaller cards.
+# The defaults, largest first. The first two are vLLM's, for an H100 and for smaller cards.
 _BATCHES = BatchSize(70 * GB, 1024, 16384), BatchSize(20 * GB, 256, 8192), LEAST_BATCH
-_MOST_WORKING_SHARE = 1 / 8  # of what the weights leave. The rest is worth more as KV
+_MOST_WORKING_SHARE = 1 / 8  # Activations may take this share of what the weights leave. The rest is for KV.
 
 
-def _usual_batch(
+def _default_batch(
     options: EngineOptions, target: ModelConfig, draft: ModelConfig | None, site: ReplicaPlacement, device: str
 ) -> BatchSize:
-    """A pool's workers hold two batches each, and its requests wait for whole ones, so there they stay small."""
+    """The default batch on one device. A pool's is small: its workers hold two, and requests wait for whole ones."""
     total = card_bytes(device)
     if total is None or options.pooled:
         return LEAST_BATCH
@@ -39,14 +39,14 @@ def _usual_batch(
 
 
 def limits_of(options: EngineOptions, config: ModelConfig, draft: ModelConfig | None, site: ReplicaPlacement) -> Limits:
-    """Every rank runs the same batches, so the device with the least room sets their size."""
+    """A replica's limits. Every rank runs the same batches, so the device with the least room sets their size."""
     # Under torchrun, the other ranks' GPUs may be in other machines, where they cannot be asked.
     devices = site.devices[:1] if site.torchrun_ranks and not options.emulated else site.devices
-    usual = min(_usual_batch(options, config, draft, site, device) for device in devices)
+    default = min(_default_batch(options, config, draft, site, device) for device in devices)
     return Limits(
         block_size=options.block_size,
-        max_num_seqs=options.max_num_seqs or usual.sequences,
-        max_num_batched_tokens=options.max_num_batched_tokens or usual.tokens,
+        max_num_seqs=options.max_num_seqs or default.sequences,
+        max_num_batched_tokens=options.max_num_batched_tokens or default.tokens,
         kv_cache_tokens=options.kv_cache_tokens,
         gpu_memory_utilization=options.gpu_memory_utilization,
         sharing_replicas=site.sharing_replicas,

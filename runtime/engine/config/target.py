@@ -21,7 +21,7 @@ def _template_text(template: str) -> str:
 
 
 def config_for(options: ModelOptions, longest: int = 2**31, rules: LoadRules = USUAL_RULES) -> ModelConfig:
-    """`longest` and `rules` are as in `load_config`."""
+    """Loads the model's config, with the options' tokenizer and template. `load_config` takes the other arguments."""
     config = load_config(
         options.model,
         options.dtype,

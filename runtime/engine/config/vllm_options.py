@@ -1,6 +1,6 @@
-"""vLLM's keywords that Outrider lacks or spells otherwise. Each is translated, asks for nothing, or is refused."""
+"""vLLM's keywords that Outrider lacks or spells otherwise. Each is translated, ignored or refused."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from runtime.checks import shown
@@ -8,52 +8,37 @@ from runtime.model.sampling.params import MAX_LOGPROBS
 
 Keywords = dict[str, Any]
 
-
-def _anything(value: Any, keywords: Keywords) -> bool:
-    return True
-
-
-def _one_of(*harmless: Any) -> Callable[[Any, Keywords], bool]:
-    return lambda value, keywords: value in harmless
-
-
-def _is_own_launcher(value: Any, keywords: Keywords) -> bool:
-    """With `external_launcher`, every shard's process runs the whole script. Here only the first does."""
-    is_whole = all(keywords.get(f"{kind}_parallel_size") in (None, 1) for kind in ("tensor", "pipeline"))
-    return value in ("mp", "uni") or (value == "external_launcher" and is_whole)
-
-
-# Whether a value asks for nothing but what is done anyway.
-_HARMLESS: dict[str, Callable[[Any, Keywords], bool]] = {
-    "trust_remote_code": _anything,  # a model that needs its own code is refused as unsupported
-    "disable_log_stats": _anything,
-    "use_tqdm_on_load": _anything,
-    "enable_sleep_mode": _anything,
-    "disable_custom_all_reduce": _anything,
-    "swap_space": _anything,  # which vLLM no longer uses either
-    "max_lora_rank": _anything,  # which says nothing without enable_lora
-    "language_model_only": _anything,
-    "tokenizer_mode": _one_of("auto", "hf"),
-    "model_impl": _one_of("auto", "vllm"),
-    "runner": _one_of("auto", "generate"),
-    "task": _one_of("auto", "generate"),
-    "generation_config": _one_of("auto"),
-    "logprobs_mode": _one_of("raw_logprobs"),
-    "enable_chunked_prefill": _one_of(True),
-    "enable_lora": _one_of(False),
-    "enable_expert_parallel": _one_of(False),
-    "skip_tokenizer_init": _one_of(False),
-    "cpu_offload_gb": _one_of(0),
-    "worker_extension_cls": _one_of(""),
-    "download_dir": _one_of(),
-    "compilation_config": _one_of({}),
-    "hf_overrides": _one_of({}),
-    "override_generation_config": _one_of({}),
-    "mm_processor_kwargs": _one_of({}),
-    "limit_mm_per_prompt": lambda value, _: isinstance(value, Mapping) and not any(value.values()),
-    "max_logprobs": lambda value, _: isinstance(value, int) and 0 <= value <= MAX_LOGPROBS,
-    "tokenizer_revision": lambda value, keywords: value == keywords.get("revision") and not keywords.get("tokenizer"),
-    "distributed_executor_backend": _is_own_launcher,
+# These keywords are ignored whatever their values.
+_IGNORED = {
+    "trust_remote_code",  # A model that needs its own code is refused as unsupported.
+    "disable_log_stats",
+    "use_tqdm_on_load",
+    "enable_sleep_mode",
+    "disable_custom_all_reduce",
+    "swap_space",  # vLLM no longer uses it either.
+    "max_lora_rank",  # It means nothing without enable_lora.
+    "language_model_only",
+}
+# These keywords are accepted only with the values that describe what Outrider does anyway.
+_ACCEPTED: dict[str, list[Any]] = {
+    "tokenizer_mode": ["auto", "hf"],
+    "model_impl": ["auto", "vllm"],
+    "runner": ["auto", "generate"],
+    "task": ["auto", "generate"],
+    "generation_config": ["auto"],
+    "logprobs_mode": ["raw_logprobs"],
+    "enable_chunked_prefill": [True],
+    "enable_lora": [False],
+    "enable_expert_parallel": [False],
+    "skip_tokenizer_init": [False],
+    "cpu_offload_gb": [0],
+    "worker_extension_cls": [""],
+    "download_dir": [],
+    "compilation_config": [{}],
+    "hf_overrides": [{}],
+    "override_generation_config": [{}],
+    "mm_processor_kwargs": [{}],
+    "max_logprobs": list(range(MAX_LOGPROBS + 1)),
 }
 _INSTEAD = {
     "enable_lora": "give lora, which merges one adapter",
@@ -65,7 +50,7 @@ _OWN_HEADS = ("mtp", "qwen3_5_mtp", "qwen3_next_mtp")
 
 
 def _speculation(config: Any) -> Keywords:
-    """The engine options for a `speculative_config`. Lookup chooses its own lengths of match."""
+    """Translates a `speculative_config`. Its prompt_lookup keys are ignored, since lookup chooses its lengths."""
     if not isinstance(config, Mapping):
         raise ValueError(f"speculative_config must be a mapping, not {shown(config)}")
     given = {
@@ -86,12 +71,23 @@ def _speculation(config: Any) -> Keywords:
     return options
 
 
+def _accepted_values(keywords: Keywords) -> dict[str, list[Any]]:
+    """Adds the keywords whose accepted values depend on others to `_ACCEPTED`."""
+    limits = keywords.get("limit_mm_per_prompt")
+    # With external_launcher, every shard's process runs the whole script. Here only the first does.
+    is_one_rank = all(keywords.get(f"{kind}_parallel_size") in (None, 1) for kind in ("tensor", "pipeline"))
+    return _ACCEPTED | {
+        "limit_mm_per_prompt": [limits] if isinstance(limits, Mapping) and not any(limits.values()) else [],
+        "tokenizer_revision": [] if keywords.get("tokenizer") else [keywords.get("revision")],
+        "distributed_executor_backend": ["mp", "uni", "external_launcher"] if is_one_rank else ["mp", "uni"],
+    }
+
+
 def own_keywords(keywords: Keywords) -> Keywords:
-    own = {}
+    accepted = _accepted_values(keywords)
+    own = {name: value for name, value in keywords.items() if name not in accepted and name not in _IGNORED}
     for name, value in keywords.items():
-        if name not in _HARMLESS:
-            own[name] = value
-        elif value is not None and not _HARMLESS[name](value, keywords):
+        if name in accepted and value is not None and value not in accepted[name]:
             advice = f"; {_INSTEAD[name]}" if name in _INSTEAD else ""
             raise ValueError(f"vLLM's {name}={shown(value)} is not supported{advice}")
     if (config := own.pop("speculative_config", None)) is None:

@@ -1,11 +1,11 @@
 """Sampling over shards of the vocabulary, without exchanging whole logits.
 
-A token's noise depends only on its id, so each shard can draw among its own tokens. It offers that draw and its
-likeliest `top_k`, and the ordinary sampler then draws among all the offers. That gives the same token, because:
+A token's noise depends only on its id, so each shard can sample among its own tokens. Its candidates are that token
+and its likeliest `top_k`. The ordinary sampler then chooses among all candidates. That gives the same token, because:
 
-- the offers hold the whole vocabulary's likeliest `top_k`, so they have the same peak and the same cut-off;
-- where that cut-off is above a shard's own, all its tokens that pass have been offered; and where it is not, the same
-  tokens pass as in its own draw, which is therefore its best.
+- the candidates hold the whole vocabulary's likeliest `top_k`, so they have the same peak and the same cut-off;
+- if that cut-off is above a shard's own, all of the shard's tokens that pass are candidates; and if it is not, the
+  same tokens pass as when the shard sampled, so the token that it sampled is its best.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from runtime.model.sampling.rule import Need, SamplingRule
 
 MOST_CANDIDATES = 256
 _SERVED = Need.HOST | Need.TOKEN_IDS
-_TOP_K, _TEMPERATURE, _TOP_P, _MIN_P = 2, 3, 4, 5  # columns of the settings: see `Kernels.sample`
+_TOP_K, _TEMPERATURE, _TOP_P, _MIN_P = 2, 3, 4, 5  # columns of the settings that `Kernels.sample` takes
 
 
 class Shards(Protocol):
@@ -39,45 +39,45 @@ def needs_whole_logits(rule: SamplingRule, smallest_shard: int) -> bool:
     return rule.temperature > 0 and filtered and not 0 < rule.top_k <= min(MOST_CANDIDATES, smallest_shard)
 
 
-class _Offer(NamedTuple):
-    """A shard's, for each row. All of it travels as int32."""
+class _Candidates(NamedTuple):
+    """One shard's candidates for each row."""
 
-    tokens: Tensor  # [rows, count + 1] its likeliest in order, then its own draw
+    tokens: Tensor  # [rows, count + 1] its likeliest tokens in order, then the one that it sampled
     logits: Tensor  # [rows, count + 1]
-    unoffered_ties: Tensor  # [rows, 1] its other tokens whose logit equals the last of the likeliest
+    ties_left_out: Tensor  # [rows, 1] how many of its other tokens have the same logit as the last of the likeliest
 
 
-def _offer(kernels: Kernels, own: range, logits: Tensor, settings: Tensor, count: int) -> _Offer:
+def _own_candidates(kernels: Kernels, own: range, logits: Tensor, settings: Tensor, count: int) -> _Candidates:
     own_logits = logits[:, own.start : own.stop].clone()
     top_k_only = settings.clone()
     top_k_only.view(torch.float32)[:, _TOP_P].fill_(1)
     top_k_only.view(torch.float32)[:, _MIN_P].fill_(0)
-    drawn = kernels.sample(logits, top_k_only).clamp(min=own.start) - own.start  # NO_TOKEN becomes any of its own
-    tokens = torch.cat([own_logits.topk(count).indices, drawn[:, None].long()], dim=1)
+    sampled = kernels.sample(logits, top_k_only).clamp(min=own.start) - own.start  # NO_TOKEN becomes its first token.
+    tokens = torch.cat([own_logits.topk(count).indices, sampled[:, None].long()], dim=1)
     values = own_logits.gather(1, tokens)
-    unoffered = own_logits.scatter_(1, tokens, torch.nan)
-    ties = (unoffered == values[:, count - 1 : count]).sum(1, keepdim=True)
-    return _Offer((tokens + own.start).int(), values, ties.int())
+    others = own_logits.scatter_(1, tokens, torch.nan)
+    ties = (others == values[:, count - 1 : count]).sum(1, keepdim=True)
+    return _Candidates((tokens + own.start).int(), values, ties.int())
 
 
-def _exchange(shards: Shards, offer: _Offer) -> _Offer:
-    """Every shard's, each field as [rows, shards, width]."""
-    packed = torch.cat([offer.tokens, offer.logits.view(torch.int32), offer.unoffered_ties], dim=1)
-    tokens, logits, ties = torch.stack(shards.gather(packed), dim=1).split([each.shape[1] for each in offer], dim=2)
-    return _Offer(tokens, logits.view(torch.float32), ties)
+def _exchange(shards: Shards, own: _Candidates) -> _Candidates:
+    """Gathers every shard's candidates in one int32 message. Each field becomes [rows, shards, width]."""
+    packed = torch.cat([own.tokens, own.logits.view(torch.int32), own.ties_left_out], dim=1)
+    tokens, logits, ties = torch.stack(shards.gather(packed), dim=1).split([each.shape[1] for each in own], dim=2)
+    return _Candidates(tokens, logits.view(torch.float32), ties)
 
 
-def _widen_top_p(settings: Tensor, offered: Tensor, offers: _Offer) -> Tensor:
-    """Top-p is a share of all that the other filters keep, and they keep every tie at the cut-off, offered or not."""
+def _widen_top_p(settings: Tensor, row_logits: Tensor, candidates: _Candidates) -> Tensor:
+    """Raises top-p for the ties at the cut-off that are not candidates, since they count in the total too."""
     temperature, top_p, min_p = settings.view(torch.float32)[:, _TEMPERATURE:].split(1, dim=1)
-    ranked = offered.topk(min(offers.logits[0].numel(), offered.shape[1])).values
+    ranked = row_logits.topk(min(candidates.logits[0].numel(), row_logits.shape[1])).values
     cutoff = ranked.gather(1, (settings[:, _TOP_K : _TOP_K + 1].long() - 1).clamp(0, ranked.shape[1] - 1))
 
     def kept_weights(logits: Tensor) -> Tensor:
         weights = ((logits - ranked[:, :1]) / temperature).exp()
         return weights.where((logits >= cutoff) & (weights >= min_p), 0)
 
-    left_out = (kept_weights(offers.logits[:, :, -2]) * offers.unoffered_ties[:, :, 0]).sum(1, keepdim=True)
+    left_out = (kept_weights(candidates.logits[:, :, -2]) * candidates.ties_left_out[:, :, 0]).sum(1, keepdim=True)
     widened = (top_p * (1 + left_out / kept_weights(ranked).sum(1, keepdim=True))).clamp(max=1)
     settings = settings.clone()
     settings.view(torch.float32)[:, _TOP_P : _TOP_P + 1] = widened.where(left_out > 0, top_p)
@@ -89,8 +89,8 @@ def draw_among_candidates(
 ) -> Tensor:
     """`logits` is [rows, vocab_size], and minus infinity outside this shard's `own` tokens. It is overwritten."""
     count = max(rule.top_k if rule.temperature and rule.top_k else 1 for rule in rules)
-    offers = _exchange(shards, _offer(kernels, own, logits, settings, count))
-    logits.fill_(-torch.inf).scatter_(1, offers.tokens.flatten(1).long(), offers.logits.flatten(1))
+    candidates = _exchange(shards, _own_candidates(kernels, own, logits, settings, count))
+    logits.fill_(-torch.inf).scatter_(1, candidates.tokens.flatten(1).long(), candidates.logits.flatten(1))
     if any(rule.temperature and rule.top_p < 1 for rule in rules):
-        settings = _widen_top_p(settings, logits, offers)
+        settings = _widen_top_p(settings, logits, candidates)
     return kernels.sample(logits, settings)

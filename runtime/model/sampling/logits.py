@@ -49,10 +49,10 @@ class LogitsEdits:
         self._added_at = array("q")  # indices into the flattened logits
         self._added = array("f")
         self._forbidden_at = array("q")
-        self._penalised = array("i")  # the rows of `Penalised.rows`
+        self._penalised = array("i")  # four integers a row, as in `Penalised.rows`
         self._strengths = array("f")
         self._tables = array("i")
-        self._last_chunk: Chunk | None = None  # whose block table ends `_tables`
+        self._last_chunk: Chunk | None = None  # the chunk whose block table was last added to `_tables`
 
     def add(self, row: int, tokens: Sequence[int], values: Sequence[float]) -> None:
         for token, value in zip(tokens, values, strict=True):
@@ -64,7 +64,7 @@ class LogitsEdits:
         self._forbidden_at.extend(row * self._vocab_size + token for token in tokens if token < self._vocab_size)
 
     def penalise(self, row: int, repetition: float, presence: float, frequency: float) -> None:
-        """The row for position p sees exactly the tokens before p."""
+        """Penalises a row for exactly the tokens before its position."""
         chunk, position = self._rows[row]
         if chunk is not self._last_chunk:
             self._last_chunk = chunk

@@ -224,7 +224,7 @@ class SamplingParams:
 
 
 def wanted_structure(params: SamplingParams) -> StructuredOutputsParams | None:
-    """`structured_outputs`, with the type that it has once it has been checked."""
+    """Returns `structured_outputs` with the type that it has once it has been checked."""
     return cast(StructuredOutputsParams | None, params.structured_outputs)
 
 

@@ -1,4 +1,4 @@
-"""How one sequence's tokens are drawn, in plain values that cross processes.
+"""How one sequence's tokens are sampled, in plain values that cross processes.
 
 A sampling feature is a field of `SamplingParams` and a logits processor here. The processor says what it needs, and a
 fast path serves only the needs that it knows, so no feature can be ignored by mistake.
@@ -25,7 +25,7 @@ class Need(Flag):
 
 
 class Logits(Protocol):
-    """The rows of logits that one forward draws from, as a processor edits them. `logits.py` implements this."""
+    """The rows of logits that one forward samples from, as a processor edits them. `logits.py` implements this."""
 
     def add(self, row: int, tokens: Sequence[int], values: Sequence[float]) -> None: ...
 
@@ -44,7 +44,7 @@ class LogitsProcessor(Protocol):
 
 
 class LogitBias(NamedTuple):
-    tokens: Sequence[int]  # distinct
+    tokens: Sequence[int]  # with no repeats
     biases: Sequence[float]
 
     @classmethod
