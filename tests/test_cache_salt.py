@@ -6,7 +6,7 @@ from array import array
 import pytest
 
 from runtime import LLM, SamplingParams
-from runtime.engine.data_parallel.messages import Take
+from runtime.engine.data_parallel.messages import AddSequence, ReplicaSequence
 from runtime.executor.processes.records import Decoder, encode
 from runtime.paged_kv.block_pool import salt_hash
 from runtime.sequences.sequence import Sequence
@@ -54,8 +54,9 @@ def test_a_chat_takes_a_salt(llm):
 def test_a_replica_gets_the_salt(llm):
     salted = llm._frontend.intake.prepare({"prompt": SECRET, "cache_salt": "ann"}, GREEDY).samples[0].sequence
     decoder = Decoder()
-    decoder.feed(encode(Take.of(1, salted)))
-    assert next(decoder).sequence(None).hashes(16) == salted.hashes(16) != Sequence(salted.tokens, 999).hashes(16)
+    decoder.feed(encode(AddSequence.of(1, salted)))
+    copy = ReplicaSequence(next(decoder))
+    assert copy.hashes(16) == salted.hashes(16) != Sequence(salted.tokens, 999).hashes(16)
 
 
 def test_no_salt_stands_for_a_block_of_tokens():

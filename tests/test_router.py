@@ -1,4 +1,4 @@
-"""The front's routing, and its engine over simulated replicas that fail."""
+"""The router, and its engine over simulated replicas that fail."""
 
 import random
 from collections import Counter
@@ -113,8 +113,8 @@ def place(router, *prompts, new_tokens=8, caller=None):
     return [replica.index for _, replica in router.place()]
 
 
-def router(seats=100, prefix_caching=True):
-    return Router([Replica(index, seats, 1000) for index in range(2)], 16, prefix_caching)
+def router(slots=100, prefix_caching=True):
+    return Router([Replica(index, slots, 1000) for index in range(2)], 16, prefix_caching)
 
 
 def test_the_least_loaded_takes_a_request():
@@ -129,6 +129,6 @@ def test_a_prefix_draws_requests_until_waiting_costs_more():
 
 
 def test_a_full_replica_gets_no_more_but_for_a_caller_that_has_none():
-    full = router(seats=2)
+    full = router(slots=2)
     assert len(place(full, *[[1]] * 9, caller="job")) == 4
     assert len(place(full, [2], caller="chat")) == 1 and len(full.waiting) == 5

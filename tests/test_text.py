@@ -255,7 +255,7 @@ def test_a_huge_prompt_is_refused_after_little_work(smol, monkeypatch):
             llm.generate(prompt)
     encoded = [len(text) for call in backend.encode_batch_fast.call_args_list for text in call.args[0]]
     assert sum(encoded) < 2 * 8 * 8192
-    assert len(llm._frontend.intake.prepare(" government" * 8000, ONE).prompt_tokens) == 8000
+    assert len(llm._frontend.intake.prepare(" government" * 8000, ONE).prompt.tokens) == 8000
 
 
 def test_top_p_of_zero_is_greedy(llm):

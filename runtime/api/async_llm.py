@@ -18,7 +18,7 @@ from runtime.engine.config.options import EngineOptions
 from runtime.errors import EngineError, check_not_forked
 from runtime.model.sampling.params import SamplingParams
 
-_MOST_COMPILING = 32
+_MOST_COMPILING = 32  # threads for requests that have a grammar to compile
 
 
 @dataclass(eq=False)
@@ -48,8 +48,8 @@ class AsyncLLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._listeners: dict[Request, _Listener] = {}
-        self._named: dict[str, _Listener] = {}  # from before tokenising, so that no abort comes too early
-        self._compiling = ThreadPoolExecutor(_MOST_COMPILING)  # slow grammars must not fill the loop's own threads
+        self._named: dict[str, _Listener] = {}  # by request id, from before tokenising, so that no abort is missed
+        self._compiling = ThreadPoolExecutor(_MOST_COMPILING)  # Slow grammars must not fill the loop's own threads.
         self._thread = EngineThread(EngineOptions.from_keywords(model=model, **options), self._deliver)
         self._frontend = self._thread.frontend
 
@@ -63,13 +63,13 @@ class AsyncLLM:
         return self._thread.failure
 
     def _deliver(self, events: list[tuple[Request, Event]]) -> None:
-        """On the engine's thread: wakes each event loop once a step, however many streams it has."""
+        """Wakes each event loop once a step, however many streams it has. The engine's thread calls this."""
         by_loop = defaultdict(list)
         for request, event in events:
             if listener := self._listeners.get(request):
                 by_loop[listener.loop].append((listener, request, event))
         for loop, its_events in by_loop.items():
-            with suppress(RuntimeError):  # the loop has closed, and its listeners with it
+            with suppress(RuntimeError):  # The loop has closed, and its listeners with it.
                 loop.call_soon_threadsafe(_put_all, its_events)
 
     async def _updates(
@@ -84,7 +84,7 @@ class AsyncLLM:
         check_not_forked(self._thread.owner)
         if isinstance(prompts, str) or not isinstance(prompts, Sequence):
             raise ValueError(f"prompts must be a list, not {shown(prompts)}")
-        params = params.clone() if isinstance(params, SamplingParams) else params  # before the caller can go on
+        params = params.clone() if isinstance(params, SamplingParams) else params  # The caller may change its own.
         listener = _Listener()
         threads = self._compiling if _may_compile(prompts, params) else None
         unfinished: dict[Request, int] = {}
@@ -114,7 +114,11 @@ class AsyncLLM:
     async def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput]:
-        """Updates that each hold only what is new. Cancelling the task or closing the stream aborts the request."""
+<<<<<<< Updated upstream
+        """Yields updates that each hold only what is new. Cancelling the task or closing the stream aborts the request."""
+=======
+        """Yields only what is new in each update. Cancelling the task or closing the stream aborts the request."""
+>>>>>>> Stashed changes
         async with aclosing(self._updates([prompt], sampling_params, request_id, stream=True)) as updates:
             async for _, update in updates:
                 yield update
@@ -128,18 +132,18 @@ class AsyncLLM:
     def stream_many(
         self, prompts: Sequence[Prompt], sampling_params: SamplingParams | None = None
     ) -> AsyncGenerator[tuple[int, RequestOutput]]:
-        """The updates of several prompts, each with its prompt's position. If any prompt is unusable, none is run."""
+        """Yields several prompts' updates, each with its prompt's position. If any prompt is unusable, none is run."""
         return self._updates(prompts, sampling_params, None, stream=True)
 
     async def generate_many(
         self, prompts: Sequence[Prompt], sampling_params: SamplingParams | None = None
     ) -> list[RequestOutput]:
-        """One result for each prompt, in order. If any prompt is unusable, none is run."""
+        """Returns one result for each prompt, in order. If any prompt is unusable, none is run."""
         results = {index: each async for index, each in self._updates(prompts, sampling_params, None, stream=False)}
         return [results[index] for index in sorted(results)]
 
     async def abort(self, request_id: str) -> None:
-        """The request's listener gets a last update, with `finish_reason` abort. An unknown id is ignored."""
+        """Ends a request, whose last update has `finish_reason` abort. An unknown id is ignored."""
         if listener := self._named.get(request_id):
             listener.aborted = True
         if request := self._thread.find(request_id):

@@ -19,7 +19,7 @@ from runtime.errors import EngineError, check_not_forked
 
 logger = logging.getLogger(__name__)
 
-_IDLE_SECONDS = 1  # between looks at an idle engine's children
+_IDLE_SECONDS = 1  # how often an idle engine checks its child processes
 
 Event = RequestOutput | EngineError
 Deliver = Callable[[list[tuple[Request, Event]]], None]
@@ -33,24 +33,21 @@ class EngineThread:
     """
 
     def __init__(self, options: EngineOptions, deliver: Deliver) -> None:
-        self._deliver, self.owner = deliver, os.getpid()
+        self._deliver = deliver
+        self.owner = os.getpid()
         self.failure: EngineError | None = None
         self._lock = threading.Lock()
-        self._live: dict[str, tuple[Request, bool]] = {}  # and whether it streams
+        self._live: dict[str, tuple[Request, bool]] = {}  # by id: the request, and whether it streams
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._loaded: Future[Frontend] = Future()
-        self._thread = threading.Thread(target=self._run, args=(options,), name="outrider-engine", daemon=True)
+        loaded: Future[Frontend] = Future()
+        self._thread = threading.Thread(target=self._run, args=(options, loaded), name="outrider-engine", daemon=True)
         self._thread.start()
         try:
-            self._loaded.result()
-        except BaseException:  # after a Ctrl-C the load goes on, and its result must be freed
+            self.frontend = loaded.result()
+        except BaseException:  # After a Ctrl-C the load goes on, and its result must be freed.
             self._inbox.put(None)
             raise
-        atexit.register(self.close)  # a daemon thread that is cut off in native code can abort the process
-
-    @property
-    def frontend(self) -> Frontend:
-        return self._loaded.result()
+        atexit.register(self.close)  # A daemon thread that is cut off in native code can abort the process.
 
     def __len__(self) -> int:
         return len(self._live)
@@ -77,34 +74,36 @@ class EngineThread:
         self._thread.join()
         atexit.unregister(self.close)
 
-    def _run(self, options: EngineOptions) -> None:
+    def _run(self, options: EngineOptions, loaded: Future[Frontend]) -> None:
         # A C host may not ignore SIGPIPE as Python does, and a write to a dead worker must not kill it.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         try:
-            self._loaded.set_result(Frontend(options))
+            frontend = Frontend(options)
         except BaseException as error:
-            self._loaded.set_exception(error)
+            loaded.set_exception(error)
         else:
-            self._serve()
+            loaded.set_result(frontend)
+            self._serve(frontend)
 
-    def _serve(self) -> None:
+    def _serve(self, frontend: Frontend) -> None:
+        has_children = frontend.options.has_children
         failure = EngineError("the engine is closed")
         try:
-            while self._read_inbox():
-                self._report(self.frontend.step(even_if_idle=self.frontend.options.has_children))
+            while self._read_inbox(frontend, _IDLE_SECONDS if has_children else None):
+                self._report(frontend.step(even_if_idle=has_children))
         except Exception as error:
             logger.exception("the engine failed")
             failure = error if isinstance(error, EngineError) else EngineError(f"the engine failed: {error}")
         with self._lock:
-            self.failure, orphans, self._live = failure, self._live, {}
+            self.failure = failure
+            orphans, self._live = self._live, {}
         self._deliver([(request, failure) for request, _ in orphans.values()])
-        self.frontend.close()
+        frontend.close()
 
-    def _read_inbox(self) -> bool:
-        """Does all that callers have asked, waiting for them if idle. False once closed."""
-        idle_seconds = _IDLE_SECONDS if self.frontend.options.has_children else None
+    def _read_inbox(self, frontend: Frontend, idle_seconds: float | None) -> bool:
+        """Does all that callers have asked, and waits for them if the engine is idle. Returns False once closed."""
         with suppress(queue.Empty):
-            while action := self._inbox.get(not self.frontend.busy, idle_seconds):
+            while action := self._inbox.get(not frontend.busy, idle_seconds):
                 action()
             return False
         return True

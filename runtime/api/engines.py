@@ -71,7 +71,7 @@ def start_engine(
 
 
 def start_replica(spec: ReplicaSpec, trace: Trace, tap: Tap | None = None) -> Engine:
-    """One replica's engine, with its scheduler in this process."""
+    """Starts one replica's engine, with its scheduler in this process."""
     options = spec.options
     site = place_replica(
         options.device, options.devices, spec.replica, options.data_parallel_size, options.spans_torchrun
@@ -83,10 +83,11 @@ def start_replica(spec: ReplicaSpec, trace: Trace, tap: Tap | None = None) -> En
 
 
 def _start_replicas(first: ReplicaSpec, trace: Trace) -> Engine:
-    options, here = first.options, torchrun.world()
+    options = first.options
+    here = torchrun.world()
     count = options.data_parallel_size
-    device_names(options.device, count * options.devices)  # refuses a bad list before any process starts
-    env = {} if here else share_of_cores(thread_limit(), count)  # torchrun shares the cores itself
+    device_names(options.device, count * options.devices)  # This refuses a bad list before any process starts.
+    env = {} if here else share_of_cores(thread_limit(), count)  # torchrun shares the cores itself.
     fds = first.config.fds + (first.draft.fds if first.draft else [])
 
     def start_here(index: int) -> list[Member]:

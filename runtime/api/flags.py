@@ -22,7 +22,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(program, "%(prog)s [MODEL] [options]", description, allow_abbrev=False)
 
     def parse_command(self) -> argparse.Namespace:
-        """The model may be the first argument, without its flag."""
+        """Parses the command line, in which the model may be the first argument, without its flag."""
         words = sys.argv[1:]
         if not words or words[0].startswith("-"):
             return self.parse_args(words)
@@ -60,7 +60,7 @@ def _heading_of(options: type, name: str) -> str | None:
 def add_flags(
     parser: argparse.ArgumentParser, options: type, title: str | None = None, only: Collection[str] | None = None
 ) -> None:
-    """A flag for each field. One that is not given stays out of the namespace, so that other defaults can apply.
+    """Adds a flag for each field. A flag that is not given stays out of the namespace, so other defaults apply.
 
     With no `title`, the parser is a host program's, which may have a default model.
     """

@@ -1,6 +1,7 @@
 """Checks and tokenises what a caller asks for, and makes a `Request` of it. Any thread may call it."""
 
 import itertools
+import secrets
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -23,28 +24,31 @@ from runtime.model.sampling.params import (
     uses_of_tokenizer,
     wanted_structure,
 )
+from runtime.model.sampling.rule import SamplingRule
 from runtime.paged_kv.block_pool import salt_hash
 from runtime.sequences.constraints import Constraint
+from runtime.sequences.sequence import Sequence
 
-# Text, token ids, or a mapping with one of prompt, prompt_token_ids, and messages (with the other PROMPT_FIELDS).
+# A prompt is text, token ids, or a mapping of PROMPT_FIELDS that has one of PROMPT_KINDS.
 Prompt = str | list[int] | Mapping[str, Any]
 _NEEDS_MESSAGES = (*CHAT_FLAGS, "separate_reasoning", "reasoning_effort")
 _REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 def _salt_of(prompt: Prompt) -> bytes:
-    """An empty salt is refused: it is more likely an unset variable than a wish to share the cache."""
+    """Hashes a prompt's `cache_salt`. An empty one is refused, since it is most likely an unset variable."""
     cache_salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
     if cache_salt is None:
         return b""
     if not isinstance(cache_salt, str) or not cache_salt:
-        raise ValueError("cache_salt must be text that is not empty")  # the value is a secret, and errors are logged
+        raise ValueError("cache_salt must be text that is not empty")  # The value is a secret, so it is not shown.
     return salt_hash(cache_salt)
 
 
 def _apply_template(template: ChatTemplate, prompt: Mapping[str, Any], constrained: bool) -> PromptTokens:
-    """OpenAI's `reasoning_effort` reaches the template by that name, or as its switch for thinking."""
-    effort, own_variables = prompt.get("reasoning_effort"), prompt.get("chat_template_kwargs") or {}
+    """Renders a conversation. OpenAI's `reasoning_effort` reaches the template by name, or as `enable_thinking`."""
+    effort = prompt.get("reasoning_effort")
+    own_variables = prompt.get("chat_template_kwargs") or {}
     if effort is None or not isinstance(own_variables, dict):
         return template.apply(prompt, constrained)
     if effort not in _REASONING_EFFORTS:
@@ -70,15 +74,16 @@ class InputProcessor:
             self.default_params = SamplingParams(**config.sampling_defaults)
         except ValueError as error:
             raise ValueError(f"the generation_config.json of {config.name} is unusable: {error}") from error
-        # In OpenAI's format a chat has no limit of its own.
+        # In OpenAI's format, a chat has no default limit on its tokens.
         self.openai_chat_params = replace(self.default_params, max_tokens=config.sampling_defaults.get("max_tokens"))
         tokenizer_eos = [tokenizer.eos_token_id] if tokenizer and tokenizer.eos_token_id is not None else []
         self.eos_tokens = sorted({*config.eos_token_ids, *tokenizer_eos})
-        self.capacity = 0  # the engine's, once that has started
+        self.capacity = 0  # the engine's KV capacity in tokens, once it has started
         self._numbers = itertools.count()
-        self._unseeded = itertools.count()
+        self._seed_numbers = itertools.count()
 
     def template_of(self, source: str | None) -> ChatTemplate:
+        """Compiles a chat template, by default the tokenizer's. It raises if the model has no tokenizer."""
         if not isinstance(source, str | None):
             raise ValueError(f"chat_template must be text, not {shown(source)}")
         return ChatTemplate(self.need_tokenizer("messages"), self._config.recurrent_layers > 0, source)
@@ -92,7 +97,11 @@ class InputProcessor:
         caller: Hashable = None,
         template: ChatTemplate | None = None,
     ) -> Request:
-        """Checks and tokenises a request, and raises ValueError if it cannot run. It changes nothing."""
+        """Checks and tokenises a request, and raises ValueError if it cannot run. The engine is not touched.
+
+        `indices` picks some of the `n` samples; each is the same whichever others run.
+        Requests with the same `caller` share one fair part of the engine. By default each has its own.
+        """
         params = self.default_params if params is None else params
         if not isinstance(params, SamplingParams):
             raise ValueError(f"sampling parameters must be a SamplingParams, not {shown(params)}")
@@ -100,34 +109,44 @@ class InputProcessor:
         if request_id is not None and not isinstance(request_id, str):
             raise ValueError(f"request_id must be a string, not {shown(request_id)}")
         tokenised = self.tokenise(prompt, params.structured_outputs is not None, template)
-        self._check_for_this_model(params)
-        request_id = f"request-{next(self._numbers)}" if request_id is None else request_id
-        max_len = self._max_len(len(tokenised.tokens), params.max_tokens)
-        tokenised = tokenised._replace(tokens=self.checked_tokens(tokenised.tokens), salt=_salt_of(prompt))
-        constraint = self._constraint(params, tokenised)
-        return Request(
-            request_id,
-            tokenised,
-            params,
-            max_len,
-            self.eos_tokens,
-            self.tokenizer,
-            indices,
-            caller,
-            self._emulated,
-            constraint,
-            None if self._seed is None else hash64(self._seed, next(self._unseeded)),
-        )
-
-    def _check_for_this_model(self, params: SamplingParams) -> None:
         check_token_ids(params, self._config.vocab_size)
         for purpose in uses_of_tokenizer(params):
             self.need_tokenizer(purpose)
+        request_id = f"request-{next(self._numbers)}" if request_id is None else request_id
+        max_len = self._max_len(len(tokenised.tokens), params.max_tokens)
+        tokenised = tokenised._replace(tokens=self.checked_tokens(tokenised.tokens))
+        salt = _salt_of(prompt)
+        sequences = self._sequences(tokenised, params, max_len, range(params.n) if indices is None else indices)
+        caller = object() if caller is None else caller
+        for sequence in sequences.values():
+            sequence.caller = caller
+            sequence.salt = salt
+        return Request(request_id, tokenised, params, sequences, self.tokenizer, self._emulated)
+
+    def _sequences(
+        self, prompt: PromptTokens, params: SamplingParams, max_len: int, indices: Iterable[int]
+    ) -> dict[int, Sequence]:
+        constraint = self._constraint(params, prompt)
+        has_grammar = bool(constraint and constraint.spec.grammar)  # A grammar decides when an EOS may come.
+        eos_tokens = self.eos_tokens if has_grammar or not params.ignore_eos else ()
+        stop_tokens = frozenset(params.stop_token_ids or ())
+        endings = stop_tokens.difference(self.eos_tokens) if has_grammar else stop_tokens.union(self.eos_tokens)
+        rule = SamplingRule.from_params(params, len(prompt.tokens), endings)
+        default_seed = secrets.randbits(64) if self._seed is None else hash64(self._seed, next(self._seed_numbers))
+        seed = default_seed if params.seed is None else params.seed
+        sequences: dict[int, Sequence] = {}
+        for index in indices:
+            prompt_logprobs = None if sequences else params.prompt_logprobs  # One sample scores the prompt for all.
+            own_rule = rule._replace(noise_seed=hash64(seed, index), prompt_logprobs=prompt_logprobs)
+            sequence = sequences[index] = Sequence(prompt.tokens, max_len, own_rule, eos_tokens, stop_tokens)
+            sequence.constraint = constraint.fresh() if constraint else None
+            sequence.preamble = prompt.preamble
+        return sequences
 
     def _constraint(self, params: SamplingParams, prompt: PromptTokens) -> Constraint | None:
         form = prompt.form
         if self._emulated and not form.may_call:
-            form = form._replace(toolset=None)  # its tokens mean nothing, so no grammar need keep it from calling
+            form = form._replace(toolset=None)  # An emulated card's tokens mean nothing, so they need no ban on calls.
         spec = spec_for(params, form, self.tokenizer, self._config.vocab_size, self.eos_tokens)
         if spec and self._emulated:
             raise ValueError("the tokens of an emulated card cannot follow a constraint")
@@ -141,7 +160,7 @@ class InputProcessor:
         return self.tokenizer
 
     def tokenise(self, prompt: Any, constrained: bool = False, template: ChatTemplate | None = None) -> PromptTokens:
-        """`constrained` is whether the answer must have a given form."""
+        """Checks a prompt's fields and tokenises it. `constrained` is whether the answer must have a given form."""
         if isinstance(prompt := as_list(prompt), str | list | tuple):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         if not isinstance(prompt, Mapping):
@@ -154,9 +173,7 @@ class InputProcessor:
                 f"exactly one of {', '.join(PROMPT_KINDS)} is needed; found {' and '.join(given) or 'none'}"
             )
         if given == ["messages"]:
-            self.need_tokenizer("messages")
-            assert self.chat_template
-            return _apply_template(template or self.chat_template, prompt, constrained)
+            return _apply_template(template or self.chat_template or self.template_of(None), prompt, constrained)
         if name := next((name for name in _NEEDS_MESSAGES if prompt.get(name)), None):
             raise ValueError(f"{name} needs messages")
         if toolset_of(prompt):
@@ -178,7 +195,8 @@ class InputProcessor:
         ]
 
     def _max_len(self, prompt_len: int, max_tokens: int | None) -> int:
-        context, longest = self._config.context, self.capacity + 1  # the last token needs no KV
+        context = self._config.context
+        longest = self.capacity + 1  # The last token needs no KV.
         if not prompt_len:
             raise ValueError("the prompt is empty")
         if prompt_len + (max_tokens != 0) > context:
@@ -186,7 +204,7 @@ class InputProcessor:
                 f"the prompt has {prompt_len} tokens, and the context of {context} must also hold the output"
             )
         wanted = min(context, longest if max_tokens is None else prompt_len + max_tokens)
-        wanted = max(wanted, prompt_len + 1)  # one is drawn even if none is wanted
+        wanted = max(wanted, prompt_len + 1)  # One token is sampled even if none is wanted.
         if wanted > longest:
             raise ContextLengthError(
                 f"the request needs KV for {wanted - 1} tokens and the whole cache holds {self.capacity}; "

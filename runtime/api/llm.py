@@ -6,9 +6,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from functools import cached_property, partial, wraps
+from functools import cached_property, partial
 from numbers import Integral
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self
 
 from tqdm import tqdm
 
@@ -24,18 +24,6 @@ from runtime.model.weight_updates.updates import NewWeights
 Params = SamplingParams | Sequence[SamplingParams | None] | None
 ShowsProgress = bool | Callable[..., Any] | None
 _WAKING_TAGS = frozenset(("weights", "kv_cache"))
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-def _locked(method: Method) -> Method:
-    """For the methods that change the engine, which only one thread may do at a time."""
-
-    @wraps(method)
-    def with_the_lock(llm: "LLM", *arguments: Any, **keywords: Any) -> Any:
-        with llm._lock:
-            return method(llm, *arguments, **keywords)
-
-    return cast(Method, with_the_lock)
 
 
 def _each_prompt(prompts: Any) -> Sequence[Any]:
@@ -67,19 +55,23 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._frontend = Frontend(EngineOptions.from_keywords(model=model, **options))
-        self._still_asleep: set[str] = set()  # of the waking tags
-        self._lock = threading.RLock()
+        self._still_asleep: set[str] = set()  # the tags that `wake_up` has yet to be given
+        self._lock = threading.RLock()  # Only one thread at a time may change the engine.
 
     @property
     def default_sampling_params(self) -> SamplingParams:
-        """What is used where none are given: the checkpoint's generation_config.json over the usual defaults."""
+<<<<<<< Updated upstream
+        """The parameters of a request that gives none: the checkpoint's generation_config.json over the usual defaults."""
+=======
+        """The parameters for a request that has none: generation_config.json over the usual defaults."""
+>>>>>>> Stashed changes
         return self._frontend.intake.default_params.clone()
 
     def get_default_sampling_params(self) -> SamplingParams:
         return self.default_sampling_params
 
     def get_tokenizer(self) -> Any:
-        """transformers' tokenizer. It is a copy, so what is done with it does not change the engine's."""
+        """Returns a copy of transformers' tokenizer, so that changing it does not change the engine's."""
         return self._tokenizer_copy
 
     @cached_property
@@ -94,14 +86,14 @@ class LLM:
         use_tqdm: ShowsProgress = None,
         lora_request: None = None,
     ) -> list[RequestOutput]:
-        """One result for each prompt, in order. If any prompt is unusable, none is run.
+        """Returns one result for each prompt, in order. If any prompt is unusable, none is run.
 
         `use_tqdm` shows a progress bar: by default, on a terminal. It may be a function that makes the bar.
         """
         _refuse_lora(lora_request)
-        return self._run(_each_prompt(prompts), sampling_params, use_tqdm, None)
+        with self._lock:
+            return self._run(_each_prompt(prompts), sampling_params, use_tqdm, None)
 
-    @_locked
     def _run(
         self, prompts: Sequence[Any], params: Params, use_tqdm: ShowsProgress, template: ChatTemplate | None
     ) -> list[RequestOutput]:
@@ -156,65 +148,72 @@ class LLM:
             "cache_salt": cache_salt,
         }
         prompts = [{"messages": each, **settings} for each in (messages if several else [messages])]
-        return self._run(prompts, sampling_params, use_tqdm, template)
+        with self._lock:
+            return self._run(prompts, sampling_params, use_tqdm, template)
 
-    @_locked
     def add_request(self, request_id: str, prompt: Prompt, sampling_params: SamplingParams | None = None) -> None:
         """Queues a request, for a host that calls `step` itself."""
-        self._frontend.submit(self._frontend.intake.prepare(prompt, sampling_params, request_id))
+        with self._lock:
+            self._frontend.submit(self._frontend.intake.prepare(prompt, sampling_params, request_id))
 
-    @_locked
     def step(self) -> list[RequestOutput]:
         """Makes some progress. Each update holds only what is new since the request's last one."""
-        return [request.output(only_new=True) for request in self._frontend.step()]
+        with self._lock:
+            return [request.output(only_new=True) for request in self._frontend.step()]
 
-    @_locked
     def abort(self, request_id: str) -> None:
         """The next `step` gives the request's last update. An unknown or finished id is ignored."""
-        self._frontend.abort(self._frontend.requests.get(request_id))
+        with self._lock:
+            self._frontend.abort(self._frontend.requests.get(request_id))
 
     def has_unfinished_requests(self) -> bool:
         return self._frontend.busy
 
-    @_locked
     def reset_prefix_cache(self) -> bool:
-        """False, as in vLLM, if unfinished requests are using it."""
-        if self._frontend.live_samples:
-            return False
-        self._frontend.renew([])
-        return True
+        """Empties the prefix cache. As in vLLM, it returns False if unfinished requests are using the cache."""
+        with self._lock:
+            if self._frontend.live_samples:
+                return False
+            self._frontend.renew([])
+            return True
 
-    @_locked
     def update_weights(self, source: NewWeights) -> None:
-        """From a checkpoint's folder, a trainer's module, or all or some of its (name, tensor) pairs.
+        """Takes weights from a checkpoint's folder, a trainer's module, or some or all of its (name, tensor) pairs.
 
-        It empties the prefix cache. If any tensor is refused, none is changed.
+        The prefix cache is emptied. If any tensor is refused, none is changed.
         """
-        self._frontend.update_weights(source)
+        with self._lock:
+            self._frontend.check_idle("update_weights")
+            self._frontend.update_weights(source)
 
-    @_locked
     def sleep(self, level: int = 1) -> None:
         """Gives back the memory of the weights and the cache. At either of vLLM's levels, the weights come back."""
-        check_integer("level", level, 1, 2)
-        self._frontend.sleep()
-        self._still_asleep = set(_WAKING_TAGS)
+        with self._lock:
+            check_integer("level", level, 1, 2)
+            self._frontend.check_idle("sleep")
+            self._frontend.sleep()
+            self._still_asleep = set(_WAKING_TAGS)
 
-    @_locked
     def wake_up(self, tags: list[str] | None = None) -> None:
-        """With vLLM's `tags`, it wakes once both `weights` and `kv_cache` have been named."""
-        if tags is not None and not _WAKING_TAGS.issuperset(tags):
-            raise ValueError(f"tags must be a list of weights and kv_cache, not {shown(tags)}")
-        self._still_asleep -= set(tags or _WAKING_TAGS)
-        if not self._still_asleep:
-            self._frontend.wake_up()
+<<<<<<< Updated upstream
+        """Loads the model again. With vLLM's `tags`, that happens once both `weights` and `kv_cache` have been named."""
+=======
+        """Loads the model again; with vLLM's `tags`, only once both `weights` and `kv_cache` have been named."""
+>>>>>>> Stashed changes
+        with self._lock:
+            if tags is not None and not _WAKING_TAGS.issuperset(tags):
+                raise ValueError(f"tags must be a list of weights and kv_cache, not {shown(tags)}")
+            self._still_asleep -= set(tags or _WAKING_TAGS)
+            if not self._still_asleep:
+                self._frontend.wake_up()
 
     def stats(self) -> dict[str, Any]:
         return self._frontend.stats()
 
-    @_locked
     def close(self) -> None:
         """Frees the weights and the cache, and ends any worker processes."""
-        self._frontend.close()
+        with self._lock:
+            self._frontend.close()
 
     def __enter__(self) -> Self:
         return self

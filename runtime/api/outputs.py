@@ -6,10 +6,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Logprob:
-    logprob: float  # of the model's raw distribution, before temperature and penalties
+    logprob: float  # in the model's raw distribution, before temperature and penalties
     rank: int  # 1 is the likeliest
     decoded_token: str | None
-    token_bytes: bytes | None = field(default=None, compare=False)  # exact even where it is only part of a character
+    token_bytes: bytes | None = field(default=None, compare=False)  # exact, even for a part of a character
 
 
 @dataclass
@@ -18,7 +18,7 @@ class CompletionOutput:
     text: str
     token_ids: list[int]
     cumulative_logprob: float | None
-    logprobs: list[dict[int, Logprob]] | None  # for each token: itself first, then the likeliest
+    logprobs: list[dict[int, Logprob]] | None  # for each position: the sampled token first, then the likeliest
     finish_reason: str | None  # stop, length, abort or error
     stop_reason: int | str | None  # the stop token or string, or the cause of an error
     reasoning: str | None = None
@@ -48,7 +48,7 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     metrics: RequestMetrics
-    emulated: bool = False  # its tokens mean nothing, and its times are an emulated card's
+    emulated: bool = False  # If so, the tokens mean nothing, and the times are an emulated card's.
 
 
 def failure_of(result: RequestOutput) -> str | None:

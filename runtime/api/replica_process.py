@@ -1,12 +1,13 @@
-"""A replica's process: one engine of any layout, driven by messages from the front."""
+"""A replica's process: one engine of any layout, driven by messages from the frontend's process."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from typing import cast
 
 from runtime.api.engines import ReplicaSpec, start_replica
 from runtime.api.text.structured.compiler import Compiler
 from runtime.api.text.tokenizer import Tokenizer
-from runtime.engine.data_parallel.messages import Drop, Mirror, Progress, Ready, Span, Take
+from runtime.engine.data_parallel.messages import AddSequence, Progress, Ready, RemoveSequence, ReplicaSequence, Span
 from runtime.engine.protocol import Engine
 from runtime.engine.trace import Trace
 from runtime.executor.commands import LoadedInPlace, LoadInPlace
@@ -16,13 +17,14 @@ from runtime.executor.processes.mailbox import Mailbox
 from runtime.executor.remote import UpdatePiece, with_own_files
 from runtime.garbage import collect_garbage_rarely
 from runtime.sequences.constraints import Constraint
-from runtime.sequences.sequence import Sequence
 
-_IDLE_SECONDS = 1  # between looks at its own children
-_COMPILING_SECONDS = 0.002  # between looks at the grammars that are being compiled
+_IDLE_SECONDS = 1  # how often an idle replica checks its own child processes
+_COMPILING_SECONDS = 0.002  # how often it checks the grammars that are being compiled
 
 
 class ForwardedTrace(Trace):
+    """Keeps spans for the frontend's process, which writes the file."""
+
     def __init__(self, recording: bool) -> None:
         super().__init__()
         self.recording = recording
@@ -30,72 +32,67 @@ class ForwardedTrace(Trace):
 
     def span(self, track: str, name: str, start: float, seconds: float, **details: int) -> None:
         if self.recording:
-            self.spans.append(Span(track, name, start, seconds, details))
+            self.spans.append((track, name, start, seconds, details))
 
 
 class ReplicaServer:
     def __init__(self, line: Line, engine: Engine, trace: ForwardedTrace, compiler: Compiler) -> None:
-        self._line, self._engine, self._trace, self._compiler = line, engine, trace, compiler
-        self._compiling: dict[int, tuple[Take, Future[Constraint]]] = {}  # on other threads, so that steps go on
-        self._threads = ThreadPoolExecutor()
-        self._by_number: dict[int, Mirror] = {}
-        self._by_sequence: dict[Sequence, Mirror] = {}
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._by_number)
+        self._line = line
+        self._engine = engine
+        self._trace = trace
+        self._compiler = compiler
+        self._threads = ThreadPoolExecutor()  # Grammars are compiled on these, so that steps go on.
+        self._compiling: dict[int, tuple[ReplicaSequence, Future[Constraint]]] = {}
+        self.running: dict[int, ReplicaSequence] = {}
 
     @property
     def idle_seconds(self) -> float:
         return _COMPILING_SECONDS if self._compiling else _IDLE_SECONDS
 
-    def handle(self, record: Take | Drop | LoadInPlace) -> None:
+    def handle(self, record: AddSequence | RemoveSequence | LoadInPlace) -> None:
         if isinstance(record, LoadInPlace):
             self._engine.renew(record.changed)
             self._line.send(LoadedInPlace())
-        elif isinstance(record, Drop):
-            self._drop(record.number)
+        elif isinstance(record, RemoveSequence):
+            self._compiling.pop(record.id, None)
+            if sequence := self.running.pop(record.id, None):  # It may have just finished.
+                self._engine.remove(sequence)
         elif record.constraint:
-            self._compiling[record.number] = record, self._threads.submit(self._compiler.constraint, record.constraint)
+            compiled = self._threads.submit(self._compiler.constraint, record.constraint)
+            self._compiling[record.id] = ReplicaSequence(record), compiled
         else:
-            self._take(Mirror(record))
+            self._add(ReplicaSequence(record))
 
     def step(self) -> None:
-        for number in [number for number, (_, compiled) in self._compiling.items() if compiled.done()]:
-            take, compiled = self._compiling.pop(number)
-            self._take(Mirror(take, compiled.result()))  # the front has compiled the same, so it does not fail
-        self._report(self._engine.step())
+        for sequence, compiled in list(self._compiling.values()):
+            if compiled.done():
+                del self._compiling[sequence.id]
+                sequence.constraint = compiled.result()  # The frontend has compiled the same, so this cannot fail.
+                self._add(sequence)
+        if advanced := self._engine.step():
+            self._report(cast("list[ReplicaSequence]", advanced))
 
-    def _take(self, mirror: Mirror) -> None:
-        sequence, capacity = mirror.sequence, self._engine.capacity
-        self._by_number[mirror.number] = self._by_sequence[sequence] = mirror
+    def _add(self, sequence: ReplicaSequence) -> None:
+        capacity = self._engine.capacity
+        self.running[sequence.id] = sequence
         if sequence.max_len - 1 <= capacity:
             self._engine.add(sequence)
-        else:  # a replacement has found less memory free than the first did
+        else:  # This replica replaces one that found more memory free.
             sequence.finish_reason = "error"
             sequence.stop_reason = f"the request needs KV for {sequence.max_len - 1} tokens, and {capacity} now fit"
             self._report([sequence])
 
-    def _drop(self, number: int) -> None:
-        self._compiling.pop(number, None)
-        if mirror := self._by_number.pop(number, None):  # or else it has just finished
-            del self._by_sequence[mirror.sequence]
-            self._engine.remove(mirror.sequence)
-
-    def _report(self, advanced: list[Sequence]) -> None:
-        if not advanced:
-            return
-        mirrors = [self._by_sequence[sequence] for sequence in dict.fromkeys(advanced)]
-        updates = [mirror.update() for mirror in mirrors]
+    def _report(self, advanced: list[ReplicaSequence]) -> None:
+        updates = [sequence.take_update() for sequence in dict.fromkeys(advanced)]
         self._line.send(Progress(updates, self._engine.stats, self._trace.spans, self._engine.kv_usage))
         self._trace.spans = []
-        for mirror in mirrors:
-            if mirror.sequence.finish_reason:
-                del self._by_number[mirror.number], self._by_sequence[mirror.sequence]
+        for update in updates:
+            if update.finish_reason:
+                del self.running[update.id]
 
 
 def serve(line: Line, spec: ReplicaSpec) -> None:
-    if not isinstance(line, Mailbox):  # torchrun started this process
+    if not isinstance(line, Mailbox):  # torchrun started this process, so it has inherited no files.
         config = with_own_files(spec.config)
         spec = spec._replace(config=config, draft=spec.draft and with_own_files(spec.draft, config.updates_fd))
 
@@ -115,5 +112,5 @@ def serve(line: Line, spec: ReplicaSpec) -> None:
                     record.write(spec.config)
                 else:
                     server.handle(record)
-            if server.busy or not readable([line], server.idle_seconds):
+            if server.running or not readable([line], server.idle_seconds):
                 server.step()

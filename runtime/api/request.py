@@ -1,9 +1,7 @@
 """A request on the caller's side: its samples' text, stop strings and outputs."""
 
 import hashlib
-import secrets
 import time
-from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -17,8 +15,6 @@ from runtime.api.text.structured.grammars import call_checker
 from runtime.api.text.tokenizer import Tokenizer
 from runtime.model.chunk import TokenScore
 from runtime.model.sampling.params import SamplingParams
-from runtime.model.sampling.rule import SamplingRule
-from runtime.sequences.constraints import Constraint
 from runtime.sequences.sequence import Sequence
 
 
@@ -29,10 +25,9 @@ def hash64(*parts: object) -> int:
 class PromptTokens(NamedTuple):
     text: str | None
     tokens: list[int]
-    new_turn: bool = False  # the output starts a message of its own
+    new_turn: bool = False  # whether the output starts a message of its own
     form: ReplyForm = ReplyForm()
-    preamble: int = 0  # as in `Sequence`
-    salt: bytes = b""  # likewise
+    preamble: int = 0  # how many first tokens other requests are likely to share, such as a system prompt's
 
 
 def _logprobs(token: int, score: TokenScore, tokenizer: Tokenizer | None, opening: bool = False) -> dict[int, Logprob]:
@@ -52,7 +47,7 @@ def _logprobs(token: int, score: TokenScore, tokenizer: Tokenizer | None, openin
 def _answer_stops(params: SamplingParams, form: ReplyForm, tokenizer: Tokenizer) -> list[str]:
     """The stop strings that are looked for only in the answer's text, and not in reasoning or calls.
 
-    One that holds a marker or a special token could never be found there, so it is meant for the whole reply.
+    A stop string with a marker or a special token could never be found there, so it is meant for the whole reply.
     """
     if form.whole_text or not (params.stop and form.spelled_markers()):
         return []
@@ -60,17 +55,18 @@ def _answer_stops(params: SamplingParams, form: ReplyForm, tokenizer: Tokenizer)
     return [stop for stop in params.stop if not any(marker in stop for marker in markers)]
 
 
-class _TextMakers:
-    """Makes each sample's detokenizer, and the parser of its reply if that may have reasoning or calls."""
+class _TextFactory:
+    """Makes each sample's detokenizer, and a parser for its reply if that may have reasoning or calls."""
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams, prompt: PromptTokens) -> None:
-        self._prompt, self._keeps_stop = prompt, params.include_stop_str_in_output
+        self._prompt = prompt
+        self._keeps_stop = params.include_stop_str_in_output
         form = prompt.form
         skipped = tokenizer.special_tokens if params.skip_special_tokens else {}
-        # An answer's grammar has allowed the first token's bytes as they are, with any space.
+        # A text's first token loses its leading space, unless a grammar has allowed its bytes as they are.
         begins_a_text = prompt.new_turn or all(token in skipped for token in prompt.tokens)
         opening = begins_a_text and params.structured_outputs is None
-        self._hidden: list[str] = []
+        self._hidden: list[str] = []  # special tokens that only the parser sees, since they mark reasoning or calls
         if markers := form.spelled_markers():
             self._hidden = [text for text in skipped.values() if text in markers]
             skipped = {token: text for token, text in skipped.items() if text not in self._hidden}
@@ -84,7 +80,7 @@ class _TextMakers:
 
     def parser(self, noise_seed: int) -> ReplyParser | None:
         def call_id(number: int) -> str:
-            """Nine letters and digits, as Mistral's templates demand. A seed gives the same ones again."""
+            """A call's id has nine letters and digits, as Mistral's templates demand, and follows from the seed."""
             return f"{hash64(noise_seed, self._prompt.text, number):016x}"[:9]
 
         form = self._prompt.form
@@ -95,61 +91,66 @@ class _TextMakers:
 
 
 class Sample:
-    def __init__(self, request: "Request", index: int, sequence: Sequence, text: _TextMakers | None) -> None:
-        self.request, self.index, self.sequence = request, index, sequence
+    """Reads one sequence's tokens as text and logprobs."""
+
+    def __init__(self, request: "Request", index: int, sequence: Sequence, text: _TextFactory | None) -> None:
+        self.request = request
+        self.index = index
+        self.sequence = sequence
         self._detokenizer = text.detokenizer() if text else None
         self._parser = text.parser(sequence.rule.noise_seed) if text else None
-        self.tokens = 0  # that have been read from the sequence
-        self.logprobs: list[dict[int, Logprob]] = []
+        self.tokens = 0  # how many generated tokens have been read from the sequence
+        self._logprobs: list[dict[int, Logprob]] = []
         self._total_logprob = 0.0
         self._taken_pieces = self._sent_tokens = 0
-        self._text_can_wait = not request.params.stop and request.params.logprobs is None  # until it is asked for
+        # Without stop strings and logprobs, tokens are decoded only when an output is asked for.
+        self._text_can_wait = not request.params.stop and request.params.logprobs is None
 
     def catch_up(self) -> None:
         """Reads the sequence's new tokens one by one, so that a stop string ends it where plain decoding would."""
-        sequence, params, detokenizer = self.sequence, self.request.params, self._detokenizer
-        if params.max_tokens == 0 and sequence.committed > sequence.prompt_len:  # the engine always draws one
+        sequence = self.sequence
+        params = self.request.params
+        if params.max_tokens == 0 and sequence.committed > sequence.prompt_len:  # The engine always samples one.
             sequence.end(0, "length")
         if self._text_can_wait:
             self.tokens = sequence.committed - sequence.prompt_len
             return
+        detokenizer = self._detokenizer
         while (position := sequence.prompt_len + self.tokens) < sequence.committed:
             token = sequence.tokens[position]
             if params.logprobs is not None:
                 score = sequence.scores[self.tokens]
                 opening = bool(detokenizer and detokenizer.opening)
-                self.logprobs.append(_logprobs(token, score, self.request.tokenizer, opening))
+                self._logprobs.append(_logprobs(token, score, self.request.tokenizer, opening))
                 self._total_logprob += score.logprob
             self.tokens += 1
             is_stop_token = sequence.finish_reason == "stop" and position + 1 == sequence.committed
             if not detokenizer:
                 continue
             if is_stop_token and not params.include_stop_str_in_output:
-                if detokenizer.skips(token):  # it shows no text, but may complete a stop string
+                if detokenizer.skips(token):  # The token shows no text, but may complete a stop string.
                     detokenizer.add(token, may_stop=True)
             elif stop := detokenizer.add(token, may_stop=self.tokens > params.min_tokens):
                 sequence.end(self.tokens, "stop", stop)
-            self._stop_within_the_answer()
+            if self._parser and self._parser.stops:
+                self._stop_within_the_answer(self._parser, self._parser.stops)
 
-    def _stop_within_the_answer(self) -> None:
-        """Gives the newest token's text to the parser, if that looks for stop strings."""
-        sequence, parser = self.sequence, self._parser
-        if not (parser and parser.stops):
-            return
-        parser.stops.may_stop = self.tokens > self.request.params.min_tokens
-        is_last = sequence.prompt_len + self.tokens == sequence.committed
-        finish_reason = sequence.finish_reason if is_last else None
+    def _stop_within_the_answer(self, parser: ReplyParser, stops: StopFilter) -> None:
+        """Gives the newest token's text to the parser, which looks for stop strings outside reasoning and calls."""
+        stops.may_stop = self.tokens > self.request.params.min_tokens
+        is_last = self.sequence.prompt_len + self.tokens == self.sequence.committed
+        finish_reason = self.sequence.finish_reason if is_last else None
         parser.read(self._new_text(finish_reason), finish_reason)
-        if parser.stops.found:
-            sequence.end(self.tokens, "stop", parser.stops.found)
+        if stops.found:
+            self.sequence.end(self.tokens, "stop", stops.found)
 
     def output(self, only_new: bool) -> CompletionOutput:
-        sequence, detokenizer = self.sequence, self._detokenizer
+        sequence = self.sequence
         first_unsent = sequence.prompt_len + self._sent_tokens
         end = sequence.prompt_len + self.tokens
-        if detokenizer and self._text_can_wait and end > first_unsent:
+        if self._detokenizer and self._text_can_wait and end > first_unsent:
             hides_last = sequence.finish_reason == "stop" and not self.request.params.include_stop_str_in_output
-            detokenizer.add_all(sequence.tokens[first_unsent : end - hides_last])
+            self._detokenizer.add_all(sequence.tokens[first_unsent : end - hides_last])
         text, reasoning, tool_calls = self._parts(only_new)
         first = self._sent_tokens if only_new else 0
         self._sent_tokens = self.tokens
@@ -159,7 +160,7 @@ class Sample:
             text,
             sequence.tokens[sequence.prompt_len + first : end],
             self._total_logprob if scored else None,
-            self.logprobs[first:] if scored else None,
+            self._logprobs[first:] if scored else None,
             sequence.finish_reason,
             sequence.stop_reason,
             reasoning,
@@ -167,14 +168,14 @@ class Sample:
         )
 
     def _new_text(self, finish_reason: str | None) -> str:
-        """What the detokenizer has settled since the last call."""
+        """Returns the text that the detokenizer has settled since the last call."""
         if self._detokenizer is None:
             return ""
         if finish_reason and self._detokenizer.held:
             self._detokenizer.finish()
-        pieces = self._detokenizer.settled
-        first_new, self._taken_pieces = self._taken_pieces, len(pieces)
-        return "".join(pieces[first_new:])
+        pieces = self._detokenizer.settled[self._taken_pieces :]
+        self._taken_pieces += len(pieces)
+        return "".join(pieces)
 
     def _parts(self, only_new: bool) -> Parts:
         new = self._new_text(self.sequence.finish_reason)
@@ -190,61 +191,37 @@ class Request:
         request_id: str,
         prompt: PromptTokens,
         params: SamplingParams,
-        max_len: int,
-        eos_tokens: list[int],
+        sequences: dict[int, Sequence],
         tokenizer: Tokenizer | None,
-        indices: Iterable[int] | None = None,
-        caller: Hashable = None,
-        emulated: bool = False,
-        constraint: Constraint | None = None,
-        default_seed: int | None = None,
+        emulated: bool,
     ) -> None:
-        """`indices` picks some of the `n` samples; each is the same whichever others run.
-
-        Requests with the same `caller` share one fair part of the engine. By default each has its own.
-        """
-        prompt_tokens = prompt.tokens
-        caller = object() if caller is None else caller
-        self.id, self.prompt, self.prompt_tokens = request_id, prompt.text, prompt_tokens
-        self.params, self.tokenizer, self.emulated = params, tokenizer, emulated
+        """`sequences` are keyed by their samples' indices."""
+        self.id = request_id
+        self.prompt = prompt
+        self.params = params
+        self.tokenizer = tokenizer
+        self._emulated = emulated
         self.metrics = RequestMetrics(time.monotonic())
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
-        seed = next(each for each in (params.seed, default_seed, secrets.randbits(64)) if each is not None)
-        has_grammar = bool(constraint and constraint.spec.grammar)  # which then decides when it may end
-        stop_tokens = frozenset(params.stop_token_ids or ())
-        held_back = stop_tokens.difference(eos_tokens) if has_grammar else stop_tokens.union(eos_tokens)
-        rule = SamplingRule.from_params(params, len(prompt_tokens), held_back)
-        endings = eos_tokens if has_grammar or not params.ignore_eos else ()
-        text = _TextMakers(tokenizer, params, prompt) if tokenizer and params.detokenize else None
-        self.samples: list[Sample] = []
-        for index in range(params.n) if indices is None else indices:
-            # One sample scores the prompt for all.
-            own = rule._replace(
-                noise_seed=hash64(seed, index), prompt_logprobs=None if self.samples else params.prompt_logprobs
-            )
-            sequence = Sequence(prompt_tokens, max_len, own, endings, stop_tokens)
-            sequence.caller = caller
-            sequence.constraint = constraint.fresh() if constraint else None
-            sequence.preamble = prompt.preamble
-            sequence.salt = prompt.salt
-            self.samples.append(Sample(self, index, sequence, text))
+        text = _TextFactory(tokenizer, params, prompt) if tokenizer and params.detokenize else None
+        self.samples = [Sample(self, index, sequence, text) for index, sequence in sequences.items()]
         self.unfinished = len(self.samples)
 
     def output(self, only_new: bool = False) -> RequestOutput:
         first = self.samples[0].sequence
         if self._prompt_logprobs is None and self.params.prompt_logprobs is not None and first.unscored_from is None:
-            scored = zip(self.prompt_tokens[1:], first.prompt_scores, strict=True)
+            scored = zip(self.prompt.tokens[1:], first.prompt_scores, strict=True)
             self._prompt_logprobs = [None, *(_logprobs(token, score, self.tokenizer) for token, score in scored)]
         return RequestOutput(
             self.id,
-            self.prompt,
-            self.prompt_tokens,
+            self.prompt.text,
+            self.prompt.tokens,
             self._prompt_logprobs,
             [sample.output(only_new) for sample in self.samples],
             not self.unfinished,
             first.cached_tokens or 0,
             RequestMetrics(**vars(self.metrics)),
-            self.emulated,
+            self._emulated,
         )
 
     def count_finished(self, sample: Sample, now: float) -> None:

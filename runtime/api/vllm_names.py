@@ -20,6 +20,6 @@ class TokensPrompt(TypedDict):
 class EngineArgs:
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        """A flag for each engine option, so that `LLM(**vars(parser.parse_args()))` works."""
+        """Adds a flag for each engine option, so that `LLM(**vars(parser.parse_args()))` works."""
         add_flags(parser, EngineOptions)
         return parser

@@ -237,7 +237,7 @@ class Server:
         self._check_model(call.model)
         params = await self._params(call)
         reply = Reply(
-            call, uuid.uuid4().hex, self._model, int(time.time()), frontend.intake.tokenizer, frontend.emulated
+            call, uuid.uuid4().hex, self._model, int(time.time()), frontend.intake.tokenizer, frontend.options.emulated
         )
         with self._place_in_queue(len(call.prompts) * params.n):
             if call.stream:

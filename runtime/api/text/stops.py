@@ -16,7 +16,7 @@ class StopFinder:
         self.begun = ""  # The text's longest ending that could grow into a stop string.
 
     def add(self, new: str, may_stop: bool) -> FoundStop | None:
-        """Takes more text. If `may_stop`, returns the stop string that starts earliest among those that end in `new`."""
+        """Takes more text. If `may_stop`, returns the earliest stop string among those that end in `new`."""
         text = self.begun + new
         old = len(self.begun)
         first = next((start for start in range(len(text)) if self._could_grow(text[start:])), len(text))

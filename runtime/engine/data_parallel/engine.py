@@ -3,19 +3,29 @@
 import itertools
 import math
 from collections import abc, deque
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
 
-from runtime.engine.data_parallel.messages import Drop, Progress, Ready, Take
+from runtime.engine.data_parallel.messages import AddSequence, Progress, Ready, RemoveSequence
 from runtime.engine.data_parallel.router import Replica, Router
 from runtime.engine.protocol import EngineStats
 from runtime.engine.trace import Trace
 from runtime.errors import EngineError
 from runtime.executor.commands import LoadedInPlace, LoadInPlace
-from runtime.executor.processes.supervisor import Lost, Supervisor
+from runtime.executor.processes.supervisor import Lost, Supervisor, Team
 from runtime.sequences.sequence import Sequence
 
-_LONGEST_WAIT = 0.02  # a step returns this often, so that its caller can add and abort requests
+_LONGEST_WAIT = 0.02  # A step returns this often, so that its caller can add and abort requests.
 _COUNTS = [count.name for count in fields(EngineStats)]
+_NO_PROGRESS = Progress((), EngineStats(), (), 0.0)
+
+
+@dataclass
+class _Inbox:
+    """What one replica's present process has reported."""
+
+    unread: deque[Progress] = field(default_factory=deque)
+    last_read: Progress = _NO_PROGRESS
+    is_renewing: bool = False
 
 
 class ReplicaEngine:
@@ -24,27 +34,24 @@ class ReplicaEngine:
         self._supervisor = supervisor
         self._teams = list(supervisor.teams)
         self._trace = trace
-        ready = [self._wait_until_ready(index) for index in range(len(self._teams))]
+        ready = [self._wait_until_ready(team) for team in self._teams]
         self.capacity = min(each.capacity for each in ready)
         self.concurrency = sum(each.concurrency for each in ready)
         self.description = f"{len(ready)} replicas, the first with {ready[0].description}"
-        # The spare seats keep a replica full while the news of an ending is on its way here.
+        # An eighth more slots keep a replica full while the news that a sequence has ended is on its way here.
         replicas = [
             Replica(index, math.ceil(each.concurrency * 9 / 8), each.capacity // block_size)
             for index, each in enumerate(ready)
         ]
         self.router = Router(replicas, block_size, prefix_caching)
         self.stats = EngineStats()
-        self._counted = [EngineStats() for _ in replicas]  # of each present process, already in `stats`
-        self._kv_usages = [0.0 for _ in replicas]  # as each last said
-        self._unread: list[deque[Progress]] = [deque() for _ in replicas]
-        self._numbers: dict[Sequence, int] = {}  # a new one for each placing, so that late news is told apart
+        self._inboxes = {replica: _Inbox() for replica in replicas}
+        self._ids: dict[Sequence, int] = {}  # A sequence gets a new id in each replica, so late updates are told apart.
         self._sequences: dict[int, Sequence] = {}
-        self._renewing: set[Replica] = set()
-        self._next_number = itertools.count()
+        self._new_ids = itertools.count()
 
-    def _wait_until_ready(self, index: int) -> Ready:
-        while not (news := self._teams[index].take_news()):
+    def _wait_until_ready(self, team: Team) -> Ready:
+        while not (news := team.take_news()):
             self._supervisor.wait(None)
         if lost := next((record for _, record in news if isinstance(record, Lost)), None):
             raise EngineError(lost.cause)
@@ -52,84 +59,82 @@ class ReplicaEngine:
 
     @property
     def kv_usage(self) -> float:
-        busy = (self._kv_usages[replica.index] for replica in self.router.replicas if replica.work)
-        return sum(busy) / len(self._kv_usages)
+        return sum(inbox.last_read.kv_usage for each, inbox in self._inboxes.items() if each.work) / len(self._teams)
 
     def add(self, sequence: Sequence) -> None:
         self.router.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if replica := self.router.remove(sequence):
-            self._send(replica, Drop(self._forget(sequence)))
+            self._send(replica, RemoveSequence(self._ids[sequence]))
+            self._forget(sequence)
 
-    def _forget(self, sequence: Sequence) -> int:
-        del self._sequences[number := self._numbers.pop(sequence)]
-        return number
+    def _forget(self, sequence: Sequence) -> None:
+        del self._sequences[self._ids.pop(sequence)]
 
-    def _send(self, replica: Replica, record: Take | Drop | LoadInPlace) -> None:
+    def _send(self, replica: Replica, record: AddSequence | RemoveSequence | LoadInPlace) -> None:
         self._teams[replica.index].members[0].send(record)
 
-    def _place(self) -> None:
-        for sequence, replica in self.router.place():
-            self._numbers[sequence] = number = next(self._next_number)
-            self._sequences[number] = sequence
-            self._send(replica, Take.of(number, sequence))
-
     def step(self) -> list[Sequence]:
-        """Takes one step's news from each replica, so that a stop string is seen in the round that made it."""
-        self._place()
-        self._supervisor.wait(0 if any(self._unread) else _LONGEST_WAIT)
+        """Applies at most one step of each replica, so that a stop string is seen in the round that made it."""
+        for sequence, replica in self.router.place():
+            self._ids[sequence] = new_id = next(self._new_ids)
+            self._sequences[new_id] = sequence
+            self._send(replica, AddSequence.of(new_id, sequence))
+<<<<<<< Updated upstream
+        self._receive(0 if any([inbox.unread for inbox in self._inboxes.values()]) else _LONGEST_WAIT)
+=======
+        backlogs = [inbox.unread for inbox in self._inboxes.values()]
+        self._receive(0 if any(backlogs) else _LONGEST_WAIT)
+>>>>>>> Stashed changes
         advanced = []
-        self._take_news()
-        for replica, unread in zip(self.router.replicas, self._unread, strict=True):
-            if unread:
-                advanced += self._apply(replica, unread.popleft())
+        for replica, inbox in self._inboxes.items():
+            if inbox.unread:
+                advanced += self._read(replica, inbox)
         return advanced
 
-    def _take_news(self) -> None:
-        for replica, team, unread in zip(self.router.replicas, self._teams, self._unread, strict=True):
+    def _receive(self, timeout: float | None) -> None:
+        self._supervisor.wait(timeout)
+        for replica, team in zip(self.router.replicas, self._teams, strict=True):
             for _, record in team.take_news():
                 if isinstance(record, Progress):
-                    unread.append(record)
+                    self._inboxes[replica].unread.append(record)
                 elif isinstance(record, Lost):
                     self._lose(replica)
                 elif isinstance(record, LoadedInPlace):
-                    self._renewing.remove(replica)
-                else:
+                    self._inboxes[replica].is_renewing = False
+                else:  # A replacement is ready.
                     replica.up = True
 
     def renew(self, changed: abc.Sequence[str]) -> None:
-        self._take_news()
-        for replica in self.router.replicas:
+        self._receive(0)
+        for replica, inbox in self._inboxes.items():
             replica.prefixes.clear()
-            self._renewing.add(replica)
+            inbox.is_renewing = True
             self._send(replica, LoadInPlace(changed))
-        while self._renewing:
-            self._supervisor.wait(None)
-            self._take_news()
+        while any(inbox.is_renewing for inbox in self._inboxes.values()):
+            self._receive(None)
 
     def _lose(self, replica: Replica) -> None:
         for sequence in replica.work:
             self._forget(sequence)
         self.router.lose(replica)
-        self._renewing.discard(replica)  # its replacement loads the new weights
-        self._unread[replica.index].clear()
-        self._counted[replica.index] = EngineStats()
+        self._inboxes[replica] = _Inbox()  # The replacement loads any new weights as it starts.
         self.stats.worker_restarts += 1
 
-    def _apply(self, replica: Replica, progress: Progress) -> list[Sequence]:
-        before = self._counted[replica.index]
-        self._counted[replica.index] = progress.stats
-        self._kv_usages[replica.index] = progress.kv_usage
+    def _read(self, replica: Replica, inbox: _Inbox) -> list[Sequence]:
+        """Applies a replica's oldest unread step, and returns the sequences that it advanced."""
+        progress = inbox.unread.popleft()
         for name in _COUNTS:
-            gained = getattr(progress.stats, name) - getattr(before, name)
+            gained = getattr(progress.stats, name) - getattr(inbox.last_read.stats, name)
             gained = gained / len(self._teams) if name == "busy_s" else gained
             setattr(self.stats, name, getattr(self.stats, name) + gained)
+        inbox.last_read = progress
         for track, name, start, seconds, details in progress.spans:
             self._trace.span(f"replica {replica.index} {track}", name, start, seconds, **details)
         advanced = []
         for update in progress.updates:
-            if (sequence := self._sequences.get(update.number)) is None:  # it has been dropped
+            if (sequence := self._sequences.get(update.id)) is None:  # It has been removed.
                 continue
             update.apply(sequence)
             advanced.append(sequence)

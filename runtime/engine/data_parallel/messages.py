@@ -1,4 +1,4 @@
-"""What passes between the front and a replica. Each keeps its own copy of a sequence, under one number."""
+"""What passes between the frontend's process and a replica's. Each has its own copy of a sequence, under one id."""
 
 from collections import abc
 from typing import NamedTuple
@@ -7,8 +7,10 @@ from runtime.engine.protocol import EngineStats
 from runtime.executor.processes.records import message
 from runtime.model.chunk import TokenScore
 from runtime.model.sampling.rule import SamplingRule
-from runtime.sequences.constraints import Constraint, ConstraintSpec
+from runtime.sequences.constraints import ConstraintSpec
 from runtime.sequences.sequence import Sequence, Speculation
+
+Span = tuple[str, str, float, float, dict[str, int]]  # the arguments of `Trace.span`
 
 
 @message
@@ -19,59 +21,43 @@ class Ready(NamedTuple):
 
 
 @message
-class Take(NamedTuple):
-    """A sequence, as far as it has come. All that its next token depends on is here."""
+class AddSequence(NamedTuple):
+    """A sequence as far as it has come, with all that its next token depends on."""
 
-    number: int
+    id: int
     caller: int
+    constraint: ConstraintSpec | None
+    eos_tokens: list[int]
+    stop_tokens: list[int]
+    # The remaining fields are copied from and to the `Sequence` attributes of the same names.
     tokens: list[int]
     prompt_len: int
     max_len: int
     rule: SamplingRule
-    eos_tokens: list[int]
-    stop_tokens: list[int]
     prompt_scores: list[TokenScore]
     speculation: Speculation
-    constraint: ConstraintSpec | None
     preamble: int
     salt: bytes
 
     @classmethod
-    def of(cls, number: int, sequence: Sequence) -> "Take":
-        return cls(
-            number,
-            hash(sequence.caller),
-            sequence.tokens,
-            sequence.prompt_len,
-            sequence.max_len,
-            sequence.rule,
-            list(sequence.eos_tokens),
-            list(sequence.stop_tokens),
-            sequence.prompt_scores,
-            sequence.speculation,
-            sequence.constraint.spec if sequence.constraint else None,
-            sequence.preamble,
-            sequence.salt,
-        )
+    def of(cls, id: int, sequence: Sequence) -> "AddSequence":
+        constraint = sequence.constraint.spec if sequence.constraint else None
+        copied = [getattr(sequence, name) for name in _COPIED]
+        return cls(id, hash(sequence.caller), constraint, [*sequence.eos_tokens], [*sequence.stop_tokens], *copied)
 
-    def sequence(self, constraint: Constraint | None) -> Sequence:
-        sequence = Sequence(self.tokens, self.max_len, self.rule, self.eos_tokens, frozenset(self.stop_tokens))
-        sequence.prompt_len, sequence.caller = self.prompt_len, self.caller
-        sequence.prompt_scores, sequence.speculation = self.prompt_scores, self.speculation
-        sequence.constraint, sequence.preamble = constraint, self.preamble
-        sequence.salt = self.salt
-        return sequence
+
+_COPIED = AddSequence._fields[AddSequence._fields.index("tokens") :]
 
 
 @message
-class Drop(NamedTuple):
-    number: int
+class RemoveSequence(NamedTuple):
+    id: int
 
 
-class Update(NamedTuple):
-    """What a sequence has gained since the last one."""
+class SequenceUpdate(NamedTuple):
+    """What a sequence has gained in a replica since its last update."""
 
-    number: int
+    id: int
     tokens: list[int]
     scores: list[TokenScore]
     prompt_scores: list[TokenScore]
@@ -86,53 +72,48 @@ class Update(NamedTuple):
         sequence.committed += len(self.tokens)
         sequence.scores += self.scores
         sequence.prompt_scores += self.prompt_scores
-        sequence.speculation, sequence.last_verdict = self.speculation, self.last_verdict
-        sequence.finish_reason, sequence.stop_reason = self.finish_reason, self.stop_reason
+        sequence.speculation = self.speculation
+        sequence.last_verdict = self.last_verdict
+        sequence.finish_reason = self.finish_reason
+        sequence.stop_reason = self.stop_reason
         if sequence.cached_tokens is None:
             sequence.cached_tokens = self.cached_tokens
 
 
-class Mirror:
-    """The replica's copy of a sequence, and how much of it the front has."""
+class ReplicaSequence(Sequence):
+    """A replica's copy of a sequence, which knows how much of itself it has reported."""
 
-    def __init__(self, take: Take, constraint: Constraint | None = None) -> None:
-        self.number, self.sequence = take.number, take.sequence(constraint)
-        self._sent_tokens = len(take.tokens)
-        self._sent_prompt_scores = len(take.prompt_scores)
+    def __init__(self, added: AddSequence) -> None:
+        super().__init__(added.tokens, added.max_len, added.rule, added.eos_tokens, frozenset(added.stop_tokens))
+        for name in ("caller", *_COPIED):
+            setattr(self, name, getattr(added, name))
+        self.id = added.id
+        self._sent_tokens = self.committed
+        self._sent_prompt_scores = len(self.prompt_scores)
 
-    def update(self) -> Update:
-        sequence = self.sequence
-        update = Update(
-            self.number,
-            sequence.tokens[self._sent_tokens : sequence.committed],
-            sequence.scores,
-            sequence.prompt_scores[self._sent_prompt_scores :],
-            sequence.speculation,
-            sequence.last_verdict,
-            sequence.cached_tokens,
-            sequence.finish_reason,
-            sequence.stop_reason,
+    def take_update(self) -> SequenceUpdate:
+        update = SequenceUpdate(
+            self.id,
+            self.tokens[self._sent_tokens : self.committed],
+            self.scores,
+            self.prompt_scores[self._sent_prompt_scores :],
+            self.speculation,
+            self.last_verdict,
+            self.cached_tokens,
+            self.finish_reason,
+            self.stop_reason,
         )
-        self._sent_tokens, self._sent_prompt_scores = sequence.committed, len(sequence.prompt_scores)
-        sequence.scores = []
+        self._sent_tokens = self.committed
+        self._sent_prompt_scores = len(self.prompt_scores)
+        self.scores = []
         return update
-
-
-class Span(NamedTuple):
-    """The arguments of `Trace.span`."""
-
-    track: str
-    name: str
-    start: float
-    seconds: float
-    details: dict[str, int]
 
 
 @message
 class Progress(NamedTuple):
-    """One step of the replica's engine."""
+    """The results of one step of a replica's engine."""
 
-    updates: abc.Sequence[Update]
+    updates: abc.Sequence[SequenceUpdate]
     stats: EngineStats
     spans: abc.Sequence[Span]
     kv_usage: float

@@ -1,7 +1,7 @@
-"""Which replica takes each sequence. Integers only: no tensors, clock or I/O.
+"""Chooses the replica for each sequence, with no tensors, clock or I/O.
 
 A sequence goes to the replica with the least work, counted in tokens, where a prompt that the replica has not cached
-counts as work too. A replica is given little more than it can run, so none waits behind a slow one.
+counts as work too. A replica is given little more than it can run, so no sequence waits behind a slow one.
 """
 
 from collections import OrderedDict
@@ -12,18 +12,18 @@ from runtime.engine.scheduling.waiting import WaitingQueue
 from runtime.sequences.sequence import Sequence
 
 _EXPECTED_OUTPUT = 256  # the most tokens that a sequence is expected to go on for
-_MISS_WEIGHT = 2  # computing a prefix again adds work, while a longer queue only moves it
+_MISS_WEIGHT = 2  # A cache miss counts double, since it adds work, while a longer queue only moves work.
 
 
 @dataclass(eq=False)
 class Replica:
     index: int
-    seats: int  # the sequences that it may hold
+    slots: int  # how many sequences it may hold
     cache_blocks: int
     up: bool = True
     work: dict[Sequence, int] = field(default_factory=dict)  # the tokens that each of its sequences still costs
-    load: int = 0  # their sum
-    prefixes: OrderedDict[bytes, None] = field(default_factory=OrderedDict)  # blocks that it likely has, oldest first
+    load: int = 0  # the sum of `work`
+    prefixes: OrderedDict[bytes, None] = field(default_factory=OrderedDict)  # likely cached blocks, oldest first
 
     def charge(self, sequence: Sequence, tokens: int) -> None:
         self.load += tokens - self.work.get(sequence, 0)
@@ -33,7 +33,7 @@ class Replica:
         return next((index for index, name in enumerate(hashes) if name not in self.prefixes), len(hashes))
 
     def remember(self, hashes: list[bytes]) -> None:
-        for name in reversed(hashes):  # as in its own cache, a prefix is evicted from its end
+        for name in reversed(hashes):  # As in the replica's own cache, a prefix is evicted from its end.
             self.prefixes[name] = None
             self.prefixes.move_to_end(name)
         while len(self.prefixes) > self.cache_blocks:
@@ -49,18 +49,18 @@ class Router:
         self.replicas = replicas
         self._block_size = block_size
         self._prefix_caching = prefix_caching
-        self.waiting = WaitingQueue(min(replica.seats for replica in replicas))
+        self.waiting = WaitingQueue(min(replica.slots for replica in replicas))
         self.places: dict[Sequence, Replica] = {}
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> Replica | None:
-        """Returns the replica that had it."""
+        """Removes a sequence, and returns its replica, or None if it was still waiting."""
         if (replica := self.places.get(sequence)) is None:
             self.waiting.remove(sequence)
             return None
-        if self._prefix_caching:  # a conversation's next turn begins with this answer
+        if self._prefix_caching:  # A conversation's next turn begins with this answer.
             replica.remember(sequence.hashes(self._block_size))
         self._unplace(sequence)
         return replica
@@ -71,11 +71,11 @@ class Router:
         self.waiting.free_slot(sequence)
 
     def advanced(self, sequence: Sequence) -> None:
-        """It has gained tokens, so its prompt is done."""
+        """Stops counting the prompt of a sequence that has gained tokens as work."""
         self.places[sequence].charge(sequence, _expected_output(sequence))
 
     def lose(self, replica: Replica) -> None:
-        """Its sequences go on elsewhere from their committed tokens, before those that have not started."""
+        """Queues a failed replica's sequences again, ahead of those that have not started."""
         for sequence in reversed(list(replica.work)):
             self._unplace(sequence)
             self.waiting.put_back(sequence)
@@ -83,11 +83,11 @@ class Router:
         replica.up = False
 
     def place(self) -> Iterator[tuple[Sequence, Replica]]:
-        """Each waiting sequence that can start now, and where."""
+        """Yields each waiting sequence that can start now, with the replica that it is given to."""
         while sequence := self.waiting.next_in_turn():
             up = [replica for replica in self.replicas if replica.up]
-            choices = [replica for replica in up if len(replica.work) < replica.seats]
-            if not choices and self.waiting.makes_way_for(sequence):  # the replica's own scheduler makes room
+            choices = [replica for replica in up if len(replica.work) < replica.slots]
+            if not choices and self.waiting.makes_way_for(sequence):  # The replica's scheduler will make room.
                 choices = up
             if not choices:
                 return
