@@ -114,11 +114,7 @@ class AsyncLLM:
     async def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput]:
-<<<<<<< Updated upstream
-        """Yields updates that each hold only what is new. Cancelling the task or closing the stream aborts the request."""
-=======
         """Yields only what is new in each update. Cancelling the task or closing the stream aborts the request."""
->>>>>>> Stashed changes
         async with aclosing(self._updates([prompt], sampling_params, request_id, stream=True)) as updates:
             async for _, update in updates:
                 yield update

@@ -60,11 +60,7 @@ class LLM:
 
     @property
     def default_sampling_params(self) -> SamplingParams:
-<<<<<<< Updated upstream
-        """The parameters of a request that gives none: the checkpoint's generation_config.json over the usual defaults."""
-=======
         """The parameters for a request that has none: generation_config.json over the usual defaults."""
->>>>>>> Stashed changes
         return self._frontend.intake.default_params.clone()
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -195,11 +191,7 @@ class LLM:
             self._still_asleep = set(_WAKING_TAGS)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
-<<<<<<< Updated upstream
-        """Loads the model again. With vLLM's `tags`, that happens once both `weights` and `kv_cache` have been named."""
-=======
         """Loads the model again; with vLLM's `tags`, only once both `weights` and `kv_cache` have been named."""
->>>>>>> Stashed changes
         with self._lock:
             if tags is not None and not _WAKING_TAGS.issuperset(tags):
                 raise ValueError(f"tags must be a list of weights and kv_cache, not {shown(tags)}")

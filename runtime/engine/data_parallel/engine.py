@@ -81,12 +81,8 @@ class ReplicaEngine:
             self._ids[sequence] = new_id = next(self._new_ids)
             self._sequences[new_id] = sequence
             self._send(replica, AddSequence.of(new_id, sequence))
-<<<<<<< Updated upstream
-        self._receive(0 if any([inbox.unread for inbox in self._inboxes.values()]) else _LONGEST_WAIT)
-=======
         backlogs = [inbox.unread for inbox in self._inboxes.values()]
         self._receive(0 if any(backlogs) else _LONGEST_WAIT)
->>>>>>> Stashed changes
         advanced = []
         for replica, inbox in self._inboxes.items():
             if inbox.unread:
