@@ -7,7 +7,7 @@ from contextlib import aclosing
 import pytest
 
 from runtime import AsyncLLM, EngineError, SamplingParams
-from tests.support import assert_same_results, mixed_workload, run_python
+from tests.support import assert_same_results, engine_of, mixed_workload, run_python
 
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
 
@@ -75,7 +75,7 @@ def test_200_streams_with_a_third_cancelled(tiny, llm):
             tasks[index].cancel()
         outcomes = await asyncio.gather(*tasks, return_exceptions=True)
         await until(lambda: not len(engine._thread))
-        pool = engine._frontend.engine.scheduler.cache
+        pool = engine_of(engine).scheduler.cache
         assert pool.num_free == pool.num_blocks
         assert not engine._listeners
         assert engine.stats()["generated_tokens"] < 133 * 20 + 67 * 200  # the cancelled ones did not run on
@@ -143,7 +143,7 @@ def test_every_waiter_gets_the_engines_failure(tiny):
         raise RuntimeError("the device is gone")
 
     async def scenario(engine):
-        engine._frontend.engine.step = broken_step
+        engine_of(engine).step = broken_step
         waiters = asyncio.gather(
             *(engine.generate("a") for _ in range(5)),
             *(tokens_of(engine.stream("a")) for _ in range(5)),

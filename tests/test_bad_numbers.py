@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from runtime import LLM, SamplingParams
-from tests.support import assert_same_results, edit_weights, loaded_model, mixed_workload, run_python
+from tests.support import assert_same_results, edit_weights, engine_of, loaded_model, mixed_workload, run_python
 from tests.test_embed import OK, Host
 from tests.test_http import serving
 from tests.test_pipeline import write_adapter
@@ -46,7 +46,7 @@ def test_a_nan_weight(damaged, tiny_draft, llm, tmp_path, mode):
     prompts = [BAD, GOOD, BAD, GOOD, {"prompt_token_ids": list(range(20))}]
     with LLM(damaged, max_num_batched_tokens=22, **options) as engine:
         if mode == "overlapped":
-            engine._frontend.engine.overlap = True
+            engine_of(engine).overlap = True
         results = engine.generate(prompts, [greedy, greedy, SamplingParams(prompt_logprobs=1), forced, greedy])
     assert_same_results([results[1], results[4]], healthy)
     for result, tokens, position in ((results[0], [], 22), (results[2], [], 21), (results[3], [CURSED], 4)):

@@ -11,7 +11,7 @@ from runtime.executor.processes.records import Decoder, encode
 from runtime.paged_kv.block_pool import salt_hash
 from runtime.sequences.sequence import Sequence
 from tests.families import FAMILIES
-from tests.support import write_checkpoint
+from tests.support import engine_of, write_checkpoint
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 SECRET = "The merger with Halcyon closes on Friday, and nobody may know it before then. " * 2
@@ -36,7 +36,7 @@ def test_a_salt_parts_saved_recurrent_states(tmp_path):
 
 def test_a_salt_parts_the_drafters_cache(tiny, tiny_draft, monkeypatch):
     with LLM(tiny, draft_model=tiny_draft, num_speculative_tokens=2) as llm:
-        pool, hits = llm._frontend.engine.speculator.drafter.cache, []
+        pool, hits = engine_of(llm).speculator.proposer.cache, []
         open_table = pool.open
         monkeypatch.setattr(
             pool, "open", lambda cached, tokens: hits.append(bool(cached)) or open_table(cached, tokens)

@@ -42,7 +42,7 @@ def sample(tiny, monkeypatch):
     parts = config, DummyWeights(config, CPU), kernels_for(CPU), range(config.layers, config.layers)
 
     def own_columns(stage, logits):
-        first = stage._shards.rank * stage.config.vocab_size if isinstance(stage, ShardedStage) else 0
+        first = stage.own_tokens.start
         return torch.nn.functional.pad(logits, (0, 8))[:, first : first + stage.config.vocab_size].contiguous()
 
     monkeypatch.setattr(Stage, "logits", own_columns)
@@ -51,7 +51,8 @@ def sample(tiny, monkeypatch):
         if count == 1:
             return Samples(Stage(*parts), TokenHistory(40, 16, CPU), logits, chunks).send().read(), 0
         shared = threading.Barrier(count), [None] * count
-        stages = [ShardedStage(*parts, False, ThreadShards(rank, *shared)) for rank in range(count)]
+        groups = [ThreadShards(rank, *shared) for rank in range(count)]
+        stages = [ShardedStage(*parts, False, group) for group in groups]
         with ThreadPoolExecutor(count) as threads:
             draws = list(
                 threads.map(
@@ -59,7 +60,7 @@ def sample(tiny, monkeypatch):
                 )
             )
         assert all(repr(each) == repr(draws[0]) for each in draws)
-        return draws[0], stages[0]._shards.sent_bytes
+        return draws[0], groups[0].sent_bytes
 
     return run
 
