@@ -19,7 +19,7 @@ _LAUNCHES = 200
 
 
 def _kernel_shares(device: torch.device, tiny: bool) -> dict[str, float]:
-    """The ceilings, and what the engine's own products reach of them: on 4 rows, and on 2,048."""
+    """The device's peak rates, and the share of each that the engine's matmuls reach, on 4 rows and on 2,048."""
     best = ceilings(device, torch.bfloat16, tiny)
     kernels = kernels_for(device)
     side = 256 if tiny else 16384

@@ -6,23 +6,28 @@ import itertools
 import statistics
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
 
 import torch
 
 from bench.common import Row, device_of, median_seconds, model_path, parse, parser_for, report
 from bench.plots import Panel, plot
-from runtime.executor.copier import WINDOW_BYTES
-from runtime.executor.loading import load_runner
+from runtime.executor.commands import CopyKV
+from runtime.executor.copier import WINDOW_BYTES, Copier
 from runtime.executor.stopwatch import Stopwatch
-from runtime.migration import Copy, HostStore, MigratingCache
+from runtime.kernels import kernels_for
 from runtime.model.chunk import Drafting
+from runtime.model.decoder import Stage
 from runtime.model.drafters.draft_model import DraftModel
 from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.loading.describe import load_config
-from runtime.model.runner import computing_on
+from runtime.model.loading.weights import DummyWeights
+from runtime.model.runner import Runner, computing_on
 from runtime.model.staging import Download
 from runtime.paged_kv.block_pool import blocks_for
+from runtime.paged_kv.groups import GroupTable
+from runtime.paged_kv.host_store import HostStore
 
 MIB, BLOCK, CONTEXT = 2**20, 16, 128
 
@@ -32,7 +37,7 @@ def spread(name: str, values: list[float]) -> Row:
 
 
 class Rig:
-    """A model over a cache whose first blocks are the model's own, and whose others are copied, in shuffled order."""
+    """A model over a cache whose first blocks are its own. The others are copied as an engine's are, by `CopyKV`."""
 
     def __init__(self, args: argparse.Namespace, role: str, placement: str) -> None:
         self.args = args
@@ -45,29 +50,42 @@ class Rig:
         own = self.batch * blocks_for(CONTEXT + 2 * args.depth, BLOCK)
         copied = self.blocks(max(args.sizes)) + self.blocks(min(args.sizes))
         self.store = HostStore(self.layout, copied * BLOCK)
-        self.cache = MigratingCache(self.store, own + copied, self.device, placement)
-        self.cache.tensor.zero_()
-        self.runner = load_runner(config, "dummy", KVCache(layout, self.cache.tensor))
-        self.runner.prepare(self.batch, self.batch * (args.depth + 1), (1, args.depth + 1), args.eager)
-        # Each has its extent and cache blocks: one for the measured copy, and a small one to queue behind it.
-        tables = (torch.randperm(copied) + own).split([self.blocks(max(args.sizes)), self.blocks(min(args.sizes))])
-        self.requests = [(self.store.reserve(len(table) * BLOCK), table.tolist()) for table in tables]
-        for size, request in ((max(args.sizes), 0), (min(args.sizes), 1)):  # touches every page
+        self.copier = Copier(self.store, own + copied, self.device, placement)
+        self.window_bytes = WINDOW_BYTES
+        self._tickets = itertools.count()
+        self._finished: set[int] = set()
+        stage = Stage(config, DummyWeights(config, self.device), kernels_for(self.device))
+        self.runner = Runner(stage, KVCache(layout, self.copier.cache.zero_()))
+        if self.device.type == "cuda":
+            self.runner.warm_up()
+            if not args.eager and stage.kernels.can_be_captured:
+                self.runner.capture(self.batch, self.batch * (args.depth + 1), (1, args.depth + 1))
+        # Two requests have blocks on both sides: one for the measured copy, and a small one to queue behind it.
+        sizes = [self.blocks(max(args.sizes)), self.blocks(min(args.sizes))]
+        shuffled = (torch.randperm(copied) + own).split(sizes)
+        self.tables = [GroupTable(blocks.tolist()) for blocks in shuffled]
+        self.host_blocks = [blocks.tolist() for blocks in torch.arange(copied).split(sizes)]
+        for size, request in ((max(args.sizes), 0), (min(args.sizes), 1)):  # The first copies touch every page.
             for direction in ("D2H", "H2D"):
-                self.copy(direction, size, request).wait()
+                self.wait(self.copy(direction, size, request))
 
     def blocks(self, mebibytes: float) -> int:
         return max(1, round(mebibytes * MIB / self.layout.block_bytes))
 
     def bound(self, bounded: bool) -> None:
-        self.cache.h2d_window_bytes = self.cache.d2h_window_bytes = WINDOW_BYTES if bounded else None
+        self.window_bytes = WINDOW_BYTES if bounded else 0
 
-    def copy(self, direction: str, mebibytes: float, request: int = 0) -> Copy:
-        extent, table = self.requests[request]
+    def copy(self, direction: str, mebibytes: float, request: int = 0) -> int:
+        """Starts a copy, and returns its ticket."""
         tokens = self.blocks(mebibytes) * BLOCK
-        assert extent is not None
-        extent.valid = 0 if direction == "D2H" else tokens
-        return self.cache.write_back(extent, table, tokens) if direction == "D2H" else self.cache.restore(extent, table)
+        segments = self.store.groups[0].segments(self.tables[request], self.host_blocks[request], 0, tokens)
+        command = CopyKV(next(self._tickets), direction == "D2H", segments)
+        self.copier.submit(command, self.window_bytes)
+        return command.ticket
+
+    def wait(self, ticket: int) -> None:
+        while ticket not in self._finished:
+            self._finished.update(copied.ticket for copied in self.copier.finished(None))
 
     def foreground(self) -> tuple[float, float]:
         """The seconds of one draft round or verification, and of its read-back alone."""
@@ -91,7 +109,7 @@ class Rig:
             alone, _ = self.foreground()
             copy = self.copy(direction, mebibytes)
             overlapped, wait = self.foreground()
-            copy.wait()
+            self.wait(copy)
             slowdowns.append(100 * (overlapped / alone - 1))
             waits.append(wait * 1e3)
         return spread("slowdown %", slowdowns) | spread("read-back ms", waits)
@@ -101,9 +119,9 @@ class Rig:
         for _ in range(self.args.repeats):
             large = self.copy("H2D", max(self.args.sizes))
             started = time.perf_counter()
-            self.copy("D2H", min(self.args.sizes), 1).wait()
+            self.wait(self.copy("D2H", min(self.args.sizes), 1))
             latencies.append((time.perf_counter() - started) * 1e3)
-            large.wait()
+            self.wait(large)
         return spread("D2H ms", latencies)
 
     def bandwidth(self, direction: str) -> Row:
@@ -119,7 +137,7 @@ class Rig:
         )
         rates, shares = [], []
         for _ in range(self.args.repeats):
-            ours = median_seconds(lambda: self.copy(direction, mebibytes).wait(), cpu, 1)
+            ours = median_seconds(lambda: self.wait(self.copy(direction, mebibytes)), cpu, 1)
             rates.append(size / ours / 1e9)
             shares.append(median_seconds(plain, cpu, 1) / ours)
         return spread("GB/s", rates) | spread("share of a plain copy", shares)
@@ -161,7 +179,7 @@ def main() -> None:
     args = arguments()
     slowdowns, behind, bandwidths = [], [], []
     for role, placement in itertools.product(("draft", "target"), args.placements):
-        with computing_on(device_of(args)), (rig := Rig(args, role, placement)).cache:
+        with computing_on(device_of(args)), closing((rig := Rig(args, role, placement)).copier):
             rig.foreground()
             for direction, bounded in settings(args):
                 rig.bound(bounded)

@@ -79,7 +79,7 @@ def _so_far(frontend: Frontend, requests: Sequence[Request]) -> Pace:
 
 
 def steady(frontend: Frontend, prompts: Sequence[Any], params: SamplingParams, seconds: float) -> Pace:
-    """From when every request has decoded a token until the first ends, or for `seconds`. Every request streams."""
+    """Measures streaming requests, from when all have decoded a token until the first ends or `seconds` pass."""
     requests = [frontend.intake.prepare(prompt, params, caller="bench") for prompt in prompts]
     collect_garbage_rarely()  # as the commands do
     for request in requests:

@@ -20,9 +20,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from runtime import SamplingParams
 from runtime.costs import CostCurve, CostModel
-from runtime.executor.loading import Loader
+from runtime.executor.devices.real import CpuDevice
 from runtime.kernels.native import instruction_sets
-from runtime.model.drafters.rounds import Rounds
 from runtime.speculation.depth import DepthChoice, DepthController
 from runtime.speculation.speculator import Speculator
 
@@ -234,12 +233,8 @@ def descendants():
 
 
 def with_whole_rounds(monkeypatch):
-    """A CPU's engines get them too. Each replay runs the Python that a GPU would have captured."""
-
-    def load_rounds(loader, *parts):
-        return loader._captured(Rounds(*parts, loader._spec.max_depth), lambda run: run)
-
-    monkeypatch.setattr(Loader, "_load_rounds", load_rounds)
+    """Gives a CPU graphs, and so whole rounds. Each replay runs the Python that a GPU would have captured."""
+    monkeypatch.setattr(CpuDevice, "recorder", lambda device: lambda run: run)
 
 
 def record_drafts(monkeypatch):

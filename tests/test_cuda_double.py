@@ -64,7 +64,7 @@ def run_engine(model, log, plain=None, **options):
 @pytest.mark.parametrize(
     ("mistake", "objection"),
     [
-        ("Download(x)._tensor.tolist()", "before its event"),
+        ("torch.empty(2, pin_memory=True).copy_(x, non_blocking=True).tolist()", "before its event"),
         ("Download(x).wait().tolist(); x + torch.ones(2)", "was given tensors on"),
         ("cuda_recorder(x.device)(x.tolist)", "a wait during a capture"),
     ],

@@ -6,14 +6,26 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
 
 from runtime import LLM, SamplingParams
 from runtime.executor.emulated.card import path_of, read_card
 from runtime.executor.emulated.clock import Clock, EmulatedStopwatch
+from runtime.executor.emulated.counting import CountingKernels
 from runtime.executor.emulated.roofline import Cost, Roofline
+from runtime.kernels import kernels_for
+from runtime.model.decoder import Stage
+from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.loading.describe import load_config
+from runtime.model.loading.weights import DummyWeights
+from runtime.model.runner import Runner
+from runtime.model.weight_shapes import WeightShapes
+from runtime.paged_kv.groups import SlidingWindow
 from runtime.planning.emulated import EmulatedTicks
-from tests.support import ROOT, loaded_model, mixed_workload, run_python
+from tests.families import FAMILIES
+from tests.support import ROOT, loaded_model, mixed_workload, run_python, write_checkpoint
 from tests.test_layouts import PP, TIGHT, TP, always_swap
 
 H100 = {"device": "emulated:h100", "load_format": "dummy"}
@@ -71,6 +83,40 @@ def test_a_token_depends_on_the_seed_and_on_the_kv(tiny):
         assert answer(llm, temperature=0) != greedy
 
 
+def test_tokens_depend_on_all_of_a_window(tmp_path, monkeypatch):
+    layer_types = ["sliding_attention", "sliding_attention", "full_attention"]
+    windows = {"use_sliding_window": True, "sliding_window": 24, "layer_types": layer_types}
+    write_checkpoint(tmp_path, "qwen2", num_hidden_layers=3, **windows)
+
+    def tokens(**options):
+        with LLM(tmp_path, block_size=4, **H100, **options) as llm:
+            return tokens_of(llm)
+
+    expected = tokens(max_num_seqs=1, enable_prefix_caching=False)
+    assert tokens(kv_cache_tokens=192, draft_model=tmp_path, num_speculative_tokens=3) == expected
+    monkeypatch.setattr(SlidingWindow, "first_needed", lambda group, position: max(0, position - 16) // 4)
+    assert tokens() != expected
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_recording_has_the_launches_of_the_triton_kernels(tmp_path, monkeypatch, family):
+    write_checkpoint(tmp_path, **FAMILIES[family])
+    config = load_config(str(tmp_path), "bfloat16")
+    layout = CacheLayout(config, 16)
+    roofline = Roofline(read_card("h100"), Stage(config, WeightShapes(config), CountingKernels(1)), layout)
+    launches = []
+    for function in (JITFunction, InterpretedFunction):
+        monkeypatch.setattr(function, "run", lambda kernel, *_, **__: launches.append(kernel.fn.__name__))
+    meta = torch.device("meta")
+    stage = Stage(config, DummyWeights(config, meta), kernels_for(meta, "triton"))
+    runner = Runner(stage, KVCache.allocate(layout, 128, meta))
+    for rows in (1, 2):
+        launches.clear()
+        runner.forward(runner.scratch_chunks(rows, 1))
+        in_layers = [name for name in launches if name != "_divide"]  # That one runs once for a whole forward.
+        assert roofline.forward(rows, np.full(rows, 1), np.full(rows, 1)).launches == len(in_layers)
+
+
 def test_a_kernel_takes_the_longer_of_its_bytes_and_its_arithmetic():
     card = read_card("h100")
     assert card.kernel_seconds(2.55e9, 1e9) == pytest.approx(1e-3 + 1.3e-6)
@@ -80,8 +126,8 @@ def test_a_kernel_takes_the_longer_of_its_bytes_and_its_arithmetic():
     assert one_card.tick_seconds(1, 0) == pytest.approx(config.step_bytes / 2.55e12 + 36 * 7 * 1.3e-6, rel=0.01)
     reading_kv = one_card.tick_seconds(128, 2048) - one_card.tick_seconds(128, 0)
     assert reading_kv == pytest.approx(128 * 2048 * config.kv_layout(1).token_bytes / 2.55e12)
-    prefill = Roofline(card, config, config.kinds, 1).forward(2048, *[np.full(64, 32)] * 2)
-    assert 1 < prefill.seconds / (2048 * 36 * config.layer_bytes / 600e12) < 1.15
+    prefill = one_card.prefill_seconds(64, 32)
+    assert 1 < prefill / (2048 * 36 * config.layer_bytes / 600e12) < 1.15
     assert EmulatedTicks(read_card("rtx4090"), config).tick_seconds(32, 100, query_len=5) == pytest.approx(0.0288)
 
 
@@ -96,13 +142,13 @@ def test_launches_queue_and_only_a_read_back_waits(monkeypatch):
     clock.launch(Cost(1.0, 500))
     watch.mark()
     assert now == [100.0] and clock.link.occupy(1) == (100, 101) and clock.link.occupy(1) == (101, 102)
-    assert watch.laps() == [4.0] and watch.busy_seconds([4.0]) == 3.0 and now == [104.0]
+    assert watch.times() == (100.0, 4.0, 3.0) and now == [104.0]
 
 
 def test_the_engine_charges_what_the_card_says():
     with LLM(QWEN, max_model_len=64, **H100) as llm:
         llm.generate({"prompt_token_ids": [1]}, SamplingParams(max_tokens=20))
-        step = EmulatedTicks(read_card("h100"), llm._frontend.config).tick_seconds(1, 10)
+        step = EmulatedTicks(read_card("h100"), load_config(QWEN, load_format="dummy")).tick_seconds(1, 10)
         assert llm._frontend.engine.stats.busy_s == pytest.approx(20 * step, rel=0.01)
         assert llm.stats()["elapsed_s"] >= 20 * step * 0.99
 
@@ -177,3 +223,10 @@ def test_the_plans_best_row_runs_and_everything_says_emulated(tmp_path):
 def test_the_real_path_imports_no_emulation(tiny):
     script = f"import sys, runtime; runtime.LLM({str(tiny)!r}).generate('a'); print('.emulated' in str([*sys.modules]))"
     assert run_python("-c", script).stdout == "False\n"
+
+
+def test_a_large_quantised_model_loads_without_torchs_compiler():
+    """Operations on the meta device would import it, which takes seconds in every rank."""
+    script = f"import sys, runtime; runtime.LLM('qwen3-30b-a3b', quantization='int4', **{H100}); print([*sys.modules])"
+    modules = run_python("-c", script).stdout
+    assert "runtime.executor.emulated" in modules and "torch._dynamo" not in modules

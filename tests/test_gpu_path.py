@@ -22,7 +22,7 @@ from runtime.kernels import kernels_for
 from runtime.model.chunk import Chunk, Drafting
 from runtime.model.decoder import Stage
 from runtime.model.drafters.draft_model import DraftModel
-from runtime.model.graphs import Graphs, _CaptureStream
+from runtime.model.graphs import CaptureStream, Graphs
 from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.weights import DummyWeights
@@ -219,8 +219,9 @@ def test_graph_buffers_padding_and_overlap(tiny, tiny_draft, plain_results, draf
 
 
 def test_a_graph_holds_any_batch_with_little_padding():
-    graphs = Graphs(print, torch.empty(0, 1), 128, 2048, (1, 5), [4], record=lambda run: run)
-    assert len(graphs._graphs) < 110 and graphs.shape_for(2049, 1, 2049) is None
+    captured = []
+    graphs = Graphs(print, torch.empty(0, 1), 128, 2048, (1, 5), [4], record=captured.append)
+    assert len(captured) < 110 and graphs.shape_for(2049, 1, 2049) is None
     for tokens in range(1, 2049):
         for longest in {1, 2, 5, 6, tokens}:
             if longest <= tokens <= 128 * longest:
@@ -250,11 +251,11 @@ def test_live_graphs_never_share_a_capture_stream(monkeypatch):
             self.cuda_stream = next(handles)
 
     monkeypatch.setattr(torch.cuda, "Stream", Stream)
-    held = [_CaptureStream(None) for _ in range(32)]
+    held = [CaptureStream(None) for _ in range(32)]
     with pytest.raises(ValueError, match="too many engines"):
-        _CaptureStream(None)
+        CaptureStream(None)
     del held[7]
-    assert _CaptureStream(None).stream.cuda_stream == 7
+    assert CaptureStream(None).stream.cuda_stream == 7
 
 
 def on(card, count=1):

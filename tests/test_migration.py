@@ -9,11 +9,14 @@ import torch
 from runtime import LLM, SamplingParams
 from runtime.costs import CostCurve
 from runtime.executor.copier import check_migration
-from runtime.executor.loading import load_runner
+from runtime.kernels import kernels_for
 from runtime.migration import HostStore, KVLayout, MigratingCache
 from runtime.model.chunk import Chunk
+from runtime.model.decoder import Stage
 from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.loading.describe import load_config
+from runtime.model.loading.weights import SafetensorsWeights
+from runtime.model.runner import Runner
 from runtime.paged_kv import _dma
 from runtime.paged_kv.extents import Extents
 from tests.fake_model import only_attention
@@ -74,9 +77,10 @@ def test_a_request_moved_every_step_gives_the_same_tokens(tiny, llm, placement):
         {"prompt_token_ids": tokens}, SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
     )
     store = HostStore(config.kv_layout(16), 64)
+    stage = Stage(config, SafetensorsWeights(config, torch.device(DEVICE)), kernels_for(torch.device(DEVICE)))
     with MigratingCache(store, 4, DEVICE, placement) as first, MigratingCache(store, 4, DEVICE, placement) as second:
         sides = [
-            (cache, load_runner(config, "safetensors", KVCache(CacheLayout(config, 16), cache.tensor)), blocks)
+            (cache, Runner(stage, KVCache(CacheLayout(config, 16), cache.tensor)), blocks)
             for cache, blocks in ((first, [0, 1, 2, 3]), (second, [2, 0, 3, 1]))
         ]
         extent, written = store.reserve(64), []

@@ -139,14 +139,14 @@ def test_a_rank_that_still_answers(tiny, llm, tmp_path, monkeypatch, slow_run, s
     """A first forward may take any time. A later one that never ends is a hang, though the process lives."""
     (tmp_path / "slow_rank.py").write_text(
         f"""import itertools, os, time
-from runtime.executor.rank import Rank
 from runtime.executor.rank_process import serve
-def run(*arguments, usual=Rank._run, runs=itertools.count(1)):
+from runtime.model.runner import Runner
+def forward(*arguments, usual=Runner.forward, runs=itertools.count(1)):
     if next(runs) == {slow_run} and not os.path.exists(flag := {str(tmp_path / "flag")!r}):
         open(flag, "w")
         time.sleep({seconds})
     return usual(*arguments)
-Rank._run = run
+Runner.forward = forward
 """
     )
     monkeypatch.syspath_prepend(tmp_path)

@@ -1,6 +1,7 @@
 """A cache with a copy queue to a host store: on threads of this process, or in a DMA process of its own."""
 
 import ctypes
+import itertools
 import os
 import time
 from collections.abc import Iterable
@@ -59,12 +60,13 @@ class Copier:
         self.placement = placement or ("process" if device.type == "cuda" else "thread")
         if self.placement not in ("process", "thread"):
             raise ValueError(f"placement must be process or thread, not {placement!r}")
-        layout, self._store = store.layout, store
+        layout = store.layout
+        self._store = store
         self._pending: dict[int, WindowedMove] = {}
-        self._pending_bytes = 0  # of all the copies since there were none
+        self._pending_bytes = 0  # the bytes of all copies submitted since the queue was last empty
         self._progressed = 0.0
         self._restarts = 0
-        self._gpu = -1  # for a CPU
+        self._gpu = -1  # the GPU's index, or -1 for a CPU
         if device.type == "cuda":
             self._gpu = torch.cuda.current_device() if device.index is None else device.index
         geometry = layout.layers * 2 * layout.kv_heads, layout.block_size, layout.head_width * layout.dtype.itemsize
@@ -78,7 +80,7 @@ class Copier:
             self._queue = _dma.Queue(self._ends, self._gpu, True)
 
     def _start_process(self, geometry: tuple[int, int, int], num_blocks: int) -> Tensor:
-        """This process owns both memories, so they outlast any DMA process."""
+        """Allocates the cache and starts its DMA process. The cache belongs to this process, so outlasts that one."""
         host = self._store.memory
         size = num_blocks * self._store.layout.block_bytes
         spec = DmaSpec(self._gpu, geometry, (host.size, host.fd), self._store.num_blocks, None, num_blocks)
@@ -88,7 +90,7 @@ class Copier:
             fds = [host.fd, shared.fd]
             spec = spec._replace(cache=(size, shared.fd))
         else:
-            torch.cuda.empty_cache()  # this allocation is outside torch's pool
+            torch.cuda.empty_cache()  # The cache is allocated outside torch's pool.
             memory = _dma.DeviceMemory(self._gpu, size)
             self._fence = _dma.Fence(self._gpu)
             raw = torch.as_tensor(_DeviceArray(memory, size), device=torch.device("cuda", self._gpu))
@@ -113,7 +115,8 @@ class Copier:
         else:
             self._ends.check(move.segments)
         if not self._pending:
-            self._pending_bytes, self._progressed = 0, time.monotonic()
+            self._pending_bytes = 0
+            self._progressed = time.monotonic()
         self._pending_bytes += len(move.segments) * self._store.layout.block_bytes
         self._pending[move.ticket] = windowed = WindowedMove(move, window_bytes, self._seconds_allowed)
         if self._fence:
@@ -122,10 +125,22 @@ class Copier:
             self._team.members[0].send(windowed)
 
     def finished(self, timeout: float | None, also: Iterable[Any] = ()) -> list[CopiedKV]:
-        """The copies that have ended. It may return before `timeout` with none, and does once `also` is readable."""
+        """Returns the copies that have ended. It may return none before `timeout`, as when `also` is readable."""
         moved = self._hear(self._supervisor, timeout, also) if self._supervisor else self._take(timeout, also)
         for each in moved:
             del self._pending[each.ticket]
+        return moved
+
+    def copy_in_order(self, moves: Iterable[CopyKV]) -> list[CopiedKV]:
+        """Makes the copies and waits for them. A restore may be into blocks that an earlier copy writes back."""
+        moved: list[CopiedKV] = []
+        submitted = 0
+        for _, one_way in itertools.groupby(moves, key=lambda move: move.to_host):  # Each direction keeps its order.
+            for move in one_way:
+                self.submit(move)
+                submitted += 1
+            while len(moved) < submitted:
+                moved += self.finished(None)
         return moved
 
     def _take(self, timeout: float | None, also: Iterable[Any]) -> list[CopiedKV]:
@@ -145,7 +160,7 @@ class Copier:
             if isinstance(record, CopiedKV):
                 moved[record.ticket] = record._replace(dma_restarts=self._restarts)
                 self._restarts = 0
-            elif isinstance(record, Lost):  # neither end of a copy may change until it is done, so it can be repeated
+            elif isinstance(record, Lost):  # Neither end changes before a copy is done, so it can be repeated.
                 self._restarts += 1
                 for ticket in (ticket for ticket in self._pending if ticket not in moved):
                     self._team.members[0].send(self._pending[ticket])
@@ -153,7 +168,7 @@ class Copier:
 
     def close(self) -> None:
         """Stops the queue, so that the memory can go."""
-        if os.getpid() != self._owner:  # stopping the queue would wait for threads that a forked child lacks
+        if os.getpid() != self._owner:  # Stopping the queue would wait for threads that a forked child lacks.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._queue))
         self._queue = None
         if self._supervisor:

@@ -12,18 +12,18 @@ from runtime.paged_kv.shared import SharedMemory
 
 @message
 class DmaSpec(NamedTuple):
-    gpu: int  # -1 for a CPU
+    gpu: int  # the GPU's index, or -1 for a CPU
     geometry: tuple[int, int, int]  # planes in a block, tokens in a plane, bytes of each
-    host: tuple[int, int]  # size, descriptor
+    host: tuple[int, int]  # the host store's size and descriptor
     host_blocks: int
-    cache: Any  # on a CPU as `host`; on a GPU, its IPC handle
+    cache: Any  # the cache's size and descriptor on a CPU; its IPC handle on a GPU
     cache_blocks: int
     fence: Any = None  # on a GPU, the IPC handle of the event that copies wait for
 
 
 @message
 class Mapped(NamedTuple):
-    """It has opened both memories."""
+    """The DMA process has mapped the cache and the host store."""
 
 
 @message
@@ -34,7 +34,8 @@ class WindowedMove(NamedTuple):
 
 
 def serve(line: Line, spec: DmaSpec) -> None:
-    host, fence = SharedMemory(*spec.host), None
+    host = SharedMemory(*spec.host)
+    fence = None
     if spec.gpu < 0:
         cache = SharedMemory(*spec.cache)
     else:

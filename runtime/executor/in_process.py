@@ -2,9 +2,8 @@
 
 from collections import deque
 
-from runtime.executor.commands import Command, Draft, Drafted, Event, LoadInPlace, MasksFor, ProfileRun, Round, Run
-from runtime.executor.opening import open_rank
-from runtime.executor.rank import Pending
+from runtime.executor.commands import Command, CopyKV, Draft, Drafted, Event, LoadInPlace, Settle
+from runtime.executor.rank import Pending, Rank
 from runtime.executor.spec import ExecutorSpec, RankPlacement
 
 
@@ -12,25 +11,24 @@ class InProcessExecutor:
     stages = 1
 
     def __init__(self, spec: ExecutorSpec, device: str) -> None:
-        self.rank = open_rank(spec, RankPlacement(device))
+        self.rank = Rank(spec, RankPlacement(device))
         self.loaded = self.rank.describe()
-        self.asynchronous = self.rank.asynchronous
+        self.asynchronous = self.rank.device.asynchronous
         self._pending: deque[Pending] = deque()
 
     def submit(self, command: Command) -> None:
-        if isinstance(command, MasksFor):
-            self.rank.take_masks(command)
-        elif isinstance(command, Round):
-            self._pending.append(self.rank.round(command))
-        else:
-            assert isinstance(command, Run | ProfileRun)
-            self.rank.launch(command, self._pending.append)
+        assert not isinstance(command, Settle | CopyKV), "only pipelines and pools send these"
+        if answer := self.rank.launch(command):
+            self._pending.append(answer)
 
     def collect(self, wait: bool = True) -> list[Event]:
         return [self._pending.popleft()()] if wait else []
 
     def draft(self, command: Draft) -> Drafted:
-        return self.rank.draft(command)()
+        answer = self.rank.launch(command)
+        drafted = answer and answer()
+        assert isinstance(drafted, Drafted)
+        return drafted
 
     def load_in_place(self, command: LoadInPlace) -> None:
         self.rank.load_in_place(command)

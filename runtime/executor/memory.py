@@ -8,21 +8,25 @@ import psutil
 import torch
 
 from runtime import cgroups
-from runtime.executor.spec import Limits
+from runtime.executor.spec import ExecutorSpec, Limits, RankPlacement
 from runtime.model.config import ModelConfig
+from runtime.model.kv_cache import CacheLayout
+from runtime.model.loading.checkpoint import EMBEDDING, HEAD
 from runtime.model.sampling.sampler import LOGIT_ROWS
+from runtime.model.sharding import shard_config
 
 GB = 2**30
+LEAST_SHARE_TO_SAVE = 0.05  # of the room for KV. A smaller embedding is not moved to host memory
 _CPU_DEFAULT_BYTES = 4 * GB
 
 
 def free_host_bytes() -> int:
-    """Free memory, within the limits of this process's cgroups."""
+    """The host's free memory, within the limits of this process's cgroups."""
     return int(min(psutil.virtual_memory().available, cgroups.free_bytes()))
 
 
 def free_process_bytes() -> int:
-    """Free memory, within what `ulimit -v` and `ulimit -d` still allow this one process."""
+    """The host's free memory, within what `ulimit -v` and `ulimit -d` still allow this one process."""
     usage = psutil.Process().memory_info()
     free = free_host_bytes()
     for kind, used in ((resource.RLIMIT_AS, usage.vms), (resource.RLIMIT_DATA, usage.data)):
@@ -32,7 +36,7 @@ def free_process_bytes() -> int:
 
 
 def host_store_tokens(gigabytes: float, token_bytes: int, free_bytes: int) -> int:
-    """At least one, so that a store that is too small is refused rather than left out."""
+    """The tokens that a host store holds. It is at least 1, so that too small a store is refused and not left out."""
     if gigabytes * GB > free_bytes:
         raise ValueError(
             f"host_kv_gb {gigabytes:g} does not fit in memory: a replica has {free_bytes / GB:.1f} GB free"
@@ -51,14 +55,13 @@ class MemoryInfo(NamedTuple):
 def memory_of(device: torch.device) -> MemoryInfo:
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
-        return MemoryInfo(
-            str(device), free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device), total
-        )
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return MemoryInfo(str(device), free + cached, total)
     return MemoryInfo(str(device), free_process_bytes(), None)
 
 
 def device_bytes(device: torch.device, gpu_memory_utilization: float, sharers: int = 1) -> int:
-    """What one worker could have. On a CPU, `sharers` divide the memory."""
+    """The memory that one worker could have. On a CPU, `sharers` divide the memory."""
     _, free, total = memory_of(device)
     return int(total * gpu_memory_utilization) if total else min(free, free_host_bytes() // sharers)
 
@@ -71,7 +74,7 @@ def working_bytes(config: ModelConfig, tokens: int, on_a_gpu: bool) -> int:
     activations = tokens * per_token * config.dtype.itemsize
     if not on_a_gpu:
         return activations
-    logits = 4 * LOGIT_ROWS * config.vocab_size * torch.float32.itemsize  # with their logprobs and two temporaries
+    logits = 4 * LOGIT_ROWS * config.vocab_size * torch.float32.itemsize  # and their logprobs, and two temporaries
     # A quantised prefill expands one matrix at a time to floats, once in the graphs and once outside them.
     widest = 2 * max(config.intermediate_size, config.shared_expert_size, mixer) * config.hidden_size
     dequantised = 2 * widest * config.dtype.itemsize if config.weight_type else 0
@@ -94,7 +97,8 @@ def kv_blocks(
     `neighbours` has the weight bytes of the other workers on its device. What all the weights leave is shared equally.
     A request of a recurrent model needs `state_blocks` beside its KV.
     """
-    sharers, total = 1 + len(neighbours), room.card_total
+    sharers = 1 + len(neighbours)
+    total = room.card_total
     working = working_bytes(config, limits.max_num_batched_tokens, on_a_gpu=total is not None)
     budget = room.free
     if total is not None:
@@ -122,6 +126,64 @@ def kv_blocks(
     if total is None:
         sharers *= limits.sharing_replicas
         spare = min(spare // 2 // sharers, max(_CPU_DEFAULT_BYTES // sharers, longest_request * block_bytes))
-    # More than every sequence at full length would serve only the prefix cache; it also keeps slots within int32.
+    # More blocks than every sequence needs at full length would serve only the prefix cache. Slots must fit int32.
     useful = min(2 * limits.max_num_seqs * longest_request, (2**31 - 1) // limits.block_size // kv_groups)
     return max(1 + state_blocks, min(spare // block_bytes, useful))
+
+
+class MemoryPlan:
+    """What one rank will hold, and how much KV that leaves room for. Nothing has to be loaded to know it."""
+
+    def __init__(self, spec: ExecutorSpec, placement: RankPlacement, room: MemoryInfo) -> None:
+        self._spec = spec
+        self._placement = placement
+        self._room = room
+        self._shard = shard_config(spec.model, spec.shards)
+        self.layers = spec.layers_of(placement.rank // spec.shards)
+        self.draft = spec.draft if placement.rank == 0 else None
+        self.adapter = spec.adapter if placement.rank < spec.shards else None
+        adapter_like = self.adapter.like_layer if self.adapter else None
+        feature_bytes = self.draft.feature_bytes if self.draft else 0
+        self.layout = CacheLayout(self._shard, spec.limits.block_size, self.layers, adapter_like, feature_bytes)
+        # A first stage that drafts also holds a head, so an untied embedding may stay in host memory (Spexis, section
+        # 6). That adds to every tick, so it is done only where it gains a fair share of KV.
+        self.embedding_on_host = False
+        if self.adapter and not spec.model.tied_head and spec.shards == 1 and room.card_total:
+            spare = room.free - self._stage_bytes()
+            self.embedding_on_host = spec.model.embedding_bytes > LEAST_SHARE_TO_SAVE * spare
+
+    def _stage_bytes(self) -> int:
+        shard = self._shard
+        adapter = self.adapter
+        has_embedding = self.layers.start == 0 and not self.embedding_on_host
+        has_head = self.layers.stop == shard.layers or adapter is not None
+        tables = has_embedding * shard.embedding_bytes, has_head * shard.head_bytes
+        table_bytes = max(tables) if shard.tied_head else sum(tables)
+        layers = [*self.layers, adapter.like_layer] if adapter else self.layers
+        draft_head_bytes = (shard.as_drafter(adapter.draft_vocab_size) if adapter else shard).draft_head_bytes
+        return sum(shard.bytes_of(shard.kinds[layer]) for layer in layers) + table_bytes + draft_head_bytes
+
+    def _draft_bytes(self, draft: ModelConfig) -> int:
+        """The bytes of a drafter's weights, without the tables that it shares with the target."""
+        shared = draft.features.borrowed_tables if draft.features and self._spec.shards == 1 else []
+        sizes = {EMBEDDING: draft.embedding_bytes, HEAD: 0 if draft.tied_head else draft.head_bytes}
+        return draft.weight_bytes - sum(sizes[name] for name in shared)
+
+    def kv_tokens(self, sharers: int) -> int:
+        """The tokens of KV that fit, if `sharers` of the executor's ranks are on this device."""
+        spec = self._spec
+        block_size = spec.limits.block_size
+        size = self._stage_bytes()
+        part = f"rank {self._placement.rank} of " if spec.ranks > 1 else ""
+        weights = {("the draft " if spec.draw_below else part) + spec.model.name: size}
+        layouts = [self.layout]
+        if self.draft:
+            weights[f"the draft {self.draft.name}"] = self._draft_bytes(self.draft)
+            layouts.append(CacheLayout(self.draft, block_size))
+        block_bytes = block_size * sum(layout.token_bytes + layout.token_id_bytes for layout in layouts)
+        neighbours = [*self._placement.neighbours, *[size] * (sharers - 1)]
+        all_groups = [CacheLayout(model, block_size).groups for model in (self._shard, spec.draft) if model]
+        state_blocks = max(groups.tokens_beside_kv(spec.model.context) for groups in all_groups) // block_size
+        kv_groups = max(groups.kv_groups for groups in all_groups)
+        sizes = weights, block_bytes, neighbours, state_blocks, kv_groups
+        return block_size * kv_blocks(spec.limits, spec.model, self._room, *sizes)

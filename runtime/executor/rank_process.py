@@ -1,7 +1,7 @@
 """A rank in a process of its own. Its threads keep its device from waiting for a message.
 
 The main one launches runs. One waits for their results and reports them. Where commands cannot wait for a launch,
-a third takes them: it placements a later stage's receives, and hands a pool's moves to the copy queue.
+a third takes them: it posts a later stage's receives, and hands a pool's copies to the copy queue.
 """
 
 import os
@@ -10,11 +10,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-
-from runtime.executor.commands import CopyKV, Draft, LoadInPlace, MasksFor, ProfileRun, Run, Settle
+from runtime.executor.commands import CopyKV, Draft, LoadedInPlace, LoadInPlace, MasksFor, ProfileRun, Run, Settle
 from runtime.executor.copier import Copier
-from runtime.executor.opening import open_rank
+from runtime.executor.devices.interface import Device
 from runtime.executor.processes.channel import Line, readable
 from runtime.executor.processes.control import Stop
 from runtime.executor.processes.mailbox import Mailbox
@@ -29,7 +27,7 @@ Launch = tuple[Run | Draft | ProfileRun | MasksFor | UpdatePiece | LoadInPlace, 
 
 
 def _launches(line: Line, rank: Rank, copier: Copier | None) -> Iterator[Launch]:
-    """Does the other commands on the way."""
+    """Yields the commands that the main thread must carry out, and carries out the others itself."""
     unsettled = Run(0)
     while True:
         for command in line.receive():
@@ -54,14 +52,12 @@ def _launches(line: Line, rank: Rank, copier: Copier | None) -> Iterator[Launch]
             readable([line])
 
 
-def _on_another_thread(launches: Iterator[Launch], device: torch.device) -> Iterator[Launch]:
+def _on_another_thread(launches: Iterator[Launch], device: Device) -> Iterator[Launch]:
     taken: queue.SimpleQueue[Launch] = queue.SimpleQueue()
 
     def take() -> None:
-        with computing_on(device):
-            if device.type == "cuda":
-                # On an idle stream, moves and receives do not wait for a batch. The planner orders moves itself.
-                torch.cuda.set_stream(torch.cuda.Stream())
+        with computing_on(device.torch_device):
+            device.use_side_stream()  # Copies and receives need not wait for a batch: a pool orders its copies itself.
             for launch in launches:
                 taken.put(launch)
 
@@ -70,16 +66,16 @@ def _on_another_thread(launches: Iterator[Launch], device: torch.device) -> Iter
         yield taken.get()
 
 
-def serve(line: Line, order: RankSpec) -> None:
-    spec, placement = order
-    if not isinstance(line, Mailbox):  # torchrun started this process. It is never the first rank, which drafts
+def serve(line: Line, rank_spec: RankSpec) -> None:
+    spec, placement = rank_spec
+    if not isinstance(line, Mailbox):  # torchrun started this process, so it is not the first rank and has no drafter.
         spec = replace(spec, model=with_own_files(spec.model))
     with large_blocks_returned():
-        rank = open_rank(spec, placement)
+        rank = Rank(spec, placement)
     launched: queue.SimpleQueue[Pending] = queue.SimpleQueue()
 
     def report() -> None:
-        with computing_on(rank.device):
+        with computing_on(rank.device.torch_device):
             while True:
                 line.send(launched.get()())
 
@@ -91,18 +87,13 @@ def serve(line: Line, order: RankSpec) -> None:
     if in_pool or placement.rank >= spec.shards:
         launches = _on_another_thread(launches, rank.device)
     for command, arrival in launches:
-        if isinstance(command, MasksFor):
-            rank.take_masks(command)
-            continue
         if isinstance(command, UpdatePiece):
             command.write(spec.model)
-            continue
-        if isinstance(command, LoadInPlace):
-            line.send(rank.load_in_place(command))
-            continue
-        if in_pool and isinstance(line, Mailbox):
-            line.publish(command.ticket, time.monotonic_ns())
-        if isinstance(command, Draft):
-            launched.put(rank.draft(command))
+        elif isinstance(command, LoadInPlace):
+            rank.load_in_place(command)
+            line.send(LoadedInPlace())
         else:
-            rank.launch(command, launched.put, arrival)
+            if in_pool and isinstance(line, Mailbox) and not isinstance(command, MasksFor):
+                line.publish(command.ticket, time.monotonic_ns())
+            if answer := rank.launch(command, arrival):
+                launched.put(answer)

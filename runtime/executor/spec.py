@@ -10,41 +10,41 @@ from runtime.model.config import ModelConfig
 
 @dataclass(frozen=True)
 class Limits:
-    """The engine options that size a rank. Those of the same names say what they mean."""
+    """The engine options that size a rank. `EngineOptions` describes them, under the same names."""
 
     block_size: int
     max_num_seqs: int
     max_num_batched_tokens: int
     kv_cache_tokens: int | None
     gpu_memory_utilization: float
-    sharing_replicas: int = 1  # that divide the device's memory equally
+    sharing_replicas: int = 1  # the replicas that divide the device's memory equally
 
 
 class AdapterSpec(NamedTuple):
     weights_file: str
     like_layer: int
     predicts_length: bool
-    draft_vocab_size: int  # the most tokens that its head covers, on each shard
+    draft_vocab_size: int  # the most tokens that the adapter's head covers, on each shard
 
 
 @dataclass(frozen=True)
 class ExecutorSpec:
     model: ModelConfig
     limits: Limits
-    stage_layers: list[int]  # how many each stage has
+    stage_layers: list[int]  # the number of layers in each stage
     shards: int = 1
     load_format: str = "safetensors"
     enforce_eager: bool = False
     max_depth: int = 0
-    draft: ModelConfig | None = None  # whole, on the first rank
-    draw_below: int | None = None  # if `model` is itself a draft: the target's vocabulary size
+    draft: ModelConfig | None = None  # a drafter, which the first rank holds whole
+    draw_below: int | None = None  # the target's vocabulary size, if `model` is itself a draft model
     adapter: AdapterSpec | None = None
-    host_tokens: int = 0  # in a host store. Each rank has one for its own layers and heads
+    host_tokens: int = 0  # the size of the host store that each rank has for its own layers and heads
     dma_placement: str | None = None
-    tapped_layer: int | None = None  # the stream that enters it comes back with each run
-    scripted_acceptance: float | None = None  # on an emulated card
-    kv_tokens: int | None = None  # by default, as many as fit every rank
-    round_depths: Sequence[int] = ()  # of the whole rounds that it should have, if its device has graphs
+    tapped_layer: int | None = None  # the layer whose input comes back with each run, for training
+    scripted_acceptance: float | None = None  # the chance that a draft is right, on an emulated card
+    kv_tokens: int | None = None  # the cache's size; by default, as many tokens as fit every rank
+    round_depths: Sequence[int] = ()  # the depths at which to capture whole rounds, if the device has graphs
 
     @property
     def stages(self) -> int:
@@ -53,6 +53,10 @@ class ExecutorSpec:
     @property
     def ranks(self) -> int:
         return self.stages * self.shards
+
+    @property
+    def target_vocab_size(self) -> int:
+        return self.draw_below or self.model.vocab_size
 
     @property
     def fds(self) -> list[int]:
@@ -64,14 +68,12 @@ class ExecutorSpec:
 
 
 class RankPlacement(NamedTuple):
-    """One rank's place."""
-
     device: str
     rank: int = 0  # stage * shards + shard
     neighbours: tuple[int, ...] = ()  # the weight bytes of other executors' ranks on its device
-    host_fd: int | None = None  # a host store that it shares with other executors. Its moves then run beside compute
+    host_fd: int | None = None  # a host store shared with other executors. Copies then run beside compute
     store_fd: int | None = None  # the file in which one machine's ranks meet
-    store_name: str | None = None  # or else their part of torchrun's store
+    store_name: str | None = None  # the ranks' prefix in torchrun's store, if they meet there
 
 
 @message

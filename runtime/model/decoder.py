@@ -13,24 +13,25 @@ from runtime.kernels import Attention, Batch, Cells, Experts, Kernels, Matrix, N
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.kv_cache import ADAPTER_LAYER, LayerCache
 from runtime.model.layers import GatedDelta, Layer, Mlp, SelfAttention, WithSharedExpert, load_layer, norm_of
-from runtime.model.loading.checkpoint import FINAL_NORM, TABLES
+from runtime.model.loading.checkpoint import EMBEDDING, FINAL_NORM, HEAD
 from runtime.model.loading.quantising import as_held
 from runtime.model.loading.tensors import Tensors
 from runtime.model.loading.weights import Weights
 from runtime.model.rope import rotary_for
 from runtime.model.sampling.rule import SamplingRule
+from runtime.model.weight_shapes import WeightShapes
 from runtime.model.weight_updates.in_place import load_in_place
 
 
 def load_table(tensors: Tensors, name: str, kernels: Kernels) -> Matrix:
-    """The embedding or the head."""
+    """Loads the embedding or the head."""
     return kernels.pack(as_held([tensors.vocabulary(name)], tensors.config.table_formats.get(name), kernels))
 
 
 class Stage:
-    """Holds the embedding if its layers come first, and the head if they come last or `with_head`."""
+    """A range of layers. It has the embedding if they come first, and the head if they come last or `with_head`."""
 
-    calls_only_kernels = True  # in `forward`, which can therefore be replayed
+    calls_only_kernels = True  # If so, `Kernels.replayed` can record `forward`.
 
     def __init__(
         self,
@@ -41,41 +42,40 @@ class Stage:
         with_head: bool = False,
         embedding_on_host: bool = False,
     ) -> None:
-        self.config = self._own_part(config)
+        self.config = self._own_part(config)  # A shard's is narrower than `whole_config`.
         self.kernels = kernels
-        self._whole_config = config
+        self.whole_config = config
         self.device = weights.device
         layers = range(config.layers) if layers is None else layers
         self.layer_numbers = layers
-        self._head_name = TABLES[0 if config.tied_head else 1]
+        self._head_name = EMBEDDING if config.tied_head else HEAD
         is_first = layers.start == 0
         is_last = layers.stop == config.layers
         # The largest matrices load first, while there is most room for the copy that packing makes.
         table = functools.cache(functools.partial(self._load_table, weights))
-        embedding = TABLES[0]
+        self.embedding_on_host = embedding_on_host
         self.embedding = None
         if is_first:
-            self.embedding = self._load_table(weights, embedding).on_host() if embedding_on_host else table(embedding)
-        # Rounded to the model's dtype, as transformers does.
+            self.embedding = self._load_table(weights, EMBEDDING).on_host() if embedding_on_host else table(EMBEDDING)
+        # The scale is rounded to the model's dtype, as in transformers.
         self._embedding_scale = torch.tensor(config.embedding_scale, dtype=config.dtype).item()
-        self.head, self.own_tokens = None, range(config.vocab_size)
-        if with_head or is_last:
-            self.head = replace(table(self._head_name), scale=config.logit_scale)
+        self.head = replace(table(self._head_name), scale=config.logit_scale) if with_head or is_last else None
+        self.own_tokens = range(config.vocab_size)  # the tokens whose rows this shard holds
         self.head_tokens: Tensor | None = None  # int64: the token of each of the head's outputs, if it has only some
         self.final_norm = self.load_norm(weights, FINAL_NORM) if is_last else None
-        self._rotaries: dict[str, Rotary] = {}  # layers with the same parameters share one
+        self._rotaries: dict[str, Rotary] = {}  # Layers with the same parameters share one.
         self.layers = [self.load_layer(weights, f"model.layers.{index}", config.kinds[index]) for index in layers]
 
     @property
     def vocab_size(self) -> int:
-        """The width of its logits. A shard's own `config` may have less."""
-        return self._whole_config.vocab_size
+        """The width of the logits, which a shard gathers from all shards."""
+        return self.whole_config.vocab_size
 
     def _own_part(self, config: ModelConfig) -> ModelConfig:
         return config
 
     def _tensors(self, weights: Weights) -> Tensors:
-        return Tensors(self._whole_config, weights)
+        return Tensors(self.whole_config, weights)
 
     def _load_table(self, weights: Weights, name: str) -> Matrix:
         return load_table(self._tensors(weights), name, self.kernels)
@@ -84,15 +84,17 @@ class Stage:
         return norm_of(self.config, weights.read(name, (self.config.hidden_size,)))
 
     def load_layer(self, weights: Weights, prefix: str, kind: LayerKind) -> Layer:
+        if isinstance(weights, WeightShapes):
+            return weights.layer_of(kind, self._tensors(weights), self.kernels)
         if (key := repr(kind.rope)) not in self._rotaries:
             self._rotaries[key] = rotary_for(kind.rope, self.config.head_dim, self.config.context, self.device)
         return load_layer(self._tensors(weights), prefix, kind, self._rotaries[key], self.kernels)
 
     def load_in_place(self, weights: Weights, changed: Collection[str]) -> None:
-        """Loads again, in place, whatever has any of the `changed` tensors."""
+        """Reads again each table, norm and layer that has any of the `changed` tensors, into the same memory."""
         table = functools.cache(functools.partial(self._load_table, weights))
         has_one_table = self.embedding and self.head and self.embedding.weights is self.head.weights
-        for held, name in ((self.embedding, TABLES[0]), (None if has_one_table else self.head, self._head_name)):
+        for held, name in ((self.embedding, EMBEDDING), (None if has_one_table else self.head, self._head_name)):
             if held and name in changed:
                 load_in_place(held, table(name))
         table.cache_clear()
@@ -112,7 +114,7 @@ class Stage:
         return other
 
     def new_hidden(self, tokens: int) -> Tensor:
-        """Room for the residual stream."""
+        """Allocates a residual stream for that many tokens."""
         return torch.empty(tokens, self.config.hidden_size, dtype=self.config.dtype, device=self.device)
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -121,7 +123,7 @@ class Stage:
         return rows if self._embedding_scale == 1 else rows * self._embedding_scale
 
     def embed_on_host(self, tokens: list[int]) -> Tensor:
-        """For an embedding that was left in host memory."""
+        """Looks the tokens up in an embedding that is in host memory, and uploads the rows."""
         return Stage.embed(self, torch.tensor(tokens)).pin_memory().to(self.device, non_blocking=True)
 
     def forward(
@@ -129,7 +131,7 @@ class Stage:
     ) -> Tensor:
         """Runs the layers on the residual stream, [tokens, hidden_size]: in place, except on the reference kernels.
 
-        `batches` has one batch for each cache group. `taps[i]` receives the stream after this stage's first i layers.
+        `batches` has one batch for each cache group. `taps[i]` gets a copy of the hidden states before layer i.
         """
         return self._run_layers(hidden, hidden, batches, cache, taps)
 
@@ -141,8 +143,9 @@ class Stage:
         cache: Sequence[LayerCache],
         taps: Mapping[int, Tensor],
     ) -> Tensor:
-        """The first layer's attention reads `first_input`."""
-        kernels, attentions = self.kernels, dict[tuple[int, int], Attention]()  # by group and window
+        """The loop of layers. The first layer's attention reads `first_input`, which for EAGLE is not the stream."""
+        kernels = self.kernels
+        attentions: dict[tuple[int, int], Attention] = {}  # by cache group and window
         for index, (layer, (group, own_cache)) in enumerate(zip(self.layers, cache, strict=True)):
             batch = batches[group]
             if index in taps:
@@ -185,9 +188,10 @@ class Stage:
         batch: Batch,
         prepared: dict[tuple[int, int], Attention],
     ) -> Tensor:
-        kernels, config, window = self.kernels, self.config, block.window
-        if (key := (batch.group, window)) not in prepared:
-            prepared[key] = kernels.attention_for(batch, config.heads, kv, config.attention_scale, window)
+        kernels = self.kernels
+        if (key := (batch.group, block.window)) not in prepared:
+            config = self.config
+            prepared[key] = kernels.attention_for(batch, config.heads, kv, config.attention_scale, block.window)
         qkv = kernels.linear(x, block.qkv, norm)
         qkv = self._normalise_across_heads(qkv, block.qk_norms) if block.qk_norms else qkv
         attended = prepared[key](kernels.rope_store(qkv, kv, batch, block.rotary, block.head_norms), kv)
@@ -196,21 +200,21 @@ class Stage:
         return kernels.sigmoid_gated(attended, kernels.linear(x, block.output_gates, norm))
 
     def _with_shared_expert(self, x: Tensor, block: WithSharedExpert, add_to: Tensor | None = None) -> Tensor:
-        kernels, shared = self.kernels, block.shared
-        inner = kernels.linear(x, shared.gate_up, gate=shared.gate)
+        kernels = self.kernels
+        inner = kernels.linear(x, block.shared.gate_up, gate=block.shared.gate)
         inner = kernels.sigmoid_gated(inner, kernels.linear(x, block.shared_router))
-        return kernels.linear(inner, shared.down, add_to=kernels.experts(x, block.routed, add_to))
+        return kernels.linear(inner, block.shared.down, add_to=kernels.experts(x, block.routed, add_to))
 
     def _normalise_across_heads(self, qkv: Tensor, norms: tuple[Norm, Norm]) -> Tensor:
         q_norm, k_norm = norms
         return self.kernels.rms_norm_columns(self.kernels.rms_norm_columns(qkv, 0, q_norm), len(q_norm.gains), k_norm)
 
     def _join(self, hidden: Tensor, finish: Callable[..., Tensor], post_norm: Norm | None) -> Tensor:
-        """Adds a branch to the stream. `finish` is its last product, which can take the sum in."""
+        """Adds a branch to the stream. `finish` is the branch's last matmul, which can fuse the addition."""
         return self.kernels.rms_norm(finish(), post_norm, add_to=hidden) if post_norm else finish(add_to=hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """float32 [rows, vocab_size]. Tokens that the head lacks get minus infinity, so each keeps its own noise."""
+        """Returns float32 [rows, vocab_size]. Tokens outside a draft vocabulary get minus infinity."""
         assert self.head is not None and self.final_norm is not None
         logits = self.kernels.linear(hidden, self.head, self.final_norm, float_out=True)
         if self.head_tokens is None:
@@ -219,15 +223,15 @@ class Stage:
         return nothing.scatter_(1, self.head_tokens.expand_as(logits), logits)
 
     def logits_to_draw(self, hidden: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
-        """As `logits`, with as much of each row as `draw` needs for its rule. A shard may leave the rest out."""
+        """The logits that `draw` needs for these rules. A shard leaves other shards' tokens out where it can."""
         return self.logits(hidden)
 
     def draw(self, logits: Tensor, settings: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
-        """As `Kernels.sample`."""
+        """Samples a token from each row. `Kernels.sample` describes the settings."""
         return self.kernels.sample(logits, settings)
 
     def draw_rated(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
-        """A drafter's draws, and their probabilities. Any guess will do where there is no token to draw."""
+        """Samples drafts, and returns their probabilities too. A row with no valid token drafts token 0."""
         probabilities = logits.softmax(1)
         tokens = self.kernels.sample(logits, settings).clamp_(min=0)
         return tokens, probabilities.gather(1, tokens.long()[:, None])[:, 0].nan_to_num_(0)

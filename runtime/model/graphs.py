@@ -21,22 +21,22 @@ from runtime.kernels import Batch
 from runtime.model.staging import on_host, pack_batch, packed_size, view_batch
 
 Replay = Callable[[], object]
-Recorder = Callable[[Replay], Replay]
+Recorder = Callable[[Replay], Replay]  # captures a function's work as a graph, and returns what replays it
 MOST_TOKENS = 8192
 
 
-class _CaptureStream:
-    """A stream that nothing else captures on. torch deals them from a pool of 32, each with one cuBLAS workspace.
+class CaptureStream:
+    """A stream that nothing else captures on. torch deals streams from a pool of 32, each with one cuBLAS workspace.
 
     The weak references are to this holder, since torch 2.11 leaves those to a Stream dangling (pytorch#183403).
     """
 
-    _taken: ClassVar[WeakValueDictionary[int, "_CaptureStream"]] = WeakValueDictionary()
+    _taken: ClassVar[WeakValueDictionary[int, "CaptureStream"]] = WeakValueDictionary()
 
     def __init__(self, device: torch.device) -> None:
         for attempt in range(64):
             if attempt == 32:
-                gc.collect()  # a closed engine's graphs may be waiting for it
+                gc.collect()  # A closed engine's graphs may still hold their streams.
             self.stream = torch.cuda.Stream(device)
             if self._taken.setdefault(self.stream.cuda_stream, self) is self:
                 return
@@ -46,7 +46,7 @@ class _CaptureStream:
 @dataclass
 class _Recording:
     graph: torch.cuda.CUDAGraph
-    captured_on: _CaptureStream  # which stays taken for as long as the graph lives
+    captured_on: CaptureStream  # The stream stays taken for as long as the graph lives.
 
     def __call__(self) -> None:
         self.graph.replay()
@@ -54,14 +54,14 @@ class _Recording:
 
 def cuda_recorder(device: torch.device) -> Recorder:
     pool = torch.cuda.graph_pool_handle()
-    own = _CaptureStream(device)
+    own = CaptureStream(device)
 
     def record(run: Replay) -> Replay:
         # Nothing can compile during a capture. This run is not on the capture's stream, so that the capture allocates
         # cuBLAS's workspace, in the graphs' pool: elsewhere torch.compile could free it (pytorch#192061).
         run()
         graph = torch.cuda.CUDAGraph()
-        # Collecting an old graph would spoil the capture. thread_local: a host's other threads may go on using CUDA.
+        # Collecting an old graph would spoil the capture. With thread_local, other threads may go on using CUDA.
         with no_collection(), torch.cuda.graph(graph, pool=pool, stream=own.stream, capture_error_mode="thread_local"):
             run()
         return _Recording(graph, own)
@@ -76,7 +76,7 @@ class Shape(NamedTuple):
 
 
 def token_counts(most: int) -> list[int]:
-    """Close enough together that padding is at most 7 tokens, or an eighth."""
+    """The sizes to capture, up to `most`. They are so close that padding is at most 7 tokens, or an eighth."""
     counts = [1, 2, 4, 8]
     while counts[-1] < most:
         counts.append(counts[-1] + max(8, 2 ** (counts[-1].bit_length() - 4)))
@@ -94,7 +94,7 @@ class Graphs:
         table_widths: Sequence[int],
         record: Recorder,
     ) -> None:
-        """`forward` takes token ids, and a stream that it updates in place: one buffer is every graph's output."""
+        """`forward` takes token ids, and a residual stream to update in place, which all graphs share."""
         max_tokens = min(max_tokens, MOST_TOKENS)
         device = like_hidden.device
         lengths = sorted({min(length, max_tokens) for length in (*query_lens, max_tokens)})
@@ -106,9 +106,9 @@ class Graphs:
         capacity = packed_size(max_tokens, min(max_requests, max_tokens), table_widths)
         self.packed = torch.zeros(capacity, dtype=torch.int32, device=device)
         self._graphs: dict[Shape, tuple[Tensor, Replay]] = {}
-        # Largest first, so that the others fit in the memory that it leaves in the shared pool.
+        # The largest is captured first, so that the others fit in the memory that it leaves in the shared pool.
         for shape in sorted((shape for series in self._series.values() for shape in series), reverse=True):
-            only_padding = pack_batch([], [1] * len(table_widths), shape.tokens, shape.requests)  # touches no KV
+            only_padding = pack_batch([], [1] * len(table_widths), shape.tokens, shape.requests)  # It touches no KV.
             self.load(on_host(only_padding, device))
             ids, batches = view_batch(self.packed, len(table_widths), *shape)
             self._graphs[shape] = ids, record(partial(forward, ids, self.hidden[: shape.tokens], batches))

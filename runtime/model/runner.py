@@ -19,19 +19,19 @@ from runtime.model.sampling.sampler import Samples
 from runtime.model.staging import on_host, pack_batch, resolve, upload, view_batch
 from runtime.paged_kv.block_pool import BlockPool
 
-_LAUNCH_BOUND_TOKENS = 512  # beyond this the device, not the launches, sets an eager forward's pace
+_LAUNCH_BOUND_TOKENS = 512  # With more tokens, the device and not the launches sets an eager forward's pace.
 _EVERY_OPTION = SamplingRule(logprobs=1, penalties=Penalties(2))  # It launches every kernel of the sampler.
 
 
 @contextmanager
 def computing_on(device: torch.device) -> Iterator[None]:
-    """Both settings belong to the thread, and a step may come from any."""
+    """Turns on inference mode and selects the GPU. Both are settings of a thread, and any thread may run a step."""
     with torch.inference_mode(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         yield
 
 
 class Runner:
-    """Call its methods inside `computing_on(runner.device)`."""
+    """Call a runner's methods inside `computing_on(runner.device)`."""
 
     def __init__(
         self,
@@ -40,14 +40,14 @@ class Runner:
         taps: Mapping[int, Tensor] = {},
         take_taps: Callable[[Batch], None] | None = None,
     ) -> None:
-        """Each forward fills the first rows of the `taps` (see `Stage.forward`), and then calls `take_taps`."""
+        """Each forward copies hidden states to the `taps`, as in `Stage.forward`, and then calls `take_taps`."""
         self.stage = stage
         self.cache = cache
         self.device = cache.blocks.device
         self.groups = cache.layout.groups
         self.block_sizes = [group.slots for group in self.groups]
-        self._graphs: Graphs | None = None
-        self._embeds = stage.embedding is not None and stage.embedding.weights.device == self.device
+        self.graphs: Graphs | None = None
+        self._embeds = stage.embedding is not None and not stage.embedding_on_host
         self._histories = TokenHistory(len(cache.blocks) if stage.head else 0, self.groups[0].block_size, self.device)
         layer_caches = [cache.of_layer(layer) for layer in stage.layer_numbers]
 
@@ -67,19 +67,24 @@ class Runner:
             self._take_taps(batches[0])
 
     def forward_on_device(self, tokens: Tensor, batches: Sequence[Batch]) -> Tensor:
-        """The residual stream, for a batch that the host has not seen."""
+        """Runs a batch that was made on the device, and returns its residual stream."""
         hidden = self.stage.embed(tokens)
         self._compute(hidden, batches)
         return hidden
 
-    def forward(self, chunks: Sequence[Chunk], unread: Tensor | None = None, hidden: Tensor | None = None) -> Tensor:
-        """The residual stream after this stage, valid until the next call. A later stage is given `hidden`."""
+    def forward(
+        self, chunks: Sequence[Chunk], last_samples: Tensor | None = None, hidden: Tensor | None = None
+    ) -> Tensor:
+        """Returns the residual stream after this stage, which is valid until the next call.
+
+        A later stage is given `hidden`. A negative token in a chunk is an index into `last_samples`.
+        """
         with self.stage.kernels.computing():
             if self.groups.keep_all:
-                return self._forward(chunks, unread, hidden)
+                return self._forward(chunks, last_samples, hidden)
             tables = [table for chunk in chunks for table in chunk.other_groups]
             self._copy_blocks([table.copied_before for table in tables])
-            hidden = self._forward(chunks, unread, hidden)
+            hidden = self._forward(chunks, last_samples, hidden)
             self._copy_blocks([table.copied_after for table in tables])
             return hidden
 
@@ -89,13 +94,13 @@ class Runner:
             words = self.cache.blocks.flatten(1).view(torch.int32)
             words.index_copy_(0, destinations, words.index_select(0, sources))
 
-    def _forward(self, chunks: Sequence[Chunk], unread: Tensor | None, hidden: Tensor | None) -> Tensor:
+    def _forward(self, chunks: Sequence[Chunk], last_samples: Tensor | None, hidden: Tensor | None) -> Tensor:
         if hidden is None and not self._embeds:
             hidden = self.stage.embed_on_host([token for chunk in chunks for token in chunk.tokens])
         lengths = [len(chunk.tokens) for chunk in chunks]
         tokens = sum(lengths)
         longest = max(lengths)
-        graphs = self._graphs
+        graphs = self.graphs
         all_from_start = not any(chunk.start for chunk in chunks)
         if all_from_start and tokens > _LAUNCH_BOUND_TOKENS and self.stage.kernels.prefers_whole_prompts_eager:
             graphs = None
@@ -105,13 +110,13 @@ class Runner:
             static = graphs.hidden[:tokens]
             if hidden is not None:
                 static.copy_(hidden)
-            elif unread is not None:
-                ids.copy_(resolve(ids, unread))
+            elif last_samples is not None:
+                ids.copy_(resolve(ids, last_samples))
             replay()
             return static
         packed = upload(pack_batch(chunks, self.block_sizes, tokens, len(chunks)), self.device)
         ids, batches = view_batch(packed, len(self.groups), tokens, len(chunks), longest, all_from_start)
-        hidden = self.stage.embed(resolve(ids, unread)) if hidden is None else hidden
+        hidden = self.stage.embed(resolve(ids, last_samples)) if hidden is None else hidden
         self._compute(hidden, batches)
         return hidden
 
@@ -119,18 +124,18 @@ class Runner:
         self,
         hidden: Tensor,
         chunks: Sequence[Chunk],
-        unread: Tensor | None = None,
+        last_samples: Tensor | None = None,
         masks: Masks | None = None,
         rated: bool = False,
     ) -> Samples:
         with self.stage.kernels.computing():
-            return Samples(self.stage, self._histories, hidden, chunks, unread, masks, rated)
+            return Samples(self.stage, self._histories, hidden, chunks, last_samples, masks, rated)
 
-    def run(self, chunks: Sequence[Chunk], unread: Tensor | None = None) -> Samples:
-        return self.sample(self.forward(chunks, unread), chunks, unread)
+    def run(self, chunks: Sequence[Chunk], last_samples: Tensor | None = None) -> Samples:
+        return self.sample(self.forward(chunks, last_samples), chunks, last_samples)
 
     def scratch_chunks(self, requests: int, query_len: int, context: int = 0) -> list[Chunk]:
-        """Work for warming up and timing. It overwrites the first blocks, so it must precede real work."""
+        """Made-up chunks for warming up and timing. They overwrite the first blocks, so must precede real work."""
         blocks = itertools.cycle(range(len(self.cache.blocks)))
         end = context + query_len
         # Equal tokens would all choose the same experts, and so look cheaper than real ones.
@@ -147,6 +152,13 @@ class Runner:
             chunks.append(Chunk(ids, context, tables[0].blocks, query_len, rule, other_groups=tables[1:]))
         return chunks
 
+    def scratch_batch(self, rows: int, max_requests: int, context: int) -> list[Chunk]:
+        """Scratch chunks of `rows` in all. They are as short as `max_requests` allows, so that they fit a graph."""
+        longest = 1 if context else self.stage.config.context
+        lengths = [length for length in range(1, min(rows, longest) + 1) if rows % length == 0]
+        length = next((each for each in lengths if rows // each <= max_requests), lengths[-1])
+        return self.scratch_chunks(rows // length, length, context)
+
     def scratch_hidden(self, tokens: int) -> Tensor:
         """A later stage's input for `scratch_chunks`. The rows vary, and are the same on every shard."""
         rows = torch.arange(tokens * self.stage.config.hidden_size, device=self.device).view(tokens, -1)
@@ -156,9 +168,9 @@ class Runner:
         return self.stage.new_hidden(tokens).zero_()
 
     def warm_up(self) -> None:
-        """Compiles every kernel variant, so that no request waits for one. They differ by query length alone."""
+        """Compiles every kernel variant, so that no request waits for one. Only the query length selects them."""
         for length in (1, 2, 4, 8, 16, 32, 64, 128, 512):
-            # Starting at position 1 keeps it on the paged kernel.
+            # Starting at position 1 keeps attention on the paged kernel.
             chunks = self.scratch_chunks(1, min(length, self.stage.config.context - 1), context=1)
             hidden = self.forward(chunks, hidden=self._blank_hidden(len(chunks[0].tokens)))
             if self.stage.final_norm is not None:
@@ -170,18 +182,11 @@ class Runner:
     def capture(
         self, max_requests: int, max_tokens: int, query_lens: Iterable[int], record: Recorder | None = None
     ) -> None:
-        """`query_lens` are those that deserve a series of graphs, besides prefill's."""
+        """Captures a series of graphs for each of the `query_lens`, and one for prefill. By default they are CUDA's."""
         widths = [group.table_width(self.stage.config.context, max_tokens) for group in self.groups]
         record = record or cuda_recorder(self.device)
 
         def forward(ids: Tensor, hidden: Tensor, batches: Sequence[Batch]) -> None:
             self._compute(hidden.copy_(self.stage.embed(ids)) if self._embeds else hidden, batches)
 
-        self._graphs = Graphs(forward, self._blank_hidden(0), max_requests, max_tokens, query_lens, widths, record)
-
-    def prepare(self, max_requests: int, max_tokens: int, query_lens: Iterable[int], enforce_eager: bool) -> None:
-        """All the start-up work that this device gains from."""
-        if self.device.type == "cuda":
-            self.warm_up()
-            if not enforce_eager and self.stage.kernels.can_be_captured:
-                self.capture(max_requests, max_tokens, query_lens)
+        self.graphs = Graphs(forward, self._blank_hidden(0), max_requests, max_tokens, query_lens, widths, record)

@@ -19,20 +19,20 @@ from runtime.model.staging import upload
 
 
 def undivided(config: ModelConfig, shards: int) -> str | None:
-    """What keeps the model from being split that many ways, if anything does."""
+    """Names a size of the model that `shards` does not divide, or returns None if the model can be split."""
     sizes = {"attention heads": config.heads, "experts' width": config.expert_size}
     sizes["shared expert's width"] = config.shared_expert_size
     if config.delta:
         sizes["linear attention's key heads"] = config.delta.key_heads
     if not all(kind.sparse for kind in config.kinds):
         sizes["MLP width"] = config.intermediate_size
-    if shards % config.kv_heads:  # with a multiple of the KV heads, each is held by several shards
+    if shards % config.kv_heads:  # If the shards are a multiple of the KV heads, several hold each head.
         sizes["KV heads"] = config.kv_heads
     return next((f"the {name} of {config.name} ({size})" for name, size in sizes.items() if size % shards), None)
 
 
 def shard_config(config: ModelConfig, shards: int) -> ModelConfig:
-    """Every shard holds a slice of every expert, so that their loads are equal whatever the routing."""
+    """The config of one shard. Each holds a slice of every expert, so loads are equal whatever the routing."""
     if delta := config.delta:
         delta = delta._replace(key_heads=delta.key_heads // shards, value_heads=delta.value_heads // shards)
     return replace(
@@ -53,42 +53,43 @@ class ShardedStage(Stage):
     def __init__(
         self, config: ModelConfig, weights: Weights, kernels: Kernels, layers: range, with_head: bool, shards: Shards
     ) -> None:
-        self._shards = shards
+        self.shards = self._shards = shards
         super().__init__(config, weights, kernels, layers, with_head)
-        each, vocabulary = self.config.vocab_size, range(config.vocab_size)
+        each = self.config.vocab_size
+        vocabulary = range(config.vocab_size)
         self.own_tokens = vocabulary[shards.rank * each :][:each]
         self._smallest_shard = len(vocabulary[(shards.size - 1) * each :])
 
     def _own_part(self, config: ModelConfig) -> ModelConfig:
-        return shard_config(config, self._shards.size)
+        return shard_config(config, self.shards.size)
 
     def _tensors(self, weights: Weights) -> Tensors:
-        return Tensors(self._whole_config, weights, self._shards.rank, self._shards.size)
+        return Tensors(self.whole_config, weights, self.shards.rank, self.shards.size)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        own = tokens - self._shards.rank * self.config.vocab_size
+        own = tokens - self.shards.rank * self.config.vocab_size
         held = (own >= 0) & (own < self.config.vocab_size)
-        return self._shards.sum(super().embed(own * held).where(held[:, None], 0))
+        return self.shards.sum(super().embed(own * held).where(held[:, None], 0))
 
     def _normalise_across_heads(self, qkv: Tensor, norms: tuple[Norm, Norm]) -> Tensor:
         q, k, _ = qkv.tensor_split([len(norms[0].gains), len(norms[0].gains) + len(norms[1].gains)], dim=1)
         own_means = torch.stack([part.float().square().mean(1, keepdim=True) for part in (q, k)])
-        for part, norm, mean in zip((q, k), norms, self._shards.sum(own_means) / self._shards.size, strict=True):
+        for part, norm, mean in zip((q, k), norms, self.shards.sum(own_means) / self.shards.size, strict=True):
             part.copy_(part * (mean + norm.eps).rsqrt() * norm.gains)
         return qkv
 
     def _join(self, hidden: Tensor, finish: Callable[..., Tensor], post_norm: Norm | None) -> Tensor:
-        branch = self._shards.sum(finish())
+        branch = self.shards.sum(finish())
         return self.kernels.rms_norm(branch, post_norm, add_to=hidden) if post_norm else hidden.add_(branch)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._gathered(super().logits(hidden))
 
     def _gathered(self, own_logits: Tensor) -> Tensor:
-        return torch.cat(self._shards.gather(own_logits), dim=1)[:, : self._whole_config.vocab_size].contiguous()
+        return torch.cat(self.shards.gather(own_logits), dim=1)[:, : self.whole_config.vocab_size].contiguous()
 
     def _rows_by_need(self, rules: Sequence[SamplingRule]) -> tuple[list[int], list[int]]:
-        """Those that need whole logits, and those for which candidates will do."""
+        """Returns the rows that need whole logits, and the rows that can be sampled among each shard's candidates."""
         needs = [needs_whole_logits(rule, self._smallest_shard) for rule in rules]
         return [row for row, need in enumerate(needs) if need], [row for row, need in enumerate(needs) if not need]
 
@@ -99,8 +100,9 @@ class ShardedStage(Stage):
         whole_rows, candidate_rows = self._rows_by_need(rules)
         if not candidate_rows:
             return self.logits(hidden)
-        own, own_logits = self.own_tokens, super().logits(hidden)
-        logits = own_logits.new_full((len(hidden), self._whole_config.vocab_size), -torch.inf)
+        own = self.own_tokens
+        own_logits = super().logits(hidden)
+        logits = own_logits.new_full((len(hidden), self.whole_config.vocab_size), -torch.inf)
         logits[:, own.start : own.stop] = own_logits[:, : len(own)]
         if whole_rows:
             rows = self._index(whole_rows)
@@ -109,7 +111,7 @@ class ShardedStage(Stage):
 
     def draw(self, logits: Tensor, settings: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
         whole_rows, candidate_rows = self._rows_by_need(rules)
-        among_candidates = partial(draw_among_candidates, self.kernels, self._shards, self.own_tokens)
+        among_candidates = partial(draw_among_candidates, self.kernels, self.shards, self.own_tokens)
         if not (whole_rows and candidate_rows):
             return self.kernels.sample(logits, settings) if whole_rows else among_candidates(logits, settings, rules)
         whole = self._index(whole_rows)

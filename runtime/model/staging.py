@@ -12,7 +12,7 @@ from runtime.model.chunk import Chunk
 
 
 def on_host(values: "array[int] | array[float]", device: torch.device) -> Tensor:
-    """Pinned if bound for a GPU. Torch's allocator reuses a pinned buffer only once its copy has run."""
+    """The values as a host tensor, pinned if `device` is a GPU. torch keeps it from reuse until its copy has run."""
     tensor = torch.frombuffer(values, dtype={"i": torch.int32, "q": torch.int64, "f": torch.float32}[values.typecode])
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
@@ -21,20 +21,22 @@ def upload(values: "array[int] | array[float]", device: torch.device) -> Tensor:
     return on_host(values, device).to(device, non_blocking=True)
 
 
-def resolve(tokens: Tensor, unread: Tensor | None) -> Tensor:
-    """Replaces negative tokens with the ones that they stand for. NO_TOKEN becomes 0: what follows it is never used."""
-    return tokens if unread is None else torch.where(tokens < 0, unread[tokens.clamp(max=0)].clamp(min=0), tokens)
+def resolve(tokens: Tensor, last_samples: Tensor | None) -> Tensor:
+    """Replaces each negative token with the sample that it indexes. NO_TOKEN becomes 0, whose results go unused."""
+    if last_samples is None:
+        return tokens
+    return torch.where(tokens < 0, last_samples[tokens.clamp(max=0)].clamp(min=0), tokens)
 
 
 class Download:
-    """A tensor on its way to the host."""
+    """A copy of a tensor to the host, which starts at once and blocks only in `wait`."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._done = tensor, None
+        self._tensor = tensor
+        self._done = None
         if tensor.is_cuda:
-            self._tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(
-                tensor, non_blocking=True
-            )
+            pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+            self._tensor = pinned.copy_(tensor, non_blocking=True)
             self._done = torch.cuda.current_stream(tensor.device).record_event()
 
     def wait(self) -> Tensor:
@@ -44,7 +46,7 @@ class Download:
 
 
 def _section_sizes(tokens: int, requests: int, groups: int) -> list[int]:
-    """Token ids, positions, query starts and KV lengths; then each cache group's slots and table starts.
+    """The sizes of the token ids, positions, query starts and KV lengths, then each group's slots and table starts.
 
     Each section starts on 16 bytes, or Triton would compile a kernel again for the other alignment.
     """
@@ -53,7 +55,7 @@ def _section_sizes(tokens: int, requests: int, groups: int) -> list[int]:
 
 
 def pack_batch(chunks: Sequence[Chunk], block_sizes: Sequence[int], tokens: int, requests: int) -> "array[int]":
-    """The chunks' metadata, padded to `tokens` and `requests`, and then their block tables.
+    """Packs the chunks' metadata, padded to `tokens` and `requests`, and then their block tables.
 
     `block_sizes` has the positions in a block of each cache group, or 0 for a group that holds a state.
     """
@@ -63,7 +65,7 @@ def pack_batch(chunks: Sequence[Chunk], block_sizes: Sequence[int], tokens: int,
 def view_batch(
     packed: Tensor, groups: int, tokens: int, requests: int, max_query_len: int, all_from_start: bool = False
 ) -> tuple[Tensor, list[Batch]]:
-    """The token ids, and each cache group's batch, within what `pack_batch` wrote."""
+    """Returns the token ids and each cache group's batch, as views of what `pack_batch` wrote."""
     sizes = _section_sizes(tokens, requests, groups)
     ids, positions, query_starts, kv_lens, *by_group, tables = packed.split([*sizes, len(packed) - sum(sizes)])
     batches = []
@@ -76,5 +78,5 @@ def view_batch(
 
 
 def packed_size(tokens: int, requests: int, table_widths: Sequence[int]) -> int:
-    """The most that `pack_batch` writes, if each group's tables are at most that wide."""
+    """The most integers that `pack_batch` writes, if each group's tables are at most that wide."""
     return sum(_section_sizes(tokens, requests, len(table_widths))) + requests * sum(table_widths)

@@ -5,47 +5,66 @@ import numpy as np
 from runtime.engine.config.limits import LEAST_BATCH
 from runtime.engine.config.options import EngineOptions
 from runtime.executor.emulated.card import Card
+from runtime.executor.emulated.counting import CountingKernels
 from runtime.executor.emulated.roofline import Roofline
+from runtime.executor.emulated.stage import adapter_stage
 from runtime.model.config import ModelConfig
+from runtime.model.decoder import Stage
 from runtime.model.graphs import token_counts
+from runtime.model.kv_cache import CacheLayout
+from runtime.model.sharding import ShardedStage
+from runtime.model.weight_shapes import WeightShapes
 from runtime.pipeline.splitting import allowed_splits, exit_layer_for, split_layers
 from runtime.planning.hardware import card_of
 from runtime.planning.profile import Profile, shape_of, tick_name
 
 _ROWS = token_counts(4096)
-_ROUND_HOST_SECONDS, _REQUEST_HOST_SECONDS = (
-    6e-4,
-    4e-5,
-)  # an emulated card's idle time, on the host of docs/performance.md
+# An emulated card idles this long for a round, and for each request in it, on the host of docs/performance.md.
+_ROUND_HOST_SECONDS = 6e-4
+_REQUEST_HOST_SECONDS = 4e-5
 
 
 class EmulatedTicks:
-    """A model on stages × shards of a card."""
+    """A model's times on stages × shards of a card, from the recordings that an emulated card is charged by."""
 
     def __init__(
         self, card: Card, config: ModelConfig, stages: int = 1, shards: int = 1, speculating: bool = False
     ) -> None:
         split = split_layers(config, stages, speculating, exit_layer_for(config, stages) if speculating else None)
-        self._stages = [Roofline(card, config, config.kinds[each.start : each.stop], shards) for each in split]
-        like_first = [config.kinds[0]._replace(recurrent=False)]
-        self._adapter = Roofline(card, config.as_drafter(), like_first, shards) if speculating else None
+        kernels = CountingKernels(shards)
+        parts = config, WeightShapes(config), kernels
+        loaded = [
+            ShardedStage(*parts, each, True, kernels) if shards > 1 else Stage(*parts, each, True) for each in split
+        ]
+        like_layer = min(config.attention_layers, default=0)
+        layout = CacheLayout(loaded[0].config, block_size=16, adapter_like=like_layer)
+        self._stages = [Roofline(card, stage, layout) for stage in loaded]
+        self._adapter = None
+        if speculating:
+            adapter = adapter_stage(loaded[0], like_layer, config.as_drafter().covered_tokens)
+            self._adapter = Roofline(card, adapter, layout)
         self._card = card
         self._row_bytes = config.hidden_size * config.dtype.itemsize
+
+    def prefill_seconds(self, prompts: int, length: int) -> float:
+        """The seconds that all the layers take over that many whole prompts."""
+        lengths = np.full(prompts, length)
+        return sum(stage.forward(prompts * length, lengths, lengths).seconds for stage in self._stages)
 
     def stage_seconds(self, requests: int, context: int, query_len: int = 1) -> list[float]:
         rows = requests * query_len
         lengths = (np.full(requests, query_len), np.full(requests, context + query_len))
-        first, last = self._stages[0], self._stages[-1]
+        last = self._stages[-1]
         seconds = [stage.forward(rows, *lengths).seconds for stage in self._stages]
-        seconds[0] += first.embedding(rows).seconds
-        seconds[-1] += last.head(rows).plus(last.sampling(rows, 0)).seconds
+        seconds[0] += self._stages[0].embedding(rows).seconds
+        seconds[-1] += last.head(rows).plus(last.sampling(rows)).seconds
         if adapter := self._adapter:
             drafting = adapter.forward(rows, *lengths).plus(adapter.head(rows)).plus(adapter.sampling(rows, rows))
             seconds[0] += drafting.plus(adapter.around_an_adapter(rows, rows)).seconds
         return seconds
 
     def tick_seconds(self, requests: int, context: int, query_len: int = 1) -> float:
-        """The slowest stage's, or the link's; or a batch's way round, shared among the batches on it."""
+        """The longest of a stage, a link, and a batch's whole way divided by the batches that are on it at once."""
         seconds = self.stage_seconds(requests, context, query_len)
         hops = len(self._stages) - 1
         link = self._card.link_seconds(requests * query_len * self._row_bytes) if hops else 0.0
@@ -58,18 +77,13 @@ def emulated_profile(
     card = card_of(options)
     memory = int(card.memory_bytes * options.gpu_memory_utilization)
     prefill_rows = options.max_num_batched_tokens or LEAST_BATCH.tokens
-    prompts = np.full(max(1, prefill_rows // context), min(context, prefill_rows))
-    prefill_rows = int(prompts.sum())
-    prefill = Roofline(card, config, config.kinds, 1).forward(prefill_rows, prompts, prompts)
+    prompts = max(1, prefill_rows // context)
+    length = min(context, prefill_rows)
+    token_seconds = EmulatedTicks(card, config).prefill_seconds(prompts, length) / (prompts * length)
     hardware = f"{devices} × emulated {card.name}"
-    profile = Profile(
-        config.name, shape_of(config), hardware, memory, devices, 0, context, prefill.seconds / prefill_rows
-    )
-
-    profile.round_host_seconds = (
-        _ROUND_HOST_SECONDS / card.figures.slowdown,
-        _REQUEST_HOST_SECONDS / card.figures.slowdown,
-    )
+    profile = Profile(config.name, shape_of(config), hardware, memory, devices, 0, context, token_seconds)
+    slowdown = card.figures.slowdown
+    profile.round_host_seconds = _ROUND_HOST_SECONDS / slowdown, _REQUEST_HOST_SECONDS / slowdown
 
     def add(name: str, ticks: EmulatedTicks) -> None:
         profile.ticks[name] = [(rows, ticks.tick_seconds(rows, context)) for rows in _ROWS]

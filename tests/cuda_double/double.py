@@ -334,6 +334,6 @@ def install():
     Devices().__enter__()
     if log := os.environ.get("LINES_RUN"):
         _log_lines(log)
-    from runtime.executor import loading
+    from runtime.executor import memory as planning
 
-    loading.LEAST_SHARE_TO_SAVE = 0  # so that a tiny model's embedding stays on the host
+    planning.LEAST_SHARE_TO_SAVE = 0  # so that a tiny model's embedding stays on the host

@@ -1,4 +1,4 @@
-"""A card's file."""
+"""Reads the file of figures that describes a card."""
 
 import json
 from collections.abc import Mapping
@@ -19,18 +19,18 @@ _BUNDLED = Path(__file__).parent / "cards"
 class Figures:
     memory_gb: float
     memory_gb_s: float
-    memory_share: float  # of that rate, which kernels reach
+    memory_share: float  # the share of that rate that kernels reach
     tflops: float
     tflops_share: float
-    launch_us: float  # that each kernel costs the card
-    eager_launch_us: float  # that each costs the host, outside a graph
-    link_gb_s: float  # to other cards
+    launch_us: float  # what each kernel's launch costs the card
+    eager_launch_us: float  # what each launch costs the host, outside a graph
+    link_gb_s: float  # the rate to other cards
     link_us: float
     host_link_gb_s: float
-    host_link_both_gb_s: float  # in all, with copies both ways at once
+    host_link_both_gb_s: float  # the total rate with copies both ways at once
     host_link_us: float
     host_memory_gb: float
-    slowdown: float = 1.0  # everything lasts this many times as long, so that few cores can carry many cards
+    slowdown: float = 1.0  # Everything lasts this many times as long, so that few cores can carry many cards.
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Card:
         return int(self.figures.host_memory_gb * GB)
 
     def curve_of(self, config: ModelConfig) -> CostCurve | None:
-        """The curves were measured with floats."""
+        """The model's measured curve, if the card has one. A quantised model has none, since they are for floats."""
         is_quantised = config.weight_type or config.kv_cache_dtype != "auto"
         return None if is_quantised else self.curves.get((config.layers, config.hidden_size))
 
@@ -67,7 +67,7 @@ class Card:
 
 
 def path_of(card: str) -> Path:
-    """A bundled card's name, or a file."""
+    """The path of a card, which is given as a bundled card's name or as a file."""
     bundled = {path.stem: path for path in _BUNDLED.glob("*.json")}
     if card not in bundled and not Path(card).expanduser().is_file():
         raise ValueError(f"there is no emulated card {card!r}: give a card's file, or {', '.join(sorted(bundled))}")

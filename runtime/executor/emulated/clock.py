@@ -1,13 +1,13 @@
-"""An emulated card's time. Values are computed at launch; this says when the card would have had them."""
+"""An emulated card's time. The host computes values at once, and the clock says when the card would have had them."""
 
 import time
-from itertools import pairwise
+from collections.abc import Callable
 
 from runtime.executor.emulated.card import Card
 from runtime.executor.emulated.roofline import Cost
-from runtime.executor.stopwatch import Stopwatch
+from runtime.executor.stopwatch import Stopwatch, Times
 
-_SHORTEST_SLEEP = 0.0003  # seconds. A shorter one would be mostly its own delay
+_SHORTEST_SLEEP = 0.0003  # seconds. A shorter sleep would overshoot by more than its length
 
 
 def sleep_until(moment: float) -> None:
@@ -15,7 +15,7 @@ def sleep_until(moment: float) -> None:
 
 
 class Resource:
-    """It does one thing at a time, so whatever shares it shares its rate."""
+    """A stream or a link, which does one piece of work at a time."""
 
     def __init__(self, card: Card) -> None:
         self._slowdown = card.figures.slowdown
@@ -34,7 +34,7 @@ class Resource:
         return start, self.free_at
 
     def wait_until(self, moment: float) -> None:
-        """Later work starts no sooner. The host does not wait."""
+        """Keeps later work from starting before `moment`. The host does not wait."""
         self.free_at = max(self.free_at, moment)
 
 
@@ -42,12 +42,17 @@ class Clock:
     def __init__(self, card: Card) -> None:
         self.card = card
         self.stream, self.link, self.to_host, self.to_card = (Resource(card) for _ in range(4))
-        self.graph_launched_at: float | None = (
-            None  # during a replay: the time that emulating it takes is not the host's
-        )
+        self.graph_launched_at: float | None = None  # set while a graph is replayed
+
+    def replay_graph(self, run: Callable[[], object]) -> None:
+        """Runs a graph's Python. All its kernels count as launched at once, however long the host takes over them."""
+        self.spend_launching(1)
+        self.graph_launched_at = time.monotonic()
+        run()
+        self.graph_launched_at = None
 
     def launch(self, cost: Cost) -> None:
-        """It returns at once from a graph. Otherwise it takes the host's time, and no kernel runs before its launch."""
+        """Queues kernels. Outside a graph, each takes the host's time too, and none runs before it is launched."""
         self.stream.occupy(cost.seconds, self.graph_launched_at)
         if self.graph_launched_at is None:
             self.spend_launching(cost.launches)
@@ -64,17 +69,14 @@ class Clock:
 
 class EmulatedStopwatch(Stopwatch):
     def __init__(self, stream: Resource) -> None:
-        self._stream, self._times = stream, [stream.next_start]
-        self._busy_before = self._busy = stream.busy_seconds
-        self.started = self._times[0]
+        self._stream = stream
+        self._started = stream.next_start
+        self._busy_before = stream.busy_seconds
 
     def mark(self) -> None:
-        self._times.append(self._stream.next_start)
-        self._busy = self._stream.busy_seconds
+        self._ended = self._stream.next_start
+        self._busy = self._stream.busy_seconds - self._busy_before
 
-    def laps(self) -> list[float]:
-        sleep_until(self._times[-1])
-        return [after - before for before, after in pairwise(self._times)]
-
-    def busy_seconds(self, laps: list[float]) -> float:
-        return self._busy - self._busy_before
+    def times(self) -> Times:
+        sleep_until(self._ended)
+        return self._started, self._ended - self._started, self._busy

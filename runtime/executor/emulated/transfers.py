@@ -10,21 +10,30 @@ from torch import Tensor
 from runtime.executor.commands import CopiedKV, CopyKV
 from runtime.executor.copier import WINDOW_BYTES, Copier
 from runtime.executor.emulated.clock import Clock
-from runtime.executor.links import Group
+from runtime.executor.emulated.counting import CountingKernels
+from runtime.executor.process_groups import ProcessGroup
 from runtime.paged_kv.host_store import HostStore
 
 _POLL_RESOLUTION = 0.001  # seconds
 
 
-class EmulatedGroup(Group):
+class EmulatedGroup(ProcessGroup):
     """The host waits until its peers have launched their part, but never for their cards."""
 
-    def __init__(self, clock: Clock, row_bytes: int, *arguments: Any) -> None:
+    def __init__(self, clock: Clock, kernels: CountingKernels, row_bytes: int, *arguments: Any) -> None:
+        """`row_bytes` is the size of a real row of hidden states."""
         super().__init__(*arguments)
-        self._clock, self._row_bytes = clock, row_bytes
+        self._clock = clock
+        self._kernels = kernels
+        self._row_bytes = row_bytes
+        self.can_be_captured = True
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Counts an all-reduce. A stage calls this only while its loop of layers is recorded."""
+        return self._kernels.sum(tensor)
 
     def align(self) -> None:
-        """Shards that all-reduce cannot be ahead of one another."""
+        """Makes this card wait for the slowest shard's, as a forward's first all-reduce would."""
         starts = self.gather(torch.tensor([self._clock.stream.next_start], dtype=torch.float64))
         self._clock.stream.wait_until(max(start.item() for start in starts))
 
@@ -56,8 +65,8 @@ class EmulatedCopier(Copier):
         self._clock = clock
         self._token_bytes = token_bytes
         self._beside_compute = beside_compute
-        self._spans: dict[int, tuple[float, float]] = {}  # by ticket
-        self._early: list[CopiedKV] = []  # whose values have moved, before their time
+        self._spans: dict[int, tuple[float, float]] = {}  # each copy's start and end, by ticket
+        self._early: list[CopiedKV] = []  # copies whose values have moved, but whose time is not up
 
     def submit(self, move: CopyKV, window_bytes: int = WINDOW_BYTES) -> None:
         clock = self._clock

@@ -6,7 +6,7 @@ The paper's adapter has only the attention half of the layer.
 """
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate
 
 import torch
@@ -18,6 +18,7 @@ from runtime.model.chunk import LENGTH_THRESHOLDS, Chunk, EarlyDrafts
 from runtime.model.decoder import Stage
 from runtime.model.drafters.vocabulary import draft_vocabulary_for
 from runtime.model.kv_cache import KVCache
+from runtime.model.loading.checkpoint import TABLES
 from runtime.model.loading.weights import Weights
 from runtime.model.runner import Runner
 from runtime.model.staging import Download, upload
@@ -32,25 +33,26 @@ def predictor_shapes(hidden_size: int) -> list[tuple[int, int]]:
 
 
 def length_inputs(hidden: Tensor, counts: Tensor) -> Tensor:
-    """The first stage's output, and `counts`: [rows, 2] the tokens of the prompt, and of the answer so far.
+    """The length predictor's input: the first stage's output, and the lengths of the prompt and the answer so far.
 
-    The paper has no counts. A hidden state holds them only vaguely.
+    `counts` is [rows, 2]. The paper does not give the predictor these lengths, but a hidden state holds them vaguely.
     """
     return torch.cat([F.rms_norm(hidden.float(), hidden.shape[-1:]), (counts.clamp(0, 1024) + 4).log()], dim=1)
 
 
 def length_logits(x: Tensor, layers: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-    """[rows, thresholds]: whether the answer ends within that many tokens."""
+    """Returns [rows, thresholds] logits of whether the answer ends within each of `LENGTH_THRESHOLDS`."""
     for weight, bias in layers[:-1]:
         x = F.gelu(F.linear(x, weight, bias))
     return F.linear(x, *layers[-1])
 
 
 class AdapterLayer:
-    """Its weights, on the kernels of `stage`, whose head it shares. Training runs this on the reference kernels."""
+    """An adapter's weights, on the kernels of `stage`, whose head it shares. Training uses the reference kernels."""
 
     def __init__(self, stage: Stage, weights: Weights, like_layer: int) -> None:
-        config, self._kernels = stage.config, stage.kernels
+        config = stage.config
+        self._kernels = stage.kernels
         self._norm = Norm(weights.read("input_norm.weight", (config.hidden_size,)).float(), config.norm_eps)
         self._linear = stage.kernels.pack(weights.read("input.weight", (config.hidden_size, config.hidden_size)))
         layer = stage.load_layer(weights, "layer", config.kinds[like_layer])
@@ -61,7 +63,7 @@ class AdapterLayer:
 
 
 def one_draft_each(chunks: Sequence[Chunk], logprobs: int | None) -> list[Chunk]:
-    """For the last row of each chunk that samples, on the target's own noise."""
+    """The chunks, changed so that each samples at most its last row. They keep the target's noise."""
     wanted = []
     for tokens, start, blocks, sampled, rule, history, _, _, other_groups in chunks:
         rule = rule._replace(logprobs=logprobs, prompt_logprobs=None)
@@ -83,22 +85,23 @@ class Adapter:
         draft_vocab_size: int,
     ) -> None:
         self._layer = AdapterLayer(first, weights, like_layer)
-        config = first.config
         self.vocabulary = draft_vocabulary_for(self._layer.stage, draft_vocab_size, first.own_tokens)
         self.runner = Runner(self._layer.stage, cache)
-        self._predictor = [
-            (
-                weights.read(f"length.{index}.weight", shape).float(),
-                weights.read(f"length.{index}.bias", shape[:1]).float(),
-            )
-            for index, shape in enumerate(predictor_shapes(config.hidden_size) if predicts_length else [])
-        ]
+        self._predictor: list[tuple[Tensor, Tensor]] = []
+        for index, shape in enumerate(predictor_shapes(first.config.hidden_size) if predicts_length else []):
+            weight = weights.read(f"length.{index}.weight", shape).float()
+            self._predictor.append((weight, weights.read(f"length.{index}.bias", shape[:1]).float()))
+
+    def target_changed(self, changed: Collection[str]) -> None:
+        """Copies the draft vocabulary's rows again if the target's head may have changed."""
+        if self.vocabulary and any(name in changed for name in TABLES):
+            self.vocabulary.refresh()
 
     def forward(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Tensor:
         return self.runner.forward(chunks, hidden=self._layer.inputs(exit_hidden))
 
     def draft(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Callable[[], EarlyDrafts]:
-        """The result waits for the device."""
+        """Launches the adapter on the first stage's output, and returns a function that waits for its drafts."""
         wanted = one_draft_each(chunks, logprobs=0)
         if self.vocabulary:
             self.vocabulary.cover(token for chunk in chunks for token in chunk.tokens)
@@ -107,7 +110,7 @@ class Adapter:
         return lambda: EarlyDrafts(*samples.read_with_logprobs(), lengths.wait().tolist() if lengths else ())
 
     def _predict_lengths(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Download:
-        facts = array("i")  # for each chunk that samples: its last row, the prompt's tokens, and the answer's
+        facts = array("i")  # for each chunk that samples: its last row, the prompt's length, and the answer's
         for chunk, end in zip(chunks, accumulate(len(chunk.tokens) for chunk in chunks), strict=True):
             facts.extend((end - 1, chunk.rule.prompt_len, chunk.end - chunk.rule.prompt_len) if chunk.sampled else ())
         last_rows, counts = upload(facts, exit_hidden.device).view(-1, 3).split([1, 2], dim=1)

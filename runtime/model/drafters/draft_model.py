@@ -1,56 +1,114 @@
-"""A drafter on its device: several forwards, each on the draws of the last, with one read-back."""
+"""A drafter on its device: several forwards, each on the tokens that the last one sampled, with one read-back.
 
-from collections.abc import Callable, Iterable, Sequence
+A new kind of drafter subclasses `DraftModel`, and gets a row in `DRAFTERS` in `executor/loading.py`.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from runtime.kernels import Batch, Kernels
 from runtime.model.chunk import Chunk, Drafting, Drafts
-from runtime.model.drafters.vocabulary import DraftVocabulary
+from runtime.model.config import ModelConfig
+from runtime.model.decoder import Stage
+from runtime.model.drafters.vocabulary import DraftVocabulary, draft_vocabulary_for
+from runtime.model.kv_cache import KVCache
+from runtime.model.loading.weights import Weights
 from runtime.model.runner import Runner
 from runtime.model.staging import Download
 from runtime.paged_kv.groups import without_copies
 
 
+class Target(NamedTuple):
+    """The target's stage on a drafter's own rank."""
+
+    stage: Stage
+    cache: KVCache
+    taps: Mapping[int, Tensor]  # by layer. Looking a layer up makes every forward copy that layer's input there
+
+
+class DraftContext(NamedTuple):
+    """All that a drafter loads itself from."""
+
+    config: ModelConfig
+    cache: KVCache
+    kernels: Kernels
+    open_weights: Callable[[ModelConfig], Weights]
+    new_runner: Callable[[Stage, KVCache], Runner]
+    target_vocab_size: int
+    most_rows: int  # in any forward
+    target: Target | None  # None in a pool's draft worker
+
+
 class DraftModel:
-    """A whole model, which needs only tokens."""
+    """A whole model as a drafter. It needs nothing of its target but tokens."""
+
+    take_taps: Callable[[Batch], None] | None = None  # what must follow each of the target's forwards
 
     def __init__(self, runner: Runner, vocabulary: DraftVocabulary | None = None) -> None:
-        self.runner, self.vocabulary = runner, vocabulary
+        self.runner = runner
+        self.vocabulary = vocabulary
+
+    @classmethod
+    def load(cls, context: DraftContext) -> "DraftModel":
+        """A draft model with more padding in its vocabulary than its target has samples only the target's tokens."""
+        config = context.config
+        stage = Stage(config, context.open_weights(config), context.kernels)
+        tokens = range(min(config.vocab_size, context.target_vocab_size))
+        assert stage.head is not None
+        stage.head = stage.kernels.first_outputs(stage.head, len(tokens))
+        vocabulary = draft_vocabulary_for(stage, config.covered_tokens, tokens)
+        has_values = stage.head.weights.numel() > 0  # An emulated card's head has no rows to keep up to date.
+        return cls(context.new_runner(stage, context.cache), vocabulary if has_values else None)
+
+    def target_changed(self, changed: Collection[str]) -> None:
+        """Takes up the new values of the target's `changed` tensors, if the drafter has any of those."""
 
     def cover(self, tokens: Iterable[int]) -> None:
-        """Lets it draft these tokens."""
+        """Brings these tokens into the draft vocabulary, so that they can be drafted."""
         if self.vocabulary:
             self.vocabulary.cover(tokens)
 
-    def _forward(self, drafting: Drafting, chunks: dict[int, Chunk], unread: Tensor | None) -> Tensor:
-        """`chunks` are by their place in `drafting`."""
-        return self.runner.forward(list(chunks.values()), unread)
+    def start_round(self, tokens: Tensor, batches: list[Batch], target_batches: Callable[[], list[Batch]]) -> Tensor:
+        """The first forward of a whole round. `target_batches` gives the same positions in the target's cache."""
+        return self.runner.forward_on_device(tokens, batches)
+
+    def continue_round(self, tokens: Tensor, batches: list[Batch], last_hidden: Tensor) -> Tensor:
+        """A later forward of a whole round, on one draft for each sequence."""
+        return self.runner.forward_on_device(tokens, batches)
+
+    def _forward(self, drafting: Drafting, chunks: dict[int, Chunk], last_samples: Tensor | None) -> Tensor:
+        """One drafting step. `chunks` are keyed by their index in `drafting`."""
+        return self.runner.forward(list(chunks.values()), last_samples)
 
     def draft(self, drafting: Drafting) -> Callable[[], list[Drafts]]:
-        """The result waits for the device."""
+        """Launches all the steps, and returns a function that waits for each chunk's drafts."""
         packed, owners = self.launch(drafting)
         download = Download(packed)
         return lambda: _by_chunk(download.wait(), owners, len(drafting.chunks))
 
     def launch(self, drafting: Drafting) -> tuple[Tensor, list[int]]:
-        """The drafts and then the bits of their probabilities, as int32; and the chunk that each draft is for."""
+        """Returns an int32 tensor of the drafts and then their probabilities' bits, and each draft's chunk."""
         self.cover(token for chunk in drafting.chunks for token in chunk.tokens)
-        chunks, unread, made = dict(enumerate(drafting.chunks)), None, 0
+        chunks = dict(enumerate(drafting.chunks))
         owners: list[int] = []
-        tokens, probabilities = [], []
+        tokens: list[Tensor] = []  # by step
+        probabilities = []
         while chunks:
-            hidden = self._forward(drafting, chunks, unread)
-            samples = self.runner.sample(hidden, list(chunks.values()), unread, rated=True)
-            drawing = [(owner, chunk) for owner, chunk in chunks.items() if chunk.sampled]
-            owners += [owner for owner, _ in drawing]
+            last_samples = tokens[-1] if tokens else None
+            hidden = self._forward(drafting, chunks, last_samples)
+            samples = self.runner.sample(hidden, list(chunks.values()), last_samples, rated=True)
+            sampling = [(owner, chunk) for owner, chunk in chunks.items() if chunk.sampled]
+            owners += [owner for owner, _ in sampling]
             tokens.append(samples.tokens)
             probabilities += [piece.view(torch.int32) for piece in samples.probabilities]
-            unread, made = samples.tokens, made + 1
+            steps = len(tokens)
             chunks = {
-                owner: _chunk_after(chunk, reference)
-                for reference, (owner, chunk) in enumerate(drawing, -len(drawing))
-                if drafting.depths[owner] > made
+                owner: _chunk_after(chunk, placeholder)
+                for placeholder, (owner, chunk) in enumerate(sampling, -len(sampling))
+                if drafting.depths[owner] > steps
             }
         return torch.cat([*tokens, *probabilities]), owners
 

@@ -1,6 +1,6 @@
 """EAGLE-3 (Li et al., 2025), a drafter that reads features.
 
-features = fc([low, middle, high streams of the target])
+features = fc([the target's hidden states at a low, a middle and a high layer])
 x = features + attention([norm(embedding), norm(features)]);  x += mlp(norm(x));  logits = head(norm(x))
 """
 
@@ -10,14 +10,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from runtime.kernels import Batch, Kernels, Matrix, Norm
+from runtime.kernels import Batch, Matrix, Norm
 from runtime.kernels.quantised import Quantised
-from runtime.model.config import ModelConfig
 from runtime.model.drafters.eagle_config import TOKEN_OFFSETS
 from runtime.model.drafters.features import FeatureStage
 from runtime.model.kv_cache import LayerCache
 from runtime.model.layers import norm_of
-from runtime.model.loading.checkpoint import TABLES
+from runtime.model.loading.checkpoint import EMBEDDING
 from runtime.model.loading.quantising import as_held
 from runtime.model.loading.tensors import Tensors
 from runtime.model.loading.weights import DummyWeights, Weights
@@ -25,33 +24,9 @@ from runtime.model.loading.weights import DummyWeights, Weights
 _FIRST_LAYER = "model.layers.0"
 
 
-class EagleFusion:
-    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels) -> None:
-        recipe = config.features
-        assert recipe is not None
-        self._kernels = kernels
-        self._tap_size = recipe.tap_size
-        inputs = len(recipe.taps) * recipe.tap_size
-
-        def norm(name: str, size: int) -> Norm:
-            return norm_of(config, weights.read(f"model.{name}.weight", (size,)))
-
-        self._whole_norm = norm("input_norm", inputs) if recipe.norm_all_taps else None
-        normed_taps = range(len(recipe.taps) if recipe.norm_each_tap else 0)
-        self._tap_norms = [norm(f"fc_norm.{tap}", recipe.tap_size) for tap in normed_taps]
-        bias = weights.read("model.fc.bias", (config.hidden_size,)) if recipe.fusion_bias else None
-        self._matrix = kernels.pack(weights.read("model.fc.weight", (config.hidden_size, inputs)), bias)
-
-    def __call__(self, taps: Sequence[Tensor]) -> Tensor:
-        joined = torch.cat(list(taps), dim=1)
-        if self._whole_norm:
-            joined = self._kernels.rms_norm(joined, self._whole_norm)
-        for tap, norm in enumerate(self._tap_norms):
-            joined = self._kernels.rms_norm_columns(joined, tap * self._tap_size, norm)
-        return self._kernels.linear(joined, self._matrix)
-
-
 class _Tensors(Tensors):
+    """The first attention reads an embedding and features side by side, so its q, k and v have twice the inputs."""
+
     def matrices(self, prefix: str, role: str) -> Sequence[Tensor | Quantised]:
         if prefix != _FIRST_LAYER or role not in ("q", "k", "v"):
             return super().matrices(prefix, role)
@@ -60,10 +35,8 @@ class _Tensors(Tensors):
 
 
 class EagleStage(FeatureStage):
-    def __init__(
-        self, config: ModelConfig, weights: Weights, kernels: Kernels, borrowed: Mapping[str, Matrix], most_rows: int
-    ) -> None:
-        super().__init__(config, weights, kernels, borrowed, most_rows)
+    def _load_own_weights(self, weights: Weights) -> None:
+        config = self.config
         attention, feed_forward = self.layers[0]
         assert attention.norm
         self._embedding_norm = attention.norm
@@ -73,12 +46,36 @@ class EagleStage(FeatureStage):
             self.head_tokens = torch.arange(config.head_outputs, device=self.device)
             if not isinstance(weights, DummyWeights):
                 self.head_tokens += config.checkpoint().whole(TOKEN_OFFSETS).to(self.device, torch.int64)
+        if self.recipe.fuses:
+            self._load_fusion(weights)
+
+    def _load_fusion(self, weights: Weights) -> None:
+        recipe = self.recipe
+        inputs = len(recipe.taps) * recipe.tap_size
+        outputs = self.config.hidden_size
+
+        def norm(name: str, size: int) -> Norm:
+            return norm_of(self.config, weights.read(f"model.{name}.weight", (size,)))
+
+        self._whole_norm = norm("input_norm", inputs) if recipe.norm_all_taps else None
+        normed_taps = range(len(recipe.taps) if recipe.norm_each_tap else 0)
+        self._tap_norms = [norm(f"fc_norm.{tap}", recipe.tap_size) for tap in normed_taps]
+        bias = weights.read("model.fc.bias", (outputs,)) if recipe.fusion_bias else None
+        self._fc = self.kernels.pack(weights.read("model.fc.weight", (outputs, inputs)), bias)
+
+    def fuse(self, taps: Sequence[Tensor]) -> Tensor:
+        if not self.recipe.fuses:
+            return super().fuse(taps)
+        joined = self._normed(torch.cat(list(taps), dim=1), self._whole_norm)
+        for tap, norm in enumerate(self._tap_norms):
+            joined = self.kernels.rms_norm_columns(joined, tap * self.recipe.tap_size, norm)
+        return self.kernels.linear(joined, self._fc)
 
     def _tensors(self, weights: Weights) -> Tensors:
         return _Tensors(self.config, weights)
 
     def _load_table(self, weights: Weights, name: str) -> Matrix:
-        if name == TABLES[0] or name in self.borrowed:
+        if name == EMBEDDING or name in self.recipe.borrowed_tables:
             return super()._load_table(weights, name)
         head = weights.read(name, (self.config.head_outputs, self.config.hidden_size))
         return self.kernels.pack(as_held([head], self.config.head_format, self.kernels))

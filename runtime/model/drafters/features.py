@@ -1,35 +1,30 @@
 """Drafters that read their target's hidden states.
 
-Each of the target's forwards fuses the streams at a few layers into one vector of features a position. The drafter
-reads a token with the features of the position before. Past what the target has seen, its own output stands in.
+After each of the target's forwards, the hidden states at a few layers are fused into one vector of features for each
+position. The drafter reads a token together with the features of the position before. Beyond what the target has
+computed, the drafter's own output stands in for them.
 """
 
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.kernels import Batch, Kernels, Matrix
+from runtime.kernels import Batch, Matrix
 from runtime.model.chunk import Chunk, Drafting
 from runtime.model.config import ModelConfig
-from runtime.model.decoder import Stage
-from runtime.model.drafters.draft_model import DraftModel
-from runtime.model.drafters.vocabulary import DraftVocabulary
+from runtime.model.decoder import Stage, load_table
+from runtime.model.drafters.draft_model import DraftContext, DraftModel
+from runtime.model.drafters.vocabulary import draft_vocabulary_for
 from runtime.model.kv_cache import KVCache
+from runtime.model.loading.checkpoint import EMBEDDING, HEAD
+from runtime.model.loading.tensors import Tensors
 from runtime.model.loading.weights import Weights
-from runtime.model.runner import Runner
+from runtime.model.sharding import ShardedStage
 from runtime.model.staging import upload
-
-Fusion = Callable[[Sequence[Tensor]], Tensor]  # from the taps, to [tokens, the drafter's hidden size]
-
-
-def final_stream(target: Stage) -> Fusion:
-    """For a drafter that fuses nothing: its one tap is the target's last stream, under the target's final norm."""
-    final_norm = target.final_norm
-    assert final_norm is not None
-    return lambda taps: target.kernels.rms_norm(taps[0], final_norm)
+from runtime.model.weight_updates.in_place import load_in_place
 
 
 class FeatureStore:
@@ -49,79 +44,97 @@ class FeatureStore:
         self._rows[slots // self.block_size, slots % self.block_size] = rows
 
 
-class FeatureWriter:
-    """The target's side: `write` follows each of its forwards."""
-
-    def __init__(self, taps: Sequence[Tensor], fuse: Fusion, store: FeatureStore) -> None:
-        self._taps, self._fuse, self._store = taps, fuse, store
-
-    def write(self, batch: Batch) -> None:
-        slots = batch.slots
-        features = self._fuse([tap[: len(slots)] for tap in self._taps])
-        # Padding has no slot, and a graph cannot leave rows out. So it repeats a real row.
-        rows = torch.arange(len(slots), device=slots.device).where(slots >= 0, slots.argmax())
-        self._store.write(slots[rows], features[rows])
-
-
 class FeatureStage(Stage):
-    """Its `forward` is given the tokens' embeddings, and finds their features in the first rows of `features`."""
+    """A stage whose `forward` is given the tokens' embeddings, and finds their features at the top of `features`."""
 
     calls_only_kernels = False
+    target_tensors: tuple[str, ...] = (EMBEDDING, HEAD)  # the prefixes of the target's tensors that it may read
 
-    def __init__(
-        self, config: ModelConfig, weights: Weights, kernels: Kernels, borrowed: Mapping[str, Matrix], most_rows: int
-    ) -> None:
-        """`borrowed` has the target's tables that the recipe names."""
-        assert config.features
-        self.recipe, self.borrowed = config.features, borrowed
-        super().__init__(config, weights, kernels)
-        self.features = self.new_hidden(most_rows).zero_()
+    def __init__(self, context: DraftContext) -> None:
+        assert context.config.features and context.target
+        self.recipe = context.config.features
+        self._target = context.target.stage
+        self._open_weights = context.open_weights
+        self.from_the_target: list[object] = []  # its weights that come from the target's checkpoint
+        weights = context.open_weights(context.config)
+        super().__init__(context.config, weights, context.kernels)
+        self.features = self.new_hidden(context.most_rows).zero_()
+        self._load_own_weights(weights)
+
+    def _load_own_weights(self, weights: Weights) -> None:
+        """Loads whatever the drafter has beyond a decoder's layers and tables."""
 
     def _load_table(self, weights: Weights, name: str) -> Matrix:
-        return self.borrowed.get(name) or super()._load_table(weights, name)
+        if name not in self.recipe.borrowed_tables:
+            return super()._load_table(weights, name)
+        target = self._target
+        table = target.embedding if name == EMBEDDING else target.head
+        if table is None or isinstance(target, ShardedStage):  # The drafter has no shards, so it needs a whole copy.
+            config = target.whole_config
+            tensors = Tensors(config, self._open_weights(config))
+            table = load_table(tensors, EMBEDDING if config.tied_head else name, self.kernels)
+        self.from_the_target.append(table)
+        return table
 
-    @property
-    def from_the_target(self) -> list[object]:
-        """Its weights that come from the target's checkpoint."""
-        return list(self.borrowed.values())
+    def fuse(self, taps: Sequence[Tensor]) -> Tensor:
+        """Makes features of the target's hidden states. By default they are its output, under its final norm."""
+        return self._normed(taps[0], self._target.final_norm)
 
-    def passed_on(self, hidden: Tensor) -> Tensor:
-        """The features that its output stands for."""
+    def output_features(self, hidden: Tensor) -> Tensor:
+        """The features that the drafter's own output stands for."""
         return self._normed(hidden, self.final_norm if self.recipe.norm_output else None)
 
 
 class FeatureModel(DraftModel):
-    def __init__(
-        self, stage: FeatureStage, cache: KVCache, store: FeatureStore, vocabulary: DraftVocabulary | None
-    ) -> None:
-        super().__init__(Runner(stage, cache), vocabulary)
-        self.stage, self._store = stage, store
+    def __init__(self, stage_type: type[FeatureStage], context: DraftContext) -> None:
+        assert context.target
+        config = context.config
+        self._context = context
+        self._stage = stage_type(context)
+        self._store = FeatureStore(context.target.cache, config)
+        self._taps = [context.target.taps[layer] for layer in self._stage.recipe.taps]
+        vocabulary = draft_vocabulary_for(self._stage, config.covered_tokens, range(config.head_outputs))
+        super().__init__(context.new_runner(self._stage, context.cache), vocabulary)
 
-    def take_features(self, slots: Tensor) -> None:
-        """For the next forward: those that the target's `slots` hold."""
-        self.stage.features[: len(slots)] = self._store.read(slots)
+    def target_changed(self, changed: Collection[str]) -> None:
+        if any(name.startswith(self._stage.target_tensors) for name in changed):
+            load_in_place(self._stage.from_the_target, type(self._stage)(self._context).from_the_target)
+            if self.vocabulary:
+                self.vocabulary.refresh()
 
-    def pass_on(self, hidden: Tensor) -> None:
-        """For the next forward: what the last one's output stands for."""
-        self.stage.features[: len(hidden)] = self.stage.passed_on(hidden)
+    def take_taps(self, batch: Batch) -> None:
+        """Stores the features of the rows that the target has just computed."""
+        slots = batch.slots
+        features = self._stage.fuse([tap[: len(slots)] for tap in self._taps])
+        # Padding has no slot, and a graph cannot leave rows out. So each row of padding repeats a real row.
+        rows = torch.arange(len(slots), device=slots.device).where(slots >= 0, slots.argmax())
+        self._store.write(slots[rows], features[rows])
 
-    def _forward(self, drafting: Drafting, chunks: dict[int, Chunk], unread: Tensor | None) -> Tensor:
-        """A drawing row's output waits in the target's next slot, which its next forward overwrites."""
+    def start_round(self, tokens: Tensor, batches: list[Batch], target_batches: Callable[[], list[Batch]]) -> Tensor:
+        self._stage.features[: len(tokens)] = self._store.read(target_batches()[0].slots)
+        return self.runner.forward_on_device(tokens, batches)
+
+    def continue_round(self, tokens: Tensor, batches: list[Batch], last_hidden: Tensor) -> Tensor:
+        self._stage.features[: len(tokens)] = self._stage.output_features(last_hidden)
+        return self.runner.forward_on_device(tokens, batches)
+
+    def _forward(self, drafting: Drafting, chunks: dict[int, Chunk], last_samples: Tensor | None) -> Tensor:
+        """The output of a row that samples waits in the target's next slot, which the target will overwrite."""
         slots = array("i")
-        drawing_rows = array("i")
+        sampling_rows = array("i")
         next_slots = array("i")
         size = self._store.block_size
-        for place, chunk in chunks.items():
-            blocks = drafting.target_blocks[place]
+        for index, chunk in chunks.items():
+            blocks = drafting.target_blocks[index]
             positions = range(chunk.start, chunk.end + chunk.sampled)
             slots.extend([blocks[position // size] * size + position % size for position in positions])
             if chunk.sampled:
                 next_slots.append(slots.pop())
-                drawing_rows.append(len(slots) - 1)
-        parts = len(slots), len(drawing_rows), len(next_slots)
-        read, drawing, written = upload(slots + drawing_rows + next_slots, self.runner.device).split(parts)
-        self.take_features(read)
-        hidden = super()._forward(drafting, chunks, unread)
-        if drawing_rows:
-            self._store.write(written, self.stage.passed_on(hidden[drawing]))
+                sampling_rows.append(len(slots) - 1)
+        parts = len(slots), len(sampling_rows), len(next_slots)
+        read, sampling, written = upload(slots + sampling_rows + next_slots, self.runner.device).split(parts)
+        self._stage.features[: len(slots)] = self._store.read(read)
+        hidden = super()._forward(drafting, chunks, last_samples)
+        if sampling_rows:
+            self._store.write(written, self._stage.output_features(hidden[sampling]))
         return hidden

@@ -1,7 +1,7 @@
 """Qwen3.5's multi-token head, a drafter that reads features. It is wired as in vLLM and SGLang:
 
-features = final_norm(the target's last stream)
-x = layer(fc([norm(embedding), norm(features)]));  the next features = norm(x);  logits = the target's head(those)
+features = final_norm(the target's last hidden states)
+x = layer(fc([norm(embedding), norm(features)]));  the next features = norm(x);  logits = the target's head(norm(x))
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from runtime.kernels import Batch, Kernels, Matrix, Norm
+from runtime.kernels import Batch, Norm
 from runtime.model.config import FeatureRecipe, LayerKind, ModelConfig
 from runtime.model.drafters.features import FeatureStage
 from runtime.model.families import FAMILIES
@@ -25,10 +25,10 @@ MTP_PREFIX = "model.mtp"
 
 
 def describe_mtp(target: ModelConfig, load_format: str) -> ModelConfig:
-    """A checkpoint with several such layers is drafted for by its first."""
+    """The config of the head in the target's own checkpoint. If the head has several layers, the first drafts."""
     if target.delta is None or (load_format != "dummy" and f"{MTP_PREFIX}.norm.weight" not in target.checkpoint()):
         raise ValueError(f"draft_model mtp needs a Qwen3.5 checkpoint with its mtp tensors, and {target.name} has none")
-    # Its experts may be stored otherwise than the target's.
+    # The head's experts may be stored otherwise than the target's.
     names = FAMILIES["qwen3_5_moe_text" if target.experts else "qwen3_5_text"].names
     if load_format != "dummy":
         names = names | stacked_expert_names(target.checkpoint(), f"{MTP_PREFIX}.layers")
@@ -40,7 +40,7 @@ def describe_mtp(target: ModelConfig, load_format: str) -> ModelConfig:
 
 
 def mtp_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    """Of its tensors, by their usual names."""
+    """The shape of each of the head's tensors, by its canonical name."""
     hidden = config.hidden_size
     shapes = {f"layers.0.{name}": shape for name, shape in stored_tensors(config, config.kinds[0])}
     shapes |= {f"{name}.weight": (hidden,) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
@@ -48,25 +48,15 @@ def mtp_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
 
 
 class MtpStage(FeatureStage):
-    def __init__(
-        self, config: ModelConfig, weights: Weights, kernels: Kernels, borrowed: Mapping[str, Matrix], most_rows: int
-    ) -> None:
-        super().__init__(config, weights, kernels, borrowed, most_rows)
+    target_tensors = (*TABLES, MTP_PREFIX)
+
+    def _load_own_weights(self, weights: Weights) -> None:
+        size = self.config.hidden_size
         self.final_norm = self._own_norm(weights, "norm")
         self._embedding_norm = self._own_norm(weights, "pre_fc_norm_embedding")
         self._feature_norm = self._own_norm(weights, "pre_fc_norm_hidden")
-        self._fc = kernels.pack(weights.read(f"{MTP_PREFIX}.fc.weight", (config.hidden_size, 2 * config.hidden_size)))
-
-    @property
-    def from_the_target(self) -> list[object]:
-        return [
-            *super().from_the_target,
-            self.layers,
-            self.final_norm,
-            self._embedding_norm,
-            self._feature_norm,
-            self._fc,
-        ]
+        self._fc = self.kernels.pack(weights.read(f"{MTP_PREFIX}.fc.weight", (size, 2 * size)))
+        self.from_the_target += [self.layers, self.final_norm, self._embedding_norm, self._feature_norm, self._fc]
 
     def _own_norm(self, weights: Weights, name: str) -> Norm:
         return self.load_norm(weights, f"{MTP_PREFIX}.{name}.weight")

@@ -16,7 +16,6 @@ from runtime.kernels import Batch
 from runtime.model.chunk import Drafts, RoundResult, RoundRow
 from runtime.model.config import ModelConfig
 from runtime.model.drafters.draft_model import DraftModel
-from runtime.model.drafters.features import FeatureModel
 from runtime.model.graphs import Recorder, Replay, token_counts
 from runtime.model.runner import Runner
 from runtime.model.sampling.rule import SamplingRule
@@ -24,27 +23,27 @@ from runtime.model.sampling.sampler import LOGIT_ROWS, noise_keys, settings_of
 from runtime.model.staging import Download, on_host
 from runtime.paged_kv.groups import GroupBlocks
 
-_MOST_SEQUENCES = 32  # beyond this a round is so long that the host's share does not show
+_MOST_SEQUENCES = 32  # A round with more takes so long that the host's share of it does not show.
 _SETTINGS_WORDS = 6
 _SCALARS = struct.Struct("=3if")
 
 
 class _Rows(NamedTuple):
-    """`RoundRow`s on the device: int32, with the sequences along the first dimension."""
+    """The fields of `RoundRow` as int32 tensors on the device, with a row for each sequence."""
 
-    settings: Tensor  # as `Kernels.sample` takes them, with the seed in the key's place
+    settings: Tensor  # the settings of `Kernels.sample`, with the seed in place of the noise key
     length: Tensor
     earlier_row: Tensor
     is_live: Tensor  # 0 for padding
     overrules_below: Tensor  # float32
     recent: Tensor
     hints: Tensor
-    table_starts: Tensor  # for each of the target's cache groups
+    table_starts: Tensor  # [sequences, the target's cache groups]
     draft_table_starts: Tensor
 
 
 class _Tables:
-    """Makes batches of equal chunks, on one cache's block tables."""
+    """One cache's block tables on the device. It makes batches in which all sequences have as many rows."""
 
     def __init__(
         self, block_ids: Tensor, starts: Tensor, is_live: Tensor, block_sizes: Sequence[int], counting: Tensor
@@ -75,11 +74,11 @@ class _Tables:
 
 
 class Rounds:
-    """Call its methods inside `computing_on(target.device)`."""
+    """The graphs of whole rounds, and their static buffers. Call its methods inside `computing_on(target.device)`."""
 
     def __init__(self, target: Runner, drafter: DraftModel, draft: ModelConfig, max_depth: int) -> None:
-        self._target, self._drafter = target, drafter
-        self._feature_model = drafter if isinstance(drafter, FeatureModel) else None
+        self._target = target
+        self._drafter = drafter
         self._lead = draft.lead
         self._reading = draft.usual_reading(max_depth)
         self._draft_vocab_size = draft.vocab_size
@@ -94,14 +93,14 @@ class Rounds:
         table_words = _MOST_SEQUENCES * sum(group.table_width(draft.context, 4 * self._most_gained) for group in groups)
         self._packed = zeros(self._tables_at + table_words)
         self._results = zeros(_MOST_SEQUENCES * (4 * max_depth + 1))
-        # What the last round left. One more row stays zero, for the sequences that were not in it.
+        # Each sequence's tokens from the last round. A further row stays zero, for sequences that were not in it.
         self._draws = zeros(_MOST_SEQUENCES + 1, self._most_gained)
         self._gained = zeros(_MOST_SEQUENCES + 1)
         self._counting = torch.arange(max(self._most_gained, self._reading), dtype=torch.int32, device=target.device)
-        self._graphs: dict[int, list[tuple[int, Replay]]] = {}  # by depth: for how many sequences, fewest first
+        self._graphs: dict[int, list[tuple[int, Replay]]] = {}  # by depth: each graph's sequences, in rising order
 
     def capture(self, max_sequences: int, max_tokens: int, depths: Iterable[int], record: Recorder) -> None:
-        """Largest first, so that the others fit in the memory that it leaves."""
+        """Captures the largest graph first, so that the others fit in the memory that it leaves in their pool."""
         self._load([], _MOST_SEQUENCES)
         for depth in sorted(depths, reverse=True):
             most = min(max_sequences, _MOST_SEQUENCES, min(max_tokens, LOGIT_ROWS) // max(depth + 1, self._reading))
@@ -110,12 +109,12 @@ class Rounds:
 
     @property
     def most_sequences(self) -> list[int]:
-        """By depth."""
+        """The most sequences that a round can have, at each depth from 0."""
         by_depth = (self._graphs.get(depth) for depth in range(self._most_gained))
         return [graphs[-1][0] if graphs else 0 for graphs in by_depth]
 
     def launch(self, rows: Sequence[RoundRow], depth: int) -> Callable[[], list[RoundResult]]:
-        """The result waits for the device."""
+        """Replays a round's graph, and returns a function that waits for its results."""
         count, replay = next(graph for graph in self._graphs[depth] if graph[0] >= len(rows))
         self._drafter.cover(token for row in rows for token in row.recent)
         self._load(rows, count)
@@ -126,7 +125,8 @@ class Rounds:
 
     def _load(self, rows: Sequence[RoundRow], count: int) -> None:
         padding = RoundRow(self._lead + self._reading, [0] * self._reading, -1, (), (), SamplingRule())
-        words, tables = array("i"), array("i")
+        words = array("i")
+        tables = array("i")
         for row in (*rows, *[padding] * (count - len(rows))):
             is_live = row is not padding
             words.frombytes(settings_of(row.rule, row.rule.noise_seed))
@@ -148,7 +148,7 @@ class Rounds:
         return _Rows(settings, length, earlier_row, is_live, bits.view(torch.float32), recent, hints, *starts)
 
     def _caught_up(self, rows: _Rows, depth: int) -> _Rows:
-        """With what the last round gained, and only the hints for this one's drafts."""
+        """The rows after the tokens that the last round gained, with only the hints for this round's drafts."""
         draws = self._draws[rows.earlier_row]
         gained = self._gained[rows.earlier_row][:, None]
         shifted = (gained + self._counting).long()
@@ -163,7 +163,7 @@ class Rounds:
         )
 
     def _settings(self, rows: _Rows, draws: int) -> Tensor:
-        """[draws, sequences, 6]. A draft has the noise of the draw that it guesses."""
+        """The sampler's settings, [draws, sequences, 6]. A draft shares the noise of the token that it guesses."""
         seeds = rows.settings[:, :2].flatten().clone().view(torch.int64)
         keys = noise_keys(seeds, (self._counting[:draws, None] + rows.length).long())
         key_words = keys.view(torch.int32).unflatten(1, (-1, 2))
@@ -173,27 +173,25 @@ class Rounds:
         return _Tables(self._packed[self._tables_at :], starts, is_live, runner.block_sizes, self._counting)
 
     def _draft(self, rows: _Rows, settings: Tensor, target_tables: _Tables) -> tuple[list[Tensor], ...]:
-        """For each step: the drafter's tokens, the bits of their probabilities, and the drafts."""
-        runner, reading, features = self._drafter.runner, self._reading, self._feature_model
+        """Returns three lists by step: the drafter's tokens, their probabilities' bits, and the drafts to verify."""
+        runner = self._drafter.runner
+        reading = self._reading
         tables = self._tables(runner, rows.draft_table_starts, rows.is_live)
         length = rows.length - self._lead
-
-        def forward(tokens: Tensor, start: Tensor, count: int) -> Tensor:
-            known = tokens.clamp(max=self._draft_vocab_size - 1).flatten()
-            return runner.forward_on_device(known, tables.batches(start, count))
-
-        if features:
-            features.take_features(target_tables.batches(length - reading, reading)[0].slots)
-        hidden = forward(rows.recent, length - reading, reading)[reading - 1 :: reading].contiguous()
+        highest_token = self._draft_vocab_size - 1
+        start = length - reading
+        recent = rows.recent.clamp(max=highest_token).flatten()
+        target_batches = partial(target_tables.batches, start, reading)
+        hidden = self._drafter.start_round(recent, tables.batches(start, reading), target_batches)
+        hidden = hidden[reading - 1 :: reading].contiguous()
         own_tokens = []
         probabilities = []
         drafts = list[Tensor]()
         overrules_below = rows.overrules_below
         for step, hint in enumerate(rows.hints.unbind(1)):
             if drafts:
-                if features:
-                    features.pass_on(hidden)
-                hidden = forward(drafts[-1], length + (step - 1), 1)
+                batches = tables.batches(length + (step - 1), 1)
+                hidden = self._drafter.continue_round(drafts[-1].clamp(max=highest_token), batches, hidden)
             token, probability = runner.stage.draw_rated(runner.stage.logits(hidden), settings[step])
             own_tokens.append(token)
             probabilities.append(probability.view(torch.int32))
@@ -215,7 +213,7 @@ class Rounds:
 
         accepted = (draws[:, :-1] == inputs[:, 1:]).cumprod(1).sum(1)
         self._gained[:count] = accepted + 1
-        self._draws[:count, : depth + 1] = draws.clamp(min=0)  # what follows NO_TOKEN is never used
+        self._draws[:count, : depth + 1] = draws.clamp(min=0)  # What follows NO_TOKEN is never used.
         results = torch.cat([torch.stack([*own_tokens, *probabilities, *drafts], dim=1), draws], dim=1)
         self._results[: results.numel()] = results.flatten()
 

@@ -1,4 +1,4 @@
-"""Which device each worker of a replica computes on."""
+"""Devices by name, and which one each worker of a replica computes on. `interface.py` says what a device does."""
 
 import re
 from collections.abc import Sequence
@@ -12,16 +12,16 @@ from runtime.executor.processes.torchrun import world
 if TYPE_CHECKING:
     from runtime.executor.emulated.card import Card
 
-_EMULATED = re.compile(r"emulated:(.+?)(#\d+)?")  # the number tells a machine's cards apart
+_EMULATED = re.compile(r"emulated:(.+?)(#\d+)?")  # The number tells a machine's cards apart.
 
 
 def emulated_card(name: str) -> str | None:
-    """Its name or file, if the device is one."""
+    """The card's name or file, if `name` is that of an emulated device."""
     return match[1] if (match := _EMULATED.fullmatch(name)) else None
 
 
 def device_named(name: str, worker: int = 0) -> torch.device:
-    """A bare `cuda` deals a machine's workers out over its GPUs. An emulated card's tensors are on the CPU."""
+    """Where a worker's tensors lie. A bare `cuda` deals workers out over the GPUs, and emulated cards use the CPU."""
     if emulated_card(name):
         return torch.device("cpu")
     if not (match := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", name)):
@@ -32,7 +32,7 @@ def device_named(name: str, worker: int = 0) -> torch.device:
     index = int(match[1]) if match[1] else worker % max(gpus, 1)
     if index >= gpus:
         raise ValueError(f"device {name} was asked for, but torch {torch.__version__} sees {gpus} GPU(s)")
-    if not torch.cuda.is_available():  # the count comes from the driver's tools, which work with any version
+    if not torch.cuda.is_available():  # The count came from the driver's tools, which work with any version.
         raise ValueError(
             f"torch {torch.__version__} cannot use this GPU, most likely because the NVIDIA driver is too old for "
             f"CUDA {torch.version.cuda}: update the driver, install a torch built for its CUDA, or use device cpu"
@@ -46,7 +46,7 @@ def listed_devices(option: str) -> list[str]:
 
 
 def device_names(option: str, workers: int) -> list[str]:
-    """One a worker, from the `device` option."""
+    """The name of each worker's device, from the `device` option."""
     names = listed_devices(option)
     if len(names) not in (1, workers):
         raise ValueError(f"device lists {len(names)} devices for {workers} worker(s)")
@@ -60,20 +60,20 @@ def first_device(option: str) -> torch.device:
 class ReplicaPlacement(NamedTuple):
     """Where one replica runs."""
 
-    devices: Sequence[str]  # one a worker
-    host_bytes: int  # its share of the machine's free memory
-    sharing_replicas: int = 1  # the most that have any one of those devices
-    torchrun_ranks: Sequence[int] = ()  # if each of its ranks is one of torchrun's processes
+    devices: Sequence[str]  # one for each worker
+    host_bytes: int  # the replica's share of the machine's free memory
+    sharing_replicas: int = 1  # the most replicas that share any one of those devices
+    torchrun_ranks: Sequence[int] = ()  # the replica's ranks, if each is one of torchrun's processes
 
 
 def _figures_of(card: str) -> "Card":
-    from runtime.executor.emulated.card import read_card  # a real device loads none of the emulation
+    from runtime.executor.emulated.card import read_card  # A real device loads none of the emulation.
 
     return read_card(card)
 
 
 def card_bytes(name: str) -> int | None:
-    """All of its memory, or None for a CPU."""
+    """The total memory of the named device, or None for a CPU."""
     if card := emulated_card(name):
         return _figures_of(card).memory_bytes
     device = device_named(name)
@@ -87,7 +87,7 @@ def _host_bytes(device: str) -> int:
 
 
 def _on_one_machine(names: list[str], workers: int, replica: int) -> ReplicaPlacement:
-    """`names` are those of all the machine's replicas."""
+    """Places one of a machine's replicas. `names` has the devices of the workers of them all."""
     devices = [
         f"{name}#{worker}" if emulated_card(name) else str(device_named(name, worker))
         for worker, name in enumerate(names)
@@ -101,7 +101,7 @@ def _on_one_machine(names: list[str], workers: int, replica: int) -> ReplicaPlac
 def place_replica(
     option: str, workers: int, replica: int = 0, replicas: int = 1, spans_torchrun: bool = False
 ) -> ReplicaPlacement:
-    """Under torchrun there is a process for each replica, which starts its own workers, or else one for each rank."""
+    """Places a replica. torchrun starts a process for each replica, which starts its workers, or one for each rank."""
     names = device_names(option, replicas * workers)
     here = world()
     if here is None or not spans_torchrun:
@@ -110,5 +110,5 @@ def place_replica(
         first = (replica - here.local_rank) * workers
         return _on_one_machine(names[first : first + here.local_size * workers], workers, here.local_rank)
     ranks = range(replica * workers, (replica + 1) * workers)
-    all_machines = min(map(_host_bytes, names)) * here.size // here.local_size  # taking them to be alike
+    all_machines = min(map(_host_bytes, names)) * here.size // here.local_size  # Machines are taken to be alike.
     return ReplicaPlacement([names[rank] for rank in ranks], all_machines // replicas, torchrun_ranks=ranks)

@@ -1,0 +1,47 @@
+"""The devices that really compute: a CPU and a CUDA GPU."""
+
+import gc
+import socket
+
+import torch
+
+from runtime.executor.devices.interface import Device
+from runtime.kernels.cores import thread_limit
+from runtime.model.graphs import Recorder, cuda_recorder
+from runtime.model.runner import Runner
+
+
+class CpuDevice(Device):
+    asynchronous = False
+    identity = f"cpu {socket.gethostname()}"
+
+    def describe(self, transport: str) -> str:
+        return f"cpu with {self.kernels.name} kernels on up to {thread_limit()} thread(s){transport}"
+
+    def recorder(self) -> Recorder | None:
+        return None
+
+
+class CudaDevice(Device):
+    asynchronous = True
+
+    @property
+    def identity(self) -> str:  # type: ignore[override]
+        return f"gpu {torch.cuda.get_device_properties(self.torch_device).uuid}"
+
+    def describe(self, transport: str) -> str:
+        return f"{self.torch_device} with {self.kernels.name} kernels{transport}"
+
+    def recorder(self) -> Recorder | None:
+        return cuda_recorder(self.torch_device) if self.kernels.can_be_captured else None
+
+    def warm_up(self, runner: Runner) -> None:
+        runner.warm_up()
+
+    def use_side_stream(self) -> None:
+        torch.cuda.set_stream(torch.cuda.Stream())
+
+    def release_memory(self) -> None:
+        torch.cuda.synchronize()
+        gc.collect()  # A runner and its graphs refer to each other.
+        torch.cuda.empty_cache()

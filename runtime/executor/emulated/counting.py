@@ -1,0 +1,141 @@
+"""Kernels that compute nothing, and only note what the Triton back end would launch in their place."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from runtime.kernels import Attention, Batch, Cells, DeltaRule, Experts, Gate, Kernels, Matrix, Norm, Rotary
+from runtime.kernels.interface import CELL_POSITIONS
+from runtime.kernels.quantised import head_dim_of
+
+# A matmul takes in its norm on one row, and its gate on up to 16. On more rows, each is a kernel of its own.
+_NORM_APART_FROM, _GATE_APART_FROM = 2, 17
+
+
+class Kernel(NamedTuple):
+    """The bytes that one launch moves and the operations that it does, in terms that hold for any batch."""
+
+    row_bytes: float = 0
+    row_operations: float = 0
+    weight_bytes: float = 0
+    weight_share: float = 1  # the part of the weights that one row reads: less than all for experts
+    request_bytes: float = 0
+    key_bytes: float = 0  # for each cached position that a request sees
+    pair_operations: float = 0  # for each query and each key that it sees
+    window: int = 0
+    least_rows: int = 0  # on fewer rows the kernel is not launched
+
+
+def matmul(matrix: Matrix, inputs: int, itemsize: int, experts: int = 1, chosen: int = 1) -> Kernel:
+    """Quantised weights are unpacked to floats, so they save bytes and no arithmetic."""
+    outputs = matrix.outputs
+    weight_bytes = matrix.scaling.format.bytes_of(outputs, inputs) if matrix.scaling else outputs * inputs * itemsize
+    row_bytes = (inputs + outputs) * itemsize
+    return Kernel(chosen * row_bytes, chosen * 2 * inputs * outputs, experts * weight_bytes, chosen / experts)
+
+
+def _row_bytes(*tensors: Tensor) -> int:
+    """The bytes that tensors with no rows would have for each row."""
+    return sum(math.prod(filter(None, each.shape)) * each.itemsize for each in tensors)
+
+
+@dataclass
+class Recording:
+    kernels: Counter[Kernel] = field(default_factory=Counter)
+    all_reduces: Counter[int] = field(default_factory=Counter)  # by the bytes of a row
+    windows: dict[int, int] = field(default_factory=dict)  # of each cache group that attention reads; 0 for none
+
+
+class CountingKernels(Kernels):
+    """Activations have no rows. The object also stands for the first of `size` shards, to count their all-reduces."""
+
+    name = "emulated"
+    rank = 0
+    penalise = mask = sample = gather = NotImplemented  # The loop of layers calls none of these.
+
+    def __init__(self, shards: int) -> None:
+        self.size = shards
+        self._recording = Recording()
+
+    def record(self, forward: Callable[[], object]) -> Recording:
+        self._recording = Recording()
+        forward()
+        return self._recording
+
+    def _launch(self, *kernels: Kernel) -> None:
+        self._recording.kernels.update(kernels)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        self._recording.all_reduces[_row_bytes(tensor)] += 1
+        return tensor
+
+    def search_scales(self, *_: object, **__: object) -> None:
+        """Weights without values have no scales to find."""
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        norm: Norm | None = None,
+        gate: Gate | None = None,
+        add_to: Tensor | None = None,
+        float_out: bool = False,
+    ) -> Tensor:
+        out = x.new_empty(0, matrix.outputs // 2 if gate else matrix.outputs)
+        if norm:
+            self._launch(Kernel(_row_bytes(x, x), least_rows=_NORM_APART_FROM))
+        self._launch(matmul(matrix, x.shape[1], x.itemsize))
+        if gate:
+            self._launch(Kernel(3 * _row_bytes(out), least_rows=_GATE_APART_FROM))
+        return out
+
+    def experts(self, x: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
+        count = self.linear(x, experts.router).shape[1]
+        choosing = listing = Kernel(experts.chosen * x.itemsize)
+        gate_up = matmul(experts.gate_up, x.shape[1], x.itemsize, count, experts.chosen)
+        down = matmul(experts.down, experts.gate_up.outputs // 2, x.itemsize, count, experts.chosen)
+        summing = Kernel(experts.chosen * _row_bytes(x))
+        self._launch(choosing, listing, gate_up, down, summing)
+        return x
+
+    def rms_norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
+        self._launch(Kernel(_row_bytes(x, x) if add_to is None else _row_bytes(x, x, add_to)))
+        return x
+
+    def rms_norm_columns(self, x: Tensor, first: int, norm: Norm) -> Tensor:
+        self.rms_norm(x[:, : len(norm.gains)], norm)
+        return x
+
+    def rope_store(
+        self, qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: tuple[Norm, Norm] | None = None
+    ) -> Tensor:
+        self._launch(Kernel(_row_bytes(qkv, qkv)))
+        return qkv
+
+    def attention_for(self, batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int = 0) -> Attention:
+        self._recording.windows[batch.group] = window
+        width = heads * head_dim_of(like_kv)
+        attending = Kernel(key_bytes=_row_bytes(like_kv[:, :, :, 0]), pair_operations=4 * width, window=window)
+        merging_parts = Kernel()
+
+        def attend(qkv: Tensor, kv: Tensor) -> Tensor:
+            self._launch(attending, merging_parts)
+            return qkv.new_empty(0, width)
+
+        return attend
+
+    def delta_rule(self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: Batch) -> Tensor:
+        """Each request reads a float32 state and, on average, half of a cell's log."""
+        shape = rule.shape
+        head_bytes = 4 * shape.head_state + shape.record * qkvz.itemsize * CELL_POSITIONS / 2
+        out = qkvz.new_empty(0, shape.value_heads * shape.value_dim)
+        self._launch(Kernel(_row_bytes(qkvz, out), request_bytes=shape.value_heads * head_bytes))
+        return out
+
+    def sigmoid_gated(self, x: Tensor, gates: Tensor) -> Tensor:
+        self._launch(Kernel(_row_bytes(x, gates, x)))
+        return x

@@ -1,0 +1,205 @@
+"""What an emulated card runs in a stage's place. It takes the stage's time, and makes tokens without any weights.
+
+A token is a hash of its context and its noise, so every mode must still agree with plain decoding. The context is read
+from the paged cache of each group, so a wrong block, a lost copy or a block that was freed too soon changes the tokens.
+"""
+
+import mmap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from runtime.executor.emulated.clock import Clock
+from runtime.executor.emulated.roofline import Cost, Roofline
+from runtime.executor.emulated.transfers import EmulatedGroup
+from runtime.executor.spec import ExecutorSpec
+from runtime.kernels import Batch, Penalised
+from runtime.kernels.reference import ReferenceKernels
+from runtime.model.chunk import Chunk, EarlyDrafts
+from runtime.model.decoder import Stage
+from runtime.model.drafters.adapter import Adapter, AdapterLayer, one_draft_each
+from runtime.model.drafters.vocabulary import draft_vocabulary_for
+from runtime.model.kv_cache import ADAPTER_LAYER, KVCache, LayerCache
+from runtime.model.runner import Runner
+from runtime.model.sampling.candidates import MOST_CANDIDATES, needs_whole_logits
+from runtime.model.sampling.rule import SamplingRule
+from runtime.model.sharding import ShardedStage
+from runtime.model.weight_shapes import WeightShapes
+
+Words = NDArray[Any]  # uint64
+_TOKEN, _CONTEXT = 0, 1  # the two columns of the residual stream
+_SPECIAL_TOKENS = 32
+_HOST_TABLE_ROWS = 2048
+
+
+def _mix(x: Words) -> Words:
+    """Hashes each word with SplitMix64's finaliser."""
+    x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> 31
+
+
+def _uniform(x: Words) -> NDArray[np.float64]:
+    """Turns hashes into numbers above 0 and below 1."""
+    return ((x >> 12) + 0.5) / 2**52
+
+
+def _contexts(tokens: Words, batch: Batch, keys: Words, values: Words, window: int) -> Words:
+    """Each token's context, which is the sum of a hash of every token and position up to it.
+
+    `keys` and `values` are [blocks, block_size]. A position's key is its context, from which the next chunk goes on.
+    In a group with a window, its value is the position itself, and a chunk checks the oldest one that it sees.
+    """
+    size = keys.shape[1]
+    query_starts = batch.query_starts.numpy()
+    lengths = np.diff(query_starts)
+    first_rows = query_starts[:-1][lengths > 0]
+    positions = batch.positions.numpy()[: len(tokens)]
+    starts = positions[first_rows]
+    block_ids = batch.block_ids.numpy()
+    table_starts = batch.table_starts.numpy()[: len(starts)]
+    slots = np.divmod(batch.slots.numpy()[: len(tokens)], size)
+
+    last = np.maximum(starts - 1, 0)
+    earlier = keys[block_ids[table_starts + last // size], last % size] * (starts > 0)
+    if window:
+        values[slots] = positions
+        oldest = np.maximum(starts - window + 1, 0)
+        earlier += values[block_ids[table_starts + oldest // size], oldest % size] - oldest.astype(np.uint64)
+    terms = _mix(tokens + (positions.astype(np.uint64) + 1 << 32))
+    sums = terms.cumsum()
+    keys[slots] = contexts = sums + np.repeat(earlier - (sums - terms)[first_rows], lengths[lengths > 0])
+    return contexts
+
+
+class _SamplerKernels(ReferenceKernels):
+    name = "emulated"
+
+    def __init__(self, clock: Clock, roofline: Roofline) -> None:
+        self._clock = clock
+        self._roofline = roofline
+
+    def penalise(self, logits: Tensor, penalised: Penalised) -> None:
+        self._clock.launch(self._roofline.penalties(len(penalised.rows), penalised.seen))
+
+
+class EmulatedStage(Stage):
+    """Its tokens ignore filters and penalties, and never end an answer. Its logprobs are uniform."""
+
+    calls_only_kernels = False
+    layer_numbers = range(0)  # It keeps its own view of the cache.
+
+    def __init__(self, stage: Stage, cache: KVCache, clock: Clock, spec: ExecutorSpec) -> None:
+        self.clock = clock
+        self.roofline = Roofline(clock.card, stage, cache.layout)
+        self.kernels = _SamplerKernels(clock, self.roofline)
+        vocab_size = spec.target_vocab_size  # A drafter samples among its target's tokens.
+        self.config = self.whole_config = replace(stage.whole_config, hidden_size=2, vocab_size=vocab_size)
+        self.device = stage.device
+        self.embedding = stage.embedding
+        self.embedding_on_host = stage.embedding_on_host
+        self.head = stage.head
+        self.final_norm = stage.final_norm
+        if stage.embedding_on_host:
+            self._host_table = torch.ones(_HOST_TABLE_ROWS, stage.config.hidden_size, dtype=stage.config.dtype)
+        self._shards = stage.shards if isinstance(stage, ShardedStage) else None
+        self._is_adapter = ADAPTER_LAYER in stage.layer_numbers
+        kv = cache.blocks[:, int(self._is_adapter), :, 0, :, 0].numpy().view(np.uint64)
+        self._keys, self._values = kv.swapaxes(0, 1)
+        self._windows = self.roofline.recording.windows or {0: 0}  # A recurrent state holds nothing here.
+        self._acceptance = spec.scripted_acceptance or 1e-9
+        # Special tokens, and so the ends of answers, are at the very start of a vocabulary or at its very end.
+        margin = min(vocab_size // 4, max(_SPECIAL_TOKENS, vocab_size // 50))
+        self._ordinary_tokens = np.arange(margin, vocab_size - margin, dtype=np.int32)
+        self._sampled_contexts = np.empty(0, np.uint64)  # of the rows that `logits` was last given
+
+    def new_hidden(self, tokens: int) -> Tensor:
+        return torch.empty(tokens, self.config.hidden_size, dtype=torch.int64)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        self.clock.launch(self.roofline.embedding(len(tokens)))
+        return tokens.long()[:, None].repeat(1, 2)
+
+    def embed_on_host(self, tokens: list[int]) -> Tensor:
+        """Really gathers and stages the rows, from a small table, since that is the host's own work."""
+        ids = torch.tensor(tokens)
+        staged = F.embedding(ids % _HOST_TABLE_ROWS, self._host_table).clone()
+        self.clock.launch(Cost(staged.nbytes / (self.clock.card.figures.host_link_gb_s * 1e9), 2))
+        return ids[:, None].repeat(1, 2)
+
+    def forward(
+        self, hidden: Tensor, batches: Sequence[Batch], cache: Sequence[LayerCache], taps: Mapping[int, Tensor] = {}
+    ) -> Tensor:
+        if isinstance(self._shards, EmulatedGroup):
+            self._shards.align()
+        query_lens = np.diff(batches[0].query_starts.numpy()).astype(np.int64)
+        self.clock.launch(self.roofline.forward(len(hidden), query_lens, batches[0].kv_lens.numpy().astype(np.int64)))
+        stream = hidden.numpy().view(np.uint64)[: query_lens.sum()]
+        has_context = self.embedding is None
+        for group, window in self._windows.items():
+            own = _contexts(stream[:, _TOKEN], batches[group], self._keys, self._values, window)
+            # The context stays right only if this group agrees with all groups and stages before it.
+            stream[:, _CONTEXT] = own + 3 * (own - stream[:, _CONTEXT]) if has_context else own
+            has_context = True
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Returns zeros on untouched pages, which cost the host nothing unless logprobs are asked for."""
+        self.clock.launch(self.roofline.head(len(hidden)))
+        self._sampled_contexts = hidden.numpy().view(np.uint64)[:, _CONTEXT]
+        zeros = mmap.mmap(-1, 4 * len(hidden) * self.config.vocab_size, flags=mmap.MAP_PRIVATE)
+        return torch.frombuffer(zeros, dtype=torch.float32).view(len(hidden), -1)
+
+    def _hashes(self, settings: Tensor) -> Words:
+        """For each row of the last logits, the hash that decides the target's token."""
+        words = settings.numpy()
+        noise = words.view(np.uint64)[:, 0] * (words[:, 3] != 0)  # the noise key, unless the temperature is 0
+        return _mix(self._sampled_contexts ^ noise)
+
+    def draw(self, logits: Tensor, settings: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
+        whole_rows = sum(needs_whole_logits(rule, MOST_CANDIDATES) for rule in rules) if self._shards else 0
+        self.clock.launch(self.roofline.sampling(len(settings), whole_rows))
+        if self.clock.graph_launched_at is not None:  # Only a whole round samples inside a graph.
+            self.clock.launch(self.roofline.round_bookkeeping(for_a_draft=False))
+        return torch.from_numpy(self._ordinary_tokens[self._hashes(settings) % len(self._ordinary_tokens)])
+
+    def draw_rated(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+        """Each draft has its own chance of being right, which is its probability too. Their mean is the acceptance."""
+        rows = len(settings)
+        cost = self.roofline.sampling(rows, whole_rows=rows)
+        if self.clock.graph_launched_at is not None:
+            cost = cost.plus(self.roofline.round_bookkeeping(for_a_draft=True))
+        self.clock.launch(cost if self._is_adapter else cost.plus(self.roofline.probabilities(rows)))
+        hashes = self._hashes(settings)
+        chances = _uniform(_mix(hashes + 1)) ** (1 / self._acceptance - 1)
+        is_wrong = _uniform(_mix(hashes + 2)) >= chances
+        tokens = self._ordinary_tokens[(hashes + is_wrong) % len(self._ordinary_tokens)]
+        return torch.from_numpy(tokens), torch.from_numpy(chances.astype(np.float32))
+
+
+def adapter_stage(first: Stage, like_layer: int, draft_vocab_size: int) -> Stage:
+    """The stage of an adapter that has no weights."""
+    stage = AdapterLayer(first, WeightShapes(first.whole_config), like_layer).stage
+    draft_vocabulary_for(stage, draft_vocab_size, first.own_tokens)
+    return stage
+
+
+class ScriptedAdapter(Adapter):
+    """An adapter whose logprobs are those of the scripted chances. It has no length predictor."""
+
+    def __init__(self, stage: EmulatedStage, cache: KVCache) -> None:
+        self._stage = stage
+        self.runner = Runner(stage, cache)
+
+    def draft(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Callable[[], EarlyDrafts]:
+        wanted = one_draft_each(chunks, logprobs=None)
+        samples = self.runner.sample(self.runner.forward(wanted, hidden=exit_hidden.clone()), wanted, rated=True)
+        self._stage.clock.launch(self._stage.roofline.around_an_adapter(len(exit_hidden), len(samples.tokens)))
+        logprobs = [each for piece in samples.probabilities for each in piece.clamp(min=1e-30).log().tolist()]
+        return lambda: EarlyDrafts(samples.tokens.tolist(), logprobs)
