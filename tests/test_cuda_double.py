@@ -21,10 +21,10 @@ MASKED = {"allowed_token_ids": list(range(0, 256, 3)), "logit_bias": {6: 2}}
 ENGINE = f"""
 import json, sys
 from runtime import LLM, SamplingParams
-from runtime.costs import CostCurve
+from runtime.costs import CostCurve, CostModel
 with LLM(**json.loads(sys.argv[1])) as llm:
-    if hasattr(scheduler := getattr(llm._frontend.engine, "scheduler", None), "copy_cost"):
-        scheduler.copy_cost, scheduler.compute_cost = CostCurve([(1, 0.0)]), CostCurve([(0, 1.0), (1, 2.0)])
+    if hasattr(scheduler := getattr(llm._frontend.engine, "scheduler", None), "costs"):
+        scheduler.costs = CostModel(CostCurve([(0, 1.0), (1, 2.0)]))  # Copies are free, so it always swaps.
     results = llm.generate({PROMPTS}, SamplingParams(**json.loads(sys.argv[2])))
     print(json.dumps([[each.outputs[0].token_ids for each in results], llm.stats(), llm._frontend.engine.description]))
 """

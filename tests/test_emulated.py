@@ -25,7 +25,7 @@ from runtime.model.weight_shapes import WeightShapes
 from runtime.paged_kv.groups import SlidingWindow
 from runtime.planning.emulated import EmulatedTicks
 from tests.families import FAMILIES
-from tests.support import ROOT, loaded_model, mixed_workload, run_python, write_checkpoint
+from tests.support import ROOT, engine_of, loaded_model, mixed_workload, run_python, write_checkpoint
 from tests.test_layouts import PP, TIGHT, TP, always_swap
 
 H100 = {"device": "emulated:h100", "load_format": "dummy"}
@@ -149,7 +149,7 @@ def test_the_engine_charges_what_the_card_says():
     with LLM(QWEN, max_model_len=64, **H100) as llm:
         llm.generate({"prompt_token_ids": [1]}, SamplingParams(max_tokens=20))
         step = EmulatedTicks(read_card("h100"), load_config(QWEN, load_format="dummy")).tick_seconds(1, 10)
-        assert llm._frontend.engine.stats.busy_s == pytest.approx(20 * step, rel=0.01)
+        assert engine_of(llm).stats.busy_s == pytest.approx(20 * step, rel=0.01)
         assert llm.stats()["elapsed_s"] >= 20 * step * 0.99
 
 

@@ -30,7 +30,15 @@ from runtime.model.runner import Runner, computing_on
 from runtime.model.sampling.rule import MinTokens, Penalties, SamplingRule
 from tests.families import FAMILIES
 from tests.sass import early_writes
-from tests.support import ROOT, assert_same_results, loaded_model, mixed_workload, run_python, write_checkpoint
+from tests.support import (
+    ROOT,
+    assert_same_results,
+    engine_of,
+    loaded_model,
+    mixed_workload,
+    run_python,
+    write_checkpoint,
+)
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
@@ -207,7 +215,7 @@ def test_graph_buffers_padding_and_overlap(tiny, tiny_draft, plain_results, draf
     options = {"draft_model": tiny_draft, "num_speculative_tokens": 3} if drafting else {}
     replays, forwards = [], []
     with LLM(tiny, device="cpu", max_num_seqs=6, kv_cache_tokens=192, **options) as llm:
-        engine = llm._frontend.engine
+        engine = engine_of(llm)
         engine.overlap = True
         with computing_on(loaded_model(llm).runner.device):
             for runner in filter(None, (loaded_model(llm).runner, drafting and loaded_model(llm).drafter.runner)):
@@ -233,7 +241,7 @@ def test_a_graph_holds_any_batch_with_little_padding():
 
 def test_the_next_step_is_launched_before_this_one_is_read(tiny):
     with LLM(tiny, max_num_batched_tokens=2) as llm:
-        engine = llm._frontend.engine
+        engine = engine_of(llm)
         engine.overlap = True
         llm.add_request("a", {"prompt_token_ids": [1, 2, 3]}, SamplingParams(max_tokens=5, ignore_eos=True))
         assert llm.step() == llm.step() == []  # the first chunk draws nothing

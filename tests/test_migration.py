@@ -20,7 +20,7 @@ from runtime.model.runner import Runner
 from runtime.paged_kv import _dma
 from runtime.paged_kv.extents import Extents
 from tests.fake_model import only_attention
-from tests.support import ROOT, assert_same_results, mixed_workload
+from tests.support import ROOT, always_swap, assert_same_results, engine_of, mixed_workload
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LAYOUT = KVLayout(layers=2, kv_heads=2, head_dim=6, dtype=torch.float16, block_size=4)
@@ -133,15 +133,14 @@ def test_preemption_by_swapping(tiny, tiny_draft, plain_results, placement, over
     with LLM(
         tiny, kv_cache_tokens=128, block_size=4, host_kv_gb=300 * 1024 / 2**30, dma_placement=placement, **options
     ) as llm:
-        engine = llm._frontend.engine
+        engine = engine_of(llm)
         engine.overlap = overlap
-        engine.scheduler.copy_cost = CostCurve([(1, 0.0)])
-        engine.scheduler.compute_cost = CostCurve([(0, 1.0), (1, 2.0)])
+        always_swap(llm)
         assert_same_results(llm.generate(*mixed_workload()), plain_results)
         stats = llm.stats()
         assert stats["preemptions"] and stats["d2h_bytes"] and stats["h2d_bytes"] and not stats["recomputed_tokens"]
         assert engine.scheduler.host.num_free == engine.scheduler.host.num_blocks
-        engine.scheduler.copy_cost = CostCurve([(1, 1e9)])  # now recomputing is cheaper
+        engine.scheduler.costs.copy = CostCurve([(1, 1e9)])  # now recomputing is cheaper
         assert_same_results(llm.generate(*mixed_workload()), plain_results)
         assert llm.stats()["recomputed_tokens"] and llm.stats()["d2h_bytes"] == stats["d2h_bytes"]
 

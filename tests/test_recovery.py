@@ -18,6 +18,7 @@ from tests.support import (
     assert_same_results,
     constrained_workload,
     descendants,
+    engine_of,
     mixed_workload,
     processes_of,
     run_python,
@@ -128,7 +129,7 @@ def test_a_job_whose_replicas_keep_failing_keeps_its_rows_and_resumes(tiny, llm,
 
 def test_an_idle_hour_is_no_hang(tiny):
     with LLM(tiny, draft_model=tiny, draft_workers=1, target_workers=1) as llm:
-        llm._frontend.engine._supervisor._looked -= 3600
+        engine_of(llm)._supervisor._looked -= 3600
         named("worker target 0").suspend()
         llm.add_request("a", "hello")
         assert llm.step() == [] and llm.stats()["worker_restarts"] == 0
@@ -153,7 +154,7 @@ Runner.forward = forward
     monkeypatch.setattr("runtime.executor.ranks.ENTRY", "slow_rank:serve")
     params = SamplingParams(seed=1, max_tokens=30, ignore_eos=True)
     with LLM(tiny, **TP) as sharded:
-        first_ranks = processes_of(sharded._frontend.engine.executor)
+        first_ranks = processes_of(engine_of(sharded).executor)
         assert_same_results(sharded.generate("a", params), llm.generate("a", params))
         assert sharded.stats()["worker_restarts"] == restarts and all_gone(first_ranks) == bool(restarts)
 
