@@ -22,7 +22,7 @@ from runtime.model.runner import Runner
 from tests.sass import early_writes
 
 META = torch.device("meta")
-READING_KERNELS = ("_paged_attention", "_product", "_delta_rule")
+READING_KERNELS = ("_paged_attention", "_matmul", "_delta_rule")
 compiled = {}
 
 

@@ -113,7 +113,7 @@ def test_the_recording_has_the_launches_of_the_triton_kernels(tmp_path, monkeypa
     for rows in (1, 2):
         launches.clear()
         runner.forward(runner.scratch_chunks(rows, 1))
-        in_layers = [name for name in launches if name != "_divide"]  # That one runs once for a whole forward.
+        in_layers = [name for name in launches if name != "_plan_work_items"]  # That one runs once a forward.
         assert roofline.forward(rows, np.full(rows, 1), np.full(rows, 1)).launches == len(in_layers)
 
 

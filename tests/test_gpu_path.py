@@ -63,10 +63,10 @@ OWN_SIZES = {
         "shared_expert_intermediate_size": 512,
     },
 }
-DENSE_KERNELS = {"_rms_norm", "_rope_store", "_paged_attention", "_merge_parts", "_divide", "_row_product", "_sample"}
-DENSE_KERNELS |= {"_penalise", "_mask"}
-EXPERT_KERNELS = {"_choose", "_list_choices", "_expert_product", "_sum_choices"}
-QUANTISED_KERNELS = {"_quantised_row_product", "_tile_product", "_dequantise"}
+DENSE_KERNELS = {"_rms_norm", "_rope_store", "_paged_attention", "_merge_splits", "_plan_work_items", "_row_matmul"}
+DENSE_KERNELS |= {"_sample", "_penalise", "_mask"}
+EXPERT_KERNELS = {"_choose", "_list_choices", "_expert_matmul", "_sum_choices"}
+QUANTISED_KERNELS = {"_quantised_row_matmul", "_tile_matmul", "_dequantise"}
 DELTA_KERNELS = {"_delta_rule", "_prepare_chunks", "_scan_chunks", "_norm_chunks", "_sigmoid_gated", "_gated"}
 
 
@@ -82,7 +82,7 @@ def compiled_well(target, models):
             assert kernel["stack"] == 0 and kernel["shared"] <= SHARED_MEMORY[target], (model, kernel)
             assert kernel["warps"] <= 4 or not kernel["unguarded copies"], (model, kernel)
             assert not kernel["early writes"] and not kernel["chains dots in tensor memory"], (model, kernel)
-            if kernel["name"].endswith(("_paged_attention", "_product", "_delta_rule")):
+            if kernel["name"].endswith(("_paged_attention", "_matmul", "_delta_rule")):
                 assert kernel["wide loads"], (model, kernel)
     return {model: report["kernels"] for model, report in reports.items()}
 
@@ -91,12 +91,12 @@ def assert_compiles_well(target, models):
     for model, kernels in compiled_well(target, models).items():
         is_16_bit, is_sparse = model.endswith("bfloat16"), "moe" in model or "mixtral" in model
         expected = (
-            DENSE_KERNELS | (EXPERT_KERNELS if is_sparse else {"_gated"}) | ({"_tile_product"} if is_16_bit else set())
+            DENSE_KERNELS | (EXPERT_KERNELS if is_sparse else {"_gated"}) | ({"_tile_matmul"} if is_16_bit else set())
         )
         expected |= DELTA_KERNELS if "qwen3.5" in model else set()
         assert {kernel["name"] for kernel in kernels} == expected, model
         for kernel in kernels:
-            if kernel["name"] in ("_paged_attention", "_expert_product") and is_16_bit:
+            if kernel["name"] in ("_paged_attention", "_expert_matmul") and is_16_bit:
                 assert kernel["tensor cores"] and kernel["key buffers"] >= 2, (model, kernel)
 
 
@@ -114,9 +114,9 @@ def test_quantised_launches_compile_without_spills(tmp_path, target, form):
     for model, kernels in compiled_well(target, [models[form]]).items():
         assert {kernel["name"] for kernel in kernels} >= QUANTISED_KERNELS, model
         for kernel in kernels:
-            if kernel["name"] == "_quantised_row_product":
+            if kernel["name"] == "_quantised_row_matmul":
                 assert kernel["shared"] <= 64 and not kernel["flushes subnormals"], (model, kernel)
-            if kernel["name"] in ("_tile_product", "_expert_product", "_paged_attention"):
+            if kernel["name"] in ("_tile_matmul", "_expert_matmul", "_paged_attention"):
                 assert kernel["tensor cores"], (model, kernel)
 
 

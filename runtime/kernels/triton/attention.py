@@ -192,7 +192,7 @@ def _paged_attention(
 
 
 @triton.jit
-def _merge_parts(
+def _merge_splits(
     output: tl.tensor,
     partials: tl.tensor,
     log_totals: tl.tensor,
@@ -282,7 +282,7 @@ def _planned(
             maxnreg=255,  # Left to itself, ptxas may spill a few registers to fit one more program.
             **shape,
         )
-        _merge_parts[items.most_split * kv_heads, row_groups](*shared, num_warps=2, **shape)
+        _merge_splits[items.most_split * kv_heads, row_groups](*shared, num_warps=2, **shape)
         return output
 
     return attend

@@ -85,7 +85,7 @@ def _list_choices(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _expert_product(
+def _expert_matmul(
     out: tl.tensor,  # [choices, OUTPUTS]
     x: tl.tensor,  # [choices / CHOICES_PER_ROW, INPUTS]
     weights: tl.tensor,  # [experts, OUTPUTS, INPUTS]; with a GATE, twice the outputs
@@ -160,7 +160,7 @@ def _matmul(x: Tensor, matrix: Matrix, gate: Gate | None, lists: Tensor, choices
     launch = launch_for(tokens, x.dtype, matrix.scaling is not None, gpu)
     own = launch.w_rows // (2 if gate else 1)
     steps, step = steps_of(matrix, inputs, launch.inputs)
-    _expert_product[triton.cdiv(outputs, own), len(lists)](
+    _expert_matmul[triton.cdiv(outputs, own), len(lists)](
         out,
         x,
         matrix.weights,

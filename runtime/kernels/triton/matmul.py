@@ -77,7 +77,7 @@ def epilogue(
 
 
 @triton.jit
-def _row_product(
+def _row_matmul(
     out: tl.tensor,  # [OUTPUTS]
     x: tl.tensor,  # [INPUTS]
     weights: tl.tensor,  # [OUTPUTS, INPUTS]; if GATE, the gate's and then as many again
@@ -135,7 +135,7 @@ def row_matmul(
     launch = launch or launch_for(matrix, gpu)
     pdl = gpu.pdl_arguments
     can_prefetch = pdl["PDL"] and inputs * x.itemsize % 16 == 0
-    _row_product[(triton.cdiv(outputs, launch.outputs),)](
+    _row_matmul[(triton.cdiv(outputs, launch.outputs),)](
         *(out, x, matrix.weights, matrix.bias),
         *(norm or (None, 0.0)),
         OUTPUTS=outputs,

@@ -66,7 +66,7 @@ def _vector_dots(
 
 
 @triton.jit
-def _quantised_row_product(
+def _quantised_row_matmul(
     out: tl.tensor,  # [OUTPUTS]
     x: tl.tensor,  # [INPUTS]
     weights: tl.tensor,  # [OUTPUTS, groups, bytes]; if GATE, the gate's and then as many again
@@ -134,7 +134,7 @@ def row_matmul(
     launch = launch or launch_for(matrix, gpu)
     pdl = gpu.pdl_arguments
     own = launch.w_rows // (2 if gate else 1)
-    _quantised_row_product[(triton.cdiv(outputs, own),)](
+    _quantised_row_matmul[(triton.cdiv(outputs, own),)](
         *(out, x, matrix.weights, matrix.bias),
         *(norm or (None, 0.0)),
         **arguments_of(matrix),

@@ -53,7 +53,7 @@ def _splits(keys: tl.tensor, share: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["requests", "shares"])
-def _divide(
+def _plan_work_items(
     items: tl.tensor,
     query_starts: tl.tensor,
     kv_lens: tl.tensor,
@@ -126,5 +126,5 @@ def plan_work_items(batch: Batch, tile: int, keys: int, window: int, shares: int
     most_split = min(shares, tiles * MOST_SPLITS.value)
     rows = batch.kv_lens.new_empty(tiles - 1 + most_split, FIELDS.value, dtype=torch.int32)
     by_request = batch.query_starts, batch.kv_lens, batch.table_starts
-    _divide[(len(rows),)](rows, *by_request, requests, shares, tile, keys, window)
+    _plan_work_items[(len(rows),)](rows, *by_request, requests, shares, tile, keys, window)
     return WorkItems(rows, most_split)

@@ -49,7 +49,7 @@ def launch_for(rows: int, matrix: Matrix, dtype: torch.dtype, gpu: Gpu) -> Launc
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def _tile_product(
+def _tile_matmul(
     out: tl.tensor,  # [rows, OUTPUTS]
     partials: tl.tensor,  # float32 [splits, rows, all w_rows]; None if there is one split
     x: tl.tensor,  # [rows, INPUTS]
@@ -154,7 +154,7 @@ def tile_matmul(
     last_split_bytes = w_row_bytes - (splits - 1) * steps_per_split * step * bits // 8  # No split is shorter.
     can_prefetch = gpu.pdl_arguments["PDL"] and w_row_bytes % 16 == 0
     epilogue_arguments: dict[str, Any] = {"OUTPUTS": outputs, "GATE": int(gate or 0), "SCALE": matrix.scale, "ADD": add}
-    _tile_product[triton.cdiv(rows, launch.rows), triton.cdiv(outputs, own), splits](
+    _tile_matmul[triton.cdiv(rows, launch.rows), triton.cdiv(outputs, own), splits](
         *(out, partials, x, matrix.weights, matrix.bias, rows),
         **arguments_of(matrix),
         ROWS=launch.rows,
