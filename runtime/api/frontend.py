@@ -110,10 +110,14 @@ class Frontend(EngineLifecycle):
     def _retire(self, sample: Sample, now: float) -> None:
         request = sample.request
         del self._samples[sample.sequence]
-        request.count_finished(sample, now)
         self._last_token = now
-        self._counts.update(sample.sequence.speculation.counts(), generated_tokens=sample.tokens)
+        counts = sample.sequence.speculation.counts()
+        for name, count in counts.items():
+            setattr(request.metrics, name, getattr(request.metrics, name) + count)
+        self._counts.update(counts, generated_tokens=sample.tokens)
+        request.unfinished -= 1
         if not request.unfinished:
+            request.metrics.finished_time = now
             del self.requests[request.id]
             cached = request.samples[0].sequence.cached_tokens or 0
             self._counts.update(requests=1, prompt_tokens=len(request.prompt.tokens), cached_prompt_tokens=cached)

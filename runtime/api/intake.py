@@ -13,6 +13,7 @@ from runtime.api.text.structured.specs import spec_for
 from runtime.api.text.tokenizer import Tokenizer
 from runtime.api.text.tools.toolset import toolset_of
 from runtime.checks import as_list, check_integer, shown
+from runtime.engine.config.target import default_params_of
 from runtime.errors import ContextLengthError
 from runtime.model.config import ModelConfig
 from runtime.model.sampling.params import (
@@ -70,10 +71,7 @@ class InputProcessor:
         self.tokenizer = tokenizer = Tokenizer.load(config)
         self.chat_template = self.template_of(None) if tokenizer else None
         self._compiler = Compiler(lambda: tokenizer)
-        try:
-            self.default_params = SamplingParams(**config.sampling_defaults)
-        except ValueError as error:
-            raise ValueError(f"the generation_config.json of {config.name} is unusable: {error}") from error
+        self.default_params = default_params_of(config)
         # In OpenAI's format, a chat has no default limit on its tokens.
         self.openai_chat_params = replace(self.default_params, max_tokens=config.sampling_defaults.get("max_tokens"))
         tokenizer_eos = [tokenizer.eos_token_id] if tokenizer and tokenizer.eos_token_id is not None else []

@@ -223,10 +223,3 @@ class Request:
             RequestMetrics(**vars(self.metrics)),
             self._emulated,
         )
-
-    def count_finished(self, sample: Sample, now: float) -> None:
-        for name, count in sample.sequence.speculation.counts().items():
-            setattr(self.metrics, name, getattr(self.metrics, name) + count)
-        self.unfinished -= 1
-        if not self.unfinished:
-            self.metrics.finished_time = now

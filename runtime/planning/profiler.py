@@ -106,17 +106,16 @@ class Profiler:
             return _MOST_WEIGHT_SHARE * device_bytes(self._device, self._options.gpu_memory_utilization)
         return _MOST_WEIGHT_SHARE * self._profile.device_bytes * devices
 
-    def _fits(self, config: ModelConfig) -> bool:
-        return config.weight_bytes <= self._room(1, in_one_process=False)
-
     def _time_one_device(self) -> Timing:
         config = self._config
-        if self._fits(config):
+        room = self._room(1, in_one_process=False)
+        if config.weight_bytes <= room:
             logger.info("profiling one device")
             return self._time(config, 1)
         most = min(_MOST_TIMED_LAYERS, config.layers - 1)
-        deep = next((layers for layers in range(most, 1, -1) if self._fits(first_layers(config, layers))), None)
-        if deep is None:
+        fitting = (layers for layers in range(2, most + 1) if first_layers(config, layers).weight_bytes <= room)
+        deep = max(fitting, default=0)
+        if not deep:
             raise ValueError(f"profiling runs two layers of {config.name} on one device, and not even those fit")
         shallow = max(1, deep // 4)
         self._profile.timed_layers = deep

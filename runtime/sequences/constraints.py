@@ -1,4 +1,4 @@
-"""Which tokens a sequence may draw next. A mask depends only on the output before it, so every mode has the same."""
+"""Which tokens a sequence may sample next. A mask depends only on the output before it, so every mode has the same."""
 
 import time
 from collections import abc, defaultdict

@@ -44,3 +44,10 @@ def config_for(options: ModelOptions, longest: int = 2**31, rules: LoadRules = U
         tokenizer_folder=str(locate(str(options.tokenizer)).absolute()) if has_other_tokenizer else None,
         chat_template=options.chat_template and _template_text(options.chat_template),
     )
+
+
+def default_params_of(config: ModelConfig) -> SamplingParams:
+    try:
+        return SamplingParams(**config.sampling_defaults)
+    except ValueError as error:
+        raise ValueError(f"the generation_config.json of {config.name} is unusable: {error}") from error

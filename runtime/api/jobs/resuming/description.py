@@ -14,7 +14,7 @@ from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.settings import Rules, rules_for
 from runtime.checks import shown
 from runtime.engine.config.options import EngineOptions
-from runtime.engine.config.target import config_for
+from runtime.engine.config.target import config_for, default_params_of
 from runtime.model.config import ModelConfig
 from runtime.model.loading.describe import LoadRules
 from runtime.model.loading.fingerprint import fingerprint
@@ -61,12 +61,9 @@ def config_of(options: EngineOptions, recorded: Description) -> ModelConfig:
 
 
 def defaults_of(config: ModelConfig, sampling_flags: dict[str, Any], recorded: Description) -> RowDefaults:
-    try:
-        of_checkpoint = SamplingParams(**config.sampling_defaults)
-    except ValueError as error:
-        raise ValueError(f"the generation_config.json of {config.name} is unusable: {error}") from error
+    params = default_params_of(config).overridden(**sampling_flags)
     chat_max_tokens = recorded.get(_CHAT_MAX_TOKENS, config.sampling_defaults.get("max_tokens"))
-    return RowDefaults(of_checkpoint.overridden(**sampling_flags), sampling_flags.get("max_tokens", chat_max_tokens))
+    return RowDefaults(params, sampling_flags.get("max_tokens", chat_max_tokens))
 
 
 def describe_model(options: EngineOptions, config: ModelConfig, recorded: Description) -> Description:
