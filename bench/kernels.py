@@ -222,7 +222,7 @@ class Bench:
         config, kernels = self.config, self.kernels
         hidden = self.random(rows, config.hidden_size)
         qkv, layers, batch = self.paged([_BLOCK] * rows, 1)
-        rotary = rotary_for(config.kinds[0].rope, config.head_dim, _BLOCK, self.device)
+        rotary = rotary_for(config.kinds[0].rope, _BLOCK, self.device)
         logits = 3 * self.random(rows, config.vocab_size).float()
         runs: dict[str, Callable[[], object]] = {
             "norm": partial(kernels.rms_norm, hidden, Norm(self.random(config.hidden_size).float(), 1e-6)),

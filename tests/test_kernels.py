@@ -15,7 +15,7 @@ from runtime.kernels.interface import query_heads
 from runtime.kernels.quantised import head_dim_of
 from runtime.kernels.reference import ReferenceKernels, gumbel
 from runtime.model.chunk import Chunk
-from runtime.model.rope import rotary_for
+from runtime.model.rope import rope_for, rotary_for
 from runtime.model.sampling.sampler import noise_key
 from runtime.model.staging import pack_batch, upload, view_batch
 from runtime.paged_kv.cache import KVLayout, allocate_cache
@@ -27,6 +27,11 @@ REFERENCE = ReferenceKernels()
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 ROPE = {"rope_type": "default", "rope_theta": 100}
 every_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+
+
+def rotary_of(parameters, head_dim, device):
+    rope = parameters and rope_for(parameters, None, head_dim, context=32)
+    return rotary_for(rope, 32, device)
 
 
 def close(ours, reference):
@@ -116,7 +121,7 @@ def test_rope_store_writes_its_slots_and_nothing_else(backend, dtype, rope, head
     cache = filled_cache(chunks, kv_heads, head_dim, 16, dtype, device)
     qkv = torch.randn(10, (heads + 2 * kv_heads) * head_dim).to(device, dtype)
     norms = tuple(Norm(gains.to(device, copy=True), 1e-6) for gains in torch.randn(2, head_dim)) if normed else None
-    rotary, their_cache = rotary_for(ROTARIES[rope], head_dim, 32, device), cache.clone()
+    rotary, their_cache = rotary_of(ROTARIES[rope], head_dim, device), cache.clone()
     qkv[2, -1], qkv[6, -head_dim] = torch.nan, torch.inf  # in values
     expected = REFERENCE.rope_store(qkv, their_cache[:, 1], batch, rotary, norms)
     close(kernels.rope_store(qkv, cache[:, 1], batch, rotary, norms)[:8], expected[:8])
@@ -207,7 +212,7 @@ def test_offsets_beyond_32_bits(backend):
     kv = allocate_cache(layout, first + 2, device)[:, 0]
     batch, _ = make_batch([(0, 20)], 16, device, first_block=first)
     qkv = torch.randn(20, 4 * 16).to(device, layout.dtype)
-    kernels.rope_store(qkv, kv, batch, rotary_for(ROPE, 16, 32, device))
+    kernels.rope_store(qkv, kv, batch, rotary_of(ROPE, 16, device))
     assert torch.equal(kv[batch.block_ids[0], 1, 0], qkv[:16, 48:])
     close(attention(kernels, qkv, kv, batch), attention(REFERENCE, qkv, kv, batch))
 
@@ -356,7 +361,7 @@ def test_flash_attn_takes_whole_prompts_only(monkeypatch):
     kv, qkv = filled_cache(chunks, 2, 16, 16, torch.float16, GPU)[:, 1], torch.randn(13, 8 * 16).to(GPU, torch.float16)
     for from_start in (True, False):
         _, (batch,) = view_batch(packed, 1, 13, 2, 9, from_start)
-        kernels.rope_store(qkv, kv, batch, rotary_for(ROPE, 16, 32, GPU))
+        kernels.rope_store(qkv, kv, batch, rotary_of(ROPE, 16, GPU))
         close(attention(kernels, qkv, kv, batch), attention(REFERENCE, qkv, kv, batch))
     assert calls == [13] and kernels.name == "triton+flash-attn"
 

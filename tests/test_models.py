@@ -154,7 +154,7 @@ def test_old_style_rope_settings(copy):
         json.dumps(config | {"rope_theta": 123.0, "rope_scaling": {"type": "linear", "factor": 2.0}})
     )
     assert (
-        load_config(str(copy)).kinds[0].rope.items()
+        load_config(str(copy)).kinds[0].rope.parameters.items()
         >= {"rope_theta": 123.0, "rope_type": "linear", "factor": 2.0}.items()
     )
 

@@ -8,9 +8,18 @@ import torch
 from runtime.kernels import Experts, Gate, Norm, kernels_for
 from runtime.kernels.quantised import Quantised, Scaling, WeightFormat, int8_head_width, stack
 from runtime.kernels.reference import as_cached, from_cached
-from runtime.model.rope import rotary_for
 from tests.support import CPU_BACKENDS
-from tests.test_kernels import ATTENTION_CASES, REFERENCE, ROPE, attention, close, every_dtype, filled_cache, make_batch
+from tests.test_kernels import (
+    ATTENTION_CASES,
+    REFERENCE,
+    ROPE,
+    attention,
+    close,
+    every_dtype,
+    filled_cache,
+    make_batch,
+    rotary_of,
+)
 
 pytestmark = pytest.mark.xdist_group("kernels")
 FORMATS = [WeightFormat(4, 32), WeightFormat(4, 64), WeightFormat(4, 128), WeightFormat(8, 32), WeightFormat(8, 128)]
@@ -194,7 +203,7 @@ def test_rope_store_writes_codes_and_scales_and_nothing_else(backend, dtype, hea
     cache = torch.full((5, 3, 2, 2, 16, int8_head_width(head_dim)), 3, dtype=torch.int8, device=device)
     qkv = torch.randn(10, 8 * head_dim).to(device, dtype)
     qkv[1, -head_dim:], qkv[2, -1] = 0, torch.nan  # in values
-    rotary, their_cache = rotary_for(ROPE, head_dim, 32, device), cache.clone()
+    rotary, their_cache = rotary_of(ROPE, head_dim, device), cache.clone()
     expected = REFERENCE.rope_store(qkv, their_cache[:, 1], batch, rotary)
     close(kernels.rope_store(qkv, cache[:, 1], batch, rotary)[:8], expected[:8])
     untouched = (their_cache == 3).all(-1)

@@ -12,6 +12,7 @@ from runtime.model.families import ATTENTION_ROLES, DELTA_ROLES, DENSE_ROLES, EX
 from runtime.model.loading.checkpoint import EMBEDDING, HEAD, Checkpoint
 from runtime.model.loading.files import Files
 from runtime.model.loading.schemes import Scheme
+from runtime.model.rope import Rope
 from runtime.paged_kv.cache import KVLayout
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -19,7 +20,7 @@ _LEAST_DRAFT_VOCAB = 8192
 
 
 class LayerKind(NamedTuple):
-    rope: dict[str, Any] | None  # transformers' `rope_parameters`, or None for no rotary embedding
+    rope: Rope | None  # None for no rotary embedding
     window: int = 0  # the sliding window, in keys; 0 for full attention
     sparse: bool = False  # The feed-forward is a mixture of experts.
     formats: Mapping[str, WeightFormat] = {}  # each quantised matrix's format, by role

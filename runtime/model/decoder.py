@@ -87,7 +87,7 @@ class Stage:
         if isinstance(weights, WeightShapes):
             return weights.layer_of(kind, self._tensors(weights), self.kernels)
         if (key := repr(kind.rope)) not in self._rotaries:
-            self._rotaries[key] = rotary_for(kind.rope, self.config.head_dim, self.config.context, self.device)
+            self._rotaries[key] = rotary_for(kind.rope, self.config.context, self.device)
         return load_layer(self._tensors(weights), prefix, kind, self._rotaries[key], self.kernels)
 
     def load_in_place(self, weights: Weights, changed: Collection[str]) -> None:

@@ -1,111 +1,83 @@
-"""Rotary position tables, with the scalings that the supported families use.
+"""Rotary position tables. transformers computes a scaling's frequencies once, and workers get them as plain values."""
 
-`rope` is always a dict of transformers' `rope_parameters`, and `trained` is the config's `max_position_embeddings`.
-"""
-
-import math
+import copy
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from runtime.kernels import Rotary
+from runtime.kernels.interface import Rotary
+
+_SCALINGS = ("linear", "llama3", "yarn", "longrope")  # the types whose frequencies need not change from batch to batch
 
 
-def _original(rope: dict[str, Any], trained: int) -> int:
-    return rope.get("original_max_position_embeddings") or trained
+@dataclass(frozen=True)
+class Rope:
+    """A layer's rotary embedding. Two are equal if they give the same tables, however their configs are spelt."""
+
+    parameters: dict[str, Any] = field(compare=False)  # transformers' `rope_parameters`, as job files record them
+    frequencies: list[float]  # radians per position, for each pair of a head's rotated elements
+    amplitude: float  # the factor on the cosines and sines
+    sharpening: list[float] | None  # Llama 4's beta and original context: queries grow with each multiple of that
+
+    def __str__(self) -> str:
+        return str(self.parameters)
 
 
-def positions_of(rope: dict[str, Any] | None, trained: int) -> tuple[int, int]:
-    """The default context length, and the longest that the scaling allows."""
-    if rope and rope["rope_type"] == "yarn" and rope.get("factor"):
-        longest = max(trained, int(_original(rope, trained) * rope["factor"]))
+def positions_of(parameters: dict[str, Any] | None, trained: int) -> tuple[int, int]:
+    """The default context length, and the longest. `trained` is the config's max_position_embeddings."""
+    parameters = parameters or {}
+    original = parameters.get("original_max_position_embeddings") or trained
+    if parameters.get("rope_type") == "yarn" and parameters.get("factor"):
+        longest = max(trained, int(original * parameters["factor"]))
         return longest, longest
-    return _original(rope, trained) if rope and rope["rope_type"] == "longrope" else trained, trained
+    return original if parameters.get("rope_type") == "longrope" else trained, trained
 
 
-def fixed_for(context: int, rope: dict[str, Any], trained: int) -> dict[str, Any]:
-    """The parameters with every default filled in. LongRoPE's factors are chosen here, so no batch can change them."""
-    if rope["rope_type"] not in ("yarn", "longrope"):
-        return dict(rope)
-    original = _original(rope, trained)
-    fixed = rope | {"original_max_position_embeddings": original, "factor": rope.get("factor") or trained / original}
-    if rope["rope_type"] == "longrope":
-        fixed["factors"] = rope["long_factor" if context > original else "short_factor"]
-    return fixed
+def rope_for(parameters: dict[str, Any], hf: Any, head_dim: int, context: int) -> Rope:
+    """The rotary embedding that `parameters` give in the model whose transformers config is `hf`.
+
+    LongRoPE's factors are chosen here by the `context`, where transformers chooses them by each batch's length.
+    """
+    parameters = dict(parameters)
+    kind = parameters["rope_type"]
+    width = int(head_dim * (parameters.get("partial_rotary_factor") or 1))
+    frequencies = 1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
+    amplitude = 1.0
+    if kind in ("yarn", "longrope"):
+        original = parameters.get("original_max_position_embeddings") or hf.max_position_embeddings
+        factor = parameters.get("factor") or hf.max_position_embeddings / original
+        parameters |= {"original_max_position_embeddings": original, "factor": factor}
+    if kind == "longrope":
+        factors = parameters["factors"] = parameters["long_factor" if context > original else "short_factor"]
+        if len(factors) != len(frequencies):
+            raise ValueError(f"LongRoPE needs {len(frequencies)} factors, and the config has {len(factors)}")
+    if kind != "default":
+        frequencies, amplitude = _scaled(parameters, hf, head_dim, context)
+    beta = parameters.get("llama_4_scaling_beta")
+    sharpening = [beta, parameters["original_max_position_embeddings"]] if beta else None
+    return Rope(parameters, frequencies.tolist(), amplitude, sharpening)
 
 
-def inverse_frequencies(rope: dict[str, Any], head_dim: int) -> Tensor:
-    """Radians per position, for each pair of a head's rotated elements."""
-    width = int(head_dim * (rope.get("partial_rotary_factor") or 1))
-    plain = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
-    # The other scalings divide each frequency by `factor`, except for the share of it that is `kept`.
-    match rope["rope_type"]:
-        case "default":
-            return plain
-        case "longrope":
-            if len(rope["factors"]) != len(plain):
-                raise ValueError(f"LongRoPE needs {len(plain)} factors, and the config has {len(rope['factors'])}")
-            return plain / torch.tensor(rope["factors"], dtype=torch.float32)
-        case "linear":
-            kept = torch.zeros_like(plain)
-        case "llama3":
-            turns = plain * rope["original_max_position_embeddings"] / (2 * math.pi)
-            kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
-        case "yarn":
-            fast, slow = _yarn_ramp(rope, width)
-            kept = 1 - (torch.arange(len(plain)) - fast) / (slow - fast or 1e-3)
-        case other:
-            raise ValueError(f"RoPE scaling {other!r} is not supported; linear, llama3, yarn and longrope are")
-    return torch.lerp(plain / rope["factor"], plain, kept.clamp(0, 1))
+def _scaled(parameters: dict[str, Any], hf: Any, head_dim: int, context: int) -> tuple[Tensor, float]:
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    if (kind := parameters["rope_type"]) not in _SCALINGS:
+        raise ValueError(f"RoPE scaling {kind!r} is not supported; linear, llama3, yarn and longrope are")
+    one_layer = copy.copy(hf)
+    one_layer.rope_parameters = dict(parameters)
+    one_layer.head_dim = head_dim
+    return ROPE_INIT_FUNCTIONS[kind](one_layer, seq_len=context)
 
 
-def _yarn_ramp(rope: dict[str, Any], head_dim: int) -> tuple[float, float]:
-    """The indices of the frequencies that turn beta_fast and beta_slow times over the original context."""
-    radians = rope["original_max_position_embeddings"] / (2 * math.pi)
-    fast, slow = (
-        head_dim / 2 * math.log(radians / turns, rope["rope_theta"])
-        for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
-    )
-    if rope.get("truncate", True):
-        fast, slow = math.floor(fast), math.ceil(slow)
-    return max(fast, 0), min(slow, head_dim - 1)
-
-
-def _amplitude(rope: dict[str, Any]) -> float:
-    if rope["rope_type"] not in ("yarn", "longrope"):
-        return 1.0
-    if rope.get("attention_factor") is not None:
-        return rope["attention_factor"]
-    if rope["rope_type"] == "longrope":
-        return math.sqrt(1 + math.log(max(rope["factor"], 1), rope["original_max_position_embeddings"]))
-    growth = 0.1 * math.log(max(rope["factor"], 1))
-    if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
-    return 1 + growth
-
-
-def is_same_rotation(one: dict[str, Any] | None, other: dict[str, Any] | None, head_dim: int) -> bool:
-    """Whether two sets of parameters give the same tables. A config that is saved again may spell them otherwise."""
-    if one is None or other is None:
-        return one is other
-
-    def effect(rope: dict[str, Any]) -> tuple[object, ...]:
-        beta = rope.get("llama_4_scaling_beta")
-        sharpening = (beta, rope["original_max_position_embeddings"]) if beta else None
-        return inverse_frequencies(rope, head_dim).tolist(), _amplitude(rope), sharpening
-
-    return effect(one) == effect(other)
-
-
-def rotary_for(rope: dict[str, Any] | None, head_dim: int, context: int, device: torch.device) -> Rotary:
+def rotary_for(rope: Rope | None, context: int, device: torch.device) -> Rotary:
     if rope is None:
         return Rotary(torch.empty(context, 0, device=device))
     positions = torch.arange(context, dtype=torch.float32)
-    angles = positions[:, None] * inverse_frequencies(rope, head_dim)
-    table = torch.cat([angles.cos(), angles.sin()], dim=1) * _amplitude(rope)
-    if not (beta := rope.get("llama_4_scaling_beta")):
+    angles = positions[:, None] * torch.tensor(rope.frequencies, dtype=torch.float32)
+    table = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.amplitude
+    if not rope.sharpening:
         return Rotary(table.to(device))
-    # Attention grows sharper with each multiple of the original context.
-    query_scales = 1 + beta * (positions // rope["original_max_position_embeddings"]).log1p()
-    return Rotary(table.to(device), query_scales.to(device))
+    beta, original = rope.sharpening
+    return Rotary(table.to(device), (1 + beta * (positions // original).log1p()).to(device))

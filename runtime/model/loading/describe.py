@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from runtime.errors import warn_once
 from runtime.garbage import no_collection
 from runtime.model.config import DTYPES, LayerKind, ModelConfig
-from runtime.model.families import FAMILIES, Names, expert_names
+from runtime.model.families import FAMILIES, Names, Settings, expert_names
 from runtime.model.layers import GATES
 from runtime.model.loading.checkpoint import FINAL_NORM, TABLES, Checkpoint, has_weights
 from runtime.model.loading.formats import quantised_as_stored, quantised_on_load
@@ -17,7 +17,7 @@ from runtime.model.loading.hub import is_folder, locate, refuse_gguf
 from runtime.model.loading.lora import PEFT_CONFIG, base_model_of, with_lora
 from runtime.model.loading.schemes import Scheme, scheme_of
 from runtime.model.loading.tensors import model_shapes
-from runtime.model.rope import fixed_for, inverse_frequencies, positions_of
+from runtime.model.rope import positions_of, rope_for
 from runtime.stored import check_types, read_json
 
 # Every family reads these fields of config.json. `Family.sizes` names each one's others.
@@ -171,8 +171,11 @@ def _describe(
     usual = {"activation": getattr(hf, "hidden_act", None), "attention_scale": head_dim**-0.5}
     settings = usual | family.settings(hf)
     usual_layer = {"rope": hf.rope_parameters, "sparse": "experts" in settings}
-    kinds = [LayerKind(**usual_layer | family.layer_settings(hf, layer)) for layer in range(hf.num_hidden_layers)]
-    context = _context(model, hf, max_model_len, longest, kinds)
+    layers = [usual_layer | family.layer_settings(hf, layer) for layer in range(hf.num_hidden_layers)]
+    usual_context, most = max(positions_of(layer["rope"], hf.max_position_embeddings) for layer in layers)
+    if max_model_len is not None and max_model_len > most:
+        raise ValueError(f"max_model_len {max_model_len} is beyond the {most} positions of {model}")
+    context = max_model_len or min(usual_context, longest)
     generation = generation_settings(folder, fields)
     ends = (source.get("eos_token_id") for source in (generation, vars(whole), vars(hf)))
     eos: int | list[int] = next((ids for ids in ends if ids is not None), [])
@@ -181,7 +184,7 @@ def _describe(
         name=model,
         folder=str(folder.absolute()),
         dtype_name=stored_dtype if stored_dtype in DTYPES else "float32",
-        kinds=[_within(context, kind, hf.max_position_embeddings) for kind in kinds],
+        kinds=_kinds(layers, hf, head_dim, context),
         names=family.names,
         hidden_size=hf.hidden_size,
         intermediate_size=getattr(hf, "intermediate_size", None) or 0,
@@ -201,17 +204,12 @@ def _describe(
     return config
 
 
-def _context(model: str, hf: Any, max_model_len: int | None, longest: int, kinds: list[LayerKind]) -> int:
-    usual, most = max(positions_of(kind.rope, hf.max_position_embeddings) for kind in kinds)
-    if max_model_len is not None and max_model_len > most:
-        raise ValueError(f"max_model_len {max_model_len} is beyond the {most} positions of {model}")
-    return max_model_len or min(usual, longest)
-
-
-def _within(context: int, kind: LayerKind, trained_positions: int) -> LayerKind:
-    """The layer's kind for that context: its RoPE is fixed, and a window that hides nothing is dropped."""
-    rope = kind.rope and fixed_for(context, kind.rope, trained_positions)
-    return kind._replace(rope=rope, window=kind.window if 0 < kind.window < context else 0)
+def _kinds(layers: list[Settings], hf: Any, head_dim: int, context: int) -> list[LayerKind]:
+    """The layers' kinds for that context: each RoPE is computed once, and a window that hides nothing is dropped."""
+    parameters = {repr(layer["rope"]): layer["rope"] for layer in layers if layer["rope"]}
+    ropes = {key: rope_for(each, hf, head_dim, context) for key, each in parameters.items()}
+    kinds = (LayerKind(**layer)._replace(rope=ropes.get(repr(layer["rope"]))) for layer in layers)
+    return [kind if 0 < kind.window < context else kind._replace(window=0) for kind in kinds]
 
 
 def _refuse_unsupported(config: ModelConfig) -> None:
@@ -221,8 +219,6 @@ def _refuse_unsupported(config: ModelConfig) -> None:
         raise ValueError(f"{config.name} has {config.heads} heads, not a multiple of its KV heads")
     if config.chosen_experts > config.experts:
         raise ValueError(f"{config.name} chooses {config.chosen_experts} experts, and has only {config.experts}")
-    for rope in filter(None, (kind.rope for kind in config.kinds)):
-        inverse_frequencies(rope, config.head_dim)  # This refuses an unknown scaling before any weights load.
 
 
 def _as_stored(config: ModelConfig, may_be_tied: bool) -> ModelConfig:

@@ -14,7 +14,6 @@ from runtime.model.loading.checkpoint import NOT_TEXT, TABLES
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.lora import PEFT_CONFIG, open_weights
 from runtime.model.loading.tensors import is_stacked, model_shapes, name_in_checkpoint, stored_names
-from runtime.model.rope import is_same_rotation
 from runtime.model.weight_updates.trainers import NewTensor, Parameters, trainers_tensors
 from runtime.model.weight_updates.update_file import UpdateFile, mapped
 
@@ -39,7 +38,7 @@ def _difference(config: ModelConfig, other: ModelConfig) -> str | None:
         if getattr(other, name) != getattr(config, name):
             return f"its {name} is {getattr(other, name)}, not {getattr(config, name)}"
     for layer, (ours, theirs) in enumerate(zip(config.kinds, other.kinds, strict=True)):
-        if not is_same_rotation(ours.rope, theirs.rope, config.head_dim):
+        if ours.rope != theirs.rope:
             return f"its rotary embedding has {theirs.rope}, not {ours.rope}"
         if ours.window != theirs.window:
             return f"its layer {layer} has a sliding window of {theirs.window or None}, not {ours.window or None}"

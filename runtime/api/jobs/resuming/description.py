@@ -74,7 +74,7 @@ def describe_model(options: EngineOptions, config: ModelConfig, recorded: Descri
         "quantization": config.quantization,
         "kv_cache_dtype": config.kv_cache_dtype,
         "max_model_len": config.context,
-        "rotary embeddings": [kind.rope for kind in config.kinds],
+        "rotary embeddings": [kind.rope and kind.rope.parameters for kind in config.kinds],
         "windows": [kind.window for kind in config.kinds],
         "norm epsilon": config.norm_eps,
     }
