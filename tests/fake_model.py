@@ -44,7 +44,7 @@ def groups_for(seed, monkeypatch, size=3):
     """By the seed: a recurrent model's, one with windows, or a plain one, at a scale that short sequences reach."""
     monkeypatch.setattr("runtime.paged_kv.recurrent._LEAST_BRANCH", 3)
     monkeypatch.setattr("runtime.paged_kv.groups._LOOKAHEAD_POSITIONS", 5)
-    monkeypatch.setattr("runtime.sequences.sequence._TURN_OPENING", 1)
+    monkeypatch.setattr("runtime.sequences.sequence.TURN_OPENING", 1)
     if seed % 9 < 3:
         cells = (CellLayout(6, 2, 3), CellLayout(4, 1, 2))[seed % 2]
         return CacheGroups(CacheGroup(size), RecurrentState(size, 1, cells))

@@ -205,9 +205,13 @@ def all_gone(processes):
     return all(map(gone, processes))
 
 
+def frontend_of(llm):
+    """What an `LLM` or an `AsyncLLM` drives. Tests reach inside those only through this."""
+    return llm._frontend
+
+
 def engine_of(llm):
-    """The engine behind an `LLM` or an `AsyncLLM`. Tests reach it only through this."""
-    return llm._frontend.engine
+    return frontend_of(llm).engine
 
 
 def free_copies():

@@ -16,7 +16,16 @@ from runtime.api.text.structured.compiler import Compiler
 from runtime.api.text.structured.depth import MAX_PARTS
 from runtime.model.sampling.params import MAX_CONSTRAINT_LENGTH
 from runtime.sequences.constraints import Output
-from tests.support import EOS, RECORD, SMOL, assert_same_results, constrained_workload, edit_json, engine_of
+from tests.support import (
+    EOS,
+    RECORD,
+    SMOL,
+    assert_same_results,
+    constrained_workload,
+    edit_json,
+    engine_of,
+    frontend_of,
+)
 from tests.test_layouts import PP, TIGHT, TP
 from tests.test_pipeline import write_adapter
 
@@ -93,7 +102,7 @@ def test_each_kind_has_its_form(llm):
     assert all(re.fullmatch(r"[0-9]{2}/[à-é]\.", text) for text in texts_of(llm, regex=r"[0-9]{2}/[à-é]\."))
     assert set(texts_of(llm, grammar='start: "x" ("y" | "z")')) == {"xy", "xz"}
     assert set(texts_of(llm, grammar='root ::= "x" [yz]')) == {"xy", "xz"}
-    closing_soon = {llm._frontend.intake.tokenizer.encode(text, False)[0]: 20 for text in '}"'}
+    closing_soon = {frontend_of(llm).intake.tokenizer.encode(text, False)[0]: 20 for text in '}"'}
     for output in sampled(llm, structured_outputs={"json_object": True}, logit_bias=closing_soon):
         assert isinstance(json.loads(output.text), dict)
 
@@ -109,7 +118,7 @@ def test_each_kind_has_its_form(llm):
     ids=["combined", "recursive", "keywords as names", "an unlisted key"],
 )
 def test_closing_objects_contradicts_no_schema(llm, schema):
-    closing_soon = {llm._frontend.intake.tokenizer.encode(text, False)[0]: 20 for text in '}"'}
+    closing_soon = {frontend_of(llm).intake.tokenizer.encode(text, False)[0]: 20 for text in '}"'}
     for output in sampled(llm, structured_outputs={"json": schema}, logit_bias=closing_soon):
         jsonschema.validate(json.loads(output.text), schema)
 
@@ -134,13 +143,13 @@ def test_bad_words_are_banned_with_and_without_a_space(smol):
 
 
 def test_biases_allowed_tokens_and_bad_words(llm):
-    a, b = llm._frontend.intake.tokenizer.encode("ab", False)
+    a, b = frontend_of(llm).intake.tokenizer.encode("ab", False)
     (biased,) = sampled(llm, 1, logit_bias={str(a): 100}, max_tokens=5, logprobs=0)
     assert biased.text == "aaaaa" and biased.logprobs[0][a].logprob < -1  # the model's own
     texts = [each.text for each in sampled(llm, allowed_token_ids=[a, b], bad_words=["aa", "bbb"], max_tokens=30)]
     assert all(re.fullmatch("[ab]{30}", text) and "aa" not in text and "bbb" not in text for text in texts)
     assert any("bb" in text for text in texts)
-    (newline,) = llm._frontend.intake.tokenizer.encode("\n", False)
+    (newline,) = frontend_of(llm).intake.tokenizer.encode("\n", False)
     assert sampled(llm, 1, allowed_token_ids=[a, newline], bad_words=["\n"], max_tokens=9)[0].text == "a" * 9
 
 
@@ -148,7 +157,7 @@ def test_a_grammar_decides_when_the_output_may_end(llm):
     wanted = {"structured_outputs": {"regex": "a{1,9}"}, "logit_bias": {EOS: 100}}
     assert sampled(llm, 1, **wanted)[0].text == "a"
     assert sampled(llm, 1, **wanted, min_tokens=4)[0].text == "aaaa"
-    a, b = llm._frontend.intake.tokenizer.encode("ab", False)
+    a, b = frontend_of(llm).intake.tokenizer.encode("ab", False)
     stopping = {"structured_outputs": {"regex": "[ab]{9}"}, "logit_bias": {b: 100}, "stop_token_ids": [b]}
     assert sampled(llm, 1, **stopping, min_tokens=4)[0].token_ids == [a, a, a, a, b]
     for beyond_its_end in ({"min_tokens": 20}, {"ignore_eos": True}):
@@ -176,7 +185,7 @@ def test_constraints_that_contradict_fail_only_their_request(llm):
 
 def test_a_grammar_past_its_budget_fails_only_its_request(llm):
     ambiguous = {"grammar": 'start: text "."\ntext: text text | text text text text | /[b-y]/'}
-    (stop,) = llm._frontend.intake.tokenizer.encode(".", False)
+    (stop,) = frontend_of(llm).intake.tokenizer.encode(".", False)
     slow = SamplingParams(structured_outputs=ambiguous, logit_bias={stop: -100}, max_tokens=400, n=2)
     failed, other = llm.generate(["a", "a"], [slow, SamplingParams(max_tokens=200, ignore_eos=True)])
     assert other.outputs[0].finish_reason == "length"
@@ -269,7 +278,7 @@ def test_a_mask_depends_only_on_the_tokens_before_it(llm, seed):
     """Whatever right and wrong drafts were looked at on the way."""
     draw, params = random.Random(seed), SamplingParams(seed=seed, structured_outputs={"json": RECORD})
     right = llm.generate("a", params)[0].outputs[0].token_ids
-    used = llm._frontend.intake.prepare("a", params).samples[0].sequence.constraint
+    used = frontend_of(llm).intake.prepare("a", params).samples[0].sequence.constraint
     for committed in range(len(right)):
         drafts = [each if draw.random() < 0.8 else draw.choice([*right, EOS]) for each in right[committed:][:4]]
         tokens = right[:committed] + drafts

@@ -15,7 +15,7 @@ from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduling.scheduler import Scheduler
 from runtime.paged_kv.manager import KVCacheManager
 from tests.fake_model import FakeCache, expected_tokens, only_attention, random_sequence
-from tests.support import EOS, VOCAB, assert_same_results, engine_of, loaded_model, mixed_workload
+from tests.support import EOS, VOCAB, assert_same_results, engine_of, frontend_of, loaded_model, mixed_workload
 
 
 def ids(*tokens):
@@ -182,7 +182,7 @@ def test_penalties_and_min_tokens_follow_their_definitions(llm):
     (output,) = llm.generate(
         ids(*prompt), SamplingParams(temperature=0, max_tokens=60, min_tokens=40, stop_token_ids=stops, **fields)
     )[0].outputs
-    model = transformers.AutoModelForCausalLM.from_pretrained(llm._frontend.config.folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(frontend_of(llm).config.folder)
     rows = model(torch.tensor([prompt + output.token_ids])).logits[0, len(prompt) - 1 :].detach()
     for count, token in enumerate(output.token_ids):
         logits, earlier = rows[count], output.token_ids[:count]
@@ -205,7 +205,7 @@ def without_overlap(tiny):
 
 def stream_script(llm, monkeypatch, text, **fields):
     """The updates of a request whose model writes exactly `text`, a byte a token, and then ends."""
-    script = iter([*llm._frontend.intake.tokenizer.encode(text, add_special_tokens=False), EOS])
+    script = iter([*frontend_of(llm).intake.tokenizer.encode(text, add_special_tokens=False), EOS])
     stage = loaded_model(llm).runner.stage
     monkeypatch.setattr(
         stage.kernels, "sample", lambda *_: torch.tensor([next(script)], dtype=torch.int32, device=stage.device)

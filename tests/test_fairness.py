@@ -6,7 +6,7 @@ import pytest
 
 from runtime import LLM, SamplingParams
 from runtime.sequences.sequence import Sequence
-from tests.support import assert_same_results, edit_json, engine_of
+from tests.support import assert_same_results, edit_json, engine_of, frontend_of
 
 MODES = {"one device": {}, "overlapped": {}, "pipeline": {"pipeline_parallel_size": 2}}
 
@@ -78,7 +78,7 @@ def test_a_thousand_samples_make_way(tiny, llm, mode, options):
             crowded.step()
         crowded.add_request("short", ids(40, first=9), exactly(4))
         assert steps_until_a_token(crowded, "short") <= 3 + (mode == "pipeline")
-        request = crowded._frontend.requests["many"]
+        request = frontend_of(crowded).requests["many"]
         while not request.samples[127].sequence.finish_reason:
             crowded.step()
         tokens = [output.token_ids for output in request.output().outputs[:128]]

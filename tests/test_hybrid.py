@@ -31,6 +31,7 @@ from tests.support import (
     edit_json,
     edit_weights,
     engine_of,
+    frontend_of,
     hot_workload,
     loaded_model,
     mixed_workload,
@@ -339,7 +340,7 @@ def test_a_pool_writes_a_state_back_once_a_cell():
 @pytest.mark.parametrize("depth", [0, 1, 16])
 def test_a_requests_memory_does_not_grow_with_the_depth(hybrid, depth):
     with LLM(hybrid, draft_model="mtp", num_speculative_tokens=depth) as llm:
-        frontend, most = llm._frontend, 0
+        frontend, most = frontend_of(llm), 0
         frontend.submit(frontend.intake.prepare("hello", SamplingParams(max_tokens=26, ignore_eos=True)))
         while frontend.busy:
             frontend.step()

@@ -3,17 +3,22 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 from runtime import LLM, SamplingParams
+from runtime.kernels.reference import gumbel
+from runtime.model.sampling.sampler import noise_key
 from runtime.sequences.ngrams import LONGEST_MATCH
 from runtime.sequences.sequence import Sequence
 from runtime.speculation.speculator import Speculator
+from tests import reference_round
 from tests.support import (
     VOCAB,
     assert_same_results,
     edit_json,
     edit_weights,
     engine_of,
+    frontend_of,
     loaded_model,
     mixed_workload,
     script_depths,
@@ -49,6 +54,28 @@ def test_the_tokens_of_plain_decoding(tiny, tiny_draft, llm, drafter, depth, opt
     assert stats["generated_tokens"] == sum(len(output.token_ids) for result in results for output in result.outputs)
 
 
+@pytest.mark.parametrize("temperature", [0, 1.5])
+def test_the_engines_rounds_are_those_of_the_reference(tiny, tiny_draft, temperature):
+    prompt, params = [1, 2, 3], SamplingParams(seed=0, temperature=temperature, max_tokens=40, ignore_eos=True)
+    with LLM(tiny, draft_model=tiny_draft, num_speculative_tokens=2, device="cpu") as llm:
+        engine = engine_of(llm)
+        engine.speculator.looks_up = False
+        llm.add_request("a", {"prompt_token_ids": prompt}, params)
+        (sequence,), steps = engine.scheduler.waiting, []
+        while llm.has_unfinished_requests():
+            before = sequence.committed
+            llm.step()
+            steps.append(sequence.tokens[before : sequence.committed])
+
+    def noise(position):
+        key = torch.tensor([[noise_key(sequence.rule.noise_seed, position)]], dtype=torch.uint64)
+        return gumbel(key.view(torch.int32), VOCAB)[0]
+
+    models = map(transformers.AutoModelForCausalLM.from_pretrained, (tiny, tiny_draft))
+    assert steps == list(reference_round.generate(*models, prompt, 40, 2, temperature, noise))
+    assert set(map(len, steps[1:])) == {1, 2, 3}  # Rounds accepted no draft, one, and both.
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 def test_auto_switches_depth_without_changing_tokens(tiny, tiny_draft, plain_results, monkeypatch, overlap):
     script_depths(monkeypatch, [0, 0, 3, 3, 0, 1, 0, 0, 0, 7], probes=[None, 1, None, 0, 2, None, None])
@@ -61,7 +88,7 @@ def test_auto_switches_depth_without_changing_tokens(tiny, tiny_draft, plain_res
 @pytest.mark.parametrize("ending", ["stop token", "stop string", "max_tokens"])
 def test_an_ending_inside_an_accepted_run(tiny, llm, ending):
     (whole,) = llm.generate("abc", SamplingParams(temperature=0, max_tokens=8))[0].outputs
-    decode = llm._frontend.intake.tokenizer.hf.decode
+    decode = frontend_of(llm).intake.tokenizer.hf.decode
     at = next(
         index
         for index in range(2, 7)
@@ -163,7 +190,7 @@ def test_prompt_lookup_finds_the_latest_longest_match_as_the_tokens_grow(seed):
         length, end = next(
             (each for each in places if tokens[each[1] - each[0] : each[1]] == tokens[-each[0] :]), (0, 0)
         )
-        assert sequence.look_up(3) == (length, (tokens[end:] * 3)[:3] if length else [])
+        assert Speculator().look_up(sequence, 3) == (length, (tokens[end:] * 3)[:3] if length else [])
         sequence.tokens += draw.choices(range(5), k=draw.randint(1, 3))
         sequence.committed = len(sequence.tokens)
 
@@ -178,11 +205,11 @@ def test_prompt_lookup_reads_only_what_is_new():
 
     sequence = Sequence([1], 10**6)
     sequence.tokens, sequence.committed = Counted(random.Random(0).choices(range(4), k=50_000)), 50_000
-    sequence.look_up(1)
+    Speculator().look_up(sequence, 1)
     Counted.reads = 0
     sequence.tokens.append(1)
     sequence.committed += 1
-    assert sequence.look_up(1)[0] > 0 and Counted.reads < 200
+    assert Speculator().look_up(sequence, 1)[0] > 0 and Counted.reads < 200
 
 
 def test_a_penalised_history_is_sent_once(tiny, tiny_draft):

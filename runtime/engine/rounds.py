@@ -76,7 +76,7 @@ class WholeRounds:
         length, copies = self._speculator.look_up(sequence, most_ahead)
         if not copies:
             return row
-        threshold = self._speculator.estimator.overrules_below(length, sequence.rule.greedy)
+        threshold = self._speculator.estimator.overrules_below(length, sequence.greedy)
         return row._replace(hints=copies, overrules_below=threshold)
 
     def collect(self, launched: LaunchedRound) -> list[Sequence]:

@@ -1,7 +1,7 @@
 """What a scheduler asks of a model, and what comes back. Plain values, so they cross processes as they are."""
 
 from collections.abc import Sequence
-from itertools import islice
+from itertools import accumulate, islice, pairwise
 from typing import NamedTuple
 
 from runtime.model.sampling.rule import SamplingRule
@@ -61,11 +61,8 @@ class SampledTokens(NamedTuple):
 
     def by_chunk(self, chunks: Sequence[Chunk]) -> list["SampledTokens"]:
         tokens, scores, prompt_scores = self
-        results = []
-        end = 0
-        for chunk in chunks:
-            end += chunk.sampled
-            results.append(SampledTokens(tokens[end - chunk.sampled : end]))
+        ends = accumulate([chunk.sampled for chunk in chunks], initial=0)
+        results = [SampledTokens(tokens[start:end]) for start, end in pairwise(ends)]
         if not (scores or prompt_scores):
             return results
         unread_scores = iter(scores)

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from runtime.paged_kv.manager import BlockTable
 from runtime.pool.state import DRAFT, Bank, Item, PoolBatch, PoolRequest, PoolState, Worker
 
+_RESERVED_AHEAD = 128  # While half of a worker's blocks are free, a table grows by this many more tokens.
+
 
 class BatchBuilder:
     """The `policies.Opportunity` that the planner gives to a policy.
 
-    Its methods run twice for every round of every request, so they compare where `max` would read better.
+    Its methods run twice for every round of every request, so they make few calls, even of `max` and `dict.get`.
     """
 
     def __init__(self, state: PoolState, worker: Worker, now: float) -> None:
@@ -25,21 +27,12 @@ class BatchBuilder:
         self._side = worker.side
         self._cache = worker.cache
         self._batch = worker.standby
+        self.room = self.spec.max_batch - (len(self._batch.items) if self._batch else 0)
         self._depth = max(1, state.depth) if worker.side == DRAFT else 0  # At depth 0, only probes are drafted.
         self._overwrites = self.spec.overwrites
         # Copies are close to a latency plus a rate.
         self._latency = self.spec.costs.copy(0)
         self._token_seconds = (self.spec.costs.copy(1024) - self._latency) / 1024
-
-    @property
-    def room(self) -> int:
-        return self.spec.max_batch - (len(self._batch.items) if self._batch else 0)
-
-    def _lacking(self, request: PoolRequest) -> int:
-        """The tokens of the request's KV that would have to be restored on this worker."""
-        table = request.sequence.tables.get(self._cache)
-        held = table.computed if table and self._state.residency else 0
-        return request.reached[self._side] - held
 
     def _restored_at(self, sources_at: float, tokens: int) -> float:
         """When a restore would end. A batch's copies share one link, so equation 5's maximum is a sum here."""
@@ -48,18 +41,23 @@ class BatchBuilder:
 
     def start_alone(self, request: PoolRequest) -> float:
         start = request.ready_at if request.ready_at > self.free_at else self.free_at
-        if (lacking := self._lacking(request)) > 0:
+        tables = request.sequence.tables
+        held = tables[self._cache].computed if self._cache in tables and self._state.residency else 0
+        if (lacking := request.reached[self._side] - held) > 0:
             return max(start, self._restored_at(request.exported_at[self._side], lacking))
         return start
 
     def add(self, request: PoolRequest, bound: float = float("inf")) -> bool:
-        batch = self._batch or PoolBatch(self._state.next_batch_id, self.worker)
-        if request not in self.eligible or len(batch.items) >= self.spec.max_batch:
+        if request not in self.eligible or not self.room:
             return False
+        batch = self._batch or PoolBatch(self._state.next_batch_id, self.worker)
+        tables = request.sequence.tables
+        table = tables[self._cache] if self._cache in tables else None  # noqa: SIM401
 
-        # Equation 8: with it, the batch must start within every member's bound.
-        missing, sources_at = batch.missing, batch.sources_at
-        if (lacking := self._lacking(request)) > 0:
+        # Equation 8: with the request, the batch must start within every member's bound.
+        missing = batch.missing
+        sources_at = batch.sources_at
+        if (lacking := request.reached[self._side] - (table.computed if table and self._state.residency else 0)) > 0:
             missing += lacking
             sources_at = max(sources_at, request.exported_at[self._side])
         inputs_at = request.ready_at if request.ready_at > batch.inputs_at else batch.inputs_at
@@ -68,59 +66,57 @@ class BatchBuilder:
         if batch.items and (inputs_at > bound or self.free_at > bound or kv_is_late):
             return False
 
-        if (item := self._item_for(request, batch)) is None:
+        if not self._join(request, batch, table):
             return False
-        batch.missing, batch.sources_at = missing, sources_at
-        batch.inputs_at, batch.bound = inputs_at, bound
-        self._join(item)
+        batch.missing = missing
+        batch.sources_at = sources_at
+        batch.inputs_at = inputs_at
+        batch.bound = bound
+        if self._batch is None:
+            self._batch = batch
+            self._state.next_batch_id += 1
+            self.worker.batches.append(batch)
         return True
 
-    def _item_for(self, request: PoolRequest, batch: PoolBatch) -> Item | None:
-        """Grants a request rows and blocks, for the most tokens that its predecessor can return. None if they lack."""
+    def _join(self, request: PoolRequest, batch: PoolBatch, table: BlockTable | None) -> bool:
+        """Grants a request rows and blocks, for the most tokens that its predecessor can return. False if they lack."""
         state = self._state
-        sequence = request.sequence
         reached = request.reached[self._side]
-        longest = len(sequence.tokens)
+        longest = len(request.sequence.tokens)
         if request.running:
             longest += request.running.depth or 1
         budget = state.max_tokens - batch.rows
         if batch.items and budget < longest - reached and budget < state.max_depth + 2:
-            return None
+            return False
 
-        table = sequence.tables.get(self._cache)
         tokens = longest + self._depth - 1 if self._depth else longest
         if table is None or not state.residency or tokens > table.covered:
             table = self._reserve(request, table, min(tokens, request.limits[self._side]))
         if table is None:
             self.lacked_blocks = True
-            return None
-
+            return False
         rows = longest - (table.computed if table.computed > reached else reached)
         if not 1 <= rows <= budget:
             rows = max(1, min(budget, rows))
-        return Item(request, batch, table, rows, self._depth)
 
-    def _join(self, item: Item) -> None:
-        request, batch, worker = item.request, item.batch, self.worker
-        if self._batch is None:
-            self._batch = batch
-            self._state.next_batch_id += 1
-            worker.batches.append(batch)
         del self.eligible[request]
-        worker.idle.pop(request, None)
-        worker.pins[request] = worker.pins.get(request, 0) + 1
-        batch.items[request] = request.planned = item
-        batch.rows += item.rows
+        if request in self.worker.idle:
+            del self.worker.idle[request]
+        self.worker.pins[request] += 1
+        self.room -= 1
+        batch.items[request] = request.planned = Item(request, batch, table, rows, self._depth)
+        batch.rows += rows
         if request.running:
             batch.waiting += 1
-        is_behind = item.table.computed < request.reached[self._side]
-        if is_behind or (self._overwrites and request.extents[self._side].copies):
+        if table.computed < reached or (self._overwrites and request.extents[self._side].copies):
             batch.unsourced[request] = None
             batch.bank = Bank.FILLING
+        return True
 
     def _reserve(self, request: PoolRequest, table: BlockTable | None, tokens: int) -> BlockTable | None:
         """A table with blocks for `tokens` positions. It evicts idle requests as needed, whose KV is on the host."""
-        cache, sequence = self._cache, request.sequence
+        cache = self._cache
+        sequence = request.sequence
         if table and not self._state.residency:
             if cache.groups.have_windows and request.extents[self._side].copies:
                 return None  # The windows must stay where they are until that copy has ended.
@@ -130,16 +126,20 @@ class BatchBuilder:
             cached = cache.cached_prefix(sequence.reusable_hashes(cache.block_size))
 
         def fits(chunk: int) -> bool:
-            return (
-                cache.missing(table, tokens, chunk) if table else cache.cost(cached, tokens, chunk)
-            ) <= cache.num_free
+            needed = cache.missing(table, tokens, chunk) if table else cache.cost(cached, tokens, chunk)
+            return needed <= cache.num_free
 
-        # A window could go on with blocks for one position, but room for a whole chunk is worth an eviction.
-        while not fits(self._state.max_tokens):
-            if not self._evict_one(but=request):
-                if fits(1):
-                    break
-                return None
+        ahead = min(tokens + _RESERVED_AHEAD, request.limits[self._side])
+        spare_blocks = cache.num_free - cache.num_blocks // 2
+        if self._state.residency and not self._overwrites and cache.groups.device_blocks(ahead) <= spare_blocks:
+            tokens = ahead
+        else:
+            # A window could go on with blocks for one position, but room for a whole chunk is worth an eviction.
+            while not fits(self._state.max_tokens):
+                if not self._evict_one(but=request):
+                    if fits(1):
+                        break
+                    return None
         if table:
             cache.reserve(table, tokens, chunk=1)
             return table

@@ -14,46 +14,40 @@ def make_chunks(state: PoolState, batch: PoolBatch, speculator: Speculator) -> N
     batch.worker.cache.free_behind_windows(item.table for item in batch.items.values())
     for request, item in list(batch.items.items()):
         sequence = request.sequence
-        if not is_drafting:
-            if len(sequence.tokens) > item.table.covered or sequence.constraint:
-                _fit_drafts(item, speculator, state.max_depth)
-        elif (most_drafts := request.drafts_until - sequence.committed) <= 0:
-            state.send_to(TARGET, request)
-            continue
-        elif item.depth > most_drafts:
+        table = item.table
+        end = len(sequence.tokens)
+        if is_drafting and (most_drafts := request.drafts_until - sequence.committed) < item.depth:
+            if most_drafts <= 0:
+                state.send_to(TARGET, request)
+                continue
             item.depth = most_drafts
+        elif not is_drafting and (end > table.covered or sequence.constraint):
+            _fit_drafts(item, speculator, state.max_depth)
+            end = len(sequence.tokens)
 
-        spare_rows -= _choose_positions(item, spare_rows)
-        start = item.start
-        end = item.end
+        # Restored KV may cover positions whose logits are needed: the last one, or a prompt's unscored ones.
+        start = table.computed if table.computed < sequence.committed else sequence.committed - 1
+        if sequence.committed == sequence.prompt_len and sequence.unscored_from:
+            start = min(start, sequence.unscored_from - 1)
+        if (ungranted := end - start - item.rows) > 0:  # This is KV that a failure lost, or the rest of a prompt.
+            if ungranted > spare_rows:
+                end = _stop_short(item, min(start + item.rows + spare_rows, sequence.committed))
+            spare_rows = max(0, spare_rows - ungranted)
+        if table.other_groups:
+            end = _fit_groups(item, start, end)
+
+        item.start = start
+        item.end = end
         if is_drafting:
-            item.chunk = draft_chunk(sequence, start, end, item.depth, item.table, draft_vocab_size)
+            item.chunk = draft_chunk(sequence, start, end, item.depth, table, draft_vocab_size)
         else:
-            item.chunk = sequence.chunk(start, end, item.table)
+            item.chunk = sequence.chunk(start, end, table)
             if start < request.reached[TARGET]:
                 state.stats.recomputed_tokens += min(request.reached[TARGET], end) - start
         rows += end - start
         keys += end
     batch.rows = rows
     batch.keys = keys
-
-
-def _choose_positions(item: Item, spare_rows: int) -> int:
-    """Sets the item's start and end. Returns how many of the batch's spare rows that takes."""
-    sequence = item.request.sequence
-    table = item.table
-    # A draft's host KV may include the last committed token, whose logits are needed all the same.
-    last_cached = (sequence.unscored_from or sequence.committed) - 1
-    start = table.computed if table.computed < last_cached else last_cached
-    end = len(sequence.tokens)
-    ungranted = end - start - item.rows  # KV that a failure lost, or the rest of a prompt
-    if ungranted > spare_rows:
-        end = _stop_short(item, min(start + item.rows + spare_rows, sequence.committed))
-    if table.other_groups:
-        end = _fit_groups(item, start, end)
-    item.start = start
-    item.end = end
-    return min(ungranted, spare_rows) if ungranted > 0 else 0
 
 
 def _fit_groups(item: Item, start: int, end: int) -> int:

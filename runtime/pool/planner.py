@@ -14,7 +14,7 @@ from runtime.pool.batching import BatchBuilder
 from runtime.pool.chunks import make_chunks
 from runtime.pool.policies import Policy
 from runtime.pool.profile import round_seconds
-from runtime.pool.state import DRAFT, TARGET, Bank, Item, PoolBatch, PoolState, Transfer, Worker
+from runtime.pool.state import DRAFT, TARGET, Bank, PoolBatch, PoolState, Transfer, Worker
 from runtime.sequences.sequence import Sequence
 from runtime.speculation.depth import DepthController, best_depth
 from runtime.speculation.speculator import Speculator
@@ -66,7 +66,7 @@ class Planner:
         while progressed:  # A dispatch opens opportunities for the other side, and for its own standby bank.
             progressed = False
             for side in (TARGET, DRAFT):
-                available = (worker for worker in self.state.workers[side] if worker.up)
+                available = [worker for worker in self.state.workers[side] if worker.up]
                 for worker in sorted(available, key=lambda each: each.free_at(now)):
                     progressed |= self._serve(worker, now)
         if not self.requests:
@@ -132,16 +132,17 @@ class Planner:
         return not worker.computing or self._is_full(batch)
 
     def _dispatch(self, batch: PoolBatch, now: float) -> None:
+        state = self.state
         worker = batch.worker
         side = worker.side
         if batch.unblocked_at is not None:
             self.exposed_kv_wait[side] += max(0.0, now - batch.unblocked_at)  # equation G.1
-        make_chunks(self.state, batch, self.speculator)
+        make_chunks(state, batch, self.speculator)
         if not batch.items:
             return
         requests = len(batch.items)
         batch.forwards = max([item.depth for item in batch.items.values()]) or 1  # A target's batch is one forward.
-        costs = self.state.specs[side].costs
+        costs = state.specs[side].costs
         batch.predicted_seconds = costs.drafting(requests, batch.forwards, batch.keys, batch.rows - requests)
         batch.ends_at = worker.free_at(now) + batch.predicted_seconds
         batch.bank = Bank.COMPUTING
@@ -150,23 +151,15 @@ class Planner:
             request.running = item
             request.ready_at = batch.ends_at
             request.last_worker[side] = worker
-            request.side = DRAFT if side == TARGET and self._drafts_next(item) else TARGET
+            request.side = TARGET
+            can_draft = side == TARGET and item.chunk.sampled and request.drafts_until > request.sequence.committed + 1
+            if can_draft and (state.depth or state.probes):
+                request.side = DRAFT
+                state.probes -= not state.depth
             if request.side != side:  # A second target batch in a row is planned once the first has ended.
-                self.state.eligible[request.side][request] = None
-        self.state.changes += 1
+                state.eligible[request.side][request] = None
+        state.changes += 1
         self._commands.append(batch)
-
-    def _drafts_next(self, item: Item) -> bool:
-        """Whether the request goes to a draft worker after this target batch."""
-        state = self.state
-        sequence = item.request.sequence
-        is_in_prefill = item.end < len(sequence.tokens)
-        if is_in_prefill or item.request.drafts_until - sequence.committed <= 1:
-            return False
-        if not state.depth and state.probes:
-            state.probes -= 1
-            return True
-        return state.depth > 0
 
     def started(self, batch: PoolBatch, at: float) -> None:
         """Predicts the batch's end from its observed start (equation 4). On a GPU it may still be in a queue."""
@@ -251,7 +244,7 @@ class Planner:
     def _hand_on(self, batch: PoolBatch, now: float) -> None:
         """Sends each request of an ended batch on, and offers its new KV to the prefix cache and the host."""
         cache = batch.worker.cache
-        publishes = cache.prefix_caching or cache.groups.have_windows  # A window moves on with the published blocks.
+        publishes = cache.prefix_caching or cache.groups.have_windows
         for request, item in batch.items.items():
             if request.ended:
                 continue
@@ -261,7 +254,9 @@ class Planner:
                 self.state.eligible[request.side][request] = None
             if sequence.committed > request.roomy_until:
                 self._admission.grow(request)
-            if publishes and table.computed // cache.block_size > table.published:
+            # A window or a state moves on with the published blocks. Other generated KV can wait until it is freed.
+            is_due = item.start < sequence.prompt_len or not cache.groups.keep_all
+            if publishes and is_due and table.computed // cache.block_size > table.published:
                 cache.publish(table, sequence.hashes(cache.block_size))
         if write_back := transfers.write_back(self.state, batch, now):
             self._commands.append(write_back)

@@ -47,19 +47,20 @@ class Pooled:
         slack = opportunity.spec.slack
         # Requests whose predecessor has finished go first, oldest first, which ages those passed over. Waits within
         # one slack count as equal, so that a worker prefers the requests whose KV it holds.
-        finished = []
-        unfinished = []
+        ranks = {}
         ready_now = 0
         for request in islice(opportunity.eligible, 2 * room):
             start = opportunity.start_alone(request)
-            if request.running is None:
-                wait = start - opportunity.free_at
-                finished.append((request.ready_at + (wait if wait < slack else slack), request.arrival, start, request))
-                if (ready_now := ready_now + (wait == 0)) == room:  # Later ones could do no better.
-                    break
-            else:
-                unfinished.append((start, request.arrival, start, request))
-        for _, _, start, request in [*sorted(finished), *sorted(unfinished)][:room]:
+            wait = start - opportunity.free_at
+            if request.running:
+                ranks[request] = True, start, request.arrival, start
+                continue
+            ranks[request] = False, request.ready_at + (wait if wait < slack else slack), request.arrival, start
+            ready_now += wait == 0
+            if ready_now == room:  # Later ones could do no better.
+                break
+        for request in sorted(ranks, key=ranks.__getitem__)[:room]:
+            start = ranks[request][-1]
             due = request.ready_at + opportunity.spec.service_interval
             added = opportunity.add(request, (due if due > start else start) + slack)  # equation 7
             if not added and request.running:  # The rest would start later still.

@@ -1,6 +1,6 @@
 """What the planner knows: requests, workers, and the batches in their banks. Policies read these."""
 
-from collections import abc
+from collections import abc, defaultdict
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -117,7 +117,8 @@ class Worker:
     shares_device_with: "Worker | None" = None  # The two never compute at once.
     batches: list[PoolBatch] = field(default_factory=list)  # at most two, oldest first
     transfers: list[Transfer] = field(default_factory=list)
-    pins: dict[PoolRequest, int] = field(default_factory=dict)  # how many batches and copies hold each request's blocks
+    # This counts the batches and the copies that hold each request's blocks.
+    pins: dict[PoolRequest, int] = field(default_factory=lambda: defaultdict(int))
     offered: int = -1  # `PoolState.changes` when the policy last filled its standby batch
     idle: dict[PoolRequest, None] = field(default_factory=dict)  # resident and unpinned, least recently used first
 
@@ -134,9 +135,12 @@ class Worker:
         return [batch for batch in self.batches if batch.bank is Bank.COMPUTING]
 
     def release(self, request: PoolRequest) -> None:
-        """Frees the request's blocks on this worker."""
+        """Frees the request's blocks on this worker. They stay in its prefix cache."""
         self.idle.pop(request, None)
-        self.cache.release(request.sequence.tables.pop(self.cache))
+        table = request.sequence.tables.pop(self.cache)
+        if self.cache.prefix_caching and self.cache.groups.keep_all:
+            self.cache.publish(table, request.sequence.hashes(self.cache.block_size))
+        self.cache.release(table)
 
     def goes_before(self, batch: PoolBatch) -> bool:
         """Whether this worker is using the device that it shares with `batch`, or has an older batch ready for it."""
@@ -146,7 +150,7 @@ class Worker:
         return own is not None and own.id < batch.id and own.bank is Bank.READY and not own.waiting
 
     def free_at(self, now: float) -> float:
-        return max([now, *(batch.ends_at for batch in self.computing)])
+        return max([now] + [batch.ends_at for batch in self.batches if batch.bank is Bank.COMPUTING])
 
 
 @dataclass

@@ -51,11 +51,12 @@ def write_back(state: PoolState, batch: PoolBatch, now: float) -> Transfer | Non
 
 def _begin(state: PoolState, batch: PoolBatch, ranges: list[Range], to_host: bool) -> Transfer:
     side = batch.worker.side
-    copied_tokens = state.specs[side].host.copied_tokens
+    host = state.specs[side].host
+    has_one_group = len(host.groups) == 1
     tokens = 0
     for item, start, end in ranges:
         item.request.extents[side].copies += 1
-        tokens += copied_tokens(start, end)
+        tokens += end - start if has_one_group else host.copied_tokens(start, end)
     transfer = Transfer(batch, to_host, ranges, tokens)
     batch.worker.transfers.append(transfer)
     return transfer

@@ -1,7 +1,5 @@
 """The index behind prompt lookup: where a sequence's last few tokens stood before."""
 
-from array import array
-
 LONGEST_MATCH = 16
 _MOST_TRIES = 32  # A search tries this many of the places where the last two tokens stood, latest first.
 
@@ -13,8 +11,11 @@ class NgramIndex:
     """Chains the places where each pair of tokens ends, as a compressor does, so a search takes constant time."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self._latest: dict[int, int] = {}  # the last place of each pair
-        self._earlier = array("i", [0])  # for each place, the one before it with the same pair, or 0
+        self._earlier = [0]  # for each place, the one before it with the same pair, or 0
         self._indexed = 1
 
     def find(self, tokens: list[int], committed: int, end: int, count: int) -> Match:
@@ -24,7 +25,7 @@ class NgramIndex:
         """
         latest = self._latest
         earlier = self._earlier
-        earlier.extend([0] * (committed - self._indexed))
+        earlier += [0] * (committed - self._indexed)
         for place in range(self._indexed, committed):
             pair = tokens[place - 1] << 32 | tokens[place]
             if pair in latest:

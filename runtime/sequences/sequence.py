@@ -14,10 +14,10 @@ from runtime.model.sampling.rule import SamplingRule
 from runtime.paged_kv.block_pool import chain_hash
 from runtime.paged_kv.manager import BlockTable, KVCacheManager
 from runtime.sequences.constraints import Constraint, Output
-from runtime.sequences.ngrams import Match, NgramIndex
+from runtime.sequences.ngrams import NgramIndex
 
 MOST_FORCED = 32  # tokens in one round
-_TURN_OPENING = 8  # A chat template may write this many of a prompt's last tokens otherwise once the turn is past.
+TURN_OPENING = 8  # A chat template may write this many of a prompt's last tokens otherwise once the turn is past.
 
 # A draft's token; its chance of acceptance, given the drafts before it; and what the estimator needs to learn from it.
 Estimate = tuple[int, float, Any]
@@ -49,6 +49,7 @@ class Sequence:
         self.committed = self.prompt_len = len(prompt)
         self.max_len = max_len
         self.rule = rule
+        self.greedy = rule.greedy
         self.reads_token_ids = rule.reads_token_ids
         self.preamble = 0  # how many of its first tokens other requests are likely to share, as a system prompt's
         self.caller: Hashable = None  # An engine's slots are shared fairly among callers.
@@ -68,7 +69,7 @@ class Sequence:
         self.speculation = Speculation()
         self.ends_within = 0, 0.0  # a length predictor's bound on the remaining tokens, and that bound's precision
         self.last_verdict = False, False  # whether the last committed position had a draft, and whether it was right
-        self.ngrams: NgramIndex | None = None  # made at the first lookup
+        self.ngrams = NgramIndex()  # It stays empty until prompt lookup first asks.
         self._hashes: list[bytes] = []
 
     @property
@@ -102,7 +103,7 @@ class Sequence:
         """Gives the sequence a table for `tokens` positions, which starts after the `cached` prefix."""
         table = self.tables[cache] = cache.open(cached, tokens)
         cache.expect_branches(
-            table, self.reusable_hashes(cache.block_size), (self.preamble, self.prompt_len - _TURN_OPENING)
+            table, self.reusable_hashes(cache.block_size), (self.preamble, self.prompt_len - TURN_OPENING)
         )
         return table
 
@@ -172,11 +173,6 @@ class Sequence:
                 return False
             self.prompt_scores.append(score)
         return True
-
-    def look_up(self, count: int, end: int = 0) -> Match:
-        """Prompt lookup for `count` tokens from position `end`, which by default follows the tail."""
-        self.ngrams = self.ngrams or NgramIndex()
-        return self.ngrams.find(self.tokens, self.committed, end or len(self.tokens), count)
 
     def _output(self, end: int) -> Output:
         return Output(self.tokens, self.prompt_len, self.committed, end)

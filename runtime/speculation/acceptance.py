@@ -9,6 +9,7 @@ from runtime.sequences.sequence import Estimate
 
 # Drafts are put in buckets by the drafter's probability, and by the length of lookup's match.
 _PROBABILITY_EDGES = (0.25, 0.5, 0.75, 0.9)
+_LOW, _EVEN, _HIGH, _SURE = _PROBABILITY_EDGES
 _BUCKET_OF_MATCH = [bisect((3, 4, 8, LONGEST_MATCH), length) for length in range(LONGEST_MATCH + 1)]
 _PRIOR_OF_MATCH = (0.25, 0.4, 0.6, 0.8, 0.88)  # by bucket
 _MEMORY = 200  # predictions of one bucket
@@ -38,7 +39,7 @@ class AcceptanceEstimator:
         """The likelier of a drafter's `token` and the one that lookup `copied` after a match of that `length`."""
         buckets = self._buckets
         match = _BUCKET_OF_MATCH[length if length < LONGEST_MATCH else LONGEST_MATCH]
-        confidence = bisect(_PROBABILITY_EDGES, probability)
+        confidence = (probability >= _LOW) + (probability >= _EVEN) + (probability >= _HIGH) + (probability >= _SURE)
         if copied is None:
             assert token is not None
             predictions = [(token, probability, buckets["drafter", greedy, confidence])]

@@ -36,11 +36,11 @@ def draft_chunk(
 ) -> Chunk:
     """The first chunk of `depth` drafts: the target's noise, no logprobs, and no token beyond the vocabulary.
 
-    The chunk's positions are those of the sequence without its first `lead` tokens.
+    The chunk's positions are those of the sequence without its first `lead` tokens. At depth 0 it is only read.
     """
     rule = sequence.rule
     tokens = sequence.tokens[lead + start : lead + end]
-    sampled = int(lead + end == len(sequence.tokens))
+    sampled = int(depth > 0)
     history = []
     if sampled and sequence.reads_token_ids:
         history = sequence.tokens[lead + table.tokens_uploaded : lead + start]

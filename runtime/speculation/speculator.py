@@ -64,13 +64,13 @@ class Speculator:
         tokens += chosen or drafts
 
         end = start + most
-        greedy = sequence.rule.greedy
+        greedy = sequence.greedy
         chance = 1.0
         length, copies = match or NO_MATCH
         searches = self.looks_up and match is None
         for draft, probability in zip(drafts, probabilities, strict=False):
             if searches and not copies:  # For as long as the drafts follow a match, it stays the longest.
-                length, copies = sequence.look_up(end - position, position)
+                length, copies = sequence.ngrams.find(tokens, sequence.committed, position, end - position)
             copied = copies[0] if copies else None
             token, chance, predictions = self.estimator.estimate(draft, probability, copied, length, greedy)
             token = tokens[position] if chosen else token
@@ -84,7 +84,7 @@ class Speculator:
                 break
 
         if searches and not copies and position < end:
-            length, copies = sequence.look_up(end - position)
+            length, copies = sequence.ngrams.find(tokens, sequence.committed, position, end - position)
         for copied in copies if position < end else ():
             _, chance, _ = sequence.estimates[position] = self.estimator.estimate(None, 0.0, copied, length, greedy)
             tokens.append(copied)
@@ -115,12 +115,14 @@ class Speculator:
         self.estimator.accepted = self.estimator.verified = 0
 
     def look_up(self, sequence: Sequence, count: int = 1) -> Match:
-        return sequence.look_up(count) if self.looks_up else NO_MATCH
+        """Prompt lookup's match for `count` tokens after the sequence's tail."""
+        tokens = sequence.tokens
+        return sequence.ngrams.find(tokens, sequence.committed, len(tokens), count) if self.looks_up else NO_MATCH
 
     def lookup_is_sure(self, sequence: Sequence) -> bool:
         """Whether lookup's next token is so likely that the sequence needs no drafter."""
         length, copies = self.look_up(sequence)
-        return bool(copies) and self.estimator.estimate(None, 0.0, copies[0], length, sequence.rule.greedy)[1] > _SURE
+        return bool(copies) and self.estimator.estimate(None, 0.0, copies[0], length, sequence.greedy)[1] > _SURE
 
     # The rest makes a round's drafts just before the forward that verifies them.
 

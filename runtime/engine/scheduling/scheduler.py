@@ -243,7 +243,7 @@ class Scheduler:
         self.waiting.free_slot(sequence)
         sequence.epoch += 1
         sequence.drop_tail()
-        sequence.ngrams = None
+        sequence.ngrams.clear()
         self.cache.publish(sequence.tables[self.cache], sequence.hashes(self.cache.block_size))
         for cache, table in sequence.tables.items():
             cache.release(table)
