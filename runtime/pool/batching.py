@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from runtime.paged_kv.manager import BlockTable
 from runtime.pool.state import DRAFT, Bank, Item, PoolBatch, PoolRequest, PoolState, Worker
 
-_RESERVED_AHEAD = 128  # While half of a worker's blocks are free, a table grows by this many more tokens.
+_RESERVED_AHEAD = 128  # Where blocks are ample, a table grows by this many more tokens, and so less often.
 
 
 class BatchBuilder:
@@ -30,6 +30,8 @@ class BatchBuilder:
         self.room = self.spec.max_batch - (len(self._batch.items) if self._batch else 0)
         self._depth = max(1, state.depth) if worker.side == DRAFT else 0  # At depth 0, only probes are drafted.
         self._overwrites = self.spec.overwrites
+        own_share = (self.spec.host.num_blocks - self.spec.host.num_free) / self.pool_size  # blocks of live requests
+        self._has_ample_blocks = state.residency and not self._overwrites and 2 * own_share <= self._cache.num_blocks
         # Copies are close to a latency plus a rate.
         self._latency = self.spec.costs.copy(0)
         self._token_seconds = (self.spec.costs.copy(1024) - self._latency) / 1024
@@ -130,8 +132,7 @@ class BatchBuilder:
             return needed <= cache.num_free
 
         ahead = min(tokens + _RESERVED_AHEAD, request.limits[self._side])
-        spare_blocks = cache.num_free - cache.num_blocks // 2
-        if self._state.residency and not self._overwrites and cache.groups.device_blocks(ahead) <= spare_blocks:
+        if self._has_ample_blocks and 2 * cache.groups.device_blocks(ahead) <= cache.num_free:
             tokens = ahead
         else:
             # A window could go on with blocks for one position, but room for a whole chunk is worth an eviction.
