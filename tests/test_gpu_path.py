@@ -17,7 +17,8 @@ from runtime import LLM, SamplingParams
 from runtime.engine.config.limits import limits_of
 from runtime.engine.config.options import EngineOptions
 from runtime.executor.devices import ReplicaPlacement
-from runtime.executor.memory import GB, kv_blocks, memory_of
+from runtime.executor.memory import GB, MemoryPlan, memory_of
+from runtime.executor.spec import ExecutorSpec, RankPlacement
 from runtime.kernels import kernels_for
 from runtime.model.chunk import Chunk, Drafting
 from runtime.model.decoder import Stage
@@ -243,10 +244,12 @@ def test_the_next_step_is_launched_before_this_one_is_read(tiny):
     with LLM(tiny, max_num_batched_tokens=2) as llm:
         engine = engine_of(llm)
         engine.overlap = True
+        submitted = []
+        engine.executor.submit = lambda run, submit=engine.executor.submit: submitted.append(run) or submit(run)
         llm.add_request("a", {"prompt_token_ids": [1, 2, 3]}, SamplingParams(max_tokens=5, ignore_eos=True))
         assert llm.step() == llm.step() == []  # the first chunk draws nothing
         (update,) = llm.step()
-        assert len(update.outputs[0].token_ids) == 1 and engine._in_flight.work[0].chunk.tokens == [-1]
+        assert len(update.outputs[0].token_ids) == 1 and submitted[-1].chunks[0].tokens == [-1]
 
 
 def test_live_graphs_never_share_a_capture_stream(monkeypatch):
@@ -288,27 +291,24 @@ def test_batches_grow_with_what_the_weights_leave_of_a_card(model, card, options
     assert (limits.max_num_seqs, limits.max_num_batched_tokens) == expected
 
 
+def kv_tokens_on_a_gpu(spec, neighbours=()):
+    return MemoryPlan(spec, RankPlacement("cuda:0", 0, neighbours), memory_of(torch.device("cuda", 0))).kv_tokens()
+
+
 def test_workers_on_one_gpu_share_what_their_weights_leave(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (79 * GB, 79 * GB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
     draft, target = (load_config(str(ROOT / "bench/models" / name)) for name in ("qwen3-0.6b", "qwen3-8b"))
+    limits = limits_of(
+        EngineOptions("m", draft_model="d", draft_workers=2, target_workers=2), target, draft, on("h100")
+    )
     workers, used = [draft, draft, target, target], 0
     for index, config in enumerate(workers):
         neighbours = [other.weight_bytes for other in workers[:index] + workers[index + 1 :]]
-        block_bytes = config.kv_layout(16).block_bytes
-        blocks = kv_blocks(
-            limits_of(
-                EngineOptions("m", draft_model="d", draft_workers=2, target_workers=2), target, draft, on("h100")
-            ),
-            config,
-            memory_of(torch.device("cuda", 0)),
-            {"m": config.weight_bytes},
-            block_bytes,
-            neighbours,
-        )
-        assert blocks * 16 > 40000
-        used += config.weight_bytes + blocks * block_bytes
+        tokens = kv_tokens_on_a_gpu(ExecutorSpec(config, limits, [config.layers]), neighbours)
+        assert tokens > 40000
+        used += config.weight_bytes + tokens * config.kv_layout(16).token_bytes
     assert used < 0.9 * 79 * GB
 
 
@@ -316,8 +316,6 @@ def test_a_24_gb_card_keeps_room_for_kv(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (23.5 * GB, 24 * GB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
-    configs = [load_config(str(ROOT / "bench/models" / name)) for name in ("qwen3-8b", "qwen3-0.6b")]
-    weights = {config.name: config.weight_bytes for config in configs}
-    block_bytes = sum(config.kv_layout(16).block_bytes for config in configs)
-    options = limits_of(EngineOptions("m", draft_model="d"), *configs, on("rtx4090"))
-    assert 16 * kv_blocks(options, configs[0], memory_of(torch.device("cuda", 0)), weights, block_bytes) > 15000
+    target, draft = (load_config(str(ROOT / "bench/models" / name)) for name in ("qwen3-8b", "qwen3-0.6b"))
+    limits = limits_of(EngineOptions("m", draft_model="d"), target, draft, on("rtx4090"))
+    assert kv_tokens_on_a_gpu(ExecutorSpec(target, limits, [target.layers], draft=draft)) > 15000

@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import psutil
@@ -127,9 +128,9 @@ def test_a_job_whose_replicas_keep_failing_keeps_its_rows_and_resumes(tiny, llm,
     assert tokens == {index: result.outputs[0].token_ids for index, result in enumerate(expected)}
 
 
-def test_an_idle_hour_is_no_hang(tiny):
+def test_an_idle_hour_is_no_hang(tiny, monkeypatch):
     with LLM(tiny, draft_model=tiny, draft_workers=1, target_workers=1) as llm:
-        engine_of(llm)._supervisor._looked -= 3600
+        monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic: now() + 3600)
         named("worker target 0").suspend()
         llm.add_request("a", "hello")
         assert llm.step() == [] and llm.stats()["worker_restarts"] == 0

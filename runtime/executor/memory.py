@@ -1,14 +1,13 @@
 """How much memory there is, and how much KV fits in it."""
 
 import resource
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import psutil
 import torch
 
 from runtime import cgroups
-from runtime.executor.spec import ExecutorSpec, Limits, RankPlacement
+from runtime.executor.spec import ExecutorSpec, RankPlacement
 from runtime.model.config import ModelConfig
 from runtime.model.kv_cache import CacheLayout
 from runtime.model.loading.checkpoint import EMBEDDING, HEAD
@@ -82,55 +81,6 @@ def working_bytes(config: ModelConfig, tokens: int, on_a_gpu: bool) -> int:
     return 3 * activations // 2 + logits + dequantised + GB // 2
 
 
-def kv_blocks(
-    limits: Limits,
-    config: ModelConfig,
-    room: MemoryInfo,
-    weights: dict[str, int],
-    block_bytes: int,
-    neighbours: Sequence[int] = (),
-    state_blocks: int = 0,
-    kv_groups: int = 1,
-) -> int:
-    """The blocks in each cache group with KV, for a worker that is about to load `weights` (bytes by name).
-
-    `neighbours` has the weight bytes of the other workers on its device. What all the weights leave is shared equally.
-    A request of a recurrent model needs `state_blocks` beside its KV.
-    """
-    sharers = 1 + len(neighbours)
-    total = room.card_total
-    working = working_bytes(config, limits.max_num_batched_tokens, on_a_gpu=total is not None)
-    budget = room.free
-    if total is not None:
-        allowed = int(total * limits.gpu_memory_utilization / limits.sharing_replicas)
-        own = sum(weights.values()) + working
-        of_neighbours = sum(neighbours) + len(neighbours) * working
-        budget = min(budget, own + (allowed - own - of_neighbours) // sharers)
-    spare = budget - working
-    for name, size in weights.items():
-        if size + (1 + state_blocks) * block_bytes > spare:
-            raise ValueError(
-                f"{name} does not fit in memory: it needs {size / GB:.2f} GB "
-                f"and {room.name} has {max(spare, 0) / GB:.2f} GB left"
-            )
-        spare -= size
-    if limits.kv_cache_tokens is not None:
-        blocks = limits.kv_cache_tokens // limits.block_size + state_blocks
-        if blocks * block_bytes > spare:
-            most = (spare // block_bytes - state_blocks) * limits.block_size
-            raise ValueError(
-                f"kv_cache_tokens {limits.kv_cache_tokens} does not fit in memory: {room.name} has room for {most}"
-            )
-        return blocks
-    longest_request = config.context // limits.block_size + 1 + state_blocks
-    if total is None:
-        sharers *= limits.sharing_replicas
-        spare = min(spare // 2 // sharers, max(_CPU_DEFAULT_BYTES // sharers, longest_request * block_bytes))
-    # More blocks than every sequence needs at full length would serve only the prefix cache. Slots must fit int32.
-    useful = min(2 * limits.max_num_seqs * longest_request, (2**31 - 1) // limits.block_size // kv_groups)
-    return max(1 + state_blocks, min(spare // block_bytes, useful))
-
-
 class MemoryPlan:
     """What one rank will hold, and how much KV that leaves room for. Nothing has to be loaded to know it."""
 
@@ -169,21 +119,52 @@ class MemoryPlan:
         sizes = {EMBEDDING: draft.embedding_bytes, HEAD: 0 if draft.tied_head else draft.head_bytes}
         return draft.weight_bytes - sum(sizes[name] for name in shared)
 
-    def kv_tokens(self, sharers: int) -> int:
-        """The tokens of KV that fit, if `sharers` of the executor's ranks are on this device."""
+    def _spare_bytes(self, sharers: int, least_cache_bytes: int) -> int:
+        """What the weights and a step's work leave for the cache. Workers on one card share that equally."""
         spec = self._spec
-        block_size = spec.limits.block_size
+        room = self._room
         size = self._stage_bytes()
         part = f"rank {self._placement.rank} of " if spec.ranks > 1 else ""
         weights = {("the draft " if spec.draw_below else part) + spec.model.name: size}
-        layouts = [self.layout]
         if self.draft:
             weights[f"the draft {self.draft.name}"] = self._draft_bytes(self.draft)
-            layouts.append(CacheLayout(self.draft, block_size))
+        working = working_bytes(spec.model, spec.limits.max_num_batched_tokens, on_a_gpu=room.card_total is not None)
+        spare = room.free - working
+        if room.card_total is not None:
+            allowed = int(room.card_total * spec.limits.gpu_memory_utilization / spec.limits.sharing_replicas)
+            workers = sharers + len(self._placement.neighbours)
+            own = sum(weights.values())
+            of_others = (sharers - 1) * size + sum(self._placement.neighbours)
+            spare = min(spare, own + (allowed - own - of_others - workers * working) // workers)
+        for name, size in weights.items():
+            if size + least_cache_bytes > spare:
+                raise ValueError(
+                    f"{name} does not fit in memory: it needs {size / GB:.2f} GB "
+                    f"and {room.name} has {max(spare, 0) / GB:.2f} GB left"
+                )
+            spare -= size
+        return spare
+
+    def kv_tokens(self, sharers: int = 1) -> int:
+        """The size of the cache in tokens, if `sharers` of the executor's ranks are on this device."""
+        spec = self._spec
+        limits = spec.limits
+        block_size = limits.block_size
+        layouts = [self.layout, CacheLayout(self.draft, block_size)] if self.draft else [self.layout]
         block_bytes = block_size * sum(layout.token_bytes + layout.token_id_bytes for layout in layouts)
-        neighbours = [*self._placement.neighbours, *[size] * (sharers - 1)]
         all_groups = [CacheLayout(model, block_size).groups for model in (self._shard, spec.draft) if model]
+        # A request of a recurrent model needs these blocks beside its KV.
         state_blocks = max(groups.tokens_beside_kv(spec.model.context) for groups in all_groups) // block_size
-        kv_groups = max(groups.kv_groups for groups in all_groups)
-        sizes = weights, block_bytes, neighbours, state_blocks, kv_groups
-        return block_size * kv_blocks(spec.limits, spec.model, self._room, *sizes)
+        spare = self._spare_bytes(sharers, (1 + state_blocks) * block_bytes)
+        if (wanted := limits.kv_cache_tokens) is not None:
+            if wanted // block_size > (most := spare // block_bytes - state_blocks):
+                room = f"{self._room.name} has room for {most * block_size}"
+                raise ValueError(f"kv_cache_tokens {wanted} does not fit in memory: {room}")
+            return (wanted // block_size + state_blocks) * block_size
+        longest_request = spec.model.context // block_size + 1 + state_blocks
+        if self._room.card_total is None:
+            workers = (sharers + len(self._placement.neighbours)) * limits.sharing_replicas
+            spare = min(spare // 2 // workers, max(_CPU_DEFAULT_BYTES // workers, longest_request * block_bytes))
+        useful = 2 * limits.max_num_seqs * longest_request  # More would serve only the prefix cache.
+        addressable = (2**31 - 1) // block_size // max(groups.kv_groups for groups in all_groups)  # Slots are int32.
+        return block_size * max(1 + state_blocks, min(spare // block_bytes, useful, addressable))

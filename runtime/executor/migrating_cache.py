@@ -21,7 +21,7 @@ class Copy:
 
     bytes: int
     length: int  # the positions that the destination will then have
-    started: float | None = None  # once done: on the monotonic clock
+    started: float | None = None  # on the monotonic clock, once the copy is done
     seconds: float | None = None
     _cache: "MigratingCache | None" = field(default=None, repr=False)
 
@@ -37,7 +37,7 @@ class Copy:
 
 
 class MigratingCache:
-    """Use the caches of one store from one thread at a time."""
+    """A `Copier` that keeps its extents' accounts. Use the caches of one store from one thread at a time."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class MigratingCache:
         self.tensor: Tensor = self._copier.cache  # [blocks, layers, 2, kv_heads, block_size, head_width]
         self.placement = self._copier.placement
         self._tickets = itertools.count()
-        self._pending: dict[int, tuple[Copy, Extent, int | None]] = {}  # with the version, for a write-back
+        self._pending: dict[int, tuple[Copy, Extent, int | None]] = {}  # by ticket; with a write-back's version
 
     def write_back(self, extent: Extent, blocks: Sequence[int], length: int) -> Copy:
         """Copies to the host what it lacks of the first `length` positions, which lie in `blocks`."""
@@ -71,7 +71,7 @@ class MigratingCache:
         return self._start(False, extent, blocks, have, extent.valid)
 
     def _settle(self, extent: Extent) -> None:
-        """An extent has one copy at a time, so that each starts from what the last one left."""
+        """Waits for the extent's copy, if it has one, so that the next starts from what that one leaves."""
         if extent.released:
             raise ValueError("the extent has been released")
         if earlier := self.store.in_flight.get(extent):
@@ -80,7 +80,8 @@ class MigratingCache:
     def _start(self, to_host: bool, extent: Extent, blocks: Sequence[int], start: int, end: int) -> Copy:
         if self._copier is None:
             raise ValueError("the cache is closed")
-        layout, ticket = self.store.layout, next(self._tickets)
+        layout = self.store.layout
+        ticket = next(self._tickets)
         cache_room = len(blocks) * layout.block_size
         if start < 0 or end > min(extent.covered, cache_room):
             room = f"its extent holds {extent.covered} and its blocks {cache_room}"
@@ -98,7 +99,8 @@ class MigratingCache:
         assert self._copier is not None
         for moved in self._copier.finished(timeout):
             copy, extent, version = self._pending.pop(moved.ticket)
-            copy.started, copy.seconds = moved.started, moved.seconds
+            copy.started = moved.started
+            copy.seconds = moved.seconds
             if version == extent.version:
                 extent.valid = copy.length
             self._forget(copy, extent)
@@ -109,7 +111,7 @@ class MigratingCache:
         self.store.copy_retired(extent)
 
     def close(self) -> None:
-        """Copies that have not finished are dropped, and count for nothing."""
+        """Stops the copy queue. An unfinished copy is dropped, and does not add to what its extent has."""
         copier, self._copier = self._copier, None
         if copier:
             copier.close()

@@ -18,7 +18,7 @@ from runtime.executor.commands import (
     Run,
     Verified,
 )
-from runtime.executor.devices.opening import open_device
+from runtime.executor.devices.real import open_device
 from runtime.executor.loading import LoadedModel
 from runtime.executor.process_groups import RankGroups
 from runtime.executor.processes import watchdog

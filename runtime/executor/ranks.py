@@ -30,14 +30,14 @@ ENTRY = "runtime.executor.rank_process:serve"
 
 
 def _on_this_clock(ran: Ran) -> Ran:
-    """An answer from another machine is taken to have ended as it arrived."""
+    """Moves an answer from another machine onto this one's clock, as if its work had ended as it arrived."""
     offset = time.monotonic() - ran.seconds - ran.started
     swaps = [moved._replace(started=moved.started + offset) for moved in ran.swaps]
     return ran._replace(started=ran.started + offset, swaps=swaps)
 
 
 class RankExecutor:
-    """It starts its ranks at once. `wait_until_loaded` comes next, so that several executors can load together."""
+    """Starts its ranks without waiting, so that several executors can load together. Call `wait_until_loaded` next."""
 
     asynchronous = True
 
@@ -55,14 +55,20 @@ class RankExecutor:
 
         `host_memories` has a host store for each rank, if they are shared with other executors.
         """
-        self.spec, self.stages = spec, spec.stages
-        self._placements, self._supervisor, self._env, self._name = placements, supervisor, env, name
-        self._torchrun_ranks, self._host_memories = torchrun_ranks, host_memories
+        self.spec = spec
+        self.stages = spec.stages
+        self._placements = placements
+        self._supervisor = supervisor
+        self._env = env
+        self._name = name
+        self._torchrun_ranks = torchrun_ranks
+        self._host_memories = host_memories
         self._loaded_ranks: dict[int, Loaded] = {}
-        self._answers: dict[tuple[type, int, int], dict[int, Ran | CopiedKV]] = defaultdict(dict)  # then by rank
+        # The answers that some shards have given so far: by type, ticket and stage, and then by rank.
+        self._answers: dict[tuple[type, int, int], dict[int, Ran | CopiedKV]] = defaultdict(dict)
         self._status = 0  # the number of the last status row that was read
         self._loading_in_place = 0  # the ranks that have yet to answer
-        self._events: list[Event] = []  # not collected yet
+        self._events: list[Event] = []  # the events that have not been collected yet
         self.team = supervisor.add(self._start_under_torchrun if torchrun_ranks else self._start_here)
 
     def _name_of(self, rank: int) -> str:
@@ -93,15 +99,16 @@ class RankExecutor:
             raise EngineError(event.cause)
         assert isinstance(event, Loaded)
         self.loaded = event
-        self.spec = replace(self.spec, kv_tokens=event.kv_tokens)  # a replacement has the same
+        self.spec = replace(self.spec, kv_tokens=event.kv_tokens)  # A replacement must have the same blocks.
 
     def submit(self, command: Command) -> None:
         if self._is_lost:
             return
-        data, members = encode(command), self.team.members
+        data = encode(command)
+        members = self.team.members
         if isinstance(command, Draft):
             members = members[:1]
-        elif isinstance(command, MasksFor):  # for the last stage, which samples
+        elif isinstance(command, MasksFor):  # Only the last stage samples.
             members = members[-self.spec.shards :]
         for member in members:
             member.send_encoded(data)
@@ -123,7 +130,7 @@ class RankExecutor:
             self._supervisor.wait(None)
 
     def begin_load_in_place(self, command: LoadInPlace) -> None:
-        """It also goes to a replacement that the engine has not heard of, which may have read the old values."""
+        """Sends the command even to a replacement that the engine has not heard of, which may have read old values."""
         self._take_news()
         self._loading_in_place = len(self.team.members)
         for member in self.team.members:
@@ -152,9 +159,9 @@ class RankExecutor:
         return events
 
     def _take_news(self) -> None:
-        """From what the supervisor has filed. An answer counts once every rank that was asked has given it.
+        """Turns the ranks' messages into events. An answer counts once every rank that was asked has given it.
 
-        Nothing comes before a `Lost`, or the engine would build on it, and send the replacement work that it cannot do.
+        A `Lost` drops earlier events, or the engine would build on them and send the replacement impossible work.
         """
         events = self._events
         for rank, record in self.team.take_news():
@@ -169,13 +176,13 @@ class RankExecutor:
                     events.append(self._loaded_ranks[0])
             elif isinstance(record, LoadedInPlace):
                 self._loading_in_place -= 1
-            elif isinstance(record, Drafted):  # only one rank says
+            elif isinstance(record, Drafted):  # Only the first rank drafts.
                 events.append(record)
             elif answer := self._combine(rank, record):
                 events.append(answer)
 
     def _combine(self, rank: int, answer: Ran | CopiedKV) -> Ran | CopiedKV | None:
-        """The first shard's answer has the results."""
+        """Returns a stage's answer once all its shards have given theirs. The first shard's has the results."""
         if isinstance(answer, Ran) and not isinstance(self.team.members[rank], Child):
             answer = _on_this_clock(answer)
         if self.spec.shards == 1:
@@ -188,7 +195,7 @@ class RankExecutor:
         return answers[min(answers)]._replace(dma_restarts=sum(each.dma_restarts for each in answers.values()))
 
     def newly_started(self) -> tuple[int, float] | None:
-        """The ticket of the run that it has begun since the last call, and when, from the first rank's status row."""
+        """The ticket and the start of the run that the first rank's status row shows, if it is new."""
         mailbox = self.team.members[0].mailbox
         assert mailbox is not None
         status, (ticket, started, *_) = mailbox.status()
@@ -198,5 +205,5 @@ class RankExecutor:
         return ticket, started / 1e9
 
     def close(self) -> None:
-        """And every other executor of its supervisor."""
+        """Stops these ranks, and those of every other executor with the same supervisor."""
         self._supervisor.close()

@@ -15,7 +15,7 @@ from runtime.model.weight_updates.update_file import new_file, pieces_of, write_
 
 @message
 class UpdatePiece(NamedTuple):
-    """Bytes of the update file. Those of an update come before its `LoadInPlace`."""
+    """A piece of the update file. An update's pieces are sent before its `LoadInPlace`."""
 
     offset: int
     data: bytes
@@ -38,7 +38,7 @@ class RemoteMember(Member):
 
 
 def with_own_files(config: ModelConfig, updates_fd: int | None = None) -> ModelConfig:
-    """For a config that came from another machine. The files stay open for as long as this process lives."""
+    """Points a config from another machine at this one's files, which stay open for as long as this process lives."""
     pinned = Files.pin(map(Path, config.files.tensor_files))
     files = replace(config.files, tensor_files=pinned.tensor_files)
     if config.updates_fd is None:

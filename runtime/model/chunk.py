@@ -89,9 +89,6 @@ class Proposal(NamedTuple):
     probabilities: Sequence[float] = ()
 
 
-Drafts = Proposal
-
-
 class RoundRow(NamedTuple):
     """One sequence's share of a whole round. The device adds what an earlier, unread round has gained."""
 

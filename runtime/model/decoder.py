@@ -133,17 +133,7 @@ class Stage:
 
         `batches` has one batch for each cache group. `taps[i]` gets a copy of the hidden states before layer i.
         """
-        return self._run_layers(hidden, hidden, batches, cache, taps)
-
-    def _run_layers(
-        self,
-        hidden: Tensor,
-        first_input: Tensor,
-        batches: Sequence[Batch],
-        cache: Sequence[LayerCache],
-        taps: Mapping[int, Tensor],
-    ) -> Tensor:
-        """The loop of layers. The first layer's attention reads `first_input`, which for EAGLE is not the stream."""
+        hidden, first_input = self._layer_inputs(hidden)
         kernels = self.kernels
         attentions: dict[tuple[int, int], Attention] = {}  # by cache group and window
         for index, (layer, (group, own_cache)) in enumerate(zip(self.layers, cache, strict=True)):
@@ -175,6 +165,10 @@ class Stage:
         if len(self.layers) in taps:
             kernels.copy(hidden, taps[len(self.layers)])
         return hidden
+
+    def _layer_inputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The stream that enters the layers, and what the first attention reads. A drafter mixes features in here."""
+        return hidden, hidden
 
     def _normed(self, x: Tensor, norm: Norm | None) -> Tensor:
         return self.kernels.rms_norm(x, norm) if norm else x

@@ -1,11 +1,14 @@
-"""The devices that really compute: a CPU and a CUDA GPU."""
+"""The devices that really compute, a CPU and a CUDA GPU, and the choice of a rank's device by its name."""
 
 import gc
 import socket
 
 import torch
 
+from runtime.executor.devices import device_named, emulated_card
 from runtime.executor.devices.interface import Device
+from runtime.executor.processes.torchrun import world
+from runtime.executor.spec import ExecutorSpec, RankPlacement
 from runtime.kernels.cores import thread_limit
 from runtime.model.graphs import Recorder, cuda_recorder
 from runtime.model.runner import Runner
@@ -45,3 +48,13 @@ class CudaDevice(Device):
         torch.cuda.synchronize()
         gc.collect()  # A runner and its graphs refer to each other.
         torch.cuda.empty_cache()
+
+
+def open_device(spec: ExecutorSpec, placement: RankPlacement) -> Device:
+    if card := emulated_card(placement.device):
+        from runtime.executor.emulated.device import EmulatedDevice  # A real device loads none of the emulation.
+
+        return EmulatedDevice(spec, placement, card)
+    here = world() if placement.store_name else None  # Under torchrun, a bare `cuda` counts within each machine.
+    device = device_named(placement.device, here.local_rank if here else 0)
+    return CudaDevice(spec, device) if device.type == "cuda" else CpuDevice(spec, device)

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -59,18 +58,13 @@ class CountingKernels(Kernels):
 
     def __init__(self, shards: int) -> None:
         self.size = shards
-        self._recording = Recording()
-
-    def record(self, forward: Callable[[], object]) -> Recording:
-        self._recording = Recording()
-        forward()
-        return self._recording
+        self.recording = Recording()  # A `Roofline` replaces this before each forward that it records.
 
     def _launch(self, *kernels: Kernel) -> None:
-        self._recording.kernels.update(kernels)
+        self.recording.kernels.update(kernels)
 
     def sum(self, tensor: Tensor) -> Tensor:
-        self._recording.all_reduces[_row_bytes(tensor)] += 1
+        self.recording.all_reduces[_row_bytes(tensor)] += 1
         return tensor
 
     def search_scales(self, *_: object, **__: object) -> None:
@@ -117,7 +111,7 @@ class CountingKernels(Kernels):
         return qkv
 
     def attention_for(self, batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int = 0) -> Attention:
-        self._recording.windows[batch.group] = window
+        self.recording.windows[batch.group] = window
         width = heads * head_dim_of(like_kv)
         attending = Kernel(key_bytes=_row_bytes(like_kv[:, :, :, 0]), pair_operations=4 * width, window=window)
         merging_parts = Kernel()

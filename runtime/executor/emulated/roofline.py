@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from runtime.executor.emulated.card import Card
-from runtime.executor.emulated.counting import CountingKernels, matmul
+from runtime.executor.emulated.counting import CountingKernels, Recording, matmul
 from runtime.kernels import Batch
 from runtime.model.decoder import Stage
 from runtime.model.kv_cache import CacheLayout, KVCache
@@ -57,7 +57,8 @@ class Roofline:
         batches = [Batch(*empty, max_query_len=0, group=group) for group in range(len(layout.groups))]
         cache = KVCache(layout, torch.empty(0, *layout.block.block_shape, dtype=layout.block.dtype))
         layer_caches = [cache.of_layer(layer) for layer in stage.layer_numbers]
-        self.recording = stage.kernels.record(lambda: stage.forward(stage.new_hidden(0), batches, layer_caches))
+        self.recording = stage.kernels.recording = Recording()
+        stage.forward(stage.new_hidden(0), batches, layer_caches)
 
     def _kernel(self, bytes_moved: float, operations: float = 0) -> Cost:
         return Cost(self._card.kernel_seconds(bytes_moved, operations), 1)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from runtime.executor.emulated.clock import Clock
-from runtime.executor.emulated.roofline import Cost, Roofline
+from runtime.executor.emulated.roofline import Cost, Lengths, Roofline
 from runtime.executor.emulated.transfers import EmulatedGroup
 from runtime.executor.spec import ExecutorSpec
 from runtime.kernels import Batch, Penalised
@@ -50,32 +50,36 @@ def _uniform(x: Words) -> NDArray[np.float64]:
     return ((x >> 12) + 0.5) / 2**52
 
 
-def _contexts(tokens: Words, batch: Batch, keys: Words, values: Words, window: int) -> Words:
-    """Each token's context, which is the sum of a hash of every token and position up to it.
+class _Contexts:
+    """Computes each token's context, which is the sum of a hash of every token and position up to it.
 
-    `keys` and `values` are [blocks, block_size]. A position's key is its context, from which the next chunk goes on.
-    In a group with a window, its value is the position itself, and a chunk checks the oldest one that it sees.
+    A position's key in the cache is its context, from which the sequence's next chunk goes on. In a group with a
+    window, its value is the position itself, and each chunk checks the oldest one that it sees.
     """
-    size = keys.shape[1]
-    query_starts = batch.query_starts.numpy()
-    lengths = np.diff(query_starts)
-    first_rows = query_starts[:-1][lengths > 0]
-    positions = batch.positions.numpy()[: len(tokens)]
-    starts = positions[first_rows]
-    block_ids = batch.block_ids.numpy()
-    table_starts = batch.table_starts.numpy()[: len(starts)]
-    slots = np.divmod(batch.slots.numpy()[: len(tokens)], size)
 
-    last = np.maximum(starts - 1, 0)
-    earlier = keys[block_ids[table_starts + last // size], last % size] * (starts > 0)
-    if window:
-        values[slots] = positions
-        oldest = np.maximum(starts - window + 1, 0)
-        earlier += values[block_ids[table_starts + oldest // size], oldest % size] - oldest.astype(np.uint64)
-    terms = _mix(tokens + (positions.astype(np.uint64) + 1 << 32))
-    sums = terms.cumsum()
-    keys[slots] = contexts = sums + np.repeat(earlier - (sums - terms)[first_rows], lengths[lengths > 0])
-    return contexts
+    def __init__(self, tokens: Words, batch: Batch, query_lens: Lengths) -> None:
+        self._lengths = query_lens[query_lens > 0]
+        first_rows = batch.query_starts.numpy()[: len(self._lengths)]
+        self._positions = batch.positions.numpy()[: len(tokens)]
+        self._starts = self._positions[first_rows]
+        terms = _mix(tokens + (self._positions.astype(np.uint64) + 1 << 32))
+        self._sums = terms.cumsum()
+        self._of_earlier_rows = (self._sums - terms)[first_rows]
+
+    def through(self, batch: Batch, keys: Words, values: Words, window: int) -> Words:
+        """The contexts according to one cache group, which then has them. Its arrays are [blocks, block_size]."""
+        size = keys.shape[1]
+        block_ids = batch.block_ids.numpy()
+        table_starts = batch.table_starts.numpy()[: len(self._starts)]
+        slots = np.divmod(batch.slots.numpy()[: len(self._sums)], size)
+        last = np.maximum(self._starts - 1, 0)
+        earlier = keys[block_ids[table_starts + last // size], last % size] * (self._starts > 0)
+        if window:
+            values[slots] = self._positions
+            oldest = np.maximum(self._starts - window + 1, 0)
+            earlier += values[block_ids[table_starts + oldest // size], oldest % size] - oldest.astype(np.uint64)
+        keys[slots] = contexts = self._sums + np.repeat(earlier - self._of_earlier_rows, self._lengths)
+        return contexts
 
 
 class _SamplerKernels(ReferenceKernels):
@@ -141,9 +145,10 @@ class EmulatedStage(Stage):
         query_lens = np.diff(batches[0].query_starts.numpy()).astype(np.int64)
         self.clock.launch(self.roofline.forward(len(hidden), query_lens, batches[0].kv_lens.numpy().astype(np.int64)))
         stream = hidden.numpy().view(np.uint64)[: query_lens.sum()]
+        contexts = _Contexts(stream[:, _TOKEN], batches[0], query_lens)
         has_context = self.embedding is None
         for group, window in self._windows.items():
-            own = _contexts(stream[:, _TOKEN], batches[group], self._keys, self._values, window)
+            own = contexts.through(batches[group], self._keys, self._values, window)
             # The context stays right only if this group agrees with all groups and stages before it.
             stream[:, _CONTEXT] = own + 3 * (own - stream[:, _CONTEXT]) if has_context else own
             has_context = True

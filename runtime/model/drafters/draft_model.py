@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from runtime.kernels import Batch, Kernels
-from runtime.model.chunk import Chunk, Drafting, Drafts
+from runtime.model.chunk import Chunk, Drafting, Proposal
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
 from runtime.model.drafters.vocabulary import DraftVocabulary, draft_vocabulary_for
@@ -83,7 +83,7 @@ class DraftModel:
         """One drafting step. `chunks` are keyed by their index in `drafting`."""
         return self.runner.forward(list(chunks.values()), last_samples)
 
-    def draft(self, drafting: Drafting) -> Callable[[], list[Drafts]]:
+    def draft(self, drafting: Drafting) -> Callable[[], list[Proposal]]:
         """Launches all the steps, and returns a function that waits for each chunk's drafts."""
         packed, owners = self.launch(drafting)
         download = Download(packed)
@@ -118,11 +118,11 @@ def _chunk_after(chunk: Chunk, token: int) -> Chunk:
     return Chunk([token], chunk.end, chunk.blocks, 1, chunk.rule, other_groups=other_groups)
 
 
-def _by_chunk(packed: Tensor, owners: Sequence[int], chunks: int) -> list[Drafts]:
+def _by_chunk(packed: Tensor, owners: Sequence[int], chunks: int) -> list[Proposal]:
     tokens = packed[: len(owners)].tolist()
     probabilities = packed[len(owners) :].view(torch.float32).tolist()
     own: list[tuple[list[int], list[float]]] = [([], []) for _ in range(chunks)]
     for owner, token, probability in zip(owners, tokens, probabilities, strict=True):
         own[owner][0].append(token)
         own[owner][1].append(probability)
-    return [Drafts(*each) for each in own]
+    return [Proposal(*each) for each in own]

@@ -4,17 +4,16 @@ features = fc([the target's hidden states at a low, a middle and a high layer])
 x = features + attention([norm(embedding), norm(features)]);  x += mlp(norm(x));  logits = head(norm(x))
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from runtime.kernels import Batch, Matrix, Norm
+from runtime.kernels import Matrix, Norm
 from runtime.kernels.quantised import Quantised
 from runtime.model.drafters.eagle_config import TOKEN_OFFSETS
 from runtime.model.drafters.features import FeatureStage
-from runtime.model.kv_cache import LayerCache
 from runtime.model.layers import norm_of
 from runtime.model.loading.checkpoint import EMBEDDING
 from runtime.model.loading.quantising import as_held
@@ -80,10 +79,8 @@ class EagleStage(FeatureStage):
         head = weights.read(name, (self.config.head_outputs, self.config.hidden_size))
         return self.kernels.pack(as_held([head], self.config.head_format, self.kernels))
 
-    def forward(
-        self, hidden: Tensor, batches: Sequence[Batch], cache: Sequence[LayerCache], taps: Mapping[int, Tensor] = {}
-    ) -> Tensor:
+    def _layer_inputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         features = self.features[: len(hidden)]
         normed = self.kernels.rms_norm(features, self._feature_norm)
         both = torch.cat([self.kernels.rms_norm(hidden, self._embedding_norm), normed], dim=1)
-        return self._run_layers(normed if self.recipe.norm_before_residual else features, both, batches, cache, taps)
+        return normed if self.recipe.norm_before_residual else features, both

@@ -45,7 +45,7 @@ class FeatureStore:
 
 
 class FeatureStage(Stage):
-    """A stage whose `forward` is given the tokens' embeddings, and finds their features at the top of `features`."""
+    """A stage whose `_layer_inputs` joins the tokens' embeddings to the first rows of `features`."""
 
     calls_only_kernels = False
     target_tensors: tuple[str, ...] = (EMBEDDING, HEAD)  # the prefixes of the target's tensors that it may read

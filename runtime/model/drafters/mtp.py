@@ -4,17 +4,15 @@ features = final_norm(the target's last hidden states)
 x = layer(fc([norm(embedding), norm(features)]));  the next features = norm(x);  logits = the target's head(norm(x))
 """
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from runtime.kernels import Batch, Norm
+from runtime.kernels import Norm
 from runtime.model.config import FeatureRecipe, LayerKind, ModelConfig
 from runtime.model.drafters.features import FeatureStage
 from runtime.model.families import FAMILIES
-from runtime.model.kv_cache import LayerCache
 from runtime.model.layers import Layer
 from runtime.model.loading.checkpoint import TABLES
 from runtime.model.loading.describe import stacked_expert_names
@@ -64,9 +62,8 @@ class MtpStage(FeatureStage):
     def load_layer(self, weights: Weights, prefix: str, kind: LayerKind) -> Layer:
         return super().load_layer(weights, f"{MTP_PREFIX}.layers.0", kind)
 
-    def forward(
-        self, hidden: Tensor, batches: Sequence[Batch], cache: Sequence[LayerCache], taps: Mapping[int, Tensor] = {}
-    ) -> Tensor:
+    def _layer_inputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         embedded = self.kernels.rms_norm(hidden, self._embedding_norm)
         features = self.kernels.rms_norm(self.features[: len(hidden)], self._feature_norm)
-        return super().forward(self.kernels.linear(torch.cat([embedded, features], dim=1), self._fc), batches, cache)
+        fused = self.kernels.linear(torch.cat([embedded, features], dim=1), self._fc)
+        return fused, fused

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from runtime.kernels import Batch
-from runtime.model.chunk import Drafts, RoundResult, RoundRow
+from runtime.model.chunk import Proposal, RoundResult, RoundRow
 from runtime.model.config import ModelConfig
 from runtime.model.drafters.draft_model import DraftModel
 from runtime.model.graphs import Recorder, Replay, token_counts
@@ -230,5 +230,5 @@ def _add_tables(tables: "array[int]", blocks: Sequence[int], other_groups: Seque
 
 def _read(results: Tensor, depth: int) -> list[RoundResult]:
     own_tokens, probabilities, drafts, draws = results.split([depth, depth, depth, depth + 1], dim=1)
-    own_drafts = map(Drafts, own_tokens.tolist(), probabilities.view(torch.float32).tolist())
+    own_drafts = map(Proposal, own_tokens.tolist(), probabilities.view(torch.float32).tolist())
     return list(map(RoundResult, own_drafts, drafts.tolist(), draws.tolist()))
