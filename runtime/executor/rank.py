@@ -183,7 +183,7 @@ class Rank:
         if runner:
             hidden = runner.forward(chunks, hidden=hidden)
             if runner.stage.final_norm is not None:
-                runner.sample(hidden, chunks, rated=command.draft)
+                runner.sample(hidden, chunks, with_probabilities=command.draft)
             if model.adapter:
                 model.adapter.draft(chunks, hidden)
         stopwatch.mark()

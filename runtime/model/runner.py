@@ -20,7 +20,7 @@ from runtime.model.staging import on_host, pack_batch, resolve, upload, view_bat
 from runtime.paged_kv.block_pool import BlockPool
 
 _LAUNCH_BOUND_TOKENS = 512  # With more tokens, the device and not the launches sets an eager forward's pace.
-_EVERY_OPTION = SamplingRule(logprobs=1, penalties=Penalties(2))  # It launches every kernel of the sampler.
+_EVERY_OPTION = SamplingRule(logprobs=1, penalties=Penalties(2))  # This rule launches every sampling kernel.
 
 
 @contextmanager
@@ -126,10 +126,10 @@ class Runner:
         chunks: Sequence[Chunk],
         last_samples: Tensor | None = None,
         masks: Masks | None = None,
-        rated: bool = False,
+        with_probabilities: bool = False,
     ) -> Samples:
         with self.stage.kernels.computing():
-            return Samples(self.stage, self._histories, hidden, chunks, last_samples, masks, rated)
+            return Samples(self.stage, self._histories, hidden, chunks, last_samples, masks, with_probabilities)
 
     def run(self, chunks: Sequence[Chunk], last_samples: Tensor | None = None) -> Samples:
         return self.sample(self.forward(chunks, last_samples), chunks, last_samples)

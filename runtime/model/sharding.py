@@ -53,7 +53,7 @@ class ShardedStage(Stage):
     def __init__(
         self, config: ModelConfig, weights: Weights, kernels: Kernels, layers: range, with_head: bool, shards: Shards
     ) -> None:
-        self.shards = self._shards = shards
+        self.shards = shards
         super().__init__(config, weights, kernels, layers, with_head)
         each = self.config.vocab_size
         vocabulary = range(config.vocab_size)

@@ -94,10 +94,10 @@ class _SamplerKernels(ReferenceKernels):
 
 
 class EmulatedStage(Stage):
-    """Its tokens ignore filters and penalties, and never end an answer. Its logprobs are uniform."""
+    """A stand-in for a stage. Its tokens ignore filters and penalties and never end an answer; logprobs are uniform."""
 
     calls_only_kernels = False
-    layer_numbers = range(0)  # It keeps its own view of the cache.
+    layer_numbers = range(0)  # The stand-in keeps its own view of the cache.
 
     def __init__(self, stage: Stage, cache: KVCache, clock: Clock, spec: ExecutorSpec) -> None:
         self.clock = clock
@@ -162,7 +162,7 @@ class EmulatedStage(Stage):
         return torch.frombuffer(zeros, dtype=torch.float32).view(len(hidden), -1)
 
     def _hashes(self, settings: Tensor) -> Words:
-        """For each row of the last logits, the hash that decides the target's token."""
+        """The hash that decides the target's token, for each row of the last logits."""
         words = settings.numpy()
         noise = words.view(np.uint64)[:, 0] * (words[:, 3] != 0)  # the noise key, unless the temperature is 0
         return _mix(self._sampled_contexts ^ noise)
@@ -204,7 +204,9 @@ class ScriptedAdapter(Adapter):
 
     def draft(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Callable[[], EarlyDrafts]:
         wanted = one_draft_each(chunks, logprobs=None)
-        samples = self.runner.sample(self.runner.forward(wanted, hidden=exit_hidden.clone()), wanted, rated=True)
+        samples = self.runner.sample(
+            self.runner.forward(wanted, hidden=exit_hidden.clone()), wanted, with_probabilities=True
+        )
         self._stage.clock.launch(self._stage.roofline.around_an_adapter(len(exit_hidden), len(samples.tokens)))
         logprobs = [each for piece in samples.probabilities for each in piece.clamp(min=1e-30).log().tolist()]
         return lambda: EarlyDrafts(samples.tokens.tolist(), logprobs)

@@ -99,7 +99,7 @@ class DraftModel:
         while chunks:
             last_samples = tokens[-1] if tokens else None
             hidden = self._forward(drafting, chunks, last_samples)
-            samples = self.runner.sample(hidden, list(chunks.values()), last_samples, rated=True)
+            samples = self.runner.sample(hidden, list(chunks.values()), last_samples, with_probabilities=True)
             sampling = [(owner, chunk) for owner, chunk in chunks.items() if chunk.sampled]
             owners += [owner for owner, _ in sampling]
             tokens.append(samples.tokens)
