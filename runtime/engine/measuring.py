@@ -15,12 +15,14 @@ _QUICK_PASS_SECONDS = 0.5
 _TIMED_COPY_BYTES = 2**24
 _TIMED_REQUESTS = 16
 _TIMED_CONTEXT = 1024
+_REPEATS = 3
+_ENOUGH_SECONDS = 0.3
 
 
-def fastest(timed: Callable[[], float], repeats: int = 3, enough_seconds: float = 0.3) -> float:
+def _fastest(timed: Callable[[], float]) -> float:
     """The least seconds of a few runs, or of fewer if they are slow."""
     times: list[float] = []
-    while len(times) < repeats and sum(times) < enough_seconds:
+    while len(times) < _REPEATS and sum(times) < _ENOUGH_SECONDS:
         times.append(timed())
     return min(times)
 
@@ -60,7 +62,7 @@ def measure_keys(executor: Executor, positions: int) -> float:
     """What each position of a request's context adds to a forward, in seconds. At most `positions` fit."""
     context = min(_TIMED_CONTEXT, positions - 1)
     short, long = (
-        fastest(partial(_run_profile, executor, ProfileRun(0, _TIMED_REQUESTS, context=each))) for each in (1, context)
+        _fastest(partial(_run_profile, executor, ProfileRun(0, _TIMED_REQUESTS, context=each))) for each in (1, context)
     )
     return max(0.0, long - short) / (_TIMED_REQUESTS * max(context - 1, 1))
 
@@ -77,4 +79,4 @@ def measure_copies(executor: Executor, host: Extents, token_bytes: int, beside: 
         return time.monotonic() - started
 
     most = max(1, min(in_both, _TIMED_COPY_BYTES // (block_size * token_bytes)))
-    return CostCurve((blocks * block_size, fastest(partial(restore, blocks))) for blocks in (0, most))
+    return CostCurve((blocks * block_size, _fastest(partial(restore, blocks))) for blocks in (0, most))

@@ -23,7 +23,7 @@ from runtime.errors import NO_TOKEN
 from runtime.executor.commands import Run, Settle
 from runtime.model.chunk import LENGTH_THRESHOLDS, Chunk, EarlyDrafts, Proposal, SampledTokens
 from runtime.pipeline.selection import Selector
-from runtime.sequences.ngrams import Match
+from runtime.sequences.ngrams import NO_MATCH, Match
 from runtime.sequences.sequence import Sequence
 from runtime.speculation.depth import DepthChoice
 
@@ -186,10 +186,12 @@ class PipelineScheduler:
         for sequence, draft in self.batches[0].drafts.items():
             if draft.epoch != sequence.epoch or (token := made.tokens[draft.index]) == NO_TOKEN:
                 continue
-            proposal = Proposal([token], [math.exp(made.logprobs[draft.index])])
+            logprob = made.logprobs[draft.index]
+            proposal = Proposal([token], [math.exp(logprob)])
             chance = self._speculator.join(sequence, proposal, 1, draft.forced, draft.match)
             draft.token = sequence.tokens[-1]
-            draft.logprob = math.log(chance or _LEAST_CHANCE)
+            is_adapters_alone = draft.match is NO_MATCH and not draft.forced  # Its confidence is then the paper's.
+            draft.logprob = logprob if is_adapters_alone else math.log(chance or _LEAST_CHANCE)
             draft.confidence += draft.logprob
             draft.kept = selector.keeps(draft.confidence) and sequence.room >= 0
             if not draft.kept:

@@ -28,7 +28,7 @@ from runtime.pool.state import DRAFT, TARGET, PoolState, SideSpec, Worker, share
 from runtime.speculation.depth import DepthController
 
 _TYPICAL_TOKENS = 1024
-_ACCEPTANCE_MEMORY = 1000  # drafts
+_ACCEPTANCE_MEMORIES = 1000, 16  # drafts
 
 
 class _Stores(NamedTuple):
@@ -209,7 +209,7 @@ def start_pool(replica: ReplicaConfig) -> PoolEngine:
     specs = _specs(replica, profile, host_stores, contexts)
     controller = None
     if options.num_speculative_tokens == "auto":
-        controller = DepthController(options.max_depth, specs[TARGET].costs, specs[DRAFT].costs, _ACCEPTANCE_MEMORY)
+        controller = DepthController(options.max_depth, specs[TARGET].costs, specs[DRAFT].costs, _ACCEPTANCE_MEMORIES)
     state = PoolState(specs, pools, replica.limits.max_num_batched_tokens, options.max_depth, residency)
     planner = Planner(state, policy, controller)
     host = host_stores[TARGET].host

@@ -12,7 +12,6 @@ _MARGIN = 1.04  # On the target's own device, speculation must win by more than 
 _PROBE_SHARE = 0.015  # This share of the time goes to probes: rounds at depths that would not be chosen.
 _LEAST_PROBE_PRICE = 0.4  # in plain steps
 _MOST_PROBE_PRICE = 1.0
-_MEMORY_OF_PROBES = 8  # At depth 0 only probes draft, so the acceptance is averaged over just this many drafts.
 _ROWS_AHEAD = 4  # A row's price is averaged over this many, since kernels take rows in tiles.
 
 
@@ -46,14 +45,18 @@ class DepthChoice(NamedTuple):
 
 
 class DepthController:
-    """A drafter with no cost model is free. `memory` is how many drafts the acceptance rate is averaged over."""
+    def __init__(
+        self, max_depth: int, target: CostModel, draft: CostModel | None, memories: tuple[int, int] = (100, 8)
+    ) -> None:
+        """A drafter with no cost model is free.
 
-    def __init__(self, max_depth: int, target: CostModel, draft: CostModel | None, memory: int = 100) -> None:
+        The acceptance is averaged over `memories[0]` drafts; or at depth 0, where only rare probes draft, the other.
+        """
         self.max_depth = max_depth
         self.target = target
         self.draft = draft
         self.depth = max_depth  # the last that was chosen
-        self._memory = memory
+        self._memories = memories
         self._accepted = _PRIOR_ACCEPTANCE * _PRIOR_DRAFTS
         self._verified = _PRIOR_DRAFTS
         self.acceptance = _PRIOR_ACCEPTANCE
@@ -152,7 +155,7 @@ class DepthController:
 
     def observe_acceptance(self, accepted: int, verified: int) -> None:
         if verified:
-            memory = self._memory if self.depth else _MEMORY_OF_PROBES
+            memory = self._memories[0] if self.depth else self._memories[1]
             keep = min(1.0, memory / self._verified)
             self._accepted = self._accepted * keep + accepted
             self._verified = self._verified * keep + verified

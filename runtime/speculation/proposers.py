@@ -19,8 +19,8 @@ class Proposer(Protocol):
     def submit(self, depths: dict[Sequence, int]) -> Drafting:
         """The work for up to that many drafts after each sequence's tail. It has no chunks if none can be made."""
 
-    def collect(self, drafted: Drafted) -> dict[Sequence, Proposal]:
-        """The proposals that the last work made. A sequence that was only being read has none."""
+    def collect(self, drafted: Drafted | None) -> dict[Sequence, Proposal]:
+        """The proposals that are ready. There is no answer if the work was empty, or its device was lost."""
 
     def backlog(self, sequence: Sequence) -> int:
         """How many tokens the drafter must read, beyond a round's usual, before it can draft for `sequence`."""
@@ -99,8 +99,9 @@ class ModelProposer:
         self.chunks_sent(chunks)
         return Drafting(list(chunks.values()), granted)
 
-    def collect(self, drafted: Drafted) -> dict[Sequence, Proposal]:
-        return {sequence: own for sequence, own in zip(self._submitted, drafted.drafts, strict=True) if own.tokens}
+    def collect(self, drafted: Drafted | None) -> dict[Sequence, Proposal]:
+        answers = zip(self._submitted, drafted.drafts, strict=True) if drafted else ()
+        return {sequence: proposal for sequence, proposal in answers if proposal.tokens}
 
     def chunks_sent(self, sequences: Iterable[Sequence]) -> None:
         """Frees what the drafter's cache needed only for these sequences' last chunks."""

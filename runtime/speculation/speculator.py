@@ -50,47 +50,55 @@ class Speculator:
         `match` is lookup's, if it was found in advance. `chosen` has step 2's outcome, if a device has taken it.
         """
         tokens = sequence.tokens
-        start = position = len(tokens)
-        drafts = proposal.tokens[:most]
-        probabilities = proposal.probabilities
+        start = len(tokens)
+        drafts, probabilities = proposal
         if forced:
-            tokens += forced
-            position += len(forced)
             if drafts[: len(forced)] != forced:
                 sequence.forget_kv_from(start)
                 drafts = ()
+            tokens += forced
             drafts = drafts[len(forced) :]
             probabilities = probabilities[len(forced) :]
-        tokens += chosen or drafts
+        chance = self._weigh(sequence, drafts[:most], probabilities, match, chosen) if drafts else 1.0
+        added = len(tokens) - start
+        if added < most:
+            length, copies = self.look_up(sequence, most - added)
+            for index, copied in enumerate(copies):
+                estimate = self.estimator.estimate(None, 0.0, copied, length + index, sequence.greedy)
+                _, chance, _ = sequence.estimates[start + added] = estimate
+                added += 1
+            tokens += copies
+        sequence.speculation.draft_tokens += added
+        return chance
 
-        end = start + most
-        greedy = sequence.greedy
-        chance = 1.0
+    def _weigh(
+        self,
+        sequence: Sequence,
+        drafts: abc.Sequence[int],
+        probabilities: abc.Sequence[float],
+        match: Match | None,
+        chosen: abc.Sequence[int],
+    ) -> float:
+        """Step 2 of `join`. Lookup searches only where it has no match, since one that comes true stays the longest."""
+        tokens = sequence.tokens
+        first = len(tokens)
+        tokens += chosen or drafts
+        end = len(tokens)
         length, copies = match or NO_MATCH
-        searches = self.looks_up and match is None
-        for draft, probability in zip(drafts, probabilities, strict=False):
-            if searches and not copies:  # For as long as the drafts follow a match, it stays the longest.
+        chance = 1.0
+        for position, draft, probability in zip(range(first, end), drafts, probabilities, strict=False):
+            if not (copies or match) and self.looks_up:
                 length, copies = sequence.ngrams.find(tokens, sequence.committed, position, end - position)
             copied = copies[0] if copies else None
-            token, chance, predictions = self.estimator.estimate(draft, probability, copied, length, greedy)
+            token, chance, predictions = self.estimator.estimate(draft, probability, copied, length, sequence.greedy)
             token = tokens[position] if chosen else token
             sequence.estimates[position] = token, chance, predictions
+            if token != tokens[position]:
+                tokens[position:] = [token]
+                sequence.forget_kv_from(position)
+                break
             copies = copies[1:] if token == copied else []
             length += 1
-            position += 1
-            if token != tokens[position - 1]:
-                tokens[position - 1 :] = [token]
-                sequence.forget_kv_from(position - 1)
-                break
-
-        if searches and not copies and position < end:
-            length, copies = sequence.ngrams.find(tokens, sequence.committed, position, end - position)
-        for copied in copies if position < end else ():
-            _, chance, _ = sequence.estimates[position] = self.estimator.estimate(None, 0.0, copied, length, greedy)
-            tokens.append(copied)
-            length += 1
-            position += 1
-        sequence.speculation.draft_tokens += position - start
         return chance
 
     def verify(self, sequence: Sequence, chunk: Chunk, sampled: SampledTokens) -> bool:
@@ -170,11 +178,10 @@ class Speculator:
             if choice.is_adaptive:
                 asking = [sequence for sequence in asking if not self.lookup_is_sure(sequence)]
             work = proposer.submit({sequence: min(stride, allowed[sequence] - sequence.tail) for sequence in asking})
-            if not work.chunks or not (drafted := self.run_drafter(work)):
-                break
-            seconds += drafted.seconds
-            if controller and any(work.depths) and proposer.is_usual(work):
-                controller.observe_drafting(len(work.chunks), drafted.seconds / max(work.depths))
+            if drafted := self.run_drafter(work) if work.chunks else None:
+                seconds += drafted.seconds
+                if controller and any(work.depths) and proposer.is_usual(work):
+                    controller.observe_drafting(len(work.chunks), drafted.seconds / max(work.depths))
             proposals = proposer.collect(drafted)
             for sequence, proposal in proposals.items():
                 self.join(sequence, proposal, len(proposal.tokens))
