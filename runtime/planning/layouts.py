@@ -137,7 +137,8 @@ class LayoutPredictor:
 
     def _complete(self, prediction: Prediction, replicas: int, prefill_ranks: int, rows: float) -> Prediction:
         """Extends one replica's prediction with the other replicas, prefill, and the limits of a forward of `rows`."""
-        profile, workload = self._profile, self._workload
+        profile = self._profile
+        workload = self._workload
         busy = min(replicas, workload.concurrency)
         context = workload.prompt_tokens + workload.new_tokens / 2
         doubts = {

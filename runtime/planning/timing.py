@@ -62,13 +62,13 @@ def measure_decoding(frontend: Frontend, prompts: Sequence[Prompt], seconds: flo
 
 def time_ticks(frontend: Frontend, context: int, seconds: float) -> dict[float, float]:
     """Measures a tick's seconds by its rows. A lone request in a pipeline counts as a fraction of a row."""
-    options, vocab = frontend.options, frontend.config.vocab_size
+    options = frontend.options
     micro_batches = 1 if options.adapter else options.pipeline_parallel_size
     batches = sorted({1, *(rows * micro_batches for rows in PROFILED_BATCHES)})
     # A shared prompt spares a CPU minutes of prefill, but shared KV is read faster. A GPU has distinct prompts.
     shared = first_device(options.device).type == "cpu"
     shared |= 2 * batches[-1] * context > frontend.engine.capacity
-    own_tokens = (index % vocab for index in range(batches[-1]))
+    own_tokens = (index % frontend.config.vocab_size for index in range(batches[-1]))
     prompts = [{"prompt_token_ids": [1 if shared else own] * context + [own]} for own in own_tokens]
     runs = {batch / micro_batches: measure_decoding(frontend, prompts[:batch], seconds, 4) for batch in batches}
     return {rows: run.seconds / run.steps for rows, run in runs.items()}
