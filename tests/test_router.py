@@ -128,6 +128,12 @@ def test_a_prefix_draws_requests_until_waiting_costs_more():
     assert Counter(place(router(), *[first] * 40, new_tokens=256)) == {0: 20, 1: 20}
 
 
+def test_the_router_remembers_a_bounded_number_of_blocks_where_windows_leave_capacity_unbounded():
+    replica = Replica(0, slots=1, cache_blocks=2**27)
+    replica.remember([number.to_bytes(4) for number in range(300_000)])
+    assert len(replica.prefixes) == 2**18
+
+
 def test_a_full_replica_gets_no_more_but_for_a_caller_that_has_none():
     full = router(slots=2)
     assert len(place(full, *[[1]] * 9, caller="job")) == 4
