@@ -53,6 +53,7 @@ def test_gpu_checks_first_run_ends_within_ten_minutes():
         "speculation --device=emulated:h100 --depths auto in-parts:2",
         "speculation --busy-spell --batches=1 --depths no-lookup:2 whole-head:2 ngram:auto",
         "replicas",
+        "capacity",
         "jobs --ordered",
         "updates",
         "neighbours",

@@ -1,6 +1,5 @@
 """Cache groups: windows free their KV in every mode, and no block is ever lost."""
 
-import json
 import random
 import shutil
 from dataclasses import replace
@@ -145,11 +144,8 @@ def test_a_head_that_reads_features_drafts_for_windows(windowed, tmp_path):
         assert llm.stats()["draft_tokens"] > 100
 
 
-def test_gemma_3_holds_five_times_as_many_long_requests(tmp_path):
-    shape = {"num_hidden_layers": 62, "hidden_size": 5376, "intermediate_size": 21504, "head_dim": 128}
-    shape |= {"num_attention_heads": 32, "num_key_value_heads": 16, "sliding_window": 1024}
-    (tmp_path / "config.json").write_text(json.dumps(shape | {"model_type": "gemma3_text", "dtype": "bfloat16"}))
-    config = load_config(str(tmp_path), load_format="dummy")
+def test_gemma_3_holds_five_times_as_many_long_requests():
+    config = load_config("gemma-3-27b", load_format="dummy")
     freeing, keeping = (CacheLayout(replace(config, keeps_all_kv=keep), 16) for keep in (False, True))
     assert (freeing.block.layers, freeing.groups.kv_groups) == (10, 7)
     assert keeping.request_bytes(32768) > 5 * freeing.request_bytes(32768)

@@ -1,4 +1,4 @@
-"""The tensor behind a block pool."""
+"""The shape of a block of KV, and the tensor that holds all of a cache's blocks."""
 
 import math
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ from runtime.kernels.quantised import int8_head_width
 
 @dataclass(frozen=True)
 class KVLayout:
-    """Block-major across layers, so that a block is one contiguous run and adjacent blocks copy as one."""
+    """The shape of a block. It holds all its layers, so it is one contiguous run, and adjacent blocks copy as one."""
 
     layers: int
     kv_heads: int
     head_dim: int
     dtype: torch.dtype
     block_size: int = 16
-    scaled: bool = False  # of int8: each head's codes are followed by their scales, so that any copy takes both
+    scaled: bool = False  # In 8-bit KV, each head's codes are followed by their scales, so any copy takes both.
 
     @property
     def head_width(self) -> int:
@@ -39,7 +39,7 @@ class KVLayout:
         return self.block_bytes // self.block_size
 
     def layers_for(self, token_bytes: int) -> int:
-        """How many more layers would hold that much of something else for each token."""
+        """How many layers of KV take up at least `token_bytes` for each token."""
         return -(-token_bytes // (self.token_bytes // self.layers))
 
 

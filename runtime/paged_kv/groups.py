@@ -154,7 +154,8 @@ class CacheGroup:
 
     def segments(self, table: GroupTable, host_blocks: Sequence[int], start: int, end: int) -> list[Segment]:
         """The copy that brings one side from `start` positions to `end`. The host's blocks are used as a ring."""
-        segments, size = [], self.block_size
+        segments = []
+        size = self.block_size
         while start < end:
             index, offset = start // size, start % size
             tokens = end - start if end - start < size - offset else size - offset

@@ -20,14 +20,15 @@ def memory_file() -> int:
 
 
 class SharedMemory:
-    """Zeroed, and a page costs nothing until it is touched."""
+    """A mapping of a memory file. It begins as zeros, and a page costs nothing until it is touched."""
 
     def __init__(self, size: int, fd: int | None = None) -> None:
         """`fd` is an inherited descriptor to map, in place of new memory."""
         if fd is None:
             fd = memory_file()
             os.ftruncate(fd, size)
-        self.fd, self.size = fd, size
+        self.fd = fd
+        self.size = size
         weakref.finalize(self, os.close, fd)
         self.buffer = mmap.mmap(fd, size)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))

@@ -108,7 +108,8 @@ class _GrammarState:
     """
 
     def __init__(self, compiled: abc.Sequence["LLMatcher"], eos_ids: abc.Sequence[int]) -> None:
-        self._compiled, self._eos_ids = compiled, frozenset(eos_ids)
+        self._compiled = compiled
+        self._eos_ids = frozenset(eos_ids)
         self.level = 0  # The index in `compiled` of the limit in use.
         self._matcher: LLMatcher | None = None
         self._read: list[int] = []

@@ -68,6 +68,7 @@ class Scheduler:
         self.waiting = WaitingQueue(self.max_seqs)
         self.running: list[Sequence] = []  # oldest first
         self._lost: dict[Sequence, int] = {}  # the positions that each preempted sequence had computed
+        self._swaps: list[CopyKV] = []  # Only `SwappingScheduler` adds any.
         self._caches = {self.cache}  # A drafter's cache joins once a sequence has used it.
 
     def add(self, sequence: Sequence) -> None:
@@ -167,7 +168,7 @@ class Scheduler:
 
     def may_draft(self, sequences: Iterable[Sequence]) -> list[Sequence]:
         """The sequences that are decoding; or none while swaps wait, since a drafter may use the swapped blocks."""
-        return [] if self.has_swaps else [sequence for sequence in sequences if self._awaits_a_round(sequence)]
+        return [] if self._swaps else [sequence for sequence in sequences if self._awaits_a_round(sequence)]
 
     def _awaits_a_round(self, sequence: Sequence) -> bool:
         """Whether the sequence is past its prompt, has no tail, and has KV for all but its last token."""
@@ -209,13 +210,10 @@ class Scheduler:
                 return False
         return True
 
-    @property
-    def has_swaps(self) -> bool:
-        return False
-
     def take_swaps(self) -> list[CopyKV]:
         """The copies that each stage must make, in order, before the work that was last issued."""
-        return []
+        swaps, self._swaps = self._swaps, []
+        return swaps
 
     def forget_prefixes(self) -> None:
         self.cache.forget_prefixes()

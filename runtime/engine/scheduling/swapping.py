@@ -24,7 +24,6 @@ class SwappingScheduler(Scheduler):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._swaps: list[CopyKV] = []
         self._tickets = itertools.count()
         self._extents: dict[Sequence, Extent] = {}
 
@@ -34,14 +33,6 @@ class SwappingScheduler(Scheduler):
             self.host.release(extent)
         if not (self.running or self.waiting):
             self.host.check_accounts()
-
-    @property
-    def has_swaps(self) -> bool:
-        return bool(self._swaps)
-
-    def take_swaps(self) -> list[CopyKV]:
-        swaps, self._swaps = self._swaps, []
-        return swaps
 
     def preempt_all(self) -> None:
         """The host store is lost with the executor's ranks, so no swapped KV is kept either."""
