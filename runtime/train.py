@@ -11,7 +11,7 @@ from typing import Any
 
 from runtime.api.flags import Parser, add_chat_flags, add_flags, given, run_command
 from runtime.api.jobs.columns import Columns
-from runtime.api.jobs.formats import InputFile
+from runtime.api.jobs.input.file import InputFile
 from runtime.api.jobs.rows import parse_record
 from runtime.checks import check_integer, check_number
 from runtime.engine.config.options import EngineOptions

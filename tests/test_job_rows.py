@@ -13,8 +13,8 @@ import pyarrow.parquet
 import pytest
 
 from runtime.api.jobs.columns import Columns
-from runtime.api.jobs.formats import InputFile
 from runtime.api.jobs.input import delimited, parquet_limits, records
+from runtime.api.jobs.input.file import InputFile
 from runtime.api.jobs.resuming.upgrade import upgraded
 from runtime.api.jobs.rows import parse_record
 from runtime.api.jobs.settings import Rules, rules_for

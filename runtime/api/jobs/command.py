@@ -17,7 +17,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from runtime.api.frontend import Frontend
 from runtime.api.jobs.columns import Columns
-from runtime.api.jobs.formats import InputFile
+from runtime.api.jobs.input.file import InputFile
 from runtime.api.jobs.input.records import Record, record_of
 from runtime.api.jobs.job import Job
 from runtime.api.jobs.output.formats import format_named_by
