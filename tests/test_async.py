@@ -77,7 +77,6 @@ def test_200_streams_with_a_third_cancelled(tiny, llm):
         await until(lambda: not len(engine._thread))
         pool = engine_of(engine).scheduler.cache
         assert pool.num_free == pool.num_blocks
-        assert not engine._listeners
         assert engine.stats()["generated_tokens"] < 133 * 20 + 67 * 200  # the cancelled ones did not run on
         return outcomes
 

@@ -26,13 +26,23 @@ class _Listener:
     """One caller's wait for its requests. The inbox is unbounded, so a slow listener stalls nobody."""
 
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
-    inbox: asyncio.Queue[tuple[Request, Event]] = field(default_factory=asyncio.Queue)
+    inbox: asyncio.Queue[Event] = field(default_factory=asyncio.Queue)
     aborted: bool = False
 
 
-def _put_all(events: list[tuple[_Listener, Request, Event]]) -> None:
-    for listener, request, event in events:
-        listener.inbox.put_nowait((request, event))
+def _put_all(events: list[tuple[_Listener, Event]]) -> None:
+    for listener, event in events:
+        listener.inbox.put_nowait(event)
+
+
+def _deliver(events: list[tuple[_Listener, Event]]) -> None:
+    """Wakes each event loop once a step, however many streams it has. The engine's thread calls this."""
+    by_loop = defaultdict(list)
+    for listener, event in events:
+        by_loop[listener.loop].append((listener, event))
+    for loop, its_events in by_loop.items():
+        with suppress(RuntimeError):  # The loop has closed, and its listeners with it.
+            loop.call_soon_threadsafe(_put_all, its_events)
 
 
 def _may_compile(prompts: Sequence[Prompt], params: SamplingParams | None) -> bool:
@@ -47,10 +57,9 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._listeners: dict[Request, _Listener] = {}
         self._named: dict[str, _Listener] = {}  # by request id, from before tokenising, so that no abort is missed
         self._compiling = ThreadPoolExecutor(_MOST_COMPILING)  # Slow grammars must not fill the loop's own threads.
-        self._thread = EngineThread(EngineOptions.from_keywords(model=model, **options), self._deliver)
+        self._thread = EngineThread(EngineOptions.from_keywords(model=model, **options), _deliver)
         self._frontend = self._thread.frontend
 
     @property
@@ -62,24 +71,11 @@ class AsyncLLM:
         """Why the engine has stopped, or None while it runs."""
         return self._thread.failure
 
-    def _deliver(self, events: list[tuple[Request, Event]]) -> None:
-        """Wakes each event loop once a step, however many streams it has. The engine's thread calls this."""
-        by_loop = defaultdict(list)
-        for request, event in events:
-            if listener := self._listeners.get(request):
-                by_loop[listener.loop].append((listener, request, event))
-        for loop, its_events in by_loop.items():
-            with suppress(RuntimeError):  # The loop has closed, and its listeners with it.
-                loop.call_soon_threadsafe(_put_all, its_events)
-
     async def _updates(
         self, prompts: Sequence[Prompt], params: SamplingParams | None, request_id: str | None, stream: bool
     ) -> AsyncGenerator[tuple[int, RequestOutput]]:
-        def prepare() -> dict[Request, int]:
-            requests = (
-                self._frontend.intake.prepare(prompt, params, request_id, caller=listener) for prompt in prompts
-            )
-            return {request: index for index, request in enumerate(requests)}
+        def prepare() -> list[Request]:
+            return [self._frontend.intake.prepare(prompt, params, request_id, caller=listener) for prompt in prompts]
 
         check_not_forked(self._thread.owner)
         if isinstance(prompts, str) or not isinstance(prompts, Sequence):
@@ -87,28 +83,25 @@ class AsyncLLM:
         params = params.clone() if isinstance(params, SamplingParams) else params  # The caller may change its own.
         listener = _Listener()
         threads = self._compiling if _may_compile(prompts, params) else None
-        unfinished: dict[Request, int] = {}
+        requests: list[Request] = []
         named = isinstance(request_id, str) and self._named.setdefault(request_id, listener) is listener
         try:
-            unfinished = await listener.loop.run_in_executor(threads, prepare)
-            for request in unfinished:
-                self._listeners[request] = listener
-                self._thread.submit(request, stream)
+            requests = await listener.loop.run_in_executor(threads, prepare)
+            for request in requests:
+                self._thread.submit(request, listener, stream)
                 if listener.aborted:
                     self._thread.abort(request)
-            while unfinished:
-                request, event = await listener.inbox.get()
+            positions = {request.id: position for position, request in enumerate(requests)}
+            while positions:
+                event = await listener.inbox.get()
                 if isinstance(event, EngineError):
                     raise EngineError(str(event))
-                position = unfinished[request]
-                if event.finished:
-                    del unfinished[request], self._listeners[request]
+                position = positions.pop(event.request_id) if event.finished else positions[event.request_id]
                 yield position, event
         finally:
             if named:
                 del self._named[str(request_id)]
-            for request in unfinished:
-                self._listeners.pop(request, None)
+            for request in requests:
                 self._thread.abort(request)
 
     async def stream(

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from typing import Generic, TypeVar
 
 from runtime.api.frontend import Frontend
 from runtime.api.outputs import RequestOutput
@@ -22,22 +23,22 @@ logger = logging.getLogger(__name__)
 _IDLE_SECONDS = 1  # how often an idle engine checks its child processes
 
 Event = RequestOutput | EngineError
-Deliver = Callable[[list[tuple[Request, Event]]], None]
+Listener = TypeVar("Listener")  # whatever a caller gives with a request, and gets back with each of its events
 
 
-class EngineThread:
+class EngineThread(Generic[Listener]):
     """Every submitted request ends in exactly one finished output or one error.
 
     `deliver` is called on the engine's thread with each step's events, and once more when the engine stops. It must
     not block. The model is loaded on that thread too: a second thread that computed would have its own OpenMP team.
     """
 
-    def __init__(self, options: EngineOptions, deliver: Deliver) -> None:
+    def __init__(self, options: EngineOptions, deliver: Callable[[list[tuple[Listener, Event]]], None]) -> None:
         self._deliver = deliver
         self.owner = os.getpid()
         self.failure: EngineError | None = None
         self._lock = threading.Lock()
-        self._live: dict[str, tuple[Request, bool]] = {}  # by id: the request, and whether it streams
+        self._live: dict[str, tuple[Request, Listener, bool]] = {}  # by id; the flag is whether the request streams
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         loaded: Future[Frontend] = Future()
         self._thread = threading.Thread(target=self._run, args=(options, loaded), name="outrider-engine", daemon=True)
@@ -52,14 +53,14 @@ class EngineThread:
     def __len__(self) -> int:
         return len(self._live)
 
-    def submit(self, request: Request, stream: bool) -> None:
+    def submit(self, request: Request, listener: Listener, stream: bool) -> None:
         check_not_forked(self.owner)
         with self._lock:
             if self.failure:
                 raise EngineError(str(self.failure))
             if request.id in self._live:
                 raise ValueError(f"request id {request.id!r} is already in use")
-            self._live[request.id] = request, stream
+            self._live[request.id] = request, listener, stream
             self._inbox.put(partial(self.frontend.submit, request))
 
     def find(self, request_id: str) -> Request | None:
@@ -97,7 +98,7 @@ class EngineThread:
         with self._lock:
             self.failure = failure
             orphans, self._live = self._live, {}
-        self._deliver([(request, failure) for request, _ in orphans.values()])
+        self._deliver([(listener, failure) for _, listener, _ in orphans.values()])
         frontend.close()
 
     def _read_inbox(self, frontend: Frontend, idle_seconds: float | None) -> bool:
@@ -109,11 +110,11 @@ class EngineThread:
         return True
 
     def _report(self, changed: list[Request]) -> None:
-        events: list[tuple[Request, Event]] = []
+        events: list[tuple[Listener, Event]] = []
         with self._lock:
             for request in changed:
-                _, stream = self._live[request.id] if request.unfinished else self._live.pop(request.id)
+                _, listener, stream = self._live[request.id] if request.unfinished else self._live.pop(request.id)
                 if stream or not request.unfinished:
-                    events.append((request, request.output(only_new=stream)))
+                    events.append((listener, request.output(only_new=stream)))
         if events:
             self._deliver(events)

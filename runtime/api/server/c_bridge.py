@@ -187,13 +187,13 @@ class _Engine:
                 raise ValueError(f"request id {request_id} is already in use")
             if len(self._thread) >= self._max_requests:
                 raise _QueueFull(f"the queue is full: max_requests is {self._max_requests}")
-            self._thread.submit(request, stream=True)
-            self._streams[request_id] = _Stream(request_id, row, request)
+            stream = _Stream(request_id, row, request)
+            self._thread.submit(request, stream, stream=True)
+            self._streams[request_id] = stream
 
-    def _deliver(self, updates: list[tuple[Request, Event]]) -> None:
+    def _deliver(self, updates: list[tuple[_Stream, Event]]) -> None:
         with self._changed:
-            for request, update in updates:
-                stream = self._streams[int(request.id)]
+            for stream, update in updates:
                 stream.add(update)
                 if stream.events:
                     self._ready[stream.id] = stream
