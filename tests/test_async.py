@@ -7,7 +7,7 @@ from contextlib import aclosing
 import pytest
 
 from runtime import AsyncLLM, EngineError, SamplingParams
-from tests.support import assert_same_results, engine_of, mixed_workload, run_python
+from tests.support import assert_same_results, engine_of, frontend_of, mixed_workload, run_python
 
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
 
@@ -74,7 +74,7 @@ def test_200_streams_with_a_third_cancelled(tiny, llm):
         for index in (index for index, tokens in cancel_after.items() if tokens == 0):
             tasks[index].cancel()
         outcomes = await asyncio.gather(*tasks, return_exceptions=True)
-        await until(lambda: not len(engine._thread))
+        await until(lambda: not len(engine.engine_thread))
         pool = engine_of(engine).scheduler.cache
         assert pool.num_free == pool.num_blocks
         assert engine.stats()["generated_tokens"] < 133 * 20 + 67 * 200  # the cancelled ones did not run on
@@ -105,7 +105,7 @@ def test_a_slow_reader_stalls_nobody(tiny):
 def test_abort_gives_a_last_update(tiny, early):
     async def scenario(engine):
         task = asyncio.create_task(engine.generate("a", ENDLESS, request_id="a"))
-        await (asyncio.sleep(0) if early else until(lambda: engine._frontend.busy))
+        await (asyncio.sleep(0) if early else until(lambda: frontend_of(engine).busy))
         await engine.abort("a")
         await engine.abort("unknown")
         assert (await task).outputs[0].finish_reason == "abort"
@@ -120,7 +120,7 @@ def test_bad_input_leaves_the_engine_usable(tiny):
             await engine.generate_many(["fine", ""])
         with pytest.raises(ValueError, match="must be a list"):
             await engine.generate_many("fine")
-        assert not len(engine._thread)
+        assert not len(engine.engine_thread)
         async with aclosing(engine.stream("a", ENDLESS, "taken")) as updates:
             await anext(updates)
             with pytest.raises(ValueError, match="already in use"):
@@ -148,7 +148,7 @@ def test_every_waiter_gets_the_engines_failure(tiny):
             *(tokens_of(engine.stream("a")) for _ in range(5)),
             return_exceptions=True,
         )
-        await until(lambda: entered.is_set() and len(engine._thread) == 10)  # the loop runs while a step is stuck
+        await until(lambda: entered.is_set() and len(engine.engine_thread) == 10)  # the loop runs while a step is stuck
         fail.set()
         for error in [*await waiters, engine.failure]:
             assert isinstance(error, EngineError) and "the device is gone" in str(error)

@@ -11,7 +11,7 @@ from runtime.executor.processes.records import Decoder, encode
 from runtime.paged_kv.block_pool import salt_hash
 from runtime.sequences.sequence import Sequence
 from tests.families import FAMILIES
-from tests.support import engine_of, write_checkpoint
+from tests.support import engine_of, frontend_of, write_checkpoint
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 SECRET = "The merger with Halcyon closes on Friday, and nobody may know it before then. " * 2
@@ -52,7 +52,7 @@ def test_a_chat_takes_a_salt(llm):
 
 
 def test_a_replica_gets_the_salt(llm):
-    salted = llm._frontend.intake.prepare({"prompt": SECRET, "cache_salt": "ann"}, GREEDY).samples[0].sequence
+    salted = frontend_of(llm).intake.prepare({"prompt": SECRET, "cache_salt": "ann"}, GREEDY).samples[0].sequence
     decoder = Decoder()
     decoder.feed(encode(AddSequence.of(1, salted)))
     copy = ReplicaSequence(next(decoder))

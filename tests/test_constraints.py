@@ -258,8 +258,9 @@ def test_a_constraint_that_cannot_be_enforced_is_refused(llm, structure, cause):
 
 def test_compiling_stalls_no_other_request(tiny, monkeypatch):
     """There are more slow grammars than the event loop has threads."""
-    may_end, compile_now, slow = threading.Event(), Compiler._compile, SamplingParams(structured_outputs={"regex": "b"})
-    monkeypatch.setattr(Compiler, "_compile", lambda *given: may_end.wait(60) and compile_now(*given))
+    may_end, compile_now = threading.Event(), Compiler.constraint
+    slow = SamplingParams(structured_outputs={"regex": "b"})
+    monkeypatch.setattr(Compiler, "constraint", lambda *given: may_end.wait(60) and compile_now(*given))
 
     async def run():
         async with AsyncLLM(tiny) as llm:

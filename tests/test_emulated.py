@@ -25,7 +25,7 @@ from runtime.model.weight_shapes import WeightShapes
 from runtime.paged_kv.groups import SlidingWindow
 from runtime.planning.emulated import EmulatedTicks
 from tests.families import FAMILIES
-from tests.support import ROOT, engine_of, loaded_model, mixed_workload, run_python, write_checkpoint
+from tests.support import ROOT, engine_of, frontend_of, loaded_model, mixed_workload, run_python, write_checkpoint
 from tests.test_layouts import PP, TIGHT, TP, always_swap
 
 H100 = {"device": "emulated:h100", "load_format": "dummy"}
@@ -157,7 +157,7 @@ def test_memory_is_finite():
     with pytest.raises(ValueError, match=r"needs 61\.02 GB and an emulated RTX 4090 has"):
         LLM(ROOT / "bench/models/qwen3-32b", device="emulated:rtx4090", load_format="dummy")
     with LLM(QWEN, device="emulated:rtx4090", load_format="dummy") as llm:
-        assert 25_000 < llm._frontend.intake.capacity < 45_000
+        assert 25_000 < frontend_of(llm).intake.capacity < 45_000
 
 
 def test_a_pool_stops_drafting_when_that_loses_and_probes(tiny):

@@ -13,7 +13,7 @@ from runtime.api.text.structured.gbnf import conflicts
 from runtime.api.text.structured.grammars import answer_grammar
 from runtime.model.sampling.params import StructuredOutputsParams
 from runtime.sequences.constraints import Output
-from tests.support import EOS
+from tests.support import EOS, frontend_of
 
 LONGEST = 5
 ALL_TEXTS = ["".join(each) for size in range(LONGEST + 1) for each in itertools.product("abc", repeat=size)]
@@ -21,7 +21,7 @@ ALL_TEXTS = ["".join(each) for size in range(LONGEST + 1) for each in itertools.
 
 def admitted_by(llm, **structure):
     """Makes the test of whether a constraint's masks let a text through and then let it end."""
-    intake = llm._frontend.intake
+    intake = frontend_of(llm).intake
     constraint = intake.prepare("a", SamplingParams(structured_outputs=structure)).samples[0].sequence.constraint
 
     def test(text):

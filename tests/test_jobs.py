@@ -22,7 +22,7 @@ from runtime.api.jobs.input.records import record_of
 from runtime.api.jobs.output.writers import FileOutput
 from runtime.api.jobs.results import error_row
 from runtime.api.jobs.rows import parse_record
-from tests.support import ROOT, edit_json, edit_weights, run_python, wait_until, write_tokenizer
+from tests.support import ROOT, edit_json, edit_weights, frontend_of, run_python, wait_until, write_tokenizer
 
 ROWS = [
     {"id": "a", "prompt": "one\u2028two", "n": 2, "source": {"page": 3}},
@@ -446,7 +446,7 @@ def test_any_line_gives_a_request_or_an_error_row(llm, seed):
         )
         try:
             if not row.error:
-                llm._frontend.intake.prepare(row.prompt, SamplingParams(**row.sampling))
+                frontend_of(llm).intake.prepare(row.prompt, SamplingParams(**row.sampling))
         except ValueError as error:
             row.fail(error)
         json.dumps(error_row(row, row.error), ensure_ascii=False, allow_nan=False).encode()

@@ -4,6 +4,7 @@ import pytest
 
 from runtime import SamplingParams
 from runtime.api.server.openai.calls import CHAT_URL, parse_call
+from tests.support import frontend_of
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {"type": "integer"}
@@ -46,7 +47,7 @@ def test_the_schema_false_is_not_taken_for_no_constraint():
 def test_reasoning_effort_reaches_a_template_that_has_a_setting_for_it(llm):
     def prompt_for(effort, source):
         (prompt,) = parse_call(CHAT_URL, {"messages": HELLO, "reasoning_effort": effort}).prompts
-        intake = llm._frontend.intake
+        intake = frontend_of(llm).intake
         return intake.tokenise(prompt, template=intake.template_of("{{ messages[0].content }} " + source)).text
 
     assert prompt_for("high", "{{ reasoning_effort }}") == "Hello high"

@@ -20,6 +20,7 @@ from tests.support import (
     constrained_workload,
     descendants,
     engine_of,
+    frontend_of,
     mixed_workload,
     processes_of,
     run_python,
@@ -73,7 +74,7 @@ def test_requests_go_on_with_the_same_tokens(tiny, tiny_draft, llm, tmp_path, op
         prompts, params = map(list.__add__, (prompts, params), constrained_workload())
     expected, seen, others = llm.generate(prompts, params), set(), descendants()
     with LLM(tiny, **{name: files.get(name, value) for name, value in options.items()}) as faulty:
-        frontend = faulty._frontend
+        frontend = frontend_of(faulty)
         if "host_kv_gb" in options:
             always_swap(faulty)
         for count, (name, fault) in enumerate(faults, 1):

@@ -12,7 +12,7 @@ import pytest
 from runtime import LLM, SamplingParams
 from tests.releases import surface
 from tests.releases.record import HELLO, JOB_FLAGS, PLAN_FLAGS, TRAINING_FLAGS
-from tests.support import ROOT, SMOL, edit_weights
+from tests.support import ROOT, SMOL, edit_weights, engine_of
 from tests.test_embed import printed_tokens, run
 from tests.test_http import serving
 
@@ -65,7 +65,7 @@ def test_names_and_arguments(release):
 def test_options_and_statistics(release, llm):
     options, released = surface.options(), recorded(release, "surface")
     if release == FIRST:  # These two defaults now depend on the device, and on a CPU they are what they were.
-        scheduler = llm._frontend.engine.scheduler
+        scheduler = engine_of(llm).scheduler
         options |= {"max_num_seqs": scheduler.max_seqs, "max_num_batched_tokens": scheduler.max_tokens}
     assert options.items() >= released["options"].items()
     assert llm.stats().keys() >= set(released["statistics"])
@@ -173,7 +173,7 @@ def test_a_half_finished_job_keeps_its_rules_for_settings(stored, command):
 def test_an_adapter_drafts(stored, release):
     with LLM("model", pipeline_parallel_size=2, adapter="adapter", drop_ratio=0) as llm:
         assert_released_tokens(llm, release)
-        assert llm.stats()["accepted_tokens"] > 0 and llm._frontend.engine.scheduler.lookahead
+        assert llm.stats()["accepted_tokens"] > 0 and engine_of(llm).scheduler.lookahead
 
 
 @each_release

@@ -12,7 +12,7 @@ import sentencepiece
 import transformers
 
 from runtime import LLM, SamplingParams
-from tests.support import BOS, EOS, SMOL, edit_json, script_model, write_checkpoint
+from tests.support import BOS, EOS, SMOL, edit_json, frontend_of, script_model, write_checkpoint
 from tests.test_http import serving
 
 ONE = SamplingParams(max_tokens=1)
@@ -25,7 +25,7 @@ LLAMA_2_TEMPLATE = (
 
 def watch_tokenizer(llm, monkeypatch):
     """Records the calls to the tokenizer's backend."""
-    tokenizer = llm._frontend.intake.tokenizer
+    tokenizer = frontend_of(llm).intake.tokenizer
     backend = mock.Mock(wraps=tokenizer.backend, decoder=tokenizer.backend.decoder)
     monkeypatch.setattr(tokenizer, "backend", backend)
     return backend
@@ -255,7 +255,7 @@ def test_a_huge_prompt_is_refused_after_little_work(smol, monkeypatch):
             llm.generate(prompt)
     encoded = [len(text) for call in backend.encode_batch_fast.call_args_list for text in call.args[0]]
     assert sum(encoded) < 2 * 8 * 8192
-    assert len(llm._frontend.intake.prepare(" government" * 8000, ONE).prompt.tokens) == 8000
+    assert len(frontend_of(llm).intake.prepare(" government" * 8000, ONE).prompt.tokens) == 8000
 
 
 def test_top_p_of_zero_is_greedy(llm):

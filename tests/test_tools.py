@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from runtime import LLM, SamplingParams
-from tests.support import EOS, VOCAB, edit_json, script_model, write_checkpoint
+from tests.support import EOS, VOCAB, edit_json, frontend_of, script_model, write_checkpoint
 from tests.test_http import serving
 
 pytestmark = pytest.mark.xdist_group("tools")
@@ -165,7 +165,7 @@ def test_a_checkpoints_own_response_template_comes_first(scripted, tmp_path):
 
 
 def prompt_of(llm, messages, **fields):
-    return llm._frontend.intake.tokenise({"messages": messages, **fields})
+    return frontend_of(llm).intake.tokenise({"messages": messages, **fields})
 
 
 def test_a_history_reaches_the_template_with_its_arguments_as_objects(caller):

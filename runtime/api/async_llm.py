@@ -59,8 +59,9 @@ class AsyncLLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._named: dict[str, _Listener] = {}  # by request id, from before tokenising, so that no abort is missed
         self._compiling = ThreadPoolExecutor(_MOST_COMPILING)  # Slow grammars must not fill the loop's own threads.
-        self._thread = EngineThread(EngineOptions.from_keywords(model=model, **options), _deliver)
-        self._frontend = self._thread.frontend
+        # The HTTP server reads the frontend through this thread. Neither is part of the public surface.
+        self.engine_thread = EngineThread(EngineOptions.from_keywords(model=model, **options), _deliver)
+        self._frontend = self.engine_thread.frontend
 
     @property
     def default_sampling_params(self) -> SamplingParams:
@@ -69,7 +70,7 @@ class AsyncLLM:
     @property
     def failure(self) -> EngineError | None:
         """Why the engine has stopped, or None while it runs."""
-        return self._thread.failure
+        return self.engine_thread.failure
 
     async def _updates(
         self, prompts: Sequence[Prompt], params: SamplingParams | None, request_id: str | None, stream: bool
@@ -77,7 +78,7 @@ class AsyncLLM:
         def prepare() -> list[Request]:
             return [self._frontend.intake.prepare(prompt, params, request_id, caller=listener) for prompt in prompts]
 
-        check_not_forked(self._thread.owner)
+        check_not_forked(self.engine_thread.owner)
         if isinstance(prompts, str) or not isinstance(prompts, Sequence):
             raise ValueError(f"prompts must be a list, not {shown(prompts)}")
         params = params.clone() if isinstance(params, SamplingParams) else params  # The caller may change its own.
@@ -88,9 +89,9 @@ class AsyncLLM:
         try:
             requests = await listener.loop.run_in_executor(threads, prepare)
             for request in requests:
-                self._thread.submit(request, listener, stream)
+                self.engine_thread.submit(request, listener, stream)
                 if listener.aborted:
-                    self._thread.abort(request)
+                    self.engine_thread.abort(request)
             positions = {request.id: position for position, request in enumerate(requests)}
             while positions:
                 event = await listener.inbox.get()
@@ -102,7 +103,7 @@ class AsyncLLM:
             if named:
                 del self._named[str(request_id)]
             for request in requests:
-                self._thread.abort(request)
+                self.engine_thread.abort(request)
 
     async def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
@@ -135,15 +136,15 @@ class AsyncLLM:
         """Ends a request, whose last update has `finish_reason` abort. An unknown id is ignored."""
         if listener := self._named.get(request_id):
             listener.aborted = True
-        if request := self._thread.find(request_id):
-            self._thread.abort(request)
+        if request := self.engine_thread.find(request_id):
+            self.engine_thread.abort(request)
 
     def stats(self) -> dict[str, Any]:
         return self._frontend.stats()
 
     async def close(self) -> None:
         """Frees the model. Unfinished requests get an EngineError."""
-        await asyncio.to_thread(self._thread.close)
+        await asyncio.to_thread(self.engine_thread.close)
 
     async def __aenter__(self) -> Self:
         return self

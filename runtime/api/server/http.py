@@ -117,7 +117,7 @@ def _exit_now(received: signal.Signals) -> NoReturn:
 class Server:
     def __init__(self, llm: AsyncLLM, model: str, api_key: str | None, limits: CallLimits) -> None:
         self._llm = llm
-        self._frontend = llm._frontend
+        self._frontend = llm.engine_thread.frontend
         self._model = model
         self._api_key = api_key
         self._limits = limits
