@@ -107,7 +107,7 @@ def test_any_tokens_give_the_text_of_transformers(request, name):
     for _ in range(200):
         text = "".join(draw.choices(["Yes", " ", "  ", " it", "\n", FOX, "é", "雨", "</s>", "<|im_end|>", "."], k=8))
         tokens, skip = tokenizer.encode(text), draw.random() < 0.5
-        detokenizer = Detokenizer(tokenizer, SamplingParams(), tokenizer.special_tokens if skip else {}, True, {})
+        detokenizer = Detokenizer(tokenizer, tokenizer.special_tokens if skip else {}, opening=True)
         for token in tokens:
             detokenizer.add(token, may_stop=True)
         assert "".join(detokenizer.settled) == tokenizer.hf.decode(tokens, skip_special_tokens=skip)

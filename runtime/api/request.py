@@ -2,15 +2,13 @@
 
 import hashlib
 import time
-from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from runtime.api.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
-from runtime.api.text.detokenizer import Detokenizer, stops_with_special_tokens
+from runtime.api.text.detokenizer import Detokenizer
 from runtime.api.text.reply_form import ReplyForm
 from runtime.api.text.reply_parser import Parts, ReplyParser
-from runtime.api.text.stops import StopFilter
+from runtime.api.text.stops import StopFilter, stops_with_special_tokens
 from runtime.api.text.structured.grammars import call_checker
 from runtime.api.text.tokenizer import Tokenizer
 from runtime.model.chunk import TokenScore
@@ -59,24 +57,27 @@ class _TextFactory:
     """Makes each sample's detokenizer, and a parser for its reply if that may have reasoning or calls."""
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams, prompt: PromptTokens) -> None:
+        self._tokenizer = tokenizer
         self._prompt = prompt
         self._keeps_stop = params.include_stop_str_in_output
         form = prompt.form
         skipped = tokenizer.special_tokens if params.skip_special_tokens else {}
         # A text's first token loses its leading space, unless a grammar has allowed its bytes as they are.
         begins_a_text = prompt.new_turn or all(token in skipped for token in prompt.tokens)
-        opening = begins_a_text and params.structured_outputs is None
+        self._opening = begins_a_text and params.structured_outputs is None
         self._hidden: list[str] = []  # special tokens that only the parser sees, since they mark reasoning or calls
         if markers := form.spelled_markers():
             self._hidden = [text for text in skipped.values() if text in markers]
             skipped = {token: text for token, text in skipped.items() if text not in self._hidden}
+        self._skipped = skipped
         self._answer_stops = _answer_stops(params, form, tokenizer)
-        if self._answer_stops:
-            params = replace(params, stop=[stop for stop in params.stop or () if stop not in self._answer_stops])
+        self._other_stops = [stop for stop in params.stop or () if stop not in self._answer_stops]
+        self._shown_lengths = stops_with_special_tokens(self._other_stops, skipped)
         self._are_calls = call_checker(form) if form.answers_or_calls else None
-        self.detokenizer = partial(
-            Detokenizer, tokenizer, params, skipped, opening, stops_with_special_tokens(skipped, params)
-        )
+
+    def detokenizer(self) -> Detokenizer:
+        stops = StopFilter(self._other_stops, self._keeps_stop, self._shown_lengths) if self._other_stops else None
+        return Detokenizer(self._tokenizer, self._skipped, self._opening, stops)
 
     def parser(self, noise_seed: int) -> ReplyParser | None:
         def call_id(number: int) -> str:
@@ -171,7 +172,7 @@ class Sample:
         """Returns the text that the detokenizer has settled since the last call."""
         if self._detokenizer is None:
             return ""
-        if finish_reason and self._detokenizer.held:
+        if finish_reason:
             self._detokenizer.finish()
         pieces = self._detokenizer.settled[self._taken_pieces :]
         self._taken_pieces += len(pieces)

@@ -1,7 +1,7 @@
 """Finds stop strings in text as it arrives. A character's cost does not grow with the text."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 
@@ -33,30 +33,54 @@ class StopFinder:
         return following < len(self._stops) and self._stops[following].startswith(ending)
 
 
+def stops_with_special_tokens(stops: Iterable[str], skipped: Mapping[int, str]) -> dict[str, int]:
+    """The stop strings that contain a skipped special token, each with the length of its part that the text shows."""
+    shown_lengths = {}
+    for stop in stops:
+        shown = stop
+        for special in skipped.values():
+            shown = shown.replace(special, "")
+        if shown != stop:
+            shown_lengths[stop] = len(shown)
+    return shown_lengths
+
+
 class StopFilter:
     """Passes text on up to the first stop string, and holds back what may yet turn out to begin one."""
 
-    def __init__(self, stops: Iterable[str], keeps_stop: bool) -> None:
-        self._stops = tuple(stops)
+    def __init__(self, stops: Iterable[str], keeps_stop: bool, shown_lengths: Mapping[str, int] | None = None) -> None:
+        """`shown_lengths` is from `stops_with_special_tokens`."""
         self._keeps_stop = keeps_stop
-        self._finder = StopFinder(self._stops)
+        self._shown_lengths = shown_lengths or {}
+        self._in_text = StopFinder(stops)
+        self._with_specials = StopFinder(shown_lengths) if shown_lengths else None
         self._held = ""
         self.may_stop = True  # Stop strings are ignored until a sample has its `min_tokens`.
         self.found: str | None = None
 
-    def add(self, new: str) -> str:
+    def add(self, new: str, skipped: str | None = None) -> str:
+        """Takes more text, or else a special token that is `skipped` in the text. Returns what can now be shown."""
         if self.found:
             return ""
         text = self._held + new
-        if stop := self._finder.add(new, self.may_stop):
-            self.found, self._held = stop.string, ""
-            return text[: len(text) - stop.beyond - (0 if self._keeps_stop else len(stop.string))]
-        sure = len(text) - (0 if self._keeps_stop else len(self._finder.begun))
+        found = []  # Each stop string comes after how far before the text's end it starts, and how far it ends.
+        if stop := self._in_text.add(new, self.may_stop):
+            found.append((stop.beyond + len(stop.string), stop.beyond, stop.string))
+        unsure = len(self._in_text.begun)
+        if self._with_specials:
+            if stop := self._with_specials.add(skipped or new, self.may_stop):
+                found.append((stop.beyond + self._shown_lengths[stop.string], stop.beyond, stop.string))
+            unsure = max(unsure, len(self._with_specials.begun))
+        if found:
+            start, end, self.found = max(found)
+            self._held = ""
+            return text[: max(0, len(text) - (end if self._keeps_stop else start))]
+        sure = len(text) if self._keeps_stop else max(0, len(text) - unsure)
         self._held = text[sure:]
         return text[:sure]
 
     def flush(self) -> str:
-        """Returns the text that was held back, and starts afresh, so that no stop string spans this point."""
-        held, self._held = self._held, ""
-        self._finder = StopFinder(self._stops)
+        """Returns the text that was held back. No stop string in the text then spans this point."""
+        held = self._held
+        self._held = self._in_text.begun = ""
         return held
