@@ -1,4 +1,4 @@
-"""What all code that reads a user's JSON shares: a limit on its depth, and two ways to look into a schema."""
+"""What all code that reads a user's JSON shares: a limit on its depth, and ways to look into a schema."""
 
 from typing import Any
 from urllib.parse import unquote
@@ -30,6 +30,11 @@ def referred_to(reference: Any, root: Json) -> Any:
     for step in steps:
         target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
     return target
+
+
+def properties_of(schema: Json) -> Json:
+    """A schema's `properties`, or none if they are missing or malformed."""
+    return schema["properties"] if isinstance(schema.get("properties"), dict) else {}
 
 
 def listed_values(schema: Json) -> list[Any] | None:

@@ -5,7 +5,7 @@ A rewritten schema may admit fewer values, and never admits more. What no rewrit
 
 from typing import Any
 
-from runtime.api.text.json_values import listed_values, referred_to
+from runtime.api.text.json_values import listed_values, properties_of, referred_to
 from runtime.api.text.structured.depth import check_parts
 
 Schema = dict[str, Any]
@@ -116,8 +116,7 @@ def _members(branch: Any, root: Schema, depth: int = 0) -> list[Schema]:
 
 def _tag_values(member: Schema, tag: str, root: Schema) -> set[Any] | None:
     """The values that an object's property can have, if it lists them and all are scalars."""
-    properties = member.get("properties")
-    values = listed_values(_resolved(properties.get(tag), root)) if isinstance(properties, dict) else None
+    values = listed_values(_resolved(properties_of(member).get(tag), root))
     is_usable = member.get("type") == "object" and isinstance(member.get("required", []), list)
     return set(values) if values and is_usable and not any(isinstance(each, dict | list) for each in values) else None
 
@@ -135,8 +134,8 @@ def _tag_of(branches: list[list[Schema]], root: Schema) -> str | None:
             taken |= own
         return True
 
-    properties = next((member.get("properties") for members in branches for member in members), None)
-    return next(filter(tells_apart, properties), None) if isinstance(properties, dict) else None
+    first_member = next((member for members in branches for member in members), {})
+    return next(filter(tells_apart, properties_of(first_member)), None)
 
 
 def _is_scalar(member: Schema) -> bool:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from runtime.api.text.json_values import check_nesting
+from runtime.api.text.json_values import check_nesting, properties_of
 from runtime.api.text.structured.depth import check_parts, parts_in
 from runtime.api.text.structured.schema_rewrites import Schema, rewrite
 
@@ -29,9 +29,11 @@ def _values(value: Any) -> Iterator[Any]:
 
 def _parts_of(schema: Schema) -> int:
     """The parts that one schema counts for: itself, its keys that have no subschema, and its patterns' parts."""
-    properties, by_pattern, required = (schema.get(key) for key in ("properties", "patternProperties", "required"))
-    names = {*properties} if isinstance(properties, dict) else set()
-    described = {name for name in names if isinstance(schema["properties"][name], dict)}
+    properties = properties_of(schema)
+    by_pattern = schema.get("patternProperties")
+    required = schema.get("required")
+    described = {name for name, each in properties.items() if isinstance(each, dict)}
+    names = set(properties)
     names |= {name for name in required if isinstance(name, str)} if isinstance(required, list) else set()
     patterns = [schema.get("pattern"), *(by_pattern if isinstance(by_pattern, dict) else ())]
     return 1 + len(names - described) + sum(parts_in(each) for each in patterns if isinstance(each, str))
@@ -70,9 +72,9 @@ def _combines(schema: Schema) -> bool:
 
 
 def _lists_its_keys(schema: Schema) -> bool:
-    properties = schema.get("properties")
+    properties = properties_of(schema)
     required = schema.get("required", [])
-    if not (isinstance(properties, dict) and isinstance(required, list)) or schema.keys() & _SPEAKS_OF_OTHER_KEYS:
+    if not isinstance(required, list) or schema.keys() & _SPEAKS_OF_OTHER_KEYS:
         return False
     lists_some = any(each is not False for each in properties.values())
     return lists_some and all(isinstance(name, str) and name in properties for name in required)

@@ -5,7 +5,7 @@ import json
 from itertools import product
 from typing import Any, NamedTuple
 
-from runtime.api.text.json_values import Json, listed_values, referred_to
+from runtime.api.text.json_values import Json, listed_values, properties_of, referred_to
 from runtime.api.text.structured.schemas import enforced
 from runtime.model.sampling.params import check_schema
 
@@ -34,7 +34,7 @@ def _merged(schemas: tuple[Json, ...]) -> Json:
     merged: Json = {}
     for schema in schemas:
         differ = any(merged.get(key, rule) != rule for key, rule in schema.items())
-        properties = _properties(merged) | _properties(schema)
+        properties = properties_of(merged) | properties_of(schema)
         merged |= schema | (_INCOMPLETE if differ else {}) | ({"properties": properties} if properties else {})
     return merged
 
@@ -130,14 +130,14 @@ class Parameter:
         return cls(root, root)
 
     def declares(self, key: str) -> bool:
-        return any(key in _properties(choice) for choice in self.choices)
+        return any(key in properties_of(choice) for choice in self.choices)
 
     def member(self, key: str | None) -> "Parameter":
         """The schema of this object's value under `key`. None stands for any key that is not declared."""
 
         def schema_in(choice: Json) -> Any:
             others = {} if "patternProperties" in choice else choice.get("additionalProperties", {})
-            return others if key is None else _properties(choice).get(key, others)
+            return others if key is None else properties_of(choice).get(key, others)
 
         schemas = [schema_in(choice) for choice in self.choices if "object" in types_of(choice)]
         return Parameter({"anyOf": [each for each in schemas if each is not False] or [{}]}, self._root)
@@ -205,10 +205,6 @@ def _has_simple_string_rules(choice: Json) -> bool:
     rules = {key: rule for key, rule in choice.items() if key in _STRING_RULES}
     has_only_lengths = all(key in _LENGTHS and isinstance(rule, int) for key, rule in rules.items())
     return _only_lists_values(rules) or (has_only_lengths and rules.get("minLength", 0) <= 1)
-
-
-def _properties(schema: Json) -> Json:
-    return schema["properties"] if isinstance(schema.get("properties"), dict) else {}
 
 
 def _respellings(value: Any) -> list[Any]:
