@@ -23,7 +23,6 @@ from runtime.model.sampling.params import (
     SamplingParams,
     check_token_ids,
     uses_of_tokenizer,
-    wanted_structure,
 )
 from runtime.model.sampling.rule import SamplingRule
 from runtime.paged_kv.block_pool import salt_hash
@@ -148,9 +147,7 @@ class InputProcessor:
         spec = spec_for(params, form, self.tokenizer, self._config.vocab_size, self.eos_tokens)
         if spec and self._emulated:
             raise ValueError("the tokens of an emulated card cannot follow a constraint")
-        wanted = wanted_structure(params)
-        has_own_rules = wanted is not None and wanted.grammar is not None
-        return self._compiler.constraint(spec._replace(may_be_ambiguous=has_own_rules)) if spec else None
+        return self._compiler.constraint(spec) if spec else None
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

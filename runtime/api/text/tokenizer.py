@@ -69,7 +69,7 @@ class Tokenizer:
         self.eos_token_id: int | None = self.hf.eos_token_id
         added = self.backend.get_added_tokens_decoder()
         self.special_tokens: dict[int, str] = {index: token.content for index, token in added.items() if token.special}
-        self._bytes_after_a_word = cache(lambda token: self._spell(self._a_word, token))
+        self._bytes_after_a_word = cache(self.spell)
 
     @classmethod
     def load(cls, config: ModelConfig) -> "Tokenizer | None":
@@ -135,11 +135,9 @@ class Tokenizer:
                 return True
         return False
 
-    def bytes_of(self, token: int, opening: bool = False, remember: bool = True) -> bytes:
+    def bytes_of(self, token: int, opening: bool = False) -> bytes:
         """The bytes that a token adds to a text. One that is `opening` the text loses SentencePiece's space."""
-        if opening:
-            return self._spell([], token)
-        return self._bytes_after_a_word(token) if remember else self._spell(self._a_word, token)
+        return self.spell(token, opening) if opening else self._bytes_after_a_word(token)
 
     def bytes_of_all(self, tokens: list[int]) -> bytes:
         return b"".join(map(self._bytes_after_a_word, tokens))
@@ -166,8 +164,9 @@ class Tokenizer:
         is_byte_level = decoder is not None and b"ByteLevel" in decoder.__getstate__()
         return {symbol: byte for byte, symbol in bytes_to_unicode().items()} if is_byte_level else {}
 
-    def _spell(self, before: list[int], token: int) -> bytes:
-        """The token's bytes when it follows `before`, which is `_a_word` or nothing."""
+    def spell(self, token: int, opening: bool = False) -> bytes:
+        """Works out what `bytes_of` returns. Nothing is cached, which suits one pass over the whole vocabulary."""
+        before = [] if opening else self._a_word
         text = self.backend.decode([*before, token], skip_special_tokens=False)
         if "\ufffd" in text:  # The token is part of a character, so only its vocabulary entry shows its bytes.
             piece = self.backend.id_to_token(token)

@@ -40,7 +40,7 @@ class _Vocabulary:
         self._tokenizer = tokenizer
         self._skipped = len(encode_with(tokenizer.backend, _BEFORE))
         special = tokenizer.special_tokens.keys() | eos_ids
-        self.tokens = [tokenizer.bytes_of(token, remember=False) for token in range(vocab_size)]
+        self.tokens = [tokenizer.spell(token) for token in range(vocab_size)]
         for token, spelled in enumerate(self.tokens):
             if token in special or not spelled:  # A token with no bytes only pads the model's vocabulary.
                 self.tokens[token] = _SPECIAL + (spelled or f"<[{token}]>".encode())

@@ -27,13 +27,11 @@ def _lark(grammar: str) -> str:
 
 def answer_grammar(wanted: StructuredOutputsParams) -> dict[str, Any]:
     """The constraint as one of llguidance's grammars: `{"lark_grammar": ...}` or `{"json_schema": ...}`."""
-    from llguidance import regex_to_lark
-
     if wanted.choice:  # The choices are one terminal, since the parser limits how many can come next.
         return {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(quoted, wanted.choice))}
     if wanted.regex is not None:
         check_parts(parts_in(wanted.regex))
-        return {"lark_grammar": f"start: /{regex_to_lark(wanted.regex)}/" if wanted.regex else 'start: ""'}
+        return {"lark_grammar": f"start: {pattern(wanted.regex)}" if wanted.regex else 'start: ""'}
     if wanted.grammar is not None:
         return {"lark_grammar": _lark(wanted.grammar)}
     return {"json_schema": enforced(str(wanted.json or '{"type": "object"}'))}

@@ -25,7 +25,8 @@ def spec_for(
     params: SamplingParams, form: ReplyForm, tokenizer: Tokenizer | None, vocab_size: int, eos_tokens: list[int]
 ) -> ConstraintSpec | None:
     """The request's constraints, or None if it has none. Only `allowed_token_ids` needs no tokenizer."""
-    grammar = grammar_for(wanted_structure(params), form, tokenizer.special_tokens) if tokenizer else None
+    wanted = wanted_structure(params)
+    grammar = grammar_for(wanted, form, tokenizer.special_tokens) if tokenizer else None
     if not (grammar or params.allowed_token_ids or params.bad_words):
         return None
     words = _tokens_of(list(params.bad_words), tokenizer, vocab_size) if tokenizer and params.bad_words else []
@@ -38,4 +39,6 @@ def spec_for(
     if grammar and not eos_ids:
         raise ValueError("a constraint needs an end-of-sequence token, and this model names none")
     min_tokens = _NEVER if params.ignore_eos else params.min_tokens
-    return ConstraintSpec(vocab_size, allowed, [word for word in words if len(word) > 1], grammar, eos_ids, min_tokens)
+    longer_words = [word for word in words if len(word) > 1]
+    may_be_ambiguous = wanted is not None and wanted.grammar is not None
+    return ConstraintSpec(vocab_size, allowed, longer_words, grammar, eos_ids, min_tokens, may_be_ambiguous)
