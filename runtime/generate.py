@@ -79,9 +79,9 @@ def _check_paths(arguments: argparse.Namespace) -> None:
     if arguments.output:
         real_output = os.path.realpath(arguments.output)
         named |= {f"{suffix} file": f"{real_output}.{suffix}" for suffix in ("job", "journal", "partial")}
-    given = {name: path for name, path in named.items() if path}
+    paths = {name: path for name, path in named.items() if path}
     # A device or a pipe, such as /dev/null, may be named twice.
-    files = {name: path for name, path in given.items() if os.path.isfile(path) or not os.path.exists(path)}
+    files = {name: path for name, path in paths.items() if os.path.isfile(path) or not os.path.exists(path)}
     for (name, path), (other_name, other) in combinations(files.items(), 2):
         both_exist = os.path.exists(path) and os.path.exists(other)
         if os.path.samefile(path, other) if both_exist else os.path.realpath(path) == os.path.realpath(other):

@@ -1,7 +1,6 @@
 """The output rows of a finished or failed input row."""
 
 import hashlib
-import time
 from typing import Any
 
 from runtime.api.jobs.input.records import is_writable
@@ -28,7 +27,7 @@ def result_rows(row: Row, request: Request, result: RequestOutput, model: str) -
     """The output rows of a finished request: one for each sample, or one in all in OpenAI's batch format."""
     if row.call:
         identifier, envelope = _batch_envelope(row)
-        reply = Reply(row.call, identifier, model, int(time.time()), request.tokenizer, result.emulated)
+        reply = Reply(row.call, identifier, model, request.tokenizer, result.emulated)
         body = reply.whole([result], with_cached=False)
         return [envelope | {"response": {"status_code": 200, "request_id": identifier, "body": body}}]
     top, prompt_top = request.params.logprobs, request.params.prompt_logprobs

@@ -236,9 +236,7 @@ class Server:
         frontend = self._frontend
         self._check_model(call.model)
         params = await self._params(call)
-        reply = Reply(
-            call, uuid.uuid4().hex, self._model, int(time.time()), frontend.intake.tokenizer, frontend.options.emulated
-        )
+        reply = Reply(call, uuid.uuid4().hex, self._model, frontend.intake.tokenizer, frontend.options.emulated)
         with self._place_in_queue(len(call.prompts) * params.n):
             if call.stream:
                 return await self._stream(request, call, params, reply)

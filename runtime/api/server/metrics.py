@@ -1,6 +1,7 @@
 """The server's Prometheus metrics."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -19,12 +20,10 @@ class Metrics(Collector):
         registry.register(self)
         self.responses = Counter("outrider_http_responses", "Responses by status", ["status"], registry=registry)
         self.sequences = Gauge("outrider_sequences_in_flight", "Sequences waiting or running", registry=registry)
-        self._first_token, self._duration = (
-            Histogram(
-                f"outrider_{name}_seconds", f"From a prompt's arrival to {end}", buckets=_SECONDS, registry=registry
-            )
-            for name, end in (("time_to_first_token", "its first token"), ("request_duration", "its last token"))
-        )
+        histogram = partial(Histogram, buckets=_SECONDS, registry=registry)
+        span = "From a prompt's arrival to its"
+        self._first_token = histogram("outrider_time_to_first_token_seconds", f"{span} first token")
+        self._duration = histogram("outrider_request_duration_seconds", f"{span} last token")
 
     def collect(self) -> Iterator[CounterMetricFamily | GaugeMetricFamily]:
         stats = self._frontend.stats()

@@ -70,7 +70,7 @@ class _Converter:
         return value if isinstance(value, bool | int | float | list | dict) else str(value)
 
 
-def read_parquet(file: BinaryIO, columns: Columns, keeps_artefacts: bool = False) -> Iterator[Record]:
+def read_parquet(file: BinaryIO, columns: Columns, keeps_artefacts: bool) -> Iterator[Record]:
     """The file's records, unpacked one at a time, since a few of its bytes can stand for any number of large cells."""
     pyarrow = import_pyarrow()
     converter = _Converter(pyarrow, keeps_artefacts)

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -45,17 +44,3 @@ def copy_permissions(source: Path, fd: int) -> None:
             mode &= ~0o070
     if mode != actual.st_mode and actual.st_uid == os.geteuid():  # Only a file's owner can change its mode.
         os.fchmod(fd, mode)
-
-
-@contextmanager
-def replacing(path: Path, partial: Path, permissions_of: Path) -> Iterator[BinaryIO]:
-    """Gives the file `partial`, which takes the place of `path` once it is whole, and is removed otherwise."""
-    try:
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            yield file
-            file.flush()
-            copy_permissions(permissions_of, file.fileno())
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

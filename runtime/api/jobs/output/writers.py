@@ -9,7 +9,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -142,9 +142,18 @@ class FileOutput:
                         file.write(journal.line_of(row))
             self._open_journal()
 
-    def _replacing(self, path: Path) -> AbstractContextManager[BinaryIO]:
-        permissions_of = self._path if self._path.exists() else self._journal
-        return journal.replacing(path, self._partial, permissions_of)
+    @contextmanager
+    def _replacing(self, path: Path) -> Iterator[BinaryIO]:
+        """Gives `OUTPUT.partial`, which takes the place of `path` once it is whole, and is removed otherwise."""
+        try:
+            with open(os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                yield file
+                file.flush()
+                journal.copy_permissions(self._path if self._path.exists() else self._journal, file.fileno())
+                os.fsync(file.fileno())
+            self._partial.replace(path)
+        finally:
+            self._partial.unlink(missing_ok=True)
 
     def record(self, row: Row) -> None:
         """Records in the job file that an input row has started, or has failed if it has an error."""

@@ -7,6 +7,7 @@ from typing import Any
 from runtime.api.outputs import Logprob
 
 Scored = tuple[int, dict[int, Logprob] | None]  # A token and its logprobs. A prompt's first token has none.
+_COMPLETION_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
 def likeliest(entries: dict[int, Logprob], top: int) -> dict[int, Logprob]:
@@ -66,29 +67,24 @@ class CompletionLogprobs:
         self._top = top
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._characters = 0
-        self._rows: list[dict[str, Any]] = []  # One for each token that has not been sent.
+        self._unsent: dict[str, list[Any]] = {column: [] for column in _COMPLETION_COLUMNS}
 
     def add(self, token: int, entries: dict[int, Logprob] | None, spelled: bytes | None) -> None:
         name = _name(token, spelled)
-        row = {
-            "tokens": name,
-            "token_logprobs": entries[token].logprob if entries else None,
-            "top_logprobs": _by_name(_own_and_likeliest(token, entries, self._top)) if entries else None,
-            "text_offset": self._characters,
-        }
-        self._rows.append(row)
+        top = _by_name(_own_and_likeliest(token, entries, self._top)) if entries else None
+        self._unsent["tokens"].append(name)
+        self._unsent["token_logprobs"].append(entries[token].logprob if entries else None)
+        self._unsent["top_logprobs"].append(top)
+        self._unsent["text_offset"].append(self._characters)
         self._characters += len(self._utf8.decode(name.encode() if spelled is None else spelled))
 
     def end_prompt(self, text: str) -> None:
         """Ends the echoed prompt. Tokens that the tokenizer put before the text, such as a BOS, take no room in it."""
         added = self._characters - len(text)
         self._characters = len(text)
-        for row in self._rows:
-            row["text_offset"] = max(0, row["text_offset"] - added)
+        self._unsent["text_offset"] = [max(0, offset - added) for offset in self._unsent["text_offset"]]
 
     def take(self) -> dict[str, list[Any]]:
-        rows = self._rows
-        self._rows = []
-        return {
-            name: [row[name] for row in rows] for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
-        }
+        taken = self._unsent
+        self._unsent = {column: [] for column in _COMPLETION_COLUMNS}
+        return taken

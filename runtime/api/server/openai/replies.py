@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
@@ -33,9 +34,7 @@ class _Choice:
 
 
 class Reply:
-    def __init__(
-        self, call: Call, identifier: str, model: str, created: int, tokenizer: Tokenizer | None, emulated: bool
-    ) -> None:
+    def __init__(self, call: Call, identifier: str, model: str, tokenizer: Tokenizer | None, emulated: bool) -> None:
         self._call = call
         self._tokenizer = tokenizer
         self._top = call.sampling.get("logprobs") or 0
@@ -43,7 +42,7 @@ class Reply:
         self._header = {
             "id": ("chatcmpl-" if call.chat else "cmpl-") + identifier,
             "object": kind,
-            "created": created,
+            "created": int(time.time()),
             "model": model,
         } | ({"system_fingerprint": "emulated"} if emulated else {})
         if call.shows_service_tier:
