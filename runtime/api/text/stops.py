@@ -63,7 +63,7 @@ class StopFilter:
         if self.found:
             return ""
         text = self._held + new
-        found = []  # Each stop string comes after how far before the text's end it starts, and how far it ends.
+        found = []  # Each entry has a stop string's start and end, counted back from the text's end, and the string.
         if stop := self._in_text.add(new, self.may_stop):
             found.append((stop.beyond + len(stop.string), stop.beyond, stop.string))
         unsure = len(self._in_text.begun)

@@ -148,7 +148,7 @@ def _with_numbered_ids(chat: Conversation) -> Conversation:
     A result whose id is not a call's belongs to the first call that has none yet.
     """
     ids = (f"call{number:05}" for number in itertools.count())
-    unanswered: list[tuple[object, Json]] = []  # Each call follows the id that it was given.
+    unanswered: list[tuple[object, Json]] = []  # Each entry is a call's original id, and the renumbered call.
     messages = []
     for message in chat.messages:
         if "tool_calls" in message:
