@@ -381,6 +381,17 @@ def test_sleep_keeps_updates_and_statistics(tiny, new, expected):
         assert llm.stats()["requests"] == 1 + len(expected)
 
 
+def test_a_step_while_asleep_loses_no_last_update(tiny):
+    with LLM(tiny) as llm:
+        llm.add_request("aborted", "a")
+        llm.abort("aborted")
+        llm.sleep()
+        with pytest.raises(ValueError, match="asleep"):
+            llm.step()
+        llm.wake_up()
+        assert [update.outputs[0].finish_reason for update in llm.step()] == ["abort"]
+
+
 def test_sleep_gives_the_memory_back(tmp_path):
     transformers.LlamaConfig(
         hidden_size=1024, intermediate_size=4096, num_hidden_layers=4, num_attention_heads=16, vocab_size=1024

@@ -65,9 +65,9 @@ class Frontend(EngineLifecycle):
 
         An idle step lets the engine notice, and replace, a child that has failed.
         """
+        engine = self.engine
         changed = dict.fromkeys(self._aborted)
         self._aborted = []
-        engine = self.engine
         try:
             with no_collection() if self._drives_children else nullcontext():
                 advanced = engine.step() if self._samples or even_if_idle else []
