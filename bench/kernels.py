@@ -166,7 +166,7 @@ class Bench:
         return row
 
     def best_matmul(self, x: torch.Tensor, matrices: list[Matrix]) -> Row:
-        from runtime.kernels.triton import matmul, quantised_matmul, tile_matmul
+        from runtime.kernels.triton import matmul, tile_matmul
 
         gpu = self.kernels.gpu  # type: ignore[attr-defined]
         out = self.random(len(x), matrices[0].outputs)
@@ -175,9 +175,8 @@ class Bench:
             usual: Any = tile_matmul.launch_for(len(x), matrices[0], x.dtype, gpu)
             multiply = partial(tile_matmul.tile_matmul, out, x)
         else:
-            module = quantised_matmul if self.format else matmul
-            usual = module.launch_for(matrices[0], gpu)
-            multiply = partial(module.row_matmul, out, x, norm=None)
+            usual = matmul.launch_for(matrices[0], gate=None)
+            multiply = partial(matmul.row_matmul, out, x, norm=None)
 
         def run(launch: Any) -> None:
             for matrix in matrices:

@@ -13,16 +13,7 @@ from torch import Tensor
 from runtime.errors import first_line
 from runtime.kernels.interface import Attention, Batch, Cells, DeltaRule, Experts, Gate, Kernels, Matrix, Norm, Rotary
 from runtime.kernels.quantised import head_dim_of
-from runtime.kernels.triton import (
-    attention,
-    fused,
-    masks,
-    matmul,
-    penalties,
-    quantised_matmul,
-    sample,
-    tile_matmul,
-)
+from runtime.kernels.triton import attention, fused, masks, matmul, penalties, sample, tile_matmul
 from runtime.kernels.triton.codes import dequantised, in_order_of
 from runtime.kernels.triton.delta_rule import delta_rule
 from runtime.kernels.triton.experts import fused_moe
@@ -93,8 +84,7 @@ class TritonKernels(Kernels):
             if len(x) != 1:
                 tile_matmul.tile_matmul(out, x, matrix, gate, add_to is not None, self.gpu)
             else:
-                row_matmul = quantised_matmul.row_matmul if matrix.scaling else matmul.row_matmul
-                row_matmul(out, x, matrix, norm, gate, add_to is not None, self.gpu)
+                matmul.row_matmul(out, x, matrix, norm, gate, add_to is not None, self.gpu)
             return out
         if matrix.scaling:
             matrix = dequantised(matrix, x.shape[1])
