@@ -95,7 +95,7 @@ class Bench:
         qkv, layers, batch = self.paged(contexts, queries)
 
         def run(prepare: Callable[..., Any], **options: Any) -> None:
-            attend = prepare(batch, config.heads, layers[0], config.attention_scale, 0, **options)
+            attend = prepare(batch, qkv, layers[0], config.attention_scale, 0, **options)
             for kv in layers:
                 attend(qkv, kv)
 

@@ -11,7 +11,6 @@ import torch
 
 from runtime.errors import NO_TOKEN
 from runtime.kernels import Experts, Gate, Norm, Penalised, kernels_for
-from runtime.kernels.interface import query_heads
 from runtime.kernels.quantised import head_dim_of
 from runtime.kernels.reference import ReferenceKernels, gumbel
 from runtime.model.chunk import Chunk
@@ -40,7 +39,7 @@ def close(ours, reference):
 
 
 def attention(kernels, qkv, kv, batch, window=0):
-    return kernels.attention_for(batch, query_heads(qkv, kv), kv, 0.9 / head_dim_of(kv) ** 0.5, window)(qkv, kv)
+    return kernels.attention_for(batch, qkv, kv, 0.9 / head_dim_of(kv) ** 0.5, window)(qkv, kv)
 
 
 def make_batch(spans, block_size, device, first_block=1, padding=0):

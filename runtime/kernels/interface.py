@@ -272,7 +272,9 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def attention_for(self, batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int = 0) -> Attention:
+    def attention_for(
+        self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int = 0
+    ) -> Attention:
         """Causal attention of each query over its request's cached KV, prepared once for all layers of a kind.
 
         With a `window`, a query sees that many keys, its own included.

@@ -256,7 +256,11 @@ class NativeKernels(Kernels):
         )
         return qkv
 
-    def attention_for(self, batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int = 0) -> Attention:
+    def attention_for(
+        self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int = 0
+    ) -> Attention:
+        heads = query_heads(like_qkv, like_kv)
+
         def attend(qkv: Tensor, kv: Tensor) -> Tensor:
             out = self._new(len(qkv), heads * head_dim_of(kv), qkv.dtype)
             operands = out.data_ptr(), qkv.data_ptr(), _paged(kv), _batch(batch)

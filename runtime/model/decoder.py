@@ -183,12 +183,12 @@ class Stage:
         prepared: dict[tuple[int, int], Attention],
     ) -> Tensor:
         kernels = self.kernels
-        if (key := (batch.group, block.window)) not in prepared:
-            config = self.config
-            prepared[key] = kernels.attention_for(batch, config.heads, kv, config.attention_scale, block.window)
         qkv = kernels.linear(x, block.qkv, norm)
         qkv = self._normalise_across_heads(qkv, block.qk_norms) if block.qk_norms else qkv
-        attended = prepared[key](kernels.rope_store(qkv, kv, batch, block.rotary, block.head_norms), kv)
+        qkv = kernels.rope_store(qkv, kv, batch, block.rotary, block.head_norms)
+        if (key := (batch.group, block.window)) not in prepared:
+            prepared[key] = kernels.attention_for(batch, qkv, kv, self.config.attention_scale, block.window)
+        attended = prepared[key](qkv, kv)
         if block.output_gates is None:
             return attended
         return kernels.sigmoid_gated(attended, kernels.linear(x, block.output_gates, norm))

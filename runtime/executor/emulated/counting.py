@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from runtime.kernels import Attention, Batch, Cells, DeltaRule, Experts, Gate, Kernels, Matrix, Norm, Rotary
-from runtime.kernels.interface import CELL_POSITIONS
+from runtime.kernels.interface import CELL_POSITIONS, query_heads
 from runtime.kernels.quantised import head_dim_of
 
 # A matmul takes in its norm on one row, and its gate on up to 16. On more rows, each is a kernel of its own.
@@ -110,9 +110,11 @@ class CountingKernels(Kernels):
         self._launch(Kernel(_row_bytes(qkv, qkv)))
         return qkv
 
-    def attention_for(self, batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int = 0) -> Attention:
+    def attention_for(
+        self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int = 0
+    ) -> Attention:
         self.recording.windows[batch.group] = window
-        width = heads * head_dim_of(like_kv)
+        width = query_heads(like_qkv, like_kv) * head_dim_of(like_kv)
         attending = Kernel(key_bytes=_row_bytes(like_kv[:, :, :, 0]), pair_operations=4 * width, window=window)
         merging_parts = Kernel()
 

@@ -119,17 +119,19 @@ class TritonKernels(Kernels):
     def sigmoid_gated(self, x: Tensor, gates: Tensor) -> Tensor:
         return fused.sigmoid_gated(x, gates, self.gpu)
 
-    def attention_for(self, batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int = 0) -> Attention:
+    def attention_for(
+        self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int = 0
+    ) -> Attention:
         kv_heads = like_kv.shape[2]
         head_dim = head_dim_of(like_kv)
         flash, starts, longest = self._flash, batch.query_starts, batch.max_query_len
         sees_whole_prompts = batch.all_from_start and longest <= (window or longest)
         # With 8-bit KV, a prompt must see its keys as later tokens will: rounded.
         if not (flash and sees_whole_prompts and like_kv.itemsize == 2 and head_dim <= 256):
-            return attention.paged_attention(batch, heads, like_kv, scale, window, self.gpu)
+            return attention.paged_attention(batch, like_qkv, like_kv, scale, window, self.gpu)
 
         def whole_prompts(qkv: Tensor, kv: Tensor) -> Tensor:
-            q, k, v = qkv.unflatten(1, (-1, head_dim)).split([heads, kv_heads, kv_heads], dim=1)
+            q, k, v = qkv.unflatten(1, (-1, head_dim)).tensor_split([-2 * kv_heads, -kv_heads], dim=1)
             return flash(q, k, v, starts, starts, longest, longest, softmax_scale=scale, causal=True).flatten(1)
 
         return whole_prompts

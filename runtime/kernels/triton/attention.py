@@ -5,7 +5,6 @@ once for the whole group. A second kernel merges the results of the tiles whose 
 """
 
 import math
-from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from runtime.kernels.interface import Attention, Batch
+from runtime.kernels.interface import Attention, Batch, query_heads
 from runtime.kernels.quantised import head_dim_of
 from runtime.kernels.triton.cached import load_heads
 from runtime.kernels.triton.gpu import IS_INTERPRETED, Gpu, await_inputs
@@ -228,27 +227,14 @@ def _merge_splits(
 
 
 def paged_attention(
-    batch: Batch, heads: int, like_kv: Tensor, scale: float, window: int, gpu: Gpu, launch: Launch | None = None
+    batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int, gpu: Gpu, launch: Launch | None = None
 ) -> Attention:
-    """The function that each layer calls to attend. Its first call plans the batch, as tiles depend on the dtype."""
-    planned = cache(partial(_planned, batch, heads, like_kv, scale, window, gpu, launch))
-    return lambda qkv, kv: planned(qkv.dtype)(qkv, kv)
-
-
-def _planned(
-    batch: Batch,
-    heads: int,
-    like_kv: Tensor,
-    scale: float,
-    window: int,
-    gpu: Gpu,
-    launch: Launch | None,
-    dtype: torch.dtype,
-) -> Attention:
+    """Plans the batch's work items, and returns the function that each layer calls to attend."""
+    heads = query_heads(like_qkv, like_kv)
     _, _, kv_heads, block_size, head_width = like_kv.shape
     head_dim = head_dim_of(like_kv)
     group = heads // kv_heads
-    launch = launch or launch_for(batch.max_query_len * group, group, like_kv, dtype, gpu)
+    launch = launch or launch_for(batch.max_query_len * group, group, like_kv, like_qkv.dtype, gpu)
     shares = max(2, _ITEMS_PER_SM * gpu.sms // kv_heads)
     items = plan_work_items(batch, launch.rows // group, launch.keys, window, shares)
     log_totals = like_kv.new_empty(items.most_split, kv_heads, launch.rows, dtype=torch.float32)
