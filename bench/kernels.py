@@ -20,7 +20,7 @@ from runtime.model.chunk import Chunk
 from runtime.model.graphs import cuda_recorder
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.formats import INT4
-from runtime.model.loading.quantising import as_held
+from runtime.model.loading.quantising import fuse_and_quantise
 from runtime.model.loading.schemes import INT8
 from runtime.model.rope import rotary_for
 from runtime.model.runner import computing_on
@@ -145,8 +145,10 @@ class Bench:
     def held(self, floats: torch.Tensor) -> Matrix:
         """Packs a matrix, or the experts' matrices, as the engine would, in the format asked for."""
         if floats.dim() == 2:
-            return self.kernels.pack(as_held([floats], self.format, self.kernels))
-        one = as_held([floats[0]], self.format, self.kernels)  # quantising each expert would take most of the run
+            return self.kernels.pack(fuse_and_quantise([floats], self.format, self.kernels))
+        one = fuse_and_quantise(
+            [floats[0]], self.format, self.kernels
+        )  # quantising each expert would take most of the run
         return self.kernels.pack(floats if isinstance(one, torch.Tensor) else stack([one] * len(floats)))
 
     def linear(self, name: str, rows: int, outputs: int, inputs: int, sweep: bool) -> Row:

@@ -15,7 +15,7 @@ from runtime.engine.config.options import EngineOptions
 from runtime.engine.config.target import config_for
 from runtime.kernels import kernels_for
 from runtime.model.decoder import Stage
-from runtime.model.loading.checkpoint import TABLES
+from runtime.model.loading.checkpoint import HEAD
 from runtime.model.loading.lora import open_weights
 from runtime.model.weight_updates.updates import tensor_shapes
 
@@ -47,7 +47,7 @@ def main() -> None:
     stored = partial(open_weights, config, options["load_format"], device)
     shapes = tensor_shapes(config, None)
     trainer = {
-        name: stored().read(name, shapes[name]).clone() for name in shapes if name != TABLES[1] or not config.tied_head
+        name: stored().read(name, shapes[name]).clone() for name in shapes if name != HEAD or not config.tied_head
     }
     laps: dict[str, list[float]] = defaultdict(list)
     with LLM(**options) as llm:

@@ -172,8 +172,9 @@ class ModelConfig:
         return self.matrix_bytes(self.table_formats.get(EMBEDDING), self.vocab_size, self.hidden_size)
 
     @property
-    def head_format(self) -> WeightFormat | None:
-        return self.table_formats.get(EMBEDDING if self.tied_head else HEAD)
+    def head_name(self) -> str:
+        """The name of the tensor that serves as the head."""
+        return EMBEDDING if self.tied_head else HEAD
 
     @property
     def head_outputs(self) -> int:
@@ -181,7 +182,7 @@ class ModelConfig:
 
     @property
     def head_bytes(self) -> int:
-        return self.matrix_bytes(self.head_format, self.head_outputs, self.hidden_size)
+        return self.matrix_bytes(self.table_formats.get(self.head_name), self.head_outputs, self.hidden_size)
 
     @property
     def covered_tokens(self) -> int:
@@ -189,7 +190,7 @@ class ModelConfig:
 
     @property
     def covered_head_bytes(self) -> int:
-        return self.matrix_bytes(self.head_format, self.covered_tokens, self.hidden_size)
+        return self.matrix_bytes(self.table_formats.get(self.head_name), self.covered_tokens, self.hidden_size)
 
     @property
     def draft_head_bytes(self) -> int:

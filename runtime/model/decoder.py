@@ -13,8 +13,8 @@ from runtime.kernels import Attention, Batch, Cells, Experts, Kernels, Matrix, N
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.kv_cache import ADAPTER_LAYER, LayerCache
 from runtime.model.layers import GatedDelta, Layer, Mlp, SelfAttention, WithSharedExpert, load_layer, norm_of
-from runtime.model.loading.checkpoint import EMBEDDING, FINAL_NORM, HEAD
-from runtime.model.loading.quantising import as_held
+from runtime.model.loading.checkpoint import EMBEDDING, FINAL_NORM
+from runtime.model.loading.quantising import fuse_and_quantise
 from runtime.model.loading.tensors import Tensors
 from runtime.model.loading.weights import Weights
 from runtime.model.rope import rotary_for
@@ -25,7 +25,8 @@ from runtime.model.weight_updates.in_place import load_in_place
 
 def load_table(tensors: Tensors, name: str, kernels: Kernels) -> Matrix:
     """Loads the embedding or the head."""
-    return kernels.pack(as_held([tensors.vocabulary(name)], tensors.config.table_formats.get(name), kernels))
+    format = tensors.config.table_formats.get(name)
+    return kernels.pack(fuse_and_quantise([tensors.table(name)], format, kernels))
 
 
 class Stage:
@@ -48,7 +49,6 @@ class Stage:
         self.device = weights.device
         layers = range(config.layers) if layers is None else layers
         self.layer_numbers = layers
-        self._head_name = EMBEDDING if config.tied_head else HEAD
         is_first = layers.start == 0
         is_last = layers.stop == config.layers
         # The largest matrices load first, while there is most room for the copy that packing makes.
@@ -59,7 +59,7 @@ class Stage:
             self.embedding = self._load_table(weights, EMBEDDING).on_host() if embedding_on_host else table(EMBEDDING)
         # The scale is rounded to the model's dtype, as in transformers.
         self._embedding_scale = torch.tensor(config.embedding_scale, dtype=config.dtype).item()
-        self.head = replace(table(self._head_name), scale=config.logit_scale) if with_head or is_last else None
+        self.head = replace(table(config.head_name), scale=config.logit_scale) if with_head or is_last else None
         self.own_tokens = range(config.vocab_size)  # the tokens whose rows this shard holds
         self.head_tokens: Tensor | None = None  # int64: the token of each of the head's outputs, if it has only some
         self.final_norm = self.load_norm(weights, FINAL_NORM) if is_last else None
@@ -94,7 +94,7 @@ class Stage:
         """Reads again each table, norm and layer that has any of the `changed` tensors, into the same memory."""
         table = functools.cache(functools.partial(self._load_table, weights))
         has_one_table = self.embedding and self.head and self.embedding.weights is self.head.weights
-        for held, name in ((self.embedding, EMBEDDING), (None if has_one_table else self.head, self._head_name)):
+        for held, name in ((self.embedding, EMBEDDING), (None if has_one_table else self.head, self.config.head_name)):
             if held and name in changed:
                 load_in_place(held, table(name))
         table.cache_clear()

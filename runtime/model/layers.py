@@ -11,7 +11,7 @@ from runtime.kernels.interface import CONV_WIDTH
 from runtime.kernels.quantised import Quantised
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.families import EXPERT_ROLES
-from runtime.model.loading.quantising import as_held, experts_as_held
+from runtime.model.loading.quantising import fuse_and_quantise, stack_experts
 from runtime.model.loading.tensors import Tensors
 
 GATES = {"silu": Gate.SILU, "swish": Gate.SILU, "gelu_pytorch_tanh": Gate.GELU}
@@ -91,19 +91,21 @@ class _LayerLoader:
         format = self._kind.formats.get(roles[0])
         parts_of_each = list(zip(*(tensors.matrices(prefix, role) for role in roles), strict=True))
         if roles[0] in EXPERT_ROLES:
-            held = experts_as_held(parts_of_each, format, self._kernels)
+            fused = stack_experts(parts_of_each, format, self._kernels)
         else:
-            held = as_held(parts_of_each[0], format, self._kernels)
+            fused = fuse_and_quantise(parts_of_each[0], format, self._kernels)
         bias = torch.cat([tensors.bias(prefix, role) for role in roles]) if roles[0] in self._config.biased else None
-        return self._kernels.pack(held, bias, scale)
+        return self._kernels.pack(fused, bias, scale)
 
     def _qkv_and_gates(self) -> tuple[Matrix, Matrix | None]:
         if "gated_q" not in self._config.names:
             return self._matrix("q", "k", "v"), None
         (gated_q,), (k,), (v,) = (self._tensors.matrices(self._prefix, role) for role in ("gated_q", "k", "v"))
         q, gates = (_half_of_each_head(gated_q, half, self._config.head_dim) for half in (0, 1))
-        kernels, format = self._kernels, self._kind.formats.get("gated_q")
-        return kernels.pack(as_held([q, k, v], format, kernels)), kernels.pack(as_held([gates], format, kernels))
+        format = self._kind.formats.get("gated_q")
+        qkv = fuse_and_quantise([q, k, v], format, self._kernels)
+        gates = fuse_and_quantise([gates], format, self._kernels)
+        return self._kernels.pack(qkv), self._kernels.pack(gates)
 
     def attention(self, rotary: Rotary) -> SelfAttention:
         qkv, output_gates = self._qkv_and_gates()

@@ -10,13 +10,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from runtime.kernels import Matrix, Norm
+from runtime.kernels import Norm
 from runtime.kernels.quantised import Quantised
 from runtime.model.drafters.eagle_config import TOKEN_OFFSETS
 from runtime.model.drafters.features import FeatureStage
 from runtime.model.layers import norm_of
-from runtime.model.loading.checkpoint import EMBEDDING
-from runtime.model.loading.quantising import as_held
 from runtime.model.loading.tensors import Tensors
 from runtime.model.loading.weights import DummyWeights, Weights
 
@@ -72,12 +70,6 @@ class EagleStage(FeatureStage):
 
     def _tensors(self, weights: Weights) -> Tensors:
         return _Tensors(self.config, weights)
-
-    def _load_table(self, weights: Weights, name: str) -> Matrix:
-        if name == EMBEDDING or name in self.recipe.borrowed_tables:
-            return super()._load_table(weights, name)
-        head = weights.read(name, (self.config.head_outputs, self.config.hidden_size))
-        return self.kernels.pack(as_held([head], self.config.head_format, self.kernels))
 
     def _layer_inputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         features = self.features[: len(hidden)]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from runtime.model.config import DTYPES, ModelConfig
-from runtime.model.loading.checkpoint import NOT_TEXT, TABLES
+from runtime.model.loading.checkpoint import EMBEDDING, HEAD, NOT_TEXT, TABLES
 from runtime.model.loading.hub import fetch
 from runtime.model.loading.tensors import model_shapes, name_in_checkpoint
 from runtime.model.loading.weights import DummyWeights, OverriddenWeights, SafetensorsWeights, Weights
@@ -68,7 +68,7 @@ class Lora:
 
     def _share_a_saved_base(self) -> None:
         """Makes a tied table that was saved under one name, perhaps with added tokens, the base of both tables."""
-        for table, other in (TABLES, TABLES[::-1]):
+        for table, other in ((EMBEDDING, HEAD), (HEAD, EMBEDDING)):
             if stored := self.changes.get(table, {}).get("base"):
                 self.changes.setdefault(other, {}).setdefault("base", stored)
                 self.scales.setdefault(other, 1.0)

@@ -56,12 +56,13 @@ def _quantised(matrices: Sequence[Parts], format: WeightFormat, kernels: Kernels
     return [kernels.quantise(weights, format, _importance(weights)) for weights in map(_as_floats, matrices)]
 
 
-def as_held(parts: Parts, format: WeightFormat | None, kernels: Kernels) -> Tensor | Quantised:
+def fuse_and_quantise(parts: Parts, format: WeightFormat | None, kernels: Kernels) -> Tensor | Quantised:
     """Joins the parts into one matrix along their outputs, in `format`, or in floats if that is None."""
     return _quantised([parts], format, kernels)[0] if format else _as_floats(parts)
 
 
-def experts_as_held(experts: Sequence[Parts], format: WeightFormat | None, kernels: Kernels) -> Tensor | Quantised:
+def stack_experts(experts: Sequence[Parts], format: WeightFormat | None, kernels: Kernels) -> Tensor | Quantised:
+    """Fuses and quantises each expert's parts, and stacks the results as [experts, outputs, inputs]."""
     if format:
         return stack(_quantised(experts, format, kernels))
     parts = [part for parts in experts for part in parts]

@@ -10,7 +10,7 @@ from torch import Tensor
 from runtime.kernels.quantised import Quantised
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.families import EXPERT_ROLES, SHAPES, UNDIVIDED_SIZES
-from runtime.model.loading.checkpoint import FINAL_NORM, TABLES, canonical_name
+from runtime.model.loading.checkpoint import EMBEDDING, FINAL_NORM, TABLES, canonical_name
 from runtime.model.loading.weights import Weights
 
 
@@ -103,10 +103,11 @@ class Tensors:
         is_summed = SHAPES[role][0] in UNDIVIDED_SIZES  # The shards' outputs are summed, so only one adds the bias.
         return torch.zeros_like(bias) if is_summed and self._shard else bias
 
-    def vocabulary(self, name: str) -> Tensor | Quantised:
+    def table(self, name: str) -> Tensor | Quantised:
         """Reads this shard's rows of the embedding or the head. The last shard's are padded to the others' number."""
-        shape = (self.config.vocab_size, self.config.hidden_size)
-        rows = -(-self.config.vocab_size // self._shards)
+        all_rows = self.config.vocab_size if name == EMBEDDING else self.config.head_outputs
+        shape = (all_rows, self.config.hidden_size)
+        rows = -(-all_rows // self._shards)
         own = self.weights.read_matrix(name, shape, (slice(self._shard * rows, (self._shard + 1) * rows), slice(None)))
 
         def padded(tensor: Tensor) -> Tensor:

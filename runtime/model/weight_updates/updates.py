@@ -10,7 +10,7 @@ from torch import Tensor
 
 from runtime.model.config import DTYPES, ModelConfig
 from runtime.model.drafters.mtp import MTP_PREFIX, mtp_shapes
-from runtime.model.loading.checkpoint import NOT_TEXT, TABLES
+from runtime.model.loading.checkpoint import EMBEDDING, NOT_TEXT, TABLES
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.lora import PEFT_CONFIG, open_weights
 from runtime.model.loading.tensors import is_stacked, model_shapes, name_in_checkpoint, stored_names
@@ -152,7 +152,7 @@ def stage_update(file: UpdateFile, source: NewWeights, config: ModelConfig, mtp:
 def _names_to_store(config: ModelConfig, name: str, is_merged: bool) -> Iterable[str]:
     """The names to stage a tensor under. Tied tables are stored as the embedding, or as both if a LoRA unties them."""
     if name in TABLES and config.tied_head:
-        return TABLES[:1]
+        return [EMBEDDING]
     return TABLES if name in TABLES and config.lora_unties and not is_merged else [name]
 
 
