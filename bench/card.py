@@ -11,7 +11,8 @@ import torch
 from bench.common import ceilings, device_of, machine, median_seconds, parse, parser_for, report
 from runtime.executor.emulated.card import FORMAT, path_of, read_card
 from runtime.executor.memory import GB, memory_of
-from runtime.kernels import Norm, kernels_for
+from runtime.kernels import kernels_for
+from runtime.kernels.interface import Norm
 from runtime.model.graphs import cuda_recorder
 from runtime.model.runner import computing_on
 

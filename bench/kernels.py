@@ -13,8 +13,19 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.common import Row, ceilings, device_of, median_seconds, model_path, parse, parser_for, random_block, report
 from runtime.executor.memory import free_host_bytes
-from runtime.kernels import Batch, Cells, DeltaRule, Experts, Gate, Matrix, Norm, kernels_for
-from runtime.kernels.interface import CELL_POSITIONS, CONV_WIDTH, DeltaShape
+from runtime.kernels import kernels_for
+from runtime.kernels.interface import (
+    CELL_POSITIONS,
+    CONV_WIDTH,
+    Batch,
+    Cells,
+    DeltaRule,
+    DeltaShape,
+    Experts,
+    Gate,
+    Matrix,
+    Norm,
+)
 from runtime.kernels.quantised import stack
 from runtime.model.chunk import Chunk
 from runtime.model.graphs import cuda_recorder

@@ -11,8 +11,8 @@ import transformers
 from safetensors.torch import load_file
 
 from runtime import LLM, SamplingParams
-from runtime.kernels import Cells, DeltaRule, Norm, kernels_for
-from runtime.kernels.interface import CELL_POSITIONS, DeltaShape
+from runtime.kernels import kernels_for
+from runtime.kernels.interface import CELL_POSITIONS, Cells, DeltaRule, DeltaShape, Norm
 from runtime.model.chunk import Chunk
 from runtime.model.kv_cache import CacheLayout
 from runtime.model.loading.describe import load_config

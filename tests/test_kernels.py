@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from runtime.errors import NO_TOKEN
-from runtime.kernels import Experts, Gate, Norm, Penalised, kernels_for
+from runtime.kernels import kernels_for
+from runtime.kernels.interface import Experts, Gate, Norm, Penalised
 from runtime.kernels.quantised import head_dim_of
 from runtime.kernels.reference import ReferenceKernels, gumbel
 from runtime.model.chunk import Chunk

@@ -9,7 +9,8 @@ import torch
 
 from runtime import LLM, SamplingParams
 from runtime.executor.emulated.card import read_card
-from runtime.kernels import Matrix, kernels_for
+from runtime.kernels import kernels_for
+from runtime.kernels.interface import Matrix
 from runtime.model.decoder import Stage
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.fingerprint import fingerprint

@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from runtime.kernels import Experts, Gate, Norm, kernels_for
+from runtime.kernels import kernels_for
+from runtime.kernels.interface import Experts, Gate, Norm
 from runtime.kernels.quantised import Quantised, Scaling, WeightFormat, int8_head_width, stack
 from runtime.kernels.reference import as_cached, from_cached
 from tests.support import CPU_BACKENDS

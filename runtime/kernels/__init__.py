@@ -4,18 +4,7 @@ import os
 
 import torch
 
-from runtime.kernels.interface import Attention as Attention
-from runtime.kernels.interface import Batch as Batch
-from runtime.kernels.interface import Cells as Cells
-from runtime.kernels.interface import DeltaRule as DeltaRule
-from runtime.kernels.interface import Experts as Experts
-from runtime.kernels.interface import Forward as Forward
-from runtime.kernels.interface import Gate as Gate
-from runtime.kernels.interface import Kernels as Kernels
-from runtime.kernels.interface import Matrix as Matrix
-from runtime.kernels.interface import Norm as Norm
-from runtime.kernels.interface import Penalised as Penalised
-from runtime.kernels.interface import Rotary as Rotary
+from runtime.kernels.interface import Kernels
 
 
 def kernels_for(device: torch.device, name: str | None = None) -> Kernels:

@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from runtime.kernels import Attention, Batch, Cells, Experts, Kernels, Matrix, Norm, Rotary
+from runtime.kernels.interface import Attention, Batch, Cells, Experts, Kernels, Matrix, Norm, Rotary
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.kv_cache import ADAPTER_LAYER, LayerCache
 from runtime.model.layers import GatedDelta, Layer, Mlp, SelfAttention, WithSharedExpert, load_layer, norm_of

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from runtime.garbage import no_collection
-from runtime.kernels import Batch
+from runtime.kernels.interface import Batch
 from runtime.model.staging import on_host, pack_batch, packed_size, view_batch
 
 Replay = Callable[[], object]

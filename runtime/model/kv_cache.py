@@ -11,8 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runtime.kernels import Cells
-from runtime.kernels.interface import CELL_POSITIONS
+from runtime.kernels.interface import CELL_POSITIONS, Cells
 from runtime.model.config import ModelConfig
 from runtime.paged_kv.block_pool import blocks_for
 from runtime.paged_kv.cache import allocate_cache

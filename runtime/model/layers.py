@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.kernels import DeltaRule, Experts, Gate, Kernels, Matrix, Norm, Rotary
-from runtime.kernels.interface import CONV_WIDTH
+from runtime.kernels.interface import CONV_WIDTH, DeltaRule, Experts, Gate, Kernels, Matrix, Norm, Rotary
 from runtime.kernels.quantised import Quantised
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.families import EXPERT_ROLES

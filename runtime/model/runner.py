@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from runtime.kernels import Batch
+from runtime.kernels.interface import Batch
 from runtime.model.chunk import Chunk, Masks, mask_bytes
 from runtime.model.decoder import Stage
 from runtime.model.graphs import Graphs, Recorder, cuda_recorder

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from runtime.kernels import Kernels, Norm
+from runtime.kernels.interface import Kernels, Norm
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
 from runtime.model.loading.tensors import Tensors

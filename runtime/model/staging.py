@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from runtime.kernels import Batch
+from runtime.kernels.interface import Batch
 from runtime.model import _staging  # type: ignore[attr-defined]
 from runtime.model.chunk import Chunk
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from runtime.kernels import Kernels, Rotary
+from runtime.kernels.interface import Kernels, Rotary
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.layers import Layer, load_layer
 from runtime.model.loading.tensors import Tensors

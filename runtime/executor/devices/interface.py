@@ -12,7 +12,8 @@ from runtime.executor.memory import MemoryInfo, memory_of
 from runtime.executor.process_groups import ProcessGroup
 from runtime.executor.spec import AdapterSpec, ExecutorSpec
 from runtime.executor.stopwatch import Stopwatch
-from runtime.kernels import Kernels, kernels_for
+from runtime.kernels import kernels_for
+from runtime.kernels.interface import Kernels
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
 from runtime.model.drafters.adapter import Adapter

@@ -7,8 +7,20 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from runtime.kernels import Attention, Batch, Cells, DeltaRule, Experts, Gate, Kernels, Matrix, Norm, Rotary
-from runtime.kernels.interface import CELL_POSITIONS, query_heads
+from runtime.kernels.interface import (
+    CELL_POSITIONS,
+    Attention,
+    Batch,
+    Cells,
+    DeltaRule,
+    Experts,
+    Gate,
+    Kernels,
+    Matrix,
+    Norm,
+    Rotary,
+    query_heads,
+)
 from runtime.kernels.quantised import head_dim_of
 
 # A matmul takes in its norm on one row, and its gate on up to 16. On more rows, each is a kernel of its own.

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from runtime.executor.emulated.card import Card
 from runtime.executor.emulated.counting import CountingKernels, Recording, matmul
-from runtime.kernels import Batch
+from runtime.kernels.interface import Batch
 from runtime.model.decoder import Stage
 from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.sharding import ShardedStage

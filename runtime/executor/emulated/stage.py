@@ -19,7 +19,7 @@ from runtime.executor.emulated.clock import Clock
 from runtime.executor.emulated.roofline import Cost, Lengths, Roofline
 from runtime.executor.emulated.transfers import EmulatedGroup
 from runtime.executor.spec import ExecutorSpec
-from runtime.kernels import Batch, Penalised
+from runtime.kernels.interface import Batch, Penalised
 from runtime.kernels.reference import ReferenceKernels
 from runtime.model.chunk import Chunk, EarlyDrafts
 from runtime.model.decoder import Stage

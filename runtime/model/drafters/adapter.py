@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.kernels import Norm
+from runtime.kernels.interface import Norm
 from runtime.model.chunk import LENGTH_THRESHOLDS, Chunk, EarlyDrafts
 from runtime.model.decoder import Stage
 from runtime.model.drafters.vocabulary import draft_vocabulary_for

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runtime.kernels import Batch, Kernels
+from runtime.kernels.interface import Batch, Kernels
 from runtime.model.chunk import Chunk, Drafting, Proposal
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from runtime.kernels import Norm
+from runtime.kernels.interface import Norm
 from runtime.kernels.quantised import Quantised
 from runtime.model.drafters.eagle_config import TOKEN_OFFSETS
 from runtime.model.drafters.features import FeatureStage

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.kernels import Batch, Matrix
+from runtime.kernels.interface import Batch, Matrix
 from runtime.model.chunk import Chunk, Drafting
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage, load_table

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from runtime.kernels import Norm
+from runtime.kernels.interface import Norm
 from runtime.model.config import FeatureRecipe, LayerKind, ModelConfig
 from runtime.model.drafters.features import FeatureStage
 from runtime.model.families import FAMILIES

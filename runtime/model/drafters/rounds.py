@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runtime.kernels import Batch
+from runtime.kernels.interface import Batch
 from runtime.model.chunk import Proposal, RoundResult, RoundRow
 from runtime.model.config import ModelConfig
 from runtime.model.drafters.draft_model import DraftModel

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from runtime.errors import warn_once
-from runtime.kernels import Kernels
+from runtime.kernels.interface import Kernels
 from runtime.kernels.quantised import Quantised, WeightFormat, concatenate, stack
 from runtime.model.loading.schemes import INT8
 

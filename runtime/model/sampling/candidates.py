@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from runtime.kernels import Kernels
+from runtime.kernels.interface import Kernels
 from runtime.model.sampling.rule import Need, SamplingRule
 
 MOST_CANDIDATES = 256

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from runtime.kernels import Kernels, Penalised
+from runtime.kernels.interface import Kernels, Penalised
 from runtime.model.chunk import Chunk
 from runtime.model.staging import resolve, upload
 
