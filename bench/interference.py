@@ -95,7 +95,8 @@ class Rig:
             last_tokens = [chunk._replace(tokens=[0], sampled=1) for chunk in chunks]
             tokens, _ = DraftModel(self.runner).launch(Drafting(last_tokens, [depth] * self.batch))
         else:
-            tokens = self.runner.run(self.runner.scratch_chunks(self.batch, depth + 1, CONTEXT)).tokens
+            chunks = self.runner.scratch_chunks(self.batch, depth + 1, CONTEXT)
+            tokens = self.runner.sample(self.runner.forward(chunks), chunks).tokens
         watch = Stopwatch(self.device)
         download = Download(tokens)
         watch.mark()

@@ -190,7 +190,8 @@ def test_a_step_never_reads_the_device(tmp_path, monkeypatch, graphs, family, pr
     chunks = [chunk._replace(other_groups=others) for chunk in chunks]
     launches.clear()
     unread, _ = DraftModel(runner).launch(Drafting(chunks, [3, 2]))
-    samples = runner.run([Chunk([5, -1, -2], 3, [0], 3, rule, [1, 2, 3], other_groups=others)], unread).send()
+    verifying = [Chunk([5, -1, -2], 3, [0], 3, rule, [1, 2, 3], other_groups=others)]
+    samples = runner.sample(runner.forward(verifying, unread), verifying, unread).send()
     assert len(launches) >= 4 * (5 * config.layers + 2)
     with pytest.raises(NotImplementedError):
         samples.read()

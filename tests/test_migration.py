@@ -88,7 +88,8 @@ def test_a_request_moved_every_step_gives_the_same_tokens(tiny, llm, placement):
             cache, runner, blocks = sides[step % 2]
             cache.tensor.fill_(torch.nan)
             start = cache.restore(extent, blocks).wait().length
-            samples = runner.run([Chunk(tokens[start:], start, blocks, 1)])
+            chunks = [Chunk(tokens[start:], start, blocks, 1)]
+            samples = runner.sample(runner.forward(chunks), chunks)
             written.append(cache.write_back(extent, blocks, len(tokens)).bytes)
             tokens += samples.tokens.tolist()
     assert tokens[21:] == expected.outputs[0].token_ids

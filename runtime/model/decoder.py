@@ -66,11 +66,6 @@ class Stage:
         self._rotaries: dict[str, Rotary] = {}  # Layers with the same parameters share one.
         self.layers = [self.load_layer(weights, f"model.layers.{index}", config.kinds[index]) for index in layers]
 
-    @property
-    def vocab_size(self) -> int:
-        """The width of the logits, which a shard gathers from all shards."""
-        return self.whole_config.vocab_size
-
     def _own_part(self, config: ModelConfig) -> ModelConfig:
         return config
 

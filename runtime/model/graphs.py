@@ -108,9 +108,8 @@ class Graphs:
         self._graphs: dict[Shape, tuple[Tensor, Replay]] = {}
         # The largest is captured first, so that the others fit in the memory that it leaves in the shared pool.
         for shape in sorted((shape for series in self._series.values() for shape in series), reverse=True):
-            only_padding = pack_batch(
-                [], [1] * len(table_widths), shape.tokens, shape.requests
-            )  # Padding touches no KV.
+            # The batch is all padding, which touches no KV.
+            only_padding = pack_batch([], [1] * len(table_widths), shape.tokens, shape.requests)
             self.load(on_host(only_padding, device))
             ids, batches = view_batch(self.packed, len(table_widths), *shape)
             self._graphs[shape] = ids, record(partial(forward, ids, self.hidden[: shape.tokens], batches))

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from runtime.kernels.interface import Batch
+from runtime.kernels.interface import Batch, Forward
 from runtime.model.chunk import Chunk, Masks, mask_bytes
 from runtime.model.decoder import Stage
 from runtime.model.graphs import Graphs, Recorder, cuda_recorder
@@ -55,10 +55,9 @@ class Runner:
             if (result := stage.forward(hidden, batches, layer_caches, taps)) is not hidden:
                 hidden.copy_(result)
 
-        replayed = None
+        self._run_layers: Forward = run_layers
         if stage.calls_only_kernels:
-            replayed = stage.kernels.replayed(run_layers, self._blank_hidden(0), len(self.groups))
-        self._run_layers = replayed or run_layers
+            self._run_layers = stage.kernels.replayed(run_layers, stage.new_hidden(0), len(self.groups))
         self._take_taps = take_taps
 
     def _compute(self, hidden: Tensor, batches: Sequence[Batch]) -> None:
@@ -131,9 +130,6 @@ class Runner:
         with self.stage.kernels.computing():
             return Samples(self.stage, self._histories, hidden, chunks, last_samples, masks, with_probabilities)
 
-    def run(self, chunks: Sequence[Chunk], last_samples: Tensor | None = None) -> Samples:
-        return self.sample(self.forward(chunks, last_samples), chunks, last_samples)
-
     def scratch_chunks(self, requests: int, query_len: int, context: int = 0) -> list[Chunk]:
         """Made-up chunks for warming up and timing. They overwrite the first blocks, so must precede real work."""
         blocks = itertools.cycle(range(len(self.cache.blocks)))
@@ -164,20 +160,17 @@ class Runner:
         rows = torch.arange(tokens * self.stage.config.hidden_size, device=self.device).view(tokens, -1)
         return self.stage.new_hidden(tokens).copy_((rows * rows % 1009).float().sin())
 
-    def _blank_hidden(self, tokens: int) -> Tensor:
-        return self.stage.new_hidden(tokens).zero_()
-
     def warm_up(self) -> None:
         """Compiles every kernel variant, so that no request waits for one. Only the query length selects them."""
         for length in (1, 2, 4, 8, 16, 32, 64, 128, 512):
             # Starting at position 1 keeps attention on the paged kernel.
             chunks = self.scratch_chunks(1, min(length, self.stage.config.context - 1), context=1)
-            hidden = self.forward(chunks, hidden=self._blank_hidden(len(chunks[0].tokens)))
+            hidden = self.forward(chunks, hidden=self.scratch_hidden(len(chunks[0].tokens)))
             if self.stage.final_norm is not None:
                 self.sample(hidden, chunks)
         if self.stage.final_norm is not None:
-            any_token = Masks([0], [b"\xff" * mask_bytes(self.stage.vocab_size)])
-            self.sample(self._blank_hidden(1), [Chunk([0], 0, [0], 1, _EVERY_OPTION)], masks=any_token)
+            any_token = Masks([0], [b"\xff" * mask_bytes(self.stage.whole_config.vocab_size)])
+            self.sample(self.scratch_hidden(1), [Chunk([0], 0, [0], 1, _EVERY_OPTION)], masks=any_token)
 
     def capture(
         self, max_requests: int, max_tokens: int, query_lens: Iterable[int], record: Recorder | None = None
@@ -189,4 +182,4 @@ class Runner:
         def forward(ids: Tensor, hidden: Tensor, batches: Sequence[Batch]) -> None:
             self._compute(hidden.copy_(self.stage.embed(ids)) if self._embeds else hidden, batches)
 
-        self.graphs = Graphs(forward, self._blank_hidden(0), max_requests, max_tokens, query_lens, widths, record)
+        self.graphs = Graphs(forward, self.stage.new_hidden(0), max_requests, max_tokens, query_lens, widths, record)
