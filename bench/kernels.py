@@ -157,9 +157,8 @@ class Bench:
         """Packs a matrix, or the experts' matrices, as the engine would, in the format asked for."""
         if floats.dim() == 2:
             return self.kernels.pack(fuse_and_quantise([floats], self.format, self.kernels))
-        one = fuse_and_quantise(
-            [floats[0]], self.format, self.kernels
-        )  # quantising each expert would take most of the run
+        # Quantising each expert would take most of the run.
+        one = fuse_and_quantise([floats[0]], self.format, self.kernels)
         return self.kernels.pack(floats if isinstance(one, torch.Tensor) else stack([one] * len(floats)))
 
     def linear(self, name: str, rows: int, outputs: int, inputs: int, sweep: bool) -> Row:

@@ -174,6 +174,7 @@ class Kernels(ABC):
     name: str
     can_be_captured = True  # A CUDA graph can capture the operations, since none reads a value back from the device.
     prefers_whole_prompts_eager = False  # Whole prompts have a faster attention, which a graph cannot hold.
+    search_scales = staticmethod(scale_search.search)
 
     def computing(self) -> AbstractContextManager[None]:
         """The context that a step's operations run in, which on a CPU sets the number of threads."""
@@ -182,11 +183,6 @@ class Kernels(ABC):
     def replayed(self, forward: Forward, like_hidden: Tensor, groups: int) -> Forward:
         """A faster `forward`, if the back end can record its calls and replay them. It may call only these kernels."""
         return forward
-
-    def search_scales(
-        self, codes: Tensor, scales: Tensor, zeros: Tensor, weights: Tensor, importance: Tensor, format: WeightFormat
-    ) -> None:
-        scale_search.search(codes, scales, zeros, weights, importance, format)
 
     def quantise(self, weights: Tensor, format: WeightFormat, importance: Tensor) -> Quantised:
         """Quantises [outputs, inputs] weights for the least squared error, with each input weighted by `importance`."""
@@ -272,9 +268,7 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def attention_for(
-        self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int = 0
-    ) -> Attention:
+    def attention_for(self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int) -> Attention:
         """Causal attention of each query over its request's cached KV, prepared once for all layers of a kind.
 
         With a `window`, a query sees that many keys, its own included.

@@ -256,9 +256,7 @@ class NativeKernels(Kernels):
         )
         return qkv
 
-    def attention_for(
-        self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int = 0
-    ) -> Attention:
+    def attention_for(self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int) -> Attention:
         heads = query_heads(like_qkv, like_kv)
 
         def attend(qkv: Tensor, kv: Tensor) -> Tensor:

@@ -144,9 +144,7 @@ class ReferenceKernels(Kernels):
         kv[slots // block_size, :, :, slots % block_size] = as_cached(heads, kv.dtype)
         return torch.cat([q, k, v], dim=1).flatten(1).to(qkv.dtype)
 
-    def attention_for(
-        self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int = 0
-    ) -> Attention:
+    def attention_for(self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int) -> Attention:
         return partial(self._attention, batch, scale, window)
 
     def _attention(self, batch: Batch, scale: float, window: int, qkv: Tensor, kv: Tensor) -> Tensor:

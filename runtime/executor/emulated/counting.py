@@ -122,9 +122,7 @@ class CountingKernels(Kernels):
         self._launch(Kernel(_row_bytes(qkv, qkv)))
         return qkv
 
-    def attention_for(
-        self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int = 0
-    ) -> Attention:
+    def attention_for(self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int) -> Attention:
         self.recording.windows[batch.group] = window
         width = query_heads(like_qkv, like_kv) * head_dim_of(like_kv)
         attending = Kernel(key_bytes=_row_bytes(like_kv[:, :, :, 0]), pair_operations=4 * width, window=window)

@@ -119,9 +119,7 @@ class TritonKernels(Kernels):
     def sigmoid_gated(self, x: Tensor, gates: Tensor) -> Tensor:
         return fused.sigmoid_gated(x, gates, self.gpu)
 
-    def attention_for(
-        self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int = 0
-    ) -> Attention:
+    def attention_for(self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int) -> Attention:
         kv_heads = like_kv.shape[2]
         head_dim = head_dim_of(like_kv)
         flash, starts, longest = self._flash, batch.query_starts, batch.max_query_len

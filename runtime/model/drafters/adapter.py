@@ -52,14 +52,13 @@ class AdapterLayer:
 
     def __init__(self, stage: Stage, weights: Weights, like_layer: int) -> None:
         config = stage.config
-        self._kernels = stage.kernels
         self._norm = Norm(weights.read("input_norm.weight", (config.hidden_size,)).float(), config.norm_eps)
         self._linear = stage.kernels.pack(weights.read("input.weight", (config.hidden_size, config.hidden_size)))
         layer = stage.load_layer(weights, "layer", config.kinds[like_layer])
         self.stage = stage.for_adapter(layer, stage.load_norm(weights, "norm.weight"))
 
     def inputs(self, exit_hidden: Tensor) -> Tensor:
-        return exit_hidden + self._kernels.linear(exit_hidden, self._linear, self._norm)
+        return exit_hidden + self.stage.kernels.linear(exit_hidden, self._linear, self._norm)
 
 
 def one_draft_each(chunks: Sequence[Chunk], logprobs: int | None) -> list[Chunk]:
