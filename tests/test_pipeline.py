@@ -160,10 +160,10 @@ def test_any_layout_collects_the_same_answers(tiny, stages, shards):
         recorder, prompts = Recorder(load_config(str(tiny))), iter([{"prompt": "one"}, {"prompt": "another"}])
         with closing(Frontend(options, tap=Tap(2, recorder.receive))) as frontend:
             collector = Collector(frontend, recorder, PromptWriter(None, None, 258, prompts, draw), 5, draw)
-            collector._submit_next(), collector._submit_next()
+            collector.submit_next(), collector.submit_next()
             answers = []
             while frontend.busy:
-                answers += [collector._finished(request) for request in frontend.step() if not request.unfinished]
+                answers += collector.step()
         return sorted(answers, key=lambda answer: len(answer.hidden))
 
     expected = collect()

@@ -1,7 +1,6 @@
 """Has the engine answer prompts, and keeps on disk what the adapter learns from. Memory holds one file at a time."""
 
 import itertools
-import os
 import random
 import time
 from collections import abc
@@ -34,12 +33,6 @@ class Answer(NamedTuple):
     ended: Tensor  # [] whether the model ended the answer, and not a token limit
 
 
-def save_atomically(tensors: dict[str, Tensor], path: Path) -> None:
-    partial = path.with_suffix(".partial")
-    save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, partial)
-    os.replace(partial, path)
-
-
 def answer_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("answers-*.safetensors"))
 
@@ -48,7 +41,7 @@ def _write_answers(answers: list[Answer], path: Path) -> None:
     tensors: dict[str, Tensor] = {}
     for index, answer in enumerate(answers):
         tensors |= {f"{index}.{name}": value for name, value in answer._asdict().items()}
-    save_atomically(tensors, path)
+    save_file(tensors, path)
 
 
 def read_answers(path: Path) -> list[Answer]:
@@ -94,7 +87,8 @@ class Collector:
     def _params(self, **fields: Any) -> SamplingParams:
         return SamplingParams(seed=self._draw.getrandbits(63), **fields)
 
-    def _submit_next(self) -> None:
+    def submit_next(self) -> None:
+        """Submits the writer's next prompt or material, unless the engine refuses it."""
         frontend, work = self._frontend, self._writer.next()
         if isinstance(work, Material):
             prompt: Prompt = {"prompt_token_ids": work.tokens}
@@ -136,20 +130,25 @@ class Collector:
         ended = torch.tensor(sequence.finish_reason == "stop")
         return Answer(recording[: sequence.committed - 1], top_tokens, top_logprobs, ended)
 
+    def step(self) -> list[Answer]:
+        """Runs one step of the engine, and returns the answers that it finished."""
+        finished = (self._finished(request) for request in self._frontend.step() if not request.unfinished)
+        return [answer for answer in finished if answer]
+
     def collect(self, folder: Path, deadline: float, most_bytes: int, progress: Callable[[int], None]) -> None:
         """Adds files until the deadline. `progress` gets each file's answer tokens once it is safe on disk."""
-        frontend, answers = self._frontend, []
+        frontend = self._frontend
+        answers: list[Answer] = []
         numbers = itertools.count(len(answer_files(folder)))
         stored = sum(path.stat().st_size for path in answer_files(folder))
         while (is_collecting := time.monotonic() <= deadline and stored <= most_bytes) or frontend.busy:
             if is_collecting:
                 for _ in range(min(8, frontend.concurrency - frontend.live_samples)):
-                    self._submit_next()
+                    self.submit_next()
             else:
                 for request in list(frontend.requests.values()):
                     frontend.abort(request)
-            finished = (self._finished(request) for request in frontend.step() if not request.unfinished)
-            answers += [answer for answer in finished if answer]
+            answers += self.step()
             positions = sum(len(each.hidden) for each in answers)
             is_full = len(answers) >= _FILE_ANSWERS or positions >= _FILE_POSITIONS
             if is_full or (answers and not frontend.busy):

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from tqdm import tqdm
 
@@ -39,7 +39,7 @@ from runtime.model.loading.lora import open_weights
 from runtime.pipeline.adapter import CONFIG_FILE, WEIGHTS_FILE, AdapterConfig
 from runtime.pipeline.splitting import exit_layer_for, exit_layer_of_version_1
 from runtime.training import distil, lengths
-from runtime.training.data import Answer, Collector, Recorder, answer_files, read_answers, save_atomically
+from runtime.training.data import Answer, Collector, Recorder, answer_files, read_answers
 from runtime.training.prompts import PromptWriter
 from runtime.training.state import DEFAULT_MAX_TOKENS, TrainingState, write_atomically
 from runtime.training.student import Student, initial_weights
@@ -174,7 +174,7 @@ class TrainingRun:
         for index, (weight, bias) in enumerate(layers):
             predictor |= {f"length.{index}.weight": weight, f"length.{index}.bias": bias}
         (self._output / CONFIG_FILE).unlink(missing_ok=True)  # A kill must not leave an old config with new weights.
-        save_atomically(student.weights | predictor, self._output / WEIGHTS_FILE)
+        save_file(student.weights | predictor, self._output / WEIGHTS_FILE)
         write_atomically(self._output / CONFIG_FILE, self.adapter.to_json())
         shutil.rmtree(self._work)
         return self.adapter
@@ -240,7 +240,7 @@ class TrainingRun:
         scale = distil.stream_scale(list(itertools.islice(answers, 8)))
 
         def save() -> None:
-            save_atomically(student.weights, checkpoint)
+            save_file(student.weights, checkpoint)  # safetensors renames a whole file into place.
             self._save_state()
 
         def stepped(loss: float) -> None:
