@@ -22,11 +22,12 @@ ENGINE = f"""
 import json, sys
 from runtime import LLM, SamplingParams
 from runtime.costs import CostCurve, CostModel
+from tests.support import engine_of
 with LLM(**json.loads(sys.argv[1])) as llm:
-    if hasattr(scheduler := getattr(llm._frontend.engine, "scheduler", None), "costs"):
+    if hasattr(scheduler := getattr(engine_of(llm), "scheduler", None), "costs"):
         scheduler.costs = CostModel(CostCurve([(0, 1.0), (1, 2.0)]))  # Copies are free, so it always swaps.
     results = llm.generate({PROMPTS}, SamplingParams(**json.loads(sys.argv[2])))
-    print(json.dumps([[each.outputs[0].token_ids for each in results], llm.stats(), llm._frontend.engine.description]))
+    print(json.dumps([[each.outputs[0].token_ids for each in results], llm.stats(), engine_of(llm).description]))
 """
 # What the double cannot reach. docs/gpu.md names each.
 NOT_RUN = {"kernels/triton/matmul.py": "tl.extra.cuda.num_warps"}
@@ -93,12 +94,13 @@ def test_whole_rounds_of_a_hybrid_and_its_mtp_head(log, tmp_path):
     script = """
 import sys
 from runtime import LLM, SamplingParams
+from tests.support import engine_of
 options = {"draft_model": "mtp", "num_speculative_tokens": 1, "max_num_seqs": 1}
 prompt, params = {"prompt_token_ids": [1, 2]}, SamplingParams(seed=0, temperature=9, max_tokens=7)
 for device in ("cuda", "cpu"):
     with LLM(sys.argv[1], device=device, max_num_batched_tokens=2, block_size=4, **options) as llm:
         (result,) = llm.generate(prompt, params)
-        print(result.outputs[0].token_ids, result.metrics.accepted_tokens, llm._frontend.engine.description, sep=";")
+        print(result.outputs[0].token_ids, result.metrics.accepted_tokens, engine_of(llm).description, sep=";")
 """
     done = on_the_double(log, "-c", script, tmp_path)
     assert done.returncode == 0, done.stderr
