@@ -3,9 +3,12 @@
 The lists here say what each version did. They must not follow later changes.
 """
 
+import json
+from dataclasses import asdict
 from typing import Any
 
 from runtime.api.jobs.columns import Columns
+from runtime.model.sampling.params import SamplingParams
 
 _PROMPTS = ("prompt", "messages", "prompt_token_ids")
 _SETTINGS_OF_VERSION_1 = (
@@ -25,10 +28,8 @@ _SETTINGS_OF_VERSION_2 = (
     "guided_*",
 )  # fmt: skip
 # A job file that lacks one of these options was written before the option existed.
-_DEFAULTS_OF_LATER_OPTIONS: dict[str, Any] = {
-    "quantization": None, "kv_cache_dtype": "auto", "detokenize": True, "logit_bias": None, "allowed_token_ids": None,
-    "bad_words": [], "structured_outputs": None, "prompt_template": None,
-}  # fmt: skip
+_DEFAULTS_OF_LATER_OPTIONS = {"quantization": None, "kv_cache_dtype": "auto", "prompt_template": None}
+_DEFAULT_PARAMS = json.loads(json.dumps(asdict(SamplingParams())))
 # A job that recorded one of these values took no other from its checkpoint, although today's version might find one.
 _BUILT_IN_DEFAULTS = {
     "temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "min_tokens": 0, "presence_penalty": 0,
@@ -40,7 +41,7 @@ _DIGEST_OF_NOTHING = "e3b0c44298fc1c14"
 
 def upgraded(job: dict[str, Any], version: int) -> dict[str, Any]:
     """The description as today's version has it. What cannot be inferred stays out, and so is not compared."""
-    job = _DEFAULTS_OF_LATER_OPTIONS | job
+    job = _DEFAULT_PARAMS | _DEFAULTS_OF_LATER_OPTIONS | job
     if version > 2:
         return job
     if version == 1:
