@@ -119,6 +119,7 @@ class CostModel:
     by_rows: CostCurve  # a forward's seconds, with no context
     key_seconds: float = 0.0  # what each key adds to a forward
     copy: CostCurve = field(default_factory=lambda: CostCurve([(0, 0.0)]))  # a KV copy's seconds, by tokens
+    parallel_drafting: bool = False  # as in `ModelConfig`
 
     def forward(self, rows: float, keys: float = 0) -> float:
         return self.by_rows(rows) + keys * self.key_seconds
@@ -131,6 +132,8 @@ class CostModel:
         """The seconds that a drafter takes to make `depth` drafts for each request, after `backlog` further rows."""
         if not depth:
             return 0.0
+        if self.parallel_drafting:
+            return self.forward(requests * depth + backlog, keys)
         step = self.forward(requests, keys)
         first_step = self.forward(requests + backlog, keys) if backlog else step
         return first_step + (depth - 1) * step

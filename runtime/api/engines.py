@@ -21,6 +21,7 @@ from runtime.kernels.cores import thread_limit
 from runtime.model.config import ModelConfig
 from runtime.pipeline.startup import start_pipeline
 from runtime.pool.startup import start_pool
+from runtime.speculation.proposers import HOST_PROPOSERS
 
 _REPLICA_ENTRY = "runtime.api.replica_process:serve"
 
@@ -36,9 +37,9 @@ class ReplicaSpec(NamedTuple):
 
 
 def load_draft_config(options: EngineOptions, target: ModelConfig, tokenizer: Tokenizer | None) -> ModelConfig | None:
-    if options.draft_model in (None, "ngram"):
+    if options.draft_model is None or options.draft_model in HOST_PROPOSERS:
         return None
-    draft = draft_config_for(options, str(options.draft_model), target)
+    draft = draft_config_for(options, options.draft_model, target)
     draft_tokenizer = None if draft.is_mtp else Tokenizer.load(draft)
     if tokenizer and draft_tokenizer:
         # Vocabularies may be padded differently, and one may add tokens at the end; those they share must agree.

@@ -33,7 +33,7 @@ from runtime.model.sharding import shard_config, undivided
 from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.manager import CacheGroups, KVCacheManager
 from runtime.speculation.depth import DepthController
-from runtime.speculation.proposers import HeadProposer, ModelProposer
+from runtime.speculation.proposers import HOST_PROPOSERS, HeadProposer, ModelProposer
 from runtime.speculation.speculator import Speculator
 
 
@@ -155,7 +155,13 @@ class EngineBuilder:
         cache = self._cache(CacheLayout(draft, self._options.block_size).groups)
         reading = draft.usual_reading(self._options.max_depth)
         basics = cache, self._limits.max_num_batched_tokens, draft.context, draft.vocab_size, draft.lead, reading
-        return HeadProposer(*basics, self._target_cache) if draft.features else ModelProposer(*basics)
+        if draft.features:
+            return HeadProposer(*basics, draft.parallel_drafting, self._target_cache)
+        return ModelProposer(*basics, draft.parallel_drafting)
+
+    def _draft_costs(self, draft: ModelConfig) -> CostModel:
+        by_rows = measure_rows(self.executor, self._limits.max_num_batched_tokens, draft=True)
+        return CostModel(by_rows, parallel_drafting=draft.parallel_drafting)
 
     def _speculator(self) -> Speculator:
         options = self._options
@@ -164,11 +170,10 @@ class EngineBuilder:
             return Speculator()
         controller = None
         if options.num_speculative_tokens == "auto":
-            most_rows = self._limits.max_num_batched_tokens
-            draft_costs = CostModel(measure_rows(self.executor, most_rows, draft=True)) if draft else None
+            draft_costs = self._draft_costs(draft) if draft else None
             controller = DepthController(options.max_depth, self.costs, draft_costs)
-        proposer = self._proposer(draft) if draft else None
-        stepwise = not self.executor.asynchronous
+        proposer = self._proposer(draft) if draft else HOST_PROPOSERS[options.draft_model]()
+        stepwise = not (self.executor.asynchronous or (draft and draft.parallel_drafting))
         return Speculator(options.max_depth, controller, proposer, self._run_drafter, MAX_DEPTH, stepwise)
 
     def describe(self) -> str:
@@ -195,9 +200,13 @@ class EngineBuilder:
 
 
 def _round_depths(replica: ReplicaConfig) -> list[int]:
-    """The depths at which whole rounds can run. Only one shard has the drafter, and no hidden states come back."""
+    """The depths at which whole rounds can run.
+
+    Only one shard has the drafter, no hidden states come back, and a round's graph has a forward for each draft.
+    """
     options = replica.options
-    if options.ranks > 1 or replica.tap or not options.max_depth:
+    draft = replica.draft
+    if options.ranks > 1 or replica.tap or not (draft and options.max_depth) or draft.parallel_drafting:
         return []
     return list(range(1 if options.num_speculative_tokens == "auto" else options.max_depth, options.max_depth + 1))
 

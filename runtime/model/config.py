@@ -81,6 +81,7 @@ class ModelConfig:
     kv_cache_dtype: str = "auto"
     keeps_all_kv: bool = False  # Layers with windows are cached as those with full attention are.
     draft_vocab_size: int | None = None  # as a drafter: the most tokens that its head covers
+    parallel_drafting: bool = False  # This head makes a round's drafts in one forward, with a row for each.
     features: FeatureRecipe | None = None
     delta: DeltaShape | None = None  # the shape of the recurrent layers
     conv_width: int = 0

@@ -140,12 +140,15 @@ class DepthController:
         tokens = probe.batch + probe.probing * (tokens_per_round(self.acceptance, probe.depth) - 1)
         return (seconds - tokens * probe.token_seconds) / self.target.forward(probe.batch)
 
-    def observe_drafting(self, rows: int, seconds: float) -> None:
-        """Learns from one of the drafter's forwards. At depth 0 it is the first in a long while, and counts in full."""
-        if self.draft and self.depth:
-            self.draft.observe(rows, seconds)
-        elif self.draft:
-            self.draft.by_rows.scale(min(seconds / self.draft.forward(rows), MOST_RISE))
+    def observe_drafting(self, requests: int, seconds: float, depth: int = 1) -> None:
+        """Learns from the drafter's time. While no depth pays, a timing is rare, and so counts in full."""
+        if not self.draft:
+            return
+        ratio = seconds / self.draft.drafting(requests, depth)
+        if self.depth:
+            self.draft.observe(requests, ratio * self.draft.forward(requests))
+        else:
+            self.draft.by_rows.scale(min(ratio, MOST_RISE))
 
     def observe_round(self, batch: int, depth: int, seconds: float) -> None:
         """Learns from a round whose drafting and verification were timed together."""

@@ -3,7 +3,7 @@
 Prompt lookup and a grammar answer at once and depend on each draft, so `Speculator.join` consults them itself.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -28,7 +28,12 @@ class Proposer(Protocol):
     def is_usual(self, work: Drafting) -> bool:
         """Whether the work has no backlog in it, so that its time shows what a round's drafting costs."""
 
-    def forget_prefixes(self) -> None: ...
+    def forget_prefixes(self) -> None:
+        """Drops whatever was cached of earlier sequences, since the weights have changed or the device was lost."""
+
+
+# The values of `draft_model` that name no model, each with the way to make its proposer. Prompt lookup needs none.
+HOST_PROPOSERS: dict[str, Callable[[], Proposer | None]] = {"ngram": lambda: None}
 
 
 def draft_chunk(
@@ -64,6 +69,7 @@ class ModelProposer:
     vocab_size: int
     lead: int  # a sequence's first tokens, which the drafter does not read
     usual_reading: int  # the most tokens that it has yet to read after a round
+    parallel_drafting: bool  # Each draft after the first adds a row to the one forward.
     _submitted: list[Sequence] = field(default_factory=list, init=False)
 
     def backlog(self, sequence: Sequence) -> int:
@@ -84,10 +90,13 @@ class ModelProposer:
             # The last draft is never an input. Past its own context, the drafter leaves the target to go on alone.
             length = len(sequence.tokens) - self.lead
             depth = min(depths[sequence], self.context + 1 - length)
+            if self.parallel_drafting:
+                depth = min(depth, (budget + 1) // 2)  # The other half is left for reading.
             if depth <= 0 or not budget or not self._reserve(sequence, length + depth - 1):
                 continue
             table = sequence.tables[self.cache]
             start = length - 1 if sequence.tail else table.computed
+            budget -= depth - 1 if self.parallel_drafting else 0
             end = min(length, start + budget)
             end = end if sequence.tail else self.cache.chunk_end(table, end)
             budget -= end - start

@@ -181,7 +181,7 @@ class Speculator:
             if drafted := self.run_drafter(work) if work.chunks else None:
                 seconds += drafted.seconds
                 if controller and any(work.depths) and proposer.is_usual(work):
-                    controller.observe_drafting(len(work.chunks), drafted.seconds / max(work.depths))
+                    controller.observe_drafting(len(work.chunks), drafted.seconds, max(work.depths))
             proposals = proposer.collect(drafted)
             for sequence, proposal in proposals.items():
                 self.join(sequence, proposal, len(proposal.tokens))

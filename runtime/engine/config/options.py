@@ -16,6 +16,7 @@ from runtime.engine.config.groups import (
     SpeculationOptions,
 )
 from runtime.engine.config.vllm_options import own_keywords
+from runtime.speculation.proposers import HOST_PROPOSERS
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,8 @@ class EngineOptions(PoolOptions, SpeculationOptions, SchedulerOptions, CacheOpti
         self._needs("draft_model", "num_speculative_tokens", "draft_workers", "draft_quantization")
         if self.draft_vocab_size and not (self.adapter or self.draft_model):
             raise ValueError("draft_vocab_size needs draft_model or adapter")
-        if self.draft_model == "ngram" and (self.draft_vocab_size or self._is_set("draft_quantization")):
-            raise ValueError("draft_quantization and draft_vocab_size need a model to draft with, not ngram")
+        if self.draft_model in HOST_PROPOSERS and (self.draft_vocab_size or self._is_set("draft_quantization")):
+            raise ValueError("draft_quantization and draft_vocab_size need a model to draft with, not a lookup")
         self._needs("draft_workers", "target_workers", "pool_policy", "pool_residency", "draft_max_num_seqs")
         self._needs("draft_workers", "service_interval_ms", "batch_slack_ms")
         self._needs("target_workers", "draft_workers")
@@ -65,7 +66,7 @@ class EngineOptions(PoolOptions, SpeculationOptions, SchedulerOptions, CacheOpti
         self._needs("pipeline_parallel_size", "adapter")
         self._needs("adapter", "drop_ratio")
         if self.pooled:
-            if self.draft_model == "ngram" or self.num_speculative_tokens == 0:
+            if self.draft_model in HOST_PROPOSERS or self.num_speculative_tokens == 0:
                 raise ValueError("draft workers need a draft model and at least one speculative token")
             if self.pool_policy in ("paired", "colocated") and self.draft_workers != self.target_workers:
                 raise ValueError(f"pool_policy {self.pool_policy} needs as many draft workers as target workers")
