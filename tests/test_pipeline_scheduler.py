@@ -32,8 +32,8 @@ def tick(pipeline, launch, results, may_plan_ahead=True):
     settle = pipeline.settle(ended := results(pipeline.batches[0].run, pipeline.batches[-1].run))
     advanced = pipeline.end_tick(ended)
     if run := run if ahead else pipeline.plan(ahead=False):
-        assert (settle is None) == (not run.open_rows)
-        launch(run, [*run.chunks, *(settle.chunks(run.open_rows) if settle else ())])
+        assert (settle is None) == (not run.placeholders)
+        launch(run, [*run.chunks, *(settle.chunks(run.placeholders) if settle else ())])
     pipeline.begin_tick()
     return advanced
 
@@ -53,7 +53,7 @@ def test_every_stage_reads_the_right_kv(seed, monkeypatch):
 
     def launch(run, chunks):
         nonlocal placeholders
-        placeholders += len(run.open_rows)
+        placeholders += len(run.placeholders)
         assert sum(len(chunk.tokens) for chunk in chunks) <= scheduler.max_tokens
         drawn[run.ticket] = [token for chunk in chunks for token in cache.run(chunk).tokens]
 

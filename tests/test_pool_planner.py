@@ -178,12 +178,13 @@ def test_profiles_round_trip_and_are_checked(tmp_path):
     path, profile = tmp_path / "profile.json", PoolProfile.read(PAPER)
     profile.write(path)
     assert PoolProfile.read(path) == profile
+    stored = json.loads(path.read_text())
     for change, cause in (
         ({"version": 3}, "format version 3"),
         ({"draft": {}}, "not a valid"),
         ({"format": "x"}, "not an outrider"),
     ):
-        path.write_text(json.dumps(profile.to_dict() | change))
+        path.write_text(json.dumps(stored | change))
         with pytest.raises(ValueError, match=cause):
             PoolProfile.read(path)
 

@@ -34,7 +34,7 @@ class Run(NamedTuple):
     swaps: Sequence[CopyKV] = ()
     chunks: Sequence[Chunk] = ()
     follows: bool = False  # On one stage, the chunks' negative tokens stand for the samples of the run before.
-    open_rows: Sequence[Chunk] = ()  # One-token chunks whose token is unknown. The run waits for its `Settle`.
+    placeholders: Sequence[Chunk] = ()  # One-token chunks whose token is unknown. The run waits for its `Settle`.
     masked: bool = False  # The last stage samples once it has a `MasksFor`, which comes before the next run.
 
 
@@ -46,8 +46,8 @@ class Settle(NamedTuple):
     positions: Sequence[int]
     tokens: Sequence[int]
 
-    def chunks(self, open_rows: Sequence[Chunk]) -> list[Chunk]:
-        return [Chunk([token], position, *open_rows[row][2:]) for row, position, token in zip(*self, strict=True)]
+    def chunks(self, placeholders: Sequence[Chunk]) -> list[Chunk]:
+        return [Chunk([token], position, *placeholders[row][2:]) for row, position, token in zip(*self, strict=True)]
 
 
 @message

@@ -33,9 +33,9 @@ def _launches(line: Line, rank: Rank, copier: Copier | None) -> Iterator[Launch]
         for command in line.receive():
             match command:
                 case Settle():
-                    run = unsettled._replace(chunks=[*unsettled.chunks, *command.chunks(unsettled.open_rows)])
+                    run = unsettled._replace(chunks=[*unsettled.chunks, *command.chunks(unsettled.placeholders)])
                     yield run, rank.expect(run)
-                case Run() if command.open_rows:
+                case Run() if command.placeholders:
                     unsettled = command
                 case Run():
                     yield command, rank.expect(command)

@@ -45,19 +45,11 @@ class _AdapterDraft:
     index: int  # among its tick's drafts
     epoch: int
     forced: abc.Sequence[int]  # the token that a grammar forces at its position, if any
-    match: Match  # prompt lookup's
+    match: Match  # what prompt lookup found for its position
     confidence: float  # the logprobs of the unverified drafts before it; and once it is made, its own too
     token: int = NO_TOKEN  # the one that `Speculator.join` chose
     logprob: float = 0.0
     kept: bool = False  # by the selector
-
-
-@dataclass(eq=False)
-class MicroBatch:
-    run: Run | None = None  # None if the batch is empty
-    work: list[Work] = field(default_factory=list)
-    drafts: dict[Sequence, _AdapterDraft] = field(default_factory=dict)
-    prefill_rows: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -69,6 +61,16 @@ class _Placeholder:
     sample_index: int | None = None  # among the last stage's tokens
     drafted: int | None = None  # the draft for that token's position
     next_draft: _AdapterDraft | None = None
+
+
+@dataclass(eq=False)
+class MicroBatch:
+    run: Run | None = None  # None if the batch is empty
+    work: list[Work] = field(default_factory=list)
+    drafts: dict[Sequence, _AdapterDraft] = field(default_factory=dict)
+    prefill_rows: int = 0
+    placeholders: abc.Sequence[_Placeholder] = ()
+    settled: Settle | None = None  # what became of the placeholders
 
 
 class PipelineScheduler:
@@ -86,8 +88,6 @@ class PipelineScheduler:
         self.batches = [MicroBatch() for _ in range(stages)]  # by stage
         self._speculator = scheduler.speculator
         self._next = MicroBatch()
-        self._placeholders: list[_Placeholder] = []
-        self._settled: Settle | None = None
         self._choice = DepthChoice()
         self._tickets = itertools.count()
 
@@ -95,7 +95,6 @@ class PipelineScheduler:
         """Restarts every sequence, after the executor has lost its KV and all that was between its stages."""
         self.batches = [MicroBatch() for _ in self.batches]
         self._next = MicroBatch()
-        self._placeholders = []
         self.scheduler.preempt_all()
 
     def prepare(self) -> bool:
@@ -161,18 +160,18 @@ class PipelineScheduler:
         if not self.selector:  # With an adapter, forced tokens take the place of its drafts, one on each tick.
             scheduler.add_forced(plan)
         # A sequence that has just made way for another caller, and been admitted again, starts over.
-        self._placeholders = [row for each, row in expected.items() if each in plan and each.epoch == row.epoch]
-        for row in self._placeholders:
+        placeholders = [row for each, row in expected.items() if each in plan and each.epoch == row.epoch]
+        for row in placeholders:
             del plan[row.sequence]
         prefill_rows = sum(count for count in plan.values() if count > 1)
         if self._choice.depth or self._choice.probing:
             scheduler.add_drafts(plan, self._choice)
         work = scheduler.issue(plan)
-        templates = [self._template(row.sequence) for row in self._placeholders]
-        masked = needs_masks(work) or any(row.sequence.constraint for row in self._placeholders)
+        templates = [self._template(row.sequence) for row in placeholders]
+        masked = needs_masks(work) or any(row.sequence.constraint for row in placeholders)
         chunks = [item.chunk for item in work]
-        run = Run(next(self._tickets), scheduler.take_swaps(), chunks, open_rows=templates, masked=masked)
-        self._next = MicroBatch(run, work, prefill_rows=prefill_rows)
+        run = Run(next(self._tickets), scheduler.take_swaps(), chunks, placeholders=templates, masked=masked)
+        self._next = MicroBatch(run, work, prefill_rows=prefill_rows, placeholders=placeholders)
         return run
 
     def _template(self, sequence: Sequence) -> Chunk:
@@ -202,7 +201,7 @@ class PipelineScheduler:
         if self.selector:
             self._join_drafts(self.selector, results.drafts)
         rows, positions, tokens = [], [], []
-        for number, row in enumerate(self._placeholders):
+        for number, row in enumerate(self._next.placeholders):
             if row.sample_index is not None and (token := results.sampled.tokens[row.sample_index]) != row.drafted:
                 position = row.sequence.committed
             elif row.next_draft and row.next_draft.kept:
@@ -214,8 +213,8 @@ class PipelineScheduler:
                 rows.append(number)
                 positions.append(position)
                 tokens.append(token)
-        self._settled = Settle(rows, positions, tokens) if self._placeholders else None
-        return self._settled
+        self._next.settled = Settle(rows, positions, tokens) if self._next.placeholders else None
+        return self._next.settled
 
     def end_tick(self, results: Results) -> list[Sequence]:
         """Verifies the last stage's batch, after `settle`. Returns the sequences that gained tokens."""
@@ -258,13 +257,13 @@ class PipelineScheduler:
 
     def begin_tick(self) -> None:
         """Moves every batch up a stage."""
-        if self._settled and self._next.run:
-            chunks = self._settled.chunks(self._next.run.open_rows)
-            for number, chunk in zip(self._settled.rows, chunks, strict=True):
-                self._next.work.append(self._issue(self._placeholders[number].sequence, chunk))
-        self.batches = [self._next, *self.batches[:-1]]
+        entering = self._next
+        if entering.settled and entering.run:
+            chunks = entering.settled.chunks(entering.run.placeholders)
+            for number, chunk in zip(entering.settled.rows, chunks, strict=True):
+                entering.work.append(self._issue(entering.placeholders[number].sequence, chunk))
+        self.batches = [entering, *self.batches[:-1]]
         self._next = MicroBatch()
-        self._placeholders = []
         work = (item for batch in self.batches for item in batch.work if not item.stale)
         self.scheduler.stats.ticks += any(item.is_decoding for item in work)
 

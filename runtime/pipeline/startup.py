@@ -17,7 +17,7 @@ _TYPICAL_AUTO_DEPTH = 2
 def _split(replica: ReplicaConfig, adapter: AdapterConfig | None) -> list[int]:
     options = replica.options
     config = replica.config
-    stages = replica.options.pipeline_parallel_size
+    stages = options.pipeline_parallel_size
     draft_bytes = 0
     if replica.draft:  # The drafter is not sharded, so it weighs more against the stages' layers.
         depth = _TYPICAL_AUTO_DEPTH if options.num_speculative_tokens == "auto" else options.max_depth

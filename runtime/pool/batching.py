@@ -8,8 +8,8 @@ from runtime.pool.state import DRAFT, Bank, Item, PoolBatch, PoolRequest, PoolSt
 _RESERVED_AHEAD = 128  # Where blocks are ample, a table grows by this many more tokens, and so less often.
 
 
-class BatchBuilder:
-    """The `policies.Opportunity` that the planner gives to a policy.
+class Opportunity:
+    """A worker's standby batch, to which a policy adds requests. Times are predictions, in seconds.
 
     Its methods run twice for every round of every request, so they make few calls, even of `max` and `dict.get`.
     """
@@ -17,17 +17,17 @@ class BatchBuilder:
     def __init__(self, state: PoolState, worker: Worker, now: float) -> None:
         self.worker = worker
         self.now = now
-        self.free_at = worker.free_at(now)
-        self.specs = state.specs
+        self.free_at = worker.free_at(now)  # when the worker will have finished its running batches
+        self.specs = state.specs  # by side
         self.spec = state.specs[worker.side]
-        self.pool_size = len(state.workers[worker.side])
-        self.eligible = state.eligible[worker.side]
-        self.lacked_blocks = False
+        self.pool_size = len(state.workers[worker.side])  # how many workers the side has
+        self.eligible = state.eligible[worker.side]  # the requests to choose from, in the order that they became so
+        self.lacked_blocks = False  # whether a request was refused for want of blocks
         self._state = state
         self._side = worker.side
         self._cache = worker.cache
         self._batch = worker.standby
-        self.room = self.spec.max_batch - (len(self._batch.items) if self._batch else 0)
+        self.room = self.spec.max_batch - (len(self._batch.items) if self._batch else 0)  # in requests
         self._depth = max(1, state.depth) if worker.side == DRAFT else 0  # At depth 0, only probes are drafted.
         self._overwrites = self.spec.overwrites
         own_share = (self.spec.host.num_blocks - self.spec.host.num_free) / self.pool_size  # blocks of live requests
@@ -42,6 +42,7 @@ class BatchBuilder:
         return start + self._latency + tokens * self._token_seconds
 
     def start_alone(self, request: PoolRequest) -> float:
+        """When the worker could start `request` by itself (equation 6)."""
         start = request.ready_at if request.ready_at > self.free_at else self.free_at
         tables = request.sequence.tables
         held = tables[self._cache].computed if self._cache in tables and self._state.residency else 0
@@ -50,13 +51,13 @@ class BatchBuilder:
         return start
 
     def add(self, request: PoolRequest, bound: float = float("inf")) -> bool:
+        """Adds `request`, unless it does not fit or the batch would start after a member's `bound` (equation 8)."""
         if request not in self.eligible or not self.room:
             return False
-        batch = self._batch or PoolBatch(self._state.next_batch_id, self.worker)
+        batch = self._batch or PoolBatch(next(self._state.tickets), self.worker)
         tables = request.sequence.tables
         table = tables[self._cache] if self._cache in tables else None  # noqa: SIM401
 
-        # Equation 8: with the request, the batch must start within every member's bound.
         missing = batch.missing
         sources_at = batch.sources_at
         if (lacking := request.reached[self._side] - (table.computed if table and self._state.residency else 0)) > 0:
@@ -76,12 +77,11 @@ class BatchBuilder:
         batch.bound = bound
         if self._batch is None:
             self._batch = batch
-            self._state.next_batch_id += 1
             self.worker.batches.append(batch)
         return True
 
     def _join(self, request: PoolRequest, batch: PoolBatch, table: BlockTable | None) -> bool:
-        """Grants a request rows and blocks, for the most tokens that its predecessor can return. False if they lack."""
+        """Grants a request rows and blocks for the most tokens that its predecessor can return, or returns False."""
         state = self._state
         reached = request.reached[self._side]
         longest = len(request.sequence.tokens)

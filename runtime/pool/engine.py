@@ -1,6 +1,5 @@
 """The engine for draft and target pools: carries the planner's commands to the workers, and their events back."""
 
-import itertools
 import statistics
 import time
 from collections import abc
@@ -21,7 +20,7 @@ from runtime.sequences.sequence import Sequence
 _LONGEST_WAIT = 0.02  # A step returns this often, so that its caller can add and abort requests.
 
 
-@dataclass
+@dataclass(eq=False)
 class PoolEngine:
     planner: Planner
     supervisor: Supervisor
@@ -34,9 +33,7 @@ class PoolEngine:
     def __post_init__(self) -> None:
         self.stats = self.planner.stats
         self.concurrency = self.planner.concurrency
-        self._copies: dict[int, Transfer] = {}  # by ticket
         self._requests_changed = False
-        self._tickets = itertools.count(1)
 
     @property
     def kv_usage(self) -> float:
@@ -70,9 +67,8 @@ class PoolEngine:
         if isinstance(event, Ran | Drafted):
             return self._computed(next(batch for batch in worker.computing if batch.id == event.ticket), event)
         if isinstance(event, CopiedKV):
-            self._copied(self._copies.pop(event.ticket), event)
+            self._copied(worker.transfers[event.ticket], event)
         elif isinstance(event, Lost):
-            self._copies = {ticket: each for ticket, each in self._copies.items() if each.batch.worker is not worker}
             self.planner.failed(worker, time.monotonic())
         else:  # A replacement has loaded.
             worker.up = True
@@ -135,8 +131,7 @@ class PoolEngine:
         host = self.planner.state.specs[side].host
         for item, start, end in transfer.ranges:
             segments += host.segments(item.request.extents[side], item.table, start, end)
-        self._copies[ticket := next(self._tickets)] = transfer
-        return CopyKV(ticket, transfer.to_host, segments)
+        return CopyKV(transfer.id, transfer.to_host, segments)
 
     def renew(self, changed: abc.Sequence[str]) -> None:
         while any(worker.batches or worker.transfers for worker in self.executors):

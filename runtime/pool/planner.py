@@ -10,7 +10,7 @@ from collections import abc
 from runtime.model.chunk import Proposal, SampledTokens
 from runtime.pool import transfers
 from runtime.pool.admission import Admission
-from runtime.pool.batching import BatchBuilder
+from runtime.pool.batching import Opportunity
 from runtime.pool.chunks import make_chunks
 from runtime.pool.policies import Policy
 from runtime.pool.profile import round_seconds
@@ -92,9 +92,9 @@ class Planner:
     def _serve(self, worker: Worker, now: float) -> bool:
         """Tops up the worker's standby batch, restores its KV, and runs it if it can. Returns whether it ran."""
         if self._could_take_more(worker):
-            builder = BatchBuilder(self.state, worker, now)
-            self._policy.fill(builder)
-            worker.offered = -1 if builder.lacked_blocks else self.state.changes
+            opportunity = Opportunity(self.state, worker, now)
+            self._policy.fill(opportunity)
+            worker.offered = -1 if opportunity.lacked_blocks else self.state.changes
         if (batch := worker.standby) is None:
             return False
 
@@ -268,8 +268,8 @@ class Planner:
 
     def failed(self, worker: Worker, now: float) -> None:
         """Forgets all that a dead worker held or owed. Its requests go on from the host store, or by recomputation."""
-        self._commands = [each for each in self._commands if each not in worker.transfers]
-        for transfer in list(worker.transfers):
+        self._commands = [each for each in self._commands if each.id not in worker.transfers]
+        for transfer in list(worker.transfers.values()):
             transfers.finish(self.state, transfer, arrived=False)
         for batch in reversed(list(worker.batches)):
             self._give_up(batch, now)

@@ -1,36 +1,11 @@
 """Which requests go into a worker's next batch. The planner sees to it that any choice is safe."""
 
 import pkgutil
-from collections.abc import Collection, Sequence
 from itertools import islice
 from typing import Protocol
 
-from runtime.pool.state import DRAFT, TARGET, PoolRequest, SideSpec, Worker
-
-
-class Opportunity(Protocol):
-    """A worker's standby batch, open for more requests. Times are predictions, in seconds."""
-
-    worker: Worker
-    spec: SideSpec  # of the worker's side
-    specs: Sequence[SideSpec]  # by side
-    pool_size: int  # how many workers the side has
-    now: float
-    free_at: float  # when the worker will have finished its running batches
-
-    @property
-    def eligible(self) -> Collection[PoolRequest]:
-        """The requests whose next side is this worker's, in the order that they became eligible."""
-
-    @property
-    def room(self) -> int:
-        """How many more requests the batch can take."""
-
-    def start_alone(self, request: PoolRequest) -> float:
-        """When the worker could start `request` by itself (equation 6)."""
-
-    def add(self, request: PoolRequest, bound: float = ...) -> bool:
-        """Adds `request`, unless it does not fit or the batch would start after a member's `bound` (equation 8)."""
+from runtime.pool.batching import Opportunity
+from runtime.pool.state import DRAFT, TARGET, PoolRequest
 
 
 class Policy(Protocol):

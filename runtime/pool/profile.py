@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from runtime.costs import CostCurve, CostModel
 from runtime.pool.state import DRAFT, TARGET, SideSpec
@@ -43,11 +42,8 @@ class PoolProfile:
     def sides(self) -> tuple[SideProfile, SideProfile]:
         return self.draft, self.target
 
-    def to_dict(self) -> dict[str, Any]:
-        return _FORMAT.stamp(asdict(self))
-
     def write(self, path: Path) -> None:
-        path.write_text(json.dumps(self.to_dict()) + "\n")
+        path.write_text(json.dumps(_FORMAT.stamp(asdict(self))) + "\n")
 
     @classmethod
     def read(cls, path: Path) -> "PoolProfile":

@@ -1,5 +1,6 @@
 """What the planner knows: requests, workers, and the batches in their banks. Policies read these."""
 
+import itertools
 from collections import abc, defaultdict
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -102,6 +103,7 @@ class PoolBatch:
 class Transfer:
     """A copy of ranges of positions, each (item, start, end)."""
 
+    id: int
     batch: PoolBatch
     to_host: bool
     ranges: list[tuple[Item, int, int]]
@@ -116,7 +118,7 @@ class Worker:
     up: bool = True
     shares_device_with: "Worker | None" = None  # The two never compute at once.
     batches: list[PoolBatch] = field(default_factory=list)  # at most two, oldest first
-    transfers: list[Transfer] = field(default_factory=list)
+    transfers: dict[int, Transfer] = field(default_factory=dict)  # in flight, by id
     # This counts the batches and the copies that hold each request's blocks.
     pins: dict[PoolRequest, int] = field(default_factory=lambda: defaultdict(int))
     offered: int = -1  # `PoolState.changes` when the policy last filled its standby batch
@@ -164,8 +166,8 @@ class PoolState:
     residency: bool
     least_chance: float | None = None  # Under `auto`, a draft with a lower chance does not pay for its row.
     probes: int = 0  # requests that may still be drafted for while the depth is 0
-    changes: int = 0  # how often it has changed who is eligible, or when they are ready
-    next_batch_id: int = 0
+    changes: int = 0  # It rises whenever the eligible requests, or the times at which they are ready, change.
+    tickets: abc.Iterator[int] = field(default_factory=itertools.count)  # the ids of batches and transfers
     evictions: int = 0
     stats: EngineStats = field(default_factory=EngineStats)
 

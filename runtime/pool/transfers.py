@@ -57,8 +57,8 @@ def _begin(state: PoolState, batch: PoolBatch, ranges: list[Range], to_host: boo
     for item, start, end in ranges:
         item.request.extents[side].copies += 1
         tokens += end - start if has_one_group else host.copied_tokens(start, end)
-    transfer = Transfer(batch, to_host, ranges, tokens)
-    batch.worker.transfers.append(transfer)
+    transfer = Transfer(next(state.tickets), batch, to_host, ranges, tokens)
+    batch.worker.transfers[transfer.id] = transfer
     return transfer
 
 
@@ -90,7 +90,7 @@ def _unsaved_ranges(state: PoolState, batch: PoolBatch) -> list[Range]:
 
 def finish(state: PoolState, transfer: Transfer, arrived: bool) -> None:
     """Ends a transfer. Its KV has not `arrived` if its worker died meanwhile."""
-    transfer.batch.worker.transfers.remove(transfer)
+    del transfer.batch.worker.transfers[transfer.id]
     if transfer.to_host:
         _finish_write_back(state, transfer, arrived)
     else:
