@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -43,12 +43,35 @@ from runtime.pipeline.splitting import allowed_splits
 from runtime.planning.layouts import LayoutPredictor, Workload
 from runtime.planning.profile import tick_name
 from runtime.planning.profiler import Profiler
-from runtime.planning.timing import measure_decoding, median_curve, time_ticks
+from runtime.planning.timing import ENDLESS, median_curve, start_decoding, time_steps, time_ticks
 from runtime.training.distil import accuracy_report
 from runtime.training.lengths import calibrate, precision_and_recall
 
 SECTIONS = ("throughput", "latency", "breakdown", "accuracy", "steady", "arrivals")
 _CONTEXT = 80  # about that of the short prompts while they are timed
+
+
+class Decoding(NamedTuple):
+    seconds: float
+    steps: int
+    tokens: int
+    accuracy: float  # the share of the verified drafts that were accepted
+
+
+def measure_decoding(frontend: Frontend, prompts: Sequence[Any], seconds: float, least_steps: int) -> Decoding:
+    """Times decoding for about `seconds`, from when every prompt is past its prefill."""
+    requests = start_decoding(frontend, prompts, ENDLESS)
+    sequences = [request.samples[0].sequence for request in requests]
+
+    def counts() -> torch.Tensor:
+        return torch.tensor(
+            [(each.committed, each.speculation.accepted_tokens, each.speculation.verified_drafts) for each in sequences]
+        ).sum(0)
+
+    before = counts()
+    elapsed, steps = time_steps(frontend, requests, seconds, least_steps)
+    tokens, accepted, verified = (counts() - before).tolist()
+    return Decoding(elapsed, steps, tokens, accepted / max(verified, 1))
 
 
 class Bench:
@@ -101,7 +124,7 @@ class Bench:
             for batch, runs in zip(args.batches, zip(*rounds, strict=True), strict=True):
                 tick = statistics.median(run.seconds / run.steps for run in runs)
                 tokens = statistics.fmean(run.tokens / run.steps for run in runs)
-                accuracy = statistics.fmean(run.accuracy or 0 for run in runs)
+                accuracy = statistics.fmean(run.accuracy for run in runs)
                 row: Row = {"mode": name, "batch": batch, "tokens/s": tokens / tick, "tick ms": 1e3 * tick}
                 row["tokens a tick"] = tokens
                 if drop is not None:

@@ -17,7 +17,7 @@ _OPTIONS = (
 )  # fmt: skip
 
 
-def _model_flags(arguments: argparse.Namespace, options: EngineOptions) -> list[str]:
+def shared_flags(arguments: argparse.Namespace, options: EngineOptions) -> list[str]:
     """The flags that the commands for all layouts share."""
     from runtime.executor.devices import listed_devices
 
@@ -80,7 +80,7 @@ def _plan(arguments: argparse.Namespace) -> int:
     ranking, left_out = LayoutPredictor(profile, config, workload, draft, adapter).rank(arguments.devices)
     if not ranking:
         raise ValueError(f"{config.name} and one request do not fit on {arguments.devices} such device(s)")
-    model_flags = _model_flags(arguments, options)
+    model_flags = shared_flags(arguments, options)
     print(advise(ranking, left_out, profile, workload, arguments.devices, model_flags))
     return 0
 

@@ -25,7 +25,7 @@ def test_gpu_check_rehearses_on_a_cpu(tmp_path):
     )
     assert done.returncode == 0, done.stdout
     assert [row["result"] for row in json.loads((tmp_path / "all.json").read_text())] == ["ok"] * len(parts)
-    assert read_card(str(tmp_path / "card-file.json")).figures.memory_gb_s > 0
+    assert read_card(str(tmp_path / "card-file.json")).memory_gb_s > 0
     assert "SCRIPTED" in done.stdout and done.stdout == (tmp_path / LOG_NAME).read_text()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["all.json", "card-file.json", LOG_NAME]
 

@@ -134,9 +134,11 @@ def test_emulated_stages_with_the_embedding_on_the_host(model, log):
 def test_a_profile_names_the_card(model, log):
     script = f"""
 from runtime.engine.config.options import EngineOptions
-from runtime.planning import profiler
+from runtime.engine.config.target import config_for
+from runtime.planning.profiler import Profiler
 from runtime.training import distil
-print(profiler.describe_devices(EngineOptions({str(model)!r}), 4))
+options = EngineOptions({str(model)!r})
+print(Profiler(options, config_for(options), 4, 64).profile.hardware)
 """
     done = on_the_double(log, "-c", script)
     assert "2 × double" in done.stdout, done.stderr
@@ -146,9 +148,9 @@ def test_a_plan_for_several_gpus_does_not_name_the_one_that_was_profiled(log):
     script = """
 from argparse import Namespace
 from runtime.engine.config.options import EngineOptions
-from runtime.plan import _model_flags
+from runtime.plan import shared_flags
 for devices in (1, 2):
-    print(*_model_flags(Namespace(model="m", device="cuda:1", devices=devices), EngineOptions("m", device="cuda:1")))
+    print(*shared_flags(Namespace(model="m", device="cuda:1", devices=devices), EngineOptions("m", device="cuda:1")))
 """
     done = on_the_double(log, "-c", script)
     assert done.stdout == "--model m --device cuda:1\n--model m\n", done.stderr

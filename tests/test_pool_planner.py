@@ -189,9 +189,10 @@ def test_profiles_round_trip_and_are_checked(tmp_path):
             PoolProfile.read(path)
 
 
-def test_a_full_ring_holds_records_back_and_loses_none():
-    driver = Mailbox(ring_bytes=256)
-    worker = Mailbox([driver.address[0], *map(os.dup, driver.fds)])
+def test_a_full_ring_holds_records_back_and_loses_none(monkeypatch):
+    monkeypatch.setattr("runtime.executor.processes.mailbox.RING_BYTES", 256)
+    driver = Mailbox()
+    worker = Mailbox(list(map(os.dup, driver.fds)))
     sent, received = [Run(size, chunks=[Chunk(list(range(size)), 0, [])]) for size in range(0, 600, 50)], []
     for record in sent:
         driver.send(record)

@@ -117,7 +117,7 @@ class StepEngine(BaseEngine):
             return []
         assert isinstance(ran, Ran) and ran.ticket == step.run.ticket
         advanced = []
-        for (sequence, epoch, chunk), sampled in zip(step.work, ran.draws.by_chunk(step.run.chunks), strict=True):
+        for (sequence, epoch, chunk), sampled in zip(step.work, ran.sampled.by_chunk(step.run.chunks), strict=True):
             if epoch != sequence.epoch:
                 continue
             if chunk.sampled == 1:  # Any tail is this very token's negative id, whose KV is already being computed.

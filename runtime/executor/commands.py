@@ -96,7 +96,7 @@ class Ran(NamedTuple):
     busy_seconds: float  # that time, less any in which the device is known to have waited
     dma_restarts: int = 0
     swaps: Sequence[CopiedKV] = ()
-    draws: SampledTokens = SampledTokens()  # from the last stage
+    sampled: SampledTokens = SampledTokens()  # from the last stage
     early_drafts: EarlyDrafts = EarlyDrafts()  # from a first stage with an adapter
     tapped: bytes = b""  # [rows, hidden_size], from the stage that holds the tapped layer
 
@@ -134,7 +134,7 @@ class Loaded(NamedTuple):
 
 
 Command = Run | Draft | Round | Settle | MasksFor | CopyKV | ProfileRun
-Event = Ran | Drafted | Verified | CopiedKV | Loaded | Lost
+Event = Ran | Drafted | Verified | CopiedKV | Loaded | LoadedInPlace | Lost
 
 
 class Executor(Protocol):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from runtime.errors import EngineError, check_not_forked
 from runtime.executor.commands import CopiedKV, CopyKV
-from runtime.executor.dma import DmaSpec, WindowedMove
+from runtime.executor.dma import DmaSpec, WindowedCopy
 from runtime.executor.processes.channel import readable
 from runtime.executor.processes.child import Child
 from runtime.executor.processes.supervisor import Lost, Supervisor, Team
@@ -62,7 +62,7 @@ class Copier:
             raise ValueError(f"placement must be process or thread, not {placement!r}")
         layout = store.layout
         self._store = store
-        self._pending: dict[int, WindowedMove] = {}
+        self._pending: dict[int, WindowedCopy] = {}
         self._pending_bytes = 0  # the bytes of all copies submitted since the queue was last empty
         self._progressed = 0.0
         self._restarts = 0
@@ -106,19 +106,19 @@ class Copier:
     def _seconds_allowed(self) -> float:
         return patience() + self._pending_bytes / _SLOWEST_BYTES_A_SECOND
 
-    def submit(self, move: CopyKV, window_bytes: int = WINDOW_BYTES) -> None:
+    def submit(self, copy: CopyKV, window_bytes: int = WINDOW_BYTES) -> None:
         """Starts a copy, after the work now on this thread's stream. Nothing moves if it is out of range."""
         check_not_forked(self._owner)
         stream = torch.cuda.current_stream(self._gpu).cuda_stream if self._gpu >= 0 else 0
         if self._supervisor is None:
-            self._queue.submit(*move, window_bytes, stream)
+            self._queue.submit(*copy, window_bytes, stream)
         else:
-            self._ends.check(move.segments)
+            self._ends.check(copy.segments)
         if not self._pending:
             self._pending_bytes = 0
             self._progressed = time.monotonic()
-        self._pending_bytes += len(move.segments) * self._store.layout.block_bytes
-        self._pending[move.ticket] = windowed = WindowedMove(move, window_bytes, self._seconds_allowed)
+        self._pending_bytes += len(copy.segments) * self._store.layout.block_bytes
+        self._pending[copy.ticket] = windowed = WindowedCopy(copy, window_bytes, self._seconds_allowed)
         if self._fence:
             self._fence.record(stream)
         if self._supervisor:
@@ -126,22 +126,22 @@ class Copier:
 
     def finished(self, timeout: float | None, also: Iterable[Any] = ()) -> list[CopiedKV]:
         """Returns the copies that have ended. It may return none before `timeout`, as when `also` is readable."""
-        moved = self._hear(self._supervisor, timeout, also) if self._supervisor else self._take(timeout, also)
-        for each in moved:
+        copied = self._hear(self._supervisor, timeout, also) if self._supervisor else self._take(timeout, also)
+        for each in copied:
             del self._pending[each.ticket]
-        return moved
+        return copied
 
-    def copy_in_order(self, moves: Iterable[CopyKV]) -> list[CopiedKV]:
+    def copy_in_order(self, copies: Iterable[CopyKV]) -> list[CopiedKV]:
         """Makes the copies and waits for them. A restore may be into blocks that an earlier copy writes back."""
-        moved: list[CopiedKV] = []
+        copied: list[CopiedKV] = []
         submitted = 0
-        for _, one_way in itertools.groupby(moves, key=lambda move: move.to_host):  # Each direction keeps its order.
-            for move in one_way:
-                self.submit(move)
+        for _, one_way in itertools.groupby(copies, key=lambda copy: copy.to_host):  # Each direction keeps its order.
+            for copy in one_way:
+                self.submit(copy)
                 submitted += 1
-            while len(moved) < submitted:
-                moved += self.finished(None)
-        return moved
+            while len(copied) < submitted:
+                copied += self.finished(None)
+        return copied
 
     def _take(self, timeout: float | None, also: Iterable[Any]) -> list[CopiedKV]:
         if timeout is None and self._pending:
@@ -155,16 +155,16 @@ class Copier:
 
     def _hear(self, supervisor: Supervisor, timeout: float | None, also: Iterable[Any]) -> list[CopiedKV]:
         supervisor.wait(timeout, also)
-        moved: dict[int, CopiedKV] = {}
+        copied: dict[int, CopiedKV] = {}
         for _, record in self._team.take_news():
             if isinstance(record, CopiedKV):
-                moved[record.ticket] = record._replace(dma_restarts=self._restarts)
+                copied[record.ticket] = record._replace(dma_restarts=self._restarts)
                 self._restarts = 0
             elif isinstance(record, Lost):  # Neither end changes before a copy is done, so it can be repeated.
                 self._restarts += 1
-                for ticket in (ticket for ticket in self._pending if ticket not in moved):
+                for ticket in (ticket for ticket in self._pending if ticket not in copied):
                     self._team.members[0].send(self._pending[ticket])
-        return list(moved.values())
+        return list(copied.values())
 
     def close(self) -> None:
         """Stops the queue, so that the memory can go."""

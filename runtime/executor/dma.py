@@ -27,8 +27,8 @@ class Mapped(NamedTuple):
 
 
 @message
-class WindowedMove(NamedTuple):
-    move: CopyKV
+class WindowedCopy(NamedTuple):
+    copy: CopyKV
     window_bytes: int
     seconds_allowed: float
 
@@ -46,9 +46,9 @@ def serve(line: Line, spec: DmaSpec) -> None:
     line.send(Mapped())
     while True:
         ready = readable([line, queue])
-        for move, window_bytes, seconds_allowed in line.receive():
-            watchdog.begin(move.ticket, seconds_allowed)
-            queue.submit(*move, window_bytes, fence.relay() if fence else 0)
+        for copy, window_bytes, seconds_allowed in line.receive():
+            watchdog.begin(copy.ticket, seconds_allowed)
+            queue.submit(*copy, window_bytes, fence.relay() if fence else 0)
         for ticket, started, seconds in queue.take_finished() if queue.fileno() in ready else ():
             watchdog.end(ticket)
             line.send(CopiedKV(ticket, started, seconds))

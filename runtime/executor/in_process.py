@@ -31,7 +31,7 @@ class InProcessExecutor:
         return drafted
 
     def load_in_place(self, command: LoadInPlace) -> None:
-        self.rank.load_in_place(command)
+        self.rank.launch(command)
 
     def close(self) -> None:
         self._pending.clear()

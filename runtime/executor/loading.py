@@ -52,7 +52,7 @@ class LoadedModel:
         # Every rank uses the same block tables, so all take the least that any has room for.
         self.kv_tokens = spec.kv_tokens or min(map(int, groups.exchange("kv_tokens", plan.kv_tokens(groups.sharers))))
         cache = self._swappable_cache(plan.layout, placement.host_fd) if spec.host_tokens else self._cache(plan.layout)
-        if spec.draw_below:
+        if spec.drafts_for_vocab:
             self.drafter = self._load_drafter(spec.model, cache, target=None)
             self.runner = self.drafter.runner
             self._prepare(self.runner, spec.max_depth + 1)

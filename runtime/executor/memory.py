@@ -125,7 +125,7 @@ class MemoryPlan:
         room = self._room
         size = self._stage_bytes()
         part = f"rank {self._placement.rank} of " if spec.ranks > 1 else ""
-        weights = {("the draft " if spec.draw_below else part) + spec.model.name: size}
+        weights = {("the draft " if spec.drafts_for_vocab else part) + spec.model.name: size}
         if self.draft:
             weights[f"the draft {self.draft.name}"] = self._draft_bytes(self.draft)
         working = working_bytes(spec.model, spec.limits.max_num_batched_tokens, on_a_gpu=room.card_total is not None)

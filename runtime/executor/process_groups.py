@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # The supervisor notices dead ranks. A rank may wait this long for a slow peer's weights to load.
 _PATIENCE = timedelta(hours=2)
-_MOST_SENDS = 4  # that may be under way at once
+_MOST_SENDS = 4  # This many sends may be under way at once.
 
 
 class ProcessGroup:

@@ -10,6 +10,7 @@ from runtime.executor.commands import (
     Draft,
     Drafted,
     Loaded,
+    LoadedInPlace,
     LoadInPlace,
     MasksFor,
     ProfileRun,
@@ -28,7 +29,8 @@ from runtime.model.chunk import Masks
 from runtime.model.runner import computing_on
 from runtime.model.staging import Download
 
-Pending = Callable[[], Ran | Drafted | Verified]  # waits for the device, and returns a command's answer
+Launchable = Run | MasksFor | Draft | Round | ProfileRun | LoadInPlace
+Pending = Callable[[], Ran | Drafted | Verified | LoadedInPlace]  # waits for the device, and returns the answer
 Arrival = Callable[[], Tensor]  # waits for the hidden states that the previous stage sends
 _SLOWDOWN_ALLOWED = 20  # how many times slower than recent work a command may be before it counts as hung
 
@@ -59,11 +61,6 @@ class Rank:
         dma_placement = model.copier.placement if model.copier else None
         return Loaded(model.kv_tokens, description, dma_placement, model.rounds.most_sequences if model.rounds else [])
 
-    def load_in_place(self, command: LoadInPlace) -> None:
-        """Overwrites the changed weights, after all earlier work on the device."""
-        with computing_on(self.device.torch_device), watchdog.within(watchdog.START_SECONDS):
-            self.loaded_model.load_in_place(command.changed)
-
     def expect(self, run: Run) -> Arrival | None:
         """Posts the receive of a run's input. Another thread may call this early, for each run in turn."""
         link = self._groups.previous
@@ -71,9 +68,7 @@ class Rank:
             return None
         return link.post_receive(self.loaded_model.runner.stage.new_hidden(_rows_of(run)))
 
-    def launch(
-        self, command: Run | MasksFor | Draft | Round | ProfileRun, arrival: Arrival | None = None
-    ) -> Pending | None:
+    def launch(self, command: Launchable, arrival: Arrival | None = None) -> Pending | None:
         """Queues a command's work on the device. A masked run has no answer until its `MasksFor` is launched."""
         with computing_on(self.device.torch_device):
             match command:
@@ -88,6 +83,10 @@ class Rank:
                     return self._round(command)
                 case ProfileRun():
                     return self._profile(command)
+                case LoadInPlace():  # The weights are overwritten after all earlier work on the device.
+                    with watchdog.within(watchdog.START_SECONDS):
+                        self.loaded_model.load_in_place(command.changed)
+                    return LoadedInPlace
 
     def _watch(self, rows: int) -> object:
         """Tells the watchdog that work on that many rows begins, and returns the key for `_wait`."""
@@ -142,7 +141,7 @@ class Rank:
                 if not self._reports:
                     return ran
                 return ran._replace(
-                    draws=samples.read() if samples else ran.draws,
+                    sampled=samples.read() if samples else ran.sampled,
                     early_drafts=early_drafts() if early_drafts else ran.early_drafts,
                     tapped=tapped.wait().view(torch.uint8).numpy().tobytes() if tapped else b"",
                 )

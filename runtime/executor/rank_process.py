@@ -10,23 +10,24 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from runtime.executor.commands import CopyKV, Draft, LoadedInPlace, LoadInPlace, MasksFor, ProfileRun, Run, Settle
+from runtime.executor.commands import CopyKV, Draft, Run, Settle
 from runtime.executor.copier import Copier
 from runtime.executor.devices.interface import Device
 from runtime.executor.processes.channel import Line, readable
 from runtime.executor.processes.control import Stop
 from runtime.executor.processes.mailbox import Mailbox
 from runtime.executor.processes.main import in_background
-from runtime.executor.rank import Arrival, Pending, Rank
+from runtime.executor.rank import Arrival, Launchable, Pending, Rank
 from runtime.executor.remote import UpdatePiece, with_own_files
 from runtime.executor.spec import RankSpec
 from runtime.garbage import collect_garbage_rarely, large_blocks_returned
+from runtime.model.config import ModelConfig
 from runtime.model.runner import computing_on
 
-Launch = tuple[Run | Draft | ProfileRun | MasksFor | UpdatePiece | LoadInPlace, Arrival | None]
+Launch = tuple[Launchable, Arrival | None]
 
 
-def _launches(line: Line, rank: Rank, copier: Copier | None) -> Iterator[Launch]:
+def _launches(line: Line, rank: Rank, copier: Copier | None, model: ModelConfig) -> Iterator[Launch]:
     """Yields the commands that the main thread must carry out, and carries out the others itself."""
     unsettled = Run(0)
     while True:
@@ -39,15 +40,17 @@ def _launches(line: Line, rank: Rank, copier: Copier | None) -> Iterator[Launch]
                     unsettled = command
                 case Run():
                     yield command, rank.expect(command)
-                case Draft() | ProfileRun() | MasksFor() | UpdatePiece() | LoadInPlace():
-                    yield command, None
+                case UpdatePiece():
+                    command.write(model)
                 case CopyKV() if copier:
                     copier.submit(command)
                 case Stop():
                     os._exit(0)
+                case _:
+                    yield command, None
         if copier:
-            for moved in copier.finished(None, also=[line]):
-                line.send(moved)
+            for copied in copier.finished(None, also=[line]):
+                line.send(copied)
         else:
             readable([line])
 
@@ -83,17 +86,11 @@ def serve(line: Line, rank_spec: RankSpec) -> None:
     line.send(rank.describe())
     in_background(report)
     in_pool = placement.host_fd is not None
-    launches = _launches(line, rank, rank.loaded_model.copier if in_pool else None)
+    launches = _launches(line, rank, rank.loaded_model.copier if in_pool else None, spec.model)
     if in_pool or placement.rank >= spec.shards:
         launches = _on_another_thread(launches, rank.device)
     for command, arrival in launches:
-        if isinstance(command, UpdatePiece):
-            command.write(spec.model)
-        elif isinstance(command, LoadInPlace):
-            rank.load_in_place(command)
-            line.send(LoadedInPlace())
-        else:
-            if in_pool and isinstance(line, Mailbox) and not isinstance(command, MasksFor):
-                line.publish(command.ticket, time.monotonic_ns())
-            if answer := rank.launch(command, arrival):
-                launched.put(answer)
+        if in_pool and isinstance(line, Mailbox) and isinstance(command, Run | Draft):
+            line.publish(command.ticket, time.monotonic_ns())
+        if answer := rank.launch(command, arrival):
+            launched.put(answer)

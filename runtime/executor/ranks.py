@@ -32,7 +32,7 @@ ENTRY = "runtime.executor.rank_process:serve"
 def _on_this_clock(ran: Ran) -> Ran:
     """Moves an answer from another machine onto this one's clock, as if its work had ended as it arrived."""
     offset = time.monotonic() - ran.seconds - ran.started
-    swaps = [moved._replace(started=moved.started + offset) for moved in ran.swaps]
+    swaps = [copied._replace(started=copied.started + offset) for copied in ran.swaps]
     return ran._replace(started=ran.started + offset, swaps=swaps)
 
 
@@ -81,17 +81,17 @@ class RankExecutor:
             for placement in self._placements:
                 host_fd = self._host_memories[placement.rank].fd if self._host_memories else None
                 fds = [fd for fd in (store.fileno(), host_fd, *self.spec.fds) if fd is not None]
-                order = RankSpec(self.spec, placement._replace(store_fd=store.fileno(), host_fd=host_fd))
-                yield Child(self._name_of(placement.rank), ENTRY, order, fds, self._env)
+                rank_spec = RankSpec(self.spec, placement._replace(store_fd=store.fileno(), host_fd=host_fd))
+                yield Child(self._name_of(placement.rank), ENTRY, rank_spec, fds, self._env)
 
     def _start_under_torchrun(self) -> Iterator[Member]:
         first, *others = self._torchrun_ranks
-        orders = [
+        rank_specs = [
             RankSpec(self.spec, placement._replace(store_name=f"ranks from {first}")) for placement in self._placements
         ]
-        yield Child(self._name_of(0), ENTRY, orders[0], self.spec.fds)
+        yield Child(self._name_of(0), ENTRY, rank_specs[0], self.spec.fds)
         for rank, channel in sorted(torchrun.invite(others).items()):
-            yield RemoteMember(self._name_of(rank - first), channel, ENTRY, orders[rank - first], self.spec.model)
+            yield RemoteMember(self._name_of(rank - first), channel, ENTRY, rank_specs[rank - first], self.spec.model)
 
     def wait_until_loaded(self) -> None:
         (event, *_) = self.collect()

@@ -37,7 +37,7 @@ class ExecutorSpec:
     enforce_eager: bool = False
     max_depth: int = 0
     draft: ModelConfig | None = None  # a drafter, which the first rank holds whole
-    draw_below: int | None = None  # the target's vocabulary size, if `model` is itself a draft model
+    drafts_for_vocab: int | None = None  # the target's vocabulary size, if `model` is itself a draft model
     adapter: AdapterSpec | None = None
     host_tokens: int = 0  # the size of the host store that each rank has for its own layers and heads
     dma_placement: str | None = None
@@ -56,7 +56,7 @@ class ExecutorSpec:
 
     @property
     def target_vocab_size(self) -> int:
-        return self.draw_below or self.model.vocab_size
+        return self.drafts_for_vocab or self.model.vocab_size
 
     @property
     def fds(self) -> list[int]:

@@ -72,4 +72,4 @@ class PipelineEngine(BaseEngine):
                     self._answers[event.ticket][event.stage] = event
             if not missing():
                 drafts = of_first[0].early_drafts if of_first else EarlyDrafts()
-                return Results(drafts, of_last[stages - 1].draws) if of_last else Results(drafts)
+                return Results(drafts, of_last[stages - 1].sampled) if of_last else Results(drafts)

@@ -82,7 +82,7 @@ def emulated_profile(
     token_seconds = EmulatedTicks(card, config).prefill_seconds(prompts, length) / (prompts * length)
     hardware = f"{devices} × emulated {card.name}"
     profile = Profile(config.name, shape_of(config), hardware, memory, devices, 0, context, token_seconds)
-    slowdown = card.figures.slowdown
+    slowdown = card.slowdown
     profile.round_host_seconds = _ROUND_HOST_SECONDS / slowdown, _REQUEST_HOST_SECONDS / slowdown
 
     def add(name: str, ticks: EmulatedTicks) -> None:

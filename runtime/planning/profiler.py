@@ -30,18 +30,6 @@ class Timing(NamedTuple):
     prefill_seconds: float
 
 
-def describe_devices(options: EngineOptions, wanted: int) -> tuple[str, int, int]:
-    """Returns the hardware in words, the bytes that a device may use, and how many of the `wanted` devices are here."""
-    device, *others = devices_present(options, wanted)
-    if device.type == "cpu":
-        present = min(wanted, thread_limit())
-        hardware = f"{thread_limit()} CPU threads"
-    else:
-        present = 1 + len(others)
-        hardware = f"{present} × {torch.cuda.get_device_name(device)}"
-    return hardware, device_bytes(device, options.gpu_memory_utilization, present), present
-
-
 def first_layers(config: ModelConfig, layers: int) -> ModelConfig:
     return replace(config, kinds=config.kinds[:layers])
 
@@ -77,34 +65,41 @@ class Profiler:
         self._device = self._present[0]
         self._threads = thread_limit()
         context = max(1, min(context, config.context // 2) // options.block_size) * options.block_size
-        hardware, memory, present = describe_devices(options, devices)
-        cpu_threads = self._threads // present if self._device.type == "cpu" else 0
-        self._profile = Profile(config.name, shape_of(config), hardware, memory, present, cpu_threads, context, 0.0)
+        if self._device.type == "cpu":
+            present = min(devices, self._threads)
+            cpu_threads = self._threads // present
+            hardware = f"{self._threads} CPU threads"
+        else:
+            present = len(self._present)
+            cpu_threads = 0
+            hardware = f"{present} × {torch.cuda.get_device_name(self._device)}"
+        memory = device_bytes(self._device, options.gpu_memory_utilization, present)
+        self.profile = Profile(config.name, shape_of(config), hardware, memory, present, cpu_threads, context, 0.0)
 
     def _time(self, config: ModelConfig, devices: int, **changes: Any) -> Timing:
         batch = PROFILED_BATCHES[-1] * changes.get("pipeline_parallel_size", 1)
-        on_cpu = self._profile.cpu_threads
+        on_cpu = self.profile.cpu_threads
         options = replace(self._options, max_num_seqs=batch, **changes)
         options = replace(options, device=",".join(map(str, self._present[: options.ranks])))
-        all_of_them = devices == self._profile.devices or not on_cpu
-        torch.set_num_threads(self._threads if all_of_them else devices * self._profile.cpu_threads)
+        all_of_them = devices == self.profile.devices or not on_cpu
+        torch.set_num_threads(self._threads if all_of_them else devices * self.profile.cpu_threads)
         try:
             with closing(Frontend(options, config=config)) as frontend:
-                passes = [time_ticks(frontend, self._profile.context, self._seconds / _PASSES) for _ in range(_PASSES)]
+                passes = [time_ticks(frontend, self.profile.context, self._seconds / _PASSES) for _ in range(_PASSES)]
                 prefill = prefill_seconds(frontend, 256 if on_cpu else 2048) if options.ranks == 1 else 0.0
         finally:
             torch.set_num_threads(self._threads)
         return Timing(median_curve(passes), spread_of(passes), prefill)
 
     def _keep(self, name: str, timing: Timing) -> None:
-        self._profile.ticks[name] = timing.curve
-        self._profile.spreads[name] = timing.spread
+        self.profile.ticks[name] = timing.curve
+        self.profile.spreads[name] = timing.spread
 
     def _room(self, devices: int, in_one_process: bool) -> float:
         """The bytes that weights may take on that many devices."""
         if in_one_process:
             return _MOST_WEIGHT_SHARE * device_bytes(self._device, self._options.gpu_memory_utilization)
-        return _MOST_WEIGHT_SHARE * self._profile.device_bytes * devices
+        return _MOST_WEIGHT_SHARE * self.profile.device_bytes * devices
 
     def _time_one_device(self) -> Timing:
         config = self._config
@@ -118,18 +113,18 @@ class Profiler:
         if not deep:
             raise ValueError(f"profiling runs two layers of {config.name} on one device, and not even those fit")
         shallow = max(1, deep // 4)
-        self._profile.timed_layers = deep
+        self.profile.timed_layers = deep
         logger.info("%s does not fit one device; profiling %d and %d of its layers", config.name, shallow, deep)
         low, high = (self._time(first_layers(config, layers), 1) for layers in (shallow, deep))
         return extend(low, high, factor=(config.layers - shallow) / (deep - shallow))
 
     def _try(self, name: str, devices: int, **changes: Any) -> None:
         """Times a layout of the whole model, or notes why not."""
-        present = self._profile.devices
+        present = self.profile.devices
         if devices > present:
-            self._profile.not_profiled[name] = f"it needs {devices} devices, and the profiled machine has {present}"
+            self.profile.not_profiled[name] = f"it needs {devices} devices, and the profiled machine has {present}"
         elif self._config.weight_bytes > self._room(devices, in_one_process=not changes):
-            self._profile.not_profiled[name] = "its weights leave too little of the profiled machine's memory"
+            self.profile.not_profiled[name] = "its weights leave too little of the profiled machine's memory"
         else:
             logger.info("profiling %s", name)
             try:
@@ -137,10 +132,10 @@ class Profiler:
             except ValueError as error:  # The stages are uneven, so only loading tells whether they fit.
                 if "not fit in memory" not in str(error):
                     raise
-                self._profile.not_profiled[name] = str(error)
+                self.profile.not_profiled[name] = str(error)
 
     def measure(self, draft: ModelConfig | None, adapter: str | None) -> Profile:
-        profile = self._profile
+        profile = self.profile
         self._keep(tick_name(1, 1), one_device := self._time_one_device())
         profile.prefill_seconds = one_device.prefill_seconds
         if draft:

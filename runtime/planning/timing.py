@@ -3,9 +3,6 @@
 import statistics
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
-
-import torch
 
 from runtime.api.frontend import Frontend
 from runtime.api.intake import Prompt
@@ -14,13 +11,7 @@ from runtime.executor.devices import first_device
 from runtime.model.sampling.params import SamplingParams
 
 PROFILED_BATCHES = (1, 4, 16, 64)
-
-
-class Decoding(NamedTuple):
-    seconds: float
-    steps: int
-    tokens: int
-    accuracy: float | None  # the share of the verified drafts that were accepted
+ENDLESS = SamplingParams(temperature=0, max_tokens=None, ignore_eos=True)
 
 
 def start_decoding(frontend: Frontend, prompts: Sequence[Prompt], params: SamplingParams) -> list[Request]:
@@ -33,17 +24,8 @@ def start_decoding(frontend: Frontend, prompts: Sequence[Prompt], params: Sampli
     return requests
 
 
-def measure_decoding(frontend: Frontend, prompts: Sequence[Prompt], seconds: float, least_steps: int) -> Decoding:
-    """Times decoding for about `seconds`, from when every prompt is past its prefill."""
-    requests = start_decoding(frontend, prompts, SamplingParams(temperature=0, max_tokens=None, ignore_eos=True))
-    sequences = [request.samples[0].sequence for request in requests]
-
-    def counts() -> torch.Tensor:
-        return torch.tensor(
-            [(each.committed, each.speculation.accepted_tokens, each.speculation.verified_drafts) for each in sequences]
-        ).sum(0)
-
-    before = counts()
+def time_steps(frontend: Frontend, requests: Sequence[Request], seconds: float, least_steps: int) -> tuple[float, int]:
+    """Steps for about `seconds`, or until a request ends, and aborts the requests. Returns the seconds and steps."""
     started = time.perf_counter()
     steps = 0
     while True:
@@ -53,11 +35,10 @@ def measure_decoding(frontend: Frontend, prompts: Sequence[Prompt], seconds: flo
         if is_enough or frontend.live_samples != len(requests):
             break
     elapsed = time.perf_counter() - started
-    tokens, accepted, verified = (counts() - before).tolist()
     for request in requests:
         frontend.abort(request)
     frontend.step()
-    return Decoding(elapsed, steps, tokens, accepted / verified if verified else None)
+    return elapsed, steps
 
 
 def time_ticks(frontend: Frontend, context: int, seconds: float) -> dict[float, float]:
@@ -70,8 +51,11 @@ def time_ticks(frontend: Frontend, context: int, seconds: float) -> dict[float, 
     shared |= 2 * batches[-1] * context > frontend.engine.capacity
     own_tokens = (index % frontend.config.vocab_size for index in range(batches[-1]))
     prompts = [{"prompt_token_ids": [1 if shared else own] * context + [own]} for own in own_tokens]
-    runs = {batch / micro_batches: measure_decoding(frontend, prompts[:batch], seconds, 4) for batch in batches}
-    return {rows: run.seconds / run.steps for rows, run in runs.items()}
+    ticks = {}
+    for batch in batches:
+        elapsed, steps = time_steps(frontend, start_decoding(frontend, prompts[:batch], ENDLESS), seconds, 4)
+        ticks[batch / micro_batches] = elapsed / steps
+    return ticks
 
 
 def median_curve(passes: Sequence[dict[float, float]]) -> list[tuple[float, float]]:

@@ -93,7 +93,7 @@ class PoolEngine:
             planner.drafted(batch, answer.drafts, time.monotonic())
             return []
         self.stats.busy_s += answer.busy_seconds / len(planner.state.workers[TARGET])
-        sampled = answer.draws.by_chunk([item.chunk for item in batch.items.values()])
+        sampled = answer.sampled.by_chunk([item.chunk for item in batch.items.values()])
         return planner.verified(batch, sampled, time.monotonic())
 
     def _issue_commands(self) -> None:

@@ -20,10 +20,10 @@ from runtime.speculation.depth import DepthController, best_depth
 from runtime.speculation.speculator import Speculator
 
 Command = Transfer | PoolBatch  # The engine answers a transfer with `copied`, and a batch with `drafted` or `verified`.
-_BANKS = 2  # of each worker
-_RETUNE_EVERY = 8  # of the targets' batches
-_HOPEFUL_ACCEPTANCE = 0.9
-_HOPELESS_PROBE_EVERY = 4 * _RETUNE_EVERY
+_BANKS = 2  # Each worker has room for this many batches.
+_RETUNE_EVERY = 8  # The depth is chosen again after this many target batches.
+_HOPEFUL_ACCEPTANCE = 0.9  # Probes are frequent if drafts would pay at this acceptance.
+_HOPELESS_PROBE_EVERY = 4 * _RETUNE_EVERY  # Otherwise, one probe comes in this many target batches.
 
 
 class Planner:

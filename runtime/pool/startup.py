@@ -27,8 +27,8 @@ from runtime.pool.profile import MOST_DRAFT_BATCH_RATIO, PoolProfile, SideProfil
 from runtime.pool.state import DRAFT, TARGET, PoolState, SideSpec, Worker, share_devices
 from runtime.speculation.depth import DepthController
 
-_TYPICAL_TOKENS = 1024
-_ACCEPTANCE_MEMORIES = 1000, 16  # drafts
+_TYPICAL_TOKENS = 1024  # The start-up line counts requests of this length.
+_ACCEPTANCE_MEMORIES = 1000, 16  # The acceptance is averaged over this many drafts: usually, and at depth 0.
 
 
 class _Stores(NamedTuple):
@@ -108,7 +108,7 @@ def _start_workers(
         if worker.side == DRAFT:
             limits = replace(spec.limits, max_num_seqs=_batch_limits(replica)[DRAFT])
             spec = replace(spec, model=stores.config, stage_layers=[stores.config.layers], shards=1, limits=limits)
-            spec = replace(spec, draw_below=replica.config.vocab_size)
+            spec = replace(spec, drafts_for_vocab=replica.config.vocab_size)
         env = share_of_cores(thread_limit(), at_once)
         memories = [store.memory for store in stores.by_shard]
         executors[worker] = RankExecutor(

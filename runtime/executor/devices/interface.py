@@ -42,9 +42,9 @@ class Device(ABC):
     def describe(self, transport: str) -> str:
         """Names the device for the start-up log. `transport` says how ranks communicate, as in " over NCCL"."""
 
-    @abstractmethod
     def recorder(self) -> Recorder | None:
         """A new recorder of graphs, which share one memory pool; or None if the device has no graphs."""
+        return None
 
     @cached_property
     def kernels(self) -> Kernels:

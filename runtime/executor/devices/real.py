@@ -21,9 +21,6 @@ class CpuDevice(Device):
     def describe(self, transport: str) -> str:
         return f"cpu with {self.kernels.name} kernels on up to {thread_limit()} thread(s){transport}"
 
-    def recorder(self) -> Recorder | None:
-        return None
-
 
 class CudaDevice(Device):
     asynchronous = True

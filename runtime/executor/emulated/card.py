@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,9 @@ _BUNDLED = Path(__file__).parent / "cards"
 
 
 @dataclass(frozen=True)
-class Figures:
+class Card:
+    name: str
+    curves: Mapping[tuple[int, int], CostCurve]  # a whole forward's measured seconds by rows; by (layers, hidden size)
     memory_gb: float
     memory_gb_s: float
     memory_share: float  # the share of that rate that kernels reach
@@ -32,20 +34,13 @@ class Figures:
     host_memory_gb: float
     slowdown: float = 1.0  # Everything lasts this many times as long, so that few cores can carry many cards.
 
-
-@dataclass(frozen=True)
-class Card:
-    name: str
-    figures: Figures
-    curves: Mapping[tuple[int, int], CostCurve]  # a whole forward's measured seconds by rows; by (layers, hidden size)
-
     @property
     def memory_bytes(self) -> int:
-        return int(self.figures.memory_gb * GB)
+        return int(self.memory_gb * GB)
 
     @property
     def host_bytes(self) -> int:
-        return int(self.figures.host_memory_gb * GB)
+        return int(self.host_memory_gb * GB)
 
     def curve_of(self, config: ModelConfig) -> CostCurve | None:
         """The model's measured curve, if the card has one. A quantised model has none, since they are for floats."""
@@ -53,17 +48,18 @@ class Card:
         return None if is_quantised else self.curves.get((config.layers, config.hidden_size))
 
     def kernel_seconds(self, bytes_moved: float, operations: float = 0) -> float:
-        figures = self.figures
-        moving = bytes_moved / (figures.memory_gb_s * figures.memory_share * 1e9)
-        return max(moving, operations / (figures.tflops * figures.tflops_share * 1e12)) + figures.launch_us / 1e6
+        moving = bytes_moved / (self.memory_gb_s * self.memory_share * 1e9)
+        return max(moving, operations / (self.tflops * self.tflops_share * 1e12)) + self.launch_us / 1e6
 
     def link_seconds(self, size: float) -> float:
-        return self.figures.link_us / 1e6 + size / (self.figures.link_gb_s * 1e9)
+        return self.link_us / 1e6 + size / (self.link_gb_s * 1e9)
 
     def host_link_seconds(self, size: float, both_ways: bool = False) -> float:
-        figures = self.figures
-        rate = min(figures.host_link_gb_s, figures.host_link_both_gb_s / (2 if both_ways else 1))
-        return figures.host_link_us / 1e6 + size / (rate * 1e9)
+        rate = min(self.host_link_gb_s, self.host_link_both_gb_s / (2 if both_ways else 1))
+        return self.host_link_us / 1e6 + size / (rate * 1e9)
+
+
+_FIGURES = {name: kind for name, kind in Card.__annotations__.items() if kind is float}
 
 
 def path_of(card: str) -> Path:
@@ -75,7 +71,7 @@ def path_of(card: str) -> Path:
 
 
 def _figure(name: str, stored: Any, path: Path) -> float:
-    if name not in {each.name for each in fields(Figures)}:
+    if name not in _FIGURES:
         raise ValueError(f"{path} is not valid: a card has no figure {name!r}")
     if not isinstance(stored, dict) or stored.keys() != {"value", "source"}:
         raise ValueError(f"{path} is not valid: {name} must have a value and a source")
@@ -88,7 +84,7 @@ def read_card(card: str) -> Card:
     stored: dict[str, Any] = {"curves": []} | FORMAT.read(path := path_of(card))
     check_types(stored, {"name": str, "figures": dict[str, Any], "curves": list[dict[str, Any]]}, path, required=True)
     values = {"slowdown": 1.0} | {name: _figure(name, each, path) for name, each in stored["figures"].items()}
-    check_types(values, Figures.__annotations__, path, required=True)
+    check_types(values, _FIGURES, path, required=True)
     curves = {}
     for curve in stored["curves"]:
         kinds = {"layers": int, "hidden_size": int, "seconds": list[list[float]], "source": str}
@@ -97,4 +93,4 @@ def read_card(card: str) -> Card:
             curves[curve["layers"], curve["hidden_size"]] = CostCurve.checked(curve["seconds"])
         except ValueError as error:
             raise ValueError(f"{path} is not valid: {error}") from error
-    return Card(str(stored["name"]), Figures(**values), curves)
+    return Card(stored["name"], curves, **values)

@@ -18,7 +18,7 @@ class Resource:
     """A stream or a link, which does one piece of work at a time."""
 
     def __init__(self, card: Card) -> None:
-        self._slowdown = card.figures.slowdown
+        self._slowdown = card.slowdown
         self.free_at = 0.0  # on the monotonic clock, which all processes of a machine share
         self.busy_seconds = 0.0
 
@@ -59,8 +59,7 @@ class Clock:
             self.stream.wait_until(time.monotonic())
 
     def spend_launching(self, launches: int) -> None:
-        figures = self.card.figures
-        end = time.monotonic() + launches * figures.eager_launch_us / 1e6 * figures.slowdown
+        end = time.monotonic() + launches * self.card.eager_launch_us / 1e6 * self.card.slowdown
         if end - time.monotonic() > _SHORTEST_SLEEP:
             sleep_until(end)
         while time.monotonic() < end:

@@ -39,7 +39,7 @@ class EmulatedDevice(Device):
         self._copies_beside_compute = placement.host_fd is not None
 
     def describe(self, transport: str) -> str:
-        slowdown = self.clock.card.figures.slowdown
+        slowdown = self.clock.card.slowdown
         return self.memory().name + (f" slowed {slowdown:g} times" if slowdown != 1 else "")
 
     def recorder(self) -> Recorder:

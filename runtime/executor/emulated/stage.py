@@ -134,7 +134,7 @@ class EmulatedStage(Stage):
         """Really gathers and stages the rows, from a small table, since that is the host's own work."""
         ids = torch.tensor(tokens)
         staged = F.embedding(ids % _HOST_TABLE_ROWS, self._host_table).clone()
-        self.clock.launch(Cost(staged.nbytes / (self.clock.card.figures.host_link_gb_s * 1e9), 2))
+        self.clock.launch(Cost(staged.nbytes / (self.clock.card.host_link_gb_s * 1e9), 2))
         return ids[:, None].repeat(1, 2)
 
     def forward(

@@ -68,13 +68,13 @@ class EmulatedCopier(Copier):
         self._spans: dict[int, tuple[float, float]] = {}  # each copy's start and end, by ticket
         self._early: list[CopiedKV] = []  # copies whose values have moved, but whose time is not up
 
-    def submit(self, move: CopyKV, window_bytes: int = WINDOW_BYTES) -> None:
+    def submit(self, copy: CopyKV, window_bytes: int = WINDOW_BYTES) -> None:
         clock = self._clock
-        size = self._token_bytes * sum(segment[3] for segment in move.segments)
-        way, other_way = (clock.to_host, clock.to_card) if move.to_host else (clock.to_card, clock.to_host)
+        size = self._token_bytes * sum(segment[3] for segment in copy.segments)
+        way, other_way = (clock.to_host, clock.to_card) if copy.to_host else (clock.to_card, clock.to_host)
         seconds = clock.card.host_link_seconds(size, both_ways=other_way.free_at > way.next_start)
-        self._spans[move.ticket] = way.occupy(seconds, None if self._beside_compute else clock.stream.next_start)
-        super().submit(move, window_bytes)
+        self._spans[copy.ticket] = way.occupy(seconds, None if self._beside_compute else clock.stream.next_start)
+        super().submit(copy, window_bytes)
 
     def finished(self, timeout: float | None, also: Iterable[Any] = ()) -> list[CopiedKV]:
         if self._early:
@@ -83,9 +83,9 @@ class EmulatedCopier(Copier):
                 time.sleep(until_due)
             waiting = max(0.0, until_due - _POLL_RESOLUTION)
             timeout = waiting if timeout is None else min(timeout, waiting)
-        for moved in super().finished(timeout, also):
-            start, end = self._spans.pop(moved.ticket)
-            self._early.append(moved._replace(started=start, seconds=end - start))
+        for copied in super().finished(timeout, also):
+            start, end = self._spans.pop(copied.ticket)
+            self._early.append(copied._replace(started=start, seconds=end - start))
         now = time.monotonic()
         due = [each for each in self._early if each.started + each.seconds <= now]
         self._early = [each for each in self._early if each not in due]

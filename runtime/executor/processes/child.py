@@ -60,7 +60,7 @@ class Member:
         self.serving = False  # True once the process has sent a message of its own, so that its imports are over.
         channel.limit_sends(patience())
         with suppress(PeerGone):  # The first read reports the loss.
-            channel.send(Greeting(entry, mailbox.address if mailbox else None, patience() / 4))
+            channel.send(Greeting(entry, mailbox.fds if mailbox else None, patience() / 4))
             channel.send(argument)
 
     def send(self, record: object) -> None:
@@ -113,7 +113,8 @@ class Child(Member):
         self, name: str, entry: str, argument: object, fds: Collection[int] = (), env: Mapping[str, str] = {}
     ) -> None:
         """The child inherits `fds` under their numbers. Its mailbox is new, so a dead child's results never arrive."""
-        mailbox, (ours, theirs) = Mailbox(), socket.socketpair()
+        mailbox = Mailbox()
+        ours, theirs = socket.socketpair()
         watched, lifeline = os.pipe()  # The lifeline closes when this process ends, however it ends.
         _lifelines.add(lifeline)
         paths = os.pathsep.join([str(Path(__file__).parents[3]), *filter(None, sys.path)])

@@ -10,7 +10,7 @@ class Greeting(NamedTuple):
     """The first message to a process. The second is the argument of its entry."""
 
     entry: str  # "module:function", which takes a `Line` and that argument
-    mailbox: list[int] | None  # the mailbox's address, or None for a process that has only its channel
+    mailbox: list[int] | None  # the mailbox's descriptors, or None for a process that has only its channel
     beat_seconds: float
 
 

@@ -35,18 +35,17 @@ class Doorbell:
 class Mailbox(Line):
     """One end of a mailbox. Messages may be longer than the ring."""
 
-    def __init__(self, address: list[int] | None = None, ring_bytes: int = RING_BYTES) -> None:
-        """The parent's end makes the mailbox; the child's is opened from its `address`."""
-        ring_bytes, memory_fd, *bell_fds = address or (ring_bytes, None, None, None)
-        self._memory = memory = SharedMemory(2 * ring_bytes + _ipc.STATUS_ROW_BYTES, memory_fd)
+    def __init__(self, fds: list[int] | None = None) -> None:
+        """The parent's end makes the mailbox; the child's is opened from that one's `fds`."""
+        memory_fd, *bell_fds = fds or (None, None, None)
+        self._memory = memory = SharedMemory(2 * RING_BYTES + _ipc.STATUS_ROW_BYTES, memory_fd)
         bells = [Doorbell(fd) for fd in bell_fds]
-        rings = [_ipc.Ring(memory.address + offset, ring_bytes) for offset in (0, ring_bytes)]
+        rings = [_ipc.Ring(memory.address + offset, RING_BYTES) for offset in (0, RING_BYTES)]
         self.fds = [memory.fd, *(bell.fileno() for bell in bells)]
-        self.address = [ring_bytes, *self.fds]
-        side = -1 if address else 1
+        side = -1 if fds else 1
         self._outgoing, self._incoming = rings[::side]
         self._their_bell, self._bell = bells[::side]
-        self._status = memory.address + 2 * ring_bytes
+        self._status = memory.address + 2 * RING_BYTES
         self._decoder = Decoder()
         self._unsent = bytearray()
         self._sending = threading.Lock()

@@ -60,18 +60,12 @@ def _rebuilder(annotation: Any) -> Rebuild | None:
     return None
 
 
-class Decoder:
-    """Iterates over the messages in a stream of bytes, which may be fed in pieces of any size."""
+class Decoder(msgpack.Unpacker):
+    """Iterates over the messages in a stream of bytes, which `feed` takes in pieces of any size."""
 
     def __init__(self) -> None:
-        self._unpacker = msgpack.Unpacker(max_buffer_size=2**30)
-
-    def feed(self, data: bytes) -> None:
-        self._unpacker.feed(data)
-
-    def __iter__(self) -> "Decoder":
-        return self
+        super().__init__(max_buffer_size=2**30)
 
     def __next__(self) -> Any:
-        name, fields = next(self._unpacker)
+        name, fields = super().__next__()
         return typing.cast(Rebuild, _rebuilder(_KINDS[name]))(fields)

@@ -29,7 +29,8 @@ class Team:
     """Processes that fail and are replaced together, as ranks must: the others would wait in a collective for ever."""
 
     def __init__(self, start: Callable[[], Iterable[Member]], replaceable: bool) -> None:
-        self._start, self._replaceable = start, replaceable
+        self._start = start
+        self._replaceable = replaceable
         self.members: list[Member] = []
         self._news: list[tuple[int, Any]] = []
         self._failures: deque[float] = deque(maxlen=MOST_FAILURES)
