@@ -11,6 +11,8 @@ from runtime import LLM, SamplingParams
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduling.scheduler import Scheduler
 from runtime.engine.scheduling.swapping import SwappingScheduler
+from runtime.executor.memory import GB, MemoryInfo, MemoryPlan
+from runtime.executor.spec import ExecutorSpec, Limits, RankPlacement
 from runtime.model.kv_cache import CacheLayout
 from runtime.model.loading.describe import load_config
 from runtime.paged_kv.extents import Extents
@@ -21,6 +23,7 @@ from tests.support import (
     always_swap,
     assert_same_results,
     edit_weights,
+    engine_of,
     free_copies,
     loaded_model,
     mixed_workload,
@@ -151,6 +154,27 @@ def test_gemma_3_holds_five_times_as_many_long_requests():
     assert keeping.request_bytes(32768) > 5 * freeing.request_bytes(32768)
     stages = [CacheLayout(config, 16, layers).block.layers for layers in (range(31), range(31, 62))]
     assert stages == [5, 5]
+
+
+def test_a_router_goes_by_the_size_of_a_cache_and_not_by_the_longest_request(tmp_path):
+    write_checkpoint(tmp_path, **MODELS["all windows"])
+    with LLM(tmp_path, data_parallel_size=2, kv_cache_tokens=1024) as llm:
+        assert engine_of(llm).capacity > 100_000
+        assert [replica.cache_blocks for replica in engine_of(llm).router.replicas] == [65, 65]
+
+
+def test_token_ids_stay_addressable_on_a_large_card(tmp_path):
+    """Each block has slots for 4,096 token ids if all layers have windows."""
+    write_checkpoint(tmp_path, **MODELS["all windows"])
+
+    def blocks(kv_cache_tokens):
+        spec = ExecutorSpec(load_config(str(tmp_path)), Limits(16, 2**20, 2048, kv_cache_tokens, 0.9), [4])
+        plan = MemoryPlan(spec, RankPlacement("cuda"), MemoryInfo("a card", 180 * GB, 180 * GB))
+        return plan.layout.groups.num_blocks(plan.kv_tokens())
+
+    assert blocks(None) == 2**19 - 1
+    with pytest.raises(ValueError, match="does not fit"):
+        blocks(16 * 2**19)
 
 
 def test_a_lost_block_is_noticed_as_soon_as_the_scheduler_is_idle():

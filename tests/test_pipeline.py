@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from runtime import LLM, SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.engine.config.options import EngineOptions
-from runtime.engine.observer import Tap
+from runtime.engine.recorder import Tap
 from runtime.model.chunk import Chunk
 from runtime.model.drafters.adapter import Adapter
 from runtime.model.kv_cache import CacheLayout, KVCache

@@ -54,7 +54,7 @@ class FakeTeam:
         self.start()
 
     def start(self):
-        self.inbox, self.outbox, self.engine = [], [Ready(42, 3, "")], FakeEngine()
+        self.inbox, self.outbox, self.engine = [], [Ready(42, 42, 3, "")], FakeEngine()
         line = SimpleNamespace(send=lambda record: self.outbox.append(through_the_wire(record)))
         self.server = ReplicaServer(line, self.engine, ForwardedTrace(False), compiler=None)
 
@@ -126,12 +126,6 @@ def test_a_prefix_draws_requests_until_waiting_costs_more():
     assert place(router(), *([*each, index] for index in range(3) for each in (first, first, second))) == [0, 0, 1] * 3
     assert place(router(prefix_caching=False), first, first) == [0, 1]
     assert Counter(place(router(), *[first] * 40, new_tokens=256)) == {0: 20, 1: 20}
-
-
-def test_the_router_remembers_a_bounded_number_of_blocks_where_windows_leave_capacity_unbounded():
-    replica = Replica(0, slots=1, cache_blocks=2**27)
-    replica.remember([number.to_bytes(4) for number in range(300_000)])
-    assert len(replica.prefixes) == 2**18
 
 
 def test_a_full_replica_gets_no_more_but_for_a_caller_that_has_none():

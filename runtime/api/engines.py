@@ -7,8 +7,8 @@ from runtime.api.text.tokenizer import Tokenizer
 from runtime.engine.config.draft import draft_config_for, keeping_what_features_need
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.data_parallel.engine import ReplicaEngine
-from runtime.engine.observer import Tap
 from runtime.engine.protocol import Engine
+from runtime.engine.recorder import Tap
 from runtime.engine.startup import ReplicaConfig, check_shards, start_stepping
 from runtime.engine.trace import Trace
 from runtime.executor.devices import device_names, place_replica

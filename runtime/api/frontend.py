@@ -10,7 +10,7 @@ from runtime.api.lifecycle import EngineLifecycle
 from runtime.api.request import Request, Sample
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.config.target import config_for
-from runtime.engine.observer import Tap
+from runtime.engine.recorder import Tap
 from runtime.engine.trace import Trace
 from runtime.garbage import no_collection
 from runtime.model.config import ModelConfig

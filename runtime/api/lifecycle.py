@@ -13,8 +13,8 @@ from typing import NoReturn
 from runtime.api.engines import load_draft_config, start_engine
 from runtime.api.intake import InputProcessor
 from runtime.engine.config.options import EngineOptions
-from runtime.engine.observer import Tap
 from runtime.engine.protocol import Engine, EngineStats
+from runtime.engine.recorder import Tap
 from runtime.engine.trace import Trace
 from runtime.errors import EngineError, check_not_forked, first_line
 from runtime.executor.devices import first_device

@@ -102,7 +102,7 @@ def serve(line: Line, spec: ReplicaSpec) -> None:
     trace = ForwardedTrace(spec.traced)
     with closing(start_replica(spec, trace)) as engine:
         collect_garbage_rarely()
-        line.send(Ready(engine.capacity, engine.concurrency, engine.description))
+        line.send(Ready(engine.capacity, engine.kv_tokens, engine.concurrency, engine.description))
         server = ReplicaServer(line, engine, trace, Compiler(load_tokenizer))
         while True:
             for record in line.receive():

@@ -4,7 +4,7 @@ from collections import abc
 
 from runtime.costs import CostModel
 from runtime.engine.masking import masks_for
-from runtime.engine.observer import RunRecorder
+from runtime.engine.recorder import RunRecorder
 from runtime.engine.scheduling.scheduler import Scheduler, Work
 from runtime.executor.commands import Executor, LoadInPlace, Run
 from runtime.sequences.sequence import Sequence
@@ -26,6 +26,7 @@ class BaseEngine:
         self.description = description
         self.stats = scheduler.stats
         self.capacity = scheduler.capacity
+        self.kv_tokens = executor.loaded.kv_tokens
         self.concurrency = scheduler.max_seqs
         self._recorder = recorder
         self._costs = self.speculator.controller.target if self.speculator.controller else costs

@@ -22,6 +22,7 @@ class EngineStats:
 class Engine(Protocol):
     stats: EngineStats
     capacity: int  # the most positions of KV that one sequence can have
+    kv_tokens: int  # the size of the target's caches, and so the most that their prefix caches can hold
     concurrency: int  # how many sequences keep the engine busy
     description: str  # the effective settings, in a line
 

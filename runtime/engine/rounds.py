@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from runtime.engine.observer import RunRecorder
+from runtime.engine.recorder import RunRecorder
 from runtime.engine.scheduling.scheduler import Scheduler
 from runtime.executor.commands import Executor, Round, Verified
 from runtime.model.chunk import RoundResult, RoundRow, SampledTokens
@@ -101,6 +101,6 @@ class WholeRounds:
         self._proposer.has_read(sequence, len(sequence.tokens) - self._proposer.lead - 1)
         self._proposer.chunks_sent([sequence])
         (work,) = self._scheduler.issue({sequence: 1 + sequence.tail})
-        self._speculator.verify(sequence, work.chunk, SampledTokens(result.draws[: work.chunk.sampled]))
+        self._speculator.verify(sequence, work.chunk, SampledTokens(result.sampled[: work.chunk.sampled]))
         if sequence.finish_reason:
             self._scheduler.remove(sequence)

@@ -10,8 +10,8 @@ from runtime.engine.config.groups import MAX_DEPTH
 from runtime.engine.config.limits import limits_of
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.measuring import measure_copies, measure_rows
-from runtime.engine.observer import RunRecorder, Tap
 from runtime.engine.protocol import EngineStats
+from runtime.engine.recorder import RunRecorder, Tap
 from runtime.engine.scheduling.lookahead import Lookahead
 from runtime.engine.scheduling.scheduler import Scheduler
 from runtime.engine.scheduling.swapping import SwappingScheduler

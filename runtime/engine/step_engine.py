@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from runtime.engine.base import BaseEngine
 from runtime.engine.masking import forced_tokens_pay, needs_masks
-from runtime.engine.observer import RunRecorder
+from runtime.engine.recorder import RunRecorder
 from runtime.engine.rounds import LaunchedRound, WholeRounds
 from runtime.engine.scheduling.scheduler import Scheduler, Work
 from runtime.executor.commands import Event, Executor, Ran, Run

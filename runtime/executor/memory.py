@@ -16,6 +16,7 @@ from runtime.model.sharding import shard_config
 
 GB = 2**30
 LEAST_SHARE_TO_SAVE = 0.05  # of the room for KV. A smaller embedding is not moved to host memory
+_MOST_SLOTS = 2**31 - 1  # Slots are int32.
 _CPU_DEFAULT_BYTES = 4 * GB
 
 
@@ -156,8 +157,9 @@ class MemoryPlan:
         # A request of a recurrent model needs these blocks beside its KV.
         state_blocks = max(groups.tokens_beside_kv(spec.model.context) for groups in all_groups) // block_size
         spare = self._spare_bytes(sharers, (1 + state_blocks) * block_bytes)
+        addressable = min(_MOST_SLOTS // max(each.slots for each in groups) // groups.kv_groups for groups in all_groups)
         if (wanted := limits.kv_cache_tokens) is not None:
-            if wanted // block_size > (most := spare // block_bytes - state_blocks):
+            if wanted // block_size > (most := min(spare // block_bytes, addressable) - state_blocks):
                 room = f"{self._room.name} has room for {most * block_size}"
                 raise ValueError(f"kv_cache_tokens {wanted} does not fit in memory: {room}")
             return (wanted // block_size + state_blocks) * block_size
@@ -166,5 +168,4 @@ class MemoryPlan:
             workers = (sharers + len(self._placement.neighbours)) * limits.sharing_replicas
             spare = min(spare // 2 // workers, max(_CPU_DEFAULT_BYTES // workers, longest_request * block_bytes))
         useful = 2 * limits.max_num_seqs * longest_request  # More would serve only the prefix cache.
-        addressable = (2**31 - 1) // block_size // max(groups.kv_groups for groups in all_groups)  # Slots are int32.
         return block_size * max(1 + state_blocks, min(spare // block_bytes, useful, addressable))

@@ -14,7 +14,7 @@ class Chunk(NamedTuple):
     """One sequence's share of a forward: positions [start, start + len(tokens)).
 
     A negative token is one that the host has not read back: an index from the end of the device
-    tensor `unread` that is passed beside the chunks.
+    tensor `last_samples` that is passed beside the chunks.
     """
 
     tokens: Sequence[int]
@@ -107,7 +107,7 @@ class RoundRow(NamedTuple):
 class RoundResult(NamedTuple):
     own_drafts: Proposal  # what the drafter made
     drafts: Sequence[int]  # what was verified: the drafter's tokens, or hints in their place
-    draws: Sequence[int]  # the target's tokens, one more than the drafts
+    sampled: Sequence[int]  # the target's tokens, one more than the drafts
 
 
 class EarlyDrafts(NamedTuple):

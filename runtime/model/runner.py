@@ -48,7 +48,8 @@ class Runner:
         self.block_sizes = [group.slots for group in self.groups]
         self.graphs: Graphs | None = None
         self._embeds = stage.embedding is not None and not stage.embedding_on_host
-        self._histories = TokenHistory(len(cache.blocks) if stage.head else 0, self.groups[0].block_size, self.device)
+        samples = stage.final_norm is not None
+        self._histories = TokenHistory(len(cache.blocks) if samples else 0, self.groups[0].block_size, self.device)
         layer_caches = [cache.of_layer(layer) for layer in stage.layer_numbers]
 
         def run_layers(hidden: Tensor, batches: Sequence[Batch]) -> None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from runtime.costs import CostModel
 from runtime.engine.base import BaseEngine
-from runtime.engine.observer import RunRecorder
+from runtime.engine.recorder import RunRecorder
 from runtime.executor.commands import Command, Executor, Ran
 from runtime.executor.processes.supervisor import Lost
 from runtime.model.chunk import EarlyDrafts

@@ -32,6 +32,7 @@ class PoolEngine:
 
     def __post_init__(self) -> None:
         self.stats = self.planner.stats
+        self.kv_tokens = sum(self.executors[worker].loaded.kv_tokens for worker in self.planner.state.workers[TARGET])
         self.concurrency = self.planner.concurrency
         self._requests_changed = False
 

@@ -29,7 +29,7 @@ from runtime.api.frontend import Frontend
 from runtime.api.intake import Prompt
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.config.target import config_for
-from runtime.engine.observer import Tap
+from runtime.engine.recorder import Tap
 from runtime.executor.devices import first_device, listed_devices
 from runtime.executor.memory import GB, device_bytes
 from runtime.executor.processes import torchrun

@@ -36,11 +36,12 @@ class ReplicaEngine:
         self._trace = trace
         ready = [self._wait_until_ready(team) for team in self._teams]
         self.capacity = min(each.capacity for each in ready)
+        self.kv_tokens = sum(each.kv_tokens for each in ready)
         self.concurrency = sum(each.concurrency for each in ready)
         self.description = f"{len(ready)} replicas, the first with {ready[0].description}"
         # An eighth more slots keep a replica full while the news that a sequence has ended is on its way here.
         replicas = [
-            Replica(index, math.ceil(each.concurrency * 9 / 8), each.capacity // block_size)
+            Replica(index, math.ceil(each.concurrency * 9 / 8), each.kv_tokens // block_size)
             for index, each in enumerate(ready)
         ]
         self.router = Router(replicas, block_size, prefix_caching)

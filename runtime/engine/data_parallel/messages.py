@@ -16,6 +16,7 @@ Span = tuple[str, str, float, float, dict[str, int]]  # the arguments of `Trace.
 @message
 class Ready(NamedTuple):
     capacity: int
+    kv_tokens: int
     concurrency: int
     description: str
 

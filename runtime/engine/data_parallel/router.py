@@ -13,7 +13,6 @@ from runtime.sequences.sequence import Sequence
 
 _EXPECTED_OUTPUT = 256  # the most tokens that a sequence is expected to go on for
 _MISS_WEIGHT = 2  # A cache miss counts double, since it adds work, while a longer queue only moves work.
-_MOST_REMEMBERED_BLOCKS = 2**18  # If all layers have windows, a replica's capacity is no bound.
 
 
 @dataclass(eq=False)
@@ -37,7 +36,7 @@ class Replica:
         for name in reversed(hashes):  # As in the replica's own cache, a prefix is evicted from its end.
             self.prefixes[name] = None
             self.prefixes.move_to_end(name)
-        while len(self.prefixes) > min(self.cache_blocks, _MOST_REMEMBERED_BLOCKS):
+        while len(self.prefixes) > self.cache_blocks:
             self.prefixes.popitem(last=False)
 
 
