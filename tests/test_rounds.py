@@ -149,8 +149,8 @@ def test_an_emulated_card_is_charged_for_the_kernels_between_forwards(tiny, monk
         rounds, tokens, probabilities = loaded_model(llm).rounds, torch.zeros(99, dtype=torch.int32), torch.zeros(1)
         for runner in (rounds._target, rounds._drafter.runner):
             runner.forward_on_device, runner.stage.logits = lambda ids, batch: ids[:, None], lambda hidden: hidden
-            runner.stage.draw = lambda logits, *_: tokens[: len(logits)]
-            runner.stage.draw_rated = lambda *_: (tokens[:1], probabilities)
+            runner.stage.sample = lambda logits, *_: tokens[: len(logits)]
+            runner.stage.sample_drafts = lambda *_: (tokens[:1], probabilities)
         with Counter() as counter:
             rounds._run(1, depth)
     assert counter.kernels == roofline._ROUND_KERNELS + depth * roofline._ROUND_KERNELS_A_DRAFT

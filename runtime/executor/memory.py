@@ -157,7 +157,9 @@ class MemoryPlan:
         # A request of a recurrent model needs these blocks beside its KV.
         state_blocks = max(groups.tokens_beside_kv(spec.model.context) for groups in all_groups) // block_size
         spare = self._spare_bytes(sharers, (1 + state_blocks) * block_bytes)
-        addressable = min(_MOST_SLOTS // max(each.slots for each in groups) // groups.kv_groups for groups in all_groups)
+        addressable = min(
+            _MOST_SLOTS // max(each.slots for each in groups) // groups.kv_groups for groups in all_groups
+        )
         if (wanted := limits.kv_cache_tokens) is not None:
             if wanted // block_size > (most := min(spare // block_bytes, addressable) - state_blocks):
                 room = f"{self._room.name} has room for {most * block_size}"

@@ -211,15 +211,15 @@ class Stage:
         nothing = logits.new_full((len(logits), self.config.vocab_size), -torch.inf)
         return nothing.scatter_(1, self.head_tokens.expand_as(logits), logits)
 
-    def logits_to_draw(self, hidden: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
-        """The logits that `draw` needs for these rules. A shard leaves other shards' tokens out where it can."""
+    def logits_to_sample(self, hidden: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
+        """The logits that `sample` needs for these rules. A shard leaves other shards' tokens out where it can."""
         return self.logits(hidden)
 
-    def draw(self, logits: Tensor, settings: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
+    def sample(self, logits: Tensor, settings: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
         """Samples a token from each row. `Kernels.sample` describes the settings."""
         return self.kernels.sample(logits, settings)
 
-    def draw_rated(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+    def sample_drafts(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
         """Samples drafts, and returns their probabilities too. A row with no valid token drafts token 0."""
         probabilities = logits.softmax(1)
         tokens = self.kernels.sample(logits, settings).clamp_(min=0)

@@ -96,7 +96,7 @@ class ShardedStage(Stage):
     def _index(self, rows: list[int]) -> Tensor:
         return upload(array("q", rows), self.device)
 
-    def logits_to_draw(self, hidden: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
+    def logits_to_sample(self, hidden: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
         whole_rows, candidate_rows = self._rows_by_need(rules)
         if not candidate_rows:
             return self.logits(hidden)
@@ -109,7 +109,7 @@ class ShardedStage(Stage):
             logits[rows] = self._gathered(own_logits[rows])
         return logits
 
-    def draw(self, logits: Tensor, settings: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
+    def sample(self, logits: Tensor, settings: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
         whole_rows, candidate_rows = self._rows_by_need(rules)
         among_candidates = partial(draw_among_candidates, self.kernels, self.shards, self.own_tokens)
         if not (whole_rows and candidate_rows):

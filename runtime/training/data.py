@@ -70,7 +70,7 @@ class Recorder:
 
 class Collector:
     def __init__(
-        self, frontend: Frontend, recorder: Recorder, writer: PromptWriter, max_tokens: int, draw: random.Random
+        self, frontend: Frontend, recorder: Recorder, writer: PromptWriter, max_tokens: int, rng: random.Random
     ) -> None:
         capacity = frontend.intake.capacity
         if min(max_tokens, frontend.config.context - 1) > capacity:
@@ -79,13 +79,13 @@ class Collector:
         self._recorder = recorder
         self._writer = writer
         self._max_tokens = max_tokens
-        self._draw = draw
+        self._rng = rng
         self._materials: dict[Sequence, Material] = {}
         self._refused_in_a_row = 0
         self.refusals: list[str] = []  # the cause for each prompt that could not run
 
     def _params(self, **fields: Any) -> SamplingParams:
-        return SamplingParams(seed=self._draw.getrandbits(63), **fields)
+        return SamplingParams(seed=self._rng.getrandbits(63), **fields)
 
     def submit_next(self) -> None:
         """Submits the writer's next prompt or material, unless the engine refuses it."""
@@ -95,7 +95,7 @@ class Collector:
             params = self._params(min_p=0.02, max_tokens=work.max_tokens)
         else:
             top = min(TEACHER_TOKENS, frontend.config.vocab_size)
-            temperature = self._draw.choice((0.0, 0.0, 0.6))
+            temperature = self._rng.choice((0.0, 0.0, 0.6))
             prompt = work
             params = self._params(temperature=temperature, max_tokens=self._max_tokens, logprobs=top)
         try:

@@ -37,13 +37,13 @@ def in_batches(answers: Iterable[Answer], tokens: int) -> Iterator[list[Answer]]
         yield batch
 
 
-def shuffled(paths: list[Path], draw: random.Random) -> Iterator[Answer]:
+def shuffled(paths: list[Path], rng: random.Random) -> Iterator[Answer]:
     """The files' answers in random order, epoch after epoch, with a few files in memory at a time."""
     while True:
-        order = draw.sample(paths, len(paths))
+        order = rng.sample(paths, len(paths))
         for first in range(0, len(order), _FILES_MIXED):
             answers = [answer for path in order[first : first + _FILES_MIXED] for answer in read_answers(path)]
-            yield from draw.sample(answers, len(answers))
+            yield from rng.sample(answers, len(answers))
 
 
 def rate_share(done: float) -> float:

@@ -59,14 +59,14 @@ class PromptWriter:
         template: ChatTemplate | None,
         vocab_size: int,
         given: Iterator[Prompt],
-        draw: random.Random,
+        rng: random.Random,
         template_kwargs: dict[str, Any] | None = None,
     ) -> None:
         self._template_kwargs = template_kwargs
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._given = given
-        self._draw = draw
+        self._rng = rng
         self._ready: deque[Prompt] = deque()
         self._passages: deque[str] = deque(maxlen=_KEPT)
         self._questions: deque[str] = deque(maxlen=_KEPT)
@@ -82,12 +82,12 @@ class PromptWriter:
 
     def next(self) -> Prompt | Material:
         """The next prompt to answer, or the next text to continue into one. The given prompts come first."""
-        draw = self._draw
+        rng = self._rng
         if prompt := (self._ready.popleft() if self._ready else next(self._given, None)):
             return prompt
         if not self._opening:  # Without a chat template, the model's own text is both prompt and answer.
-            return {"prompt_token_ids": [draw.randrange(self._vocab_size)]}
-        kind = draw.choices(("question", "request", "foreign", "passage", "task"), (24, 26, 14, 6, 30))[0]
+            return {"prompt_token_ids": [rng.randrange(self._vocab_size)]}
+        kind = rng.choices(("question", "request", "foreign", "passage", "task"), (24, 26, 14, 6, 30))[0]
         if kind == "task" and self._passages and self._questions:
             return self._user(self._task())
         if kind == "question":
@@ -95,22 +95,22 @@ class PromptWriter:
         if kind == "request":
             return self._material(kind, self._opening, _REQUESTS, 80)
         if kind == "foreign":
-            language = draw.choices(list(_FOREIGN), [len(starts) for starts in _FOREIGN.values()])[0]
-            return self._material(language, "", _FOREIGN[language], draw.randrange(16, 64))
+            language = rng.choices(list(_FOREIGN), [len(starts) for starts in _FOREIGN.values()])[0]
+            return self._material(language, "", _FOREIGN[language], rng.randrange(16, 64))
         return self._material("passage", "", _PASSAGES, 192)
 
     def _material(self, kind: str, context: str, starts: tuple[str, ...], max_tokens: int) -> Material:
         assert self._tokenizer
-        start = self._draw.choice(starts)
+        start = self._rng.choice(starts)
         return Material(kind, start, self._tokenizer.encode(context + start, not context), max_tokens)
 
     def _task(self) -> str:
-        draw = self._draw
-        if draw.random() < 0.3:
-            sentence = draw.choice(re.split(r"(?<=[.!?])\s+", draw.choice(self._passages)))
-            return draw.choice(_ON_A_SENTENCE).format(text=sentence, language=draw.choice(list(_FOREIGN)))
-        text = "\n".join(draw.choices(self._passages, k=draw.choice((1, 1, 2, 3, 4))))
-        return draw.choice(_ON_A_PASSAGE).format(text=text, question=draw.choice(self._questions))
+        rng = self._rng
+        if rng.random() < 0.3:
+            sentence = rng.choice(re.split(r"(?<=[.!?])\s+", rng.choice(self._passages)))
+            return rng.choice(_ON_A_SENTENCE).format(text=sentence, language=rng.choice(list(_FOREIGN)))
+        text = "\n".join(rng.choices(self._passages, k=rng.choice((1, 1, 2, 3, 4))))
+        return rng.choice(_ON_A_PASSAGE).format(text=text, question=rng.choice(self._questions))
 
     def wrote(self, material: Material, continuation: str) -> None:
         text = (material.start + continuation).strip()
@@ -122,10 +122,10 @@ class PromptWriter:
         if material.kind == "question":
             text = "".join(text.partition("?")[:2])
             self._questions.append(text)
-            if self._draw.random() < 0.3:  # Some questions look as if typed into a search box.
+            if self._rng.random() < 0.3:  # Some questions look as if typed into a search box.
                 text = text.lower().rstrip("?")
         elif material.kind in _FOREIGN:
             text = text.partition("\n")[0]
             whole_sentences = text[: text.rfind(".") + 1] or text + "."
-            text = self._draw.choice(_ON_FOREIGN_TEXT).format(text=whole_sentences, language=material.kind)
+            text = self._rng.choice(_ON_FOREIGN_TEXT).format(text=whole_sentences, language=material.kind)
         self._ready.append(self._user(text))

@@ -110,8 +110,8 @@ class TrainingRun:
             self._resume(self._upgraded(TrainingState.read(self._work / "state.json")))
         self._work.mkdir(parents=True, exist_ok=True)
         self._start = started - self._state.seconds
-        self._draw = random.Random(f"{recipe.seed} {self._state.seconds}")
-        torch.manual_seed(self._draw.getrandbits(63))
+        self._rng = random.Random(f"{recipe.seed} {self._state.seconds}")
+        torch.manual_seed(self._rng.getrandbits(63))
         self._saved = time.monotonic()
 
     def _upgraded(self, stored: TrainingState) -> TrainingState:
@@ -186,15 +186,15 @@ class TrainingRun:
             self._show("answering prompts", f"{self._state.tokens:,} tokens")
 
         recorder = Recorder(self._config)
-        draw = random.Random(self._draw.getrandbits(63))
+        rng = random.Random(self._rng.getrandbits(63))
         tap = Tap(self.adapter.exit_layer, recorder.receive)
         with closing(Frontend(self._options, config=self._config, tap=tap)) as frontend:
             least_seconds = 0 if answer_files(self._work) else 0.2 * self._budget  # however slow loading was
             deadline = max(self._at(_COLLECTED), time.monotonic() + least_seconds)
             most_bytes = min(64 * GB, shutil.disk_usage(self._work).free // 2)
             text = frontend.intake.tokenizer, frontend.intake.chat_template, self._config.vocab_size
-            writer = PromptWriter(*text, prompts, draw, self._state.chat_template_kwargs)
-            collector = Collector(frontend, recorder, writer, self._state.max_tokens, draw)
+            writer = PromptWriter(*text, prompts, rng, self._state.chat_template_kwargs)
+            collector = Collector(frontend, recorder, writer, self._state.max_tokens, rng)
             collector.collect(self._work, deadline, most_bytes, stored)
         if refusals := collector.refusals:
             logger.warning("warning: %d prompt(s) were left out; the first because %s", len(refusals), refusals[0])
@@ -204,11 +204,11 @@ class TrainingRun:
         if len(paths) < 8:
             answers = [answer for path in paths for answer in read_answers(path)]
             kept = [answer for index, answer in enumerate(answers) if index % 10 > 1]
-            return itertools.cycle(self._draw.sample(kept, len(kept))), answers[0::10], answers[1::10]
+            return itertools.cycle(self._rng.sample(kept, len(kept))), answers[0::10], answers[1::10]
         # The held-out files are neither the first, which have the short answers, nor the last, which were cut off.
         held = paths[3:-2][:: max(1, len(paths) // 8)][: min(8, len(paths) // 8)]
         answers = [answer for path in held for answer in read_answers(path)]
-        return distil.shuffled([path for path in paths if path not in held], self._draw), answers[0::2], answers[1::2]
+        return distil.shuffled([path for path in paths if path not in held], self._rng), answers[0::2], answers[1::2]
 
     def _choose_layer(self, student: Student, answers: Iterator[Answer], scale: float) -> dict[str, Tensor]:
         """Starts from each of several later layers for a few steps, and keeps the one that learns best."""

@@ -167,14 +167,14 @@ class EmulatedStage(Stage):
         noise = words.view(np.uint64)[:, 0] * (words[:, 3] != 0)  # the noise key, unless the temperature is 0
         return _mix(self._sampled_contexts ^ noise)
 
-    def draw(self, logits: Tensor, settings: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
+    def sample(self, logits: Tensor, settings: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
         whole_rows = sum(needs_whole_logits(rule, MOST_CANDIDATES) for rule in rules) if self._shards else 0
         self.clock.launch(self.roofline.sampling(len(settings), whole_rows))
         if self.clock.graph_launched_at is not None:  # Only a whole round samples inside a graph.
             self.clock.launch(self.roofline.round_bookkeeping(for_a_draft=False))
         return torch.from_numpy(self._ordinary_tokens[self._hashes(settings) % len(self._ordinary_tokens)])
 
-    def draw_rated(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+    def sample_drafts(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
         """Each draft has its own chance of being right, which is its probability too. Their mean is the acceptance."""
         rows = len(settings)
         cost = self.roofline.sampling(rows, whole_rows=rows)

@@ -94,7 +94,7 @@ class Rounds:
         self._packed = zeros(self._tables_at + table_words)
         self._results = zeros(_MOST_SEQUENCES * (4 * max_depth + 1))
         # Each sequence's tokens from the last round. A further row stays zero, for sequences that were not in it.
-        self._draws = zeros(_MOST_SEQUENCES + 1, self._most_gained)
+        self._sampled = zeros(_MOST_SEQUENCES + 1, self._most_gained)
         self._gained = zeros(_MOST_SEQUENCES + 1)
         self._counting = torch.arange(max(self._most_gained, self._reading), dtype=torch.int32, device=target.device)
         self._graphs: dict[int, list[tuple[int, Replay]]] = {}  # by depth: each graph's sequences, in rising order
@@ -149,12 +149,12 @@ class Rounds:
 
     def _caught_up(self, rows: _Rows, depth: int) -> _Rows:
         """The rows after the tokens that the last round gained, with only the hints for this round's drafts."""
-        draws = self._draws[rows.earlier_row]
+        sampled = self._sampled[rows.earlier_row]
         gained = self._gained[rows.earlier_row][:, None]
         shifted = (gained + self._counting).long()
-        recent = torch.cat([rows.recent, draws], dim=1).gather(1, shifted[:, : self._reading])
+        recent = torch.cat([rows.recent, sampled], dim=1).gather(1, shifted[:, : self._reading])
         is_gained = self._counting[: self._most_gained] < gained
-        hints_failed = (is_gained & (draws != rows.hints[:, : self._most_gained])).any(1)
+        hints_failed = (is_gained & (sampled != rows.hints[:, : self._most_gained])).any(1)
         return rows._replace(
             length=rows.length + gained[:, 0],
             recent=recent,
@@ -162,12 +162,12 @@ class Rounds:
             overrules_below=rows.overrules_below * ~hints_failed,
         )
 
-    def _settings(self, rows: _Rows, draws: int) -> Tensor:
-        """The sampler's settings, [draws, sequences, 6]. A draft shares the noise of the token that it guesses."""
+    def _settings(self, rows: _Rows, positions: int) -> Tensor:
+        """The sampler's settings, [positions, sequences, 6]. A draft shares the noise of the token that it guesses."""
         seeds = rows.settings[:, :2].flatten().clone().view(torch.int64)
-        keys = noise_keys(seeds, (self._counting[:draws, None] + rows.length).long())
+        keys = noise_keys(seeds, (self._counting[:positions, None] + rows.length).long())
         key_words = keys.view(torch.int32).unflatten(1, (-1, 2))
-        return torch.cat([key_words, rows.settings[:, 2:].expand(draws, -1, -1)], dim=2)
+        return torch.cat([key_words, rows.settings[:, 2:].expand(positions, -1, -1)], dim=2)
 
     def _tables(self, runner: Runner, starts: Tensor, is_live: Tensor) -> _Tables:
         return _Tables(self._packed[self._tables_at :], starts, is_live, runner.block_sizes, self._counting)
@@ -192,7 +192,7 @@ class Rounds:
             if drafts:
                 batches = tables.batches(length + (step - 1), 1)
                 hidden = self._drafter.continue_round(drafts[-1].clamp(max=highest_token), batches, hidden)
-            token, probability = runner.stage.draw_rated(runner.stage.logits(hidden), settings[step])
+            token, probability = runner.stage.sample_drafts(runner.stage.logits(hidden), settings[step])
             own_tokens.append(token)
             probabilities.append(probability.view(torch.int32))
             drafts.append(hint.where(probability < overrules_below, token))
@@ -209,12 +209,12 @@ class Rounds:
         inputs = torch.stack([rows.recent[:, -1], *drafts], dim=1)
         hidden = self._target.forward_on_device(inputs.flatten(), tables.batches(rows.length - 1, depth + 1))
         by_sequence = settings.transpose(0, 1).contiguous().flatten(0, 1)
-        draws = stage.draw(stage.logits(hidden), by_sequence, ()).view(count, depth + 1)
+        sampled = stage.sample(stage.logits(hidden), by_sequence, ()).view(count, depth + 1)
 
-        accepted = (draws[:, :-1] == inputs[:, 1:]).cumprod(1).sum(1)
+        accepted = (sampled[:, :-1] == inputs[:, 1:]).cumprod(1).sum(1)
         self._gained[:count] = accepted + 1
-        self._draws[:count, : depth + 1] = draws.clamp(min=0)  # What follows NO_TOKEN is never used.
-        results = torch.cat([torch.stack([*own_tokens, *probabilities, *drafts], dim=1), draws], dim=1)
+        self._sampled[:count, : depth + 1] = sampled.clamp(min=0)  # What follows NO_TOKEN is never used.
+        results = torch.cat([torch.stack([*own_tokens, *probabilities, *drafts], dim=1), sampled], dim=1)
         self._results[: results.numel()] = results.flatten()
 
 
@@ -229,6 +229,6 @@ def _add_tables(tables: "array[int]", blocks: Sequence[int], other_groups: Seque
 
 
 def _read(results: Tensor, depth: int) -> list[RoundResult]:
-    own_tokens, probabilities, drafts, draws = results.split([depth, depth, depth, depth + 1], dim=1)
+    own_tokens, probabilities, drafts, sampled = results.split([depth, depth, depth, depth + 1], dim=1)
     own_drafts = map(Proposal, own_tokens.tolist(), probabilities.view(torch.float32).tolist())
-    return list(map(RoundResult, own_drafts, drafts.tolist(), draws.tolist()))
+    return list(map(RoundResult, own_drafts, drafts.tolist(), sampled.tolist()))

@@ -23,7 +23,7 @@ class TokenHistory:
     def __init__(self, num_blocks: int, block_size: int, device: torch.device) -> None:
         self.tokens = torch.empty(num_blocks, block_size, dtype=torch.int32, device=device)
 
-    def record(self, chunks: Sequence[Chunk], unread: Tensor | None) -> None:
+    def record(self, chunks: Sequence[Chunk], last_samples: Tensor | None) -> None:
         """Stores the history and the tokens of each chunk whose rule is about to read them."""
         slots = array("i")
         tokens = array("i")
@@ -37,7 +37,7 @@ class TokenHistory:
                 tokens.extend(chunk.tokens)
         if slots:
             where, what = upload(slots + tokens, self.tokens.device).chunk(2)
-            self.tokens.view(-1).index_put_((where,), resolve(what, unread))
+            self.tokens.view(-1).index_put_((where,), resolve(what, last_samples))
 
 
 class LogitsEdits:

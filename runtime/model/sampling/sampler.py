@@ -73,7 +73,7 @@ class Samples:
         history: TokenHistory,
         hidden: Tensor,
         chunks: Sequence[Chunk],
-        unread: Tensor | None = None,
+        last_samples: Tensor | None = None,
         masks: Masks | None = None,
         with_probabilities: bool = False,
     ) -> None:
@@ -86,7 +86,7 @@ class Samples:
         self.probabilities: list[Tensor] = []  # float32, one tensor for each LOGIT_ROWS tokens
         self._scores: list[Tensor] = []  # from `_score`: the sampled tokens', and then the prompts'
         self._masks = _upload_masks(masks, hidden.device) if masks and masks.distinct else None
-        history.record(chunks, unread)
+        history.record(chunks, last_samples)
         ends = list(accumulate([len(chunk.tokens) for chunk in chunks]))  # where each chunk's rows end in `hidden`
         self.tokens = self._sample(hidden, ends)
         for chunk, end in zip(chunks, ends, strict=True):
@@ -112,7 +112,7 @@ class Samples:
         """Samples at most LOGIT_ROWS tokens. `part` is where they stand among the forward's."""
         stage = self._stage
         rules = [chunk.rule for chunk, _ in rows]
-        logits = stage.logits_to_draw(hidden, rules)
+        logits = stage.logits_to_sample(hidden, rules)
         settings = array("i")
         to_score = array("i")
         edits = None
@@ -134,10 +134,10 @@ class Samples:
             stage.kernels.mask(logits, chosen[part], words)
         on_device = upload(settings, hidden.device).view(-1, 6)
         if self._with_probabilities:
-            tokens, probabilities = stage.draw_rated(logits, on_device)
+            tokens, probabilities = stage.sample_drafts(logits, on_device)
             self.probabilities.append(probabilities)
         else:
-            tokens = stage.draw(logits, on_device, rules)
+            tokens = stage.sample(logits, on_device, rules)
         if to_score:
             self._scores.append(_score(raw_logprobs, tokens[scored_rows].clamp(min=0), self._most_logprobs))
         return tokens
