@@ -28,6 +28,7 @@ from bench.common import (
     short_prompts,
 )
 from bench.pace import median_pace, with_tokenizer
+from bench.pool_profile import PoolProfile, SideProfile
 from runtime.api.frontend import Frontend
 from runtime.api.request import Request
 from runtime.engine.config.options import EngineOptions
@@ -111,11 +112,13 @@ def run(args: argparse.Namespace, options: EngineOptions, name: str) -> Row:
     with closing(Frontend(options, trace)) as frontend:
         engine = frontend.engine
         assert isinstance(engine, PoolEngine)
+        draft, target = map(SideProfile.of, engine.planner.state.specs)
         requests = [frontend.intake.prepare(prompt_of(row), exactly(args.new_tokens)) for row in rows]
         driver_seconds = drive(frontend, requests, streaming=False)
         stats, waits = frontend.stats(), engine.planner.exposed_kv_wait
         if args.save_profile:
-            replace(engine.profile, driver_seconds=driver_seconds / max(stats["rounds"], 1)).write(args.save_profile)
+            source = f"{args.draft_model} drafting for {args.model} on {args.device}"
+            PoolProfile(source, draft, target, driver_seconds / max(stats["rounds"], 1)).write(args.save_profile)
     trace.finish()
     if args.trace:
         args.trace.with_stem(f"{args.trace.stem}-{name.replace(' ', '-').replace(':', '-')}").write_text(

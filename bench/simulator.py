@@ -7,6 +7,7 @@ import time
 from collections import abc
 from dataclasses import dataclass
 
+from bench.pool_profile import PoolProfile
 from runtime.costs import CostCurve
 from runtime.model.chunk import Proposal, SampledTokens
 from runtime.paged_kv.block_pool import blocks_for
@@ -15,8 +16,8 @@ from runtime.paged_kv.groups import CacheGroup
 from runtime.paged_kv.manager import CacheGroups, KVCacheManager
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
-from runtime.pool.profile import PoolProfile, default_bounds
 from runtime.pool.state import DRAFT, TARGET, PoolBatch, PoolState, SideSpec, Transfer, Worker, share_devices
+from runtime.pool.tuning import default_bounds
 from runtime.sequences.sequence import Sequence
 
 _BLOCK_SIZE = 16

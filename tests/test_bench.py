@@ -69,3 +69,10 @@ def test_the_other_benchmarks_run(tmp_path, command):
     assert all(json.loads((tmp_path / "out.json").read_text()).values())
     assert ("Emulated" in done.stdout) == ("emulated" in command or name == "layouts")
     assert (tmp_path / "plot.png").exists() == ("--plot" in command)
+
+
+def test_a_saved_pool_profile_is_simulated(tmp_path):
+    profile = tmp_path / "profile.json"
+    saved = run_python("-m", "bench.pool", "--tiny", "--policies=pooled", "--save-profile", profile)
+    assert saved.returncode == 0, saved.stderr
+    assert "tiny drafting for tiny" in run_python("-m", "bench.simulate", "--tiny", "--profile", profile).stdout

@@ -7,6 +7,7 @@ from collections import deque
 
 import pytest
 
+from bench.pool_profile import PoolProfile, SideProfile
 from bench.simulator import Scenario, Simulation
 from runtime.costs import CostCurve, CostModel
 from runtime.executor.commands import Run
@@ -19,8 +20,8 @@ from runtime.paged_kv.manager import KVCacheManager
 from runtime.pool import admission
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
-from runtime.pool.profile import PoolProfile, SideProfile, round_seconds
 from runtime.pool.state import DRAFT, TARGET, PoolBatch, PoolState, SideSpec, Worker, share_devices
+from runtime.pool.tuning import round_seconds
 from runtime.speculation.depth import best_depth
 from tests.fake_model import FakeCache, expected_tokens, groups_for, random_sequence, with_room_for
 from tests.support import ROOT

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from runtime.costs import CostModel
-from runtime.pool.profile import MOST_DRAFT_BATCH_RATIO
+from runtime.pool.tuning import MOST_DRAFT_BATCH_RATIO
 
 _ITERATIONS = 8
 _HEADROOM = 1.5  # the ratio of a draft batch's limit to its mean size

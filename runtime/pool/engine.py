@@ -13,7 +13,6 @@ from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.ranks import RankExecutor
 from runtime.model.chunk import Drafting
 from runtime.pool.planner import Planner
-from runtime.pool.profile import PoolProfile
 from runtime.pool.state import TARGET, PoolBatch, Transfer, Worker
 from runtime.sequences.sequence import Sequence
 
@@ -25,7 +24,6 @@ class PoolEngine:
     planner: Planner
     supervisor: Supervisor
     executors: dict[Worker, RankExecutor]
-    profile: PoolProfile
     capacity: int
     description: str
     trace: Trace

@@ -13,8 +13,8 @@ from runtime.pool.admission import Admission
 from runtime.pool.batching import Opportunity
 from runtime.pool.chunks import make_chunks
 from runtime.pool.policies import Policy
-from runtime.pool.profile import round_seconds
 from runtime.pool.state import DRAFT, TARGET, Bank, PoolBatch, PoolState, Transfer, Worker
+from runtime.pool.tuning import round_seconds
 from runtime.sequences.sequence import Sequence
 from runtime.speculation.depth import DepthController, best_depth
 from runtime.speculation.speculator import Speculator

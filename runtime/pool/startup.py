@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from runtime.costs import CostModel
 from runtime.engine.config.draft import describe_draft
 from runtime.engine.measuring import measure_copies, measure_keys, measure_rows
 from runtime.engine.startup import ReplicaConfig
@@ -23,8 +24,8 @@ from runtime.pool.admission import MOST_DEFAULT_HOST_BYTES
 from runtime.pool.engine import PoolEngine
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
-from runtime.pool.profile import MOST_DRAFT_BATCH_RATIO, PoolProfile, SideProfile, default_bounds, default_draft_batch
 from runtime.pool.state import DRAFT, TARGET, PoolState, SideSpec, Worker, share_devices
+from runtime.pool.tuning import MOST_DRAFT_BATCH_RATIO, default_bounds, default_draft_batch
 from runtime.speculation.depth import DepthController
 
 _TYPICAL_TOKENS = 1024  # The start-up line counts requests of this length.
@@ -56,7 +57,7 @@ class _Stores(NamedTuple):
 
 
 def _batch_limits(replica: ReplicaConfig) -> tuple[int, int]:
-    """Each side's greatest batch, before the profile is known."""
+    """Each side's greatest batch, before its costs are known."""
     of_target = replica.limits.max_num_seqs
     return replica.options.draft_max_num_seqs or MOST_DRAFT_BATCH_RATIO * of_target, of_target
 
@@ -119,17 +120,18 @@ def _start_workers(
     return executors
 
 
-def _measure(limits: Limits, executor: RankExecutor, stores: _Stores) -> SideProfile:
-    forward = measure_rows(executor, limits.max_num_batched_tokens)
+def _measure(limits: Limits, executor: RankExecutor, stores: _Stores) -> CostModel:
+    by_rows = measure_rows(executor, limits.max_num_batched_tokens)
     copy = measure_copies(executor, stores.host, stores.token_bytes, beside=True)
     key_seconds = measure_keys(executor, min(stores.config.context, executor.loaded.kv_tokens))
-    return SideProfile(forward.points, copy.points, stores.token_bytes, key_seconds=key_seconds)
+    return CostModel(by_rows, key_seconds, copy)
 
 
-def _specs(replica: ReplicaConfig, profile: PoolProfile, stores: list[_Stores], contexts: list[int]) -> list[SideSpec]:
+def _specs(
+    replica: ReplicaConfig, costs: list[CostModel], stores: list[_Stores], contexts: list[int]
+) -> list[SideSpec]:
     options = replica.options
     target_batch = replica.limits.max_num_seqs
-    costs = [side.costs() for side in profile.sides]
     batches = options.draft_max_num_seqs or default_draft_batch(costs[DRAFT], target_batch), target_batch
     intervals, slacks = default_bounds(costs, batches, min(options.max_depth, 4))
     if options.service_interval_ms is not None:
@@ -139,7 +141,7 @@ def _specs(replica: ReplicaConfig, profile: PoolProfile, stores: list[_Stores], 
     return [
         SideSpec(
             costs=costs[side],
-            token_bytes=measured.token_bytes,
+            token_bytes=stores[side].token_bytes,
             context=contexts[side],
             host=stores[side].host,
             max_batch=batches[side],
@@ -147,7 +149,7 @@ def _specs(replica: ReplicaConfig, profile: PoolProfile, stores: list[_Stores], 
             slack=slacks[side],
             vocab_size=stores[side].config.vocab_size,
         )
-        for side, measured in enumerate(profile.sides)
+        for side in (DRAFT, TARGET)
     ]
 
 
@@ -185,7 +187,7 @@ def start_pool(replica: ReplicaConfig) -> PoolEngine:
         share_devices(pools)
     try:
         executors = _start_workers(replica, host_stores, pools, supervisor)
-        measured = [
+        costs = [
             _measure(replica.limits, executors[pool[0]], stores)
             for pool, stores in zip(pools, host_stores, strict=True)
         ]
@@ -195,8 +197,6 @@ def start_pool(replica: ReplicaConfig) -> PoolEngine:
     except BaseException:
         supervisor.close()
         raise
-    source = f"{draft.name} drafting for {replica.config.name} on {replica.site.devices[-1]}"
-    profile = PoolProfile(source, measured[DRAFT], measured[TARGET])
     for worker, executor in executors.items():
         groups = host_stores[worker.side].host.groups
         prefix_caching = options.enable_prefix_caching and residency
@@ -206,7 +206,7 @@ def start_pool(replica: ReplicaConfig) -> PoolEngine:
         min(stores.config.context, stores.host.capacity, tokens)
         for stores, tokens in zip(host_stores, held, strict=True)
     ]
-    specs = _specs(replica, profile, host_stores, contexts)
+    specs = _specs(replica, costs, host_stores, contexts)
     controller = None
     if options.num_speculative_tokens == "auto":
         controller = DepthController(options.max_depth, specs[TARGET].costs, specs[DRAFT].costs, _ACCEPTANCE_MEMORIES)
@@ -216,4 +216,4 @@ def start_pool(replica: ReplicaConfig) -> PoolEngine:
     host_tokens = min(host.capacity, host_stores[TARGET].tokens)
     description = _describe(replica, executors[pools[TARGET][0]], host_tokens, planner.concurrency)
     capacity = min(held[TARGET], host.capacity)
-    return PoolEngine(planner, supervisor, executors, profile, capacity, description, replica.trace)
+    return PoolEngine(planner, supervisor, executors, capacity, description, replica.trace)

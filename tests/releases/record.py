@@ -106,8 +106,7 @@ def record_training():
 def record_profiles():
     with open("plan.txt", "w") as plan:
         python("runtime.plan", "--model=model", *PLAN_FLAGS, "--save-profile=planning-profile.json", stdout=plan).wait()
-    with LLM("model", draft_model="model", draft_workers=1, target_workers=1) as llm:
-        llm._frontend.engine.profile.write(Path("pool-profile.json"))
+    python("bench.pool", "--tiny", "--policies=pooled", "--save-profile=pool-profile.json").wait()
 
 
 def record_cards():

@@ -1,64 +1,16 @@
-"""Measured costs of the two sides, and the planner's settings that follow from them."""
+"""The planner's settings, and a round's time, as they follow from the two sides' costs."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
 
-from runtime.costs import CostCurve, CostModel
+from runtime.costs import CostModel
 from runtime.pool.state import DRAFT, TARGET, SideSpec
-from runtime.stored import Format, check_types
 
-_FORMAT = Format("outrider-pool-profile", version=2)
 MOST_DRAFT_BATCH_RATIO = 4
 _SHORT_CONTEXT = 256
-Points = Sequence[Sequence[float]]
 # These are the paper's figures, in milliseconds, by side.
 _PAPER_COMPUTE = (87, 28)
 _PAPER_INTERVALS = (160, 130)
 _PAPER_SLACK = 30
-
-
-@dataclass
-class SideProfile:
-    forward: Points  # (rows, seconds)
-    copy: Points  # (tokens, seconds)
-    token_bytes: int
-    activity: Points = ((1, 1.0),)  # (requests, share of the device at work), where known
-    key_seconds: float = 0.0  # as in `CostModel`; from version 2
-
-    def costs(self) -> CostModel:
-        return CostModel(CostCurve(self.forward), self.key_seconds, CostCurve(self.copy))
-
-
-@dataclass
-class PoolProfile:
-    source: str  # the models and hardware, in words
-    draft: SideProfile
-    target: SideProfile
-    driver_seconds: float | None = None  # the driver's CPU time for a request's round, if measured; from version 2
-
-    @property
-    def sides(self) -> tuple[SideProfile, SideProfile]:
-        return self.draft, self.target
-
-    def write(self, path: Path) -> None:
-        path.write_text(json.dumps(_FORMAT.stamp(asdict(self))) + "\n")
-
-    @classmethod
-    def read(cls, path: Path) -> "PoolProfile":
-        stored = _FORMAT.read(path)
-        try:
-            profile = cls(stored["source"], SideProfile(**stored["draft"]), SideProfile(**stored["target"]))
-            check_types(stored, {"driver_seconds": float | None}, path)
-            profile.driver_seconds = stored.get("driver_seconds")
-            for side in profile.sides:
-                check_types(asdict(side), {"token_bytes": int, "key_seconds": float}, path)
-                for points in (side.forward, side.copy, side.activity):
-                    CostCurve.checked(points)
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{path} is not a valid pool profile: {error!r}") from error
-        return profile
 
 
 def _side_seconds(costs: Sequence[CostModel], batches: Sequence[float], depth: int, context: float = 0) -> list[float]:
