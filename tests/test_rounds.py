@@ -106,7 +106,7 @@ def test_hints_overrule_drafts_for_as_long_as_they_come_true(tiny, monkeypatch):
             row = RoundRow(2, [5, 6], -1, [0], [0], SamplingRule())
             return loaded_model(llm).rounds.launch([row._replace(**fields)], 3)()[0]
 
-        truth = run().draws + run(earlier_row=0).draws
+        truth = run().sampled + run(earlier_row=0).sampled
         overruled = run(hints=[9, 8, 7], overrules_below=1.0)
         assert overruled.drafts == [9, 8, 7] and overruled.own_drafts.tokens[0] == truth[0] != 9
         least = min(run().own_drafts.probabilities)

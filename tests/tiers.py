@@ -6,6 +6,7 @@ import re
 SLOW = [
     r"(bench|big_models|cuda_double|determinism|embed|emulated|fairness)\.py",
     r"(machine|planning|recovery|releases|torchrun)\.py",
+    r"cache_groups\.py::test_(workers_run|a_router)",
     r"families\.py::test_(modes_with_workers|norms_across_heads|other_back_ends.*triton)",
     r"gpu_path\.py::test_(.*without_spills|whole_engine)",
     r"hybrid\.py::test_(.*parallel_size|speculative_stages|shards)",
