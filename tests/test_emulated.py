@@ -230,3 +230,11 @@ def test_a_large_quantised_model_loads_without_torchs_compiler():
     script = f"import sys, runtime; runtime.LLM('qwen3-30b-a3b', quantization='int4', **{H100}); print([*sys.modules])"
     modules = run_python("-c", script).stdout
     assert "runtime.executor.emulated" in modules and "torch._dynamo" not in modules
+
+
+def test_a_plan_charges_a_draft_model_for_its_reduced_head():
+    card, config = read_card("h100"), load_config("qwen3-0.6b", load_format="dummy")
+    drafter = config.as_drafter(layers=config.layers)
+    whole, reduced = (EmulatedTicks(card, each).tick_seconds(1, 100) for each in (config, drafter))
+    unread = card.kernel_seconds(config.head_bytes - drafter.covered_head_bytes)
+    assert whole - reduced == pytest.approx(unread, rel=0.1)

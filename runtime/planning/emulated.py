@@ -10,6 +10,7 @@ from runtime.executor.emulated.roofline import Roofline
 from runtime.executor.emulated.stage import adapter_stage
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
+from runtime.model.drafters.vocabulary import draft_vocabulary_for
 from runtime.model.graphs import token_counts
 from runtime.model.kv_cache import CacheLayout
 from runtime.model.sharding import ShardedStage
@@ -36,6 +37,7 @@ class EmulatedTicks:
         loaded = [
             ShardedStage(*parts, each, True, kernels) if shards > 1 else Stage(*parts, each, True) for each in split
         ]
+        draft_vocabulary_for(loaded[-1], config.covered_tokens, range(config.vocab_size))
         like_layer = min(config.attention_layers, default=0)
         layout = CacheLayout(loaded[0].config, block_size=16, adapter_like=like_layer)
         self._stages = [Roofline(card, stage, layout) for stage in loaded]

@@ -16,16 +16,16 @@ from runtime.model.staging import upload
 
 
 class DraftVocabulary:
-    def __init__(self, stage: Stage, size: int, drawable: range) -> None:
-        """Gives `stage` a head of `size` of the `drawable` tokens. That head changes in place, so graphs stay valid."""
-        assert stage.head is not None and size < len(drawable)
+    def __init__(self, stage: Stage, size: int, allowed: range) -> None:
+        """Gives `stage` a head of `size` of the `allowed` tokens. That head changes in place, so graphs stay valid."""
+        assert stage.head is not None and size < len(allowed)
         self._kernels = stage.kernels
         self._whole_head = stage.head
-        self._drawable = drawable
+        self._allowed = allowed
         self._head = stage.head = stage.kernels.first_outputs(stage.head, size).mapped(Tensor.clone)
         self._outputs = stage.head_tokens = torch.arange(size, device=stage.device)
         # `_places` has each token's row in the head, with the next to be evicted first.
-        self._places = OrderedDict((drawable[place], place) for place in reversed(range(size)))
+        self._places = OrderedDict((allowed[place], place) for place in reversed(range(size)))
         self._endings = stage.config.eos_token_ids  # No drafter ever reads an end token, so `cover` keeps them in.
         self.cover(())
 
@@ -36,9 +36,9 @@ class DraftVocabulary:
         for token in (*tokens, *self._endings):
             if token in places:
                 places.move_to_end(token)
-            elif token in self._drawable:
+            elif token in self._allowed:
                 places[token] = place = places.popitem(last=False)[1]
-                outputs_by_place[place] = token - self._drawable.start
+                outputs_by_place[place] = token - self._allowed.start
         if outputs_by_place:
             changes = array("q", [*outputs_by_place, *outputs_by_place.values()])
             changed, outputs = upload(changes, self._outputs.device).chunk(2)
@@ -51,6 +51,6 @@ class DraftVocabulary:
         self._kernels.copy_outputs(self._whole_head, self._outputs, self._head, places)
 
 
-def draft_vocabulary_for(stage: Stage, size: int, drawable: range) -> DraftVocabulary | None:
+def draft_vocabulary_for(stage: Stage, size: int, allowed: range) -> DraftVocabulary | None:
     """Cuts the stage's head down to `size` tokens, or gives None if that would leave it whole."""
-    return DraftVocabulary(stage, size, drawable) if size < len(drawable) else None
+    return DraftVocabulary(stage, size, allowed) if size < len(allowed) else None
