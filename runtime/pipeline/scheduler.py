@@ -181,7 +181,7 @@ class PipelineScheduler:
         return Chunk((), 0, table.blocks, 1, sequence.rule, other_groups=others)
 
     def _join_drafts(self, selector: Selector, made: EarlyDrafts) -> None:
-        """Adds the adapter's drafts to the tails, except those that the selector drops."""
+        """Adds the adapter's drafts to the tails. `end_tick` takes back those that the selector has dropped."""
         for sequence, draft in self.batches[0].drafts.items():
             if draft.epoch != sequence.epoch or (token := made.tokens[draft.index]) == NO_TOKEN:
                 continue
@@ -193,8 +193,6 @@ class PipelineScheduler:
             draft.logprob = logprob if is_adapters_alone else math.log(chance or _LEAST_CHANCE)
             draft.confidence += draft.logprob
             draft.kept = selector.keeps(draft.confidence) and sequence.room >= 0
-            if not draft.kept:
-                sequence.keep_drafts(sequence.tail - 1)
 
     def settle(self, results: Results) -> Settle | None:
         """Fills in the next batch's placeholders, if it has any. The devices wait for this and nothing else."""
@@ -218,6 +216,9 @@ class PipelineScheduler:
 
     def end_tick(self, results: Results) -> list[Sequence]:
         """Verifies the last stage's batch, after `settle`. Returns the sequences that gained tokens."""
+        for sequence, draft in self.batches[0].drafts.items():
+            if draft.token != NO_TOKEN and not draft.kept:
+                sequence.keep_drafts(sequence.tail - 1)
         work = self.batches[-1].work
         advanced = []
         for item, sampled in zip(work, results.sampled.by_chunk([item.chunk for item in work]), strict=True):
