@@ -23,7 +23,7 @@ from runtime.errors import NO_TOKEN
 from runtime.executor.commands import Run, Settle
 from runtime.model.chunk import LENGTH_THRESHOLDS, Chunk, EarlyDrafts, Proposal, SampledTokens
 from runtime.pipeline.selection import Selector
-from runtime.sequences.ngrams import NO_MATCH, Match
+from runtime.sequences.ngrams import Match
 from runtime.sequences.sequence import Sequence
 from runtime.speculation.depth import DepthChoice
 
@@ -47,7 +47,7 @@ class _AdapterDraft:
     forced: abc.Sequence[int]  # the token that a grammar forces at its position, if any
     match: Match  # what prompt lookup found for its position
     confidence: float  # the logprobs of the unverified drafts before it; and once it is made, its own too
-    token: int = NO_TOKEN  # the one that `Speculator.join` chose
+    token: int = NO_TOKEN  # the adapter's, the grammar's or lookup's
     logprob: float = 0.0
     kept: bool = False  # by the selector
 
@@ -180,30 +180,44 @@ class PipelineScheduler:
         others = table.for_range(sequence.committed, len(sequence.tokens) + 1) if table.other_groups else ()
         return Chunk((), 0, table.blocks, 1, sequence.rule, other_groups=others)
 
-    def _join_drafts(self, selector: Selector, made: EarlyDrafts) -> None:
-        """Adds the adapter's drafts to the tails. `end_tick` takes back those that the selector has dropped."""
+    def _choose_drafts(self, selector: Selector, made: EarlyDrafts) -> None:
+        """Finds the token that `Speculator.join` will add for each draft, and whether the selector keeps it."""
+        estimate = self._speculator.estimator.estimate
         for sequence, draft in self.batches[0].drafts.items():
             if draft.epoch != sequence.epoch or (token := made.tokens[draft.index]) == NO_TOKEN:
                 continue
-            logprob = made.logprobs[draft.index]
-            proposal = Proposal([token], [math.exp(logprob)])
-            chance = self._speculator.join(sequence, proposal, 1, draft.forced, draft.match)
-            draft.token = sequence.tokens[-1]
-            is_adapters_alone = draft.match is NO_MATCH and not draft.forced  # Its confidence is then the paper's.
-            draft.logprob = logprob if is_adapters_alone else math.log(chance or _LEAST_CHANCE)
-            draft.confidence += draft.logprob
-            draft.kept = selector.keeps(draft.confidence) and sequence.room >= 0
+            logprob = made.logprobs[draft.index]  # Where the adapter drafts alone, this is the paper's confidence.
+            length, copies = draft.match
+            if draft.forced:
+                token = draft.forced[0]
+                logprob = 0.0
+            elif copies:
+                token, chance, _ = estimate(token, math.exp(logprob), copies[0], length, sequence.greedy)
+                logprob = math.log(chance or _LEAST_CHANCE)
+            draft.token = token
+            draft.logprob = logprob
+            draft.confidence += logprob
+            draft.kept = selector.keeps(draft.confidence) and sequence.room > 0
+
+    def _join_drafts(self, made: EarlyDrafts) -> None:
+        """Adds the chosen drafts to the tails. A dropped one is taken back, and leaves an estimate to learn from."""
+        for sequence, draft in self.batches[0].drafts.items():
+            if draft.token != NO_TOKEN:
+                proposal = Proposal([made.tokens[draft.index]], [math.exp(made.logprobs[draft.index])])
+                self._speculator.join(sequence, proposal, 1, draft.forced, draft.match)
+                if not draft.kept:
+                    sequence.keep_drafts(sequence.tail - 1)
 
     def settle(self, results: Results) -> Settle | None:
         """Fills in the next batch's placeholders, if it has any. The devices wait for this and nothing else."""
         if self.selector:
-            self._join_drafts(self.selector, results.drafts)
+            self._choose_drafts(self.selector, results.drafts)
         rows, positions, tokens = [], [], []
         for number, row in enumerate(self._next.placeholders):
             if row.sample_index is not None and (token := results.sampled.tokens[row.sample_index]) != row.drafted:
                 position = row.sequence.committed
             elif row.next_draft and row.next_draft.kept:
-                position = len(row.sequence.tokens) - 1
+                position = len(row.sequence.tokens)
                 token = row.next_draft.token
             else:
                 continue
@@ -216,9 +230,7 @@ class PipelineScheduler:
 
     def end_tick(self, results: Results) -> list[Sequence]:
         """Verifies the last stage's batch, after `settle`. Returns the sequences that gained tokens."""
-        for sequence, draft in self.batches[0].drafts.items():
-            if draft.token != NO_TOKEN and not draft.kept:
-                sequence.keep_drafts(sequence.tail - 1)
+        self._join_drafts(results.drafts)
         work = self.batches[-1].work
         advanced = []
         for item, sampled in zip(work, results.sampled.by_chunk([item.chunk for item in work]), strict=True):

@@ -40,8 +40,8 @@ class Speculator:
         forced: abc.Sequence[int] = (),
         match: Match | None = None,
         chosen: abc.Sequence[int] = (),
-    ) -> float:
-        """Adds drafts to the sequence's tail, and returns the last one's chance, given those before it.
+    ) -> None:
+        """Adds drafts to the sequence's tail.
 
         1. The tokens that a grammar has `forced` come first. The proposal goes on only if it begins with them.
         2. Each proposed token stands unless lookup's is likelier. The proposal ends at one that is overruled.
@@ -59,17 +59,17 @@ class Speculator:
             tokens += forced
             drafts = drafts[len(forced) :]
             probabilities = probabilities[len(forced) :]
-        chance = self._weigh(sequence, drafts[:most], probabilities, match, chosen) if drafts else 1.0
+        if drafts:
+            self._weigh(sequence, drafts[:most], probabilities, match, chosen)
         added = len(tokens) - start
         if added < most:
             length, copies = self.look_up(sequence, most - added)
             for index, copied in enumerate(copies):
                 estimate = self.estimator.estimate(None, 0.0, copied, length + index, sequence.greedy)
-                _, chance, _ = sequence.estimates[start + added] = estimate
+                sequence.estimates[start + added] = estimate
                 added += 1
             tokens += copies
         sequence.speculation.draft_tokens += added
-        return chance
 
     def _weigh(
         self,
@@ -78,14 +78,13 @@ class Speculator:
         probabilities: abc.Sequence[float],
         match: Match | None,
         chosen: abc.Sequence[int],
-    ) -> float:
+    ) -> None:
         """Step 2 of `join`. Lookup searches only where it has no match, since one that comes true stays the longest."""
         tokens = sequence.tokens
         first = len(tokens)
         tokens += chosen or drafts
         end = len(tokens)
         length, copies = match or NO_MATCH
-        chance = 1.0
         for position, draft, probability in zip(range(first, end), drafts, probabilities, strict=False):
             if not (copies or match) and self.looks_up:
                 length, copies = sequence.ngrams.find(tokens, sequence.committed, position, end - position)
@@ -99,7 +98,6 @@ class Speculator:
                 break
             copies = copies[1:] if token == copied else []
             length += 1
-        return chance
 
     def verify(self, sequence: Sequence, chunk: Chunk, sampled: SampledTokens) -> bool:
         """Commits the target's tokens as `Sequence.verify` does, and learns from them. False if a draft was rejected.
