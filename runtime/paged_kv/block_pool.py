@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 
 def blocks_for(tokens: int, block_size: int) -> int:
@@ -34,13 +35,13 @@ class BlockPool:
         self._hashes: dict[int, bytes] = {}  # by block id
 
     def allocate(self, count: int) -> list[int]:
-        blocks = []
-        for _ in range(count):
-            block, _ = self.free.popitem(last=False)
+        blocks = list(islice(self.free, count))
+        assert len(blocks) == count
+        for block in blocks:
+            del self.free[block]
             if block in self._hashes:
                 del self.cached[self._hashes.pop(block)]
             self.ref_counts[block] = 1
-            blocks.append(block)
         return blocks
 
     def share(self, blocks: Iterable[int]) -> None:

@@ -156,10 +156,11 @@ class CacheGroup:
         """The copy that brings one side from `start` positions to `end`. The host's blocks are used as a ring."""
         segments = []
         size = self.block_size
+        ring = len(host_blocks)
         while start < end:
             index, offset = start // size, start % size
             tokens = end - start if end - start < size - offset else size - offset
-            segments += [(table.blocks[index - table.first], host_blocks[index % len(host_blocks)], offset, tokens)]
+            segments += [(table.blocks[index - table.first], host_blocks[index % ring], offset, tokens)]
             start += tokens
         return segments
 
