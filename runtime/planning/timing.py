@@ -48,7 +48,7 @@ def time_ticks(frontend: Frontend, context: int, seconds: float) -> dict[float, 
     batches = sorted({1, *(rows * micro_batches for rows in PROFILED_BATCHES)})
     # A shared prompt spares a CPU minutes of prefill, but shared KV is read faster. A GPU has distinct prompts.
     shared = first_device(options.device).type == "cpu"
-    shared |= 2 * batches[-1] * context > frontend.engine.capacity
+    shared |= 2 * batches[-1] * context > frontend.engine.kv_tokens
     own_tokens = (index % frontend.config.vocab_size for index in range(batches[-1]))
     prompts = [{"prompt_token_ids": [1 if shared else own] * context + [own]} for own in own_tokens]
     ticks = {}
