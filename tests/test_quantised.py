@@ -104,7 +104,7 @@ def test_shards_may_divide_a_group(tmp_path, monkeypatch, case):
 
 def bytes_held(value):
     if isinstance(value, Matrix):
-        return sum(tensor.nbytes for tensor in [value.weights, *(value.scaling[1:3] if value.scaling else ())])
+        return sum(tensor.nbytes for tensor in value.by_output)
     if is_dataclass(value):
         return bytes_held([getattr(value, field.name) for field in fields(value)])
     return sum(map(bytes_held, value)) if isinstance(value, list | tuple) else 0

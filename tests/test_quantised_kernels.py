@@ -7,7 +7,15 @@ import torch
 
 from runtime.kernels import kernels_for
 from runtime.kernels.interface import Experts, Gate, Norm
-from runtime.kernels.quantised import Quantised, Scaling, WeightFormat, int8_head_width, stack
+from runtime.kernels.quantised import (
+    WHOLE_ROW,
+    Quantised,
+    Scaling,
+    WeightFormat,
+    int8_head_width,
+    random_quantised,
+    stack,
+)
 from runtime.kernels.reference import as_cached, from_cached
 from tests.support import CPU_BACKENDS
 from tests.test_kernels import (
@@ -24,6 +32,7 @@ from tests.test_kernels import (
 
 pytestmark = pytest.mark.xdist_group("kernels")
 FORMATS = [WeightFormat(4, 32), WeightFormat(4, 64), WeightFormat(4, 128), WeightFormat(8, 32), WeightFormat(8, 128)]
+FP8_FORMATS = [WeightFormat(8, group, is_float=True) for group in (WHOLE_ROW, 128, 32)]
 every_width = pytest.mark.parametrize("format", [WeightFormat(4, 64), WeightFormat(8, 64)], ids=str)
 
 
@@ -40,6 +49,15 @@ def random_matrix(format, outputs, inputs, dtype, device, ordered=False):
     zeros = torch.randint(256, scales.shape, dtype=torch.uint8)
     scaling = Scaling(format, scales.half(), zeros, order.to(device) if ordered else None, inputs, dtype)
     return Quantised(codes, scaling).mapped(lambda tensor: tensor.to(device))
+
+
+@pytest.mark.parametrize("format", FORMATS + FP8_FORMATS, ids=str)
+@pytest.mark.parametrize("shape", [(60, 300), (3, 20, 300)], ids=str)
+def test_random_codes_have_the_usual_size(format, shape):
+    quantised = random_quantised(format, shape, torch.float16, "cpu")
+    weights = quantised.dequantised()
+    assert weights.shape == shape and 0.85 < weights.std() * 300**0.5 < 1.2
+    assert sum(tensor.nbytes for tensor in REFERENCE.pack(quantised).by_output) == format.bytes_of(60, 300)
 
 
 def exact_in_8_bits(rows, scaling):

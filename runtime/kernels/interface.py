@@ -12,7 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.kernels import scale_search
-from runtime.kernels.quantised import Quantised, Scaling, WeightFormat, head_dim_of, pack_codes, unpack_codes
+from runtime.kernels.quantised import (
+    Quantised,
+    Scaling,
+    WeightFormat,
+    head_dim_of,
+    pack_codes,
+    rounded_to_fp8,
+    unpack_codes,
+)
 
 CELL_POSITIONS = 16  # A recurrent layer saves its state once in this many positions, and can always roll back so far.
 CONV_WIDTH = 4
@@ -49,7 +57,7 @@ class Matrix:
     @property
     def by_output(self) -> list[Tensor]:
         """The tensors of an unbiased matrix that have a part for each output."""
-        return [self.weights, self.scaling.scales, self.scaling.zeros] if self.scaling else [self.weights]
+        return [self.weights, *self.scaling.by_output] if self.scaling else [self.weights]
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
         """A copy with `change` applied to each tensor of `by_output`."""
@@ -186,6 +194,8 @@ class Kernels(ABC):
 
     def quantise(self, weights: Tensor, format: WeightFormat, importance: Tensor) -> Quantised:
         """Quantises [outputs, inputs] weights for the least squared error, with each input weighted by `importance`."""
+        if format.is_float:
+            return rounded_to_fp8(weights, format)
         outputs, inputs = weights.shape
         columns = format.padded(inputs)
         if columns > inputs:

@@ -56,7 +56,8 @@ def _weights(matrix: Matrix) -> Any:
     if scaling is None:
         return _cpu.Weights(values.data_ptr(), values.shape[1] * values.shape[3])
     addresses = map(_address, (values, scaling.scales, scaling.zeros, scaling.order))
-    return _cpu.Weights(*addresses, scaling.scales.shape[1] * scaling.format.group, *scaling.format)
+    bits, group, _ = scaling.format
+    return _cpu.Weights(*addresses, scaling.scales.shape[1] * group, bits, group)
 
 
 def _batch(batch: Batch) -> Any:
@@ -139,7 +140,9 @@ class NativeKernels(Kernels):
     ) -> None:
         addresses = map(_address, (codes, scales, zeros, weights, importance))
         settings = OVERSHOOTS[format.bits], REFITS[format.bits]
-        self._queue.quantise(_DTYPE_CODES[weights.dtype], *addresses, *weights.shape, *format, *settings)
+        self._queue.quantise(
+            _DTYPE_CODES[weights.dtype], *addresses, *weights.shape, format.bits, format.group, *settings
+        )
 
     def _in_panels(self, matrix: Tensor) -> Tensor:
         """Packs [outputs, columns] as [panels, columns, _PANEL, 1], in huge pages."""
@@ -156,6 +159,7 @@ class NativeKernels(Kernels):
             packed = self._in_panels(words).view(weights.dtype)
             return Matrix(packed, bias, weights.shape[-2], scale)
         codes, scaling = weights
+        assert not scaling.format.is_float, "the native kernels have no FP8"
         quads = codes.contiguous().view(torch.int32)
         if scaling.format.bits == 4:
             quads = (quads[..., 1::2] << 4).bitwise_or_(quads[..., 0::2])

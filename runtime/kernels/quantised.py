@@ -2,7 +2,8 @@
 
     weight = scale * (code - zero)
 
-An output's consecutive inputs form a group, which shares a scale and a zero.
+An output's consecutive inputs form a group, which shares a scale and a zero. Codes are unsigned integers, or FP8
+floats (e4m3), which have no zeros. Scales that a checkpoint shares among outputs are repeated for each.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,40 +14,58 @@ import torch.nn.functional as F
 from torch import Tensor
 
 GROUP_SIZES = (128, 64, 32)  # the sizes of group that the kernels take
+WHOLE_ROW = 0  # the `group` of an FP8 format that has one scale for each output
+FP8 = torch.float8_e4m3fn
+LARGEST_FP8 = 448.0
 KV_GROUP = 32  # elements of a head that share a float32 scale
-_BYTES_A_GROUP = 3  # a scale and a zero
+_FP8_NAN = 127  # With either sign, this is the only code that is not finite.
+_FP8_DEVIATION = 100.0  # the standard deviation of all the finite codes
 
 
 class WeightFormat(NamedTuple):
     bits: int  # 4 or 8
     group: int
+    is_float: bool = False  # The codes are the bits of floats: e4m3 at 8 bits.
 
     @property
     def zero_unit(self) -> float:
         """The value of a stored zero's last bit. A zero is a byte, so at 4 bits it can lie between two codes."""
         return 2**self.bits / 256
 
+    @property
+    def alignment(self) -> int:
+        """Rows of codes are padded to a multiple of this many."""
+        return self.group or GROUP_SIZES[0]
+
     def padded(self, inputs: int) -> int:
-        return inputs + -inputs % self.group
+        return inputs + -inputs % self.alignment
+
+    def groups(self, inputs: int) -> int:
+        return self.padded(inputs) // self.group if self.group else 1
 
     def bytes_of(self, outputs: int, inputs: int) -> int:
-        groups = outputs * self.padded(inputs) // self.group
-        return groups * (self.group * self.bits // 8 + _BYTES_A_GROUP)
+        scaling_bytes = 4 if self.is_float else 3  # a float32 scale, or a float16 scale and a zero
+        return outputs * (self.padded(inputs) * self.bits // 8 + self.groups(inputs) * scaling_bytes)
 
 
 class Scaling(NamedTuple):
     """What turns codes, [outputs, groups * group], into weights. Experts' tensors have a first dimension more."""
 
     format: WeightFormat
-    scales: Tensor  # float16 [outputs, groups]
-    zeros: Tensor  # uint8 [outputs, groups], in the format's `zero_unit`
+    scales: Tensor  # float16 [outputs, groups]; float32 if the codes are floats
+    zeros: Tensor | None  # uint8 [outputs, groups], in the format's `zero_unit`; None if the codes are floats
     order: Tensor | None  # int32 [groups * group]: the input of each column, or -1; None if padding is all at the end
     inputs: int  # the matrix's inputs, without padding
     dtype: torch.dtype  # the dtype of the dequantised weights
 
+    @property
+    def by_output(self) -> list[Tensor]:
+        """The scales, and the zeros if there are any."""
+        return [self.scales] if self.zeros is None else [self.scales, self.zeros]
+
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Scaling":
         """A copy with `change` applied to the scales and to the zeros."""
-        return self._replace(scales=change(self.scales), zeros=change(self.zeros))
+        return self._replace(scales=change(self.scales), zeros=None if self.zeros is None else change(self.zeros))
 
 
 class Quantised(NamedTuple):
@@ -62,7 +81,8 @@ class Quantised(NamedTuple):
     def dequantised(self) -> Tensor:
         """The weights as float32 [outputs, inputs]."""
         (format, scales, zeros, order, inputs, _), codes = self.scaling, self.codes
-        steps = codes.unflatten(-1, (-1, format.group)) - zeros[..., None] * format.zero_unit
+        groups = codes.unflatten(-1, (scales.shape[-1], -1))
+        steps = groups.view(FP8).float() if zeros is None else groups - zeros[..., None] * format.zero_unit
         columns = (steps * scales[..., None]).flatten(-2)
         if order is None:
             return columns[..., :inputs]
@@ -71,34 +91,65 @@ class Quantised(NamedTuple):
         return weights.scatter_(-1, places.unsqueeze(-2).expand_as(columns), columns)[..., :inputs]
 
 
+def random_quantised(
+    format: WeightFormat, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str
+) -> Quantised:
+    """A random [outputs, inputs] or [experts, outputs, inputs] matrix, of standard deviation about inputs ** -0.5.
+
+    Every finite code is as likely as any other, and every group has a scale of its own.
+    """
+    *rows, inputs = shape
+
+    def random_bytes(low: int, high: int, columns: int) -> Tensor:
+        return torch.randint(low, high, (*rows, columns), dtype=torch.uint8, device=device)
+
+    scales = (torch.rand(*rows, format.groups(inputs), device=device) + 0.5) * inputs**-0.5
+    if format.is_float:
+        codes = random_bytes(0, 2 * _FP8_NAN, format.padded(inputs))
+        codes += codes >= _FP8_NAN
+        return Quantised(codes, Scaling(format, scales / _FP8_DEVIATION, None, None, inputs, dtype))
+    codes = random_bytes(0, 2**format.bits, format.padded(inputs))
+    zeros = random_bytes(112, 144, format.groups(inputs))  # These lie near the middle code.
+    deviation = 2**format.bits / 12**0.5
+    return Quantised(codes, Scaling(format, (scales / deviation).half(), zeros, None, inputs, dtype))
+
+
+def rounded_to_fp8(weights: Tensor, format: WeightFormat) -> Quantised:
+    """Rounds [outputs, inputs] weights to the nearest codes, with each group's largest at the largest code."""
+    inputs = weights.shape[1]
+    groups = F.pad(weights, (0, format.padded(inputs) - inputs)).unflatten(1, (format.groups(inputs), -1))
+    scales = (groups.abs().amax(2).float() / LARGEST_FP8).clamp(min=torch.finfo(torch.float32).tiny)
+    codes = (groups / scales[..., None]).to(FP8).view(torch.uint8).flatten(1)
+    return Quantised(codes, Scaling(format, scales, None, None, inputs, weights.dtype))
+
+
+def _joined(parts: Sequence[Quantised], join: Callable[[Sequence[Tensor]], Tensor]) -> Quantised:
+    """The first part, with its codes, scales and zeros each replaced by the `join` of all the parts' own."""
+    scales, *zeros = map(join, zip(*(part.scaling.by_output for part in parts), strict=True))
+    scaling = parts[0].scaling._replace(scales=scales, zeros=zeros[0] if zeros else None)
+    return Quantised(join([part.codes for part in parts]), scaling)
+
+
 def concatenate(parts: Sequence[Quantised]) -> Quantised:
     """Joins matrices of one format and one order of inputs along their outputs."""
-    scales = torch.cat([part.scaling.scales for part in parts], dim=-2)
-    zeros = torch.cat([part.scaling.zeros for part in parts], dim=-2)
-    codes = torch.cat([part.codes for part in parts], dim=-2)
-    return Quantised(codes, parts[0].scaling._replace(scales=scales, zeros=zeros))
+    return _joined(parts, lambda tensors: torch.cat(list(tensors), dim=-2))
 
 
 def stack(experts: Sequence[Quantised]) -> Quantised:
     """Stacks experts of one format. Each keeps its own order of inputs, and is padded to the widest."""
 
-    def stacked(tensors: list[Tensor], padding: int = 0) -> Tensor:
+    def stacked(tensors: Sequence[Tensor], padding: int = 0) -> Tensor:
         width = max(tensor.shape[-1] for tensor in tensors)
         return torch.stack([F.pad(tensor, (0, width - tensor.shape[-1]), value=padding) for tensor in tensors])
 
     def order_of(expert: Quantised) -> Tensor:
         columns = torch.arange(expert.codes.shape[-1], dtype=torch.int32, device=expert.codes.device)
-        return columns.where(columns < first.inputs, -1) if expert.scaling.order is None else expert.scaling.order
+        return columns.where(columns < scaling.inputs, -1) if expert.scaling.order is None else expert.scaling.order
 
-    first = experts[0].scaling
-    scalings = [expert.scaling for expert in experts]
-    is_ordered = any(scaling.order is not None for scaling in scalings)
-    scaling = first._replace(
-        scales=stacked([scaling.scales for scaling in scalings]),
-        zeros=stacked([scaling.zeros for scaling in scalings]),
-        order=stacked(list(map(order_of, experts)), padding=-1) if is_ordered else None,
-    )
-    return Quantised(stacked([expert.codes for expert in experts]), scaling)
+    codes, scaling = _joined(experts, stacked)
+    if any(expert.scaling.order is not None for expert in experts):
+        scaling = scaling._replace(order=stacked(list(map(order_of, experts)), padding=-1))
+    return Quantised(codes, scaling)
 
 
 def pack_codes(codes: Tensor, format: WeightFormat) -> Tensor:
