@@ -17,7 +17,8 @@ from runtime.kernels.quantised import (
     stack,
 )
 from runtime.kernels.reference import as_cached, from_cached
-from tests.support import CPU_BACKENDS
+from runtime.kernels.triton import scale_search
+from tests.support import CPU_BACKENDS, GPU
 from tests.test_kernels import (
     ATTENTION_CASES,
     REFERENCE,
@@ -204,6 +205,47 @@ def test_the_search_keeps_zeros_constants_and_what_is_not_finite(backend, format
     restored = kernels.quantise(weights, format, torch.ones(64, device=device)).dequantised()
     torch.testing.assert_close(restored[:4], weights[:4], atol=1e-7, rtol=0.01)
     assert not restored[4:].isfinite().any()
+
+
+def searched_by_triton(weights, format, importance):
+    """Also checks that the row after each output is left alone."""
+    rows, columns = weights.shape
+    codes = torch.full((rows + 1, columns), 7, dtype=torch.uint8, device=GPU)
+    zeros = codes[:, :: format.group].clone()
+    scales = zeros.half()
+    scale_search.search(codes[:rows], scales[:rows], zeros[:rows], weights.to(GPU), importance.to(GPU), format)
+    assert all((each[rows] == 7).all() for each in (codes, scales, zeros))
+    scaling = Scaling(format, scales, zeros, None, columns, weights.dtype)
+    return Quantised(codes, scaling).mapped(lambda tensor: tensor[:rows].cpu())
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    list(zip(FORMATS, (torch.float32, torch.bfloat16, torch.float16, torch.bfloat16, torch.float32), strict=True)),
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")
+def test_the_triton_search_reaches_the_reference_s_error(format, dtype):
+    torch.manual_seed(0)
+    weights = (torch.randn(7, 384) * torch.logspace(-5, 2, 7)[:, None]).to(dtype)
+    importance = torch.rand(384) ** 4 + 0.01
+    ours, theirs = searched_by_triton(weights, format, importance), REFERENCE.quantise(weights, format, importance)
+    errors = [((each.dequantised() - weights).square() * importance).sum(1) for each in (ours, theirs)]
+    torch.testing.assert_close(*errors, atol=0, rtol=0.002)
+    alone = searched_by_triton(weights[5:6], format, importance)
+    assert torch.equal(alone.dequantised(), ours.dequantised()[5:6])
+
+
+@every_width
+@pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")
+def test_the_triton_search_treats_extreme_groups_as_the_reference_does(format):
+    weights = torch.tensor([0.0, 0.25, -5.0, 1e-12, 1e-40, 2**-23, 1e30, 1.0, 1.0, 1.0])[:, None].repeat(1, 64)
+    weights[7, 9], weights[8, 60], weights[9, 0] = torch.nan, torch.inf, -torch.inf
+    importance = torch.ones(64).index_fill(0, torch.tensor([9, 60]), 0)
+    ours, theirs = searched_by_triton(weights, format, importance), REFERENCE.quantise(weights, format, importance)
+    assert ours.scaling.scales.isnan().flatten().tolist() == [False] * 6 + [True] * 4
+    torch.testing.assert_close(ours.scaling.scales, theirs.scaling.scales, atol=0, rtol=0, equal_nan=True)
+    assert torch.equal(ours.scaling.zeros, theirs.scaling.zeros) and torch.equal(ours.codes, theirs.codes)
 
 
 @pytest.mark.parametrize("name", [name for name in CPU_BACKENDS[1:] if "emulated" not in name])

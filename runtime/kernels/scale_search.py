@@ -15,7 +15,7 @@ from runtime.kernels.quantised import WeightFormat
 OVERSHOOTS = {4: (0.0, -0.6, -0.3, 0.3, 0.6, 1.0, 1.5, 2.0), 8: (0.0, -1.0, -2.0, -3.0)}
 REFITS = {4: 2, 8: 1}
 _WEIGHTS_AT_ONCE = 2**22
-_SMALLEST_SCALE = 2**-24  # the smallest float16
+SMALLEST_SCALE = 2**-24  # the smallest float16
 
 
 class _Grid(NamedTuple):
@@ -50,7 +50,7 @@ class _Search:
         return best
 
     def _stored_scale(self, scale: Tensor) -> Tensor:
-        return scale.clamp(min=_SMALLEST_SCALE).half().float()
+        return scale.clamp(min=SMALLEST_SCALE).half().float()
 
     def _stored_zero(self, zero: Tensor) -> Tensor:
         return (zero / self._format.zero_unit).clamp(0, 255).round() * self._format.zero_unit

@@ -10,6 +10,12 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)  # A float32 this large has no fraction, so
 
 
 @triton.jit
+def rounded(values: tl.tensor) -> tl.tensor:
+    """Rounds float32 values below 2^22 to the nearest integer, and from a tie to the even one."""
+    return values + _ROUNDER - _ROUNDER
+
+
+@triton.jit
 def _scales_of(heads: tl.tensor, HEAD_DIM: tl.constexpr, GROUPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The addresses of the heads' scales, [heads, GROUPS], and which of those exist."""
     groups = tl.arange(0, GROUPS)[None, :]
@@ -41,6 +47,6 @@ def store_heads(heads: tl.tensor, values: tl.tensor, live: tl.tensor, HEAD_DIM: 
         at, exists = _scales_of(heads, HEAD_DIM, GROUPS)
         tl.store(at, largest / 127, mask=live & exists)
         codes = tl.where(largest[:, :, None] > 0, grouped * (127 / largest)[:, :, None], 0.0)
-        values = (codes + _ROUNDER - _ROUNDER).reshape(heads.shape[0], PADDED_DIM)
+        values = rounded(codes).reshape(heads.shape[0], PADDED_DIM)
     dims = tl.arange(0, PADDED_DIM)[None, :]
     tl.store(heads + dims, values, mask=live & (dims < HEAD_DIM))
