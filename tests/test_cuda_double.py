@@ -4,6 +4,8 @@ import ast
 import json
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -118,6 +120,14 @@ def test_stages_on_their_own_gpus(model, log, tmp_path):
     adapter = write_adapter(tmp_path, model, 2, layer=1)
     _, description = run_engine(model, log, pipeline_parallel_size=2, adapter=adapter, drop_ratio=0)
     assert "over NCCL" in description
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_all_reduces_between_gpus(log, tmp_path, ranks):
+    with ThreadPoolExecutor(ranks) as pool:
+        runs = pool.map(partial(on_the_double, log, "-m", "tests.cuda_double.sums", tmp_path, ranks), range(ranks))
+    for done in runs:
+        assert done.stdout == "passed\n", done.stderr
 
 
 def test_shards_that_share_a_gpu(model, log):

@@ -1,4 +1,4 @@
-"""Moves tensors between ranks. The groups are private objects, so nothing here touches torch.distributed's globals."""
+"""Moves tensors between ranks. The groups are private objects, so torch.distributed's default group is left alone."""
 
 import ipaddress
 import os
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from runtime.executor.processes import torchrun
 from runtime.executor.spec import ExecutorSpec, RankPlacement
+from runtime.executor.symmetric_memory import SymmetricAllReduce
 
 if TYPE_CHECKING:
     from runtime.executor.devices.interface import Device
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 # The supervisor notices dead ranks. A rank may wait this long for a slow peer's weights to load.
 _PATIENCE = timedelta(hours=2)
 _MOST_SENDS = 4  # This many sends may be under way at once.
+_SYMMETRIC = "symmetric memory"
 
 
 class ProcessGroup:
@@ -31,7 +33,7 @@ class ProcessGroup:
         self.rank = rank
         self.size = size
         self.can_be_captured = self._use_nccl = use_nccl  # A graph cannot capture gloo's collectives.
-        store = dist.PrefixStore(name, store)
+        self._store = store = dist.PrefixStore(name, store)
         backends: Any = dist
         if use_nccl:
             options = backends.ProcessGroupNCCL.Options()
@@ -45,6 +47,25 @@ class ProcessGroup:
             options._timeout = _PATIENCE
             self._backend = backends.ProcessGroupGloo(store, rank, size, options)
         self._sending: deque[tuple[Any, Tensor]] = deque()
+        self._symmetric: SymmetricAllReduce | None = None
+        self._in_order = False
+
+    def all_reduces(self) -> list[str]:
+        """Names the ways in which this group could sum, the most tuned first. Every rank gets the same list."""
+        return [_SYMMETRIC, "NCCL"] if self._use_nccl else ["gloo"]
+
+    def use_all_reduce(self, name: str) -> None:
+        """Has `sum` use this way for the tensors that it takes. All ranks call this, before they capture a graph."""
+        if name not in self.all_reduces():
+            raise ValueError(f"the all-reduce must be one of {self.all_reduces()}, not {name!r}")
+        self._symmetric = SymmetricAllReduce(self._store, self.rank, self.size) if name == _SYMMETRIC else None
+
+    def sum_in_order(self) -> None:
+        """Makes an element's sum independent of the tensor's size, and of the element's place in it.
+
+        A ring starts each part of a tensor at another rank. Two numbers have the same sum in either order.
+        """
+        self._in_order = self.size > 2
 
     def _staged(self, tensor: Tensor) -> Tensor:
         """The tensor itself if the back end can reach it, and otherwise pinned host memory of its shape."""
@@ -53,13 +74,28 @@ class ProcessGroup:
         return torch.empty_like(tensor, device="cpu", pin_memory=True)
 
     def sum(self, tensor: Tensor) -> Tensor:
+        """Sums the ranks' tensors in place."""
+        if self._in_order and tensor.is_floating_point():
+            return self._ordered_sum(tensor)
+        if self._symmetric and self._symmetric.takes(tensor):
+            return self._symmetric.sum(tensor)
+        return self._plain_sum(tensor)
+
+    def _ordered_sum(self, tensor: Tensor) -> Tensor:
+        first, *others = self.gather(tensor)
+        total = first.float()
+        for part in others:
+            total += part
+        return tensor.copy_(total)
+
+    def _plain_sum(self, tensor: Tensor) -> Tensor:
         staged = self._staged(tensor).copy_(tensor)
         self._backend.allreduce([staged]).wait()
         return tensor.copy_(staged)
 
     def from_first(self, tensor: Tensor) -> Tensor:
         """Broadcasts rank 0's values."""
-        return ProcessGroup.sum(self, tensor.clone() if self.rank == 0 else torch.zeros_like(tensor))
+        return self._plain_sum(tensor.clone() if self.rank == 0 else torch.zeros_like(tensor))
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
         staged = self._staged(tensor).copy_(tensor)

@@ -6,13 +6,15 @@ they may: nothing has ended until an event or a stream is waited for. It objects
 - reading a copy from the device, or an event's time, before then;
 - a copy that is meant not to block, to or from memory that is not pinned;
 - an operation on tensors of two devices;
-- waiting, or reading the device, during a capture.
+- waiting, or reading the device, during a capture;
+- an all-reduce on symmetric memory that torch's own checks refuse.
 
 A graph replays the recorded operations on the very tensors that it captured, as a real one does.
 """
 
 import ctypes
 import itertools
+import math
 import os
 import sys
 import threading
@@ -30,6 +32,7 @@ from torch.utils._pytree import tree_leaves
 CPU = torch.device("cpu")
 _places = weakref.WeakKeyDictionary()  # by storage: a device, or "pinned"
 _arriving = weakref.WeakKeyDictionary()  # by storage: the event after which a copy to it has ended
+_symmetric = weakref.WeakKeyDictionary()  # by storage: the peers, by the name of each group that has met on it
 _READS = {"tolist", "item", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
 _NO_VALUES = {"__get__", "__len__", "size", "dim", "stride", "data_ptr", "untyped_storage", "view"}
 
@@ -265,15 +268,105 @@ def _install_copies():
     _dma.Queue = lambda ends, gpu, use_kernel, queue=_dma.Queue: queue(ends, -1, use_kernel)
 
 
-def _install_nccl():
-    def nccl(store, rank, size, options):
+class Nccl:
+    """gloo, with collectives that a graph records."""
+
+    def __init__(self, store, rank, size, options=None):
         gloo = torch.distributed.ProcessGroupGloo
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname="127.0.0.1")]
-        return gloo(store, rank, size, options)
+        self.gloo = gloo(store, rank, size, options)
+        self.send, self.recv = self.gloo.send, self.gloo.recv
 
-    nccl.Options = lambda: types.SimpleNamespace(config=types.SimpleNamespace())
-    torch.distributed.ProcessGroupNCCL = nccl
+    @staticmethod
+    def Options():
+        return types.SimpleNamespace(config=types.SimpleNamespace())
+
+    def allreduce(self, *tensors):
+        return self._record(self.gloo.allreduce, tensors)
+
+    def allgather(self, *tensors):
+        return self._record(self.gloo.allgather, tensors)
+
+    def _record(self, collective, tensors):
+        _run(lambda: collective(*tensors).wait())
+        return types.SimpleNamespace(wait=lambda: True)
+
+
+class SymmetricMemory:
+    """Its checks are those of torch's `CUDASymmetricMemory.cu` and `CUDASymmetricMemoryOps.cu`."""
+
+    nvlinks = 18  # between each two GPUs
+
+    @classmethod
+    def empty_strided_p2p(cls, size, stride, dtype, device):
+        buffer = torch.empty_strided(size, stride, dtype=dtype, device=device)
+        _symmetric[buffer.untyped_storage()] = {}
+        return buffer
+
+    @classmethod
+    def rendezvous(cls, tensor, name):
+        if (met := _symmetric.get(tensor.untyped_storage())) is None:
+            raise Objection("the buffer is not symmetric memory")
+        if name not in met:
+            _refuse_in_a_capture("a rendezvous")
+            group = torch._C._distributed_c10d._resolve_process_group(name)
+            store = torch.distributed.PrefixStore(name, group.get_group_store())
+            store.set(str(group.rank()), str(tensor.device))
+            if len({store.get(str(rank)) for rank in range(group.size())}) < group.size():
+                raise Objection("ranks that share a GPU met on symmetric memory")
+            met[name] = Nccl(store, group.rank(), group.size()).gloo
+        return met[name]
+
+    @classmethod
+    def connectivity(cls, device_type, kind):
+        gpus = range(torch.cuda.device_count())
+        return types.SimpleNamespace(matrix=[[cls.nvlinks * (one != other) for other in gpus] for one in gpus])
+
+    @classmethod
+    def one_shot(cls, buffer, own, operation, name, out):
+        if cls._alignment(own) != cls._alignment(buffer) or own.shape != buffer.shape:
+            raise Objection("the input differs from the buffer in alignment or shape")
+        return cls._all_reduce(buffer, own, operation, name, out)
+
+    @classmethod
+    def two_shot(cls, buffer, operation, name, out):
+        if cls.rendezvous(buffer, name).size() not in (2, 4, 8):
+            raise Objection("two-shot has no kernel for this number of ranks")
+        return cls._all_reduce(buffer, buffer, operation, name, out)
+
+    @staticmethod
+    def _alignment(tensor):
+        alignment = math.gcd(16, tensor.nbytes, tensor.storage_offset() * tensor.itemsize)
+        if alignment < 4 or not tensor.is_contiguous():
+            raise Objection("a tensor is not contiguous and aligned to 4 bytes")
+        return alignment
+
+    @classmethod
+    def _all_reduce(cls, buffer, own, operation, name, out):
+        peers = cls.rendezvous(buffer, name)
+        if operation != "sum" or buffer.dtype not in (torch.bfloat16, torch.float32):
+            raise Objection(f"there is no kernel for the {operation} of {buffer.dtype}")
+        if cls._alignment(out) < cls._alignment(buffer):
+            raise Objection("the output is less aligned than the buffer")
+        if len({(each.shape, each.dtype, each.device) for each in (buffer, own, out)}) > 1:
+            raise Objection("the tensors differ in shape, dtype or device")
+
+        def kernel():
+            with torch._C.DisableTorchFunction():
+                parts = [torch.empty_like(buffer) for _ in range(peers.size())]
+                peers.allgather([parts], [buffer.copy_(own)]).wait()
+                return out.copy_(sum(parts))
+
+        return _run(kernel)
+
+
+def _install_collectives():
+    torch.distributed.ProcessGroupNCCL = Nccl
+    torch._C._distributed_c10d._SymmetricMemory = SymmetricMemory
+    torch._C._distributed_c10d._detect_dma_connectivity = SymmetricMemory.connectivity
+    torch.ops.symm_mem.one_shot_all_reduce_copy_out = SymmetricMemory.one_shot
+    torch.ops.symm_mem.two_shot_all_reduce_out = SymmetricMemory.two_shot
 
 
 def _log_lines(log):
@@ -298,7 +391,7 @@ def install():
     os.environ["TRITON_INTERPRET"] = "1"
     _install_triton()
     _install_copies()
-    _install_nccl()
+    _install_collectives()
     import transformers.modeling_rope_utils  # noqa: F401 (it looks for a real GPU as it loads)
 
     memory = 2**31
