@@ -30,10 +30,15 @@ def find_cuda() -> Path | None:
 def compile_kernel(nvcc: Path, output: Path) -> str | None:
     """Returns why it could not, if so."""
     banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
-    if (release := re.search(r"release (\d+)\.(\d+)", banner)) and (int(release[1]), int(release[2])) < (11, 8):
+    if not (release := re.search(r"release (\d+)\.(\d+)", banner)):
+        return f"{nvcc} does not report its release"
+    version = int(release[1]), int(release[2])
+    if version < (11, 8):
         return f"{nvcc} is {release[0]}, and 11.8 or newer is needed"
     # Machine code for Ampere to Hopper, and PTX that later cards compile for themselves.
     targets = ["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]"]
+    if version >= (12, 8):  # Blackwell gets machine code too, since a driver refuses the PTX of a newer toolkit.
+        targets += ["-gencode=arch=compute_100,code=sm_100", "-gencode=arch=compute_120,code=sm_120"]
     flags = ["-O3", "-std=c++17", "-Xcompiler=-fPIC", *targets]
     if subprocess.run([nvcc, *flags, "-c", "csrc/dma/kv_copy.cu", "-o", output]).returncode:
         return f"{nvcc} failed, as it does with a host compiler that is too new for it"

@@ -218,7 +218,9 @@ def test_a_driver_that_is_too_old(tiny, monkeypatch):
         LLM(tiny)
 
 
-@pytest.mark.parametrize(("release", "reason"), [("11.4", "11.8 or newer is needed"), ("12.0", "failed")])
+@pytest.mark.parametrize(
+    ("release", "reason"), [("11.4", "11.8 or newer is needed"), ("12.0", "failed"), ("", "not report")]
+)
 def test_an_unusable_nvcc_leaves_the_rest_to_build(tmp_path, release, reason):
     for name in ("bin/nvcc", "include/cuda_runtime_api.h"):
         (tmp_path / name).parent.mkdir()

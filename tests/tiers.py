@@ -4,7 +4,7 @@ import re
 
 # `make test-slow`, and so CI. They start many processes, or compile. `make test` keeps a case of every mode.
 SLOW = [
-    r"(bench|big_models|cuda_double|determinism|embed|emulated|fairness)\.py",
+    r"(aarch64|bench|big_models|cuda_double|determinism|embed|emulated|fairness)\.py",
     r"(machine|planning|recovery|releases|torchrun)\.py",
     r"cache_groups\.py::test_(workers_run|a_router)",
     r"families\.py::test_(modes_with_workers|norms_across_heads|other_back_ends.*triton)",

@@ -1,6 +1,8 @@
 // Pins a host store for the copy engines a slab at a time, as copies first reach it.
 #pragma once
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <map>
 #include <mutex>
@@ -29,7 +31,8 @@ class PinnedStore {
 
   explicit PinnedStore(const Endpoints& ends) : ends_(ends) {
     const int64_t block_bytes = ends.geometry.block_bytes();
-    const int64_t blocks_to_a_page_edge = kPageBytes / std::gcd(block_bytes, kPageBytes);
+    const int64_t page_bytes = getpagesize();  // 4 KB on x86, and usually 64 KB on Grace
+    const int64_t blocks_to_a_page_edge = page_bytes / std::gcd(block_bytes, page_bytes);
     slab_blocks_ = blocks_to_a_page_edge * std::max<int64_t>(1, OUTRIDER_SLAB_BYTES / (blocks_to_a_page_edge * block_bytes));
   }
 
@@ -45,7 +48,6 @@ class PinnedStore {
   }
 
  private:
-  static constexpr int64_t kPageBytes = 4096;
   const Endpoints ends_;
   int64_t slab_blocks_;
   std::mutex mutex_;

@@ -1,11 +1,13 @@
 // The copy queue on its CUDA link, and the control plane's ring and status row. Built with sanitizers.
 #include <poll.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <numeric>
 #include <random>
 
-#define OUTRIDER_SLAB_BYTES (7 * 4 * 8 * 512)  // seven blocks
+#define getpagesize() (64 << 10)                // four blocks, as large as a page of Grace
+#define OUTRIDER_SLAB_BYTES (13 * 4 * 8 * 512)  // thirteen blocks, of which twelve fill whole pages
 #include "cuda_objects.h"
 #include "ipc.h"
 #include "queue.h"
@@ -83,10 +85,10 @@ void only_the_slabs_in_use_are_pinned() {
     Rig rig(false);
     REQUIRE(fake::pinned_bytes() == 0);
     for (Direction way : {kToHost, kToDevice}) {
-      rig.submit(way, {{0, 6, 0, 8}, {1, 7, 0, 8}, {5, kBlocks - 1, 3, 2}}, 0);
+      rig.submit(way, {{0, 11, 0, 8}, {1, 12, 0, 8}, {5, kBlocks - 1, 3, 2}}, 0);
       rig.wait(1);
     }
-    REQUIRE(fake::pinned_bytes() == (7 + 7 + kBlocks % 7) * kBlockBytes);
+    REQUIRE(fake::pinned_bytes() == (12 + 12 + kBlocks % 12) * kBlockBytes);
   }
   REQUIRE(fake::pinned_bytes() == 0);
 }
