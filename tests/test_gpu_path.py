@@ -121,6 +121,17 @@ def test_quantised_launches_compile_without_spills(tmp_path, target, form):
                 assert kernel["tensor cores"], (model, kernel)
 
 
+def test_fp8_launches_compile_without_spills(tmp_path):
+    """Only Hopper is compiled for: FP8 codes are read by the same instructions everywhere, and only it has wgmma."""
+    settings = {"num_hidden_layers": 2, "hidden_size": 1024, "intermediate_size": 3072, "vocab_size": 32768}
+    settings |= {"num_attention_heads": 16, "num_key_value_heads": 8}
+    settings["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    transformers.AutoConfig.for_model("qwen3", **settings).save_pretrained(tmp_path)
+    (kernels,) = compiled_well(90, [f"{tmp_path}:bfloat16:keeps_fp8=yes"]).values()
+    assert {kernel["name"] for kernel in kernels} >= QUANTISED_KERNELS
+    assert not any(kernel["flushes subnormals"] for kernel in kernels if kernel["name"] == "_quantised_row_matmul")
+
+
 def test_early_writes_are_found_on_any_path_through_a_loop():
     def loop(*body):
         lines = [*body, "@P0 BRA 0x0", "WARPGROUP.DEPBAR.LE gsb0, 0x0", "MOV R88, RZ", "EXIT"]

@@ -58,7 +58,7 @@ CODES_KEPT = {
     "compressed, a byte each": (compressed(8, -1, packed=False), {}),
     "compressed, a byte each, asymmetric": (compressed(8, -1, symmetric=False, packed=False), {}),
 }
-HELD_IN_INT8 = {
+HELD_IN_INT8 = {  # by the native kernels
     "fp8 by tensor": (fp8(), {}),
     "fp8 by block": (fp8([48, 80]), MIXTURE),
     "fp8 hybrid": (fp8([48, 80]), HYBRID, HYBRID_FLOATS),
@@ -90,7 +90,7 @@ def test_published_formats(tmp_path, monkeypatch, case):
     exact = logprobs(floats)
     assert mean_error(logprobs(codes), exact) < 0.03
     monkeypatch.setenv("OUTRIDER_KERNELS", "reference")  # which does not round activations
-    assert mean_error(logprobs(codes), exact) < (1e-5 if case in CODES_KEPT else 0.02)
+    assert mean_error(logprobs(codes), exact) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,11 @@ import torch
 from runtime.kernels.interface import Kernels
 
 
+def reads_fp8(on_cpu: bool) -> bool:
+    """Whether the back end that `kernels_for` gives can multiply by FP8 codes. Only the native one cannot."""
+    return not on_cpu or os.environ.get("OUTRIDER_KERNELS") in ("reference", "triton")
+
+
 def kernels_for(device: torch.device, name: str | None = None) -> Kernels:
     """The tuned back end of `device`, unless `name` or OUTRIDER_KERNELS asks for another."""
     name = name or os.environ.get("OUTRIDER_KERNELS")

@@ -40,8 +40,12 @@ class WeightFormat(NamedTuple):
     def padded(self, inputs: int) -> int:
         return inputs + -inputs % self.alignment
 
+    def group_size(self, inputs: int) -> int:
+        """The codes that share a scale, in a row of that many inputs."""
+        return self.group or max(self.padded(inputs), self.alignment)
+
     def groups(self, inputs: int) -> int:
-        return self.padded(inputs) // self.group if self.group else 1
+        return self.padded(inputs) // self.group_size(inputs)
 
     def bytes_of(self, outputs: int, inputs: int) -> int:
         scaling_bytes = 4 if self.is_float else 3  # a float32 scale, or a float16 scale and a zero
@@ -114,10 +118,15 @@ def random_quantised(
     return Quantised(codes, Scaling(format, (scales / deviation).half(), zeros, None, inputs, dtype))
 
 
+def has_fp8_nan(codes: Tensor) -> Tensor:
+    """Whether each row of FP8 codes has one that is not finite. The tuned kernels would read it as 480."""
+    return (codes & _FP8_NAN).amax(-1, keepdim=True) == _FP8_NAN
+
+
 def rounded_to_fp8(weights: Tensor, format: WeightFormat) -> Quantised:
     """Rounds [outputs, inputs] weights to the nearest codes, with each group's largest at the largest code."""
     inputs = weights.shape[1]
-    groups = F.pad(weights, (0, format.padded(inputs) - inputs)).unflatten(1, (format.groups(inputs), -1))
+    groups = F.pad(weights, (0, format.padded(inputs) - inputs)).unflatten(1, (-1, format.group_size(inputs)))
     scales = (groups.abs().amax(2).float() / LARGEST_FP8).clamp(min=torch.finfo(torch.float32).tiny)
     codes = (groups / scales[..., None]).to(FP8).view(torch.uint8).flatten(1)
     return Quantised(codes, Scaling(format, scales, None, None, inputs, weights.dtype))

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from runtime.engine.config.groups import ModelOptions
 from runtime.engine.config.options import EngineOptions
+from runtime.engine.config.target import keeps_fp8
 from runtime.model.config import ModelConfig
 from runtime.model.drafters.eagle_config import describe_eagle
 from runtime.model.drafters.mtp import describe_mtp
@@ -15,7 +15,7 @@ from runtime.model.loading.lora import PEFT_CONFIG
 _LEAST_BYTES_TO_QUANTISE = 2**24  # Reading the weights is not what limits a smaller draft model.
 
 
-def _described(options: ModelOptions, draft: str, target: ModelConfig) -> ModelConfig:
+def _described(options: EngineOptions, draft: str, target: ModelConfig) -> ModelConfig:
     if draft == "mtp":
         return describe_mtp(target, options.load_format)
     folder = locate(draft)
@@ -27,6 +27,7 @@ def _described(options: ModelOptions, draft: str, target: ModelConfig) -> ModelC
         longest=target.context,
         load_format=options.load_format,
         kv_cache_dtype=options.kv_cache_dtype,
+        keeps_fp8=keeps_fp8(options),
     )
 
 

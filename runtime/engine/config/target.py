@@ -3,7 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from runtime.engine.config.groups import ModelOptions
+from runtime.engine.config.options import EngineOptions
+from runtime.executor.devices import is_cpu, listed_devices
+from runtime.kernels import reads_fp8
 from runtime.model.config import ModelConfig
 from runtime.model.loading.describe import USUAL_RULES, LoadRules, load_config
 from runtime.model.loading.hub import locate
@@ -20,7 +22,12 @@ def _template_text(template: str) -> str:
         raise ValueError(f"chat_template is neither a template nor a file that can be read: {error}") from error
 
 
-def config_for(options: ModelOptions, longest: int = 2**31, rules: LoadRules = USUAL_RULES) -> ModelConfig:
+def keeps_fp8(options: EngineOptions) -> bool:
+    """Whether an FP8 checkpoint keeps its codes, which the kernels of every worker must then read."""
+    return reads_fp8(on_cpu=any(map(is_cpu, listed_devices(options.device))))
+
+
+def config_for(options: EngineOptions, longest: int = 2**31, rules: LoadRules = USUAL_RULES) -> ModelConfig:
     """Loads the model's config, with the options' tokenizer and template. `load_config` takes the other arguments."""
     config = load_config(
         options.model,
@@ -33,6 +40,7 @@ def config_for(options: ModelOptions, longest: int = 2**31, rules: LoadRules = U
         options.kv_cache_dtype,
         options.revision,
         rules,
+        keeps_fp8(options),
     )
     defaults = config.sampling_defaults
     if defaults.get("min_tokens", 0) > SamplingParams.max_tokens:  # The usual limit would contradict it.

@@ -20,15 +20,19 @@ def emulated_card(name: str) -> str | None:
     return match[1] if (match := _EMULATED.fullmatch(name)) else None
 
 
+def is_cpu(name: str) -> bool:
+    return name == "cpu" or (name == "auto" and not torch.cuda.device_count())
+
+
 def device_named(name: str, worker: int = 0) -> torch.device:
     """Where a worker's tensors lie. A bare `cuda` deals workers out over the GPUs, and emulated cards use the CPU."""
     if emulated_card(name):
         return torch.device("cpu")
     if not (match := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", name)):
         raise ValueError(f"device must be auto, cpu, cuda, cuda:N or emulated:CARD, not {name!r}")
-    gpus = torch.cuda.device_count()
-    if name == "cpu" or (name == "auto" and not gpus):
+    if is_cpu(name):
         return torch.device("cpu")
+    gpus = torch.cuda.device_count()
     index = int(match[1]) if match[1] else worker % max(gpus, 1)
     if index >= gpus:
         raise ValueError(f"device {name} was asked for, but torch {torch.__version__} sees {gpus} GPU(s)")

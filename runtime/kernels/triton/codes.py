@@ -1,6 +1,7 @@
 """How matmuls read quantised weights: codes are unpacked in registers, or a whole matrix into floats for cuBLAS.
 
 A plane is the codes at one place in a group's bytes. At 4 bits there are two, each of consecutive inputs.
+A kernel knows FP8 codes by their having scales but no zeros.
 """
 
 from dataclasses import replace
@@ -14,6 +15,7 @@ from runtime.kernels.interface import Matrix
 from runtime.kernels.triton.gpu import IS_INTERPRETED, Gpu, await_inputs
 
 RESTORE = tl.constexpr(2.0**69)  # the part of 2^149 that `times_codes` leaves out, to stay within float32
+FP8_UNIT = tl.constexpr(2.0**-120)  # what FP8's 1 is worth when its exponent and mantissa are read as a float32's
 _COLUMNS = tl.constexpr(512)
 _WEIGHTS_A_PROGRAM = 4096  # the weights that one program dequantises
 
@@ -26,7 +28,7 @@ def arguments_of(matrix: Matrix) -> dict[str, Any]:
         "scales": scaling.scales,
         "zeros": scaling.zeros,
         "BITS": scaling.format.bits,
-        "GROUP": scaling.format.group,
+        "GROUP": scaling.format.group_size(scaling.inputs),
     }
 
 
@@ -39,6 +41,52 @@ def times_codes(packed: tl.tensor, factors: tl.tensor, PLACE: tl.constexpr, BITS
     """
     subnormals = (packed & ((1 << BITS) - 1 << PLACE)).to(tl.float32, bitcast=True)
     return subnormals * (factors * (2.0 ** (149 - PLACE) / RESTORE))
+
+
+@triton.jit
+def fp8_in_units(words: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
+    """The FP8 code in that byte of each int32, times FP8_UNIT, in float32. Subnormal codes become subnormal floats.
+
+    The shift to the right keeps the sign in the top bit, and the mask clears its copies.
+    """
+    SIGN_AND_MAGNITUDE: tl.constexpr = -(1 << 31) | 127 << 20
+    return (words << 24 - 8 * BYTE >> 4 & SIGN_AND_MAGNITUDE).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def fp8_values(packed: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The exact values of FP8 codes. No instruction converts them on Ampere, or to bfloat16 on Hopper.
+
+    `prmt` extends two codes to 16 bits each with their signs, and they then move into place as in `fp8_in_units`.
+    The product makes up for the wider exponent's bias.
+    """
+    if IS_INTERPRETED or DTYPE.is_fp32():
+        values = (fp8_in_units(packed.to(tl.int32), 0) * (1 / FP8_UNIT)).to(DTYPE)
+    else:
+        PAIR: tl.constexpr = "bf16x2" if DTYPE.is_bf16() else "f16x2"
+        SHIFT: tl.constexpr = 4 if DTYPE.is_bf16() else 7
+        FACTOR: tl.constexpr = 0x7B80 if DTYPE.is_bf16() else 0x5C00  # 2^120 or 2^8
+        values = tl.inline_asm_elementwise(
+            f"""{{
+            .reg .b32 first, second, factors, negative_zeros;
+            mov.b32 factors, {FACTOR * 0x10001};
+            mov.b32 negative_zeros, 0x80008000;
+            prmt.b32 first, $2, 0, 0x9180;
+            prmt.b32 second, $2, 0, 0xb3a2;
+            shl.b32 first, first, {SHIFT};
+            shl.b32 second, second, {SHIFT};
+            and.b32 first, first, {(0x8000 | 127 << SHIFT) * 0x10001};
+            and.b32 second, second, {(0x8000 | 127 << SHIFT) * 0x10001};
+            fma.rn.{PAIR} $0, first, factors, negative_zeros;
+            fma.rn.{PAIR} $1, second, factors, negative_zeros;
+            }}""",
+            "=r,=r,r",
+            [packed],
+            dtype=DTYPE.value,
+            is_pure=True,
+            pack=4,
+        )
+    return values
 
 
 @triton.jit
@@ -110,6 +158,7 @@ def _dequantise(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
+    GROUPS_A_SCALE: tl.constexpr,  # A row that has one scale is taken as several groups.
 ) -> None:
     GROUP_BYTES: tl.constexpr = GROUP * BITS // 8
     groups = tl.program_id(0).to(tl.int64) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)[:, None]
@@ -117,21 +166,25 @@ def _dequantise(
     # A thread takes 8 bytes, so that each of its stores is 16 bytes and a warp's are contiguous.
     places = tl.max_contiguous(tl.arange(0, GROUP_BYTES), 8)[None, :]
     packed = tl.load(weights + groups * GROUP_BYTES + places, mask=inside, other=0).to(tl.int32)
-    scale, zero = scaling_at(scales + groups, zeros + groups, inside, BITS)
-    for plane in tl.static_range(8 // BITS):
-        values = times_codes(packed, scale, BITS * plane, BITS) * RESTORE - zero * scale
-        tl.store(out + groups * GROUP + plane * GROUP_BYTES + places, values, mask=inside)
+    if zeros is None:
+        scale = tl.load(scales + groups // GROUPS_A_SCALE, mask=inside, other=0.0)
+        tl.store(out + groups * GROUP + places, fp8_values(packed, tl.float32) * scale, mask=inside)
+    else:
+        scale, zero = scaling_at(scales + groups, zeros + groups, inside, BITS)
+        for plane in tl.static_range(8 // BITS):
+            values = times_codes(packed, scale, BITS * plane, BITS) * RESTORE - zero * scale
+            tl.store(out + groups * GROUP + plane * GROUP_BYTES + places, values, mask=inside)
 
 
 def dequantised(matrix: Matrix, inputs: int) -> Matrix:
     """The same matrix in floats, for activations of `inputs` columns that are in the order of its own."""
     assert matrix.scaling
-    scales, group = matrix.scaling.scales, matrix.scaling.format.group
-    floats = scales.new_empty(len(scales), scales.shape[1] * group, dtype=matrix.scaling.dtype)
-    own = _WEIGHTS_A_PROGRAM // group
-    _dequantise[(triton.cdiv(scales.numel(), own),)](
-        floats, matrix.weights, scales.numel(), BLOCK_GROUPS=own, **arguments_of(matrix)
-    )
+    format, scales = matrix.scaling.format, matrix.scaling.scales
+    floats = scales.new_empty(len(scales), format.padded(inputs), dtype=matrix.scaling.dtype)
+    groups = floats.numel() // format.alignment
+    own = _WEIGHTS_A_PROGRAM // format.alignment
+    arguments = arguments_of(matrix) | {"GROUP": format.alignment, "GROUPS_A_SCALE": groups // scales.numel()}
+    _dequantise[(triton.cdiv(groups, own),)](floats, matrix.weights, groups, BLOCK_GROUPS=own, **arguments)
     return replace(matrix, weights=floats[:, :inputs], scaling=None)
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Gate, Matrix, Norm
-from runtime.kernels.triton.codes import RESTORE, arguments_of, scaling_at, times_codes
+from runtime.kernels.triton.codes import FP8_UNIT, RESTORE, arguments_of, fp8_in_units, scaling_at, times_codes
 from runtime.kernels.triton.fused import activate
 from runtime.kernels.triton.gpu import Gpu, await_inputs, prefetch
 from runtime.kernels.triton.tiles import weight_rows_of
@@ -144,6 +144,7 @@ def _vector_dots(
     INPUTS: tl.constexpr,
     BITS: tl.constexpr,
     PLANE_INPUTS: tl.constexpr,
+    IS_FP8: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """For each vector: codes . (x * gains), the sum of x * gains, and that of x^2, for the norm's scale."""
     dots = tl.zeros([words.shape[0], words.shape[1]], tl.float32)
@@ -159,9 +160,12 @@ def _vector_dots(
                 values *= tl.load(gains + inputs, mask=inputs < INPUTS, other=0.0)
             total += tl.sum(values, 1)
             each_value = _unbind(values[None, :, :])
-            for byte in tl.static_range(4):  # A subnormal has room for half a word.
-                half = each_word[word] >> byte // 2 * 16
-                dots += times_codes(half, each_value[byte], byte % 2 * 8 + plane * BITS, BITS)
+            for byte in tl.static_range(4):
+                if IS_FP8:
+                    dots += fp8_in_units(each_word[word], byte) * (each_value[byte] * (1 / FP8_UNIT / RESTORE))
+                else:  # A subnormal has room for half a word.
+                    half = each_word[word] >> byte // 2 * 16
+                    dots += times_codes(half, each_value[byte], byte % 2 * 8 + plane * BITS, BITS)
     return dots * RESTORE, total, squares
 
 
@@ -204,10 +208,16 @@ def _quantised_row_matmul(
         first_bytes = start + tl.arange(0, VECTORS) * _VECTOR_BYTES
         groups = first_bytes // BYTES
         at = w_rows * GROUPS + groups[None, :]
-        scale, zero = scaling_at(scales + at, zeros + at, live & (groups < GROUPS)[None, :], BITS)
+        inside = live & (groups < GROUPS)[None, :]
+        if zeros is None:
+            scale = tl.load(scales + at, mask=inside, other=0.0)
+        else:
+            scale, zero = scaling_at(scales + at, zeros + at, inside, BITS)
         first_inputs = groups * GROUP + first_bytes % BYTES
-        dots, sum_of_x, own_squares = _vector_dots(words, x, gains, first_inputs, INPUTS, BITS, BYTES)
-        sums += (dots - zero * sum_of_x[None, :]) * scale
+        dots, sum_of_x, own_squares = _vector_dots(words, x, gains, first_inputs, INPUTS, BITS, BYTES, zeros is None)
+        if zeros is not None:
+            dots -= zero * sum_of_x[None, :]
+        sums += dots * scale
         squares += own_squares
     y = tl.sum(sums, 1)
     if gains is not None:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from runtime.kernels.interface import Matrix
-from runtime.kernels.triton.codes import minus_zero, scaling_at
+from runtime.kernels.triton.codes import fp8_values, minus_zero, scaling_at
 from runtime.kernels.triton.gpu import IS_INTERPRETED
 
 
@@ -17,7 +17,7 @@ def steps_of(matrix: Matrix, inputs: int, longest: int) -> tuple[int, int]:
     if matrix.scaling is None:
         step = min(longest, max(16, triton.next_power_of_2(inputs)))
         return triton.cdiv(inputs, step), step
-    step = min(longest, matrix.scaling.format.group)
+    step = min(longest, matrix.scaling.format.alignment)
     return matrix.scaling.format.padded(inputs) // step, step
 
 
@@ -63,7 +63,7 @@ def multiply_tile(
     live_rows: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,  # None, unless the weights are codes
-    zeros: tl.tensor,
+    zeros: tl.tensor,  # None, unless the codes are integers
     w_rows: tl.tensor,  # [w_rows, 1]
     first_step: tl.tensor,
     end_step: tl.tensor,
@@ -93,14 +93,22 @@ def multiply_tile(
         places = tl.arange(0, STEP_BYTES)
         x_at = x_rows + places[:, None]
         weights_at = weights + w_rows * (GROUPS * GROUP_BYTES) + places[None, :]
-        scales_at, zeros_at = scales + w_rows * GROUPS, zeros + w_rows * GROUPS
+        scales_at = scales + w_rows * GROUPS
+        if zeros is not None:
+            zeros_at = zeros + w_rows * GROUPS
         for step in tl.range(first_step, end_step, loop_unroll_factor=UNROLL):
             group = step // (GROUP // STEP)
             first = group * GROUP + step % (GROUP // STEP) * STEP_BYTES
             packed = tl.load(weights_at + step * STEP_BYTES)
-            scale, zero = scaling_at(scales_at + group, zeros_at + group, True, BITS)
+            if zeros is None:
+                scale = tl.load(scales_at + group)
+            else:
+                scale, zero = scaling_at(scales_at + group, zeros_at + group, True, BITS)
             values = _load_inputs(x_at + first, live_rows, first + places[:, None], INPUTS, PADDED)
-            low, high = minus_zero(packed, zero, BITS, values.dtype)
+            if zeros is None:
+                low = fp8_values(packed, values.dtype)
+            else:
+                low, high = minus_zero(packed, zero, BITS, values.dtype)
             unscaled = tl.dot(low, values, input_precision="ieee")
             if BITS == 4:
                 first += GROUP_BYTES

@@ -118,6 +118,15 @@ class Checkpoint:
         """Whether a matrix is stored as codes. `name` is the one that the matrix would have as floats."""
         return any(f"{name.removesuffix('.weight')}.{part}" in self for part in _QUANTISED_MARKS)
 
+    def is_e4m3(self) -> bool:
+        """Whether the first matrix that is stored as codes is e4m3. No config.json tells the kinds of FP8 apart."""
+        first = next((name for name in self.names if name.endswith(".weight") and self.is_quantised(name)), None)
+        if first is None:
+            return False
+        path, stored_name = self.find(first)
+        with self.files.open_tensors(path) as file:
+            return file.get_slice(stored_name).get_dtype() == "F8_E4M3"
+
     def parts_of(self, name: str) -> list[str]:
         """The names of all that is stored for a tensor: itself, or its codes, scales and zeros."""
         if not self.is_quantised(name):

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.kernels.quantised import GROUP_SIZES, Quantised, Scaling, WeightFormat
+from runtime.kernels.quantised import FP8, GROUP_SIZES, WHOLE_ROW, Quantised, Scaling, WeightFormat, has_fp8_nan
 from runtime.model.loading.checkpoint import Checkpoint
 from runtime.model.loading.schemes import Scheme
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the place in an int32 of each of eight consecutive outputs
 _ONE_IN_EACH_CODE = {4: 0x11111111, 8: 0x01010101}
-_FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
+_OTHER_FP8 = (torch.float8_e4m3fnuz, torch.float8_e5m2)
 
 
 class StoredMatrix(NamedTuple):
@@ -24,19 +24,30 @@ class StoredMatrix(NamedTuple):
     zeros: Tensor  # uint8 [outputs, groups]
     groups: Tensor  # int64 [inputs]: each input's group
 
-    @property
-    def keeps_its_codes(self) -> bool:
-        """Whether the kernels can multiply by these very codes. Otherwise the matrix is quantised again."""
+    def keeps_its_codes(self, usual: WeightFormat) -> bool:
+        """Whether a model of the `usual` format can multiply by these very codes. If not, they are quantised again."""
+        if self.codes.dtype == FP8:
+            return usual.is_float
         return self.codes.dtype == torch.uint8 and self.codes.ndim == 2
 
     def dequantised(self) -> Tensor:
         return self.codes.float().sub_(self.zeros[..., self.groups]).mul_(self.scales[..., self.groups])
 
+    def _format(self, counts: Tensor) -> WeightFormat:
+        """The format for stored groups that have these numbers of inputs."""
+        is_float = self.codes.dtype == FP8
+        if is_float and self.scales.shape[-1] == 1:
+            return WeightFormat(self.bits, WHOLE_ROW, is_float)
+        whole = counts[:-1] if is_float else counts  # FP8 tensor cores need groups of 128, so a last one is padded.
+        size = next((size for size in GROUP_SIZES if not (whole % size).any()), GROUP_SIZES[-1])
+        return WeightFormat(self.bits, size, is_float)
+
     def regrouped(self, rows: slice, columns: slice, dtype: torch.dtype) -> Quantised:
         """A slice of the matrix, with each group's inputs side by side, in groups of a size that the kernels take."""
         groups = self.groups[columns]
         present, counts = groups.unique(return_counts=True)
-        size = next((size for size in GROUP_SIZES if not (counts % size).any()), GROUP_SIZES[-1])
+        format = self._format(counts)
+        size = format.group_size(len(groups))
         subgroups = -(-counts // size)  # Each stored group becomes this many new ones, of which the last may be padded.
         padding = subgroups * size - counts
         padding_before = (padding.cumsum(0) - padding).repeat_interleave(counts)
@@ -45,12 +56,14 @@ class StoredMatrix(NamedTuple):
         order[inputs + padding_before] = groups.argsort(stable=True)
 
         is_in_order = torch.equal(order[: len(inputs)], inputs)
-        codes = self.codes[rows, columns]
-        codes = F.pad(codes, (0, len(order) - len(inputs))) if is_in_order else codes[:, order]
-        format = WeightFormat(self.bits, size)
+        codes = self.codes.view(torch.uint8)[..., rows, columns]
+        codes = F.pad(codes, (0, len(order) - len(inputs))) if is_in_order else codes[..., order]
         sources = present.repeat_interleave(subgroups)
-        scales = self.scales[rows, sources].half()
-        zeros = self.zeros[rows, sources] * round(1 / format.zero_unit)
+        scales = self.scales[..., rows, sources]
+        if format.is_float:
+            scales, zeros = scales.masked_fill(has_fp8_nan(codes), torch.nan), None
+        else:
+            scales, zeros = scales.half(), self.zeros[rows, sources] * round(1 / format.zero_unit)
         return Quantised(
             codes, Scaling(format, scales, zeros, None if is_in_order else order.int(), len(inputs), dtype)
         )
@@ -155,7 +168,7 @@ class _Reader:
 
     def unpacked(self) -> StoredMatrix:
         """Reads int8 or FP8 codes. Despite its name, `weight_scale_inv` multiplies them as `weight_scale` does."""
-        codes = self._read("weight", torch.int8, *_FP8)
+        codes = self._read("weight", torch.int8, FP8, *_OTHER_FP8)
         scales = self._read("weight_scale_inv" if self.has("weight_scale_inv") else "weight_scale")
         scales = self._for_each_output(scales.float())
         zeros = torch.zeros_like(scales, dtype=torch.int8)

@@ -49,10 +49,12 @@ def load_config(
     kv_cache_dtype: str = "auto",
     revision: str | None = None,
     rules: LoadRules = USUAL_RULES,
+    keeps_fp8: bool = False,
 ) -> ModelConfig:
     """Describes a model in a folder or on the hub. Unless `load_format` is dummy, stored weights overrule config.json.
 
     A `max_model_len` beyond the model's context is an error, while `longest` only caps the default context.
+    FP8 weights are rounded again to int8, unless `keeps_fp8`.
     """
     folder = locate(model, revision)
     lora_folder = None
@@ -82,7 +84,7 @@ def load_config(
     if quantization and not (config.scheme and quantization.startswith(config.scheme.name)):
         stored = f"quantised with {config.scheme.name}" if config.scheme else "floats, which can become int8 or int4"
         raise ValueError(f"quantization is {quantization}, but the weights of {model} are {stored}")
-    return quantised_as_stored(config, load_format) if config.scheme else config
+    return quantised_as_stored(config, load_format, keeps_fp8) if config.scheme else config
 
 
 def read_fields(model: str, folder: Path) -> dict[str, Any]:

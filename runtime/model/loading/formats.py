@@ -43,7 +43,7 @@ def quantised_on_load(config: ModelConfig, quantization: str) -> ModelConfig:
     return _with_layer_formats(config, format_of)
 
 
-def quantised_as_stored(config: ModelConfig, load_format: str) -> ModelConfig:
+def quantised_as_stored(config: ModelConfig, load_format: str, keeps_fp8: bool) -> ModelConfig:
     """The config of a quantised checkpoint, with the formats that its stored tensors have.
 
     A fused matmul keeps floats if any of its parts is stored so. Codes that cannot be kept become `INT8`.
@@ -51,6 +51,9 @@ def quantised_as_stored(config: ModelConfig, load_format: str) -> ModelConfig:
     assert config.scheme
     usual = config.scheme.format
     checkpoint = config.checkpoint()
+    if usual.is_float and not (keeps_fp8 and (load_format == "dummy" or checkpoint.is_e4m3())):
+        usual = INT8
+        config = replace(config, scheme=config.scheme._replace(format=usual))
     lora = lora_of(config)
     if load_format == "dummy":
         return _with_layer_formats(config, lambda layer, roles: usual)
@@ -59,7 +62,7 @@ def quantised_as_stored(config: ModelConfig, load_format: str) -> ModelConfig:
         if not all(map(checkpoint.is_quantised, names)):
             return None
         is_merged = lora is not None and any(name in lora.changes for name in names)
-        return INT8 if is_merged or stacked else usual
+        return INT8 if is_merged or (stacked and not usual.is_float) else usual
 
     def format_of(layer: int, roles: Sequence[str]) -> WeightFormat | None:
         names = [f"model.layers.{layer}.{name}.weight" for role in roles for name in stored_names(config, role)]

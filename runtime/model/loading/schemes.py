@@ -1,13 +1,13 @@
 """Reads a checkpoint's `quantization_config`, and refuses by name what cannot be loaded.
 
 Each `quant_method` is a row of `_READERS`. What a scheme says about activations and KV is ignored, since both keep more
-precision here.
+precision here, or get their scales as they are computed.
 """
 
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from runtime.kernels.quantised import GROUP_SIZES, WeightFormat
+from runtime.kernels.quantised import GROUP_SIZES, WHOLE_ROW, WeightFormat
 from runtime.stored import check_types, read_json
 
 INT8 = WeightFormat(8, 64)
@@ -69,11 +69,18 @@ def _spans(*sizes: Any) -> list[int]:
     return [size for size in sizes if size and size > 0]
 
 
+def _group_dividing(spans: list[int]) -> int:
+    return next((group for group in GROUP_SIZES if all(span % group == 0 for span in spans)), GROUP_SIZES[-1])
+
+
+def _floats(spans: list[int]) -> WeightFormat:
+    return WeightFormat(8, _group_dividing(spans) if spans else WHOLE_ROW, is_float=True)
+
+
 def _integers(name: str, bits: Any, spans: list[int]) -> WeightFormat:
     if bits not in (4, 8):
         raise _Unsupported(f"{bits}-bit {name}")
-    fitting = (group for group in GROUP_SIZES if all(span % group == 0 for span in spans))
-    return WeightFormat(int(bits), next(fitting, GROUP_SIZES[-1]))
+    return WeightFormat(int(bits), _group_dividing(spans))
 
 
 def _gptq(settings: Settings) -> Scheme:
@@ -96,13 +103,14 @@ def _awq(settings: Settings) -> Scheme:
 
 
 def _fp8(settings: Settings) -> Scheme:
-    return Scheme("fp8", INT8, _spans(*settings.get("weight_block_size") or ()))
+    spans = _spans(*settings.get("weight_block_size") or ())
+    return Scheme("fp8", _floats(spans[-1:]), spans)
 
 
 def _modelopt(settings: Settings) -> Scheme:
     if settings["quant_algo"] not in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
         raise _Unsupported(f"modelopt's {settings['quant_algo']}")
-    return Scheme("modelopt", INT8, [])
+    return Scheme("modelopt", _floats([]), [])
 
 
 def _compressed_tensors(settings: Settings) -> Scheme:
@@ -112,6 +120,7 @@ def _compressed_tensors(settings: Settings) -> Scheme:
     if settings.get("transform_config"):
         raise _Unsupported(f"{name} with transforms")
     formats, spans = [], []
+    float_spans = []  # how many inputs share a scale, in each group of layers that has FP8 codes
     for group in (settings.get("config_groups") or {}).values():
         if not (weights := group.get("weights")):
             continue
@@ -127,6 +136,9 @@ def _compressed_tensors(settings: Settings) -> Scheme:
         is_packed = layout == "pack-quantized"  # Otherwise a code takes a byte, whatever its bits.
         formats.append(INT8 if is_float else _integers(name, bits if is_packed else 8, own_spans))
         spans += own_spans
+        float_spans += [own_spans[-1:]] if is_float else []
+    if formats and len(float_spans) == len(formats):
+        return Scheme(name, _floats([span for own in float_spans for span in own]), spans)
     return Scheme(name, max(formats, default=INT8), spans)
 
 

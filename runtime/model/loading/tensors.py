@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 import torch
 import torch.nn.functional as F
@@ -93,7 +94,10 @@ class Tensors:
         part = (self._own_rows(role), self._own(SHAPES[role][1]))
         names = [f"{prefix}.{name}.weight" for name in stored_names(self.config, role)]
         if is_stacked(self.config, role):
-            return self.weights.read(names[0], shape, (slice(None), *part)).unbind()
+            stack = self.weights.read_matrix(names[0], shape, (slice(None), *part))
+            if isinstance(stack, Tensor):
+                return stack.unbind()
+            return [stack.mapped(itemgetter(expert)) for expert in range(shape[0])]
         return [self.weights.read_matrix(name, shape, part) for name in names]
 
     def bias(self, prefix: str, role: str) -> Tensor:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from runtime.errors import warn_once
 from runtime.kernels.quantised import Quantised
 from runtime.model.config import ModelConfig
 from runtime.model.loading.codes import StoredMatrix, read_stored
@@ -49,9 +50,13 @@ class SafetensorsWeights(Weights):
     def read_matrix(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor | Quantised:
         if not (stored := self._stored_codes(name, shape)):
             return self.read(name, shape, part)
-        rows, columns = part
-        if stored.keeps_its_codes:
+        assert self.config.scheme
+        usual = self.config.scheme.format
+        if stored.keeps_its_codes(usual):
+            rows, columns = part[-2:]
             return stored.regrouped(rows, columns, self.config.dtype)
+        if usual.is_float:
+            warn_once(f"{self.config.name} mixes e4m3 with {stored.codes.dtype}, so those weights are rounded again")
         return self._dequantised(stored, part)
 
     def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> Tensor:
