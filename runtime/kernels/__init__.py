@@ -1,6 +1,7 @@
 """Each operation three times: Triton for GPUs, native code for CPUs, and a plain PyTorch reference."""
 
 import os
+from collections.abc import Mapping
 
 import torch
 
@@ -12,17 +13,27 @@ def reads_fp8(on_cpu: bool) -> bool:
     return not on_cpu or os.environ.get("OUTRIDER_KERNELS") in ("reference", "triton")
 
 
-def kernels_for(device: torch.device, name: str | None = None) -> Kernels:
-    """The tuned back end of `device`, unless `name` or OUTRIDER_KERNELS asks for another."""
+def kernels_for(
+    device: torch.device,
+    name: str | None = None,
+    batch_invariant: bool = False,
+    choices: Mapping[str, str] | None = None,
+) -> Kernels:
+    """The tuned back end of `device`, unless `name` or OUTRIDER_KERNELS asks for another.
+
+    Only Triton's has `choices` of variants. The native kernels are always batch-invariant.
+    """
     name = name or os.environ.get("OUTRIDER_KERNELS")
     if name == "reference":
+        if batch_invariant:
+            raise ValueError("the reference kernels are not batch-invariant; unset OUTRIDER_KERNELS")
         from runtime.kernels.reference import ReferenceKernels
 
         return ReferenceKernels()
     if name == "triton" or (name is None and device.type != "cpu"):
         from runtime.kernels.triton import TritonKernels
 
-        return TritonKernels(device)
+        return TritonKernels(device, batch_invariant, choices)
     from runtime.kernels.native import NativeKernels, instruction_sets
 
     available = instruction_sets() if device.type == "cpu" else ["triton"]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,10 @@ from runtime.kernels.quantised import (
     unpack_codes,
 )
 
+if TYPE_CHECKING:
+    from runtime.kernels.cases import Case
+
+PLAIN = "PyTorch"  # the name of the variant that is the reference itself
 CELL_POSITIONS = 16  # A recurrent layer saves its state once in this many positions, and can always roll back so far.
 CONV_WIDTH = 4
 
@@ -164,6 +168,15 @@ class Penalised(NamedTuple):
     seen: int  # the tokens of all the rows together
 
 
+class Variant(NamedTuple):
+    """One way to run a case."""
+
+    name: str  # the kernel, and after a colon its launch shape if it has several
+    run: Callable[..., Any]  # takes the arguments of the case's method, all by position
+    can_be_captured: bool = True
+    rounds_to_fp8: bool = False  # The activations are rounded to FP8, as an FP8 checkpoint intends.
+
+
 Forward = Callable[[Tensor, Sequence[Batch]], None]  # updates the residual stream in place
 Attention = Callable[[Tensor, Tensor], Tensor]  # from a layer's qkv and kv, to [tokens, heads * head_dim]
 
@@ -182,7 +195,10 @@ class Kernels(ABC):
     name: str
     can_be_captured = True  # A CUDA graph can capture the operations, since none reads a value back from the device.
     prefers_whole_prompts_eager = False  # Whole prompts have a faster attention, which a graph cannot hold.
-    search_scales = staticmethod(scale_search.search)
+
+    def variants(self, case: "Case") -> list[Variant]:
+        """The ways in which this back end can run a case, with the likeliest to be fastest first."""
+        return [Variant(self.name, getattr(self, case.operation))]
 
     def computing(self) -> AbstractContextManager[None]:
         """The context that a step's operations run in, which on a CPU sets the number of threads."""
@@ -191,6 +207,11 @@ class Kernels(ABC):
     def replayed(self, forward: Forward, like_hidden: Tensor, groups: int) -> Forward:
         """A faster `forward`, if the back end can record its calls and replay them. It may call only these kernels."""
         return forward
+
+    def search_scales(
+        self, codes: Tensor, scales: Tensor, zeros: Tensor, weights: Tensor, importance: Tensor, format: WeightFormat
+    ) -> None:
+        scale_search.search(codes, scales, zeros, weights, importance, format)
 
     def quantise(self, weights: Tensor, format: WeightFormat, importance: Tensor) -> Quantised:
         """Quantises [outputs, inputs] weights for the least squared error, with each input weighted by `importance`."""

@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor, float32
 
-from runtime.kernels.interface import Batch, Cells, DeltaRule
+from runtime.kernels.cases import DELTA_QUERIES, DeltaCase
+from runtime.kernels.interface import Batch, Cells, DeltaRule, Variant
 from runtime.kernels.triton.delta_cells import CELL, EARLIER_TAPS, log_decay, middle_of, paged, span_of
 from runtime.kernels.triton.delta_chunks import run_middles
 from runtime.kernels.triton.gpu import Gpu, await_inputs
 
 _ELEMENTS_A_WARP = 2048  # the elements of the state matrix that one warp holds
-_LONGEST_WITHOUT_CHUNKS = 64  # the longest query that is not run in chunks
 # The portion of a request's positions that one launch takes.
 _ALL, _BEFORE_MIDDLE, _AFTER_MIDDLE = map(tl.constexpr, range(3))
 
@@ -168,7 +168,9 @@ def _delta_rule(
                 tl.store(paged(states, cell, at + 2 * RECORD, inside, STATE_STRIDE, STATE_BLOCK), old, mask=inside)
 
 
-def delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: Batch, gpu: Gpu) -> Tensor:
+def delta_rule(
+    qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: Batch, gpu: Gpu, in_chunks: bool
+) -> Tensor:
     shape = rule.shape
     states = cells.blocks.view(float32)
     logs = cells.blocks.view(qkvz.dtype)
@@ -195,10 +197,18 @@ def delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: B
         num_warps=max(1, min(16, padded_dim**2 // _ELEMENTS_A_WARP)),
         **gpu.pdl_arguments,
     )
-    if batch.max_query_len <= _LONGEST_WITHOUT_CHUNKS:
-        run_portion(_ALL.value)
-    else:
+    if in_chunks:
         run_portion(_BEFORE_MIDDLE.value)
         run_middles(out, qkvz, ba, rule, cells, batch, gpu)
         run_portion(_AFTER_MIDDLE.value)
+    else:
+        run_portion(_ALL.value)
     return out
+
+
+def variants(case: DeltaCase, gpu: Gpu, batch_invariant: bool) -> list[Variant]:
+    """The chunked form rounds otherwise than decoding does, so `batch_invariant` does without it."""
+    recurrent = Variant("recurrent", partial(delta_rule, gpu=gpu, in_chunks=False))
+    if batch_invariant or case.queries < DELTA_QUERIES[-1]:
+        return [recurrent]
+    return [Variant("chunked", partial(delta_rule, gpu=gpu, in_chunks=True)), recurrent]

@@ -4,6 +4,8 @@ A choice is one of a token's experts, numbered token * CHOSEN + rank. The kernel
 multiply those by its weights (twice), and sum each token's results in the order of its choices.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,9 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from runtime.kernels.interface import Experts, Gate, Matrix
+from runtime.kernels.cases import ExpertsCase
+from runtime.kernels.interface import Experts, Gate, Kernels, Matrix, Variant
 from runtime.kernels.triton.codes import arguments_of, in_order_of
-from runtime.kernels.triton.fused import activate
+from runtime.kernels.triton.fused import activate, gated
 from runtime.kernels.triton.gpu import Gpu, await_inputs
 from runtime.kernels.triton.tiles import gate_and_up, multiply_tile, steps_of, weight_rows_of
 
@@ -28,14 +31,25 @@ class Launch(NamedTuple):
     warps: int
     stages: int
 
+    def __str__(self) -> str:
+        return f"{self.rows}×{self.w_rows}×{self.inputs} w{self.warps} s{self.stages}"
 
-def launch_for(tokens: int, dtype: torch.dtype, is_quantised: bool, gpu: Gpu) -> Launch:
-    if dtype == torch.float32:
-        return Launch(16, 16, 64, 8, 2) if is_quantised else Launch(16, 32, 32, 4, 2)
+
+def launches_for(case: ExpertsCase, gpu: Gpu) -> list[Launch]:
+    """The launches all sum a token's products in one order. The last is the same for any number of tokens."""
+    is_quantised = case.gate_up.format or case.down.format
+    if case.dtype == torch.float32:
+        return [Launch(16, 16, 64, 8, 2) if is_quantised else Launch(16, 32, 32, 4, 2)]
     if is_quantised:  # Triton unpacks codes in registers only if each warp has 16 rows of weights.
-        warps = 2 if tokens <= 64 or gpu.has_tensor_memory else 4
-        return Launch(16 if tokens <= 64 else 64, 16 * warps, 64, warps, 4)
-    return Launch(16, 32, 128, 4, 4) if tokens <= 64 else Launch(64, 128, 64, 4, 3)
+        warps = 2 if gpu.has_tensor_memory else 4
+        wide = [Launch(64, 16 * warps, 64, warps, 4)]
+        narrow = Launch(16, 32, 64, 2, 4)
+    else:
+        wide = [Launch(64, 128, 64, 4, 3)]
+        if gpu.has_large_shared_memory and case.tokens > 512:
+            wide.insert(0, Launch(128, 256, 64, 8, 3))
+        narrow = Launch(16, 32, 128, 4, 4)
+    return [*wide, narrow] if case.tokens > 64 else [narrow]
 
 
 @triton.jit
@@ -151,13 +165,14 @@ def _sum_choices(
     tl.store(out + token * WIDTH + columns, total, mask=inside)
 
 
-def _matmul(x: Tensor, matrix: Matrix, gate: Gate | None, lists: Tensor, choices: Tensor, gpu: Gpu) -> Tensor:
+def _matmul(
+    x: Tensor, matrix: Matrix, gate: Gate | None, lists: Tensor, choices: Tensor, gpu: Gpu, launch: Launch
+) -> Tensor:
     x = in_order_of(matrix, x, gpu, choices)
     tokens = lists.shape[1] - 1
     inputs = x.shape[1]
     outputs = matrix.outputs // (2 if gate else 1)
     out = x.new_empty(len(choices), outputs)
-    launch = launch_for(tokens, x.dtype, matrix.scaling is not None, gpu)
     own = launch.w_rows // (2 if gate else 1)
     steps, step = steps_of(matrix, inputs, launch.inputs)
     _expert_matmul[triton.cdiv(outputs, own), len(lists)](
@@ -183,18 +198,55 @@ def _matmul(x: Tensor, matrix: Matrix, gate: Gate | None, lists: Tensor, choices
     return out
 
 
-def fused_moe(out: Tensor, x: Tensor, router_logits: Tensor, experts: Experts, add: bool, gpu: Gpu) -> Tensor:
+def _in_triton(x: Tensor, experts: Experts, choices: Tensor, gpu: Gpu, launch: Launch) -> Tensor:
+    """Each choice's result, [choices, width]."""
+    lists = choices.new_empty(experts.router.outputs, 1 + len(x))
+    _list_choices[(len(lists),)](lists, choices, len(x), experts.chosen, **gpu.pdl_arguments)
+    inner = _matmul(x, experts.gate_up, experts.gate, lists, choices, gpu, launch)
+    return _matmul(inner, experts.down, None, lists, choices, gpu, launch)
+
+
+def _grouped(x: Tensor, experts: Experts, choices: Tensor, gpu: Gpu) -> Tensor:
+    """Each choice's result by torch's grouped matmul, which takes the rows sorted by expert."""
+    sorted_choices, order = choices.sort()
+    each_expert = torch.arange(experts.router.outputs, dtype=torch.int32, device=x.device)
+    ends = torch.searchsorted(sorted_choices, each_expert, right=True, out_int32=True)
+    gate_up = torch._grouped_mm(x[order // experts.chosen], experts.gate_up.weights.mT, ends)
+    results = torch._grouped_mm(gated(gate_up, experts.gate, gpu), experts.down.weights.mT, ends)
+    return torch.empty_like(results).index_copy_(0, order, results)
+
+
+def _mixture(
+    kernels: Kernels, gpu: Gpu, multiply: Callable[..., Tensor], x: Tensor, experts: Experts, add_to: Tensor | None
+) -> Tensor:
+    router_logits = kernels.linear(x, experts.router, float_out=True)
     tokens, count = router_logits.shape
     chosen = experts.chosen
     width = x.shape[1]
     pdl = gpu.pdl_arguments
     choices, shares = (x.new_empty(tokens * chosen, dtype=dtype) for dtype in (torch.int32, torch.float32))
-    lists = choices.new_empty(count, 1 + tokens)
     padded = triton.next_power_of_2(count)
     _choose[(tokens,)](choices, shares, router_logits, count, padded, chosen, experts.renormalise, num_warps=1, **pdl)
-    _list_choices[(count,)](lists, choices, tokens, chosen, **pdl)
-    inner = _matmul(x, experts.gate_up, experts.gate, lists, choices, gpu)
-    results = _matmul(inner, experts.down, None, lists, choices, gpu)
+    results = multiply(x, experts, choices, gpu)
+    out = torch.empty_like(x) if add_to is None else add_to
     grid = tokens, triton.cdiv(width, _COLUMNS.value)
-    _sum_choices[grid](out, results, shares, width, chosen, experts.down.scale, add, **pdl)
+    _sum_choices[grid](out, results, shares, width, chosen, experts.down.scale, add_to is not None, **pdl)
     return out
+
+
+def _can_be_grouped(case: ExpertsCase, gpu: Gpu) -> bool:
+    """Whether torch has a kernel for the case. Elsewhere its grouped matmul reads the groups' ends on the host."""
+    are_floats = not (case.gate_up.format or case.down.format)
+    are_aligned = case.down.outputs % 8 == case.down.inputs % 8 == 0
+    return gpu.generation in (9, 10) and case.dtype == torch.bfloat16 and are_floats and are_aligned
+
+
+def variants(case: ExpertsCase, kernels: Kernels, gpu: Gpu, batch_invariant: bool) -> list[Variant]:
+    mixture = partial(_mixture, kernels, gpu)
+    ours = [
+        Variant(f"expert matmul: {launch}", partial(mixture, partial(_in_triton, launch=launch)))
+        for launch in launches_for(case, gpu)
+    ]
+    if batch_invariant or case.tokens <= 64 or not _can_be_grouped(case, gpu):
+        return ours
+    return [*ours, Variant("grouped matmul", partial(mixture, _grouped))]

@@ -1,5 +1,6 @@
 """The per-token operations between the matmuls, each in one launch."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -35,13 +36,23 @@ def _rms_norm(
     tl.store(out + at, y, mask=inside)
 
 
-def rms_norm(out: Tensor, x: Tensor, norm: Norm, add: bool, gpu: Gpu) -> Tensor:
+def _normalise(out: Tensor, x: Tensor, norm: Norm, add: bool, gpu: Gpu) -> Tensor:
     """Writes the norm of `x` to `out`, or adds it there. `out` has the strides of `x`, and may be `x`."""
     rows, width = x.shape
     padded = triton.next_power_of_2(width)
     warps = max(1, min(16, padded // 512))
     _rms_norm[(rows,)](out, x, *norm, width, x.stride(0), padded, add, num_warps=warps, **gpu.pdl_arguments)
     return out
+
+
+def rms_norm(x: Tensor, norm: Norm, add_to: Tensor | None, gpu: Gpu) -> Tensor:
+    return _normalise(torch.empty_like(x) if add_to is None else add_to, x, norm, add_to is not None, gpu)
+
+
+def rms_norm_columns(x: Tensor, first: int, norm: Norm, gpu: Gpu) -> Tensor:
+    columns = x.narrow(1, first, len(norm.gains))
+    _normalise(columns, columns, norm, False, gpu)
+    return x
 
 
 @triton.jit
@@ -178,7 +189,7 @@ def _gains(q_norm: tl.tensor, k_norm: tl.tensor, is_query: tl.tensor, mask: tl.t
 
 def rope_store(
     qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: tuple[Norm, Norm] | None, gpu: Gpu
-) -> None:
+) -> Tensor:
     _, _, kv_heads, block_size, head_width = kv.shape
     head_dim = head_dim_of(kv)
     group = query_heads(qkv, kv) // kv_heads
@@ -206,3 +217,4 @@ def rope_store(
         num_warps=max(1, min(8, rows * padded_dim // 256)),
         **gpu.pdl_arguments,
     )
+    return qkv

@@ -6,6 +6,7 @@ while the one before it still runs, and prefetch its weights meanwhile.
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -17,6 +18,20 @@ IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 class Gpu(NamedTuple):
     sms: int  # streaming multiprocessors
     generation: int  # the compute capability's major number
+    minor: int = 0
+    may_launch_early: bool = True  # PDL has not failed its proof.
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Gpu":
+        if device.type != "cuda":
+            return cls(8, 0)  # The interpreter runs one program at a time, so few SMs will do.
+        card = torch.cuda.get_device_properties(device)
+        return cls(card.multi_processor_count, card.major, card.minor)
+
+    @property
+    def has_large_shared_memory(self) -> bool:
+        """Whether a program may have 227 KB of shared memory. Other cards' launch shapes keep within 99 KB."""
+        return self.generation in (9, 10, 11)
 
     @property
     def has_tensor_memory(self) -> bool:
@@ -27,9 +42,13 @@ class Gpu(NamedTuple):
         return self.generation in (10, 11)
 
     @property
+    def launches_early(self) -> bool:
+        return self.generation >= 9 and self.may_launch_early
+
+    @property
     def pdl_arguments(self) -> dict[str, Any]:
         """The launch arguments of a kernel that calls `await_inputs`."""
-        return dict.fromkeys(("PDL", "launch_pdl"), self.generation >= 9)
+        return dict.fromkeys(("PDL", "launch_pdl"), self.launches_early)
 
 
 @triton.jit

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from runtime.kernels.cases import LinearCase
 from runtime.kernels.interface import Gate, Matrix, Norm
 from runtime.kernels.triton.codes import FP8_UNIT, RESTORE, arguments_of, fp8_in_units, scaling_at, times_codes
 from runtime.kernels.triton.fused import activate
@@ -26,11 +27,14 @@ class Launch(NamedTuple):
     depth: int  # steps whose loads are in flight at once
     prefetched: int  # elements of each row of weights that a program prefetches while earlier kernels run
 
+    def __str__(self) -> str:
+        return f"{self.outputs}×{self.inputs} w{self.warps} d{self.depth} p{self.prefetched}"
 
-def launch_for(matrix: Matrix, gate: Gate | None) -> Launch:
-    if matrix.scaling:  # A program has 8 rows of codes, of which a gated output takes two.
-        return Launch(outputs=4 if gate else 8, inputs=0, warps=1, depth=2, prefetched=2048)
-    return Launch(outputs=4, inputs=1024, warps=4, depth=2, prefetched=1024)
+
+def launches_for(case: LinearCase) -> list[Launch]:
+    if case.matrix.format:  # A program has 8 or 4 rows of codes, of which a gated output takes two.
+        return [Launch(w_rows // (2 if case.gate else 1), 0, 1, 2, 2048) for w_rows in (8, 4)]
+    return [Launch(4, 1024, 4, 2, 1024), Launch(2, 1024, 4, 4, 4096)]
 
 
 @triton.jit
@@ -237,11 +241,10 @@ def row_matmul(
     gate: Gate | None,
     add: bool,
     gpu: Gpu,
-    launch: Launch | None = None,
+    launch: Launch,
 ) -> None:
     """Multiplies one row, in the order of the matrix's columns, and writes the result to `out` or adds it there."""
     inputs, outputs = x.shape[1], out.shape[1]
-    launch = launch or launch_for(matrix, gate)
     if matrix.scaling:
         kernel = _quantised_row_matmul
         # Left to itself, ptxas may spill a few registers to fit one more program.
@@ -251,8 +254,7 @@ def row_matmul(
         own_arguments = {"STEP": min(launch.inputs, max(16, triton.next_power_of_2(inputs)))}
     weights = matrix.weights
     w_row_bytes = weights.shape[1] * weights.itemsize
-    pdl = gpu.pdl_arguments
-    can_prefetch = pdl["PDL"] and w_row_bytes % 16 == 0
+    can_prefetch = gpu.launches_early and w_row_bytes % 16 == 0
     kernel[(triton.cdiv(outputs, launch.outputs),)](
         *(out, x, weights, matrix.bias),
         *(norm or (None, 0.0)),
@@ -266,5 +268,5 @@ def row_matmul(
         ADD=add,
         num_warps=launch.warps,
         **own_arguments,
-        **pdl,
+        **gpu.pdl_arguments,
     )

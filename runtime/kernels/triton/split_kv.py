@@ -15,8 +15,6 @@ from torch import Tensor
 
 from runtime.kernels.interface import Batch
 
-MOST_SPLITS = tl.constexpr(32)
-_LEAST_SHARE = tl.constexpr(128)  # keys
 _REQUESTS_AT_ONCE = tl.constexpr(256)
 # A work item is a row of these int32 fields. An item with no tokens is padding.
 FIRST_TOKEN, TOKENS, FIRST_POSITION, TABLE_START, FIRST_KEY, END_KEY, SPLIT, SPLITS = map(tl.constexpr, range(8))
@@ -48,7 +46,7 @@ def _sizes(
 
 
 @triton.jit
-def _splits(keys: tl.tensor, share: tl.tensor) -> tl.tensor:
+def _splits(keys: tl.tensor, share: tl.tensor, MOST_SPLITS: tl.constexpr) -> tl.tensor:
     return tl.minimum(tl.maximum(keys // share, 1), MOST_SPLITS)
 
 
@@ -63,6 +61,9 @@ def _plan_work_items(
     TILE: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
+    LEAST_SHARE: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+    STRIPED: tl.constexpr,
 ) -> None:
     """Each program writes one work item."""
     lanes = tl.arange(0, _REQUESTS_AT_ONCE)
@@ -70,12 +71,13 @@ def _plan_work_items(
     for first in range(0, requests, _REQUESTS_AT_ONCE):
         tiles, keys = _sizes(query_starts, kv_lens, first + lanes, requests, TILE, WINDOW)
         all_keys += tl.sum(tiles.to(tl.int64) * keys)
-    share = tl.minimum(tl.maximum(tl.cdiv(all_keys, shares), _LEAST_SHARE), 2**30).to(tl.int32)
+    share = tl.minimum(tl.maximum(tl.cdiv(all_keys, shares), LEAST_SHARE), 2**30).to(tl.int32)
 
     split_items = tl.zeros([], tl.int32)
     for first in range(0, requests, _REQUESTS_AT_ONCE):
         tiles, keys = _sizes(query_starts, kv_lens, first + lanes, requests, TILE, WINDOW)
-        split_items += tl.sum(tl.where(_splits(keys, share) > 1, tiles * _splits(keys, share), 0))
+        each = _splits(keys, share, MOST_SPLITS)
+        split_items += tl.sum(tl.where(each > 1, tiles * each, 0))
 
     # This item is number `rank` among those of its kind, split or whole. The loop finds the request that has it.
     is_split = tl.program_id(0) < split_items
@@ -85,7 +87,8 @@ def _plan_work_items(
     counted = tl.zeros([], tl.int32)
     for first in range(0, requests, _REQUESTS_AT_ONCE):
         tiles, keys = _sizes(query_starts, kv_lens, first + lanes, requests, TILE, WINDOW)
-        counts = tl.where((_splits(keys, share) > 1) == is_split, tiles * _splits(keys, share), 0)
+        each = _splits(keys, share, MOST_SPLITS)
+        counts = tl.where((each > 1) == is_split, tiles * each, 0)
         passed = counted + tl.cumsum(counts) <= rank
         request += tl.sum(passed.to(tl.int32))
         before += tl.sum(tl.where(passed, counts, 0))
@@ -96,7 +99,7 @@ def _plan_work_items(
         tl.store(item + tl.arange(0, FIELDS), 0)
         return
     own_tiles, own_keys = _sizes(query_starts, kv_lens, request, requests, TILE, WINDOW)
-    splits = _splits(own_keys, share)
+    splits = _splits(own_keys, share, MOST_SPLITS)
     tile = own_tiles - 1 - (rank - before) // splits  # A prompt's last tile sees most keys, so it starts first.
     split = (rank - before) % splits
     first_token = tl.load(query_starts + request) + tile * TILE
@@ -110,21 +113,30 @@ def _plan_work_items(
     tl.store(item + TOKENS, tokens)
     tl.store(item + FIRST_POSITION, first_position)
     tl.store(item + TABLE_START, tl.load(table_starts + request))
-    tl.store(item + FIRST_KEY, (skipped + steps * split // splits) * KEYS)
-    tl.store(item + END_KEY, tl.minimum((skipped + steps * (split + 1) // splits) * KEYS, visible))
+    if STRIPED:
+        tl.store(item + FIRST_KEY, skipped * KEYS)
+        tl.store(item + END_KEY, visible)
+    else:
+        tl.store(item + FIRST_KEY, (skipped + steps * split // splits) * KEYS)
+        tl.store(item + END_KEY, tl.minimum((skipped + steps * (split + 1) // splits) * KEYS, visible))
     tl.store(item + SPLIT, split)
     tl.store(item + SPLITS, splits)
 
 
-def plan_work_items(batch: Batch, tile: int, keys: int, window: int, shares: int) -> WorkItems:
+def plan_work_items(
+    batch: Batch, tile: int, keys: int, window: int, shares: int, least_share: int, most_splits: int, striped: bool
+) -> WorkItems:
     """Plans a batch with tiles of `tile` tokens, and splits that begin on multiples of `keys`.
 
+    If `striped`, each split has the whole range of its tile's keys, and finds its own stripes within that.
     The number of rows depends on shapes alone, never on lengths, so a captured graph serves any contexts.
     """
     requests = len(batch.kv_lens)
     tiles = min(requests * triton.cdiv(batch.max_query_len, tile), len(batch.slots) // tile + requests)
-    most_split = min(shares, tiles * MOST_SPLITS.value)
+    most_split = min(shares, tiles * most_splits)
     rows = batch.kv_lens.new_empty(tiles - 1 + most_split, FIELDS.value, dtype=torch.int32)
     by_request = batch.query_starts, batch.kv_lens, batch.table_starts
-    _plan_work_items[(len(rows),)](rows, *by_request, requests, shares, tile, keys, window)
+    _plan_work_items[(len(rows),)](
+        rows, *by_request, requests, shares, tile, keys, window, least_share, most_splits, striped
+    )
     return WorkItems(rows, most_split)
