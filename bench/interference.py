@@ -57,7 +57,7 @@ class Rig:
         stage = Stage(config, DummyWeights(config, self.device), kernels_for(self.device))
         self.runner = Runner(stage, KVCache(layout, self.copier.cache.zero_()))
         if self.device.type == "cuda":
-            self.runner.warm_up()
+            self.runner.warm_up(most_rows=2048)
             if not args.eager and stage.kernels.can_be_captured:
                 self.runner.capture(self.batch, self.batch * (args.depth + 1), (1, args.depth + 1))
         # Two requests have blocks on both sides: one for the measured copy, and a small one to queue behind it.

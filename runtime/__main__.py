@@ -5,6 +5,7 @@ commands:
   serve        an HTTP server with OpenAI's routes
   train        an adapter for speculative pipeline stages
   plan         ranks the layouts for some devices
+  check        proves this device's kernels, and prints a table for a bug report
   bench NAME   a benchmark
 
 Each takes --help. `outrider --version` prints the version."""
@@ -16,7 +17,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-_COMMANDS = ("generate", "serve", "train", "plan")
+_COMMANDS = ("generate", "serve", "train", "plan", "check")
 
 
 def _refuse(cause: str) -> NoReturn:

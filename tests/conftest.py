@@ -12,6 +12,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+# Each tiny model would have a proof of its own. tests/test_proofs.py turns them on.
+os.environ.setdefault("OUTRIDER_PROOFS", "off")
+
 from runtime import LLM
 from runtime.kernels import kernels_for, native
 from tests.interpreter import is_broken_for, patch_once_a_launch

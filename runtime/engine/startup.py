@@ -78,6 +78,7 @@ class ReplicaConfig:
             "shards": options.tensor_parallel_size,
             "load_format": options.load_format,
             "enforce_eager": options.enforce_eager,
+            "batch_invariant": options.batch_invariant,
             "max_depth": options.max_depth,
             "dma_placement": options.dma_placement,
             "scripted_acceptance": options.acceptance_script,
@@ -199,7 +200,7 @@ class EngineBuilder:
         return description
 
 
-def _round_depths(replica: ReplicaConfig) -> list[int]:
+def round_depths(replica: ReplicaConfig) -> list[int]:
     """The depths at which whole rounds can run.
 
     Only one shard has the drafter, no hidden states come back, and a round's graph has a forward for each draft.
@@ -213,6 +214,6 @@ def _round_depths(replica: ReplicaConfig) -> list[int]:
 
 def start_stepping(replica: ReplicaConfig) -> StepEngine:
     options = replica.options
-    with EngineBuilder(replica, round_depths=_round_depths(replica)) as builder:
+    with EngineBuilder(replica, round_depths=round_depths(replica)) as builder:
         scheduler = builder.scheduler(options.lookahead == "on")
         return StepEngine(builder.executor, scheduler, builder.recorder, builder.describe(), options.ranks > 1)

@@ -19,8 +19,9 @@ from runtime.model.drafters.eagle import EagleStage
 from runtime.model.drafters.features import FeatureModel
 from runtime.model.drafters.mtp import MtpStage
 from runtime.model.drafters.rounds import Rounds
+from runtime.model.graphs import launch_bound_tokens
 from runtime.model.kv_cache import CacheLayout, KVCache
-from runtime.model.runner import Runner
+from runtime.model.runner import Runner, StageForward
 from runtime.model.sharding import ShardedStage
 from runtime.paged_kv.cache import allocate_cache
 from runtime.paged_kv.host_store import HostStore
@@ -84,10 +85,10 @@ class LoadedModel:
         self._prepare(self.runner, spec.max_depth + 1, sharded=True)
         if plan.adapter:
             self.adapter = device.load_adapter(plan.adapter, stage, cache)
-            self._prepare(self.adapter.runner, 1, sharded=True)
+            self._prepare(self.adapter.runner, 1, sharded=True, forward=self.adapter.forward)
         if draft and self.drafter:
             self._prepare(self.drafter.runner, draft.usual_reading(spec.max_depth))
-            if spec.round_depths and self.runner.graphs and (record := device.recorder()):
+            if spec.round_depths and self.runner.graphs and device.has_whole_rounds and (record := device.recorder()):
                 self.rounds = Rounds(self.runner, self.drafter, draft, spec.max_depth)
                 limits = spec.limits
                 self.rounds.capture(limits.max_num_seqs, limits.max_num_batched_tokens, spec.round_depths, record)
@@ -98,14 +99,17 @@ class LoadedModel:
         load = DRAFTERS[draft.features.kind if draft.features else "model"]
         return load(DraftContext(draft, cache, *parts, self._spec.target_vocab_size, self._most_rows, target))
 
-    def _prepare(self, runner: Runner, query_len: int, sharded: bool = False) -> None:
+    def _prepare(
+        self, runner: Runner, query_len: int, sharded: bool = False, forward: StageForward | None = None
+    ) -> None:
         """Compiles the runner's kernels, and captures its graphs for decoding, for `query_len` and for prefill."""
-        self._device.warm_up(runner)
+        self._device.warm_up(runner, forward)
         if self._spec.enforce_eager or (sharded and self._shards and not self._shards.can_be_captured):
             return
         if record := self._device.recorder():
             limits = self._spec.limits
-            runner.capture(limits.max_num_seqs, limits.max_num_batched_tokens, (1, query_len), record)
+            most_tokens = min(limits.max_num_batched_tokens, launch_bound_tokens(runner.stage.config))
+            runner.capture(limits.max_num_seqs, most_tokens, (1, query_len), record)
 
     def load_in_place(self, changed: Collection[str]) -> None:
         """Reads the `changed` tensors again, from the update file."""

@@ -3,7 +3,7 @@
 import ipaddress
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -132,6 +132,11 @@ class ProcessGroup:
             self.post_receive(token)()
 
 
+def are_on_their_own_gpus(identities: Sequence[str]) -> bool:
+    """Whether ranks with these `Device.identity`s can use NCCL."""
+    return len({each for each in identities if each.startswith("gpu")}) == len(identities)
+
+
 class RankGroups:
     """One rank's process groups: the shards of its stage, and a link to the same shard of the stage on either side."""
 
@@ -147,17 +152,18 @@ class RankGroups:
         if spec.ranks == 1:
             return
         if placement.store_name:
-            self._store = torchrun.open_store(placement.store_name)
+            store = torchrun.open_store(placement.store_name)
             address = torchrun.own_address()
         else:
-            self._store = dist.FileStore(f"/proc/self/fd/{placement.store_fd}", -1)
+            store = dist.FileStore(f"/proc/self/fd/{placement.store_fd}", -1)
             address = "127.0.0.1"
         if ipaddress.ip_address(address).is_loopback:  # NCCL takes no address, and by itself avoids loopback.
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        self._store.set_timeout(_PATIENCE)
+        store.set_timeout(_PATIENCE)
+        self._store = dist.PrefixStore(placement.store_prefix, store)
         devices = self.exchange("device", device.identity)
         self.sharers = devices.count(device.identity)
-        use_nccl = len({each for each in devices if each.startswith("gpu")}) == spec.ranks
+        use_nccl = are_on_their_own_gpus(devices)
         self.transport = " over NCCL" if use_nccl else " over gloo"
 
         def group(name: str, rank: int, size: int, is_link: bool = True) -> ProcessGroup:
@@ -165,6 +171,8 @@ class RankGroups:
 
         stage, shard = divmod(placement.rank, spec.shards)
         self.shards = group(f"stage {stage}", shard, spec.shards, is_link=False) if spec.shards > 1 else None
+        if self.shards and spec.batch_invariant:
+            self.shards.sum_in_order()
         self.previous = group(f"link {stage} {shard}", 1, 2) if stage else None
         self.next = group(f"link {stage + 1} {shard}", 0, 2) if stage + 1 < spec.stages else None
         for link in filter(None, (self.previous, self.next)):

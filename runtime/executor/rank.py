@@ -45,6 +45,7 @@ class Rank:
         self.device = open_device(spec, placement)
         with computing_on(self.device.torch_device), watchdog.within(watchdog.START_SECONDS):
             self._groups = RankGroups(spec, placement, self.device)
+            self.device.prove(placement, self._groups)
             self.loaded_model = LoadedModel(spec, placement, self.device, self._groups)
         self._stage, shard = divmod(placement.rank, spec.shards)
         self._reports = shard == 0  # The other shards have the same results.

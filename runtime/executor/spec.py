@@ -35,6 +35,7 @@ class ExecutorSpec:
     shards: int = 1
     load_format: str = "safetensors"
     enforce_eager: bool = False
+    batch_invariant: bool = False
     max_depth: int = 0
     draft: ModelConfig | None = None  # a drafter, which the first rank holds whole
     drafts_for_vocab: int | None = None  # the target's vocabulary size, if `model` is itself a draft model
@@ -74,6 +75,7 @@ class RankPlacement(NamedTuple):
     host_fd: int | None = None  # a host store shared with other executors. Copies then run beside compute
     store_fd: int | None = None  # the file in which one machine's ranks meet
     store_name: str | None = None  # the ranks' prefix in torchrun's store, if they meet there
+    store_prefix: str = ""  # keeps the processes that prove the collectives apart from the ranks, in either store
 
 
 @message

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from runtime.kernels.cases import Case
 
 PLAIN = "PyTorch"  # the name of the variant that is the reference itself
+EARLY_LAUNCH = "early launch"  # the name under which programmatic dependent launch is proven
 CELL_POSITIONS = 16  # A recurrent layer saves its state once in this many positions, and can always roll back so far.
 CONV_WIDTH = 4
 
@@ -194,6 +195,7 @@ class Kernels(ABC):
 
     name: str
     can_be_captured = True  # A CUDA graph can capture the operations, since none reads a value back from the device.
+    launches_early = False  # A kernel may start while the one before it still runs.
     prefers_whole_prompts_eager = False  # Whole prompts have a faster attention, which a graph cannot hold.
 
     def variants(self, case: "Case") -> list[Variant]:

@@ -27,6 +27,9 @@ class WeightFormat(NamedTuple):
     group: int
     is_float: bool = False  # The codes are the bits of floats: e4m3 at 8 bits.
 
+    def __str__(self) -> str:
+        return f"{'fp' if self.is_float else 'int'}{self.bits}/{self.group or 'row'}"
+
     @property
     def zero_unit(self) -> float:
         """The value of a stored zero's last bit. A zero is a byte, so at 4 bits it can lie between two codes."""

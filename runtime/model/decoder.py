@@ -19,7 +19,6 @@ from runtime.model.loading.tensors import Tensors
 from runtime.model.loading.weights import Weights
 from runtime.model.rope import rotary_for
 from runtime.model.sampling.rule import SamplingRule
-from runtime.model.weight_shapes import WeightShapes
 from runtime.model.weight_updates.in_place import load_in_place
 
 
@@ -79,8 +78,9 @@ class Stage:
         return norm_of(self.config, weights.read(name, (self.config.hidden_size,)))
 
     def load_layer(self, weights: Weights, prefix: str, kind: LayerKind) -> Layer:
-        if isinstance(weights, WeightShapes):
-            return weights.layer_of(kind, self._tensors(weights), self.kernels)
+        return weights.layer(prefix, kind, functools.partial(self._load_layer, weights, prefix))
+
+    def _load_layer(self, weights: Weights, prefix: str, kind: LayerKind) -> Layer:
         if (key := repr(kind.rope)) not in self._rotaries:
             self._rotaries[key] = rotary_for(kind.rope, self.config.context, self.device)
         return load_layer(self._tensors(weights), prefix, kind, self._rotaries[key], self.kernels)

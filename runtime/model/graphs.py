@@ -5,6 +5,7 @@ few lengths: decoding, verifying, and one for batches with prefill in them.
 """
 
 import gc
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -18,11 +19,13 @@ from torch import Tensor
 
 from runtime.garbage import no_collection
 from runtime.kernels.interface import Batch
+from runtime.model.config import ModelConfig
 from runtime.model.staging import on_host, pack_batch, packed_size, view_batch
 
 Replay = Callable[[], object]
 Recorder = Callable[[Replay], Replay]  # captures a function's work as a graph, and returns what replays it
-MOST_TOKENS = 8192
+_MOST_TOKENS = 8192
+_LAUNCH_BOUND_FLOPS = 5e11  # An H100 takes twice as long for these as Python takes to launch a layer's kernels.
 
 
 class CaptureStream:
@@ -75,6 +78,12 @@ class Shape(NamedTuple):
     query_len: int
 
 
+def launch_bound_tokens(config: ModelConfig) -> int:
+    """The most tokens that are worth a graph. With more, launches keep ahead of the device, and padding would cost."""
+    weights = config.unquantised().layer_bytes // config.dtype.itemsize
+    return min(_MOST_TOKENS, 128 * math.ceil(_LAUNCH_BOUND_FLOPS / (2 * weights) / 128))
+
+
 def token_counts(most: int) -> list[int]:
     """The sizes to capture, up to `most`. They are so close that padding is at most 7 tokens, or an eighth."""
     counts = [1, 2, 4, 8]
@@ -95,7 +104,6 @@ class Graphs:
         record: Recorder,
     ) -> None:
         """`forward` takes token ids, and a residual stream to update in place, which all graphs share."""
-        max_tokens = min(max_tokens, MOST_TOKENS)
         device = like_hidden.device
         lengths = sorted({min(length, max_tokens) for length in (*query_lens, max_tokens)})
         self._series: dict[int, list[Shape]] = {}  # by query length, shortest first

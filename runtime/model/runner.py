@@ -18,9 +18,16 @@ from runtime.model.sampling.rule import Penalties, SamplingRule
 from runtime.model.sampling.sampler import Samples
 from runtime.model.staging import on_host, pack_batch, resolve, upload, view_batch
 from runtime.paged_kv.block_pool import BlockPool
+from runtime.paged_kv.groups import GroupTable
 
+StageForward = Callable[[Sequence[Chunk], Tensor], Tensor]  # runs chunks on the hidden states that enter a stage
 _LAUNCH_BOUND_TOKENS = 512  # With more tokens, the device and not the launches sets an eager forward's pace.
 _EVERY_OPTION = SamplingRule(logprobs=1, penalties=Penalties(2))  # This rule launches every sampling kernel.
+
+
+def warm_up_rows(most_rows: int) -> list[int]:
+    """Powers of two, up to the first that holds `most_rows`. The kernels treat all sizes above 512 alike."""
+    return [2**power for power in range(11) if 2**power < 2 * max(2, most_rows)]
 
 
 @contextmanager
@@ -131,23 +138,28 @@ class Runner:
         with self.stage.kernels.computing():
             return Samples(self.stage, self._histories, hidden, chunks, last_samples, masks, with_probabilities)
 
-    def scratch_chunks(self, requests: int, query_len: int, context: int = 0) -> list[Chunk]:
-        """Made-up chunks for warming up and timing. They overwrite the first blocks, so must precede real work."""
+    def scratch_tables(self, lengths: Iterable[int]) -> list[list[GroupTable]]:
+        """Each cache group's table, for made-up sequences. They take the first blocks, so must precede real work."""
         blocks = itertools.cycle(range(len(self.cache.blocks)))
-        end = context + query_len
+        sequences = []
+        for length in lengths:
+            tables = [group.new_table(BlockPool(0), hit=()) for group in self.groups]
+            for group, table in zip(self.groups, tables, strict=True):
+                table.blocks += itertools.islice(blocks, group.missing(table, length))
+            sequences.append(tables)
+        return sequences
+
+    def scratch_chunk(self, tables: Sequence[GroupTable], tokens: Sequence[int], start: int) -> Chunk:
+        end = start + len(tokens)
+        first, *others = (group.for_range(table, start, end) for group, table in zip(self.groups, tables, strict=True))
+        return Chunk(tokens, start, first.blocks, len(tokens), SamplingRule(temperature=1.0), other_groups=others)
+
+    def scratch_chunks(self, requests: int, query_len: int, context: int = 0) -> list[Chunk]:
+        """Made-up chunks for warming up and timing."""
         # Equal tokens would all choose the same experts, and so look cheaper than real ones.
         tokens = itertools.cycle(range(self.stage.config.vocab_size))
-        rule = SamplingRule(temperature=1.0)
-        chunks = []
-        for _ in range(requests):
-            tables = []
-            for group in self.groups:
-                table = group.new_table(BlockPool(0), hit=())
-                table.blocks += itertools.islice(blocks, group.missing(table, end))
-                tables.append(group.for_range(table, context, end))
-            ids = list(itertools.islice(tokens, query_len))
-            chunks.append(Chunk(ids, context, tables[0].blocks, query_len, rule, other_groups=tables[1:]))
-        return chunks
+        sequences = self.scratch_tables([context + query_len] * requests)
+        return [self.scratch_chunk(tables, list(itertools.islice(tokens, query_len)), context) for tables in sequences]
 
     def scratch_batch(self, rows: int, max_requests: int, context: int) -> list[Chunk]:
         """Scratch chunks of `rows` in all. They are as short as `max_requests` allows, so that they fit a graph."""
@@ -161,12 +173,17 @@ class Runner:
         rows = torch.arange(tokens * self.stage.config.hidden_size, device=self.device).view(tokens, -1)
         return self.stage.new_hidden(tokens).copy_((rows * rows % 1009).float().sin())
 
-    def warm_up(self) -> None:
-        """Compiles every kernel variant, so that no request waits for one. Only the query length selects them."""
-        for length in (1, 2, 4, 8, 16, 32, 64, 128, 512):
-            # Starting at position 1 keeps attention on the paged kernel.
-            chunks = self.scratch_chunks(1, min(length, self.stage.config.context - 1), context=1)
-            hidden = self.forward(chunks, hidden=self.scratch_hidden(len(chunks[0].tokens)))
+    def warm_up(self, most_rows: int, forward: StageForward | None = None) -> None:
+        """Meets every case of the kernels, so that no request waits for one to compile.
+
+        `forward` is what a step calls, if that is more than this runner's own.
+        """
+        forward = forward or (lambda chunks, hidden: self.forward(chunks, hidden=hidden))
+        contexts = (1, 0) if self.stage.kernels.prefers_whole_prompts_eager else (1,)
+        for rows, context in itertools.product(warm_up_rows(most_rows), contexts):
+            length = min(rows, self.stage.config.context - context)
+            chunks = self.scratch_chunks(rows // length, length, context)
+            hidden = forward(chunks, self.scratch_hidden(len(chunks) * length))
             if self.stage.final_norm is not None:
                 self.sample(hidden, chunks)
         if self.stage.final_norm is not None:

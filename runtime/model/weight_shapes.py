@@ -1,13 +1,13 @@
 """Weights without values, on which a model of any size loads at once and its loop of layers runs on zero rows."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from runtime.kernels.interface import Kernels, Rotary
 from runtime.model.config import LayerKind, ModelConfig
-from runtime.model.layers import Layer, load_layer
-from runtime.model.loading.tensors import Tensors
-from runtime.model.loading.weights import WHOLE, Part, Weights
+from runtime.model.loading.weights import WHOLE, AnyLayer, Part, Weights
 
 
 class WeightShapes(Weights):
@@ -18,13 +18,14 @@ class WeightShapes(Weights):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config, torch.device("cpu"))
-        self._layers: dict[str, Layer] = {}
+        self._layers: dict[str, Any] = {}
 
     def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> Tensor:
         return torch.empty((*shape[:-1], 0) if len(shape) > 1 else shape, dtype=self.config.dtype)[part]
 
-    def layer_of(self, kind: LayerKind, tensors: Tensors, kernels: Kernels) -> Layer:
+    def layer(self, prefix: str, kind: LayerKind, load: Callable[[LayerKind], AnyLayer]) -> AnyLayer:
         """The one layer that stands for all of its kind, whatever their rotary embeddings."""
-        if (key := repr(kind._replace(rope=None))) not in self._layers:
-            self._layers[key] = load_layer(tensors, "", kind, Rotary(torch.empty(0)), kernels)
+        kind = kind._replace(rope=None)
+        if (key := repr(kind)) not in self._layers:
+            self._layers[key] = load(kind)
         return self._layers[key]

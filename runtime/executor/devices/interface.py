@@ -9,8 +9,8 @@ import torch
 
 from runtime.executor.copier import Copier
 from runtime.executor.memory import MemoryInfo, memory_of
-from runtime.executor.process_groups import ProcessGroup
-from runtime.executor.spec import AdapterSpec, ExecutorSpec
+from runtime.executor.process_groups import ProcessGroup, RankGroups
+from runtime.executor.spec import AdapterSpec, ExecutorSpec, RankPlacement
 from runtime.executor.stopwatch import Stopwatch
 from runtime.kernels import kernels_for
 from runtime.kernels.interface import Kernels
@@ -21,7 +21,7 @@ from runtime.model.graphs import Recorder
 from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.loading.lora import open_weights
 from runtime.model.loading.weights import SafetensorsWeights, Weights
-from runtime.model.runner import Runner
+from runtime.model.runner import Runner, StageForward
 from runtime.paged_kv.cache import KVLayout
 from runtime.paged_kv.host_store import HostStore
 
@@ -31,6 +31,7 @@ class Device(ABC):
 
     asynchronous: bool  # whether a launch returns before its work is done
     identity: str  # equal for the ranks that share the device. A GPU's begins with "gpu"
+    has_whole_rounds = True  # if it has graphs
     new_runner: Callable[..., Runner] = Runner  # takes a loaded stage and its cache, as `Runner` does
     new_process_group: Callable[..., ProcessGroup] = ProcessGroup
 
@@ -42,13 +43,16 @@ class Device(ABC):
     def describe(self, transport: str) -> str:
         """Names the device for the start-up log. `transport` says how ranks communicate, as in " over NCCL"."""
 
+    def prove(self, placement: RankPlacement, groups: RankGroups) -> None:  # noqa: B027
+        """Finds out which kernels and features work on this device. All ranks call this together, before they load."""
+
     def recorder(self) -> Recorder | None:
         """A new recorder of graphs, which share one memory pool; or None if the device has no graphs."""
         return None
 
     @cached_property
     def kernels(self) -> Kernels:
-        return kernels_for(self.torch_device)
+        return kernels_for(self.torch_device, batch_invariant=self.spec.batch_invariant)
 
     def memory(self) -> MemoryInfo:
         return memory_of(self.torch_device)
@@ -70,7 +74,7 @@ class Device(ABC):
     def stopwatch(self) -> Stopwatch:
         return Stopwatch(self.torch_device)
 
-    def warm_up(self, runner: Runner) -> None:  # noqa: B027
+    def warm_up(self, runner: Runner, forward: StageForward | None = None) -> None:  # noqa: B027
         """Compiles the runner's kernels, if they are compiled on first use."""
 
     def use_side_stream(self) -> None:  # noqa: B027

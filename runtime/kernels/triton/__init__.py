@@ -17,7 +17,7 @@ from torch import Tensor
 from runtime.errors import first_line, warn_once
 from runtime.kernels import cases
 from runtime.kernels.dispatch import DispatchingKernels
-from runtime.kernels.interface import PLAIN, Variant
+from runtime.kernels.interface import EARLY_LAUNCH, PLAIN, Variant
 from runtime.kernels.reference import ReferenceKernels
 from runtime.kernels.triton import attention, delta_rule, experts, fused, linear, masks, penalties, sample, scale_search
 from runtime.kernels.triton.gpu import Gpu
@@ -46,7 +46,8 @@ class TritonKernels(DispatchingKernels):
         """`choices` names the variant of each case. With none, each case takes its first variant, unproven."""
         if device.type == "cpu" and not triton.knobs.runtime.interpret:
             raise ValueError("the Triton kernels run on a CPU only with TRITON_INTERPRET=1")
-        self.gpu = Gpu.of(device)
+        self.gpu = Gpu.of(device)._replace(may_launch_early=choices is None or EARLY_LAUNCH in choices)
+        self.launches_early = self.gpu.launches_early
         self._batch_invariant = batch_invariant
         self._choices = choices
         self._operations: dict[cases.Case, Callable[..., Any]] = {}
@@ -68,7 +69,8 @@ class TritonKernels(DispatchingKernels):
             return chosen
         if self._batch_invariant:
             raise ValueError(f"batch_invariant needs a proven kernel, and there is none for {case}")
-        warn_once(f"no kernel is proven for {case}, so {PLAIN}'s slower operations run it")
+        if self._choices:  # If nothing at all is proven, the prover has said so.
+            warn_once(f"no kernel is proven for {case}, so {PLAIN}'s slower operations run it")
         return variants[-1]
 
     def variants(self, case: cases.Case) -> list[Variant]:

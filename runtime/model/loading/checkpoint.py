@@ -1,6 +1,7 @@
 """Finds a checkpoint's tensors wherever transformers would: which file, and under which name."""
 
 import re
+from collections import defaultdict
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -147,6 +148,20 @@ class Checkpoint:
         path, stored_name = self.find(name)
         with self.files.open_tensors(path) as file:
             return file.get_tensor(stored_name)
+
+    def shapes_under(self, prefix: str) -> dict[str, list[int]]:
+        """The shape of each tensor whose name has that prefix, by the rest of its name."""
+        names_by_file = defaultdict(list)
+        for name in self.names:
+            if name.startswith(f"{prefix}."):
+                names_by_file[self._places[name][0]].append(name)
+        shapes = {}
+        for filename, names in names_by_file.items():
+            with self.files.open_tensors(self._fetch(filename)) as file:
+                shapes |= {
+                    name.removeprefix(prefix): file.get_slice(self._places[name][1]).get_shape() for name in names
+                }
+        return dict(sorted(shapes.items()))
 
     def has_a_head_of_its_own(self) -> bool:
         if any(map(self.is_quantised, TABLES)):

@@ -4,17 +4,19 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from runtime.errors import warn_once
 from runtime.kernels.quantised import Quantised
-from runtime.model.config import ModelConfig
+from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.loading.codes import StoredMatrix, read_stored
 from runtime.model.loading.schemes import WHAT_TO_USE
 
 Part = tuple[slice, ...]
+AnyLayer = TypeVar("AnyLayer")
 WHOLE: Part = (slice(None),)
 
 
@@ -30,6 +32,10 @@ class Weights(ABC):
     def read_matrix(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor | Quantised:
         """Reads part of a matrix as `read` does, but leaves it quantised if the kernels take its stored codes."""
         return self.read(name, shape, part)
+
+    def layer(self, prefix: str, kind: LayerKind, load: Callable[[LayerKind], AnyLayer]) -> AnyLayer:
+        """Loads a layer. Weights that only stand in for a model's may give one that they have loaded before."""
+        return load(kind)
 
 
 class SafetensorsWeights(Weights):

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.model.chunk import Chunk, Masks, SampledTokens, TokenScore
@@ -20,6 +21,7 @@ from runtime.model.staging import Download, upload
 
 LOGIT_ROWS = 256  # This many rows' logits exist at once, which is enough to pay for reading the head's weights.
 LEAST_LOGPROB = -9999.0  # This stands for minus infinity, which JSON lacks.
+_ALIGNED_LOGITS = 4  # float32s in 16 bytes
 _SETTINGS = struct.Struct("=Qifff")
 _MASK = 2**64 - 1
 _MIXERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
@@ -47,6 +49,14 @@ def noise_keys(seeds: Tensor, positions: Tensor) -> Tensor:
 def settings_of(rule: SamplingRule, key: int) -> bytes:
     """Packs one row of the settings that `Kernels.sample` takes."""
     return _SETTINGS.pack(key, rule.top_k, rule.temperature, rule.top_p, rule.min_p)
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    """On a GPU, torch sums a row in an order that depends on its alignment. So there every row is given the same."""
+    vocab_size = logits.shape[1]
+    if logits.is_cuda and vocab_size % _ALIGNED_LOGITS:
+        logits = F.pad(logits, (0, -vocab_size % _ALIGNED_LOGITS), value=-torch.inf)
+    return logits.log_softmax(1)[:, :vocab_size]
 
 
 def _score(logprobs: Tensor, tokens: Tensor, top: int) -> Tensor:
@@ -126,7 +136,7 @@ class Samples:
                 processor.apply(edits, row, position - rule.prompt_len)
         if to_score:
             scored_rows = upload(to_score, hidden.device) if len(to_score) < len(rows) else slice(None)
-            raw_logprobs = logits[scored_rows].log_softmax(1)
+            raw_logprobs = log_softmax(logits[scored_rows])
         if edits:
             edits.apply(logits, stage.kernels, self._history)
         if self._masks:
@@ -148,7 +158,7 @@ class Samples:
         for done in range(0, len(chunk.scored), LOGIT_ROWS):
             tokens = upload(array("i", chunk.scored[done : done + LOGIT_ROWS]), hidden.device)
             logits = self._stage.logits(hidden.narrow(0, first_row + done, len(tokens)))
-            self._scores.append(_score(logits.log_softmax(1), tokens, chunk.rule.prompt_logprobs or 0))
+            self._scores.append(_score(log_softmax(logits), tokens, chunk.rule.prompt_logprobs or 0))
 
     def send(self) -> "Samples":
         """Starts the step's one copy to the host, of the tokens and their scores. It must come before any `read`."""
