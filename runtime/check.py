@@ -1,11 +1,11 @@
-"""Proves this device's kernels against the reference, and prints a table. With no model, it takes a small one's shape."""
+"""Proves this device's kernels against the reference, and prints a table. The default model is a small one's shape."""
 
 import argparse
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from runtime.api.flags import Parser, add_flags, given, run_command
 from runtime.engine.config.options import EngineOptions
@@ -22,7 +22,7 @@ _OPTIONS = (
     "draft_quantization", "draft_vocab_size",
 )  # fmt: skip
 # With no model, these bring in quantised kernels, whole rounds and KV copies.
-_BY_DEFAULT = {"model": "qwen3-0.6b", "draft_model": "qwen3-0.6b", "host_kv_gb": 0.1}
+_BY_DEFAULT: dict[str, Any] = {"model": "qwen3-0.6b", "draft_model": "qwen3-0.6b", "host_kv_gb": 0.1}
 _MOST_ROWS_ON_A_CPU = 32  # The same kernels take any more, and the reference would be slow.
 
 

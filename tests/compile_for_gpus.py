@@ -114,7 +114,7 @@ def main():
         )
         stage.kernels.gpu = Gpu(132, int(sys.argv[1]) // 10)
         runner = Runner(stage, KVCache.allocate(CacheLayout(config, 16, stage.layer_numbers), 65536, META))
-        runner.warm_up()
+        runner.warm_up(2048)
         after_warm_up = len(compiled)
         for requests, length, context in (
             (1, 1, 5000),

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from runtime.kernels import kernels_for
-from runtime.kernels.triton import attention
+from runtime.kernels.triton import paged_attention as attention
 from runtime.model.chunk import Chunk
 from runtime.model.decoder import Stage
 from runtime.model.kv_cache import CacheLayout, KVCache
@@ -94,8 +94,8 @@ def test_16_bit_logits_match_the_reference(embedding_on_host):
 
 
 def test_decoding_that_skips_a_block_of_keys_would_be_caught(monkeypatch):
-    def plan_work_items(batch, *arguments, usual=attention.plan_work_items):
-        return usual(replace(batch, kv_lens=batch.kv_lens - 16 * (batch.max_query_len == 1)), *arguments)
+    def plan_work_items(batch, *arguments, usual=attention.plan_work_items, **keywords):
+        return usual(replace(batch, kv_lens=batch.kv_lens - 16 * (batch.max_query_len == 1)), *arguments, **keywords)
 
     monkeypatch.setattr(attention, "plan_work_items", plan_work_items)
     assert excess_error([[100 if ON_GPU else 20], [1]]) > 3

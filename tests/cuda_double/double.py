@@ -403,12 +403,13 @@ def install():
         device=_on_device,
         get_device_name=lambda device: "double",
         get_device_properties=lambda device: types.SimpleNamespace(
-            multi_processor_count=1, major=8, uuid=device, total_memory=memory
+            multi_processor_count=1, major=8, minor=0, uuid=device, total_memory=memory
         ),
         mem_get_info=lambda device: (memory, memory),
         memory_reserved=lambda device: 0,
         memory_allocated=lambda device: 0,
         empty_cache=lambda: None,
+        _sleep=lambda cycles: None,
         synchronize=lambda: _current_stream().synchronize(),
         Event=Event,
         Stream=Stream,

@@ -1,4 +1,4 @@
-"""Keeps findings in the user's cache folder. A folder that cannot be used, or a damaged file, only costs a new proof."""
+"""Keeps findings in the user's cache folder. An unusable folder or a damaged file only costs a new proof."""
 
 import ctypes
 import fcntl

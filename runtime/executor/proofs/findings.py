@@ -1,4 +1,4 @@
-"""What the proofs have found, and the choices that follow from it. A feature is a case too, with variants of its own."""
+"""What the proofs have found, and the choices that follow from it. A feature is a case too, and has variants."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence

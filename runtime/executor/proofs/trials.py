@@ -1,6 +1,7 @@
 """Random arguments for each kind of case, which a variant and the reference are both given."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -98,8 +99,9 @@ class Site:
 def _packed(kernels: Kernels, weights: Tensor | Quantised, bias: Tensor | None, scale: float) -> Matrix:
     """The reference gets a large matrix as floats, made in parts, since it would hold several float32 copies."""
     if kernels is REFERENCE and isinstance(weights, Quantised) and weights.codes.dim() == 2:
-        parts = (weights.mapped(lambda rows, at=at: rows[at : at + 8192]) for at in range(0, len(weights.codes), 8192))  # type: ignore[misc]
-        weights = torch.cat([part.dequantised().to(part.scaling.dtype) for part in parts])
+        whole = weights
+        parts = (whole.mapped(itemgetter(slice(first, first + 8192))) for first in range(0, len(whole.codes), 8192))
+        weights = torch.cat([part.dequantised().to(whole.scaling.dtype) for part in parts])
     with kernels.packing_to_copy():
         return kernels.pack(weights, bias, scale)
 
@@ -114,9 +116,11 @@ class Trial(Generic[SomeCase]):
     bytes_moved = 0.0  # the least that any kernel must move
     flops = 0.0
 
-    def __init__(self, case: SomeCase, site: Site) -> None:
+    def __init__(self, case: SomeCase, site: Site, size: Any = None) -> None:
+        """A benchmark may give its own `size`: the rows, or the spans of the requests."""
         self.case = case
         self.site = site
+        self._size = size
         self._prepare(case, site)
 
     def _prepare(self, case: SomeCase, site: Site) -> None:
@@ -141,7 +145,7 @@ class Trial(Generic[SomeCase]):
 class _Linear(Trial[cases.LinearCase]):
     def _prepare(self, case: cases.LinearCase, site: Site) -> None:
         shape = case.matrix
-        rows = max(1, case.rows - 1)  # The last tile is not full.
+        rows = self._size or max(1, case.rows - 1)  # The last tile is not full.
         outputs = shape.outputs // (2 if case.gate else 1)
         self._x = site.random(rows, shape.inputs, dtype=case.dtype)
         self._bias = site.random(shape.outputs, dtype=case.dtype) if shape.is_biased else None
@@ -168,7 +172,7 @@ class _Linear(Trial[cases.LinearCase]):
 class _Experts(Trial[cases.ExpertsCase]):
     def _prepare(self, case: cases.ExpertsCase, site: Site) -> None:
         width = case.gate_up.inputs
-        self._x = site.random(case.tokens - 1, width, dtype=case.dtype)
+        self._x = site.random(self._size or case.tokens - 1, width, dtype=case.dtype)
         self._add_to = torch.randn_like(self._x) * case.down.scale / 8 if case.adds else None
         # Each router logit is one of the inputs, exactly, so that no rounding can change the choice of experts.
         self._router = F.one_hot(torch.arange(case.count) % width, width).to(site.device, case.dtype)
@@ -191,8 +195,8 @@ class _Experts(Trial[cases.ExpertsCase]):
         return self._x, self._experts[kernels], None if self._add_to is None else self._add_to.clone()
 
 
-class AttentionTrial(Trial[cases.AttentionCase]):
-    def spans(self) -> list[Span]:
+class _Attention(Trial[cases.AttentionCase]):
+    def _spans(self) -> list[Span]:
         """One long context, which is split, beside others of many lengths."""
         case, site = self.case, self.site
         is_prefill = case.rows == cases.ATTENTION_ROWS[-1]
@@ -206,7 +210,7 @@ class AttentionTrial(Trial[cases.AttentionCase]):
 
     def _prepare(self, case: cases.AttentionCase, site: Site) -> None:
         heads = case.heads
-        spans = self.spans()
+        spans = self._size or self._spans()
         qkv, self._kv, self._batch = site.paged(heads, spans, padding=0 if case.whole_prompts else 1)
         no_rotation = Rotary(qkv.new_empty(max(map(sum, spans)), 0, dtype=torch.float32))
         self._qkv = REFERENCE.rope_store(qkv, self._kv, self._batch, no_rotation)
@@ -251,10 +255,10 @@ class _Rope(Trial[cases.RopeCase]):
         return [qkv[:, : self.case.heads.heads * self.case.heads.head_dim], from_cached(kv)]
 
 
-class DeltaTrial(Trial[cases.DeltaCase]):
+class _Delta(Trial[cases.DeltaCase]):
     """The reference makes the state that the variant starts from, and goes on from the state that it leaves."""
 
-    def spans(self) -> list[Span]:
+    def _spans(self) -> list[Span]:
         if self.case.queries == cases.DELTA_QUERIES[-1]:
             return [(19, self.case.queries - 5)]
         return [(0, 2), (min(29, self.site.context), 5)]
@@ -279,7 +283,7 @@ class DeltaTrial(Trial[cases.DeltaCase]):
         conv = site.random(CONV_WIDTH, 2 * shape.key_heads * shape.key_dim + heads * shape.value_dim) / 2
         rates = torch.logspace(-2.5, 0, heads, device=site.device)  # Some heads remember for long, and some forget.
         self._rule = DeltaRule(shape, conv, rates, site.random(heads), site.norm(shape.value_dim))
-        spans = self.spans()
+        spans = self._size or self._spans()
         blocks = 2 * (case.state_blocks + case.log_blocks) * len(spans)
         memory = torch.zeros(blocks, case.block_bytes, dtype=torch.uint8, device=site.device)
         self._cells = Cells(memory, case.state_blocks, case.log_blocks, 0)
@@ -359,21 +363,18 @@ class _Mask(_Cloned):
 
 class _Sample(_Cloned):
     def _values(self, case: cases.SampleCase, site: Site) -> Arguments:
-        filters = {}, {"top_k": 20}, {"top_p": 0.9}, {"min_p": 0.05}, {"top_k": 50, "top_p": 0.8}
-        rules = [SamplingRule(), *(SamplingRule(temperature=0.9, **each) for each in filters)]  # type: ignore[arg-type]
+        filters = (0, 1.0, 0.0), (20, 1.0, 0.0), (0, 0.9, 0.0), (0, 1.0, 0.05), (50, 0.8, 0.0)  # top-k, top-p, min-p
+        rules = [SamplingRule(), *(SamplingRule(0, 0.9, *each) for each in filters)]
         packed = b"".join(settings_of(rule, noise_key(0, row)) for row, rule in enumerate(rules))
         settings = torch.frombuffer(bytearray(packed), dtype=torch.int32).view(len(rules), -1)
         return 3 * site.random(len(rules), case.vocab_size), settings.to(site.device)
 
 
-class ScaleSearchTrial(Trial[cases.ScaleSearchCase]):
+class _ScaleSearch(Trial[cases.ScaleSearchCase]):
     """Two searches may settle on different grids that are as good, so their errors are compared and not their codes."""
 
-    def shape(self) -> tuple[int, int]:
-        return min(self.site.tokens, 64), 8 * self.case.format.group
-
     def _prepare(self, case: cases.ScaleSearchCase, site: Site) -> None:
-        self._weights = site.random(*self.shape(), dtype=case.dtype) / 50
+        self._weights = site.random(self._size or min(site.tokens, 64), 8 * case.format.group, dtype=case.dtype) / 50
         self.tolerance = _EIGHT_BITS
         self.bytes_moved = self._weights.nbytes + self._weights.numel()
 
@@ -399,13 +400,13 @@ TRIALS: dict[type[cases.Case], type[Trial[Any]]] = {
     cases.NormCase: _Norm,
     cases.LinearCase: _Linear,
     cases.ExpertsCase: _Experts,
-    cases.AttentionCase: AttentionTrial,
-    cases.DeltaCase: DeltaTrial,
+    cases.AttentionCase: _Attention,
+    cases.DeltaCase: _Delta,
     cases.RopeCase: _Rope,
     cases.ColumnsNormCase: _ColumnsNorm,
     cases.GatingCase: _Gating,
     cases.PenaltiesCase: _Penalties,
     cases.MaskCase: _Mask,
     cases.SampleCase: _Sample,
-    cases.ScaleSearchCase: ScaleSearchTrial,
+    cases.ScaleSearchCase: _ScaleSearch,
 }

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from runtime.kernels.cases import LinearCase
 from runtime.kernels.interface import Gate, Kernels, Matrix, Norm, Variant
-from runtime.kernels.triton import fused, matmul, tile_matmul
+from runtime.kernels.triton import fp8, fused, matmul, tile_matmul
 from runtime.kernels.triton.codes import dequantised, in_order_of
 from runtime.kernels.triton.gpu import Gpu
 
@@ -79,6 +79,12 @@ class _Matmuls:
             y = F.linear(x, matrix.weights, matrix.bias).to(torch.float32 if float_out else x.dtype)
         return self._finished(y, matrix.scale, gate, add_to)
 
+    def in_fp8(
+        self, x: Tensor, matrix: Matrix, norm: Norm | None, gate: Gate | None, add_to: Tensor | None, float_out: bool
+    ) -> Tensor:
+        y = fp8.scaled_matmul(self._inputs(x, matrix, norm), matrix, self._gpu)
+        return self._finished(y if matrix.bias is None else y.add_(matrix.bias), matrix.scale, gate, add_to)
+
 
 def _most_rows_in_triton(case: LinearCase) -> int:
     """Up to so many rows Triton's matmul is likely to beat cuBLAS's, and so it comes first."""
@@ -99,4 +105,9 @@ def variants(case: LinearCase, kernels: Kernels, gpu: Gpu, batch_invariant: bool
     if case.matrix.format and case.float_out:  # A dequantised head would need gigabytes.
         return [*rows, *tiles]
     cublas = Variant("cuBLAS", matmuls.cublas)
-    return [*rows, *tiles, cublas] if case.rows <= _most_rows_in_triton(case) else [cublas, *tiles]
+    if case.rows <= _most_rows_in_triton(case):
+        return [*rows, *tiles, cublas]
+    outputs, inputs, format, *_ = case.matrix
+    if format and fp8.can_multiply(format, outputs, inputs, case.dtype, (gpu.generation, gpu.minor)):
+        return [Variant("FP8 cuBLAS", matmuls.in_fp8, rounds_to_fp8=True), cublas]
+    return [cublas, *tiles]

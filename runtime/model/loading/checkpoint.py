@@ -155,7 +155,7 @@ class Checkpoint:
         for name in self.names:
             if name.startswith(f"{prefix}."):
                 names_by_file[self._places[name][0]].append(name)
-        shapes = {}
+        shapes: dict[str, list[int]] = {}
         for filename, names in names_by_file.items():
             with self.files.open_tensors(self._fetch(filename)) as file:
                 shapes |= {
