@@ -12,7 +12,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from runtime.kernels import kernels_for
+from runtime.kernels.quantised import WeightFormat
+from runtime.kernels.triton import TritonKernels
+from runtime.kernels.triton.early_launch import run_chain
 from runtime.kernels.triton.gpu import Gpu
 from runtime.model.decoder import Stage
 from runtime.model.kv_cache import CacheLayout, KVCache
@@ -40,6 +42,28 @@ class Driver:
 def compile_only(self, *args, grid, warmup, _run=JITFunction.run, **kwargs):
     kernel = _run(self, *args, grid=grid, warmup=True, **kwargs)
     compiled[kernel.hash] = kernel
+
+
+class EveryVariant(TritonKernels):
+    """Launches each case's other variants too, as the proofs do. Those of torch alone have nothing to compile."""
+
+    def operation_for(self, case):
+        def run_all(*arguments):
+            variants = [each for each in self.variants(case)[:-1] if each.name != "grouped matmul"]
+            results = [variant.run(*arguments) for variant in variants]
+            if case.operation == "attention_for":
+                return lambda qkv, kv: [attend(qkv, kv) for attend in results][0]
+            return results[0]
+
+        return run_all
+
+
+def compile_what_only_start_up_runs(kernels, config):
+    if kernels.gpu.launches_early:
+        run_chain(torch.empty(132, 128, device=META), 1, kernels.gpu)
+    weights = torch.empty(64, 1024, dtype=config.dtype, device=META)
+    codes, zeros, scales = (torch.empty_like(weights, dtype=each) for each in (torch.uint8, torch.uint8, torch.float16))
+    kernels.search_scales(codes, scales, zeros, weights, weights[0].float(), WeightFormat(4, 64))
 
 
 def unguarded_copies(ptx):
@@ -108,11 +132,12 @@ def main():
     for model in sys.argv[2:]:
         compiled.clear()
         folder, dtype, *settings = model.split(":")
-        config = load_config(folder, dtype, **dict(setting.split("=") for setting in settings))
-        stage = Stage(
-            config, DummyWeights(config, META), kernels_for(META, "triton"), range(config.layers - 2, config.layers)
-        )
-        stage.kernels.gpu = Gpu(132, int(sys.argv[1]) // 10)
+        config = load_config(folder, dtype, **dict(setting.split("=") for setting in settings if "=" in setting))
+        kernels = (EveryVariant if "every variant" in settings else TritonKernels)(META, "batch_invariant" in settings)
+        kernels.gpu = Gpu(132, *divmod(int(sys.argv[1]), 10))
+        stage = Stage(config, DummyWeights(config, META), kernels, range(config.layers - 2, config.layers))
+        if "every variant" in settings:
+            compile_what_only_start_up_runs(kernels, config)
         runner = Runner(stage, KVCache.allocate(CacheLayout(config, 16, stage.layer_numbers), 65536, META))
         runner.warm_up(2048)
         after_warm_up = len(compiled)

@@ -21,7 +21,7 @@ def _pass_on(to: tl.tensor, source: tl.tensor, PDL: tl.constexpr) -> None:
     values = tl.load(neighbours + threads)
     noise = values
     for _ in range(_DAWDLING):
-        noise = tl.sin(noise)
+        noise = tl.sqrt(noise)
     tl.store(to + tl.program_id(0) * _THREADS + threads, values + tl.where(noise < 2, 1.0, 0.0))
 
 
