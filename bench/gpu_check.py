@@ -40,27 +40,38 @@ def _throughput(seconds: int, flags: str, tiny_flags: str = "--batches 1") -> Pa
     return Part(seconds, f"{alone} {flags}", f"{alone} {tiny_flags}")
 
 
+def _check(seconds: int, flags: str, tiny_flags: str = "") -> Part:
+    return Part(seconds, f"-m runtime.check {flags}", f"-m runtime.check tiny {tiny_flags}")
+
+
 _PAIR = "--model qwen3-8b --draft-model qwen3-0.6b"
 # What runs by default. With the time to report, these limits add up to less than ten minutes.
 FIRST_RUN = {
     "build": Part(80, "setup.py build_ext --inplace"),
-    "kernel-tests": _tests(
-        130,
-        "tests/test_kernels.py tests/test_quantised_kernels.py tests/test_hybrid.py tests/test_real_shapes.py "
-        "-k 'triton or real_shapes'",
-        "tests/test_kernels.py -k 'triton and offsets'",
-    ),
+    "check": _check(90, f"{_PAIR} --host-kv-gb 1", "--draft-model tiny"),
     "throughput": _throughput(70, "--model qwen3-8b"),
+    "kernels": Part(60, "-m bench.kernels"),
+    "invariance": Part(100, "-m bench.invariance"),
     "engine-tests": _tests(
-        150,
-        "tests/test_engine.py tests/test_speculation.py tests/test_migration.py tests/test_hybrid.py "
-        "-k '(not test_hybrid.py or mtp) and not sanitizers and not properties'",
+        100,
+        "tests/test_real_shapes.py tests/test_engine.py tests/test_speculation.py tests/test_migration.py "
+        "tests/test_hybrid.py -k '(not test_hybrid.py or mtp) and not sanitizers and not properties'",
         "tests/test_engine.py -k abort",
     ),
-    "card": Part(30, "-m bench.card"),
-    "kernels": Part(70, "-m bench.kernels"),
+    "card": Part(25, "-m bench.card"),
 }
 PARTS = FIRST_RUN | {
+    "check-quantised": _check(90, "qwen3-8b --quantization int4 --kv-cache-dtype int8", "--quantization int4"),
+    "check-hybrid": _check(90, "qwen3.5-0.8b"),
+    "check-experts": _check(90, "qwen3-30b-a3b"),
+    "check-shards": _check(180, "qwen3-8b --tensor-parallel-size 2", "--tensor-parallel-size 2"),
+    "startup": Part(200, "-m bench.startup"),
+    "kernel-tests": _tests(
+        200,
+        "tests/test_kernels.py tests/test_quantised_kernels.py tests/test_fp8.py tests/test_hybrid.py "
+        "tests/test_batch_invariance.py -k triton",
+        "tests/test_kernels.py -k 'triton and offsets'",
+    ),
     "quantised": _throughput(
         90, "--model qwen3-8b --quantization int4", "--batches 1 --quantization int4 --kv-cache-dtype int8"
     ),
@@ -84,8 +95,6 @@ PARTS = FIRST_RUN | {
         f"-m bench.pool {_PAIR} --workers 1 1 --batches 128 32 --requests 256 --policies pooled off",
         "-m bench.pool",
     ),
-    "sweep": Part(240, "-m bench.kernels --sweep"),
-    "quantised-sweep": Part(240, "-m bench.kernels --sweep --quantization int4 --kv-cache-dtype int8"),
     "transformers": Part(240, "-m bench.throughput --model qwen3-8b --batches 1 32 --repeats 1", "-m bench.throughput"),
 }
 
@@ -114,9 +123,10 @@ def _command(name: str, args: argparse.Namespace) -> list[str]:
         sys.executable,
         *shlex.split(part.tiny_arguments if args.tiny and part.tiny_arguments else part.arguments),
     ]
-    if part.arguments.startswith("-m bench."):
+    if part.arguments.startswith(("-m bench.", "-m runtime.")):
         command += ["--device", args.device]
-        command += ["--tiny"] if args.tiny else []
+    if part.arguments.startswith("-m bench.") and args.tiny:
+        command += ["--tiny"]
     if name == "card":
         command += ["--out", str(args.out / "card-file.json")]
     return command
@@ -134,8 +144,8 @@ def _stop(process: subprocess.Popen[str]) -> None:
 
 def run_part(name: str, args: argparse.Namespace, log: TextIO) -> str:
     env = os.environ | {"PYTHONUNBUFFERED": "1"}
-    if name.endswith("sweep") and args.device == "cpu":
-        env |= {"OUTRIDER_KERNELS": "triton", "TRITON_INTERPRET": "1"}
+    if name == "kernels" and args.device == "cpu":
+        env |= {"TRITON_INTERPRET": "1"}
     process = subprocess.Popen(
         _command(name, args),
         cwd=ROOT,

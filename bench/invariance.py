@@ -1,7 +1,8 @@
 """What `batch_invariant` costs in speed, and whether a request's logprobs then really do not depend on its batch."""
 
+import argparse
 import statistics
-from contextlib import ExitStack
+from functools import partial
 
 from bench.common import Row, model_options, parse, parser_for, random_prompts, report, room_for
 from bench.throughput import outrider_seconds
@@ -21,6 +22,17 @@ def _changed_by_the_batch(llm: LLM, prompts: list[Row], new_tokens: int) -> str:
     return f"{changed} of {len(alone)}"
 
 
+def _cost(usual: LLM, invariant: LLM, batch: int, args: argparse.Namespace) -> Row:
+    """The two engines take turns."""
+    seconds = partial(outrider_seconds, prompts=random_prompts(batch, args.prompt_tokens), new_tokens=args.new_tokens)
+    runs = [(seconds(usual), seconds(invariant)) for _ in range(1 + args.repeats)][1:]  # The first only warms up.
+    row: Row = {"batch": batch}
+    for index, (phase, tokens) in enumerate([("prefill", args.prompt_tokens), ("decode", args.new_tokens - 1)]):
+        row[f"{phase} tokens/s"] = batch * tokens / statistics.median(off[index] for off, _ in runs)
+        row[f"{phase}: share lost"] = 1 - statistics.median(off[index] / on[index] for off, on in runs)
+    return row
+
+
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--model", default="qwen3-8b", help="a checkpoint, or a bundled shape")
@@ -36,27 +48,11 @@ def main() -> None:
     # One forward takes every prompt, so that the decode time is of decoding alone.
     options |= {"max_num_seqs": largest, "max_num_batched_tokens": largest * args.prompt_tokens}
     options |= {"kv_cache_tokens": room, "enable_prefix_caching": False}
-    with ExitStack() as stack:
-        usual, invariant = (stack.enter_context(LLM(**options, batch_invariant=each)) for each in (False, True))
-        costs = []
-        for batch in args.batches:
-            prompts = random_prompts(batch, args.prompt_tokens)
-            runs = [
-                [outrider_seconds(llm, prompts, args.new_tokens) for llm in (usual, invariant)]
-                for _ in range(args.repeats)
-            ]
-            row: Row = {"batch": batch}
-            for index, (phase, tokens) in enumerate(
-                {"prefill": args.prompt_tokens, "decode": args.new_tokens - 1}.items()
-            ):
-                row[f"{phase} tokens/s"] = batch * tokens / statistics.median(off[index] for off, _ in runs)
-                row[f"{phase}: share lost"] = 1 - statistics.median(off[index] / on[index] for off, on in runs)
-            costs.append(row)
+    with LLM(**options) as usual, LLM(**options, batch_invariant=True) as invariant:
+        costs = [_cost(usual, invariant, batch, args) for batch in args.batches]
         prompts = random_prompts(largest, args.prompt_tokens)
-        changed = {
-            name: _changed_by_the_batch(llm, prompts, args.new_tokens)
-            for name, llm in {"off": usual, "on": invariant}.items()
-        }
+        engines = {"off": usual, "on": invariant}
+        changed = {name: _changed_by_the_batch(llm, prompts, args.new_tokens) for name, llm in engines.items()}
     report(args, {f"The cost of batch_invariant, {args.model}": costs, "Requests that their batch changed": [changed]})
 
 

@@ -52,7 +52,7 @@ class EveryVariant(TritonKernels):
             variants = [each for each in self.variants(case)[:-1] if each.name != "grouped matmul"]
             results = [variant.run(*arguments) for variant in variants]
             if case.operation == "attention_for":
-                return lambda qkv, kv: [attend(qkv, kv) for attend in results][0]
+                return lambda qkv, kv: [attend(qkv, kv) for attend in results][-1]
             return results[0]
 
         return run_all

@@ -1,6 +1,7 @@
 """Each benchmark runs. Their figures are never tested."""
 
 import json
+import os
 
 import pytest
 
@@ -8,9 +9,13 @@ from bench.gpu_check import FIRST_RUN, LOG_NAME, PARTS
 from runtime.executor.emulated.card import read_card
 from tests.support import run_python
 
+# Every other part is one of these commands with other flags. Installing has just done `build`.
+EACH_COMMAND = [*list(FIRST_RUN)[1:], "startup", "speculation", "interference", "pool", "transformers"]
+OTHER_FLAGS = ["card", "speculation", *(name for name in PARTS if name not in ("build", *EACH_COMMAND))]
 
-def test_gpu_check_rehearses_on_a_cpu(tmp_path):
-    parts = [name for name in PARTS if name != "build"]  # installing has just done that, and other tests use its files
+
+@pytest.mark.parametrize("parts", [EACH_COMMAND, OTHER_FLAGS], ids=["each command", "other flags"])
+def test_gpu_check_rehearses_on_a_cpu(tmp_path, tmp_path_factory, parts):
     done = run_python(
         "-m",
         "bench.gpu_check",
@@ -22,6 +27,7 @@ def test_gpu_check_rehearses_on_a_cpu(tmp_path):
         tmp_path / "all.json",
         "--only",
         *parts,
+        env=os.environ | {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache"))},
     )
     assert done.returncode == 0, done.stdout
     assert [row["result"] for row in json.loads((tmp_path / "all.json").read_text())] == ["ok"] * len(parts)
@@ -33,7 +39,7 @@ def test_gpu_check_rehearses_on_a_cpu(tmp_path):
 def test_gpu_check_stops_if_the_build_fails(tmp_path):
     (tmp_path / "built.tgz").write_text("not an archive")
     done = run_python("-m", "bench.gpu_check", "--out", tmp_path, "--extensions", tmp_path / "built.tgz")
-    assert done.returncode == 1 and "== build: FAILED" in done.stdout and "kernel-tests" not in done.stdout
+    assert done.returncode == 1 and "== build: FAILED" in done.stdout and "== check" not in done.stdout
 
 
 def test_gpu_checks_first_run_ends_within_ten_minutes():

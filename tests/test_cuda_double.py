@@ -21,7 +21,9 @@ PROMPTS = [{"prompt_token_ids": [1, 2, 3]}, {"prompt_token_ids": [7, 8, 7, 8]}]
 SAMPLING = {"seed": 1, "max_tokens": 4, "top_k": 3, "logprobs": 1, "repetition_penalty": 1.2}
 MASKED = {"allowed_token_ids": list(range(0, 256, 3)), "logit_bias": {6: 2}}
 ENGINE = f"""
-import json, sys
+import json, logging, sys
+logging.basicConfig()
+logging.getLogger("runtime").setLevel(logging.INFO)
 from runtime import LLM, SamplingParams
 from runtime.costs import CostCurve, CostModel
 from tests.support import engine_of
@@ -48,20 +50,42 @@ def log(tmp_path_factory):
     return tmp_path_factory.mktemp("lines") / "log"
 
 
-def on_the_double(log, *arguments):
+def on_the_double(log, *arguments, **env):
     paths = os.pathsep.join([str(ROOT / "tests/cuda_double"), str(ROOT)])
-    return run_python(*arguments, env=os.environ | {"PYTHONPATH": paths, "LINES_RUN": str(log)})
+    return run_python(*arguments, env=os.environ | {"PYTHONPATH": paths, "LINES_RUN": str(log)} | env)
+
+
+def start_engine(model, log, sampling, env, **options):
+    options |= {"model": str(model), "max_num_seqs": 2, "max_num_batched_tokens": 4, "block_size": 4}
+    return on_the_double(log, "-c", ENGINE, json.dumps(options, default=str), json.dumps(sampling), **env)
+
+
+def plain_tokens(model, sampling, plain=None):
+    with LLM(model, **plain or {"device": "cpu"}) as llm:
+        return [each.outputs[0].token_ids for each in llm.generate(PROMPTS, SamplingParams(**sampling))]
 
 
 def run_engine(model, log, plain=None, **options):
     sampling = SAMPLING if plain else SAMPLING | MASKED  # an emulated card takes no constraint
-    options |= {"model": str(model), "max_num_seqs": 2, "max_num_batched_tokens": 4, "block_size": 4}
-    done = on_the_double(log, "-c", ENGINE, json.dumps(options, default=str), json.dumps(sampling))
+    done = start_engine(model, log, sampling, {}, **options)
     assert done.returncode == 0, done.stderr
     tokens, stats, description = json.loads(done.stdout)
-    with LLM(model, **plain or {"device": "cpu"}) as llm:
-        assert tokens == [each.outputs[0].token_ids for each in llm.generate(PROMPTS, SamplingParams(**sampling))]
+    assert tokens == plain_tokens(model, sampling, plain)
     return stats, description
+
+
+def with_faults(cache, *faults):
+    env = {"OUTRIDER_PROOFS": "on", "XDG_CACHE_HOME": str(cache), "OUTRIDER_WORKER_TIMEOUT_S": "8"}
+    return env | {"PLANTED_FAULTS": " ".join(faults)}
+
+
+def run_proven(model, log, env, sampling=SAMPLING, **options):
+    """The engine must give the CPU's tokens. Returns what it logged, and its description."""
+    done = start_engine(model, log, sampling, env, **options)
+    assert done.returncode == 0, done.stderr
+    tokens, _, description = json.loads(done.stdout)
+    assert tokens == plain_tokens(model, sampling)
+    return done.stderr, description
 
 
 @pytest.mark.parametrize(
@@ -120,6 +144,64 @@ def test_stages_on_their_own_gpus(model, log, tmp_path):
     adapter = write_adapter(tmp_path, model, 2, layer=1)
     _, description = run_engine(model, log, pipeline_parallel_size=2, adapter=adapter, drop_ratio=0)
     assert "over NCCL" in description
+
+
+def test_kernels_that_are_wrong_or_racy_or_hang_give_way(model, log, tmp_path):
+    env = with_faults(tmp_path, "wrong_norm", "sample_wrong_once_in_ten", "hanging_mask")
+    logged, description = run_proven(model, log, env, SAMPLING | MASKED)
+    warnings = re.findall("warning: on cuda:0, (.*)", logged)
+    assert len(warnings) == 3 and "proving the kernels" in logged and "without graphs" not in description
+    assert re.match(r"Triton \(norm .* its error is 2.*PyTorch's own operations run instead, in .* times", warnings[0])
+    assert re.match(r"Triton \(mask .* it made no progress for 8 s; PyTorch's own", warnings[1])
+    assert re.match(r"Triton \(sample .* 1 of 10 runs differ from the first; PyTorch's own", warnings[2])
+
+    logged, _ = run_proven(model, log, env, SAMPLING | MASKED)
+    assert re.findall("warning: on cuda:0, (.*)", logged) == warnings and "proving" not in logged
+
+
+def test_unproven_the_wrong_kernel_gives_wrong_tokens(model, log):
+    done = start_engine(model, log, SAMPLING, {"PLANTED_FAULTS": "wrong_norm"}, enforce_eager=True)
+    assert json.loads(done.stdout)[0] != plain_tokens(model, SAMPLING)
+
+
+def test_features_that_fail_are_turned_off(model, log, tmp_path):
+    (tmp_path / "read-only").touch()  # No folder can be made under a file, even by root.
+    env = with_faults(tmp_path / "read-only", "crashing_early_launch", "stale_rounds", "refused_ipc")
+    options = {"draft_model": model, "num_speculative_tokens": 1, "host_kv_gb": 1e-4}
+    logged, description = run_proven(model, log, env, {"seed": 1, "max_tokens": 4}, **options)
+    failed = re.findall("warning: on cuda:0, (.*) failed its proof", logged)
+    assert failed == ["early launch", "whole rounds", "CUDA IPC (KV copies)"]
+    assert "copied by a thread" in description and not re.search("whole rounds|without graphs", description)
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("stale_graphs", "its error"), ("wrong_attention", "cannot be captured")])
+def test_graphs_that_cannot_be_trusted_are_not_used(model, log, tmp_path, fault, cause):
+    logged, description = run_proven(model, log, with_faults(tmp_path, fault))
+    assert re.search(f"graphs failed its proof: .*{cause}", logged) and "without graphs" in description
+
+
+def test_shards_share_a_proof_and_agree_on_an_all_reduce(model, log, tmp_path):
+    env = with_faults(tmp_path, "one_shot_hangs_on_one_rank")
+    logged, description = run_proven(model, log, env, tensor_parallel_size=2)
+    assert re.search(r"symmetric memory in graphs \(all-reduce\) failed .* no progress .*; NCCL in graphs runs", logged)
+    assert "over NCCL" in description and "without graphs" not in description
+    assert len(list(tmp_path.rglob("*.json"))) == 3  # the kernels', and each rank's of the all-reduces
+
+
+@pytest.mark.parametrize("faults", [(), ("wrong_attention",)], ids=["sound", "faulty"])
+def test_check_exits_with_0_only_if_each_case_has_a_right_path(model, log, tmp_path, faults):
+    flags = ["--batch-invariant", "--max-num-seqs", "2", "--max-num-batched-tokens", "4", "--block-size", "4"]
+    done = on_the_double(log, "-m", "runtime", "check", model, *flags, **with_faults(tmp_path, *faults))
+    assert done.returncode == len(faults) and "card: double" in done.stdout, done.stderr
+    assert re.search(r"\n  tile matmul: .* \d\.\de-\d\d +[\d,.]+ +\d+%  used\n", done.stdout)
+    if faults:
+        assert "FAILED: its error is 2" in done.stdout and "no right path" in done.stdout
+        refused = start_engine(model, log, SAMPLING, with_faults(tmp_path, *faults), batch_invariant=True)
+        assert (
+            re.search("ValueError: attention .* failed its proof", refused.stderr) and "proving" not in refused.stderr
+        )
+    else:
+        assert re.search(r"\nbatch invariance\n  on .* used\n", done.stdout)
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

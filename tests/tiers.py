@@ -6,6 +6,7 @@ import re
 SLOW = [
     r"(aarch64|bench|big_models|cuda_double|determinism|embed|emulated|fairness)\.py",
     r"(machine|planning|recovery|releases|torchrun)\.py",
+    r"batch_invariance\.py::TestTritonEngines",
     r"cache_groups\.py::test_(workers_run|a_router)",
     r"families\.py::test_(modes_with_workers|norms_across_heads|other_back_ends.*triton)",
     r"fp8\.py::test_shards",
@@ -27,6 +28,8 @@ SLOW = [
 # layout or way to install.
 EXHAUSTIVE = [
     r"bench\.py::test_the_other_benchmarks_run\[(layouts|pipeline --device)",
+    r"batch_invariance\.py::TestTritonEngines::test_recurrent",
+    r"bench\.py::test_gpu_check_rehearses_on_a_cpu\[other flags",
     r"big_models\.py::test_it_is_trained_for",
     r"embed\.py::test_an_install_from_git",
     r"gpu_path\.py::test_every_family_compiles_without_spills\[(?!90)",

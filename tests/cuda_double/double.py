@@ -225,17 +225,19 @@ class Devices(TorchFunctionMode):
 
 
 def _install_triton():
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
-    from tests.interpreter import patch_once_a_launch
+    from tests.interpreter import dot_as_on_tensor_cores, patch_once_a_launch
 
     patch_once_a_launch()
+    InterpreterBuilder.create_dot = dot_as_on_tensor_cores
+    one_at_a_time = threading.Lock()  # The interpreter patches Triton's language while it runs.
 
     def launch(kernel, *arguments, run=InterpretedFunction.run, **keywords):
         def operation():
             tracer = sys.gettrace()
             sys.settrace(None)  # the interpreter makes millions of calls
-            with torch._C.DisableTorchFunction():
+            with one_at_a_time, torch._C.DisableTorchFunction():
                 run(kernel, *arguments, **keywords)
             sys.settrace(tracer)
 
@@ -392,7 +394,8 @@ def install():
     _install_triton()
     _install_copies()
     _install_collectives()
-    import transformers.modeling_rope_utils  # noqa: F401 (it looks for a real GPU as it loads)
+    if not any("processes.main" in word for word in sys.orig_argv):  # A child needs no transformers.
+        import transformers.modeling_rope_utils  # noqa: F401 (it looks for a real GPU as it loads)
 
     memory = 2**31
     Tensor.record_stream = lambda tensor, stream: None

@@ -47,6 +47,7 @@ class _AllReduceProof:
         replay: Replay = self._record(sum_each) if finding.variant.endswith(IN_GRAPHS) else sum_each
 
         def run() -> Results:
+            sums.zero_()  # The capture has left the right sums there.
             replay()
             return [sums.clone()]
 

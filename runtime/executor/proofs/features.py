@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 
 import torch
 from torch import Tensor
@@ -72,27 +72,29 @@ class ModelProofs:
         parts = model, model.drafter, model.adapter
         self._runners = list(dict.fromkeys(part.runner for part in parts if part))
 
-    def _replays_as_it_runs(self, finding: Finding, run: Callable[[], Results]) -> Finding:
+    def _replays_as_it_runs(self, finding: Finding, run: Callable[[int], Results]) -> Finding:
+        """`run` takes a seed for its inputs. The capture has other inputs, so that stale results cannot pass."""
         assert self._recorder
         self._recorder.replays = False
-        expected = run()
+        expected = run(0)
         self._recorder.replays = True
-        run()  # A capture runs the work twice, which may have been in place.
-        own = repeated(compared(finding, run(), expected, TOLERANCES[self._spec.model.dtype]), run, self._repeats)
+        run(1)
+        own = compared(finding, run(0), expected, TOLERANCES[self._spec.model.dtype])
+        own = repeated(own, partial(run, 0), self._repeats)
         return own._replace(error=max(own.error or 0, finding.error or 0))
 
     def graphs(self, finding: Finding) -> Finding:
         """A graph of each size of matmul must give what its work gives eagerly, every time."""
-        limits = self._spec.limits
-        for runner in self._runners:
-            for rows in warm_up_rows(limits.max_num_batched_tokens):
-                requests = min(rows, MOST_REQUESTS, limits.max_num_seqs)
-                chunks = runner.scratch_chunks(requests, min(rows // requests, runner.stage.config.context))
-                hidden = runner.scratch_hidden(requests * len(chunks[0].tokens))
-                finding = self._replays_as_it_runs(finding, partial(_forward, runner, chunks, hidden))
-                if finding.failure:
-                    return finding
+        for runner, rows in product(self._runners, warm_up_rows(self._spec.limits.max_num_batched_tokens)):
+            if not finding.failure:
+                finding = self._replays_as_it_runs(finding, partial(self._batch, runner, rows))
         return finding
+
+    def _batch(self, runner: Runner, rows: int, seed: int) -> Results:
+        requests = min(rows, MOST_REQUESTS, self._spec.limits.max_num_seqs)
+        chunks = runner.scratch_chunks(requests, min(rows // requests, runner.stage.config.context))
+        chunks = [chunk._replace(tokens=[seed + 1, *chunk.tokens[1:]]) for chunk in chunks]
+        return _forward(runner, chunks, runner.scratch_hidden(requests * len(chunks[0].tokens)) + seed)
 
     def whole_rounds(self, finding: Finding) -> Finding:
         rounds = self._model.rounds
@@ -103,7 +105,7 @@ class ModelProofs:
                 finding = self._replays_as_it_runs(finding, partial(self._round, count, depth))
         return finding
 
-    def _round(self, count: int, depth: int) -> Results:
+    def _round(self, count: int, depth: int, seed: int) -> Results:
         model, draft = self._model, self._spec.draft
         assert model.rounds and model.drafter and draft
         reading = draft.usual_reading(self._spec.max_depth)
@@ -114,9 +116,15 @@ class ModelProofs:
             each.runner.scratch_chunks(count, length + depth) for each in (model, model.drafter)
         )
         rows = []
-        for seed, (own, drafters) in enumerate(zip(target_chunks, draft_chunks, strict=True)):
-            tables = own.blocks, drafters.blocks, SamplingRule(seed, 1.0), own.other_groups, drafters.other_groups
-            rows.append(RoundRow(length, own.tokens[:reading], -1, *tables))
+        for row, (own, drafters) in enumerate(zip(target_chunks, draft_chunks, strict=True)):
+            tables = (
+                own.blocks,
+                drafters.blocks,
+                SamplingRule(seed * count + row, 1.0),
+                own.other_groups,
+                drafters.other_groups,
+            )
+            rows.append(RoundRow(length, [seed + row] * reading, -1, *tables))
         results = model.rounds.launch(rows, depth)()
         tokens = [[*result.drafts, *result.sampled] for result in results]
         return [torch.tensor(tokens), torch.tensor([result.own_drafts.probabilities for result in results])]

@@ -91,7 +91,7 @@ def agreed(findings_by_rank: Sequence[Sequence[Finding]]) -> list[Finding]:
 def without_a_path(findings: Sequence[Finding]) -> list[Finding]:
     """The last failure of each case that an engine cannot do without, and that no variant has passed."""
     passed = chosen(findings)
-    return [own[-1] for case, own in by_case(findings).items() if case not in passed and case not in _WITHOUT]
+    return [own[-1] for case, own in by_case(findings).items() if case not in (*passed, *_WITHOUT, COMPILING)]
 
 
 def _consequence(failed: Finding, instead: Finding | None) -> str:

@@ -20,7 +20,6 @@ from runtime.executor.proofs.measuring import (
     compared,
     differ,
     effort_on,
-    is_interpreted,
     repeated,
     seconds_each,
 )
@@ -43,7 +42,7 @@ def timed(finding: Finding, trial: Trial[Any], kernels: Kernels, variant: Varian
     return finding._replace(seconds=seconds, share_of_limit=least / seconds)
 
 
-class _CaseProof:
+class CaseProof:
     def __init__(self, case: Case, kernels: Kernels, site: Site, dtype: torch.dtype) -> None:
         self._case = case
         self._kernels = kernels
@@ -89,7 +88,7 @@ class KernelProofs:
 
     def prove(self, cases: Sequence[Case]) -> None:
         cases = sorted(cases, key=lambda case: list(TRIALS).index(type(case)))
-        if self._site.device.type == "cuda" and not is_interpreted():
+        if self._site.device.type == "cuda":
             self._attempts.passes(COMPILING, ON, partial(self._compile, cases), watchdog.START_SECONDS)
         # A kernel that races in a late case loses the early ones too, which then need PyTorch's operations.
         for case in (*cases, *cases):
@@ -97,7 +96,7 @@ class KernelProofs:
 
     def _prove_case(self, case: Case) -> None:
         kernels = self._kernels(choices_of(self._attempts.findings))
-        proof = _CaseProof(case, kernels, self._site, self._dtype)
+        proof = CaseProof(case, kernels, self._site, self._dtype)
 
         def passes(variant: Variant, same_bits_as: Variant | None = None) -> bool:
             return self._attempts.passes(str(case), variant.name, partial(proof.prove, variant, same_bits_as))

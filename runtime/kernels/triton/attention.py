@@ -44,8 +44,10 @@ def _holding(launch: Launch, heads: Heads, gpu: Gpu) -> Launch:
 def launches_for(case: AttentionCase, gpu: Gpu, batch_invariant: bool) -> list[Launch]:
     """The usual launch, and then the narrowest, which is the same for any number of queries."""
     table = _table_for(case.heads, gpu)
-    if batch_invariant:  # The online softmax rescales once a step, so all launches must take steps of one length.
-        table = tuple(launch._replace(keys=table[-1].keys) for launch in table)
+    if batch_invariant:
+        # A second accumulator would make the wide tiles spill, except Hopper's widest. Those that are left take steps
+        # of one length, as they must, since the online softmax rescales once a step.
+        table = tuple(launch for launch in table if launch.rows <= 32 or launch == _ON_HOPPER[-1])
     usual = next((launch for launch in table if launch.rows >= case.rows), table[-1])
     return list(dict.fromkeys(_holding(launch, case.heads, gpu) for launch in (usual, table[0])))
 

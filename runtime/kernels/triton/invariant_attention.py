@@ -144,8 +144,9 @@ def _invariant_attention(
             out = tl.dot(weights.to(q.dtype), v, out * decay[:, None], input_precision="ieee")
             peak = new_peak
         values, log_total = normalised(out, peak, total)
-        merged, merged_peak, merged_total = _merge(merged, merged_peak, merged_total, values, log_total)
-        if splits > 1:
+        if splits == 1:
+            merged, merged_peak, merged_total = _merge(merged, merged_peak, merged_total, values, log_total)
+        else:
             at = _partial_rows(tl.program_id(0) // KV_HEADS, stripe // splits, kv_head, KV_HEADS, ROWS, STRIPES) + rows
             tl.store(partials + at[:, None] * HEAD_DIM + tl.arange(0, PADDED_DIM)[None, :], values, mask=inside)
             tl.store(log_totals + at, log_total)

@@ -1,0 +1,273 @@
+"""The proofs' judgements and their cache. `test_cuda_double.py` has whole engines with planted faults."""
+
+import dataclasses
+import itertools
+import json
+import re
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+
+from runtime.engine.config.limits import limits_of
+from runtime.engine.config.options import EngineOptions
+from runtime.errors import GaveUp
+from runtime.executor.devices import ReplicaPlacement
+from runtime.executor.proofs import prover
+from runtime.executor.proofs.attempts import Outcome
+from runtime.executor.proofs.cache import CachedFindings
+from runtime.executor.proofs.findings import Finding, agreed, choices_of, fallbacks, without_a_path
+from runtime.executor.proofs.kernels import CaseProof
+from runtime.executor.proofs.measuring import compared, repeated
+from runtime.executor.proofs.stand_in import CaseCollector, load_stand_in
+from runtime.executor.proofs.trials import TRIALS, Site
+from runtime.executor.spec import ExecutorSpec, RankPlacement
+from runtime.kernels import cases, kernels_for
+from runtime.kernels.interface import DeltaShape, Gate
+from runtime.kernels.quantised import WeightFormat
+from runtime.model.loading.describe import load_config
+from runtime.model.runner import computing_on
+from tests.families import FAMILIES
+from tests.support import GPU, run_python, write_checkpoint
+
+CPU = torch.device("cpu")
+BLANK = Finding("matmul a", "ours")
+
+
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+def test_a_result_fails_by_its_norm_by_one_element_or_by_nan():
+    expected = torch.randn(40, 5000, generator=torch.Generator().manual_seed(0))
+    assert not compared(BLANK, [expected.bfloat16()], [expected], 0.03).failure
+    assert "its error is 0.1" in compared(BLANK, [1.1 * expected], [expected], 0.03).failure
+    for wrong, cause in ((9.0, "some of its results"), (torch.nan, "its error is inf"), (-torch.inf, "is inf")):
+        result = expected.clone()
+        result[3, 77] = wrong
+        assert cause in compared(BLANK, [expected, result], [expected, expected], 0.03).failure
+    tokens = torch.arange(100_000, 100_500)
+    assert compared(BLANK, [tokens + (tokens == 100_007)], [tokens], 0.03).failure
+
+
+def test_a_kernel_that_sometimes_writes_nothing_is_caught():
+    """An allocator hands out the memory of the last result, which holds the right values."""
+    first, reused, calls = torch.empty(4), torch.empty(4), itertools.count()
+
+    def run():
+        call = next(calls)
+        out = reused if call else first
+        return [out if call == 7 else out.fill_(1)]
+
+    assert repeated(BLANK, run, 10).is_general
+    assert not repeated(BLANK, run, 10).failure
+
+
+def test_the_fastest_right_variant_is_chosen_unless_it_raced_elsewhere():
+    findings = [
+        Finding("matmul a", "tile: 1", seconds=10),
+        Finding("matmul a", "tile: 2", seconds=9.9),
+        Finding("matmul a", "row", "its error is 1", seconds=5),
+        Finding("matmul a", "cuBLAS", seconds=12),
+        Finding("norm a", "tile: 1", seconds=1),
+    ]
+    assert choices_of(findings) == {"matmul a": "tile: 1", "norm a": "tile: 1"}
+    assert list(fallbacks(findings)) == [
+        "row (matmul a) failed its proof: its error is 1; tile: 1 runs instead, in 2 times the time"
+    ]
+    findings.append(race := Finding("matmul b", "tile: 3", "it raced", is_general=True))
+    assert choices_of(findings) == {"matmul a": "cuBLAS", "norm a": "tile: 1"} and without_a_path(findings) == [race]
+
+
+def test_graphs_that_pass_only_without_early_launch_turn_it_off():
+    findings = [
+        Finding("early launch", "on"),
+        Finding("graphs", "on", "stale"),
+        Finding("graphs", "without early launch"),
+    ]
+    assert "early launch" in choices_of(findings[:2]) and "early launch" not in choices_of(findings)
+    assert not without_a_path(findings[:2])
+
+
+def test_shards_take_the_first_ones_times_and_anyones_failures():
+    first = [Finding("matmul a", name, seconds=seconds) for name, seconds in (("x", 1), ("y", 2), ("z", 3))]
+    second = [Finding("matmul a", "x", "wrong"), first[1]._replace(seconds=9), first[2]._replace(seconds=1)]
+    assert choices_of(agreed([first, second])) == {"matmul a": "y"}
+
+
+def test_any_damage_to_the_cache_reads_as_no_cache():
+    cached, findings = CachedFindings("key"), [BLANK._replace(error=0.5), Finding("norm ×", "Triton", "it hung", True)]
+    assert cached.read() is None
+    cached.write(findings)
+    assert cached.read() == findings and CachedFindings("another").read() is None
+    text = cached.path.read_text()
+    later = json.dumps(json.loads(text) | {"version": 99})
+    for damaged in (text[:-9], text.replace("it hung", ""), text.replace("findings", "x"), later, "[]", "", "\0\udcff"):
+        cached.path.write_bytes(damaged.encode(errors="surrogateescape"))
+        assert cached.read() is None
+    cached.path.unlink()
+    cached.path.mkdir()
+    with cached.locked():
+        cached.write(findings)
+    assert cached.read() is None
+
+
+def spec_of(folder, dtype="auto", options={}, **fields):  # noqa: B006
+    config = load_config(str(folder), dtype, **options)
+    limits = limits_of(EngineOptions("m", max_num_batched_tokens=80), config, None, ReplicaPlacement(["cpu"], 0))
+    return ExecutorSpec(config, limits, [config.layers], **fields)
+
+
+def prover_of(spec, identity="gpu 0"):
+    return prover.Prover(spec, RankPlacement("cpu"), CPU, identity, None)
+
+
+@pytest.fixture
+def children(monkeypatch):
+    """Stands in for the child, which finds another time on each run."""
+    runs = []
+
+    def run_child(*_):
+        runs.append(time.sleep(0.05))
+        return Outcome([BLANK._replace(seconds=len(runs))], True)
+
+    monkeypatch.setattr(prover, "run_child", run_child)
+    return runs
+
+
+def test_ranks_that_start_together_share_one_proof(tiny, children):
+    found = []
+    provers = [prover_of(spec_of(tiny), f"gpu {rank}") for rank in range(4)]
+    threads = [threading.Thread(target=lambda each=each: found.append(each.findings())) for each in provers]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, threads))
+    assert len(children) == 1 and found == [[BLANK._replace(seconds=1)]] * 4
+
+
+def test_a_proof_is_made_again_only_for_other_shapes_or_software(tiny, tiny_draft, children, monkeypatch):
+    spec = spec_of(tiny)
+    for same in (spec, spec_of(tiny_draft), replace(spec, kv_tokens=64, load_format="dummy")):
+        prover_of(same).findings()
+    assert len(children) == 1
+    others = spec_of(tiny, "float16"), replace(spec, batch_invariant=True), replace(spec, host_tokens=64)
+    for other in others:
+        prover_of(other).findings()
+    monkeypatch.setattr(torch, "__version__", "9.0")
+    prover_of(spec).findings()
+    assert len(children) == 5
+
+
+def test_what_says_nothing_of_the_card_is_not_kept(tiny, monkeypatch, caplog):
+    def cannot_start(*_):
+        raise GaveUp("the GPU is busy")
+
+    monkeypatch.setattr(prover, "run_child", cannot_start)
+    assert prover_of(spec_of(tiny)).choices() == {} and "no tuned path is used: the GPU is busy" in caplog.text
+    short_of_memory = [BLANK._replace(failure="CUDA out of memory"), Finding(BLANK.case, "PyTorch")]
+    monkeypatch.setattr(prover, "run_child", lambda *_: Outcome(short_of_memory, True))
+    assert prover_of(spec_of(tiny)).choices() == {BLANK.case: "PyTorch"}
+    monkeypatch.setattr(prover, "run_child", lambda *_: Outcome([BLANK], True))
+    assert prover_of(spec_of(tiny)).choices() == {BLANK.case: "ours"}
+
+
+def test_triton_runs_an_unproven_case_on_pytorch_and_says_so(caplog):
+    x = torch.randn(2, 8, device=GPU)
+    kernels = kernels_for(GPU, "triton", choices={"sample 3": "Triton"})
+    assert (
+        torch.equal(kernels.sigmoid_gated(x, x), x * x.sigmoid()) and "no kernel is proven for sigmoid" in caplog.text
+    )
+    with pytest.raises(ValueError, match="batch_invariant needs a proven kernel"):
+        kernels_for(GPU, "triton", True, {}).sigmoid_gated(x, x)
+
+
+HEADS, MATRIX = cases.Heads(torch.float16, 4, 2, 16), cases.MatrixShape(32, 64)
+CODES = cases.MatrixShape(64, 96, WeightFormat(4, 32), is_reordered=True)
+EXAMPLES = [
+    cases.NormCase(torch.float16, 24, adds=True),
+    cases.LinearCase(1, torch.float16, CODES._replace(is_biased=True, scale=0.2), has_norm=True, adds=True),
+    cases.ExpertsCase(16, torch.float16, 3, 2, CODES, CODES._replace(outputs=96, inputs=32), adds=True),
+    cases.AttentionCase(128, HEADS._replace(has_int8_kv=True), 0.25, window=20),
+    cases.DeltaCase(256, torch.float16, DeltaShape(1, 1, 16, 16), 1024, 2, 2),
+    cases.RopeCase(HEADS._replace(has_int8_kv=True), 8, has_norms=True, scales_queries=True),
+    cases.ColumnsNormCase(torch.float16, 64, 16, 32),
+    cases.GatingCase(torch.float16, 32, 1),
+    cases.PenaltiesCase(50, 4),
+    cases.MaskCase(50),
+    cases.SampleCase(50),
+    cases.ScaleSearchCase(torch.float16, WeightFormat(4, 32)),
+]
+
+
+def changed(value):
+    """Values that differ from this one in one field."""
+    if dataclasses.is_dataclass(value):
+        return [replace(value, **{name: each}) for name, own in vars(value).items() for each in changed(own)]
+    if isinstance(value, tuple):
+        return [value._replace(**{name: each}) for name, own in value._asdict().items() for each in changed(own)]
+    if isinstance(value, bool | Gate | torch.dtype) or value is None:
+        return [
+            {True: Gate.GELU if value is Gate.SILU else False, False: True, None: Gate.SILU}.get(value, torch.bfloat16)
+        ]
+    return [32 if value == 1 else value // 2 or value + 3]
+
+
+@pytest.mark.parametrize("case", EXAMPLES, ids=lambda case: case.operation)
+def test_a_cases_text_names_every_field(case):
+    assert set(map(type, EXAMPLES)) == set(TRIALS)
+    assert all(str(other) != str(case) for other in changed(case))
+
+
+@pytest.mark.parametrize("case", EXAMPLES, ids=lambda case: case.operation)
+def test_triton_passes_each_kind_of_trial_and_fails_with_one_wrong_row(case, monkeypatch):
+    monkeypatch.setattr("runtime.executor.proofs.kernels.repeated", lambda finding, *_: finding)
+    monkeypatch.setattr("runtime.executor.proofs.kernels.timed", lambda finding, *_: finding)
+    with computing_on(GPU):
+        kernels = kernels_for(GPU, "triton")
+        proof = CaseProof(case, kernels, Site(GPU, context=40, requests=2, tokens=8), torch.float16)
+        variant = kernels.variants(case)[0]
+        assert not proof.prove(variant, None, BLANK).failure
+
+        def spoilt(*arguments):
+            result = variant.run(*arguments)
+            if callable(result):
+                return lambda qkv, kv: result(qkv, kv).index_fill_(0, torch.tensor([0], device=GPU), 0)
+            (arguments[0] if result is None else result)[0] = 77
+            return result
+
+        assert proof.prove(variant._replace(run=spoilt), None, BLANK).failure
+
+
+@pytest.mark.parametrize("family", ["gemma 3", "olmo 3", "qwen3.5 moe"])
+def test_a_rehearsal_meets_every_case_that_requests_do(tmp_path, family):
+    write_checkpoint(tmp_path, **FAMILIES[family])
+    spec = spec_of(tmp_path, options={"quantization": "int4"})
+    collector = CaseCollector(kernels_for(CPU))
+    with computing_on(CPU):
+        runner = load_stand_in(spec, RankPlacement("cpu"), collector, None).runner
+        assert len({id(layer) for layer in runner.stage.layers}) == len(set(map(repr, spec.model.kinds)))
+        rehearsed = dict(collector.cases)
+        for requests, length in itertools.product((1, 3, 17, 80), (1, 2, 5, 9, 26, 80)):
+            if requests * length <= 80:
+                chunks = runner.scratch_chunks(requests, length)
+                runner.sample(runner.forward(chunks), chunks)
+    assert collector.cases == rehearsed and len(rehearsed) > 20
+
+
+def test_check_on_a_cpu_prints_each_kernels_error_time_and_share(tmp_path):
+    write_checkpoint(tmp_path, **FAMILIES["qwen3.5 moe"])
+    done = run_python("-m", "runtime", "check", tmp_path, "--dtype", "bfloat16", "--quantization", "int8")
+    assert done.returncode == 0 and done.stdout.endswith("0 failed: every case has a right path\n"), done.stderr
+    name = kernels_for(CPU).name
+    for case in ("matmul", "experts", "attention", "delta rule", "sample", "quantise"):
+        assert re.search(rf"\n{case} .*\n  {name} +\d\.\de.\d\d +[\d,.]+ +\d+%  used\n", done.stdout), case
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"), [(["--device", "emulated:h100"], "emulated card"), (["/no/such/folder"], "/no/such/folder")]
+)
+def test_check_refuses_bad_input(words, cause):
+    done = run_python("-m", "runtime", "check", *words)
+    assert done.returncode == 2 and cause in done.stderr and "Traceback" not in done.stderr
