@@ -40,6 +40,7 @@ class _Exchange:
 
 
 def _options(arguments: argparse.Namespace) -> EngineOptions:
+    from runtime.executor.copier import check_migration
     from runtime.executor.devices import first_device
 
     fields = given(arguments, EngineOptions)
@@ -49,7 +50,13 @@ def _options(arguments: argparse.Namespace) -> EngineOptions:
             fields |= {name: str(folder), "load_format": "dummy"}
     if EngineOptions(**fields).emulated:
         raise ValueError("an emulated card runs no kernels, so it has none to check")
-    if first_device(fields.get("device", "auto")).type == "cpu":
+    device = first_device(fields.get("device", "auto"))
+    try:
+        check_migration(device)
+    except ValueError as missing:
+        print(f"KV copies are not checked: {missing}")
+        fields.pop("host_kv_gb", None)
+    if device.type == "cpu":
         fields.setdefault("max_num_batched_tokens", _MOST_ROWS_ON_A_CPU)
     return EngineOptions(**fields)
 
@@ -121,18 +128,17 @@ def _table(findings: Sequence["Finding"]) -> list[str]:
 
 def _check(arguments: argparse.Namespace) -> int:
     from runtime.executor.proofs.findings import fallbacks, without_a_path
+    from runtime.executor.proofs.prover import interruptions
 
     replica = _replica(_options(arguments))
     machine, findings = _prove(replica)
-    if not findings:
-        return 1
     print(f"model: {replica.config.name}, in {replica.config.precision}")
     print(*(f"{name}: {value}" for name, value in machine.items()), "", *_table(findings), "", sep="\n")
     for line in fallbacks(findings):
         print(line)
-    lost = without_a_path(findings)
+    lost = [*without_a_path(findings), *interruptions(findings)]
     failed = sum(bool(finding.failure) for finding in findings)
-    verdict = f"{len(lost)} cases have no right path" if lost else "every case has a right path"
+    verdict = f"no right path is proven for {lost[0].case}" if lost else "every case has a right path"
     print(f"{len(findings) - failed} proofs passed and {failed} failed: {verdict}")
     return 1 if lost else 0
 

@@ -188,20 +188,21 @@ def test_shards_share_a_proof_and_agree_on_an_all_reduce(model, log, tmp_path):
     assert len(list(tmp_path.rglob("*.json"))) == 3  # the kernels', and each rank's of the all-reduces
 
 
-@pytest.mark.parametrize("faults", [(), ("wrong_attention",)], ids=["sound", "faulty"])
-def test_check_exits_with_0_only_if_each_case_has_a_right_path(model, log, tmp_path, faults):
+def test_batch_invariance_is_proven_on_every_stage(model, log, tmp_path):
+    run_proven(model, log, with_faults(tmp_path), pipeline_parallel_size=2, batch_invariant=True)
+    stages = [json.loads(path.read_text())["findings"] for path in tmp_path.rglob("*.json")]
+    assert [findings[-1][:3] for findings in stages] == [["batch invariance", "on", ""]] * 2
+
+
+def test_batch_invariance_is_refused_without_a_right_kernel(model, log, tmp_path):
+    env = with_faults(tmp_path, "wrong_attention")
     flags = ["--batch-invariant", "--max-num-seqs", "2", "--max-num-batched-tokens", "4", "--block-size", "4"]
-    done = on_the_double(log, "-m", "runtime", "check", model, *flags, **with_faults(tmp_path, *faults))
-    assert done.returncode == len(faults) and "card: double" in done.stdout, done.stderr
+    done = on_the_double(log, "-m", "runtime", "check", model, *flags, **env)
+    assert done.returncode == 1 and "card: double" in done.stdout, done.stderr
     assert re.search(r"\n  tile matmul: .* \d\.\de-\d\d +[\d,.]+ +\d+%  used\n", done.stdout)
-    if faults:
-        assert "FAILED: its error is 2" in done.stdout and "no right path" in done.stdout
-        refused = start_engine(model, log, SAMPLING, with_faults(tmp_path, *faults), batch_invariant=True)
-        assert (
-            re.search("ValueError: attention .* failed its proof", refused.stderr) and "proving" not in refused.stderr
-        )
-    else:
-        assert re.search(r"\nbatch invariance\n  on .* used\n", done.stdout)
+    assert "FAILED: its error is 2" in done.stdout and "no right path is proven for attention" in done.stdout
+    refused = start_engine(model, log, SAMPLING, env, batch_invariant=True)
+    assert re.search("ValueError: attention .* failed its proof", refused.stderr) and "proving" not in refused.stderr
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

@@ -226,6 +226,7 @@ def test_the_predictor_learns_endings_and_is_served_as_trained(tiny):
         tensors |= {f"length.{index}.weight": weight, f"length.{index}.bias": bias}
     with LLM(tiny, device="cpu") as llm, torch.inference_mode():
         stored = SimpleNamespace(read=lambda name, *_: tensors[name], read_matrix=lambda name, *_: tensors[name])
+        stored.layer = lambda prefix, kind, load: load(kind)
         adapter = Adapter(*first_stage(llm), stored, 2, True, VOCAB)
         drafts = adapter.draft([Chunk([0] * 14, 0, [0], 1, SamplingRule(prompt_len=10))], one.hidden[:14])
         (served,) = drafts().length_scores

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import re
+import shutil
 import threading
 import time
 from dataclasses import replace
@@ -11,26 +12,34 @@ from dataclasses import replace
 import pytest
 import torch
 
+from runtime import LLM
 from runtime.engine.config.limits import limits_of
 from runtime.engine.config.options import EngineOptions
-from runtime.errors import GaveUp
 from runtime.executor.devices import ReplicaPlacement
+from runtime.executor.devices.real import CpuDevice
 from runtime.executor.proofs import prover
 from runtime.executor.proofs.attempts import Outcome
 from runtime.executor.proofs.cache import CachedFindings
+from runtime.executor.proofs.features import ModelProofs, SwitchedRecorder
 from runtime.executor.proofs.findings import Finding, agreed, choices_of, fallbacks, without_a_path
 from runtime.executor.proofs.kernels import CaseProof
 from runtime.executor.proofs.measuring import compared, repeated
+from runtime.executor.proofs.rehearsal import run_once
 from runtime.executor.proofs.stand_in import CaseCollector, load_stand_in
-from runtime.executor.proofs.trials import TRIALS, Site
+from runtime.executor.proofs.trials import REFERENCE, TRIALS, Site
 from runtime.executor.spec import ExecutorSpec, RankPlacement
 from runtime.kernels import cases, kernels_for
 from runtime.kernels.interface import DeltaShape, Gate
+from runtime.kernels.native import NativeKernels
 from runtime.kernels.quantised import WeightFormat
 from runtime.model.loading.describe import load_config
 from runtime.model.runner import computing_on
 from tests.families import FAMILIES
-from tests.support import GPU, run_python, write_checkpoint
+from tests.schemes import gptq, quantise_checkpoint
+from tests.support import GPU, mixed_workload, run_python, with_whole_rounds, write_checkpoint, write_eagle_head
+from tests.test_hybrid import add_mtp_head
+from tests.test_lora import write_lora
+from tests.test_quantised import SHAPE
 
 CPU = torch.device("cpu")
 BLANK = Finding("matmul a", "ours")
@@ -161,11 +170,14 @@ def test_a_proof_is_made_again_only_for_other_shapes_or_software(tiny, tiny_draf
 
 
 def test_what_says_nothing_of_the_card_is_not_kept(tiny, monkeypatch, caplog):
-    def cannot_start(*_):
-        raise GaveUp("the GPU is busy")
-
-    monkeypatch.setattr(prover, "run_child", cannot_start)
-    assert prover_of(spec_of(tiny)).choices() == {} and "no tuned path is used: the GPU is busy" in caplog.text
+    with monkeypatch.context() as broken:
+        broken.setattr("runtime.executor.processes.child.python_executable", lambda: "false")
+        assert prover_of(spec_of(tiny)).choices() == {} and "exited with status 1; what is not yet" in caplog.text
+        with pytest.raises(ValueError, match="loading failed its proof"):
+            prover_of(spec_of(tiny, batch_invariant=True)).choices()
+    no_compiler = [Finding("norm a", "Triton", "no C compiler"), Finding("norm a", "PyTorch")]
+    monkeypatch.setattr(prover, "run_child", lambda *_: Outcome(no_compiler, True))
+    assert prover_of(spec_of(tiny)).choices() == {"norm a": "PyTorch"}
     short_of_memory = [BLANK._replace(failure="CUDA out of memory"), Finding(BLANK.case, "PyTorch")]
     monkeypatch.setattr(prover, "run_child", lambda *_: Outcome(short_of_memory, True))
     assert prover_of(spec_of(tiny)).choices() == {BLANK.case: "PyTorch"}
@@ -240,20 +252,77 @@ def test_triton_passes_each_kind_of_trial_and_fails_with_one_wrong_row(case, mon
         assert proof.prove(variant._replace(run=spoilt), None, BLANK).failure
 
 
-@pytest.mark.parametrize("family", ["gemma 3", "olmo 3", "qwen3.5 moe"])
-def test_a_rehearsal_meets_every_case_that_requests_do(tmp_path, family):
-    write_checkpoint(tmp_path, **FAMILIES[family])
-    spec = spec_of(tmp_path, options={"quantization": "int4"})
-    collector = CaseCollector(kernels_for(CPU))
+@pytest.mark.parametrize("scale", [1 / 128, 128**-0.5])
+def test_attention_fails_if_only_its_longest_context_is_wrong(scale, monkeypatch):
+    monkeypatch.setattr("runtime.executor.proofs.kernels.repeated", lambda finding, *_: finding)
+    monkeypatch.setattr("runtime.executor.proofs.kernels.timed", lambda finding, *_: finding)
+    case, kernels = cases.AttentionCase(16, cases.Heads(torch.bfloat16, 4, 1, 128), scale), kernels_for(CPU)
+    proof, (variant,) = CaseProof(case, kernels, Site(CPU, 9000, 32, 8), torch.bfloat16), kernels.variants(case)
+
+    def missing_a_hundredth(batch, *others):
+        kv_lens = torch.cat([batch.kv_lens[:1] - 90, batch.kv_lens[1:]])
+        return variant.run(replace(batch, kv_lens=kv_lens), *others)
+
+    assert not proof.prove(variant, None, BLANK).failure
+    assert proof.prove(variant._replace(run=missing_a_hundredth), None, BLANK).failure
+
+
+class NotingKernels(CaseCollector):
+    """The reference kernels, which note the cases that they meet."""
+
+    def operation_for(self, case):
+        self.cases[case] = None
+        return getattr(REFERENCE, case.operation)
+
+
+def engine_options(form, folder):
+    if form == "gptq under a LoRA":
+        write_lora(folder, SHAPE, {"target_modules": ["q_proj"], "layers_to_transform": [1]})
+        quantise_checkpoint(shutil.copytree(folder / "base", folder / "codes"), folder / "base", gptq(ordered=True))
+        return {"model": folder / "codes", "lora": folder / "lora"}
+    write_checkpoint(folder, **{"max_position_embeddings": 1200} | FAMILIES.get(form, {}))
+    if form == "eagle":
+        (folder / "head").mkdir()
+        return {"model": folder, "draft_model": write_eagle_head(folder / "head")}
+    if form == "qwen3.5 moe":
+        add_mtp_head(folder)
+        return {"model": folder, "draft_model": "mtp"}
+    return {"model": folder, "draft_model": folder, "quantization": "int4", "kv_cache_dtype": "int8"}
+
+
+@pytest.mark.parametrize("form", ["gemma 3", "olmo 3", "qwen3.5 moe", "eagle", "gptq under a LoRA"])
+def test_a_rehearsal_meets_every_case_that_requests_do_and_passes_a_sound_model(tmp_path, monkeypatch, form):
+    options = engine_options(form, tmp_path) | {"device": "cpu", "max_num_batched_tokens": 80, "max_num_seqs": 4}
+    options |= {"num_speculative_tokens": 2} if "draft_model" in options else {}
+    native, specs = kernels_for(CPU), []
+    met, rehearsed = NotingKernels(native), CaseCollector(native)
+    with_whole_rounds(monkeypatch)
+    monkeypatch.setattr(CpuDevice, "kernels", met)
+    monkeypatch.setattr(CpuDevice, "prove", lambda device, *_: specs.append(device.spec))
+    with LLM(**options) as llm, computing_on(CPU):
+        llm.generate(*mixed_workload(count=5, new_tokens=12))
+        (spec,) = specs
+        layers = load_stand_in(spec, RankPlacement("cpu"), rehearsed, run_once).runner.stage.layers
+        assert len(met.cases) > 15 and met.cases.keys() <= rehearsed.cases.keys()
+        assert "LoRA" in form or len(set(map(id, layers))) == len(set(map(repr, spec.model.kinds)))
+
+        recorder = SwitchedRecorder(run_once)
+        proofs = ModelProofs(load_stand_in(spec, RankPlacement("cpu"), native, recorder), recorder, spec)
+        for prove in (proofs.graphs, *[proofs.whole_rounds] * bool(spec.round_depths), proofs.batch_invariance):
+            assert prove(BLANK) == BLANK._replace(error=0)
+
+
+def test_kernels_that_depend_on_the_batch_fail_the_proof_of_invariance(tiny):
+    class ByBatch(NativeKernels):
+        def replayed(self, forward, *_):
+            return forward
+
+        def rms_norm(self, x, *others):
+            return super().rms_norm(x, *others).mul_(1 + 2**-22 * (len(x) == 1))
+
     with computing_on(CPU):
-        runner = load_stand_in(spec, RankPlacement("cpu"), collector, None).runner
-        assert len({id(layer) for layer in runner.stage.layers}) == len(set(map(repr, spec.model.kinds)))
-        rehearsed = dict(collector.cases)
-        for requests, length in itertools.product((1, 3, 17, 80), (1, 2, 5, 9, 26, 80)):
-            if requests * length <= 80:
-                chunks = runner.scratch_chunks(requests, length)
-                runner.sample(runner.forward(chunks), chunks)
-    assert collector.cases == rehearsed and len(rehearsed) > 20
+        model = load_stand_in(spec_of(tiny), RankPlacement("cpu"), ByBatch("portable"), None)
+        assert "depend on how it is batched" in ModelProofs(model, None, spec_of(tiny)).batch_invariance(BLANK).failure
 
 
 def test_check_on_a_cpu_prints_each_kernels_error_time_and_share(tmp_path):

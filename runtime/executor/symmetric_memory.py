@@ -18,6 +18,10 @@ _TWO_SHOT_RANKS = (2, 4, 8)  # torch compiles the two-shot that has an output fo
 _group_numbers = itertools.count()  # torch never lets a process register a group's name again.
 
 
+class Unsuitable(RuntimeError):
+    """The GPUs are not connected as symmetric memory needs. Every rank raises this alike."""
+
+
 class SymmetricAllReduce:
     """Each kernel waits for its peers' as it starts and as it ends. So the sums of one stream can share one buffer.
 
@@ -56,9 +60,9 @@ def _require_nvlink(store: dist.Store, rank: int, size: int, gpu: int) -> None:
     store.set(f"place {rank}", f"{socket.gethostname()} {gpu}")
     places = [store.get(f"place {peer}").decode().rsplit(" ", 1) for peer in range(size)]
     if len({host for host, _ in places}) > 1:
-        raise RuntimeError("symmetric memory needs all shards on one machine")
+        raise Unsuitable("symmetric memory needs all shards on one machine")
     c10d: Any = torch._C._distributed_c10d
     links = c10d._detect_dma_connectivity(torch.autograd.DeviceType.CUDA, "nvlink").matrix
     for one, other in itertools.combinations(sorted({int(index) for _, index in places}), 2):
         if not links[one][other]:
-            raise RuntimeError(f"symmetric memory needs NVLink between GPUs {one} and {other}")
+            raise Unsuitable(f"symmetric memory needs NVLink between GPUs {one} and {other}")

@@ -73,7 +73,8 @@ class ShardedStage(Stage):
 
     def _normalise_across_heads(self, qkv: Tensor, norms: tuple[Norm, Norm]) -> Tensor:
         q, k, _ = qkv.tensor_split([len(norms[0].gains), len(norms[0].gains) + len(norms[1].gains)], dim=1)
-        own_means = torch.stack([part.float().square().mean(1, keepdim=True) for part in (q, k)])
+        # A GPU's order of summing depends on the batch. From float64, that does not show in float32.
+        own_means = torch.stack([part.double().square().mean(1, keepdim=True) for part in (q, k)]).float()
         for part, norm, mean in zip((q, k), norms, self.shards.sum(own_means) / self.shards.size, strict=True):
             part.copy_(part * (mean + norm.eps).rsqrt() * norm.gains)
         return qkv

@@ -399,6 +399,7 @@ def install():
 
     memory = 2**31
     Tensor.record_stream = lambda tensor, stream: None
+    torch.Generator = type("Generator", (), {"__new__": lambda *_, real=torch.Generator, **__: real()})
     vars(torch.cuda).update(
         is_available=lambda: True,
         device_count=lambda: 2,

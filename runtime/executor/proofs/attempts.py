@@ -11,7 +11,7 @@ from runtime.executor.processes.channel import Line, readable
 from runtime.executor.processes.child import Child
 from runtime.executor.processes.records import message
 from runtime.executor.processes.supervisor import Supervisor
-from runtime.executor.proofs.findings import Finding, distrusted
+from runtime.executor.proofs.findings import LOADING, ON, Finding, distrusted
 from runtime.executor.spec import ExecutorSpec, RankPlacement
 
 _NAME = "the process"
@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
 
 
 def run_child(entry: str, assignment: Assignment, fds: Iterable[int]) -> Outcome:
-    """Runs a child until it finishes, or fails within a proof. If it fails outside of any, that is raised."""
+    """Runs a child until it finishes, or fails within a proof. A failure outside of any is final."""
     supervisor = Supervisor()
     findings: list[Finding] = []
     started: Starting | None = None
@@ -59,10 +59,9 @@ def run_child(entry: str, assignment: Assignment, fds: Iterable[int]) -> Outcome
                     findings.append(record)
                 team.members[0].send(record)
     except GaveUp as failure:
-        if started is None:
-            raise
         cause = str(failure).removeprefix(f"{_NAME} failed: ")
-        return Outcome([*findings, Finding(*started, cause, is_general=True)], False)
+        lost = Finding(*(started or (LOADING, ON)), cause, is_general=True)
+        return Outcome([*findings, lost], is_finished=started is None)
     finally:
         supervisor.close()
 

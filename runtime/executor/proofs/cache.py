@@ -52,14 +52,15 @@ def machine_of(device: torch.device, back_end: str) -> dict[str, str]:
 
 
 def _shape_of(config: ModelConfig) -> ModelConfig:
-    """The config without what no kernel sees. Only its own tensors show how a checkpoint is quantised."""
-    folder = config.folder if config.scheme else ""
-    config = replace(config, name="", folder=folder, lora=None, lora_folder=None, files=Files(), updates_fd=None)
-    return replace(config, eos_token_ids=[], sampling_defaults={}, tokenizer_folder=None, chat_template=None)
+    """The config without what no kernel sees. A quantised checkpoint's formats depend on its own tensors and LoRA."""
+    config = replace(config, name="", lora=None, files=Files(), updates_fd=None, eos_token_ids=[])
+    config = replace(config, sampling_defaults={}, tokenizer_folder=None, chat_template=None)
+    return config if config.scheme else replace(config, folder="", lora_folder=None)
 
 
 def workload_of(spec: ExecutorSpec, placement: RankPlacement) -> tuple[object, ...]:
-    """All that decides which cases a rank meets. The shards of a stage differ only in whether they hold a drafter."""
+    """All that decides which cases a rank meets. Shards are alike, unless they cut stored groups in other places."""
+    stage, shard = divmod(placement.rank, spec.shards)
     draft = spec.draft if placement.rank == 0 else None
     spec = replace(
         spec,
@@ -71,7 +72,7 @@ def workload_of(spec: ExecutorSpec, placement: RankPlacement) -> tuple[object, .
         host_tokens=min(spec.host_tokens, 1),
         kv_tokens=None,
     )
-    return spec, placement.rank // spec.shards
+    return spec, stage, shard if spec.model.scheme else 0
 
 
 class CachedFindings:

@@ -13,6 +13,7 @@ from runtime.executor.proofs.attempts import Assignment, Attempts
 from runtime.executor.proofs.findings import ALL_REDUCE, IN_GRAPHS, Finding
 from runtime.executor.proofs.measuring import Results, compared, effort_on, repeated, seconds_each
 from runtime.executor.spec import ExecutorSpec
+from runtime.executor.symmetric_memory import Unsuitable
 from runtime.model.graphs import Replay, cuda_recorder
 from runtime.model.runner import computing_on
 
@@ -58,7 +59,10 @@ class _AllReduceProof:
 
     def prove(self, way: str, finding: Finding) -> Finding:
         """Every rank goes through every size whatever it finds, or its peers would wait for it."""
-        self._shards.use_all_reduce(way)
+        try:
+            self._shards.use_all_reduce(way)
+        except Unsuitable as cause:
+            return finding._replace(failure=str(cause))
         for rows in _ROWS:
             finding = self._of_size(finding, min(rows, max(_TIMED_ROWS, self._spec.limits.max_num_batched_tokens)))
         failures = self._groups.exchange(finding.variant, finding.failure)

@@ -16,7 +16,8 @@ from runtime.executor.proofs.measuring import TOLERANCES, Results, compared, dif
 from runtime.executor.proofs.stand_in import MOST_REQUESTS
 from runtime.executor.spec import ExecutorSpec
 from runtime.model.chunk import Chunk, RoundRow
-from runtime.model.graphs import Replay, cuda_recorder
+from runtime.model.drafters.features import FeatureStage
+from runtime.model.graphs import Recorder, Replay
 from runtime.model.runner import Runner, warm_up_rows
 from runtime.model.sampling.rule import SamplingRule
 from runtime.model.sampling.sampler import log_softmax
@@ -46,8 +47,8 @@ def prove_early_launch(device: torch.device, finding: Finding) -> Finding:
 class SwitchedRecorder:
     """Its graphs run their work eagerly until `replays` is set. Each is captured when it is first replayed."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._record = cuda_recorder(device)
+    def __init__(self, record: Recorder) -> None:
+        self._record = record
         self.replays = False
 
     def __call__(self, run: Replay) -> Replay:
@@ -94,7 +95,10 @@ class ModelProofs:
         requests = min(rows, MOST_REQUESTS, self._spec.limits.max_num_seqs)
         chunks = runner.scratch_chunks(requests, min(rows // requests, runner.stage.config.context))
         chunks = [chunk._replace(tokens=[seed + 1, *chunk.tokens[1:]]) for chunk in chunks]
-        return _forward(runner, chunks, runner.scratch_hidden(requests * len(chunks[0].tokens)) + seed)
+        hidden = runner.scratch_hidden(requests * len(chunks[0].tokens)) + seed
+        if isinstance(runner.stage, FeatureStage):  # Its features are an input too, which a forward may overwrite.
+            runner.stage.features[: len(hidden)] = hidden
+        return _forward(runner, chunks, hidden)
 
     def whole_rounds(self, finding: Finding) -> Finding:
         rounds = self._model.rounds
@@ -137,9 +141,15 @@ class ModelProofs:
         whole = [*range(0, length, most_rows), length]
         # The sequence ends with a decoded token, five that are verified, and chunks that fill larger tiles.
         cuts = {length - back for back in (1, 6, 7, 20, 50, 110, 300) if back < length}
-        expected = self._rows_of(runner, whole, neighbours=0)
+
+        def rows_of(cuts: Sequence[int], neighbours: int) -> Results:
+            if self._recorder and self._recorder.replays:  # A capture runs its work twice, which spoils the sequence.
+                self._rows_of(runner, cuts, neighbours)
+            return self._rows_of(runner, cuts, neighbours)
+
+        expected = rows_of(whole, neighbours=0)
         for neighbours in (0, min(MOST_REQUESTS, self._spec.limits.max_num_seqs) - 1):
-            if differ(self._rows_of(runner, sorted({*whole, *cuts}), neighbours), expected):
+            if differ(rows_of(sorted({*whole, *cuts}), neighbours), expected):
                 return finding._replace(failure="a sequence's numbers depend on how it is batched")
         return finding._replace(error=0.0)
 

@@ -12,6 +12,7 @@ WHOLE_ROUNDS = "whole rounds"
 BATCH_INVARIANCE = "batch invariance"
 KV_COPIES = "KV copies"
 ALL_REDUCE = "all-reduce"
+LOADING = "loading"  # stands for all that a child does between its proofs
 COMPILING = "compiling"  # only prepares for the proofs, and is not reported
 ON = "on"
 WITHOUT_EARLY_LAUNCH = "without early launch"
@@ -20,6 +21,7 @@ COPY_PLACEMENTS = {"CUDA IPC": "process", "copy kernel": "thread"}  # the `dma_p
 
 # What an engine does when no variant of a feature has passed.
 _WITHOUT = {
+    LOADING: "what is not yet proven is off, or runs on PyTorch's slower operations",
     EARLY_LAUNCH: "each kernel waits for the last to end, which slows small batches a little",
     GRAPHS: "Python launches every kernel, which slows small batches several times",
     WHOLE_ROUNDS: "a round runs in parts, and the GPU waits for the host between them",

@@ -58,8 +58,8 @@ class CaseProof:
     def _expected(self) -> Results:
         return self._trial.results(getattr(REFERENCE, self._case.operation), REFERENCE)
 
-    def _run(self, variant: Variant) -> Results:
-        return self._trial.run(variant.run, self._trial.arguments(self._kernels))
+    def _run(self, variant: Variant, trial: Trial[Any]) -> Results:
+        return trial.run(variant.run, trial.arguments(self._kernels))
 
     def prove(self, variant: Variant, same_bits_as: Variant | None, finding: Finding) -> Finding:
         trial = self._trial
@@ -70,9 +70,11 @@ class CaseProof:
         tolerance = _FP8_TOLERANCE if variant.rounds_to_fp8 else trial.tolerance
         finding = compared(finding, results, self._expected, tolerance)
         if variant.name != PLAIN:
-            finding = repeated(finding, partial(self._run, variant), effort_on(self._site.device).repeats)
-        if same_bits_as and not finding.failure and differ(self._run(variant), self._run(same_bits_as)):
-            finding = finding._replace(failure=f"its bits are not those of {same_bits_as.name}")
+            finding = repeated(finding, partial(self._run, variant, trial), effort_on(self._site.device).repeats)
+        if same_bits_as and not finding.failure:
+            large = trial.enlarged()
+            if differ(self._run(variant, large), self._run(same_bits_as, large)):
+                finding = finding._replace(failure=f"its bits are not those of {same_bits_as.name}")
         return timed(finding, trial, self._kernels, variant, self._dtype)
 
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from runtime.errors import GaveUp
+from runtime.executor.copier import check_migration
 from runtime.executor.process_groups import are_on_their_own_gpus
 from runtime.executor.proofs.attempts import Assignment, run_child
 from runtime.executor.proofs.cache import CachedFindings, machine_of, workload_of
-from runtime.executor.proofs.findings import COMPILING, Finding, agreed, choices_of, fallbacks, without_a_path
+from runtime.executor.proofs.findings import COMPILING, LOADING, Finding, agreed, choices_of, fallbacks, without_a_path
 from runtime.executor.spec import ExecutorSpec, RankPlacement
 from runtime.kernels import kernels_for
 
@@ -26,9 +26,17 @@ def proofs_are_on() -> bool:
     return setting == "on"
 
 
+def interruptions(findings: Sequence[Finding]) -> list[Finding]:
+    """The failures that ended the proofs early."""
+    return [finding for finding in findings if finding.case == LOADING]
+
+
 def _is_lasting(findings: Sequence[Finding]) -> bool:
-    """Whether the findings would hold on another day. A card that was short of memory may not be then."""
-    return bool(findings) and not any("out of memory" in finding.failure for finding in findings)
+    """Whether the findings would hold on another day, when the card may have memory, or Triton its C compiler."""
+    own_kernels = [finding for finding in findings if finding.variant == "Triton"]
+    has_triton_run = not own_kernels or not all(finding.failure for finding in own_kernels)
+    was_short = any("out of memory" in finding.failure for finding in findings)
+    return has_triton_run and not was_short and not interruptions(findings)
 
 
 class Prover:
@@ -52,18 +60,21 @@ class Prover:
         self._cached = CachedFindings(self.machine, *workload_of(spec, placement))
 
     def findings(self) -> list[Finding]:
+        if self._spec.host_tokens:
+            check_migration(torch.device(self._placement.device))
         own = self._of_this_rank()
         if self._spec.shards == 1:
             return own
         first = self._placement.rank - self._placement.rank % self._spec.shards
         by_shard = self._from_all_ranks("findings", own)[first : first + self._spec.shards]
-        return [*(agreed(by_shard) if all(by_shard) else ()), *self._of_collectives()]
+        findings = agreed(by_shard)
+        return [*(interruptions(findings) or findings), *self._of_collectives()]  # One card's proof is not another's.
 
     def choices(self) -> dict[str, str]:
         """What an engine is to use. It says what has failed, and raises if nothing can take its place."""
         findings = self.findings()
         again = f"To prove it again, delete {self._cached.path}"
-        for lost in without_a_path(findings):
+        for lost in [*without_a_path(findings), *(interruptions(findings) if self._spec.batch_invariant else ())]:
             raise ValueError(f"{lost.case} failed its proof on {self._placement.device}: {lost.failure}. {again}")
         if self._placement.rank % self._spec.shards == 0:
             for line in fallbacks(findings):
@@ -94,11 +105,7 @@ class Prover:
         is_finished = False
         while not is_finished:
             assignment = Assignment(self._spec, self._placement, findings)
-            try:
-                new, is_finished = run_child("runtime.executor.proofs.rehearsal:serve", assignment, self._spec.fds)
-            except GaveUp as failure:
-                logger.warning("warning: the proofs could not run, so no tuned path is used: %s", failure)
-                return []
+            new, is_finished = run_child("runtime.executor.proofs.rehearsal:serve", assignment, self._spec.fds)
             findings += new
         return [finding for finding in findings if finding.case != COMPILING]
 
@@ -117,7 +124,7 @@ class Prover:
             assignment = Assignment(spec, self._placement._replace(store_prefix=f"proofs {turn}"), findings)
             new, is_finished = run_child("runtime.executor.proofs.collectives:serve", assignment, fds)
             findings = agreed(self._from_all_ranks(f"collectives {turn}", [*findings, *new]))
-            if set(self._exchange(f"collectives finished {turn}", is_finished)) == {"True"}:
+            if set(self._exchange(f"collectives finished {turn}", is_finished)) == {"True"} or interruptions(findings):
                 break
         if _is_lasting(findings):
             cached.write(findings)

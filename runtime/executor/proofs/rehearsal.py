@@ -26,7 +26,14 @@ from runtime.executor.proofs.trials import Site
 from runtime.kernels import kernels_for
 from runtime.kernels.cases import Case
 from runtime.kernels.interface import EARLY_LAUNCH, Kernels
+from runtime.model.graphs import Replay, cuda_recorder
 from runtime.model.runner import computing_on
+
+
+def run_once(run: Replay) -> Replay:
+    """A recorder that only runs the work, as one does before it captures."""
+    run()
+    return run
 
 
 class _Rehearsal:
@@ -44,7 +51,7 @@ class _Rehearsal:
         spec = self._spec
         collector = CaseCollector(self._kernels())
         with watchdog.within(watchdog.START_SECONDS):
-            record = (lambda run: run() or run) if self._has_graphs else None
+            record = run_once if self._has_graphs else None
             block = load_stand_in(spec, self._placement, collector, record).runner.cache.layout.block
         gc.collect()
         if self._kernels().launches_early:
@@ -62,7 +69,7 @@ class _Rehearsal:
 
     def _model_proofs(self, choices: dict[str, str], has_graphs: bool) -> ModelProofs:
         gc.collect()
-        recorder = SwitchedRecorder(self._device) if has_graphs else None
+        recorder = SwitchedRecorder(cuda_recorder(self._device)) if has_graphs else None
         with watchdog.within(watchdog.START_SECONDS):
             model = load_stand_in(self._spec, self._placement, self._kernels(choices), recorder)
         return ModelProofs(model, recorder, self._spec)

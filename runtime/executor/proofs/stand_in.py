@@ -17,22 +17,30 @@ from runtime.kernels.interface import Kernels
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.graphs import Recorder
 from runtime.model.kv_cache import CacheLayout
-from runtime.model.loading.weights import AnyLayer, OverriddenWeights, Weights
+from runtime.model.loading.checkpoint import TABLES
+from runtime.model.loading.lora import lora_of
+from runtime.model.loading.weights import AnyLayer, DummyWeights, OverriddenWeights, Weights
 from runtime.model.runner import Runner, StageForward
 
 MOST_REQUESTS = 4  # in a proof's batch
 MOST_TOKENS = 2560  # of all its requests together
 
 
-class _SharedLayers(OverriddenWeights):
-    def __init__(self, base: Weights, is_stored_quantised: bool) -> None:
-        super().__init__(base, (), base.read)
-        self._checkpoint = base.config.checkpoint() if is_stored_quantised else None
+class _StandInWeights(OverriddenWeights):
+    """Tables of floats, which would take longest to read, are random. Alike layers are loaded once."""
+
+    def __init__(self, base: Weights, load_format: str) -> None:
+        config = base.config
+        self._checkpoint = config.checkpoint() if config.scheme and load_format != "dummy" else None
+        self._merged = lora.changes if self._checkpoint and (lora := lora_of(config)) else {}
         self._layers: dict[str, Any] = {}
+        tables = [name for name in TABLES if not (self._checkpoint and name in config.table_formats)]
+        super().__init__(base, tables, DummyWeights(config, base.device).read)
 
     def layer(self, prefix: str, kind: LayerKind, load: Callable[[LayerKind], AnyLayer]) -> AnyLayer:
-        """A quantised checkpoint's layers may differ in their bits and groups, which show in their tensors' shapes."""
-        key = repr((kind, self._checkpoint and self._checkpoint.shapes_under(prefix)))
+        """A quantised checkpoint's layers may differ in their stored bits and groups, and in what a LoRA changes."""
+        merged = sorted(name.removeprefix(prefix) for name in self._merged if name.startswith(f"{prefix}."))
+        key = repr((kind, self._checkpoint and self._checkpoint.shapes_under(prefix), merged))
         if key not in self._layers:
             self._layers[key] = load(kind)
         return self._layers[key]
@@ -70,7 +78,7 @@ class _StandInDevice(Device):
         return self._record
 
     def open_weights(self, config: ModelConfig) -> Weights:
-        return _SharedLayers(super().open_weights(config), bool(config.scheme) and self.spec.load_format != "dummy")
+        return _StandInWeights(super().open_weights(config), self.spec.load_format)
 
     def warm_up(self, runner: Runner, forward: StageForward | None = None) -> None:
         if isinstance(self.kernels, CaseCollector):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -134,6 +134,10 @@ class Trial(Generic[SomeCase]):
         """Arguments for timing, whose weights no other call has left in a cache."""
         return self.arguments(kernels)
 
+    def enlarged(self) -> Self:
+        """A trial with so many results that another order of summing is sure to round one of them otherwise."""
+        return self
+
     def run(self, operation: Operation, arguments: Arguments) -> Results:
         return [operation(*arguments)]
 
@@ -142,7 +146,14 @@ class Trial(Generic[SomeCase]):
         return self.run(operation, self.arguments(kernels))
 
 
-class _Linear(Trial[cases.LinearCase]):
+class _OfRows(Trial[SomeCase]):
+    _x: Tensor
+
+    def enlarged(self) -> Self:
+        return type(self)(self.case, self.site, max(len(self._x), min(self.site.tokens, 255)))
+
+
+class _Linear(_OfRows[cases.LinearCase]):
     def _prepare(self, case: cases.LinearCase, site: Site) -> None:
         shape = case.matrix
         rows = self._size or max(1, case.rows - 1)  # The last tile is not full.
@@ -169,7 +180,7 @@ class _Linear(Trial[cases.LinearCase]):
         return x, matrix.mapped(Tensor.clone) if matrix.weights.nbytes < _LARGE_MATRIX_BYTES else matrix, *others
 
 
-class _Experts(Trial[cases.ExpertsCase]):
+class _Experts(_OfRows[cases.ExpertsCase]):
     def _prepare(self, case: cases.ExpertsCase, site: Site) -> None:
         width = case.gate_up.inputs
         self._x = site.random(self._size or case.tokens - 1, width, dtype=case.dtype)
@@ -214,7 +225,8 @@ class _Attention(Trial[cases.AttentionCase]):
         qkv, self._kv, self._batch = site.paged(heads, spans, padding=0 if case.whole_prompts else 1)
         no_rotation = Rotary(qkv.new_empty(max(map(sum, spans)), 0, dtype=torch.float32))
         self._qkv = REFERENCE.rope_store(qkv, self._kv, self._batch, no_rotation)
-        self._tokens = sum(queries for _, queries in spans)
+        self._qkv[:, : heads.heads * heads.head_dim] /= case.scale * heads.head_dim**0.5  # Scores then vary by about 1.
+        self._lengths = [queries for _, queries in spans]
         self.tolerance = TOLERANCES[heads.dtype]
         for start, queries in spans:
             seen = min(start, case.window or start)
@@ -230,7 +242,11 @@ class _Attention(Trial[cases.AttentionCase]):
 
     def run(self, operation: Operation, arguments: Arguments) -> Results:
         _, qkv, kv, *_ = arguments
-        return [operation(*arguments)(qkv, kv)[: self._tokens]]
+        return [operation(*arguments)(qkv, kv)[: sum(self._lengths)]]
+
+    def results(self, operation: Operation, kernels: Kernels) -> Results:
+        """Each request is judged alone, since a long context's results are far smaller than a short one's."""
+        return super().results(operation, kernels)[0].split(self._lengths)
 
 
 class _Rope(Trial[cases.RopeCase]):
