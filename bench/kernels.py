@@ -17,7 +17,7 @@ from runtime.executor.proofs.kernels import timed
 from runtime.executor.proofs.measuring import ceilings_of, seconds_each
 from runtime.executor.proofs.trials import TRIALS, Site
 from runtime.kernels import cases, kernels_for
-from runtime.kernels.interface import CELL_POSITIONS, PLAIN, DeltaShape, Kernels
+from runtime.kernels.interface import CELL_POSITIONS, PLAIN, DeltaShape, Kernels, Numerics
 from runtime.kernels.quantised import WHOLE_ROW, WeightFormat
 from runtime.model.loading.formats import INT4
 from runtime.model.loading.schemes import INT8
@@ -126,7 +126,7 @@ def main() -> None:
     args = parse(parser)
     device = device_of(args)
     with computing_on(device):
-        kernels = kernels_for(device, "triton", args.batch_invariant)
+        kernels = kernels_for(device, "triton", Numerics(args.batch_invariant, fp8_activations=True))
         site = Site(device, context=2**20, requests=2**10, tokens=2**14)
         limits = ceilings_of(device, DTYPE)
         rows = [_measure(kernels, site, *work) for work in _work(_TINY if args.tiny else Shapes())]

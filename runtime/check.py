@@ -3,8 +3,8 @@
 import argparse
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from multiprocessing.pool import ThreadPool
 from typing import TYPE_CHECKING, Any
 
 from runtime.api.flags import Parser, add_flags, given, run_command
@@ -89,21 +89,20 @@ def _prove(replica: "ReplicaConfig") -> tuple[dict[str, str], list["Finding"]]:
     exchange = _Exchange(spec.ranks)
 
     def prove(store_fd: int, rank: int) -> tuple[dict[str, str], list["Finding"]]:
+        placement = RankPlacement(replica.site.devices[rank], rank, store_fd=store_fd)
         try:
-            placement = RankPlacement(replica.site.devices[rank], rank, store_fd=store_fd)
             device = open_device(spec, placement)
             prover = Prover(spec, placement, device.torch_device, device.identity, partial(exchange, rank), again=True)
             return prover.machine, prover.findings()
+        except threading.BrokenBarrierError:  # The rank that broke it raises the cause.
+            return {}, []
         except Exception:
             exchange.barrier.abort()
             raise
 
-    with open(memory_file(), "rb") as store, ThreadPoolExecutor(spec.ranks) as threads:
-        ranks = [threads.submit(prove, store.fileno(), rank) for rank in range(spec.ranks)]
-    failures = [failure for rank in ranks if (failure := rank.exception())]
-    for failure in sorted(failures, key=lambda failure: isinstance(failure, threading.BrokenBarrierError)):
-        raise failure
-    return ranks[0].result()
+    # This pool's threads are daemons, so Ctrl-C does not wait for them.
+    with open(memory_file(), "rb") as store, ThreadPool(spec.ranks) as threads:
+        return threads.map(partial(prove, store.fileno()), range(spec.ranks), chunksize=1)[0]
 
 
 def _table(findings: Sequence["Finding"]) -> list[str]:

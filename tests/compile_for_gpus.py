@@ -12,6 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from runtime.kernels.interface import Numerics
 from runtime.kernels.quantised import WeightFormat
 from runtime.kernels.triton import TritonKernels
 from runtime.kernels.triton.early_launch import run_chain
@@ -24,7 +25,7 @@ from runtime.model.runner import Runner
 from tests.sass import early_writes
 
 META = torch.device("meta")
-READING_KERNELS = ("_paged_attention", "_matmul", "_delta_rule")
+READING_KERNELS = ("_attention", "_matmul", "_delta_rule")
 compiled = {}
 
 
@@ -128,12 +129,16 @@ def describe(kernel):
 def main():
     triton.runtime.driver.set_active(Driver())
     JITFunction.run = compile_only
+    torch._scaled_mm = lambda a, b, *_, out_dtype: a.new_empty(
+        len(a), b.shape[1], dtype=out_dtype
+    )  # It has no kernel of ours.
     report = {}
     for model in sys.argv[2:]:
         compiled.clear()
         folder, dtype, *settings = model.split(":")
         config = load_config(folder, dtype, **dict(setting.split("=") for setting in settings if "=" in setting))
-        kernels = (EveryVariant if "every variant" in settings else TritonKernels)(META, "batch_invariant" in settings)
+        numerics = Numerics("batch_invariant" in settings, fp8_activations=True)
+        kernels = (EveryVariant if "every variant" in settings else TritonKernels)(META, numerics)
         kernels.gpu = Gpu(132, *divmod(int(sys.argv[1]), 10))
         stage = Stage(config, DummyWeights(config, META), kernels, range(config.layers - 2, config.layers))
         if "every variant" in settings:

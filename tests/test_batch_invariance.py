@@ -8,7 +8,7 @@ import torch
 
 from runtime import LLM, SamplingParams
 from runtime.kernels import kernels_for
-from runtime.kernels.interface import Experts, Gate, Norm
+from runtime.kernels.interface import Experts, Gate, Norm, Numerics
 from runtime.kernels.quantised import WHOLE_ROW, WeightFormat, random_quantised
 from runtime.kernels.reference import as_cached
 from runtime.model.chunk import Chunk
@@ -51,7 +51,7 @@ def is_the_same_in_any_batch(compute, x, sizes):
 def test_triton_matmuls(format):
     outputs, inputs, sizes = (2048, 4096, (1, 9, 30, 60, 100, 200, 500, 3000)) if ON_GPU else (48, 512, (1, 30, 130))
     x, norm = random(sizes[-1], inputs), Norm(torch.rand(inputs, device=GPU) + 0.5, 1e-6)
-    usual, invariant = (kernels_for(GPU, batch_invariant=each) for each in (False, True))
+    usual, invariant = (kernels_for(GPU, numerics=Numerics(each)) for each in (False, True))
     matrix = matrix_of(invariant, format, outputs, inputs)
     assert is_the_same_in_any_batch(lambda x: invariant.linear(x, matrix, norm, float_out=True), x, sizes)
     assert is_the_same_in_any_batch(lambda x: invariant.linear(x, matrix, gate=Gate.SILU), x, sizes)
@@ -61,7 +61,7 @@ def test_triton_matmuls(format):
 
 @pytest.mark.parametrize("format", FORMATS[:2], ids=str)
 def test_triton_experts(format):
-    kernels = kernels_for(GPU, batch_invariant=True)
+    kernels = kernels_for(GPU, numerics=Numerics(batch_invariant=True))
     gate_up, down = (matrix_of(kernels, format, 3, *shape) for shape in ((64, 256), (256, 32)))
     experts = Experts(matrix_of(kernels, None, 3, 256), gate_up, down, Gate.SILU, 2, True)
     sizes = (1, 20, 70, 900) if ON_GPU else (1, 70)
@@ -89,7 +89,7 @@ def test_triton_attention(window, kv_dtype):
         batches = (1, 0), (1, 5), (1, 300 if ON_GPU else 9), (5, 0), (9, 1)
         return all(torch.equal(last_rows(kernels, *batch), whole[-batch[0] :]) for batch in batches)
 
-    assert is_invariant(kernels_for(GPU, batch_invariant=True))
+    assert is_invariant(kernels_for(GPU, numerics=Numerics(batch_invariant=True)))
     assert window or kv_dtype == torch.int8 or not is_invariant(kernels_for(GPU))
 
 

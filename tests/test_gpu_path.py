@@ -83,7 +83,7 @@ def compiled_well(target, models):
             assert kernel["stack"] == 0 and kernel["shared"] <= SHARED_MEMORY[target], (model, kernel)
             assert kernel["warps"] <= 4 or not kernel["unguarded copies"], (model, kernel)
             assert not kernel["early writes"] and not kernel["chains dots in tensor memory"], (model, kernel)
-            if kernel["name"].endswith(("_paged_attention", "_matmul", "_delta_rule")):
+            if kernel["name"].endswith(("_attention", "_matmul", "_delta_rule")):
                 assert kernel["wide loads"], (model, kernel)
     return {model: report["kernels"] for model, report in reports.items()}
 
@@ -128,7 +128,7 @@ def test_fp8_launches_compile_without_spills(tmp_path):
     settings["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     transformers.AutoConfig.for_model("qwen3", **settings).save_pretrained(tmp_path)
     (kernels,) = compiled_well(90, [f"{tmp_path}:bfloat16:keeps_fp8=yes"]).values()
-    assert {kernel["name"] for kernel in kernels} >= QUANTISED_KERNELS
+    assert {kernel["name"] for kernel in kernels} >= QUANTISED_KERNELS - {"_dequantise"} | {"_round_to_fp8"}
     assert not any(kernel["flushes subnormals"] for kernel in kernels if kernel["name"] == "_quantised_row_matmul")
 
 
@@ -147,6 +147,24 @@ def test_early_writes_are_found_on_any_path_through_a_loop():
 def test_every_launch_compiles_without_spills(target):
     models = [f"{name}:bfloat16" for name in ("qwen3-0.6b", "qwen3-8b", "smollm2-360m")]
     assert_compiles_well(target, [*models, "smollm2-360m:float32"])
+
+
+@pytest.mark.parametrize("form", ["experts", "invariant", "invariant experts", "int4", "invariant int4"])
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_every_variant_compiles_without_spills(target, form):
+    model = "qwen3-30b-a3b" if "experts" in form else "qwen3-0.6b"
+    settings = [
+        "every variant",
+        *["batch_invariant"] * ("invariant" in form),
+        *["quantization=int4"] * ("int4" in form),
+    ]
+    (kernels,) = compiled_well(target, [":".join([model, "bfloat16", *settings])]).values()
+    names = {kernel["name"] for kernel in kernels}
+    assert "_search_scales" in names and ("_pass_on" in names) == (target >= 90)
+    assert ("_invariant_attention" in names) == ("invariant" in form) != ("_paged_attention" in names)
+    for kernel in kernels:
+        if kernel["name"].endswith(("_attention", "_tile_matmul", "_expert_matmul")):
+            assert kernel["tensor cores"], kernel
 
 
 @pytest.mark.parametrize("target", SHARED_MEMORY)

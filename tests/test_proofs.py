@@ -29,7 +29,7 @@ from runtime.executor.proofs.stand_in import CaseCollector, load_stand_in
 from runtime.executor.proofs.trials import REFERENCE, TRIALS, Site
 from runtime.executor.spec import ExecutorSpec, RankPlacement
 from runtime.kernels import cases, kernels_for
-from runtime.kernels.interface import DeltaShape, Gate
+from runtime.kernels.interface import DeltaShape, Gate, Numerics
 from runtime.kernels.native import NativeKernels
 from runtime.kernels.quantised import WeightFormat
 from runtime.model.loading.describe import load_config
@@ -107,7 +107,7 @@ def test_shards_take_the_first_ones_times_and_anyones_failures():
     assert choices_of(agreed([first, second])) == {"matmul a": "y"}
 
 
-def test_any_damage_to_the_cache_reads_as_no_cache():
+def test_any_damage_to_the_cache_reads_as_no_cache(caplog):
     cached, findings = CachedFindings("key"), [BLANK._replace(error=0.5), Finding("norm ×", "Triton", "it hung", True)]
     assert cached.read() is None
     cached.write(findings)
@@ -121,7 +121,7 @@ def test_any_damage_to_the_cache_reads_as_no_cache():
     cached.path.mkdir()
     with cached.locked():
         cached.write(findings)
-    assert cached.read() is None
+    assert cached.read() is None and "each start will prove again" in caplog.text
 
 
 def spec_of(folder, dtype="auto", options={}, **fields):  # noqa: B006
@@ -192,7 +192,7 @@ def test_triton_runs_an_unproven_case_on_pytorch_and_says_so(caplog):
         torch.equal(kernels.sigmoid_gated(x, x), x * x.sigmoid()) and "no kernel is proven for sigmoid" in caplog.text
     )
     with pytest.raises(ValueError, match="batch_invariant needs a proven kernel"):
-        kernels_for(GPU, "triton", True, {}).sigmoid_gated(x, x)
+        kernels_for(GPU, "triton", Numerics(batch_invariant=True), {}).sigmoid_gated(x, x)
 
 
 HEADS, MATRIX = cases.Heads(torch.float16, 4, 2, 16), cases.MatrixShape(32, 64)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from runtime.executor.processes.records import message
+from runtime.kernels.interface import Numerics
 from runtime.model.config import ModelConfig
 
 
@@ -58,6 +59,11 @@ class ExecutorSpec:
     @property
     def target_vocab_size(self) -> int:
         return self.drafts_for_vocab or self.model.vocab_size
+
+    @property
+    def numerics(self) -> Numerics:
+        scheme = self.model.scheme
+        return Numerics(self.batch_invariant, scheme is not None and scheme.has_fp8_activations)
 
     @property
     def fds(self) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from runtime.kernels.interface import Kernels
+from runtime.kernels.interface import Kernels, Numerics
 
 
 def reads_fp8(on_cpu: bool) -> bool:
@@ -16,7 +16,7 @@ def reads_fp8(on_cpu: bool) -> bool:
 def kernels_for(
     device: torch.device,
     name: str | None = None,
-    batch_invariant: bool = False,
+    numerics: Numerics = Numerics(),
     choices: Mapping[str, str] | None = None,
 ) -> Kernels:
     """The tuned back end of `device`, unless `name` or OUTRIDER_KERNELS asks for another.
@@ -25,7 +25,7 @@ def kernels_for(
     """
     name = name or os.environ.get("OUTRIDER_KERNELS")
     if name == "reference":
-        if batch_invariant:
+        if numerics.batch_invariant:
             raise ValueError("the reference kernels are not batch-invariant; unset OUTRIDER_KERNELS")
         from runtime.kernels.reference import ReferenceKernels
 
@@ -33,7 +33,7 @@ def kernels_for(
     if name == "triton" or (name is None and device.type != "cpu"):
         from runtime.kernels.triton import TritonKernels
 
-        return TritonKernels(device, batch_invariant, choices)
+        return TritonKernels(device, numerics, choices)
     from runtime.kernels.native import NativeKernels, instruction_sets
 
     available = instruction_sets() if device.type == "cpu" else ["triton"]

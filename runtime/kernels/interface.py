@@ -169,13 +169,20 @@ class Penalised(NamedTuple):
     seen: int  # the tokens of all the rows together
 
 
+class Numerics(NamedTuple):
+    """What a back end must keep exact, and what it may round."""
+
+    batch_invariant: bool = False
+    fp8_activations: bool = False  # Many rows may be rounded to FP8 where they meet FP8 weights.
+
+
 class Variant(NamedTuple):
     """One way to run a case."""
 
     name: str  # the kernel, and after a colon its launch shape if it has several
     run: Callable[..., Any]  # takes the arguments of the case's method, all by position
     can_be_captured: bool = True
-    rounds_to_fp8: bool = False  # The activations are rounded to FP8, as an FP8 checkpoint intends.
+    rounds_to_fp8: bool = False
 
 
 Forward = Callable[[Tensor, Sequence[Batch]], None]  # updates the residual stream in place

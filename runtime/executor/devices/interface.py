@@ -52,7 +52,7 @@ class Device(ABC):
 
     @cached_property
     def kernels(self) -> Kernels:
-        return kernels_for(self.torch_device, batch_invariant=self.spec.batch_invariant)
+        return kernels_for(self.torch_device, numerics=self.spec.numerics)
 
     def memory(self) -> MemoryInfo:
         return memory_of(self.torch_device)

@@ -43,7 +43,7 @@ class CudaDevice(Device):
         if not proofs_are_on():
             return
         choices = Prover(self.spec, placement, self.torch_device, self.identity, groups.exchange).choices()
-        self.kernels = kernels_for(self.torch_device, batch_invariant=self.spec.batch_invariant, choices=choices)
+        self.kernels = kernels_for(self.torch_device, numerics=self.spec.numerics, choices=choices)
         self._has_graphs = GRAPHS in choices
         self.has_whole_rounds = WHOLE_ROUNDS in choices
         self.spec = replace(self.spec, dma_placement=COPY_PLACEMENTS.get(choices.get(KV_COPIES, ""), "thread"))

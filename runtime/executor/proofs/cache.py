@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from runtime.errors import warn_once
 from runtime.executor.processes.records import encode
 from runtime.executor.proofs.findings import Finding
 from runtime.executor.spec import ExecutorSpec, RankPlacement
@@ -91,9 +92,11 @@ class CachedFindings:
 
     def write(self, findings: Sequence[Finding]) -> None:
         stored = FORMAT.stamp({"checksum": _digest(json.dumps(findings).encode()), "findings": findings})
-        with suppress(OSError):  # A reader that finds half a file waits for the lock, and then reads it again.
+        try:  # A reader that finds half a file waits for the lock, and then reads it again.
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.write_text(json.dumps(stored))
+        except OSError as error:
+            warn_once(f"the proofs cannot be kept, so each start will prove again; set XDG_CACHE_HOME ({error})")
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -20,16 +20,18 @@ from runtime.executor.proofs.measuring import (
     compared,
     differ,
     effort_on,
+    hold_up,
     repeated,
     seconds_each,
 )
 from runtime.executor.proofs.trials import REFERENCE, TRIALS, Site, Trial
 from runtime.kernels import kernels_for
 from runtime.kernels.cases import Case
-from runtime.kernels.interface import EARLY_LAUNCH, PLAIN, Kernels, Variant
+from runtime.kernels.interface import EARLY_LAUNCH, PLAIN, Kernels, Numerics, Variant
 from runtime.model.runner import computing_on
 
 _FP8_TOLERANCE = 0.1  # FP8 keeps 4 bits of each activation.
+_QUEUEING_SECONDS = 0.005  # Runs that are launched within this time overlap as they would in a graph.
 _MOST_COMPILING_THREADS = 12
 
 
@@ -70,6 +72,7 @@ class CaseProof:
         tolerance = _FP8_TOLERANCE if variant.rounds_to_fp8 else trial.tolerance
         finding = compared(finding, results, self._expected, tolerance)
         if variant.name != PLAIN:
+            hold_up(self._site.device, _QUEUEING_SECONDS)
             finding = repeated(finding, partial(self._run, variant, trial), effort_on(self._site.device).repeats)
         if same_bits_as and not finding.failure:
             large = trial.enlarged()
@@ -79,14 +82,14 @@ class CaseProof:
 
 
 class KernelProofs:
-    def __init__(self, attempts: Attempts, site: Site, dtype: torch.dtype, batch_invariant: bool) -> None:
+    def __init__(self, attempts: Attempts, site: Site, dtype: torch.dtype, numerics: Numerics) -> None:
         self._attempts = attempts
         self._site = site
         self._dtype = dtype
-        self._batch_invariant = batch_invariant
+        self._numerics = numerics
 
     def _kernels(self, choices: dict[str, str] | None) -> Kernels:
-        return kernels_for(self._site.device, batch_invariant=self._batch_invariant, choices=choices)
+        return kernels_for(self._site.device, numerics=self._numerics, choices=choices)
 
     def prove(self, cases: Sequence[Case]) -> None:
         cases = sorted(cases, key=lambda case: list(TRIALS).index(type(case)))
@@ -105,7 +108,9 @@ class KernelProofs:
 
         variants = kernels.variants(case)
         plain = variants.pop() if variants[-1].name == PLAIN else None
-        if self._batch_invariant:  # The last variant is the same in every batch, so the others must have its bits.
+        if (
+            self._numerics.batch_invariant
+        ):  # The last variant is the same in every batch, so the others must have its bits.
             *others, last = variants
             for variant in others if passes(last) else ():
                 passes(variant, last)

@@ -56,7 +56,7 @@ class Prover:
         self._identity = identity
         self._exchange = exchange
         self._again = again
-        self.machine = machine_of(device, kernels_for(device, batch_invariant=spec.batch_invariant).name)
+        self.machine = machine_of(device, kernels_for(device, numerics=spec.numerics).name)
         self._cached = CachedFindings(self.machine, *workload_of(spec, placement))
 
     def findings(self) -> list[Finding]:

@@ -45,7 +45,7 @@ class _Rehearsal:
         self._has_graphs = self._on_gpu and not self._spec.enforce_eager and self._kernels().can_be_captured
 
     def _kernels(self, choices: dict[str, str] | None = None) -> Kernels:
-        return kernels_for(self._device, batch_invariant=self._spec.batch_invariant, choices=choices)
+        return kernels_for(self._device, numerics=self._spec.numerics, choices=choices)
 
     def run(self) -> None:
         spec = self._spec
@@ -57,7 +57,7 @@ class _Rehearsal:
         if self._kernels().launches_early:
             self._attempts.passes(EARLY_LAUNCH, ON, partial(prove_early_launch, self._device))
         site = Site(self._device, spec.model.context, spec.limits.max_num_seqs, spec.limits.max_num_batched_tokens)
-        KernelProofs(self._attempts, site, spec.model.dtype, spec.batch_invariant).prove(list(collector.cases))
+        KernelProofs(self._attempts, site, spec.model.dtype, spec.numerics).prove(list(collector.cases))
         del site
         if not without_a_path(self._attempts.findings):
             self._prove_model(list(collector.cases))

@@ -5,7 +5,6 @@
 
 import importlib
 import importlib.util
-import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -17,12 +16,11 @@ from torch import Tensor
 from runtime.errors import first_line, warn_once
 from runtime.kernels import cases
 from runtime.kernels.dispatch import DispatchingKernels
-from runtime.kernels.interface import EARLY_LAUNCH, PLAIN, Variant
+from runtime.kernels.interface import EARLY_LAUNCH, PLAIN, Numerics, Variant
 from runtime.kernels.reference import ReferenceKernels
 from runtime.kernels.triton import attention, delta_rule, experts, fused, linear, masks, penalties, sample, scale_search
 from runtime.kernels.triton.gpu import Gpu
 
-logger = logging.getLogger(__name__)
 _REFERENCE = ReferenceKernels()
 # The reference reads values back from the device in these operations.
 _UNCAPTURABLE = cases.AttentionCase, cases.DeltaCase, cases.ExpertsCase, cases.RopeCase
@@ -35,23 +33,23 @@ def _flash_attention() -> Callable[..., Tensor] | None:
         return importlib.import_module("flash_attn").flash_attn_varlen_func
     # It was built for another torch, or is flash-attn-4, which has no such call.
     except (ImportError, AttributeError) as error:
-        logger.warning("warning: flash-attn is installed but unusable, so Triton's is used: %s", first_line(error))
+        warn_once(f"flash-attn is installed but unusable, so Triton's is used: {first_line(error)}")
         return None
 
 
 class TritonKernels(DispatchingKernels):
     def __init__(
-        self, device: torch.device, batch_invariant: bool = False, choices: Mapping[str, str] | None = None
+        self, device: torch.device, numerics: Numerics = Numerics(), choices: Mapping[str, str] | None = None
     ) -> None:
         """`choices` names the variant of each case. With none, each case takes its first variant, unproven."""
         if device.type == "cpu" and not triton.knobs.runtime.interpret:
             raise ValueError("the Triton kernels run on a CPU only with TRITON_INTERPRET=1")
         self.gpu = Gpu.of(device)._replace(may_launch_early=choices is None or EARLY_LAUNCH in choices)
         self.launches_early = self.gpu.launches_early
-        self._batch_invariant = batch_invariant
+        self._numerics = numerics
         self._choices = choices
         self._operations: dict[cases.Case, Callable[..., Any]] = {}
-        self._flash = None if batch_invariant else _flash_attention()
+        self._flash = None if numerics.batch_invariant else _flash_attention()
         self.name = "triton+flash-attn" if self._flash else "triton"
         self.prefers_whole_prompts_eager = self._flash is not None
 
@@ -67,7 +65,7 @@ class TritonKernels(DispatchingKernels):
         name = self._choices.get(str(case))
         if chosen := next((variant for variant in variants if variant.name == name), None):
             return chosen
-        if self._batch_invariant:
+        if self._numerics.batch_invariant:
             raise ValueError(f"batch_invariant needs a proven kernel, and there is none for {case}")
         if self._choices:  # If nothing at all is proven, the prover has said so.
             warn_once(f"no kernel is proven for {case}, so {PLAIN}'s slower operations run it")
@@ -79,10 +77,10 @@ class TritonKernels(DispatchingKernels):
 
     def _tuned_variants(self, case: cases.Case) -> list[Variant]:
         gpu = self.gpu
-        invariant = self._batch_invariant
+        invariant = self._numerics.batch_invariant
         match case:
             case cases.LinearCase():
-                return linear.variants(case, self, gpu, invariant)
+                return linear.variants(case, self, gpu, self._numerics)
             case cases.ExpertsCase():
                 return experts.variants(case, self, gpu, invariant)
             case cases.AttentionCase():

@@ -205,12 +205,12 @@ def invariant_attention(
     group, head_dim = constants["GROUP"], constants["HEAD_DIM"]
     tile = launch.rows // group
     items = plan_work_items(batch, tile, launch.keys, window, shares_for(kv_heads, gpu), SPAN, STRIPES, striped=True)
-    log_totals = like_kv.new_empty(items.most_split, STRIPES // 2, kv_heads, launch.rows, dtype=torch.float32)
-    partials = log_totals.new_empty(*log_totals.shape, head_dim)
     row_groups = min(16, triton.cdiv(min(launch.rows, batch.max_query_len * group), 2))
 
     def attend(qkv: Tensor, kv: Tensor) -> Tensor:
         output = qkv.new_empty(len(qkv), kv_heads * group * head_dim)
+        log_totals = qkv.new_empty(items.most_split, STRIPES // 2, kv_heads, launch.rows, dtype=torch.float32)
+        partials = log_totals.new_empty(*log_totals.shape, head_dim)  # It is large, so no layer keeps it.
         shared = output, partials, log_totals, items.rows
         _invariant_attention[(len(items.rows) * kv_heads,)](
             *(*shared, qkv, kv, batch.block_ids, kv.stride(0)),

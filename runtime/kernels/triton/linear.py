@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.kernels.cases import LinearCase
-from runtime.kernels.interface import Gate, Kernels, Matrix, Norm, Variant
+from runtime.kernels.interface import Gate, Kernels, Matrix, Norm, Numerics, Variant
 from runtime.kernels.triton import fp8, fused, matmul, tile_matmul
 from runtime.kernels.triton.codes import dequantised, in_order_of
 from runtime.kernels.triton.gpu import Gpu
@@ -93,12 +93,12 @@ def _most_rows_in_triton(case: LinearCase) -> int:
     return 1 if case.dtype == torch.float32 else 16  # float32 has no use for tensor cores.
 
 
-def variants(case: LinearCase, kernels: Kernels, gpu: Gpu, batch_invariant: bool) -> list[Variant]:
+def variants(case: LinearCase, kernels: Kernels, gpu: Gpu, numerics: Numerics) -> list[Variant]:
     """cuBLAS chooses its order of summing by the number of rows, so `batch_invariant` leaves only the tile matmul."""
     matmuls = _Matmuls(kernels, gpu)
-    tile_launches = tile_matmul.launches_for(case, gpu, batch_invariant)
+    tile_launches = tile_matmul.launches_for(case, gpu, numerics.batch_invariant)
     tiles = [Variant(f"tile matmul: {launch}", partial(matmuls.tiles, launch)) for launch in tile_launches]
-    if batch_invariant:
+    if numerics.batch_invariant:
         return tiles
     row_launches = matmul.launches_for(case) if case.rows == 1 else []
     rows = [Variant(f"row matmul: {launch}", partial(matmuls.one_row, launch)) for launch in row_launches]
@@ -108,6 +108,7 @@ def variants(case: LinearCase, kernels: Kernels, gpu: Gpu, batch_invariant: bool
     if case.rows <= _most_rows_in_triton(case):
         return [*rows, *tiles, cublas]
     outputs, inputs, format, *_ = case.matrix
-    if format and fp8.can_multiply(format, outputs, inputs, case.dtype, (gpu.generation, gpu.minor)):
+    capability = gpu.generation, gpu.minor
+    if numerics.fp8_activations and format and fp8.can_multiply(format, outputs, inputs, case.dtype, capability):
         return [Variant("FP8 cuBLAS", matmuls.in_fp8, rounds_to_fp8=True), cublas]
     return [cublas, *tiles]

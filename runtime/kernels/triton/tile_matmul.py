@@ -85,7 +85,9 @@ def launches_for(case: LinearCase, gpu: Gpu, batch_invariant: bool) -> list[Laun
         return _invariant_launches(case, gpu)
     splits = 4 if case.matrix.outputs < _FEW_OUTPUTS else 1
     if format:
-        return [_launch_for_codes(case.rows, format, splits, gpu)] if case.rows <= 256 else []
+        usual = _launch_for_codes(case.rows, format, splits, gpu)
+        with_more_programs = [usual._replace(splits=2 * splits)] if case.rows <= 64 else []
+        return [usual, *with_more_programs] if case.rows <= 256 else []
     return _launches_for_floats(case.rows, splits, gpu) if case.rows <= 64 else []
 
 

@@ -28,6 +28,7 @@ class Scheme(NamedTuple):
     format: WeightFormat  # the format in memory; the widest one, if the layers differ
     spans: list[int]  # how many inputs, or outputs, may share a scale
     zeros_less_one: bool = False  # GPTQ's first version stores each zero minus 1.
+    has_fp8_activations: bool = False  # The checkpoint was made for activations that are rounded to FP8 too.
 
 
 class _Unsupported(Exception):
@@ -104,13 +105,13 @@ def _awq(settings: Settings) -> Scheme:
 
 def _fp8(settings: Settings) -> Scheme:
     spans = _spans(*settings.get("weight_block_size") or ())
-    return Scheme("fp8", _floats(spans[-1:]), spans)
+    return Scheme("fp8", _floats(spans[-1:]), spans, has_fp8_activations=True)
 
 
 def _modelopt(settings: Settings) -> Scheme:
     if settings["quant_algo"] not in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
         raise _Unsupported(f"modelopt's {settings['quant_algo']}")
-    return Scheme("modelopt", _floats([]), [])
+    return Scheme("modelopt", _floats([]), [], has_fp8_activations=True)
 
 
 def _compressed_tensors(settings: Settings) -> Scheme:
@@ -121,9 +122,9 @@ def _compressed_tensors(settings: Settings) -> Scheme:
         raise _Unsupported(f"{name} with transforms")
     formats, spans = [], []
     float_spans = []  # how many inputs share a scale, in each group of layers that has FP8 codes
-    for group in (settings.get("config_groups") or {}).values():
-        if not (weights := group.get("weights")):
-            continue
+    groups = [group for group in (settings.get("config_groups") or {}).values() if group.get("weights")]
+    for group in groups:
+        weights = group["weights"]
         if (layout := group.get("format") or settings["format"]) not in _COMPRESSED_FORMATS:
             raise _Unsupported(f"{name} in the {layout} format")
         if (strategy := weights.get("strategy") or "tensor") not in _COMPRESSED_STRATEGIES:
@@ -138,7 +139,8 @@ def _compressed_tensors(settings: Settings) -> Scheme:
         spans += own_spans
         float_spans += [own_spans[-1:]] if is_float else []
     if formats and len(float_spans) == len(formats):
-        return Scheme(name, _floats([span for own in float_spans for span in own]), spans)
+        format = _floats([span for own in float_spans for span in own])
+        return Scheme(name, format, spans, has_fp8_activations=all(group.get("input_activations") for group in groups))
     return Scheme(name, max(formats, default=INT8), spans)
 
 
