@@ -143,7 +143,7 @@ class TestTritonEngines:
         assert numbers(model, pipeline_parallel_size=2)[0] == alone
 
     def test_a_pool(self, model, alone):
-        pool = {"draft_workers": 1, "target_workers": 1, "max_num_seqs": 2, "dma_placement": "thread"}
+        pool = {"draft_workers": 1, "target_workers": 1, "max_num_seqs": 2, "max_num_batched_tokens": 16}
         outputs, stats = numbers(model, draft_model=model, num_speculative_tokens=2, **pool)
         assert outputs == alone and stats["accepted_tokens"]
 

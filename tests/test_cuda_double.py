@@ -183,7 +183,8 @@ def test_graphs_that_cannot_be_trusted_are_not_used(model, log, tmp_path, fault,
 def test_shards_share_a_proof_and_agree_on_an_all_reduce(model, log, tmp_path):
     env = with_faults(tmp_path, "one_shot_hangs_on_one_rank")
     logged, description = run_proven(model, log, env, tensor_parallel_size=2)
-    assert re.search(r"symmetric memory in graphs \(all-reduce\) failed .* no progress .*; NCCL in graphs runs", logged)
+    cause = "(no progress|Connection closed by peer)"  # Whichever child is given up first ends the other's wait.
+    assert re.search(rf"symmetric memory in graphs \(all-reduce\) failed .*{cause}.*; NCCL in graphs runs", logged)
     assert "over NCCL" in description and "without graphs" not in description
     assert len(list(tmp_path.rglob("*.json"))) == 3  # the kernels', and each rank's of the all-reduces
 
@@ -258,6 +259,23 @@ print(kernels.linear(x, kernels.pack(x), float_out=True)[0, 0].item() == 16 * x[
 """
     done = on_the_double(log, "-c", script)
     assert done.stdout == "True\n", done.stderr
+
+
+def test_many_rows_meet_fp8_weights_in_fp8(log):
+    script = """
+import torch
+from runtime.kernels import kernels_for
+from runtime.kernels.interface import Numerics
+from runtime.kernels.quantised import WeightFormat, random_quantised
+x = torch.randn(257, 128, dtype=torch.float16, device="cuda")
+kernels = kernels_for(x.device, numerics=Numerics(fp8_activations=True))
+kernels.gpu = kernels.gpu._replace(generation=9, may_launch_early=False)
+weights = random_quantised(WeightFormat(8, 128, is_float=True), (16, 128), x.dtype, x.device)
+exact = x.float() @ weights.dequantised().T
+print(((kernels.linear(x, kernels.pack(weights)) - exact).norm() / exact.norm()).item())
+"""
+    done = on_the_double(log, "-c", script)
+    assert done.returncode == 0 and 0.01 < float(done.stdout) < 0.04, done.stderr
 
 
 def lines_for_cuda(path):

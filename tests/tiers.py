@@ -31,6 +31,7 @@ EXHAUSTIVE = [
     r"batch_invariance\.py::TestTritonEngines::test_recurrent",
     r"bench\.py::test_gpu_check_rehearses_on_a_cpu\[other flags",
     r"big_models\.py::test_it_is_trained_for",
+    r"cuda_double\.py::test_graphs_that_cannot_be_trusted_are_not_used\[wrong_attention",
     r"embed\.py::test_an_install_from_git",
     r"gpu_path\.py::test_every_family_compiles_without_spills\[(?!90)",
     r"gpu_path\.py::test_every_launch_compiles_without_spills",

@@ -214,7 +214,7 @@ class Devices(TorchFunctionMode):
             place, keywords["device"] = _device(keywords["device"]), CPU
         if keywords.pop("pin_memory", False):
             place = "pinned"
-        if out_dtype := keywords.pop("out_dtype", None):
+        if name == "mm" and (out_dtype := keywords.pop("out_dtype", None)):
             arguments = [each.to(out_dtype) for each in arguments]
         result = _run(lambda: function(*arguments, **keywords))
         own = {tensor.untyped_storage() for tensor in tensors}

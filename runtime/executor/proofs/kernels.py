@@ -1,7 +1,7 @@
 """Proves each variant of each case against the reference, and times it."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
@@ -108,10 +108,8 @@ class KernelProofs:
 
         variants = kernels.variants(case)
         plain = variants.pop() if variants[-1].name == PLAIN else None
-        if (
-            self._numerics.batch_invariant
-        ):  # The last variant is the same in every batch, so the others must have its bits.
-            *others, last = variants
+        if self._numerics.batch_invariant:
+            *others, last = variants  # The last is the same in every batch, so the others must have its bits.
             for variant in others if passes(last) else ():
                 passes(variant, last)
             return
@@ -126,23 +124,18 @@ class KernelProofs:
         If that hangs or crashes, the next child goes without it, and finds the variant that is to blame.
         """
         site = self._site
-        early_launch = {
-            case: name for case, name in choices_of(self._attempts.findings).items() if case == EARLY_LAUNCH
-        }
+        early_launch = {EARLY_LAUNCH: ON} if EARLY_LAUNCH in choices_of(self._attempts.findings) else {}
         first_variants = {str(case): self._kernels(None).variants(case)[0].name for case in cases}
         kernels = self._kernels(early_launch | first_variants)
 
-        def run_once(run: Callable[[], object]) -> None:
-            with computing_on(site.device), watchdog.within(2 * watchdog.patience()), suppress(TritonError):
-                run()
+        def run_variants(case: Case) -> None:
+            with computing_on(site.device), watchdog.within(2 * watchdog.patience()):
+                trial = TRIALS[type(case)](case, site)
+                for variant in kernels.variants(case)[:-1]:
+                    with suppress(TritonError):
+                        trial.run(variant.run, trial.arguments(kernels))
                 torch.cuda.synchronize()
 
-        def run_variants(case: Case) -> None:
-            trial = TRIALS[type(case)](case, site)
-            for variant in kernels.variants(case):
-                if variant.name != PLAIN:
-                    trial.run(variant.run, trial.arguments(kernels))
-
         with ThreadPoolExecutor(min(_MOST_COMPILING_THREADS, len(os.sched_getaffinity(0)))) as threads:
-            list(threads.map(run_once, [partial(run_variants, case) for case in reversed(cases)]))
+            list(threads.map(run_variants, reversed(cases)))
         return finding

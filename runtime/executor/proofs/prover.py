@@ -73,7 +73,7 @@ class Prover:
     def choices(self) -> dict[str, str]:
         """What an engine is to use. It says what has failed, and raises if nothing can take its place."""
         findings = self.findings()
-        again = f"To prove it again, delete {self._cached.path}"
+        again = f"To prove it again, delete {self._cached.path.parent}"
         for lost in [*without_a_path(findings), *(interruptions(findings) if self._spec.batch_invariant else ())]:
             raise ValueError(f"{lost.case} failed its proof on {self._placement.device}: {lost.failure}. {again}")
         if self._placement.rank % self._spec.shards == 0:

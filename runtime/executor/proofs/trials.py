@@ -1,5 +1,6 @@
 """Random arguments for each kind of case, which a variant and the reference are both given."""
 
+import threading
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, Generic, Self, TypeVar
@@ -51,6 +52,7 @@ class Site:
         self.requests = requests
         self.tokens = tokens
         self._weights: dict[object, Tensor | Quantised] = {}
+        self._making_weights = threading.Lock()
 
     def random(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=dtype)
@@ -63,8 +65,9 @@ class Site:
 
     def weights(self, shape: cases.MatrixShape, dtype: torch.dtype, *experts: int) -> Tensor | Quantised:
         """A random matrix, which all the cases of that shape share."""
-        if (key := (shape, dtype, experts)) not in self._weights:
-            self._weights[key] = self._new_weights(shape, dtype, experts)
+        with self._making_weights:  # Otherwise each compiling thread could make a head of its own.
+            if (key := (shape, dtype, experts)) not in self._weights:
+                self._weights[key] = self._new_weights(shape, dtype, experts)
         return self._weights[key]
 
     def _new_weights(self, shape: cases.MatrixShape, dtype: torch.dtype, experts: Sequence[int]) -> Tensor | Quantised:

@@ -23,10 +23,10 @@ class Gpu(NamedTuple):
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
-        if device.type != "cuda":
-            return cls(8, 0)  # The interpreter runs one program at a time, so few SMs will do.
-        card = torch.cuda.get_device_properties(device)
-        return cls(card.multi_processor_count, card.major, card.minor)
+        if device.type == "cuda":
+            card = torch.cuda.get_device_properties(device)
+            return cls(card.multi_processor_count, card.major, card.minor)
+        return cls(8, 0)  # The interpreter runs one program at a time, so few SMs will do.
 
     @property
     def has_large_shared_memory(self) -> bool:
