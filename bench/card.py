@@ -8,9 +8,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from bench.common import ceilings, device_of, machine, median_seconds, parse, parser_for, report
+from bench.common import ceilings, device_of, machine, parse, parser_for, report
 from runtime.executor.emulated.card import FORMAT, path_of, read_card
 from runtime.executor.memory import GB, memory_of
+from runtime.executor.proofs.measuring import median_seconds
 from runtime.kernels import kernels_for
 from runtime.kernels.interface import Norm
 from runtime.model.graphs import cuda_recorder

@@ -3,10 +3,8 @@
 import argparse
 import json
 import random
-import statistics
 import subprocess
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,7 @@ import torch
 
 from runtime import SamplingParams
 from runtime.executor.devices import emulated_card, first_device
-from runtime.executor.stopwatch import Stopwatch
+from runtime.executor.proofs.measuring import bandwidth_over, matmul_rate
 from runtime.kernels.quantised import head_dim_of
 from runtime.kernels.reference import as_cached
 from runtime.model.config import ModelConfig
@@ -96,32 +94,17 @@ def exactly(tokens: int) -> SamplingParams:
     return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
 
 
-def median_seconds(run: Callable[[], object], device: torch.device, repeats: int = 7) -> float:
-    run()
-    watch = Stopwatch(device)
-    for _ in range(repeats):
-        run()
-        watch.mark()
-    return statistics.median(watch.laps())
-
-
 def range_of(values: Sequence[float]) -> str:
     return f"{min(values):.2f} to {max(values):.2f}"
 
 
 def memory_bandwidth(device: torch.device, tiny: bool) -> float:
-    """Bytes a second, by torch's own kernels: on a GPU of a copy, and on a CPU of the faster of two ways to read."""
-    source = torch.ones(2**8 if tiny else 2**18, 1024, device=device)
-    if device.type == "cuda":  # a copy moves each byte twice
-        return 2 * source.nbytes / median_seconds(partial(torch.empty_like(source).copy_, source), device)
-    return source.nbytes / min(median_seconds(read, device) for read in (source.sum, partial(source.mv, source[0])))
+    return bandwidth_over(torch.ones(2**8 if tiny else 2**18, 1024, device=device))
 
 
 def ceilings(device: torch.device, dtype: torch.dtype, tiny: bool) -> Row:
-    side = 128 if tiny else 8192 if device.type == "cuda" else 1024
-    squares = [torch.randn(side, side, device=device).to(each) for each in {dtype, torch.float32}]
-    seconds = min(median_seconds(partial(torch.mm, square, square), device, 3) for square in squares)
-    return {"memory GB/s": memory_bandwidth(device, tiny) / 1e9, "matmul GFLOP/s": 2 * side**3 / seconds / 1e9}
+    flops = matmul_rate(128 if tiny else 8192 if device.type == "cuda" else 1024, dtype, device)
+    return {"memory GB/s": memory_bandwidth(device, tiny) / 1e9, "matmul GFLOP/s": flops / 1e9}
 
 
 def _output_of(*command: str) -> str:

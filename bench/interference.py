@@ -11,10 +11,11 @@ from functools import partial
 
 import torch
 
-from bench.common import Row, device_of, median_seconds, model_path, parse, parser_for, report
+from bench.common import Row, device_of, model_path, parse, parser_for, report
 from bench.plots import Panel, plot
 from runtime.executor.commands import CopyKV
 from runtime.executor.copier import WINDOW_BYTES, Copier
+from runtime.executor.proofs.measuring import median_seconds
 from runtime.executor.stopwatch import Stopwatch
 from runtime.kernels import kernels_for
 from runtime.model.chunk import Drafting

@@ -40,9 +40,8 @@ def start_once() -> None:
     with mock.patch.object(Prover, "findings", timed_findings), LLM(**options) as llm:
         row = {"seconds": time.monotonic() - started} | row
         for length in lengths:  # One more token needs the next graph.
-            row[f"prefill of {length + 1} over {length}"] = _prefill_seconds(llm, length + 1) / _prefill_seconds(
-                llm, length
-            )
+            exact, padded = (_prefill_seconds(llm, tokens) for tokens in (length, length + 1))
+            row[f"prefill of {length + 1} over {length}"] = padded / exact
     print(json.dumps(row))
 
 

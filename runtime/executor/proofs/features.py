@@ -116,19 +116,14 @@ class ModelProofs:
         length = reading + draft.lead
         for runner in self._runners:
             runner.cache.blocks.zero_()
-        target_chunks, draft_chunks = (
-            each.runner.scratch_chunks(count, length + depth) for each in (model, model.drafter)
-        )
+        target_chunks = model.runner.scratch_chunks(count, length + depth)
+        draft_chunks = model.drafter.runner.scratch_chunks(count, length + depth)
         rows = []
         for row, (own, drafters) in enumerate(zip(target_chunks, draft_chunks, strict=True)):
-            tables = (
-                own.blocks,
-                drafters.blocks,
-                SamplingRule(seed * count + row, 1.0),
-                own.other_groups,
-                drafters.other_groups,
-            )
-            rows.append(RoundRow(length, [seed + row] * reading, -1, *tables))
+            rule = SamplingRule(noise_seed=seed * count + row, temperature=1.0)
+            first_groups = own.blocks, drafters.blocks
+            other_groups = own.other_groups, drafters.other_groups
+            rows.append(RoundRow(length, [seed + row] * reading, -1, *first_groups, rule, *other_groups))
         results = model.rounds.launch(rows, depth)()
         tokens = [[*result.drafts, *result.sampled] for result in results]
         return [torch.tensor(tokens), torch.tensor([result.own_drafts.probabilities for result in results])]

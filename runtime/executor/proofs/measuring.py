@@ -1,10 +1,11 @@
 """A variant's error, its repeatability and its time; and the limits of the device, to judge that time by."""
 
-import functools
 import math
 import os
+import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -88,7 +89,7 @@ def hold_up(device: torch.device, seconds: float) -> None:
         torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))
 
 
-@functools.cache
+@cache
 def _larger_than_caches(device: torch.device) -> Tensor:
     return torch.ones(2**8 if is_interpreted() else 2**26, device=device)
 
@@ -120,14 +121,31 @@ class Ceilings(NamedTuple):
         return max(bytes_moved / self.bytes_a_second, flops / self.flops_a_second)
 
 
-@functools.cache
+def median_seconds(run: Callable[[], object], device: torch.device, repeats: int = 7) -> float:
+    """The time of work that takes far longer than its launch."""
+    run()
+    watch = Stopwatch(device)
+    for _ in range(repeats):
+        run()
+        watch.mark()
+    return statistics.median(watch.laps())
+
+
+def bandwidth_over(source: Tensor) -> float:
+    """Bytes a second through a matrix: on a GPU by a copy, and on a CPU by the faster of two ways to read."""
+    if source.is_cuda:  # A copy moves each byte twice.
+        return 2 * source.nbytes / median_seconds(partial(torch.empty_like(source).copy_, source), source.device)
+    reads = source.sum, partial(source.mv, source[0])
+    return source.nbytes / min(median_seconds(read, source.device) for read in reads)
+
+
+def matmul_rate(side: int, dtype: torch.dtype, device: torch.device) -> float:
+    """FLOP a second on square matrices, in `dtype` or in float32 if that is faster."""
+    squares = [torch.randn(side, side, device=device).to(each) for each in {dtype, torch.float32}]
+    return 2 * side**3 / min(median_seconds(partial(torch.mm, square, square), device, 3) for square in squares)
+
+
+@cache
 def ceilings_of(device: torch.device, dtype: torch.dtype) -> Ceilings:
-    source = _larger_than_caches(device).view(-1, 256)
-    if device.type == "cuda":  # A copy moves each byte twice.
-        reading = seconds_each([functools.partial(torch.empty_like(source).copy_, source)] * 2, device) / 2
-    else:
-        reading = min(seconds_each([read], device) for read in (source.sum, functools.partial(source.mv, source[0])))
     side = 64 if is_interpreted() else 4096 if device.type == "cuda" else 512
-    squares = [torch.randn(side, side, device=device, dtype=each) for each in {dtype, torch.float32}]
-    multiplying = min(seconds_each([functools.partial(torch.mm, square, square)] * 2, device) for square in squares)
-    return Ceilings(source.nbytes / reading, 2 * side**3 / multiplying)
+    return Ceilings(bandwidth_over(_larger_than_caches(device).view(-1, 256)), matmul_rate(side, dtype, device))

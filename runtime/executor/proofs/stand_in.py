@@ -14,28 +14,31 @@ from runtime.executor.spec import ExecutorSpec, RankPlacement
 from runtime.kernels import cases
 from runtime.kernels.dispatch import DispatchingKernels
 from runtime.kernels.interface import Kernels
+from runtime.kernels.quantised import Quantised
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.graphs import Recorder
 from runtime.model.kv_cache import CacheLayout
-from runtime.model.loading.checkpoint import TABLES
 from runtime.model.loading.lora import lora_of
-from runtime.model.loading.weights import AnyLayer, DummyWeights, OverriddenWeights, Weights
+from runtime.model.loading.weights import AnyLayer, DummyWeights, Part, Weights
 from runtime.model.runner import Runner, StageForward
 
 MOST_REQUESTS = 4  # in a proof's batch
 MOST_TOKENS = 2560  # of all its requests together
 
 
-class _StandInWeights(OverriddenWeights):
-    """Tables of floats, which would take longest to read, are random. Alike layers are loaded once."""
+class _StandInWeights(DummyWeights):
+    """Only quantised matrices are read, since their formats show nowhere else. Alike layers are loaded once."""
 
-    def __init__(self, base: Weights, load_format: str) -> None:
-        config = base.config
+    def __init__(self, real: Weights, load_format: str) -> None:
+        super().__init__(config := real.config, real.device)
+        self._real = real
         self._checkpoint = config.checkpoint() if config.scheme and load_format != "dummy" else None
         self._merged = lora.changes if self._checkpoint and (lora := lora_of(config)) else {}
         self._layers: dict[str, Any] = {}
-        tables = [name for name in TABLES if not (self._checkpoint and name in config.table_formats)]
-        super().__init__(base, tables, DummyWeights(config, base.device).read)
+
+    def read_matrix(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor | Quantised:
+        is_quantised = self._checkpoint and self._checkpoint.is_quantised(name)
+        return self._real.read_matrix(name, shape, part) if is_quantised else self.read(name, shape, part)
 
     def layer(self, prefix: str, kind: LayerKind, load: Callable[[LayerKind], AnyLayer]) -> AnyLayer:
         """A quantised checkpoint's layers may differ in their stored bits and groups, and in what a LoRA changes."""
