@@ -157,19 +157,24 @@ def run_part(name: str, args: argparse.Namespace, log: TextIO) -> str:
         start_new_session=True,
     )
 
+    fallbacks = []  # `outrider check` succeeds if any path is right, but here every path must be.
+
     def copy_output() -> None:
         for line in process.stdout or ():
             _write(log, line)
+            if "failed its proof" in line:
+                fallbacks.append(line)
 
     copier = threading.Thread(target=copy_output, daemon=True)
     copier.start()
     try:
-        return "ok" if process.wait(PARTS[name].seconds) == 0 else "FAILED"
+        status = process.wait(PARTS[name].seconds)
     except subprocess.TimeoutExpired:
         return "TIMED OUT"
     finally:
         _stop(process)
         copier.join(_SECONDS_TO_REPORT)
+    return "FAILED" if status or fallbacks else "ok"
 
 
 def arguments() -> argparse.Namespace:

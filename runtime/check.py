@@ -1,9 +1,14 @@
-"""Proves this device's kernels against the reference, and prints a table. The default model is a small one's shape."""
+"""Proves this device's kernels against the reference, and prints a table.
+
+MODEL may also be a bundled shape, such as qwen3-8b. By default it is qwen3-0.6b, with a draft and KV copies.
+"""
 
 import argparse
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from importlib.metadata import PackageNotFoundError, version
 from multiprocessing.pool import ThreadPool
 from typing import TYPE_CHECKING, Any
 
@@ -131,6 +136,8 @@ def _check(arguments: argparse.Namespace) -> int:
 
     replica = _replica(_options(arguments))
     machine, findings = _prove(replica)
+    with suppress(PackageNotFoundError):  # A checkout need not be installed.
+        print(f"outrider: {version('outrider')}")
     print(f"model: {replica.config.name}, in {replica.config.precision}")
     print(*(f"{name}: {value}" for name, value in machine.items()), "", *_table(findings), "", sep="\n")
     for line in fallbacks(findings):

@@ -2,10 +2,11 @@
 
 import json
 import os
+from argparse import Namespace
 
 import pytest
 
-from bench.gpu_check import FIRST_RUN, LOG_NAME, PARTS
+from bench.gpu_check import FIRST_RUN, LOG_NAME, PARTS, Part, run_part
 from runtime.executor.emulated.card import read_card
 from tests.support import run_python
 
@@ -40,6 +41,12 @@ def test_gpu_check_stops_if_the_build_fails(tmp_path):
     (tmp_path / "built.tgz").write_text("not an archive")
     done = run_python("-m", "bench.gpu_check", "--out", tmp_path, "--extensions", tmp_path / "built.tgz")
     assert done.returncode == 1 and "== build: FAILED" in done.stdout and "== check" not in done.stdout
+
+
+def test_a_part_that_fell_back_has_failed(monkeypatch, tmp_path):
+    monkeypatch.setitem(PARTS, "check", Part(30, """-c 'print("tile matmul failed its proof")'"""))
+    with (tmp_path / LOG_NAME).open("w") as log:
+        assert run_part("check", Namespace(tiny=False, device="cpu"), log) == "FAILED"
 
 
 def test_gpu_checks_first_run_ends_within_ten_minutes():

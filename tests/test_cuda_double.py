@@ -190,7 +190,8 @@ def test_shards_share_a_proof_and_agree_on_an_all_reduce(model, log, tmp_path):
 
 
 def test_batch_invariance_is_proven_on_every_stage(model, log, tmp_path):
-    run_proven(model, log, with_faults(tmp_path), pipeline_parallel_size=2, batch_invariant=True)
+    logged, _ = run_proven(model, log, with_faults(tmp_path), pipeline_parallel_size=2, batch_invariant=True)
+    assert logged.count("proving the kernels") == 2
     stages = [json.loads(path.read_text())["findings"] for path in tmp_path.rglob("*.json")]
     assert [findings[-1][:3] for findings in stages] == [["batch invariance", "on", ""]] * 2
 

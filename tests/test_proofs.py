@@ -312,6 +312,14 @@ def test_a_rehearsal_meets_every_case_that_requests_do_and_passes_a_sound_model(
             assert prove(BLANK) == BLANK._replace(error=0)
 
 
+@pytest.mark.parametrize("context", [1, 2])
+def test_the_shortest_contexts_are_rehearsed(tiny, context):
+    collector = CaseCollector(kernels_for(CPU))
+    with computing_on(CPU):
+        load_stand_in(spec_of(tiny, options={"max_model_len": context}), RankPlacement("cpu"), collector, None)
+    assert cases.SampleCase(258) in collector.cases
+
+
 def test_kernels_that_depend_on_the_batch_fail_the_proof_of_invariance(tiny):
     class ByBatch(NativeKernels):
         def replayed(self, forward, *_):

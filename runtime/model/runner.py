@@ -179,7 +179,8 @@ class Runner:
         `forward` is what a step calls, if that is more than this runner's own.
         """
         forward = forward or (lambda chunks, hidden: self.forward(chunks, hidden=hidden))
-        contexts = (1, 0) if self.stage.kernels.prefers_whole_prompts_eager else (1,)
+        earlier = min(1, self.stage.config.context - 1)  # With an earlier position, attention reads the cache.
+        contexts = (earlier, 0) if self.stage.kernels.prefers_whole_prompts_eager else (earlier,)
         for rows, context in itertools.product(warm_up_rows(most_rows), contexts):
             length = min(rows, self.stage.config.context - context)
             chunks = self.scratch_chunks(rows // length, length, context)

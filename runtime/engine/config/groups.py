@@ -75,7 +75,9 @@ class DeviceOptions:
     data_parallel_size: int = described(1, "replicas of the whole layout, each with a scheduler process", _COUNT)
     enforce_eager: bool = described(False, "do not use CUDA graphs", check_flag)
     batch_invariant: bool = described(
-        False, "on a GPU, give the same tokens and logprobs in any batch and mode, at some cost in speed", check_flag
+        False,
+        "the same tokens and logprobs in any batch on GPUs and shards too, at a cost in speed",
+        check_flag,
     )
     scripted_acceptance: float | None = described(
         None, "on emulated cards: the chance that a draft is right; default: 0.7", number(0, 1)

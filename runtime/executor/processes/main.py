@@ -25,7 +25,7 @@ _STOP_SECONDS = 60
 
 class _ToSupervisor(logging.Handler):
     def __init__(self, channel: Channel) -> None:
-        super().__init__(logging.WARNING)
+        super().__init__(logging.INFO)
         self._channel = channel
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -81,6 +81,7 @@ def serve(channel: Channel) -> NoReturn:
     logger = logging.getLogger("runtime")
     logger.addHandler(_ToSupervisor(channel))
     logger.propagate = False
+    logging.getLogger("runtime.executor").setLevel(logging.INFO)  # A first start must say why it is slow.
     try:
         greeting: Greeting = channel.next()
         in_background(lambda: watchdog.watch(lambda: channel.send(Alive()), greeting.beat_seconds))

@@ -22,7 +22,7 @@ from runtime.model.loading.files import Files
 from runtime.stored import Format
 
 FORMAT = Format("outrider-proofs", 1)
-_PROVEN_PACKAGES = "kernels", "model", "executor"
+_PROVEN_PACKAGES = "kernels", "paged_kv", "model", "executor"
 
 
 def _digest(data: bytes) -> str:
@@ -43,6 +43,7 @@ def machine_of(device: torch.device, back_end: str) -> dict[str, str]:
     """All that a finding depends on, besides the model."""
     package = Path(__file__).parents[2]
     sources = sorted(path for name in _PROVEN_PACKAGES for path in (package / name).rglob("*.py"))
+    sources += package.glob("paged_kv/*.so")  # the copy queue, with its CUDA kernel
     facts = {"kernels": back_end, "source": _digest(b"".join(map(Path.read_bytes, sources)))[:12]}
     facts["torch"] = str(torch.__version__)
     if back_end.startswith("triton"):

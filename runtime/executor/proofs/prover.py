@@ -100,7 +100,7 @@ class Prover:
         return findings
 
     def _rehearse(self) -> list[Finding]:
-        logger.info("proving the kernels on %s, which is done once", self._placement.device)
+        logger.info("proving the kernels on %s; the results are kept for later starts", self._placement.device)
         findings: list[Finding] = []
         is_finished = False
         while not is_finished:

@@ -37,7 +37,7 @@ Operation = Callable[..., Any]
 Arguments = tuple[Any, ...]
 Span = tuple[int, int]  # a request's earlier positions, and its queries
 SomeCase = TypeVar("SomeCase", bound=cases.Case)
-_EIGHT_BITS = TOLERANCES[torch.bfloat16]  # the tolerance where values may be rounded to 8 bits
+_EIGHT_BITS = 0.05  # the tolerance where activations or KV are rounded to 8 bits, which alone gives up to 0.016
 _FEW_ROWS = 7
 _LARGE_MATRIX_BYTES = 2**26  # Reading a larger matrix pushes its own start out of the caches.
 _LONG_CONTEXT = 9000
