@@ -172,15 +172,21 @@ def test_float32_over_8_bit_kv_compiles_without_spills(target):
     compiled_well(target, ["qwen3-0.6b:float32:kv_cache_dtype=int8"])
 
 
+# Between them, these families launch every kernel, with windows, wide heads and partial rotation.
+WIDEST_FAMILIES = ["olmo 3", "gemma 3", "phi-4", "qwen3.5 moe"]
+
+
+@pytest.mark.parametrize("group", ["widest", "others"])
 @pytest.mark.parametrize("target", SHARED_MEMORY)
-def test_every_family_compiles_without_spills(tmp_path_factory, target):
+def test_every_family_compiles_without_spills(tmp_path_factory, target, group):
     folder = tmp_path_factory.mktemp("configs")
     for name, settings in copy.deepcopy(FAMILIES).items():
         settings |= REAL_SIZES | ({"head_dim": 128} if "head_dim" in settings else {}) | OWN_SIZES.get(name, {})
         settings |= {"sliding_window": 1024} if "sliding_window" in settings else {}
         settings |= {"num_hidden_layers": 4, "vocab_size": 32768, "max_position_embeddings": 8192, "pad_token_id": None}
         transformers.AutoConfig.for_model(settings.pop("family"), **settings).save_pretrained(folder / name)
-    assert_compiles_well(target, [*(f"{folder / name}:bfloat16" for name in FAMILIES), f"{folder}/granite moe:float32"])
+    models = [f"{folder / name}:bfloat16" for name in FAMILIES if (name in WIDEST_FAMILIES) == (group == "widest")]
+    assert_compiles_well(target, models if group == "widest" else [*models, f"{folder}/granite moe:float32"])
 
 
 def test_whole_engine_on_the_triton_kernels(tiny, tiny_draft, llm, monkeypatch):

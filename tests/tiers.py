@@ -25,15 +25,16 @@ SLOW = [
 ]
 
 # `make test-exhaustive`, which CI has no time for. Each repeats a slow test on one more target, family,
-# layout or way to install.
+# layout or way to install, or runs one of the longer benchmarks.
 EXHAUSTIVE = [
-    r"bench\.py::test_the_other_benchmarks_run\[(layouts|pipeline --device)",
+    r"bench\.py::test_the_other_benchmarks_run\[(layouts|pipeline|neighbours|agreement)",
     r"batch_invariance\.py::TestTritonEngines::test_recurrent",
     r"bench\.py::test_gpu_check_rehearses_on_a_cpu\[other flags",
     r"big_models\.py::test_it_is_trained_for",
     r"cuda_double\.py::test_graphs_that_cannot_be_trusted_are_not_used\[wrong_attention",
+    r"cuda_double\.py::test_batch_invariance_is_proven_on_every_stage",
     r"embed\.py::test_an_install_from_git",
-    r"gpu_path\.py::test_every_family_compiles_without_spills\[(?!90)",
+    r"gpu_path\.py::test_every_family_compiles_without_spills\[(?!90-widest)",
     r"gpu_path\.py::test_every_launch_compiles_without_spills",
     r"gpu_path\.py::test_every_variant_compiles_without_spills\[(?!90-invariant\]|100-experts|120-experts)",
     r"gpu_path\.py::test_quantised_launches_compile_without_spills\[(?!90-int4|90-default|80-experts|100-experts)",
