@@ -15,7 +15,8 @@ from bench.common import Row, device_of, parse, parser_for, report
 from runtime.executor.proofs.findings import Finding
 from runtime.executor.proofs.kernels import timed
 from runtime.executor.proofs.measuring import ceilings_of, seconds_each
-from runtime.executor.proofs.trials import TRIALS, Site
+from runtime.executor.proofs.site import Site
+from runtime.executor.proofs.trials import TRIALS
 from runtime.kernels import cases, kernels_for
 from runtime.kernels.interface import CELL_POSITIONS, PLAIN, DeltaShape, Kernels, Numerics
 from runtime.kernels.quantised import WHOLE_ROW, WeightFormat

@@ -84,7 +84,7 @@ def scaled_mm_as_on_hopper(a, b, scale_a, scale_b, out_dtype):
 def test_triton_scaled_matmul(triton, monkeypatch, format, rows, inputs, dtype):
     if GPU.type == "cpu":
         monkeypatch.setattr(torch, "_scaled_mm", scaled_mm_as_on_hopper)
-    elif not can_multiply(format, 48, inputs, dtype, torch.cuda.get_device_capability()):
+    elif not can_multiply(format, 48, dtype, torch.cuda.get_device_capability()):
         pytest.skip("torch has no such matmul for this GPU")
     weights = random_quantised(format, (48, inputs), dtype, GPU)
     x = (torch.randn(rows, inputs) * torch.logspace(-2, 2, rows)[:, None]).to(GPU, dtype)
@@ -107,7 +107,7 @@ def test_triton_rounds_activations_to_the_nearest_code(triton):
 
 def test_which_matrices_take_fp8_tensor_cores(monkeypatch):
     def targets(format, outputs=4096, dtype=torch.bfloat16):
-        return [each for each in (80, 89, 90, 100, 120) if can_multiply(format, outputs, 576, dtype, divmod(each, 10))]
+        return [each for each in (80, 89, 90, 100, 120) if can_multiply(format, outputs, dtype, divmod(each, 10))]
 
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     assert targets(BY_ROW) == [89, 90, 100, 120] and targets(BY_128) == [90]

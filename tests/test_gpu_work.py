@@ -16,7 +16,7 @@ from triton.runtime.jit import JITFunction
 
 from runtime.executor.proofs.findings import Finding
 from runtime.executor.proofs.kernels import CaseProof
-from runtime.executor.proofs.trials import Site
+from runtime.executor.proofs.site import Site
 from runtime.executor.spec import ExecutorSpec
 from runtime.kernels import cases
 from runtime.kernels.interface import CELL_POSITIONS, Experts, Gate, Numerics

@@ -25,8 +25,9 @@ from runtime.executor.proofs.findings import Finding, agreed, choices_of, fallba
 from runtime.executor.proofs.kernels import CaseProof
 from runtime.executor.proofs.measuring import compared, repeated
 from runtime.executor.proofs.rehearsal import run_once
+from runtime.executor.proofs.site import Site
 from runtime.executor.proofs.stand_in import CaseCollector, load_stand_in
-from runtime.executor.proofs.trials import REFERENCE, TRIALS, Site
+from runtime.executor.proofs.trials import REFERENCE, TRIALS
 from runtime.executor.spec import ExecutorSpec, RankPlacement
 from runtime.kernels import cases, kernels_for
 from runtime.kernels.interface import DeltaShape, Gate, Numerics

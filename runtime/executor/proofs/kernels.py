@@ -24,7 +24,8 @@ from runtime.executor.proofs.measuring import (
     repeated,
     seconds_each,
 )
-from runtime.executor.proofs.trials import REFERENCE, TRIALS, Site, Trial
+from runtime.executor.proofs.site import Site
+from runtime.executor.proofs.trials import REFERENCE, TRIALS, Trial
 from runtime.kernels import kernels_for
 from runtime.kernels.cases import Case
 from runtime.kernels.interface import EARLY_LAUNCH, PLAIN, Kernels, Numerics, Variant

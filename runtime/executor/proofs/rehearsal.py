@@ -21,8 +21,8 @@ from runtime.executor.proofs.findings import (
     without_a_path,
 )
 from runtime.executor.proofs.kernels import KernelProofs
+from runtime.executor.proofs.site import Site
 from runtime.executor.proofs.stand_in import CaseCollector, load_stand_in
-from runtime.executor.proofs.trials import Site
 from runtime.kernels import kernels_for
 from runtime.kernels.cases import Case
 from runtime.kernels.interface import EARLY_LAUNCH, Kernels

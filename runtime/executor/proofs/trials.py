@@ -1,6 +1,5 @@
 """Random arguments for each kind of case, which a variant and the reference are both given."""
 
-import threading
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, Generic, Self, TypeVar
@@ -10,93 +9,34 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.executor.proofs.measuring import TOLERANCES, Results
+from runtime.executor.proofs.site import Site, Span
 from runtime.kernels import cases
 from runtime.kernels.interface import (
     CONV_WIDTH,
-    Batch,
     Cells,
     DeltaRule,
     Experts,
     Kernels,
     Matrix,
-    Norm,
     Penalised,
     Rotary,
 )
-from runtime.kernels.quantised import Quantised, Scaling, random_quantised
-from runtime.kernels.reference import ReferenceKernels, as_cached, from_cached
+from runtime.kernels.quantised import Quantised, Scaling
+from runtime.kernels.reference import ReferenceKernels, from_cached
 from runtime.model.chunk import Chunk
 from runtime.model.sampling.rule import SamplingRule
 from runtime.model.sampling.sampler import noise_key, settings_of
-from runtime.model.staging import pack_batch, upload, view_batch
 from runtime.paged_kv.block_pool import blocks_for
 from runtime.paged_kv.groups import GroupBlocks
 
 REFERENCE = ReferenceKernels()
 Operation = Callable[..., Any]
 Arguments = tuple[Any, ...]
-Span = tuple[int, int]  # a request's earlier positions, and its queries
 SomeCase = TypeVar("SomeCase", bound=cases.Case)
 _EIGHT_BITS = 0.05  # the tolerance where activations or KV are rounded to 8 bits, which alone gives up to 0.016
 _FEW_ROWS = 7
 _LARGE_MATRIX_BYTES = 2**26  # Reading a larger matrix pushes its own start out of the caches.
 _LONG_CONTEXT = 9000
-
-
-class Site:
-    """The device that trials run on, and the largest batches that its engine will see."""
-
-    def __init__(self, device: torch.device, context: int, requests: int, tokens: int) -> None:
-        self.device = device
-        self.context = context
-        self.requests = requests
-        self.tokens = tokens
-        self._weights: dict[object, Tensor | Quantised] = {}
-        self._making_weights = threading.Lock()
-
-    def random(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.randn(shape, device=self.device, dtype=dtype)
-
-    def integers(self, values: Sequence[Any]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32).to(self.device)
-
-    def norm(self, width: int) -> Norm:
-        return Norm(1 + 0.2 * self.random(width), 1e-6)
-
-    def weights(self, shape: cases.MatrixShape, dtype: torch.dtype, *experts: int) -> Tensor | Quantised:
-        """A random matrix, which all the cases of that shape share."""
-        with self._making_weights:  # Otherwise each compiling thread could make a head of its own.
-            if (key := (shape, dtype, experts)) not in self._weights:
-                self._weights[key] = self._new_weights(shape, dtype, experts)
-        return self._weights[key]
-
-    def _new_weights(self, shape: cases.MatrixShape, dtype: torch.dtype, experts: Sequence[int]) -> Tensor | Quantised:
-        size = *experts, shape.outputs, shape.inputs
-        if shape.format is None:
-            return self.random(*size, dtype=dtype).mul_(shape.inputs**-0.5)
-        codes, scaling = random_quantised(shape.format, size, dtype, self.device)
-        if not shape.is_reordered:
-            return Quantised(codes, scaling)
-        order = torch.rand(*experts, codes.shape[-1], device=self.device).argsort().int()
-        return Quantised(codes, scaling._replace(order=order.where(order < shape.inputs, -1)))
-
-    def batch(self, chunks: Sequence[Chunk], block_sizes: Sequence[int], padding: int = 0) -> Batch:
-        """The last cache group's batch, with that many tokens and requests of padding."""
-        lengths = [len(chunk.tokens) for chunk in chunks]
-        sizes = sum(lengths) + padding, len(chunks) + padding
-        packed = upload(pack_batch(chunks, block_sizes, *sizes), self.device)
-        from_start = not padding and not any(chunk.start for chunk in chunks)
-        return view_batch(packed, len(block_sizes), *sizes, max(lengths), from_start)[1][-1]
-
-    def paged(self, heads: cases.Heads, spans: Sequence[Span], padding: int) -> tuple[Tensor, Tensor, Batch]:
-        """`qkv`, a layer's `kv` with random values, and a batch whose blocks lie in no order."""
-        counts = [blocks_for(start + queries, heads.block_size) for start, queries in spans]
-        tables = torch.randperm(sum(counts)).split(counts)
-        chunks = [Chunk([0] * span[1], span[0], table.tolist()) for span, table in zip(spans, tables, strict=True)]
-        batch = self.batch(chunks, [heads.block_size], padding)
-        kv = self.random(sum(counts), 2, heads.kv_heads, heads.block_size, heads.head_dim, dtype=heads.dtype)
-        qkv = self.random(len(batch.slots), (heads.heads + 2 * heads.kv_heads) * heads.head_dim, dtype=heads.dtype)
-        return qkv, as_cached(kv, torch.int8 if heads.has_int8_kv else heads.dtype), batch
 
 
 def _packed(kernels: Kernels, weights: Tensor | Quantised, bias: Tensor | None, scale: float) -> Matrix:

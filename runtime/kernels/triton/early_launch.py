@@ -8,7 +8,7 @@ from torch import Tensor
 from runtime.kernels.triton.gpu import Gpu, await_inputs, prefetch
 
 _THREADS = tl.constexpr(128)
-_DAWDLING = tl.constexpr(2000)  # steps between a program's read and its write
+_DELAY_STEPS = tl.constexpr(2000)  # steps between a program's read and its write
 
 
 @triton.jit
@@ -20,7 +20,7 @@ def _pass_on(to: tl.tensor, source: tl.tensor, PDL: tl.constexpr) -> None:
     await_inputs(PDL)
     values = tl.load(neighbours + threads)
     noise = values
-    for _ in range(_DAWDLING):
+    for _ in range(_DELAY_STEPS):
         noise = tl.sqrt(noise)
     tl.store(to + tl.program_id(0) * _THREADS + threads, values + tl.where(noise < 2, 1.0, 0.0))
 

@@ -21,9 +21,7 @@ _LARGEST = tl.constexpr(LARGEST_FP8)
 _LEAST_MAGNITUDE = tl.constexpr(27 << 23)  # the bits of 2^-100, which gives a group of zeros a scale
 
 
-def can_multiply(
-    format: WeightFormat, outputs: int, inputs: int, dtype: torch.dtype, capability: tuple[int, int]
-) -> bool:
+def can_multiply(format: WeightFormat, outputs: int, dtype: torch.dtype, capability: tuple[int, int]) -> bool:
     """Whether `scaled_matmul` takes such a matrix. Any number of inputs will do, since rows of codes are padded."""
     if not format.is_float or dtype == torch.float32 or outputs % _ALIGNMENT:
         return False

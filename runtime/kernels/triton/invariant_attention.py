@@ -5,7 +5,7 @@ the stripes' results are merged one after another. A tile that is not split does
 shares its stripes among its work items, and a second kernel merges them in the same way.
 
 A step or a stripe whose keys a query cannot see leaves that query's sums exactly as they were. Multiplications and
-additions are fused only where the source says so, since the compiler could fuse them differently in each kernel.
+additions are never fused, since the compiler could fuse them differently in each kernel.
 """
 
 import math

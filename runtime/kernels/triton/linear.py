@@ -107,8 +107,8 @@ def variants(case: LinearCase, kernels: Kernels, gpu: Gpu, numerics: Numerics) -
     cublas = Variant("cuBLAS", matmuls.cublas)
     if case.rows <= _most_rows_in_triton(case):
         return [*rows, *tiles, cublas]
-    outputs, inputs, format, *_ = case.matrix
+    outputs, format = case.matrix.outputs, case.matrix.format
     capability = gpu.generation, gpu.minor
-    if numerics.fp8_activations and format and fp8.can_multiply(format, outputs, inputs, case.dtype, capability):
+    if numerics.fp8_activations and format and fp8.can_multiply(format, outputs, case.dtype, capability):
         return [Variant("FP8 cuBLAS", matmuls.in_fp8, rounds_to_fp8=True), cublas]
     return [cublas, *tiles]

@@ -1,6 +1,6 @@
 """Reads a checkpoint's `quantization_config`, and refuses by name what cannot be loaded.
 
-Each `quant_method` is a row of `_READERS`. What a scheme says about activations and KV is ignored, since both keep more
+Each `quant_method` is a row of `_READERS`. A scheme's scales for activations and KV are ignored, since both keep more
 precision here, or get their scales as they are computed.
 """
 
