@@ -12,7 +12,6 @@ from functools import partial
 import torch
 
 from bench.common import Row, device_of, model_path, parse, parser_for, report
-from bench.plots import Panel, plot
 from runtime.executor.commands import CopyKV
 from runtime.executor.copier import WINDOW_BYTES, Copier
 from runtime.executor.proofs.measuring import median_seconds
@@ -29,6 +28,7 @@ from runtime.model.staging import Download
 from runtime.paged_kv.block_pool import blocks_for
 from runtime.paged_kv.groups import GroupTable
 from runtime.paged_kv.host_store import HostStore
+from runtime.planning.plots import Panel, plot
 
 MIB, BLOCK, CONTEXT = 2**20, 16, 128
 

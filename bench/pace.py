@@ -6,7 +6,6 @@ import itertools
 import json
 import shutil
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,8 +14,6 @@ from bench.common import is_bundled, model_path, random_prompts
 from runtime import SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.api.request import Request
-from runtime.executor.devices import emulated_card
-from runtime.executor.emulated.card import path_of
 from runtime.garbage import collect_garbage_rarely
 
 
@@ -45,16 +42,6 @@ def with_tokenizer(shape: str) -> str:
     return str(folder)
 
 
-def slowed(device: str, slowdown: float) -> str:
-    """The same emulated card, with every duration that many times as long."""
-    if slowdown == 1:
-        return device
-    card = json.loads(path_of(str(emulated_card(device))).read_text())
-    card["figures"]["slowdown"] = {"value": slowdown, "source": "So that this machine's cores can carry the processes"}
-    (path := _scratch() / f"slowed-{slowdown}.json").write_text(json.dumps(card))
-    return f"emulated:{path}"
-
-
 class Pace(NamedTuple):
     seconds: float
     tokens: int
@@ -75,7 +62,7 @@ def _so_far(frontend: Frontend, requests: Sequence[Request]) -> Pace:
     sequences = [request.samples[0].sequence for request in requests]
     tokens = sum(each.committed for each in sequences)
     rounds = sum(each.speculation.rounds for each in sequences)
-    return Pace(time.monotonic(), tokens, rounds, frontend.engine.stats.busy_s, 0)
+    return Pace(frontend.now(), tokens, rounds, frontend.engine.stats.busy_s / frontend.slowdown, 0)
 
 
 def steady(frontend: Frontend, prompts: Sequence[Any], params: SamplingParams, seconds: float) -> Pace:
@@ -94,7 +81,7 @@ def steady(frontend: Frontend, prompts: Sequence[Any], params: SamplingParams, s
     while not all(request.samples[0].tokens > 1 for request in requests):
         step()
     before = _so_far(frontend, requests)
-    while not step() or (frontend.live_samples == len(requests) and time.monotonic() < before.seconds + seconds):
+    while not step() or (frontend.live_samples == len(requests) and frontend.now() < before.seconds + seconds):
         if not frontend.busy:
             break
     after = _so_far(frontend, requests)

@@ -27,7 +27,6 @@ from bench.common import (
     short_prompts,
 )
 from bench.pace import with_tokenizer
-from bench.plots import Panel, plot
 from runtime import SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.api.request import Request
@@ -40,9 +39,13 @@ from runtime.pipeline.engine import PipelineEngine
 from runtime.pipeline.scheduler import PipelineScheduler, Results
 from runtime.pipeline.selection import tokens_per_tick
 from runtime.pipeline.splitting import allowed_splits
-from runtime.planning.layouts import LayoutPredictor, Workload
-from runtime.planning.profile import tick_name
+from runtime.planning.layouts import Layout
+from runtime.planning.plots import Panel, plot
+from runtime.planning.profile import Profile, tick_name
+from runtime.planning.profiled import ProfiledHardware
 from runtime.planning.profiler import Profiler
+from runtime.planning.search import Adapter, Search
+from runtime.planning.serving import Workload
 from runtime.planning.timing import ENDLESS, median_curve, start_decoding, time_steps, time_ticks
 from runtime.training.distil import accuracy_report
 from runtime.training.lengths import calibrate, precision_and_recall
@@ -82,6 +85,7 @@ class Bench:
         self.adapter = AdapterConfig.read(args.adapter) if args.adapter else None
         if is_emulated(args):
             emulated = {"model": with_tokenizer(args.model), "scripted_acceptance": args.acceptance}
+            emulated["emulated_slowdown"] = args.slowdown
             self.base = replace(self.base, kv_cache_tokens=None, **emulated)
             args.adapter = SCRIPTED
         self.modes = {"PP": replace(self.base, pipeline_parallel_size=args.stages)}
@@ -97,6 +101,14 @@ class Bench:
     def prompts(self, count: int) -> list[dict[str, Any]]:
         rows = short_prompts(self.args.prompts, count) if self.args.prompts else random_prompts(count, 32)
         return list(map(prompt_of, rows))
+
+    def predicted(self, profile: Profile, options: EngineOptions, batch: int, accuracy: float) -> float:
+        hardware = ProfiledHardware(profile, self.config, None, options.ranks, _CONTEXT)
+        layout = Layout(tuple(hardware.devices), 1, options.pipeline_parallel_size, options.tensor_parallel_size)
+        if options.adapter:
+            layout = layout._replace(adapter=options.adapter, drop=float(options.drop_ratio))
+        adapter = Adapter(str(options.adapter), None, {layout.drop: accuracy})
+        return Search(hardware, self.config, Workload(_CONTEXT, 2), None, adapter).decoding_rate(layout, batch)
 
     def throughput(self) -> list[Row]:
         """Steady decoding, beside what `runtime.plan` predicts from other batch sizes and the accuracy seen here.
@@ -130,10 +142,8 @@ class Bench:
                 if drop is not None:
                     row |= {"accuracy": accuracy, "by equation 2": tokens_per_tick(batch, stages, accuracy, drop)}
                 for which, profile in (("first", earlier), ("alternating", alternating)):
-                    model = LayoutPredictor(profile, self.config, Workload(batch, _CONTEXT, 1))
-                    if predicted := model.split(1, stages, shards, drop, accuracy):
-                        row["predicted tokens/s"] = predicted.decode_rate
-                        row[f"error %, {which}"] = 100 * (predicted.decode_rate / row["tokens/s"] - 1)
+                    row["predicted tokens/s"] = predicted = self.predicted(profile, options, batch, accuracy)
+                    row[f"error %, {which}"] = 100 * (predicted / row["tokens/s"] - 1)
                 rows.append(row)
         return rows
 
@@ -245,6 +255,7 @@ def main() -> None:
         "--sections", nargs="+", choices=SECTIONS, help="default: the first three; on emulated cards, steady"
     )
     parser.add_argument("--shards", action=argparse.BooleanOptionalAction, default=True, help="also run TP")
+    parser.add_argument("--slowdown", type=float, help="of emulated cards")
     parser.add_argument("--acceptance", type=float, default=0.7, help="scripted, on emulated cards")
     parser.add_argument("--prompt-tokens", type=int, default=256, help="in the last two sections")
     parser.add_argument("--penalties", action="store_true", help="in the steady section")

@@ -17,8 +17,9 @@ from runtime.api.frontend import Frontend
 from runtime.api.request import Request
 from runtime.engine.config.options import EngineOptions
 from runtime.pipeline.selection import tokens_per_tick
-from runtime.planning.emulated import EmulatedTicks
-from runtime.planning.hardware import card_of
+from runtime.planning.emulated import EmulatedHardware
+from runtime.planning.hardware import Step
+from runtime.planning.layouts import Layout
 
 
 def serve(
@@ -26,14 +27,14 @@ def serve(
 ) -> list[Request]:
     """Runs requests to their ends; each arrives that many seconds from now."""
     requests = [frontend.intake.prepare(*pair) for pair in zip(prompts, params, strict=False)]
-    started = time.monotonic()
+    started = frontend.now()
     for request, arrival in zip(requests, arrivals, strict=False):
         request.metrics.arrival_time = started + arrival
-        while (wait := started + arrival - time.monotonic()) > 0:
+        while (wait := started + arrival - frontend.now()) > 0:
             if frontend.busy:
                 frontend.step()
             else:
-                time.sleep(wait)
+                time.sleep(wait * frontend.slowdown)
         frontend.submit(request)
     while frontend.busy:
         frontend.step()
@@ -54,14 +55,13 @@ def normalised_latency(requests: Sequence[Request]) -> float:
 def _allowed(frontend: Frontend, batch: int, context: int) -> float:
     """Tokens a second at full batches, if the slowest stage never waited."""
     options, stages = frontend.options, frontend.options.pipeline_parallel_size
-    layout = EmulatedTicks(
-        card_of(options), frontend.config, stages, options.tensor_parallel_size, bool(options.adapter)
-    )
+    hardware = EmulatedHardware(options, frontend.config, None, options.ranks)
+    layout = Layout(tuple(hardware.devices), 1, stages, options.tensor_parallel_size, adapter=options.adapter)
+    model = hardware.target(layout, layout.devices)
     if options.adapter:
-        return tokens_per_tick(batch, stages, options.acceptance_script or 0) / max(
-            layout.stage_seconds(batch, context)
-        )
-    return batch / stages / max(layout.stage_seconds(max(1, batch // stages), context))
+        tokens = tokens_per_tick(batch, stages, options.scripted_acceptance or 0)
+        return tokens / max(model.stage_seconds(Step(batch, context)))
+    return batch / stages / max(model.stage_seconds(Step(batch // stages, context)))
 
 
 def steady(args: argparse.Namespace, modes: dict[str, EngineOptions]) -> list[Row]:

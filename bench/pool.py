@@ -33,9 +33,10 @@ from runtime.api.frontend import Frontend
 from runtime.api.request import Request
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.trace import Trace
+from runtime.executor.devices import emulated_cards
 from runtime.garbage import collect_garbage_rarely
-from runtime.planning.emulated import EmulatedTicks
-from runtime.planning.hardware import card_of
+from runtime.planning.emulated import EmulatedModel
+from runtime.planning.hardware import Step
 from runtime.pool.engine import PoolEngine
 from runtime.pool.state import SIDE_NAMES
 from runtime.speculation.depth import tokens_per_round
@@ -94,8 +95,9 @@ def steady_decoding(args: argparse.Namespace, options: EngineOptions, name: str)
     row |= {"rounds/s": pace.rounds / pace.seconds, "targets busy": pace.busy_share}
     if options.emulated:
         batch = args.batches[1]
-        target = EmulatedTicks(card_of(options), frontend.config)
-        rounds = options.target_workers * batch / target.tick_seconds(batch, int(pace.context), args.depth + 1)
+        target = EmulatedModel(emulated_cards(options.device)[-1:], frontend.config)
+        (verifying,) = target.stage_seconds(Step(batch, pace.context, args.depth + 1))
+        rounds = options.target_workers * batch / verifying
         allowed = rounds * tokens_per_round(args.acceptance, args.depth)
         row |= {"the targets allow": allowed, "share of that": pace.tokens_per_second / allowed}
     return row

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from bench.common import Row, parse, parser_for, report
-from bench.plots import Panel, plot
 from bench.pool_profile import PoolProfile
 from bench.simulator import Scenario, Simulation
+from runtime.planning.plots import Panel, plot
 
 PAPER_PROFILE = Path(__file__).parent / "profiles/nebulasd-rtx4090.json"
 _STEADY = Scenario((2, 2), 512, prefill=False, window=(1, 2.5))

@@ -37,7 +37,6 @@ from bench.common import (
     room_for,
     short_prompts,
 )
-from bench.plots import Panel, plot
 from runtime import LLM, SamplingParams
 from runtime.api.frontend import Frontend
 from runtime.engine.config.options import EngineOptions
@@ -47,6 +46,7 @@ from runtime.executor.in_process import InProcessExecutor
 from runtime.model.config import DTYPES
 from runtime.model.kv_cache import CacheLayout
 from runtime.model.runner import Runner
+from runtime.planning.plots import Panel, plot
 from runtime.planning.timing import start_decoding
 
 

@@ -63,6 +63,8 @@ def test_gpu_checks_first_run_ends_within_ten_minutes():
         "pool --device=emulated:h100 --measure=steady",
         "pool --measure=driver",
         "layouts --plot",
+        "plans --requests-per-second=200",
+        "draft_record",
         "speculation --device=emulated:h100 --depths auto in-parts:2",
         "speculation --busy-spell --batches=1 --depths no-lookup:2 whole-head:2 ngram:auto",
         "replicas",
@@ -80,7 +82,7 @@ def test_the_other_benchmarks_run(tmp_path, command):
     done = run_python("-m", f"bench.{name}", "--tiny", "--json", tmp_path / "out.json", *flags)
     assert done.returncode == 0, done.stderr
     assert all(json.loads((tmp_path / "out.json").read_text()).values())
-    assert ("Emulated" in done.stdout) == ("emulated" in command or name == "layouts")
+    assert ("Emulated" in done.stdout) == ("emulated" in command or name in ("layouts", "plans"))
     assert (tmp_path / "plot.png").exists() == ("--plot" in command)
 
 

@@ -243,9 +243,11 @@ def test_a_plan_for_several_gpus_does_not_name_the_one_that_was_profiled(log):
     script = """
 from argparse import Namespace
 from runtime.engine.config.options import EngineOptions
-from runtime.plan import shared_flags
+from runtime.plan import shared_options
 for devices in (1, 2):
-    print(*shared_flags(Namespace(model="m", device="cuda:1", devices=devices), EngineOptions("m", device="cuda:1")))
+    arguments = Namespace(model="m", device="cuda:1", devices=devices)
+    shared = shared_options(arguments, EngineOptions("m", device="cuda:1"), 0.7)
+    print(*(f"--{name} {value}" for name, value in shared.items()))
 """
     done = on_the_double(log, "-c", script)
     assert done.stdout == "--model m --device cuda:1\n--model m\n", done.stderr

@@ -1,4 +1,7 @@
+import json
+import shlex
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,23 +13,24 @@ from runtime.engine.config.options import EngineOptions
 from runtime.executor.devices import place_replica
 from runtime.model.loading.describe import load_config
 from runtime.model.shapes import BUNDLED_SHAPES, bundled_shape
-from runtime.pipeline.adapter import AdapterConfig
-from runtime.planning.advice import advise
-from runtime.planning.hardware import devices_present
-from runtime.planning.layouts import LayoutPredictor, Workload
+from runtime.planning.advice import Plan
+from runtime.planning.layouts import Layout
 from runtime.planning.profile import Profile, shape_of
-from runtime.planning.profiler import Timing, extend
+from runtime.planning.profiled import ProfiledHardware
+from runtime.planning.profiler import Timing, devices_present, extend
+from runtime.planning.question import Question
+from runtime.planning.search import Adapter, Goal, Search
+from runtime.planning.serving import Workload
+from runtime.planning.splits import rounds_for
 from runtime.planning.timing import median_curve, spread_of, time_ticks
-from runtime.speculation.depth import tokens_per_round
-from tests.support import ROOT, run_python
+from tests.support import ROOT, engine_of, run_python
 
 pytest_plugins = ["tests.commands"]
 
 TARGET, DRAFT = (str(BUNDLED_SHAPES[name]) for name in ("qwen3-8b", "qwen3-0.6b"))
-REPORT = {"held out": {"accuracy": 0.75, "accuracy after dropping the least confident": {"30%": 0.85}}}
 
 
-def ranking(concurrency, devices=2, tp_seconds=0.030, gigabytes=80, spreads=None, **extras):
+def ranking(concurrency, devices=2, tp_seconds=0.030, gigabytes=80, spreads=None, draft=None, adapter=None):
     """On made-up devices where a step takes 20 ms up to 16 rows."""
     config = load_config(TARGET)
     ticks = {
@@ -41,25 +45,25 @@ def ranking(concurrency, devices=2, tp_seconds=0.030, gigabytes=80, spreads=None
     profile = Profile(
         TARGET, shape_of(config), "made up", gigabytes * 2**30, 2, 0, 256, 1e-5, DRAFT, ticks, spreads or {}
     )
-    workload = Workload(concurrency, 128, 256)
-    ranked, left_out = LayoutPredictor(profile, config, workload, **extras).rank(devices)
-    return {each.name: each for each in ranked}, advise(ranked, left_out, profile, workload, devices, ["--model", "m"])
+    search = Search(ProfiledHardware(profile, config, draft, devices, 256), config, Workload(128, 256), draft, adapter)
+    ranked, left_out = search.rank(goal := Goal(concurrency))
+    plan = Plan(search, goal, ranked, left_out, [], {"model": "m"}, "outrider generate")
+    return {each["name"]: each for each in plan.as_json()["layouts"]}, " ".join(plan.as_text().split())
 
 
 def test_table_1():
-    adapter = "folder", AdapterConfig("m", "", 2, 18, report=REPORT)
-    layouts, text = ranking(8, adapter=adapter)
-    rates = {name: each.decode_rate for name, each in layouts.items()}
+    layouts, text = ranking(8, adapter=Adapter("folder", 2, {0.0: 0.75, 0.3: 0.85}))
+    rates = {name: each["decoding_tokens_per_second"] for name, each in layouts.items()}
     expected = {
         "PP 2": 4 / 0.01,
         "TP 2": 8 / 0.03,
-        "plain decoding": 2 * 4 / 0.02,
+        "plain decoding, 2 replicas": 2 * 4 / 0.02,
         "SP 2": 8 / 1.25 / 0.011,
         "SP 2 dropping 0.3": 8 / 1.405 / 0.011,
     }
     assert rates == pytest.approx(expected)
-    assert next(iter(layouts)) == "SP 2" and "--adapter folder --drop-ratio 0 " in text
-    assert layouts["TP 2"].bottleneck == "communication"
+    assert next(iter(layouts)) == "SP 2" and "--adapter folder --drop-ratio 0.0 " in text
+    assert layouts["TP 2"]["bottleneck"] == "all-reduces"
 
 
 def test_a_lone_request_has_its_own_point_on_a_pipelines_curve(tiny):
@@ -68,30 +72,151 @@ def test_a_lone_request_has_its_own_point_on_a_pipelines_curve(tiny):
     assert median_curve([{1: 2.0, 4: 3.0}, {1: 9.0, 4: 3.5}, {1: 2.5, 4: 1.0}]) == [(1, 2.5), (4, 3.0)]
 
 
-def test_a_winner_is_named_only_beyond_the_error():
-    assert "TP 2 wins; no speculative mode" in ranking(1, tp_seconds=0.011)[1]
-    for close in (ranking(1, tp_seconds=0.018)[1], ranking(1, tp_seconds=0.011, spreads={"PP1 TP2": 0.5})[1]):
-        assert "Too close to call, within the error: TP 2; " in close and " wins" not in close
+def test_one_layout_is_recommended_with_those_within_its_error():
+    assert "Use TP 2. No other layout is within its error of 10%" in ranking(1, tp_seconds=0.011)[1]
+    for close in (ranking(1, tp_seconds=0.0185)[1], ranking(1, tp_seconds=0.011, spreads={"PP1 TP2": 0.5})[1]):
+        assert "Use TP 2. Within its error of " in close and "%: PP 2; plain decoding, 2 replicas. To run" in close
     assert spread_of([{1: 9.0, 4: 2.0}, {1: 10.0, 4: 2.0}, {1: 13.0, 4: 2.0}]) == 0.1
 
 
 def test_drafts_combine_with_every_split():
     layouts, _ = ranking(1, devices=4, tp_seconds=0.011, draft=load_config(DRAFT))
-    assert {"draft model", "draft model × PP 2", "draft model × TP 2", "pool 1+3", "pool 2+1 × TP 2"} <= layouts.keys()
-    best = max(tokens_per_round(0.7, depth) / (0.002 * depth + 0.011) for depth in range(1, 8))
-    assert layouts["draft model × TP 2"].decode_rate == pytest.approx(best)
-    layouts, text = ranking(127, draft=load_config(DRAFT))
-    assert next(iter(layouts)) == "plain decoding" and "--data-parallel-size 2 --max-num-seqs 64" in text
+    splits = {"draft model, 4 replicas", "draft model × PP 2, 2 replicas", "draft model × TP 2, 2 replicas"}
+    assert splits | {"pool 1+3", "pool 2+1 × TP 2", "pool 1+1, 2 replicas"} <= layouts.keys()
+    best = max(255 / rounds_for(Workload(128, 256), depth) / (0.002 * depth + 0.011) for depth in range(1, 8))
+    assert layouts["draft model × TP 2, 2 replicas"]["decoding_tokens_per_second"] == pytest.approx(best)
+    layouts, _ = ranking(300, draft=load_config(DRAFT))
+    assert layouts["plain decoding, 2 replicas"]["options"] == {"data_parallel_size": 2, "max_num_seqs": 150}
+    assert "draft_model" not in next(iter(layouts.values()))["options"]
+
+
+@pytest.mark.parametrize(("acceptance", "rounds"), [(0, 64), (1, 64 / 4 + 3 / 8)])
+def test_the_rounds_of_a_request(acceptance, rounds):
+    assert rounds_for(Workload(1, 65, acceptance), 3) == pytest.approx(rounds)
 
 
 def test_memory_and_extrapolation_are_named():
     layouts, text = ranking(500, devices=4, gigabytes=12)
-    assert "plain decoding" not in layouts and layouts["PP 2"].bottleneck == "KV memory"
+    assert "plain decoding, 4 replicas" not in layouts and layouts["PP 2, 2 replicas"]["bottleneck"] == "KV memory"
     assert "Left out, plain decoding: the model and one request do not fit 1 device(s)" in text
-    assert "not profiled: it needs 4 devices, and the profiled machine has 2" in layouts["PP 2 × TP 2"].extrapolated
-    assert not any("not profiled" in note for note in layouts["PP 2"].extrapolated)
+    assert "not profiled: it needs 4 devices, and the profiled machine has 2" in layouts["PP 2 × TP 2"]["assumptions"]
+    assert not any("not profiled" in note for note in layouts["PP 2, 2 replicas"]["assumptions"])
     assert "Left out, TP 3: 3 does not divide the attention heads" in ranking(1, devices=3)[1]
-    assert all(f"\n{column}: " in text for column in text.splitlines()[2].split())
+
+
+@pytest.fixture
+def plan(command):
+    def as_json(*flags, model="qwen3-8b", device="h100"):
+        device = ",".join(f"emulated:{card}" for card in device.split(","))
+        done = command("runtime.plan", model, f"--device={device}", "--json", *flags)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    return as_json
+
+
+def test_a_plan_for_a_program(plan):
+    layouts = plan("--devices=4", "--concurrency=24", "--new-tokens=100")["layouts"]
+    assert [each["options"] for each in layouts if "pipeline_parallel_size" not in each["options"]] == [
+        {"tensor_parallel_size": 4},
+        {"data_parallel_size": 2, "tensor_parallel_size": 2},
+        {"data_parallel_size": 4},
+    ]
+    rates = [each["tokens_per_second"] for each in layouts]
+    assert len(layouts) == 6 and rates == sorted(rates, reverse=True)
+    for each in layouts:  # Little's law
+        whole_seconds = (each["first_token_ms"] + 99 * each["token_ms"]) / 1e3
+        assert each["tokens_per_second"] == pytest.approx(24 * 100 / whole_seconds)
+
+
+def test_a_plan_fits_a_terminal_and_is_drawn(command, tmp_path):
+    flags = "--device=emulated:l40s", "--devices=8", "--draft-model=qwen3-0.6b", "--adapter=scripted"
+    *lines, last = command("runtime.plan", "qwen3-32b", *flags, f"--plot={tmp_path}/plan.png").stdout.splitlines()
+    assert (
+        max(map(len, lines)) <= 80 and len(lines) < 40 and shlex.split(last)[:3] == ["python", "-m", "runtime.generate"]
+    )
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_limits_cost_capacity_and_are_kept(plan):
+    def best(*limits):
+        return plan("--devices=2", "--prompt-tokens=1024", *limits)["layouts"]
+
+    loose, tight, prompt = (
+        best(f"--first-token-ms={a}", f"--token-ms={b}") for a, b in ((900, 50), (900, 6), (40, 50))
+    )
+    assert loose[0]["most_requests_per_second"] > max(each[0]["most_requests_per_second"] for each in (tight, prompt))
+    assert tight[0]["token_ms"] == pytest.approx(6, rel=0.02) and prompt[0]["first_token_ms"] <= 40
+    assert [each["within_limits"] for each in tight] == [True, False, False]
+    assert tight[0]["options"] == {"tensor_parallel_size": 2} and loose[0]["options"] == {"data_parallel_size": 2}
+
+
+def test_a_rate_is_served_by_the_cards_that_it_is_said_to_need_and_by_no_fewer(plan):
+    flags = "--prompt-tokens=1024", "--token-ms=12", "--requests-per-second=60"
+    answer = plan(*flags)
+    (fewest,) = answer["fewest_cards"]
+    assert answer["hardware"].startswith(f"{fewest['cards']} × ") and fewest["token_ms"] <= 12
+    assert answer["layouts"][0]["requests_per_second"] == 60
+    too_few = plan(*flags, f"--devices={fewest['cards'] - 1}")
+    assert too_few["layouts"][0]["most_requests_per_second"] < 60 and too_few["fewest_cards"] == [fewest]
+
+
+@pytest.mark.parametrize("flag", ["--first-token-ms", "--token-ms"])
+def test_an_impossible_limit_is_named_with_the_nearest_that_is_not(command, plan, flag):
+    limits = {"--first-token-ms": 1000, "--token-ms": 1000, flag: 0.5}
+    flags = [f"{name}={value}" for name, value in limits.items()]
+    done = command("runtime.plan", "qwen3-8b", "--device=emulated:h100", "--devices=2", *flags)
+    assert done.returncode == 2 and done.stderr.count("cannot be met") == 1 and f"{flag} 0.5 cannot" in done.stderr
+    nearest = float(done.stderr.split("the nearest that can is ")[1].split()[0])
+    assert plan("--devices=2", f"{flag}={nearest}")["layouts"][0]["within_limits"]
+    assert command(
+        "runtime.plan", "qwen3-8b", "--device=emulated:h100", "--devices=2", f"{flag}={nearest - 0.2}"
+    ).returncode
+
+
+def test_mixed_cards(plan):
+    mixed = plan("--draft-model=qwen3-0.6b", device="h100,l40s,h100")
+    assert mixed == plan("--draft-model=qwen3-0.6b", device="l40s,h100,h100") | {"command": mixed["command"]}
+    layouts = {each["name"]: each for each in mixed["layouts"]}
+    assert layouts["pool 1+2"]["options"]["device"] == "emulated:l40s,emulated:h100,emulated:h100"
+    alone = {each["name"]: each["tokens_per_second"] for each in plan("--devices=2")["layouts"]}
+    assert layouts["TP 2 (h100)"]["tokens_per_second"] == alone["TP 2"]
+    slow, fast = (plan("--devices=3", device=card)["layouts"] for card in ("l40s", "h100"))
+    assert slow[0]["tokens_per_second"] < layouts["plain decoding, 3 replicas"]["tokens_per_second"]
+    assert layouts["plain decoding, 3 replicas"]["tokens_per_second"] < fast[0]["tokens_per_second"]
+
+
+def test_a_plan_reads_no_weights(command, tiny, tmp_path):
+    (tmp_path / "config.json").write_text((tiny / "config.json").read_text())
+    done = command("runtime.plan", str(tmp_path), "--devices=1", "--prompt-tokens=16", "--new-tokens=16")
+    assert done.returncode == 0 and "dummy" not in done.stdout, done.stderr
+
+
+def test_a_plan_has_the_engines_own_memory_and_limits():
+    options = EngineOptions("qwen3-32b", device="emulated:h100", load_format="dummy")
+    hardware = Question(options, 128, 128, "qwen3-0.6b").search(1).hardware
+    layout = Layout(tuple(hardware.devices), draft_model="qwen3-0.6b", depth=3)
+    planned = hardware.target(layout, layout.devices)
+    with closing(Frontend(replace(options, enforce_eager=True, **layout.options))) as frontend:
+        scheduler = frontend.engine.scheduler
+        assert (planned.kv_tokens, planned.most_rows) == (frontend.engine.kv_tokens, scheduler.max_tokens)
+
+
+def test_the_planned_time_of_a_wave_is_what_its_cards_are_charged():
+    options = EngineOptions("qwen3-8b", device="emulated:h100", load_format="dummy", max_model_len=700)
+    search = Question(options, 600, 12).search(1)
+    point = search.with_in_flight(Layout(tuple(search.hardware.devices)), 6)
+    with LLM("qwen3-8b", device="emulated:h100", load_format="dummy", max_model_len=700) as llm:
+        llm.generate([{"prompt_token_ids": [index] * 600} for index in range(6)], SamplingParams(max_tokens=12))
+        assert engine_of(llm).stats.busy_s == pytest.approx(6 / point.requests_per_second, rel=0.01)
+
+
+def test_a_profile_of_emulated_cards_can_be_saved(command, tmp_path):
+    flags = "runtime.plan", "qwen3-8b", "--device=emulated:h100", "--devices=2", "--json"
+    direct, saved = (json.loads(command(*flags, f"--{use}={tmp_path}/p").stdout) for use in ("save-profile", "profile"))
+    assert saved["layouts"][0]["name"] == direct["layouts"][0]["name"]
+    rates = [each["layouts"][0]["decoding_tokens_per_second"] for each in (saved, direct)]
+    assert rates[0] == pytest.approx(rates[1])
 
 
 def test_a_few_layers_are_extended_to_all_with_their_error():
@@ -114,14 +239,19 @@ def test_a_saved_profile_gives_the_same_plan(tiny, tiny_draft, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("device", "cause"),
+    ("flags", "cause"),
     [
-        ("emulated:h100,emulated:rtxpro6000", "one kind, and these are h100 and rtxpro6000"),
-        ("emulated:h100,emulated:h100,emulated:h100", "lists 3 devices for 2"),
+        ("--devices=2 --device=emulated:h100,emulated:h100,emulated:h100", "lists 3 devices for 2"),
+        ("--device=emulated:h100", "give --devices"),
+        ("--devices=1 --token-ms=0", "--token-ms must be"),
+        ("--devices=1 --requests-per-second=nan", "--requests-per-second must be"),
+        ("--devices=1 --prompt-tokens=99999", "beyond the 40960 positions"),
+        ("--devices=1 --plot=nowhere/plan.png", "its folder does not exist"),
+        ("--devices=1 --plot=plan.doc", "cannot draw plan.doc"),
     ],
 )
-def test_a_plan_is_never_for_only_the_first_of_its_cards(command, device, cause):
-    done = command("runtime.plan", DRAFT, "--devices=2", f"--device={device}")
+def test_a_bad_question(command, flags, cause):
+    done = command("runtime.plan", DRAFT, *flags.split())
     assert (done.returncode, done.stdout) == (2, "") and cause in done.stderr
 
 

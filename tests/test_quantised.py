@@ -15,7 +15,8 @@ from runtime.model.decoder import Stage
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.fingerprint import fingerprint
 from runtime.model.loading.lora import open_weights
-from runtime.planning.emulated import EmulatedTicks
+from runtime.planning.emulated import EmulatedModel
+from runtime.planning.hardware import Step
 from runtime.planning.profile import shape_of
 from tests.families import FAMILIES
 from tests.schemes import awq, compressed, compressed_settings, fp8, gptq, quantise_checkpoint
@@ -156,7 +157,7 @@ def test_emulated_cards_and_plans_know_the_formats():
     configs = [load_config(model, **each) for each in ({}, {"quantization": "int4"}, {"kv_cache_dtype": "int8"})]
 
     def step_seconds(config, requests, context):
-        return EmulatedTicks(read_card("h100"), config).tick_seconds(requests, context)
+        return EmulatedModel([read_card("h100")], config).stage_seconds(Step(requests, context))[0]
 
     floats, int4, int8_kv = configs
     assert step_seconds(int4, 1, 16) < 0.5 * step_seconds(floats, 1, 16)

@@ -185,10 +185,13 @@ def test_a_training_run_goes_on(stored, command, release):
     assert f"trained on {state['tokens']:,} generated tokens" in done.stdout
 
 
-@pytest.mark.parametrize(("release", "rate"), [(FIRST, "16,760.9"), (SECOND, "12,612.1")], ids=["first", "second"])
+@pytest.mark.parametrize(("release", "rate"), [(FIRST, 20444.1), (SECOND, 13493.5)], ids=["first", "second"])
 def test_a_planning_profile_gives_its_ranking(stored, command, rate):
-    done = command("runtime.plan", "--model=model", *PLAN_FLAGS, "--profile=planning-profile.json")
-    assert re.search(f"plain decoding, 2 replicas +{rate}", done.stdout) and "SP 2" in done.stdout, done
+    """The rate is that of the release's own `decoding` column."""
+    done = command("runtime.plan", "--model=model", *PLAN_FLAGS, "--profile=planning-profile.json", "--json")
+    layouts = {each["name"]: each for each in json.loads(done.stdout)["layouts"]}
+    assert next(iter(layouts)) == "plain decoding, 2 replicas" and "SP 2" in layouts
+    assert layouts["plain decoding, 2 replicas"]["decoding_tokens_per_second"] == pytest.approx(rate, abs=0.05)
 
 
 @each_release

@@ -1,5 +1,6 @@
 """The requests that are in an engine. `LLM` and `AsyncLLM` both drive a `Frontend`."""
 
+import logging
 import time
 from collections import Counter
 from contextlib import nullcontext
@@ -17,6 +18,8 @@ from runtime.model.config import ModelConfig
 from runtime.sequences.sequence import Sequence, Speculation
 
 _COUNTS = "requests", "prompt_tokens", "cached_prompt_tokens", "generated_tokens", *Speculation().counts()
+_MOST_HOST_SHARE = 0.1  # Emulated cards that wait longer than this for the host do not show their own speed.
+logger = logging.getLogger(__name__)
 
 
 class Frontend(EngineLifecycle):
@@ -51,6 +54,10 @@ class Frontend(EngineLifecycle):
     def live_samples(self) -> int:
         return len(self._samples)
 
+    def now(self) -> float:
+        """The clock of all reported times. On emulated cards, it has their slowdown taken back out."""
+        return time.monotonic() / self.slowdown
+
     def submit(self, request: Request) -> None:
         if request.id in self.requests:
             raise ValueError(f"request id {request.id!r} is already in use")
@@ -58,7 +65,7 @@ class Frontend(EngineLifecycle):
             self.engine.add(sample.sequence)
             self._samples[sample.sequence] = sample
         self.requests[request.id] = request
-        self._first_arrival = self._first_arrival or time.monotonic()
+        self._first_arrival = self._first_arrival or self.now()
 
     def step(self, even_if_idle: bool = False) -> list[Request]:
         """Runs one engine step, and returns the requests that have something new.
@@ -73,7 +80,7 @@ class Frontend(EngineLifecycle):
                 advanced = engine.step() if self._samples or even_if_idle else []
         except BaseException as error:
             self._fail(error)
-        now = time.monotonic()
+        now = self.now()
         failures = {}
         for sequence in advanced:
             sample = self._samples[sequence]
@@ -105,7 +112,7 @@ class Frontend(EngineLifecycle):
                 sample.sequence.end(sample.tokens, reason, cause)
                 if self._engine:
                     self._engine.remove(sample.sequence)
-                self._retire(sample, time.monotonic())
+                self._retire(sample, self.now())
 
     def _retire(self, sample: Sample, now: float) -> None:
         request = sample.request
@@ -127,10 +134,24 @@ class Frontend(EngineLifecycle):
         of_engine: Counter[str] = Counter()
         for each in self._engine_stats:
             of_engine.update(asdict(each))
-        busy_seconds = of_engine.pop("busy_s")
-        busy_share = min(1.0, busy_seconds / elapsed) if elapsed else 0.0
+        device_seconds = of_engine.pop("busy_s"), of_engine.pop("host_delay_s")
+        busy_share, host_share = (
+            min(1.0, each / self.slowdown / elapsed) if elapsed else 0.0 for each in device_seconds
+        )
         stats = {**self._counts, "elapsed_s": elapsed, "busy_share": busy_share, **of_engine}
-        return stats | {"emulated": True} if self.options.emulated else stats
+        if not self.options.emulated:
+            return stats
+        return stats | {"emulated": True, "host_share": host_share, "host_limited": host_share > _MOST_HOST_SHARE}
+
+    def close(self) -> None:
+        if self._engine and (stats := self.stats()).get("host_limited"):
+            logger.warning(
+                "the host limited this run, and not the emulated cards: they waited for it %.0f%% of the time. "
+                "To see the cards' own speed, raise emulated_slowdown from %g",
+                100 * stats["host_share"],
+                self.slowdown,
+            )
+        super().close()
 
     def check_idle(self, what: str) -> None:
         self._check_usable()

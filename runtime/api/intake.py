@@ -15,6 +15,7 @@ from runtime.api.text.tools.toolset import toolset_of
 from runtime.checks import as_list, check_integer, shown
 from runtime.engine.config.target import default_params_of
 from runtime.errors import ContextLengthError
+from runtime.executor.spec import Emulation
 from runtime.model.config import ModelConfig
 from runtime.model.sampling.params import (
     CHAT_FLAGS,
@@ -63,10 +64,10 @@ def _apply_template(template: ChatTemplate, prompt: Mapping[str, Any], constrain
 
 
 class InputProcessor:
-    def __init__(self, config: ModelConfig, seed: int | None, emulated: bool) -> None:
+    def __init__(self, config: ModelConfig, seed: int | None, emulation: Emulation | None) -> None:
         self._config = config
         self._seed = seed
-        self._emulated = emulated
+        self._emulation = emulation
         self.tokenizer = tokenizer = Tokenizer.load(config)
         self.chat_template = self.template_of(None) if tokenizer else None
         self._compiler = Compiler(lambda: tokenizer)
@@ -118,7 +119,7 @@ class InputProcessor:
         for sequence in sequences.values():
             sequence.caller = caller
             sequence.salt = salt
-        return Request(request_id, tokenised, params, sequences, self.tokenizer, self._emulated)
+        return Request(request_id, tokenised, params, sequences, self.tokenizer, self._emulation)
 
     def _sequences(
         self, prompt: PromptTokens, params: SamplingParams, max_len: int, indices: Iterable[int]
@@ -142,10 +143,10 @@ class InputProcessor:
 
     def _constraint(self, params: SamplingParams, prompt: PromptTokens) -> Constraint | None:
         form = prompt.form
-        if self._emulated and not form.may_call:
+        if self._emulation and not form.may_call:
             form = form._replace(toolset=None)  # An emulated card's tokens mean nothing, so they need no ban on calls.
         spec = spec_for(params, form, self.tokenizer, self._config.vocab_size, self.eos_tokens)
-        if spec and self._emulated:
+        if spec and self._emulation:
             raise ValueError("the tokens of an emulated card cannot follow a constraint")
         return self._compiler.constraint(spec) if spec else None
 

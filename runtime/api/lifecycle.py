@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from runtime.api.engines import load_draft_config, start_engine
 from runtime.api.intake import InputProcessor
+from runtime.engine.config.emulation import emulation_of
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.protocol import Engine, EngineStats
 from runtime.engine.recorder import Tap
@@ -50,7 +51,9 @@ class EngineLifecycle:
             self._updates.open()
         config = replace(config, updates_fd=self._updates.fd)
         self.config = self._with_open_files(config, adapter_paths(options.adapter) if options.adapter else [])
-        self.intake = InputProcessor(self.config, options.seed, options.emulated)
+        emulation = emulation_of(options)
+        self.slowdown = trace.slowdown = emulation.slowdown if emulation else 1.0
+        self.intake = InputProcessor(self.config, options.seed, emulation)
         draft = load_draft_config(options, self.config, self.intake.tokenizer)
         self._mtp = draft if draft and draft.is_mtp else None  # Such a head lies in the model's own files.
         draft = self._mtp or (draft and self._with_open_files(draft))

@@ -11,6 +11,7 @@ from runtime.api.text.reply_parser import Parts, ReplyParser
 from runtime.api.text.stops import StopFilter, stops_with_special_tokens
 from runtime.api.text.structured.grammars import call_checker
 from runtime.api.text.tokenizer import Tokenizer
+from runtime.executor.spec import Emulation
 from runtime.model.chunk import TokenScore
 from runtime.model.sampling.params import SamplingParams
 from runtime.sequences.sequence import Sequence
@@ -194,15 +195,15 @@ class Request:
         params: SamplingParams,
         sequences: dict[int, Sequence],
         tokenizer: Tokenizer | None,
-        emulated: bool,
+        emulation: Emulation | None,
     ) -> None:
         """`sequences` are keyed by their samples' indices."""
         self.id = request_id
         self.prompt = prompt
         self.params = params
         self.tokenizer = tokenizer
-        self._emulated = emulated
-        self.metrics = RequestMetrics(time.monotonic())
+        self._emulated = emulation is not None
+        self.metrics = RequestMetrics(time.monotonic() / (emulation.slowdown if emulation else 1))
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         text = _TextFactory(tokenizer, params, prompt) if tokenizer and params.detokenize else None
         self.samples = [Sample(self, index, sequence, text) for index, sequence in sequences.items()]

@@ -1,5 +1,6 @@
 """What the one-stage engine and a pipeline share: one executor, fed by one scheduler."""
 
+import time
 from collections import abc
 
 from runtime.costs import CostModel
@@ -36,6 +37,8 @@ class BaseEngine:
         return self.scheduler.cache.usage
 
     def add(self, sequence: Sequence) -> None:
+        if not (self.scheduler.running or self.scheduler.waiting):
+            self._recorder.host_delay.note(time.monotonic())
         self.scheduler.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:

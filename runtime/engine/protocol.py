@@ -17,6 +17,7 @@ class EngineStats:
     migrations: int = 0
     worker_restarts: int = 0
     busy_s: float = 0.0  # the seconds that a device has computed for, on average; in a pool, over the targets
+    host_delay_s: float = 0.0  # the seconds that such a device has waited for the host alone
 
 
 class Engine(Protocol):

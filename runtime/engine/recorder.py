@@ -1,13 +1,14 @@
 """Records what a run gives beside its tokens: statistics, the timeline, and hidden states for training."""
 
-from collections import abc
+from collections import abc, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from runtime.engine.host_delay import HostDelay
 from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduling.scheduler import Work
-from runtime.engine.trace import Trace
+from runtime.engine.trace import Trace, rank_track
 from runtime.executor.commands import Drafted, Ran, Run, Verified
 
 
@@ -23,36 +24,57 @@ class RunRecorder:
     stats: EngineStats
     trace: Trace
     stages: int
+    shards: int
     token_bytes: int
     hook: Tap | None
+    host_delay: HostDelay = field(default_factory=HostDelay)  # of the first stage, which the others follow
+    # A pipeline's drafts are answered before the forwards that precede them, so they wait here to be counted in order.
+    _uncounted_drafts: deque[Drafted] = field(default_factory=deque)
+
+    def _count(self, stage: int, answer: Ran | Drafted | Verified) -> None:
+        self.stats.busy_s += answer.busy_seconds / self.stages
+        if stage:
+            self.host_delay.note(answer.started + answer.seconds)
+            return
+        drafts = self._uncounted_drafts
+        while drafts and drafts[0].started < answer.started and not isinstance(answer, Drafted):
+            self._count(0, drafts.popleft())
+        self.stats.host_delay_s += self.host_delay.of(answer.started, answer.seconds, answer.busy_seconds)
 
     def ran(self, work: abc.Sequence[Work], run: Run, ran: Ran) -> None:
         self.stats.worker_restarts += ran.dma_restarts
-        self.stats.busy_s += ran.busy_seconds / self.stages
+        for swap in ran.swaps:
+            self.host_delay.note(swap.started + swap.seconds)
+        self._count(ran.stage, ran)
         if self.hook and ran.tapped:
             self.hook.receive(work, ran.tapped)
         if self.trace.recording:
             self._add_spans(work, run, ran)
 
     def drafted(self, drafted: Drafted) -> None:
-        self.stats.busy_s += drafted.busy_seconds / self.stages
+        self._uncounted_drafts.append(drafted)
         self.trace.span(self._track(0), "draft", drafted.started, drafted.seconds, requests=len(drafted.drafts))
 
     def verified(self, verified: Verified, depth: int) -> None:
-        self.stats.busy_s += verified.busy_seconds
+        self._count(0, verified)
         requests = len(verified.results)
         self.trace.span(self._track(0), "round", verified.started, verified.seconds, requests=requests, depth=depth)
 
+    def _stage_name(self, stage: int) -> str:
+        return f"stage {stage}" if self.stages * self.shards > 1 else "compute"
+
     def _track(self, stage: int) -> str:
-        return f"stage {stage}" if self.stages > 1 else "compute"
+        """The track of the stage's first shard."""
+        return rank_track(self._stage_name(stage), self.shards)
 
     def _add_spans(self, work: abc.Sequence[Work], run: Run, ran: Ran) -> None:
         track = self._track(ran.stage)
         moves = {move.ticket: move for move in run.swaps}
         for moved in ran.swaps:
             _, to_host, segments = moves[moved.ticket]
-            size = self.token_bytes * sum(tokens for *_, tokens in segments) // self.stages
-            copies = "copies" if self.stages == 1 else f"{track} copies"
+            size = self.token_bytes * sum(tokens for *_, tokens in segments) // (self.stages * self.shards)
+            copies = "copies" if self.stages * self.shards == 1 else f"{track} copies"
             self.trace.span(copies, "D2H" if to_host else "H2D", moved.started, moved.seconds, bytes=size)
         rows = sum(len(item.chunk.tokens) for item in work)
         self.trace.span(track, "forward", ran.started, ran.seconds, requests=len(work), tokens=rows)
+        self.trace.spans_of_shards(self._stage_name(ran.stage), self.shards, ran.spans)

@@ -6,6 +6,7 @@ from typing import Any
 
 from runtime.costs import CostModel
 from runtime.engine.config.draft import describe_draft
+from runtime.engine.config.emulation import emulation_of
 from runtime.engine.config.groups import MAX_DEPTH
 from runtime.engine.config.limits import limits_of
 from runtime.engine.config.options import EngineOptions
@@ -24,7 +25,7 @@ from runtime.executor.memory import host_store_tokens
 from runtime.executor.processes.child import share_of_cores
 from runtime.executor.processes.supervisor import Supervisor
 from runtime.executor.ranks import RankExecutor
-from runtime.executor.spec import ExecutorSpec, Limits, RankPlacement
+from runtime.executor.spec import Emulation, ExecutorSpec, Limits, RankPlacement
 from runtime.kernels.cores import thread_limit
 from runtime.model.chunk import Drafting
 from runtime.model.config import ModelConfig
@@ -58,6 +59,10 @@ class ReplicaConfig:
         return limits_of(self.options, self.config, self.draft, self.site)
 
     @functools.cached_property
+    def emulation(self) -> Emulation | None:
+        return emulation_of(self.options)
+
+    @functools.cached_property
     def cache(self) -> CacheLayout:
         """The cache of one shard, with the layers of all stages."""
         shard = shard_config(self.config, self.options.tensor_parallel_size)
@@ -81,7 +86,8 @@ class ReplicaConfig:
             "batch_invariant": options.batch_invariant,
             "max_depth": options.max_depth,
             "dma_placement": options.dma_placement,
-            "scripted_acceptance": options.acceptance_script,
+            "emulation": self.emulation,
+            "traced": self.trace.recording,
             "tapped_layer": self.tap.layer if self.tap else None,
         }
         return ExecutorSpec(**usual | fields)
@@ -118,7 +124,9 @@ class EngineBuilder:
         self.executor = _start_executor(spec, replica.site)
         self._stats = EngineStats()
         self._target_cache = self._cache(replica.cache.groups)
-        self.recorder = RunRecorder(self._stats, replica.trace, spec.stages, replica.token_bytes, replica.tap)
+        self.recorder = RunRecorder(
+            self._stats, replica.trace, spec.stages, spec.shards, replica.token_bytes, replica.tap
+        )
 
     def __enter__(self) -> "EngineBuilder":
         return self

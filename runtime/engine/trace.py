@@ -1,7 +1,17 @@
 """A timeline of compute and copies, in the JSON trace format that Perfetto opens."""
 
 import json
+from collections.abc import Iterable
 from typing import TextIO
+
+from runtime.executor.commands import Span
+
+_BESIDE_COMPUTE = {"send": " sends", "copy": " copies", "H2D": " H2D", "D2H": " D2H"}
+
+
+def rank_track(executor: str, shards: int, shard: int = 0) -> str:
+    """The name of a rank's track. `executor` names its stage, or its worker in a pool."""
+    return f"{executor} shard {shard}" if shards > 1 else executor
 
 
 class Trace:
@@ -9,6 +19,7 @@ class Trace:
 
     def __init__(self, file: TextIO | None = None) -> None:
         self.title: str | None = None  # the name of the whole timeline
+        self.slowdown = 1.0  # of emulated cards. The times that are written have it taken back out
         self.recording = file is not None
         self._file = file
         self._tracks: dict[str, int] = {}
@@ -23,7 +34,13 @@ class Trace:
             if self.title and len(self._tracks) == 1:
                 self._write(track, ph="M", name="process_name", args={"name": self.title})
             self._write(track, ph="M", name="thread_name", args={"name": track})
-        self._write(track, ph="X", name=name, ts=start * 1e6, dur=seconds * 1e6, args=details)
+        microseconds = 1e6 / self.slowdown
+        self._write(track, ph="X", name=name, ts=start * microseconds, dur=seconds * microseconds, args=details)
+
+    def spans_of_shards(self, executor: str, shards: int, spans: Iterable[Span]) -> None:
+        """Records each span on its own rank's track. Copies and sends run beside compute, so have further tracks."""
+        for name, start, seconds, shard in spans:
+            self.span(rank_track(executor, shards, shard) + _BESIDE_COMPUTE.get(name, ""), name, start, seconds)
 
     def _write(self, track: str, **event: object) -> None:
         assert self._file is not None

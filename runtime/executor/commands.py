@@ -9,6 +9,15 @@ from runtime.model.chunk import Chunk, Drafting, EarlyDrafts, Masks, Proposal, R
 from runtime.paged_kv.groups import Segment
 
 
+class Span(NamedTuple):
+    """Something that one shard did for a command, for the trace."""
+
+    name: str  # forward, all-reduce, send or copy
+    started: float
+    seconds: float
+    shard: int = 0
+
+
 @message
 class CopyKV(NamedTuple):
     """Copies KV between a cache and its host store. Outside a `Run`, it runs beside compute and gets `CopiedKV`."""
@@ -24,6 +33,7 @@ class CopiedKV(NamedTuple):
     started: float  # on the monotonic clock
     seconds: float
     dma_restarts: int = 0  # since the last answer
+    spans: Sequence[Span] = ()  # the same copy on the other shards
 
 
 @message
@@ -99,6 +109,7 @@ class Ran(NamedTuple):
     sampled: SampledTokens = SampledTokens()  # from the last stage
     early_drafts: EarlyDrafts = EarlyDrafts()  # from a first stage with an adapter
     tapped: bytes = b""  # [rows, hidden_size], from the stage that holds the tapped layer
+    spans: Sequence[Span] = ()  # the first shard's transfers to other ranks, and all that the other shards did
 
 
 @message

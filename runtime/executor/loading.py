@@ -19,7 +19,6 @@ from runtime.model.drafters.eagle import EagleStage
 from runtime.model.drafters.features import FeatureModel
 from runtime.model.drafters.mtp import MtpStage
 from runtime.model.drafters.rounds import Rounds
-from runtime.model.graphs import launch_bound_tokens
 from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.runner import Runner, StageForward
 from runtime.model.sharding import ShardedStage
@@ -108,7 +107,7 @@ class LoadedModel:
             return
         if record := self._device.recorder():
             limits = self._spec.limits
-            most_tokens = min(limits.max_num_batched_tokens, launch_bound_tokens(runner.stage.config))
+            most_tokens = min(limits.max_num_batched_tokens, runner.launch_bound_tokens)
             runner.capture(limits.max_num_seqs, most_tokens, (1, query_len), record)
 
     def load_in_place(self, changed: Collection[str]) -> None:

@@ -139,6 +139,8 @@ class Rank:
             def answer() -> Ran:
                 times = self._wait(key, stopwatch, rows)
                 ran = Ran(run.ticket, self._stage, *times, sum(each.dma_restarts for each in swaps), swaps)
+                if self._spec.traced:
+                    ran = ran._replace(spans=stopwatch.transfers)
                 if not self._reports:
                     return ran
                 return ran._replace(

@@ -17,6 +17,7 @@ from runtime.executor.commands import (
     LoadInPlace,
     MasksFor,
     Ran,
+    Span,
 )
 from runtime.executor.processes import torchrun
 from runtime.executor.processes.child import Child, Member
@@ -34,6 +35,14 @@ def _on_this_clock(ran: Ran) -> Ran:
     offset = time.monotonic() - ran.seconds - ran.started
     swaps = [copied._replace(started=copied.started + offset) for copied in ran.swaps]
     return ran._replace(started=ran.started + offset, swaps=swaps)
+
+
+def _spans_of(answer: Ran | CopiedKV) -> list[Span]:
+    """All that one shard's answer says of its time. The engine knows which way each copy went."""
+    if isinstance(answer, CopiedKV):
+        return [Span("copy", answer.started, answer.seconds)]
+    copies = [span for swap in answer.swaps for span in _spans_of(swap)]
+    return [*copies, Span("forward", answer.started, answer.seconds), *answer.spans]
 
 
 class RankExecutor:
@@ -192,7 +201,11 @@ class RankExecutor:
         if len(answers) < self.spec.shards:
             return None
         del self._answers[key]
-        return answers[min(answers)]._replace(dma_restarts=sum(each.dma_restarts for each in answers.values()))
+        first, *others = (answers[each] for each in sorted(answers))
+        if self.spec.traced:
+            spans = [span._replace(shard=shard) for shard, each in enumerate(others, 1) for span in _spans_of(each)]
+            first = first._replace(spans=[*first.spans, *spans])
+        return first._replace(dma_restarts=sum(each.dma_restarts for each in answers.values()))
 
     def newly_started(self) -> tuple[int, float] | None:
         """The ticket and the start of the run that the first rank's status row shows, if it is new."""

@@ -28,6 +28,18 @@ class AdapterSpec(NamedTuple):
     draft_vocab_size: int  # the most tokens that the adapter's head covers, on each shard
 
 
+def numerics_of(model: ModelConfig, batch_invariant: bool = False) -> Numerics:
+    return Numerics(batch_invariant, model.scheme is not None and model.scheme.has_fp8_activations)
+
+
+class Emulation(NamedTuple):
+    """What a run on emulated cards needs beside the cards' own files."""
+
+    acceptance: float  # the chance that a draft is right
+    record: str | None  # the file that says how drafts miss, unless it is the bundled one
+    slowdown: float
+
+
 @dataclass(frozen=True)
 class ExecutorSpec:
     model: ModelConfig
@@ -44,7 +56,8 @@ class ExecutorSpec:
     host_tokens: int = 0  # the size of the host store that each rank has for its own layers and heads
     dma_placement: str | None = None
     tapped_layer: int | None = None  # the layer whose input comes back with each run, for training
-    scripted_acceptance: float | None = None  # the chance that a draft is right, on an emulated card
+    emulation: Emulation | None = None
+    traced: bool = False  # whether answers carry spans
     kv_tokens: int | None = None  # the cache's size; by default, as many tokens as fit every rank
     round_depths: Sequence[int] = ()  # the depths at which to capture whole rounds, if the device has graphs
 
@@ -62,8 +75,7 @@ class ExecutorSpec:
 
     @property
     def numerics(self) -> Numerics:
-        scheme = self.model.scheme
-        return Numerics(self.batch_invariant, scheme is not None and scheme.has_fp8_activations)
+        return numerics_of(self.model, self.batch_invariant)
 
     @property
     def fds(self) -> list[int]:

@@ -1,15 +1,20 @@
 """Times work on a device, and waits for that work only when the times are read."""
 
 import time
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
+
+from runtime.executor.commands import Span
 
 Times = tuple[float, float, float]  # the start on the monotonic clock, the seconds, and those in which it was busy
 
 
 class Stopwatch:
     """A stopwatch starts when it is made. A GPU's marks are events on the current stream."""
+
+    transfers: Sequence[Span] = ()  # the all-reduces and sends within the timed work, if the device can tell them apart
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"

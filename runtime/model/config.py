@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -163,7 +164,7 @@ class ModelConfig:
         copies = dict.fromkeys(EXPERT_ROLES, experts or self.experts)
         return sum(copies.get(role, 1) * size for role, size in sizes.items())
 
-    @property
+    @cached_property
     def layer_bytes(self) -> int:
         """The bytes of weights that one token reads in a layer, on average."""
         return sum(self.bytes_of(kind, self.chosen_experts) for kind in self.kinds) // self.layers
@@ -245,7 +246,7 @@ class ModelConfig:
         """The bytes of weights that one token reads in a whole forward."""
         return self.layers * self.layer_bytes + self.covered_head_bytes
 
-    @property
+    @cached_property
     def weight_bytes(self) -> int:
         tables = self.embedding_bytes + (0 if self.tied_head else self.head_bytes) + self.draft_head_bytes
         return sum(map(self.bytes_of, self.kinds)) + tables + self._fusion_bytes

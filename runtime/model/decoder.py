@@ -224,3 +224,16 @@ class Stage:
         probabilities = logits.softmax(1)
         tokens = self.kernels.sample(logits, settings).clamp_(min=0)
         return tokens, probabilities.gather(1, tokens.long()[:, None])[:, 0].nan_to_num_(0)
+
+    def rank_drafts(self, logits: Tensor, settings: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Each row's draft and its runners-up under the same noise, with their probabilities: [rows, count] each.
+
+        A runner-up is what would be sampled without the tokens before it. This overwrites the logits.
+        """
+        probabilities = logits.softmax(1)
+        ranked = []
+        for _ in range(count):
+            ranked.append(self.kernels.sample(logits, settings).clamp_(min=0)[:, None])
+            logits.scatter_(1, ranked[-1].long(), -torch.inf)
+        tokens = torch.cat(ranked, dim=1)
+        return tokens, probabilities.gather(1, tokens.long()).nan_to_num_(0)

@@ -11,7 +11,7 @@ from torch import Tensor
 from runtime.kernels.interface import Batch, Forward
 from runtime.model.chunk import Chunk, Masks, mask_bytes
 from runtime.model.decoder import Stage
-from runtime.model.graphs import Graphs, Recorder, cuda_recorder
+from runtime.model.graphs import Graphs, Recorder, cuda_recorder, launch_bound_tokens
 from runtime.model.kv_cache import KVCache
 from runtime.model.sampling.logits import TokenHistory
 from runtime.model.sampling.rule import Penalties, SamplingRule
@@ -68,6 +68,10 @@ class Runner:
             self._run_layers = stage.kernels.replayed(run_layers, stage.new_hidden(0), len(self.groups))
         self._take_taps = take_taps
 
+    @property
+    def launch_bound_tokens(self) -> int:
+        return launch_bound_tokens(self.stage.config)
+
     def _compute(self, hidden: Tensor, batches: Sequence[Batch]) -> None:
         self._run_layers(hidden, batches)
         if self._take_taps:
@@ -90,16 +94,18 @@ class Runner:
             if self.groups.keep_all:
                 return self._forward(chunks, last_samples, hidden)
             tables = [table for chunk in chunks for table in chunk.other_groups]
-            self._copy_blocks([table.copied_before for table in tables])
+            for copy in filter(None, [table.copied_before for table in tables]):
+                self.copy_blocks(copy)
             hidden = self._forward(chunks, last_samples, hidden)
-            self._copy_blocks([table.copied_after for table in tables])
+            for copy in filter(None, [table.copied_after for table in tables]):
+                self.copy_blocks(copy)
             return hidden
 
-    def _copy_blocks(self, copies: Iterable[Sequence[int]]) -> None:
-        for copy in filter(None, copies):
-            sources, destinations = upload(array("q", copy), self.device).chunk(2)
-            words = self.cache.blocks.flatten(1).view(torch.int32)
-            words.index_copy_(0, destinations, words.index_select(0, sources))
+    def copy_blocks(self, copy: Sequence[int]) -> None:
+        """`copy` lists the sources, and then as many destinations."""
+        sources, destinations = upload(array("q", copy), self.device).chunk(2)
+        words = self.cache.blocks.flatten(1).view(torch.int32)
+        words.index_copy_(0, destinations, words.index_select(0, sources))
 
     def _forward(self, chunks: Sequence[Chunk], last_samples: Tensor | None, hidden: Tensor | None) -> Tensor:
         if hidden is None and not self._embeds:

@@ -53,16 +53,11 @@ class AdapterConfig:
         return adapter
 
     @classmethod
-    def scripted(cls, config: ModelConfig, stages: int, acceptance: float) -> "AdapterConfig":
-        """The adapter of an emulated card. A draft's chance is u^(1 / acceptance - 1), for a uniform u."""
-        exit_layer = exit_layer_for(config, stages)
-        power = 1 / max(acceptance, 1e-9)
-        kept = {
-            f"{drop}%": acceptance * (1 - (drop / 100) ** power) / (1 - drop / 100) for drop in (10, 20, 30, 50, 70)
-        }
+    def scripted(cls, config: ModelConfig, stages: int) -> "AdapterConfig":
+        """The adapter of an emulated card."""
         like_layer = min(config.attention_layers, default=0)
-        report = {"held out": {"accuracy": acceptance, "accuracy after dropping the least confident": kept}}
-        return cls(config.name, fingerprint(config, "dummy"), stages, exit_layer, report=report, like_layer=like_layer)
+        exit_layer = exit_layer_for(config, stages)
+        return cls(config.name, fingerprint(config, "dummy"), stages, exit_layer, like_layer=like_layer)
 
     def check(self, config: ModelConfig, load_format: str, stages: int) -> None:
         if self.fingerprint != fingerprint(config, load_format, like=self.fingerprint):

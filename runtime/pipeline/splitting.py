@@ -30,6 +30,13 @@ def split_layers(
     return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(stages)]
 
 
+def split_beside_a_draft(
+    config: ModelConfig, stages: int, shards: int, draft: ModelConfig | None, depth: int
+) -> list[range]:
+    """A draft model on the first stage is not sharded, so it weighs more against layers that are."""
+    return split_layers(config, stages, draft_bytes=depth * draft.step_bytes * shards if draft else 0)
+
+
 def exit_layer_for(config: ModelConfig, stages: int) -> int:
     """The layers of a first stage with a new adapter. That stage also waits for the driver, so it gets fewer."""
     return split_layers(config, stages, drafting=True, draft_bytes=config.layer_bytes / 2)[0].stop

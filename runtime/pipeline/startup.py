@@ -9,7 +9,7 @@ from runtime.pipeline.adapter import WEIGHTS_FILE, AdapterConfig
 from runtime.pipeline.engine import PipelineEngine
 from runtime.pipeline.scheduler import PipelineScheduler
 from runtime.pipeline.selection import Selector
-from runtime.pipeline.splitting import split_layers
+from runtime.pipeline.splitting import split_beside_a_draft, split_layers
 
 _TYPICAL_AUTO_DEPTH = 2
 
@@ -18,11 +18,8 @@ def _split(replica: ReplicaConfig, adapter: AdapterConfig | None) -> list[int]:
     options = replica.options
     config = replica.config
     stages = options.pipeline_parallel_size
-    draft_bytes = 0
-    if replica.draft:  # The drafter is not sharded, so it weighs more against the stages' layers.
-        depth = _TYPICAL_AUTO_DEPTH if options.num_speculative_tokens == "auto" else options.max_depth
-        draft_bytes = depth * replica.draft.step_bytes * options.tensor_parallel_size
-    layers = split_layers(config, stages, draft_bytes=draft_bytes)
+    depth = _TYPICAL_AUTO_DEPTH if options.num_speculative_tokens == "auto" else options.max_depth
+    layers = split_beside_a_draft(config, stages, options.tensor_parallel_size, replica.draft, depth)
     if adapter:
         adapter.check(config, options.load_format, stages)
         if (cells := CacheLayout(config, options.block_size).cells) and stages > cells.positions:
@@ -35,8 +32,8 @@ def start_pipeline(replica: ReplicaConfig) -> PipelineEngine:
     options = replica.options
     stages = options.pipeline_parallel_size
     adapter = None
-    if options.adapter and options.acceptance_script is not None:
-        adapter = AdapterConfig.scripted(replica.config, stages, options.acceptance_script)
+    if options.adapter and options.emulated:
+        adapter = AdapterConfig.scripted(replica.config, stages)
     elif options.adapter:
         adapter = AdapterConfig.read(options.adapter, replica.config.files)
     stage_layers = _split(replica, adapter)

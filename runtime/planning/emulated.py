@@ -1,101 +1,242 @@
-"""A profile of emulated cards. It is worked out from the card's figures, so nothing has to run."""
+"""Emulated cards as a plan's hardware. Their times are worked out from the cards' figures, so nothing has to run."""
+
+import functools
+import math
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from runtime.engine.config.limits import LEAST_BATCH
 from runtime.engine.config.options import EngineOptions
+from runtime.engine.startup import ReplicaConfig
+from runtime.engine.trace import Trace
+from runtime.executor.devices import ReplicaPlacement, device_names, emulated_cards, listed_devices
 from runtime.executor.emulated.card import Card
 from runtime.executor.emulated.counting import CountingKernels
-from runtime.executor.emulated.roofline import Roofline
+from runtime.executor.emulated.roofline import ROUND_KERNELS, ROUND_KERNELS_A_DRAFT, Cost, Requests, Roofline
 from runtime.executor.emulated.stage import adapter_stage
+from runtime.executor.memory import MemoryInfo, MemoryPlan
+from runtime.executor.spec import AdapterSpec, RankPlacement, numerics_of
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
 from runtime.model.drafters.vocabulary import draft_vocabulary_for
-from runtime.model.graphs import token_counts
+from runtime.model.graphs import launch_bound_tokens, token_counts
 from runtime.model.kv_cache import CacheLayout
 from runtime.model.sharding import ShardedStage
 from runtime.model.weight_shapes import WeightShapes
-from runtime.pipeline.splitting import allowed_splits, exit_layer_for, split_layers
-from runtime.planning.hardware import card_of
+from runtime.pipeline.splitting import allowed_splits, exit_layer_for, split_beside_a_draft, split_layers
+from runtime.planning.hardware import HostCosts, Step
+from runtime.planning.layouts import Layout
 from runtime.planning.profile import Profile, shape_of, tick_name
 
-_ROWS = token_counts(4096)
-# An emulated card idles this long for a round, and for each request in it, on the host of docs/performance.md.
-_ROUND_HOST_SECONDS = 6e-4
-_REQUEST_HOST_SECONDS = 4e-5
+# These were measured on the host of docs/performance.md, with a core for each process.
+_STEP_HOST_SECONDS = 4e-4, 1.2e-5
+_ROUND_HOST_SECONDS = 6e-4, 4e-5
+_HAND_OVER_SECONDS = 3e-4
 
 
-class EmulatedTicks:
-    """A model's times on stages × shards of a card, from the recordings that an emulated card is charged by."""
+class StagePrices:
+    """One stage on one card, priced by the recording that an emulated run is charged by."""
 
-    def __init__(
-        self, card: Card, config: ModelConfig, stages: int = 1, shards: int = 1, speculating: bool = False
-    ) -> None:
-        split = split_layers(config, stages, speculating, exit_layer_for(config, stages) if speculating else None)
-        kernels = CountingKernels(shards)
-        parts = config, WeightShapes(config), kernels
-        loaded = [
-            ShardedStage(*parts, each, True, kernels) if shards > 1 else Stage(*parts, each, True) for each in split
-        ]
-        draft_vocabulary_for(loaded[-1], config.covered_tokens, range(config.vocab_size))
+    def __init__(self, card: Card, stage: Stage, speculating: bool) -> None:
+        config = stage.whole_config
         like_layer = min(config.attention_layers, default=0)
-        layout = CacheLayout(loaded[0].config, block_size=16, adapter_like=like_layer)
-        self._stages = [Roofline(card, stage, layout) for stage in loaded]
+        layout = CacheLayout(stage.config, block_size=16, adapter_like=like_layer)
+        self._stage = stage
+        self._roofline = Roofline(card, stage, layout)
         self._adapter = None
         if speculating:
-            adapter = adapter_stage(loaded[0], like_layer, config.as_drafter().covered_tokens)
-            self._adapter = Roofline(card, adapter, layout)
-        self._card = card
-        self._row_bytes = config.hidden_size * config.dtype.itemsize
+            self._adapter = Roofline(card, adapter_stage(stage, like_layer, config.as_drafter().covered_tokens), layout)
+        self._graph_rows = token_counts(launch_bound_tokens(stage.config))
+        self._around_the_layers = functools.cache(self._price_around_the_layers)
 
-    def prefill_seconds(self, prompts: int, length: int) -> float:
-        """The seconds that all the layers take over that many whole prompts."""
-        lengths = np.full(prompts, length)
-        return sum(stage.forward(prompts * length, lengths, lengths).seconds for stage in self._stages)
-
-    def stage_seconds(self, requests: int, context: int, query_len: int = 1) -> list[float]:
-        rows = requests * query_len
-        lengths = (np.full(requests, query_len), np.full(requests, context + query_len))
-        last = self._stages[-1]
-        seconds = [stage.forward(rows, *lengths).seconds for stage in self._stages]
-        seconds[0] += self._stages[0].embedding(rows).seconds
-        seconds[-1] += last.head(rows).plus(last.sampling(rows)).seconds
+    def _price_around_the_layers(self, rows: int, sampled: int) -> Cost:
+        roofline = self._roofline
+        cost = Cost() if self._stage.embedding is None else roofline.embedding(rows)
+        if self._stage.final_norm is not None:
+            cost = cost.plus(roofline.head(sampled)).plus(roofline.sampling(sampled))
+            cost = cost if self._stage.head_tokens is None else cost.plus(roofline.probabilities(sampled))
         if adapter := self._adapter:
-            drafting = adapter.forward(rows, *lengths).plus(adapter.head(rows)).plus(adapter.sampling(rows, rows))
-            seconds[0] += drafting.plus(adapter.around_an_adapter(rows, rows)).seconds
-        return seconds
+            drafting = adapter.head(sampled).plus(adapter.sampling(sampled, sampled))
+            cost = cost.plus(drafting).plus(adapter.around_an_adapter(rows, sampled))
+        return cost
 
-    def tick_seconds(self, requests: int, context: int, query_len: int = 1) -> float:
-        """The longest of a stage, a link, and a batch's whole way divided by the batches that are on it at once."""
-        seconds = self.stage_seconds(requests, context, query_len)
-        hops = len(self._stages) - 1
-        link = self._card.link_seconds(requests * query_len * self._row_bytes) if hops else 0.0
-        return max(*seconds, link, (sum(seconds) + hops * link) / len(seconds))
+    def cost(self, step: Step) -> Cost:
+        decoding = max(1.0, step.requests) if step.requests else 0.0
+        chunk = min(step.prefill_rows, step.prompt_len) or 1
+        # A chunk of a longer prompt has, on average, half of the rest before it.
+        shapes = (step.query_len, chunk), (step.context + step.query_len, (step.prompt_len + chunk) / 2)
+        requests = Requests(*np.array([*shapes, (decoding, step.prefill_rows / chunk)]))
+        rows = math.ceil(decoding * step.query_len + step.prefill_rows)
+        if rows <= self._graph_rows[-1]:
+            rows = self._graph_rows[bisect_left(self._graph_rows, rows)]
+        sampled = math.ceil(decoding * step.query_len + step.prefill_rows / step.prompt_len)
+        cost = self._roofline.forward(rows, requests).plus(self._around_the_layers(rows, sampled))
+        return cost.plus(self._adapter.forward(rows, requests)) if self._adapter else cost
 
 
-def emulated_profile(
-    options: EngineOptions, config: ModelConfig, devices: int, context: int, draft: ModelConfig | None
-) -> Profile:
-    card = card_of(options)
-    memory = int(card.memory_bytes * options.gpu_memory_utilization)
-    prefill_rows = options.max_num_batched_tokens or LEAST_BATCH.tokens
-    prompts = max(1, prefill_rows // context)
-    length = min(context, prefill_rows)
-    token_seconds = EmulatedTicks(card, config).prefill_seconds(prompts, length) / (prompts * length)
-    hardware = f"{devices} × emulated {card.name}"
-    profile = Profile(config.name, shape_of(config), hardware, memory, devices, 0, context, token_seconds)
-    slowdown = card.slowdown
-    profile.round_host_seconds = _ROUND_HOST_SECONDS / slowdown, _REQUEST_HOST_SECONDS / slowdown
+def _load(config: ModelConfig, layers: range, shards: int) -> Stage:
+    kernels = CountingKernels(shards, numerics_of(config))
+    parts = config, WeightShapes(config), kernels, layers, True
+    stage = ShardedStage(*parts, kernels) if shards > 1 else Stage(*parts)
+    draft_vocabulary_for(stage, config.covered_tokens, range(config.vocab_size))
+    return stage
 
-    def add(name: str, ticks: EmulatedTicks) -> None:
-        profile.ticks[name] = [(rows, ticks.tick_seconds(rows, context)) for rows in _ROWS]
-        profile.key_seconds[name] = (ticks.tick_seconds(64, context) - ticks.tick_seconds(64, 0)) / (64 * context)
 
-    for ranks in (count for count in range(1, devices + 1) if devices % count == 0 or count in (2, 4, 8)):
-        for stages, shards in allowed_splits(config, ranks):
-            for speculating in {False, stages > 1}:
-                add(tick_name(stages, shards, speculating), EmulatedTicks(card, config, stages, shards, speculating))
-    if draft:
-        profile.draft_model = draft.name
-        add("draft", EmulatedTicks(card, draft))
-    return profile
+class EmulatedModel:
+    """A model on stages × shards of emulated cards. A stage's shards keep the pace of the slowest of their cards."""
+
+    assumptions: Sequence[str] = ()
+    error = 0.15  # `bench.plans` holds predictions to this.
+    kv_tokens = most_requests = most_rows = 0  # `EmulatedHardware` finds these.
+
+    def __init__(
+        self,
+        cards: Sequence[Card],
+        config: ModelConfig,
+        split: Sequence[range] | None = None,
+        speculating: bool = False,
+    ) -> None:
+        """`cards` has each rank's card, and `split` each stage's layers. By default there is one stage."""
+        split = split or [range(config.layers)]
+        shards = len(cards) // len(split)
+        self._cards = list({id(card): card for card in cards}.values())
+        self._row_bytes = config.hidden_size * config.dtype.itemsize
+        self._token_bytes = config.kv_layout(1).token_bytes / min(shards, config.kv_heads)
+        # Stages that are alike share their prices, and so are priced once for each step.
+        alike: dict[object, StagePrices] = {}
+        self._stages = []
+        for number, layers in enumerate(split):
+            kinds = repr([config.kinds[layer]._replace(rope=None) for layer in layers])
+            own = {
+                (id(card), kinds, number == 0, number == len(split) - 1): card
+                for card in cards[number * shards :][:shards]
+            }
+            for key, card in own.items():
+                if key not in alike:
+                    alike[key] = StagePrices(card, _load(config, layers, shards), speculating and number == 0)
+            self._stages.append([alike[key] for key in own])
+        self._distinct = list(alike.values())
+        self._costs = functools.cache(self._price)
+
+    def _price(self, step: Step) -> list[Cost]:
+        costs = {prices: prices.cost(step) for prices in self._distinct}
+        return [max(map(costs.__getitem__, stage)) for stage in self._stages]
+
+    def stage_seconds(self, step: Step) -> list[float]:
+        return [cost.seconds for cost in self._costs(step)]
+
+    def all_reduce_seconds(self, step: Step) -> float:
+        return max(self._costs(step)).all_reduce_seconds
+
+    def send_seconds(self, rows: float) -> float:
+        return max(card.link_seconds(rows * self._row_bytes) for card in self._cards) * (len(self._stages) > 1)
+
+    def copy_seconds(self, tokens: float) -> float:
+        return max(card.host_link_seconds(tokens * self._token_bytes) for card in self._cards)
+
+
+class EmulatedHardware:
+    def __init__(self, options: EngineOptions, config: ModelConfig, draft: ModelConfig | None, devices: int) -> None:
+        self._options = options
+        self._config = config
+        self._draft = draft
+        self._cards = dict(zip(listed_devices(options.device), emulated_cards(options.device), strict=True))
+        rates = {name: card.memory_gb_s * card.memory_share for name, card in self._cards.items()}
+        self.devices: Sequence[str] = sorted(
+            device_names(options.device, devices), key=lambda name: (-rates[name], name)
+        )
+        fastest = self._cards[self.devices[0]]
+        slowdown = options.emulated_slowdown or fastest.slowdown  # It shrinks the host's share.
+        self.host = HostCosts(
+            (_STEP_HOST_SECONDS[0] / slowdown, _STEP_HOST_SECONDS[1] / slowdown),
+            (_ROUND_HOST_SECONDS[0] / slowdown, _ROUND_HOST_SECONDS[1] / slowdown),
+            _HAND_OVER_SECONDS / slowdown,
+            (ROUND_KERNELS * fastest.kernel_seconds(0), ROUND_KERNELS_A_DRAFT * fastest.kernel_seconds(0)),
+        )
+        self._model = functools.cache(self._new_model)
+        self._split = functools.cache(self._new_split)
+
+    @property
+    def description(self) -> str:
+        counts = Counter(self._cards[name].name for name in self.devices)
+        return " and ".join(f"{count} × emulated {name}" for name, count in counts.items())
+
+    def _new_split(self, layout: Layout) -> list[range]:
+        config = self._config
+        if layout.adapter:
+            return split_layers(config, layout.stages, drafting=True, first=exit_layer_for(config, layout.stages))
+        draft = self._draft if layout.draft_model else None
+        return split_beside_a_draft(config, layout.stages, layout.shards, draft, layout.depth)
+
+    def _new_model(
+        self, devices: tuple[str, ...], split: tuple[range, ...], speculating: bool, drafting: bool, pooled: bool
+    ) -> EmulatedModel:
+        """The draft model if there is no `split`, and otherwise the target. The engine's own code sizes its memory."""
+        config = self._config if split else self._draft
+        assert config is not None
+        cards = [self._cards[name] for name in devices]
+        split = split or (range(config.layers),)
+        shards = len(devices) // len(split)
+        layout: dict[str, int | str] = {"pipeline_parallel_size": len(split), "tensor_parallel_size": shards}
+        layout |= {"draft_model": "any", "draft_workers": 1, "target_workers": 1} if pooled else {}
+        options = replace(self._options, **layout)  # type: ignore[arg-type]
+        draft = self._draft if drafting else None
+        replica = ReplicaConfig(options, config, draft, ReplicaPlacement(devices, cards[0].host_bytes), Trace())
+        adapter = AdapterSpec("", min(config.attention_layers, default=0), False, config.as_drafter().covered_tokens)
+        spec = replica.spec(stage_layers=list(map(len, split)), draft=draft, adapter=adapter if speculating else None)
+        ranks = {(rank // shards, name): rank for rank, name in reversed(list(enumerate(devices)))}
+        kv_tokens = []
+        for (_, name), rank in ranks.items():
+            room = MemoryInfo(self._cards[name].name, self._cards[name].memory_bytes, self._cards[name].memory_bytes)
+            kv_tokens.append(MemoryPlan(spec, RankPlacement(name, rank), room).kv_tokens())
+        model = EmulatedModel(cards, config, split, speculating)
+        model.kv_tokens = min(kv_tokens)
+        model.most_requests = spec.limits.max_num_seqs
+        model.most_rows = spec.limits.max_num_batched_tokens
+        return model
+
+    def target(self, layout: Layout, devices: Sequence[str]) -> EmulatedModel:
+        pooled = layout.draft_workers > 0
+        drafting = bool(layout.draft_model) and not pooled
+        return self._model(
+            tuple(devices),
+            tuple(self._split(layout._replace(devices=(), target_batch=0))),
+            bool(layout.adapter),
+            drafting,
+            pooled,
+        )
+
+    def draft(self, layout: Layout, device: str) -> EmulatedModel:
+        return self._model((device,), (), False, False, layout.draft_workers > 0)
+
+    def further_layouts(self) -> list[Layout]:
+        return []
+
+    def doubts(self, layout: Layout, rows: float) -> list[str]:
+        return []
+
+    def profile(self, context: int) -> Profile:
+        """What a profiler would measure on these cards, if they are all of one kind."""
+        if len(set(self.devices)) > 1:
+            raise ValueError("a profile is of one kind of device, and these cards are mixed")
+        config = self._config
+        card = self._cards[self.devices[0]]
+        models = {"draft": EmulatedModel([card], self._draft)} if self._draft else {}
+        for ranks in range(1, len(self.devices) + 1):
+            for stages, shards in allowed_splits(config, ranks):
+                for adapter in {None, "any" if stages > 1 else None}:
+                    split = self._split(Layout((), 1, stages, shards, adapter=adapter))
+                    name = tick_name(stages, shards, bool(adapter))
+                    models[name] = EmulatedModel([card] * ranks, config, split, bool(adapter))
+        (prefill_seconds,) = models[tick_name(1, 1)].stage_seconds(Step(0, 0, 1, context, context))
+        memory = int(card.memory_bytes * self._options.gpu_memory_utilization)
+        machine = self.description, memory, len(self.devices), 0
+        profile = Profile(config.name, shape_of(config), *machine, context, prefill_seconds / context)
+        profile.draft_model = self._draft.name if self._draft else None
+        profile.round_host_seconds = self.host.round
+        for name, model in models.items():
+            profile.ticks[name] = [(rows, max(model.stage_seconds(Step(rows, context)))) for rows in token_counts(4096)]
+        return profile

@@ -1,34 +1,66 @@
-"""Which devices a plan is for. The cost models take all devices to be alike, so a mixture is refused."""
+"""All that a plan asks of the devices that it is for. Emulated cards and a measured profile each answer it."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
-import torch
-
-from runtime.engine.config.options import EngineOptions
-from runtime.executor.devices import device_named, device_names, emulated_card, listed_devices
-from runtime.executor.emulated.card import Card, path_of, read_card
+from runtime.planning.layouts import Layout
 
 
-def _refuse_a_mixture(kinds: Collection[str]) -> None:
-    if len(kinds) > 1:
-        raise ValueError(
-            f"a plan is for devices of one kind, and these are {' and '.join(kinds)}; name one kind with --device"
-        )
+class Step(NamedTuple):
+    """One forward of a typical batch, with its sampling. Its counts are means, and need not be whole."""
+
+    requests: float  # that decode
+    context: float
+    query_len: int = 1
+    prefill_rows: float = 0.0
+    prompt_len: int = 1
 
 
-def card_of(options: EngineOptions) -> Card:
-    """The emulated card that every worker has."""
-    cards = [str(emulated_card(name)) for name in listed_devices(options.device)]
-    _refuse_a_mixture({path_of(card).resolve(): card for card in cards}.values())
-    return read_card(cards[0])
+class Model(Protocol):
+    """A model on the stages × shards of one executor."""
+
+    assumptions: Sequence[str]  # what its times rest on, beyond what was measured
+    error: float  # the share by which a prediction from those times may be out
+    kv_tokens: int  # the tokens that its cache holds
+    most_requests: int  # the engine's default batch limits
+    most_rows: int
+
+    def stage_seconds(self, step: Step) -> Sequence[float]: ...
+
+    def all_reduce_seconds(self, step: Step) -> float:
+        """The part of the slowest stage's time in which its shards sum."""
+
+    def send_seconds(self, rows: float) -> float:
+        """The time to send hidden states to the next stage, unless `stage_seconds` includes it."""
+
+    def copy_seconds(self, tokens: float) -> float:
+        """The time to restore that much KV from the host."""
 
 
-def devices_present(options: EngineOptions, wanted: int) -> list[torch.device]:
-    """The distinct real devices that `wanted` workers would run on here. All of a CPU's cores are one device."""
-    names = device_names(options.device, wanted)
-    devices = list(dict.fromkeys(device_named(name, worker) for worker, name in enumerate(names)))
-    kinds = [torch.cuda.get_device_name(each) if each.type == "cuda" else "a CPU" for each in devices]
-    _refuse_a_mixture(dict.fromkeys(kinds))
-    if devices[0].type == "cuda" and "," in options.device and len(devices) < wanted:
-        raise ValueError(f"a plan gives each worker a GPU of its own, and --device {options.device} repeats one")
-    return devices
+class HostCosts(NamedTuple):
+    """The seconds of the engine's own Python, each for a batch and for every request in it."""
+
+    step: tuple[float, float] = (0.0, 0.0)  # scheduling a forward, which overlaps the one before
+    round: tuple[float, float] = (0.0, 0.0)  # a speculative round in parts, during which the device idles
+    hand_over: float = 0.0  # from one process's result to the start of another's work
+    whole_round: tuple[float, float] | None = None  # the device's work on a whole round's integers, and a draft's
+
+
+class Hardware(Protocol):
+    devices: Sequence[str]  # the kind of each, the fastest first
+    host: HostCosts
+
+    @property
+    def description(self) -> str: ...
+
+    def target(self, layout: Layout, devices: Sequence[str]) -> Model:
+        """The model on one executor's devices. Raises ValueError if it does not fit them."""
+
+    def draft(self, layout: Layout, device: str) -> Model:
+        """The draft model, beside the target or on a pool's worker."""
+
+    def further_layouts(self) -> list[Layout]:
+        """The layouts that only these devices have."""
+
+    def doubts(self, layout: Layout, rows: float) -> list[str]:
+        """What a prediction assumes about this layout, at forwards of that many rows."""

@@ -9,12 +9,12 @@ import torch
 
 from runtime.api.frontend import Frontend
 from runtime.engine.config.options import EngineOptions
+from runtime.executor.devices import device_named, device_names
 from runtime.executor.memory import device_bytes
 from runtime.kernels.cores import thread_limit
 from runtime.model.config import ModelConfig
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.pipeline.splitting import allowed_splits
-from runtime.planning.hardware import devices_present
 from runtime.planning.profile import Profile, shape_of, tick_name
 from runtime.planning.timing import PROFILED_BATCHES, median_curve, prefill_seconds, spread_of, time_ticks
 
@@ -28,6 +28,21 @@ class Timing(NamedTuple):
     curve: list[tuple[float, float]]
     spread: float
     prefill_seconds: float
+
+
+def devices_present(options: EngineOptions, wanted: int) -> list[torch.device]:
+    """The distinct real devices that `wanted` workers would run on here. All of a CPU's cores are one device."""
+    names = device_names(options.device, wanted)
+    devices = list(dict.fromkeys(device_named(name, worker) for worker, name in enumerate(names)))
+    kinds = [torch.cuda.get_device_name(each) if each.type == "cuda" else "a CPU" for each in devices]
+    if len(set(kinds)) > 1:
+        raise ValueError(
+            f"a profile is of one kind of device, and these are {' and '.join(dict.fromkeys(kinds))}; "
+            "name one kind with --device, or plan the mixture on emulated cards"
+        )
+    if devices[0].type == "cuda" and "," in options.device and len(devices) < wanted:
+        raise ValueError(f"a plan gives each worker a GPU of its own, and --device {options.device} repeats one")
+    return devices
 
 
 def first_layers(config: ModelConfig, layers: int) -> ModelConfig:

@@ -48,6 +48,7 @@ class Admission:
         limits = min(last_input, draft_context), min(last_input, self._specs[TARGET].context)
         drafts_until = min(last_input, draft_context + 1)  # The last draft is never an input.
         request = PoolRequest(sequence, self._arrivals, (draft, target), limits, drafts_until, ready_at=now)
+        request.inputs_at = now
         self.requests[sequence] = request
         return request
 

@@ -5,9 +5,10 @@ import time
 from collections import abc
 from dataclasses import dataclass
 
+from runtime.engine.host_delay import HostDelay
 from runtime.engine.masking import masks_for
 from runtime.engine.scheduling.scheduler import Work
-from runtime.engine.trace import Trace
+from runtime.engine.trace import Trace, rank_track
 from runtime.executor.commands import CopiedKV, CopyKV, Draft, Drafted, Event, LoadInPlace, Ran, Run
 from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.ranks import RankExecutor
@@ -33,6 +34,7 @@ class PoolEngine:
         self.kv_tokens = sum(self.executors[worker].loaded.kv_tokens for worker in self.planner.state.workers[TARGET])
         self.concurrency = self.planner.concurrency
         self._requests_changed = False
+        self._host_delays = {worker: HostDelay() for worker in self.executors}
 
     @property
     def kv_usage(self) -> float:
@@ -78,20 +80,40 @@ class PoolEngine:
         name = "D2H" if transfer.to_host else "H2D"
         spec = self.planner.state.specs[worker.side]
         tokens = transfer.tokens
-        self.trace.span(f"{worker.name} {name}", name, copied.started, copied.seconds, bytes=tokens * spec.token_bytes)
+        if self.trace.recording:
+            shards = self.executors[worker].spec.shards
+            track = f"{rank_track(worker.name, shards)} {name}"
+            self.trace.span(track, name, copied.started, copied.seconds, bytes=tokens * spec.token_bytes // shards)
+            self.trace.spans_of_shards(worker.name, shards, (span._replace(name=name) for span in copied.spans))
+        self._host_delays[worker].note(copied.started + copied.seconds)
         spec.costs.copy.observe(tokens, copied.seconds)
         self.stats.worker_restarts += copied.dma_restarts
         self.planner.copied(transfer)
 
+    def _record(self, batch: PoolBatch, answer: Ran | Drafted) -> None:
+        worker = batch.worker
+        started, seconds, busy_seconds = answer.started, answer.seconds, answer.busy_seconds
+        if self.trace.recording:
+            shards = self.executors[worker].spec.shards
+            track = rank_track(worker.name, shards)
+            self.trace.span(track, "compute", started, seconds, requests=len(batch.items), tokens=batch.rows)
+            spans = answer.spans if isinstance(answer, Ran) else ()
+            self.trace.spans_of_shards(worker.name, shards, spans)
+        inputs_at = max([request.inputs_at for request in batch.items])
+        for request in batch.items:
+            request.inputs_at = started + seconds
+        if worker.side == TARGET:
+            targets = len(self.planner.state.workers[TARGET])
+            self.stats.busy_s += busy_seconds / targets
+            self.stats.host_delay_s += self._host_delays[worker].of(started, seconds, busy_seconds, inputs_at) / targets
+
     def _computed(self, batch: PoolBatch, answer: Ran | Drafted) -> list[Sequence]:
         planner = self.planner
-        size = len(batch.items)
-        self.trace.span(batch.worker.name, "compute", answer.started, answer.seconds, requests=size, tokens=batch.rows)
+        self._record(batch, answer)
         planner.timed(batch, answer.seconds)
         if isinstance(answer, Drafted):
             planner.drafted(batch, answer.drafts, time.monotonic())
             return []
-        self.stats.busy_s += answer.busy_seconds / len(planner.state.workers[TARGET])
         sampled = answer.sampled.by_chunk([item.chunk for item in batch.items.values()])
         return planner.verified(batch, sampled, time.monotonic())
 

@@ -134,10 +134,11 @@ def _specs(
     target_batch = replica.limits.max_num_seqs
     batches = options.draft_max_num_seqs or default_draft_batch(costs[DRAFT], target_batch), target_batch
     intervals, slacks = default_bounds(costs, batches, min(options.max_depth, 4))
+    millisecond = (replica.emulation.slowdown if replica.emulation else 1) / 1e3
     if options.service_interval_ms is not None:
-        intervals = [options.service_interval_ms / 1e3] * 2
+        intervals = [options.service_interval_ms * millisecond] * 2
     if options.batch_slack_ms is not None:
-        slacks = [options.batch_slack_ms / 1e3] * 2
+        slacks = [options.batch_slack_ms * millisecond] * 2
     return [
         SideSpec(
             costs=costs[side],

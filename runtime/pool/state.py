@@ -55,6 +55,7 @@ class PoolRequest:
     roomy_until: int = 0  # the committed tokens up to which its extents have room for another round
     side: int = TARGET  # the side that will compute it next
     ready_at: float = 0.0  # when the side before ended, or is predicted to (equation 4)
+    inputs_at: float = 0.0  # when its last batch or copy ended on its device, which the driver hears of later
     running: "Item | None" = None  # its part in a computing batch, which is the predecessor that it waits for
     planned: "Item | None" = None  # its part in a standby batch
     ended: bool = False

@@ -107,6 +107,7 @@ def _summary(stats: dict[str, Any], counts: Counter[str]) -> str:
         parts.append(f"{acceptance:.0%} of verified drafts accepted ({per_round:.2f} tokens a round)")
     parts += [f"{stats[name]:,} {name.replace('_', ' ')}" for name in ("preemptions", "worker_restarts") if stats[name]]
     parts += [f"{counts[name]:,} {name} kept" for name in ("earlier rows", "earlier errors") if counts[name]]
+    parts += ["limited by the host, and not by the cards"] if stats.get("host_limited") else []
     return "emulated: " * ("emulated" in stats) + ", ".join(parts)
 
 
@@ -191,5 +192,5 @@ def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: di
                 if arguments.stats.is_file():
                     stats_file.truncate(0)
                 stats_file.write(json.dumps(frontend.stats(), indent=2) + "\n")
-        logger.info("%s", _summary(frontend.stats(), counts))
-        return 3 if counts["errors"] or counts["earlier errors"] else 0
+    logger.info("%s", _summary(frontend.stats(), counts))
+    return 3 if counts["errors"] or counts["earlier errors"] else 0

@@ -31,7 +31,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("outrider_acceptance", "The share of verified drafts that were accepted", acceptance)
         yield GaugeMetricFamily("outrider_kv_usage", "The share of the KV cache in use", self._frontend.kv_usage)
         for name, value in stats.items():
-            if name in ("busy_share", "emulated"):
+            if name in ("busy_share", "emulated", "host_share", "host_limited"):
                 yield GaugeMetricFamily(f"outrider_{name}", f"The engine's {name}", value)
             elif name != "elapsed_s":
                 yield CounterMetricFamily(f"outrider_{name}", f"The engine's count of {name}", value)

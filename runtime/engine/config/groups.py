@@ -12,7 +12,6 @@ from runtime.checks import SEED, Check, check_flag, described, integer, number, 
 MAX_DEPTH = 16
 SCRIPTED = "scripted"  # the name of an emulated card's adapter
 _AUTO_DEPTH = 7
-_SCRIPTED_ACCEPTANCE = 0.7
 # vLLM's scripts name a checkpoint's own scheme as `quantization`. Each of these begins with that scheme's name.
 _STORED_SCHEMES = ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "fp8", "modelopt")
 _COUNT = integer(1, 2**31 - 1)
@@ -80,7 +79,13 @@ class DeviceOptions:
         check_flag,
     )
     scripted_acceptance: float | None = described(
-        None, "on emulated cards: the chance that a draft is right; default: 0.7", number(0, 1)
+        None, "on emulated cards: the chance that a draft is right; default: 0.7, or the record's", number(0, 1)
+    )
+    scripted_drafts: str | None = described(
+        None, "on emulated cards: a record from bench draft_record, which says how drafts miss", _name
+    )
+    emulated_slowdown: float | None = described(
+        None, "on emulated cards: run this many times as slowly, so that few cores carry many cards", number(1, 1e4)
     )
 
     @property
@@ -94,13 +99,6 @@ class DeviceOptions:
     @property
     def emulated(self) -> bool:
         return any(self._are_emulated())
-
-    @property
-    def acceptance_script(self) -> float | None:
-        """The chance that a draft is right on an emulated card, or None on a real device."""
-        if not self.emulated:
-            return None
-        return _SCRIPTED_ACCEPTANCE if self.scripted_acceptance is None else self.scripted_acceptance
 
 
 @dataclass(frozen=True)

@@ -43,8 +43,8 @@ class EngineOptions(PoolOptions, SpeculationOptions, SchedulerOptions, CacheOpti
 
     def _check_emulation(self) -> None:
         if not self.emulated:
-            if self.scripted_acceptance is not None:
-                raise ValueError("scripted_acceptance needs an emulated device, such as emulated:h100")
+            for name in filter(self._is_set, ("scripted_acceptance", "scripted_drafts", "emulated_slowdown")):
+                raise ValueError(f"{name} needs an emulated device, such as emulated:h100")
         elif not all(self._are_emulated()):
             raise ValueError("emulated devices cannot be mixed with real ones")
         elif self.load_format != "dummy":

@@ -124,7 +124,7 @@ class ReplicaEngine:
         progress = inbox.unread.popleft()
         for name in _COUNTS:
             gained = getattr(progress.stats, name) - getattr(inbox.last_read.stats, name)
-            gained = gained / len(self._teams) if name == "busy_s" else gained
+            gained = gained / len(self._teams) if name in ("busy_s", "host_delay_s") else gained
             setattr(self.stats, name, getattr(self.stats, name) + gained)
         inbox.last_read = progress
         for track, name, start, seconds, details in progress.spans:

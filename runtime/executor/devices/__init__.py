@@ -76,6 +76,11 @@ def _figures_of(card: str) -> "Card":
     return read_card(card)
 
 
+def emulated_cards(option: str) -> list["Card"]:
+    """The figures of each emulated card that the `device` option lists."""
+    return [_figures_of(card) for card in map(emulated_card, listed_devices(option)) if card]
+
+
 def card_bytes(name: str) -> int | None:
     """The total memory of the named device, or None for a CPU."""
     if card := emulated_card(name):

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from runtime.executor.commands import Span
 from runtime.executor.emulated.card import Card
 from runtime.executor.emulated.roofline import Cost
 from runtime.executor.stopwatch import Stopwatch, Times
@@ -17,8 +18,8 @@ def sleep_until(moment: float) -> None:
 class Resource:
     """A stream or a link, which does one piece of work at a time."""
 
-    def __init__(self, card: Card) -> None:
-        self._slowdown = card.slowdown
+    def __init__(self, slowdown: float) -> None:
+        self._slowdown = slowdown
         self.free_at = 0.0  # on the monotonic clock, which all processes of a machine share
         self.busy_seconds = 0.0
 
@@ -39,9 +40,11 @@ class Resource:
 
 
 class Clock:
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: Card, slowdown: float = 1.0) -> None:
         self.card = card
-        self.stream, self.link, self.to_host, self.to_card = (Resource(card) for _ in range(4))
+        self.slowdown = slowdown
+        self.transfers: list[Span] = []  # the all-reduces and sends since the last stopwatch was made
+        self.stream, self.link, self.to_host, self.to_card = (Resource(slowdown) for _ in range(4))
         self.graph_launched_at: float | None = None  # set while a graph is replayed
 
     def replay_graph(self, run: Callable[[], object]) -> None:
@@ -53,13 +56,15 @@ class Clock:
 
     def launch(self, cost: Cost) -> None:
         """Queues kernels. Outside a graph, each takes the host's time too, and none runs before it is launched."""
-        self.stream.occupy(cost.seconds, self.graph_launched_at)
+        _, end = self.stream.occupy(cost.seconds, self.graph_launched_at)
+        if summing := cost.all_reduce_seconds * self.slowdown:  # A forward's all-reduces are drawn as one, at its end.
+            self.transfers.append(Span("all-reduce", end - summing, summing))
         if self.graph_launched_at is None:
             self.spend_launching(cost.launches)
             self.stream.wait_until(time.monotonic())
 
     def spend_launching(self, launches: int) -> None:
-        end = time.monotonic() + launches * self.card.eager_launch_us / 1e6 * self.card.slowdown
+        end = time.monotonic() + launches * self.card.eager_launch_us / 1e6 * self.slowdown
         if end - time.monotonic() > _SHORTEST_SLEEP:
             sleep_until(end)
         while time.monotonic() < end:
@@ -67,8 +72,9 @@ class Clock:
 
 
 class EmulatedStopwatch(Stopwatch):
-    def __init__(self, stream: Resource) -> None:
-        self._stream = stream
+    def __init__(self, clock: Clock) -> None:
+        self._stream = stream = clock.stream
+        self.transfers = clock.transfers = []
         self._started = stream.next_start
         self._busy_before = stream.busy_seconds
 

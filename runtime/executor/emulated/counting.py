@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from runtime.executor.emulated.card import EXPERTS, FP8_MATMUL, MATMUL
 from runtime.kernels.interface import (
     CELL_POSITIONS,
     Attention,
@@ -18,6 +19,7 @@ from runtime.kernels.interface import (
     Kernels,
     Matrix,
     Norm,
+    Numerics,
     Rotary,
     query_heads,
 )
@@ -25,28 +27,43 @@ from runtime.kernels.quantised import head_dim_of
 
 # A matmul takes in its norm on one row, and its gate on up to 16. On more rows, each is a kernel of its own.
 _NORM_APART_FROM, _GATE_APART_FROM = 2, 17
+_FP8_FROM = 257  # rows, for a checkpoint that was made for FP8 activations
+_EXPERT_LAUNCHES = 5  # choosing, listing, two matmuls and summing
 
 
 class Kernel(NamedTuple):
-    """The bytes that one launch moves and the operations that it does, in terms that hold for any batch."""
+    """The bytes that one operation moves and the arithmetic that it does, in terms that hold for any batch."""
 
     row_bytes: float = 0
     row_operations: float = 0
     weight_bytes: float = 0
     weight_share: float = 1  # the part of the weights that one row reads: less than all for experts
     request_bytes: float = 0
-    key_bytes: float = 0  # for each cached position that a request sees
-    pair_operations: float = 0  # for each query and each key that it sees
-    window: int = 0
-    least_rows: int = 0  # on fewer rows the kernel is not launched
+    kind: str | None = None  # which of the card's fits prices it
+    steps: float = 0  # as `KernelFit` counts them
+    row_steps: float = 0
+    launches: int = 1
+    rows: range = range(2**62)  # On other numbers of rows, the kernel is not launched.
 
 
-def matmul(matrix: Matrix, inputs: int, itemsize: int, experts: int = 1, chosen: int = 1) -> Kernel:
+class AttentionKernel(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    itemsize: int  # of the queries
+    key_bytes: int  # for each cached position that a request sees
+    window: int
+
+
+def matmul(matrix: Matrix, inputs: int, itemsize: int) -> Kernel:
     """Quantised weights are unpacked to floats, so they save bytes and no arithmetic."""
     outputs = matrix.outputs
     weight_bytes = matrix.scaling.format.bytes_of(outputs, inputs) if matrix.scaling else outputs * inputs * itemsize
-    row_bytes = (inputs + outputs) * itemsize
-    return Kernel(chosen * row_bytes, chosen * 2 * inputs * outputs, experts * weight_bytes, chosen / experts)
+    return Kernel((inputs + outputs) * itemsize, 2 * inputs * outputs, weight_bytes, kind=MATMUL, steps=inputs)
+
+
+def _from(least_rows: int) -> range:
+    return range(least_rows, Kernel().rows.stop)
 
 
 def _row_bytes(*tensors: Tensor) -> int:
@@ -57,6 +74,7 @@ def _row_bytes(*tensors: Tensor) -> int:
 @dataclass
 class Recording:
     kernels: Counter[Kernel] = field(default_factory=Counter)
+    attentions: Counter[AttentionKernel] = field(default_factory=Counter)
     all_reduces: Counter[int] = field(default_factory=Counter)  # by the bytes of a row
     windows: dict[int, int] = field(default_factory=dict)  # of each cache group that attention reads; 0 for none
 
@@ -68,8 +86,9 @@ class CountingKernels(Kernels):
     rank = 0
     penalise = mask = sample = gather = NotImplemented  # The loop of layers calls none of these.
 
-    def __init__(self, shards: int) -> None:
+    def __init__(self, shards: int, numerics: Numerics = Numerics()) -> None:
         self.size = shards
+        self._has_fp8_activations = numerics.fp8_activations and not numerics.batch_invariant
         self.recording = Recording()  # A `Roofline` replaces this before each forward that it records.
 
     def _launch(self, *kernels: Kernel) -> None:
@@ -93,19 +112,32 @@ class CountingKernels(Kernels):
     ) -> Tensor:
         out = x.new_empty(0, matrix.outputs // 2 if gate else matrix.outputs)
         if norm:
-            self._launch(Kernel(_row_bytes(x, x), least_rows=_NORM_APART_FROM))
-        self._launch(matmul(matrix, x.shape[1], x.itemsize))
+            self._launch(Kernel(_row_bytes(x, x), rows=_from(_NORM_APART_FROM)))
+        kernel = matmul(matrix, x.shape[1], x.itemsize)
+        if self._has_fp8_activations and matrix.scaling and matrix.scaling.format.is_float:
+            rounding = Kernel(1.5 * _row_bytes(x), rows=_from(_FP8_FROM))
+            self._launch(rounding, kernel._replace(kind=FP8_MATMUL, rows=_from(_FP8_FROM)))
+            kernel = kernel._replace(rows=range(_FP8_FROM))
+        self._launch(kernel)
         if gate:
-            self._launch(Kernel(3 * _row_bytes(out), least_rows=_GATE_APART_FROM))
+            self._launch(Kernel(3 * _row_bytes(out), rows=_from(_GATE_APART_FROM)))
         return out
 
     def experts(self, x: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
         count = self.linear(x, experts.router).shape[1]
-        choosing = listing = Kernel(experts.chosen * x.itemsize)
-        gate_up = matmul(experts.gate_up, x.shape[1], x.itemsize, count, experts.chosen)
-        down = matmul(experts.down, experts.gate_up.outputs // 2, x.itemsize, count, experts.chosen)
-        summing = Kernel(experts.chosen * _row_bytes(x))
-        self._launch(choosing, listing, gate_up, down, summing)
+        chosen = experts.chosen
+        gate_up = matmul(experts.gate_up, x.shape[1], x.itemsize)
+        down = matmul(experts.down, experts.gate_up.outputs // 2, x.itemsize)
+        layer = Kernel(
+            row_bytes=chosen * (gate_up.row_bytes + down.row_bytes + _row_bytes(x)),
+            row_operations=chosen * (gate_up.row_operations + down.row_operations),
+            weight_bytes=count * (gate_up.weight_bytes + down.weight_bytes),
+            weight_share=chosen / count,
+            kind=EXPERTS,
+            row_steps=chosen,
+            launches=_EXPERT_LAUNCHES,
+        )
+        self._launch(layer)
         return x
 
     def rms_norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
@@ -124,13 +156,14 @@ class CountingKernels(Kernels):
 
     def attention_for(self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int) -> Attention:
         self.recording.windows[batch.group] = window
-        width = query_heads(like_qkv, like_kv) * head_dim_of(like_kv)
-        attending = Kernel(key_bytes=_row_bytes(like_kv[:, :, :, 0]), pair_operations=4 * width, window=window)
-        merging_parts = Kernel()
+        heads = query_heads(like_qkv, like_kv)
+        head_dim = head_dim_of(like_kv)
+        key_bytes = _row_bytes(like_kv[:, :, :, 0])
+        kernel = AttentionKernel(heads, like_kv.shape[2], head_dim, like_qkv.itemsize, key_bytes, window)
 
         def attend(qkv: Tensor, kv: Tensor) -> Tensor:
-            self._launch(attending, merging_parts)
-            return qkv.new_empty(0, width)
+            self.recording.attentions[kernel] += 1
+            return qkv.new_empty(0, heads * head_dim)
 
         return attend
 

@@ -9,7 +9,8 @@ from runtime.executor.devices.interface import Device
 from runtime.executor.emulated.card import read_card
 from runtime.executor.emulated.clock import Clock, EmulatedStopwatch
 from runtime.executor.emulated.counting import CountingKernels
-from runtime.executor.emulated.stage import EmulatedStage, ScriptedAdapter, adapter_stage
+from runtime.executor.emulated.drafts import DraftRecord, DraftScript
+from runtime.executor.emulated.stage import EmulatedRunner, EmulatedStage, ScriptedAdapter, adapter_stage
 from runtime.executor.emulated.transfers import EmulatedCopier, EmulatedGroup
 from runtime.executor.memory import MemoryInfo
 from runtime.executor.spec import AdapterSpec, ExecutorSpec, RankPlacement
@@ -32,14 +33,18 @@ class EmulatedDevice(Device):
     def __init__(self, spec: ExecutorSpec, placement: RankPlacement, card: str) -> None:
         super().__init__(spec, torch.device("cpu"))
         self.identity = placement.device
-        self.clock = Clock(read_card(card))
-        self.kernels = kernels = CountingKernels(spec.shards)
+        assert spec.emulation is not None
+        acceptance, record, slowdown = spec.emulation
+        self.clock = Clock(read_card(card), slowdown)
+        script = DraftScript(DraftRecord.read(record), acceptance)
+        self._stand_in = partial(EmulatedStage, clock=self.clock, script=script, vocab_size=spec.target_vocab_size)
+        self.kernels = kernels = CountingKernels(spec.shards, spec.numerics)
         row_bytes = spec.model.hidden_size * spec.model.dtype.itemsize
         self.new_process_group = partial(EmulatedGroup, self.clock, kernels, row_bytes)
         self._copies_beside_compute = placement.host_fd is not None
 
     def describe(self, transport: str) -> str:
-        slowdown = self.clock.card.slowdown
+        slowdown = self.clock.slowdown
         return self.memory().name + (f" slowed {slowdown:g} times" if slowdown != 1 else "")
 
     def recorder(self) -> Recorder:
@@ -54,11 +59,11 @@ class EmulatedDevice(Device):
 
     def new_runner(self, stage: Stage, cache: KVCache, *taps: object) -> Runner:
         """A runner of the stage's stand-in, which has no hidden states to tap."""
-        return Runner(EmulatedStage(stage, cache, self.clock, self.spec), cache)
+        return EmulatedRunner(self._stand_in(stage, cache), cache)
 
     def load_adapter(self, adapter: AdapterSpec, first: Stage, cache: KVCache) -> Adapter:
         stage = adapter_stage(first, adapter.like_layer, adapter.draft_vocab_size)
-        return ScriptedAdapter(EmulatedStage(stage, cache, self.clock, self.spec), cache)
+        return ScriptedAdapter(self._stand_in(stage, cache), cache)
 
     def stored_block(self, layout: CacheLayout) -> KVLayout:
         """A block has two integers a position for all the stage's layers together, and two more for an adapter."""
@@ -69,4 +74,4 @@ class EmulatedDevice(Device):
         return EmulatedCopier(store, num_blocks, self.spec.dma_placement, *timing)
 
     def stopwatch(self) -> Stopwatch:
-        return EmulatedStopwatch(self.clock.stream)
+        return EmulatedStopwatch(self.clock)

@@ -1,20 +1,23 @@
-"""A card's time for a stage's work. A kernel takes the longer of its bytes and its arithmetic, plus its launch."""
+"""A card's time for a stage's work: the sum of its kernels, each priced by its bytes and its arithmetic."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from runtime.executor.emulated.card import Card
-from runtime.executor.emulated.counting import CountingKernels, Recording, matmul
+from runtime.executor.emulated.card import DECODE_ATTENTION, FP8_MATMUL, MATMUL, PREFILL_ATTENTION, Card
+from runtime.executor.emulated.counting import AttentionKernel, CountingKernels, Kernel, Recording, matmul
 from runtime.kernels.interface import Batch
 from runtime.model.decoder import Stage
 from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.sharding import ShardedStage
 
-Lengths = NDArray[np.int64]  # one for each request
+Lengths = NDArray[Any]  # one for each request
 
+_ATTENTION_LAUNCHES = 2  # attending, and merging the splits
+_ATTENTION_TILE_ROWS = 128  # queries of all the heads that share a KV head
+_MOST_DECODE_QUERIES = 32  # A request with more is priced as prefill.
 # The loop of layers is recorded. The small kernels that torch launches around it are counted here.
 _HEAD_KERNELS = 4  # a norm, a selection of rows, and two copies
 _SPREADING_KERNELS = 2  # that put a draft vocabulary's logits among those of all tokens
@@ -22,16 +25,50 @@ _CANDIDATE_KERNELS = 16  # with which shards sample among their candidates
 _PROBABILITY_KERNELS = 4  # that select a draft's probability
 _LOGPROB_KERNELS = 6  # that select a draft's logprob. There are as many passes over the logits
 _PENALTY_KERNELS = 4
-_ROUND_KERNELS, _ROUND_KERNELS_A_DRAFT = 59, 17  # with which a whole round finds its positions, slots and noise
+ROUND_KERNELS, ROUND_KERNELS_A_DRAFT = 59, 17  # with which a whole round finds its positions, slots and noise
 _SECTOR_BYTES = 32  # the least that a scattered access moves
 
 
 class Cost(NamedTuple):
     seconds: float = 0.0  # of the card's time
     launches: int = 0
+    all_reduce_seconds: float = 0.0  # the part of `seconds` in which shards sum
 
     def plus(self, other: "Cost", times: int = 1) -> "Cost":
-        return Cost(self.seconds + times * other.seconds, self.launches + times * other.launches)
+        seconds, launches, all_reduce_seconds = other
+        return Cost(self[0] + times * seconds, self[1] + times * launches, self[2] + times * all_reduce_seconds)
+
+
+class Requests(NamedTuple):
+    """The requests of a forward. A plan gives each shape once, with a count that need not be whole."""
+
+    query_lens: Lengths
+    kv_lens: Lengths
+    counts: Lengths
+
+    @classmethod
+    def each_of(cls, query_lens: Lengths, kv_lens: Lengths) -> "Requests":
+        """A graph's padding has no queries, and does not count."""
+        return cls(query_lens, kv_lens, np.minimum(query_lens, 1.0))
+
+
+def attention_work(kernel: AttentionKernel, query_lens: Lengths, kv_lens: Lengths) -> Lengths:
+    """Each request's bytes, operations and tiles, [3, requests]. A query sees the keys before it, up to a window."""
+    width = kernel.heads * kernel.head_dim
+    window = kernel.window or np.inf
+    keys = np.minimum(kv_lens, window + query_lens - 1)
+    most_seen = np.minimum(kv_lens, window)
+    seeing_fewer = np.maximum(most_seen - (kv_lens - query_lens) - 1, 0)
+    pairs = query_lens * most_seen - seeing_fewer * (seeing_fewer + 1) / 2
+    tiles = kernel.kv_heads * np.ceil(query_lens * (kernel.heads / kernel.kv_heads / _ATTENTION_TILE_ROWS))
+    return np.array([keys * kernel.key_bytes + query_lens * (2 * width * kernel.itemsize), pairs * (4 * width), tiles])
+
+
+def kernel_work(kernel: Kernel, rows: Any) -> tuple[Any, Any, Any]:
+    """The bytes, operations and steps of a kernel on a number of rows, or on each of an array of them."""
+    weights_read = 1 - (1 - kernel.weight_share) ** rows  # if a router has no favourite experts
+    bytes_moved = rows * kernel.row_bytes + weights_read * kernel.weight_bytes
+    return bytes_moved, rows * kernel.row_operations, kernel.steps + rows * kernel.row_steps
 
 
 class Roofline:
@@ -63,34 +100,45 @@ class Roofline:
     def _kernel(self, bytes_moved: float, operations: float = 0) -> Cost:
         return Cost(self._card.kernel_seconds(bytes_moved, operations), 1)
 
-    def _recorded_kernels(self, rows: int, query_lens: Lengths, kv_lens: Lengths) -> Cost:
-        seconds = 0.0
-        launches = 0
-        for kernel, count in self.recording.kernels.items():
-            if rows < kernel.least_rows:
-                continue
-            weights_read = 1 - (1 - kernel.weight_share) ** rows  # if a router has no favourite experts
-            bytes_moved = rows * kernel.row_bytes + weights_read * kernel.weight_bytes
-            operations = rows * kernel.row_operations
-            if kernel.request_bytes:
-                bytes_moved += int(np.count_nonzero(query_lens)) * kernel.request_bytes
-            if kernel.key_bytes:
-                keys = np.minimum(kv_lens, kernel.window + query_lens) if kernel.window else kv_lens
-                bytes_moved += float(keys.sum()) * kernel.key_bytes
-                operations += float(query_lens @ (keys - (query_lens - 1) / 2)) * kernel.pair_operations
-            seconds += count * self._card.kernel_seconds(bytes_moved, operations)
-            launches += count
-        return Cost(seconds, launches)
+    def _priced(self, kernel: Kernel, rows: float, requests: float = 0) -> Cost:
+        bytes_moved, operations, steps = kernel_work(kernel, rows)
+        bytes_moved += requests * kernel.request_bytes
+        fits = self._card.kernels
+        kind = MATMUL if kernel.kind == FP8_MATMUL and FP8_MATMUL not in fits else kernel.kind
+        if kind is not None and kind in fits:
+            return Cost(
+                self._card.fitted_seconds(kind, (bytes_moved, operations, steps), kernel.launches), kernel.launches
+            )
+        return Cost(self._card.kernel_seconds(bytes_moved, operations, kernel.launches), kernel.launches)
 
-    def _all_reduce(self, size: int) -> Cost:
-        """The cost of a ring all-reduce of `size` bytes."""
-        return Cost(self._card.link_seconds(2 * (self._shards - 1) / self._shards * size), 1)
+    def _attention(self, kernel: AttentionKernel, requests: Requests) -> Cost:
+        """One launch serves prefill and decoding, so a batch with both pays one latency."""
+        work = attention_work(kernel, requests.query_lens, requests.kv_lens)
+        card = self._card
+        if not (DECODE_ATTENTION in card.kernels and PREFILL_ATTENTION in card.kernels):
+            bytes_moved, operations, _ = (work @ requests.counts).tolist()
+            return Cost(card.kernel_seconds(bytes_moved, operations, _ATTENTION_LAUNCHES), _ATTENTION_LAUNCHES)
+        decoding = requests.counts * (requests.query_lens <= _MOST_DECODE_QUERIES)
+        seconds = card.fitted_seconds(DECODE_ATTENTION, (work @ decoding).tolist(), launches=_ATTENTION_LAUNCHES)
+        seconds += card.fitted_seconds(PREFILL_ATTENTION, (work @ (requests.counts - decoding)).tolist(), launches=0)
+        return Cost(seconds, _ATTENTION_LAUNCHES)
 
-    def forward(self, rows: int, query_lens: Lengths, kv_lens: Lengths) -> Cost:
+    def _all_reduce(self, size: float) -> Cost:
+        seconds = self._card.all_reduce_seconds(size, self._shards)
+        return Cost(seconds, 1, seconds)
+
+    def forward(self, rows: int, requests: Requests) -> Cost:
         """The cost of the layers. `rows` includes a graph's padding."""
-        total = self._recorded_kernels(rows, query_lens, kv_lens)
+        total = Cost()
+        live = float(requests.counts.sum())
+        for kernel, count in self.recording.kernels.items():
+            if rows in kernel.rows:
+                total = total.plus(self._priced(kernel, rows, live), count)
+        for attention, count in self.recording.attentions.items():
+            total = total.plus(self._attention(attention, requests), count)
         if self._measured:
-            total = Cost(self._measured(int(query_lens.sum())) * self._measured_share, total.launches)
+            live_rows = float(requests.query_lens @ requests.counts)
+            total = Cost(self._measured(live_rows) * self._measured_share, total.launches)
         for row_bytes, count in self.recording.all_reduces.items():
             adding_to_the_stream = self._kernel(3 * rows * row_bytes)
             total = total.plus(self._all_reduce(rows * row_bytes).plus(adding_to_the_stream), count)
@@ -107,8 +155,7 @@ class Roofline:
     def head(self, rows: int) -> Cost:
         stage = self._stage
         assert stage.head is not None
-        head = matmul(stage.head, stage.config.hidden_size, stage.config.dtype.itemsize)
-        cost = self._kernel(head.weight_bytes + rows * head.row_bytes, rows * head.row_operations)
+        cost = self._priced(matmul(stage.head, stage.config.hidden_size, stage.config.dtype.itemsize), rows)
         if stage.head_tokens is not None:
             cost = cost.plus(self._kernel(rows * self._own_logit_bytes), _SPREADING_KERNELS)
         return self._unless_measured(cost.plus(self._small_kernel, _HEAD_KERNELS))
@@ -127,6 +174,10 @@ class Roofline:
         softmax = self._kernel(3 * rows * self._own_logit_bytes)
         return self._unless_measured(softmax.plus(self._small_kernel, _PROBABILITY_KERNELS))
 
+    def runner_up(self, rows: int) -> Cost:
+        """The cost of sampling a drafter's logits once more, and of taking that token out of them."""
+        return self._unless_measured(self._kernel(rows * self._own_logit_bytes).plus(self._small_kernel, 3))
+
     def penalties(self, rows: int, seen: int) -> Cost:
         """The cost of clearing the counts, and of four scattered accesses for each of the `seen` tokens."""
         counting = self._kernel(rows * self._logit_bytes).plus(self._kernel(4 * _SECTOR_BYTES * seen))
@@ -134,7 +185,7 @@ class Roofline:
 
     def round_bookkeeping(self, for_a_draft: bool) -> Cost:
         """The cost of a whole round's work on its integers: for one drafting step, or for the rest of the round."""
-        return Cost().plus(self._small_kernel, _ROUND_KERNELS_A_DRAFT if for_a_draft else _ROUND_KERNELS)
+        return Cost().plus(self._small_kernel, ROUND_KERNELS_A_DRAFT if for_a_draft else ROUND_KERNELS)
 
     def around_an_adapter(self, rows: int, drafts: int) -> Cost:
         """The cost of an adapter's input matmul with its norm and its sum, and of its drafts' logprobs."""

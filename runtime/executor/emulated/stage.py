@@ -16,15 +16,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from runtime.executor.emulated.clock import Clock
-from runtime.executor.emulated.roofline import Cost, Lengths, Roofline
+from runtime.executor.emulated.drafts import DraftScript
+from runtime.executor.emulated.roofline import Cost, Lengths, Requests, Roofline
 from runtime.executor.emulated.transfers import EmulatedGroup
-from runtime.executor.spec import ExecutorSpec
 from runtime.kernels.interface import Batch, Penalised
 from runtime.kernels.reference import ReferenceKernels
 from runtime.model.chunk import Chunk, EarlyDrafts
 from runtime.model.decoder import Stage
 from runtime.model.drafters.adapter import Adapter, AdapterLayer, one_draft_each
 from runtime.model.drafters.vocabulary import draft_vocabulary_for
+from runtime.model.graphs import launch_bound_tokens
 from runtime.model.kv_cache import ADAPTER_LAYER, KVCache, LayerCache
 from runtime.model.runner import Runner
 from runtime.model.sampling.candidates import MOST_CANDIDATES, needs_whole_logits
@@ -99,12 +100,13 @@ class EmulatedStage(Stage):
     calls_only_kernels = False
     layer_numbers = range(0)  # The stand-in keeps its own view of the cache.
 
-    def __init__(self, stage: Stage, cache: KVCache, clock: Clock, spec: ExecutorSpec) -> None:
+    def __init__(self, stage: Stage, cache: KVCache, clock: Clock, script: DraftScript, vocab_size: int) -> None:
+        """`vocab_size` is the target's, among whose tokens a drafter samples."""
         self.clock = clock
         self.roofline = Roofline(clock.card, stage, cache.layout)
         self.kernels = _SamplerKernels(clock, self.roofline)
-        vocab_size = spec.target_vocab_size  # A drafter samples among its target's tokens.
         self.config = self.whole_config = replace(stage.whole_config, hidden_size=2, vocab_size=vocab_size)
+        self.real_config = stage.config
         self.device = stage.device
         self.embedding = stage.embedding
         self.embedding_on_host = stage.embedding_on_host
@@ -117,7 +119,7 @@ class EmulatedStage(Stage):
         kv = cache.blocks[:, int(self._is_adapter), :, 0, :, 0].numpy().view(np.uint64)
         self._keys, self._values = kv.swapaxes(0, 1)
         self._windows = self.roofline.recording.windows or {0: 0}  # A recurrent state holds nothing here.
-        self._acceptance = spec.scripted_acceptance or 1e-9
+        self._script = script
         # Special tokens, and so the ends of answers, are at the very start of a vocabulary or at its very end.
         margin = min(vocab_size // 4, max(_SPECIAL_TOKENS, vocab_size // 50))
         self._ordinary_tokens = np.arange(margin, vocab_size - margin, dtype=np.int32)
@@ -143,7 +145,8 @@ class EmulatedStage(Stage):
         if isinstance(self._shards, EmulatedGroup):
             self._shards.align()
         query_lens = np.diff(batches[0].query_starts.numpy()).astype(np.int64)
-        self.clock.launch(self.roofline.forward(len(hidden), query_lens, batches[0].kv_lens.numpy().astype(np.int64)))
+        requests = Requests.each_of(query_lens, batches[0].kv_lens.numpy().astype(np.int64))
+        self.clock.launch(self.roofline.forward(len(hidden), requests))
         stream = hidden.numpy().view(np.uint64)[: query_lens.sum()]
         contexts = _Contexts(stream[:, _TOKEN], batches[0], query_lens)
         has_context = self.embedding is None
@@ -175,17 +178,48 @@ class EmulatedStage(Stage):
         return torch.from_numpy(self._ordinary_tokens[self._hashes(settings) % len(self._ordinary_tokens)])
 
     def sample_drafts(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
-        """Each draft has its own chance of being right, which is its probability too. Their mean is the acceptance."""
         rows = len(settings)
         cost = self.roofline.sampling(rows, whole_rows=rows)
         if self.clock.graph_launched_at is not None:
             cost = cost.plus(self.roofline.round_bookkeeping(for_a_draft=True))
         self.clock.launch(cost if self._is_adapter else cost.plus(self.roofline.probabilities(rows)))
+        tokens, probabilities = self._ranked(settings, 1)
+        return tokens[:, 0], probabilities[:, 0]
+
+    def rank_drafts(self, logits: Tensor, settings: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        rows = len(settings)
+        self.clock.launch(self.roofline.probabilities(rows).plus(self.roofline.runner_up(rows), count))
+        return self._ranked(settings, count)
+
+    def _ranked(self, settings: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Each row's draft and runners-up, [rows, count]. The script says where the target's token is among them.
+
+        A runner-up has half the probability that those before it leave, and at most the draft's.
+        """
         hashes = self._hashes(settings)
-        chances = _uniform(_mix(hashes + 1)) ** (1 / self._acceptance - 1)
-        is_wrong = _uniform(_mix(hashes + 2)) >= chances
-        tokens = self._ordinary_tokens[(hashes + is_wrong) % len(self._ordinary_tokens)]
-        return torch.from_numpy(tokens), torch.from_numpy(chances.astype(np.float32))
+        confidences, ranks = self._script.draw(_uniform(_mix(hashes + 1)), _uniform(_mix(hashes + 2)))
+        places = np.arange(count)
+        ordinary = len(self._ordinary_tokens)
+        tokens = self._ordinary_tokens[(((hashes % ordinary).astype(np.int64) - ranks)[:, None] + places) % ordinary]
+        probabilities = np.minimum(confidences[:, None], (1 - confidences[:, None]) / 2.0**places)
+        probabilities[:, 0] = confidences
+        return torch.from_numpy(tokens), torch.from_numpy(probabilities.astype(np.float32))
+
+
+class EmulatedRunner(Runner):
+    """Runs a stand-in, with the graphs and the copies that its real stage would have."""
+
+    stage: EmulatedStage
+
+    @property
+    def launch_bound_tokens(self) -> int:
+        return launch_bound_tokens(self.stage.real_config)
+
+    def copy_blocks(self, copy: Sequence[int]) -> None:
+        """Gathering the blocks and scattering them each read and write every byte."""
+        size = len(copy) // 2 * self.cache.layout.block.block_bytes
+        self.stage.clock.launch(Cost(2 * self.stage.clock.card.kernel_seconds(2 * size), 3))
+        super().copy_blocks(copy)
 
 
 def adapter_stage(first: Stage, like_layer: int, draft_vocab_size: int) -> Stage:
@@ -200,7 +234,7 @@ class ScriptedAdapter(Adapter):
 
     def __init__(self, stage: EmulatedStage, cache: KVCache) -> None:
         self._stage = stage
-        self.runner = Runner(stage, cache)
+        self.runner = EmulatedRunner(stage, cache)
 
     def draft(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Callable[[], EarlyDrafts]:
         wanted = one_draft_each(chunks, logprobs=None)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.executor.commands import CopiedKV, CopyKV
+from runtime.executor.commands import CopiedKV, CopyKV, Span
 from runtime.executor.copier import WINDOW_BYTES, Copier
 from runtime.executor.emulated.clock import Clock
 from runtime.executor.emulated.counting import CountingKernels
@@ -43,7 +43,8 @@ class EmulatedGroup(ProcessGroup):
 
     def send(self, tensor: Tensor) -> None:
         size = len(tensor) * self._row_bytes if tensor.dim() == 2 else tensor.nbytes
-        _, arrival = self._clock.link.occupy(self._clock.card.link_seconds(size), self._clock.stream.next_start)
+        start, arrival = self._clock.link.occupy(self._clock.card.link_seconds(size), self._clock.stream.next_start)
+        self._clock.transfers.append(Span("send", start, arrival - start))
         super().send(torch.cat([tensor.flatten().long(), torch.tensor([int(arrival * 1e9)])]))
 
     def post_receive(self, into: Tensor) -> Callable[[], Tensor]:

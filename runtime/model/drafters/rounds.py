@@ -23,7 +23,7 @@ from runtime.model.sampling.sampler import LOGIT_ROWS, noise_keys, settings_of
 from runtime.model.staging import Download, on_host
 from runtime.paged_kv.groups import GroupBlocks
 
-_MOST_SEQUENCES = 32  # A round with more takes so long that the host's share of it does not show.
+MOST_SEQUENCES = 32  # A round with more takes so long that the host's share of it does not show.
 _SETTINGS_WORDS = 6
 _SCALARS = struct.Struct("=3if")
 
@@ -88,22 +88,22 @@ class Rounds:
         self._row_parts = [_SETTINGS_WORDS, _SCALARS.size // 4, self._reading, self._hints, *self._group_counts]
         self._row_words = sum(self._row_parts)
         zeros = partial(torch.zeros, dtype=torch.int32, device=target.device)
-        self._tables_at = _MOST_SEQUENCES * self._row_words
+        self._tables_at = MOST_SEQUENCES * self._row_words
         groups = [*target.groups, *drafter.runner.groups]
-        table_words = _MOST_SEQUENCES * sum(group.table_width(draft.context, 4 * self._most_gained) for group in groups)
+        table_words = MOST_SEQUENCES * sum(group.table_width(draft.context, 4 * self._most_gained) for group in groups)
         self._packed = zeros(self._tables_at + table_words)
-        self._results = zeros(_MOST_SEQUENCES * (4 * max_depth + 1))
+        self._results = zeros(MOST_SEQUENCES * (4 * max_depth + 1))
         # Each sequence's tokens from the last round. A further row stays zero, for sequences that were not in it.
-        self._sampled = zeros(_MOST_SEQUENCES + 1, self._most_gained)
-        self._gained = zeros(_MOST_SEQUENCES + 1)
+        self._sampled = zeros(MOST_SEQUENCES + 1, self._most_gained)
+        self._gained = zeros(MOST_SEQUENCES + 1)
         self._counting = torch.arange(max(self._most_gained, self._reading), dtype=torch.int32, device=target.device)
         self._graphs: dict[int, list[tuple[int, Replay]]] = {}  # by depth: each graph's sequences, in rising order
 
     def capture(self, max_sequences: int, max_tokens: int, depths: Iterable[int], record: Recorder) -> None:
         """Captures the largest graph first, so that the others fit in the memory that it leaves in their pool."""
-        self._load([], _MOST_SEQUENCES)
+        self._load([], MOST_SEQUENCES)
         for depth in sorted(depths, reverse=True):
-            most = min(max_sequences, _MOST_SEQUENCES, min(max_tokens, LOGIT_ROWS) // max(depth + 1, self._reading))
+            most = min(max_sequences, MOST_SEQUENCES, min(max_tokens, LOGIT_ROWS) // max(depth + 1, self._reading))
             counts = reversed(token_counts(most) if most else [])
             self._graphs[depth] = [(count, record(partial(self._run, count, depth))) for count in counts][::-1]
 

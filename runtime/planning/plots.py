@@ -1,18 +1,16 @@
-"""SampledTokens a benchmark's rows. A mode has the same colour in every panel and every plot."""
+"""Draws the rows of a plan or a benchmark. A mode has the same colour in every panel and every plot."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
-
-from bench.common import Row
+from typing import Any, NamedTuple
 
 _COLOURS = {
-    "tab:blue": ("outrider", "one process", "plain replicas"),
-    "tab:orange": ("speculating replicas",),
+    "tab:blue": ("outrider", "one process", "replicas"),
+    "tab:orange": ("replicas with a draft",),
     "tab:green": ("TP",),
     "tab:red": ("TP with a draft",),
-    "tab:purple": ("SP", "SP, in pairs"),
-    "tab:brown": ("pooled", "the best pool"),
+    "tab:purple": ("SP",),
+    "tab:brown": ("pooled", "a pool"),
     "tab:pink": ("selective SP",),
     "tab:olive": ("PP",),
 }
@@ -21,7 +19,7 @@ _FOR_OTHERS = ("tab:gray", "tab:cyan", "black", "goldenrod", "navy", "darkgreen"
 
 class Panel(NamedTuple):
     title: str
-    rows: list[Row]
+    rows: list[dict[str, Any]]
     x: str  # these three are columns
     y: str
     line: str
