@@ -57,7 +57,8 @@ def ranks_in(answer: Sequence, model: DraftModel) -> Iterator[tuple[float, int]]
         with drafter.stage.kernels.computing():
             logits = drafter.stage.logits(hidden[-len(positions) :])
             on_device = upload(array("i", settings), drafter.device).view(len(positions), -1)
-            ranked, probabilities = drafter.stage.rank_drafts(logits, on_device, RANKS)
+            none_left_out = on_device.new_full((len(positions),), -1)
+            ranked, probabilities = drafter.stage.rank_drafts(logits, on_device, RANKS, none_left_out)
         for position, own, confidence in zip(positions, ranked.tolist(), probabilities[:, 0].tolist(), strict=True):
             yield confidence, [*own, tokens[position]].index(tokens[position])
 

@@ -1,6 +1,7 @@
-"""Every way to use the same EMULATED cards: total tokens/s against each request's, beside `outrider plan`'s figure."""
+"""Steady decoding in each mode's best layout of some EMULATED cards, beside `outrider plan`'s figure."""
 
 import argparse
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 
@@ -9,47 +10,67 @@ from bench.pace import steady
 from bench.plans import add_plan_flags, options_for, question_of
 from runtime.api.frontend import Frontend
 from runtime.engine.config.options import EngineOptions
+from runtime.executor.devices import listed_devices
 from runtime.planning.plots import Panel, plot
-from runtime.planning.search import Goal
+from runtime.planning.search import Goal, Prediction
 
-_LONGEST = 1024  # No request ends while it is timed.
+_LONGEST = 2048  # No request ends while it is timed.
+_SHARE = "share of the best layout's tokens/s"
 
 
-def decoding_rate(args: argparse.Namespace, options: EngineOptions, requests: int) -> float:
+def measure(args: argparse.Namespace, options: EngineOptions, requests: int) -> Row:
     with closing(Frontend(replace(options, max_model_len=args.prompt_tokens + _LONGEST))) as frontend:
-        prompts = random_prompts(requests, args.prompt_tokens)
-        return steady(frontend, prompts, exactly(_LONGEST), args.seconds).tokens_per_second
+        pace = steady(frontend, random_prompts(requests, args.prompt_tokens), exactly(_LONGEST), args.seconds)
+        stats = frontend.stats()
+    guessed = stats["ahead_hits"] + stats["ahead_misses"]
+    row: Row = {"tokens/s": pace.tokens_per_second, "each request's": pace.tokens_per_second / requests}
+    return row | {"busy": pace.busy_share, "hit rate": stats["ahead_hits"] / guessed if guessed else None}
 
 
-def best_of_each_mode(args: argparse.Namespace, device: str, cards: int) -> list[Row]:
-    """Each mode runs in the layout, and with the options, that the plan finds best for that many requests."""
+def chosen(args: argparse.Namespace, ranking: list[Prediction]) -> Iterator[Prediction]:
+    """The best layout of each mode, or of each mode or layout that `--only` names."""
+    for name in args.only or dict.fromkeys(each.layout.mode for each in ranking):
+        yield from [each for each in ranking if name in (each.layout.mode, each.layout.name)][:1]
+
+
+def compare(args: argparse.Namespace, device: str, cards: int) -> list[Row]:
+    """Each layout runs with the options that the plan finds best for that many requests."""
     question = question_of(args, device, cards)
     search = question.search(cards)
     rows = []
-    for requests in (max(1, round(cards * each)) for each in args.requests_a_card):
+    for requests in args.requests or [max(1, round(cards * each)) for each in args.requests_a_card]:
         ranking, _ = search.rank(Goal(requests))
-        for mode, best in {each.layout.mode: each for each in reversed(ranking)}.items():
-            if args.only and mode not in args.only:
-                continue
-            rate = decoding_rate(args, options_for(args, question, best), requests)
-            row: Row = {"mode": mode, "layout": best.layout.name, "depth": best.layout.depth or None}
-            row |= {"requests": requests, "total tokens/s": rate, "each request's tokens/s": rate / requests}
-            rows.append(row | {"planned": search.decoding_rate(best.layout, requests)})
+        if len(set(search.hardware.devices)) > 1:
+            ranking = [each for each in ranking if len(each.layout.devices) == cards]
+        own: list[Row] = []
+        for best in chosen(args, ranking):
+            layout = best.layout
+            row: Row = {"requests": requests, "mode": layout.mode, "layout": layout.name, "depth": layout.depth or None}
+            row["planned"] = search.decoding_rate(layout, requests)
+            own.append(row if args.only_plan else row | measure(args, options_for(args, question, best), requests))
+        rates = [row.get("tokens/s", row["planned"]) for row in own]
+        rows += [row | {_SHARE: rate / max(rates)} for row, rate in zip(own, rates, strict=True)]
     return rows
 
 
 def main() -> None:
     parser = parser_for(__doc__, plots=True)
     add_plan_flags(parser)
-    parser.add_argument("--cards", type=int, nargs="+", default=[8])
+    parser.add_argument("--also", nargs="+", default=[], metavar="DEVICE", help="further kinds of card, in turn")
+    parser.add_argument("--cards", type=int, nargs="+", default=[8], help="unless the device is a list")
     parser.add_argument("--requests-a-card", type=float, nargs="+", default=[1, 16, 128])
+    parser.add_argument("--requests", type=int, nargs="+", help="in all, in place of --requests-a-card")
     parser.add_argument("--seconds", type=float, default=0.3, help="of decoding for each point, on the cards' clock")
-    parser.add_argument("--only", nargs="+", help="these modes, by their names in the results")
+    parser.add_argument("--only", nargs="+", help="these modes or layouts, by their names in the results")
+    parser.add_argument("--only-plan", action="store_true", help="run nothing")
     args = parse(parser, model="tiny", draft_model="tiny", cards=[2], requests_a_card=[2], seconds=0.02)
-    tables = {f"{cards} cards": best_of_each_mode(args, args.device, cards) for cards in args.cards}
+    tables = {}
+    for device in (args.device, *args.also):
+        for cards in [len(listed_devices(device))] if "," in device else args.cards:
+            title = f"{args.model} on {cards} × {device}" + ", as planned" * args.only_plan
+            tables[title] = compare(args, device, cards)
     report(args, tables)
-    axes = "each request's tokens/s", "total tokens/s"
-    plot(args.plot, [Panel(title, rows, *axes, "mode") for title, rows in tables.items()])
+    plot(args.plot, [Panel(title, rows, "requests", _SHARE, "mode") for title, rows in tables.items()], log_x=True)
 
 
 if __name__ == "__main__":

@@ -207,6 +207,7 @@ def main() -> None:
         "target_workers": args.workers[1],
         "draft_max_num_seqs": args.batches[0],
         "max_num_seqs": args.batches[1],
+        "draft_ahead": "off",  # `bench.ahead` and `bench.layouts` measure that.
     }
     options = EngineOptions(
         with_tokenizer(args.model),

@@ -138,6 +138,10 @@ class CostModel:
         first_step = self.forward(requests + backlog, keys) if backlog else step
         return first_step + (depth - 1) * step
 
+    def drafting_ahead(self, rows: float, keys: float, depth: int, branches: float, branch_keys: float) -> float:
+        """The seconds that a drafter takes to read `rows`, and to make `depth` drafts on each of its guesses."""
+        return self.forward(rows, keys) + depth * self.forward(branches, branch_keys)
+
     def observe(self, rows: float, seconds: float, keys: float = 0) -> None:
         """Learns from a forward's time. The rows and the keys share the error as they shared the prediction."""
         if keys:

@@ -80,7 +80,7 @@ class FakeCache:
                 else:
                     self.slots[block, offset] = host.get((host_block, offset))
 
-    def _copy_blocks(self, copy):
+    def copy_blocks(self, copy):
         for source, destination in zip(copy[: len(copy) // 2], copy[len(copy) // 2 :], strict=True):
             for offset in range(self.block_size):
                 self.slots[destination, offset] = self.slots.get((source, offset))
@@ -123,7 +123,7 @@ class FakeCache:
                 held = self.slots[self.slot(blocks, position)]
                 assert held == (number, context[: position + 1]), "the KV belongs to another sequence"
         if self.cells:
-            self._copy_blocks(chunk.other_groups[-1].copied_before)
+            self.copy_blocks(chunk.other_groups[-1].copied_before)
             self._check_cell(chunk, context)
         drawn = []
         for position, token in enumerate(chunk.tokens, chunk.start):
@@ -134,5 +134,5 @@ class FakeCache:
             if self.cells:
                 self._write_cell(chunk, context)
         if self.cells:
-            self._copy_blocks(chunk.other_groups[-1].copied_after)
+            self.copy_blocks(chunk.other_groups[-1].copied_after)
         return SampledTokens(drawn[len(drawn) - chunk.sampled :])

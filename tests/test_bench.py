@@ -65,6 +65,7 @@ def test_gpu_checks_first_run_ends_within_ten_minutes():
         "layouts --plot",
         "plans --requests-per-second=200",
         "draft_record",
+        "ahead",
         "speculation --device=emulated:h100 --depths auto in-parts:2",
         "speculation --busy-spell --batches=1 --depths no-lookup:2 whole-head:2 ngram:auto",
         "replicas",

@@ -3,21 +3,24 @@
 import json
 import os
 import random
-from collections import deque
+from collections import Counter, deque
 
 import pytest
 
 from bench.pool_profile import PoolProfile, SideProfile
 from bench.simulator import Scenario, Simulation
 from runtime.costs import CostCurve, CostModel
-from runtime.executor.commands import Run
+from runtime.executor.commands import Draft, Run
 from runtime.executor.processes.channel import readable
 from runtime.executor.processes.mailbox import Mailbox
-from runtime.model.chunk import Chunk, Proposal
+from runtime.executor.processes.records import Decoder, encode
+from runtime.model.chunk import Chunk, Proposal, SampledTokens
+from runtime.model.drafters.branches import branches_of
 from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.groups import without_copies
 from runtime.paged_kv.manager import KVCacheManager
 from runtime.pool import admission
+from runtime.pool.chunks import drafting_of, run_of
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
 from runtime.pool.state import DRAFT, TARGET, PoolBatch, PoolState, SideSpec, Worker, share_devices
@@ -36,16 +39,13 @@ class FakeWorker:
     def __init__(self, host, extents):
         self.cache, self.host, self._extents = FakeCache(extents.groups), host, extents
         self.queues = {"run": deque(), True: deque(), False: deque()}
+        self._last = None  # the chunks that it verified last, and their tokens
 
     def accept(self, command):
-        if isinstance(command, PoolBatch):
-            items = command.items.values()
-            self.queues["run"].append(
-                (
-                    command,
-                    [(item.chunk._replace(blocks=list(item.chunk.blocks)), item.depth) for item in items],
-                )
-            )
+        if isinstance(command, PoolBatch):  # What is sent no longer changes with the planner's tables.
+            work = run_of(command) if command.worker.side == TARGET else Draft(0, drafting_of(command))
+            (decoder := Decoder()).feed(encode(work))
+            self.queues["run"].append((command, next(decoder)))
             return
         side = command.batch.worker.side
         plans = (
@@ -64,20 +64,35 @@ class FakeWorker:
             self.copy(transfer, segments[::-2])
         return FakeWorker(self.host, self._extents)
 
-    def draft(self, chunk, depth, draw):
-        drafts, draws = [], self.cache.run(chunk)
+    def verify(self, run):
+        chunks = (run.after(*self._last) if run.followers else run).chunks
+        self._last = chunks, [token for chunk in chunks for token in self.cache.run(chunk).tokens]
+        return SampledTokens(self._last[1])
+
+    def _drafts(self, chunk, sampled, depth, draw):
+        drafts = []
         for _ in range(depth):
-            drafts.append(draws.tokens[0] if draw.random() < 0.7 else 1)
+            drafts.append(sampled[0] if draw.random() < 0.7 else 1)
             if len(drafts) < depth:
-                chunk = chunk._replace(
-                    tokens=drafts[-1:], start=chunk.end, other_groups=without_copies(chunk.other_groups)
-                )
-                draws = self.cache.run(chunk)
-        return Proposal(drafts, [draw.random() for _ in drafts])
+                others = without_copies(chunk.other_groups)
+                chunk = chunk._replace(tokens=drafts[-1:], start=chunk.end, other_groups=others)
+                sampled = self.cache.run(chunk).tokens
+        return drafts
+
+    def draft(self, work, draw):
+        """Every guess is one of the three usual tokens, so some come true."""
+        sampled = [self.cache.run(chunk).tokens for chunk in work.chunks]
+        branches, copy = branches_of(work, self.cache.groups) if work.guesses else ([], [])
+        self.cache.copy_blocks(copy)
+        depths = [0 if work.guesses and work.guesses[index].counts else each for index, each in enumerate(work.depths)]
+        proposals = [self._drafts(*each, draw) for each in zip(work.chunks, sampled, depths, strict=True)]
+        for branch in branches:
+            chunk = branch.before._replace(tokens=[(branch.row + branch.rank) % 3])
+            proposals.append([*chunk.tokens, *self._drafts(chunk, self.cache.run(chunk).tokens, branch.depth, draw)])
+        return [Proposal(tokens, [draw.random() for _ in tokens]) for tokens in proposals]
 
 
-@pytest.mark.parametrize("seed", range(300))
-def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
+def run_shuffled(seed, monkeypatch, drafts_ahead):
     """No deadlock, starvation or leak, and every forward reads exactly its own request's KV."""
     draw, groups = random.Random(seed), groups_for(seed, monkeypatch, SIZE)
     longest = 90 if groups.have_windows else 40
@@ -93,6 +108,7 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
             "examples.pool_policy:ShortestFirst",
         ]
     )
+    policy = "pooled" if drafts_ahead else policy
     counts = [draw.randint(1, 3), draw.randint(1, 3)] if policy == "pooled" else [2, 2]
     residency, contexts, costs = (
         draw.random() < 0.7,
@@ -118,6 +134,8 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
     fakes = {worker: FakeWorker(hosts[worker.side], stores[worker.side]) for pool in workers for worker in pool}
     arriving, finished, failure_rate = [random_sequence(draw, groups) for _ in range(20)], [], draw.choice((0, 0.02))
 
+    planner.state.guesses, followed = 5 * drafts_ahead, 0
+
     for now in range(20000):
         live, worker = [*planner.requests, *planner.waiting], draw.choice(list(fakes))
         pending = [(fake, kind) for fake in fakes.values() for kind, queue in fake.queues.items() if queue]
@@ -126,6 +144,8 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
         if seed % 3 == 0 and draw.random() < 0.05:
             planner.state.depth, planner.state.probes = draw.randint(0, planner.state.max_depth), draw.randint(0, 1)
             planner.state.least_chance = draw.choice((None, 0.0, 0.3))
+        if drafts_ahead and seed % 4 == 0 and draw.random() < 0.05:
+            planner.state.guesses = draw.choice((0, 1, 9))
         if arriving and draw.random() < 0.2:
             planner.add(arriving.pop())
         elif live and draw.random() < 0.005:
@@ -141,9 +161,11 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
             fake, kind = draw.choice(pending)
             command, work = fake.queues[kind].popleft()
             if kind == "run" and command.worker.side == DRAFT:
-                planner.drafted(command, [fake.draft(chunk, depth, draw) for chunk, depth in work], now)
+                planner.drafted(command, fake.draft(work.drafting, draw), now)
             elif kind == "run":
-                advanced = planner.verified(command, [fake.cache.run(chunk) for chunk, _ in work], now)
+                results = fake.verify(work).by_chunk([item.chunk for item in command.items.values()])
+                advanced = planner.verified(command, results, now)
+                followed += len(work.followers)
                 finished += [sequence for sequence in advanced if sequence.finish_reason]
             else:
                 fake.copy(command, work)
@@ -161,6 +183,20 @@ def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
     assert all(each.cache.num_free == each.cache.num_blocks and not each.batches for each in fakes)
     assert all(spec.host.num_free == spec.host.num_blocks for spec in specs)
     assert finished and all(sequence.tokens == expected_tokens(sequence) for sequence in finished)
+    assert not planner.state.verifying
+    return Counter(followed=followed, hits=planner.stats.ahead_hits, late=planner.stats.ahead_late)
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_shuffled_completions_aborts_and_failures(seed, monkeypatch):
+    assert not run_shuffled(seed, monkeypatch, drafts_ahead=False).total()
+
+
+@pytest.mark.parametrize("first_seed", range(0, 144, 18))
+def test_the_same_while_drafting_ahead(first_seed, monkeypatch):
+    """Any 18 seeds in a row have each kind of cache."""
+    counts = sum((run_shuffled(first_seed + each, monkeypatch, drafts_ahead=True) for each in range(18)), Counter())
+    assert counts["followed"] > 0 and counts["hits"] > counts["late"] > 0
 
 
 @pytest.mark.parametrize(

@@ -58,14 +58,18 @@ def named(name, parent=None):
         (PP | {"adapter": True}, [("rank 1", KILL)]),
         (SWAPS, [("the DMA process", KILL), ("the DMA process", STOP)]),
         (
-            POOL | {"target_workers": 2, "dma_placement": "process"},
+            POOL | {"target_workers": 2, "dma_placement": "process", "draft_ahead": "off"},
             [("worker draft 0", KILL), ("worker target 1", KILL), ("worker target 0", STOP), ("the DMA process", STOP)],
+        ),
+        (
+            POOL | {"target_workers": 2, "draft_ahead": "on"},
+            [("worker target 1", KILL), ("worker draft 0", KILL), ("worker target 0", KILL)],
         ),
         (POOL | TP, [("rank 1 of worker target 0", KILL), ("rank 0 of worker target 0", STOP)]),
         ({"data_parallel_size": 2, "max_num_seqs": 2}, [("replica 1", KILL), ("replica 0", STOP)]),
         ({"data_parallel_size": 2, "max_num_seqs": 2} | TP, [("rank 1", KILL), ("replica 0", STOP)]),
     ],
-    ids=["shards", "stages", "adapter", "swapping", "pool", "sharded pool", "replicas", "sharded replicas"],
+    ids=["shards", "stages", "adapter", "swapping", "pool", "ahead", "sharded pool", "replicas", "sharded replicas"],
 )
 def test_requests_go_on_with_the_same_tokens(tiny, tiny_draft, llm, tmp_path, options, faults):
     files = {"draft_model": tiny_draft, "adapter": write_adapter(tmp_path, tiny, 2)}

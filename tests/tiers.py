@@ -6,6 +6,7 @@ import re
 SLOW = [
     r"(aarch64|bench|big_models|cuda_double|determinism|embed|emulated|fairness)\.py",
     r"(machine|planning|recovery|releases|torchrun)\.py",
+    r"ahead\.py::test_(other_layouts|windows_and|a_hit)",
     r"batch_invariance\.py::TestTritonEngines",
     r"cache_groups\.py::test_(workers_run|a_router)",
     r"families\.py::test_(modes_with_workers|norms_across_heads|other_back_ends.*triton)",
@@ -27,7 +28,7 @@ SLOW = [
 # `make test-exhaustive`, which CI has no time for. Each repeats a slow test on one more target, family,
 # layout or way to install, or runs one of the longer benchmarks.
 EXHAUSTIVE = [
-    r"bench\.py::test_the_other_benchmarks_run\[(layouts|plans|pipeline|neighbours|agreement)",
+    r"bench\.py::test_the_other_benchmarks_run\[(layouts|plans|ahead|pipeline|neighbours|agreement)",
     r"batch_invariance\.py::TestTritonEngines::test_recurrent",
     r"bench\.py::test_gpu_check_rehearses_on_a_cpu\[other flags",
     r"big_models\.py::test_it_is_trained_for",

@@ -16,6 +16,9 @@ class EngineStats:
     d2h_bytes: int = 0
     migrations: int = 0
     worker_restarts: int = 0
+    ahead_hits: int = 0  # rounds whose drafts were made ahead, for the very verdict that came
+    ahead_misses: int = 0  # rounds whose verdict had not been guessed
+    ahead_late: int = 0  # the hits whose drafts reached the driver after that verdict
     busy_s: float = 0.0  # the seconds that a device has computed for, on average; in a pool, over the targets
     host_delay_s: float = 0.0  # the seconds that such a device has waited for the host alone
 

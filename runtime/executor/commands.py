@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from runtime.errors import NO_TOKEN
 from runtime.executor.processes.records import message
 from runtime.executor.processes.supervisor import Lost
 from runtime.model.chunk import Chunk, Drafting, EarlyDrafts, Masks, Proposal, RoundResult, RoundRow, SampledTokens
@@ -36,6 +37,26 @@ class CopiedKV(NamedTuple):
     spans: Sequence[Span] = ()  # the same copy on the other shards
 
 
+class Follower(NamedTuple):
+    """A sequence that goes on from the run before, whose verdict the rank will know before the engine does."""
+
+    row: int  # its chunk's index in that run
+    blocks: Sequence[int]
+    until: int  # the end of the positions that it may compute
+    candidates: Sequence[Sequence[int]]  # each is a position, a guess of the token there, and the drafts after that
+
+    def chunk_after(self, last: Chunk, sampled: Sequence[int]) -> Chunk | None:
+        """The token that the target added to its `last` chunk, and any drafts for that outcome. None at its end."""
+        drafts = last.tokens[len(last.tokens) - last.sampled + 1 :]
+        accepted = next((index for index, draft in enumerate(drafts) if draft != sampled[index]), len(drafts))
+        position = last.end - len(drafts) + accepted
+        if (token := sampled[accepted]) == NO_TOKEN or position >= self.until:
+            return None
+        hit = next((each for each in self.candidates if each[0] == position and each[1] == token), (position, token))
+        tokens = list(hit[1 : 1 + self.until - position])
+        return Chunk(tokens, position, self.blocks, len(tokens), last.rule)
+
+
 @message
 class Run(NamedTuple):
     """A batch, which goes through every stage. Each stage does the fields in order, and answers with `Ran`."""
@@ -46,6 +67,13 @@ class Run(NamedTuple):
     follows: bool = False  # On one stage, the chunks' negative tokens stand for the samples of the run before.
     placeholders: Sequence[Chunk] = ()  # One-token chunks whose token is unknown. The run waits for its `Settle`.
     masked: bool = False  # The last stage samples once it has a `MasksFor`, which comes before the next run.
+    followers: Sequence[Follower] = ()  # On one stage, their chunks come after `chunks`.
+
+    def after(self, last_chunks: Sequence[Chunk], tokens: Sequence[int]) -> "Run":
+        """The run with its followers' chunks, given the chunks of the run before and all that those sampled."""
+        sampled = SampledTokens(tokens).by_chunk(last_chunks)
+        chunks = (each.chunk_after(last_chunks[each.row], sampled[each.row].tokens) for each in self.followers)
+        return self._replace(chunks=[*self.chunks, *filter(None, chunks)], followers=())
 
 
 @message

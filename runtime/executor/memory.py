@@ -169,5 +169,7 @@ class MemoryPlan:
         if self._room.card_total is None:
             workers = (sharers + len(self._placement.neighbours)) * limits.sharing_replicas
             spare = min(spare // 2 // workers, max(_CPU_DEFAULT_BYTES // workers, longest_request * block_bytes))
-        useful = 2 * limits.max_num_seqs * longest_request  # More would serve only the prefix cache.
+        useful = (
+            max(2 * limits.max_num_seqs, spec.resident_seqs) * longest_request
+        )  # More serves only the prefix cache.
         return block_size * max(1 + state_blocks, min(spare // block_bytes, useful, addressable))

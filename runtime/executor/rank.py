@@ -50,6 +50,7 @@ class Rank:
         self._stage, shard = divmod(placement.rank, spec.shards)
         self._reports = shard == 0  # The other shards have the same results.
         self._last_samples: Tensor | None = None  # the tokens that the last run sampled, still on the device
+        self._last_run: tuple[Run, Stopwatch] | None = None
         self._awaiting_masks: dict[int, Callable[[Masks], Pending]] = {}  # by ticket: what finishes a masked run
         self._patience = watchdog.patience()
         self._row_seconds: deque[float] = deque(maxlen=16)  # the seconds for each row in recent commands
@@ -74,7 +75,7 @@ class Rank:
         with computing_on(self.device.torch_device):
             match command:
                 case Run():
-                    return self._run(command, arrival)
+                    return self._run(self._after_the_verdict(command) if command.followers else command, arrival)
                 case MasksFor():  # A run that settled to no rows has been answered already.
                     finish = self._awaiting_masks.pop(command.ticket, None)
                     return finish(command.masks) if finish else None
@@ -107,6 +108,21 @@ class Rank:
             self._row_seconds.append(times[1] / rows)
         return times
 
+    def _shared_samples(self) -> Tensor | None:
+        """The last run's tokens. All shards go on from the first one's."""
+        own = self._last_samples
+        if own is None or not len(own):
+            return None
+        return self._groups.shards.from_first(own) if self._groups.shards else own
+
+    def _after_the_verdict(self, run: Run) -> Run:
+        """Waits for the run before, and completes this one from its tokens, with no word from the engine."""
+        tokens = self._shared_samples()
+        assert self._last_run is not None and tokens is not None
+        last, stopwatch = self._last_run
+        stopwatch.times()
+        return run.after(last.chunks, tokens.tolist())
+
     def _run(self, run: Run, arrival: Arrival | None) -> Pending | None:
         """Launches the forward. Sampling follows at once, or when the run's masks have come."""
         model = self.loaded_model
@@ -117,9 +133,8 @@ class Rank:
         key = self._watch(rows)
         received = arrival() if arrival else None
         stopwatch = self.device.stopwatch()
-        last_samples = None
-        if run.follows and (own := self._last_samples) is not None and len(own):
-            last_samples = groups.shards.from_first(own) if groups.shards else own  # All go on from the first shard's.
+        self._last_run = run, stopwatch
+        last_samples = self._shared_samples() if run.follows else None
         hidden = model.runner.forward(run.chunks, last_samples, received) if run.chunks else None
 
         def finish(masks: Masks | None) -> Pending:
@@ -195,6 +210,6 @@ class Rank:
     def close(self) -> None:
         if self.loaded_model.copier:
             self.loaded_model.copier.close()
-        del self.loaded_model, self._last_samples, self._awaiting_masks
+        del self.loaded_model, self._last_samples, self._last_run, self._awaiting_masks
         with computing_on(self.device.torch_device):
             self.device.release_memory()

@@ -57,6 +57,7 @@ class ExecutorSpec:
     dma_placement: str | None = None
     tapped_layer: int | None = None  # the layer whose input comes back with each run, for training
     emulation: Emulation | None = None
+    resident_seqs: int = 0  # in a pool: the requests whose KV a worker may keep between their batches
     traced: bool = False  # whether answers carry spans
     kv_tokens: int | None = None  # the cache's size; by default, as many tokens as fit every rank
     round_depths: Sequence[int] = ()  # the depths at which to capture whole rounds, if the device has graphs

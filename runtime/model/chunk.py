@@ -74,12 +74,36 @@ class SampledTokens(NamedTuple):
         return results
 
 
+class Guesses(NamedTuple):
+    """Asks for drafts after each of the likeliest tokens that a target may add to a chunk that it is verifying."""
+
+    counts: Sequence[int] = ()  # the tokens to guess for each of the chunk's sampled rows
+    until: int = 0  # the end of the positions that may be drafted
+
+    def depth_at(self, position: int, depth: int) -> int:
+        return min(depth, self.until - 1 - position)
+
+    def by_position(self, chunk: Chunk, depth: int) -> list[tuple[int, int, int]]:
+        """For each sampled row: the position of its guesses, their count, and the drafts that follow each."""
+        positions = enumerate(self.counts, chunk.end - chunk.sampled + 1)
+        return [(position, count, self.depth_at(position, depth)) for position, count in positions]
+
+
 class Drafting(NamedTuple):
-    """Asks a drafter for `depths[i]` tokens after `chunks[i]`, which samples one row unless that is 0."""
+    """Asks a drafter for `depths[i]` tokens after `chunks[i]`, or after each of its guesses.
+
+    The answer has a proposal for each chunk, and then one for each guess, which begins with the guessed token.
+    """
 
     chunks: Sequence[Chunk]
     depths: Sequence[int]
     target_blocks: Sequence[Sequence[int]] = ()  # for a head: each chunk's table in the target's cache
+    guesses: Sequence[Guesses] = ()  # for each chunk, if any has some
+    spare_blocks: Sequence[int] = ()  # for the guesses' own KV
+
+    @property
+    def proposals(self) -> int:
+        return len(self.chunks) + sum([sum(guesses.counts) for guesses in self.guesses])
 
 
 class Proposal(NamedTuple):

@@ -225,12 +225,15 @@ class Stage:
         tokens = self.kernels.sample(logits, settings).clamp_(min=0)
         return tokens, probabilities.gather(1, tokens.long()[:, None])[:, 0].nan_to_num_(0)
 
-    def rank_drafts(self, logits: Tensor, settings: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    def rank_drafts(self, logits: Tensor, settings: Tensor, count: int, excluded: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's draft and its runners-up under the same noise, with their probabilities: [rows, count] each.
 
-        A runner-up is what would be sampled without the tokens before it. This overwrites the logits.
+        A runner-up is what would be sampled without the tokens before it. `excluded` has, for each row, a token to
+        leave out or -1. This overwrites the logits.
         """
         probabilities = logits.softmax(1)
+        columns = excluded.long().clamp(0, logits.shape[1] - 1)[:, None]
+        logits.scatter_(1, columns, logits.gather(1, columns).masked_fill_(excluded[:, None] >= 0, -torch.inf))
         ranked = []
         for _ in range(count):
             ranked.append(self.kernels.sample(logits, settings).clamp_(min=0)[:, None])

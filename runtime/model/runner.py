@@ -15,7 +15,7 @@ from runtime.model.graphs import Graphs, Recorder, cuda_recorder, launch_bound_t
 from runtime.model.kv_cache import KVCache
 from runtime.model.sampling.logits import TokenHistory
 from runtime.model.sampling.rule import Penalties, SamplingRule
-from runtime.model.sampling.sampler import Samples
+from runtime.model.sampling.sampler import Ranking, Samples
 from runtime.model.staging import on_host, pack_batch, resolve, upload, view_batch
 from runtime.paged_kv.block_pool import BlockPool
 from runtime.paged_kv.groups import GroupTable
@@ -101,11 +101,12 @@ class Runner:
                 self.copy_blocks(copy)
             return hidden
 
-    def copy_blocks(self, copy: Sequence[int]) -> None:
+    def copy_blocks(self, copy: Sequence[int], with_token_ids: bool = False) -> None:
         """`copy` lists the sources, and then as many destinations."""
         sources, destinations = upload(array("q", copy), self.device).chunk(2)
-        words = self.cache.blocks.flatten(1).view(torch.int32)
-        words.index_copy_(0, destinations, words.index_select(0, sources))
+        kv = self.cache.blocks.flatten(1).view(torch.int32)
+        for words in (kv, self._histories.tokens) if with_token_ids else (kv,):
+            words.index_copy_(0, destinations, words.index_select(0, sources))
 
     def _forward(self, chunks: Sequence[Chunk], last_samples: Tensor | None, hidden: Tensor | None) -> Tensor:
         if hidden is None and not self._embeds:
@@ -140,9 +141,12 @@ class Runner:
         last_samples: Tensor | None = None,
         masks: Masks | None = None,
         with_probabilities: bool = False,
+        ranking: Ranking | None = None,
     ) -> Samples:
         with self.stage.kernels.computing():
-            return Samples(self.stage, self._histories, hidden, chunks, last_samples, masks, with_probabilities)
+            return Samples(
+                self.stage, self._histories, hidden, chunks, last_samples, masks, with_probabilities, ranking
+            )
 
     def scratch_tables(self, lengths: Iterable[int]) -> list[list[GroupTable]]:
         """Each cache group's table, for made-up sequences. They take the first blocks, so must precede real work."""

@@ -109,6 +109,18 @@ class CacheGroup:
     def chunk_sent(self, table: GroupTable) -> None:
         """Notes that whatever touches the cache from now on runs after the table's last chunk."""
 
+    # Branches, which go on from a sequence's position in blocks of their own.
+
+    def branch_blocks(self, position: int, end: int) -> int:
+        """The blocks that a branch needs for positions [position, end)."""
+        return blocks_for(end, self.block_size) - position // self.block_size
+
+    def branch(self, table: GroupBlocks, position: int, own: list[int]) -> tuple[GroupBlocks, Sequence[int]]:
+        """A branch's table, and the sequence's blocks of which its first `own` blocks must begin as copies."""
+        shared = position // self.block_size - table.first
+        copied = table.blocks[shared : shared + 1] if position % self.block_size else ()
+        return GroupBlocks([*table.blocks[:shared], *own], table.first), copied
+
     # The prefix cache.
 
     def _own_hashes(self, hashes: Sequence[bytes]) -> Sequence[bytes]:

@@ -40,6 +40,9 @@ class CacheGroups(list[CacheGroup]):
     def host_blocks(self, tokens: int) -> int:
         return sum(group.host_blocks(tokens) for group in self)
 
+    def branch_blocks(self, position: int, end: int) -> int:
+        return sum([group.branch_blocks(position, end) for group in self])
+
 
 def most_tokens(blocks_needed: Callable[[int], int], num_blocks: int) -> int:
     """The length of the longest sequence that fits in `num_blocks`."""
@@ -118,9 +121,9 @@ class KVCacheManager:
     def emptied(self) -> "KVCacheManager":
         return KVCacheManager(self.num_blocks, self.groups, self.prefix_caching)
 
-    def check_accounts(self, tables: Iterable[BlockTable] = ()) -> None:
-        """Asserts that every block is free, or held by just those of `tables` that list it."""
-        listed = Counter(block for table in tables for block in table.held)
+    def check_accounts(self, tables: Iterable[BlockTable] = (), borrowed: Iterable[int] = ()) -> None:
+        """Asserts that every block is free, `borrowed`, or held by just those of `tables` that list it."""
+        listed = Counter(block for table in tables for block in table.held) + Counter(borrowed)
         leaked = self.num_blocks - self.num_free - len(listed)
         assert not leaked, f"{leaked} KV blocks are neither free nor in a block table"
         assert all(self._pool.ref_counts[block] == count for block, count in listed.items()), "a count is wrong"
@@ -157,6 +160,13 @@ class KVCacheManager:
             fitting = bisect_right(further, self.num_free, key=lambda each: self.missing(table, each))
             self.reserve(table, further[fitting - 1])
         return min(tokens, table.covered)
+
+    def borrow(self, count: int) -> list[int]:
+        """Free blocks for no sequence, until `give_back`."""
+        return self._pool.allocate(count)
+
+    def give_back(self, blocks: Sequence[int]) -> None:
+        self._pool.release(blocks)
 
     def chunk_end(self, table: BlockTable, end: int) -> int:
         """Where the table's next chunk ends, at most at `end`. The chunk then has its blocks."""

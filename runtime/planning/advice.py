@@ -16,7 +16,8 @@ _MOST_ROWS = 16
 _MOST_RIVALS = 4
 _PLOTTED_CONCURRENCIES = [2**power for power in range(11)]
 _LEGEND = (
-    "PP is pipeline stages, TP tensor shards and SP speculative stages. A pool D+T has draft and target workers. "
+    "PP is pipeline stages, TP tensor shards and SP speculative stages. A pool D+T has draft and target workers, "
+    "and may draft ahead of the verdicts. "
     "The times are means: to a request's first token, and between its later ones."
 )
 

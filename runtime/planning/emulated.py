@@ -34,7 +34,8 @@ from runtime.planning.profile import Profile, shape_of, tick_name
 # These were measured on the host of docs/performance.md, with a core for each process.
 _STEP_HOST_SECONDS = 4e-4, 1.2e-5
 _ROUND_HOST_SECONDS = 6e-4, 4e-5
-_HAND_OVER_SECONDS = 3e-4
+_HAND_OVER_SECONDS = 4e-4
+_MOST_RESIDENT = 2**20  # A pool's worker may keep the KV of all its requests.
 
 
 class StagePrices:
@@ -187,6 +188,7 @@ class EmulatedHardware:
         replica = ReplicaConfig(options, config, draft, ReplicaPlacement(devices, cards[0].host_bytes), Trace())
         adapter = AdapterSpec("", min(config.attention_layers, default=0), False, config.as_drafter().covered_tokens)
         spec = replica.spec(stage_layers=list(map(len, split)), draft=draft, adapter=adapter if speculating else None)
+        spec = replace(spec, resident_seqs=_MOST_RESIDENT if pooled else 0)
         ranks = {(rank // shards, name): rank for rank, name in reversed(list(enumerate(devices)))}
         kv_tokens = []
         for (_, name), rank in ranks.items():

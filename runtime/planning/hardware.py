@@ -11,7 +11,7 @@ class Step(NamedTuple):
 
     requests: float  # that decode
     context: float
-    query_len: int = 1
+    query_len: float = 1
     prefill_rows: float = 0.0
     prompt_len: int = 1
 

@@ -19,6 +19,7 @@ class Layout(NamedTuple):
     draft_workers: int = 0
     target_workers: int = 0
     target_batch: int = 0  # in a pool, the most requests that a target verifies at once
+    ahead: bool = False  # whether a pool drafts ahead
     on_all_cores: bool = False  # whether one process takes the cores that stand for all the devices of a CPU
 
     @property
@@ -31,7 +32,7 @@ class Layout(NamedTuple):
     def name(self) -> str:
         drafting = "draft model" if self.draft_model else ""
         if self.draft_workers:
-            drafting = f"pool {self.draft_workers}+{self.target_workers}"
+            drafting = f"pool {self.draft_workers}+{self.target_workers}" + " ahead" * self.ahead
         name = " × ".join(filter(None, [drafting, self.split_name])) or "plain decoding"
         return name + " on all cores" * self.on_all_cores + f", {self.replicas} replicas" * (self.replicas > 1)
 
@@ -39,7 +40,7 @@ class Layout(NamedTuple):
     def mode(self) -> str:
         """The family of layouts that this one is in, whatever its sizes."""
         if self.draft_workers:
-            return "a pool"
+            return "a pool" + " drafting ahead" * self.ahead
         if self.stages > 1:
             return "SP" if self.adapter else "PP"
         return ("TP" if self.shards > 1 else "replicas") + " with a draft" * bool(self.draft_model)
@@ -59,6 +60,7 @@ class Layout(NamedTuple):
             options |= {"adapter": self.adapter, "drop_ratio": self.drop}
         if self.draft_workers:
             options |= {"draft_workers": self.draft_workers, "target_workers": self.target_workers}
+            options["draft_ahead"] = "on" if self.ahead else "off"
         return options
 
     def devices_by_replica(self) -> list[tuple[str, ...]]:

@@ -11,10 +11,11 @@ _COLOURS = {
     "tab:red": ("TP with a draft",),
     "tab:purple": ("SP",),
     "tab:brown": ("pooled", "a pool"),
+    "black": ("a pool drafting ahead",),
     "tab:pink": ("selective SP",),
     "tab:olive": ("PP",),
 }
-_FOR_OTHERS = ("tab:gray", "tab:cyan", "black", "goldenrod", "navy", "darkgreen", "maroon", "teal")
+_FOR_OTHERS = ("tab:gray", "tab:cyan", "goldenrod", "navy", "darkgreen", "maroon", "teal")
 
 
 class Panel(NamedTuple):

@@ -1,17 +1,25 @@
-"""A pool's round: NebulaSD's equation 3, with the time that its requests wait, and that their KV takes to follow."""
+"""A pool's round: NebulaSD's equation 3 where drafting and verifying alternate, and the slower of the two otherwise."""
 
+import functools
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 from runtime.planning.hardware import HostCosts, Model, Step
 from runtime.planning.layouts import Layout
 from runtime.planning.serving import Latency, Replica, Workload
-from runtime.planning.splits import drafting_seconds, on_host, rounds_for
+from runtime.planning.splits import drafting_seconds, gains_of_a_round, on_host, rounds_for
 from runtime.pool.admission import MOST_DEFAULT_HOST_BYTES, RESERVED_AHEAD
 from runtime.pool.tuning import MOST_DRAFT_BATCH_RATIO
+from runtime.speculation.depth import tokens_per_round
+from runtime.speculation.guesses import GUESS_COUNTS, MOST_BRANCHES, share_with_drafts, tokens_per_round_ahead
 
+MOST_GUESSED_REQUESTS = MOST_BRANCHES // GUESS_COUNTS[0]  # by one draft worker
 _ITERATIONS = 3
+_GUESSING_FORWARDS = 0.2  # Ranking the guesses and copying their blocks take about this share of a forward.
+_WAITED_ROUNDS = 1.25  # by a new prompt: for the running batch, and mostly for one that is already queued behind it
+_EXPOSED_SHARE = 0.5  # of a restore. A bank comes free only as its last batch ends, so not all of it is hidden.
 
 
 def _slowest(models: Sequence[Model], workload: Workload) -> Model:
@@ -32,41 +40,83 @@ class Pool(Replica):
     ) -> None:
         """`token_bytes` is the KV of one token in both models."""
         target = _slowest(targets, workload)
-        # A worker computes a batch only if all its KV fits.
-        self._batch_limit = max(1, min(layout.target_batch, target.kv_tokens // (2 * math.ceil(workload.context))))
+        fitting = target.kv_tokens // (2 * math.ceil(workload.context))  # A worker holds two batches.
+        self._batch_limit = max(1, min(layout.target_batch or target.most_requests, fitting))
         banks = 2 * (layout.target_workers + MOST_DRAFT_BATCH_RATIO * layout.draft_workers)
         super().__init__(workload, target, banks * self._batch_limit)
         self._layout = layout
         self._host = host
         self._draft = _slowest(drafts, workload)
         self._token_bytes = token_bytes
+        self._note_drift(rounds_for(workload, layout.depth), gains_of_a_round(workload.acceptance, layout.depth))
 
     def options(self, batch: int) -> dict[str, Any]:
-        limit = self._batch_limit
-        options = {"max_num_seqs": limit, "draft_max_num_seqs": MOST_DRAFT_BATCH_RATIO * limit}
         tokens = self.workload.prompt_tokens + self.workload.new_tokens + RESERVED_AHEAD
-        if (host_bytes := min(batch, self.most_running) * tokens * self._token_bytes) > MOST_DEFAULT_HOST_BYTES:
-            options["host_kv_gb"] = math.ceil(host_bytes / 2**30)
-        return options
+        host_bytes = min(batch, self.most_running) * tokens * self._token_bytes
+        return {"host_kv_gb": math.ceil(host_bytes / 2**30)} if host_bytes > MOST_DEFAULT_HOST_BYTES else {}
 
-    @property
-    def most_others(self) -> float:
-        return min(self.most_running / 2, 4 * self._batch_limit * self._layout.target_workers)
+    def _with_prompts(self, step: Step, rows: float) -> float:
+        """A target batch's mean time, if batches have that many rows of prompts on average. A prompt comes whole."""
+        (without,) = self.target.stage_seconds(step)
+        if not rows:
+            return without
+        chunk = min(max(rows, step.prompt_len), self.target.most_rows)
+        (with_a_chunk,) = self.target.stage_seconds(step._replace(prefill_rows=chunk))
+        return without + rows / chunk * (with_a_chunk - without)
+
+    @abstractmethod
+    def _limits(self, batch: float, prefill_rows: float) -> dict[str, float]:
+        """The least seconds of a round, by each thing that it needs. Its prompts have `prefill_rows` in all."""
+
+    def _rounds(self, batch: float) -> float:
+        return self.decoding_ticks
 
     @property
     def decoding_ticks(self) -> float:
         return rounds_for(self.workload, self._layout.depth)
 
+    def tick_seconds(self, batch: float, prefill_rows: float = 0.0) -> float:
+        return max(self._limits(batch, prefill_rows).values())
+
+    def decoding_rate(self, requests: float) -> float:
+        batch = min(requests, self.most_running)
+        return super().decoding_rate(requests) * self.decoding_ticks / (self._rounds(batch) or 1)
+
+    def _limit_of_decoding(self, batch: float) -> str:
+        limits = self._limits(batch, 0.0)
+        return max(limits, key=limits.__getitem__)
+
+    def _latency(self, batch: float, at_random: bool) -> Latency:
+        """A prompt waits for a target's standby batch, and goes with it. The others' prompts slow some rounds."""
+        prompt = self.workload.prompt_tokens
+        chunks = math.ceil(prompt / self.target.most_rows)
+        rounds = self._rounds(batch)
+        others = batch - 1
+        openings = self._openings(at_random)
+        slow_rounds = min(rounds, openings * -math.expm1(-others / openings))
+        quick = self.tick_seconds(batch)
+        slow = self.tick_seconds(batch, others * prompt / slow_rounds) if slow_rounds else quick
+        decoding = slow_rounds * slow + (rounds - slow_rounds) * quick
+        step = self.decoding_step(batch)
+        (own,) = self.target.stage_seconds(step._replace(requests=step.requests - 1, prefill_rows=prompt / chunks))
+        (reading,) = self._draft.stage_seconds(Step(0, 0, 1, prompt, prompt))
+        met = decoding / rounds if at_random and rounds else slow
+        first_token = chunks * (own + min(1.0, others / self._layout.target_workers) * met * _WAITED_ROUNDS)
+        return Latency(first_token, first_token + decoding + (0 if self._layout.ahead else reading))
+
+
+class AlternatingPool(Pool):
+    def options(self, batch: int) -> dict[str, Any]:
+        limit = self._batch_limit
+        return {"max_num_seqs": limit, "draft_max_num_seqs": MOST_DRAFT_BATCH_RATIO * limit} | super().options(batch)
+
+    @property
+    def most_others(self) -> float:
+        return min(self.most_running / 2, 4 * self._batch_limit * self._layout.target_workers)
+
     def decoding_step(self, batch: float) -> Step:
         requests = min(self._batch_limit, max(1.0, batch / self._layout.target_workers))
         return Step(requests, self.workload.context, self._layout.depth + 1, 0.0, self.workload.prompt_tokens)
-
-    def _with_prompts(self, step: Step, rows: float) -> float:
-        """A target batch's mean time, if batches have that many rows of prompts on average. A prompt comes whole."""
-        chunk = min(max(rows, step.prompt_len), self.target.most_rows)
-        (without,) = self.target.stage_seconds(step)
-        (with_a_chunk,) = self.target.stage_seconds(step._replace(prefill_rows=chunk))
-        return without + rows / chunk * (with_a_chunk - without)
 
     def _restored_tokens(self, model: Model, workers: int, batch: float) -> float:
         """The KV that a request's round restores, on average.
@@ -76,59 +126,99 @@ class Pool(Replica):
         """
         workload = self.workload
         rounds = self.decoding_ticks + 1
-        other_workers = (workers - 1) * -math.expm1(-rounds / workers)
+        other_workers = (min(workers, batch) - 1) * -math.expm1(-rounds / workers)
         resident = other_workers * (workload.prompt_tokens + workload.new_tokens) / rounds
         evicted = max(0.0, 1 - model.kv_tokens / (batch * workload.context))
         return evicted * workload.context + (1 - evicted) * resident
 
     def _limits(self, batch: float, prefill_rows: float) -> dict[str, float]:
-        """The least seconds of a round, by each thing that it needs. Its prompts have `prefill_rows` in all."""
         layout = self._layout
+        drafts, targets = layout.draft_workers, layout.target_workers
         step = self.decoding_step(batch)
         size = step.requests
         batches = batch / size  # in a round
-        a_target = max(1.0, batches / layout.target_workers)
-        verifying = self._with_prompts(step, prefill_rows / batches)
-        restoring = self.target.copy_seconds(size * self._restored_tokens(self.target, layout.target_workers, batch))
+        a_target = max(1.0, batches / targets)
+        restored = self._restored_tokens(self.target, targets, batch)
+        restoring = self.target.copy_seconds(size * restored) if restored else 0.0
+        verifying = self._with_prompts(step, prefill_rows / batches) + _EXPOSED_SHARE * restoring
+        restoring_drafts = self._draft.copy_seconds(batch * self._restored_tokens(self._draft, drafts, batch)) / drafts
         for_the_driver = on_host(self._host.round, size) + 2 * self._host.hand_over
         # A draft batch is whatever came back while the last one ran, so its size and the rate are found together.
         drafted = size
         for _ in range(_ITERATIONS):
             share = drafted / batch
             drafting = drafting_seconds(self._draft, self.workload, drafted, layout.depth, share * prefill_rows)
-            restored = self._restored_tokens(self._draft, layout.draft_workers, batch)
-            load = min(1.0, batches * drafting / layout.draft_workers / max(a_target * verifying, verifying + drafting))
-            queueing = drafting / 2 * load * (batches > layout.draft_workers)
+            load = min(1.0, batches * drafting / drafts / max(a_target * verifying, verifying + drafting))
+            queueing = drafting / 2 * load * (batches > drafts)
             limits = {
                 "targets": a_target * verifying,
-                "restores": max(
-                    a_target * restoring, self._draft.copy_seconds(batch * restored) / layout.draft_workers
-                ),
-                "drafting": drafting / share / layout.draft_workers if drafted >= MOST_DRAFT_BATCH_RATIO * size else 0,
+                "restores": max(a_target * restoring, restoring_drafts),
+                "drafting": drafting / share / drafts if drafted >= MOST_DRAFT_BATCH_RATIO * size else 0,
                 "the host": batches * on_host(self._host.round, size),
-                "round trips": verifying + queueing + max(drafting, restoring) + for_the_driver,
+                "round trips": verifying + queueing + drafting + for_the_driver,
             }
-            arriving = batch / max(limits.values()) * drafting / layout.draft_workers
+            arriving = batch / max(limits.values()) * drafting / drafts
             drafted = min(max(size, arriving), MOST_DRAFT_BATCH_RATIO * size)
         return limits
 
-    def tick_seconds(self, batch: float, prefill_rows: float = 0.0) -> float:
-        return max(self._limits(batch, prefill_rows).values())
 
-    def _latency(self, batch: float, together: bool, at_random: bool) -> Latency:
-        """A prompt waits for a target's standby batch, and goes with it. The drafter then reads it too."""
-        prompt = self.workload.prompt_tokens
-        chunks = math.ceil(prompt / self.target.most_rows)
-        rounds = self.decoding_ticks
-        tick = self.tick_seconds(batch, (batch - 1) * prompt / (rounds + chunks))
-        step = self.decoding_step(batch)
-        (own,) = self.target.stage_seconds(step._replace(requests=step.requests - 1, prefill_rows=prompt / chunks))
-        (reading,) = self._draft.stage_seconds(Step(0, 0, 1, prompt, prompt))
-        (verifying,) = self.target.stage_seconds(step)
-        waiting = min(1.0, (batch - 1) / self._layout.target_workers) * max(tick - verifying, verifying / 2)
-        first_token = chunks * (own + waiting)
-        return Latency(first_token, first_token + reading + rounds * tick)
+class AheadPool(Pool):
+    """Each request stays on its target, and the targets keep step with the draft worker that they share."""
 
-    def _limit_of_decoding(self, batch: float) -> str:
-        limits = self._limits(batch, 0.0)
-        return max(limits, key=limits.__getitem__)
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        layout = self._layout
+        self.most_running = min(self._batch_limit * layout.target_workers, MOST_GUESSED_REQUESTS * layout.draft_workers)
+        self._guesses = functools.cache(self._best_guesses)
+
+    def options(self, batch: int) -> dict[str, Any]:
+        is_short_of_kv = self._batch_limit < self.target.most_requests
+        return ({"max_num_seqs": self._batch_limit} if is_short_of_kv else {}) | super().options(batch)
+
+    @property
+    def most_others(self) -> float:
+        return self.most_running / 2
+
+    def _step(self, batch: float, guesses: int) -> Step:
+        workload = self.workload
+        depth = self._layout.depth
+        query_len = 1 + depth * share_with_drafts(workload.acceptance, depth, guesses)
+        requests = math.ceil(batch / self._layout.target_workers)
+        return Step(requests, workload.context, query_len, 0.0, workload.prompt_tokens)
+
+    def _limits_at(self, batch: float, prefill_rows: float, guesses: int) -> dict[str, float]:
+        layout = self._layout
+        step = self._step(batch, guesses)
+        # The batches of several targets reach one draft worker together, and it waits for the slowest.
+        guessing = math.ceil(batch / layout.draft_workers)
+        with_prompts = min(layout.target_workers, max(1.0, prefill_rows / step.prompt_len))
+        (reading,) = self._draft.stage_seconds(
+            step._replace(requests=guessing, prefill_rows=prefill_rows * guessing / batch)
+        )
+        (branching,) = self._draft.stage_seconds(Step(min(guessing * guesses, MOST_BRANCHES), step.context))
+        for_the_driver = on_host(self._host.round, guessing) + self._host.hand_over
+        return {
+            "targets": self._with_prompts(step, prefill_rows / with_prompts) + self._host.hand_over / 2,
+            "drafting": reading + (layout.depth + _GUESSING_FORWARDS) * branching + for_the_driver,
+        }
+
+    def _best_guesses(self, batch: int) -> int:
+        """As the engine's own tuner will choose them."""
+
+        def token_seconds(guesses: int) -> float:
+            tokens = tokens_per_round_ahead(self.workload.acceptance, self._layout.depth, guesses)
+            return max(self._limits_at(batch, 0.0, guesses).values()) / tokens
+
+        affordable = max(GUESS_COUNTS[0], MOST_BRANCHES * self._layout.draft_workers // batch)
+        return min((count for count in GUESS_COUNTS if count <= affordable), key=token_seconds)
+
+    def _rounds(self, batch: float) -> float:
+        acceptance, depth = self.workload.acceptance, self._layout.depth
+        gained = tokens_per_round_ahead(acceptance, depth, self._guesses(math.ceil(batch)))
+        return self.decoding_ticks * tokens_per_round(acceptance, depth) / gained
+
+    def decoding_step(self, batch: float) -> Step:
+        return self._step(batch, self._guesses(math.ceil(batch)))
+
+    def _limits(self, batch: float, prefill_rows: float) -> dict[str, float]:
+        return self._limits_at(batch, prefill_rows, self._guesses(math.ceil(batch)))

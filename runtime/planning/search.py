@@ -11,7 +11,7 @@ from runtime.model.config import ModelConfig
 from runtime.model.kv_cache import CacheLayout
 from runtime.planning.hardware import Hardware, Model
 from runtime.planning.layouts import Layout, pools, splits, why_not
-from runtime.planning.pools import Pool
+from runtime.planning.pools import MOST_GUESSED_REQUESTS, AheadPool, AlternatingPool
 from runtime.planning.serving import Latency, Replica, Workload
 from runtime.planning.splits import DraftingReplica, PlainReplica, SpeculativeStages
 
@@ -126,7 +126,9 @@ class Search:
             draft_models = [hardware.draft(layout, device) for device in layout.devices[:drafts]]
             for model in (*targets, *draft_models):
                 self._most_running(model)
-            return Pool(self.workload, layout, targets, draft_models, hardware.host, self._token_bytes)
+            return (AheadPool if layout.ahead else AlternatingPool)(
+                self.workload, layout, targets, draft_models, hardware.host, self._token_bytes
+            )
         target = hardware.target(layout, layout.devices)
         basics = self.workload, layout, target, self._most_running(target), hardware.host
         if layout.draft_model:
@@ -194,16 +196,22 @@ class Search:
         return sorted({math.ceil(each / 2), math.ceil(each)})
 
     def tuned(self, layout: Layout, goal: Goal) -> Prediction:
-        """The layout at its best depth, drop ratio and batch limit."""
+        """The layout at its best depth, drop ratio and batch limit. A pool drafts ahead if that is faster."""
         if layout.drop and self._adapter:
             return _climb(self._predict(layout._replace(drop=drop), goal) for drop in self._adapter.accuracies if drop)
         if not layout.draft_model:
             return self._predict(layout, goal)
-        batches = self._target_batches(layout, goal) if layout.draft_workers else [0]
-        return _climb(
-            _climb(self._predict(layout._replace(depth=depth, target_batch=batch), goal) for depth in _DEPTHS)
-            for batch in batches
-        )
+
+        def at_its_best_depth(layout: Layout) -> Prediction:
+            return _climb(self._predict(layout._replace(depth=depth), goal) for depth in _DEPTHS)
+
+        if not layout.draft_workers:
+            return at_its_best_depth(layout)
+        batches = self._target_batches(layout, goal)
+        pools = [_climb(at_its_best_depth(layout._replace(target_batch=batch)) for batch in batches)]
+        if (goal.concurrency or 0) <= layout.replicas * layout.draft_workers * MOST_GUESSED_REQUESTS:
+            pools.append(at_its_best_depth(layout._replace(ahead=True)))
+        return max(pools, key=lambda each: each.merit)
 
     def _completed(self, best: Prediction, goal: Goal) -> Prediction:
         """Adds what is needed only for a layout's best settings."""

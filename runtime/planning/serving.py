@@ -6,12 +6,14 @@ neighbours'. So its latency follows from how many are of each kind, which depend
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from runtime.engine.scheduling.scheduler import SHORT_PROMPT
 from runtime.planning.hardware import Model, Step
 
+_DEVIATIONS_WIDE = 2 * math.sqrt(math.pi)  # An even spread this wide is as crowded as a normal one.
 _MOST_PREFILL_SHARE = 0.9  # A queue's wait is not followed beyond this share of the time in prefill.
 
 
@@ -46,7 +48,8 @@ class Replica(ABC):
     """A `batch` is all the requests that the replica has running."""
 
     stages = 1
-    keeps_step = False  # whether requests that start together also end together, as they do without speculation
+    # Requests that start together end within about this many rounds of their mean. Without speculation they keep step.
+    rounds_deviation = 0.0
     idle_ticks = 0  # between a request's end and the start of the next, which were planned before that end was known
 
     def __init__(self, workload: Workload, target: Model, most_running: float) -> None:
@@ -71,35 +74,48 @@ class Replica(ABC):
         running = int(min(batch, self.most_running))
         return {"max_num_seqs": running} if running > self.target.most_requests else {}
 
-    def _prefills(self, batch: float, together: bool) -> Prefills:
-        """Requests that arrive `together` are one burst of prefill. Others arrive at random, some in one burst."""
+    def _note_drift(self, rounds: float, gains: Sequence[float]) -> None:
+        """Sets `rounds_deviation`, given the chance that a round gains each number of tokens from 0."""
+        mean = sum(tokens * chance for tokens, chance in enumerate(gains))
+        variance = sum((tokens - mean) ** 2 * chance for tokens, chance in enumerate(gains))
+        self.rounds_deviation = math.sqrt(rounds * variance) / mean
+
+    def _openings(self, at_random: bool) -> float:
+        """The number of rounds, in a request's life, at which the others' prompts can arrive."""
+        rounds = self.decoding_ticks / self.stages + 1
+        return rounds if at_random else min(rounds, 1 + _DEVIATIONS_WIDE * self.rounds_deviation)
+
+    def _prefills(self, batch: float, at_random: bool) -> Prefills:
+        """The prompts that arrive at one opening are a burst of prefill."""
         stages = self.stages
         all_rows = batch * self.workload.prompt_tokens
-        openings = self.decoding_ticks / stages + 1
-        bursts = 1.0 if together else max(1.0, openings * -math.expm1(-batch / openings))
+        openings = self._openings(at_random)
+        bursts = max(1.0, openings * -math.expm1(-batch / openings))
         burst_rows = all_rows / bursts
         budget = max(self.target.most_rows - self.decoding_step(batch).requests, SHORT_PROMPT)
         chunks_a_burst = max(burst_rows / budget, min(stages, burst_rows / SHORT_PROMPT), 1)
-        chunks = bursts * (math.ceil(chunks_a_burst) if together else chunks_a_burst)
-        return Prefills(all_rows / chunks, chunks, chunks + bursts * (stages - 1))
+        chunks = bursts * (math.ceil(chunks_a_burst) if openings == 1 else chunks_a_burst)
+        # A pipeline fills and drains around each run of bursts.
+        runs = max(1.0, bursts * (1 - bursts / openings))
+        return Prefills(all_rows / chunks, chunks, chunks + runs * (stages - 1))
 
-    def _latency(self, batch: float, together: bool, at_random: bool) -> Latency:
-        prefills = self._prefills(batch, together)
+    def _latency(self, batch: float, at_random: bool) -> Latency:
+        prefills = self._prefills(batch, at_random)
         prompt = self.workload.prompt_tokens
         own_ticks = math.ceil(prompt / prefills.rows - 1e-9) + self.stages - 1
         idle_ticks = self.idle_ticks if batch * prompt > prefills.rows + 1e-9 and batch > 1 else 0
         ticks = max(self.decoding_ticks + own_ticks + idle_ticks, prefills.chunks)
         slow_ticks = min(prefills.slow_ticks, ticks)
-        prefilling = max(1.0, prefills.rows / prompt * (self.stages if together else 1))
+        prefilling = max(1.0, prefills.rows / prompt * self.stages)
         slow = self.tick_seconds(max(0.0, batch - prefilling), prefills.rows)
         quick = self.tick_seconds(batch)
         whole = slow_ticks * slow + (ticks - slow_ticks) * quick
-        if not at_random:
-            is_behind_a_prompt = together and prefills.chunks > 2
-            return Latency(own_ticks * slow + idle_ticks * (slow if is_behind_a_prompt else whole / ticks), whole)
-        # A random arrival meets a tick halfway, and more often a slow one. Prompts then queue as in M/D/1.
+        # An arrival meets a slow tick more often than a quick one.
         met = (slow_ticks * slow**2 + (ticks - slow_ticks) * quick**2) / whole
         own = own_ticks * slow
+        if not at_random:
+            return Latency(min(whole, own + idle_ticks * (met if prefills.chunks > 2 else quick)), whole)
+        # A random arrival comes halfway through that tick, and prompts then queue as in M/D/1.
         prefill_share = min(slow_ticks * max(0.0, slow - quick) / whole * (1 - 1 / batch), _MOST_PREFILL_SHARE)
         queueing = own * prefill_share / (2 * (1 - prefill_share))
         waiting = min(1.0, batch - 1) * (0.5 + self.idle_ticks) * met + queueing
@@ -108,7 +124,7 @@ class Replica(ABC):
     def with_in_flight(self, requests: float) -> Latency:
         """The latency if that many requests are always in flight. Those without KV wait for a turn."""
         batch = min(requests, self.most_running)
-        running = self._latency(batch, together=self.keeps_step and batch == requests, at_random=False)
+        running = self._latency(batch, at_random=False)
         whole = running.whole * requests / batch
         return Latency(running.first_token + whole - running.whole, whole)
 
@@ -120,7 +136,7 @@ class Replica(ABC):
 
     def with_random_arrivals(self, others: float) -> Latency:
         """The latency if requests arrive at random, and each finds that many others in flight on average."""
-        return self._latency(1 + others, together=False, at_random=True)
+        return self._latency(1 + others, at_random=True)
 
     @property
     def most_others(self) -> float:

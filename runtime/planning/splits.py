@@ -17,6 +17,11 @@ def on_host(costs: tuple[float, float], requests: float) -> float:
     return for_the_batch + requests * for_a_request
 
 
+def gains_of_a_round(acceptance: float, depth: int) -> list[float]:
+    """The chance that a round gains 0, 1, ... tokens."""
+    return [0.0, *(acceptance**accepted * (1 - acceptance) for accepted in range(depth)), acceptance**depth]
+
+
 def rounds_for(workload: Workload, depth: int) -> float:
     """The rounds of a request. Its last one has room for fewer drafts than the others, and so gains fewer tokens."""
     gained = tokens_per_round(workload.acceptance, depth)
@@ -34,7 +39,6 @@ def drafting_seconds(draft: Model, workload: Workload, requests: float, depth: i
 class PlainReplica(Replica):
     """One device, TP or PP. A pipeline's requests make a batch for each stage."""
 
-    keeps_step = True
     idle_ticks = 1
     query_len = 1
 
@@ -78,15 +82,13 @@ class PlainReplica(Replica):
 class DraftingReplica(PlainReplica):
     """A draft model on the first rank, which drafts before each of that rank's forwards."""
 
-    keeps_step = False
-    idle_ticks = 0
-
     def __init__(
         self, workload: Workload, layout: Layout, target: Model, most_running: float, host: HostCosts, draft: Model
     ) -> None:
         super().__init__(workload, layout, target, most_running, host)
         self.query_len = layout.depth + 1
         self._draft = draft
+        self._note_drift(rounds_for(workload, layout.depth), gains_of_a_round(workload.acceptance, layout.depth))
 
     @property
     def decoding_ticks(self) -> float:
@@ -118,13 +120,14 @@ class DraftingReplica(PlainReplica):
 class SpeculativeStages(PlainReplica):
     """SP, by Spexis's equation 2. `accuracy` is that of the drafts that are kept."""
 
-    keeps_step = False
-
     def __init__(
         self, workload: Workload, layout: Layout, target: Model, most_running: float, host: HostCosts, accuracy: float
     ) -> None:
         super().__init__(workload, layout, target, most_running, host)
         self._speculation = layout.stages, accuracy, layout.drop
+        early = accuracy * (1 - layout.drop)  # Such a token takes one tick, and any other a tick for each stage.
+        late_tokens = math.sqrt((workload.new_tokens - 1) * early * (1 - early))
+        self.rounds_deviation = late_tokens * (layout.stages - 1) / layout.stages
 
     @property
     def decoding_ticks(self) -> float:

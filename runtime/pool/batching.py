@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from runtime.paged_kv.manager import BlockTable
-from runtime.pool.state import DRAFT, Bank, Item, PoolBatch, PoolRequest, PoolState, Worker
+from runtime.pool.ahead import offered_to
+from runtime.pool.state import DRAFT, TARGET, Bank, Item, PoolBatch, PoolRequest, PoolState, Worker
 
 _RESERVED_AHEAD = 128  # Where blocks are ample, a table grows by this many more tokens, and so less often.
 
@@ -21,7 +22,7 @@ class Opportunity:
         self.specs = state.specs  # by side
         self.spec = state.specs[worker.side]
         self.pool_size = len(state.workers[worker.side])  # how many workers the side has
-        self.eligible = state.eligible[worker.side]  # the requests to choose from, in the order that they became so
+        self.eligible = offered_to(state, worker)  # the requests to choose from, in the order that they became so
         self.lacked_blocks = False  # whether a request was refused for want of blocks
         self._state = state
         self._side = worker.side
@@ -87,6 +88,8 @@ class Opportunity:
         longest = len(request.sequence.tokens)
         if request.running:
             longest += request.running.depth or 1
+        if is_verifying := request in state.verifying:  # A verdict adds a token, and then the drafts made for it.
+            longest += 1 + state.max_depth
         budget = state.max_tokens - batch.rows
         if batch.items and budget < longest - reached and budget < state.max_depth + 2:
             return False
@@ -98,10 +101,14 @@ class Opportunity:
             self.lacked_blocks = True
             return False
         rows = longest - (table.computed if table.computed > reached else reached)
+        if follows := is_verifying and self._side == TARGET:
+            rows = 1 + state.max_depth
         if not 1 <= rows <= budget:
             rows = max(1, min(budget, rows))
 
         del self.eligible[request]
+        if request in state.eligible[self._side]:
+            del state.eligible[self._side][request]
         if request in self.worker.idle:
             del self.worker.idle[request]
         self.worker.pins[request] += 1
@@ -110,7 +117,7 @@ class Opportunity:
         batch.rows += rows
         if request.running:
             batch.waiting += 1
-        if table.computed < reached or (self._overwrites and request.extents[self._side].copies):
+        if (table.computed < reached and not follows) or (self._overwrites and request.extents[self._side].copies):
             batch.unsourced[request] = None
             batch.bank = Bank.FILLING
         return True

@@ -1,5 +1,8 @@
 """The positions that each request of a batch computes. They are known only once every predecessor has ended."""
 
+from runtime.executor.commands import Run
+from runtime.model.chunk import Chunk, Drafting
+from runtime.pool.ahead import guess_counts, reserve_branches
 from runtime.pool.state import DRAFT, TARGET, Item, PoolBatch, PoolState
 from runtime.speculation.proposers import draft_chunk
 from runtime.speculation.speculator import Speculator
@@ -10,18 +13,27 @@ def make_chunks(state: PoolState, batch: PoolBatch, speculator: Speculator) -> N
     is_drafting = batch.worker.side == DRAFT
     draft_vocab_size = state.specs[DRAFT].vocab_size
     spare_rows = max(0, state.max_tokens - batch.rows)
+    counts = guess_counts(state, batch) if is_drafting and state.verifying else {}
     rows = keys = 0
     batch.worker.cache.free_behind_windows(item.table for item in batch.items.values())
     for request, item in list(batch.items.items()):
         sequence = request.sequence
         table = item.table
         end = len(sequence.tokens)
-        if is_drafting and (most_drafts := request.drafts_until - sequence.committed) < item.depth:
-            if most_drafts <= 0:
+        is_ahead = request in state.verifying
+        if is_drafting:
+            most_drafts = request.drafts_until - sequence.committed - is_ahead
+            # A tail that no target is verifying was left by a failure.
+            if most_drafts <= 0 or end > (request.limits[DRAFT] if is_ahead else sequence.committed):
                 state.send_to(TARGET, request)
                 continue
-            item.depth = most_drafts
-        elif not is_drafting and (end > table.covered or sequence.constraint):
+            if most_drafts < item.depth:
+                item.depth = most_drafts
+        elif is_ahead:  # The worker will complete its chunk.
+            rows += item.rows
+            keys += end
+            continue
+        elif end > table.covered or sequence.constraint:
             _fit_drafts(item, speculator, state.max_depth)
             end = len(sequence.tokens)
 
@@ -34,11 +46,15 @@ def make_chunks(state: PoolState, batch: PoolBatch, speculator: Speculator) -> N
                 end = _stop_short(item, min(start + item.rows + spare_rows, sequence.committed))
             spare_rows = max(0, spare_rows - ungranted)
         if table.other_groups:
-            end = _fit_groups(item, start, end)
+            end = _fit_groups(item, start, end, is_ahead)
 
         item.start = start
         item.end = end
-        if is_drafting:
+        if is_ahead:
+            item.guesses = reserve_branches(batch, item, counts[request]) if item.depth else item.guesses
+            item.depth = item.depth if item.guesses.counts else 0
+            item.chunk = _guessing_chunk(item, draft_vocab_size)
+        elif is_drafting:
             item.chunk = draft_chunk(sequence, start, end, item.depth, table, draft_vocab_size)
         else:
             item.chunk = sequence.chunk(start, end, table)
@@ -50,19 +66,30 @@ def make_chunks(state: PoolState, batch: PoolBatch, speculator: Speculator) -> N
     batch.keys = keys
 
 
-def _fit_groups(item: Item, start: int, end: int) -> int:
+def _guessing_chunk(item: Item, vocab_size: int) -> Chunk:
+    """With no guesses, only committed tokens are read, since nothing would come of the tail."""
+    sequence = item.request.sequence
+    if not item.depth:
+        item.end = min(item.end, sequence.committed)
+    return draft_chunk(sequence, item.start, item.end, item.depth, item.table, vocab_size, rows=1 + sequence.tail)
+
+
+def _fit_groups(item: Item, start: int, end: int, is_ahead: bool) -> int:
     """Where the chunk ends, given that a state may have to be saved, and that a window may lack blocks."""
     cache = item.batch.worker.cache
     if end - start > 1 and (cut := cache.chunk_end(item.table, end)) < min(end, item.request.sequence.committed):
         return _stop_short(item, cut)
-    if item.depth:
+    if is_ahead and cache.reserve_most(item.table, end) < end:
+        return _stop_short(item, min(item.table.covered, item.request.sequence.committed))
+    if item.depth and not is_ahead:
         item.depth = cache.reserve_most(item.table, end + item.depth - 1) + 1 - end
     return end
 
 
 def _stop_short(item: Item, end: int) -> int:
     """Ends the chunk before the sequence's last token, so that it neither makes nor verifies drafts."""
-    item.request.sequence.drop_tail()
+    if item.batch.worker.side == TARGET:  # A tail that a draft worker meets is being verified.
+        item.request.sequence.drop_tail()
     item.depth = 0
     return end
 
@@ -78,3 +105,15 @@ def _fit_drafts(item: Item, speculator: Speculator, max_depth: int) -> None:
     forced = sequence.forced_from(sequence.committed)[:max_depth]  # Host space is reserved for such a round.
     if forced and cache.reserve(item.table, sequence.committed + len(forced)):
         speculator.join(sequence, forced=forced)
+
+
+def run_of(batch: PoolBatch) -> Run:
+    chunks = [item.chunk for request, item in batch.items.items() if request not in batch.followers]
+    constrained = [request for request in batch.items if request.sequence.constraint]
+    return Run(batch.id, chunks=chunks, masked=bool(constrained), followers=list(batch.followers.values()))
+
+
+def drafting_of(batch: PoolBatch) -> Drafting:
+    items = batch.items.values()
+    guesses = [item.guesses for item in items] if batch.branches else []
+    return Drafting([item.chunk for item in items], [item.depth for item in items], (), guesses, batch.spare_blocks)

@@ -12,9 +12,9 @@ from runtime.engine.trace import Trace, rank_track
 from runtime.executor.commands import CopiedKV, CopyKV, Draft, Drafted, Event, LoadInPlace, Ran, Run
 from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.ranks import RankExecutor
-from runtime.model.chunk import Drafting
+from runtime.pool.chunks import drafting_of, run_of
 from runtime.pool.planner import Planner
-from runtime.pool.state import TARGET, PoolBatch, Transfer, Worker
+from runtime.pool.state import DRAFT, TARGET, PoolBatch, Transfer, Worker
 from runtime.sequences.sequence import Sequence
 
 _LONGEST_WAIT = 0.02  # A step returns this often, so that its caller can add and abort requests.
@@ -110,7 +110,7 @@ class PoolEngine:
     def _computed(self, batch: PoolBatch, answer: Ran | Drafted) -> list[Sequence]:
         planner = self.planner
         self._record(batch, answer)
-        planner.timed(batch, answer.seconds)
+        planner.timed(batch, answer.seconds, time.monotonic())
         if isinstance(answer, Drafted):
             planner.drafted(batch, answer.drafts, time.monotonic())
             return []
@@ -139,11 +139,9 @@ class PoolEngine:
         self.executors[batch.worker].submit(masks_for(batch.id, work))
 
     def _run_of(self, batch: PoolBatch) -> Run | Draft:
-        chunks = [item.chunk for item in batch.items.values()]
-        if batch.worker.side == TARGET:
-            constrained = [request for request in batch.items if request.sequence.constraint]
-            return Run(batch.id, chunks=chunks, masked=bool(constrained))
-        return Draft(batch.id, Drafting(chunks, [item.depth for item in batch.items.values()]))
+        if batch.worker.side == DRAFT:
+            return Draft(batch.id, drafting_of(batch))
+        return run_of(batch)
 
     def _copy_of(self, transfer: Transfer) -> CopyKV:
         """The command for a transfer. Every shard of the worker copies the same segments, of its own heads."""

@@ -2,36 +2,34 @@
 
 A request alternates between a draft and a target batch. As soon as one is dispatched, the request is
 eligible for the other, so that its KV is restored while its predecessor computes. A batch goes
-filling -> ready -> computing -> exporting, and keeps its requests' blocks pinned until the end.
+filling -> ready -> computing -> exporting, and keeps its requests' blocks pinned until the end. `ahead.py` says how the
+two batches overlap when the pool drafts ahead.
 """
 
 from collections import abc
 
-from runtime.model.chunk import Proposal, SampledTokens
-from runtime.pool import transfers
+from runtime.model.chunk import Chunk, Proposal, SampledTokens
+from runtime.pool import ahead, transfers
 from runtime.pool.admission import Admission
 from runtime.pool.batching import Opportunity
 from runtime.pool.chunks import make_chunks
 from runtime.pool.policies import Policy
-from runtime.pool.state import DRAFT, TARGET, Bank, PoolBatch, PoolState, Transfer, Worker
-from runtime.pool.tuning import round_seconds
+from runtime.pool.state import DRAFT, NO_CHUNK, TARGET, Bank, Item, PoolBatch, PoolRequest, PoolState, Transfer, Worker
+from runtime.pool.tuning import Tuner
 from runtime.sequences.sequence import Sequence
-from runtime.speculation.depth import DepthController, best_depth
-from runtime.speculation.speculator import Speculator
+from runtime.speculation.speculator import NO_PROPOSAL, Speculator
 
 Command = Transfer | PoolBatch  # The engine answers a transfer with `copied`, and a batch with `drafted` or `verified`.
 _BANKS = 2  # Each worker has room for this many batches.
-_RETUNE_EVERY = 8  # The depth is chosen again after this many target batches.
-_HOPEFUL_ACCEPTANCE = 0.9  # Probes are frequent if drafts would pay at this acceptance.
-_HOPELESS_PROBE_EVERY = 4 * _RETUNE_EVERY  # Otherwise, one probe comes in this many target batches.
 
 
 class Planner:
-    def __init__(self, state: PoolState, policy: Policy, controller: DepthController | None = None) -> None:
-        """Without a `controller`, every round has the state's `max_depth`."""
+    def __init__(self, state: PoolState, policy: Policy, tuner: Tuner | None = None) -> None:
+        """Without a `tuner`, the state's depth and guesses stay as they are."""
         self.state = state
         self.stats = state.stats
-        self.speculator = Speculator(controller=controller)
+        self.speculator = Speculator(controller=tuner and tuner.controller)
+        self._tuner = tuner
         slots = (len(workers) * spec.max_batch for spec, workers in zip(state.specs, state.workers, strict=True))
         self.concurrency = _BANKS * sum(slots)
         self._policy = policy
@@ -40,7 +38,6 @@ class Planner:
         self.requests = self._admission.requests
         self.exposed_kv_wait = [0.0, 0.0]  # seconds, by side
         self._commands: list[Command] = []
-        self._target_batches = 0
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.add(sequence)
@@ -62,6 +59,10 @@ class Planner:
     def plan(self, now: float) -> list[Command]:
         """The commands that can be issued now. The engine asks once after each group of events."""
         self._admit(now)
+        if self._tuner:
+            self._tuner.follow_the_load(self.requests)
+        for workers in self.state.workers if self.state.guesses else ():
+            ahead.assign_homes(workers, self.requests.values())
         progressed = True
         while progressed:  # A dispatch opens opportunities for the other side, and for its own standby bank.
             progressed = False
@@ -79,7 +80,8 @@ class Planner:
         for spec, workers in zip(self.state.specs, self.state.workers, strict=True):
             spec.host.check_accounts()
             for worker in workers:
-                worker.cache.check_accounts(request.sequence.tables[worker.cache] for request in worker.pins)
+                tables = (request.sequence.tables[worker.cache] for request in worker.pins)
+                worker.cache.check_accounts(tables, (block for batch in worker.batches for block in batch.spare_blocks))
 
     def _admit(self, now: float) -> None:
         while victim := self._admission.in_the_way():
@@ -129,6 +131,8 @@ class Planner:
         worker = batch.worker
         if neighbour := worker.shares_device_with:
             return not (worker.computing or neighbour.goes_before(batch))
+        if worker.side == TARGET and not self.state.verifying.keys().isdisjoint(batch.items):
+            return ahead.can_follow(batch)
         return not worker.computing or self._is_full(batch)
 
     def _dispatch(self, batch: PoolBatch, now: float) -> None:
@@ -140,106 +144,160 @@ class Planner:
         make_chunks(state, batch, self.speculator)
         if not batch.items:
             return
-        requests = len(batch.items)
+        if side == TARGET and state.verifying:
+            ahead.add_followers(state, batch)
         batch.forwards = max([item.depth for item in batch.items.values()]) or 1  # A target's batch is one forward.
-        costs = state.specs[side].costs
-        batch.predicted_seconds = costs.drafting(requests, batch.forwards, batch.keys, batch.rows - requests)
-        batch.ends_at = worker.free_at(now) + batch.predicted_seconds
+        batch.predicted_seconds = self._predicted_seconds(batch)
+        batch.sent_at = starts_at = worker.free_at(now)
+        batch.ends_at = starts_at + batch.predicted_seconds
         batch.bank = Bank.COMPUTING
         for request, item in batch.items.items():
             request.planned = None
             request.running = item
-            request.ready_at = batch.ends_at
+            request.ready_at = starts_at if batch.followers else batch.ends_at
             request.last_worker[side] = worker
             request.side = TARGET
-            can_draft = side == TARGET and item.chunk.sampled and request.drafts_until > request.sequence.committed + 1
+            samples = item.chunk.sampled or request in batch.followers
+            can_draft = side == TARGET and samples and request.drafts_until > request.sequence.committed + 1
             if can_draft and (state.depth or state.probes):
                 request.side = DRAFT
                 state.probes -= not state.depth
+                item.is_guessed = state.guesses > 0
             if request.side != side:  # A second target batch in a row is planned once the first has ended.
                 state.eligible[request.side][request] = None
+        if state.guesses and not batch.followers:
+            ahead.begin_verifying(state, batch, now)
         state.changes += 1
         self._commands.append(batch)
 
+    def _predicted_seconds(self, batch: PoolBatch) -> float:
+        costs = self.state.specs[batch.worker.side].costs
+        if batch.branches:
+            return costs.drafting_ahead(batch.rows, batch.keys, batch.forwards, batch.branches, batch.branch_keys)
+        requests = len(batch.items)
+        return costs.drafting(requests, batch.forwards, batch.keys, batch.rows - requests)
+
     def started(self, batch: PoolBatch, at: float) -> None:
         """Predicts the batch's end from its observed start (equation 4). On a GPU it may still be in a queue."""
-        ahead = (other.ends_at for other in batch.worker.computing if other.id < batch.id)
-        batch.ends_at = max([at, *ahead]) + batch.predicted_seconds
-        for request in batch.items:
-            request.ready_at = batch.ends_at
+        before = (other.ends_at for other in batch.worker.computing if other.id < batch.id)
+        batch.ends_at = max([at, *before]) + batch.predicted_seconds
+        for request, item in batch.items.items():
+            if request.running is item and not item.is_guessed:
+                request.ready_at = batch.ends_at
 
-    def timed(self, batch: PoolBatch, seconds: float) -> None:
-        """Corrects the costs of the batch's side, and now and then chooses the depth again."""
+    def timed(self, batch: PoolBatch, seconds: float, now: float) -> None:
+        """Corrects the costs of the batch's side, and lets the tuner choose again now and then."""
         costs = self.state.specs[batch.worker.side].costs
-        rows = len(batch.items) if batch.forwards > 1 else batch.rows
-        costs.observe(rows, costs.forward(rows, batch.keys) * seconds / batch.predicted_seconds, batch.keys)
-        if self.speculator.controller and batch.worker.side == TARGET:
-            if self._target_batches % _RETUNE_EVERY == 0 and self.requests:
-                self._choose_depth(self.speculator.controller, len(batch.items), batch.keys / len(batch.items))
-            self._target_batches += 1
-
-    def _choose_depth(self, controller: DepthController, batch: int, context: float) -> None:
-        state = self.state
-        workers = [len(each) for each in state.workers]
-        load = state.specs, workers, len(self.requests), context
-        rounds = [round_seconds(*load, depth) for depth in range(state.max_depth + 1)]
-        token_seconds = controller.choose_from(rounds)
-        state.depth = controller.depth
-        state.least_chance = controller.least_chance(batch, token_seconds * workers[TARGET])
-        # At depth 0 one request tries a draft, to find out whether drafts have become good, or cheap.
-        is_due = self._target_batches % _HOPELESS_PROBE_EVERY == 0
-        state.probes = int(not state.depth and (is_due or best_depth(rounds, _HOPEFUL_ACCEPTANCE)[0] > 0))
+        rows = batch.branches or (len(batch.items) if batch.forwards > 1 else batch.rows)
+        keys = batch.branch_keys or batch.keys
+        if rows and seconds:
+            costs.observe(rows, costs.forward(rows, keys) * seconds / batch.predicted_seconds, keys)
+        if self._tuner and batch.worker.side == DRAFT:
+            self._tuner.observe_hand_over(now - batch.sent_at - seconds)
+        elif self._tuner:
+            self._tuner.after_a_target_batch(self.requests, len(batch.items), batch.keys / len(batch.items))
 
     def drafted(self, batch: PoolBatch, proposals: abc.Sequence[Proposal], now: float) -> None:
+        """`proposals` has one for each item, and then those of the batch's branches."""
         self._end(batch, now)
+        branches = iter(proposals[len(batch.items) :])
+        for (request, item), proposal in zip(batch.items.items(), proposals, strict=False):
+            if item.guesses.counts:
+                ahead.take_guesses(item, branches)
+                if request not in self.state.verifying:
+                    self._use_guesses(request, in_time=False)
+            elif not request.ended:
+                item.table.computed = item.end
+                if item.depth:
+                    item.table.computed += item.depth - 1  # The last draft is never an input.
+                    self._join(request.sequence, proposal, item.depth)
+        self._hand_on(batch, now)
+
+    def _join(self, sequence: Sequence, proposal: Proposal, depth: int) -> None:
         max_depth = self.state.max_depth
         least_chance = self.state.least_chance
-        for (request, item), proposal in zip(batch.items.items(), proposals, strict=True):
-            if request.ended:
-                continue
-            item.table.computed = item.end
-            if not item.depth:
-                continue
-            item.table.computed += item.depth - 1  # The last draft is never an input.
-            sequence = request.sequence
-            forced = sequence.forced_from(sequence.committed)[:max_depth] if sequence.constraint else ()
-            if least_chance is None:
-                self.speculator.join(sequence, proposal, item.depth, forced)
-            else:
-                self.speculator.join(sequence, proposal, min(max_depth, sequence.room), forced)
-                sequence.keep_drafts(sum([chance >= least_chance for chance in sequence.chances()]))
-        self._hand_on(batch, now)
+        forced = sequence.forced_from(sequence.committed)[:max_depth] if sequence.constraint else ()
+        if least_chance is None:
+            self.speculator.join(sequence, proposal, depth, forced)
+        else:
+            self.speculator.join(sequence, proposal, min(max_depth, sequence.room), forced)
+            sequence.keep_drafts(sum([chance >= least_chance for chance in sequence.chances()]))
+
+    def _take_guess(self, request: PoolRequest, in_time: bool) -> Proposal:
+        """The drafts that were made ahead for the request's last verdict, if any were."""
+        guessed, request.guessed = request.guessed, None
+        if guessed is None:
+            return NO_PROPOSAL
+        tokens = request.sequence.tokens
+        proposal = guessed.get((len(tokens) - 1, tokens[-1]), NO_PROPOSAL)
+        is_hit = proposal is not NO_PROPOSAL
+        self.stats.ahead_hits += is_hit
+        self.stats.ahead_misses += not is_hit
+        self.stats.ahead_late += is_hit and not in_time
+        return proposal
+
+    def _use_guesses(self, request: PoolRequest, in_time: bool) -> None:
+        """Gives a request its next drafts, once it has both its verdict and its guesses. A miss does not wait."""
+        sequence = request.sequence
+        if request.ended or sequence.tail:  # A tail is left if the target failed before its verdict.
+            request.guessed = None
+            return
+        proposal = self._take_guess(request, in_time)
+        self._join(sequence, proposal, min(max(len(proposal.tokens), self.state.depth), sequence.room))
 
     def verified(self, batch: PoolBatch, results: abc.Sequence[SampledTokens], now: float) -> list[Sequence]:
         """Commits a target batch's tokens, and returns the sequences that gained any."""
         self._end(batch, now)
         cache = batch.worker.cache
+        queued = next((each for each in batch.worker.batches if each.followers), None)
         advanced = []
         for (request, item), sampled in zip(batch.items.items(), results, strict=True):
-            if request.ended:
-                continue
-            sequence = request.sequence
-            item.table.computed = item.end
-            self.speculator.verify(sequence, item.chunk, sampled)
-            if sampled.tokens or sequence.finish_reason:
-                advanced.append(sequence)
-            if sequence.finish_reason:
-                cache.publish(item.table, sequence.hashes(cache.block_size))
-                self.remove(sequence)
+            if not request.ended:
+                sequence = request.sequence
+                item.table.computed = item.end
+                self.speculator.verify(sequence, item.chunk, sampled)
+                if sampled.tokens or sequence.finish_reason:
+                    advanced.append(sequence)
+                if sequence.finish_reason:
+                    cache.publish(item.table, sequence.hashes(cache.block_size))
+                    self.remove(sequence)
+            if queued and request in queued.followers:
+                self._settle(queued.items[request], queued.followers[request].chunk_after(item.chunk, sampled.tokens))
+            elif request.guessed is not None:
+                self._use_guesses(request, in_time=True)
         self.speculator.learn_acceptance()
+        if queued:
+            queued.followers = {}
+            queued.rows = sum([len(item.chunk.tokens) for item in queued.items.values()])
+            queued.predicted_seconds = self._predicted_seconds(queued)
+            ahead.begin_verifying(self.state, queued, now)
         self._hand_on(batch, now)
         return advanced
 
+    def _settle(self, item: Item, chunk: Chunk | None) -> None:
+        """Does the accounts for a follower's chunk, which its worker has by now made from the same verdict."""
+        request = item.request
+        item.chunk = chunk = chunk or NO_CHUNK
+        if not request.ended:
+            drafts = chunk.tokens[1:]
+            self.speculator.join(request.sequence, self._take_guess(request, True), len(drafts), chosen=drafts)
+            item.start, item.end = chunk.start, chunk.end
+            own = request.sequence.chunk(item.start, item.end, item.table)
+            assert own.tokens == chunk.tokens and not own.history
+
     def _end(self, batch: PoolBatch, now: float) -> None:
+        state = self.state
         batch.bank = Bank.EXPORTING
-        self.state.changes += 1
+        state.changes += 1
         # Copies run beside compute, so only now is it sure that they come after the chunks.
         batch.worker.cache.chunks_sent(item.table for item in batch.items.values())
-        for request in batch.items:
-            request.running = None
-            request.ready_at = now
-            if request.planned:
-                request.planned.batch.waiting -= 1
+        batch.worker.cache.give_back(batch.spare_blocks)
+        batch.spare_blocks = []
+        for request, item in batch.items.items():
+            if request.running is item:
+                state.stop_running(request, now)
+            else:
+                del state.verifying[request]
 
     def _hand_on(self, batch: PoolBatch, now: float) -> None:
         """Sends each request of an ended batch on, and offers its new KV to the prefix cache and the host."""
@@ -250,7 +308,7 @@ class Planner:
                 continue
             sequence = request.sequence
             table = item.table
-            if request.planned is None:
+            if request.planned is None and request.running is None:
                 self.state.eligible[request.side][request] = None
             if sequence.committed > request.roomy_until:
                 self._admission.grow(request)
@@ -282,12 +340,16 @@ class Planner:
 
     def _give_up(self, batch: PoolBatch, now: float) -> None:
         """Sends a dead worker's batch back to its side. A standby batch is freed when its last request leaves."""
+        state = self.state
         was_computing = batch.bank is Bank.COMPUTING
-        for request in list(batch.items):
-            if not request.ended:
-                self.state.send_to(batch.worker.side, request)
-            if was_computing:
-                request.running = None
-                request.ready_at = now
+        for request, item in list(batch.items.items()):
+            if was_verifying := state.verifying.get(request) is item:
+                del state.verifying[request]
+                request.guessed = None
+            is_in_this_batch = request.planned is item or request.running is item
+            if not request.ended and (is_in_this_batch or (was_verifying and not request.running)):
+                state.send_to(batch.worker.side, request)
+            if request.running is item:
+                state.stop_running(request, now)
         if was_computing:
-            self.state.retire(batch)
+            state.retire(batch)

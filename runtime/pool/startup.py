@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from runtime.costs import CostModel
 from runtime.engine.config.draft import describe_draft
+from runtime.engine.config.groups import PoolOptions
 from runtime.engine.measuring import measure_copies, measure_keys, measure_rows
 from runtime.engine.startup import ReplicaConfig
 from runtime.errors import EngineError
@@ -25,11 +26,10 @@ from runtime.pool.engine import PoolEngine
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
 from runtime.pool.state import DRAFT, TARGET, PoolState, SideSpec, Worker, share_devices
-from runtime.pool.tuning import MOST_DRAFT_BATCH_RATIO, default_bounds, default_draft_batch
-from runtime.speculation.depth import DepthController
+from runtime.pool.tuning import MOST_DRAFT_BATCH_RATIO, Tuner, default_bounds, default_draft_batch
+from runtime.speculation.guesses import MOST_BRANCHES
 
 _TYPICAL_TOKENS = 1024  # The start-up line counts requests of this length.
-_ACCEPTANCE_MEMORIES = 1000, 16  # The acceptance is averaged over this many drafts: usually, and at depth 0.
 
 
 class _Stores(NamedTuple):
@@ -56,10 +56,22 @@ class _Stores(NamedTuple):
         return self.config.weight_bytes // len(self.by_shard)
 
 
+def _draft_ahead(options: PoolOptions) -> str:
+    """`auto` leaves the paper's own set-ups, and a user's policy, as they are."""
+    is_usual = options.pool_policy == "pooled" and options.pool_residency == "on"
+    return "off" if options.draft_ahead == "auto" and not is_usual else options.draft_ahead
+
+
 def _batch_limits(replica: ReplicaConfig) -> tuple[int, int]:
     """Each side's greatest batch, before its costs are known."""
     of_target = replica.limits.max_num_seqs
     return replica.options.draft_max_num_seqs or MOST_DRAFT_BATCH_RATIO * of_target, of_target
+
+
+def _in_banks(replica: ReplicaConfig) -> int:
+    """The most requests that the pool can have at once."""
+    drafting, verifying = _batch_limits(replica)
+    return 2 * (replica.options.draft_workers * drafting + replica.options.target_workers * verifying)
 
 
 def _host_stores(replica: ReplicaConfig, draft: ModelConfig) -> list[_Stores]:
@@ -72,11 +84,9 @@ def _host_stores(replica: ReplicaConfig, draft: ModelConfig) -> list[_Stores]:
     if options.host_kv_gb:
         tokens = host_store_tokens(options.host_kv_gb, token_bytes, free_bytes)
     else:
-        drafting, verifying = _batch_limits(replica)
-        in_banks = 2 * (options.draft_workers * drafting + options.target_workers * verifying)
         affordable = min(free_bytes // 4, MOST_DEFAULT_HOST_BYTES) // token_bytes
         each = max(layout.groups.host_tokens(replica.config.context + size) for layout in layouts)
-        tokens = min(affordable, in_banks * each)
+        tokens = min(affordable, _in_banks(replica) * each)
     return [_Stores.with_room(draft, 1, tokens, size), _Stores.with_room(replica.config, shards, tokens, size)]
 
 
@@ -105,9 +115,10 @@ def _start_workers(
             others = (other for other in devices if other is not worker for each in devices[other] if each == device)
             other_bytes = tuple(host_stores[other.side].shard_bytes for other in others)
             placements.append(RankPlacement(device, shard, other_bytes))
-        spec = replica.spec(host_tokens=stores.tokens)
+        spec = replica.spec(host_tokens=stores.tokens, resident_seqs=_in_banks(replica))
         if worker.side == DRAFT:
-            limits = replace(spec.limits, max_num_seqs=_batch_limits(replica)[DRAFT])
+            branches = 0 if _draft_ahead(options) == "off" else MOST_BRANCHES
+            limits = replace(spec.limits, max_num_seqs=max(_batch_limits(replica)[DRAFT], branches))
             spec = replace(spec, model=stores.config, stage_layers=[stores.config.layers], shards=1, limits=limits)
             spec = replace(spec, drafts_for_vocab=replica.config.vocab_size)
         env = share_of_cores(thread_limit(), at_once)
@@ -163,6 +174,7 @@ def _describe(replica: ReplicaConfig, target: RankExecutor, host_tokens: int, co
         f"{options.draft_workers} draft and {options.target_workers} target workers{sharded} ({options.pool_policy}), "
         f"the first target on {target.loaded.description}, "
         f"drafts from {describe_draft(replica.draft)} at depth {options.num_speculative_tokens}, "
+        f"drafting ahead {_draft_ahead(options)}, "
         f"host KV for {host_tokens} tokens copied by a {target.loaded.dma_placement}"
     )
     if host_tokens // typical < concurrency:
@@ -208,11 +220,11 @@ def start_pool(replica: ReplicaConfig) -> PoolEngine:
         for stores, tokens in zip(host_stores, held, strict=True)
     ]
     specs = _specs(replica, costs, host_stores, contexts)
-    controller = None
-    if options.num_speculative_tokens == "auto":
-        controller = DepthController(options.max_depth, specs[TARGET].costs, specs[DRAFT].costs, _ACCEPTANCE_MEMORIES)
     state = PoolState(specs, pools, replica.limits.max_num_batched_tokens, options.max_depth, residency)
-    planner = Planner(state, policy, controller)
+    tunes_depth = options.num_speculative_tokens == "auto"
+    draft_ahead = _draft_ahead(options)
+    tuner = Tuner(state, tunes_depth, draft_ahead) if tunes_depth or draft_ahead != "off" else None
+    planner = Planner(state, policy, tuner)
     host = host_stores[TARGET].host
     host_tokens = min(host.capacity, host_stores[TARGET].tokens)
     description = _describe(replica, executors[pools[TARGET][0]], host_tokens, planner.concurrency)

@@ -7,14 +7,16 @@ from enum import Enum, auto
 
 from runtime.costs import CostModel
 from runtime.engine.protocol import EngineStats
-from runtime.model.chunk import Chunk
+from runtime.executor.commands import Follower
+from runtime.model.chunk import Chunk, Guesses, Proposal
 from runtime.paged_kv.extents import Extent, Extents
 from runtime.paged_kv.manager import BlockTable, KVCacheManager
 from runtime.sequences.sequence import Sequence
 
 DRAFT, TARGET = 0, 1
 SIDE_NAMES = ("draft", "target")
-_NO_CHUNK = Chunk((), 0, ())
+NO_CHUNK = Chunk((), 0, ())
+_NO_GUESSES = Guesses()
 
 
 class Bank(Enum):
@@ -59,6 +61,8 @@ class PoolRequest:
     running: "Item | None" = None  # its part in a computing batch, which is the predecessor that it waits for
     planned: "Item | None" = None  # its part in a standby batch
     ended: bool = False
+    homes: list["Worker | None"] = field(default_factory=lambda: [None, None])  # by side, while the pool drafts ahead
+    guessed: dict[tuple[int, int], Proposal] | None = None  # drafts that await a verdict, by its position and token
     last_worker: list["Worker | None"] = field(default_factory=lambda: [None, None])  # by side
     exported_at: list[float] = field(default_factory=lambda: [0.0, 0.0])  # by side: a write-back's predicted end
     exports: list[int] = field(default_factory=lambda: [0, 0])  # by side: the write-backs in flight
@@ -76,7 +80,9 @@ class Item:
     depth: int  # the drafts to make; 0 on a target
     start: int = 0  # The first forward computes positions [start, end).
     end: int = 0
-    chunk: Chunk = _NO_CHUNK
+    chunk: Chunk = NO_CHUNK
+    is_guessed: bool = False  # on a target: whether its outcome is to be drafted ahead for
+    guesses: Guesses = _NO_GUESSES  # on a draft worker
 
 
 @dataclass(eq=False)
@@ -97,7 +103,12 @@ class PoolBatch:
     unblocked_at: float | None = None  # since when only its KV has held it back
     ends_at: float = 0.0  # its predicted end, once it is dispatched
     predicted_seconds: float = 0.0
+    sent_at: float = 0.0
     forwards: int = 1
+    followers: dict[PoolRequest, Follower] = field(default_factory=dict)  # until the batch before has its verdict
+    branches: int = 0  # the guesses of all its requests
+    branch_keys: int = 0  # the sum of those branches' context lengths
+    spare_blocks: list[int] = field(default_factory=list)  # that the branches have borrowed
 
 
 @dataclass(eq=False)
@@ -166,6 +177,10 @@ class PoolState:
     max_depth: int
     residency: bool
     least_chance: float | None = None  # Under `auto`, a draft with a lower chance does not pay for its row.
+    guesses: int = 0  # the outcomes of each round to draft ahead for
+    acceptance: float = 0.6  # of a draft, as lately measured
+    # The requests that a target is verifying, and that have gone on to be drafted ahead for, with their items there.
+    verifying: dict[PoolRequest, Item] = field(default_factory=dict)
     probes: int = 0  # requests that may still be drafted for while the depth is 0
     changes: int = 0  # It rises whenever the eligible requests, or the times at which they are ready, change.
     tickets: abc.Iterator[int] = field(default_factory=itertools.count)  # the ids of batches and transfers
@@ -196,6 +211,13 @@ class PoolState:
         """Frees the batch's bank."""
         batch.worker.batches.remove(batch)
         self.unpin(batch.worker, batch.items)
+
+    def stop_running(self, request: PoolRequest, now: float) -> None:
+        """Lets the request's next batch go ahead."""
+        request.running = None
+        request.ready_at = now
+        if request.planned:
+            request.planned.batch.waiting -= 1
 
     def withdraw(self, request: PoolRequest) -> None:
         """Takes the request out of its standby batch, or out of those that are eligible."""

@@ -1,12 +1,25 @@
 """The planner's settings, and a round's time, as they follow from the two sides' costs."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from runtime.costs import CostModel
-from runtime.pool.state import DRAFT, TARGET, SideSpec
+from runtime.pool.state import DRAFT, TARGET, PoolState, SideSpec
+from runtime.speculation.depth import DepthController, best_depth, tokens_per_round
+from runtime.speculation.guesses import GUESS_COUNTS, MOST_BRANCHES, share_with_drafts, tokens_per_round_ahead
 
 MOST_DRAFT_BATCH_RATIO = 4
 _SHORT_CONTEXT = 256
+_RETUNE_EVERY = 8  # The depth is chosen again after this many target batches.
+_RETUNE_AHEAD_EVERY = 32  # Choosing guesses too takes longer, and a draft worker waits for it.
+_LOAD_CHANGE = 1.3  # A change in the number of requests by this factor is followed at once.
+_HOPEFUL_ACCEPTANCE = 0.9  # Probes are frequent if drafts would pay at this acceptance.
+_HOPELESS_PROBE_EVERY = 4 * _RETUNE_EVERY  # Otherwise, one probe comes in this many target batches.
+_ACCEPTANCE_MEMORIES = 1000, 16  # The acceptance is averaged over this many drafts: usually, and at depth 0.
+_AHEAD_MARGIN = 1.03  # Under `auto`, drafting ahead must win by more than the estimates' noise.
+_HAND_OVERS_A_ROUND = 1.5  # The verdict's way to the driver is half of one more.
+_HAND_OVER_RATE = 0.1  # the weight of a new measurement
 # These are the paper's figures, in milliseconds, by side.
 _PAPER_COMPUTE = (87, 28)
 _PAPER_INTERVALS = (160, 130)
@@ -56,3 +69,82 @@ def round_seconds(
     seconds = _side_seconds([spec.costs for spec in specs], batches, depth, context)
     by_side = [each / (count * batch) for count, batch, each in zip(workers, batches, seconds, strict=True)]
     return max(*by_side, sum(seconds) / requests)
+
+
+class Tuner:
+    """Chooses a pool's depth and guesses from its costs, its load and its drafts' acceptance."""
+
+    def __init__(self, state: PoolState, tunes_depth: bool, draft_ahead: str) -> None:
+        self._state = state
+        self._tunes_depth = tunes_depth
+        self._draft_ahead = draft_ahead
+        costs = state.specs[TARGET].costs, state.specs[DRAFT].costs
+        self.controller = DepthController(state.max_depth, *costs, _ACCEPTANCE_MEMORIES)
+        self._workers = [len(each) for each in state.workers]
+        self._target_batches = 0
+        self._tuned_for = 0  # requests
+        self._hand_over = 0.0  # the seconds that a draft batch takes beyond its device's, there and back
+
+    def observe_hand_over(self, seconds: float) -> None:
+        self._hand_over += _HAND_OVER_RATE * (max(0.0, seconds) - self._hand_over)
+
+    def follow_the_load(self, sequences: Collection[Any]) -> None:
+        """Drafting ahead suits only light loads, and begins with a request's prefill, before anything is timed."""
+        count = len(sequences)
+        if self._draft_ahead != "off" and count and not 1 / _LOAD_CHANGE < self._tuned_for / count < _LOAD_CHANGE:
+            context = sum([sequence.committed for sequence in sequences]) / count
+            self._tune(count, min(count, self._state.specs[TARGET].max_batch), context)
+
+    def after_a_target_batch(self, sequences: Collection[Any], batch: int, context: float) -> None:
+        is_due = self._target_batches % (_RETUNE_AHEAD_EVERY if self._state.guesses else _RETUNE_EVERY) == 0
+        if is_due and sequences:
+            self._tune(len(sequences), batch, context)
+        self._target_batches += 1
+
+    def _tune(self, requests: int, batch: int, context: float) -> None:
+        state = self._state
+        self._tuned_for = requests
+        state.acceptance = round(self.controller.acceptance, 2)
+        token_seconds = self._tune_depth(requests, batch, context)
+        state.guesses = 0
+        if self._draft_ahead == "off":
+            return
+        depths = range(1, state.max_depth + 1) if self._tunes_depth else [state.max_depth]
+        affordable = min(MOST_BRANCHES, state.max_tokens) * self._workers[DRAFT] // requests
+        counts = [count for count in GUESS_COUNTS if count <= affordable] or [1] * (self._draft_ahead == "on")
+        choices = [
+            (self._token_ahead(requests, context, each, count), count, each) for each in depths for count in counts
+        ]
+        if choices and (self._draft_ahead == "on" or min(choices)[0] * _AHEAD_MARGIN < token_seconds):
+            _, state.guesses, state.depth = min(choices)
+            self.controller.depth = state.depth
+            state.least_chance = None
+            state.probes = 0
+
+    def _tune_depth(self, requests: int, batch: int, context: float) -> float:
+        """Chooses for rounds that alternate, and returns the pool's seconds for a token in those."""
+        state = self._state
+        load = state.specs, self._workers, requests, context
+        if not self._tunes_depth:
+            return round_seconds(*load, state.max_depth) / tokens_per_round(state.acceptance, state.max_depth)
+        rounds = [round_seconds(*load, depth) for depth in range(state.max_depth + 1)]
+        token_seconds = self.controller.choose_from(rounds)
+        state.depth = self.controller.depth
+        state.least_chance = self.controller.least_chance(batch, token_seconds * self._workers[TARGET])
+        # At depth 0 one request tries a draft, to find out whether drafts have become good, or cheap.
+        is_due = self._target_batches % _HOPELESS_PROBE_EVERY == 0
+        state.probes = int(not state.depth and (is_due or best_depth(rounds, _HOPEFUL_ACCEPTANCE)[0] > 0))
+        return token_seconds
+
+    def _token_ahead(self, requests: int, context: float, depth: int, guesses: int) -> float:
+        """The pool's seconds for a token when it drafts ahead. A round lasts as long as its slower side."""
+        state = self._state
+        draft, target = state.specs
+        guessing, verifying = (math.ceil(requests / workers) for workers in self._workers)
+        rows = 1 + depth * share_with_drafts(state.acceptance, depth, guesses)
+        batches = math.ceil(verifying / target.max_batch)
+        on_targets = batches * target.costs.forward(verifying / batches * rows, verifying / batches * context)
+        branches = guessing * guesses
+        on_drafts = draft.costs.drafting_ahead(guessing * rows, guessing * context, depth, branches, branches * context)
+        seconds = max(on_targets, on_drafts + _HAND_OVERS_A_ROUND * self._hand_over)
+        return seconds / (requests * tokens_per_round_ahead(state.acceptance, depth, guesses))

@@ -37,15 +37,23 @@ HOST_PROPOSERS: dict[str, Callable[[], Proposer | None]] = {"ngram": lambda: Non
 
 
 def draft_chunk(
-    sequence: Sequence, start: int, end: int, depth: int, table: BlockTable, vocab_size: int, lead: int = 0
+    sequence: Sequence,
+    start: int,
+    end: int,
+    depth: int,
+    table: BlockTable,
+    vocab_size: int,
+    lead: int = 0,
+    rows: int = 1,
 ) -> Chunk:
     """The first chunk of `depth` drafts: the target's noise, no logprobs, and no token beyond the vocabulary.
 
     The chunk's positions are those of the sequence without its first `lead` tokens. At depth 0 it is only read.
+    Otherwise its last `rows` are sampled.
     """
     rule = sequence.rule
     tokens = sequence.tokens[lead + start : lead + end]
-    sampled = int(depth > 0)
+    sampled = rows if depth else 0
     history = []
     if sampled and sequence.reads_token_ids:
         history = sequence.tokens[lead + table.tokens_uploaded : lead + start]

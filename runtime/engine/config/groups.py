@@ -173,6 +173,13 @@ class PoolOptions:
     target_workers: int = described(0, "processes in the target pool", _COUNT_OR_ZERO)
     pool_policy: str = described("pooled", "pooled, paired, colocated, or your own module:Class", _name)
     pool_residency: str = _one_of("on", "off reloads all KV each round, as the paper does", "on", "off")
+    draft_ahead: str = _one_of(
+        "auto",
+        "draft for a round's likeliest outcomes while it is verified; auto does while that pays",
+        "auto",
+        "on",
+        "off",
+    )
     draft_max_num_seqs: int | None = described(
         None, "the most sequences in a draft batch; default: from the profile", _COUNT
     )

@@ -59,7 +59,7 @@ class EngineOptions(PoolOptions, SpeculationOptions, SchedulerOptions, CacheOpti
         if self.draft_model in HOST_PROPOSERS and (self.draft_vocab_size or self._is_set("draft_quantization")):
             raise ValueError("draft_quantization and draft_vocab_size need a model to draft with, not a lookup")
         self._needs("draft_workers", "target_workers", "pool_policy", "pool_residency", "draft_max_num_seqs")
-        self._needs("draft_workers", "service_interval_ms", "batch_slack_ms")
+        self._needs("draft_workers", "service_interval_ms", "batch_slack_ms", "draft_ahead")
         self._needs("target_workers", "draft_workers")
         if self.adapter and os.path.exists(os.path.join(os.path.expanduser(self.adapter), "adapter_config.json")):
             raise ValueError(f"{self.adapter} is a PEFT adapter; give it as lora (--lora), not as adapter")
@@ -70,6 +70,10 @@ class EngineOptions(PoolOptions, SpeculationOptions, SchedulerOptions, CacheOpti
                 raise ValueError("draft workers need a draft model and at least one speculative token")
             if self.pool_policy in ("paired", "colocated") and self.draft_workers != self.target_workers:
                 raise ValueError(f"pool_policy {self.pool_policy} needs as many draft workers as target workers")
+            if self.draft_ahead == "on" and self.pool_policy != "pooled":
+                raise ValueError(
+                    f"draft_ahead chooses each request's workers, so pool_policy cannot be {self.pool_policy}"
+                )
             if self.lookahead == "on":
                 raise ValueError("lookahead does not apply to pools, which restore evicted KV from the host")
             if self.pipeline_parallel_size > 1:

@@ -25,6 +25,8 @@ _CANDIDATE_KERNELS = 16  # with which shards sample among their candidates
 _PROBABILITY_KERNELS = 4  # that select a draft's probability
 _LOGPROB_KERNELS = 6  # that select a draft's logprob. There are as many passes over the logits
 _PENALTY_KERNELS = 4
+_RANKING_KERNELS = 10  # that leave a draft out of the ranking, and select the guesses
+_RUNNER_UP_KERNELS = 3  # that take a token out of the logits
 ROUND_KERNELS, ROUND_KERNELS_A_DRAFT = 59, 17  # with which a whole round finds its positions, slots and noise
 _SECTOR_BYTES = 32  # the least that a scattered access moves
 
@@ -174,9 +176,11 @@ class Roofline:
         softmax = self._kernel(3 * rows * self._own_logit_bytes)
         return self._unless_measured(softmax.plus(self._small_kernel, _PROBABILITY_KERNELS))
 
-    def runner_up(self, rows: int) -> Cost:
-        """The cost of sampling a drafter's logits once more, and of taking that token out of them."""
-        return self._unless_measured(self._kernel(rows * self._own_logit_bytes).plus(self._small_kernel, 3))
+    def ranking(self, rows: int, count: int) -> Cost:
+        """The cost of that many draws from a drafter's logits, each of which is then taken out of them."""
+        draw = self._kernel(rows * self._own_logit_bytes).plus(self._small_kernel, _RUNNER_UP_KERNELS)
+        around = self.probabilities(rows).plus(self._small_kernel, _RANKING_KERNELS)
+        return self._unless_measured(around.plus(draw, count))
 
     def penalties(self, rows: int, seen: int) -> Cost:
         """The cost of clearing the counts, and of four scattered accesses for each of the `seen` tokens."""

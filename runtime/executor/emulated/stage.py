@@ -186,10 +186,12 @@ class EmulatedStage(Stage):
         tokens, probabilities = self._ranked(settings, 1)
         return tokens[:, 0], probabilities[:, 0]
 
-    def rank_drafts(self, logits: Tensor, settings: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    def rank_drafts(self, logits: Tensor, settings: Tensor, count: int, excluded: Tensor) -> tuple[Tensor, Tensor]:
         rows = len(settings)
-        self.clock.launch(self.roofline.probabilities(rows).plus(self.roofline.runner_up(rows), count))
-        return self._ranked(settings, count)
+        self.clock.launch(self.roofline.ranking(rows, count))
+        tokens, probabilities = self._ranked(settings, count + 1)
+        kept = (tokens == excluded[:, None]).argsort(dim=1, stable=True)[:, :count]
+        return tokens.gather(1, kept), probabilities.gather(1, kept)
 
     def _ranked(self, settings: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Each row's draft and runners-up, [rows, count]. The script says where the target's token is among them.
@@ -215,11 +217,11 @@ class EmulatedRunner(Runner):
     def launch_bound_tokens(self) -> int:
         return launch_bound_tokens(self.stage.real_config)
 
-    def copy_blocks(self, copy: Sequence[int]) -> None:
+    def copy_blocks(self, copy: Sequence[int], with_token_ids: bool = False) -> None:
         """Gathering the blocks and scattering them each read and write every byte."""
         size = len(copy) // 2 * self.cache.layout.block.block_bytes
         self.stage.clock.launch(Cost(2 * self.stage.clock.card.kernel_seconds(2 * size), 3))
-        super().copy_blocks(copy)
+        super().copy_blocks(copy, with_token_ids)
 
 
 def adapter_stage(first: Stage, like_layer: int, draft_vocab_size: int) -> Stage:

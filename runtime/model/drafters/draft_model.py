@@ -13,6 +13,7 @@ from runtime.kernels.interface import Batch, Kernels
 from runtime.model.chunk import Chunk, Drafting, Proposal
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
+from runtime.model.drafters.branches import guess
 from runtime.model.drafters.vocabulary import DraftVocabulary, draft_vocabulary_for
 from runtime.model.kv_cache import KVCache
 from runtime.model.loading.weights import Weights
@@ -87,28 +88,37 @@ class DraftModel:
         """Launches all the steps, and returns a function that waits for each chunk's drafts."""
         packed, owners = self.launch(drafting)
         download = Download(packed)
-        return lambda: _by_chunk(download.wait(), owners, len(drafting.chunks))
+        return lambda: _by_chunk(download.wait(), owners, drafting.proposals)
 
     def launch(self, drafting: Drafting) -> tuple[Tensor, list[int]]:
-        """Returns an int32 tensor of the drafts and then their probabilities' bits, and each draft's chunk."""
+        """Returns an int32 tensor of the drafts and then their probabilities' bits, and each one's proposal."""
         self.cover(token for chunk in drafting.chunks for token in chunk.tokens)
         chunks = dict(enumerate(drafting.chunks))
+        depths = list(drafting.depths)  # by owner
         owners: list[int] = []
         tokens: list[Tensor] = []  # by step
         probabilities = []
         while chunks:
             last_samples = tokens[-1] if tokens else None
             hidden = self._forward(drafting, chunks, last_samples)
-            samples = self.runner.sample(hidden, list(chunks.values()), last_samples, with_probabilities=True)
             sampling = [(owner, chunk) for owner, chunk in chunks.items() if chunk.sampled]
+            if drafting.guesses and not tokens:  # Each guess then goes on as a further owner, whose first token it is.
+                sampled, chances, branches = guess(self.runner, drafting, hidden)
+                sampling = [(owner, chunk) for owner, chunk in sampling if not drafting.guesses[owner].counts]
+                sampling += enumerate((branch.before for branch in branches), len(depths))
+                depths += [1 + branch.depth for branch in branches]
+                pieces = [chances]
+            else:
+                samples = self.runner.sample(hidden, list(chunks.values()), last_samples, with_probabilities=True)
+                sampled, pieces = samples.tokens, samples.probabilities
             owners += [owner for owner, _ in sampling]
-            tokens.append(samples.tokens)
-            probabilities += [piece.view(torch.int32) for piece in samples.probabilities]
+            tokens.append(sampled)
+            probabilities += [piece.view(torch.int32) for piece in pieces]
             steps = len(tokens)
             chunks = {
                 owner: _chunk_after(chunk, placeholder)
                 for placeholder, (owner, chunk) in enumerate(sampling, -len(sampling))
-                if drafting.depths[owner] > steps
+                if depths[owner] > steps
             }
         return torch.cat([*tokens, *probabilities]), owners
 

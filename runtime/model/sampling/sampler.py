@@ -8,6 +8,7 @@ import struct
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -74,6 +75,13 @@ def _upload_masks(masks: Masks, device: torch.device) -> tuple[Tensor, Tensor]:
     return upload(array("i", masks.chosen), device), words.view(len(masks.distinct), -1)
 
 
+class Ranking(NamedTuple):
+    """Asks for each row's first tokens in the order that its noise gives them, in place of one."""
+
+    count: int
+    excluded: Sequence[int]  # for each row: a token to leave out, or -1
+
+
 class Samples:
     """Launches the sampling of one forward. `tokens` can feed the next forward at once; only `read` waits for it."""
 
@@ -86,12 +94,14 @@ class Samples:
         last_samples: Tensor | None = None,
         masks: Masks | None = None,
         with_probabilities: bool = False,
+        ranking: Ranking | None = None,
     ) -> None:
         """`hidden` is [tokens, hidden_size]. A drafter asks for its tokens `with_probabilities`."""
         self._stage = stage
         self._history = history
         self._chunks = chunks
         self._with_probabilities = with_probabilities
+        self._ranking = ranking
         self._most_logprobs = max([0] + [chunk.rule.logprobs or 0 for chunk in chunks])
         self.probabilities: list[Tensor] = []  # float32, one tensor for each LOGIT_ROWS tokens
         self._scores: list[Tensor] = []  # from `_score`: the sampled tokens', and then the prompts'
@@ -143,7 +153,13 @@ class Samples:
             chosen, words = self._masks
             stage.kernels.mask(logits, chosen[part], words)
         on_device = upload(settings, hidden.device).view(-1, 6)
-        if self._with_probabilities:
+        if self._ranking:
+            excluded = upload(array("i", self._ranking.excluded[part]), hidden.device)
+            tokens, probabilities = map(
+                torch.flatten, stage.rank_drafts(logits, on_device, self._ranking.count, excluded)
+            )
+            self.probabilities.append(probabilities)
+        elif self._with_probabilities:
             tokens, probabilities = stage.sample_drafts(logits, on_device)
             self.probabilities.append(probabilities)
         else:
@@ -159,6 +175,9 @@ class Samples:
             tokens = upload(array("i", chunk.scored[done : done + LOGIT_ROWS]), hidden.device)
             logits = self._stage.logits(hidden.narrow(0, first_row + done, len(tokens)))
             self._scores.append(_score(log_softmax(logits), tokens, chunk.rule.prompt_logprobs or 0))
+
+    def all_probabilities(self) -> Tensor:
+        return torch.cat(self.probabilities) if len(self.probabilities) > 1 else self.probabilities[0]
 
     def send(self) -> "Samples":
         """Starts the step's one copy to the host, of the tokens and their scores. It must come before any `read`."""
