@@ -48,7 +48,7 @@ def compare(args: argparse.Namespace, device: str, cards: int) -> list[Row]:
             row: Row = {"requests": requests, "mode": layout.mode, "layout": layout.name, "depth": layout.depth or None}
             row["planned"] = search.decoding_rate(layout, requests)
             own.append(row if args.only_plan else row | measure(args, options_for(args, question, best), requests))
-        rates = [row.get("tokens/s", row["planned"]) for row in own]
+        rates = [row["planned" if args.only_plan else "tokens/s"] for row in own]
         rows += [row | {_SHARE: rate / max(rates)} for row, rate in zip(own, rates, strict=True)]
     return rows
 

@@ -95,7 +95,10 @@ class Bench:
         if (1, args.stages) in allowed_splits(self.config, args.stages) and args.shards:
             self.modes["TP"] = replace(self.base, tensor_parallel_size=args.stages)
         if args.adapter:
-            for name, drop in {"SP": 0.0, "selective SP": args.drop_ratio}.items():
+            drops = (
+                {"SP": 0.0} | ({"SP, auto": "auto"} if is_emulated(args) else {}) | {"selective SP": args.drop_ratio}
+            )
+            for name, drop in drops.items():
                 self.modes[name] = replace(self.modes["PP"], adapter=args.adapter, drop_ratio=drop, lookahead="off")
 
     def prompts(self, count: int) -> list[dict[str, Any]]:
@@ -158,7 +161,8 @@ class Bench:
         return pipeline_pace.steady(self.args, self.modes)
 
     def arrivals(self) -> list[Row]:
-        return pipeline_pace.arrivals(self.args, {name: each for name, each in self.modes.items() if name != "TP"})
+        modes = {name: each for name, each in self.modes.items() if name not in ("TP", "SP, auto")}
+        return pipeline_pace.arrivals(self.args, modes)
 
     def latency(self) -> list[Row]:
         rows = []

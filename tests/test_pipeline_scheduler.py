@@ -155,6 +155,18 @@ def test_the_selector_drops_its_share_and_tunes_it():
     assert free_rows.drop == 0 and costly_rows.drop >= 0.5
 
 
+@pytest.mark.parametrize(("row_seconds", "context", "drops"), [(0.004, 0, False), (0, 10, False), (0, 8000, True)])
+def test_dropping_needs_a_clear_gain_which_long_contexts_give(row_seconds, context, drops):
+    draw = random.Random(0)
+    selector = Selector(2, None, CostModel(CostCurve([(0, 1.0), (1, 1 + row_seconds)]), key_seconds=1e-5))
+    ratios = set()
+    for _ in range(4000):
+        confidence = draw.random()
+        selector.observe(confidence, draw.random() < confidence, True, 32, context)
+        ratios.add(selector.drop)
+    assert (ratios != {0}) == drops
+
+
 @pytest.mark.parametrize(
     ("stages", "theta", "tokens"), [(2, 0.785, 52.7), (2, 0.596, 45.5), (4, 0.634, 30.5), (1, 1.0, 64), (3, 0.0, 21)]
 )

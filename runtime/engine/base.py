@@ -55,7 +55,8 @@ class BaseEngine:
             self.speculator.learn_acceptance()
             rows = sum([len(item.chunk.tokens) for item in work])
             if rows == sum([item.chunk.sampled for item in work]):
-                self._costs.observe(rows, seconds)
+                keys = sum([item.chunk.start for item in work]) if self._costs.key_seconds else 0
+                self._costs.observe(rows, seconds, keys)
 
     def renew(self, changed: abc.Sequence[str]) -> None:
         self.scheduler.forget_prefixes()

@@ -244,7 +244,7 @@ class PipelineScheduler:
         sequence, _, chunk = item
         if self.selector and (draft := self.batches[-1].drafts.get(sequence)) and draft.token != NO_TOKEN:
             was_right = draft.token == sampled.tokens[0]
-            self.selector.observe(draft.confidence, was_right, draft.kept, len(self.scheduler.running))
+            self.selector.observe(draft.confidence, was_right, draft.kept, len(self.scheduler.running), chunk.start)
         if not self._speculator.verify(sequence, chunk, sampled):
             # All its rows behind this one stood on the wrong draft. They run on, and are overwritten.
             sequence.epoch += 1

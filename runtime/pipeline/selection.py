@@ -27,6 +27,8 @@ class Selector:
 
     _WINDOW = 512  # drafts
     _RETUNE_EVERY = 64
+    _LEAST_OUTCOMES = 256  # With fewer, the best of ten ratios is mostly luck.
+    _MARGIN = 1.03  # Dropping must win by more than the estimates' noise.
     _CHOICES = tuple(tenth / 10 for tenth in range(10))
 
     def __init__(self, stages: int, drop: float | None, costs: CostModel | None = None) -> None:
@@ -39,6 +41,7 @@ class Selector:
         self._ranked: list[float] = []
         self._outcomes: deque[tuple[float, bool]] = deque(maxlen=2 * self._WINDOW)
         self._since_tuning = 0
+        self._context = 0.0  # a moving average
         self.early = 0.5  # the share of recent tokens that took one tick
         self.rank(())
 
@@ -59,12 +62,16 @@ class Selector:
         else:
             self._least_kept = self._ranked[dropped] if dropped else -math.inf
 
-    def observe(self, confidence: float, right: bool, kept: bool, batch: int) -> None:
-        """Learns whether a draft was right. Dropped drafts count too, so every drop ratio stays measured."""
+    def observe(self, confidence: float, right: bool, kept: bool, batch: int, context: int = 0) -> None:
+        """Learns whether a draft was right. Dropped drafts count too, so every drop ratio stays measured.
+
+        `context` is the length of the draft's sequence, which each of its rows reads.
+        """
         self.early += 0.01 * ((right and kept) - self.early)
         self._outcomes.append((confidence, right))
         self._since_tuning += 1
-        if self._tuned and self._since_tuning >= self._RETUNE_EVERY:
+        self._context += (context - self._context) / self._RETUNE_EVERY
+        if self._tuned and self._since_tuning >= self._RETUNE_EVERY and len(self._outcomes) >= self._LEAST_OUTCOMES:
             self._since_tuning = 0
             ranked = [right for _, right in sorted(self._outcomes)]
             self.drop = max(self._CHOICES, key=lambda drop: self._rate(batch, ranked[int(drop * len(ranked)) :], drop))
@@ -72,4 +79,5 @@ class Selector:
     def _rate(self, batch: int, kept: list[bool], drop: float) -> float:
         assert self._costs is not None
         shape = batch, self._stages, sum(kept) / len(kept), drop
-        return tokens_per_tick(*shape) / self._costs.forward(rows_per_tick(*shape))
+        rows = rows_per_tick(*shape)
+        return tokens_per_tick(*shape) / self._costs.forward(rows, rows * self._context) / (self._MARGIN if drop else 1)

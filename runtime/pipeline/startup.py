@@ -2,6 +2,7 @@
 
 import os
 
+from runtime.engine.measuring import measure_keys
 from runtime.engine.startup import EngineBuilder, ReplicaConfig
 from runtime.executor.spec import AdapterSpec
 from runtime.model.kv_cache import CacheLayout
@@ -50,6 +51,9 @@ def start_pipeline(replica: ReplicaConfig) -> PipelineEngine:
 
     with EngineBuilder(replica, stage_layers=stage_layers, adapter=adapter_spec) as builder:
         costs = builder.costs if looks_ahead or tunes_drop else None
+        if tunes_drop:  # A dropped row saves the reading of its context too.
+            positions = min(replica.config.context, builder.executor.loaded.kv_tokens)
+            builder.costs.key_seconds = measure_keys(builder.executor, positions)
         selector = Selector(stages, None if tunes_drop else float(options.drop_ratio), costs) if adapter else None
         pipeline = PipelineScheduler(builder.scheduler(looks_ahead), stages, selector, length_rules)
         description = f"layers split {'+'.join(map(str, stage_layers))}, {builder.describe()}"

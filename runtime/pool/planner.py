@@ -28,7 +28,7 @@ class Planner:
         """Without a `tuner`, the state's depth and guesses stay as they are."""
         self.state = state
         self.stats = state.stats
-        self.speculator = Speculator(controller=tuner and tuner.controller)
+        self.speculator = Speculator(controller=tuner.controller if tuner else None)
         self._tuner = tuner
         slots = (len(workers) * spec.max_batch for spec, workers in zip(state.specs, state.workers, strict=True))
         self.concurrency = _BANKS * sum(slots)

@@ -71,8 +71,8 @@ def guess(runner: Runner, drafting: Drafting, hidden: Tensor) -> tuple[Tensor, T
     row = 0
     for chunk, guesses in zip(drafting.chunks, drafting.guesses, strict=True):
         if chunk.sampled and not guesses.counts:
-            chosen.append(row * ranking.count)
+            chosen.append(row * ranking.ranks)
         row += chunk.sampled
-    chosen.extend(branch.row * ranking.count + branch.rank for branch in branches)
+    chosen.extend(branch.row * ranking.ranks + branch.rank for branch in branches)
     indices = upload(chosen, runner.device)
     return samples.tokens[indices], samples.all_probabilities()[indices], branches

@@ -78,7 +78,7 @@ def _upload_masks(masks: Masks, device: torch.device) -> tuple[Tensor, Tensor]:
 class Ranking(NamedTuple):
     """Asks for each row's first tokens in the order that its noise gives them, in place of one."""
 
-    count: int
+    ranks: int
     excluded: Sequence[int]  # for each row: a token to leave out, or -1
 
 
@@ -156,7 +156,7 @@ class Samples:
         if self._ranking:
             excluded = upload(array("i", self._ranking.excluded[part]), hidden.device)
             tokens, probabilities = map(
-                torch.flatten, stage.rank_drafts(logits, on_device, self._ranking.count, excluded)
+                torch.flatten, stage.rank_drafts(logits, on_device, self._ranking.ranks, excluded)
             )
             self.probabilities.append(probabilities)
         elif self._with_probabilities:
