@@ -48,7 +48,7 @@ def in_a_pool(args: argparse.Namespace, options: EngineOptions) -> tuple[Row, li
         with patch.object(planner.speculator, "verify", counting):
             tokens = answers(args, frontend)
         stats = frontend.stats()
-        guesses = planner.state.guesses
+        guesses = planner.state.num_guesses
     verdicts = max(1, stats["ahead_hits"] + stats["ahead_misses"])
     row = {"guesses at the end": guesses, "verdicts": verdicts, "hit rate": stats["ahead_hits"] / verdicts}
     row |= {"late": stats["ahead_late"] / verdicts, "rounds of full depth": full_rounds.total()}

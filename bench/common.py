@@ -149,11 +149,8 @@ def print_table(title: str, rows: Sequence[Row]) -> None:
 
 def report(arguments: argparse.Namespace, tables: dict[str, list[Row]]) -> None:
     if is_emulated(arguments):
-        tables = {
-            f"Emulated ({arguments.device}), with any acceptance scripted: {title}": rows
-            for title, rows in tables.items()
-        }
-    tables = {"Machine": [machine(device_of(arguments))], **tables}
+        tables = {f"Emulated, with any acceptance scripted: {title}": rows for title, rows in tables.items()}
+    tables = {"Machine": [machine(device_of(arguments)) | {"--device": arguments.device}], **tables}
     for title, rows in tables.items():
         print_table(title, rows)
     if arguments.json:

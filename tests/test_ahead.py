@@ -1,5 +1,6 @@
 """Drafting ahead. `test_pool_planner.py` has the planner's side of it under shuffled events."""
 
+import time
 from contextlib import closing
 from unittest.mock import patch
 
@@ -10,7 +11,7 @@ from runtime.api.frontend import Frontend
 from runtime.costs import CostCurve, CostModel
 from runtime.engine.config.options import EngineOptions
 from runtime.errors import NO_TOKEN
-from runtime.executor.commands import Follower
+from runtime.executor.commands import Candidate, Follower
 from runtime.model.chunk import Chunk, Drafting, Guesses
 from runtime.model.runner import computing_on
 from runtime.model.sampling.rule import Penalties, SamplingRule
@@ -113,6 +114,23 @@ def test_a_hit_reaches_the_target_before_its_verdict():
     assert stats["ahead_hits"] > stats["ahead_late"] and any(each.candidates for run in runs for each in run.followers)
 
 
+def test_a_slow_caller_reads_one_round_at_a_time():
+    """The caller is away while a queued batch ends too, so that two verdicts for one sequence are waiting."""
+    pool = {"draft_model": "tiny", "scripted_acceptance": 1.0, "max_model_len": 64} | AHEAD
+    options = EngineOptions("qwen3-32b", device="emulated:h100", load_format="dummy", emulated_slowdown=3, **pool)
+    with closing(Frontend(options)) as frontend:
+        (target,) = frontend.engine.planner.state.workers[1]
+        frontend.submit(request := frontend.intake.prepare({"prompt_token_ids": [1]}, SamplingParams(max_tokens=13)))
+        gains, were_queued = [], 0
+        while frontend.busy:
+            if any(batch.followers for batch in target.batches):
+                were_queued += 1
+                time.sleep(0.3)
+            if frontend.step():
+                gains.append(len(request.output(only_new=True).outputs[0].token_ids))
+    assert were_queued and gains == [1, 4, 4, 4]
+
+
 @pytest.mark.parametrize(
     ("sampled", "until", "expected"),
     [
@@ -125,7 +143,7 @@ def test_a_hit_reaches_the_target_before_its_verdict():
     ],
 )
 def test_a_followers_chunk(sampled, until, expected):
-    follower = Follower(0, [0], until, [[13, 7, 1, 2], [11, 8, 3, 4], [11, 7, 0, 0]])
+    follower = Follower(0, [0], until, [Candidate(13, [7, 1, 2]), Candidate(11, [8, 3, 4]), Candidate(11, [7, 0, 0])])
     chunk = follower.chunk_after(Chunk([2, 4, 5, 6], 9, [0], sampled=3), sampled)
     assert (chunk and (chunk.start, chunk.tokens)) == expected
 
@@ -145,8 +163,8 @@ def test_auto_guesses_less_under_load_and_then_not_at_all():
 
     def guesses(requests, draft_ahead):
         state = PoolState([spec(0.001, 32), spec(0.007, 256)], [[None], [None]], 2048, 7, True)
-        Tuner(state, True, draft_ahead).follow_the_load([Sequence([0] * 64, 99)] * requests)
-        return state.guesses
+        Tuner(state, True, draft_ahead).retune_for_load([Sequence([0] * 64, 99)] * requests)
+        return state.num_guesses
 
     light, medium, heavy = (guesses(requests, "auto") for requests in (1, 12, 300))
     assert light > medium > heavy == 0 and guesses(300, "on") > 0 and guesses(1, "off") == 0

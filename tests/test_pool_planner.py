@@ -134,7 +134,7 @@ def run_shuffled(seed, monkeypatch, drafts_ahead):
     fakes = {worker: FakeWorker(hosts[worker.side], stores[worker.side]) for pool in workers for worker in pool}
     arriving, finished, failure_rate = [random_sequence(draw, groups) for _ in range(20)], [], draw.choice((0, 0.02))
 
-    planner.state.guesses, followed = 5 * drafts_ahead, 0
+    planner.state.num_guesses, followed = 5 * drafts_ahead, 0
 
     for now in range(20000):
         live, worker = [*planner.requests, *planner.waiting], draw.choice(list(fakes))
@@ -145,7 +145,7 @@ def run_shuffled(seed, monkeypatch, drafts_ahead):
             planner.state.depth, planner.state.probes = draw.randint(0, planner.state.max_depth), draw.randint(0, 1)
             planner.state.least_chance = draw.choice((None, 0.0, 0.3))
         if drafts_ahead and seed % 4 == 0 and draw.random() < 0.05:
-            planner.state.guesses = draw.choice((0, 1, 9))
+            planner.state.num_guesses = draw.choice((0, 1, 9))
         if arriving and draw.random() < 0.2:
             planner.add(arriving.pop())
         elif live and draw.random() < 0.005:

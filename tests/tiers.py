@@ -6,7 +6,7 @@ import re
 SLOW = [
     r"(aarch64|bench|big_models|cuda_double|determinism|embed|emulated|fairness)\.py",
     r"(machine|planning|recovery|releases|torchrun)\.py",
-    r"ahead\.py::test_(other_layouts|windows_and|a_hit)",
+    r"ahead\.py::test_(other_layouts|windows_and|a_hit|a_slow)",
     r"batch_invariance\.py::TestTritonEngines",
     r"cache_groups\.py::test_(workers_run|a_router)",
     r"families\.py::test_(modes_with_workers|norms_across_heads|other_back_ends.*triton)",

@@ -37,13 +37,20 @@ class CopiedKV(NamedTuple):
     spans: Sequence[Span] = ()  # the same copy on the other shards
 
 
+class Candidate(NamedTuple):
+    """The drafts for one outcome of a round."""
+
+    position: int  # of the token that the target adds
+    tokens: Sequence[int]  # a guess of that token, and then the drafts
+
+
 class Follower(NamedTuple):
     """A sequence that goes on from the run before, whose verdict the rank will know before the engine does."""
 
     row: int  # its chunk's index in that run
     blocks: Sequence[int]
     until: int  # the end of the positions that it may compute
-    candidates: Sequence[Sequence[int]]  # each is a position, a guess of the token there, and the drafts after that
+    candidates: Sequence[Candidate]
 
     def chunk_after(self, last: Chunk, sampled: Sequence[int]) -> Chunk | None:
         """The token that the target added to its `last` chunk, and any drafts for that outcome. None at its end."""
@@ -52,8 +59,8 @@ class Follower(NamedTuple):
         position = last.end - len(drafts) + accepted
         if (token := sampled[accepted]) == NO_TOKEN or position >= self.until:
             return None
-        hit = next((each for each in self.candidates if each[0] == position and each[1] == token), (position, token))
-        tokens = list(hit[1 : 1 + self.until - position])
+        hits = (tokens for at, tokens in self.candidates if at == position and tokens[0] == token)
+        tokens = list(next(hits, [token])[: self.until - position])
         return Chunk(tokens, position, self.blocks, len(tokens), last.rule)
 
 
@@ -102,7 +109,7 @@ class Drafted(NamedTuple):
     started: float  # The three times mean what they do in `Ran`.
     seconds: float
     busy_seconds: float
-    drafts: Sequence[Proposal]  # by chunk
+    drafts: Sequence[Proposal]  # by chunk, and then by guess
 
 
 class Round(NamedTuple):

@@ -117,11 +117,14 @@ class Rank:
 
     def _after_the_verdict(self, run: Run) -> Run:
         """Waits for the run before, and completes this one from its tokens, with no word from the engine."""
-        tokens = self._shared_samples()
-        assert self._last_run is not None and tokens is not None
+        assert self._last_run is not None
         last, stopwatch = self._last_run
-        stopwatch.times()
-        return run.after(last.chunks, tokens.tolist())
+        key = self._watch(_rows_of(last))
+        tokens = self._shared_samples()
+        assert tokens is not None
+        verdict = tokens.tolist()
+        self._wait(key, stopwatch, rows=0)
+        return run.after(last.chunks, verdict)
 
     def _run(self, run: Run, arrival: Arrival | None) -> Pending | None:
         """Launches the forward. Sampling follows at once, or when the run's masks have come."""

@@ -162,10 +162,18 @@ class RankExecutor:
             self._supervisor.wait(None)
         return events
 
-    def events(self) -> list[Event]:
+    def events(self, one_run: bool = False) -> list[Event]:
+        """The events that have come. With `one_run`, those from a second `Ran` on are kept for the next call."""
         self._take_news()
-        events, self._events = self._events, []
-        return events
+        events = self._events
+        runs = [index for index, event in enumerate(events) if isinstance(event, Ran)] if one_run else []
+        end = runs[1] if len(runs) > 1 else len(events)
+        self._events = events[end:]
+        return events[:end]
+
+    @property
+    def has_events(self) -> bool:
+        return bool(self._events)
 
     def _take_news(self) -> None:
         """Turns the ranks' messages into events. An answer counts once every rank that was asked has given it.

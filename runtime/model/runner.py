@@ -22,6 +22,7 @@ from runtime.paged_kv.groups import GroupTable
 
 StageForward = Callable[[Sequence[Chunk], Tensor], Tensor]  # runs chunks on the hidden states that enter a stage
 _LAUNCH_BOUND_TOKENS = 512  # With more tokens, the device and not the launches sets an eager forward's pace.
+_MOST_COPIED_BYTES = 2**27  # Blocks are copied through a temporary, which must fit the room for library workspaces.
 _EVERY_OPTION = SamplingRule(logprobs=1, penalties=Penalties(2))  # This rule launches every sampling kernel.
 
 
@@ -102,11 +103,12 @@ class Runner:
             return hidden
 
     def copy_blocks(self, copy: Sequence[int], with_token_ids: bool = False) -> None:
-        """`copy` lists the sources, and then as many destinations."""
-        sources, destinations = upload(array("q", copy), self.device).chunk(2)
+        """`copy` lists the sources, and then as many destinations, none of which is a source."""
+        pairs = upload(array("q", copy), self.device).view(2, -1)
         kv = self.cache.blocks.flatten(1).view(torch.int32)
         for words in (kv, self._histories.tokens) if with_token_ids else (kv,):
-            words.index_copy_(0, destinations, words.index_select(0, sources))
+            for sources, destinations in pairs.split(max(1, _MOST_COPIED_BYTES // max(1, words[0].nbytes)), dim=1):
+                words.index_copy_(0, destinations, words.index_select(0, sources))
 
     def _forward(self, chunks: Sequence[Chunk], last_samples: Tensor | None, hidden: Tensor | None) -> Tensor:
         if hidden is None and not self._embeds:

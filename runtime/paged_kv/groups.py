@@ -109,14 +109,14 @@ class CacheGroup:
     def chunk_sent(self, table: GroupTable) -> None:
         """Notes that whatever touches the cache from now on runs after the table's last chunk."""
 
-    # Branches, which go on from a sequence's position in blocks of their own.
+    # Forks, which go on from one of a sequence's positions in blocks of their own, as drafting ahead needs.
 
-    def branch_blocks(self, position: int, end: int) -> int:
-        """The blocks that a branch needs for positions [position, end)."""
+    def fork_blocks(self, position: int, end: int) -> int:
+        """The blocks that a fork needs for positions [position, end)."""
         return blocks_for(end, self.block_size) - position // self.block_size
 
-    def branch(self, table: GroupBlocks, position: int, own: list[int]) -> tuple[GroupBlocks, Sequence[int]]:
-        """A branch's table, and the sequence's blocks of which its first `own` blocks must begin as copies."""
+    def fork(self, table: GroupBlocks, position: int, own: list[int]) -> tuple[GroupBlocks, Sequence[int]]:
+        """A fork's table, and the sequence's blocks of which its first `own` blocks must begin as copies."""
         shared = position // self.block_size - table.first
         copied = table.blocks[shared : shared + 1] if position % self.block_size else ()
         return GroupBlocks([*table.blocks[:shared], *own], table.first), copied

@@ -40,8 +40,8 @@ class CacheGroups(list[CacheGroup]):
     def host_blocks(self, tokens: int) -> int:
         return sum(group.host_blocks(tokens) for group in self)
 
-    def branch_blocks(self, position: int, end: int) -> int:
-        return sum([group.branch_blocks(position, end) for group in self])
+    def fork_blocks(self, position: int, end: int) -> int:
+        return sum([group.fork_blocks(position, end) for group in self])
 
 
 def most_tokens(blocks_needed: Callable[[int], int], num_blocks: int) -> int:

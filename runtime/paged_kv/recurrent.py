@@ -144,11 +144,11 @@ class RecurrentState(CacheGroup):
             table.pool.release(blocks)
             table.saving = None
 
-    def branch_blocks(self, position: int, end: int) -> int:
+    def fork_blocks(self, position: int, end: int) -> int:
         return 2 * self.cells.blocks
 
-    def branch(self, table: GroupBlocks, position: int, own: list[int]) -> tuple[GroupBlocks, Sequence[int]]:
-        """A branch takes copies of both cells, and rolls back in those."""
+    def fork(self, table: GroupBlocks, position: int, own: list[int]) -> tuple[GroupBlocks, Sequence[int]]:
+        """A fork takes copies of both cells, and rolls back in those."""
         return GroupBlocks(own, table.first), table.blocks
 
     def _state_hashes(self, block_hash: bytes) -> list[bytes]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from runtime.engine.config.groups import SCRIPTED
 from runtime.planning.plots import Panel, plot
 from runtime.planning.search import Goal, Prediction, Search
 
@@ -148,8 +149,13 @@ class Plan:
 
     def _notes(self) -> list[str]:
         notes = [_LEGEND]
+        acceptance = f"{self.search.workload.acceptance:g}"
         if any(each.layout.draft_model for each in self.ranking):
-            notes.append(f"A draft model's acceptance is taken to be {self.search.workload.acceptance:g}.")
+            notes.append(f"A draft model's acceptance is taken to be {acceptance}.")
+        if any(each.layout.adapter == SCRIPTED for each in self.ranking):
+            notes.append(
+                f"An adapter's is taken to be {acceptance} at any number of stages, which flatters more than 2."
+            )
         if assumed := dict.fromkeys(each for shown in self.ranking[:_MOST_ROWS] for each in shown.assumptions):
             notes.append(f"* Extrapolated: {'; '.join(assumed)}.")
         return notes + [f"Left out, {name}: {reason}." for name, reason in self.left_out.items()]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from runtime import cgroups
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.startup import ReplicaConfig
 from runtime.engine.trace import Trace
@@ -33,8 +35,8 @@ from runtime.planning.profile import Profile, shape_of, tick_name
 
 # These were measured on the host of docs/performance.md, with a core for each process.
 _STEP_HOST_SECONDS = 4e-4, 1.2e-5
-_ROUND_HOST_SECONDS = 6e-4, 4e-5
-_HAND_OVER_SECONDS = 4e-4
+_ROUND_HOST_SECONDS = 8e-4, 4e-5
+_HAND_OVER_SECONDS = 6e-4
 _MOST_RESIDENT = 2**20  # A pool's worker may keep the KV of all its requests.
 
 
@@ -150,7 +152,9 @@ class EmulatedHardware:
             device_names(options.device, devices), key=lambda name: (-rates[name], name)
         )
         fastest = self._cards[self.devices[0]]
-        slowdown = options.emulated_slowdown or fastest.slowdown  # It shrinks the host's share.
+        # A slowdown shrinks the host's share, but less so where the processes of that run will share cores.
+        processes_a_core = max(1.0, (devices + 1) / min(len(os.sched_getaffinity(0)), cgroups.cpu_quota()))
+        slowdown = max(1.0, (options.emulated_slowdown or fastest.slowdown) / processes_a_core)
         self.host = HostCosts(
             (_STEP_HOST_SECONDS[0] / slowdown, _STEP_HOST_SECONDS[1] / slowdown),
             (_ROUND_HOST_SECONDS[0] / slowdown, _ROUND_HOST_SECONDS[1] / slowdown),

@@ -11,8 +11,9 @@ worker completes each one's chunk from its own verdict. Guesses are only drafts,
 """
 
 from collections import abc
+from itertools import takewhile
 
-from runtime.executor.commands import Follower
+from runtime.executor.commands import Candidate, Follower
 from runtime.model.chunk import Guesses, Proposal
 from runtime.pool.state import TARGET, Item, PoolBatch, PoolRequest, PoolState, Worker
 from runtime.speculation.guesses import MOST_BRANCHES, share_guesses
@@ -41,13 +42,13 @@ def assign_homes(workers: abc.Sequence[Worker], requests: abc.Collection[PoolReq
 def offered_to(state: PoolState, worker: Worker) -> dict[PoolRequest, None]:
     """The eligible requests that this worker may take. One that is verifying can only go on in the same blocks."""
     eligible = state.eligible[worker.side]
-    if not (state.guesses or state.verifying):
+    if not (state.num_guesses or state.verifying):
         return eligible
     keeps_blocks = state.residency and not state.specs[TARGET].overwrites
 
     def may_take(request: PoolRequest) -> bool:
         item = state.verifying.get(request) if worker.side == TARGET else None
-        is_at_home = request.homes[worker.side] is worker or not state.guesses
+        is_at_home = request.homes[worker.side] is worker or not state.num_guesses
         return is_at_home and (item is None or (keeps_blocks and item.batch.worker is worker))
 
     return dict.fromkeys(filter(may_take, eligible))
@@ -68,7 +69,7 @@ def can_follow(batch: PoolBatch) -> bool:
 def begin_verifying(state: PoolState, batch: PoolBatch, now: float) -> None:
     """Frees a target batch's requests to have their outcomes guessed, once the tokens that it verifies are known."""
     for request, item in batch.items.items():
-        if item.is_guessed and not request.ended:
+        if item.drafts_ahead and not request.ended:
             state.verifying[request] = item
             state.stop_running(request, now)
     state.changes += 1
@@ -78,7 +79,8 @@ def guess_counts(state: PoolState, batch: PoolBatch) -> dict[PoolRequest, list[i
     """Shares a draft batch's guesses among the outcomes of its verifying requests."""
     guessing = [request for request in batch.items if request in state.verifying]
     total = min(
-        max(1, state.guesses) * len(guessing), min(MOST_BRANCHES, state.max_tokens) - len(batch.items) + len(guessing)
+        max(1, state.num_guesses) * len(guessing),
+        min(MOST_BRANCHES, state.max_tokens) - len(batch.items) + len(guessing),
     )
     chances = [request.sequence.chances() for request in guessing]
     return dict(zip(guessing, share_guesses(chances, state.acceptance, max(0, total)), strict=True))
@@ -91,7 +93,7 @@ def reserve_branches(batch: PoolBatch, item: Item, counts: list[int]) -> Guesses
     guesses = Guesses(counts, item.request.drafts_until)
     for row, position in enumerate(range(sequence.committed, len(sequence.tokens) + 1)):
         depth = guesses.depth_at(position, item.depth)
-        each = cache.groups.branch_blocks(position, position + depth) if depth > 0 else 0
+        each = cache.groups.fork_blocks(position, position + depth) if depth > 0 else 0
         counts[row] = min(counts[row], cache.num_free // each) if each else 0
         batch.spare_blocks += cache.borrow(counts[row] * each)
         batch.branches += counts[row]
@@ -99,7 +101,7 @@ def reserve_branches(batch: PoolBatch, item: Item, counts: list[int]) -> Guesses
     return guesses if any(counts) else Guesses()
 
 
-def take_guesses(item: Item, branches: abc.Iterator[Proposal]) -> None:
+def keep_branches(item: Item, branches: abc.Iterator[Proposal]) -> None:
     """Keeps the drafts of an item's branches by their outcomes, and as much of its KV as the verdict has left valid."""
     request = item.request
     chunk = item.chunk
@@ -110,8 +112,8 @@ def take_guesses(item: Item, branches: abc.Iterator[Proposal]) -> None:
     if not request.ended:
         first_draft = chunk.end - chunk.sampled + 1
         pairs = zip(chunk.tokens[first_draft - chunk.start :], request.sequence.tokens[first_draft:], strict=False)
-        standing = next((index for index, (read, own) in enumerate([*pairs, (0, 1)]) if read != own))
-        item.table.computed = first_draft + standing
+        unrejected = list(takewhile(bool, (read == own for read, own in pairs)))
+        item.table.computed = first_draft + len(unrejected)
 
 
 def add_followers(state: PoolState, batch: PoolBatch) -> None:
@@ -126,6 +128,6 @@ def add_followers(state: PoolState, batch: PoolBatch) -> None:
     for request in followers:
         batch.items[request] = item = batch.items.pop(request)
         until = min(item.table.covered, request.sequence.max_len - 1)
-        guessed = (request.guessed or {}).items()
-        candidates = [[*outcome, *proposal.tokens[: item.rows - 1]] for outcome, proposal in guessed]
+        outcomes = (request.guessed or {}).items()
+        candidates = [Candidate(at, [token, *drafts.tokens[: item.rows - 1]]) for (at, token), drafts in outcomes]
         batch.followers[request] = Follower(rows[request], item.table.blocks, until, candidates)

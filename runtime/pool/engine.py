@@ -52,10 +52,12 @@ class PoolEngine:
         """Events are turned into commands at once, so workers go on while the caller reads the tokens."""
         if self._requests_changed:
             self._issue_commands()
-        self.supervisor.wait(_LONGEST_WAIT)
+        is_behind = any(executor.has_events for executor in self.executors.values())
+        self.supervisor.wait(0 if is_behind else _LONGEST_WAIT)
         advanced = []
         for worker, executor in self.executors.items():
-            events = executor.events()
+            # Two batches in a row may hold the same sequence, whose caller must read each round before the next.
+            events = executor.events(one_run=True)
             if begun := executor.newly_started():
                 for batch in (batch for batch in worker.computing if batch.id == begun[0]):
                     self.planner.started(batch, begun[1])

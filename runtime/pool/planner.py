@@ -60,8 +60,8 @@ class Planner:
         """The commands that can be issued now. The engine asks once after each group of events."""
         self._admit(now)
         if self._tuner:
-            self._tuner.follow_the_load(self.requests)
-        for workers in self.state.workers if self.state.guesses else ():
+            self._tuner.retune_for_load(self.requests)
+        for workers in self.state.workers if self.state.num_guesses else ():
             ahead.assign_homes(workers, self.requests.values())
         progressed = True
         while progressed:  # A dispatch opens opportunities for the other side, and for its own standby bank.
@@ -162,10 +162,10 @@ class Planner:
             if can_draft and (state.depth or state.probes):
                 request.side = DRAFT
                 state.probes -= not state.depth
-                item.is_guessed = state.guesses > 0
+                item.drafts_ahead = state.num_guesses > 0
             if request.side != side:  # A second target batch in a row is planned once the first has ended.
                 state.eligible[request.side][request] = None
-        if state.guesses and not batch.followers:
+        if state.num_guesses and not batch.followers:
             ahead.begin_verifying(state, batch, now)
         state.changes += 1
         self._commands.append(batch)
@@ -182,7 +182,7 @@ class Planner:
         before = (other.ends_at for other in batch.worker.computing if other.id < batch.id)
         batch.ends_at = max([at, *before]) + batch.predicted_seconds
         for request, item in batch.items.items():
-            if request.running is item and not item.is_guessed:
+            if request.running is item and not item.drafts_ahead:
                 request.ready_at = batch.ends_at
 
     def timed(self, batch: PoolBatch, seconds: float, now: float) -> None:
@@ -203,9 +203,9 @@ class Planner:
         branches = iter(proposals[len(batch.items) :])
         for (request, item), proposal in zip(batch.items.items(), proposals, strict=False):
             if item.guesses.counts:
-                ahead.take_guesses(item, branches)
+                ahead.keep_branches(item, branches)
                 if request not in self.state.verifying:
-                    self._use_guesses(request, in_time=False)
+                    self._join_guessed_drafts(request, in_time=False)
             elif not request.ended:
                 item.table.computed = item.end
                 if item.depth:
@@ -223,7 +223,7 @@ class Planner:
             self.speculator.join(sequence, proposal, min(max_depth, sequence.room), forced)
             sequence.keep_drafts(sum([chance >= least_chance for chance in sequence.chances()]))
 
-    def _take_guess(self, request: PoolRequest, in_time: bool) -> Proposal:
+    def _drafts_for_verdict(self, request: PoolRequest, in_time: bool) -> Proposal:
         """The drafts that were made ahead for the request's last verdict, if any were."""
         guessed, request.guessed = request.guessed, None
         if guessed is None:
@@ -236,13 +236,13 @@ class Planner:
         self.stats.ahead_late += is_hit and not in_time
         return proposal
 
-    def _use_guesses(self, request: PoolRequest, in_time: bool) -> None:
+    def _join_guessed_drafts(self, request: PoolRequest, in_time: bool) -> None:
         """Gives a request its next drafts, once it has both its verdict and its guesses. A miss does not wait."""
         sequence = request.sequence
         if request.ended or sequence.tail:  # A tail is left if the target failed before its verdict.
             request.guessed = None
             return
-        proposal = self._take_guess(request, in_time)
+        proposal = self._drafts_for_verdict(request, in_time)
         self._join(sequence, proposal, min(max(len(proposal.tokens), self.state.depth), sequence.room))
 
     def verified(self, batch: PoolBatch, results: abc.Sequence[SampledTokens], now: float) -> list[Sequence]:
@@ -262,9 +262,11 @@ class Planner:
                     cache.publish(item.table, sequence.hashes(cache.block_size))
                     self.remove(sequence)
             if queued and request in queued.followers:
-                self._settle(queued.items[request], queued.followers[request].chunk_after(item.chunk, sampled.tokens))
+                self._complete_follower(
+                    queued.items[request], queued.followers[request].chunk_after(item.chunk, sampled.tokens)
+                )
             elif request.guessed is not None:
-                self._use_guesses(request, in_time=True)
+                self._join_guessed_drafts(request, in_time=True)
         self.speculator.learn_acceptance()
         if queued:
             queued.followers = {}
@@ -274,15 +276,15 @@ class Planner:
         self._hand_on(batch, now)
         return advanced
 
-    def _settle(self, item: Item, chunk: Chunk | None) -> None:
+    def _complete_follower(self, item: Item, chunk: Chunk | None) -> None:
         """Does the accounts for a follower's chunk, which its worker has by now made from the same verdict."""
         request = item.request
         item.chunk = chunk = chunk or NO_CHUNK
         if not request.ended:
             drafts = chunk.tokens[1:]
-            self.speculator.join(request.sequence, self._take_guess(request, True), len(drafts), chosen=drafts)
+            self.speculator.join(request.sequence, self._drafts_for_verdict(request, True), len(drafts), chosen=drafts)
             item.start, item.end = chunk.start, chunk.end
-            own = request.sequence.chunk(item.start, item.end, item.table)
+            own = request.sequence.chunk(item.start, item.end, item.table)  # This counts its token ids as uploaded.
             assert own.tokens == chunk.tokens and not own.history
 
     def _end(self, batch: PoolBatch, now: float) -> None:

@@ -81,7 +81,7 @@ class Item:
     start: int = 0  # The first forward computes positions [start, end).
     end: int = 0
     chunk: Chunk = NO_CHUNK
-    is_guessed: bool = False  # on a target: whether its outcome is to be drafted ahead for
+    drafts_ahead: bool = False  # on a target: whether its outcome is to be drafted ahead for
     guesses: Guesses = _NO_GUESSES  # on a draft worker
 
 
@@ -177,7 +177,7 @@ class PoolState:
     max_depth: int
     residency: bool
     least_chance: float | None = None  # Under `auto`, a draft with a lower chance does not pay for its row.
-    guesses: int = 0  # the outcomes of each round to draft ahead for
+    num_guesses: int = 0  # the outcomes of each round to draft ahead for; 0 while the two sides take turns
     acceptance: float = 0.6  # of a draft, as lately measured
     # The requests that a target is verifying, and that have gone on to be drafted ahead for, with their items there.
     verifying: dict[PoolRequest, Item] = field(default_factory=dict)

@@ -18,7 +18,7 @@ _HOPEFUL_ACCEPTANCE = 0.9  # Probes are frequent if drafts would pay at this acc
 _HOPELESS_PROBE_EVERY = 4 * _RETUNE_EVERY  # Otherwise, one probe comes in this many target batches.
 _ACCEPTANCE_MEMORIES = 1000, 16  # The acceptance is averaged over this many drafts: usually, and at depth 0.
 _AHEAD_MARGIN = 1.03  # Under `auto`, drafting ahead must win by more than the estimates' noise.
-_HAND_OVERS_A_ROUND = 1.5  # The verdict's way to the driver is half of one more.
+_HAND_OVERS_A_ROUND = 1.5  # A draft batch goes out and comes back; before that, a verdict only comes back.
 _HAND_OVER_RATE = 0.1  # the weight of a new measurement
 # These are the paper's figures, in milliseconds, by side.
 _PAPER_COMPUTE = (87, 28)
@@ -88,7 +88,7 @@ class Tuner:
     def observe_hand_over(self, seconds: float) -> None:
         self._hand_over += _HAND_OVER_RATE * (max(0.0, seconds) - self._hand_over)
 
-    def follow_the_load(self, sequences: Collection[Any]) -> None:
+    def retune_for_load(self, sequences: Collection[Any]) -> None:
         """Drafting ahead suits only light loads, and begins with a request's prefill, before anything is timed."""
         count = len(sequences)
         if self._draft_ahead != "off" and count and not 1 / _LOAD_CHANGE < self._tuned_for / count < _LOAD_CHANGE:
@@ -96,7 +96,7 @@ class Tuner:
             self._tune(count, min(count, self._state.specs[TARGET].max_batch), context)
 
     def after_a_target_batch(self, sequences: Collection[Any], batch: int, context: float) -> None:
-        is_due = self._target_batches % (_RETUNE_AHEAD_EVERY if self._state.guesses else _RETUNE_EVERY) == 0
+        is_due = self._target_batches % (_RETUNE_AHEAD_EVERY if self._state.num_guesses else _RETUNE_EVERY) == 0
         if is_due and sequences:
             self._tune(len(sequences), batch, context)
         self._target_batches += 1
@@ -106,7 +106,7 @@ class Tuner:
         self._tuned_for = requests
         state.acceptance = round(self.controller.acceptance, 2)
         token_seconds = self._tune_depth(requests, batch, context)
-        state.guesses = 0
+        state.num_guesses = 0
         if self._draft_ahead == "off":
             return
         depths = range(1, state.max_depth + 1) if self._tunes_depth else [state.max_depth]
@@ -116,7 +116,7 @@ class Tuner:
             (self._token_ahead(requests, context, each, count), count, each) for each in depths for count in counts
         ]
         if choices and (self._draft_ahead == "on" or min(choices)[0] * _AHEAD_MARGIN < token_seconds):
-            _, state.guesses, state.depth = min(choices)
+            _, state.num_guesses, state.depth = min(choices)
             self.controller.depth = state.depth
             state.least_chance = None
             state.probes = 0

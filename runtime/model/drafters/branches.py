@@ -38,8 +38,8 @@ def branches_of(drafting: Drafting, groups: Sequence[CacheGroup]) -> tuple[list[
             for rank in range(count):
                 own_tables = []
                 for group, table in zip(groups, tables, strict=True):
-                    own = list(islice(spare, group.branch_blocks(position, position + depth)))
-                    own_table, copied = group.branch(table, position, own)
+                    own = list(islice(spare, group.fork_blocks(position, position + depth)))
+                    own_table, copied = group.fork(table, position, own)
                     own_tables.append(own_table)
                     sources += copied
                     destinations += own[: len(copied)]
