@@ -31,19 +31,22 @@ def answers(args: argparse.Namespace, frontend: Frontend) -> list[list[int]]:
 
 def in_a_pool(args: argparse.Namespace, options: EngineOptions) -> tuple[Row, list[list[int]]]:
     """A round after a miss has no drafts, and is easier to guess. So rounds of full depth are also counted apart."""
-    full_rounds: Counter[bool] = Counter()
+    full_rounds: Counter[str] = Counter()
     with closing(Frontend(options)) as frontend:
         assert isinstance(frontend.engine, PoolEngine)
         planner = frontend.engine.planner
         verify = planner.speculator.verify
+        before: Counter[str] | None = None  # the counts at the last verdict, if its round was of full depth
 
         def counting(sequence: Sequence, chunk: Chunk, sampled: SampledTokens) -> bool:
-            """Guesses that come after the verdict count as a miss here."""
-            guessed = planner.requests[sequence].guessed or {}
-            no_rejection = verify(sequence, chunk, sampled)
-            if chunk.sampled == 1 + args.depth and not sequence.finish_reason and sequence.room:
-                full_rounds[(sequence.committed - 1, sequence.tokens[-1]) in guessed] += 1
-            return no_rejection
+            """One request runs at a time, so a round's hit or miss has been counted by the next verdict."""
+            nonlocal before
+            now = Counter(
+                hits=planner.stats.ahead_hits, misses=planner.stats.ahead_misses, late=planner.stats.ahead_late
+            )
+            full_rounds.update(now - before if before is not None else ())
+            before = now if chunk.sampled == 1 + args.depth else None
+            return verify(sequence, chunk, sampled)
 
         with patch.object(planner.speculator, "verify", counting):
             tokens = answers(args, frontend)
@@ -51,8 +54,9 @@ def in_a_pool(args: argparse.Namespace, options: EngineOptions) -> tuple[Row, li
         guesses = planner.state.num_guesses
     verdicts = max(1, stats["ahead_hits"] + stats["ahead_misses"])
     row = {"guesses at the end": guesses, "verdicts": verdicts, "hit rate": stats["ahead_hits"] / verdicts}
-    row |= {"late": stats["ahead_late"] / verdicts, "rounds of full depth": full_rounds.total()}
-    row["their hits in time"] = full_rounds[True] / max(1, full_rounds.total())
+    full = max(1, full_rounds["hits"] + full_rounds["misses"])
+    row |= {"late": stats["ahead_late"] / verdicts, "of full depth": full, "their hit rate": full_rounds["hits"] / full}
+    row["their late"] = full_rounds["late"] / full
     row["acceptance"] = stats["accepted_tokens"] / max(1, stats["verified_drafts"])
     return row | {"tokens/s": stats["generated_tokens"] / stats["elapsed_s"]}, tokens
 

@@ -48,9 +48,17 @@ def _with_in_flight(frontend: Frontend, workload: Workload, concurrency: int, co
     return requests[concurrency:][:count]
 
 
+def _gaps(rate: float) -> Iterator[float]:
+    """The seconds between Poisson arrivals: the distribution's quantiles, shuffled, so that even a few keep the rate."""
+    draw = random.Random(0)
+    quantiles = [-math.log((index + 0.5) / 32) / rate for index in range(32)]
+    while True:
+        yield from draw.sample(quantiles, len(quantiles))
+
+
 def _with_random_arrivals(frontend: Frontend, workload: Workload, rate: float, skip: int, count: int) -> list[Request]:
     new = _requests(frontend, workload)
-    draw = random.Random(0)
+    gaps = _gaps(rate)
     requests: list[Request] = []
     due = frontend.now()
     while len(requests) < skip + count or any(each.unfinished for each in requests[skip:][:count]):
@@ -58,7 +66,7 @@ def _with_random_arrivals(frontend: Frontend, workload: Workload, rate: float, s
             requests.append(next(new))
             requests[-1].metrics.arrival_time = due
             frontend.submit(requests[-1])
-            due += draw.expovariate(rate)
+            due += next(gaps)
         frontend.step()
     return requests[skip:][:count]
 

@@ -100,13 +100,13 @@ def test_a_branch_has_the_drafts_that_would_follow_its_verdict(tiny, tiny_draft,
 def test_a_hit_reaches_the_target_before_its_verdict():
     """The clock is slowed so far that no host is late."""
     options = {"device": "emulated:h100", "load_format": "dummy", "max_model_len": 64}
-    params = SamplingParams(max_tokens=24, seed=1, frequency_penalty=1)
+    params = SamplingParams(max_tokens=16, seed=1, frequency_penalty=1)
     prompts = [{"prompt_token_ids": [index]} for index in range(2)]
     with LLM("qwen3-32b", **options) as llm:
         expected = llm.generate(prompts, params)
     runs = []
     with (
-        LLM("qwen3-32b", draft_model="tiny", emulated_slowdown=6, max_num_seqs=2, **options | AHEAD) as llm,
+        LLM("qwen3-32b", draft_model="qwen3-0.6b", emulated_slowdown=4, max_num_seqs=2, **options | AHEAD) as llm,
         patch("runtime.pool.engine.run_of", lambda batch: runs.append(run_of(batch)) or runs[-1]),
     ):
         assert_same_results(llm.generate(prompts, params), expected)
@@ -116,7 +116,7 @@ def test_a_hit_reaches_the_target_before_its_verdict():
 
 def test_a_slow_caller_reads_one_round_at_a_time():
     """The caller is away while a queued batch ends too, so that two verdicts for one sequence are waiting."""
-    pool = {"draft_model": "tiny", "scripted_acceptance": 1.0, "max_model_len": 64} | AHEAD
+    pool = {"draft_model": "qwen3-0.6b", "scripted_acceptance": 1.0, "max_model_len": 64} | AHEAD
     options = EngineOptions("qwen3-32b", device="emulated:h100", load_format="dummy", emulated_slowdown=3, **pool)
     with closing(Frontend(options)) as frontend:
         (target,) = frontend.engine.planner.state.workers[1]

@@ -82,11 +82,12 @@ def test_one_layout_is_recommended_with_those_within_its_error():
 def test_drafts_combine_with_every_split():
     layouts, _ = ranking(1, devices=4, tp_seconds=0.011, draft=load_config(DRAFT))
     splits = {"draft model, 4 replicas", "draft model × PP 2, 2 replicas", "draft model × TP 2, 2 replicas"}
-    assert splits | {"pool 1+3", "pool 2+1 × TP 2", "pool 1+1, 2 replicas"} <= layouts.keys()
+    assert splits | {"pool 1+3 ahead", "pool 2+1 ahead × TP 2", "pool 1+1 ahead, 2 replicas"} <= layouts.keys()
     best = max(255 / rounds_for(Workload(128, 256), depth) / (0.002 * depth + 0.011) for depth in range(1, 8))
     assert layouts["draft model × TP 2, 2 replicas"]["decoding_tokens_per_second"] == pytest.approx(best)
     layouts, _ = ranking(300, draft=load_config(DRAFT))
     assert layouts["plain decoding, 2 replicas"]["options"] == {"data_parallel_size": 2, "max_num_seqs": 150}
+    assert layouts["pool 1+1"]["options"]["draft_ahead"] == "off"
     assert "draft_model" not in next(iter(layouts.values()))["options"]
 
 

@@ -88,7 +88,10 @@ def splits(devices: Sequence[str]) -> Iterator[Layout]:
 
 
 def pools(devices: Sequence[str]) -> Iterator[Layout]:
-    """Every pool, and replicas of it. The devices come fastest first, and the slowest are the ones to draft."""
+    """Every pool, and replicas of it. The devices come fastest first, and the slowest are the ones to draft.
+
+    A pool keeps one cost model for each side, so a side has devices of one kind.
+    """
     for replicas in _divisors(len(devices)):
         each = len(devices) // replicas
         for drafts in range(1, each):
@@ -97,7 +100,12 @@ def pools(devices: Sequence[str]) -> Iterator[Layout]:
             ordered: list[str] = []
             for replica in range(replicas):
                 ordered += [*of_drafts[replica * drafts :][:drafts], *of_targets[replica * verifying :][:verifying]]
-            for shards in _divisors(verifying):
+            sides = [
+                side
+                for own in Layout(tuple(ordered), replicas).devices_by_replica()
+                for side in (own[:drafts], own[drafts:])
+            ]
+            for shards in _divisors(verifying) if all(len(set(side)) == 1 for side in sides) else ():
                 yield Layout(
                     tuple(ordered), replicas, 1, shards, draft_workers=drafts, target_workers=verifying // shards
                 )

@@ -3,7 +3,6 @@
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
 from typing import Any
 
 from runtime.planning.hardware import HostCosts, Model, Step
@@ -18,35 +17,29 @@ from runtime.speculation.guesses import GUESS_COUNTS, MOST_BRANCHES, share_with_
 MOST_GUESSED_REQUESTS = MOST_BRANCHES // GUESS_COUNTS[0]  # by one draft worker
 _ITERATIONS = 3
 _GUESSING_FORWARDS = 0.2  # Ranking the guesses and copying their blocks take about this share of a forward.
-_WAITED_ROUNDS = 1.25  # by a new prompt: for the running batch, and mostly for one that is already queued behind it
 _EXPOSED_SHARE = 0.5  # of a restore. A bank comes free only as its last batch ends, so not all of it is hidden.
 
 
-def _slowest(models: Sequence[Model], workload: Workload) -> Model:
-    return max(models, key=lambda model: sum(model.stage_seconds(Step(1, workload.context))))
-
-
 class Pool(Replica):
-    """A tick is one round of a request. All of a side's workers are taken to be as slow as its slowest."""
+    """A tick is one round of a request."""
 
     def __init__(
         self,
         workload: Workload,
         layout: Layout,
-        targets: Sequence[Model],
-        drafts: Sequence[Model],
+        target: Model,
+        draft: Model,
         host: HostCosts,
         token_bytes: int,
     ) -> None:
         """`token_bytes` is the KV of one token in both models."""
-        target = _slowest(targets, workload)
         fitting = target.kv_tokens // (2 * math.ceil(workload.context))  # A worker holds two batches.
         self._batch_limit = max(1, min(layout.target_batch or target.most_requests, fitting))
         banks = 2 * (layout.target_workers + MOST_DRAFT_BATCH_RATIO * layout.draft_workers)
         super().__init__(workload, target, banks * self._batch_limit)
         self._layout = layout
         self._host = host
-        self._draft = _slowest(drafts, workload)
+        self._draft = draft
         self._token_bytes = token_bytes
         self._note_drift(rounds_for(workload, layout.depth), gains_of_a_round(workload.acceptance, layout.depth))
 
@@ -87,7 +80,7 @@ class Pool(Replica):
         return max(limits, key=limits.__getitem__)
 
     def _latency(self, batch: float, at_random: bool) -> Latency:
-        """A prompt waits for a target's standby batch, and goes with it. The others' prompts slow some rounds."""
+        """A prompt waits about a round for a target's standby batch. The others' prompts slow some rounds."""
         prompt = self.workload.prompt_tokens
         chunks = math.ceil(prompt / self.target.most_rows)
         rounds = self._rounds(batch)
@@ -101,7 +94,7 @@ class Pool(Replica):
         (own,) = self.target.stage_seconds(step._replace(requests=step.requests - 1, prefill_rows=prompt / chunks))
         (reading,) = self._draft.stage_seconds(Step(0, 0, 1, prompt, prompt))
         met = decoding / rounds if at_random and rounds else slow
-        first_token = chunks * (own + min(1.0, others / self._layout.target_workers) * met * _WAITED_ROUNDS)
+        first_token = chunks * (own + min(1.0, others / self._layout.target_workers) * met)
         return Latency(first_token, first_token + decoding + (0 if self._layout.ahead else reading))
 
 

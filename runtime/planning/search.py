@@ -120,15 +120,15 @@ class Search:
     def _new_replica(self, layout: Layout) -> Replica:
         """`layout` has one replica. Raises ValueError if the models and one request do not fit its devices."""
         hardware = self.hardware
-        if drafts := layout.draft_workers:
-            firsts = range(drafts, len(layout.devices), layout.shards)
-            targets = [hardware.target(layout, layout.devices[first:][: layout.shards]) for first in firsts]
-            draft_models = [hardware.draft(layout, device) for device in layout.devices[:drafts]]
-            for model in (*targets, *draft_models):
-                self._most_running(model)
-            return (AheadPool if layout.ahead else AlternatingPool)(
-                self.workload, layout, targets, draft_models, hardware.host, self._token_bytes
+        if layout.draft_workers:
+            models = (
+                hardware.target(layout, layout.devices[-layout.shards :]),
+                hardware.draft(layout, layout.devices[0]),
             )
+            for model in models:
+                self._most_running(model)
+            pool = AheadPool if layout.ahead else AlternatingPool
+            return pool(self.workload, layout, *models, hardware.host, self._token_bytes)
         target = hardware.target(layout, layout.devices)
         basics = self.workload, layout, target, self._most_running(target), hardware.host
         if layout.draft_model:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from runtime.engine.scheduling.scheduler import SHORT_PROMPT
 from runtime.planning.hardware import Model, Step
 
-_DEVIATIONS_WIDE = 2 * math.sqrt(math.pi)  # An even spread this wide is as crowded as a normal one.
+_DEVIATIONS_WIDE = 2  # Most of the requests that began together end within one deviation of their mean, either way.
 _MOST_PREFILL_SHARE = 0.9  # A queue's wait is not followed beyond this share of the time in prefill.
 
 
@@ -95,8 +95,8 @@ class Replica(ABC):
         budget = max(self.target.most_rows - self.decoding_step(batch).requests, SHORT_PROMPT)
         chunks_a_burst = max(burst_rows / budget, min(stages, burst_rows / SHORT_PROMPT), 1)
         chunks = bursts * (math.ceil(chunks_a_burst) if openings == 1 else chunks_a_burst)
-        # A pipeline fills and drains around each run of bursts.
-        runs = max(1.0, bursts * (1 - bursts / openings))
+        # A pipeline fills and drains around each run of bursts. A run goes on only if a prompt waits at every tick.
+        runs = max(1.0, bursts * (1 - (-math.expm1(-batch / openings / stages)) ** stages))
         return Prefills(all_rows / chunks, chunks, chunks + runs * (stages - 1))
 
     def _latency(self, batch: float, at_random: bool) -> Latency:

@@ -65,7 +65,7 @@ class PlainReplica(Replica):
 
     def tick_seconds(self, batch: float, prefill_rows: float = 0.0) -> float:
         step = self.decoding_step(batch)._replace(prefill_rows=prefill_rows)
-        hand_over = self._host.hand_over * self.stages if self.stages > 1 else 0.0
+        hand_over = self._host.hand_over if self.stages > 1 else 0.0
         on_devices = self._tick_of(self.target.stage_seconds(step), step, batch, hand_over)
         return max(on_devices, on_host(self._host.step, step.requests))
 
@@ -88,6 +88,7 @@ class DraftingReplica(PlainReplica):
         super().__init__(workload, layout, target, most_running, host)
         self.query_len = layout.depth + 1
         self._draft = draft
+        self.idle_ticks = int(layout.stages * layout.shards == 1)  # Only a whole round is planned ahead.
         self._note_drift(rounds_for(workload, layout.depth), gains_of_a_round(workload.acceptance, layout.depth))
 
     @property
@@ -100,8 +101,7 @@ class DraftingReplica(PlainReplica):
         fits_a_graph = step.requests <= min(MOST_SEQUENCES, LOGIT_ROWS // step.query_len) and not step.prefill_rows
         if self._host.whole_round and fits_a_graph and layout.stages * layout.shards == 1:
             return on_host(self._host.whole_round, layout.depth)
-        hand_overs = 2 * (layout.stages * layout.shards > 1)
-        return on_host(self._host.round, step.requests) + hand_overs * self._host.hand_over
+        return on_host(self._host.round, step.requests) + self._host.hand_over * (layout.shards > 1)
 
     def tick_seconds(self, batch: float, prefill_rows: float = 0.0) -> float:
         step = self.decoding_step(batch)._replace(prefill_rows=prefill_rows)
