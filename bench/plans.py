@@ -49,7 +49,7 @@ def _with_in_flight(frontend: Frontend, workload: Workload, concurrency: int, co
 
 
 def _gaps(rate: float) -> Iterator[float]:
-    """The seconds between Poisson arrivals: the distribution's quantiles, shuffled, so that even a few keep the rate."""
+    """The seconds between Poisson arrivals, as shuffled quantiles, so that even a few arrivals keep the rate."""
     draw = random.Random(0)
     quantiles = [-math.log((index + 0.5) / 32) / rate for index in range(32)]
     while True:

@@ -193,10 +193,11 @@ def test_a_plan_reads_no_weights(command, tiny, tmp_path):
     assert done.returncode == 0 and "dummy" not in done.stdout, done.stderr
 
 
-def test_a_plan_has_the_engines_own_memory_and_limits():
-    options = EngineOptions("qwen3-32b", device="emulated:h100", load_format="dummy")
-    hardware = Question(options, 128, 128, "qwen3-0.6b").search(1).hardware
-    layout = Layout(tuple(hardware.devices), draft_model="qwen3-0.6b", depth=3)
+@pytest.mark.parametrize(("model", "shards"), [("qwen3-32b", 1), ("qwen3-8b", 4)])
+def test_a_plan_has_the_engines_own_memory_and_limits(model, shards):
+    options = EngineOptions(model, device="emulated:h100", load_format="dummy")
+    hardware = Question(options, 128, 128, "qwen3-0.6b").search(shards).hardware
+    layout = Layout(tuple(hardware.devices), shards=shards, draft_model="qwen3-0.6b", depth=3)
     planned = hardware.target(layout, layout.devices)
     with closing(Frontend(replace(options, enforce_eager=True, **layout.options))) as frontend:
         scheduler = frontend.engine.scheduler

@@ -198,5 +198,5 @@ class Plan:
             for mode, best in best_of_mode.items():
                 total = best.point.requests_per_second * search.workload.new_tokens
                 rows.append({"mode": mode, "each request's tokens/s": total / concurrency, "total tokens/s": total})
-        title = textwrap.fill(f"{self.shared_options['model']} on {search.hardware.description}", 45)
+        title = f"{self.shared_options['model']} on {search.hardware.description}"
         plot(path, [Panel(title, rows, "each request's tokens/s", "total tokens/s", "mode")])

@@ -14,7 +14,7 @@ from runtime import cgroups
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.startup import ReplicaConfig
 from runtime.engine.trace import Trace
-from runtime.executor.devices import ReplicaPlacement, device_names, emulated_cards, listed_devices
+from runtime.executor.devices import device_names, emulated_cards, listed_devices, place_replica
 from runtime.executor.emulated.card import Card
 from runtime.executor.emulated.counting import CountingKernels
 from runtime.executor.emulated.roofline import ROUND_KERNELS, ROUND_KERNELS_A_DRAFT, Cost, Requests, Roofline
@@ -189,7 +189,7 @@ class EmulatedHardware:
         layout |= {"draft_model": "any", "draft_workers": 1, "target_workers": 1} if pooled else {}
         options = replace(self._options, **layout)  # type: ignore[arg-type]
         draft = self._draft if drafting else None
-        replica = ReplicaConfig(options, config, draft, ReplicaPlacement(devices, cards[0].host_bytes), Trace())
+        replica = ReplicaConfig(options, config, draft, place_replica(",".join(devices), len(devices)), Trace())
         adapter = AdapterSpec("", min(config.attention_layers, default=0), False, config.as_drafter().covered_tokens)
         spec = replica.spec(stage_layers=list(map(len, split)), draft=draft, adapter=adapter if speculating else None)
         spec = replace(spec, resident_seqs=_MOST_RESIDENT if pooled else 0)

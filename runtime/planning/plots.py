@@ -1,5 +1,6 @@
 """Draws the rows of a plan or a benchmark. A mode has the same colour in every panel and every plot."""
 
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ _COLOURS = {
     "tab:pink": ("selective SP",),
     "tab:olive": ("PP",),
 }
+_TITLE_WIDTH = 42
 _FOR_OTHERS = ("tab:gray", "tab:cyan", "goldenrod", "navy", "darkgreen", "maroon", "teal")
 
 
@@ -40,16 +42,19 @@ def plot(path: Path | None, panels: Sequence[Panel], log_x: bool = False) -> Non
 
     across = 2 if len(panels) == 4 else min(3, len(panels))
     down = -(-len(panels) // across)
-    figure = Figure(figsize=(4.8 * across, 3.6 * down), layout="constrained")
+    figure = Figure(figsize=(4.8 * across, 3.6 * down + 0.8), layout="constrained")
     colours = _colours(panels)
+    lines: dict[Any, Any] = {}  # by label
     for index, (title, rows, x, y, line) in enumerate(panels, 1):
-        axes = figure.add_subplot(down, across, index, title=title, xlabel=x, ylabel=y)
+        axes = figure.add_subplot(down, across, index, title=textwrap.fill(title, _TITLE_WIDTH), xlabel=x, ylabel=y)
         for name in dict.fromkeys(str(row[line]) for row in rows):
             own = [row for row in rows if str(row[line]) == name and row.get(y) is not None]
             axes.plot([row[x] for row in own], [row[y] for row in own], marker="o", label=name, color=colours[name])
         if log_x:
             axes.set_xscale("log", base=2)
+            axes.xaxis.set_major_formatter("{x:g}")
         axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
         axes.grid(alpha=0.3)
-        axes.legend(title=line, fontsize="small")
+        lines |= {each.get_label(): each for each in axes.get_lines()}
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=2 * across, fontsize="small")
     figure.savefig(path, dpi=80)

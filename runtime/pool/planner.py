@@ -193,7 +193,7 @@ class Planner:
         if rows and seconds:
             costs.observe(rows, costs.forward(rows, keys) * seconds / batch.predicted_seconds, keys)
         if self._tuner and batch.worker.side == DRAFT:
-            self._tuner.observe_hand_over(now - batch.sent_at - seconds)
+            self._tuner.after_a_draft_batch(batch.predicted_seconds, seconds, now - batch.sent_at)
         elif self._tuner:
             self._tuner.after_a_target_batch(self.requests, len(batch.items), batch.keys / len(batch.items))
 

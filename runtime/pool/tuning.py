@@ -19,7 +19,7 @@ _HOPELESS_PROBE_EVERY = 4 * _RETUNE_EVERY  # Otherwise, one probe comes in this 
 _ACCEPTANCE_MEMORIES = 1000, 16  # The acceptance is averaged over this many drafts: usually, and at depth 0.
 _AHEAD_MARGIN = 1.03  # Under `auto`, drafting ahead must win by more than the estimates' noise.
 _HAND_OVERS_A_ROUND = 1.5  # A draft batch goes out and comes back; before that, a verdict only comes back.
-_HAND_OVER_RATE = 0.1  # the weight of a new measurement
+_AVERAGING_RATE = 0.1  # the weight of a new measurement
 # These are the paper's figures, in milliseconds, by side.
 _PAPER_COMPUTE = (87, 28)
 _PAPER_INTERVALS = (160, 130)
@@ -84,9 +84,12 @@ class Tuner:
         self._target_batches = 0
         self._tuned_for = 0  # requests
         self._hand_over = 0.0  # the seconds that a draft batch takes beyond its device's, there and back
+        self._jitter = 0.0  # the share by which such a batch's time is out, on average
 
-    def observe_hand_over(self, seconds: float) -> None:
-        self._hand_over += _HAND_OVER_RATE * (max(0.0, seconds) - self._hand_over)
+    def after_a_draft_batch(self, predicted: float, on_the_device: float, in_all: float) -> None:
+        """Learns from the batch's seconds: as predicted, as they were, and from its dispatch to its answer."""
+        self._hand_over += _AVERAGING_RATE * (max(0.0, in_all - on_the_device) - self._hand_over)
+        self._jitter += _AVERAGING_RATE * (min(abs(on_the_device / predicted - 1), 1.0) - self._jitter)
 
     def retune_for_load(self, sequences: Collection[Any]) -> None:
         """Drafting ahead suits only light loads, and begins with a request's prefill, before anything is timed."""
@@ -137,7 +140,10 @@ class Tuner:
         return token_seconds
 
     def _token_ahead(self, requests: int, context: float, depth: int, guesses: int) -> float:
-        """The pool's seconds for a token when it drafts ahead. A round lasts as long as its slower side."""
+        """The pool's seconds for a token when it drafts ahead.
+
+        A round lasts as long as its slower side. A draft batch needs room for its jitter, or it is often late.
+        """
         state = self._state
         draft, target = state.specs
         guessing, verifying = (math.ceil(requests / workers) for workers in self._workers)
@@ -146,5 +152,5 @@ class Tuner:
         on_targets = batches * target.costs.forward(verifying / batches * rows, verifying / batches * context)
         branches = guessing * guesses
         on_drafts = draft.costs.drafting_ahead(guessing * rows, guessing * context, depth, branches, branches * context)
-        seconds = max(on_targets, on_drafts + _HAND_OVERS_A_ROUND * self._hand_over)
+        seconds = max(on_targets, on_drafts * (1 + 2 * self._jitter) + _HAND_OVERS_A_ROUND * self._hand_over)
         return seconds / (requests * tokens_per_round_ahead(state.acceptance, depth, guesses))
