@@ -68,7 +68,7 @@ def _plan(arguments: argparse.Namespace) -> int:
     options = EngineOptions(**given(arguments, EngineOptions))
     if folder := arguments.adapter_folder:
         replace(options, adapter=folder, pipeline_parallel_size=2)  # This refuses an adapter that cannot run here.
-    from runtime.planning.advice import Plan, refuse_impossible_limits
+    from runtime.planning.advice import Plan, cards_needed, refuse_impossible_limits
     from runtime.planning.question import Question
     from runtime.planning.search import Goal
 
@@ -89,9 +89,14 @@ def _plan(arguments: argparse.Namespace) -> int:
     )
     search, fewest = question.search_for(goal, arguments.devices)
     ranking, left_out = search.rank(goal)
-    if not ranking:
-        raise ValueError(f"{options.model} and one request do not fit on {search.hardware.description}")
-    refuse_impossible_limits(ranking, goal)
+    try:
+        if not ranking:
+            raise ValueError(f"{options.model} and one request do not fit on {search.hardware.description}")
+        refuse_impossible_limits(ranking, goal)
+    except ValueError as error:
+        for each in fewest:  # More cards may do what these cannot.
+            error.add_note(cards_needed(each, arguments.requests_per_second))
+        raise
     shared = shared_options(arguments, options, search.workload.acceptance)
     program = "outrider generate" if sys.argv[0].startswith("outrider ") else "python -m runtime.generate"
     plan = Plan(search, goal, ranking, left_out, fewest, shared, program)

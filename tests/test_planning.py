@@ -131,7 +131,7 @@ def test_a_plan_for_a_program(plan):
 
 
 def test_a_plan_fits_a_terminal_and_is_drawn(command, tmp_path):
-    flags = "--device=emulated:l40s", "--devices=8", "--draft-model=qwen3-0.6b", "--adapter=scripted"
+    flags = f"--device=emulated:l40s{',emulated:rtxpro6000-pcie' * 4}", "--draft-model=qwen3-0.6b", "--adapter=scripted"
     *lines, last = command("runtime.plan", "qwen3-32b", *flags, f"--plot={tmp_path}/plan.png").stdout.splitlines()
     assert (
         max(map(len, lines)) <= 80 and len(lines) < 40 and shlex.split(last)[:3] == ["python", "-m", "runtime.generate"]
@@ -185,6 +185,47 @@ def test_mixed_cards(plan):
     slow, fast = (plan("--devices=3", device=card)["layouts"] for card in ("l40s", "h100"))
     assert slow[0]["tokens_per_second"] < layouts["plain decoding, 3 replicas"]["tokens_per_second"]
     assert layouts["plain decoding, 3 replicas"]["tokens_per_second"] < fast[0]["tokens_per_second"]
+
+
+def test_more_cards_are_never_planned_to_be_slower(plan):
+    four, seven = (plan(f"--devices={count}", model="llama-3.3-70b")["layouts"][0] for count in (4, 7))
+    assert seven["tokens_per_second"] >= four["tokens_per_second"] and seven["cards"] < 7 and "cards)" in seven["name"]
+
+
+def test_a_limit_that_more_cards_would_keep_says_how_many(command):
+    flags = "--device=emulated:h100", "--devices=2", "--requests-per-second=5", "--token-ms=20"
+    done = command("runtime.plan", "llama-3.3-70b", *flags)
+    assert done.returncode == 2 and "cannot be met" in done.stderr and "5 requests a second need 4 card" in done.stderr
+
+
+def test_one_new_token_is_all_prefill(plan):
+    flags = "--devices=2", "--new-tokens=1", "--prompt-tokens=2048", "--draft-model=qwen3-0.6b", "--first-token-ms=9000"
+    layouts = plan(*flags)["layouts"]
+    assert {each["token_ms"] for each in layouts} == {0}
+    assert layouts[0]["most_requests_per_second"] < 2 * 989e12 / (2048 * 2 * 6.9e9)  # two cards' peak arithmetic
+
+
+def test_a_pools_host_store_holds_its_requests_and_fits_its_machine(plan):
+    for prompt, requests in (4096, 512), (2048, 192):
+        flags = "--devices=8", f"--prompt-tokens={prompt}", f"--concurrency={requests}", "--draft-model=qwen3-0.6b"
+        pools = [each["options"] for each in plan(*flags)["layouts"] if "draft_workers" in each["options"]]
+        totals = [each["host_kv_gb"] * each.get("data_parallel_size", 1) for each in pools]
+        assert max(totals) <= 256 and (requests == 512 or max(totals) >= requests * prompt * 256 / 2**20)
+
+
+def test_a_depth_that_does_not_fit_leaves_those_that_do(plan):
+    flags = "--devices=4", "--concurrency=4", "--draft-model=llama-3.1-8b"
+    assert "draft model × PP 4" in [
+        each["name"] for each in plan(*flags, model="llama-3.3-70b", device="l40s")["layouts"]
+    ]
+
+
+def test_a_forwards_token_limit_bounds_its_requests(plan):
+    flags = "--devices=1", "--prompt-tokens=8"
+    (limited,) = plan(*flags, "--concurrency=512", "--max-num-batched-tokens=64")["layouts"]
+    (as_few,) = plan(*flags, "--concurrency=64")["layouts"]
+    assert limited["bottleneck"] == "batch limit"
+    assert limited["decoding_tokens_per_second"] == pytest.approx(as_few["decoding_tokens_per_second"])
 
 
 def test_a_plan_reads_no_weights(command, tiny, tmp_path):
@@ -248,6 +289,8 @@ def test_a_saved_profile_gives_the_same_plan(tiny, tiny_draft, tmp_path):
         ("--devices=1 --token-ms=0", "--token-ms must be"),
         ("--devices=1 --requests-per-second=nan", "--requests-per-second must be"),
         ("--devices=1 --prompt-tokens=99999", "beyond the 40960 positions"),
+        ("--devices=1 --prompt-tokens=9000 --draft-model=smollm2-360m", "8192 positions, too few"),
+        ("--devices=2 --adapter=scripted", "scripted needs emulated cards"),
         ("--devices=1 --plot=nowhere/plan.png", "its folder does not exist"),
         ("--devices=1 --plot=plan.doc", "cannot draw plan.doc"),
     ],

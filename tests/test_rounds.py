@@ -153,7 +153,7 @@ def test_an_emulated_card_is_charged_for_the_kernels_between_forwards(tiny, monk
             runner.stage.sample_drafts = lambda *_: (tokens[:1], probabilities)
         with Counter() as counter:
             rounds._run(1, depth)
-    assert counter.kernels == roofline._ROUND_KERNELS + depth * roofline._ROUND_KERNELS_A_DRAFT
+    assert counter.kernels == roofline.ROUND_KERNELS + depth * roofline.ROUND_KERNELS_A_DRAFT
 
 
 def test_rows_beyond_the_most_sequences_are_timed_in_graphs(tiny, monkeypatch):

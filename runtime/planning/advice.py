@@ -10,10 +10,10 @@ from typing import Any
 
 from runtime.engine.config.groups import SCRIPTED
 from runtime.planning.plots import Panel, plot
-from runtime.planning.search import Goal, Prediction, Search
+from runtime.planning.search import MOST_DEVICES, Goal, Prediction, Search
 
 _WIDTH = 80
-_MOST_ROWS = 16
+_MOST_ROWS = 12
 _MOST_RIVALS = 4
 _PLOTTED_CONCURRENCIES = [2**power for power in range(11)]
 _LEGEND = (
@@ -33,6 +33,11 @@ def _figure(value: float) -> str:
 
 def _paragraph(text: str) -> str:
     return textwrap.fill(text, _WIDTH, break_on_hyphens=False, break_long_words=False)
+
+
+def cards_needed(fewest: Prediction, rate: float) -> str:
+    kind = fewest.layout.devices[0].removeprefix("emulated:")
+    return f"{rate:g} requests a second need {len(fewest.layout.devices)} card(s) ({kind}): {fewest.layout.name}"
 
 
 def refuse_impossible_limits(ranking: Sequence[Prediction], goal: Goal) -> None:
@@ -79,13 +84,19 @@ class Plan:
 
     def command(self, prediction: Prediction) -> str:
         options = self.shared_options | self.options_of(prediction)
+        if "," in options.get("device", ""):  # A layout may leave the last of the listed devices idle.
+            options["device"] = ",".join(options["device"].split(",")[: len(prediction.layout.devices)])
         flags = (word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", str(value)))
         return f"{self.program} {shlex.join(flags)} -i prompts.jsonl -o out.jsonl"
 
     def _name(self, prediction: Prediction) -> str:
         layout = prediction.layout
-        leaves_some_out = self._is_mixed and len(set(layout.devices)) == 1
-        return layout.name + f" ({Path(layout.devices[0].removeprefix('emulated:')).stem})" * leaves_some_out
+        kind, *others = set(layout.devices)
+        if others:
+            return layout.name
+        notes = [Path(kind.removeprefix("emulated:")).stem] * self._is_mixed
+        notes += [f"{len(layout.devices)} cards"] * (len(layout.devices) < self.search.hardware.devices.count(kind))
+        return layout.name + f" ({', '.join(notes)})" * bool(notes)
 
     def _as_json(self, prediction: Prediction) -> dict[str, Any]:
         point = prediction.point
@@ -142,8 +153,13 @@ class Plan:
             times = map(_milliseconds, (each.point.first_token, each.point.token))
             limit = each.bottleneck if each.excess <= 1 else "too slow"
             rows.append([self._name(each) + "*" * bool(each.assumptions), _figure(rate), *times, limit])
-        name, *figures, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines = ["  ".join([row[0].ljust(name), *map(str.rjust, row[1:-1], figures), row[-1]]) for row in rows]
+        name, *figures, last = (max(map(len, column)) for column in zip(*rows, strict=True))
+        name = min(name, _WIDTH - sum(figures) - last - 2 * len(rows[0][1:]))
+        lines = []
+        for own_name, *own_figures, own_limit in rows:
+            lines += [own_name] * (len(own_name) > name)  # A long name has a line of its own.
+            first = own_name if len(own_name) <= name else ""
+            lines.append("  ".join([first.ljust(name), *map(str.rjust, own_figures, figures), own_limit]))
         more = len(self.ranking) - _MOST_ROWS
         return "\n".join(lines + [f"and {more} slower ones, which --json lists"] * (more > 0))
 
@@ -166,11 +182,9 @@ class Plan:
         best = self.ranking[0]
         falls_short = not self.goal.concurrency and best.capacity < rate
         answers = [f"These devices serve at most {_figure(best.capacity)} requests a second."] * falls_short
-        for each in self.fewest:
-            kind = each.layout.devices[0].removeprefix("emulated:")
-            answers.append(
-                f"{rate:g} requests a second need {len(each.layout.devices)} card(s) ({kind}): {each.layout.name}."
-            )
+        answers += [f"{cards_needed(each, rate)}." for each in self.fewest]
+        answers += [f"{rate:g} requests a second need more than {MOST_DEVICES} cards."] * (not self.fewest)
+        answers += ["The table, and what follows, are for the concurrency."] * bool(self.goal.concurrency)
         return [" ".join(answers)]
 
     def _verdict(self) -> str:

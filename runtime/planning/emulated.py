@@ -29,7 +29,7 @@ from runtime.model.kv_cache import CacheLayout
 from runtime.model.sharding import ShardedStage
 from runtime.model.weight_shapes import WeightShapes
 from runtime.pipeline.splitting import allowed_splits, exit_layer_for, split_beside_a_draft, split_layers
-from runtime.planning.hardware import HostCosts, Step
+from runtime.planning.hardware import CARDS_A_MACHINE, HostCosts, Step
 from runtime.planning.layouts import Layout
 from runtime.planning.profile import Profile, shape_of, tick_name
 
@@ -161,6 +161,7 @@ class EmulatedHardware:
             _HAND_OVER_SECONDS / slowdown,
             (ROUND_KERNELS * fastest.kernel_seconds(0), ROUND_KERNELS_A_DRAFT * fastest.kernel_seconds(0)),
         )
+        self.host_bytes = min(card.host_bytes for card in self._cards.values())
         self._model = functools.cache(self._new_model)
         self._split = functools.cache(self._new_split)
 
@@ -222,7 +223,8 @@ class EmulatedHardware:
         return []
 
     def doubts(self, layout: Layout, rows: float) -> list[str]:
-        return []
+        is_beyond_a_server = layout.stages * layout.shards > CARDS_A_MACHINE
+        return [f"more than {CARDS_A_MACHINE} cards are taken to be linked as that many are"] * is_beyond_a_server
 
     def profile(self, context: int) -> Profile:
         """What a profiler would measure on these cards, if they are all of one kind."""

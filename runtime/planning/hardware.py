@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol
 
 from runtime.planning.layouts import Layout
 
+CARDS_A_MACHINE = 8
+
 
 class Step(NamedTuple):
     """One forward of a typical batch, with its sampling. Its counts are means, and need not be whole."""
@@ -49,6 +51,7 @@ class HostCosts(NamedTuple):
 class Hardware(Protocol):
     devices: Sequence[str]  # the kind of each, the fastest first
     host: HostCosts
+    host_bytes: int  # the machine's memory
 
     @property
     def description(self) -> str: ...

@@ -3,8 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from runtime.kernels.interface import CELL_POSITIONS
 from runtime.model.config import ModelConfig
 from runtime.model.sharding import undivided
+
+_MOST_RANKS = 32  # in one replica
+_MOST_POOL_DEVICES = 16  # A pool is on one machine.
 
 
 class Layout(NamedTuple):
@@ -76,13 +80,15 @@ def why_not(config: ModelConfig, layout: Layout) -> str | None:
     """Why the model cannot be split in that way, whatever the devices."""
     if layout.stages > config.layers:
         return f"the model has only {config.layers} layers"
+    if layout.adapter and config.delta and layout.stages > CELL_POSITIONS:
+        return f"a recurrent model can speculate over at most {CELL_POSITIONS} stages"
     what = undivided(config, layout.shards)
     return what and f"{layout.shards} does not divide {what}"
 
 
 def splits(devices: Sequence[str]) -> Iterator[Layout]:
     """Every replicas × stages × shards, the simplest first."""
-    for ranks in _divisors(len(devices)):
+    for ranks in (each for each in _divisors(len(devices)) if each <= _MOST_RANKS):
         for stages in _divisors(ranks):
             yield Layout(tuple(devices), len(devices) // ranks, stages, ranks // stages)
 
@@ -94,7 +100,7 @@ def pools(devices: Sequence[str]) -> Iterator[Layout]:
     """
     for replicas in _divisors(len(devices)):
         each = len(devices) // replicas
-        for drafts in range(1, each):
+        for drafts in range(1, each) if each <= _MOST_POOL_DEVICES else ():
             verifying = each - drafts
             of_targets, of_drafts = devices[: replicas * verifying], devices[replicas * verifying :]
             ordered: list[str] = []

@@ -3,13 +3,14 @@
 import functools
 import math
 from abc import abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
+from runtime.executor.memory import GB
 from runtime.planning.hardware import HostCosts, Model, Step
 from runtime.planning.layouts import Layout
 from runtime.planning.serving import Latency, Replica, Workload
 from runtime.planning.splits import drafting_seconds, gains_of_a_round, on_host, rounds_for
-from runtime.pool.admission import MOST_DEFAULT_HOST_BYTES, RESERVED_AHEAD
+from runtime.pool.admission import default_host_bytes
 from runtime.pool.tuning import MOST_DRAFT_BATCH_RATIO
 from runtime.speculation.depth import tokens_per_round
 from runtime.speculation.guesses import GUESS_COUNTS, MOST_BRANCHES, share_with_drafts, tokens_per_round_ahead
@@ -18,6 +19,15 @@ MOST_GUESSED_REQUESTS = MOST_BRANCHES // GUESS_COUNTS[0]  # by one draft worker
 _ITERATIONS = 3
 _GUESSING_FORWARDS = 0.2  # Ranking the guesses and copying their blocks take about this share of a forward.
 _EXPOSED_SHARE = 0.5  # of a restore. A bank comes free only as its last batch ends, so not all of it is hidden.
+
+
+class HostStore(NamedTuple):
+    free_bytes: int  # the pool's share of its machine's memory
+    request_bytes: int  # in both models
+
+    @property
+    def most_requests(self) -> int:
+        return self.free_bytes // GB * GB // self.request_bytes
 
 
 class Pool(Replica):
@@ -30,23 +40,23 @@ class Pool(Replica):
         target: Model,
         draft: Model,
         host: HostCosts,
-        token_bytes: int,
+        store: HostStore,
     ) -> None:
-        """`token_bytes` is the KV of one token in both models."""
+        if not store.most_requests:
+            raise ValueError("one request does not fit the host")
         fitting = target.kv_tokens // (2 * math.ceil(workload.context))  # A worker holds two batches.
         self._batch_limit = max(1, min(layout.target_batch or target.most_requests, fitting))
         banks = 2 * (layout.target_workers + MOST_DRAFT_BATCH_RATIO * layout.draft_workers)
-        super().__init__(workload, target, banks * self._batch_limit)
+        super().__init__(workload, target, min(banks * self._batch_limit, store.most_requests))
         self._layout = layout
         self._host = host
         self._draft = draft
-        self._token_bytes = token_bytes
+        self._store = store
         self._note_drift(rounds_for(workload, layout.depth), gains_of_a_round(workload.acceptance, layout.depth))
 
     def options(self, batch: int) -> dict[str, Any]:
-        tokens = self.workload.prompt_tokens + self.workload.new_tokens + RESERVED_AHEAD
-        host_bytes = min(batch, self.most_running) * tokens * self._token_bytes
-        return {"host_kv_gb": math.ceil(host_bytes / 2**30)} if host_bytes > MOST_DEFAULT_HOST_BYTES else {}
+        needed = min(batch, self.most_running) * self._store.request_bytes
+        return {"host_kv_gb": math.ceil(needed / GB)} if needed > default_host_bytes(self._store.free_bytes) else {}
 
     def _with_prompts(self, step: Step, rows: float) -> float:
         """A target batch's mean time, if batches have that many rows of prompts on average. A prompt comes whole."""
@@ -95,7 +105,12 @@ class Pool(Replica):
         (reading,) = self._draft.stage_seconds(Step(0, 0, 1, prompt, prompt))
         met = decoding / rounds if at_random and rounds else slow
         first_token = chunks * (own + min(1.0, others / self._layout.target_workers) * met)
-        return Latency(first_token, first_token + decoding + (0 if self._layout.ahead else reading))
+        whole = first_token + decoding + (0 if self._layout.ahead else reading)
+        # However short the answers, the targets must prefill every prompt in flight within that time.
+        (full_batch,) = self.target.stage_seconds(Step(0, 0, 1, self.target.most_rows, prompt))
+        prefilling = batch * prompt / self.target.most_rows * full_batch / self._layout.target_workers
+        queueing = max(0.0, prefilling - whole)
+        return Latency(first_token + queueing, whole + queueing)
 
 
 class AlternatingPool(Pool):
@@ -161,7 +176,8 @@ class AheadPool(Pool):
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         layout = self._layout
-        self.most_running = min(self._batch_limit * layout.target_workers, MOST_GUESSED_REQUESTS * layout.draft_workers)
+        in_one_round = self._batch_limit * layout.target_workers, MOST_GUESSED_REQUESTS * layout.draft_workers
+        self.most_running = min(self.most_running, *in_one_round)
         self._guesses = functools.cache(self._best_guesses)
 
     def options(self, batch: int) -> dict[str, Any]:

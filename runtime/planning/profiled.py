@@ -16,6 +16,7 @@ _WORKING_BYTES = 2 * 2**30  # a GPU's memory for activations, logits and graphs
 # A link that was not profiled is assumed to have this latency in seconds, and these bytes a second.
 _ASSUMED_LINKS = {"cpu": (2e-4, 2e9), "gpu": (2e-5, 25e9)}
 _ASSUMED_HOST_LINK = 4e-4, 25e9
+_ASSUMED_HOST_BYTES = 256 * 2**30
 _MODEL_ERROR = 0.1  # a prediction's least error, which `bench.pipeline` measures
 _ALL_CORES = "all cores"
 
@@ -62,6 +63,7 @@ class ProfiledHardware:
         self._context = context
         self._step = CostCurve(profile.ticks[tick_name(1, 1)])
         self.devices: Sequence[str] = ["device"] * devices
+        self.host_bytes = _ASSUMED_HOST_BYTES
         self.host = HostCosts(round=profile.round_host_seconds)
 
     @property

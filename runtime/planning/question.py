@@ -5,20 +5,20 @@ from pathlib import Path
 
 from runtime.engine.config.draft import draft_config_for
 from runtime.engine.config.emulation import USUAL_ACCEPTANCE, emulation_of
+from runtime.engine.config.groups import SCRIPTED
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.config.target import config_for
 from runtime.executor.devices import device_names, listed_devices
 from runtime.executor.emulated.drafts import DraftRecord, DraftScript
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.planning.emulated import EmulatedHardware
-from runtime.planning.hardware import Hardware
+from runtime.planning.hardware import CARDS_A_MACHINE, Hardware
 from runtime.planning.profile import Profile, shape_of
 from runtime.planning.profiled import ProfiledHardware
 from runtime.planning.search import Adapter, Goal, Prediction, Search
 from runtime.planning.serving import Workload
 
 _SCRIPTED_DROPS = 0.0, 0.1, 0.2, 0.3, 0.5, 0.7
-_CARDS_A_MACHINE = 8  # A replica spans no more, unless the user has more.
 
 
 @dataclass
@@ -33,6 +33,8 @@ class Question:
     save_profile: Path | None = None
 
     def __post_init__(self) -> None:
+        if self.adapter_folder == SCRIPTED and not self.options.emulated and not Path(SCRIPTED).exists():
+            raise ValueError(f"--adapter {SCRIPTED} needs emulated cards")
         # A step's time does not depend on the weights' values, so only an adapter, which is tied to them, needs any.
         if self.profile or not self.adapter_folder:
             self.options = replace(self.options, load_format="dummy")
@@ -40,6 +42,10 @@ class Question:
         if (length := self.prompt_tokens + self.new_tokens) > config.context:
             raise ValueError(f"a request of {length} tokens is beyond the {config.context} positions of {config.name}")
         self._draft = draft_config_for(self.options, self.draft_model, config) if self.draft_model else None
+        if self._draft and length > self._draft.context:
+            raise ValueError(
+                f"the draft {self._draft.name} has {self._draft.context} positions, too few for {length} tokens"
+            )
         emulation = emulation_of(self.options)
         acceptance = emulation.acceptance if emulation else USUAL_ACCEPTANCE
         acceptance = acceptance if self.acceptance is None else self.acceptance
@@ -95,10 +101,10 @@ class Question:
         """
         if (listed := len(listed_devices(self.options.device))) > 1:
             devices = devices or listed
-        search = self.search(devices or _CARDS_A_MACHINE)
+        search = self.search(devices or CARDS_A_MACHINE)
         if not goal.requests_per_second:
             return search, []
-        largest = min(max(devices or 0, _CARDS_A_MACHINE), 2 * _CARDS_A_MACHINE)
+        largest = min(max(devices or 0, CARDS_A_MACHINE), 2 * CARDS_A_MACHINE)
         found = (search.fewest_devices(kind, goal, largest) for kind in dict.fromkeys(search.hardware.devices))
         fewest = [each for each in found if each]
         if fewest and not devices:

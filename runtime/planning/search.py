@@ -11,10 +11,12 @@ from runtime.model.config import ModelConfig
 from runtime.model.kv_cache import CacheLayout
 from runtime.planning.hardware import Hardware, Model
 from runtime.planning.layouts import Layout, pools, splits, why_not
-from runtime.planning.pools import MOST_GUESSED_REQUESTS, AheadPool, AlternatingPool
+from runtime.planning.pools import MOST_GUESSED_REQUESTS, AheadPool, AlternatingPool, HostStore
 from runtime.planning.serving import Latency, Replica, Workload
 from runtime.planning.splits import DraftingReplica, PlainReplica, SpeculativeStages
+from runtime.pool.admission import RESERVED_AHEAD
 
+MOST_DEVICES = 4096
 _DEPTHS = range(1, 8)
 _EXTRAPOLATED_ERROR = 0.25  # the least error of a prediction that goes beyond its profile
 _LIGHTEST_LOAD = 1e-3  # requests in flight on a replica
@@ -68,12 +70,16 @@ class Adapter(NamedTuple):
 
 
 def _climb(steps: Iterable[Prediction]) -> Prediction:
-    """The best of a series that rises to one peak, which is not followed far past it."""
+    """The best of a series that rises to one peak. It is followed one step past that, or until a step does not fit."""
     best = None
-    for each in steps:
-        if best and each.merit <= best.merit:
-            break
-        best = each
+    try:
+        for each in steps:
+            if best and each.merit <= best.merit:
+                break
+            best = each
+    except ValueError:
+        if best is None:
+            raise
     assert best is not None
     return best
 
@@ -102,7 +108,10 @@ class Search:
         self._config = config
         self._draft = draft
         self._adapter = adapter
-        self._token_bytes = sum(CacheLayout(model, 1).token_bytes for model in (config, draft) if model)
+        reserved = workload.prompt_tokens + workload.new_tokens + RESERVED_AHEAD
+        self._host_request_bytes = sum(
+            CacheLayout(model, 1).request_bytes(reserved) for model in (config, draft) if model
+        )
         self._replica = functools.cache(self._new_replica)
         self._tokens_of = functools.cache(self._kv_tokens_of)
 
@@ -118,7 +127,7 @@ class Search:
         return target.kv_tokens // self._tokens_of(math.ceil(workload.context))
 
     def _new_replica(self, layout: Layout) -> Replica:
-        """`layout` has one replica. Raises ValueError if the models and one request do not fit its devices."""
+        """The replica on the devices that `layout` lists. Raises ValueError if a request does not fit them."""
         hardware = self.hardware
         if layout.draft_workers:
             models = (
@@ -128,7 +137,13 @@ class Search:
             for model in models:
                 self._most_running(model)
             pool = AheadPool if layout.ahead else AlternatingPool
-            return pool(self.workload, layout, *models, hardware.host, self._token_bytes)
+            return pool(
+                self.workload,
+                layout,
+                *models,
+                hardware.host,
+                HostStore(hardware.host_bytes // layout.replicas, self._host_request_bytes),
+            )
         target = hardware.target(layout, layout.devices)
         basics = self.workload, layout, target, self._most_running(target), hardware.host
         if layout.draft_model:
@@ -137,8 +152,10 @@ class Search:
             return SpeculativeStages(*basics, self._adapter.accuracies[layout.drop])
         return PlainReplica(*basics)
 
-    def replicas(self, layout: Layout) -> list[Replica]:
-        return [self._replica(layout._replace(devices=own, replicas=1)) for own in layout.devices_by_replica()]
+    def replicas(self, layout: Layout) -> dict[Replica, int]:
+        """How many replicas there are of each kind, the fastest first."""
+        kinds = Counter(layout.devices_by_replica())
+        return {self._replica(layout._replace(devices=own)): count for own, count in kinds.items()}
 
     def _point(self, loads: Iterable[tuple[float, Latency]]) -> Point:
         """Adds up replicas, each with its requests in flight, by Little's law."""
@@ -147,14 +164,20 @@ class Search:
             concurrency += in_flight
             rate += in_flight / latency.whole
             first_tokens += in_flight / latency.whole * latency.first_token
+        if self.workload.new_tokens == 1:
+            return Point(concurrency, rate, concurrency / rate, 0.0)
         decoding = (concurrency - first_tokens) / rate
-        return Point(concurrency, rate, first_tokens / rate, max(0.0, decoding) / max(1, self.workload.new_tokens - 1))
+        return Point(concurrency, rate, first_tokens / rate, max(0.0, decoding) / (self.workload.new_tokens - 1))
 
     def _loads(self, layout: Layout, concurrency: int) -> Counter[tuple[Replica, int]]:
         """How many replicas of each kind have each number of requests. Idle ones are left out."""
         each, more = divmod(concurrency, layout.replicas)
-        busy = self.replicas(layout)[:concurrency]
-        return Counter((replica, each + (index < more)) for index, replica in enumerate(busy))
+        loads: Counter[tuple[Replica, int]] = Counter()
+        for replica, count in self.replicas(layout).items():
+            loads[replica, each + 1] = fuller = min(count, more)
+            loads[replica, each] = count - fuller if each else 0
+            more -= fuller
+        return +loads
 
     def with_in_flight(self, layout: Layout, concurrency: int) -> Point:
         loads = self._loads(layout, concurrency).items()
@@ -172,7 +195,7 @@ class Search:
         if goal.concurrency:
             point = self.with_in_flight(layout, goal.concurrency)
             return Prediction(layout, point, point.requests_per_second, goal.excess(point))
-        replicas = Counter(self.replicas(layout))
+        replicas = self.replicas(layout)
         at = functools.cache(functools.partial(self._with_random_arrivals, replicas))
         if (excess := goal.excess(lightest := at(_LIGHTEST_LOAD))) > 1:
             return Prediction(layout, lightest, 0.0, excess)
@@ -182,7 +205,7 @@ class Search:
 
     def _at_the_rate(self, best: Prediction, rate: float) -> Point:
         """The layout's point at a rate of arrivals that is within its capacity."""
-        at = functools.partial(self._with_random_arrivals, Counter(self.replicas(best.layout)))
+        at = functools.partial(self._with_random_arrivals, self.replicas(best.layout))
         heaviest = best.point.concurrency / best.layout.replicas
         point = at(_bisect(lambda others: at(others).requests_per_second <= rate, _LIGHTEST_LOAD, heaviest))
         in_flight = point.concurrency * rate / point.requests_per_second
@@ -218,7 +241,7 @@ class Search:
         layout = best.layout
         if not goal.concurrency and goal.requests_per_second and goal.requests_per_second < best.capacity:
             best.point = self._at_the_rate(best, goal.requests_per_second)
-        replica = self.replicas(layout)[-1]
+        *_, replica = self.replicas(layout)
         batch = max(1, math.ceil(best.point.concurrency / layout.replicas))
         best.options = layout.options | replica.options(batch)
         best.bottleneck = replica.bottleneck(batch)
@@ -254,10 +277,14 @@ class Search:
     def rank(self, goal: Goal) -> tuple[list[Prediction], dict[str, str]]:
         """Returns every layout that can run, best first, and why each other split cannot.
 
-        Of mixed cards, each kind is also tried by itself, since a slow card can hold the others back.
+        Of mixed cards, each kind is also tried by itself, since a slow card can hold the others back. So is a number
+        that leaves a few cards idle, where the whole number cannot be divided into the usual shards.
         """
         devices = self.hardware.devices
-        groups = dict.fromkeys([tuple(devices), *((kind,) * count for kind, count in Counter(devices).items())])
+        of_a_kind = (
+            (kind,) * (count - count % size) for kind, count in Counter(devices).items() for size in (1, 2, 4, 8)
+        )
+        groups = dict.fromkeys(filter(None, [tuple(devices), *of_a_kind]))
         layouts = [*self.hardware.further_layouts(), *(layout for group in groups for layout in self._variants(group))]
         left_out: dict[str, str] = {}
         ranking = [self._completed(each, goal) for each in self._ranked(layouts, goal, left_out)]
@@ -276,6 +303,6 @@ class Search:
             lone = (layout for layout in self._variants([kind] * size) if layout.replicas == 1)
             for best in self._ranked(lone, goal, {})[:1]:
                 replicas = math.ceil(goal.requests_per_second / best.capacity) if best.capacity else 0  # type: ignore[operator]
-                if replicas and (fewest is None or replicas * size < len(fewest.devices)):
+                if 0 < replicas * size <= MOST_DEVICES and (fewest is None or replicas * size < len(fewest.devices)):
                     fewest = best.layout._replace(devices=(kind,) * (replicas * size), replicas=replicas)
         return fewest and self._completed(self._predict(fewest, goal), goal)

@@ -55,7 +55,8 @@ class Replica(ABC):
     def __init__(self, workload: Workload, target: Model, most_running: float) -> None:
         self.workload = workload
         self.target = target
-        self.most_running = most_running  # for which there is KV
+        self.most_running = most_running  # for which there is KV, and room in a batch
+        self._what_is_full = "KV memory"
 
     @property
     @abstractmethod
@@ -68,6 +69,12 @@ class Replica(ABC):
     @abstractmethod
     def decoding_step(self, batch: float) -> Step:
         """A forward of the target that has no prompt in it."""
+
+    def _limit_rows(self, rows_a_request: float) -> None:
+        """Lowers `most_running` to the requests whose rows fit a forward."""
+        if (fitting := max(1, self.target.most_rows // rows_a_request)) < self.most_running:
+            self.most_running = fitting
+            self._what_is_full = "batch limit"
 
     def options(self, batch: int) -> dict[str, Any]:
         """The engine's keywords that this load needs, beside the layout's own."""
@@ -147,7 +154,7 @@ class Replica(ABC):
         batch = min(requests, self.most_running)
         decoding = self.decoding_ticks * self.tick_seconds(batch)
         if batch < requests:
-            return "KV memory"
+            return self._what_is_full
         return "prefill" if 2 * decoding < self.with_in_flight(batch).whole else self._limit_of_decoding(batch)
 
     def _limit_of_decoding(self, batch: float) -> str:

@@ -47,6 +47,7 @@ class PlainReplica(Replica):
         self.stages = layout.stages
         self._layout = layout
         self._host = host
+        self._limit_rows(1 if layout.adapter else (1 + layout.depth) / layout.stages)
 
     @property
     def decoding_ticks(self) -> float:

@@ -12,7 +12,11 @@ from runtime.pool.state import DRAFT, TARGET, PoolRequest, SideSpec
 from runtime.sequences.sequence import Sequence
 
 RESERVED_AHEAD = 256  # tokens
-MOST_DEFAULT_HOST_BYTES = 32 * 2**30
+_MOST_DEFAULT_HOST_BYTES = 32 * 2**30
+
+
+def default_host_bytes(free_bytes: int) -> int:
+    return min(free_bytes // 4, _MOST_DEFAULT_HOST_BYTES)
 
 
 class Admission:

@@ -21,7 +21,7 @@ from runtime.model.sharding import shard_config
 from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.host_store import HostStore
 from runtime.paged_kv.manager import KVCacheManager
-from runtime.pool.admission import MOST_DEFAULT_HOST_BYTES
+from runtime.pool.admission import default_host_bytes
 from runtime.pool.engine import PoolEngine
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
@@ -84,7 +84,7 @@ def _host_stores(replica: ReplicaConfig, draft: ModelConfig) -> list[_Stores]:
     if options.host_kv_gb:
         tokens = host_store_tokens(options.host_kv_gb, token_bytes, free_bytes)
     else:
-        affordable = min(free_bytes // 4, MOST_DEFAULT_HOST_BYTES) // token_bytes
+        affordable = default_host_bytes(free_bytes) // token_bytes
         each = max(layout.groups.host_tokens(replica.config.context + size) for layout in layouts)
         tokens = min(affordable, _in_banks(replica) * each)
     return [_Stores.with_room(draft, 1, tokens, size), _Stores.with_room(replica.config, shards, tokens, size)]
