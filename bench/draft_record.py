@@ -15,6 +15,7 @@ from runtime.engine.step_engine import StepEngine
 from runtime.executor.emulated.drafts import RANKS, DraftRecord
 from runtime.executor.in_process import InProcessExecutor
 from runtime.model.drafters.draft_model import DraftModel
+from runtime.model.drafters.head import Head
 from runtime.model.runner import computing_on
 from runtime.model.sampling.sampler import LOGIT_ROWS, noise_key, settings_of
 from runtime.model.staging import upload
@@ -73,7 +74,7 @@ def record(args: argparse.Namespace) -> DraftRecord:
         if options.emulated or not (isinstance(engine, StepEngine) and isinstance(engine.executor, InProcessExecutor)):
             raise SystemExit("a record needs one real device")
         drafter = engine.executor.rank.loaded_model.drafter
-        if drafter is None or drafter.take_taps:
+        if drafter is None or isinstance(drafter, Head):
             raise SystemExit(f"a record needs a whole model to draft, and {args.draft_model} is none")
         positions: list[tuple[float, int]] = []
         for answer in answers(args, frontend):

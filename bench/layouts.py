@@ -1,7 +1,7 @@
 """Steady decoding in each mode's best layout of some EMULATED cards, beside `outrider plan`'s figure."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 
@@ -12,10 +12,11 @@ from runtime.api.frontend import Frontend
 from runtime.engine.config.options import EngineOptions
 from runtime.executor.devices import listed_devices
 from runtime.planning.plots import Panel, plot
-from runtime.planning.search import Goal, Prediction
+from runtime.planning.question import Question
+from runtime.planning.search import Goal, Prediction, Search
 
 _LONGEST = 2048  # No request ends while it is timed.
-_SHARE = "share of the best layout's tokens/s"
+_SHARE = "tokens/s, over the best without a head"
 
 
 def measure(args: argparse.Namespace, options: EngineOptions, requests: int) -> Row:
@@ -33,23 +34,41 @@ def chosen(args: argparse.Namespace, ranking: list[Prediction]) -> Iterator[Pred
         yield from [each for each in ranking if name in (each.layout.mode, each.layout.name)][:1]
 
 
+def with_a_head(args: argparse.Namespace, device: str, cards: int) -> Callable[[int], Row]:
+    """Gives the plan's best layout with the `--head`, for a number of requests."""
+    own = argparse.Namespace(**vars(args) | {"draft_model": args.head, "acceptance": args.head_acceptance})
+    question = question_of(own, device, cards)
+    search = question.search(cards)
+
+    def best_for(requests: int) -> Row:
+        best = next(each for each in search.rank(Goal(requests))[0] if each.layout.draft_model)
+        return row_of(own, question, search, best, requests) | {"mode": f"{args.head}, in its best layout"}
+
+    return best_for
+
+
+def row_of(args: argparse.Namespace, question: Question, search: Search, best: Prediction, requests: int) -> Row:
+    layout = best.layout
+    row: Row = {"requests": requests, "mode": layout.mode, "layout": layout.name, "depth": layout.depth or None}
+    row["planned"] = search.decoding_rate(layout, requests)
+    return row if args.only_plan else row | measure(args, options_for(args, question, best), requests)
+
+
 def compare(args: argparse.Namespace, device: str, cards: int) -> list[Row]:
     """Each layout runs with the options that the plan finds best for that many requests."""
     question = question_of(args, device, cards)
     search = question.search(cards)
+    best_with_a_head = with_a_head(args, device, cards) if args.head else None
+    rate = "planned" if args.only_plan else "tokens/s"
     rows = []
     for requests in args.requests or [max(1, round(cards * each)) for each in args.requests_a_card]:
         ranking, _ = search.rank(Goal(requests))
         if len(set(search.hardware.devices)) > 1:
             ranking = [each for each in ranking if len(each.layout.devices) == cards]
-        own: list[Row] = []
-        for best in chosen(args, ranking):
-            layout = best.layout
-            row: Row = {"requests": requests, "mode": layout.mode, "layout": layout.name, "depth": layout.depth or None}
-            row["planned"] = search.decoding_rate(layout, requests)
-            own.append(row if args.only_plan else row | measure(args, options_for(args, question, best), requests))
-        rates = [row["planned" if args.only_plan else "tokens/s"] for row in own]
-        rows += [row | {_SHARE: rate / max(rates)} for row, rate in zip(own, rates, strict=True)]
+        own = [row_of(args, question, search, best, requests) for best in chosen(args, ranking)]
+        best_rate = max(row[rate] for row in own)
+        own += [best_with_a_head(requests)] if best_with_a_head else []
+        rows += [row | {_SHARE: row[rate] / best_rate} for row in own]
     return rows
 
 
@@ -62,6 +81,8 @@ def main() -> None:
     parser.add_argument("--requests", type=int, nargs="+", help="in all, in place of --requests-a-card")
     parser.add_argument("--seconds", type=float, default=0.3, help="of decoding for each point, on the cards' clock")
     parser.add_argument("--only", nargs="+", help="these modes or layouts, by their names in the results")
+    parser.add_argument("--head", help="a further drafter, such as qwen3-8b-dflash, to set beside the best layout")
+    parser.add_argument("--head-acceptance", type=float, default=0.86, help="scripted; 6.5 tokens a round at depth 15")
     parser.add_argument("--only-plan", action="store_true", help="run nothing")
     args = parse(parser, model="tiny", draft_model="tiny", cards=[2], requests_a_card=[2], seconds=0.02)
     tables = {}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 MOST_RISE = 1.5  # One measurement is believed to show at most this slowdown, since it may have been a stall.
 _MOST_FALL = 0.5
+BLOCK_READING_SHARE = 1 / 8  # of a row. A block drafter reads a position with only each layer's first matmul.
 
 # The shares of a measurement's error that move a whole curve, the measured size, a stale size, and `key_seconds`.
 _SHARED_RATE = 0.25
@@ -119,7 +120,7 @@ class CostModel:
     by_rows: CostCurve  # a forward's seconds, with no context
     key_seconds: float = 0.0  # what each key adds to a forward
     copy: CostCurve = field(default_factory=lambda: CostCurve([(0, 0.0)]))  # a KV copy's seconds, by tokens
-    parallel_drafting: bool = False  # as in `ModelConfig`
+    draft_block: int = 0  # as in `ModelConfig`
 
     def forward(self, rows: float, keys: float = 0) -> float:
         return self.by_rows(rows) + keys * self.key_seconds
@@ -132,8 +133,8 @@ class CostModel:
         """The seconds that a drafter takes to make `depth` drafts for each request, after `backlog` further rows."""
         if not depth:
             return 0.0
-        if self.parallel_drafting:
-            return self.forward(requests * depth + backlog, keys)
+        if self.draft_block:
+            return self.forward(requests * self.draft_block + backlog * BLOCK_READING_SHARE, keys)
         step = self.forward(requests, keys)
         first_step = self.forward(requests + backlog, keys) if backlog else step
         return first_step + (depth - 1) * step

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 
 import torch
 import triton
@@ -137,6 +138,8 @@ def main():
         compiled.clear()
         folder, dtype, *settings = model.split(":")
         config = load_config(folder, dtype, **dict(setting.split("=") for setting in settings if "=" in setting))
+        if "bidirectional" in settings:  # as a block drafter's attention is
+            config = replace(config, kinds=[kind._replace(causal=False) for kind in config.kinds])
         numerics = Numerics("batch_invariant" in settings, fp8_activations=True)
         kernels = (EveryVariant if "every variant" in settings else TritonKernels)(META, numerics)
         kernels.gpu = Gpu(132, *divmod(int(sys.argv[1]), 10))

@@ -298,3 +298,23 @@ def write_eagle_head(folder, draft_vocab_size=240, **fields):
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config | {"torch_dtype": "float16"} | fields))
     return folder
+
+
+def write_dflash_head(folder, **fields):
+    """A random one for `write_checkpoint`'s model, in the authors' layout."""
+    layer = {"self_attn.q_proj": (64, 64), "self_attn.k_proj": (32, 64), "self_attn.v_proj": (32, 64)}
+    layer |= {"self_attn.o_proj": (64, 64), "self_attn.q_norm": (16,), "self_attn.k_norm": (16,)}
+    layer |= {"mlp.gate_proj": (96, 64), "mlp.up_proj": (96, 64), "mlp.down_proj": (64, 96)}
+    layer |= dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (64,))
+    shapes = {"fc": (64, 192), "hidden_norm": (64,), "norm": (64,)}
+    shapes |= {f"layers.{number}.{name}": shape for number in range(2) for name, shape in layer.items()}
+    torch.manual_seed(0)
+    tensors = {f"{name}.weight": ("norm" in name) + 0.1 * torch.randn(shape) for name, shape in shapes.items()}
+    config = {"architectures": ["DFlashDraftModel"], "model_type": "qwen3", "num_hidden_layers": 2, "head_dim": 16}
+    config |= {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config |= {"vocab_size": VOCAB, "block_size": 6, "num_target_layers": 4}
+    config |= {"dflash_config": {"mask_token_id": 255, "target_layer_ids": [0, 3, 1]}}
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config | fields))
+    return folder

@@ -11,7 +11,7 @@ import pytest
 
 from runtime import LLM, SamplingParams
 from tests.families import FAMILIES
-from tests.support import ROOT, run_python, write_checkpoint
+from tests.support import ROOT, run_python, write_checkpoint, write_dflash_head
 from tests.test_hybrid import add_mtp_head
 from tests.test_pipeline import write_adapter
 
@@ -105,6 +105,34 @@ def test_the_double_objects(tmp_path, mistake, objection):
 def test_one_device_with_graphs_overlap_and_swapping(model, log):
     stats, description = run_engine(model, log, kv_cache_tokens=12, host_kv_gb=1e-4, dtype="float16")
     assert stats["d2h_bytes"] and "cuda:0 with triton kernels" in description and "by a process" in description
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{}, {"pipeline_parallel_size": 2}, {"draft_workers": 1, "target_workers": 1}],
+    ids=["whole rounds", "stages", "pool"],
+)
+def test_a_dflash_head(log, tmp_path, layout):
+    one_head = {"num_attention_heads": 1, "num_key_value_heads": 1}
+    write_checkpoint(tmp_path, max_position_embeddings=10, num_hidden_layers=2, **one_head)
+    own = {"block_size": 2, "mask_token_id": 255, "target_layer_ids": [0, 1, -1], "num_target_layers": 2}
+    write_dflash_head(tmp_path / "head", dflash_config=own)
+    script = """
+import json, sys
+from runtime import LLM, SamplingParams
+from tests.support import engine_of
+options = {"draft_model": sys.argv[1] + "/head", "num_speculative_tokens": 1, "max_num_seqs": 1}
+options |= json.loads(sys.argv[2])
+prompt, params = {"prompt_token_ids": [1, 2]}, SamplingParams(seed=0, temperature=9, max_tokens=7)
+for device in ("cuda", "cpu"):
+    with LLM(sys.argv[1], device=device, max_num_batched_tokens=2, block_size=4, **options) as llm:
+        (result,) = llm.generate(prompt, params)
+        print(result.outputs[0].token_ids, result.metrics.accepted_tokens, engine_of(llm).description, sep=";")
+"""
+    done = on_the_double(log, "-c", script, tmp_path, json.dumps(layout))
+    assert done.returncode == 0, done.stderr
+    (*on_the_gpu, description), (*on_the_cpu, _) = (line.split(";") for line in done.stdout.splitlines())
+    assert on_the_gpu == on_the_cpu and int(on_the_cpu[1]) and ("whole rounds" in description) == (not layout)
 
 
 def test_whole_rounds_of_a_hybrid_and_its_mtp_head(log, tmp_path):

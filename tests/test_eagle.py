@@ -1,8 +1,8 @@
-"""EAGLE-3 heads. No token shows whether a drafter is fed rightly, so these compare its drafts too."""
+"""EAGLE-3 heads. test_heads.py runs them in every layout."""
 
 import json
 import shutil
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pytest
 import torch
@@ -16,19 +16,14 @@ from tests.families import FAMILIES
 from tests.support import (
     ROOT,
     VOCAB,
-    always_swap,
     assert_same_drafts,
     assert_same_results,
-    constrained_workload,
     edit_json,
     edit_weights,
     engine_of,
     hot_workload,
     loaded_model,
-    mixed_workload,
     record_drafts,
-    script_depths,
-    with_whole_rounds,
     write_checkpoint,
     write_eagle_head,
 )
@@ -37,21 +32,19 @@ REFERENCE = ROOT / "tests/eagle"
 LOGITS = load_file(REFERENCE / "logits.safetensors")
 
 
-@pytest.fixture(scope="module")
-def head(tmp_path_factory):
-    return write_eagle_head(tmp_path_factory.mktemp("eagle"))
-
-
 def draft_logits(folder):
     """By the number of tokens that the target has made, less one, and the number of drafts before."""
     prompt, seen = LOGITS["prompt"].tolist(), {}
     with LLM(REFERENCE / "target", draft_model=folder, num_speculative_tokens=4) as llm:
         engine, stage = engine_of(llm), loaded_model(llm).drafter.runner.stage
         engine.speculator.looks_up = False
+        steps = Counter()
 
         def logits(hidden, whole=stage.logits):
             (sequence,) = engine.scheduler.running
-            seen[sequence.committed - len(prompt) - 1, sequence.tail] = whole(hidden)[0, stage.head_tokens]
+            made = sequence.committed - len(prompt) - 1
+            seen[made, steps[made]] = whole(hidden)[0, stage.head_tokens]
+            steps[made] += 1
             return whole(hidden)
 
         stage.logits = logits
@@ -158,75 +151,6 @@ def test_a_stored_tensor_that_nothing_reads_is_an_error(tiny, tmp_path, name):
         LLM(tiny, draft_model=tmp_path)
 
 
-@pytest.fixture(scope="module")
-def plain_drafts(tiny, head, tmp_path_factory):
-    """Of one request at a time, and from a head that has the target's embedding as its own."""
-    folder = shutil.copytree(head, tmp_path_factory.mktemp("own") / "head")
-    embedding = load_file(tiny / "model.safetensors")["model.embed_tokens.weight"]
-    edit_weights(folder, lambda tensors: tensors | {"embed_tokens.weight": embedding})
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        drafts = record_drafts(monkeypatch)
-        with LLM(
-            tiny, draft_model=folder, num_speculative_tokens=3, max_num_seqs=1, enable_prefix_caching=False
-        ) as llm:
-            llm.generate(*hot_workload())
-    return drafts
-
-
-SETTINGS = {
-    "prefix caching": {"block_size": 4},
-    "chunked prefill": {"max_num_batched_tokens": 26},
-    "preemption": {"kv_cache_tokens": 140, "block_size": 4, "enable_prefix_caching": False},
-    "swapping": {"kv_cache_tokens": 140, "block_size": 4, "enable_prefix_caching": False, "host_kv_gb": 0.01},
-    "shards": {"tensor_parallel_size": 2},
-    "graphs": {},
-    "whole rounds": {},
-}
-
-
-@pytest.mark.parametrize("setting", SETTINGS)
-def test_no_setting_changes_a_draft_or_a_token(tiny, llm, head, plain_drafts, monkeypatch, setting):
-    drafts = record_drafts(monkeypatch)
-    if setting == "whole rounds":
-        with_whole_rounds(monkeypatch)
-    with LLM(tiny, draft_model=head, num_speculative_tokens=3, **SETTINGS[setting]) as drafted:
-        if setting == "swapping":
-            always_swap(drafted)
-        if setting == "graphs":
-            with torch.inference_mode():
-                for runner in (loaded_model(drafted).runner, loaded_model(drafted).drafter.runner):
-                    runner.capture(128, 256, (1, 4), record=lambda run: run)
-        for _ in range(2):
-            drafts.clear()
-            results = drafted.generate(*hot_workload())
-            assert_same_results(results, llm.generate(*hot_workload()))
-            assert_same_drafts(drafts, plain_drafts)
-        stats = drafted.stats()
-    assert stats["accepted_tokens"] > 20
-    assert bool(stats["preemptions"]) == (setting in ("preemption", "swapping"))
-    assert bool(stats["d2h_bytes"]) == (setting == "swapping")
-    assert any(each.num_cached_tokens for each in results) == ("enable_prefix_caching" not in SETTINGS[setting])
-
-
-@pytest.mark.parametrize("workload", [mixed_workload, constrained_workload])
-def test_every_kind_of_request_keeps_its_tokens(tiny, llm, head, monkeypatch, workload):
-    script_depths(monkeypatch, [3, 0, 7, 1, 0, 0], probes=[None, None, 2])
-    with LLM(tiny, draft_model=head, max_num_batched_tokens=40, kv_cache_tokens=500) as drafted:
-        assert_same_results(drafted.generate(*workload()), llm.generate(*workload()))
-        assert drafted.stats()["verified_drafts"] > 0
-
-
-@pytest.mark.parametrize(
-    "options", [{"kv_cache_dtype": "int8"}, {"draft_quantization": "int8"}, {"dtype": "bfloat16"}], ids=str
-)
-def test_rough_numbers_leave_most_first_drafts(tiny, head, plain_drafts, monkeypatch, options):
-    drafts = record_drafts(monkeypatch)
-    with LLM(tiny, draft_model=head, num_speculative_tokens=3, **options) as drafted:
-        drafted.generate(*hot_workload())
-    same = [drafts[key][0] == plain_drafts[key][0] for key in drafts.keys() & plain_drafts.keys()]
-    assert len(same) > 50 and sum(same) > 0.9 * len(same)
-
-
 def test_a_head_with_every_token_gets_a_shortlist(tiny, llm, tmp_path):
     whole = write_eagle_head(tmp_path, draft_vocab_size=VOCAB)
     with LLM(tiny, draft_model=whole, num_speculative_tokens=2, draft_vocab_size=200) as drafted:
@@ -239,7 +163,7 @@ def test_a_head_may_read_the_last_layers_output(tiny, tmp_path):
     with LLM(tiny, draft_model=last, num_speculative_tokens=1) as drafted, torch.inference_mode():
         runner = loaded_model(drafted).runner
         output = runner.forward(runner.scratch_chunks(1, 5))
-        torch.testing.assert_close(runner._take_taps.__self__._taps[2][:5], output)
+        torch.testing.assert_close(runner.taps[4][:5], output)
 
 
 @pytest.mark.parametrize(
@@ -252,12 +176,10 @@ def test_a_head_may_read_the_last_layers_output(tiny, tmp_path):
         ({"draft_vocab_size": 100}, {}, "d2t of .* does not give"),
         ({"draft_vocab_size": "many"}, {}, "draft_vocab_size must be"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 16, 29]}, {}, r"reads the layers \[2, 16, 29\], of 4"),
-        ({"speculators_model_type": "dflash"}, {}, "only eagle3"),
+        ({"speculators_model_type": "peagle"}, {}, "is a 'peagle' drafter"),
         ({"model_type": "gpt2"}, {}, "has 'gpt2' layers"),
         ({}, {"draft_vocab_size": 100}, "already has a head of 240"),
-        ({}, {"pipeline_parallel_size": 2}, "cannot draft for a pipeline"),
-        ({}, {"draft_workers": 1, "target_workers": 1}, "or in a pool"),
-        ({}, {"device": "emulated:h100", "load_format": "dummy"}, "an emulated card has none"),
+        ({}, {"draft_workers": 1, "target_workers": 1, "draft_ahead": "on"}, "cannot draft ahead"),
     ],
 )
 def test_what_is_refused(tiny, tmp_path, fields, options, cause):

@@ -168,6 +168,11 @@ def test_every_variant_compiles_without_spills(target, form):
 
 
 @pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_bidirectional_attention_compiles_without_spills(target):
+    compiled_well(target, ["qwen3-8b:bfloat16:bidirectional", "qwen3-8b:bfloat16:bidirectional:batch_invariant"])
+
+
+@pytest.mark.parametrize("target", SHARED_MEMORY)
 def test_float32_over_8_bit_kv_compiles_without_spills(target):
     compiled_well(target, ["qwen3-0.6b:float32:kv_cache_dtype=int8"])
 

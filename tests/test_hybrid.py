@@ -442,7 +442,6 @@ def test_shards_and_saved_states_change_no_mtp_draft(hybrid, monkeypatch):
         ({"linear_num_value_heads": 3}, {}, "must be a multiple of linear_num_key_heads"),
         ({"linear_key_head_dim": 0}, {}, "linear_key_head_dim must be at least 1"),
         ({}, {"tensor_parallel_size": 4}, "linear attention's key heads"),
-        ({}, {"draft_model": "mtp", "pipeline_parallel_size": 2}, "cannot draft for a pipeline"),
     ],
 )
 def test_what_is_refused(hybrid, tmp_path, fields, options, cause):

@@ -39,8 +39,8 @@ def close(ours, reference):
     torch.testing.assert_close(ours, reference, atol=tolerance, rtol=tolerance, equal_nan=True)
 
 
-def attention(kernels, qkv, kv, batch, window=0):
-    return kernels.attention_for(batch, qkv, kv, 0.9 / head_dim_of(kv) ** 0.5, window)(qkv, kv)
+def attention(kernels, qkv, kv, batch, window=0, causal=True):
+    return kernels.attention_for(batch, qkv, kv, 0.9 / head_dim_of(kv) ** 0.5, window, causal)(qkv, kv)
 
 
 def make_batch(spans, block_size, device, first_block=1, padding=0):
@@ -192,6 +192,18 @@ def test_attention(backend, dtype, case, window):
     kv = filled_cache(chunks, kv_heads, head_dim, block_size, dtype, device)[:, 1]
     qkv = torch.randn(len(batch.slots), (heads + 2 * kv_heads) * head_dim).to(device, dtype)
     close(attention(kernels, qkv, kv, batch, window)[:-1], attention(REFERENCE, qkv, kv, batch, window)[:-1])
+
+
+@pytest.mark.parametrize("window", [0, 9])
+def test_attention_that_is_not_causal(backend, window):
+    kernels, device = backend
+    batch, chunks = make_batch([(0, 3), (700, 16), (60, 70)], 16, device, padding=1)
+    kv = filled_cache(chunks, 1, 16, 16, torch.float16, device)[:, 1]
+    qkv = torch.randn(len(batch.slots), 6 * 16).to(device, torch.float16)
+    expected = attention(REFERENCE, qkv, kv, batch, window, causal=False)
+    close(attention(kernels, qkv, kv, batch, window, causal=False)[:-1], expected[:-1])
+    is_as_if_causal = (expected == attention(REFERENCE, qkv, kv, batch, window)).all(1)
+    assert is_as_if_causal[:-1].nonzero().flatten().tolist() == [2, 18, 88]  # each request's last row
 
 
 @pytest.mark.parametrize("queries", [1, 40])

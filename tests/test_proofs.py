@@ -37,7 +37,15 @@ from runtime.model.loading.describe import load_config
 from runtime.model.runner import computing_on
 from tests.families import FAMILIES
 from tests.schemes import gptq, quantise_checkpoint
-from tests.support import GPU, mixed_workload, run_python, with_whole_rounds, write_checkpoint, write_eagle_head
+from tests.support import (
+    GPU,
+    mixed_workload,
+    run_python,
+    with_whole_rounds,
+    write_checkpoint,
+    write_dflash_head,
+    write_eagle_head,
+)
 from tests.test_hybrid import add_mtp_head
 from tests.test_lora import write_lora
 from tests.test_quantised import SHAPE
@@ -203,6 +211,7 @@ EXAMPLES = [
     cases.LinearCase(1, torch.float16, CODES._replace(is_biased=True, scale=0.2), has_norm=True, adds=True),
     cases.ExpertsCase(16, torch.float16, 3, 2, CODES, CODES._replace(outputs=96, inputs=32), adds=True),
     cases.AttentionCase(128, HEADS._replace(has_int8_kv=True), 0.25, window=20),
+    cases.AttentionCase(64, HEADS, 0.25, causal=False),
     cases.DeltaCase(256, torch.float16, DeltaShape(1, 1, 16, 16), 1024, 2, 2),
     cases.RopeCase(HEADS._replace(has_int8_kv=True), 8, has_norms=True, scales_queries=True),
     cases.ColumnsNormCase(torch.float16, 64, 16, 32),
@@ -282,16 +291,15 @@ def engine_options(form, folder):
         quantise_checkpoint(shutil.copytree(folder / "base", folder / "codes"), folder / "base", gptq(ordered=True))
         return {"model": folder / "codes", "lora": folder / "lora"}
     write_checkpoint(folder, **{"max_position_embeddings": 1200} | FAMILIES.get(form, {}))
-    if form == "eagle":
-        (folder / "head").mkdir()
-        return {"model": folder, "draft_model": write_eagle_head(folder / "head")}
+    if write_head := {"eagle": write_eagle_head, "dflash": write_dflash_head}.get(form):
+        return {"model": folder, "draft_model": write_head(folder / "head")}
     if form == "qwen3.5 moe":
         add_mtp_head(folder)
         return {"model": folder, "draft_model": "mtp"}
     return {"model": folder, "draft_model": folder, "quantization": "int4", "kv_cache_dtype": "int8"}
 
 
-@pytest.mark.parametrize("form", ["gemma 3", "olmo 3", "qwen3.5 moe", "eagle", "gptq under a LoRA"])
+@pytest.mark.parametrize("form", ["gemma 3", "olmo 3", "qwen3.5 moe", "eagle", "dflash", "gptq under a LoRA"])
 def test_a_rehearsal_meets_every_case_that_requests_do_and_passes_a_sound_model(tmp_path, monkeypatch, form):
     options = engine_options(form, tmp_path) | {"device": "cpu", "max_num_batched_tokens": 80, "max_num_seqs": 4}
     options |= {"num_speculative_tokens": 2} if "draft_model" in options else {}

@@ -25,6 +25,7 @@ from tests.support import (
     record_drafts,
     script_depths,
     with_whole_rounds,
+    write_dflash_head,
 )
 
 
@@ -135,25 +136,38 @@ def test_on_an_emulated_card(tiny):
     assert any(map(follows, rounds))
 
 
+class KernelCounter(TorchDispatchMode):
+    kernels = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        self.kernels += not function.is_view
+        return function(*arguments, **keywords or {})
+
+
+@torch.inference_mode()
+def kernels_between_forwards(llm, depth):
+    rounds, tokens, probabilities = loaded_model(llm).rounds, torch.zeros(99, dtype=torch.int32), torch.zeros(99)
+    for runner in (rounds._target, rounds._drafter.runner):
+        runner.forward_on_device, runner.stage.logits = lambda ids, batch: ids[:, None], lambda hidden: hidden
+        runner.stage.sample = lambda logits, *_: tokens[: len(logits)]
+        runner.stage.sample_drafts = lambda logits, _: (tokens[: len(logits)], probabilities[: len(logits)])
+    with KernelCounter() as counter:
+        rounds._run(1, depth)
+    return counter.kernels
+
+
 @pytest.mark.parametrize("depth", [1, 5])
 def test_an_emulated_card_is_charged_for_the_kernels_between_forwards(tiny, monkeypatch, depth):
-    class Counter(TorchDispatchMode):
-        kernels = 0
-
-        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-            self.kernels += not function.is_view
-            return function(*arguments, **keywords or {})
-
     with_whole_rounds(monkeypatch)
-    with LLM(tiny, draft_model=tiny, num_speculative_tokens=depth) as llm, torch.inference_mode():
-        rounds, tokens, probabilities = loaded_model(llm).rounds, torch.zeros(99, dtype=torch.int32), torch.zeros(1)
-        for runner in (rounds._target, rounds._drafter.runner):
-            runner.forward_on_device, runner.stage.logits = lambda ids, batch: ids[:, None], lambda hidden: hidden
-            runner.stage.sample = lambda logits, *_: tokens[: len(logits)]
-            runner.stage.sample_drafts = lambda *_: (tokens[:1], probabilities)
-        with Counter() as counter:
-            rounds._run(1, depth)
-    assert counter.kernels == roofline.ROUND_KERNELS + depth * roofline.ROUND_KERNELS_A_DRAFT
+    with LLM(tiny, draft_model=tiny, num_speculative_tokens=depth) as llm:
+        assert kernels_between_forwards(llm, depth) == roofline.ROUND_KERNELS + depth * roofline.ROUND_KERNELS_A_DRAFT
+
+
+def test_and_for_those_around_a_block(tiny, tmp_path, monkeypatch):
+    with_whole_rounds(monkeypatch)
+    with LLM(tiny, draft_model=write_dflash_head(tmp_path), num_speculative_tokens=5) as llm:
+        loaded_model(llm).drafter._store_context = lambda *_: None
+        assert kernels_between_forwards(llm, 5) == roofline.ROUND_KERNELS + roofline.ROUND_KERNELS_A_BLOCK
 
 
 def test_rows_beyond_the_most_sequences_are_timed_in_graphs(tiny, monkeypatch):

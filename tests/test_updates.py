@@ -33,6 +33,7 @@ from tests.support import (
     run_python,
     with_whole_rounds,
     write_checkpoint,
+    write_dflash_head,
     write_eagle_head,
 )
 from tests.test_hybrid import add_mtp_head
@@ -161,24 +162,30 @@ def test_a_lora_stays_merged(tmp_path):
     check_update(tmp_path / "base", new, new, lora=tmp_path / "lora")
 
 
-@pytest.mark.parametrize("drafter", ["mtp", "eagle"])
-def test_a_head_drafts_from_the_new_weights_in_the_same_graphs(tmp_path, monkeypatch, drafter):
+@pytest.mark.parametrize("drafter", ["mtp", "eagle", "dflash"])
+@pytest.mark.parametrize("layout", ["graphs", "stages", "pool"])
+def test_a_head_drafts_from_the_new_weights(tmp_path, monkeypatch, drafter, layout):
     write_checkpoint(old := tmp_path / "old", **FAMILIES["qwen3.5"] if drafter == "mtp" else {})
     options = {"draft_model": "mtp", "draft_vocab_size": 128, "num_speculative_tokens": 3}
     if drafter == "mtp":
         add_mtp_head(old)
     else:
-        options |= {"draft_model": write_eagle_head(tmp_path / "head"), "draft_vocab_size": None}
+        write_head = write_eagle_head if drafter == "eagle" else write_dflash_head
+        options |= {"draft_model": write_head(tmp_path / "head"), "draft_vocab_size": None}
+    options |= {"stages": {"pipeline_parallel_size": 2}, "pool": {"draft_workers": 1, "target_workers": 1}}.get(
+        layout, {}
+    )
+    options |= {} if layout == "graphs" else {"draft_vocab_size": None}  # A worker's vocabulary follows its timing.
     new, drafts = trained(old, tmp_path / "new"), record_drafts(monkeypatch)
     with_whole_rounds(monkeypatch)
     with LLM(new, **options) as llm:
         wanted, wanted_drafts = llm.generate(*hot_workload()), dict(drafts)
     drafts.clear()
     with LLM(old, **options) as llm:
-        rounds = loaded_model(llm).rounds
+        rounds = layout == "graphs" and loaded_model(llm).rounds
         llm.update_weights(new)
         assert_same_results(llm.generate(*hot_workload()), wanted)
-        assert loaded_model(llm).rounds is rounds
+        assert not rounds or loaded_model(llm).rounds is rounds
     assert_same_drafts(drafts, wanted_drafts)
 
 

@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, with an online softmax. A task is one KV head and a run of
+// Attention over the paged cache, with an online softmax. A task is one KV head and a run of
 // one request's queries. It gathers each tile of keys once for all of them, and then both halves of
 // attention are small matmuls. Tiles start at fixed positions, so a query's result does not depend on
 // the queries beside it.
@@ -10,7 +10,7 @@ constexpr int kVectorsAtOnce = LANES == 16 ? 4 : 2;  // vectors that the registe
 struct Query {
   Floats sum;  // the sum of exp(score - peak) in each lane
   float peak;
-  int oldest, position;  // the first and the last key that it sees
+  int oldest, newest;  // the first and the last key that it sees
 };
 
 // Up to kTileRows queries, and the tile of keys that they attend to next. Heads are in the order of load_span.
@@ -48,13 +48,13 @@ INLINE void add_matmul(Floats (&sums)[kRows][kVectors], const float* left, int64
 // earlier weights shrink.
 template <bool kPairs>
 INLINE float update_softmax(Query& query, float* dots, int first_key, float scale) {
-  const bool sees_all = first_key >= query.oldest && first_key + kKeyTile - 1 <= query.position;
+  const bool sees_all = first_key >= query.oldest && first_key + kKeyTile - 1 <= query.newest;
   Floats scores[kKeyVectors], peaks = splat(query.peak), sum = {};
   UNROLL for (int v = 0; v < kKeyVectors; ++v) {
     scores[v] = load(dots + v * LANES) * scale;
     if (!sees_all) {
       const Ints key = first_key + v * LANES + lane_index();
-      scores[v] = (key >= query.oldest) & (key <= query.position) ? scores[v] : splat(-INFINITY);
+      scores[v] = (key >= query.oldest) & (key <= query.newest) ? scores[v] : splat(-INFINITY);
     }
     peaks = max(peaks, scores[v]);
   }
@@ -143,7 +143,8 @@ void attend_run(const Attention& op, int request, int64_t kv_head, int first_tok
   const int64_t dim = kv.head_dim, padded = round_up(dim, kSpan);
   const int group = op.heads / kv.kv_heads, last_token = op.batch.query_starts[request + 1];
   const int tokens = std::min(kQueryRun, last_token - first_token), rows = tokens * group;
-  const int first_position = op.batch.kv_lens[request] - (last_token - first_token), end = first_position + tokens;
+  const int first_position = op.batch.kv_lens[request] - (last_token - first_token);
+  const int end = op.causal ? first_position + tokens : op.batch.kv_lens[request];
   const int32_t* blocks = op.batch.block_ids + op.batch.table_starts[request];
 
   static thread_local std::vector<float> buffer;
@@ -156,7 +157,7 @@ void attend_run(const Attention& op, int request, int64_t kv_head, int first_tok
     const int64_t head = (first_token + row / group) * (op.heads + 2 * kv.kv_heads) + kv_head * group + row % group;
     const int position = first_position + row / group;
     // The peak is finite, so that a tile with no visible key changes nothing.
-    queries[row] = {Floats{}, -1e30f, oldest_key(position), position};
+    queries[row] = {Floats{}, -1e30f, oldest_key(position), op.causal ? position : end - 1};
     load_query<Kv, kWhole>(operands + row * padded, static_cast<const T*>(op.qkv) + head * dim, dim);
   }
 
@@ -167,7 +168,8 @@ void attend_run(const Attention& op, int request, int64_t kv_head, int first_tok
     Prefetcher prefetcher(*next, kv);
     gather_keys<kWhole>(keys, *tile, dim, prefetcher);
     gather_values<kWhole>(values, *tile, kv, prefetcher);
-    for (int row = std::max(0, tile->first - first_position) * group; row < rows; row += kTileRows) {
+    const int first_row = op.causal ? std::max(0, tile->first - first_position) * group : 0;
+    for (int row = first_row; row < rows; row += kTileRows) {
       const TileWork work = {
           queries + row, operands + row * padded, outs + row * padded, keys, values, padded, tile->first, op.scale};
       kByHeight[std::min(rows - row, kTileRows) - 1](work, prefetcher);

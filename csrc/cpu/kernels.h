@@ -136,6 +136,7 @@ struct Attention {
   int64_t heads;
   float scale;
   int window;  // 0 for none
+  bool causal;
 };
 
 constexpr int kCellPositions = 16, kConvWidth = 4;

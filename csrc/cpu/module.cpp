@@ -112,8 +112,9 @@ PYBIND11_MODULE(_cpu, module) {
            },
            no_gil)
       .def("attention",
-           [](Queue& queue, int dtype, P out, P qkv, const PagedKv& kv, const Batch& batch, N heads, float scale, int window) {
-             queue.issue(&Kernels::attention, dtype, Attention{out, qkv, kv, batch, heads, scale, window});
+           [](Queue& queue, int dtype, P out, P qkv, const PagedKv& kv, const Batch& batch, N heads, float scale,
+              int window, bool causal) {
+             queue.issue(&Kernels::attention, dtype, Attention{out, qkv, kv, batch, heads, scale, window, causal});
            },
            no_gil)
       .def("delta_rule",

@@ -31,7 +31,7 @@ class WholeRounds:
         unknown = unread.depth + 1 if unread else 0
         if not self._can_run_as_one_graph(sequences, choice) or all(each.room < unknown for each in sequences):
             return None
-        if not all(self._reserve(sequence, sequence.committed + unknown + choice.depth) for sequence in sequences):
+        if not all(self._reserve(sequence, sequence.committed + unknown, choice.depth) for sequence in sequences):
             return None
         earlier_rows = {sequence: row for row, sequence in enumerate(unread.epochs if unread else ())}
         rows = [self._row(sequence, earlier_rows.get(sequence, -1), unknown + choice.depth) for sequence in sequences]
@@ -55,14 +55,16 @@ class WholeRounds:
     def _needs_no_host(self, sequence: Sequence) -> bool:
         """Whether the drafter has caught up with the sequence, and the sampling kernel alone can serve it."""
         proposer = self._proposer
-        is_long_enough = sequence.committed >= proposer.lead + proposer.usual_reading
+        is_long_enough = sequence.committed >= proposer.shape.lead + proposer.usual_reading
         is_caught_up = is_long_enough and proposer.cache in sequence.tables and not proposer.backlog(sequence)
         return is_caught_up and not (sequence.constraint or sequence.rule.needs(sequence.committed))
 
-    def _reserve(self, sequence: Sequence, tokens: int) -> bool:
+    def _reserve(self, sequence: Sequence, committed: int, depth: int) -> bool:
         """Reserves blocks in both caches. The device does not know where a sequence ends, so it may pass `max_len`."""
-        fits = tokens <= self._proposer.context  # The target's context is at least as long.
-        return fits and all(cache.reserve(table, tokens) for cache, table in sequence.tables.items())
+        shape = self._proposer.shape
+        wanted = {self._scheduler.cache: committed + depth, self._proposer.cache: committed + max(depth, shape.block)}
+        fits = max(wanted.values()) <= shape.context  # The target's context is at least as long.
+        return fits and all(cache.reserve(sequence.tables[cache], tokens) for cache, tokens in wanted.items())
 
     def _row(self, sequence: Sequence, earlier_row: int, most_ahead: int) -> RoundRow:
         """The sequence's share of a round whose inputs end at most `most_ahead` tokens past the committed ones."""
@@ -98,7 +100,8 @@ class WholeRounds:
         """Does the host's accounts for a round that has run, in the steps that a round in parts would take."""
         chosen = result.drafts[: sequence.room]
         self._speculator.join(sequence, result.own_drafts, len(chosen), chosen=chosen)
-        self._proposer.has_read(sequence, len(sequence.tokens) - self._proposer.lead - 1)
+        shape = self._proposer.shape
+        self._proposer.has_read(sequence, shape.kept_after(sequence.committed - shape.lead, sequence.tail))
         self._proposer.chunks_sent([sequence])
         (work,) = self._scheduler.issue({sequence: 1 + sequence.tail})
         self._speculator.verify(sequence, work.chunk, SampledTokens(result.sampled[: work.chunk.sampled]))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from runtime.costs import CostModel
-from runtime.engine.config.draft import describe_draft
+from runtime.engine.config.draft import describe_draft, max_depth_of
 from runtime.engine.config.emulation import emulation_of
 from runtime.engine.config.groups import MAX_DEPTH
 from runtime.engine.config.limits import limits_of
@@ -34,7 +34,7 @@ from runtime.model.sharding import shard_config, undivided
 from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.manager import CacheGroups, KVCacheManager
 from runtime.speculation.depth import DepthController
-from runtime.speculation.proposers import HOST_PROPOSERS, HeadProposer, ModelProposer
+from runtime.speculation.proposers import HOST_PROPOSERS, DrafterShape, HeadProposer, ModelProposer
 from runtime.speculation.speculator import Speculator
 
 
@@ -57,6 +57,14 @@ class ReplicaConfig:
     @functools.cached_property
     def limits(self) -> Limits:
         return limits_of(self.options, self.config, self.draft, self.site)
+
+    @property
+    def max_depth(self) -> int:
+        return max_depth_of(self.options, self.draft)
+
+    @property
+    def head(self) -> ModelConfig | None:
+        return self.draft if self.draft and self.draft.features else None
 
     @functools.cached_property
     def emulation(self) -> Emulation | None:
@@ -84,7 +92,8 @@ class ReplicaConfig:
             "load_format": options.load_format,
             "enforce_eager": options.enforce_eager,
             "batch_invariant": options.batch_invariant,
-            "max_depth": options.max_depth,
+            "max_depth": self.max_depth,
+            "head": self.head,
             "dma_placement": options.dma_placement,
             "emulation": self.emulation,
             "traced": self.trace.recording,
@@ -140,9 +149,9 @@ class EngineBuilder:
         """The target's costs, which are measured only if some part needs them."""
         return CostModel(measure_rows(self.executor, self._limits.max_num_batched_tokens))
 
-    def _cache(self, groups: CacheGroups) -> KVCacheManager:
+    def _cache(self, groups: CacheGroups, lead: int = 0) -> KVCacheManager:
         num_blocks = groups.num_blocks(self.executor.loaded.kv_tokens)
-        return KVCacheManager(num_blocks, groups, self._options.enable_prefix_caching)
+        return KVCacheManager(num_blocks, groups, self._options.enable_prefix_caching, lead)
 
     def scheduler(self, looks_ahead: bool) -> Scheduler:
         lookahead = Lookahead(self.executor.stages, self.costs) if looks_ahead else None
@@ -161,16 +170,14 @@ class EngineBuilder:
         return drafted
 
     def _proposer(self, draft: ModelConfig) -> ModelProposer:
-        cache = self._cache(CacheLayout(draft, self._options.block_size).groups)
-        reading = draft.usual_reading(self._options.max_depth)
-        basics = cache, self._limits.max_num_batched_tokens, draft.context, draft.vocab_size, draft.lead, reading
-        if draft.features:
-            return HeadProposer(*basics, draft.parallel_drafting, self._target_cache)
-        return ModelProposer(*basics, draft.parallel_drafting)
+        cache = self._cache(CacheLayout(draft, self._options.block_size).groups, draft.lead)
+        shape = DrafterShape(draft.context, draft.vocab_size, draft.lead, draft.draft_block)
+        basics = cache, self._limits.max_num_batched_tokens, shape, draft.usual_reading(self._replica.max_depth)
+        return HeadProposer(*basics, self._target_cache) if draft.features else ModelProposer(*basics)
 
     def _draft_costs(self, draft: ModelConfig) -> CostModel:
         by_rows = measure_rows(self.executor, self._limits.max_num_batched_tokens, draft=True)
-        return CostModel(by_rows, parallel_drafting=draft.parallel_drafting)
+        return CostModel(by_rows, draft_block=draft.draft_block)
 
     def _speculator(self) -> Speculator:
         options = self._options
@@ -180,10 +187,10 @@ class EngineBuilder:
         controller = None
         if options.num_speculative_tokens == "auto":
             draft_costs = self._draft_costs(draft) if draft else None
-            controller = DepthController(options.max_depth, self.costs, draft_costs)
+            controller = DepthController(self._replica.max_depth, self.costs, draft_costs)
         proposer = self._proposer(draft) if draft else HOST_PROPOSERS[options.draft_model]()
-        stepwise = not (self.executor.asynchronous or (draft and draft.parallel_drafting))
-        return Speculator(options.max_depth, controller, proposer, self._run_drafter, MAX_DEPTH, stepwise)
+        stepwise = not (self.executor.asynchronous or self._replica.head)
+        return Speculator(self._replica.max_depth, controller, proposer, self._run_drafter, MAX_DEPTH, stepwise)
 
     def describe(self) -> str:
         options = self._options
@@ -209,15 +216,12 @@ class EngineBuilder:
 
 
 def round_depths(replica: ReplicaConfig) -> list[int]:
-    """The depths at which whole rounds can run.
-
-    Only one shard has the drafter, no hidden states come back, and a round's graph has a forward for each draft.
-    """
+    """The depths at which whole rounds can run. Only one shard has the drafter, and no hidden states come back."""
     options = replica.options
-    draft = replica.draft
-    if options.ranks > 1 or replica.tap or not (draft and options.max_depth) or draft.parallel_drafting:
+    most = replica.max_depth
+    if options.ranks > 1 or replica.tap or not (replica.draft and most):
         return []
-    return list(range(1 if options.num_speculative_tokens == "auto" else options.max_depth, options.max_depth + 1))
+    return list(range(1 if options.num_speculative_tokens == "auto" else most, most + 1))
 
 
 def start_stepping(replica: ReplicaConfig) -> StepEngine:

@@ -104,6 +104,18 @@ class Draft(NamedTuple):
 
 
 @message
+class ReadFeatures(NamedTuple):
+    """Asks a pipeline's last stage for features that it has finished, at once. `Features` answers it."""
+
+    slots: Sequence[int]
+
+
+@message
+class Features(NamedTuple):
+    data: bytes  # [slots, hidden_size]
+
+
+@message
 class Drafted(NamedTuple):
     ticket: int
     started: float  # The three times mean what they do in `Ran`.
@@ -180,7 +192,7 @@ class Loaded(NamedTuple):
 
 
 Command = Run | Draft | Round | Settle | MasksFor | CopyKV | ProfileRun
-Event = Ran | Drafted | Verified | CopiedKV | Loaded | LoadedInPlace | Lost
+Event = Ran | Drafted | Features | Verified | CopiedKV | Loaded | LoadedInPlace | Lost
 
 
 class Executor(Protocol):

@@ -94,7 +94,8 @@ class MemoryPlan:
         self.draft = spec.draft if placement.rank == 0 else None
         self.adapter = spec.adapter if placement.rank < spec.shards else None
         adapter_like = self.adapter.like_layer if self.adapter else None
-        feature_bytes = self.draft.feature_bytes if self.draft else 0
+        # All shards have room for features, so that their blocks are alike in a host store.
+        feature_bytes = spec.head.feature_bytes if spec.head and self.layers.stop == spec.model.layers else 0
         self.layout = CacheLayout(self._shard, spec.limits.block_size, self.layers, adapter_like, feature_bytes)
         # A first stage that drafts also holds a head, so an untied embedding may stay in host memory (Spexis, section
         # 6). That adds to every tick, so it is done only where it gains a fair share of KV.
@@ -106,6 +107,8 @@ class MemoryPlan:
     def _stage_bytes(self) -> int:
         shard = self._shard
         adapter = self.adapter
+        if self._spec.drafts_for:
+            return shard.weight_bytes
         has_embedding = self.layers.start == 0 and not self.embedding_on_host
         has_head = self.layers.stop == shard.layers or adapter is not None
         tables = has_embedding * shard.embedding_bytes, has_head * shard.head_bytes
@@ -116,17 +119,26 @@ class MemoryPlan:
 
     def _draft_bytes(self, draft: ModelConfig) -> int:
         """The bytes of a drafter's weights, without the tables that it shares with the target."""
-        shared = draft.features.borrowed_tables if draft.features and self._spec.shards == 1 else []
-        sizes = {EMBEDDING: draft.embedding_bytes, HEAD: 0 if draft.tied_head else draft.head_bytes}
+        spec = self._spec
+        shared = draft.features.borrowed_tables if draft.features and spec.shards == 1 else []
+        sizes = {EMBEDDING: draft.embedding_bytes, HEAD: draft.head_bytes * (not draft.tied_head and spec.stages == 1)}
         return draft.weight_bytes - sum(sizes[name] for name in shared)
+
+    def _tap_bytes(self) -> int:
+        """What a head's features take outside the cache: the taps, a copy of them, and the fusion's weights."""
+        spec = self._spec
+        rank = self._placement.rank
+        rows = 2 * len(spec.taps_of(rank)) * spec.limits.max_num_batched_tokens
+        fusion = spec.head.fusion_bytes if spec.head and rank == spec.features_rank else 0
+        return rows * spec.model.hidden_size * spec.model.dtype.itemsize + fusion
 
     def _spare_bytes(self, sharers: int, least_cache_bytes: int) -> int:
         """What the weights and a step's work leave for the cache. Workers on one card share that equally."""
         spec = self._spec
         room = self._room
-        size = self._stage_bytes()
+        size = self._stage_bytes() + self._tap_bytes()
         part = f"rank {self._placement.rank} of " if spec.ranks > 1 else ""
-        weights = {("the draft " if spec.drafts_for_vocab else part) + spec.model.name: size}
+        weights = {("the draft " if spec.drafts_for else part) + spec.model.name: size}
         if self.draft:
             weights[f"the draft {self.draft.name}"] = self._draft_bytes(self.draft)
         working = working_bytes(spec.model, spec.limits.max_num_batched_tokens, on_a_gpu=room.card_total is not None)

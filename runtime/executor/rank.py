@@ -1,5 +1,6 @@
 """One shard of one stage. A rank carries out its executor's commands on its device, in whichever process it lives."""
 
+from array import array
 from collections import deque
 from collections.abc import Callable
 
@@ -9,12 +10,14 @@ from torch import Tensor
 from runtime.executor.commands import (
     Draft,
     Drafted,
+    Features,
     Loaded,
     LoadedInPlace,
     LoadInPlace,
     MasksFor,
     ProfileRun,
     Ran,
+    ReadFeatures,
     Round,
     Run,
     Verified,
@@ -27,7 +30,7 @@ from runtime.executor.spec import ExecutorSpec, RankPlacement
 from runtime.executor.stopwatch import Stopwatch, Times
 from runtime.model.chunk import Masks
 from runtime.model.runner import computing_on
-from runtime.model.staging import Download
+from runtime.model.staging import Download, upload
 
 Launchable = Run | MasksFor | Draft | Round | ProfileRun | LoadInPlace
 Pending = Callable[[], Ran | Drafted | Verified | LoadedInPlace]  # waits for the device, and returns the answer
@@ -39,6 +42,10 @@ def _rows_of(run: Run) -> int:
     return sum(len(chunk.tokens) for chunk in run.chunks)
 
 
+def _bytes_of(download: Download) -> bytes:
+    return download.wait().view(torch.uint8).numpy().tobytes()
+
+
 class Rank:
     def __init__(self, spec: ExecutorSpec, placement: RankPlacement) -> None:
         self._spec = spec
@@ -48,6 +55,8 @@ class Rank:
             self.device.prove(placement, self._groups)
             self.loaded_model = LoadedModel(spec, placement, self.device, self._groups)
         self._stage, shard = divmod(placement.rank, spec.shards)
+        self._taps = spec.taps_of(placement.rank)
+        self._earlier_taps = [layer for layer in self._taps if layer < spec.layers_of(self._stage).start]
         self._reports = shard == 0  # The other shards have the same results.
         self._last_samples: Tensor | None = None  # the tokens that the last run sampled, still on the device
         self._last_run: tuple[Run, Stopwatch] | None = None
@@ -68,7 +77,26 @@ class Rank:
         link = self._groups.previous
         if not (link and run.chunks):
             return None
-        return link.post_receive(self.loaded_model.runner.stage.new_hidden(_rows_of(run)))
+        streams = 1 + len(self._earlier_taps)
+        return link.post_receive(self.loaded_model.runner.stage.new_hidden(streams * _rows_of(run)))
+
+    def _received(self, arrival: Arrival, rows: int) -> Tensor:
+        """The residual stream from the stage before. The taps of earlier layers lie after it, as further rows."""
+        hidden, *taps = arrival().split(rows)
+        for layer, tap in zip(self._earlier_taps, taps, strict=True):
+            self.loaded_model.runner.taps[layer][:rows] = tap
+        return hidden
+
+    def _with_taps(self, hidden: Tensor) -> Tensor:
+        taps = [self.loaded_model.runner.taps[layer][: len(hidden)] for layer in self._taps]
+        return torch.cat([hidden, *taps]) if taps else hidden
+
+    def read_features(self, command: ReadFeatures) -> Features:
+        """Another thread may call this while runs are queued, since none of those writes a finished position."""
+        store = self.loaded_model.features
+        assert store is not None
+        with computing_on(self.device.torch_device):
+            return Features(_bytes_of(Download(store.read(upload(array("i", command.slots), store.device)))))
 
     def launch(self, command: Launchable, arrival: Arrival | None = None) -> Pending | None:
         """Queues a command's work on the device. A masked run has no answer until its `MasksFor` is launched."""
@@ -134,7 +162,7 @@ class Rank:
         swaps = model.copier.copy_in_order(run.swaps) if model.copier and run.swaps else []
         rows = _rows_of(run)
         key = self._watch(rows)
-        received = arrival() if arrival else None
+        received = self._received(arrival, rows) if arrival else None
         stopwatch = self.device.stopwatch()
         self._last_run = run, stopwatch
         last_samples = self._shared_samples() if run.follows else None
@@ -144,7 +172,7 @@ class Rank:
             samples = early_drafts = tapped = None
             if hidden is not None:
                 if groups.next:  # The transfer starts before the adapter runs, so that the two overlap.
-                    groups.next.send(hidden)
+                    groups.next.send(self._with_taps(hidden))
                 else:
                     samples = model.runner.sample(hidden, run.chunks, last_samples, masks).send()
                     self._last_samples = samples.tokens
@@ -164,7 +192,7 @@ class Rank:
                 return ran._replace(
                     sampled=samples.read() if samples else ran.sampled,
                     early_drafts=early_drafts() if early_drafts else ran.early_drafts,
-                    tapped=tapped.wait().view(torch.uint8).numpy().tobytes() if tapped else b"",
+                    tapped=_bytes_of(tapped) if tapped else b"",
                 )
 
             return answer

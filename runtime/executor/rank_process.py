@@ -1,7 +1,8 @@
 """A rank in a process of its own. Its threads keep its device from waiting for a message.
 
 The main one launches runs. One waits for their results and reports them. Where commands cannot wait for a launch,
-a third takes them: it posts a later stage's receives, and hands a pool's copies to the copy queue.
+a third takes them: it posts a later stage's receives, reads features for a head, and hands a pool's copies to the copy
+queue.
 """
 
 import os
@@ -10,7 +11,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from runtime.executor.commands import CopyKV, Draft, Run, Settle
+from runtime.executor.commands import CopyKV, Draft, ReadFeatures, Run, Settle
 from runtime.executor.copier import Copier
 from runtime.executor.devices.interface import Device
 from runtime.executor.processes.channel import Line, readable
@@ -40,6 +41,8 @@ def _launches(line: Line, rank: Rank, copier: Copier | None, model: ModelConfig)
                     unsettled = command
                 case Run():
                     yield command, rank.expect(command)
+                case ReadFeatures():
+                    line.send(rank.read_features(command))
                 case UpdatePiece():
                     command.write(model)
                 case CopyKV() if copier:
@@ -72,7 +75,7 @@ def _on_another_thread(launches: Iterator[Launch], device: Device) -> Iterator[L
 def serve(line: Line, rank_spec: RankSpec) -> None:
     spec, placement = rank_spec
     if not isinstance(line, Mailbox):  # torchrun started this process, so it is not the first rank and has no drafter.
-        spec = replace(spec, model=with_own_files(spec.model))
+        spec = replace(spec, model=with_own_files(spec.model), head=spec.head and with_own_files(spec.head))
     with large_blocks_returned():
         rank = Rank(spec, placement)
     launched: queue.SimpleQueue[Pending] = queue.SimpleQueue()

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from runtime.errors import EngineError
 from runtime.executor.commands import (
@@ -12,11 +13,13 @@ from runtime.executor.commands import (
     Draft,
     Drafted,
     Event,
+    Features,
     Loaded,
     LoadedInPlace,
     LoadInPlace,
     MasksFor,
     Ran,
+    ReadFeatures,
     Span,
 )
 from runtime.executor.processes import torchrun
@@ -28,6 +31,7 @@ from runtime.executor.spec import ExecutorSpec, RankPlacement, RankSpec
 from runtime.paged_kv.shared import SharedMemory, memory_file
 
 ENTRY = "runtime.executor.rank_process:serve"
+Answer = TypeVar("Answer", Drafted, Features)
 
 
 def _on_this_clock(ran: Ran) -> Ran:
@@ -89,7 +93,9 @@ class RankExecutor:
         with open(memory_file(), "rb") as store:  # Replacing a rank must not depend on TMPDIR.
             for placement in self._placements:
                 host_fd = self._host_memories[placement.rank].fd if self._host_memories else None
-                fds = [fd for fd in (store.fileno(), host_fd, *self.spec.fds) if fd is not None]
+                fds = [
+                    fd for fd in (store.fileno(), host_fd, placement.target_host_fd, *self.spec.fds) if fd is not None
+                ]
                 rank_spec = RankSpec(self.spec, placement._replace(store_fd=store.fileno(), host_fd=host_fd))
                 yield Child(self._name_of(placement.rank), ENTRY, rank_spec, fds, self._env)
 
@@ -128,14 +134,23 @@ class RankExecutor:
         return bool(self._events) and isinstance(self._events[0], Lost)
 
     def draft(self, command: Draft) -> Drafted | None:
+        if (rank := self.spec.features_rank) and not self._is_lost:  # The drafter is on the first rank.
+            self.team.members[rank].send(ReadFeatures(command.drafting.feature_slots))
+            if (features := self._wait_for(Features)) is None:
+                return None
+            command = command._replace(drafting=command.drafting._replace(features=features.data))
         self.submit(command)
+        return self._wait_for(Drafted)
+
+    def _wait_for(self, kind: type[Answer]) -> Answer | None:
+        """The next event of that kind, ahead of any others. None if the ranks were lost."""
         while True:
             self._take_news()
             if self._is_lost:
                 return None
-            if drafted := next((event for event in self._events if isinstance(event, Drafted)), None):
-                self._events.remove(drafted)
-                return drafted
+            if answer := next((event for event in self._events if isinstance(event, kind)), None):
+                self._events.remove(answer)
+                return answer
             self._supervisor.wait(None)
 
     def begin_load_in_place(self, command: LoadInPlace) -> None:
@@ -193,7 +208,7 @@ class RankExecutor:
                     events.append(self._loaded_ranks[0])
             elif isinstance(record, LoadedInPlace):
                 self._loading_in_place -= 1
-            elif isinstance(record, Drafted):  # Only the first rank drafts.
+            elif isinstance(record, Drafted | Features):  # Only one rank was asked.
                 events.append(record)
             elif answer := self._combine(rank, record):
                 events.append(answer)

@@ -40,6 +40,14 @@ class Emulation(NamedTuple):
     slowdown: float
 
 
+class PoolTarget(NamedTuple):
+    """What a pool's draft worker knows of the target workers."""
+
+    model: ModelConfig
+    shards: int
+    host_tokens: int  # the size of their host store, from which a head reads its features
+
+
 @dataclass(frozen=True)
 class ExecutorSpec:
     model: ModelConfig
@@ -51,7 +59,8 @@ class ExecutorSpec:
     batch_invariant: bool = False
     max_depth: int = 0
     draft: ModelConfig | None = None  # a drafter, which the first rank holds whole
-    drafts_for_vocab: int | None = None  # the target's vocabulary size, if `model` is itself a draft model
+    head: ModelConfig | None = None  # a head, here or on other workers, for which the last stage makes features
+    drafts_for: PoolTarget | None = None  # if `model` is itself a drafter
     adapter: AdapterSpec | None = None
     host_tokens: int = 0  # the size of the host store that each rank has for its own layers and heads
     dma_placement: str | None = None
@@ -71,8 +80,13 @@ class ExecutorSpec:
         return self.stages * self.shards
 
     @property
-    def target_vocab_size(self) -> int:
-        return self.drafts_for_vocab or self.model.vocab_size
+    def target(self) -> ModelConfig:
+        return self.drafts_for.model if self.drafts_for else self.model
+
+    @property
+    def features_rank(self) -> int | None:
+        """The rank that makes a head's features: the last stage's first shard."""
+        return self.ranks - self.shards if self.head else None
 
     @property
     def numerics(self) -> Numerics:
@@ -81,10 +95,19 @@ class ExecutorSpec:
     @property
     def fds(self) -> list[int]:
         """The descriptors that a rank needs to load its weights."""
-        return self.model.fds + (self.draft.fds if self.draft else [])
+        models = filter(None, (self.model, self.target, self.draft, self.head))
+        return list(dict.fromkeys(fd for model in models for fd in model.fds))
 
     def layers_of(self, stage: int) -> range:
         return range(sum(self.stage_layers[:stage]), sum(self.stage_layers[: stage + 1]))
+
+    def taps_of(self, rank: int) -> list[int]:
+        """The layers whose inputs a rank has for a head. Each stage's first shard passes on all that it has."""
+        stage, shard = divmod(rank, self.shards)
+        if shard or not (self.head and self.head.features):
+            return []
+        end = self.layers_of(stage).stop + (stage == self.stages - 1)
+        return sorted({layer for layer in self.head.features.taps if layer < end})
 
 
 class RankPlacement(NamedTuple):
@@ -92,6 +115,7 @@ class RankPlacement(NamedTuple):
     rank: int = 0  # stage * shards + shard
     neighbours: tuple[int, ...] = ()  # the weight bytes of other executors' ranks on its device
     host_fd: int | None = None  # a host store shared with other executors. Copies then run beside compute
+    target_host_fd: int | None = None  # on a pool's draft worker: the first target shard's host store
     store_fd: int | None = None  # the file in which one machine's ranks meet
     store_name: str | None = None  # the ranks' prefix in torchrun's store, if they meet there
     store_prefix: str = ""  # keeps the processes that prove the collectives apart from the ranks, in either store

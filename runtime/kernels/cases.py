@@ -136,10 +136,11 @@ class AttentionCase(Case):
     scale: float
     window: int = 0
     whole_prompts: bool = False
+    causal: bool = True
 
     def __str__(self) -> str:
         window = f" window {self.window}" if self.window else ""
-        flags = _flags(whole_prompts=self.whole_prompts)
+        flags = _flags(whole_prompts=self.whole_prompts, bidirectional=not self.causal)
         return f"attention {self.heads} ×{self.scale:.3g}{window}{flags}, rows {_up_to(self.rows, ATTENTION_ROWS)}"
 
 

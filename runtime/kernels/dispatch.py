@@ -90,13 +90,16 @@ class DispatchingKernels(Kernels):
         case = RopeCase(Heads.of(qkv, kv), rotary.table.shape[1], norms is not None, rotary.query_scales is not None)
         return self.operation_for(case)(qkv, kv, batch, rotary, norms)
 
-    def attention_for(self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int) -> Attention:
+    def attention_for(
+        self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int, causal: bool = True
+    ) -> Attention:
         heads = Heads.of(like_qkv, like_kv)
         longest = batch.max_query_len
-        sees_whole_prompts = batch.all_from_start and longest <= (window or longest)
+        sees_whole_prompts = causal and batch.all_from_start and longest <= (window or longest)
         rows = bucket(longest * heads.group, ATTENTION_ROWS)
-        case = AttentionCase(rows, heads, scale, window, sees_whole_prompts and self.prefers_whole_prompts_eager)
-        return self.operation_for(case)(batch, like_qkv, like_kv, scale, window)
+        whole_prompts = sees_whole_prompts and self.prefers_whole_prompts_eager
+        case = AttentionCase(rows, heads, scale, window, whole_prompts, causal)
+        return self.operation_for(case)(batch, like_qkv, like_kv, scale, window, causal)
 
     def delta_rule(self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: Batch) -> Tensor:
         queries = bucket(batch.max_query_len, DELTA_QUERIES)

@@ -308,10 +308,12 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def attention_for(self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int) -> Attention:
-        """Causal attention of each query over its request's cached KV, prepared once for all layers of a kind.
+    def attention_for(
+        self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int, causal: bool = True
+    ) -> Attention:
+        """Attention of each query over its request's cached KV, prepared once for all layers of a kind.
 
-        With a `window`, a query sees that many keys, its own included.
+        With a `window`, a query sees that many keys, its own included. Unless `causal`, it also sees all later keys.
         """
 
     @abstractmethod

@@ -260,13 +260,15 @@ class NativeKernels(Kernels):
         )
         return qkv
 
-    def attention_for(self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int) -> Attention:
+    def attention_for(
+        self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int, causal: bool = True
+    ) -> Attention:
         heads = query_heads(like_qkv, like_kv)
 
         def attend(qkv: Tensor, kv: Tensor) -> Tensor:
             out = self._new(len(qkv), heads * head_dim_of(kv), qkv.dtype)
             operands = out.data_ptr(), qkv.data_ptr(), _paged(kv), _batch(batch)
-            self._queue.attention(_DTYPE_CODES[qkv.dtype], *operands, heads, scale, window)
+            self._queue.attention(_DTYPE_CODES[qkv.dtype], *operands, heads, scale, window, causal)
             return out
 
         return attend

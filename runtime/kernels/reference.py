@@ -144,10 +144,12 @@ class ReferenceKernels(Kernels):
         kv[slots // block_size, :, :, slots % block_size] = as_cached(heads, kv.dtype)
         return torch.cat([q, k, v], dim=1).flatten(1).to(qkv.dtype)
 
-    def attention_for(self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int) -> Attention:
-        return partial(self._attention, batch, scale, window)
+    def attention_for(
+        self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int, causal: bool = True
+    ) -> Attention:
+        return partial(self._attention, batch, scale, window, causal)
 
-    def _attention(self, batch: Batch, scale: float, window: int, qkv: Tensor, kv: Tensor) -> Tensor:
+    def _attention(self, batch: Batch, scale: float, window: int, causal: bool, qkv: Tensor, kv: Tensor) -> Tensor:
         block_size, head_dim = kv.shape[3], head_dim_of(kv)
         q = qkv.unflatten(1, (-1, head_dim))[:, : query_heads(qkv, kv)]
         out = torch.zeros_like(q)
@@ -161,7 +163,7 @@ class ReferenceKernels(Kernels):
             cached = from_cached(kv[blocks, :, :, positions % block_size])
             k, v = cached.permute(1, 2, 0, 3)  # [kv_heads, keys, head_dim]
             distances = positions[start - end :, None] - positions
-            visible = (distances >= 0) & (distances < (window or len(positions)))
+            visible = ((distances >= 0) | (not causal)) & (distances < (window or len(positions)))
             queries = q[start:end].float().unflatten(1, (len(k), -1))  # [queries, kv_heads, group, head_dim]
             scores = torch.einsum("qhgd,hkd->hgqk", queries * scale, k).where(visible, -torch.inf)
             out[start:end] = torch.einsum("hgqk,hkd->qhgd", scores.softmax(3), v).flatten(1, 2)

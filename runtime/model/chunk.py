@@ -97,9 +97,10 @@ class Drafting(NamedTuple):
 
     chunks: Sequence[Chunk]
     depths: Sequence[int]
-    target_blocks: Sequence[Sequence[int]] = ()  # for a head: each chunk's table in the target's cache
+    feature_slots: Sequence[int] = ()  # for a head: where the target keeps the features of the chunks' positions
     guesses: Sequence[Guesses] = ()  # for each chunk, if any has some
     spare_blocks: Sequence[int] = ()  # for the guesses' own KV
+    features: bytes = b""  # what is in those slots, if a pipeline's last stage has had to send it
 
     @property
     def proposals(self) -> int:

@@ -26,22 +26,37 @@ class LayerKind(NamedTuple):
     sparse: bool = False  # The feed-forward is a mixture of experts.
     formats: Mapping[str, WeightFormat] = {}  # each quantised matrix's format, by role
     recurrent: bool = False  # The layer has the gated delta rule in place of attention.
+    causal: bool = True  # If not, a query sees the later rows of its chunk too.
+
+
+class BlockRecipe(NamedTuple):
+    """The rows on which a head such as DFlash makes all of a round's drafts: the last token, and then masks."""
+
+    size: int
+    mask_token: int
+    first_row: int  # the row that gives the first draft
+    has_mask_embedding: bool = False  # The mask has an embedding of its own, and not the table's.
+    value_scale: float = 1.0
+    interleaved_rope: bool = False
 
 
 class FeatureRecipe(NamedTuple):
-    """How a drafter such as EAGLE-3 gets its features: one vector a position, from its target's hidden states."""
+    """How a head gets its features, which are one vector a position from its target's hidden states, and uses them."""
 
-    kind: str  # "eagle3" or "mtp"
+    kind: str  # "eagle3", "mtp" or "dflash"
     taps: list[int]  # the target's layers whose inputs are fused; one past the last means the last's output
     tap_size: int
     head_outputs: int
     borrowed_tables: list[str]  # the names of the tables, embedding or head, that the drafter takes from the target
-    norm_all_taps: bool = False
-    norm_each_tap: bool = False
-    norm_before_residual: bool = False
-    norm_output: bool = False  # The output is normalised before it becomes the next position's features.
+    has_token_offsets: bool = False  # The checkpoint says which token each of the LM head's outputs is.
     fuses: bool = True  # The drafter fuses the taps with its matrix `fc`. Otherwise it reads the final norm's output.
     fusion_bias: bool = False
+    norm_all_taps: bool = False
+    norm_each_tap: bool = False
+    norm_features: bool = False  # after they are fused
+    norm_before_residual: bool = False
+    norm_output: bool = False  # The output is normalised before it becomes the next position's features.
+    block: BlockRecipe | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +83,7 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies each branch as it joins the residual stream
     logit_scale: float = 1.0
+    logit_cap: float = 0.0  # If it is not 0, the logits become cap * tanh(logits / cap).
     gain_offset: float = 0.0  # added to a norm's stored weights
     experts: int = 0
     chosen_experts: int = 0
@@ -82,7 +98,6 @@ class ModelConfig:
     kv_cache_dtype: str = "auto"
     keeps_all_kv: bool = False  # Layers with windows are cached as those with full attention are.
     draft_vocab_size: int | None = None  # as a drafter: the most tokens that its head covers
-    parallel_drafting: bool = False  # This head makes a round's drafts in one forward, with a row for each.
     features: FeatureRecipe | None = None
     delta: DeltaShape | None = None  # the shape of the recurrent layers
     conv_width: int = 0
@@ -203,14 +218,25 @@ class ModelConfig:
         """The same model with a draft vocabulary of `draft_vocab_size` tokens.
 
         The default is a quarter of the tokens, or more while the head reads an eighth as much as `layers` layers do.
+        A block drafter reads its head only once a round, so it keeps them all.
         """
         cheap_tokens = layers * self.layer_bytes * self.vocab_size // (8 * self.head_bytes)
-        default = max(_LEAST_DRAFT_VOCAB, self.vocab_size // 4, cheap_tokens)
+        default = self.vocab_size if self.draft_block else max(_LEAST_DRAFT_VOCAB, self.vocab_size // 4, cheap_tokens)
         return replace(self, draft_vocab_size=draft_vocab_size or default)
 
     @property
     def is_mtp(self) -> bool:
         return self.features is not None and self.features.kind == "mtp"
+
+    @property
+    def draft_block(self) -> int:
+        """The rows of the one forward that makes a round's drafts; 0 if each draft takes a forward."""
+        return self.features.block.size if self.features and self.features.block else 0
+
+    @property
+    def block_drafts(self) -> int:
+        """The most drafts that such a block gives."""
+        return self.draft_block - self.features.block.first_row if self.features and self.features.block else 0
 
     @property
     def lead(self) -> int:
@@ -231,15 +257,23 @@ class ModelConfig:
         return self.hidden_size * self.dtype.itemsize if self.features else 0
 
     @property
-    def _fusion_bytes(self) -> int:
-        """A drafter's bytes beyond its layers and tables: `fc`, and in EAGLE-3 the first attention's second input."""
-        if not self.features:
+    def fusion_bytes(self) -> int:
+        """The bytes of a head's `fc`, which the target's last stage holds."""
+        recipe = self.features
+        return (
+            self.matrix_bytes(None, self.hidden_size, len(recipe.taps) * recipe.tap_size)
+            if recipe and recipe.fuses
+            else 0
+        )
+
+    @property
+    def _joining_bytes(self) -> int:
+        """The bytes with which a head joins features to an embedding: `mtp`'s `fc`, or EAGLE-3's wider attention."""
+        if not self.features or self.draft_block:
             return 0
         if self.is_mtp:
             return self.matrix_bytes(None, self.hidden_size, 2 * self.hidden_size)
-        fused_size = len(self.features.taps) * self.features.tap_size if self.features.fuses else 0
-        fusing = self.matrix_bytes(None, self.hidden_size, fused_size)
-        return fusing + sum(self.matrix_bytes(self.kinds[0].formats.get(role), *self.shape(role)) for role in "qkv")
+        return sum(self.matrix_bytes(self.kinds[0].formats.get(role), *self.shape(role)) for role in "qkv")
 
     @property
     def step_bytes(self) -> int:
@@ -249,7 +283,7 @@ class ModelConfig:
     @cached_property
     def weight_bytes(self) -> int:
         tables = self.embedding_bytes + (0 if self.tied_head else self.head_bytes) + self.draft_head_bytes
-        return sum(map(self.bytes_of, self.kinds)) + tables + self._fusion_bytes
+        return sum(map(self.bytes_of, self.kinds)) + tables + self._joining_bytes
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(self.name, self.folder, self.tied_head or self.lora_unties, self.files)

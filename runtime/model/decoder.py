@@ -19,6 +19,7 @@ from runtime.model.loading.tensors import Tensors
 from runtime.model.loading.weights import Weights
 from runtime.model.rope import rotary_for
 from runtime.model.sampling.rule import SamplingRule
+from runtime.model.staging import to_device
 from runtime.model.weight_updates.in_place import load_in_place
 
 
@@ -119,22 +120,22 @@ class Stage:
 
     def embed_on_host(self, tokens: list[int]) -> Tensor:
         """Looks the tokens up in an embedding that is in host memory, and uploads the rows."""
-        return Stage.embed(self, torch.tensor(tokens)).pin_memory().to(self.device, non_blocking=True)
+        return to_device(Stage.embed(self, torch.tensor(tokens)), self.device)
 
     def forward(
         self, hidden: Tensor, batches: Sequence[Batch], cache: Sequence[LayerCache], taps: Mapping[int, Tensor] = {}
     ) -> Tensor:
         """Runs the layers on the residual stream, [tokens, hidden_size]: in place, except on the reference kernels.
 
-        `batches` has one batch for each cache group. `taps[i]` gets a copy of the hidden states before layer i.
+        `batches` has one batch for each cache group. `taps[i]` gets a copy of the input of the model's layer i.
         """
         hidden, first_input = self._layer_inputs(hidden)
         kernels = self.kernels
-        attentions: dict[tuple[int, int], Attention] = {}  # by cache group and window
+        attentions: dict[tuple[int, ...], Attention] = {}  # by cache group and mask
         for index, (layer, (group, own_cache)) in enumerate(zip(self.layers, cache, strict=True)):
             batch = batches[group]
-            if index in taps:
-                kernels.copy(hidden, taps[index])
+            if (number := self.layer_numbers[index]) in taps:
+                kernels.copy(hidden, taps[number])
             for branch in layer:
                 match block := branch.block:
                     case SelfAttention():
@@ -157,8 +158,8 @@ class Stage:
                     case WithSharedExpert():
                         finish = functools.partial(self._with_shared_expert, self._normed(hidden, branch.norm), block)
                 hidden = self._join(hidden, finish, branch.post_norm)
-        if len(self.layers) in taps:
-            kernels.copy(hidden, taps[len(self.layers)])
+        if self.layer_numbers.stop in taps:
+            kernels.copy(hidden, taps[self.layer_numbers.stop])
         return hidden
 
     def _layer_inputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -175,14 +176,16 @@ class Stage:
         block: SelfAttention,
         kv: Tensor,
         batch: Batch,
-        prepared: dict[tuple[int, int], Attention],
+        prepared: dict[tuple[int, ...], Attention],
     ) -> Tensor:
         kernels = self.kernels
         qkv = kernels.linear(x, block.qkv, norm)
         qkv = self._normalise_across_heads(qkv, block.qk_norms) if block.qk_norms else qkv
         qkv = kernels.rope_store(qkv, kv, batch, block.rotary, block.head_norms)
-        if (key := (batch.group, block.window)) not in prepared:
-            prepared[key] = kernels.attention_for(batch, qkv, kv, self.config.attention_scale, block.window)
+        if (key := (batch.group, block.window, block.causal)) not in prepared:
+            prepared[key] = kernels.attention_for(
+                batch, qkv, kv, self.config.attention_scale, block.window, block.causal
+            )
         attended = prepared[key](qkv, kv)
         if block.output_gates is None:
             return attended
@@ -206,6 +209,8 @@ class Stage:
         """Returns float32 [rows, vocab_size]. Tokens outside a draft vocabulary get minus infinity."""
         assert self.head is not None and self.final_norm is not None
         logits = self.kernels.linear(hidden, self.head, self.final_norm, float_out=True)
+        if cap := self.config.logit_cap:
+            logits = (logits / cap).tanh_() * cap
         if self.head_tokens is None:
             return logits
         nothing = logits.new_full((len(logits), self.config.vocab_size), -torch.inf)

@@ -152,8 +152,3 @@ class KVCache:
         assert cells is not None
         as_bytes = self.blocks.flatten(1).view(torch.uint8)
         return LayerCache(group, Cells(as_bytes, cells.state_blocks, cells.log_blocks, index))
-
-    @property
-    def features(self) -> Tensor:
-        """The part of each block of the first group that holds a drafter's features."""
-        return self.blocks[:, self.layout.features]

@@ -23,6 +23,7 @@ class SelfAttention:
     head_norms: tuple[Norm, Norm] | None  # each over one head at a time
     rotary: Rotary
     window: int
+    causal: bool
     output_gates: Matrix | None
     out: Matrix
 
@@ -114,6 +115,7 @@ class _LayerLoader:
             head_norms=self._norms("q_head_norm", "k_head_norm"),
             rotary=rotary,
             window=self._kind.window,
+            causal=self._kind.causal,
             output_gates=output_gates,
             out=self._matrix("attention_out", scale=self._config.residual_scale),
         )

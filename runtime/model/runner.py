@@ -2,7 +2,7 @@
 
 import itertools
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -41,14 +41,11 @@ def computing_on(device: torch.device) -> Iterator[None]:
 class Runner:
     """Call a runner's methods inside `computing_on(runner.device)`."""
 
-    def __init__(
-        self,
-        stage: Stage,
-        cache: KVCache,
-        taps: Mapping[int, Tensor] = {},
-        take_taps: Callable[[Batch], None] | None = None,
-    ) -> None:
-        """Each forward copies hidden states to the `taps`, as in `Stage.forward`, and then calls `take_taps`."""
+    after_forward: Callable[[Batch], None] | None = None  # It is part of each forward, and so of its graphs.
+
+    def __init__(self, stage: Stage, cache: KVCache, tapped: Iterable[int] = (), most_rows: int = 0) -> None:
+        """`taps` gets the input of each `tapped` layer in each forward. The caller gives an earlier stage's."""
+        self.taps = taps = {layer: stage.new_hidden(most_rows) for layer in tapped}
         self.stage = stage
         self.cache = cache
         self.device = cache.blocks.device
@@ -58,7 +55,7 @@ class Runner:
         self._embeds = stage.embedding is not None and not stage.embedding_on_host
         samples = stage.final_norm is not None
         self._histories = TokenHistory(len(cache.blocks) if samples else 0, self.groups[0].block_size, self.device)
-        layer_caches = [cache.of_layer(layer) for layer in stage.layer_numbers]
+        self.layer_caches = layer_caches = [cache.of_layer(layer) for layer in stage.layer_numbers]
 
         def run_layers(hidden: Tensor, batches: Sequence[Batch]) -> None:
             if (result := stage.forward(hidden, batches, layer_caches, taps)) is not hidden:
@@ -67,7 +64,6 @@ class Runner:
         self._run_layers: Forward = run_layers
         if stage.calls_only_kernels:
             self._run_layers = stage.kernels.replayed(run_layers, stage.new_hidden(0), len(self.groups))
-        self._take_taps = take_taps
 
     @property
     def launch_bound_tokens(self) -> int:
@@ -75,8 +71,8 @@ class Runner:
 
     def _compute(self, hidden: Tensor, batches: Sequence[Batch]) -> None:
         self._run_layers(hidden, batches)
-        if self._take_taps:
-            self._take_taps(batches[0])
+        if self.after_forward:
+            self.after_forward(batches[0])
 
     def forward_on_device(self, tokens: Tensor, batches: Sequence[Batch]) -> Tensor:
         """Runs a batch that was made on the device, and returns its residual stream."""
@@ -130,11 +126,16 @@ class Runner:
                 ids.copy_(resolve(ids, last_samples))
             replay()
             return static
-        packed = upload(pack_batch(chunks, self.block_sizes, tokens, len(chunks)), self.device)
-        ids, batches = view_batch(packed, len(self.groups), tokens, len(chunks), longest, all_from_start)
+        ids, batches = self.upload_batch(chunks, all_from_start)
         hidden = self.stage.embed(resolve(ids, last_samples)) if hidden is None else hidden
         self._compute(hidden, batches)
         return hidden
+
+    def upload_batch(self, chunks: Sequence[Chunk], all_from_start: bool = False) -> tuple[Tensor, list[Batch]]:
+        """The chunks' token ids and each cache group's batch, on the device and with no padding."""
+        lengths = [len(chunk.tokens) for chunk in chunks]
+        packed = upload(pack_batch(chunks, self.block_sizes, sum(lengths), len(chunks)), self.device)
+        return view_batch(packed, len(self.groups), sum(lengths), len(chunks), max(lengths), all_from_start)
 
     def sample(
         self,

@@ -21,6 +21,10 @@ def upload(values: "array[int] | array[float]", device: torch.device) -> Tensor:
     return on_host(values, device).to(device, non_blocking=True)
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
 def resolve(tokens: Tensor, last_samples: Tensor | None) -> Tensor:
     """Replaces each negative token with the sample that it indexes. NO_TOKEN becomes 0, whose results go unused."""
     if last_samples is None:

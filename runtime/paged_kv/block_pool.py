@@ -11,6 +11,11 @@ def blocks_for(tokens: int, block_size: int) -> int:
     return -(-tokens // block_size)
 
 
+def slots_of(blocks: Sequence[int], block_size: int, start: int, end: int) -> list[int]:
+    """The slots of positions [start, end) in a block table."""
+    return [blocks[position // block_size] * block_size + position % block_size for position in range(start, end)]
+
+
 def chain_hash(previous: bytes, tokens: Sequence[int]) -> bytes:
     """Hashes a block with every token before it. The hash is cryptographic, so equal hashes mean equal KV."""
     return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 
+import torch
+from torch import Tensor
+
 from runtime.paged_kv.cache import KVLayout
 from runtime.paged_kv.extents import Extent, Extents
 from runtime.paged_kv.groups import CacheGroup
@@ -21,3 +24,8 @@ class HostStore(Extents):
         self.layout = layout
         self.in_flight: dict[Extent, Callable[[], object]] = {}  # how to wait for an extent's copy
         self.memory = SharedMemory(self.num_blocks * layout.block_bytes, fd)
+
+    @property
+    def blocks(self) -> Tensor:
+        """The store as a cache's tensor, which keeps the memory mapped."""
+        return torch.frombuffer(self.memory.buffer, dtype=self.layout.dtype).view(-1, *self.layout.block_shape)

@@ -100,7 +100,9 @@ class BlockTable:
 class KVCacheManager:
     """A prefix-cache hit is given as the hashes of its blocks, and holds until the next allocation."""
 
-    def __init__(self, num_blocks: int, groups: CacheGroups, prefix_caching: bool = True) -> None:
+    def __init__(self, num_blocks: int, groups: CacheGroups, prefix_caching: bool = True, lead: int = 0) -> None:
+        """With a head's `lead`, each block ends on a token of the sequence's next, and takes that one's hash."""
+        self._lead = lead
         self.num_blocks = num_blocks
         self.groups = groups
         self.block_size = groups.block_size
@@ -119,7 +121,7 @@ class KVCacheManager:
         return 1 - self.num_free / self.num_blocks
 
     def emptied(self) -> "KVCacheManager":
-        return KVCacheManager(self.num_blocks, self.groups, self.prefix_caching)
+        return KVCacheManager(self.num_blocks, self.groups, self.prefix_caching, self._lead)
 
     def check_accounts(self, tables: Iterable[BlockTable] = (), borrowed: Iterable[int] = ()) -> None:
         """Asserts that every block is free, `borrowed`, or held by just those of `tables` that list it."""
@@ -215,6 +217,7 @@ class KVCacheManager:
 
     def cached_prefix(self, hashes: Sequence[bytes]) -> Sequence[bytes]:
         """The longest start of `hashes` after which every group can go on from cached blocks."""
+        hashes = hashes[self._lead :]
         while True:
             before = len(hashes)
             for group in self.groups:
@@ -242,6 +245,7 @@ class KVCacheManager:
 
     def publish(self, table: BlockTable, hashes: Sequence[bytes]) -> None:
         """Offers the table's computed blocks to later sequences. `hashes` covers committed tokens only."""
+        hashes = hashes[self._lead :] if self._lead else hashes
         end = min(len(hashes), table.computed // self.block_size)
         if self.prefix_caching:
             table.hashes = hashes

@@ -34,7 +34,8 @@ def split_beside_a_draft(
     config: ModelConfig, stages: int, shards: int, draft: ModelConfig | None, depth: int
 ) -> list[range]:
     """A draft model on the first stage is not sharded, so it weighs more against layers that are."""
-    return split_layers(config, stages, draft_bytes=depth * draft.step_bytes * shards if draft else 0)
+    forwards = min(depth, 1) if draft and draft.draft_block else depth
+    return split_layers(config, stages, draft_bytes=forwards * draft.step_bytes * shards if draft else 0)
 
 
 def exit_layer_for(config: ModelConfig, stages: int) -> int:

@@ -19,7 +19,7 @@ def _split(replica: ReplicaConfig, adapter: AdapterConfig | None) -> list[int]:
     options = replica.options
     config = replica.config
     stages = options.pipeline_parallel_size
-    depth = _TYPICAL_AUTO_DEPTH if options.num_speculative_tokens == "auto" else options.max_depth
+    depth = _TYPICAL_AUTO_DEPTH if options.num_speculative_tokens == "auto" else replica.max_depth
     layers = split_beside_a_draft(config, stages, options.tensor_parallel_size, replica.draft, depth)
     if adapter:
         adapter.check(config, options.load_format, stages)

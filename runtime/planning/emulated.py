@@ -23,6 +23,7 @@ from runtime.executor.memory import MemoryInfo, MemoryPlan
 from runtime.executor.spec import AdapterSpec, RankPlacement, numerics_of
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
+from runtime.model.drafters.features import Fusion
 from runtime.model.drafters.vocabulary import draft_vocabulary_for
 from runtime.model.graphs import launch_bound_tokens, token_counts
 from runtime.model.kv_cache import CacheLayout
@@ -43,12 +44,15 @@ _MOST_RESIDENT = 2**20  # A pool's worker may keep the KV of all its requests.
 class StagePrices:
     """One stage on one card, priced by the recording that an emulated run is charged by."""
 
-    def __init__(self, card: Card, stage: Stage, speculating: bool) -> None:
+    def __init__(self, card: Card, stage: Stage, speculating: bool, head: ModelConfig | None) -> None:
         config = stage.whole_config
         like_layer = min(config.attention_layers, default=0)
         layout = CacheLayout(stage.config, block_size=16, adapter_like=like_layer)
         self._stage = stage
         self._roofline = Roofline(card, stage, layout)
+        self._fusing = None
+        if head and stage.final_norm is not None:
+            self._fusing = self._roofline.fusing(Fusion(head, WeightShapes(head), stage))
         self._adapter = None
         if speculating:
             self._adapter = Roofline(card, adapter_stage(stage, like_layer, config.as_drafter().covered_tokens), layout)
@@ -61,6 +65,8 @@ class StagePrices:
         if self._stage.final_norm is not None:
             cost = cost.plus(roofline.head(sampled)).plus(roofline.sampling(sampled))
             cost = cost if self._stage.head_tokens is None else cost.plus(roofline.probabilities(sampled))
+        if self._fusing:
+            cost = cost.plus(self._fusing(rows))
         if adapter := self._adapter:
             drafting = adapter.head(sampled).plus(adapter.sampling(sampled, sampled))
             cost = cost.plus(drafting).plus(adapter.around_an_adapter(rows, sampled))
@@ -84,7 +90,7 @@ def _load(config: ModelConfig, layers: range, shards: int) -> Stage:
     kernels = CountingKernels(shards, numerics_of(config))
     parts = config, WeightShapes(config), kernels, layers, True
     stage = ShardedStage(*parts, kernels) if shards > 1 else Stage(*parts)
-    draft_vocabulary_for(stage, config.covered_tokens, range(config.vocab_size))
+    draft_vocabulary_for(stage, config.covered_tokens, range(config.head_outputs))
     return stage
 
 
@@ -101,12 +107,16 @@ class EmulatedModel:
         config: ModelConfig,
         split: Sequence[range] | None = None,
         speculating: bool = False,
+        head: ModelConfig | None = None,
     ) -> None:
         """`cards` has each rank's card, and `split` each stage's layers. By default there is one stage."""
         split = split or [range(config.layers)]
         shards = len(cards) // len(split)
         self._cards = list({id(card): card for card in cards}.values())
-        self._row_bytes = config.hidden_size * config.dtype.itemsize
+        self.config = config
+        taps = head.features.taps if head and head.features else ()
+        streams = 1 + sum(layer < split[-1].start for layer in taps)  # on the last link, which has the most
+        self._row_bytes = streams * config.hidden_size * config.dtype.itemsize
         self._token_bytes = config.kv_layout(1).token_bytes / min(shards, config.kv_heads)
         # Stages that are alike share their prices, and so are priced once for each step.
         alike: dict[object, StagePrices] = {}
@@ -119,7 +129,7 @@ class EmulatedModel:
             }
             for key, card in own.items():
                 if key not in alike:
-                    alike[key] = StagePrices(card, _load(config, layers, shards), speculating and number == 0)
+                    alike[key] = StagePrices(card, _load(config, layers, shards), speculating and number == 0, head)
             self._stages.append([alike[key] for key in own])
         self._distinct = list(alike.values())
         self._costs = functools.cache(self._price)
@@ -192,14 +202,18 @@ class EmulatedHardware:
         draft = self._draft if drafting else None
         replica = ReplicaConfig(options, config, draft, place_replica(",".join(devices), len(devices)), Trace())
         adapter = AdapterSpec("", min(config.attention_layers, default=0), False, config.as_drafter().covered_tokens)
-        spec = replica.spec(stage_layers=list(map(len, split)), draft=draft, adapter=adapter if speculating else None)
+        spec = replica.spec(
+            stage_layers=list(map(len, split)),
+            draft=None if pooled else draft,
+            adapter=adapter if speculating else None,
+        )
         spec = replace(spec, resident_seqs=_MOST_RESIDENT if pooled else 0)
         ranks = {(rank // shards, name): rank for rank, name in reversed(list(enumerate(devices)))}
         kv_tokens = []
         for (_, name), rank in ranks.items():
             room = MemoryInfo(self._cards[name].name, self._cards[name].memory_bytes, self._cards[name].memory_bytes)
             kv_tokens.append(MemoryPlan(spec, RankPlacement(name, rank), room).kv_tokens())
-        model = EmulatedModel(cards, config, split, speculating)
+        model = EmulatedModel(cards, config, split, speculating, replica.head)
         model.kv_tokens = min(kv_tokens)
         model.most_requests = spec.limits.max_num_seqs
         model.most_rows = spec.limits.max_num_batched_tokens
@@ -207,12 +221,11 @@ class EmulatedHardware:
 
     def target(self, layout: Layout, devices: Sequence[str]) -> EmulatedModel:
         pooled = layout.draft_workers > 0
-        drafting = bool(layout.draft_model) and not pooled
         return self._model(
             tuple(devices),
             tuple(self._split(layout._replace(devices=(), target_batch=0))),
             bool(layout.adapter),
-            drafting,
+            bool(layout.draft_model),
             pooled,
         )
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from runtime.model.config import ModelConfig
 from runtime.planning.layouts import Layout
 
 CARDS_A_MACHINE = 8
@@ -26,6 +27,7 @@ class Model(Protocol):
     kv_tokens: int  # the tokens that its cache holds
     most_requests: int  # the engine's default batch limits
     most_rows: int
+    config: ModelConfig
 
     def stage_seconds(self, step: Step) -> Sequence[float]: ...
 

@@ -5,6 +5,7 @@ import math
 from abc import abstractmethod
 from typing import Any, NamedTuple
 
+from runtime.costs import BLOCK_READING_SHARE
 from runtime.executor.memory import GB
 from runtime.planning.hardware import HostCosts, Model, Step
 from runtime.planning.layouts import Layout
@@ -102,7 +103,8 @@ class Pool(Replica):
         decoding = slow_rounds * slow + (rounds - slow_rounds) * quick
         step = self.decoding_step(batch)
         (own,) = self.target.stage_seconds(step._replace(requests=step.requests - 1, prefill_rows=prompt / chunks))
-        (reading,) = self._draft.stage_seconds(Step(0, 0, 1, prompt, prompt))
+        rows_read = prompt * (BLOCK_READING_SHARE if self._draft.config.draft_block else 1)
+        (reading,) = self._draft.stage_seconds(Step(0, 0, 1, rows_read, prompt))
         met = decoding / rounds if at_random and rounds else slow
         first_token = chunks * (own + min(1.0, others / self._layout.target_workers) * met)
         whole = first_token + decoding + (0 if self._layout.ahead else reading)
@@ -151,6 +153,8 @@ class AlternatingPool(Pool):
         verifying = self._with_prompts(step, prefill_rows / batches) + _EXPOSED_SHARE * restoring
         restoring_drafts = self._draft.copy_seconds(batch * self._restored_tokens(self._draft, drafts, batch)) / drafts
         for_the_driver = on_host(self._host.round, size) + 2 * self._host.hand_over
+        if self._draft.config.features:  # A head waits for the write-back, which brings its features.
+            for_the_driver += self._host.hand_over + self.target.copy_seconds(size * step.query_len)
         # A draft batch is whatever came back while the last one ran, so its size and the rate are found together.
         drafted = size
         for _ in range(_ITERATIONS):

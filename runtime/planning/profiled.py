@@ -23,6 +23,7 @@ _ALL_CORES = "all cores"
 
 @dataclass
 class ProfiledModel:
+    config: ModelConfig
     tick: CostModel  # of the slowest stage, with its send
     unsharded: CostCurve  # the same work's seconds by rows, were there no all-reduces
     stages: int
@@ -114,6 +115,7 @@ class ProfiledHardware:
         unsharded = CostCurve((rows, step / ranks) for rows, step in self._step.points) if is_sharded else tick.by_rows
         token_bytes = [CacheLayout(model, 1).token_bytes for model in models]
         return ProfiledModel(
+            models[0],
             tick,
             unsharded,
             stages,

@@ -156,7 +156,9 @@ class Profiler:
         if draft:
             logger.info("profiling the draft")
             profile.draft_model = draft.name
-            self._keep("draft", self._time(draft, 1))
+            # A head cannot run by itself, so a decoder of its sizes is timed.
+            alone = replace(draft, features=None, vocab_size=draft.covered_tokens) if draft.features else draft
+            self._keep("draft", self._time(alone, 1))
         if profile.cpu_threads and profile.devices > 1:
             self._try("all cores", profile.devices)
         for ranks in (count for count in range(2, self._devices + 1) if self._devices % count == 0):

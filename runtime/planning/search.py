@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from runtime.engine.config.draft import auto_depth
 from runtime.model.config import ModelConfig
 from runtime.model.kv_cache import CacheLayout
 from runtime.planning.hardware import Hardware, Model
@@ -17,7 +18,6 @@ from runtime.planning.splits import DraftingReplica, PlainReplica, SpeculativeSt
 from runtime.pool.admission import RESERVED_AHEAD
 
 MOST_DEVICES = 4096
-_DEPTHS = range(1, 8)
 _EXTRAPOLATED_ERROR = 0.25  # the least error of a prediction that goes beyond its profile
 _LIGHTEST_LOAD = 1e-3  # requests in flight on a replica
 _BISECTIONS = 10
@@ -225,14 +225,18 @@ class Search:
         if not layout.draft_model:
             return self._predict(layout, goal)
 
+        assert self._draft is not None
+        depths = range(1, auto_depth(self._draft) + 1)
+
         def at_its_best_depth(layout: Layout) -> Prediction:
-            return _climb(self._predict(layout._replace(depth=depth), goal) for depth in _DEPTHS)
+            return _climb(self._predict(layout._replace(depth=depth), goal) for depth in depths)
 
         if not layout.draft_workers:
             return at_its_best_depth(layout)
         batches = self._target_batches(layout, goal)
         pools = [_climb(at_its_best_depth(layout._replace(target_batch=batch)) for batch in batches)]
-        if (goal.concurrency or 0) <= layout.replicas * layout.draft_workers * MOST_GUESSED_REQUESTS:
+        is_light = (goal.concurrency or 0) <= layout.replicas * layout.draft_workers * MOST_GUESSED_REQUESTS
+        if is_light and not self._draft.features:
             pools.append(at_its_best_depth(layout._replace(ahead=True)))
         return max(pools, key=lambda each: each.merit)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from runtime.costs import BLOCK_READING_SHARE
 from runtime.model.drafters.rounds import MOST_SEQUENCES
 from runtime.model.sampling.sampler import LOGIT_ROWS
 from runtime.pipeline.selection import rows_per_tick, tokens_per_tick
@@ -10,6 +11,8 @@ from runtime.planning.hardware import HostCosts, Model, Step
 from runtime.planning.layouts import Layout
 from runtime.planning.serving import Replica, Workload
 from runtime.speculation.depth import tokens_per_round
+
+_BOOKKEEPING_STEPS_A_BLOCK = 3  # A whole round's integers take as long for a block as for this many drafting steps.
 
 
 def on_host(costs: tuple[float, float], requests: float) -> float:
@@ -30,9 +33,13 @@ def rounds_for(workload: Workload, depth: int) -> float:
 
 
 def drafting_seconds(draft: Model, workload: Workload, requests: float, depth: int, prefill_rows: float) -> float:
-    """The first forward also reads any prompts, and a second token after a round that accepted every draft."""
+    """The first forward also reads any prompts. A head's reads every token that the last round gained."""
+    gained = tokens_per_round(workload.acceptance, depth) if draft.config.features else 1
+    if block := draft.config.draft_block:
+        reading = (prefill_rows + requests * gained) * BLOCK_READING_SHARE
+        return draft.stage_seconds(Step(requests, workload.context, block, reading, workload.prompt_tokens))[0]
     (step,) = draft.stage_seconds(Step(requests, workload.context))
-    (first,) = draft.stage_seconds(Step(requests, workload.context, 1, prefill_rows, workload.prompt_tokens))
+    (first,) = draft.stage_seconds(Step(requests, workload.context, gained, prefill_rows, workload.prompt_tokens))
     return first + (depth - 1) * step
 
 
@@ -99,10 +106,14 @@ class DraftingReplica(PlainReplica):
     def _between_parts(self, step: Step) -> float:
         """What a round takes beside its forwards: the host's time, or in a whole round the device's own bookkeeping."""
         layout = self._layout
+        draft = self._draft.config
         fits_a_graph = step.requests <= min(MOST_SEQUENCES, LOGIT_ROWS // step.query_len) and not step.prefill_rows
         if self._host.whole_round and fits_a_graph and layout.stages * layout.shards == 1:
-            return on_host(self._host.whole_round, layout.depth)
-        return on_host(self._host.round, step.requests) + self._host.hand_over * (layout.shards > 1)
+            return on_host(self._host.whole_round, _BOOKKEEPING_STEPS_A_BLOCK if draft.draft_block else layout.depth)
+        fetches_features = bool(draft.features) and layout.stages > 1
+        return on_host(self._host.round, step.requests) + self._host.hand_over * (
+            (layout.shards > 1) + fetches_features
+        )
 
     def tick_seconds(self, batch: float, prefill_rows: float = 0.0) -> float:
         step = self.decoding_step(batch)._replace(prefill_rows=prefill_rows)

@@ -48,9 +48,9 @@ class Admission:
         self._arrivals += 1
         self.waiting.give_slot(sequence)
         last_input = sequence.max_len - 1
-        draft_context = self._specs[DRAFT].context
-        limits = min(last_input, draft_context), min(last_input, self._specs[TARGET].context)
-        drafts_until = min(last_input, draft_context + 1)  # The last draft is never an input.
+        drafter = self._specs[DRAFT].drafter
+        limits = min(last_input + drafter.block, drafter.context), min(last_input, self._specs[TARGET].context)
+        drafts_until = min(last_input, drafter.drafts_until)
         request = PoolRequest(sequence, self._arrivals, (draft, target), limits, drafts_until, ready_at=now)
         request.inputs_at = now
         self.requests[sequence] = request

@@ -30,6 +30,7 @@ class Opportunity:
         self._batch = worker.standby
         self.room = self.spec.max_batch - (len(self._batch.items) if self._batch else 0)  # in requests
         self._depth = max(1, state.depth) if worker.side == DRAFT else 0  # At depth 0, only probes are drafted.
+        self._further = self.spec.drafter.further_positions(self._depth) if self._depth else 0
         self._overwrites = self.spec.overwrites
         own_share = (self.spec.host.num_blocks - self.spec.host.num_free) / self.pool_size  # blocks of live requests
         self._has_ample_blocks = state.residency and not self._overwrites and 2 * own_share <= self._cache.num_blocks
@@ -94,7 +95,7 @@ class Opportunity:
         if batch.items and budget < longest - reached and budget < state.max_depth + 2:
             return False
 
-        tokens = longest + self._depth - 1 if self._depth else longest
+        tokens = longest + self._further
         if table is None or not state.residency or tokens > table.covered:
             table = self._reserve(request, table, min(tokens, request.limits[self._side]))
         if table is None:

@@ -2,16 +2,18 @@
 
 from runtime.executor.commands import Run
 from runtime.model.chunk import Chunk, Drafting
+from runtime.paged_kv.block_pool import slots_of
 from runtime.pool.ahead import guess_counts, reserve_branches
 from runtime.pool.state import DRAFT, TARGET, Item, PoolBatch, PoolState
-from runtime.speculation.proposers import draft_chunk
+from runtime.speculation.proposers import DrafterShape, draft_chunk
 from runtime.speculation.speculator import Speculator
 
 
 def make_chunks(state: PoolState, batch: PoolBatch, speculator: Speculator) -> None:
     """Gives each item its chunk. A request with no room left for a draft leaves the batch."""
     is_drafting = batch.worker.side == DRAFT
-    draft_vocab_size = state.specs[DRAFT].vocab_size
+    drafter = state.specs[DRAFT].drafter
+    lead = drafter.lead if is_drafting else 0
     spare_rows = max(0, state.max_tokens - batch.rows)
     counts = guess_counts(state, batch) if is_drafting and state.verifying else {}
     rows = keys = 0
@@ -24,7 +26,10 @@ def make_chunks(state: PoolState, batch: PoolBatch, speculator: Speculator) -> N
         if is_drafting:
             most_drafts = request.drafts_until - sequence.committed - is_ahead
             # A tail that no target is verifying was left by a failure.
-            if most_drafts <= 0 or end > (request.limits[DRAFT] if is_ahead else sequence.committed):
+            has_old_tail = end > (request.limits[DRAFT] if is_ahead else sequence.committed)
+            end -= lead
+            # A head's features come through the targets' host store, which lacks them if it is full or a copy was lost.
+            if most_drafts <= 0 or has_old_tail or (lead and request.extents[TARGET].valid < end):
                 state.send_to(TARGET, request)
                 continue
             if most_drafts < item.depth:
@@ -38,12 +43,13 @@ def make_chunks(state: PoolState, batch: PoolBatch, speculator: Speculator) -> N
             end = len(sequence.tokens)
 
         # Restored KV may cover positions whose logits are needed: the last one, or a prompt's unscored ones.
-        start = table.computed if table.computed < sequence.committed else sequence.committed - 1
+        last = sequence.committed - 1 - lead
+        start = table.computed if table.computed < last else last
         if sequence.committed == sequence.prompt_len and sequence.unscored_from:
             start = min(start, sequence.unscored_from - 1)
         if (ungranted := end - start - item.rows) > 0:  # This is KV that a failure lost, or the rest of a prompt.
             if ungranted > spare_rows:
-                end = _stop_short(item, min(start + item.rows + spare_rows, sequence.committed))
+                end = _stop_short(item, min(start + item.rows + spare_rows, last + 1))
             spare_rows = max(0, spare_rows - ungranted)
         if table.other_groups:
             end = _fit_groups(item, start, end, is_ahead)
@@ -53,9 +59,9 @@ def make_chunks(state: PoolState, batch: PoolBatch, speculator: Speculator) -> N
         if is_ahead:
             item.guesses = reserve_branches(batch, item, counts[request]) if item.depth else item.guesses
             item.depth = item.depth if item.guesses.counts else 0
-            item.chunk = _guessing_chunk(item, draft_vocab_size)
+            item.chunk = _guessing_chunk(item, drafter)
         elif is_drafting:
-            item.chunk = draft_chunk(sequence, start, end, item.depth, table, draft_vocab_size)
+            item.chunk = draft_chunk(sequence, start, end, item.depth, table, drafter)
         else:
             item.chunk = sequence.chunk(start, end, table)
             if start < request.reached[TARGET]:
@@ -66,12 +72,12 @@ def make_chunks(state: PoolState, batch: PoolBatch, speculator: Speculator) -> N
     batch.keys = keys
 
 
-def _guessing_chunk(item: Item, vocab_size: int) -> Chunk:
+def _guessing_chunk(item: Item, drafter: DrafterShape) -> Chunk:
     """With no guesses, only committed tokens are read, since nothing would come of the tail."""
     sequence = item.request.sequence
     if not item.depth:
         item.end = min(item.end, sequence.committed)
-    return draft_chunk(sequence, item.start, item.end, item.depth, item.table, vocab_size, rows=1 + sequence.tail)
+    return draft_chunk(sequence, item.start, item.end, item.depth, item.table, drafter, rows=1 + sequence.tail)
 
 
 def _fit_groups(item: Item, start: int, end: int, is_ahead: bool) -> int:
@@ -113,7 +119,12 @@ def run_of(batch: PoolBatch) -> Run:
     return Run(batch.id, chunks=chunks, masked=bool(constrained), followers=list(batch.followers.values()))
 
 
-def drafting_of(batch: PoolBatch) -> Drafting:
+def drafting_of(state: PoolState, batch: PoolBatch) -> Drafting:
     items = batch.items.values()
     guesses = [item.guesses for item in items] if batch.branches else []
-    return Drafting([item.chunk for item in items], [item.depth for item in items], (), guesses, batch.spare_blocks)
+    block_size = batch.worker.cache.block_size
+    feature_slots = []
+    for item in items if state.specs[DRAFT].lead else ():
+        feature_slots += slots_of(item.request.extents[TARGET].groups[0], block_size, item.start, item.end)
+    chunks = [item.chunk for item in items]
+    return Drafting(chunks, [item.depth for item in items], feature_slots, guesses, batch.spare_blocks)

@@ -142,7 +142,7 @@ class PoolEngine:
 
     def _run_of(self, batch: PoolBatch) -> Run | Draft:
         if batch.worker.side == DRAFT:
-            return Draft(batch.id, drafting_of(batch))
+            return Draft(batch.id, drafting_of(self.planner.state, batch))
         return run_of(batch)
 
     def _copy_of(self, transfer: Transfer) -> CopyKV:
@@ -159,10 +159,10 @@ class PoolEngine:
             self.step()  # Requests that have ended may still have work in flight.
         for worker in self.executors:
             worker.cache.forget_prefixes()
-        targets = [self.executors[worker] for worker in self.planner.state.workers[TARGET]] if changed else []
-        for executor in targets:
+        executors = self.executors.values() if changed else ()  # A head has some of the target's weights.
+        for executor in executors:
             executor.begin_load_in_place(LoadInPlace(changed))
-        for executor in targets:
+        for executor in executors:
             executor.wait_for_load_in_place()
 
     def close(self) -> None:

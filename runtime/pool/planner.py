@@ -108,6 +108,8 @@ class Planner:
         # A batch runs once it has its inputs, its device and its KV (line 10 of Algorithm 1).
         if batch.waiting or not self._has_device(batch):
             return False
+        if self.state.specs[worker.side].lead and any(request.exports[TARGET] for request in batch.items):
+            return False  # A head's features are still on their way to the host.
         if batch.bank is Bank.FILLING:
             if batch.unblocked_at is None:
                 batch.unblocked_at = worker.free_at(now)
@@ -200,6 +202,7 @@ class Planner:
     def drafted(self, batch: PoolBatch, proposals: abc.Sequence[Proposal], now: float) -> None:
         """`proposals` has one for each item, and then those of the batch's branches."""
         self._end(batch, now)
+        drafter = self.state.specs[DRAFT].drafter
         branches = iter(proposals[len(batch.items) :])
         for (request, item), proposal in zip(batch.items.items(), proposals, strict=False):
             if item.guesses.counts:
@@ -207,9 +210,8 @@ class Planner:
                 if request not in self.state.verifying:
                     self._join_guessed_drafts(request, in_time=False)
             elif not request.ended:
-                item.table.computed = item.end
+                item.table.computed = drafter.kept_after(item.end, item.depth)
                 if item.depth:
-                    item.table.computed += item.depth - 1  # The last draft is never an input.
                     self._join(request.sequence, proposal, item.depth)
         self._hand_on(batch, now)
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from runtime.costs import CostModel
 from runtime.engine.config.draft import describe_draft
-from runtime.engine.config.groups import PoolOptions
 from runtime.engine.measuring import measure_copies, measure_keys, measure_rows
 from runtime.engine.startup import ReplicaConfig
 from runtime.errors import EngineError
@@ -13,11 +12,10 @@ from runtime.executor.memory import host_store_tokens
 from runtime.executor.processes.child import share_of_cores
 from runtime.executor.processes.supervisor import Lost, Supervisor
 from runtime.executor.ranks import RankExecutor
-from runtime.executor.spec import Limits, RankPlacement
+from runtime.executor.spec import Limits, PoolTarget, RankPlacement
 from runtime.kernels.cores import thread_limit
 from runtime.model.config import ModelConfig
 from runtime.model.kv_cache import CacheLayout
-from runtime.model.sharding import shard_config
 from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.host_store import HostStore
 from runtime.paged_kv.manager import KVCacheManager
@@ -41,8 +39,7 @@ class _Stores(NamedTuple):
     host: Extents  # the one allocator of all the shards' stores
 
     @classmethod
-    def with_room(cls, config: ModelConfig, shards: int, tokens: int, block_size: int) -> "_Stores":
-        layout = CacheLayout(shard_config(config, shards), block_size)
+    def with_room(cls, config: ModelConfig, layout: CacheLayout, shards: int, tokens: int) -> "_Stores":
         tokens = layout.groups.host_tokens(tokens)
         stores = [HostStore(layout.block, tokens * layout.groups.kv_groups) for _ in range(shards)]
         return cls(config, tokens, stores, Extents(layout.groups.num_blocks(tokens), layout.groups))
@@ -56,9 +53,10 @@ class _Stores(NamedTuple):
         return self.config.weight_bytes // len(self.by_shard)
 
 
-def _draft_ahead(options: PoolOptions) -> str:
-    """`auto` leaves the paper's own set-ups, and a user's policy, as they are."""
-    is_usual = options.pool_policy == "pooled" and options.pool_residency == "on"
+def _draft_ahead(replica: ReplicaConfig) -> str:
+    """`auto` leaves the paper's own set-ups, and a user's policy, as they are. A head has nothing to read ahead."""
+    options = replica.options
+    is_usual = options.pool_policy == "pooled" and options.pool_residency == "on" and not replica.head
     return "off" if options.draft_ahead == "auto" and not is_usual else options.draft_ahead
 
 
@@ -87,7 +85,10 @@ def _host_stores(replica: ReplicaConfig, draft: ModelConfig) -> list[_Stores]:
         affordable = default_host_bytes(free_bytes) // token_bytes
         each = max(layout.groups.host_tokens(replica.config.context + size) for layout in layouts)
         tokens = min(affordable, _in_banks(replica) * each)
-    return [_Stores.with_room(draft, 1, tokens, size), _Stores.with_room(replica.config, shards, tokens, size)]
+    return [
+        _Stores.with_room(draft, layouts[DRAFT], 1, tokens),
+        _Stores.with_room(replica.config, layouts[TARGET], shards, tokens),
+    ]
 
 
 def _devices_by_worker(replica: ReplicaConfig, pools: list[list[Worker]]) -> dict[Worker, list[str]]:
@@ -117,10 +118,13 @@ def _start_workers(
             placements.append(RankPlacement(device, shard, other_bytes))
         spec = replica.spec(host_tokens=stores.tokens, resident_seqs=_in_banks(replica))
         if worker.side == DRAFT:
-            branches = 0 if _draft_ahead(options) == "off" else MOST_BRANCHES
+            branches = 0 if _draft_ahead(replica) == "off" else MOST_BRANCHES
             limits = replace(spec.limits, max_num_seqs=max(_batch_limits(replica)[DRAFT], branches))
             spec = replace(spec, model=stores.config, stage_layers=[stores.config.layers], shards=1, limits=limits)
-            spec = replace(spec, drafts_for_vocab=replica.config.vocab_size)
+            of_targets = host_stores[TARGET]
+            spec = replace(spec, head=None, drafts_for=PoolTarget(replica.config, options.ranks, of_targets.tokens))
+            if replica.head:
+                placements = [each._replace(target_host_fd=of_targets.by_shard[0].memory.fd) for each in placements]
         env = share_of_cores(thread_limit(), at_once)
         memories = [store.memory for store in stores.by_shard]
         executors[worker] = RankExecutor(
@@ -135,7 +139,7 @@ def _measure(limits: Limits, executor: RankExecutor, stores: _Stores) -> CostMod
     by_rows = measure_rows(executor, limits.max_num_batched_tokens)
     copy = measure_copies(executor, stores.host, stores.token_bytes, beside=True)
     key_seconds = measure_keys(executor, min(stores.config.context, executor.loaded.kv_tokens))
-    return CostModel(by_rows, key_seconds, copy)
+    return CostModel(by_rows, key_seconds, copy, stores.config.draft_block)
 
 
 def _specs(
@@ -144,7 +148,7 @@ def _specs(
     options = replica.options
     target_batch = replica.limits.max_num_seqs
     batches = options.draft_max_num_seqs or default_draft_batch(costs[DRAFT], target_batch), target_batch
-    intervals, slacks = default_bounds(costs, batches, min(options.max_depth, 4))
+    intervals, slacks = default_bounds(costs, batches, min(replica.max_depth, 4))
     millisecond = (replica.emulation.slowdown if replica.emulation else 1) / 1e3
     if options.service_interval_ms is not None:
         intervals = [options.service_interval_ms * millisecond] * 2
@@ -160,6 +164,7 @@ def _specs(
             service_interval=intervals[side],
             slack=slacks[side],
             vocab_size=stores[side].config.vocab_size,
+            lead=stores[side].config.lead,
         )
         for side in (DRAFT, TARGET)
     ]
@@ -174,7 +179,7 @@ def _describe(replica: ReplicaConfig, target: RankExecutor, host_tokens: int, co
         f"{options.draft_workers} draft and {options.target_workers} target workers{sharded} ({options.pool_policy}), "
         f"the first target on {target.loaded.description}, "
         f"drafts from {describe_draft(replica.draft)} at depth {options.num_speculative_tokens}, "
-        f"drafting ahead {_draft_ahead(options)}, "
+        f"drafting ahead {_draft_ahead(replica)}, "
         f"host KV for {host_tokens} tokens copied by a {target.loaded.dma_placement}"
     )
     if host_tokens // typical < concurrency:
@@ -211,18 +216,20 @@ def start_pool(replica: ReplicaConfig) -> PoolEngine:
         supervisor.close()
         raise
     for worker, executor in executors.items():
-        groups = host_stores[worker.side].host.groups
+        stores = host_stores[worker.side]
+        groups = stores.host.groups
         prefix_caching = options.enable_prefix_caching and residency
-        worker.cache = KVCacheManager(groups.num_blocks(executor.loaded.kv_tokens), groups, prefix_caching)
+        num_blocks = groups.num_blocks(executor.loaded.kv_tokens)
+        worker.cache = KVCacheManager(num_blocks, groups, prefix_caching, stores.config.lead)
     held = [min(worker.cache.capacity for worker in pool) for pool in pools]
     contexts = [
         min(stores.config.context, stores.host.capacity, tokens)
         for stores, tokens in zip(host_stores, held, strict=True)
     ]
     specs = _specs(replica, costs, host_stores, contexts)
-    state = PoolState(specs, pools, replica.limits.max_num_batched_tokens, options.max_depth, residency)
+    state = PoolState(specs, pools, replica.limits.max_num_batched_tokens, replica.max_depth, residency)
     tunes_depth = options.num_speculative_tokens == "auto"
-    draft_ahead = _draft_ahead(options)
+    draft_ahead = _draft_ahead(replica)
     tuner = Tuner(state, tunes_depth, draft_ahead) if tunes_depth or draft_ahead != "off" else None
     planner = Planner(state, policy, tuner)
     host = host_stores[TARGET].host

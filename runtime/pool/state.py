@@ -12,6 +12,7 @@ from runtime.model.chunk import Chunk, Guesses, Proposal
 from runtime.paged_kv.extents import Extent, Extents
 from runtime.paged_kv.manager import BlockTable, KVCacheManager
 from runtime.sequences.sequence import Sequence
+from runtime.speculation.proposers import DrafterShape
 
 DRAFT, TARGET = 0, 1
 SIDE_NAMES = ("draft", "target")
@@ -40,6 +41,10 @@ class SideSpec:
     service_interval: float  # g, in seconds
     slack: float  # Δ, in seconds
     vocab_size: int = 2**31
+    lead: int = 0  # as in `DrafterShape`
+
+    def __post_init__(self) -> None:
+        self.drafter = DrafterShape(self.context, self.vocab_size, self.lead, self.costs.draft_block)  # if it drafts
 
     @property
     def overwrites(self) -> bool:

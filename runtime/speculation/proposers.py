@@ -5,10 +5,11 @@ Prompt lookup and a grammar answer at once and depend on each draft, so `Specula
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from runtime.executor.commands import Drafted
 from runtime.model.chunk import Chunk, Drafting, Proposal
+from runtime.paged_kv.block_pool import slots_of
 from runtime.paged_kv.manager import BlockTable, KVCacheManager
 from runtime.sequences.sequence import Sequence
 
@@ -36,21 +37,37 @@ class Proposer(Protocol):
 HOST_PROPOSERS: dict[str, Callable[[], Proposer | None]] = {"ngram": lambda: None}
 
 
+class DrafterShape(NamedTuple):
+    """All that a scheduler must know of a drafter that is a model."""
+
+    context: int
+    vocab_size: int = 2**31
+    lead: int = 0  # a sequence's first tokens, which it does not read. Only a head has one
+    block: int = 0  # the rows of the one forward that makes a round's drafts; 0 if each draft takes a forward
+
+    @property
+    def drafts_until(self) -> int:
+        """The end of the sequence's positions that it can draft. The last draft is never an input."""
+        return self.context + self.lead + 1 - self.block
+
+    def further_positions(self, depth: int) -> int:
+        """The positions that its cache needs beyond a sequence's tokens, to make that many drafts."""
+        return (self.block or depth - 1) - self.lead
+
+    def kept_after(self, end: int, depth: int) -> int:
+        """The positions whose KV stays after a chunk up to `end`. A head lacked the true features of any later ones."""
+        return end if self.lead or not depth else end + depth - 1
+
+
 def draft_chunk(
-    sequence: Sequence,
-    start: int,
-    end: int,
-    depth: int,
-    table: BlockTable,
-    vocab_size: int,
-    lead: int = 0,
-    rows: int = 1,
+    sequence: Sequence, start: int, end: int, depth: int, table: BlockTable, drafter: DrafterShape, rows: int = 1
 ) -> Chunk:
     """The first chunk of `depth` drafts: the target's noise, no logprobs, and no token beyond the vocabulary.
 
-    The chunk's positions are those of the sequence without its first `lead` tokens. At depth 0 it is only read.
+    The chunk's positions are those of the sequence without the drafter's lead. At depth 0 it is only read.
     Otherwise its last `rows` are sampled.
     """
+    _, vocab_size, lead, _ = drafter
     rule = sequence.rule
     tokens = sequence.tokens[lead + start : lead + end]
     sampled = rows if depth else 0
@@ -73,16 +90,13 @@ class ModelProposer:
 
     cache: KVCacheManager
     max_tokens: int  # in one forward
-    context: int
-    vocab_size: int
-    lead: int  # a sequence's first tokens, which the drafter does not read
+    shape: DrafterShape
     usual_reading: int  # the most tokens that it has yet to read after a round
-    parallel_drafting: bool  # Each draft after the first adds a row to the one forward.
     _submitted: list[Sequence] = field(default_factory=list, init=False)
 
     def backlog(self, sequence: Sequence) -> int:
         table = sequence.tables.get(self.cache)
-        return max(0, sequence.committed - self.lead - self.usual_reading - (table.computed if table else 0))
+        return max(0, sequence.committed - self.shape.lead - self.usual_reading - (table.computed if table else 0))
 
     def is_usual(self, work: Drafting) -> bool:
         return all(len(chunk.tokens) <= self.usual_reading for chunk in work.chunks)
@@ -91,27 +105,26 @@ class ModelProposer:
         self.cache.forget_prefixes()
 
     def submit(self, depths: dict[Sequence, int]) -> Drafting:
+        shape = self.shape
         budget = self.max_tokens
         chunks = {}
         granted = []
         for sequence in sorted(depths, key=self.backlog):
-            # The last draft is never an input. Past its own context, the drafter leaves the target to go on alone.
-            length = len(sequence.tokens) - self.lead
-            depth = min(depths[sequence], self.context + 1 - length)
-            if self.parallel_drafting:
-                depth = min(depth, (budget + 1) // 2)  # The other half is left for reading.
-            if depth <= 0 or not budget or not self._reserve(sequence, length + depth - 1):
+            # Past its own context, the drafter leaves the target to go on alone.
+            depth = min(depths[sequence], shape.drafts_until - len(sequence.tokens))
+            positions = len(sequence.tokens) + shape.further_positions(depth)
+            if depth <= 0 or not budget or not self._reserve(sequence, positions):
                 continue
             table = sequence.tables[self.cache]
+            length = len(sequence.tokens) - shape.lead
             start = length - 1 if sequence.tail else table.computed
-            budget -= depth - 1 if self.parallel_drafting else 0
             end = min(length, start + budget)
             end = end if sequence.tail else self.cache.chunk_end(table, end)
             budget -= end - start
             # A window may have blocks for only some of the drafts.
-            granted.append(self.cache.reserve_most(table, length + depth - 1) + 1 - length if end == length else 0)
-            chunks[sequence] = draft_chunk(sequence, start, end, granted[-1], table, self.vocab_size, self.lead)
-            self.has_read(sequence, end + max(0, granted[-1] - 1))
+            granted.append(depth + self.cache.reserve_most(table, positions) - positions if end == length else 0)
+            chunks[sequence] = draft_chunk(sequence, start, end, granted[-1], table, shape)
+            self.has_read(sequence, shape.kept_after(end, granted[-1]))
         self._submitted = list(chunks)
         self.chunks_sent(chunks)
         return Drafting(list(chunks.values()), granted)
@@ -130,14 +143,13 @@ class ModelProposer:
     def has_read(self, sequence: Sequence, positions: int) -> None:
         table = sequence.tables[self.cache]
         table.computed = positions
-        self.cache.publish(table, sequence.hashes(self.cache.block_size)[self.lead :])
+        self.cache.publish(table, sequence.hashes(self.cache.block_size))
 
     def _reserve(self, sequence: Sequence, tokens: int) -> bool:
-        """With a `lead`, each of the drafter's blocks ends on a token of the target's next, and takes that hash."""
         cache = self.cache
         if cache in sequence.tables:
             return cache.reserve(sequence.tables[cache], tokens, chunk=1)
-        cached = cache.cached_prefix(sequence.reusable_hashes(cache.block_size)[self.lead :])
+        cached = cache.cached_prefix(sequence.reusable_hashes(cache.block_size))
         if fits := cache.cost(cached, tokens) <= cache.num_free:
             sequence.open_table(cache, cached, tokens)
         return fits
@@ -145,14 +157,13 @@ class ModelProposer:
 
 @dataclass
 class HeadProposer(ModelProposer):
-    """A head such as EAGLE-3, which also reads the target's hidden states. Those lie in the target's cache."""
+    """A head, which also reads the features that lie in the target's cache."""
 
     target_cache: KVCacheManager
 
     def submit(self, depths: dict[Sequence, int]) -> Drafting:
         work = super().submit(depths)
-        return work._replace(target_blocks=[each.tables[self.target_cache].blocks for each in self._submitted])
-
-    def has_read(self, sequence: Sequence, positions: int) -> None:
-        """What the head read with its own guessed hidden states is read again, even if the tokens were right."""
-        super().has_read(sequence, min(positions, sequence.committed - self.lead))
+        slots = []
+        for sequence, chunk in zip(self._submitted, work.chunks, strict=True):
+            slots += slots_of(sequence.tables[self.target_cache].blocks, self.cache.block_size, chunk.start, chunk.end)
+        return work._replace(feature_slots=slots)

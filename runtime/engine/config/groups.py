@@ -11,7 +11,6 @@ from runtime.checks import SEED, Check, check_flag, described, integer, number, 
 
 MAX_DEPTH = 16
 SCRIPTED = "scripted"  # the name of an emulated card's adapter
-_AUTO_DEPTH = 7
 # vLLM's scripts name a checkpoint's own scheme as `quantization`. Each of these begins with that scheme's name.
 _STORED_SCHEMES = ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "fp8", "modelopt")
 _COUNT = integer(1, 2**31 - 1)
@@ -142,7 +141,7 @@ class SpeculationOptions:
 
     draft_model: str | None = described(
         None,
-        "speculate with this model or EAGLE-3 head, the checkpoint's own head (mtp), or prompt lookup (ngram)",
+        "speculate with this model, EAGLE-3 or DFlash head, the checkpoint's own head (mtp), or prompt lookup (ngram)",
         _name,
     )
     num_speculative_tokens: int | str = described("auto", "drafts in a round, or auto", _auto_or(integer(0, MAX_DEPTH)))
@@ -156,13 +155,6 @@ class SpeculationOptions:
     drop_ratio: float | str = described(
         "auto", "the share of the least confident drafts to drop, or auto", _auto_or(number(0, 1))
     )
-
-    @property
-    def max_depth(self) -> int:
-        """The most drafts that a round can have."""
-        if self.draft_model is None:
-            return 0
-        return _AUTO_DEPTH if self.num_speculative_tokens == "auto" else int(self.num_speculative_tokens)
 
 
 @dataclass(frozen=True)

@@ -60,8 +60,10 @@ def _speculation(config: Any) -> Keywords:
     model = given.pop("model", None)
     if method in ("ngram", *_OWN_HEADS):
         model = "ngram" if method == "ngram" else "mtp"
-    elif method not in (None, "draft_model", "eagle3"):
-        raise ValueError(f"speculative_config's method must be draft_model, ngram, eagle3 or mtp, not {shown(method)}")
+    elif method not in (None, "draft_model", "eagle3", "dflash"):
+        raise ValueError(
+            f"speculative_config's method must be draft_model, ngram, eagle3, dflash or mtp, not {shown(method)}"
+        )
     if model is None:
         raise ValueError("speculative_config needs a model, or the method ngram or mtp")
     options = {"draft_model": model, "num_speculative_tokens": given.pop("num_speculative_tokens", "auto")}

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from runtime.executor.copier import Copier
 from runtime.executor.memory import MemoryInfo, memory_of
@@ -17,6 +18,7 @@ from runtime.kernels.interface import Kernels
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
 from runtime.model.drafters.adapter import Adapter
+from runtime.model.drafters.features import FeatureStore, Fuse, Fusion
 from runtime.model.graphs import Recorder
 from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.loading.lora import open_weights
@@ -63,6 +65,14 @@ class Device(ABC):
     def load_adapter(self, adapter: AdapterSpec, first: Stage, cache: KVCache) -> Adapter:
         weights = SafetensorsWeights(self.spec.model, self.torch_device, Path(adapter.weights_file).expanduser())
         return Adapter(first, cache, weights, adapter.like_layer, adapter.predicts_length, adapter.draft_vocab_size)
+
+    def fusing(self, fusion: Fusion, runner: Runner) -> Fuse:
+        """What makes a head's features from the runner's taps."""
+        return fusion
+
+    def feature_store(self, blocks: Tensor, layout: CacheLayout, head: ModelConfig) -> FeatureStore:
+        """The features in the blocks of a cache or of a host store."""
+        return FeatureStore(blocks[:, layout.features], head.hidden_size, head.dtype)
 
     def stored_block(self, layout: CacheLayout) -> KVLayout:
         """The shape in which a cache and its host store really keep one block."""

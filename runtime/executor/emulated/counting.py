@@ -154,7 +154,9 @@ class CountingKernels(Kernels):
         self._launch(Kernel(_row_bytes(qkv, qkv)))
         return qkv
 
-    def attention_for(self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int) -> Attention:
+    def attention_for(
+        self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int, causal: bool = True
+    ) -> Attention:
         self.recording.windows[batch.group] = window
         heads = query_heads(like_qkv, like_kv)
         head_dim = head_dim_of(like_kv)

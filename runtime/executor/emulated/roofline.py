@@ -1,5 +1,7 @@
 """A card's time for a stage's work: the sum of its kernels, each priced by its bytes and its arithmetic."""
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +12,8 @@ from runtime.executor.emulated.card import DECODE_ATTENTION, FP8_MATMUL, MATMUL,
 from runtime.executor.emulated.counting import AttentionKernel, CountingKernels, Kernel, Recording, matmul
 from runtime.kernels.interface import Batch
 from runtime.model.decoder import Stage
+from runtime.model.drafters.dflash import DFlashStage
+from runtime.model.drafters.features import Fusion
 from runtime.model.kv_cache import CacheLayout, KVCache
 from runtime.model.sharding import ShardedStage
 
@@ -28,6 +32,8 @@ _PENALTY_KERNELS = 4
 _RANKING_KERNELS = 10  # that leave a draft out of the ranking, and select the guesses
 _RUNNER_UP_KERNELS = 3  # that take a token out of the logits
 ROUND_KERNELS, ROUND_KERNELS_A_DRAFT = 59, 17  # with which a whole round finds its positions, slots and noise
+ROUND_KERNELS_A_BLOCK = 47  # in place of those for each draft
+_STORING_KERNELS, _GATHERING_KERNELS = 8, 3  # that find the slots of a head's features, to write and to read them
 _SECTOR_BYTES = 32  # the least that a scattered access moves
 
 
@@ -93,11 +99,49 @@ class Roofline:
 
         nothing = torch.empty(0, dtype=torch.int32)
         empty = nothing, nothing, nothing, nothing, nothing, nothing
-        batches = [Batch(*empty, max_query_len=0, group=group) for group in range(len(layout.groups))]
+        self.batches = [Batch(*empty, max_query_len=0, group=group) for group in range(len(layout.groups))]
         cache = KVCache(layout, torch.empty(0, *layout.block.block_shape, dtype=layout.block.dtype))
-        layer_caches = [cache.of_layer(layer) for layer in stage.layer_numbers]
-        self.recording = stage.kernels.recording = Recording()
-        stage.forward(stage.new_hidden(0), batches, layer_caches)
+        self.layer_caches = [cache.of_layer(layer) for layer in stage.layer_numbers]
+        self.recording = self._record(lambda: stage.forward(stage.new_hidden(0), self.batches, self.layer_caches))
+
+    def _record(self, work: Callable[[], object]) -> Recording:
+        assert isinstance(self._stage.kernels, CountingKernels)
+        recording = self._stage.kernels.recording = Recording()
+        work()
+        return recording
+
+    def _kernels_of(self, recording: Recording, rows: float, requests: float = 0) -> Cost:
+        total = Cost()
+        for kernel, count in recording.kernels.items():
+            if math.ceil(rows) in kernel.rows:
+                total = total.plus(self._priced(kernel, rows, requests), count)
+        return total
+
+    def fusing(self, fusion: Fusion) -> Callable[[float], Cost]:
+        """The cost, by rows, of making a head's features after a forward: copying the taps, fusing, and storing."""
+        taps = len(fusion.recipe.taps)
+        recording = self._record(lambda: fusion([self._stage.new_hidden(0)] * taps))
+
+        def cost(rows: float) -> Cost:
+            copies = Cost().plus(self._kernel(2 * rows * self._stream_bytes), 2 * taps + 2)
+            return self._kernels_of(recording, rows).plus(copies).plus(self._small_kernel, _STORING_KERNELS)
+
+        return cost
+
+    def reading(self) -> Callable[[float], Cost]:
+        """The cost, by rows, of a head's taking features from their store; and in DFlash, of caching their KV."""
+        stage = self._stage
+        recording = Recording()
+        if isinstance(stage, DFlashStage):
+            recording = self._record(
+                lambda: stage.store_context(stage.new_hidden(0), self.batches[0], self.layer_caches)
+            )
+
+        def cost(rows: float) -> Cost:
+            gathering = self._kernel(2 * rows * self._stream_bytes).plus(self._small_kernel, _GATHERING_KERNELS)
+            return self._kernels_of(recording, rows).plus(gathering)
+
+        return cost
 
     def _kernel(self, bytes_moved: float, operations: float = 0) -> Cost:
         return Cost(self._card.kernel_seconds(bytes_moved, operations), 1)
@@ -131,11 +175,7 @@ class Roofline:
 
     def forward(self, rows: int, requests: Requests) -> Cost:
         """The cost of the layers. `rows` includes a graph's padding."""
-        total = Cost()
-        live = float(requests.counts.sum())
-        for kernel, count in self.recording.kernels.items():
-            if rows in kernel.rows:
-                total = total.plus(self._priced(kernel, rows, live), count)
+        total = self._kernels_of(self.recording, rows, float(requests.counts.sum()))
         for attention, count in self.recording.attentions.items():
             total = total.plus(self._attention(attention, requests), count)
         if self._measured:
@@ -189,7 +229,8 @@ class Roofline:
 
     def round_bookkeeping(self, for_a_draft: bool) -> Cost:
         """The cost of a whole round's work on its integers: for one drafting step, or for the rest of the round."""
-        return Cost().plus(self._small_kernel, ROUND_KERNELS_A_DRAFT if for_a_draft else ROUND_KERNELS)
+        drafting = ROUND_KERNELS_A_BLOCK if self._stage.config.draft_block else ROUND_KERNELS_A_DRAFT
+        return Cost().plus(self._small_kernel, drafting if for_a_draft else ROUND_KERNELS)
 
     def around_an_adapter(self, rows: int, drafts: int) -> Cost:
         """The cost of an adapter's input matmul with its norm and its sum, and of its drafts' logprobs."""

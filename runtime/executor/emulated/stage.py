@@ -34,7 +34,7 @@ from runtime.model.sharding import ShardedStage
 from runtime.model.weight_shapes import WeightShapes
 
 Words = NDArray[Any]  # uint64
-_TOKEN, _CONTEXT = 0, 1  # the two columns of the residual stream
+TOKEN, CONTEXT = 0, 1  # the two columns of the residual stream
 _SPECIAL_TOKENS = 32
 _HOST_TABLE_ROWS = 2048
 
@@ -46,9 +46,20 @@ def _mix(x: Words) -> Words:
     return x ^ x >> 31
 
 
+def term_of(tokens: Words, positions: NDArray[Any]) -> Words:
+    """What each token adds to the context."""
+    return _mix(tokens + (positions.astype(np.uint64) + 1 << 32))
+
+
 def _uniform(x: Words) -> NDArray[np.float64]:
     """Turns hashes into numbers above 0 and below 1."""
     return ((x >> 12) + 0.5) / 2**52
+
+
+def hashes_of(contexts: Words, settings: NDArray[np.int32]) -> Words:
+    """The hash that decides the target's next token, after each context and under its sampling settings."""
+    noise = settings.view(np.uint64)[:, 0] * (settings[:, 3] != 0)  # the noise key, unless the temperature is 0
+    return _mix(contexts ^ noise)
 
 
 class _Contexts:
@@ -63,7 +74,7 @@ class _Contexts:
         first_rows = batch.query_starts.numpy()[: len(self._lengths)]
         self._positions = batch.positions.numpy()[: len(tokens)]
         self._starts = self._positions[first_rows]
-        terms = _mix(tokens + (self._positions.astype(np.uint64) + 1 << 32))
+        terms = term_of(tokens, self._positions)
         self._sums = terms.cumsum()
         self._of_earlier_rows = (self._sums - terms)[first_rows]
 
@@ -114,6 +125,7 @@ class EmulatedStage(Stage):
         self.final_norm = stage.final_norm
         if stage.embedding_on_host:
             self._host_table = torch.ones(_HOST_TABLE_ROWS, stage.config.hidden_size, dtype=stage.config.dtype)
+        self._first_layer = stage.layer_numbers.start
         self._shards = stage.shards if isinstance(stage, ShardedStage) else None
         self._is_adapter = ADAPTER_LAYER in stage.layer_numbers
         kv = cache.blocks[:, int(self._is_adapter), :, 0, :, 0].numpy().view(np.uint64)
@@ -123,7 +135,7 @@ class EmulatedStage(Stage):
         # Special tokens, and so the ends of answers, are at the very start of a vocabulary or at its very end.
         margin = min(vocab_size // 4, max(_SPECIAL_TOKENS, vocab_size // 50))
         self._ordinary_tokens = np.arange(margin, vocab_size - margin, dtype=np.int32)
-        self._sampled_contexts = np.empty(0, np.uint64)  # of the rows that `logits` was last given
+        self._sampled_rows = np.empty((0, 2), np.uint64)  # the stream that `logits` was last given
 
     def new_hidden(self, tokens: int) -> Tensor:
         return torch.empty(tokens, self.config.hidden_size, dtype=torch.int64)
@@ -139,43 +151,52 @@ class EmulatedStage(Stage):
         self.clock.launch(Cost(staged.nbytes / (self.clock.card.host_link_gb_s * 1e9), 2))
         return ids[:, None].repeat(1, 2)
 
+    def _launch_layers(self, rows: int, batch: Batch) -> Lengths:
+        """Takes the layers' time, and returns each request's rows."""
+        if isinstance(self._shards, EmulatedGroup):
+            self._shards.align()
+        query_lens = np.diff(batch.query_starts.numpy()).astype(np.int64)
+        requests = Requests.each_of(query_lens, batch.kv_lens.numpy().astype(np.int64))
+        self.clock.launch(self.roofline.forward(rows, requests))
+        return query_lens
+
     def forward(
         self, hidden: Tensor, batches: Sequence[Batch], cache: Sequence[LayerCache], taps: Mapping[int, Tensor] = {}
     ) -> Tensor:
-        if isinstance(self._shards, EmulatedGroup):
-            self._shards.align()
-        query_lens = np.diff(batches[0].query_starts.numpy()).astype(np.int64)
-        requests = Requests.each_of(query_lens, batches[0].kv_lens.numpy().astype(np.int64))
-        self.clock.launch(self.roofline.forward(len(hidden), requests))
+        query_lens = self._launch_layers(len(hidden), batches[0])
         stream = hidden.numpy().view(np.uint64)[: query_lens.sum()]
-        contexts = _Contexts(stream[:, _TOKEN], batches[0], query_lens)
+        contexts = _Contexts(stream[:, TOKEN], batches[0], query_lens)
         has_context = self.embedding is None
         for group, window in self._windows.items():
             own = contexts.through(batches[group], self._keys, self._values, window)
             # The context stays right only if this group agrees with all groups and stages before it.
-            stream[:, _CONTEXT] = own + 3 * (own - stream[:, _CONTEXT]) if has_context else own
+            stream[:, CONTEXT] = own + 3 * (own - stream[:, CONTEXT]) if has_context else own
             has_context = True
+        for layer, tap in taps.items():
+            if layer >= self._first_layer:
+                tap[: len(hidden)] = hidden
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns zeros on untouched pages, which cost the host nothing unless logprobs are asked for."""
         self.clock.launch(self.roofline.head(len(hidden)))
-        self._sampled_contexts = hidden.numpy().view(np.uint64)[:, _CONTEXT]
+        self._sampled_rows = hidden.numpy().view(np.uint64)
         zeros = mmap.mmap(-1, 4 * len(hidden) * self.config.vocab_size, flags=mmap.MAP_PRIVATE)
         return torch.frombuffer(zeros, dtype=torch.float32).view(len(hidden), -1)
 
     def _hashes(self, settings: Tensor) -> Words:
         """The hash that decides the target's token, for each row of the last logits."""
-        words = settings.numpy()
-        noise = words.view(np.uint64)[:, 0] * (words[:, 3] != 0)  # the noise key, unless the temperature is 0
-        return _mix(self._sampled_contexts ^ noise)
+        return hashes_of(self._sampled_rows[:, CONTEXT], settings.numpy())
+
+    def _tokens_of(self, hashes: Words) -> NDArray[np.int32]:
+        return self._ordinary_tokens[hashes % len(self._ordinary_tokens)]
 
     def sample(self, logits: Tensor, settings: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
         whole_rows = sum(needs_whole_logits(rule, MOST_CANDIDATES) for rule in rules) if self._shards else 0
         self.clock.launch(self.roofline.sampling(len(settings), whole_rows))
         if self.clock.graph_launched_at is not None:  # Only a whole round samples inside a graph.
             self.clock.launch(self.roofline.round_bookkeeping(for_a_draft=False))
-        return torch.from_numpy(self._ordinary_tokens[self._hashes(settings) % len(self._ordinary_tokens)])
+        return torch.from_numpy(self._tokens_of(self._hashes(settings)))
 
     def sample_drafts(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
         rows = len(settings)

@@ -16,7 +16,7 @@ import torch
 from runtime.errors import warn_once
 from runtime.executor.processes.records import encode
 from runtime.executor.proofs.findings import Finding
-from runtime.executor.spec import ExecutorSpec, RankPlacement
+from runtime.executor.spec import ExecutorSpec, PoolTarget, RankPlacement
 from runtime.model.config import ModelConfig
 from runtime.model.loading.files import Files
 from runtime.stored import Format
@@ -68,13 +68,15 @@ def workload_of(spec: ExecutorSpec, placement: RankPlacement) -> tuple[object, .
         spec,
         model=_shape_of(spec.model),
         draft=draft and _shape_of(draft),
+        head=spec.head and _shape_of(spec.head),
+        drafts_for=spec.drafts_for and PoolTarget(_shape_of(spec.target), 1, 0),
         limits=replace(spec.limits, kv_cache_tokens=None, gpu_memory_utilization=0, sharing_replicas=1),
         load_format=spec.load_format if spec.model.scheme else "",
         adapter=spec.adapter and spec.adapter._replace(weights_file=""),
         host_tokens=min(spec.host_tokens, 1),
         kv_tokens=None,
     )
-    return spec, stage, shard if spec.model.scheme else 0
+    return spec, stage, shard if spec.model.scheme else min(shard, bool(spec.head))
 
 
 class CachedFindings:

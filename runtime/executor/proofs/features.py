@@ -16,7 +16,7 @@ from runtime.executor.proofs.measuring import TOLERANCES, Results, compared, dif
 from runtime.executor.proofs.stand_in import MOST_REQUESTS
 from runtime.executor.spec import ExecutorSpec
 from runtime.model.chunk import Chunk, RoundRow
-from runtime.model.drafters.features import FeatureStage
+from runtime.model.drafters.head import AutoregressiveStage
 from runtime.model.graphs import Recorder, Replay
 from runtime.model.runner import Runner, warm_up_rows
 from runtime.model.sampling.rule import SamplingRule
@@ -96,7 +96,7 @@ class ModelProofs:
         chunks = runner.scratch_chunks(requests, min(rows // requests, runner.stage.config.context))
         chunks = [chunk._replace(tokens=[seed + 1, *chunk.tokens[1:]]) for chunk in chunks]
         hidden = runner.scratch_hidden(requests * len(chunks[0].tokens)) + seed
-        if isinstance(runner.stage, FeatureStage):  # Its features are an input too, which a forward may overwrite.
+        if isinstance(runner.stage, AutoregressiveStage):  # Its features are an input too, and are overwritten.
             runner.stage.features[: len(hidden)] = hidden
         return _forward(runner, chunks, hidden)
 
@@ -117,7 +117,7 @@ class ModelProofs:
         for runner in self._runners:
             runner.cache.blocks.zero_()
         target_chunks = model.runner.scratch_chunks(count, length + depth)
-        draft_chunks = model.drafter.runner.scratch_chunks(count, length + depth)
+        draft_chunks = model.drafter.runner.scratch_chunks(count, length + (draft.draft_block or depth))
         rows = []
         for row, (own, drafters) in enumerate(zip(target_chunks, draft_chunks, strict=True)):
             rule = SamplingRule(noise_seed=seed * count + row, temperature=1.0)

@@ -52,7 +52,7 @@ class Prover:
         again: bool = False,
     ) -> None:
         self._spec = spec
-        self._placement = placement._replace(device=str(device), host_fd=None)
+        self._placement = placement._replace(device=str(device), host_fd=None, target_host_fd=None)
         self._identity = identity
         self._exchange = exchange
         self._again = again

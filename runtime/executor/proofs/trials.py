@@ -177,7 +177,7 @@ class _Attention(Trial[cases.AttentionCase]):
             self.flops += 4 * queries * min(start + queries / 2, case.window or 2**31) * heads.heads * heads.head_dim
 
     def arguments(self, kernels: Kernels) -> Arguments:
-        return self._batch, self._qkv, self._kv, self.case.scale, self.case.window
+        return self._batch, self._qkv, self._kv, self.case.scale, self.case.window, self.case.causal
 
     def cold_arguments(self, kernels: Kernels) -> Arguments:
         batch, qkv, kv, *others = self.arguments(kernels)

@@ -53,7 +53,7 @@ def launches_for(case: AttentionCase, gpu: Gpu, batch_invariant: bool) -> list[L
 
 
 def _whole_prompts(
-    flash: Callable[..., Tensor], batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int
+    flash: Callable[..., Tensor], batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, *_: object
 ) -> Attention:
     kv_heads = like_kv.shape[2]
     starts = batch.query_starts

@@ -98,6 +98,7 @@ def _invariant_attention(
     HEAD_WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
+    CAUSAL: tl.constexpr,
     SPAN: tl.constexpr,
     STRIPES: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -136,7 +137,8 @@ def _invariant_attention(
             first = (own // SPAN * STRIPES + stripe) * SPAN + own % SPAN
             keys = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
             k, v = load_keys(q, head_keys, table, block_stride, keys, end, KV_HEADS, BLOCK_SIZE, HEAD_DIM, HEAD_WIDTH)
-            scores = visible_scores(tl.dot(q, tl.trans(k), input_precision="ieee"), keys, positions, WINDOW) * SCALE
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+            scores = visible_scores(scores, keys, positions, end, WINDOW, CAUSAL) * SCALE
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights = tl.exp2(scores - new_peak[:, None])
             decay = tl.exp2(peak - new_peak)
@@ -196,7 +198,7 @@ def _merge_stripes(
 
 
 def invariant_attention(
-    batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int, gpu: Gpu, launch: Launch
+    batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int, causal: bool, gpu: Gpu, launch: Launch
 ) -> Attention:
     """Plans the batch's work items, and returns the function that each layer calls to attend."""
     _, _, kv_heads, block_size, head_width = like_kv.shape
@@ -204,7 +206,8 @@ def invariant_attention(
     constants |= {"SPAN": SPAN, "STRIPES": STRIPES, "enable_fp_fusion": False}
     group, head_dim = constants["GROUP"], constants["HEAD_DIM"]
     tile = launch.rows // group
-    items = plan_work_items(batch, tile, launch.keys, window, shares_for(kv_heads, gpu), SPAN, STRIPES, striped=True)
+    shares = shares_for(kv_heads, gpu)
+    items = plan_work_items(batch, tile, launch.keys, window, causal, shares, SPAN, STRIPES, striped=True)
     row_groups = min(16, triton.cdiv(min(launch.rows, batch.max_query_len * group), 2))
 
     def attend(qkv: Tensor, kv: Tensor) -> Tensor:
@@ -219,6 +222,7 @@ def invariant_attention(
             HEAD_WIDTH=head_width,
             KEYS=launch.keys,
             WINDOW=window,
+            CAUSAL=causal,
             num_warps=launch.warps,
             num_stages=launch.stages,
             maxnreg=255,

@@ -97,10 +97,12 @@ def load_keys(
 
 
 @triton.jit
-def visible_scores(scores: tl.tensor, keys: tl.tensor, positions: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
-    visible = keys[None, :] <= positions[:, None]
+def visible_scores(
+    scores: tl.tensor, keys: tl.tensor, positions: tl.tensor, end: tl.tensor, WINDOW: tl.constexpr, CAUSAL: tl.constexpr
+) -> tl.tensor:
+    visible = keys[None, :] <= positions[:, None] if CAUSAL else keys[None, :] < end
     if WINDOW:
-        visible &= keys[None, :] > positions[:, None] - WINDOW
+        visible = visible & (keys[None, :] > positions[:, None] - WINDOW)
     return tl.where(visible, scores, float("-inf"))
 
 
@@ -132,16 +134,17 @@ def _attend(
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
     CAUSAL: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Folds keys [start, end) into the online softmax. Unless CAUSAL, they are whole tiles that every row sees."""
+    """Folds keys [start, end) into the online softmax. Unless MASKED, they are whole tiles that every row sees."""
     for first in range(start, end, KEYS):
         keys = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
         k, v = load_keys(
-            q, head_keys, table, block_stride, keys, end if CAUSAL else None, KV_HEADS, BLOCK_SIZE, HEAD_DIM, HEAD_WIDTH
+            q, head_keys, table, block_stride, keys, end if MASKED else None, KV_HEADS, BLOCK_SIZE, HEAD_DIM, HEAD_WIDTH
         )
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if CAUSAL:
-            scores = visible_scores(scores, keys, positions, WINDOW)
+        if MASKED:
+            scores = visible_scores(scores, keys, positions, end, WINDOW, CAUSAL)
         new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
         weights = tl.exp2(scores * SCALE - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
@@ -166,6 +169,7 @@ def _paged_attention(
     HEAD_WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
+    CAUSAL: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -199,11 +203,11 @@ def _paged_attention(
         diagonal = tl.maximum(start, tl.minimum(end, first_position + 1) // KEYS * KEYS)
         out, peak, total = _attend(
             out, peak, total, q, positions, head_keys, table, block_stride, start, diagonal,
-            SCALE, KV_HEADS, BLOCK_SIZE, HEAD_DIM, HEAD_WIDTH, KEYS, WINDOW, False,
+            SCALE, KV_HEADS, BLOCK_SIZE, HEAD_DIM, HEAD_WIDTH, KEYS, WINDOW, CAUSAL, False,
         )  # fmt: skip
     out, peak, total = _attend(
         out, peak, total, q, positions, head_keys, table, block_stride, diagonal, end,
-        SCALE, KV_HEADS, BLOCK_SIZE, HEAD_DIM, HEAD_WIDTH, KEYS, WINDOW, True,
+        SCALE, KV_HEADS, BLOCK_SIZE, HEAD_DIM, HEAD_WIDTH, KEYS, WINDOW, CAUSAL, True,
     )  # fmt: skip
 
     out, log_total = normalised(out, peak, total)
@@ -271,7 +275,7 @@ def shares_for(kv_heads: int, gpu: Gpu) -> int:
 
 
 def paged_attention(
-    batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int, gpu: Gpu, launch: Launch
+    batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int, causal: bool, gpu: Gpu, launch: Launch
 ) -> Attention:
     """Plans the batch's work items, and returns the function that each layer calls to attend."""
     _, _, kv_heads, block_size, head_width = like_kv.shape
@@ -279,7 +283,9 @@ def paged_attention(
     group, head_dim = constants["GROUP"], constants["HEAD_DIM"]
     tile = launch.rows // group
     shares = shares_for(kv_heads, gpu)
-    items = plan_work_items(batch, tile, launch.keys, window, shares, _LEAST_SHARE, _MOST_SPLITS.value, striped=False)
+    items = plan_work_items(
+        batch, tile, launch.keys, window, causal, shares, _LEAST_SHARE, _MOST_SPLITS.value, striped=False
+    )
     log_totals = like_kv.new_empty(items.most_split, kv_heads, launch.rows, dtype=torch.float32)
     partials = log_totals.new_empty(*log_totals.shape, head_dim)
     row_groups = min(16, triton.cdiv(min(launch.rows, batch.max_query_len * group), 4))
@@ -298,6 +304,7 @@ def paged_attention(
             HEAD_WIDTH=head_width,
             KEYS=launch.keys,
             WINDOW=window,
+            CAUSAL=causal,
             num_warps=launch.warps,
             num_stages=launch.stages,
             maxnreg=255,  # Left to itself, ptxas may spill a few registers to fit one more program.

@@ -61,6 +61,7 @@ def _plan_work_items(
     TILE: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
+    CAUSAL: tl.constexpr,
     LEAST_SHARE: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
     STRIPED: tl.constexpr,
@@ -106,7 +107,7 @@ def _plan_work_items(
     remaining = tl.load(query_starts + request + 1) - first_token
     tokens = tl.minimum(remaining, TILE)
     first_position = tl.load(kv_lens + request) - remaining
-    visible = first_position + tokens
+    visible = first_position + (tokens if CAUSAL else remaining)
     skipped = tl.maximum(first_position + 1 - WINDOW, 0) // KEYS if WINDOW else 0  # steps before the window
     steps = tl.cdiv(visible, KEYS) - skipped
     tl.store(item + FIRST_TOKEN, first_token)
@@ -124,7 +125,15 @@ def _plan_work_items(
 
 
 def plan_work_items(
-    batch: Batch, tile: int, keys: int, window: int, shares: int, least_share: int, most_splits: int, striped: bool
+    batch: Batch,
+    tile: int,
+    keys: int,
+    window: int,
+    causal: bool,
+    shares: int,
+    least_share: int,
+    most_splits: int,
+    striped: bool,
 ) -> WorkItems:
     """Plans a batch with tiles of `tile` tokens, and splits that begin on multiples of `keys`.
 
@@ -137,6 +146,6 @@ def plan_work_items(
     rows = batch.kv_lens.new_empty(tiles - 1 + most_split, FIELDS.value, dtype=torch.int32)
     by_request = batch.query_starts, batch.kv_lens, batch.table_starts
     _plan_work_items[(len(rows),)](
-        rows, *by_request, requests, shares, tile, keys, window, least_share, most_splits, striped
+        rows, *by_request, requests, shares, tile, keys, window, causal, least_share, most_splits, striped
     )
     return WorkItems(rows, most_split)

@@ -3,7 +3,7 @@
 A new kind of drafter subclasses `DraftModel`, and gets a row in `DRAFTERS` in `executor/loading.py`.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from runtime.model.chunk import Chunk, Drafting, Proposal
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Stage
 from runtime.model.drafters.branches import guess
+from runtime.model.drafters.features import FeatureStore
 from runtime.model.drafters.vocabulary import DraftVocabulary, draft_vocabulary_for
 from runtime.model.kv_cache import KVCache
 from runtime.model.loading.weights import Weights
@@ -21,13 +22,15 @@ from runtime.model.runner import Runner
 from runtime.model.staging import Download
 from runtime.paged_kv.groups import without_copies
 
+RoundTables = Callable[[Tensor, int], list[Batch]]  # a cache's batches for that many positions from each start
+
 
 class Target(NamedTuple):
-    """The target's stage on a drafter's own rank."""
+    """What a drafter has of its target."""
 
-    stage: Stage
-    cache: KVCache
-    taps: Mapping[int, Tensor]  # by layer. Looking a layer up makes every forward copy that layer's input there
+    config: ModelConfig
+    stage: Stage | None  # on the drafter's own rank. A pool's draft worker has none
+    features: FeatureStore | None  # for a head, unless a pipeline's last stage has them
 
 
 class DraftContext(NamedTuple):
@@ -38,31 +41,29 @@ class DraftContext(NamedTuple):
     kernels: Kernels
     open_weights: Callable[[ModelConfig], Weights]
     new_runner: Callable[[Stage, KVCache], Runner]
-    target_vocab_size: int
     most_rows: int  # in any forward
-    target: Target | None  # None in a pool's draft worker
+    target: Target
 
 
 class DraftModel:
     """A whole model as a drafter. It needs nothing of its target but tokens."""
 
-    take_taps: Callable[[Batch], None] | None = None  # what must follow each of the target's forwards
-
     def __init__(self, runner: Runner, vocabulary: DraftVocabulary | None = None) -> None:
         self.runner = runner
-        self.vocabulary = vocabulary
+        assert runner.stage.head is not None
+        has_values = runner.stage.head.weights.numel() > 0  # An emulated card's head has no rows to keep up to date.
+        self.vocabulary = vocabulary if has_values else None
 
     @classmethod
     def load(cls, context: DraftContext) -> "DraftModel":
         """A draft model with more padding in its vocabulary than its target has samples only the target's tokens."""
         config = context.config
         stage = Stage(config, context.open_weights(config), context.kernels)
-        tokens = range(min(config.vocab_size, context.target_vocab_size))
+        tokens = range(min(config.vocab_size, context.target.config.vocab_size))
         assert stage.head is not None
         stage.head = stage.kernels.first_outputs(stage.head, len(tokens))
         vocabulary = draft_vocabulary_for(stage, config.covered_tokens, tokens)
-        has_values = stage.head.weights.numel() > 0  # An emulated card's head has no rows to keep up to date.
-        return cls(context.new_runner(stage, context.cache), vocabulary if has_values else None)
+        return cls(context.new_runner(stage, context.cache), vocabulary)
 
     def target_changed(self, changed: Collection[str]) -> None:
         """Takes up the new values of the target's `changed` tensors, if the drafter has any of those."""
@@ -72,17 +73,25 @@ class DraftModel:
         if self.vocabulary:
             self.vocabulary.cover(tokens)
 
-    def start_round(self, tokens: Tensor, batches: list[Batch], target_batches: Callable[[], list[Batch]]) -> Tensor:
-        """The first forward of a whole round. `target_batches` gives the same positions in the target's cache."""
-        return self.runner.forward_on_device(tokens, batches)
+    def warm_up_forward(self, chunks: Sequence[Chunk], hidden: Tensor) -> Tensor:
+        """Launches every kernel that drafting does, on made-up rows."""
+        return self.runner.forward(chunks, hidden=hidden)
+
+    def start_round(self, tokens: Tensor, start: Tensor, tables: RoundTables, target_tables: RoundTables) -> Tensor:
+        """A whole round's first forward, which reads `tokens`, [sequences, reading], from each one's `start`.
+
+        Returns the stream of the rows from which drafts are sampled, [sequences, drafts, hidden_size].
+        """
+        hidden = self.runner.forward_on_device(tokens.flatten(), tables(start, tokens.shape[1]))
+        return hidden.unflatten(0, tokens.shape)[:, -1:]
 
     def continue_round(self, tokens: Tensor, batches: list[Batch], last_hidden: Tensor) -> Tensor:
         """A later forward of a whole round, on one draft for each sequence."""
         return self.runner.forward_on_device(tokens, batches)
 
-    def _forward(self, drafting: Drafting, chunks: dict[int, Chunk], last_samples: Tensor | None) -> Tensor:
-        """One drafting step. `chunks` are keyed by their index in `drafting`."""
-        return self.runner.forward(list(chunks.values()), last_samples)
+    def _forward(self, drafting: Drafting, chunks: list[Chunk], last_samples: Tensor | None) -> Tensor:
+        """One drafting step. The first has no `last_samples`."""
+        return self.runner.forward(chunks, last_samples)
 
     def draft(self, drafting: Drafting) -> Callable[[], list[Proposal]]:
         """Launches all the steps, and returns a function that waits for each chunk's drafts."""
@@ -100,7 +109,7 @@ class DraftModel:
         probabilities = []
         while chunks:
             last_samples = tokens[-1] if tokens else None
-            hidden = self._forward(drafting, chunks, last_samples)
+            hidden = self._forward(drafting, list(chunks.values()), last_samples)
             sampling = [(owner, chunk) for owner, chunk in chunks.items() if chunk.sampled]
             if drafting.guesses and not tokens:  # Each guess then goes on as a further owner, whose first token it is.
                 sampled, chances, branches = guess(self.runner, drafting, hidden)

@@ -1,4 +1,4 @@
-"""Qwen3.5's multi-token head, a drafter that reads features. It is wired as in vLLM and SGLang:
+"""Qwen3.5's multi-token head, which makes one draft a forward. It is wired as in vLLM and SGLang:
 
 features = final_norm(the target's last hidden states)
 x = layer(fc([norm(embedding), norm(features)]));  the next features = norm(x);  logits = the target's head(norm(x))
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from runtime.kernels.interface import Norm
 from runtime.model.config import FeatureRecipe, LayerKind, ModelConfig
-from runtime.model.drafters.features import FeatureStage
+from runtime.model.drafters.head import AutoregressiveStage
 from runtime.model.families import FAMILIES
 from runtime.model.layers import Layer
 from runtime.model.loading.checkpoint import TABLES
@@ -45,7 +45,7 @@ def mtp_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     return {f"{MTP_PREFIX}.{name}": shape for name, shape in (shapes | {"fc.weight": (hidden, 2 * hidden)}).items()}
 
 
-class MtpStage(FeatureStage):
+class MtpStage(AutoregressiveStage):
     target_tensors = (*TABLES, MTP_PREFIX)
 
     def _load_own_weights(self, weights: Weights) -> None:

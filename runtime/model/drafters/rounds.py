@@ -80,6 +80,7 @@ class Rounds:
         self._target = target
         self._drafter = drafter
         self._lead = draft.lead
+        self._drafts_a_block = draft.draft_block > 0
         self._reading = draft.usual_reading(max_depth)
         self._draft_vocab_size = draft.vocab_size
         self._most_gained = max_depth + 1
@@ -96,7 +97,8 @@ class Rounds:
         # Each sequence's tokens from the last round. A further row stays zero, for sequences that were not in it.
         self._sampled = zeros(MOST_SEQUENCES + 1, self._most_gained)
         self._gained = zeros(MOST_SEQUENCES + 1)
-        self._counting = torch.arange(max(self._most_gained, self._reading), dtype=torch.int32, device=target.device)
+        most_rows = max(self._most_gained, self._reading, draft.draft_block)  # of one sequence, in any forward
+        self._counting = torch.arange(most_rows, dtype=torch.int32, device=target.device)
         self._graphs: dict[int, list[tuple[int, Replay]]] = {}  # by depth: each graph's sequences, in rising order
 
     def capture(self, max_sequences: int, max_tokens: int, depths: Iterable[int], record: Recorder) -> None:
@@ -173,17 +175,16 @@ class Rounds:
         return _Tables(self._packed[self._tables_at :], starts, is_live, runner.block_sizes, self._counting)
 
     def _draft(self, rows: _Rows, settings: Tensor, target_tables: _Tables) -> tuple[list[Tensor], ...]:
-        """Returns three lists by step: the drafter's tokens, their probabilities' bits, and the drafts to verify."""
+        """Returns the drafter's tokens, their probabilities' bits, and the drafts to verify, each as its columns."""
         runner = self._drafter.runner
-        reading = self._reading
         tables = self._tables(runner, rows.draft_table_starts, rows.is_live)
         length = rows.length - self._lead
         highest_token = self._draft_vocab_size - 1
-        start = length - reading
-        recent = rows.recent.clamp(max=highest_token).flatten()
-        target_batches = partial(target_tables.batches, start, reading)
-        hidden = self._drafter.start_round(recent, tables.batches(start, reading), target_batches)
-        hidden = hidden[reading - 1 :: reading].contiguous()
+        recent = rows.recent.clamp(max=highest_token)
+        hidden = self._drafter.start_round(recent, length - self._reading, tables.batches, target_tables.batches)
+        if self._drafts_a_block:
+            return self._sample_block(hidden, rows, settings)
+        hidden = hidden[:, 0].contiguous()
         own_tokens = []
         probabilities = []
         drafts = list[Tensor]()
@@ -198,6 +199,17 @@ class Rounds:
             drafts.append(hint.where(probability < overrules_below, token))
             overrules_below = overrules_below * (drafts[-1] == hint)
         return own_tokens, probabilities, drafts
+
+    def _sample_block(self, hidden: Tensor, rows: _Rows, settings: Tensor) -> tuple[list[Tensor], ...]:
+        """As `_draft`, for a drafter whose one forward has a row for every draft."""
+        stage = self._drafter.runner.stage
+        count, depth = rows.hints.shape
+        logits = stage.logits(hidden[:, :depth].flatten(0, 1).contiguous())
+        by_sequence = settings[:depth].transpose(0, 1).flatten(0, 1).contiguous()
+        tokens, probabilities = (each.view(count, depth) for each in stage.sample_drafts(logits, by_sequence))
+        takes_hint = (probabilities < rows.overrules_below[:, None]) | (tokens == rows.hints)
+        drafts = rows.hints.where(takes_hint.cumprod(1) > 0, tokens)
+        return tuple(list(each.unbind(1)) for each in (tokens, probabilities.view(torch.int32), drafts))
 
     def _run(self, count: int, depth: int) -> None:
         rows = self._caught_up(self._rows(count), depth)

@@ -36,8 +36,9 @@ def canonical_name(stored: str) -> str:
     bare = re.sub(r"^((model|language_model|text_model)\.)+", "", stored)
     bare = re.sub(r"_proj(_scale(_inv)?)?$", r"_proj.weight\1", bare)
     bare = re.sub(r"\.(A_log|dt_bias)$", r".\1.weight", bare)
-    bare = re.sub(r"^midlayer\.", "layers.0.", bare)  # EAGLE-3's authors call a head's layer so.
-    if tap := re.fullmatch(r"aux_norm_(low|mid|high)\.weight", bare):  # SGLang once called an EAGLE-3 head's norms so.
+    bare = re.sub(r"^midlayer\.", "layers.0.", bare)  # This and the rest are other names for a head's tensors.
+    bare = {"encoder.fc.weight": "fc.weight", "encoder.output_norm_enc.weight": "hidden_norm.weight"}.get(bare, bare)
+    if tap := re.fullmatch(r"aux_norm_(low|mid|high)\.weight", bare):
         bare = f"fc_norm.{('low', 'mid', 'high').index(tap[1])}.weight"
     return bare if bare.startswith("lm_head") else f"model.{bare}"
 

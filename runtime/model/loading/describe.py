@@ -69,7 +69,7 @@ def load_config(
                 model = base_model_of(folder)
                 folder = locate(model)
     fields = read_fields(model, folder)
-    if reads_features(fields):
+    if head_kind(fields):
         raise ValueError(f"{model} only drafts, from another model's hidden states; give it as draft_model")
     config = describe(model, folder, fields, max_model_len, longest, kv_cache_dtype, load_format)
     if load_format != "dummy" and rules.refuses_unread_tensors:
@@ -93,10 +93,12 @@ def read_fields(model: str, folder: Path) -> dict[str, Any]:
     return read_json(path)
 
 
-def reads_features(fields: dict[str, Any]) -> bool:
-    """Whether a config.json's `fields` describe a drafter that needs its target's hidden states."""
+def head_kind(fields: dict[str, Any]) -> str | None:
+    """The kind of head that a config.json's `fields` describe, as `speculators` calls it; None for a whole model."""
     named = str(fields.get("architectures")).lower()
-    return "speculators_model_type" in fields or "draft_vocab_size" in fields or "eagle3" in named
+    kinds = [kind for kind in ("dspark", "dflash2", "dflash", "eagle3") if kind in named]
+    kinds += ["dflash"] * ("dflash_config" in fields) + ["eagle3"] * ("draft_vocab_size" in fields)
+    return str(fields["speculators_model_type"]) if "speculators_model_type" in fields else next(iter(kinds), None)
 
 
 def describe(

@@ -9,6 +9,7 @@ from torch import Tensor
 from runtime.kernels.interface import Kernels, Penalised
 from runtime.model.chunk import Chunk
 from runtime.model.staging import resolve, upload
+from runtime.paged_kv.block_pool import slots_of
 
 Row = tuple[Chunk, int]  # a row of logits: its chunk, and the position of the token that is sampled from it
 
@@ -30,9 +31,7 @@ class TokenHistory:
         size = self.tokens.shape[1]
         for chunk in chunks:
             if chunk.sampled and chunk.rule.reads_token_ids:
-                blocks = chunk.blocks
-                positions = range(chunk.start - len(chunk.history), chunk.end)
-                slots.extend([blocks[position // size] * size + position % size for position in positions])
+                slots.extend(slots_of(chunk.blocks, size, chunk.start - len(chunk.history), chunk.end))
                 tokens.extend(chunk.history)
                 tokens.extend(chunk.tokens)
         if slots:
