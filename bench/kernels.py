@@ -18,7 +18,7 @@ from runtime.executor.proofs.measuring import ceilings_of, seconds_each
 from runtime.executor.proofs.site import Site
 from runtime.executor.proofs.trials import TRIALS
 from runtime.kernels import cases, kernels_for
-from runtime.kernels.interface import CELL_POSITIONS, PLAIN, DeltaShape, Kernels, Numerics
+from runtime.kernels.interface import CELL_POSITIONS, PLAIN, AttentionRule, DeltaShape, Kernels, Numerics, Routing
 from runtime.kernels.quantised import WHOLE_ROW, WeightFormat
 from runtime.model.loading.formats import INT4
 from runtime.model.loading.schemes import INT8
@@ -73,7 +73,7 @@ def _work(shapes: Shapes) -> Iterator[tuple[str, cases.Case, Any]]:
     heads = shapes.heads
     for requests, keys, queries in shapes.attention:
         rows = cases.bucket(queries * heads.group, cases.ATTENTION_ROWS)
-        case = cases.AttentionCase(rows, heads, heads.head_dim**-0.5)
+        case = cases.AttentionCase(rows, heads, AttentionRule(heads.head_dim**-0.5))
         yield f"attention, {requests} × {keys} keys, queries: {queries}", case, [(keys - queries, queries)] * requests
     for name, format in _FORMATS.items():
         for rows in shapes.rows:
@@ -86,7 +86,7 @@ def _work(shapes: Shapes) -> Iterator[tuple[str, cases.Case, Any]]:
     count, chosen, hidden, inner = shapes.experts
     matrices = cases.MatrixShape(2 * inner, hidden), cases.MatrixShape(hidden, inner)
     for tokens in shapes.rows:
-        experts = cases.ExpertsCase(cases.bucket(tokens, cases.EXPERT_TOKENS), DTYPE, count, chosen, *matrices)
+        experts = cases.ExpertsCase(cases.bucket(tokens, cases.EXPERT_TOKENS), DTYPE, count, Routing(chosen), *matrices)
         yield f"experts, tokens: {tokens}", experts, tokens
     delta = shapes.delta
     block_bytes = 4 * delta.value_heads * max(delta.head_state, CELL_POSITIONS * delta.record)

@@ -54,7 +54,7 @@ class EveryVariant(TritonKernels):
             variants = [each for each in self.variants(case)[:-1] if each.name != "grouped matmul"]
             results = [variant.run(*arguments) for variant in variants]
             if case.operation == "attention_for":
-                return lambda qkv, kv: [attend(qkv, kv) for attend in results][-1]
+                return lambda *inputs: [attend(*inputs) for attend in results][-1]
             return results[0]
 
         return run_all
@@ -143,7 +143,8 @@ def main():
         numerics = Numerics("batch_invariant" in settings, fp8_activations=True)
         kernels = (EveryVariant if "every variant" in settings else TritonKernels)(META, numerics)
         kernels.gpu = Gpu(132, *divmod(int(sys.argv[1]), 10))
-        stage = Stage(config, DummyWeights(config, META), kernels, range(config.layers - 2, config.layers))
+        first = min(config.most_stages - 1, config.layers - (3 if "nemotron" in folder else 2))  # one of each kind
+        stage = Stage(config, DummyWeights(config, META), kernels, range(first, config.layers))
         if "every variant" in settings:
             compile_what_only_start_up_runs(kernels, config)
         runner = Runner(stage, KVCache.allocate(CacheLayout(config, 16, stage.layer_numbers), 65536, META))

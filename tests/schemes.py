@@ -91,6 +91,45 @@ def fp8(block=None, by_output=False):
     return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}, write
 
 
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def _e2m1(weights, scales, group):
+    """The nearest codes, two to a byte, and the weights that they stand for."""
+    spread = scales.repeat_interleave(group, dim=-1)
+    nearest = ((weights / spread).abs()[..., None] - E2M1).abs().argmin(-1)
+    codes = nearest + 8 * (weights < 0)
+    return (codes[..., 0::2] | codes[..., 1::2] << 4).byte(), E2M1[nearest] * weights.sign() * spread
+
+
+def nvfp4(tool):
+    def write(weights):
+        factor = weights.abs().max() / 6 / 448
+        scales = (weights.unflatten(-1, (-1, 16)).abs().amax(-1) / 6 / factor).to(torch.float8_e4m3fn)
+        packed, exact = _e2m1(weights, scales.float() * factor, 16)
+        if tool == "modelopt":
+            return {
+                "weight": packed,
+                "weight_scale": scales,
+                "weight_scale_2": factor,
+                "input_scale": factor + 0,
+            }, exact
+        return {"weight_packed": packed, "weight_scale": scales, "weight_global_scale": 1 / factor[None]}, exact
+
+    if tool == "modelopt":
+        return {"quant_method": "modelopt", "quant_algo": "NVFP4"}, write
+    return compressed_settings("nvfp4-pack-quantized", type="float", num_bits=4, strategy="tensor_group"), write
+
+
+def mxfp4():
+    def write(weights):
+        exponents = (weights.unflatten(-1, (-1, 32)).abs().amax(-1) / 6).log2().ceil()
+        packed, exact = _e2m1(weights, exponents.exp2(), 32)
+        return {"weight_packed": packed, "weight_scale": (exponents + 127).byte()}, exact
+
+    return compressed_settings("mxfp4-pack-quantized", type="float", num_bits=4, strategy="group"), write
+
+
 def quantise_checkpoint(folder, floats_folder, scheme, leave=r"lm_head|\.gate$|router"):
     """Both folders hold the same float checkpoint. The second is given the weights that the first's codes stand for."""
     settings, write = scheme

@@ -4,6 +4,7 @@ import copy
 import itertools
 import json
 import random
+import re
 import subprocess
 import sys
 import time
@@ -46,6 +47,17 @@ def write_tokenizer(folder, reverse=False):
     ).save_pretrained(folder)
 
 
+def random_model(family, settings):
+    """transformers has Qwen3-VL's text models only beside their towers."""
+    if not family.startswith("qwen3_vl"):
+        return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 8}
+    vision |= {"deepstack_visual_indexes": [], "num_position_embeddings": 4, "patch_size": 2}
+    text = settings | {"tie_word_embeddings": False}
+    config = transformers.AutoConfig.for_model(family.removesuffix("_text"), text_config=text, vision_config=vision)
+    return transformers.AutoModelForImageTextToText.from_config(config)
+
+
 def write_checkpoint(folder, family="llama", shard_size="1GB", seed=0, **settings):
     shape = {
         "hidden_size": 64,
@@ -63,12 +75,13 @@ def write_checkpoint(folder, family="llama", shard_size="1GB", seed=0, **setting
         "pad_token_id": None,
     }
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **copy.deepcopy(shape | settings))
-    ).eval()
-    for name, parameter in model.named_parameters():  # they start as ones and zeros, which would hide a mix-up
-        if "norm" in name or "bias" in name:
+    model = random_model(family, copy.deepcopy(shape | settings)).eval()
+    # These start as ones and zeros, which would hide a mix-up.
+    for name, parameter in model.state_dict(keep_vars=True).items():
+        if re.search(r"norm|bias|\.D$|scale$|layer_scalar", name):
             parameter.data += 0.2 * torch.randn_like(parameter)
+        if "sinks" in name:
+            parameter.data = 2 * torch.randn_like(parameter)
         if "A_log" in name:  # some heads forget at once, and some remember for hundreds of positions
             parameter.data = torch.linspace(-6, 1, len(parameter))
     model.save_pretrained(folder, max_shard_size=shard_size)

@@ -8,7 +8,8 @@ import torch
 
 from runtime import LLM, SamplingParams
 from runtime.kernels import kernels_for
-from runtime.kernels.interface import Experts, Gate, Norm, Numerics
+from runtime.kernels.cases import SWIGLU
+from runtime.kernels.interface import Experts, Gate, Norm, Numerics, Routing
 from runtime.kernels.quantised import WHOLE_ROW, WeightFormat, random_quantised
 from runtime.kernels.reference import as_cached
 from runtime.model.chunk import Chunk
@@ -63,9 +64,11 @@ def test_triton_matmuls(format):
 def test_triton_experts(format):
     kernels = kernels_for(GPU, numerics=Numerics(batch_invariant=True))
     gate_up, down = (matrix_of(kernels, format, 3, *shape) for shape in ((64, 256), (256, 32)))
-    experts = Experts(matrix_of(kernels, None, 3, 256), gate_up, down, Gate.SILU, 2, True)
+    experts = Experts(gate_up, down, SWIGLU, Routing(2))
     sizes = (1, 20, 70, 900) if ON_GPU else (1, 70)
-    assert is_the_same_in_any_batch(lambda x: kernels.experts(x, experts), random(sizes[-1], 256), sizes)
+    assert is_the_same_in_any_batch(
+        lambda x: kernels.experts(x, x[:, :3].float().contiguous(), experts), random(sizes[-1], 256), sizes
+    )
 
 
 @pytest.mark.parametrize(("window", "kv_dtype"), [(0, DTYPE), (150, DTYPE), (0, torch.int8)], ids=str)

@@ -1,8 +1,12 @@
 """Every family in every mode and on every back end. `test_models.py` holds each to transformers' logits."""
 
+import json
+import shutil
+
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from runtime import LLM, SamplingParams
 from runtime.kernels import kernels_for
@@ -15,12 +19,21 @@ from runtime.model.loading.lora import open_weights
 from runtime.model.runner import Runner
 from runtime.model.staging import pack_batch, upload, view_batch
 from runtime.paged_kv.manager import KVCacheManager
+from runtime.pipeline.splitting import split_layers
 from tests.families import FAMILIES
-from tests.support import assert_same_results, loaded_model, mixed_workload, write_checkpoint, write_tokenizer
+from tests.support import (
+    assert_same_results,
+    edit_weights,
+    loaded_model,
+    mixed_workload,
+    write_checkpoint,
+    write_tokenizer,
+)
 from tests.test_pipeline import write_adapter
 
 CPU = torch.device("cpu")
 WORKLOAD = mixed_workload(count=7)
+POOLED = "gemma 4", "gemma 4 moe", "gpt-oss", "granite 4", "nemotron-h", "glm-4.5", "minimax-m2", "qwen3-vl moe"
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +72,7 @@ def test_speculation_and_swapping(checkpoint, tiny, name):
     ("name", "mode"),
     [
         *((name, "stages and shards") for name in FAMILIES),
-        *((name, "pool") for name in ("gemma 3", "olmo 3", "qwen3 moe")),
+        *((name, "pool") for name in ("gemma 3", "olmo 3", "qwen3 moe", *POOLED)),
     ],
 )
 def test_modes_with_workers(checkpoint, tmp_path, name, mode):
@@ -72,8 +85,9 @@ def test_modes_with_workers(checkpoint, tmp_path, name, mode):
         assert_same_results(llm.generate(*WORKLOAD), expected)
 
 
-def test_norms_across_heads_with_more_shards_than_kv_heads(checkpoint):
-    folder, expected = checkpoint("olmo 2")
+@pytest.mark.parametrize("name", ["olmo 2", "nemotron-h"])
+def test_norms_across_heads_with_more_shards_than_kv_heads(checkpoint, name):
+    folder, expected = checkpoint(name)
     with LLM(folder, tensor_parallel_size=4) as llm:
         assert_same_results(llm.generate(*WORKLOAD), expected)
 
@@ -90,14 +104,14 @@ def test_other_back_ends(checkpoint, monkeypatch, name, kernels):
         assert_same_results(llm.generate(prompt, params), expected)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "gemma 4"])  # Its embeddings are not replayed.
 def test_a_replay_gives_the_bits_of_the_loop(checkpoint, name):
     config = load_config(str(checkpoint(name)[0]), "bfloat16")
     stage = Stage(config, open_weights(config, "safetensors", CPU), kernels_for(CPU))
     layout = CacheLayout(config, 16)
     cache = KVCache(layout, torch.randn(3 * layout.groups.device_blocks(48), *layout.block.block_shape).bfloat16())
-    taps, own_taps = ({2: torch.zeros(30, 64).bfloat16()} for _ in range(2))
-    runner = Runner(stage, KVCache(layout, cache.blocks.clone()), taps)
+    own_taps = {2: torch.zeros(30, 64).bfloat16()}
+    runner = Runner(stage, KVCache(layout, cache.blocks.clone()), tapped=[2], most_rows=30)
     manager = KVCacheManager(len(cache.blocks), layout.groups)
     for spans in ([(0, 19), (40, 41)], [(2, 5)]):
         tables = [manager.open((), 48) for _ in spans]
@@ -114,7 +128,7 @@ def test_a_replay_gives_the_bits_of_the_loop(checkpoint, name):
             patch.setattr(stage, "forward", None)
             assert torch.equal(runner.forward(chunks, hidden=hidden), looped)
         assert torch.equal(runner.cache.blocks.view(torch.int16), cache.blocks.view(torch.int16))
-        assert torch.equal(taps[2], own_taps[2]) and taps[2].any()
+        assert torch.equal(runner.taps[2][:tokens], own_taps[2][:tokens]) and own_taps[2].any()
 
 
 def test_timing_work_has_distinct_tokens(llm):
@@ -138,7 +152,9 @@ def test_longrope_factors_are_fixed_at_start_up(tmp_path):
     assert not scores_match(model, tmp_path, tokens[:100], max_model_len=300)  # transformers takes the short ones here
 
 
-@pytest.mark.parametrize("name", ["granite moe", "mixtral", "qwen3 moe", "qwen3.5 moe"])
+@pytest.mark.parametrize(
+    "name", ["granite moe", "mixtral", "qwen3 moe", "qwen3.5 moe", "granite 4", "nemotron-h", "glm-4.5", "minimax-m2"]
+)
 def test_experts_saved_as_transformers_holds_them(tmp_path, name):
     model = write_checkpoint(tmp_path, **FAMILIES[name])
     model.save_pretrained(tmp_path, save_original_format=False)
@@ -156,3 +172,54 @@ def test_a_checkpoint_with_a_vision_tower_runs_as_text(tmp_path, wrapper, name):
     model.save_pretrained(tmp_path)
     write_tokenizer(tmp_path)
     assert scores_match(model, tmp_path, list(range(30)))
+
+
+def test_a_vision_tower_is_mentioned_at_start_up(checkpoint, tmp_path, caplog):
+    load_config(str(shutil.copytree(checkpoint("qwen3-vl")[0], tmp_path / "own")))
+    assert "has a vision tower, which is not loaded: the model runs as text" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"model_type": "deepseek_v3", "kv_lora_rank": 512}, "'deepseek_v3' model with latent attention"),
+        ({"model_type": "glm_moe_dsa", "kv_lora_rank": 512, "index_topk": 2048}, "with sparse attention"),
+        ({"model_type": "nemotron_h", "mlp_hidden_act": "silu"}, "activation 'silu'; supported are relu2"),
+        ({"model_type": "llama", "hidden_act": "relu2"}, "activation 'relu2'"),
+        ({"model_type": "glm4_moe", "n_group": 5}, "cannot choose 8 of 128 experts within 1 of 5 groups"),
+        ({"model_type": "granitemoehybrid", "mamba_d_conv": 5}, "mamba_d_conv must be at most 4"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ({"model_type": "llama", "partial_rotary_factor": 4.0}, "cannot rotate 512 of a head's 128"),
+    ],
+)
+def test_what_cannot_run_is_refused_from_its_config_alone(tmp_path, fields, cause):
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    with pytest.raises(ValueError, match=cause):
+        LLM(tmp_path)
+
+
+def test_layers_that_share_kv_stay_on_the_last_stage(checkpoint):
+    config = load_config(str(checkpoint("gemma 4")[0]))
+    assert config.attention_layers == [0, 1, 2, 3] and [kind.kv_from for kind in config.kinds[4:]] == [2, 3]
+    assert split_layers(config, 3) == [range(1), range(1, 2), range(2, 6)]
+    with pytest.raises(ValueError, match="the last 4 share KV, too few for 4"):
+        split_layers(config, 4)
+
+
+def test_projections_that_a_sharing_layer_does_not_use_may_be_stored(tmp_path):
+    model = write_checkpoint(tmp_path, **FAMILIES["gemma 4"])
+    edit_weights(tmp_path, lambda tensors: tensors | {"model.layers.5.self_attn.k_proj.weight": torch.ones(64, 64)})
+    assert scores_match(model, tmp_path, list(range(30)))
+
+
+def test_published_qwen3_vl_has_its_experts_transposed(tmp_path):
+    model = write_checkpoint(tmp_path, **FAMILIES["qwen3-vl moe"] | {"moe_intermediate_size": 32})  # One is square.
+    edit_weights(tmp_path, lambda all: {name: x.mT.contiguous() if "experts" in name else x for name, x in all.items()})
+    assert scores_match(model, tmp_path, list(range(30)))
+
+
+def test_a_routers_biases_keep_float32(checkpoint):
+    folder, _ = checkpoint("glm-4.5")
+    with LLM(folder, dtype="bfloat16") as llm:
+        held = loaded_model(llm).runner.stage.layers[1].feed_forward.block.routed.score_biases
+    assert torch.equal(held, load_file(folder / "model.safetensors")["model.layers.1.mlp.gate.e_score_correction_bias"])

@@ -10,7 +10,8 @@ from runtime import LLM, SamplingParams
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.config.target import config_for
 from runtime.kernels import kernels_for
-from runtime.kernels.interface import Experts, Gate, Norm
+from runtime.kernels.cases import SWIGLU
+from runtime.kernels.interface import Experts, Gate, Norm, Routing
 from runtime.kernels.quantised import FP8, Quantised, Scaling, random_quantised, rounded_to_fp8
 from runtime.kernels.triton.fp8 import can_multiply, rounded_activations, scaled_matmul
 from runtime.model.decoder import Stage
@@ -158,10 +159,10 @@ def test_shards_keep_their_codes(tmp_path, monkeypatch, case):
 
 @every_recipe
 def test_triton_experts(triton, format):
-    matrices = [torch.randn(4, 200).to(GPU, torch.float16) / 10]
-    matrices += [random_quantised(format, shape, torch.float16, GPU) for shape in ((4, 48, 200), (4, 200, 24))]
-    experts, x = Experts(*map(triton.pack, matrices), Gate.SILU, 2, True), torch.randn(5, 200).to(GPU, torch.float16)
-    assert relative_error(triton.experts(x, experts), REFERENCE.experts(x, experts)) < 0.005
+    matrices = [random_quantised(format, shape, torch.float16, GPU) for shape in ((4, 48, 200), (4, 200, 24))]
+    experts = Experts(*map(triton.pack, matrices), SWIGLU, Routing(2))
+    arguments = torch.randn(5, 200).to(GPU, torch.float16), torch.randn(5, 4).to(GPU), experts
+    assert relative_error(triton.experts(*arguments), REFERENCE.experts(*arguments)) < 0.005
 
 
 def test_only_the_native_kernels_and_other_kinds_of_fp8_get_int8(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import copy
 import itertools
 import json
 import os
+import re
 
 import pytest
 import torch
@@ -31,6 +32,7 @@ from runtime.model.runner import Runner, computing_on
 from runtime.model.sampling.rule import MinTokens, Penalties, SamplingRule
 from tests.families import FAMILIES
 from tests.sass import early_writes
+from tests.schemes import compressed_settings
 from tests.support import (
     ROOT,
     assert_same_results,
@@ -63,12 +65,29 @@ OWN_SIZES = {
         "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
     },
+    "gemma 4": {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 8, "num_key_value_heads": 1}
+    | {"hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 32768},
+    "gemma 4 moe": {"head_dim": 256, "global_head_dim": 512, "num_key_value_heads": 8, "num_global_key_value_heads": 2}
+    | {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+    "gpt-oss": {"head_dim": 64, "num_attention_heads": 64, "num_key_value_heads": 8, "hidden_size": 2880}
+    | {"intermediate_size": 2880, "num_local_experts": 32, "num_experts_per_tok": 4},
+    "granite 4": {"mamba_n_heads": 64, "mamba_d_state": 128, "layer_types": ["attention", "mamba"] * 2}
+    | {"num_local_experts": 64, "intermediate_size": 512, "shared_intermediate_size": 1024},
+    "granite 4 dense": {"shared_intermediate_size": 4096},
+    "nemotron-h": {"hybrid_override_pattern": "EME*EM", "num_attention_heads": 32, "num_key_value_heads": 2}
+    | {"mamba_num_heads": 64, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128, "moe_latent_size": 1024}
+    | {"n_routed_experts": 128, "n_group": 8, "moe_intermediate_size": 1856}
+    | {"moe_shared_expert_intermediate_size": 3712},
+    "glm-4.5": {"num_attention_heads": 48, "n_routed_experts": 160, "n_group": 1, "moe_intermediate_size": 1536},
+    "minimax-m2": {"num_attention_heads": 24, "num_local_experts": 256, "rotary_dim": 64},
+    "qwen3-vl moe": {"num_local_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
 }
+WITH_EXPERTS = "moe|mixtral|gpt-oss|granite 4:|nemotron|glm|minimax"
 DENSE_KERNELS = {"_rms_norm", "_rope_store", "_paged_attention", "_merge_splits", "_plan_work_items", "_row_matmul"}
 DENSE_KERNELS |= {"_sample", "_penalise", "_mask"}
 EXPERT_KERNELS = {"_choose", "_list_choices", "_expert_matmul", "_sum_choices"}
 QUANTISED_KERNELS = {"_quantised_row_matmul", "_tile_matmul", "_dequantise"}
-DELTA_KERNELS = {"_delta_rule", "_prepare_chunks", "_scan_chunks", "_norm_chunks", "_sigmoid_gated", "_gated"}
+DELTA_KERNELS = {"_delta_rule", "_prepare_chunks", "_scan_chunks", "_norm_chunks", "_gated"}
 
 
 def compiled_well(target, models):
@@ -90,11 +109,12 @@ def compiled_well(target, models):
 
 def assert_compiles_well(target, models):
     for model, kernels in compiled_well(target, models).items():
-        is_16_bit, is_sparse = model.endswith("bfloat16"), "moe" in model or "mixtral" in model
+        is_16_bit, is_sparse = model.endswith("bfloat16"), re.search(WITH_EXPERTS, model)
         expected = (
             DENSE_KERNELS | (EXPERT_KERNELS if is_sparse else {"_gated"}) | ({"_tile_matmul"} if is_16_bit else set())
         )
-        expected |= DELTA_KERNELS if "qwen3.5" in model else set()
+        expected |= DELTA_KERNELS if re.search("qwen3.5|granite 4:|nemotron", model) else set()
+        expected |= {"_gated"} if re.search("gemma 4|glm", model) else set()
         assert {kernel["name"] for kernel in kernels} == expected, model
         for kernel in kernels:
             if kernel["name"] in ("_paged_attention", "_expert_matmul") and is_16_bit:
@@ -130,6 +150,19 @@ def test_fp8_launches_compile_without_spills(tmp_path):
     (kernels,) = compiled_well(90, [f"{tmp_path}:bfloat16:keeps_fp8=yes"]).values()
     assert {kernel["name"] for kernel in kernels} >= QUANTISED_KERNELS - {"_dequantise"} | {"_round_to_fp8"}
     assert not any(kernel["flushes subnormals"] for kernel in kernels if kernel["name"] == "_quantised_row_matmul")
+
+
+@pytest.mark.parametrize("form", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_fp4_launches_compile_without_spills(tmp_path, target, form):
+    settings = {"num_hidden_layers": 2, "num_experts": 8, "num_experts_per_tok": 2, "vocab_size": 32768}
+    settings["quantization_config"] = compressed_settings(f"{form}-pack-quantized", type="float", num_bits=4)
+    transformers.AutoConfig.for_model("qwen3_moe", **settings).save_pretrained(tmp_path)
+    (kernels,) = compiled_well(target, [f"{tmp_path}:bfloat16"]).values()
+    assert {kernel["name"] for kernel in kernels} >= QUANTISED_KERNELS | EXPERT_KERNELS
+    for kernel in kernels:
+        assert not (kernel["name"].endswith("_matmul") and kernel["flushes subnormals"]), kernel
+        assert kernel["tensor cores"] or kernel["name"] not in ("_tile_matmul", "_expert_matmul"), kernel
 
 
 def test_early_writes_are_found_on_any_path_through_a_loop():
@@ -179,19 +212,23 @@ def test_float32_over_8_bit_kv_compiles_without_spills(target):
 
 # Between them, these families launch every kernel, with windows, wide heads and partial rotation.
 WIDEST_FAMILIES = ["olmo 3", "gemma 3", "phi-4", "qwen3.5 moe"]
+NEWEST_FAMILIES = ["gemma 4", "gemma 4 moe", "gpt-oss", "granite 4", "nemotron-h", "glm-4.5", "minimax-m2"]
 
 
-@pytest.mark.parametrize("group", ["widest", "others"])
+@pytest.mark.parametrize("group", ["widest", "newest", "others"])
 @pytest.mark.parametrize("target", SHARED_MEMORY)
 def test_every_family_compiles_without_spills(tmp_path_factory, target, group):
     folder = tmp_path_factory.mktemp("configs")
     for name, settings in copy.deepcopy(FAMILIES).items():
         settings |= REAL_SIZES | ({"head_dim": 128} if "head_dim" in settings else {}) | OWN_SIZES.get(name, {})
         settings |= {"sliding_window": 1024} if "sliding_window" in settings else {}
-        settings |= {"num_hidden_layers": 4, "vocab_size": 32768, "max_position_embeddings": 8192, "pad_token_id": None}
+        settings |= {"vocab_size": 32768, "max_position_embeddings": 8192, "pad_token_id": None}
+        settings.setdefault("num_hidden_layers", 4)
         transformers.AutoConfig.for_model(settings.pop("family"), **settings).save_pretrained(folder / name)
-    models = [f"{folder / name}:bfloat16" for name in FAMILIES if (name in WIDEST_FAMILIES) == (group == "widest")]
-    assert_compiles_well(target, models if group == "widest" else [*models, f"{folder}/granite moe:float32"])
+    others = [name for name in FAMILIES if name not in WIDEST_FAMILIES + NEWEST_FAMILIES]
+    names = {"widest": WIDEST_FAMILIES, "newest": NEWEST_FAMILIES, "others": others}[group]
+    models = [f"{folder / name}:bfloat16" for name in names]
+    assert_compiles_well(target, [*models, f"{folder}/granite moe:float32"] if group == "others" else models)
 
 
 def test_whole_engine_on_the_triton_kernels(tiny, tiny_draft, llm, monkeypatch):
@@ -205,7 +242,7 @@ def test_whole_engine_on_the_triton_kernels(tiny, tiny_draft, llm, monkeypatch):
 
 
 @pytest.mark.parametrize("graphs", [False, True])
-@pytest.mark.parametrize("family", ["llama", "olmo 3", "qwen3 moe", "qwen3.5 moe"])
+@pytest.mark.parametrize("family", ["llama", "olmo 3", "qwen3.5 moe", "gemma 4", "gpt-oss", "nemotron-h"])
 @pytest.mark.parametrize("precision", [{}, {"quantization": "int4", "kv_cache_dtype": "int8"}], ids=str)
 def test_a_step_never_reads_the_device(tmp_path, monkeypatch, graphs, family, precision):
     """A meta tensor raises if its values are asked for, as a captured graph would."""

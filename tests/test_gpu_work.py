@@ -19,7 +19,8 @@ from runtime.executor.proofs.kernels import CaseProof
 from runtime.executor.proofs.site import Site
 from runtime.executor.spec import ExecutorSpec
 from runtime.kernels import cases
-from runtime.kernels.interface import CELL_POSITIONS, Experts, Gate, Numerics
+from runtime.kernels.cases import SWIGLU
+from runtime.kernels.interface import CELL_POSITIONS, Experts, Numerics, Routing
 from runtime.kernels.quantised import WHOLE_ROW, WeightFormat, random_quantised
 from runtime.kernels.triton import TritonKernels
 from runtime.kernels.triton.gpu import Gpu
@@ -115,15 +116,18 @@ def test_activations_are_rounded_only_for_a_checkpoint_that_was_made_so(tmp_path
 
 def test_experts_in_prefill_take_whole_tiles_or_torchs_grouped_matmul(calls):
     kernels = on_an_h100()
-    matrices = (kernels.pack(empty(*shape)) for shape in ((128, 2048), (128, 1536, 2048), (128, 2048, 768)))
-    experts, x = Experts(*matrices, Gate.SILU, 8, True), empty(4096, 2048)
-    case = cases.ExpertsCase(2048, DTYPE, 128, 8, cases.MatrixShape(1536, 2048), cases.MatrixShape(2048, 768))
-    kernels.experts(x, experts)
+    matrices = (kernels.pack(empty(*shape)) for shape in ((128, 1536, 2048), (128, 2048, 768)))
+    experts, x = Experts(*matrices, SWIGLU, Routing(8)), empty(4096, 2048)
+    logits = empty(4096, 128).float()
+    case = cases.ExpertsCase(2048, DTYPE, 128, Routing(8), cases.MatrixShape(1536, 2048), cases.MatrixShape(2048, 768))
+    kernels.experts(x, logits, experts)
     gate_up, down = (call.arguments for call in calls if call.name == "_expert_matmul")
     assert (gate_up["ROWS"], 2 * gate_up["BLOCK_N"]) == (down["ROWS"], down["BLOCK_N"]) == (128, 256)
     calls.clear()
-    next(variant for variant in kernels.variants(case) if variant.name == "grouped matmul").run(x, experts, None)
-    assert names(calls) == ["mm", "_choose", "_grouped_mm", "_gated", "_grouped_mm", "_sum_choices"]
+    next(variant for variant in kernels.variants(case) if variant.name == "grouped matmul").run(
+        x, logits, experts, None
+    )
+    assert names(calls) == ["_choose", "_grouped_mm", "_gated", "_grouped_mm", "_sum_choices"]
 
 
 @pytest.mark.parametrize("name", ["grouped matmul", "FP8 cuBLAS"])
@@ -133,7 +137,9 @@ def test_torchs_variants_beside_triton_pass_their_proofs(monkeypatch, name):
     kernels = TritonKernels(GPU, Numerics(fp8_activations=True))
     kernels.gpu = kernels.gpu._replace(generation=9, may_launch_early=False)
     if name == "grouped matmul":
-        case = cases.ExpertsCase(66, DTYPE, 5, 2, cases.MatrixShape(32, 16), cases.MatrixShape(16, 16), adds=True)
+        case = cases.ExpertsCase(
+            66, DTYPE, 5, Routing(2), cases.MatrixShape(32, 16), cases.MatrixShape(16, 16), adds=True
+        )
     else:
         case = cases.LinearCase(258, DTYPE, cases.MatrixShape(32, 128, FP8, is_biased=True, scale=0.5), adds=True)
     variant = next(variant for variant in kernels.variants(case) if variant.name == name)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from runtime import LLM, SamplingParams
 from runtime.kernels import kernels_for
-from runtime.kernels.interface import CELL_POSITIONS, Cells, DeltaRule, DeltaShape, Norm
+from runtime.kernels.interface import CELL_POSITIONS, Cells, DeltaRule, DeltaShape
 from runtime.model.chunk import Chunk
 from runtime.model.kv_cache import CacheLayout
 from runtime.model.loading.describe import load_config
@@ -107,21 +107,32 @@ def rejections(monkeypatch):
     return crossings
 
 
+MAMBA = DeltaShape(1, 2, 20, 12, is_mamba=True)
+
+
 def run_delta_rule(kernels, device, dtype, shape, batches, nan_at=None):
     """Each batch is (request, start, end)s. Returns the rows of each batch, which has one request of padding."""
     draw, heads = torch.Generator().manual_seed(0), shape.value_heads
     channels = 2 * shape.key_heads * shape.key_dim + heads * shape.value_dim
     sizes = (
-        (4, channels),
+        (4 + shape.is_mamba, channels),
         (heads,),
-        (shape.value_dim,),
+        (heads if shape.is_mamba else shape.value_dim,),
         (3, 160, channels + heads * shape.value_dim),
-        (3, 160, 2 * heads),
+        (3, 160, shape.gates * heads),
     )
     conv, biases, gains, qkvz, ba = (torch.randn(size, generator=draw).to(device) for size in sizes)
     if nan_at:
         qkvz[nan_at] = torch.nan
-    rule = DeltaRule(shape, conv, torch.logspace(-3, 0, heads).to(device), biases, Norm(gains, 1e-6))
+    rule = DeltaRule(
+        shape,
+        conv,
+        torch.logspace(-3, 0, heads).to(device),
+        biases,
+        gains,
+        1e-6,
+        (0.1, 2) if shape.is_mamba else (0, torch.inf),
+    )
     block_bytes = 1000  # so that rows straddle blocks
     state_blocks = -(-2 * heads * shape.head_state * 4 // block_bytes)
     log_blocks = -(-2 * heads * shape.record * dtype.itemsize * CELL_POSITIONS // block_bytes)
@@ -145,7 +156,9 @@ def run_delta_rule(kernels, device, dtype, shape, batches, nan_at=None):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "shape"), [(torch.float32, DeltaShape(1, 2, 12, 20)), (torch.bfloat16, DeltaShape(1, 1, 24, 80))], ids=str
+    ("dtype", "shape"),
+    [(torch.float32, DeltaShape(1, 2, 12, 20)), (torch.bfloat16, DeltaShape(1, 1, 24, 80)), (torch.float32, MAMBA)],
+    ids=str,
 )
 def test_the_kernel_on_ragged_batches_with_rollbacks(backend, dtype, shape):
     batches = [[(0, 0, 14), (1, 0, 1)], [(1, 1, 4), (0, 14, 50), (2, 0, 16)], [(0, 34, 35), (2, 16, 17), (1, 2, 3)]]
@@ -158,7 +171,11 @@ def test_the_kernel_on_ragged_batches_with_rollbacks(backend, dtype, shape):
 
 @pytest.mark.parametrize(
     ("dtype", "shape", "error"),
-    [(torch.float32, DeltaShape(1, 2, 12, 20), 1e-4), (torch.bfloat16, DeltaShape(1, 1, 128, 128), 2e-2)],
+    [
+        (torch.float32, DeltaShape(1, 2, 12, 20), 1e-4),
+        (torch.bfloat16, DeltaShape(1, 1, 128, 128), 2e-2),
+        (torch.float32, MAMBA, 1e-4),
+    ],
     ids=str,
 )
 def test_tritons_chunked_form_joins_the_positions_around_it(dtype, shape, error):
@@ -181,14 +198,7 @@ def test_in_tritons_chunked_form_a_nan_spoils_only_later_positions():
     assert output.isfinite().all(1).tolist() == [True] * 21 + [False] * 44
 
 
-@pytest.mark.parametrize("gate_width", [1, 37])
-def test_sigmoid_gated(backend, gate_width):
-    (kernels, device), x, gates = backend, torch.randn(3, 37), 4 * torch.randn(3, gate_width)
-    gated = kernels.sigmoid_gated(x.to(device, copy=True), gates.to(device))
-    torch.testing.assert_close(gated.cpu(), x * gates.sigmoid())
-
-
-@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5 moe"])
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5 moe", "granite 4", "nemotron-h"])
 def test_logits_match_transformers_over_1000_positions(tmp_path, name):
     model = write_checkpoint(tmp_path, max_position_embeddings=1024, **FAMILIES[name])
     tokens = random.Random(0).choices(range(256), k=1000)

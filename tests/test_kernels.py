@@ -11,7 +11,8 @@ import torch
 
 from runtime.errors import NO_TOKEN
 from runtime.kernels import kernels_for
-from runtime.kernels.interface import Experts, Gate, Norm, Penalised
+from runtime.kernels.cases import SWIGLU
+from runtime.kernels.interface import Activation, AttentionRule, Experts, Gate, Norm, Penalised, Routing
 from runtime.kernels.quantised import head_dim_of
 from runtime.kernels.reference import ReferenceKernels, gumbel
 from runtime.model.chunk import Chunk
@@ -39,8 +40,9 @@ def close(ours, reference):
     torch.testing.assert_close(ours, reference, atol=tolerance, rtol=tolerance, equal_nan=True)
 
 
-def attention(kernels, qkv, kv, batch, window=0, causal=True):
-    return kernels.attention_for(batch, qkv, kv, 0.9 / head_dim_of(kv) ** 0.5, window, causal)(qkv, kv)
+def attention(kernels, qkv, kv, batch, window=0, causal=True, sinks=None, shares_kv=False):
+    rule = AttentionRule(0.9 / head_dim_of(kv) ** 0.5, window, causal, sinks is not None, shares_kv)
+    return kernels.attention_for(batch, qkv, kv, rule)(qkv, kv, sinks)
 
 
 def make_batch(spans, block_size, device, first_block=1, padding=0):
@@ -112,15 +114,13 @@ ROTARIES = {
 
 @every_dtype
 @pytest.mark.parametrize("rope", ROTARIES)
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "normed"), [(4, 2, 16, True), (7, 1, 80, False), (2, 2, 12, True)]
-)
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "normed"), [(4, 2, 16, 2), (7, 1, 80, 0), (2, 2, 12, 3)])
 def test_rope_store_writes_its_slots_and_nothing_else(backend, dtype, rope, heads, kv_heads, head_dim, normed):
     kernels, device = backend
     batch, chunks = make_batch([(0, 5), (14, 3)], 16, device, padding=2)
     cache = filled_cache(chunks, kv_heads, head_dim, 16, dtype, device)
     qkv = torch.randn(10, (heads + 2 * kv_heads) * head_dim).to(device, dtype)
-    norms = tuple(Norm(gains.to(device, copy=True), 1e-6) for gains in torch.randn(2, head_dim)) if normed else None
+    norms = Norm(torch.randn(normed, head_dim).to(device), 1e-6) if normed else None
     rotary, their_cache = rotary_of(ROTARIES[rope], head_dim, device), cache.clone()
     qkv[2, -1], qkv[6, -head_dim] = torch.nan, torch.inf  # in values
     expected = REFERENCE.rope_store(qkv, their_cache[:, 1], batch, rotary, norms)
@@ -128,45 +128,78 @@ def test_rope_store_writes_its_slots_and_nothing_else(backend, dtype, rope, head
     close(cache, their_cache)
 
 
-def random_experts(kernels, device, dtype, count, chosen, hidden, inner, gate=Gate.SILU, renormalise=True):
+def test_a_layer_that_shares_kv_rotates_its_queries_and_writes_nothing(backend):
+    kernels, device = backend
+    batch, chunks = make_batch([(0, 5), (40, 3)], 16, device)
+    kv = filled_cache(chunks, 2, 16, 16, torch.float32, device)[:, 1]
+    qkv, norms = torch.randn(8, 10 * 16).to(device), Norm(torch.randn(1, 16).to(device), 1e-6)
+    rotary, before = rotary_for(rope_for(ROPE, None, 16, 64), 64, device), kv.clone()
+    whole = REFERENCE.rope_store(qkv, kv.clone(), batch, rotary, norms)
+    q = kernels.rope_store(qkv[:, : 6 * 16].contiguous(), kv, batch, rotary, norms, shares_kv=True)
+    close(q, whole[:, : 6 * 16])
+    torch.testing.assert_close(kv, before, atol=0, rtol=0, equal_nan=True)
+    close(attention(kernels, q, kv, batch, shares_kv=True), attention(REFERENCE, whole, kv, batch))
+
+
+def test_a_norm_by_groups(backend):
+    kernels, device = backend
+    x, gains = torch.randn(3, 60).to(device), torch.randn(3, 20).to(device)
+    each = [REFERENCE.rms_norm(part, Norm(own, 1e-6)) for part, own in zip(x.split(20, dim=1), gains, strict=True)]
+    close(kernels.rms_norm(x, Norm(gains, 1e-6)), torch.cat(each, dim=1))
+
+
+@pytest.mark.parametrize(
+    ("gate", "shape"), [(Gate.SIGMOID, (3, 1)), (Gate.RELU, (3, 37)), (Gate.GELU, (3, 37)), (Gate.IDENTITY, (1,))]
+)
+def test_gated(backend, gate, shape):
+    kernels, device = backend
+    x, gates = torch.randn(3, 37).to(device), 4 * torch.randn(shape).to(device)
+    gates.view(-1)[2:3] = torch.nan
+    close(kernels.gated(x.clone(), gates, gate), REFERENCE.gated(x, gates, gate))
+
+
+def random_experts(kernels, device, dtype, count, routing, hidden, inner, activation=SWIGLU, with_vectors=False):
     generator = torch.Generator().manual_seed(0)
-    router, gate_up, down = (
-        (torch.randn(shape, generator=generator) / shape[-1] ** 0.5).to(dtype).to(device)
-        for shape in ((count, hidden), (count, 2 * inner, hidden), (count, hidden, inner))
-    )
-    router[1] = router[0]  # a tie
-    return Experts(
-        kernels.pack(router), kernels.pack(gate_up), kernels.pack(down, scale=0.7), gate, chosen, renormalise
-    )
+    matrices = []
+    for shape, scale in (((count, inner * (1 + activation.has_halves), hidden), 1), ((count, hidden, inner), 0.7)):
+        weights = (torch.randn(shape, generator=generator) / shape[-1] ** 0.5).to(device, dtype)
+        bias = torch.randn(shape[:2], generator=generator).to(device, dtype) if with_vectors else None
+        matrices.append(kernels.pack(weights, bias, scale))
+    score_biases, scales = torch.rand(2, count, generator=generator).to(device)
+    by_expert = score_biases if routing.sigmoid else None, scales if with_vectors else None
+    return Experts(*matrices, activation, routing, *by_expert)
 
 
 @every_dtype
 @pytest.mark.parametrize(
     ("tokens", "shape"),
-    [(1, (8, 2, 64, 32)), (5, (6, 3, 40, 17, Gate.GELU, False)), (1, (3, 3, 33, 70)), (130, (3, 2, 32, 16))],
-    ids=str,
+    [
+        (1, (8, Routing(2), 64, 32)),
+        (5, (6, Routing(3, renormalise=False), 40, 17, Activation(Gate.GELU))),
+        (1, (3, Routing(3), 33, 70)),
+        (130, (3, Routing(2), 32, 16)),
+        (5, (5, Routing(2), 40, 17, Activation(Gate.SILU, limit=0.8, alpha=1.7), True)),
+        (9, (9, Routing(3, True, True, 3, 2), 40, 17, Activation(Gate.RELU, has_halves=False))),
+        (5, (4, Routing(2, False, True), 16, 16)),
+    ],
 )
 def test_experts(backend, dtype, tokens, shape):
     kernels, device = backend
-    # Multiples of 1/4, so that the router's logits, and with them the choices, hardly depend on rounding.
-    x, residual = ((torch.randn(tokens, shape[2]) * 4).round().div(4).to(device, dtype) for _ in range(2))
-    x[1:2, 0] = torch.nan
+    x, residual = (torch.randn(tokens, shape[2]).to(device, dtype) for _ in range(2))
+    logits = torch.randn(tokens, shape[0]).to(device)
+    logits[:, 1] = logits[:, 0]  # a tie
+    x[1:2, 0] = logits[1:2] = torch.nan
     ours, theirs = (random_experts(each, device, dtype, *shape) for each in (kernels, REFERENCE))
-    close(kernels.experts(x, ours), REFERENCE.experts(x, theirs))
-    close(kernels.experts(x, ours, residual.clone()), REFERENCE.experts(x, theirs, residual))
+    close(kernels.experts(x, logits, ours), REFERENCE.experts(x, logits, theirs))
+    close(kernels.experts(x, logits, ours, residual.clone()), REFERENCE.experts(x, logits, theirs, residual))
 
 
 def test_an_expert_that_is_not_chosen_is_not_read(backend):
     kernels, device = backend
-    x, (router, weights) = (
-        torch.ones(3, 16, device=device),
-        (torch.ones(shape, device=device) for shape in ((4, 16), (4, 32, 16))),
-    )
-    router[2], weights[2] = -1, torch.nan
-    experts = Experts(
-        kernels.pack(router), kernels.pack(weights), kernels.pack(weights[:, :16].contiguous()), Gate.SILU, 3, True
-    )
-    assert kernels.experts(x, experts).isfinite().all()
+    x, logits, weights = (torch.ones(shape, device=device) for shape in ((3, 16), (3, 4), (4, 32, 16)))
+    logits[:, 2], weights[2] = -1, torch.nan
+    experts = Experts(kernels.pack(weights), kernels.pack(weights[:, :16].contiguous()), SWIGLU, Routing(3))
+    assert kernels.experts(x, logits, experts).isfinite().all()
 
 
 ATTENTION_CASES = {
@@ -204,6 +237,18 @@ def test_attention_that_is_not_causal(backend, window):
     close(attention(kernels, qkv, kv, batch, window, causal=False)[:-1], expected[:-1])
     is_as_if_causal = (expected == attention(REFERENCE, qkv, kv, batch, window)).all(1)
     assert is_as_if_causal[:-1].nonzero().flatten().tolist() == [2, 18, 88]  # each request's last row
+
+
+@pytest.mark.parametrize("window", [0, 9])
+def test_a_sink_counts_once_however_the_keys_are_split(backend, window):
+    kernels, device = backend
+    batch, chunks = make_batch([(0, 3), (700, 2), (60, 20)], 16, device)
+    kv = filled_cache(chunks, 2, 16, 16, torch.float32, device)[:, 1]
+    qkv, sinks = torch.randn(len(batch.slots), 10 * 16).to(device), torch.linspace(-2, 8, 6).to(device)
+    close(
+        attention(kernels, qkv, kv, batch, window, sinks=sinks),
+        attention(REFERENCE, qkv, kv, batch, window, sinks=sinks),
+    )
 
 
 @pytest.mark.parametrize("queries", [1, 40])
@@ -301,11 +346,10 @@ def test_cpu_results_are_the_same_bits_in_any_batch(backend, dtype):
         assert torch.equal(
             attention(kernels, qkv[start : start + count], kv, part, window), whole[start : start + count]
         )
-    experts = random_experts(kernels, device, dtype, 6, 3, 96, 40)
+    experts, logits = random_experts(kernels, device, dtype, 6, Routing(3), 96, 40), torch.randn(23, 6)
     for size in (1, 2, 7):
-        assert torch.equal(
-            torch.cat([kernels.experts(part, experts) for part in x.split(size)]), kernels.experts(x, experts)
-        )
+        parts = [kernels.experts(*part, experts) for part in zip(x.split(size), logits.split(size), strict=True)]
+        assert torch.equal(torch.cat(parts), kernels.experts(x, logits, experts))
 
 
 @every_dtype

@@ -172,8 +172,8 @@ def test_model_optimizers_fp8_is_named_in_a_file_of_its_own(copy, tmp_path):
     (copy / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
     with LLM(copy, quantization="modelopt") as llm:
         assert_same_results(llm.generate(PROMPT, greedy), expected)
-    edit_json(copy / "hf_quant_config.json", quantization={"quant_algo": "NVFP4"})
-    with pytest.raises(ValueError, match="modelopt's NVFP4, which is not supported"):
+    edit_json(copy / "hf_quant_config.json", quantization={"quant_algo": "W4A8_AWQ"})
+    with pytest.raises(ValueError, match="modelopt's W4A8_AWQ, which is not supported"):
         LLM(copy)
 
 

@@ -62,7 +62,7 @@ def test_logits_match_transformers_however_it_is_scheduled(tmp_path, name):
     cells = layout.cells
     small = 84 + (4 * (2 * 2 * cells.blocks - cells.state_blocks) if cells else 0)  # beside three requests' states
     if layout.groups.have_windows:  # They free their KV, so it takes a smaller pool to preempt.
-        small = 52 if layout.groups[0].holds_kv else 32
+        small = 4 * -(-layout.groups.device_blocks(64) // layout.groups.kv_groups) if layout.groups[0].holds_kv else 32
     for options in ({}, {"max_num_seqs": 1, "max_num_batched_tokens": 7}, {"kv_cache_tokens": small, "block_size": 4}):
         with LLM(tmp_path, **options) as llm:
             for result in llm.generate(prompts, params):
@@ -74,6 +74,25 @@ def test_logits_match_transformers_however_it_is_scheduled(tmp_path, name):
 
 
 @pytest.mark.xdist_group("smol")
+def test_granite_4_matches_transformers_and_calls_a_tool():
+    name = "ibm-granite/granite-4.0-350m"
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "get_weather", "description": "Today's.", "parameters": city}}]
+    messages = [{"role": "user", "content": "What is the weather like in Boston?"}]
+    with LLM(name, dtype="float32", max_model_len=512) as llm:
+        (result,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=40), tools=tools)
+    inputs = transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(
+        messages, tools=tools, add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    (output,) = result.outputs
+    expected = reference.generate(**inputs, do_sample=False, max_new_tokens=40)[0].tolist()
+    assert result.prompt_token_ids + output.token_ids == expected
+    assert [(call.name, json.loads(call.arguments)) for call in output.tool_calls] == [
+        ("get_weather", {"city": "Boston"})
+    ]
+
+
 def test_smollm2_matches_transformers():
     conversations = [
         [{"role": "user", "content": text}] for text in ("Why is the sky blue?", "Write a haiku about rain 🌧.")

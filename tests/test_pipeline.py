@@ -62,8 +62,9 @@ def shallow(tmp_path_factory):
         return folder, llm.generate(*mixed_workload())
 
 
-def write_adapter(folder, model, stages, useless=False, layer=3):
+def write_adapter(folder, model, stages, useless=False, layer=None):
     config = load_config(str(model))
+    layer = config.attention_layers[-1] if layer is None else layer
     tensors = initial_weights(config, open_weights(config, "safetensors", torch.device("cpu")), layer)
     tensors["norm.weight"] *= -1 if useless else 1
     save_file(tensors, folder / "adapter.safetensors")

@@ -30,9 +30,9 @@ from runtime.executor.proofs.stand_in import CaseCollector, load_stand_in
 from runtime.executor.proofs.trials import REFERENCE, TRIALS
 from runtime.executor.spec import ExecutorSpec, RankPlacement
 from runtime.kernels import cases, kernels_for
-from runtime.kernels.interface import DeltaShape, Gate, Numerics
+from runtime.kernels.interface import Activation, AttentionRule, DeltaShape, Gate, Numerics, Routing
 from runtime.kernels.native import NativeKernels
-from runtime.kernels.quantised import WeightFormat
+from runtime.kernels.quantised import NVFP4, WeightFormat
 from runtime.model.loading.describe import load_config
 from runtime.model.runner import computing_on
 from tests.families import FAMILIES
@@ -198,24 +198,34 @@ def test_triton_runs_an_unproven_case_on_pytorch_and_says_so(caplog):
     x = torch.randn(2, 8, device=GPU)
     kernels = kernels_for(GPU, "triton", choices={"sample 3": "Triton"})
     assert (
-        torch.equal(kernels.sigmoid_gated(x, x), x * x.sigmoid()) and "no kernel is proven for sigmoid" in caplog.text
+        torch.equal(kernels.gated(x, x, Gate.SIGMOID), x * x.sigmoid())
+        and "no kernel is proven for sigmoid" in caplog.text
     )
     with pytest.raises(ValueError, match="batch_invariant needs a proven kernel"):
-        kernels_for(GPU, "triton", Numerics(batch_invariant=True), {}).sigmoid_gated(x, x)
+        kernels_for(GPU, "triton", Numerics(batch_invariant=True), {}).gated(x, x, Gate.SIGMOID)
 
 
 HEADS, MATRIX = cases.Heads(torch.float16, 4, 2, 16), cases.MatrixShape(32, 64)
 CODES = cases.MatrixShape(64, 96, WeightFormat(4, 32), is_reordered=True)
+DOWN = cases.MatrixShape(64, 32)
+BIASED = MATRIX._replace(is_biased=True), DOWN._replace(inputs=16, is_biased=True)
 EXAMPLES = [
     cases.NormCase(torch.float16, 24, adds=True),
     cases.LinearCase(1, torch.float16, CODES._replace(is_biased=True, scale=0.2), has_norm=True, adds=True),
-    cases.ExpertsCase(16, torch.float16, 3, 2, CODES, CODES._replace(outputs=96, inputs=32), adds=True),
-    cases.AttentionCase(128, HEADS._replace(has_int8_kv=True), 0.25, window=20),
-    cases.AttentionCase(64, HEADS, 0.25, causal=False),
+    cases.LinearCase(16, torch.float16, cases.MatrixShape(32, 96, NVFP4)),
+    cases.NormCase(torch.float16, 24, groups=2),
+    cases.ExpertsCase(16, torch.float16, 3, Routing(2), CODES, CODES._replace(outputs=96, inputs=32), adds=True),
+    cases.ExpertsCase(16, torch.float16, 6, Routing(2, True, True, 3, 2), MATRIX, DOWN, Activation(Gate.RELU, False)),
+    cases.ExpertsCase(16, torch.float16, 3, Routing(2), *BIASED, Activation(Gate.SILU, True, 1.0, 1.7), False, True),
+    cases.AttentionCase(128, HEADS._replace(has_int8_kv=True), AttentionRule(0.25, window=20)),
+    cases.AttentionCase(64, HEADS, AttentionRule(0.25, causal=False, has_sinks=True, shares_kv=True)),
     cases.DeltaCase(256, torch.float16, DeltaShape(1, 1, 16, 16), 1024, 2, 2),
-    cases.RopeCase(HEADS._replace(has_int8_kv=True), 8, has_norms=True, scales_queries=True),
+    cases.DeltaCase(64, torch.float16, DeltaShape(1, 1, 16, 16, is_mamba=True), 1024, 2, 2),
+    cases.RopeCase(HEADS._replace(has_int8_kv=True), 8, norms=3, scales_queries=True),
+    cases.RopeCase(HEADS, 8, norms=1, shares_kv=True),
     cases.ColumnsNormCase(torch.float16, 64, 16, 32),
-    cases.GatingCase(torch.float16, 32, 1),
+    cases.GatingCase(torch.float16, 32, 1, Gate.SIGMOID),
+    cases.GatingCase(torch.float16, 32, 0, Gate.IDENTITY),
     cases.PenaltiesCase(50, 4),
     cases.MaskCase(50),
     cases.SampleCase(50),
@@ -229,10 +239,10 @@ def changed(value):
         return [replace(value, **{name: each}) for name, own in vars(value).items() for each in changed(own)]
     if isinstance(value, tuple):
         return [value._replace(**{name: each}) for name, own in value._asdict().items() for each in changed(own)]
-    if isinstance(value, bool | Gate | torch.dtype) or value is None:
-        return [
-            {True: Gate.GELU if value is Gate.SILU else False, False: True, None: Gate.SILU}.get(value, torch.bfloat16)
-        ]
+    if isinstance(value, Gate):
+        return [Gate.GELU]
+    if isinstance(value, bool | torch.dtype) or value is None:
+        return [{True: False, False: True, None: Gate.SILU}.get(value, torch.bfloat16)]
     return [32 if value == 1 else value // 2 or value + 3]
 
 
@@ -266,7 +276,10 @@ def test_triton_passes_each_kind_of_trial_and_fails_with_one_wrong_row(case, mon
 def test_attention_fails_if_only_its_longest_context_is_wrong(scale, monkeypatch):
     monkeypatch.setattr("runtime.executor.proofs.kernels.repeated", lambda finding, *_: finding)
     monkeypatch.setattr("runtime.executor.proofs.kernels.timed", lambda finding, *_: finding)
-    case, kernels = cases.AttentionCase(16, cases.Heads(torch.bfloat16, 4, 1, 128), scale), kernels_for(CPU)
+    case, kernels = (
+        cases.AttentionCase(16, cases.Heads(torch.bfloat16, 4, 1, 128), AttentionRule(scale)),
+        kernels_for(CPU),
+    )
     proof, (variant,) = CaseProof(case, kernels, Site(CPU, 9000, 32, 8), torch.bfloat16), kernels.variants(case)
 
     def missing_a_hundredth(batch, *others):

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from runtime.kernels import kernels_for
-from runtime.kernels.interface import Experts, Gate, Norm
+from runtime.kernels.cases import SWIGLU
+from runtime.kernels.interface import Experts, Gate, Norm, Routing
 from runtime.kernels.quantised import (
     WHOLE_ROW,
     Quantised,
@@ -148,9 +149,9 @@ def random_experts(kernels, format, dtype, device, ordered):
         [random_matrix(format, *shape, dtype, device, ordered and expert > 0) for expert in range(4)]
         for shape in ((2 * 70, 126), (126, 70))
     )
-    matrices = torch.randn(4, 126).to(device, dtype) / 10, stack(gate_ups), stack(downs)
+    matrices = stack(gate_ups), stack(downs)
     each = zip(map(kernels.pack, gate_ups), map(kernels.pack, downs), strict=True)
-    return Experts(*map(kernels.pack, matrices), Gate.SILU, 2, True), list(each)
+    return Experts(*map(kernels.pack, matrices), SWIGLU, Routing(2)), list(each)
 
 
 @every_width
@@ -160,9 +161,10 @@ def test_experts_give_what_their_own_matmuls_give(backend, format, tokens, order
     experts, each = random_experts(kernels, format, torch.float16, device, ordered)
     x = torch.randn(tokens, 126).to(device, torch.float16)
     results = torch.stack([kernels.linear(kernels.linear(x, up, gate=Gate.SILU), down) for up, down in each], dim=1)
-    logits, chosen = kernels.linear(x, experts.router, float_out=True).topk(2)
+    all_logits = torch.randn(tokens, 4).to(device)
+    logits, chosen = all_logits.topk(2)
     expected = (results.take_along_dim(chosen[..., None], 1) * logits.softmax(1)[..., None]).sum(1)
-    assert relative_error(kernels.experts(x, experts), expected) < 0.005
+    assert relative_error(kernels.experts(x, all_logits, experts), expected) < 0.005
 
 
 @every_width
@@ -171,12 +173,16 @@ def test_cpu_results_are_the_same_bits_in_any_batch_and_on_any_threads(backend, 
     kernels, device = backend
     matrix = kernels.pack(random_matrix(format, 700, 126, torch.float32, device))
     (experts, _), x = random_experts(kernels, format, torch.float32, device, True), torch.randn(23, 126)
-    whole = kernels.linear(x, matrix), kernels.experts(x, experts)
+
+    def mixture(rows):
+        return kernels.experts(rows, rows[:, :4].contiguous(), experts)
+
+    whole = kernels.linear(x, matrix), mixture(x)
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     for size in range(1, 8):
         torch.set_num_threads(1 + size % 3)
         assert torch.equal(torch.cat([kernels.linear(part, matrix) for part in x.split(size)]), whole[0])
-        assert torch.equal(torch.cat([kernels.experts(part, experts) for part in x.split(size)]), whole[1])
+        assert torch.equal(torch.cat([mixture(part) for part in x.split(size)]), whole[1])
 
 
 def squared_error(quantised, weights, importance):

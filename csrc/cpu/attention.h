@@ -154,11 +154,13 @@ void attend_run(const Attention& op, int request, int64_t kv_head, int first_tok
   std::fill_n(outs, rows * padded, 0.f);
   auto oldest_key = [&](int position) { return op.window ? std::max(0, position + 1 - op.window) : 0; };
   for (int row = 0; row < rows; ++row) {
-    const int64_t head = (first_token + row / group) * (op.heads + 2 * kv.kv_heads) + kv_head * group + row % group;
+    const int64_t token = first_token + row / group, head = kv_head * group + row % group;
     const int position = first_position + row / group;
     // The peak is finite, so that a tile with no visible key changes nothing.
     queries[row] = {Floats{}, -1e30f, oldest_key(position), op.causal ? position : end - 1};
-    load_query<Kv, kWhole>(operands + row * padded, static_cast<const T*>(op.qkv) + head * dim, dim);
+    if (op.sinks) queries[row].peak = op.sinks[head], queries[row].sum[0] = 1;
+    const T* query = static_cast<const T*>(op.qkv) + token * op.qkv_stride + head * dim;
+    load_query<Kv, kWhole>(operands + row * padded, query, dim);
   }
 
   KeyTile<Kv> tiles[2], *tile = tiles, *next = tiles + 1;

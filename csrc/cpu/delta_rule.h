@@ -1,4 +1,4 @@
-// The gated delta rule. A task is one value head of one request, which shares nothing that it writes.
+// The gated delta rule and Mamba-2. A task is one value head of one request, which shares nothing that it writes.
 //
 // A position has the same arithmetic whether it is new or replayed from the log, and a saved state is exact. So a
 // result does not depend on how its request was cut into chunks.
@@ -21,11 +21,11 @@ struct DeltaStep {
 };
 
 // Takes kVectors of the matrix's columns through some steps. Columns do not mix, and these few stay in the cache.
-template <int kVectors>
+template <bool kCorrects, int kVectors>
 INLINE void advance_columns(float* matrix, int64_t key_dim, int64_t value_dim, int64_t column, int64_t left,
                             const DeltaStep* steps, int count) {
-  Floats recalled[kVectors] = {};  // k S, for the step to come
-  for (int64_t i = 0; i < key_dim; ++i) {
+  Floats recalled[kVectors] = {};  // k S, for the step to come; Mamba-2 leaves it 0
+  for (int64_t i = 0; kCorrects && i < key_dim; ++i) {
     UNROLL for (int v = 0; v < kVectors; ++v) {
       recalled[v] = fma(splat(steps->k[i]), load(matrix + i * value_dim + column + v * LANES, left), recalled[v]);
     }
@@ -45,7 +45,7 @@ INLINE void advance_columns(float* matrix, int64_t key_dim, int64_t value_dim, i
         UNROLL for (int v = 0; v < kVectors; ++v) {
           const Floats updated = fma(k, correction[v], step.decay * load(row + v * LANES, left));
           store(row + v * LANES, updated, left);
-          recalled[v] = fma(next, updated, recalled[v]);
+          if constexpr (kCorrects) recalled[v] = fma(next, updated, recalled[v]);
           if constexpr (with_output) out[v] = fma(q, updated, out[v]);
         }
       }
@@ -59,14 +59,15 @@ INLINE void advance_columns(float* matrix, int64_t key_dim, int64_t value_dim, i
   }
 }
 
-inline void advance(float* matrix, int64_t key_dim, int64_t value_dim, const DeltaStep* steps, int count) {
+template <bool kCorrects>
+void advance(float* matrix, int64_t key_dim, int64_t value_dim, const DeltaStep* steps, int count) {
   constexpr int kVectors = LANES == 16 ? 4 : 3;  // Each vector needs three registers.
   int64_t column = 0;
   for (; column + kVectors * LANES <= value_dim; column += kVectors * LANES) {
-    advance_columns<kVectors>(matrix, key_dim, value_dim, column, LANES, steps, count);
+    advance_columns<kCorrects, kVectors>(matrix, key_dim, value_dim, column, LANES, steps, count);
   }
   for (; column < value_dim; column += LANES) {
-    advance_columns<1>(matrix, key_dim, value_dim, column, value_dim - column, steps, count);
+    advance_columns<kCorrects, 1>(matrix, key_dim, value_dim, column, value_dim - column, steps, count);
   }
 }
 
@@ -115,8 +116,8 @@ class DeltaHead {
       const int count = std::min(kCellPositions, end_ - first);
       DeltaStep steps[kCellPositions];
       for (int entry = 0; entry < count; ++entry) steps[entry] = prepare(first + entry);
-      advance(matrix_, op_.key_dim, op_.value_dim, steps, count);
-      for (int entry = std::max(0, start_ - first); entry < count; ++entry) finish(first + entry, steps[entry].out);
+      (op_.is_mamba ? advance<false> : advance<true>)(matrix_, op_.key_dim, op_.value_dim, steps, count);
+      for (int entry = std::max(0, start_ - first); entry < count; ++entry) finish(first + entry, steps[entry]);
       if (count < kCellPositions) break;
       std::copy_n(records_ + kCellPositions * op_.record, (kConvWidth - 1) * op_.record, records_);
       if (is_kept(first + kCellPositions)) copy_state<true>(first + kCellPositions);
@@ -153,10 +154,11 @@ class DeltaHead {
 
   void take_new_record(int position) {
     for (const Part& part : parts_) std::copy_n(qkvz_of(position) + part.channel, part.size, record_ + part.in_record);
-    const T* b = static_cast<const T*>(op_.ba) + row_of(position) * 2 * op_.value_heads + head_;
+    const int64_t gates = op_.is_mamba ? 1 : 2;
+    const T* b = static_cast<const T*>(op_.ba) + row_of(position) * gates * op_.value_heads + head_;
     T* rest = record_ + 2 * op_.key_dim + op_.value_dim;
     std::fill(rest, record_ + op_.record, T{});
-    rest[0] = b[0], rest[1] = b[op_.value_heads];
+    rest[0] = b[0], rest[1] = b[(gates - 1) * op_.value_heads];
     if (is_kept(position)) copy_record<true>(position);
   }
 
@@ -171,7 +173,7 @@ class DeltaHead {
     for (const Part& part : parts_) {
       for (int64_t i = 0; i < part.size; i += LANES) {
         const int64_t left = part.size - i, at = part.in_record + i;
-        Floats sum = {};
+        Floats sum = op_.is_mamba ? load(op_.conv + kConvWidth * channels_ + part.channel + i, left) : Floats{};
         UNROLL for (int tap = 0; tap < kConvWidth; ++tap) {
           sum = fma(load(op_.conv + tap * channels_ + part.channel + i, left), load(window + tap * record + at, left), sum);
         }
@@ -179,24 +181,29 @@ class DeltaHead {
       }
     }
     float *q = inputs, *k = q + op_.key_dim, *v = k + op_.key_dim;
+    const float* ba = newest + 2 * op_.key_dim + op_.value_dim;
+    const float a = ba[1] + op_.step_biases[head_], softplus = a > 20 ? a : std::log1p(std::exp(a));
+    const float step = std::clamp(softplus, op_.least_step, op_.most_step);
+    float* out = position < start_ ? nullptr : outputs_ + entry * record;
+    const float log_decay = -op_.decay_rates[head_] * step;
+    const float decay = log_decay < -50 ? 0 : std::exp(log_decay);  // Subnormals are slow on some CPUs.
+    if (op_.is_mamba) return {q, k, v, out, decay, step};
     give_length(q, op_.key_dim, 1 / std::sqrt(float(op_.key_dim)));
     give_length(k, op_.key_dim, 1);
-    const float* ba = newest + 2 * op_.key_dim + op_.value_dim;
-    const float step = ba[1] + op_.step_biases[head_], softplus = step > 20 ? step : std::log1p(std::exp(step));
-    float* out = position < start_ ? nullptr : outputs_ + entry * record;
-    const float log_decay = -op_.decay_rates[head_] * softplus;
-    const float decay = log_decay < -50 ? 0 : std::exp(log_decay);  // Subnormals are slow on some CPUs.
     return {q, k, v, out, decay, 1 / (1 + std::exp(-ba[0]))};
   }
 
-  void finish(int position, const float* output) {
+  void finish(int position, const DeltaStep& step) {
     const int64_t dim = op_.value_dim;
-    const float scale = 1 / std::sqrt(sum_of_squares(output, dim) / dim + op_.eps);
+    const float scale = 1 / std::sqrt(sum_of_squares(step.out, dim) / dim + op_.eps);
     const T* z = qkvz_of(position) + channels_ + head_ * dim;
     T* out = static_cast<T*>(op_.out) + (row_of(position) * op_.value_heads + head_) * dim;
     for (int64_t i = 0; i < dim; i += LANES) {
-      const Floats gate = load(z + i, dim - i), normed = load(output + i, dim - i) * scale * load(op_.gains + i, dim - i);
-      store(out + i, normed * gate * sigmoid(gate), dim - i);
+      const int64_t left = dim - i;
+      const Floats gate = load(z + i, left), recalled = load(step.out + i, left);
+      const Floats y = op_.is_mamba ? fma(splat(op_.gains[head_]), load(step.v + i, left), recalled)
+                                    : recalled * scale * load(op_.gains + i, left);
+      store(out + i, y * gate * sigmoid(gate), left);
     }
   }
 

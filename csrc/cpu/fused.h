@@ -15,26 +15,28 @@ INLINE float inverse_rms(const T* x, int64_t width, float eps) {
 template <class T>
 void rms_norm(const RmsNorm& op) {
   const int64_t width = op.width;
-#pragma omp parallel for if (op.rows * width > kWorthThreads)
+#pragma omp parallel for if (op.rows * op.groups * width > kWorthThreads)
   for (int64_t row = 0; row < op.rows; ++row) {
-    const T* x = static_cast<const T*>(op.x) + row * op.row_stride;
-    T* out = static_cast<T*>(op.out) + row * op.row_stride;
-    const float scale = op.gains ? inverse_rms(x, width, op.eps) : 1.f;
-    for (int64_t i = 0; i < width; i += LANES) {
-      Floats y = load(x + i, width - i);
-      if (op.gains) y = y * scale * load(op.gains + i, width - i);
-      store(out + i, op.add ? y + load(out + i, width - i) : y, width - i);
+    for (int64_t first = 0; first < op.groups * width; first += width) {
+      const T* x = static_cast<const T*>(op.x) + row * op.row_stride + first;
+      T* out = static_cast<T*>(op.out) + row * op.row_stride + first;
+      const float scale = op.gains ? inverse_rms(x, width, op.eps) : 1.f;
+      for (int64_t i = 0; i < width; i += LANES) {
+        Floats y = load(x + i, width - i);
+        if (op.gains) y = y * scale * load(op.gains + first + i, width - i);
+        store(out + i, op.add ? y + load(out + i, width - i) : y, width - i);
+      }
     }
   }
 }
 
-// Both activations are x * sigmoid(f(x)).
-template <class T>
-INLINE void gate_row(T* out, const T* gate_up, int64_t width, Gate gate) {
-  for (int64_t i = 0; i < width; i += LANES) {
-    const Floats x = load(gate_up + i, width - i), up = load(gate_up + width + i, width - i);
-    const Floats f = gate == Gate::kGelu ? 1.59576912f * (x + 0.044715f * x * x * x) : x;
-    store(out + i, x / (1.f + exp(-f)) * up, width - i);
+INLINE Floats activate(Floats x, Gate gate) {
+  switch (gate) {
+    case Gate::kSilu: return x / (1.f + exp(-x));
+    case Gate::kGelu: return x / (1.f + exp(-1.59576912f * (x + 0.044715f * x * x * x)));
+    case Gate::kRelu: return max(Floats{}, x);  // `max` and `min` keep a NaN in their second operand.
+    case Gate::kSigmoid: return sigmoid(x);
+    default: return x;
   }
 }
 
@@ -42,29 +44,24 @@ template <class T>
 void gated(const Gated& op) {
 #pragma omp parallel for if (op.rows * op.width > kWorthThreads)
   for (int64_t row = 0; row < op.rows; ++row) {
-    const T* gate_up = static_cast<const T*>(op.gate_up) + row * 2 * op.width;
-    gate_row(static_cast<T*>(op.out) + row * op.width, gate_up, op.width, op.gate);
-  }
-}
-
-template <class T>
-void sigmoid_gated(const SigmoidGated& op) {
-#pragma omp parallel for if (op.rows * op.width > kWorthThreads)
-  for (int64_t row = 0; row < op.rows; ++row) {
-    T* x = static_cast<T*>(op.x) + row * op.width;
-    const T* gates = static_cast<const T*>(op.gates) + row * op.gate_width;
+    const T* x = static_cast<const T*>(op.x) + row * op.x_stride;
+    const T* gates = static_cast<const T*>(op.gates) + row * op.gate_stride;
+    T* out = static_cast<T*>(op.out) + row * op.width;
     const Floats first_gate = splat(load(gates, 1)[0]);
     for (int64_t i = 0; i < op.width; i += LANES) {
       const int64_t left = op.width - i;
-      store(x + i, load(x + i, left) * sigmoid(op.gate_width == 1 ? first_gate : load(gates + i, left)), left);
+      const Floats gate = op.gate_width == 1 ? first_gate : load(gates + i, left);
+      store(out + i, activate(gate, op.gate) * load(x + i, left), left);
     }
   }
 }
 
-// Normalises one head if `gains` are given, rotates element i with i + half, and multiplies by `factor`.
+// Normalises one head of q, k or v, which is `part` 0, 1 or 2. Rotates element i of q and k with i + half, and
+// multiplies by `factor`.
 template <class T>
-INLINE void rotate_head(const RopeStore& op, T* head, const float* gains, const float* cos_sin, float factor) {
-  const int64_t dim = op.kv.head_dim, half = op.half;
+INLINE void rotate_head(const RopeStore& op, T* head, int part, const float* cos_sin, float factor) {
+  const int64_t dim = op.kv.head_dim, half = part == 2 ? 0 : op.half;
+  const float* gains = part < op.norms ? op.gains + part * dim : nullptr;
   const float scale = gains ? inverse_rms(head, dim, op.eps) : 1.f;
   auto normalised = [&](int64_t i, int64_t left) {
     return gains ? load(head + i, left) * scale * load(gains + i, left) : load(head + i, left);
@@ -113,20 +110,21 @@ INLINE void store_head(const PagedKv& kv, int64_t offset, const T* head) {
 template <class T>
 void rope_store(const RopeStore& op) {
   const PagedKv& kv = op.kv;
-  const int64_t dim = kv.head_dim, width = (op.heads + 2 * kv.kv_heads) * dim;
+  const int64_t dim = kv.head_dim, new_heads = op.shares_kv ? 0 : kv.kv_heads;
+  const int64_t width = (op.heads + 2 * new_heads) * dim;
 #pragma omp parallel for if (op.batch.tokens * width > kWorthThreads)
   for (int64_t token = 0; token < op.batch.tokens; ++token) {
     const int64_t slot = op.batch.slots[token], position = op.batch.positions[token];
     if (slot < 0) continue;  // padding
     T* row = static_cast<T*>(op.qkv) + token * width;
-    for (int64_t head = 0; head < op.heads + kv.kv_heads; ++head) {
-      const bool is_query = head < op.heads;
-      const float factor = is_query && op.query_scales ? op.query_scales[position] : 1.f;
-      rotate_head(op, row + head * dim, is_query ? op.q_norm : op.k_norm, op.rotations + position * 2 * op.half, factor);
-    }
-    for (int64_t head = 0; head < kv.kv_heads; ++head) {
+    const float* cos_sin = op.rotations + position * 2 * op.half;
+    const float factor = op.query_scales ? op.query_scales[position] : 1.f;
+    for (int64_t head = 0; head < op.heads; ++head) rotate_head(op, row + head * dim, 0, cos_sin, factor);
+    for (int64_t head = 0; head < new_heads; ++head) {
       const int64_t key = kv.key_offset(slot / kv.block_size, head, slot % kv.block_size);
       T *new_key = row + (op.heads + head) * dim, *new_value = new_key + kv.kv_heads * dim;
+      rotate_head(op, new_key, 1, cos_sin, 1.f);
+      if (op.norms > 2) rotate_head(op, new_value, 2, cos_sin, 1.f);
       contain(new_key, new_value, dim);
       store_head(kv, key, new_key);
       store_head(kv, key + kv.key_to_value(), new_value);

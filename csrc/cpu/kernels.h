@@ -36,14 +36,15 @@ constexpr int kPanel = 16;
 // [input / 8][16][4], and byte i holds input i and, above it, input i + 4.
 struct Weights {
   const void* values;
-  const void* scales;    // float16 [panel][group][16]; null if the values are floats
+  const void* scales;    // [panel][group][16]: float16, or FP4's bytes; null if the values are floats
   const uint8_t* zeros;  // [panel][group][16], in 256ths of the codes' range
+  const float* factors;  // [panel][16]; null unless the codes are FP4
   const int32_t* order;  // [inputs], the column of x that each takes, or -1; null if they are in order
   int64_t inputs;        // the number of inputs, with their padding
   int64_t bits, group;
 };
 
-enum class Gate { kSilu = 1, kGelu };
+enum class Gate { kSilu = 1, kGelu, kRelu, kSigmoid, kIdentity };
 
 // Where a ragged batch's tokens lie: Batch in runtime/kernels/interface.py.
 struct Batch {
@@ -78,28 +79,46 @@ constexpr int kLargestGroup = 128;
 struct RmsNorm {
   void* out;  // may be `x`
   const void* x;
-  const float* gains;  // [width]; with none, it only copies
-  int64_t rows, width, row_stride;
+  const float* gains;  // [groups, width]; with none, it only copies
+  int64_t rows, groups, width, row_stride;
   float eps;
   bool add;
 };
 
 struct Gated {
-  void* out;            // [rows, width]
-  const void* gate_up;  // [rows, 2 * width]
-  int64_t rows, width;
+  void* out;          // [rows, width]; may be `x`
+  const void* x;      // [rows, width]
+  const void* gates;  // [rows, gate_width], which is `width` or 1
+  int64_t rows, width, gate_width, x_stride, gate_stride;
   Gate gate;
 };
 
-struct Experts {
-  void* out;                   // [rows, hidden]
-  const void* x;               // [rows, hidden]
-  const float* router_logits;  // [rows, experts]
-  Weights gate_up, down;
-  int64_t rows, hidden, inner, experts, chosen;
+// Activation in runtime/kernels/interface.py.
+struct Activation {
   Gate gate;
+  bool has_halves;
+  float limit, alpha;
+};
+
+// Routing in runtime/kernels/interface.py, with the two tensors of its Experts.
+struct Router {
+  int64_t chosen;
+  bool renormalise, sigmoid;
+  int64_t groups, chosen_groups;
+  const float *score_biases, *weight_scales;  // [experts], or null
+};
+
+struct Experts {
+  void* out;                             // [rows, hidden]
+  const void* x;                         // [rows, hidden]
+  const float* router_logits;            // [rows, experts]
+  const void *gate_up_bias, *down_bias;  // [experts, outputs], or null
+  Weights gate_up, down;
+  int64_t rows, hidden, inner, experts;
+  Activation activation;
+  Router router;
   float scale;
-  bool renormalise, add;
+  bool add;
 };
 
 constexpr int kKvGroup = 32;
@@ -121,19 +140,21 @@ struct RopeStore {
   void* qkv;  // [tokens, heads + 2 * kv_heads, head_dim], rotated in place
   PagedKv kv;
   Batch batch;
-  const float *q_norm, *k_norm;  // [head_dim], or null
-  const float* rotations;        // [position][cos, sin][half]
-  const float* query_scales;     // [position], or null
-  int64_t heads, half;
+  const float* gains;         // [norms, head_dim]: for q, k and v in turn
+  const float* rotations;     // [position][cos, sin][half]
+  const float* query_scales;  // [position], or null
+  int64_t norms, heads, half;
   float eps;
+  bool shares_kv;  // `qkv` has only the queries.
 };
 
 struct Attention {
   void* out;  // [tokens, heads, head_dim]
   const void* qkv;
+  const float* sinks;  // [heads], or null
   PagedKv kv;
   Batch batch;
-  int64_t heads;
+  int64_t heads, qkv_stride;
   float scale;
   int window;  // 0 for none
   bool causal;
@@ -151,19 +172,15 @@ struct Cells {
 struct DeltaRule {
   void* out;          // [tokens, value_heads, value_dim]
   const void* qkvz;   // [tokens, the heads of q, then of k, v and z]
-  const void* ba;     // [tokens, 2, value_heads]
-  const float* conv;  // [kConvWidth, the channels of q, k and v]
+  const void* ba;     // [tokens, 2, value_heads]; Mamba-2 has one row for both
+  const float* conv;  // [kConvWidth, the channels of q, k and v], and then Mamba-2's bias
   const float *decay_rates, *step_biases, *gains;
   Cells cells;
   Batch batch;
-  int64_t key_heads, value_heads, key_dim, value_dim, record;
-  float eps;
-};
-
-struct SigmoidGated {
-  void* x;            // [rows, width], changed in place
-  const void* gates;  // [rows, gate_width], which is `width` or 1
-  int64_t rows, width, gate_width;
+  int64_t key_heads, value_heads, key_dim, value_dim;
+  bool is_mamba;
+  int64_t record;
+  float eps, least_step, most_step;
 };
 
 struct SampleSettings {
@@ -189,7 +206,6 @@ struct Kernels {
   void (*rope_store)(DType, const RopeStore&);
   void (*attention)(DType, const Attention&);
   void (*delta_rule)(DType, const DeltaRule&);
-  void (*sigmoid_gated)(DType, const SigmoidGated&);
   void (*quantise)(DType, const Quantise&);
   void (*sample)(const Sample&);
 };

@@ -73,9 +73,17 @@ PYBIND11_MODULE(_cpu, module) {
         return Cells{data, block_stride, block_bytes, state_blocks, log_blocks, layer};
       }));
   py::class_<Weights>(module, "Weights", py::module_local())
-      .def(py::init([](P values, N inputs) { return Weights{values, nullptr, nullptr, nullptr, inputs, 0, 0}; }))
-      .def(py::init([](P values, P scales, P zeros, P order, N inputs, N bits, N group) {
-        return Weights{values, scales, zeros, order, inputs, bits, group};
+      .def(py::init([](P values, N inputs) { return Weights{values, nullptr, nullptr, nullptr, nullptr, inputs, 0, 0}; }))
+      .def(py::init([](P values, P scales, P zeros, P factors, P order, N inputs, N bits, N group) {
+        return Weights{values, scales, zeros, factors, order, inputs, bits, group};
+      }));
+  py::class_<Activation>(module, "Activation", py::module_local())
+      .def(py::init([](int gate, bool has_halves, float limit, float alpha) {
+        return Activation{Gate(gate), has_halves, limit, alpha};
+      }));
+  py::class_<Router>(module, "Router", py::module_local())
+      .def(py::init([](N chosen, bool renormalise, bool sigmoid, N groups, N chosen_groups, P biases, P scales) {
+        return Router{chosen, renormalise, sigmoid, groups, chosen_groups, biases, scales};
       }));
   py::class_<Queue>(module, "Queue", py::module_local())
       .def(py::init<const Kernels&, bool>())
@@ -87,48 +95,47 @@ PYBIND11_MODULE(_cpu, module) {
            },
            no_gil)
       .def("experts",
-           [](Queue& queue, int dtype, P out, P x, P logits, const Weights& gate_up, const Weights& down, N rows,
-              N hidden, N inner, N experts, N chosen, int gate, float scale, bool renormalise, bool add) {
+           [](Queue& queue, int dtype, P out, P x, P logits, P gate_up_bias, P down_bias, const Weights& gate_up,
+              const Weights& down, N rows, N hidden, N inner, N experts, const Activation& activation,
+              const Router& router, float scale, bool add) {
              queue.issue(&Kernels::experts, dtype,
-                         Experts{out, x, logits, gate_up, down, rows, hidden, inner, experts, chosen, Gate(gate), scale,
-                                 renormalise, add});
+                         Experts{out, x, logits, gate_up_bias, down_bias, gate_up, down, rows, hidden, inner, experts,
+                                 activation, router, scale, add});
            },
            no_gil)
       .def("rms_norm",
-           [](Queue& queue, int dtype, P out, P x, P gains, N rows, N width, N row_stride, float eps, bool add) {
-             queue.issue(&Kernels::rms_norm, dtype, RmsNorm{out, x, gains, rows, width, row_stride, eps, add});
+           [](Queue& queue, int dtype, P out, P x, P gains, N rows, N groups, N width, N row_stride, float eps, bool add) {
+             queue.issue(&Kernels::rms_norm, dtype, RmsNorm{out, x, gains, rows, groups, width, row_stride, eps, add});
            },
            no_gil)
       .def("gated",
-           [](Queue& queue, int dtype, P out, P gate_up, N rows, N width, int gate) {
-             queue.issue(&Kernels::gated, dtype, Gated{out, gate_up, rows, width, Gate(gate)});
+           [](Queue& queue, int dtype, P out, P x, P gates, N rows, N width, N gate_width, N x_stride, N gate_stride,
+              int gate) {
+             queue.issue(&Kernels::gated, dtype,
+                         Gated{out, x, gates, rows, width, gate_width, x_stride, gate_stride, Gate(gate)});
            },
            no_gil)
       .def("rope_store",
-           [](Queue& queue, int dtype, P qkv, const PagedKv& kv, const Batch& batch, P q_norm, P k_norm, P rotations,
-              P query_scales, N heads, N half, float eps) {
+           [](Queue& queue, int dtype, P qkv, const PagedKv& kv, const Batch& batch, P gains, P rotations,
+              P query_scales, N norms, N heads, N half, float eps, bool shares_kv) {
              queue.issue(&Kernels::rope_store, dtype,
-                         RopeStore{qkv, kv, batch, q_norm, k_norm, rotations, query_scales, heads, half, eps});
+                         RopeStore{qkv, kv, batch, gains, rotations, query_scales, norms, heads, half, eps, shares_kv});
            },
            no_gil)
       .def("attention",
-           [](Queue& queue, int dtype, P out, P qkv, const PagedKv& kv, const Batch& batch, N heads, float scale,
-              int window, bool causal) {
-             queue.issue(&Kernels::attention, dtype, Attention{out, qkv, kv, batch, heads, scale, window, causal});
+           [](Queue& queue, int dtype, P out, P qkv, P sinks, const PagedKv& kv, const Batch& batch, N heads,
+              N qkv_stride, float scale, int window, bool causal) {
+             queue.issue(&Kernels::attention, dtype,
+                         Attention{out, qkv, sinks, kv, batch, heads, qkv_stride, scale, window, causal});
            },
            no_gil)
       .def("delta_rule",
            [](Queue& queue, int dtype, P out, P qkvz, P ba, P conv, P decay_rates, P step_biases, P gains,
-              const Cells& cells, const Batch& batch, N key_heads, N value_heads, N key_dim, N value_dim, N record,
-              float eps) {
+              const Cells& cells, const Batch& batch, N key_heads, N value_heads, N key_dim, N value_dim, bool is_mamba,
+              N record, float eps, float least_step, float most_step) {
              queue.issue(&Kernels::delta_rule, dtype,
                          DeltaRule{out, qkvz, ba, conv, decay_rates, step_biases, gains, cells, batch, key_heads,
-                                   value_heads, key_dim, value_dim, record, eps});
-           },
-           no_gil)
-      .def("sigmoid_gated",
-           [](Queue& queue, int dtype, P x, P gates, N rows, N width, N gate_width) {
-             queue.issue(&Kernels::sigmoid_gated, dtype, SigmoidGated{x, gates, rows, width, gate_width});
+                                   value_heads, key_dim, value_dim, is_mamba, record, eps, least_step, most_step});
            },
            no_gil)
       .def("quantise",

@@ -35,8 +35,8 @@ namespace {
 
 // The table is constexpr, since an initialiser that ran at load time could use instructions that this CPU lacks.
 constexpr Kernels KERNEL_TABLE = {
-    BY_DTYPE(linear),    BY_DTYPE(experts),    BY_DTYPE(rms_norm),      BY_DTYPE(gated),    BY_DTYPE(rope_store),
-    BY_DTYPE(attention), BY_DTYPE(delta_rule), BY_DTYPE(sigmoid_gated), BY_DTYPE(quantise), sample,
+    BY_DTYPE(linear),    BY_DTYPE(experts),    BY_DTYPE(rms_norm), BY_DTYPE(gated), BY_DTYPE(rope_store),
+    BY_DTYPE(attention), BY_DTYPE(delta_rule), BY_DTYPE(quantise), sample,
 };
 
 }  // namespace outrider

@@ -68,15 +68,18 @@ def device_bytes(device: torch.device, gpu_memory_utilization: float, sharers: i
 
 def working_bytes(config: ModelConfig, tokens: int, on_a_gpu: bool) -> int:
     """An upper estimate of a step's activations and logits, and on a GPU of the graphs and library workspaces."""
+    layers = config.distinct_layers
+    mixer = max(max(each.sizes["queries"], each.sizes["delta_keys"] + each.sizes["delta_values"]) for each in layers)
+    inner = max(each.intermediate_size for each in layers)
+    shared = max(each.shared_expert_size for each in layers)
     experts = config.chosen_experts * (config.expert_size + config.hidden_size)
-    mixer = max(config.sizes["queries"], config.sizes["delta_keys"] + config.sizes["delta_values"])
-    per_token = 4 * (max(config.intermediate_size, experts + config.shared_expert_size) + config.hidden_size + mixer)
+    per_token = 4 * (max(inner, experts + shared) + config.hidden_size + mixer + config.layers * config.per_layer_size)
     activations = tokens * per_token * config.dtype.itemsize
     if not on_a_gpu:
         return activations
     logits = 4 * LOGIT_ROWS * config.vocab_size * torch.float32.itemsize  # and their logprobs, and two temporaries
     # A quantised prefill expands one matrix at a time to floats, once in the graphs and once outside them.
-    widest = 2 * max(config.intermediate_size, config.shared_expert_size, mixer) * config.hidden_size
+    widest = 2 * max(inner, shared, mixer) * config.hidden_size
     dequantised = 2 * widest * config.dtype.itemsize if config.weight_type else 0
     # The graphs keep their activations, beside a draft's or an eager forward's. One set is at most 3/4 of the bound.
     return 3 * activations // 2 + logits + dequantised + GB // 2
@@ -109,10 +112,10 @@ class MemoryPlan:
         adapter = self.adapter
         if self._spec.drafts_for:
             return shard.weight_bytes
-        has_embedding = self.layers.start == 0 and not self.embedding_on_host
+        has_embedding = (self.layers.start == 0 or shard.per_layer_size > 0) and not self.embedding_on_host
         has_head = self.layers.stop == shard.layers or adapter is not None
         tables = has_embedding * shard.embedding_bytes, has_head * shard.head_bytes
-        table_bytes = max(tables) if shard.tied_head else sum(tables)
+        table_bytes = (max(tables) if shard.tied_head else sum(tables)) + shard.per_layer_bytes(len(self.layers))
         layers = [*self.layers, adapter.like_layer] if adapter else self.layers
         draft_head_bytes = (shard.as_drafter(adapter.draft_vocab_size) if adapter else shard).draft_head_bytes
         return sum(shard.bytes_of(shard.kinds[layer]) for layer in layers) + table_bytes + draft_head_bytes

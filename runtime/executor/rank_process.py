@@ -74,8 +74,9 @@ def _on_another_thread(launches: Iterator[Launch], device: Device) -> Iterator[L
 
 def serve(line: Line, rank_spec: RankSpec) -> None:
     spec, placement = rank_spec
-    if not isinstance(line, Mailbox):  # torchrun started this process, so it is not the first rank and has no drafter.
-        spec = replace(spec, model=with_own_files(spec.model), head=spec.head and with_own_files(spec.head))
+    if not isinstance(line, Mailbox):  # torchrun started this process, so it has none of the driver's descriptors.
+        draft, head = (config and with_own_files(config) for config in (spec.draft, spec.head))
+        spec = replace(spec, model=with_own_files(spec.model), draft=draft, head=head)
     with large_blocks_returned():
         rank = Rank(spec, placement)
     launched: queue.SimpleQueue[Pending] = queue.SimpleQueue()

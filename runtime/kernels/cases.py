@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from runtime.kernels.interface import DeltaShape, Gate, Matrix, query_heads
+from runtime.kernels.interface import Activation, AttentionRule, DeltaShape, Gate, Matrix, Routing, query_heads
 from runtime.kernels.quantised import WeightFormat, head_dim_of
 
 # Sizes are rounded up to one of these, and the last stands for all that are larger too.
@@ -21,6 +21,7 @@ LOGITS_ROWS = MATMUL_ROWS[:-2]
 EXPERT_TOKENS = 16, 64, 512, 2048
 ATTENTION_ROWS = 16, 32, 64, 128  # a request's queries x the heads that share a KV head
 DELTA_QUERIES = 64, 256
+SWIGLU = Activation(Gate.SILU)
 
 
 def bucket(size: int, buckets: Sequence[int]) -> int:
@@ -73,8 +74,9 @@ class Heads(NamedTuple):
     has_int8_kv: bool = False
 
     @classmethod
-    def of(cls, qkv: Tensor, kv: Tensor) -> "Heads":
-        return cls(qkv.dtype, query_heads(qkv, kv), kv.shape[2], head_dim_of(kv), kv.shape[3], kv.dtype == torch.int8)
+    def of(cls, qkv: Tensor, kv: Tensor, shares_kv: bool) -> "Heads":
+        heads = query_heads(qkv, kv, shares_kv)
+        return cls(qkv.dtype, heads, kv.shape[2], head_dim_of(kv), kv.shape[3], kv.dtype == torch.int8)
 
     @property
     def group(self) -> int:
@@ -114,18 +116,22 @@ class ExpertsCase(Case):
     tokens: int
     dtype: torch.dtype
     count: int
-    chosen: int
+    routing: Routing
     gate_up: MatrixShape
     down: MatrixShape
-    gate: Gate = Gate.SILU
-    renormalise: bool = True
+    activation: Activation = SWIGLU
     adds: bool = False
+    scales_weights: bool = False
 
     def __str__(self) -> str:
-        matrices = f"{self.gate_up} {self.gate.name.lower()} {self.down}"
-        flags = _flags(renormalise=self.renormalise, add=self.adds)
+        chosen, renormalise, sigmoid, groups, chosen_groups = self.routing
+        gate, has_halves, limit, alpha = self.activation
+        within = f" in {chosen_groups} of {groups} groups" if (chosen_groups, groups) != (1, 1) else ""
+        clamp = f" ×{alpha:g} to {limit:g}" if (alpha, limit) != (1, 0) else ""
+        matrices = f"{self.gate_up} {gate.name.lower()}{clamp}{_flags(self_gated=not has_halves)} {self.down}"
+        flags = _flags(sigmoid=sigmoid, renormalise=renormalise, scaled=self.scales_weights, add=self.adds)
         tokens = _up_to(self.tokens, EXPERT_TOKENS)
-        return f"experts {_name(self.dtype)} {self.chosen} of {self.count}: {matrices}{flags}, tokens {tokens}"
+        return f"experts {_name(self.dtype)} {chosen} of {self.count}{within}: {matrices}{flags}, tokens {tokens}"
 
 
 @dataclass(frozen=True)
@@ -133,15 +139,14 @@ class AttentionCase(Case):
     operation = "attention_for"
     rows: int
     heads: Heads
-    scale: float
-    window: int = 0
+    rule: AttentionRule
     whole_prompts: bool = False
-    causal: bool = True
 
     def __str__(self) -> str:
-        window = f" window {self.window}" if self.window else ""
-        flags = _flags(whole_prompts=self.whole_prompts, bidirectional=not self.causal)
-        return f"attention {self.heads} ×{self.scale:.3g}{window}{flags}, rows {_up_to(self.rows, ATTENTION_ROWS)}"
+        scale, window, causal, has_sinks, shares_kv = self.rule
+        within = f" window {window}" if window else ""
+        flags = _flags(whole_prompts=self.whole_prompts, bidirectional=not causal, sinks=has_sinks, shared_KV=shares_kv)
+        return f"attention {self.heads} ×{scale:.3g}{within}{flags}, rows {_up_to(self.rows, ATTENTION_ROWS)}"
 
 
 @dataclass(frozen=True)
@@ -149,11 +154,14 @@ class RopeCase(Case):
     operation = "rope_store"
     heads: Heads
     rotated: int  # elements of a head
-    has_norms: bool = False
+    norms: int = 0  # how many of q, k and v have one
     scales_queries: bool = False
+    shares_kv: bool = False
 
     def __str__(self) -> str:
-        return f"rope {self.heads} rotary {self.rotated}{_flags(norm=self.has_norms, scaled=self.scales_queries)}"
+        norms = f" norm {'qkv'[: self.norms]}" if self.norms else ""
+        flags = _flags(scaled=self.scales_queries, shared_KV=self.shares_kv)
+        return f"rope {self.heads} rotary {self.rotated}{norms}{flags}"
 
 
 @dataclass(frozen=True)
@@ -169,7 +177,8 @@ class DeltaCase(Case):
     def __str__(self) -> str:
         shape = "{}:{}×{}:{}".format(*self.shape)
         cell = f"cell {self.state_blocks}+{self.log_blocks}×{self.block_bytes}"
-        return f"delta rule {_name(self.dtype)} {shape} {cell}, queries {_up_to(self.queries, DELTA_QUERIES)}"
+        rule = "Mamba-2" if self.shape.is_mamba else "delta rule"
+        return f"{rule} {_name(self.dtype)} {shape} {cell}, queries {_up_to(self.queries, DELTA_QUERIES)}"
 
 
 @dataclass(frozen=True)
@@ -178,9 +187,11 @@ class NormCase(Case):
     dtype: torch.dtype
     width: int
     adds: bool = False
+    groups: int = 1
 
     def __str__(self) -> str:
-        return f"norm {_name(self.dtype)} {self.width}{_flags(add=self.adds)}"
+        groups = f" in {self.groups} groups" if self.groups > 1 else ""
+        return f"norm {_name(self.dtype)} {self.width}{groups}{_flags(add=self.adds)}"
 
 
 @dataclass(frozen=True)
@@ -197,13 +208,14 @@ class ColumnsNormCase(Case):
 
 @dataclass(frozen=True)
 class GatingCase(Case):
-    operation = "sigmoid_gated"
+    operation = "gated"
     dtype: torch.dtype
     width: int
-    gates: int
+    gates: int  # of each token; 0 if all tokens share one
+    gate: Gate
 
     def __str__(self) -> str:
-        return f"sigmoid gate {_name(self.dtype)} {self.width} by {self.gates}"
+        return f"{self.gate.name.lower()} gate {_name(self.dtype)} {self.width} by {self.gates}"
 
 
 @dataclass(frozen=True)

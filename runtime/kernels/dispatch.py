@@ -31,6 +31,7 @@ from runtime.kernels.cases import (
 )
 from runtime.kernels.interface import (
     Attention,
+    AttentionRule,
     Batch,
     Cells,
     DeltaRule,
@@ -64,50 +65,52 @@ class DispatchingKernels(Kernels):
         case = LinearCase(rows, x.dtype, shape, norm is not None, gate, add_to is not None, float_out)
         return self.operation_for(case)(x, matrix, norm, gate, add_to, float_out)
 
-    def experts(self, x: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
         case = ExpertsCase(
             tokens=bucket(x.shape[0], EXPERT_TOKENS),
             dtype=x.dtype,
-            count=experts.router.outputs,
-            chosen=experts.chosen,
+            count=router_logits.shape[1],
+            routing=experts.routing,
             gate_up=MatrixShape.of(experts.gate_up, x.shape[1]),
-            down=MatrixShape.of(experts.down, experts.gate_up.outputs // 2),
-            gate=experts.gate,
-            renormalise=experts.renormalise,
+            down=MatrixShape.of(experts.down, experts.activation.width(experts.gate_up.outputs)),
+            activation=experts.activation,
             adds=add_to is not None,
+            scales_weights=experts.weight_scales is not None,
         )
-        return self.operation_for(case)(x, experts, add_to)
+        return self.operation_for(case)(x, router_logits, experts, add_to)
 
     def rms_norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
-        return self.operation_for(NormCase(x.dtype, x.shape[1], add_to is not None))(x, norm, add_to)
+        case = NormCase(x.dtype, x.shape[1], add_to is not None, groups=x.shape[1] // norm.gains.shape[-1])
+        return self.operation_for(case)(x, norm, add_to)
 
     def rms_norm_columns(self, x: Tensor, first: int, norm: Norm) -> Tensor:
         return self.operation_for(ColumnsNormCase(x.dtype, x.shape[1], first, len(norm.gains)))(x, first, norm)
 
     def rope_store(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: tuple[Norm, Norm] | None = None
+        self, qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: Norm | None = None, shares_kv: bool = False
     ) -> Tensor:
-        case = RopeCase(Heads.of(qkv, kv), rotary.table.shape[1], norms is not None, rotary.query_scales is not None)
-        return self.operation_for(case)(qkv, kv, batch, rotary, norms)
+        heads = Heads.of(qkv, kv, shares_kv)
+        scales_queries = rotary.query_scales is not None
+        case = RopeCase(heads, rotary.table.shape[1], len(norms.gains) if norms else 0, scales_queries, shares_kv)
+        return self.operation_for(case)(qkv, kv, batch, rotary, norms, shares_kv)
 
-    def attention_for(
-        self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int, causal: bool = True
-    ) -> Attention:
-        heads = Heads.of(like_qkv, like_kv)
+    def attention_for(self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, rule: AttentionRule) -> Attention:
+        heads = Heads.of(like_qkv, like_kv, rule.shares_kv)
         longest = batch.max_query_len
-        sees_whole_prompts = causal and batch.all_from_start and longest <= (window or longest)
+        is_plain = rule.causal and not (rule.has_sinks or rule.shares_kv)
+        sees_whole_prompts = is_plain and batch.all_from_start and longest <= (rule.window or longest)
         rows = bucket(longest * heads.group, ATTENTION_ROWS)
-        whole_prompts = sees_whole_prompts and self.prefers_whole_prompts_eager
-        case = AttentionCase(rows, heads, scale, window, whole_prompts, causal)
-        return self.operation_for(case)(batch, like_qkv, like_kv, scale, window, causal)
+        case = AttentionCase(rows, heads, rule, sees_whole_prompts and self.prefers_whole_prompts_eager)
+        return self.operation_for(case)(batch, like_qkv, like_kv, rule)
 
     def delta_rule(self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: Batch) -> Tensor:
         queries = bucket(batch.max_query_len, DELTA_QUERIES)
         case = DeltaCase(queries, qkvz.dtype, rule.shape, cells.blocks.shape[1], cells.state_blocks, cells.log_blocks)
         return self.operation_for(case)(qkvz, ba, rule, cells, batch)
 
-    def sigmoid_gated(self, x: Tensor, gates: Tensor) -> Tensor:
-        return self.operation_for(GatingCase(x.dtype, x.shape[1], gates.shape[1]))(x, gates)
+    def gated(self, x: Tensor, gates: Tensor, gate: Gate) -> Tensor:
+        case = GatingCase(x.dtype, x.shape[1], gates.shape[1] if gates.dim() == 2 else 0, gate)
+        return self.operation_for(case)(x, gates, gate)
 
     def penalise(self, logits: Tensor, penalised: Penalised) -> None:
         self.operation_for(PenaltiesCase(logits.shape[1], penalised.tokens.shape[1]))(logits, penalised)

@@ -1,5 +1,6 @@
 """The operations that a decoder needs, and the batch layout that they share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -18,6 +19,7 @@ from runtime.kernels.quantised import (
     WeightFormat,
     head_dim_of,
     pack_codes,
+    rounded_to_fp4,
     rounded_to_fp8,
     unpack_codes,
 )
@@ -29,6 +31,7 @@ PLAIN = "PyTorch"  # the name of the variant that is the reference itself
 EARLY_LAUNCH = "early launch"  # the name under which programmatic dependent launch is proven
 CELL_POSITIONS = 16  # A recurrent layer saves its state once in this many positions, and can always roll back so far.
 CONV_WIDTH = 4
+LEAST_TOTAL_WEIGHT = 1e-20  # It is added to the sum that renormalises experts' weights, since sigmoids may all be 0.
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,15 +81,18 @@ class Matrix:
 class Norm(NamedTuple):
     """An RMSNorm's parameters."""
 
-    gains: Tensor  # float32
+    gains: Tensor  # float32 [width], or [groups, width] if each group of columns is normalised alone
     eps: float
 
 
 class Gate(IntEnum):
-    """The activation of a gated matmul, which gives gate(left half) * right half."""
+    """The function that a gate goes through before it multiplies a value."""
 
     SILU = 1
     GELU = 2  # the tanh approximation
+    RELU = 3
+    SIGMOID = 4
+    IDENTITY = 5
 
 
 class Rotary(NamedTuple):
@@ -96,25 +102,67 @@ class Rotary(NamedTuple):
     query_scales: Tensor | None = None  # float32 [positions]
 
 
+class AttentionRule(NamedTuple):
+    """Which keys a query sees, and how it weighs them."""
+
+    scale: float
+    window: int = 0  # A query sees this many keys, its own included; 0 for all.
+    causal: bool = True  # If not, it also sees all later keys.
+    has_sinks: bool = False  # Each head has one more score, which joins the softmax and has no value.
+    shares_kv: bool = False  # The KV is an earlier layer's, so `qkv` has queries alone.
+
+
+class Activation(NamedTuple):
+    """What lies between a feed-forward's two matmuls: gate(left half) * right half.
+
+    With a `limit` it is gpt-oss's: g sigmoid(alpha g) (1 + clamp(right, -limit, limit)), where g = min(left, limit).
+    """
+
+    gate: Gate
+    has_halves: bool = True  # If not, each output gates itself. With ReLU that is squared ReLU.
+    limit: float = 0.0
+    alpha: float = 1.0
+
+    def width(self, outputs: int) -> int:
+        """The activation's outputs, from that many of the first matmul."""
+        return outputs // 2 if self.has_halves else outputs
+
+
+class Routing(NamedTuple):
+    """A token takes the `chosen` experts with the top scores, and the first of equal ones. Scores are their weights."""
+
+    chosen: int
+    renormalise: bool = True  # The chosen experts' weights sum to 1.
+    sigmoid: bool = False  # Scores are the router logits' sigmoids, and not their softmax.
+    groups: int = 1  # As in DeepSeek-V3, a group of experts is ranked by the sum of its two top scores,
+    chosen_groups: int = 1  # and a token chooses only within this many of the top groups.
+
+
 @dataclass(frozen=True, slots=True)
 class Experts:
-    """A mixture of gated feed-forwards. A token takes the `chosen` with the top router logits, weighted by softmax."""
+    """A mixture of feed-forwards. A matrix's bias is [experts, outputs]."""
 
-    router: Matrix
     gate_up: Matrix
     down: Matrix
-    gate: Gate
-    chosen: int
-    renormalise: bool  # The softmax is over the chosen experts alone.
+    activation: Activation
+    routing: Routing
+    score_biases: Tensor | None = None  # float32 [experts]: with sigmoids, they sway the choice and not the weights
+    weight_scales: Tensor | None = None  # float32 [experts]: they multiply the chosen experts' weights
 
 
 class DeltaShape(NamedTuple):
-    """The sizes of a gated delta layer. Value heads share key heads, as query heads do in attention."""
+    """The sizes of a recurrent layer. Value heads share key heads, as query heads do in attention."""
 
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
+    is_mamba: bool = False
+
+    @property
+    def gates(self) -> int:
+        """How many of b and a a value head has. Mamba-2's dt serves as both."""
+        return 1 if self.is_mamba else 2
 
     @property
     def record(self) -> int:
@@ -133,13 +181,20 @@ class DeltaRule:
 
     q, k, v = silu(conv(q, k, v));  q /= |q| sqrt(key_dim);  k /= |k|
     S *= exp(-decay_rate softplus(a + step_bias));  S += k sigmoid(b) (v - k S);  out = norm(q S) silu(z)
+
+    Mamba-2 (Dao and Gu, 2024) is the same without the correction. It calls q, k, v and a C, B, x and dt:
+
+    q, k, v = silu(conv(q, k, v) + bias);  step = clamp(softplus(a + step_bias), *step_limits)
+    S *= exp(-decay_rate step);  S += k step v;  out = (q S + skip v) silu(z)
     """
 
     shape: DeltaShape
-    conv: Tensor  # float32 [CONV_WIDTH, the channels of q, k and v], the oldest position's first
+    conv: Tensor  # float32 [CONV_WIDTH, the channels of q, k and v], oldest first; Mamba-2's bias is one more row
     decay_rates: Tensor  # float32 [value_heads]
     step_biases: Tensor  # float32 [value_heads]
-    norm: Norm
+    gains: Tensor  # float32: the norm's, [value_dim], or Mamba-2's skips, [value_heads]
+    eps: float = 0.0
+    step_limits: tuple[float, float] = (0.0, math.inf)
 
 
 class Cells(NamedTuple):
@@ -186,7 +241,8 @@ class Variant(NamedTuple):
 
 
 Forward = Callable[[Tensor, Sequence[Batch]], None]  # updates the residual stream in place
-Attention = Callable[[Tensor, Tensor], Tensor]  # from a layer's qkv and kv, to [tokens, heads * head_dim]
+# It takes a layer's qkv, its kv and any float32 sinks, [heads], and gives [tokens, heads * head_dim].
+Attention = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 class Kernels(ABC):
@@ -194,7 +250,7 @@ class Kernels(ABC):
 
     `kv` is one layer of the cache, [blocks, 2, kv_heads, block_size, head_dim], with any block stride.
     In int8, each head's codes are followed by their scales.
-    `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim].
+    `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim], or only the queries in a layer that shares its KV.
 
     An operation returns its result. The tuned back ends make it in place where they can, in `add_to` or `qkv`.
     The reference never does, so that it can be differentiated.
@@ -225,7 +281,7 @@ class Kernels(ABC):
     def quantise(self, weights: Tensor, format: WeightFormat, importance: Tensor) -> Quantised:
         """Quantises [outputs, inputs] weights for the least squared error, with each input weighted by `importance`."""
         if format.is_float:
-            return rounded_to_fp8(weights, format)
+            return (rounded_to_fp4 if format.is_fp4 else rounded_to_fp8)(weights, format)
         outputs, inputs = weights.shape
         columns = format.padded(inputs)
         if columns > inputs:
@@ -287,8 +343,8 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def experts(self, x: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
-        """add_to + the mixture's output. Among experts with equal router logits, the first is chosen."""
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
+        """add_to + the mixture's output. The router logits are float32 [tokens, experts]."""
 
     @abstractmethod
     def rms_norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor: ...
@@ -299,33 +355,29 @@ class Kernels(ABC):
 
     @abstractmethod
     def rope_store(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: tuple[Norm, Norm] | None = None
+        self, qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: Norm | None = None, shares_kv: bool = False
     ) -> Tensor:
-        """Normalises (if `norms`) and rotates each head of q and k, then writes k and v to their slots.
+        """Normalises each head, rotates those of q and k, and writes k and v to their slots.
 
+        `norms` has a row of gains for q, k and v in turn, or for only the first of them.
         Where v is not finite it becomes 0, and k becomes NaN. A masked key does no harm, but a masked value is still
         multiplied by 0, so it would spoil earlier positions, which other requests may share.
         """
 
     @abstractmethod
-    def attention_for(
-        self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int, causal: bool = True
-    ) -> Attention:
-        """Attention of each query over its request's cached KV, prepared once for all layers of a kind.
-
-        With a `window`, a query sees that many keys, its own included. Unless `causal`, it also sees all later keys.
-        """
+    def attention_for(self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, rule: AttentionRule) -> Attention:
+        """Attention of each query over its request's cached KV, prepared once for all layers of a kind."""
 
     @abstractmethod
     def delta_rule(self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: Batch) -> Tensor:
-        """The gated delta rule's output, [tokens, value_heads * value_dim], from q, k, v and z, and from b and a.
+        """The recurrence's output, [tokens, value_heads * value_dim], from q, k, v and z, and from b and a.
 
         The recurrence starts from the cell of each request's first position, and writes the last two cells it reaches.
         """
 
     @abstractmethod
-    def sigmoid_gated(self, x: Tensor, gates: Tensor) -> Tensor:
-        """x * sigmoid(gates), where a row has a gate for each element or one for all."""
+    def gated(self, x: Tensor, gates: Tensor, gate: Gate) -> Tensor:
+        """x * gate(gates), where `gates` has the shape of `x`, or is [tokens, 1] or [1]."""
 
     @abstractmethod
     def penalise(self, logits: Tensor, penalised: Penalised) -> None:
@@ -348,5 +400,10 @@ class Kernels(ABC):
         """
 
 
-def query_heads(qkv: Tensor, kv: Tensor) -> int:
-    return qkv.shape[1] // head_dim_of(kv) - 2 * kv.shape[2]
+def query_heads(qkv: Tensor, kv: Tensor, shares_kv: bool) -> int:
+    return qkv.shape[1] // head_dim_of(kv) - (0 if shares_kv else 2 * kv.shape[2])
+
+
+def gate_stride(gates: Tensor) -> int:
+    """The elements between two tokens' gates."""
+    return gates.stride(0) if gates.dim() == 2 else 0

@@ -15,6 +15,7 @@ from runtime.kernels import _cpu  # type: ignore[attr-defined]  # after torch, t
 from runtime.kernels.cores import FreeCores
 from runtime.kernels.interface import (
     Attention,
+    AttentionRule,
     Batch,
     Cells,
     DeltaRule,
@@ -26,6 +27,7 @@ from runtime.kernels.interface import (
     Norm,
     Penalised,
     Rotary,
+    gate_stride,
     query_heads,
 )
 from runtime.kernels.pages import huge_pages, untouched_pages_count
@@ -55,7 +57,7 @@ def _weights(matrix: Matrix) -> Any:
     values, scaling = matrix.weights, matrix.scaling
     if scaling is None:
         return _cpu.Weights(values.data_ptr(), values.shape[1] * values.shape[3])
-    addresses = map(_address, (values, scaling.scales, scaling.zeros, scaling.order))
+    addresses = map(_address, (values, scaling.scales, scaling.zeros, scaling.factors, scaling.order))
     bits, group, _ = scaling.format
     return _cpu.Weights(*addresses, scaling.scales.shape[1] * group, bits, group)
 
@@ -159,7 +161,7 @@ class NativeKernels(Kernels):
             packed = self._in_panels(words).view(weights.dtype)
             return Matrix(packed, bias, weights.shape[-2], scale)
         codes, scaling = weights
-        assert not scaling.format.is_float, "the native kernels have no FP8"
+        assert not scaling.format.is_fp8, "the native kernels have no FP8"
         quads = codes.contiguous().view(torch.int32)
         if scaling.format.bits == 4:
             quads = (quads[..., 1::2] << 4).bitwise_or_(quads[..., 0::2])
@@ -207,24 +209,29 @@ class NativeKernels(Kernels):
         if gate is None:
             return y
         assert not (adding or float_out)
-        out = self._new(rows, matrix.outputs // 2, x.dtype)
-        self._queue.gated(dtype, out.data_ptr(), y.data_ptr(), *out.shape, gate)
+        left, right = y.chunk(2, dim=1)
+        return self._gate(self._new(rows, matrix.outputs // 2, x.dtype), right, left, gate)
+
+    def _gate(self, out: Tensor, x: Tensor, gates: Tensor, gate: Gate) -> Tensor:
+        strides = x.stride(0), gate_stride(gates)
+        self._queue.gated(
+            _DTYPE_CODES[x.dtype], *map(_address, (out, x, gates)), *x.shape, gates.shape[-1], *strides, gate
+        )
         return out
 
-    def experts(self, x: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
-        logits = self.linear(x, experts.router, float_out=True)
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
+        gate_up, down = experts.gate_up, experts.down
         out = self._new(len(x), x.shape[1], x.dtype) if add_to is None else add_to
         self._queue.experts(
             _DTYPE_CODES[x.dtype],
-            *map(_address, (out, x, logits)),
-            *map(_weights, (experts.gate_up, experts.down)),
+            *map(_address, (out, x, router_logits, gate_up.bias, down.bias)),
+            *map(_weights, (gate_up, down)),
             *x.shape,
-            experts.gate_up.outputs // 2,
-            experts.router.outputs,
-            experts.chosen,
-            experts.gate,
-            experts.down.scale,
-            experts.renormalise,
+            experts.activation.width(gate_up.outputs),
+            router_logits.shape[1],
+            _cpu.Activation(*experts.activation),
+            _cpu.Router(*experts.routing, _address(experts.score_biases), _address(experts.weight_scales)),
+            down.scale,
             add_to is not None,
         )
         return out
@@ -232,7 +239,10 @@ class NativeKernels(Kernels):
     def _normalise(self, out: Tensor, x: Tensor, norm: Norm | None, add: bool) -> Tensor:
         gains, eps = norm or (None, 0.0)
         addresses = map(_address, (out, x, gains))
-        self._queue.rms_norm(_DTYPE_CODES[x.dtype], *addresses, *x.shape, x.stride(0), eps, add)
+        width = x.shape[1] if gains is None else gains.shape[-1]
+        self._queue.rms_norm(
+            _DTYPE_CODES[x.dtype], *addresses, len(x), x.shape[1] // width, width, x.stride(0), eps, add
+        )
         return out
 
     def rms_norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
@@ -245,30 +255,31 @@ class NativeKernels(Kernels):
         return x
 
     def rope_store(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: tuple[Norm, Norm] | None = None
+        self, qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: Norm | None = None, shares_kv: bool = False
     ) -> Tensor:
-        gains = [norm.gains for norm in norms] if norms else [None, None]
+        gains, eps = norms or (None, 0.0)
         self._queue.rope_store(
             _DTYPE_CODES[qkv.dtype],
             qkv.data_ptr(),
             _paged(kv),
             _batch(batch),
-            *map(_address, (*gains, *rotary)),
-            query_heads(qkv, kv),
+            *map(_address, (gains, *rotary)),
+            0 if gains is None else len(gains),
+            query_heads(qkv, kv, shares_kv),
             rotary.table.shape[1] // 2,
-            norms[0].eps if norms else 0.0,
+            eps,
+            shares_kv,
         )
         return qkv
 
-    def attention_for(
-        self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int, causal: bool = True
-    ) -> Attention:
-        heads = query_heads(like_qkv, like_kv)
+    def attention_for(self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, rule: AttentionRule) -> Attention:
+        heads = query_heads(like_qkv, like_kv, rule.shares_kv)
 
-        def attend(qkv: Tensor, kv: Tensor) -> Tensor:
+        def attend(qkv: Tensor, kv: Tensor, sinks: Tensor | None) -> Tensor:
             out = self._new(len(qkv), heads * head_dim_of(kv), qkv.dtype)
-            operands = out.data_ptr(), qkv.data_ptr(), _paged(kv), _batch(batch)
-            self._queue.attention(_DTYPE_CODES[qkv.dtype], *operands, heads, scale, window, causal)
+            operands = out.data_ptr(), qkv.data_ptr(), _address(sinks), _paged(kv), _batch(batch)
+            sizes = heads, qkv.shape[1]
+            self._queue.attention(_DTYPE_CODES[qkv.dtype], *operands, *sizes, rule.scale, rule.window, rule.causal)
             return out
 
         return attend
@@ -278,18 +289,18 @@ class NativeKernels(Kernels):
         out = self._new(len(qkvz), shape.value_heads * shape.value_dim, qkvz.dtype)
         self._queue.delta_rule(
             _DTYPE_CODES[qkvz.dtype],
-            *map(_address, (out, qkvz, ba, rule.conv, rule.decay_rates, rule.step_biases, rule.norm.gains)),
+            *map(_address, (out, qkvz, ba, rule.conv, rule.decay_rates, rule.step_biases, rule.gains)),
             _cpu.Cells(blocks.data_ptr(), blocks.stride(0), blocks.shape[1], *counts),
             _batch(batch),
             *shape,
             shape.record,
-            rule.norm.eps,
+            rule.eps,
+            *rule.step_limits,
         )
         return out
 
-    def sigmoid_gated(self, x: Tensor, gates: Tensor) -> Tensor:
-        self._queue.sigmoid_gated(_DTYPE_CODES[x.dtype], x.data_ptr(), gates.data_ptr(), *x.shape, gates.shape[1])
-        return x
+    def gated(self, x: Tensor, gates: Tensor, gate: Gate) -> Tensor:
+        return self._gate(x, x, gates, gate)
 
     def penalise(self, logits: Tensor, penalised: Penalised) -> None:
         rows, strengths, block_ids, tokens, _ = penalised

@@ -1,5 +1,6 @@
 """Each kernel in plain PyTorch: the definition that the tuned ones are tested against, and what training runs."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
@@ -9,7 +10,10 @@ from torch import Tensor
 
 from runtime.errors import NO_TOKEN
 from runtime.kernels.interface import (
+    LEAST_TOTAL_WEIGHT,
+    Activation,
     Attention,
+    AttentionRule,
     Batch,
     Experts,
     Gate,
@@ -24,10 +28,18 @@ from runtime.kernels.quantised import KV_GROUP, Quantised, head_dim_of, unpack_c
 from runtime.kernels.reference_delta import delta_rule
 
 _WORD = 0xFFFFFFFF
+_GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
+    Gate.SILU: F.silu,
+    Gate.GELU: partial(F.gelu, approximate="tanh"),
+    Gate.RELU: F.relu,
+    Gate.SIGMOID: torch.sigmoid,
+    Gate.IDENTITY: lambda gates: gates,
+}
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    return F.rms_norm(x.float(), norm.gains.shape, norm.gains, norm.eps)
+    groups = x.float().unflatten(-1, norm.gains.shape)
+    return (F.rms_norm(groups, groups.shape[-1:], eps=norm.eps) * norm.gains).reshape(x.shape)
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -74,9 +86,34 @@ def from_cached(heads: Tensor) -> Tensor:
     return heads[..., :head_dim] * scales.repeat_interleave(KV_GROUP, dim=-1)[..., :head_dim]
 
 
-def _gated(gate_up: Tensor, gate: Gate) -> Tensor:
-    left, right = gate_up.float().chunk(2, dim=-1)
-    return ((F.silu(left) if gate is Gate.SILU else F.gelu(left, approximate="tanh")) * right).to(gate_up.dtype)
+def _activated(gate_up: Tensor, activation: Activation) -> Tensor:
+    gate, has_halves, limit, alpha = activation
+    left, right = gate_up.float().chunk(2, dim=-1) if has_halves else (gate_up.float(),) * 2
+    if limit:
+        left = left.clamp(max=limit)
+        return (left * (alpha * left).sigmoid() * (1 + right.clamp(-limit, limit))).to(gate_up.dtype)
+    return (_GATES[gate](left) * right).to(gate_up.dtype)
+
+
+def _ranked(scores: Tensor, count: int) -> Tensor:
+    return scores.sort(dim=1, descending=True, stable=True).indices[:, :count]
+
+
+def _routed(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+    """Each token's experts and their weights, both [tokens, chosen]."""
+    routing = experts.routing
+    scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+    merits = logits if experts.score_biases is None else scores + experts.score_biases
+    if routing.groups > 1:
+        by_group = merits.unflatten(1, (routing.groups, -1))
+        best_groups = _ranked(by_group.topk(2).values.sum(2), routing.chosen_groups)
+        is_allowed = F.one_hot(best_groups, routing.groups).any(1)
+        merits = by_group.where(is_allowed[:, :, None], -torch.inf).flatten(1)
+    chosen = _ranked(merits, routing.chosen)
+    weights = scores.gather(1, chosen)
+    if routing.renormalise:
+        weights = weights / (weights.sum(1, keepdim=True) + LEAST_TOTAL_WEIGHT)
+    return chosen, weights if experts.weight_scales is None else weights * experts.weight_scales[chosen]
 
 
 def _rotated(heads: Tensor, cos_sin: Tensor) -> Tensor:
@@ -102,19 +139,20 @@ class ReferenceKernels(Kernels):
     ) -> Tensor:
         y = F.linear(self.rms_norm(x, norm) if norm else x, float_weights(matrix), matrix.bias)
         y = (y.float() if float_out else y) * matrix.scale
-        y = _gated(y, gate) if gate else y
+        y = _activated(y, Activation(gate)) if gate else y
         return y if add_to is None else add_to + y
 
-    def experts(self, x: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
-        ranked = F.linear(x.float(), experts.router.weights.float()).sort(dim=1, descending=True, stable=True)
-        chosen, logits = ranked.indices[:, : experts.chosen], ranked.values
-        shares = (logits[:, : experts.chosen] if experts.renormalise else logits).softmax(1)
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
+        chosen, shares = _routed(router_logits, experts)
         total = torch.zeros_like(x, dtype=torch.float32)
         each_expert = zip(float_weights(experts.gate_up), float_weights(experts.down), strict=True)
         for expert, (gate_up, down) in enumerate(each_expert):
+            gate_up_bias, down_bias = (
+                None if matrix.bias is None else matrix.bias[expert] for matrix in (experts.gate_up, experts.down)
+            )
             tokens, rank = torch.where(chosen == expert)
-            y = F.linear(_gated(F.linear(x[tokens], gate_up), experts.gate), down)
-            total = total.index_add(0, tokens, y * shares[tokens, rank, None])
+            inner = _activated(F.linear(x[tokens], gate_up, gate_up_bias), experts.activation)
+            total = total.index_add(0, tokens, F.linear(inner, down, down_bias) * shares[tokens, rank, None])
         return (total * experts.down.scale + (0 if add_to is None else add_to)).to(x.dtype)
 
     def rms_norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
@@ -126,16 +164,22 @@ class ReferenceKernels(Kernels):
         return torch.cat([before, self.rms_norm(columns, norm), after], dim=1)
 
     def rope_store(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: tuple[Norm, Norm] | None = None
+        self, qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: Norm | None = None, shares_kv: bool = False
     ) -> Tensor:
         kv_heads, block_size = kv.shape[2:4]
         head_dim = head_dim_of(kv)
-        q, k, v = qkv.float().unflatten(1, (-1, head_dim)).split([query_heads(qkv, kv), kv_heads, kv_heads], dim=1)
+        new_heads = 0 if shares_kv else kv_heads
+        sizes = [query_heads(qkv, kv, shares_kv), new_heads, new_heads]
+        parts = list(qkv.float().unflatten(1, (-1, head_dim)).split(sizes, dim=1))
         if norms:
-            q, k = _rms_norm(q, norms[0]), _rms_norm(k, norms[1])
+            for part, gains in enumerate(norms.gains):
+                parts[part] = _rms_norm(parts[part], Norm(gains, norms.eps))
+        q, k, v = parts
         q, k = (_rotated(heads, rotary.table[batch.positions, None]) for heads in (q, k))
         if rotary.query_scales is not None:
             q = q * rotary.query_scales[batch.positions, None, None]
+        if shares_kv:
+            return q.flatten(1).to(qkv.dtype)
         k = k.where(v.isfinite(), torch.nan)
         v = v.where(v.isfinite(), 0)
         live = batch.slots >= 0
@@ -144,14 +188,13 @@ class ReferenceKernels(Kernels):
         kv[slots // block_size, :, :, slots % block_size] = as_cached(heads, kv.dtype)
         return torch.cat([q, k, v], dim=1).flatten(1).to(qkv.dtype)
 
-    def attention_for(
-        self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int, causal: bool = True
-    ) -> Attention:
-        return partial(self._attention, batch, scale, window, causal)
+    def attention_for(self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, rule: AttentionRule) -> Attention:
+        return partial(self._attention, batch, rule)
 
-    def _attention(self, batch: Batch, scale: float, window: int, causal: bool, qkv: Tensor, kv: Tensor) -> Tensor:
+    def _attention(self, batch: Batch, rule: AttentionRule, qkv: Tensor, kv: Tensor, sinks: Tensor | None) -> Tensor:
+        scale, window, causal, _, shares_kv = rule
         block_size, head_dim = kv.shape[3], head_dim_of(kv)
-        q = qkv.unflatten(1, (-1, head_dim))[:, : query_heads(qkv, kv)]
+        q = qkv.unflatten(1, (-1, head_dim))[:, : query_heads(qkv, kv, shares_kv)]
         out = torch.zeros_like(q)
         for request, (start, end) in enumerate(pairwise(batch.query_starts.tolist())):
             if start == end:
@@ -166,11 +209,14 @@ class ReferenceKernels(Kernels):
             visible = ((distances >= 0) | (not causal)) & (distances < (window or len(positions)))
             queries = q[start:end].float().unflatten(1, (len(k), -1))  # [queries, kv_heads, group, head_dim]
             scores = torch.einsum("qhgd,hkd->hgqk", queries * scale, k).where(visible, -torch.inf)
-            out[start:end] = torch.einsum("hgqk,hkd->qhgd", scores.softmax(3), v).flatten(1, 2)
+            if sinks is not None:
+                scores = torch.cat([scores, sinks.view(len(k), -1, 1, 1).expand_as(scores[..., :1])], dim=3)
+            weights = scores.softmax(3)[..., : len(positions)]
+            out[start:end] = torch.einsum("hgqk,hkd->qhgd", weights, v).flatten(1, 2)
         return out.flatten(1)
 
-    def sigmoid_gated(self, x: Tensor, gates: Tensor) -> Tensor:
-        return (x * gates.float().sigmoid()).to(x.dtype)
+    def gated(self, x: Tensor, gates: Tensor, gate: Gate) -> Tensor:
+        return (x * _GATES[gate](gates.float())).to(x.dtype)
 
     def penalise(self, logits: Tensor, penalised: Penalised) -> None:
         rows, strengths, block_ids, tokens, seen = penalised

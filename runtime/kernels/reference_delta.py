@@ -1,4 +1,4 @@
-"""The gated delta rule in plain PyTorch, a position at a time."""
+"""The gated delta rule and Mamba-2 in plain PyTorch, a position at a time."""
 
 from itertools import pairwise
 
@@ -45,7 +45,7 @@ def _by_value_head(qkv: Tensor, shape: DeltaShape) -> Tensor:
     return torch.cat([*shared, v.unflatten(1, (shape.value_heads, -1))], dim=2)
 
 
-def _step(matrix: Tensor, window: Tensor, conv: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor]:
+def _delta_step(matrix: Tensor, window: Tensor, conv: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor]:
     """The new matrices and the output. `window` is the last records, [value_heads, CONV_WIDTH, record]."""
     key_dim, channels = rule.shape.key_dim, conv.shape[2]
     q, k, v = F.silu((window[..., :channels] * conv).sum(1)).tensor_split([key_dim, 2 * key_dim], dim=1)
@@ -54,14 +54,26 @@ def _step(matrix: Tensor, window: Tensor, conv: Tensor, rule: DeltaRule) -> tupl
     matrix = matrix * (-rule.decay_rates * F.softplus(a + rule.step_biases)).exp()[:, None, None]
     correction = b.sigmoid()[:, None] * (v - torch.einsum("hk,hkv->hv", k, matrix))
     matrix = matrix + k[:, :, None] * correction[:, None, :]
-    return matrix, torch.einsum("hk,hkv->hv", q * key_dim**-0.5, matrix)
+    output = torch.einsum("hk,hkv->hv", q * key_dim**-0.5, matrix)
+    return matrix, F.rms_norm(output, rule.gains.shape, rule.gains, rule.eps)
+
+
+def _mamba_step(matrix: Tensor, window: Tensor, conv: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor]:
+    key_dim, channels = rule.shape.key_dim, conv.shape[2]
+    mixed = (window[..., :channels] * conv[:, :CONV_WIDTH]).sum(1) + conv[:, CONV_WIDTH]
+    q, k, v = F.silu(mixed).tensor_split([key_dim, 2 * key_dim], dim=1)
+    step = F.softplus(window[:, -1, channels] + rule.step_biases).clamp(*rule.step_limits)
+    matrix = matrix * (-rule.decay_rates * step).exp()[:, None, None] + k[:, :, None] * (step[:, None] * v)[:, None, :]
+    return matrix, torch.einsum("hk,hkv->hv", q, matrix) + rule.gains[:, None] * v
 
 
 def delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: Batch) -> Tensor:
     shape = rule.shape
+    step = _mamba_step if shape.is_mamba else _delta_step
     conv = _by_value_head(rule.conv, rule.shape).transpose(0, 1)
     qkv, z = qkvz.tensor_split([rule.conv.shape[1]], dim=1)
-    records = torch.cat([_by_value_head(qkv, shape), ba.unflatten(1, (2, -1)).transpose(1, 2)], dim=2)
+    gates = ba.unflatten(1, (shape.gates, -1)).transpose(1, 2).expand(-1, -1, 2)
+    records = torch.cat([_by_value_head(qkv, shape), gates], dim=2)
     records = F.pad(records, (0, shape.record - records.shape[2]))
     out = qkvz.new_zeros(len(qkvz), shape.value_heads, shape.value_dim, dtype=torch.float32)
     for request, (first_row, end_row) in enumerate(pairwise(batch.query_starts.tolist())):
@@ -79,11 +91,10 @@ def delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: Cells, batch: B
             row = first_row + position - start
             record = records[row] if position >= start else own.logged[own.record_at(position)]
             window = torch.cat([earlier, record[:, None].float()], dim=1)
-            matrix, output = _step(matrix, window, conv, rule)
+            matrix, output = step(matrix, window, conv, rule)
             earlier = window[:, 1:]
             if position >= start:
                 out[row], own.logged[own.record_at(position)] = output, record
             if (position + 1) % CELL_POSITIONS == 0:
                 own.floats[own.state_at(position + 1)] = torch.cat([matrix.flatten(1), earlier.flatten(1)], dim=1)
-    normed = F.rms_norm(out, (shape.value_dim,), rule.norm.gains, rule.norm.eps)
-    return (normed.flatten(1) * F.silu(z.float())).to(qkvz.dtype)
+    return (out.flatten(1) * F.silu(z.float())).to(qkvz.dtype)

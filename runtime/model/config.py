@@ -1,6 +1,7 @@
 """A model, described in plain values, so that it can be sent to a worker, which then needs no transformers."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,10 +10,18 @@ import torch
 
 from runtime.kernels.interface import DeltaShape
 from runtime.kernels.quantised import WeightFormat
-from runtime.model.families import ATTENTION_ROLES, DELTA_ROLES, DENSE_ROLES, EXPERT_ROLES, SHAPES, SPARSE_ROLES
-from runtime.model.loading.checkpoint import EMBEDDING, HEAD, Checkpoint
+from runtime.model.loading.checkpoint import EMBEDDING, HEAD, PER_LAYER_TABLE, Checkpoint
 from runtime.model.loading.files import Files
 from runtime.model.loading.schemes import Scheme
+from runtime.model.roles import (
+    ATTENTION_ROLES,
+    DELTA_ROLES,
+    DENSE_ROLES,
+    EXPERT_ROLES,
+    PER_LAYER_ROLES,
+    SHAPES,
+    SPARSE_ROLES,
+)
 from runtime.model.rope import Rope
 from runtime.paged_kv.cache import KVLayout
 
@@ -25,8 +34,19 @@ class LayerKind(NamedTuple):
     window: int = 0  # the sliding window, in keys; 0 for full attention
     sparse: bool = False  # The feed-forward is a mixture of experts.
     formats: Mapping[str, WeightFormat] = {}  # each quantised matrix's format, by role
-    recurrent: bool = False  # The layer has the gated delta rule in place of attention.
+    recurrent: bool = False  # The layer has the gated delta rule or Mamba-2 in place of attention.
     causal: bool = True  # If not, a query sees the later rows of its chunk too.
+    lacks: Sequence[str] = ()  # the family's roles that this layer does not have
+    sizes: Mapping[str, int] = {}  # the sizes of `ModelConfig` in which this layer differs from the others
+    kv_from: int | None = None  # the earlier layer whose KV this one reads, if it has none of its own
+
+    @property
+    def has_kv(self) -> bool:
+        return not (self.recurrent or "k" in self.lacks)
+
+    def as_adapter(self) -> "LayerKind":
+        """The kind of an adapter's layer that is like this one. An adapter has no per-layer embedding."""
+        return self._replace(lacks=(*self.lacks, *PER_LAYER_ROLES))
 
 
 class BlockRecipe(NamedTuple):
@@ -89,6 +109,17 @@ class ModelConfig:
     chosen_experts: int = 0
     expert_size: int = 0
     renormalise: bool = True  # The chosen experts' routing weights sum to 1.
+    expert_groups: int = 1  # This and the next are `Routing`'s.
+    chosen_groups: int = 1
+    routed_scale: float = 1.0  # multiplies the routed experts' sum
+    latent_size: int = 0  # the width that the routed experts work in, if it is not the stream's
+    swiglu_limit: float = 0.0  # This and the next are `Activation`'s, for the routed experts.
+    swiglu_alpha: float = 1.0
+    interleaves_experts: bool = False  # An expert's gate and up outputs are stored in turns.
+    transposes_experts: bool = False  # Stacked experts are stored as [experts, inputs, outputs].
+    normalises_values: bool = False  # Each head's value gets a norm without gains.
+    per_layer_size: int = 0  # the width of each layer's own embedding of a token
+    per_layer_vocab_size: int = 0
     lora: str | None = None  # a PEFT adapter to merge: its name or folder
     lora_folder: str | None = None
     lora_unties: bool = False  # The base's head is tied, and the adapter changes only it or only the embedding.
@@ -101,6 +132,8 @@ class ModelConfig:
     features: FeatureRecipe | None = None
     delta: DeltaShape | None = None  # the shape of the recurrent layers
     conv_width: int = 0
+    least_step: float = 0.0  # This and the next are Mamba-2's `step_limits`.
+    most_step: float = math.inf
     shared_expert_size: int = 0
     overflows_float16: bool = False
     tokenizer_folder: str | None = None  # a folder that overrides the checkpoint's tokenizer
@@ -130,11 +163,14 @@ class ModelConfig:
             "one": 1,
             "hidden": self.hidden_size,
             "head": self.head_dim,
+            "heads": self.heads,
             "queries": self.heads * self.head_dim,
             "gated_queries": 2 * self.heads * self.head_dim,
             "keys": self.kv_heads * self.head_dim,
             "inner": self.intermediate_size,
             "experts": self.experts,
+            "latent": self.latent_size or self.hidden_size,
+            "per_layer": self.per_layer_size,
             "expert_inner": self.expert_size,
             "shared_inner": self.shared_expert_size,
             "delta_keys": delta.key_heads * delta.key_dim,
@@ -147,7 +183,20 @@ class ModelConfig:
     def roles(self, kind: LayerKind) -> list[str]:
         other_mixer = ATTENTION_ROLES if kind.recurrent else DELTA_ROLES
         other_feed_forward = DENSE_ROLES if kind.sparse else SPARSE_ROLES
-        return [role for role in SHAPES if role in self.names and role not in (*other_mixer, *other_feed_forward)]
+        absent = {*other_mixer, *other_feed_forward, *kind.lacks}
+        return [role for role in SHAPES if role in self.names and role not in absent]
+
+    def of_layer(self, kind: LayerKind) -> "ModelConfig":
+        """The config as a layer of that kind sees it: with its own sizes, and the names of only its own roles."""
+        roles = self.roles(kind)
+        names = {role: name for role, name in self.names.items() if role in roles}
+        return replace(self, names=names, **kind.sizes)  # type: ignore[arg-type]
+
+    @cached_property
+    def distinct_layers(self) -> list["ModelConfig"]:
+        """`of_layer` for each set of roles and sizes that the model has."""
+        kinds = {(*self.roles(kind), *kind.sizes.items()): kind for kind in self.kinds}
+        return list(map(self.of_layer, kinds.values()))
 
     def shape(self, role: str) -> tuple[int, ...]:
         sizes = self.sizes
@@ -174,10 +223,17 @@ class ModelConfig:
 
     def bytes_of(self, kind: LayerKind, experts: int | None = None) -> int:
         """The bytes of a layer's matrices, with all its experts or only that many."""
-        matrices = (role for role in self.roles(kind) if len(SHAPES[role]) == 2)
-        sizes = {role: self.matrix_bytes(kind.formats.get(role), *self.shape(role)) for role in matrices}
-        copies = dict.fromkeys(EXPERT_ROLES, experts or self.experts)
+        own = self.of_layer(kind) if kind.sizes else self
+        matrices = [role for role in self.roles(kind) if len(SHAPES[role]) == 2]
+        sizes = {role: self.matrix_bytes(kind.formats.get(role), *own.shape(role)) for role in matrices}
+        copies = dict.fromkeys(EXPERT_ROLES, experts or self.experts) | ({} if "v" in matrices else {"k": 2})
         return sum(copies.get(role, 1) * size for role, size in sizes.items())
+
+    def per_layer_bytes(self, layers: int) -> int:
+        """The bytes of that many layers' per-layer embeddings."""
+        width = layers * self.per_layer_size
+        table = self.matrix_bytes(self.table_formats.get(PER_LAYER_TABLE), self.per_layer_vocab_size, width)
+        return table + self.matrix_bytes(None, width, self.hidden_size)
 
     @cached_property
     def layer_bytes(self) -> int:
@@ -283,21 +339,36 @@ class ModelConfig:
     @cached_property
     def weight_bytes(self) -> int:
         tables = self.embedding_bytes + (0 if self.tied_head else self.head_bytes) + self.draft_head_bytes
-        return sum(map(self.bytes_of, self.kinds)) + tables + self._joining_bytes
+        return sum(map(self.bytes_of, self.kinds)) + tables + self.per_layer_bytes(self.layers) + self._joining_bytes
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(self.name, self.folder, self.tied_head or self.lora_unties, self.files)
 
     def kv_layout(self, block_size: int, layers: int | None = None) -> KVLayout:
-        """The shape of a block of KV with that many layers; by default, with all that have attention."""
+        """The shape of a block of KV with that many layers; by default, with room for all the model's KV."""
         scaled = self.kv_cache_dtype == "int8"
-        dtype = torch.int8 if scaled else self.dtype
-        layers = layers or max(1, len(self.attention_layers))
-        return KVLayout(layers, self.kv_heads, self.head_dim, dtype, block_size, scaled)
+        layout = KVLayout(
+            layers or 1, self.kv_heads, self.head_dim, torch.int8 if scaled else self.dtype, block_size, scaled
+        )
+        if layers:
+            return layout
+        token_bytes = sum(self.kv_layout_of(layer, block_size).token_bytes for layer in self.attention_layers)
+        return replace(layout, layers=max(1, layout.layers_for(token_bytes)))
+
+    def kv_layout_of(self, layer: int, block_size: int) -> KVLayout:
+        """The shape of one layer's part of a block."""
+        kind = self.kinds[layer]
+        return (self.of_layer(kind) if kind.sizes else self).kv_layout(block_size, layers=1)
 
     @property
     def attention_layers(self) -> list[int]:
-        return [layer for layer, kind in enumerate(self.kinds) if not kind.recurrent]
+        """The layers that have KV of their own."""
+        return [layer for layer, kind in enumerate(self.kinds) if kind.has_kv]
+
+    @property
+    def most_stages(self) -> int:
+        """The most pipeline stages. The last one must hold every layer whose KV is shared, and all after it."""
+        return 1 + min((kind.kv_from for kind in self.kinds if kind.kv_from is not None), default=self.layers - 1)
 
     @property
     def recurrent_layers(self) -> int:

@@ -9,18 +9,39 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from runtime.kernels.interface import Attention, Batch, Cells, Experts, Kernels, Matrix, Norm, Rotary
+from runtime.kernels.interface import Attention, AttentionRule, Batch, Cells, Gate, Kernels, Matrix, Norm, Rotary
 from runtime.model.config import LayerKind, ModelConfig
 from runtime.model.kv_cache import ADAPTER_LAYER, LayerCache
-from runtime.model.layers import GatedDelta, Layer, Mlp, SelfAttention, WithSharedExpert, load_layer, norm_of
-from runtime.model.loading.checkpoint import EMBEDDING, FINAL_NORM
+from runtime.model.layers import (
+    Branch,
+    Layer,
+    Mixture,
+    Mlp,
+    Parallel,
+    PerLayerInput,
+    Recurrence,
+    SelfAttention,
+    load_layer,
+    norm_of,
+)
+from runtime.model.loading.checkpoint import (
+    EMBEDDING,
+    FINAL_NORM,
+    PER_LAYER_NORM,
+    PER_LAYER_PROJECTION,
+    PER_LAYER_TABLE,
+)
 from runtime.model.loading.quantising import fuse_and_quantise
 from runtime.model.loading.tensors import Tensors
 from runtime.model.loading.weights import Weights
+from runtime.model.per_layer_embeddings import PerLayerEmbeddings
 from runtime.model.rope import rotary_for
 from runtime.model.sampling.rule import SamplingRule
 from runtime.model.staging import to_device
 from runtime.model.weight_updates.in_place import load_in_place
+
+Finish = Callable[..., Tensor]  # a branch's last matmul, which takes `add_to`
+Prepared = dict[tuple[int, AttentionRule], Attention]  # by cache group and rule
 
 
 def load_table(tensors: Tensors, name: str, kernels: Kernels) -> Matrix:
@@ -33,6 +54,8 @@ class Stage:
     """A range of layers. It has the embedding if they come first, and the head if they come last or `with_head`."""
 
     calls_only_kernels = True  # If so, `Kernels.replayed` can record `forward`.
+    per_layer: PerLayerEmbeddings | None = None
+    _own_embedding: Matrix | None = None  # A later stage has this for its per-layer embeddings.
 
     def __init__(
         self,
@@ -63,6 +86,10 @@ class Stage:
         self.own_tokens = range(config.vocab_size)  # the tokens whose rows this shard holds
         self.head_tokens: Tensor | None = None  # int64: the token of each of the head's outputs, if it has only some
         self.final_norm = self.load_norm(weights, FINAL_NORM) if is_last else None
+        if config.per_layer_size and layers:
+            self.per_layer = PerLayerEmbeddings.load(config, weights, kernels, layers)
+            self._own_embedding = None if is_first else table(EMBEDDING)
+            self.calls_only_kernels = False
         self._rotaries: dict[str, Rotary] = {}  # Layers with the same parameters share one.
         self.layers = [self.load_layer(weights, f"model.layers.{index}", config.kinds[index]) for index in layers]
 
@@ -89,16 +116,22 @@ class Stage:
     def load_in_place(self, weights: Weights, changed: Collection[str]) -> None:
         """Reads again each table, norm and layer that has any of the `changed` tensors, into the same memory."""
         table = functools.cache(functools.partial(self._load_table, weights))
-        has_one_table = self.embedding and self.head and self.embedding.weights is self.head.weights
-        for held, name in ((self.embedding, EMBEDDING), (None if has_one_table else self.head, self.config.head_name)):
-            if held and name in changed:
+        tables = (self.embedding, EMBEDDING), (self._own_embedding, EMBEDDING), (self.head, self.config.head_name)
+        distinct = {id(held.weights): (held, name) for held, name in reversed(tables) if held}
+        for held, name in distinct.values():
+            if name in changed:
                 load_in_place(held, table(name))
         table.cache_clear()
         if self.final_norm and FINAL_NORM in changed:
             load_in_place(self.final_norm, self.load_norm(weights, FINAL_NORM))
+        if self.per_layer and any(name in changed for name in (PER_LAYER_TABLE, PER_LAYER_PROJECTION, PER_LAYER_NORM)):
+            per_layer = PerLayerEmbeddings.load(self.whole_config, weights, self.kernels, self.layer_numbers)
+            load_in_place(self.per_layer, per_layer)
         for layer, number in zip(self.layers, self.layer_numbers, strict=True):
             if any(name.startswith(f"model.layers.{number}.") for name in changed):
-                load_in_place(layer, self.load_layer(weights, f"model.layers.{number}", self.config.kinds[number]))
+                load_in_place(
+                    layer, self.load_layer(weights, f"model.layers.{number}", self.whole_config.kinds[number])
+                )
 
     def for_adapter(self, layer: Layer, final_norm: Norm) -> Self:
         """A stage that has only an adapter's layer, and shares this stage's head."""
@@ -106,7 +139,7 @@ class Stage:
         other.layers = [layer]
         other.layer_numbers = range(ADAPTER_LAYER, ADAPTER_LAYER + 1)
         other.final_norm = final_norm
-        other.embedding = None
+        other.embedding = other.per_layer = None
         return other
 
     def new_hidden(self, tokens: int) -> Tensor:
@@ -114,8 +147,9 @@ class Stage:
         return torch.empty(tokens, self.config.hidden_size, dtype=self.config.dtype, device=self.device)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        assert self.embedding is not None
-        rows = self.kernels.embed(tokens, self.embedding)
+        table = self.embedding or self._own_embedding
+        assert table is not None
+        rows = self.kernels.embed(tokens, table)
         return rows if self._embedding_scale == 1 else rows * self._embedding_scale
 
     def embed_on_host(self, tokens: list[int]) -> Tensor:
@@ -123,44 +157,44 @@ class Stage:
         return to_device(Stage.embed(self, torch.tensor(tokens)), self.device)
 
     def forward(
-        self, hidden: Tensor, batches: Sequence[Batch], cache: Sequence[LayerCache], taps: Mapping[int, Tensor] = {}
+        self,
+        hidden: Tensor,
+        batches: Sequence[Batch],
+        cache: Sequence[LayerCache],
+        taps: Mapping[int, Tensor] = {},
+        tokens: Tensor | None = None,
     ) -> Tensor:
         """Runs the layers on the residual stream, [tokens, hidden_size]: in place, except on the reference kernels.
 
-        `batches` has one batch for each cache group. `taps[i]` gets a copy of the input of the model's layer i.
+        `batches` has one batch for each cache group. `taps[i]` gets a copy of the input of the model's layer i. Only
+        per-layer embeddings need the `tokens`.
         """
-        hidden, first_input = self._layer_inputs(hidden)
         kernels = self.kernels
-        attentions: dict[tuple[int, ...], Attention] = {}  # by cache group and mask
-        for index, (layer, (group, own_cache)) in enumerate(zip(self.layers, cache, strict=True)):
-            batch = batches[group]
+        per_layer_inputs = self._per_layer_inputs(hidden, tokens)
+        hidden, first_input = self._layer_inputs(hidden)
+        prepared: Prepared = {}
+        for index, (layer, (group, memory)) in enumerate(zip(self.layers, cache, strict=True)):
             if (number := self.layer_numbers[index]) in taps:
                 kernels.copy(hidden, taps[number])
-            for branch in layer:
-                match block := branch.block:
-                    case SelfAttention():
-                        assert isinstance(own_cache, Tensor)
-                        x = hidden if index else first_input
-                        attended = self._attend(x, branch.norm, block, own_cache, batch, attentions)
-                        finish = functools.partial(kernels.linear, attended, block.out)
-                    case GatedDelta():
-                        assert isinstance(own_cache, Cells)
-                        normed = self._normed(hidden, branch.norm)
-                        qkvz = kernels.linear(normed, block.qkvz)
-                        ba = kernels.linear(normed, block.ba)
-                        recalled = kernels.delta_rule(qkvz, ba, block.rule, own_cache, batch)
-                        finish = functools.partial(kernels.linear, recalled, block.out)
-                    case Mlp():
-                        inner = kernels.linear(hidden, block.gate_up, branch.norm, block.gate)
-                        finish = functools.partial(kernels.linear, inner, block.down)
-                    case Experts():
-                        finish = functools.partial(kernels.experts, self._normed(hidden, branch.norm), block)
-                    case WithSharedExpert():
-                        finish = functools.partial(self._with_shared_expert, self._normed(hidden, branch.norm), block)
-                hidden = self._join(hidden, finish, branch.post_norm)
+            if mixer := layer.mixer:
+                finish = self._mix(hidden if index else first_input, mixer, memory, batches[group], prepared)
+                hidden = self._join(hidden, finish, mixer.post_norm)
+            if layer.feed_forward:
+                hidden = self._feed_forward(hidden, layer.feed_forward, add_to=hidden)
+            if layer.per_layer_input:
+                hidden = self._add_per_layer_input(hidden, layer.per_layer_input, per_layer_inputs[index])
+            if layer.stream_scale is not None:
+                hidden = kernels.gated(hidden, layer.stream_scale, Gate.IDENTITY)
         if self.layer_numbers.stop in taps:
             kernels.copy(hidden, taps[self.layer_numbers.stop])
         return hidden
+
+    def _per_layer_inputs(self, hidden: Tensor, tokens: Tensor | None) -> Sequence[Tensor]:
+        if not self.per_layer:
+            return ()
+        assert tokens is not None
+        embedded = self.embed(tokens) if self._own_embedding else hidden
+        return self.per_layer.inputs(self.kernels, tokens, embedded).unbind()
 
     def _layer_inputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The stream that enters the layers, and what the first attention reads. A drafter mixes features in here."""
@@ -169,40 +203,86 @@ class Stage:
     def _normed(self, x: Tensor, norm: Norm | None) -> Tensor:
         return self.kernels.rms_norm(x, norm) if norm else x
 
+    def _mix(self, x: Tensor, mixer: Branch, memory: Tensor | Cells | None, batch: Batch, prepared: Prepared) -> Finish:
+        match mixer.block, memory:
+            case SelfAttention() as block, Tensor() as kv:
+                mixed = self._attend(x, mixer.norm, block, kv, batch, prepared)
+            case Recurrence() as block, Cells() as cells:
+                mixed = self._recall(self._normed(x, mixer.norm), block, cells, batch)
+        return functools.partial(self.kernels.linear, mixed, block.out)
+
     def _attend(
-        self,
-        x: Tensor,
-        norm: Norm | None,
-        block: SelfAttention,
-        kv: Tensor,
-        batch: Batch,
-        prepared: dict[tuple[int, ...], Attention],
+        self, x: Tensor, norm: Norm | None, block: SelfAttention, kv: Tensor, batch: Batch, prepared: Prepared
     ) -> Tensor:
         kernels = self.kernels
         qkv = kernels.linear(x, block.qkv, norm)
         qkv = self._normalise_across_heads(qkv, block.qk_norms) if block.qk_norms else qkv
-        qkv = kernels.rope_store(qkv, kv, batch, block.rotary, block.head_norms)
-        if (key := (batch.group, block.window, block.causal)) not in prepared:
-            prepared[key] = kernels.attention_for(
-                batch, qkv, kv, self.config.attention_scale, block.window, block.causal
-            )
-        attended = prepared[key](qkv, kv)
+        qkv = kernels.rope_store(qkv, kv, batch, block.rotary, block.head_norms, block.rule.shares_kv)
+        if (key := (batch.group, block.rule)) not in prepared:
+            prepared[key] = kernels.attention_for(batch, qkv, kv, block.rule)
+        attended = prepared[key](qkv, kv, block.sinks)
         if block.output_gates is None:
             return attended
-        return kernels.sigmoid_gated(attended, kernels.linear(x, block.output_gates, norm))
+        return kernels.gated(attended, kernels.linear(x, block.output_gates, norm), Gate.SIGMOID)
 
-    def _with_shared_expert(self, x: Tensor, block: WithSharedExpert, add_to: Tensor | None = None) -> Tensor:
+    def _recall(self, x: Tensor, block: Recurrence, cells: Cells, batch: Batch) -> Tensor:
         kernels = self.kernels
-        inner = kernels.linear(x, block.shared.gate_up, gate=block.shared.gate)
-        inner = kernels.sigmoid_gated(inner, kernels.linear(x, block.shared_router))
-        return kernels.linear(inner, block.shared.down, add_to=kernels.experts(x, block.routed, add_to))
+        qkvz = kernels.linear(x, block.qkvz)
+        recalled = kernels.delta_rule(qkvz, kernels.linear(x, block.ba), block.rule, cells, batch)
+        return self._normalise_groups(recalled, block.group_norm) if block.group_norm else recalled
+
+    def _feed_forward(self, hidden: Tensor, branch: Branch, add_to: Tensor | None) -> Tensor:
+        match block := branch.block:
+            case Mlp():
+                finish = functools.partial(self.kernels.linear, self._inner(hidden, block, branch.norm), block.down)
+            case Mixture():
+                finish = functools.partial(self._mixture, hidden, branch.norm, block)
+            case Parallel():
+                total = None
+                for part in block.branches:
+                    total = self._feed_forward(hidden, part, add_to=total)
+                assert total is not None and branch.post_norm
+                return self.kernels.rms_norm(total, branch.post_norm, add_to)
+        return self._join(add_to, finish, branch.post_norm)
+
+    def _inner(self, x: Tensor, mlp: Mlp, norm: Norm | None = None) -> Tensor:
+        if mlp.activation.has_halves:
+            return self.kernels.linear(x, mlp.gate_up, norm, mlp.activation.gate)
+        up = self.kernels.linear(x, mlp.gate_up, norm)
+        return self.kernels.gated(up, up, mlp.activation.gate)
+
+    def _mixture(self, hidden: Tensor, norm: Norm | None, block: Mixture, add_to: Tensor | None = None) -> Tensor:
+        kernels = self.kernels
+        x = self._normed(hidden, norm)
+        logits = kernels.linear(hidden if block.router_norm else x, block.router, block.router_norm, float_out=True)
+        if block.latent:
+            into, out_of = block.latent
+            total = kernels.linear(
+                kernels.experts(kernels.linear(x, into), logits, block.routed), out_of, add_to=add_to
+            )
+        else:
+            total = kernels.experts(x, logits, block.routed, add_to)
+        if not block.shared:
+            return total
+        inner = self._inner(x, block.shared)
+        if block.shared_router:
+            inner = kernels.gated(inner, kernels.linear(x, block.shared_router), Gate.SIGMOID)
+        return kernels.linear(inner, block.shared.down, add_to=total)
+
+    def _add_per_layer_input(self, hidden: Tensor, block: PerLayerInput, own_input: Tensor) -> Tensor:
+        kernels = self.kernels
+        gated = kernels.gated(own_input, kernels.linear(hidden, block.gates), block.gate)
+        return kernels.rms_norm(kernels.linear(gated, block.out), block.post_norm, add_to=hidden)
+
+    def _normalise_groups(self, x: Tensor, norm: Norm) -> Tensor:
+        return self.kernels.rms_norm(x, norm)
 
     def _normalise_across_heads(self, qkv: Tensor, norms: tuple[Norm, Norm]) -> Tensor:
         q_norm, k_norm = norms
         return self.kernels.rms_norm_columns(self.kernels.rms_norm_columns(qkv, 0, q_norm), len(q_norm.gains), k_norm)
 
-    def _join(self, hidden: Tensor, finish: Callable[..., Tensor], post_norm: Norm | None) -> Tensor:
-        """Adds a branch to the stream. `finish` is the branch's last matmul, which can fuse the addition."""
+    def _join(self, hidden: Tensor | None, finish: Finish, post_norm: Norm | None) -> Tensor:
+        """Adds a branch to the stream. The branch's last matmul can fuse the addition."""
         return self.kernels.rms_norm(finish(), post_norm, add_to=hidden) if post_norm else finish(add_to=hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -4,8 +4,9 @@ Every block has the same bytes, so that all groups can share one pool. What a bl
 of that group's layers, or a part of a recurrent state.
 """
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,36 +15,51 @@ from torch import Tensor
 from runtime.kernels.interface import CELL_POSITIONS, Cells
 from runtime.model.config import ModelConfig
 from runtime.paged_kv.block_pool import blocks_for
-from runtime.paged_kv.cache import allocate_cache
+from runtime.paged_kv.cache import KVLayout, allocate_cache
 from runtime.paged_kv.groups import CacheGroup, PrivateGroup, SlidingWindow
 from runtime.paged_kv.manager import CacheGroups
 from runtime.paged_kv.recurrent import CellLayout, RecurrentState
 
 ADAPTER_LAYER = -1  # the number of a pipeline's adapter among the layers
-_MOST_KV_GROUPS = 8  # Each group adds a block table to every step.
+_MOST_KV_GROUPS = 8  # for each shape of KV. Each group adds a block table to every step.
 _TOKEN_IDS_A_BLOCK = 4096
 
 
-def _attention_groups(config: ModelConfig) -> list[tuple[int, list[int]]]:
-    """Each group's window and layers, full attention first. Groups are as equal in size as the model allows.
+class _KvGroup(NamedTuple):
+    window: int
+    layout: KVLayout  # of one of its layers
+    layers: list[int]
 
-    A window's layers are dealt out in turn, so that every stage of a pipeline has its share of each group.
+
+def _attention_groups(config: ModelConfig, block_size: int) -> list[_KvGroup]:
+    """The groups of layers with one window and one shape of KV, full attention first.
+
+    Groups are as equal in bytes as the model allows. Layers are dealt out in turn, so that every stage of a pipeline
+    has its share of each group.
     """
-    by_window: dict[int, list[int]] = defaultdict(list)
+    alike: dict[tuple[int, KVLayout], list[int]] = defaultdict(list)
     for layer in config.attention_layers:
-        by_window[0 if config.keeps_all_kv else config.kinds[layer].window].append(layer)
+        window = 0 if config.keeps_all_kv else config.kinds[layer].window
+        alike[window, config.kv_layout_of(layer, block_size)].append(layer)
+    kinds = sorted((_KvGroup(*key, layers) for key, layers in alike.items()), key=lambda kind: kind.window)
+    if len(kinds) <= 1:
+        return kinds or [_KvGroup(0, config.kv_layout(block_size, 1), [])]
 
-    def groups_of(size: int) -> list[tuple[int, list[int]]]:
-        counts = {window: blocks_for(len(layers), size) for window, layers in sorted(by_window.items())}
-        return [(window, by_window[window][turn::count]) for window, count in counts.items() for turn in range(count)]
+    def groups_of(size: int) -> list[_KvGroup]:
+        """The groups if a block has that many bytes."""
+        groups = []
+        for kind in kinds:
+            count = blocks_for(len(kind.layers), size // kind.layout.block_bytes)
+            groups += [kind._replace(layers=kind.layers[turn::count]) for turn in range(count)]
+        return groups
 
     def memory_at_full_length(size: int) -> int:
-        return size * sum(window or config.context for window, _ in groups_of(size))
+        return size * sum(group.window or config.context for group in groups_of(size))
 
-    if len(by_window) <= 1:
-        return list(by_window.items()) or [(0, [])]
-    sizes = range(max(map(len, by_window.values())), 0, -1)
-    allowed = (size for size in sizes if len(groups_of(size)) <= max(_MOST_KV_GROUPS, len(by_window)))
+    least = max(kind.layout.block_bytes for kind in kinds)
+    sizes = {count * kind.layout.block_bytes for kind in kinds for count in range(1, len(kind.layers) + 1)}
+    most_groups = max(_MOST_KV_GROUPS * len({kind.layout for kind in kinds}), len(kinds))
+    allowed = (size for size in sorted(sizes, reverse=True) if size >= least and len(groups_of(size)) <= most_groups)
     return groups_of(min(allowed, key=memory_at_full_length))
 
 
@@ -59,33 +75,39 @@ class CacheLayout:
         self,
         config: ModelConfig,
         block_size: int,
-        layers: Iterable[int] | None = None,
+        layers: Sequence[int] | None = None,
         adapter_like: int | None = None,
         feature_bytes: int = 0,
     ) -> None:
         """A rank may also hold an adapter that is like one of the layers, and a drafter's features for each token."""
         self._config = config
         self._block_size = block_size
-        attention = _attention_groups(config)
-        self._group_size = max(1, *(len(members) for _, members in attention))
+        attention = _attention_groups(config, block_size)
+        self._usual = usual = config.kv_layout(block_size, layers=1)  # A block is counted in layers of this shape.
+        self._group_size = max(1, *(usual.layers_for(len(each.layers) * each.layout.token_bytes) for each in attention))
         self.cells = self._cell_layout()
+        self.kv_layouts: dict[int, KVLayout] = {}  # one layer's, by group
         self.groups, group_of = self._make_groups(attention)
 
-        own = {layer: group_of[layer] for layer in (range(config.layers) if layers is None else layers)}
+        layers = range(config.layers) if layers is None else layers
+        self._kv_from = {layer: source for layer in layers if (source := config.kinds[layer].kv_from) is not None}
+        own = {layer: group_of[layer] for layer in layers if layer in group_of}
         if adapter_like is not None:
             own[ADAPTER_LAYER] = group_of[adapter_like]
         filled = Counter[int]()
-        self.places: dict[int, _Place] = {}
+        self._places: dict[int, _Place] = {}
         for layer, group in own.items():
-            self.places[layer] = _Place(group, filled[group])
+            self._places[layer] = _Place(group, filled[group])
             filled[group] += 1
+        for group, layout in self.kv_layouts.items():
+            filled[group] = usual.layers_for(filled[group] * layout.token_bytes)
         # Features are laid out as layers of KV are, so that a copy of part of a block takes them along.
-        self.features = slice(filled[0], filled[0] + config.kv_layout(1).layers_for(feature_bytes))
+        self.features = slice(filled[0], filled[0] + usual.layers_for(feature_bytes))
         filled[0] = self.features.stop
         if self.cells:  # A state has as many blocks on every stage, so each stage's blocks must hold its share.
             state_group = len(self.groups) - 1
             filled[state_group] = blocks_for(filled[state_group] * self._group_size, config.recurrent_layers)
-        self.block = config.kv_layout(block_size, max(filled.values()))
+        self.block = config.kv_layout(block_size, max(1, *filled.values()))
 
     def _cell_layout(self) -> CellLayout | None:
         config = self._config
@@ -97,20 +119,27 @@ class CacheLayout:
         log_bytes = CELL_POSITIONS * heads * config.delta.record * config.dtype.itemsize
         return CellLayout(CELL_POSITIONS, blocks_for(state_bytes, block_bytes), blocks_for(log_bytes, block_bytes))
 
-    def _make_groups(self, attention: list[tuple[int, list[int]]]) -> tuple[CacheGroups, dict[int, int]]:
+    def _make_groups(self, attention: list[_KvGroup]) -> tuple[CacheGroups, dict[int, int]]:
         """The groups, and the index of each layer's."""
         size = self._block_size
-        all_have_windows = all(window for window, _ in attention)
+        all_have_windows = all(each.window for each in attention)
         groups: list[CacheGroup] = [PrivateGroup(_TOKEN_IDS_A_BLOCK)] if all_have_windows else []
         group_of: dict[int, int] = {}
-        for window, layers in attention:
+        for window, layout, layers in attention:
             index = len(groups)
             groups.append(SlidingWindow(size, index, window) if window else CacheGroup(size, index))
+            # A copy of part of a block finds its tokens by the usual width of a head.
+            groups[index].copies_whole_blocks = layout.head_dim != self._usual.head_dim
+            self.kv_layouts[index] = layout
             group_of |= dict.fromkeys(layers, index)
         if self.cells:
             group_of |= {layer: len(groups) for layer, kind in enumerate(self._config.kinds) if kind.recurrent}
             groups.append(RecurrentState(size, len(groups), self.cells))
         return CacheGroups(*groups), group_of
+
+    def place_of(self, layer: int) -> _Place | None:
+        """Where the KV or the state that a layer reads lies, if it reads any."""
+        return self._places.get(self._kv_from.get(layer, layer))
 
     @property
     def token_bytes(self) -> int:
@@ -130,7 +159,7 @@ class CacheLayout:
 
 class LayerCache(NamedTuple):
     group: int  # whose `Batch` says where each token lies
-    memory: Tensor | Cells  # its `kv`, or its cells
+    memory: Tensor | Cells | None  # its `kv`, or its cells
 
 
 class KVCache:
@@ -145,9 +174,13 @@ class KVCache:
         return cls(layout, allocate_cache(layout.block, layout.groups.num_blocks(kv_tokens), device))
 
     def of_layer(self, layer: int) -> LayerCache:
-        group, index = self.layout.places[layer]
-        if self.layout.groups[group].holds_kv:
-            return LayerCache(group, self.blocks[:, index])
+        if not (place := self.layout.place_of(layer)):
+            return LayerCache(0, None)
+        group, index = place
+        if layout := self.layout.kv_layouts.get(group):
+            shape = layout.block_shape[1:]
+            size = math.prod(shape)
+            return LayerCache(group, self.blocks.flatten(1).narrow(1, index * size, size).unflatten(1, shape))
         cells = self.layout.cells
         assert cells is not None
         as_bytes = self.blocks.flatten(1).view(torch.uint8)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from runtime.kernels.interface import Rotary
 
-_SCALINGS = ("linear", "llama3", "yarn", "longrope")  # the types whose frequencies need not change from batch to batch
+# The frequencies of these types need not change from batch to batch.
+_SCALINGS = ("linear", "llama3", "yarn", "longrope", "proportional")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ def rope_for(parameters: dict[str, Any], hf: Any, head_dim: int, context: int) -
     parameters = dict(parameters)
     kind = parameters["rope_type"]
     width = int(head_dim * (parameters.get("partial_rotary_factor") or 1))
+    if not 0 < width + width % 2 <= head_dim:  # As in transformers, an odd width is rounded up.
+        raise ValueError(f"RoPE cannot rotate {width} of a head's {head_dim} elements")
     frequencies = 1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
     amplitude = 1.0
     if kind in ("yarn", "longrope"):
@@ -64,7 +67,7 @@ def _scaled(parameters: dict[str, Any], hf: Any, head_dim: int, context: int) ->
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     if (kind := parameters["rope_type"]) not in _SCALINGS:
-        raise ValueError(f"RoPE scaling {kind!r} is not supported; linear, llama3, yarn and longrope are")
+        raise ValueError(f"RoPE scaling {kind!r} is not supported; {', '.join(_SCALINGS)} are")
     one_layer = copy.copy(hf)
     one_layer.rope_parameters = dict(parameters)
     one_layer.head_dim = head_dim

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from runtime.kernels.interface import Batch, Forward
+from runtime.kernels.interface import Batch
 from runtime.model.chunk import Chunk, Masks, mask_bytes
 from runtime.model.decoder import Stage
 from runtime.model.graphs import Graphs, Recorder, cuda_recorder, launch_bound_tokens
@@ -57,27 +57,28 @@ class Runner:
         self._histories = TokenHistory(len(cache.blocks) if samples else 0, self.groups[0].block_size, self.device)
         self.layer_caches = layer_caches = [cache.of_layer(layer) for layer in stage.layer_numbers]
 
-        def run_layers(hidden: Tensor, batches: Sequence[Batch]) -> None:
-            if (result := stage.forward(hidden, batches, layer_caches, taps)) is not hidden:
+        def run_layers(hidden: Tensor, batches: Sequence[Batch], tokens: Tensor | None = None) -> None:
+            if (result := stage.forward(hidden, batches, layer_caches, taps, tokens)) is not hidden:
                 hidden.copy_(result)
 
-        self._run_layers: Forward = run_layers
+        self._run_layers: Callable[[Tensor, Sequence[Batch], Tensor], None] = run_layers
         if stage.calls_only_kernels:
-            self._run_layers = stage.kernels.replayed(run_layers, stage.new_hidden(0), len(self.groups))
+            replay = stage.kernels.replayed(run_layers, stage.new_hidden(0), len(self.groups))
+            self._run_layers = lambda hidden, batches, tokens: replay(hidden, batches)
 
     @property
     def launch_bound_tokens(self) -> int:
         return launch_bound_tokens(self.stage.config)
 
-    def _compute(self, hidden: Tensor, batches: Sequence[Batch]) -> None:
-        self._run_layers(hidden, batches)
+    def _compute(self, tokens: Tensor, hidden: Tensor, batches: Sequence[Batch]) -> None:
+        self._run_layers(hidden, batches, tokens)
         if self.after_forward:
             self.after_forward(batches[0])
 
     def forward_on_device(self, tokens: Tensor, batches: Sequence[Batch]) -> Tensor:
         """Runs a batch that was made on the device, and returns its residual stream."""
         hidden = self.stage.embed(tokens)
-        self._compute(hidden, batches)
+        self._compute(tokens, hidden, batches)
         return hidden
 
     def forward(
@@ -127,8 +128,9 @@ class Runner:
             replay()
             return static
         ids, batches = self.upload_batch(chunks, all_from_start)
-        hidden = self.stage.embed(resolve(ids, last_samples)) if hidden is None else hidden
-        self._compute(hidden, batches)
+        ids = resolve(ids, last_samples)
+        hidden = self.stage.embed(ids) if hidden is None else hidden
+        self._compute(ids, hidden, batches)
         return hidden
 
     def upload_batch(self, chunks: Sequence[Chunk], all_from_start: bool = False) -> tuple[Tensor, list[Batch]]:
@@ -212,6 +214,6 @@ class Runner:
         record = record or cuda_recorder(self.device)
 
         def forward(ids: Tensor, hidden: Tensor, batches: Sequence[Batch]) -> None:
-            self._compute(hidden.copy_(self.stage.embed(ids)) if self._embeds else hidden, batches)
+            self._compute(ids, hidden.copy_(self.stage.embed(ids)) if self._embeds else hidden, batches)
 
         self.graphs = Graphs(forward, self.stage.new_hidden(0), max_requests, max_tokens, query_lens, widths, record)

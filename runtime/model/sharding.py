@@ -1,7 +1,7 @@
 """Tensor parallelism, applied from outside the decoder: it is given a narrower model, and told where shards meet."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,41 +10,56 @@ from torch import Tensor
 
 from runtime.kernels.interface import Kernels, Norm
 from runtime.model.config import ModelConfig
-from runtime.model.decoder import Stage
+from runtime.model.decoder import Finish, Stage
 from runtime.model.loading.tensors import Tensors
 from runtime.model.loading.weights import Weights
 from runtime.model.sampling.candidates import Shards, draw_among_candidates, needs_whole_logits
 from runtime.model.sampling.rule import SamplingRule
 from runtime.model.staging import upload
 
+# By a role that has it, this gives each divided size's name for users and its field of `ModelConfig`.
+_DIVIDED = {
+    "attention_out": ("attention heads", "heads"),
+    "expert_down": ("experts' width", "expert_size"),
+    "shared_down": ("shared expert's width", "shared_expert_size"),
+    "down": ("MLP width", "intermediate_size"),
+}
+
 
 def undivided(config: ModelConfig, shards: int) -> str | None:
     """Names a size of the model that `shards` does not divide, or returns None if the model can be split."""
-    sizes = {"attention heads": config.heads, "experts' width": config.expert_size}
-    sizes["shared expert's width"] = config.shared_expert_size
-    if config.delta:
-        sizes["linear attention's key heads"] = config.delta.key_heads
-    if not all(kind.sparse for kind in config.kinds):
-        sizes["MLP width"] = config.intermediate_size
-    if shards % config.kv_heads:  # If the shards are a multiple of the KV heads, several hold each head.
-        sizes["KV heads"] = config.kv_heads
-    return next((f"the {name} of {config.name} ({size})" for name, size in sizes.items() if size % shards), None)
+    for layer in config.distinct_layers:
+        sizes = {name: getattr(layer, size) for role, (name, size) in _DIVIDED.items() if role in layer.names}
+        # If the shards are a multiple of the KV heads, several hold each head. The same goes for Mamba-2's groups.
+        if "attention_out" in layer.names and shards % layer.kv_heads:
+            sizes["KV heads"] = layer.kv_heads
+        if "delta_out" in layer.names and (delta := layer.delta):
+            if not delta.is_mamba or shards % delta.key_heads:
+                sizes["Mamba-2 groups" if delta.is_mamba else "linear attention's key heads"] = delta.key_heads
+            sizes["recurrent heads"] = delta.value_heads
+        for name, size in sizes.items():
+            if size % shards:
+                return f"the {name} of {config.name} ({size})"
+    return None
 
 
 def shard_config(config: ModelConfig, shards: int) -> ModelConfig:
     """The config of one shard. Each holds a slice of every expert, so loads are equal whatever the routing."""
+
+    def divided(sizes: Mapping[str, int]) -> dict[str, int]:
+        return {name: size if name == "head_dim" else -(-size // shards) for name, size in sizes.items()}
+
     if delta := config.delta:
-        delta = delta._replace(key_heads=delta.key_heads // shards, value_heads=delta.value_heads // shards)
-    return replace(
-        config,
-        delta=delta,
-        shared_expert_size=config.shared_expert_size // shards,
-        heads=config.heads // shards,
-        kv_heads=max(1, config.kv_heads // shards),
-        intermediate_size=config.intermediate_size // shards,
-        expert_size=config.expert_size // shards,
-        vocab_size=-(-config.vocab_size // shards),
-    )
+        delta = delta._replace(key_heads=max(1, delta.key_heads // shards), value_heads=delta.value_heads // shards)
+    kinds = [kind._replace(sizes=divided(kind.sizes)) if kind.sizes else kind for kind in config.kinds]
+    names = "kv_heads", "vocab_size", *(size for _, size in _DIVIDED.values())
+    sizes = divided({name: getattr(config, name) for name in names})
+    return replace(config, delta=delta, kinds=kinds, **sizes)  # type: ignore[arg-type]
+
+
+def _mean_square(x: Tensor) -> Tensor:
+    """A GPU's order of summing depends on the batch. From float64, that does not show in float32."""
+    return x.double().square().mean(1, keepdim=True).float()
 
 
 class ShardedStage(Stage):
@@ -73,15 +88,26 @@ class ShardedStage(Stage):
 
     def _normalise_across_heads(self, qkv: Tensor, norms: tuple[Norm, Norm]) -> Tensor:
         q, k, _ = qkv.tensor_split([len(norms[0].gains), len(norms[0].gains) + len(norms[1].gains)], dim=1)
-        # A GPU's order of summing depends on the batch. From float64, that does not show in float32.
-        own_means = torch.stack([part.double().square().mean(1, keepdim=True) for part in (q, k)]).float()
+        own_means = torch.stack([_mean_square(q), _mean_square(k)])
         for part, norm, mean in zip((q, k), norms, self.shards.sum(own_means) / self.shards.size, strict=True):
             part.copy_(part * (mean + norm.eps).rsqrt() * norm.gains)
         return qkv
 
-    def _join(self, hidden: Tensor, finish: Callable[..., Tensor], post_norm: Norm | None) -> Tensor:
+    def _normalise_groups(self, x: Tensor, norm: Norm) -> Tensor:
+        assert self.whole_config.delta
+        groups = self.whole_config.delta.key_heads
+        if (sharers := self.shards.size // groups) <= 1:
+            return super()._normalise_groups(x, norm)
+        own_group = self.shards.rank // sharers
+        means = x.new_zeros(groups, len(x), 1, dtype=torch.float32)
+        means[own_group] = _mean_square(x)
+        return x.copy_(x * (self.shards.sum(means)[own_group] / sharers + norm.eps).rsqrt() * norm.gains)
+
+    def _join(self, hidden: Tensor | None, finish: Finish, post_norm: Norm | None) -> Tensor:
         branch = self.shards.sum(finish())
-        return self.kernels.rms_norm(branch, post_norm, add_to=hidden) if post_norm else hidden.add_(branch)
+        if post_norm:
+            return self.kernels.rms_norm(branch, post_norm, add_to=hidden)
+        return branch if hidden is None else hidden.add_(branch)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._gathered(super().logits(hidden))

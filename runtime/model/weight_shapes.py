@@ -23,6 +23,9 @@ class WeightShapes(Weights):
     def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> Tensor:
         return torch.empty((*shape[:-1], 0) if len(shape) > 1 else shape, dtype=self.config.dtype)[part]
 
+    def read_transposed(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
+        return self.read(name, (shape[0], shape[2], shape[1]), part)
+
     def layer(self, prefix: str, kind: LayerKind, load: Callable[[LayerKind], AnyLayer]) -> AnyLayer:
         """The one layer that stands for all of its kind, whatever their rotary embeddings."""
         kind = kind._replace(rope=None)

@@ -51,6 +51,7 @@ class CacheGroup:
     holds_kv = True
     keeps_all = True  # If not, a sequence's copy on the host is overwritten as the sequence grows.
     most_rollback = UNLIMITED
+    copies_whole_blocks = False  # If not, a copy to or from the host takes only the tokens that the other side lacks.
 
     def __init__(self, block_size: int, index: int = 0) -> None:
         self.block_size = block_size
@@ -162,13 +163,20 @@ class CacheGroup:
 
     def copied_tokens(self, start: int, end: int) -> int:
         """The size of `segments`, in tokens of a block."""
-        return end - start
+        return len(self._copied(start, end))
+
+    def _copied(self, start: int, end: int) -> range:
+        if not self.copies_whole_blocks or start >= end:
+            return range(start, end)
+        return range(start - start % self.block_size, end + -end % self.block_size)
 
     def segments(self, table: GroupTable, host_blocks: Sequence[int], start: int, end: int) -> list[Segment]:
         """The copy that brings one side from `start` positions to `end`. The host's blocks are used as a ring."""
         segments = []
         size = self.block_size
         ring = len(host_blocks)
+        copied = self._copied(start, end)
+        start, end = copied.start, copied.stop
         while start < end:
             index, offset = start // size, start % size
             tokens = end - start if end - start < size - offset else size - offset
@@ -227,14 +235,8 @@ class SlidingWindow(CacheGroup):
                 hit = index
         return hit
 
-    def _first_copied(self, start: int, end: int) -> int:
-        return max(start, self.first_needed(end) * self.block_size)
-
-    def copied_tokens(self, start: int, end: int) -> int:
-        return end - self._first_copied(start, end)
-
-    def segments(self, table: GroupTable, host_blocks: Sequence[int], start: int, end: int) -> list[Segment]:
-        return super().segments(table, host_blocks, self._first_copied(start, end), end)
+    def _copied(self, start: int, end: int) -> range:
+        return super()._copied(max(start, self.first_needed(end) * self.block_size), end)
 
 
 class PrivateGroup(CacheGroup):

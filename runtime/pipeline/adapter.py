@@ -64,7 +64,7 @@ class AdapterConfig:
             raise ValueError(f"the adapter was trained for {self.model}, and {config.name} has other weights")
         if not 0 <= self.like_layer < config.layers:
             raise ValueError(f"the adapter's like_layer is {self.like_layer}, and the model has {config.layers} layers")
-        if config.kinds[self.like_layer].recurrent:
-            raise ValueError(f"the adapter's like_layer is {self.like_layer}, which has no attention")
+        if not config.kinds[self.like_layer].has_kv:
+            raise ValueError(f"the adapter's like_layer is {self.like_layer}, which has no attention of its own")
         if self.stages != stages:
             raise ValueError(f"the adapter was trained for {self.stages} pipeline stages, not {stages}")

@@ -17,12 +17,17 @@ def split_layers(
     The last stage also runs the head. A first stage that drafts runs the adapter's layer and a reduced head.
     `first` fixes the first stage's layers, as an adapter does. `draft_bytes` is what a draft model reads there a tick.
     """
-    if stages > config.layers:
-        raise ValueError(f"{config.name} has {config.layers} layers, too few for {stages} pipeline stages")
+    last = config.layers + 1 - config.most_stages  # the fewest layers of the last stage
+    if stages > config.most_stages:
+        sharing = f", of which the last {last} share KV" if last > 1 else ""
+        raise ValueError(f"{config.name} has {config.layers} layers{sharing}, too few for {stages} pipeline stages")
     head = config.head_bytes / config.layer_bytes
     extra = [head * (stage == stages - 1) for stage in range(stages)]
     extra[0] += drafting * adapter_in_layers(config) + draft_bytes / config.layer_bytes
     counts = [first or 1] + [1] * (stages - 1)
+    counts[-1] = max(counts[-1], last)
+    if sum(counts) > config.layers:
+        raise ValueError(f"a first stage of {first} layers leaves too few of {config.name} for {stages} stages")
     growing = range(1 if first else 0, stages)
     for _ in range(config.layers - sum(counts)):
         lightest = min(growing, key=lambda stage: round(counts[stage] + extra[stage], 1))
@@ -50,5 +55,7 @@ def exit_layer_of_version_1(config: ModelConfig, stages: int) -> int:
 
 def allowed_splits(config: ModelConfig, ranks: int) -> list[tuple[int, int]]:
     """Each (stages, shards) that the model allows on that many ranks."""
-    splits = ((stages, ranks // stages) for stages in range(1, min(ranks, config.layers) + 1) if ranks % stages == 0)
+    splits = (
+        (stages, ranks // stages) for stages in range(1, min(ranks, config.most_stages) + 1) if ranks % stages == 0
+    )
     return [(stages, shards) for stages, shards in splits if not undivided(config, shards)]

@@ -65,6 +65,7 @@ class Sequence:
         self.estimates: dict[int, Estimate] = {}  # by position, also for drafts that were trimmed from the tail
         self.tables: dict[KVCacheManager, BlockTable] = {}  # its table in every cache that holds it
         self.epoch = 0  # The results of work that was issued under an earlier epoch are stale.
+        self.is_resuming = False  # It was stopped, and has committed no token since.
         self.cached_tokens: int | None = None  # the prefix-cache hit at its first admission
         self.speculation = Speculation()
         self.ends_within = 0, 0.0  # a length predictor's bound on the remaining tokens, and that bound's precision
@@ -132,6 +133,7 @@ class Sequence:
             return True
         tokens = self.tokens
         first = position = self.committed
+        self.is_resuming &= not sampled.tokens
         assert not sampled.tokens or chunk.start + len(chunk.tokens) - chunk.sampled + 1 == first
         drafted_until = len(tokens)
         drafted = agreed = False

@@ -29,7 +29,7 @@ def initial_weights(config: ModelConfig, weights: Weights, layer: int) -> dict[s
     hidden = config.hidden_size
     tensors = {
         f"layer.{name}": weights.read(f"model.layers.{layer}.{name}", shape).float()
-        for name, shape in stored_tensors(config, config.kinds[layer])
+        for name, shape in stored_tensors(config, config.kinds[layer].as_adapter())
     }
     norm = tensors["norm.weight"] = weights.read(FINAL_NORM, (hidden,)).float()
     return tensors | {"input_norm.weight": torch.ones_like(norm), "input.weight": norm.new_zeros(hidden, hidden)}
@@ -68,7 +68,9 @@ class Student(Weights):
         """The adapter's normalised output at every position that predicts a token of an answer."""
         adapter = AdapterLayer(self._stage, self, self.like_layer)
         positions = sum(len(answer.hidden) for answer in answers)
-        cache = torch.zeros(positions, *self.config.kv_layout(1, 1).block_shape[1:], device=self.device)
+        cache = torch.zeros(
+            positions, *self.config.kv_layout_of(self.like_layer, 1).block_shape[1:], device=self.device
+        )
         asked = [range(len(answer.hidden) - len(answer.top_tokens), len(answer.hidden)) for answer in answers]
         # Prompts give only keys and values. On their own, the rest of their work needs no backward pass.
         for first in range(0, max(span.start for span in asked), PIECE_ROWS):

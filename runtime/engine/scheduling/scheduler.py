@@ -171,9 +171,13 @@ class Scheduler:
         return [] if self._swaps else [sequence for sequence in sequences if self._awaits_a_round(sequence)]
 
     def _awaits_a_round(self, sequence: Sequence) -> bool:
-        """Whether the sequence is past its prompt, has no tail, and has KV for all but its last token."""
+        """Whether the sequence is past its prompt, has no tail, and has KV for all but its last token.
+
+        While it resumes, some of that KV may still be between a pipeline's stages, where a head cannot read features.
+        """
         computed = sequence.tables[self.cache].computed
-        return computed == sequence.committed - 1 and computed >= sequence.prompt_len and not sequence.tail
+        is_decoding = computed == sequence.committed - 1 >= sequence.prompt_len
+        return is_decoding and not (sequence.tail or sequence.is_resuming)
 
     def allow_drafts(self, wanted: dict[Sequence, int], rows: int) -> dict[Sequence, int]:
         """How many drafts each sequence may add to a batch of `rows`. Drafts take only spare rows and blocks."""
@@ -240,6 +244,7 @@ class Scheduler:
         self.running.remove(sequence)
         self.waiting.free_slot(sequence)
         sequence.epoch += 1
+        sequence.is_resuming = True
         sequence.drop_tail()
         sequence.ngrams.clear()
         self.cache.publish(sequence.tables[self.cache], sequence.hashes(self.cache.block_size))

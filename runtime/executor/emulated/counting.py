@@ -11,6 +11,7 @@ from runtime.executor.emulated.card import EXPERTS, FP8_MATMUL, MATMUL
 from runtime.kernels.interface import (
     CELL_POSITIONS,
     Attention,
+    AttentionRule,
     Batch,
     Cells,
     DeltaRule,
@@ -114,7 +115,7 @@ class CountingKernels(Kernels):
         if norm:
             self._launch(Kernel(_row_bytes(x, x), rows=_from(_NORM_APART_FROM)))
         kernel = matmul(matrix, x.shape[1], x.itemsize)
-        if self._has_fp8_activations and matrix.scaling and matrix.scaling.format.is_float:
+        if self._has_fp8_activations and matrix.scaling and matrix.scaling.format.is_fp8:
             rounding = Kernel(1.5 * _row_bytes(x), rows=_from(_FP8_FROM))
             self._launch(rounding, kernel._replace(kind=FP8_MATMUL, rows=_from(_FP8_FROM)))
             kernel = kernel._replace(rows=range(_FP8_FROM))
@@ -123,11 +124,11 @@ class CountingKernels(Kernels):
             self._launch(Kernel(3 * _row_bytes(out), rows=_from(_GATE_APART_FROM)))
         return out
 
-    def experts(self, x: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
-        count = self.linear(x, experts.router).shape[1]
-        chosen = experts.chosen
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, add_to: Tensor | None = None) -> Tensor:
+        count = router_logits.shape[1]
+        chosen = experts.routing.chosen
         gate_up = matmul(experts.gate_up, x.shape[1], x.itemsize)
-        down = matmul(experts.down, experts.gate_up.outputs // 2, x.itemsize)
+        down = matmul(experts.down, experts.activation.width(experts.gate_up.outputs), x.itemsize)
         layer = Kernel(
             row_bytes=chosen * (gate_up.row_bytes + down.row_bytes + _row_bytes(x)),
             row_operations=chosen * (gate_up.row_operations + down.row_operations),
@@ -149,21 +150,19 @@ class CountingKernels(Kernels):
         return x
 
     def rope_store(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: tuple[Norm, Norm] | None = None
+        self, qkv: Tensor, kv: Tensor, batch: Batch, rotary: Rotary, norms: Norm | None = None, shares_kv: bool = False
     ) -> Tensor:
         self._launch(Kernel(_row_bytes(qkv, qkv)))
         return qkv
 
-    def attention_for(
-        self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int, causal: bool = True
-    ) -> Attention:
-        self.recording.windows[batch.group] = window
-        heads = query_heads(like_qkv, like_kv)
+    def attention_for(self, batch: Batch, like_qkv: Tensor, like_kv: Tensor, rule: AttentionRule) -> Attention:
+        self.recording.windows[batch.group] = rule.window
+        heads = query_heads(like_qkv, like_kv, rule.shares_kv)
         head_dim = head_dim_of(like_kv)
         key_bytes = _row_bytes(like_kv[:, :, :, 0])
-        kernel = AttentionKernel(heads, like_kv.shape[2], head_dim, like_qkv.itemsize, key_bytes, window)
+        kernel = AttentionKernel(heads, like_kv.shape[2], head_dim, like_qkv.itemsize, key_bytes, rule.window)
 
-        def attend(qkv: Tensor, kv: Tensor) -> Tensor:
+        def attend(qkv: Tensor, kv: Tensor, sinks: Tensor | None) -> Tensor:
             self.recording.attentions[kernel] += 1
             return qkv.new_empty(0, heads * head_dim)
 
@@ -177,6 +176,6 @@ class CountingKernels(Kernels):
         self._launch(Kernel(_row_bytes(qkvz, out), request_bytes=shape.value_heads * head_bytes))
         return out
 
-    def sigmoid_gated(self, x: Tensor, gates: Tensor) -> Tensor:
+    def gated(self, x: Tensor, gates: Tensor, gate: Gate) -> Tensor:
         self._launch(Kernel(_row_bytes(x, gates, x)))
         return x

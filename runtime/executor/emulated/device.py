@@ -96,7 +96,7 @@ class EmulatedDevice(Device):
 
     def stored_block(self, layout: CacheLayout) -> KVLayout:
         """A block has two integers a position for all its stage's layers, and two for an adapter or features."""
-        has_more = ADAPTER_LAYER in layout.places or layout.features.stop > layout.features.start
+        has_more = layout.place_of(ADAPTER_LAYER) is not None or layout.features.stop > layout.features.start
         return KVLayout(1 + has_more, 1, 1, torch.int64, layout.block.block_size)
 
     def new_copier(self, store: HostStore, num_blocks: int, layout: CacheLayout) -> Copier:

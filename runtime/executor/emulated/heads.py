@@ -40,7 +40,12 @@ class EmulatedAutoregressiveHead(_EmulatedHead):
         return hidden
 
     def forward(
-        self, hidden: Tensor, batches: Sequence[Batch], cache: Sequence[LayerCache], taps: Mapping[int, Tensor] = {}
+        self,
+        hidden: Tensor,
+        batches: Sequence[Batch],
+        cache: Sequence[LayerCache],
+        taps: Mapping[int, Tensor] = {},
+        tokens: Tensor | None = None,
     ) -> Tensor:
         self.clock.launch(self._reading(len(hidden)))
         self._launch_layers(len(hidden), batches[0])
@@ -67,7 +72,12 @@ class EmulatedDFlash(_EmulatedHead):
         ]
 
     def forward(
-        self, hidden: Tensor, batches: Sequence[Batch], cache: Sequence[LayerCache], taps: Mapping[int, Tensor] = {}
+        self,
+        hidden: Tensor,
+        batches: Sequence[Batch],
+        cache: Sequence[LayerCache],
+        taps: Mapping[int, Tensor] = {},
+        tokens: Tensor | None = None,
     ) -> Tensor:
         batch = batches[0]
         query_lens = self._launch_layers(len(hidden), batch)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,7 +103,9 @@ class Roofline:
         self.batches = [Batch(*empty, max_query_len=0, group=group) for group in range(len(layout.groups))]
         cache = KVCache(layout, torch.empty(0, *layout.block.block_shape, dtype=layout.block.dtype))
         self.layer_caches = [cache.of_layer(layer) for layer in stage.layer_numbers]
-        self.recording = self._record(lambda: stage.forward(stage.new_hidden(0), self.batches, self.layer_caches))
+        self.recording = self._record(
+            partial(stage.forward, stage.new_hidden(0), self.batches, self.layer_caches, tokens=nothing)
+        )
 
     def _record(self, work: Callable[[], object]) -> Recording:
         assert isinstance(self._stage.kernels, CountingKernels)

@@ -161,7 +161,12 @@ class EmulatedStage(Stage):
         return query_lens
 
     def forward(
-        self, hidden: Tensor, batches: Sequence[Batch], cache: Sequence[LayerCache], taps: Mapping[int, Tensor] = {}
+        self,
+        hidden: Tensor,
+        batches: Sequence[Batch],
+        cache: Sequence[LayerCache],
+        taps: Mapping[int, Tensor] = {},
+        tokens: Tensor | None = None,
     ) -> Tensor:
         query_lens = self._launch_layers(len(hidden), batches[0])
         stream = hidden.numpy().view(np.uint64)[: query_lens.sum()]

@@ -54,7 +54,7 @@ def _rebuilder(annotation: Any) -> Rebuild | None:
     if origin in (list, Sequence) and (each := _rebuilder(inner[0])):
         return lambda items: [None if item is None else each(item) for item in items]
     if origin in (dict, Mapping) and (each_value := _rebuilder(inner[1])):
-        return lambda items: {key: each_value(item) for key, item in items.items()}
+        return lambda items: {key: None if item is None else each_value(item) for key, item in items.items()}
     if origin in (types.UnionType, typing.Union):  # A record may be in a union only with None.
         return next(filter(None, map(_rebuilder, inner)), None)
     return None

@@ -38,8 +38,8 @@ class Site:
     def integers(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32).to(self.device)
 
-    def norm(self, width: int) -> Norm:
-        return Norm(1 + 0.2 * self.random(width), 1e-6)
+    def norm(self, *shape: int) -> Norm:
+        return Norm(1 + 0.2 * self.random(*shape), 1e-6)
 
     def weights(self, shape: cases.MatrixShape, dtype: torch.dtype, *experts: int) -> Tensor | Quantised:
         """A random matrix, which all the cases of that shape share."""

@@ -119,13 +119,8 @@ class CaseCollector(DispatchingKernels):
                     self.cases[cases.NormCase(dtype, matrix.inputs)] = None
                 outputs = matrix.outputs // (2 if case.gate else 1)
                 return lambda x, *_: x.new_empty(len(x), outputs, dtype=torch.float32 if case.float_out else dtype)
-            case cases.ExpertsCase(dtype=dtype):
-                router = cases.MatrixShape(case.count, case.gate_up.inputs)
-                for rows in cases.LOGITS_ROWS:
-                    if rows <= case.tokens:
-                        self.cases[cases.LinearCase(rows, dtype, router, float_out=True)] = None
             case cases.AttentionCase(heads=heads):
-                return lambda *_: lambda qkv, kv: qkv.new_empty(len(qkv), heads.heads * heads.head_dim)
+                return lambda *_: lambda qkv, *_: qkv.new_empty(len(qkv), heads.heads * heads.head_dim)
             case cases.DeltaCase(shape=shape):
                 return lambda qkvz, *_: qkvz.new_empty(len(qkvz), shape.value_heads * shape.value_dim)
             case cases.SampleCase():

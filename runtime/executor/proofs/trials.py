@@ -5,7 +5,6 @@ from operator import itemgetter
 from typing import Any, Generic, Self, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.executor.proofs.measuring import TOLERANCES, Results
@@ -128,25 +127,31 @@ class _Experts(_OfRows[cases.ExpertsCase]):
         width = case.gate_up.inputs
         self._x = site.random(self._size or case.tokens - 1, width, dtype=case.dtype)
         self._add_to = torch.randn_like(self._x) * case.down.scale / 8 if case.adds else None
-        # Each router logit is one of the inputs, exactly, so that no rounding can change the choice of experts.
-        self._router = F.one_hot(torch.arange(case.count) % width, width).to(site.device, case.dtype)
+        # A token's router logits are far apart, so that no rounding can change the choice of experts.
+        self._logits = torch.rand(len(self._x), case.count, device=site.device).argsort() * (4 / case.count) - 2
+        self._score_biases = site.random(case.count).round() if case.routing.sigmoid else None
+        self._weight_scales = 1 + site.random(case.count).abs() if case.scales_weights else None
+        self._biases = [
+            site.random(case.count, shape.outputs, dtype=case.dtype) if shape.is_biased else None
+            for shape in (case.gate_up, case.down)
+        ]
         self._experts: dict[Kernels, Experts] = {}
         is_quantised = case.gate_up.format or case.down.format
         self.tolerance = max(TOLERANCES[case.dtype], _EIGHT_BITS if is_quantised and site.device.type == "cpu" else 0)
-        used = case.count * (1 - (1 - case.chosen / case.count) ** len(self._x))
+        used = case.count * (1 - (1 - case.routing.chosen / case.count) ** len(self._x))
         self.bytes_moved = used * (_matrix_bytes(case.gate_up, case.dtype) + _matrix_bytes(case.down, case.dtype))
-        self.flops = 3 * len(self._x) * case.chosen * case.gate_up.outputs * width
+        self.flops = 2 * len(self._x) * case.routing.chosen * (case.gate_up.outputs + case.down.inputs) * width
 
     def arguments(self, kernels: Kernels) -> Arguments:
         case = self.case
         if kernels not in self._experts:
             gate_up, down = (
-                _packed(kernels, self.site.weights(shape, case.dtype, case.count), None, shape.scale)
-                for shape in (case.gate_up, case.down)
+                _packed(kernels, self.site.weights(shape, case.dtype, case.count), bias, shape.scale)
+                for shape, bias in zip((case.gate_up, case.down), self._biases, strict=True)
             )
-            router = _packed(kernels, self._router, None, 1.0)
-            self._experts[kernels] = Experts(router, gate_up, down, case.gate, case.chosen, case.renormalise)
-        return self._x, self._experts[kernels], None if self._add_to is None else self._add_to.clone()
+            by_expert = self._score_biases, self._weight_scales
+            self._experts[kernels] = Experts(gate_up, down, case.activation, case.routing, *by_expert)
+        return self._x, self._logits, self._experts[kernels], None if self._add_to is None else self._add_to.clone()
 
 
 class _Attention(Trial[cases.AttentionCase]):
@@ -157,27 +162,30 @@ class _Attention(Trial[cases.AttentionCase]):
         queries = max(1, case.rows // case.heads.group)
         queries = max(queries, min(700, site.tokens)) if is_prefill else queries
         if case.whole_prompts:
-            return [(0, min(length, case.window or length)) for length in (queries, blocks_for(queries, 3))]
+            return [(0, min(length, case.rule.window or length)) for length in (queries, blocks_for(queries, 3))]
         others = range(min(site.requests, 2 if is_prefill else 32) - 1)
         longest = min(site.context, 2000 if is_prefill else _LONG_CONTEXT)
         return [(longest, queries), *((33 * index % site.context, max(1, queries - index % 3)) for index in others)]
 
     def _prepare(self, case: cases.AttentionCase, site: Site) -> None:
         heads = case.heads
+        scale, window, _, has_sinks, shares_kv = case.rule
         spans = self._size or self._spans()
         qkv, self._kv, self._batch = site.paged(heads, spans, padding=0 if case.whole_prompts else 1)
         no_rotation = Rotary(qkv.new_empty(max(map(sum, spans)), 0, dtype=torch.float32))
         self._qkv = REFERENCE.rope_store(qkv, self._kv, self._batch, no_rotation)
-        self._qkv[:, : heads.heads * heads.head_dim] /= case.scale * heads.head_dim**0.5  # Scores then vary by about 1.
+        q = self._qkv[:, : heads.heads * heads.head_dim].div_(scale * heads.head_dim**0.5)  # Scores vary by about 1.
+        self._qkv = q.contiguous() if shares_kv else self._qkv
+        self._sinks = 2 + site.random(heads.heads) if has_sinks else None
         self._lengths = [queries for _, queries in spans]
         self.tolerance = TOLERANCES[heads.dtype]
         for start, queries in spans:
-            seen = min(start, case.window or start)
+            seen = min(start, window or start)
             self.bytes_moved += (seen + queries) * self._kv[0].nbytes / heads.block_size
-            self.flops += 4 * queries * min(start + queries / 2, case.window or 2**31) * heads.heads * heads.head_dim
+            self.flops += 4 * queries * min(start + queries / 2, window or 2**31) * heads.heads * heads.head_dim
 
     def arguments(self, kernels: Kernels) -> Arguments:
-        return self._batch, self._qkv, self._kv, self.case.scale, self.case.window, self.case.causal
+        return self._batch, self._qkv, self._kv, self.case.rule
 
     def cold_arguments(self, kernels: Kernels) -> Arguments:
         batch, qkv, kv, *others = self.arguments(kernels)
@@ -185,7 +193,7 @@ class _Attention(Trial[cases.AttentionCase]):
 
     def run(self, operation: Operation, arguments: Arguments) -> Results:
         _, qkv, kv, *_ = arguments
-        return [operation(*arguments)(qkv, kv)[: sum(self._lengths)]]
+        return [operation(*arguments)(qkv, kv, self._sinks)[: sum(self._lengths)]]
 
     def results(self, operation: Operation, kernels: Kernels) -> Results:
         """Each request is judged alone, since a long context's results are far smaller than a short one's."""
@@ -199,12 +207,14 @@ class _Rope(Trial[cases.RopeCase]):
         angles = 3 * site.random(sum(spans[-1]), case.rotated // 2)
         scales = 1 + site.random(len(angles)).abs() if case.scales_queries else None
         self._rotary = Rotary(torch.cat([angles.cos(), angles.sin()], dim=1), scales)
-        self._norms = (site.norm(case.heads.head_dim), site.norm(case.heads.head_dim)) if case.has_norms else None
+        self._norms = site.norm(case.norms, case.heads.head_dim) if case.norms else None
+        if case.shares_kv:
+            self._qkv = self._qkv[:, : case.heads.heads * case.heads.head_dim].contiguous()
         self.tolerance = _EIGHT_BITS if case.heads.has_int8_kv else TOLERANCES[case.heads.dtype]
         self.bytes_moved = 2 * self._qkv.nbytes
 
     def arguments(self, kernels: Kernels) -> Arguments:
-        return self._qkv.clone(), self._kv.clone(), self._batch, self._rotary, self._norms
+        return self._qkv.clone(), self._kv.clone(), self._batch, self._rotary, self._norms, self.case.shares_kv
 
     def run(self, operation: Operation, arguments: Arguments) -> Results:
         return [operation(*arguments)[:-1], arguments[1]]
@@ -234,14 +244,17 @@ class _Delta(Trial[cases.DeltaCase]):
         batch = site.batch(chunks, [max(map(sum, spans)), 0])
         values = case.shape.value_heads * case.shape.value_dim
         qkvz = site.random(len(batch.slots), self._rule.conv.shape[1] + values, dtype=case.dtype)
-        return qkvz, site.random(len(qkvz), 2 * case.shape.value_heads, dtype=case.dtype), self._rule, batch
+        ba = site.random(len(qkvz), case.shape.gates * case.shape.value_heads, dtype=case.dtype)
+        return qkvz, ba, self._rule, batch
 
     def _prepare(self, case: cases.DeltaCase, site: Site) -> None:
         shape = case.shape
         heads = shape.value_heads
-        conv = site.random(CONV_WIDTH, 2 * shape.key_heads * shape.key_dim + heads * shape.value_dim) / 2
+        channels = 2 * shape.key_heads * shape.key_dim + heads * shape.value_dim
+        conv = site.random(CONV_WIDTH + shape.is_mamba, channels) / 2
         rates = torch.logspace(-2.5, 0, heads, device=site.device)  # Some heads remember for long, and some forget.
-        self._rule = DeltaRule(shape, conv, rates, site.random(heads), site.norm(shape.value_dim))
+        gains, eps = site.norm(heads if shape.is_mamba else shape.value_dim)
+        self._rule = DeltaRule(shape, conv, rates, site.random(heads), gains, eps)
         spans = self._size or self._spans()
         blocks = 2 * (case.state_blocks + case.log_blocks) * len(spans)
         memory = torch.zeros(blocks, case.block_bytes, dtype=torch.uint8, device=site.device)
@@ -290,7 +303,7 @@ class _Cloned(Trial[Any]):
 class _Norm(_Cloned):
     def _values(self, case: cases.NormCase, site: Site) -> Arguments:
         x, add_to = (site.random(_FEW_ROWS, case.width, dtype=case.dtype) for _ in range(2))
-        return 3 * x, site.norm(case.width), add_to if case.adds else None
+        return 3 * x, site.norm(case.groups, case.width // case.groups), add_to if case.adds else None
 
 
 class _ColumnsNorm(_Cloned):
@@ -300,7 +313,8 @@ class _ColumnsNorm(_Cloned):
 
 class _Gating(_Cloned):
     def _values(self, case: cases.GatingCase, site: Site) -> Arguments:
-        return tuple(site.random(_FEW_ROWS, width, dtype=case.dtype) for width in (case.width, case.gates))
+        gates = site.random(*((_FEW_ROWS, case.gates) if case.gates else (1,)), dtype=case.dtype)
+        return site.random(_FEW_ROWS, case.width, dtype=case.dtype), gates, case.gate
 
 
 class _Penalties(_Cloned):
@@ -354,7 +368,7 @@ class _ScaleSearch(Trial[cases.ScaleSearchCase]):
         return [(Quantised(codes, scaling).dequantised() - self._weights).norm(dim=1)]
 
 
-# Each is proven before those after it, since a matmul's variants call the norm, and experts call the matmul.
+# Each is proven before those after it, since a matmul's variants call the norm.
 TRIALS: dict[type[cases.Case], type[Trial[Any]]] = {
     cases.NormCase: _Norm,
     cases.LinearCase: _Linear,

@@ -82,7 +82,7 @@ class TritonKernels(DispatchingKernels):
             case cases.LinearCase():
                 return linear.variants(case, self, gpu, self._numerics)
             case cases.ExpertsCase():
-                return experts.variants(case, self, gpu, invariant)
+                return experts.variants(case, gpu, invariant)
             case cases.AttentionCase():
                 return attention.variants(case, self._flash, gpu, invariant)
             case cases.DeltaCase():
@@ -91,7 +91,7 @@ class TritonKernels(DispatchingKernels):
             "rms_norm": partial(fused.rms_norm, gpu=gpu),
             "rms_norm_columns": partial(fused.rms_norm_columns, gpu=gpu),
             "rope_store": partial(fused.rope_store, gpu=gpu),
-            "sigmoid_gated": partial(fused.sigmoid_gated, gpu=gpu),
+            "gated": partial(fused.gated, gpu=gpu),
             "penalise": penalties.penalise,
             "mask": masks.mask,
             "sample": sample.sample,

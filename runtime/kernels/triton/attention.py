@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from runtime.kernels.cases import AttentionCase, Heads
-from runtime.kernels.interface import Attention, Batch, Variant
+from runtime.kernels.interface import Attention, AttentionRule, Batch, Variant
 from runtime.kernels.quantised import head_dim_of
 from runtime.kernels.triton.gpu import Gpu
 from runtime.kernels.triton.invariant_attention import invariant_attention
@@ -53,15 +53,15 @@ def launches_for(case: AttentionCase, gpu: Gpu, batch_invariant: bool) -> list[L
 
 
 def _whole_prompts(
-    flash: Callable[..., Tensor], batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, *_: object
+    flash: Callable[..., Tensor], batch: Batch, like_qkv: Tensor, like_kv: Tensor, rule: AttentionRule
 ) -> Attention:
     kv_heads = like_kv.shape[2]
     starts = batch.query_starts
     longest = batch.max_query_len
 
-    def attend(qkv: Tensor, kv: Tensor) -> Tensor:
+    def attend(qkv: Tensor, kv: Tensor, sinks: Tensor | None) -> Tensor:
         q, k, v = qkv.unflatten(1, (-1, head_dim_of(kv))).tensor_split([-2 * kv_heads, -kv_heads], dim=1)
-        return flash(q, k, v, starts, starts, longest, longest, softmax_scale=scale, causal=True).flatten(1)
+        return flash(q, k, v, starts, starts, longest, longest, softmax_scale=rule.scale, causal=True).flatten(1)
 
     return attend
 

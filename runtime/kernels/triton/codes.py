@@ -1,7 +1,8 @@
 """How matmuls read quantised weights: codes are unpacked in registers, or a whole matrix into floats for cuBLAS.
 
 A plane is the codes at one place in a group's bytes. At 4 bits there are two, each of consecutive inputs.
-A kernel knows FP8 codes by their having scales but no zeros.
+A kernel knows FP4 codes by their factors, and FP8 codes by their having neither zeros nor factors. FP4 is packed in
+blocks of several groups, and its planes are those of a block.
 """
 
 from dataclasses import replace
@@ -12,10 +13,14 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Matrix
+from runtime.kernels.quantised import FP4_BLOCK, NVFP4
 from runtime.kernels.triton.gpu import IS_INTERPRETED, Gpu, await_inputs
 
 RESTORE = tl.constexpr(2.0**69)  # the part of 2^149 that `times_codes` leaves out, to stay within float32
 FP8_UNIT = tl.constexpr(2.0**-120)  # what FP8's 1 is worth when its exponent and mantissa are read as a float32's
+FP4_UNIT = tl.constexpr(2.0**-126)
+FP4_INPUTS = tl.constexpr(FP4_BLOCK)
+_NVFP4_GROUP = tl.constexpr(NVFP4.group)
 _COLUMNS = tl.constexpr(512)
 _WEIGHTS_A_PROGRAM = 4096  # the weights that one program dequantises
 
@@ -23,10 +28,11 @@ _WEIGHTS_A_PROGRAM = 4096  # the weights that one program dequantises
 def arguments_of(matrix: Matrix) -> dict[str, Any]:
     """The arguments that tell a kernel how the matrix is quantised. Floats have no scales."""
     if (scaling := matrix.scaling) is None:
-        return {"scales": None, "zeros": None, "BITS": 0, "GROUP": 0}
+        return {"scales": None, "zeros": None, "factors": None, "BITS": 0, "GROUP": 0}
     return {
         "scales": scaling.scales,
         "zeros": scaling.zeros,
+        "factors": scaling.factors,
         "BITS": scaling.format.bits,
         "GROUP": scaling.format.group_size(scaling.inputs),
     }
@@ -51,6 +57,37 @@ def fp8_in_units(words: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
     """
     SIGN_AND_MAGNITUDE: tl.constexpr = -(1 << 31) | 127 << 20
     return (words << 24 - 8 * BYTE >> 4 & SIGN_AND_MAGNITUDE).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def fp4_in_units(words: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
+    """The FP4 code in that nibble of each int32, times FP4_UNIT, in float32: as `fp8_in_units` does it."""
+    SIGN_AND_MAGNITUDE: tl.constexpr = -(1 << 31) | 7 << 22
+    return (words << 28 - 4 * NIBBLE >> 6 & SIGN_AND_MAGNITUDE).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def fp4_scale_at(scales: tl.tensor, mask: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    """Loads FP4's scales, e4m3 or e8m0, as float32."""
+    bits = tl.load(scales, mask=mask, other=0).to(tl.int32)
+    return (
+        fp8_in_units(bits, 0) * (1 / FP8_UNIT) if GROUP == _NVFP4_GROUP else (bits << 23).to(tl.float32, bitcast=True)
+    )
+
+
+@triton.jit
+def fp4_plane(
+    packed: tl.tensor, scales: tl.tensor, mask: tl.tensor, PLANE: tl.constexpr, GROUP: tl.constexpr
+) -> tl.tensor:
+    """code * scale for one plane of some blocks, [blocks, FP4_INPUTS / 2]. It is exact in 16 bits too.
+
+    `scales` has the address of each block's first scale, [blocks, 1].
+    """
+    own = scales + PLANE * FP4_INPUTS // 2 // GROUP
+    scale = fp4_scale_at(own, mask, GROUP)
+    if GROUP == _NVFP4_GROUP:
+        scale = tl.where(tl.arange(0, FP4_INPUTS // 2)[None, :] < GROUP, scale, fp4_scale_at(own + 1, mask, GROUP))
+    return fp4_in_units(packed.to(tl.int32), PLANE) * (1 / FP4_UNIT) * scale
 
 
 @triton.jit
@@ -150,30 +187,38 @@ def minus_zero(
 
 @triton.jit
 def _dequantise(
-    out: tl.tensor,  # [all rows' groups, GROUP]
+    out: tl.tensor,  # [all rows' runs, RUN]
     weights: tl.tensor,
-    group_count: tl.tensor,
+    run_count: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    factors: tl.tensor,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    BLOCK_GROUPS: tl.constexpr,
-    GROUPS_A_SCALE: tl.constexpr,  # A row that has one scale is taken as several groups.
+    RUN: tl.constexpr,  # the format's alignment: a group, a part of a row that has one scale, or a block of FP4
+    RUNS_A_ROW: tl.constexpr,
+    BLOCK_RUNS: tl.constexpr,
 ) -> None:
-    GROUP_BYTES: tl.constexpr = GROUP * BITS // 8
-    groups = tl.program_id(0).to(tl.int64) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)[:, None]
-    inside = groups < group_count
+    RUN_BYTES: tl.constexpr = RUN * BITS // 8
+    runs = tl.program_id(0).to(tl.int64) * BLOCK_RUNS + tl.arange(0, BLOCK_RUNS)[:, None]
+    inside = runs < run_count
     # A thread takes 8 bytes, so that each of its stores is 16 bytes and a warp's are contiguous.
-    places = tl.max_contiguous(tl.arange(0, GROUP_BYTES), 8)[None, :]
-    packed = tl.load(weights + groups * GROUP_BYTES + places, mask=inside, other=0).to(tl.int32)
-    if zeros is None:
-        scale = tl.load(scales + groups // GROUPS_A_SCALE, mask=inside, other=0.0)
-        tl.store(out + groups * GROUP + places, fp8_values(packed, tl.float32) * scale, mask=inside)
+    places = tl.max_contiguous(tl.arange(0, RUN_BYTES), 8)[None, :]
+    packed = tl.load(weights + runs * RUN_BYTES + places, mask=inside, other=0).to(tl.int32)
+    at = out + runs * RUN + places
+    if factors is not None:
+        factor = tl.load(factors + runs // RUNS_A_ROW, mask=inside, other=0.0)
+        for plane in tl.static_range(2):
+            values = fp4_plane(packed, scales + runs * (RUN // GROUP), inside, plane, GROUP) * factor
+            tl.store(at + plane * RUN_BYTES, values, mask=inside)
+    elif zeros is None:
+        scale = tl.load(scales + runs // (GROUP // RUN), mask=inside, other=0.0)
+        tl.store(at, fp8_values(packed, tl.float32) * scale, mask=inside)
     else:
-        scale, zero = scaling_at(scales + groups, zeros + groups, inside, BITS)
+        scale, zero = scaling_at(scales + runs, zeros + runs, inside, BITS)
         for plane in tl.static_range(8 // BITS):
             values = times_codes(packed, scale, BITS * plane, BITS) * RESTORE - zero * scale
-            tl.store(out + groups * GROUP + plane * GROUP_BYTES + places, values, mask=inside)
+            tl.store(at + plane * RUN_BYTES, values, mask=inside)
 
 
 def dequantised(matrix: Matrix, inputs: int) -> Matrix:
@@ -181,10 +226,10 @@ def dequantised(matrix: Matrix, inputs: int) -> Matrix:
     assert matrix.scaling
     format, scales = matrix.scaling.format, matrix.scaling.scales
     floats = scales.new_empty(len(scales), format.padded(inputs), dtype=matrix.scaling.dtype)
-    groups = floats.numel() // format.alignment
+    runs = floats.numel() // format.alignment
     own = _WEIGHTS_A_PROGRAM // format.alignment
-    arguments = arguments_of(matrix) | {"GROUP": format.alignment, "GROUPS_A_SCALE": groups // scales.numel()}
-    _dequantise[(triton.cdiv(groups, own),)](floats, matrix.weights, groups, BLOCK_GROUPS=own, **arguments)
+    sizes = {"RUN": format.alignment, "RUNS_A_ROW": runs // len(floats), "BLOCK_RUNS": own}
+    _dequantise[(triton.cdiv(runs, own),)](floats, matrix.weights, runs, **arguments_of(matrix), **sizes)
     return replace(matrix, weights=floats[:, :inputs], scaling=None)
 
 

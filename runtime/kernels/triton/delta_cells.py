@@ -38,6 +38,11 @@ def middle_of(start: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def log_decay(step: tl.tensor, rate: tl.tensor) -> tl.tensor:
-    softplus = tl.where(step > 20, step, tl.log(1 + tl.exp(tl.minimum(step, 20))))
-    return -rate * softplus
+def decay_and_strength(
+    b: tl.tensor, a: tl.tensor, rate: tl.tensor, least_step: tl.tensor, most_step: tl.tensor, MAMBA: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The log of the state's decay, and the factor of what is added to it. `a` includes its bias."""
+    step = tl.where(a > 20, a, tl.log(1 + tl.exp(tl.minimum(a, 20, tl.PropagateNan.ALL))))
+    if MAMBA:
+        step = tl.clamp(step, least_step, most_step, tl.PropagateNan.ALL)
+    return -rate * step, step if MAMBA else tl.sigmoid(b)

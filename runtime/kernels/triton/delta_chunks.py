@@ -8,6 +8,8 @@ state at its start:
 
 The first line needs no state, so `_prepare_chunks` computes it for all chunks at once. `_scan_chunks` then takes a step
 for each chunk, not for each position. `_norm_chunks` applies the gated norm, which needs a whole head.
+
+Mamba-2's chunked form is the same with V' = V, each key times its step, and the skip on the diagonal of the scores.
 """
 
 import torch
@@ -16,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Batch, Cells, DeltaRule
-from runtime.kernels.triton.delta_cells import CELL, EARLIER_TAPS, log_decay, middle_of, paged, span_of
+from runtime.kernels.triton.delta_cells import CELL, EARLIER_TAPS, decay_and_strength, middle_of, paged, span_of
 from runtime.kernels.triton.gpu import IS_INTERPRETED, Gpu, await_inputs
 
 _REQUESTS_AT_ONCE = tl.constexpr(256)
@@ -60,6 +62,7 @@ def _convolved(
     PADDED_DIM: tl.constexpr,
     CHANNELS: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
+    BIASED: tl.constexpr,
 ) -> tl.tensor:
     """One head of q, k or v after the convolution and its SiLU: float32 [CELL, PADDED_DIM]."""
     dims = tl.arange(0, PADDED_DIM)[None, :]
@@ -69,6 +72,8 @@ def _convolved(
         back = EARLIER_TAPS - tap
         inputs = tl.load(rows - back * ROW_STRIDE + channels, mask=(positions >= back) & (dims < DIM), other=0.0)
         mixed += inputs.to(tl.float32) * tl.load(conv + tap * CHANNELS + channels, mask=dims < DIM, other=0.0)
+    if BIASED:
+        mixed += tl.load(conv + (EARLIER_TAPS + 1) * CHANNELS + channels, mask=dims < DIM, other=0.0)
     return mixed * tl.sigmoid(mixed)
 
 
@@ -98,6 +103,9 @@ def _prepare_chunks(
     conv: tl.tensor,
     decay_rates: tl.tensor,
     step_biases: tl.tensor,
+    skips: tl.tensor,
+    least_step: tl.tensor,
+    most_step: tl.tensor,
     query_starts: tl.tensor,
     kv_lens: tl.tensor,
     requests: tl.tensor,
@@ -106,6 +114,7 @@ def _prepare_chunks(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    MAMBA: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
@@ -120,12 +129,15 @@ def _prepare_chunks(
     key_channel = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM
     steps = tl.arange(0, CELL)
     rows, positions = qkvz + (first_row + steps[:, None]) * ROW_STRIDE, position + steps[:, None]
-    k = _unit_rows(_convolved(rows, positions, conv, KEYS + key_channel, KEY_DIM, PADDED_DIM, CHANNELS, ROW_STRIDE))
-    v = _convolved(rows, positions, conv, 2 * KEYS + head * VALUE_DIM, VALUE_DIM, PADDED_DIM, CHANNELS, ROW_STRIDE)
-    own_b = ba + (first_row + steps) * 2 * VALUE_HEADS + head
-    beta = tl.sigmoid(tl.load(own_b).to(tl.float32))
-    a = tl.load(own_b + VALUE_HEADS).to(tl.float32)
-    g = log_decay(a + tl.load(step_biases + head), tl.load(decay_rates + head))
+    value_channel = 2 * KEYS + head * VALUE_DIM
+    k = _convolved(rows, positions, conv, KEYS + key_channel, KEY_DIM, PADDED_DIM, CHANNELS, ROW_STRIDE, MAMBA)
+    v = _convolved(rows, positions, conv, value_channel, VALUE_DIM, PADDED_DIM, CHANNELS, ROW_STRIDE, MAMBA)
+    GATES: tl.constexpr = 1 if MAMBA else 2
+    own_b = ba + (first_row + steps) * GATES * VALUE_HEADS + head
+    b = tl.load(own_b).to(tl.float32)
+    a = tl.load(own_b + (GATES - 1) * VALUE_HEADS).to(tl.float32) + tl.load(step_biases + head)
+    g, beta = decay_and_strength(b, a, tl.load(decay_rates + head), least_step, most_step, MAMBA)
+    k = k * beta[:, None] if MAMBA else _unit_rows(k)
 
     # A masked NaN would still spoil the earlier positions of a matmul. So it becomes 0, and returns through the decays.
     zero_or_nan = tl.sum(k * 0.0 + v * 0.0, 1) + beta * 0.0 + g * 0.0
@@ -136,18 +148,25 @@ def _prepare_chunks(
     is_causal = steps[:, None] >= steps[None, :]
     between = tl.exp(tl.where(is_causal, since_start[:, None] - since_start[None, :], float("-inf")))
 
-    lower = tl.where(steps[:, None] > steps[None, :], beta[:, None] * _dot(k, tl.trans(k), DTYPE) * between, 0.0)
-    solved = _inverse_of_identity_plus(lower) * beta[None, :]
     own = tl.program_id(0).to(tl.int64) * VALUE_HEADS + head
     TILE: tl.constexpr = CELL * PADDED_DIM
     at = tiles + own * _TILES * TILE + steps[:, None] * PADDED_DIM + tl.arange(0, PADDED_DIM)[None, :]
-    tl.store(at + _U * TILE, _dot(solved, v, DTYPE))
-    tl.store(at + _W * TILE, _dot(solved * tl.exp(since_start)[None, :], k, DTYPE))
+    if MAMBA:
+        tl.store(at + _U * TILE, v)
+    else:
+        lower = tl.where(steps[:, None] > steps[None, :], beta[:, None] * _dot(k, tl.trans(k), DTYPE) * between, 0.0)
+        solved = _inverse_of_identity_plus(lower) * beta[None, :]
+        tl.store(at + _U * TILE, _dot(solved, v, DTYPE))
+        tl.store(at + _W * TILE, _dot(solved * tl.exp(since_start)[None, :], k, DTYPE))
     tl.store(at + _DECAYED_K * TILE, k * tl.exp(whole - since_start)[:, None])
-    q = _unit_rows(_convolved(rows, positions, conv, key_channel, KEY_DIM, PADDED_DIM, CHANNELS, ROW_STRIDE))
-    q *= KEY_DIM**-0.5
+    q = _convolved(rows, positions, conv, key_channel, KEY_DIM, PADDED_DIM, CHANNELS, ROW_STRIDE, MAMBA)
+    if not MAMBA:
+        q = _unit_rows(q) * KEY_DIM**-0.5
     tl.store(at + _DECAYED_Q * TILE, q * tl.exp(since_start + tl.cumsum(zero_or_nan))[:, None])
-    tl.store(scores + (own * CELL + steps[:, None]) * CELL + steps[None, :], _dot(q, tl.trans(k), DTYPE) * between)
+    own_scores = _dot(q, tl.trans(k), DTYPE) * between
+    if MAMBA:
+        own_scores += tl.where(steps[:, None] == steps[None, :], tl.load(skips + head), 0.0)
+    tl.store(scores + (own * CELL + steps[:, None]) * CELL + steps[None, :], own_scores)
     tl.store(decays + own, tl.exp(whole + tl.sum(zero_or_nan)))
 
 
@@ -166,6 +185,7 @@ def _scan_chunks(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    MAMBA: tl.constexpr,
     BLOCK_V: tl.constexpr,
     HEAD_STATE: tl.constexpr,
     CELL_BLOCKS: tl.constexpr,
@@ -197,7 +217,9 @@ def _scan_chunks(
         own_tiles = tiles + own * _TILES * TILE
         by_key = own_tiles + steps[None, :] * PADDED_DIM + keys[:, None]
         by_value = own_tiles + _U * TILE + steps[None, :] * PADDED_DIM + values
-        corrections = tl.load(by_value).to(tl.float32) - _dot(state, tl.load(by_key + _W * TILE), DTYPE)
+        corrections = tl.load(by_value).to(tl.float32)
+        if not MAMBA:
+            corrections -= _dot(state, tl.load(by_key + _W * TILE), DTYPE)
         own_scores = tl.load(scores + (own * CELL + steps[None, :]) * CELL + steps[:, None])
         outputs = _dot(state, tl.load(by_key + _DECAYED_Q * TILE), DTYPE) + _dot(corrections, own_scores, DTYPE)
         decayed_keys = tl.load(own_tiles + _DECAYED_K * TILE + steps[:, None] * PADDED_DIM + keys[None, :])
@@ -223,6 +245,7 @@ def _norm_chunks(
     VALUE_HEADS: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    MAMBA: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
@@ -234,7 +257,8 @@ def _norm_chunks(
     own = tl.program_id(0).to(tl.int64) * VALUE_HEADS + head
     inside = dims < VALUE_DIM
     y = tl.load(tiles + ((own * _TILES + _U) * CELL + steps) * PADDED_DIM + dims, mask=inside, other=0.0).to(tl.float32)
-    y *= tl.rsqrt(tl.sum(y * y, 1) / VALUE_DIM + eps)[:, None] * tl.load(gains + dims, mask=inside)
+    if not MAMBA:
+        y *= tl.rsqrt(tl.sum(y * y, 1) / VALUE_DIM + eps)[:, None] * tl.load(gains + dims, mask=inside)
     rows = first_row + steps
     z = tl.load(qkvz + (rows + 1) * ROW_STRIDE - (VALUE_HEADS - head) * VALUE_DIM + dims, mask=inside).to(tl.float32)
     tl.store(out + (rows * VALUE_HEADS + head) * VALUE_DIM + dims, y * z * tl.sigmoid(z), mask=inside)
@@ -252,9 +276,11 @@ def run_middles(out: Tensor, qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: C
     states = cells.blocks.view(torch.float32)
     spans = batch.query_starts, batch.kv_lens
     requests = len(batch.kv_lens)
-    sizes = {"VALUE_HEADS": heads, "VALUE_DIM": shape.value_dim, "PADDED_DIM": padded_dim, **gpu.pdl_arguments}
+    sizes = {"VALUE_HEADS": heads, "VALUE_DIM": shape.value_dim, "PADDED_DIM": padded_dim, "MAMBA": shape.is_mamba}
+    sizes |= gpu.pdl_arguments
     _prepare_chunks[chunks, heads](
-        *(tiles, scores, decays, qkvz, ba, rule.conv, rule.decay_rates, rule.step_biases, *spans, requests),
+        *(tiles, scores, decays, qkvz, ba, rule.conv, rule.decay_rates, rule.step_biases, rule.gains),
+        *(*rule.step_limits, *spans, requests),
         KEY_HEADS=shape.key_heads,
         KEY_DIM=shape.key_dim,
         num_warps=8,
@@ -274,4 +300,4 @@ def run_middles(out: Tensor, qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: C
         maxnreg=255,
         **sizes,
     )
-    _norm_chunks[chunks, heads](out, tiles, qkvz, *rule.norm, *spans, requests, qkvz.shape[1], **sizes)
+    _norm_chunks[chunks, heads](out, tiles, qkvz, rule.gains, rule.eps, *spans, requests, qkvz.shape[1], **sizes)

@@ -1,4 +1,4 @@
-"""The gated delta rule. A program takes one value head of one request through its positions, one by one.
+"""The gated delta rule and Mamba-2. A program takes one value head of one request through its positions in turn.
 
 The head's state matrix stays in registers, and no two programs write the same memory, so one launch serves any mix of
 requests. Of a long prefill this kernel takes only the two ends, and `delta_chunks.py` takes the middle.
@@ -12,7 +12,7 @@ from torch import Tensor, float32
 
 from runtime.kernels.cases import DELTA_QUERIES, DeltaCase
 from runtime.kernels.interface import Batch, Cells, DeltaRule, Variant
-from runtime.kernels.triton.delta_cells import CELL, EARLIER_TAPS, log_decay, middle_of, paged, span_of
+from runtime.kernels.triton.delta_cells import CELL, EARLIER_TAPS, decay_and_strength, middle_of, paged, span_of
 from runtime.kernels.triton.delta_chunks import run_middles
 from runtime.kernels.triton.gpu import Gpu, await_inputs
 
@@ -24,13 +24,6 @@ _ALL, _BEFORE_MIDDLE, _AFTER_MIDDLE = map(tl.constexpr, range(3))
 @triton.jit
 def _of_length(x: tl.tensor, length: tl.constexpr) -> tl.tensor:
     return x * (tl.rsqrt(tl.sum(x * x) + 1e-6) * length)
-
-
-@triton.jit
-def _step(matrix: tl.tensor, k: tl.tensor, v: tl.tensor, b: tl.tensor, step: tl.tensor, rate: tl.tensor) -> tl.tensor:
-    matrix *= tl.exp(log_decay(step, rate))
-    correction = tl.sigmoid(b) * (v - tl.sum(k[:, None] * matrix, 0))
-    return matrix + k[:, None] * correction[None, :]
 
 
 @triton.jit(do_not_specialize=["first_place", "portion"])
@@ -50,11 +43,14 @@ def _delta_rule(
     block_ids: tl.tensor,
     first_place: tl.tensor,
     eps: tl.tensor,
+    least_step: tl.tensor,
+    most_step: tl.tensor,
     portion: tl.tensor,
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    MAMBA: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     RECORD: tl.constexpr,
     STATE_BLOCKS: tl.constexpr,
@@ -80,6 +76,7 @@ def _delta_rule(
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     CHANNELS: tl.constexpr = 2 * KEYS + VALUE_HEADS * VALUE_DIM
     ROW_STRIDE: tl.constexpr = CHANNELS + VALUE_HEADS * VALUE_DIM
+    GATES: tl.constexpr = 1 if MAMBA else 2
     MATRIX: tl.constexpr = KEY_DIM * VALUE_DIM
     cells = block_ids + tl.load(table_starts + request) - 2 * CELL_BLOCKS
     place = first_place + head
@@ -127,10 +124,10 @@ def _delta_rule(
         logged_b = paged(logs, log, entry + 2 * KEY_DIM + VALUE_DIM, True, LOG_STRIDE, LOG_BLOCK)
         logged_a = paged(logs, log, entry + 2 * KEY_DIM + VALUE_DIM + 1, True, LOG_STRIDE, LOG_BLOCK)
         own_row = qkvz + row * ROW_STRIDE
-        own_b = ba + row * 2 * VALUE_HEADS + head
+        own_b = ba + row * GATES * VALUE_HEADS + head
         if is_new:
             record = tl.load(own_row + channel, mask=inside, other=0.0)
-            b, a = tl.load(own_b), tl.load(own_b + VALUE_HEADS)
+            b, a = tl.load(own_b), tl.load(own_b + (GATES - 1) * VALUE_HEADS)
         else:
             record = tl.load(logged, mask=inside, other=0.0)
             b = tl.load(logged_b)
@@ -145,15 +142,27 @@ def _delta_rule(
         mixed += older * tl.load(weights + CHANNELS, mask=inside, other=0.0)
         mixed += old * tl.load(weights + 2 * CHANNELS, mask=inside, other=0.0)
         mixed += newest * tl.load(weights + 3 * CHANNELS, mask=inside, other=0.0)
+        if MAMBA:
+            mixed += tl.load(weights + 4 * CHANNELS, mask=inside, other=0.0)
         oldest, older, old = older, old, newest
         q_and_v, k_and_nothing = tl.split(tl.reshape(mixed * tl.sigmoid(mixed), (PADDED_DIM, 2, 2)))
         q, v = tl.split(q_and_v)
         k, _ = tl.split(k_and_nothing)
-        matrix = _step(matrix, _of_length(k, 1.0), v, b.to(tl.float32), a.to(tl.float32) + step_bias, rate)
+        log_decay, strength = decay_and_strength(
+            b.to(tl.float32), a.to(tl.float32) + step_bias, rate, least_step, most_step, MAMBA
+        )
+        matrix *= tl.exp(log_decay)
+        if not MAMBA:
+            k = _of_length(k, 1.0)
+            v -= tl.sum(k[:, None] * matrix, 0)
+        matrix += k[:, None] * (strength * v)[None, :]
 
         if is_new:
-            output = tl.sum(_of_length(q, KEY_DIM**-0.5)[:, None] * matrix, 0)
-            output *= tl.rsqrt(tl.sum(output * output) / VALUE_DIM + eps) * tl.load(gains + dims, mask=is_value)
+            if MAMBA:
+                output = tl.sum(q[:, None] * matrix, 0) + tl.load(gains + head) * v
+            else:
+                output = tl.sum(_of_length(q, KEY_DIM**-0.5)[:, None] * matrix, 0)
+                output *= tl.rsqrt(tl.sum(output * output) / VALUE_DIM + eps) * tl.load(gains + dims, mask=is_value)
             z = tl.load(own_row + CHANNELS + head * VALUE_DIM + dims, mask=is_value).to(tl.float32)
             tl.store(out + (row * VALUE_HEADS + head) * VALUE_DIM + dims, output * z * tl.sigmoid(z), mask=is_value)
         if (position + 1) % CELL == 0:
@@ -178,14 +187,16 @@ def delta_rule(
     padded_dim = triton.next_power_of_2(max(shape.key_dim, shape.value_dim))
     run_portion = partial(
         _delta_rule[len(batch.kv_lens), shape.value_heads],
-        *(out, qkvz, ba, rule.conv, rule.decay_rates, rule.step_biases, rule.norm.gains, states, logs),
+        *(out, qkvz, ba, rule.conv, rule.decay_rates, rule.step_biases, rule.gains, states, logs),
         *(batch.query_starts, batch.kv_lens, batch.table_starts, batch.block_ids),
         cells.layer * shape.value_heads,
-        rule.norm.eps,
+        rule.eps,
+        *rule.step_limits,
         KEY_HEADS=shape.key_heads,
         VALUE_HEADS=shape.value_heads,
         KEY_DIM=shape.key_dim,
         VALUE_DIM=shape.value_dim,
+        MAMBA=shape.is_mamba,
         PADDED_DIM=padded_dim,
         RECORD=shape.record,
         STATE_BLOCKS=cells.state_blocks,

@@ -14,14 +14,15 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.cases import ExpertsCase
-from runtime.kernels.interface import Experts, Gate, Kernels, Matrix, Variant
+from runtime.kernels.interface import LEAST_TOTAL_WEIGHT, Activation, Experts, Matrix, Variant
 from runtime.kernels.triton.codes import arguments_of, in_order_of
-from runtime.kernels.triton.fused import activate, gated
+from runtime.kernels.triton.fused import activate, gate_halves
 from runtime.kernels.triton.gpu import Gpu, await_inputs
 from runtime.kernels.triton.tiles import gate_and_up, multiply_tile, steps_of, weight_rows_of
 
 _CHOICES_AT_ONCE = tl.constexpr(1024)
 _COLUMNS = tl.constexpr(512)
+_LEAST_TOTAL = tl.constexpr(LEAST_TOTAL_WEIGHT)
 
 
 class Launch(NamedTuple):
@@ -53,30 +54,61 @@ def launches_for(case: ExpertsCase, gpu: Gpu) -> list[Launch]:
 
 
 @triton.jit
+def _in_top_groups(merits: tl.tensor, GROUPS: tl.constexpr, SIZE: tl.constexpr, CHOSEN: tl.constexpr) -> tl.tensor:
+    """Keeps the merits of the experts in the CHOSEN top groups, and gives the others minus infinity."""
+    experts, groups = tl.arange(0, merits.shape[0])[None, :], tl.arange(0, GROUPS)
+    members = tl.where(experts // SIZE == groups[:, None], merits[None, :], float("-inf"))
+    best, best_expert = tl.max(members, 1, return_indices=True)
+    sums = best + tl.max(tl.where(experts == best_expert[:, None], float("-inf"), members), 1)
+    is_earlier = groups[None, :] < groups[:, None]
+    is_ahead = (sums[None, :] > sums[:, None]) | ((sums[None, :] == sums[:, None]) & is_earlier)
+    is_chosen = tl.sum(is_ahead.to(tl.int32), 1) < CHOSEN
+    return tl.max(tl.where(is_chosen[:, None], members, float("-inf")), 0)
+
+
+@triton.jit
 def _choose(
     choices: tl.tensor,  # [tokens, CHOSEN] experts
     shares: tl.tensor,  # [tokens, CHOSEN] routing weights
     router_logits: tl.tensor,
+    score_biases: tl.tensor,
+    weight_scales: tl.tensor,
     EXPERTS: tl.constexpr,
     PADDED: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
     CHOSEN: tl.constexpr,
     RENORMALISE: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr,
+    CHOSEN_GROUPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
     token, experts = tl.program_id(0), tl.arange(0, PADDED)
-    logits = tl.load(router_logits + token * EXPERTS + experts, mask=experts < EXPERTS, other=float("-inf"))
-    scores = tl.where(logits == logits, logits, float("inf"))  # A NaN is chosen, and so reaches the result.
+    exists = experts < EXPERTS
+    logits = tl.load(router_logits + token * EXPERTS + experts, mask=exists, other=float("-inf"))
+    if SIGMOID:
+        weights = tl.sigmoid(logits)
+        merits = weights + tl.load(score_biases + experts, mask=exists, other=float("-inf"))
+    else:
+        weights = tl.exp(logits - tl.max(logits))
+        weights /= tl.sum(weights)
+        merits = logits
+    merits = tl.where(merits == merits, merits, float("inf"))  # A NaN is chosen, and so reaches the result.
+    if GROUPS > 1:
+        merits = _in_top_groups(merits, PADDED_GROUPS, EXPERTS // GROUPS, CHOSEN_GROUPS)
     ranks = tl.full([PADDED], CHOSEN, tl.int32)
     for rank in tl.static_range(CHOSEN):
-        left = (ranks == CHOSEN) & (experts < EXPERTS)
-        best = tl.max(tl.where(left, scores, float("-inf")))
-        ranks = tl.where(experts == tl.min(tl.where(left & (scores == best), experts, PADDED)), rank, ranks)
+        left = (ranks == CHOSEN) & exists
+        best = tl.max(tl.where(left, merits, float("-inf")))
+        ranks = tl.where(experts == tl.min(tl.where(left & (merits == best), experts, PADDED)), rank, ranks)
     chosen = ranks < CHOSEN
-    weights = tl.exp(logits - tl.max(scores))
-    total = tl.sum(tl.where(chosen, weights, 0.0)) if RENORMALISE else tl.sum(weights)
+    if RENORMALISE:
+        weights /= tl.sum(tl.where(chosen, weights, 0.0)) + _LEAST_TOTAL
+    if weight_scales is not None:
+        weights *= tl.load(weight_scales + experts, mask=exists)
     tl.store(choices + token * CHOSEN + ranks, experts, mask=chosen)
-    tl.store(shares + token * CHOSEN + ranks, weights / total, mask=chosen)
+    tl.store(shares + token * CHOSEN + ranks, weights, mask=chosen)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -102,11 +134,13 @@ def _list_choices(
 def _expert_matmul(
     out: tl.tensor,  # [choices, OUTPUTS]
     x: tl.tensor,  # [choices / CHOICES_PER_ROW, INPUTS]
-    weights: tl.tensor,  # [experts, OUTPUTS, INPUTS]; with a GATE, twice the outputs
+    weights: tl.tensor,  # [experts, OUTPUTS, INPUTS]; with HALVES, twice the outputs
+    biases: tl.tensor,  # one for each row of weights, or None
     lists: tl.tensor,
     tokens: tl.tensor,
     scales: tl.tensor,  # None, unless the weights are codes
     zeros: tl.tensor,
+    factors: tl.tensor,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     CHOICES_PER_ROW: tl.constexpr,
@@ -116,7 +150,10 @@ def _expert_matmul(
     BLOCK_N: tl.constexpr,
     STEPS: tl.constexpr,
     STEP: tl.constexpr,
-    GATE: tl.constexpr,
+    GATE: tl.constexpr,  # This and the next three are the fields of `Activation`.
+    HALVES: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program takes some outputs of one expert, for all its choices. An expert with none reads no weights."""
@@ -125,16 +162,23 @@ def _expert_matmul(
     own_list = lists + expert * (1 + tokens)
     count = tl.load(own_list)
     outputs = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
-    w_rows, _ = weight_rows_of(tl.program_id(0), OUTPUTS, BLOCK_N, GATE)
-    w_rows += expert * OUTPUTS * (2 if GATE else 1)
+    w_rows, _ = weight_rows_of(tl.program_id(0), OUTPUTS, BLOCK_N, HALVES)
+    w_rows += expert * OUTPUTS * (2 if HALVES else 1)
     for first in range(0, count, ROWS):
         rows = first + tl.arange(0, ROWS)[None, :]
         live_rows = rows < count
         choices = tl.load(own_list + 1 + rows, mask=live_rows, other=0).to(tl.int64)
         x_rows = x + choices // CHOICES_PER_ROW * INPUTS
-        y = multiply_tile(x_rows, live_rows, weights, scales, zeros, w_rows, 0, STEPS, STEP, INPUTS, BITS, GROUP, 1)
-        y, up = gate_and_up(y, GATE)
-        if GATE:
+        y = multiply_tile(
+            x_rows, live_rows, weights, scales, zeros, factors, w_rows, 0, STEPS, STEP, INPUTS, BITS, GROUP, 1
+        )
+        if biases is not None:
+            y += tl.load(biases + w_rows).to(tl.float32)
+        y, up = gate_and_up(y, HALVES)
+        if LIMIT:
+            y = tl.minimum(y, LIMIT, tl.PropagateNan.ALL)
+            y *= tl.sigmoid(ALPHA * y) * (1 + tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL))
+        elif GATE:
             y = activate(y, GATE) * up
         tl.store(out + choices * OUTPUTS + outputs, y, mask=live_rows & (outputs < OUTPUTS))
 
@@ -166,19 +210,21 @@ def _sum_choices(
 
 
 def _matmul(
-    x: Tensor, matrix: Matrix, gate: Gate | None, lists: Tensor, choices: Tensor, gpu: Gpu, launch: Launch
+    x: Tensor, matrix: Matrix, activation: Activation | None, lists: Tensor, choices: Tensor, gpu: Gpu, launch: Launch
 ) -> Tensor:
     x = in_order_of(matrix, x, gpu, choices)
     tokens = lists.shape[1] - 1
     inputs = x.shape[1]
-    outputs = matrix.outputs // (2 if gate else 1)
+    gate, has_halves, limit, alpha = activation or (0, False, 0.0, 1.0)
+    outputs = matrix.outputs // (2 if has_halves else 1)
     out = x.new_empty(len(choices), outputs)
-    own = launch.w_rows // (2 if gate else 1)
+    own = launch.w_rows // (2 if has_halves else 1)
     steps, step = steps_of(matrix, inputs, launch.inputs)
     _expert_matmul[triton.cdiv(outputs, own), len(lists)](
         out,
         x,
         matrix.weights,
+        matrix.bias,
         lists,
         tokens,
         **arguments_of(matrix),
@@ -189,7 +235,10 @@ def _matmul(
         BLOCK_N=own,
         STEPS=steps,
         STEP=step,
-        GATE=int(gate or 0),
+        GATE=int(gate),
+        HALVES=has_halves,
+        LIMIT=limit,
+        ALPHA=alpha,
         num_warps=launch.warps,
         num_stages=launch.stages,
         maxnreg=255,  # Left to itself, ptxas may spill a few registers to fit one more program.
@@ -200,33 +249,33 @@ def _matmul(
 
 def _in_triton(x: Tensor, experts: Experts, choices: Tensor, gpu: Gpu, launch: Launch) -> Tensor:
     """Each choice's result, [choices, width]."""
-    lists = choices.new_empty(experts.router.outputs, 1 + len(x))
-    _list_choices[(len(lists),)](lists, choices, len(x), experts.chosen, **gpu.pdl_arguments)
-    inner = _matmul(x, experts.gate_up, experts.gate, lists, choices, gpu, launch)
+    lists = choices.new_empty(len(experts.down.weights), 1 + len(x))
+    _list_choices[(len(lists),)](lists, choices, len(x), experts.routing.chosen, **gpu.pdl_arguments)
+    inner = _matmul(x, experts.gate_up, experts.activation, lists, choices, gpu, launch)
     return _matmul(inner, experts.down, None, lists, choices, gpu, launch)
 
 
 def _grouped(x: Tensor, experts: Experts, choices: Tensor, gpu: Gpu) -> Tensor:
     """Each choice's result by torch's grouped matmul, which takes the rows sorted by expert."""
     sorted_choices, order = choices.sort()
-    each_expert = torch.arange(experts.router.outputs, dtype=torch.int32, device=x.device)
+    each_expert = torch.arange(len(experts.down.weights), dtype=torch.int32, device=x.device)
     ends = torch.searchsorted(sorted_choices, each_expert, right=True, out_int32=True)
-    gate_up = torch._grouped_mm(x[order // experts.chosen], experts.gate_up.weights.mT, ends)
-    results = torch._grouped_mm(gated(gate_up, experts.gate, gpu), experts.down.weights.mT, ends)
+    gate_up = torch._grouped_mm(x[order // experts.routing.chosen], experts.gate_up.weights.mT, ends)
+    results = torch._grouped_mm(gate_halves(gate_up, experts.activation.gate, gpu), experts.down.weights.mT, ends)
     return torch.empty_like(results).index_copy_(0, order, results)
 
 
 def _mixture(
-    kernels: Kernels, gpu: Gpu, multiply: Callable[..., Tensor], x: Tensor, experts: Experts, add_to: Tensor | None
+    gpu: Gpu, multiply: Callable[..., Tensor], x: Tensor, router_logits: Tensor, experts: Experts, add_to: Tensor | None
 ) -> Tensor:
-    router_logits = kernels.linear(x, experts.router, float_out=True)
     tokens, count = router_logits.shape
-    chosen = experts.chosen
+    chosen = experts.routing.chosen
     width = x.shape[1]
     pdl = gpu.pdl_arguments
     choices, shares = (x.new_empty(tokens * chosen, dtype=dtype) for dtype in (torch.int32, torch.float32))
-    padded = triton.next_power_of_2(count)
-    _choose[(tokens,)](choices, shares, router_logits, count, padded, chosen, experts.renormalise, num_warps=1, **pdl)
+    by_expert = router_logits, experts.score_biases, experts.weight_scales
+    padded = map(triton.next_power_of_2, (count, experts.routing.groups))
+    _choose[(tokens,)](choices, shares, *by_expert, count, *padded, *experts.routing, num_warps=1, **pdl)
     results = multiply(x, experts, choices, gpu)
     out = torch.empty_like(x) if add_to is None else add_to
     grid = tokens, triton.cdiv(width, _COLUMNS.value)
@@ -238,11 +287,12 @@ def _can_be_grouped(case: ExpertsCase, gpu: Gpu) -> bool:
     """Whether torch has a kernel for the case. Elsewhere its grouped matmul reads the groups' ends on the host."""
     are_floats = not (case.gate_up.format or case.down.format)
     are_aligned = case.down.outputs % 8 == case.down.inputs % 8 == 0
-    return gpu.generation in (9, 10) and case.dtype == torch.bfloat16 and are_floats and are_aligned
+    is_plain = case.activation == Activation(case.activation.gate) and not case.down.is_biased
+    return gpu.generation in (9, 10) and case.dtype == torch.bfloat16 and are_floats and are_aligned and is_plain
 
 
-def variants(case: ExpertsCase, kernels: Kernels, gpu: Gpu, batch_invariant: bool) -> list[Variant]:
-    mixture = partial(_mixture, kernels, gpu)
+def variants(case: ExpertsCase, gpu: Gpu, batch_invariant: bool) -> list[Variant]:
+    mixture = partial(_mixture, gpu)
     ours = [
         Variant(f"expert matmul: {launch}", partial(mixture, partial(_in_triton, launch=launch)))
         for launch in launches_for(case, gpu)

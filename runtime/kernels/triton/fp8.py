@@ -23,7 +23,7 @@ _LEAST_MAGNITUDE = tl.constexpr(27 << 23)  # the bits of 2^-100, which gives a g
 
 def can_multiply(format: WeightFormat, outputs: int, dtype: torch.dtype, capability: tuple[int, int]) -> bool:
     """Whether `scaled_matmul` takes such a matrix. Any number of inputs will do, since rows of codes are padded."""
-    if not format.is_float or dtype == torch.float32 or outputs % _ALIGNMENT:
+    if not format.is_fp8 or dtype == torch.float32 or outputs % _ALIGNMENT:
         return False
     if format.group == WHOLE_ROW:
         return capability >= (8, 9)

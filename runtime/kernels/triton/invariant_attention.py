@@ -15,12 +15,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from runtime.kernels.interface import Attention, Batch
+from runtime.kernels.interface import Attention, AttentionRule, Batch
 from runtime.kernels.triton.gpu import Gpu, await_inputs
 from runtime.kernels.triton.paged_attention import (
     NO_PEAK,
     Launch,
     constants_of,
+    empty_softmax,
     load_keys,
     load_queries,
     normalised,
@@ -91,8 +92,10 @@ def _invariant_attention(
     items: tl.tensor,
     qkv: tl.tensor,
     kv: tl.tensor,
+    sinks: tl.tensor,
     block_ids: tl.tensor,
     block_stride: tl.tensor,
+    QKV_STRIDE: tl.constexpr,
     SCALE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEAD_WIDTH: tl.constexpr,
@@ -122,7 +125,9 @@ def _invariant_attention(
     if tokens == 0:
         return
 
-    q, places, inside = load_queries(qkv, first_token, tokens, kv_head, KV_HEADS, GROUP, HEAD_DIM, PADDED_DIM, ROWS)
+    q, places, inside = load_queries(
+        qkv, first_token, tokens, kv_head, QKV_STRIDE, KV_HEADS, GROUP, HEAD_DIM, PADDED_DIM, ROWS
+    )
     rows = tl.arange(0, ROWS)
     positions = first_position + rows // GROUP
     head_keys = kv + kv_head * BLOCK_SIZE * HEAD_WIDTH
@@ -131,8 +136,7 @@ def _invariant_attention(
     merged_total = tl.zeros([ROWS], tl.float32)
     for stripe in tl.range(split, tl.minimum(tl.cdiv(end, SPAN), STRIPES), splits, disable_licm=True):
         out = tl.zeros([ROWS, PADDED_DIM], tl.float32)
-        peak = tl.full([ROWS], NO_PEAK, tl.float32)
-        total = tl.zeros([ROWS], tl.float32)
+        peak, total = empty_softmax(sinks, stripe == 0, kv_head, GROUP, ROWS)
         for own in range(_keys_before(start, stripe, SPAN, STRIPES), _keys_before(end, stripe, SPAN, STRIPES), KEYS):
             first = (own // SPAN * STRIPES + stripe) * SPAN + own % SPAN
             keys = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
@@ -198,11 +202,12 @@ def _merge_stripes(
 
 
 def invariant_attention(
-    batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int, causal: bool, gpu: Gpu, launch: Launch
+    batch: Batch, like_qkv: Tensor, like_kv: Tensor, rule: AttentionRule, gpu: Gpu, launch: Launch
 ) -> Attention:
     """Plans the batch's work items, and returns the function that each layer calls to attend."""
     _, _, kv_heads, block_size, head_width = like_kv.shape
-    constants = constants_of(like_qkv, like_kv, gpu, launch)
+    scale, window, causal, _, shares_kv = rule
+    constants = constants_of(like_qkv, like_kv, shares_kv, gpu, launch)
     constants |= {"SPAN": SPAN, "STRIPES": STRIPES, "enable_fp_fusion": False}
     group, head_dim = constants["GROUP"], constants["HEAD_DIM"]
     tile = launch.rows // group
@@ -210,13 +215,14 @@ def invariant_attention(
     items = plan_work_items(batch, tile, launch.keys, window, causal, shares, SPAN, STRIPES, striped=True)
     row_groups = min(16, triton.cdiv(min(launch.rows, batch.max_query_len * group), 2))
 
-    def attend(qkv: Tensor, kv: Tensor) -> Tensor:
+    def attend(qkv: Tensor, kv: Tensor, sinks: Tensor | None) -> Tensor:
         output = qkv.new_empty(len(qkv), kv_heads * group * head_dim)
         log_totals = qkv.new_empty(items.most_split, STRIPES // 2, kv_heads, launch.rows, dtype=torch.float32)
         partials = log_totals.new_empty(*log_totals.shape, head_dim)  # It is large, so no layer keeps it.
         shared = output, partials, log_totals, items.rows
         _invariant_attention[(len(items.rows) * kv_heads,)](
-            *(*shared, qkv, kv, batch.block_ids, kv.stride(0)),
+            *(*shared, qkv, kv, sinks, batch.block_ids, kv.stride(0)),
+            QKV_STRIDE=qkv.shape[1],
             SCALE=math.log2(math.e) * scale,
             BLOCK_SIZE=block_size,
             HEAD_WIDTH=head_width,

@@ -31,7 +31,7 @@ class _Matmuls:
 
     def _finished(self, y: Tensor, scale: float, gate: Gate | None, add_to: Tensor | None) -> Tensor:
         y = y if scale == 1 else y.mul_(scale)
-        y = fused.gated(y, gate, self._gpu) if gate else y
+        y = fused.gate_halves(y, gate, self._gpu) if gate else y
         return y if add_to is None else add_to.add_(y)
 
     def one_row(

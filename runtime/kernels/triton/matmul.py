@@ -12,7 +12,18 @@ from torch import Tensor
 
 from runtime.kernels.cases import LinearCase
 from runtime.kernels.interface import Gate, Matrix, Norm
-from runtime.kernels.triton.codes import FP8_UNIT, RESTORE, arguments_of, fp8_in_units, scaling_at, times_codes
+from runtime.kernels.triton.codes import (
+    FP4_INPUTS,
+    FP4_UNIT,
+    FP8_UNIT,
+    RESTORE,
+    arguments_of,
+    fp4_in_units,
+    fp4_scale_at,
+    fp8_in_units,
+    scaling_at,
+    times_codes,
+)
 from runtime.kernels.triton.fused import activate
 from runtime.kernels.triton.gpu import Gpu, await_inputs, prefetch
 from runtime.kernels.triton.tiles import weight_rows_of
@@ -148,7 +159,9 @@ def _vector_dots(
     INPUTS: tl.constexpr,
     BITS: tl.constexpr,
     PLANE_INPUTS: tl.constexpr,
-    IS_FP8: tl.constexpr,
+    IS_FLOAT: tl.constexpr,
+    FIRST_PLANE: tl.constexpr,
+    END_PLANE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """For each vector: codes . (x * gains), the sum of x * gains, and that of x^2, for the norm's scale."""
     dots = tl.zeros([words.shape[0], words.shape[1]], tl.float32)
@@ -156,7 +169,7 @@ def _vector_dots(
     squares = tl.zeros(first_inputs.shape, tl.float32)
     each_word = _unbind(words)
     for word in tl.static_range(4):
-        for plane in tl.static_range(8 // BITS):
+        for plane in tl.static_range(FIRST_PLANE, END_PLANE):
             inputs = first_inputs[:, None] + plane * PLANE_INPUTS + 4 * word + tl.arange(0, 4)[None, :]
             values = tl.load(x + inputs, mask=inputs < INPUTS, other=0.0).to(tl.float32)
             if gains is not None:
@@ -165,7 +178,11 @@ def _vector_dots(
             total += tl.sum(values, 1)
             each_value = _unbind(values[None, :, :])
             for byte in tl.static_range(4):
-                if IS_FP8:
+                if IS_FLOAT and BITS == 4:
+                    dots += fp4_in_units(each_word[word], 2 * byte + plane) * (
+                        each_value[byte] * (1 / FP4_UNIT / RESTORE)
+                    )
+                elif IS_FLOAT:
                     dots += fp8_in_units(each_word[word], byte) * (each_value[byte] * (1 / FP8_UNIT / RESTORE))
                 else:  # A subnormal has room for half a word.
                     half = each_word[word] >> byte // 2 * 16
@@ -183,6 +200,7 @@ def _quantised_row_matmul(
     eps: tl.tensor,
     scales: tl.tensor,  # [OUTPUTS, groups]
     zeros: tl.tensor,
+    factors: tl.tensor,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -197,8 +215,9 @@ def _quantised_row_matmul(
     PDL: tl.constexpr,
 ) -> None:
     """Each thread keeps its own vectors from the load to the sum, so nothing passes through shared memory."""
-    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-    BYTES: tl.constexpr = GROUP * BITS // 8
+    PACKED: tl.constexpr = GROUP if factors is None else FP4_INPUTS  # the inputs whose planes lie in the same bytes
+    GROUPS: tl.constexpr = (INPUTS + PACKED - 1) // PACKED
+    BYTES: tl.constexpr = PACKED * BITS // 8
     W_ROW_BYTES: tl.constexpr = GROUPS * BYTES
     prefetch_weights(weights, tl.program_id(0), OUTPUTS, W_ROW_BYTES, BLOCK_N, GATE, PREFETCHED_BYTES)
     await_inputs(PDL)
@@ -213,16 +232,30 @@ def _quantised_row_matmul(
         groups = first_bytes // BYTES
         at = w_rows * GROUPS + groups[None, :]
         inside = live & (groups < GROUPS)[None, :]
-        if zeros is None:
-            scale = tl.load(scales + at, mask=inside, other=0.0)
+        first_inputs = groups * PACKED + first_bytes % BYTES
+        if factors is not None:  # Each plane of a vector has a scale of its own.
+            for plane in tl.static_range(2):
+                within = (first_bytes % BYTES + plane * BYTES)[None, :]
+                scale = fp4_scale_at(scales + at * (PACKED // GROUP) + within // GROUP, inside, GROUP)
+                dots, _, own_squares = _vector_dots(
+                    words, x, gains, first_inputs, INPUTS, 4, BYTES, True, plane, plane + 1
+                )
+                sums += dots * scale
+                squares += own_squares
         else:
-            scale, zero = scaling_at(scales + at, zeros + at, inside, BITS)
-        first_inputs = groups * GROUP + first_bytes % BYTES
-        dots, sum_of_x, own_squares = _vector_dots(words, x, gains, first_inputs, INPUTS, BITS, BYTES, zeros is None)
-        if zeros is not None:
-            dots -= zero * sum_of_x[None, :]
-        sums += dots * scale
-        squares += own_squares
+            if zeros is None:
+                scale = tl.load(scales + at, mask=inside, other=0.0)
+            else:
+                scale, zero = scaling_at(scales + at, zeros + at, inside, BITS)
+            dots, sum_of_x, own_squares = _vector_dots(
+                words, x, gains, first_inputs, INPUTS, BITS, BYTES, zeros is None, 0, 8 // BITS
+            )
+            if zeros is not None:
+                dots -= zero * sum_of_x[None, :]
+            sums += dots * scale
+            squares += own_squares
+    if factors is not None:
+        sums *= tl.load(factors + w_rows)
     y = tl.sum(sums, 1)
     if gains is not None:
         y *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from runtime.kernels.interface import Attention, Batch, query_heads
+from runtime.kernels.interface import Attention, AttentionRule, Batch, query_heads
 from runtime.kernels.quantised import head_dim_of
 from runtime.kernels.triton.cached import load_heads
 from runtime.kernels.triton.gpu import IS_INTERPRETED, Gpu, await_inputs
@@ -44,6 +44,7 @@ NO_PEAK = tl.constexpr(-1e30)  # It is finite, so that a row that sees no key st
 _ITEMS_PER_SM = 2  # The batch's keys are shared out among this many work items for each SM.
 _LEAST_SHARE = 128  # keys
 _MOST_SPLITS = tl.constexpr(32)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -52,6 +53,7 @@ def load_queries(
     first_token: tl.tensor,
     tokens: tl.tensor,
     kv_head: tl.tensor,
+    QKV_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -64,10 +66,23 @@ def load_queries(
     token = (first_token + rows // GROUP).to(tl.int64)
     head = kv_head * GROUP + rows % GROUP
     inside = (rows < tokens * GROUP) & (dims < HEAD_DIM)
-    q = tl.load(qkv + (token * (GROUP + 2) * KV_HEADS + head) * HEAD_DIM + dims, mask=inside, other=0.0)
+    q = tl.load(qkv + token * QKV_STRIDE + head * HEAD_DIM + dims, mask=inside, other=0.0)
     if IS_INTERPRETED and q.dtype == tl.bfloat16:
         q = q.to(tl.float32)
     return q, (token * GROUP * KV_HEADS + head) * HEAD_DIM + dims, inside
+
+
+@triton.jit
+def empty_softmax(
+    sinks: tl.tensor, is_first: tl.tensor, kv_head: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The rows' peaks and totals before any key. A head's sink, if there are any, counts with its first keys."""
+    peak = tl.full([ROWS], NO_PEAK, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    if sinks is not None:
+        peak = tl.where(is_first, tl.load(sinks + kv_head * GROUP + tl.arange(0, ROWS) % GROUP) * _LOG2_E, peak)
+        total = tl.where(is_first, 1.0, total)
+    return peak, total
 
 
 @triton.jit
@@ -162,8 +177,10 @@ def _paged_attention(
     items: tl.tensor,
     qkv: tl.tensor,
     kv: tl.tensor,
+    sinks: tl.tensor,
     block_ids: tl.tensor,
     block_stride: tl.tensor,
+    QKV_STRIDE: tl.constexpr,
     SCALE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEAD_WIDTH: tl.constexpr,
@@ -190,11 +207,12 @@ def _paged_attention(
     if tokens == 0:
         return
 
-    q, places, inside = load_queries(qkv, first_token, tokens, kv_head, KV_HEADS, GROUP, HEAD_DIM, PADDED_DIM, ROWS)
+    q, places, inside = load_queries(
+        qkv, first_token, tokens, kv_head, QKV_STRIDE, KV_HEADS, GROUP, HEAD_DIM, PADDED_DIM, ROWS
+    )
     rows = tl.arange(0, ROWS)
     out = tl.zeros([ROWS, PADDED_DIM], tl.float32)
-    peak = tl.full([ROWS], NO_PEAK, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
+    peak, total = empty_softmax(sinks, tl.load(item + SPLIT) == 0, kv_head, GROUP, ROWS)
     positions = first_position + rows // GROUP
     head_keys = kv + kv_head * BLOCK_SIZE * HEAD_WIDTH
     # Only keys from `diagonal` on are hidden from some row. A narrow tile has time to mask them all, and a window must.
@@ -255,13 +273,13 @@ def _merge_splits(
         tl.store(output + head * HEAD_DIM + dims, merged, mask=dims < HEAD_DIM)
 
 
-def constants_of(like_qkv: Tensor, like_kv: Tensor, gpu: Gpu, launch: Launch) -> dict[str, Any]:
+def constants_of(like_qkv: Tensor, like_kv: Tensor, shares_kv: bool, gpu: Gpu, launch: Launch) -> dict[str, Any]:
     """The arguments that an attention kernel shares with its merge."""
     kv_heads = like_kv.shape[2]
     head_dim = head_dim_of(like_kv)
     return {
         "KV_HEADS": kv_heads,
-        "GROUP": query_heads(like_qkv, like_kv) // kv_heads,
+        "GROUP": query_heads(like_qkv, like_kv, shares_kv) // kv_heads,
         "HEAD_DIM": head_dim,
         "PADDED_DIM": max(16, triton.next_power_of_2(head_dim)),
         "ROWS": launch.rows,
@@ -275,11 +293,12 @@ def shares_for(kv_heads: int, gpu: Gpu) -> int:
 
 
 def paged_attention(
-    batch: Batch, like_qkv: Tensor, like_kv: Tensor, scale: float, window: int, causal: bool, gpu: Gpu, launch: Launch
+    batch: Batch, like_qkv: Tensor, like_kv: Tensor, rule: AttentionRule, gpu: Gpu, launch: Launch
 ) -> Attention:
     """Plans the batch's work items, and returns the function that each layer calls to attend."""
     _, _, kv_heads, block_size, head_width = like_kv.shape
-    constants = constants_of(like_qkv, like_kv, gpu, launch)
+    scale, window, causal, _, shares_kv = rule
+    constants = constants_of(like_qkv, like_kv, shares_kv, gpu, launch)
     group, head_dim = constants["GROUP"], constants["HEAD_DIM"]
     tile = launch.rows // group
     shares = shares_for(kv_heads, gpu)
@@ -290,15 +309,17 @@ def paged_attention(
     partials = log_totals.new_empty(*log_totals.shape, head_dim)
     row_groups = min(16, triton.cdiv(min(launch.rows, batch.max_query_len * group), 4))
 
-    def attend(qkv: Tensor, kv: Tensor) -> Tensor:
+    def attend(qkv: Tensor, kv: Tensor, sinks: Tensor | None) -> Tensor:
         output = qkv.new_empty(len(qkv), kv_heads * group * head_dim)
         shared = output, partials, log_totals, items.rows
         _paged_attention[(len(items.rows) * kv_heads,)](
             *shared,
             qkv,
             kv,
+            sinks,
             batch.block_ids,
             kv.stride(0),
+            QKV_STRIDE=qkv.shape[1],
             SCALE=math.log2(math.e) * scale,
             BLOCK_SIZE=block_size,
             HEAD_WIDTH=head_width,

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from runtime.kernels.interface import Matrix
-from runtime.kernels.triton.codes import fp8_values, minus_zero, scaling_at
+from runtime.kernels.triton.codes import FP4_INPUTS, fp4_plane, fp8_values, minus_zero, scaling_at
 from runtime.kernels.triton.gpu import IS_INTERPRETED
 
 
@@ -64,6 +64,7 @@ def multiply_tile(
     weights: tl.tensor,
     scales: tl.tensor,  # None, unless the weights are codes
     zeros: tl.tensor,  # None, unless the codes are integers
+    factors: tl.tensor,  # None, unless the codes are FP4
     w_rows: tl.tensor,  # [w_rows, 1]
     first_step: tl.tensor,
     end_step: tl.tensor,
@@ -73,7 +74,7 @@ def multiply_tile(
     GROUP: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [w_rows, rows]: the sum over some steps of STEP inputs each. A step of codes lies within one group."""
+    """float32 [w_rows, rows]: the sum over some steps of STEP inputs each: part of one group, or a block of FP4."""
     y = tl.zeros([w_rows.shape[0], x_rows.shape[1]], tl.float32)
     if scales is None:
         RAGGED: tl.constexpr = INPUTS % STEP != 0
@@ -85,6 +86,21 @@ def multiply_tile(
             values = _load_inputs(x_at + first, live_rows, first + places[:, None], INPUTS, RAGGED)
             floats = _load_inputs(weights_at + first, w_rows >= 0, first + places[None, :], INPUTS, RAGGED)
             y = tl.dot(floats, values, y, input_precision="ieee")
+    elif factors is not None:
+        tl.static_assert(STEP == FP4_INPUTS)
+        BLOCKS: tl.constexpr = (INPUTS + STEP - 1) // STEP
+        places = tl.arange(0, STEP // 2)
+        factor = tl.load(factors + w_rows)
+        for step in range(first_step, end_step):
+            blocks = w_rows * BLOCKS + step
+            packed = tl.load(weights + blocks * (STEP // 2) + places[None, :])
+            unscaled = tl.zeros_like(y)
+            for plane in tl.static_range(2):
+                inputs = step * STEP + plane * (STEP // 2) + places[:, None]
+                values = _load_inputs(x_rows + inputs, live_rows, inputs, INPUTS, INPUTS % STEP != 0)
+                floats = fp4_plane(packed, scales + blocks * (STEP // GROUP), w_rows >= 0, plane, GROUP)
+                unscaled = tl.dot(floats.to(values.dtype), values, unscaled, input_precision="ieee")
+            y += unscaled * factor  # It is applied in each step, for the reason given below.
     else:
         PADDED: tl.constexpr = INPUTS % GROUP != 0
         GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP

@@ -54,7 +54,7 @@ class AdapterLayer:
         config = stage.config
         self._norm = Norm(weights.read("input_norm.weight", (config.hidden_size,)).float(), config.norm_eps)
         self._linear = stage.kernels.pack(weights.read("input.weight", (config.hidden_size, config.hidden_size)))
-        layer = stage.load_layer(weights, "layer", config.kinds[like_layer])
+        layer = stage.load_layer(weights, "layer", stage.whole_config.kinds[like_layer].as_adapter())
         self.stage = stage.for_adapter(layer, stage.load_norm(weights, "norm.weight"))
 
     def inputs(self, exit_hidden: Tensor) -> Tensor:

@@ -70,8 +70,8 @@ class DFlashStage(HeadStage):
 
     def store_context(self, features: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> None:
         """Writes each layer's keys and values for the positions that these features belong to."""
-        for (attention, _), (_, kv) in zip(self.layers, cache, strict=True):
-            block = attention.block
+        for layer, (_, kv) in zip(self.layers, cache, strict=True):
+            block = layer.mixer and layer.mixer.block
             assert isinstance(block, SelfAttention) and isinstance(kv, Tensor)
             self.kernels.rope_store(self.kernels.linear(features, block.qkv), kv, batch, block.rotary, block.head_norms)
 

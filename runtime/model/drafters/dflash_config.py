@@ -20,7 +20,8 @@ _SWITCHES = (
     "is_neox_style", "rope_is_neox_style",
 )  # fmt: skip
 _COUNTS = ("block_size", "mask_token_id", "num_target_layers", "swa_window_size", "sliding_window")
-_FACTORS = ("attention_value_scale", "input_embedding_scale", "output_multiplier", "final_logit_softcapping")
+_CAP = "final_logit_softcapping"  # It is 0 for none.
+_FACTORS = ("attention_value_scale", "input_embedding_scale", "output_multiplier", _CAP)
 _TAPS = ("aux_hidden_state_layer_ids", "eagle_aux_hidden_state_layer_ids", "target_layer_ids")
 _TYPES: dict[str, Any] = {
     **dict.fromkeys(_SWITCHES, bool),
@@ -68,12 +69,13 @@ def describe_dflash(head: HeadCheckpoint) -> ModelConfig:
         config,
         embedding_scale=settings.get("input_embedding_scale", 1.0),
         logit_scale=settings.get("output_multiplier", config.logit_scale),
-        logit_cap=settings.get("final_logit_softcapping", 0.0),
+        logit_cap=settings.get(_CAP, 0.0),
     )
 
 
 def _refuse_unsupported(head: HeadCheckpoint, settings: dict[str, Any]) -> None:
     name, target = head.name, head.target
+    head.check_factors({name: value for name, value in settings.items() if value or name != _CAP}, _FACTORS)
     for setting, part in _RELATIVES.items():
         if settings.get(setting):
             raise ValueError(f"{name} has {part} ({setting}), which is not supported; plain DFlash is")
@@ -98,8 +100,9 @@ def _describe_qwen3(head: HeadCheckpoint) -> ModelConfig:
     name = "rope_parameters" if fields.get("rope_parameters") else "rope_scaling"
     head.check_types(fields, {name: dict[str, Any] | None})
     rope: dict[str, Any] = head.layer_fields.get(name) or {}
-    head.check_types(rope, {"sliding_attention": dict[str, Any], "rope_dim": int})
+    head.check_types(rope, {"sliding_attention": dict[str, Any]})
     rope = dict(rope.get("sliding_attention", rope))
+    head.check_types(rope, {"rope_dim": int})
     width = rope.pop("rope_dim", None)
     config = head.describe_layers(fields | {name: rope or None}, "qwen3")
     if not width:

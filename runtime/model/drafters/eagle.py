@@ -37,10 +37,10 @@ class EagleStage(AutoregressiveStage):
         return load(weights, prefix, kind)
 
     def _load_own_weights(self, weights: Weights) -> None:
-        attention, feed_forward = self.layers[0]
-        assert attention.norm
+        attention = self.layers[0].mixer
+        assert attention and attention.norm
         self._embedding_norm = attention.norm
-        self.layers[0] = (replace(attention, norm=None), feed_forward)
+        self.layers[0] = replace(self.layers[0], mixer=replace(attention, norm=None))
         self._feature_norm = self.load_norm(weights, f"{_FIRST_LAYER}.hidden_norm.weight")
 
     def _tensors(self, weights: Weights) -> Tensors:

@@ -4,6 +4,7 @@ A head that is run wrongly would only draft badly, which nobody might notice. So
 unread is an error.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -80,9 +81,15 @@ class HeadCheckpoint(NamedTuple):
             fuses=bool(taps),
         )
 
+    def check_factors(self, fields: dict[str, Any], names: Iterable[str]) -> None:
+        for name in names:
+            if fields.get(name) is not None and not 0 < fields[name] < math.inf:
+                raise ValueError(f"the {name} of {self.name} must be above 0 and finite, not {fields[name]}")
+
     def completed(self, config: ModelConfig, recipe: FeatureRecipe, own_tensors: Iterable[str]) -> ModelConfig:
         """The head's config, once it is checked. It reads its `own_tensors` beside a decoder's and the fusion's."""
         target = self.target
+        self.check_factors(self.fields, ["logit_scale"])
         scale = target.logit_scale if HEAD in recipe.borrowed_tables else self.fields.get("logit_scale") or 1.0
         config = replace(config, features=recipe, logit_scale=scale)
         if mismatch := _mismatch(config, recipe, target):

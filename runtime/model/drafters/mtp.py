@@ -15,7 +15,7 @@ from runtime.model.drafters.head import AutoregressiveStage
 from runtime.model.families import FAMILIES
 from runtime.model.layers import Layer
 from runtime.model.loading.checkpoint import TABLES
-from runtime.model.loading.describe import stacked_expert_names
+from runtime.model.loading.describe import names_as_stored
 from runtime.model.loading.tensors import stored_tensors
 from runtime.model.loading.weights import Weights
 
@@ -24,12 +24,13 @@ MTP_PREFIX = "model.mtp"
 
 def describe_mtp(target: ModelConfig, load_format: str) -> ModelConfig:
     """The config of the head in the target's own checkpoint. If the head has several layers, the first drafts."""
-    if target.delta is None or (load_format != "dummy" and f"{MTP_PREFIX}.norm.weight" not in target.checkpoint()):
+    is_qwen3_5 = "gated_q" in target.names
+    if not is_qwen3_5 or (load_format != "dummy" and f"{MTP_PREFIX}.norm.weight" not in target.checkpoint()):
         raise ValueError(f"draft_model mtp needs a Qwen3.5 checkpoint with its mtp tensors, and {target.name} has none")
     # The head's experts may be stored otherwise than the target's.
     names = FAMILIES["qwen3_5_moe_text" if target.experts else "qwen3_5_text"].names
     if load_format != "dummy":
-        names = names | stacked_expert_names(target.checkpoint(), f"{MTP_PREFIX}.layers")
+        names = names_as_stored(names, target.checkpoint(), f"{MTP_PREFIX}.layers")
     recipe = FeatureRecipe(
         "mtp", [target.layers], target.hidden_size, target.vocab_size, list(TABLES), norm_output=True, fuses=False
     )

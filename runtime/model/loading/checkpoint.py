@@ -8,16 +8,25 @@ from pathlib import Path
 
 import torch
 
+from runtime.kernels.quantised import MXFP4, NVFP4, WeightFormat
 from runtime.model.loading.files import Files
 from runtime.model.loading.hub import fetch, hub_has_file, is_folder
 from runtime.stored import check_types, read_json
 
 TABLES = EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 FINAL_NORM = "model.norm.weight"
+PER_LAYER_TABLE = "model.embed_tokens_per_layer.weight"
+PER_LAYER_PROJECTION = "model.per_layer_model_projection.weight"
+PER_LAYER_NORM = "model.per_layer_projection_norm.weight"
+_BARE_PARAMETERS = r"A_log|dt_bias|D|sinks|e_score_correction_bias|layer_scalar|router\.scale|per_expert_scale"
 # A quantised module stores one of the marks, and may store the other parts. Fingerprints depend on their order.
 _QUANTISED_MARKS = ("qweight", "weight_scale", "weight_scale_inv")
-_OTHER_PARTS = ("qzeros", "scales", "g_idx", "weight_packed", "weight_zero_point", "weight_g_idx")
-NOT_TEXT = re.compile(r"vision|visual|multi_modal_projector")  # matches the names of a vision tower's tensors
+_OTHER_PARTS = (
+    "qzeros", "scales", "g_idx", "weight_packed", "weight_zero_point", "weight_g_idx",
+    "weight_blocks", "weight_scale_2", "weight_global_scale",
+)  # fmt: skip
+_GPT_OSS_PARTS = {"bias": "bias", "blocks": "weight_blocks", "scales": "weight_scale"}
+NOT_TEXT = re.compile(r"vision|visual|audio|multi_modal_projector")  # matches the names of a tower's tensors
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -33,9 +42,11 @@ def canonical_name(stored: str) -> str:
 
     A base model's tensors lack the `model.` prefix, a wrapped model's have more, and bare parameters lack `.weight`.
     """
-    bare = re.sub(r"^((model|language_model|text_model)\.)+", "", stored)
+    bare = re.sub(r"^((model|language_model|text_model|backbone)\.)+", "", stored)
     bare = re.sub(r"_proj(_scale(_inv)?)?$", r"_proj.weight\1", bare)
-    bare = re.sub(r"\.(A_log|dt_bias)$", r".\1.weight", bare)
+    bare = re.sub(r"_proj_(bias|blocks|scales)$", lambda found: f"_proj.{_GPT_OSS_PARTS[found[1]]}", bare)
+    bare = re.sub(rf"\.({_BARE_PARAMETERS})$", r".\1.weight", bare)
+    bare = re.sub(r"^embeddings?\.", "embed_tokens.", re.sub(r"^norm_f\.", "norm.", bare))
     bare = re.sub(r"^midlayer\.", "layers.0.", bare)  # This and the rest are other names for a head's tensors.
     bare = {"encoder.fc.weight": "fc.weight", "encoder.output_norm_enc.weight": "hidden_norm.weight"}.get(bare, bare)
     if tap := re.fullmatch(r"aux_norm_(low|mid|high)\.weight", bare):
@@ -120,14 +131,24 @@ class Checkpoint:
         """Whether a matrix is stored as codes. `name` is the one that the matrix would have as floats."""
         return any(f"{name.removesuffix('.weight')}.{part}" in self for part in _QUANTISED_MARKS)
 
+    def fp4_format(self, name: str) -> WeightFormat | None:
+        """The format of a matrix that is stored as codes, if they are 4-bit floats."""
+        module = name.removesuffix(".weight")
+        if any(f"{module}.{part}" in self for part in ("weight_scale_2", "weight_global_scale")):
+            return NVFP4
+        is_packed = any(f"{module}.{part}" in self for part in ("weight_blocks", "weight_packed"))
+        return MXFP4 if is_packed and self._dtype_of(f"{module}.weight_scale") == "U8" else None
+
     def is_e4m3(self) -> bool:
-        """Whether the first matrix that is stored as codes is e4m3. No config.json tells the kinds of FP8 apart."""
-        first = next((name for name in self.names if name.endswith(".weight") and self.is_quantised(name)), None)
-        if first is None:
-            return False
-        path, stored_name = self.find(first)
+        """Whether the first matrix of 8-bit codes is e4m3. No config.json tells the kinds of FP8 apart."""
+        coded = (name for name in self.names if name.endswith(".weight") and self.is_quantised(name))
+        first = next((name for name in coded if not self.fp4_format(name)), None)
+        return first is not None and self._dtype_of(first) == "F8_E4M3"
+
+    def _dtype_of(self, name: str) -> str:
+        path, stored_name = self.find(name)
         with self.files.open_tensors(path) as file:
-            return file.get_slice(stored_name).get_dtype() == "F8_E4M3"
+            return file.get_slice(stored_name).get_dtype()
 
     def parts_of(self, name: str) -> list[str]:
         """The names of all that is stored for a tensor: itself, or its codes, scales and zeros."""
@@ -149,6 +170,11 @@ class Checkpoint:
         path, stored_name = self.find(name)
         with self.files.open_tensors(path) as file:
             return file.get_tensor(stored_name)
+
+    def shape_of(self, name: str) -> list[int]:
+        path, stored_name = self.find(name)
+        with self.files.open_tensors(path) as file:
+            return file.get_slice(stored_name).get_shape()
 
     def shapes_under(self, prefix: str) -> dict[str, list[int]]:
         """The shape of each tensor whose name has that prefix, by the rest of its name."""

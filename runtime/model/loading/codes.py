@@ -6,7 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.kernels.quantised import FP8, GROUP_SIZES, WHOLE_ROW, Quantised, Scaling, WeightFormat, has_fp8_nan
+from runtime.kernels.quantised import (
+    FP8,
+    GROUP_SIZES,
+    NVFP4,
+    WHOLE_ROW,
+    Quantised,
+    Scaling,
+    WeightFormat,
+    fp4_scales,
+    fp4_scaling,
+    fp4_values,
+    has_fp8_nan,
+)
 from runtime.model.loading.checkpoint import Checkpoint
 from runtime.model.loading.schemes import Scheme
 
@@ -23,14 +35,18 @@ class StoredMatrix(NamedTuple):
     scales: Tensor  # [outputs, groups]
     zeros: Tensor  # uint8 [outputs, groups]
     groups: Tensor  # int64 [inputs]: each input's group
+    fp4: WeightFormat | None = None  # If it is set, the scales are bytes and weight = factor * scale * code.
+    factors: Tensor | None = None  # float32 [outputs, 1]
 
     def keeps_its_codes(self, usual: WeightFormat) -> bool:
         """Whether a model of the `usual` format can multiply by these very codes. If not, they are quantised again."""
         if self.codes.dtype == FP8:
             return usual.is_float
-        return self.codes.dtype == torch.uint8 and self.codes.ndim == 2
+        return self.codes.dtype == torch.uint8 and (self.codes.ndim == 2 or self.fp4 is not None)
 
     def dequantised(self) -> Tensor:
+        if self.fp4 and self.factors is not None:
+            return fp4_values(self.codes).mul_((fp4_scales(self.scales, self.fp4) * self.factors)[..., self.groups])
         return self.codes.float().sub_(self.zeros[..., self.groups]).mul_(self.scales[..., self.groups])
 
     def _format(self, counts: Tensor) -> WeightFormat:
@@ -46,13 +62,13 @@ class StoredMatrix(NamedTuple):
         """A slice of the matrix, with each group's inputs side by side, in groups of a size that the kernels take."""
         groups = self.groups[columns]
         present, counts = groups.unique(return_counts=True)
-        format = self._format(counts)
+        format = self.fp4 or self._format(counts)
         size = format.group_size(len(groups))
         subgroups = -(-counts // size)  # Each stored group becomes this many new ones, of which the last may be padded.
         padding = subgroups * size - counts
         padding_before = (padding.cumsum(0) - padding).repeat_interleave(counts)
         inputs = torch.arange(len(groups), device=groups.device)
-        order = groups.new_full((int(subgroups.sum()) * size,), -1)
+        order = groups.new_full((format.padded(int(subgroups.sum()) * size),), -1)
         order[inputs + padding_before] = groups.argsort(stable=True)
 
         is_in_order = torch.equal(order[: len(inputs)], inputs)
@@ -60,17 +76,20 @@ class StoredMatrix(NamedTuple):
         codes = F.pad(codes, (0, len(order) - len(inputs))) if is_in_order else codes[..., order]
         sources = present.repeat_interleave(subgroups)
         scales = self.scales[..., rows, sources]
-        if format.is_float:
-            scales, zeros = scales.masked_fill(has_fp8_nan(codes), torch.nan), None
+        zeros = factors = None
+        if self.factors is not None:
+            scales, factors = F.pad(scales, (0, len(order) // size - len(sources))), self.factors[..., rows, :]
+        elif format.is_float:
+            scales = scales.masked_fill(has_fp8_nan(codes), torch.nan)
         else:
             scales, zeros = scales.half(), self.zeros[rows, sources] * round(1 / format.zero_unit)
         return Quantised(
-            codes, Scaling(format, scales, zeros, None if is_in_order else order.int(), len(inputs), dtype)
+            codes, Scaling(format, scales, zeros, None if is_in_order else order.int(), len(inputs), dtype, factors)
         )
 
 
 def _unpacked(words: Tensor, bits: int, count: int) -> Tensor:
-    """Unpacks int32 [..., words] to uint8 [..., count]. A word's first code is in its lowest bits."""
+    """Unpacks [..., words] to uint8 [..., count]. A word's first code is in its lowest bits."""
     codes = words.flatten().view(torch.uint8)
     if bits == 4:
         codes = torch.stack([codes & 15, codes >> 4], dim=1)
@@ -166,6 +185,25 @@ class _Reader:
         codes = _unpacked(words, bits, self._inputs)
         return StoredMatrix(codes, bits, scales, zeros, self._groups("weight_g_idx", scales))
 
+    def fp4(self, format: WeightFormat) -> StoredMatrix:
+        """Reads ModelOpt's, compressed-tensors' and gpt-oss's 4-bit floats. The first code is in a byte's low bits."""
+        part = next(filter(self.has, ("weight_blocks", "weight_packed")), "weight")
+        words = self._read(part, torch.uint8).flatten(len(self._experts) + 1)
+        scales = self._read("weight_scale", FP8 if format == NVFP4 else torch.uint8).view(torch.uint8)
+        if 2 * words.shape[-1] != self._inputs or scales.shape[-1] != -(-self._inputs // format.group):
+            raise ValueError(f"it has {words.shape[-1]} bytes and {scales.shape[-1]} scales for each output")
+        if format == NVFP4 and (scales >= 128).any():
+            raise ValueError("it has a negative scale")
+        factors = torch.ones(*self._experts, 1, device=self._device)
+        if self.has("weight_scale_2"):
+            factors = self._read("weight_scale_2").float()
+        elif self.has("weight_global_scale"):
+            factors = 1 / self._read("weight_global_scale").float()
+        scales, factors = fp4_scaling(scales, self._for_each_output(factors), format)
+        groups = torch.arange(self._inputs, device=self._device) // format.group
+        no_zeros = scales.new_zeros(()).expand_as(scales)
+        return StoredMatrix(_unpacked(words, 4, self._inputs), 4, scales, no_zeros, groups, format, factors)
+
     def unpacked(self) -> StoredMatrix:
         """Reads int8 or FP8 codes. Despite its name, `weight_scale_inv` multiplies them as `weight_scale` does."""
         codes = self._read("weight", torch.int8, FP8, *_OTHER_FP8)
@@ -197,7 +235,8 @@ def read_stored(
     reader = _Reader(checkpoint, scheme, module, shape, device)
     fitting = (read for mark, needed, read in _LAYOUTS if reader.has(mark) and needed in (None, scheme.name))
     try:
-        stored = next(fitting, _Reader.unpacked)(reader)
+        fp4 = checkpoint.fp4_format(name)
+        stored = reader.fp4(fp4) if fp4 else next(fitting, _Reader.unpacked)(reader)
         if stored.codes.shape != shape:
             raise ValueError(f"its codes have shape {list(stored.codes.shape)}")
         if not stored.scales.shape == stored.zeros.shape == (*shape[:-1], stored.scales.shape[-1]):

@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 from runtime.errors import warn_once
 from runtime.garbage import no_collection
 from runtime.model.config import DTYPES, LayerKind, ModelConfig
-from runtime.model.families import FAMILIES, Names, Settings, expert_names
-from runtime.model.layers import GATES
-from runtime.model.loading.checkpoint import FINAL_NORM, TABLES, Checkpoint, has_weights
+from runtime.model.families import FAMILIES, OTHER_NAMES, Names, Settings
+from runtime.model.layers import GATES, UNGATED
+from runtime.model.loading.checkpoint import Checkpoint, has_weights
 from runtime.model.loading.formats import quantised_as_stored, quantised_on_load
 from runtime.model.loading.generation import generation_settings, sampling_defaults
 from runtime.model.loading.hub import is_folder, locate, refuse_gguf
 from runtime.model.loading.lora import PEFT_CONFIG, base_model_of, with_lora
 from runtime.model.loading.schemes import Scheme, scheme_of
-from runtime.model.loading.tensors import model_shapes
-from runtime.model.rope import positions_of, rope_for
+from runtime.model.loading.tensors import is_stacked, model_shapes, outer_shapes, stored_shape
+from runtime.model.roles import KV_ROLES
+from runtime.model.rope import Rope, positions_of, rope_for
 from runtime.stored import check_types, read_json
 
 # Every family reads these fields of config.json. `Family.sizes` names each one's others.
@@ -25,6 +26,7 @@ _SIZES = (
     "num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size",
     "max_position_embeddings",
 )  # fmt: skip
+_OTHER_ATTENTION = {"index_topk": "sparse attention", "kv_lora_rank": "latent attention"}  # by a field that shows it
 
 
 class LoadRules(NamedTuple):
@@ -117,12 +119,16 @@ def describe(
         config = _describe(model, folder, fields, whole, text, max_model_len, longest)
     except (LookupError, TypeError, ArithmeticError) as error:
         raise ValueError(f"{path} is not valid: {error!r}") from error
-    if kv_cache_dtype == "int8" and config.head_dim % 4:  # A head's float32 scales would not be aligned.
-        raise ValueError(f"kv_cache_dtype int8 needs a head_dim that 4 divides; that of {model} is {config.head_dim}")
+    for head_dim in (layer.head_dim for layer in config.distinct_layers):
+        if kv_cache_dtype == "int8" and head_dim % 4:  # A head's float32 scales would not be aligned.
+            raise ValueError(f"kv_cache_dtype int8 needs a head_dim that 4 divides; that of {model} is {head_dim}")
+    if fields.get("vision_config"):
+        warn_once(f"{model} has a vision tower, which is not loaded: the model runs as text")
     config = replace(config, scheme=scheme, kv_cache_dtype=kv_cache_dtype)
     if load_format == "dummy":
         return config
-    return _as_stored(config, may_be_tied=config.tied_head or getattr(whole, "tie_word_embeddings", False))
+    may_be_tied = config.tied_head or any(getattr(each, "tie_word_embeddings", False) for each in (whole, text))
+    return _as_stored(config, may_be_tied, mtp_layers=fields.get("num_nextn_predict_layers") or 0)
 
 
 def _parse(model: str, raw: dict[str, Any], path: Path) -> tuple[Any, Any, Scheme | None]:
@@ -132,7 +138,9 @@ def _parse(model: str, raw: dict[str, Any], path: Path) -> tuple[Any, Any, Schem
     _check_fields(raw, path)
     model_type = raw.get("model_type")
     has_a_tower = raw.get("text_config") and "vision_config" in raw and model_type in transformers.CONFIG_MAPPING
-    unsupported = f"{model} is a {model_type!r} model; the supported families are {', '.join(FAMILIES)}"
+    text_fields = raw.get("text_config") or raw
+    with_attention = next((f" with {kind}" for name, kind in _OTHER_ATTENTION.items() if text_fields.get(name)), "")
+    unsupported = f"{model} is a {model_type!r} model{with_attention}; the supported families are {', '.join(FAMILIES)}"
     if model_type not in FAMILIES and not has_a_tower:
         raise ValueError(unsupported)
     for name in raw.get("architectures") or ():
@@ -141,7 +149,8 @@ def _parse(model: str, raw: dict[str, Any], path: Path) -> tuple[Any, Any, Schem
             raise ValueError(f"{model} is a {name}, not a causal language model")
     try:
         with no_collection():  # The first config imports a thousand modules.
-            whole = transformers.CONFIG_MAPPING[model_type].from_dict(raw)
+            config_type = transformers.CONFIG_MAPPING[model_type]
+            whole = config_type.from_dict(config_type._decode_special_floats(raw))  # It saves infinity as an object.
     except Exception as error:  # transformers' validation raises several unrelated types.
         raise ValueError(f"{path} is not valid: {' '.join(str(error).split())}") from error
     text = whole.get_text_config()
@@ -171,10 +180,18 @@ def _describe(
     model: str, folder: Path, fields: dict[str, Any], whole: Any, hf: Any, max_model_len: int | None, longest: int
 ) -> ModelConfig:
     family = FAMILIES[hf.model_type]
-    head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
-    usual = {"activation": getattr(hf, "hidden_act", None), "attention_scale": head_dim**-0.5}
+    first = hf.per_layer_config[0] if getattr(hf, "is_heterogeneous", False) else hf  # Other layers' sizes may differ.
+    head_dim = getattr(first, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+    usual = {
+        "activation": getattr(hf, "hidden_act", None),
+        "attention_scale": head_dim**-0.5,
+        "intermediate_size": getattr(hf, "intermediate_size", None) or 0,
+        "norm_eps": getattr(hf, "rms_norm_eps", None),
+        "head_dim": head_dim,
+        "kv_heads": first.num_key_value_heads,
+    }
     settings = usual | family.settings(hf)
-    usual_layer = {"rope": hf.rope_parameters, "sparse": "experts" in settings}
+    usual_layer: Settings = {"rope": getattr(hf, "rope_parameters", None), "sparse": "experts" in settings}
     layers = [usual_layer | family.layer_settings(hf, layer) for layer in range(hf.num_hidden_layers)]
     usual_context, most = max(positions_of(layer["rope"], hf.max_position_embeddings) for layer in layers)
     if max_model_len is not None and max_model_len > most:
@@ -187,19 +204,14 @@ def _describe(
     config = ModelConfig(
         name=model,
         folder=str(folder.absolute()),
-        dtype_name=stored_dtype if stored_dtype in DTYPES else "float32",
-        kinds=_kinds(layers, hf, head_dim, context),
+        dtype_name=stored_dtype if stored_dtype in DTYPES else family.dtype_name,
+        kinds=_kinds(layers, first, settings, context),
         names=family.names,
         hidden_size=hf.hidden_size,
-        intermediate_size=getattr(hf, "intermediate_size", None) or 0,
         heads=hf.num_attention_heads,
-        kv_heads=hf.num_key_value_heads,
-        head_dim=head_dim,
         vocab_size=hf.vocab_size,
         context=context,
-        norm_eps=hf.rms_norm_eps,
-        # A wrapper's default says nothing: Mistral Small's is true, and its head is not tied.
-        tied_head=bool(fields.get("tie_word_embeddings") or getattr(hf, "tie_word_embeddings", False)),
+        tied_head=_is_tied(fields, hf),
         eos_token_ids=[token for token in ([eos] if isinstance(eos, int) else eos) if 0 <= token < hf.vocab_size],
         sampling_defaults=sampling_defaults(model, generation, hf.vocab_size),
         **settings,
@@ -208,31 +220,65 @@ def _describe(
     return config
 
 
-def _kinds(layers: list[Settings], hf: Any, head_dim: int, context: int) -> list[LayerKind]:
+def _is_tied(fields: dict[str, Any], hf: Any) -> bool:
+    """What config.json says comes before the text model's default. A wrapper's own default says nothing."""
+    said = [each.get("tie_word_embeddings") for each in (fields, fields.get("text_config") or {})]
+    return any(said) if said != [None, None] else getattr(hf, "tie_word_embeddings", False)
+
+
+def _kinds(layers: list[Settings], hf: Any, usual: Settings, context: int) -> list[LayerKind]:
     """The layers' kinds for that context: each RoPE is computed once, and a window that hides nothing is dropped."""
-    parameters = {repr(layer["rope"]): layer["rope"] for layer in layers if layer["rope"]}
-    ropes = {key: rope_for(each, hf, head_dim, context) for key, each in parameters.items()}
-    kinds = (LayerKind(**layer)._replace(rope=ropes.get(repr(layer["rope"]))) for layer in layers)
-    return [kind if 0 < kind.window < context else kind._replace(window=0) for kind in kinds]
+    ropes: dict[tuple[str, int], Rope] = {}
+    kinds = []
+    for layer in layers:
+        sizes = {name: size for name, size in layer.get("sizes", {}).items() if size != usual[name]}
+        head_dim = (usual | sizes)["head_dim"]
+        if layer["rope"] and (repr(layer["rope"]), head_dim) not in ropes:
+            ropes[repr(layer["rope"]), head_dim] = rope_for(layer["rope"], hf, head_dim, context)
+        kind = LayerKind(**layer)._replace(rope=ropes.get((repr(layer["rope"]), head_dim)), sizes=sizes)
+        kinds.append(kind if 0 < kind.window < context else kind._replace(window=0))
+    return kinds
 
 
 def _refuse_unsupported(config: ModelConfig) -> None:
-    if config.activation not in GATES:
-        raise ValueError(f"{config.name} uses the activation {config.activation!r}; supported are {', '.join(GATES)}")
-    if config.heads % config.kv_heads:
-        raise ValueError(f"{config.name} has {config.heads} heads, not a multiple of its KV heads")
+    name = config.name
+    activations = GATES if "gate" in config.names else UNGATED
+    if config.activation not in activations:
+        raise ValueError(f"{name} uses the activation {config.activation!r}; supported are {', '.join(activations)}")
+    if any(layer.heads % layer.kv_heads for layer in config.distinct_layers):
+        raise ValueError(f"{name} has {config.heads} heads, not a multiple of its KV heads")
     if config.chosen_experts > config.experts:
-        raise ValueError(f"{config.name} chooses {config.chosen_experts} experts, and has only {config.experts}")
+        raise ValueError(f"{name} chooses {config.chosen_experts} experts, and has only {config.experts}")
+    if (groups := config.expert_groups) > 1:
+        size, left_over = divmod(config.experts, groups)
+        if left_over or size < 2 or not config.chosen_experts <= config.chosen_groups * size <= config.experts:
+            choice = f"{config.chosen_experts} of {config.experts} experts"
+            raise ValueError(f"{name} cannot choose {choice} within {config.chosen_groups} of {groups} groups")
 
 
-def _as_stored(config: ModelConfig, may_be_tied: bool) -> ModelConfig:
+def _as_stored(config: ModelConfig, may_be_tied: bool, mtp_layers: int) -> ModelConfig:
     checkpoint = replace(config, tied_head=may_be_tied).checkpoint()
     is_tied = may_be_tied and not checkpoint.has_a_head_of_its_own()
     if config.tied_head and not is_tied:
         warn_once(f"{config.name} says that its head is tied, but stores another one, which is used")
-    if (stored_layers := checkpoint.layers()) > config.layers:
+    if (stored_layers := checkpoint.layers()) > config.layers + mtp_layers:
         warn_once(f"{config.name} stores {stored_layers} layers, and its config.json uses only {config.layers}")
-    return replace(config, tied_head=is_tied, names=config.names | stacked_expert_names(checkpoint, "model.layers"))
+    config = replace(config, tied_head=is_tied, names=names_as_stored(config.names, checkpoint, "model.layers"))
+    return replace(config, transposes_experts=_transposes_experts(config, checkpoint))
+
+
+def _transposes_experts(config: ModelConfig, checkpoint: Checkpoint) -> bool:
+    """Whether stacked experts have their inputs before their outputs. Their two matrices cannot both be square."""
+    layer = next((layer for layer, kind in enumerate(config.kinds) if kind.sparse), None)
+    if layer is None or not is_stacked(config, "expert_down"):
+        return False
+    own = replace(config.of_layer(config.kinds[layer]), transposes_experts=False)
+    for role in ("expert_up", "expert_down"):
+        experts, outputs, inputs = stored_shape(own, role)
+        name = f"model.layers.{layer}.{own.names[role]}.weight"
+        if outputs != inputs and name in checkpoint and checkpoint.shape_of(name) == [experts, inputs, outputs]:
+            return True
+    return False
 
 
 def _refuse_unread_tensors(config: ModelConfig) -> None:
@@ -241,9 +287,15 @@ def _refuse_unread_tensors(config: ModelConfig) -> None:
     Tensors elsewhere, such as a value head's, do not change the logits. Nor do the biases of zero that GPTQ stores.
     """
     checkpoint = config.checkpoint()
-    read = model_shapes(config).keys() - {FINAL_NORM, *TABLES}
+    read = model_shapes(config).keys() - outer_shapes(config).keys()
     if any(name not in checkpoint and not checkpoint.is_quantised(name) for name in read):
         return  # The loader will name the missing tensor, which says more.
+    # Layers that share an earlier one's KV may still store their own projections, which transformers drops too.
+    sharing = (layer for layer, kind in enumerate(config.kinds) if kind.kv_from is not None)
+    kv_names = [config.names[role] for role in KV_ROLES if role in config.names]
+    read |= {
+        f"model.layers.{layer}.{name}.{end}" for layer in sharing for name in kv_names for end in ("weight", "bias")
+    }
     for name in (name for name in checkpoint.names if name not in read):
         layer = re.fullmatch(r"model\.layers\.(\d+)\..*\.(weight|bias)", name)
         changes_logits = name == "lm_head.bias" or (layer and int(layer[1]) < config.layers)
@@ -253,11 +305,12 @@ def _refuse_unread_tensors(config: ModelConfig) -> None:
             )
 
 
-def stacked_expert_names(checkpoint: Checkpoint, layers: str) -> Names:
-    """The experts' names if they are saved as transformers holds them, stacked and renamed; otherwise nothing."""
-    pattern = re.compile(rf"{re.escape(layers)}\.\d+\.(\w+)\.experts\.gate_up_proj\.weight")
-    if not (stacked := next(filter(None, map(pattern.fullmatch, checkpoint.names)), None)):
-        return {}
-    block = stacked[1]
-    router = "mlp.gate" if block == "mlp" else f"{block}.router"
-    return expert_names(router, *(f"{block}.experts.{name}_proj" for name in ("gate_up", "gate_up", "down")))
+def names_as_stored(names: Names, checkpoint: Checkpoint, layers: str) -> Names:
+    """A family's names, with those of its experts as this checkpoint spells them."""
+    in_a_layer = (re.fullmatch(rf"{re.escape(layers)}\.\d+\.(.*)\.\w+", name) for name in checkpoint.names)
+    modules = {found[1] for found in in_a_layer if found}
+
+    def as_stored(role: str, usual: str) -> str:
+        return next((name for name in (usual, *OTHER_NAMES.get(role, ())) if name.format(expert=0) in modules), usual)
+
+    return {role: as_stored(role, name) for role, name in names.items()}

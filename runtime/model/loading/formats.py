@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
 from runtime.kernels.quantised import WeightFormat
 from runtime.model.config import LayerKind, ModelConfig
-from runtime.model.families import QUANTISED_MATMULS
-from runtime.model.loading.checkpoint import TABLES
+from runtime.model.loading.checkpoint import PER_LAYER_TABLE, TABLES, canonical_name
 from runtime.model.loading.lora import lora_of
 from runtime.model.loading.schemes import INT8
 from runtime.model.loading.tensors import is_stacked, stored_names
+from runtime.model.roles import QUANTISED_MATMULS
 
 INT4, _FINE_INT4 = WeightFormat(4, 64), WeightFormat(4, 32)
 FormatOfMatmul = Callable[[int, Sequence[str]], WeightFormat | None]  # It takes the layer's index and the fused roles.
@@ -18,7 +19,8 @@ FormatOfMatmul = Callable[[int, Sequence[str]], WeightFormat | None]  # It takes
 def _with_layer_formats(config: ModelConfig, format_of: FormatOfMatmul) -> ModelConfig:
     def with_formats(layer: int, kind: LayerKind) -> LayerKind:
         own_roles = config.roles(kind)
-        matmuls = {roles: format_of(layer, roles) for roles in QUANTISED_MATMULS if roles[0] in own_roles}
+        fused = (tuple(role for role in roles if role in own_roles) for roles in QUANTISED_MATMULS)
+        matmuls = {roles: format_of(layer, roles) for roles in fused if roles}
         return kind._replace(formats={role: format for roles, format in matmuls.items() if format for role in roles})
 
     return replace(config, kinds=[with_formats(layer, kind) for layer, kind in enumerate(config.kinds)])
@@ -39,7 +41,7 @@ def quantised_on_load(config: ModelConfig, quantization: str) -> ModelConfig:
             return INT8
         return _FINE_INT4 if roles[0] in ("q", "gated_q", "delta_q") else INT4
 
-    config = replace(config, quantization=quantization, table_formats=dict.fromkeys(TABLES, INT8))
+    config = replace(config, quantization=quantization, table_formats=dict.fromkeys((*TABLES, PER_LAYER_TABLE), INT8))
     return _with_layer_formats(config, format_of)
 
 
@@ -51,22 +53,33 @@ def quantised_as_stored(config: ModelConfig, load_format: str, keeps_fp8: bool) 
     assert config.scheme
     usual = config.scheme.format
     checkpoint = config.checkpoint()
-    if usual.is_float and not (keeps_fp8 and (load_format == "dummy" or checkpoint.is_e4m3())):
+    if usual.is_fp8 and not (keeps_fp8 and (load_format == "dummy" or checkpoint.is_e4m3())):
         usual = INT8
         config = replace(config, scheme=config.scheme._replace(format=usual))
+    assert config.scheme
     lora = lora_of(config)
-    if load_format == "dummy":
-        return _with_layer_formats(config, lambda layer, roles: usual)
+    patterns = {canonical_name(f"{module}.*"): own for module, own in config.scheme.modules.items()}
 
-    def format_of_tensors(names: list[str], stacked: bool = False) -> WeightFormat | None:
+    def as_named(names: list[str], stacked: bool) -> WeightFormat | None:
+        """The format that the scheme gives the first of the tensors. A table has floats unless it is named."""
+        matches = (own for pattern, own in patterns.items() if fnmatchcase(names[0], pattern))
+        own = next(matches, usual if names[0].startswith("model.layers.") else None)
+        return usual if own and own.is_fp8 else own
+
+    def as_stored(names: list[str], stacked: bool) -> WeightFormat | None:
         if not all(map(checkpoint.is_quantised, names)):
             return None
-        is_merged = lora is not None and any(name in lora.changes for name in names)
-        return INT8 if is_merged or (stacked and not usual.is_float) else usual
+        if lora and any(name in lora.changes for name in names):
+            return INT8
+        if fp4 := checkpoint.fp4_format(names[0]):
+            return fp4
+        return INT8 if usual.is_fp4 or (stacked and not usual.is_float) else usual
+
+    format_of_tensors = as_named if load_format == "dummy" else as_stored
 
     def format_of(layer: int, roles: Sequence[str]) -> WeightFormat | None:
         names = [f"model.layers.{layer}.{name}.weight" for role in roles for name in stored_names(config, role)]
         return format_of_tensors(names, is_stacked(config, roles[0]))
 
-    tables = {table: format for table in TABLES if (format := format_of_tensors([table]))}
+    tables = {table: format for table in (*TABLES, PER_LAYER_TABLE) if (format := format_of_tensors([table], False))}
     return _with_layer_formats(replace(config, table_formats=tables), format_of)

@@ -32,7 +32,7 @@ def _as_floats(parts: Parts) -> Tensor:
     return torch.cat(floats) if len(floats) > 1 else floats[0].contiguous()
 
 
-def _without_fp8(part: Tensor | Quantised) -> Tensor | Quantised:
+def _without_float_codes(part: Tensor | Quantised) -> Tensor | Quantised:
     return _as_floats([part]) if isinstance(part, Quantised) and part.scaling.format.is_float else part
 
 
@@ -52,8 +52,8 @@ def _with_their_own_codes(matrices: Sequence[Parts]) -> list[Quantised] | None:
 
 
 def _quantised(matrices: Sequence[Parts], format: WeightFormat, kernels: Kernels) -> list[Quantised]:
-    if not format.is_float:  # FP8 parts lose their codes beside a part with a LoRA, or in a drafter that is quantised.
-        matrices = [list(map(_without_fp8, parts)) for parts in matrices]
+    if not format.is_float:  # Floats lose their codes beside a part with a LoRA, or in a drafter that is quantised.
+        matrices = [list(map(_without_float_codes, parts)) for parts in matrices]
     if kept := _with_their_own_codes(matrices):
         return kept
     if format != INT8 and any(isinstance(part, Quantised) for parts in matrices for part in parts):

@@ -4,18 +4,22 @@ Each `quant_method` is a row of `_READERS`. A scheme's scales for activations an
 precision here, or get their scales as they are computed.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from runtime.kernels.quantised import GROUP_SIZES, WHOLE_ROW, WeightFormat
+from runtime.kernels.quantised import GROUP_SIZES, MXFP4, NVFP4, WHOLE_ROW, WeightFormat
 from runtime.stored import check_types, read_json
 
 INT8 = WeightFormat(8, 64)
 WHAT_TO_USE = (
-    "use a GPTQ, AWQ, compressed-tensors or FP8 checkpoint in safetensors, "
+    "use a GPTQ, AWQ, compressed-tensors, ModelOpt, FP8 or MXFP4 checkpoint in safetensors, "
     "or the float checkpoint with quantization int8 or int4"
 )
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_COMPRESSED_FP4 = {"nvfp4-pack-quantized": NVFP4, "mxfp4-pack-quantized": MXFP4}
+_FP8_BY_ROW = WeightFormat(8, WHOLE_ROW, is_float=True)
+_MODELOPT = {"FP8": _FP8_BY_ROW, "FP8_PER_CHANNEL_PER_TOKEN": _FP8_BY_ROW, "NVFP4": NVFP4, "W4A16_NVFP4": NVFP4}
 _COMPRESSED_STRATEGIES = ("tensor", "channel", "group", "block")
 
 Settings = dict[str, Any]
@@ -29,6 +33,8 @@ class Scheme(NamedTuple):
     spans: list[int]  # how many inputs, or outputs, may share a scale
     zeros_less_one: bool = False  # GPTQ's first version stores each zero minus 1.
     has_fp8_activations: bool = False  # The checkpoint was made for activations that are rounded to FP8 too.
+    # Dummy weights go by these patterns, which name the modules that differ from `format`. None means floats.
+    modules: Mapping[str, WeightFormat | None] = {}
 
 
 class _Unsupported(Exception):
@@ -108,10 +114,27 @@ def _fp8(settings: Settings) -> Scheme:
     return Scheme("fp8", _floats(spans[-1:]), spans, has_fp8_activations=True)
 
 
+def _mxfp4(settings: Settings) -> Scheme:
+    return Scheme("mxfp4", MXFP4, [], modules={"*.experts": MXFP4, "*": None})
+
+
 def _modelopt(settings: Settings) -> Scheme:
-    if settings["quant_algo"] not in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
-        raise _Unsupported(f"modelopt's {settings['quant_algo']}")
-    return Scheme("modelopt", _floats([]), [], has_fp8_activations=True)
+    def format_of(layer: Settings) -> WeightFormat:
+        format = _MODELOPT.get(layer["quant_algo"])
+        if format is None or (format.is_fp4 and (layer.get("group_size") or format.group) != format.group):
+            groups = f" in groups of {layer['group_size']}" if format else ""
+            raise _Unsupported(f"modelopt's {layer['quant_algo']}{groups}")
+        return format
+
+    modules: dict[str, WeightFormat | None]
+    modules = dict.fromkeys(settings.get("exclude_modules") or settings.get("ignore") or ())
+    if settings["quant_algo"] == "MIXED_PRECISION":
+        formats = {module: format_of(layer) for module, layer in settings["quantized_layers"].items()}
+        modules |= {**formats, "*": None}
+        widest = max(formats.values(), default=_FP8_BY_ROW)
+    else:
+        widest = format_of(settings)
+    return Scheme("modelopt", widest, [], has_fp8_activations=widest.is_fp8, modules=modules)
 
 
 def _compressed_tensors(settings: Settings) -> Scheme:
@@ -121,11 +144,15 @@ def _compressed_tensors(settings: Settings) -> Scheme:
     if settings.get("transform_config"):
         raise _Unsupported(f"{name} with transforms")
     formats, spans = [], []
+    fp4 = None
     float_spans = []  # how many inputs share a scale, in each group of layers that has FP8 codes
     groups = [group for group in (settings.get("config_groups") or {}).values() if group.get("weights")]
     for group in groups:
         weights = group["weights"]
-        if (layout := group.get("format") or settings["format"]) not in _COMPRESSED_FORMATS:
+        if (layout := group.get("format") or settings["format"]) in _COMPRESSED_FP4:
+            fp4 = _COMPRESSED_FP4[layout]
+            continue
+        if layout not in _COMPRESSED_FORMATS:
             raise _Unsupported(f"{name} in the {layout} format")
         if (strategy := weights.get("strategy") or "tensor") not in _COMPRESSED_STRATEGIES:
             raise _Unsupported(f"{name} scaled by {strategy}")
@@ -141,7 +168,14 @@ def _compressed_tensors(settings: Settings) -> Scheme:
     if formats and len(float_spans) == len(formats):
         format = _floats([span for own in float_spans for span in own])
         return Scheme(name, format, spans, has_fp8_activations=all(group.get("input_activations") for group in groups))
-    return Scheme(name, max(formats, default=INT8), spans)
+    return Scheme(name, max(formats, default=fp4 or INT8), spans)
 
 
-_READERS = {"gptq": _gptq, "awq": _awq, "fp8": _fp8, "modelopt": _modelopt, "compressed-tensors": _compressed_tensors}
+_READERS = {
+    "gptq": _gptq,
+    "awq": _awq,
+    "fp8": _fp8,
+    "mxfp4": _mxfp4,
+    "modelopt": _modelopt,
+    "compressed-tensors": _compressed_tensors,
+}

@@ -20,6 +20,11 @@ AnyLayer = TypeVar("AnyLayer")
 WHOLE: Part = (slice(None),)
 
 
+def keeps_float32(name: str) -> bool:
+    """Whether a tensor stays float32 in any model. A router's biases are large, and differ only in their last bits."""
+    return name.endswith(".e_score_correction_bias.weight")
+
+
 class Weights(ABC):
     def __init__(self, config: ModelConfig, device: torch.device) -> None:
         self.config = config
@@ -29,9 +34,18 @@ class Weights(ABC):
     def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> Tensor:
         """Reads `part` of the tensor `name`, which must have `shape`, as a contiguous tensor in the model's dtype."""
 
+    def _own_copy(self, name: str, tensor: Tensor) -> Tensor:
+        dtype = torch.float32 if keeps_float32(name) else self.config.dtype
+        return tensor.to(self.device, dtype, copy=True).contiguous()
+
     def read_matrix(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor | Quantised:
         """Reads part of a matrix as `read` does, but leaves it quantised if the kernels take its stored codes."""
         return self.read(name, shape, part)
+
+    def read_transposed(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
+        """Reads `part` of the transpose of a stack of matrices, which is stored with that `shape`."""
+        experts, rows, columns = part
+        return self.read(name, shape, (experts, columns, rows)).mT
 
     def layer(self, prefix: str, kind: LayerKind, load: Callable[[LayerKind], AnyLayer]) -> AnyLayer:
         """Loads a layer. Weights that only stand in for a model's may give one that they have loaded before."""
@@ -61,24 +75,24 @@ class SafetensorsWeights(Weights):
         if stored.keeps_its_codes(usual):
             rows, columns = part[-2:]
             return stored.regrouped(rows, columns, self.config.dtype)
-        if usual.is_float:
+        if usual.is_fp8:
             warn_once(f"{self.config.name} mixes e4m3 with {stored.codes.dtype}, so those weights are rounded again")
         return self._dequantised(stored, part)
 
     def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> Tensor:
         if codes := self._stored_codes(name, shape):
             return self._dequantised(codes, part)
-        path, name = (self._file, name) if self._file else self._checkpoint.find(name)
+        path, stored_name = (self._file, name) if self._file else self._checkpoint.find(name)
         # The file is mapped anew for each tensor, so that the pages already read leave the process.
         with self._checkpoint.files.open_tensors(path) as file:
             if self._file and name not in set(file.keys()):
                 raise ValueError(f"{path} has no tensor {name}")
-            stored = file.get_slice(name)
+            stored = file.get_slice(stored_name)
             if tuple(stored.get_shape()) != shape:
-                raise ValueError(f"{name} in {path} has shape {stored.get_shape()}, not {list(shape)}")
+                raise ValueError(f"{stored_name} in {path} has shape {stored.get_shape()}, not {list(shape)}")
             if stored.get_dtype() not in ("F64", "F32", "F16", "BF16"):
-                raise ValueError(f"{name} in {path} is {stored.get_dtype()}, with no scales; {WHAT_TO_USE}")
-            return stored[part].to(self.device, self.config.dtype, copy=True).contiguous()
+                raise ValueError(f"{stored_name} in {path} is {stored.get_dtype()}, with no scales; {WHAT_TO_USE}")
+            return self._own_copy(name, stored[part])
 
 
 class DummyWeights(Weights):
@@ -105,7 +119,7 @@ class OverriddenWeights(Weights):
     def read(self, name: str, shape: tuple[int, ...], part: Part = WHOLE) -> Tensor:
         if name not in self._names:
             return self._base.read(name, shape, part)
-        return self._read_whole(name, shape)[part].to(self.device, self.config.dtype, copy=True).contiguous()
+        return self._own_copy(name, self._read_whole(name, shape)[part])
 
     def read_matrix(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor | Quantised:
         return self.read(name, shape, part) if name in self._names else self._base.read_matrix(name, shape, part)

@@ -13,7 +13,8 @@ from runtime.model.drafters.mtp import MTP_PREFIX, mtp_shapes
 from runtime.model.loading.checkpoint import EMBEDDING, NOT_TEXT, TABLES
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.lora import PEFT_CONFIG, open_weights
-from runtime.model.loading.tensors import is_stacked, model_shapes, name_in_checkpoint, stored_names
+from runtime.model.loading.tensors import is_stacked, model_shapes, name_in_checkpoint, stored_names, stored_shape
+from runtime.model.loading.weights import keeps_float32
 from runtime.model.weight_updates.trainers import NewTensor, Parameters, trainers_tensors
 from runtime.model.weight_updates.update_file import UpdateFile, mapped
 
@@ -22,12 +23,13 @@ _Named = tuple[str, Tensor]
 # The fields of `ModelConfig` that change what a model computes, and that its tensors' shapes do not show.
 _SETTINGS = (
     "layers", "heads", "kv_heads", "head_dim", "norm_eps", "activation", "attention_scale", "biased", "embedding_scale",
-    "residual_scale", "logit_scale", "gain_offset", "chosen_experts", "renormalise", "delta",
+    "residual_scale", "logit_scale", "gain_offset", "chosen_experts", "renormalise", "delta", "logit_cap",
+    "expert_groups", "chosen_groups", "routed_scale", "swiglu_limit", "swiglu_alpha", "least_step", "most_step",
 )  # fmt: skip
 _STACKED = re.compile(
-    r"(.*layers\.\d+)\.\w+\.(experts\.gate_up_proj|input_linear|experts\.down_proj|output_linear)\.weight"
+    r"(.*layers\.\d+)\.(?:\w+\.)?(experts\.(?:gate_up|up|down)_proj|input_linear|output_linear)\.weight"
 )
-_ONE_EXPERT = re.compile(r"(.*layers\.\d+)\.\w+\.experts\.(\d+)\.(\w+)\.weight")
+_ONE_EXPERT = re.compile(r"(.*layers\.\d+)\.(?:\w+\.)?experts\.(\d+)\.(\w+)\.weight")
 _EXPERT_ROLES = {"gate_proj": "expert_gate", "up_proj": "expert_up", "down_proj": "expert_down"}
 _EXPERT_ROLES |= {"w1": "expert_gate", "w3": "expert_up", "w2": "expert_down"}
 
@@ -42,7 +44,7 @@ def _difference(config: ModelConfig, other: ModelConfig) -> str | None:
             return f"its rotary embedding has {theirs.rope}, not {ours.rope}"
         if ours.window != theirs.window:
             return f"its layer {layer} has a sliding window of {theirs.window or None}, not {ours.window or None}"
-        if config.roles(ours) != other.roles(theirs):
+        if (config.roles(ours), ours.kv_from) != (other.roles(theirs), theirs.kv_from):
             return f"its layer {layer} has other parts"
     return None
 
@@ -72,6 +74,10 @@ def _folders_tensors(folder: str | os.PathLike[str], config: ModelConfig) -> Ite
             yield from trainers_tensors({name: checkpoint.whole(name)})
 
 
+def _stacked_with(config: ModelConfig, role: str) -> list[str]:
+    return [role] if role == "expert_down" else [each for each in ("expert_gate", "expert_up") if each in config.names]
+
+
 class _Experts:
     """Brings experts into the checkpoint's form. transformers holds them stacked, and saves them stacked or not."""
 
@@ -83,7 +89,7 @@ class _Experts:
     def as_stored(self, name: str, tensor: Tensor) -> Iterable[_Named]:
         config = self._mtp if self._mtp and name.startswith(MTP_PREFIX) else self._config
         if config.experts and (stacked := _STACKED.fullmatch(name)) and tensor.ndim == 3:
-            roles = ["expert_gate", "expert_up"] if re.search("gate_up|input", stacked[2]) else ["expert_down"]
+            roles = _stacked_with(config, "expert_up" if re.search("up_|input", stacked[2]) else "expert_down")
             return self._from_stack(config, stacked[1], roles, tensor)
         if config.experts and (one := _ONE_EXPERT.fullmatch(name)) and one[3] in _EXPERT_ROLES:
             return self._from_one(config, one[1], _EXPERT_ROLES[one[3]], int(one[2]), tensor)
@@ -91,7 +97,8 @@ class _Experts:
 
     def _from_stack(self, config: ModelConfig, layer: str, roles: list[str], stack: Tensor) -> Iterator[_Named]:
         if is_stacked(config, roles[0]):
-            yield f"{layer}.{config.names[roles[0]]}.weight", stack
+            is_as_stored = stack.shape == stored_shape(config, roles[0])
+            yield f"{layer}.{config.names[roles[0]]}.weight", stack if is_as_stored else stack.mT
             return
         if len(stack) != config.experts:
             raise ValueError(f"the stack of {layer} has {len(stack)} experts, not {config.experts}")
@@ -106,13 +113,13 @@ class _Experts:
             return
         if expert >= config.experts or matrix.shape != config.shape(role):
             raise ValueError(f"expert {expert} of {layer}, of shape {list(matrix.shape)}, does not fit {config.name}")
-        roles = [role] if role == "expert_down" else ["expert_gate", "expert_up"]
+        roles = _stacked_with(config, role)
         parts = self.unstacked.setdefault(name, {})
         parts[role, expert] = matrix.to("cpu", copy=True)
         if len(parts) == len(roles) * config.experts:
             del self.unstacked[name]
             experts = [torch.cat([parts[role, each] for role in roles]) for each in range(config.experts)]
-            yield name, torch.stack(experts)
+            yield name, torch.stack(experts).mT if config.transposes_experts else torch.stack(experts)
 
 
 def stage_update(file: UpdateFile, source: NewWeights, config: ModelConfig, mtp: ModelConfig | None) -> None:
@@ -136,7 +143,7 @@ def stage_update(file: UpdateFile, source: NewWeights, config: ModelConfig, mtp:
             if tensor.shape != shapes[name]:
                 raise ValueError(f"{new.name} has shape {list(tensor.shape)}, and must have {list(shapes[name])}")
             for each in _names_to_store(config, name, new.is_merged):
-                _stage(file, each, tensor, dtype_name, new.is_merged)
+                _stage(file, each, tensor, "float32" if keeps_float32(name) else dtype_name, new.is_merged)
     for name in experts.unstacked:
         raise ValueError(f"{name} is one stack in {config.name}, so all its experts must be given together")
     if config.tied_head and len(tables) == 1 and any(tables.values()):
