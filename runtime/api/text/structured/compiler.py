@@ -38,7 +38,10 @@ class _Vocabulary:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         self._tokenizer = tokenizer
-        self._skipped = len(encode_with(tokenizer.backend, _BEFORE))
+        # The prefix is used only where it is needed, since it can split `_word` as the tokenizer never would.
+        adds_a_space = tokenizer.bytes_of_all(encode_with(tokenizer.backend, "a")) != b"a"
+        self._before = _BEFORE if adds_a_space else ""
+        self._skipped = len(encode_with(tokenizer.backend, self._before))
         special = tokenizer.special_tokens.keys() | eos_ids
         self.tokens = [tokenizer.spell(token) for token in range(vocab_size)]
         for token, spelled in enumerate(self.tokens):
@@ -53,7 +56,7 @@ class _Vocabulary:
         text = text if isinstance(text, str) else text.decode()
         near = text[:_NEAR_CHARACTERS]
         far = text[_NEAR_CHARACTERS:]
-        tokens = encode_with(self._tokenizer.backend, _BEFORE + near)[self._skipped :]
+        tokens = encode_with(self._tokenizer.backend, self._before + near)[self._skipped :]
         if self.compiled is None:
             return tokens
         if b"".join(self.tokens[token] for token in tokens if token < len(self.tokens)) != near.encode():
