@@ -184,15 +184,15 @@ def test_no_unused_column_fails_a_row(read):
         "at": pyarrow.array([10**9 + 1], nanoseconds),
         "log": pyarrow.array([[{"at": 10**9 + 1}]], pyarrow.list_(pyarrow.struct({"at": nanoseconds}))),
         "never": pyarrow.array([3_000_000], pyarrow.date32()),
-        "image": [b"\xff\xd8"],
+        "thumbnail": [b"\xff\xd8"],
         "counts": pyarrow.array([[("a", 1)]], pyarrow.map_(pyarrow.string(), pyarrow.int8())),
         "__index_level_0__": [9],
     }
     at = "1970-01-01 00:00:01.000000001"
-    metadata = {"scores": [1, None], "at": at, "log": [{"at": at}], "never": "10183-09-21", "image": "/9g="}
+    metadata = {"scores": [1, None], "at": at, "log": [{"at": at}], "never": "10183-09-21", "thumbnail": "/9g="}
     rows = read("in.parquet", as_parquet(columns))
     assert meanings(rows) == [(0, None, {"prompt": "a"}, {}, metadata | {"counts": {"a": 1}})]
-    assert "'image' holds" in read("in.parquet", as_parquet(columns), "{image}")[0].error
+    assert "'thumbnail' holds" in read("in.parquet", as_parquet(columns), "{thumbnail}")[0].error
     assert read("in.jsonl", '{"prompt": "a", "score": NaN}')[0].metadata == {"score": None}
 
 

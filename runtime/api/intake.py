@@ -8,6 +8,7 @@ from typing import Any
 
 from runtime.api.request import PromptTokens, Request, hash64
 from runtime.api.text.chat import ChatTemplate
+from runtime.api.text.media import refuse_media
 from runtime.api.text.structured.compiler import Compiler
 from runtime.api.text.structured.specs import spec_for
 from runtime.api.text.tokenizer import Tokenizer
@@ -161,6 +162,7 @@ class InputProcessor:
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         if not isinstance(prompt, Mapping):
             raise ValueError(f"a prompt must be text, token ids or a mapping, not {shown(prompt)}")
+        refuse_media(prompt, "the prompt")
         for name in prompt.keys() - {*PROMPT_FIELDS, "reasoning_effort"}:
             raise ValueError(f"a prompt has no field {shown(name)}")
         given = [name for name in PROMPT_KINDS if prompt.get(name) is not None]

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from runtime.api.text.json_values import Json
+from runtime.api.text.media import MEDIA_IN_A_MESSAGE, refuse_media
 from runtime.checks import shown
 
 _ROLES = {
@@ -78,6 +79,7 @@ def messages_of(turns: Any) -> Any:
     messages: list[Json] = []
     unanswered: list[Json] = []
     for number, turn in enumerate(turns):
+        refuse_media(turn, f"messages[{number}]", MEDIA_IN_A_MESSAGE)
         if "from" in turn and "content" not in turn:
             turn = {"role": _ROLES.get(str(turn["from"]), turn["from"]), "content": turn.get("value")}
         if turn.get("role") == "function_call":

@@ -21,6 +21,7 @@ from runtime.api.jobs.settings import (
 )
 from runtime.api.server.openai.calls import Call, parse_call
 from runtime.api.text.json_values import TOO_DEEP, Json, nests_too_deeply
+from runtime.api.text.media import MEDIA_FIELDS, refuse_media
 from runtime.checks import shown
 from runtime.model.sampling.params import PROMPT_FIELDS, PROMPT_KINDS, TOOL_FIELDS
 
@@ -79,7 +80,7 @@ def parse_record(
     try:
         data = _typed(record.fields, rules, columns) if record.has_only_text else record.fields
         row.openai_format = "custom_id" in data and ("body" in data or "url" in data) and columns.template is None
-        settings = _split_fields(row, data, rules, columns)
+        settings = _without_media(_split_fields(row, data, rules, columns))
         if row.openai_format:
             _read_call(row, data, settings, rules)
         else:
@@ -165,6 +166,13 @@ def _split_fields(row: Row, data: Json, rules: Rules, columns: Columns) -> Json:
     row.digest = hashlib.blake2b(content, digest_size=8).hexdigest()
     row.size = len(content)
     return settings
+
+
+def _without_media(settings: Json) -> Json:
+    """The settings less any empty fields for media. One that is not empty is an error."""
+    advice = "; if it is data, nest it in another field, or in a job name it in --metadata-columns"
+    refuse_media(settings, "the row", advice=advice)
+    return {name: value for name, value in settings.items() if name not in MEDIA_FIELDS}
 
 
 def _set_values(settings: Json) -> Json:

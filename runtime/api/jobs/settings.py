@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from runtime.api.jobs.columns import Columns
 from runtime.api.server.openai.calls import STRUCTURE_NAMES, structure_of
+from runtime.api.text.media import MEDIA_FIELDS
 from runtime.checks import shown
 from runtime.model.sampling.params import PROMPT_FIELDS, PROMPT_KINDS, SamplingParams
 
@@ -18,12 +19,12 @@ _UNSUPPORTED: dict[str, Any] = {
     "best_of": 1, "use_beam_search": False, "num_beams": 1, "num_return_sequences": 1, "truncate_prompt_tokens": None,
     "min_new_tokens": 0, "typical_p": 1, "length_penalty": 1, "no_repeat_ngram_size": 0, "repeat_penalty": 1,
     "stop_sequences": [], "stop_strings": [], "sampling_params": {}, "extra_body": {}, "lora_request": None,
-    "lora_path": None, "multi_modal_data": {}, "prompt_embeds": None,
+    "lora_path": None, "prompt_embeds": None,
 }  # fmt: skip
 TEMPLATE_VARIABLES = ("enable_thinking",)
 REQUEST_FIELDS = (*PROMPT_FIELDS, *SAMPLING_FIELDS)
 OWN_SETTINGS = (*REQUEST_FIELDS, *SYSTEM_FIELDS, *TEMPLATE_VARIABLES)
-SETTINGS = (*OWN_SETTINGS, *_MAX_TOKENS, *STRUCTURE_NAMES, "do_sample", *_UNSUPPORTED)
+SETTINGS = (*OWN_SETTINGS, *_MAX_TOKENS, *STRUCTURE_NAMES, "do_sample", *_UNSUPPORTED, *MEDIA_FIELDS)
 # vLLM's constraints have names of this form, so an unknown one is refused.
 _ANY_GUIDED = "guided_*"
 

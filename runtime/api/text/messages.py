@@ -10,6 +10,7 @@ import re
 from typing import Any
 
 from runtime.api.text.json_values import Json, check_nesting
+from runtime.api.text.media import MEDIA_IN_A_MESSAGE, is_media_part, refuse_media
 from runtime.api.text.tokenizer import check_unicode
 from runtime.api.text.tools.toolset import MAX_TOOLS, function_of
 from runtime.checks import check_list, shown
@@ -80,8 +81,7 @@ def _message(message: Any, where: str, named_roles: set[str]) -> Message:
         role = _NEARER_ROLES.get(role, role)
     if role not in ROLES and role not in named_roles:
         raise ValueError(f"{where} has the role {shown(role)}; it must be one of {', '.join(ROLES)}")
-    if message.get("audio") is not None:
-        raise ValueError(f"{where} has audio, and only text is taken")
+    refuse_media(message, where, MEDIA_IN_A_MESSAGE)
 
     others = {name: value for name, value in message.items() if name not in ("tool_calls", "function_call")}
     content = _content(message.get("content"), role, where)
@@ -96,6 +96,8 @@ def _message(message: Any, where: str, named_roles: set[str]) -> Message:
 def _content(content: Any, role: str, where: str) -> list[Part]:
     if content is None and role != "user":
         content = ""
+    if any(map(is_media_part, content if isinstance(content, list) else [content])):
+        raise ValueError(f"{where} has a content part that is not text: an image, audio or video")
     if role == "tool" and not (isinstance(content, str) or _are_parts(content)):
         content = _as_json(content, where)
     if isinstance(content, str):
@@ -139,6 +141,8 @@ def _part(given: Any, where: str) -> Part:
             kind, text = "thinking", text_of([_part(chunk, where) for chunk in chunks])
         case _:
             raise ValueError(f"{where} has a content part that is not text: {shown(given)}")
+    if isinstance(given, dict):
+        refuse_media(given, f"a content part of {where}", MEDIA_IN_A_MESSAGE)
     check_unicode(text)
     return part(text, kind)
 

@@ -5,6 +5,7 @@ import secrets
 from dataclasses import dataclass, fields
 from typing import Any
 
+from runtime.api.text.media import refuse_media
 from runtime.checks import check_flag, check_integer, shown
 from runtime.model.sampling.params import CHAT_FIELDS, MAX_LOGPROBS, SamplingParams
 
@@ -104,6 +105,7 @@ def fields_of(body: Any) -> Body:
 
 
 def refuse_the_rest(unread: Body) -> None:
+    refuse_media(unread, "the call")
     for name in unread.keys() - _LABELS:
         value = unread[name]
         is_empty = value in _EMPTY and name != "web_search_options"  # {} asks for a search with default options.
