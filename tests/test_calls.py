@@ -231,6 +231,8 @@ def test_a_stop_string_is_found_only_in_the_text():
 
 
 MARKERS = "<think>", "</think>", HERMES, "</tool_call>", GRANITE, "<|python_tag|>", "[TOOL_CALLS]", MISTRAL, OLMO
+MARKERS += "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<|tool_call>", "<tool_call|>", '<|"|>'
+MARKERS += "<|start|>", "<|end|>", "<|channel|>", "<|constrain|>", "<|message|>"
 TRIP = {
     "type": "object",
     "properties": {

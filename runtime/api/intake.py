@@ -61,6 +61,10 @@ def _apply_template(template: ChatTemplate, prompt: Mapping[str, Any], constrain
     model_reasons = tokenised.form.reasoning is not None
     if not variables and (model_reasons or effort != "none"):
         raise ValueError(f"reasoning_effort {effort!r} cannot be honoured: the chat template has no such setting")
+    if tokenised.form.channels and effort == "none":
+        raise ValueError(
+            "reasoning_effort 'none' cannot be honoured: this model always reasons, and 'low' is the least"
+        )
     return tokenised
 
 
@@ -76,7 +80,8 @@ class InputProcessor:
         # In OpenAI's format, a chat has no default limit on its tokens.
         self.openai_chat_params = replace(self.default_params, max_tokens=config.sampling_defaults.get("max_tokens"))
         tokenizer_eos = [tokenizer.eos_token_id] if tokenizer and tokenizer.eos_token_id is not None else []
-        self.eos_tokens = sorted({*config.eos_token_ids, *tokenizer_eos})
+        turn_ends = self.chat_template.end_tokens if self.chat_template else []
+        self.eos_tokens = sorted({*config.eos_token_ids, *tokenizer_eos, *turn_ends})
         self.capacity = 0  # the engine's KV capacity in tokens, once it has started
         self._numbers = itertools.count()
         self._seed_numbers = itertools.count()

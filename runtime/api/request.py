@@ -86,7 +86,7 @@ class _TextFactory:
             return f"{hash64(noise_seed, self._prompt.text, number):016x}"[:9]
 
         form = self._prompt.form
-        if not (form.reasoning or form.may_call):
+        if not (form.reasoning or form.may_call or form.lead):
             return None
         stops = StopFilter(self._answer_stops, self._keeps_stop) if self._answer_stops else None
         return ReplyParser(form, self._hidden, call_id, stops, self._are_calls)

@@ -46,6 +46,11 @@ class ChatTemplate:
         self._masks = {opener: chr(_FIRST_MASK + rank) for rank, opener in enumerate(openers)}
         self._unmasking = str.maketrans({mask: opener for opener, mask in self._masks.items()})
         self._conventions = ReplyConventions(tokenizer, self.source)
+        own_syntax, vocabulary = self._conventions.syntax, tokenizer.hf.get_added_vocab()
+        self._lead = own_syntax.lead if own_syntax else ""
+        self.end_tokens = [
+            vocabulary[each] for each in (own_syntax.end_tokens if own_syntax else ()) if each in vocabulary
+        ]
         self._workarounds = cache(lambda has_tools: TemplateWorkarounds(self._through_template, has_tools))
 
     def apply(self, prompt: Mapping[str, Any], constrained: bool = False) -> PromptTokens:
@@ -64,15 +69,18 @@ class ChatTemplate:
         form = ReplyForm(
             toolset=toolset,
             syntax=syntax or asked_for_hermes(self._conventions.syntax),
-            whole_text=not _separates_reasoning(prompt, toolset, constrained),
+            whole_text=not _separates_reasoning(prompt, toolset, constrained or self._conventions.divides_by_default),
             constrained=constrained,
             added_tokens=self._conventions.added_tokens,
+            lead="" if continuing else self._lead,
         )
         if self._conventions.error and not form.whole_text:
             raise ValueError(self._conventions.error)
         reasoning = self._conventions.reasoning_after(text, text_of(messages[-1]["content"]) if continuing else None)
         if self._conventions.markers:
             form = form._replace(reasoning=reasoning, markers=self._conventions.markers)
+        if form.channels and form.may_call and syntax is None:
+            raise ValueError("this model calls tools only if its chat template shows them, and this one does not")
         has_preamble = self._finds_preambles and (toolset or messages[0]["role"] != "user")
         return PromptTokens(text, tokens, not continuing, form, self._preamble(text, messages) if has_preamble else 0)
 
@@ -157,10 +165,10 @@ def _with_masks(conversation: Conversation, mask: Callable[[str], str]) -> Conve
     return Conversation(messages, within(conversation.tools), variables)
 
 
-def _separates_reasoning(prompt: Mapping[str, Any], toolset: Toolset | None, constrained: bool) -> bool:
+def _separates_reasoning(prompt: Mapping[str, Any], toolset: Toolset | None, by_default: bool) -> bool:
     may_call = bool(toolset and toolset.functions)
     if prompt.get("separate_reasoning") is None:
-        return constrained or may_call
+        return by_default or may_call
     if not check_flag("separate_reasoning", prompt["separate_reasoning"]) and may_call:
         raise ValueError("a reply that may call tools is always divided, so separate_reasoning cannot be false")
     return prompt["separate_reasoning"]

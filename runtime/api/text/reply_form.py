@@ -19,7 +19,23 @@ class Markers(NamedTuple):
     closing: str
 
 
-_USUAL_MARKERS = Markers("<think>", "</think>"), Markers("[THINK]", "[/THINK]")
+class Channels(NamedTuple):
+    """The markers of a reply that is a series of messages. Each has a header, which names its channel or a function."""
+
+    reasoning: str
+    preamble: str  # This channel has what the model tells the user before a call.
+    answer: str
+    body: str  # This ends a header.
+    end: str
+    start: str  # This begins each message but the first, which the prompt has begun.
+
+
+_HARMONY = Channels(
+    "<|channel|>analysis", "<|channel|>commentary", "<|channel|>final", "<|message|>", "<|end|>", "<|start|>assistant"
+)
+_GEMMA = Markers("<|channel>thought", "<channel|>")
+_THINK = Markers("<think>", "</think>")
+_USUAL_MARKERS = _GEMMA, _THINK, Markers("[THINK]", "[/THINK]")
 
 
 class Reasoning(Enum):
@@ -33,12 +49,18 @@ class ReplyForm(NamedTuple):
     """What one reply may hold. Any reasoning comes first, and then come text and tool calls."""
 
     reasoning: Reasoning | None = None
-    markers: Markers = _USUAL_MARKERS[0]
+    markers: Markers | Channels = _THINK
     toolset: Toolset | None = None
     syntax: Syntax = HERMES
     whole_text: bool = True  # Whether the returned text keeps the reasoning.
     constrained: bool = False  # Whether the request has structured outputs.
     added_tokens: frozenset[str] = frozenset()  # The tokenizer's added tokens, each written in one step.
+    lead: str = ""  # The white space with which the model begins its reply. It is no part of the answer.
+
+    @property
+    def channels(self) -> Channels | None:
+        """The reply's channels, unless it has none or only continues the answer."""
+        return self.markers if self.reasoning and isinstance(self.markers, Channels) else None
 
     @property
     def may_call(self) -> bool:
@@ -80,8 +102,9 @@ class ReplyConventions:
 
     def __init__(self, tokenizer: Tokenizer, chat_template: str) -> None:
         self.error: str | None = None  # Why a reply cannot be divided into reasoning, text and calls.
+        has_channels = _HARMONY.answer + _HARMONY.body in chat_template
         try:
-            fields = _shipped_fields(tokenizer)
+            fields = {} if has_channels else _shipped_fields(tokenizer)  # No grammar could follow such fields.
         except (ValueError, TypeError) as error:
             fields = {}
             self.error = f"mend or remove the response_template in tokenizer_config.json: {first_line(error)}"
@@ -94,12 +117,17 @@ class ReplyConventions:
         self.added_tokens = frozenset(tokenizer.hf.get_added_vocab())
         known = " ".join([chat_template, json.dumps(reasoning), *self.added_tokens])
         usual = (markers for markers in _USUAL_MARKERS if any(marker in known for marker in markers))
-        self.markers = shipped if all(shipped) else next(usual, None)
+        markers = shipped if all(shipped) else next(usual, None)
+        self.markers: Markers | Channels | None = _HARMONY if has_channels else markers
+        # These markers have words between their special tokens, which would run into an undivided text.
+        self.divides_by_default = self.markers in (_HARMONY, _GEMMA)
 
     def reasoning_after(self, prompt: str, begun_reply: str | None) -> Reasoning | None:
         """The state of reasoning after a rendered prompt. `begun_reply` is any message that the model continues."""
         if self.markers is None:
             return None
+        if isinstance(self.markers, Channels):
+            return Reasoning.MAY_BEGIN if begun_reply is None else None
         opening, closing = self.markers
         if prompt.rstrip().endswith(closing):
             return None

@@ -8,12 +8,16 @@ import regex
 
 from runtime.api.text.cursor import SPACE, Cursor, Parsing
 from runtime.api.text.json_values import Json
-from runtime.api.text.reply_form import Reasoning, ReplyForm
+from runtime.api.text.reply_form import Channels, Markers, Reasoning, ReplyForm
 from runtime.api.text.stops import StopFilter
 from runtime.api.text.tools.parser import ToolCallParser
 
 _NOTHING = regex.compile("(?!)")
 _LINE_BREAKS = regex.compile(r"\n*")
+
+
+def _exactly(text: str) -> regex.Pattern:
+    return regex.compile(re.escape(text))
 
 
 class Parts(NamedTuple):
@@ -48,6 +52,11 @@ class _Prose:
         self._after_marker, self._begun = True, False
         if not self.pieces:
             self._spaces = ""
+
+    def end_paragraph(self) -> None:
+        """Puts a blank line between the words so far and any that follow."""
+        self.interrupt()
+        self._spaces = "\n\n" if self.pieces else ""
 
     def finish(self) -> None:
         self._show(self._stops.flush() if self._stops else "")
@@ -100,23 +109,63 @@ class ReplyParser:
         )
 
     def _read_reply(self) -> Parsing[None]:
+        channels = self._form.channels
+        yield from self._read_messages(channels) if channels else self._read_reasoning_and_calls()
+        yield from self._read_up_to(_NOTHING, self._text)
+        self._text.finish()
+
+    def _read_messages(self, channels: Channels) -> Parsing[None]:
+        """Reads each message by its header. What is left at the cursor afterwards is text."""
         cursor, form = self._cursor, self._form
-        is_reasoning = form.reasoning is Reasoning.UNDER_WAY
-        if form.reasoning is Reasoning.MAY_BEGIN:
-            is_reasoning = bool((yield from cursor.take(regex.compile(SPACE + re.escape(form.markers.opening)))))
-        if is_reasoning:
-            self._text.interrupt()
-            yield from self._read_reasoning()
+        while True:
+            yield from cursor.take(_exactly(channels.start))
+            start = cursor.position
+            body = yield from cursor.find(_exactly(channels.body))
+            if body is None:  # The reply was cut off within a header, or else the model wrote none.
+                cursor.position = cursor.position if cursor.finish_reason == "length" else start
+                return
+            header = cursor.text[start : body.start()].strip()
+            precedes_the_last = header in (channels.reasoning, channels.preamble)
+            if precedes_the_last or header.startswith(channels.answer):
+                cursor.position = body.end()
+            else:
+                cursor.position = start
+                yield from self._read_addressed_message()
+            if not precedes_the_last and (form.constrained or form.constrains_calls):
+                return  # A grammar allows no further message, so any that seems to follow is within a string.
+            prose = self._reasoning if header == channels.reasoning else self._text
+            if not (end := (yield from self._read_up_to(_exactly(channels.end), prose))):
+                return
+            cursor.position = end.end()
+            prose.end_paragraph()
+
+    def _read_addressed_message(self) -> Parsing[None]:
+        """Moves past a message that calls one of the functions. Any other stays at the cursor."""
+        start = self._cursor.position
+        if self._call_parser and (functions := (yield from self._call_parser.read())):
+            self._add_calls(functions)
+        else:
+            self._cursor.position = start
+
+    def _read_reasoning_and_calls(self) -> Parsing[None]:
+        cursor, form = self._cursor, self._form
+        is_reasoning = False
+        if form.reasoning and isinstance(form.markers, Markers):
+            opening = regex.compile(SPACE + re.escape(form.markers.opening))
+            is_reasoning = form.reasoning is Reasoning.UNDER_WAY or bool((yield from cursor.take(opening)))
+            if is_reasoning:
+                self._text.interrupt()
+                yield from self._read_reasoning(form.markers.closing)
+        if not (is_reasoning or form.constrained):
+            yield from cursor.take(_exactly(form.lead))
         if self._call_parser and self._are_calls:
             yield from self._read_calls_in_place_of_an_answer(self._call_parser, self._are_calls, is_reasoning)
         elif self._call_parser:
             yield from self._read_text_and_calls(self._call_parser)
-        yield from self._read_up_to(_NOTHING, self._text)
-        self._text.finish()
 
-    def _read_reasoning(self) -> Parsing[None]:
+    def _read_reasoning(self, closing: str) -> Parsing[None]:
         """Reads to the end of the reasoning. Calls within it count only if the model stops after them."""
-        cursor, closing = self._cursor, self._form.markers.closing
+        cursor = self._cursor
         calls = None if self._form.constrains_calls else self._call_parser  # No grammar covers calls in reasoning.
         watched = regex.compile(re.escape(closing) + (f"|{calls.opening.pattern}" if calls else ""), regex.DOTALL)
         while found := (yield from self._read_up_to(watched, self._reasoning)):

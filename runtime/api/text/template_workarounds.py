@@ -1,7 +1,8 @@
 """Rewrites a conversation for a chat template that would refuse it, or leave some of it out.
 
 Each workaround comes with a sample conversation. A template needs the workaround if it loses a part of that sample, and
-loses none once the workaround has rewritten the sample. So whatever a template can take reaches it unchanged.
+loses none once the workaround has rewritten the sample. A turn that is shown out of order counts as lost.
+So whatever a template can take reaches it unchanged.
 """
 
 import itertools
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from runtime.api.text.json_values import Json
-from runtime.api.text.messages import REASONING_FIELDS, Message, merged, part, text_message, text_of
+from runtime.api.text.messages import REASONING_FIELDS, Message, joined, merged, part, text_message, text_of
 from runtime.api.text.tools.as_text import with_results_as_text
 
 _FILLER = "..."  # The text of a turn that a template demands and the conversation lacks.
@@ -48,18 +49,34 @@ def _with_whole_definitions(chat: Conversation) -> Conversation:
     return chat._replace(tools=tools)
 
 
+def _with_each_schema(chat: Conversation, rewrite: Callable[[Json], Json]) -> Conversation:
+    def rewritten(value: Any) -> Any:
+        return rewrite({key: rewritten(member) for key, member in value.items()}) if isinstance(value, dict) else value
+
+    return chat._replace(tools=chat.tools and list(map(rewritten, chat.tools)))
+
+
 def _with_no_list_of_types(chat: Conversation) -> Conversation:
     """Hermes 3's template recurses for ever on a type that is a list with "null". `anyOf` says the same."""
 
-    def rewritten(value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        schema = {key: rewritten(member) for key, member in value.items()}
+    def as_a_union(schema: Json) -> Json:
         if isinstance(schema.get("type"), list) and "null" in schema["type"] and "anyOf" not in schema:
             schema["anyOf"] = [{"type": name} for name in schema.pop("type")]
         return schema
 
-    return chat._replace(tools=chat.tools and list(map(rewritten, chat.tools)))
+    return _with_each_schema(chat, as_a_union)
+
+
+def _with_defaults_as_text(chat: Conversation) -> Conversation:
+    """gpt-oss's template joins the default of an `enum` or a `oneOf` to a text, and so takes only a string there."""
+
+    def with_text(schema: Json) -> Json:
+        is_a_choice = isinstance(schema.get("enum") or schema.get("oneOf"), list)
+        if is_a_choice and not isinstance(schema.get("default", ""), str):
+            schema["default"] = json.dumps(schema["default"], ensure_ascii=False)
+        return schema
+
+    return _with_each_schema(chat, with_text)
 
 
 def _with_tools_in_the_system_message(chat: Conversation) -> Conversation:
@@ -94,6 +111,14 @@ def _with_no_system_message(chat: Conversation) -> Conversation:
 def _with_no_system_message_unless_a_user_is_last(chat: Conversation) -> Conversation:
     """Mistral NeMo's template shows the system message only within a user's message that comes last."""
     return chat if chat.messages[-1]["role"] == "user" else _with_no_system_message(chat)
+
+
+def _with_no_developer(chat: Conversation) -> Conversation:
+    """gpt-oss's template names the developer, but shows only one message from the developer or the system."""
+    if not any(each["role"] == "developer" for each in chat.messages):
+        return chat
+    messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in chat.messages]
+    return _with_one_system_message(chat._replace(messages=messages))
 
 
 def _with_a_user_first(chat: Conversation) -> Conversation:
@@ -140,6 +165,24 @@ def _with_alternating_turns(chat: Conversation) -> Conversation:
 
 def _with_results_as_text(chat: Conversation) -> Conversation:
     return chat._replace(messages=with_results_as_text(chat.messages))
+
+
+def _with_stray_results_as_text(chat: Conversation) -> Conversation:
+    """Rewrites the results only if one follows no call. Some templates take a result's name from its call."""
+    pairs = itertools.pairwise([text_message("user", ""), *chat.messages])
+    before_results = (before for before, message in pairs if message["role"] == "tool")
+    has_stray = any(before["role"] != "tool" and "tool_calls" not in before for before in before_results)
+    return _with_results_as_text(chat) if has_stray else chat
+
+
+def _with_text_beside_calls_as_reasoning(chat: Conversation) -> Conversation:
+    """gpt-oss's template refuses such text beside reasoning. Gemma 4's puts it after the results, and ends the turn."""
+
+    def rewritten(message: Message) -> Message:
+        reasoning, text = (text_of(message["content"], kind) for kind in ("thinking", "text"))
+        return message | {"content": joined([part(reasoning, "thinking")], [part(text, "thinking")])}
+
+    return chat._replace(messages=[rewritten(each) if "tool_calls" in each else each for each in chat.messages])
 
 
 def _with_numbered_ids(chat: Conversation) -> Conversation:
@@ -209,21 +252,26 @@ _LATER_SYSTEM = text_message("system", "probe2")
 _USER = text_message("user", "probe3")
 _LATER_USER = text_message("user", "probe4")
 _REPLY = text_message("assistant", "probe5")
+_DEVELOPER = text_message("developer", "probe2")
 _ID, _OTHER_ID = "abcdefghi", "jklmnopqr"
+_CALL = text_message("assistant", "") | {"tool_calls": [_call("f", _ID)]}
+_REASONED = [part("probe9", "thinking"), part("probe5")]
+_RESULT = text_message("tool", "probe8") | {"tool_call_id": _ID, "name": "f"}
 # Workarounds are applied in this order. For requests with tools, a sample that has no tools is given one.
 _WORKAROUNDS: list[tuple[Workaround, Conversation]] = [
     (_with_a_list_of_tools, Conversation([_USER])),
     (_with_whole_definitions, Conversation([_USER], [{"type": "function", "function": {"name": "probe6"}}])),
     (_with_no_list_of_types, Conversation([_USER], _tools({"key": {"type": ["string", "null"], "description": ""}}))),
+    (_with_defaults_as_text, Conversation([_USER], _tools({"key": {"type": "integer", "enum": [1], "default": 1}}))),
     (_with_tools_in_the_system_message, Conversation([_USER], _tools({}))),
+    (_with_no_developer, Conversation([_SYSTEM, _DEVELOPER, _USER])),
     (_with_no_system_message, Conversation([_SYSTEM, _USER])),
     (_with_leading_systems_merged, Conversation([_SYSTEM, _LATER_SYSTEM, _USER])),
     (_with_one_system_message, Conversation([_SYSTEM, _USER, _REPLY, _LATER_SYSTEM, _LATER_USER])),
     (_with_no_system_message_unless_a_user_is_last, Conversation([_SYSTEM, _USER, _REPLY])),
-    (
-        _with_results_as_text,
-        Conversation([_USER, _REPLY, text_message("tool", "probe8") | {"tool_call_id": _ID, "name": "f"}]),
-    ),
+    (_with_results_as_text, Conversation([_USER, _CALL, _RESULT])),
+    (_with_stray_results_as_text, Conversation([_USER, _REPLY, _RESULT])),
+    (_with_text_beside_calls_as_reasoning, Conversation([_USER, _CALL | {"content": _REASONED}, _RESULT])),
     (_with_numbered_ids_unless_all_fit, Conversation([_USER, *_calls_and_results("call_0")])),
     (_with_numbered_ids, Conversation([_USER, *_calls_and_results(None)])),
     (_with_one_call_a_turn, Conversation([_USER, *_calls_and_results(_ID, _OTHER_ID)])),
@@ -247,7 +295,7 @@ class TemplateWorkarounds:
                 self._needed.append(workaround)
         self.shows_tools = has_tools and self._shows(Conversation([_USER]))
         self.shows_calls = self._shows(Conversation([_USER, _calls_and_results(_ID)[0]]))
-        reasoned = Conversation([_USER, {"role": "assistant", "content": [part("probe9", "thinking"), part("probe5")]}])
+        reasoned = Conversation([_USER, {"role": "assistant", "content": _REASONED}])
         if not self._shows(reasoned):
             self._takes_parts = True
             self._takes_parts = self._shows(reasoned) and not _PRINTED_PART.search(self._rendered(reasoned))
@@ -267,7 +315,10 @@ class TemplateWorkarounds:
 
     def _shows(self, sample: Conversation, *more: Workaround) -> bool:
         wanted = _PROBE.findall(str([sample, self._tools]))
-        return set(_PROBE.findall(self._rendered(sample, *more))).issuperset(wanted)
+        shown = _PROBE.findall(self._rendered(sample, *more))
+        turns = (message for message in sample.messages if message["role"] in ("user", "assistant", "tool"))
+        words = _PROBE.findall(" ".join(text_of(message["content"]) for message in turns))
+        return set(shown).issuperset(wanted) and words == sorted(words, key=shown.index)
 
     def _for_the_template(self, message: Message) -> Message:
         content = message["content"]

@@ -3,18 +3,23 @@
 import json
 import re
 from collections.abc import Collection
-from functools import cache
+from functools import cache, partial
 
 from runtime.api.text.cursor import SPACE
-from runtime.api.text.json_values import Json, listed_values
+from runtime.api.text.structured.arguments import KeyedGrammar
 from runtime.api.text.structured.writer import ANY_TEXT, GrammarWriter, pattern, quoted
 from runtime.api.text.tools import syntaxes
-from runtime.api.text.tools.parameters import Parameter, listed_parameters, schema_of, typed_values_of, types_of
-from runtime.api.text.tools.syntaxes import NAME, XML, CallFormat, KeyedArguments, Syntax, any_spacing, pieces_of
+from runtime.api.text.tools.parameters import listed_parameters, schema_of
+from runtime.api.text.tools.syntaxes import NAME, CallFormat, KeyedArguments, Syntax, any_spacing, pieces_of
 from runtime.api.text.tools.toolset import Toolset
 from runtime.model.sampling.params import check_constraint_text
 
 _CALL_ID = "/[A-Za-z0-9]{9}/"
+
+
+def fixed_text(writer: GrammarWriter, text: str) -> str:
+    """Lark for a text of the table, with a lexeme for each piece, so that texts and JSON can share a beginning."""
+    return " ".join(_CALL_ID if piece == syntaxes.CALL_ID else writer.literal(piece) for piece in pieces_of(text))
 
 
 def text_without_calls(writer: GrammarWriter, syntax: Syntax, added_tokens: Collection[str]) -> str:
@@ -44,6 +49,7 @@ class CallGrammar:
         check_constraint_text("tools", json.dumps(list(toolset.functions.values()), ensure_ascii=False))
         self._writer, self._syntax, self._toolset = writer, syntax, toolset
         self._formats = [each for each in syntax.formats if not each.parse_only]
+        self._text = partial(fixed_text, writer)
         self._arguments = cache(self._arguments_of)
 
     def calls(self) -> str:
@@ -106,52 +112,10 @@ class CallGrammar:
         _, _, middle, end = format.parts()
         return f"{self._text(middle)} {self._arguments(name, format.keyed)} {self._text(end)}"
 
-    def _text(self, text: str) -> str:
-        """A fixed text, with a lexeme for each piece, so that formats and a JSON answer can share a beginning."""
-        return " ".join(
-            _CALL_ID if piece == syntaxes.CALL_ID else self._writer.literal(piece) for piece in pieces_of(text)
-        )
-
     def _arguments_of(self, name: str, keyed: KeyedArguments | None) -> str:
         writer, function = self._writer, self._toolset.functions[name]
         if keyed is None:
             return writer.inner({"json_schema": schema_of(function)})
         listed = listed_parameters(function)
         assert listed is not None  # Otherwise `Syntax.constrainable` would have left out the format.
-        parameters = Parameter.of_function(function)
-        separator = self._text(keyed.separator)
-        # From the last key back: `first` is the arguments from here on if none came before, and `later` if one did.
-        first = later = '""'
-        if listed.others is not None:
-            key = pattern(keyed.key) + "".join(f" & ~{quoted(key)}" for key in listed.schemas)
-            other = self._argument(keyed, f"({key})", listed.others, parameters.member(None))
-            later = writer.rule(f"({separator} {other})*")
-            first = writer.rule(f"({other} {later})?")
-        for key, schema in reversed(listed.schemas.items()):
-            argument = self._argument(keyed, quoted(key), schema, parameters.member(key))
-            is_optional = key not in listed.required
-            first = writer.rule(f"{argument} {later}" + (f" | {first}" if is_optional else ""))
-            later = writer.rule(f"{separator} {argument} {later}" + (f" | {later}" if is_optional else ""))
-        return first
-
-    def _argument(self, keyed: KeyedArguments, key: str, schema: Json, parameter: Parameter) -> str:
-        writer = self._writer
-        named = writer.lexeme(f"{quoted(keyed.before_key)} {key} {quoted(keyed.after_key)}")
-        if keyed is XML and parameter.is_bare_string:
-            return writer.rule(f'{named} {self._bare_string(parameter)} "\\n"')
-        return writer.rule(f"{named} {writer.inner({'json_schema': schema})} {self._text(keyed.after_value)}")
-
-    def _bare_string(self, parameter: Parameter) -> str:
-        """A value in XML, up to and with the first closing tag."""
-        spellings = []
-        for choice in parameter.choices:
-            if listed_values(choice) is not None:
-                spellings += [quoted(XML.spelled(member)) for member in typed_values_of(choice)]
-                continue
-            if "null" in types_of(choice):
-                spellings.append('"null"')
-            if "string" in types_of(choice):
-                least = choice.get("minLength", 0)
-                more = choice["maxLength"] - least if "maxLength" in choice else ""
-                spellings.append(rf"/[^\n]{{{least}}}(?s:.{{0,{more}}})/")
-        return self._writer.lazy(f"({' | '.join(spellings)}) {pattern(parameter.xml_closing)}")
+        return KeyedGrammar(writer, keyed, function).members(listed)

@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import Any
 
 from runtime.api.text.cursor import SPACE
-from runtime.api.text.reply_form import Reasoning, ReplyForm
-from runtime.api.text.structured.calls import CallGrammar, text_without_calls
+from runtime.api.text.reply_form import Channels, Reasoning, ReplyForm
+from runtime.api.text.structured.calls import CallGrammar, fixed_text, text_without_calls
 from runtime.api.text.structured.depth import check_parts, on_a_deep_stack, parts_in
 from runtime.api.text.structured.gbnf.parser import is_gbnf, parse_gbnf
 from runtime.api.text.structured.gbnf.writer import lark_of
@@ -39,7 +39,7 @@ def answer_grammar(wanted: StructuredOutputsParams) -> dict[str, Any]:
 
 def _after_any_reasoning(writer: GrammarWriter, form: ReplyForm, reply: str, is_free_text: bool) -> str:
     """Lark for any reasoning and then `reply`. Before free text, white space may precede the opening marker."""
-    if form.reasoning is None:
+    if form.reasoning is None or isinstance(form.markers, Channels):
         return reply
     opening, closing = form.markers
     rest = writer.up_to(closing) + ("" if is_free_text else r" /\n{1,2}/?") + f" {reply}"
@@ -47,7 +47,30 @@ def _after_any_reasoning(writer: GrammarWriter, form: ReplyForm, reply: str, is_
         rest = f"({rest} | {ANY_TEXT})"
     if form.reasoning is Reasoning.UNDER_WAY:
         return rest
-    return f"{writer.up_to(opening, pattern(SPACE)) if is_free_text else writer.literal(opening)} {rest} | {reply}"
+    if is_free_text:
+        return f"{writer.up_to(opening, pattern(SPACE))} {rest} | {reply}"
+    lead = f"{quoted(form.lead)}?" if form.lead else ""
+    return f"{lead} {writer.literal(opening)} {rest} | {reply}"
+
+
+def _messages(writer: GrammarWriter, form: ReplyForm, channels: Channels, answer: str | None) -> str:
+    """Lark for a reply in channels: any reasoning, any preamble, and then an answer or one call."""
+
+    def header(channel: str) -> str:
+        return f"{fixed_text(writer, channel)} {writer.literal(channels.body)}"
+
+    def optional_message(channel: str) -> str:
+        return f"({header(channel)} {writer.up_to(channels.end)} {writer.literal(channels.start)})?"
+
+    reasoning = optional_message(channels.reasoning)
+    final = f"{header(channels.answer)} {answer or ANY_TEXT}"
+    if not (form.toolset and form.may_call):
+        return f"{reasoning} {final}"
+    call = CallGrammar(writer, form.syntax, form.toolset._replace(parallel=False)).calls()
+    if form.toolset.required:
+        return f"{reasoning} {call}"
+    preamble = "" if answer else optional_message(channels.preamble)
+    return f"{reasoning} {preamble} ({call} | {final})"
 
 
 def grammar_for(
@@ -57,6 +80,11 @@ def grammar_for(
     writer = GrammarWriter(special_tokens)
     toolset = form.toolset
     answer = writer.inner(answer_grammar(wanted)) if wanted else None
+    bans_calls = bool(toolset and not form.may_call and form.syntax.formats)
+    if not (answer or form.constrains_calls or bans_calls):
+        return None
+    if form.channels:
+        return writer.whole(_messages(writer, form, form.channels, answer))
     if toolset and form.constrains_calls:
         calls = CallGrammar(writer, form.syntax, toolset)
         if toolset.required:
@@ -65,12 +93,8 @@ def grammar_for(
             reply = f"{calls.calls()} | {answer}"
         else:
             reply = calls.text_and_any_calls()
-    elif answer:
-        reply = answer
-    elif toolset and not form.may_call and form.syntax.formats:
-        reply = text_without_calls(writer, form.syntax, form.added_tokens)
     else:
-        return None
+        reply = answer or text_without_calls(writer, form.syntax, form.added_tokens)
     is_free_text = not (answer or (toolset and toolset.required))
     return writer.whole(_after_any_reasoning(writer, form, writer.rule(reply), is_free_text))
 

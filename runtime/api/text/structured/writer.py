@@ -24,6 +24,11 @@ def pattern(regex: str) -> str:
     return f"/{regex_to_lark(regex)}/"
 
 
+def lacking(text: str, marker: str) -> str:
+    """Lark for a part of a lexeme: what `text` matches, unless that holds the marker."""
+    return f"(({text}) & ~({ANY_TEXT} {quoted(marker)} {ANY_TEXT}))"
+
+
 class GrammarWriter:
     """Collects a grammar's rules. Each method but `whole` returns Lark for use in a rule's body."""
 
@@ -61,7 +66,7 @@ class GrammarWriter:
     def up_to(self, marker: str, text: str = ANY_TEXT) -> str:
         """Text up to and with the first marker. The reply is parsed as text, so a spelled-out special token counts."""
         spelled = self.lazy(f"{text} {quoted(marker)}")
-        special = next((each for each in self._special_ids if each in marker), None)
+        special = min((each for each in self._special_ids if each in marker), key=marker.index, default=None)
         if special is None:
             return spelled
         before, _, after = marker.partition(special)

@@ -159,15 +159,6 @@ class Parameter:
         has_no_rules = all(choice.keys() <= {"type"} for choice in self.choices)
         return has_no_rules or all(_only_lists_values(choice) or choice == {"type": "null"} for choice in self.choices)
 
-    @property
-    def xml_closing(self) -> str:
-        """A pattern for what ends this value in XML under a grammar.
-
-        A string that may not be empty begins with no line break, so asking for one keeps it from ending at once.
-        """
-        has_min_length = any(choice.get("minLength") for choice in self.choices)
-        return r"\n</parameter>" if has_min_length else r"\n?</parameter>"
-
     def from_text(self, text: str) -> Any:
         """The value that a text stands for, in a syntax whose strings need no quotes."""
         if any(text in (listed_values(choice) or ()) for choice in self.choices):
@@ -223,36 +214,35 @@ def _respellings(value: Any) -> list[Any]:
 
 
 class ListedParameters(NamedTuple):
-    """A function's schema as one schema for each key. Each can be compiled by itself."""
+    """An object's schema as one schema for each key."""
 
     schemas: dict[str, Json]
     required: list[str]
     others: Json | None  # The schema of any other key's value, or None if there may be no other key.
 
 
+def listed_by_key(schema: Json) -> ListedParameters | None:
+    """What a schema says of each key, or None if that is malformed or it requires a key that it does not describe."""
+    properties = schema.get("properties", {})
+    required = schema.get("required", [])
+    if not (isinstance(properties, dict) and isinstance(required, list)):
+        return None
+    schemas = {key: each if isinstance(each, dict) else {} for key, each in properties.items() if each is not False}
+    if not all(isinstance(key, str) and key in schemas for key in required):
+        return None
+    others = schema.get("additionalProperties", True)
+    if others is False or len(schemas) < len(properties):
+        return ListedParameters(schemas, required, None)
+    return ListedParameters(schemas, required, others if isinstance(others, dict) else {})
+
+
 def listed_parameters(function: Json) -> ListedParameters | None:
     """The schema split by key, or None if it has a rule about several keys or a `$ref` outside its definitions."""
     root = schema_of(function)
-    shared = {key: root[key] for key in (*_DEFINITIONS, "x-guidance") if key in root}
-    choices = _choices({key: rule for key, rule in root.items() if key not in shared}, root)
+    choices = _choices({key: rule for key, rule in root.items() if key not in (*_DEFINITIONS, "x-guidance")}, root)
     if len(choices) != 1 or choices[0].keys() - {"type", "properties", "required", "additionalProperties"}:
-        return None
-    (schema,) = choices
-    properties = schema.get("properties", {})
-    required = schema.get("required", [])
-    if not (schema["type"] == "object" and isinstance(properties, dict) and isinstance(required, list)):
         return None
     text = json.dumps(root)
     if text.count('"$ref": ') > sum(text.count(f'"$ref": "#/{key}/') for key in _DEFINITIONS):
         return None
-
-    def alone(schema: Any) -> Json:
-        own = schema if isinstance(schema, dict) else {}
-        return {key: rule for key, rule in shared.items() if key == "x-guidance" or "$ref" in json.dumps(own)} | own
-
-    schemas = {key: alone(each) for key, each in properties.items() if each is not False}
-    if not all(isinstance(key, str) and key in schemas for key in required):
-        return None
-    others = schema.get("additionalProperties", True)
-    takes_others = others is not False and len(schemas) == len(properties)
-    return ListedParameters(schemas, required, alone(others) if takes_others else None)
+    return listed_by_key(choices[0]) if choices[0]["type"] == "object" else None

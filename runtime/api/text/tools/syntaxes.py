@@ -17,7 +17,7 @@ from runtime.api.text.tools.parameters import listed_parameters
 Call = tuple[str, Json]  # A function's name, and its arguments.
 
 NAME, ARGUMENTS, CALL_ID = "NAME", "ARGUMENTS", "ID"  # These are the placeholders in `CallFormat.call`.
-_PIECE = re.compile(r'"[^"]*"|\[[A-Z_]+\]|<[^<>]*>|[,:;] |[\s{}\[\]]|<?[^\s"{}\[\]<]+')
+_PIECE = re.compile(r'"[^"]*"|\[[A-Z_]+\]|<[^<>]*>|[,:;] |[\s{}\[\]"]|<?[^\s"{}\[\]<]+')
 
 
 def pieces_of(text: str) -> list[str]:
@@ -38,20 +38,42 @@ class KeyedArguments(NamedTuple):
     after_key: str
     after_value: str
     separator: str
+    quote: str = ""  # The format's own quote for strings, which have no escapes. Nested objects are then keyed too.
+    sorts_keys: bool = False  # Whether the model learnt to write keys in alphabetical order.
+
+    @property
+    def closing(self) -> str:
+        """Any tag that closes a value. A string is bare between tags, so only its schema tells "3" from 3."""
+        return self.after_value.strip()
+
+    @property
+    def padding(self) -> str:
+        """Any line break between a value and its tags."""
+        return "\n" if self.after_value.startswith("\n") else ""
 
     def spelled(self, value: Any) -> str:
-        return value if self is XML and isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        if isinstance(value, str) and (self.closing or self.quote):
+            return self.quote + value + self.quote
+        if isinstance(value, dict) and self.quote:
+            return "{" + self.write(value) + "}"
+        if isinstance(value, list) and self.quote:
+            return "[" + self.separator.join(map(self.spelled, value)) + "]"
+        return json.dumps(value, ensure_ascii=False)
 
     def write(self, arguments: Json) -> str:
+        keys = sorted(arguments, key=str.lower) if self.sorts_keys else arguments
         return self.separator.join(
-            self.before_key + key + self.after_key + self.spelled(value) + self.after_value
-            for key, value in arguments.items()
+            self.before_key + key + self.after_key + self.spelled(arguments[key]) + self.after_value for key in keys
         )
 
 
-# A string is written bare between the tags, so only its parameter's schema tells "3" from 3.
-XML = KeyedArguments("<parameter=", r"[^<>\n]{1,128}", ">\n", "\n</parameter>\n", "")
-KEYWORDS = KeyedArguments("", r"[\w.-]{1,128}", "=", "", ", ")
+_KEY_IN_A_TAG = r"[^<>\n]{1,128}"
+_KEYWORDS = KeyedArguments("", r"[\w.-]{1,128}", "=", "", ", ")
+_QWEN_TAGS = KeyedArguments("<parameter=", _KEY_IN_A_TAG, ">\n", "\n</parameter>\n", "")
+_MINIMAX_TAGS = KeyedArguments('<parameter name="', r'[^"<>\n]{1,128}', '">', "</parameter>\n", "")
+_GLM_TAGS = KeyedArguments("<arg_key>", _KEY_IN_A_TAG, "</arg_key>\n<arg_value>", "</arg_value>\n", "")
+_GLM_4_7_TAGS = KeyedArguments("<arg_key>", _KEY_IN_A_TAG, "</arg_key><arg_value>", "</arg_value>", "")
+_GEMMA_KEYS = KeyedArguments("", r"[\w$@][\w$@ ./-]{0,127}", ":", "", ",", quote='<|"|>', sorts_keys=True)
 
 
 class CallFormat(NamedTuple):
@@ -73,7 +95,12 @@ class CallFormat(NamedTuple):
     @property
     def name(self) -> str:
         """A pattern for the names that can be written."""
-        return KEYWORDS.key if self.keyed is KEYWORDS else r'[^"<>\[\]{}\n]{1,128}'
+        return _KEYWORDS.key if self.keyed is _KEYWORDS else r'[^"<>\[\]{}\n]{1,128}'
+
+    @property
+    def end(self) -> str:
+        """The call's text after its arguments."""
+        return self.call.partition(ARGUMENTS)[2]
 
     def parts(self) -> tuple[str, str, str, str]:
         """The call as four texts: up to the piece with the name, that piece, up to the arguments, and after them."""
@@ -109,6 +136,8 @@ class Syntax(NamedTuple):
     formats: tuple[CallFormat, ...]
     between: str = "\n"  # The text after one format's `after`, and before the next marker.
     response_field: Json | None = None  # In place of formats: a checkpoint's own, which only transformers can parse.
+    lead: str = ""  # The white space with which the model begins a reply.
+    end_tokens: tuple[str, ...] = ()  # These end a turn, even if the checkpoint does not list them.
 
     def constrainable(self, functions: Collection[Json]) -> "Syntax | None":
         """This syntax with only the formats that can constrain every function, or None if the first format cannot."""
@@ -126,7 +155,7 @@ class Syntax(NamedTuple):
         """A text that holds each of the syntax's markers."""
         if self.response_field:
             return json.dumps(self.response_field, ensure_ascii=False).replace("\\", "")
-        return " ".join(each.marker + each.call + each.after for each in self.formats)
+        return " ".join(each.marker + each.write("", {"": ""}) + each.after for each in self.formats)
 
     def tags(self) -> list[str]:
         """The markers that are in brackets, such as `<tool_call>` and `[ARGS]`."""
@@ -144,7 +173,8 @@ _LLAMA_OBJECTS = (
     '{"function": "NAME", "parameters": ARGUMENTS}',
 )
 _HERMES = CallFormat("<tool_call>", "\n", _OBJECT, "\n</tool_call>")
-_XML = CallFormat("<tool_call>", "\n", "<function=NAME>\nARGUMENTS</function>", "\n</tool_call>", keyed=XML)
+_HERMES_BY_MISTAKE = _HERMES._replace(parse_only=True)
+_XML = CallFormat("<tool_call>", "\n", "<function=NAME>\nARGUMENTS</function>", "\n</tool_call>", keyed=_QWEN_TAGS)
 
 
 def _listed(marker: str, closing: str = "") -> CallFormat:
@@ -162,9 +192,9 @@ _QWEN_XML = Syntax(
     (
         _XML,
         _XML._replace(separator="\n", parse_only=True),
-        CallFormat("<function=", "", "NAME>\nARGUMENTS</function>", "\n</tool_call>", keyed=XML),
-        CallFormat("<function=", "", "NAME>\nARGUMENTS</function>", keyed=XML),
-        _HERMES._replace(parse_only=True),
+        CallFormat("<function=", "", "NAME>\nARGUMENTS</function>", "\n</tool_call>", keyed=_QWEN_TAGS),
+        CallFormat("<function=", "", "NAME>\nARGUMENTS</function>", keyed=_QWEN_TAGS),
+        _HERMES_BY_MISTAKE,
     )
 )
 _MISTRAL_LIST = Syntax(
@@ -201,17 +231,17 @@ _PHI = Syntax(
 )
 _OLMO = Syntax(
     (
-        CallFormat("<function_calls>", "", "NAME(ARGUMENTS)", "</function_calls>", "\n", KEYWORDS),
-        CallFormat("<function_calls>", "", "NAME(ARGUMENTS)", "</function_calls>", ", ", KEYWORDS, parse_only=True),
-        CallFormat("<function_calls>", "[", "NAME(ARGUMENTS)", "]</function_calls>", ", ", KEYWORDS, parse_only=True),
+        CallFormat("<function_calls>", "", "NAME(ARGUMENTS)", "</function_calls>", "\n", _KEYWORDS),
+        CallFormat("<function_calls>", "", "NAME(ARGUMENTS)", "</function_calls>", ", ", _KEYWORDS, parse_only=True),
+        CallFormat("<function_calls>", "[", "NAME(ARGUMENTS)", "]</function_calls>", ", ", _KEYWORDS, parse_only=True),
     )
 )
 _LLAMA = Syntax(
     (
         *(CallFormat(marker, "", call) for marker in ("", "<|python_tag|>") for call in _LLAMA_OBJECTS),
         CallFormat("<|python_tag|>", "[", _LLAMA_OBJECTS[0], "]", ", ", parse_only=True),
-        *(CallFormat(marker, "[", "NAME(ARGUMENTS)", "]", ", ", KEYWORDS) for marker in ("", "<|python_tag|>")),
-        CallFormat("<|python_tag|>", "", "NAME.call(ARGUMENTS)", keyed=KEYWORDS),
+        *(CallFormat(marker, "[", "NAME(ARGUMENTS)", "]", ", ", _KEYWORDS) for marker in ("", "<|python_tag|>")),
+        CallFormat("<|python_tag|>", "", "NAME.call(ARGUMENTS)", keyed=_KEYWORDS),
         CallFormat("<function=", "", "NAME>ARGUMENTS", "</function>"),
     ),
     between="; ",
@@ -227,10 +257,50 @@ _DEEPSEEK = Syntax(
         ),
     )
 )
+_GLM = Syntax(
+    (CallFormat("<tool_call>", "", "NAME\nARGUMENTS", "</tool_call>", keyed=_GLM_TAGS), _HERMES_BY_MISTAKE),
+    lead="\n",
+    end_tokens=("<|user|>", "<|observation|>"),
+)
+_GLM_4_7 = Syntax(
+    (CallFormat("<tool_call>", "", "NAMEARGUMENTS", "</tool_call>", keyed=_GLM_4_7_TAGS), _HERMES_BY_MISTAKE),
+    between="",
+    end_tokens=_GLM.end_tokens,
+)
+_INVOKE = '<invoke name="NAME">\nARGUMENTS</invoke>'
+_MINIMAX = Syntax((CallFormat("<minimax:tool_call>", "\n", _INVOKE, "\n</minimax:tool_call>", "\n", _MINIMAX_TAGS),))
+_GEMMA = Syntax(
+    (CallFormat("<|tool_call>", "", "call:NAME{ARGUMENTS}", "<tool_call|>", keyed=_GEMMA_KEYS),),
+    between="",
+    end_tokens=("<turn|>", "<|tool_response>"),
+)
+_NEMOTRON = Syntax((_listed("<TOOLCALL>", "</TOOLCALL>"),))
+# In harmony, a call is a message whose header names a function, before or after it names the channel.
+_RECIPIENTS = " to=functions.", "<|channel|>commentary to=functions.", "<|channel|>analysis to=functions."
+_HARMONY = Syntax(
+    (
+        CallFormat(_RECIPIENTS[0], "", "NAME<|channel|>commentary json<|message|>ARGUMENTS"),
+        *(CallFormat(marker, "", "NAME <|constrain|>json<|message|>ARGUMENTS") for marker in _RECIPIENTS[1:]),
+        *(
+            CallFormat(marker, "", f"NAME{channel}{content_type}<|message|>ARGUMENTS", parse_only=True)
+            for marker in _RECIPIENTS
+            for channel in ("", "<|channel|>commentary", "<|channel|>analysis")
+            for content_type in ("", " json", " code", " <|constrain|>json")
+        ),
+    ),
+    between="<|end|><|start|>assistant",
+    end_tokens=("<|call|>", "<|return|>"),
+)
 # A model has the syntax of the first of these markers that its chat template holds.
 BY_TEMPLATE_MARKER = {
     "<function=": _QWEN_XML,
+    "</arg_key><arg_value>": _GLM_4_7,
+    "<arg_key>": _GLM,
+    "<minimax:tool_call>": _MINIMAX,
+    "<|tool_call>": _GEMMA,
+    "<|channel|>commentary": _HARMONY,
     "<tool_call>": HERMES,
+    "<TOOLCALL>": _NEMOTRON,
     "[ARGS]": _MISTRAL,
     "[TOOL_CALLS]": _MISTRAL_LIST,
     "<|tool|>": _PHI,
