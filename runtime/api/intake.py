@@ -8,6 +8,7 @@ from typing import Any
 
 from runtime.api.request import PromptTokens, Request, hash64
 from runtime.api.text.chat import ChatTemplate
+from runtime.api.text.media import refuse_media
 from runtime.api.text.structured.compiler import Compiler
 from runtime.api.text.structured.specs import spec_for
 from runtime.api.text.tokenizer import Tokenizer
@@ -60,6 +61,10 @@ def _apply_template(template: ChatTemplate, prompt: Mapping[str, Any], constrain
     model_reasons = tokenised.form.reasoning is not None
     if not variables and (model_reasons or effort != "none"):
         raise ValueError(f"reasoning_effort {effort!r} cannot be honoured: the chat template has no such setting")
+    if tokenised.form.channels and effort == "none":
+        raise ValueError(
+            "reasoning_effort 'none' cannot be honoured: this model always reasons, and 'low' is the least"
+        )
     return tokenised
 
 
@@ -75,7 +80,8 @@ class InputProcessor:
         # In OpenAI's format, a chat has no default limit on its tokens.
         self.openai_chat_params = replace(self.default_params, max_tokens=config.sampling_defaults.get("max_tokens"))
         tokenizer_eos = [tokenizer.eos_token_id] if tokenizer and tokenizer.eos_token_id is not None else []
-        self.eos_tokens = sorted({*config.eos_token_ids, *tokenizer_eos})
+        turn_ends = self.chat_template.end_tokens if self.chat_template else []
+        self.eos_tokens = sorted({*config.eos_token_ids, *tokenizer_eos, *turn_ends})
         self.capacity = 0  # the engine's KV capacity in tokens, once it has started
         self._numbers = itertools.count()
         self._seed_numbers = itertools.count()
@@ -161,6 +167,7 @@ class InputProcessor:
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         if not isinstance(prompt, Mapping):
             raise ValueError(f"a prompt must be text, token ids or a mapping, not {shown(prompt)}")
+        refuse_media(prompt, "the prompt")
         for name in prompt.keys() - {*PROMPT_FIELDS, "reasoning_effort"}:
             raise ValueError(f"a prompt has no field {shown(name)}")
         given = [name for name in PROMPT_KINDS if prompt.get(name) is not None]
