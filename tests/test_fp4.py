@@ -67,7 +67,7 @@ def test_linear(backend, format, rows, inputs, outputs, dtype):
     close(kernels.linear(x, matrix), (0.6 * x.float() @ weights.dequantised().T).to(dtype))
     tokens = torch.tensor([outputs - 1, 0, 3], dtype=torch.int32, device=device)
     assert torch.equal(kernels.embed(tokens, matrix), weights.dequantised()[tokens].to(dtype))
-    norm = Norm(torch.randn(inputs, device=device), 1e-5)
+    norm = Norm(torch.randn(inputs, device=device).sign() / 2, 1e-5)
     gated = REFERENCE.linear(x.float(), REFERENCE.pack(weights.dequantised(), scale=0.6), norm, Gate.SILU)
     assert relative_error(kernels.linear(x, matrix, norm, Gate.SILU).view(1, -1), gated.view(1, -1)) < 0.02
 

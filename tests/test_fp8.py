@@ -137,11 +137,9 @@ def test_a_checkpoint_keeps_its_codes(tmp_path, case):
     *scheme, format = CHECKPOINTS[case]
     codes, floats = write_pair(tmp_path, *scheme)
     ours, exact = stage_of(codes), stage_of(floats)
-    for (attention, feed_forward), (exact_attention, exact_feed_forward) in zip(ours.layers, exact.layers, strict=True):
-        pairs = (
-            (attention.block.qkv, exact_attention.block.qkv),
-            (feed_forward.block.down, exact_feed_forward.block.down),
-        )
+    for layers in zip(ours.layers, exact.layers, strict=True):
+        feed_forwards = (getattr(layer.feed_forward.block, "routed", layer.feed_forward.block) for layer in layers)
+        pairs = [layer.mixer.block.qkv for layer in layers], [block.down for block in feed_forwards]
         for matrix, float_matrix in pairs:
             assert matrix.scaling.format.is_float
             assert torch.equal(Quantised(matrix.weights, matrix.scaling).dequantised(), float_matrix.weights)
@@ -190,7 +188,7 @@ def test_a_lora_changes_the_format_of_its_own_matmuls_alone(tmp_path, caplog):
     write_lora(tmp_path, SHAPE, {"target_modules": ["q_proj"]})
     codes, lora = shutil.copytree(tmp_path / "base", tmp_path / "codes"), str(tmp_path / "lora")
     quantise_checkpoint(codes, tmp_path / "base", fp8([128, 128]))
-    attention, exact = (stage_of(folder, lora=lora).layers[0][0].block for folder in (codes, tmp_path / "base"))
+    attention, exact = (stage_of(folder, lora=lora).layers[0].mixer.block for folder in (codes, tmp_path / "base"))
     assert attention.qkv.scaling.format == INT8 and attention.out.scaling.format.is_float
     assert (
         relative_error(Quantised(attention.qkv.weights, attention.qkv.scaling).dequantised(), exact.qkv.weights) < 0.02
@@ -201,7 +199,7 @@ def test_a_lora_changes_the_format_of_its_own_matmuls_alone(tmp_path, caplog):
 
 def test_new_codes_land_in_the_same_memory_and_a_nan_spoils_its_scale(tmp_path):
     codes, _ = write_pair(tmp_path, fp8(), {})
-    held, name = stage_of(codes).layers[0][1].block.down, "model.layers.0.mlp.down_proj.weight"
+    held, name = stage_of(codes).layers[0].feed_forward.block.down, "model.layers.0.mlp.down_proj.weight"
     addresses = [tensor.data_ptr() for tensor in held.by_output]
 
     def with_a_nan(tensors):
@@ -209,7 +207,7 @@ def test_new_codes_land_in_the_same_memory_and_a_nan_spoils_its_scale(tmp_path):
         return tensors
 
     edit_weights(codes, with_a_nan)
-    load_in_place(held, stage_of(codes).layers[0][1].block.down)
+    load_in_place(held, stage_of(codes).layers[0].feed_forward.block.down)
     assert [tensor.data_ptr() for tensor in held.by_output] == addresses
     assert torch.equal(held.weights[:, :192], load_file(codes / "model.safetensors")[name].view(torch.uint8))
     assert held.scaling.scales.isnan().nonzero().tolist() == [[2, 0]]

@@ -36,14 +36,15 @@ PAPER = ROOT / "bench/profiles/nebulasd-rtx4090.json"
 class FakeWorker:
     """Three queues, as a real one has, each of which moves only when the test says."""
 
-    def __init__(self, host, extents):
+    def __init__(self, host, extents, state):
+        self._state = state
         self.cache, self.host, self._extents = FakeCache(extents.groups), host, extents
         self.queues = {"run": deque(), True: deque(), False: deque()}
         self._last = None  # the chunks that it verified last, and their tokens
 
     def accept(self, command):
         if isinstance(command, PoolBatch):  # What is sent no longer changes with the planner's tables.
-            work = run_of(command) if command.worker.side == TARGET else Draft(0, drafting_of(command))
+            work = run_of(command) if command.worker.side == TARGET else Draft(0, drafting_of(self._state, command))
             (decoder := Decoder()).feed(encode(work))
             self.queues["run"].append((command, next(decoder)))
             return
@@ -62,7 +63,7 @@ class FakeWorker:
         """In the middle of its first write-back."""
         for transfer, segments in list(self.queues[True])[:1]:
             self.copy(transfer, segments[::-2])
-        return FakeWorker(self.host, self._extents)
+        return FakeWorker(self.host, self._extents, self._state)
 
     def verify(self, run):
         chunks = (run.after(*self._last) if run.followers else run).chunks
@@ -131,7 +132,11 @@ def run_shuffled(seed, monkeypatch, drafts_ahead):
         PoolState(specs, workers, draw.choice((5, 12, 99)), draw.randint(1, 4), residency), make_policy(policy)
     )
     hosts = ({}, {})
-    fakes = {worker: FakeWorker(hosts[worker.side], stores[worker.side]) for pool in workers for worker in pool}
+    fakes = {
+        worker: FakeWorker(hosts[worker.side], stores[worker.side], planner.state)
+        for pool in workers
+        for worker in pool
+    }
     arriving, finished, failure_rate = [random_sequence(draw, groups) for _ in range(20)], [], draw.choice((0, 0.02))
 
     planner.state.num_guesses, followed = 5 * drafts_ahead, 0

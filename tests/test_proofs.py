@@ -265,7 +265,7 @@ def test_triton_passes_each_kind_of_trial_and_fails_with_one_wrong_row(case, mon
         def spoilt(*arguments):
             result = variant.run(*arguments)
             if callable(result):
-                return lambda qkv, kv: result(qkv, kv).index_fill_(0, torch.tensor([0], device=GPU), 0)
+                return lambda *inputs: result(*inputs).index_fill_(0, torch.tensor([0], device=GPU), 0)
             (arguments[0] if result is None else result)[0] = 77
             return result
 

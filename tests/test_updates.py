@@ -140,7 +140,8 @@ def test_each_family_from_a_trainers_own_parameters(tmp_path, name):
     write_checkpoint(tmp_path / "old", **FAMILIES[name])
     policy = write_checkpoint(tmp_path / "new", **FAMILIES[name] | {"seed": 1})
     with LLM(tmp_path / "old") as llm:
-        llm.update_weights(policy.named_parameters())
+        has_buffers = any(name in policy.state_dict() for name, _ in policy.named_buffers())
+        llm.update_weights(policy if has_buffers else policy.named_parameters())
         assert_same_results(llm.generate(*WORKLOAD), results_of(tmp_path / "new"))
         llm.update_weights(tmp_path / "old")
         assert_same_results(llm.generate(*WORKLOAD), results_of(tmp_path / "old"))

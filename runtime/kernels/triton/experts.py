@@ -175,7 +175,7 @@ def _expert_matmul(
         if biases is not None:
             y += tl.load(biases + w_rows).to(tl.float32)
         y, up = gate_and_up(y, HALVES)
-        if LIMIT:
+        if LIMIT > 0:
             y = tl.minimum(y, LIMIT, tl.PropagateNan.ALL)
             y *= tl.sigmoid(ALPHA * y) * (1 + tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL))
         elif GATE:

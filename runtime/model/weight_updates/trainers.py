@@ -20,6 +20,7 @@ _PEFT_MODEL = "base_model.model."
 # PEFT puts a layer of its own in a module's place. The layer holds the module, and the adapter's tensors beside it.
 _HELD_MODULE = re.compile(r"\.(base_layer|original_module)(?=\.)")
 _ADAPTER_TENSOR = re.compile(r"\.(lora_\w+|modules_to_save|token_adapter)(\.|$)")
+_LEARNT_BUFFERS = (".e_score_correction_bias", ".layer_scalar")  # Training changes these without gradients.
 
 
 class NewTensor(NamedTuple):
@@ -39,7 +40,8 @@ def _checked(name: str, tensor: object) -> Tensor:
 
 def _pairs(source: Parameters) -> Iterator[tuple[str, Tensor]]:
     if isinstance(source, nn.Module):
-        source = source.named_parameters(remove_duplicate=False)
+        buffers = [(name, buffer) for name, buffer in source.named_buffers() if name.endswith(_LEARNT_BUFFERS)]
+        source = [*source.named_parameters(remove_duplicate=False), *buffers]
     if not isinstance(source, Iterable):
         wanted = "a checkpoint's folder, a model or (name, tensor) pairs"
         raise ValueError(f"weights must be {wanted}, not {type(source).__name__}")
