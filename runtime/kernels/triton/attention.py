@@ -20,13 +20,16 @@ from runtime.kernels.triton.paged_attention import Launch, paged_attention
 _HALF_PRECISION = (Launch(16, 64, 4, 5), Launch(32, 64, 4, 5), Launch(64, 32, 4, 5), Launch(128, 32, 8, 5))
 _ON_HOPPER = (*_HALF_PRECISION[:2], Launch(64, 64, 4, 5), Launch(128, 64, 8, 5))
 _WIDE_HEADS = (Launch(16, 32, 4, 5), Launch(32, 32, 8, 5))  # for heads of up to 256
-_LARGE_ELEMENTS = (Launch(16, 16, 8, 2),)  # for float32, or heads that are wider still
+_WIDEST_HEADS = (Launch(16, 16, 8, 5),)
+_FLOAT32 = (Launch(16, 16, 8, 2),)
 
 
 def _table_for(heads: Heads, gpu: Gpu) -> tuple[Launch, ...]:
     table = _ON_HOPPER if gpu.generation == 9 else _HALF_PRECISION
-    if heads.dtype == torch.float32 or heads.head_dim > 256:
-        return _LARGE_ELEMENTS
+    if heads.dtype == torch.float32:
+        return _FLOAT32
+    if heads.head_dim > 256:
+        return _WIDEST_HEADS
     if heads.head_dim > 128:
         return _WIDE_HEADS
     if gpu.has_tensor_memory:

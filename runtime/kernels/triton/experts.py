@@ -47,8 +47,9 @@ def launches_for(case: ExpertsCase, gpu: Gpu) -> list[Launch]:
         narrow = Launch(16, 32, 64, 2, 4)
     else:
         wide = [Launch(64, 128, 64, 4, 3)]
-        if gpu.has_large_shared_memory and case.tokens > 512:  # With tensor memory, the wider tile would spill.
-            wide.insert(0, Launch(128, 128 if gpu.has_tensor_memory else 256, 64, 8, 3))
+        if gpu.has_large_shared_memory and case.tokens > 512:
+            would_spill = gpu.has_tensor_memory or case.down.is_biased
+            wide.insert(0, Launch(128, 128 if would_spill else 256, 64, 8, 3))
         narrow = Launch(16, 32, 128, 4, 4)
     return [*wide, narrow] if case.tokens > 64 else [narrow]
 
