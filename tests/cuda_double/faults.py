@@ -37,7 +37,7 @@ def wrong_attention():
     from runtime.kernels.triton import attention
 
     for name in ("paged_attention", "invariant_attention"):
-        _wrap(attention, name, lambda attend: lambda qkv, kv: attend(qkv, kv).neg_())
+        _wrap(attention, name, lambda attend: lambda *arguments: attend(*arguments).neg_())
 
 
 def crashing_early_launch():

@@ -76,7 +76,9 @@ def workload_of(spec: ExecutorSpec, placement: RankPlacement) -> tuple[object, .
         host_tokens=min(spec.host_tokens, 1),
         kv_tokens=None,
     )
-    return spec, stage, shard if spec.model.scheme else min(shard, bool(spec.head))
+    if spec.model.scheme:
+        return spec, stage, shard
+    return spec, stage, bool(spec.head) and shard == 0  # Only a stage's first shard makes a head's features.
 
 
 class CachedFindings:
