@@ -125,6 +125,13 @@ class CostModel:
     def forward(self, rows: float, keys: float = 0) -> float:
         return self.by_rows(rows) + keys * self.key_seconds
 
+    def recomputing(self, positions: int) -> float:
+        """The seconds that computing the KV of that many positions adds to forwards that run anyway."""
+        return self.forward(1 + positions) - self.forward(1)
+
+    def restoring_pays(self, positions: int, copied_tokens: int) -> bool:
+        return self.copy(copied_tokens) < self.recomputing(positions)
+
     def verification(self, requests: float, depth: int, keys: float = 0) -> float:
         """The seconds that a target takes to verify `depth` drafts for each request."""
         return self.forward(requests * (depth + 1), keys)

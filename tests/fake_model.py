@@ -20,12 +20,25 @@ def random_sequence(draw, groups=None):
     prompt = [0, 1, 2, 0, 1, 2, 0, 1][: draw.randint(0, 8)] + draw.choices(range(3), k=draw.randint(1, 10 * scale))
     sequence = Sequence(prompt, len(prompt) + draw.randint(1, 16 * scale), eos_tokens=[EOS])
     sequence.caller = draw.choice(("large", "large", "other", object()))
+    sequence.priority = draw.choice((0, 0, 0, -1, 1))
     return sequence
+
+
+def random_sequences(draw, groups, count):
+    """Some of them go on from one that is later in the list, as a conversation's turns do, or from part of it."""
+    sequences = [random_sequence(draw, groups) for _ in range(count)]
+    longest = 72 if groups.have_windows else 30
+    for index in reversed(range(count - 1)):
+        history = expected_tokens(draw.choice(sequences[index + 1 :]))
+        if draw.random() < 0.5 and len(history) < longest:
+            prompt = [*history[: draw.choice((longest, draw.randint(1, longest)))], draw.randrange(3)]
+            sequences[index] = Sequence(prompt, len(prompt) + draw.randint(1, 4), eos_tokens=[EOS])
+    return sequences
 
 
 def expected_tokens(sequence):
     tokens = sequence.tokens[: sequence.prompt_len]
-    while len(tokens) < sequence.max_len and tokens[-1] != EOS:
+    while len(tokens) < sequence.max_len and (tokens[-1] != EOS or len(tokens) == sequence.prompt_len):
         tokens.append(next_token(tokens))
     return tokens
 
@@ -45,6 +58,7 @@ def groups_for(seed, monkeypatch, size=3):
     monkeypatch.setattr("runtime.paged_kv.recurrent._LEAST_BRANCH", 3)
     monkeypatch.setattr("runtime.paged_kv.groups._LOOKAHEAD_POSITIONS", 5)
     monkeypatch.setattr("runtime.sequences.sequence.TURN_OPENING", 1)
+    monkeypatch.setattr("runtime.pool.transfers.TURN_OPENING", 1)
     if seed % 9 < 3:
         cells = (CellLayout(6, 2, 3), CellLayout(4, 1, 2))[seed % 2]
         return CacheGroups(CacheGroup(size), RecurrentState(size, 1, cells))

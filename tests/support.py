@@ -233,7 +233,7 @@ def free_copies():
 
 def always_swap(llm):
     """Makes swapping a preempted sequence seem cheaper than computing it again."""
-    engine_of(llm).scheduler.costs = free_copies()
+    engine_of(llm).scheduler.cache.costs = free_copies()
 
 
 def loaded_model(llm):

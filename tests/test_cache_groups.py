@@ -17,8 +17,9 @@ from runtime.model.kv_cache import CacheLayout
 from runtime.model.loading.describe import load_config
 from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.manager import KVCacheManager
+from runtime.paged_kv.offloading import OffloadingCache
 from runtime.sequences.sequence import Sequence
-from tests.fake_model import FakeCache, expected_tokens, groups_for, only_attention, random_sequence, with_room_for
+from tests.fake_model import FakeCache, expected_tokens, groups_for, only_attention, random_sequences, with_room_for
 from tests.support import (
     always_swap,
     assert_same_results,
@@ -187,14 +188,15 @@ def test_a_lost_block_is_noticed_as_soon_as_the_scheduler_is_idle():
         scheduler.remove(sequence)
 
 
-@pytest.mark.parametrize("seed", [seed for seed in range(200) if seed % 9 < 6])
+@pytest.mark.parametrize("seed", range(200))
 def test_the_swapping_scheduler_keeps_every_state_and_window(seed, monkeypatch):
     draw, groups = random.Random(seed), groups_for(seed, monkeypatch)
-    pool = KVCacheManager(with_room_for(groups, draw.randint(12, 24)), groups, draw.random() < 0.8)
-    host, store, cache = Extents(draw.randint(12, 60), groups), {}, FakeCache(groups)
+    monkeypatch.setattr("runtime.paged_kv.offloading._SAVED_AHEAD", draw.choice((0, 6, 99)))
+    host, store, cache = Extents(draw.choice((12, 30, 60, 600)), groups), {}, FakeCache(groups)
+    pool = OffloadingCache(with_room_for(groups, draw.randint(12, 24)), host, free_copies(), draw.random() < 0.8)
     limits = draw.randint(2, 6), draw.randint(1, 24)
-    scheduler = SwappingScheduler(pool, *limits, EngineStats(), host=host, token_bytes=1, costs=free_copies())
-    arriving, finished = [random_sequence(draw, groups) for _ in range(30)], []
+    scheduler = SwappingScheduler(pool, *limits, EngineStats(), token_bytes=1)
+    arriving, finished = random_sequences(draw, groups, 30), []
     while arriving or scheduler.running or scheduler.waiting:
         if arriving and draw.random() < 0.4:
             scheduler.add(arriving.pop())

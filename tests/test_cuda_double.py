@@ -28,8 +28,8 @@ from runtime import LLM, SamplingParams
 from runtime.costs import CostCurve, CostModel
 from tests.support import engine_of
 with LLM(**json.loads(sys.argv[1])) as llm:
-    if hasattr(scheduler := getattr(engine_of(llm), "scheduler", None), "costs"):
-        scheduler.costs = CostModel(CostCurve([(0, 1.0), (1, 2.0)]))  # Copies are free, so it always swaps.
+    if hasattr(scheduler := getattr(engine_of(llm), "scheduler", None), "host"):
+        scheduler.cache.costs = CostModel(CostCurve([(0, 1.0), (1, 2.0)]))  # Copies are free, so it always swaps.
     results = llm.generate({PROMPTS}, SamplingParams(**json.loads(sys.argv[2])))
     print(json.dumps([[each.outputs[0].token_ids for each in results], llm.stats(), engine_of(llm).description]))
 """

@@ -20,7 +20,7 @@ import pytest
 from bench import c_interface
 from runtime import SamplingParams
 from runtime.api.frontend import Frontend
-from tests.support import ROOT
+from tests.support import ROOT, wait_until
 
 pytestmark = pytest.mark.xdist_group("installed")
 
@@ -142,8 +142,9 @@ def test_bad_requests_are_a_code_and_a_message(host):
         ((1, {"prompt": "a", "top_p": 2}), "top_p"),
         ((1, {"prompt": "a", "tools": [1]}), "tools"),
         ((1, {"prompt": "a", "guided_json": {"type": "thing"}}), "cannot be enforced"),
-        ((1, {"prompt": "a", "priority": -3}), "'priority' is not supported"),
-        ((1, {"prompt": "a", "deadline": 1.5}), "'deadline' is not supported"),
+        ((1, {"prompt": "a", "priority": 0.5}), "priority must be an integer"),
+        ((1, {"prompt": "a", "deadline": -1}), "deadline"),
+        ((1, {"prompt": "a", "deadline_ms": 5}), "'deadline_ms' is not supported"),
         ((1, {"prompt": "a", "timeout_ms": 0}), "'timeout_ms' is not supported"),
         ((1, {"prompt": "a", "lora_request": {"lora_name": "sql"}}), "'lora_request' is not supported"),
         ((1, {"prompt": "a", "regex": "b+"}), "'regex' is not supported"),
@@ -161,6 +162,21 @@ def test_bad_requests_are_a_code_and_a_message(host):
     assert host.submit(1, {"max_tokens": 1} | harmless, [1, 2]) == OK
     assert host.submit(1, {"max_tokens": 1}, [1, 2]) == INVALID and "in use" in host.error
     assert len(host.events_of(1)) == 1
+
+
+def test_priorities_deadlines_and_live_figures(host):
+    def figure(name):
+        text = ctypes.c_char_p()
+        assert host.library.outrider_metrics(host.engine, ctypes.byref(text)) == OK
+        return next(metric for metric in json.loads(text.value) if metric["name"] == f"outrider_{name}")
+
+    assert host.submit(1, ENDLESS | {"priority": 1, "n": 300}) == OK
+    wait_until(lambda: figure("num_requests_running")["value"] and figure("num_requests_waiting")["value"])
+    assert host.submit(2, {"prompt": "a", "max_tokens": 1, "priority": -3}) == OK
+    assert host.events_of(2)[-1].finish_reason == b"length"
+    assert host.submit(3, ENDLESS | {"priority": 2, "deadline": 0.01}) == OK
+    assert host.events_of(3)[-1].row["stop_reason"] == "deadline"
+    assert figure("time_to_first_token_seconds")["buckets"]["+Inf"] == 2
 
 
 def test_a_full_queue_has_room_after_a_cancel(host):

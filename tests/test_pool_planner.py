@@ -24,9 +24,10 @@ from runtime.pool.chunks import drafting_of, run_of
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
 from runtime.pool.state import DRAFT, TARGET, PoolBatch, PoolState, SideSpec, Worker, share_devices
+from runtime.pool.transfers import segments_of
 from runtime.pool.tuning import round_seconds
 from runtime.speculation.depth import best_depth
-from tests.fake_model import FakeCache, expected_tokens, groups_for, random_sequence, with_room_for
+from tests.fake_model import FakeCache, expected_tokens, groups_for, random_sequences, with_room_for
 from tests.support import ROOT
 
 SIZE = 3
@@ -48,11 +49,7 @@ class FakeWorker:
             (decoder := Decoder()).feed(encode(work))
             self.queues["run"].append((command, next(decoder)))
             return
-        side = command.batch.worker.side
-        plans = (
-            self._extents.segments(item.request.extents[side], item.table, *span) for item, *span in command.ranges
-        )
-        segments = [segment for plan in plans for segment in plan]
+        segments = segments_of(self._state, command)
         assert sum(tokens for *_, tokens in segments) == command.tokens
         self.queues[command.to_host].append((command, segments))
 
@@ -117,8 +114,9 @@ def run_shuffled(seed, monkeypatch, drafts_ahead):
         CostCurve([(1, 1.0), (9, 3.0)]),
     )
     stores = [Extents(with_room_for(groups, draw.choice((14, 90))), groups) for _ in contexts]
+    monkeypatch.setattr(CostModel, "restoring_pays", lambda *_: True)
     specs = [
-        SideSpec(CostModel(costs, copy=costs), 1, *each, draw.randint(1, 5), 2.0, 1.0)
+        SideSpec(CostModel(costs, copy=costs), 1, *each, draw.randint(1, 5), 2.0, 1.0, keeps_prefixes=seed % 5 < 3)
         for each in zip(contexts, stores, strict=True)
     ]
 
@@ -137,7 +135,7 @@ def run_shuffled(seed, monkeypatch, drafts_ahead):
         for pool in workers
         for worker in pool
     }
-    arriving, finished, failure_rate = [random_sequence(draw, groups) for _ in range(20)], [], draw.choice((0, 0.02))
+    arriving, finished, failure_rate = random_sequences(draw, groups, 20), [], draw.choice((0, 0.02))
 
     planner.state.num_guesses, followed = 5 * drafts_ahead, 0
 

@@ -140,6 +140,17 @@ struct OwnedEvent {
   std::string text, finish_reason, json, error;
 };
 
+// Calls a function that returns JSON. The caller's pointer is to the copy in `kept`.
+outrider_status report(const char* name, outrider_engine* engine, std::string& kept, const char** json) {
+  return guarded([&] {
+    require(json, "json is NULL");
+    const Call call(name, engine, "()");
+    const char* text;
+    unpack(call.result, "s", &text);
+    *json = kept.assign(text).c_str();
+  });
+}
+
 }  // namespace
 
 uint32_t outrider_abi_version(void) { return OUTRIDER_ABI_VERSION; }
@@ -207,13 +218,12 @@ outrider_status outrider_cancel(outrider_engine* engine, uint64_t request) {
 
 outrider_status outrider_stats(outrider_engine* engine, const char** json) {
   thread_local std::string stats;
-  return guarded([&] {
-    require(json, "json is NULL");
-    const Call call("stats", engine, "()");
-    const char* text;
-    unpack(call.result, "s", &text);
-    *json = stats.assign(text).c_str();
-  });
+  return report("stats", engine, stats, json);
+}
+
+outrider_status outrider_metrics(outrider_engine* engine, const char** json) {
+  thread_local std::string metrics;
+  return report("metrics", engine, metrics, json);
 }
 
 outrider_status outrider_destroy(outrider_engine* engine) {

@@ -86,6 +86,10 @@ OUTRIDER_API outrider_status outrider_cancel(outrider_engine* engine, uint64_t r
 /* The statistics, as a JSON object. Valid until this thread calls this function again, or ends. */
 OUTRIDER_API outrider_status outrider_stats(outrider_engine* engine, const char** json);
 
+/* The live figures, as a JSON list of counters, gauges and histograms. Valid until this thread calls this function
+ * again, or ends. */
+OUTRIDER_API outrider_status outrider_metrics(outrider_engine* engine, const char** json);
+
 /* Frees the model and ends its workers. Threads that are waiting for events get OUTRIDER_ENGINE_FAILED, and later
  * calls OUTRIDER_INVALID. NULL is ignored. Python stays loaded, for the next engine. */
 OUTRIDER_API outrider_status outrider_destroy(outrider_engine* engine);

@@ -84,6 +84,12 @@ class Engine {
     return json;
   }
 
+  std::string metrics() const {
+    const char* json = nullptr;
+    check(outrider_metrics(get(), &json));
+    return json;
+  }
+
   outrider_engine* get() const noexcept { return engine_.get(); }
 
  private:

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from runtime.api.engine_thread import EngineThread, Event
 from runtime.api.intake import Prompt
+from runtime.api.metrics import Metric
 from runtime.api.outputs import RequestOutput
 from runtime.api.request import Request
 from runtime.checks import shown
@@ -73,10 +74,18 @@ class AsyncLLM:
         return self.engine_thread.failure
 
     async def _updates(
-        self, prompts: Sequence[Prompt], params: SamplingParams | None, request_id: str | None, stream: bool
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams | None,
+        request_id: str | None,
+        stream: bool,
+        priority: int | None = None,
     ) -> AsyncGenerator[tuple[int, RequestOutput]]:
         def prepare() -> list[Request]:
-            return [self._frontend.intake.prepare(prompt, params, request_id, caller=listener) for prompt in prompts]
+            return [
+                self._frontend.intake.prepare(prompt, params, request_id, caller=listener, priority=priority)
+                for prompt in prompts
+            ]
 
         check_not_forked(self.engine_thread.owner)
         if isinstance(prompts, str) or not isinstance(prompts, Sequence):
@@ -106,17 +115,29 @@ class AsyncLLM:
                 self.engine_thread.abort(request)
 
     async def stream(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int | None = None,
     ) -> AsyncGenerator[RequestOutput]:
         """Yields only what is new in each update. Cancelling the task or closing the stream aborts the request."""
-        async with aclosing(self._updates([prompt], sampling_params, request_id, stream=True)) as updates:
+        updates = self._updates([prompt], sampling_params, request_id, stream=True, priority=priority)
+        async with aclosing(updates):
             async for _, update in updates:
                 yield update
 
     async def generate(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int | None = None,
     ) -> RequestOutput:
-        (result,) = [each async for _, each in self._updates([prompt], sampling_params, request_id, stream=False)]
+        updates = self._updates([prompt], sampling_params, request_id, stream=False, priority=priority)
+        (result,) = [each async for _, each in updates]
         return result
 
     def stream_many(
@@ -141,6 +162,9 @@ class AsyncLLM:
 
     def stats(self) -> dict[str, Any]:
         return self._frontend.stats()
+
+    def get_metrics(self) -> list[Metric]:
+        return self._frontend.metrics()
 
     async def close(self) -> None:
         """Frees the model. Unfinished requests get an EngineError."""

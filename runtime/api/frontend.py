@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from runtime.api.lifecycle import EngineLifecycle
+from runtime.api.metrics import LiveMetrics, Metric
 from runtime.api.request import Request, Sample
 from runtime.engine.config.options import EngineOptions
 from runtime.engine.config.target import config_for
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class Frontend(EngineLifecycle):
-    """Any thread may use `intake` and read the statistics. The rest is for one thread at a time."""
+    """Any thread may use `intake` and read the statistics and metrics. The rest is for one thread at a time."""
 
     def __init__(
         self,
@@ -37,6 +38,8 @@ class Frontend(EngineLifecycle):
         self.requests: dict[str, Request] = {}
         self._samples: dict[Sequence, Sample] = {}
         self._aborted: list[Request] = []  # for the next step to report
+        self._deadlines: dict[Request, float] = {}
+        self._live = LiveMetrics(self.config.name, self.slowdown)
         self._counts = Counter(dict.fromkeys(_COUNTS, 0))
         self._first_arrival = self._last_token = 0.0
         self._drives_children = options.has_children
@@ -65,6 +68,8 @@ class Frontend(EngineLifecycle):
             self.engine.add(sample.sequence)
             self._samples[sample.sequence] = sample
         self.requests[request.id] = request
+        if request.deadline:
+            self._deadlines[request] = request.deadline
         self._first_arrival = self._first_arrival or self.now()
 
     def step(self, even_if_idle: bool = False) -> list[Request]:
@@ -73,6 +78,8 @@ class Frontend(EngineLifecycle):
         An idle step lets the engine notice, and replace, a child that has failed.
         """
         engine = self.engine
+        if self._deadlines:
+            self._abort_the_overdue()
         changed = dict.fromkeys(self._aborted)
         self._aborted = []
         try:
@@ -85,10 +92,13 @@ class Frontend(EngineLifecycle):
         for sequence in advanced:
             sample = self._samples[sequence]
             in_engine = not sequence.finish_reason
+            had_tokens = sample.tokens
             sample.catch_up()
+            self._live.advanced(sample, sample.tokens - had_tokens, now)
             changed[sample.request] = None
             if sample.request.metrics.first_token_time is None:
                 sample.request.metrics.first_token_time = now
+                self._live.first_token(sample, now)
             if not sequence.finish_reason:
                 continue
             if in_engine:  # A stop string has ended it.
@@ -100,10 +110,15 @@ class Frontend(EngineLifecycle):
             self._end(request, "error", cause)
         return list(changed)
 
-    def abort(self, request: Request | None) -> None:
+    def _abort_the_overdue(self) -> None:
+        now = self.now()
+        for request in [request for request, deadline in self._deadlines.items() if deadline <= now]:
+            self.abort(request, "deadline")
+
+    def abort(self, request: Request | None, cause: str | None = None) -> None:
         """Ends a request, which the next step reports. A request that is not running is ignored."""
         if request and self.requests.get(request.id) is request:
-            self._end(request, "abort")
+            self._end(request, "abort", cause)
             self._aborted.append(request)
 
     def _end(self, request: Request, reason: str, cause: str | None = None) -> None:
@@ -126,6 +141,8 @@ class Frontend(EngineLifecycle):
         if not request.unfinished:
             request.metrics.finished_time = now
             del self.requests[request.id]
+            self._deadlines.pop(request, None)
+            self._live.finished(request, now)
             cached = request.samples[0].sequence.cached_tokens or 0
             self._counts.update(requests=1, prompt_tokens=len(request.prompt.tokens), cached_prompt_tokens=cached)
 
@@ -142,6 +159,11 @@ class Frontend(EngineLifecycle):
         if not self.options.emulated:
             return stats
         return stats | {"emulated": True, "host_share": host_share, "host_limited": host_share > _MOST_HOST_SHARE}
+
+    def metrics(self) -> list[Metric]:
+        engine = self._engine
+        waiting = len(engine.waiting) if engine else 0
+        return self._live.read(self.stats(), max(0, self.live_samples - waiting), waiting, self.kv_usage)
 
     def close(self) -> None:
         if self._engine and (stats := self.stats()).get("host_limited"):

@@ -13,7 +13,8 @@ from runtime.api.text.structured.compiler import Compiler
 from runtime.api.text.structured.specs import spec_for
 from runtime.api.text.tokenizer import Tokenizer
 from runtime.api.text.tools.toolset import toolset_of
-from runtime.checks import as_list, check_integer, shown
+from runtime.checks import as_list, check_integer, check_number, shown
+from runtime.engine.config.groups import ModelOptions
 from runtime.engine.config.target import default_params_of
 from runtime.errors import ContextLengthError
 from runtime.executor.spec import Emulation
@@ -29,17 +30,36 @@ from runtime.model.sampling.params import (
 from runtime.model.sampling.rule import SamplingRule
 from runtime.paged_kv.block_pool import salt_hash
 from runtime.sequences.constraints import Constraint
-from runtime.sequences.sequence import Sequence
+from runtime.sequences.sequence import LEAST_PRIORITY, Sequence
 
 # A prompt is text, token ids, or a mapping of PROMPT_FIELDS that has one of PROMPT_KINDS.
 Prompt = str | list[int] | Mapping[str, Any]
+SCHEDULING_FIELDS = ("priority", "deadline")  # A mapping may have these too. They change no token.
+_LONGEST_DEADLINE = 1e9  # seconds
 _NEEDS_MESSAGES = (*CHAT_FLAGS, "separate_reasoning", "reasoning_effort")
 _REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
+def _field_of(prompt: Prompt, name: str) -> Any:
+    return prompt.get(name) if isinstance(prompt, Mapping) else None
+
+
+def _priority_of(prompt: Prompt, given: int | None) -> int:
+    """The priority that was `given` beside the prompt, or else the prompt's own."""
+    priority = _field_of(prompt, "priority") if given is None else given
+    return 0 if priority is None else check_integer("priority", priority, LEAST_PRIORITY, -LEAST_PRIORITY)
+
+
+def _deadline_of(prompt: Prompt) -> float | None:
+    """The seconds that the request may take. More than 30 years is refused, since it is most likely a date."""
+    if (deadline := _field_of(prompt, "deadline")) is None:
+        return None
+    return check_number("deadline, in seconds from now,", deadline, 1e-9, _LONGEST_DEADLINE)
+
+
 def _salt_of(prompt: Prompt) -> bytes:
     """Hashes a prompt's `cache_salt`. An empty one is refused, since it is most likely an unset variable."""
-    cache_salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+    cache_salt = _field_of(prompt, "cache_salt")
     if cache_salt is None:
         return b""
     if not isinstance(cache_salt, str) or not cache_salt:
@@ -69,9 +89,10 @@ def _apply_template(template: ChatTemplate, prompt: Mapping[str, Any], constrain
 
 
 class InputProcessor:
-    def __init__(self, config: ModelConfig, seed: int | None, emulation: Emulation | None) -> None:
+    def __init__(self, config: ModelConfig, options: ModelOptions, emulation: Emulation | None) -> None:
         self._config = config
-        self._seed = seed
+        self._seed = options.seed
+        self._processed_logprobs = options.logprobs_mode == "processed_logprobs"
         self._emulation = emulation
         self.tokenizer = tokenizer = Tokenizer.load(config)
         self.chat_template = self.template_of(None) if tokenizer else None
@@ -100,6 +121,7 @@ class InputProcessor:
         indices: Iterable[int] | None = None,
         caller: Hashable = None,
         template: ChatTemplate | None = None,
+        priority: int | None = None,
     ) -> Request:
         """Checks and tokenises a request, and raises ValueError if it cannot run. The engine is not touched.
 
@@ -112,6 +134,8 @@ class InputProcessor:
         params = params.clone()
         if request_id is not None and not isinstance(request_id, str):
             raise ValueError(f"request_id must be a string, not {shown(request_id)}")
+        priority = _priority_of(prompt, priority)
+        deadline = _deadline_of(prompt)
         tokenised = self.tokenise(prompt, params.structured_outputs is not None, template)
         check_token_ids(params, self._config.vocab_size)
         for purpose in uses_of_tokenizer(params):
@@ -125,7 +149,10 @@ class InputProcessor:
         for sequence in sequences.values():
             sequence.caller = caller
             sequence.salt = salt
-        return Request(request_id, tokenised, params, sequences, self.tokenizer, self._emulation)
+            sequence.priority = priority
+        request = Request(request_id, tokenised, params, sequences, self.tokenizer, self._emulation)
+        request.deadline = deadline and request.metrics.arrival_time + deadline
+        return request
 
     def _sequences(
         self, prompt: PromptTokens, params: SamplingParams, max_len: int, indices: Iterable[int]
@@ -136,6 +163,7 @@ class InputProcessor:
         stop_tokens = frozenset(params.stop_token_ids or ())
         endings = stop_tokens.difference(self.eos_tokens) if has_grammar else stop_tokens.union(self.eos_tokens)
         rule = SamplingRule.from_params(params, len(prompt.tokens), endings)
+        rule = rule._replace(processed_logprobs=self._processed_logprobs)
         default_seed = secrets.randbits(64) if self._seed is None else hash64(self._seed, next(self._seed_numbers))
         seed = default_seed if params.seed is None else params.seed
         sequences: dict[int, Sequence] = {}
@@ -168,7 +196,7 @@ class InputProcessor:
         if not isinstance(prompt, Mapping):
             raise ValueError(f"a prompt must be text, token ids or a mapping, not {shown(prompt)}")
         refuse_media(prompt, "the prompt")
-        for name in prompt.keys() - {*PROMPT_FIELDS, "reasoning_effort"}:
+        for name in prompt.keys() - {*PROMPT_FIELDS, *SCHEDULING_FIELDS, "reasoning_effort"}:
             raise ValueError(f"a prompt has no field {shown(name)}")
         given = [name for name in PROMPT_KINDS if prompt.get(name) is not None]
         if len(given) != 1:

@@ -53,7 +53,7 @@ class EngineLifecycle:
         self.config = self._with_open_files(config, adapter_paths(options.adapter) if options.adapter else [])
         emulation = emulation_of(options)
         self.slowdown = trace.slowdown = emulation.slowdown if emulation else 1.0
-        self.intake = InputProcessor(self.config, options.seed, emulation)
+        self.intake = InputProcessor(self.config, options, emulation)
         draft = load_draft_config(options, self.config, self.intake.tokenizer)
         self._mtp = draft if draft and draft.is_mtp else None  # Such a head lies in the model's own files.
         draft = self._mtp or (draft and self._with_open_files(draft))

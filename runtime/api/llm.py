@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from runtime.api.frontend import Frontend
 from runtime.api.intake import Prompt
+from runtime.api.metrics import Metric
 from runtime.api.outputs import RequestOutput
 from runtime.api.text.chat import ChatTemplate
 from runtime.checks import as_list, check_integer, shown
@@ -22,6 +23,7 @@ from runtime.model.sampling.params import SamplingParams
 from runtime.model.weight_updates.updates import NewWeights
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None
+Priorities = int | Sequence[int] | None
 ShowsProgress = bool | Callable[..., Any] | None
 _WAKING_TAGS = frozenset(("weights", "kv_cache"))
 
@@ -34,6 +36,15 @@ def _each_prompt(prompts: Any) -> Sequence[Any]:
     if not isinstance(prompts, Sequence):
         raise ValueError(f"prompts must be a prompt or a list of them, not {shown(prompts)}")
     return prompts
+
+
+def _one_for_each(prompts: Sequence[Any], given: Any, what: str) -> Sequence[Any]:
+    """A list that has a value for each prompt, from such a list or from one value for all."""
+    if isinstance(given, str) or not isinstance(given, Sequence):
+        return [given] * len(prompts)
+    if len(given) != len(prompts):
+        raise ValueError(f"{len(given)} {what} were given for {len(prompts)} prompts")
+    return given
 
 
 def _refuse_lora(lora_request: object) -> None:
@@ -81,6 +92,7 @@ class LLM:
         *,
         use_tqdm: ShowsProgress = None,
         lora_request: None = None,
+        priority: Priorities = None,
     ) -> list[RequestOutput]:
         """Returns one result for each prompt, in order. If any prompt is unusable, none is run.
 
@@ -88,19 +100,26 @@ class LLM:
         """
         _refuse_lora(lora_request)
         with self._lock:
-            return self._run(_each_prompt(prompts), sampling_params, use_tqdm, None)
+            return self._run(_each_prompt(prompts), sampling_params, priority, use_tqdm, None)
 
     def _run(
-        self, prompts: Sequence[Any], params: Params, use_tqdm: ShowsProgress, template: ChatTemplate | None
+        self,
+        prompts: Sequence[Any],
+        params: Params,
+        priority: Priorities,
+        use_tqdm: ShowsProgress,
+        template: ChatTemplate | None,
     ) -> list[RequestOutput]:
         frontend = self._frontend
         if frontend.busy:
             raise ValueError("generate cannot run while requests from add_request are unfinished")
-        each = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise ValueError(f"{len(each)} sampling parameters were given for {len(prompts)} prompts")
+        all_params = _one_for_each(prompts, params, "sampling parameters")
+        priorities = _one_for_each(prompts, as_list(priority), "priorities")
         prepare = partial(frontend.intake.prepare, caller="generate", template=template)
-        requests = list(map(prepare, prompts, each))
+        requests = [
+            prepare(prompt, its_params, priority=its_priority)
+            for prompt, its_params, its_priority in zip(prompts, all_params, priorities, strict=True)
+        ]
         with _progress(use_tqdm, len(requests)) as advance:
             for request in requests:
                 frontend.submit(request)
@@ -126,6 +145,7 @@ class LLM:
         chat_template_content_format: str = "auto",
         use_tqdm: ShowsProgress = None,
         lora_request: None = None,
+        priority: Priorities = None,
     ) -> list[RequestOutput]:
         """Replies to one conversation, or to each in a list of them."""
         _refuse_lora(lora_request)
@@ -145,12 +165,19 @@ class LLM:
         }
         prompts = [{"messages": each, **settings} for each in (messages if several else [messages])]
         with self._lock:
-            return self._run(prompts, sampling_params, use_tqdm, template)
+            return self._run(prompts, sampling_params, priority, use_tqdm, template)
 
-    def add_request(self, request_id: str, prompt: Prompt, sampling_params: SamplingParams | None = None) -> None:
+    def add_request(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        priority: int | None = None,
+    ) -> None:
         """Queues a request, for a host that calls `step` itself."""
         with self._lock:
-            self._frontend.submit(self._frontend.intake.prepare(prompt, sampling_params, request_id))
+            self._frontend.submit(self._frontend.intake.prepare(prompt, sampling_params, request_id, priority=priority))
 
     def step(self) -> list[RequestOutput]:
         """Makes some progress. Each update holds only what is new since the request's last one."""
@@ -201,6 +228,10 @@ class LLM:
 
     def stats(self) -> dict[str, Any]:
         return self._frontend.stats()
+
+    def get_metrics(self) -> list[Metric]:
+        """The live figures. Any thread may ask for them, even while another generates."""
+        return self._frontend.metrics()
 
     def close(self) -> None:
         """Frees the weights and the cache, and ends any worker processes."""

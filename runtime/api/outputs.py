@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Logprob:
-    logprob: float  # in the model's raw distribution, before temperature and penalties
+    logprob: float  # in the model's raw distribution, unless logprobs_mode says otherwise
     rank: int  # 1 is the likeliest
     decoded_token: str | None
     token_bytes: bytes | None = field(default=None, compare=False)  # exact, even for a part of a character

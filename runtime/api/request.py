@@ -102,6 +102,7 @@ class Sample:
         self._detokenizer = text.detokenizer() if text else None
         self._parser = text.parser(sequence.rule.noise_seed) if text else None
         self.tokens = 0  # how many generated tokens have been read from the sequence
+        self.advanced_at = 0.0  # when it last gained any
         self._logprobs: list[dict[int, Logprob]] = []
         self._total_logprob = 0.0
         self._taken_pieces = self._sent_tokens = 0
@@ -204,6 +205,7 @@ class Request:
         self.tokenizer = tokenizer
         self._emulated = emulation is not None
         self.metrics = RequestMetrics(time.monotonic() / (emulation.slowdown if emulation else 1))
+        self.deadline: float | None = None  # on the clock of `metrics`
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         text = _TextFactory(tokenizer, params, prompt) if tokenizer and params.detokenize else None
         self.samples = [Sample(self, index, sequence, text) for index, sequence in sequences.items()]

@@ -26,6 +26,7 @@ class BaseEngine:
         self.speculator = scheduler.speculator
         self.description = description
         self.stats = scheduler.stats
+        self.waiting = scheduler.waiting
         self.capacity = scheduler.capacity
         self.kv_tokens = executor.loaded.kv_tokens
         self.concurrency = scheduler.max_seqs

@@ -4,6 +4,7 @@ from collections import abc
 from dataclasses import dataclass
 from typing import Protocol
 
+from runtime.engine.scheduling.waiting import WaitingQueue
 from runtime.sequences.sequence import Sequence
 
 
@@ -11,6 +12,7 @@ from runtime.sequences.sequence import Sequence
 class EngineStats:
     preemptions: int = 0
     recomputed_tokens: int = 0
+    host_cached_tokens: int = 0  # prompt tokens that were restored from the host's prefix cache
     ticks: int = 0
     h2d_bytes: int = 0
     d2h_bytes: int = 0
@@ -25,6 +27,7 @@ class EngineStats:
 
 class Engine(Protocol):
     stats: EngineStats
+    waiting: WaitingQueue  # Any thread may read its length.
     capacity: int  # the most positions of KV that one sequence can have
     kv_tokens: int  # the size of the target's caches, and so the most that their prefix caches can hold
     concurrency: int  # how many sequences keep the engine busy

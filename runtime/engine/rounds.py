@@ -33,6 +33,8 @@ class WholeRounds:
             return None
         if not all(self._reserve(sequence, sequence.committed + unknown, choice.depth) for sequence in sequences):
             return None
+        if self._scheduler.has_swaps:  # Only a step in parts can first save the blocks that were evicted for these.
+            return None
         earlier_rows = {sequence: row for row, sequence in enumerate(unread.epochs if unread else ())}
         rows = [self._row(sequence, earlier_rows.get(sequence, -1), unknown + choice.depth) for sequence in sequences]
         self._executor.submit(Round(rows, choice.depth))

@@ -33,6 +33,7 @@ from runtime.model.kv_cache import CacheLayout
 from runtime.model.sharding import shard_config, undivided
 from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.manager import CacheGroups, KVCacheManager
+from runtime.paged_kv.offloading import OffloadingCache
 from runtime.speculation.depth import DepthController
 from runtime.speculation.proposers import HOST_PROPOSERS, DrafterShape, HeadProposer, ModelProposer
 from runtime.speculation.speculator import Speculator
@@ -132,7 +133,6 @@ class EngineBuilder:
         spec = replica.spec(draft=replica.draft, host_tokens=self._host_tokens, **spec_fields)
         self.executor = _start_executor(spec, replica.site)
         self._stats = EngineStats()
-        self._target_cache = self._cache(replica.cache.groups)
         self.recorder = RunRecorder(
             self._stats, replica.trace, spec.stages, spec.shards, replica.token_bytes, replica.tap
         )
@@ -155,31 +155,37 @@ class EngineBuilder:
 
     def scheduler(self, looks_ahead: bool) -> Scheduler:
         lookahead = Lookahead(self.executor.stages, self.costs) if looks_ahead else None
-        limits = self._limits.max_num_seqs, self._limits.max_num_batched_tokens
-        basics = self._target_cache, *limits, self._stats, lookahead, self._speculator()
+        basics = self._limits.max_num_seqs, self._limits.max_num_batched_tokens, self._stats, lookahead
         if not self._host_tokens:
-            return Scheduler(*basics)
+            cache = self._cache(self._replica.cache.groups)
+            return Scheduler(cache, *basics, self._speculator(cache))
+        offloading = self._offloading_cache()
+        speculator = self._speculator(offloading)
+        return SwappingScheduler(offloading, *basics, speculator, token_bytes=self._replica.token_bytes)
+
+    def _offloading_cache(self) -> OffloadingCache:
         groups = self._replica.cache.groups
         host = Extents(groups.num_blocks(self._host_tokens), groups)
         self.costs.copy = measure_copies(self.executor, host, self._replica.token_bytes, beside=False)
-        return SwappingScheduler(*basics, host=host, token_bytes=self._replica.token_bytes, costs=self.costs)
+        num_blocks = groups.num_blocks(self.executor.loaded.kv_tokens)
+        return OffloadingCache(num_blocks, host, self.costs, self._options.enable_prefix_caching)
 
     def _run_drafter(self, drafting: Drafting) -> Drafted | None:
         if drafted := self.executor.draft(Draft(0, drafting)):
             self.recorder.drafted(drafted)
         return drafted
 
-    def _proposer(self, draft: ModelConfig) -> ModelProposer:
+    def _proposer(self, draft: ModelConfig, target_cache: KVCacheManager) -> ModelProposer:
         cache = self._cache(CacheLayout(draft, self._options.block_size).groups, draft.lead)
         shape = DrafterShape(draft.context, draft.vocab_size, draft.lead, draft.draft_block)
         basics = cache, self._limits.max_num_batched_tokens, shape, draft.usual_reading(self._replica.max_depth)
-        return HeadProposer(*basics, self._target_cache) if draft.features else ModelProposer(*basics)
+        return HeadProposer(*basics, target_cache) if draft.features else ModelProposer(*basics)
 
     def _draft_costs(self, draft: ModelConfig) -> CostModel:
         by_rows = measure_rows(self.executor, self._limits.max_num_batched_tokens, draft=True)
         return CostModel(by_rows, draft_block=draft.draft_block)
 
-    def _speculator(self) -> Speculator:
+    def _speculator(self, target_cache: KVCacheManager) -> Speculator:
         options = self._options
         draft = self._replica.draft
         if options.draft_model is None:
@@ -188,7 +194,7 @@ class EngineBuilder:
         if options.num_speculative_tokens == "auto":
             draft_costs = self._draft_costs(draft) if draft else None
             controller = DepthController(self._replica.max_depth, self.costs, draft_costs)
-        proposer = self._proposer(draft) if draft else HOST_PROPOSERS[options.draft_model]()
+        proposer = self._proposer(draft, target_cache) if draft else HOST_PROPOSERS[options.draft_model]()
         stepwise = not (self.executor.asynchronous or self._replica.head)
         return Speculator(self._replica.max_depth, controller, proposer, self._run_drafter, MAX_DEPTH, stepwise)
 

@@ -123,6 +123,23 @@ def _rotated(heads: Tensor, cos_sin: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2)
 
 
+def scale_and_filter(logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits over the temperature, and which of them the filters keep. `settings` are as in `Kernels.sample`.
+
+    The filters run in vLLM's order: min-p, top-k, top-p. Tokens tied at a cut-off are all kept.
+    """
+    vocab = logits.shape[1]
+    top_k = settings[:, 2:3].long()
+    temperature, top_p, min_p = settings.view(torch.float32)[:, 3:].split(1, dim=1)
+    scaled = (logits - logits.amax(1, keepdim=True)) / temperature.where(temperature > 0, 1)
+    ranked = scaled.sort(descending=True).values
+    floor = ranked.gather(1, top_k.where(top_k > 0, vocab).clamp(max=vocab) - 1).maximum(min_p.log())
+    probabilities = ranked.where(ranked >= floor, -torch.inf).double().softmax(1)
+    in_nucleus = (probabilities.cumsum(1) - probabilities < top_p) | (top_p >= 1)
+    floor = floor.maximum(ranked.gather(1, in_nucleus.sum(1, keepdim=True).clamp(min=1) - 1))
+    return scaled, scaled >= floor
+
+
 class ReferenceKernels(Kernels):
     name = "reference"
     can_be_captured = False
@@ -241,15 +258,7 @@ class ReferenceKernels(Kernels):
         logits.masked_fill_(~is_allowed, -torch.inf)
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
-        """The filters run in vLLM's order: min-p, top-k, top-p. Tokens tied at a cut-off are all kept."""
-        vocab = logits.shape[1]
-        top_k = settings[:, 2:3].long()
-        temperature, top_p, min_p = settings.view(torch.float32)[:, 3:].split(1, dim=1)
-        scaled = (logits - logits.amax(1, keepdim=True)) / temperature.where(temperature > 0, 1)
-        ranked = scaled.sort(descending=True).values
-        floor = ranked.gather(1, top_k.where(top_k > 0, vocab).clamp(max=vocab) - 1).maximum(min_p.log())
-        probabilities = ranked.where(ranked >= floor, -torch.inf).double().softmax(1)
-        in_nucleus = (probabilities.cumsum(1) - probabilities < top_p) | (top_p >= 1)
-        floor = floor.maximum(ranked.gather(1, in_nucleus.sum(1, keepdim=True).clamp(min=1) - 1))
-        noisy = (scaled + gumbel(settings[:, :2], vocab)).where(scaled >= floor, -torch.inf)
+        scaled, is_kept = scale_and_filter(logits, settings)
+        noisy = (scaled + gumbel(settings[:, :2], logits.shape[1])).where(is_kept, -torch.inf)
+        temperature = settings.view(torch.float32)[:, 3:4]
         return noisy.where(temperature > 0, logits).argmax(1).int().where(logits.amax(1).isfinite(), NO_TOKEN)

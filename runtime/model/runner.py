@@ -158,7 +158,7 @@ class Runner:
         blocks = itertools.cycle(range(len(self.cache.blocks)))
         sequences = []
         for length in lengths:
-            tables = [group.new_table(BlockPool(0), hit=()) for group in self.groups]
+            tables = [group.new_table(BlockPool(0)) for group in self.groups]
             for group, table in zip(self.groups, tables, strict=True):
                 table.blocks += itertools.islice(blocks, group.missing(table, length))
             sequences.append(tables)

@@ -1,10 +1,10 @@
 """The blocks of one cache: who holds each, and the prefix cache that finds a block by its hash. Integers only."""
 
 import hashlib
+import heapq
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Sequence
 
 
 def blocks_for(tokens: int, block_size: int) -> int:
@@ -30,46 +30,75 @@ def salt_hash(cache_salt: str) -> bytes:
 
 
 class BlockPool:
-    """Counts references to blocks. A block with none is free, but stays in the prefix cache until it is reused."""
+    """Counts references to blocks. A block with none is free, but stays in the prefix cache until it is reused.
+
+    Uncached blocks are taken first, and the lowest of those, so they come in runs and few pages are ever touched.
+    """
 
     def __init__(self, num_blocks: int) -> None:
-        self.ref_counts = [0] * num_blocks
-        # The free blocks are in eviction order: uncached ones, then cached ones, least recently used first.
-        self.free: OrderedDict[int, None] = OrderedDict.fromkeys(range(num_blocks))
+        self.num_blocks = self.num_free = num_blocks
+        self.ref_counts: list[int] = []  # of the blocks that have ever been used
         self.cached: dict[bytes, int] = {}  # block ids, by hash
-        self._hashes: dict[int, bytes] = {}  # by block id
+        self.hashes: dict[int, bytes] = {}  # by block id
+        self.evictable: OrderedDict[int, None] = OrderedDict()  # the free cached blocks, least recently used first
+        self.before_evicting: Callable[[int], None] | None = None  # It is given the count.
+        self._uncached: list[int] = []  # a heap of the other free blocks that have been used
 
     def allocate(self, count: int) -> list[int]:
-        blocks = list(islice(self.free, count))
-        assert len(blocks) == count
+        assert count <= self.num_free
+        blocks = [heapq.heappop(self._uncached) for _ in range(min(count, len(self._uncached)))]
+        unused = range(len(self.ref_counts), min(self.num_blocks, len(self.ref_counts) + count - len(blocks)))
+        self.ref_counts += [0] * len(unused)
+        blocks += unused
+        if len(blocks) < count:
+            blocks += self._evict(count - len(blocks))
         for block in blocks:
-            del self.free[block]
-            if block in self._hashes:
-                del self.cached[self._hashes.pop(block)]
             self.ref_counts[block] = 1
+        self.num_free -= count
         return blocks
 
-    def share(self, blocks: Iterable[int]) -> None:
-        """Takes one more reference to each of these cached blocks."""
+    def _evict(self, count: int) -> list[int]:
+        if self.before_evicting:
+            self.before_evicting(count)
+        blocks = [self.evictable.popitem(last=False)[0] for _ in range(count)]
+        self.uncache(blocks)
+        return blocks
+
+    def share_cached(self, hashes: Iterable[bytes]) -> list[int]:
+        """Takes one more reference to the block of each hash that is cached."""
+        blocks = [self.cached[each] for each in hashes if each in self.cached]
         for block in blocks:
-            self.free.pop(block, None)
+            if not self.ref_counts[block]:
+                del self.evictable[block]
+                self.num_free -= 1
             self.ref_counts[block] += 1
+        return blocks
 
     def release(self, blocks: Sequence[int]) -> None:
-        # The last block goes first, so a prefix is evicted from its end and uncached blocks are reused in runs.
-        for block in reversed(blocks):
+        for block in reversed(blocks):  # The last block goes first, so a prefix is evicted from its end.
             self.ref_counts[block] -= 1
-            if self.ref_counts[block] == 0:
-                self.free[block] = None
-                self.free.move_to_end(block, last=block in self._hashes)
+            if self.ref_counts[block]:
+                continue
+            self.num_free += 1
+            if block in self.hashes:
+                self.evictable[block] = None
+            else:
+                heapq.heappush(self._uncached, block)
 
     def cache(self, blocks: Iterable[int], hashes: Iterable[bytes]) -> None:
-        """Puts blocks in the prefix cache. Where another block already has the hash, that one stays."""
+        """Puts held blocks in the prefix cache. Where another block already has the hash, that one stays."""
         for block, block_hash in zip(blocks, hashes, strict=True):
             if block_hash not in self.cached:
                 self.cached[block_hash] = block
-                self._hashes[block] = block_hash
+                self.hashes[block] = block_hash
+
+    def uncache(self, blocks: Iterable[int]) -> None:
+        """Takes blocks out of the prefix cache, before they are overwritten. None of them may be evictable."""
+        for block in blocks:
+            del self.cached[self.hashes.pop(block)]
 
     def forget_prefixes(self) -> None:
+        self._uncached = sorted([*self._uncached, *self.evictable])
+        self.evictable.clear()
         self.cached.clear()
-        self._hashes.clear()
+        self.hashes.clear()

@@ -1,9 +1,9 @@
 """Which sequence holds which blocks of a host store, and the segments that copy them. Integers only."""
 
-import heapq
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from runtime.paged_kv.block_pool import blocks_for
+from runtime.paged_kv.block_pool import BlockPool, blocks_for
 from runtime.paged_kv.groups import Segment
 from runtime.paged_kv.manager import BlockTable, CacheGroups, most_tokens
 
@@ -32,31 +32,60 @@ class Extent:
 
 
 class Extents:
-    """The allocator of a host store. It takes the lowest blocks first, so that few pages are ever touched."""
+    """The allocator of a host store. Blocks that no extent holds may stay in its `pool` as cached prefixes."""
 
-    def __init__(self, num_blocks: int, groups: CacheGroups) -> None:
+    def __init__(self, num_blocks: int, groups: CacheGroups, lead: int = 0) -> None:
+        """`lead` is as in `KVCacheManager`."""
         self.num_blocks = num_blocks
         self.groups = groups
         self.capacity = most_tokens(groups.host_blocks, num_blocks)  # the most positions of one sequence
-        self.retiring = 0  # blocks that are released, and wait for a copy to end
-        self._returned: list[int] = []  # a heap
-        self._first_unused = 0
+        self.pool = BlockPool(num_blocks)
+        self._lead = lead
+        self._retiring: dict[Extent, Sequence[bytes]] = {}  # released with a copy in flight, and their hashes
 
     @property
     def num_free(self) -> int:
-        return len(self._returned) + self.num_blocks - self._first_unused
+        return self.pool.num_free
+
+    @property
+    def retiring(self) -> int:
+        """The blocks of the released extents that wait for a copy to end."""
+        return len({block for extent in self._retiring for block in extent.blocks})
 
     def check_accounts(self) -> None:
         """Asserts that no sequence holds a block, as must be so when an engine is idle."""
         leaked = self.num_blocks - self.num_free - self.retiring
         assert not leaked, f"{leaked} blocks of the host store were never released"
 
-    def reserve(self, tokens: int) -> Extent | None:
-        """Room for `tokens` positions, or None if there is none just now."""
+    def cached_prefix(self, hashes: Sequence[bytes]) -> Sequence[bytes]:
+        return self.groups.longest_hit(self.pool.cached, hashes[self._lead :])
+
+    def will_publish(self, hashes: Sequence[bytes]) -> bool:
+        """Whether a sequence with these hashes goes on from one whose last KV is still being copied here."""
+        return any(own and hashes[len(own) - 1 : len(own)] == own[-1:] for own in self._retiring.values())
+
+    def reserve(self, tokens: int, hit: Sequence[bytes] = ()) -> Extent | None:
+        """Room for `tokens` positions, or None if there is none just now. It begins with a `cached_prefix`'s KV."""
         if not 0 < tokens <= self.capacity:
             raise ValueError(f"cannot reserve {tokens} tokens in a host store of {self.capacity}")
-        extent = Extent()
-        return extent if self.grow(extent, tokens) else None
+        if self.groups.host_blocks(tokens) > self.num_free:
+            return None
+        extent = Extent(valid=len(hit) * self.groups.block_size)
+        for group in self.groups:
+            extent.groups.append(blocks := self.pool.share_cached(group.hashes_at(hit, extent.valid)))
+            if not group.keeps_all:
+                self.pool.uncache(blocks)
+        self.grow(extent, tokens)
+        for group, ring in zip(self.groups, extent.groups, strict=True):
+            if first := group.first_needed(extent.valid):  # A window's block of index i lies at i % len(ring).
+                turn = -first % len(ring)
+                ring[:] = ring[turn:] + ring[:turn]
+        return extent
+
+    def snapshot(self, position: int) -> Extent | None:
+        """An extent for only the windows and the state at `position`, if there is room."""
+        counts = [0 if group.keeps_all else group.host_blocks(position) for group in self.groups]
+        return Extent([*map(self.pool.allocate, counts)], position) if sum(counts) <= self.num_free else None
 
     def missing(self, extent: Extent, tokens: int) -> int:
         """How many more blocks `extent` needs to hold `tokens` positions."""
@@ -70,22 +99,16 @@ class Extents:
             return False
         extent.groups = extent.groups or [[] for _ in self.groups]
         for group, blocks in zip(self.groups, extent.groups, strict=True):
-            blocks += self._allocate(group.host_blocks(tokens) - len(blocks))
+            blocks += self.pool.allocate(group.host_blocks(tokens) - len(blocks))
         extent.covered = blocks_for(tokens, self.groups.block_size) * self.groups.block_size
         return True
-
-    def _allocate(self, count: int) -> list[int]:
-        reused = [heapq.heappop(self._returned) for _ in range(min(count, len(self._returned)))]
-        unused = range(self._first_unused, self._first_unused + count - len(reused))
-        self._first_unused = unused.stop
-        return [*reused, *unused]
 
     def segments(self, extent: Extent, table: BlockTable, start: int, end: int) -> list[Segment]:
         """The copy that brings the extent or the table from `start` positions to `end`, in every group."""
         assert end <= extent.covered and end <= table.covered
-        segments = []
+        segments: list[Segment] = []
         for (group, own), host_blocks in zip(table.groups, extent.groups, strict=True):
-            segments += group.segments(own, host_blocks, start, end)
+            segments += group.segments(own, host_blocks, start, end) if host_blocks else ()
         return segments
 
     def copied_tokens(self, start: int, end: int) -> int:
@@ -94,11 +117,20 @@ class Extents:
             return end - start
         return sum(group.copied_tokens(start, end) for group in self.groups)
 
-    def release(self, extent: Extent) -> None:
-        """The extent's blocks are reused as soon as its last copy retires."""
+    def publish(self, extent: Extent, hashes: Sequence[bytes]) -> None:
+        """Offers the extent's KV to later sequences. A window or a state is overwritten until its release."""
+        hashes = hashes[self._lead :]
+        for group, ring in zip(self.groups, extent.groups, strict=False):
+            if ring and (group.keeps_all or extent.released):
+                own = group.hashes_at(hashes, extent.valid)
+                first = group.first_needed(extent.valid)
+                self.pool.cache([ring[index % len(ring)] for index in range(first, first + len(own))], own)
+
+    def release(self, extent: Extent, hashes: Sequence[bytes] = ()) -> None:
+        """The extent's blocks are free as soon as its last copy retires, and are then cached under any `hashes`."""
         if not extent.released:
             extent.released = True
-            self.retiring += len(extent.blocks)
+            self._retiring[extent] = hashes
             self._recycle(extent)
 
     def copy_retired(self, extent: Extent) -> None:
@@ -108,6 +140,5 @@ class Extents:
 
     def _recycle(self, extent: Extent) -> None:
         if not extent.copies:
-            self.retiring -= len(blocks := extent.blocks)
-            for block in blocks:
-                heapq.heappush(self._returned, block)
+            self.publish(extent, self._retiring.pop(extent))
+            self.pool.release(extent.blocks)

@@ -5,7 +5,7 @@ every position, `SlidingWindow` keeps the last ones, and `recurrent.py` keeps a 
 data itself: its methods work on a `GroupTable`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -127,15 +127,18 @@ class CacheGroup:
     def _own_hashes(self, hashes: Sequence[bytes]) -> Sequence[bytes]:
         return [each + self._hash_suffix for each in hashes] if self._hash_suffix else hashes
 
-    def longest_hit(self, pool: BlockPool, hashes: Sequence[bytes]) -> int:
+    def longest_hit(self, cached: Container[bytes], hashes: Sequence[bytes]) -> int:
         """After how many of the blocks with these hashes a sequence could start, on what this group has cached."""
-        uncached = (index for index, each in enumerate(self._own_hashes(hashes)) if each not in pool.cached)
+        uncached = (index for index, each in enumerate(self._own_hashes(hashes)) if each not in cached)
         return next(uncached, len(hashes))
 
-    def new_table(self, pool: BlockPool, hit: Sequence[bytes]) -> GroupTable:
-        """A table that starts after a prefix-cache hit. It has taken no references yet."""
-        first = self.first_needed(len(hit) * self.block_size)
-        return GroupTable([pool.cached[each] for each in self._own_hashes(hit[first:])], first)
+    def hashes_at(self, hashes: Sequence[bytes], position: int) -> Sequence[bytes]:
+        """The hashes of the full blocks that the group keeps of a sequence at `position`, from `first_needed` on."""
+        return self._own_hashes(hashes[self.first_needed(position) : position // self.block_size])
+
+    def new_table(self, pool: BlockPool, position: int = 0, cached: Sequence[int] = ()) -> GroupTable:
+        """A table that starts at `position`, on the `cached` blocks that `hashes_at` names."""
+        return GroupTable(list(cached), self.first_needed(position))
 
     def publish(self, pool: BlockPool, table: GroupTable, hashes: Sequence[bytes], start: int, end: int) -> None:
         """Puts the sequence's blocks with indices [start, end) in the prefix cache."""
@@ -226,12 +229,12 @@ class SlidingWindow(CacheGroup):
         padding = min(first, self._padding)
         return GroupBlocks(live[:1] * padding + live, first - padding)
 
-    def longest_hit(self, pool: BlockPool, hashes: Sequence[bytes]) -> int:
+    def longest_hit(self, cached: Container[bytes], hashes: Sequence[bytes]) -> int:
         hit = len(hashes)
         for index in reversed(range(hit)):
             if index < hit - self._blocks_behind:
                 break
-            if hashes[index] + self._hash_suffix not in pool.cached:
+            if hashes[index] + self._hash_suffix not in cached:
                 hit = index
         return hit
 
@@ -251,11 +254,11 @@ class PrivateGroup(CacheGroup):
     def host_blocks(self, tokens: int) -> int:
         return 0
 
-    def longest_hit(self, pool: BlockPool, hashes: Sequence[bytes]) -> int:
+    def longest_hit(self, cached: Container[bytes], hashes: Sequence[bytes]) -> int:
         return len(hashes)
 
-    def new_table(self, pool: BlockPool, hit: Sequence[bytes]) -> GroupTable:
-        return GroupTable()
+    def hashes_at(self, hashes: Sequence[bytes], position: int) -> Sequence[bytes]:
+        return ()
 
     def publish(self, pool: BlockPool, table: GroupTable, hashes: Sequence[bytes], start: int, end: int) -> None:
         pass

@@ -2,10 +2,12 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from runtime.paged_kv.block_pool import BlockPool, blocks_for
 from runtime.paged_kv.groups import UNLIMITED, CacheGroup, GroupBlocks, GroupTable
+
+_ELSEWHERE = -1  # This stands for a block of a hit that is not on the device yet.
 
 
 class CacheGroups(list[CacheGroup]):
@@ -42,6 +44,19 @@ class CacheGroups(list[CacheGroup]):
 
     def fork_blocks(self, position: int, end: int) -> int:
         return sum([group.fork_blocks(position, end) for group in self])
+
+    def longest_hit(self, cached: Container[bytes], hashes: Sequence[bytes]) -> Sequence[bytes]:
+        """The longest start of `hashes` after which every group can go on from `cached` blocks."""
+        while True:
+            before = len(hashes)
+            for group in self:
+                hashes = hashes[: group.longest_hit(cached, hashes)]
+            if len(hashes) == before or len(self) == 1:
+                return hashes
+
+    def hashes_of(self, hit: Sequence[bytes]) -> list[bytes]:
+        """The hashes of all the blocks that a sequence needs in order to start after a hit."""
+        return [each for group in self for each in group.hashes_at(hit, len(hit) * self.block_size)]
 
 
 def most_tokens(blocks_needed: Callable[[int], int], num_blocks: int) -> int:
@@ -113,7 +128,7 @@ class KVCacheManager:
 
     @property
     def num_free(self) -> int:
-        return len(self._pool.free)
+        return self._pool.num_free
 
     @property
     def usage(self) -> float:
@@ -148,7 +163,7 @@ class KVCacheManager:
         return tokens <= table.covered or self._grow(table, self._missing_by_group(table, tokens, chunk))
 
     def _grow(self, table: BlockTable, counts: list[int]) -> bool:
-        if sum(counts) > len(self._pool.free):
+        if sum(counts) > self._pool.num_free:
             return False
         for (_, own), count in zip(table.groups, counts, strict=True):
             own.blocks += self._pool.allocate(count)
@@ -216,29 +231,26 @@ class KVCacheManager:
     # The prefix cache.
 
     def cached_prefix(self, hashes: Sequence[bytes]) -> Sequence[bytes]:
-        """The longest start of `hashes` after which every group can go on from cached blocks."""
-        hashes = hashes[self._lead :]
-        while True:
-            before = len(hashes)
-            for group in self.groups:
-                hashes = hashes[: group.longest_hit(self._pool, hashes)]
-            if len(hashes) == before or len(self.groups) == 1:
-                return hashes
+        return self.groups.longest_hit(self._pool.cached, hashes[self._lead :])
 
-    def _new_table(self, hit: Sequence[bytes]) -> BlockTable:
-        groups = [(group, group.new_table(self._pool, hit)) for group in self.groups]
-        return BlockTable(groups, len(hit), len(hit) * self.block_size)
+    def _new_table(self, hit: Sequence[bytes], blocks_of: Callable[[Sequence[bytes]], list[int]]) -> BlockTable:
+        position = len(hit) * self.block_size
+        groups = [
+            (group, group.new_table(self._pool, position, blocks_of(group.hashes_at(hit, position))))
+            for group in self.groups
+        ]
+        return BlockTable(groups, len(hit), position)
 
     def cost(self, hit: Sequence[bytes], tokens: int, chunk: int = 1) -> int:
         """How many free blocks `open` would take, if its windows were also to hold a `chunk`."""
-        table = self._new_table(hit)
-        ref_counts = self._pool.ref_counts
-        return sum(not ref_counts[block] for block in table.held) + self.missing(table, tokens, chunk)
+        pool = self._pool
+        table = self._new_table(hit, lambda hashes: [pool.cached.get(each, _ELSEWHERE) for each in hashes])
+        unheld = sum(block == _ELSEWHERE or not pool.ref_counts[block] for block in table.held)
+        return unheld + self.missing(table, tokens, chunk)
 
     def open(self, hit: Sequence[bytes], tokens: int) -> BlockTable:
         """A table for a sequence of `tokens` that starts after a `cached_prefix`. Its `cost` must be free."""
-        table = self._new_table(hit)
-        self._pool.share(table.held)
+        table = self._new_table(hit, self._pool.share_cached)
         has_room = self.reserve(table, tokens, chunk=1)
         assert has_room
         return table
@@ -262,7 +274,7 @@ class KVCacheManager:
     def expect_branches(self, table: BlockTable, hashes: Sequence[bytes], positions: Sequence[int]) -> None:
         """Notes where later sequences are likely to part from the table's."""
         if self.prefix_caching and table.other_groups:
-            cached = self.groups[0].longest_hit(self._pool, hashes) * self.block_size
+            cached = self.groups[0].longest_hit(self._pool.cached, hashes) * self.block_size
             for group, own in table.other_groups:
                 group.expect_branches(own, hashes, positions, table.computed, cached)
 

@@ -9,7 +9,7 @@ so it ages out of the prefix cache as KV does.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -127,7 +127,7 @@ class RecurrentState(CacheGroup):
         if (position := min(table.planned, default=end + 1)) > end:
             return []
         block_hash = table.planned.pop(position)
-        if self._saved_state(table.pool, block_hash) or len(table.pool.free) < self.cells.state_blocks:
+        if self._is_saved(table.pool.cached, block_hash) or table.pool.num_free < self.cells.state_blocks:
             return []
         blocks = table.pool.allocate(self.cells.state_blocks)
         table.saving = blocks, block_hash
@@ -154,19 +154,20 @@ class RecurrentState(CacheGroup):
     def _state_hashes(self, block_hash: bytes) -> list[bytes]:
         return [block_hash + index.to_bytes(4) for index in range(self.cells.state_blocks)]
 
-    def _saved_state(self, pool: BlockPool, block_hash: bytes) -> list[int]:
-        """The blocks of the state that was saved after the block with that hash, or none if any has been evicted."""
-        if block_hash + bytes(4) not in pool.cached:
-            return []
-        hashes = self._state_hashes(block_hash)
-        return [pool.cached[each] for each in hashes] if all(each in pool.cached for each in hashes) else []
+    def _is_saved(self, cached: Container[bytes], block_hash: bytes) -> bool:
+        """Whether a state was saved after the block with that hash, and none of its blocks has been evicted."""
+        return block_hash + bytes(4) in cached and all(each in cached for each in self._state_hashes(block_hash))
 
-    def longest_hit(self, pool: BlockPool, hashes: Sequence[bytes]) -> int:
-        return next((hit for hit in range(len(hashes), 0, -1) if self._saved_state(pool, hashes[hit - 1])), 0)
+    def longest_hit(self, cached: Container[bytes], hashes: Sequence[bytes]) -> int:
+        return next((hit for hit in range(len(hashes), 0, -1) if self._is_saved(cached, hashes[hit - 1])), 0)
 
-    def new_table(self, pool: BlockPool, hit: Sequence[bytes]) -> StateTable:
-        resumed = self._saved_state(pool, hit[-1]) if hit else []
-        return StateTable(pool=pool, oldest=len(hit) * self.block_size, resumed=resumed)
+    def hashes_at(self, hashes: Sequence[bytes], position: int) -> Sequence[bytes]:
+        """The hashes of the state with which the position's cell starts, if a block ends there."""
+        blocks, beyond = divmod(self.cells.start_of(position), self.block_size)
+        return self._state_hashes(hashes[blocks - 1]) if 0 < blocks <= len(hashes) and not beyond else ()
+
+    def new_table(self, pool: BlockPool, position: int = 0, cached: Sequence[int] = ()) -> StateTable:
+        return StateTable(pool=pool, oldest=position, resumed=list(cached))
 
     def publish(self, pool: BlockPool, table: GroupTable, hashes: Sequence[bytes], start: int, end: int) -> None:
         """A state enters the prefix cache only where one was planned, or when its sequence leaves."""

@@ -7,7 +7,6 @@ room is reserved some way ahead and grows with the request.
 from collections import abc
 
 from runtime.engine.scheduling.waiting import WaitingQueue
-from runtime.paged_kv.extents import Extent
 from runtime.pool.state import DRAFT, TARGET, PoolRequest, SideSpec
 from runtime.sequences.sequence import Sequence
 
@@ -32,6 +31,9 @@ class Admission:
     def _tokens(self, sequence: Sequence, side: int, ahead: int) -> int:
         return min(sequence.committed + ahead, sequence.max_len - 1, self._specs[side].context)
 
+    def _blocks_to_start(self, sequence: Sequence, side: int) -> int:
+        return self._specs[side].host.groups.host_blocks(self._tokens(sequence, side, RESERVED_AHEAD))
+
     def admit_next(self, now: float) -> PoolRequest | None:
         sequence = self.waiting.next_in_turn()
         # A preempted sequence has tables until the last command on it has finished.
@@ -39,12 +41,16 @@ class Admission:
             return None
         if len(self.requests) >= self._concurrency and not self.waiting.makes_way_for(sequence):
             return None
-        hosts = [spec.host for spec in self._specs]
-        if (target := hosts[TARGET].reserve(self._tokens(sequence, TARGET, RESERVED_AHEAD))) is None:
+        target_spec = self._specs[TARGET]
+        if target_spec.host.will_publish(target_spec.offered_hashes(sequence)):
             return None
-        if (draft := hosts[DRAFT].reserve(self._tokens(sequence, DRAFT, RESERVED_AHEAD))) is None:
-            hosts[TARGET].release(target)
+        if any(self._blocks_to_start(sequence, side) > spec.host.num_free for side, spec in enumerate(self._specs)):
             return None
+        draft, target = (
+            spec.host.reserve(self._tokens(sequence, side, RESERVED_AHEAD), spec.hit_on_host(sequence))
+            for side, spec in enumerate(self._specs)
+        )
+        assert draft and target
         self._arrivals += 1
         self.waiting.give_slot(sequence)
         last_input = sequence.max_len - 1
@@ -53,6 +59,7 @@ class Admission:
         drafts_until = min(last_input, drafter.drafts_until)
         request = PoolRequest(sequence, self._arrivals, (draft, target), limits, drafts_until, ready_at=now)
         request.inputs_at = now
+        request.reached = [draft.valid, target.valid]
         self.requests[sequence] = request
         return request
 
@@ -61,7 +68,7 @@ class Admission:
         self.waiting.free_slot(request.sequence)
         self._outgrown.pop(request, None)
         for spec, extent in zip(self._specs, request.extents, strict=True):
-            spec.host.release(extent)
+            spec.host.release(extent, spec.offered_hashes(request.sequence))
 
     def grow(self, request: PoolRequest) -> None:
         """Makes room for the request's next round. If a store is full, admission stops until there is that room."""
@@ -80,10 +87,10 @@ class Admission:
     def _lacks(self, side: int, blocks: int) -> bool:
         """Whether a side's store lacks that many blocks, even with those that are about to come free."""
         host = self._specs[side].host
-        return blocks > host.num_free + host.retiring
+        return blocks > host.num_free and blocks > host.num_free + host.retiring
 
     def in_the_way(self) -> PoolRequest | None:
-        """The request to preempt, so that the others can grow or a new caller can start."""
+        """The request to preempt, so that the others can grow or a newcomer can start."""
         for request in list(self._outgrown):
             self.grow(request)
         for side, spec in enumerate(self._specs):
@@ -92,11 +99,9 @@ class Admission:
                 for request in self._outgrown
             )
             if self._lacks(side, missing):
-                return next(reversed(self.requests.values()))
+                return self.requests[self.waiting.last_in_turn()]
         if (newcomer := self.waiting.next_in_turn()) is None:
             return None
-        for side, spec in enumerate(self._specs):
-            blocks = spec.host.missing(Extent(), self._tokens(newcomer, side, RESERVED_AHEAD))
-            if self._lacks(side, blocks) and (owing := self.waiting.makes_way_for(newcomer)):
-                return next(each for each in reversed(self.requests.values()) if each.sequence.caller in owing)
-        return None
+        lacks_room = any(self._lacks(side, self._blocks_to_start(newcomer, side)) for side in (DRAFT, TARGET))
+        victim = self.waiting.makes_way_for(newcomer) if lacks_room else None
+        return self.requests[victim] if victim else None

@@ -15,6 +15,7 @@ from runtime.executor.ranks import RankExecutor
 from runtime.pool.chunks import drafting_of, run_of
 from runtime.pool.planner import Planner
 from runtime.pool.state import DRAFT, TARGET, PoolBatch, Transfer, Worker
+from runtime.pool.transfers import segments_of
 from runtime.sequences.sequence import Sequence
 
 _LONGEST_WAIT = 0.02  # A step returns this often, so that its caller can add and abort requests.
@@ -31,6 +32,7 @@ class PoolEngine:
 
     def __post_init__(self) -> None:
         self.stats = self.planner.stats
+        self.waiting = self.planner.waiting
         self.kv_tokens = sum(self.executors[worker].loaded.kv_tokens for worker in self.planner.state.workers[TARGET])
         self.concurrency = self.planner.concurrency
         self._requests_changed = False
@@ -125,7 +127,8 @@ class PoolEngine:
         awaiting_masks: dict[Worker, PoolBatch] = {}
         for command in self.planner.plan(time.monotonic()):
             if not isinstance(command, PoolBatch):
-                self.executors[command.batch.worker].submit(self._copy_of(command))
+                copy = CopyKV(command.id, command.to_host, segments_of(self.planner.state, command))
+                self.executors[command.batch.worker].submit(copy)
                 continue
             if earlier := awaiting_masks.pop(command.worker, None):
                 self._send_masks(earlier)
@@ -145,20 +148,13 @@ class PoolEngine:
             return Draft(batch.id, drafting_of(self.planner.state, batch))
         return run_of(batch)
 
-    def _copy_of(self, transfer: Transfer) -> CopyKV:
-        """The command for a transfer. Every shard of the worker copies the same segments, of its own heads."""
-        side = transfer.batch.worker.side
-        segments = []
-        host = self.planner.state.specs[side].host
-        for item, start, end in transfer.ranges:
-            segments += host.segments(item.request.extents[side], item.table, start, end)
-        return CopyKV(transfer.id, transfer.to_host, segments)
-
     def renew(self, changed: abc.Sequence[str]) -> None:
         while any(worker.batches or worker.transfers for worker in self.executors):
             self.step()  # Requests that have ended may still have work in flight.
         for worker in self.executors:
             worker.cache.forget_prefixes()
+        for spec in self.planner.state.specs:
+            spec.host.pool.forget_prefixes()
         executors = self.executors.values() if changed else ()  # A head has some of the target's weights.
         for executor in executors:
             executor.begin_load_in_place(LoadInPlace(changed))

@@ -47,14 +47,17 @@ class Planner:
         if (request := self.requests.get(sequence)) is None:
             self.waiting.remove(sequence)
             return
+        self._stop(request)
+        self._admission.release(request)
+
+    def _stop(self, request: PoolRequest) -> None:
         request.ended = True
-        sequence.drop_tail()
+        request.sequence.drop_tail()
         self.state.withdraw(request)
         for workers in self.state.workers:
             for worker in workers:
                 if request in worker.idle:
                     worker.release(request)
-        self._admission.release(request)
 
     def plan(self, now: float) -> list[Command]:
         """The commands that can be issued now. The engine asks once after each group of events."""
@@ -90,6 +93,8 @@ class Planner:
             self.stats.preemptions += 1
         while request := self._admission.admit_next(now):
             self.state.send_to(TARGET, request)
+            if request.sequence.priority < self.waiting.last_in_turn().priority:
+                self.state.put_first(request)
 
     def _serve(self, worker: Worker, now: float) -> bool:
         """Tops up the worker's standby batch, restores its KV, and runs it if it can. Returns whether it ran."""
@@ -253,6 +258,7 @@ class Planner:
         cache = batch.worker.cache
         queued = next((each for each in batch.worker.batches if each.followers), None)
         advanced = []
+        saved_last = []  # finished requests, whose last KV the host store is to keep as a prefix
         for (request, item), sampled in zip(batch.items.items(), results, strict=True):
             if not request.ended:
                 sequence = request.sequence
@@ -262,7 +268,11 @@ class Planner:
                     advanced.append(sequence)
                 if sequence.finish_reason:
                     cache.publish(item.table, sequence.hashes(cache.block_size))
-                    self.remove(sequence)
+                    self._stop(request)
+                    if self.state.specs[TARGET].keeps_prefixes:
+                        saved_last.append(request)
+                    else:
+                        self._admission.release(request)
             if queued and request in queued.followers:
                 self._complete_follower(
                     queued.items[request], queued.followers[request].chunk_after(item.chunk, sampled.tokens)
@@ -276,6 +286,8 @@ class Planner:
             queued.predicted_seconds = self._predicted_seconds(queued)
             ahead.begin_verifying(self.state, queued, now)
         self._hand_on(batch, now)
+        for request in saved_last:
+            self._admission.release(request)
         return advanced
 
     def _complete_follower(self, item: Item, chunk: Chunk | None) -> None:

@@ -42,7 +42,7 @@ class _Stores(NamedTuple):
     def with_room(cls, config: ModelConfig, layout: CacheLayout, shards: int, tokens: int) -> "_Stores":
         tokens = layout.groups.host_tokens(tokens)
         stores = [HostStore(layout.block, tokens * layout.groups.kv_groups) for _ in range(shards)]
-        return cls(config, tokens, stores, Extents(layout.groups.num_blocks(tokens), layout.groups))
+        return cls(config, tokens, stores, Extents(layout.groups.num_blocks(tokens), layout.groups, config.lead))
 
     @property
     def token_bytes(self) -> int:
@@ -165,6 +165,7 @@ def _specs(
             slack=slacks[side],
             vocab_size=stores[side].config.vocab_size,
             lead=stores[side].config.lead,
+            keeps_prefixes=options.enable_prefix_caching and options.host_kv_gb is not None,
         )
         for side in (DRAFT, TARGET)
     ]

@@ -42,6 +42,7 @@ class SideSpec:
     slack: float  # Δ, in seconds
     vocab_size: int = 2**31
     lead: int = 0  # as in `DrafterShape`
+    keeps_prefixes: bool = False  # whether the host store offers a request's KV to later ones
 
     def __post_init__(self) -> None:
         self.drafter = DrafterShape(self.context, self.vocab_size, self.lead, self.costs.draft_block)  # if it drafts
@@ -50,6 +51,17 @@ class SideSpec:
     def overwrites(self) -> bool:
         """Whether copies overwrite what was there, as those of a state or a window do. They must then take turns."""
         return not self.host.groups.keep_all
+
+    def offered_hashes(self, sequence: Sequence) -> abc.Sequence[bytes]:
+        """The hashes under which the host store keeps the sequence's KV for others."""
+        return sequence.hashes(self.host.groups.block_size) if self.keeps_prefixes else ()
+
+    def hit_on_host(self, sequence: Sequence) -> abc.Sequence[bytes]:
+        """The sequence's prefix in the host store, if restoring that is quicker than computing it."""
+        size = self.host.groups.block_size
+        hit = self.host.cached_prefix(sequence.reusable_hashes(size)) if self.keeps_prefixes else ()
+        positions = len(hit) * size
+        return hit if hit and self.costs.restoring_pays(positions, self.host.copied_tokens(0, positions)) else ()
 
 
 @dataclass(eq=False, slots=True)
@@ -125,6 +137,7 @@ class Transfer:
     to_host: bool
     ranges: list[tuple[Item, int, int]]
     tokens: int  # the copy's size, in tokens of KV
+    snapshots: list[tuple[Item, Extent]] = field(default_factory=list)  # A write-back also fills these.
 
 
 @dataclass(eq=False)
@@ -245,6 +258,14 @@ class PoolState:
         self.withdraw(request)
         request.side = side
         self.eligible[side][request] = None
+
+    def put_first(self, request: PoolRequest) -> None:
+        """Makes an eligible request look to a policy like the one that has waited longest."""
+        request.ready_at = 0.0
+        eligible = self.eligible[request.side]
+        in_order = {request: None, **eligible}
+        eligible.clear()
+        eligible.update(in_order)
 
 
 def share_devices(pools: list[list[Worker]]) -> None:

@@ -5,7 +5,9 @@ and copies from different workers need no order among themselves. A recurrent st
 they are overwritten at both ends, so their request waits for each copy.
 """
 
-from runtime.pool.state import DRAFT, Item, PoolBatch, PoolState, Transfer
+from runtime.paged_kv.groups import Segment
+from runtime.pool.state import DRAFT, TARGET, Item, PoolBatch, PoolState, Transfer
+from runtime.sequences.sequence import TURN_OPENING
 
 Range = tuple[Item, int, int]  # an item, and the start and end of the positions to copy
 
@@ -26,7 +28,7 @@ def restore(state: PoolState, batch: PoolBatch) -> Transfer | None:
         if extent.valid > computed and worker.cache.prepare_restore(item.table, extent.valid):
             ranges.append((item, computed, extent.valid))
             worker.pins[request] += 1
-            state.stats.migrations += request.last_worker[side] is not worker
+            _count_restore(state, item, computed)
     if not ranges:
         return None
     transfer = _begin(state, batch, ranges, to_host=False)
@@ -35,18 +37,58 @@ def restore(state: PoolState, batch: PoolBatch) -> Transfer | None:
     return transfer
 
 
+def _count_restore(state: PoolState, item: Item, computed: int) -> None:
+    """A request that has never run restores a cached prefix. Any other migrates, if it ran elsewhere."""
+    request = item.request
+    worker = item.batch.worker
+    sequence = request.sequence
+    if last_worker := request.last_worker[worker.side]:
+        state.stats.migrations += last_worker is not worker
+    elif worker.side == TARGET and sequence.committed == sequence.prompt_len and sequence.cached_tokens == computed:
+        sequence.cached_tokens = request.extents[TARGET].valid
+        state.stats.host_cached_tokens += sequence.cached_tokens - computed
+
+
 def write_back(state: PoolState, batch: PoolBatch, now: float) -> Transfer | None:
     """Begins to copy the batch's new KV, if there is any. The batch holds those blocks until that ends."""
     if not (ranges := _unsaved_ranges(state, batch)):
         return None
     side = batch.worker.side
     transfer = _begin(state, batch, ranges, to_host=True)
+    if state.specs[side].keeps_prefixes and state.specs[side].overwrites:
+        _add_snapshots(state, transfer)
     state.stats.d2h_bytes += transfer.tokens * state.specs[side].token_bytes
     exported_at = now + state.specs[side].costs.copy(transfer.tokens)
     for item, _, _ in ranges:
         item.request.exports[side] += 1
         item.request.exported_at[side] = exported_at
     return transfer
+
+
+def _add_snapshots(state: PoolState, transfer: Transfer) -> None:
+    """Also saves the windows and the state from just before each prompt's end, where a next turn may part from it."""
+    host = state.specs[transfer.batch.worker.side].host
+    for item, start, end in transfer.ranges:
+        position = item.request.sequence.prompt_len - TURN_OPENING
+        position -= position % host.groups.block_size
+        is_due = start < position <= end and item.table.can_resume_at(position)
+        if is_due and (snapshot := host.snapshot(position)):
+            snapshot.copies += 1
+            host.release(snapshot, item.request.sequence.hashes(host.groups.block_size))
+            transfer.snapshots.append((item, snapshot))
+            transfer.tokens += sum([tokens for *_, tokens in host.segments(snapshot, item.table, 0, position)])
+
+
+def segments_of(state: PoolState, transfer: Transfer) -> list[Segment]:
+    """Every shard of the worker copies these same segments, of its own heads."""
+    side = transfer.batch.worker.side
+    host = state.specs[side].host
+    segments = []
+    for item, start, end in transfer.ranges:
+        segments += host.segments(item.request.extents[side], item.table, start, end)
+    for item, snapshot in transfer.snapshots:
+        segments += host.segments(snapshot, item.table, 0, snapshot.covered)
+    return segments
 
 
 def _begin(state: PoolState, batch: PoolBatch, ranges: list[Range], to_host: bool) -> Transfer:
@@ -70,11 +112,11 @@ def _unsaved_ranges(state: PoolState, batch: PoolBatch) -> list[Range]:
     saved_together = batch.worker.cache.block_size if is_alone and not overwrites else 1
     ranges: list[Range] = []
     for request, item in batch.items.items():
-        if request.ended:
+        extent = request.extents[side]
+        if extent.released:
             continue
         committed = request.sequence.committed
         table = item.table
-        extent = request.extents[side]
         end = table.computed if table.computed < committed else committed
         end -= end % saved_together
         if overwrites and end == committed:  # The next chunk begins with the last token.
@@ -116,7 +158,12 @@ def _finish_write_back(state: PoolState, transfer: Transfer, arrived: bool) -> N
         item.request.exports[side] -= 1
         if arrived and end > extent.valid:
             extent.valid = end
+            if item.start < item.request.sequence.prompt_len:  # Generated KV can wait until the request has ended.
+                host.publish(extent, state.specs[side].offered_hashes(item.request.sequence))
         elif not arrived and state.specs[side].overwrites:  # The extent may be half overwritten.
             extent.valid = 0
         host.copy_retired(extent)
+    for _, snapshot in transfer.snapshots:
+        snapshot.valid = snapshot.covered if arrived else 0
+        host.copy_retired(snapshot)
     state.retire(transfer.batch)

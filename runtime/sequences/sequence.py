@@ -16,6 +16,7 @@ from runtime.paged_kv.manager import BlockTable, KVCacheManager
 from runtime.sequences.constraints import Constraint, Output
 from runtime.sequences.ngrams import NgramIndex
 
+LEAST_PRIORITY = -(2**62)  # the most urgent that a request can ask for
 MOST_FORCED = 32  # tokens in one round
 TURN_OPENING = 8  # A chat template may write this many of a prompt's last tokens otherwise once the turn is past.
 
@@ -53,6 +54,8 @@ class Sequence:
         self.reads_token_ids = rule.reads_token_ids
         self.preamble = 0  # how many of its first tokens other requests are likely to share, as a system prompt's
         self.caller: Hashable = None  # An engine's slots are shared fairly among callers.
+        self.priority = 0  # A lower one is more urgent.
+        self.scheduled_at = 0.0  # when it first had a slot, on the monotonic clock. No decision depends on this.
         self.salt = b""  # the hash of its cache_salt, which sequences must share to share cached blocks
         self.eos_tokens = eos_tokens
         self.stop_tokens = stop_tokens

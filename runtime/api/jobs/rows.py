@@ -24,6 +24,7 @@ from runtime.api.text.json_values import TOO_DEEP, Json, nests_too_deeply
 from runtime.api.text.media import MEDIA_FIELDS, refuse_media
 from runtime.checks import shown
 from runtime.model.sampling.params import PROMPT_FIELDS, PROMPT_KINDS, TOOL_FIELDS
+from runtime.sequences.sequence import LEAST_PRIORITY
 
 _ALWAYS_TEXT = ("prompt", "cache_salt", *SYSTEM_FIELDS, "regex", "grammar", "ebnf")
 _TEXT_UNLESS_A_LIST = ("stop", "bad_words", "tool_choice", "guided_regex", "guided_grammar")
@@ -86,6 +87,7 @@ def parse_record(
         else:
             settings |= _prompt_settings(row, record.fields if columns.template else data, rules, columns)
             _read_settings(row, settings, chat)
+            _read_priority(row, rules, record.has_only_text)
     except RecursionError:
         return row.fail(TOO_DEEP)
     except ValueError as error:
@@ -234,6 +236,16 @@ def _read_settings(row: Row, given: Json, chat: bool) -> None:
         elif settings.get(name, "") != "":
             prompt["messages"] = conversations.with_system_message(prompt["messages"], settings[name])
     _add_template_variables(row, {name: settings[name] for name in TEMPLATE_VARIABLES if name in settings})
+
+
+def _read_priority(row: Row, rules: Rules, is_cell: bool) -> None:
+    """A whole number there orders the row. It stays metadata too, since a data set may have a column of that name."""
+    value = row.metadata.get("priority")
+    if value is None or "priority" in rules.data:
+        return
+    priority = _whole_numbers(_cell_value("priority", value) if is_cell else value)
+    if type(priority) is int and abs(priority) <= -LEAST_PRIORITY:
+        row.prompt["priority"] = priority
 
 
 def _add_template_variables(row: Row, variables: Json | None) -> None:

@@ -8,13 +8,14 @@ import os
 import re
 import threading
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from runtime.api.engine_thread import EngineThread, Event
+from runtime.api.intake import SCHEDULING_FIELDS
 from runtime.api.jobs.input.records import record_of
 from runtime.api.jobs.results import error_row, result_rows
 from runtime.api.jobs.rows import Row, parse_record
@@ -134,8 +135,8 @@ def _setting_meant_by(name: str) -> str | None:
 def _refuse_ignored_settings(metadata: dict[str, Any]) -> None:
     """Refuses metadata that looks like a setting, since a host would never learn that the setting was ignored."""
     for name, value in metadata.items():
-        if value in (None, "", [], {}) or (name, value) in (("priority", 0), ("echo", False)):
-            continue  # The field is empty, or has its default value.
+        if value in (None, "", [], {}) or (name, value) == ("echo", False) or name in SCHEDULING_FIELDS:
+            continue  # The field is empty, has its default value, or is honoured.
         if _UNSUPPORTED_FIELDS.fullmatch(_bare(name)) or name in (*UNCLEAR_NAMES, *OPTIONAL_SETTINGS):
             raise ValueError(f"{shown(name)} is not supported; if it is the host's own data, nest it in another field")
         if setting := _setting_meant_by(name):
@@ -150,6 +151,7 @@ def _parse_row(request_id: int, row_json: bytes, token_ids: bytes | None) -> Row
     if row.openai_format:
         raise ValueError("rows in the OpenAI batch format are for files; give the prompt and its parameters directly")
     _refuse_ignored_settings(row.metadata)
+    row.prompt |= {name: row.metadata.get(name) for name in SCHEDULING_FIELDS}
     if token_ids is not None:
         if "prompt_token_ids" in row.prompt:
             raise ValueError("the prompt is given both in token_ids and in the row")
@@ -242,6 +244,9 @@ class _Engine:
 
     def stats(self) -> str:
         return json.dumps(self._thread.frontend.stats())
+
+    def metrics(self) -> str:
+        return json.dumps([asdict(metric) for metric in self._thread.frontend.metrics()])
 
     def destroy(self) -> None:
         self._thread.close()

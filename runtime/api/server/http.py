@@ -122,7 +122,7 @@ class Server:
         self._api_key = api_key
         self._limits = limits
         self._sequences = 0
-        self._metrics = Metrics(self._frontend)
+        self._metrics = Metrics(self._frontend, model)
         self._started = int(time.time())
         self._metrics.sequences.set_function(lambda: self._sequences)
         self._app = web.Application(middlewares=[self._guard], client_max_size=limits.body_bytes)
@@ -243,7 +243,6 @@ class Server:
             results = await self._llm.generate_many(call.prompts, params)
         for result in results:
             _raise_if_failed(result)
-            self._metrics.observe(result)
         return web.json_response(reply.whole(results, with_cached=True))
 
     async def _stream(
@@ -258,8 +257,6 @@ class Server:
                         _raise_if_failed(update)
                         await response.prepare(request)
                         await response.write(_server_events(*reply.chunks(position, update)))
-                        if update.finished:
-                            self._metrics.observe(update)
                 closing = reply.closing_chunks()
             except (EngineError, _HTTPError) as error:
                 if not response.prepared:

@@ -1,43 +1,50 @@
-"""The server's Prometheus metrics."""
+"""The server's Prometheus metrics: the engine's live figures and statistics, and its own."""
 
 from collections.abc import Iterator
-from functools import partial
+from itertools import groupby
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client import CollectorRegistry, Counter, Gauge
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from runtime.api import metrics as live
 from runtime.api.frontend import Frontend
-from runtime.api.outputs import RequestOutput
+from runtime.api.metrics import PREFIX
 
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_SHARES = "busy_share", "emulated", "host_share", "host_limited"  # The other statistics only ever rise.
+
+
+def _family_of(metrics: list[live.Metric], model_name: str) -> Metric:
+    """The metrics of one name, which differ in their labels."""
+    first = metrics[0]
+    kinds = {live.Counter: CounterMetricFamily, live.Gauge: GaugeMetricFamily, live.Histogram: HistogramMetricFamily}
+    family = kinds[type(first)](first.name, first.help, labels=list(first.labels))
+    for metric in metrics:
+        labels = list((metric.labels | {"model_name": model_name}).values())
+        if isinstance(metric, live.Histogram):
+            family.add_metric(labels, list(metric.buckets.items()), metric.sum)
+        elif isinstance(metric, live.Counter | live.Gauge):
+            family.add_metric(labels, metric.value)
+    return family
 
 
 class Metrics(Collector):
-    def __init__(self, frontend: Frontend) -> None:
+    def __init__(self, frontend: Frontend, model_name: str) -> None:
         self._frontend = frontend
+        self._model_name = model_name
         self.registry = registry = CollectorRegistry()  # Each server has its own, so they can share a process.
         registry.register(self)
-        self.responses = Counter("outrider_http_responses", "Responses by status", ["status"], registry=registry)
-        self.sequences = Gauge("outrider_sequences_in_flight", "Sequences waiting or running", registry=registry)
-        histogram = partial(Histogram, buckets=_SECONDS, registry=registry)
-        span = "From a prompt's arrival to its"
-        self._first_token = histogram("outrider_time_to_first_token_seconds", f"{span} first token")
-        self._duration = histogram("outrider_request_duration_seconds", f"{span} last token")
+        self.responses = Counter(f"{PREFIX}http_responses", "Responses by status", ["status"], registry=registry)
+        self.sequences = Gauge(f"{PREFIX}sequences_in_flight", "Sequences waiting or running", registry=registry)
 
-    def collect(self) -> Iterator[CounterMetricFamily | GaugeMetricFamily]:
-        stats = self._frontend.stats()
-        acceptance = stats["accepted_tokens"] / max(1, stats["verified_drafts"])
-        yield GaugeMetricFamily("outrider_acceptance", "The share of verified drafts that were accepted", acceptance)
-        yield GaugeMetricFamily("outrider_kv_usage", "The share of the KV cache in use", self._frontend.kv_usage)
-        for name, value in stats.items():
-            if name in ("busy_share", "emulated", "host_share", "host_limited"):
-                yield GaugeMetricFamily(f"outrider_{name}", f"The engine's {name}", value)
-            elif name != "elapsed_s":
-                yield CounterMetricFamily(f"outrider_{name}", f"The engine's count of {name}", value)
-
-    def observe(self, finished: RequestOutput) -> None:
-        times = finished.metrics
-        if times.first_token_time and times.finished_time:
-            self._first_token.observe(times.first_token_time - times.arrival_time)
-            self._duration.observe(times.finished_time - times.arrival_time)
+    def collect(self) -> Iterator[Metric]:
+        metrics = self._frontend.metrics()
+        for _, of_one_name in groupby(metrics, lambda metric: metric.name):
+            yield _family_of(list(of_one_name), self._model_name)
+        yield GaugeMetricFamily(f"{PREFIX}kv_usage", "The share of the KV cache in use", self._frontend.kv_usage)
+        left_out = {"elapsed_s", *(metric.name.removeprefix(PREFIX) for metric in metrics)}
+        for name, value in self._frontend.stats().items():
+            if name in _SHARES:
+                yield GaugeMetricFamily(PREFIX + name, f"The engine's {name}", value)
+            elif name not in left_out:
+                yield CounterMetricFamily(PREFIX + name, f"The engine's count of {name}", value)

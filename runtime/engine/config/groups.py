@@ -58,6 +58,12 @@ class ModelOptions:
     kv_cache_dtype: str = _one_of("auto", "auto is the model's dtype", "auto", "int8")
     tokenizer: str | None = described(None, "a hub name or a folder; default: the model's", _name)
     chat_template: str | None = described(None, "a Jinja template, or its file; default: the tokenizer's", _name)
+    logprobs_mode: str = _one_of(
+        "raw_logprobs",
+        "processed_logprobs come after penalties, temperature and filters",
+        "raw_logprobs",
+        "processed_logprobs",
+    )
     seed: int | None = described(None, "requests with no seed get theirs from it, in the order that they come", SEED)
 
 
@@ -111,7 +117,7 @@ class CacheOptions:
         0.9, "the share of a GPU's memory that the engine may take", number(0.01, 1)
     )
     host_kv_gb: float | None = described(
-        None, "size of the host KV store; with it, one device also preempts by swapping", number(1e-9, 1e9)
+        None, "size of the host KV store, which then keeps evicted prefixes and preempted requests", number(1e-9, 1e9)
     )
     dma_placement: str | None = _one_of(
         None, "where copies are submitted; default: process on a GPU, else thread", "process", "thread"

@@ -26,7 +26,7 @@ _ACCEPTED: dict[str, list[Any]] = {
     "runner": ["auto", "generate"],
     "task": ["auto", "generate"],
     "generation_config": ["auto"],
-    "logprobs_mode": ["raw_logprobs"],
+    "scheduling_policy": ["fcfs", "priority"],  # Requests that have no priority are served in order.
     "enable_chunked_prefill": [True],
     "enable_lora": [False],
     "enable_expert_parallel": [False],
@@ -44,7 +44,6 @@ _INSTEAD = {
     "enable_lora": "give lora, which merges one adapter",
     "worker_extension_cls": "update_weights needs none",
     "download_dir": "set HF_HUB_CACHE",
-    "logprobs_mode": "logprobs are the model's raw ones",
 }
 _OWN_HEADS = ("mtp", "qwen3_5_mtp", "qwen3_next_mtp")
 

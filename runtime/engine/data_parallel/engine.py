@@ -45,6 +45,7 @@ class ReplicaEngine:
             for index, each in enumerate(ready)
         ]
         self.router = Router(replicas, block_size, prefix_caching)
+        self.waiting = self.router.waiting
         self.stats = EngineStats()
         self._inboxes = {replica: _Inbox() for replica in replicas}
         self._ids: dict[Sequence, int] = {}  # A sequence gets a new id in each replica, so late updates are told apart.

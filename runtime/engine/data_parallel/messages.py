@@ -39,6 +39,7 @@ class AddSequence(NamedTuple):
     speculation: Speculation
     preamble: int
     salt: bytes
+    priority: int
 
     @classmethod
     def of(cls, id: int, sequence: Sequence) -> "AddSequence":

@@ -15,7 +15,7 @@ from runtime.engine.scheduling.lookahead import Lookahead
 from runtime.engine.scheduling.waiting import WaitingQueue
 from runtime.executor.commands import CopyKV
 from runtime.model.chunk import Chunk
-from runtime.paged_kv.manager import KVCacheManager
+from runtime.paged_kv.manager import BlockTable, KVCacheManager
 from runtime.sequences.sequence import Sequence
 from runtime.speculation.depth import DepthChoice
 from runtime.speculation.speculator import Speculator
@@ -38,6 +38,17 @@ class Work(NamedTuple):
 
 
 def share_budget(gaps: dict[Sequence, int], budget: int) -> dict[Sequence, int]:
+    """Shares out a token budget. The most urgent priority goes first, and leaves the others up to an eighth."""
+    if sum(gaps.values()) <= budget:
+        return gaps
+    first = min(sequence.priority for sequence in gaps)
+    urgent = {sequence: gap for sequence, gap in gaps.items() if sequence.priority == first}
+    others = {sequence: gap for sequence, gap in gaps.items() if sequence.priority != first}
+    shares = _smallest_first(urgent, budget - min(sum(others.values()), budget // 8))
+    return shares | _smallest_first(others, budget - sum(shares.values()))
+
+
+def _smallest_first(gaps: dict[Sequence, int], budget: int) -> dict[Sequence, int]:
     """Shares out a token budget, to the smallest gaps first. The oldest prompt gets half of what decoding leaves."""
     if sum(gaps.values()) <= budget:
         return gaps
@@ -68,7 +79,6 @@ class Scheduler:
         self.waiting = WaitingQueue(self.max_seqs)
         self.running: list[Sequence] = []  # oldest first
         self._lost: dict[Sequence, int] = {}  # the positions that each preempted sequence had computed
-        self._swaps: list[CopyKV] = []  # Only `SwappingScheduler` adds any.
         self._caches = {self.cache}  # A drafter's cache joins once a sequence has used it.
 
     def add(self, sequence: Sequence) -> None:
@@ -132,14 +142,16 @@ class Scheduler:
 
     def _gaps_of_running(self, places: int, expecting: Container[Sequence]) -> dict[Sequence, int]:
         """The tokens that each running sequence has yet to compute, with blocks. At most `places` will sample."""
-        gaps = {}
-        for sequence in self.running:  # Preemption takes from the list's end, so never a sequence already planned.
+        gaps: dict[Sequence, int] = {}
+        for sequence in list(self.running):
+            if not sequence.tables:  # It has just been preempted.
+                continue
             tokens = len(sequence.tokens) + (sequence in expecting)
             gap = tokens - sequence.tables[self.cache].computed
             may_sample = gap <= self.max_tokens
             if not gap or (may_sample and not places):
                 continue
-            if self._make_room(sequence, min(tokens, sequence.max_len - 1)):
+            if self._make_room(sequence, min(tokens, sequence.max_len - 1), gaps):
                 gaps[sequence] = gap
                 places -= may_sample
         return gaps
@@ -167,13 +179,12 @@ class Scheduler:
             plan[sequence] += sequence.tail
 
     def may_draft(self, sequences: Iterable[Sequence]) -> list[Sequence]:
-        """The sequences that are decoding; or none while swaps wait, since a drafter may use the swapped blocks."""
-        return [] if self._swaps else [sequence for sequence in sequences if self._awaits_a_round(sequence)]
+        return [sequence for sequence in sequences if self._awaits_a_round(sequence)]
 
     def _awaits_a_round(self, sequence: Sequence) -> bool:
         """Whether the sequence is past its prompt, has no tail, and has KV for all but its last token.
 
-        While it resumes, some of that KV may still be between a pipeline's stages, where a head cannot read features.
+        While it resumes, some of that KV may be on the host or between stages, where a head cannot read features.
         """
         computed = sequence.tables[self.cache].computed
         is_decoding = computed == sequence.committed - 1 >= sequence.prompt_len
@@ -205,19 +216,23 @@ class Scheduler:
             self.cache.free_behind_windows(tables)
         return work
 
-    def _make_room(self, sequence: Sequence, tokens: int) -> bool:
-        """Preempts the youngest until `sequence` has blocks for `tokens`. False if it was itself the youngest."""
+    def _make_room(self, sequence: Sequence, tokens: int, gaps: dict[Sequence, int]) -> bool:
+        """Preempts others until `sequence` has blocks for `tokens`. False if it was itself the last in turn."""
         while not self.cache.reserve(sequence.tables[self.cache], tokens, chunk=1):
-            victim = self.running[-1]
+            victim = self.waiting.last_in_turn()
+            gaps.pop(victim, None)
             self._preempt(victim)
             if victim is sequence:
                 return False
         return True
 
+    @property
+    def has_swaps(self) -> bool:
+        return False
+
     def take_swaps(self) -> list[CopyKV]:
         """The copies that each stage must make, in order, before the work that was last issued."""
-        swaps, self._swaps = self._swaps, []
-        return swaps
+        return []
 
     def forget_prefixes(self) -> None:
         self.cache.forget_prefixes()
@@ -260,7 +275,7 @@ class Scheduler:
         while len(passed) <= 2 * self.max_seqs and (sequence := self.waiting.next_in_turn(passed)):
             if len(self.running) == self.max_seqs and not self.waiting.makes_way_for(sequence):
                 return
-            backlog = sum(gaps.values())
+            backlog = sum(gap for each, gap in gaps.items() if each.priority <= sequence.priority)
             if self.max_tokens <= backlog < 2 * self.max_tokens:  # This step is full, and the next has room.
                 return
             hashes = sequence.reusable_hashes(cache.block_size)
@@ -270,10 +285,7 @@ class Scheduler:
                 passed.add(sequence if len(passed) < self.max_seqs else sequence.caller)
             elif backlog >= self.max_tokens and not self._overtakes(sequence, gap, gaps):
                 passed.add(sequence.caller)
-            elif self._has_place(sequence, gaps, most_sampling) and self._find_slot(sequence, cached, gaps):
-                self._start(sequence, cached)
-                gaps[sequence] = len(sequence.tokens) - sequence.tables[cache].computed
-            else:
+            elif not (self._has_place(sequence, gaps, most_sampling) and self._try_to_start(sequence, cached, gaps)):
                 return
 
     def _being_computed(self, hashes: list[bytes], index: int) -> bool:
@@ -294,29 +306,32 @@ class Scheduler:
             return True
         return sum(gap <= self.max_tokens for gap in gaps.values()) < most_sampling
 
-    def _find_slot(self, sequence: Sequence, cached: abc.Sequence[bytes], gaps: dict[Sequence, int]) -> bool:
-        """Whether there is a slot and blocks for the sequence. It may take them from a large caller's youngest."""
+    def _try_to_start(self, sequence: Sequence, cached: abc.Sequence[bytes], gaps: dict[Sequence, int]) -> bool:
+        """Starts the sequence if there is a slot and blocks for it. It may take them from those that make way."""
         cache = self.cache
-        while len(self.running) == self.max_seqs or cache.cost(cached, len(sequence.tokens)) > cache.num_free:
-            if not (owing := self.waiting.makes_way_for(sequence)):
+        tokens = len(sequence.tokens)
+        while len(self.running) == self.max_seqs or (new_blocks := cache.cost(cached, tokens)) > cache.num_free:
+            if not (victim := self.waiting.makes_way_for(sequence)):
                 return False
-            victim = next(each for each in reversed(self.running) if each.caller in owing)
             gaps.pop(victim, None)
             self._preempt(victim)
-        if not self.lookahead or self.waiting.makes_way_for(sequence):
-            return True
-        return self.lookahead.allows(sequence, cache.cost(cached, len(sequence.tokens)), self.running, cache)
+            cached = cache.cached_prefix(sequence.reusable_hashes(cache.block_size))  # A swap may have evicted some.
+        if self.lookahead:
+            may_wait = not self.waiting.makes_way_for(sequence)
+            if may_wait and not self.lookahead.allows(sequence, new_blocks, self.running, cache):
+                return False
+            self.lookahead.admitted()
+        gaps[sequence] = tokens - self._start(sequence, cached).computed
+        return True
 
-    def _start(self, sequence: Sequence, cached: abc.Sequence[bytes]) -> None:
-        table = sequence.open_table(self.cache, cached, len(sequence.tokens))
+    def _start(self, sequence: Sequence, cached: abc.Sequence[bytes]) -> BlockTable:
+        table = self._open_table(sequence, cached)
         self.waiting.give_slot(sequence)
         self.running.append(sequence)
-        self._started(sequence)
-        if self.lookahead:
-            self.lookahead.admitted()
         if sequence.cached_tokens is None:
             sequence.cached_tokens = table.computed
         self.stats.recomputed_tokens += max(0, self._lost.pop(sequence, 0) - table.computed)
+        return table
 
-    def _started(self, sequence: Sequence) -> None:
-        """A subclass restores an admitted sequence's KV here, once the sequence has its blocks."""
+    def _open_table(self, sequence: Sequence, cached: abc.Sequence[bytes]) -> BlockTable:
+        return sequence.open_table(self.cache, cached, len(sequence.tokens))

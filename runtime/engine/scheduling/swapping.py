@@ -1,29 +1,32 @@
-"""Preemption by swapping to the host store, where that is cheaper than computing the KV again."""
+"""A scheduler with a host store: it swaps preempted sequences out, where that is cheaper than computing them again."""
 
 import itertools
-from dataclasses import dataclass
+from collections import abc
+from dataclasses import KW_ONLY, dataclass
 
-from runtime.costs import CostModel
 from runtime.engine.scheduling.scheduler import Scheduler
 from runtime.executor.commands import CopyKV
-from runtime.paged_kv.extents import Extent, Extents
+from runtime.paged_kv.extents import Extent
 from runtime.paged_kv.manager import BlockTable
+from runtime.paged_kv.offloading import OffloadingCache
 from runtime.sequences.sequence import Sequence
 
 
-@dataclass(kw_only=True)
+@dataclass
 class SwappingScheduler(Scheduler):
-    """Host space is taken when a sequence is swapped out. What a full store cannot hold is computed again.
+    """Host space is taken when a sequence is swapped out, from cached prefixes if need be.
 
-    A swap counts as done once it is issued, as a chunk does, since each stage runs its work in order.
+    What a full store cannot hold is computed again. A swap counts as done once it is issued, as a chunk does, since
+    each stage runs its work in order.
     """
 
-    host: Extents
+    cache: OffloadingCache
+    _: KW_ONLY
     token_bytes: int
-    costs: CostModel
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.host = self.cache.host
         self._tickets = itertools.count()
         self._extents: dict[Sequence, Extent] = {}
 
@@ -37,24 +40,38 @@ class SwappingScheduler(Scheduler):
     def preempt_all(self) -> None:
         """The host store is lost with the executor's ranks, so no swapped KV is kept either."""
         super().preempt_all()
-        self._swaps.clear()
+        self.cache.copies.clear()
         while self._extents:
             self.host.release(self._extents.popitem()[1])
 
-    def _swap(self, to_host: bool, extent: Extent, table: BlockTable, start: int, end: int) -> None:
-        self._swaps.append(CopyKV(next(self._tickets), to_host, self.host.segments(extent, table, start, end)))
-        moved = self.host.copied_tokens(start, end) * self.token_bytes
-        if to_host:
-            self.stats.d2h_bytes += moved
-        else:
-            self.stats.h2d_bytes += moved
+    @property
+    def has_swaps(self) -> bool:
+        return bool(self.cache.copies)
 
-    def _started(self, sequence: Sequence) -> None:
+    def take_swaps(self) -> list[CopyKV]:
+        swaps = [CopyKV(next(self._tickets), to_host, segments) for to_host, segments in self.cache.copies]
+        self.cache.copies.clear()
+        for swap in swaps:
+            moved = sum([tokens for *_, tokens in swap.segments]) * self.token_bytes
+            if swap.to_host:
+                self.stats.d2h_bytes += moved
+            else:
+                self.stats.h2d_bytes += moved
+        return swaps
+
+    def _swap(self, to_host: bool, extent: Extent, table: BlockTable, start: int, end: int) -> None:
+        self.cache.copies.append((to_host, self.host.segments(extent, table, start, end)))
+
+    def _open_table(self, sequence: Sequence, cached: abc.Sequence[bytes]) -> BlockTable:
+        if sequence.cached_tokens is None:
+            from_host = len(cached) - len(self.cache.cached_on_device(cached))
+            self.stats.host_cached_tokens += from_host * self.cache.block_size
+        table = super()._open_table(sequence, cached)
         extent = self._extents.get(sequence)
-        table = sequence.tables[self.cache]
         if extent and extent.valid > table.computed and self.cache.prepare_restore(table, extent.valid):
             self._swap(False, extent, table, table.computed, extent.valid)
             table.restored(extent.valid)
+        return table
 
     def _preempt(self, sequence: Sequence) -> None:
         extent = self._extents.setdefault(sequence, Extent())
@@ -64,11 +81,13 @@ class SwappingScheduler(Scheduler):
         if table.can_resume_at(length) and self._pays(extent.valid, length) and self.host.grow(extent, length):
             self._swap(True, extent, table, extent.valid, length)
             extent.valid = length
+            if self.cache.prefix_caching:  # Its blocks then need no second copy when the device evicts them.
+                self.host.publish(extent, sequence.hashes(self.cache.block_size))
         super()._preempt(sequence)
 
     def _pays(self, saved: int, length: int) -> bool:
-        """Whether copying the KV after `saved` out and back is quicker than adding its rows to a later forward."""
+        """Whether copying the KV after `saved` out and back is quicker than computing it."""
         if length <= saved:
             return False
-        recomputing = self.costs.forward(1 + length - saved) - self.costs.forward(1)
-        return 2 * self.costs.copy(self.host.copied_tokens(saved, length)) < recomputing
+        costs = self.cache.costs
+        return 2 * costs.copy(self.host.copied_tokens(saved, length)) < costs.recomputing(length - saved)

@@ -1,63 +1,118 @@
-"""The sequences that wait for a slot in an engine, and how many slots each caller holds.
+"""The sequences that wait for a slot in an engine, which of them starts next, and which running one makes way.
 
-Sequences start in the order that they came, except those of a large caller: one that wants over an eighth of the
-slots. Once a large caller has a slot the others go first, and it gives up all but one to callers that have none.
+A lower priority goes first. Equal priorities start in the order that they came, except those of a large caller: one
+that wants over an eighth of the slots. Once a large caller has a slot the others go first, and it gives up all but one
+to callers that have none.
+
+So that none starves, the sequence that has waited longest is promoted above all priorities, once it has been overtaken
+and urgent ones keep coming. Only one is promoted at a time, so the urgent ones lose at most one slot.
 """
 
+import time
 from collections import Counter, OrderedDict
 from collections.abc import Container, Hashable, Iterator
 
-from runtime.sequences.sequence import Sequence
+from runtime.sequences.sequence import LEAST_PRIORITY, Sequence
+
+PROMOTED_AFTER = 32  # more urgent arrivals
+_PROMOTED = LEAST_PRIORITY - 1
+
+_Queues = OrderedDict[Hashable, OrderedDict[Sequence, None]]  # by caller
+
+
+def _count_down(counts: Counter[Hashable], key: Hashable) -> None:
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]
 
 
 class WaitingQueue:
     def __init__(self, slots: int) -> None:
         self._large_above = max(1, slots // 8)
-        self._queues: OrderedDict[Hashable, OrderedDict[Sequence, None]] = OrderedDict()  # by caller
+        self._by_priority: dict[int, _Queues] = {}
+        self._waiting: OrderedDict[Sequence, None] = OrderedDict()  # longest waiting first
+        self._running: dict[Sequence, None] = {}  # oldest first
+        # These three count by caller, by caller, and by priority.
+        self._queued: Counter[Hashable] = Counter()
         self._slots: Counter[Hashable] = Counter()
-        self._count = 0
+        self._running_priorities: Counter[Hashable] = Counter()
+        self._overtaken: Sequence | None = None  # the longest waiting, if a more urgent one has started before it
+        self._urgent_arrivals = 0  # since it was overtaken
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._waiting)
 
     def __iter__(self) -> Iterator[Sequence]:
-        return (sequence for queue in self._queues.values() for sequence in queue)
+        return iter(self._waiting)
 
     def add(self, sequence: Sequence) -> None:
-        self._queues.setdefault(sequence.caller, OrderedDict())[sequence] = None
-        self._count += 1
+        self._enqueue(sequence)
+        if self._overtaken and sequence.priority < self._overtaken.priority:
+            self._urgent_arrivals += 1
+            has_promoted = _PROMOTED in self._by_priority or _PROMOTED in self._running_priorities
+            if self._urgent_arrivals >= PROMOTED_AFTER and not has_promoted:
+                self._promote(self._overtaken)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        queues = self._by_priority.setdefault(sequence.priority, OrderedDict())
+        queues.setdefault(sequence.caller, OrderedDict())[sequence] = None
+        self._waiting[sequence] = None
+        self._queued[sequence.caller] += 1
+
+    def _promote(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        sequence.priority = _PROMOTED
+        self._enqueue(sequence)
 
     def put_back(self, sequence: Sequence) -> None:
-        """Queues a preempted sequence, before those that have never run."""
-        self.add(sequence)
-        self._queues[sequence.caller].move_to_end(sequence, last=False)
-        self._queues.move_to_end(sequence.caller, last=False)
+        """Queues a preempted sequence, before those of its priority that have never run."""
+        self._enqueue(sequence)
+        queues = self._by_priority[sequence.priority]
+        queues[sequence.caller].move_to_end(sequence, last=False)
+        queues.move_to_end(sequence.caller, last=False)
 
     def remove(self, sequence: Sequence) -> None:
-        queue = self._queues[sequence.caller]
-        del queue[sequence]
-        self._count -= 1
-        if not queue:
-            del self._queues[sequence.caller]
+        queues = self._by_priority[sequence.priority]
+        del queues[sequence.caller][sequence]
+        if not queues[sequence.caller]:
+            del queues[sequence.caller]
+        if not queues:
+            del self._by_priority[sequence.priority]
+        del self._waiting[sequence]
+        _count_down(self._queued, sequence.caller)
+        if sequence is self._overtaken:
+            self._overtaken = None
 
     def give_slot(self, sequence: Sequence) -> None:
         self.remove(sequence)
+        self._running[sequence] = None
         self._slots[sequence.caller] += 1
+        self._running_priorities[sequence.priority] += 1
+        sequence.scheduled_at = sequence.scheduled_at or time.monotonic()
+        longest_waiting = next(iter(self._waiting), sequence)
+        if self._overtaken is None and sequence.priority < longest_waiting.priority:
+            self._overtaken = longest_waiting
+            self._urgent_arrivals = 0
 
     def free_slot(self, sequence: Sequence) -> None:
-        self._slots[sequence.caller] -= 1
-        if not self._slots[sequence.caller]:
-            del self._slots[sequence.caller]
+        del self._running[sequence]
+        _count_down(self._slots, sequence.caller)
+        _count_down(self._running_priorities, sequence.priority)
 
     def _slots_if_large(self, caller: Hashable) -> int:
         slots = self._slots[caller]
-        return slots if slots + len(self._queues.get(caller, ())) > self._large_above else 0
+        return slots if slots + self._queued[caller] > self._large_above else 0
 
     def next_in_turn(self, passed: Container[Hashable] = ()) -> Sequence | None:
-        """The sequence that should start next, leaving out the sequences and the callers in `passed`."""
+        """The sequence that should start next, leaving out the sequences and the callers in `passed`.
+
+        It has the most urgent priority that waits, so none of another can take the room that those wait for.
+        """
+        if not self._by_priority:
+            return None
         best = None
         fewest_slots = float("inf")
-        for caller, queue in self._queues.items():
+        for caller, queue in self._by_priority[min(self._by_priority)].items():
             slots = self._slots_if_large(caller)
             if slots >= fewest_slots or caller in passed:
                 continue
@@ -68,9 +123,22 @@ class WaitingQueue:
                 break
         return best
 
-    def makes_way_for(self, sequence: Sequence) -> Container[Hashable]:
-        """The caller that owes `sequence` a slot, if there is one."""
-        if self._slots[sequence.caller] or not self._slots:
-            return ()
+    def last_in_turn(self) -> Sequence:
+        """The running sequence to preempt first: the youngest of the least urgent."""
+        if len(self._running_priorities) == 1:
+            return next(reversed(self._running))
+        return max(reversed(self._running), key=lambda each: each.priority)
+
+    def makes_way_for(self, sequence: Sequence) -> Sequence | None:
+        """The running sequence that owes `sequence` its slot, if there is one."""
+        if not self._running:
+            return None
+        if (last := self.last_in_turn()).priority > sequence.priority:
+            return last
+        if self._slots[sequence.caller]:
+            return None
         largest = max(self._slots, key=self._slots_if_large)
-        return [largest] if self._slots_if_large(largest) > 1 else ()
+        if self._slots_if_large(largest) <= 1:
+            return None
+        owing = (each for each in reversed(self._running) if each.caller == largest)
+        return next((each for each in owing if each.priority == sequence.priority), None)

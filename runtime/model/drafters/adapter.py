@@ -65,7 +65,7 @@ def one_draft_each(chunks: Sequence[Chunk], logprobs: int | None) -> list[Chunk]
     """The chunks, changed so that each samples at most its last row. They keep the target's noise."""
     wanted = []
     for tokens, start, blocks, sampled, rule, history, _, _, other_groups in chunks:
-        rule = rule._replace(logprobs=logprobs, prompt_logprobs=None)
+        rule = rule._replace(logprobs=logprobs, processed_logprobs=False, prompt_logprobs=None)
         other_groups = other_groups and without_copies(other_groups)
         wanted.append(Chunk(tokens, start, blocks, min(sampled, 1), rule, history, other_groups=other_groups))
     return wanted

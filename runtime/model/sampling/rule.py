@@ -103,6 +103,7 @@ class SamplingRule(NamedTuple):
     min_p: float = 0.0
     prompt_len: int = 0
     logprobs: int | None = None
+    processed_logprobs: bool = False  # whether those are of the distribution that is sampled from
     prompt_logprobs: int | None = None
     # The remaining fields are the logits processors.
     logit_bias: LogitBias | None = None

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from runtime.kernels.reference import scale_and_filter
 from runtime.model.chunk import Chunk, Masks, SampledTokens, TokenScore
 from runtime.model.decoder import Stage
 from runtime.model.sampling.logits import LogitsEdits, Row, TokenHistory
@@ -58,6 +59,16 @@ def log_softmax(logits: Tensor) -> Tensor:
     if logits.is_cuda and vocab_size % _ALIGNED_LOGITS:
         logits = F.pad(logits, (0, -vocab_size % _ALIGNED_LOGITS), value=-torch.inf)
     return logits.log_softmax(1)[:, :vocab_size]
+
+
+def _processed_logprobs(logits: Tensor, settings: Tensor, tokens: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
+    """The logprobs of the distributions that `tokens` were sampled from. A greedy row has no temperature or filter."""
+    temperature = settings.view(torch.float32)[:, 3:4]
+    if not any(rule.top_k or rule.top_p < 1 or rule.min_p for rule in rules):  # No row needs sorting.
+        return log_softmax((logits - logits.amax(1, keepdim=True)) / temperature.where(temperature > 0, 1))
+    scaled, is_kept = scale_and_filter(logits, settings)
+    is_kept.scatter_(1, tokens.long()[:, None], True)  # A tuned kernel may round a cut-off the other way.
+    return log_softmax(scaled.where(is_kept | (temperature == 0), -torch.inf))
 
 
 def _score(logprobs: Tensor, tokens: Tensor, top: int) -> Tensor:
@@ -144,15 +155,19 @@ class Samples:
             for processor in rule.processors:
                 edits = edits or LogitsEdits(rows, logits.shape[1])
                 processor.apply(edits, row, position - rule.prompt_len)
-        if to_score:
-            scored_rows = upload(to_score, hidden.device) if len(to_score) < len(rows) else slice(None)
-            raw_logprobs = log_softmax(logits[scored_rows])
+        scored_rules = [rules[row] for row in to_score]
+        scores_processed = any(rule.processed_logprobs for rule in scored_rules)  # An engine's rules agree on this.
+        scored_rows = upload(to_score, hidden.device) if 0 < len(to_score) < len(rows) else slice(None)
+        if to_score and not scores_processed:
+            logprobs = log_softmax(logits[scored_rows])
         if edits:
             edits.apply(logits, stage.kernels, self._history)
         if self._masks:
             chosen, words = self._masks
             stage.kernels.mask(logits, chosen[part], words)
         on_device = upload(settings, hidden.device).view(-1, 6)
+        if scores_processed:
+            edited = logits[scored_rows].clone()  # Sampling may overwrite the logits.
         if self._ranking:
             excluded = upload(array("i", self._ranking.excluded[part]), hidden.device)
             tokens, probabilities = map(
@@ -165,7 +180,10 @@ class Samples:
         else:
             tokens = stage.sample(logits, on_device, rules)
         if to_score:
-            self._scores.append(_score(raw_logprobs, tokens[scored_rows].clamp(min=0), self._most_logprobs))
+            scored_tokens = tokens[scored_rows].clamp(min=0)
+            if scores_processed:
+                logprobs = _processed_logprobs(edited, on_device[scored_rows], scored_tokens, scored_rules)
+            self._scores.append(_score(logprobs, scored_tokens, self._most_logprobs))
         return tokens
 
     def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> None:

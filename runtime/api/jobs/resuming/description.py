@@ -73,6 +73,7 @@ def describe_model(options: EngineOptions, config: ModelConfig, recorded: Descri
         "dtype": config.dtype_name,
         "quantization": config.quantization,
         "kv_cache_dtype": config.kv_cache_dtype,
+        "logprobs_mode": options.logprobs_mode,
         "max_model_len": config.context,
         "rotary embeddings": [kind.rope and kind.rope.parameters for kind in config.kinds],
         "windows": [kind.window for kind in config.kinds],
@@ -112,6 +113,7 @@ def _changed(arguments: argparse.Namespace, was: str) -> ValueError:
 
 
 def check_same_job(arguments: argparse.Namespace, description: Description, recorded: Description) -> None:
+    recorded = recorded and {"logprobs_mode": "raw_logprobs"} | recorded  # A job file without it has raw ones.
     for name, value in json.loads(json.dumps(description)).items():
         if recorded.get(name, value) != value:
             raise _changed(arguments, f"{name} {recorded[name]!r:.200}, not {value!r:.200}")
