@@ -1,4 +1,4 @@
-"""Serves a model over OpenAI's HTTP interface."""
+"""Serves a model over OpenAI's and Anthropic's HTTP interfaces."""
 
 import argparse
 import asyncio
@@ -21,7 +21,7 @@ def _parser() -> Parser:
     parser.add_argument(
         "--api-key",
         default=os.environ.get("OUTRIDER_API_KEY"),
-        help="the bearer token that callers must give; default: $OUTRIDER_API_KEY, or none",
+        help="the key that callers must give, as a bearer token or as x-api-key; default: $OUTRIDER_API_KEY, or none",
     )
     parser.add_argument("--served-model-name", help="the model's name in calls; default: --model")
     parser.add_argument("--max-body-bytes", type=int, default=4 << 20, help="more is a 413 (default: %(default)s)")

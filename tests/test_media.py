@@ -10,7 +10,7 @@ from runtime.api.jobs.input.records import record_of
 from runtime.api.jobs.rows import parse_record
 from runtime.api.jobs.settings import rules_for
 from runtime.api.server.c_bridge import _parse_row
-from runtime.api.server.openai.calls import CHAT_URL, parse_call
+from runtime.api.server.openai.calls import parse_chat
 from tests.support import frontend_of
 
 HELLO = {"role": "user", "content": "Hello"}
@@ -46,7 +46,7 @@ def test_media_in_a_message_is_refused(llm, message):
 @pytest.mark.parametrize("name", ["multi_modal_data", "images", "image", "image_data", "audio", "video_url", "files"])
 def test_media_beside_a_prompt_is_refused(llm, name):
     fields, cause = {"messages": [HELLO], name: ["a.png"]}, f"'{name}', and only text is taken"
-    for submit in (llm.generate, lambda body: parse_call(CHAT_URL, body)):
+    for submit in (llm.generate, parse_chat):
         with pytest.raises(ValueError, match=cause):
             submit(fields)
     with pytest.raises(ValueError, match=cause):

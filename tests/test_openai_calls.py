@@ -3,7 +3,7 @@
 import pytest
 
 from runtime import SamplingParams
-from runtime.api.server.openai.calls import CHAT_URL, parse_call
+from runtime.api.server.openai.calls import parse_chat
 from tests.support import frontend_of
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -11,7 +11,7 @@ SCHEMA = {"type": "integer"}
 
 
 def structure_for(response_format):
-    call = parse_call(CHAT_URL, {"messages": HELLO, "response_format": response_format})
+    call = parse_chat({"messages": HELLO, "response_format": response_format})
     return call.sampling["structured_outputs"]
 
 
@@ -46,7 +46,7 @@ def test_the_schema_false_is_not_taken_for_no_constraint():
 
 def test_reasoning_effort_reaches_a_template_that_has_a_setting_for_it(llm):
     def prompt_for(effort, source):
-        (prompt,) = parse_call(CHAT_URL, {"messages": HELLO, "reasoning_effort": effort}).prompts
+        (prompt,) = parse_chat({"messages": HELLO, "reasoning_effort": effort}).prompts
         intake = frontend_of(llm).intake
         return intake.tokenise(prompt, template=intake.template_of("{{ messages[0].content }} " + source)).text
 

@@ -9,6 +9,7 @@ from typing import Any
 from runtime.api.request import PromptTokens, Request, hash64
 from runtime.api.text.chat import ChatTemplate
 from runtime.api.text.media import refuse_media
+from runtime.api.text.reasoning_effort import check_effort, variables_for
 from runtime.api.text.structured.compiler import Compiler
 from runtime.api.text.structured.specs import spec_for
 from runtime.api.text.tokenizer import Tokenizer
@@ -34,7 +35,6 @@ from runtime.sequences.sequence import Sequence
 # A prompt is text, token ids, or a mapping of PROMPT_FIELDS that has one of PROMPT_KINDS.
 Prompt = str | list[int] | Mapping[str, Any]
 _NEEDS_MESSAGES = (*CHAT_FLAGS, "separate_reasoning", "reasoning_effort")
-_REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 def _salt_of(prompt: Prompt) -> bytes:
@@ -48,15 +48,13 @@ def _salt_of(prompt: Prompt) -> bytes:
 
 
 def _apply_template(template: ChatTemplate, prompt: Mapping[str, Any], constrained: bool) -> PromptTokens:
-    """Renders a conversation. OpenAI's `reasoning_effort` reaches the template by name, or as `enable_thinking`."""
+    """Renders a conversation. OpenAI's `reasoning_effort` reaches the template by name, or as a switch."""
     effort = prompt.get("reasoning_effort")
     own_variables = prompt.get("chat_template_kwargs") or {}
     if effort is None or not isinstance(own_variables, dict):
         return template.apply(prompt, constrained)
-    if effort not in _REASONING_EFFORTS:
-        raise ValueError(f"reasoning_effort must be one of {', '.join(_REASONING_EFFORTS)}, not {shown(effort)}")
-    offered = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    variables = {name: value for name, value in offered.items() if name in template.source}
+    offered = variables_for(check_effort("reasoning_effort", effort))
+    variables = {name: value for name, value in offered.items() if template.reads(name)}
     tokenised = template.apply({**prompt, "chat_template_kwargs": variables | own_variables}, constrained)
     model_reasons = tokenised.form.reasoning is not None
     if not variables and (model_reasons or effort != "none"):

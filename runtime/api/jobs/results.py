@@ -8,7 +8,6 @@ from runtime.api.jobs.rows import Row
 from runtime.api.outputs import Logprob, RequestOutput
 from runtime.api.request import Request
 from runtime.api.server.openai.logprobs import likeliest
-from runtime.api.server.openai.replies import Reply
 
 
 def _scored(token: int, entries: dict[int, Logprob], top: int) -> dict[str, Any]:
@@ -27,7 +26,7 @@ def result_rows(row: Row, request: Request, result: RequestOutput, model: str) -
     """The output rows of a finished request: one for each sample, or one in all in OpenAI's batch format."""
     if row.call:
         identifier, envelope = _batch_envelope(row)
-        reply = Reply(row.call, identifier, model, request.tokenizer, result.emulated)
+        reply = row.api.reply(row.call, identifier, model, request.tokenizer, result.emulated)
         body = reply.whole([result], with_cached=False)
         return [envelope | {"response": {"status_code": 200, "request_id": identifier, "body": body}}]
     top, prompt_top = request.params.logprobs, request.params.prompt_logprobs

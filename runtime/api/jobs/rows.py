@@ -19,7 +19,8 @@ from runtime.api.jobs.settings import (
     rules_for,
     translate,
 )
-from runtime.api.server.openai.calls import Call, parse_call
+from runtime.api.server.apis import CHAT, OPENAI_APIS, Api
+from runtime.api.server.openai.calls import SCHEDULING_FIELDS, Call, parse_chat
 from runtime.api.text.json_values import TOO_DEEP, Json, nests_too_deeply
 from runtime.api.text.media import MEDIA_FIELDS, refuse_media
 from runtime.checks import shown
@@ -46,6 +47,7 @@ class Row:
     sampling: Json = field(default_factory=dict)
     metadata: Json = field(default_factory=dict)
     openai_format: bool = False
+    api: Api = CHAT  # The API of `call`.
     call: Call | None = None
 
     @property
@@ -184,17 +186,25 @@ def _set_values(settings: Json) -> Json:
 
 def _read_call(row: Row, data: Json, settings: Json, rules: Rules) -> None:
     """Reads a row in OpenAI's batch format. A copy of its prompt may stand beside its body, but no setting may."""
-    may_be_copied = set(PROMPT_FIELDS) - {*TOOL_FIELDS, "separate_reasoning", "cache_salt"}
+    may_be_copied = set(PROMPT_FIELDS) - {*TOOL_FIELDS, *SCHEDULING_FIELDS, "separate_reasoning", "cache_salt"}
     misplaced = _set_values(settings).keys() - may_be_copied
     if misplaced and not rules.ignores_settings_beside_body:
         raise ValueError(f"{shown(min(misplaced))} belongs in the body")
     if (data.get("method") or "POST") != "POST":
         raise ValueError(f"method must be POST, not {shown(data['method'])}")
     body = _set_values({"body": data.get("body")}).get("body")
-    row.call = call = parse_call(data.get("url"), body, rules.separate_reasoning)
+    row.api = _api_at(data.get("url"))
+    row.call = call = parse_chat(body, rules.separate_reasoning) if row.api is CHAT else row.api.parse(body)
     if call.stream or len(call.prompts) != 1:
         raise ValueError("a batch row takes one prompt, and cannot stream")
     row.prompt, row.sampling = call.prompts[0], call.sampling
+
+
+def _api_at(url: Any) -> Api:
+    for api in OPENAI_APIS:
+        if url in (api.url, api.url.removeprefix("/v1")):  # Azure leaves out the /v1.
+            return api
+    raise ValueError(f"url must be one of {', '.join(api.url for api in OPENAI_APIS)}, not {shown(url)}")
 
 
 def _prompt_settings(row: Row, data: Json, rules: Rules, columns: Columns) -> Json:

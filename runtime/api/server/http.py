@@ -1,11 +1,9 @@
-"""OpenAI's HTTP interface over an `AsyncLLM`."""
+"""OpenAI's and Anthropic's HTTP interfaces over an `AsyncLLM`."""
 
 import asyncio
-import hmac
 import json
 import logging
 import os
-import re
 import signal
 import socket
 import time
@@ -15,7 +13,6 @@ from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
-from urllib.parse import urlsplit
 
 import psutil
 from aiohttp import web
@@ -23,65 +20,58 @@ from aiohttp.typedefs import Handler
 from prometheus_client import generate_latest
 
 from runtime.api.async_llm import AsyncLLM
-from runtime.api.flags import printable
 from runtime.api.frontend import Frontend
-from runtime.api.outputs import RequestOutput, failure_of
+from runtime.api.server import call_log
+from runtime.api.server.access import check_key, check_origin
+from runtime.api.server.anthropic.calls import count_tokens
+from runtime.api.server.apis import CHAT, MESSAGES, OPENAI_APIS, Api
+from runtime.api.server.failures import Failure, raise_if_failed
 from runtime.api.server.metrics import Metrics
-from runtime.api.server.openai.calls import CHAT_URL, COMPLETION_URL, Body, Call, fields_of, parse_call
-from runtime.api.server.openai.replies import Reply
+from runtime.api.server.openai.calls import Body, Call, fields_of
 from runtime.api.server.openai.tokenizing import detokenize, tokenize
-from runtime.api.text.json_values import TOO_DEEP, check_nesting
+from runtime.api.server.reply import Reply
+from runtime.api.text.json_values import TOO_DEEP, Json, check_nesting
 from runtime.checks import shown
-from runtime.errors import DEAD_END, ContextLengthError, EngineError
+from runtime.errors import ContextLengthError, EngineError
 from runtime.model.sampling.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
 _OPEN_PATHS = ("/health", "/metrics")
-_LOOPBACK_NAME = re.compile(r"(.+\.)?localhost|127\.0\.0\.1|::1")
 _LEAST_OPEN_ENDED_TOKENS = 256  # A chat with no max_tokens is refused sooner than it is cut shorter than this.
 
 
-class _HTTPError(Exception):
-    def __init__(self, status: int, message: str, code: str) -> None:
-        super().__init__(message)
-        self.status, self.code = status, code
+def _as_failure(error: Exception) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, web.HTTPException):
+        return Failure(error.status, error.text or error.reason)
+    if isinstance(error, ValueError):
+        return Failure(400, str(error), error.code if isinstance(error, ContextLengthError) else None)
+    if isinstance(error, EngineError):
+        return Failure(503, str(error))
+    logger.error("a request failed", exc_info=error)
+    return Failure(500, "the server failed; its log has the cause")
 
 
-def _report(request: web.Request, error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body that report a failure. It is logged too, since many clients show only the status."""
-    message = str(error)
-    code = error.code if isinstance(error, _HTTPError | ContextLengthError) else None
-    if isinstance(error, _HTTPError):
-        status = error.status
-    elif isinstance(error, web.HTTPException):
-        status = error.status
-        message = error.text or error.reason
-    elif isinstance(error, ValueError | EngineError):
-        status = 400 if isinstance(error, ValueError) else 503
-    else:
-        logger.error("a request failed", exc_info=error)
-        status = 500
-        message = "the server failed; its log has the cause"
-    logger.warning("%s %s: %d, %s", request.method, shown(request.path), status, printable(" ".join(message.split())))
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    return status, {"error": {"message": message, "type": kind, "param": None, "code": code}}
+def _report(request: web.Request, error: Exception) -> Failure:
+    """The failure that an error stands for. It is logged too, since many clients show only the status."""
+    failure = _as_failure(error)
+    call_log.note_failure(request, failure)
+    return failure
 
 
-def _is_from_another_site(request: web.Request) -> bool:
-    """Whether a browser made the call for a page that is neither on its own machine nor behind this server's proxy."""
-    origin = request.headers.get("Origin", "")
-    parts = urlsplit(origin)
-    # This server has no TLS, so a site that points its own name at it cannot be the same origin over HTTPS.
-    if parts.scheme == "https" and request.headers.get("Sec-Fetch-Site") == "same-origin":
-        return False
-    if parts.scheme in ("http", "https"):
-        return not _LOOPBACK_NAME.fullmatch(parts.hostname or "")
-    return origin == "null"  # Any site can send this origin, from a sandboxed frame.
+def _error_response(request: web.Request, failure: Failure) -> web.Response:
+    """A failure in the form that the caller expects. Anthropic's clients name their version on every route."""
+    is_anthropics = request.path.startswith(MESSAGES.url) or "Anthropic-Version" in request.headers
+    api = MESSAGES if is_anthropics else CHAT
+    return web.json_response(api.reply.error_body(failure), status=failure.status)
 
 
-def _server_events(*bodies: dict[str, Any]) -> bytes:
-    return "".join(f"data: {json.dumps(body)}\n\n" for body in bodies).encode()
+def _server_events(events: list[Json]) -> bytes:
+    """Encodes server-sent events. One that has a `type` is also named by it."""
+    names = (f"event: {event['type']}\n" if "type" in event else "" for event in events)
+    return "".join(f"{name}data: {json.dumps(event)}\n\n" for name, event in zip(names, events, strict=True)).encode()
 
 
 async def _read_json(request: web.Request) -> Any:
@@ -93,11 +83,6 @@ async def _read_json(request: web.Request) -> Any:
         raise ValueError(f"the body is not valid JSON: {error}") from None
     check_nesting(body)
     return body
-
-
-def _raise_if_failed(result: RequestOutput) -> None:
-    if cause := failure_of(result):
-        raise _HTTPError(400 if cause.startswith(DEAD_END) else 500, cause, "generation_failed")
 
 
 @dataclass(frozen=True)
@@ -126,10 +111,11 @@ class Server:
         self._started = int(time.time())
         self._metrics.sequences.set_function(lambda: self._sequences)
         self._app = web.Application(middlewares=[self._guard], client_max_size=limits.body_bytes)
+        call_log.install(self._app, unlogged_paths=_OPEN_PATHS)
         self._app.add_routes(
             [
-                web.post(COMPLETION_URL, self._complete),
-                web.post(CHAT_URL, self._complete),
+                *(web.post(api.url, partial(self._generate, api)) for api in (*OPENAI_APIS, MESSAGES)),
+                web.post(f"{MESSAGES.url}/count_tokens", partial(self._convert, count_tokens)),
                 web.post("/tokenize", partial(self._convert, tokenize)),
                 web.post("/detokenize", partial(self._convert, detokenize)),
                 web.get("/v1/models", self._list_models),
@@ -167,40 +153,31 @@ class Server:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Admits a call, and turns any failure into a response."""
         try:
-            self._check_origin(request)
-            self._check_key(request)
+            self._admit(request)
             response = await handler(request)
         except Exception as error:
-            status, body = _report(request, error)
-            response = web.json_response(body, status=status)
+            response = _error_response(request, _report(request, error))
         self._metrics.responses.labels(response.status).inc()
         return response
 
-    def _check_origin(self, request: web.Request) -> None:
-        """Refuses other sites' pages if there is no key, since any open page could call a server on loopback."""
-        if self._api_key is None and _is_from_another_site(request):
-            origin = shown(request.headers["Origin"])
-            raise _HTTPError(403, f"calls from the web page {origin} need a server with --api-key", "bad_origin")
-
-    def _check_key(self, request: web.Request) -> None:
-        if self._api_key is None or request.path in _OPEN_PATHS:
-            return
-        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        given, wanted = (each.encode(errors="surrogateescape") for each in (key, self._api_key))
-        if scheme.lower() != "bearer" or not hmac.compare_digest(given, wanted):
-            raise _HTTPError(401, "the API key is missing or wrong", "invalid_api_key")
+    def _admit(self, request: web.Request) -> None:
+        if self._api_key is None:
+            check_origin(request.headers)
+        elif request.path not in _OPEN_PATHS:
+            check_key(request.headers, self._api_key)
 
     def _check_model(self, name: str | None) -> None:
         if name not in (None, self._model):
-            raise _HTTPError(404, f"the model {shown(name)} is not served here; {self._model} is", "model_not_found")
+            raise Failure(404, f"the model {shown(name)} is not served here; {self._model} is", "model_not_found")
 
     @contextmanager
     def _place_in_queue(self, sequences: int) -> Iterator[None]:
         if sequences > self._limits.sequences:
             raise ValueError(f"the call asks for {sequences} sequences; the limit is {self._limits.sequences}")
         if self._sequences + sequences > self._limits.sequences:
-            raise _HTTPError(429, f"the queue of {self._limits.sequences} sequences is full; try again", "queue_full")
+            raise Failure(429, f"the queue of {self._limits.sequences} sequences is full; try again", "queue_full")
         self._sequences += sequences
         try:
             yield
@@ -231,19 +208,18 @@ class Server:
     def _count_tokens(self, prompts: list[dict[str, Any]]) -> int:
         return sum(len(self._frontend.intake.tokenise(prompt).tokens) for prompt in prompts)
 
-    async def _complete(self, request: web.Request) -> web.StreamResponse:
-        call = parse_call(request.path, await _read_json(request))
+    async def _generate(self, api: Api, request: web.Request) -> web.StreamResponse:
+        call = api.parse(await _read_json(request))
         frontend = self._frontend
         self._check_model(call.model)
         params = await self._params(call)
-        reply = Reply(call, uuid.uuid4().hex, self._model, frontend.intake.tokenizer, frontend.options.emulated)
+        reply = api.reply(call, uuid.uuid4().hex, self._model, frontend.intake.tokenizer, frontend.options.emulated)
         with self._place_in_queue(len(call.prompts) * params.n):
             if call.stream:
                 return await self._stream(request, call, params, reply)
             results = await self._llm.generate_many(call.prompts, params)
         for result in results:
-            _raise_if_failed(result)
-            self._metrics.observe(result)
+            raise_if_failed(result)
         return web.json_response(reply.whole(results, with_cached=True))
 
     async def _stream(
@@ -251,21 +227,22 @@ class Server:
     ) -> web.StreamResponse:
         """Streams the reply. The headers wait for the first update, so that an early failure has its own status."""
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+        try:
+            async with aclosing(self._llm.stream_many(call.prompts, params)) as updates:
+                async for position, update in updates:
+                    raise_if_failed(update)
+                    await response.prepare(request)
+                    await response.write(_server_events(reply.events(position, update)))
+            closing = reply.closing_events()
+        except ConnectionError:
+            call_log.note_disconnect(request)
+            return response
+        except Exception as error:
+            if not response.prepared:
+                raise
+            closing = reply.failure_events(_report(request, error))
         with suppress(ConnectionError):  # The client may have gone.
-            try:
-                async with aclosing(self._llm.stream_many(call.prompts, params)) as updates:
-                    async for position, update in updates:
-                        _raise_if_failed(update)
-                        await response.prepare(request)
-                        await response.write(_server_events(*reply.chunks(position, update)))
-                        if update.finished:
-                            self._metrics.observe(update)
-                closing = reply.closing_chunks()
-            except (EngineError, _HTTPError) as error:
-                if not response.prepared:
-                    raise
-                closing = [_report(request, error)[1]]
-            await response.write_eof(_server_events(*closing) + b"data: [DONE]\n\n")
+            await response.write_eof(_server_events(closing) + reply.end_of_stream)
         return response
 
     async def _convert(self, convert: Callable[[Frontend, Body], dict[str, Any]], request: web.Request) -> web.Response:

@@ -7,13 +7,13 @@ tokens that are left in that text are the template's own.
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, is_dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from runtime.api.request import PromptTokens
 from runtime.api.text.json_values import check_nesting
 from runtime.api.text.literal import LiteralEncoder, any_of
-from runtime.api.text.messages import Message, checked_messages, text_of
+from runtime.api.text.messages import LITERAL, Message, checked_messages, text_message, text_of
 from runtime.api.text.reply_form import ReplyConventions, ReplyForm
 from runtime.api.text.template_workarounds import Conversation, TemplateWorkarounds
 from runtime.api.text.tokenizer import Tokenizer
@@ -83,6 +83,18 @@ class ChatTemplate:
             raise ValueError("this model calls tools only if its chat template shows them, and this one does not")
         has_preamble = self._finds_preambles and (toolset or messages[0]["role"] != "user")
         return PromptTokens(text, tokens, not continuing, form, self._preamble(text, messages) if has_preamble else 0)
+
+    def reads(self, variable: str) -> bool:
+        """Whether the template has this variable."""
+        return self._switches_thinking if variable == "thinking" else variable in self.source
+
+    @cached_property
+    def _switches_thinking(self) -> bool:
+        """Whether the variable `thinking` changes a prompt. The source cannot tell, as messages have such a field."""
+        question = [text_message("user", "Hello")]
+        settings = [{"thinking": is_on, "add_generation_prompt": True} for is_on in (True, False)]
+        on, off = (self._render(Conversation(question, None, variables), None) for variables in settings)
+        return on != off
 
     def _preamble(self, text: str, messages: list[Message]) -> int:
         """How many tokens come before the user's first words, less the last one, which may merge with those words."""
@@ -156,7 +168,7 @@ def _with_masks(conversation: Conversation, mask: Callable[[str], str]) -> Conve
         return mask(value) if isinstance(value, str) else value
 
     def in_message(message: Message) -> Message:
-        is_own = message["role"] == "assistant"
+        is_own = message["role"] == "assistant" and not message.get(LITERAL)
         content = [part if is_own and part["type"] == "text" else within(part) for part in message["content"]]
         return within(message | {"content": None}) | {"role": message["role"], "content": content}
 

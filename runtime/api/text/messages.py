@@ -20,6 +20,7 @@ Part = dict[str, str]  # {"type": "text", "text": ...} or {"type": "thinking", "
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+LITERAL = "literal_text"  # An assistant's message with this field spells no special token, like everyone else's.
 _NEARER_ROLES = {"developer": "system", "function": "tool"}  # These apply if the template does not name the role.
 # The types of content parts in clients' APIs, including those that are refused.
 _PART_TYPE = re.compile(r"(input_|output_)?(text|image|audio|video|file)(_url)?|document|refusal|thinking|reasoning")
@@ -106,7 +107,7 @@ def _content(content: Any, role: str, where: str) -> list[Part]:
         raise ValueError(f"the content of {where} must be text, not {shown(content)}")
     parts: list[Part] = []
     for each in content:
-        new = _part(each, where)
+        new = checked_part(each, where)
         if parts and parts[-1]["type"] == new["type"]:
             parts.append(part("\n", new["type"]))
         parts.append(new)
@@ -127,7 +128,7 @@ def _as_json(result: Any, where: str) -> str:
         raise ValueError(f"the content of {where} must be text or JSON, not {shown(result)}") from None
 
 
-def _part(given: Any, where: str) -> Part:
+def checked_part(given: Any, where: str) -> Part:
     match given:
         case str() as text:
             kind = "text"
@@ -138,7 +139,7 @@ def _part(given: Any, where: str) -> Part:
         case {"type": "thinking", "thinking": str() as text} | {"type": "reasoning", "text": str() as text}:
             kind = "thinking"
         case {"type": "thinking", "thinking": list() as chunks}:  # Mistral's API writes reasoning so.
-            kind, text = "thinking", text_of([_part(chunk, where) for chunk in chunks])
+            kind, text = "thinking", text_of([checked_part(chunk, where) for chunk in chunks])
         case _:
             raise ValueError(f"{where} has a content part that is not text: {shown(given)}")
     if isinstance(given, dict):

@@ -2,14 +2,13 @@
 
 import json
 import secrets
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from runtime.api.text.media import refuse_media
 from runtime.checks import check_flag, check_integer, shown
 from runtime.model.sampling.params import CHAT_FIELDS, MAX_LOGPROBS, SamplingParams
 
-CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
 MAX_PROMPTS = 2048
 # These are other names for `structured_outputs`: OpenAI's, and those of earlier vLLMs.
 STRUCTURE_NAMES = ("response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
@@ -35,14 +34,13 @@ _DEFAULTS_ONLY: dict[str, tuple[Any, ...]] = {
     "length_penalty": (1,),
     "modalities": (["text"],),
     "parallel_tool_calls": (True, False),
-    "priority": (0,),
-    "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "spaces_between_special_tokens": (True,),
     "tool_choice": ("none", "auto"),
     "top_logprobs": (0,),
     "use_beam_search": (False,),
 }
+SCHEDULING_FIELDS = ("priority", "deadline")  # These are fields of each prompt, and are checked there.
 _EMPTY: tuple[Any, ...] = ("", [], {})
 
 Body = dict[str, Any]
@@ -50,6 +48,8 @@ Body = dict[str, Any]
 
 @dataclass
 class Call:
+    """What a call asks for. Every API's body is parsed into this."""
+
     chat: bool
     model: str | None
     prompts: list[dict[str, Any]]
@@ -57,10 +57,12 @@ class Call:
     echo: bool = False
     shows_prompt_logprobs: int | None = None  # The number of alternatives, if vLLM's form is asked for.
     shows_service_tier: bool = False
+    shows_token_ids: bool = False
     stream: bool = False
     final_usage: bool = False  # Whether a stream's last chunk has the usage.
     continuous_usage: bool = False  # Whether every other chunk has the usage too.
     obfuscates: bool = False  # Whether chunks are padded, so that their size does not tell a token's length.
+    repeated: Body = field(default_factory=dict)  # The settings that a reply of the Responses API repeats.
 
 
 def structure_of(name: str, value: Any) -> dict[str, Any]:
@@ -73,8 +75,8 @@ def _response_format(value: Any) -> dict[str, Any]:
     """The structured outputs that a `response_format` means. Its schema is in `json_schema`, or beside its type."""
     if not isinstance(value, dict) or value.get("type") not in ("text", "json_object", "json_schema"):
         raise ValueError(f"response_format must have the type text, json_object or json_schema, not {shown(value)}")
-    outer = _set_fields("response_format", value, ("type", "json_schema", *_SCHEMA_FIELDS))
-    inner = _set_fields("response_format.json_schema", outer.get("json_schema", {}), _SCHEMA_FIELDS)
+    outer = set_fields("response_format", value, ("type", "json_schema", *_SCHEMA_FIELDS))
+    inner = set_fields("response_format.json_schema", outer.get("json_schema", {}), _SCHEMA_FIELDS)
     schemas = [each["schema"] for each in (outer, inner) if "schema" in each]
     if len(schemas) == 2 and schemas[0] != schemas[1]:
         raise ValueError("response_format has two schemas; give only one")
@@ -85,7 +87,7 @@ def _response_format(value: Any) -> dict[str, Any]:
     return {}
 
 
-def _set_fields(name: str, value: Any, known: tuple[str, ...]) -> Body:
+def set_fields(name: str, value: Any, known: tuple[str, ...]) -> Body:
     """The fields of an object that are not null. One that is not `known` is an error."""
     if not isinstance(value, dict):
         raise ValueError(f"{name} must be an object, not {shown(value)}")
@@ -123,29 +125,37 @@ def conversation_of(unread: Body) -> dict[str, Any]:
     return {name: unread.pop(name) for name in ("messages", *CHAT_FIELDS, "reasoning_effort") if name in unread}
 
 
-def parse_call(url: Any, body: Any, separate_reasoning: bool = True) -> Call:
-    """Parses a completion or chat call. `separate_reasoning` is the default for a chat with no tools or constraint."""
-    if f"/v1{url}" in (CHAT_URL, COMPLETION_URL):  # Azure leaves out the /v1.
-        url = f"/v1{url}"
-    if url not in (CHAT_URL, COMPLETION_URL):
-        raise ValueError(f"url must be {CHAT_URL} or {COMPLETION_URL}, not {shown(url)}")
+def parse_chat(body: Any, separate_reasoning: bool = True) -> Call:
+    """`separate_reasoning` is the default for a chat with no tools or constraint."""
     unread = fields_of(body)
-    call = Call(url == CHAT_URL, unread.get("model"), [], _sampling(unread))
+    call = Call(True, unread.get("model"), [], _sampling(unread))
+    separates = separate_reasoning or unread.get("tools") or call.sampling.get("structured_outputs")
+    call.prompts = [({"separate_reasoning": True} if separates else {}) | conversation_of(unread)]
+    _read_chat_logprobs(call, unread)
+    _read_shared_fields(call, unread)
+    return call
+
+
+def parse_completion(body: Any) -> Call:
+    unread = fields_of(body)
+    call = Call(False, unread.get("model"), _completion_prompts(unread.pop("prompt", None)), _sampling(unread))
+    call.echo = check_flag("echo", unread.pop("echo", False))
+    _read_completion_logprobs(call, unread)
+    _read_shared_fields(call, unread)
+    return call
+
+
+def _read_shared_fields(call: Call, unread: Body) -> None:
+    """Reads the fields that chats and completions both have, and refuses any that are left."""
     call.shows_service_tier = "service_tier" in unread
-    if "prompt_logprobs" in call.sampling:
-        call.shows_prompt_logprobs = check_integer("prompt_logprobs", call.sampling["prompt_logprobs"], 0, MAX_LOGPROBS)
-    if call.chat:
-        separates = separate_reasoning or unread.get("tools") or call.sampling.get("structured_outputs")
-        call.prompts = [({"separate_reasoning": True} if separates else {}) | conversation_of(unread)]
-        _read_chat_logprobs(call, unread)
-    else:
-        _read_completion(call, unread)
+    call.shows_token_ids = check_flag("return_token_ids", unread.pop("return_token_ids", False))
+    scheduling = {name: unread.pop(name) for name in SCHEDULING_FIELDS if name in unread}
+    call.prompts = [prompt | scheduling for prompt in call.prompts]
     _read_caching(call, unread)
     _read_streaming(call, unread)
     if unread.get("add_special_tokens") is (not call.chat):  # A chat template writes its own special tokens.
         del unread["add_special_tokens"]
     refuse_the_rest(unread)
-    return call
 
 
 def _sampling(unread: Body) -> dict[str, Any]:
@@ -166,16 +176,21 @@ def _sampling(unread: Body) -> dict[str, Any]:
     return sampling
 
 
+def _read_prompt_logprobs(call: Call) -> None:
+    if "prompt_logprobs" in call.sampling:
+        call.shows_prompt_logprobs = check_integer("prompt_logprobs", call.sampling["prompt_logprobs"], 0, MAX_LOGPROBS)
+
+
 def _read_chat_logprobs(call: Call, unread: Body) -> None:
+    _read_prompt_logprobs(call)
     if check_flag("logprobs", unread.pop("logprobs", False)):
         call.sampling["logprobs"] = check_integer("top_logprobs", unread.pop("top_logprobs", 0), 0)
     elif unread.pop("top_logprobs", 0):
         raise ValueError("top_logprobs needs logprobs to be true")
 
 
-def _read_completion(call: Call, unread: Body) -> None:
-    call.prompts = _completion_prompts(unread.pop("prompt", None))
-    call.echo = check_flag("echo", unread.pop("echo", False))
+def _read_completion_logprobs(call: Call, unread: Body) -> None:
+    _read_prompt_logprobs(call)
     if (top := unread.pop("logprobs", False)) is not False:
         call.sampling["logprobs"] = check_integer("logprobs", top, 0, MAX_LOGPROBS)
         if call.echo:
@@ -183,7 +198,7 @@ def _read_completion(call: Call, unread: Body) -> None:
 
 
 def _read_caching(call: Call, unread: Body) -> None:
-    options = _set_fields("prompt_cache_options", unread.pop("prompt_cache_options", {}), ("mode", "ttl"))
+    options = set_fields("prompt_cache_options", unread.pop("prompt_cache_options", {}), ("mode", "ttl"))
     mode = options.get("mode", "implicit")
     if mode not in ("implicit", "explicit"):
         raise ValueError(f"prompt_cache_options.mode must be implicit or explicit, not {shown(mode)}")

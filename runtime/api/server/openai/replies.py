@@ -1,23 +1,14 @@
-"""The reply to a call, whole or as a stream of chunks."""
+"""The reply to a completion or a chat, whole or as a stream of chunks."""
 
-import json
-import secrets
-import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
+from typing import Any
 
 from runtime.api.outputs import CompletionOutput, RequestOutput
+from runtime.api.server.failures import Failure
 from runtime.api.server.openai import logprobs
-from runtime.api.server.openai.calls import Call
+from runtime.api.server.reply import Reply, padding
 from runtime.api.text.json_values import Json
-from runtime.api.text.tokenizer import Tokenizer
-
-_PADDED_SIZE = 64  # characters
-
-
-def _padding(choice: Json) -> str:
-    """Random characters that bring the choice's JSON to a multiple of _PADDED_SIZE."""
-    return secrets.token_hex(_PADDED_SIZE // 2)[: -len(json.dumps(choice)) % _PADDED_SIZE]
 
 
 def _prompt_scores(result: RequestOutput) -> list[logprobs.Scored]:
@@ -33,24 +24,31 @@ class _Choice:
     ended: bool = False
 
 
-class Reply:
-    def __init__(self, call: Call, identifier: str, model: str, tokenizer: Tokenizer | None, emulated: bool) -> None:
-        self._call = call
-        self._tokenizer = tokenizer
+class ChoicesReply(Reply):
+    end_of_stream = b"data: [DONE]\n\n"
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        call = self._call
         self._top = call.sampling.get("logprobs") or 0
         kind = ("chat.completion.chunk" if call.stream else "chat.completion") if call.chat else "text_completion"
         self._header = {
-            "id": ("chatcmpl-" if call.chat else "cmpl-") + identifier,
+            "id": ("chatcmpl-" if call.chat else "cmpl-") + self._identifier,
             "object": kind,
-            "created": int(time.time()),
-            "model": model,
-        } | ({"system_fingerprint": "emulated"} if emulated else {})
+            "created": self._created,
+            **self._model_fields,
+        }
         if call.shows_service_tier:
             self._header["service_tier"] = "default"  # This tier serves every call.
         self._choices: dict[int, _Choice] = {}
         self._held: dict[int, list[RequestOutput]] = defaultdict(list)  # Updates that await their prompt's logprobs.
         self._prompt_tokens: dict[int, int] = {}  # The length of each prompt, by its position.
         self._counts: Counter[str] = Counter()
+
+    @staticmethod
+    def error_body(failure: Failure) -> Json:
+        kind = "server_error" if failure.status >= 500 else "invalid_request_error"
+        return {"error": {"message": failure.message, "type": kind, "param": None, "code": failure.code}}
 
     def _count(self, position: int, update: RequestOutput) -> None:
         self._prompt_tokens[position] = len(update.prompt_token_ids)
@@ -68,10 +66,10 @@ class Reply:
         for position, result in enumerate(results):
             self._count(position, result)
         choices = [self._choice(index, *pair) for index, pair in enumerate(pairs)]
-        of_chat = self._prompt_logprobs(results[0]) if self._call.chat else {}
+        of_chat = self._prompt_fields(results[0]) if self._call.chat else {}
         return {**self._header, "choices": choices, "usage": self._usage(with_cached), **of_chat}
 
-    def chunks(self, position: int, update: RequestOutput) -> list[Json]:
+    def events(self, position: int, update: RequestOutput) -> list[Json]:
         """The chunks for an update of the prompt at `position`: one for each sample that has something new."""
         self._held[position].append(update)
         awaits_scores = self._call.sampling.get("prompt_logprobs") is not None and update.prompt_logprobs is None
@@ -90,7 +88,7 @@ class Reply:
             if self._call.chat and not sent:
                 role = {"index": index, "delta": {"role": "assistant", "content": ""}}
                 chunks.append(
-                    self._chunk(role | {"logprobs": None, "finish_reason": None}) | self._prompt_logprobs(update)
+                    self._chunk(role | {"logprobs": None, "finish_reason": None}) | self._prompt_fields(update)
                 )
             chunks.append(self._chunk(self._choice(index, update, output)))
         return chunks
@@ -98,17 +96,22 @@ class Reply:
     def _chunk(self, choice: Json) -> Json:
         chunk = {**self._header, "choices": [choice]}
         if self._call.obfuscates:
-            chunk["obfuscation"] = _padding(choice)
+            chunk["obfuscation"] = padding(choice)
         if self._call.continuous_usage:
             return chunk | {"usage": self._usage(with_cached=False)}
         return chunk | ({"usage": None} if self._call.final_usage else {})
 
-    def closing_chunks(self) -> list[Json]:
+    def closing_events(self) -> list[Json]:
         return [{**self._header, "choices": [], "usage": self._usage()}] if self._call.final_usage else []
 
-    def _prompt_logprobs(self, result: RequestOutput) -> Json:
-        top = self._call.shows_prompt_logprobs
-        return {} if top is None else {"prompt_logprobs": logprobs.prompt_logprobs(_prompt_scores(result), top)}
+    def _prompt_fields(self, result: RequestOutput) -> Json:
+        """vLLM's fields about a prompt. A chat has them at its top, and a completion in each choice."""
+        fields: Json = {}
+        if (top := self._call.shows_prompt_logprobs) is not None:
+            fields["prompt_logprobs"] = logprobs.prompt_logprobs(_prompt_scores(result), top)
+        if self._call.shows_token_ids:
+            fields["prompt_token_ids"] = result.prompt_token_ids
+        return fields
 
     def _choice(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
         is_first = index not in self._choices
@@ -119,6 +122,10 @@ class Reply:
             if self._call.chat
             else self._completion_fields(sent, result, output, is_first)
         )
+        if self._call.shows_token_ids:
+            own["token_ids"] = output.token_ids
+        if output.finish_reason == "abort":  # OpenAI has no reason for a deadline, so the choice has vLLM's fields.
+            own["stop_reason"] = output.stop_reason
         made_calls = sent.calls and output.finish_reason == "stop"
         return {"index": index, "finish_reason": "tool_calls" if made_calls else output.finish_reason, **own}
 
@@ -144,7 +151,7 @@ class Reply:
         for token, entries in zip(output.token_ids, output.logprobs or (), strict=False):
             sent.logprobs.add(token, entries, entries[token].token_bytes)
         choice = {"logprobs": None if output.logprobs is None else sent.logprobs.take(), "text": echoed + output.text}
-        return choice | (self._prompt_logprobs(result) if is_first else {})
+        return choice | (self._prompt_fields(result) if is_first else {})
 
     def _echo(self, sent: _Choice, result: RequestOutput) -> str:
         tokenizer, text = self._tokenizer, result.prompt
