@@ -9,6 +9,7 @@ import urllib.error
 import urllib.request
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 import openai
 import psutil
@@ -159,6 +160,27 @@ def test_prompt_logprobs_in_vllms_form(server, llm):
         }
 
 
+def test_token_ids_are_returned_under_vllms_names(server, llm):
+    call = {"model": "tiny", "n": 2, "seed": 1, "max_tokens": 9, "extra_body": {"return_token_ids": True}}
+    params = SamplingParams(n=2, seed=1, max_tokens=9)
+
+    def tokens_of(replies):
+        choices = [choice for reply in replies for choice in reply.choices]
+        return [[t for each in choices if each.index == i for t in getattr(each, "token_ids", [])] for i in range(2)]
+
+    (expected,) = llm.chat(HELLO, params)
+    chat = partial(server.client.chat.completions.create, **call, messages=HELLO)
+    for replies in ([chat()], list(chat(stream=True))):
+        assert replies[0].prompt_token_ids == expected.prompt_token_ids
+        assert tokens_of(replies) == [output.token_ids for output in expected.outputs]
+
+    (expected,) = llm.generate("Once", params)
+    complete = partial(server.client.completions.create, **call, prompt="Once")
+    for replies in ([complete()], list(complete(stream=True))):
+        assert replies[0].choices[0].prompt_token_ids == expected.prompt_token_ids
+        assert tokens_of(replies) == [output.token_ids for output in expected.outputs]
+
+
 def test_tokenize_and_detokenize(server, llm):
     def post(path, **body):
         return json.loads(server.fetch(path, body)[1])
@@ -241,6 +263,8 @@ def test_a_server_with_no_key_logs_refusals_and_refuses_other_sites(tiny):
         assert "POST '/v1/completions': 400, top_p must be" in server.process.stderr.readline()
         server.fetch("/v1/completions", {"prompt": "a", "guided_json": {"format": "\x1b[2J", "type": "string"}})
         assert r"\x1b[2J" in server.process.stderr.readline()
+        server.client.models.list(extra_headers={"X-Request-Id": "trace-7"})
+        assert server.process.stderr.readline() == "trace-7 GET '/v1/models': 200\n"
         with pytest.raises(openai.PermissionDeniedError, match="api-key"):
             server.client.models.list(extra_headers={"Origin": "https://pages.example"})
         with pytest.raises(openai.PermissionDeniedError, match="api-key"):

@@ -15,6 +15,7 @@ from unittest import mock
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 
 from runtime import SamplingParams, generate
 from runtime.api.jobs.input import records
@@ -391,6 +392,20 @@ def test_the_openai_batch_format(job):
     assert Completion.model_validate(plain["response"]["body"]).usage.total_tokens == 5
     assert failed["response"] is None and failed["error"]["message"].startswith("line 3: url must be")
     assert job("--resume") == 3 and job.rows() == rows
+
+
+def test_a_batch_row_for_the_responses_api_gets_the_chats_answer(job):
+    bodies = {
+        "/v1/responses": {"input": "hi", "temperature": 0},
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": "hi"}], "temperature": 0},
+        "/responses": {"input": "hi", "previous_response_id": "resp_1"},
+    }
+    content = as_lines({"custom_id": url, "url": url, "body": body} for url, body in bodies.items())
+    assert job("--n=2", "--ordered", content=content) == 3
+    response, chat, failed = job.rows()
+    expected = chat["response"]["body"]["choices"][0]["message"]["content"]
+    assert expected and Response.model_validate(response["response"]["body"]).output_text == expected
+    assert "previous_response_id is not supported" in failed["error"]["message"]
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -51,7 +51,7 @@ def test_media_beside_a_prompt_is_refused(llm, name):
             submit(fields)
     with pytest.raises(ValueError, match=cause):
         _parse_row(1, json.dumps(fields).encode(), None)
-    batch_row = {"custom_id": "a", "url": CHAT_URL, "body": {"messages": [HELLO]}}
+    batch_row = {"custom_id": "a", "url": "/v1/chat/completions", "body": {"messages": [HELLO]}}
     for row in (fields, batch_row | {"body": fields}, batch_row | {name: ["a.png"]}):
         assert cause in row_of(row).error
 

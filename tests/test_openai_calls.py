@@ -52,7 +52,8 @@ def test_reasoning_effort_reaches_a_template_that_has_a_setting_for_it(llm):
 
     assert prompt_for("high", "{{ reasoning_effort }}") == "Hello high"
     assert [prompt_for(each, "{{ enable_thinking }}") for each in ("none", "low")] == ["Hello False", "Hello True"]
-    for effort, source in (("high", "."), ("none", "<think>")):
+    assert [prompt_for(each, "{{ thinking }}") for each in ("none", "low")] == ["Hello False", "Hello True"]
+    for effort, source in (("high", "."), ("none", "<think>"), ("high", "{{ messages[0].thinking }}")):
         with pytest.raises(ValueError, match="cannot be honoured"):
             prompt_for(effort, source)
 

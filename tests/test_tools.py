@@ -58,14 +58,13 @@ def calls_of(tool_calls):
     return [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in tool_calls or ()]
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["plain markers", "special markers"])
-def scripted(request, tmp_path_factory):
+def write_scripted(folder, special_markers):
     """It reasons and makes two calls, or with no leave to call, answers in JSON. After a result it concludes."""
-    folder, pieces = tmp_path_factory.mktemp("scripted"), [*SCRIPT, ANSWER, "</tool_call>", "It is 5."]
+    pieces = [*SCRIPT, ANSWER, "</tool_call>", "It is 5."]
     write_checkpoint(folder, vocab_size=VOCAB + len(pieces) + 5, max_position_embeddings=2048)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     for piece in pieces:
-        is_special = request.param and piece.startswith("<")
+        is_special = special_markers and piece.startswith("<")
         tokenizer.add_tokens(transformers.AddedToken(piece, normalized=False, special=is_special), is_special)
     tokenizer.chat_template = TEMPLATE + THINKING
     tokenizer.save_pretrained(folder)
@@ -73,6 +72,11 @@ def scripted(request, tmp_path_factory):
     follows = {ids(piece): ids(following) for piece, following in SCRIPT.items()}
     script_model(folder, follows | {None: [EOS, ids("7")]})
     return folder
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["plain markers", "special markers"])
+def scripted(request, tmp_path_factory):
+    return write_scripted(tmp_path_factory.mktemp("scripted"), request.param)
 
 
 @pytest.fixture(scope="module")

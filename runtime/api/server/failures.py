@@ -6,7 +6,7 @@ from runtime.errors import DEAD_END
 
 class Failure(Exception):
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
-        """`status` is the HTTP status, and `code` is OpenAI's name for the cause."""
+        """`status` is the HTTP status, and `code` is the name by which clients know the cause."""
         super().__init__(message)
         self.status = status
         self.message = message

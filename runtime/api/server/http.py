@@ -54,10 +54,10 @@ def _as_failure(error: Exception) -> Failure:
     return Failure(500, "the server failed; its log has the cause")
 
 
-def _report(request: web.Request, error: Exception) -> Failure:
+def _report(error: Exception) -> Failure:
     """The failure that an error stands for. It is logged too, since many clients show only the status."""
     failure = _as_failure(error)
-    call_log.note_failure(request, failure)
+    call_log.note_failure(failure)
     return failure
 
 
@@ -158,7 +158,7 @@ class Server:
             self._admit(request)
             response = await handler(request)
         except Exception as error:
-            response = _error_response(request, _report(request, error))
+            response = _error_response(request, _report(error))
         self._metrics.responses.labels(response.status).inc()
         return response
 
@@ -209,7 +209,7 @@ class Server:
         return sum(len(self._frontend.intake.tokenise(prompt).tokens) for prompt in prompts)
 
     async def _generate(self, api: Api, request: web.Request) -> web.StreamResponse:
-        call = api.parse(await _read_json(request))
+        call = await asyncio.to_thread(api.parse, await _read_json(request))  # A long history takes a while.
         frontend = self._frontend
         self._check_model(call.model)
         params = await self._params(call)
@@ -235,12 +235,12 @@ class Server:
                     await response.write(_server_events(reply.events(position, update)))
             closing = reply.closing_events()
         except ConnectionError:
-            call_log.note_disconnect(request)
+            call_log.note_disconnect()
             return response
         except Exception as error:
             if not response.prepared:
                 raise
-            closing = reply.failure_events(_report(request, error))
+            closing = reply.failure_events(_report(error))
         with suppress(ConnectionError):  # The client may have gone.
             await response.write_eof(_server_events(closing) + reply.end_of_stream)
         return response

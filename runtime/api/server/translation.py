@@ -73,8 +73,9 @@ def result_message(call_id: str, content: list[Json]) -> Message:
 def with_whole_turns(messages: list[Message]) -> list[Message]:
     """Joins each run of the assistant's messages, since a chat has a turn's reasoning, text and calls in one."""
     turns: list[Message] = []
-    for is_assistant, run in itertools.groupby(messages, key=lambda message: message["role"] == "assistant"):
-        turns += [_one_turn(list(run))] if is_assistant else run
+    for is_assistant, group in itertools.groupby(messages, key=lambda message: message["role"] == "assistant"):
+        run = list(group)
+        turns += [_one_turn(run)] if is_assistant else run
     return turns
 
 

@@ -4,6 +4,8 @@ import itertools
 from typing import Any
 
 from runtime.api.frontend import Frontend
+from runtime.api.server.anthropic.replies import NO_THREADS
+from runtime.api.server.failures import Failure
 from runtime.api.server.openai.calls import Body, Call, fields_of, set_fields
 from runtime.api.server.translation import (
     call_message,
@@ -43,6 +45,8 @@ def count_tokens(frontend: Frontend, unread: Body) -> Json:
 
 
 def _parse(unread: Body) -> Call:
+    if "thread" in unread:
+        raise Failure(400, "thread is not supported, since this server stores nothing; send every message", NO_THREADS)
     output_config = set_fields("output_config", unread.pop("output_config", {}), ("format", "effort"))
     messages = _system(unread) + _messages(unread)
     chat = {
@@ -111,9 +115,9 @@ def _result(block: Json, where: str) -> Message:
     """A tool's result. Chat templates have no field for a tool's failure, so the text says that it failed."""
     content = text_parts("" if block.get("content") is None else block["content"], f"{where}.content")
     has_failed = check_flag(f"{where}.is_error", block.get("is_error") or False) or block.get("status") == "failed"
-    return result_message(
-        text_field(block, "tool_use_id", where), [part("Error:"), *content] if has_failed else content
-    )
+    if has_failed:
+        content = [part("Error:"), *content]
+    return result_message(text_field(block, "tool_use_id", where), content)
 
 
 def _function(tool: Json, where: str) -> Json:

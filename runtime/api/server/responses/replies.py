@@ -79,13 +79,13 @@ class ResponsesReply(BlockReply):
             return item | {"type": "reasoning", "summary": [], "content": content}
         return item | {"type": "message", "role": "assistant", "content": content}
 
-    def _event(self, name: str, **fields: Any) -> Json:
+    def _event(self, name: str, /, **fields: Any) -> Json:
         return {"type": name, "sequence_number": next(self._sequence_numbers), **fields}
 
     def _item_event(self, stage: str, block: Block) -> Json:
         return self._event(f"response.output_item.{stage}", output_index=block.index, item=self._item(block))
 
-    def _content_event(self, name: str, block: Block, **fields: Any) -> Json:
+    def _content_event(self, name: str, block: Block, /, **fields: Any) -> Json:
         place = {"item_id": self._item_id(block), "output_index": block.index}
         if block.kind != "call":
             place["content_index"] = 0
