@@ -13,7 +13,9 @@ import re
 import statistics
 import subprocess
 import sys
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection
@@ -93,9 +95,12 @@ def server_for(options: Row) -> Iterator[tuple[str, int]]:
                 if not (server.stderr and (line := server.stderr.readline())):
                     raise RuntimeError(f"the server did not start: {log}")
                 log += line
+            # The server logs each call, and would block if its pipe were left to fill.
+            threading.Thread(target=deque, args=(server.stderr, 0), daemon=True).start()
             yield ready[1], server.pid
         finally:
             server.terminate()
+            server.wait()
 
 
 @contextmanager

@@ -76,6 +76,7 @@ def test_gpu_checks_first_run_ends_within_ten_minutes():
         "agreement",
         "quality",
         "structured",
+        "soak",
     ],
 )
 def test_the_other_benchmarks_run(tmp_path, command):

@@ -401,8 +401,9 @@ def test_a_batch_row_for_the_responses_api_gets_the_chats_answer(job):
         "/responses": {"input": "hi", "previous_response_id": "resp_1"},
     }
     content = as_lines({"custom_id": url, "url": url, "body": body} for url, body in bodies.items())
-    assert job("--n=2", "--ordered", content=content) == 3
-    response, chat, failed = job.rows()
+    assert job("--n=2", content=content) == 3
+    by_url = {row["custom_id"]: row for row in job.rows()}
+    response, chat, failed = map(by_url.get, bodies)
     expected = chat["response"]["body"]["choices"][0]["message"]["content"]
     assert expected and Response.model_validate(response["response"]["body"]).output_text == expected
     assert "previous_response_id is not supported" in failed["error"]["message"]

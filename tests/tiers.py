@@ -30,7 +30,7 @@ SLOW = [
 # `make test-exhaustive`, which CI has no time for. Each repeats a slow test on one more target, family,
 # layout or way to install, or runs one of the longer benchmarks.
 EXHAUSTIVE = [
-    r"bench\.py::test_the_other_benchmarks_run\[(layouts|plans|ahead|pipeline|neighbours|agreement)",
+    r"bench\.py::test_the_other_benchmarks_run\[(layouts|plans|ahead|pipeline|neighbours|agreement|soak)",
     r"batch_invariance\.py::TestTritonEngines::test_recurrent",
     r"bench\.py::test_gpu_check_rehearses_on_a_cpu\[other flags",
     r"big_models\.py::test_it_is_trained_for",
