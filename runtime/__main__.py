@@ -2,7 +2,7 @@
 
 commands:
   generate     text for a prompt, or for every row of a file
-  serve        an HTTP server with OpenAI's routes
+  serve        an HTTP server with OpenAI's and Anthropic's routes
   train        an adapter for speculative pipeline stages
   plan         ranks the layouts for some devices
   check        proves this device's kernels, and prints a table for a bug report
