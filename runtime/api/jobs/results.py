@@ -45,6 +45,7 @@ def result_rows(row: Row, request: Request, result: RequestOutput, model: str) -
             "finish_reason": output.finish_reason,
         }
         own |= {name: value for name in ("reasoning", "tool_calls") if (value := getattr(output, name))}
+        own |= {"stop_reason": output.stop_reason} if output.finish_reason == "abort" and output.stop_reason else {}
         own |= shared
         if output.logprobs is not None:
             own["logprobs"] = [_scored(*pair, top or 0) for pair in zip(output.token_ids, output.logprobs, strict=True)]

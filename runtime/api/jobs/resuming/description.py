@@ -113,7 +113,6 @@ def _changed(arguments: argparse.Namespace, was: str) -> ValueError:
 
 
 def check_same_job(arguments: argparse.Namespace, description: Description, recorded: Description) -> None:
-    recorded = recorded and {"logprobs_mode": "raw_logprobs"} | recorded  # A job file without it has raw ones.
     for name, value in json.loads(json.dumps(description)).items():
         if recorded.get(name, value) != value:
             raise _changed(arguments, f"{name} {recorded[name]!r:.200}, not {value!r:.200}")

@@ -28,7 +28,12 @@ _SETTINGS_OF_VERSION_2 = (
     "guided_*",
 )  # fmt: skip
 # A job file that lacks one of these options was written before the option existed.
-_DEFAULTS_OF_LATER_OPTIONS = {"quantization": None, "kv_cache_dtype": "auto", "prompt_template": None}
+_DEFAULTS_OF_LATER_OPTIONS = {
+    "quantization": None,
+    "kv_cache_dtype": "auto",
+    "prompt_template": None,
+    "logprobs_mode": "raw_logprobs",
+}
 _DEFAULT_PARAMS = json.loads(json.dumps(asdict(SamplingParams())))
 # A job that recorded one of these values took no other from its checkpoint, although today's version might find one.
 _BUILT_IN_DEFAULTS = {
