@@ -11,8 +11,13 @@ install: .venv/installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-demo: install
-	$(BIN)/python -m runtime.generate --model HuggingFaceTB/SmolLM2-135M-Instruct --chat --temperature 0 \
+# The demo needs no development tools, and kernels for this processor alone.
+$(BIN)/outrider:
+	$(PYTHON) -m venv .venv
+	OUTRIDER_CPU=native $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable .
+
+demo: $(BIN)/outrider
+	$(BIN)/outrider generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --temperature 0 \
 		--max-tokens 96 --prompt "Why is the sky blue?"
 
 # One thread a test process: there is a process for each core. tests/tiers.py divides the tests.

@@ -45,10 +45,32 @@ def compile_kernel(nvcc: Path, output: Path) -> str | None:
     return None
 
 
+# These are the flags in /proc/cpuinfo that each x86 table of CPU kernels needs. The fastest table is first.
+AVX512 = {"avx512bw", "avx512dq", "avx512vl"}
+CPU_NEEDS = {
+    "avx512bf16": AVX512 | {"avx512_vnni", "avx512_bf16"},
+    "avx512vnni": AVX512 | {"avx512_vnni"},
+    "avx512": AVX512,
+    "avx2vnni": {"avx_vnni"},
+    "avx2": {"avx2", "fma"},
+    "portable": set(),
+}
+
+
+def is_needed(source: str) -> bool:
+    """With OUTRIDER_CPU=native, only this processor's fastest table of kernels is built."""
+    if os.environ.get("OUTRIDER_CPU") != "native" or "/isa_" not in source:
+        return True
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    fastest = next(name for name, needs in CPU_NEEDS.items() if needs <= flags)
+    has_old_compiler_fallback = (fastest, source) == ("avx2vnni", "csrc/cpu/isa_avx2.cpp")  # GCC 10 lacks AVX-VNNI.
+    return source == f"csrc/cpu/isa_{fastest}.cpp" or has_old_compiler_fallback
+
+
 def extension(name: str, folder: str, compile_args: tuple[str, ...] = (), link_args: tuple[str, ...] = ()) -> Extension:
     return Pybind11Extension(
         name,
-        sorted(path for path in glob(f"{folder}/*.cpp") if "cuda" not in path),
+        sorted(path for path in glob(f"{folder}/*.cpp") if "cuda" not in path and is_needed(path)),
         depends=glob(f"{folder}/*"),
         cxx_std=17,
         extra_compile_args=["-O3", *compile_args],

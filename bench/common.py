@@ -18,6 +18,7 @@ from runtime.kernels.reference import as_cached
 from runtime.model.config import ModelConfig
 from runtime.model.kv_cache import CacheLayout
 from runtime.model.shapes import bundled_shape
+from runtime.planning.plots import check_outputs
 
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
 Row = dict[str, Any]
@@ -36,7 +37,12 @@ def parser_for(description: str | None, plots: bool = False) -> argparse.Argumen
 def parse(parser: argparse.ArgumentParser, **tiny_defaults: Any) -> argparse.Namespace:
     if parser.parse_args().tiny:
         parser.set_defaults(**tiny_defaults)
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    try:  # A long run must not end in results that cannot be written.
+        check_outputs(arguments.json, getattr(arguments, "plot", None))
+    except ValueError as error:
+        parser.error(str(error))
+    return arguments
 
 
 def device_of(arguments: argparse.Namespace) -> torch.device:

@@ -1,29 +1,31 @@
-"""How much KV migration slows the model, and how fast it goes: NebulaSD's figures 7 to 9, on this hardware."""
+"""How much KV migration slows the model on this hardware, and the setting to use: NebulaSD's figures 7 to 9."""
 
 import argparse
 import ctypes
 import itertools
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 
 import torch
+from tqdm import tqdm
 
-from bench.common import Row, device_of, model_path, parse, parser_for, report
+from bench.common import Row, device_of, is_emulated, model_path, parse, parser_for, report
+from runtime.engine.config.emulation import emulation_of
+from runtime.engine.config.groups import DeviceOptions
 from runtime.executor.commands import CopyKV
-from runtime.executor.copier import WINDOW_BYTES, Copier
+from runtime.executor.copier import WINDOW_BYTES
+from runtime.executor.devices.real import open_device
+from runtime.executor.loading import LoadedModel
+from runtime.executor.process_groups import RankGroups
 from runtime.executor.proofs.measuring import median_seconds
-from runtime.executor.stopwatch import Stopwatch
-from runtime.kernels import kernels_for
+from runtime.executor.spec import ExecutorSpec, Limits, PoolTarget, RankPlacement
 from runtime.model.chunk import Drafting
-from runtime.model.decoder import Stage
-from runtime.model.drafters.draft_model import DraftModel
-from runtime.model.kv_cache import CacheLayout, KVCache
+from runtime.model.kv_cache import CacheLayout
 from runtime.model.loading.describe import load_config
-from runtime.model.loading.weights import DummyWeights
-from runtime.model.runner import Runner, computing_on
+from runtime.model.runner import computing_on
 from runtime.model.staging import Download
 from runtime.paged_kv.block_pool import blocks_for
 from runtime.paged_kv.groups import GroupTable
@@ -31,6 +33,7 @@ from runtime.paged_kv.host_store import HostStore
 from runtime.planning.plots import Panel, plot
 
 MIB, BLOCK, CONTEXT = 2**20, 16, 128
+_LEVEL_POINTS, _LEVEL_RATIO = 2, 1.2  # Two placements count as level if their slowdowns are within either of these.
 
 
 def spread(name: str, values: list[float]) -> Row:
@@ -38,29 +41,39 @@ def spread(name: str, values: list[float]) -> Row:
 
 
 class Rig:
-    """A model over a cache whose first blocks are its own. The others are copied as an engine's are, by `CopyKV`."""
+    """A pool's worker, on dummy weights. Its first blocks are its own, and the others are copied by `CopyKV`."""
 
     def __init__(self, args: argparse.Namespace, role: str, placement: str) -> None:
         self.args = args
         self.role = role
-        self.device = device_of(args)
         self.batch = getattr(args, f"{role}_batch")
         config = load_config(model_path(getattr(args, role)), longest=2 * CONTEXT)
-        layout = CacheLayout(config, BLOCK)
-        self.layout = layout.block
+        self.layout = CacheLayout(config, BLOCK).block
         own = self.batch * blocks_for(CONTEXT + 2 * args.depth, BLOCK)
         copied = self.blocks(max(args.sizes)) + self.blocks(min(args.sizes))
         self.store = HostStore(self.layout, copied * BLOCK)
-        self.copier = Copier(self.store, own + copied, self.device, placement)
+        spec = ExecutorSpec(
+            config,
+            Limits(BLOCK, self.batch, self.batch * (args.depth + 1), None, 0.9),
+            [config.layers],
+            load_format="dummy",
+            enforce_eager=args.eager,
+            max_depth=args.depth,
+            drafts_for=PoolTarget(config, 1, 0) if role == "draft" else None,
+            host_tokens=copied * BLOCK,
+            dma_placement=placement,
+            emulation=emulation_of(DeviceOptions(args.device)),
+            kv_tokens=(own + copied) * BLOCK,
+        )
+        site = RankPlacement(args.device if is_emulated(args) else str(device_of(args)), host_fd=self.store.memory.fd)
+        self.device = open_device(spec, site)
+        self.model = LoadedModel(spec, site, self.device, RankGroups(spec, site, self.device))
+        assert self.model.copier
+        self.copier = self.model.copier
+        self.copier.cache.zero_()
         self.window_bytes = WINDOW_BYTES
         self._tickets = itertools.count()
         self._finished: set[int] = set()
-        stage = Stage(config, DummyWeights(config, self.device), kernels_for(self.device))
-        self.runner = Runner(stage, KVCache(layout, self.copier.cache.zero_()))
-        if self.device.type == "cuda":
-            self.runner.warm_up(most_rows=2048)
-            if not args.eager and stage.kernels.can_be_captured:
-                self.runner.capture(self.batch, self.batch * (args.depth + 1), (1, args.depth + 1))
         # Two requests have blocks on both sides: one for the measured copy, and a small one to queue behind it.
         sizes = [self.blocks(max(args.sizes)), self.blocks(min(args.sizes))]
         shuffled = (torch.randperm(copied) + own).split(sizes)
@@ -90,31 +103,36 @@ class Rig:
 
     def foreground(self) -> tuple[float, float]:
         """The seconds of one draft round or verification, and of its read-back alone."""
-        depth, started = self.args.depth, time.perf_counter()
-        if self.role == "draft":
-            chunks = self.runner.scratch_chunks(self.batch, depth, CONTEXT)
+        depth = self.args.depth
+        runner = self.model.runner
+        started = time.perf_counter()
+        if self.model.drafter:
+            chunks = runner.scratch_chunks(self.batch, depth, CONTEXT)
             last_tokens = [chunk._replace(tokens=[0], sampled=1) for chunk in chunks]
-            tokens, _ = DraftModel(self.runner).launch(Drafting(last_tokens, [depth] * self.batch))
+            tokens, _ = self.model.drafter.launch(Drafting(last_tokens, [depth] * self.batch))
         else:
-            chunks = self.runner.scratch_chunks(self.batch, depth + 1, CONTEXT)
-            tokens = self.runner.sample(self.runner.forward(chunks), chunks).tokens
-        watch = Stopwatch(self.device)
+            chunks = runner.scratch_chunks(self.batch, depth + 1, CONTEXT)
+            tokens = runner.sample(runner.forward(chunks), chunks).tokens
+        watch = self.device.stopwatch()
         download = Download(tokens)
         watch.mark()
         download.wait()
-        return time.perf_counter() - started, watch.laps()[0]
+        _, read_back, _ = watch.times()
+        return time.perf_counter() - started, read_back
 
     def slowdown(self, direction: str, mebibytes: float) -> Row:
         """Equation D.1, for a step that starts with the copy. Steps with and without one alternate."""
-        slowdowns, waits = [], []
+        undisturbed, slowdowns, waits = [], [], []
         for _ in range(self.args.repeats):
             alone, _ = self.foreground()
             copy = self.copy(direction, mebibytes)
             overlapped, wait = self.foreground()
             self.wait(copy)
+            undisturbed.append(alone * 1e3)
             slowdowns.append(100 * (overlapped / alone - 1))
             waits.append(wait * 1e3)
-        return spread("slowdown %", slowdowns) | spread("read-back ms", waits)
+        step = {"undisturbed step ms": statistics.median(undisturbed)}
+        return step | spread("slowdown %", slowdowns) | spread("read-back ms", waits)
 
     def d2h_behind_h2d(self) -> Row:
         latencies = []
@@ -126,23 +144,27 @@ class Rig:
             self.wait(large)
         return spread("D2H ms", latencies)
 
+    def _plain_copy(self, direction: str, size: int) -> Callable[[], object]:
+        """One contiguous copy of that many bytes: pinned on a GPU, and a single memcpy on a CPU."""
+        device = self.device.torch_device
+        host = torch.ones(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        on_device = host.to(device, copy=True)
+        to, source = (host, on_device) if direction == "D2H" else (on_device, host)
+        if device.type == "cuda":
+            return partial(to.copy_, source)
+        return lambda: ctypes.memmove(to.data_ptr(), source.data_ptr(), size)
+
     def bandwidth(self, direction: str) -> Row:
-        mebibytes, cpu = max(self.args.sizes), torch.device("cpu")
+        mebibytes = max(self.args.sizes)
         size = self.blocks(mebibytes) * self.layout.block_bytes
-        host = torch.ones(size, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
-        to, source = (host, host.to(self.device, copy=True))[:: 1 if direction == "D2H" else -1]
-        # One contiguous copy of as many bytes: pinned on a GPU, and a single memcpy on a CPU.
-        plain = (
-            partial(to.copy_, source)
-            if self.device.type == "cuda"
-            else partial(ctypes.memmove, to.data_ptr(), source.data_ptr(), size)
-        )
+        plain = None if is_emulated(self.args) else self._plain_copy(direction, size)
+        cpu = torch.device("cpu")
         rates, shares = [], []
         for _ in range(self.args.repeats):
             ours = median_seconds(lambda: self.wait(self.copy(direction, mebibytes)), cpu, 1)
             rates.append(size / ours / 1e9)
-            shares.append(median_seconds(plain, cpu, 1) / ours)
-        return spread("GB/s", rates) | spread("share of a plain copy", shares)
+            shares += [median_seconds(plain, cpu, 1) / ours] if plain else []
+        return spread("GB/s", rates) | (spread("share of a plain copy", shares) if plain else {})
 
 
 def arguments() -> argparse.Namespace:
@@ -153,7 +175,7 @@ def arguments() -> argparse.Namespace:
     for role in ("draft", "target"):
         parser.add_argument(
             f"--{role}",
-            help="a bundled shape, or a checkpoint's; default: the paper's on a GPU, else smollm2-360m",
+            help="a bundled shape, or a checkpoint's; default: smollm2-360m on a CPU, else the paper's",
         )
         parser.add_argument(f"--{role}-batch", type=int)
     parser.add_argument("--depth", type=int, default=4)
@@ -168,27 +190,50 @@ def arguments() -> argparse.Namespace:
             {} if args.tiny else paper | {"sizes": [2**power for power in range(1, 11)]}, depth=4, eager=True
         )
     small = {"draft": "smollm2-360m", "target": "smollm2-360m", "draft_batch": 2, "target_batch": 2}
-    for name, value in (paper if device_of(args).type == "cuda" else small).items():
+    for name, value in (paper if device_of(args).type == "cuda" or is_emulated(args) else small).items():
         vars(args)[name] = vars(args)[name] or value
     return args
 
 
-def settings(args: argparse.Namespace) -> Iterator[tuple[str, bool]]:
-    return iter([("H2D", True), ("D2H", False)]) if args.paper else itertools.product(("H2D", "D2H"), (True, False))
+def settings(args: argparse.Namespace) -> list[tuple[str, bool]]:
+    """Each direction of copy to measure, and whether it is bounded."""
+    return [("H2D", True), ("D2H", False)] if args.paper else list(itertools.product(("H2D", "D2H"), (True, False)))
+
+
+def advice(args: argparse.Namespace, slowdowns: list[Row]) -> str:
+    """The placement under which the steps lost least. An engine's copies are always bounded, so only those count."""
+    if is_emulated(args):
+        return "Keep dma_placement unset. An emulated card's copies never slow its steps, so it cannot choose."
+    bounded = [row for row in slowdowns if row["copy"].endswith(", bounded")]
+    means = {
+        placement: statistics.fmean(row["slowdown %"] for row in bounded if placement in row["copy"])
+        for placement in args.placements
+    }
+    each = (f"{mean:.1f}% from a {placement}" for placement, mean in means.items())
+    found = f"Bounded copies slowed a step by a mean of {' and '.join(each)}"
+    if len(means) == 1:
+        return f"{found}. Measure both placements to choose one."
+    best, worst = sorted(means.values())
+    if worst < max(best + _LEVEL_POINTS, best * _LEVEL_RATIO):
+        return f"{found}. Keep dma_placement unset, since they are that close."
+    return f"{found}. Use --dma-placement {min(means, key=means.__getitem__)}."
 
 
 def main() -> None:
     args = arguments()
     slowdowns, behind, bandwidths = [], [], []
-    for role, placement in itertools.product(("draft", "target"), args.placements):
+    rigs = list(itertools.product(("draft", "target"), args.placements))
+    progress = tqdm(total=len(rigs) * len(settings(args)) * len(args.sizes), unit="copy")
+    for role, placement in rigs:
+        progress.set_description(f"the {role}, from a {placement}")
         with computing_on(device_of(args)), closing((rig := Rig(args, role, placement)).copier):
             rig.foreground()
             for direction, bounded in settings(args):
                 rig.bound(bounded)
                 copy = f"{direction}, {placement}, {'bounded' if bounded else 'unbounded'}"
-                slowdowns += [
-                    {"model": role, "copy": copy, "MiB": size, **rig.slowdown(direction, size)} for size in args.sizes
-                ]
+                for size in args.sizes:
+                    slowdowns.append({"model": role, "copy": copy, "MiB": size, **rig.slowdown(direction, size)})
+                    progress.update()
                 if role == "target":
                     bandwidths.append({"copy": copy, **rig.bandwidth(direction)})
             if role == "target":
@@ -196,6 +241,7 @@ def main() -> None:
                     rig.bound(bounded)
                     behind.append({"placement": placement, "H2D bounded": bounded, **rig.d2h_behind_h2d()})
         del rig
+    progress.close()
     report(
         args,
         {
@@ -214,6 +260,7 @@ def main() -> None:
         ],
         log_x=True,
     )
+    print(f"\n{advice(args, slowdowns)}")
 
 
 if __name__ == "__main__":

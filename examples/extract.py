@@ -26,7 +26,7 @@ def main(model: str) -> None:
     command += ["--structured-outputs", json.dumps({"json": SCHEMA})]
     output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
     for row in map(json.loads, output.splitlines()):
-        record = json.loads(row["text"])
+        record = row["parsed"]
         print(row["id"], row["metadata"]["product"], record["sentiment"], record["stars"])
 
 

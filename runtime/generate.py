@@ -30,6 +30,7 @@ def _parser() -> Parser:
         "-i", "--input", help="JSON Lines (- for standard input), .json, .csv, .tsv, .parquet or .txt; plain or .gz"
     )
     parser.add_argument("--prompt-template", metavar="TEXT", help="makes prompts of columns, as in 'Summarise: {text}'")
+    parser.add_argument("--id-column", metavar="NAME", help="the column that holds each row's id; default: id, if any")
     names: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "NAME"}
     parser.add_argument(
         "--setting-columns", **names, help="columns that are settings, such as temperature beside a template"
@@ -68,8 +69,9 @@ def _parser() -> Parser:
 def _check_paths(arguments: argparse.Namespace) -> None:
     if arguments.resume and arguments.output is None:
         raise ValueError("--resume needs -o, the output to go on with")
-    if arguments.prompt_template is not None and arguments.input is None:
-        raise ValueError("--prompt-template needs -i, whose columns it reads")
+    for flag, value in (("--prompt-template", arguments.prompt_template), ("--id-column", arguments.id_column)):
+        if value is not None and arguments.input is None:
+            raise ValueError(f"{flag} needs -i, whose columns it reads")
     if not arguments.chat and arguments.prompt_template is not None and "system" in arguments.setting_columns:
         raise ValueError("--setting-columns system needs --chat, since only a chat has a system message")
     if arguments.retry_errors and not arguments.resume:

@@ -7,7 +7,6 @@ import re
 import sys
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,13 @@ from runtime.api.flags import Parser, add_flags, given, run_command
 from runtime.checks import check_integer, check_number
 from runtime.engine.config.options import EngineOptions
 from runtime.model.shapes import bundled_shape
+from runtime.planning.plots import check_outputs
 
 _OPTIONS = (
     "model", "dtype", "device", "load_format", "max_model_len", "gpu_memory_utilization", "lora", "quantization",
     "kv_cache_dtype", "revision", "max_num_batched_tokens", "scripted_drafts", "emulated_slowdown",
 )  # fmt: skip
 _USUAL_CONCURRENCY = 32
-_PICTURES = ".png", ".svg", ".pdf", ".jpg"
 _MOST_DEVICES = 4096
 
 
@@ -36,13 +35,7 @@ def _check(arguments: argparse.Namespace) -> None:
         check_number(flag(name), values[name], 1e-6, 1e9)
     if "acceptance" in values:
         check_number("--acceptance", arguments.acceptance, 0, 1)
-    for path in filter(None, (arguments.save_profile, arguments.plot)):
-        if not path.parent.is_dir():
-            raise ValueError(f"cannot write {path}: its folder does not exist")
-    if arguments.plot and arguments.plot.suffix.lower() not in _PICTURES:
-        raise ValueError(f"cannot draw {arguments.plot}: its name must end in {', '.join(_PICTURES)}")
-    if arguments.plot and not find_spec("matplotlib"):
-        raise ValueError("--plot needs matplotlib, which the extra outrider[bench] installs")
+    check_outputs(arguments.save_profile, arguments.plot)
     if not (arguments.devices or arguments.requests_per_second or "," in values.get("device", "")):
         raise ValueError("give --devices; or --requests-per-second, to be told how many are needed")
 

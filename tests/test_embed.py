@@ -270,6 +270,13 @@ def test_the_cpp_example_gets_pythons_tokens(streams, modes, mode, llm, tmp_path
     assert (printed_tokens(done), done.stderr) == (expected, "")
 
 
+def test_the_cpp_example_of_priorities(streams, tiny, tmp_path):
+    done = run(streams.with_name("priorities"), json.dumps({"model": str(tiny), "max_num_seqs": 4}), cwd=tmp_path)
+    *_, busy, cancelled, idle = done.stdout.splitlines()
+    running, waiting = (int(part.split()[0]) for part in busy.split(","))
+    assert running <= 4 < waiting and int(cancelled.split()[0]) > 4 and idle == "0 running, 0 waiting"
+
+
 def test_the_cpp_example_reports_a_bad_model(streams, tmp_path):
     done = run(streams, '{"model": "/no/such/model"}', "{}", cwd=tmp_path, check=False)
     assert done.returncode == 1 and done.stderr.startswith(f"error {INVALID}: ") and "/no/such/model" in done.stderr

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import random
+import re
 import tracemalloc
 from contextlib import closing
 
@@ -15,6 +16,7 @@ import pytest
 from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.input import delimited, parquet_limits, records
 from runtime.api.jobs.input.file import InputFile
+from runtime.api.jobs.output.formats import format_named_by, read_rows
 from runtime.api.jobs.resuming.upgrade import upgraded
 from runtime.api.jobs.rows import parse_record
 from runtime.api.jobs.settings import Rules, rules_for
@@ -375,3 +377,39 @@ def test_parquet_that_would_unpack_too_far_is_refused(read, monkeypatch):
             "data_page_version": version,
         }
         assert prompts(read("in.parquet", as_parquet({"prompt": cells}, **small_pages))) == cells
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("in.csv", "Reviews\nID,Prompt,other\n007,a,\n,b,y\n9,c,z\n"),
+        ("in.jsonl", '{"ID": "007", "prompt": "a", "id": 5}\n{"prompt": "b"}\n{"ID": "9", "prompt": "c", "id": 5}\n'),
+    ],
+)
+def test_an_id_from_another_column(job, tmp_path, name, content):
+    (source := tmp_path / name).write_text(content)
+    assert job("-i", source, "--id-column", "ID") == 3
+    first, failed, last = job.rows()
+    assert (first["id"], last["id"]) == ("007", "9") and "no value for 'ID'" in failed["error"]
+    assert last["metadata"] == ({"other": "z"} if name == "in.csv" else {"id": 5})
+    assert job("-i", source, "--resume") == 2 and "id_column 'ID'" in job.stderr
+    assert job("-i", source, "--overwrite", "--id-column", "key") == 2 and "no column 'key'; it has" in job.stderr
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv", "out.parquet"])
+def test_rows_under_a_schema_have_their_values(job, tmp_path, caplog, name):
+    caplog.set_level("INFO")
+    values = {"object": {"stars": 5}, "null": None, "text": "=1"}
+    rows = [{"id": key, "prompt": "a", "guided_json": {"const": value}} for key, value in values.items()]
+    rows += [
+        rows[0] | {"id": "cut", "max_tokens": 3},
+        {"id": "stopped", "prompt": "a", "guided_json": {"const": 123}, "stop": "3"},
+    ]
+    rows += [{"id": "regex", "prompt": "a", "guided_regex": "12"}, {"id": "scored", "prompt": "ab", "max_tokens": 0}]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for flags in ([], ["--resume"]):  # Resuming reads the output back, and writes it again.
+        assert job("-o", tmp_path / name, "--max-tokens=40", *flags) == 0
+        with (tmp_path / name).open("rb") as file:
+            written = list(read_rows(format_named_by(tmp_path / name), file))
+        assert {row["id"]: row["parsed"] for row in written if "parsed" in row} == values
+    assert re.search(r"7 rows done, 0 failed, 1 cut off by length.*% of them forced by a grammar", caplog.text)

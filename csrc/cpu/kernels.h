@@ -210,6 +210,7 @@ struct Kernels {
   void (*sample)(const Sample&);
 };
 
-extern const Kernels kPortable, kAvx2, kAvx2Vnni, kAvx512, kAvx512Vnni, kAvx512Bf16;
+// These are weak, since a build for one processor leaves the others' tables out.
+[[gnu::weak]] extern const Kernels kPortable, kAvx2, kAvx2Vnni, kAvx512, kAvx512Vnni, kAvx512Bf16;
 
 }  // namespace outrider

@@ -19,25 +19,25 @@ struct Pointer {
   operator T*() const { return reinterpret_cast<T*>(address); }
 };
 
-// The tables that this CPU can run, fastest first.
+// The tables that were built and that this CPU can run, fastest first.
 py::dict supported_kernels() {
   py::dict tables;
-  auto add = [&](const char* name, const Kernels& kernels) {
-    tables[name] = py::cast(&kernels, py::return_value_policy::reference);
+  auto add = [&](const char* name, const Kernels* kernels) {
+    if (kernels) tables[name] = py::cast(kernels, py::return_value_policy::reference);
   };
 #ifdef __x86_64__
   const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
   const bool avx512_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-  if (avx512_vnni && __builtin_cpu_supports("avx512bf16")) add("avx512bf16", kAvx512Bf16);
-  if (avx512_vnni) add("avx512vnni", kAvx512Vnni);
-  if (avx512) add("avx512", kAvx512);
+  if (avx512_vnni && __builtin_cpu_supports("avx512bf16")) add("avx512bf16", &kAvx512Bf16);
+  if (avx512_vnni) add("avx512vnni", &kAvx512Vnni);
+  if (avx512) add("avx512", &kAvx512);
 #ifdef HAS_AVX2_VNNI
-  if (__builtin_cpu_supports("avxvnni")) add("avx2vnni", kAvx2Vnni);
+  if (__builtin_cpu_supports("avxvnni")) add("avx2vnni", &kAvx2Vnni);
 #endif
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) add("avx2", kAvx2);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) add("avx2", &kAvx2);
 #endif
-  add("portable", kPortable);
+  add("portable", &kPortable);
   return tables;
 }
 

@@ -37,6 +37,8 @@ def kernels_for(
     from runtime.kernels.native import NativeKernels, instruction_sets
 
     available = instruction_sets() if device.type == "cpu" else ["triton"]
+    if not available:
+        raise ValueError("this copy of Outrider was built for another processor alone; install it again here")
     if name is not None and name not in available:
         raise ValueError(f"kernels {name!r} cannot run on this {device.type}; choose from {[*available, 'reference']}")
     return NativeKernels(name or available[0])

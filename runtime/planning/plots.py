@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ _COLOURS = {
     "tab:olive": ("PP",),
 }
 _TITLE_WIDTH = 42
+_PICTURES = ".png", ".svg", ".pdf", ".jpg"
 _FOR_OTHERS = ("tab:gray", "tab:cyan", "goldenrod", "navy", "darkgreen", "maroon", "teal")
 
 
@@ -26,6 +28,17 @@ class Panel(NamedTuple):
     x: str  # these three are columns
     y: str
     line: str
+
+
+def check_outputs(results: Path | None, picture: Path | None) -> None:
+    """Raises ValueError if a file for the results, or a picture of them, could not be written."""
+    for path in filter(None, (results, picture)):
+        if not path.parent.is_dir():
+            raise ValueError(f"cannot write {path}: its folder does not exist")
+    if picture and picture.suffix.lower() not in _PICTURES:
+        raise ValueError(f"cannot draw {picture}: its name must end in {', '.join(_PICTURES)}")
+    if picture and not find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib, which the extra outrider[bench] installs")
 
 
 def _colours(panels: Sequence[Panel]) -> dict[str, str]:

@@ -10,6 +10,3 @@
   sum += (Ints)((a) >> shift & 0xff) * ((Ints)((b) << (24 - shift)) >> 24)
 #define KERNEL_TABLE kPortable
 #include "table.h"
-
-const outrider::Kernels outrider::kAvx2 = {}, outrider::kAvx2Vnni = {};
-const outrider::Kernels outrider::kAvx512 = {}, outrider::kAvx512Vnni = {}, outrider::kAvx512Bf16 = {};

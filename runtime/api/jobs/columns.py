@@ -1,4 +1,4 @@
-"""Which of an input's columns make the prompt: the usual ones, or those that a template names."""
+"""Which of an input's columns make the prompt and the id: the usual ones, or those that the user names."""
 
 import json
 import string
@@ -24,9 +24,10 @@ def _between_braces(name: str | None, spec: str | None, conversion: str | None) 
 
 
 class Columns:
-    def __init__(self, template: str | None = None) -> None:
+    def __init__(self, template: str | None = None, id_column: str | None = None) -> None:
         """In a `template`, all that stands between braces is a column's name, and `{{` and `}}` are braces."""
         self.template = template
+        self.id_column = id_column
         try:
             parsed = list(string.Formatter().parse(template or ""))
         except ValueError as error:
@@ -37,14 +38,20 @@ class Columns:
             raise ValueError("--prompt-template names no column; write one as in 'Summarise: {text}'")
 
     def are_among(self, found: Collection[str]) -> bool:
-        """Whether an input with the columns `found` has those that a prompt needs."""
+        """Whether an input with the columns `found` has those that a prompt and an id need."""
+        return self._make_a_prompt(found) and (self.id_column is None or self.id_column in found)
+
+    def _make_a_prompt(self, found: Collection[str]) -> bool:
         if self.template is None:
             return any(name in found for name in _PROMPT_COLUMNS)
         return all(name in found for name in self.in_template)
 
     def missing_from(self, found: Collection[str]) -> ValueError:
         listed = ", ".join(map(shown, list(found)[:_COLUMNS_SHOWN])) + ", ..." * (len(found) > _COLUMNS_SHOWN)
-        if self.template is None:
+        if self.id_column is not None and self.id_column not in found:
+            wanted = shown(self.id_column)
+            advice = "--id-column must name one of them"
+        elif self.template is None:
             wanted = "prompt or messages"
             advice = "--prompt-template '{NAME}' makes prompts of other columns"
         else:

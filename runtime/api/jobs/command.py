@@ -22,6 +22,7 @@ from runtime.api.jobs.input.records import Record, record_of
 from runtime.api.jobs.job import Job
 from runtime.api.jobs.output.formats import format_named_by
 from runtime.api.jobs.output.writers import FileOutput, Output, Stream
+from runtime.api.jobs.results import is_cut_off
 from runtime.api.jobs.resuming import description
 from runtime.api.jobs.resuming.progress import Progress
 from runtime.api.jobs.rows import Row, parse_record
@@ -86,13 +87,24 @@ def _print_samples(frontend: Frontend, row: Row, params: SamplingParams) -> Coun
     result = request.output()
     if cause := failure_of(result):
         raise EngineError(cause)
-    outputs = result.outputs
-    for output in outputs[1:]:
+    for output in result.outputs[1:]:
         print(f"\n{output.text}", flush=True)
-    return Counter({"cut off": int(any(output.finish_reason == "length" for output in outputs))})
+    return Counter({"cut off": int(is_cut_off(result))})
 
 
-def _summary(stats: dict[str, Any], counts: Counter[str]) -> str:
+def _drafting(stats: dict[str, Any], has_drafter: bool) -> str:
+    """Tokens that a grammar forces count as drafts. Without a drafter, they are the only ones."""
+    share = stats["accepted_tokens"] / max(1, stats["generated_tokens"])
+    if not has_drafter:
+        return f"{share:.0%} of them forced by a grammar"
+    acceptance = stats["accepted_tokens"] / stats["verified_drafts"]
+    per_round = 1 + stats["accepted_tokens"] / stats["rounds"]
+    accepted = f"{acceptance:.0%} of verified drafts accepted ({per_round:.2f} tokens a round)"
+    return f"{share:.0%} of them from drafts, {accepted}"
+
+
+def _summary(stats: dict[str, Any], counts: Counter[str], has_drafter: bool) -> str:
+    """What this run did. The rows that are done include those that were cut off."""
     rate = stats["generated_tokens"] / stats["elapsed_s"] if stats["elapsed_s"] else 0.0
     parts = [
         f"{stats['requests'] - counts['failed midway']:,} rows done",
@@ -101,10 +113,7 @@ def _summary(stats: dict[str, Any], counts: Counter[str]) -> str:
         f"{stats['prompt_tokens']:,} prompt tokens ({stats['cached_prompt_tokens']:,} cached)",
         f"{stats['generated_tokens']:,} generated in {stats['elapsed_s']:.1f} s ({rate:,.1f} tokens/s)",
     ]
-    if stats["verified_drafts"]:
-        acceptance = stats["accepted_tokens"] / stats["verified_drafts"]
-        per_round = 1 + stats["accepted_tokens"] / stats["rounds"]
-        parts.append(f"{acceptance:.0%} of verified drafts accepted ({per_round:.2f} tokens a round)")
+    parts += [_drafting(stats, has_drafter)] if stats["verified_drafts"] else []
     parts += [f"{stats[name]:,} {name.replace('_', ' ')}" for name in ("preemptions", "worker_restarts") if stats[name]]
     parts += [f"{counts[name]:,} {name} kept" for name in ("earlier rows", "earlier errors") if counts[name]]
     parts += ["limited by the host, and not by the cards"] if stats.get("host_limited") else []
@@ -136,7 +145,7 @@ def _rows(
 def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: dict[str, Any]) -> int:
     """Runs the job and returns its exit status. Whatever can be refused is refused before any output row changes."""
     with ExitStack() as stack:
-        columns = Columns(arguments.prompt_template)
+        columns = Columns(arguments.prompt_template, arguments.id_column)
         output = stack.enter_context(closing(_open_output(arguments)))
         recorded = output.recorded if isinstance(output, FileOutput) else {}
         rules = description.rules_of(arguments, columns, recorded)
@@ -192,5 +201,5 @@ def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: di
                 if arguments.stats.is_file():
                     stats_file.truncate(0)
                 stats_file.write(json.dumps(frontend.stats(), indent=2) + "\n")
-    logger.info("%s", _summary(frontend.stats(), counts))
+    logger.info("%s", _summary(frontend.stats(), counts, has_drafter=bool(options.draft_model or options.adapter)))
     return 3 if counts["errors"] or counts["earlier errors"] else 0

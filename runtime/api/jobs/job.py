@@ -12,7 +12,7 @@ from runtime.api.flags import printable
 from runtime.api.frontend import Frontend
 from runtime.api.jobs import settings
 from runtime.api.jobs.output.writers import Output
-from runtime.api.jobs.results import error_row, result_rows
+from runtime.api.jobs.results import error_row, is_cut_off, result_rows, with_parsed
 from runtime.api.jobs.resuming.description import RowDefaults
 from runtime.api.jobs.rows import Row
 from runtime.api.outputs import failure_of
@@ -147,6 +147,7 @@ class Job:
             self._write_error(row.fail(cause))
             self.counts["failed midway"] += 1
         else:
-            self._output.write(result_rows(row, request, result, self._frontend.config.name))
-            self.counts["cut off"] += any(output.finish_reason == "length" for output in result.outputs)
+            rows = result_rows(row, request, result, self._frontend.config.name)
+            self._output.write(rows if row.call else with_parsed(rows, request.params, result))
+            self.counts["cut off"] += is_cut_off(result)
         self._row_done()

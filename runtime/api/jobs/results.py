@@ -1,6 +1,8 @@
 """The output rows of a finished or failed input row."""
 
 import hashlib
+import json
+from contextlib import suppress
 from typing import Any
 
 from runtime.api.jobs.input.records import is_writable
@@ -8,6 +10,8 @@ from runtime.api.jobs.rows import Row
 from runtime.api.outputs import Logprob, RequestOutput
 from runtime.api.request import Request
 from runtime.api.server.openai.logprobs import likeliest
+from runtime.api.text.json_values import nests_too_deeply
+from runtime.model.sampling.params import SamplingParams, StructuredOutputsParams
 
 
 def _scored(token: int, entries: dict[int, Logprob], top: int) -> dict[str, Any]:
@@ -51,6 +55,24 @@ def result_rows(row: Row, request: Request, result: RequestOutput, model: str) -
             own["logprobs"] = [_scored(*pair, top or 0) for pair in zip(output.token_ids, output.logprobs, strict=True)]
         rows.append(own | ({"metadata": row.metadata} if row.metadata else {}))
     return rows
+
+
+def with_parsed(rows: list[dict[str, Any]], params: SamplingParams, result: RequestOutput) -> list[dict[str, Any]]:
+    """Adds its value to each sample that was constrained to JSON, and that ended by itself with an answer."""
+    structure = params.structured_outputs
+    if not (isinstance(structure, StructuredOutputsParams) and (structure.json or structure.json_object)):
+        return rows
+    for row, output in zip(rows, result.outputs, strict=True):
+        if output.finish_reason == "stop" and output.stop_reason is None and not output.tool_calls:
+            with suppress(ValueError, RecursionError):  # Python refuses thousands of digits, or of brackets.
+                value = json.loads(output.text)
+                row |= {"parsed": value} if is_writable(value) and not nests_too_deeply(value) else {}
+    return rows
+
+
+def is_cut_off(result: RequestOutput) -> bool:
+    """Whether a limit ended a sample. A request that only scores its prompt has nothing to cut."""
+    return any(output.finish_reason == "length" and output.token_ids for output in result.outputs)
 
 
 def error_row(row: Row, message: str | None) -> dict[str, Any]:

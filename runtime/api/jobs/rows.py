@@ -119,7 +119,8 @@ def _typed(cells: dict[str, str], rules: Rules, columns: Columns) -> Json:
             value = _cell_value(name, cell)
             values[name] = cell if _is_data_called_tools(name, value, columns) else value
     has_other_prompt = columns.template is None and any(values.get(name) for name in (*PROMPT_KINDS, CONVERSATIONS))
-    unset = ("id", "prompt") if has_other_prompt else ("id",)
+    id_name = columns.id_column or "id"
+    unset = (id_name, "prompt") if has_other_prompt else (id_name,)
     return {name: value for name, value in values.items() if value != "" or name not in unset}
 
 
@@ -153,12 +154,14 @@ def _split_fields(row: Row, data: Json, rules: Rules, columns: Columns) -> Json:
         for name, value in data.items()
         if rules.is_setting(name) and not _is_data_called_tools(name, value, columns)
     }
+    id_name = "custom_id" if row.openai_format else columns.id_column or "id"
     if nests_too_deeply(data):
         row.start_error = TOO_DEEP
     elif not row.openai_format:
-        metadata = {name: value for name, value in data.items() if name not in settings and name != "id"}
+        metadata = {name: value for name, value in data.items() if name not in settings and name != id_name}
         row.metadata = metadata if is_writable(metadata) else _as_json(metadata)
-    id_name = "custom_id" if row.openai_format else "id"
+    if id_name == columns.id_column and data.get(id_name) in (None, ""):  # Its number might be another row's id.
+        raise ValueError(f"the row has no value for {shown(id_name)}, which --id-column names")
     if (given := _whole_numbers(data.get(id_name))) is not None:
         if type(given) not in (str, int, float) or (isinstance(given, float) and not math.isfinite(given)):
             raise ValueError(f"{id_name} must be a string or a number, not {shown(given)}")

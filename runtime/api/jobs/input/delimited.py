@@ -140,7 +140,7 @@ def _names_of(cells: list[str], columns: Columns, rules: Rules) -> list[str]:
     def meant(name: str) -> str:
         words = [name] if rules.keeps_artefacts else re.split("[-_ ]", name)
         plain_name = "_".join(words).lower()
-        is_known = plain_name in known and name not in rules.data
+        is_known = plain_name in known and name not in (*rules.data, columns.id_column)
         return plain_name if is_known and (has_capitals or len(words) > 1) else name
 
     return list(map(meant, names))
@@ -162,7 +162,7 @@ def _is_title(above: list[str], names: list[str], delimiter: str, columns: Colum
     They may instead be rows under another header, which a cell that happens to say `prompt` would hide.
     """
     are_narrower = all(len(_filled_cells(text, delimiter)) < len(names) for text in above)
-    has_two_known_names = len({"id", *SETTINGS, *columns.in_template}.intersection(names)) > 1
+    has_two_known_names = len({"id", *SETTINGS, *columns.in_template, columns.id_column}.intersection(names)) > 1
     is_one_line_above_one_column = len(above) == len(names) == 1 and not set(above[0]) & set(_DELIMITERS)
     return are_narrower or has_two_known_names or is_one_line_above_one_column
 

@@ -82,7 +82,10 @@ def describe_model(options: EngineOptions, config: ModelConfig, recorded: Descri
 
 
 def describe_flags(arguments: argparse.Namespace, defaults: RowDefaults) -> Description:
-    flags = {name: getattr(arguments, name) for name in ("chat", "chat_template_kwargs", "shard", "prompt_template")}
+    flags = {
+        name: getattr(arguments, name)
+        for name in ("chat", "chat_template_kwargs", "shard", "prompt_template", "id_column")
+    }
     flags |= {name: sorted(set(getattr(arguments, name))) for name in ("setting_columns", "metadata_columns")}
     return flags | asdict(defaults.params) | {_CHAT_MAX_TOKENS: defaults.chat_max_tokens}
 

@@ -32,6 +32,7 @@ _DEFAULTS_OF_LATER_OPTIONS = {
     "quantization": None,
     "kv_cache_dtype": "auto",
     "prompt_template": None,
+    "id_column": None,
     "logprobs_mode": "raw_logprobs",
 }
 _DEFAULT_PARAMS = json.loads(json.dumps(asdict(SamplingParams())))
