@@ -17,6 +17,7 @@ from runtime.planning.search import Goal, Prediction, Search
 
 _LONGEST = 2048  # No request ends while it is timed.
 _SHARE = "tokens/s, over the best without a head"
+_HEAD_MODE = "{}, in its best layout"
 
 
 def measure(args: argparse.Namespace, options: EngineOptions, requests: int) -> Row:
@@ -42,7 +43,7 @@ def with_a_head(args: argparse.Namespace, device: str, cards: int) -> Callable[[
 
     def best_for(requests: int) -> Row:
         best = next(each for each in search.rank(Goal(requests))[0] if each.layout.draft_model)
-        return row_of(own, question, search, best, requests) | {"mode": f"{args.head}, in its best layout"}
+        return row_of(own, question, search, best, requests) | {"mode": _HEAD_MODE.format(args.head)}
 
     return best_for
 
@@ -72,6 +73,17 @@ def compare(args: argparse.Namespace, device: str, cards: int) -> list[Row]:
     return rows
 
 
+def panels_of(args: argparse.Namespace, tables: dict[str, list[Row]]) -> list[Panel]:
+    """A head is so far ahead that the modes could not be told apart beside it, so it has panels of its own."""
+    of_modes, of_the_head = [], []
+    for title, rows in tables.items():
+        with_the_head = [row for row in rows if row["mode"] == _HEAD_MODE.format(args.head)]
+        of_modes.append(Panel(title, [row for row in rows if row not in with_the_head], "requests", _SHARE, "mode"))
+        drafting_ahead = [row for row in rows if row["mode"] == "a pool drafting ahead"]
+        of_the_head.append(Panel("the same, with a head", with_the_head + drafting_ahead, "requests", _SHARE, "mode"))
+    return of_modes + of_the_head if args.head else of_modes
+
+
 def main() -> None:
     parser = parser_for(__doc__, plots=True)
     add_plan_flags(parser)
@@ -91,7 +103,7 @@ def main() -> None:
             title = f"{args.model} on {cards} × {device}" + ", as planned" * args.only_plan
             tables[title] = compare(args, device, cards)
     report(args, tables)
-    plot(args.plot, [Panel(title, rows, "requests", _SHARE, "mode") for title, rows in tables.items()], log_x=True)
+    plot(args.plot, panels_of(args, tables), log_x=True)
 
 
 if __name__ == "__main__":

@@ -88,9 +88,8 @@ def test_granite_4_matches_transformers_and_calls_a_tool():
     (output,) = result.outputs
     expected = reference.generate(**inputs, do_sample=False, max_new_tokens=40)[0].tolist()
     assert result.prompt_token_ids + output.token_ids == expected
-    assert [(call.name, json.loads(call.arguments)) for call in output.tool_calls] == [
-        ("get_weather", {"city": "Boston"})
-    ]
+    (call,) = output.tool_calls
+    assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == ("get_weather", {"city": "Boston"})
 
 
 def test_smollm2_matches_transformers():

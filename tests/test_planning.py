@@ -130,6 +130,19 @@ def test_a_plan_for_a_program(plan):
         assert each["tokens_per_second"] == pytest.approx(24 * 100 / whole_seconds)
 
 
+def test_heads_are_ranked_in_every_layout_but_drafting_ahead(plan):
+    def by_name(head):
+        layouts = plan("--devices=2", "--concurrency=1", f"--draft-model={head}", "--acceptance=0.86")["layouts"]
+        return {each["name"]: each for each in layouts}
+
+    block, stepwise = by_name("qwen3-8b-dflash"), by_name("qwen3-8b-eagle3")
+    for layouts in (block, stepwise):
+        assert {"draft model × TP 2", "draft model × PP 2", "pool 1+1"} <= layouts.keys()
+        assert not any("ahead" in name for name in layouts)
+    rates = [each["draft model × TP 2"]["tokens_per_second"] for each in (block, stepwise)]
+    assert rates[0] > rates[1] > 2 * block["TP 2"]["tokens_per_second"]
+
+
 def test_a_plan_fits_a_terminal_and_is_drawn(command, tmp_path):
     flags = f"--device=emulated:l40s{',emulated:rtxpro6000-pcie' * 4}", "--draft-model=qwen3-0.6b", "--adapter=scripted"
     *lines, last = command("runtime.plan", "qwen3-32b", *flags, f"--plot={tmp_path}/plan.png").stdout.splitlines()
