@@ -70,6 +70,7 @@ def test_gpu_checks_first_run_ends_within_ten_minutes():
         "speculation --busy-spell --batches=1 --depths no-lookup:2 whole-head:2 ngram:auto",
         "replicas",
         "capacity",
+        "formats",
         "interference --device=emulated:h100 --plot",
         "conversations --device=emulated:h100",
         "jobs --ordered",
