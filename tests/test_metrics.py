@@ -41,6 +41,14 @@ def test_the_figures_move_with_each_step(tiny):
     assert 0.6 <= queued.sum < first.sum < last["e2e_request_latency_seconds"].sum
 
 
+def test_nothing_runs_in_a_closed_engine(tiny):
+    with LLM(tiny, max_num_seqs=1) as llm:
+        for name in "abc":
+            llm.add_request(name, ids(4), exactly(5))
+        llm.step()
+    assert figures(llm)["num_requests_running"] == figures(llm)["num_requests_waiting"] == 0
+
+
 @pytest.mark.parametrize("layout", ["pool", "replicas"])
 def test_workers_report_their_queue_and_acceptance(tiny, tiny_draft, layout):
     options = {"draft_workers": 1, "target_workers": 1} if layout == "pool" else {"data_parallel_size": 2}

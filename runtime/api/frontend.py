@@ -163,7 +163,8 @@ class Frontend(EngineLifecycle):
     def metrics(self) -> list[Metric]:
         engine = self._engine
         waiting = len(engine.waiting) if engine else 0
-        return self._live.read(self.stats(), max(0, self.live_samples - waiting), waiting, self.kv_usage)
+        running = max(0, self.live_samples - waiting) if engine else 0
+        return self._live.read(self.stats(), running, waiting, self.kv_usage)
 
     def close(self) -> None:
         if self._engine and (stats := self.stats()).get("host_limited"):
