@@ -51,6 +51,12 @@ def test_they_come_after_penalties_masks_temperature_and_filters(tiny, llm, proc
         assert ours == pytest.approx(theirs, abs=1e-4)  # A prompt is not sampled, so its logprobs stay raw.
 
 
+def test_rows_are_filtered_a_few_at_a_time(tiny, processed, monkeypatch):
+    monkeypatch.setattr("runtime.model.sampling.sampler._SORTED_ROWS", 2)
+    with LLM(tiny, logprobs_mode="processed_logprobs") as llm:
+        assert_same_results(llm.generate([PROMPT] * len(PARAMS), PARAMS), processed)
+
+
 @pytest.mark.parametrize("layout", ["one device", "shards", "pool"])
 def test_drafts_and_layouts_give_the_same(tiny, tiny_draft, processed, layout):
     options = {"shards": {"tensor_parallel_size": 2}, "pool": {"draft_workers": 1, "target_workers": 1}}.get(layout, {})

@@ -22,6 +22,7 @@ from runtime.model.sampling.rule import NOISE_STRIDE, SamplingRule
 from runtime.model.staging import Download, upload
 
 LOGIT_ROWS = 256  # This many rows' logits exist at once, which is enough to pay for reading the head's weights.
+_SORTED_ROWS = LOGIT_ROWS // 8  # Filtering a row by sorting takes about ten times its memory.
 LEAST_LOGPROB = -9999.0  # This stands for minus infinity, which JSON lacks.
 _ALIGNED_LOGITS = 4  # float32s in 16 bytes
 _SETTINGS = struct.Struct("=Qifff")
@@ -62,13 +63,19 @@ def log_softmax(logits: Tensor) -> Tensor:
 
 
 def _processed_logprobs(logits: Tensor, settings: Tensor, tokens: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
-    """The logprobs of the distributions that `tokens` were sampled from. A greedy row has no temperature or filter."""
+    """The logprobs of the distributions that `tokens` were sampled from. A greedy row has no temperature or filter.
+
+    This overwrites the logits, so that it stays within the memory that is planned for sampling.
+    """
     temperature = settings.view(torch.float32)[:, 3:4]
     if not any(rule.top_k or rule.top_p < 1 or rule.min_p for rule in rules):  # No row needs sorting.
-        return log_softmax((logits - logits.amax(1, keepdim=True)) / temperature.where(temperature > 0, 1))
-    scaled, is_kept = scale_and_filter(logits, settings)
-    is_kept.scatter_(1, tokens.long()[:, None], True)  # A tuned kernel may round a cut-off the other way.
-    return log_softmax(scaled.where(is_kept | (temperature == 0), -torch.inf))
+        return log_softmax(logits.sub_(logits.amax(1, keepdim=True)).div_(temperature.where(temperature > 0, 1)))
+    for first in range(0, len(logits), _SORTED_ROWS):
+        part = slice(first, first + _SORTED_ROWS)
+        scaled, is_kept = scale_and_filter(logits[part], settings[part])
+        is_kept.scatter_(1, tokens[part].long()[:, None], True)  # A tuned kernel may round a cut-off the other way.
+        logits[part] = scaled.where(is_kept | (temperature[part] == 0), -torch.inf)
+    return log_softmax(logits)
 
 
 def _score(logprobs: Tensor, tokens: Tensor, top: int) -> Tensor:
