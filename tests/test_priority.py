@@ -8,6 +8,7 @@ import time
 import pytest
 
 from runtime import LLM, AsyncLLM
+from runtime.engine.data_parallel.router import Replica, Router
 from runtime.engine.scheduling.scheduler import share_budget
 from runtime.engine.scheduling.waiting import PROMOTED_AFTER
 from runtime.sequences.sequence import Sequence
@@ -36,6 +37,16 @@ def test_an_urgent_request_passes_500_that_hold_the_engine(tiny, mode, options):
             assert steps_until_a_token(llm, name) <= 3 + (mode == "pipeline")
 
 
+def test_an_urgent_request_starts_while_every_step_preempts(tiny):
+    with LLM(tiny, kv_cache_tokens=1024, block_size=4, lookahead="off") as llm:
+        for index in range(200):  # A step needs more new blocks than one victim has.
+            llm.add_request(str(index), ids(5 + index % 4, first=index), exactly(100), priority=1)
+        while not llm.stats()["preemptions"]:
+            llm.step()
+        llm.add_request("urgent", ids(40), exactly(1))
+        assert steps_until_a_token(llm, "urgent") <= 3
+
+
 def test_an_urgent_request_interrupts_whole_rounds(tiny, tiny_draft, monkeypatch):
     with_whole_rounds(monkeypatch)
     with LLM(tiny, draft_model=tiny_draft, num_speculative_tokens=2, max_num_seqs=2) as llm:
@@ -61,6 +72,30 @@ def test_workers_take_an_urgent_request_before_any_other_ends(tiny, tiny_draft, 
         llm.add_request("urgent", ids(300, first=9), exactly(1))
         steps_until_a_token(llm, "urgent")
         assert llm.stats()["requests"] == 1
+
+
+def test_replicas_take_no_more_urgent_requests_than_they_have_slots():
+    router = Router([Replica(index, 4, 100) for index in range(2)], 16, True)
+    for priority in (1, 0):
+        for _ in range(100):
+            sequence = Sequence([1], 9)
+            sequence.priority = priority
+            router.add(sequence)
+        assert len(list(router.place())) == 8
+
+
+def test_endless_urgent_requests_neither_flood_a_pool_nor_starve_it(tiny, tiny_draft):
+    with LLM(tiny, draft_model=tiny_draft, draft_workers=1, target_workers=1, max_num_seqs=2) as llm:
+        frontend = frontend_of(llm)
+        llm.add_request("patient", ids(5), exactly(6), priority=1)
+        llm.step()
+        names = map(str, itertools.count())
+        while "patient" in frontend.requests:
+            while len(frontend.requests) < 60:
+                llm.add_request(next(names), ids(5), exactly(1))
+            llm.step()
+            assert llm.stats()["requests"] < 600
+        assert len(frontend.engine.planner.requests) <= frontend.concurrency
 
 
 def test_a_list_starts_in_the_order_of_its_priorities(tiny):
@@ -114,6 +149,12 @@ def test_urgent_prompts_leave_the_others_an_eighth_of_a_step():
     decoding.priority = reading.priority = 1
     assert share_budget({decoding: 1, reading: 500, urgent: 500}, 64) == {urgent: 56, decoding: 1, reading: 7}
     assert share_budget({decoding: 1, reading: 500, urgent: 10}, 64) == {urgent: 10, decoding: 1, reading: 53}
+
+
+def test_a_more_urgent_request_that_decodes_leaves_the_prompts_in_their_order():
+    promoted, urgent, reading = (Sequence([1], 9) for _ in range(3))
+    promoted.priority, reading.priority = -1, 1
+    assert share_budget({reading: 200, promoted: 1, urgent: 500}, 64) == {promoted: 1, urgent: 55, reading: 8}
 
 
 def test_a_deadline_ends_a_request_that_runs_or_waits(tiny, monkeypatch):

@@ -39,7 +39,7 @@ class Admission:
         # A preempted sequence has tables until the last command on it has finished.
         if sequence is None or sequence.tables or self._outgrown:
             return None
-        if len(self.requests) >= self._concurrency and not self.waiting.makes_way_for(sequence):
+        if not self.waiting.has_slot_for(sequence, self._concurrency):
             return None
         target_spec = self._specs[TARGET]
         if target_spec.host.will_publish(target_spec.offered_hashes(sequence)):
@@ -100,7 +100,8 @@ class Admission:
             )
             if self._lacks(side, missing):
                 return self.requests[self.waiting.last_in_turn()]
-        if (newcomer := self.waiting.next_in_turn()) is None:
+        newcomer = self.waiting.next_in_turn()
+        if newcomer is None or not self.waiting.has_slot_for(newcomer, self._concurrency):
             return None
         lacks_room = any(self._lacks(side, self._blocks_to_start(newcomer, side)) for side in (DRAFT, TARGET))
         victim = self.waiting.makes_way_for(newcomer) if lacks_room else None

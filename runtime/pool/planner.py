@@ -93,8 +93,14 @@ class Planner:
             self.stats.preemptions += 1
         while request := self._admission.admit_next(now):
             self.state.send_to(TARGET, request)
-            if request.sequence.priority < self.waiting.last_in_turn().priority:
+            if self._goes_first(request.sequence):
                 self.state.put_first(request)
+
+    def _goes_first(self, sequence: Sequence) -> bool:
+        """Whether a newcomer passes the less urgent. Only a batch's worth may, or the others would never run."""
+        if sequence.priority == self.waiting.last_in_turn().priority:
+            return False
+        return self.waiting.slots_as_urgent_as(sequence) <= self.state.specs[TARGET].max_batch
 
     def _serve(self, worker: Worker, now: float) -> bool:
         """Tops up the worker's standby batch, restores its KV, and runs it if it can. Returns whether it ran."""

@@ -87,8 +87,8 @@ class Router:
         while sequence := self.waiting.next_in_turn():
             up = [replica for replica in self.replicas if replica.up]
             choices = [replica for replica in up if len(replica.work) < replica.slots]
-            if not choices and self.waiting.makes_way_for(sequence):  # The replica's scheduler will make room.
-                choices = up
+            if not choices and self.waiting.has_slot_for(sequence, sum(replica.slots for replica in up)):
+                choices = up  # The replica's scheduler will make room.
             if not choices:
                 return
             yield sequence, self._place(sequence, choices)

@@ -38,12 +38,13 @@ class Work(NamedTuple):
 
 
 def share_budget(gaps: dict[Sequence, int], budget: int) -> dict[Sequence, int]:
-    """Shares out a token budget. The most urgent priority goes first, and leaves the others up to an eighth."""
+    """Shares out a token budget. The most urgent prompts go first, and leave the less urgent up to an eighth."""
     if sum(gaps.values()) <= budget:
         return gaps
-    first = min(sequence.priority for sequence in gaps)
-    urgent = {sequence: gap for sequence, gap in gaps.items() if sequence.priority == first}
-    others = {sequence: gap for sequence, gap in gaps.items() if sequence.priority != first}
+    prompts = [sequence for sequence, gap in gaps.items() if gap > 1]
+    first = min(sequence.priority for sequence in prompts or gaps)
+    urgent = {sequence: gap for sequence, gap in gaps.items() if sequence.priority <= first}
+    others = {sequence: gap for sequence, gap in gaps.items() if sequence.priority > first}
     shares = _smallest_first(urgent, budget - min(sum(others.values()), budget // 8))
     return shares | _smallest_first(others, budget - sum(shares.values()))
 
@@ -127,7 +128,7 @@ class Scheduler:
             self.lookahead.tick()
         preemptions = self.stats.preemptions
         gaps = self._gaps_of_running(most_sampling or self.max_seqs, expecting)
-        if self.stats.preemptions == preemptions:
+        if self.stats.preemptions == preemptions or self.waiting.outranks_a_running_one():
             self._admit(gaps, most_sampling)
         budget = self.max_tokens
         if prompt_budget and (backlog := sum(gap for gap in gaps.values() if gap > SHORT_PROMPT)):

@@ -9,18 +9,21 @@ and urgent ones keep coming. Only one is promoted at a time, so the urgent ones 
 """
 
 import time
+from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
 from collections.abc import Container, Hashable, Iterator
+from typing import TypeVar
 
 from runtime.sequences.sequence import LEAST_PRIORITY, Sequence
 
 PROMOTED_AFTER = 32  # more urgent arrivals
 _PROMOTED = LEAST_PRIORITY - 1
 
+_Key = TypeVar("_Key", bound=Hashable)
 _Queues = OrderedDict[Hashable, OrderedDict[Sequence, None]]  # by caller
 
 
-def _count_down(counts: Counter[Hashable], key: Hashable) -> None:
+def _count_down(counts: Counter[_Key], key: _Key) -> None:
     counts[key] -= 1
     if not counts[key]:
         del counts[key]
@@ -30,12 +33,13 @@ class WaitingQueue:
     def __init__(self, slots: int) -> None:
         self._large_above = max(1, slots // 8)
         self._by_priority: dict[int, _Queues] = {}
+        self._priorities: list[int] = []  # its keys, in order
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()  # longest waiting first
         self._running: dict[Sequence, None] = {}  # oldest first
         # These three count by caller, by caller, and by priority.
         self._queued: Counter[Hashable] = Counter()
         self._slots: Counter[Hashable] = Counter()
-        self._running_priorities: Counter[Hashable] = Counter()
+        self._running_priorities: Counter[int] = Counter()
         self._overtaken: Sequence | None = None  # the longest waiting, if a more urgent one has started before it
         self._urgent_arrivals = 0  # since it was overtaken
 
@@ -54,6 +58,8 @@ class WaitingQueue:
                 self._promote(self._overtaken)
 
     def _enqueue(self, sequence: Sequence) -> None:
+        if sequence.priority not in self._by_priority:
+            insort(self._priorities, sequence.priority)
         queues = self._by_priority.setdefault(sequence.priority, OrderedDict())
         queues.setdefault(sequence.caller, OrderedDict())[sequence] = None
         self._waiting[sequence] = None
@@ -78,6 +84,7 @@ class WaitingQueue:
             del queues[sequence.caller]
         if not queues:
             del self._by_priority[sequence.priority]
+            del self._priorities[bisect_left(self._priorities, sequence.priority)]
         del self._waiting[sequence]
         _count_down(self._queued, sequence.caller)
         if sequence is self._overtaken:
@@ -112,7 +119,7 @@ class WaitingQueue:
             return None
         best = None
         fewest_slots = float("inf")
-        for caller, queue in self._by_priority[min(self._by_priority)].items():
+        for caller, queue in self._by_priority[self._priorities[0]].items():
             slots = self._slots_if_large(caller)
             if slots >= fewest_slots or caller in passed:
                 continue
@@ -129,13 +136,30 @@ class WaitingQueue:
             return next(reversed(self._running))
         return max(reversed(self._running), key=lambda each: each.priority)
 
+    def outranks_a_running_one(self) -> bool:
+        """Whether a sequence waits that is more urgent than one that runs."""
+        return bool(self._priorities and self._running) and self._priorities[0] < self.last_in_turn().priority
+
+    def slots_as_urgent_as(self, sequence: Sequence) -> int:
+        return sum(count for priority, count in self._running_priorities.items() if priority <= sequence.priority)
+
+    def has_slot_for(self, sequence: Sequence, slots: int) -> bool:
+        """Whether one of `slots` is free or owed, where a sequence that makes way stays among the running."""
+        if len(self._running) < slots or self.slots_as_urgent_as(sequence) < slots:
+            return True
+        return self._of_a_large_caller(sequence) is not None
+
     def makes_way_for(self, sequence: Sequence) -> Sequence | None:
         """The running sequence that owes `sequence` its slot, if there is one."""
         if not self._running:
             return None
         if (last := self.last_in_turn()).priority > sequence.priority:
             return last
-        if self._slots[sequence.caller]:
+        return self._of_a_large_caller(sequence)
+
+    def _of_a_large_caller(self, sequence: Sequence) -> Sequence | None:
+        """The running sequence of the same priority that the largest caller gives up for `sequence`."""
+        if self._slots[sequence.caller] or not self._slots:
             return None
         largest = max(self._slots, key=self._slots_if_large)
         if self._slots_if_large(largest) <= 1:
