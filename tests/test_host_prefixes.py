@@ -7,6 +7,8 @@ import pytest
 
 from runtime import LLM, SamplingParams
 from runtime.costs import CostCurve, CostModel
+from runtime.engine.protocol import EngineStats
+from runtime.engine.scheduling.swapping import SwappingScheduler
 from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.offloading import OffloadingCache
 from runtime.sequences.sequence import Sequence
@@ -143,6 +145,18 @@ def test_a_prefix_is_restored_only_if_that_is_quicker(monkeypatch):
     for copy_seconds, hit in ((15.0, evicted), (17.0, [])):  # Computing takes a second a token.
         cache.costs.copy = CostCurve([(0, copy_seconds)])
         assert cache.cached_prefix(evicted) == hit
+
+
+@pytest.mark.parametrize(("copy_seconds", "started"), [(0.5, 2), (9.0, 1)])
+def test_a_step_does_not_wait_for_the_long_restores_of_later_requests(copy_seconds, started):
+    cache = OffloadingCache(10, Extents(30, only_attention(4)), free_copies())
+    cache.costs.copy = CostCurve([(0, copy_seconds)])
+    for first in (0, 100, 200, 300, 400):
+        compute(cache, first)
+    scheduler = SwappingScheduler(cache, 4, 64, EngineStats(), token_bytes=1)
+    for first in (0, 100):
+        scheduler.add(Sequence(list(range(first, first + 17)), 99))
+    assert list(scheduler.plan().values()) == [1] * started
 
 
 def test_running_requests_take_the_host_from_cached_prefixes():

@@ -7,9 +7,14 @@ from dataclasses import KW_ONLY, dataclass
 from runtime.engine.scheduling.scheduler import Scheduler
 from runtime.executor.commands import CopyKV
 from runtime.paged_kv.extents import Extent
+from runtime.paged_kv.groups import Segment
 from runtime.paged_kv.manager import BlockTable
 from runtime.paged_kv.offloading import OffloadingCache
 from runtime.sequences.sequence import Sequence
+
+
+def _tokens_in(segments: abc.Sequence[Segment]) -> int:
+    return sum([segment[3] for segment in segments])
 
 
 @dataclass
@@ -52,7 +57,7 @@ class SwappingScheduler(Scheduler):
         swaps = [CopyKV(next(self._tickets), to_host, segments) for to_host, segments in self.cache.copies]
         self.cache.copies.clear()
         for swap in swaps:
-            moved = sum([tokens for *_, tokens in swap.segments]) * self.token_bytes
+            moved = _tokens_in(swap.segments) * self.token_bytes
             if swap.to_host:
                 self.stats.d2h_bytes += moved
             else:
@@ -61,6 +66,13 @@ class SwappingScheduler(Scheduler):
 
     def _swap(self, to_host: bool, extent: Extent, table: BlockTable, start: int, end: int) -> None:
         self.cache.copies.append((to_host, self.host.segments(extent, table, start, end)))
+
+    def _has_place(self, sequence: Sequence, gaps: dict[Sequence, int], most_sampling: int | None) -> bool:
+        """A step waits for all its restores. Once those outlast a forward, further sequences start in the next."""
+        costs = self.cache.costs
+        restored = sum([_tokens_in(segments) for to_host, segments in self.cache.copies if not to_host])
+        has_time = not (gaps and restored) or costs.copy(restored) < costs.forward(len(gaps))
+        return has_time and super()._has_place(sequence, gaps, most_sampling)
 
     def _open_table(self, sequence: Sequence, cached: abc.Sequence[bytes]) -> BlockTable:
         if sequence.cached_tokens is None:
