@@ -116,5 +116,7 @@ class EngineThread(Generic[Listener]):
                 _, listener, stream = self._live[request.id] if request.unfinished else self._live.pop(request.id)
                 if stream or not request.unfinished:
                     events.append((listener, request.output(only_new=stream)))
+                if not request.unfinished:
+                    request.samples.clear()  # Samples refer to their request, and a cycle would wait for the collector.
         if events:
             self._deliver(events)
