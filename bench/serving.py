@@ -95,7 +95,7 @@ def server_for(options: Row) -> Iterator[tuple[str, int]]:
                 if not (server.stderr and (line := server.stderr.readline())):
                     raise RuntimeError(f"the server did not start: {log}")
                 log += line
-            # The server logs each call, and would block if its pipe were left to fill.
+            # The server logs each failed call, and would block if its pipe were left to fill.
             threading.Thread(target=deque, args=(server.stderr, 0), daemon=True).start()
             yield ready[1], server.pid
         finally:

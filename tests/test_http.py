@@ -263,6 +263,7 @@ def test_a_server_with_no_key_logs_refusals_and_refuses_other_sites(tiny):
         assert "POST '/v1/completions': 400, top_p must be" in server.process.stderr.readline()
         server.fetch("/v1/completions", {"prompt": "a", "guided_json": {"format": "\x1b[2J", "type": "string"}})
         assert r"\x1b[2J" in server.process.stderr.readline()
+        server.client.models.list()  # A call that succeeds, and has no id of its own, is not logged.
         server.client.models.list(extra_headers={"X-Request-Id": "trace-7"})
         assert server.process.stderr.readline() == "trace-7 GET '/v1/models': 200\n"
         with pytest.raises(openai.PermissionDeniedError, match="api-key"):
@@ -271,6 +272,22 @@ def test_a_server_with_no_key_logs_refusals_and_refuses_other_sites(tiny):
             server.client.models.list(extra_headers={"Origin": "http://a.example", "Sec-Fetch-Site": "same-origin"})
         for origin in ("http://localhost:3000", "http://app.localhost", "https://proxy.example"):
             assert server.client.models.list(extra_headers={"Origin": origin, "Sec-Fetch-Site": "same-origin"}).data
+
+
+def test_priorities_deadlines_and_the_queues_figures(tiny):
+    with serving(tiny, "--max-num-seqs=1") as server:
+        batch = {"model": "tiny", "prompt": "a", "n": 200, "max_tokens": 500, "stream": True}
+        with server.client.completions.create(**batch, extra_body={"priority": 1, "ignore_eos": True}) as stream:
+            next(stream)
+            assert server.metric("num_requests_running") == 1 and server.metric("num_requests_waiting") > 100
+            urgent = server.client.responses.create(model="tiny", input="a", max_output_tokens=2)
+            assert urgent.usage.output_tokens and server.metric("num_preemptions_total") == 1
+            late = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 9, "priority": 2, "deadline": 0.01}
+            assert json.loads(server.fetch("/v1/messages", late)[1])["stop_reason"] == "deadline"
+            assert json.loads(server.fetch("/v1/chat/completions", late)[1])["choices"][0]["stop_reason"] == "deadline"
+            assert server.fetch("/v1/messages", late | {"priority": "high"})[0] == 400
+        bucket = 'outrider_request_queue_time_seconds_bucket{le="+Inf",model_name="tiny"} 2.0'
+        assert bucket in server.fetch("/metrics")[1]
 
 
 def test_models_health_and_metrics(server):

@@ -1,10 +1,12 @@
-"""Gives each call an id, returns the id in the response's headers, and logs one line under it when the call ends."""
+"""Gives each call an id, which its response returns. A call that fails, or that brought its own id, is logged.
+
+Other calls are not, since a line for each would fill the pipe of a parent that does not read it, and stop the server.
+"""
 
 import asyncio
 import logging
 import re
 import uuid
-from collections.abc import Collection
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -24,15 +26,14 @@ _ID_HEADERS = ("X-Request-Id", "Request-Id")  # OpenAI's clients read the first,
 @dataclass
 class _Entry:
     request_id: str
-    trouble: str | None = None  # Why the call did not succeed.
+    outcome: str = "200"
+    has_failed: bool = False
 
 
 _entry: ContextVar[_Entry] = ContextVar("entry")  # aiohttp handles each call in a task of its own.
 
 
-def install(app: web.Application, unlogged_paths: Collection[str]) -> None:
-    """Logs the application's calls. A call to one of `unlogged_paths` is logged only if it fails."""
-
+def install(app: web.Application) -> None:
     @web.middleware
     async def log_call(request: web.Request, handler: Handler) -> web.StreamResponse:
         given = request.headers.get("X-Request-Id", "")
@@ -44,7 +45,7 @@ def install(app: web.Application, unlogged_paths: Collection[str]) -> None:
             note_disconnect()
             raise
         finally:
-            if entry.trouble or request.path not in unlogged_paths:
+            if entry.has_failed or entry.request_id == given:
                 _log(request, entry)
 
     app.middlewares.insert(0, log_call)
@@ -53,16 +54,18 @@ def install(app: web.Application, unlogged_paths: Collection[str]) -> None:
 
 def note_failure(failure: Failure) -> None:
     cause = printable(" ".join(failure.message.split()))
-    _entry.get().trouble = f"{failure.status}, {cause}"
+    entry = _entry.get()
+    entry.outcome = f"{failure.status}, {cause}"
+    entry.has_failed = True
 
 
 def note_disconnect() -> None:
-    _entry.get().trouble = "the connection closed before the reply ended"
+    _entry.get().outcome = "the connection closed before the reply ended"
 
 
 def _log(request: web.Request, entry: _Entry) -> None:
-    level = logging.WARNING if entry.trouble else logging.INFO
-    logger.log(level, "%s %s %s: %s", entry.request_id, request.method, shown(request.path), entry.trouble or 200)
+    level = logging.WARNING if entry.has_failed else logging.INFO
+    logger.log(level, "%s %s %s: %s", entry.request_id, request.method, shown(request.path), entry.outcome)
 
 
 async def _return_id(request: web.Request, response: web.StreamResponse) -> None:

@@ -111,7 +111,7 @@ class Server:
         self._started = int(time.time())
         self._metrics.sequences.set_function(lambda: self._sequences)
         self._app = web.Application(middlewares=[self._guard], client_max_size=limits.body_bytes)
-        call_log.install(self._app, unlogged_paths=_OPEN_PATHS)
+        call_log.install(self._app)
         self._app.add_routes(
             [
                 *(web.post(api.url, partial(self._generate, api)) for api in (*OPENAI_APIS, MESSAGES)),
