@@ -12,7 +12,6 @@ from typing import Any
 from runtime.api.flags import Parser, add_chat_flags, add_flags, given, run_command
 from runtime.api.jobs.columns import Columns
 from runtime.api.jobs.input.file import InputFile
-from runtime.api.jobs.rows import parse_record
 from runtime.checks import check_integer, check_number
 from runtime.engine.config.options import EngineOptions
 from runtime.training.state import DEFAULT_MAX_TOKENS
@@ -24,6 +23,8 @@ _OPTIONS = (*_MODEL_OPTIONS, *_CAPACITY_OPTIONS, "device", "tensor_parallel_size
 
 def _prompts(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """The prompts of the input file. Its rows' sampling fields are not used."""
+    from runtime.api.jobs.rows import parse_record  # It imports torch, which --help must not wait for.
+
     path = arguments.input
     with closing(InputFile(path)) as file:
         for record in file.records(Columns()):

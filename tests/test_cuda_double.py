@@ -164,8 +164,9 @@ for device in ("cuda", "cpu"):
 
 def test_a_pool(model, log):
     options = {"draft_workers": 1, "target_workers": 1, "num_speculative_tokens": 1, "dma_placement": "thread"}
-    stats, _ = run_engine(model, log, draft_model=model, enforce_eager=True, draft_ahead="on", **options)
-    assert stats["accepted_tokens"] and stats["ahead_hits"]
+    unmasked = {"device": "cpu"}  # The drafter sees no mask, so only without one is its first guess sure to be right.
+    stats, _ = run_engine(model, log, unmasked, draft_model=model, enforce_eager=True, draft_ahead="on", **options)
+    assert stats["accepted_tokens"] and stats["ahead_hits"], stats
 
 
 def test_stages_on_their_own_gpus(model, log, tmp_path):

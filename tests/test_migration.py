@@ -141,7 +141,7 @@ def test_preemption_by_swapping(tiny, tiny_draft, plain_results, placement, over
         stats = llm.stats()
         assert stats["preemptions"] and stats["d2h_bytes"] and stats["h2d_bytes"] and not stats["recomputed_tokens"]
         assert engine.scheduler.host.num_free == engine.scheduler.host.num_blocks
-        engine.scheduler.costs.copy = CostCurve([(1, 1e9)])  # now recomputing is cheaper
+        engine.scheduler.cache.costs.copy = CostCurve([(1, 1e9)])  # now recomputing is cheaper
         assert_same_results(llm.generate(*mixed_workload()), plain_results)
         assert llm.stats()["recomputed_tokens"] and llm.stats()["d2h_bytes"] == stats["d2h_bytes"]
 

@@ -24,6 +24,7 @@ from runtime.model.sampling.params import (
     CHAT_FLAGS,
     PROMPT_FIELDS,
     PROMPT_KINDS,
+    SCHEDULING_FIELDS,
     SamplingParams,
     check_token_ids,
     uses_of_tokenizer,
@@ -35,7 +36,6 @@ from runtime.sequences.sequence import LEAST_PRIORITY, Sequence
 
 # A prompt is text, token ids, or a mapping of PROMPT_FIELDS that has one of PROMPT_KINDS.
 Prompt = str | list[int] | Mapping[str, Any]
-SCHEDULING_FIELDS = ("priority", "deadline")  # A mapping may have these too. They change no token.
 _LONGEST_DEADLINE = 1e9  # seconds
 _NEEDS_MESSAGES = (*CHAT_FLAGS, "separate_reasoning", "reasoning_effort")
 

@@ -188,7 +188,7 @@ def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: di
                     tqdm(total=total, unit="row", mininterval=0.2 if sys.stderr.isatty() else 30) as bar,
                     logging_redirect_tqdm(),
                 ):
-                    job = Job(frontend, defaults, output, rules.data, bar.update)
+                    job = Job(frontend, defaults, output, rules, bar.update)
                     job.run(rows)
                 output.finish()
                 counts = job.counts

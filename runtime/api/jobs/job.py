@@ -29,18 +29,23 @@ MAX_RUNNING_BYTES = 2**27  # The limit on the input rows that run at once, whose
 
 class Job:
     def __init__(
-        self, frontend: Frontend, defaults: RowDefaults, output: Output, data: list[str], row_done: Callable[[], object]
+        self,
+        frontend: Frontend,
+        defaults: RowDefaults,
+        output: Output,
+        rules: settings.Rules,
+        row_done: Callable[[], object],
     ) -> None:
-        """`data` names the fields that the user has declared to be data, so no warning is given about them."""
         self._frontend = frontend
         self._defaults = defaults
         self._output = output
+        self._writes_parsed = rules.writes_parsed
         self._progress = output.progress
         self._row_done = row_done
         self.counts: Counter[str] = Counter()  # The keys are those that the command's summary reads.
         self._running: dict[Request, Row] = {}
         self._running_bytes = 0
-        self._field_names = {*data, *PROMPT_KINDS}  # These need no warning, or have had one.
+        self._field_names = {*rules.data, *PROMPT_KINDS}  # These need no warning, or have had one.
         self._causes: set[str] = set()
 
     def run(self, rows: Iterator[Row]) -> None:
@@ -148,6 +153,8 @@ class Job:
             self.counts["failed midway"] += 1
         else:
             rows = result_rows(row, request, result, self._frontend.config.name)
-            self._output.write(rows if row.call else with_parsed(rows, request.params, result))
+            self._output.write(
+                with_parsed(rows, request.params, result) if self._writes_parsed and not row.call else rows
+            )
             self.counts["cut off"] += is_cut_off(result)
         self._row_done()

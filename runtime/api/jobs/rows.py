@@ -20,11 +20,11 @@ from runtime.api.jobs.settings import (
     translate,
 )
 from runtime.api.server.apis import CHAT, OPENAI_APIS, Api
-from runtime.api.server.openai.calls import SCHEDULING_FIELDS, Call, parse_chat
+from runtime.api.server.openai.calls import Call, parse_chat
 from runtime.api.text.json_values import TOO_DEEP, Json, nests_too_deeply
 from runtime.api.text.media import MEDIA_FIELDS, refuse_media
 from runtime.checks import shown
-from runtime.model.sampling.params import PROMPT_FIELDS, PROMPT_KINDS, TOOL_FIELDS
+from runtime.model.sampling.params import PROMPT_FIELDS, PROMPT_KINDS, SCHEDULING_FIELDS, TOOL_FIELDS
 from runtime.sequences.sequence import LEAST_PRIORITY
 
 _ALWAYS_TEXT = ("prompt", "cache_salt", *SYSTEM_FIELDS, "regex", "grammar", "ebnf")

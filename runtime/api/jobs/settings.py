@@ -40,7 +40,7 @@ UNCLEAR_NAMES = (
 
 
 class Rules(NamedTuple):
-    """How a job reads its rows. The last five fields differ from their defaults only in a job from an older release."""
+    """How a job reads its rows. The last six fields differ from their defaults only in a job from an older release."""
 
     settings: list[str]  # The fields that say what to run. Any other comes back as metadata.
     data: list[str]  # The fields that the user has said are data, whatever they are called.
@@ -50,6 +50,7 @@ class Rules(NamedTuple):
     special_tokens_in_cells: bool = False  # Whether a cell that fills a template can spell a special token.
     ignores_settings_beside_body: bool = False  # Whether a row in OpenAI's batch format may have settings there.
     separate_reasoning: bool = True  # The default for a chat in OpenAI's batch format.
+    writes_parsed: bool = True  # Whether a row under a schema has its value beside its text.
 
     def is_setting(self, name: str) -> bool:
         is_guided = name.startswith("guided_") and _ANY_GUIDED in self.settings and name not in self.data

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runtime.api.engine_thread import EngineThread, Event
-from runtime.api.intake import SCHEDULING_FIELDS
 from runtime.api.jobs.input.records import record_of
 from runtime.api.jobs.results import error_row, result_rows
 from runtime.api.jobs.rows import Row, parse_record
@@ -25,7 +24,7 @@ from runtime.api.request import Request
 from runtime.checks import check_integer, shown
 from runtime.engine.config.options import EngineOptions
 from runtime.errors import DEAD_END, EngineError
-from runtime.model.sampling.params import CHAT_FIELDS, PROMPT_KINDS
+from runtime.model.sampling.params import CHAT_FIELDS, PROMPT_KINDS, SCHEDULING_FIELDS
 
 logger = logging.getLogger(__name__)
 

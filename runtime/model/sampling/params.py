@@ -33,6 +33,7 @@ CHAT_FLAGS = ("continue_final_message", "add_generation_prompt")
 TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 CHAT_FIELDS = ("chat_template_kwargs", *CHAT_FLAGS, *TOOL_FIELDS, "separate_reasoning")
 PROMPT_FIELDS = (*PROMPT_KINDS, *CHAT_FIELDS, "cache_salt")
+SCHEDULING_FIELDS = ("priority", "deadline")  # A prompt may have these too. They change no token.
 
 
 def check_constraint_text(name: str, value: Any) -> str:

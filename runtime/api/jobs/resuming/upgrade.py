@@ -62,6 +62,7 @@ def upgraded(job: dict[str, Any], version: int) -> dict[str, Any]:
         "keeps_artefacts": True,
         "null_as_text": "",
         "special_tokens_in_cells": True,
+        "writes_parsed": False,
         "ignores_settings_beside_body": version == 1,
         "separate_reasoning": job.get("separate_reasoning of OpenAI chat rows", False),
     }

@@ -7,7 +7,7 @@ from typing import Any
 
 from runtime.api.text.media import refuse_media
 from runtime.checks import check_flag, check_integer, shown
-from runtime.model.sampling.params import CHAT_FIELDS, MAX_LOGPROBS, SamplingParams
+from runtime.model.sampling.params import CHAT_FIELDS, MAX_LOGPROBS, SCHEDULING_FIELDS, SamplingParams
 
 MAX_PROMPTS = 2048
 # These are other names for `structured_outputs`: OpenAI's, and those of earlier vLLMs.
@@ -40,7 +40,6 @@ _DEFAULTS_ONLY: dict[str, tuple[Any, ...]] = {
     "top_logprobs": (0,),
     "use_beam_search": (False,),
 }
-SCHEDULING_FIELDS = ("priority", "deadline")  # These are fields of each prompt, and are checked there.
 _EMPTY: tuple[Any, ...] = ("", [], {})
 
 Body = dict[str, Any]
