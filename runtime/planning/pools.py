@@ -141,6 +141,17 @@ class AlternatingPool(Pool):
         evicted = max(0.0, 1 - model.kv_tokens / (batch * workload.context))
         return evicted * workload.context + (1 - evicted) * resident
 
+    def _in_fragments(self, requests: float, prefill_rows: float) -> float:
+        """A target's seconds for a round of its requests, in one more batch than they need; or 0 for a draft model.
+
+        A target runs whatever is ready, so its batches break up. A draft model is slow enough to gather them again.
+        """
+        if not self._draft.config.features or requests <= 1:
+            return 0.0
+        batches = min(requests, max(2, requests / self._batch_limit + 1))
+        step = self.decoding_step(requests)._replace(requests=requests / batches)
+        return batches * (self._with_prompts(step, prefill_rows / batches) + self._host.hand_over)
+
     def _limits(self, batch: float, prefill_rows: float) -> dict[str, float]:
         layout = self._layout
         drafts, targets = layout.draft_workers, layout.target_workers
@@ -148,13 +159,14 @@ class AlternatingPool(Pool):
         size = step.requests
         batches = batch / size  # in a round
         a_target = max(1.0, batches / targets)
+        in_fragments = self._in_fragments(batch / targets, prefill_rows / targets)
         restored = self._restored_tokens(self.target, targets, batch)
         restoring = self.target.copy_seconds(size * restored) if restored else 0.0
         verifying = self._with_prompts(step, prefill_rows / batches) + _EXPOSED_SHARE * restoring
         restoring_drafts = self._draft.copy_seconds(batch * self._restored_tokens(self._draft, drafts, batch)) / drafts
         for_the_driver = on_host(self._host.round, size) + 2 * self._host.hand_over
         if self._draft.config.features:  # A head waits for the write-back, which brings its features.
-            for_the_driver += self._host.hand_over + self.target.copy_seconds(size * step.query_len)
+            for_the_driver += 2 * self._host.hand_over + self.target.copy_seconds(size * step.query_len)
         # A draft batch is whatever came back while the last one ran, so its size and the rate are found together.
         drafted = size
         for _ in range(_ITERATIONS):
@@ -163,7 +175,7 @@ class AlternatingPool(Pool):
             load = min(1.0, batches * drafting / drafts / max(a_target * verifying, verifying + drafting))
             queueing = drafting / 2 * load * (batches > drafts)
             limits = {
-                "targets": a_target * verifying,
+                "targets": max(a_target * verifying, in_fragments),
                 "restores": max(a_target * restoring, restoring_drafts),
                 "drafting": drafting / share / drafts if drafted >= MOST_DRAFT_BATCH_RATIO * size else 0,
                 "the host": batches * on_host(self._host.round, size),
