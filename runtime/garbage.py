@@ -9,7 +9,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameters, from malloc.h
 
 
 def collect_garbage_rarely() -> None:
-    """Makes collections rare and short. Call it only in a process that is Outrider's own, once that has loaded."""
+    """Makes collections rare, and spares them all that exists now. Call it only in a process that is Outrider's own."""
     gc.freeze()
     gc.set_threshold(50_000)
 

@@ -16,6 +16,7 @@ if not torch.cuda.is_available():
 os.environ.setdefault("OUTRIDER_PROOFS", "off")
 
 from runtime import LLM
+from runtime.garbage import collect_garbage_rarely
 from runtime.kernels import kernels_for, native
 from tests.interpreter import is_broken_for, patch_once_a_launch
 from tests.support import CPU_BACKENDS, GPU, ROOT, edit_weights, mixed_workload, write_checkpoint
@@ -23,6 +24,10 @@ from tests.tiers import tier_of
 
 if not torch.cuda.is_available():
     patch_once_a_launch()
+
+
+def pytest_collection_finish():
+    collect_garbage_rarely()  # Thousands of tests, and all that they import, would be traversed again and again.
 
 
 def pytest_itemcollected(item):

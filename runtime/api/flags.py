@@ -12,6 +12,7 @@ from dataclasses import fields
 from typing import Any, NoReturn
 
 from runtime.errors import EngineError
+from runtime.garbage import collect_garbage_rarely
 
 _UNIONS = types.UnionType, typing.Union
 
@@ -122,6 +123,7 @@ def run_command(command: Callable[[], int]) -> NoReturn:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("runtime").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, _terminate)
+    collect_garbage_rarely()  # At the usual rate, collections would take a seventh of the start.
     try:
         sys.exit(command())
     except (KeyboardInterrupt, ValueError, EngineError, OSError, MemoryError) as error:

@@ -18,7 +18,7 @@ from runtime.executor.processes import watchdog
 from runtime.executor.processes.channel import Channel, PeerGone
 from runtime.executor.processes.control import Alive, Failed, Greeting, Logged, Stop
 from runtime.executor.processes.mailbox import Doorbell, Mailbox
-from runtime.garbage import no_collection
+from runtime.garbage import collect_garbage_rarely, no_collection
 
 _STOP_SECONDS = 60
 
@@ -87,6 +87,7 @@ def serve(channel: Channel) -> NoReturn:
         in_background(lambda: watchdog.watch(lambda: channel.send(Alive()), greeting.beat_seconds))
         with no_collection():  # Garbage collection would take a quarter of the time of importing torch.
             entry = pkgutil.resolve_name(greeting.entry)  # Importing the entry also registers its messages.
+            collect_garbage_rarely()
         argument = channel.next()
         entry(Mailbox(greeting.mailbox) if greeting.mailbox else _Drained(channel), argument)
     except Exception as error:
