@@ -41,6 +41,8 @@ class OffloadingCache(KVCacheManager):
 
     def _save(self, count: int) -> None:
         """Copies the next `count` blocks to be evicted, unless the host has them or running sequences fill it."""
+        if not self.costs.restoring_pays(self.capacity, self.host.copied_tokens(0, self.capacity)):
+            return  # Not even the longest prefix would be restored.
         device = self._pool
         host = self.host.pool
         if any(device.hashes[block] not in host.cached for block in islice(device.evictable, count)):
