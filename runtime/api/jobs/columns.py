@@ -5,7 +5,7 @@ import string
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from runtime.api.jobs.input.records import is_writable
+from runtime.api.jobs.input.records import check_writable
 from runtime.checks import shown
 from runtime.model.sampling.params import PROMPT_KINDS
 
@@ -47,7 +47,10 @@ class Columns:
         return all(name in found for name in self.in_template)
 
     def missing_from(self, found: Collection[str]) -> ValueError:
-        listed = ", ".join(map(shown, list(found)[:_COLUMNS_SHOWN])) + ", ..." * (len(found) > _COLUMNS_SHOWN)
+        """The error for an input whose columns `found` lack one that is needed."""
+        listed = ", ".join(map(shown, list(found)[:_COLUMNS_SHOWN]))
+        if len(found) > _COLUMNS_SHOWN:
+            listed += ", ..."
         if self.id_column is not None and self.id_column not in found:
             wanted = shown(self.id_column)
             advice = "--id-column must name one of them"
@@ -69,8 +72,7 @@ class Columns:
             value = null_as_text if name in row and row[name] is None else row.get(name)
             if value is None:
                 raise ValueError(f"the row has no value for {shown(name)}, which --prompt-template needs")
-            if not is_writable(value):
-                raise ValueError(f"{shown(name)} holds NaN, an infinity or bad UTF-8")
+            check_writable(name, value)
             start = len(prompt)
             prompt += value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             spans.append((start, len(prompt)))

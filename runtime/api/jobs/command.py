@@ -37,12 +37,14 @@ from runtime.model.sampling.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
+_SOME_ROWS_FAILED = 3  # This is the exit status of a job whose output has an error row.
+
 
 def _open_output(arguments: argparse.Namespace) -> Output:
     path: Path | None = arguments.output
     if path is None or str(path) in ("-", "/dev/stdout"):
         return Stream(sys.stdout.fileno(), arguments.ordered)
-    if path.exists() and not path.is_file():
+    if path.exists() and not path.is_file():  # The path names a pipe or a device.
         with _open_to_write(path) as file:
             return Stream(file.fileno(), arguments.ordered, format_named_by(path))
     return FileOutput(path, arguments.resume, arguments.overwrite, arguments.ordered)
@@ -92,8 +94,8 @@ def _print_samples(frontend: Frontend, row: Row, params: SamplingParams) -> Coun
     return Counter({"cut off": int(is_cut_off(result))})
 
 
-def _drafting(stats: dict[str, Any], has_drafter: bool) -> str:
-    """Tokens that a grammar forces count as drafts. Without a drafter, they are the only ones."""
+def _summary_of_drafts(stats: dict[str, Any], has_drafter: bool) -> str:
+    """What the drafts gained. Tokens that a grammar forces count as drafts, and are the only ones without a drafter."""
     share = stats["accepted_tokens"] / max(1, stats["generated_tokens"])
     if not has_drafter:
         return f"{share:.0%} of them forced by a grammar"
@@ -113,20 +115,24 @@ def _summary(stats: dict[str, Any], counts: Counter[str], has_drafter: bool) -> 
         f"{stats['prompt_tokens']:,} prompt tokens ({stats['cached_prompt_tokens']:,} cached)",
         f"{stats['generated_tokens']:,} generated in {stats['elapsed_s']:.1f} s ({rate:,.1f} tokens/s)",
     ]
-    parts += [_drafting(stats, has_drafter)] if stats["verified_drafts"] else []
+    if stats["verified_drafts"]:
+        parts.append(_summary_of_drafts(stats, has_drafter))
     parts += [f"{stats[name]:,} {name.replace('_', ' ')}" for name in ("preemptions", "worker_restarts") if stats[name]]
     parts += [f"{counts[name]:,} {name} kept" for name in ("earlier rows", "earlier errors") if counts[name]]
-    parts += ["limited by the host, and not by the cards"] if stats.get("host_limited") else []
-    return "emulated: " * ("emulated" in stats) + ", ".join(parts)
+    if stats.get("host_limited"):
+        parts.append("limited by the host, and not by the cards")
+    summary = ", ".join(parts)
+    return f"emulated: {summary}" if "emulated" in stats else summary
 
 
 def _log_sampling(defaults: SamplingParams) -> None:
-    unusual = {
+    """Logs the temperature, the token limit, and any other field that differs from its built-in default."""
+    logged = {
         name: shown(value)
         for name, value in asdict(defaults).items()
         if name in ("temperature", "max_tokens") or value != getattr(SamplingParams, name)
     }
-    logger.info("sampling with %s", ", ".join(f"{name}={value}" for name, value in unusual.items()))
+    logger.info("sampling with %s", ", ".join(f"{name}={value}" for name, value in logged.items()))
 
 
 def _rows(
@@ -140,6 +146,13 @@ def _rows(
             row.fail(f"duplicate id {row.key!r}, first used on {row.unit} {first}")
         if record.number % shards == index:
             yield row
+
+
+def _write_stats(stats: dict[str, Any], file: TextIO, path: Path) -> None:
+    """Replaces the file's content. The file was opened to append, so that a refused job leaves it as it was."""
+    if path.is_file():
+        file.truncate(0)
+    file.write(json.dumps(stats, indent=2) + "\n")
 
 
 def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: dict[str, Any]) -> int:
@@ -198,8 +211,6 @@ def generate(arguments: argparse.Namespace, options: EngineOptions, sampling: di
             raise
         finally:
             if stats_file:
-                if arguments.stats.is_file():
-                    stats_file.truncate(0)
-                stats_file.write(json.dumps(frontend.stats(), indent=2) + "\n")
+                _write_stats(frontend.stats(), stats_file, arguments.stats)
     logger.info("%s", _summary(frontend.stats(), counts, has_drafter=bool(options.draft_model or options.adapter)))
-    return 3 if counts["errors"] or counts["earlier errors"] else 0
+    return _SOME_ROWS_FAILED if counts["errors"] or counts["earlier errors"] else 0

@@ -3,7 +3,7 @@
 import json
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 from runtime.api.text.json_values import Json
 from runtime.api.text.media import MEDIA_IN_A_MESSAGE, refuse_media
@@ -21,7 +21,7 @@ _ROLES = {
 
 
 def from_json_text(value: Any) -> Any:
-    """The value that JSON text stands for, since data sets store ragged lists so. Anything else stays as it is."""
+    """The value that JSON text stands for, since data sets store ragged lists as text. Anything else is unchanged."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             return json.loads(value) if value.strip() else None
@@ -33,6 +33,10 @@ def is_list_of_objects(value: Any) -> bool:
     if isinstance(value, str):
         return re.match(r"\s*\[\s*\{", value) is not None
     return isinstance(value, list) and any(isinstance(item, dict) for item in value)
+
+
+def _has_only_objects(value: Any) -> TypeGuard[list[Json]]:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
 def tools_of(value: Any) -> Any:
@@ -63,7 +67,8 @@ def _calls_in(content: Any, turn: int) -> list[Json]:
 def _results_of(calls: list[Json], content: Any) -> list[Json]:
     """The tool messages of one turn. A list with an item for each of several calls answers them all."""
     items = from_json_text(content)
-    results = items if isinstance(items, list) and len(items) == len(calls) > 1 else [content]
+    answers_all = len(calls) > 1 and isinstance(items, list) and len(items) == len(calls)
+    results = items if answers_all else [content]
     texts = [each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in results]
     return [
         {"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"], "content": text}
@@ -74,7 +79,7 @@ def _results_of(calls: list[Json], content: Any) -> list[Json]:
 def messages_of(turns: Any) -> Any:
     """Turns in ShareGPT's shape become messages. Anything else is left as it is, for the chat template to judge."""
     turns = from_json_text(turns)
-    if not (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
+    if not _has_only_objects(turns):
         return turns
     messages: list[Json] = []
     unanswered: list[Json] = []
@@ -97,7 +102,7 @@ def messages_of(turns: Any) -> Any:
 def without_last_answer(conversation: Any) -> list[Json]:
     """The messages of a training example, up to the answer that the model is now asked for."""
     messages = messages_of(conversation)
-    if not (isinstance(messages, list) and all(isinstance(message, dict) for message in messages)):
+    if not _has_only_objects(messages):
         raise ValueError(f"conversations must be a list of turns with from and value, not {shown(conversation)}")
     while messages and messages[-1].get("role") == "assistant":
         messages.pop()
@@ -105,5 +110,6 @@ def without_last_answer(conversation: Any) -> list[Json]:
 
 
 def with_system_message(messages: Any, content: Any) -> Any:
+    """The messages with this system message first, unless they already begin with it."""
     message = {"role": "system", "content": content}
     return [message, *messages] if isinstance(messages, list) and messages[:1] != [message] else messages

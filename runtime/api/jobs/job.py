@@ -12,7 +12,7 @@ from runtime.api.flags import printable
 from runtime.api.frontend import Frontend
 from runtime.api.jobs import settings
 from runtime.api.jobs.output.writers import Output
-from runtime.api.jobs.results import error_row, is_cut_off, result_rows, with_parsed
+from runtime.api.jobs.results import add_parsed, error_row, is_cut_off, result_rows
 from runtime.api.jobs.resuming.description import RowDefaults
 from runtime.api.jobs.rows import Row
 from runtime.api.outputs import failure_of
@@ -45,8 +45,8 @@ class Job:
         self.counts: Counter[str] = Counter()  # The keys are those that the command's summary reads.
         self._running: dict[Request, Row] = {}
         self._running_bytes = 0
-        self._field_names = {*rules.data, *PROMPT_KINDS}  # These need no warning, or have had one.
-        self._causes: set[str] = set()
+        self._checked_names = {*rules.data, *PROMPT_KINDS}  # These fields need no warning, or have had one.
+        self._logged_causes: set[str] = set()
 
     def run(self, rows: Iterator[Row]) -> None:
         frontend = self._frontend
@@ -60,6 +60,7 @@ class Job:
                     self._finish(self._running.pop(request), request)
 
     def _has_room(self) -> bool:
+        """Whether another row may start. As many samples wait as run, so that the engine's batch stays full."""
         frontend = self._frontend
         return frontend.live_samples < 2 * frontend.concurrency and self._running_bytes < MAX_RUNNING_BYTES
 
@@ -91,8 +92,8 @@ class Job:
         self.counts["errors"] += 1
         # Causes that differ only in numbers and quoted values are of one kind. A leading field's name counts.
         kind = re.sub(r"\d+|(?<=[^:] )'.*'", "", str(row.error))
-        if kind not in self._causes and len(self._causes) < _CAUSES_SHOWN:
-            self._causes.add(kind)
+        if kind not in self._logged_causes and len(self._logged_causes) < _CAUSES_SHOWN:
+            self._logged_causes.add(kind)
             logger.warning("failed: %s", printable(str(row.error)))
 
     def _prepare(self, row: Row) -> Request | None:
@@ -129,10 +130,10 @@ class Job:
 
     def _note_new_fields(self, row: Row) -> None:
         """Logs once for each field that is kept as metadata although its name looks like a setting's."""
-        if len(self._field_names) >= _MOST_NAMES_CHECKED:
+        if len(self._checked_names) >= _MOST_NAMES_CHECKED:
             return
-        for name in sorted(row.metadata.keys() - self._field_names):
-            self._field_names.add(name)
+        for name in sorted(row.metadata.keys() - self._checked_names):
+            self._checked_names.add(name)
             note = f"{row.place}: {shown(name)} is kept as metadata"
             if name in settings.SYSTEM_FIELDS and "messages" not in row.prompt:
                 logger.info("%s; only a chat has a system message", note)
@@ -142,7 +143,7 @@ class Job:
                 logger.warning("warning: %s, and has no effect; --setting-columns %s makes it a constraint", note, name)
             elif name in (*settings.SETTINGS, *settings.UNCLEAR_NAMES):
                 logger.warning("warning: %s, and has no effect", note)
-            elif close := difflib.get_close_matches(name[:40].lower(), settings.REQUEST_FIELDS, 1, 0.8):
+            elif close := difflib.get_close_matches(name[:40].lower(), settings.REQUEST_FIELDS, n=1, cutoff=0.8):
                 logger.warning("warning: %s; did you mean %r?", note, close[0])
 
     def _finish(self, row: Row, request: Request) -> None:
@@ -153,8 +154,8 @@ class Job:
             self.counts["failed midway"] += 1
         else:
             rows = result_rows(row, request, result, self._frontend.config.name)
-            self._output.write(
-                with_parsed(rows, request.params, result) if self._writes_parsed and not row.call else rows
-            )
+            if self._writes_parsed and not row.call:
+                add_parsed(rows, request.params, result)
+            self._output.write(rows)
             self.counts["cut off"] += is_cut_off(result)
         self._row_done()

@@ -15,6 +15,8 @@ from runtime.model.sampling.params import SamplingParams, StructuredOutputsParam
 
 
 def _scored(token: int, entries: dict[int, Logprob], top: int) -> dict[str, Any]:
+    """One position's logprobs: those of its token, and of the `top` likeliest tokens."""
+
     def entry(each: int) -> dict[str, Any]:
         return {"token_id": each, "token": entries[each].decoded_token, "logprob": entries[each].logprob}
 
@@ -22,6 +24,7 @@ def _scored(token: int, entries: dict[int, Logprob], top: int) -> dict[str, Any]
 
 
 def _batch_envelope(row: Row) -> tuple[str, dict[str, Any]]:
+    """The row's request id in OpenAI's batch format, and an output row that has no response or error yet."""
     identifier = hashlib.blake2b(row.key.encode(), digest_size=12).hexdigest()
     return identifier, {"id": f"batch_req_{identifier}", "custom_id": row.id, "response": None, "error": None}
 
@@ -35,7 +38,8 @@ def result_rows(row: Row, request: Request, result: RequestOutput, model: str) -
         return [envelope | {"response": {"status_code": 200, "request_id": identifier, "body": body}}]
     top, prompt_top = request.params.logprobs, request.params.prompt_logprobs
     shared: dict[str, Any] = {"prompt_tokens": len(result.prompt_token_ids)}
-    shared |= {"emulated": True} if result.emulated else {}
+    if result.emulated:
+        shared["emulated"] = True
     if result.prompt_logprobs is not None:
         scored = zip(result.prompt_token_ids, result.prompt_logprobs, strict=True)
         shared["prompt_logprobs"] = [entries and _scored(token, entries, prompt_top or 0) for token, entries in scored]
@@ -48,26 +52,32 @@ def result_rows(row: Row, request: Request, result: RequestOutput, model: str) -
             "token_ids": output.token_ids,
             "finish_reason": output.finish_reason,
         }
-        own |= {name: value for name in ("reasoning", "tool_calls") if (value := getattr(output, name))}
-        own |= {"stop_reason": output.stop_reason} if output.finish_reason == "abort" and output.stop_reason else {}
+        if output.reasoning:
+            own["reasoning"] = output.reasoning
+        if output.tool_calls:
+            own["tool_calls"] = output.tool_calls
+        if output.finish_reason == "abort" and output.stop_reason:
+            own["stop_reason"] = output.stop_reason
         own |= shared
         if output.logprobs is not None:
             own["logprobs"] = [_scored(*pair, top or 0) for pair in zip(output.token_ids, output.logprobs, strict=True)]
-        rows.append(own | ({"metadata": row.metadata} if row.metadata else {}))
+        if row.metadata:
+            own["metadata"] = row.metadata
+        rows.append(own)
     return rows
 
 
-def with_parsed(rows: list[dict[str, Any]], params: SamplingParams, result: RequestOutput) -> list[dict[str, Any]]:
-    """Adds its value to each sample that was constrained to JSON, and that ended by itself with an answer."""
+def add_parsed(rows: list[dict[str, Any]], params: SamplingParams, result: RequestOutput) -> None:
+    """Adds `parsed` to the row of each sample that was constrained to JSON, and that ended by itself with an answer."""
     structure = params.structured_outputs
     if not (isinstance(structure, StructuredOutputsParams) and (structure.json or structure.json_object)):
-        return rows
+        return
     for row, output in zip(rows, result.outputs, strict=True):
         if output.finish_reason == "stop" and output.stop_reason is None and not output.tool_calls:
             with suppress(ValueError, RecursionError):  # Python refuses thousands of digits, or of brackets.
                 value = json.loads(output.text)
-                row |= {"parsed": value} if is_writable(value) and not nests_too_deeply(value) else {}
-    return rows
+                if is_writable(value) and not nests_too_deeply(value):
+                    row["parsed"] = value
 
 
 def is_cut_off(result: RequestOutput) -> bool:
@@ -77,7 +87,8 @@ def is_cut_off(result: RequestOutput) -> bool:
 
 def error_row(row: Row, message: str | None) -> dict[str, Any]:
     if row.openai_format:
-        return _batch_envelope(row)[1] | {"error": {"code": row.error_code, "message": message}}
+        _, envelope = _batch_envelope(row)
+        return envelope | {"error": {"code": row.error_code, "message": message}}
     metadata = {key: value for key, value in row.metadata.items() if is_writable({key: value})}
     return {"id": row.id, "error": message} | ({"metadata": metadata} if metadata else {})
 

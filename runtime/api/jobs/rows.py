@@ -9,7 +9,7 @@ from typing import Any
 
 from runtime.api.jobs import conversations
 from runtime.api.jobs.columns import CONVERSATIONS, Columns, Span
-from runtime.api.jobs.input.records import Record, is_writable
+from runtime.api.jobs.input.records import Record, check_writable, is_writable
 from runtime.api.jobs.settings import (
     OWN_SETTINGS,
     SAMPLING_FIELDS,
@@ -27,6 +27,7 @@ from runtime.checks import shown
 from runtime.model.sampling.params import PROMPT_FIELDS, PROMPT_KINDS, SCHEDULING_FIELDS, TOOL_FIELDS
 from runtime.sequences.sequence import LEAST_PRIORITY
 
+# A setting in a table's cell is read as JSON, except for these.
 _ALWAYS_TEXT = ("prompt", "cache_salt", *SYSTEM_FIELDS, "regex", "grammar", "ebnf")
 _TEXT_UNLESS_A_LIST = ("stop", "bad_words", "tool_choice", "guided_regex", "guided_grammar")
 _NO_TEMPLATE = Columns()
@@ -120,8 +121,8 @@ def _typed(cells: dict[str, str], rules: Rules, columns: Columns) -> Json:
             values[name] = cell if _is_data_called_tools(name, value, columns) else value
     has_other_prompt = columns.template is None and any(values.get(name) for name in (*PROMPT_KINDS, CONVERSATIONS))
     id_name = columns.id_column or "id"
-    unset = (id_name, "prompt") if has_other_prompt else (id_name,)
-    return {name: value for name, value in values.items() if value != "" or name not in unset}
+    absent_if_empty = (id_name, "prompt") if has_other_prompt else (id_name,)
+    return {name: value for name, value in values.items() if value != "" or name not in absent_if_empty}
 
 
 def _is_data_called_tools(name: str, value: Any, columns: Columns) -> bool:
@@ -160,7 +161,8 @@ def _split_fields(row: Row, data: Json, rules: Rules, columns: Columns) -> Json:
     elif not row.openai_format:
         metadata = {name: value for name, value in data.items() if name not in settings and name != id_name}
         row.metadata = metadata if is_writable(metadata) else _as_json(metadata)
-    if id_name == columns.id_column and data.get(id_name) in (None, ""):  # Its number might be another row's id.
+    # Under --id-column a row cannot fall back on its number, which might be another row's id.
+    if id_name == columns.id_column and data.get(id_name) in (None, ""):
         raise ValueError(f"the row has no value for {shown(id_name)}, which --id-column names")
     if (given := _whole_numbers(data.get(id_name))) is not None:
         if type(given) not in (str, int, float) or (isinstance(given, float) and not math.isfinite(given)):
@@ -182,22 +184,22 @@ def _without_media(settings: Json) -> Json:
     return {name: value for name, value in settings.items() if name not in MEDIA_FIELDS}
 
 
-def _set_values(settings: Json) -> Json:
+def _checked_values(settings: Json) -> Json:
+    """The settings that are not null, with whole numbers as integers. One that JSON cannot hold is an error."""
     for name, value in settings.items():
-        if not is_writable(value):
-            raise ValueError(f"{shown(name)} holds NaN, an infinity or bad UTF-8")
+        check_writable(name, value)
     return {name: _whole_numbers(value) for name, value in settings.items() if value is not None}
 
 
 def _read_call(row: Row, data: Json, settings: Json, rules: Rules) -> None:
     """Reads a row in OpenAI's batch format. A copy of its prompt may stand beside its body, but no setting may."""
     may_be_copied = set(PROMPT_FIELDS) - {*TOOL_FIELDS, *SCHEDULING_FIELDS, "separate_reasoning", "cache_salt"}
-    misplaced = _set_values(settings).keys() - may_be_copied
+    misplaced = _checked_values(settings).keys() - may_be_copied
     if misplaced and not rules.ignores_settings_beside_body:
         raise ValueError(f"{shown(min(misplaced))} belongs in the body")
     if (data.get("method") or "POST") != "POST":
         raise ValueError(f"method must be POST, not {shown(data['method'])}")
-    body = _set_values({"body": data.get("body")}).get("body")
+    body = _checked_values({"body": data.get("body")}).get("body")
     row.api = _api_at(data.get("url"))
     row.call = call = parse_chat(body, rules.separate_reasoning) if row.api is CHAT else row.api.parse(body)
     if call.stream or len(call.prompts) != 1:
@@ -227,15 +229,21 @@ def _prompt_settings(row: Row, data: Json, rules: Rules, columns: Columns) -> Js
     return {}
 
 
-def _read_settings(row: Row, given: Json, chat: bool) -> None:
-    settings = _set_values(given)
-    row.sampling = {name: value for name, value in settings.items() if name in SAMPLING_FIELDS}
+def _sampling_fields(settings: Json) -> Json:
+    """The sampling fields among the settings, and those that other runtimes' settings translate to."""
+    sampling = {name: value for name, value in settings.items() if name in SAMPLING_FIELDS}
     for name in settings:
         if name not in OWN_SETTINGS:
             for own, value in translate(name, settings[name]).items():
-                if row.sampling.setdefault(own, value) != value:
+                if sampling.setdefault(own, value) != value:
                     raise ValueError(f"{own} and {name} disagree; give only one")
+    return sampling
 
+
+def _read_settings(row: Row, given: Json, chat: bool) -> None:
+    """Gives the row its sampling fields and its prompt. With `chat`, a text prompt becomes a user's message."""
+    settings = _checked_values(given)
+    row.sampling = _sampling_fields(settings)
     row.prompt = prompt = {name: value for name, value in settings.items() if name in PROMPT_FIELDS}
     if "tools" in prompt:
         prompt["tools"] = conversations.tools_of(prompt["tools"])
@@ -252,7 +260,7 @@ def _read_settings(row: Row, given: Json, chat: bool) -> None:
 
 
 def _read_priority(row: Row, rules: Rules, is_cell: bool) -> None:
-    """A whole number there orders the row. It stays metadata too, since a data set may have a column of that name."""
+    """A whole number in `priority` orders the row. It stays metadata too, since a data set may have such a column."""
     value = row.metadata.get("priority")
     if value is None or "priority" in rules.data:
         return

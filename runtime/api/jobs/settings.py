@@ -12,7 +12,7 @@ from runtime.model.sampling.params import PROMPT_FIELDS, PROMPT_KINDS, SamplingP
 
 SAMPLING_FIELDS = tuple(option.name for option in fields(SamplingParams))
 SYSTEM_FIELDS = ("system", "system_prompt")
-_MAX_TOKENS = ("max_completion_tokens", "max_new_tokens", "max_output_tokens", "n_predict")
+_MAX_TOKENS_ALIASES = ("max_completion_tokens", "max_new_tokens", "max_output_tokens", "n_predict")
 # The settings that cannot be honoured, each with its default value, which is accepted.
 _UNSUPPORTED: dict[str, Any] = {
     "function_call": "none", "structural_tag": None, "logits_processors": [], "bad_words_ids": [], "top_logprobs": 0,
@@ -24,13 +24,14 @@ _UNSUPPORTED: dict[str, Any] = {
 TEMPLATE_VARIABLES = ("enable_thinking",)
 REQUEST_FIELDS = (*PROMPT_FIELDS, *SAMPLING_FIELDS)
 OWN_SETTINGS = (*REQUEST_FIELDS, *SYSTEM_FIELDS, *TEMPLATE_VARIABLES)
-SETTINGS = (*OWN_SETTINGS, *_MAX_TOKENS, *STRUCTURE_NAMES, "do_sample", *_UNSUPPORTED, *MEDIA_FIELDS)
+SETTINGS = (*OWN_SETTINGS, *_MAX_TOKENS_ALIASES, *STRUCTURE_NAMES, "do_sample", *_UNSUPPORTED, *MEDIA_FIELDS)
 # vLLM's constraints have names of this form, so an unknown one is refused.
 _ANY_GUIDED = "guided_*"
 
 # These settings have names that a data set may use for something else.
 EVERYDAY_NAMES = ("temperature", "n", "seed", "stop", "system")
-# These are SGLang's and llama.cpp's constraints. Data sets have such columns too, so they are off by default.
+# These are SGLang's and llama.cpp's constraints, each with its name in `structured_outputs`. Data sets have such
+# columns too, so they are settings only if --setting-columns names them.
 OPTIONAL_SETTINGS = {"json_schema": "json", "regex": "regex", "grammar": "grammar", "ebnf": "grammar"}
 # Other runtimes have settings of these names, and data sets have such columns too. In a job they are metadata.
 UNCLEAR_NAMES = (
@@ -77,7 +78,7 @@ def rules_for(
 
 def translate(name: str, value: Any) -> dict[str, Any]:
     """The sampling fields that mean the same as another runtime's setting."""
-    if name in _MAX_TOKENS:
+    if name in _MAX_TOKENS_ALIASES:
         return {"max_tokens": value}
     if name in STRUCTURE_NAMES:
         return structure_of(name, value)

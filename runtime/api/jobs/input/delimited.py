@@ -16,8 +16,9 @@ from runtime.checks import shown
 _DELIMITERS = ",;\t"
 _MOST_HEADER_CHARACTERS = 2**17
 _MOST_TITLE_LINES = 20
-MAX_DELIMITERS = 2**21  # The limit for one row, with its line ends. Each cell costs some sixty bytes beyond its text.
+MAX_DELIMITERS = 2**21  # A row's line ends count too. Each cell costs some sixty bytes beyond its text.
 _QUOTATION = re.compile('"[^"\t\n]+"')  # In a quoted cell, its two quotes were doubled in the file.
+_NEEDS_QUOTES = re.compile('["\t\n]')  # A spreadsheet quotes a TSV's cell that holds one of these characters.
 
 
 class _Header(NamedTuple):
@@ -110,7 +111,7 @@ def _tsv_has_quotes(file: TextIO, header: _Header) -> bool:
                 has_quoted_cell |= any(_QUOTATION.search(cell) for cell in row.cells if "\n" in cell)
             elif len(row.cells) == width:
                 has_quoted_cell |= row.line == header.line and text.startswith('"')
-                for cell in filter(re.compile('["\t\n]').search, row.cells):
+                for cell in filter(_NEEDS_QUOTES.search, row.cells):
                     is_quoted = '"' + cell.replace('"', '""') + '"' in text
                     has_quoted_cell |= is_quoted
                     has_plain_quote |= not is_quoted
@@ -134,14 +135,14 @@ def _names_of(cells: list[str], columns: Columns, rules: Rules) -> list[str]:
     Beside `prompt`, a single word such as `Temperature` stays as it is, since it may well be data.
     """
     names = [cell.strip() for cell in cells]
-    has_capitals = columns.template is None and not columns.are_among(names)
+    needs_respelling = columns.template is None and not columns.are_among(names)  # The header says `Prompt`, perhaps.
     known = {"id", *filter(rules.is_setting, OWN_SETTINGS)}
 
     def meant(name: str) -> str:
         words = [name] if rules.keeps_artefacts else re.split("[-_ ]", name)
         plain_name = "_".join(words).lower()
         is_known = plain_name in known and name not in (*rules.data, columns.id_column)
-        return plain_name if is_known and (has_capitals or len(words) > 1) else name
+        return plain_name if is_known and (needs_respelling or len(words) > 1) else name
 
     return list(map(meant, names))
 
@@ -169,7 +170,7 @@ def _is_title(above: list[str], names: list[str], delimiter: str, columns: Colum
 
 def _find_header(file: TextIO, usual_delimiter: str, columns: Columns, rules: Rules) -> _Header | None:
     """The first line that has the columns needed, with any of the delimiters that spreadsheets write."""
-    above: list[str] = []
+    above: list[str] = []  # The lines so far that are not empty, which may be a title.
     follows_empty_row = False
     for line, text in enumerate(_lines_of(file), 1):
         if not above and "\0" in text:
@@ -190,6 +191,7 @@ def _find_header(file: TextIO, usual_delimiter: str, columns: Columns, rules: Ru
         follows_empty_row = False
     if not above:
         return None
+    # No line is a header. The error lists the columns of whichever line and delimiter give the most.
     readings = (_filled_cells(text, delimiter) for text in above[:2] for delimiter in (usual_delimiter, *_DELIMITERS))
     raise columns.missing_from(max(readings, key=len))
 

@@ -84,7 +84,7 @@ class InputFile:
         index, shards = shard
         rows = 0
         has_columns = False
-        found: dict[str, None] = {}
+        found: dict[str, None] = {}  # The keys are the columns that the rows have, in order.
         for record in self.records(columns, rules):
             rows += record.number % shards == index
             has_columns = has_columns or columns.are_among(record.fields)

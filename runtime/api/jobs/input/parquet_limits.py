@@ -75,6 +75,7 @@ def _excess_bytes(page: _Page) -> int:
 
 
 def check_row_group(file: BinaryIO, group: Any) -> None:
+    """Raises ValueError if the pages that are held at once, or the group's average row, would be too large."""
     if not group.num_rows:
         return
     excess_bytes = row_bytes = 0

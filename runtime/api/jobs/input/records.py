@@ -35,6 +35,11 @@ def is_writable(value: Any) -> bool:
     return True
 
 
+def check_writable(name: str, value: Any) -> None:
+    if not is_writable(value):
+        raise ValueError(f"{shown(name)} holds NaN, an infinity or bad UTF-8")
+
+
 def record_of(number: int, line: int, text: str | None, plain_text: bool = False) -> Record:
     """The record on one line. `text` is None if the line is over the limit."""
     if text is None:
@@ -74,24 +79,24 @@ def read_lines(file: TextIO, plain_text: bool) -> Iterator[Record]:
     """The records of JSON Lines or plain text. Raises ValueError at once if none of the first lines is a record."""
     non_blank = ((line, text) for line, text in enumerate(_lines(file), 1) if text is None or text.strip())
     lines = ((number, line, text) for number, (line, text) in enumerate(non_blank))
-    records = (record_of(*each, plain_text) for each in lines)
-    start: list[Record] = []
+    later_records = (record_of(*each, plain_text) for each in lines)  # This goes on where the loop below stops.
+    first_records: list[Record] = []
     has_text = False
     for number, line, text in itertools.islice(lines, _LINES_TO_RECOGNISE):
-        start.append(record_of(number, line, text, plain_text))
+        first_records.append(record_of(number, line, text, plain_text))
         has_text |= text is not None
         if number == 0 and text and "\0" in text and not text.startswith('{"'):
             raise ValueError(NOT_TEXT)
         if number == 0 and not plain_text and (text or "").strip() in ("[", "{"):
             break  # The file is one JSON document, spread over lines.
-        if not start[-1].problem:
-            return itertools.chain(start, records)
+        if not first_records[-1].problem:
+            return itertools.chain(first_records, later_records)
     if has_text:
         raise ValueError(
             'the input is not JSON Lines, with lines such as {"prompt": "Hi"}; '
             "name it .txt for one prompt a line, .json for an array, or .csv"
         )
-    return itertools.chain(start, records)
+    return itertools.chain(first_records, later_records)
 
 
 def _next_symbol(file: TextIO) -> str:
@@ -128,7 +133,8 @@ def read_array(file: TextIO) -> Iterator[Record]:
             if held > MAX_LINE_CHARACTERS:
                 raise ValueError(f"{invalid}: {cause}, or over {MAX_LINE_CHARACTERS:,} characters") from None
             # The held text doubles each time, so that a long item is parsed only a few times.
-            if not (more := file.read(max(_READ_CHARACTERS, min(held, MAX_LINE_CHARACTERS - held)))):
+            wanted = max(_READ_CHARACTERS, min(held, MAX_LINE_CHARACTERS - held))
+            if not (more := file.read(wanted)):
                 raise ValueError(f"{invalid}: {cause}") from None
             text = text[position:] + more
             position = 0

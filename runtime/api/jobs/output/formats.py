@@ -19,6 +19,7 @@ from runtime.api.text.json_values import Json
 
 JSON_LINES = "jsonl"
 _OTHER_SPELLINGS = {"gzip": "gz", "pq": "parquet"}
+# An output with one of these suffixes is refused, since JSON Lines under that name would mislead.
 _NOT_WRITTEN = (
     "bz2", "xz", "zst", "zstd", "lz4", "zip", "tar", "tgz", "arrow", "feather", "avro", "orc", "xlsx", "xls", "ods",
     "yaml", "yml", "xml", "pkl", "pickle", "db", "sqlite", "npy", "npz", "pt", "h5",
@@ -37,7 +38,7 @@ _ROW_GROUP_BYTES = 2**23
 _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[-+=@\uff0b\uff0d\uff1d\uff20])")
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+(?:\.[0-9]+)?")
 
-Writer = Callable[[BinaryIO, BinaryIO], None]  # from a journal, to a file
+Writer = Callable[[BinaryIO, BinaryIO], None]  # A writer reads a journal, and writes a file.
 Reader = Callable[[BinaryIO], Iterator[Json]]
 
 
@@ -159,8 +160,11 @@ _CODECS: dict[str, tuple[Writer, Reader]] = {
 def format_named_by(path: Path) -> str:
     """The format that a file's name says, such as `csv` or `jsonl.gz`. A name that says none means JSON Lines."""
     suffixes = [_OTHER_SPELLINGS.get(suffix, suffix) for suffix in path.name.lower().split(".")[1:]]
-    compression = "." + suffixes.pop() if suffixes[-1:] == ["gz"] else ""
-    return (suffixes[-1] if suffixes and suffixes[-1] in (*_CODECS, *_NOT_WRITTEN) else JSON_LINES) + compression
+    is_gzip = suffixes[-1:] == ["gz"]
+    if is_gzip:
+        suffixes.pop()
+    format = suffixes[-1] if suffixes and suffixes[-1] in (*_CODECS, *_NOT_WRITTEN) else JSON_LINES
+    return f"{format}.gz" if is_gzip else format
 
 
 def check_format(format: str) -> None:

@@ -61,11 +61,12 @@ class Stream:
 class FileOutput:
     def __init__(self, path: Path, resume: bool, overwrite: bool, ordered: bool = False) -> None:
         """Takes the job's lock. No row changes until `begin`."""
-        self._name, self._ordered = path, ordered
+        self._ordered = ordered
+        self._name = path  # Messages use the path as it was given, with its links unresolved.
         self._path = Path(os.path.realpath(path))
         self._partial = Path(f"{self._path}.partial")
         self._separate_journal = Path(f"{self._path}.journal")
-        self._fd = -1
+        self._fd = -1  # `begin` opens the journal.
         self._synced = time.monotonic()
         self.progress = Progress()
         self._drops_errors = False
@@ -112,7 +113,8 @@ class FileOutput:
 
     def _open_journal(self) -> None:
         """Opens the journal and locks it too, since another job may reach the same output by a hard link."""
-        fd = os.open(self._journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600 if self._path.exists() else 0o666)
+        mode = 0o600 if self._path.exists() else 0o666  # A new journal is private until it has the output's mode.
+        fd = os.open(self._journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, mode)
         if self._fd >= 0:
             os.close(self._fd)
         self._fd = fd
@@ -129,6 +131,7 @@ class FileOutput:
         self._job_file.begin(description, permissions_of=self._journal)
 
     def _resume(self) -> None:
+        """Opens a journal that has the earlier runs' rows, less the error rows whose input rows run again."""
         journal.drop_torn_line(self._job_file.path)
         source = self.rows_path
         if source == self._journal:

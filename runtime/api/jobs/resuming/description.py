@@ -27,10 +27,10 @@ _CHAT_MAX_TOKENS = "max_tokens of OpenAI chat rows"
 class CheckpointRules(NamedTuple):
     """How a job reads its checkpoint. Only a job from an older release has other values than these."""
 
-    own_adapter: bool = True  # This and the next two are the fields of `LoadRules`.
+    own_adapter: bool = True  # The first three fields are those of `LoadRules`.
     avoids_overflow: bool = True
     refuses_unread_tensors: bool = True
-    tekken_pattern: bool = True  # This is the field of `ModelConfig`.
+    tekken_pattern: bool = True  # `ModelConfig` has a field of this name.
     unused_defaults: list[str] = []  # noqa: RUF012 (never changed). The fields of generation_config.json to ignore.
 
 
@@ -48,7 +48,7 @@ def rules_of(arguments: argparse.Namespace, columns: Columns, recorded: Descript
     for name in (*arguments.setting_columns, *arguments.metadata_columns):
         if rules.is_setting(name) != asked.is_setting(name):
             role = "a setting" if rules.is_setting(name) else "data"
-            raise _changed(arguments, f"the column {shown(name)} as {role}")
+            raise _refusal_to_resume(arguments, f"the column {shown(name)} as {role}")
     return rules if asked.tsv_quotes is None else rules._replace(tsv_quotes=asked.tsv_quotes)
 
 
@@ -111,11 +111,13 @@ def describe_rules(rules: Rules) -> Description:
     return {"row rules": rules._asdict(), "checkpoint rules": CheckpointRules()._asdict()}
 
 
-def _changed(arguments: argparse.Namespace, was: str) -> ValueError:
+def _refusal_to_resume(arguments: argparse.Namespace, was: str) -> ValueError:
     return ValueError(f"cannot resume {arguments.output}: it was started with {was}; --overwrite starts again")
 
 
 def check_same_job(arguments: argparse.Namespace, description: Description, recorded: Description) -> None:
-    for name, value in json.loads(json.dumps(description)).items():
+    """Refuses a description that differs from the recorded one. What was not recorded is not compared."""
+    as_stored = json.loads(json.dumps(description))
+    for name, value in as_stored.items():
         if recorded.get(name, value) != value:
-            raise _changed(arguments, f"{name} {recorded[name]!r:.200}, not {value!r:.200}")
+            raise _refusal_to_resume(arguments, f"{name} {recorded[name]!r:.200}, not {value!r:.200}")

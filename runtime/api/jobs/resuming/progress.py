@@ -16,7 +16,7 @@ CREATE TABLE done (id TEXT, sample INTEGER, PRIMARY KEY (id, sample)) WITHOUT RO
 CREATE TABLE started (id TEXT PRIMARY KEY, digest TEXT) WITHOUT ROWID;
 CREATE TABLE failed (id TEXT PRIMARY KEY, digest TEXT) WITHOUT ROWID;
 CREATE INDEX failed_by_digest ON failed (digest);
--- `in_output` and `in_input` count the rows that have the id there.
+-- `in_output` and `in_input` count the error rows and the input rows that have the id.
 CREATE TABLE errors (id TEXT PRIMARY KEY, in_output INTEGER, in_input INTEGER, has_moved INTEGER) WITHOUT ROWID;
 -- For putting the output in order: the input line of each error row, and where each row lies in the journal.
 CREATE TABLE error_lines (id TEXT, line INTEGER);
@@ -76,13 +76,17 @@ class Progress:
                     f"cannot resume: the row with id {row.key!r}, on {row.place}, has changed since the job began"
                 )
             self._run("DELETE FROM started WHERE id = ?", row.key)
-        for (key,) in self._run("SELECT id FROM started"):
+        if unmatched := self._run("SELECT id FROM started").fetchone():
+            (key,) = unmatched
             raise ValueError(
                 f"cannot resume: the row with id {key!r} has changed or left the input since the job began"
             )
 
     def _match_with_errors(self, key: str, digest: str) -> None:
-        """A row with no id of its own gets another when a row is added above it. Its digest shows that it has moved."""
+        """Counts an input row against the error rows, and marks any error row whose input row now has another id.
+
+        A row with no id of its own gets another when a row is added above it. Its digest shows that it has moved.
+        """
         self._run("UPDATE errors SET in_input = in_input + 1 WHERE id = ?", key)
         if not self._run("SELECT 1 FROM failed WHERE id = ? AND digest = ?", key, digest).fetchone():
             self._run("UPDATE errors SET has_moved = TRUE WHERE id IN (SELECT id FROM failed WHERE digest = ?)", digest)
