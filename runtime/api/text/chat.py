@@ -1,7 +1,7 @@
 """Conversations to token ids, through the checkpoint's template. What users wrote never becomes a special token.
 
-The conversation is rendered a second time with a mask on each character of theirs that could begin one. The special
-tokens that are left in that text are the template's own.
+The conversation is rendered a second time, with a mask on each of the users' characters that could begin a special
+token. The special tokens that are left in that text are the template's own.
 """
 
 import re
@@ -31,26 +31,22 @@ _FIRST_MASK = 0xD800  # Masks are lone surrogates, which no accepted text holds.
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, finds_preambles: bool = False, source: str | None = None) -> None:
         """`source` replaces the tokenizer's own template. With `finds_preambles`, `apply` also counts the preamble."""
-        self._finds_preambles, self._other_source = finds_preambles, source
+        self._finds_preambles = finds_preambles
+        self._other_source = source
         self._tokenizer = tokenizer
         self._literal = LiteralEncoder(tokenizer)
         self.source = str(source or tokenizer.hf.chat_template or "")
+        # The template's string literals include the roles that it knows, and the tags that it looks for in a message.
         self._quoted = {match[2] for match in re.finditer(r"""(?=(['"])([^'"\n]+)\1)""", self.source)}
         openers = sorted({special[0] for special in tokenizer.special_tokens.values()})
-        opener = any_of(openers)
-        special = self._literal.special
-        tags = any_of([text for text in self._quoted if text[0] in openers])
-        opener_of_no_tag = re.compile(f"{special.pattern}|(?!{tags.pattern})(?:{opener.pattern})")
-        # Each pattern masks less than the last. A template may look for tags in a message, and must still find them.
-        self._maskable = opener, opener_of_no_tag, special
+        self._maskable = _maskable_patterns(openers, self._literal.special, self._quoted)
         self._masks = {opener: chr(_FIRST_MASK + rank) for rank, opener in enumerate(openers)}
         self._unmasking = str.maketrans({mask: opener for opener, mask in self._masks.items()})
         self._conventions = ReplyConventions(tokenizer, self.source)
-        own_syntax, vocabulary = self._conventions.syntax, tokenizer.hf.get_added_vocab()
-        self._lead = own_syntax.lead if own_syntax else ""
-        self.end_tokens = [
-            vocabulary[each] for each in (own_syntax.end_tokens if own_syntax else ()) if each in vocabulary
-        ]
+        own_syntax = self._conventions.syntax or Syntax(formats=())
+        added_tokens = tokenizer.hf.get_added_vocab()
+        self._lead = own_syntax.lead
+        self.end_tokens = [added_tokens[each] for each in own_syntax.end_tokens if each in added_tokens]
         self._workarounds = cache(lambda has_tools: TemplateWorkarounds(self._through_template, has_tools))
 
     def apply(self, prompt: Mapping[str, Any], constrained: bool = False) -> PromptTokens:
@@ -76,8 +72,9 @@ class ChatTemplate:
         )
         if self._conventions.error and not form.whole_text:
             raise ValueError(self._conventions.error)
-        reasoning = self._conventions.reasoning_after(text, text_of(messages[-1]["content"]) if continuing else None)
         if self._conventions.markers:
+            begun_reply = text_of(messages[-1]["content"]) if continuing else None
+            reasoning = self._conventions.reasoning_after(text, begun_reply)
             form = form._replace(reasoning=reasoning, markers=self._conventions.markers)
         if form.channels and form.may_call and syntax is None:
             raise ValueError("this model calls tools only if its chat template shows them, and this one does not")
@@ -99,7 +96,8 @@ class ChatTemplate:
     def _preamble(self, text: str, messages: list[Message]) -> int:
         """How many tokens come before the user's first words, less the last one, which may merge with those words."""
         words = next((text_of(message["content"]).strip() for message in messages if message["role"] == "user"), "")
-        return max(0, len(self._tokenizer.encode(text[: max(0, text.find(words))], add_special_tokens=False)) - 1)
+        before_words = text[: max(0, text.find(words))]
+        return max(0, len(self._tokenizer.encode(before_words, add_special_tokens=False)) - 1)
 
     def _own_syntax(self, toolset: Toolset | None, constrained: bool) -> Syntax | None:
         """The model's own syntax, or None if the template shows no tools or that syntax cannot be constrained."""
@@ -119,7 +117,8 @@ class ChatTemplate:
             tools = None
         elif not workarounds.shows_calls and any("tool_calls" in message for message in messages):
             messages = with_calls_as_text(messages, syntax or HERMES)
-            messages = messages if syntax else with_results_as_text(messages)
+            if syntax is None:
+                messages = with_results_as_text(messages)
         return self._through_template(workarounds.apply(Conversation(messages, tools, variables)))
 
     def _through_template(self, conversation: Conversation) -> str:
@@ -155,6 +154,17 @@ class ChatTemplate:
         return self._masks[match[0][0]] + match[0][1:]
 
 
+def _maskable_patterns(openers: list[str], special: re.Pattern[str], quoted: set[str]) -> list[re.Pattern[str]]:
+    """Patterns for what to mask, each narrower than the last. An opener is a special token's first character.
+
+    A template may look in a message for the tags that it has `quoted`, and must still find them.
+    """
+    opener = any_of(openers)
+    tags = any_of([text for text in quoted if text[0] in openers])
+    opener_of_no_tag = re.compile(f"{special.pattern}|(?!{tags.pattern})(?:{opener.pattern})")
+    return [opener, opener_of_no_tag, special]
+
+
 def _with_masks(conversation: Conversation, mask: Callable[[str], str]) -> Conversation:
     """Masks all that reaches the template, except the assistant's own text, which may hold the model's markers."""
 
@@ -187,12 +197,13 @@ def _separates_reasoning(prompt: Mapping[str, Any], toolset: Toolset | None, by_
 
 
 def _variables(prompt: Mapping[str, Any], last_role: str) -> dict[str, Any]:
+    """The template's variables: `chat_template_kwargs`, and the two flags that say how the prompt ends."""
     given = {} if prompt.get("chat_template_kwargs") is None else prompt["chat_template_kwargs"]
     if not isinstance(given, dict):
         raise ValueError(f"chat_template_kwargs must be an object, not {shown(given)}")
     check_nesting(given)
-    for name in given.keys() & _NOT_TEMPLATE_VARIABLES:
-        raise ValueError(f"chat_template_kwargs cannot set {name}")
+    if reserved := given.keys() & _NOT_TEMPLATE_VARIABLES:
+        raise ValueError(f"chat_template_kwargs cannot set {min(reserved)}")
 
     def flag(name: str, default: bool) -> bool:
         return check_flag(name, given.get(name, default) if prompt.get(name) is None else prompt[name])

@@ -13,7 +13,8 @@ def nests_too_deeply(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_NESTING):
         members = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
-        if not (level := [member for group in members for member in group if isinstance(member, dict | list)]):
+        level = [member for group in members for member in group if isinstance(member, dict | list)]
+        if not level:
             return False
     return True
 

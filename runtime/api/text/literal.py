@@ -25,7 +25,7 @@ class LiteralEncoder:
         self._control_tokens = set(tokenizer.special_tokens)
         model = tokenizer.backend.model
         if getattr(model, "unk_token", None) and not getattr(model, "byte_fallback", False):
-            self._control_tokens.discard(tokenizer.hf.unk_token_id)  # Plain text with a rare character gives it too.
+            self._control_tokens.discard(tokenizer.hf.unk_token_id)  # A rare character in plain text is unknown too.
 
     def specials_among(self, tokens: list[int]) -> list[int]:
         return [token for token in tokens if token in self._control_tokens]

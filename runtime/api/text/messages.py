@@ -44,7 +44,8 @@ def joined(*contents: list[Part]) -> list[Part]:
     earlier_kinds: set[str] = set()
     for content in contents:
         kinds = {each["type"] for each in content if each[each["type"]]}
-        parts += [*(part("\n\n", kind) for kind in sorted(kinds & earlier_kinds)), *content]
+        blank_lines = [part("\n\n", kind) for kind in sorted(kinds & earlier_kinds)]
+        parts += [*blank_lines, *content]
         earlier_kinds |= kinds
     return parts
 
@@ -78,7 +79,7 @@ def _with_results_in_order(messages: list[Message]) -> list[Message]:
 def _message(message: Any, where: str, named_roles: set[str]) -> Message:
     if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
         raise ValueError(f"{where} must be an object with a role and content, not {shown(message)}")
-    if role == "function" or role not in named_roles:  # Templates name "function" for another reason.
+    if role == "function" or role not in named_roles:  # In a template, "function" is a tool's key and no role.
         role = _NEARER_ROLES.get(role, role)
     if role not in ROLES and role not in named_roles:
         raise ValueError(f"{where} has the role {shown(role)}; it must be one of {', '.join(ROLES)}")
@@ -89,7 +90,8 @@ def _message(message: Any, where: str, named_roles: set[str]) -> Message:
     if role == "assistant":
         content = _with_reasoning_and_refusal(content, message, where)
     calls = list(check_list(f"{where}.tool_calls", message.get("tool_calls"), MAX_TOOLS))
-    calls += [{"function": message["function_call"]}] if message.get("function_call") else []
+    if message.get("function_call"):  # This is OpenAI's older field, for one call.
+        calls.append({"function": message["function_call"]})
     checked_calls = {"tool_calls": [_call(call, f"{where}.tool_calls") for call in calls]} if calls else {}
     return others | {"role": role, "content": content} | checked_calls
 
@@ -138,7 +140,7 @@ def checked_part(given: Any, where: str) -> Part:
             kind = "text"
         case {"type": "thinking", "thinking": str() as text} | {"type": "reasoning", "text": str() as text}:
             kind = "thinking"
-        case {"type": "thinking", "thinking": list() as chunks}:  # Mistral's API writes reasoning so.
+        case {"type": "thinking", "thinking": list() as chunks}:  # Mistral's API writes reasoning as a list.
             kind, text = "thinking", text_of([checked_part(chunk, where) for chunk in chunks])
         case _:
             raise ValueError(f"{where} has a content part that is not text: {shown(given)}")

@@ -78,9 +78,9 @@ class ReplyForm(NamedTuple):
 
     def spelled_markers(self) -> str:
         """A text that holds every marker that is to be looked for."""
-        return " ".join(
-            [self.syntax.spelled() if self.may_call else "", *(self.markers if self.reasoning else ())]
-        ).strip()
+        of_calls = self.syntax.spelled() if self.may_call else ""
+        of_reasoning = self.markers if self.reasoning else ()
+        return " ".join([of_calls, *of_reasoning]).strip()
 
 
 def _shipped_fields(tokenizer: Tokenizer) -> dict[str, Json]:
@@ -89,11 +89,12 @@ def _shipped_fields(tokenizer: Tokenizer) -> dict[str, Json]:
         return {}
     from transformers.utils.chat_parsing import ResponseParser
 
-    ResponseParser(template, prefix="")
+    ResponseParser(template, prefix="")  # The parser is made only so that it checks the template.
     return template["fields"]
 
 
-def _literal(anchor: Any) -> str:
+def _marker_of(anchor: Any) -> str:
+    """The text of a response field's `open` or `close`, or the first if it lists several."""
     return (anchor[0] if isinstance(anchor, list) else anchor or "").strip()
 
 
@@ -104,7 +105,8 @@ class ReplyConventions:
         self.error: str | None = None  # Why a reply cannot be divided into reasoning, text and calls.
         has_channels = _HARMONY.answer + _HARMONY.body in chat_template
         try:
-            fields = {} if has_channels else _shipped_fields(tokenizer)  # No grammar could follow such fields.
+            # No grammar could follow a response template's fields through channels, so they are not used there.
+            fields = {} if has_channels else _shipped_fields(tokenizer)
         except (ValueError, TypeError) as error:
             fields = {}
             self.error = f"mend or remove the response_template in tokenizer_config.json: {first_line(error)}"
@@ -113,13 +115,13 @@ class ReplyConventions:
         if calls.keys() & {"open", "open_pattern"}:
             self.syntax = syntax_of_field(calls, self.syntax)
         reasoning = next((fields[name] for name in REASONING_FIELDS if name in fields), {})
-        shipped = Markers(_literal(reasoning.get("open")), _literal(reasoning.get("close")))
+        shipped = Markers(_marker_of(reasoning.get("open")), _marker_of(reasoning.get("close")))
         self.added_tokens = frozenset(tokenizer.hf.get_added_vocab())
         known = " ".join([chat_template, json.dumps(reasoning), *self.added_tokens])
         usual = (markers for markers in _USUAL_MARKERS if any(marker in known for marker in markers))
         markers = shipped if all(shipped) else next(usual, None)
         self.markers: Markers | Channels | None = _HARMONY if has_channels else markers
-        # These markers have words between their special tokens, which would run into an undivided text.
+        # Harmony's and Gemma's markers have words between their special tokens, which would run into an undivided text.
         self.divides_by_default = self.markers in (_HARMONY, _GEMMA)
 
     def reasoning_after(self, prompt: str, begun_reply: str | None) -> Reasoning | None:

@@ -48,6 +48,7 @@ class _Prose:
         self._spaces += text[len(words) :]
 
     def interrupt(self) -> None:
+        """Notes that a marker comes here. No stop string spans it."""
         self._show(self._stops.flush() if self._stops else "")
         self._after_marker, self._begun = True, False
         if not self.pieces:
@@ -122,7 +123,8 @@ class ReplyParser:
             start = cursor.position
             body = yield from cursor.find(_exactly(channels.body))
             if body is None:  # The reply was cut off within a header, or else the model wrote none.
-                cursor.position = cursor.position if cursor.finish_reason == "length" else start
+                if cursor.finish_reason != "length":
+                    cursor.position = start
                 return
             header = cursor.text[start : body.start()].strip()
             precedes_the_last = header in (channels.reasoning, channels.preamble)

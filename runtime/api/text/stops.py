@@ -29,6 +29,7 @@ class StopFinder:
         return FoundStop(stop, len(text) - start - len(stop))
 
     def _could_grow(self, ending: str) -> bool:
+        """Whether a longer stop string begins with `ending`. If any does, the next in sorted order does."""
         following = bisect_right(self._stops, ending)
         return following < len(self._stops) and self._stops[following].startswith(ending)
 

@@ -141,9 +141,8 @@ def _with_no_empty_reply(chat: Conversation) -> Conversation:
         has_words = text_of(message["content"]) or text_of(message["content"], "thinking")
         return message["role"] == "assistant" and not (has_words or "tool_calls" in message or is_continued)
 
-    return chat._replace(
-        messages=[text_message("assistant", _FILLER) if is_empty(each) else each for each in chat.messages]
-    )
+    messages = [text_message("assistant", _FILLER) if is_empty(each) else each for each in chat.messages]
+    return chat._replace(messages=messages)
 
 
 def _with_alternating_turns(chat: Conversation) -> Conversation:
@@ -198,8 +197,9 @@ def _with_numbered_ids(chat: Conversation) -> Conversation:
             unanswered = [(call.get("id"), call | {"id": next(ids)}) for call in message["tool_calls"]]
             message = message | {"tool_calls": [call for _, call in unanswered]}
         elif message["role"] == "tool" and unanswered:
-            given = [given for given, _ in unanswered]
-            _, call = unanswered.pop(given.index(own) if (own := message.get("tool_call_id")) in given else 0)
+            original_ids = [original_id for original_id, _ in unanswered]
+            own_id = message.get("tool_call_id")
+            _, call = unanswered.pop(original_ids.index(own_id) if own_id in original_ids else 0)
             message = message | {"tool_call_id": call["id"], "name": message.get("name") or call["function"]["name"]}
         elif message["role"] == "tool":
             message = message | {"tool_call_id": next(ids), "name": message.get("name") or ""}
@@ -289,7 +289,7 @@ class TemplateWorkarounds:
         self._render = render
         self._tools = _tools({}) if has_tools else None
         self._needed: list[Workaround] = []
-        self._takes_parts = False
+        self._takes_parts = False  # Whether reasoning must be given as a content part, and not as a field.
         for workaround, sample in _WORKAROUNDS:
             if (has_tools or not sample.tools) and not self._shows(sample) and self._shows(sample, workaround):
                 self._needed.append(workaround)
@@ -297,7 +297,7 @@ class TemplateWorkarounds:
         self.shows_calls = self._shows(Conversation([_USER, _calls_and_results(_ID)[0]]))
         reasoned = Conversation([_USER, {"role": "assistant", "content": _REASONED}])
         if not self._shows(reasoned):
-            self._takes_parts = True
+            self._takes_parts = True  # The next line tries the sample again, now with parts.
             self._takes_parts = self._shows(reasoned) and not _PRINTED_PART.search(self._rendered(reasoned))
 
     def apply(self, chat: Conversation, *more: Workaround) -> Conversation:
@@ -314,6 +314,7 @@ class TemplateWorkarounds:
             return ""
 
     def _shows(self, sample: Conversation, *more: Workaround) -> bool:
+        """Whether the sample's prompt has every probe word, with those of the turns in their order."""
         wanted = _PROBE.findall(str([sample, self._tools]))
         shown = _PROBE.findall(self._rendered(sample, *more))
         turns = (message for message in sample.messages if message["role"] in ("user", "assistant", "tool"))

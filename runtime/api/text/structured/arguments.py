@@ -1,7 +1,6 @@
 """The grammar of arguments that are written key by key, from a `KeyedArguments` of `tools/syntaxes.py`."""
 
 import json
-import re
 from functools import cache
 
 from runtime.api.text.json_values import Json, listed_values
@@ -37,7 +36,7 @@ class KeyedGrammar:
     def members(self, listed: ListedParameters, depth: int = 0) -> str:
         """The keys of an object that lies `depth` deep in the arguments, each with its value."""
         writer, keyed, separator = self._writer, self._keyed, self._separator
-        keys = sorted(listed.schemas, key=str.lower) if keyed.sorts_keys else list(listed.schemas)
+        keys = keyed.in_order(listed.schemas)
         other = None
         if listed.others is not None:
             other_key = writer.lexeme(pattern(keyed.key) + "".join(f" & ~{quoted(key)}" for key in keys))
@@ -73,12 +72,11 @@ class KeyedGrammar:
     def _json(self, schema: Json) -> str:
         """A value in JSON. Its schema takes the function's definitions along if it refers to any."""
         shared = ("x-guidance", "$defs", "definitions") if "$ref" in json.dumps(schema) else ("x-guidance",)
-        return self._writer.inner(
-            {"json_schema": {key: self._root[key] for key in shared if key in self._root} | schema}
-        )
+        from_root = {key: self._root[key] for key in shared if key in self._root}
+        return self._writer.inner({"json_schema": from_root | schema})
 
     def _bare_string(self, parameter: Parameter) -> str:
-        """A value between tags, up to and with the closing one."""
+        """A value between tags, up to and including the closing one."""
         keyed, spellings = self._keyed, []
         for choice in parameter.choices:
             if listed_values(choice) is not None:
@@ -109,7 +107,7 @@ class KeyedGrammar:
         if choice.keys() - _QUOTED_RULES or not isinstance(choice.get("items", {}), dict):
             return False
         listed = listed_by_key(choice)
-        has_legal_keys = listed is not None and all(re.fullmatch(self._keyed.key, key) for key in listed.schemas)
+        has_legal_keys = listed is not None and self._keyed.can_write(listed.schemas)
         has_whole_limits = all(
             type(choice.get(rule, 0)) is int for rule in ("minLength", "maxLength", "minItems", "maxItems")
         )
@@ -125,9 +123,8 @@ class KeyedGrammar:
             ]
         types, spellings = types_of(choice), []
         if scalars := sorted(types & _SCALARS):
-            spellings.append(
-                self._json({"type": scalars} | {key: choice[key] for key in choice if key in _NUMBER_RULES})
-            )
+            number_rules = {key: rule for key, rule in choice.items() if key in _NUMBER_RULES}
+            spellings.append(self._json({"type": scalars} | number_rules))
         if "string" in types:
             text = f"/(?s:.{{{choice.get('minLength', 0)},{choice.get('maxLength', '')}}})/"
             spellings.append(f"{quote} {writer.up_to(self._keyed.quote, lacking(text, self._keyed.quote))}")
@@ -143,5 +140,7 @@ class KeyedGrammar:
             return ""
         item = self._quoted_value(json.dumps(choice.get("items", {})), depth)
         further = self._writer.rule(f"{self._separator} {item}")
-        items = item if most == 1 else f"{item} {further}{{{max(0, least - 1)},{'' if most is None else most - 1}}}"
+        least_further = max(0, least - 1)
+        most_further = "" if most is None else most - 1
+        items = item if most == 1 else f"{item} {further}{{{least_further},{most_further}}}"
         return items if least else f"({items})?"

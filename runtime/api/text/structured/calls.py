@@ -29,8 +29,7 @@ def text_without_calls(writer: GrammarWriter, syntax: Syntax, added_tokens: Coll
     """
     beginnings = [re.escape(each.marker) for each in syntax.formats if each.marker]
     for format in (each for each in syntax.formats if each.is_object and not each.marker):
-        _, _, up_to_arguments, _ = format.parts()
-        beginnings.append(format.opening('[^"]*') + SPACE + any_spacing(up_to_arguments))
+        beginnings.append(format.opening('[^"]*') + SPACE + any_spacing(format.parts().middle))
     text = f"{ANY_TEXT} & ~({ANY_TEXT} {pattern('|'.join(dict.fromkeys(beginnings)))} {ANY_TEXT})"
     # A model that is stopped within an opening misspells it and goes on. One that cannot begin it answers in words.
     spelled_out = (each for each in syntax.formats if each.marker not in added_tokens)
@@ -62,7 +61,8 @@ class CallGrammar:
         An opening with no marker is two lazy lexemes: up to the name, and the name. If another text follows the first,
         it was prose. So the lexer looks for the functions' names only where one may stand.
         """
-        writer, choices, false_starts = self._writer, [], []
+        writer = self._writer
+        choices, false_starts = [], []
         for format in self._formats:
             if format.marker:
                 choices.append(f"{writer.up_to(format.marker)} {self._after_marker(format)}")
@@ -70,11 +70,11 @@ class CallGrammar:
             before_name, _, after_name = format.opening(NAME).partition(NAME)
             space = SPACE if before_name.endswith(SPACE) else ""  # A lazy lexeme would end before the space.
             start = writer.lazy(f"{ANY_TEXT} {pattern(before_name)}")
-            each = (
+            by_name = (
                 f"{writer.lazy(pattern(space + re.escape(name) + after_name))} {self._after_name(format, name)}"
                 for name in self._toolset.functions
             )
-            choices.append(f"{start} {writer.rule(' | '.join(each))} {self._after_first_call(format)}")
+            choices.append(f"{start} {writer.rule(' | '.join(by_name))} {self._after_first_call(format)}")
             false_starts.append(start)
         prose = f"({' | '.join(false_starts)})*" if false_starts else ""
         return f"{prose} ({writer.rule(' | '.join(choices))} {self._further_groups()} | {ANY_TEXT})"
@@ -102,15 +102,14 @@ class CallGrammar:
         return f"{more} {self._text(format.after)}"
 
     def _call(self, format: CallFormat) -> str:
-        head, named, _, _ = format.parts()
-        each = (
+        head, named, _ = format.parts()
+        by_name = (
             f"{quoted(named.replace(NAME, name))} {self._after_name(format, name)}" for name in self._toolset.functions
         )
-        return f"{self._text(head)} {self._writer.rule(' | '.join(each))}"
+        return f"{self._text(head)} {self._writer.rule(' | '.join(by_name))}"
 
     def _after_name(self, format: CallFormat, name: str) -> str:
-        _, _, middle, end = format.parts()
-        return f"{self._text(middle)} {self._arguments(name, format.keyed)} {self._text(end)}"
+        return f"{self._text(format.parts().middle)} {self._arguments(name, format.keyed)} {self._text(format.end)}"
 
     def _arguments_of(self, name: str, keyed: KeyedArguments | None) -> str:
         writer, function = self._writer, self._toolset.functions[name]

@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 _GRAMMARS_KEPT = 64
 # Limits on the Earley parser's items. The time that they take has its own budget, in `sequences/constraints.py`.
 _MAX_ITEMS_IN_A_ROW = 8192  # The limit on alternatives that are open at one place.
-_ITEMS_IN_A_MASK = 50_000  # A larger vocabulary gets one for each token.
+_ITEMS_IN_A_MASK = 50_000  # A vocabulary that is larger than this gets one item for each token.
 _RISING_ITEMS_IN_A_MASK = (2_000, 8_000, 32_000, 128_000, 512_000)  # An ambiguous grammar tries these in turn.
 # Each mask asks for the tokens of all the forced text, so only this much, more than a round drafts, is encoded exactly.
 _NEAR_CHARACTERS = 512
-_BEFORE = "\x02"  # This prefix joins no token, and takes the space that SentencePiece puts before a text.
+_PREFIX = "\x02"  # This prefix joins no token, and takes the space that SentencePiece puts before a text.
 _SPECIAL = b"\xff"  # In llguidance, a special token's bytes begin with this.
 
 
@@ -40,15 +40,15 @@ class _Vocabulary:
         self._tokenizer = tokenizer
         # The prefix is used only where it is needed, since it can split `_word` as the tokenizer never would.
         adds_a_space = tokenizer.bytes_of_all(encode_with(tokenizer.backend, "a")) != b"a"
-        self._before = _BEFORE if adds_a_space else ""
-        self._skipped = len(encode_with(tokenizer.backend, self._before))
+        self._prefix = _PREFIX if adds_a_space else ""
+        self._prefix_tokens = len(encode_with(tokenizer.backend, self._prefix))
         special = tokenizer.special_tokens.keys() | eos_ids
         self.tokens = [tokenizer.spell(token) for token in range(vocab_size)]
         for token, spelled in enumerate(self.tokens):
             if token in special or not spelled:  # A token with no bytes only pads the model's vocabulary.
                 self.tokens[token] = _SPECIAL + (spelled or f"<[{token}]>".encode())
         self.eos_token_id = eos_ids[0]
-        self.compiled: LLTokenizer | None = None
+        self.compiled: LLTokenizer | None = None  # llguidance calls this object while the next line builds it.
         self.compiled = LLTokenizer(TokenizerWrapper(self), eos_token=eos_ids)
 
     def __call__(self, text: bytes | str) -> list[int]:
@@ -56,7 +56,7 @@ class _Vocabulary:
         text = text if isinstance(text, str) else text.decode()
         near = text[:_NEAR_CHARACTERS]
         far = text[_NEAR_CHARACTERS:]
-        tokens = encode_with(self._tokenizer.backend, self._before + near)[self._skipped :]
+        tokens = encode_with(self._tokenizer.backend, self._prefix + near)[self._prefix_tokens :]
         if self.compiled is None:
             return tokens
         if b"".join(self.tokens[token] for token in tokens if token < len(self.tokens)) != near.encode():

@@ -114,11 +114,17 @@ def _members(branch: Any, root: Schema, depth: int = 0) -> list[Schema]:
     return members
 
 
+def _scalar_values(schema: Schema) -> list[Any] | None:
+    """The only values that a schema admits, if it lists some and all are scalars."""
+    values = listed_values(schema)
+    return values if values and not any(isinstance(each, dict | list) for each in values) else None
+
+
 def _tag_values(member: Schema, tag: str, root: Schema) -> set[Any] | None:
     """The values that an object's property can have, if it lists them and all are scalars."""
-    values = listed_values(_resolved(properties_of(member).get(tag), root))
+    values = _scalar_values(_resolved(properties_of(member).get(tag), root))
     is_usable = member.get("type") == "object" and isinstance(member.get("required", []), list)
-    return set(values) if values and is_usable and not any(isinstance(each, dict | list) for each in values) else None
+    return set(values) if values and is_usable else None
 
 
 def _tag_of(branches: list[list[Schema]], root: Schema) -> str | None:
@@ -127,9 +133,9 @@ def _tag_of(branches: list[list[Schema]], root: Schema) -> str | None:
     def tells_apart(tag: str) -> bool:
         taken: set[Any] = set()
         for members in branches:
-            each = [_tag_values(member, tag, root) for member in members]
-            own = set[Any]().union(*filter(None, each))
-            if not all(each) or own & taken:
+            by_member = [_tag_values(member, tag, root) for member in members]
+            own = set[Any]().union(*filter(None, by_member))
+            if not all(by_member) or own & taken:
                 return False
             taken |= own
         return True
@@ -139,8 +145,7 @@ def _tag_of(branches: list[list[Schema]], root: Schema) -> str | None:
 
 
 def _is_scalar(member: Schema) -> bool:
-    values = listed_values(member)
-    return member.get("type") in _SCALAR_TYPES or bool(values and not any(isinstance(x, dict | list) for x in values))
+    return member.get("type") in _SCALAR_TYPES or _scalar_values(member) is not None
 
 
 def _differ_in_type(branches: list[list[Schema]]) -> bool:

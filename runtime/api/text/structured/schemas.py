@@ -10,9 +10,11 @@ from runtime.api.text.structured.schema_rewrites import Schema, rewrite
 
 # The output has one spacing, so more of it is forced, and a model cannot write white space for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# These keywords hold subschemas: the first kind in an object, and the second alone or in a list.
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _BY_PLACE = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _WRAPPERS = ("schema", "json_schema", "parameters", "input_schema")  # APIs put a schema under these keys.
+# Each bound on a number has -1 if it is a lower bound, and 1 if it is an upper one.
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 _LARGEST_EXACT = 2**53
 _COMBINING = {"allOf", "oneOf", "not", "if"}
@@ -34,7 +36,8 @@ def _parts_of(schema: Schema) -> int:
     required = schema.get("required")
     described = {name for name, each in properties.items() if isinstance(each, dict)}
     names = set(properties)
-    names |= {name for name in required if isinstance(name, str)} if isinstance(required, list) else set()
+    if isinstance(required, list):
+        names |= {name for name in required if isinstance(name, str)}
     patterns = [schema.get("pattern"), *(by_pattern if isinstance(by_pattern, dict) else ())]
     return 1 + len(names - described) + sum(parts_in(each) for each in patterns if isinstance(each, str))
 
@@ -82,8 +85,10 @@ def _lists_its_keys(schema: Schema) -> bool:
 
 def _refuse_a_wrapper(schema: Schema) -> None:
     """Refuses a schema inside an API's wrapper. Unknown keywords are ignored, so the wrapper would admit anything."""
-    if not schema.keys() & {"type", "properties", "$ref", "enum", "const", *_BY_PLACE}:
-        for name in filter(lambda name: isinstance(schema.get(name), dict), _WRAPPERS):
+    if schema.keys() & {"type", "properties", "$ref", "enum", "const", *_BY_PLACE}:
+        return
+    for name in _WRAPPERS:
+        if isinstance(schema.get(name), dict):
             raise ValueError(f"the schema is wrapped in an object; give only what stands under {name!r}")
 
 
@@ -92,7 +97,7 @@ def enforced(text: str) -> Schema:
     schema = json.loads(text)
     check_nesting(schema)
     _refuse_a_wrapper(schema)
-    objects = [each for each in _values(schema) if isinstance(each, dict)]  # A `$ref` can make a schema of any.
+    objects = [each for each in _values(schema) if isinstance(each, dict)]  # A `$ref` can point at any of these.
     check_parts(sum(map(_parts_of, objects)))
     for each in objects:
         _keep_numbers_exact(each)

@@ -7,16 +7,16 @@ from runtime.model.chunk import mask_bytes
 from runtime.model.sampling.params import SamplingParams, wanted_structure
 from runtime.sequences.constraints import ConstraintSpec, mask_of, without
 
-_NEVER = 2**31
+_NEVER = 2**31  # No sequence reaches this `min_tokens`.
 
 
 def _tokens_of(words: list[str], tokenizer: Tokenizer, vocab_size: int) -> list[list[int]]:
     """Each word's tokens at the start of a text, and after a space. As in vLLM, other spellings are not banned."""
     spellings = []
     for word in words:
-        bare, spaced = (
-            tokenizer.encode(space + (word.lstrip(" ") or word), add_special_tokens=False) for space in ("", " ")
-        )
+        text = word.lstrip(" ") or word
+        bare = tokenizer.encode(text, add_special_tokens=False)
+        spaced = tokenizer.encode(" " + text, add_special_tokens=False)
         spellings += [bare] if spaced[1:] == bare else [bare, spaced]  # A space may be a token of its own.
     return [tokens for tokens in spellings if tokens and max(tokens) < vocab_size]
 

@@ -61,10 +61,10 @@ class GrammarWriter:
     def any_special_token(self, but_those_in: str) -> str:
         """Lark for any special token that `but_those_in` does not hold, or nothing if there is none."""
         ids = ",".join(str(token) for text, token in self._special_ids.items() if text not in but_those_in)
-        return ids and f"<[{ids}]>"
+        return f"<[{ids}]>" if ids else ""
 
     def up_to(self, marker: str, text: str = ANY_TEXT) -> str:
-        """Text up to and with the first marker. The reply is parsed as text, so a spelled-out special token counts."""
+        """Text that ends with the first marker. The reply is parsed as text, so a spelled-out special token counts."""
         spelled = self.lazy(f"{text} {quoted(marker)}")
         special = min((each for each in self._special_ids if each in marker), key=marker.index, default=None)
         if special is None:

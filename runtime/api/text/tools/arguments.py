@@ -116,7 +116,7 @@ class KeyedParser:
         start = cursor.position
         if not parameter.is_bare_string and (yield from cursor.peek(_VALUE_START)):
             yield from _skip_literal(cursor)  # A closing tag within one of the literal's strings closes nothing.
-            if cursor.text[cursor.position - 1] == "\n":  # The text was no literal, so this may end the value.
+            if cursor.text[cursor.position - 1] == "\n":  # The text was no literal, so this break may end the value.
                 cursor.position -= 1
         skipped = cursor.text[start : cursor.position]
         closing = f"(?:{keyed.padding})?{re.escape(keyed.closing)}"

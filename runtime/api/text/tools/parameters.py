@@ -27,7 +27,10 @@ def schema_of(function: Json) -> Json:
     """
     given = json.loads(check_schema("parameters", function.get("parameters") or {"properties": {}}))
     takes_none = given.get("properties") == {} and given.keys() <= _SAYING_NOTHING_OF_KEYS and not given.get("required")
-    return enforced(json.dumps({"type": "object"} | given | ({"additionalProperties": False} if takes_none else {})))
+    schema = {"type": "object"} | given
+    if takes_none:
+        schema["additionalProperties"] = False
+    return enforced(json.dumps(schema))
 
 
 def _merged(schemas: tuple[Json, ...]) -> Json:
@@ -35,7 +38,11 @@ def _merged(schemas: tuple[Json, ...]) -> Json:
     for schema in schemas:
         differ = any(merged.get(key, rule) != rule for key, rule in schema.items())
         properties = properties_of(merged) | properties_of(schema)
-        merged |= schema | (_INCOMPLETE if differ else {}) | ({"properties": properties} if properties else {})
+        merged |= schema
+        if differ:
+            merged |= _INCOMPLETE
+        if properties:
+            merged["properties"] = properties
     return merged
 
 
@@ -96,7 +103,7 @@ def literal(text: str) -> Any:
             if not text.startswith(tuple("[{('\"")):
                 raise
         return _python_value(ast.parse(text, mode="eval").body)
-    except (SyntaxError, RecursionError, MemoryError) as error:  # Deep nesting gives the last.
+    except (SyntaxError, RecursionError, MemoryError) as error:  # Deep nesting gives a MemoryError.
         raise ValueError("not a literal") from error
 
 
@@ -209,7 +216,7 @@ def _respellings(value: Any) -> list[Any]:
     if type(value) is float and value.is_integer():
         return [int(value)]
     if type(value) is int:
-        return [str(value), *([bool(value)] if value in (0, 1) else [])]
+        return [str(value), bool(value)] if value in (0, 1) else [str(value)]
     return []
 
 
@@ -243,6 +250,7 @@ def listed_parameters(function: Json) -> ListedParameters | None:
     if len(choices) != 1 or choices[0].keys() - {"type", "properties", "required", "additionalProperties"}:
         return None
     text = json.dumps(root)
-    if text.count('"$ref": ') > sum(text.count(f'"$ref": "#/{key}/') for key in _DEFINITIONS):
+    references_to_definitions = sum(text.count(f'"$ref": "#/{key}/') for key in _DEFINITIONS)
+    if text.count('"$ref": ') > references_to_definitions:
         return None
     return listed_by_key(choices[0]) if choices[0]["type"] == "object" else None

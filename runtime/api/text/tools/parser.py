@@ -63,10 +63,11 @@ class ToolCallParser:
         return Parameter.of_function(self._functions.get(name, {}))
 
     def _function(self, name: str, arguments: Json) -> Json:
+        """OpenAI's `function` object for a call. Raises ValueError if the call is not valid."""
         if name not in self._functions:
             raise ValueError("no such function")
         check_nesting(arguments)
-        # Both steps raise ValueError for what Python reads but others cannot: NaN, and half a surrogate pair.
+        # Python reads what other parsers cannot, so `dumps` refuses NaN here, and `encode` half a surrogate pair.
         text = json.dumps(self._parameters(name).typed(arguments), ensure_ascii=False, allow_nan=False)
         return {"name": name, "arguments": text.encode().decode()}
 
@@ -84,7 +85,7 @@ class ToolCallParser:
             start = cursor.position
             try:
                 calls.append((yield from self._call(format)))
-            except ValueError:
+            except ValueError:  # If the token limit cut this call off, the whole calls before it still count.
                 is_cut_off = cursor.finish_reason == "length" and cursor.position == len(cursor.text)
                 if not (is_cut_off and format.separator.strip()):
                     raise
@@ -134,8 +135,8 @@ class ToolCallParser:
 
 @lru_cache(maxsize=64)
 def _up_to_arguments(format: CallFormat) -> regex.Pattern:
-    head, named, middle, _ = format.parts()
-    pattern = any_spacing(head + named + middle).replace(f"{SPACE}{syntaxes.CALL_ID}{SPACE}", r"\w*")
+    """A pattern for a call's text before its arguments, whose group `name` is the function's name."""
+    pattern = any_spacing("".join(format.parts())).replace(f"{SPACE}{syntaxes.CALL_ID}{SPACE}", r"\w*")
     pattern = SPACE + pattern.replace(syntaxes.NAME, f"(?P<name>{format.name}?)")
     if format.keyed is None:
         return regex.compile(pattern + SPACE + r"(?=\{)")

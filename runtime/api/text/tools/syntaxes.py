@@ -51,6 +51,13 @@ class KeyedArguments(NamedTuple):
         """Any line break between a value and its tags."""
         return "\n" if self.after_value.startswith("\n") else ""
 
+    def can_write(self, keys: Iterable[str]) -> bool:
+        return all(re.fullmatch(self.key, key) for key in keys)
+
+    def in_order(self, keys: Iterable[str]) -> list[str]:
+        """The keys in the order in which the model writes them."""
+        return sorted(keys, key=str.lower) if self.sorts_keys else list(keys)
+
     def spelled(self, value: Any) -> str:
         if isinstance(value, str) and (self.closing or self.quote):
             return self.quote + value + self.quote
@@ -61,7 +68,7 @@ class KeyedArguments(NamedTuple):
         return json.dumps(value, ensure_ascii=False)
 
     def write(self, arguments: Json) -> str:
-        keys = sorted(arguments, key=str.lower) if self.sorts_keys else arguments
+        keys = self.in_order(arguments)
         return self.separator.join(
             self.before_key + key + self.after_key + self.spelled(arguments[key]) + self.after_value for key in keys
         )
@@ -76,12 +83,20 @@ _GLM_4_7_TAGS = KeyedArguments("<arg_key>", _KEY_IN_A_TAG, "</arg_key><arg_value
 _GEMMA_KEYS = KeyedArguments("", r"[\w$@][\w$@ ./-]{0,127}", ":", "", ",", quote='<|"|>', sorts_keys=True)
 
 
+class CallParts(NamedTuple):
+    """The text of a call before its arguments, cut around its name."""
+
+    head: str  # The text before the piece that has the name.
+    named: str  # The piece that has the name, such as `<function=NAME>`.
+    middle: str  # The text from that piece up to the arguments.
+
+
 class CallFormat(NamedTuple):
     """One way to write calls: marker + before + call + separator + call ... + after."""
 
     marker: str  # This is empty if only a tool's name tells the call from prose.
     before: str
-    call: str
+    call: str  # One call's text, with the placeholders NAME and ARGUMENTS.
     after: str = ""
     separator: str | None = None  # This is None if each call has its own marker.
     keyed: KeyedArguments | None = None  # This is None if the arguments are a JSON object.
@@ -102,18 +117,16 @@ class CallFormat(NamedTuple):
         """The call's text after its arguments."""
         return self.call.partition(ARGUMENTS)[2]
 
-    def parts(self) -> tuple[str, str, str, str]:
-        """The call as four texts: up to the piece with the name, that piece, up to the arguments, and after them."""
-        start, _, end = self.call.partition(ARGUMENTS)
-        pieces = pieces_of(start)
+    def parts(self) -> CallParts:
+        pieces = pieces_of(self.call.partition(ARGUMENTS)[0])
         named = next(index for index, piece in enumerate(pieces) if NAME in piece)
-        return "".join(pieces[:named]), pieces[named], "".join(pieces[named + 1 :]), end
+        return CallParts("".join(pieces[:named]), pieces[named], "".join(pieces[named + 1 :]))
 
     def opening(self, name: str) -> str:
         """A pattern for the text that begins a call: the marker, or else all up to a name that matches `name`."""
         if self.marker:
             return re.escape(self.marker)
-        head, named, _, _ = self.parts()
+        head, named, _ = self.parts()
         return any_spacing(self.before + head + named).replace(NAME, name)
 
     def write(self, name: str, arguments: Json) -> str:
@@ -126,7 +139,7 @@ class CallFormat(NamedTuple):
         if self.keyed is None:
             return True
         listed = listed_parameters(function)
-        has_legal_keys = listed is not None and all(re.fullmatch(self.keyed.key, key) for key in listed.schemas)
+        has_legal_keys = listed is not None and self.keyed.can_write(listed.schemas)
         return has_legal_keys and bool(re.fullmatch(self.name, function["name"]))
 
 

@@ -53,8 +53,8 @@ def _offered(tools: tuple[Any, ...]) -> dict[str, Json]:
 
 def _chosen(choices: Any, offered: dict[str, Json]) -> dict[str, Json]:
     names = [function_of(each, "tool_choice")["name"] for each in check_list("tool_choice", choices, MAX_TOOLS)]
-    for name in set(names) - offered.keys():
-        raise ValueError(f"tool_choice names {shown(name)}, which is not among the tools")
+    if unknown := set(names) - offered.keys():
+        raise ValueError(f"tool_choice names {shown(min(unknown))}, which is not among the tools")
     return {name: offered[name] for name in names}
 
 
@@ -81,4 +81,6 @@ def toolset_of(prompt: Mapping[str, Any]) -> Toolset | None:
             )
     if mode == "required" and not functions:
         raise ValueError("tool_choice requires a call, and there are no tools")
-    return Toolset(list(tools), {} if mode == "none" else functions, mode == "required", parallel) if tools else None
+    if not tools:
+        return None
+    return Toolset(list(tools), {} if mode == "none" else functions, required=mode == "required", parallel=parallel)

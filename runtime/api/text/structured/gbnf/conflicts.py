@@ -1,7 +1,7 @@
 """Finds the expressions that can take the same character after the same text, on the grammar's position automaton.
 
 In the automaton a rule may return to any of its callers. So it takes more texts than the grammar does, and may find a
-conflict that is none, but misses no conflict.
+false conflict, but misses no true one. `terminals.py` says what a run is.
 """
 
 from bisect import bisect_left

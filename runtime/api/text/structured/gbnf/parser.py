@@ -75,7 +75,7 @@ class _Parser:
     def __init__(self, text: str) -> None:
         self._text, self._at = text, 0
         self._rules: dict[str, Node] = {}
-        self._take("")
+        self._take("")  # This moves past any space and comments at the start.
 
     def grammar(self) -> Node:
         root = self._rule("root")

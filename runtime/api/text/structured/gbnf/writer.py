@@ -44,7 +44,8 @@ def _to_inline(nodes: list[Node], regular: list[Node], rules: set[Node]) -> set[
         is_unbounded = isinstance(node, Repeat) and node.most is None
         if node in rules and not node.is_counted and (is_unbounded or inlined.intersection(node.children)):
             inlined.add(node)
-    choices = rules.difference(regular, (node for node in rules if isinstance(node, Concatenation | Repeat)))
+    recursive = rules.difference(regular)
+    choices = {node for node in recursive if not isinstance(node, Concatenation | Repeat)}
     for node in reversed(nodes):
         if node in choices and inlined.intersection(node.children):
             inlined.add(node)
