@@ -23,7 +23,7 @@ _OPTIONS = (*_MODEL_OPTIONS, *_CAPACITY_OPTIONS, "device", "tensor_parallel_size
 
 def _prompts(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """The prompts of the input file. Its rows' sampling fields are not used."""
-    from runtime.api.jobs.rows import parse_record  # It imports torch, which --help must not wait for.
+    from runtime.api.jobs.rows import parse_record  # This module imports torch, which --help must not wait for.
 
     path = arguments.input
     with closing(InputFile(path)) as file:
@@ -55,18 +55,20 @@ def _train(arguments: argparse.Namespace, started: float) -> int:
     minutes = check_number("--minutes", arguments.minutes, 0.01, 1e6)
     max_tokens = check_integer("--max-tokens", arguments.max_tokens, 1, 2**20)
     from runtime.api.engines import serve_if_not_first_rank
+    from runtime.pipeline.adapter import CONFIG_FILE
     from runtime.training.run import Recipe, TrainingRun, sole_run_in, stages_to_collect_on
 
     if not hasattr(arguments, "pipeline_parallel_size"):
         options = replace(options, pipeline_parallel_size=stages_to_collect_on(options, stages))
     serve_if_not_first_rank(options)
-    if (arguments.output / "adapter.json").exists() and not arguments.overwrite:
+    if (arguments.output / CONFIG_FILE).exists() and not arguments.overwrite:
         raise ValueError(f"{arguments.output} already holds an adapter; pass --overwrite to train another")
     prompts: Iterator[dict[str, Any]] = iter(())
     if arguments.input:
         if arguments.input == "-" or Path(arguments.input).is_fifo():
             raise ValueError("training reads its prompts twice, so it needs a file and not a pipe")
-        if not sum(1 for _ in _prompts(arguments)):  # This also refuses a bad row before the model loads.
+        count = sum(1 for _ in _prompts(arguments))  # Reading every row refuses a bad one before the model loads.
+        if not count:
             raise ValueError(f"{arguments.input} has no prompts")
         prompts = _prompts(arguments)
     recipe = Recipe(stages, minutes, arguments.seed, max_tokens, arguments.chat_template_kwargs)

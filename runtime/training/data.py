@@ -4,7 +4,7 @@ import itertools
 import random
 import time
 from collections import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,14 +23,25 @@ from runtime.training.prompts import Material, PromptWriter
 
 TEACHER_TOKENS = 16  # The target's distribution at each position is kept as this many of its likeliest tokens.
 _MOST_REFUSED = 1000
-_FILE_ANSWERS, _FILE_POSITIONS = 64, 2**16  # A file ends when it reaches either.
+_MOST_SUBMITTED_A_STEP = 8
+_FILE_ANSWERS, _FILE_POSITIONS = 64, 2**16  # A file ends when it reaches either limit.
 
 
 class Answer(NamedTuple):
     hidden: Tensor  # [prompt + answer - 1, hidden_size] the first stage's output
     top_tokens: Tensor  # [answer, TEACHER_TOKENS], for the last rows of `hidden`
-    top_logprobs: Tensor
+    top_logprobs: Tensor  # [answer, TEACHER_TOKENS]
     ended: Tensor  # [] whether the model ended the answer, and not a token limit
+
+    @property
+    def length(self) -> int:
+        """The number of tokens in the answer."""
+        return len(self.top_tokens)
+
+    @property
+    def first_row(self) -> int:
+        """The row of `hidden` that predicts the answer's first token, which is that of the prompt's last token."""
+        return len(self.hidden) - self.length
 
 
 def answer_files(folder: Path) -> list[Path]:
@@ -44,10 +55,13 @@ def _write_answers(answers: list[Answer], path: Path) -> None:
     save_file(tensors, path)
 
 
-def read_answers(path: Path) -> list[Answer]:
-    tensors = load_file(path)
-    count = len(tensors) // len(Answer._fields)
-    return [Answer(*(tensors[f"{index}.{name}"] for name in Answer._fields)) for index in range(count)]
+def read_answers(paths: Iterable[Path]) -> list[Answer]:
+    answers = []
+    for path in paths:
+        tensors = load_file(path)
+        for index in range(len(tensors) // len(Answer._fields)):
+            answers.append(Answer(*(tensors[f"{index}.{name}"] for name in Answer._fields)))
+    return answers
 
 
 class Recorder:
@@ -89,7 +103,8 @@ class Collector:
 
     def submit_next(self) -> None:
         """Submits the writer's next prompt or material, unless the engine refuses it."""
-        frontend, work = self._frontend, self._writer.next()
+        frontend = self._frontend
+        work = self._writer.next()
         if isinstance(work, Material):
             prompt: Prompt = {"prompt_token_ids": work.tokens}
             params = self._params(min_p=0.02, max_tokens=work.max_tokens)
@@ -115,6 +130,7 @@ class Collector:
         frontend.submit(request)
 
     def _finished(self, request: Request) -> Answer | None:
+        """A finished request's answer. There is none if it wrote material, or was aborted before its first token."""
         sample = request.samples[0]
         sequence = sample.sequence
         if sequence.finish_reason == "error":
@@ -143,7 +159,7 @@ class Collector:
         stored = sum(path.stat().st_size for path in answer_files(folder))
         while (is_collecting := time.monotonic() <= deadline and stored <= most_bytes) or frontend.busy:
             if is_collecting:
-                for _ in range(min(8, frontend.concurrency - frontend.live_samples)):
+                for _ in range(min(_MOST_SUBMITTED_A_STEP, frontend.concurrency - frontend.live_samples)):
                     self.submit_next()
             else:
                 for request in list(frontend.requests.values()):
@@ -155,5 +171,5 @@ class Collector:
                 path = folder / f"answers-{next(numbers):06}.safetensors"
                 _write_answers(answers, path)
                 stored += path.stat().st_size
-                progress(sum(len(answer.top_tokens) for answer in answers))
+                progress(sum(answer.length for answer in answers))
                 answers = []

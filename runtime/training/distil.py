@@ -12,25 +12,25 @@ from torch import Tensor
 from runtime.training.data import Answer, read_answers
 from runtime.training.student import PIECE_ROWS, Student
 
-_LEARNING_RATE = 0.012  # relative to each tensor's own root mean square
+_LEARNING_RATE = 0.012  # Each tensor's rate is this times its own root mean square.
 _BATCH_TOKENS = {"cpu": 768, "cuda": 4096}
 _FILES_MIXED = 4
 
 
 def in_pieces(answers: Iterable[Answer]) -> Iterator[Answer]:
     """Cuts each long answer into several. Each piece has the pieces before it as part of its prompt."""
-    for hidden, top_tokens, top_logprobs, ended in answers:
-        prompt = len(hidden) - len(top_tokens)
-        for first in range(0, len(top_tokens), PIECE_ROWS):
+    for answer in answers:
+        for first in range(0, answer.length, PIECE_ROWS):
             rows = slice(first, first + PIECE_ROWS)
-            yield Answer(hidden[: prompt + rows.stop], top_tokens[rows], top_logprobs[rows], ended)
+            hidden = answer.hidden[: answer.first_row + rows.stop]
+            yield Answer(hidden, answer.top_tokens[rows], answer.top_logprobs[rows], answer.ended)
 
 
 def in_batches(answers: Iterable[Answer], tokens: int) -> Iterator[list[Answer]]:
     batch: list[Answer] = []
     for answer in answers:
         batch.append(answer)
-        if sum(len(each.top_tokens) for each in batch) >= tokens:
+        if sum(each.length for each in batch) >= tokens:
             yield batch
             batch = []
     if batch:
@@ -42,13 +42,20 @@ def shuffled(paths: list[Path], rng: random.Random) -> Iterator[Answer]:
     while True:
         order = rng.sample(paths, len(paths))
         for first in range(0, len(order), _FILES_MIXED):
-            answers = [answer for path in order[first : first + _FILES_MIXED] for answer in read_answers(path)]
+            answers = read_answers(order[first : first + _FILES_MIXED])
             yield from rng.sample(answers, len(answers))
+
+
+def share_elapsed(start: float, end: float) -> float:
+    """How much of the time from `start` to `end` has passed."""
+    return (time.monotonic() - start) / max(end - start, 1e-9)
 
 
 def rate_share(done: float) -> float:
     """The learning rate's factor when `done` of the time has passed: a short warm-up, then down to almost nothing."""
-    return max(0.01, min(0.05 + done / 0.02, (1 - done) / 0.7, 1.0))
+    warm_up = 0.05 + done / 0.02
+    decay = (1 - done) / 0.7
+    return max(0.01, min(warm_up, decay, 1.0))
 
 
 class Distiller:
@@ -64,6 +71,7 @@ class Distiller:
         self._optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
 
     def step(self, batch: list[Answer], rate: float) -> float:
+        """Takes one step at `rate` times the peak learning rate, and returns the loss."""
         for group in self._optimiser.param_groups:
             group["lr"] = group["peak"] * rate
         loss = self._student.loss(batch)
@@ -75,13 +83,15 @@ class Distiller:
     def train(self, answers: Iterator[Answer], start: float, end: float, progress: Callable[[float], None]) -> None:
         """Runs until `end`, on a schedule that began at `start`, perhaps in an earlier process."""
         for batch in in_batches(in_pieces(answers), _BATCH_TOKENS[self._student.device.type]):
-            progress(self.step(batch, rate_share((time.monotonic() - start) / max(end - start, 1e-9))))
+            loss = self.step(batch, rate_share(share_elapsed(start, end)))
+            progress(loss)
             if time.monotonic() >= end:
                 return
 
 
 def stream_scale(answers: list[Answer]) -> float:
-    rows = torch.cat([answer.hidden[-len(answer.top_tokens) :] for answer in answers]).float()
+    """The residual stream's size at the exit: the median root mean square of the answers' rows."""
+    rows = torch.cat([answer.hidden[answer.first_row :] for answer in answers]).float()
     return float(rows.square().mean(1).sqrt().median())
 
 

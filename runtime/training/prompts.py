@@ -16,6 +16,7 @@ from runtime.api.intake import Prompt
 from runtime.api.text.chat import ChatTemplate
 from runtime.api.text.tokenizer import Tokenizer
 
+# The model continues these beginnings, and what it writes becomes a prompt or part of one.
 _QUESTIONS = ("Who", "Who was the", "Who played", "When did", "When was the", "Where is", "Where did", "Which",
               "What is the", "What was the name of", "How many", "How long", "What does", "Is", "Why")  # fmt: skip
 _REQUESTS = ("", "", "", "Write a", "Explain", "Give me", "Describe", "Imagine", "You are", "List", "How do I",
@@ -35,12 +36,14 @@ _FOREIGN = {
     "French": ("Le président a", "Il y a beaucoup"),
     "Spanish": ("El gobierno ha", "La ciudad es"),
 }
+# These tasks are set on what the model has written.
 _ON_A_SENTENCE = ("Translate into {language}: {text}", "Rewrite this: {text}", "Correct the grammar: {text}")
 _ON_FOREIGN_TEXT = ("Translate from {language} into English: {text}", "Translate to English:\n{text}")
 _ON_A_PASSAGE = ("Summarize this:\n\n{text}", "Summarize: {text}", "{text}\n\nWhat is the main point of this text?",
                  "{text}\n{question}", "{text}\n\nQuestion: {question}", "Answer from the text. {question}\n\n{text}",
                  "Extract the names and dates:\n{text}")  # fmt: skip
-_KEPT = 256  # the most passages, and the most questions, that are kept to set tasks on
+_SHARES = {"question": 24, "request": 26, "foreign": 14, "passage": 6, "task": 30}
+_KEPT = 256  # At most this many passages, and as many questions, are kept to set tasks on.
 
 
 class Material(NamedTuple):
@@ -74,7 +77,8 @@ class PromptWriter:
         if template_kwargs and not template:
             raise ValueError("--chat-template-kwargs needs a model with a chat template")
         if template:
-            with nullcontext() if template_kwargs else suppress(ValueError):  # A base model has no turns.
+            # A base model has no turns, which is an error only if the user gave variables for them.
+            with nullcontext() if template_kwargs else suppress(ValueError):
                 self._opening = str(template.apply(self._user("\0")).text).partition("\0")[0]
 
     def _user(self, text: str) -> dict[str, Any]:
@@ -87,7 +91,7 @@ class PromptWriter:
             return prompt
         if not self._opening:  # Without a chat template, the model's own text is both prompt and answer.
             return {"prompt_token_ids": [rng.randrange(self._vocab_size)]}
-        kind = rng.choices(("question", "request", "foreign", "passage", "task"), (24, 26, 14, 6, 30))[0]
+        kind = rng.choices(list(_SHARES), weights=list(_SHARES.values()))[0]
         if kind == "task" and self._passages and self._questions:
             return self._user(self._task())
         if kind == "question":
@@ -102,7 +106,8 @@ class PromptWriter:
     def _material(self, kind: str, context: str, starts: tuple[str, ...], max_tokens: int) -> Material:
         assert self._tokenizer
         start = self._rng.choice(starts)
-        return Material(kind, start, self._tokenizer.encode(context + start, not context), max_tokens)
+        tokens = self._tokenizer.encode(context + start, add_special_tokens=not context)
+        return Material(kind, start, tokens, max_tokens)
 
     def _task(self) -> str:
         rng = self._rng
@@ -113,6 +118,7 @@ class PromptWriter:
         return rng.choice(_ON_A_PASSAGE).format(text=text, question=rng.choice(self._questions))
 
     def wrote(self, material: Material, continuation: str) -> None:
+        """Takes what the model wrote. A passage is kept to set tasks on, and any other text becomes a prompt."""
         text = (material.start + continuation).strip()
         if not text:
             return

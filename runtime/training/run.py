@@ -48,9 +48,12 @@ logger = logging.getLogger(__name__)
 
 # When each phase ends, as a share of the budget. Generating a token costs far more than training on it.
 _COLLECTED, _LAYER_CHOSEN, _DISTILLED, _PREDICTOR_TRAINED = 0.70, 0.73, 0.94, 0.98
-_PROMPT_TOKENS = 768  # the positions that the context has for a prompt, beside an answer
+_PROMPT_TOKENS = 768  # The context has this many positions for a prompt, beside those for an answer.
 _SAVE_EVERY_SECONDS = 30
 _MOST_WEIGHT_SHARE = 0.8  # A model runs on one device if its weights take at most this share of the memory.
+_MOST_LAYERS_TRIED = 16
+_TRIAL_BATCH_TOKENS = 384
+_MOST_TRIAL_BATCHES = 64
 
 
 class Recipe(NamedTuple):
@@ -102,17 +105,18 @@ class TrainingRun:
         self.adapter = AdapterConfig(config.name, fingerprint(config, options.load_format), stages, exit_layer)
         self._output = output
         self._work = output / "in-progress"
+        self._state_file = self._work / "state.json"
         self._budget = recipe.minutes * 60
         self._state = TrainingState(
             self.adapter.fingerprint, stages, recipe.max_tokens, recipe.chat_template_kwargs, exit_layer
         )
-        if (self._work / "state.json").exists():
-            self._resume(self._upgraded(TrainingState.read(self._work / "state.json")))
+        if self._state_file.exists():
+            self._resume(self._upgraded(TrainingState.read(self._state_file)))
         self._work.mkdir(parents=True, exist_ok=True)
         self._start = started - self._state.seconds
         self._rng = random.Random(f"{recipe.seed} {self._state.seconds}")
         torch.manual_seed(self._rng.getrandbits(63))
-        self._saved = time.monotonic()
+        self._saved_at = time.monotonic()
 
     def _upgraded(self, stored: TrainingState) -> TrainingState:
         """Upgrades a state of version 1 or 2 to version 3. That needs the model, so the file's reader cannot do it."""
@@ -120,7 +124,7 @@ class TrainingRun:
             return stored
         upgraded = replace(stored, exit_layer=exit_layer_of_version_1(self._config, self._state.stages))
         if stored.fingerprint == fingerprint(self._config, self._options.load_format, like=stored.fingerprint):
-            upgraded.fingerprint = self._state.fingerprint  # Version 1's covers only three tensors.
+            upgraded.fingerprint = self._state.fingerprint  # Version 1's fingerprint covers only three tensors.
         return upgraded
 
     def _resume(self, stored: TrainingState) -> None:
@@ -138,6 +142,7 @@ class TrainingRun:
         logger.info("resuming after %.1f minutes", stored.seconds / 60)
 
     def _at(self, share: float) -> float:
+        """The time on the monotonic clock at which this share of the budget is spent."""
         return self._start + share * self._budget
 
     def _show(self, phase: str, detail: str = "") -> None:
@@ -146,20 +151,19 @@ class TrainingRun:
         self._bar.update(min(int(time.monotonic() - self._start), math.ceil(self._budget)) - self._bar.n)
 
     def _save_state(self) -> None:
-        self._saved = time.monotonic()
-        self._state.seconds = self._saved - self._start
-        self._state.write(self._work / "state.json")
+        self._saved_at = time.monotonic()
+        self._state.seconds = self._saved_at - self._start
+        self._state.write(self._state_file)
 
     def run(self, prompts: Iterator[Prompt]) -> AdapterConfig:
-        shape = "{desc}: {percentage:3.0f}%|{bar}| {n}/{total} s{postfix}"
-        with tqdm(total=math.ceil(self._budget), bar_format=shape, mininterval=1 if os.isatty(2) else 30) as self._bar:
+        layout = "{desc}: {percentage:3.0f}%|{bar}| {n}/{total} s{postfix}"
+        with tqdm(total=math.ceil(self._budget), bar_format=layout, mininterval=1 if os.isatty(2) else 30) as self._bar:
             if self._state.distilling_from is None:
                 self._collect(self._state.untaken(prompts))
             elif self._options.spans_torchrun:
                 torchrun.dismiss_the_uninvited()
             paths = answer_files(self._work)
-            answers = sum(len(read_answers(path)) for path in paths[:2])
-            if answers < 3:
+            if len(read_answers(paths[:2])) < 3:  # Training, calibration and the report each need an answer.
                 raise ValueError("too few answers were generated to train on; raise --minutes")
             student = Student(self._config, self._options.load_format, self._device)
             training, calibration, held_out = self._split(paths)
@@ -170,14 +174,17 @@ class TrainingRun:
             )
             self._show("measuring")
             self._measure(student, layers, calibration, held_out)
+        self._write_adapter(student, layers)
+        shutil.rmtree(self._work)
+        return self.adapter
+
+    def _write_adapter(self, student: Student, layers: lengths.Layers) -> None:
         predictor: dict[str, Tensor] = {}
         for index, (weight, bias) in enumerate(layers):
             predictor |= {f"length.{index}.weight": weight, f"length.{index}.bias": bias}
         (self._output / CONFIG_FILE).unlink(missing_ok=True)  # A kill must not leave an old config with new weights.
         save_file(student.weights | predictor, self._output / WEIGHTS_FILE)
         write_atomically(self._output / CONFIG_FILE, self.adapter.to_json())
-        shutil.rmtree(self._work)
-        return self.adapter
 
     def _collect(self, prompts: Iterator[Prompt]) -> None:
         def stored(tokens: int) -> None:
@@ -189,11 +196,13 @@ class TrainingRun:
         rng = random.Random(self._rng.getrandbits(63))
         tap = Tap(self.adapter.exit_layer, recorder.receive)
         with closing(Frontend(self._options, config=self._config, tap=tap)) as frontend:
-            least_seconds = 0 if answer_files(self._work) else 0.2 * self._budget  # however slow loading was
+            # A run that has no answers yet gets time to collect some, however slow loading was.
+            least_seconds = 0 if answer_files(self._work) else 0.2 * self._budget
             deadline = max(self._at(_COLLECTED), time.monotonic() + least_seconds)
             most_bytes = min(64 * GB, shutil.disk_usage(self._work).free // 2)
-            text = frontend.intake.tokenizer, frontend.intake.chat_template, self._config.vocab_size
-            writer = PromptWriter(*text, prompts, rng, self._state.chat_template_kwargs)
+            tokenizer, template = frontend.intake.tokenizer, frontend.intake.chat_template
+            template_kwargs = self._state.chat_template_kwargs
+            writer = PromptWriter(tokenizer, template, self._config.vocab_size, prompts, rng, template_kwargs)
             collector = Collector(frontend, recorder, writer, self._state.max_tokens, rng)
             collector.collect(self._work, deadline, most_bytes, stored)
         if refusals := collector.refusals:
@@ -202,21 +211,23 @@ class TrainingRun:
     def _split(self, paths: list[Path]) -> tuple[Iterator[Answer], list[Answer], list[Answer]]:
         """Divides the answers: an endless stream to train on, a list to calibrate on, and a list to report on."""
         if len(paths) < 8:
-            answers = [answer for path in paths for answer in read_answers(path)]
+            answers = read_answers(paths)
             kept = [answer for index, answer in enumerate(answers) if index % 10 > 1]
             return itertools.cycle(self._rng.sample(kept, len(kept))), answers[0::10], answers[1::10]
         # The held-out files are neither the first, which have the short answers, nor the last, which were cut off.
-        held = paths[3:-2][:: max(1, len(paths) // 8)][: min(8, len(paths) // 8)]
-        answers = [answer for path in held for answer in read_answers(path)]
-        return distil.shuffled([path for path in paths if path not in held], self._rng), answers[0::2], answers[1::2]
+        eighth = len(paths) // 8
+        held_out = paths[3:-2:eighth][: min(8, eighth)]
+        answers = read_answers(held_out)
+        training = distil.shuffled([path for path in paths if path not in held_out], self._rng)
+        return training, answers[0::2], answers[1::2]
 
     def _choose_layer(self, student: Student, answers: Iterator[Answer], scale: float) -> dict[str, Tensor]:
         """Starts from each of several later layers for a few steps, and keeps the one that learns best."""
         weights = open_weights(self._config, self._options.load_format, self._device)
         attending = self._config.attention_layers  # An adapter has KV, and no recurrent state.
         later = [layer for layer in attending if layer >= self.adapter.exit_layer] or attending[-1:]
-        candidates = later[::-1][:: math.ceil(len(later) / 16)]
-        batches = distil.in_batches(distil.in_pieces(answers), 384)
+        candidates = later[::-1][:: math.ceil(len(later) / _MOST_LAYERS_TRIED)]
+        batches = distil.in_batches(distil.in_pieces(answers), _TRIAL_BATCH_TOKENS)
         seconds = (self._at(_LAYER_CHOSEN) - time.monotonic()) / len(candidates)
         trial: list[list[Answer]] = []
         losses: dict[int, float] = {}
@@ -224,13 +235,13 @@ class TrainingRun:
             student.like_layer = layer
             distiller = distil.Distiller(student, initial_weights(self._config, weights, layer), scale)
             end = time.monotonic() + seconds
-            seen = [distiller.step(batch, 1.0) for batch in trial]
+            step_losses = [distiller.step(batch, 1.0) for batch in trial]
             is_growing = not losses  # The first candidate sets the trial's length.
             while is_growing:
                 trial.append(next(batches))
-                seen.append(distiller.step(trial[-1], 1.0))
-                is_growing = time.monotonic() < end and len(trial) < 64
-            losses[layer] = sum(seen[len(seen) // 2 :])
+                step_losses.append(distiller.step(trial[-1], 1.0))
+                is_growing = time.monotonic() < end and len(trial) < _MOST_TRIAL_BATCHES
+            losses[layer] = sum(step_losses[len(step_losses) // 2 :])
             self._show("choosing a layer to start from")
         self._state.layer = min(losses, key=losses.__getitem__)
         return initial_weights(self._config, weights, self._state.layer)
@@ -245,7 +256,7 @@ class TrainingRun:
 
         def stepped(loss: float) -> None:
             self._show("distilling", f"loss {loss:.2f}")
-            if time.monotonic() - self._saved > _SAVE_EVERY_SECONDS:
+            if time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS:
                 save()
 
         if self._state.distilling_from is None:

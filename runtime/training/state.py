@@ -19,8 +19,9 @@ Prompt = TypeVar("Prompt")  # anything that JSON can hold
 
 
 def write_atomically(path: Path, text: str) -> None:
-    path.with_suffix(".partial").write_text(text)
-    os.replace(path.with_suffix(".partial"), path)
+    partial = path.with_suffix(".partial")
+    partial.write_text(text)
+    os.replace(partial, path)
 
 
 def _checksum_with(checksum: int, prompt: object) -> int:
@@ -33,8 +34,8 @@ class TrainingState:
     stages: int
     max_tokens: int = DEFAULT_MAX_TOKENS
     chat_template_kwargs: dict[str, Any] | None = None
-    exit_layer: int | None = None  # Before version 3 it was not stored.
-    seconds: float = 0.0
+    exit_layer: int | None = None  # Files before version 3 do not store the exit layer.
+    seconds: float = 0.0  # how much of the time budget is spent
     tokens: int = 0  # the tokens in the stored answers
     prompts: int = 0  # how many of the user's prompts have been taken
     prompts_checksum: int | None = None  # the checksum of the prompts taken, which the first two releases did not store

@@ -20,7 +20,8 @@ from runtime.model.loading.weights import WHOLE, Part, Weights
 from runtime.model.staging import pack_batch, upload, view_batch
 from runtime.training.data import Answer
 
-PIECE_ROWS = 512  # the most rows of an answer in one forward: the reference attention holds rows × keys scores a head
+# A forward has at most this many rows of an answer, since the reference attention holds rows × keys scores a head.
+PIECE_ROWS = 512
 _RANDOM_NEGATIVES = 1536
 
 
@@ -31,8 +32,11 @@ def initial_weights(config: ModelConfig, weights: Weights, layer: int) -> dict[s
         f"layer.{name}": weights.read(f"model.layers.{layer}.{name}", shape).float()
         for name, shape in stored_tensors(config, config.kinds[layer].as_adapter())
     }
-    norm = tensors["norm.weight"] = weights.read(FINAL_NORM, (hidden,)).float()
-    return tensors | {"input_norm.weight": torch.ones_like(norm), "input.weight": norm.new_zeros(hidden, hidden)}
+    norm = weights.read(FINAL_NORM, (hidden,)).float()
+    tensors["norm.weight"] = norm
+    tensors["input_norm.weight"] = torch.ones_like(norm)
+    tensors["input.weight"] = norm.new_zeros(hidden, hidden)
+    return tensors
 
 
 class Student(Weights):
@@ -68,11 +72,10 @@ class Student(Weights):
         """The adapter's normalised output at every position that predicts a token of an answer."""
         adapter = AdapterLayer(self._stage, self, self.like_layer)
         positions = sum(len(answer.hidden) for answer in answers)
-        cache = torch.zeros(
-            positions, *self.config.kv_layout_of(self.like_layer, 1).block_shape[1:], device=self.device
-        )
-        asked = [range(len(answer.hidden) - len(answer.top_tokens), len(answer.hidden)) for answer in answers]
-        # Prompts give only keys and values. On their own, the rest of their work needs no backward pass.
+        layout = self.config.kv_layout_of(self.like_layer, 1)
+        cache = torch.zeros(positions, *layout.block_shape[1:], device=self.device)
+        asked = [range(answer.first_row, len(answer.hidden)) for answer in answers]
+        # Prompts give only keys and values. They run apart, so that the rest of their work needs no backward pass.
         for first in range(0, max(span.start for span in asked), PIECE_ROWS):
             pieces = [range(min(first, span.start), min(first + PIECE_ROWS, span.start)) for span in asked]
             self._forward(adapter, answers, pieces, cache)
