@@ -22,7 +22,7 @@ from runtime.kernels.triton import attention, delta_rule, experts, fused, linear
 from runtime.kernels.triton.gpu import Gpu
 
 _REFERENCE = ReferenceKernels()
-# The reference reads values back from the device in these operations.
+# The reference reads values back from the device in these operations, so a CUDA graph cannot capture it.
 _UNCAPTURABLE = cases.AttentionCase, cases.DeltaCase, cases.ExpertsCase, cases.RopeCase
 
 
@@ -31,8 +31,8 @@ def _flash_attention() -> Callable[..., Tensor] | None:
         return None
     try:
         return importlib.import_module("flash_attn").flash_attn_varlen_func
-    # It was built for another torch, or is flash-attn-4, which has no such call.
     except (ImportError, AttributeError) as error:
+        # The package was built for another torch, or is flash-attn-4, which has no such call.
         warn_once(f"flash-attn is installed but unusable, so Triton's is used: {first_line(error)}")
         return None
 
@@ -59,6 +59,7 @@ class TritonKernels(DispatchingKernels):
         return operation
 
     def _chosen(self, case: cases.Case) -> Variant:
+        """The case's proven variant. A case that the proofs did not cover takes the reference, with a warning."""
         variants = self.variants(case)
         if self._choices is None:
             return variants[0]
@@ -72,6 +73,7 @@ class TritonKernels(DispatchingKernels):
         return variants[-1]
 
     def variants(self, case: cases.Case) -> list[Variant]:
+        """The ways to run a case, from the one that is likely to be fastest to the reference."""
         plain = Variant(PLAIN, getattr(_REFERENCE, case.operation), not isinstance(case, _UNCAPTURABLE))
         return [*self._tuned_variants(case), plain]
 

@@ -19,8 +19,8 @@ from runtime.kernels.triton.paged_attention import Launch, paged_attention
 # is used. These shapes fit sm_89's 99 KB of shared memory and sm_80's registers.
 _HALF_PRECISION = (Launch(16, 64, 4, 5), Launch(32, 64, 4, 5), Launch(64, 32, 4, 5), Launch(128, 32, 8, 5))
 _ON_HOPPER = (*_HALF_PRECISION[:2], Launch(64, 64, 4, 5), Launch(128, 64, 8, 5))
-_WIDE_HEADS = (Launch(16, 32, 4, 5), Launch(32, 32, 8, 5))  # for heads of up to 256
-_WIDEST_HEADS = (Launch(16, 16, 8, 5),)
+_WIDE_HEADS = (Launch(16, 32, 4, 5), Launch(32, 32, 8, 5))  # for a head_dim from 129 to 256
+_WIDEST_HEADS = (Launch(16, 16, 8, 5),)  # for a head_dim above 256
 _FLOAT32 = (Launch(16, 16, 8, 2),)
 
 
@@ -38,8 +38,8 @@ def _table_for(heads: Heads, gpu: Gpu) -> tuple[Launch, ...]:
     return table[:-1] if heads.has_int8_kv or gpu.generation == 12 else table
 
 
-def _holding(launch: Launch, heads: Heads, gpu: Gpu) -> Launch:
-    """The launch with rows for at least one token's heads."""
+def _fitted_to_group(launch: Launch, heads: Heads, gpu: Gpu) -> Launch:
+    """The launch with rows for at least one token's heads, and with warps that `Gpu.has_tensor_memory` allows."""
     launch = launch._replace(rows=max(launch.rows, triton.next_power_of_2(heads.group)))
     return launch._replace(warps=2) if gpu.has_tensor_memory and launch.rows >= 64 else launch
 
@@ -52,12 +52,13 @@ def launches_for(case: AttentionCase, gpu: Gpu, batch_invariant: bool) -> list[L
         # of one length, as they must, since the online softmax rescales once a step.
         table = tuple(launch for launch in table if launch.rows <= 32 or launch == _ON_HOPPER[-1])
     usual = next((launch for launch in table if launch.rows >= case.rows), table[-1])
-    return list(dict.fromkeys(_holding(launch, case.heads, gpu) for launch in (usual, table[0])))
+    return list(dict.fromkeys(_fitted_to_group(launch, case.heads, gpu) for launch in (usual, table[0])))
 
 
 def _whole_prompts(
     flash: Callable[..., Tensor], batch: Batch, like_qkv: Tensor, like_kv: Tensor, rule: AttentionRule
 ) -> Attention:
+    """Attention by flash-attn, for a batch of whole prompts. All their keys are in `qkv`, so it reads no cache."""
     kv_heads = like_kv.shape[2]
     starts = batch.query_starts
     longest = batch.max_query_len

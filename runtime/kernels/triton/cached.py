@@ -43,7 +43,7 @@ def store_heads(heads: tl.tensor, values: tl.tensor, live: tl.tensor, HEAD_DIM: 
     if heads.dtype.element_ty == tl.int8:
         GROUPS: tl.constexpr = (PADDED_DIM + _GROUP - 1) // _GROUP
         grouped = values.reshape(heads.shape[0], GROUPS, PADDED_DIM // GROUPS)
-        largest = tl.max(tl.abs(grouped), 2) + tl.sum(grouped * 0.0, 2)  # NaN if any is not finite
+        largest = tl.max(tl.abs(grouped), 2) + tl.sum(grouped * 0.0, 2)  # The sum is NaN if a value is not finite.
         at, exists = _scales_of(heads, HEAD_DIM, GROUPS)
         tl.store(at, largest / 127, mask=live & exists)
         codes = tl.where(largest[:, :, None] > 0, grouped * (127 / largest)[:, :, None], 0.0)

@@ -18,10 +18,10 @@ from runtime.kernels.triton.gpu import IS_INTERPRETED, Gpu, await_inputs
 
 RESTORE = tl.constexpr(2.0**69)  # the part of 2^149 that `times_codes` leaves out, to stay within float32
 FP8_UNIT = tl.constexpr(2.0**-120)  # what FP8's 1 is worth when its exponent and mantissa are read as a float32's
-FP4_UNIT = tl.constexpr(2.0**-126)
+FP4_UNIT = tl.constexpr(2.0**-126)  # the same for FP4's 1
 FP4_INPUTS = tl.constexpr(FP4_BLOCK)
 _NVFP4_GROUP = tl.constexpr(NVFP4.group)
-_COLUMNS = tl.constexpr(512)
+_BLOCK_COLUMNS = tl.constexpr(512)  # the columns that one program reorders
 _WEIGHTS_A_PROGRAM = 4096  # the weights that one program dequantises
 
 
@@ -79,14 +79,14 @@ def fp4_scale_at(scales: tl.tensor, mask: tl.tensor, GROUP: tl.constexpr) -> tl.
 def fp4_plane(
     packed: tl.tensor, scales: tl.tensor, mask: tl.tensor, PLANE: tl.constexpr, GROUP: tl.constexpr
 ) -> tl.tensor:
-    """code * scale for one plane of some blocks, [blocks, FP4_INPUTS / 2]. It is exact in 16 bits too.
+    """Computes code * scale for one plane of some blocks, [blocks, FP4_INPUTS / 2]. It is exact in 16 bits too.
 
     `scales` has the address of each block's first scale, [blocks, 1].
     """
-    own = scales + PLANE * FP4_INPUTS // 2 // GROUP
-    scale = fp4_scale_at(own, mask, GROUP)
+    at = scales + PLANE * FP4_INPUTS // 2 // GROUP
+    scale = fp4_scale_at(at, mask, GROUP)
     if GROUP == _NVFP4_GROUP:
-        scale = tl.where(tl.arange(0, FP4_INPUTS // 2)[None, :] < GROUP, scale, fp4_scale_at(own + 1, mask, GROUP))
+        scale = tl.where(tl.arange(0, FP4_INPUTS // 2)[None, :] < GROUP, scale, fp4_scale_at(at + 1, mask, GROUP))
     return fp4_in_units(packed.to(tl.int32), PLANE) * (1 / FP4_UNIT) * scale
 
 
@@ -165,7 +165,7 @@ def _offset_nibbles(packed: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, 
 def minus_zero(
     packed: tl.tensor, zero: tl.tensor, BITS: tl.constexpr, DTYPE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """code - zero for the low and the high half of each byte; at 8 bits, twice for the whole byte.
+    """Computes code - zero for the low and the high half of each byte. At 8 bits, both results are the whole byte's.
 
     The difference has at most 8 significant bits, so it is exact in bfloat16 too, and so is each step on the way.
     """
@@ -206,12 +206,12 @@ def _dequantise(
     places = tl.max_contiguous(tl.arange(0, RUN_BYTES), 8)[None, :]
     packed = tl.load(weights + runs * RUN_BYTES + places, mask=inside, other=0).to(tl.int32)
     at = out + runs * RUN + places
-    if factors is not None:
+    if factors is not None:  # The codes are FP4.
         factor = tl.load(factors + runs // RUNS_A_ROW, mask=inside, other=0.0)
         for plane in tl.static_range(2):
             values = fp4_plane(packed, scales + runs * (RUN // GROUP), inside, plane, GROUP) * factor
             tl.store(at + plane * RUN_BYTES, values, mask=inside)
-    elif zeros is None:
+    elif zeros is None:  # The codes are FP8.
         scale = tl.load(scales + runs // (GROUP // RUN), mask=inside, other=0.0)
         tl.store(at, fp8_values(packed, tl.float32) * scale, mask=inside)
     else:
@@ -227,9 +227,9 @@ def dequantised(matrix: Matrix, inputs: int) -> Matrix:
     format, scales = matrix.scaling.format, matrix.scaling.scales
     floats = scales.new_empty(len(scales), format.padded(inputs), dtype=matrix.scaling.dtype)
     runs = floats.numel() // format.alignment
-    own = _WEIGHTS_A_PROGRAM // format.alignment
-    sizes = {"RUN": format.alignment, "RUNS_A_ROW": runs // len(floats), "BLOCK_RUNS": own}
-    _dequantise[(triton.cdiv(runs, own),)](floats, matrix.weights, runs, **arguments_of(matrix), **sizes)
+    block_runs = _WEIGHTS_A_PROGRAM // format.alignment
+    sizes = {"RUN": format.alignment, "RUNS_A_ROW": runs // len(floats), "BLOCK_RUNS": block_runs}
+    _dequantise[(triton.cdiv(runs, block_runs),)](floats, matrix.weights, runs, **arguments_of(matrix), **sizes)
     return replace(matrix, weights=floats[:, :inputs], scaling=None)
 
 
@@ -246,7 +246,7 @@ def _reorder(
 ) -> None:
     await_inputs(PDL)
     row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
+    columns = tl.program_id(1) * _BLOCK_COLUMNS + tl.arange(0, _BLOCK_COLUMNS)
     if experts is not None:
         orders += tl.load(experts + row) * COLUMNS
     inputs = tl.load(orders + columns, mask=columns < COLUMNS, other=-1)
@@ -261,6 +261,6 @@ def in_order_of(matrix: Matrix, x: Tensor, gpu: Gpu, experts: Tensor | None = No
     rows = len(x if experts is None else experts)
     columns = order.shape[-1]
     out = x.new_empty(rows, columns)
-    grid = (rows, triton.cdiv(columns, _COLUMNS.value))
+    grid = (rows, triton.cdiv(columns, _BLOCK_COLUMNS.value))
     _reorder[grid](out, x, order, experts, rows // len(x), x.shape[1], columns, **gpu.pdl_arguments)
     return out

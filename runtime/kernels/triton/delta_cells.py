@@ -13,7 +13,7 @@ EARLIER_TAPS = tl.constexpr(CONV_WIDTH - 1)  # the positions before its own that
 def paged(
     memory: tl.tensor, blocks: tl.tensor, at: tl.tensor, mask: tl.tensor, STRIDE: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """The addresses of the elements `at` of some blocks, taken end to end."""
+    """The addresses of the elements `at` in the memory that the block ids at `blocks` make, end to end."""
     return memory + tl.load(blocks + at // BLOCK, mask=mask, other=0).to(tl.int64) * STRIDE + at % BLOCK
 
 
@@ -42,7 +42,7 @@ def decay_and_strength(
     b: tl.tensor, a: tl.tensor, rate: tl.tensor, least_step: tl.tensor, most_step: tl.tensor, MAMBA: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The log of the state's decay, and the factor of what is added to it. `a` includes its bias."""
-    step = tl.where(a > 20, a, tl.log(1 + tl.exp(tl.minimum(a, 20, tl.PropagateNan.ALL))))
+    step = tl.where(a > 20, a, tl.log(1 + tl.exp(tl.minimum(a, 20, tl.PropagateNan.ALL))))  # softplus(a)
     if MAMBA:
         step = tl.clamp(step, least_step, most_step, tl.PropagateNan.ALL)
     return -rate * step, step if MAMBA else tl.sigmoid(b)

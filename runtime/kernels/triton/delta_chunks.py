@@ -39,7 +39,7 @@ def _dot(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _own_chunk(query_starts: tl.tensor, kv_lens: tl.tensor, requests: tl.tensor) -> tuple[tl.tensor, ...]:
     """Program i has the chunk that begins in rows [CELL i, CELL (i + 1)): its first row and position, if it exists."""
-    last_row = (tl.program_id(0) + 1) * CELL - 1  # every such chunk contains this row
+    last_row = (tl.program_id(0) + 1) * CELL - 1  # Every such chunk contains this row.
     request = tl.zeros([], tl.int32)
     for first in range(0, requests, _REQUESTS_AT_ONCE):
         others = first + tl.arange(0, _REQUESTS_AT_ONCE)
@@ -117,6 +117,7 @@ def _prepare_chunks(
     MAMBA: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """A program takes one value head of one chunk, and stores all that the scan needs of it."""
     await_inputs(PDL)
     first_row, position, exists = _own_chunk(query_starts, kv_lens, requests)
     if not exists:
@@ -133,9 +134,9 @@ def _prepare_chunks(
     k = _convolved(rows, positions, conv, KEYS + key_channel, KEY_DIM, PADDED_DIM, CHANNELS, ROW_STRIDE, MAMBA)
     v = _convolved(rows, positions, conv, value_channel, VALUE_DIM, PADDED_DIM, CHANNELS, ROW_STRIDE, MAMBA)
     GATES: tl.constexpr = 1 if MAMBA else 2
-    own_b = ba + (first_row + steps) * GATES * VALUE_HEADS + head
-    b = tl.load(own_b).to(tl.float32)
-    a = tl.load(own_b + (GATES - 1) * VALUE_HEADS).to(tl.float32) + tl.load(step_biases + head)
+    b_at = ba + (first_row + steps) * GATES * VALUE_HEADS + head
+    b = tl.load(b_at).to(tl.float32)
+    a = tl.load(b_at + (GATES - 1) * VALUE_HEADS).to(tl.float32) + tl.load(step_biases + head)
     g, beta = decay_and_strength(b, a, tl.load(decay_rates + head), least_step, most_step, MAMBA)
     k = k * beta[:, None] if MAMBA else _unit_rows(k)
 
@@ -144,33 +145,34 @@ def _prepare_chunks(
     is_finite = zero_or_nan == 0
     k, v = tl.where(is_finite[:, None], k, 0.0), tl.where(is_finite[:, None], v, 0.0)
     beta, g = tl.where(is_finite, beta, 0.0), tl.where(is_finite, g, 0.0)
-    since_start, whole = tl.cumsum(g), tl.sum(g)
+    since_start, whole_chunk = tl.cumsum(g), tl.sum(g)  # G and G[-1]
     is_causal = steps[:, None] >= steps[None, :]
-    between = tl.exp(tl.where(is_causal, since_start[:, None] - since_start[None, :], float("-inf")))
+    decay_between = tl.exp(tl.where(is_causal, since_start[:, None] - since_start[None, :], float("-inf")))
 
-    own = tl.program_id(0).to(tl.int64) * VALUE_HEADS + head
+    chunk_head = tl.program_id(0).to(tl.int64) * VALUE_HEADS + head
     TILE: tl.constexpr = CELL * PADDED_DIM
-    at = tiles + own * _TILES * TILE + steps[:, None] * PADDED_DIM + tl.arange(0, PADDED_DIM)[None, :]
+    at = tiles + chunk_head * _TILES * TILE + steps[:, None] * PADDED_DIM + tl.arange(0, PADDED_DIM)[None, :]
     if MAMBA:
         tl.store(at + _U * TILE, v)
     else:
-        lower = tl.where(steps[:, None] > steps[None, :], beta[:, None] * _dot(k, tl.trans(k), DTYPE) * between, 0.0)
-        solved = _inverse_of_identity_plus(lower) * beta[None, :]
+        is_earlier = steps[:, None] > steps[None, :]
+        lower = tl.where(is_earlier, beta[:, None] * _dot(k, tl.trans(k), DTYPE) * decay_between, 0.0)
+        solved = _inverse_of_identity_plus(lower) * beta[None, :]  # T beta
         tl.store(at + _U * TILE, _dot(solved, v, DTYPE))
         tl.store(at + _W * TILE, _dot(solved * tl.exp(since_start)[None, :], k, DTYPE))
-    tl.store(at + _DECAYED_K * TILE, k * tl.exp(whole - since_start)[:, None])
+    tl.store(at + _DECAYED_K * TILE, k * tl.exp(whole_chunk - since_start)[:, None])
     q = _convolved(rows, positions, conv, key_channel, KEY_DIM, PADDED_DIM, CHANNELS, ROW_STRIDE, MAMBA)
     if not MAMBA:
         q = _unit_rows(q) * KEY_DIM**-0.5
     tl.store(at + _DECAYED_Q * TILE, q * tl.exp(since_start + tl.cumsum(zero_or_nan))[:, None])
-    own_scores = _dot(q, tl.trans(k), DTYPE) * between
+    own_scores = _dot(q, tl.trans(k), DTYPE) * decay_between
     if MAMBA:
         own_scores += tl.where(steps[:, None] == steps[None, :], tl.load(skips + head), 0.0)
-    tl.store(scores + (own * CELL + steps[:, None]) * CELL + steps[None, :], own_scores)
-    tl.store(decays + own, tl.exp(whole + tl.sum(zero_or_nan)))
+    tl.store(scores + (chunk_head * CELL + steps[:, None]) * CELL + steps[None, :], own_scores)
+    tl.store(decays + chunk_head, tl.exp(whole_chunk + tl.sum(zero_or_nan)))
 
 
-@triton.jit(do_not_specialize=["first_place"])
+@triton.jit(do_not_specialize=["first_head"])
 def _scan_chunks(
     tiles: tl.tensor,
     scores: tl.tensor,
@@ -180,7 +182,7 @@ def _scan_chunks(
     kv_lens: tl.tensor,
     table_starts: tl.tensor,
     block_ids: tl.tensor,
-    first_place: tl.tensor,
+    first_head: tl.tensor,  # this layer's first value head, among those of all the layers that share the cells
     VALUE_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
@@ -206,24 +208,24 @@ def _scan_chunks(
     keys = tl.arange(0, PADDED_DIM)
     steps = tl.arange(0, CELL)
     cells = block_ids + tl.load(table_starts + request) - 2 * CELL_BLOCKS
-    state_at = (first_place + head) * HEAD_STATE + keys[None, :] * VALUE_DIM + values
+    state_at = (first_head + head) * HEAD_STATE + keys[None, :] * VALUE_DIM + values
     inside = (keys[None, :] < KEY_DIM) & (values < VALUE_DIM)
     stored = paged(states, cells + middle_start // CELL % 2 * CELL_BLOCKS, state_at, inside, STATE_STRIDE, STATE_BLOCK)
     state = tl.load(stored, mask=inside & (middle_start > 0), other=0.0)
 
     first_chunk = (first_row + middle_start - start) // CELL
     for chunk in range(first_chunk, first_chunk + (middle_end - middle_start) // CELL):
-        own = tl.cast(chunk, tl.int64) * VALUE_HEADS + head
-        own_tiles = tiles + own * _TILES * TILE
+        chunk_head = tl.cast(chunk, tl.int64) * VALUE_HEADS + head
+        own_tiles = tiles + chunk_head * _TILES * TILE
         by_key = own_tiles + steps[None, :] * PADDED_DIM + keys[:, None]
         by_value = own_tiles + _U * TILE + steps[None, :] * PADDED_DIM + values
-        corrections = tl.load(by_value).to(tl.float32)
+        corrections = tl.load(by_value).to(tl.float32)  # U, which becomes V'
         if not MAMBA:
             corrections -= _dot(state, tl.load(by_key + _W * TILE), DTYPE)
-        own_scores = tl.load(scores + (own * CELL + steps[None, :]) * CELL + steps[:, None])
+        own_scores = tl.load(scores + (chunk_head * CELL + steps[None, :]) * CELL + steps[:, None])
         outputs = _dot(state, tl.load(by_key + _DECAYED_Q * TILE), DTYPE) + _dot(corrections, own_scores, DTYPE)
         decayed_keys = tl.load(own_tiles + _DECAYED_K * TILE + steps[:, None] * PADDED_DIM + keys[None, :])
-        state = state * tl.load(decays + own) + _dot(corrections, decayed_keys, DTYPE)
+        state = state * tl.load(decays + chunk_head) + _dot(corrections, decayed_keys, DTYPE)
         tl.store(by_value, outputs)
 
     tl.debug_barrier()  # Every warp must have read the first state, whose blocks the last state may take over.
@@ -248,15 +250,17 @@ def _norm_chunks(
     MAMBA: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """A program takes one value head of one chunk: it norms O, except in Mamba-2, and gates it by silu(z)."""
     await_inputs(PDL)
     first_row, _, exists = _own_chunk(query_starts, kv_lens, requests)
     if not exists:
         return
     head = tl.program_id(1)
     steps, dims = tl.arange(0, CELL)[:, None], tl.arange(0, PADDED_DIM)[None, :]
-    own = tl.program_id(0).to(tl.int64) * VALUE_HEADS + head
+    chunk_head = tl.program_id(0).to(tl.int64) * VALUE_HEADS + head
     inside = dims < VALUE_DIM
-    y = tl.load(tiles + ((own * _TILES + _U) * CELL + steps) * PADDED_DIM + dims, mask=inside, other=0.0).to(tl.float32)
+    at = tiles + ((chunk_head * _TILES + _U) * CELL + steps) * PADDED_DIM + dims
+    y = tl.load(at, mask=inside, other=0.0).to(tl.float32)
     if not MAMBA:
         y *= tl.rsqrt(tl.sum(y * y, 1) / VALUE_DIM + eps)[:, None] * tl.load(gains + dims, mask=inside)
     rows = first_row + steps
@@ -295,7 +299,7 @@ def run_middles(out: Tensor, qkvz: Tensor, ba: Tensor, rule: DeltaRule, cells: C
         CELL_BLOCKS=cells.state_blocks + cells.log_blocks,
         STATE_STRIDE=states.stride(0),
         STATE_BLOCK=states.shape[1],
-        num_warps=1 if qkvz.itemsize == 2 else 8,  # float32 has no use for tensor cores.
+        num_warps=1 if qkvz.itemsize == 2 else 8,  # Dots of float32 do not run on tensor cores.
         num_stages=3,
         maxnreg=255,
         **sizes,

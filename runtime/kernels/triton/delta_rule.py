@@ -17,20 +17,20 @@ from runtime.kernels.triton.delta_chunks import run_middles
 from runtime.kernels.triton.gpu import Gpu, await_inputs
 
 _ELEMENTS_A_WARP = 2048  # the elements of the state matrix that one warp holds
-# The portion of a request's positions that one launch takes.
+# One launch takes one of these portions of a request's positions.
 _ALL, _BEFORE_MIDDLE, _AFTER_MIDDLE = map(tl.constexpr, range(3))
 
 
 @triton.jit
-def _of_length(x: tl.tensor, length: tl.constexpr) -> tl.tensor:
+def _scaled_to_length(x: tl.tensor, length: tl.constexpr) -> tl.tensor:
     return x * (tl.rsqrt(tl.sum(x * x) + 1e-6) * length)
 
 
-@triton.jit(do_not_specialize=["first_place", "portion"])
+@triton.jit(do_not_specialize=["first_head", "portion"])
 def _delta_rule(
     out: tl.tensor,
-    qkvz: tl.tensor,
-    ba: tl.tensor,
+    qkvz: tl.tensor,  # [rows, ROW_STRIDE]: every head's q, then every k, v and z
+    ba: tl.tensor,  # [rows, GATES * VALUE_HEADS]
     conv: tl.tensor,
     decay_rates: tl.tensor,
     step_biases: tl.tensor,
@@ -41,7 +41,7 @@ def _delta_rule(
     kv_lens: tl.tensor,
     table_starts: tl.tensor,
     block_ids: tl.tensor,
-    first_place: tl.tensor,
+    first_head: tl.tensor,  # this layer's first value head, among those of all the layers that share the cells
     eps: tl.tensor,
     least_step: tl.tensor,
     most_step: tl.tensor,
@@ -78,9 +78,9 @@ def _delta_rule(
     ROW_STRIDE: tl.constexpr = CHANNELS + VALUE_HEADS * VALUE_DIM
     GATES: tl.constexpr = 1 if MAMBA else 2
     MATRIX: tl.constexpr = KEY_DIM * VALUE_DIM
-    cells = block_ids + tl.load(table_starts + request) - 2 * CELL_BLOCKS
-    place = first_place + head
-    state_at = place * (MATRIX + 3 * RECORD)
+    cells = block_ids + tl.load(table_starts + request) - 2 * CELL_BLOCKS  # The cells' ids precede the block table.
+    cell_head = first_head + head
+    state_at = cell_head * (MATRIX + 3 * RECORD)
 
     # A record is a tile of [dims, 4]: q, k, v and nothing. `tl.split` takes it apart within each thread.
     dims = tl.arange(0, PADDED_DIM)
@@ -113,26 +113,26 @@ def _delta_rule(
     older = tl.load(paged(states, cell, at + RECORD, inside, STATE_STRIDE, STATE_BLOCK), mask=stored, other=0.0)
     old = tl.load(paged(states, cell, at + 2 * RECORD, inside, STATE_STRIDE, STATE_BLOCK), mask=stored, other=0.0)
 
-    # Addresses that were hoisted out of the loop would take the matrix's registers.
+    # Hoisting (LICM) is off, since addresses that were hoisted out of the loop would take the matrix's registers.
     for step in tl.range(end - first_cell * CELL, disable_licm=True):
         position = first_cell * CELL + step
-        is_new = position >= start
+        is_new = position >= start  # Earlier positions are replayed from the log, and give no output.
         row = (first_row + position - start).to(tl.int64)
         log = cells + position // CELL % 2 * CELL_BLOCKS + STATE_BLOCKS
-        entry = position % CELL * (LOG_BLOCKS * LOG_BLOCK) // CELL + place * RECORD
+        entry = position % CELL * (LOG_BLOCKS * LOG_BLOCK) // CELL + cell_head * RECORD
         logged = paged(logs, log, entry + in_record, inside, LOG_STRIDE, LOG_BLOCK)
         logged_b = paged(logs, log, entry + 2 * KEY_DIM + VALUE_DIM, True, LOG_STRIDE, LOG_BLOCK)
         logged_a = paged(logs, log, entry + 2 * KEY_DIM + VALUE_DIM + 1, True, LOG_STRIDE, LOG_BLOCK)
         own_row = qkvz + row * ROW_STRIDE
-        own_b = ba + row * GATES * VALUE_HEADS + head
+        b_at = ba + row * GATES * VALUE_HEADS + head
         if is_new:
             record = tl.load(own_row + channel, mask=inside, other=0.0)
-            b, a = tl.load(own_b), tl.load(own_b + (GATES - 1) * VALUE_HEADS)
+            b, a = tl.load(b_at), tl.load(b_at + (GATES - 1) * VALUE_HEADS)
         else:
             record = tl.load(logged, mask=inside, other=0.0)
             b = tl.load(logged_b)
             a = tl.load(logged_a)
-        if is_new & (position // CELL + 1 >= end // CELL):
+        if is_new & (position // CELL + 1 >= end // CELL):  # Only the last two cells are logged.
             tl.store(logged, record, mask=inside)
             tl.store(logged_b, b)
             tl.store(logged_a, a)
@@ -153,7 +153,7 @@ def _delta_rule(
         )
         matrix *= tl.exp(log_decay)
         if not MAMBA:
-            k = _of_length(k, 1.0)
+            k = _scaled_to_length(k, 1.0)
             v -= tl.sum(k[:, None] * matrix, 0)
         matrix += k[:, None] * (strength * v)[None, :]
 
@@ -161,7 +161,7 @@ def _delta_rule(
             if MAMBA:
                 output = tl.sum(q[:, None] * matrix, 0) + tl.load(gains + head) * v
             else:
-                output = tl.sum(_of_length(q, KEY_DIM**-0.5)[:, None] * matrix, 0)
+                output = tl.sum(_scaled_to_length(q, KEY_DIM**-0.5)[:, None] * matrix, 0)
                 output *= tl.rsqrt(tl.sum(output * output) / VALUE_DIM + eps) * tl.load(gains + dims, mask=is_value)
             z = tl.load(own_row + CHANNELS + head * VALUE_DIM + dims, mask=is_value).to(tl.float32)
             tl.store(out + (row * VALUE_HEADS + head) * VALUE_DIM + dims, output * z * tl.sigmoid(z), mask=is_value)
@@ -218,7 +218,7 @@ def delta_rule(
 
 
 def variants(case: DeltaCase, gpu: Gpu, batch_invariant: bool) -> list[Variant]:
-    """The chunked form rounds otherwise than decoding does, so `batch_invariant` does without it."""
+    """The chunked form rounds differently from decoding, so `batch_invariant` does without it."""
     recurrent = Variant("recurrent", partial(delta_rule, gpu=gpu, in_chunks=False))
     if batch_invariant or case.queries < DELTA_QUERIES[-1]:
         return [recurrent]

@@ -1,4 +1,4 @@
-"""A chain of kernels whose result is right only if each one's wait for the last works as `gpu.py` assumes."""
+"""The proof of PDL: a chain of kernels whose result is right only if each waits for the one before it."""
 
 import torch
 import triton

@@ -21,7 +21,7 @@ from runtime.kernels.triton.gpu import Gpu, await_inputs
 from runtime.kernels.triton.tiles import gate_and_up, multiply_tile, steps_of, weight_rows_of
 
 _CHOICES_AT_ONCE = tl.constexpr(1024)
-_COLUMNS = tl.constexpr(512)
+_COLUMNS = tl.constexpr(512)  # the columns that one program sums
 _LEAST_TOTAL = tl.constexpr(LEAST_TOTAL_WEIGHT)
 
 
@@ -55,10 +55,10 @@ def launches_for(case: ExpertsCase, gpu: Gpu) -> list[Launch]:
 
 
 @triton.jit
-def _in_top_groups(merits: tl.tensor, GROUPS: tl.constexpr, SIZE: tl.constexpr, CHOSEN: tl.constexpr) -> tl.tensor:
-    """Keeps the merits of the experts in the CHOSEN top groups, and gives the others minus infinity."""
-    experts, groups = tl.arange(0, merits.shape[0])[None, :], tl.arange(0, GROUPS)
-    members = tl.where(experts // SIZE == groups[:, None], merits[None, :], float("-inf"))
+def _in_top_groups(scores: tl.tensor, GROUPS: tl.constexpr, SIZE: tl.constexpr, CHOSEN: tl.constexpr) -> tl.tensor:
+    """Keeps the scores of the experts in the CHOSEN top groups, and gives the others minus infinity."""
+    experts, groups = tl.arange(0, scores.shape[0])[None, :], tl.arange(0, GROUPS)
+    members = tl.where(experts // SIZE == groups[:, None], scores[None, :], float("-inf"))
     best, best_expert = tl.max(members, 1, return_indices=True)
     sums = best + tl.max(tl.where(experts == best_expert[:, None], float("-inf"), members), 1)
     is_earlier = groups[None, :] < groups[:, None]
@@ -70,7 +70,7 @@ def _in_top_groups(merits: tl.tensor, GROUPS: tl.constexpr, SIZE: tl.constexpr, 
 @triton.jit
 def _choose(
     choices: tl.tensor,  # [tokens, CHOSEN] experts
-    shares: tl.tensor,  # [tokens, CHOSEN] routing weights
+    routing_weights: tl.tensor,  # [tokens, CHOSEN]
     router_logits: tl.tensor,
     score_biases: tl.tensor,
     weight_scales: tl.tensor,
@@ -84,32 +84,33 @@ def _choose(
     CHOSEN_GROUPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """A program takes one token: it chooses the experts with the top scores, and stores their weights."""
     await_inputs(PDL)
     token, experts = tl.program_id(0), tl.arange(0, PADDED)
     exists = experts < EXPERTS
     logits = tl.load(router_logits + token * EXPERTS + experts, mask=exists, other=float("-inf"))
     if SIGMOID:
         weights = tl.sigmoid(logits)
-        merits = weights + tl.load(score_biases + experts, mask=exists, other=float("-inf"))
+        scores = weights + tl.load(score_biases + experts, mask=exists, other=float("-inf"))
     else:
         weights = tl.exp(logits - tl.max(logits))
         weights /= tl.sum(weights)
-        merits = logits
-    merits = tl.where(merits == merits, merits, float("inf"))  # A NaN is chosen, and so reaches the result.
+        scores = logits
+    scores = tl.where(scores == scores, scores, float("inf"))  # A NaN is chosen, and so reaches the result.
     if GROUPS > 1:
-        merits = _in_top_groups(merits, PADDED_GROUPS, EXPERTS // GROUPS, CHOSEN_GROUPS)
+        scores = _in_top_groups(scores, PADDED_GROUPS, EXPERTS // GROUPS, CHOSEN_GROUPS)
     ranks = tl.full([PADDED], CHOSEN, tl.int32)
     for rank in tl.static_range(CHOSEN):
-        left = (ranks == CHOSEN) & exists
-        best = tl.max(tl.where(left, merits, float("-inf")))
-        ranks = tl.where(experts == tl.min(tl.where(left & (merits == best), experts, PADDED)), rank, ranks)
+        unchosen = (ranks == CHOSEN) & exists
+        best = tl.max(tl.where(unchosen, scores, float("-inf")))
+        ranks = tl.where(experts == tl.min(tl.where(unchosen & (scores == best), experts, PADDED)), rank, ranks)
     chosen = ranks < CHOSEN
     if RENORMALISE:
         weights /= tl.sum(tl.where(chosen, weights, 0.0)) + _LEAST_TOTAL
     if weight_scales is not None:
         weights *= tl.load(weight_scales + experts, mask=exists)
     tl.store(choices + token * CHOSEN + ranks, experts, mask=chosen)
-    tl.store(shares + token * CHOSEN + ranks, weights, mask=chosen)
+    tl.store(routing_weights + token * CHOSEN + ranks, weights, mask=chosen)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -120,14 +121,15 @@ def _list_choices(
     CHOSEN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """A program takes one expert, and lists the numbers of the choices that name it."""
     await_inputs(PDL)
     own_list = lists + tl.program_id(0) * (1 + tokens)
     count = tl.zeros([], tl.int32)
     for first in range(0, tokens * CHOSEN, _CHOICES_AT_ONCE):
         numbers = first + tl.arange(0, _CHOICES_AT_ONCE)
-        own = tl.load(choices + numbers, mask=numbers < tokens * CHOSEN, other=-1) == tl.program_id(0)
-        tl.store(own_list + count + tl.cumsum(own.to(tl.int32)), numbers, mask=own)
-        count += tl.sum(own.to(tl.int32))
+        is_own = tl.load(choices + numbers, mask=numbers < tokens * CHOSEN, other=-1) == tl.program_id(0)
+        tl.store(own_list + count + tl.cumsum(is_own.to(tl.int32)), numbers, mask=is_own)
+        count += tl.sum(is_own.to(tl.int32))
     tl.store(own_list, count)
 
 
@@ -171,12 +173,12 @@ def _expert_matmul(
         choices = tl.load(own_list + 1 + rows, mask=live_rows, other=0).to(tl.int64)
         x_rows = x + choices // CHOICES_PER_ROW * INPUTS
         y = multiply_tile(
-            x_rows, live_rows, weights, scales, zeros, factors, w_rows, 0, STEPS, STEP, INPUTS, BITS, GROUP, 1
+            x_rows, live_rows, weights, scales, zeros, factors, w_rows, 0, STEPS, STEP, INPUTS, BITS, GROUP
         )
         if biases is not None:
             y += tl.load(biases + w_rows).to(tl.float32)
         y, up = gate_and_up(y, HALVES)
-        if LIMIT > 0:
+        if LIMIT > 0:  # This is gpt-oss's activation.
             y = tl.minimum(y, LIMIT, tl.PropagateNan.ALL)
             y *= tl.sigmoid(ALPHA * y) * (1 + tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL))
         elif GATE:
@@ -188,7 +190,7 @@ def _expert_matmul(
 def _sum_choices(
     out: tl.tensor,
     results: tl.tensor,  # [choices, WIDTH]
-    shares: tl.tensor,
+    routing_weights: tl.tensor,
     WIDTH: tl.constexpr,
     CHOSEN: tl.constexpr,
     SCALE: tl.constexpr,
@@ -203,7 +205,7 @@ def _sum_choices(
     for rank in tl.static_range(CHOSEN):
         choice = token * CHOSEN + rank
         result = tl.load(results + choice * WIDTH + columns, mask=inside, other=0.0)
-        total += tl.load(shares + choice) * result.to(tl.float32)
+        total += tl.load(routing_weights + choice) * result.to(tl.float32)
     total *= SCALE
     if ADD:
         total += tl.load(out + token * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
@@ -219,9 +221,9 @@ def _matmul(
     gate, has_halves, limit, alpha = activation or (0, False, 0.0, 1.0)
     outputs = matrix.outputs // (2 if has_halves else 1)
     out = x.new_empty(len(choices), outputs)
-    own = launch.w_rows // (2 if has_halves else 1)
+    block_n = launch.w_rows // (2 if has_halves else 1)
     steps, step = steps_of(matrix, inputs, launch.inputs)
-    _expert_matmul[triton.cdiv(outputs, own), len(lists)](
+    _expert_matmul[triton.cdiv(outputs, block_n), len(lists)](
         out,
         x,
         matrix.weights,
@@ -233,7 +235,7 @@ def _matmul(
         OUTPUTS=outputs,
         INPUTS=inputs,
         ROWS=launch.rows,
-        BLOCK_N=own,
+        BLOCK_N=block_n,
         STEPS=steps,
         STEP=step,
         GATE=int(gate),
@@ -273,14 +275,14 @@ def _mixture(
     chosen = experts.routing.chosen
     width = x.shape[1]
     pdl = gpu.pdl_arguments
-    choices, shares = (x.new_empty(tokens * chosen, dtype=dtype) for dtype in (torch.int32, torch.float32))
+    choices, routing_weights = (x.new_empty(tokens * chosen, dtype=dtype) for dtype in (torch.int32, torch.float32))
     by_expert = router_logits, experts.score_biases, experts.weight_scales
     padded = map(triton.next_power_of_2, (count, experts.routing.groups))
-    _choose[(tokens,)](choices, shares, *by_expert, count, *padded, *experts.routing, num_warps=1, **pdl)
+    _choose[(tokens,)](choices, routing_weights, *by_expert, count, *padded, *experts.routing, num_warps=1, **pdl)
     results = multiply(x, experts, choices, gpu)
     out = torch.empty_like(x) if add_to is None else add_to
     grid = tokens, triton.cdiv(width, _COLUMNS.value)
-    _sum_choices[grid](out, results, shares, width, chosen, experts.down.scale, add_to is not None, **pdl)
+    _sum_choices[grid](out, results, routing_weights, width, chosen, experts.down.scale, add_to is not None, **pdl)
     return out
 
 

@@ -10,7 +10,10 @@ from runtime.kernels.quantised import head_dim_of
 from runtime.kernels.triton.cached import store_heads
 from runtime.kernels.triton.gpu import Gpu, await_inputs
 
-_SILU, _GELU, _RELU, _SIGMOID, _IDENTITY = (tl.constexpr(gate.value) for gate in Gate)
+_SILU = tl.constexpr(Gate.SILU.value)
+_GELU = tl.constexpr(Gate.GELU.value)
+_RELU = tl.constexpr(Gate.RELU.value)
+_SIGMOID = tl.constexpr(Gate.SIGMOID.value)
 
 
 @triton.jit
@@ -25,6 +28,7 @@ def _rms_norm(
     ADD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """A program takes one group of WIDTH columns of one row."""
     await_inputs(PDL)
     columns = tl.arange(0, PADDED)
     inside = columns < WIDTH
@@ -61,7 +65,7 @@ def rms_norm_columns(x: Tensor, first: int, norm: Norm, gpu: Gpu) -> Tensor:
 def activate(x: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
     if GATE == _SILU:
         x *= tl.sigmoid(x)
-    elif GATE == _GELU:
+    elif GATE == _GELU:  # This is the tanh approximation, since (1 + tanh(u)) / 2 = sigmoid(2 u).
         x *= tl.sigmoid(1.59576912 * (x + 0.044715 * x * x * x))
     elif GATE == _RELU:
         x = tl.where(x < 0, 0.0, x)
@@ -72,7 +76,7 @@ def activate(x: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _gated(
-    out: tl.tensor,  # It may be `x`.
+    out: tl.tensor,  # This may be `x`.
     x: tl.tensor,
     gates: tl.tensor,
     WIDTH: tl.constexpr,
@@ -105,6 +109,7 @@ def gated(x: Tensor, gates: Tensor, gate: Gate, gpu: Gpu) -> Tensor:
 
 
 def gate_halves(gate_up: Tensor, gate: Gate, gpu: Gpu) -> Tensor:
+    """Computes gate(left half) * right half, into a new tensor."""
     left, right = gate_up.chunk(2, dim=1)
     return _gate(gate_up.new_empty(right.shape), right, left, gate, gpu)
 
@@ -126,8 +131,8 @@ def _rope_store(
     HEAD_DIM: tl.constexpr,
     HEAD_WIDTH: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    HALF: tl.constexpr,
-    NORMS: tl.constexpr,
+    HALF: tl.constexpr,  # half the elements of a head that rotate
+    NORMS: tl.constexpr,  # how many of the query, the key and the value are normed, in that order
     NEW_HEADS: tl.constexpr,  # 2, for a key and a value; 0 if the KV is shared
     ROWS: tl.constexpr,
     PDL: tl.constexpr,
@@ -138,7 +143,7 @@ def _rope_store(
     kv_head = tl.program_id(1)
     slot = tl.load(slots + token)
     position = tl.load(positions + token).to(tl.int64)
-    if slot < 0:
+    if slot < 0:  # The token is padding.
         return
     rows = tl.arange(0, ROWS)[:, None]
     dims = tl.arange(0, PADDED_DIM)[None, :]

@@ -19,7 +19,7 @@ class Gpu(NamedTuple):
     sms: int  # streaming multiprocessors
     generation: int  # the compute capability's major number
     minor: int = 0
-    may_launch_early: bool = True  # PDL has not failed its proof.
+    may_launch_early: bool = True  # This is false if PDL has not passed its proof.
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":

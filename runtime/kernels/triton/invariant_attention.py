@@ -80,7 +80,7 @@ def _partial_rows(
     ROWS: tl.constexpr,
     STRIPES: tl.constexpr,
 ) -> tl.tensor:
-    """The first row of `partials` for a split item's stripe number `turn`. It has at most half the stripes."""
+    """The first row of `partials` for a split item's stripe number `turn`. Such an item has at most half of them."""
     return ((item * (STRIPES // 2) + turn) * KV_HEADS + kv_head) * ROWS
 
 
@@ -137,8 +137,10 @@ def _invariant_attention(
     for stripe in tl.range(split, tl.minimum(tl.cdiv(end, SPAN), STRIPES), splits, disable_licm=True):
         out = tl.zeros([ROWS, PADDED_DIM], tl.float32)
         peak, total = empty_softmax(sinks, stripe == 0, kv_head, GROUP, ROWS)
-        for own in range(_keys_before(start, stripe, SPAN, STRIPES), _keys_before(end, stripe, SPAN, STRIPES), KEYS):
-            first = (own // SPAN * STRIPES + stripe) * SPAN + own % SPAN
+        start_in_stripe = _keys_before(start, stripe, SPAN, STRIPES)
+        end_in_stripe = _keys_before(end, stripe, SPAN, STRIPES)
+        for in_stripe in range(start_in_stripe, end_in_stripe, KEYS):
+            first = (in_stripe // SPAN * STRIPES + stripe) * SPAN + in_stripe % SPAN
             keys = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
             k, v = load_keys(q, head_keys, table, block_stride, keys, end, KV_HEADS, BLOCK_SIZE, HEAD_DIM, HEAD_WIDTH)
             scores = tl.dot(q, tl.trans(k), input_precision="ieee")
@@ -218,7 +220,7 @@ def invariant_attention(
     def attend(qkv: Tensor, kv: Tensor, sinks: Tensor | None) -> Tensor:
         output = qkv.new_empty(len(qkv), kv_heads * group * head_dim)
         log_totals = qkv.new_empty(items.most_split, STRIPES // 2, kv_heads, launch.rows, dtype=torch.float32)
-        partials = log_totals.new_empty(*log_totals.shape, head_dim)  # It is large, so no layer keeps it.
+        partials = log_totals.new_empty(*log_totals.shape, head_dim)  # This is large, so no layer keeps it.
         shared = output, partials, log_totals, items.rows
         _invariant_attention[(len(items.rows) * kv_heads,)](
             *(*shared, qkv, kv, sinks, batch.block_ids, kv.stride(0)),

@@ -29,7 +29,7 @@ class _Matmuls:
     def _inputs(self, x: Tensor, matrix: Matrix, norm: Norm | None) -> Tensor:
         return in_order_of(matrix, self._kernels.rms_norm(x, norm) if norm else x, self._gpu)
 
-    def _finished(self, y: Tensor, scale: float, gate: Gate | None, add_to: Tensor | None) -> Tensor:
+    def _epilogue(self, y: Tensor, scale: float, gate: Gate | None, add_to: Tensor | None) -> Tensor:
         y = y if scale == 1 else y.mul_(scale)
         y = fused.gate_halves(y, gate, self._gpu) if gate else y
         return y if add_to is None else add_to.add_(y)
@@ -77,20 +77,20 @@ class _Matmuls:
             y = torch.mm(x, matrix.weights.T, out_dtype=torch.float32)  # Logits are never rounded to 16 bits.
         else:
             y = F.linear(x, matrix.weights, matrix.bias).to(torch.float32 if float_out else x.dtype)
-        return self._finished(y, matrix.scale, gate, add_to)
+        return self._epilogue(y, matrix.scale, gate, add_to)
 
     def in_fp8(
         self, x: Tensor, matrix: Matrix, norm: Norm | None, gate: Gate | None, add_to: Tensor | None, float_out: bool
     ) -> Tensor:
         y = fp8.scaled_matmul(self._inputs(x, matrix, norm), matrix, self._gpu)
-        return self._finished(y if matrix.bias is None else y.add_(matrix.bias), matrix.scale, gate, add_to)
+        return self._epilogue(y if matrix.bias is None else y.add_(matrix.bias), matrix.scale, gate, add_to)
 
 
 def _most_rows_in_triton(case: LinearCase) -> int:
-    """Up to so many rows Triton's matmul is likely to beat cuBLAS's, and so it comes first."""
+    """The most rows at which Triton's matmul is likely to beat cuBLAS's, and so comes first."""
     if case.matrix.format:
         return 16 if case.dtype == torch.float32 else 256
-    return 1 if case.dtype == torch.float32 else 16  # float32 has no use for tensor cores.
+    return 1 if case.dtype == torch.float32 else 16  # Dots of float32 do not run on tensor cores.
 
 
 def variants(case: LinearCase, kernels: Kernels, gpu: Gpu, numerics: Numerics) -> list[Variant]:
@@ -102,7 +102,7 @@ def variants(case: LinearCase, kernels: Kernels, gpu: Gpu, numerics: Numerics) -
         return tiles
     row_launches = matmul.launches_for(case) if case.rows == 1 else []
     rows = [Variant(f"row matmul: {launch}", partial(matmuls.one_row, launch)) for launch in row_launches]
-    if case.matrix.format and case.float_out:  # A dequantised head would need gigabytes.
+    if case.matrix.format and case.float_out:  # A dequantised LM head would need gigabytes.
         return [*rows, *tiles]
     cublas = Variant("cuBLAS", matmuls.cublas)
     if case.rows <= _most_rows_in_triton(case):

@@ -10,17 +10,17 @@ _TOKENS = 4096  # the tokens that one program takes
 @triton.jit
 def _mask(
     logits: tl.tensor,  # [rows, VOCAB]
-    chosen: tl.tensor,  # [rows]
-    masks: tl.tensor,  # [masks, WORDS]
+    chosen: tl.tensor,  # [rows]: the index of each row's mask, or a negative number for none
+    masks: tl.tensor,  # [masks, WORDS]: a bit for each token, which is set if the token is allowed
     VOCAB: tl.constexpr,
     WORDS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     tokens = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
-    own = tl.load(chosen + row).to(tl.int64)
-    is_masked = (own >= 0) & (tokens < VOCAB)
-    words = tl.load(masks + own * WORDS + tokens // 32, mask=is_masked, other=-1)
+    mask_index = tl.load(chosen + row).to(tl.int64)
+    is_masked = (mask_index >= 0) & (tokens < VOCAB)
+    words = tl.load(masks + mask_index * WORDS + tokens // 32, mask=is_masked, other=-1)
     is_banned = (words >> tokens % 32 & 1) == 0
     tl.store(logits + row * VOCAB + tokens, float("-inf"), mask=is_banned)
 

@@ -84,6 +84,7 @@ def epilogue(
     SCALE: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:
+    """Applies the bias, the scale and the gate to a matmul's sums. It stores them at `at`, or adds them there."""
     if bias is not None:
         y += tl.load(bias + outputs, mask=outputs < OUTPUTS, other=0.0).to(tl.float32)
         if GATE:
@@ -163,7 +164,7 @@ def _vector_dots(
     FIRST_PLANE: tl.constexpr,
     END_PLANE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For each vector: codes . (x * gains), the sum of x * gains, and that of x^2, for the norm's scale."""
+    """Gives for each vector codes . (x * gains), the sum of x * gains for the zero, and that of x^2 for the norm."""
     dots = tl.zeros([words.shape[0], words.shape[1]], tl.float32)
     total = tl.zeros(first_inputs.shape, tl.float32)
     squares = tl.zeros(first_inputs.shape, tl.float32)
@@ -233,7 +234,7 @@ def _quantised_row_matmul(
         at = w_rows * GROUPS + groups[None, :]
         inside = live & (groups < GROUPS)[None, :]
         first_inputs = groups * PACKED + first_bytes % BYTES
-        if factors is not None:  # Each plane of a vector has a scale of its own.
+        if factors is not None:  # The codes are FP4, and each plane of a vector has a scale of its own.
             for plane in tl.static_range(2):
                 within = (first_bytes % BYTES + plane * BYTES)[None, :]
                 scale = fp4_scale_at(scales + at * (PACKED // GROUP) + within // GROUP, inside, GROUP)
@@ -262,8 +263,8 @@ def _quantised_row_matmul(
     up = y
     if GATE:
         y, up = y.reshape(BLOCK_N, 2).split()
-    own = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
-    epilogue(out + own, own < OUTPUTS, y, up, bias, own, OUTPUTS, GATE, SCALE, ADD)
+    outputs = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    epilogue(out + outputs, outputs < OUTPUTS, y, up, bias, outputs, OUTPUTS, GATE, SCALE, ADD)
 
 
 def row_matmul(

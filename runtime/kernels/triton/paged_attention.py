@@ -40,9 +40,9 @@ class Launch(NamedTuple):
         return f"{self.rows}×{self.keys} w{self.warps} s{self.stages}"
 
 
-NO_PEAK = tl.constexpr(-1e30)  # It is finite, so that a row that sees no key stays free of NaN.
+NO_PEAK = tl.constexpr(-1e30)  # This is finite, so that a row that sees no key stays free of NaN.
 _ITEMS_PER_SM = 2  # The batch's keys are shared out among this many work items for each SM.
-_LEAST_SHARE = 128  # keys
+_LEAST_SHARE = 128  # the fewest keys that are worth a split
 _MOST_SPLITS = tl.constexpr(32)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -124,7 +124,7 @@ def visible_scores(
 @triton.jit
 def normalised(out: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The online softmax's result, and each row's log-sum-exp in base 2."""
-    saw_no_key = total == 0  # false for NaN, which must reach the logits
+    saw_no_key = total == 0  # This is false for a NaN, which must reach the logits.
     total = tl.where(saw_no_key, 1.0, total)
     return out * (1.0 / total)[:, None], tl.where(saw_no_key, float("-inf"), peak + tl.log2(total))
 

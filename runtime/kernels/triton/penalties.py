@@ -1,4 +1,4 @@
-"""Penalties in one launch, from paged token ids. `reference.py` defines them.
+"""Penalties in one launch, from paged token ids. `kernels/reference.py` defines them.
 
 A program takes one row. It counts the row's tokens in scratch memory, then goes over them again, and whichever lane
 first takes a token's count changes its logit.
@@ -25,7 +25,7 @@ def _tokens_at(
 @triton.jit
 def _penalise(
     logits: tl.tensor,
-    rows: tl.tensor,
+    rows: tl.tensor,  # This and the next three are the fields of `Penalised`.
     strengths: tl.tensor,
     block_ids: tl.tensor,
     tokens: tl.tensor,
@@ -34,13 +34,13 @@ def _penalise(
     BLOCK_SIZE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    own = rows + 4 * tl.program_id(0)
+    fields = rows + 4 * tl.program_id(0)
     strength = strengths + 3 * tl.program_id(0)
-    row = logits + tl.load(own).to(tl.int64) * VOCAB
+    row = logits + tl.load(fields).to(tl.int64) * VOCAB
     marks = scratch + tl.program_id(0).to(tl.int64) * VOCAB
-    table = block_ids + tl.load(own + 1)
-    length = tl.load(own + 2)
-    prompt_len = tl.load(own + 3)
+    table = block_ids + tl.load(fields + 1)
+    length = tl.load(fields + 2)
+    prompt_len = tl.load(fields + 3)
     repetition = tl.load(strength)
     presence = tl.load(strength + 1)
     frequency = tl.load(strength + 2)

@@ -1,4 +1,4 @@
-"""Gumbel-max sampling in one launch, with no sort. `reference.py` defines the noise and the filters.
+"""Gumbel-max sampling in one launch, with no sort. `kernels/reference.py` defines the noise and the filters.
 
 The filters work on a token's gap, (largest logit - logit) / temperature. Gaps are not negative, so
 their float32 bits order as integers, and a cut-off can be found bit by bit.
@@ -55,8 +55,9 @@ def _tile(
 
 
 @triton.jit
-def _first_best(best: tl.tensor, where: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
-    return tl.min(tl.where(best == tl.max(best), where, VOCAB - 1))
+def _first_best(best: tl.tensor, best_token: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    """The lowest token among the lanes that have the largest value."""
+    return tl.min(tl.where(best == tl.max(best), best_token, VOCAB - 1))
 
 
 @triton.jit
@@ -113,25 +114,25 @@ def _draw(
     winner, below = tl.zeros([], tl.int32), widest + 1
     while below > 0:
         best = tl.full([LANES], float("-inf"), tl.float32)
-        where = tl.zeros([LANES], tl.int32)
+        best_token = tl.zeros([LANES], tl.int32)
         for index in range(tiles):
             tokens = _tile(index, shortlists, lengths, VOCAB, LANES)
             gaps = _gaps(row, tokens, peak, temperature, VOCAB)
             x = tl.where(_bits(gaps) < below, _gumbel(tokens, key_low, key_high) - gaps, float("-inf"))
-            where = tl.where(x > best, tokens, where)
+            best_token = tl.where(x > best, tokens, best_token)
             best = tl.maximum(x, best)
-        winner = _first_best(best, where, VOCAB)
+        winner = _first_best(best, best_token, VOCAB)
         below = tl.zeros([], tl.uint32)
         if top_p < 1:
-            own = _bits(_gaps(row, winner, peak, temperature, VOCAB))
+            winners_gap = _bits(_gaps(row, winner, peak, temperature, VOCAB))
             total = tl.zeros([LANES], tl.float32)
             likelier = tl.zeros([LANES], tl.float32)
             for index in range(tiles):
                 gaps = _gaps(row, _tile(index, shortlists, lengths, VOCAB, LANES), peak, temperature, VOCAB)
                 total += tl.where(_bits(gaps) <= widest, tl.exp(-gaps), 0.0)
-                likelier += tl.where(_bits(gaps) < own, tl.exp(-gaps), 0.0)
+                likelier += tl.where(_bits(gaps) < winners_gap, tl.exp(-gaps), 0.0)
             if tl.sum(likelier) >= top_p * tl.sum(total):
-                below = own
+                below = winners_gap
     return winner
 
 
@@ -139,7 +140,7 @@ def _draw(
 def _sample(
     out: tl.tensor,
     logits: tl.tensor,
-    settings: tl.tensor,
+    settings: tl.tensor,  # int32 [rows, 6]: the noise key's two words, top_k, temperature, top_p and min_p
     scratch: tl.tensor,  # int32 [rows, VOCAB]
     VOCAB: tl.constexpr,
     LANES: tl.constexpr,
@@ -151,14 +152,14 @@ def _sample(
     lanes = tl.arange(0, LANES)
 
     best = tl.full([LANES], float("-inf"), tl.float32)
-    where = tl.zeros([LANES], tl.int32)
+    best_token = tl.zeros([LANES], tl.int32)
     for index in tl.range(TILES, loop_unroll_factor=4):
         tokens = index * LANES + lanes
         x = tl.load(row + tokens, mask=tokens < VOCAB, other=float("-inf"))
-        x = tl.where(x == x, x, float("inf"))
-        where = tl.where(x > best, tokens, where)
+        x = tl.where(x == x, x, float("inf"))  # A NaN becomes the peak, and so gives NO_TOKEN.
+        best_token = tl.where(x > best, tokens, best_token)
         best = tl.maximum(x, best)
-    winner, peak = _first_best(best, where, VOCAB), tl.max(best)
+    winner, peak = _first_best(best, best_token, VOCAB), tl.max(best)
 
     if tl.abs(peak) == float("inf"):
         winner = tl.full([], _NO_TOKEN, tl.int32)
@@ -175,7 +176,7 @@ def _sample(
                 kept = (_bits(_gaps(row, tokens, peak, temperature, VOCAB)) <= widest) & (tokens < VOCAB)
                 tl.store(shortlists + lengths * LANES + lanes, tokens, mask=kept)
                 lengths += kept.to(tl.int32)
-            tl.debug_barrier()  # another thread may read a lane's shortlist
+            tl.debug_barrier()  # Another thread may read a lane's shortlist.
             if tl.max(lengths) > 1:  # Otherwise the bound is already the cut-off.
                 widest = tl.minimum(widest, _kth_gap(row, peak, temperature, top_k, shortlists, lengths, VOCAB, LANES))
             winner = _draw(row, peak, temperature, setting, widest, tl.max(lengths), shortlists, lengths, VOCAB, LANES)

@@ -35,7 +35,7 @@ def _sizes(
     TILE: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """For each of `request`: its number of tiles, and the most keys that one of them reads."""
+    """Gives each request in `request` its number of tiles, and the most keys that one of those reads."""
     real = request < requests
     starts = tl.load(query_starts + request, mask=real, other=0)
     ends = tl.load(query_starts + request + 1, mask=real, other=0)
@@ -77,8 +77,8 @@ def _plan_work_items(
     split_items = tl.zeros([], tl.int32)
     for first in range(0, requests, _REQUESTS_AT_ONCE):
         tiles, keys = _sizes(query_starts, kv_lens, first + lanes, requests, TILE, WINDOW)
-        each = _splits(keys, share, MOST_SPLITS)
-        split_items += tl.sum(tl.where(each > 1, tiles * each, 0))
+        split_counts = _splits(keys, share, MOST_SPLITS)
+        split_items += tl.sum(tl.where(split_counts > 1, tiles * split_counts, 0))
 
     # This item is number `rank` among those of its kind, split or whole. The loop finds the request that has it.
     is_split = tl.program_id(0) < split_items
@@ -88,8 +88,8 @@ def _plan_work_items(
     counted = tl.zeros([], tl.int32)
     for first in range(0, requests, _REQUESTS_AT_ONCE):
         tiles, keys = _sizes(query_starts, kv_lens, first + lanes, requests, TILE, WINDOW)
-        each = _splits(keys, share, MOST_SPLITS)
-        counts = tl.where((each > 1) == is_split, tiles * each, 0)
+        split_counts = _splits(keys, share, MOST_SPLITS)
+        counts = tl.where((split_counts > 1) == is_split, tiles * split_counts, 0)
         passed = counted + tl.cumsum(counts) <= rank
         request += tl.sum(passed.to(tl.int32))
         before += tl.sum(tl.where(passed, counts, 0))

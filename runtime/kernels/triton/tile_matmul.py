@@ -21,7 +21,7 @@ from runtime.kernels.triton.tiles import gate_and_up, multiply_tile, steps_of, w
 
 _SUMMED_AT_ONCE = tl.constexpr(256)
 _FEW_OUTPUTS = 8192  # A matrix with fewer outputs gives too few programs, so it may use split-K.
-_ROW_TILES_TOGETHER = tl.constexpr(16)
+_ROW_TILES_TOGETHER = tl.constexpr(16)  # the group size of the swizzle
 
 
 class Launch(NamedTuple):
@@ -32,14 +32,14 @@ class Launch(NamedTuple):
     stages: int
     splits: int  # split-K's ranges of inputs
     prefetched: int  # bytes of each row of weights that a program prefetches while earlier kernels run
-    unroll: int = 1  # steps of codes in one turn of the loop
 
     def __str__(self) -> str:
         splits = f" k{self.splits}" if self.splits > 1 else ""
         return f"{self.rows}×{self.w_rows}×{self.inputs} w{self.warps} s{self.stages}{splits} p{self.prefetched}"
 
 
-_FLOAT32 = Launch(rows=16, w_rows=16, inputs=64, warps=8, stages=2, splits=1, prefetched=0)  # It has no tensor cores.
+# Dots of float32 do not run on tensor cores.
+_FLOAT32 = Launch(rows=16, w_rows=16, inputs=64, warps=8, stages=2, splits=1, prefetched=0)
 _NARROW = Launch(rows=16, w_rows=32, inputs=128, warps=4, stages=4, splits=1, prefetched=2048)
 
 
@@ -57,7 +57,7 @@ def _launch_for_codes(rows: int, format: WeightFormat, splits: int, gpu: Gpu) ->
     tile_rows = min(64, max(16, rows))
     warps = 4 if tile_rows == 64 and not gpu.has_tensor_memory else 2
     if tile_rows == 16 and format == WeightFormat(4, 32):
-        warps = 1  # so that a step's activations give each thread 16 bytes to load
+        warps = 1  # A step's activations then give each thread 16 bytes to load.
     inputs = 64 if tile_rows == 64 else 128  # More codes at once would cost the widest tile too many registers.
     # Triton unpacks codes in registers only if each warp has 16 rows of weights.
     return Launch(tile_rows, w_rows=16 * warps, inputs=inputs, warps=warps, stages=4, splits=splits, prefetched=512)
@@ -112,7 +112,6 @@ def _tile_matmul(
     STEPS_PER_SPLIT: tl.constexpr,
     STEP: tl.constexpr,
     PREFETCHED_BYTES: tl.constexpr,
-    UNROLL: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GATE: tl.constexpr,
     SCALE: tl.constexpr,
@@ -148,7 +147,6 @@ def _tile_matmul(
         INPUTS,
         BITS,
         GROUP,
-        UNROLL,
     )
     if partials is None:
         y, up = gate_and_up(y, GATE)
@@ -189,7 +187,7 @@ def tile_matmul(out: Tensor, x: Tensor, matrix: Matrix, gate: Gate | None, add: 
     """Multiplies rows, in the order of the matrix's columns, and writes the result to `out` or adds it there."""
     rows, inputs = x.shape
     outputs = out.shape[1]
-    own = launch.w_rows // (2 if gate else 1)
+    block_n = launch.w_rows // (2 if gate else 1)
     steps, step = steps_of(matrix, inputs, launch.inputs)
     steps_per_split = triton.cdiv(steps, launch.splits)
     splits = triton.cdiv(steps, steps_per_split)
@@ -199,18 +197,17 @@ def tile_matmul(out: Tensor, x: Tensor, matrix: Matrix, gate: Gate | None, add: 
     last_split_bytes = w_row_bytes - (splits - 1) * steps_per_split * step * bits // 8  # No split is shorter.
     can_prefetch = gpu.launches_early and w_row_bytes % 16 == 0
     epilogue_arguments: dict[str, Any] = {"OUTPUTS": outputs, "GATE": int(gate or 0), "SCALE": matrix.scale, "ADD": add}
-    _tile_matmul[triton.cdiv(rows, launch.rows) * triton.cdiv(outputs, own), splits](
+    _tile_matmul[triton.cdiv(rows, launch.rows) * triton.cdiv(outputs, block_n), splits](
         *(out, partials, x, matrix.weights, matrix.bias, rows),
         **arguments_of(matrix),
         ROWS=launch.rows,
-        BLOCK_N=own,
+        BLOCK_N=block_n,
         INPUTS=inputs,
         W_ROW=matrix.weights.shape[1],
         STEPS=steps,
         STEPS_PER_SPLIT=steps_per_split,
         STEP=step,
         PREFETCHED_BYTES=min(launch.prefetched, last_split_bytes) if can_prefetch else 0,
-        UNROLL=launch.unroll,
         num_warps=launch.warps,
         num_stages=launch.stages,
         maxnreg=255,  # Left to itself, ptxas may spill a few registers to fit one more program.

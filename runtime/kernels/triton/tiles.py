@@ -27,7 +27,8 @@ def weight_rows_of(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The rows of weights for a program's BLOCK_N outputs, [w_rows, 1], and which of them exist.
 
-    A gated output has two adjacent ones. The last output's stand in for those that do not exist, so loads need no mask.
+    A gated output has two, which are adjacent in the result. The last output's rows stand in for those that do not
+    exist, so loads need no mask.
     """
     HALVES: tl.constexpr = 2 if GATE else 1
     numbers = tl.arange(0, BLOCK_N * HALVES)[:, None]
@@ -72,9 +73,11 @@ def multiply_tile(
     INPUTS: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    UNROLL: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [w_rows, rows]: the sum over some steps of STEP inputs each: part of one group, or a block of FP4."""
+    """Multiplies over steps [first_step, end_step) of STEP inputs each, and gives float32 [w_rows, rows].
+
+    A step of codes lies within one group, or is one block of FP4.
+    """
     y = tl.zeros([w_rows.shape[0], x_rows.shape[1]], tl.float32)
     if scales is None:
         RAGGED: tl.constexpr = INPUTS % STEP != 0
@@ -100,7 +103,7 @@ def multiply_tile(
                 values = _load_inputs(x_rows + inputs, live_rows, inputs, INPUTS, INPUTS % STEP != 0)
                 floats = fp4_plane(packed, scales + blocks * (STEP // GROUP), w_rows >= 0, plane, GROUP)
                 unscaled = tl.dot(floats.to(values.dtype), values, unscaled, input_precision="ieee")
-            y += unscaled * factor  # It is applied in each step, for the reason given below.
+            y += unscaled * factor  # Scaling in each step avoids triton#9433, as it does below.
     else:
         PADDED: tl.constexpr = INPUTS % GROUP != 0
         GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
@@ -112,7 +115,7 @@ def multiply_tile(
         scales_at = scales + w_rows * GROUPS
         if zeros is not None:
             zeros_at = zeros + w_rows * GROUPS
-        for step in tl.range(first_step, end_step, loop_unroll_factor=UNROLL):
+        for step in range(first_step, end_step):
             group = step // (GROUP // STEP)
             first = group * GROUP + step % (GROUP // STEP) * STEP_BYTES
             packed = tl.load(weights_at + step * STEP_BYTES)
