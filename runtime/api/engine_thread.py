@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from runtime.api.frontend import Frontend
 from runtime.api.outputs import RequestOutput
@@ -26,6 +26,12 @@ Event = RequestOutput | EngineError
 Listener = TypeVar("Listener")  # whatever a caller gives with a request, and gets back with each of its events
 
 
+class _Submitted(NamedTuple, Generic[Listener]):
+    request: Request
+    listener: Listener
+    stream: bool
+
+
 class EngineThread(Generic[Listener]):
     """Every submitted request ends in exactly one finished output or one error.
 
@@ -38,8 +44,8 @@ class EngineThread(Generic[Listener]):
         self.owner = os.getpid()
         self.failure: EngineError | None = None
         self._lock = threading.Lock()
-        self._live: dict[str, tuple[Request, Listener, bool]] = {}  # by id; the flag is whether the request streams
-        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._live: dict[str, _Submitted[Listener]] = {}  # by request id
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # None closes the engine.
         loaded: Future[Frontend] = Future()
         self._thread = threading.Thread(target=self._run, args=(options, loaded), name="outrider-engine", daemon=True)
         self._thread.start()
@@ -51,6 +57,7 @@ class EngineThread(Generic[Listener]):
         atexit.register(self.close)  # A daemon thread that is cut off in native code can abort the process.
 
     def __len__(self) -> int:
+        """The number of requests that have been submitted and have not had their last event."""
         return len(self._live)
 
     def submit(self, request: Request, listener: Listener, stream: bool) -> None:
@@ -60,11 +67,12 @@ class EngineThread(Generic[Listener]):
                 raise EngineError(str(self.failure))
             if request.id in self._live:
                 raise ValueError(f"request id {request.id!r} is already in use")
-            self._live[request.id] = request, listener, stream
+            self._live[request.id] = _Submitted(request, listener, stream)
             self._inbox.put(partial(self.frontend.submit, request))
 
     def find(self, request_id: str) -> Request | None:
-        return self._live.get(request_id, (None,))[0]
+        submitted = self._live.get(request_id)
+        return submitted.request if submitted else None
 
     def abort(self, request: Request) -> None:
         if request.unfinished:
@@ -98,13 +106,13 @@ class EngineThread(Generic[Listener]):
         with self._lock:
             self.failure = failure
             orphans, self._live = self._live, {}
-        self._deliver([(listener, failure) for _, listener, _ in orphans.values()])
+        self._deliver([(orphan.listener, failure) for orphan in orphans.values()])
         frontend.close()
 
     def _read_inbox(self, frontend: Frontend, idle_seconds: float | None) -> bool:
         """Does all that callers have asked, and waits for them if the engine is idle. Returns False once closed."""
         with suppress(queue.Empty):
-            while action := self._inbox.get(not frontend.busy, idle_seconds):
+            while action := self._inbox.get(block=not frontend.busy, timeout=idle_seconds):
                 action()
             return False
         return True
@@ -113,10 +121,13 @@ class EngineThread(Generic[Listener]):
         events: list[tuple[Listener, Event]] = []
         with self._lock:
             for request in changed:
-                _, listener, stream = self._live[request.id] if request.unfinished else self._live.pop(request.id)
+                _, listener, stream = self._live[request.id]
                 if stream or not request.unfinished:
                     events.append((listener, request.output(only_new=stream)))
+            # Nothing is forgotten until every output is made, so a failure to make one still reaches every listener.
+            for request in changed:
                 if not request.unfinished:
+                    del self._live[request.id]
                     request.samples.clear()  # Samples refer to their request, and a cycle would wait for the collector.
         if events:
             self._deliver(events)
