@@ -19,7 +19,7 @@ from runtime.engine.config.options import EngineOptions
 from runtime.errors import EngineError, check_not_forked
 from runtime.model.sampling.params import SamplingParams
 
-_MOST_COMPILING = 32  # threads for requests that have a grammar to compile
+_GRAMMAR_THREADS = 32  # These threads prepare the requests that have a grammar to compile.
 
 
 @dataclass(eq=False)
@@ -46,7 +46,7 @@ def _deliver(events: list[tuple[_Listener, Event]]) -> None:
             loop.call_soon_threadsafe(_put_all, its_events)
 
 
-def _may_compile(prompts: Sequence[Prompt], params: SamplingParams | None) -> bool:
+def _may_have_grammar(prompts: Sequence[Prompt], params: SamplingParams | None) -> bool:
     has_tools = any(isinstance(prompt, Mapping) and prompt.get("tools") for prompt in prompts)
     return has_tools or bool(getattr(params, "structured_outputs", None))
 
@@ -58,8 +58,9 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._named: dict[str, _Listener] = {}  # by request id, from before tokenising, so that no abort is missed
-        self._compiling = ThreadPoolExecutor(_MOST_COMPILING)  # Slow grammars must not fill the loop's own threads.
+        # A listener is here before its prompt is tokenised, so that no abort is missed.
+        self._listeners_by_id: dict[str, _Listener] = {}
+        self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS)  # Slow grammars must not fill the loop's threads.
         # The HTTP server reads the frontend through this thread. Neither is part of the public surface.
         self.engine_thread = EngineThread(EngineOptions.from_keywords(model=model, **options), _deliver)
         self._frontend = self.engine_thread.frontend
@@ -81,6 +82,8 @@ class AsyncLLM:
         stream: bool,
         priority: int | None = None,
     ) -> AsyncGenerator[tuple[int, RequestOutput]]:
+        """Runs the prompts, and yields each update with its prompt's position. Closing it aborts what still runs."""
+
         def prepare() -> list[Request]:
             return [
                 self._frontend.intake.prepare(prompt, params, request_id, caller=listener, priority=priority)
@@ -92,9 +95,9 @@ class AsyncLLM:
             raise ValueError(f"prompts must be a list, not {shown(prompts)}")
         params = params.clone() if isinstance(params, SamplingParams) else params  # The caller may change its own.
         listener = _Listener()
-        threads = self._compiling if _may_compile(prompts, params) else None
+        threads = self._grammar_threads if _may_have_grammar(prompts, params) else None
         requests: list[Request] = []
-        named = isinstance(request_id, str) and self._named.setdefault(request_id, listener) is listener
+        owns_the_id = isinstance(request_id, str) and self._listeners_by_id.setdefault(request_id, listener) is listener
         try:
             requests = await listener.loop.run_in_executor(threads, prepare)
             for request in requests:
@@ -109,8 +112,8 @@ class AsyncLLM:
                 position = positions.pop(event.request_id) if event.finished else positions[event.request_id]
                 yield position, event
         finally:
-            if named:
-                del self._named[str(request_id)]
+            if owns_the_id:
+                del self._listeners_by_id[str(request_id)]
             for request in requests:
                 self.engine_thread.abort(request)
 
@@ -136,8 +139,9 @@ class AsyncLLM:
         *,
         priority: int | None = None,
     ) -> RequestOutput:
+        """Returns the finished request's whole output. Cancelling the task aborts the request."""
         updates = self._updates([prompt], sampling_params, request_id, stream=False, priority=priority)
-        (result,) = [each async for _, each in updates]
+        (result,) = [update async for _, update in updates]
         return result
 
     def stream_many(
@@ -150,12 +154,13 @@ class AsyncLLM:
         self, prompts: Sequence[Prompt], sampling_params: SamplingParams | None = None
     ) -> list[RequestOutput]:
         """Returns one result for each prompt, in order. If any prompt is unusable, none is run."""
-        results = {index: each async for index, each in self._updates(prompts, sampling_params, None, stream=False)}
-        return [results[index] for index in sorted(results)]
+        updates = self._updates(prompts, sampling_params, None, stream=False)
+        results = {position: result async for position, result in updates}
+        return [results[position] for position in sorted(results)]
 
     async def abort(self, request_id: str) -> None:
         """Ends a request, whose last update has `finish_reason` abort. An unknown id is ignored."""
-        if listener := self._named.get(request_id):
+        if listener := self._listeners_by_id.get(request_id):
             listener.aborted = True
         if request := self.engine_thread.find(request_id):
             self.engine_thread.abort(request)

@@ -8,7 +8,7 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Collection
-from dataclasses import fields
+from dataclasses import Field, fields
 from typing import Any, NoReturn
 
 from runtime.errors import EngineError
@@ -35,8 +35,8 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}\n")
 
 
-def _number_or_word(number: type) -> Callable[[str], Any]:
-    def number_or_auto(text: str) -> Any:
+def _auto_or(number: type) -> Callable[[str], Any]:
+    def number_or_auto(text: str) -> Any:  # argparse shows this name when it refuses a value.
         return text if text == "auto" else number(text)
 
     return number_or_auto
@@ -58,38 +58,48 @@ def _heading_of(options: type, name: str) -> str | None:
     return next((group.__doc__ for group in options.__bases__ if name in vars(group)), None)
 
 
+def _parsing_of(option: Field[Any]) -> dict[str, Any]:
+    """The keywords of `add_argument` that turn a flag's text into the option's type."""
+    kinds = typing.get_args(option.type) if typing.get_origin(option.type) in _UNIONS else (option.type,)
+    item_kinds = [typing.get_args(kind)[0] for kind in kinds if typing.get_origin(kind)]
+    if kinds == (bool,):
+        return {"action": argparse.BooleanOptionalAction}
+    if option.metadata.get("json"):
+        return {"type": _json_object, "metavar": "JSON"}
+    if item_kinds:
+        return {"type": item_kinds[0], "action": "extend", "nargs": "+"}
+    if str in kinds[1:]:
+        return {"type": _auto_or(typing.cast(type, kinds[0]))}
+    if option.name == "max_tokens":
+        return {"type": _count_or_none}
+    return {"type": kinds[0], "choices": option.metadata.get("choices")}
+
+
 def add_flags(
     parser: argparse.ArgumentParser, options: type, title: str | None = None, only: Collection[str] | None = None
 ) -> None:
     """Adds a flag for each field. A flag that is not given stays out of the namespace, so other defaults apply.
 
-    With no `title`, the parser is a host program's, which may have a default model.
+    With a `title`, the help lists the flags under headings, and `--model` is required. A host program's parser gets no
+    title, since it may have a default model.
     """
-    groups: dict[str, Any] = {}
+    sections: dict[str, Any] = {}  # argparse's groups, by their headings
     for option in fields(options):
         if only is not None and option.name not in only:
             continue
-        kinds = typing.get_args(option.type) if typing.get_origin(option.type) in _UNIONS else (option.type,)
-        items = [typing.get_args(kind)[0] for kind in kinds if typing.get_origin(kind)]
-        how: dict[str, Any] = {"type": kinds[0], "choices": option.metadata.get("choices")}
-        if kinds == (bool,):
-            how = {"action": argparse.BooleanOptionalAction}
-        elif option.metadata.get("json"):
-            how = {"type": _json_object, "metavar": "JSON"}
-        elif items:
-            how = {"type": items[0], "action": "extend", "nargs": "+"}
-        elif str in kinds[1:]:
-            how = {"type": _number_or_word(typing.cast(type, kinds[0]))}
-        elif option.name == "max_tokens":
-            how = {"type": _count_or_none}
-        default = "" if option.default in (None, ()) else f" (default: {option.default})"
-        flag = f"--{option.name.replace('_', '-')}"
-        required = option.name == "model" and title is not None
-        heading = _heading_of(options, option.name) or title
-        if title and heading not in groups:
-            groups[str(heading)] = parser.add_argument_group(heading)
-        groups.get(str(heading), parser).add_argument(
-            flag, default=argparse.SUPPRESS, required=required, help=option.metadata["help"] + default, **how
+        section = parser
+        if title:
+            heading = _heading_of(options, option.name) or title
+            if heading not in sections:
+                sections[heading] = parser.add_argument_group(heading)
+            section = sections[heading]
+        shown_default = "" if option.default in (None, ()) else f" (default: {option.default})"
+        section.add_argument(
+            f"--{option.name.replace('_', '-')}",
+            default=argparse.SUPPRESS,
+            required=option.name == "model" and title is not None,
+            help=option.metadata["help"] + shown_default,
+            **_parsing_of(option),
         )
 
 
@@ -101,6 +111,7 @@ def add_chat_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def given(arguments: argparse.Namespace, options: type, only: Collection[str] | None = None) -> dict[str, Any]:
+    """The values of the options whose flags were on the command line."""
     names = (option.name for option in fields(options) if only is None or option.name in only)
     return {name: getattr(arguments, name) for name in names if hasattr(arguments, name)}
 
@@ -129,7 +140,7 @@ def run_command(command: Callable[[], int]) -> NoReturn:
     except (KeyboardInterrupt, ValueError, EngineError, OSError, MemoryError) as error:
         if isinstance(error, KeyboardInterrupt):
             message = "interrupted"
-            status = 143 if isinstance(error, Terminated) else 130
+            status = 128 + (signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT)
         else:
             message = f"error: {str(error) or 'out of memory'}"
             status = 2 if isinstance(error, ValueError) else 1

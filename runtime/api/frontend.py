@@ -37,15 +37,16 @@ class Frontend(EngineLifecycle):
         super().__init__(options, config or config_for(options), trace or Trace(), tap)
         self.requests: dict[str, Request] = {}
         self._samples: dict[Sequence, Sample] = {}
-        self._aborted: list[Request] = []  # for the next step to report
+        self._aborted: list[Request] = []  # The next step reports these.
         self._deadlines: dict[Request, float] = {}
-        self._live = LiveMetrics(self.config.name, self.slowdown)
+        self._live_metrics = LiveMetrics(self.config.name, self.slowdown)
         self._counts = Counter(dict.fromkeys(_COUNTS, 0))
         self._first_arrival = self._last_token = 0.0
-        self._drives_children = options.has_children
+        self._has_children = options.has_children
 
     @property
     def busy(self) -> bool:
+        """Whether a step has work to do, or an abort to report."""
         return bool(self._samples or self._aborted)
 
     @property
@@ -80,10 +81,10 @@ class Frontend(EngineLifecycle):
         engine = self.engine
         if self._deadlines:
             self._abort_the_overdue()
-        changed = dict.fromkeys(self._aborted)
+        changed = dict.fromkeys(self._aborted)  # This dict is a set that keeps its order.
         self._aborted = []
         try:
-            with no_collection() if self._drives_children else nullcontext():
+            with no_collection() if self._has_children else nullcontext():  # A collection would stall the workers.
                 advanced = engine.step() if self._samples or even_if_idle else []
         except BaseException as error:
             self._fail(error)
@@ -91,17 +92,17 @@ class Frontend(EngineLifecycle):
         failures = {}
         for sequence in advanced:
             sample = self._samples[sequence]
-            in_engine = not sequence.finish_reason
-            had_tokens = sample.tokens
+            was_running = not sequence.finish_reason
+            tokens_before = sample.tokens
             sample.catch_up()
-            self._live.advanced(sample, sample.tokens - had_tokens, now)
+            self._live_metrics.advanced(sample, sample.tokens - tokens_before, now)
             changed[sample.request] = None
             if sample.request.metrics.first_token_time is None:
                 sample.request.metrics.first_token_time = now
-                self._live.first_token(sample, now)
+                self._live_metrics.first_token(sample, now)
             if not sequence.finish_reason:
                 continue
-            if in_engine:  # A stop string has ended it.
+            if was_running:  # A stop string has ended it.
                 engine.remove(sequence)
             self._retire(sample, now)
             if sequence.finish_reason == "error":
@@ -122,6 +123,7 @@ class Frontend(EngineLifecycle):
             self._aborted.append(request)
 
     def _end(self, request: Request, reason: str, cause: str | None = None) -> None:
+        """Ends the request's samples that still run, and takes them out of the engine."""
         for sample in request.samples:
             if not sample.sequence.finish_reason:
                 sample.sequence.end(sample.tokens, reason, cause)
@@ -130,6 +132,7 @@ class Frontend(EngineLifecycle):
                 self._retire(sample, self.now())
 
     def _retire(self, sample: Sample, now: float) -> None:
+        """Counts a finished sample and forgets it, and with the last one its request too."""
         request = sample.request
         del self._samples[sample.sequence]
         self._last_token = now
@@ -142,7 +145,7 @@ class Frontend(EngineLifecycle):
             request.metrics.finished_time = now
             del self.requests[request.id]
             self._deadlines.pop(request, None)
-            self._live.finished(request, now)
+            self._live_metrics.finished(request, now)
             cached = request.samples[0].sequence.cached_tokens or 0
             self._counts.update(requests=1, prompt_tokens=len(request.prompt.tokens), cached_prompt_tokens=cached)
 
@@ -151,10 +154,12 @@ class Frontend(EngineLifecycle):
         of_engine: Counter[str] = Counter()
         for each in self._engine_stats:
             of_engine.update(asdict(each))
-        device_seconds = of_engine.pop("busy_s"), of_engine.pop("host_delay_s")
-        busy_share, host_share = (
-            min(1.0, each / self.slowdown / elapsed) if elapsed else 0.0 for each in device_seconds
-        )
+
+        def share_of_elapsed(seconds: float) -> float:
+            return min(1.0, seconds / self.slowdown / elapsed) if elapsed else 0.0
+
+        busy_share = share_of_elapsed(of_engine.pop("busy_s"))
+        host_share = share_of_elapsed(of_engine.pop("host_delay_s"))
         stats = {**self._counts, "elapsed_s": elapsed, "busy_share": busy_share, **of_engine}
         if not self.options.emulated:
             return stats
@@ -164,7 +169,7 @@ class Frontend(EngineLifecycle):
         engine = self._engine
         waiting = len(engine.waiting) if engine else 0
         running = max(0, self.live_samples - waiting) if engine else 0
-        return self._live.read(self.stats(), running, waiting, self.kv_usage)
+        return self._live_metrics.read(self.stats(), running, waiting, self.kv_usage)
 
     def close(self) -> None:
         if self._engine and (stats := self.stats()).get("host_limited"):
@@ -177,6 +182,6 @@ class Frontend(EngineLifecycle):
         super().close()
 
     def check_idle(self, what: str) -> None:
-        self._check_usable()
+        self.check_usable()
         if self._samples:
             raise ValueError(f"{what} cannot run while requests are unfinished")

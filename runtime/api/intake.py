@@ -37,6 +37,7 @@ from runtime.sequences.sequence import LEAST_PRIORITY, Sequence
 # A prompt is text, token ids, or a mapping of PROMPT_FIELDS that has one of PROMPT_KINDS.
 Prompt = str | list[int] | Mapping[str, Any]
 _LONGEST_DEADLINE = 1e9  # seconds
+_KNOWN_FIELDS = {*PROMPT_FIELDS, *SCHEDULING_FIELDS, "reasoning_effort"}
 _NEEDS_MESSAGES = (*CHAT_FLAGS, "separate_reasoning", "reasoning_effort")
 
 
@@ -102,8 +103,8 @@ class InputProcessor:
         turn_ends = self.chat_template.end_tokens if self.chat_template else []
         self.eos_tokens = sorted({*config.eos_token_ids, *tokenizer_eos, *turn_ends})
         self.capacity = 0  # the engine's KV capacity in tokens, once it has started
-        self._numbers = itertools.count()
-        self._seed_numbers = itertools.count()
+        self._request_numbers = itertools.count()  # These name the requests that come with no id.
+        self._seed_numbers = itertools.count()  # These give each request its own seed from the engine's.
 
     def template_of(self, source: str | None) -> ChatTemplate:
         """Compiles a chat template, by default the tokenizer's. It raises if the model has no tokenizer."""
@@ -138,7 +139,7 @@ class InputProcessor:
         check_token_ids(params, self._config.vocab_size)
         for purpose in uses_of_tokenizer(params):
             self.need_tokenizer(purpose)
-        request_id = f"request-{next(self._numbers)}" if request_id is None else request_id
+        request_id = f"request-{next(self._request_numbers)}" if request_id is None else request_id
         max_len = self._max_len(len(tokenised.tokens), params.max_tokens)
         tokenised = tokenised._replace(tokens=self.checked_tokens(tokenised.tokens))
         salt = _salt_of(prompt)
@@ -149,12 +150,14 @@ class InputProcessor:
             sequence.salt = salt
             sequence.priority = priority
         request = Request(request_id, tokenised, params, sequences, self.tokenizer, self._emulation)
-        request.deadline = deadline and request.metrics.arrival_time + deadline
+        if deadline is not None:
+            request.deadline = request.metrics.arrival_time + deadline
         return request
 
     def _sequences(
         self, prompt: PromptTokens, params: SamplingParams, max_len: int, indices: Iterable[int]
     ) -> dict[int, Sequence]:
+        """Makes a sequence for each of the samples `indices`, with its own noise and its own copy of the constraint."""
         constraint = self._constraint(params, prompt)
         has_grammar = bool(constraint and constraint.spec.grammar)  # A grammar decides when an EOS may come.
         eos_tokens = self.eos_tokens if has_grammar or not params.ignore_eos else ()
@@ -168,9 +171,10 @@ class InputProcessor:
         for index in indices:
             prompt_logprobs = None if sequences else params.prompt_logprobs  # One sample scores the prompt for all.
             own_rule = rule._replace(noise_seed=hash64(seed, index), prompt_logprobs=prompt_logprobs)
-            sequence = sequences[index] = Sequence(prompt.tokens, max_len, own_rule, eos_tokens, stop_tokens)
+            sequence = Sequence(prompt.tokens, max_len, own_rule, eos_tokens, stop_tokens)
             sequence.constraint = constraint.fresh() if constraint else None
             sequence.preamble = prompt.preamble
+            sequences[index] = sequence
         return sequences
 
     def _constraint(self, params: SamplingParams, prompt: PromptTokens) -> Constraint | None:
@@ -183,19 +187,23 @@ class InputProcessor:
         return self._compiler.constraint(spec) if spec else None
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
+        """Returns the tokenizer, or refuses the `purpose`, which is a plural such as "text prompts"."""
         if self.tokenizer is None:
             raise ValueError(f"{self._config.name} has no tokenizer, which {purpose} need; use token ids")
         return self.tokenizer
 
     def tokenise(self, prompt: Any, constrained: bool = False, template: ChatTemplate | None = None) -> PromptTokens:
         """Checks a prompt's fields and tokenises it. `constrained` is whether the answer must have a given form."""
-        if isinstance(prompt := as_list(prompt), str | list | tuple):
-            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        prompt = as_list(prompt)
+        if isinstance(prompt, str):
+            prompt = {"prompt": prompt}
+        elif isinstance(prompt, list | tuple):
+            prompt = {"prompt_token_ids": prompt}
         if not isinstance(prompt, Mapping):
             raise ValueError(f"a prompt must be text, token ids or a mapping, not {shown(prompt)}")
         refuse_media(prompt, "the prompt")
-        for name in prompt.keys() - {*PROMPT_FIELDS, *SCHEDULING_FIELDS, "reasoning_effort"}:
-            raise ValueError(f"a prompt has no field {shown(name)}")
+        if unknown := prompt.keys() - _KNOWN_FIELDS:
+            raise ValueError(f"a prompt has no field {shown(unknown.pop())}")
         given = [name for name in PROMPT_KINDS if prompt.get(name) is not None]
         if len(given) != 1:
             raise ValueError(
@@ -217,6 +225,7 @@ class InputProcessor:
         return PromptTokens(None, list(value))
 
     def checked_tokens(self, tokens: list[Any]) -> list[int]:
+        """Checks that each id is in the vocabulary. A plain int skips the call, since a prompt may have very many."""
         last = self._config.vocab_size - 1
         return [
             token if type(token) is int and 0 <= token <= last else check_integer("a token id", token, 0, last)
@@ -224,11 +233,13 @@ class InputProcessor:
         ]
 
     def _max_len(self, prompt_len: int, max_tokens: int | None) -> int:
+        """The most tokens that a sequence may reach, its prompt included. It refuses one that cannot fit."""
         context = self._config.context
         longest = self.capacity + 1  # The last token needs no KV.
         if not prompt_len:
             raise ValueError("the prompt is empty")
-        if prompt_len + (max_tokens != 0) > context:
+        least_output = 0 if max_tokens == 0 else 1
+        if prompt_len + least_output > context:
             raise ContextLengthError(
                 f"the prompt has {prompt_len} tokens, and the context of {context} must also hold the output"
             )

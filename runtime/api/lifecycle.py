@@ -56,7 +56,8 @@ class EngineLifecycle:
         self.intake = InputProcessor(self.config, options, emulation)
         draft = load_draft_config(options, self.config, self.intake.tokenizer)
         self._mtp = draft if draft and draft.is_mtp else None  # Such a head lies in the model's own files.
-        draft = self._mtp or (draft and self._with_open_files(draft))
+        if draft and not draft.is_mtp:
+            draft = self._with_open_files(draft)
         trace.title = "emulated" if options.emulated else None
         self._start_engine = partial(start_engine, options, self.config, draft, self.intake.tokenizer, trace, tap)
         self.wake_up()
@@ -68,12 +69,12 @@ class EngineLifecycle:
 
     @property
     def engine(self) -> Engine:
-        self._check_usable()
+        self.check_usable()
         if self._engine is None:
             raise ValueError("the engine is asleep; call wake_up first")
         return self._engine
 
-    def _check_usable(self) -> None:
+    def check_usable(self) -> None:
         """Refuses an engine that has failed or been closed, or that belongs to another process."""
         if self._why_closed:
             raise EngineError(self._why_closed)
@@ -82,7 +83,7 @@ class EngineLifecycle:
 
     def renew(self, changed: list[str]) -> None:
         """Empties the prefix cache, and puts the staged tensors named in `changed` in force."""
-        self._check_usable()
+        self.check_usable()
         try:
             if changed:
                 self._updates.commit()
@@ -118,7 +119,7 @@ class EngineLifecycle:
         """Starts the engine, if it is asleep. If that fails, as for lack of memory, the engine stays asleep."""
         if self._engine or self._why_closed:
             return
-        self._check_usable()
+        self.check_usable()
         self._engine = engine = self._start_engine()
         self.intake.capacity = engine.capacity
         self.concurrency = engine.concurrency

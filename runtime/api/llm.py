@@ -28,7 +28,8 @@ ShowsProgress = bool | Callable[..., Any] | None
 _WAKING_TAGS = frozenset(("weights", "kv_cache"))
 
 
-def _each_prompt(prompts: Any) -> Sequence[Any]:
+def _as_prompts(prompts: Any) -> Sequence[Any]:
+    """A list of prompts, from such a list or from one prompt. A list of integers is one prompt's token ids."""
     prompts = as_list(prompts)
     is_token_ids = isinstance(prompts, list | tuple) and prompts and isinstance(prompts[0], Integral)
     if is_token_ids or isinstance(prompts, str | Mapping):
@@ -54,10 +55,14 @@ def _refuse_lora(lora_request: object) -> None:
 
 @contextmanager
 def _progress(use_tqdm: ShowsProgress, total: int) -> Iterator[Callable[[int], object]]:
-    if not (use_tqdm or (use_tqdm is None and sys.stderr and sys.stderr.isatty())):
+    """Yields a function that advances the progress bar, if there is one, by a number of finished requests."""
+    if use_tqdm is None:
+        use_tqdm = bool(sys.stderr and sys.stderr.isatty())
+    if not use_tqdm:
         yield lambda finished: None
         return
-    with closing((use_tqdm if callable(use_tqdm) else tqdm)(total=total, desc="Processed prompts")) as bar:
+    make_bar = use_tqdm if callable(use_tqdm) else tqdm
+    with closing(make_bar(total=total, desc="Processed prompts")) as bar:
         yield bar.update
 
 
@@ -100,7 +105,7 @@ class LLM:
         """
         _refuse_lora(lora_request)
         with self._lock:
-            return self._run(_each_prompt(prompts), sampling_params, priority, use_tqdm, None)
+            return self._run(_as_prompts(prompts), sampling_params, priority, use_tqdm, template=None)
 
     def _run(
         self,
@@ -111,6 +116,7 @@ class LLM:
         template: ChatTemplate | None,
     ) -> list[RequestOutput]:
         frontend = self._frontend
+        frontend.check_usable()  # An engine that failed in the middle of a call is still busy.
         if frontend.busy:
             raise ValueError("generate cannot run while requests from add_request are unfinished")
         all_params = _one_for_each(prompts, params, "sampling parameters")
@@ -163,7 +169,8 @@ class LLM:
             "separate_reasoning": separate_reasoning,
             "cache_salt": cache_salt,
         }
-        prompts = [{"messages": each, **settings} for each in (messages if several else [messages])]
+        conversations = messages if several else [messages]
+        prompts = [{"messages": conversation, **settings} for conversation in conversations]
         with self._lock:
             return self._run(prompts, sampling_params, priority, use_tqdm, template)
 
@@ -177,7 +184,8 @@ class LLM:
     ) -> None:
         """Queues a request, for a host that calls `step` itself."""
         with self._lock:
-            self._frontend.submit(self._frontend.intake.prepare(prompt, sampling_params, request_id, priority=priority))
+            request = self._frontend.intake.prepare(prompt, sampling_params, request_id, priority=priority)
+            self._frontend.submit(request)
 
     def step(self) -> list[RequestOutput]:
         """Makes some progress. Each update holds only what is new since the request's last one."""
@@ -197,7 +205,7 @@ class LLM:
         with self._lock:
             if self._frontend.live_samples:
                 return False
-            self._frontend.renew([])
+            self._frontend.renew(changed=[])
             return True
 
     def update_weights(self, source: NewWeights) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from runtime.api.request import Request, Sample
 
 PREFIX = "outrider_"
-FINISH_REASONS = "stop", "length", "abort", "error"
+_FINISH_REASONS = "stop", "length", "abort", "error"
 
 # These are the upper bounds of the histograms' buckets, in seconds.
 _BETWEEN_TOKENS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2.5, 5, 10, 20, 80
@@ -48,7 +48,9 @@ class Histogram(Metric):
     buckets: dict[str, int]  # by upper bound: the count of all values up to it. The last bound is "+Inf"
 
 
-class _Times:
+class _Latencies:
+    """Counts times in the buckets of one histogram."""
+
     def __init__(self, name: str, help: str, bounds: Sequence[float]) -> None:
         self._name = name
         self._help = help
@@ -72,30 +74,30 @@ class LiveMetrics:
     def __init__(self, model_name: str, slowdown: float) -> None:
         self._model_name = model_name
         self._slowdown = slowdown
-        self._queue = _Times("request_queue_time_seconds", "From a request's arrival to its start", _OF_A_REQUEST)
-        self._first = _Times("time_to_first_token_seconds", "From its arrival to its first token", _OF_A_REQUEST)
-        self._whole = _Times("e2e_request_latency_seconds", "From its arrival to its last token", _OF_A_REQUEST)
-        self._between = _Times("inter_token_latency_seconds", "Between a sequence's new tokens", _BETWEEN_TOKENS)
+        self._queue = _Latencies("request_queue_time_seconds", "From a request's arrival to its start", _OF_A_REQUEST)
+        self._ttft = _Latencies("time_to_first_token_seconds", "From its arrival to its first token", _OF_A_REQUEST)
+        self._e2e = _Latencies("e2e_request_latency_seconds", "From its arrival to its last token", _OF_A_REQUEST)
+        self._itl = _Latencies("inter_token_latency_seconds", "Between a sequence's new tokens", _BETWEEN_TOKENS)
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
-        self._finished = dict.fromkeys(FINISH_REASONS, 0)
+        self._finished = dict.fromkeys(_FINISH_REASONS, 0)
 
     def first_token(self, sample: Sample, now: float) -> None:
         """Counts a request, of which `sample` is the first to have a token."""
         sequence = sample.sequence
         arrival = sample.request.metrics.arrival_time
         self._queue.observe(max(0.0, sequence.scheduled_at / self._slowdown - arrival))
-        self._first.observe(now - arrival)
+        self._ttft.observe(now - arrival)
         self._prompt_tokens += sequence.prompt_len
         self._cached_tokens += sequence.cached_tokens or 0
 
     def advanced(self, sample: Sample, new_tokens: int, now: float) -> None:
         if sample.advanced_at:
-            self._between.observe(now - sample.advanced_at)
+            self._itl.observe(now - sample.advanced_at)
         sample.advanced_at = now
         self._generated_tokens += new_tokens
 
     def finished(self, request: Request, now: float) -> None:
-        self._whole.observe(now - request.metrics.arrival_time)
+        self._e2e.observe(now - request.metrics.arrival_time)
         for sample in request.samples:
             self._finished[str(sample.sequence.finish_reason)] += 1
 
@@ -110,12 +112,12 @@ class LiveMetrics:
             Counter("generation_tokens", "Generated tokens", self._generated_tokens),
             Counter("prefix_cache_queries", "Prompt tokens looked for in the prefix cache", self._prompt_tokens),
             Counter("prefix_cache_hits", "Prompt tokens found, on a device or on the host", self._cached_tokens),
-            *(Counter(name, help, stats[own]) for name, (own, help) in _OF_STATS.items()),
+            *(Counter(name, help, stats[statistic]) for name, (statistic, help) in _OF_STATS.items()),
             *(
                 Counter("request_success", "Finished sequences", count, labels={"finished_reason": reason})
                 for reason, count in self._finished.items()
             ),
-            *(times.histogram() for times in (self._queue, self._first, self._between, self._whole)),
+            *(latencies.histogram() for latencies in (self._queue, self._ttft, self._itl, self._e2e)),
         ]
         for metric in metrics:
             metric.name = PREFIX + metric.name

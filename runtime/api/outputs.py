@@ -27,7 +27,7 @@ class CompletionOutput:
 
 @dataclass
 class RequestMetrics:
-    """Times are on the `time.monotonic` clock, over any emulated slowdown. Counts are summed over the samples."""
+    """Times are `time.monotonic()`, divided by any emulated slowdown. Counts are summed over the samples."""
 
     arrival_time: float
     first_token_time: float | None = None

@@ -36,6 +36,8 @@ class ForwardedTrace(Trace):
 
 
 class ReplicaServer:
+    """Carries out the frontend's messages on one engine, and sends back what each step adds to the sequences."""
+
     def __init__(self, line: Line, engine: Engine, trace: ForwardedTrace, compiler: Compiler) -> None:
         self._line = line
         self._engine = engine
@@ -64,6 +66,7 @@ class ReplicaServer:
             self._add(ReplicaSequence(record))
 
     def step(self) -> None:
+        """Adds the sequences whose grammars have been compiled, and runs one engine step."""
         for sequence, compiled in list(self._compiling.values()):
             if compiled.done():
                 del self._compiling[sequence.id]
@@ -92,6 +95,7 @@ class ReplicaServer:
 
 
 def serve(line: Line, spec: ReplicaSpec) -> None:
+    """The entry point of the process: starts the engine, and serves it until the frontend sends `Stop`."""
     if not isinstance(line, Mailbox):  # torchrun started this process, so it has inherited no files.
         config = with_own_files(spec.config)
         spec = spec._replace(config=config, draft=spec.draft and with_own_files(spec.draft, config.updates_fd))

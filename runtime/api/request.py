@@ -22,6 +22,8 @@ def hash64(*parts: object) -> int:
 
 
 class PromptTokens(NamedTuple):
+    """A tokenised prompt, and what its chat template says about the reply."""
+
     text: str | None
     tokens: list[int]
     new_turn: bool = False  # whether the output starts a message of its own
@@ -30,6 +32,8 @@ class PromptTokens(NamedTuple):
 
 
 def _logprobs(token: int, score: TokenScore, tokenizer: Tokenizer | None, opening: bool = False) -> dict[int, Logprob]:
+    """The logprobs at one position: the token's own, then the likeliest. A text's `opening` loses its space."""
+
     def entry(token: int, logprob: float, rank: int) -> Logprob:
         if tokenizer is None:
             return Logprob(logprob, rank, None)
@@ -105,7 +109,8 @@ class Sample:
         self.advanced_at = 0.0  # when it last gained any
         self._logprobs: list[dict[int, Logprob]] = []
         self._total_logprob = 0.0
-        self._taken_pieces = self._sent_tokens = 0
+        self._taken_pieces = 0  # how many of the detokenizer's settled pieces have been read
+        self._sent_tokens = 0  # how many tokens have been in an output
         # Without stop strings and logprobs, tokens are decoded only when an output is asked for.
         self._text_can_wait = not request.params.stop and request.params.logprobs is None
 
@@ -152,22 +157,23 @@ class Sample:
         first_unsent = sequence.prompt_len + self._sent_tokens
         end = sequence.prompt_len + self.tokens
         if self._detokenizer and self._text_can_wait and end > first_unsent:
-            hides_last = sequence.finish_reason == "stop" and not self.request.params.include_stop_str_in_output
-            self._detokenizer.add_all(sequence.tokens[first_unsent : end - hides_last])
+            hides_stop_token = sequence.finish_reason == "stop" and not self.request.params.include_stop_str_in_output
+            end_of_text = end - 1 if hides_stop_token else end
+            self._detokenizer.add_all(sequence.tokens[first_unsent:end_of_text])
         text, reasoning, tool_calls = self._parts(only_new)
         first = self._sent_tokens if only_new else 0
         self._sent_tokens = self.tokens
         scored = self.request.params.logprobs is not None
         return CompletionOutput(
-            self.index,
-            text,
-            sequence.tokens[sequence.prompt_len + first : end],
-            self._total_logprob if scored else None,
-            self._logprobs[first:] if scored else None,
-            sequence.finish_reason,
-            sequence.stop_reason,
-            reasoning,
-            tool_calls,
+            index=self.index,
+            text=text,
+            token_ids=sequence.tokens[sequence.prompt_len + first : end],
+            cumulative_logprob=self._total_logprob if scored else None,
+            logprobs=self._logprobs[first:] if scored else None,
+            finish_reason=sequence.finish_reason,
+            stop_reason=sequence.stop_reason,
+            reasoning=reasoning,
+            tool_calls=tool_calls,
         )
 
     def _new_text(self, finish_reason: str | None) -> str:
@@ -189,6 +195,8 @@ class Sample:
 
 
 class Request:
+    """One prompt and its samples. It has finished when `unfinished`, a count of those samples, is 0."""
+
     def __init__(
         self,
         request_id: str,
@@ -212,18 +220,20 @@ class Request:
         self.unfinished = len(self.samples)
 
     def output(self, only_new: bool = False) -> RequestOutput:
+        """The request so far or, with `only_new`, what its samples have gained since the last output."""
         first = self.samples[0].sequence
-        if self._prompt_logprobs is None and self.params.prompt_logprobs is not None and first.unscored_from is None:
+        prompt_is_scored = self.params.prompt_logprobs is not None and first.unscored_from is None
+        if prompt_is_scored and self._prompt_logprobs is None:
             scored = zip(self.prompt.tokens[1:], first.prompt_scores, strict=True)
             self._prompt_logprobs = [None, *(_logprobs(token, score, self.tokenizer) for token, score in scored)]
         return RequestOutput(
-            self.id,
-            self.prompt.text,
-            self.prompt.tokens,
-            self._prompt_logprobs,
-            [sample.output(only_new) for sample in self.samples],
-            not self.unfinished,
-            first.cached_tokens or 0,
-            RequestMetrics(**vars(self.metrics)),
-            self._emulated,
+            request_id=self.id,
+            prompt=self.prompt.text,
+            prompt_token_ids=self.prompt.tokens,
+            prompt_logprobs=self._prompt_logprobs,
+            outputs=[sample.output(only_new) for sample in self.samples],
+            finished=not self.unfinished,
+            num_cached_tokens=first.cached_tokens or 0,
+            metrics=RequestMetrics(**vars(self.metrics)),
+            emulated=self._emulated,
         )
