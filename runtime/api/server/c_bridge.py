@@ -38,6 +38,8 @@ _UNSUPPORTED_FIELDS = re.compile(
 
 
 class _Status(IntEnum):
+    """The values of `outrider_status` that the Python half returns."""
+
     OK = 0
     INVALID = 1
     QUEUE_FULL = 2
@@ -56,10 +58,10 @@ class _CEvent(NamedTuple):
     sample: int
     last: bool
     status: _Status
-    token_ids: bytes
-    text: bytes
-    finish_reason: bytes
-    json: bytes
+    token_ids: bytes = b""
+    text: bytes = b""
+    finish_reason: bytes = b""
+    json: bytes = b""
     error: bytes = b""
 
 
@@ -79,9 +81,13 @@ class _Stream:
 
     def _fail(self, status: _Status, cause: str) -> None:
         row_json = json.dumps(error_row(self.row, cause)).encode()
-        self.events.append(_CEvent(self.id, 0, True, status, b"", b"", b"error", row_json, _c_string(cause)))
+        event = _CEvent(
+            self.id, sample=0, last=True, status=status, finish_reason=b"error", json=row_json, error=_c_string(cause)
+        )
+        self.events.append(event)
 
     def add(self, update: Event) -> None:
+        """Queues an event for each sample that has something new, or one last event if the request has failed."""
         if isinstance(update, EngineError):
             self._fail(_Status.ENGINE_FAILED, str(update))
             return
@@ -97,12 +103,17 @@ class _Stream:
                 continue
             if reason:
                 self.ended_samples.add(sample)
-            last = len(self.ended_samples) == self.request.params.n
-            tokens = np.array(row["token_ids"], np.int32).tobytes()
-            text = row["text"].encode()
-            self.events.append(
-                _CEvent(self.id, sample, last, _Status.OK, tokens, text, reason.encode(), json.dumps(row).encode())
+            event = _CEvent(
+                self.id,
+                sample,
+                last=len(self.ended_samples) == self.request.params.n,
+                status=_Status.OK,
+                token_ids=np.array(row["token_ids"], np.int32).tobytes(),
+                text=row["text"].encode(),
+                finish_reason=reason.encode(),
+                json=json.dumps(row).encode(),
             )
+            self.events.append(event)
 
 
 def _parse_options(options_json: bytes) -> tuple[EngineOptions, int]:
@@ -165,7 +176,7 @@ class _Engine:
         options, self._max_requests = _parse_options(options_json)
         self._changed = threading.Condition()  # This guards all the fields below.
         self._streams: dict[int, _Stream] = {}
-        self._ready: dict[int, _Stream] = {}  # The streams that have events, longest waiting first.
+        self._ready: dict[int, _Stream] = {}  # These streams have events. The longest waiting is first.
         self._failure: EngineError | None = None  # This is set with the last events, so no reader misses one.
         self._readable = False
         self._fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -178,11 +189,10 @@ class _Engine:
     def submit(self, request_id: int, row_json: bytes, token_ids: bytes | None) -> None:
         if request_id == _ANY_REQUEST:
             raise ValueError("a request's id cannot be 0")
-        frontend = self._thread.frontend
+        intake = self._thread.frontend.intake
         row = _parse_row(request_id, row_json, token_ids)
-        request = frontend.intake.prepare(
-            row.prompt, frontend.intake.default_params.overridden(**row.sampling), str(request_id)
-        )
+        params = intake.default_params.overridden(**row.sampling)
+        request = intake.prepare(row.prompt, params, str(request_id))
         with self._changed:
             if request_id in self._streams:
                 raise ValueError(f"request id {request_id} is already in use")
@@ -203,6 +213,7 @@ class _Engine:
             self._changed.notify_all()
 
     def _update_fd(self) -> None:
+        """Keeps the eventfd readable for exactly as long as there is an event to take or a failure to report."""
         readable = bool(self._ready or self._failure)
         if readable and not self._readable:
             os.eventfd_write(self._fd, 1)

@@ -34,6 +34,8 @@ _entry: ContextVar[_Entry] = ContextVar("entry")  # aiohttp handles each call in
 
 
 def install(app: web.Application) -> None:
+    """Wraps every other middleware of `app`, so that a call that one of them refuses has an id too."""
+
     @web.middleware
     async def log_call(request: web.Request, handler: Handler) -> web.StreamResponse:
         given = request.headers.get("X-Request-Id", "")

@@ -37,7 +37,7 @@ from runtime.model.sampling.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-_OPEN_PATHS = ("/health", "/metrics")
+_PATHS_WITHOUT_KEY = ("/health", "/metrics")
 _LEAST_OPEN_ENDED_TOKENS = 256  # A chat with no max_tokens is refused sooner than it is cut shorter than this.
 
 
@@ -70,8 +70,12 @@ def _error_response(request: web.Request, failure: Failure) -> web.Response:
 
 def _server_events(events: list[Json]) -> bytes:
     """Encodes server-sent events. One that has a `type` is also named by it."""
-    names = (f"event: {event['type']}\n" if "type" in event else "" for event in events)
-    return "".join(f"{name}data: {json.dumps(event)}\n\n" for name, event in zip(names, events, strict=True)).encode()
+    text = ""
+    for event in events:
+        if "type" in event:
+            text += f"event: {event['type']}\n"
+        text += f"data: {json.dumps(event)}\n\n"
+    return text.encode()
 
 
 async def _read_json(request: web.Request) -> Any:
@@ -88,8 +92,8 @@ async def _read_json(request: web.Request) -> Any:
 @dataclass(frozen=True)
 class CallLimits:
     body_bytes: int
-    sequences: int  # The size of the queue. A call counts as its prompts times `n` until it is answered.
-    logprobs: int  # The most logprobs in one call's reply.
+    sequences: int  # the size of the queue, in which a call counts as its prompts times `n` until it is answered
+    logprobs: int  # the most in one call's reply
 
 
 def _exit_now(received: signal.Signals) -> NoReturn:
@@ -106,10 +110,10 @@ class Server:
         self._model = model
         self._api_key = api_key
         self._limits = limits
-        self._sequences = 0
+        self._sequences_in_flight = 0
         self._metrics = Metrics(self._frontend, model)
         self._started = int(time.time())
-        self._metrics.sequences.set_function(lambda: self._sequences)
+        self._metrics.sequences.set_function(lambda: self._sequences_in_flight)
         self._app = web.Application(middlewares=[self._guard], client_max_size=limits.body_bytes)
         call_log.install(self._app)
         self._app.add_routes(
@@ -132,7 +136,7 @@ class Server:
             asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
         # A disconnect cancels the handler, and that aborts its requests.
         runner = web.AppRunner(self._app, handler_cancellation=True, shutdown_timeout=drain_seconds + 1)
-        impatient = None
+        second_signal = None
         try:
             await runner.setup()
             site = web.SockSite(runner, listener, backlog=socket.SOMAXCONN)
@@ -141,12 +145,13 @@ class Server:
             received = await signals.get()
             logger.info("draining for up to %g s; another signal stops at once", drain_seconds)
             drained = asyncio.create_task(runner.cleanup())
-            impatient = asyncio.create_task(signals.get())
-            await asyncio.wait([drained, impatient], timeout=drain_seconds, return_when=asyncio.FIRST_COMPLETED)
+            second_signal = asyncio.create_task(signals.get())
+            await asyncio.wait([drained, second_signal], timeout=drain_seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
             closed = asyncio.create_task(self._llm.close())
-            await asyncio.wait([closed, impatient or closed], return_when=asyncio.FIRST_COMPLETED)
-        if not (await asyncio.wait([closed], timeout=1))[0]:  # The engine is in a long step, or waits for a worker.
+            await asyncio.wait([closed, second_signal or closed], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([closed], timeout=1)
+        if not closed.done():  # The engine is in a long step, or waits for a worker.
             _exit_now(received)
         await asyncio.wait([drained], timeout=1)  # The calls that were cut off need time to send their error.
         return received
@@ -165,7 +170,7 @@ class Server:
     def _admit(self, request: web.Request) -> None:
         if self._api_key is None:
             check_origin(request.headers)
-        elif request.path not in _OPEN_PATHS:
+        elif request.path not in _PATHS_WITHOUT_KEY:
             check_key(request.headers, self._api_key)
 
     def _check_model(self, name: str | None) -> None:
@@ -174,32 +179,34 @@ class Server:
 
     @contextmanager
     def _place_in_queue(self, sequences: int) -> Iterator[None]:
+        """Counts a call's sequences for as long as it runs, or refuses the call if they do not fit."""
         if sequences > self._limits.sequences:
             raise ValueError(f"the call asks for {sequences} sequences; the limit is {self._limits.sequences}")
-        if self._sequences + sequences > self._limits.sequences:
+        if self._sequences_in_flight + sequences > self._limits.sequences:
             raise Failure(429, f"the queue of {self._limits.sequences} sequences is full; try again", "queue_full")
-        self._sequences += sequences
+        self._sequences_in_flight += sequences
         try:
             yield
         finally:
-            self._sequences -= sequences
+            self._sequences_in_flight -= sequences
 
     async def _params(self, call: Call) -> SamplingParams:
         """The call's sampling parameters. A call that could return too many logprobs is shortened or refused."""
         defaults = self._frontend.intake.openai_chat_params if call.chat else self._frontend.intake.default_params
         params = await asyncio.to_thread(defaults.overridden, **call.sampling)
-        of_prompts = 0
+        for_prompts = 0
         if params.prompt_logprobs is not None:
             prompt_tokens = await asyncio.to_thread(self._count_tokens, call.prompts)
-            of_prompts = prompt_tokens * params.n * (params.prompt_logprobs + 1)
-        each_token = 0 if params.logprobs is None else len(call.prompts) * params.n * (params.logprobs + 1)
+            for_prompts = prompt_tokens * params.n * (params.prompt_logprobs + 1)
+        per_token = 0 if params.logprobs is None else len(call.prompts) * params.n * (params.logprobs + 1)
         context = self._frontend.config.context
-        wanted = of_prompts + each_token * (context if params.max_tokens is None else min(params.max_tokens, context))
+        most_tokens = context if params.max_tokens is None else min(params.max_tokens, context)
+        wanted = for_prompts + per_token * most_tokens
         if wanted <= self._limits.logprobs:
             return params
-        affordable = (self._limits.logprobs - of_prompts) // max(1, each_token)
-        if params.max_tokens is None and affordable >= max(_LEAST_OPEN_ENDED_TOKENS, params.min_tokens):
-            return replace(params, max_tokens=affordable)
+        affordable_tokens = (self._limits.logprobs - for_prompts) // max(1, per_token)
+        if params.max_tokens is None and affordable_tokens >= max(_LEAST_OPEN_ENDED_TOKENS, params.min_tokens):
+            return replace(params, max_tokens=affordable_tokens)
         raise ValueError(
             f"the call could return {wanted:,} logprobs, and the limit is {self._limits.logprobs:,}; "
             "lower max_tokens, n or the number of logprobs"
@@ -209,7 +216,8 @@ class Server:
         return sum(len(self._frontend.intake.tokenise(prompt).tokens) for prompt in prompts)
 
     async def _generate(self, api: Api, request: web.Request) -> web.StreamResponse:
-        call = await asyncio.to_thread(api.parse, await _read_json(request))  # A long history takes a while.
+        body = await _read_json(request)
+        call = await asyncio.to_thread(api.parse, body)  # A long history takes a while.
         frontend = self._frontend
         self._check_model(call.model)
         params = await self._params(call)
@@ -246,6 +254,7 @@ class Server:
         return response
 
     async def _convert(self, convert: Callable[[Frontend, Body], dict[str, Any]], request: web.Request) -> web.Response:
+        """Answers a call that needs only the tokenizer, and not the engine."""
         given = fields_of(await _read_json(request))
         self._check_model(given.get("model"))
         return web.json_response(await asyncio.to_thread(convert, self._frontend, given))

@@ -11,11 +11,11 @@ from runtime.api import metrics as live
 from runtime.api.frontend import Frontend
 from runtime.api.metrics import PREFIX
 
-_SHARES = "busy_share", "emulated", "host_share", "host_limited"  # The other statistics only ever rise.
+_GAUGES = "busy_share", "emulated", "host_share", "host_limited"  # The other statistics only ever rise.
 
 
 def _family_of(metrics: list[live.Metric], model_name: str) -> Metric:
-    """The metrics of one name, which differ in their labels."""
+    """Joins the metrics of one name, which differ in their labels. `model_name` is the name that is served."""
     first = metrics[0]
     kinds = {live.Counter: CounterMetricFamily, live.Gauge: GaugeMetricFamily, live.Histogram: HistogramMetricFamily}
     family = kinds[type(first)](first.name, first.help, labels=list(first.labels))
@@ -44,7 +44,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily(f"{PREFIX}kv_usage", "The share of the KV cache in use", self._frontend.kv_usage)
         left_out = {"elapsed_s", *(metric.name.removeprefix(PREFIX) for metric in metrics)}
         for name, value in self._frontend.stats().items():
-            if name in _SHARES:
+            if name in _GAUGES:
                 yield GaugeMetricFamily(PREFIX + name, f"The engine's {name}", value)
             elif name not in left_out:
                 yield CounterMetricFamily(PREFIX + name, f"The engine's count of {name}", value)

@@ -26,7 +26,7 @@ def parse_as_chat(translated: Body, unread: Body) -> Call:
 
 
 def objects_in(value: Any, name: str) -> list[tuple[str, Json]]:
-    """Each object of a list, after the name that an error gives it. An object that carries media is refused."""
+    """Pairs each object of a list with its name for errors, such as `tools[0]`. One that has media is refused."""
     if not isinstance(value, list):
         raise ValueError(f"{name} must be a list, not {shown(value)}")
     named = [(f"{name}[{index}]", each) for index, each in enumerate(value)]
@@ -59,6 +59,12 @@ def function_tool(tool: Json, schema_field: str) -> Json:
     sources = {"name": "name", "description": "description", "parameters": schema_field, "strict": "strict"}
     function = {name: tool[source] for name, source in sources.items() if tool.get(source) is not None}
     return {"type": "function", "function": function}
+
+
+def role_of(message: Json, roles: tuple[str, ...], where: str) -> str:
+    if (role := message.get("role")) not in roles:
+        raise ValueError(f"{where}.role must be one of {', '.join(roles)}, not {shown(role)}")
+    return str(role)
 
 
 def call_message(call_id: str, name: str, arguments: Any) -> Message:

@@ -1,6 +1,5 @@
 """Translates the body of a call to `/v1/messages` into a chat's."""
 
-import itertools
 from typing import Any
 
 from runtime.api.frontend import Frontend
@@ -13,6 +12,7 @@ from runtime.api.server.translation import (
     objects_in,
     parse_as_chat,
     result_message,
+    role_of,
     text_field,
     text_parts,
     with_whole_turns,
@@ -70,17 +70,18 @@ def _system(unread: Body) -> list[Message]:
 
 def _messages(unread: Body) -> list[Message]:
     given = unread.pop("messages", None)
-    turns = (_turn(message, where) for where, message in objects_in(given, "messages"))
-    if not (messages := with_whole_turns(list(itertools.chain.from_iterable(turns)))):
+    messages: list[Message] = []
+    for where, message in objects_in(given, "messages"):
+        messages += _turn(message, where)
+    if not messages:
         raise ValueError(f"messages must be a list of one or more messages, not {shown(given)}")
-    return messages
+    return with_whole_turns(messages)
 
 
 def _turn(message: Json, where: str) -> list[Message]:
     """The chat's messages for one message. Each tool result becomes a message, and they precede the user's words."""
-    role, content = message.get("role"), message.get("content")
-    if role not in _ROLES:
-        raise ValueError(f"{where}.role must be one of {', '.join(_ROLES)}, not {shown(role)}")
+    role = role_of(message, _ROLES, where)
+    content = message.get("content")
     if role == "system" or not isinstance(content, list) or not content:
         return [{"role": role, "content": text_parts(content, f"{where}.content")}]
     blocks = objects_in(content, f"{where}.content")
@@ -152,7 +153,7 @@ def _response_format(unread: Body, output_config: Json) -> Json | None:
 
 
 def _template_variables(unread: Body, effort: Any) -> Any:
-    """The variables for `thinking` and the effort, under the call's own. A template ignores any that it lacks."""
+    """The chat template's variables for `thinking` and the effort. The call's own variables override them."""
     variables = {} if effort is None else {"reasoning_effort": check_effort("output_config.effort", effort)}
     if "thinking" in unread:
         variables = _thinking_variables(unread.pop("thinking")) | variables

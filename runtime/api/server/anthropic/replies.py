@@ -20,7 +20,7 @@ _ERROR_TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
 }
-NO_THREADS = "thread_unsupported_request"  # At this code, the SDK's tool runner sends the whole history instead.
+NO_THREADS = "thread_unsupported_request"  # On this code, the SDK's tool runner sends the whole history instead.
 _SIGNATURE = "unsigned"  # Clients send thinking back only if it has a signature. This server checks none.
 
 
@@ -41,7 +41,7 @@ class MessagesReply(BlockReply):
     @staticmethod
     def error_body(failure: Failure) -> Json:
         kind = _ERROR_TYPES.get(failure.status, "api_error" if failure.status >= 500 else "invalid_request_error")
-        # At these words of Anthropic's, clients shorten the history and try again.
+        # Clients that see Anthropic's words for this error shorten the history and try again.
         opening = "prompt is too long: " if failure.code == ContextLengthError.code else ""
         error: Json = {"type": kind, "message": opening + failure.message}
         if failure.code == NO_THREADS:

@@ -9,7 +9,7 @@ from runtime.api.text.media import refuse_media
 from runtime.checks import check_flag, check_integer, shown
 from runtime.model.sampling.params import CHAT_FIELDS, MAX_LOGPROBS, SCHEDULING_FIELDS, SamplingParams
 
-MAX_PROMPTS = 2048
+_MAX_PROMPTS = 2048
 # These are other names for `structured_outputs`: OpenAI's, and those of earlier vLLMs.
 STRUCTURE_NAMES = ("response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
 _SAMPLING = {option.name for option in fields(SamplingParams)} - {"logprobs"}
@@ -54,14 +54,14 @@ class Call:
     prompts: list[dict[str, Any]]
     sampling: dict[str, Any]
     echo: bool = False
-    shows_prompt_logprobs: int | None = None  # The number of alternatives, if vLLM's form is asked for.
+    shows_prompt_logprobs: int | None = None  # the number of alternatives, if vLLM's form is asked for
     shows_service_tier: bool = False
     shows_token_ids: bool = False
     stream: bool = False
-    final_usage: bool = False  # Whether a stream's last chunk has the usage.
-    continuous_usage: bool = False  # Whether every other chunk has the usage too.
-    obfuscates: bool = False  # Whether chunks are padded, so that their size does not tell a token's length.
-    repeated: Body = field(default_factory=dict)  # The settings that a reply of the Responses API repeats.
+    final_usage: bool = False  # whether a stream's last chunk has the usage
+    continuous_usage: bool = False  # whether every other chunk has the usage too
+    obfuscates: bool = False  # whether chunks are padded, so that their size does not tell a token's length
+    repeated: Body = field(default_factory=dict)  # the settings that a reply of the Responses API repeats
 
 
 def structure_of(name: str, value: Any) -> dict[str, Any]:
@@ -106,6 +106,7 @@ def fields_of(body: Any) -> Body:
 
 
 def refuse_the_rest(unread: Body) -> None:
+    """Refuses any field that nothing has read, unless ignoring it leaves the reply as the caller expects."""
     refuse_media(unread, "the call")
     for name in unread.keys() - _LABELS:
         value = unread[name]
@@ -119,6 +120,7 @@ def refuse_the_rest(unread: Body) -> None:
 
 
 def conversation_of(unread: Body) -> dict[str, Any]:
+    """Pops the fields that make up a chat's prompt."""
     if "messages" not in unread:
         raise ValueError("messages is missing")
     return {name: unread.pop(name) for name in ("messages", *CHAT_FIELDS, "reasoning_effort") if name in unread}
@@ -127,9 +129,10 @@ def conversation_of(unread: Body) -> dict[str, Any]:
 def parse_chat(body: Any, separate_reasoning: bool = True) -> Call:
     """`separate_reasoning` is the default for a chat with no tools or constraint."""
     unread = fields_of(body)
-    call = Call(True, unread.get("model"), [], _sampling(unread))
+    call = Call(chat=True, model=unread.get("model"), prompts=[], sampling=_sampling(unread))
     separates = separate_reasoning or unread.get("tools") or call.sampling.get("structured_outputs")
-    call.prompts = [({"separate_reasoning": True} if separates else {}) | conversation_of(unread)]
+    defaults = {"separate_reasoning": True} if separates else {}
+    call.prompts = [defaults | conversation_of(unread)]
     _read_chat_logprobs(call, unread)
     _read_shared_fields(call, unread)
     return call
@@ -137,7 +140,8 @@ def parse_chat(body: Any, separate_reasoning: bool = True) -> Call:
 
 def parse_completion(body: Any) -> Call:
     unread = fields_of(body)
-    call = Call(False, unread.get("model"), _completion_prompts(unread.pop("prompt", None)), _sampling(unread))
+    prompts = _completion_prompts(unread.pop("prompt", None))
+    call = Call(chat=False, model=unread.get("model"), prompts=prompts, sampling=_sampling(unread))
     call.echo = check_flag("echo", unread.pop("echo", False))
     _read_completion_logprobs(call, unread)
     _read_shared_fields(call, unread)
@@ -152,12 +156,14 @@ def _read_shared_fields(call: Call, unread: Body) -> None:
     call.prompts = [prompt | scheduling for prompt in call.prompts]
     _read_caching(call, unread)
     _read_streaming(call, unread)
-    if unread.get("add_special_tokens") is (not call.chat):  # A chat template writes its own special tokens.
+    adds_special_tokens = not call.chat  # A chat template writes its own. A call may only ask for what happens anyway.
+    if unread.get("add_special_tokens") is adds_special_tokens:
         del unread["add_special_tokens"]
     refuse_the_rest(unread)
 
 
 def _sampling(unread: Body) -> dict[str, Any]:
+    """Pops the sampling fields, and returns them under the names that `SamplingParams` has."""
     sampling = {name: unread.pop(name) for name in _SAMPLING & unread.keys()}
     if sampling.get("stop") == "":
         del sampling["stop"]
@@ -233,8 +239,7 @@ def _completion_prompts(prompt: Any) -> list[dict[str, Any]]:
     if prompt is None:
         raise ValueError("prompt is missing")
     several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-    if several and len(prompt) > MAX_PROMPTS:
-        raise ValueError(f"prompt has {len(prompt)} entries; the limit is {MAX_PROMPTS}")
-    return [
-        {"prompt_token_ids" if isinstance(each, list) else "prompt": each} for each in (prompt if several else [prompt])
-    ]
+    if several and len(prompt) > _MAX_PROMPTS:
+        raise ValueError(f"prompt has {len(prompt)} entries; the limit is {_MAX_PROMPTS}")
+    prompts = prompt if several else [prompt]
+    return [{"prompt_token_ids": each} if isinstance(each, list) else {"prompt": each} for each in prompts]

@@ -6,7 +6,7 @@ from typing import Any
 
 from runtime.api.outputs import Logprob
 
-Scored = tuple[int, dict[int, Logprob] | None]  # A token and its logprobs. A prompt's first token has none.
+Scored = tuple[int, dict[int, Logprob] | None]  # a token and its logprobs, of which a prompt's first has none
 _COMPLETION_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
@@ -42,11 +42,10 @@ def chat_logprobs(rows: Sequence[tuple[int, dict[int, Logprob]]], top: int) -> d
         spelled = None if entry.token_bytes is None else list(entry.token_bytes)
         return {"token": _name(token, entry.token_bytes), "logprob": entry.logprob, "bytes": spelled}
 
-    content = [
-        described(token, entries[token])
-        | {"top_logprobs": [described(*pair) for pair in likeliest(entries, top).items()]}
-        for token, entries in rows
-    ]
+    content = []
+    for token, entries in rows:
+        alternatives = [described(other, entry) for other, entry in likeliest(entries, top).items()]
+        content.append(described(token, entries[token]) | {"top_logprobs": alternatives})
     return {"content": content, "refusal": None}
 
 
@@ -85,6 +84,7 @@ class CompletionLogprobs:
         self._unsent["text_offset"] = [max(0, offset - added) for offset in self._unsent["text_offset"]]
 
     def take(self) -> dict[str, list[Any]]:
+        """Returns the logprobs that have been added since the last call."""
         taken = self._unsent
         self._unsent = {column: [] for column in _COMPLETION_COLUMNS}
         return taken

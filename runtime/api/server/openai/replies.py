@@ -1,6 +1,6 @@
 """The reply to a completion or a chat, whole or as a stream of chunks."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,19 +31,20 @@ class ChoicesReply(Reply):
         super().__init__(*arguments)
         call = self._call
         self._top = call.sampling.get("logprobs") or 0
-        kind = ("chat.completion.chunk" if call.stream else "chat.completion") if call.chat else "text_completion"
+        chat_kind = "chat.completion.chunk" if call.stream else "chat.completion"
         self._header = {
             "id": ("chatcmpl-" if call.chat else "cmpl-") + self._identifier,
-            "object": kind,
+            "object": chat_kind if call.chat else "text_completion",
             "created": self._created,
             **self._model_fields,
         }
         if call.shows_service_tier:
             self._header["service_tier"] = "default"  # This tier serves every call.
         self._choices: dict[int, _Choice] = {}
-        self._held: dict[int, list[RequestOutput]] = defaultdict(list)  # Updates that await their prompt's logprobs.
-        self._prompt_tokens: dict[int, int] = {}  # The length of each prompt, by its position.
-        self._counts: Counter[str] = Counter()
+        self._held: dict[int, list[RequestOutput]] = defaultdict(list)  # updates that await their prompt's logprobs
+        self._prompt_tokens: dict[int, int] = {}  # the length of each prompt, by its position
+        self._cached_tokens = 0
+        self._new_tokens = 0
 
     @staticmethod
     def error_body(failure: Failure) -> Json:
@@ -52,20 +53,23 @@ class ChoicesReply(Reply):
 
     def _count(self, position: int, update: RequestOutput) -> None:
         self._prompt_tokens[position] = len(update.prompt_token_ids)
-        self._counts["new"] += sum(len(output.token_ids) for output in update.outputs)
-        self._counts["cached"] += update.num_cached_tokens * update.finished
+        self._new_tokens += sum(len(output.token_ids) for output in update.outputs)
+        if update.finished:
+            self._cached_tokens += update.num_cached_tokens
 
     def _usage(self, with_cached: bool = True) -> Json:
         prompt = sum(self._prompt_tokens.values())
-        new = self._counts["new"]
-        counts = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
-        return counts | ({"prompt_tokens_details": {"cached_tokens": self._counts["cached"]}} if with_cached else {})
+        new = self._new_tokens
+        usage: Json = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+        if with_cached:
+            usage["prompt_tokens_details"] = {"cached_tokens": self._cached_tokens}
+        return usage
 
     def whole(self, results: list[RequestOutput], with_cached: bool) -> Json:
         pairs = [(result, output) for result in results for output in result.outputs]
         for position, result in enumerate(results):
             self._count(position, result)
-        choices = [self._choice(index, *pair) for index, pair in enumerate(pairs)]
+        choices = [self._choice(index, result, output) for index, (result, output) in enumerate(pairs)]
         of_chat = self._prompt_fields(results[0]) if self._call.chat else {}
         return {**self._header, "choices": choices, "usage": self._usage(with_cached), **of_chat}
 
@@ -86,10 +90,9 @@ class ChoicesReply(Reply):
             if (sent and sent.ended) or not (output.token_ids or output.text or output.finish_reason):
                 continue
             if self._call.chat and not sent:
-                role = {"index": index, "delta": {"role": "assistant", "content": ""}}
-                chunks.append(
-                    self._chunk(role | {"logprobs": None, "finish_reason": None}) | self._prompt_fields(update)
-                )
+                role = {"role": "assistant", "content": ""}
+                opening = {"index": index, "delta": role, "logprobs": None, "finish_reason": None}
+                chunks.append(self._chunk(opening) | self._prompt_fields(update))
             chunks.append(self._chunk(self._choice(index, update, output)))
         return chunks
 
@@ -117,17 +120,16 @@ class ChoicesReply(Reply):
         is_first = index not in self._choices
         sent = self._choices.setdefault(index, _Choice(logprobs.CompletionLogprobs(self._top)))
         sent.ended = output.finish_reason is not None
-        own = (
-            self._chat_fields(sent, output)
-            if self._call.chat
-            else self._completion_fields(sent, result, output, is_first)
-        )
+        if self._call.chat:
+            fields = self._chat_fields(sent, output)
+        else:
+            fields = self._completion_fields(sent, result, output, is_first)
         if self._call.shows_token_ids:
-            own["token_ids"] = output.token_ids
+            fields["token_ids"] = output.token_ids
         if output.finish_reason == "abort":  # OpenAI has no reason for a deadline, so the choice has vLLM's fields.
-            own["stop_reason"] = output.stop_reason
+            fields["stop_reason"] = output.stop_reason
         made_calls = sent.calls and output.finish_reason == "stop"
-        return {"index": index, "finish_reason": "tool_calls" if made_calls else output.finish_reason, **own}
+        return {"index": index, "finish_reason": "tool_calls" if made_calls else output.finish_reason, **fields}
 
     def _chat_fields(self, sent: _Choice, output: CompletionOutput) -> Json:
         message: Json = {"content": output.text}
@@ -154,7 +156,9 @@ class ChoicesReply(Reply):
         return choice | (self._prompt_fields(result) if is_first else {})
 
     def _echo(self, sent: _Choice, result: RequestOutput) -> str:
-        tokenizer, text = self._tokenizer, result.prompt
+        """Returns the prompt's text, and adds its tokens to the choice's logprobs."""
+        tokenizer = self._tokenizer
+        text = result.prompt
         if text is None:
             text = tokenizer.decode(result.prompt_token_ids) if tokenizer else ""
         for token, entries in _prompt_scores(result):

@@ -7,7 +7,8 @@ from runtime.api.server.openai.calls import Body, conversation_of, refuse_the_re
 from runtime.api.text.tokenizer import check_unicode, encode_with
 from runtime.checks import check_flag, check_list, shown
 
-MAX_LENGTH = 2**20  # The limit on characters or tokens. It is far beyond the context, since people count long texts.
+# This limit on characters or tokens is far beyond the context, since people count long texts.
+_MAX_LENGTH = 2**20
 
 
 def tokenize(frontend: Frontend, unread: Body) -> dict[str, Any]:
@@ -23,8 +24,8 @@ def tokenize(frontend: Frontend, unread: Body) -> dict[str, Any]:
         text = unread.pop("prompt", None)
         add_special = check_flag("add_special_tokens", unread.pop("add_special_tokens", True))
         refuse_the_rest(unread)
-        if not isinstance(text, str) or len(text) > MAX_LENGTH:
-            raise ValueError(f"give messages, or a prompt of at most {MAX_LENGTH:,} characters, not {shown(text)}")
+        if not isinstance(text, str) or len(text) > _MAX_LENGTH:
+            raise ValueError(f"give messages, or a prompt of at most {_MAX_LENGTH:,} characters, not {shown(text)}")
         check_unicode(text)
         tokens = encode_with(tokenizer.backend, text, add_special)
     names = list(map(tokenizer.backend.id_to_token, tokens)) if with_names else None
@@ -34,6 +35,6 @@ def tokenize(frontend: Frontend, unread: Body) -> dict[str, Any]:
 def detokenize(frontend: Frontend, unread: Body) -> dict[str, Any]:
     if "tokens" not in unread:
         raise ValueError("tokens is missing")
-    tokens = frontend.intake.checked_tokens(list(check_list("tokens", unread.pop("tokens"), MAX_LENGTH)))
+    tokens = frontend.intake.checked_tokens(list(check_list("tokens", unread.pop("tokens"), _MAX_LENGTH)))
     refuse_the_rest(unread)
     return {"prompt": frontend.intake.need_tokenizer("texts").decode(tokens)}

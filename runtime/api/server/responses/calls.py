@@ -9,6 +9,7 @@ from runtime.api.server.translation import (
     objects_in,
     parse_as_chat,
     result_message,
+    role_of,
     text_field,
     text_parts,
     with_whole_turns,
@@ -86,9 +87,8 @@ def _message(item: Json, where: str) -> Message | None:
     """The chat's message for an item of the input, or None if the item holds nothing that the model can read."""
     match item.get("type") or "message":
         case "message":
-            if item.get("role") not in _ROLES:
-                raise ValueError(f"{where}.role must be one of {', '.join(_ROLES)}, not {shown(item.get('role'))}")
-            return {"role": item["role"], "content": text_parts(item.get("content"), f"{where}.content")}
+            role = role_of(item, _ROLES, where)
+            return {"role": role, "content": text_parts(item.get("content"), f"{where}.content")}
         case "reasoning":
             return _reasoning(item, where)
         case "function_call":
