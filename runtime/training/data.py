@@ -157,6 +157,15 @@ class Collector:
         answers: list[Answer] = []
         numbers = itertools.count(len(answer_files(folder)))
         stored = sum(path.stat().st_size for path in answer_files(folder))
+
+        def store() -> None:
+            nonlocal stored
+            path = folder / f"answers-{next(numbers):06}.safetensors"
+            _write_answers(answers, path)
+            stored += path.stat().st_size
+            progress(sum(answer.length for answer in answers))
+            answers.clear()
+
         while (is_collecting := time.monotonic() <= deadline and stored <= most_bytes) or frontend.busy:
             if is_collecting:
                 for _ in range(min(_MOST_SUBMITTED_A_STEP, frontend.concurrency - frontend.live_samples)):
@@ -166,10 +175,7 @@ class Collector:
                     frontend.abort(request)
             answers += self.step()
             positions = sum(len(each.hidden) for each in answers)
-            is_full = len(answers) >= _FILE_ANSWERS or positions >= _FILE_POSITIONS
-            if is_full or (answers and not frontend.busy):
-                path = folder / f"answers-{next(numbers):06}.safetensors"
-                _write_answers(answers, path)
-                stored += path.stat().st_size
-                progress(sum(answer.length for answer in answers))
-                answers = []
+            if len(answers) >= _FILE_ANSWERS or positions >= _FILE_POSITIONS:
+                store()
+        if answers:
+            store()
