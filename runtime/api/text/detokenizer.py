@@ -21,7 +21,7 @@ class Detokenizer:
         self._stops = stops
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._broken = 0  # How many U+FFFD trail the text. They are shown only if more text follows.
-        self.settled: list[str] = []
+        self.settled: list[str] = []  # The pieces of text that no later token can change.
 
     def add(self, token: int, may_stop: bool) -> str | None:
         """Returns the stop string that this token completes, if any."""
