@@ -24,6 +24,11 @@ _EXIT_SECONDS = 5
 _lifelines: set[int] = set()  # A lifeline is the writing end of a pipe. When it closes, the kernel kills one child.
 
 
+def _close_lifeline(lifeline: int) -> None:
+    _lifelines.remove(lifeline)
+    os.close(lifeline)
+
+
 def _drop_lifelines() -> None:
     """Closes the lifelines in a forked process, whose copies of them would keep the children alive."""
     while _lifelines:
@@ -57,7 +62,7 @@ class Member:
         self.mailbox = mailbox
         self.line: Line = mailbox or channel
         self.silent_seconds = 0.0
-        self.serving = False  # True once the process has sent a message of its own, so that its imports are over.
+        self.serving = False  # whether the process has sent a message of its own, which shows that its imports are over
         channel.limit_sends(patience())
         with suppress(PeerGone):  # The first read reports the loss.
             channel.send(Greeting(entry, mailbox.fds if mailbox else None, patience() / 4))
@@ -86,6 +91,12 @@ class Member:
         self.channel.close()
 
 
+def _signal_name(number: int) -> str:
+    with suppress(ValueError):  # Most real-time signals have no name.
+        return signal.Signals(number).name
+    return f"signal {number}"
+
+
 def _has_ended(process: psutil.Process) -> bool:
     with suppress(psutil.NoSuchProcess):
         return process.status() == psutil.STATUS_ZOMBIE
@@ -98,8 +109,7 @@ def _end(process: subprocess.Popen[bytes], lifeline: int, channel: Channel, owne
     descendants = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
     process.kill()
     process.wait()
-    _lifelines.remove(lifeline)
-    os.close(lifeline)
+    _close_lifeline(lifeline)
     channel.close()
     deadline = time.monotonic() + _EXIT_SECONDS
     while not all(map(_has_ended, descendants)) and time.monotonic() < deadline:  # Their own lifelines end them.
@@ -131,6 +141,10 @@ class Child(Member):
             fcntl.fcntl(watched, fcntl.F_SETOWN, self.process.pid)
             fcntl.fcntl(watched, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(watched, fcntl.F_SETFL, os.O_ASYNC)
+        except BaseException:
+            _close_lifeline(lifeline)
+            ours.close()
+            raise
         finally:
             theirs.close()
             os.close(watched)
@@ -146,7 +160,7 @@ class Child(Member):
             status = self.process.wait(2)
         except subprocess.TimeoutExpired:
             return "stopped answering"
-        return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        return f"was killed by {_signal_name(-status)}" if status < 0 else f"exited with status {status}"
 
     def wait_for_exit(self) -> None:
         with suppress(subprocess.TimeoutExpired):
