@@ -53,16 +53,15 @@ class Question:
         self._workload = Workload(self.prompt_tokens, self.new_tokens, acceptance)
         self._adapter = self._adapter_in(self.adapter_folder, script) if self.adapter_folder else None
 
-    def _adapter_in(self, folder: str, script: DraftScript) -> Adapter | None:
-        """None if its training measured no accuracy."""
+    def _adapter_in(self, folder: str, script: DraftScript) -> Adapter:
+        """The adapter with its accuracies: the script's on emulated cards, and otherwise its training report's."""
         if self.options.emulated:
             return Adapter(folder, None, {drop: script.accuracy_after_dropping(drop) for drop in _SCRIPTED_DROPS})
         adapter = AdapterConfig.read(folder)
         if not (measured := adapter.report.get("held out")):
-            return None
-        kept = {
-            int(drop[:-1]) / 100: each for drop, each in measured["accuracy after dropping the least confident"].items()
-        }
+            raise ValueError(f"the adapter in {folder} has no training report, so a plan cannot tell its accuracy")
+        by_percentage = measured["accuracy after dropping the least confident"]
+        kept = {int(drop.removesuffix("%")) / 100: accuracy for drop, accuracy in by_percentage.items()}
         return Adapter(folder, adapter.stages, {0.0: measured["accuracy"]} | kept)
 
     def _saved_profile(self, path: Path) -> Profile:
