@@ -28,7 +28,7 @@ _OPTIONS = (
 )  # fmt: skip
 # With no model, these bring in quantised kernels, whole rounds and KV copies.
 _BY_DEFAULT: dict[str, Any] = {"model": "qwen3-0.6b", "draft_model": "qwen3-0.6b", "host_kv_gb": 0.1}
-_MOST_ROWS_ON_A_CPU = 32  # The same kernels take any more, and the reference would be slow.
+_MOST_ROWS_ON_A_CPU = 32  # More rows would run the same kernels, and make the reference slow.
 
 
 class _Exchange:
@@ -124,8 +124,13 @@ def _table(findings: Sequence["Finding"]) -> list[str]:
             error = "" if finding.error is None else f"{finding.error:.1e}"
             time = "" if finding.seconds is None else f"{finding.seconds * 1e6:,.1f}"
             share = "" if finding.share_of_limit is None else f"{finding.share_of_limit:.0%}"
-            verdict = "used" if used.get(case) == finding else "failed elsewhere" if finding.kernel in banned else ""
-            verdict = f"FAILED: {finding.failure}" if finding.failure else verdict
+            verdict = ""
+            if finding.failure:
+                verdict = f"FAILED: {finding.failure}"
+            elif used.get(case) == finding:
+                verdict = "used"
+            elif finding.kernel in banned:
+                verdict = "failed elsewhere"
             lines.append(f"  {finding.variant:{width}}  {error:>7}  {time:>9}  {share:>8}  {verdict}".rstrip())
     return lines
 

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 
 MOST_RISE = 1.5  # One measurement is believed to show at most this slowdown, since it may have been a stall.
 _MOST_FALL = 0.5
-BLOCK_READING_SHARE = 1 / 8  # of a row. A block drafter reads a position with only each layer's first matmul.
+# A block drafter reads a position with only each layer's first matmul, which costs this share of a row.
+BLOCK_READING_SHARE = 1 / 8
 
 # The shares of a measurement's error that move a whole curve, the measured size, a stale size, and `key_seconds`.
 _SHARED_RATE = 0.25
 _OWN_RATE = 0.04
 _STALE_RATE = 0.6
 _KEY_RATE = 0.15
-_STALE_AFTER = 24  # measurements at other sizes
+_STALE_AFTER = 24  # A size is stale after this many measurements at other sizes.
 
 
 def _believed_error(ratio: float) -> float:
@@ -92,7 +93,8 @@ class CostCurve:
         elif is_as_expected:
             self._bend(size, (ratio - 1) * _STALE_RATE)
         elif self._was_as_expected:  # A fall cannot be a stall, so it is believed in full.
-            self._unconfirmed = size, _believed_error(ratio) * _STALE_RATE if ratio > 1 else ratio - 1
+            error = _believed_error(ratio) * _STALE_RATE if ratio > 1 else ratio - 1
+            self._unconfirmed = size, error
         self._was_as_expected = is_as_expected
 
     def _count_measurement(self, size: float) -> int:
@@ -105,6 +107,7 @@ class CostCurve:
         return since
 
     def _bend(self, size: float, error: float) -> None:
+        """Corrects the two points around `size`, each by its share of a relative error."""
         upper, share = self._segment(size)
         self.seconds[upper - 1] *= 1 + error * (1 - share)
         self.seconds[upper] *= 1 + error * share

@@ -61,7 +61,8 @@ class MigratingCache:
         self.tensor: Tensor = self._copier.cache  # [blocks, layers, 2, kv_heads, block_size, head_width]
         self.placement = self._copier.placement
         self._tickets = itertools.count()
-        self._pending: dict[int, tuple[Copy, Extent, int | None]] = {}  # by ticket; with a write-back's version
+        # Each ticket has its copy, its extent, and for a write-back the extent's version when the copy began.
+        self._pending: dict[int, tuple[Copy, Extent, int | None]] = {}
 
     def write_back(self, extent: Extent, blocks: Sequence[int], length: int) -> Copy:
         """Copies to the host what it lacks of the first `length` positions, which lie in `blocks`."""
@@ -77,8 +78,8 @@ class MigratingCache:
         """Waits for the extent's copy, if it has one, so that the next starts from what that one leaves."""
         if extent.released:
             raise ValueError("the extent has been released")
-        if earlier := self.store.in_flight.get(extent):
-            earlier()
+        if wait_for_copy := self.store.in_flight.get(extent):
+            wait_for_copy()
 
     def _start(self, to_host: bool, extent: Extent, blocks: Sequence[int], start: int, end: int) -> Copy:
         if self._copier is None:

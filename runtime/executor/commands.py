@@ -33,14 +33,14 @@ class CopiedKV(NamedTuple):
     ticket: int
     started: float  # on the monotonic clock
     seconds: float
-    dma_restarts: int = 0  # since the last answer
+    dma_restarts: int = 0  # how often the DMA process was replaced since the last answer
     spans: Sequence[Span] = ()  # the same copy on the other shards
 
 
 class Candidate(NamedTuple):
     """The drafts for one outcome of a round."""
 
-    position: int  # of the token that the target adds
+    position: int  # the position of the token that the target adds
     tokens: Sequence[int]  # a guess of that token, and then the drafts
 
 
@@ -53,7 +53,10 @@ class Follower(NamedTuple):
     candidates: Sequence[Candidate]
 
     def chunk_after(self, last: Chunk, sampled: Sequence[int]) -> Chunk | None:
-        """The token that the target added to its `last` chunk, and any drafts for that outcome. None at its end."""
+        """The token that the target added to its `last` chunk, and any drafts for that outcome.
+
+        Returns None if the sequence has failed, or may compute no further position.
+        """
         drafts = last.tokens[len(last.tokens) - last.sampled + 1 :]
         accepted = next((index for index, draft in enumerate(drafts) if draft != sampled[index]), len(drafts))
         position = last.end - len(drafts) + accepted
@@ -166,7 +169,7 @@ class ProfileRun(NamedTuple):
     ticket: int
     rows: int
     draft: bool = False  # whether to time the drafter, and not the target
-    context: int = 0  # With any, each row is a request of its own, with this many positions before it.
+    context: int = 0  # Above 0, each row is a request of its own, with this many positions before it.
 
 
 @message
@@ -178,7 +181,7 @@ class LoadInPlace(NamedTuple):
 
 @message
 class LoadedInPlace(NamedTuple):
-    pass
+    """A rank has reloaded its changed tensors."""
 
 
 @message

@@ -64,12 +64,13 @@ class Copier:
         self._store = store
         self._pending: dict[int, WindowedCopy] = {}
         self._pending_bytes = 0  # the bytes of all copies submitted since the queue was last empty
-        self._progressed = 0.0
-        self._restarts = 0
+        self._progressed_at = 0.0  # when a copy last ended, or an idle queue was given one
+        self._restarts = 0  # the DMA process's replacements that no answer has reported yet
         self._gpu = -1  # the GPU's index, or -1 for a CPU
         if device.type == "cuda":
             self._gpu = torch.cuda.current_device() if device.index is None else device.index
-        geometry = layout.layers * 2 * layout.kv_heads, layout.block_size, layout.head_width * layout.dtype.itemsize
+        planes = layout.layers * 2 * layout.kv_heads  # A plane is one head's keys or values in one layer.
+        geometry = planes, layout.block_size, layout.head_width * layout.dtype.itemsize
         if self.placement == "process":
             raw = self._start_process(geometry, num_blocks)
             self.cache: Tensor = raw.view(layout.dtype).view(num_blocks, *layout.block_shape)
@@ -116,7 +117,7 @@ class Copier:
             self._ends.check(copy.segments)
         if not self._pending:
             self._pending_bytes = 0
-            self._progressed = time.monotonic()
+            self._progressed_at = time.monotonic()
         self._pending_bytes += len(copy.segments) * self._store.layout.block_bytes
         self._pending[copy.ticket] = windowed = WindowedCopy(copy, window_bytes, self._seconds_allowed)
         if self._fence:
@@ -126,7 +127,10 @@ class Copier:
 
     def finished(self, timeout: float | None, also: Iterable[Any] = ()) -> list[CopiedKV]:
         """Returns the copies that have ended. It may return none before `timeout`, as when `also` is readable."""
-        copied = self._hear(self._supervisor, timeout, also) if self._supervisor else self._take(timeout, also)
+        if self._supervisor:
+            copied = self._finished_in_process(self._supervisor, timeout, also)
+        else:
+            copied = self._finished_on_threads(timeout, also)
         for each in copied:
             del self._pending[each.ticket]
         return copied
@@ -143,17 +147,19 @@ class Copier:
                 copied += self.finished(None)
         return copied
 
-    def _take(self, timeout: float | None, also: Iterable[Any]) -> list[CopiedKV]:
+    def _finished_on_threads(self, timeout: float | None, also: Iterable[Any]) -> list[CopiedKV]:
         if timeout is None and self._pending:
             timeout = self._seconds_allowed
         if self._queue.fileno() in readable([self._queue, *also], timeout):
-            self._progressed = time.monotonic()
+            self._progressed_at = time.monotonic()
             return [CopiedKV(*each) for each in self._queue.take_finished()]
-        if self._pending and time.monotonic() - self._progressed > self._seconds_allowed:
+        if self._pending and time.monotonic() - self._progressed_at > self._seconds_allowed:
             raise EngineError(f"the DMA thread has finished no copy for {self._seconds_allowed:.0f} s")
         return []
 
-    def _hear(self, supervisor: Supervisor, timeout: float | None, also: Iterable[Any]) -> list[CopiedKV]:
+    def _finished_in_process(
+        self, supervisor: Supervisor, timeout: float | None, also: Iterable[Any]
+    ) -> list[CopiedKV]:
         supervisor.wait(timeout, also)
         copied: dict[int, CopiedKV] = {}
         for _, record in self._team.take_news():
@@ -162,8 +168,9 @@ class Copier:
                 self._restarts = 0
             elif isinstance(record, Lost):  # Neither end changes before a copy is done, so it can be repeated.
                 self._restarts += 1
-                for ticket in (ticket for ticket in self._pending if ticket not in copied):
-                    self._team.members[0].send(self._pending[ticket])
+                for ticket, windowed in self._pending.items():
+                    if ticket not in copied:
+                        self._team.members[0].send(windowed)
         return list(copied.values())
 
     def close(self) -> None:

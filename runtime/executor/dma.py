@@ -49,6 +49,7 @@ def serve(line: Line, spec: DmaSpec) -> None:
         for copy, window_bytes, seconds_allowed in line.receive():
             watchdog.begin(copy.ticket, seconds_allowed)
             queue.submit(*copy, window_bytes, fence.relay() if fence else 0)
-        for ticket, started, seconds in queue.take_finished() if queue.fileno() in ready else ():
-            watchdog.end(ticket)
-            line.send(CopiedKV(ticket, started, seconds))
+        if queue.fileno() in ready:
+            for ticket, started, seconds in queue.take_finished():
+                watchdog.end(ticket)
+                line.send(CopiedKV(ticket, started, seconds))

@@ -33,7 +33,13 @@ DRAFTERS: dict[str, Callable[[DraftContext], DraftModel]] = {
     "mtp": partial(AutoregressiveHead, MtpStage),
     "dflash": DFlash,
 }
-_MOST_SCRATCH_ROWS = 512  # in a forward that warms up or is timed
+_MOST_SCRATCH_ROWS = 512  # the most rows of a forward that warms up or is timed
+
+
+def _least_kv_tokens(plan: MemoryPlan, groups: RankGroups) -> int:
+    """Every rank uses the same block tables, so all take the least that any has room for."""
+    by_rank = groups.exchange("kv_tokens", plan.kv_tokens(groups.sharers))
+    return min(map(int, by_rank))
 
 
 class LoadedModel:
@@ -52,16 +58,14 @@ class LoadedModel:
         self._shards = groups.shards
         self._most_rows = spec.limits.max_num_batched_tokens + _MOST_SCRATCH_ROWS
         plan = MemoryPlan(spec, placement, device.memory())
-        # Every rank uses the same block tables, so all take the least that any has room for.
-        self.kv_tokens = spec.kv_tokens or min(map(int, groups.exchange("kv_tokens", plan.kv_tokens(groups.sharers))))
+        self.kv_tokens = spec.kv_tokens or _least_kv_tokens(plan, groups)
         cache = self._swappable_cache(plan.layout, placement.host_fd) if spec.host_tokens else self._cache(plan.layout)
         if target := spec.drafts_for:
             features = self._features_on_the_host(target, placement.target_host_fd)
             self.drafter = self._load_drafter(spec.model, cache, Target(target.model, None, features))
             self.runner = self.drafter.runner
-            self._prepare(
-                self.runner, spec.model.draft_block or spec.max_depth + 1, forward=self.drafter.warm_up_forward
-            )
+            query_len = spec.model.draft_block or spec.max_depth + 1
+            self._prepare(self.runner, query_len, forward=self.drafter.warm_up_forward)
         else:
             self._load_target(plan, placement.rank, cache)
 
@@ -80,9 +84,8 @@ class LoadedModel:
         head = self._spec.model
         if fd is None:
             return None
-        layout = CacheLayout(
-            shard_config(target.model, target.shards), self._spec.limits.block_size, feature_bytes=head.feature_bytes
-        )
+        shard = shard_config(target.model, target.shards)
+        layout = CacheLayout(shard, self._spec.limits.block_size, feature_bytes=head.feature_bytes)
         store = HostStore(self._device.stored_block(layout), target.host_tokens * layout.groups.kv_groups, fd)
         return self._device.feature_store(store.blocks, layout, head)
 

@@ -15,7 +15,7 @@ from runtime.model.sampling.sampler import LOGIT_ROWS
 from runtime.model.sharding import shard_config
 
 GB = 2**30
-LEAST_SHARE_TO_SAVE = 0.05  # of the room for KV. A smaller embedding is not moved to host memory
+LEAST_SHARE_TO_SAVE = 0.05  # An embedding stays on the GPU unless it takes more than this share of the room for KV.
 _MOST_SLOTS = 2**31 - 1  # Slots are int32.
 _CPU_DEFAULT_BYTES = 4 * GB
 
@@ -69,7 +69,9 @@ def device_bytes(device: torch.device, gpu_memory_utilization: float, sharers: i
 def working_bytes(config: ModelConfig, tokens: int, on_a_gpu: bool) -> int:
     """An upper estimate of a step's activations and logits, and on a GPU of the graphs and library workspaces."""
     layers = config.distinct_layers
-    mixer = max(max(each.sizes["queries"], each.sizes["delta_keys"] + each.sizes["delta_values"]) for each in layers)
+    attention = max(each.sizes["queries"] for each in layers)
+    recurrent = max(each.sizes["delta_keys"] + each.sizes["delta_values"] for each in layers)
+    mixer = max(attention, recurrent)
     inner = max(each.intermediate_size for each in layers)
     shared = max(each.shared_expert_size for each in layers)
     experts = config.chosen_experts * (config.expert_size + config.hidden_size)
@@ -77,7 +79,8 @@ def working_bytes(config: ModelConfig, tokens: int, on_a_gpu: bool) -> int:
     activations = tokens * per_token * config.dtype.itemsize
     if not on_a_gpu:
         return activations
-    logits = 4 * LOGIT_ROWS * config.vocab_size * torch.float32.itemsize  # and their logprobs, and two temporaries
+    # The logits have their logprobs and two temporaries beside them.
+    logits = 4 * LOGIT_ROWS * config.vocab_size * torch.float32.itemsize
     # A quantised prefill expands one matrix at a time to floats, once in the graphs and once outside them.
     widest = 2 * max(inner, shared, mixer) * config.hidden_size
     dequantised = 2 * widest * config.dtype.itemsize if config.weight_type else 0
@@ -124,7 +127,8 @@ class MemoryPlan:
         """The bytes of a drafter's weights, without the tables that it shares with the target."""
         spec = self._spec
         shared = draft.features.borrowed_tables if draft.features and spec.shards == 1 else []
-        sizes = {EMBEDDING: draft.embedding_bytes, HEAD: draft.head_bytes * (not draft.tied_head and spec.stages == 1)}
+        saves_a_head = not draft.tied_head and spec.stages == 1
+        sizes = {EMBEDDING: draft.embedding_bytes, HEAD: draft.head_bytes if saves_a_head else 0}
         return draft.weight_bytes - sum(sizes[name] for name in shared)
 
     def _tap_bytes(self) -> int:
@@ -139,9 +143,10 @@ class MemoryPlan:
         """What the weights and a step's work leave for the cache. Workers on one card share that equally."""
         spec = self._spec
         room = self._room
-        size = self._stage_bytes() + self._tap_bytes()
+        stage_bytes = self._stage_bytes() + self._tap_bytes()
         part = f"rank {self._placement.rank} of " if spec.ranks > 1 else ""
-        weights = {("the draft " if spec.drafts_for else part) + spec.model.name: size}
+        stage_name = f"the draft {spec.model.name}" if spec.drafts_for else part + spec.model.name
+        weights = {stage_name: stage_bytes}
         if self.draft:
             weights[f"the draft {self.draft.name}"] = self._draft_bytes(self.draft)
         working = working_bytes(spec.model, spec.limits.max_num_batched_tokens, on_a_gpu=room.card_total is not None)
@@ -150,7 +155,7 @@ class MemoryPlan:
             allowed = int(room.card_total * spec.limits.gpu_memory_utilization / spec.limits.sharing_replicas)
             workers = sharers + len(self._placement.neighbours)
             own = sum(weights.values())
-            of_others = (sharers - 1) * size + sum(self._placement.neighbours)
+            of_others = (sharers - 1) * stage_bytes + sum(self._placement.neighbours)
             spare = min(spare, own + (allowed - own - of_others - workers * working) // workers)
         for name, size in weights.items():
             if size + least_cache_bytes > spare:
@@ -176,15 +181,15 @@ class MemoryPlan:
             _MOST_SLOTS // max(each.slots for each in groups) // groups.kv_groups for groups in all_groups
         )
         if (wanted := limits.kv_cache_tokens) is not None:
-            if wanted // block_size > (most := min(spare // block_bytes, addressable) - state_blocks):
-                room = f"{self._room.name} has room for {most * block_size}"
+            most_blocks = min(spare // block_bytes, addressable) - state_blocks
+            if wanted // block_size > most_blocks:
+                room = f"{self._room.name} has room for {most_blocks * block_size}"
                 raise ValueError(f"kv_cache_tokens {wanted} does not fit in memory: {room}")
             return (wanted // block_size + state_blocks) * block_size
         longest_request = spec.model.context // block_size + 1 + state_blocks
         if self._room.card_total is None:
             workers = (sharers + len(self._placement.neighbours)) * limits.sharing_replicas
             spare = min(spare // 2 // workers, max(_CPU_DEFAULT_BYTES // workers, longest_request * block_bytes))
-        useful = (
-            max(2 * limits.max_num_seqs, spec.resident_seqs) * longest_request
-        )  # More serves only the prefix cache.
+        # Blocks beyond these would serve only the prefix cache.
+        useful = max(2 * limits.max_num_seqs, spec.resident_seqs) * longest_request
         return block_size * max(1 + state_blocks, min(spare // block_bytes, useful, addressable))

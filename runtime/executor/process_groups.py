@@ -46,7 +46,7 @@ class ProcessGroup:
             options._devices = [backends.ProcessGroupGloo.create_device(hostname=address)]
             options._timeout = _PATIENCE
             self._backend = backends.ProcessGroupGloo(store, rank, size, options)
-        self._sending: deque[tuple[Any, Tensor]] = deque()
+        self._sending: deque[tuple[Any, Tensor]] = deque()  # each send under way, with the tensor that it reads
         self._symmetric: SymmetricAllReduce | None = None
         self._in_order = False
 
@@ -134,7 +134,8 @@ class ProcessGroup:
 
 def are_on_their_own_gpus(identities: Sequence[str]) -> bool:
     """Whether ranks with these `Device.identity`s can use NCCL."""
-    return len({each for each in identities if each.startswith("gpu")}) == len(identities)
+    distinct_gpus = {each for each in identities if each.startswith("gpu")}
+    return len(distinct_gpus) == len(identities)
 
 
 class RankGroups:

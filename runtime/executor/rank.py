@@ -133,7 +133,8 @@ class Rank:
         times = stopwatch.times()
         watchdog.end(key)
         if rows:
-            self._row_seconds.append(times[1] / rows)
+            _, seconds, _ = times
+            self._row_seconds.append(seconds / rows)
         return times
 
     def _shared_samples(self) -> Tensor | None:

@@ -79,8 +79,8 @@ class RankExecutor:
         self._loaded_ranks: dict[int, Loaded] = {}
         # The answers that some shards have given so far: by type, ticket and stage, and then by rank.
         self._answers: dict[tuple[type, int, int], dict[int, Ran | CopiedKV]] = defaultdict(dict)
-        self._status = 0  # the number of the last status row that was read
-        self._loading_in_place = 0  # the ranks that have yet to answer
+        self._status = 0  # the sequence number of the last status row that was read
+        self._loading_in_place = 0  # how many ranks have yet to answer a `LoadInPlace`
         self._events: list[Event] = []  # the events that have not been collected yet
         self.team = supervisor.add(self._start_under_torchrun if torchrun_ranks else self._start_here)
 
@@ -93,9 +93,8 @@ class RankExecutor:
         with open(memory_file(), "rb") as store:  # Replacing a rank must not depend on TMPDIR.
             for placement in self._placements:
                 host_fd = self._host_memories[placement.rank].fd if self._host_memories else None
-                fds = [
-                    fd for fd in (store.fileno(), host_fd, placement.target_host_fd, *self.spec.fds) if fd is not None
-                ]
+                host_fds = [fd for fd in (host_fd, placement.target_host_fd) if fd is not None]
+                fds = [store.fileno(), *host_fds, *self.spec.fds]
                 rank_spec = RankSpec(self.spec, placement._replace(store_fd=store.fileno(), host_fd=host_fd))
                 yield Child(self._name_of(placement.rank), ENTRY, rank_spec, fds, self._env)
 
@@ -134,7 +133,8 @@ class RankExecutor:
         return bool(self._events) and isinstance(self._events[0], Lost)
 
     def draft(self, command: Draft) -> Drafted | None:
-        if (rank := self.spec.features_rank) and not self._is_lost:  # The drafter is on the first rank.
+        # The drafter is on rank 0, so a head's features must be fetched from any other rank that makes them.
+        if (rank := self.spec.features_rank) and not self._is_lost:
             self.team.members[rank].send(ReadFeatures(command.drafting.feature_slots))
             if (features := self._wait_for(Features)) is None:
                 return None
@@ -219,7 +219,8 @@ class RankExecutor:
             answer = _on_this_clock(answer)
         if self.spec.shards == 1:
             return answer
-        answers = self._answers[key := (type(answer), answer.ticket, rank // self.spec.shards)]
+        key = type(answer), answer.ticket, rank // self.spec.shards
+        answers = self._answers[key]
         answers[rank] = answer
         if len(answers) < self.spec.shards:
             return None

@@ -106,7 +106,8 @@ class ExecutorSpec:
         stage, shard = divmod(rank, self.shards)
         if shard or not (self.head and self.head.features):
             return []
-        end = self.layers_of(stage).stop + (stage == self.stages - 1)
+        is_last = stage == self.stages - 1  # The last layer's output is tapped as the input of one more.
+        end = self.layers_of(stage).stop + is_last
         return sorted({layer for layer in self.head.features.taps if layer < end})
 
 
@@ -114,7 +115,7 @@ class RankPlacement(NamedTuple):
     device: str
     rank: int = 0  # stage * shards + shard
     neighbours: tuple[int, ...] = ()  # the weight bytes of other executors' ranks on its device
-    host_fd: int | None = None  # a host store shared with other executors. Copies then run beside compute
+    host_fd: int | None = None  # a host store shared with other executors, whose copies run beside compute
     target_host_fd: int | None = None  # on a pool's draft worker: the first target shard's host store
     store_fd: int | None = None  # the file in which one machine's ranks meet
     store_name: str | None = None  # the ranks' prefix in torchrun's store, if they meet there

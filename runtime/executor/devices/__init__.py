@@ -70,7 +70,7 @@ class ReplicaPlacement(NamedTuple):
     torchrun_ranks: Sequence[int] = ()  # the replica's ranks, if each is one of torchrun's processes
 
 
-def _figures_of(card: str) -> "Card":
+def _read_card(card: str) -> "Card":
     from runtime.executor.emulated.card import read_card  # A real device loads none of the emulation.
 
     return read_card(card)
@@ -78,20 +78,20 @@ def _figures_of(card: str) -> "Card":
 
 def emulated_cards(option: str) -> list["Card"]:
     """The figures of each emulated card that the `device` option lists."""
-    return [_figures_of(card) for card in map(emulated_card, listed_devices(option)) if card]
+    return [_read_card(card) for card in map(emulated_card, listed_devices(option)) if card]
 
 
 def card_bytes(name: str) -> int | None:
     """The total memory of the named device, or None for a CPU."""
     if card := emulated_card(name):
-        return _figures_of(card).memory_bytes
+        return _read_card(card).memory_bytes
     device = device_named(name)
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
 
 
 def _host_bytes(device: str) -> int:
     if card := emulated_card(device):
-        return _figures_of(card).host_bytes
+        return _read_card(card).host_bytes
     return free_host_bytes()
 
 

@@ -32,8 +32,8 @@ class Device(ABC):
     """A CPU, a GPU or an emulated card. The defaults suit any device on which torch really computes."""
 
     asynchronous: bool  # whether a launch returns before its work is done
-    identity: str  # equal for the ranks that share the device. A GPU's begins with "gpu"
-    has_whole_rounds = True  # if it has graphs
+    identity: str  # Ranks that share a device have the same identity. A GPU's begins with "gpu".
+    has_whole_rounds = True  # whether whole rounds may be captured, if the device has graphs
     new_runner: Callable[..., Runner] = Runner  # takes a loaded stage and its cache, as `Runner` does
     new_process_group: Callable[..., ProcessGroup] = ProcessGroup
 

@@ -39,7 +39,7 @@ class CudaDevice(Device):
         return f"{self.torch_device} with {self.kernels.name} kernels{transport}"
 
     def prove(self, placement: RankPlacement, groups: RankGroups) -> None:
-        """Whatever has not passed its proof is then off."""
+        """Turns off every kernel and feature that has not passed its proof."""
         if not proofs_are_on():
             return
         choices = Prover(self.spec, placement, self.torch_device, self.identity, groups.exchange).choices()

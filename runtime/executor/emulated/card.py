@@ -28,8 +28,10 @@ class KernelFit(NamedTuple):
 
     def working_seconds(self, bytes_moved: float, operations: float, steps: float) -> float:
         """The three limits overlap, though not wholly. So their 3-norm is taken, which is a little over the longest."""
-        limits = bytes_moved / (self.gb_s * 1e9), operations / (self.tflops * 1e12), steps * self.step_ns / 1e9
-        return (limits[0] ** 3 + limits[1] ** 3 + limits[2] ** 3) ** (1 / 3)
+        moving = bytes_moved / (self.gb_s * 1e9)
+        computing = operations / (self.tflops * 1e12)
+        stepping = steps * self.step_ns / 1e9
+        return (moving**3 + computing**3 + stepping**3) ** (1 / 3)
 
     def seconds(self, bytes_moved: float, operations: float, steps: float) -> float:
         return self.latency_us / 1e6 + self.working_seconds(bytes_moved, operations, steps)
@@ -38,7 +40,7 @@ class KernelFit(NamedTuple):
 @dataclass(frozen=True)
 class Card:
     name: str
-    kernels: Mapping[str, KernelFit]  # by kind. Any other kernel is priced by `kernel_seconds`
+    kernels: Mapping[str, KernelFit]  # Each kind has its fit. `kernel_seconds` prices any other kernel.
     all_reduces: Mapping[int, CostCurve]  # the seconds by bytes, for each number of cards that was measured
     curves: Mapping[tuple[int, int], CostCurve]  # a whole forward's measured seconds by rows; by (layers, hidden size)
     memory_gb: float
@@ -56,7 +58,7 @@ class Card:
     host_memory_gb: float
     # A kernel that is timed alone follows itself, in a short burst. These two say what it loses within a model.
     kernel_gap_us: float = 0.0  # what each launch costs beyond that, after another kernel
-    sustained_share: float = 1.0  # of its rate of arithmetic, under a lasting load
+    sustained_share: float = 1.0  # the share of its rate of arithmetic that it keeps under a lasting load
     slowdown: float = 1.0  # Everything lasts this many times as long, so that few cores can carry many cards.
 
     @property
@@ -145,12 +147,14 @@ def _curves(entries: list[dict[str, Any]], keys: list[str], path: Path) -> Itera
 
 def read_card(card: str) -> Card:
     """Version 1 is version 2 without `kernels` and `all_reduces`, which any card may leave out."""
-    stored: dict[str, Any] = {"kernels": {}, "all_reduces": [], "curves": []} | FORMAT.read(path := path_of(card))
+    path = path_of(card)
+    stored: dict[str, Any] = {"kernels": {}, "all_reduces": [], "curves": []} | FORMAT.read(path)
     tables = {"figures": dict[str, Any], "kernels": dict[str, dict[str, Any]]}
     lists = dict.fromkeys(("all_reduces", "curves"), list[dict[str, Any]])
     check_types(stored, {"name": str} | tables | lists, path, required=True)
     values = {name: _figure(name, each, path) for name, each in stored["figures"].items()}
-    check_types(values, {name: float for name in _FIGURES if not hasattr(Card, name)}, path, required=True)
+    without_a_default = {name: float for name in _FIGURES if not hasattr(Card, name)}
+    check_types(values, without_a_default, path, required=True)
     kernels = {kind: _fit(kind, each, path) for kind, each in stored["kernels"].items()}
     all_reduces = {cards: curve for (cards,), curve in _curves(stored["all_reduces"], ["cards"], path)}
     curves = dict(_curves(stored["curves"], ["layers", "hidden_size"], path))

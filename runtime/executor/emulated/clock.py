@@ -8,7 +8,7 @@ from runtime.executor.emulated.card import Card
 from runtime.executor.emulated.roofline import Cost
 from runtime.executor.stopwatch import Stopwatch, Times
 
-_SHORTEST_SLEEP = 0.0003  # seconds. A shorter sleep would overshoot by more than its length
+_SHORTEST_SLEEP_SECONDS = 0.0003  # A shorter sleep would overshoot by more than its length.
 
 
 def sleep_until(moment: float) -> None:
@@ -65,7 +65,7 @@ class Clock:
 
     def spend_launching(self, launches: int) -> None:
         end = time.monotonic() + launches * self.card.eager_launch_us / 1e6 * self.slowdown
-        if end - time.monotonic() > _SHORTEST_SLEEP:
+        if end - time.monotonic() > _SHORTEST_SLEEP_SECONDS:
             sleep_until(end)
         while time.monotonic() < end:
             pass

@@ -28,7 +28,7 @@ from runtime.kernels.quantised import head_dim_of
 
 # A matmul takes in its norm on one row, and its gate on up to 16. On more rows, each is a kernel of its own.
 _NORM_APART_FROM, _GATE_APART_FROM = 2, 17
-_FP8_FROM = 257  # rows, for a checkpoint that was made for FP8 activations
+_FP8_FROM = 257  # From this many rows on, a checkpoint that was made for FP8 activations uses them.
 _EXPERT_LAUNCHES = 5  # choosing, listing, two matmuls and summing
 
 
@@ -51,8 +51,8 @@ class AttentionKernel(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
-    itemsize: int  # of the queries
-    key_bytes: int  # for each cached position that a request sees
+    itemsize: int  # the bytes of a query's element
+    key_bytes: int  # the bytes that are read for each cached position that a request sees
     window: int
 
 
@@ -77,7 +77,7 @@ class Recording:
     kernels: Counter[Kernel] = field(default_factory=Counter)
     attentions: Counter[AttentionKernel] = field(default_factory=Counter)
     all_reduces: Counter[int] = field(default_factory=Counter)  # by the bytes of a row
-    windows: dict[int, int] = field(default_factory=dict)  # of each cache group that attention reads; 0 for none
+    windows: dict[int, int] = field(default_factory=dict)  # by the cache groups that attention reads; 0 for no window
 
 
 class CountingKernels(Kernels):

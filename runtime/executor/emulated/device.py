@@ -48,8 +48,7 @@ class EmulatedDevice(Device):
         assert spec.emulation is not None
         acceptance, record, slowdown = spec.emulation
         self.clock = Clock(read_card(card), slowdown)
-        script = DraftScript(DraftRecord.read(record), acceptance)
-        self._script = script
+        self._script = DraftScript(DraftRecord.read(record), acceptance)
         self.kernels = kernels = CountingKernels(spec.shards, spec.numerics)
         row_bytes = spec.model.hidden_size * spec.model.dtype.itemsize
         self.new_process_group = partial(EmulatedGroup, self.clock, kernels, row_bytes)

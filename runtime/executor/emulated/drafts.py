@@ -45,7 +45,7 @@ class DraftRecord:
         record = cls(stored["source"], stored["confidences"], stored["ranks"])
         if not 0 < len(record.ranks) == len(record.confidences) or not all(0 <= p <= 1 for p in record.confidences):
             raise ValueError(f"{path} is not valid: each row of ranks needs a confidence from 0 to 1")
-        if not all(len(row) == RANKS + 1 and min(row) >= 0 < sum(row) for row in record.ranks):
+        if not all(len(row) == RANKS + 1 and min(row) >= 0 and any(row) for row in record.ranks):
             raise ValueError(f"{path} is not valid: a row of ranks needs {RANKS + 1} counts, not all of them 0")
         return record
 
@@ -64,12 +64,24 @@ class DraftRecord:
 
 class Draws(NamedTuple):
     confidences: Floats
-    ranks: NDArray[np.int64]  # of the target's token among the drafter's; RANKS if it is further down
+    ranks: NDArray[np.int64]  # the rank of the target's token among the drafter's, or RANKS if it is further down
 
 
 def _shifted(chances: Floats, log_odds: float) -> Floats:
     odds = chances / (1 - chances) * np.exp(log_odds)
     return odds / (1 + odds)
+
+
+def _shift_to(acceptance: float, accuracies: Floats, shares: Floats) -> float:
+    """Bisects for the log-odds that bring the bins' mean accuracy to `acceptance`."""
+    low, high = -_MOST_LOG_ODDS, _MOST_LOG_ODDS
+    while high - low > 1e-9:
+        shift = (low + high) / 2
+        if shares @ _shifted(accuracies, shift) < acceptance:
+            low = shift
+        else:
+            high = shift
+    return shift
 
 
 class DraftScript:
@@ -83,18 +95,15 @@ class DraftScript:
         self._shares = counts.sum(1) / counts.sum()
         half_a_position = 0.5 / counts.sum(1)  # This keeps the odds of a bin that never missed finite.
         accuracies = (counts[:, 0] / counts.sum(1)).clip(half_a_position, 1 - half_a_position)
-        low, high = -_MOST_LOG_ODDS, _MOST_LOG_ODDS
-        while high - low > 1e-9:
-            shift = (low + high) / 2
-            low, high = (shift, high) if self._shares @ _shifted(accuracies, shift) < acceptance else (low, shift)
+        shift = _shift_to(acceptance, accuracies, self._shares)
         self._accuracies = _shifted(accuracies, shift)
         self._confidences = _shifted(np.clip(record.confidences, 1e-5, 1 - 1e-5), shift)
         misses = counts[:, 1:]
         misses[misses.sum(1) == 0, -1] = 1
-        # [bins, RANKS + 1]: the chance of each rank.
-        self._chances = np.column_stack([self._accuracies, misses * ((1 - self._accuracies) / misses.sum(1))[:, None]])
+        miss_chances = misses * ((1 - self._accuracies) / misses.sum(1))[:, None]
+        rank_chances = np.column_stack([self._accuracies, miss_chances])  # [bins, RANKS + 1]
         self._up_to_bin = self._shares.cumsum()[:-1]
-        self._up_to_rank = self._chances.cumsum(1)[:, :-1]
+        self._up_to_rank = rank_chances.cumsum(1)[:, :-1]
         self._bin_middles = self._shares.cumsum() - self._shares / 2
 
     def draw(self, for_confidence: Floats, for_rank: Floats) -> Draws:
@@ -102,10 +111,6 @@ class DraftScript:
         bins = np.searchsorted(self._up_to_bin, for_confidence)
         ranks = (for_rank[:, None] >= self._up_to_rank[bins]).sum(1)
         return Draws(np.interp(for_confidence, self._bin_middles, self._confidences), ranks)
-
-    def rank_chances(self) -> Floats:
-        """The chance that the target's token has each of the first RANKS ranks."""
-        return (self._shares @ self._chances)[:-1]
 
     def accuracy_after_dropping(self, share: float) -> float:
         """The acceptance of the drafts that are left when that share of the least confident is dropped."""

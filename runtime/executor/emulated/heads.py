@@ -17,7 +17,7 @@ from runtime.model.drafters.dflash import DFlashStage
 from runtime.model.drafters.head import AutoregressiveStage
 from runtime.model.kv_cache import LayerCache
 
-_OFFSET_BITS = 8  # of a row's place in its block
+_OFFSET_BITS = 8  # These low bits of a DFlash row's TOKEN column count the drafts before it in its block.
 
 
 class _EmulatedHead(EmulatedStage):
@@ -67,9 +67,9 @@ class EmulatedDFlash(_EmulatedHead):
     def store_context(self, features: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> None:
         self.clock.launch(self._reading(len(features)))
         slots = batch.slots.numpy()
-        self._keys[np.divmod(slots[slots >= 0], self._keys.shape[1])] = features.numpy().view(np.uint64)[
-            slots >= 0, CONTEXT
-        ]
+        is_live = slots >= 0
+        blocks, offsets = np.divmod(slots[is_live], self._keys.shape[1])
+        self._keys[blocks, offsets] = features.numpy().view(np.uint64)[is_live, CONTEXT]
 
     def forward(
         self,
@@ -86,7 +86,8 @@ class EmulatedDFlash(_EmulatedHead):
         positions = batch.positions.numpy()[: len(stream)]
         anchors = batch.query_starts.numpy()[: len(lengths)]
         blocks, offsets = np.divmod(np.maximum(positions[anchors] - 1, 0), self._keys.shape[1])
-        before = self._keys[batch.block_ids.numpy()[batch.table_starts.numpy()[: len(lengths)] + blocks], offsets]
+        table_starts = batch.table_starts.numpy()[: len(lengths)]
+        before = self._keys[batch.block_ids.numpy()[table_starts + blocks], offsets]
         stream[:, CONTEXT] = np.repeat(before + term_of(stream[anchors, TOKEN], positions[anchors]), lengths)
         drafts_before = np.maximum(positions - np.repeat(positions[anchors], lengths) - self._first_row, 0)
         stream[:, TOKEN] = (positions + 1 - self._first_row) << _OFFSET_BITS | drafts_before

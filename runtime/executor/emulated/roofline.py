@@ -21,31 +21,37 @@ from runtime.model.sharding import ShardedStage
 Lengths = NDArray[Any]  # one for each request
 
 _ATTENTION_LAUNCHES = 2  # attending, and merging the splits
-_ATTENTION_TILE_ROWS = 128  # queries of all the heads that share a KV head
+_ATTENTION_TILE_ROWS = 128  # A tile has this many queries, over all the heads that share a KV head.
 _MOST_DECODE_QUERIES = 32  # A request with more is priced as prefill.
 # The loop of layers is recorded. The small kernels that torch launches around it are counted here.
 _HEAD_KERNELS = 4  # a norm, a selection of rows, and two copies
-_SPREADING_KERNELS = 2  # that put a draft vocabulary's logits among those of all tokens
-_CANDIDATE_KERNELS = 16  # with which shards sample among their candidates
-_PROBABILITY_KERNELS = 4  # that select a draft's probability
-_LOGPROB_KERNELS = 6  # that select a draft's logprob. There are as many passes over the logits
+_SPREADING_KERNELS = 2  # These put a draft vocabulary's logits among those of all tokens.
+_CANDIDATE_KERNELS = 16  # With these, shards sample among their candidates.
+_PROBABILITY_KERNELS = 4  # These select a draft's probability.
+_LOGPROB_KERNELS = 6  # These select a draft's logprob, beside as many passes over the logits.
 _PENALTY_KERNELS = 4
-_RANKING_KERNELS = 10  # that leave a draft out of the ranking, and select the guesses
-_RUNNER_UP_KERNELS = 3  # that take a token out of the logits
-ROUND_KERNELS, ROUND_KERNELS_A_DRAFT = 59, 17  # with which a whole round finds its positions, slots and noise
-ROUND_KERNELS_A_BLOCK = 47  # in place of those for each draft
-_STORING_KERNELS, _GATHERING_KERNELS = 8, 3  # that find the slots of a head's features, to write and to read them
+_RANKING_KERNELS = 10  # These leave a draft out of the ranking, and select the guesses.
+_RUNNER_UP_KERNELS = 3  # These take a token out of the logits.
+ROUND_KERNELS = 59  # With these, a whole round finds its positions, slots and noise.
+ROUND_KERNELS_A_DRAFT = 17  # Each of a whole round's drafting steps adds these.
+ROUND_KERNELS_A_BLOCK = 47  # A block drafter's one step adds these instead.
+_STORING_KERNELS = 8  # These find the slots to which a head's features are written.
+_GATHERING_KERNELS = 3  # These find the slots from which a head's features are read.
+
 _SECTOR_BYTES = 32  # the least that a scattered access moves
 
 
 class Cost(NamedTuple):
-    seconds: float = 0.0  # of the card's time
+    seconds: float = 0.0  # the card's time
     launches: int = 0
     all_reduce_seconds: float = 0.0  # the part of `seconds` in which shards sum
 
     def plus(self, other: "Cost", times: int = 1) -> "Cost":
-        seconds, launches, all_reduce_seconds = other
-        return Cost(self[0] + times * seconds, self[1] + times * launches, self[2] + times * all_reduce_seconds)
+        return Cost(
+            self.seconds + times * other.seconds,
+            self.launches + times * other.launches,
+            self.all_reduce_seconds + times * other.all_reduce_seconds,
+        )
 
 
 class Requests(NamedTuple):
@@ -70,7 +76,9 @@ def attention_work(kernel: AttentionKernel, query_lens: Lengths, kv_lens: Length
     seeing_fewer = np.maximum(most_seen - (kv_lens - query_lens) - 1, 0)
     pairs = query_lens * most_seen - seeing_fewer * (seeing_fewer + 1) / 2
     tiles = kernel.kv_heads * np.ceil(query_lens * (kernel.heads / kernel.kv_heads / _ATTENTION_TILE_ROWS))
-    return np.array([keys * kernel.key_bytes + query_lens * (2 * width * kernel.itemsize), pairs * (4 * width), tiles])
+    bytes_moved = keys * kernel.key_bytes + query_lens * (2 * width * kernel.itemsize)
+    operations = pairs * (4 * width)
+    return np.array([bytes_moved, operations, tiles])
 
 
 def kernel_work(kernel: Kernel, rows: Any) -> tuple[Any, Any, Any]:
@@ -93,8 +101,9 @@ class Roofline:
         self._shards = stage.kernels.size if isinstance(stage, ShardedStage) else 1
         self._measured = card.curve_of(stage.config)
         self._measured_share = len(stage.layers) / stage.config.layers / self._shards
-        self._stream_bytes = stage.config.hidden_size * stage.config.dtype.itemsize  # of a row
-        self._own_logit_bytes = stage.config.vocab_size * torch.float32.itemsize  # of a row, on this shard
+        # These three are a row's bytes: in the residual stream, in this shard's logits, and in all shards' logits.
+        self._stream_bytes = stage.config.hidden_size * stage.config.dtype.itemsize
+        self._own_logit_bytes = stage.config.vocab_size * torch.float32.itemsize
         self._logit_bytes = self._shards * self._own_logit_bytes
         self._small_kernel = self._kernel(0)
 
@@ -155,10 +164,10 @@ class Roofline:
         fits = self._card.kernels
         kind = MATMUL if kernel.kind == FP8_MATMUL and FP8_MATMUL not in fits else kernel.kind
         if kind is not None and kind in fits:
-            return Cost(
-                self._card.fitted_seconds(kind, (bytes_moved, operations, steps), kernel.launches), kernel.launches
-            )
-        return Cost(self._card.kernel_seconds(bytes_moved, operations, kernel.launches), kernel.launches)
+            seconds = self._card.fitted_seconds(kind, (bytes_moved, operations, steps), kernel.launches)
+        else:
+            seconds = self._card.kernel_seconds(bytes_moved, operations, kernel.launches)
+        return Cost(seconds, kernel.launches)
 
     def _attention(self, kernel: AttentionKernel, requests: Requests) -> Cost:
         """One launch serves prefill and decoding, so a batch with both pays one latency."""

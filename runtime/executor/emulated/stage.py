@@ -48,7 +48,7 @@ def _mix(x: Words) -> Words:
 
 def term_of(tokens: Words, positions: NDArray[Any]) -> Words:
     """What each token adds to the context."""
-    return _mix(tokens + (positions.astype(np.uint64) + 1 << 32))
+    return _mix(tokens + ((positions.astype(np.uint64) + 1) << 32))
 
 
 def _uniform(x: Words) -> NDArray[np.float64]:
@@ -58,8 +58,9 @@ def _uniform(x: Words) -> NDArray[np.float64]:
 
 def hashes_of(contexts: Words, settings: NDArray[np.int32]) -> Words:
     """The hash that decides the target's next token, after each context and under its sampling settings."""
-    noise = settings.view(np.uint64)[:, 0] * (settings[:, 3] != 0)  # the noise key, unless the temperature is 0
-    return _mix(contexts ^ noise)
+    noise_keys = settings.view(np.uint64)[:, 0]
+    has_temperature = settings[:, 3] != 0
+    return _mix(contexts ^ (noise_keys * has_temperature))
 
 
 class _Contexts:
@@ -216,7 +217,8 @@ class EmulatedStage(Stage):
         rows = len(settings)
         self.clock.launch(self.roofline.ranking(rows, count))
         tokens, probabilities = self._ranked(settings, count + 1)
-        kept = (tokens == excluded[:, None]).argsort(dim=1, stable=True)[:, :count]
+        is_excluded = tokens == excluded[:, None]
+        kept = is_excluded.argsort(dim=1, stable=True)[:, :count]
         return tokens.gather(1, kept), probabilities.gather(1, kept)
 
     def _ranked(self, settings: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -228,7 +230,9 @@ class EmulatedStage(Stage):
         confidences, ranks = self._script.draw(_uniform(_mix(hashes + 1)), _uniform(_mix(hashes + 2)))
         places = np.arange(count)
         ordinary = len(self._ordinary_tokens)
-        tokens = self._ordinary_tokens[(((hashes % ordinary).astype(np.int64) - ranks)[:, None] + places) % ordinary]
+        # A row's tokens are consecutive ordinary ones, which begin `ranks` before the target's.
+        targets = (hashes % ordinary).astype(np.int64)
+        tokens = self._ordinary_tokens[((targets - ranks)[:, None] + places) % ordinary]
         probabilities = np.minimum(confidences[:, None], (1 - confidences[:, None]) / 2.0**places)
         probabilities[:, 0] = confidences
         return torch.from_numpy(tokens), torch.from_numpy(probabilities.astype(np.float32))
@@ -266,9 +270,8 @@ class ScriptedAdapter(Adapter):
 
     def draft(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Callable[[], EarlyDrafts]:
         wanted = one_draft_each(chunks, logprobs=None)
-        samples = self.runner.sample(
-            self.runner.forward(wanted, hidden=exit_hidden.clone()), wanted, with_probabilities=True
-        )
+        hidden = self.runner.forward(wanted, hidden=exit_hidden.clone())
+        samples = self.runner.sample(hidden, wanted, with_probabilities=True)
         self._stage.clock.launch(self._stage.roofline.around_an_adapter(len(exit_hidden), len(samples.tokens)))
         logprobs = [each for piece in samples.probabilities for each in piece.clamp(min=1e-30).log().tolist()]
         return lambda: EarlyDrafts(samples.tokens.tolist(), logprobs)

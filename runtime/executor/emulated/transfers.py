@@ -45,7 +45,8 @@ class EmulatedGroup(ProcessGroup):
         size = len(tensor) * self._row_bytes if tensor.dim() == 2 else tensor.nbytes
         start, arrival = self._clock.link.occupy(self._clock.card.link_seconds(size), self._clock.stream.next_start)
         self._clock.transfers.append(Span("send", start, arrival - start))
-        super().send(torch.cat([tensor.flatten().long(), torch.tensor([int(arrival * 1e9)])]))
+        arrival_ns = torch.tensor([int(arrival * 1e9)])  # The message ends with the time at which it is to arrive.
+        super().send(torch.cat([tensor.flatten().long(), arrival_ns]))
 
     def post_receive(self, into: Tensor) -> Callable[[], Tensor]:
         receive = super().post_receive(torch.empty(into.numel() + 1, dtype=torch.int64))
@@ -71,7 +72,7 @@ class EmulatedCopier(Copier):
 
     def submit(self, copy: CopyKV, window_bytes: int = WINDOW_BYTES) -> None:
         clock = self._clock
-        size = self._token_bytes * sum(segment[3] for segment in copy.segments)
+        size = self._token_bytes * sum(tokens for _, _, _, tokens in copy.segments)
         way, other_way = (clock.to_host, clock.to_card) if copy.to_host else (clock.to_card, clock.to_host)
         seconds = clock.card.host_link_seconds(size, both_ways=other_way.free_at > way.next_start)
         self._spans[copy.ticket] = way.occupy(seconds, None if self._beside_compute else clock.stream.next_start)

@@ -42,9 +42,11 @@ class Mailbox(Line):
         bells = [Doorbell(fd) for fd in bell_fds]
         rings = [_ipc.Ring(memory.address + offset, RING_BYTES) for offset in (0, RING_BYTES)]
         self.fds = [memory.fd, *(bell.fileno() for bell in bells)]
-        side = -1 if fds else 1
-        self._outgoing, self._incoming = rings[::side]
-        self._their_bell, self._bell = bells[::side]
+        if fds:  # The child reads the ring that the parent writes, and waits on the bell that the parent rings.
+            rings.reverse()
+            bells.reverse()
+        self._outgoing, self._incoming = rings
+        self._their_bell, self._bell = bells
         self._status = memory.address + 2 * RING_BYTES
         self._decoder = Decoder()
         self._unsent = bytearray()

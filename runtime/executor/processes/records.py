@@ -18,7 +18,7 @@ _KINDS: dict[str, type] = {}
 
 
 def message(kind: Kind) -> Kind:
-    """Lets a named tuple or a dataclass be sent by itself. The records within it need no mark."""
+    """Lets a named tuple or a dataclass be sent by itself. The records within it need no decorator."""
     assert _KINDS.setdefault(kind.__name__, kind) is kind, f"two messages are called {kind.__name__}"
     return kind
 

@@ -59,7 +59,9 @@ class Team:
         replaceable = self._replaceable and self.has_served and not self.spans_machines and not failure.final
         self.close()
         if not replaceable:
-            raise (ValueError if failure.bad_input and not self.has_served else GaveUp)(failure.text)
+            if failure.bad_input and not self.has_served:
+                raise ValueError(failure.text)
+            raise GaveUp(failure.text)
         self._failures.append(time.monotonic())
         if len(self._failures) == MOST_FAILURES and self._failures[-1] - self._failures[0] < WITHIN_SECONDS:
             raise GaveUp(f"{failure.text}; it has failed {MOST_FAILURES} times in {WITHIN_SECONDS // 60} minutes")
@@ -104,7 +106,7 @@ class Supervisor:
         return team
 
     def wait(self, timeout: float | None, also: Iterable[Any] = ()) -> None:
-        """Files what has come with each team, and replaces those that have failed.
+        """Hands each team the messages that have come from it, and replaces the teams that have failed.
 
         It returns as soon as anything arrives, on `also` too; and in any case often enough to notice silence.
         """

@@ -21,7 +21,8 @@ from runtime.executor.processes.records import Decoder, encode, message
 
 JOIN_SECONDS = 600
 _SECRET_BYTES = 32
-_TCP_USER_TIMEOUT = 18  # Linux's value. A Python built on old headers has no name for it.
+_RANK_BYTES = 4
+_TCP_USER_TIMEOUT = 18  # This is Linux's number for the option, which a Python built on old headers does not name.
 
 
 class World(NamedTuple):
@@ -29,7 +30,7 @@ class World(NamedTuple):
 
     rank: int
     size: int
-    local_rank: int  # on its machine
+    local_rank: int  # its rank among the processes on its machine
     local_size: int
 
 
@@ -92,13 +93,14 @@ def _with_keepalive(connection: socket.socket, peer_always_reads: bool) -> Chann
     """
     connection.settimeout(None)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in {
+    tcp_options = {
         socket.TCP_NODELAY: 1,
         socket.TCP_KEEPIDLE: 5,
         socket.TCP_KEEPINTVL: 3,
         socket.TCP_KEEPCNT: 4,
         _TCP_USER_TIMEOUT: 15000 if peer_always_reads else 0,
-    }.items():
+    }
+    for option, value in tcp_options.items():
         connection.setsockopt(socket.IPPROTO_TCP, option, value)
     return Channel(connection)
 
@@ -126,9 +128,10 @@ def invite(ranks: Collection[int]) -> dict[int, Channel]:
             connection.settimeout(5)
             greeting = b""
             with suppress(OSError):
-                greeting = connection.recv(_SECRET_BYTES + 4, socket.MSG_WAITALL)
+                greeting = connection.recv(_SECRET_BYTES + _RANK_BYTES, socket.MSG_WAITALL)
             if hmac.compare_digest(greeting[:_SECRET_BYTES], secret):
-                joined[int.from_bytes(greeting[_SECRET_BYTES:])] = _with_keepalive(connection, peer_always_reads=True)
+                caller = int.from_bytes(greeting[_SECRET_BYTES:])
+                joined[caller] = _with_keepalive(connection, peer_always_reads=True)
             else:
                 connection.close()
     return joined
@@ -148,5 +151,5 @@ def join(rank: int) -> NoReturn:
     if invitation.address is None:
         os._exit(0)
     channel = _with_keepalive(socket.create_connection((invitation.address, invitation.port)), peer_always_reads=False)
-    channel.socket.sendall(invitation.secret + rank.to_bytes(4))
+    channel.socket.sendall(invitation.secret + rank.to_bytes(_RANK_BYTES))
     serve(channel)

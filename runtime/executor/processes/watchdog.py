@@ -1,7 +1,7 @@
 """How a child shows that it is alive, and notices that its own work has hung.
 
 A process that is stopped falls silent, which its supervisor sees. One that is stuck on its device or on a peer
-still has this thread, which gives the process up once any work is overdue.
+still has the thread that runs `watch`, which gives the process up once any work is overdue.
 """
 
 import os

@@ -60,7 +60,8 @@ def run_child(entry: str, assignment: Assignment, fds: Iterable[int]) -> Outcome
                 team.members[0].send(record)
     except GaveUp as failure:
         cause = str(failure).removeprefix(f"{_NAME} failed: ")
-        lost = Finding(*(started or (LOADING, ON)), cause, is_general=True)
+        case, variant = started or (LOADING, ON)
+        lost = Finding(case, variant, cause, is_general=True)
         return Outcome([*findings, lost], is_finished=started is None)
     finally:
         supervisor.close()
@@ -75,6 +76,7 @@ class Attempts:
         logging.disable(logging.WARNING)  # The engine's own loading gives the same warnings.
 
     def _tell(self, record: object) -> None:
+        """Sends a record, and waits for the parent's echo of it."""
         self._line.send(record)
         while not self._line.receive():
             readable([self._line])
@@ -88,8 +90,9 @@ class Attempts:
         blank = Finding(case, variant)
         if blank.kernel in distrusted(self.findings):
             return False
-        if known := next((each for each in self.findings if each[:2] == blank[:2]), None):
-            return not known.failure
+        for known in self.findings:
+            if known.case == case and known.variant == variant:
+                return not known.failure
         self._tell(Starting(case, variant))
         with watchdog.within(watchdog.patience() + seconds):
             finding = prove(blank)

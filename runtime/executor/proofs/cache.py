@@ -82,7 +82,7 @@ def workload_of(spec: ExecutorSpec, placement: RankPlacement) -> tuple[object, .
 
 
 class CachedFindings:
-    """The findings of one proof, which `key` describes."""
+    """The file that keeps one proof's findings. Its name is a digest of `key`, which is all that they depend on."""
 
     def __init__(self, *key: object) -> None:
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")

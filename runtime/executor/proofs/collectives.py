@@ -53,7 +53,8 @@ class _AllReduceProof:
             return [sums.clone()]
 
         expected = torch.stack([self._values(rows, rank) for rank in range(self._shards.size)]).sum(0)
-        finding = repeated(compared(finding, run(), [expected], 0), run, max(2, effort_on(self._device).repeats // 4))
+        finding = compared(finding, run(), [expected], tolerance=0)
+        finding = repeated(finding, run, max(2, effort_on(self._device).repeats // 4))
         seconds = seconds_each([replay], self._device) / _SUMS_TOGETHER
         return finding._replace(seconds=seconds) if rows == _TIMED_ROWS else finding
 
@@ -63,8 +64,9 @@ class _AllReduceProof:
             self._shards.use_all_reduce(way)
         except Unsuitable as cause:
             return finding._replace(failure=str(cause))
+        most_rows = max(_TIMED_ROWS, self._spec.limits.max_num_batched_tokens)
         for rows in _ROWS:
-            finding = self._of_size(finding, min(rows, max(_TIMED_ROWS, self._spec.limits.max_num_batched_tokens)))
+            finding = self._of_size(finding, min(rows, most_rows))
         failures = self._groups.exchange(finding.variant, finding.failure)
         return finding._replace(failure=max(failures))
 
@@ -81,6 +83,7 @@ def serve(line: Line, assignment: Assignment) -> None:
         proof = _AllReduceProof(spec, groups, device.torch_device)
         ways = groups.shards.all_reduces()
         in_graphs = [attempts.passes(ALL_REDUCE, way + IN_GRAPHS, partial(proof.prove, way)) for way in ways]
-        for way in () if any(in_graphs) else ways:
-            attempts.passes(ALL_REDUCE, way, partial(proof.prove, way))
+        if not any(in_graphs):
+            for way in ways:
+                attempts.passes(ALL_REDUCE, way, partial(proof.prove, way))
     attempts.finish()

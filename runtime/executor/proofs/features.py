@@ -25,7 +25,7 @@ from runtime.paged_kv.cache import KVLayout
 from runtime.paged_kv.host_store import HostStore
 
 _CHAIN_LINKS = 50
-_LONG_SEQUENCE = 1100  # Attention splits so many keys.
+_LONG_SEQUENCE = 1100  # A sequence of this length has enough keys for attention to split them.
 _COPIED_BLOCKS = 4
 
 
@@ -180,7 +180,8 @@ def _round_trips(copier: Copier, block_size: int, device: torch.device) -> Itera
         cache.zero_()
         hold_up(device, 1e-3)  # A copy must wait for the work before it.
         cache[:half] = values
-        out, back = ([(first + block, block, 0, tokens) for block in range(half)] for first in (0, half))
+        out = [(block, block, 0, tokens) for block in range(half)]
+        back = [(half + block, block, 0, tokens) for block in range(half)]
         copier.copy_in_order([CopyKV(0, True, out), CopyKV(1, False, back)])
         values[..., tokens:, :] = 0
         yield differ([cache[half:]], [values])

@@ -12,11 +12,11 @@ WHOLE_ROUNDS = "whole rounds"
 BATCH_INVARIANCE = "batch invariance"
 KV_COPIES = "KV copies"
 ALL_REDUCE = "all-reduce"
-LOADING = "loading"  # stands for all that a child does between its proofs
-COMPILING = "compiling"  # only prepares for the proofs, and is not reported
+LOADING = "loading"  # This case stands for all that a child does between its proofs.
+COMPILING = "compiling"  # This case only prepares for the proofs, and is not reported.
 ON = "on"
 WITHOUT_EARLY_LAUNCH = "without early launch"
-IN_GRAPHS = " in graphs"  # ends the name of an all-reduce that may be captured
+IN_GRAPHS = " in graphs"  # the suffix of an all-reduce that may be captured
 COPY_PLACEMENTS = {"CUDA IPC": "process", "copy kernel": "thread"}  # the `dma_placement` of each variant of KV_COPIES
 
 # What an engine does when no variant of a feature has passed.
@@ -39,7 +39,7 @@ class Finding(NamedTuple):
     is_general: bool = False  # It raced, hung or crashed, so its kernel is trusted in no case of this operation.
     error: float | None = None  # relative to the reference
     seconds: float | None = None
-    share_of_limit: float | None = None  # of the device's bandwidth or arithmetic, whichever bounds the case
+    share_of_limit: float | None = None  # the share that it reaches of the bandwidth or arithmetic that bounds it
 
     @property
     def kernel(self) -> tuple[str, str]:

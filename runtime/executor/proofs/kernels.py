@@ -96,7 +96,7 @@ class KernelProofs:
         cases = sorted(cases, key=lambda case: list(TRIALS).index(type(case)))
         if self._site.device.type == "cuda":
             self._attempts.passes(COMPILING, ON, partial(self._compile, cases), watchdog.START_SECONDS)
-        # A kernel that races in a late case loses the early ones too, which then need PyTorch's operations.
+        # A kernel that races in a late case loses the early ones too, so a second pass finds those a fallback.
         for case in (*cases, *cases):
             self._prove_case(case)
 
@@ -111,8 +111,9 @@ class KernelProofs:
         plain = variants.pop() if variants[-1].name == PLAIN else None
         if self._numerics.batch_invariant:
             *others, last = variants  # The last is the same in every batch, so the others must have its bits.
-            for variant in others if passes(last) else ():
-                passes(variant, last)
+            if passes(last):
+                for variant in others:
+                    passes(variant, same_bits_as=last)
             return
         for variant in variants:
             passes(variant)

@@ -17,13 +17,14 @@ from runtime.executor.stopwatch import Stopwatch
 Results = Sequence[Tensor]
 # The relative error that is allowed. Rounding alone gives about an eighth of each.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-_WORST_ELEMENT = 8  # times the tolerance
+_WORST_ELEMENT = 8  # A single element's error may be this many times the tolerance.
 _CYCLES_A_SECOND = 2e9
 
 
 class Effort(NamedTuple):
-    repeats: int  # runs that must all give the same bits. 64 miss a fault of once in ten runs once in 850 proofs
-    timed_calls: int  # in each timing
+    # This many runs must all give the same bits. With 64, a fault of one run in ten escapes one proof in 850.
+    repeats: int
+    timed_calls: int  # the calls in each timing
     timings: int
 
 
@@ -63,10 +64,14 @@ def compared(finding: Finding, results: Results, expected: Results, tolerance: f
     return finding
 
 
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(torch.uint8)
+
+
 def differ(results: Results, others: Results) -> Tensor:
     """Whether any bit differs, as a tensor, so that asking does not wait for the device."""
-    pairs = ([each.contiguous().view(torch.uint8) for each in pair] for pair in zip(results, others, strict=True))
-    return torch.stack([(one != other).any() for one, other in pairs]).any()
+    pairs = zip(results, others, strict=True)
+    return torch.stack([(_as_bytes(one) != _as_bytes(other)).any() for one, other in pairs]).any()
 
 
 def repeated(finding: Finding, run: Callable[[], Results], repeats: int) -> Finding:
@@ -147,5 +152,6 @@ def matmul_rate(side: int, dtype: torch.dtype, device: torch.device) -> float:
 
 @cache
 def ceilings_of(device: torch.device, dtype: torch.dtype) -> Ceilings:
-    side = 64 if is_interpreted() else 4096 if device.type == "cuda" else 512
-    return Ceilings(bandwidth_over(_larger_than_caches(device).view(-1, 256)), matmul_rate(side, dtype, device))
+    side = 4096 if device.type == "cuda" else 512
+    bandwidth = bandwidth_over(_larger_than_caches(device).view(-1, 256))
+    return Ceilings(bandwidth, matmul_rate(64 if is_interpreted() else side, dtype, device))

@@ -68,14 +68,19 @@ class Prover:
         first = self._placement.rank - self._placement.rank % self._spec.shards
         by_shard = self._from_all_ranks("findings", own)[first : first + self._spec.shards]
         findings = agreed(by_shard)
-        return [*(interruptions(findings) or findings), *self._of_collectives()]  # One card's proof is not another's.
+        # If one shard's proofs ended early, what the others passed says nothing of its card.
+        return [*(interruptions(findings) or findings), *self._of_collectives()]
 
     def choices(self) -> dict[str, str]:
         """What an engine is to use. It says what has failed, and raises if nothing can take its place."""
         findings = self.findings()
         again = f"To prove it again, delete {self._cached.path.parent}"
-        for lost in [*without_a_path(findings), *(interruptions(findings) if self._spec.batch_invariant else ())]:
-            raise ValueError(f"{lost.case} failed its proof on {self._placement.device}: {lost.failure}. {again}")
+        fatal = without_a_path(findings)
+        if self._spec.batch_invariant:  # Invariance has no fallback, so its proofs must have run to their end.
+            fatal += interruptions(findings)
+        if fatal:
+            first = fatal[0]
+            raise ValueError(f"{first.case} failed its proof on {self._placement.device}: {first.failure}. {again}")
         if self._placement.rank % self._spec.shards == 0:
             for line in fallbacks(findings):
                 logger.warning("warning: on %s, %s. %s", self._placement.device, line, again)
@@ -124,7 +129,8 @@ class Prover:
             assignment = Assignment(spec, self._placement._replace(store_prefix=f"proofs {turn}"), findings)
             new, is_finished = run_child("runtime.executor.proofs.collectives:serve", assignment, fds)
             findings = agreed(self._from_all_ranks(f"collectives {turn}", [*findings, *new]))
-            if set(self._exchange(f"collectives finished {turn}", is_finished)) == {"True"} or interruptions(findings):
+            have_all_finished = set(self._exchange(f"collectives finished {turn}", is_finished)) == {"True"}
+            if have_all_finished or interruptions(findings):
                 break
         if _is_lasting(findings):
             cached.write(findings)

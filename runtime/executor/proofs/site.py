@@ -8,10 +8,7 @@ import torch
 from torch import Tensor
 
 from runtime.kernels import cases
-from runtime.kernels.interface import (
-    Batch,
-    Norm,
-)
+from runtime.kernels.interface import Batch, Norm
 from runtime.kernels.quantised import Quantised, random_quantised
 from runtime.kernels.reference import as_cached
 from runtime.model.chunk import Chunk
@@ -64,7 +61,8 @@ class Site:
         sizes = sum(lengths) + padding, len(chunks) + padding
         packed = upload(pack_batch(chunks, block_sizes, *sizes), self.device)
         from_start = not padding and not any(chunk.start for chunk in chunks)
-        return view_batch(packed, len(block_sizes), *sizes, max(lengths), from_start)[1][-1]
+        _, batches = view_batch(packed, len(block_sizes), *sizes, max(lengths), from_start)
+        return batches[-1]
 
     def paged(self, heads: cases.Heads, spans: Sequence[Span], padding: int) -> tuple[Tensor, Tensor, Batch]:
         """`qkv`, a layer's `kv` with random values, and a batch whose blocks lie in no order."""

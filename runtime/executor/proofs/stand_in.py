@@ -22,15 +22,17 @@ from runtime.model.loading.lora import lora_of
 from runtime.model.loading.weights import AnyLayer, DummyWeights, Part, Weights
 from runtime.model.runner import Runner, StageForward
 
-MOST_REQUESTS = 4  # in a proof's batch
-MOST_TOKENS = 2560  # of all its requests together
+# A proof's batch has at most this many requests, which have at most this many tokens together.
+MOST_REQUESTS = 4
+MOST_TOKENS = 2560
 
 
 class _StandInWeights(DummyWeights):
     """Only quantised matrices are read, since their formats show nowhere else. Alike layers are loaded once."""
 
     def __init__(self, real: Weights, load_format: str) -> None:
-        super().__init__(config := real.config, real.device)
+        config = real.config
+        super().__init__(config, real.device)
         self._real = real
         self._checkpoint = config.checkpoint() if config.scheme and load_format != "dummy" else None
         self._merged = lora.changes if self._checkpoint and (lora := lora_of(config)) else {}

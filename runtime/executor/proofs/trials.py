@@ -10,16 +10,7 @@ from torch import Tensor
 from runtime.executor.proofs.measuring import TOLERANCES, Results
 from runtime.executor.proofs.site import Site, Span
 from runtime.kernels import cases
-from runtime.kernels.interface import (
-    CONV_WIDTH,
-    Cells,
-    DeltaRule,
-    Experts,
-    Kernels,
-    Matrix,
-    Penalised,
-    Rotary,
-)
+from runtime.kernels.interface import CONV_WIDTH, Cells, DeltaRule, Experts, Kernels, Matrix, Penalised, Rotary
 from runtime.kernels.quantised import Quantised, Scaling
 from runtime.kernels.reference import ReferenceKernels, from_cached
 from runtime.model.chunk import Chunk
@@ -36,13 +27,15 @@ _EIGHT_BITS = 0.05  # the tolerance where activations or KV are rounded to 8 bit
 _FEW_ROWS = 7
 _LARGE_MATRIX_BYTES = 2**26  # Reading a larger matrix pushes its own start out of the caches.
 _LONG_CONTEXT = 9000
+_ROWS_IN_A_PART = 8192
 
 
 def _packed(kernels: Kernels, weights: Tensor | Quantised, bias: Tensor | None, scale: float) -> Matrix:
     """The reference gets a large matrix as floats, made in parts, since it would hold several float32 copies."""
     if kernels is REFERENCE and isinstance(weights, Quantised) and weights.codes.dim() == 2:
         whole = weights
-        parts = (whole.mapped(itemgetter(slice(first, first + 8192))) for first in range(0, len(whole.codes), 8192))
+        slices = (slice(first, first + _ROWS_IN_A_PART) for first in range(0, len(whole.codes), _ROWS_IN_A_PART))
+        parts = (whole.mapped(itemgetter(rows)) for rows in slices)
         weights = torch.cat([part.dequantised().to(whole.scaling.dtype) for part in parts])
     with kernels.packing_to_copy():
         return kernels.pack(weights, bias, scale)
@@ -51,6 +44,11 @@ def _packed(kernels: Kernels, weights: Tensor | Quantised, bias: Tensor | None, 
 def _matrix_bytes(shape: cases.MatrixShape, dtype: torch.dtype) -> int:
     outputs, inputs, format, *_ = shape
     return format.bytes_of(outputs, inputs) if format else outputs * inputs * dtype.itemsize
+
+
+def _matmul_tolerance(dtype: torch.dtype, is_quantised: bool, device: torch.device) -> float:
+    """A CPU's quantised matmuls round their activations to 8 bits."""
+    return _EIGHT_BITS if is_quantised and device.type == "cpu" else TOLERANCES[dtype]
 
 
 class Trial(Generic[SomeCase]):
@@ -105,7 +103,7 @@ class _Linear(_OfRows[cases.LinearCase]):
         self._norm = site.norm(shape.inputs) if case.has_norm else None
         self._add_to = site.random(rows, outputs, dtype=case.dtype) * shape.scale if case.adds else None
         self._matrices: dict[Kernels, Matrix] = {}
-        self.tolerance = max(TOLERANCES[case.dtype], _EIGHT_BITS if shape.format and site.device.type == "cpu" else 0)
+        self.tolerance = _matmul_tolerance(case.dtype, bool(shape.format), site.device)
         self.bytes_moved = _matrix_bytes(shape, case.dtype) + self._x.nbytes + rows * outputs * case.dtype.itemsize
         self.flops = 2 * rows * shape.outputs * shape.inputs
 
@@ -136,8 +134,8 @@ class _Experts(_OfRows[cases.ExpertsCase]):
             for shape in (case.gate_up, case.down)
         ]
         self._experts: dict[Kernels, Experts] = {}
-        is_quantised = case.gate_up.format or case.down.format
-        self.tolerance = max(TOLERANCES[case.dtype], _EIGHT_BITS if is_quantised and site.device.type == "cpu" else 0)
+        is_quantised = bool(case.gate_up.format or case.down.format)
+        self.tolerance = _matmul_tolerance(case.dtype, is_quantised, site.device)
         used = case.count * (1 - (1 - case.routing.chosen / case.count) ** len(self._x))
         self.bytes_moved = used * (_matrix_bytes(case.gate_up, case.dtype) + _matrix_bytes(case.down, case.dtype))
         self.flops = 2 * len(self._x) * case.routing.chosen * (case.gate_up.outputs + case.down.inputs) * width
