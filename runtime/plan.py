@@ -45,7 +45,8 @@ def shared_options(arguments: argparse.Namespace, options: EngineOptions, accept
     from runtime.executor.devices import listed_devices
 
     shared = given(arguments, EngineOptions)
-    if len(set(names := listed_devices(options.device))) == 1 and "device" in shared:
+    names = listed_devices(options.device)
+    if len(set(names)) == 1 and "device" in shared:
         shared["device"] = names[0]  # One name suits a layout with any number of workers.
     if arguments.devices != 1 and re.fullmatch(r"cuda:\d+", options.device):  # That GPU stood in for several like it.
         del shared["device"]
@@ -66,10 +67,9 @@ def _plan(arguments: argparse.Namespace) -> int:
     from runtime.planning.search import Goal
 
     limits = [math.inf if each is None else each / 1e3 for each in (arguments.first_token_ms, arguments.token_ms)]
-    is_open = arguments.requests_per_second or min(limits) < math.inf
-    goal = Goal(
-        arguments.concurrency or (None if is_open else _USUAL_CONCURRENCY), arguments.requests_per_second, *limits
-    )
+    has_rate_or_limit = arguments.requests_per_second or min(limits) < math.inf
+    concurrency = arguments.concurrency or (None if has_rate_or_limit else _USUAL_CONCURRENCY)
+    goal = Goal(concurrency, arguments.requests_per_second, *limits)
     question = Question(
         options,
         arguments.prompt_tokens,

@@ -13,6 +13,7 @@ from runtime.planning.plots import Panel, plot
 from runtime.planning.search import MOST_DEVICES, Goal, Prediction, Search
 
 _WIDTH = 80
+_GAP = "  "
 _MOST_ROWS = 12
 _MOST_RIVALS = 4
 _PLOTTED_CONCURRENCIES = [2**power for power in range(11)]
@@ -24,7 +25,8 @@ _LEGEND = (
 
 
 def _milliseconds(seconds: float) -> str:
-    return f"{1e3 * seconds:,.{0 if seconds >= 0.1 else 1}f}"
+    decimals = 0 if seconds >= 0.1 else 1
+    return f"{1e3 * seconds:,.{decimals}f}"
 
 
 def _figure(value: float) -> str:
@@ -33,6 +35,20 @@ def _figure(value: float) -> str:
 
 def _paragraph(text: str) -> str:
     return textwrap.fill(text, _WIDTH, break_on_hyphens=False, break_long_words=False)
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table whose rows each have a name, some figures and a remark."""
+    name_width, *figure_widths, remark_width = (max(map(len, column)) for column in zip(*rows, strict=True))
+    gaps = len(_GAP) * (len(figure_widths) + 1)
+    name_width = min(name_width, _WIDTH - sum(figure_widths) - remark_width - gaps)
+    lines = []
+    for name, *figures, remark in rows:
+        if len(name) > name_width:  # A long name has a line of its own.
+            lines.append(name)
+            name = ""
+        lines.append(_GAP.join([name.ljust(name_width), *map(str.rjust, figures, figure_widths), remark]))
+    return lines
 
 
 def cards_needed(fewest: Prediction, rate: float) -> str:
@@ -94,9 +110,12 @@ class Plan:
         kind, *others = set(layout.devices)
         if others:
             return layout.name
-        notes = [Path(kind.removeprefix("emulated:")).stem] * self._is_mixed
-        notes += [f"{len(layout.devices)} cards"] * (len(layout.devices) < self.search.hardware.devices.count(kind))
-        return layout.name + f" ({', '.join(notes)})" * bool(notes)
+        notes = []
+        if self._is_mixed:
+            notes.append(Path(kind.removeprefix("emulated:")).stem)
+        if len(layout.devices) < self.search.hardware.devices.count(kind):
+            notes.append(f"{len(layout.devices)} cards")
+        return f"{layout.name} ({', '.join(notes)})" if notes else layout.name
 
     def _as_json(self, prediction: Prediction) -> dict[str, Any]:
         point = prediction.point
@@ -138,12 +157,11 @@ class Plan:
             load = f"{goal.requests_per_second:g} requests a second, arriving at random"
         limits = {"to the first token": goal.first_token, "between tokens": goal.token}
         within = " and ".join(f"{1e3 * limit:g} ms {name}" for name, limit in limits.items() if limit < math.inf)
-        return (
+        heading = (
             f"Predicted for {self.shared_options['model']} on {self.search.hardware.description}: {load}, "
             f"of {workload.prompt_tokens} + {workload.new_tokens} tokens each"
-            + f", within {within}" * bool(within)
-            + "."
         )
+        return f"{heading}, within {within}." if within else f"{heading}."
 
     def _table(self) -> str:
         by_capacity = not self.goal.concurrency
@@ -152,16 +170,12 @@ class Plan:
             rate = each.capacity * (1 if by_capacity else self.search.workload.new_tokens)
             times = map(_milliseconds, (each.point.first_token, each.point.token))
             limit = each.bottleneck if each.excess <= 1 else "too slow"
-            rows.append([self._name(each) + "*" * bool(each.assumptions), _figure(rate), *times, limit])
-        name, *figures, last = (max(map(len, column)) for column in zip(*rows, strict=True))
-        name = min(name, _WIDTH - sum(figures) - last - 2 * len(rows[0][1:]))
-        lines = []
-        for own_name, *own_figures, own_limit in rows:
-            lines += [own_name] * (len(own_name) > name)  # A long name has a line of its own.
-            first = own_name if len(own_name) <= name else ""
-            lines.append("  ".join([first.ljust(name), *map(str.rjust, own_figures, figures), own_limit]))
-        more = len(self.ranking) - _MOST_ROWS
-        return "\n".join(lines + [f"and {more} slower ones, which --json lists"] * (more > 0))
+            footnote = "*" if each.assumptions else ""
+            rows.append([self._name(each) + footnote, _figure(rate), *times, limit])
+        lines = _aligned(rows)
+        if (more := len(self.ranking) - _MOST_ROWS) > 0:
+            lines.append(f"and {more} slower ones, which --json lists")
+        return "\n".join(lines)
 
     def _notes(self) -> list[str]:
         notes = [_LEGEND]
@@ -180,22 +194,24 @@ class Plan:
         if not (rate := self.goal.requests_per_second):
             return []
         best = self.ranking[0]
-        falls_short = not self.goal.concurrency and best.capacity < rate
-        answers = [f"These devices serve at most {_figure(best.capacity)} requests a second."] * falls_short
+        answers = []
+        if not self.goal.concurrency and best.capacity < rate:
+            answers.append(f"These devices serve at most {_figure(best.capacity)} requests a second.")
         answers += [f"{cards_needed(each, rate)}." for each in self.fewest]
-        answers += [f"{rate:g} requests a second need more than {MOST_DEVICES} cards."] * (not self.fewest)
-        answers += ["The table, and what follows, are for the concurrency."] * bool(self.goal.concurrency)
+        if not self.fewest:
+            answers.append(f"{rate:g} requests a second need more than {MOST_DEVICES} cards.")
+        if self.goal.concurrency:
+            answers.append("The table, and what follows, are for the concurrency.")
         return [" ".join(answers)]
 
     def _verdict(self) -> str:
         best, *others = self.ranking
         rivals = [self._name(each) for each in others if each.merit >= best.merit * (1 - best.error)]
-        if more := max(0, len(rivals) - _MOST_RIVALS):
+        if (more := len(rivals) - _MOST_RIVALS) > 0:
             rivals[_MOST_RIVALS:] = [f"and {more} more"]
-        close = f"Within its error of {best.error:.0%}: {'; '.join(rivals)}." if rivals else ""
-        return (
-            f"Use {self._name(best)}. {close or f'No other layout is within its error of {best.error:.0%}.'} To run it:"
-        )
+        error = f"its error of {best.error:.0%}"
+        comparison = f"Within {error}: {'; '.join(rivals)}." if rivals else f"No other layout is within {error}."
+        return f"Use {self._name(best)}. {comparison} To run it:"
 
     def as_text(self) -> str:
         notes = "\n".join(map(_paragraph, self._notes()))
@@ -208,7 +224,8 @@ class Plan:
         search = self.search
         rows = []
         for concurrency in _PLOTTED_CONCURRENCIES:
-            best_of_mode = {each.layout.mode: each for each in reversed(search.rank(Goal(concurrency))[0])}
+            ranking, _ = search.rank(Goal(concurrency))
+            best_of_mode = {each.layout.mode: each for each in reversed(ranking)}
             for mode, best in best_of_mode.items():
                 total = best.point.requests_per_second * search.workload.new_tokens
                 rows.append({"mode": mode, "each request's tokens/s": total / concurrency, "total tokens/s": total})

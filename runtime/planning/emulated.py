@@ -32,22 +32,27 @@ from runtime.model.weight_shapes import WeightShapes
 from runtime.pipeline.splitting import allowed_splits, exit_layer_for, split_beside_a_draft, split_layers
 from runtime.planning.hardware import CARDS_A_MACHINE, HostCosts, Step
 from runtime.planning.layouts import Layout
-from runtime.planning.profile import Profile, shape_of, tick_name
+from runtime.planning.profile import DRAFT, Profile, shape_of, tick_name
 
-# These were measured on the host of docs/performance.md, with a core for each process.
+# These were measured on the host of docs/performance.md, with a core for each process. `HostCosts` describes them.
 _STEP_HOST_SECONDS = 4e-4, 1.2e-5
 _ROUND_HOST_SECONDS = 8e-4, 4e-5
 _HAND_OVER_SECONDS = 6e-4
 _MOST_RESIDENT = 2**20  # A pool's worker may keep the KV of all its requests.
 
 
+def _usual_adapter(config: ModelConfig) -> AdapterSpec:
+    """The adapter that a plan prices. It has no weights, and is like the model's first layer with attention."""
+    like_layer = min(config.attention_layers, default=0)
+    return AdapterSpec("", like_layer, predicts_length=False, draft_vocab_size=config.as_drafter().covered_tokens)
+
+
 class StagePrices:
     """One stage on one card, priced by the recording that an emulated run is charged by."""
 
     def __init__(self, card: Card, stage: Stage, speculating: bool, head: ModelConfig | None) -> None:
-        config = stage.whole_config
-        like_layer = min(config.attention_layers, default=0)
-        layout = CacheLayout(stage.config, block_size=16, adapter_like=like_layer)
+        adapter = _usual_adapter(stage.whole_config)
+        layout = CacheLayout(stage.config, block_size=16, adapter_like=adapter.like_layer)
         self._stage = stage
         self._roofline = Roofline(card, stage, layout)
         self._fusing = None
@@ -55,7 +60,7 @@ class StagePrices:
             self._fusing = self._roofline.fusing(Fusion(head, WeightShapes(head), stage))
         self._adapter = None
         if speculating:
-            self._adapter = Roofline(card, adapter_stage(stage, like_layer, config.as_drafter().covered_tokens), layout)
+            self._adapter = Roofline(card, adapter_stage(stage, adapter.like_layer, adapter.draft_vocab_size), layout)
         self._graph_rows = token_counts(launch_bound_tokens(stage.config))
         self._around_the_layers = functools.cache(self._price_around_the_layers)
 
@@ -64,7 +69,8 @@ class StagePrices:
         cost = Cost() if self._stage.embedding is None else roofline.embedding(rows)
         if self._stage.final_norm is not None:
             cost = cost.plus(roofline.head(sampled)).plus(roofline.sampling(sampled))
-            cost = cost if self._stage.head_tokens is None else cost.plus(roofline.probabilities(sampled))
+            if self._stage.head_tokens is not None:
+                cost = cost.plus(roofline.probabilities(sampled))
         if self._fusing:
             cost = cost.plus(self._fusing(rows))
         if adapter := self._adapter:
@@ -75,9 +81,12 @@ class StagePrices:
     def cost(self, step: Step) -> Cost:
         decoding = max(1.0, step.requests) if step.requests else 0.0
         chunk = min(step.prefill_rows, step.prompt_len) or 1
+        # A step has two shapes of request: those that decode, and chunks of prompts.
+        query_lens = step.query_len, chunk
         # A chunk of a longer prompt has, on average, half of the rest before it.
-        shapes = (step.query_len, chunk), (step.context + step.query_len, (step.prompt_len + chunk) / 2)
-        requests = Requests(*np.array([*shapes, (decoding, step.prefill_rows / chunk)]))
+        kv_lens = step.context + step.query_len, (step.prompt_len + chunk) / 2
+        counts = decoding, step.prefill_rows / chunk
+        requests = Requests(*np.array([query_lens, kv_lens, counts]))
         rows = math.ceil(decoding * step.query_len + step.prefill_rows)
         if rows <= self._graph_rows[-1]:
             rows = self._graph_rows[bisect_left(self._graph_rows, rows)]
@@ -115,7 +124,7 @@ class EmulatedModel:
         self._cards = list({id(card): card for card in cards}.values())
         self.config = config
         taps = head.features.taps if head and head.features else ()
-        streams = 1 + sum(layer < split[-1].start for layer in taps)  # on the last link, which has the most
+        streams = 1 + sum(layer < split[-1].start for layer in taps)  # The last link carries the most taps.
         self._row_bytes = streams * config.hidden_size * config.dtype.itemsize
         self._token_bytes = config.kv_layout(1).token_bytes / min(shards, config.kv_heads)
         # Stages that are alike share their prices, and so are priced once for each step.
@@ -123,13 +132,11 @@ class EmulatedModel:
         self._stages = []
         for number, layers in enumerate(split):
             kinds = repr([config.kinds[layer]._replace(rope=None) for layer in layers])
-            own = {
-                (id(card), kinds, number == 0, number == len(split) - 1): card
-                for card in cards[number * shards :][:shards]
-            }
+            is_first, is_last = number == 0, number == len(split) - 1
+            own = {(id(card), kinds, is_first, is_last): card for card in cards[number * shards :][:shards]}
             for key, card in own.items():
                 if key not in alike:
-                    alike[key] = StagePrices(card, _load(config, layers, shards), speculating and number == 0, head)
+                    alike[key] = StagePrices(card, _load(config, layers, shards), speculating and is_first, head)
             self._stages.append([alike[key] for key in own])
         self._distinct = list(alike.values())
         self._costs = functools.cache(self._price)
@@ -145,7 +152,9 @@ class EmulatedModel:
         return max(self._costs(step)).all_reduce_seconds
 
     def send_seconds(self, rows: float) -> float:
-        return max(card.link_seconds(rows * self._row_bytes) for card in self._cards) * (len(self._stages) > 1)
+        if len(self._stages) == 1:
+            return 0.0
+        return max(card.link_seconds(rows * self._row_bytes) for card in self._cards)
 
     def copy_seconds(self, tokens: float) -> float:
         return max(card.host_link_seconds(tokens * self._token_bytes) for card in self._cards)
@@ -201,17 +210,18 @@ class EmulatedHardware:
         options = replace(self._options, **layout)  # type: ignore[arg-type]
         draft = self._draft if drafting else None
         replica = ReplicaConfig(options, config, draft, place_replica(",".join(devices), len(devices)), Trace())
-        adapter = AdapterSpec("", min(config.attention_layers, default=0), False, config.as_drafter().covered_tokens)
         spec = replica.spec(
             stage_layers=list(map(len, split)),
             draft=None if pooled else draft,
-            adapter=adapter if speculating else None,
+            adapter=_usual_adapter(config) if speculating else None,
         )
         spec = replace(spec, resident_seqs=_MOST_RESIDENT if pooled else 0)
+        # Only the first of a stage's ranks on each kind of card is sized, since the later ones hold no more.
         ranks = {(rank // shards, name): rank for rank, name in reversed(list(enumerate(devices)))}
         kv_tokens = []
         for (_, name), rank in ranks.items():
-            room = MemoryInfo(self._cards[name].name, self._cards[name].memory_bytes, self._cards[name].memory_bytes)
+            card = self._cards[name]
+            room = MemoryInfo(card.name, card.memory_bytes, card.memory_bytes)
             kv_tokens.append(MemoryPlan(spec, RankPlacement(name, rank), room).kv_tokens())
         model = EmulatedModel(cards, config, split, speculating, replica.head)
         model.kv_tokens = min(kv_tokens)
@@ -220,14 +230,11 @@ class EmulatedHardware:
         return model
 
     def target(self, layout: Layout, devices: Sequence[str]) -> EmulatedModel:
+        split = self._split(layout._replace(devices=(), target_batch=0))
+        speculating = bool(layout.adapter)
+        drafting = bool(layout.draft_model)
         pooled = layout.draft_workers > 0
-        return self._model(
-            tuple(devices),
-            tuple(self._split(layout._replace(devices=(), target_batch=0))),
-            bool(layout.adapter),
-            bool(layout.draft_model),
-            pooled,
-        )
+        return self._model(tuple(devices), tuple(split), speculating, drafting, pooled)
 
     def draft(self, layout: Layout, device: str) -> EmulatedModel:
         return self._model((device,), (), False, False, layout.draft_workers > 0)
@@ -236,8 +243,9 @@ class EmulatedHardware:
         return []
 
     def doubts(self, layout: Layout, rows: float) -> list[str]:
-        is_beyond_a_server = layout.stages * layout.shards > CARDS_A_MACHINE
-        return [f"more than {CARDS_A_MACHINE} cards are taken to be linked as that many are"] * is_beyond_a_server
+        if layout.stages * layout.shards > CARDS_A_MACHINE:
+            return [f"more than {CARDS_A_MACHINE} cards are taken to be linked as that many are"]
+        return []
 
     def profile(self, context: int) -> Profile:
         """What a profiler would measure on these cards, if they are all of one kind."""
@@ -245,10 +253,10 @@ class EmulatedHardware:
             raise ValueError("a profile is of one kind of device, and these cards are mixed")
         config = self._config
         card = self._cards[self.devices[0]]
-        models = {"draft": EmulatedModel([card], self._draft)} if self._draft else {}
+        models = {DRAFT: EmulatedModel([card], self._draft)} if self._draft else {}
         for ranks in range(1, len(self.devices) + 1):
             for stages, shards in allowed_splits(config, ranks):
-                for adapter in {None, "any" if stages > 1 else None}:
+                for adapter in (None, "any") if stages > 1 else (None,):
                     split = self._split(Layout((), 1, stages, shards, adapter=adapter))
                     name = tick_name(stages, shards, bool(adapter))
                     models[name] = EmulatedModel([card] * ranks, config, split, bool(adapter))

@@ -12,7 +12,7 @@ CARDS_A_MACHINE = 8
 class Step(NamedTuple):
     """One forward of a typical batch, with its sampling. Its counts are means, and need not be whole."""
 
-    requests: float  # that decode
+    requests: float  # the requests that decode
     context: float
     query_len: float = 1
     prefill_rows: float = 0.0
@@ -47,7 +47,8 @@ class HostCosts(NamedTuple):
     step: tuple[float, float] = (0.0, 0.0)  # scheduling a forward, which overlaps the one before
     round: tuple[float, float] = (0.0, 0.0)  # a speculative round in parts, during which the device idles
     hand_over: float = 0.0  # from one process's result to the start of another's work
-    whole_round: tuple[float, float] | None = None  # the device's work on a whole round's integers, and a draft's
+    # A whole round works on its integers on the device. That takes these seconds for the round, and for each draft.
+    whole_round: tuple[float, float] | None = None
 
 
 class Hardware(Protocol):

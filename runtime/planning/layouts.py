@@ -7,7 +7,7 @@ from runtime.kernels.interface import CELL_POSITIONS
 from runtime.model.config import ModelConfig
 from runtime.model.sharding import undivided
 
-_MOST_RANKS = 32  # in one replica
+_MOST_RANKS = 32  # A replica has at most this many ranks.
 _MOST_POOL_DEVICES = 16  # A pool is on one machine.
 
 
@@ -28,26 +28,34 @@ class Layout(NamedTuple):
 
     @property
     def split_name(self) -> str:
-        kind = "SP" if self.adapter else "PP"
-        stages = f"{kind} {self.stages}" + f" dropping {self.drop:g}" * (self.drop > 0)
-        return " × ".join([stages] * (self.stages > 1) + [f"TP {self.shards}"] * (self.shards > 1))
+        parts = []
+        if self.stages > 1:
+            kind = "SP" if self.adapter else "PP"
+            dropping = f" dropping {self.drop:g}" if self.drop > 0 else ""
+            parts.append(f"{kind} {self.stages}{dropping}")
+        if self.shards > 1:
+            parts.append(f"TP {self.shards}")
+        return " × ".join(parts)
 
     @property
     def name(self) -> str:
         drafting = "draft model" if self.draft_model else ""
         if self.draft_workers:
-            drafting = f"pool {self.draft_workers}+{self.target_workers}" + " ahead" * self.ahead
+            drafting = f"pool {self.draft_workers}+{self.target_workers}" + (" ahead" if self.ahead else "")
         name = " × ".join(filter(None, [drafting, self.split_name])) or "plain decoding"
-        return name + " on all cores" * self.on_all_cores + f", {self.replicas} replicas" * (self.replicas > 1)
+        if self.on_all_cores:
+            name += " on all cores"
+        return f"{name}, {self.replicas} replicas" if self.replicas > 1 else name
 
     @property
     def mode(self) -> str:
         """The family of layouts that this one is in, whatever its sizes."""
         if self.draft_workers:
-            return "a pool" + " drafting ahead" * self.ahead
+            return "a pool drafting ahead" if self.ahead else "a pool"
         if self.stages > 1:
             return "SP" if self.adapter else "PP"
-        return ("TP" if self.shards > 1 else "replicas") + " with a draft" * bool(self.draft_model)
+        split = "TP" if self.shards > 1 else "replicas"
+        return f"{split} with a draft" if self.draft_model else split
 
     @property
     def options(self) -> dict[str, Any]:
@@ -93,25 +101,26 @@ def splits(devices: Sequence[str]) -> Iterator[Layout]:
             yield Layout(tuple(devices), len(devices) // ranks, stages, ranks // stages)
 
 
-def pools(devices: Sequence[str]) -> Iterator[Layout]:
-    """Every pool, and replicas of it. The devices come fastest first, and the slowest are the ones to draft.
+def _sides(devices: Sequence[str], replicas: int, drafting: int, verifying: int) -> Iterator[Sequence[str]]:
+    """Each replica's draft side, and then its target side. The devices come fastest first, and the slowest draft."""
+    of_targets = devices[: replicas * verifying]
+    of_drafts = devices[replicas * verifying :]
+    for replica in range(replicas):
+        yield of_drafts[replica * drafting :][:drafting]
+        yield of_targets[replica * verifying :][:verifying]
 
-    A pool keeps one cost model for each side, so a side has devices of one kind.
-    """
+
+def pools(devices: Sequence[str]) -> Iterator[Layout]:
+    """Every pool, and replicas of it. A pool keeps one cost model for each side, so a side has devices of one kind."""
     for replicas in _divisors(len(devices)):
-        each = len(devices) // replicas
-        for drafts in range(1, each) if each <= _MOST_POOL_DEVICES else ():
-            verifying = each - drafts
-            of_targets, of_drafts = devices[: replicas * verifying], devices[replicas * verifying :]
-            ordered: list[str] = []
-            for replica in range(replicas):
-                ordered += [*of_drafts[replica * drafts :][:drafts], *of_targets[replica * verifying :][:verifying]]
-            sides = [
-                side
-                for own in Layout(tuple(ordered), replicas).devices_by_replica()
-                for side in (own[:drafts], own[drafts:])
-            ]
-            for shards in _divisors(verifying) if all(len(set(side)) == 1 for side in sides) else ():
-                yield Layout(
-                    tuple(ordered), replicas, 1, shards, draft_workers=drafts, target_workers=verifying // shards
-                )
+        size = len(devices) // replicas
+        if size > _MOST_POOL_DEVICES:
+            continue
+        for drafting in range(1, size):
+            verifying = size - drafting
+            sides = list(_sides(devices, replicas, drafting, verifying))
+            if any(len(set(side)) > 1 for side in sides):
+                continue
+            ordered = tuple(device for side in sides for device in side)
+            for shards in _divisors(verifying):
+                yield Layout(ordered, replicas, 1, shards, draft_workers=drafting, target_workers=verifying // shards)

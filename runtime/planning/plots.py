@@ -1,5 +1,6 @@
 """Draws the rows of a plan or a benchmark. A mode has the same colour in every panel and every plot."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -25,9 +26,9 @@ _FOR_OTHERS = ("tab:gray", "tab:cyan", "goldenrod", "navy", "darkgreen", "maroon
 class Panel(NamedTuple):
     title: str
     rows: list[dict[str, Any]]
-    x: str  # these three are columns
-    y: str
-    line: str
+    x: str  # the column on the x axis
+    y: str  # the column on the y axis
+    line: str  # the column whose value says which line a row is on
 
 
 def check_outputs(results: Path | None, picture: Path | None) -> None:
@@ -54,7 +55,7 @@ def plot(path: Path | None, panels: Sequence[Panel], log_x: bool = False) -> Non
     from matplotlib.figure import Figure
 
     across = 2 if len(panels) == 4 else min(3, len(panels))
-    down = -(-len(panels) // across)
+    down = math.ceil(len(panels) / across)
     figure = Figure(figsize=(4.8 * across, 3.6 * down + 0.8), layout="constrained")
     colours = _colours(panels)
     lines: dict[Any, Any] = {}  # by label

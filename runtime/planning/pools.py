@@ -19,12 +19,12 @@ from runtime.speculation.guesses import GUESS_COUNTS, MOST_BRANCHES, share_with_
 MOST_GUESSED_REQUESTS = MOST_BRANCHES // GUESS_COUNTS[0]  # by one draft worker
 _ITERATIONS = 3
 _GUESSING_FORWARDS = 0.2  # Ranking the guesses and copying their blocks take about this share of a forward.
-_EXPOSED_SHARE = 0.5  # of a restore. A bank comes free only as its last batch ends, so not all of it is hidden.
+_EXPOSED_SHARE = 0.5  # A bank comes free only as its last batch ends, so this share of a restore is not hidden.
 
 
 class HostStore(NamedTuple):
     free_bytes: int  # the pool's share of its machine's memory
-    request_bytes: int  # in both models
+    request_bytes: int  # a request's KV in both models
 
     @property
     def most_requests(self) -> int:
@@ -73,6 +73,7 @@ class Pool(Replica):
         """The least seconds of a round, by each thing that it needs. Its prompts have `prefill_rows` in all."""
 
     def _rounds(self, batch: float) -> float:
+        """The rounds of a request. They depend on the batch only if the pool drafts ahead."""
         return self.decoding_ticks
 
     @property
@@ -105,8 +106,8 @@ class Pool(Replica):
         (own,) = self.target.stage_seconds(step._replace(requests=step.requests - 1, prefill_rows=prompt / chunks))
         rows_read = prompt * (BLOCK_READING_SHARE if self._draft.config.draft_block else 1)
         (reading,) = self._draft.stage_seconds(Step(0, 0, 1, rows_read, prompt))
-        met = decoding / rounds if at_random and rounds else slow
-        first_token = chunks * (own + min(1.0, others / self._layout.target_workers) * met)
+        round_on_arrival = decoding / rounds if at_random and rounds else slow
+        first_token = chunks * (own + min(1.0, others / self._layout.target_workers) * round_on_arrival)
         whole = first_token + decoding + (0 if self._layout.ahead else reading)
         # However short the answers, the targets must prefill every prompt in flight within that time.
         (full_batch,) = self.target.stage_seconds(Step(0, 0, 1, self.target.most_rows, prompt))
@@ -157,8 +158,8 @@ class AlternatingPool(Pool):
         drafts, targets = layout.draft_workers, layout.target_workers
         step = self.decoding_step(batch)
         size = step.requests
-        batches = batch / size  # in a round
-        a_target = max(1.0, batches / targets)
+        batches = batch / size  # the target batches of a round
+        per_target = max(1.0, batches / targets)
         in_fragments = self._in_fragments(batch / targets, prefill_rows / targets)
         restored = self._restored_tokens(self.target, targets, batch)
         restoring = self.target.copy_seconds(size * restored) if restored else 0.0
@@ -172,11 +173,11 @@ class AlternatingPool(Pool):
         for _ in range(_ITERATIONS):
             share = drafted / batch
             drafting = drafting_seconds(self._draft, self.workload, drafted, layout.depth, share * prefill_rows)
-            load = min(1.0, batches * drafting / drafts / max(a_target * verifying, verifying + drafting))
-            queueing = drafting / 2 * load * (batches > drafts)
+            load = min(1.0, batches * drafting / drafts / max(per_target * verifying, verifying + drafting))
+            queueing = drafting / 2 * load if batches > drafts else 0.0
             limits = {
-                "targets": max(a_target * verifying, in_fragments),
-                "restores": max(a_target * restoring, restoring_drafts),
+                "targets": max(per_target * verifying, in_fragments),
+                "restores": max(per_target * restoring, restoring_drafts),
                 "drafting": drafting / share / drafts if drafted >= MOST_DRAFT_BATCH_RATIO * size else 0,
                 "the host": batches * on_host(self._host.round, size),
                 "round trips": verifying + queueing + drafting + for_the_driver,
@@ -217,9 +218,8 @@ class AheadPool(Pool):
         # The batches of several targets reach one draft worker together, and it waits for the slowest.
         guessing = math.ceil(batch / layout.draft_workers)
         with_prompts = min(layout.target_workers, max(1.0, prefill_rows / step.prompt_len))
-        (reading,) = self._draft.stage_seconds(
-            step._replace(requests=guessing, prefill_rows=prefill_rows * guessing / batch)
-        )
+        draft_step = step._replace(requests=guessing, prefill_rows=prefill_rows * guessing / batch)
+        (reading,) = self._draft.stage_seconds(draft_step)
         (branching,) = self._draft.stage_seconds(Step(min(guessing * guesses, MOST_BRANCHES), step.context))
         for_the_driver = on_host(self._host.round, guessing) + self._host.hand_over
         return {
@@ -228,7 +228,7 @@ class AheadPool(Pool):
         }
 
     def _best_guesses(self, batch: int) -> int:
-        """As the engine's own tuner will choose them."""
+        """The number of guesses for each request that the engine's own tuner will choose."""
 
         def token_seconds(guesses: int) -> float:
             tokens = tokens_per_round_ahead(self.workload.acceptance, self._layout.depth, guesses)

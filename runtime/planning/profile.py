@@ -9,6 +9,8 @@ from runtime.model.config import ModelConfig
 from runtime.stored import Format, check_types
 
 _FORMAT = Format("outrider-profile", version=2)
+DRAFT = "draft"  # the name of the draft model's ticks
+ALL_CORES = "all cores"  # the name of the ticks of one process on all of a CPU's cores
 
 
 @dataclass
@@ -22,9 +24,9 @@ class Profile:
     context: int  # each request's tokens while the ticks were timed
     prefill_seconds: float  # for one token, on one device
     draft_model: str | None = None
-    # Each layout's (rows, seconds) for one tick. The keys are from `tick_name`, and "draft" and "all cores".
+    # Each layout's (rows, seconds) for one tick. The keys are DRAFT, ALL_CORES and those from `tick_name`.
     ticks: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
-    # The remaining fields came with version 2. The dictionaries have the same keys as `ticks`.
+    # A file of version 1 lacks the remaining fields. The dictionaries have the same keys as `ticks`.
     spreads: dict[str, float] = field(default_factory=dict)  # how far repeated timings differed, as a share
     not_profiled: dict[str, str] = field(default_factory=dict)  # why a layout was not timed
     key_seconds: dict[str, float] = field(default_factory=dict)  # as `CostModel.key_seconds`, where it is known
@@ -37,6 +39,12 @@ class Profile:
         key_seconds = self.key_seconds.get(name, 0.0)
         by_rows = CostCurve((rows, seconds - rows * self.context * key_seconds) for rows, seconds in self.ticks[name])
         return CostModel(by_rows, key_seconds)
+
+    def too_few_devices(self, needed: int) -> str | None:
+        """Why the profiled machine could not time a layout of that many devices, if it could not."""
+        if needed <= self.devices:
+            return None
+        return f"it needs {needed} devices, and the profiled machine has {self.devices}"
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps(_FORMAT.stamp(asdict(self))) + "\n")

@@ -10,7 +10,7 @@ from runtime.model.kv_cache import CacheLayout
 from runtime.pipeline.splitting import adapter_in_layers, split_layers
 from runtime.planning.hardware import HostCosts, Step
 from runtime.planning.layouts import Layout
-from runtime.planning.profile import Profile, tick_name
+from runtime.planning.profile import ALL_CORES, DRAFT, Profile, tick_name
 
 _WORKING_BYTES = 2 * 2**30  # a GPU's memory for activations, logits and graphs
 # A link that was not profiled is assumed to have this latency in seconds, and these bytes a second.
@@ -18,13 +18,12 @@ _ASSUMED_LINKS = {"cpu": (2e-4, 2e9), "gpu": (2e-5, 25e9)}
 _ASSUMED_HOST_LINK = 4e-4, 25e9
 _ASSUMED_HOST_BYTES = 256 * 2**30
 _MODEL_ERROR = 0.1  # a prediction's least error, which `bench.pipeline` measures
-_ALL_CORES = "all cores"
 
 
 @dataclass
 class ProfiledModel:
     config: ModelConfig
-    tick: CostModel  # of the slowest stage, with its send
+    tick: CostModel  # the slowest stage's time, with its send
     unsharded: CostCurve  # the same work's seconds by rows, were there no all-reduces
     stages: int
     prefill_seconds: float  # what a prompt's token adds to a tick
@@ -98,8 +97,7 @@ class ProfiledHardware:
         profile = self._profile
         assumptions = []
         if name not in profile.ticks:
-            too_few = f"it needs {ranks} devices, and the profiled machine has {profile.devices}"
-            reason = profile.not_profiled.get(name) or (too_few if ranks > profile.devices else "the profile lacks it")
+            reason = profile.not_profiled.get(name) or profile.too_few_devices(ranks) or "the profile lacks it"
             assumptions.append(f"not profiled: {reason}")
         if profile.timed_layers and (assumptions or name == tick_name(1, 1)):
             assumptions.append(f"scaled from {profile.timed_layers} of {self._config.layers} layers")
@@ -111,7 +109,7 @@ class ProfiledHardware:
         usable = 0.9 * profile.device_bytes if profile.cpu_threads else profile.device_bytes - _WORKING_BYTES
         if (spare := usable * ranks - sum(model.weight_bytes for model in models)) <= 0:
             raise ValueError(f"{models[0].name} does not fit")
-        is_sharded = ranks > stages and name != _ALL_CORES
+        is_sharded = ranks > stages and name != ALL_CORES
         unsharded = CostCurve((rows, step / ranks) for rows, step in self._step.points) if is_sharded else tick.by_rows
         token_bytes = [CacheLayout(model, 1).token_bytes for model in models]
         return ProfiledModel(
@@ -128,17 +126,17 @@ class ProfiledHardware:
 
     def target(self, layout: Layout, devices: Sequence[str]) -> ProfiledModel:
         shape = layout.stages, layout.shards, bool(layout.adapter)
-        name = _ALL_CORES if layout.on_all_cores else tick_name(*shape)
+        name = ALL_CORES if layout.on_all_cores else tick_name(*shape)
         tick = self._profile.cost(name) if name in self._profile.ticks else self._scaled_tick(*shape)
         beside = [self._draft] if self._draft and layout.draft_model and not layout.draft_workers else []
         return self._model(name, tick, layout.stages, len(devices), self._config, *beside)
 
     def draft(self, layout: Layout, device: str) -> ProfiledModel:
         assert self._draft is not None
-        return self._model("draft", self._profile.cost("draft"), 1, 1, self._draft)
+        return self._model(DRAFT, self._profile.cost(DRAFT), 1, 1, self._draft)
 
     def further_layouts(self) -> list[Layout]:
-        was_timed = _ALL_CORES in self._profile.ticks and len(self.devices) == self._profile.devices
+        was_timed = ALL_CORES in self._profile.ticks and len(self.devices) == self._profile.devices
         return [Layout(tuple(self.devices), on_all_cores=True)] if was_timed else []
 
     def doubts(self, layout: Layout, rows: float) -> list[str]:

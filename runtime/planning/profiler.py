@@ -15,7 +15,7 @@ from runtime.kernels.cores import thread_limit
 from runtime.model.config import ModelConfig
 from runtime.pipeline.adapter import AdapterConfig
 from runtime.pipeline.splitting import allowed_splits
-from runtime.planning.profile import Profile, shape_of, tick_name
+from runtime.planning.profile import ALL_CORES, DRAFT, Profile, shape_of, tick_name
 from runtime.planning.timing import PROFILED_BATCHES, median_curve, prefill_seconds, spread_of, time_ticks
 
 logger = logging.getLogger(__name__)
@@ -135,9 +135,8 @@ class Profiler:
 
     def _try(self, name: str, devices: int, **changes: Any) -> None:
         """Times a layout of the whole model, or notes why not."""
-        present = self.profile.devices
-        if devices > present:
-            self.profile.not_profiled[name] = f"it needs {devices} devices, and the profiled machine has {present}"
+        if reason := self.profile.too_few_devices(devices):
+            self.profile.not_profiled[name] = reason
         elif self._config.weight_bytes > self._room(devices, in_one_process=not changes):
             self.profile.not_profiled[name] = "its weights leave too little of the profiled machine's memory"
         else:
@@ -151,16 +150,17 @@ class Profiler:
 
     def measure(self, draft: ModelConfig | None, adapter: str | None) -> Profile:
         profile = self.profile
-        self._keep(tick_name(1, 1), one_device := self._time_one_device())
+        one_device = self._time_one_device()
+        self._keep(tick_name(1, 1), one_device)
         profile.prefill_seconds = one_device.prefill_seconds
         if draft:
             logger.info("profiling the draft")
             profile.draft_model = draft.name
             # A head cannot run by itself, so a decoder of its sizes is timed.
             alone = replace(draft, features=None, vocab_size=draft.covered_tokens) if draft.features else draft
-            self._keep("draft", self._time(alone, 1))
+            self._keep(DRAFT, self._time(alone, 1))
         if profile.cpu_threads and profile.devices > 1:
-            self._try("all cores", profile.devices)
+            self._try(ALL_CORES, profile.devices)
         for ranks in (count for count in range(2, self._devices + 1) if self._devices % count == 0):
             for stages, shards in allowed_splits(self._config, ranks):
                 split = {"pipeline_parallel_size": stages, "tensor_parallel_size": shards}

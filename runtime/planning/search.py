@@ -4,7 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from runtime.engine.config.draft import auto_depth
@@ -19,7 +19,7 @@ from runtime.pool.admission import RESERVED_AHEAD
 
 MOST_DEVICES = 4096
 _EXTRAPOLATED_ERROR = 0.25  # the least error of a prediction that goes beyond its profile
-_LIGHTEST_LOAD = 1e-3  # requests in flight on a replica
+_LIGHTEST_LOAD = 1e-3  # the fewest requests in flight on a replica, on average, that a search tries
 _BISECTIONS = 10
 
 
@@ -29,7 +29,7 @@ class Point(NamedTuple):
     concurrency: float  # the requests in flight
     requests_per_second: float
     first_token: float
-    token: float  # between tokens
+    token: float  # the time between tokens
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Prediction:
 class Adapter(NamedTuple):
     folder: str
     stages: int | None  # None if it suits any number
-    accuracies: Mapping[float, float]  # of the drafts that are kept, by the share that is dropped
+    accuracies: Mapping[float, float]  # the accuracy of the drafts that are kept, by the share that is dropped
 
 
 def _climb(steps: Iterable[Prediction]) -> Prediction:
@@ -113,37 +113,30 @@ class Search:
             CacheLayout(model, 1).request_bytes(reserved) for model in (config, draft) if model
         )
         self._replica = functools.cache(self._new_replica)
-        self._tokens_of = functools.cache(self._kv_tokens_of)
+        self._kv_tokens_of = functools.cache(self._count_kv_tokens)
 
-    def _kv_tokens_of(self, length: int) -> float:
+    def _count_kv_tokens(self, length: int) -> float:
         """What a request of that length takes of a cache, with its windows and its recurrent state."""
         layout = CacheLayout(self._config, 1)
         return layout.request_bytes(length) / layout.token_bytes
 
     def _most_running(self, target: Model) -> float:
         workload = self.workload
-        if target.kv_tokens < self._tokens_of(workload.prompt_tokens + workload.new_tokens):
+        if target.kv_tokens < self._kv_tokens_of(workload.prompt_tokens + workload.new_tokens):
             raise ValueError("one request does not fit")
-        return target.kv_tokens // self._tokens_of(math.ceil(workload.context))
+        return target.kv_tokens // self._kv_tokens_of(math.ceil(workload.context))
 
     def _new_replica(self, layout: Layout) -> Replica:
         """The replica on the devices that `layout` lists. Raises ValueError if a request does not fit them."""
         hardware = self.hardware
         if layout.draft_workers:
-            models = (
-                hardware.target(layout, layout.devices[-layout.shards :]),
-                hardware.draft(layout, layout.devices[0]),
-            )
-            for model in models:
-                self._most_running(model)
+            target = hardware.target(layout, layout.devices[-layout.shards :])
+            draft = hardware.draft(layout, layout.devices[0])
+            for model in (target, draft):
+                self._most_running(model)  # This refuses a worker that has no room for one request.
+            store = HostStore(hardware.host_bytes // layout.replicas, self._host_request_bytes)
             pool = AheadPool if layout.ahead else AlternatingPool
-            return pool(
-                self.workload,
-                layout,
-                *models,
-                hardware.host,
-                HostStore(hardware.host_bytes // layout.replicas, self._host_request_bytes),
-            )
+            return pool(self.workload, layout, target, draft, hardware.host, store)
         target = hardware.target(layout, layout.devices)
         basics = self.workload, layout, target, self._most_running(target), hardware.host
         if layout.draft_model:
@@ -177,7 +170,7 @@ class Search:
             loads[replica, each + 1] = fuller = min(count, more)
             loads[replica, each] = count - fuller if each else 0
             more -= fuller
-        return +loads
+        return +loads  # The unary plus drops the counts of 0.
 
     def with_in_flight(self, layout: Layout, concurrency: int) -> Point:
         loads = self._loads(layout, concurrency).items()
@@ -234,11 +227,11 @@ class Search:
         if not layout.draft_workers:
             return at_its_best_depth(layout)
         batches = self._target_batches(layout, goal)
-        pools = [_climb(at_its_best_depth(layout._replace(target_batch=batch)) for batch in batches)]
+        candidates = [_climb(at_its_best_depth(layout._replace(target_batch=batch)) for batch in batches)]
         is_light = (goal.concurrency or 0) <= layout.replicas * layout.draft_workers * MOST_GUESSED_REQUESTS
         if is_light and not self._draft.features:
-            pools.append(at_its_best_depth(layout._replace(ahead=True)))
-        return max(pools, key=lambda each: each.merit)
+            candidates.append(at_its_best_depth(layout._replace(ahead=True)))
+        return max(candidates, key=lambda each: each.merit)
 
     def _completed(self, best: Prediction, goal: Goal) -> Prediction:
         """Adds what is needed only for a layout's best settings."""
@@ -260,7 +253,9 @@ class Search:
         for layout in splits(devices):
             yield layout
             if adapter and layout.stages > 1 and adapter.stages in (None, layout.stages):
-                yield from (layout._replace(adapter=adapter.folder, drop=drop) for drop in list(adapter.accuracies)[:2])
+                # The first ratio drops nothing. The second stands for all the others, among which `tuned` chooses.
+                for drop in list(adapter.accuracies)[:2]:
+                    yield layout._replace(adapter=adapter.folder, drop=drop)
             if self._draft:
                 yield layout._replace(draft_model=self._draft.name)
         if self._draft:
@@ -298,15 +293,16 @@ class Search:
 
     def fewest_devices(self, kind: str, goal: Goal, largest_replica: int) -> Prediction | None:
         """The layout that serves the goal's arrivals within its limits on the fewest devices of one kind."""
-        assert goal.requests_per_second is not None
-        goal = Goal(None, goal.requests_per_second, goal.first_token, goal.token)
+        rate = goal.requests_per_second
+        assert rate is not None
+        goal = replace(goal, concurrency=None)
         fewest = None
         for size in range(1, largest_replica + 1):
             if fewest and size >= len(fewest.devices):
                 break
             lone = (layout for layout in self._variants([kind] * size) if layout.replicas == 1)
             for best in self._ranked(lone, goal, {})[:1]:
-                replicas = math.ceil(goal.requests_per_second / best.capacity) if best.capacity else 0  # type: ignore[operator]
+                replicas = math.ceil(rate / best.capacity) if best.capacity else 0
                 if 0 < replicas * size <= MOST_DEVICES and (fewest is None or replicas * size < len(fewest.devices)):
                     fewest = best.layout._replace(devices=(kind,) * (replicas * size), replicas=replicas)
         return fewest and self._completed(self._predict(fewest, goal), goal)

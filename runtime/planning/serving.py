@@ -32,14 +32,16 @@ class Workload:
 
 
 class Latency(NamedTuple):
-    first_token: float  # seconds from a request's arrival
-    whole: float  # to its last token
+    """The seconds from a request's arrival to its first token, and to its last."""
+
+    first_token: float
+    whole: float
 
 
 class Prefills(NamedTuple):
     """How the prompts that arrive during one request's life are spread over its ticks."""
 
-    rows: float  # in a tick that has any
+    rows: float  # the rows of prompts in a tick that has any
     chunks: float  # how many such batches there are
     slow_ticks: float  # In a pipeline these are more, since each chunk holds up every stage in turn.
 
@@ -50,12 +52,13 @@ class Replica(ABC):
     stages = 1
     # Requests that start together end within about this many rounds of their mean. Without speculation they keep step.
     rounds_deviation = 0.0
-    idle_ticks = 0  # between a request's end and the start of the next, which were planned before that end was known
+    # This many ticks pass between a request's end and the next one's start, since they were planned before that end.
+    idle_ticks = 0
 
     def __init__(self, workload: Workload, target: Model, most_running: float) -> None:
         self.workload = workload
         self.target = target
-        self.most_running = most_running  # for which there is KV, and room in a batch
+        self.most_running = most_running  # the most requests for which there is KV, and room in a batch
         self._what_is_full = "KV memory"
 
     @property
@@ -103,7 +106,8 @@ class Replica(ABC):
         chunks_a_burst = max(burst_rows / budget, min(stages, burst_rows / SHORT_PROMPT), 1)
         chunks = bursts * (math.ceil(chunks_a_burst) if openings == 1 else chunks_a_burst)
         # A pipeline fills and drains around each run of bursts. A run goes on only if a prompt waits at every tick.
-        runs = max(1.0, bursts * (1 - (-math.expm1(-batch / openings / stages)) ** stages))
+        chance_of_a_prompt = -math.expm1(-batch / openings / stages)
+        runs = max(1.0, bursts * (1 - chance_of_a_prompt**stages))
         return Prefills(all_rows / chunks, chunks, chunks + runs * (stages - 1))
 
     def _latency(self, batch: float, at_random: bool) -> Latency:
@@ -118,14 +122,15 @@ class Replica(ABC):
         quick = self.tick_seconds(batch)
         whole = slow_ticks * slow + (ticks - slow_ticks) * quick
         # An arrival meets a slow tick more often than a quick one.
-        met = (slow_ticks * slow**2 + (ticks - slow_ticks) * quick**2) / whole
+        tick_on_arrival = (slow_ticks * slow**2 + (ticks - slow_ticks) * quick**2) / whole
         own = own_ticks * slow
         if not at_random:
-            return Latency(min(whole, own + idle_ticks * (met if prefills.chunks > 2 else quick)), whole)
+            idling = idle_ticks * (tick_on_arrival if prefills.chunks > 2 else quick)
+            return Latency(min(whole, own + idling), whole)
         # A random arrival comes halfway through that tick, and prompts then queue as in M/D/1.
         prefill_share = min(slow_ticks * max(0.0, slow - quick) / whole * (1 - 1 / batch), _MOST_PREFILL_SHARE)
         queueing = own * prefill_share / (2 * (1 - prefill_share))
-        waiting = min(1.0, batch - 1) * (0.5 + self.idle_ticks) * met + queueing
+        waiting = min(1.0, batch - 1) * (0.5 + self.idle_ticks) * tick_on_arrival + queueing
         return Latency(own + waiting, whole + waiting)
 
     def with_in_flight(self, requests: float) -> Latency:
@@ -147,8 +152,10 @@ class Replica(ABC):
 
     @property
     def most_others(self) -> float:
-        """The most requests in flight on average, if all of a random number, two deviations above that, must run."""
-        return max((math.sqrt(min(self.most_running, self.target.most_requests) + 1) - 1) ** 2, 0.1)
+        """The greatest mean number of requests in flight, such that two deviations more than that can all run."""
+        room = min(self.most_running, self.target.most_requests)
+        mean = (math.sqrt(room + 1) - 1) ** 2  # Arrivals are Poisson, so this solves mean + 2 sqrt(mean) = room.
+        return max(mean, 0.1)
 
     def bottleneck(self, requests: float) -> str:
         batch = min(requests, self.most_running)

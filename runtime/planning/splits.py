@@ -111,9 +111,8 @@ class DraftingReplica(PlainReplica):
         if self._host.whole_round and fits_a_graph and layout.stages * layout.shards == 1:
             return on_host(self._host.whole_round, _BOOKKEEPING_STEPS_A_BLOCK if draft.draft_block else layout.depth)
         fetches_features = bool(draft.features) and layout.stages > 1
-        return on_host(self._host.round, step.requests) + self._host.hand_over * (
-            (layout.shards > 1) + fetches_features
-        )
+        hand_overs = int(layout.shards > 1) + int(fetches_features)
+        return on_host(self._host.round, step.requests) + self._host.hand_over * hand_overs
 
     def tick_seconds(self, batch: float, prefill_rows: float = 0.0) -> float:
         step = self.decoding_step(batch)._replace(prefill_rows=prefill_rows)
