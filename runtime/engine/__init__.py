@@ -1,1 +1,1 @@
-"""Sequences, scheduling and verification, and the engine for one device."""
+"""The engine for one stage, and what all engines share: their options, scheduling and start-up."""

@@ -39,7 +39,7 @@ class BaseEngine:
 
     def add(self, sequence: Sequence) -> None:
         if not (self.scheduler.running or self.scheduler.waiting):
-            self._recorder.host_delay.note(time.monotonic())
+            self._recorder.host_delay.note(time.monotonic())  # An idle device was not waiting for the host until now.
         self.scheduler.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -51,7 +51,7 @@ class BaseEngine:
             self.executor.submit(masks_for(run.ticket, work))
 
     def _learn(self, work: list[Work], seconds: float) -> None:
-        """Learns from a forward that has been verified. Prefill rows skip the head, so their time is left out."""
+        """Learns from a forward that has been verified. Prefill rows skip the LM head, so their time is left out."""
         if self._costs and work:
             self.speculator.learn_acceptance()
             rows = sum([len(item.chunk.tokens) for item in work])

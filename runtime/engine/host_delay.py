@@ -20,4 +20,6 @@ class HostDelay:
         """The host's delay before and within the device's next work. Its inputs are taken to be the latest noted."""
         could_start = max(self._free_at, inputs_at, *[end for end in self._ends if end <= started])
         self._free_at = started + seconds
-        return max(0.0, started - could_start) + seconds - busy_seconds if could_start else 0.0
+        if not could_start:  # Nothing has been noted before this work.
+            return 0.0
+        return max(0.0, started - could_start) + seconds - busy_seconds

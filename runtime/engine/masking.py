@@ -17,7 +17,7 @@ def needs_masks(work: Iterable[Work]) -> bool:
 
 def masks_for(ticket: int, work: Iterable[Work]) -> MasksFor:
     """The masks of a run's samples. Equal masks, as within any JSON string, are sent once."""
-    chosen: list[int] = []
+    chosen: list[int] = []  # Each sample has the index of its mask, or -1 if it has none.
     distinct: dict[bytes, int] = {}
     for sequence, epoch, chunk in work:
         if sequence.constraint is None or epoch != sequence.epoch:

@@ -44,7 +44,8 @@ def _run_profile(executor: Executor, profile_run: ProfileRun) -> float:
 def measure_rows(executor: Executor, most_rows: int, draft: bool = False) -> CostCurve:
     """The slowest stage's seconds by rows. Timing stops where the time grows in line with the rows.
 
-    A busy moment must not bend the curve. So a size's timings are far apart, and none counts as slower than a larger.
+    A busy moment must not bend the curve. So each size is timed in several passes, and no size counts as slower than a
+    larger one.
     """
     seconds: dict[int, float] = {}
     for rows in _TIMED_ROWS:
@@ -52,7 +53,8 @@ def measure_rows(executor: Executor, most_rows: int, draft: bool = False) -> Cos
         has_become_linear = rows >= 16 and seconds[rows] > 1.6 * seconds[rows // 2]
         if rows >= most_rows or has_become_linear:
             break
-    for _ in range(2 if sum(seconds.values()) < _QUICK_PASS_SECONDS else 1):
+    further_passes = 2 if sum(seconds.values()) < _QUICK_PASS_SECONDS else 1
+    for _ in range(further_passes):
         for rows, best in seconds.items():
             seconds[rows] = min(best, _run_profile(executor, ProfileRun(0, rows, draft)))
     return CostCurve((rows, min(seconds[more] for more in seconds if more >= rows)) for rows in seconds)
@@ -61,16 +63,15 @@ def measure_rows(executor: Executor, most_rows: int, draft: bool = False) -> Cos
 def measure_keys(executor: Executor, positions: int) -> float:
     """What each position of a request's context adds to a forward, in seconds. At most `positions` fit."""
     context = min(_TIMED_CONTEXT, positions - 1)
-    short, long = (
-        _fastest(partial(_run_profile, executor, ProfileRun(0, _TIMED_REQUESTS, context=each))) for each in (1, context)
-    )
+    short = _fastest(partial(_run_profile, executor, ProfileRun(0, _TIMED_REQUESTS, context=1)))
+    long = _fastest(partial(_run_profile, executor, ProfileRun(0, _TIMED_REQUESTS, context=context)))
     return max(0.0, long - short) / (_TIMED_REQUESTS * max(context - 1, 1))
 
 
 def measure_copies(executor: Executor, host: Extents, token_bytes: int, beside: bool) -> CostCurve:
     """A restore's seconds by tokens. It runs `beside` compute, as in a pool, or else in turn, as a swap does."""
     block_size = host.groups.block_size
-    in_both = min(host.groups.num_blocks(executor.loaded.kv_tokens), host.num_blocks)
+    blocks_in_both = min(host.groups.num_blocks(executor.loaded.kv_tokens), host.num_blocks)
 
     def restore(blocks: int) -> float:
         move = CopyKV(0, False, [(block, block, 0, block_size) for block in range(blocks)])
@@ -78,5 +79,5 @@ def measure_copies(executor: Executor, host: Extents, token_bytes: int, beside: 
         _on_every_stage(executor, move if beside else Run(0, swaps=[move]))
         return time.monotonic() - started
 
-    most = max(1, min(in_both, _TIMED_COPY_BYTES // (block_size * token_bytes)))
+    most = max(1, min(blocks_in_both, _TIMED_COPY_BYTES // (block_size * token_bytes)))
     return CostCurve((blocks * block_size, _fastest(partial(restore, blocks))) for blocks in (0, most))

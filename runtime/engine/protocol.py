@@ -7,13 +7,15 @@ from typing import Protocol
 from runtime.engine.scheduling.waiting import WaitingQueue
 from runtime.sequences.sequence import Sequence
 
+LONGEST_WAIT = 0.02  # A step that waits for workers returns after these seconds, so its caller can add and abort.
+
 
 @dataclass
 class EngineStats:
     preemptions: int = 0
     recomputed_tokens: int = 0
     host_cached_tokens: int = 0  # prompt tokens that were restored from the host's prefix cache
-    ticks: int = 0
+    ticks: int = 0  # a pipeline's beats, or a sharded stage's steps, while any sequence was decoding
     h2d_bytes: int = 0
     d2h_bytes: int = 0
     migrations: int = 0
@@ -27,7 +29,7 @@ class EngineStats:
 
 class Engine(Protocol):
     stats: EngineStats
-    waiting: WaitingQueue  # Any thread may read its length.
+    waiting: WaitingQueue  # Any thread may read the queue's length.
     capacity: int  # the most positions of KV that one sequence can have
     kv_tokens: int  # the size of the target's caches, and so the most that their prefix caches can hold
     concurrency: int  # how many sequences keep the engine busy

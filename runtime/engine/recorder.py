@@ -10,6 +10,7 @@ from runtime.engine.protocol import EngineStats
 from runtime.engine.scheduling.scheduler import Work
 from runtime.engine.trace import Trace, rank_track
 from runtime.executor.commands import Drafted, Ran, Run, Verified
+from runtime.paged_kv.groups import tokens_in
 
 
 class Tap(NamedTuple):
@@ -26,8 +27,8 @@ class RunRecorder:
     stages: int
     shards: int
     token_bytes: int
-    hook: Tap | None
-    host_delay: HostDelay = field(default_factory=HostDelay)  # of the first stage, which the others follow
+    tap: Tap | None
+    host_delay: HostDelay = field(default_factory=HostDelay)  # Only the first stage's delay counts.
     # A pipeline's drafts are answered before the forwards that precede them, so they wait here to be counted in order.
     _uncounted_drafts: deque[Drafted] = field(default_factory=deque)
 
@@ -46,8 +47,8 @@ class RunRecorder:
         for swap in ran.swaps:
             self.host_delay.note(swap.started + swap.seconds)
         self._count(ran.stage, ran)
-        if self.hook and ran.tapped:
-            self.hook.receive(work, ran.tapped)
+        if self.tap and ran.tapped:
+            self.tap.receive(work, ran.tapped)
         if self.trace.recording:
             self._add_spans(work, run, ran)
 
@@ -69,12 +70,13 @@ class RunRecorder:
 
     def _add_spans(self, work: abc.Sequence[Work], run: Run, ran: Ran) -> None:
         track = self._track(ran.stage)
-        moves = {move.ticket: move for move in run.swaps}
-        for moved in ran.swaps:
-            _, to_host, segments = moves[moved.ticket]
-            size = self.token_bytes * sum(tokens for *_, tokens in segments) // (self.stages * self.shards)
-            copies = "copies" if self.stages * self.shards == 1 else f"{track} copies"
-            self.trace.span(copies, "D2H" if to_host else "H2D", moved.started, moved.seconds, bytes=size)
+        ranks = self.stages * self.shards
+        copy_track = "copies" if ranks == 1 else f"{track} copies"
+        swaps = {swap.ticket: swap for swap in run.swaps}
+        for copied in ran.swaps:
+            _, to_host, segments = swaps[copied.ticket]
+            size = self.token_bytes * tokens_in(segments) // ranks
+            self.trace.span(copy_track, "D2H" if to_host else "H2D", copied.started, copied.seconds, bytes=size)
         rows = sum(len(item.chunk.tokens) for item in work)
         self.trace.span(track, "forward", ran.started, ran.seconds, requests=len(work), tokens=rows)
         self.trace.spans_of_shards(self._stage_name(ran.stage), self.shards, ran.spans)

@@ -12,7 +12,7 @@ from runtime.speculation.proposers import ModelProposer
 
 
 class LaunchedRound(NamedTuple):
-    epochs: dict[Sequence, int]  # in the order of the round's rows
+    epochs: dict[Sequence, int]  # The sequences are in the order of the round's rows.
     depth: int
 
 
@@ -28,7 +28,7 @@ class WholeRounds:
     def launch(self, choice: DepthChoice, unread: LaunchedRound | None) -> LaunchedRound | None:
         """Submits a round for all running sequences, after the `unread` one. None if it cannot be a whole round."""
         sequences = self._scheduler.running
-        unknown = unread.depth + 1 if unread else 0
+        unknown = unread.depth + 1 if unread else 0  # The unread round may commit up to this many tokens.
         if not self._can_run_as_one_graph(sequences, choice) or all(each.room < unknown for each in sequences):
             return None
         if not all(self._reserve(sequence, sequence.committed + unknown, choice.depth) for sequence in sequences):

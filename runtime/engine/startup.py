@@ -73,7 +73,7 @@ class ReplicaConfig:
 
     @functools.cached_property
     def cache(self) -> CacheLayout:
-        """The cache of one shard, with the layers of all stages."""
+        """The layout of one shard's cache, with the layers of all stages."""
         shard = shard_config(self.config, self.options.tensor_parallel_size)
         return CacheLayout(shard, self.options.block_size, feature_bytes=self.draft.feature_bytes if self.draft else 0)
 
@@ -155,13 +155,13 @@ class EngineBuilder:
 
     def scheduler(self, looks_ahead: bool) -> Scheduler:
         lookahead = Lookahead(self.executor.stages, self.costs) if looks_ahead else None
-        basics = self._limits.max_num_seqs, self._limits.max_num_batched_tokens, self._stats, lookahead
+        shared_arguments = self._limits.max_num_seqs, self._limits.max_num_batched_tokens, self._stats, lookahead
         if not self._host_tokens:
             cache = self._cache(self._replica.cache.groups)
-            return Scheduler(cache, *basics, self._speculator(cache))
+            return Scheduler(cache, *shared_arguments, self._speculator(cache))
         offloading = self._offloading_cache()
         speculator = self._speculator(offloading)
-        return SwappingScheduler(offloading, *basics, speculator, token_bytes=self._replica.token_bytes)
+        return SwappingScheduler(offloading, *shared_arguments, speculator, token_bytes=self._replica.token_bytes)
 
     def _offloading_cache(self) -> OffloadingCache:
         groups = self._replica.cache.groups
@@ -178,8 +178,11 @@ class EngineBuilder:
     def _proposer(self, draft: ModelConfig, target_cache: KVCacheManager) -> ModelProposer:
         cache = self._cache(CacheLayout(draft, self._options.block_size).groups, draft.lead)
         shape = DrafterShape(draft.context, draft.vocab_size, draft.lead, draft.draft_block)
-        basics = cache, self._limits.max_num_batched_tokens, shape, draft.usual_reading(self._replica.max_depth)
-        return HeadProposer(*basics, target_cache) if draft.features else ModelProposer(*basics)
+        max_tokens = self._limits.max_num_batched_tokens
+        usual_reading = draft.usual_reading(self._replica.max_depth)
+        if draft.features:
+            return HeadProposer(cache, max_tokens, shape, usual_reading, target_cache)
+        return ModelProposer(cache, max_tokens, shape, usual_reading)
 
     def _draft_costs(self, draft: ModelConfig) -> CostModel:
         by_rows = measure_rows(self.executor, self._limits.max_num_batched_tokens, draft=True)
@@ -196,7 +199,9 @@ class EngineBuilder:
             controller = DepthController(self._replica.max_depth, self.costs, draft_costs)
         proposer = self._proposer(draft, target_cache) if draft else HOST_PROPOSERS[options.draft_model]()
         stepwise = not (self.executor.asynchronous or self._replica.head)
-        return Speculator(self._replica.max_depth, controller, proposer, self._run_drafter, MAX_DEPTH, stepwise)
+        return Speculator(
+            self._replica.max_depth, controller, proposer, self._run_drafter, longest_copy=MAX_DEPTH, stepwise=stepwise
+        )
 
     def describe(self) -> str:
         options = self._options
@@ -222,16 +227,20 @@ class EngineBuilder:
 
 
 def round_depths(replica: ReplicaConfig) -> list[int]:
-    """The depths at which whole rounds can run. Only one shard has the drafter, and no hidden states come back."""
+    """The depths at which whole rounds can run.
+
+    There are none with shards, of which only one has the drafter, nor with a tap, as a round returns no hidden states.
+    """
     options = replica.options
     most = replica.max_depth
     if options.ranks > 1 or replica.tap or not (replica.draft and most):
         return []
-    return list(range(1 if options.num_speculative_tokens == "auto" else most, most + 1))
+    return list(range(1, most + 1)) if options.num_speculative_tokens == "auto" else [most]
 
 
 def start_stepping(replica: ReplicaConfig) -> StepEngine:
     options = replica.options
     with EngineBuilder(replica, round_depths=round_depths(replica)) as builder:
-        scheduler = builder.scheduler(options.lookahead == "on")
-        return StepEngine(builder.executor, scheduler, builder.recorder, builder.describe(), options.ranks > 1)
+        scheduler = builder.scheduler(looks_ahead=options.lookahead == "on")
+        description = builder.describe()
+        return StepEngine(builder.executor, scheduler, builder.recorder, description, counts_ticks=options.ranks > 1)

@@ -31,19 +31,20 @@ class StepEngine(BaseEngine):
         # At most one of these two is in flight.
         self._in_flight: _Step | None = None
         self._round_in_flight: LaunchedRound | None = None
-        self._put_off: DepthChoice | None = None  # It may be a probe that was saved up for, so it is not dropped.
+        # A choice that one step could not use is kept for the next, since it may be a probe that was saved up for.
+        self._deferred_choice: DepthChoice | None = None
         self._events: deque[Event] = deque()
         self._tickets = itertools.count()
 
     def step(self) -> list[Sequence]:
-        choice = self._put_off or self.speculator.choose(self.scheduler.running)
-        self._put_off = None
+        choice = self._deferred_choice or self.speculator.choose(self.scheduler.running)
+        self._deferred_choice = None
         if self.rounds and not self._in_flight:
             unread = self._round_in_flight
             self._round_in_flight = self.rounds.launch(choice, unread)
             if unread:
                 if not self._round_in_flight:
-                    self._put_off = choice
+                    self._deferred_choice = choice
                 return self.rounds.collect(unread)
             if self._round_in_flight:
                 return []
@@ -52,7 +53,7 @@ class StepEngine(BaseEngine):
     def _step_in_parts(self, choice: DepthChoice) -> list[Sequence]:
         previous, self._in_flight = self._in_flight, None
         if previous and self._needs_unread_tokens(choice):
-            self._put_off = choice
+            self._deferred_choice = choice
             return self._collect(previous)
         step = self._launch(choice, follows=previous is not None)
         if step is None:
@@ -70,7 +71,7 @@ class StepEngine(BaseEngine):
         """Collects the step before, and gives each sequence its unread token as a negative id, for the next plan."""
         self._in_flight = step
         advanced = self._collect(previous) if previous else []
-        if self._in_flight:  # It is None if the ranks were lost meanwhile.
+        if self._in_flight:  # Nothing is in flight if the ranks were lost meanwhile.
             self._send_masks(*step)
             sampling = [item for item in step.work if item.chunk.sampled]
             for reference, item in enumerate(sampling, -len(sampling)):
@@ -107,7 +108,7 @@ class StepEngine(BaseEngine):
                 return event
 
     def _preempt_all(self) -> None:
-        self._in_flight = self._put_off = None
+        self._in_flight = self._deferred_choice = None
         self.scheduler.preempt_all()
 
     def _collect(self, step: _Step) -> list[Sequence]:

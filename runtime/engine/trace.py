@@ -19,7 +19,7 @@ class Trace:
 
     def __init__(self, file: TextIO | None = None) -> None:
         self.title: str | None = None  # the name of the whole timeline
-        self.slowdown = 1.0  # of emulated cards. The times that are written have it taken back out
+        self.slowdown = 1.0  # Emulated cards run this many times as slowly, so all times are divided by it.
         self.recording = file is not None
         self._file = file
         self._tracks: dict[str, int] = {}

@@ -37,17 +37,18 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = self.num_free = num_blocks
-        self.ref_counts: list[int] = []  # of the blocks that have ever been used
+        self.ref_counts: list[int] = []  # Only the blocks that have ever been used have a count.
         self.cached: dict[bytes, int] = {}  # block ids, by hash
         self.hashes: dict[int, bytes] = {}  # by block id
         self.evictable: OrderedDict[int, None] = OrderedDict()  # the free cached blocks, least recently used first
-        self.before_evicting: Callable[[int], None] | None = None  # It is given the count.
+        self.before_evicting: Callable[[int], None] | None = None  # This hook is told how many blocks are to go.
         self._uncached: list[int] = []  # a heap of the other free blocks that have been used
 
     def allocate(self, count: int) -> list[int]:
         assert count <= self.num_free
         blocks = [heapq.heappop(self._uncached) for _ in range(min(count, len(self._uncached)))]
-        unused = range(len(self.ref_counts), min(self.num_blocks, len(self.ref_counts) + count - len(blocks)))
+        first_unused = len(self.ref_counts)
+        unused = range(first_unused, min(self.num_blocks, first_unused + count - len(blocks)))
         self.ref_counts += [0] * len(unused)
         blocks += unused
         if len(blocks) < count:

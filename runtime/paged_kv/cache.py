@@ -40,11 +40,12 @@ class KVLayout:
 
     def layers_for(self, token_bytes: int) -> int:
         """How many layers of KV take up at least `token_bytes` for each token."""
-        return -(-token_bytes // (self.token_bytes // self.layers))
+        bytes_in_a_layer = self.token_bytes // self.layers
+        return math.ceil(token_bytes / bytes_in_a_layer)
 
 
 def allocate_cache(layout: KVLayout, num_blocks: int, device: torch.device) -> Tensor:
-    """[blocks, layers, 2, kv_heads, block_size, head_width]. On a CPU, a page costs nothing until written."""
+    """A tensor of [blocks, layers, 2, kv_heads, block_size, head_width]. A CPU's pages cost nothing until written."""
     if device.type != "cpu":
         return torch.empty(num_blocks, *layout.block_shape, dtype=layout.dtype, device=device)
     return huge_pages(num_blocks * layout.block_bytes).view(layout.dtype).view(num_blocks, *layout.block_shape)

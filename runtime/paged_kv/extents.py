@@ -16,7 +16,7 @@ class Extent:
     covered: int = 0  # positions that there is room for
     valid: int = 0  # leading positions whose KV is here
     version: int = 0  # Each rollback raises it, and a write-back begun under an earlier version does not count.
-    copies: int = 0  # in flight
+    copies: int = 0  # This many copies to or from the extent are in flight.
     released: bool = False
 
     @property
@@ -35,13 +35,14 @@ class Extents:
     """The allocator of a host store. Blocks that no extent holds may stay in its `pool` as cached prefixes."""
 
     def __init__(self, num_blocks: int, groups: CacheGroups, lead: int = 0) -> None:
-        """`lead` is as in `KVCacheManager`."""
+        """`lead` shifts the blocks' hashes for a head, as it does in `KVCacheManager`."""
         self.num_blocks = num_blocks
         self.groups = groups
         self.capacity = most_tokens(groups.host_blocks, num_blocks)  # the most positions of one sequence
         self.pool = BlockPool(num_blocks)
         self._lead = lead
-        self._retiring: dict[Extent, Sequence[bytes]] = {}  # released with a copy in flight, and their hashes
+        # A released extent waits here, with the hashes to cache it under, for as long as a copy of it is in flight.
+        self._retiring: dict[Extent, Sequence[bytes]] = {}
 
     @property
     def num_free(self) -> int:
@@ -72,8 +73,9 @@ class Extents:
             return None
         extent = Extent(valid=len(hit) * self.groups.block_size)
         for group in self.groups:
-            extent.groups.append(blocks := self.pool.share_cached(group.hashes_at(hit, extent.valid)))
-            if not group.keeps_all:
+            blocks = self.pool.share_cached(group.hashes_at(hit, extent.valid))
+            extent.groups.append(blocks)
+            if not group.keeps_all:  # The sequence will overwrite a window or a state.
                 self.pool.uncache(blocks)
         self.grow(extent, tokens)
         for group, ring in zip(self.groups, extent.groups, strict=True):
@@ -85,7 +87,9 @@ class Extents:
     def snapshot(self, position: int) -> Extent | None:
         """An extent for only the windows and the state at `position`, if there is room."""
         counts = [0 if group.keeps_all else group.host_blocks(position) for group in self.groups]
-        return Extent([*map(self.pool.allocate, counts)], position) if sum(counts) <= self.num_free else None
+        if sum(counts) > self.num_free:
+            return None
+        return Extent([self.pool.allocate(count) for count in counts], covered=position)
 
     def missing(self, extent: Extent, tokens: int) -> int:
         """How many more blocks `extent` needs to hold `tokens` positions."""
@@ -108,11 +112,12 @@ class Extents:
         assert end <= extent.covered and end <= table.covered
         segments: list[Segment] = []
         for (group, own), host_blocks in zip(table.groups, extent.groups, strict=True):
-            segments += group.segments(own, host_blocks, start, end) if host_blocks else ()
+            if host_blocks:
+                segments += group.segments(own, host_blocks, start, end)
         return segments
 
     def copied_tokens(self, start: int, end: int) -> int:
-        """The size of those segments, in tokens of a block."""
+        """The size of the `segments` from `start` to `end`, in tokens of a block."""
         if len(self.groups) == 1:
             return end - start
         return sum(group.copied_tokens(start, end) for group in self.groups)

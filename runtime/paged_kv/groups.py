@@ -11,12 +11,17 @@ from typing import NamedTuple
 
 from runtime.paged_kv.block_pool import BlockPool, blocks_for
 
-Segment = tuple[int, int, int, int]  # of a copy: device block, host block, first token in the block, tokens
-UNLIMITED = 2**31  # positions
+# A segment is one block's part of a copy: (device block, host block, first token in the block, tokens).
+Segment = tuple[int, int, int, int]
+UNLIMITED = 2**31  # No sequence has this many positions.
 
 _KEY_TILE = 128  # Attention reads keys in aligned tiles of at most this many, and masks those before a window.
 _LOOKAHEAD_POSITIONS = 16  # A pipeline computes up to one position a stage before any of them is committed.
 _REREAD_POSITIONS = 2  # A drafter may compute a sequence's last two committed tokens again.
+
+
+def tokens_in(segments: Iterable[Segment]) -> int:
+    return sum([tokens for _, _, _, tokens in segments])
 
 
 @dataclass(slots=True)
@@ -24,7 +29,7 @@ class GroupTable:
     """One sequence's blocks in one group."""
 
     blocks: list[int] = field(default_factory=list)
-    first: int = 0  # the index of `blocks[0]` in the sequence. Earlier blocks have been freed
+    first: int = 0  # `blocks[0]` has this index in the sequence, and earlier blocks have been freed.
 
     @property
     def held(self) -> list[int]:
@@ -35,8 +40,9 @@ class GroupBlocks(NamedTuple):
     """What a forward needs of a `GroupTable`."""
 
     blocks: Sequence[int]
-    first: int = 0  # as in `GroupTable`
-    copied_before: Sequence[int] = ()  # blocks to copy before the forward: the sources, then as many destinations
+    first: int = 0  # `blocks[0]` has this index in the sequence.
+    # Blocks are copied before and after the forward. Each list has the sources, and then as many destinations.
+    copied_before: Sequence[int] = ()
     copied_after: Sequence[int] = ()
 
 
@@ -49,9 +55,9 @@ class CacheGroup:
     """The group of layers with full attention, which keeps every position. Other groups override its rules."""
 
     holds_kv = True
-    keeps_all = True  # If not, a sequence's copy on the host is overwritten as the sequence grows.
+    keeps_all = True  # A group that keeps less overwrites a sequence's copy on the host as the sequence grows.
     most_rollback = UNLIMITED
-    copies_whole_blocks = False  # If not, a copy to or from the host takes only the tokens that the other side lacks.
+    copies_whole_blocks = False  # A copy to or from the host usually takes only the tokens that the other side lacks.
 
     def __init__(self, block_size: int, index: int = 0) -> None:
         self.block_size = block_size
@@ -171,7 +177,7 @@ class CacheGroup:
     def _copied(self, start: int, end: int) -> range:
         if not self.copies_whole_blocks or start >= end:
             return range(start, end)
-        return range(start - start % self.block_size, end + -end % self.block_size)
+        return range(start - start % self.block_size, blocks_for(end, self.block_size) * self.block_size)
 
     def segments(self, table: GroupTable, host_blocks: Sequence[int], start: int, end: int) -> list[Segment]:
         """The copy that brings one side from `start` positions to `end`. The host's blocks are used as a ring."""

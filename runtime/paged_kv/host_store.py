@@ -22,7 +22,7 @@ class HostStore(Extents):
             )
         super().__init__(tokens // layout.block_size, CacheGroups(CacheGroup(layout.block_size)))
         self.layout = layout
-        self.in_flight: dict[Extent, Callable[[], object]] = {}  # how to wait for an extent's copy
+        self.in_flight: dict[Extent, Callable[[], object]] = {}  # Each function waits for its extent's copy.
         self.memory = SharedMemory(self.num_blocks * layout.block_bytes, fd)
 
     @property

@@ -32,9 +32,11 @@ class CacheGroups(list[CacheGroup]):
         return self._as_kv_tokens(sum(group.device_blocks(context) for group in self if not group.holds_kv))
 
     def host_tokens(self, kv_tokens: int) -> int:
-        """The size of a host store with room for one sequence's state beside that KV. One too small stays so."""
+        """The size of a host store with room for one sequence's state beside that KV."""
+        if kv_tokens < self.block_size:  # A store with no room for a block of KV stays too small, to be refused.
+            return kv_tokens
         beside_kv = sum(group.host_blocks(kv_tokens) for group in self if not group.holds_kv)
-        return kv_tokens + self._as_kv_tokens(beside_kv) if kv_tokens >= self.block_size else kv_tokens
+        return kv_tokens + self._as_kv_tokens(beside_kv)
 
     def device_blocks(self, tokens: int) -> int:
         return sum(group.device_blocks(tokens) for group in self)
@@ -71,12 +73,12 @@ class BlockTable:
 
     def __init__(self, groups: list[tuple[CacheGroup, GroupTable]], published: int, computed: int) -> None:
         self.groups = groups
-        self.blocks = groups[0][1].blocks  # of the first group, which has every position
+        self.blocks = groups[0][1].blocks  # The first group has a block for every position.
         self.other_groups = groups[1:]
         self.computed = computed  # positions whose KV is valid
         self.covered = 0  # positions that have blocks in every group
         self.published = published  # leading blocks that are full of computed, committed tokens
-        self.hashes: Sequence[bytes] = ()  # of at least those blocks, if the prefix cache has been given them
+        self.hashes: Sequence[bytes] = ()  # With prefix caching, the hashes cover at least the published blocks.
         self.tokens_uploaded = 0  # positions whose token ids the device has too, for penalties
 
     @property
@@ -113,10 +115,13 @@ class BlockTable:
 
 
 class KVCacheManager:
-    """A prefix-cache hit is given as the hashes of its blocks, and holds until the next allocation."""
+    """Allocates one cache's blocks to sequences, and keeps its prefix cache.
+
+    A prefix-cache hit is given as the hashes of its blocks, and holds until the next allocation.
+    """
 
     def __init__(self, num_blocks: int, groups: CacheGroups, prefix_caching: bool = True, lead: int = 0) -> None:
-        """With a head's `lead`, each block ends on a token of the sequence's next, and takes that one's hash."""
+        """A head skips its `lead`, so each of its blocks reaches into the sequence's next, and takes that hash."""
         self._lead = lead
         self.num_blocks = num_blocks
         self.groups = groups
@@ -179,7 +184,7 @@ class KVCacheManager:
         return min(tokens, table.covered)
 
     def borrow(self, count: int) -> list[int]:
-        """Free blocks for no sequence, until `give_back`."""
+        """Takes blocks that belong to no sequence, until `give_back` frees them."""
         return self._pool.allocate(count)
 
     def give_back(self, blocks: Sequence[int]) -> None:
@@ -261,10 +266,12 @@ class KVCacheManager:
         end = min(len(hashes), table.computed // self.block_size)
         if self.prefix_caching:
             table.hashes = hashes
-            for group, own in table.groups if end > table.published else ():
+        if end <= table.published:
+            return
+        if self.prefix_caching:
+            for group, own in table.groups:
                 group.publish(self._pool, own, hashes, table.published, end)
-        if end > table.published:
-            table.published = end
+        table.published = end
 
     def will_publish(self, table: BlockTable, own: Sequence[bytes], wanted: Sequence[bytes], hit: int) -> bool:
         """Whether the table's sequence, with hashes `own`, is about to lengthen the `hit` of one with `wanted`."""

@@ -14,11 +14,13 @@ from runtime.paged_kv.extents import Extents
 from runtime.paged_kv.groups import Segment
 from runtime.paged_kv.manager import BlockTable, KVCacheManager
 
-_SAVED_AHEAD = 1024  # tokens. A copy also saves this many that are next to be evicted, so that few steps have one.
+_SAVED_AHEAD = 1024  # A copy also saves this many tokens that are next to be evicted, so that few steps have a copy.
 
 
 @dataclass(slots=True)
 class _InEither:
+    """The hashes that are cached on the device or on the host."""
+
     device: BlockPool
     host: BlockPool
 
@@ -31,13 +33,14 @@ class OffloadingCache(KVCacheManager):
         super().__init__(num_blocks, host.groups, prefix_caching)
         self.host = host
         self.costs = costs
-        # The copies are in order, with a scheduler's swaps among them: whether each is to the host, and its segments.
+        # Each queued copy is (whether it goes to the host, its segments). A scheduler's swaps join the same queue.
         self.copies: list[tuple[bool, list[Segment]]] = []
         self._pool.before_evicting = self._save
 
     def _queue(self, to_host: bool, on_device: Sequence[int], on_host: Sequence[int]) -> None:
         pairs = zip(on_device, on_host, strict=True)
-        self.copies.append((to_host, [(own, other, 0, self.block_size) for own, other in pairs]))
+        segments = [(device_block, host_block, 0, self.block_size) for device_block, host_block in pairs]
+        self.copies.append((to_host, segments))
 
     def _save(self, count: int) -> None:
         """Copies the next `count` blocks to be evicted, unless the host has them or running sequences fill it."""
@@ -47,8 +50,9 @@ class OffloadingCache(KVCacheManager):
         host = self.host.pool
         if any(device.hashes[block] not in host.cached for block in islice(device.evictable, count)):
             count += blocks_for(_SAVED_AHEAD, self.block_size) * self.groups.kv_groups
-        due = [device.hashes[block] for block in islice(device.evictable, count)][::-1]  # most recently used first
-        kept = host.share_cached(due)
+        due = [device.hashes[block] for block in islice(device.evictable, count)]
+        due.reverse()  # The most recently used go first, in case the host has room for only some.
+        kept = host.share_cached(due)  # Making room for the missing blocks must not evict these.
         missing = [each for each in due if each not in host.cached][: host.num_free]
         if missing:
             blocks = host.allocate(len(missing))

@@ -22,7 +22,7 @@ _LEAST_BRANCH = 32  # A saved state that spares fewer positions than this is not
 class CellLayout(NamedTuple):
     positions: int
     state_blocks: int
-    log_blocks: int  # of which each position has an equal share
+    log_blocks: int  # Each position has an equal share of the log.
 
     @property
     def blocks(self) -> int:
@@ -39,10 +39,15 @@ class CellLayout(NamedTuple):
     def changed(self, start: int, end: int) -> slice:
         """The blocks of `end`'s cell that a copy with only the positions before `start` lacks."""
         cell_start = self.start_of(end)
-        last = self.state_blocks - (cell_start - end) * self.log_blocks // self.positions  # rounded up
-        if cell_start > start:
-            return slice(0, last)
-        return slice(self.state_blocks + (start - cell_start) * self.log_blocks // self.positions, last)
+        log_end = math.ceil((end - cell_start) * self.log_blocks / self.positions)
+        if cell_start > start:  # The copy has an earlier cell, so it lacks the state too.
+            return slice(0, self.state_blocks + log_end)
+        log_start = (start - cell_start) * self.log_blocks // self.positions
+        return slice(self.state_blocks + log_start, self.state_blocks + log_end)
+
+    def oldest_held(self, end: int) -> int:
+        """The first position that the two cells can still hold, once a sequence has been computed up to `end`."""
+        return self.start_of(end) - self.positions
 
 
 @dataclass(slots=True, kw_only=True)
@@ -62,6 +67,8 @@ class StateTable(GroupTable):
 
 
 class RecurrentState(CacheGroup):
+    """A group of recurrent layers, in which a sequence holds two cells however long it is."""
+
     holds_kv = False
     keeps_all = False
 
@@ -70,7 +77,7 @@ class RecurrentState(CacheGroup):
         self.cells = cells
         self.slots = 0
         self.most_rollback = cells.positions
-        self._spacing = math.lcm(block_size, cells.positions)  # Only such positions have both a hash and a state.
+        self._spacing = math.lcm(block_size, cells.positions)  # Only its multiples have both a hash and a state.
 
     def device_blocks(self, tokens: int) -> int:
         """A sequence holds its cells, and at first also the saved state that it resumes from."""
@@ -106,7 +113,7 @@ class RecurrentState(CacheGroup):
     def for_range(self, table: GroupTable, start: int, end: int) -> GroupBlocks:
         """The kernels find a sequence's cells just before the start of its table."""
         assert isinstance(table, StateTable)
-        table.oldest = max(table.oldest, self.cells.start_of(end) - self.cells.positions)
+        table.oldest = max(table.oldest, self.cells.oldest_held(end))
         return GroupBlocks(table.blocks, -len(table.blocks))
 
     def for_chunk(self, table: GroupTable, start: int, end: int, drafts: int = 0) -> GroupBlocks:
@@ -122,9 +129,9 @@ class RecurrentState(CacheGroup):
 
     def _save_one(self, table: StateTable, end: int) -> list[int]:
         """The copy that saves the first state that is due by `end`, if there are blocks to spare."""
-        oldest = max(table.oldest, self.cells.start_of(end) - self.cells.positions)
+        oldest = max(table.oldest, self.cells.oldest_held(end))
         table.planned = {position: each for position, each in table.planned.items() if position >= oldest}
-        if (position := min(table.planned, default=end + 1)) > end:
+        if not table.planned or (position := min(table.planned)) > end:
             return []
         block_hash = table.planned.pop(position)
         if self._is_saved(table.pool.cached, block_hash) or table.pool.num_free < self.cells.state_blocks:
@@ -179,9 +186,12 @@ class RecurrentState(CacheGroup):
         if position > after:
             table.planned[position] = hashes[position // self.block_size - 1]
 
-    def _plan_branch(self, table: GroupTable, hashes: Sequence[bytes], position: int, have: int, computed: int) -> None:
+    def _plan_branch(
+        self, table: GroupTable, hashes: Sequence[bytes], position: int, saved_at: int, computed: int
+    ) -> None:
+        """Plans to save a state at `position`, unless the one at `saved_at`, or a planned one, is nearly as good."""
         assert isinstance(table, StateTable)
-        nearest = max([have, *(planned for planned in table.planned if planned <= position)])
+        nearest = max([saved_at, *(planned for planned in table.planned if planned <= position)])
         self._plan_save(table, hashes, position, after=max(computed, nearest + _LEAST_BRANCH - 1))
 
     def expect_branches(
@@ -201,10 +211,10 @@ class RecurrentState(CacheGroup):
         if computed >= comparable * self.block_size:
             return False
         shared_blocks = next((index for index in range(hit, comparable) if own[index] != wanted[index]), comparable)
-        have = hit * self.block_size
+        saved_at = hit * self.block_size
         shared = max(hit, shared_blocks) * self.block_size
-        self._plan_branch(table, wanted, shared, have, computed)
-        return any(max(have, computed) < position <= shared for position in table.planned)
+        self._plan_branch(table, wanted, shared, saved_at, computed)
+        return any(max(saved_at, computed) < position <= shared for position in table.planned)
 
     def can_resume_at(self, table: GroupTable, position: int) -> bool:
         assert isinstance(table, StateTable)

@@ -27,7 +27,7 @@ class AdapterConfig:
     fingerprint: str
     stages: int
     exit_layer: int  # the layers before the adapter
-    length_cutoffs: list[float] = field(default_factory=list)  # by LENGTH_THRESHOLDS; empty with no predictor
+    length_cutoffs: list[float] = field(default_factory=list)  # A length predictor has one for each threshold.
     length_precisions: list[float] = field(default_factory=list)
     report: dict[str, Any] = field(default_factory=dict)  # held-out figures from training
     like_layer: int = 0  # The adapter's layer is of the same kind as this layer of the model.
@@ -48,7 +48,8 @@ class AdapterConfig:
             if stored[name] < least:
                 raise ValueError(f"{path} is not valid: {name} must be at least {least}, not {stored[name]}")
         count = len(LENGTH_THRESHOLDS)
-        if {len(adapter.length_cutoffs), len(adapter.length_precisions)} not in ({0}, {count}):
+        lengths = len(adapter.length_cutoffs), len(adapter.length_precisions)
+        if lengths not in ((0, 0), (count, count)):
             raise ValueError(f"{path} is not valid: length_cutoffs and length_precisions need {count} each")
         return adapter
 

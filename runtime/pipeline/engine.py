@@ -60,7 +60,8 @@ class PipelineEngine(BaseEngine):
 
         def missing() -> bool:
             lacks_drafts = of_first is not None and 0 not in of_first
-            return lacks_drafts or (of_last is not None and len(of_last) < stages)
+            lacks_a_stage = of_last is not None and len(of_last) < stages
+            return lacks_drafts or lacks_a_stage
 
         while True:
             for event in self.executor.collect(wait=missing()):

@@ -42,14 +42,14 @@ class Results(NamedTuple):
 class _AdapterDraft:
     """The adapter's draft of the token that one row will sample. The first five fields are known before it is made."""
 
-    index: int  # among its tick's drafts
+    index: int  # its place among its tick's drafts
     epoch: int
     forced: abc.Sequence[int]  # the token that a grammar forces at its position, if any
     match: Match  # what prompt lookup found for its position
     confidence: float  # the logprobs of the unverified drafts before it; and once it is made, its own too
-    token: int = NO_TOKEN  # the adapter's, the grammar's or lookup's
+    token: int = NO_TOKEN  # The token may be the adapter's, the grammar's or lookup's.
     logprob: float = 0.0
-    kept: bool = False  # by the selector
+    kept: bool = False  # whether the selector lets the draft run
 
 
 @dataclass(eq=False, slots=True)
@@ -58,14 +58,14 @@ class _Placeholder:
 
     sequence: Sequence
     epoch: int
-    sample_index: int | None = None  # among the last stage's tokens
+    sample_index: int | None = None  # the place of its token among those that the last stage samples
     drafted: int | None = None  # the draft for that token's position
     next_draft: _AdapterDraft | None = None
 
 
 @dataclass(eq=False)
 class MicroBatch:
-    run: Run | None = None  # None if the batch is empty
+    run: Run | None = None  # An empty batch has no run.
     work: list[Work] = field(default_factory=list)
     drafts: dict[Sequence, _AdapterDraft] = field(default_factory=dict)
     prefill_rows: int = 0
@@ -74,6 +74,8 @@ class MicroBatch:
 
 
 class PipelineScheduler:
+    """Keeps a batch in each stage. Its `scheduler` admits and preempts sequences, and gives them their blocks."""
+
     def __init__(
         self,
         scheduler: Scheduler,
@@ -144,9 +146,10 @@ class PipelineScheduler:
 
     def _prompt_budget(self, backlog: int) -> int:
         """The next batch's rows of long prompts: level with the other batches', since the slowest sets the tick."""
-        ahead = sum(batch.prefill_rows for batch in self.batches[:-1])
-        alone = not any(sequence.committed > sequence.prompt_len for sequence in self.scheduler.running)
-        return max(math.ceil((backlog + ahead) / len(self.batches)), _SHORT_LONE_PROMPT if alone else SHORT_PROMPT)
+        in_other_batches = sum(batch.prefill_rows for batch in self.batches[:-1])
+        level = math.ceil((backlog + in_other_batches) / len(self.batches))
+        any_decoding = any(sequence.committed > sequence.prompt_len for sequence in self.scheduler.running)
+        return max(level, SHORT_PROMPT if any_decoding else _SHORT_LONE_PROMPT)
 
     def plan(self, ahead: bool) -> Run | None:
         """The batch that enters next, if there is any work for one."""
@@ -266,7 +269,7 @@ class PipelineScheduler:
                     sequence.ends_within = next(bounds, (0, 0.0))
         selector.rank(confidences)
         if self.scheduler.lookahead:
-            self.scheduler.lookahead.theta = selector.early
+            self.scheduler.lookahead.theta = selector.early_share
 
     def begin_tick(self) -> None:
         """Moves every batch up a stage."""
@@ -283,7 +286,7 @@ class PipelineScheduler:
     def _issue(self, sequence: Sequence, chunk: Chunk) -> Work:
         """Counts a filled placeholder as computed, as `Scheduler.issue` does other chunks."""
         cache = self.scheduler.cache
-        if sequence.finish_reason:
+        if sequence.finish_reason:  # The row is already running, so an earlier epoch marks its result as stale.
             return Work(sequence, sequence.epoch - 1, chunk)
         table = sequence.tables[cache]
         assert table.computed == chunk.start and sequence.tokens[chunk.start :] == chunk.tokens

@@ -41,8 +41,8 @@ class Selector:
         self._ranked: list[float] = []
         self._outcomes: deque[tuple[float, bool]] = deque(maxlen=2 * self._WINDOW)
         self._since_tuning = 0
-        self._context = 0.0  # a moving average
-        self.early = 0.5  # the share of recent tokens that took one tick
+        self._mean_context = 0.0  # This is a moving average of the lengths of the drafts' sequences.
+        self.early_share = 0.5  # the share of recent tokens that took one tick
         self.rank(())
 
     def keeps(self, confidence: float) -> bool:
@@ -67,17 +67,22 @@ class Selector:
 
         `context` is the length of the draft's sequence, which each of its rows reads.
         """
-        self.early += 0.01 * ((right and kept) - self.early)
+        was_early = right and kept
+        self.early_share += 0.01 * (was_early - self.early_share)
         self._outcomes.append((confidence, right))
         self._since_tuning += 1
-        self._context += (context - self._context) / self._RETUNE_EVERY
+        self._mean_context += (context - self._mean_context) / self._RETUNE_EVERY
         if self._tuned and self._since_tuning >= self._RETUNE_EVERY and len(self._outcomes) >= self._LEAST_OUTCOMES:
             self._since_tuning = 0
             ranked = [right for _, right in sorted(self._outcomes)]
-            self.drop = max(self._CHOICES, key=lambda drop: self._rate(batch, ranked[int(drop * len(ranked)) :], drop))
+            self.drop = max(self._CHOICES, key=lambda drop: self._tokens_per_second(batch, ranked, drop))
 
-    def _rate(self, batch: int, kept: list[bool], drop: float) -> float:
+    def _tokens_per_second(self, batch: int, ranked: list[bool], drop: float) -> float:
+        """The speed at that drop ratio. `ranked` says whether each recent draft was right, least confident first."""
         assert self._costs is not None
-        shape = batch, self._stages, sum(kept) / len(kept), drop
-        rows = rows_per_tick(*shape)
-        return tokens_per_tick(*shape) / self._costs.forward(rows, rows * self._context) / (self._MARGIN if drop else 1)
+        kept = ranked[int(drop * len(ranked)) :]
+        accuracy = sum(kept) / len(kept)
+        tokens = tokens_per_tick(batch, self._stages, accuracy, drop)
+        rows = rows_per_tick(batch, self._stages, accuracy, drop)
+        speed = tokens / self._costs.forward(rows, rows * self._mean_context)
+        return speed / self._MARGIN if drop else speed

@@ -14,16 +14,17 @@ def split_layers(
 ) -> list[range]:
     """Each stage's layers, so that the slowest stage is as fast as it can be.
 
-    The last stage also runs the head. A first stage that drafts runs the adapter's layer and a reduced head.
+    The last stage also runs the LM head. A first stage that drafts runs the adapter's layer and a reduced LM head.
     `first` fixes the first stage's layers, as an adapter does. `draft_bytes` is what a draft model reads there a tick.
     """
     last = config.layers + 1 - config.most_stages  # the fewest layers of the last stage
     if stages > config.most_stages:
         sharing = f", of which the last {last} share KV" if last > 1 else ""
         raise ValueError(f"{config.name} has {config.layers} layers{sharing}, too few for {stages} pipeline stages")
-    head = config.head_bytes / config.layer_bytes
-    extra = [head * (stage == stages - 1) for stage in range(stages)]
-    extra[0] += drafting * adapter_in_layers(config) + draft_bytes / config.layer_bytes
+    extra = [0.0] * stages  # Each stage's work beside its layers is counted in layers too.
+    extra[-1] += config.head_bytes / config.layer_bytes
+    adapter = adapter_in_layers(config) if drafting else 0
+    extra[0] += adapter + draft_bytes / config.layer_bytes
     counts = [first or 1] + [1] * (stages - 1)
     counts[-1] = max(counts[-1], last)
     if sum(counts) > config.layers:
@@ -38,9 +39,11 @@ def split_layers(
 def split_beside_a_draft(
     config: ModelConfig, stages: int, shards: int, draft: ModelConfig | None, depth: int
 ) -> list[range]:
-    """A draft model on the first stage is not sharded, so it weighs more against layers that are."""
-    forwards = min(depth, 1) if draft and draft.draft_block else depth
-    return split_layers(config, stages, draft_bytes=forwards * draft.step_bytes * shards if draft else 0)
+    """Each stage's layers. A draft model on the first is not sharded, so it weighs more against layers that are."""
+    if draft is None:
+        return split_layers(config, stages)
+    forwards = min(depth, 1) if draft.draft_block else depth
+    return split_layers(config, stages, draft_bytes=forwards * draft.step_bytes * shards)
 
 
 def exit_layer_for(config: ModelConfig, stages: int) -> int:
@@ -55,7 +58,6 @@ def exit_layer_of_version_1(config: ModelConfig, stages: int) -> int:
 
 def allowed_splits(config: ModelConfig, ranks: int) -> list[tuple[int, int]]:
     """Each (stages, shards) that the model allows on that many ranks."""
-    splits = (
-        (stages, ranks // stages) for stages in range(1, min(ranks, config.most_stages) + 1) if ranks % stages == 0
-    )
+    most_stages = min(ranks, config.most_stages)
+    splits = [(stages, ranks // stages) for stages in range(1, most_stages + 1) if ranks % stages == 0]
     return [(stages, shards) for stages, shards in splits if not undivided(config, shards)]

@@ -45,9 +45,8 @@ def start_pipeline(replica: ReplicaConfig) -> PipelineEngine:
     if adapter:
         weights_file = os.path.join(str(options.adapter), WEIGHTS_FILE)
         draft_vocab_size = replica.config.as_drafter(options.draft_vocab_size).covered_tokens
-        adapter_spec = AdapterSpec(
-            weights_file, adapter.like_layer, looks_ahead and bool(length_rules), draft_vocab_size
-        )
+        predicts_lengths = looks_ahead and bool(length_rules)
+        adapter_spec = AdapterSpec(weights_file, adapter.like_layer, predicts_lengths, draft_vocab_size)
 
     with EngineBuilder(replica, stage_layers=stage_layers, adapter=adapter_spec) as builder:
         costs = builder.costs if looks_ahead or tunes_drop else None

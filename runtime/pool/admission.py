@@ -10,7 +10,7 @@ from runtime.engine.scheduling.waiting import WaitingQueue
 from runtime.pool.state import DRAFT, TARGET, PoolRequest, SideSpec
 from runtime.sequences.sequence import Sequence
 
-RESERVED_AHEAD = 256  # tokens
+RESERVED_AHEAD = 256  # A new request gets room for this many tokens beyond those that it has.
 _MOST_DEFAULT_HOST_BYTES = 32 * 2**30
 
 
@@ -22,17 +22,17 @@ class Admission:
     def __init__(self, specs: abc.Sequence[SideSpec], concurrency: int, max_depth: int) -> None:
         self._specs = specs
         self._concurrency = concurrency
-        self._round = max_depth + 1  # the most tokens that a round commits
+        self._round_tokens = max_depth + 1  # the most tokens that a round commits
         self.waiting = WaitingQueue(specs[TARGET].max_batch)
         self.requests: dict[Sequence, PoolRequest] = {}  # oldest first
-        self._outgrown: dict[PoolRequest, None] = {}
+        self._outgrown: dict[PoolRequest, None] = {}  # These requests found no room for their next round.
         self._arrivals = 0
 
-    def _tokens(self, sequence: Sequence, side: int, ahead: int) -> int:
+    def _positions_to_hold(self, sequence: Sequence, side: int, ahead: int) -> int:
         return min(sequence.committed + ahead, sequence.max_len - 1, self._specs[side].context)
 
     def _blocks_to_start(self, sequence: Sequence, side: int) -> int:
-        return self._specs[side].host.groups.host_blocks(self._tokens(sequence, side, RESERVED_AHEAD))
+        return self._specs[side].host.groups.host_blocks(self._positions_to_hold(sequence, side, RESERVED_AHEAD))
 
     def admit_next(self, now: float) -> PoolRequest | None:
         sequence = self.waiting.next_in_turn()
@@ -47,7 +47,7 @@ class Admission:
         if any(self._blocks_to_start(sequence, side) > spec.host.num_free for side, spec in enumerate(self._specs)):
             return None
         draft, target = (
-            spec.host.reserve(self._tokens(sequence, side, RESERVED_AHEAD), spec.hit_on_host(sequence))
+            spec.host.reserve(self._positions_to_hold(sequence, side, RESERVED_AHEAD), spec.hit_on_host(sequence))
             for side, spec in enumerate(self._specs)
         )
         assert draft and target
@@ -55,7 +55,7 @@ class Admission:
         self.waiting.give_slot(sequence)
         last_input = sequence.max_len - 1
         drafter = self._specs[DRAFT].drafter
-        limits = min(last_input + drafter.block, drafter.context), min(last_input, self._specs[TARGET].context)
+        limits = min(last_input + drafter.block, drafter.context), min(last_input, target_spec.context)
         drafts_until = min(last_input, drafter.drafts_until)
         request = PoolRequest(sequence, self._arrivals, (draft, target), limits, drafts_until, ready_at=now)
         request.inputs_at = now
@@ -73,14 +73,14 @@ class Admission:
     def grow(self, request: PoolRequest) -> None:
         """Makes room for the request's next round. If a store is full, admission stops until there is that room."""
         grown = [
-            spec.host.grow(request.extents[side], self._tokens(request.sequence, side, self._round))
+            spec.host.grow(request.extents[side], self._positions_to_hold(request.sequence, side, self._round_tokens))
             for side, spec in enumerate(self._specs)
         ]
         if all(grown):
             self._outgrown.pop(request, None)
             rooms = (extent.covered for extent in request.extents)
             short = [room for room, limit in zip(rooms, request.limits, strict=True) if room < limit]
-            request.roomy_until = min(short) - self._round if short else request.sequence.max_len
+            request.has_room_until = min(short) - self._round_tokens if short else request.sequence.max_len
         else:
             self._outgrown[request] = None
 
@@ -94,10 +94,10 @@ class Admission:
         for request in list(self._outgrown):
             self.grow(request)
         for side, spec in enumerate(self._specs):
-            missing = sum(
-                spec.host.missing(request.extents[side], self._tokens(request.sequence, side, self._round))
-                for request in self._outgrown
-            )
+            missing = 0
+            for request in self._outgrown:
+                positions = self._positions_to_hold(request.sequence, side, self._round_tokens)
+                missing += spec.host.missing(request.extents[side], positions)
             if self._lacks(side, missing):
                 return self.requests[self.waiting.last_in_turn()]
         newcomer = self.waiting.next_in_turn()

@@ -11,7 +11,6 @@ worker completes each one's chunk from its own verdict. Guesses are only drafts,
 """
 
 from collections import abc
-from itertools import takewhile
 
 from runtime.executor.commands import Candidate, Follower
 from runtime.model.chunk import Guesses, Proposal
@@ -23,10 +22,12 @@ def assign_homes(workers: abc.Sequence[Worker], requests: abc.Collection[PoolReq
     """Deals the requests evenly among one side's workers. A request then stays, since a restore would make it late."""
     side = workers[0].side
     loads: dict[Worker | None, int] = {worker: 0 for worker in workers if worker.up}
+    if not loads:
+        return
     for request in requests:
         if request.homes[side] in loads:
             loads[request.homes[side]] += 1
-    for request in requests if loads else ():
+    for request in requests:
         home = request.homes[side]
         lightest = min(loads, key=loads.__getitem__)
         if home not in loads:
@@ -78,12 +79,12 @@ def begin_verifying(state: PoolState, batch: PoolBatch, now: float) -> None:
 def guess_counts(state: PoolState, batch: PoolBatch) -> dict[PoolRequest, list[int]]:
     """Shares a draft batch's guesses among the outcomes of its verifying requests."""
     guessing = [request for request in batch.items if request in state.verifying]
-    total = min(
-        max(1, state.num_guesses) * len(guessing),
-        min(MOST_BRANCHES, state.max_tokens) - len(batch.items) + len(guessing),
-    )
+    wanted = max(1, state.num_guesses) * len(guessing)
+    other_requests = len(batch.items) - len(guessing)
+    spare_rows = min(MOST_BRANCHES, state.max_tokens) - other_requests
+    total = max(0, min(wanted, spare_rows))
     chances = [request.sequence.chances() for request in guessing]
-    return dict(zip(guessing, share_guesses(chances, state.acceptance, max(0, total)), strict=True))
+    return dict(zip(guessing, share_guesses(chances, state.acceptance, total), strict=True))
 
 
 def reserve_branches(batch: PoolBatch, item: Item, counts: list[int]) -> Guesses:
@@ -93,9 +94,9 @@ def reserve_branches(batch: PoolBatch, item: Item, counts: list[int]) -> Guesses
     guesses = Guesses(counts, item.request.drafts_until)
     for row, position in enumerate(range(sequence.committed, len(sequence.tokens) + 1)):
         depth = guesses.depth_at(position, item.depth)
-        each = cache.groups.fork_blocks(position, position + depth) if depth > 0 else 0
-        counts[row] = min(counts[row], cache.num_free // each) if each else 0
-        batch.spare_blocks += cache.borrow(counts[row] * each)
+        branch_blocks = cache.groups.fork_blocks(position, position + depth) if depth > 0 else 0
+        counts[row] = min(counts[row], cache.num_free // branch_blocks) if branch_blocks else 0
+        batch.spare_blocks += cache.borrow(counts[row] * branch_blocks)
         batch.branches += counts[row]
         batch.branch_keys += counts[row] * position
     return guesses if any(counts) else Guesses()
@@ -107,13 +108,17 @@ def keep_branches(item: Item, branches: abc.Iterator[Proposal]) -> None:
     chunk = item.chunk
     request.guessed = {}
     for position, count, _ in item.guesses.by_position(chunk, item.depth):
-        for tokens, probabilities in (next(branches) for _ in range(count)):
+        for _ in range(count):
+            tokens, probabilities = next(branches)  # A branch begins with the token that was guessed.
             request.guessed[position, tokens[0]] = Proposal(tokens[1:], probabilities[1:])
     if not request.ended:
         first_draft = chunk.end - chunk.sampled + 1
-        pairs = zip(chunk.tokens[first_draft - chunk.start :], request.sequence.tokens[first_draft:], strict=False)
-        unrejected = list(takewhile(bool, (read == own for read, own in pairs)))
-        item.table.computed = first_draft + len(unrejected)
+        drafts_read = chunk.tokens[first_draft - chunk.start :]
+        item.table.computed = first_draft
+        for read, own in zip(drafts_read, request.sequence.tokens[first_draft:], strict=False):
+            if read != own:
+                break
+            item.table.computed += 1
 
 
 def add_followers(state: PoolState, batch: PoolBatch) -> None:
@@ -122,9 +127,8 @@ def add_followers(state: PoolState, batch: PoolBatch) -> None:
     if not followers:
         return
     running = state.verifying[followers[0]].batch
-    rows = {
-        request: row for row, request in enumerate(each for each, item in running.items.items() if item.chunk.tokens)
-    }
+    in_its_run = [request for request, item in running.items.items() if item.chunk.tokens]
+    rows = {request: row for row, request in enumerate(in_its_run)}
     for request in followers:
         batch.items[request] = item = batch.items.pop(request)
         until = min(item.table.covered, request.sequence.max_len - 1)

@@ -28,11 +28,13 @@ class Opportunity:
         self._side = worker.side
         self._cache = worker.cache
         self._batch = worker.standby
-        self.room = self.spec.max_batch - (len(self._batch.items) if self._batch else 0)  # in requests
+        members = len(self._batch.items) if self._batch else 0
+        self.room = self.spec.max_batch - members  # how many more requests the batch can take
         self._depth = max(1, state.depth) if worker.side == DRAFT else 0  # At depth 0, only probes are drafted.
-        self._further = self.spec.drafter.further_positions(self._depth) if self._depth else 0
+        self._further_positions = self.spec.drafter.further_positions(self._depth) if self._depth else 0
         self._overwrites = self.spec.overwrites
-        own_share = (self.spec.host.num_blocks - self.spec.host.num_free) / self.pool_size  # blocks of live requests
+        blocks_of_live_requests = self.spec.host.num_blocks - self.spec.host.num_free
+        own_share = blocks_of_live_requests / self.pool_size
         self._has_ample_blocks = state.residency and not self._overwrites and 2 * own_share <= self._cache.num_blocks
         # Copies are close to a latency plus a rate.
         self._latency = self.spec.costs.copy(0)
@@ -62,7 +64,8 @@ class Opportunity:
 
         missing = batch.missing
         sources_at = batch.sources_at
-        if (lacking := request.reached[self._side] - (table.computed if table and self._state.residency else 0)) > 0:
+        held = table.computed if table and self._state.residency else 0
+        if (lacking := request.reached[self._side] - held) > 0:
             missing += lacking
             sources_at = max(sources_at, request.exported_at[self._side])
         inputs_at = request.ready_at if request.ready_at > batch.inputs_at else batch.inputs_at
@@ -95,7 +98,7 @@ class Opportunity:
         if batch.items and budget < longest - reached and budget < state.max_depth + 2:
             return False
 
-        tokens = longest + self._further
+        tokens = longest + self._further_positions
         if table is None or not state.residency or tokens > table.covered:
             table = self._reserve(request, table, min(tokens, request.limits[self._side]))
         if table is None:
@@ -118,8 +121,10 @@ class Opportunity:
         batch.rows += rows
         if request.running:
             batch.waiting += 1
-        if (table.computed < reached and not follows) or (self._overwrites and request.extents[self._side].copies):
-            batch.unsourced[request] = None
+        lacks_kv = table.computed < reached and not follows
+        must_wait_for_a_copy = self._overwrites and request.extents[self._side].copies
+        if lacks_kv or must_wait_for_a_copy:
+            batch.awaiting_restore[request] = None
             batch.bank = Bank.FILLING
         return True
 
@@ -145,10 +150,11 @@ class Opportunity:
         else:
             # A window could go on with blocks for one position, but room for a whole chunk is worth an eviction.
             while not fits(self._state.max_tokens):
-                if not self._evict_one(but=request):
-                    if fits(1):
-                        break
+                if self._evict_one(but=request):
+                    continue
+                if not fits(1):
                     return None
+                break
         if table:
             cache.reserve(table, tokens, chunk=1)
             return table

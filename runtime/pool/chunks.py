@@ -57,8 +57,10 @@ def make_chunks(state: PoolState, batch: PoolBatch, speculator: Speculator) -> N
         item.start = start
         item.end = end
         if is_ahead:
-            item.guesses = reserve_branches(batch, item, counts[request]) if item.depth else item.guesses
-            item.depth = item.depth if item.guesses.counts else 0
+            if item.depth:
+                item.guesses = reserve_branches(batch, item, counts[request])
+            if not item.guesses.counts:
+                item.depth = 0
             item.chunk = _guessing_chunk(item, drafter)
         elif is_drafting:
             item.chunk = draft_chunk(sequence, start, end, item.depth, table, drafter)
@@ -73,7 +75,7 @@ def make_chunks(state: PoolState, batch: PoolBatch, speculator: Speculator) -> N
 
 
 def _guessing_chunk(item: Item, drafter: DrafterShape) -> Chunk:
-    """With no guesses, only committed tokens are read, since nothing would come of the tail."""
+    """A verifying request's draft chunk. With no guesses it leaves out the tail, of which nothing would come."""
     sequence = item.request.sequence
     if not item.depth:
         item.end = min(item.end, sequence.committed)
@@ -83,12 +85,16 @@ def _guessing_chunk(item: Item, drafter: DrafterShape) -> Chunk:
 def _fit_groups(item: Item, start: int, end: int, is_ahead: bool) -> int:
     """Where the chunk ends, given that a state may have to be saved, and that a window may lack blocks."""
     cache = item.batch.worker.cache
-    if end - start > 1 and (cut := cache.chunk_end(item.table, end)) < min(end, item.request.sequence.committed):
-        return _stop_short(item, cut)
+    committed = item.request.sequence.committed
+    if end - start > 1:
+        cut = cache.chunk_end(item.table, end)
+        if cut < min(end, committed):
+            return _stop_short(item, cut)
     if is_ahead and cache.reserve_most(item.table, end) < end:
-        return _stop_short(item, min(item.table.covered, item.request.sequence.committed))
+        return _stop_short(item, min(item.table.covered, committed))
     if item.depth and not is_ahead:
-        item.depth = cache.reserve_most(item.table, end + item.depth - 1) + 1 - end
+        held = cache.reserve_most(item.table, end + item.depth - 1)  # The last draft is never an input.
+        item.depth = held - end + 1
     return end
 
 
@@ -124,7 +130,8 @@ def drafting_of(state: PoolState, batch: PoolBatch) -> Drafting:
     guesses = [item.guesses for item in items] if batch.branches else []
     block_size = batch.worker.cache.block_size
     feature_slots = []
-    for item in items if state.specs[DRAFT].lead else ():
-        feature_slots += slots_of(item.request.extents[TARGET].groups[0], block_size, item.start, item.end)
+    if state.specs[DRAFT].lead:  # A head reads its features from the targets' host store.
+        for item in items:
+            feature_slots += slots_of(item.request.extents[TARGET].groups[0], block_size, item.start, item.end)
     chunks = [item.chunk for item in items]
     return Drafting(chunks, [item.depth for item in items], feature_slots, guesses, batch.spare_blocks)

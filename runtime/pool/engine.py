@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from runtime.engine.host_delay import HostDelay
 from runtime.engine.masking import masks_for
+from runtime.engine.protocol import LONGEST_WAIT
 from runtime.engine.scheduling.scheduler import Work
 from runtime.engine.trace import Trace, rank_track
 from runtime.executor.commands import CopiedKV, CopyKV, Draft, Drafted, Event, LoadInPlace, Ran, Run
@@ -17,8 +18,6 @@ from runtime.pool.planner import Planner
 from runtime.pool.state import DRAFT, TARGET, PoolBatch, Transfer, Worker
 from runtime.pool.transfers import segments_of
 from runtime.sequences.sequence import Sequence
-
-_LONGEST_WAIT = 0.02  # A step returns this often, so that its caller can add and abort requests.
 
 
 @dataclass(eq=False)
@@ -55,14 +54,16 @@ class PoolEngine:
         if self._requests_changed:
             self._issue_commands()
         is_behind = any(executor.has_events for executor in self.executors.values())
-        self.supervisor.wait(0 if is_behind else _LONGEST_WAIT)
+        self.supervisor.wait(0 if is_behind else LONGEST_WAIT)
         advanced = []
         for worker, executor in self.executors.items():
             # Two batches in a row may hold the same sequence, whose caller must read each round before the next.
             events = executor.events(one_run=True)
             if begun := executor.newly_started():
-                for batch in (batch for batch in worker.computing if batch.id == begun[0]):
-                    self.planner.started(batch, begun[1])
+                ticket, started_at = begun
+                for batch in worker.computing:
+                    if batch.id == ticket:
+                        self.planner.started(batch, started_at)
             for event in events:
                 advanced += self._apply(worker, event)
         self._issue_commands()
@@ -70,7 +71,8 @@ class PoolEngine:
 
     def _apply(self, worker: Worker, event: Event) -> list[Sequence]:
         if isinstance(event, Ran | Drafted):
-            return self._computed(next(batch for batch in worker.computing if batch.id == event.ticket), event)
+            batch = next(each for each in worker.computing if each.id == event.ticket)
+            return self._computed(batch, event)
         if isinstance(event, CopiedKV):
             self._copied(worker.transfers[event.ticket], event)
         elif isinstance(event, Lost):
@@ -132,7 +134,7 @@ class PoolEngine:
                 continue
             if earlier := awaiting_masks.pop(command.worker, None):
                 self._send_masks(earlier)
-            run = self._run_of(command)
+            run = self._command_for(command)
             self.executors[command.worker].submit(run)
             if isinstance(run, Run) and run.masked:
                 awaiting_masks[command.worker] = command
@@ -143,7 +145,7 @@ class PoolEngine:
         work = (Work(request.sequence, request.sequence.epoch, item.chunk) for request, item in batch.items.items())
         self.executors[batch.worker].submit(masks_for(batch.id, work))
 
-    def _run_of(self, batch: PoolBatch) -> Run | Draft:
+    def _command_for(self, batch: PoolBatch) -> Run | Draft:
         if batch.worker.side == DRAFT:
             return Draft(batch.id, drafting_of(self.planner.state, batch))
         return run_of(batch)
@@ -155,10 +157,11 @@ class PoolEngine:
             worker.cache.forget_prefixes()
         for spec in self.planner.state.specs:
             spec.host.pool.forget_prefixes()
-        executors = self.executors.values() if changed else ()  # A head has some of the target's weights.
-        for executor in executors:
+        if not changed:
+            return
+        for executor in self.executors.values():  # Draft workers load too, as a head has some of the target's weights.
             executor.begin_load_in_place(LoadInPlace(changed))
-        for executor in executors:
+        for executor in self.executors.values():
             executor.wait_for_load_in_place()
 
     def close(self) -> None:

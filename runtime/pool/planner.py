@@ -14,13 +14,24 @@ from runtime.pool.admission import Admission
 from runtime.pool.batching import Opportunity
 from runtime.pool.chunks import make_chunks
 from runtime.pool.policies import Policy
-from runtime.pool.state import DRAFT, NO_CHUNK, TARGET, Bank, Item, PoolBatch, PoolRequest, PoolState, Transfer, Worker
+from runtime.pool.state import (
+    BANKS,
+    DRAFT,
+    NO_CHUNK,
+    TARGET,
+    Bank,
+    Item,
+    PoolBatch,
+    PoolRequest,
+    PoolState,
+    Transfer,
+    Worker,
+)
 from runtime.pool.tuning import Tuner
 from runtime.sequences.sequence import Sequence
 from runtime.speculation.speculator import NO_PROPOSAL, Speculator
 
 Command = Transfer | PoolBatch  # The engine answers a transfer with `copied`, and a batch with `drafted` or `verified`.
-_BANKS = 2  # Each worker has room for this many batches.
 
 
 class Planner:
@@ -31,12 +42,12 @@ class Planner:
         self.speculator = Speculator(controller=tuner.controller if tuner else None)
         self._tuner = tuner
         slots = (len(workers) * spec.max_batch for spec, workers in zip(state.specs, state.workers, strict=True))
-        self.concurrency = _BANKS * sum(slots)
+        self.concurrency = BANKS * sum(slots)
         self._policy = policy
         self._admission = Admission(state.specs, self.concurrency, state.max_depth)
         self.waiting = self._admission.waiting
         self.requests = self._admission.requests
-        self.exposed_kv_wait = [0.0, 0.0]  # seconds, by side
+        self.exposed_kv_wait = [0.0, 0.0]  # Each side's batches have waited these seconds for their KV alone.
         self._commands: list[Command] = []
 
     def add(self, sequence: Sequence) -> None:
@@ -64,8 +75,9 @@ class Planner:
         self._admit(now)
         if self._tuner:
             self._tuner.retune_for_load(self.requests)
-        for workers in self.state.workers if self.state.num_guesses else ():
-            ahead.assign_homes(workers, self.requests.values())
+        if self.state.num_guesses:
+            for workers in self.state.workers:
+                ahead.assign_homes(workers, self.requests.values())
         progressed = True
         while progressed:  # A dispatch opens opportunities for the other side, and for its own standby bank.
             progressed = False
@@ -84,7 +96,8 @@ class Planner:
             spec.host.check_accounts()
             for worker in workers:
                 tables = (request.sequence.tables[worker.cache] for request in worker.pins)
-                worker.cache.check_accounts(tables, (block for batch in worker.batches for block in batch.spare_blocks))
+                borrowed = (block for batch in worker.batches for block in batch.spare_blocks)
+                worker.cache.check_accounts(tables, borrowed)
 
     def _admit(self, now: float) -> None:
         while victim := self._admission.in_the_way():
@@ -107,13 +120,14 @@ class Planner:
         if self._could_take_more(worker):
             opportunity = Opportunity(self.state, worker, now)
             self._policy.fill(opportunity)
-            worker.offered = -1 if opportunity.lacked_blocks else self.state.changes
+            # Blocks come free without raising `changes`, so a batch that lacked them is offered again in any case.
+            worker.filled_at_change = -1 if opportunity.lacked_blocks else self.state.changes
         if (batch := worker.standby) is None:
             return False
 
-        if batch.unsourced and (restore := transfers.restore(self.state, batch)):
+        if batch.awaiting_restore and (restore := transfers.restore(self.state, batch)):
             self._commands.append(restore)
-        if not (batch.unsourced or batch.restores):
+        if not (batch.awaiting_restore or batch.restores):
             batch.bank = Bank.READY
 
         # A batch runs once it has its inputs, its device and its KV (line 10 of Algorithm 1).
@@ -132,8 +146,8 @@ class Planner:
         if not self.state.eligible[worker.side]:
             return False
         if (batch := worker.standby) is None:
-            return len(worker.batches) < _BANKS
-        has_news = worker.offered != self.state.changes
+            return len(worker.batches) < BANKS
+        has_news = worker.filled_at_change != self.state.changes
         return has_news and not self._is_full(batch)
 
     def _is_full(self, batch: PoolBatch) -> bool:
@@ -174,7 +188,8 @@ class Planner:
             can_draft = side == TARGET and samples and request.drafts_until > request.sequence.committed + 1
             if can_draft and (state.depth or state.probes):
                 request.side = DRAFT
-                state.probes -= not state.depth
+                if not state.depth:
+                    state.probes -= 1
                 item.drafts_ahead = state.num_guesses > 0
             if request.side != side:  # A second target batch in a row is planned once the first has ended.
                 state.eligible[request.side][request] = None
@@ -204,14 +219,16 @@ class Planner:
         rows = batch.branches or (len(batch.items) if batch.forwards > 1 else batch.rows)
         keys = batch.branch_keys or batch.keys
         if rows and seconds:
-            costs.observe(rows, costs.forward(rows, keys) * seconds / batch.predicted_seconds, keys)
+            # A batch may be several forwards, so one forward is taken to be out by the same factor as the batch.
+            forward_seconds = costs.forward(rows, keys) * seconds / batch.predicted_seconds
+            costs.observe(rows, forward_seconds, keys)
         if self._tuner and batch.worker.side == DRAFT:
             self._tuner.after_a_draft_batch(batch.predicted_seconds, seconds, now - batch.sent_at)
         elif self._tuner:
             self._tuner.after_a_target_batch(self.requests, len(batch.items), batch.keys / len(batch.items))
 
     def drafted(self, batch: PoolBatch, proposals: abc.Sequence[Proposal], now: float) -> None:
-        """`proposals` has one for each item, and then those of the batch's branches."""
+        """Takes a draft batch's answer. `proposals` has one for each item, and then those of the batch's branches."""
         self._end(batch, now)
         drafter = self.state.specs[DRAFT].drafter
         branches = iter(proposals[len(batch.items) :])
@@ -256,7 +273,8 @@ class Planner:
             request.guessed = None
             return
         proposal = self._drafts_for_verdict(request, in_time)
-        self._join(sequence, proposal, min(max(len(proposal.tokens), self.state.depth), sequence.room))
+        depth = max(len(proposal.tokens), self.state.depth)
+        self._join(sequence, proposal, min(depth, sequence.room))
 
     def verified(self, batch: PoolBatch, results: abc.Sequence[SampledTokens], now: float) -> list[Sequence]:
         """Commits a target batch's tokens, and returns the sequences that gained any."""
@@ -280,9 +298,8 @@ class Planner:
                     else:
                         self._admission.release(request)
             if queued and request in queued.followers:
-                self._complete_follower(
-                    queued.items[request], queued.followers[request].chunk_after(item.chunk, sampled.tokens)
-                )
+                next_chunk = queued.followers[request].chunk_after(item.chunk, sampled.tokens)
+                self._complete_follower(queued.items[request], next_chunk)
             elif request.guessed is not None:
                 self._join_guessed_drafts(request, in_time=True)
         self.speculator.learn_acceptance()
@@ -302,7 +319,8 @@ class Planner:
         item.chunk = chunk = chunk or NO_CHUNK
         if not request.ended:
             drafts = chunk.tokens[1:]
-            self.speculator.join(request.sequence, self._drafts_for_verdict(request, True), len(drafts), chosen=drafts)
+            proposal = self._drafts_for_verdict(request, in_time=True)
+            self.speculator.join(request.sequence, proposal, len(drafts), chosen=drafts)
             item.start, item.end = chunk.start, chunk.end
             own = request.sequence.chunk(item.start, item.end, item.table)  # This counts its token ids as uploaded.
             assert own.tokens == chunk.tokens and not own.history
@@ -332,7 +350,7 @@ class Planner:
             table = item.table
             if request.planned is None and request.running is None:
                 self.state.eligible[request.side][request] = None
-            if sequence.committed > request.roomy_until:
+            if sequence.committed > request.has_room_until:
                 self._admission.grow(request)
             # A window or a state moves on with the published blocks. Other generated KV can wait until it is freed.
             is_due = item.start < sequence.prompt_len or not cache.groups.keep_all

@@ -1,5 +1,6 @@
 """Which requests go into a worker's next batch. The planner sees to it that any choice is safe."""
 
+import math
 import pkgutil
 from itertools import islice
 from typing import Protocol
@@ -55,7 +56,7 @@ class Paired:
     """
 
     cohorts_a_pair = 1
-    sized_by = DRAFT
+    sized_by = DRAFT  # A cohort is at most this side's batch.
 
     def __init__(self) -> None:
         self._cohorts: dict[int, list[list[PoolRequest]]] = {}
@@ -75,14 +76,17 @@ class Paired:
             members = [request for request in cohort if request in opportunity.eligible]
             members.sort(key=lambda request: request.ready_at)
             standby = worker.standby
-            if members and not (standby and standby.items and next(iter(standby.items)) not in cohort):
+            holds_another_cohort = standby and standby.items and next(iter(standby.items)) not in cohort
+            if not holds_another_cohort:
                 for request in members[: opportunity.room]:
                     opportunity.add(request)
 
     def _recruit(self, cohort: list[PoolRequest], opportunity: Opportunity) -> None:
         newcomers = [request for request in opportunity.eligible if request not in self._assigned]
-        fair_share = -(-(len(self._assigned) + len(newcomers)) // (opportunity.pool_size * self.cohorts_a_pair))
-        for request in newcomers[: max(0, min(opportunity.specs[self.sized_by].max_batch, fair_share) - len(cohort))]:
+        requests = len(self._assigned) + len(newcomers)
+        fair_share = math.ceil(requests / (opportunity.pool_size * self.cohorts_a_pair))
+        size = min(opportunity.specs[self.sized_by].max_batch, fair_share)
+        for request in newcomers[: max(0, size - len(cohort))]:
             cohort.append(request)
             self._assigned.add(request)
 

@@ -23,7 +23,7 @@ from runtime.pool.admission import default_host_bytes
 from runtime.pool.engine import PoolEngine
 from runtime.pool.planner import Planner
 from runtime.pool.policies import make_policy
-from runtime.pool.state import DRAFT, TARGET, PoolState, SideSpec, Worker, share_devices
+from runtime.pool.state import BANKS, DRAFT, TARGET, PoolState, SideSpec, Worker, share_devices
 from runtime.pool.tuning import MOST_DRAFT_BATCH_RATIO, Tuner, default_bounds, default_draft_batch
 from runtime.speculation.guesses import MOST_BRANCHES
 
@@ -35,7 +35,7 @@ class _Stores(NamedTuple):
 
     config: ModelConfig
     tokens: int  # the tokens that it could keep in every layer
-    by_shard: list[HostStore]  # Each holds one shard's heads, and all are addressed alike.
+    by_shard: list[HostStore]  # Each store holds one shard's heads, and all are addressed alike.
     host: Extents  # the one allocator of all the shards' stores
 
     @classmethod
@@ -54,7 +54,7 @@ class _Stores(NamedTuple):
 
 
 def _draft_ahead(replica: ReplicaConfig) -> str:
-    """`auto` leaves the paper's own set-ups, and a user's policy, as they are. A head has nothing to read ahead."""
+    """The `draft_ahead` in effect. `auto` is off in the paper's own set-ups, under a user's policy, and for a head."""
     options = replica.options
     is_usual = options.pool_policy == "pooled" and options.pool_residency == "on" and not replica.head
     return "off" if options.draft_ahead == "auto" and not is_usual else options.draft_ahead
@@ -66,10 +66,10 @@ def _batch_limits(replica: ReplicaConfig) -> tuple[int, int]:
     return replica.options.draft_max_num_seqs or MOST_DRAFT_BATCH_RATIO * of_target, of_target
 
 
-def _in_banks(replica: ReplicaConfig) -> int:
+def _most_requests(replica: ReplicaConfig) -> int:
     """The most requests that the pool can have at once."""
     drafting, verifying = _batch_limits(replica)
-    return 2 * (replica.options.draft_workers * drafting + replica.options.target_workers * verifying)
+    return BANKS * (replica.options.draft_workers * drafting + replica.options.target_workers * verifying)
 
 
 def _host_stores(replica: ReplicaConfig, draft: ModelConfig) -> list[_Stores]:
@@ -83,8 +83,8 @@ def _host_stores(replica: ReplicaConfig, draft: ModelConfig) -> list[_Stores]:
         tokens = host_store_tokens(options.host_kv_gb, token_bytes, free_bytes)
     else:
         affordable = default_host_bytes(free_bytes) // token_bytes
-        each = max(layout.groups.host_tokens(replica.config.context + size) for layout in layouts)
-        tokens = min(affordable, _in_banks(replica) * each)
+        longest_request = max(layout.groups.host_tokens(replica.config.context + size) for layout in layouts)
+        tokens = min(affordable, _most_requests(replica) * longest_request)
     return [
         _Stores.with_room(draft, layouts[DRAFT], 1, tokens),
         _Stores.with_room(replica.config, layouts[TARGET], shards, tokens),
@@ -97,9 +97,11 @@ def _devices_by_worker(replica: ReplicaConfig, pools: list[list[Worker]]) -> dic
     shards = replica.options.tensor_parallel_size
     of_targets = devices[-shards * len(pools[TARGET]) :]
     of_drafts = devices[: -len(of_targets)] or of_targets[::shards]
-    return {worker: [of_drafts[worker.index]] for worker in pools[DRAFT]} | {
-        worker: of_targets[worker.index * shards :][:shards] for worker in pools[TARGET]
-    }
+    by_worker = {worker: [of_drafts[worker.index]] for worker in pools[DRAFT]}
+    for worker in pools[TARGET]:
+        first = worker.index * shards
+        by_worker[worker] = of_targets[first : first + shards]
+    return by_worker
 
 
 def _start_workers(
@@ -107,7 +109,9 @@ def _start_workers(
 ) -> dict[Worker, RankExecutor]:
     options = replica.options
     devices = _devices_by_worker(replica, pools)
-    at_once = options.target_workers * options.ranks + options.draft_workers * (options.pool_policy != "colocated")
+    ranks_at_once = options.target_workers * options.ranks
+    if options.pool_policy != "colocated":  # A co-located draft worker never computes beside its target.
+        ranks_at_once += options.draft_workers
     executors = {}
     for worker, own_devices in devices.items():
         stores = host_stores[worker.side]
@@ -116,7 +120,7 @@ def _start_workers(
             others = (other for other in devices if other is not worker for each in devices[other] if each == device)
             other_bytes = tuple(host_stores[other.side].shard_bytes for other in others)
             placements.append(RankPlacement(device, shard, other_bytes))
-        spec = replica.spec(host_tokens=stores.tokens, resident_seqs=_in_banks(replica))
+        spec = replica.spec(host_tokens=stores.tokens, resident_seqs=_most_requests(replica))
         if worker.side == DRAFT:
             branches = 0 if _draft_ahead(replica) == "off" else MOST_BRANCHES
             limits = replace(spec.limits, max_num_seqs=max(_batch_limits(replica)[DRAFT], branches))
@@ -125,7 +129,7 @@ def _start_workers(
             spec = replace(spec, head=None, drafts_for=PoolTarget(replica.config, options.ranks, of_targets.tokens))
             if replica.head:
                 placements = [each._replace(target_host_fd=of_targets.by_shard[0].memory.fd) for each in placements]
-        env = share_of_cores(thread_limit(), at_once)
+        env = share_of_cores(thread_limit(), ranks_at_once)
         memories = [store.memory for store in stores.by_shard]
         executors[worker] = RankExecutor(
             spec, placements, supervisor, env, f"worker {worker.name}", host_memories=memories
@@ -175,7 +179,7 @@ def _describe(replica: ReplicaConfig, target: RankExecutor, host_tokens: int, co
     options = replica.options
     typical = min(replica.config.context, _TYPICAL_TOKENS)
     assert replica.draft is not None
-    sharded = f" of {options.ranks} shards" * (options.ranks > 1)
+    sharded = f" of {options.ranks} shards" if options.ranks > 1 else ""
     description = (
         f"{options.draft_workers} draft and {options.target_workers} target workers{sharded} ({options.pool_policy}), "
         f"the first target on {target.loaded.description}, "
@@ -200,7 +204,7 @@ def start_pool(replica: ReplicaConfig) -> PoolEngine:
     host_stores = _host_stores(replica, draft)
     supervisor = Supervisor()
     counts = enumerate((options.draft_workers, options.target_workers))
-    empty = KVCacheManager(0, replica.cache.groups)  # This stands in until the workers have found how much fits.
+    empty = KVCacheManager(0, replica.cache.groups)  # This cache stands in until the workers know how much fits.
     pools = [[Worker(side, index, empty) for index in range(count)] for side, count in counts]
     if options.pool_policy == "colocated":
         share_devices(pools)

@@ -16,6 +16,7 @@ from runtime.speculation.proposers import DrafterShape
 
 DRAFT, TARGET = 0, 1
 SIDE_NAMES = ("draft", "target")
+BANKS = 2  # Each worker has room for this many batches.
 NO_CHUNK = Chunk((), 0, ())
 _NO_GUESSES = Guesses()
 
@@ -38,14 +39,15 @@ class SideSpec:
     context: int
     host: Extents
     max_batch: int
-    service_interval: float  # g, in seconds
-    slack: float  # Δ, in seconds
+    service_interval: float  # A request should get its next batch within these seconds: the paper's g.
+    slack: float  # A request may wait these further seconds for a fuller batch: the paper's Δ.
     vocab_size: int = 2**31
     lead: int = 0  # as in `DrafterShape`
     keeps_prefixes: bool = False  # whether the host store offers a request's KV to later ones
 
     def __post_init__(self) -> None:
-        self.drafter = DrafterShape(self.context, self.vocab_size, self.lead, self.costs.draft_block)  # if it drafts
+        # Only the draft side uses this shape.
+        self.drafter = DrafterShape(self.context, self.vocab_size, self.lead, self.costs.draft_block)
 
     @property
     def overwrites(self) -> bool:
@@ -66,19 +68,22 @@ class SideSpec:
 
 @dataclass(eq=False, slots=True)
 class PoolRequest:
+    """A sequence that has been admitted to a pool, and where its work and its KV stand on each side."""
+
     sequence: Sequence
     arrival: int  # its number in the order of admission
     extents: tuple[Extent, Extent]  # by side
     limits: tuple[int, int]  # by side: the most positions of KV that it can come to have
     drafts_until: int  # the end of the positions that the draft model can draft
-    roomy_until: int = 0  # the committed tokens up to which its extents have room for another round
+    has_room_until: int = 0  # Up to this many committed tokens, the extents have room for another round.
     side: int = TARGET  # the side that will compute it next
     ready_at: float = 0.0  # when the side before ended, or is predicted to (equation 4)
     inputs_at: float = 0.0  # when its last batch or copy ended on its device, which the driver hears of later
     running: "Item | None" = None  # its part in a computing batch, which is the predecessor that it waits for
     planned: "Item | None" = None  # its part in a standby batch
     ended: bool = False
-    homes: list["Worker | None"] = field(default_factory=lambda: [None, None])  # by side, while the pool drafts ahead
+    # While the pool drafts ahead, a request stays with one worker on each side, which is its home.
+    homes: list["Worker | None"] = field(default_factory=lambda: [None, None])
     guessed: dict[tuple[int, int], Proposal] | None = None  # drafts that await a verdict, by its position and token
     last_worker: list["Worker | None"] = field(default_factory=lambda: [None, None])  # by side
     exported_at: list[float] = field(default_factory=lambda: [0.0, 0.0])  # by side: a write-back's predicted end
@@ -93,13 +98,13 @@ class Item:
     request: PoolRequest
     batch: "PoolBatch"
     table: BlockTable
-    rows: int  # granted from the batch's token budget
+    rows: int  # The batch's token budget has granted the request this many rows.
     depth: int  # the drafts to make; 0 on a target
     start: int = 0  # The first forward computes positions [start, end).
     end: int = 0
     chunk: Chunk = NO_CHUNK
     drafts_ahead: bool = False  # on a target: whether its outcome is to be drafted ahead for
-    guesses: Guesses = _NO_GUESSES  # on a draft worker
+    guesses: Guesses = _NO_GUESSES  # on a draft worker: the outcomes to draft ahead for
 
 
 @dataclass(eq=False)
@@ -116,26 +121,30 @@ class PoolBatch:
     bound: float = float("inf")  # the least of its requests' service bounds (equation 7)
     restores: int = 0  # copies in flight
     waiting: int = 0  # requests whose predecessor has not ended
-    unsourced: dict[PoolRequest, None] = field(default_factory=dict)  # requests whose restore has yet to be issued
+    awaiting_restore: dict[PoolRequest, None] = field(default_factory=dict)  # No copy is issued for these yet.
     unblocked_at: float | None = None  # since when only its KV has held it back
     ends_at: float = 0.0  # its predicted end, once it is dispatched
     predicted_seconds: float = 0.0
     sent_at: float = 0.0
     forwards: int = 1
-    followers: dict[PoolRequest, Follower] = field(default_factory=dict)  # until the batch before has its verdict
+    # A follower's chunk is unknown until the batch before has its verdict.
+    followers: dict[PoolRequest, Follower] = field(default_factory=dict)
     branches: int = 0  # the guesses of all its requests
     branch_keys: int = 0  # the sum of those branches' context lengths
-    spare_blocks: list[int] = field(default_factory=list)  # that the branches have borrowed
+    spare_blocks: list[int] = field(default_factory=list)  # The branches have borrowed these blocks.
+
+
+Range = tuple[Item, int, int]  # A range is an item, and the start and end of the positions to copy.
 
 
 @dataclass(eq=False)
 class Transfer:
-    """A copy of ranges of positions, each (item, start, end)."""
+    """A copy of some of a batch's KV, between its worker and the host store."""
 
     id: int
     batch: PoolBatch
     to_host: bool
-    ranges: list[tuple[Item, int, int]]
+    ranges: list[Range]
     tokens: int  # the copy's size, in tokens of KV
     snapshots: list[tuple[Item, Extent]] = field(default_factory=list)  # A write-back also fills these.
 
@@ -151,7 +160,7 @@ class Worker:
     transfers: dict[int, Transfer] = field(default_factory=dict)  # in flight, by id
     # This counts the batches and the copies that hold each request's blocks.
     pins: dict[PoolRequest, int] = field(default_factory=lambda: defaultdict(int))
-    offered: int = -1  # `PoolState.changes` when the policy last filled its standby batch
+    filled_at_change: int = -1  # `PoolState.changes` when the policy last filled its standby batch
     idle: dict[PoolRequest, None] = field(default_factory=dict)  # resident and unpinned, least recently used first
 
     @property
@@ -160,6 +169,7 @@ class Worker:
 
     @property
     def standby(self) -> PoolBatch | None:
+        """The batch that will run next, and that can still take requests."""
         return self.batches[-1] if self.batches and self.batches[-1].bank in (Bank.FILLING, Bank.READY) else None
 
     @property
@@ -191,16 +201,16 @@ class PoolState:
 
     specs: abc.Sequence[SideSpec]  # by side
     workers: abc.Sequence[abc.Sequence[Worker]]  # by side
-    max_tokens: int  # in one forward
+    max_tokens: int  # the token budget of one forward
     max_depth: int
-    residency: bool
+    residency: bool  # whether a request's KV stays on a worker between its batches
     least_chance: float | None = None  # Under `auto`, a draft with a lower chance does not pay for its row.
     num_guesses: int = 0  # the outcomes of each round to draft ahead for; 0 while the two sides take turns
-    acceptance: float = 0.6  # of a draft, as lately measured
-    # The requests that a target is verifying, and that have gone on to be drafted ahead for, with their items there.
+    acceptance: float = 0.6  # A draft has lately been accepted with this chance.
+    # These requests have gone on to be drafted ahead for while a target verifies them. Each has its item there.
     verifying: dict[PoolRequest, Item] = field(default_factory=dict)
     probes: int = 0  # requests that may still be drafted for while the depth is 0
-    changes: int = 0  # It rises whenever the eligible requests, or the times at which they are ready, change.
+    changes: int = 0  # This count rises whenever the eligible requests, or the times at which they are ready, change.
     tickets: abc.Iterator[int] = field(default_factory=itertools.count)  # the ids of batches and transfers
     evictions: int = 0
     stats: EngineStats = field(default_factory=EngineStats)
@@ -208,7 +218,8 @@ class PoolState:
     def __post_init__(self) -> None:
         self.max_tokens = max(self.max_tokens, self.max_depth + 2)
         self.depth = self.max_depth
-        self.eligible: tuple[dict[PoolRequest, None], ...] = ({}, {})  # by side, in the order that they became so
+        # Each side has the requests that its next batches may take, in the order that they became eligible.
+        self.eligible: tuple[dict[PoolRequest, None], ...] = ({}, {})
 
     def unpin(self, worker: Worker, requests: abc.Iterable[PoolRequest]) -> None:
         """A batch or a copy lets go of the requests' blocks. With residency, KV stays until its space is needed."""
@@ -249,7 +260,7 @@ class PoolState:
         batch.rows -= item.rows
         if request.running:
             batch.waiting -= 1
-        batch.unsourced.pop(request, None)
+        batch.awaiting_restore.pop(request, None)
         self.unpin(batch.worker, (request,))
         if not batch.items:
             batch.worker.batches.remove(batch)

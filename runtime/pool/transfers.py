@@ -5,11 +5,9 @@ and copies from different workers need no order among themselves. A recurrent st
 they are overwritten at both ends, so their request waits for each copy.
 """
 
-from runtime.paged_kv.groups import Segment
-from runtime.pool.state import DRAFT, TARGET, Item, PoolBatch, PoolState, Transfer
+from runtime.paged_kv.groups import Segment, tokens_in
+from runtime.pool.state import DRAFT, TARGET, Item, PoolBatch, PoolState, Range, Transfer
 from runtime.sequences.sequence import TURN_OPENING
-
-Range = tuple[Item, int, int]  # an item, and the start and end of the positions to copy
 
 
 def restore(state: PoolState, batch: PoolBatch) -> Transfer | None:
@@ -18,13 +16,15 @@ def restore(state: PoolState, batch: PoolBatch) -> Transfer | None:
     side = worker.side
     overwrites = state.specs[side].overwrites
     ranges: list[Range] = []
-    for request in list(batch.unsourced):
+    for request in list(batch.awaiting_restore):
         item = batch.items[request]
         extent = request.extents[side]
         computed = item.table.computed
-        if extent.copies if overwrites else request.exports[side] and computed < request.reached[side]:
+        awaits_write_back = request.exports[side] and computed < request.reached[side]
+        must_wait = extent.copies if overwrites else awaits_write_back
+        if must_wait:
             continue  # What the request lacks, or would overwrite, is still on its way to the host.
-        del batch.unsourced[request]
+        del batch.awaiting_restore[request]
         if extent.valid > computed and worker.cache.prepare_restore(item.table, extent.valid):
             ranges.append((item, computed, extent.valid))
             worker.pins[request] += 1
@@ -76,11 +76,11 @@ def _add_snapshots(state: PoolState, transfer: Transfer) -> None:
             snapshot.copies += 1
             host.release(snapshot, item.request.sequence.hashes(host.groups.block_size))
             transfer.snapshots.append((item, snapshot))
-            transfer.tokens += sum([tokens for *_, tokens in host.segments(snapshot, item.table, 0, position)])
+            transfer.tokens += tokens_in(host.segments(snapshot, item.table, 0, position))
 
 
 def segments_of(state: PoolState, transfer: Transfer) -> list[Segment]:
-    """Every shard of the worker copies these same segments, of its own heads."""
+    """The transfer's segments. Every shard of the worker copies the same ones, of its own heads."""
     side = transfer.batch.worker.side
     host = state.specs[side].host
     segments = []

@@ -16,10 +16,11 @@ _RETUNE_AHEAD_EVERY = 32  # Choosing guesses too takes longer, and a draft worke
 _LOAD_CHANGE = 1.3  # A change in the number of requests by this factor is followed at once.
 _HOPEFUL_ACCEPTANCE = 0.9  # Probes are frequent if drafts would pay at this acceptance.
 _HOPELESS_PROBE_EVERY = 4 * _RETUNE_EVERY  # Otherwise, one probe comes in this many target batches.
-_ACCEPTANCE_MEMORIES = 1000, 16  # The acceptance is averaged over this many drafts: usually, and at depth 0.
+_ACCEPTANCE_MEMORY = 1000  # The acceptance is averaged over this many drafts.
+_PROBE_MEMORY = 16  # At depth 0, where only probes draft, the acceptance is averaged over this many.
 _AHEAD_MARGIN = 1.03  # Under `auto`, drafting ahead must win by more than the estimates' noise.
 _HAND_OVERS_A_ROUND = 1.5  # A draft batch goes out and comes back; before that, a verdict only comes back.
-_AVERAGING_RATE = 0.1  # the weight of a new measurement
+_AVERAGING_RATE = 0.1  # A new measurement has this weight in a moving average.
 # These are the paper's figures, in milliseconds, by side.
 _PAPER_COMPUTE = (87, 28)
 _PAPER_INTERVALS = (160, 130)
@@ -79,10 +80,10 @@ class Tuner:
         self._tunes_depth = tunes_depth
         self._draft_ahead = draft_ahead
         costs = state.specs[TARGET].costs, state.specs[DRAFT].costs
-        self.controller = DepthController(state.max_depth, *costs, _ACCEPTANCE_MEMORIES)
+        self.controller = DepthController(state.max_depth, *costs, _ACCEPTANCE_MEMORY, _PROBE_MEMORY)
         self._workers = [len(each) for each in state.workers]
         self._target_batches = 0
-        self._tuned_for = 0  # requests
+        self._tuned_for = 0  # The pool had this many requests when it was last tuned.
         self._hand_over = 0.0  # the seconds that a draft batch takes beyond its device's, there and back
         self._jitter = 0.0  # the share by which such a batch's time is out, on average
 
@@ -92,15 +93,21 @@ class Tuner:
         self._jitter += _AVERAGING_RATE * (min(abs(on_the_device / predicted - 1), 1.0) - self._jitter)
 
     def retune_for_load(self, sequences: Collection[Any]) -> None:
-        """Drafting ahead suits only light loads, and begins with a request's prefill, before anything is timed."""
+        """Tunes at once if the load has changed.
+
+        Drafting ahead suits only light loads, and begins with a request's prefill, before anything is timed.
+        """
         count = len(sequences)
-        if self._draft_ahead != "off" and count and not 1 / _LOAD_CHANGE < self._tuned_for / count < _LOAD_CHANGE:
+        if self._draft_ahead == "off" or not count:
+            return
+        is_similar_load = 1 / _LOAD_CHANGE < self._tuned_for / count < _LOAD_CHANGE
+        if not is_similar_load:
             context = sum([sequence.committed for sequence in sequences]) / count
             self._tune(count, min(count, self._state.specs[TARGET].max_batch), context)
 
     def after_a_target_batch(self, sequences: Collection[Any], batch: int, context: float) -> None:
-        is_due = self._target_batches % (_RETUNE_AHEAD_EVERY if self._state.num_guesses else _RETUNE_EVERY) == 0
-        if is_due and sequences:
+        period = _RETUNE_AHEAD_EVERY if self._state.num_guesses else _RETUNE_EVERY
+        if self._target_batches % period == 0 and sequences:
             self._tune(len(sequences), batch, context)
         self._target_batches += 1
 
@@ -114,13 +121,18 @@ class Tuner:
             return
         depths = range(1, state.max_depth + 1) if self._tunes_depth else [state.max_depth]
         affordable = min(MOST_BRANCHES, state.max_tokens) * self._workers[DRAFT] // requests
-        counts = [count for count in GUESS_COUNTS if count <= affordable] or [1] * (self._draft_ahead == "on")
-        choices = [
-            (self._token_ahead(requests, context, each, count), count, each) for each in depths for count in counts
-        ]
-        if choices and (self._draft_ahead == "on" or min(choices)[0] * _AHEAD_MARGIN < token_seconds):
-            _, state.num_guesses, state.depth = min(choices)
-            self.controller.depth = state.depth
+        counts = [count for count in GUESS_COUNTS if count <= affordable]
+        is_forced = self._draft_ahead == "on"
+        if not (counts or is_forced):
+            return
+        seconds_ahead, num_guesses, depth = min(
+            (self._token_seconds_ahead(requests, context, depth, count), count, depth)
+            for depth in depths
+            for count in counts or [1]
+        )
+        if is_forced or seconds_ahead * _AHEAD_MARGIN < token_seconds:
+            state.num_guesses = num_guesses
+            state.depth = self.controller.depth = depth
             state.least_chance = None
             state.probes = 0
 
@@ -136,10 +148,11 @@ class Tuner:
         state.least_chance = self.controller.least_chance(batch, token_seconds * self._workers[TARGET])
         # At depth 0 one request tries a draft, to find out whether drafts have become good, or cheap.
         is_due = self._target_batches % _HOPELESS_PROBE_EVERY == 0
-        state.probes = int(not state.depth and (is_due or best_depth(rounds, _HOPEFUL_ACCEPTANCE)[0] > 0))
+        needs_probe = not state.depth and (is_due or best_depth(rounds, _HOPEFUL_ACCEPTANCE)[0] > 0)
+        state.probes = 1 if needs_probe else 0
         return token_seconds
 
-    def _token_ahead(self, requests: int, context: float, depth: int, guesses: int) -> float:
+    def _token_seconds_ahead(self, requests: int, context: float, depth: int, guesses: int) -> float:
         """The pool's seconds for a token when it drafts ahead.
 
         A round lasts as long as its slower side. A draft batch needs room for its jitter, or it is often late.

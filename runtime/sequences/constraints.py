@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 # A grammar's budget is in seconds of the engine thread's CPU time. A mask for which the parser must see every
 # character takes about a tenth of its allowance, and a usual mask far less.
 _LEAST_ALLOWANCE = 0.005
-_ALLOWANCE_PER_TOKEN = 5e-7  # For each token of the vocabulary.
+_ALLOWANCE_PER_TOKEN = 5e-7  # The allowance grows by this for each token of the vocabulary.
 _RESERVE = 0.25
 _MOST_CHARGED_AT_ONCE = 0.2
 
@@ -26,12 +26,12 @@ class ConstraintSpec(NamedTuple):
     """A request's constraints as plain values. A token must pass them all."""
 
     vocab_size: int
-    allowed: bytes | None = None  # A mask that applies at every position.
+    allowed: bytes | None = None  # This mask applies at every position.
     bad_words: abc.Sequence[abc.Sequence[int]] = ()  # Each word's last token may not follow its others.
-    grammar: str | None = None  # The grammar, in llguidance's format.
-    eos_ids: abc.Sequence[int] = ()  # The tokens that end a grammar's text.
+    grammar: str | None = None  # The grammar is in llguidance's format.
+    eos_ids: abc.Sequence[int] = ()  # These tokens end a grammar's text.
     min_tokens: int = 0  # The text cannot end sooner, unless the grammar cannot go on.
-    may_be_ambiguous: bool = False  # Whether a user wrote the grammar's rules.
+    may_be_ambiguous: bool = False  # A grammar may be ambiguous if a user wrote its rules.
 
 
 def mask_of(tokens: Iterable[int], vocab_size: int) -> bytes:
@@ -82,7 +82,7 @@ class _Budget:
     def __init__(self, vocab_size: int) -> None:
         self._allowance = max(_LEAST_ALLOWANCE, _ALLOWANCE_PER_TOKEN * vocab_size)
         self._balance = _RESERVE
-        self.error: str | None = None  # This is set once the budget is spent.
+        self.error: str | None = None  # The error is set once the budget is spent.
 
     def add_allowance(self) -> None:
         self._balance = min(_RESERVE, self._balance + self._allowance)
@@ -110,11 +110,11 @@ class _GrammarState:
     def __init__(self, compiled: abc.Sequence["LLMatcher"], eos_ids: abc.Sequence[int]) -> None:
         self._compiled = compiled
         self._eos_ids = frozenset(eos_ids)
-        self.level = 0  # The index in `compiled` of the limit in use.
+        self.level = 0  # The limit in use is that of `compiled[level]`.
         self._matcher: LLMatcher | None = None
-        self._read: list[int] = []
-        self._settled = 0  # How many of the tokens in `_read` are known to be committed.
-        self.error: str | None = None  # The message of the last limit of llguidance's that was met.
+        self._read: list[int] = []  # The matcher has consumed these tokens of the output.
+        self._settled = 0  # This many of the tokens in `_read` are known to be committed.
+        self.error: str | None = None  # The error names the last limit of llguidance's that was met.
 
     def has_failed(self) -> bool:
         """Whether the matcher is in error. It is then dropped: it cannot recover, and a wrong draft may be to blame."""
@@ -184,9 +184,10 @@ class Constraint:
 
     def _grammar_mask(self, grammar: _GrammarState, output: Output) -> bytes:
         mask = self._mask_within_budget(grammar, output)
-        if output.end - output.start < self.spec.min_tokens and any(going_on := without(mask, self.spec.eos_ids)):
-            return going_on
-        return mask
+        if output.end - output.start >= self.spec.min_tokens:
+            return mask
+        without_eos = without(mask, self.spec.eos_ids)
+        return without_eos if any(without_eos) else mask
 
     def _mask_within_budget(self, grammar: _GrammarState, output: Output) -> bytes:
         """The grammar's mask, which allows nothing if the output has left the grammar or the grammar has failed."""

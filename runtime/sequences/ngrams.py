@@ -14,9 +14,9 @@ class NgramIndex:
         self.clear()
 
     def clear(self) -> None:
-        self._latest: dict[int, int] = {}  # the last place of each pair
-        self._earlier = [0]  # for each place, the one before it with the same pair, or 0
-        self._indexed = 1
+        self._latest: dict[int, int] = {}  # Each pair, packed into one integer, maps to the last place where it ends.
+        self._earlier = [0]  # Each place links to the one before it with the same pair, or to 0 if there is none.
+        self._indexed = 1  # The places before this one are in the index. No pair ends at place 0.
 
     def find(self, tokens: list[int], committed: int, end: int, count: int) -> Match:
         """The longest earlier match of the end of `tokens[:end]`, and the `count` tokens that followed it.
@@ -51,6 +51,8 @@ class NgramIndex:
             place = earlier[place]
         if not best_length:
             return NO_MATCH
-        if best_place + count < end:
-            return best_length, tokens[best_place + 1 : best_place + 1 + count]
-        return best_length, (tokens[best_place + 1 : end] * count)[:count]  # A match near the end is a loop.
+        copy_from = best_place + 1
+        if copy_from + count <= end:
+            return best_length, tokens[copy_from : copy_from + count]
+        loop = tokens[copy_from:end]  # A match so near the end means that the sequence is repeating these tokens.
+        return best_length, (loop * count)[:count]

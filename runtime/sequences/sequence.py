@@ -16,9 +16,9 @@ from runtime.paged_kv.manager import BlockTable, KVCacheManager
 from runtime.sequences.constraints import Constraint, Output
 from runtime.sequences.ngrams import NgramIndex
 
-LEAST_PRIORITY = -(2**62)  # the most urgent that a request can ask for
-MOST_FORCED = 32  # tokens in one round
-TURN_OPENING = 8  # A chat template may write this many of a prompt's last tokens otherwise once the turn is past.
+LEAST_PRIORITY = -(2**62)  # No request can ask for a more urgent priority.
+MOST_FORCED = 32  # A round has at most this many forced tokens.
+TURN_OPENING = 8  # A chat template may write this many of a prompt's last tokens differently in the next turn's prompt.
 
 # A draft's token; its chance of acceptance, given the drafts before it; and what the estimator needs to learn from it.
 Estimate = tuple[int, float, Any]
@@ -38,6 +38,8 @@ class Speculation:
 
 
 class Sequence:
+    """One of a request's samples, as every scheduler sees it. `max_len` counts the prompt and the output."""
+
     def __init__(
         self,
         prompt: list[int],
@@ -46,7 +48,7 @@ class Sequence:
         eos_tokens: Collection[int] = (),
         stop_tokens: Collection[int] = (),
     ) -> None:
-        self.tokens = list(prompt)  # Those past `committed` are the tail, which may still be taken back.
+        self.tokens = list(prompt)  # The tokens past `committed` are the tail, which may still be taken back.
         self.committed = self.prompt_len = len(prompt)
         self.max_len = max_len
         self.rule = rule
@@ -54,26 +56,26 @@ class Sequence:
         self.reads_token_ids = rule.reads_token_ids
         self.preamble = 0  # how many of its first tokens other requests are likely to share, as a system prompt's
         self.caller: Hashable = None  # An engine's slots are shared fairly among callers.
-        self.priority = 0  # A lower one is more urgent.
+        self.priority = 0  # A lower priority is more urgent.
         self.scheduled_at = 0.0  # when it first had a slot, on the monotonic clock. No decision depends on this.
         self.salt = b""  # the hash of its cache_salt, which sequences must share to share cached blocks
         self.eos_tokens = eos_tokens
         self.stop_tokens = stop_tokens
         self._endings = frozenset((*eos_tokens, *stop_tokens)) if stop_tokens else eos_tokens
         self.scores: list[TokenScore] = []
-        self.prompt_scores: list[TokenScore] = []  # from position 1
+        self.prompt_scores: list[TokenScore] = []  # These scores begin at position 1.
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
         self.constraint: Constraint | None = None
         self.estimates: dict[int, Estimate] = {}  # by position, also for drafts that were trimmed from the tail
         self.tables: dict[KVCacheManager, BlockTable] = {}  # its table in every cache that holds it
         self.epoch = 0  # The results of work that was issued under an earlier epoch are stale.
-        self.is_resuming = False  # It was stopped, and has committed no token since.
+        self.is_resuming = False  # A sequence resumes from its preemption until it next commits a token.
         self.cached_tokens: int | None = None  # the prefix-cache hit at its first admission
         self.speculation = Speculation()
         self.ends_within = 0, 0.0  # a length predictor's bound on the remaining tokens, and that bound's precision
         self.last_verdict = False, False  # whether the last committed position had a draft, and whether it was right
-        self.ngrams = NgramIndex()  # It stays empty until prompt lookup first asks.
+        self.ngrams = NgramIndex()  # The index stays empty until prompt lookup first asks.
         self._hashes: list[bytes] = []
 
     @property
@@ -101,14 +103,14 @@ class Sequence:
 
     def reusable_hashes(self, block_size: int) -> list[bytes]:
         """The hashes of the blocks that a cache may supply. Every row whose logits are wanted has to be computed."""
-        return self.hashes(block_size)[: ((self.unscored_from or self.committed) - 1) // block_size]
+        first_with_logits = (self.unscored_from or self.committed) - 1
+        return self.hashes(block_size)[: first_with_logits // block_size]
 
     def open_table(self, cache: KVCacheManager, cached: abc.Sequence[bytes], tokens: int) -> BlockTable:
         """Gives the sequence a table for `tokens` positions, which starts after the `cached` prefix."""
         table = self.tables[cache] = cache.open(cached, tokens)
-        cache.expect_branches(
-            table, self.reusable_hashes(cache.block_size), (self.preamble, self.prompt_len - TURN_OPENING)
-        )
+        likely_branches = self.preamble, self.prompt_len - TURN_OPENING
+        cache.expect_branches(table, self.reusable_hashes(cache.block_size), likely_branches)
         return table
 
     def chunk(self, start: int, end: int, table: BlockTable) -> Chunk:
@@ -136,8 +138,9 @@ class Sequence:
             return True
         tokens = self.tokens
         first = position = self.committed
-        self.is_resuming &= not sampled.tokens
-        assert not sampled.tokens or chunk.start + len(chunk.tokens) - chunk.sampled + 1 == first
+        if sampled.tokens:
+            assert chunk.start + len(chunk.tokens) - chunk.sampled + 1 == first
+            self.is_resuming = False
         drafted_until = len(tokens)
         drafted = agreed = False
         for token in sampled.tokens:
@@ -172,7 +175,8 @@ class Sequence:
 
     def _score_prompt(self, scores: abc.Sequence[TokenScore], scored_from: int) -> bool:
         """Keeps the prompt's new logprobs. If one is not a number, the sequence fails and this returns False."""
-        for score in scores[len(self.prompt_scores) + 1 - scored_from :]:
+        already_kept = len(self.prompt_scores) + 1 - scored_from
+        for score in scores[already_kept:]:
             if math.isnan(score.logprob):
                 self._fail(position=len(self.prompt_scores) + 1)
                 return False
@@ -196,8 +200,8 @@ class Sequence:
     def chances(self) -> list[float]:
         """The chance that each draft of the tail will be accepted. A forced token has no estimate, and is certain."""
         estimates = self.estimates
-        own = [estimates[at][1] if at in estimates else 1.0 for at in range(self.committed, len(self.tokens))]
-        return list(accumulate(own, operator.mul))
+        conditional = [estimates[at][1] if at in estimates else 1.0 for at in range(self.committed, len(self.tokens))]
+        return list(accumulate(conditional, operator.mul))
 
     def keep_drafts(self, count: int) -> None:
         """Trims the tail to `count` drafts, before the others have been sent for verification."""
@@ -239,7 +243,7 @@ class Sequence:
         """Ends the sequence from outside, after `keep` generated tokens. Any others came in its last round."""
         counts = self.speculation
         dropped = self.committed - self.prompt_len - keep
-        if dropped:
+        if dropped:  # Each dropped token was an accepted draft, except perhaps the last.
             drafted, agreed = self.last_verdict
             counts.verified_drafts -= dropped - 1 + drafted
             counts.accepted_tokens -= dropped - 1 + agreed

@@ -11,8 +11,8 @@ from runtime.sequences.sequence import Estimate
 _PROBABILITY_EDGES = (0.25, 0.5, 0.75, 0.9)
 _LOW, _EVEN, _HIGH, _SURE = _PROBABILITY_EDGES
 _BUCKET_OF_MATCH = [bisect((3, 4, 8, LONGEST_MATCH), length) for length in range(LONGEST_MATCH + 1)]
-_PRIOR_OF_MATCH = (0.25, 0.4, 0.6, 0.8, 0.88)  # by bucket
-_MEMORY = 200  # predictions of one bucket
+_PRIOR_OF_MATCH = (0.25, 0.4, 0.6, 0.8, 0.88)  # Each bucket of matches has a prior.
+_MEMORY = 200  # A bucket's bias is averaged over about this many predictions.
 
 
 @dataclass(slots=True)
@@ -26,12 +26,13 @@ class _Calibration:
 class AcceptanceEstimator:
     """A draft's chance is its proposer's prior plus the bias of its bucket.
 
-    An `Estimate` lists every (token, prior, bucket) that was considered, so the overruled proposer learns too.
+    An `Estimate` lists every (token, prior, bucket) that was considered, with the winner last, so the overruled
+    proposer learns too.
     """
 
     def __init__(self) -> None:
         self._buckets: dict[tuple[object, ...], _Calibration] = defaultdict(_Calibration)
-        self.accepted = self.verified = 0  # drafts, since the depth controller last took these counts
+        self.accepted = self.verified = 0  # These count drafts since the depth controller last took them.
 
     def estimate(
         self, token: int | None, probability: float, copied: int | None, length: int, greedy: bool
@@ -50,21 +51,24 @@ class AcceptanceEstimator:
                 higher_prior = probability if probability > prior else prior
                 predictions += [(token, higher_prior, buckets["both", greedy, confidence, match])]
             elif token is not None:  # In a dispute, lookup is believed only as far as it has won such disputes.
-                drafters = buckets["disputed drafter", greedy, confidence, match]
-                lookups = buckets["disputed lookup", greedy, confidence, match]
-                dispute = [(copied, 0.0, lookups), (token, probability, drafters)]
-                lookup_wins = lookups.bias > max(0.0, probability + drafters.bias)
+                drafter_bucket = buckets["disputed drafter", greedy, confidence, match]
+                lookup_bucket = buckets["disputed lookup", greedy, confidence, match]
+                dispute = [(copied, 0.0, lookup_bucket), (token, probability, drafter_bucket)]
+                lookup_wins = lookup_bucket.bias > max(0.0, probability + drafter_bucket.bias)
                 predictions += reversed(dispute) if lookup_wins else dispute
         winner, prior, calibration = predictions[-1]
         chance = prior + calibration.bias
-        return winner, (chance if chance < 1 else 1.0) if chance > 0 else 0.0, predictions
+        if not 0 < chance < 1:
+            chance = 1.0 if chance >= 1 else 0.0
+        return winner, chance, predictions
 
     def overrules_below(self, length: int, greedy: bool) -> float:
         """The drafter's probability below which a match of that `length` overrules it. A device can apply that."""
+        drafted, copied = 0, 1  # Any two different tokens make a dispute.
         low = 0.0
         for high in (*_PROBABILITY_EDGES, 1.0):
-            winner, _, _ = self.estimate(0, (low + high) / 2, 1, length, greedy)
-            if winner == 0:
+            winner, _, _ = self.estimate(drafted, (low + high) / 2, copied, length, greedy)
+            if winner == drafted:
                 break
             low = high
         return low
@@ -79,6 +83,7 @@ class AcceptanceEstimator:
             self.accepted += draft == tokens[position]
             self.verified += 1
             for token, prior, calibration in predictions:
-                calibration.weight += calibration.weight < _MEMORY
+                if calibration.weight < _MEMORY:
+                    calibration.weight += 1
                 error = (token == tokens[position]) - prior
                 calibration.bias += (error - calibration.bias) / calibration.weight

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from runtime.costs import MOST_RISE, CostModel
 
 _PRIOR_ACCEPTANCE = 0.6
-_PRIOR_DRAFTS = 3.0  # the weight of that prior
+_PRIOR_DRAFTS = 3.0  # The prior weighs as much as this many verified drafts.
 _MARGIN = 1.04  # On the target's own device, speculation must win by more than the estimates' noise.
 _PROBE_SHARE = 0.015  # This share of the time goes to probes: rounds at depths that would not be chosen.
-_LEAST_PROBE_PRICE = 0.4  # in plain steps
+_LEAST_PROBE_PRICE = 0.4  # A probe's price is counted in plain steps.
 _MOST_PROBE_PRICE = 1.0
 _ROWS_AHEAD = 4  # A row's price is averaged over this many, since kernels take rows in tiles.
 
@@ -35,7 +35,7 @@ class DepthChoice(NamedTuple):
 
     depth: int = 0
     token_seconds: float = 0.0  # what a token is worth under `auto`; a draft is worth that times its chance
-    batch: int = 0  # sequences
+    batch: int = 0  # the sequences in the round
     probing: int = 0  # the sequences that draft, if the round is a probe
 
     @property
@@ -45,22 +45,26 @@ class DepthChoice(NamedTuple):
 
 
 class DepthController:
+    """Chooses each round's depth, and learns the costs and the acceptance that it chooses by."""
+
     def __init__(
-        self, max_depth: int, target: CostModel, draft: CostModel | None, memories: tuple[int, int] = (100, 8)
+        self, max_depth: int, target: CostModel, draft: CostModel | None, memory: int = 100, probe_memory: int = 8
     ) -> None:
         """A drafter with no cost model is free.
 
-        The acceptance is averaged over `memories[0]` drafts; or at depth 0, where only rare probes draft, the other.
+        The acceptance is averaged over `memory` drafts; or at depth 0, where only rare probes draft, `probe_memory`.
         """
         self.max_depth = max_depth
         self.target = target
         self.draft = draft
-        self.depth = max_depth  # the last that was chosen
-        self._memories = memories
+        self.depth = max_depth  # This is the depth that was last chosen.
+        self._memory = memory
+        self._probe_memory = probe_memory
         self._accepted = _PRIOR_ACCEPTANCE * _PRIOR_DRAFTS
         self._verified = _PRIOR_DRAFTS
         self.acceptance = _PRIOR_ACCEPTANCE
-        self._savings = 0.0  # for probes, in plain steps
+        self._savings = 0.0  # This many plain steps' time has been saved up for probes.
+        # Probes try the even depths, then depth 0, and then the odd ones.
         self._probe_depths = itertools.cycle(sorted(range(max_depth + 1), key=lambda depth: (depth % 2, not depth)))
         self._probe_depth = next(self._probe_depths)
 
@@ -84,7 +88,8 @@ class DepthController:
         catching_up = draft_weight * (self._drafting(batch, 1, backlog) - self._drafting(batch)) if backlog else 0.0
         seconds = self.choose_from([plain / _MARGIN, *rounds[1:]], catching_up / remaining)
         # Lookup alone has drafts in only some rounds, so its tokens are worth a plain step.
-        return DepthChoice(self.depth, (seconds if self.depth and self.draft else plain) / batch, batch)
+        worth = seconds if self.depth and self.draft else plain
+        return DepthChoice(self.depth, worth / batch, batch)
 
     def worth_a_forward(self, chances: Sequence[float], rows: int, token_seconds: float) -> int:
         """How many sequences should get one more draft, of those whose tails have these `chances`, highest first.
@@ -93,12 +98,13 @@ class DepthController:
         """
         best_count = 0
         best_gain = worth = 0.0
-        without = self.target.forward(rows)
+        base_seconds = self.target.forward(rows)
         for count, chance in enumerate(chances, 1):
             worth += chance * token_seconds
             ahead = range(1, _ROWS_AHEAD + 1)
-            price = min([(self.target.forward(rows + more * count) - without) / more for more in ahead])
-            if (gain := self.acceptance * (worth - price) - self._drafting(count)) > best_gain:
+            price = min([(self.target.forward(rows + more * count) - base_seconds) / more for more in ahead])
+            gain = self.acceptance * (worth - price) - self._drafting(count)
+            if gain > best_gain:
                 best_gain = gain
                 best_count = count
         return best_count
@@ -131,8 +137,9 @@ class DepthController:
         return probe._replace(depth=1) if loss > _MOST_PROBE_PRICE and not choice.depth else probe
 
     def pay_for_probe(self, probe: DepthChoice, drafting_seconds: float) -> None:
+        price = max(self._loss(probe, drafting_seconds), _LEAST_PROBE_PRICE)
         # A probe that met a busy machine must not put off those that would show the machine to be free again.
-        self._savings -= min(max(self._loss(probe, drafting_seconds), _LEAST_PROBE_PRICE), 2 * _MOST_PROBE_PRICE)
+        self._savings -= min(price, 2 * _MOST_PROBE_PRICE)
 
     def _loss(self, probe: DepthChoice, drafting_seconds: float) -> float:
         """What a probe takes beyond the worth of its tokens, in plain steps."""
@@ -158,7 +165,7 @@ class DepthController:
 
     def observe_acceptance(self, accepted: int, verified: int) -> None:
         if verified:
-            memory = self._memories[0] if self.depth else self._memories[1]
+            memory = self._memory if self.depth else self._probe_memory
             keep = min(1.0, memory / self._verified)
             self._accepted = self._accepted * keep + accepted
             self._verified = self._verified * keep + verified

@@ -10,10 +10,10 @@ from itertools import pairwise
 
 from runtime.speculation.depth import tokens_per_round
 
-# After a wrong draft, the chance that the target's token is each runner-up. These are the bundled draft record's.
+# After a wrong draft, the target's token is each runner-up with these chances, as the bundled draft record has them.
 _RUNNERS_UP = 0.386, 0.152, 0.081, 0.048, 0.037, 0.026, 0.022, 0.019
-GUESS_COUNTS = 2, 4, 6, 8, 12, 16, 24, 32  # for one request, among which `auto` chooses
-MOST_BRANCHES = 256  # in a draft worker's forward
+GUESS_COUNTS = 2, 4, 6, 8, 12, 16, 24, 32  # `auto` chooses a request's number of guesses among these.
+MOST_BRANCHES = 256  # A draft worker's forward has at most this many branches.
 
 
 def _outcomes(chances: Sequence[float], acceptance: float) -> list[tuple[float, int]]:
@@ -24,6 +24,7 @@ def _outcomes(chances: Sequence[float], acceptance: float) -> list[tuple[float, 
         for accepted, (here, further) in enumerate(pairwise(reached))
         for runner_up in _RUNNERS_UP
     ]
+    # After the last draft, the drafter's own first choice has not been ruled out.
     after_all = [acceptance, *((1 - acceptance) * runner_up for runner_up in _RUNNERS_UP[:-1])]
     outcomes += [(reached[-1] * chance, len(chances)) for chance in after_all]
     return outcomes

@@ -42,7 +42,7 @@ class DrafterShape(NamedTuple):
 
     context: int
     vocab_size: int = 2**31
-    lead: int = 0  # a sequence's first tokens, which it does not read. Only a head has one
+    lead: int = 0  # A head does not read this many of a sequence's first tokens. Other drafters read them all.
     block: int = 0  # the rows of the one forward that makes a round's drafts; 0 if each draft takes a forward
 
     @property
@@ -75,8 +75,9 @@ def draft_chunk(
     if sampled and sequence.reads_token_ids:
         history = sequence.tokens[lead + table.tokens_uploaded : lead + start]
         table.tokens_uploaded = end
-    if history or max(tokens) >= vocab_size:
-        tokens, history = ([min(token, vocab_size - 1) for token in part] for part in (tokens, history))
+        history = [min(token, vocab_size - 1) for token in history]
+    if max(tokens) >= vocab_size:
+        tokens = [min(token, vocab_size - 1) for token in tokens]
     if rule.logprobs is not None or rule.prompt_logprobs is not None:
         rule = rule._replace(logprobs=None, prompt_logprobs=None)
     rule = rule.without_first(lead) if lead else rule
@@ -89,7 +90,7 @@ class ModelProposer:
     """A smaller model with its own cache. It reads a sequence only once it is asked to draft for it."""
 
     cache: KVCacheManager
-    max_tokens: int  # in one forward
+    max_tokens: int  # the token budget of one forward
     shape: DrafterShape
     usual_reading: int  # the most tokens that it has yet to read after a round
     _submitted: list[Sequence] = field(default_factory=list, init=False)
@@ -119,12 +120,16 @@ class ModelProposer:
             length = len(sequence.tokens) - shape.lead
             start = length - 1 if sequence.tail else table.computed
             end = min(length, start + budget)
-            end = end if sequence.tail else self.cache.chunk_end(table, end)
+            if not sequence.tail:
+                end = self.cache.chunk_end(table, end)
             budget -= end - start
-            # A window may have blocks for only some of the drafts.
-            granted.append(depth + self.cache.reserve_most(table, positions) - positions if end == length else 0)
-            chunks[sequence] = draft_chunk(sequence, start, end, granted[-1], table, shape)
-            self.has_read(sequence, shape.kept_after(end, granted[-1]))
+            if end == length:  # A window may have blocks for only some of the drafts.
+                depth -= positions - self.cache.reserve_most(table, positions)
+            else:  # The drafter only reads, since it has not caught up yet.
+                depth = 0
+            granted.append(depth)
+            chunks[sequence] = draft_chunk(sequence, start, end, depth, table, shape)
+            self.has_read(sequence, shape.kept_after(end, depth))
         self._submitted = list(chunks)
         self.chunks_sent(chunks)
         return Drafting(list(chunks.values()), granted)
@@ -141,6 +146,7 @@ class ModelProposer:
             self.cache.free_behind_windows(tables)
 
     def has_read(self, sequence: Sequence, positions: int) -> None:
+        """Notes that the drafter's cache has KV for that many of the sequence's positions."""
         table = sequence.tables[self.cache]
         table.computed = positions
         self.cache.publish(table, sequence.hashes(self.cache.block_size))

@@ -15,17 +15,18 @@ from runtime.speculation.proposers import Proposer
 
 NO_PROPOSAL = Proposal()
 _SURE = 0.9  # Beyond this chance of lookup's, a drafter's forward would add less than it costs.
-_MATCH_FOR_LONG_COPY = 4  # tokens
+_MATCH_FOR_LONG_COPY = 4  # After a match of this many tokens, lookup may add up to `longest_copy` drafts.
+_MOST_REMAINING = 128  # A sequence is expected to go on for at most this many tokens, over which catching up must pay.
 
 
 @dataclass
 class Speculator:
     """With its defaults, the only drafts are a grammar's forced tokens. With no `proposer`, lookup drafts alone."""
 
-    depth: int = 0  # unless a controller chooses it
+    depth: int = 0  # Every round has this depth, unless a controller chooses one.
     controller: DepthController | None = None
     proposer: Proposer | None = None
-    # The engine's way to do a proposer's work on a device and wait for it. The answer is None if the device was lost.
+    # This function runs a proposer's work on a device and waits for it. The answer is None if the device was lost.
     run_drafter: Callable[[Drafting], Drafted | None] = lambda _: None
     longest_copy: int = 0  # the most drafts that lookup may add under a controller, after a long match
     stepwise: bool = False  # whether each draft is weighed before the next is made, for which a GPU would wait
@@ -128,9 +129,12 @@ class Speculator:
     def lookup_is_sure(self, sequence: Sequence) -> bool:
         """Whether lookup's next token is so likely that the sequence needs no drafter."""
         length, copies = self.look_up(sequence)
-        return bool(copies) and self.estimator.estimate(None, 0.0, copies[0], length, sequence.greedy)[1] > _SURE
+        if not copies:
+            return False
+        _, chance, _ = self.estimator.estimate(None, 0.0, copies[0], length, sequence.greedy)
+        return chance > _SURE
 
-    # The rest makes a round's drafts just before the forward that verifies them.
+    # The methods below make a round's drafts just before the forward that verifies them.
 
     def choose(self, sequences: Iterable[Sequence], stages: int = 1) -> DepthChoice:
         """How the next round drafts. In a pipeline, the sequences make a batch for each stage."""
@@ -140,7 +144,7 @@ class Speculator:
         if not decoding:
             return DepthChoice()
         backlogs = list(map(self.proposer.backlog, decoding)) if self.proposer else [0]
-        remaining = sum(min(sequence.room, 128) for sequence in decoding) / len(decoding)
+        remaining = sum(min(sequence.room, _MOST_REMAINING) for sequence in decoding) / len(decoding)
         batches = min(stages, len(decoding))
         backlog = sum(backlogs) // batches
         choice = self.controller.choose(math.ceil(len(decoding) / batches), backlog, remaining, batches / stages)
@@ -148,8 +152,9 @@ class Speculator:
 
     def wanted_drafts(self, sequences: list[Sequence], choice: DepthChoice) -> dict[Sequence, int]:
         """The most drafts that each of these decoding sequences could use."""
-        if choice.probing == 1:
-            sequences = (sorted(sequences, key=self.proposer.backlog) if self.proposer else sequences)[:1]
+        if choice.probing == 1:  # The probe goes to the sequence of which the drafter has the least to read.
+            by_backlog = sorted(sequences, key=self.proposer.backlog) if self.proposer else sequences
+            sequences = by_backlog[:1]
         if not (choice.is_adaptive and self.controller):
             return dict.fromkeys(sequences, choice.depth)
         copying = [each for each in sequences if self.look_up(each)[0] >= _MATCH_FOR_LONG_COPY]
@@ -176,7 +181,8 @@ class Speculator:
             if choice.is_adaptive:
                 asking = [sequence for sequence in asking if not self.lookup_is_sure(sequence)]
             work = proposer.submit({sequence: min(stride, allowed[sequence] - sequence.tail) for sequence in asking})
-            if drafted := self.run_drafter(work) if work.chunks else None:
+            drafted = self.run_drafter(work) if work.chunks else None
+            if drafted:
                 seconds += drafted.seconds
                 if controller and any(work.depths) and proposer.is_usual(work):
                     controller.observe_drafting(len(work.chunks), drafted.seconds, max(work.depths))
@@ -189,7 +195,8 @@ class Speculator:
                 asking.sort(key=chances.__getitem__, reverse=True)
                 drafted_rows = rows + sum(sequence.tail for sequence in allowed)
                 ranked = [chances[sequence] for sequence in asking]
-                del asking[controller.worth_a_forward(ranked, drafted_rows, choice.token_seconds) :]
+                count = controller.worth_a_forward(ranked, drafted_rows, choice.token_seconds)
+                asking = asking[:count]
         return seconds
 
     def _trim(self, controller: DepthController, sequences: Collection[Sequence], rows: int, worth: float) -> None:

@@ -17,19 +17,21 @@ from runtime.model.loading.formats import quantised_on_load
 from runtime.model.loading.hub import locate
 from runtime.model.loading.lora import PEFT_CONFIG
 
-HEADS = {"eagle3": describe_eagle, "dflash": describe_dflash}  # by `head_kind`
+HEADS = {"eagle3": describe_eagle, "dflash": describe_dflash}  # The keys are what `head_kind` returns.
 _AUTO_DEPTH = 7
 _LEAST_BYTES_TO_QUANTISE = 2**24  # Reading the weights is not what limits a smaller draft model.
 
 
-def _described(options: EngineOptions, draft: str, target: ModelConfig) -> ModelConfig:
+def _load_draft_config(options: EngineOptions, draft: str, target: ModelConfig) -> ModelConfig:
     if draft == "mtp":
         return describe_mtp(target, options.load_format)
     folder = locate(draft)
-    if not (folder / PEFT_CONFIG).exists() and (kind := head_kind(fields := read_fields(draft, folder))):
-        if kind not in HEADS:
-            raise ValueError(f"{draft} is a {kind!r} drafter, which is not supported; {' and '.join(HEADS)} are")
-        return HEADS[kind](HeadCheckpoint.open(draft, folder, fields, target, options.load_format))
+    if not (folder / PEFT_CONFIG).exists():
+        fields = read_fields(draft, folder)
+        if kind := head_kind(fields):
+            if kind not in HEADS:
+                raise ValueError(f"{draft} is a {kind!r} drafter, which is not supported; {' and '.join(HEADS)} are")
+            return HEADS[kind](HeadCheckpoint.open(draft, folder, fields, target, options.load_format))
     return load_config(
         draft,
         options.dtype,
@@ -71,15 +73,17 @@ def _quantised(config: ModelConfig, quantization: str, target: ModelConfig) -> M
     elif quantization != "none" and is_quantised:
         raise ValueError(f"{config.name} is already quantised with {config.weight_type}; leave draft_quantization out")
     if quantization != "none":
-        config = replace(quantised_on_load(replace(config, scheme=None), quantization), scheme=config.scheme)
+        as_floats = replace(config, scheme=None)
+        config = replace(quantised_on_load(as_floats, quantization), scheme=config.scheme)
     formats: dict[str, WeightFormat | None] = dict(config.table_formats)
-    for name in config.features.borrowed_tables if config.features else ():  # These stay as the target has them.
+    borrowed_tables = config.features.borrowed_tables if config.features else ()
+    for name in borrowed_tables:  # A table that a head borrows stays in the target's format.
         formats[name] = target.table_formats.get(target.head_name if name == HEAD else name)
     return replace(config, table_formats={name: format for name, format in formats.items() if format})
 
 
 def draft_config_for(options: EngineOptions, draft: str, target: ModelConfig) -> ModelConfig:
-    config = _described(options, draft, target)
+    config = _load_draft_config(options, draft, target)
     if config.features:
         _check_head(options, draft, config)
     if config.head_outputs == config.vocab_size:
@@ -104,5 +108,6 @@ def keeping_what_features_need(
 def describe_draft(draft: ModelConfig) -> str:
     name, weight_type = ("its own mtp head", draft.quantization) if draft.is_mtp else (draft.name, draft.weight_type)
     savings = [f"{weight_type} weights"] if weight_type else []
-    savings += [f"a head of {draft.covered_tokens} tokens"] if draft.covered_tokens < draft.vocab_size else []
+    if draft.covered_tokens < draft.vocab_size:
+        savings.append(f"a head of {draft.covered_tokens} tokens")
     return f"{name} ({', '.join(savings)})" if savings else name

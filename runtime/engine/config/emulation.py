@@ -10,7 +10,7 @@ USUAL_ACCEPTANCE = 0.7
 
 
 def emulation_of(options: DeviceOptions) -> Emulation | None:
-    """None on real devices."""
+    """The emulation's settings, or None on real devices."""
     if not options.emulated:
         return None
     from runtime.executor.emulated.drafts import DraftRecord  # A real device loads none of the emulation.

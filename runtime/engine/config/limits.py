@@ -16,7 +16,7 @@ class BatchSize(NamedTuple):
 
 
 LEAST_BATCH = BatchSize(0, 128, 2048)
-# The defaults, largest first. The first two are vLLM's, for an H100 and for smaller cards.
+# The default batches are listed largest first. The first two are vLLM's, for an H100 and for smaller cards.
 _BATCHES = BatchSize(70 * GB, 1024, 16384), BatchSize(20 * GB, 256, 8192), LEAST_BATCH
 _MOST_WORKING_SHARE = 1 / 8  # Activations may take this share of what the weights leave. The rest is for KV.
 

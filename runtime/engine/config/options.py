@@ -43,8 +43,9 @@ class EngineOptions(PoolOptions, SpeculationOptions, SchedulerOptions, CacheOpti
 
     def _check_emulation(self) -> None:
         if not self.emulated:
-            for name in filter(self._is_set, ("scripted_acceptance", "scripted_drafts", "emulated_slowdown")):
-                raise ValueError(f"{name} needs an emulated device, such as emulated:h100")
+            for name in ("scripted_acceptance", "scripted_drafts", "emulated_slowdown"):
+                if self._is_set(name):
+                    raise ValueError(f"{name} needs an emulated device, such as emulated:h100")
         elif not all(self._are_emulated()):
             raise ValueError("emulated devices cannot be mixed with real ones")
         elif self.load_format != "dummy":
@@ -66,22 +67,23 @@ class EngineOptions(PoolOptions, SpeculationOptions, SchedulerOptions, CacheOpti
         self._needs("pipeline_parallel_size", "adapter")
         self._needs("adapter", "drop_ratio")
         if self.pooled:
-            if self.draft_model in HOST_PROPOSERS or self.num_speculative_tokens == 0:
-                raise ValueError("draft workers need a draft model and at least one speculative token")
-            if self.pool_policy in ("paired", "colocated") and self.draft_workers != self.target_workers:
-                raise ValueError(f"pool_policy {self.pool_policy} needs as many draft workers as target workers")
-            if self.draft_ahead == "on" and self.pool_policy != "pooled":
-                raise ValueError(
-                    f"draft_ahead chooses each request's workers, so pool_policy cannot be {self.pool_policy}"
-                )
-            if self.lookahead == "on":
-                raise ValueError("lookahead does not apply to pools, which restore evicted KV from the host")
-            if self.pipeline_parallel_size > 1:
-                raise ValueError("a pool's target cannot be a pipeline; shard it with tensor_parallel_size")
+            self._check_pool()
         else:
             self._needs("host_kv_gb", "dma_placement")
         if self.adapter and self.draft_model:
             raise ValueError("adapter cannot be combined with draft_model: each would draft the same positions")
+
+    def _check_pool(self) -> None:
+        if self.draft_model in HOST_PROPOSERS or self.num_speculative_tokens == 0:
+            raise ValueError("draft workers need a draft model and at least one speculative token")
+        if self.pool_policy in ("paired", "colocated") and self.draft_workers != self.target_workers:
+            raise ValueError(f"pool_policy {self.pool_policy} needs as many draft workers as target workers")
+        if self.draft_ahead == "on" and self.pool_policy != "pooled":
+            raise ValueError(f"draft_ahead chooses each request's workers, so pool_policy cannot be {self.pool_policy}")
+        if self.lookahead == "on":
+            raise ValueError("lookahead does not apply to pools, which restore evicted KV from the host")
+        if self.pipeline_parallel_size > 1:
+            raise ValueError("a pool's target cannot be a pipeline; shard it with tensor_parallel_size")
 
     @property
     def devices(self) -> int:
@@ -106,6 +108,7 @@ class EngineOptions(PoolOptions, SpeculationOptions, SchedulerOptions, CacheOpti
         return getattr(self, name) != self.__dataclass_fields__[name].default
 
     def _needs(self, needed: str, *names: str) -> None:
+        """Refuses any of the options in `names` that is set while the option `needed` is not."""
         for name in names:
             if self._is_set(name) and not self._is_set(needed):
                 raise ValueError(f"{name} needs {needed}")

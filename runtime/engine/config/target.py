@@ -43,7 +43,7 @@ def config_for(options: EngineOptions, longest: int = 2**31, rules: LoadRules = 
         keeps_fp8(options),
     )
     defaults = config.sampling_defaults
-    if defaults.get("min_tokens", 0) > SamplingParams.max_tokens:  # The usual limit would contradict it.
+    if defaults.get("min_tokens", 0) > SamplingParams.max_tokens:  # The default max_tokens would contradict that.
         defaults = {"max_tokens": None} | defaults
     has_other_tokenizer = options.tokenizer not in (None, options.model)
     return replace(

@@ -16,7 +16,7 @@ _IGNORED = {
     "enable_sleep_mode",
     "disable_custom_all_reduce",
     "swap_space",  # vLLM no longer uses it either.
-    "max_lora_rank",  # It means nothing without enable_lora.
+    "max_lora_rank",  # The rank means nothing without enable_lora.
     "language_model_only",
 }
 # These keywords are accepted only with the values that describe what Outrider does anyway.

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, fields
 
 from runtime.engine.data_parallel.messages import AddSequence, Progress, Ready, RemoveSequence
 from runtime.engine.data_parallel.router import Replica, Router
-from runtime.engine.protocol import EngineStats
+from runtime.engine.protocol import LONGEST_WAIT, EngineStats
 from runtime.engine.trace import Trace
 from runtime.errors import EngineError
 from runtime.executor.commands import LoadedInPlace, LoadInPlace
 from runtime.executor.processes.supervisor import Lost, Supervisor, Team
 from runtime.sequences.sequence import Sequence
 
-_LONGEST_WAIT = 0.02  # A step returns this often, so that its caller can add and abort requests.
 _COUNTS = [count.name for count in fields(EngineStats)]
+_AVERAGED_COUNTS = ("busy_s", "host_delay_s")  # The other counts are summed over the replicas.
 _NO_PROGRESS = Progress((), EngineStats(), (), 0.0)
 
 
@@ -61,7 +61,8 @@ class ReplicaEngine:
 
     @property
     def kv_usage(self) -> float:
-        return sum(inbox.last_read.kv_usage for each, inbox in self._inboxes.items() if each.work) / len(self._teams)
+        usages = [inbox.last_read.kv_usage for replica, inbox in self._inboxes.items() if replica.work]
+        return sum(usages) / len(self._teams)
 
     def add(self, sequence: Sequence) -> None:
         self.router.add(sequence)
@@ -83,8 +84,8 @@ class ReplicaEngine:
             self._ids[sequence] = new_id = next(self._new_ids)
             self._sequences[new_id] = sequence
             self._send(replica, AddSequence.of(new_id, sequence))
-        backlogs = [inbox.unread for inbox in self._inboxes.values()]
-        self._receive(0 if any(backlogs) else _LONGEST_WAIT)
+        is_behind = any(inbox.unread for inbox in self._inboxes.values())
+        self._receive(0 if is_behind else LONGEST_WAIT)
         advanced = []
         for replica, inbox in self._inboxes.items():
             if inbox.unread:
@@ -125,14 +126,15 @@ class ReplicaEngine:
         progress = inbox.unread.popleft()
         for name in _COUNTS:
             gained = getattr(progress.stats, name) - getattr(inbox.last_read.stats, name)
-            gained = gained / len(self._teams) if name in ("busy_s", "host_delay_s") else gained
+            if name in _AVERAGED_COUNTS:
+                gained /= len(self._teams)
             setattr(self.stats, name, getattr(self.stats, name) + gained)
         inbox.last_read = progress
         for track, name, start, seconds, details in progress.spans:
             self._trace.span(f"replica {replica.index} {track}", name, start, seconds, **details)
         advanced = []
         for update in progress.updates:
-            if (sequence := self._sequences.get(update.id)) is None:  # It has been removed.
+            if (sequence := self._sequences.get(update.id)) is None:  # The sequence has been removed.
                 continue
             update.apply(sequence)
             advanced.append(sequence)

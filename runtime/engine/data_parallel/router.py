@@ -30,12 +30,12 @@ class Replica:
         self.work[sequence] = tokens
 
     def cached_blocks(self, hashes: list[bytes]) -> int:
-        return next((index for index, name in enumerate(hashes) if name not in self.prefixes), len(hashes))
+        return next((index for index, each in enumerate(hashes) if each not in self.prefixes), len(hashes))
 
     def remember(self, hashes: list[bytes]) -> None:
-        for name in reversed(hashes):  # As in the replica's own cache, a prefix is evicted from its end.
-            self.prefixes[name] = None
-            self.prefixes.move_to_end(name)
+        for block_hash in reversed(hashes):  # As in the replica's own cache, a prefix is evicted from its end.
+            self.prefixes[block_hash] = None
+            self.prefixes.move_to_end(block_hash)
         while len(self.prefixes) > self.cache_blocks:
             self.prefixes.popitem(last=False)
 

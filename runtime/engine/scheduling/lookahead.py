@@ -11,7 +11,7 @@ from runtime.costs import CostModel
 from runtime.paged_kv.manager import KVCacheManager
 from runtime.sequences.sequence import Sequence
 
-HORIZON = 64  # ticks
+HORIZON = 64  # Memory is predicted for this many ticks.
 Floats = NDArray[np.float64]
 _TOKENS = np.arange(HORIZON + 1)
 
@@ -38,7 +38,8 @@ def expected_memory(requests: abc.Sequence[tuple[int, int, int, float]], stages:
 
     A request is (length, tokens to max_tokens, a predicted bound on its remaining tokens, that prediction's precision).
     """
-    length, limit, bound, precision = np.array(requests, dtype=float).reshape(-1, 4).T[:, :, None]
+    table = np.array(requests, dtype=float).reshape(-1, 4)
+    length, limit, bound, precision = np.hsplit(table, 4)  # Each column is [request, 1].
     alive = (limit > _TOKENS) * (1 - precision * (bound <= _TOKENS))  # [request, k]
     return progress(stages, theta) @ (alive * (length + _TOKENS)).sum(0)
 
@@ -56,7 +57,7 @@ class Lookahead:
         self.stages = stages
         self.costs = costs
         self.theta = 1.0 if stages == 1 else 0.0  # the share of tokens that take one tick; an adapter raises it
-        self.delays = 0
+        self.delays = 0  # This counts the times that an admission was refused.
         self._interval = float(HORIZON)  # ticks between admissions, in place of the paper's between arrivals
         self._ticks_since_admission = 0
 
@@ -88,6 +89,7 @@ class Lookahead:
         overflow = own - left
         if overflow.max() <= 0:
             return True
+        # The delay is the fewest ticks after which the candidate would fit for the rest of the horizon.
         delay = next((start for start in range(1, HORIZON) if (own[:-start] <= left[start:]).all()), HORIZON)
         evictions = math.ceil(overflow.max() / len(candidate.tokens))
         waited = evictions * float((overflow > 0).sum())
@@ -95,8 +97,7 @@ class Lookahead:
         # G compares the policies over one period, which has to contain the delay and each eviction's wait.
         interval = max(self._interval, delay, waited / evictions)
         evictions = min(evictions, len(running))
-        delaying_wins = (
-            gain(interval, len(running), prefill_ratio, evictions, min(waited, evictions * interval), delay) > 1
-        )
+        waited = min(waited, evictions * interval)
+        delaying_wins = gain(interval, len(running), prefill_ratio, evictions, waited, delay) > 1
         self.delays += delaying_wins
         return not delaying_wins

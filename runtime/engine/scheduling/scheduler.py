@@ -1,8 +1,8 @@
 """Continuous batching over one block pool. Integers only: no tensors, clock or I/O.
 
-There are no phases. Each sequence has a computed count that chases its token count, and a step spends a
-token budget on closing the gaps. A plan counts as computed once issued: every
-stage runs its work in order, so later work may read, or reuse the blocks of, work still in flight.
+There are no phases. Each sequence has a computed count that chases its token count. The difference is its *gap*, and
+a step spends a token budget on closing the gaps. A plan counts as computed once issued: every stage runs its work in
+order, so later work may read, or reuse the blocks of, work still in flight.
 """
 
 from collections import abc
@@ -24,6 +24,8 @@ SHORT_PROMPT = 64  # Splitting a prompt of up to this many tokens would save no 
 
 
 class Work(NamedTuple):
+    """A sequence's chunk, and the epoch under which it was issued."""
+
     sequence: Sequence
     epoch: int
     chunk: Chunk
@@ -42,10 +44,11 @@ def share_budget(gaps: dict[Sequence, int], budget: int) -> dict[Sequence, int]:
     if sum(gaps.values()) <= budget:
         return gaps
     prompts = [sequence for sequence, gap in gaps.items() if gap > 1]
-    first = min(sequence.priority for sequence in prompts or gaps)
-    urgent = {sequence: gap for sequence, gap in gaps.items() if sequence.priority <= first}
-    others = {sequence: gap for sequence, gap in gaps.items() if sequence.priority > first}
-    shares = _smallest_first(urgent, budget - min(sum(others.values()), budget // 8))
+    top_priority = min(sequence.priority for sequence in prompts or gaps)
+    urgent = {sequence: gap for sequence, gap in gaps.items() if sequence.priority <= top_priority}
+    others = {sequence: gap for sequence, gap in gaps.items() if sequence.priority > top_priority}
+    left_for_others = min(sum(others.values()), budget // 8)
+    shares = _smallest_first(urgent, budget - left_for_others)
     return shares | _smallest_first(others, budget - sum(shares.values()))
 
 
@@ -79,7 +82,7 @@ class Scheduler:
         self.capacity = self.cache.capacity
         self.waiting = WaitingQueue(self.max_seqs)
         self.running: list[Sequence] = []  # oldest first
-        self._lost: dict[Sequence, int] = {}  # the positions that each preempted sequence had computed
+        self._lost_positions: dict[Sequence, int] = {}  # Each preempted sequence had computed this many.
         self._caches = {self.cache}  # A drafter's cache joins once a sequence has used it.
 
     def add(self, sequence: Sequence) -> None:
@@ -90,7 +93,7 @@ class Scheduler:
             self._stop_running(sequence)
         else:
             self.waiting.remove(sequence)
-            self._lost.pop(sequence, None)
+            self._lost_positions.pop(sequence, None)
         if not self.running:
             for cache in self._caches:
                 cache.check_accounts()
@@ -128,7 +131,8 @@ class Scheduler:
             self.lookahead.tick()
         preemptions = self.stats.preemptions
         gaps = self._gaps_of_running(most_sampling or self.max_seqs, expecting)
-        if self.stats.preemptions == preemptions or self.waiting.outranks_a_running_one():
+        has_preempted = self.stats.preemptions > preemptions
+        if not has_preempted or self.waiting.outranks_a_running_one():
             self._admit(gaps, most_sampling)
         budget = self.max_tokens
         if prompt_budget and (backlog := sum(gap for gap in gaps.values() if gap > SHORT_PROMPT)):
@@ -145,7 +149,7 @@ class Scheduler:
         """The tokens that each running sequence has yet to compute, with blocks. At most `places` will sample."""
         gaps: dict[Sequence, int] = {}
         for sequence in list(self.running):
-            if not sequence.tables:  # It has just been preempted.
+            if not sequence.tables:  # The sequence has just been preempted.
                 continue
             tokens = len(sequence.tokens) + (sequence in expecting)
             gap = tokens - sequence.tables[self.cache].computed
@@ -252,7 +256,7 @@ class Scheduler:
         self._send_back(sequence)
 
     def _send_back(self, sequence: Sequence) -> None:
-        self._lost[sequence] = min(sequence.tables[self.cache].computed, sequence.committed - 1)
+        self._lost_positions[sequence] = min(sequence.tables[self.cache].computed, sequence.committed - 1)
         self._stop_running(sequence)
         self.waiting.put_back(sequence)
 
@@ -270,7 +274,10 @@ class Scheduler:
         sequence.tables.clear()
 
     def _admit(self, gaps: dict[Sequence, int], most_sampling: int | None) -> None:
-        """Starts waiting sequences and adds their gaps. All of a sequence's tokens must fit for it to start."""
+        """Starts waiting sequences and adds their gaps. All of a sequence's tokens must fit for it to start.
+
+        A sequence that should wait is passed over, alone or with all of its caller's, so that others can still start.
+        """
         cache = self.cache
         passed: set[Hashable] = set()
         while len(passed) <= 2 * self.max_seqs and (sequence := self.waiting.next_in_turn(passed)):
@@ -303,6 +310,7 @@ class Scheduler:
         return is_far_shorter and sequence in share_budget(gaps | {sequence: gap}, self.max_tokens)
 
     def _has_place(self, sequence: Sequence, gaps: dict[Sequence, int], most_sampling: int | None) -> bool:
+        """Whether the batch that is being planned can take one more sequence."""
         if most_sampling is None or self.waiting.makes_way_for(sequence):
             return True
         return sum(gap <= self.max_tokens for gap in gaps.values()) < most_sampling
@@ -331,7 +339,7 @@ class Scheduler:
         self.running.append(sequence)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = table.computed
-        self.stats.recomputed_tokens += max(0, self._lost.pop(sequence, 0) - table.computed)
+        self.stats.recomputed_tokens += max(0, self._lost_positions.pop(sequence, 0) - table.computed)
         return table
 
     def _open_table(self, sequence: Sequence, cached: abc.Sequence[bytes]) -> BlockTable:

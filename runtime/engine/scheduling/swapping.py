@@ -7,14 +7,10 @@ from dataclasses import KW_ONLY, dataclass
 from runtime.engine.scheduling.scheduler import Scheduler
 from runtime.executor.commands import CopyKV
 from runtime.paged_kv.extents import Extent
-from runtime.paged_kv.groups import Segment
+from runtime.paged_kv.groups import tokens_in
 from runtime.paged_kv.manager import BlockTable
 from runtime.paged_kv.offloading import OffloadingCache
 from runtime.sequences.sequence import Sequence
-
-
-def _tokens_in(segments: abc.Sequence[Segment]) -> int:
-    return sum([segment[3] for segment in segments])
 
 
 @dataclass
@@ -57,7 +53,7 @@ class SwappingScheduler(Scheduler):
         swaps = [CopyKV(next(self._tickets), to_host, segments) for to_host, segments in self.cache.copies]
         self.cache.copies.clear()
         for swap in swaps:
-            moved = _tokens_in(swap.segments) * self.token_bytes
+            moved = tokens_in(swap.segments) * self.token_bytes
             if swap.to_host:
                 self.stats.d2h_bytes += moved
             else:
@@ -70,7 +66,7 @@ class SwappingScheduler(Scheduler):
     def _has_place(self, sequence: Sequence, gaps: dict[Sequence, int], most_sampling: int | None) -> bool:
         """A step waits for all its restores. Once those outlast a forward, further sequences start in the next."""
         costs = self.cache.costs
-        restored = sum([_tokens_in(segments) for to_host, segments in self.cache.copies if not to_host])
+        restored = sum([tokens_in(segments) for to_host, segments in self.cache.copies if not to_host])
         has_time = not (gaps and restored) or costs.copy(restored) < costs.forward(len(gaps))
         return has_time and super()._has_place(sequence, gaps, most_sampling)
 
@@ -90,14 +86,15 @@ class SwappingScheduler(Scheduler):
         table = sequence.tables[self.cache]
         # A prompt position whose logprob is still missing has to be computed again.
         length = min(table.computed, (sequence.unscored_from or sequence.committed) - 1)
-        if table.can_resume_at(length) and self._pays(extent.valid, length) and self.host.grow(extent, length):
+        should_swap = table.can_resume_at(length) and self._swapping_pays(extent.valid, length)
+        if should_swap and self.host.grow(extent, length):
             self._swap(True, extent, table, extent.valid, length)
             extent.valid = length
-            if self.cache.prefix_caching:  # Its blocks then need no second copy when the device evicts them.
+            if self.cache.prefix_caching:  # The blocks then need no second copy when the device evicts them.
                 self.host.publish(extent, sequence.hashes(self.cache.block_size))
         super()._preempt(sequence)
 
-    def _pays(self, saved: int, length: int) -> bool:
+    def _swapping_pays(self, saved: int, length: int) -> bool:
         """Whether copying the KV after `saved` out and back is quicker than computing it."""
         if length <= saved:
             return False

@@ -16,11 +16,11 @@ from typing import TypeVar
 
 from runtime.sequences.sequence import LEAST_PRIORITY, Sequence
 
-PROMOTED_AFTER = 32  # more urgent arrivals
+PROMOTED_AFTER = 32  # An overtaken sequence is promoted after this many arrivals that outrank it.
 _PROMOTED = LEAST_PRIORITY - 1
 
 _Key = TypeVar("_Key", bound=Hashable)
-_Queues = OrderedDict[Hashable, OrderedDict[Sequence, None]]  # by caller
+_Queues = OrderedDict[Hashable, OrderedDict[Sequence, None]]  # Each caller has a queue.
 
 
 def _count_down(counts: Counter[_Key], key: _Key) -> None:
@@ -33,15 +33,14 @@ class WaitingQueue:
     def __init__(self, slots: int) -> None:
         self._large_above = max(1, slots // 8)
         self._by_priority: dict[int, _Queues] = {}
-        self._priorities: list[int] = []  # its keys, in order
+        self._priorities: list[int] = []  # These are the keys of `_by_priority`, most urgent first.
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()  # longest waiting first
         self._running: dict[Sequence, None] = {}  # oldest first
-        # These three count by caller, by caller, and by priority.
-        self._queued: Counter[Hashable] = Counter()
-        self._slots: Counter[Hashable] = Counter()
-        self._running_priorities: Counter[int] = Counter()
+        self._waiting_by_caller: Counter[Hashable] = Counter()
+        self._running_by_caller: Counter[Hashable] = Counter()
+        self._running_by_priority: Counter[int] = Counter()
         self._overtaken: Sequence | None = None  # the longest waiting, if a more urgent one has started before it
-        self._urgent_arrivals = 0  # since it was overtaken
+        self._urgent_arrivals = 0  # This many sequences that outrank `_overtaken` have arrived since it was set.
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -53,7 +52,7 @@ class WaitingQueue:
         self._enqueue(sequence)
         if self._overtaken and sequence.priority < self._overtaken.priority:
             self._urgent_arrivals += 1
-            has_promoted = _PROMOTED in self._by_priority or _PROMOTED in self._running_priorities
+            has_promoted = _PROMOTED in self._by_priority or _PROMOTED in self._running_by_priority
             if self._urgent_arrivals >= PROMOTED_AFTER and not has_promoted:
                 self._promote(self._overtaken)
 
@@ -63,7 +62,7 @@ class WaitingQueue:
         queues = self._by_priority.setdefault(sequence.priority, OrderedDict())
         queues.setdefault(sequence.caller, OrderedDict())[sequence] = None
         self._waiting[sequence] = None
-        self._queued[sequence.caller] += 1
+        self._waiting_by_caller[sequence.caller] += 1
 
     def _promote(self, sequence: Sequence) -> None:
         self.remove(sequence)
@@ -86,15 +85,15 @@ class WaitingQueue:
             del self._by_priority[sequence.priority]
             del self._priorities[bisect_left(self._priorities, sequence.priority)]
         del self._waiting[sequence]
-        _count_down(self._queued, sequence.caller)
+        _count_down(self._waiting_by_caller, sequence.caller)
         if sequence is self._overtaken:
             self._overtaken = None
 
     def give_slot(self, sequence: Sequence) -> None:
         self.remove(sequence)
         self._running[sequence] = None
-        self._slots[sequence.caller] += 1
-        self._running_priorities[sequence.priority] += 1
+        self._running_by_caller[sequence.caller] += 1
+        self._running_by_priority[sequence.priority] += 1
         sequence.scheduled_at = sequence.scheduled_at or time.monotonic()
         longest_waiting = next(iter(self._waiting), sequence)
         if self._overtaken is None and sequence.priority < longest_waiting.priority:
@@ -103,12 +102,12 @@ class WaitingQueue:
 
     def free_slot(self, sequence: Sequence) -> None:
         del self._running[sequence]
-        _count_down(self._slots, sequence.caller)
-        _count_down(self._running_priorities, sequence.priority)
+        _count_down(self._running_by_caller, sequence.caller)
+        _count_down(self._running_by_priority, sequence.priority)
 
     def _slots_if_large(self, caller: Hashable) -> int:
-        slots = self._slots[caller]
-        return slots if slots + self._queued[caller] > self._large_above else 0
+        slots = self._running_by_caller[caller]
+        return slots if slots + self._waiting_by_caller[caller] > self._large_above else 0
 
     def next_in_turn(self, passed: Container[Hashable] = ()) -> Sequence | None:
         """The sequence that should start next, leaving out the sequences and the callers in `passed`.
@@ -132,7 +131,7 @@ class WaitingQueue:
 
     def last_in_turn(self) -> Sequence:
         """The running sequence to preempt first: the youngest of the least urgent."""
-        if len(self._running_priorities) == 1:
+        if len(self._running_by_priority) == 1:
             return next(reversed(self._running))
         return max(reversed(self._running), key=lambda each: each.priority)
 
@@ -141,10 +140,11 @@ class WaitingQueue:
         return bool(self._priorities and self._running) and self._priorities[0] < self.last_in_turn().priority
 
     def slots_as_urgent_as(self, sequence: Sequence) -> int:
-        return sum(count for priority, count in self._running_priorities.items() if priority <= sequence.priority)
+        """How many running sequences are at least as urgent as `sequence`."""
+        return sum(count for priority, count in self._running_by_priority.items() if priority <= sequence.priority)
 
     def has_slot_for(self, sequence: Sequence, slots: int) -> bool:
-        """Whether one of `slots` is free or owed, where a sequence that makes way stays among the running."""
+        """Whether one of `slots` is free, or is owed to `sequence` by one that is still running."""
         if len(self._running) < slots or self.slots_as_urgent_as(sequence) < slots:
             return True
         return self._of_a_large_caller(sequence) is not None
@@ -159,9 +159,9 @@ class WaitingQueue:
 
     def _of_a_large_caller(self, sequence: Sequence) -> Sequence | None:
         """The running sequence of the same priority that the largest caller gives up for `sequence`."""
-        if self._slots[sequence.caller] or not self._slots:
+        if self._running_by_caller[sequence.caller] or not self._running_by_caller:
             return None
-        largest = max(self._slots, key=self._slots_if_large)
+        largest = max(self._running_by_caller, key=self._slots_if_large)
         if self._slots_if_large(largest) <= 1:
             return None
         owing = (each for each in reversed(self._running) if each.caller == largest)
