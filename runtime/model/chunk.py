@@ -40,6 +40,7 @@ class Masks(NamedTuple):
 
 
 def mask_bytes(vocab_size: int) -> int:
+    """The size of one mask."""
     return -(-vocab_size // 32) * 4
 
 
@@ -60,6 +61,7 @@ class SampledTokens(NamedTuple):
     prompt_scores: Sequence[TokenScore] = ()
 
     def by_chunk(self, chunks: Sequence[Chunk]) -> list["SampledTokens"]:
+        """Splits a batch's results into those of each of its chunks."""
         tokens, scores, prompt_scores = self
         ends = accumulate([chunk.sampled for chunk in chunks], initial=0)
         results = [SampledTokens(tokens[start:end]) for start, end in pairwise(ends)]
@@ -68,9 +70,9 @@ class SampledTokens(NamedTuple):
         unread_scores = iter(scores)
         unread_prompt_scores = iter(prompt_scores)
         for index, chunk in enumerate(chunks):
-            own = list(islice(unread_scores, chunk.sampled)) if chunk.rule.logprobs is not None else []
-            of_prompt = list(islice(unread_prompt_scores, len(chunk.scored)))
-            results[index] = SampledTokens(results[index].tokens, own, of_prompt)
+            own_scores = list(islice(unread_scores, chunk.sampled)) if chunk.rule.logprobs is not None else []
+            own_prompt_scores = list(islice(unread_prompt_scores, len(chunk.scored)))
+            results[index] = SampledTokens(results[index].tokens, own_scores, own_prompt_scores)
         return results
 
 
@@ -81,6 +83,7 @@ class Guesses(NamedTuple):
     until: int = 0  # the end of the positions that may be drafted
 
     def depth_at(self, position: int, depth: int) -> int:
+        """The drafts that follow a guess at `position`: `depth`, or as many as fit before `until`."""
         return min(depth, self.until - 1 - position)
 
     def by_position(self, chunk: Chunk, depth: int) -> list[tuple[int, int, int]]:
@@ -104,6 +107,7 @@ class Drafting(NamedTuple):
 
     @property
     def proposals(self) -> int:
+        """The number of proposals in the answer."""
         return len(self.chunks) + sum([sum(guesses.counts) for guesses in self.guesses])
 
 
@@ -130,6 +134,8 @@ class RoundRow(NamedTuple):
 
 
 class RoundResult(NamedTuple):
+    """What a whole round gives for one sequence."""
+
     own_drafts: Proposal  # what the drafter made
     drafts: Sequence[int]  # what was verified: the drafter's tokens, or hints in their place
     sampled: Sequence[int]  # the target's tokens, one more than the drafts

@@ -30,6 +30,8 @@ _LEAST_DRAFT_VOCAB = 8192
 
 
 class LayerKind(NamedTuple):
+    """All that may differ from one of a model's layers to another."""
+
     rope: Rope | None  # None for no rotary embedding
     window: int = 0  # the sliding window, in keys; 0 for full attention
     sparse: bool = False  # The feed-forward is a mixture of experts.
@@ -65,16 +67,16 @@ class FeatureRecipe(NamedTuple):
 
     kind: str  # "eagle3", "mtp" or "dflash"
     taps: list[int]  # the target's layers whose inputs are fused; one past the last means the last's output
-    tap_size: int
-    head_outputs: int
+    tap_size: int  # the target's hidden size
+    head_outputs: int  # the tokens that the drafter's LM head covers
     borrowed_tables: list[str]  # the names of the tables, embedding or head, that the drafter takes from the target
     has_token_offsets: bool = False  # The checkpoint says which token each of the LM head's outputs is.
     fuses: bool = True  # The drafter fuses the taps with its matrix `fc`. Otherwise it reads the final norm's output.
     fusion_bias: bool = False
-    norm_all_taps: bool = False
-    norm_each_tap: bool = False
-    norm_features: bool = False  # after they are fused
-    norm_before_residual: bool = False
+    norm_all_taps: bool = False  # The taps are normalised as one vector before they are fused.
+    norm_each_tap: bool = False  # Each tap is normalised alone before they are fused.
+    norm_features: bool = False  # The features are normalised after they are fused.
+    norm_before_residual: bool = False  # The residual stream starts from the normalised features.
     norm_output: bool = False  # The output is normalised before it becomes the next position's features.
     block: BlockRecipe | None = None
 
@@ -103,18 +105,18 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies each branch as it joins the residual stream
     logit_scale: float = 1.0
-    logit_cap: float = 0.0  # If it is not 0, the logits become cap * tanh(logits / cap).
+    logit_cap: float = 0.0  # A cap other than 0 turns the logits into cap * tanh(logits / cap).
     gain_offset: float = 0.0  # added to a norm's stored weights
     experts: int = 0
     chosen_experts: int = 0
     expert_size: int = 0
     renormalise: bool = True  # The chosen experts' routing weights sum to 1.
-    expert_groups: int = 1  # This and the next are `Routing`'s.
-    chosen_groups: int = 1
+    expert_groups: int = 1  # The experts fall into this many groups: see `Routing`.
+    chosen_groups: int = 1  # A token chooses its experts within this many of the groups.
     routed_scale: float = 1.0  # multiplies the routed experts' sum
     latent_size: int = 0  # the width that the routed experts work in, if it is not the stream's
-    swiglu_limit: float = 0.0  # This and the next are `Activation`'s, for the routed experts.
-    swiglu_alpha: float = 1.0
+    swiglu_limit: float = 0.0  # `Activation.limit`, for the routed experts
+    swiglu_alpha: float = 1.0  # `Activation.alpha`, for the routed experts
     interleaves_experts: bool = False  # An expert's gate and up outputs are stored in turns.
     transposes_experts: bool = False  # Stacked experts are stored as [experts, inputs, outputs].
     normalises_values: bool = False  # Each head's value gets a norm without gains.
@@ -132,10 +134,10 @@ class ModelConfig:
     features: FeatureRecipe | None = None
     delta: DeltaShape | None = None  # the shape of the recurrent layers
     conv_width: int = 0
-    least_step: float = 0.0  # This and the next are Mamba-2's `step_limits`.
+    least_step: float = 0.0  # Mamba-2 clamps its step between `least_step` and `most_step`.
     most_step: float = math.inf
     shared_expert_size: int = 0
-    overflows_float16: bool = False
+    overflows_float16: bool = False  # The family's activations are known to overflow float16.
     tokenizer_folder: str | None = None  # a folder that overrides the checkpoint's tokenizer
     chat_template: str | None = None  # a template that overrides the tokenizer's
     tekken_pattern: bool = True  # A Mistral tokenizer splits text as tekken.json says, and not as tokenizer.json does.
@@ -181,6 +183,7 @@ class ModelConfig:
         }
 
     def roles(self, kind: LayerKind) -> list[str]:
+        """The roles that a layer of that kind has, in the order of `SHAPES`."""
         other_mixer = ATTENTION_ROLES if kind.recurrent else DELTA_ROLES
         other_feed_forward = DENSE_ROLES if kind.sparse else SPARSE_ROLES
         absent = {*other_mixer, *other_feed_forward, *kind.lacks}
@@ -214,9 +217,13 @@ class ModelConfig:
 
     @property
     def precision(self) -> str:
-        weights = f" with {self.weight_type} weights" if self.weight_type else ""
-        kv = "" if self.kv_cache_dtype == "auto" else f" {'and' if weights else 'with'} {self.kv_cache_dtype} KV"
-        return self.dtype_name + weights + kv
+        """The number formats in words, such as "bfloat16 with int4 weights and int8 KV"."""
+        quantised = []
+        if self.weight_type:
+            quantised.append(f"{self.weight_type} weights")
+        if self.kv_cache_dtype != "auto":
+            quantised.append(f"{self.kv_cache_dtype} KV")
+        return f"{self.dtype_name} with {' and '.join(quantised)}" if quantised else self.dtype_name
 
     def matrix_bytes(self, format: WeightFormat | None, outputs: int, inputs: int) -> int:
         return format.bytes_of(outputs, inputs) if format else outputs * inputs * self.dtype.itemsize
@@ -226,7 +233,9 @@ class ModelConfig:
         own = self.of_layer(kind) if kind.sizes else self
         matrices = [role for role in self.roles(kind) if len(SHAPES[role]) == 2]
         sizes = {role: self.matrix_bytes(kind.formats.get(role), *own.shape(role)) for role in matrices}
-        copies = dict.fromkeys(EXPERT_ROLES, experts or self.experts) | ({} if "v" in matrices else {"k": 2})
+        copies = dict.fromkeys(EXPERT_ROLES, experts or self.experts)
+        if "v" not in matrices:
+            copies["k"] = 2  # The fused matrix holds `k` a second time, in the place of `v`.
         return sum(copies.get(role, 1) * size for role, size in sizes.items())
 
     def per_layer_bytes(self, layers: int) -> int:
@@ -259,6 +268,7 @@ class ModelConfig:
 
     @property
     def covered_tokens(self) -> int:
+        """The tokens whose logits a forward computes: the draft vocabulary's, or else all of the head's outputs."""
         return min(self.draft_vocab_size or self.vocab_size, self.head_outputs)
 
     @property
@@ -273,8 +283,8 @@ class ModelConfig:
     def as_drafter(self, draft_vocab_size: int | None = None, layers: int = 1) -> "ModelConfig":
         """The same model with a draft vocabulary of `draft_vocab_size` tokens.
 
-        The default is a quarter of the tokens, or more while the head reads an eighth as much as `layers` layers do.
-        A block drafter reads its head only once a round, so it keeps them all.
+        The default is a quarter of the tokens, or more if their rows of the head have at most an eighth of the bytes
+        of `layers` layers. A block drafter reads its head only once a round, so it keeps all tokens.
         """
         cheap_tokens = layers * self.layer_bytes * self.vocab_size // (8 * self.head_bytes)
         default = self.vocab_size if self.draft_block else max(_LEAST_DRAFT_VOCAB, self.vocab_size // 4, cheap_tokens)
@@ -291,7 +301,7 @@ class ModelConfig:
 
     @property
     def block_drafts(self) -> int:
-        """The most drafts that such a block gives."""
+        """The most drafts that one forward on a `draft_block` gives."""
         return self.draft_block - self.features.block.first_row if self.features and self.features.block else 0
 
     @property
@@ -316,11 +326,9 @@ class ModelConfig:
     def fusion_bytes(self) -> int:
         """The bytes of a head's `fc`, which the target's last stage holds."""
         recipe = self.features
-        return (
-            self.matrix_bytes(None, self.hidden_size, len(recipe.taps) * recipe.tap_size)
-            if recipe and recipe.fuses
-            else 0
-        )
+        if not (recipe and recipe.fuses):
+            return 0
+        return self.matrix_bytes(None, self.hidden_size, len(recipe.taps) * recipe.tap_size)
 
     @property
     def _joining_bytes(self) -> int:
@@ -347,9 +355,8 @@ class ModelConfig:
     def kv_layout(self, block_size: int, layers: int | None = None) -> KVLayout:
         """The shape of a block of KV with that many layers; by default, with room for all the model's KV."""
         scaled = self.kv_cache_dtype == "int8"
-        layout = KVLayout(
-            layers or 1, self.kv_heads, self.head_dim, torch.int8 if scaled else self.dtype, block_size, scaled
-        )
+        dtype = torch.int8 if scaled else self.dtype
+        layout = KVLayout(layers or 1, self.kv_heads, self.head_dim, dtype, block_size, scaled)
         if layers:
             return layout
         token_bytes = sum(self.kv_layout_of(layer, block_size).token_bytes for layer in self.attention_layers)
@@ -368,7 +375,8 @@ class ModelConfig:
     @property
     def most_stages(self) -> int:
         """The most pipeline stages. The last one must hold every layer whose KV is shared, and all after it."""
-        return 1 + min((kind.kv_from for kind in self.kinds if kind.kv_from is not None), default=self.layers - 1)
+        shared = [kind.kv_from for kind in self.kinds if kind.kv_from is not None]
+        return min(shared) + 1 if shared else self.layers
 
     @property
     def recurrent_layers(self) -> int:

@@ -53,9 +53,9 @@ def load_table(tensors: Tensors, name: str, kernels: Kernels) -> Matrix:
 class Stage:
     """A range of layers. It has the embedding if they come first, and the head if they come last or `with_head`."""
 
-    calls_only_kernels = True  # If so, `Kernels.replayed` can record `forward`.
+    calls_only_kernels = True  # `Kernels.replayed` can record a `forward` that calls nothing but the kernels.
     per_layer: PerLayerEmbeddings | None = None
-    _own_embedding: Matrix | None = None  # A later stage has this for its per-layer embeddings.
+    _own_embedding: Matrix | None = None  # A later stage holds the embedding only to make per-layer embeddings.
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Stage:
         with_head: bool = False,
         embedding_on_host: bool = False,
     ) -> None:
-        self.config = self._own_part(config)  # A shard's is narrower than `whole_config`.
+        self.config = self._own_part(config)  # A shard's config is narrower than `whole_config`.
         self.kernels = kernels
         self.whole_config = config
         self.device = weights.device
@@ -74,8 +74,8 @@ class Stage:
         self.layer_numbers = layers
         is_first = layers.start == 0
         is_last = layers.stop == config.layers
-        # The largest matrices load first, while there is most room for the copy that packing makes.
-        table = functools.cache(functools.partial(self._load_table, weights))
+        # The tables are the largest matrices, so they load first, while there is most room for packing's copy.
+        table = functools.cache(functools.partial(self._load_table, weights))  # A tied head is loaded only once.
         self.embedding_on_host = embedding_on_host
         self.embedding = None
         if is_first:
@@ -117,6 +117,7 @@ class Stage:
         """Reads again each table, norm and layer that has any of the `changed` tensors, into the same memory."""
         table = functools.cache(functools.partial(self._load_table, weights))
         tables = (self.embedding, EMBEDDING), (self._own_embedding, EMBEDDING), (self.head, self.config.head_name)
+        # Tables that share their memory are written once.
         distinct = {id(held.weights): (held, name) for held, name in reversed(tables) if held}
         for held, name in distinct.values():
             if name in changed:
@@ -128,10 +129,9 @@ class Stage:
             per_layer = PerLayerEmbeddings.load(self.whole_config, weights, self.kernels, self.layer_numbers)
             load_in_place(self.per_layer, per_layer)
         for layer, number in zip(self.layers, self.layer_numbers, strict=True):
-            if any(name.startswith(f"model.layers.{number}.") for name in changed):
-                load_in_place(
-                    layer, self.load_layer(weights, f"model.layers.{number}", self.whole_config.kinds[number])
-                )
+            prefix = f"model.layers.{number}"
+            if any(name.startswith(f"{prefix}.") for name in changed):
+                load_in_place(layer, self.load_layer(weights, prefix, self.whole_config.kinds[number]))
 
     def for_adapter(self, layer: Layer, final_norm: Norm) -> Self:
         """A stage that has only an adapter's layer, and shares this stage's head."""
@@ -204,11 +204,12 @@ class Stage:
         return self.kernels.rms_norm(x, norm) if norm else x
 
     def _mix(self, x: Tensor, mixer: Branch, memory: Tensor | Cells | None, batch: Batch, prepared: Prepared) -> Finish:
+        """Runs attention or a recurrence up to its last matmul, which is left for `_join`."""
         match mixer.block, memory:
             case SelfAttention() as block, Tensor() as kv:
                 mixed = self._attend(x, mixer.norm, block, kv, batch, prepared)
             case Recurrence() as block, Cells() as cells:
-                mixed = self._recall(self._normed(x, mixer.norm), block, cells, batch)
+                mixed = self._recur(self._normed(x, mixer.norm), block, cells, batch)
         return functools.partial(self.kernels.linear, mixed, block.out)
 
     def _attend(
@@ -225,11 +226,11 @@ class Stage:
             return attended
         return kernels.gated(attended, kernels.linear(x, block.output_gates, norm), Gate.SIGMOID)
 
-    def _recall(self, x: Tensor, block: Recurrence, cells: Cells, batch: Batch) -> Tensor:
+    def _recur(self, x: Tensor, block: Recurrence, cells: Cells, batch: Batch) -> Tensor:
         kernels = self.kernels
         qkvz = kernels.linear(x, block.qkvz)
-        recalled = kernels.delta_rule(qkvz, kernels.linear(x, block.ba), block.rule, cells, batch)
-        return self._normalise_groups(recalled, block.group_norm) if block.group_norm else recalled
+        mixed = kernels.delta_rule(qkvz, kernels.linear(x, block.ba), block.rule, cells, batch)
+        return self._normalise_groups(mixed, block.group_norm) if block.group_norm else mixed
 
     def _feed_forward(self, hidden: Tensor, branch: Branch, add_to: Tensor | None) -> Tensor:
         match block := branch.block:
@@ -246,6 +247,7 @@ class Stage:
         return self._join(add_to, finish, branch.post_norm)
 
     def _inner(self, x: Tensor, mlp: Mlp, norm: Norm | None = None) -> Tensor:
+        """An MLP's activations, which its `down` matrix reads."""
         if mlp.activation.has_halves:
             return self.kernels.linear(x, mlp.gate_up, norm, mlp.activation.gate)
         up = self.kernels.linear(x, mlp.gate_up, norm)
@@ -256,10 +258,9 @@ class Stage:
         x = self._normed(hidden, norm)
         logits = kernels.linear(hidden if block.router_norm else x, block.router, block.router_norm, float_out=True)
         if block.latent:
-            into, out_of = block.latent
-            total = kernels.linear(
-                kernels.experts(kernels.linear(x, into), logits, block.routed), out_of, add_to=add_to
-            )
+            latent_in, latent_out = block.latent
+            latent = kernels.experts(kernels.linear(x, latent_in), logits, block.routed)
+            total = kernels.linear(latent, latent_out, add_to=add_to)
         else:
             total = kernels.experts(x, logits, block.routed, add_to)
         if not block.shared:
@@ -279,7 +280,8 @@ class Stage:
 
     def _normalise_across_heads(self, qkv: Tensor, norms: tuple[Norm, Norm]) -> Tensor:
         q_norm, k_norm = norms
-        return self.kernels.rms_norm_columns(self.kernels.rms_norm_columns(qkv, 0, q_norm), len(q_norm.gains), k_norm)
+        qkv = self.kernels.rms_norm_columns(qkv, 0, q_norm)
+        return self.kernels.rms_norm_columns(qkv, len(q_norm.gains), k_norm)
 
     def _join(self, hidden: Tensor | None, finish: Finish, post_norm: Norm | None) -> Tensor:
         """Adds a branch to the stream. The branch's last matmul can fuse the addition."""
@@ -293,8 +295,8 @@ class Stage:
             logits = (logits / cap).tanh_() * cap
         if self.head_tokens is None:
             return logits
-        nothing = logits.new_full((len(logits), self.config.vocab_size), -torch.inf)
-        return nothing.scatter_(1, self.head_tokens.expand_as(logits), logits)
+        all_logits = logits.new_full((len(logits), self.config.vocab_size), -torch.inf)
+        return all_logits.scatter_(1, self.head_tokens.expand_as(logits), logits)
 
     def logits_to_sample(self, hidden: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
         """The logits that `sample` needs for these rules. A shard leaves other shards' tokens out where it can."""
@@ -318,7 +320,8 @@ class Stage:
         """
         probabilities = logits.softmax(1)
         columns = excluded.long().clamp(0, logits.shape[1] - 1)[:, None]
-        logits.scatter_(1, columns, logits.gather(1, columns).masked_fill_(excluded[:, None] >= 0, -torch.inf))
+        replacements = logits.gather(1, columns).masked_fill_(excluded[:, None] >= 0, -torch.inf)
+        logits.scatter_(1, columns, replacements)  # A row that excludes nothing gets its own logit back.
         ranked = []
         for _ in range(count):
             ranked.append(self.kernels.sample(logits, settings).clamp_(min=0)[:, None])

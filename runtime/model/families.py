@@ -68,7 +68,8 @@ def _experts_named(router: str, gate: str, up: str, down: str) -> Names:
 
 
 def _stacked_experts(router: str, block: str) -> Names:
-    return _experts_named(router, *(f"{block}.{name}_proj" for name in ("gate_up", "gate_up", "down")))
+    gate_up = f"{block}.gate_up_proj"
+    return _experts_named(router, gate_up, gate_up, f"{block}.down_proj")
 
 
 def _shared_expert(block: str) -> Names:
@@ -76,20 +77,32 @@ def _shared_expert(block: str) -> Names:
 
 
 def _mamba_named(block: str) -> Names:
-    vectors = {"log_rates": "A_log", "step_biases": "dt_bias", "skips": "D", "group_norm": "norm", "out": "out_proj"}
+    """Mamba-2 stores its z, x, B, C and dt as one matrix, in that order. `DeltaRule` calls them z, v, k, q and a."""
+    others = {"log_rates": "A_log", "step_biases": "dt_bias", "skips": "D", "group_norm": "norm", "out": "out_proj"}
     return (
         {f"delta_{part}": f"{block}.in_proj" for part in "zvkqa"}
         | {f"delta_{part}_conv": f"{block}.conv1d" for part in "vkq"}
-        | {f"delta_{role}": f"{block}.{name}" for role, name in vectors.items()}
+        | {f"delta_{role}": f"{block}.{name}" for role, name in others.items()}
     )
 
 
-_QWEN_EXPERTS = _experts_named("mlp.gate", *(f"mlp.experts.{{expert}}.{role}_proj" for role in DENSE_ROLES))
+_QWEN_EXPERTS = _experts_named(
+    router="mlp.gate",
+    gate="mlp.experts.{expert}.gate_proj",
+    up="mlp.experts.{expert}.up_proj",
+    down="mlp.experts.{expert}.down_proj",
+)
 _MIXTRAL_EXPERTS = _experts_named(
-    "block_sparse_moe.gate", *(f"block_sparse_moe.experts.{{expert}}.w{n}" for n in "132")
+    router="block_sparse_moe.gate",
+    gate="block_sparse_moe.experts.{expert}.w1",
+    up="block_sparse_moe.experts.{expert}.w3",
+    down="block_sparse_moe.experts.{expert}.w2",
 )
 _GRANITE_EXPERTS = _experts_named(
-    *(f"block_sparse_moe.{name}" for name in ("router.layer", "input_linear", "input_linear", "output_linear"))
+    router="block_sparse_moe.router.layer",
+    gate="block_sparse_moe.input_linear",
+    up="block_sparse_moe.input_linear",
+    down="block_sparse_moe.output_linear",
 )
 _GRANITE_MLP = {"gate": "shared_mlp.input_linear", "up": "shared_mlp.input_linear", "down": "shared_mlp.output_linear"}
 _GRANITE_4 = (
@@ -135,16 +148,18 @@ def _biases(hf: Any) -> Settings:
 
 
 def _window(hf: Any, layer: int) -> Settings:
-    kinds = getattr(hf, "layer_types", None)
-    return {"window": hf.sliding_window or 0} if not kinds or kinds[layer] == "sliding_attention" else {}
+    """Without `layer_types`, every layer has the model's sliding window."""
+    layer_types = getattr(hf, "layer_types", None)
+    slides = not layer_types or layer_types[layer] == "sliding_attention"
+    return {"window": hf.sliding_window or 0} if slides else {}
 
 
 def _window_and_its_rope(hf: Any, layer: int) -> Settings:
     return _window(hf, layer) | {"rope": hf.rope_parameters[hf.layer_types[layer]]}
 
 
-def _experts(hf: Any, inner: int) -> Settings:
-    return {"experts": hf.num_local_experts, "chosen_experts": hf.num_experts_per_tok, "expert_size": inner}
+def _experts(hf: Any, expert_size: int) -> Settings:
+    return {"experts": hf.num_local_experts, "chosen_experts": hf.num_experts_per_tok, "expert_size": expert_size}
 
 
 def _granite(hf: Any) -> Settings:
@@ -170,11 +185,12 @@ def _gemma(hf: Any) -> Settings:
 
 
 def _smollm3_layer(hf: Any, layer: int) -> Settings:
-    return _window(hf, layer) | ({} if hf.no_rope_layers[layer] else {"rope": None})
+    has_rope = hf.no_rope_layers[layer]  # Despite its name, this list has a 1 for each layer with RoPE.
+    return _window(hf, layer) | ({} if has_rope else {"rope": None})
 
 
 def _qwen3_moe_layer(hf: Any, layer: int) -> Settings:
-    is_dense = layer in hf.mlp_only_layers or (layer + 1) % hf.decoder_sparse_step
+    is_dense = layer in hf.mlp_only_layers or (layer + 1) % hf.decoder_sparse_step != 0
     return _window(hf, layer) | {"sparse": not is_dense}
 
 
@@ -214,8 +230,9 @@ def _mamba(hf: Any, fields: tuple[str, ...], activation: str) -> Settings:
 
 
 def _mamba_biases(of_projections: bool, of_convolution: bool) -> list[str]:
-    projections = [f"delta_{part}" for part in (*"qkvza", "out")]
-    return projections * of_projections + [f"delta_{part}_conv" for part in "qkv"] * of_convolution
+    projections = ["delta_q", "delta_k", "delta_v", "delta_z", "delta_a", "delta_out"] if of_projections else []
+    convolutions = ["delta_q_conv", "delta_k_conv", "delta_v_conv"] if of_convolution else []
+    return projections + convolutions
 
 
 def _granite_4(hf: Any) -> Settings:
@@ -262,13 +279,15 @@ def _nemotron_layer(hf: Any, layer: int) -> Settings:
 
 
 def _glm(hf: Any) -> Settings:
-    biases = {"biased": list("qkv") if hf.attention_bias else []}
+    biases = {"biased": ["q", "k", "v"] if hf.attention_bias else []}
     return biases | _grouped_experts(hf, hf.moe_intermediate_size * hf.n_shared_experts)
 
 
 def _glm_layer(hf: Any, layer: int) -> Settings:
-    lacks = (() if hf.use_qk_norm else tuple(_HEAD_NORMS)) + (() if hf.n_shared_experts else SHARED_EXPERT_ROLES)
-    return {"sparse": layer >= hf.first_k_dense_replace, "lacks": lacks}
+    lacks = [] if hf.use_qk_norm else list(_HEAD_NORMS)
+    if not hf.n_shared_experts:
+        lacks += SHARED_EXPERT_ROLES
+    return {"sparse": layer >= hf.first_k_dense_replace, "lacks": tuple(lacks)}
 
 
 def _gpt_oss(hf: Any) -> Settings:
@@ -309,10 +328,12 @@ def _gemma_4_layer(hf: Any, layer: int) -> Settings:
     settings = _window_and_its_rope(hf, layer)
     sizes = {"head_dim": own.head_dim, "kv_heads": own.num_key_value_heads}
     lacks = [] if hf.hidden_size_per_layer_input else list(PER_LAYER_ROLES)
-    lacks += ["feed_forward_norm"] if hf.enable_moe_block else []
-    lacks += ["v"] if hf.attention_k_eq_v and hf.layer_types[layer] == "full_attention" else []
+    if hf.enable_moe_block:  # The routed and the shared experts each have a norm of their own.
+        lacks.append("feed_forward_norm")
+    if hf.attention_k_eq_v and hf.layer_types[layer] == "full_attention":
+        lacks.append("v")
     with_own_kv = hf.layer_types[: hf.num_hidden_layers - hf.num_kv_shared_layers]
-    if layer >= len(with_own_kv):
+    if layer >= len(with_own_kv):  # The layer reads the KV of the last one of its type that has any.
         alike = [earlier for earlier, kind in enumerate(with_own_kv) if kind == hf.layer_types[layer]]
         settings["kv_from"] = alike[-1]
         lacks += KV_ROLES
@@ -378,7 +399,8 @@ FAMILIES = {
         _GRANITE_4,
         _granite_4,
         _granite_4_layer,
-        sizes=("intermediate_size", "shared_intermediate_size", *_GRANITE_MAMBA_SIZES[:-1]),  # The last may be "auto".
+        # mamba_d_head is left out, since it may be "auto".
+        sizes=("intermediate_size", "shared_intermediate_size", *_GRANITE_MAMBA_SIZES[:-1]),
     ),
     "nemotron_h": Family(
         _NEMOTRON,
@@ -421,6 +443,7 @@ _EXPERT_TENSORS = {
     "expert_up": ("gate_up_proj", "up_proj", "{expert}.up_proj"),
     "expert_down": ("down_proj", "{expert}.down_proj"),
 }
+# These are the names, by role, that a checkpoint may have in place of its family's.
 OTHER_NAMES = {
     "router": ["mlp.gate", *(f"block_sparse_moe.{name}" for name in ("gate", "router", "router.layer"))],
     "router_score_biases": ["mlp.e_score_correction_bias"],

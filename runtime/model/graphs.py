@@ -25,7 +25,8 @@ from runtime.model.staging import on_host, pack_batch, packed_size, view_batch
 Replay = Callable[[], object]
 Recorder = Callable[[Replay], Replay]  # captures a function's work as a graph, and returns what replays it
 _MOST_TOKENS = 8192
-_LAUNCH_BOUND_FLOPS = 5e11  # An H100 takes twice as long for these as Python takes to launch a layer's kernels.
+_POOLED_STREAMS = 32
+_LAUNCH_BOUND_FLOPS = 5e11  # On an H100, this much work takes twice as long as Python's launches for a layer.
 
 
 class CaptureStream:
@@ -37,8 +38,8 @@ class CaptureStream:
     _taken: ClassVar[WeakValueDictionary[int, "CaptureStream"]] = WeakValueDictionary()
 
     def __init__(self, device: torch.device) -> None:
-        for attempt in range(64):
-            if attempt == 32:
+        for attempt in range(2 * _POOLED_STREAMS):
+            if attempt == _POOLED_STREAMS:
                 gc.collect()  # A closed engine's graphs may still hold their streams.
             self.stream = torch.cuda.Stream(device)
             if self._taken.setdefault(self.stream.cuda_stream, self) is self:
@@ -73,6 +74,8 @@ def cuda_recorder(device: torch.device) -> Recorder:
 
 
 class Shape(NamedTuple):
+    """The most that a graph's batch can hold."""
+
     tokens: int
     requests: int
     query_len: int
@@ -80,15 +83,17 @@ class Shape(NamedTuple):
 
 def launch_bound_tokens(config: ModelConfig) -> int:
     """The most tokens that are worth a graph. With more, launches keep ahead of the device, and padding would cost."""
-    weights = config.unquantised().layer_bytes // config.dtype.itemsize
-    return min(_MOST_TOKENS, 128 * math.ceil(_LAUNCH_BOUND_FLOPS / (2 * weights) / 128))
+    layer_parameters = config.unquantised().layer_bytes // config.dtype.itemsize
+    tokens = _LAUNCH_BOUND_FLOPS / (2 * layer_parameters)
+    return min(_MOST_TOKENS, 128 * math.ceil(tokens / 128))
 
 
 def token_counts(most: int) -> list[int]:
     """The sizes to capture, up to `most`. They are so close that padding is at most 7 tokens, or an eighth."""
     counts = [1, 2, 4, 8]
     while counts[-1] < most:
-        counts.append(counts[-1] + max(8, 2 ** (counts[-1].bit_length() - 4)))
+        power_of_two = 2 ** (counts[-1].bit_length() - 1)
+        counts.append(counts[-1] + max(8, power_of_two // 8))
     return [count for count in counts if count < most] + [most]
 
 
@@ -114,7 +119,7 @@ class Graphs:
         capacity = packed_size(max_tokens, min(max_requests, max_tokens), table_widths)
         self.packed = torch.zeros(capacity, dtype=torch.int32, device=device)
         self._graphs: dict[Shape, tuple[Tensor, Replay]] = {}
-        # The largest is captured first, so that the others fit in the memory that it leaves in the shared pool.
+        # The largest shape is captured first, so that the others fit in the memory that it leaves in their pool.
         for shape in sorted((shape for series in self._series.values() for shape in series), reverse=True):
             # The batch is all padding, which touches no KV.
             only_padding = pack_batch([], [1] * len(table_widths), shape.tokens, shape.requests)
@@ -129,6 +134,7 @@ class Graphs:
         return series[index] if index < len(series) and series[index].requests >= requests else None
 
     def load(self, packed: Tensor) -> None:
+        """Uploads what `pack_batch` wrote to the buffer that every graph reads."""
         self.packed[: len(packed)].copy_(packed, non_blocking=True)
 
     def __getitem__(self, shape: Shape) -> tuple[Tensor, Replay]:

@@ -21,7 +21,7 @@ from runtime.paged_kv.manager import CacheGroups
 from runtime.paged_kv.recurrent import CellLayout, RecurrentState
 
 ADAPTER_LAYER = -1  # the number of a pipeline's adapter among the layers
-_MOST_KV_GROUPS = 8  # for each shape of KV. Each group adds a block table to every step.
+_MOST_KV_GROUPS = 8  # A shape of KV gets at most this many groups, since each adds a block table to every step.
 _TOKEN_IDS_A_BLOCK = 4096
 
 
@@ -56,6 +56,7 @@ def _attention_groups(config: ModelConfig, block_size: int) -> list[_KvGroup]:
     def memory_at_full_length(size: int) -> int:
         return size * sum(group.window or config.context for group in groups_of(size))
 
+    # A block must hold a layer of any kind. Of the sizes that do, the best wastes least on the longest sequence.
     least = max(kind.layout.block_bytes for kind in kinds)
     sizes = {count * kind.layout.block_bytes for kind in kinds for count in range(1, len(kind.layers) + 1)}
     most_groups = max(_MOST_KV_GROUPS * len({kind.layout for kind in kinds}), len(kinds))
@@ -84,7 +85,8 @@ class CacheLayout:
         self._block_size = block_size
         attention = _attention_groups(config, block_size)
         self._usual = usual = config.kv_layout(block_size, layers=1)  # A block is counted in layers of this shape.
-        self._group_size = max(1, *(usual.layers_for(len(each.layers) * each.layout.token_bytes) for each in attention))
+        layers_by_group = [usual.layers_for(len(each.layers) * each.layout.token_bytes) for each in attention]
+        self._group_size = max(1, *layers_by_group)
         self.cells = self._cell_layout()
         self.kv_layouts: dict[int, KVLayout] = {}  # one layer's, by group
         self.groups, group_of = self._make_groups(attention)
@@ -94,12 +96,12 @@ class CacheLayout:
         own = {layer: group_of[layer] for layer in layers if layer in group_of}
         if adapter_like is not None:
             own[ADAPTER_LAYER] = group_of[adapter_like]
-        filled = Counter[int]()
+        filled = Counter[int]()  # by group: the layers that this rank keeps in one of its blocks
         self._places: dict[int, _Place] = {}
         for layer, group in own.items():
             self._places[layer] = _Place(group, filled[group])
             filled[group] += 1
-        for group, layout in self.kv_layouts.items():
+        for group, layout in self.kv_layouts.items():  # From here on, `filled` counts layers of the usual shape.
             filled[group] = usual.layers_for(filled[group] * layout.token_bytes)
         # Features are laid out as layers of KV are, so that a copy of part of a block takes them along.
         self.features = slice(filled[0], filled[0] + usual.layers_for(feature_bytes))
@@ -148,7 +150,7 @@ class CacheLayout:
 
     @property
     def token_id_bytes(self) -> int:
-        """The memory that the sampler adds to that, since it has room for token ids beside every block."""
+        """The memory that the sampler adds to `token_bytes`, since it has room for token ids beside every block."""
         return self.groups.kv_groups * self.groups[0].block_size * torch.int32.itemsize // self._block_size
 
     def request_bytes(self, tokens: int) -> int:
@@ -158,8 +160,10 @@ class CacheLayout:
 
 
 class LayerCache(NamedTuple):
-    group: int  # whose `Batch` says where each token lies
-    memory: Tensor | Cells | None  # its `kv`, or its cells
+    """One layer's view of the cache."""
+
+    group: int  # the cache group whose `Batch` says where each token lies
+    memory: Tensor | Cells | None  # the layer's `kv`, or a recurrent layer's cells
 
 
 class KVCache:
@@ -180,7 +184,8 @@ class KVCache:
         if layout := self.layout.kv_layouts.get(group):
             shape = layout.block_shape[1:]
             size = math.prod(shape)
-            return LayerCache(group, self.blocks.flatten(1).narrow(1, index * size, size).unflatten(1, shape))
+            own_part = self.blocks.flatten(1).narrow(1, index * size, size)
+            return LayerCache(group, own_part.unflatten(1, shape))
         cells = self.layout.cells
         assert cells is not None
         as_bytes = self.blocks.flatten(1).view(torch.uint8)

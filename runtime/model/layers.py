@@ -47,7 +47,7 @@ class Recurrence:
     qkvz: Matrix
     ba: Matrix
     rule: DeltaRule
-    group_norm: Norm | None  # Mamba-2's, after the gate
+    group_norm: Norm | None  # Mamba-2 applies this norm after the gate.
     out: Matrix
 
 
@@ -61,11 +61,11 @@ class Mlp:
 @dataclass(frozen=True, slots=True)
 class Mixture:
     router: Matrix
-    router_norm: Norm | None  # With this, the router reads the stream, and not what the experts read.
+    router_norm: Norm | None  # A router with its own norm reads the stream, and not what the experts read.
     routed: Experts
     latent: tuple[Matrix, Matrix] | None  # into the routed experts' space, and out of it
     shared: Mlp | None
-    shared_router: Matrix | None  # Its one output gates the shared expert.
+    shared_router: Matrix | None  # This router's one output gates the shared expert.
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,11 +135,12 @@ class _LayerLoader:
         """Loads the projections that read the same input as one fused matrix, without any that the layer lacks."""
         roles = list(filter(self._has, wanted))
         format = self._kind.formats.get(roles[0])
-        parts_of_each = list(zip(*(self._tensors.matrices(self._prefix, role) for role in roles), strict=True))
+        by_role = (self._tensors.matrices(self._prefix, role) for role in roles)
+        by_expert = list(zip(*by_role, strict=True))  # A dense matrix counts as one expert.
         if roles[0] in EXPERT_ROLES:
-            fused = stack_experts(parts_of_each, format, self._kernels)
+            fused = stack_experts(by_expert, format, self._kernels)
         else:
-            fused = fuse_and_quantise(parts_of_each[0], format, self._kernels)
+            fused = fuse_and_quantise(by_expert[0], format, self._kernels)
         return self._kernels.pack(fused, self._biases(roles), scale)
 
     def _qkv_and_gates(self) -> tuple[Matrix, Matrix | None]:
@@ -162,23 +163,29 @@ class _LayerLoader:
         kind = self._kind
         qkv, output_gates = self._qkv_and_gates()
         q_norm, k_norm = self._norm("q_norm"), self._norm("k_norm")
+        rule = AttentionRule(
+            self._config.attention_scale,
+            kind.window,
+            kind.causal,
+            has_sinks=self._has("sinks"),
+            shares_kv=not kind.has_kv,
+        )
         return SelfAttention(
             qkv=qkv,
             qk_norms=(q_norm, k_norm) if q_norm and k_norm else None,
             head_norms=self._head_norms(),
             rotary=rotary,
-            rule=AttentionRule(
-                self._config.attention_scale, kind.window, kind.causal, self._has("sinks"), not kind.has_kv
-            ),
+            rule=rule,
             sinks=self._optional("sinks"),
             output_gates=output_gates,
             out=self._matrix("attention_out", scale=self._config.residual_scale),
         )
 
-    def _convolution(self, with_bias: bool) -> Tensor:
+    def _convolution(self, with_bias_row: bool) -> Tensor:
+        """`DeltaRule.conv`. A narrower convolution is padded with zeros, and so is the row of a missing bias."""
         roles = [f"delta_{part}_conv" for part in "qkv"]
         taps = torch.cat([self._floats(role)[:, 0] for role in roles])  # [channels, its own width]
-        taps = F.pad(taps, (CONV_WIDTH - taps.shape[1], with_bias)).T.contiguous()
+        taps = F.pad(taps, (CONV_WIDTH - taps.shape[1], int(with_bias_row))).T.contiguous()
         bias = self._biases(roles)
         return taps if bias is None else torch.cat([taps[:-1], bias[None].float()])
 
@@ -189,10 +196,10 @@ class _LayerLoader:
         key_heads = max(1, config.delta.key_heads * len(log_rates) // config.delta.value_heads)
         rule = DeltaRule(
             shape=config.delta._replace(key_heads=key_heads, value_heads=len(log_rates)),  # this shard's heads
-            conv=self._convolution(with_bias=config.delta.is_mamba),
+            conv=self._convolution(with_bias_row=config.delta.is_mamba),
             decay_rates=log_rates.exp(),
             step_biases=self._floats("delta_step_biases"),
-            gains=self._floats("delta_skips" if config.delta.is_mamba else "delta_norm"),  # They have no offset.
+            gains=self._floats("delta_skips" if config.delta.is_mamba else "delta_norm"),  # with no `gain_offset`
             eps=config.norm_eps,
             step_limits=(config.least_step, config.most_step),
         )
@@ -234,12 +241,12 @@ class _LayerLoader:
 
     def _mixture(self) -> Mixture | Parallel:
         config = self._config
-        router_gains = self._optional("router_norm")
+        router_norm = None
+        if self._has("router_norm"):
+            router_norm = Norm(self._floats("router_norm") * config.hidden_size**-0.5, config.norm_eps)
         mixture = Mixture(
             router=self._matrix("router"),
-            router_norm=None
-            if router_gains is None
-            else Norm(router_gains * config.hidden_size**-0.5, config.norm_eps),
+            router_norm=router_norm,
             routed=self._routed(),
             latent=(self._matrix("latent_in"), self._matrix("latent_out")) if self._has("latent_in") else None,
             shared=self._mlp("shared_") if self._has("shared_up") else None,
@@ -268,6 +275,8 @@ class _LayerLoader:
 
 
 def _half_of_each_head(matrix: Tensor | Quantised, half: int, head_dim: int) -> Tensor | Quantised:
+    """The rows of `gated_q` that make the queries, if `half` is 0, or the gates, if it is 1."""
+
     def rows(tensor: Tensor) -> Tensor:
         return tensor.unflatten(0, (-1, 2, head_dim))[:, half].flatten(0, 1)
 

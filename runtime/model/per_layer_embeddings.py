@@ -23,7 +23,7 @@ class PerLayerEmbeddings:
     table: Matrix
     table_scale: float
     projection: Matrix
-    norm: Norm  # It has a row of gains for each layer.
+    norm: Norm  # The gains have a row for each layer.
 
     @classmethod
     def load(cls, config: ModelConfig, weights: Weights, kernels: Kernels, layers: range) -> "PerLayerEmbeddings":
@@ -35,7 +35,7 @@ class PerLayerEmbeddings:
         gains = weights.read(PER_LAYER_NORM, shapes[PER_LAYER_NORM]).float()
         return cls(
             table=kernels.pack(fuse_and_quantise([table], config.table_formats.get(PER_LAYER_TABLE), kernels)),
-            table_scale=torch.tensor(size**0.5, dtype=config.dtype).item(),  # transformers rounds it too.
+            table_scale=torch.tensor(size**0.5, dtype=config.dtype).item(),  # transformers rounds the scale too.
             projection=kernels.pack(projection, scale=config.hidden_size**-0.5),
             norm=Norm(gains.repeat(len(layers), 1), config.norm_eps),
         )

@@ -8,7 +8,7 @@ SHAPES = {
     "q": ("queries", "hidden"),
     "gated_q": ("gated_queries", "hidden"),  # each head's query, then a gate for its output
     "k": ("keys", "hidden"),
-    "v": ("keys", "hidden"),  # A layer without it makes its values with `k`.
+    "v": ("keys", "hidden"),  # A layer without `v` makes its values with `k`.
     "q_head_norm": ("head",),
     "k_head_norm": ("head",),
     "q_norm": ("queries",),  # a norm over all heads at once
@@ -38,7 +38,7 @@ SHAPES = {
     "down": ("hidden", "inner"),
     "router": ("experts", "hidden"),
     "router_norm": ("hidden",),
-    "router_score_biases": ("experts",),  # With these, the router's scores are sigmoids.
+    "router_score_biases": ("experts",),  # A router with these biases has sigmoids for scores.
     "router_weight_scales": ("experts",),
     "latent_in": ("latent", "hidden"),  # The routed experts may work in a space that is narrower than the stream.
     "latent_out": ("hidden", "latent"),
@@ -53,10 +53,10 @@ SHAPES = {
     "shared_up": ("shared_inner", "hidden"),
     "shared_down": ("hidden", "shared_inner"),
     "shared_router": ("one", "hidden"),
-    "per_layer_gate": ("per_layer", "hidden"),  # It gates the layer's own embedding of the token.
+    "per_layer_gate": ("per_layer", "hidden"),  # This matrix gates the layer's own embedding of the token.
     "per_layer_out": ("hidden", "per_layer"),
     "per_layer_post_norm": ("hidden",),
-    "stream_scale": ("one",),  # It multiplies the residual stream after the layer.
+    "stream_scale": ("one",),  # This scalar multiplies the residual stream after the layer.
 }
 
 
@@ -75,7 +75,8 @@ LATENT_ROLES = _starting_with("latent_")
 SPARSE_ROLES = (*_starting_with("router", "expert_"), *LATENT_ROLES, *SHARED_EXPERT_ROLES)
 FEED_FORWARD_ROLES = ("feed_forward_norm", *DENSE_ROLES, *SPARSE_ROLES)
 PER_LAYER_ROLES = _starting_with("per_layer_")
-SUMMED_ROLES = ("attention_out", "delta_out", "down", "expert_down", "shared_down", "latent_out")  # over the shards
+# Tensor parallelism sums these roles' outputs over the shards.
+SUMMED_ROLES = ("attention_out", "delta_out", "down", "expert_down", "shared_down", "latent_out")
 # Those roles of a tuple that a layer has are fused into one matmul, so they share a format. The matrices that are not
 # listed, such as routers and a recurrent layer's gates, are small and sensitive, and keep floats.
 QUANTISED_MATMULS = (

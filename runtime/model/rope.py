@@ -33,7 +33,9 @@ def positions_of(parameters: dict[str, Any] | None, trained: int) -> tuple[int, 
     if parameters.get("rope_type") == "yarn" and parameters.get("factor"):
         longest = max(trained, int(original * parameters["factor"]))
         return longest, longest
-    return original if parameters.get("rope_type") == "longrope" else trained, trained
+    if parameters.get("rope_type") == "longrope":
+        return original, trained
+    return trained, trained
 
 
 def rope_for(parameters: dict[str, Any], hf: Any, head_dim: int, context: int) -> Rope:
@@ -75,6 +77,7 @@ def _scaled(parameters: dict[str, Any], hf: Any, head_dim: int, context: int) ->
 
 
 def rotary_for(rope: Rope | None, context: int, device: torch.device) -> Rotary:
+    """The kernels' tables for `context` positions. Without a `rope`, they rotate nothing."""
     if rope is None:
         return Rotary(torch.empty(context, 0, device=device))
     positions = torch.arange(context, dtype=torch.float32)
@@ -83,4 +86,5 @@ def rotary_for(rope: Rope | None, context: int, device: torch.device) -> Rotary:
     if not rope.sharpening:
         return Rotary(table.to(device))
     beta, original = rope.sharpening
-    return Rotary(table.to(device), (1 + beta * (positions // original).log1p()).to(device))
+    query_scales = 1 + beta * (positions // original).log1p()
+    return Rotary(table.to(device), query_scales.to(device))

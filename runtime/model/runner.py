@@ -21,7 +21,7 @@ from runtime.paged_kv.block_pool import BlockPool
 from runtime.paged_kv.groups import GroupTable
 
 StageForward = Callable[[Sequence[Chunk], Tensor], Tensor]  # runs chunks on the hidden states that enter a stage
-_LAUNCH_BOUND_TOKENS = 512  # With more tokens, the device and not the launches sets an eager forward's pace.
+_LONG_PREFILL_TOKENS = 512  # With more tokens, the device and not the launches sets an eager forward's pace.
 _MOST_COPIED_BYTES = 2**27  # Blocks are copied through a temporary, which must fit the room for library workspaces.
 _EVERY_OPTION = SamplingRule(logprobs=1, penalties=Penalties(2))  # This rule launches every sampling kernel.
 
@@ -39,12 +39,12 @@ def computing_on(device: torch.device) -> Iterator[None]:
 
 
 class Runner:
-    """Call a runner's methods inside `computing_on(runner.device)`."""
+    """The model runner of one stage. Call its methods inside `computing_on(runner.device)`."""
 
-    after_forward: Callable[[Batch], None] | None = None  # It is part of each forward, and so of its graphs.
+    after_forward: Callable[[Batch], None] | None = None  # This hook is part of each forward and each graph.
 
     def __init__(self, stage: Stage, cache: KVCache, tapped: Iterable[int] = (), most_rows: int = 0) -> None:
-        """`taps` gets the input of each `tapped` layer in each forward. The caller gives an earlier stage's."""
+        """Each forward copies each `tapped` layer's input to `taps`. The caller fills in those of earlier stages."""
         self.taps = taps = {layer: stage.new_hidden(most_rows) for layer in tapped}
         self.stage = stage
         self.cache = cache
@@ -53,8 +53,8 @@ class Runner:
         self.block_sizes = [group.slots for group in self.groups]
         self.graphs: Graphs | None = None
         self._embeds = stage.embedding is not None and not stage.embedding_on_host
-        samples = stage.final_norm is not None
-        self._histories = TokenHistory(len(cache.blocks) if samples else 0, self.groups[0].block_size, self.device)
+        history_blocks = 0 if stage.final_norm is None else len(cache.blocks)  # Only the last stage samples.
+        self._history = TokenHistory(history_blocks, self.groups[0].block_size, self.device)
         self.layer_caches = layer_caches = [cache.of_layer(layer) for layer in stage.layer_numbers]
 
         def run_layers(hidden: Tensor, batches: Sequence[Batch], tokens: Tensor | None = None) -> None:
@@ -103,8 +103,10 @@ class Runner:
         """`copy` lists the sources, and then as many destinations, none of which is a source."""
         pairs = upload(array("q", copy), self.device).view(2, -1)
         kv = self.cache.blocks.flatten(1).view(torch.int32)
-        for words in (kv, self._histories.tokens) if with_token_ids else (kv,):
-            for sources, destinations in pairs.split(max(1, _MOST_COPIED_BYTES // max(1, words[0].nbytes)), dim=1):
+        for words in (kv, self._history.tokens) if with_token_ids else (kv,):
+            block_bytes = max(1, words[0].nbytes)
+            blocks_at_once = max(1, _MOST_COPIED_BYTES // block_bytes)
+            for sources, destinations in pairs.split(blocks_at_once, dim=1):
                 words.index_copy_(0, destinations, words.index_select(0, sources))
 
     def _forward(self, chunks: Sequence[Chunk], last_samples: Tensor | None, hidden: Tensor | None) -> Tensor:
@@ -115,7 +117,7 @@ class Runner:
         longest = max(lengths)
         graphs = self.graphs
         all_from_start = not any(chunk.start for chunk in chunks)
-        if all_from_start and tokens > _LAUNCH_BOUND_TOKENS and self.stage.kernels.prefers_whole_prompts_eager:
+        if all_from_start and tokens > _LONG_PREFILL_TOKENS and self.stage.kernels.prefers_whole_prompts_eager:
             graphs = None
         if graphs and (shape := graphs.shape_for(tokens, len(chunks), longest)):
             graphs.load(on_host(pack_batch(chunks, self.block_sizes, shape.tokens, shape.requests), self.device))
@@ -149,9 +151,7 @@ class Runner:
         ranking: Ranking | None = None,
     ) -> Samples:
         with self.stage.kernels.computing():
-            return Samples(
-                self.stage, self._histories, hidden, chunks, last_samples, masks, with_probabilities, ranking
-            )
+            return Samples(self.stage, self._history, hidden, chunks, last_samples, masks, with_probabilities, ranking)
 
     def scratch_tables(self, lengths: Iterable[int]) -> list[list[GroupTable]]:
         """Each cache group's table, for made-up sequences. They take the first blocks, so must precede real work."""
@@ -165,6 +165,7 @@ class Runner:
         return sequences
 
     def scratch_chunk(self, tables: Sequence[GroupTable], tokens: Sequence[int], start: int) -> Chunk:
+        """A chunk of one of the sequences from `scratch_tables`, in which every row samples."""
         end = start + len(tokens)
         first, *others = (group.for_range(table, start, end) for group, table in zip(self.groups, tables, strict=True))
         return Chunk(tokens, start, first.blocks, len(tokens), SamplingRule(temperature=1.0), other_groups=others)
@@ -189,7 +190,7 @@ class Runner:
         return self.stage.new_hidden(tokens).copy_((rows * rows % 1009).float().sin())
 
     def warm_up(self, most_rows: int, forward: StageForward | None = None) -> None:
-        """Meets every case of the kernels, so that no request waits for one to compile.
+        """Runs every case of the kernels, so that no request waits for one to compile.
 
         `forward` is what a step calls, if that is more than this runner's own.
         """
@@ -214,6 +215,8 @@ class Runner:
         record = record or cuda_recorder(self.device)
 
         def forward(ids: Tensor, hidden: Tensor, batches: Sequence[Batch]) -> None:
-            self._compute(ids, hidden.copy_(self.stage.embed(ids)) if self._embeds else hidden, batches)
+            if self._embeds:
+                hidden.copy_(self.stage.embed(ids))
+            self._compute(ids, hidden, batches)
 
         self.graphs = Graphs(forward, self.stage.new_hidden(0), max_requests, max_tokens, query_lens, widths, record)

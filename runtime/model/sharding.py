@@ -17,7 +17,7 @@ from runtime.model.sampling.candidates import Shards, draw_among_candidates, nee
 from runtime.model.sampling.rule import SamplingRule
 from runtime.model.staging import upload
 
-# By a role that has it, this gives each divided size's name for users and its field of `ModelConfig`.
+# A layer with one of these roles has a size that shards divide. Each row gives its name for users, and its field.
 _DIVIDED = {
     "attention_out": ("attention heads", "heads"),
     "expert_down": ("experts' width", "expert_size"),
@@ -58,11 +58,13 @@ def shard_config(config: ModelConfig, shards: int) -> ModelConfig:
 
 
 def _mean_square(x: Tensor) -> Tensor:
-    """A GPU's order of summing depends on the batch. From float64, that does not show in float32."""
+    """Sums in float64, so that a GPU's order of summing, which depends on the batch, does not show in float32."""
     return x.double().square().mean(1, keepdim=True).float()
 
 
 class ShardedStage(Stage):
+    """One shard of a stage: a slice of every layer's width, and of the vocabulary."""
+
     calls_only_kernels = False
 
     def __init__(
@@ -70,10 +72,10 @@ class ShardedStage(Stage):
     ) -> None:
         self.shards = shards
         super().__init__(config, weights, kernels, layers, with_head)
-        each = self.config.vocab_size
+        per_shard = self.config.vocab_size
         vocabulary = range(config.vocab_size)
-        self.own_tokens = vocabulary[shards.rank * each :][:each]
-        self._smallest_shard = len(vocabulary[(shards.size - 1) * each :])
+        self.own_tokens = vocabulary[shards.rank * per_shard :][:per_shard]
+        self._smallest_shard = len(vocabulary[(shards.size - 1) * per_shard :])
 
     def _own_part(self, config: ModelConfig) -> ModelConfig:
         return shard_config(config, self.shards.size)
@@ -87,13 +89,18 @@ class ShardedStage(Stage):
         return self.shards.sum(super().embed(own * held).where(held[:, None], 0))
 
     def _normalise_across_heads(self, qkv: Tensor, norms: tuple[Norm, Norm]) -> Tensor:
-        q, k, _ = qkv.tensor_split([len(norms[0].gains), len(norms[0].gains) + len(norms[1].gains)], dim=1)
+        """These norms span every shard's heads, so the shards average their mean squares."""
+        q_norm, k_norm = norms
+        q_width = len(q_norm.gains)
+        q, k, _ = qkv.tensor_split([q_width, q_width + len(k_norm.gains)], dim=1)
         own_means = torch.stack([_mean_square(q), _mean_square(k)])
-        for part, norm, mean in zip((q, k), norms, self.shards.sum(own_means) / self.shards.size, strict=True):
+        means = self.shards.sum(own_means) / self.shards.size
+        for part, norm, mean in zip((q, k), norms, means, strict=True):
             part.copy_(part * (mean + norm.eps).rsqrt() * norm.gains)
         return qkv
 
     def _normalise_groups(self, x: Tensor, norm: Norm) -> Tensor:
+        """With more shards than groups, the shards that share a group average their mean squares."""
         assert self.whole_config.delta
         groups = self.whole_config.delta.key_heads
         if (sharers := self.shards.size // groups) <= 1:
@@ -101,7 +108,8 @@ class ShardedStage(Stage):
         own_group = self.shards.rank // sharers
         means = x.new_zeros(groups, len(x), 1, dtype=torch.float32)
         means[own_group] = _mean_square(x)
-        return x.copy_(x * (self.shards.sum(means)[own_group] / sharers + norm.eps).rsqrt() * norm.gains)
+        mean = self.shards.sum(means)[own_group] / sharers
+        return x.copy_(x * (mean + norm.eps).rsqrt() * norm.gains)
 
     def _join(self, hidden: Tensor | None, finish: Finish, post_norm: Norm | None) -> Tensor:
         branch = self.shards.sum(finish())
@@ -139,8 +147,10 @@ class ShardedStage(Stage):
     def sample(self, logits: Tensor, settings: Tensor, rules: Sequence[SamplingRule]) -> Tensor:
         whole_rows, candidate_rows = self._rows_by_need(rules)
         among_candidates = partial(draw_among_candidates, self.kernels, self.shards, self.own_tokens)
-        if not (whole_rows and candidate_rows):
-            return self.kernels.sample(logits, settings) if whole_rows else among_candidates(logits, settings, rules)
+        if not whole_rows:
+            return among_candidates(logits, settings, rules)
+        if not candidate_rows:
+            return self.kernels.sample(logits, settings)
         whole = self._index(whole_rows)
         others = self._index(candidate_rows)
         tokens = settings.new_empty(len(rules))
