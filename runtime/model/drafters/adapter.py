@@ -28,6 +28,7 @@ PREDICTOR_WIDTH = 512
 
 
 def predictor_shapes(hidden_size: int) -> list[tuple[int, int]]:
+    """The length predictor's matrices. The first reads `length_inputs`."""
     width = PREDICTOR_WIDTH
     return [(width, hidden_size + 2), (width, width), (len(LENGTH_THRESHOLDS), width)]
 
@@ -37,7 +38,9 @@ def length_inputs(hidden: Tensor, counts: Tensor) -> Tensor:
 
     `counts` is [rows, 2]. The paper does not give the predictor these lengths, but a hidden state holds them vaguely.
     """
-    return torch.cat([F.rms_norm(hidden.float(), hidden.shape[-1:]), (counts.clamp(0, 1024) + 4).log()], dim=1)
+    normed = F.rms_norm(hidden.float(), hidden.shape[-1:])
+    log_counts = (counts.clamp(0, 1024) + 4).log()
+    return torch.cat([normed, log_counts], dim=1)
 
 
 def length_logits(x: Tensor, layers: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
@@ -109,8 +112,10 @@ class Adapter:
         return lambda: EarlyDrafts(*samples.read_with_logprobs(), lengths.wait().tolist() if lengths else ())
 
     def _predict_lengths(self, chunks: Sequence[Chunk], exit_hidden: Tensor) -> Download:
-        facts = array("i")  # for each chunk that samples: its last row, the prompt's length, and the answer's
+        rows = array("i")  # for each chunk that samples: its last row, the prompt's length, and the answer's
         for chunk, end in zip(chunks, accumulate(len(chunk.tokens) for chunk in chunks), strict=True):
-            facts.extend((end - 1, chunk.rule.prompt_len, chunk.end - chunk.rule.prompt_len) if chunk.sampled else ())
-        last_rows, counts = upload(facts, exit_hidden.device).view(-1, 3).split([1, 2], dim=1)
-        return Download(length_logits(length_inputs(exit_hidden[last_rows[:, 0]], counts), self._predictor).sigmoid())
+            if chunk.sampled:
+                rows.extend((end - 1, chunk.rule.prompt_len, chunk.end - chunk.rule.prompt_len))
+        last_rows, counts = upload(rows, exit_hidden.device).view(-1, 3).split([1, 2], dim=1)
+        inputs = length_inputs(exit_hidden[last_rows[:, 0]], counts)
+        return Download(length_logits(inputs, self._predictor).sigmoid())

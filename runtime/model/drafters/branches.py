@@ -19,10 +19,10 @@ from runtime.paged_kv.groups import CacheGroup, GroupBlocks
 
 
 class Branch(NamedTuple):
-    before: Chunk  # It has no tokens, and ends where the guess stands.
-    depth: int
-    row: int  # among the first forward's sampled rows
-    rank: int  # of the guess, among that row's tokens
+    before: Chunk  # This chunk has no tokens, and ends where the guess stands.
+    depth: int  # the drafts that follow the guess
+    row: int  # the row that gives the guess, among the first forward's sampled rows
+    rank: int  # the guess's rank among that row's tokens
 
 
 def branches_of(drafting: Drafting, groups: Sequence[CacheGroup]) -> tuple[list[Branch], list[int]]:
@@ -52,9 +52,12 @@ def branches_of(drafting: Drafting, groups: Sequence[CacheGroup]) -> tuple[list[
 def _ranking(chunks: Sequence[Chunk], all_guesses: Sequence[Guesses]) -> Ranking:
     """A guess is never the draft at its position, since the target adds a token only where it rejects that draft."""
     excluded: list[int] = []
-    for chunk in (chunk for chunk in chunks if chunk.sampled):
-        excluded += [*chunk.tokens[len(chunk.tokens) - chunk.sampled + 1 :], -1]
-    return Ranking(max(count for guesses in all_guesses for count in (1, *guesses.counts)), excluded)
+    for chunk in chunks:
+        if chunk.sampled:
+            drafts = chunk.tokens[len(chunk.tokens) - chunk.sampled + 1 :]
+            excluded += [*drafts, -1]  # No draft follows the last row.
+    ranks = max(count for guesses in all_guesses for count in (1, *guesses.counts))
+    return Ranking(ranks, excluded)
 
 
 def guess(runner: Runner, drafting: Drafting, hidden: Tensor) -> tuple[Tensor, Tensor, list[Branch]]:
@@ -67,7 +70,7 @@ def guess(runner: Runner, drafting: Drafting, hidden: Tensor) -> tuple[Tensor, T
     branches, copy = branches_of(drafting, runner.groups)
     if copy:
         runner.copy_blocks(copy, with_token_ids=any(chunk.rule.reads_token_ids for chunk in drafting.chunks))
-    chosen = array("q")
+    chosen = array("q")  # indices into the samples, which are [rows, ranks] flattened
     row = 0
     for chunk, guesses in zip(drafting.chunks, drafting.guesses, strict=True):
         if chunk.sampled and not guesses.counts:

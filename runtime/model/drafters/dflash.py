@@ -44,9 +44,9 @@ class DFlashStage(HeadStage):
         block = self._block
         rope = config.kinds[0].rope
         assert rope
-        modules = ["q_proj", "k_proj", "q_norm", "k_norm"] * block.interleaved_rope + ["v_proj"] * (
-            block.value_scale != 1
-        )
+        modules = ["q_proj", "k_proj", "q_norm", "k_norm"] if block.interleaved_rope else []
+        if block.value_scale != 1:
+            modules.append("v_proj")
         prefixes = [f"model.layers.{layer}.self_attn.{module}" for layer in range(config.layers) for module in modules]
 
         def read_whole(name: str, shape: tuple[int, ...]) -> Tensor:
@@ -94,7 +94,8 @@ class DFlash(Head):
             self._stage.store_context(features, batches[0], self.runner.layer_caches)
 
     def warm_up_forward(self, chunks: Sequence[Chunk], hidden: Tensor) -> Tensor:
-        self._store_context(hidden, self.runner.upload_batch(chunks)[1])
+        _, batches = self.runner.upload_batch(chunks)
+        self._store_context(hidden, batches)
         return super().warm_up_forward(chunks, hidden)
 
     def start_round(self, tokens: Tensor, start: Tensor, tables: RoundTables, target_tables: RoundTables) -> Tensor:
@@ -107,28 +108,29 @@ class DFlash(Head):
 
     def launch(self, drafting: Drafting) -> tuple[Tensor, list[int]]:
         self.cover(token for chunk in drafting.chunks for token in chunk.tokens)
-        self._store_context(self._features_of(drafting, self._stage), self.runner.upload_batch(drafting.chunks)[1])
+        features = self._features_of(drafting, self._stage)
+        _, batches = self.runner.upload_batch(drafting.chunks)
+        self._store_context(features, batches)
         wanted = [(chunk, depth) for chunk, depth in zip(drafting.chunks, drafting.depths, strict=True) if depth]
         at_once = self._context.most_rows // self._block.size
         parts = [self._draft_blocks(wanted[first : first + at_once]) for first in range(0, len(wanted), at_once)]
         tokens = [part.tokens for part in parts]
         probabilities = [piece.view(torch.int32) for part in parts for piece in part.probabilities]
-        nothing = torch.empty(0, dtype=torch.int32, device=self.runner.device)
+        nothing = torch.empty(0, dtype=torch.int32, device=self.runner.device)  # `cat` refuses an empty list.
         owners = [owner for owner, depth in enumerate(drafting.depths) for _ in range(depth)]
         return torch.cat([nothing, *tokens, *probabilities]), owners
 
     def _draft_blocks(self, wanted: Sequence[tuple[Chunk, int]]) -> Samples:
         """Runs a block after each chunk, and samples its first drafts."""
         block = self._block
-        hidden = self.runner.forward(
-            [Chunk([chunk.tokens[-1], *self._masks], chunk.end, chunk.blocks) for chunk, _ in wanted]
-        )
+        blocks = [Chunk([chunk.tokens[-1], *self._masks], chunk.end, chunk.blocks) for chunk, _ in wanted]
+        hidden = self.runner.forward(blocks)
         rows = array("i")
         sampling = []
         for first, (chunk, depth) in zip(range(block.first_row, len(hidden), block.size), wanted, strict=True):
             rows.extend(range(first, first + depth))
-            # To the sampler, these are the rows of the anchor and of drafts before, for which masks stand in.
+            # The sampler sees a chunk of the anchor and the earlier drafts. Masks stand in for those drafts.
             *read, anchor = chunk.tokens
-            own = [anchor, *self._masks[: depth - 1]]
-            sampling.append(Chunk(own, chunk.end - 1, chunk.blocks, depth, chunk.rule, [*chunk.history, *read]))
+            tokens = [anchor, *self._masks[: depth - 1]]
+            sampling.append(Chunk(tokens, chunk.end - 1, chunk.blocks, depth, chunk.rule, [*chunk.history, *read]))
         return self.runner.sample(hidden[upload(rows, hidden.device)], sampling, with_probabilities=True)

@@ -20,7 +20,7 @@ _SWITCHES = (
     "is_neox_style", "rope_is_neox_style",
 )  # fmt: skip
 _COUNTS = ("block_size", "mask_token_id", "num_target_layers", "swa_window_size", "sliding_window")
-_CAP = "final_logit_softcapping"  # It is 0 for none.
+_CAP = "final_logit_softcapping"  # Unlike the other factors, the cap may be 0, which turns it off.
 _FACTORS = ("attention_value_scale", "input_embedding_scale", "output_multiplier", _CAP)
 _TAPS = ("aux_hidden_state_layer_ids", "eagle_aux_hidden_state_layer_ids", "target_layer_ids")
 _TYPES: dict[str, Any] = {
@@ -81,17 +81,17 @@ def _refuse_unsupported(head: HeadCheckpoint, settings: dict[str, Any]) -> None:
             raise ValueError(f"{name} has {part} ({setting}), which is not supported; plain DFlash is")
     if (layers := settings.get("num_target_layers", target.layers)) != target.layers:
         raise ValueError(f"{name} was not made for {target.name}: its target has {layers} layers, not {target.layers}")
-    if head.stored and MASK_EMBEDDING not in head.stored:
-        has_file = (
-            (head.folder / _PICKLED_MASK).exists()
-            if is_folder(name)
-            else hub_has_file(name, head.folder, _PICKLED_MASK)
+    if head.stored and MASK_EMBEDDING not in head.stored and _has_pickled_mask(head):
+        raise ValueError(
+            f"{name} has a pickle, {_PICKLED_MASK}, which is never read; "
+            "if you trust it, add its tensor to the safetensors as mask_embedding"
         )
-        if has_file:
-            raise ValueError(
-                f"{name} has a pickle, {_PICKLED_MASK}, which is never read; "
-                "if you trust it, add its tensor to the safetensors as mask_embedding"
-            )
+
+
+def _has_pickled_mask(head: HeadCheckpoint) -> bool:
+    if is_folder(head.name):
+        return (head.folder / _PICKLED_MASK).exists()
+    return hub_has_file(head.name, head.folder, _PICKLED_MASK)
 
 
 def _describe_qwen3(head: HeadCheckpoint) -> ModelConfig:
@@ -121,8 +121,9 @@ def _describe_layers(head: HeadCheckpoint, settings: dict[str, Any]) -> ModelCon
     kinds = []
     for kind, layer_type in zip(config.kinds, layer_types, strict=False):
         is_listed = layer_type == "sliding_attention"
-        window = settings.get("swa_window_size", settings.get("sliding_window", 0)) if is_listed or all_slide else 0
-        if (is_listed or all_slide) and window < 1:
+        slides = is_listed or all_slide
+        window = settings.get("swa_window_size", settings.get("sliding_window", 0)) if slides else 0
+        if slides and window < 1:
             raise ValueError(f"{head.name} has layers with a window, and no sliding_window")
         usually_causal = is_listed and not settings.get("sliding_window_non_causal")
         causal = settings.get("is_causal", settings.get("causal", usually_causal))
@@ -133,8 +134,13 @@ def _describe_layers(head: HeadCheckpoint, settings: dict[str, Any]) -> ModelCon
 def _taps(settings: dict[str, Any], layers: int, target_layers: int) -> list[int]:
     """The target's layers whose inputs the head reads. The authors list outputs, by default one for each own layer."""
     *of_inputs, of_outputs = (settings.get(name) for name in _TAPS)
-    spread = [round(1 + layer * (target_layers - 4) / (layers - 1)) for layer in range(layers)] if layers > 1 else None
-    return next(filter(None, of_inputs), [layer + 1 for layer in of_outputs or spread or [target_layers // 2]])
+    if listed := next(filter(None, of_inputs), None):
+        return listed
+    if layers > 1:
+        spread = [round(1 + layer * (target_layers - 4) / (layers - 1)) for layer in range(layers)]
+    else:
+        spread = [target_layers // 2]
+    return [layer + 1 for layer in of_outputs or spread]
 
 
 def _mask_token(head: HeadCheckpoint, settings: dict[str, Any]) -> int:

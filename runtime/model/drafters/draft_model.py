@@ -29,8 +29,8 @@ class Target(NamedTuple):
     """What a drafter has of its target."""
 
     config: ModelConfig
-    stage: Stage | None  # on the drafter's own rank. A pool's draft worker has none
-    features: FeatureStore | None  # for a head, unless a pipeline's last stage has them
+    stage: Stage | None  # The target's stage is on the drafter's own rank. A pool's draft worker has none.
+    features: FeatureStore | None  # A head has this store, unless a pipeline's last stage holds the features.
 
 
 class DraftContext(NamedTuple):
@@ -41,7 +41,7 @@ class DraftContext(NamedTuple):
     kernels: Kernels
     open_weights: Callable[[ModelConfig], Weights]
     new_runner: Callable[[Stage, KVCache], Runner]
-    most_rows: int  # in any forward
+    most_rows: int  # the most rows in any forward
     target: Target
 
 
@@ -66,7 +66,7 @@ class DraftModel:
         return cls(context.new_runner(stage, context.cache), vocabulary)
 
     def target_changed(self, changed: Collection[str]) -> None:
-        """Takes up the new values of the target's `changed` tensors, if the drafter has any of those."""
+        """Loads the new values of the target's `changed` tensors, if the drafter has any of those."""
 
     def cover(self, tokens: Iterable[int]) -> None:
         """Brings these tokens into the draft vocabulary, so that they can be drafted."""
@@ -97,12 +97,15 @@ class DraftModel:
         """Launches all the steps, and returns a function that waits for each chunk's drafts."""
         packed, owners = self.launch(drafting)
         download = Download(packed)
-        return lambda: _by_chunk(download.wait(), owners, drafting.proposals)
+        return lambda: _proposals(download.wait(), owners, drafting.proposals)
 
     def launch(self, drafting: Drafting) -> tuple[Tensor, list[int]]:
-        """Returns an int32 tensor of the drafts and then their probabilities' bits, and each one's proposal."""
+        """Returns an int32 tensor of the drafts and then their probabilities' bits, and each draft's owner.
+
+        A draft's owner is the index of the proposal that it belongs to.
+        """
         self.cover(token for chunk in drafting.chunks for token in chunk.tokens)
-        chunks = dict(enumerate(drafting.chunks))
+        chunks = dict(enumerate(drafting.chunks))  # the next step's, by owner
         depths = list(drafting.depths)  # by owner
         owners: list[int] = []
         tokens: list[Tensor] = []  # by step
@@ -112,11 +115,11 @@ class DraftModel:
             hidden = self._forward(drafting, list(chunks.values()), last_samples)
             sampling = [(owner, chunk) for owner, chunk in chunks.items() if chunk.sampled]
             if drafting.guesses and not tokens:  # Each guess then goes on as a further owner, whose first token it is.
-                sampled, chances, branches = guess(self.runner, drafting, hidden)
+                sampled, first_probabilities, branches = guess(self.runner, drafting, hidden)
                 sampling = [(owner, chunk) for owner, chunk in sampling if not drafting.guesses[owner].counts]
                 sampling += enumerate((branch.before for branch in branches), len(depths))
                 depths += [1 + branch.depth for branch in branches]
-                pieces = [chances]
+                pieces = [first_probabilities]
             else:
                 samples = self.runner.sample(hidden, list(chunks.values()), last_samples, with_probabilities=True)
                 sampled, pieces = samples.tokens, samples.probabilities
@@ -124,6 +127,7 @@ class DraftModel:
             tokens.append(sampled)
             probabilities += [piece.view(torch.int32) for piece in pieces]
             steps = len(tokens)
+            # The next step reads each new draft from the device, by its negative index.
             chunks = {
                 owner: _chunk_after(chunk, placeholder)
                 for placeholder, (owner, chunk) in enumerate(sampling, -len(sampling))
@@ -137,11 +141,13 @@ def _chunk_after(chunk: Chunk, token: int) -> Chunk:
     return Chunk([token], chunk.end, chunk.blocks, 1, chunk.rule, other_groups=other_groups)
 
 
-def _by_chunk(packed: Tensor, owners: Sequence[int], chunks: int) -> list[Proposal]:
+def _proposals(packed: Tensor, owners: Sequence[int], count: int) -> list[Proposal]:
+    """Sorts what `DraftModel.launch` returned into `count` proposals."""
     tokens = packed[: len(owners)].tolist()
     probabilities = packed[len(owners) :].view(torch.float32).tolist()
-    own: list[tuple[list[int], list[float]]] = [([], []) for _ in range(chunks)]
+    by_owner: list[tuple[list[int], list[float]]] = [([], []) for _ in range(count)]
     for owner, token, probability in zip(owners, tokens, probabilities, strict=True):
-        own[owner][0].append(token)
-        own[owner][1].append(probability)
-    return [Proposal(*each) for each in own]
+        own_tokens, own_probabilities = by_owner[owner]
+        own_tokens.append(token)
+        own_probabilities.append(probability)
+    return [Proposal(*each) for each in by_owner]

@@ -37,6 +37,7 @@ class EagleStage(AutoregressiveStage):
         return load(weights, prefix, kind)
 
     def _load_own_weights(self, weights: Weights) -> None:
+        """The first attention's norm is for the embedding alone, so it moves out of the layer into `_layer_inputs`."""
         attention = self.layers[0].mixer
         assert attention and attention.norm
         self._embedding_norm = attention.norm
@@ -50,4 +51,5 @@ class EagleStage(AutoregressiveStage):
         features = self.features[: len(hidden)]
         normed = self.kernels.rms_norm(features, self._feature_norm)
         both = torch.cat([self.kernels.rms_norm(hidden, self._embedding_norm), normed], dim=1)
-        return normed if self.recipe.norm_before_residual else features, both
+        residual = normed if self.recipe.norm_before_residual else features
+        return residual, both

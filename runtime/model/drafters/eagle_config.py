@@ -26,7 +26,8 @@ _EAGLE_CONFIG_TYPES = {
 def describe_eagle(head: HeadCheckpoint) -> ModelConfig:
     fields = head.fields
     head.check_types(fields, _FIELD_TYPES)
-    head.check_types(nested := fields.get("eagle_config") or {}, _EAGLE_CONFIG_TYPES)
+    nested = fields.get("eagle_config") or {}
+    head.check_types(nested, _EAGLE_CONFIG_TYPES)
     config = _describe_layers(head)
     taps = _taps(fields, nested, head.target.layers) if nested.get("use_aux_hidden_state", True) else None
     recipe = head.recipe("eagle3", config, taps)._replace(
@@ -36,11 +37,15 @@ def describe_eagle(head: HeadCheckpoint) -> ModelConfig:
         norm_output=bool(fields.get("norm_output")),
         fusion_bias=bool(fields.get("bias")) and "model.fc.bias" in head.stored,
     )
-    own = ["layers.0.hidden_norm.weight"]
+    own_tensors = ["layers.0.hidden_norm.weight"]
     if recipe.fuses:
-        own += ["fc.bias"] * recipe.fusion_bias + ["input_norm.weight"] * recipe.norm_all_taps
-        own += [f"fc_norm.{tap}.weight" for tap in range(len(recipe.taps)) if recipe.norm_each_tap]
-    return head.completed(config, recipe, own)
+        if recipe.fusion_bias:
+            own_tensors.append("fc.bias")
+        if recipe.norm_all_taps:
+            own_tensors.append("input_norm.weight")
+        if recipe.norm_each_tap:
+            own_tensors += [f"fc_norm.{tap}.weight" for tap in range(len(recipe.taps))]
+    return head.completed(config, recipe, own_tensors)
 
 
 def _layer_family(head: HeadCheckpoint) -> str:

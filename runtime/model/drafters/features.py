@@ -39,8 +39,8 @@ class Fusion:
             bias = weights.read("model.fc.bias", (outputs,)) if recipe.fusion_bias else None
             self._fc = self._kernels.pack(weights.read("model.fc.weight", (outputs, inputs)), bias)
             self._input_norm = norm("input_norm", inputs) if recipe.norm_all_taps else None
-            normed_taps = range(len(recipe.taps) if recipe.norm_each_tap else 0)
-            self._tap_norms = [norm(f"fc_norm.{tap}", recipe.tap_size) for tap in normed_taps]
+            if recipe.norm_each_tap:
+                self._tap_norms = [norm(f"fc_norm.{tap}", recipe.tap_size) for tap in range(len(recipe.taps))]
         self._output_norm = norm("hidden_norm", outputs) if recipe.norm_features else None
 
     def __call__(self, taps: Sequence[Tensor]) -> Tensor:

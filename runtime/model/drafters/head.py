@@ -68,7 +68,7 @@ class HeadStage(Stage):
 
 
 class Head(DraftModel):
-    """What all heads share: their features' way here, and the weights that they take from the target."""
+    """What all heads share: how they get their features, and the weights that they take from the target."""
 
     def __init__(self, stage_type: type[HeadStage], context: DraftContext) -> None:
         config = context.config
@@ -79,7 +79,8 @@ class Head(DraftModel):
 
     def target_changed(self, changed: Collection[str]) -> None:
         if any(name.startswith(self._loaded.target_tensors) for name in changed):
-            load_in_place(self._loaded.from_the_target, type(self._loaded)(self._context).from_the_target)
+            reloaded = type(self._loaded)(self._context)
+            load_in_place(self._loaded.from_the_target, reloaded.from_the_target)
             if self.vocabulary:
                 self.vocabulary.refresh()
 
@@ -93,6 +94,7 @@ class Head(DraftModel):
         return features if self._context.target.stage else stage.upload_features(features)
 
     def _features_in_a_round(self, target_tables: RoundTables, start: Tensor, count: int) -> Tensor:
+        """The features of `count` positions of each sequence in a whole round, from the target's cache."""
         store = self._context.target.features
         assert store is not None
         return store.read(target_tables(start, count)[0].slots)
@@ -115,7 +117,7 @@ class AutoregressiveStage(HeadStage):
 class AutoregressiveHead(Head):
     """Makes one draft a forward. Beyond what the target has computed, its own output stands in for the features."""
 
-    _own_features: Tensor  # of the rows that sampled in the last forward
+    _own_features: Tensor  # the output features of the rows that sampled in the last forward
 
     @property
     def _stage(self) -> AutoregressiveStage:

@@ -32,8 +32,8 @@ _FIELD_TYPES = {
 class HeadCheckpoint(NamedTuple):
     name: str
     folder: Path
-    fields: dict[str, Any]  # of its config.json
-    stored: frozenset[str]  # its tensors' names. There are none if the weights are to be random
+    fields: dict[str, Any]  # the contents of config.json
+    stored: frozenset[str]  # the names of the stored tensors, of which dummy weights have none
     target: ModelConfig
 
     @classmethod
@@ -42,7 +42,7 @@ class HeadCheckpoint(NamedTuple):
     ) -> "HeadCheckpoint":
         check_types(fields, _FIELD_TYPES, folder / "config.json")
         if fields.get("quantization_config"):
-            raise ValueError(f"{name} is quantised; give a head as floats, and use draft_quantization")
+            raise _not_floats(name)
         stored = () if load_format == "dummy" else Checkpoint(name, folder, False, Files()).names
         return cls(name, folder, fields, frozenset(stored), target)
 
@@ -64,7 +64,7 @@ class HeadCheckpoint(NamedTuple):
         fields |= {"architectures": None, "tie_word_embeddings": False}
         config = describe(self.name, self.folder, fields, None, target.context, target.kv_cache_dtype)
         if config.scheme:
-            raise ValueError(f"{self.name} is quantised; give a head as floats, and use draft_quantization")
+            raise _not_floats(self.name)
         return replace(config, dtype_name=target.dtype_name, eos_token_ids=target.eos_token_ids)
 
     def recipe(self, kind: str, config: ModelConfig, taps: list[int] | None) -> FeatureRecipe:
@@ -98,12 +98,15 @@ class HeadCheckpoint(NamedTuple):
         read = {TOKEN_OFFSETS, *_ONLY_FOR_TRAINING, *model_shapes(config), *(f"model.{name}" for name in own)}
         for name in sorted(self.stored - read):
             if not name.endswith(".inv_freq"):
-                raise ValueError(
-                    f"{self.name} stores {name.removeprefix('model.')}, which nothing in its config.json uses"
-                )
+                unread = name.removeprefix("model.")
+                raise ValueError(f"{self.name} stores {unread}, which nothing in its config.json uses")
         if recipe.has_token_offsets or TOKEN_OFFSETS in self.stored:
             _check_tokens(config)
         return config
+
+
+def _not_floats(name: str) -> ValueError:
+    return ValueError(f"{name} is quantised; give a head as floats, and use draft_quantization")
 
 
 def _mismatch(config: ModelConfig, recipe: FeatureRecipe, target: ModelConfig) -> str | None:
@@ -122,6 +125,7 @@ def _mismatch(config: ModelConfig, recipe: FeatureRecipe, target: ModelConfig) -
 
 
 def _check_tokens(config: ModelConfig) -> None:
+    """Checks that `d2t` maps the LM head's outputs to distinct tokens."""
     offsets = config.checkpoint().whole(TOKEN_OFFSETS)
     outputs = config.head_outputs
     if outputs == config.vocab_size:

@@ -32,7 +32,13 @@ def describe_mtp(target: ModelConfig, load_format: str) -> ModelConfig:
     if load_format != "dummy":
         names = names_as_stored(names, target.checkpoint(), f"{MTP_PREFIX}.layers")
     recipe = FeatureRecipe(
-        "mtp", [target.layers], target.hidden_size, target.vocab_size, list(TABLES), norm_output=True, fuses=False
+        "mtp",
+        taps=[target.layers],
+        tap_size=target.hidden_size,
+        head_outputs=target.vocab_size,
+        borrowed_tables=list(TABLES),
+        fuses=False,
+        norm_output=True,
     )
     kind = target.kinds[-1]._replace(recurrent=False, formats={})
     return replace(target, kinds=[kind], names=names, features=recipe, quantization=None, lora=None, lora_folder=None)
@@ -43,7 +49,8 @@ def mtp_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     hidden = config.hidden_size
     shapes = {f"layers.0.{name}": shape for name, shape in stored_tensors(config, config.kinds[0])}
     shapes |= {f"{name}.weight": (hidden,) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
-    return {f"{MTP_PREFIX}.{name}": shape for name, shape in (shapes | {"fc.weight": (hidden, 2 * hidden)}).items()}
+    shapes["fc.weight"] = hidden, 2 * hidden
+    return {f"{MTP_PREFIX}.{name}": shape for name, shape in shapes.items()}
 
 
 class MtpStage(AutoregressiveStage):

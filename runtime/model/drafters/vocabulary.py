@@ -23,6 +23,7 @@ class DraftVocabulary:
         self._whole_head = stage.head
         self._allowed = allowed
         self._head = stage.head = stage.kernels.first_outputs(stage.head, size).mapped(Tensor.clone)
+        # `_outputs` says which output of the whole head each row of the small head is.
         self._outputs = stage.head_tokens = torch.arange(size, device=stage.device)
         # `_places` has each token's row in the head, with the next to be evicted first.
         self._places = OrderedDict((allowed[place], place) for place in reversed(range(size)))
@@ -37,7 +38,8 @@ class DraftVocabulary:
             if token in places:
                 places.move_to_end(token)
             elif token in self._allowed:
-                places[token] = place = places.popitem(last=False)[1]
+                _, place = places.popitem(last=False)
+                places[token] = place
                 outputs_by_place[place] = token - self._allowed.start
         if outputs_by_place:
             changes = array("q", [*outputs_by_place, *outputs_by_place.values()])

@@ -18,7 +18,7 @@ from runtime.kernels.interface import Kernels
 from runtime.model.sampling.rule import Need, SamplingRule
 
 MOST_CANDIDATES = 256
-_SERVED = Need.HOST | Need.TOKEN_IDS
+_SERVED = Need.HOST | Need.TOKEN_IDS  # Sampling among candidates serves these needs and no others.
 _TOP_K, _TEMPERATURE, _TOP_P, _MIN_P = 2, 3, 4, 5  # columns of the settings that `Kernels.sample` takes
 
 
@@ -36,7 +36,9 @@ def needs_whole_logits(rule: SamplingRule, smallest_shard: int) -> bool:
     if rule.needs(rule.prompt_len) not in _SERVED or smallest_shard < 1:
         return True
     filtered = rule.top_k > 0 or rule.top_p < 1 or rule.min_p > 0
-    return rule.temperature > 0 and filtered and not 0 < rule.top_k <= min(MOST_CANDIDATES, smallest_shard)
+    if rule.temperature == 0 or not filtered:
+        return False
+    return not 0 < rule.top_k <= min(MOST_CANDIDATES, smallest_shard)
 
 
 class _Candidates(NamedTuple):
@@ -52,7 +54,8 @@ def _own_candidates(kernels: Kernels, own: range, logits: Tensor, settings: Tens
     top_k_only = settings.clone()
     top_k_only.view(torch.float32)[:, _TOP_P].fill_(1)
     top_k_only.view(torch.float32)[:, _MIN_P].fill_(0)
-    sampled = kernels.sample(logits, top_k_only).clamp(min=own.start) - own.start  # NO_TOKEN becomes its first token.
+    # NO_TOKEN becomes the shard's first token.
+    sampled = kernels.sample(logits, top_k_only).clamp(min=own.start) - own.start
     tokens = torch.cat([own_logits.topk(count).indices, sampled[:, None].long()], dim=1)
     values = own_logits.gather(1, tokens)
     others = own_logits.scatter_(1, tokens, torch.nan)
@@ -63,7 +66,8 @@ def _own_candidates(kernels: Kernels, own: range, logits: Tensor, settings: Tens
 def _exchange(shards: Shards, own: _Candidates) -> _Candidates:
     """Gathers every shard's candidates in one int32 message. Each field becomes [rows, shards, width]."""
     packed = torch.cat([own.tokens, own.logits.view(torch.int32), own.ties_left_out], dim=1)
-    tokens, logits, ties = torch.stack(shards.gather(packed), dim=1).split([each.shape[1] for each in own], dim=2)
+    gathered = torch.stack(shards.gather(packed), dim=1)
+    tokens, logits, ties = gathered.split([field.shape[1] for field in own], dim=2)
     return _Candidates(tokens, logits.view(torch.float32), ties)
 
 
@@ -71,13 +75,15 @@ def _widen_top_p(settings: Tensor, row_logits: Tensor, candidates: _Candidates) 
     """Raises top-p for the ties at the cut-off that are not candidates, since they count in the total too."""
     temperature, top_p, min_p = settings.view(torch.float32)[:, _TEMPERATURE:].split(1, dim=1)
     ranked = row_logits.topk(min(candidates.logits[0].numel(), row_logits.shape[1])).values
-    cutoff = ranked.gather(1, (settings[:, _TOP_K : _TOP_K + 1].long() - 1).clamp(0, ranked.shape[1] - 1))
+    top_k = settings[:, _TOP_K : _TOP_K + 1].long()
+    cutoff = ranked.gather(1, (top_k - 1).clamp(0, ranked.shape[1] - 1))
 
     def kept_weights(logits: Tensor) -> Tensor:
         weights = ((logits - ranked[:, :1]) / temperature).exp()
         return weights.where((logits >= cutoff) & (weights >= min_p), 0)
 
-    left_out = (kept_weights(candidates.logits[:, :, -2]) * candidates.ties_left_out[:, :, 0]).sum(1, keepdim=True)
+    tied_logits = candidates.logits[:, :, -2]  # the last of each shard's likeliest
+    left_out = (kept_weights(tied_logits) * candidates.ties_left_out[:, :, 0]).sum(1, keepdim=True)
     widened = (top_p * (1 + left_out / kept_weights(ranked).sum(1, keepdim=True))).clamp(max=1)
     settings = settings.clone()
     settings.view(torch.float32)[:, _TOP_P : _TOP_P + 1] = widened.where(left_out > 0, top_p)

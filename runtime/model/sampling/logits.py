@@ -35,8 +35,8 @@ class TokenHistory:
                 tokens.extend(chunk.history)
                 tokens.extend(chunk.tokens)
         if slots:
-            where, what = upload(slots + tokens, self.tokens.device).chunk(2)
-            self.tokens.view(-1).index_put_((where,), resolve(what, last_samples))
+            device_slots, device_tokens = upload(slots + tokens, self.tokens.device).chunk(2)
+            self.tokens.view(-1).index_put_((device_slots,), resolve(device_tokens, last_samples))
 
 
 class LogitsEdits:
@@ -80,7 +80,7 @@ class LogitsEdits:
             sizes = len(self._penalised), len(self._tables)
             rows, tables = upload(self._penalised + self._tables, device).split(sizes)
             strengths = upload(self._strengths, device).view(-1, 3)
-            seen = sum(self._penalised[2::4])
+            seen = sum(self._penalised[2::4])  # A row's position is the number of tokens that it has seen.
             kernels.penalise(logits, Penalised(rows.view(-1, 4), strengths, tables, history.tokens, seen))
         if self._forbidden_at:
             logits.view(-1).index_fill_(0, upload(self._forbidden_at, device), -torch.inf)

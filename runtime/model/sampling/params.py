@@ -103,6 +103,7 @@ def _check_strings(name: str, value: Any) -> tuple[str, ...]:
 
 
 def _check_tokens(name: str, value: Any, most: int) -> tuple[int, ...]:
+    """A list may be very long, so `check_integer` sees only what is not plainly a token id."""
     tokens = check_list(name, value, most)
     return tuple(
         each if type(each) is int and each >= 0 else check_integer(f"each of {name}", each, 0) for each in tokens
@@ -130,8 +131,8 @@ def _check_structure(name: str, value: Any) -> StructuredOutputsParams | None:
         raise ValueError(f"{name} must be a StructuredOutputsParams or a mapping, not {shown(value)}")
     # vLLM's switches, such as disable_fallback, are accepted when they are off.
     given = {key: item for key, item in value.items() if item is not None and (item is not False or key == "json")}
-    for key in given.keys() - _STRUCTURES:
-        raise ValueError(f"{name} has no field {shown(key)}; it takes one of {', '.join(_STRUCTURES)}")
+    if unknown := [key for key in given if key not in _STRUCTURES]:
+        raise ValueError(f"{name} has no field {shown(unknown[0])}; it takes one of {', '.join(_STRUCTURES)}")
     return StructuredOutputsParams(**given) if given else None
 
 
@@ -184,12 +185,14 @@ class SamplingParams:
         json=True,
         needs_tokenizer="structured outputs",
     )
-    # These fields of vLLM's are accepted only with their default values.
-    spaces_between_special_tokens: InitVar[bool] = True  # Any value is taken: the tokenizer's own decoding decides.
+    # This field of vLLM's is accepted and ignored, since the tokenizer's own decoding decides.
+    spaces_between_special_tokens: InitVar[bool] = True
+    # These fields of vLLM's are accepted only when they are not set.
     truncate_prompt_tokens: InitVar[None] = None
     logits_processors: InitVar[None] = None
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """After `__init__`, an assignment is made on a copy first, so that it is checked with the other fields."""
         if "_is_checked" not in vars(self):
             object.__setattr__(self, name, value)
         elif name in self.__dataclass_fields__:
@@ -211,11 +214,10 @@ class SamplingParams:
         return replace(self, **given)
 
     def __post_init__(self, _spaces: bool, truncate_prompt_tokens: object, logits_processors: object) -> None:
-        if truncate_prompt_tokens is not None or logits_processors:
-            raise ValueError(
-                f"{'logits_processors' if logits_processors else 'truncate_prompt_tokens'} is not supported"
-            )
-
+        if logits_processors:
+            raise ValueError("logits_processors is not supported")
+        if truncate_prompt_tokens is not None:
+            raise ValueError("truncate_prompt_tokens is not supported")
         check_fields(self)
         if self.max_tokens is not None:
             check_integer("min_tokens", self.min_tokens, 0, self.max_tokens)
@@ -231,6 +233,7 @@ def wanted_structure(params: SamplingParams) -> StructuredOutputsParams | None:
 
 @cache
 def _fields_with(key: str) -> dict[str, Any]:
+    """The metadata under `key`, by the name of each field of `SamplingParams` that has any."""
     return {each.name: each.metadata[key] for each in fields(SamplingParams) if key in each.metadata}
 
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, Protocol, get_args
 from runtime.model.sampling.params import SamplingParams
 
 NOISE_STRIDE = 0x9E3779B97F4A7C15  # SplitMix64's step, from one position to the next
-_LEAST_TEMPERATURE = 1e-5  # Below this, or below the least top_p, sampling is greedy.
+# Sampling is greedy below either of these limits.
+_LEAST_TEMPERATURE = 1e-5
 _LEAST_TOP_P = 1e-30
 
 
@@ -103,7 +104,7 @@ class SamplingRule(NamedTuple):
     min_p: float = 0.0
     prompt_len: int = 0
     logprobs: int | None = None
-    processed_logprobs: bool = False  # whether those are of the distribution that is sampled from
+    processed_logprobs: bool = False  # The logprobs are those of the distribution that is sampled from.
     prompt_logprobs: int | None = None
     # The remaining fields are the logits processors.
     logit_bias: LogitBias | None = None
@@ -151,4 +152,5 @@ class SamplingRule(NamedTuple):
 
 
 _FIRST_PROCESSOR = SamplingRule._fields.index("prompt_logprobs") + 1
+# Each processor's class is the `X` in its field's annotation, `X | None`.
 _PROCESSORS = {name: get_args(kind)[0] for name, kind in list(SamplingRule.__annotations__.items())[_FIRST_PROCESSOR:]}

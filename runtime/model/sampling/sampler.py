@@ -25,28 +25,31 @@ LOGIT_ROWS = 256  # This many rows' logits exist at once, which is enough to pay
 _SORTED_ROWS = LOGIT_ROWS // 8  # Filtering a row by sorting takes about ten times its memory.
 LEAST_LOGPROB = -9999.0  # This stands for minus infinity, which JSON lacks.
 _ALIGNED_LOGITS = 4  # float32s in 16 bytes
-_SETTINGS = struct.Struct("=Qifff")
+_SETTINGS = struct.Struct("=Qifff")  # noise key, top_k, temperature, top_p, min_p
+SETTINGS_WORDS = _SETTINGS.size // 4
 _MASK = 2**64 - 1
-_MIXERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_MIXERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # SplitMix64's multipliers
 
 
 def noise_key(seed: int, position: int) -> int:
     """The key of one position's noise, which is SplitMix64's output number `position`."""
-    x = seed + position * NOISE_STRIDE & _MASK
-    x = (x ^ x >> 30) * _MIXERS[0] & _MASK
-    x = (x ^ x >> 27) * _MIXERS[1] & _MASK
-    return x ^ x >> 31
+    x = (seed + position * NOISE_STRIDE) & _MASK
+    x = ((x ^ (x >> 30)) * _MIXERS[0]) & _MASK
+    x = ((x ^ (x >> 27)) * _MIXERS[1]) & _MASK
+    return x ^ (x >> 31)
 
 
 def noise_keys(seeds: Tensor, positions: Tensor) -> Tensor:
     """Computes `noise_key` on a device. int64 wraps as uint64 does, but its right shift must be masked."""
 
-    def folded(x: Tensor, bits: int) -> Tensor:
-        return x ^ (x >> bits & _MASK >> bits)
+    def xor_shifted(x: Tensor, bits: int) -> Tensor:
+        return x ^ ((x >> bits) & (_MASK >> bits))
 
     stride, first, second = (constant - 2**64 for constant in (NOISE_STRIDE, *_MIXERS))
-    x = folded(seeds + positions * stride, 30) * first
-    return folded(folded(x, 27) * second, 31)
+    x = seeds + positions * stride
+    x = xor_shifted(x, 30) * first
+    x = xor_shifted(x, 27) * second
+    return xor_shifted(x, 31)
 
 
 def settings_of(rule: SamplingRule, key: int) -> bytes:
@@ -55,7 +58,7 @@ def settings_of(rule: SamplingRule, key: int) -> bytes:
 
 
 def log_softmax(logits: Tensor) -> Tensor:
-    """On a GPU, torch sums a row in an order that depends on its alignment. So there every row is given the same."""
+    """On a GPU, torch sums a row in an order that depends on its alignment. So rows are padded to align alike."""
     vocab_size = logits.shape[1]
     if logits.is_cuda and vocab_size % _ALIGNED_LOGITS:
         logits = F.pad(logits, (0, -vocab_size % _ALIGNED_LOGITS), value=-torch.inf)
@@ -69,7 +72,8 @@ def _processed_logprobs(logits: Tensor, settings: Tensor, tokens: Tensor, rules:
     """
     temperature = settings.view(torch.float32)[:, 3:4]
     if not any(rule.top_k or rule.top_p < 1 or rule.min_p for rule in rules):  # No row needs sorting.
-        return log_softmax(logits.sub_(logits.amax(1, keepdim=True)).div_(temperature.where(temperature > 0, 1)))
+        logits.sub_(logits.amax(1, keepdim=True))
+        return log_softmax(logits.div_(temperature.where(temperature > 0, 1)))
     for first in range(0, len(logits), _SORTED_ROWS):
         part = slice(first, first + _SORTED_ROWS)
         scaled, is_kept = scale_and_filter(logits[part], settings[part])
@@ -94,7 +98,7 @@ def _upload_masks(masks: Masks, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 class Ranking(NamedTuple):
-    """Asks for each row's first tokens in the order that its noise gives them, in place of one."""
+    """Asks for each row's sample and its runners-up under the same noise: `ranks` tokens in all."""
 
     ranks: int
     excluded: Sequence[int]  # for each row: a token to leave out, or -1
@@ -172,24 +176,23 @@ class Samples:
         if self._masks:
             chosen, words = self._masks
             stage.kernels.mask(logits, chosen[part], words)
-        on_device = upload(settings, hidden.device).view(-1, 6)
+        device_settings = upload(settings, hidden.device).view(-1, SETTINGS_WORDS)
         if scores_processed:
             edited = logits[scored_rows].clone()  # Sampling may overwrite the logits.
         if self._ranking:
             excluded = upload(array("i", self._ranking.excluded[part]), hidden.device)
-            tokens, probabilities = map(
-                torch.flatten, stage.rank_drafts(logits, on_device, self._ranking.ranks, excluded)
-            )
+            ranked = stage.rank_drafts(logits, device_settings, self._ranking.ranks, excluded)
+            tokens, probabilities = map(torch.flatten, ranked)
             self.probabilities.append(probabilities)
         elif self._with_probabilities:
-            tokens, probabilities = stage.sample_drafts(logits, on_device)
+            tokens, probabilities = stage.sample_drafts(logits, device_settings)
             self.probabilities.append(probabilities)
         else:
-            tokens = stage.sample(logits, on_device, rules)
+            tokens = stage.sample(logits, device_settings, rules)
         if to_score:
             scored_tokens = tokens[scored_rows].clamp(min=0)
             if scores_processed:
-                logprobs = _processed_logprobs(edited, on_device[scored_rows], scored_tokens, scored_rules)
+                logprobs = _processed_logprobs(edited, device_settings[scored_rows], scored_tokens, scored_rules)
             self._scores.append(_score(logprobs, scored_tokens, self._most_logprobs))
         return tokens
 
@@ -220,10 +223,12 @@ class Samples:
         def next_score(stored: int, wanted: int) -> TokenScore:
             """Unpacks one token from `_score`, which has `stored` alternatives of which the first are `wanted`."""
             nonlocal at
-            rank = at
-            own = rank + 1 + stored
-            at = own + 1 + stored
-            return TokenScore(floats[own], words[rank], words[rank + 1 : own][:wanted], floats[own + 1 : at][:wanted])
+            rank_at = at
+            logprob_at = rank_at + 1 + stored
+            at = logprob_at + 1 + stored
+            top_tokens = words[rank_at + 1 : logprob_at][:wanted]
+            top_logprobs = floats[logprob_at + 1 : at][:wanted]
+            return TokenScore(floats[logprob_at], words[rank_at], top_tokens, top_logprobs)
 
         scores = []
         prompt_scores = []
@@ -239,4 +244,5 @@ class Samples:
         """Reads the tokens and their logprobs faster than `read`. Every rule must have `logprobs=0` and no more."""
         packed = self._download.wait()
         count = len(self.tokens)
-        return packed[:count].tolist(), packed.view(torch.float32)[count + 1 : 3 * count : 2].tolist()
+        logprobs = packed.view(torch.float32)[count + 1 : 3 * count : 2]  # A rank and a logprob follow for each token.
+        return packed[:count].tolist(), logprobs.tolist()
