@@ -1,4 +1,4 @@
-"""Reads one matrix of a quantised checkpoint. Each way to lay codes out on disk is a row of `_LAYOUTS`."""
+"""Reads one matrix of a quantised checkpoint. Each way to lay codes out on disk is a method of `_Reader`."""
 
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ class StoredMatrix(NamedTuple):
     scales: Tensor  # [outputs, groups]
     zeros: Tensor  # uint8 [outputs, groups]
     groups: Tensor  # int64 [inputs]: each input's group
-    fp4: WeightFormat | None = None  # If it is set, the scales are bytes and weight = factor * scale * code.
+    fp4: WeightFormat | None = None  # With 4-bit floats, scales are bytes and weight = factor * scale * code.
     factors: Tensor | None = None  # float32 [outputs, 1]
 
     def keeps_its_codes(self, usual: WeightFormat) -> bool:
@@ -46,7 +46,8 @@ class StoredMatrix(NamedTuple):
 
     def dequantised(self) -> Tensor:
         if self.fp4 and self.factors is not None:
-            return fp4_values(self.codes).mul_((fp4_scales(self.scales, self.fp4) * self.factors)[..., self.groups])
+            scales = fp4_scales(self.scales, self.fp4) * self.factors
+            return fp4_values(self.codes).mul_(scales[..., self.groups])
         return self.codes.float().sub_(self.zeros[..., self.groups]).mul_(self.scales[..., self.groups])
 
     def _format(self, counts: Tensor) -> WeightFormat:
@@ -68,24 +69,26 @@ class StoredMatrix(NamedTuple):
         padding = subgroups * size - counts
         padding_before = (padding.cumsum(0) - padding).repeat_interleave(counts)
         inputs = torch.arange(len(groups), device=groups.device)
+        # `order` gives the stored input in each new column, or -1 for padding.
         order = groups.new_full((format.padded(int(subgroups.sum()) * size),), -1)
         order[inputs + padding_before] = groups.argsort(stable=True)
 
         is_in_order = torch.equal(order[: len(inputs)], inputs)
         codes = self.codes.view(torch.uint8)[..., rows, columns]
         codes = F.pad(codes, (0, len(order) - len(inputs))) if is_in_order else codes[..., order]
-        sources = present.repeat_interleave(subgroups)
+        sources = present.repeat_interleave(subgroups)  # the stored group of each new one
         scales = self.scales[..., rows, sources]
         zeros = factors = None
         if self.factors is not None:
-            scales, factors = F.pad(scales, (0, len(order) // size - len(sources))), self.factors[..., rows, :]
+            scales = F.pad(scales, (0, len(order) // size - len(sources)))
+            factors = self.factors[..., rows, :]
         elif format.is_float:
             scales = scales.masked_fill(has_fp8_nan(codes), torch.nan)
         else:
-            scales, zeros = scales.half(), self.zeros[rows, sources] * round(1 / format.zero_unit)
-        return Quantised(
-            codes, Scaling(format, scales, zeros, None if is_in_order else order.int(), len(inputs), dtype, factors)
-        )
+            scales = scales.half()
+            zeros = self.zeros[rows, sources] * round(1 / format.zero_unit)
+        scaling = Scaling(format, scales, zeros, None if is_in_order else order.int(), len(inputs), dtype, factors)
+        return Quantised(codes, scaling)
 
 
 def _unpacked(words: Tensor, bits: int, count: int) -> Tensor:
@@ -97,6 +100,7 @@ def _unpacked(words: Tensor, bits: int, count: int) -> Tensor:
 
 
 def _unsigned(codes: Tensor) -> Tensor:
+    """Adds 128 to int8 codes, which makes them uint8."""
     return codes.view(torch.uint8) ^ 128
 
 
@@ -126,7 +130,7 @@ class _Reader:
                 return bits
         raise ValueError(f"{words} words do not hold {codes} codes of 4 or 8 bits")
 
-    def _shared(self, size: int, scales: int) -> Tensor:
+    def _scale_indices(self, size: int, scales: int) -> Tensor:
         """The index of the scale that each of `size` inputs, or outputs, takes, when there are `scales` of them."""
         for span in (size, 1, *self._scheme.spans):
             if -(-size // span) == scales:
@@ -136,7 +140,7 @@ class _Reader:
     def _groups(self, part: str, scales: Tensor) -> Tensor:
         """Each input's group. With activation order, the tensor `part` lists them."""
         if not self.has(part):
-            return self._shared(self._inputs, scales.shape[-1])
+            return self._scale_indices(self._inputs, scales.shape[-1])
         groups = self._read(part, torch.int32, torch.int64).long()
         if groups.shape != (self._inputs,) or groups.min() < 0 or groups.max() >= scales.shape[-1]:
             raise ValueError(f"its {part} does not give each input one of {scales.shape[-1]} groups")
@@ -146,14 +150,15 @@ class _Reader:
         """Expands scales or zeros to [outputs, groups]. They may be stored by tensor, output, group or block."""
         if values.ndim < len(self._experts) + 2:
             values = values.reshape(*self._experts, -1, 1)
-        return values[..., self._shared(self._outputs, values.shape[-2]), :]
+        return values[..., self._scale_indices(self._outputs, values.shape[-2]), :]
 
     def gptq(self) -> StoredMatrix:
         words = self._read("qweight", torch.int32).T
         zero_words = self._read("qzeros", torch.int32)
         bits = self._bits(words.shape[1], self._inputs)
         scales = self._read("scales").T
-        # The ones were subtracted from the whole word, so a zero of 0 borrowed from its neighbour.
+        # GPTQ subtracts the ones from a whole word, where a zero of 0 borrows from its neighbour.
+        # So they are added back before the word is unpacked.
         if self._scheme.zeros_less_one:
             zero_words += _ONE_IN_EACH_CODE[bits]
         codes = _unpacked(words, bits, self._inputs)
@@ -167,7 +172,7 @@ class _Reader:
             return codes.permute(1, 2, 0)[:, _AWQ_PLACES].flatten(0, 1)
 
         scales = self._read("scales").T
-        groups = self._shared(self._inputs, scales.shape[1])
+        groups = self._scale_indices(self._inputs, scales.shape[1])
         return StoredMatrix(by_output("qweight"), 4, scales, by_output("qzeros"), groups)
 
     def packed(self) -> StoredMatrix:
@@ -217,7 +222,8 @@ class _Reader:
         return StoredMatrix(codes, 8, scales, zeros.view(torch.uint8), self._groups("weight_g_idx", scales))
 
 
-# A layout is the tensor that marks it, the scheme that it needs if any, and its reader. The first that fits is used.
+# A packed layout of integers is the tensor that marks it, the scheme that it needs if any, and its reader. The first
+# that fits is used, and `_Reader.unpacked` if none does.
 _LAYOUTS = (
     ("qweight", "awq", _Reader.awq),
     ("qweight", None, _Reader.gptq),
@@ -234,9 +240,10 @@ def read_stored(
     module = name.removesuffix(".weight")
     reader = _Reader(checkpoint, scheme, module, shape, device)
     fitting = (read for mark, needed, read in _LAYOUTS if reader.has(mark) and needed in (None, scheme.name))
+    read = next(fitting, _Reader.unpacked)
     try:
         fp4 = checkpoint.fp4_format(name)
-        stored = reader.fp4(fp4) if fp4 else next(fitting, _Reader.unpacked)(reader)
+        stored = reader.fp4(fp4) if fp4 else read(reader)
         if stored.codes.shape != shape:
             raise ValueError(f"its codes have shape {list(stored.codes.shape)}")
         if not stored.scales.shape == stored.zeros.shape == (*shape[:-1], stored.scales.shape[-1]):

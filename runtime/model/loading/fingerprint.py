@@ -21,13 +21,17 @@ _VALUES_AT_ONCE = 2**22
 
 
 def fingerprint(config: ModelConfig, load_format: str, like: str | None = None) -> str:
-    """A digest of every weight. `like` is a stored digest: if it is a version 1 file's, this one is made as it was."""
+    """A digest of every weight.
+
+    `like` is a stored digest to compare it with. If that is from a version 1 file, the digest is made in the same way.
+    """
     digest = hashlib.sha256(repr((config.layers, config.hidden_size, config.heads, config.vocab_size)).encode())
     is_version_1 = like is not None and len(like) == _VERSION_1_LENGTH
     if load_format != "dummy":
         digest.update(_rows_of_three_tensors(config) if is_version_1 else _checksums(config))
     if lora := lora_of(config):
-        digest.update(repr((lora.scales, [_checksum(config.files, lora.path, name) for name in lora.shapes])).encode())
+        checksums = [_checksum(config.files, lora.path, name) for name in lora.shapes]
+        digest.update(repr((lora.scales, checksums)).encode())
     return digest.hexdigest()[: _VERSION_1_LENGTH if is_version_1 else 32]
 
 
@@ -35,8 +39,10 @@ def _checksums(config: ModelConfig) -> bytes:
     checkpoint = config.checkpoint()
     names = [name for name in model_shapes(config) if not (name == HEAD and config.tied_head)]
     places = [checkpoint.find(part) for name in names for part in checkpoint.parts_of(name)]
+    paths, stored_names = zip(*places, strict=True)
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        return repr(list(threads.map(partial(_checksum, config.files), *zip(*places, strict=True)))).encode()
+        checksums = list(threads.map(partial(_checksum, config.files), paths, stored_names))
+    return repr(checksums).encode()
 
 
 def _checksum(files: Files, path: Path, name: str) -> int:
@@ -55,8 +61,10 @@ def _checksum(files: Files, path: Path, name: str) -> int:
 
 
 def _rows_of_three_tensors(config: ModelConfig) -> bytes:
+    """All that the digest in a version 1 file covers of the weights."""
     weights = SafetensorsWeights(replace(config, dtype_name="float32"), torch.device("cpu"))
-    last, hidden = f"model.layers.{config.layers - 1}", config.hidden_size
+    last = f"model.layers.{config.layers - 1}"
+    hidden = config.hidden_size
     shapes = {
         FINAL_NORM: (hidden,),
         f"{last}.self_attn.v_proj.weight": (config.kv_heads * config.head_dim, hidden),

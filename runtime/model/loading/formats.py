@@ -12,8 +12,9 @@ from runtime.model.loading.schemes import INT8
 from runtime.model.loading.tensors import is_stacked, stored_names
 from runtime.model.roles import QUANTISED_MATMULS
 
-INT4, _FINE_INT4 = WeightFormat(4, 64), WeightFormat(4, 32)
-FormatOfMatmul = Callable[[int, Sequence[str]], WeightFormat | None]  # It takes the layer's index and the fused roles.
+INT4 = WeightFormat(4, 64)
+_FINE_INT4 = WeightFormat(4, 32)
+FormatOfMatmul = Callable[[int, Sequence[str]], WeightFormat | None]  # from a layer's index and the fused roles
 
 
 def _with_layer_formats(config: ModelConfig, format_of: FormatOfMatmul) -> ModelConfig:
@@ -50,15 +51,15 @@ def quantised_as_stored(config: ModelConfig, load_format: str, keeps_fp8: bool) 
 
     A fused matmul keeps floats if any of its parts is stored so. Codes that cannot be kept become `INT8`.
     """
-    assert config.scheme
-    usual = config.scheme.format
+    scheme = config.scheme
+    assert scheme
+    usual = scheme.format
     checkpoint = config.checkpoint()
     if usual.is_fp8 and not (keeps_fp8 and (load_format == "dummy" or checkpoint.is_e4m3())):
         usual = INT8
-        config = replace(config, scheme=config.scheme._replace(format=usual))
-    assert config.scheme
+        config = replace(config, scheme=scheme._replace(format=usual))
     lora = lora_of(config)
-    patterns = {canonical_name(f"{module}.*"): own for module, own in config.scheme.modules.items()}
+    patterns = {canonical_name(f"{module}.*"): own for module, own in scheme.modules.items()}
 
     def as_named(names: list[str], stacked: bool) -> WeightFormat | None:
         """The format that the scheme gives the first of the tensors. A table has floats unless it is named."""
@@ -67,6 +68,7 @@ def quantised_as_stored(config: ModelConfig, load_format: str, keeps_fp8: bool) 
         return usual if own and own.is_fp8 else own
 
     def as_stored(names: list[str], stacked: bool) -> WeightFormat | None:
+        """The format that the tensors' codes can be held in. Merging a LoRA turns codes into floats first."""
         if not all(map(checkpoint.is_quantised, names)):
             return None
         if lora and any(name in lora.changes for name in names):

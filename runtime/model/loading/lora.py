@@ -16,8 +16,9 @@ from runtime.model.loading.weights import DummyWeights, OverriddenWeights, Safet
 from runtime.model.weight_updates.update_file import mapped, read_index
 from runtime.stored import check_types, read_json
 
-PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-# By the ending of a name in the adapter's file: the module's tensor that it changes, and which term of the sum it is.
+PEFT_CONFIG = "adapter_config.json"
+PEFT_WEIGHTS = "adapter_model.safetensors"
+# The ending of a name in the adapter's file says which of a module's tensors it changes, and as which term of the sum.
 _ENDINGS = {
     "lora_A.weight": ("weight", "A"),
     "lora_B.weight": ("weight", "B"),
@@ -45,7 +46,8 @@ def base_model_of(folder: Path) -> str:
 
 class Lora:
     def __init__(self, name: str, folder: Path, config: ModelConfig) -> None:
-        self._name, self._files = name, config.files
+        self._name = name
+        self._files = config.files
         self._settings = config.files.read_json(folder / PEFT_CONFIG)
         self._check_settings(folder / PEFT_CONFIG)
         self.path = folder / PEFT_WEIGHTS
@@ -55,7 +57,9 @@ class Lora:
         self.scales: dict[str, float] = {}
         with self._files.open_tensors(self.path) as file:
             self.shapes = {stored: tuple(file.get_slice(stored).get_shape()) for stored in sorted(file.keys())}
-        for stored in (stored for stored in self.shapes if not NOT_TEXT.search(stored)):
+        for stored in self.shapes:
+            if NOT_TEXT.search(stored):
+                continue
             if not (ending := next((ending for ending in _ENDINGS if stored.endswith(f".{ending}")), None)):
                 raise ValueError(f"the adapter {name} holds {stored}, which cannot be merged")
             module = stored.removeprefix("base_model.model.").removesuffix(f".{ending}")
@@ -82,8 +86,8 @@ class Lora:
         check_types(settings, patterns, path)
         if settings.get("target_parameters"):
             raise ValueError(f"the adapter {self._name} changes stacked experts, which only PEFT can merge")
-        for name in filter(settings.get, _NOT_MERGEABLE):
-            raise ValueError(f"the adapter {self._name} uses {name}, which cannot be merged")
+        if used := [name for name in _NOT_MERGEABLE if settings.get(name)]:
+            raise ValueError(f"the adapter {self._name} uses {used[0]}, which cannot be merged")
         if (start := settings.get("init_lora_weights", True)) not in _SAME_BASE:
             raise ValueError(
                 f"the adapter {self._name} began with {start}, which changed the base; save it as plain LoRA"
@@ -92,6 +96,8 @@ class Lora:
             raise ValueError(f"{path} is not valid: r and rank_pattern must be at least 1")
 
     def _scale(self, module: str) -> float:
+        """alpha / r, or alpha / sqrt(r) in rsLoRA. A pattern may give a module its own alpha or r."""
+
         def setting(name: str, patterns: str) -> float:
             given = (self._settings.get(patterns) or {}).items()
             return next((value for key, value in given if re.match(rf"(.*\.)?({key})$", module)), self._settings[name])
@@ -119,9 +125,9 @@ class Lora:
                 merged = merged.addmm(terms["B"], terms["A"], alpha=scale)
             if "shift" in terms:
                 merged = merged + scale * terms["shift"]
-            if "magnitudes" in terms:  # DoRA
-                inputs = 0 if is_embedding else 1
-                merged = merged * (terms["magnitudes"] / merged.norm(dim=inputs)).unsqueeze(inputs)
+            if "magnitudes" in terms:  # DoRA gives each output's weights a learnt norm.
+                input_dim = 0 if is_embedding else 1
+                merged = merged * (terms["magnitudes"] / merged.norm(dim=input_dim)).unsqueeze(input_dim)
             return merged.view(shape)
         except (KeyError, RuntimeError) as error:
             raise ValueError(
@@ -130,9 +136,10 @@ class Lora:
 
 
 def with_lora(config: ModelConfig, name: str, folder: Path) -> ModelConfig:
+    """The config of the model with the adapter merged, which may add tokens or untie the head."""
     lora = Lora(name, folder, config)
-    for target in sorted(lora.changes.keys() - model_shapes(config).keys()):
-        raise ValueError(f"the adapter {name} changes {target}, which {config.name} does not have")
+    if unknown := lora.changes.keys() - model_shapes(config).keys():
+        raise ValueError(f"the adapter {name} changes {min(unknown)}, which {config.name} does not have")
     tables = [lora.changes[table] for table in TABLES if table in lora.changes]
     # Tokens that were added for the fine-tune show in a saved table's rows.
     rows = [lora.shapes[terms[term]][0] for terms in tables for term in ("saved", "base") if term in terms]

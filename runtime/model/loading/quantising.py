@@ -22,8 +22,9 @@ def _importance(weights: Tensor) -> Tensor:
 
     The sums are float64, so that the number of threads does not show in the result.
     """
-    sizes = weights[:: max(1, len(weights) // _ROWS_TO_JUDGE_BY)].double().square().nanmean(0).sqrt()
-    relative = sizes / sizes.median()
+    stride = max(1, len(weights) // _ROWS_TO_JUDGE_BY)
+    rms = weights[::stride].double().square().nanmean(0).sqrt()
+    relative = rms / rms.median()
     return relative.pow(_IMPORTANCE_POWER).nan_to_num(1).clamp(*_IMPORTANCE_RANGE).float()
 
 
@@ -38,7 +39,9 @@ def _without_float_codes(part: Tensor | Quantised) -> Tensor | Quantised:
 
 def _same_columns(a: Quantised, b: Quantised) -> bool:
     first, second = a.scaling.order, b.scaling.order
-    return first is second if first is None or second is None else torch.equal(first, second)
+    if first is None or second is None:
+        return first is second
+    return torch.equal(first, second)
 
 
 def _with_their_own_codes(matrices: Sequence[Parts]) -> list[Quantised] | None:
@@ -52,7 +55,8 @@ def _with_their_own_codes(matrices: Sequence[Parts]) -> list[Quantised] | None:
 
 
 def _quantised(matrices: Sequence[Parts], format: WeightFormat, kernels: Kernels) -> list[Quantised]:
-    if not format.is_float:  # Floats lose their codes beside a part with a LoRA, or in a drafter that is quantised.
+    # FP8 and FP4 codes must become integers beside a part with a LoRA, and in a drafter that is quantised.
+    if not format.is_float:
         matrices = [list(map(_without_float_codes, parts)) for parts in matrices]
     if kept := _with_their_own_codes(matrices):
         return kept

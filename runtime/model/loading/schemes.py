@@ -77,14 +77,15 @@ def _spans(*sizes: Any) -> list[int]:
 
 
 def _group_dividing(spans: list[int]) -> int:
+    """The first of the kernels' group sizes that divides every span. If none does, groups are padded to the last."""
     return next((group for group in GROUP_SIZES if all(span % group == 0 for span in spans)), GROUP_SIZES[-1])
 
 
-def _floats(spans: list[int]) -> WeightFormat:
+def _fp8_format(spans: list[int]) -> WeightFormat:
     return WeightFormat(8, _group_dividing(spans) if spans else WHOLE_ROW, is_float=True)
 
 
-def _integers(name: str, bits: Any, spans: list[int]) -> WeightFormat:
+def _integer_format(name: str, bits: Any, spans: list[int]) -> WeightFormat:
     if bits not in (4, 8):
         raise _Unsupported(f"{bits}-bit {name}")
     return WeightFormat(int(bits), _group_dividing(spans))
@@ -96,7 +97,7 @@ def _gptq(settings: Settings) -> Scheme:
         raise _Unsupported(f"gptq in the {'marlin' if settings.get('is_marlin_format') else layout} layout")
     rules = [settings, *filter(None, (settings.get("dynamic") or {}).values())]  # `dynamic` sets some layers apart.
     spans = _spans(*(rule.get("group_size") for rule in rules))
-    widest = max(_integers("gptq", rule.get("bits", settings["bits"]), spans) for rule in rules)
+    widest = max(_integer_format("gptq", rule.get("bits", settings["bits"]), spans) for rule in rules)
     return Scheme("gptq", widest, spans, zeros_less_one=layout == "gptq")
 
 
@@ -106,12 +107,12 @@ def _awq(settings: Settings) -> Scheme:
     if (bits := settings.get("bits", 4)) != 4:
         raise _Unsupported(f"{bits}-bit awq")
     spans = _spans(settings.get("group_size", 128))
-    return Scheme("awq", _integers("awq", bits, spans), spans)
+    return Scheme("awq", _integer_format("awq", bits, spans), spans)
 
 
 def _fp8(settings: Settings) -> Scheme:
     spans = _spans(*settings.get("weight_block_size") or ())
-    return Scheme("fp8", _floats(spans[-1:]), spans, has_fp8_activations=True)
+    return Scheme("fp8", _fp8_format(spans[-1:]), spans, has_fp8_activations=True)
 
 
 def _mxfp4(settings: Settings) -> Scheme:
@@ -143,7 +144,8 @@ def _compressed_tensors(settings: Settings) -> Scheme:
         raise _Unsupported(f"{name} in the {sparsity} format")
     if settings.get("transform_config"):
         raise _Unsupported(f"{name} with transforms")
-    formats, spans = [], []
+    formats = []
+    spans = []
     fp4 = None
     float_spans = []  # how many inputs share a scale, in each group of layers that has FP8 codes
     groups = [group for group in (settings.get("config_groups") or {}).values() if group.get("weights")]
@@ -162,11 +164,12 @@ def _compressed_tensors(settings: Settings) -> Scheme:
         if is_float and bits != 8:
             raise _Unsupported(f"{name} with {bits}-bit floats")
         is_packed = layout == "pack-quantized"  # Otherwise a code takes a byte, whatever its bits.
-        formats.append(INT8 if is_float else _integers(name, bits if is_packed else 8, own_spans))
+        formats.append(INT8 if is_float else _integer_format(name, bits if is_packed else 8, own_spans))
         spans += own_spans
-        float_spans += [own_spans[-1:]] if is_float else []
+        if is_float:
+            float_spans.append(own_spans[-1:])
     if formats and len(float_spans) == len(formats):
-        format = _floats([span for own in float_spans for span in own])
+        format = _fp8_format([span for own in float_spans for span in own])
         return Scheme(name, format, spans, has_fp8_activations=all(group.get("input_activations") for group in groups))
     return Scheme(name, max(formats, default=fp4 or INT8), spans)
 

@@ -11,8 +11,8 @@ def load_in_place(held: object, new: object) -> None:
         if held.data_ptr() != new.data_ptr():
             held.copy_(new)
     elif isinstance(held, list | tuple) and isinstance(new, list | tuple):
-        for pair in zip(held, new, strict=True):
-            load_in_place(*pair)
+        for held_item, new_item in zip(held, new, strict=True):
+            load_in_place(held_item, new_item)
     elif is_dataclass(held):
         for field in fields(held):
             load_in_place(getattr(held, field.name), getattr(new, field.name))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from runtime.model.loading.checkpoint import NOT_TEXT
 
 Parameters = nn.Module | Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
-# What torch.compile, activation checkpointing, FSDP and DistributedDataParallel each put into a name.
+# torch.compile, activation checkpointing, FSDP and DistributedDataParallel each put one of these into a name.
 _TORCH_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|module)\.")
 _PEFT_MODEL = "base_model.model."
 # PEFT puts a layer of its own in a module's place. The layer holds the module, and the adapter's tensors beside it.
@@ -39,6 +39,7 @@ def _checked(name: str, tensor: object) -> Tensor:
 
 
 def _pairs(source: Parameters) -> Iterator[tuple[str, Tensor]]:
+    """The text model's checked tensors, by their names without torch's wrappers."""
     if isinstance(source, nn.Module):
         buffers = [(name, buffer) for name, buffer in source.named_buffers() if name.endswith(_LEARNT_BUFFERS)]
         source = [*source.named_parameters(remove_duplicate=False), *buffers]
@@ -99,19 +100,20 @@ def _merged(layer: nn.Module) -> nn.Module:
 
 
 def trainers_tensors(source: Parameters) -> Iterator[NewTensor]:
+    """Yields the plain tensors as they come, and at the end those of each adapted module, merged."""
     layers = _PeftLayers(source)
     adapted: dict[str, nn.Module] = {}  # PEFT's layers, by the name of the module that each stands for
     bases: list[tuple[str, NewTensor]] = []  # tensors of the modules within such layers, each with its module's name
     for given, tensor in _pairs(source):
         name = given.removeprefix(_PEFT_MODEL)
         plain = NewTensor(_HELD_MODULE.sub("", name), tensor, is_merged=name != given)
-        if own := _ADAPTER_TENSOR.search(plain.name):
+        if adapter_part := _ADAPTER_TENSOR.search(plain.name):
             if (layer := layers.holding(tensor)) is None:
                 raise ValueError(
                     f"{given} is a copy, which does not show its adapter's scale; "
                     "give the PEFT model itself, its own named_parameters(), or the adapter's folder"
                 )
-            adapted[plain.name[: own.start()]] = layer
+            adapted[plain.name[: adapter_part.start()]] = layer
         elif (held := _HELD_MODULE.search(name)) and layers.holding(tensor) is not None:
             bases.append((name[: held.start()], plain))
         else:

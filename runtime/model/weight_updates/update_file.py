@@ -32,6 +32,8 @@ os.register_at_fork(before=_count_a_fork)
 
 
 class Entry(NamedTuple):
+    """Where a tensor, or the index, lies in the file."""
+
     offset: int  # a multiple of the page size, so that it can be mapped
     size: int
     dtype_name: str = ""
@@ -39,7 +41,8 @@ class Entry(NamedTuple):
 
 
 def _index_entry(fd: int) -> Entry:
-    return Entry(*_POINTER.unpack(os.pread(fd, _POINTER.size, 0).ljust(_POINTER.size, b"\0")))
+    pointer = os.pread(fd, _POINTER.size, 0).ljust(_POINTER.size, b"\0")  # An empty file has an empty index.
+    return Entry(*_POINTER.unpack(pointer))
 
 
 def mapped(fd: int, entry: Entry) -> mmap.mmap:
@@ -49,7 +52,9 @@ def mapped(fd: int, entry: Entry) -> mmap.mmap:
 def read_index(fd: int) -> dict[str, Entry]:
     """The tensors that are in force, by name."""
     index = _index_entry(fd)
-    return {name: Entry(*entry) for name, entry in msgpack.unpackb(mapped(fd, index)).items()} if index.size else {}
+    if not index.size:
+        return {}
+    return {name: Entry(*entry) for name, entry in msgpack.unpackb(mapped(fd, index)).items()}
 
 
 def pieces_of(fd: int, names: Iterable[str]) -> Iterator[tuple[int, bytes]]:
@@ -63,6 +68,7 @@ def pieces_of(fd: int, names: Iterable[str]) -> Iterator[tuple[int, bytes]]:
 
 @contextmanager
 def _naming_the_folder() -> Iterator[None]:
+    """Turns an error such as a full disk into one that names the folder, since the file has no name."""
     try:
         yield
     except OSError as error:
@@ -91,7 +97,7 @@ class UpdateFile:
     """Writes the file. An update calls `open`, `stage` for each tensor, `seal`, `commit`, and in any case `release`."""
 
     def __init__(self) -> None:
-        self.fd = os.open(os.devnull, os.O_RDONLY)  # This reads as no updates, until `open` puts a file in its place.
+        self.fd = os.open(os.devnull, os.O_RDONLY)  # /dev/null reads as no updates, until `open` replaces it.
         self.staged: dict[str, Entry] = {}
         self.in_force: dict[str, Entry] = {}
         self._forks_when_made: int | None = None
@@ -138,7 +144,7 @@ class UpdateFile:
     def seal(self) -> None:
         """Writes all else that needs room on the disk, so that `commit` cannot fail."""
         self._staged_index = self._write(msgpack.packb(self.in_force | self.staged))
-        self._point_to(self._index)
+        self._point_to(self._index)  # The pointer keeps its value, and now has its place on the disk.
 
     def commit(self) -> None:
         self._point_to(self._staged_index)

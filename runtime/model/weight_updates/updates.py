@@ -20,7 +20,7 @@ from runtime.model.weight_updates.update_file import UpdateFile, mapped
 
 NewWeights = str | os.PathLike[str] | Parameters
 _Named = tuple[str, Tensor]
-# The fields of `ModelConfig` that change what a model computes, and that its tensors' shapes do not show.
+# These fields of `ModelConfig` change what a model computes, and its tensors' shapes do not show them.
 _SETTINGS = (
     "layers", "heads", "kv_heads", "head_dim", "norm_eps", "activation", "attention_scale", "biased", "embedding_scale",
     "residual_scale", "logit_scale", "gain_offset", "chosen_experts", "renormalise", "delta", "logit_cap",
@@ -30,8 +30,14 @@ _STACKED = re.compile(
     r"(.*layers\.\d+)\.(?:\w+\.)?(experts\.(?:gate_up|up|down)_proj|input_linear|output_linear)\.weight"
 )
 _ONE_EXPERT = re.compile(r"(.*layers\.\d+)\.(?:\w+\.)?experts\.(\d+)\.(\w+)\.weight")
-_EXPERT_ROLES = {"gate_proj": "expert_gate", "up_proj": "expert_up", "down_proj": "expert_down"}
-_EXPERT_ROLES |= {"w1": "expert_gate", "w3": "expert_up", "w2": "expert_down"}
+_ROLE_OF_EXPERT_MATRIX = {
+    "gate_proj": "expert_gate",
+    "up_proj": "expert_up",
+    "down_proj": "expert_down",
+    "w1": "expert_gate",
+    "w3": "expert_up",
+    "w2": "expert_down",
+}
 
 
 def _difference(config: ModelConfig, other: ModelConfig) -> str | None:
@@ -75,6 +81,7 @@ def _folders_tensors(folder: str | os.PathLike[str], config: ModelConfig) -> Ite
 
 
 def _stacked_with(config: ModelConfig, role: str) -> list[str]:
+    """The roles that share one stack of experts with `role`, itself included."""
     return [role] if role == "expert_down" else [each for each in ("expert_gate", "expert_up") if each in config.names]
 
 
@@ -89,10 +96,13 @@ class _Experts:
     def as_stored(self, name: str, tensor: Tensor) -> Iterable[_Named]:
         config = self._mtp if self._mtp and name.startswith(MTP_PREFIX) else self._config
         if config.experts and (stacked := _STACKED.fullmatch(name)) and tensor.ndim == 3:
-            roles = _stacked_with(config, "expert_up" if re.search("up_|input", stacked[2]) else "expert_down")
-            return self._from_stack(config, stacked[1], roles, tensor)
-        if config.experts and (one := _ONE_EXPERT.fullmatch(name)) and one[3] in _EXPERT_ROLES:
-            return self._from_one(config, one[1], _EXPERT_ROLES[one[3]], int(one[2]), tensor)
+            layer, matrix = stacked.groups()
+            role = "expert_down" if matrix in ("experts.down_proj", "output_linear") else "expert_up"
+            return self._from_stack(config, layer, _stacked_with(config, role), tensor)
+        if config.experts and (one := _ONE_EXPERT.fullmatch(name)):
+            layer, expert, matrix = one.groups()
+            if matrix in _ROLE_OF_EXPERT_MATRIX:
+                return self._from_one(config, layer, _ROLE_OF_EXPERT_MATRIX[matrix], int(expert), tensor)
         return [(name, tensor)]
 
     def _from_stack(self, config: ModelConfig, layer: str, roles: list[str], stack: Tensor) -> Iterator[_Named]:
@@ -131,7 +141,7 @@ def stage_update(file: UpdateFile, source: NewWeights, config: ModelConfig, mtp:
     experts = _Experts(config, mtp)
     # A LoRA is merged in float32, so an engine that has one keeps the base's new values unrounded.
     dtype_name = "float32" if config.lora else config.dtype_name
-    tables: dict[str, bool] = {}  # For each table that is given, this says whether an adapter changes it.
+    tables: dict[str, bool] = {}  # for each table that is given: whether an adapter changes it
     for new in given:
         if (canonical := name_in_checkpoint(config, new.name)).startswith(MTP_PREFIX) and not mtp:
             continue
@@ -144,7 +154,8 @@ def stage_update(file: UpdateFile, source: NewWeights, config: ModelConfig, mtp:
                 raise ValueError(f"{new.name} has shape {list(tensor.shape)}, and must have {list(shapes[name])}")
             for each in _names_to_store(config, name, new.is_merged):
                 _stage(file, each, tensor, "float32" if keeps_float32(name) else dtype_name, new.is_merged)
-    for name in experts.unstacked:
+    if experts.unstacked:
+        name = next(iter(experts.unstacked))
         raise ValueError(f"{name} is one stack in {config.name}, so all its experts must be given together")
     if config.tied_head and len(tables) == 1 and any(tables.values()):
         raise ValueError(
@@ -164,6 +175,7 @@ def _names_to_store(config: ModelConfig, name: str, is_merged: bool) -> Iterable
 
 
 def _stage(file: UpdateFile, name: str, tensor: Tensor, dtype_name: str, is_merged: bool) -> None:
+    """Stages a tensor. One that comes twice, as tied tables do, must have the same values both times."""
     data = tensor.to("cpu", DTYPES[dtype_name]).contiguous().flatten().view(torch.uint8)
     if name not in file.staged:
         file.stage(name, data.numpy().data, dtype_name, is_merged)
