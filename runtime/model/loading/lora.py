@@ -118,6 +118,7 @@ class Lora:
         merged = base.read(name, shape) if whole is None else whole
         is_embedding = "embedding A" in terms  # An embedding's factors are stored transposed.
         scale = self.scales[name]
+        misfit = f"the adapter {self._name} does not fit {name}, of shape {list(shape)}"
         try:
             if is_embedding:
                 merged = merged.addmm(terms["embedding A"].T, terms["embedding B"].T, alpha=scale)
@@ -128,11 +129,11 @@ class Lora:
             if "magnitudes" in terms:  # DoRA gives each output's weights a learnt norm.
                 input_dim = 0 if is_embedding else 1
                 merged = merged * (terms["magnitudes"] / merged.norm(dim=input_dim)).unsqueeze(input_dim)
-            return merged.view(shape)
         except (KeyError, RuntimeError) as error:
-            raise ValueError(
-                f"the adapter {self._name} does not fit {name}, of shape {list(shape)}: {error}"
-            ) from error
+            raise ValueError(f"{misfit}: {error}") from error
+        if merged.shape != shape:
+            raise ValueError(f"{misfit}: it gives the shape {list(merged.shape)}")
+        return merged
 
 
 def with_lora(config: ModelConfig, name: str, folder: Path) -> ModelConfig:
