@@ -322,6 +322,12 @@ def test_the_installed_wheel_runs_a_job(installed, tiny, llm, tmp_path):
     check_job(installed, tiny, llm, tmp_path)
 
 
+def test_the_wheel_has_every_data_file(installed):
+    (packages,) = installed.parents[1].glob("lib/*/site-packages")
+    files = [path.relative_to(ROOT) for path in ROOT.glob("runtime/**/*.json")]
+    assert files and [path for path in files if not (packages / path).exists()] == []
+
+
 def test_an_install_from_git_runs_a_job(tiny, llm, tmp_path):
     check_job(install(f"git+file://{ROOT}", tmp_path), tiny, llm, tmp_path)
 
