@@ -14,7 +14,7 @@ from runtime.model.kv_cache import CacheLayout
 from runtime.model.loading.describe import load_config
 from runtime.model.loading.weights import SafetensorsWeights
 from tests.families import FAMILIES
-from tests.support import BOS, ROOT, SMOL, VOCAB, edit_json, edit_weights, write_checkpoint
+from tests.support import BOS, ROOT, SMOL, VOCAB, edit_json, edit_weights, run_python, write_checkpoint
 
 ORIGINAL = {"original_max_position_embeddings": 64, "rope_theta": 500.0}
 CHECKPOINTS = FAMILIES | {
@@ -242,3 +242,16 @@ def test_damaged_weights_are_refused(copy):
 def test_bad_options_are_refused(tiny, options, cause):
     with pytest.raises(ValueError, match=cause):
         LLM(tiny, **options)
+
+
+def test_an_engine_starts_without_transformers_modelling_code(tiny):
+    script = """
+import sys, runtime
+runtime.LLM(sys.argv[1]).generate("a")
+assert "transformers.core_model_loading" not in sys.modules and "transformers.activations" not in sys.modules
+from transformers import activations
+from transformers.utils import type_validators
+assert set(type_validators.ACT2FN) == set(activations.ACT2FN) > {"silu"}
+"""
+    done = run_python("-c", script, tiny)
+    assert done.returncode == 0, done.stderr

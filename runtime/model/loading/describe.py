@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runtime.errors import warn_once
-from runtime.garbage import no_collection
 from runtime.model.config import DTYPES, LayerKind, ModelConfig
 from runtime.model.families import FAMILIES, OTHER_NAMES, Names, Settings
 from runtime.model.layers import GATES, UNGATED
 from runtime.model.loading.checkpoint import Checkpoint, has_weights
+from runtime.model.loading.config_classes import config_class
 from runtime.model.loading.formats import quantised_as_stored, quantised_on_load
 from runtime.model.loading.generation import generation_settings, sampling_defaults
 from runtime.model.loading.hub import is_folder, locate, refuse_gguf
@@ -97,10 +97,15 @@ def read_fields(model: str, folder: Path) -> dict[str, Any]:
 
 def head_kind(fields: dict[str, Any]) -> str | None:
     """The kind of head that a config.json's `fields` describe, as `speculators` calls it; None for a whole model."""
-    named = str(fields.get("architectures")).lower()
-    kinds = [kind for kind in ("dspark", "dflash2", "dflash", "eagle3") if kind in named]
-    kinds += ["dflash"] * ("dflash_config" in fields) + ["eagle3"] * ("draft_vocab_size" in fields)
-    return str(fields["speculators_model_type"]) if "speculators_model_type" in fields else next(iter(kinds), None)
+    if "speculators_model_type" in fields:
+        return str(fields["speculators_model_type"])
+    architectures = str(fields.get("architectures")).lower()
+    for kind in ("dspark", "dflash2", "dflash", "eagle3"):
+        if kind in architectures:
+            return kind
+    if "dflash_config" in fields:
+        return "dflash"
+    return "eagle3" if "draft_vocab_size" in fields else None
 
 
 def describe(
@@ -148,9 +153,8 @@ def _parse(model: str, raw: dict[str, Any], path: Path) -> tuple[Any, Any, Schem
         if "For" in name and not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise ValueError(f"{model} is a {name}, not a causal language model")
     try:
-        with no_collection():  # The first config imports a thousand modules.
-            config_type = transformers.CONFIG_MAPPING[model_type]
-            whole = config_type.from_dict(config_type._decode_special_floats(raw))  # It saves infinity as an object.
+        config_type = config_class(raw["model_type"])
+        whole = config_type.from_dict(config_type._decode_special_floats(raw))  # It saves infinity as an object.
     except Exception as error:  # transformers' validation raises several unrelated types.
         raise ValueError(f"{path} is not valid: {' '.join(str(error).split())}") from error
     text = whole.get_text_config()
@@ -245,8 +249,9 @@ def _refuse_unsupported(config: ModelConfig) -> None:
     activations = GATES if "gate" in config.names else UNGATED
     if config.activation not in activations:
         raise ValueError(f"{name} uses the activation {config.activation!r}; supported are {', '.join(activations)}")
-    if any(layer.heads % layer.kv_heads for layer in config.distinct_layers):
-        raise ValueError(f"{name} has {config.heads} heads, not a multiple of its KV heads")
+    for layer in config.distinct_layers:
+        if layer.heads % layer.kv_heads:
+            raise ValueError(f"{name} has {layer.heads} heads, not a multiple of its KV heads, {layer.kv_heads}")
     if config.chosen_experts > config.experts:
         raise ValueError(f"{name} chooses {config.chosen_experts} experts, and has only {config.experts}")
     if (groups := config.expert_groups) > 1:
