@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -48,34 +48,32 @@ def transformers_seconds(model: Any, prompts: list[list[int]], new_tokens: int) 
     return times[1] - times[0], times[-1] - times[1]
 
 
-def llama_cpp_rates(
-    program: Path, gguf: Path, flags: list[str], batch: int, prompt: int, new: int
-) -> tuple[float, float]:
-    """Prefill and decode tokens/s from `llama-batched-bench`, on as many threads as torch uses."""
-    threads = torch.get_num_threads()
-    settings = {
-        "-m": gguf,
-        "-npl": batch,
-        "-npp": prompt,
-        "-ntg": new,
-        "-c": batch * (prompt + new + 256),
-        "-t": threads,
-    }
-    command = [
-        str(program),
-        *(str(word) for pair in settings.items() for word in pair),
-        *flags,
-        "--output-format",
-        "jsonl",
-    ]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    result = json.loads(next(line for line in lines if line.startswith("{")))
-    return result["speed_pp"], result["speed_tg"]
+class BatchedBench(NamedTuple):
+    """The `llama-batched-bench` of llama.cpp or of ik_llama.cpp, on as many threads as torch uses."""
 
+    program: Path
+    gguf: Path
+    settings: list[str]  # Each is a line of flags to try.
 
-def llama_cpp_version(program: Path) -> str:
-    banner = subprocess.run([program, "--version"], capture_output=True, text=True, check=True).stderr
-    return banner.partition("version: ")[2].partition("\n")[0]
+    def version(self) -> str:
+        banner = subprocess.run([self.program, "--version"], capture_output=True, text=True, check=True).stderr
+        return banner.partition("version: ")[2].partition("\n")[0]
+
+    def rates(self, batch: int, prompt: int, new: int, prefill_once: bool = False) -> tuple[float, float]:
+        """Prefill and decode tokens/s, each with whichever settings are faster for it."""
+        sizes = f"-npl {batch} -npp {prompt} -ntg {new} -c {batch * (prompt + new + 256)}" + " -pps" * prefill_once
+        rows = [self._run(f"{sizes} {flags}") for flags in self.settings]
+        return max(row["S_PP t/s"] for row in rows), max(row["S_TG t/s"] for row in rows)
+
+    def _run(self, flags: str) -> dict[str, float]:
+        """The one row of the table that the program prints."""
+        command = [str(self.program), "-m", str(self.gguf), "-t", str(torch.get_num_threads()), *shlex.split(flags)]
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+        table = [line.strip("| ").split("|") for line in done.stdout.splitlines() if line.startswith("|")]
+        if done.returncode or len(table) != 3:
+            raise RuntimeError(f"{shlex.join(command)} gave no result. It ended with:\n{done.stdout[-1000:]}")
+        names, _, values = table
+        return {name.strip(): float(value) for name, value in zip(names, values, strict=True)}
 
 
 def openvino_version(python: Path) -> str:

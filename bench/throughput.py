@@ -3,7 +3,6 @@
 import argparse
 import json
 import resource
-import shlex
 import statistics
 import time
 from collections import defaultdict
@@ -48,6 +47,9 @@ from runtime.model.kv_cache import CacheLayout
 from runtime.model.runner import Runner
 from runtime.planning.plots import Panel, plot
 from runtime.planning.timing import start_decoding
+
+# ik_llama.cpp can repack its weights as it loads them, and keep them in huge pages.
+_PEER_SETTINGS = {"llama-cpp": ["-fa on", "-fa off"], "ik-llama-cpp": ["-fa on -rtr -thp", "-fa off -rtr -thp"]}
 
 
 def outrider_seconds(llm: LLM, prompts: list[Row], new_tokens: int) -> tuple[float, float]:
@@ -114,15 +116,15 @@ class Bench:
             "quantization": args.quantization,
             "kv_cache_dtype": args.kv_cache_dtype,
         }
+        offered = {
+            "llama.cpp": (args.llama_cpp, args.llama_cpp_flags),
+            "ik_llama.cpp": (args.ik_llama_cpp, args.ik_llama_cpp_flags),
+        }
+        self.llama_cpps = {
+            name: peers.BatchedBench(paths[0], paths[1], flags) for name, (paths, flags) in offered.items() if paths
+        }
         self._openvinos: list[peers.OpenVino] = []
         self.config = config_for(EngineOptions(**self.options))
-
-    def llama_cpp(self, batch: int, prompt: int, new: int, prefill_once: bool = False) -> tuple[float, float]:
-        """Prefill and decode tokens/s, each with whichever flags are faster for it."""
-        program, gguf = self.args.llama_cpp
-        settings = (shlex.split(flags) + ["-pps"] * prefill_once for flags in self.args.llama_cpp_flags)
-        rates = [peers.llama_cpp_rates(program, gguf, flags, batch, prompt, new) for flags in settings]
-        return max(prefill for prefill, _ in rates), max(decode for _, decode in rates)
 
     def openvino(self, prompts: list[list[int]], new: int) -> tuple[float, float]:
         """Seconds of prefill and of decoding, each with whichever properties are faster for it."""
@@ -134,11 +136,11 @@ class Bench:
             times.append(self._openvinos[index].seconds(prompts, new))
         return min(prefill for prefill, _ in times), min(decode for _, decode in times)
 
-    def beside_llama_cpp(self, ours: float, theirs: Callable[[], tuple[float, float]]) -> Row:
+    def beside_plain_decoding(self, ours: float, batch: int, context: int, new: int) -> Row:
+        """Our tokens/s, and those of each llama.cpp, which prefills one prompt and copies its KV."""
         row = {"decode tokens/s": ours}
-        if self.args.llama_cpp:
-            row["llama.cpp's, plain"] = theirs()[1]
-            row["outrider's ×"] = ours / row["llama.cpp's, plain"]
+        for name, peer in self.llama_cpps.items():
+            _, row[f"{name}'s, plain"] = peer.rates(batch, context, new, prefill_once=True)
         return row
 
     def transformers_models(self, dtype: str) -> dict[str, Any]:
@@ -177,8 +179,8 @@ class Bench:
                         for name in [args.dtype] if args.transformers is None else args.transformers:
                             models |= self.transformers_models(name)
                     bandwidths[batch].append(memory_bandwidth(self.device, args.tiny))
-                    if args.llama_cpp:
-                        rates["llama.cpp", batch].append(self.llama_cpp(batch, prompt, new))
+                    for name, peer in self.llama_cpps.items():
+                        rates[name, batch].append(peer.rates(batch, prompt, new))
                     ids = [each["prompt_token_ids"] for each in prompts]
                     if args.openvino:
                         record("OpenVINO GenAI", batch, self.openvino(ids, new))
@@ -217,9 +219,7 @@ class Bench:
                 runner.cache.blocks[:] = random_block(runner.cache.blocks)
                 start_decoding(frontend, random_prompts(batch, context), exactly(new + 3))
             ours = batch / step_seconds(frontend, new)
-        return {"batch": batch, "context": context} | self.beside_llama_cpp(
-            ours, lambda: self.llama_cpp(batch, context, new, prefill_once=True)
-        )
+        return {"batch": batch, "context": context} | self.beside_plain_decoding(ours, batch, context, new)
 
     def speculation(self) -> Row:
         """One request at a time, on real prompts if there are any: random tokens would say nothing of acceptance."""
@@ -227,9 +227,7 @@ class Bench:
         rows = short_prompts(args.prompts, args.draft_prompts) if args.prompts else random_prompts(2, 16)
         with LLM(**self.options, draft_model=model_path(args.draft_model), kv_cache_tokens=1024) as llm:
             pairs = [
-                self.beside_llama_cpp(
-                    (new - 1) / outrider_seconds(llm, [prompt_of(row)], new)[1], lambda: self.llama_cpp(1, 16, 16)
-                )
+                self.beside_plain_decoding((new - 1) / outrider_seconds(llm, [prompt_of(row)], new)[1], 1, 16, 16)
                 for row in rows
             ]
         means = {name: statistics.harmonic_mean(pair[name] for pair in pairs) for name in pairs[0]}
@@ -252,8 +250,7 @@ class Bench:
 
     def peer_versions(self) -> Row:
         versions = {"transformers": version("transformers")}
-        if self.args.llama_cpp:
-            versions["llama.cpp"] = peers.llama_cpp_version(self.args.llama_cpp[0])
+        versions |= {name: peer.version() for name, peer in self.llama_cpps.items()}
         if self.args.openvino:
             versions["OpenVINO GenAI"] = peers.openvino_version(self.args.openvino[0])
         return versions
@@ -286,8 +283,9 @@ def arguments() -> argparse.Namespace:
     parser.add_argument(
         "--transformers", nargs="*", choices=DTYPES, help="its dtypes; default: ours; none leaves it out"
     )
-    parser.add_argument("--llama-cpp", type=Path, nargs=2, metavar=("LLAMA_BATCHED_BENCH", "GGUF"))
-    parser.add_argument("--llama-cpp-flags", nargs="+", default=["-fa on", "-fa off"], help="its best of these counts")
+    for peer, settings in _PEER_SETTINGS.items():
+        parser.add_argument(f"--{peer}", type=Path, nargs=2, metavar=("LLAMA_BATCHED_BENCH", "GGUF"))
+        parser.add_argument(f"--{peer}-flags", nargs="+", default=settings, help="its best of these counts")
     parser.add_argument("--openvino", type=Path, nargs=2, metavar=("ITS_PYTHON", "GGUF"))
     parser.add_argument(
         "--openvino-properties",

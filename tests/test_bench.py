@@ -7,6 +7,7 @@ from argparse import Namespace
 import pytest
 
 from bench.gpu_check import FIRST_RUN, LOG_NAME, PARTS, Part, run_part
+from bench.peers import BatchedBench
 from runtime.executor.emulated.card import read_card
 from tests.support import run_python
 
@@ -89,6 +90,20 @@ def test_the_other_benchmarks_run(tmp_path, command):
     assert all(json.loads((tmp_path / "out.json").read_text()).values())
     assert ("Emulated" in done.stdout) == ("emulated" in command or name in ("layouts", "plans"))
     assert (tmp_path / "plot.png").exists() == ("--plot" in command)
+
+
+def test_a_peer_counts_with_its_best_settings_for_each_phase(tmp_path):
+    program = tmp_path / "llama-batched-bench"
+    program.write_text(
+        """#!/bin/sh
+        case "$*" in *"-fa on") rates="500.5 | 20";; *"-fa off") rates="400 | 30.5";; *) echo bad flag; exit 1;; esac
+        printf 'loading\\n| B | S_PP t/s | S_TG t/s |\\n|---|---|---|\\n| 1 | %s |\\n' "$rates"
+        """
+    )
+    program.chmod(0o755)
+    assert BatchedBench(program, tmp_path, ["-fa on", "-fa off"]).rates(1, 8, 8) == (500.5, 30.5)
+    with pytest.raises(RuntimeError, match="bad flag"):
+        BatchedBench(program, tmp_path, ["-fa maybe"]).rates(1, 8, 8)
 
 
 def test_a_saved_pool_profile_is_simulated(tmp_path):
