@@ -252,7 +252,7 @@ class Bench:
 def main() -> None:
     parser = parser_for(__doc__, plots=True)
     parser.add_argument("--model", default=SMOL.format("135M"), help="a checkpoint, or a bundled shape")
-    parser.add_argument("--adapter", help="from runtime.train; without one, only PP and TP run")
+    parser.add_argument("--adapter", help="from outrider train; without one, only PP and TP run")
     parser.add_argument("--stages", type=int, default=2, help="and TP's shards, where the model allows that many")
     parser.add_argument("--prompts", type=Path, help="JSON Lines with messages; default: random tokens")
     parser.add_argument(

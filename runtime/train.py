@@ -87,7 +87,7 @@ def main() -> None:
     parser = Parser("runtime.train", __doc__)
     parser.add_argument("--stages", type=int, required=True, help="the pipeline_parallel_size that it is for")
     parser.add_argument("-o", "--output", type=Path, required=True, help="the adapter's folder")
-    parser.add_argument("-i", "--input", help="prompts as for runtime.generate; after them the model writes its own")
+    parser.add_argument("-i", "--input", help="prompts as for outrider generate; after them the model writes its own")
     add_chat_flags(parser)
     parser.add_argument(
         "--max-tokens", type=int, default=DEFAULT_MAX_TOKENS, help="the most in an answer (default: %(default)s)"

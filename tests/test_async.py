@@ -3,10 +3,12 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from unittest import mock
 
 import pytest
 
-from runtime import AsyncLLM, EngineError, SamplingParams
+from runtime import LLM, AsyncLLM, EngineError, SamplingParams
+from runtime.api.request import Request, Sample
 from tests.support import assert_same_results, engine_of, frontend_of, mixed_workload, run_python
 
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
@@ -201,3 +203,26 @@ def test_threads_can_share_a_blocking_llm(llm):
     with ThreadPoolExecutor(len(prompts)) as threads:
         results = list(threads.map(lambda prompt: llm.generate(prompt, params)[0], prompts))
     assert_same_results(results, llm.generate(prompts, params))
+
+
+def test_a_caller_hears_of_a_failure_in_making_its_output(tiny):
+    async def scenario(engine):
+        with mock.patch.object(Request, "output", side_effect=RuntimeError("gone")), pytest.raises(EngineError):
+            await asyncio.wait_for(engine.generate("a", SamplingParams(max_tokens=1)), 60)
+
+    run_with(tiny, scenario)
+
+
+def test_every_call_after_a_failure_names_it(tiny):
+    with LLM(tiny) as llm, mock.patch.object(type(engine_of(llm)), "step", side_effect=RuntimeError("gone")):
+        for _ in range(2):
+            with pytest.raises(EngineError, match="gone"):
+                llm.generate("a")
+
+
+def test_an_interrupt_outside_the_model_closes_the_engine_too(tiny):
+    with LLM(tiny) as llm:
+        with mock.patch.object(Sample, "catch_up", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+            llm.generate("a")
+        with pytest.raises(EngineError, match="KeyboardInterrupt"):
+            llm.generate("a")

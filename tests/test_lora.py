@@ -5,6 +5,7 @@ import shutil
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from runtime import LLM, SamplingParams
 from runtime.model.loading.describe import LoadRules, load_config
@@ -127,3 +128,12 @@ def test_an_adapter_of_another_model_is_refused(folder, tmp_path, other, cause):
 def test_adapter_points_to_lora(folder):
     with pytest.raises(ValueError, match=r"give it as lora \(--lora\)"):
         LLM(folder / "base", adapter=folder / "lora")
+
+
+def test_a_saved_module_of_another_shape_is_refused(tmp_path):
+    write_lora(tmp_path, {}, {"target_modules": ["q_proj"], "modules_to_save": ["down_proj"]})
+    path = tmp_path / "lora/adapter_model.safetensors"
+    tensors = load_file(path)
+    save_file({name: each.T.contiguous() if "down_proj" in name else each for name, each in tensors.items()}, path)
+    with pytest.raises(ValueError, match="does not fit"):
+        LLM(tmp_path / "base", lora=tmp_path / "lora")

@@ -24,6 +24,7 @@ from runtime.planning.serving import Workload
 from runtime.planning.splits import rounds_for
 from runtime.planning.timing import median_curve, spread_of, time_ticks
 from tests.support import ROOT, engine_of, run_python
+from tests.test_pipeline import write_adapter
 
 pytest_plugins = ["tests.commands"]
 
@@ -363,3 +364,9 @@ def test_a_bundled_shape_has_a_name_that_works_in_any_folder(command, tmp_path, 
 def test_the_manual_lists_the_bundled_shapes():
     manual = (ROOT / "docs/emulation.md").read_text()
     assert all(f"`{name}`" in manual for name in BUNDLED_SHAPES)
+
+
+def test_an_adapter_of_unknown_accuracy_is_refused(tiny, tmp_path, command):
+    write_adapter(tmp_path, tiny, stages=2)
+    done = command("runtime.plan", str(tiny), "--devices=2", "--adapter", str(tmp_path))
+    assert done.returncode == 2 and "has no training report" in done.stderr

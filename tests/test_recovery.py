@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from runtime import LLM, EngineError, SamplingParams
+from runtime.executor.processes import child
 from runtime.migration import HostStore, KVLayout, MigratingCache
 from tests.support import (
     ROOT,
@@ -182,3 +183,18 @@ def test_an_idle_server_replaces_a_rank(tiny):
         (first := named("rank 0", server.process.pid)).suspend()
         wait_until(lambda: all_gone([first]))
         assert server.fetch("/v1/completions", {"prompt": "a"})[0] == server.fetch("/health")[0] == 200
+
+
+def test_a_signal_with_no_name_is_a_cause_of_death():
+    process = child.Child("a child", "runtime.executor.dma:serve", None)
+    process.process.send_signal(signal.SIGRTMIN + 1)
+    assert process.cause_of_death() == f"was killed by signal {signal.SIGRTMIN + 1}"
+    process.close()
+
+
+def test_a_child_that_cannot_start_leaves_no_lifeline(monkeypatch):
+    monkeypatch.setattr(child, "python_executable", lambda: "/no/such/python")
+    before = set(child._lifelines)
+    with pytest.raises(FileNotFoundError):
+        child.Child("a child", "runtime.executor.dma:serve", None)
+    assert child._lifelines <= before

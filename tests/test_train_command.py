@@ -49,3 +49,9 @@ def test_a_run_resumes_only_on_the_prompts_that_it_began_with(tmp_path):
         with pytest.raises(ValueError, match="began with 2 other prompt"):
             resumed.untaken(iter(others))
     assert list(resumed.untaken(iter([*prompts, "four"]))) == ["three", "four"]
+
+
+def test_one_sequence_at_a_time_gives_enough_answers(tiny, tmp_path, command):
+    flags = ["--stages=2", "--minutes=0.15", "--max-model-len=64", "--max-tokens=4", "--max-num-seqs=1"]
+    done = command("runtime.train", str(tiny), *flags, "-o", str(tmp_path))
+    assert done.returncode == 0 and (tmp_path / "adapter.json").exists(), done.stderr

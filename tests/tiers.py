@@ -25,6 +25,7 @@ SLOW = [
     r"models\.py::test_smollm2",
     r"pipeline\.py::test_(the_tokens_of_plain_decoding(?!\[2-1-good)|training|any_layout)",
     r"pool\.py::test_(the_tokens_of_plain_decoding(?!.*max_num_batched_tokens)|a_worker)",
+    r"train_command\.py::test_one_sequence",
     r"quantised\.py::test_(shards|an_adapter)",
     r"http\.py::test_(a_pipeline_that|sigterm|calls_that_outlast|a_port_in|a_chat_with_no_limit)",
     r"constraints\.py::test_every_mode.*(shards|stages)",

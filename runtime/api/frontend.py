@@ -87,7 +87,7 @@ class Frontend(EngineLifecycle):
             with no_collection() if self._has_children else nullcontext():  # A collection would stall the workers.
                 advanced = engine.step() if self._samples or even_if_idle else []
         except BaseException as error:
-            self._fail(error)
+            self.fail(error)
         now = self.now()
         failures = {}
         for sequence in advanced:

@@ -90,7 +90,7 @@ class EngineLifecycle:
             if self._engine:
                 self._engine.renew(changed)
         except BaseException as error:
-            self._fail(error)
+            self.fail(error)
 
     def update_weights(self, source: NewWeights) -> None:
         if self.options.emulated:
@@ -127,7 +127,7 @@ class EngineLifecycle:
         config = self.config
         logger.info("%s in %s, context %d; %s", config.name, config.precision, config.context, engine.description)
 
-    def _fail(self, error: BaseException) -> NoReturn:
+    def fail(self, error: BaseException) -> NoReturn:
         """Closes an engine that has stopped halfway through its work, since its state cannot be trusted."""
         self._why_closed = f"the engine failed: {first_line(error)}"
         self.close()

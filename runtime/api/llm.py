@@ -126,12 +126,15 @@ class LLM:
             prepare(prompt, its_params, priority=its_priority)
             for prompt, its_params, its_priority in zip(prompts, all_params, priorities, strict=True)
         ]
-        with _progress(use_tqdm, len(requests)) as advance:
-            for request in requests:
-                frontend.submit(request)
-            while frontend.busy:
-                if finished := sum(not request.unfinished for request in frontend.step()):
-                    advance(finished)
+        try:
+            with _progress(use_tqdm, len(requests)) as advance:
+                for request in requests:
+                    frontend.submit(request)
+                while frontend.busy:
+                    if finished := sum(not request.unfinished for request in frontend.step()):
+                        advance(finished)
+        except KeyboardInterrupt as interrupt:  # It may have left a request half submitted, or half retired.
+            frontend.fail(interrupt)
         return [request.output() for request in requests]
 
     def chat(

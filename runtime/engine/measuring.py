@@ -5,9 +5,8 @@ from collections.abc import Callable
 from functools import partial
 
 from runtime.costs import CostCurve
-from runtime.errors import EngineError
 from runtime.executor.commands import Command, CopyKV, Event, Executor, ProfileRun, Ran, Run
-from runtime.executor.processes.supervisor import Lost
+from runtime.executor.processes.supervisor import raise_if_lost
 from runtime.paged_kv.extents import Extents
 
 _TIMED_ROWS = 1, 2, 4, 5, 6, 8, 16, 32, 64, 128, 256, 512  # Past 5 or 6, CPU kernels need a second tile.
@@ -32,8 +31,7 @@ def _on_every_stage(executor: Executor, command: Command) -> list[Event]:
     answers: list[Event] = []
     while len(answers) < executor.stages:
         answers += executor.collect()
-        if lost := next((each for each in answers if isinstance(each, Lost)), None):
-            raise EngineError(lost.cause)
+        raise_if_lost(answers)
     return answers
 
 

@@ -7,10 +7,9 @@ from runtime.costs import CostModel
 from runtime.engine.config.draft import describe_draft
 from runtime.engine.measuring import measure_copies, measure_keys, measure_rows
 from runtime.engine.startup import ReplicaConfig
-from runtime.errors import EngineError
 from runtime.executor.memory import host_store_tokens
 from runtime.executor.processes.child import share_of_cores
-from runtime.executor.processes.supervisor import Lost, Supervisor
+from runtime.executor.processes.supervisor import Supervisor, raise_if_lost
 from runtime.executor.ranks import RankExecutor
 from runtime.executor.spec import Limits, PoolTarget, RankPlacement
 from runtime.kernels.cores import thread_limit
@@ -215,8 +214,7 @@ def start_pool(replica: ReplicaConfig) -> PoolEngine:
             for pool, stores in zip(pools, host_stores, strict=True)
         ]
         events = (event for executor in executors.values() for event in executor.events())
-        if lost := next((event for event in events if isinstance(event, Lost)), None):
-            raise EngineError(lost.cause)
+        raise_if_lost(events)
     except BaseException:
         supervisor.close()
         raise

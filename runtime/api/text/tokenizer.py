@@ -24,6 +24,7 @@ _TEKKEN_PATTERN = (
 # transformers' conversion of a tekken.json leaves out the token that Mistral's own tokenizer begins a text with.
 _TEKKEN_ENDS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 _TEKKEN_LANDMARKS = {3: "[INST]", 4: "[/INST]", 1032: "Ġ", 1278: "Ġthe"}  # These tokens identify the vocabulary.
+_USUAL_TOKEN_CHARACTERS = 4  # A text with no more than this for each token of the context is simply encoded.
 _PIECE_CHARACTERS = 16384  # A very long text is counted in pieces of this size.
 _TOKENS_ADDED_BY_A_CUT = 32  # A cut between two pieces adds at most this many tokens.
 
@@ -58,7 +59,9 @@ def _processor_template(folders: list[str]) -> str | None:
 class Tokenizer:
     def __init__(self, hf: Any, context: int, tekken_pattern: str | None = None) -> None:
         """`hf` is transformers' tokenizer. With a `tekken_pattern`, that replaces its own way of splitting text."""
-        self.hf, self.backend, self.tekken_pattern = hf, hf.backend_tokenizer, tekken_pattern
+        self.hf = hf
+        self.backend = hf.backend_tokenizer
+        self.tekken_pattern = tekken_pattern
         if tekken_pattern:
             split = pre_tokenizers.Split(Regex(tekken_pattern), "isolated")
             to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -118,7 +121,7 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         check_unicode(text)
-        if len(text) > 4 * self._context and self._is_beyond_the_context(text):
+        if len(text) > _USUAL_TOKEN_CHARACTERS * self._context and self._is_beyond_the_context(text):
             raise ContextLengthError(
                 f"the prompt has {len(text)} characters, far beyond the context of {self._context} tokens"
             )
@@ -129,8 +132,9 @@ class Tokenizer:
         tokens = 0
         for start in range(0, len(text), _PIECE_CHARACTERS):
             tokens += len(encode_with(self.backend, text[start : start + _PIECE_CHARACTERS])) - _TOKENS_ADDED_BY_A_CUT
+            is_unusually_long = start > 2 * _USUAL_TOKEN_CHARACTERS * self._context
             # The first test spares most prompts the search for the longest token.
-            is_past_any_count = start > 8 * self._context and start > self._longest_token * self._context
+            is_past_any_count = is_unusually_long and start > self._longest_token * self._context
             if tokens >= self._context or is_past_any_count:
                 return True
         return False
@@ -149,6 +153,7 @@ class Tokenizer:
 
     @cached_property
     def _a_word(self) -> list[int]:
+        """A token is decoded after this word, so that SentencePiece keeps its leading space."""
         return encode_with(self.backend, "a")
 
     @cached_property

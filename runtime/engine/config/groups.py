@@ -87,7 +87,7 @@ class DeviceOptions:
         None, "on emulated cards: the chance that a draft is right; default: 0.7, or the record's", number(0, 1)
     )
     scripted_drafts: str | None = described(
-        None, "on emulated cards: a record from bench draft_record, which says how drafts miss", _name
+        None, "on emulated cards: a record of how drafts miss, from outrider bench draft_record", _name
     )
     emulated_slowdown: float | None = described(
         None, "on emulated cards: run this many times as slowly, so that few cores carry many cards", number(1, 1e4)
@@ -157,7 +157,7 @@ class SpeculationOptions:
     draft_vocab_size: int | None = described(
         None, "the tokens that a draft model's or an adapter's head covers; default: at least a quarter", _COUNT
     )
-    adapter: str | None = described(None, "a folder from runtime.train; turns speculative parallelism on", _name)
+    adapter: str | None = described(None, "a folder from outrider train; turns speculative parallelism on", _name)
     drop_ratio: float | str = described(
         "auto", "the share of the least confident drafts to drop, or auto", _auto_or(number(0, 1))
     )

@@ -9,9 +9,8 @@ from runtime.engine.data_parallel.messages import AddSequence, Progress, Ready, 
 from runtime.engine.data_parallel.router import Replica, Router
 from runtime.engine.protocol import LONGEST_WAIT, EngineStats
 from runtime.engine.trace import Trace
-from runtime.errors import EngineError
 from runtime.executor.commands import LoadedInPlace, LoadInPlace
-from runtime.executor.processes.supervisor import Lost, Supervisor, Team
+from runtime.executor.processes.supervisor import Lost, Supervisor, Team, raise_if_lost
 from runtime.sequences.sequence import Sequence
 
 _COUNTS = [count.name for count in fields(EngineStats)]
@@ -55,8 +54,7 @@ class ReplicaEngine:
     def _wait_until_ready(self, team: Team) -> Ready:
         while not (news := team.take_news()):
             self._supervisor.wait(None)
-        if lost := next((record for _, record in news if isinstance(record, Lost)), None):
-            raise EngineError(lost.cause)
+        raise_if_lost(record for _, record in news)
         return news[0][1]
 
     @property

@@ -12,6 +12,7 @@ from runtime.executor.copier import WINDOW_BYTES, Copier
 from runtime.executor.emulated.clock import Clock
 from runtime.executor.emulated.counting import CountingKernels
 from runtime.executor.process_groups import ProcessGroup
+from runtime.paged_kv.groups import tokens_in
 from runtime.paged_kv.host_store import HostStore
 
 _POLL_RESOLUTION = 0.001  # seconds
@@ -72,7 +73,7 @@ class EmulatedCopier(Copier):
 
     def submit(self, copy: CopyKV, window_bytes: int = WINDOW_BYTES) -> None:
         clock = self._clock
-        size = self._token_bytes * sum(tokens for _, _, _, tokens in copy.segments)
+        size = self._token_bytes * tokens_in(copy.segments)
         way, other_way = (clock.to_host, clock.to_card) if copy.to_host else (clock.to_card, clock.to_host)
         seconds = clock.card.host_link_seconds(size, both_ways=other_way.free_at > way.next_start)
         self._spans[copy.ticket] = way.occupy(seconds, None if self._beside_compute else clock.stream.next_start)

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from runtime.errors import GaveUp
+from runtime.errors import EngineError, GaveUp
 from runtime.executor.processes.channel import PeerGone, readable
 from runtime.executor.processes.child import Child, Member
 from runtime.executor.processes.control import Alive, Failed, Logged, Stop
@@ -23,6 +23,13 @@ class Lost(NamedTuple):
     """A team has failed, and all that it held or owed is gone. What is sent from now on goes to its replacement."""
 
     cause: str
+
+
+def raise_if_lost(records: Iterable[Any]) -> None:
+    """For a wait that cannot go on with a replacement, as at start-up."""
+    for record in records:
+        if isinstance(record, Lost):
+            raise EngineError(record.cause)
 
 
 class Team:

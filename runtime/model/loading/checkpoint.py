@@ -47,7 +47,8 @@ def canonical_name(stored: str) -> str:
     bare = re.sub(r"_proj_(bias|blocks|scales)$", lambda found: f"_proj.{_GPT_OSS_PARTS[found[1]]}", bare)
     bare = re.sub(rf"\.({_BARE_PARAMETERS})$", r".\1.weight", bare)
     bare = re.sub(r"^embeddings?\.", "embed_tokens.", re.sub(r"^norm_f\.", "norm.", bare))
-    bare = re.sub(r"^midlayer\.", "layers.0.", bare)  # This and the rest are other names for a head's tensors.
+    # The names from here on are those that some trainers give a draft head's tensors.
+    bare = re.sub(r"^midlayer\.", "layers.0.", bare)
     bare = {"encoder.fc.weight": "fc.weight", "encoder.output_norm_enc.weight": "hidden_norm.weight"}.get(bare, bare)
     if tap := re.fullmatch(r"aux_norm_(low|mid|high)\.weight", bare):
         bare = f"fc_norm.{('low', 'mid', 'high').index(tap[1])}.weight"

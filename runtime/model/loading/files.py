@@ -59,7 +59,9 @@ class Files:
         return bool(self.documents or self.tensor_files)
 
     def exists(self, path: Path) -> bool:
-        return str(path) in self.documents or str(path) in self.tensor_files if self.is_pinned else path.exists()
+        if not self.is_pinned:
+            return path.exists()
+        return str(path) in self.documents or str(path) in self.tensor_files
 
     def read_json(self, path: Path) -> dict[str, Any]:
         return self.documents[str(path)] if str(path) in self.documents else read_json(path)

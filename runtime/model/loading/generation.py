@@ -6,11 +6,11 @@ from typing import Any
 from runtime.errors import warn_once
 from runtime.stored import check_types, read_json
 
-# The field of SamplingParams for each of transformers' settings, and for those that vLLM also reads from this file.
 _SAME_NAMES = (
     "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty",
     "skip_special_tokens",
 )  # fmt: skip
+# The field of SamplingParams for each of transformers' settings, and for those that vLLM also reads from this file.
 _FIELDS = {name: name for name in _SAME_NAMES} | {"min_new_tokens": "min_tokens", "stop_strings": "stop"}
 # The settings that the sampler has no counterpart of, each with the value that turns it off.
 _UNSUPPORTED = {

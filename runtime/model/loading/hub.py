@@ -34,7 +34,8 @@ def _hub_failure(model: str, error: BaseException) -> str:
 def refuse_gguf(model: str) -> None:
     """Raises if `model` is in the GGUF format, which explains a missing file better than the file's name would."""
     path = Path(model).expanduser()
-    if any(path.glob("*.gguf")) if path.is_dir() else "gguf" in path.name.lower():
+    is_gguf = any(path.glob("*.gguf")) if path.is_dir() else "gguf" in path.name.lower()
+    if is_gguf:
         raise ValueError(f"{model} is in the GGUF format, which is not supported; {WHAT_TO_USE}")
 
 

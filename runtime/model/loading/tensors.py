@@ -36,7 +36,8 @@ def is_stacked(config: ModelConfig, role: str) -> bool:
 def _stacked_shape(config: ModelConfig, role: str) -> tuple[int, ...]:
     """The shape of the tensor that holds a role, with its outputs before its inputs."""
     rows = sum(config.shape(other)[0] for other in _stored_with(config, role))
-    return (*[config.experts] * is_stacked(config, role), rows, *config.shape(role)[1:])
+    shape = rows, *config.shape(role)[1:]
+    return (config.experts, *shape) if is_stacked(config, role) else shape
 
 
 def stored_shape(config: ModelConfig, role: str) -> tuple[int, ...]:
@@ -45,7 +46,8 @@ def stored_shape(config: ModelConfig, role: str) -> tuple[int, ...]:
 
 
 def _bias_shape(config: ModelConfig, role: str) -> tuple[int, ...]:
-    return _stacked_shape(config, role)[: 1 + is_stacked(config, role)]
+    shape = _stacked_shape(config, role)
+    return shape[:2] if is_stacked(config, role) else shape[:1]
 
 
 def stored_names(config: ModelConfig, role: str) -> list[str]:

@@ -145,7 +145,7 @@ class SamplingParams:
     top_p: float = described(1.0, "keep the likeliest tokens that reach this probability; 0 is greedy", number(0, 1))
     top_k: int = described(0, "keep this many tokens; 0 or -1 keeps all", integer(-1))
     min_p: float = described(0.0, "drop tokens less likely than this share of the likeliest", number(0, 1))
-    seed: int | None = described(None, "the same tokens in every run, batch and mode (on a GPU, in float32)", SEED)
+    seed: int | None = described(None, "the same tokens in every run, batch and mode (see batch_invariant)", SEED)
     max_tokens: int | None = described(
         256, "the most tokens to generate; none is up to the context limit, and 0 only scores the prompt", integer(0)
     )
