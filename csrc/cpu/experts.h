@@ -88,13 +88,14 @@ void multiply_by_expert(const Linear& op, const Rows& x, const Routing& routing)
   for (int64_t task = 0; task < tasks; ++task) {
     const int expert = routing.active[task / groups], start = routing.starts[expert];
     const int64_t count = routing.starts[expert + 1] - start, blocks = ceil_div(count, kBlockRows);
-    const int64_t first_column = task % groups * kWidestStrip, end = std::min(first_column + kWidestStrip, op.outputs);
+    const int64_t begin = task % groups * kWidestStrip, end = std::min(begin + kWidestStrip, op.outputs);
     Linear own = op;
     if (op.bias) own.bias = static_cast<const T*>(op.bias) + expert * op.outputs;
     for (int64_t block = 0; block < blocks; ++block) {
       const int64_t first = count * block / blocks, rows = count * (block + 1) / blocks - first;
-      for (int64_t column = first_column; column < end; column += x.strip_width(rows)) {
-        multiply_strip(own, x, start + first, rows, column, expert);
+      const int64_t width = x.strip_width(rows);
+      for (int64_t covered = begin; covered < end; covered += width) {
+        multiply_strip(own, x, start + first, rows, Strip(op.outputs, width, covered), expert);
       }
     }
   }

@@ -19,11 +19,11 @@ struct Tile {
   const float* x;  // the tile's first row; pairs of bfloat16 where kMultipliesPairs
   int64_t x_stride;
   const T* weights;  // the strip's first vector
-  int64_t panel_stride;
   const char* prefetch;  // advances by prefetch_step for each pair of inputs
   int64_t prefetch_step;
   Cache cache;
-  int64_t row, column;
+  int64_t row;
+  const Strip& strip;
 };
 
 // Loads the weights of input `which` of a pair, for LANES outputs.
@@ -53,17 +53,15 @@ void multiply_tile(const Linear& op, const Tile<T>& tile) {
   const T* weights = tile.weights;
   const char* prefetch = tile.prefetch;
   const Cache cache = tile.cache;
-  const int64_t x_stride = tile.x_stride, panel_stride = tile.panel_stride;
-  for (const T* end = weights + panel_stride; weights != end; weights += 2 * kPanel) {
+  const int64_t x_stride = tile.x_stride, panel_size = op.weights.inputs * kPanel;
+  const int64_t panel_stride = panel_size * tile.strip.spacing;
+  for (const T* end = weights + panel_size; weights != end; weights += 2 * kPanel) {
     UNROLL for (int panel = 0; panel < kPanels; ++panel) {
       UNROLL for (size_t line = 0; line < 2 * kPanel * sizeof(T); line += 64) {
         fetch_ahead(prefetch + panel * panel_stride * sizeof(T) + line, cache);
       }
     }
     prefetch += tile.prefetch_step;
-    if (prefetch == reinterpret_cast<const char*>(end)) {  // on to the next strip
-      prefetch += (kPanels - 1) * panel_stride * sizeof(T);
-    }
     UNROLL for (int which = 0; which < (kMultipliesPairs<T> ? 1 : 2); ++which, ++x) {
       Floats w[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -87,7 +85,7 @@ void multiply_tile(const Linear& op, const Tile<T>& tile) {
   UNROLL for (int r = 0; r < kRows; ++r) {
     UNROLL for (int v = 0; v < kVectors; ++v) store(results[r] + v * LANES, sums[r][v]);
   }
-  for (int r = 0; r < kRows; ++r) finish_row<T>(op, results[r], tile.row + r, tile.column, kVectors * LANES);
+  for (int r = 0; r < kRows; ++r) finish_row<T>(op, results[r], tile.row + r, tile.strip);
 }
 
 // Rows of activations in the form that tiles read.
@@ -112,26 +110,26 @@ struct FloatRows {
   }
 };
 
-// Multiplies rows [first, first + rows) by the strip of an expert's matrix that starts at `column`.
+// Multiplies rows [first, first + rows) by a strip of an expert's matrix.
 template <class T>
-INLINE void multiply_strip(const Linear& op, const FloatRows<T>& x, int64_t first, int rows, int64_t column,
+INLINE void multiply_strip(const Linear& op, const FloatRows<T>& x, int64_t first, int rows, const Strip& strip,
                            int64_t expert) {
   static constexpr void (*kByHeight[])(const Linear&, const Tile<T>&) = {
       multiply_tile<T, 1>, multiply_tile<T, 2>, multiply_tile<T, 3>,
       multiply_tile<T, 4>, multiply_tile<T, 5>, multiply_tile<T, kTileRows>};
   // Tiles are of nearly equal height, so if there are several, all have 3 rows or more.
-  const int tiles = ceil_div(rows, kTileRows), width = x.strip_width(rows);
-  const int64_t panel_stride = op.weights.inputs * kPanel, pair_bytes = 2 * kPanel * sizeof(T);
-  const T* packed = static_cast<const T*>(op.weights.values) + expert * panels_of(op.outputs) * panel_stride;
-  const T* strip = packed + weight_offset<T>(column, panel_stride);
-  const T* next = packed + weight_offset<T>(column + width, panel_stride);
+  const int tiles = ceil_div(rows, kTileRows);
+  const int64_t panel_size = op.weights.inputs * kPanel, pair_bytes = 2 * kPanel * sizeof(T);
+  const T* packed = static_cast<const T*>(op.weights.values) + expert * panels_of(op.outputs) * panel_size;
+  const T* weights = packed + weight_offset<T>(strip.first_column, panel_size);
+  const T* next = weights + panel_size;
   for (int t = 0; t < tiles; ++t) {
     const int top = rows * t / tiles, bottom = rows * (t + 1) / tiles;
     // One tile fetches just ahead of itself; several each fetch a share of the next strip.
-    const char* prefetch = tiles == 1 ? reinterpret_cast<const char*>(strip) + bytes_just_ahead(width)
-                                      : reinterpret_cast<const char*>(next + panel_stride * t / tiles);
+    const char* prefetch = tiles == 1 ? reinterpret_cast<const char*>(weights) + bytes_just_ahead(strip.width)
+                                      : reinterpret_cast<const char*>(next + panel_size * t / tiles);
     const Cache cache = tiles == 1 ? cache_for_just_ahead() : Cache::kSecond;
-    kByHeight[bottom - top - 1](op, {x.data + (first + top) * x.stride, x.stride, strip, panel_stride,
-                                     prefetch, ceil_div(pair_bytes, tiles), cache, first + top, column});
+    kByHeight[bottom - top - 1](op, {x.data + (first + top) * x.stride, x.stride, weights, prefetch,
+                                     ceil_div(pair_bytes, tiles), cache, first + top, strip});
   }
 }

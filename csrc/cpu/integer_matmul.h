@@ -146,7 +146,7 @@ struct IntegerTile {
   int64_t x_stride, span;
   const uint8_t *codes, *scales, *zeros;  // These and `factors` point into the strip's first panel.
   const float* factors;
-  int64_t panel_bytes, groups, spans_a_group;
+  int64_t panel_bytes, spacing, groups, spans_a_group;
   const uint8_t* prefetch;  // advances by prefetch_step for each line of a panel
   int64_t prefetch_step;
   Cache cache;
@@ -157,17 +157,17 @@ template <Codes kCodes, int kRows, int kVectors>
 INLINE void dot_span(Ints (&dots)[kRows][kVectors], const IntegerTile& tile, const int8_t*& x, const uint8_t*& codes,
                      const uint8_t*& prefetch) {
   constexpr int kBits = bits_of(kCodes), kPanels = ceil_div(kVectors * LANES, kPanel), kQuadsALine = 8 / kBits;
-  const int64_t x_stride = tile.x_stride, panel_bytes = tile.panel_bytes;
+  const int64_t x_stride = tile.x_stride, panel_stride = tile.panel_bytes * tile.spacing;
   const Cache cache = kRows == 1 ? tile.cache : Cache::kSecond;  // A constant spares taller tiles a branch.
   UNROLL for (int r = 0; r < kRows; ++r) {
     UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] = Ints{};
   }
   const int64_t span = kCodes == Codes::kNvfp4 ? 16 : kCodes == Codes::kMxfp4 ? 32 : tile.span;
   for (const int8_t* end = x + span; x != end; codes += kLineBytes, prefetch += tile.prefetch_step) {
-    UNROLL for (int panel = 0; panel < kPanels; ++panel) fetch_ahead(prefetch + panel * panel_bytes, cache);
+    UNROLL for (int panel = 0; panel < kPanels; ++panel) fetch_ahead(prefetch + panel * panel_stride, cache);
     UNROLL for (int quad = 0; quad < kQuadsALine; ++quad, x += 4) {
       auto weights_of = [&](int v) __attribute__((always_inline)) {
-        const Words bytes = read<Words>(codes + v * LANES / kPanel * panel_bytes + v * LANES % kPanel * 4);
+        const Words bytes = read<Words>(codes + v * LANES / kPanel * panel_stride + v * LANES % kPanel * 4);
         const Words nibbles = bytes >> 4 * quad & 0x0f0f0f0f;
         return kBits == 8 ? bytes : is_fp4(kCodes) ? fp4_as_integers(nibbles) : nibbles;
       };
@@ -195,7 +195,7 @@ void multiply_integer_tile(const IntegerTile& shared, float* sums) {
   constexpr int kVectors = integer_strip_vectors(kRows), kPanels = ceil_div(kVectors * LANES, kPanel);
   constexpr float kZeroUnit = (1 << kBits) / 256.f;
   const IntegerTile tile = shared;  // No store can change a local copy, so it stays in registers.
-  const int64_t scales_a_panel = tile.groups * kPanel;
+  const int64_t scales_a_panel = tile.groups * kPanel, scale_stride = scales_a_panel * tile.spacing;
   const int8_t* x = tile.x;
   const uint8_t *codes = tile.codes, *prefetch = tile.prefetch;
   Floats totals[kRows][kVectors];
@@ -204,7 +204,7 @@ void multiply_integer_tile(const IntegerTile& shared, float* sums) {
   }
   for (int64_t group = 0; group < tile.groups; ++group) {
     UNROLL for (int panel = 0; panel < kPanels; ++panel) {  // prefetches the next strip's scales and zeros
-      const int64_t at = (kPanels + panel) * scales_a_panel + group * kPanel;
+      const int64_t at = panel * scale_stride + scales_a_panel + group * kPanel;
       __builtin_prefetch(tile.scales + at * kScaleBytes, 0, 3);
       if constexpr (!is_fp4(kCodes)) __builtin_prefetch(tile.zeros + at, 0, 3);
     }
@@ -214,7 +214,7 @@ void multiply_integer_tile(const IntegerTile& shared, float* sums) {
       Ints dots[kRows][kVectors];
       dot_span<kCodes>(dots, tile, x, codes, prefetch);
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        const int64_t at = v * LANES / kPanel * scales_a_panel + group * kPanel + v * LANES % kPanel;
+        const int64_t at = v * LANES / kPanel * scale_stride + group * kPanel + v * LANES % kPanel;
         const Floats scale = load_scales<kCodes>(tile.scales, at);
         const Floats zero = is_fp4(kCodes) ? splat(-kFp4Zero) : load(tile.zeros + at) * -kZeroUnit;
         UNROLL for (int r = 0; r < kRows; ++r) {
@@ -227,7 +227,8 @@ void multiply_integer_tile(const IntegerTile& shared, float* sums) {
   }
   UNROLL for (int v = 0; v < kVectors; ++v) {
     constexpr float kUnit = kCodes == Codes::kNvfp4 ? 256 / 2.f : 1 / 2.f;  // what an FP4 code times its scale is worth
-    const Floats factors = is_fp4(kCodes) ? load(tile.factors + v * LANES) * kUnit : splat(1);
+    const int64_t at = v * LANES / kPanel * tile.spacing * kPanel + v * LANES % kPanel;
+    const Floats factors = is_fp4(kCodes) ? load(tile.factors + at) * kUnit : splat(1);
     UNROLL for (int r = 0; r < kRows; ++r) store(sums + r * kWidestStrip + v * LANES, totals[r][v] * factors);
   }
 }
@@ -242,30 +243,31 @@ INLINE auto integer_tiles_for(const Weights& weights) {
   return weights.bits == 4 ? kIntegerTiles<Codes::kInt4> : kIntegerTiles<Codes::kInt8>;
 }
 
-// Multiplies rows [first, first + rows) by the strip of an expert's codes that starts at `column`.
+// Multiplies rows [first, first + rows) by a strip of an expert's codes.
 template <class T>
-INLINE void multiply_strip(const Linear& op, const IntegerRows<T>& x, int64_t first, int rows, int64_t column,
+INLINE void multiply_strip(const Linear& op, const IntegerRows<T>& x, int64_t first, int rows, const Strip& strip,
                            int64_t expert) {
   const Weights& weights = op.weights;
-  const int tiles = ceil_div(rows, kTileRows), width = x.strip_width(rows);
-  const int64_t panel = expert * panels_of(op.outputs) + column / kPanel, within = column % kPanel;
+  const int tiles = ceil_div(rows, kTileRows);
+  const int64_t panel = expert * panels_of(op.outputs) + strip.first_column / kPanel, within = strip.first_column % kPanel;
   const int64_t panel_bytes = weights.inputs * kPanel * weights.bits / 8, groups = weights.inputs / weights.group;
   const int64_t first_scale = panel * groups * kPanel + within;
   const uint8_t* codes = static_cast<const uint8_t*>(weights.values) + panel * panel_bytes + within * 4;
   const uint8_t* scales = static_cast<const uint8_t*>(weights.scales) + first_scale * (weights.factors ? 1 : sizeof(F16));
   const uint8_t* zeros = weights.zeros ? weights.zeros + first_scale : nullptr;
   const float* factors = weights.factors ? weights.factors + panel * kPanel + within : nullptr;
-  const uint8_t* next = codes + ceil_div(width, kPanel) * panel_bytes;
+  const uint8_t* next = codes + panel_bytes;
   const auto by_height = integer_tiles_for(weights);
   const Cache cache = rows == 1 ? cache_for_just_ahead() : Cache::kSecond;
   for (int t = 0; t < tiles; ++t) {
     const int top = rows * t / tiles, height = rows * (t + 1) / tiles - top;
     alignas(64) float sums[kTileRows * kWidestStrip];
     // When prefetching into L2, each tile fetches a share of the next strip.
-    const uint8_t* prefetch = cache == Cache::kSecond ? next + panel_bytes * t / tiles : codes + bytes_just_ahead(width);
+    const uint8_t* prefetch =
+        cache == Cache::kSecond ? next + panel_bytes * t / tiles : codes + bytes_just_ahead(strip.width);
     by_height[height - 1]({x.data + (first + top) * x.stride, x.stride, x.span, codes, scales, zeros, factors, panel_bytes,
-                           groups, weights.group / x.span, prefetch, ceil_div(kLineBytes, tiles), cache},
+                           strip.spacing, groups, weights.group / x.span, prefetch, ceil_div(kLineBytes, tiles), cache},
                           sums);
-    for (int r = 0; r < height; ++r) finish_row<T>(op, sums + r * kWidestStrip, first + top + r, column, width);
+    for (int r = 0; r < height; ++r) finish_row<T>(op, sums + r * kWidestStrip, first + top + r, strip);
   }
 }

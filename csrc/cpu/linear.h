@@ -21,9 +21,10 @@ void multiply(const Linear& op, const Rows& x) {
     }
     for (int64_t block = 0; block < blocks; ++block) {
       const int64_t first = op.rows * block / blocks, rows = op.rows * (block + 1) / blocks - first;
+      const int64_t width = x.strip_width(rows);
 #pragma omp for schedule(static) nowait
-      for (int64_t column = 0; column < op.outputs; column += x.strip_width(rows)) {
-        multiply_strip(op, x, first, rows, column, 0);
+      for (int64_t covered = 0; covered < op.outputs; covered += width) {
+        multiply_strip(op, x, first, rows, Strip(op.outputs, width, covered), 0);
       }
     }
   }

@@ -1,6 +1,6 @@
-// How a matmul is cut up. A panel is the packed weights of kPanel outputs, and a strip is up to four panels side by
-// side. A tile of a few rows stays in registers while a strip streams past once, so verifying a few tokens costs about
-// as much as decoding one.
+// How a matmul is cut up. A panel is the packed weights of kPanel outputs, and a strip is up to four panels. A tile of
+// a few rows stays in registers while a strip streams past once, so verifying a few tokens costs about as much as
+// decoding one.
 
 constexpr int kTileRows = LANES == 16 ? 6 : 5;
 constexpr int kBlockRows = 16 * kTileRows;  // rows that share one pass over the weights
@@ -28,9 +28,24 @@ INLINE void fetch_ahead(const void* weights, Cache into) {
 // Each expert's matrix is padded to whole strips.
 constexpr int64_t panels_of(int64_t outputs) { return round_up(outputs, kWidestStrip) / kPanel; }
 
-// Writes one row of a tile's `sums`, [width], with the bias, the scale and the residual.
+// A strip's panels are spread evenly over the matrix, so each is followed in memory by a panel of the next strip. A
+// thread that takes strips in order then reads a few unbroken streams, which memory serves fastest.
+struct Strip {
+  int64_t width, panels;
+  int64_t first_column;
+  int64_t spacing;  // the distance from one of its panels to the next, in panels
+
+  // Strips are numbered by the outputs that earlier ones have `covered`.
+  Strip(int64_t outputs, int64_t width, int64_t covered)
+      : width(width),
+        panels(ceil_div(width, kPanel)),
+        first_column(covered / panels),
+        spacing(ceil_div(outputs, width)) {}
+};
+
+// Writes the `sums` of one row and one panel, [width], with the bias, the scale and the residual.
 template <class T>
-INLINE void finish_row(const Linear& op, const float* sums, int64_t row, int64_t column, int64_t width) {
+INLINE void finish_panel(const Linear& op, const float* sums, int64_t row, int64_t column, int64_t width) {
   width = std::min(width, op.outputs - column);
   for (int64_t i = 0; i < width; i += LANES) {
     Floats y = load(sums + i);
@@ -40,5 +55,14 @@ INLINE void finish_row(const Linear& op, const float* sums, int64_t row, int64_t
     if (op.add) y += load(static_cast<const T*>(op.out) + at, width - i);
     if (op.float_out) store(static_cast<float*>(op.out) + at, y, width - i);
     else store(static_cast<T*>(op.out) + at, y, width - i);
+  }
+}
+
+// Writes one row of a tile's `sums`, [strip.width].
+template <class T>
+INLINE void finish_row(const Linear& op, const float* sums, int64_t row, const Strip& strip) {
+  for (int64_t panel = 0; panel < strip.panels; ++panel) {
+    const int64_t column = strip.first_column + panel * strip.spacing * kPanel;
+    finish_panel<T>(op, sums + panel * kPanel, row, column, strip.width / strip.panels);
   }
 }
