@@ -48,8 +48,11 @@ from runtime.model.runner import Runner
 from runtime.planning.plots import Panel, plot
 from runtime.planning.timing import start_decoding
 
-# ik_llama.cpp can repack its weights as it loads them, and keep them in huge pages.
-_PEER_SETTINGS = {"llama-cpp": ["-fa on", "-fa off"], "ik-llama-cpp": ["-fa on -rtr -thp", "-fa off -rtr -thp"]}
+# ik_llama.cpp can repack its weights as it loads them, keep them in huge pages, and merge its experts' gates.
+_PEER_SETTINGS = {
+    "llama-cpp": ["-fa on", "-fa off"],
+    "ik-llama-cpp": ["-fa on -rtr -thp -muge", "-fa off -rtr -thp -muge"],
+}
 
 
 def outrider_seconds(llm: LLM, prompts: list[Row], new_tokens: int) -> tuple[float, float]:

@@ -72,6 +72,7 @@ def test_gpu_checks_first_run_ends_within_ten_minutes():
         "replicas",
         "capacity",
         "formats",
+        "first_token",
         "interference --device=emulated:h100 --plot",
         "conversations --device=emulated:h100",
         "jobs --ordered",

@@ -39,7 +39,7 @@ SLOW = [
 # layout or way to install. The others are the longest tests of failures, and the longer benchmarks.
 EXHAUSTIVE = [
     r"bench\.py::test_the_other_benchmarks_run\[(layouts|plans|ahead|pipeline|neighbours|agreement|soak)",
-    r"bench\.py::test_the_other_benchmarks_run\[(structured|replicas|jobs|pool|simulate.--paper)",
+    r"bench\.py::test_the_other_benchmarks_run\[(structured|replicas|jobs|first_token|pool|simulate.--paper)",
     r"batch_invariance\.py::TestTritonEngines::test_(recurrent|a_pool|a_pipeline|without_the_option)",
     r"bench\.py::test_a_saved_pool",
     r"bench\.py::test_gpu_check_rehearses_on_a_cpu\[other flags",
