@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc -type f)
 
-.PHONY: install demo test test-slow test-exhaustive lint
+.PHONY: install demo test test-slow test-exhaustive lint figures
 
 install: .venv/installed
 
@@ -31,6 +31,12 @@ test-slow: install
 
 test-exhaustive: install
 	$(PYTEST) -m exhaustive
+
+# Runs every command of docs/performance.md in order, in the folder `figures`. That page says what PEERS holds.
+figures: install
+	$(if $(PEERS),,$(error give the folder of the peers, as in: make figures PEERS=~/peers))
+	mkdir -p figures && cd figures && PATH="$(CURDIR)/$(BIN):$$PATH" PEERS="$(abspath $(PEERS))" \
+		bash -ex -c "$$(awk '/^```/ { inside = /sh$$/; next } inside' ../docs/performance.md)"
 
 lint: install
 	$(BIN)/ruff check .

@@ -21,7 +21,7 @@ _PUBLISHED = [
     (39680, replace(_STEADY, workers=(8, 40), requests=4800, batches=(512, 24))),
     (139264, replace(_STEADY, workers=(24, 128), requests=16384, batches=(512, 32))),
 ]
-_DRIVER_MICROSECONDS = 85  # as docs/performance.md gives it
+_DRIVER_MICROSECONDS = 113  # `outrider bench pool --measure driver` gave this on the host of docs/performance.md.
 _FIGURE_10 = {128: 1813, 256: 1626, 512: 1147}
 
 

@@ -97,7 +97,7 @@ def test_commands(page, stand_ins, command, monkeypatch):
             module = f"bench.{words.pop(0)}" if name == "bench" else f"runtime.{name}"
             with monkeypatch.context() as patches, pytest.raises(Parsed):
                 patches.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
-                print(command(module, *("128" if word == "N" else word for word in words)).stderr)
+                print(command(module, *words).stderr)
 
 
 def anchors(page):
