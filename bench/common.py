@@ -4,6 +4,7 @@ import argparse
 import json
 import random
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ Row = dict[str, Any]
 
 
 def parser_for(description: str | None, plots: bool = False) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
+    parser = argparse.ArgumentParser(f"outrider bench {Path(sys.argv[0]).stem}", description=description)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--tiny", action="store_true", help="a tiny dummy model and workload, to check that it runs")
     parser.add_argument("--json", type=Path, help="also write the results here")

@@ -339,4 +339,5 @@ def test_the_wheels_command_generates_and_runs_benchmarks(installed, tiny, llm, 
     )
     assert done.stdout == llm.generate("a", SamplingParams(temperature=0, max_tokens=4))[0].outputs[0].text + "\n"
     assert "Machine" in run(outrider, "bench", "interference", "--tiny", cwd=tmp_path).stdout
+    assert run(outrider, "bench", "plans", "--help", cwd=tmp_path).stdout.startswith("usage: outrider bench plans")
     assert "No module named 'bench'" in run(installed, "-c", "import bench", cwd=tmp_path, check=False).stderr
