@@ -70,7 +70,9 @@ INLINE Halves to_f16(Floats x) {
 // sum += a * b in sum's own register. Given the choice, GCC moves sums about and spills them.
 INLINE void accumulate(Floats& sum, Floats a, Floats b) {
 #ifdef INTRINSIC
-  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  Floats held = sum;  // An array whose element is an operand of asm would stay in memory.
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(held) : "v"(a), "v"(b));
+  sum = held;
 #else
   sum += a * b;
 #endif
