@@ -1,5 +1,6 @@
 """Seconds for a whole job of one token, with warm caches, beside `import torch`. The two alternate."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -23,6 +24,7 @@ def main() -> None:
     job = ["-m", "runtime", "generate", options["model"], f"--load-format={options['load_format']}"]
     job += [f"--device={args.device}", "--max-tokens=1", "-i", "-"]
     row = '{"prompt_token_ids": [20, 21]}'
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # pip compiled torch's source, and does not compile a checkout's.
     seconds_of(*job, stdin=row)  # This run fills the caches.
     pairs = [(seconds_of(*job, stdin=row), seconds_of("-c", "import torch")) for _ in range(args.repeats)]
     ratios = [ours / floor for ours, floor in pairs]

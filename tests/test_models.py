@@ -244,10 +244,14 @@ def test_bad_options_are_refused(tiny, options, cause):
         LLM(tiny, **options)
 
 
-def test_an_engine_starts_without_transformers_modelling_code(tiny):
+def test_an_engine_starts_with_one_scan_of_transformers_and_without_its_modelling_code(tiny):
     script = """
 import sys, runtime
+scanned = []
+sys.addaudithook(lambda event, arguments: event == "os.scandir" and scanned.append(str(arguments[0])))
 runtime.LLM(sys.argv[1]).generate("a")
+assert sum(folder.endswith("transformers/models") for folder in scanned) == 1
+from transformers.models import BertConfig
 assert "transformers.core_model_loading" not in sys.modules and "transformers.activations" not in sys.modules
 from transformers import activations
 from transformers.utils import type_validators
