@@ -2,12 +2,13 @@
 
 import re
 
-# `make test-slow`, and so CI. They start many processes, or compile. `make test` keeps a case of every mode.
+# `make test-slow`, and so CI. They start many processes, compile, or interpret Triton on many shapes.
+# `make test` keeps a case of every mode.
 SLOW = [
     r"(aarch64|bench|big_models|cuda_double|determinism|embed|emulated|fairness)\.py",
     r"(machine|planning|recovery|releases|torchrun)\.py",
     r"ahead\.py::test_(other_layouts|windows_and|a_hit|a_slow)",
-    r"batch_invariance\.py::(TestTritonEngines|test_triton_attention)",
+    r"batch_invariance\.py::(TestTritonEngines|test_triton_attention|test_triton_matmuls)",
     r"cache_groups\.py::test_(workers_run|a_router)",
     r"families\.py::test_(modes_with_workers|norms_across_heads|other_back_ends.*triton)",
     r"fp4\.py::test_(shards|every_code.*triton)",
@@ -15,8 +16,9 @@ SLOW = [
     r"gpu_path\.py::test_(.*without_spills|whole_engine)",
     r"heads\.py::.*(stages|shards|pool)",
     r"host_prefixes\.py::.*(stages|shards|pool)",
-    r"hybrid\.py::test_(.*parallel_size|speculative_stages|shards|a_pool_writes)",
+    r"hybrid\.py::test_(.*parallel_size|speculative_stages|shards|a_pool_writes|tritons_chunked)",
     r"jobs\.py::test_a_signal",
+    r"kernels\.py::test_a_matmul_fuses_its_neighbours.*triton",
     r"layouts\.py::test_(drafts_on|swapping_on|replicas|the_depth|verification|a_replica|a_conversation)",
     r"(logprobs_mode|metrics|priority)\.py::.*(pipeline|shards|pool|replicas)",
     r"lora\.py::test_workers",
@@ -27,6 +29,7 @@ SLOW = [
     r"pool\.py::test_(the_tokens_of_plain_decoding(?!.*max_num_batched_tokens)|a_worker)",
     r"train_command\.py::test_one_sequence",
     r"quantised\.py::test_(shards|an_adapter)",
+    r"quantised_kernels\.py::test_(linear|experts_give|attention_over).*triton",
     r"http\.py::test_(a_pipeline_that|sigterm|calls_that_outlast|a_port_in|a_chat_with_no_limit)",
     r"constraints\.py::test_every_mode.*(shards|stages|replicas)",
     r"async\.py::test_the_(async_example|step_loop_example|library_is_quiet)",
