@@ -15,6 +15,9 @@ import torch
 
 from bench.common import is_bundled, model_path
 
+# For a quarter of a second after OpenVINO has run, any other process's prefill was measured at half its speed.
+_OPENVINO_SETTLING_SECONDS = 1
+
 
 def load_transformers(model: str, dtype: torch.dtype, device: torch.device, **options: Any) -> Any:
     import transformers
@@ -98,6 +101,7 @@ class OpenVino:
         for line in self._process.stdout:
             if line.startswith("seconds "):  # the library prints too
                 _, prefill, decode = line.split()
+                time.sleep(_OPENVINO_SETTLING_SECONDS)
                 return float(prefill), float(decode)
         raise RuntimeError(f"OpenVINO GenAI ended with status {self._process.wait()}")
 
